@@ -1,0 +1,36 @@
+cmake_minimum_required(VERSION 3.18)
+project(tycho VERSION 0.1.0 LANGUAGES C)
+
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_C_FLAGS_RELEASE "-O2")
+add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers -fno-math-errno
+                    -fno-semantic-interposition)
+add_compile_definitions(_GNU_SOURCE)
+
+find_package(Threads REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(LUAJIT REQUIRED luajit)
+
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS core/*.c)
+add_library(tycho SHARED ${core_sources})
+target_include_directories(tycho PUBLIC core core/include)
+target_link_libraries(tycho PRIVATE Threads::Threads m ${CMAKE_DL_LIBS})
+# Threads run the library's destructors as they end, which may be after the Lua state has closed it.
+target_link_options(tycho PRIVATE -Wl,-Bsymbolic-functions -Wl,-z,nodelete)
+
+# A folder of the core with libraries or generated files of its own says so in its own build.cmake.
+file(GLOB core_parts CONFIGURE_DEPENDS core/*/build.cmake)
+foreach(part ${core_parts})
+  include(${part})
+endforeach()
+
+file(GLOB binding_sources CONFIGURE_DEPENDS lua/binding/*.c)
+add_library(native MODULE ${binding_sources})
+target_include_directories(native SYSTEM PRIVATE ${LUAJIT_INCLUDE_DIRS})
+target_link_libraries(native PRIVATE tycho m)
+set_target_properties(native PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY lua/tycho)

@@ -1,0 +1,106 @@
+/* The kernels a backend provides: each one's operands, in order, and its parameters. Operators establish
+ * the stated layouts beforehand, so that every copy is a task of its own. */
+#ifndef TY_BACKEND_KERNELS_H
+#define TY_BACKEND_KERNELS_H
+
+#include "backend/program.h"
+#include "backend/sequence_kernels.h"
+#include "backend/window_kernels.h"
+
+typedef enum {
+    TY_KERNEL_LOOP,
+    TY_KERNEL_EACH,
+    TY_KERNEL_MATMUL,
+    TY_KERNEL_SCAN,
+    TY_KERNEL_SORT,
+    TY_KERNEL_CONV,
+    TY_KERNEL_CONV_INPUT_GRAD,
+    TY_KERNEL_CONV_WEIGHT_GRAD,
+    TY_KERNEL_POOL,
+    TY_KERNEL_POOL_GRAD,
+    TY_KERNEL_ATTENTION,
+    TY_KERNEL_ATTENTION_GRAD,
+    TY_KERNEL_RNN,
+    TY_KERNEL_RNN_GRAD,
+    TY_KERNEL_EXTERNAL,
+    TY_KERNEL_COUNT,
+} ty_kernel;
+
+/* LOOP runs a program at every position of `size`: all element-wise work, reductions, norms, losses, random
+ * draws, gathers and scatters. Operands are the program's inputs and outputs, of any dtype; each has one
+ * stride for each dimension of the loop, 0 where it is broadcast, and its own rank and sizes mean nothing.
+ * A stored output with stride 0 along all reduced dimensions is written once a group, even an empty group;
+ * its value then depends only on reductions and on inputs that are constant within the group. Such an output
+ * may be an input too, and every use of that input sees the old value. */
+typedef struct {
+    const ty_program *program;
+    int rank;
+    unsigned reduced; /* bit d: reductions cover dimension d */
+    int64_t size[TY_MAX_RANK];
+} ty_loop_parameters;
+
+/* EACH runs one program, with no reductions, checks or indirect access, over many independent groups of
+ * operands, as an optimiser does. Inputs are group 0's, then group 1's, and so on; outputs likewise. Every
+ * operand has rank 1 and its group's length; memory has stride 1, or 0 for an input. The same operand of
+ * each group has the same kind, dtype and stride, and a number has the same value. */
+typedef struct {
+    const ty_program *program;
+    int groups;
+} ty_each_parameters;
+
+/* MATMUL: out[batch, m, n] = activation(alpha * a[batch, m, k] x b[batch, k, n] + bias[n] + beta * addend).
+ * a and b have one float dtype and k > 0. In each, one of the last two strides is 1 and the other is at least
+ * that dimension's size; a batch stride may be 0. `out` is row-major and dense, `addend` is laid out like it,
+ * `bias` is dense, and all three have a's dtype. Backends take that much for float32 and float64.
+ * Ask ty_supports about half precision and about these:
+ * - an activation, and with it the output `before`, which keeps the activation's argument;
+ * - the input `slope_at`: multiply by the activation's derivative there, instead of applying it;
+ * - the output `a_sums`[m], the sums of a's rows, which is a bias gradient;
+ * - a float32 `out`, `addend` and `a_sums` for half-precision a and b. */
+enum { TY_MATMUL_A, TY_MATMUL_B, TY_MATMUL_BIAS, TY_MATMUL_ADDEND, TY_MATMUL_SLOPE_AT, TY_MATMUL_INPUTS };
+enum { TY_MATMUL_OUT = TY_MATMUL_INPUTS, TY_MATMUL_BEFORE, TY_MATMUL_A_SUMS, TY_MATMUL_OPERANDS };
+
+typedef enum { TY_NO_ACTIVATION, TY_RELU, TY_GELU_TANH } ty_activation; /* both must keep NaN */
+
+typedef struct {
+    double alpha, beta;
+    ty_activation activation;
+    bool tf32;
+} ty_matmul_parameters;
+
+/* SCAN: x -> running sums or products along dimension 1. Both are dense [outer, length, inner] of one dtype:
+ * float32, float64 or int64. */
+typedef struct {
+    bool product;
+} ty_scan_parameters;
+
+/* SORT: x -> values, positions (int64, counted from `origin`). x is dense [rows, length] of float32, float64
+ * or int64; the outputs are dense [rows, kept], the first `kept` of each sorted row. The sort is stable, NaN
+ * is the largest value, and -0 equals 0. */
+typedef struct {
+    bool descending;
+    int origin;
+} ty_sort_parameters;
+
+/* EXTERNAL calls out to a library that queues its own work, such as a collective. A recording keeps these
+ * tasks and their order. `task` and `execution` are a ty_task and a ty_execution. */
+typedef struct {
+    ty_status (*run)(const void *task, void *execution);
+    void *context;
+    int64_t argument[4];
+} ty_external_parameters;
+
+typedef union {
+    ty_loop_parameters loop;
+    ty_each_parameters each;
+    ty_matmul_parameters matmul;
+    ty_scan_parameters scan;
+    ty_sort_parameters sort;
+    ty_conv_parameters conv;
+    ty_pool_parameters pool;
+    ty_attention_parameters attention;
+    ty_rnn_parameters rnn;
+    ty_external_parameters external;
+} ty_parameters;
+
+#endif

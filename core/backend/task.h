@@ -1,0 +1,90 @@
+/* A task is one kernel call: the unit that backends run and that ty.compile records. */
+#ifndef TY_BACKEND_TASK_H
+#define TY_BACKEND_TASK_H
+
+#include "backend/kernels.h"
+#include "tensor/tensor.h"
+
+typedef enum {
+    TY_ABSENT,
+    TY_MEMORY,
+    TY_NUMBER,   /* loops only: `real` if the dtype is float64, `integer` if int64; its strides are 0 */
+    TY_POSITION, /* loops only: the int64 value is the element's offset itself, and there is no storage */
+} ty_operand_kind;
+
+typedef struct {
+    TY_VIEW;
+    ty_operand_kind kind;
+    union {
+        double real;
+        int64_t integer;
+    };
+} ty_operand;
+
+/* A kernel touches no memory but its operands and scratch, and overwrites every element of each output.
+ * An output that is also read must be listed as an input too; puts are the exception. */
+typedef struct {
+    ty_kernel kernel;
+    ty_device *device;
+    const char *name; /* static; for messages and profiles */
+    int input_count, output_count;
+    ty_operand *operand; /* inputs, then outputs */
+    ty_parameters as;
+} ty_task;
+
+/* Where and how a task runs. */
+typedef struct {
+    ty_device *device;
+    ty_stream *stream;
+    /* Build plans, tune, note which kernels need compiling and ask for scratch, but queue nothing and touch
+     * no operand: addresses have their final alignment and nothing more. Only devices that can capture are
+     * rehearsed, and the run that follows, under capture, must not allocate or wait. */
+    bool rehearsal;
+    bool replayed; /* the task will run often with these shapes and numbers: specialising on them pays */
+    char *scratch;
+    size_t scratch_capacity, scratch_used;
+    ty_block *borrowed;
+} ty_execution;
+
+typedef struct ty_backend {
+    ty_status (*run[TY_KERNEL_COUNT])(const ty_task *, ty_execution *);
+    /* Whether run[kernel] takes this task; NULL if it takes all that kernels.h allows. Looks at no data. */
+    bool (*supports[TY_KERNEL_COUNT])(const ty_task *);
+    /* Compiles, in parallel, what rehearsals on this thread found missing. May be NULL. */
+    ty_status (*finish_rehearsal)(ty_device *);
+} ty_backend;
+
+/* Takes the place of execution while a step is being recorded. */
+typedef struct ty_recorder {
+    ty_status (*record)(struct ty_recorder *, const ty_task *);
+    /* The int64 tensor that will hold the generator's state, and the draws made since it was taken. */
+    ty_tensor *(*random_state)(struct ty_recorder *, ty_generator *, ty_device *, uint64_t *drawn);
+    /* A tensor's gradient is about to be read, or was replaced. */
+    void (*grad_used)(struct ty_recorder *, ty_tensor *, bool replaced);
+    /* A tensor is an argument of an operator. */
+    void (*tensor_used)(struct ty_recorder *, ty_tensor *);
+} ty_recorder;
+
+/* TY_ABSENT for NULL. */
+ty_operand ty_operand_of(const ty_tensor *x);
+
+static inline void *ty_operand_data(const ty_operand *operand)
+{
+    return operand->kind == TY_MEMORY ? ty_view_data(&operand->view) : NULL;
+}
+
+bool ty_supports(const ty_task *task);
+/* Runs or records the task and raises its outputs' versions. Does nothing after a failure, or when every
+ * output is empty. Loops are brought to their canonical form, in place. */
+ty_status ty_run(ty_task *task);
+/* Runs a task as it stands, then gives back the scratch it borrowed. */
+ty_status ty_execute(const ty_task *task, ty_execution *execution);
+/* Device memory, 256-byte aligned on a GPU and uninitialised, that lasts until the task has run. Call it
+ * from the task's own thread, outside parallel loops. */
+ty_status ty_scratch(ty_execution *execution, size_t bytes, void **out);
+
+/* Drops dimensions of size 1, orders the rest from outermost in memory to innermost, and merges
+ * neighbours. At least one dimension stays, and a program that reduces keeps a reduced one. */
+void ty_simplify_loop(ty_task *task);
+
+#endif

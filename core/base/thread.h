@@ -1,0 +1,63 @@
+/* What each thread keeps to itself, and the few settings that all share. */
+#ifndef TY_BASE_THREAD_H
+#define TY_BASE_THREAD_H
+
+#include "base/random.h"
+#include "tycho/tycho.h"
+
+#include <stdatomic.h>
+
+#define TY_MAX_DEVICES 17 /* the CPU and 16 GPUs */
+
+typedef struct {
+    bool grad;
+    ty_dtype autocast; /* TY_NO_DTYPE when off */
+    int origin;        /* what the first position or label is called in tensors and messages: 0 or 1 */
+} ty_modes;
+
+/* The host language's garbage collector, which the allocator runs to get dead tensors back. */
+typedef struct {
+    void (*collect)(void *context);
+    void *context;
+} ty_collector;
+
+typedef struct {
+    void *object;
+    void (*release)(void *object);
+} ty_pooled;
+
+typedef struct {
+    ty_status status;
+    const char *operator_name; /* the outermost running operator, for messages */
+    ty_modes modes;
+    ty_collector collector;
+    struct ty_recorder *recorder; /* set while a step is being recorded */
+    ty_pooled *pool;
+    int pool_count, pool_capacity;
+    int max_threads; /* caps this thread's parallel loops; 0 for no cap */
+    ty_generator generator;
+    struct ty_stream *stream[TY_MAX_DEVICES]; /* NULL for the device's default */
+    char message[1024];
+} ty_thread;
+
+extern _Thread_local ty_thread *ty_thread_state __attribute__((tls_model("initial-exec")));
+ty_thread *ty_start_thread_state(void);
+
+static inline ty_thread *ty_this_thread(void)
+{
+    return ty_thread_state ? ty_thread_state : ty_start_thread_state();
+}
+
+static inline int ty_origin(void)
+{
+    return ty_this_thread()->modes.origin;
+}
+
+typedef struct {
+    atomic_bool tf32, deterministic;
+    atomic_int threads; /* 0 for one a core */
+} ty_shared_settings;
+
+extern ty_shared_settings ty_settings;
+
+#endif

@@ -1,0 +1,33 @@
+/* The caching allocator, one a device, and the policy for running the host's garbage collector. */
+#ifndef TY_DEVICE_ALLOCATOR_H
+#define TY_DEVICE_ALLOCATOR_H
+
+#include "device/device.h"
+
+typedef struct ty_block {
+    void *data;
+    size_t bytes;            /* rounded up to the size class */
+    ty_stream *stream;       /* where it was last handed out */
+    ty_stream *other_stream; /* see ty_block_used_on */
+    struct ty_block *next;
+} ty_block;
+
+typedef struct {
+    size_t live, peak, cached;
+} ty_memory_stats;
+
+ty_status ty_allocator_create(ty_device *device);
+/* A block for use on the calling thread's current stream. May run the collector. */
+ty_status ty_allocate(ty_device *device, size_t bytes, ty_block **out);
+/* Work already queued on the block's stream may still use it. */
+void ty_deallocate(ty_device *device, ty_block *block);
+/* Says that another stream uses the block too, so that reuse waits for that stream. */
+void ty_block_used_on(ty_device *device, ty_block *block, ty_stream *stream);
+
+void ty_empty_cache(ty_device *device);
+ty_memory_stats ty_read_memory_stats(ty_device *device);
+void ty_reset_peak_memory(ty_device *device);
+/* Refuses to hold more than `bytes`, live and cached together; 0 lifts the limit. */
+void ty_set_memory_limit(ty_device *device, size_t bytes);
+
+#endif

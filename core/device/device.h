@@ -1,0 +1,84 @@
+/* Devices: memory, streams and events behind one table of functions. */
+#ifndef TY_DEVICE_DEVICE_H
+#define TY_DEVICE_DEVICE_H
+
+#include "base/status.h"
+
+typedef struct ty_stream ty_stream;                 /* a queue of work; NULL on the CPU */
+typedef struct ty_event ty_event;                   /* a point in a stream */
+typedef struct ty_captured_work ty_captured_work; /* a stream's work, kept for replay */
+
+typedef enum { TY_TO_DEVICE, TY_TO_HOST, TY_BETWEEN_DEVICES } ty_direction;
+
+typedef struct {
+    char model[128];
+    size_t free_bytes, total_bytes;
+} ty_device_facts;
+
+/* Any thread may call these; the driver makes its device current itself. The CPU's work is done when a
+ * call returns, so its driver has only the first four. */
+typedef struct {
+    /* At least 64-byte aligned. NULL, with no failure pending, when memory has run out. */
+    void *(*allocate)(ty_device *, size_t bytes);
+    void (*release)(ty_device *, void *data, size_t bytes);
+    ty_status (*describe)(ty_device *, ty_device_facts *);
+    /* Queues a copy. Pageable host memory may be reused on return; TY_TO_HOST needs a synchronisation. */
+    ty_status (*copy)(ty_device *, void *to, const void *from, size_t bytes, ty_direction, ty_stream *);
+
+    void *(*allocate_pinned)(ty_device *, size_t bytes);
+    void (*release_pinned)(ty_device *, void *data);
+
+    ty_status (*create_stream)(ty_device *, ty_stream **);
+    void (*destroy_stream)(ty_device *, ty_stream *);
+    /* Waits for the stream, or for the whole device if NULL, then reports any fault a kernel flagged. */
+    ty_status (*synchronize)(ty_device *, ty_stream *);
+
+    ty_status (*create_event)(ty_device *, bool timed, ty_event **);
+    void (*destroy_event)(ty_device *, ty_event *);
+    ty_status (*record_event)(ty_device *, ty_event *, ty_stream *);
+    ty_status (*stream_wait)(ty_device *, ty_stream *, ty_event *);
+    ty_status (*host_wait)(ty_device *, ty_event *);
+    ty_status (*seconds_between)(ty_device *, ty_event *start, ty_event *end, double *seconds);
+
+    /* Other streams join a capture by waiting for an event of it. end_capture ends it even on failure. */
+    ty_status (*begin_capture)(ty_device *, ty_stream *);
+    ty_status (*end_capture)(ty_device *, ty_stream *, ty_captured_work **);
+    ty_status (*replay)(ty_device *, ty_captured_work *, ty_stream *);
+    void (*destroy_capture)(ty_device *, ty_captured_work *);
+} ty_driver;
+
+struct ty_device {
+    char name[16]; /* "cpu", "cuda:0" */
+    int slot;      /* 0 for the CPU, 1 + index for a GPU */
+    const ty_driver *driver;
+    const struct ty_backend *backend;
+    ty_stream *default_stream;
+    void *state; /* the driver's own */
+    struct ty_allocator *allocator;
+};
+
+/* What cpu/ and cuda/ provide. `open` fills in driver, backend, default_stream and state. */
+ty_status ty_cpu_open(ty_device *device);
+ty_status ty_cuda_count(int *count); /* fails, saying why, when there is no usable driver or GPU */
+ty_status ty_cuda_open(ty_device *device, int index);
+
+ty_device *ty_cpu(void);
+/* Opens "cpu", "cuda" or "cuda:N" on first use. */
+ty_status ty_find_device(const char *name, ty_device **out);
+int ty_gpu_count(void); /* 0 when there is no usable driver */
+
+static inline bool ty_is_cpu(const ty_device *device)
+{
+    return device->slot == 0;
+}
+
+static inline ty_stream *ty_current_stream(const ty_device *device)
+{
+    ty_stream *chosen = ty_this_thread()->stream[device->slot];
+    return chosen ? chosen : device->default_stream;
+}
+
+/* Waits for the calling thread's stream and reports faults. */
+ty_status ty_wait_for(ty_device *device);
+
+#endif

@@ -1,0 +1,46 @@
+/* Counted memory on one device. */
+#ifndef TY_TENSOR_STORAGE_H
+#define TY_TENSOR_STORAGE_H
+
+#include "device/allocator.h"
+
+typedef struct ty_storage {
+    atomic_int references;
+    bool read_only;
+    bool exposed; /* code outside Tycho can write it, so an unchanged version proves nothing */
+    void *data;   /* NULL while a recording only plans it */
+    size_t bytes;
+    ty_device *device;
+    uint64_t id;               /* never reused, unlike the address */
+    _Atomic uint64_t version; /* raised by every write */
+    ty_block *block;           /* the allocator's, or NULL */
+    void (*release)(void *owner); /* for memory that something else owns */
+    void *owner;
+} ty_storage;
+
+/* Uninitialised. While the thread records a step, the storage gets no memory yet. NULL on failure. */
+ty_storage *ty_storage_create(ty_device *device, size_t bytes);
+/* Memory that `owner` holds; `release`, if given, runs when the last user goes, or at once on failure. */
+ty_storage *ty_storage_wrap(ty_device *device, void *data, size_t bytes, void (*release)(void *), void *owner);
+/* Gives memory to a storage that has none. */
+ty_status ty_storage_allocate(ty_storage *storage);
+void ty_storage_release(ty_storage *storage);
+
+static inline ty_storage *ty_storage_retain(ty_storage *storage)
+{
+    if (storage)
+        atomic_fetch_add_explicit(&storage->references, 1, memory_order_relaxed);
+    return storage;
+}
+
+static inline uint64_t ty_storage_version(const ty_storage *storage)
+{
+    return atomic_load_explicit(&storage->version, memory_order_relaxed);
+}
+
+static inline void ty_storage_written(ty_storage *storage)
+{
+    atomic_store_explicit(&storage->version, ty_storage_version(storage) + 1, memory_order_relaxed);
+}
+
+#endif

@@ -1,0 +1,48 @@
+/* What the files of the Lua binding share. */
+#ifndef TY_LUA_BINDING_H
+#define TY_LUA_BINDING_H
+
+#include "ops/common.h"
+
+#include <lauxlib.h>
+#include <lua.h>
+
+/* A stay in the core. Between tyl_enter and tyl_leave the core sees the calling coroutine's modes, counts
+ * from 1, and may run Lua's collector; nothing that can raise a Lua error belongs there.
+ *
+ *     ty_tensor *x = tyl_check_tensor(L, 1);
+ *     tyl_call call = tyl_enter(L);
+ *     return tyl_return(L, &call, ty_tensor_value(ty_contiguous(x)));
+ */
+typedef struct {
+    struct tyl_state *state;
+    ty_modes outer_modes;
+    ty_collector outer_collector;
+    const char *outer_operator;
+    int mark;
+} tyl_call;
+
+/* L must be running a function registered by tyl_register. */
+tyl_call tyl_enter(lua_State *L);
+/* Drains the pool and raises the pending failure, if any, at the user's line. */
+void tyl_leave(lua_State *L, tyl_call *call);
+/* Leaves with `value` pushed, a list of tensors as several results. Returns how many were pushed. */
+int tyl_return(lua_State *L, tyl_call *call, ty_value value);
+/* Raises an error at the first line on the stack that is not Tycho's own. Formats as printf does. */
+int tyl_error(lua_State *L, const char *format, ...) TY_PRINTF(2, 3);
+
+/* Adds functions to the table on top of the stack. */
+void tyl_register(lua_State *L, const luaL_Reg *functions);
+
+/* NULL if the value is no tensor. The Lua value keeps the tensor alive. */
+ty_tensor *tyl_to_tensor(lua_State *L, int index);
+ty_tensor *tyl_check_tensor(lua_State *L, int index);
+/* Pushes a new handle with its own reference, or nil for NULL. */
+void tyl_push_tensor(lua_State *L, ty_tensor *x);
+/* A device or dtype by name; `fallback` for nil. */
+ty_device *tyl_check_device(lua_State *L, int index, ty_device *fallback);
+ty_dtype tyl_check_dtype(lua_State *L, int index, ty_dtype fallback);
+/* NULL if the value is no generator. */
+ty_generator *tyl_to_generator(lua_State *L, int index);
+
+#endif

@@ -1,0 +1,183 @@
+---Argument checks whose errors point at the user's line.
+local check = {}
+
+local package_folder = debug.getinfo(1, "S").source:match("^(.*[/\\])") or "\0"
+
+---The "file:line: " of the innermost caller outside Tycho's own Lua, or "" if there is none.
+---@return string
+function check.user_line()
+  for level = 2, math.huge do
+    local frame = debug.getinfo(level, "Sl")
+    if not frame then
+      break
+    end
+    if frame.currentline > 0 and frame.source:sub(1, #package_folder) ~= package_folder then
+      return ("%s:%d: "):format(frame.short_src, frame.currentline)
+    end
+  end
+  return ""
+end
+
+---Raises an error at the user's line.
+---@param format string
+---@param ... any
+function check.fail(format, ...)
+  error(check.user_line() .. format:format(...), 0)
+end
+
+---@param value any
+---@return boolean
+function check.is_tensor(value)
+  return type(value) == "userdata" and getmetatable(value) == "tycho.Tensor"
+end
+
+---A value in a few words, for messages.
+---@param value any
+---@return string
+function check.describe(value)
+  if check.is_tensor(value) then
+    return ("%s[%s]"):format(value.dtype, table.concat(value.shape, ", "))
+  elseif type(value) == "string" then
+    return ("%q"):format(#value > 60 and value:sub(1, 57) .. "..." or value)
+  elseif type(value) == "table" or type(value) == "function" then
+    return "a " .. type(value)
+  end
+  return tostring(value)
+end
+
+---Fails unless `ok`, saying what `name` must be.
+---@param ok any
+---@param name string
+---@param wanted string
+---@param value any
+function check.that(ok, name, wanted, value)
+  if not ok then
+    check.fail("%s must be %s, got %s", name, wanted, check.describe(value))
+  end
+end
+
+---@param name string
+---@param value any
+---@param wanted string A result of `type`.
+function check.type(name, value, wanted)
+  if type(value) ~= wanted then
+    check.that(false, name, "a " .. wanted, value)
+  end
+end
+
+---@param name string
+---@param value any
+function check.tensor(name, value)
+  check.that(check.is_tensor(value), name, "a tensor", value)
+end
+
+---@param name string
+---@param value any
+function check.positive_integer(name, value)
+  check.that(type(value) == "number" and value >= 1 and value % 1 == 0, name, "a positive integer", value)
+end
+
+---@param name string
+---@param value any
+function check.natural(name, value)
+  check.that(type(value) == "number" and value >= 0 and value % 1 == 0, name, "an integer of 0 or more", value)
+end
+
+---@param name string
+---@param value any
+---@param low number
+---@param high? number No upper bound if absent.
+function check.range(name, value, low, high)
+  if not (type(value) == "number" and value >= low and value <= (high or math.huge)) then
+    local wanted = high and ("a number from %g to %g"):format(low, high) or ("a number of %g or more"):format(low)
+    check.that(false, name, wanted, value)
+  end
+end
+
+---@param name string
+---@param value any
+---@param choices string[]
+function check.one_of(name, value, choices)
+  for _, choice in ipairs(choices) do
+    if value == choice then
+      return
+    end
+  end
+  check.that(false, name, 'one of "' .. table.concat(choices, '", "') .. '"', value)
+end
+
+---@param owner string
+---@param key any
+---@param known string[]
+local function fail_unknown(owner, key, known)
+  local nearest = require("tycho.native").nearest_name(tostring(key), known)
+  local hint = nearest and ('; did you mean "%s"?'):format(nearest) or "; it takes none"
+  check.fail("%s: unknown option %s%s", owner, check.describe(key), hint)
+end
+
+---Makes a reader for the arguments of a function that is called as PyTorch's is: by position, with any of
+---them by name in a last table. In `signature`, "name?" is optional and names after "*" are by name only.
+---
+---    local read = check.signature("nn.Linear", "in_features out_features bias? * dtype?", { bias = true })
+---    local args = read(...)
+---@param owner string The function's name, for messages.
+---@param signature string
+---@param defaults? table<string, any>
+---@return fun(...: any): table<string, any>
+function check.signature(owner, signature, defaults)
+  local names, known, required, positional = {}, {}, {}, nil
+  for name, optional in signature:gmatch("([%w_*]+)(%??)") do
+    if name == "*" then
+      positional = #names
+    else
+      names[#names + 1], known[name] = name, true
+      required[#required + 1] = optional == "" and name or nil
+    end
+  end
+  positional = positional or #names
+
+  return function(...)
+    local count, args = select("#", ...), {}
+    while count > 0 and rawequal(select(count, ...), nil) do
+      count = count - 1
+    end
+    local last = count > 0 and (select(count, ...))
+    if type(last) == "table" and not getmetatable(last) and rawequal(last[1], nil) then
+      -- A table in a required place is that argument, unless it names the argument itself.
+      if count > math.min(#required, positional) or not rawequal(last[names[count]], nil) then
+        count = count - 1
+        for key, value in pairs(last) do
+          if not known[key] then
+            fail_unknown(owner, key, names)
+          end
+          args[key] = value
+        end
+      end
+    end
+    if count > positional then
+      check.fail("%s: takes at most %d arguments before its options, got %d", owner, positional, count)
+    end
+    for i = 1, count do
+      local value = select(i, ...)
+      if not rawequal(value, nil) then
+        if not rawequal(args[names[i]], nil) then
+          check.fail("%s: %s is given both by position and by name", owner, names[i])
+        end
+        args[names[i]] = value
+      end
+    end
+    for _, name in ipairs(required) do
+      if rawequal(args[name], nil) then
+        check.fail("%s: %s is missing", owner, name)
+      end
+    end
+    for name, value in pairs(defaults or known) do
+      if defaults and rawequal(args[name], nil) then
+        args[name] = value
+      end
+    end
+    return args
+  end
+end
+
+return check

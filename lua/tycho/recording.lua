@@ -1,0 +1,69 @@
+---How Tycho's stateful objects (optimisers, schedules, scalers) stay right inside `ty.compile`.
+---A recorded function's Lua runs once; these calls say what must still happen on every later call.
+local native = require("tycho.native")
+
+local recording = {}
+
+---@class tycho.RecordingNotes
+---@field effects fun()[]
+---@field guards { read: (fun(): any), value: any, name: string }[]
+
+---The notes of the recording in progress. Only `ty.compile` sets it.
+---@type tycho.RecordingNotes?
+recording.notes = nil
+
+---Tables that look after their own changes, so `ty.compile` does not guard their fields.
+---@type table<table, true>
+recording.self_guarded = setmetatable({}, { __mode = "k" })
+
+---@return boolean
+function recording.active()
+  return recording.notes ~= nil
+end
+
+local function resume(notes, ok, ...)
+  recording.notes = notes
+  native.pause_recording(false)
+  if not ok then
+    error((...), 0)
+  end
+  return ...
+end
+
+---Runs `fn` for real even during a recording, to make state on first use. It must not read a tensor that the
+---recording made or wrote.
+---@param fn function
+---@param ... any
+---@return any ...
+function recording.outside(fn, ...)
+  local notes = recording.notes
+  if not notes then
+    return fn(...)
+  end
+  recording.notes = nil
+  native.pause_recording(true)
+  return resume(notes, pcall(fn, ...))
+end
+
+---Runs `fn` now and, if this is a recording, again on each later call. A call's effects all run, in order,
+---before any of its kernels: so two effects that upload values need two tensors.
+---@param fn fun()
+function recording.on_each_call(fn)
+  local notes = recording.notes
+  if notes then
+    notes.effects[#notes.effects + 1] = fn
+  end
+  recording.outside(fn)
+end
+
+---Makes the recording in progress, if any, valid only while `read` returns what it returns now.
+---@param name string What changed, for `explain`.
+---@param read fun(): any
+function recording.guard(name, read)
+  local notes = recording.notes
+  if notes then
+    notes.guards[#notes.guards + 1] = { name = name, read = read, value = read() }
+  end
+end
+
+return recording

@@ -1,0 +1,141 @@
+-- PyTorch as a reference: one Python process for the whole run, which evaluates snippets on its CPU.
+--
+--     torch.it("agrees with PyTorch", function()
+--       local y, dx = torch.eval("y = F.gelu(x); y.sum().backward(); y, x.grad", { x = x })
+--     end)
+--
+-- The interpreter is TYCHO_PYTHON, else python3. torch_server.py describes the wire format.
+local busted = require("busted")
+local ffi = require("ffi")
+local ty = require("tycho")
+
+local torch = {}
+
+local server_script = debug.getinfo(1, "S").source:match("^@(.*)torch%.lua$") .. "torch_server.py"
+
+local function quoted(word)
+  return "'" .. word:gsub("'", "'\\''") .. "'"
+end
+
+local function start()
+  local python, fifo = os.getenv("TYCHO_PYTHON") or "python3", os.tmpname()
+  os.remove(fifo)
+  os.execute("mkfifo " .. quoted(fifo))
+  local command = ("exec >%s; exec %s %s"):format(quoted(fifo), quoted(python), quoted(server_script))
+  local server = { requests = assert(io.popen(command, "w")), replies = assert(io.open(fifo, "rb")) }
+  os.remove(fifo)
+  server.ready = server.replies:read("*l") == "ready"
+  return server
+end
+
+-- Kept in the registry, because busted forgets modules between spec files.
+local function connect()
+  local registry = debug.getregistry()
+  registry["spec.torch"] = registry["spec.torch"] or start()
+  return registry["spec.torch"]
+end
+
+local function byte_count(x)
+  return x:numel() * (tonumber(x.dtype:match("%d+")) or 8) / 8
+end
+
+local function write(pipe, value)
+  local kind = type(value)
+  if ty.is_tensor(value) then
+    local host = ty.empty(value.shape, { dtype = value.dtype }):copy_(value:detach())
+    local shape = table.concat(value.shape, " ")
+    pipe:write(("tensor %s %s %s\n"):format(value.dtype, tostring(value.requires_grad), shape))
+    pipe:write(host:numel() > 0 and ffi.string(host:data_ptr(), byte_count(host)) or "")
+    host:free()
+  elseif kind == "number" then
+    pipe:write(("number %.17g\n"):format(value))
+  elseif kind == "string" then
+    pipe:write(("string %d\n"):format(#value), value)
+  elseif kind == "table" and (#value > 0 or next(value) == nil) then
+    pipe:write(("list %d\n"):format(table.maxn(value)))
+    for i = 1, table.maxn(value) do
+      write(pipe, value[i])
+    end
+  elseif kind == "table" then
+    for key, item in pairs(value) do
+      pipe:write("field\n")
+      write(pipe, key)
+      write(pipe, item)
+    end
+    pipe:write("end\n")
+  else
+    assert(kind == "boolean" or kind == "nil", "cannot send a " .. kind .. " to Python")
+    pipe:write(tostring(value), "\n")
+  end
+end
+
+local function read_tensor(pipe, header)
+  local dtype, sizes = header:match("^(%S+) %S+(.*)")
+  local shape = {}
+  for size in sizes:gmatch("%d+") do
+    shape[#shape + 1] = tonumber(size)
+  end
+  local x = ty.empty(shape, { dtype = dtype })
+  if x:numel() > 0 then
+    ffi.copy(x:data_ptr(), pipe:read(byte_count(x)), byte_count(x))
+  end
+  return x
+end
+
+-- A value and, for a list, its length.
+local function read(pipe)
+  local tag, rest = assert(pipe:read("*l"), "the PyTorch process ended"):match("^(%S+) ?(.*)")
+  if tag == "tensor" then
+    return read_tensor(pipe, rest)
+  elseif tag == "number" then
+    return tonumber(rest)
+  elseif tag == "string" then
+    return rest == "0" and "" or pipe:read(tonumber(rest))
+  elseif tag == "list" then
+    local list = {}
+    for i = 1, tonumber(rest) do
+      list[i] = read(pipe)
+    end
+    return list, tonumber(rest)
+  elseif tag == "field" then
+    local fields = {}
+    repeat
+      local key = read(pipe)
+      fields[key] = read(pipe)
+    until pipe:read("*l") == "end"
+    return fields
+  end
+  return ({ ["true"] = true, ["false"] = false })[tag]
+end
+
+function torch.available()
+  return connect().ready
+end
+
+-- Runs Python statements and returns the value of the last, a tuple as several results. `variables` are in
+-- scope, as are torch, nn, F, math and `kept`, a dict that lasts between calls. Tensors travel by value and
+-- arrive on the CPU; those that require gradients become leaves that do. Whole numbers become ints.
+function torch.eval(code, variables)
+  local server = connect()
+  assert(server.ready, "PyTorch is not available")
+  write(server.requests, { code, variables or {} })
+  server.requests:flush()
+  local failure = read(server.replies)
+  if failure then
+    error("PyTorch: " .. failure, 2)
+  end
+  local results, count = read(server.replies)
+  return unpack(results, 1, count)
+end
+
+-- As `it`, but reports a skip where there is no PyTorch.
+function torch.it(title, body)
+  busted.it(title, function()
+    if not torch.available() then
+      busted.pending(title .. ": no PyTorch; set TYCHO_PYTHON to an interpreter that has it")
+    end
+    body()
+  end)
+end
+
+return torch

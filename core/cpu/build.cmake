@@ -1,0 +1,27 @@
+# GNU's OpenMP runtime with either compiler: it is the one that OpenBLAS and oneDNN use.
+target_link_libraries(tycho PRIVATE gomp)
+
+find_path(SLEEF_INCLUDE_DIR sleef.h)
+find_library(SLEEF_LIBRARY sleef)
+if(SLEEF_INCLUDE_DIR AND SLEEF_LIBRARY)
+  target_compile_definitions(tycho PRIVATE TY_HAVE_SLEEF)
+  target_include_directories(tycho SYSTEM PRIVATE ${SLEEF_INCLUDE_DIR})
+  target_link_libraries(tycho PRIVATE ${SLEEF_LIBRARY})
+endif()
+
+# The library itself holds the baseline build of simd/; see isa.h.
+file(GLOB simd_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/simd/*.c)
+function(add_instruction_set name)
+  add_library(simd_${name} OBJECT ${simd_sources})
+  target_include_directories(simd_${name} PRIVATE $<TARGET_PROPERTY:tycho,INCLUDE_DIRECTORIES>)
+  target_compile_definitions(simd_${name} PRIVATE TY_BUILD_${name}
+                                                  $<TARGET_PROPERTY:tycho,COMPILE_DEFINITIONS>)
+  target_compile_options(simd_${name} PRIVATE -mavx2 -mfma -mf16c ${ARGN})
+  set_target_properties(simd_${name} PROPERTIES POSITION_INDEPENDENT_CODE ON)
+  target_sources(tycho PRIVATE $<TARGET_OBJECTS:simd_${name}>)
+endfunction()
+
+if(simd_sources AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_instruction_set(AVX2)
+  add_instruction_set(AVX512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mprefer-vector-width=512)
+endif()

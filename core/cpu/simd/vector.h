@@ -1,0 +1,141 @@
+/* The widest vectors of the instruction set being compiled for. C's operators work on them, lane by lane;
+ * a comparison gives -1 or 0 in each lane. */
+#ifndef TY_CPU_SIMD_VECTOR_H
+#define TY_CPU_SIMD_VECTOR_H
+
+#include "cpu/isa.h"
+
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+#if defined(TY_BUILD_AVX512)
+#include <immintrin.h>
+#define TY_VECTOR_BYTES 64
+#define TY_INTRINSIC(name) _mm512_##name
+#elif defined(TY_BUILD_AVX2)
+#include <immintrin.h>
+#define TY_VECTOR_BYTES 32
+#define TY_INTRINSIC(name) _mm256_##name
+#else
+#define TY_VECTOR_BYTES 16
+#endif
+
+#define TY_LANES (TY_VECTOR_BYTES / 4)
+#define TY_INLINE static inline __attribute__((always_inline))
+#define TY_UNROLL _Pragma("GCC unroll 32")
+
+typedef float ty_floats __attribute__((vector_size(TY_VECTOR_BYTES)));
+typedef int32_t ty_ints __attribute__((vector_size(TY_VECTOR_BYTES)));
+typedef uint32_t ty_words __attribute__((vector_size(TY_VECTOR_BYTES)));
+
+TY_INLINE ty_floats ty_splat(float value)
+{
+    return value - (ty_floats){0}; /* a subtraction keeps the sign of zero */
+}
+
+TY_INLINE ty_floats ty_load(const float *from)
+{
+    ty_floats v;
+    memcpy(&v, from, sizeof v);
+    return v;
+}
+
+TY_INLINE void ty_store(float *to, ty_floats v)
+{
+    memcpy(to, &v, sizeof v);
+}
+
+/* -1 in the first `count` lanes. */
+TY_INLINE ty_ints ty_first_lanes(int count)
+{
+    static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    ty_ints lane;
+    memcpy(&lane, numbers, sizeof lane);
+    return lane < count;
+}
+
+/* The first `count` lanes, from 0 to TY_LANES; the others are zero, and their memory is not touched. */
+TY_INLINE ty_floats ty_load_part(const float *from, int count)
+{
+#if defined(TY_BUILD_AVX512)
+    return _mm512_maskz_loadu_ps((__mmask16)((1U << count) - 1), from);
+#elif defined(TY_BUILD_AVX2)
+    return _mm256_maskload_ps(from, (__m256i)ty_first_lanes(count));
+#else
+    ty_floats v = {0};
+    for (int i = 0; i < count; i++)
+        v[i] = from[i];
+    return v;
+#endif
+}
+
+TY_INLINE void ty_store_part(float *to, ty_floats v, int count)
+{
+#if defined(TY_BUILD_AVX512)
+    _mm512_mask_storeu_ps(to, (__mmask16)((1U << count) - 1), v);
+#else /* AVX2's masked store is very slow on AMD's processors */
+    TY_UNROLL
+    for (int i = 0; i < TY_LANES; i++)
+        if (i < count)
+            to[i] = v[i];
+#endif
+}
+
+/* a * b + c */
+TY_INLINE ty_floats ty_fma(ty_floats a, ty_floats b, ty_floats c)
+{
+#ifdef TY_INTRINSIC
+    return TY_INTRINSIC(fmadd_ps)(a, b, c);
+#else
+    return a * b + c;
+#endif
+}
+
+TY_INLINE ty_floats ty_select(ty_ints mask, ty_floats yes, ty_floats no)
+{
+#ifdef TY_BUILD_AVX2
+    return _mm256_blendv_ps(no, yes, (ty_floats)mask);
+#else
+    return (ty_floats)((mask & (ty_ints)yes) | (~mask & (ty_ints)no));
+#endif
+}
+
+/* These two give b if either is NaN. */
+TY_INLINE ty_floats ty_larger(ty_floats a, ty_floats b)
+{
+#ifdef TY_INTRINSIC
+    return TY_INTRINSIC(max_ps)(a, b);
+#else
+    return ty_select(a > b, a, b);
+#endif
+}
+
+TY_INLINE ty_floats ty_smaller(ty_floats a, ty_floats b)
+{
+#ifdef TY_INTRINSIC
+    return TY_INTRINSIC(min_ps)(a, b);
+#else
+    return ty_select(a < b, a, b);
+#endif
+}
+
+TY_INLINE ty_floats ty_magnitude(ty_floats x)
+{
+    return (ty_floats)((ty_ints)x & INT32_MAX);
+}
+
+TY_INLINE float ty_lane_sum(ty_floats v)
+{
+#if defined(TY_BUILD_AVX512)
+    return _mm512_reduce_add_ps(v);
+#elif defined(TY_BUILD_AVX2)
+    __m128 half = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
+    half += _mm_movehl_ps(half, half);
+    return half[0] + half[1];
+#else
+    return (v[0] + v[2]) + (v[1] + v[3]);
+#endif
+}
+
+#endif

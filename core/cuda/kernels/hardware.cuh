@@ -1,0 +1,109 @@
+// The instructions that CUDA C++ reaches only through headers, which NVRTC does not have.
+#ifndef TY_HARDWARE_CUH
+#define TY_HARDWARE_CUH
+
+#define DEVICE __device__ __forceinline__
+
+DEVICE float float16_to_float(unsigned short bits)
+{
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+}
+
+DEVICE unsigned short float_to_float16(float value)
+{
+    unsigned short bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    return bits;
+}
+
+// Rounds two floats with one instruction; `low` goes to the low half.
+DEVICE unsigned pack_float16(float low, float high)
+{
+#if __CUDA_ARCH__ >= 800
+    unsigned bits;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+    return bits;
+#else
+    return float_to_float16(low) | (unsigned)float_to_float16(high) << 16;
+#endif
+}
+
+DEVICE unsigned short float_to_bfloat16(float value)
+{
+#if __CUDA_ARCH__ >= 800
+    unsigned short bits;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    return bits;
+#else
+    unsigned bits = __float_as_uint(value);
+    return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+#endif
+}
+
+DEVICE unsigned pack_bfloat16(float low, float high)
+{
+#if __CUDA_ARCH__ >= 800
+    unsigned bits;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+    return bits;
+#else
+    return float_to_bfloat16(low) | (unsigned)float_to_bfloat16(high) << 16;
+#endif
+}
+
+// NaN if either operand is NaN.
+DEVICE float maximum(float a, float b)
+{
+#if __CUDA_ARCH__ >= 800
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+#else
+    return a > b || a != a ? a : b;
+#endif
+}
+
+DEVICE float minimum(float a, float b)
+{
+#if __CUDA_ARCH__ >= 800
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+#else
+    return a < b || a != a ? a : b;
+#endif
+}
+
+// Relative error 2^-11: only for results that are stored in half precision.
+DEVICE float fast_tanh(float x)
+{
+#if __CUDA_ARCH__ >= 750
+    asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+    return x;
+#else
+    return tanhf(x);
+#endif
+}
+
+// Asks for the line that holds `address` to be brought into the L2 cache.
+DEVICE void prefetch(const void *address)
+{
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// A replayed kernel starts before the one in front of it has ended. Every kernel begins with this.
+DEVICE void wait_for_earlier_kernels()
+{
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// The launch's shared_bytes of shared memory, 16-byte aligned.
+DEVICE char *dynamic_shared()
+{
+    extern __shared__ __align__(16) char dynamic_shared_bytes[];
+    return dynamic_shared_bytes;
+}
+
+#endif

@@ -1,0 +1,127 @@
+---Modules that hold other modules. Those in a row are their own list: `model[1]`, `#model`, `ipairs(model)`.
+local check = require("tycho.check")
+local Module = require("tycho.nn.module")
+local tree = require("tycho.nn.tree")
+local ty = require("tycho")
+
+local function check_module(owner, what, value)
+  if Module.is_class(value) then
+    check.fail("nn.%s: %s is a class; build it first, as in %s()", owner.class_name, what, value.class_name)
+  end
+  check.that(Module.is_module(value), ("nn.%s: %s"):format(owner.class_name, what), "a module", value)
+end
+
+---A list of modules. A plain Lua list in a module's field does the same.
+---@class tycho.nn.ModuleList: tycho.nn.Module
+local ModuleList = Module:extend("ModuleList")
+
+---@param ... any Modules, or one list of them.
+function ModuleList:init(...)
+  local modules, count = { ... }, select("#", ...)
+  if count == 1 and type(...) == "table" and not getmetatable(...) then
+    modules, count = ..., table.maxn(...)
+    for key in pairs(modules) do
+      check.that(type(key) == "number", ("nn.%s: a key of the list"):format(self.class_name), "a position", key)
+    end
+  end
+  for i = 1, count do
+    self:append(modules[i])
+  end
+end
+
+---@param position integer
+---@param module tycho.nn.Module
+---@return self
+function ModuleList:insert(position, module)
+  check.positive_integer("insert: position", position)
+  check.range("insert: position", position, 1, #self + 1)
+  check_module(self, "item " .. position, module)
+  table.insert(self, position, module)
+  return self
+end
+
+---@param module tycho.nn.Module
+---@return self
+function ModuleList:append(module)
+  return self:insert(#self + 1, module)
+end
+
+---Runs its modules in turn, each on the first result of the one before.
+---@class tycho.nn.Sequential: tycho.nn.ModuleList
+local Sequential = ModuleList:extend("Sequential")
+
+---@param x any
+---@param ... any Further arguments for the first module.
+---@return any ... All the results of the last module.
+function Sequential:forward(x, ...)
+  local count = #self
+  if count <= 1 then
+    if count == 0 then
+      return x, ...
+    end
+    return self[1](x, ...)
+  end
+  x = self[1](x, ...)
+  for i = 2, count - 1 do
+    x = self[i](x)
+  end
+  return self[count](x)
+end
+
+---Gives each of its modules the same input, and joins their results along a dimension.
+---@class tycho.nn.Concat: tycho.nn.ModuleList
+---@field dim integer
+local Concat = ModuleList:extend("Concat")
+
+---@param dim integer
+---@param ... any Modules, or one list of them.
+function Concat:init(dim, ...)
+  check.that(type(dim) == "number" and dim % 1 == 0 and dim ~= 0, "nn.Concat: dim", "a dimension", dim)
+  self.dim = dim
+  ModuleList.init(self, ...)
+end
+
+---@param ... any
+---@return tycho.Tensor
+function Concat:forward(...)
+  local results = {}
+  for i, branch in ipairs(self) do
+    results[i] = branch(...)
+  end
+  return ty.cat(results, self.dim)
+end
+
+---@return string
+function Concat:extra_repr()
+  return "along " .. self.dim
+end
+
+---Modules by name. Those given at the start are ordered by name, and later ones follow.
+---@class tycho.nn.ModuleDict: tycho.nn.Module
+local ModuleDict = Module:extend("ModuleDict")
+
+---@param modules? table<string, tycho.nn.Module>
+function ModuleDict:init(modules)
+  check.type("nn.ModuleDict: modules", modules or {}, "table")
+  local names = {}
+  for name, module in pairs(modules or {}) do
+    check.type("nn.ModuleDict: a key", name, "string")
+    check_module(self, name, module)
+    names[#names + 1] = name
+  end
+  table.sort(names)
+  for _, name in ipairs(names) do
+    self[name] = assert(modules)[name]
+  end
+end
+
+---@return string[]
+function ModuleDict:keys()
+  local names = {}
+  for _, name in ipairs(tree.fields[self]) do
+    names[#names + 1] = Module.is_module(self[name]) and name or nil
+  end
+  return names
+end
+
+return { ModuleList = ModuleList, Sequential = Sequential, Concat = Concat, ModuleDict = ModuleDict }

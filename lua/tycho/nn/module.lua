@@ -1,0 +1,342 @@
+local check = require("tycho.check")
+local failure = require("tycho.nn.failure")
+local hooks = require("tycho.nn.hooks")
+local state = require("tycho.nn.state")
+local tree = require("tycho.nn.tree")
+local ty = require("tycho")
+
+---The base of all layers and models. A module is an ordinary table of its fields, and its metatable is its
+---class.
+---
+---    local Net = nn.Module:extend("Net")
+---    function Net:init(width) self.head = nn.Linear(width, 10) end
+---    function Net:forward(x) return self.head(x:relu()) end
+---@class tycho.nn.Module
+---@field training boolean
+---@field class_name string
+---@field [integer] any
+---@overload fun(...: any): any
+local Module = {}
+
+local classes = setmetatable({}, { __mode = "k" })
+
+local function add_field(module, key, value)
+  local fields = tree.fields[module]
+  if type(key) == "string" and fields[key] == nil then
+    if type(module[key]) == "function" then
+      check.fail("%s: the field %q would hide the method of that name; choose another", module.class_name, key)
+    end
+    fields[#fields + 1], fields[key] = key, true
+  end
+  rawset(module, key, value)
+end
+
+local function finish_call(module, ok, ...)
+  if not ok then
+    failure.raise(module, (...))
+  end
+  return ...
+end
+
+local function call(module, ...)
+  return finish_call(module, pcall(rawget(module, "_hooks") and hooks.run or module.forward, module, ...))
+end
+
+local function outline(module, indent, open)
+  local lines = {}
+  open[module] = true
+  for _, member in ipairs(tree.members(module)) do
+    if member.kind == "module" and not open[member.value] then
+      local inner = outline(member.value, indent .. "  ", open)
+      lines[#lines + 1] = ("\n%s  %s: %s"):format(indent, member.path:gsub("^%.", ""), inner)
+    end
+  end
+  open[module] = nil
+  return module:title() .. table.concat(lines)
+end
+
+local function describe(module)
+  return outline(module, "", {})
+end
+
+local function construct(class, ...)
+  local module = setmetatable({ training = true }, class)
+  tree.fields[module] = {}
+  module:init(...)
+  return module
+end
+
+local function make_class(class, name, parent)
+  class.class_name, classes[class] = name, true
+  class.__index, class.__newindex, class.__call, class.__tostring = class, add_field, call, describe
+  return setmetatable(class, { __index = parent, __call = construct })
+end
+
+make_class(Module, "Module", nil)
+
+---Makes a subclass. To run the parent's method from an override, name the parent: `Parent.init(self, ...)`.
+---@param name string
+---@return any
+function Module:extend(name)
+  check.that(classes[self], "extend: self", 'a class, as in nn.Module:extend("Net")', self)
+  check.type("extend: name", name, "string")
+  return make_class({}, name, self)
+end
+
+---@param value any
+---@return boolean
+function Module.is_class(value)
+  return classes[value] == true
+end
+
+Module.is_module = tree.is_module
+
+---Whether the module is of `class` or of a subclass.
+---@param class table
+---@return boolean
+function Module:is_a(class)
+  local own = getmetatable(self)
+  while own and own ~= class do
+    own = getmetatable(own).__index
+  end
+  return own ~= nil
+end
+
+---Sets up a new module's fields.
+---@param ... any
+function Module:init(...)
+  if select("#", ...) > 0 then
+    check.fail("%s: takes no arguments, got %d", self.class_name, select("#", ...))
+  end
+end
+
+---What calling the module computes.
+---@type fun(self: any, ...: any): ...
+Module.forward = function(self)
+  check.fail("there is no forward method; define function %s:forward(x)", self.class_name)
+end
+
+---A few words on the module's settings, such as "512 -> 10", for printing and for errors.
+---@type fun(self: any): string
+Module.extra_repr = function()
+  return ""
+end
+
+---The class's name and `extra_repr`.
+---@return string
+function Module:title()
+  local extra = self:extra_repr()
+  return extra == "" and self.class_name or self.class_name .. " " .. extra
+end
+
+local function values(members, kind)
+  local list = {}
+  for i, member in ipairs(tree.distinct(members, kind)) do
+    list[i] = member.value
+  end
+  return list
+end
+
+local function named(members, kind)
+  local list, i = tree.distinct(members, kind), 0
+  return function()
+    i = i + 1
+    if list[i] then
+      return list[i].name, list[i].value
+    end
+  end
+end
+
+---Every parameter, once, frozen ones included.
+---@return tycho.Tensor[]
+function Module:parameters()
+  return values(tree.all(self), "parameter")
+end
+
+---@return fun(): string, tycho.Tensor
+function Module:named_parameters()
+  return named(tree.all(self), "parameter")
+end
+
+---@return tycho.Tensor[]
+function Module:buffers()
+  return values(tree.all(self), "buffer")
+end
+
+---@return fun(): string, tycho.Tensor
+function Module:named_buffers()
+  return named(tree.all(self), "buffer")
+end
+
+---This module and all those below it.
+---@return tycho.nn.Module[]
+function Module:modules()
+  return values(tree.all(self), "module")
+end
+
+---@return fun(): string, tycho.nn.Module
+function Module:named_modules()
+  return named(tree.all(self), "module")
+end
+
+---The modules directly below this one.
+---@return tycho.nn.Module[]
+function Module:children()
+  return values(tree.members(self), "module")
+end
+
+---@return fun(): string, tycho.nn.Module
+function Module:named_children()
+  return named(tree.members(self), "module")
+end
+
+local read_buffer = check.signature("register_buffer", "name tensor persistent?", { persistent = true })
+
+---`self[name] = ty.buffer(tensor)`; with `{ persistent = false }` the buffer stays out of `state_dict`.
+---@param ... any name, tensor, persistent
+function Module:register_buffer(...)
+  local args = read_buffer(...)
+  check.type("register_buffer: name", args.name, "string")
+  self[args.name] = ty.buffer(args.tensor)
+  tree.fields[self][args.name] = args.persistent
+end
+
+---Calls `fn` on every module, each after those below it.
+---@param fn fun(module: tycho.nn.Module)
+---@return self
+function Module:apply(fn)
+  check.type("apply: fn", fn, "function")
+  local seen = {}
+  local function visit(module)
+    seen[module] = true
+    for _, child in ipairs(module:children()) do
+      if not seen[child] then
+        visit(child)
+      end
+    end
+    fn(module)
+  end
+  visit(self)
+  return self
+end
+
+local switching = {} -- modules inside `train`, which a child may refer back to
+
+---Switches dropout, batch norm and the like to training, or with `false` to evaluation.
+---@param mode? boolean
+---@return self
+function Module:train(mode)
+  check.that(mode == nil or type(mode) == "boolean", "train: mode", "true or false", mode)
+  self.training, switching[self] = mode ~= false, true
+  local ok, message = pcall(function()
+    for _, child in ipairs(self:children()) do
+      if not switching[child] then
+        child:train(self.training)
+      end
+    end
+  end)
+  switching[self] = nil
+  return ok and self or error(message, 0)
+end
+
+---@return self
+function Module:eval()
+  return self:train(false)
+end
+
+---Freezes the parameters with `false`, and thaws them with `true`.
+---@param required? boolean
+---@return self
+function Module:requires_grad_(required)
+  check.that(required == nil or type(required) == "boolean", "requires_grad_: its argument", "true or false", required)
+  for _, parameter in ipairs(self:parameters()) do
+    parameter.requires_grad = required ~= false
+  end
+  return self
+end
+
+---Drops the parameters' gradients.
+function Module:zero_grad()
+  for _, parameter in ipairs(self:parameters()) do
+    parameter.grad = nil
+  end
+end
+
+local read_target = check.signature("to", "device? dtype?")
+
+---Moves the module to a device, casts its floating-point tensors, or both, in place.
+---@param ... any device, dtype
+---@return self
+function Module:to(...)
+  local args = read_target(...)
+  local device, dtype = args.device, args.dtype
+  if not dtype and type(device) == "string" and not (device:find("^cpu") or device:find("^cuda")) then
+    device, dtype = nil, device
+  end
+  if dtype or not device then
+    local known = ({ float32 = true, float64 = true, float16 = true, bfloat16 = true })[dtype]
+    check.that(known, "to: the target", 'a device such as "cuda" or a float dtype such as "bfloat16"', dtype)
+  end
+  state.move(self, device, dtype)
+  return self
+end
+
+for method, target in pairs({
+  cpu = "cpu",
+  cuda = "cuda",
+  float = "float32",
+  double = "float64",
+  half = "float16",
+  bfloat16 = "bfloat16",
+}) do
+  Module[method] = function(self)
+    return self:to(target)
+  end
+end
+
+---The parameters and buffers by PyTorch's names. The tensors share memory with the module.
+---@return table<string, tycho.Tensor>
+function Module:state_dict()
+  return state.collect(self)
+end
+
+local read_state = check.signature("load_state_dict", "state_dict strict?", { strict = true })
+
+---Copies values into the module's own tensors. If anything does not fit, nothing is copied.
+---@param ... any state_dict, strict
+---@return { missing_keys: string[], unexpected_keys: string[] }
+function Module:load_state_dict(...)
+  local args = read_state(...)
+  check.type("load_state_dict: state_dict", args.state_dict, "table")
+  return state.load(self, args.state_dict, args.strict)
+end
+
+---A copy with tensors of its own. Weights shared within the module are shared within the copy.
+---@return self
+function Module:clone()
+  return state.copy(self, {})
+end
+
+---Runs `hook(module, inputs)` before each call. What it returns, if anything, replaces the inputs.
+---@param hook fun(module: tycho.nn.Module, inputs: any[]): ...
+---@return tycho.nn.HookHandle
+function Module:register_forward_pre_hook(hook)
+  return hooks.add(self, "before", hook)
+end
+
+---Runs `hook(module, inputs, output...)` after each call. What it returns, if anything, replaces the outputs.
+---@param hook fun(module: tycho.nn.Module, inputs: any[], ...: any): ...
+---@return tycho.nn.HookHandle
+function Module:register_forward_hook(hook)
+  return hooks.add(self, "after", hook)
+end
+
+---Runs `hook(module, grad_input, grad_output)`, both lists, when a backward pass has crossed the module. It
+---may return a list to replace `grad_input`.
+---@param hook fun(module: tycho.nn.Module, grad_input: tycho.Tensor[], grad_output: tycho.Tensor[]): tycho.Tensor[]?
+---@return tycho.nn.HookHandle
+function Module:register_full_backward_hook(hook)
+  return hooks.add(self, "backward", hook)
+end
+
+return Module

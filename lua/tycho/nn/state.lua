@@ -1,0 +1,144 @@
+---Saving, loading, moving and copying what a module holds.
+local check = require("tycho.check")
+local tree = require("tycho.nn.tree")
+local ty = require("tycho")
+
+local state = {}
+
+---@param module tycho.nn.Module
+---@return tycho.nn.Member[]
+local function saved_members(module)
+  local list = {}
+  for _, member in ipairs(tree.all(module)) do
+    if member.kind ~= "module" and tree.fields[member.owner][member.name:match("[^.]*$")] ~= false then
+      list[#list + 1] = member
+    end
+  end
+  return list
+end
+
+---@param module tycho.nn.Module
+---@return table<string, tycho.Tensor>
+function state.collect(module)
+  local tensors = {}
+  for _, member in ipairs(saved_members(module)) do
+    tensors[member.name] = member.value:detach()
+  end
+  return tensors
+end
+
+local function abridge(list, separator)
+  local more = #list > 5 and (" and %d more"):format(#list - 5) or ""
+  return table.concat(list, separator, 1, math.min(#list, 5)) .. more
+end
+
+local function compare(members, tensors)
+  local missing, unexpected, misfits, known = {}, {}, {}, {}
+  for _, member in ipairs(members) do
+    local name, given = member.name, tensors[member.name]
+    known[name] = true
+    if given == nil then
+      -- PyTorch too does without this counter, which older files lack.
+      missing[#missing + 1] = not name:find("num_batches_tracked$") and name or nil
+    elseif not check.is_tensor(given) or table.concat(given.shape, ",") ~= table.concat(member.value.shape, ",") then
+      misfits[#misfits + 1] = ("%s is %s, but the model has %s"):format(
+        name,
+        check.describe(given),
+        check.describe(member.value)
+      )
+    end
+  end
+  for name in pairs(tensors) do
+    unexpected[#unexpected + 1] = not known[name] and tostring(name) or nil
+  end
+  table.sort(unexpected)
+  return missing, unexpected, misfits
+end
+
+---@param module tycho.nn.Module
+---@param tensors table<string, tycho.Tensor>
+---@param strict boolean
+---@return { missing_keys: string[], unexpected_keys: string[] }
+function state.load(module, tensors, strict)
+  local members = saved_members(module)
+  local missing, unexpected, misfits = compare(members, tensors)
+  local faults = { #misfits > 0 and abridge(misfits, "; ") or nil }
+  if strict and #missing + #unexpected > 0 then
+    faults[#faults + 1] = #missing > 0 and "missing keys " .. abridge(missing, ", ") or nil
+    faults[#faults + 1] = #unexpected > 0 and "unexpected keys " .. abridge(unexpected, ", ") or nil
+    faults[#faults + 1] = "{ strict = false } loads the keys that match"
+  end
+  if #faults > 0 then
+    check.fail("load_state_dict: nothing was loaded: %s", table.concat(faults, "; "))
+  end
+  local sources = {}
+  for i, member in ipairs(members) do
+    local given = tensors[member.name]
+    sources[i] = given and given:detach() -- a freed tensor fails here, before any write
+  end
+  for i, member in ipairs(members) do
+    if sources[i] then
+      member.value:detach():copy_(sources[i])
+    end
+  end
+  return { missing_keys = missing, unexpected_keys = unexpected }
+end
+
+---@param x tycho.Tensor
+---@param device? string
+---@param dtype? string
+local function move(x, device, dtype)
+  local moved = x:detach()
+  moved = dtype and x.dtype:find("float") and moved:to(dtype) or moved
+  moved = device and moved:to(device) or moved
+  if moved.device ~= x.device or moved.dtype ~= x.dtype then
+    local grad = x.grad and x.grad:detach():to(moved.dtype):to(moved.device)
+    x.grad = nil
+    x.data = moved
+    x.grad = grad
+  end
+end
+
+---Changes parameters and buffers in place, so that handles to them, and sharing, survive.
+---@param module tycho.nn.Module
+---@param device? string
+---@param dtype? string For floating-point tensors only.
+function state.move(module, device, dtype)
+  for _, member in ipairs(tree.all(module)) do
+    if member.kind ~= "module" then
+      move(member.value, device, dtype)
+    end
+  end
+end
+
+local function copy_tensor(x)
+  local copy = x:detach():clone()
+  copy = ty.is_parameter(x) and ty.parameter(copy) or ty.is_buffer(x) and ty.buffer(copy) or copy
+  copy.requires_grad = x.requires_grad
+  return copy
+end
+
+---Copies tensors, modules and plain tables, each once. Functions and other objects are shared.
+---@generic T
+---@param value T
+---@param copies table
+---@return T
+function state.copy(value, copies)
+  if copies[value] then
+    return copies[value]
+  elseif check.is_tensor(value) then
+    copies[value] = copy_tensor(value)
+    return copies[value]
+  elseif type(value) ~= "table" or (getmetatable(value) and not tree.is_module(value)) then
+    return value
+  end
+  local copy = {}
+  copies[value] = copy
+  for key, item in next, value do
+    copy[key] = state.copy(item, copies)
+  end
+  tree.fields[copy] = state.copy(tree.fields[value], copies)
+  return setmetatable(copy, getmetatable(value))
+end
+
+return state

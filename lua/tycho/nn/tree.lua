@@ -1,0 +1,123 @@
+---Finds the modules, parameters and buffers that a module holds. Nothing is registered ahead of time but the
+---order of its fields, so replacing a field or appending to a list needs no notice.
+local check = require("tycho.check")
+local ty = require("tycho")
+
+local tree = {}
+
+---Each module's field names, in order of first assignment. A name is also a key, whose value says whether
+---the field belongs in `state_dict`.
+---@type table<table, table>
+tree.fields = setmetatable({}, { __mode = "k" })
+
+---@param value any
+---@return boolean
+function tree.is_module(value)
+  return tree.fields[value] ~= nil
+end
+
+---@class tycho.nn.Member
+---@field name string As in `state_dict`: "h.0.weight".
+---@field path string As in Lua: ".h[1].weight".
+---@field value any
+---@field kind "module"|"parameter"|"buffer"
+---@field owner table The module that holds it.
+
+local function kind_of(value)
+  if check.is_tensor(value) then
+    return ty.is_parameter(value) and "parameter" or ty.is_buffer(value) and "buffer" or nil
+  elseif type(value) == "table" then
+    return tree.is_module(value) and "module" or not getmetatable(value) and "table" or nil
+  end
+end
+
+-- Names first, then positions. A plain table has no order of assignment, so its names are sorted.
+local function keys_of(holder)
+  local names, positions = { unpack(tree.fields[holder] or {}) }, {}
+  local plain = not tree.is_module(holder)
+  for key, value in next, holder do
+    if kind_of(value) then
+      if type(key) == "number" then
+        positions[#positions + 1] = key
+      elseif plain and type(key) == "string" then
+        names[#names + 1] = key
+      end
+    end
+  end
+  if plain then
+    table.sort(names)
+  end
+  table.sort(positions)
+  for _, position in ipairs(positions) do
+    names[#names + 1] = position
+  end
+  return names
+end
+
+local function gather(owner, holder, name, path, members, open)
+  open[holder] = true
+  for _, key in ipairs(keys_of(holder)) do
+    local value = rawget(holder, key)
+    local kind = kind_of(value)
+    if kind and not open[value] then
+      local counted = type(key) == "number"
+      local inner_name = name .. (counted and key - 1 or key)
+      local inner_path = (counted and "%s[%s]" or "%s.%s"):format(path, key)
+      if kind == "table" then
+        gather(owner, value, inner_name .. ".", inner_path, members, open)
+      else
+        members[#members + 1] = { name = inner_name, path = inner_path, value = value, kind = kind, owner = owner }
+      end
+    end
+  end
+  open[holder] = nil
+  return members
+end
+
+---What `module` holds itself, in fields or in plain tables in fields.
+---@param module table
+---@return tycho.nn.Member[]
+function tree.members(module)
+  return gather(module, module, "", "", {}, {})
+end
+
+local function descend(node, list, open)
+  list[#list + 1] = node
+  local members = gather(node.value, node.value, node.name == "" and "" or node.name .. ".", node.path, {}, open)
+  for _, member in ipairs(members) do
+    if member.kind ~= "module" then
+      list[#list + 1] = member
+    end
+  end
+  open[node.value] = true -- a child may refer back to it
+  for _, member in ipairs(members) do
+    if member.kind == "module" then
+      descend(member, list, open)
+    end
+  end
+  open[node.value] = nil
+  return list
+end
+
+---`module` and everything below it, in PyTorch's order. What is shared comes once for each of its names.
+---@param module table
+---@return tycho.nn.Member[]
+function tree.all(module)
+  return descend({ name = "", path = "", value = module, kind = "module", owner = module }, {}, {})
+end
+
+---The members of one kind, each under its first name only.
+---@param members tycho.nn.Member[]
+---@param kind string
+---@return tycho.nn.Member[]
+function tree.distinct(members, kind)
+  local list, seen = {}, {}
+  for _, member in ipairs(members) do
+    if member.kind == kind and not seen[member.value] then
+      list[#list + 1], seen[member.value] = member, true
+    end
+  end
+  return list
+end
+
+return tree

@@ -72,7 +72,6 @@ typedef enum {
     TY_CONSTANT, /* `real` or `integer`, by type */
     TY_LOAD,     /* this position's element of input `index`, converted to the type */
     TY_LOAD_AT,  /* the same, but `a` (int64) elements further on */
-    TY_EXTENT,   /* how many positions each reduction covers */
 
     TY_CONVERT,  /* `a`, of another type; floats become integers as in ty_real_to_integer */
     TY_NARROW,   /* `a` as it would read back after a store in the dtype `index` */

@@ -9,10 +9,10 @@
 #define TY_MAX_LOOP_OPERANDS 32 /* inputs and outputs together */
 
 typedef struct {
-    uint8_t opcode; /* a ty_opcode */
-    uint8_t type;   /* TY_FLOAT32, TY_FLOAT64 or TY_INT64 */
-    uint8_t index;  /* an input, output, dtype or fault, by opcode */
-    uint8_t stage;  /* how many reductions in a row must finish before this value exists */
+    uint8_t opcode;  /* a ty_opcode */
+    uint8_t type;    /* TY_FLOAT32, TY_FLOAT64 or TY_INT64 */
+    uint8_t index;   /* an input, output, dtype or fault, by opcode */
+    uint8_t stage;   /* how many reductions in a row must finish before this value exists */
     int16_t a, b, c; /* earlier instructions, or -1 */
     int16_t unused;
     uint32_t inputs; /* bit i: depends on input i other than through a reduction */
@@ -26,8 +26,8 @@ typedef struct {
  * can key a cache. There is no dead or repeated code. An input may go unread; each output is written once. */
 typedef struct {
     int count, input_count, output_count;
-    int stages;           /* the largest `stage`: 0 if nothing is reduced */
-    uint32_t read_inputs; /* bit i: input i is loaded */
+    int stages;                                 /* the largest `stage`: 0 if nothing is reduced */
+    uint32_t read_inputs;                       /* bit i: input i is loaded */
     uint32_t indirect_inputs, indirect_outputs; /* bit i: reached by TY_LOAD_AT, or by a put */
     bool checks;
     ty_instruction code[];
@@ -52,10 +52,10 @@ typedef enum {
     TY_FAULT_LABEL,
     TY_FAULT_ID,
     TY_FAULT_DIVISION,
-    TY_FAULT_WEIGHTS,      /* sampling weights that are NaN, infinite or negative */
-    TY_FAULT_TOO_FEW,      /* `value` positive weights for `limit` draws */
-    TY_FAULT_PROBABILITY,  /* outside [0, 1] */
-    TY_FAULT_LENGTH,       /* a sequence length outside 1..limit */
+    TY_FAULT_WEIGHTS,     /* sampling weights that are NaN, infinite or negative */
+    TY_FAULT_TOO_FEW,     /* `value` positive weights for `limit` draws */
+    TY_FAULT_PROBABILITY, /* outside [0, 1] */
+    TY_FAULT_LENGTH,      /* a sequence length outside 1..limit */
     TY_FAULT_NEGATIVE,
 } ty_fault;
 

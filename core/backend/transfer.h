@@ -11,6 +11,8 @@ ty_tensor *ty_from_host(ty_device *device, ty_dtype dtype, const int64_t *size, 
 ty_tensor *ty_on_host(ty_tensor *x);
 /* The value of a one-element tensor. */
 ty_value ty_item(ty_tensor *x);
+/* The program that stores its one input, of the given dtype. NULL on failure. */
+const ty_program *ty_copy_program(ty_dtype source);
 /* Copies between tensors of one shape, whatever their dtypes, strides and devices. */
 ty_status ty_copy_elements(ty_tensor *to, ty_tensor *from);
 

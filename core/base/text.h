@@ -17,7 +17,7 @@ typedef struct {
     char text[200];
 } ty_phrase;
 
-ty_phrase ty_format_bytes(size_t bytes);                     /* "1.5 GiB" */
+ty_phrase ty_format_bytes(size_t bytes);                    /* "1.5 GiB" */
 ty_phrase ty_format_shape(const int64_t *sizes, int count); /* "[64, 8]" */
 
 /* The number of edits between two names, swaps of neighbours included. */

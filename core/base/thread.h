@@ -17,7 +17,7 @@ typedef struct {
 
 /* The host language's garbage collector, which the allocator runs to get dead tensors back. */
 typedef struct {
-    void (*collect)(void *context);
+    size_t (*collect)(void *context); /* returns the size of the heap that is left */
     void *context;
 } ty_collector;
 

@@ -9,6 +9,7 @@ typedef struct ty_block {
     size_t bytes;            /* rounded up to the size class */
     ty_stream *stream;       /* where it was last handed out */
     ty_stream *other_stream; /* see ty_block_used_on */
+    ty_event *other_done;
     struct ty_block *next;
 } ty_block;
 

@@ -4,8 +4,8 @@
 
 #include "base/status.h"
 
-typedef struct ty_stream ty_stream;                 /* a queue of work; NULL on the CPU */
-typedef struct ty_event ty_event;                   /* a point in a stream */
+typedef struct ty_stream ty_stream;               /* a queue of work; NULL on the CPU */
+typedef struct ty_event ty_event;                 /* a point in a stream */
 typedef struct ty_captured_work ty_captured_work; /* a stream's work, kept for replay */
 
 typedef enum { TY_TO_DEVICE, TY_TO_HOST, TY_BETWEEN_DEVICES } ty_direction;

@@ -11,9 +11,9 @@ typedef struct ty_storage {
     void *data;   /* NULL while a recording only plans it */
     size_t bytes;
     ty_device *device;
-    uint64_t id;               /* never reused, unlike the address */
-    _Atomic uint64_t version; /* raised by every write */
-    ty_block *block;           /* the allocator's, or NULL */
+    uint64_t id;                  /* never reused, unlike the address */
+    _Atomic uint64_t version;     /* raised by every write */
+    ty_block *block;              /* the allocator's, or NULL */
     void (*release)(void *owner); /* for memory that something else owns */
     void *owner;
 } ty_storage;
@@ -21,7 +21,8 @@ typedef struct ty_storage {
 /* Uninitialised. While the thread records a step, the storage gets no memory yet. NULL on failure. */
 ty_storage *ty_storage_create(ty_device *device, size_t bytes);
 /* Memory that `owner` holds; `release`, if given, runs when the last user goes, or at once on failure. */
-ty_storage *ty_storage_wrap(ty_device *device, void *data, size_t bytes, void (*release)(void *), void *owner);
+ty_storage *ty_storage_wrap(ty_device *device, void *data, size_t bytes, void (*release)(void *),
+                            void *owner);
 /* Gives memory to a storage that has none. */
 ty_status ty_storage_allocate(ty_storage *storage);
 void ty_storage_release(ty_storage *storage);

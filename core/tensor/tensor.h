@@ -42,7 +42,8 @@ struct ty_tensor {
     atomic_int references;
     ty_role role;
     bool requires_grad;
-    bool is_positions;      /* see ty_positions */
+    bool is_positions;          /* see ty_positions */
+    bool is_copied_view;        /* stands for a view but is a copy, so writing to it would be lost */
     struct ty_history *history; /* autograd's; NULL for most tensors */
 };
 
@@ -65,6 +66,8 @@ ty_tensor *ty_empty_like(const ty_tensor *x, ty_dtype dtype);
 ty_tensor *ty_empty_channels_last(ty_device *device, ty_dtype dtype, const int64_t *size, int rank);
 /* A tensor over `view`, outside the tape. The caller vouches that the view lies within its storage. */
 ty_tensor *ty_from_view(const ty_view *view);
+/* x's shape, strides, dtype and device, with no storage. */
+ty_tensor *ty_outline(const ty_tensor *x);
 /* Integers that take no memory: the element at (i, j, ...) is first + i * stride[0] + j * stride[1] + ...
  * Only formulas accept them. NULL strides count in row-major order. */
 ty_tensor *ty_positions(int64_t first, const int64_t *size, const int64_t *stride, int rank);
@@ -112,6 +115,11 @@ static inline ty_dims ty_all_dims(int rank)
 /* Fails for a negative size, too many dimensions, or more elements than can be addressed. */
 ty_status ty_check_shape(const int64_t *size, int rank);
 void ty_row_major_strides(const int64_t *size, int rank, int64_t *stride);
+void ty_channels_last_strides(const int64_t *size, int rank, int64_t *stride); /* rank 2 or more */
+/* Dense strides that put the dimensions in the order of the strides `order`. */
+void ty_ordered_strides(const int64_t *size, int rank, const int64_t *order, int64_t *stride);
+/* Dimensions of size 1 are passed over, and an empty view has any strides. */
+bool ty_has_strides(const ty_view *view, const int64_t *stride);
 bool ty_same_shape(const ty_view *a, const ty_view *b);
 /* Same storage, dtype and elements in the same places. */
 bool ty_same_view(const ty_view *a, const ty_view *b);

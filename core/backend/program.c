@@ -1,0 +1,37 @@
+#include "backend/builder.h"
+
+const char *ty_opcode_name(int opcode)
+{
+    static const char *const others[] = {"constant", "load",   "at",    "convert", "narrow",
+                                         "detach",   "random", "check", "sum",     "prod",
+                                         "amax",     "amin",   "store", "put",     "put_add"};
+    _Static_assert(TY_COUNT(others) == TY_PUT_ADD + 1 - TY_ARITHMETIC_COUNT, "one name an opcode");
+    return opcode < TY_ARITHMETIC_COUNT ? ty_primitives[opcode].name : others[opcode - TY_ARITHMETIC_COUNT];
+}
+
+ty_status ty_report_fault(ty_fault fault, int64_t value, int64_t limit)
+{
+    long long got = value;
+    long long count = limit;
+    int first = ty_origin();
+    long long last = count - 1 + first;
+    const char *hint = first == 1 && got == 0 ? "; counting starts at 1" : "";
+    switch (fault) {
+    case TY_FAULT_POSITION:
+        return ty_fail(TY_ERR_INDEX, "position %lld is outside %d..%lld%s", got, first, last, hint);
+    case TY_FAULT_LABEL:
+        return ty_fail(TY_ERR_INDEX, "class label %lld is outside %d..%lld%s", got, first, last, hint);
+    case TY_FAULT_ID: return ty_fail(TY_ERR_INDEX, "id %lld is outside %d..%lld%s", got, first, last, hint);
+    case TY_FAULT_DIVISION: return ty_fail(TY_ERR_ARGUMENT, "integer division of %lld by zero", got);
+    case TY_FAULT_WEIGHTS:
+        return ty_fail(TY_ERR_ARGUMENT, "the weights hold NaN, an infinity or a negative number");
+    case TY_FAULT_TOO_FEW:
+        if (got == 0)
+            return ty_fail(TY_ERR_ARGUMENT, "the weights are all zero");
+        return ty_fail(TY_ERR_ARGUMENT,
+                       "%lld draws without replacement need as many positive weights, not %lld", count, got);
+    case TY_FAULT_PROBABILITY: return ty_fail(TY_ERR_ARGUMENT, "a probability is outside 0..1");
+    case TY_FAULT_LENGTH: return ty_fail(TY_ERR_INDEX, "sequence length %lld is outside 1..%lld", got, count);
+    default: return ty_fail(TY_ERR_ARGUMENT, "got %lld where a negative number is not allowed", got);
+    }
+}

@@ -1,0 +1,274 @@
+#include "device/allocator.h"
+
+#include "base/log.h"
+#include "base/text.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+
+#define MIB ((size_t)1 << 20)
+#define LARGE_BLOCK (32 * MIB)
+
+/* Eight classes of 64-byte steps, eight for each doubling up to LARGE_BLOCK, and one list of the rest. */
+enum { LARGE_CLASS = 8 + 8 * 16, CLASS_COUNT };
+
+typedef struct ty_allocator {
+    pthread_mutex_t lock;
+    ty_block *cached[CLASS_COUNT];
+    ty_memory_stats stats;
+    size_t limit;
+    size_t live_after_collection, heap_after_collection;
+    double next_timely_collection;
+} ty_allocator;
+
+ty_status ty_allocator_create(ty_device *device)
+{
+    static ty_allocator allocators[TY_MAX_DEVICES];
+    device->allocator = &allocators[device->slot];
+    pthread_mutex_init(&device->allocator->lock, NULL);
+    return TY_OK;
+}
+
+/* Rounds *bytes up to its class. */
+static int size_class(size_t *bytes)
+{
+    size_t last = *bytes ? *bytes - 1 : 0;
+    if (last >= LARGE_BLOCK) {
+        *bytes = (last | (2 * MIB - 1)) + 1;
+        return LARGE_CLASS;
+    }
+    int shift = last < 512 ? 6 : 60 - __builtin_clzll(last);
+    *bytes = ((last >> shift) + 1) << shift;
+    return (shift - 6) * 8 + (int)(last >> shift);
+}
+
+static void count_live(ty_allocator *allocator, size_t bytes)
+{
+    allocator->stats.live += bytes;
+    allocator->stats.peak = TY_MAX(allocator->stats.peak, allocator->stats.live);
+}
+
+static ty_block *take_cached(ty_allocator *allocator, int list, size_t bytes, ty_stream *stream)
+{
+    pthread_mutex_lock(&allocator->lock);
+    ty_block **best = NULL;
+    for (ty_block **at = &allocator->cached[list]; *at; at = &(*at)->next) {
+        size_t held = (*at)->bytes;
+        if ((*at)->stream == stream && held >= bytes && held <= bytes + bytes / 8 &&
+            (!best || held < (*best)->bytes))
+            best = at;
+        if (best && (*best)->bytes == bytes)
+            break;
+    }
+    ty_block *block = best ? *best : NULL;
+    if (block) {
+        *best = block->next;
+        allocator->stats.cached -= block->bytes;
+        count_live(allocator, block->bytes);
+    }
+    pthread_mutex_unlock(&allocator->lock);
+    return block;
+}
+
+static ty_block *take_new(ty_device *device, size_t bytes, ty_stream *stream)
+{
+    ty_allocator *allocator = device->allocator;
+    pthread_mutex_lock(&allocator->lock);
+    ty_memory_stats stats = allocator->stats;
+    size_t limit = allocator->limit;
+    pthread_mutex_unlock(&allocator->lock);
+    if (limit && stats.live + stats.cached + bytes > limit)
+        return NULL;
+    /* Ever-changing sizes would otherwise fill every class. */
+    if (stats.cached > 2 * stats.peak + 256 * MIB)
+        ty_empty_cache(device);
+
+    ty_block *block = malloc(sizeof *block);
+    void *data = block ? device->driver->allocate(device, bytes) : NULL;
+    if (!data) {
+        free(block);
+        return NULL;
+    }
+    *block = (ty_block){.data = data, .bytes = bytes, .stream = stream};
+    pthread_mutex_lock(&allocator->lock);
+    count_live(allocator, bytes);
+    pthread_mutex_unlock(&allocator->lock);
+    return block;
+}
+
+/* The host's collector cannot see tensor bytes. Run it when that costs under 5% of the time, and in any case
+ * before garbage could outgrow both the live data and an allowance that follows the collector's cost. */
+static bool collection_is_due(ty_allocator *allocator, size_t bytes)
+{
+    pthread_mutex_lock(&allocator->lock);
+    size_t settled = TY_MIN(allocator->live_after_collection, allocator->stats.live);
+    allocator->live_after_collection = settled;
+    size_t growth = allocator->stats.live - settled;
+    size_t allowance = TY_MIN(TY_MAX(16 * allocator->heap_after_collection, 128 * MIB), 1024 * MIB);
+    bool due = growth + bytes >= 4 * MIB &&
+               (growth > TY_MAX(allowance, settled) || ty_now() >= allocator->next_timely_collection);
+    pthread_mutex_unlock(&allocator->lock);
+    return due;
+}
+
+static void collect(ty_allocator *allocator)
+{
+    ty_thread *thread = ty_this_thread();
+    ty_collector collector = thread->collector;
+    if (!collector.collect || thread->status)
+        return;
+    thread->collector.collect = NULL; /* finalizers may allocate */
+    double start = ty_now();
+    size_t heap = collector.collect(collector.context);
+    double end = ty_now();
+    thread->collector = collector;
+
+    pthread_mutex_lock(&allocator->lock);
+    allocator->live_after_collection = allocator->stats.live;
+    allocator->heap_after_collection = heap;
+    allocator->next_timely_collection = end + 19 * (end - start);
+    pthread_mutex_unlock(&allocator->lock);
+}
+
+static ty_block *take_after_miss(ty_device *device, int list, size_t bytes, ty_stream *stream)
+{
+    ty_allocator *allocator = device->allocator;
+    ty_block *block = NULL;
+    if (collection_is_due(allocator, bytes)) {
+        collect(allocator);
+        block = take_cached(allocator, list, bytes, stream);
+    }
+    if (!block)
+        block = take_new(device, bytes, stream);
+    /* Twice, as finalizers can leave more garbage behind. */
+    for (int attempt = 0; attempt < 2 && !block; attempt++) {
+        collect(allocator);
+        block = take_cached(allocator, list, bytes, stream);
+        if (!block) {
+            ty_empty_cache(device);
+            block = take_new(device, bytes, stream);
+        }
+    }
+    return block;
+}
+
+static void forget_other_stream(ty_device *device, ty_block *block)
+{
+    if (block->other_done)
+        device->driver->destroy_event(device, block->other_done);
+    block->other_done = NULL;
+}
+
+ty_status ty_allocate(ty_device *device, size_t bytes, ty_block **out)
+{
+    size_t rounded = TY_MIN(bytes, SIZE_MAX / 4);
+    int list = size_class(&rounded);
+    ty_stream *stream = ty_current_stream(device);
+    ty_block *block = take_cached(device->allocator, list, rounded, stream);
+    if (!block)
+        block = take_after_miss(device, list, rounded, stream);
+    *out = block;
+    if (!block) {
+        ty_memory_stats stats = ty_read_memory_stats(device);
+        return ty_fail(TY_ERR_MEMORY,
+                       "out of memory on %s: asked for %s, with %s live and %s cached; try a smaller batch, "
+                       "or drop tensors that are no longer needed",
+                       device->name, ty_format_bytes(bytes).text, ty_format_bytes(stats.live).text,
+                       ty_format_bytes(stats.cached).text);
+    }
+    if (block->other_done) {
+        ty_status status = device->driver->stream_wait(device, stream, block->other_done);
+        if (status) {
+            ty_deallocate(device, block);
+            *out = NULL;
+            return status;
+        }
+        forget_other_stream(device, block);
+    }
+    return TY_OK;
+}
+
+/* Marks the point after which the other stream no longer touches the block. */
+static void note_other_stream_done(ty_device *device, ty_block *block)
+{
+    const ty_driver *driver = device->driver;
+    ty_status pending = ty_failure();
+    if (driver->create_event(device, false, &block->other_done) ||
+        driver->record_event(device, block->other_done, block->other_stream)) {
+        forget_other_stream(device, block);
+        driver->synchronize(device, NULL);
+    }
+    block->other_stream = NULL;
+    ty_this_thread()->status = pending; /* freeing cannot fail; a broken device shows at its next use */
+}
+
+void ty_deallocate(ty_device *device, ty_block *block)
+{
+    if (block->other_stream)
+        note_other_stream_done(device, block);
+    ty_allocator *allocator = device->allocator;
+    size_t bytes = block->bytes;
+    int list = size_class(&bytes);
+    pthread_mutex_lock(&allocator->lock);
+    block->next = allocator->cached[list];
+    allocator->cached[list] = block;
+    allocator->stats.live -= bytes;
+    allocator->stats.cached += bytes;
+    pthread_mutex_unlock(&allocator->lock);
+}
+
+void ty_block_used_on(ty_device *device, ty_block *block, ty_stream *stream)
+{
+    if (stream == block->stream || stream == block->other_stream)
+        return;
+    /* Only one other stream is remembered: the new one takes over by waiting for the old. */
+    if (block->other_stream) {
+        note_other_stream_done(device, block);
+        if (block->other_done)
+            device->driver->stream_wait(device, stream, block->other_done);
+        forget_other_stream(device, block);
+    }
+    block->other_stream = stream;
+}
+
+void ty_empty_cache(ty_device *device)
+{
+    ty_allocator *allocator = device->allocator;
+    for (int list = 0; list < CLASS_COUNT; list++) {
+        pthread_mutex_lock(&allocator->lock);
+        ty_block *first = allocator->cached[list];
+        allocator->cached[list] = NULL;
+        for (ty_block *block = first; block; block = block->next)
+            allocator->stats.cached -= block->bytes;
+        pthread_mutex_unlock(&allocator->lock);
+        for (ty_block *block = first, *next = NULL; block; block = next) {
+            next = block->next;
+            forget_other_stream(device, block);
+            device->driver->release(device, block->data, block->bytes);
+            free(block);
+        }
+    }
+}
+
+ty_memory_stats ty_read_memory_stats(ty_device *device)
+{
+    pthread_mutex_lock(&device->allocator->lock);
+    ty_memory_stats stats = device->allocator->stats;
+    pthread_mutex_unlock(&device->allocator->lock);
+    return stats;
+}
+
+void ty_reset_peak_memory(ty_device *device)
+{
+    pthread_mutex_lock(&device->allocator->lock);
+    device->allocator->stats.peak = device->allocator->stats.live;
+    pthread_mutex_unlock(&device->allocator->lock);
+}
+
+void ty_set_memory_limit(ty_device *device, size_t bytes)
+{
+    pthread_mutex_lock(&device->allocator->lock);
+    device->allocator->limit = bytes;
+    pthread_mutex_unlock(&device->allocator->lock);
+    ty_empty_cache(device);
+}

@@ -38,8 +38,8 @@ typedef struct {
 typedef struct {
     const ty_value *inputs; /* tensors, numbers and booleans; tensors broadcast, and share a device */
     int input_count;
-    ty_dtype dtype;  /* of the outputs; arithmetic is in ty_math_dtype of it */
-    ty_dims reduced; /* dimensions of the broadcast shape */
+    ty_dtype dtype;                                /* of the outputs; arithmetic is in ty_math_dtype of it */
+    ty_dims reduced;                               /* dimensions of the broadcast shape */
     ty_dtype output_dtype[TY_MAX_FORMULA_OUTPUTS]; /* where an output's differs from `dtype` */
     /* Tensors to write instead of new ones. They take part in the broadcast, and stay outside the tape. */
     ty_tensor *into[TY_MAX_FORMULA_OUTPUTS];

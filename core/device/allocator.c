@@ -17,9 +17,14 @@ typedef struct ty_allocator {
     ty_block *cached[CLASS_COUNT];
     ty_memory_stats stats;
     size_t limit;
-    size_t live_after_collection, heap_after_collection;
-    double next_timely_collection;
 } ty_allocator;
+
+/* Each thread has its own collector, and so its own account of the last collection. */
+static _Thread_local struct {
+    size_t live[TY_MAX_DEVICES];
+    size_t heap;
+    double next_timely;
+} last_collection;
 
 ty_status ty_allocator_create(ty_device *device)
 {
@@ -98,20 +103,18 @@ static ty_block *take_new(ty_device *device, size_t bytes, ty_stream *stream)
 
 /* The host's collector cannot see tensor bytes. Run it when that costs under 5% of the time, and in any case
  * before garbage could outgrow both the live data and an allowance that follows the collector's cost. */
-static bool collection_is_due(ty_allocator *allocator, size_t bytes)
+static bool collection_is_due(ty_device *device, size_t bytes)
 {
-    pthread_mutex_lock(&allocator->lock);
-    size_t settled = TY_MIN(allocator->live_after_collection, allocator->stats.live);
-    allocator->live_after_collection = settled;
-    size_t growth = allocator->stats.live - settled;
-    size_t allowance = TY_MIN(TY_MAX(16 * allocator->heap_after_collection, 128 * MIB), 1024 * MIB);
-    bool due = growth + bytes >= 4 * MIB &&
-               (growth > TY_MAX(allowance, settled) || ty_now() >= allocator->next_timely_collection);
-    pthread_mutex_unlock(&allocator->lock);
-    return due;
+    size_t live = ty_read_memory_stats(device).live;
+    size_t settled = TY_MIN(last_collection.live[device->slot], live);
+    last_collection.live[device->slot] = settled;
+    size_t growth = live - settled;
+    size_t allowance = TY_MIN(TY_MAX(16 * last_collection.heap, 128 * MIB), 1024 * MIB);
+    return growth + bytes >= 4 * MIB &&
+           (growth > TY_MAX(allowance, settled) || ty_now() >= last_collection.next_timely);
 }
 
-static void collect(ty_allocator *allocator)
+static void collect(ty_device *device)
 {
     ty_thread *thread = ty_this_thread();
     ty_collector collector = thread->collector;
@@ -119,30 +122,32 @@ static void collect(ty_allocator *allocator)
         return;
     thread->collector.collect = NULL; /* finalizers may allocate */
     double start = ty_now();
-    size_t heap = collector.collect(collector.context);
+    last_collection.heap = collector.collect(collector.context);
     double end = ty_now();
     thread->collector = collector;
+    last_collection.live[device->slot] = ty_read_memory_stats(device).live;
+    last_collection.next_timely = end + 19 * (end - start);
+}
 
-    pthread_mutex_lock(&allocator->lock);
-    allocator->live_after_collection = allocator->stats.live;
-    allocator->heap_after_collection = heap;
-    allocator->next_timely_collection = end + 19 * (end - start);
-    pthread_mutex_unlock(&allocator->lock);
+void ty_collect_if_due(ty_device *device)
+{
+    if (collection_is_due(device, 0))
+        collect(device);
 }
 
 static ty_block *take_after_miss(ty_device *device, int list, size_t bytes, ty_stream *stream)
 {
     ty_allocator *allocator = device->allocator;
     ty_block *block = NULL;
-    if (collection_is_due(allocator, bytes)) {
-        collect(allocator);
+    if (collection_is_due(device, bytes)) {
+        collect(device);
         block = take_cached(allocator, list, bytes, stream);
     }
     if (!block)
         block = take_new(device, bytes, stream);
     /* Twice, as finalizers can leave more garbage behind. */
     for (int attempt = 0; attempt < 2 && !block; attempt++) {
-        collect(allocator);
+        collect(device);
         block = take_cached(allocator, list, bytes, stream);
         if (!block) {
             ty_empty_cache(device);

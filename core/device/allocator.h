@@ -25,6 +25,9 @@ void ty_deallocate(ty_device *device, ty_block *block);
 /* Says that another stream uses the block too, so that reuse waits for that stream. */
 void ty_block_used_on(ty_device *device, ty_block *block, ty_stream *stream);
 
+/* For a thread that drops tensors which others allocate: gives its collector the turn a cache miss would. */
+void ty_collect_if_due(ty_device *device);
+
 void ty_empty_cache(ty_device *device);
 ty_memory_stats ty_read_memory_stats(ty_device *device);
 void ty_reset_peak_memory(ty_device *device);

@@ -1,26 +1,12 @@
-/* Steps that many operators share. Those that return a tensor are differentiable, and return their argument
- * when there is nothing to do. */
+/* Steps and checks that many operators share. Casts, copies, fills and reshapes come from autograd/. */
 #ifndef TY_OPS_COMMON_H
 #define TY_OPS_COMMON_H
 
+#include "autograd/copies.h"
+#include "autograd/views.h"
 #include "backend/transfer.h"
 #include "ops/operator.h"
 
-ty_tensor *ty_cast(ty_tensor *x, ty_dtype dtype);
-ty_tensor *ty_contiguous(ty_tensor *x);
-ty_tensor *ty_channels_last(ty_tensor *x);
-/* A view where the strides allow one, else a copy. One size may be -1. */
-ty_tensor *ty_reshape(ty_tensor *x, const int64_t *size, int rank);
-#define TY_RESHAPE(x, ...) \
-    ty_reshape(x, (const int64_t[]){__VA_ARGS__}, TY_COUNT(((const int64_t[]){__VA_ARGS__})))
-/* Removes `dims`, which have size 1. */
-ty_tensor *ty_drop_dims(ty_tensor *x, ty_dims dims);
-/* The same elements, outside the tape. */
-ty_tensor *ty_detach(const ty_tensor *x);
-
-ty_tensor *ty_full(ty_device *device, ty_dtype dtype, const int64_t *size, int rank, ty_value number);
-/* Dense zeros of x's shape, order and dtype. x need have no storage. */
-ty_tensor *ty_zeros_like(const ty_tensor *x);
 /* Writes a number or a broadcast tensor into `to`, on the tape. Overlap between the two is safe. */
 ty_tensor *ty_assign(ty_tensor *to, ty_value from);
 
@@ -32,8 +18,6 @@ ty_dtype ty_precise_dtype(const ty_tensor *x);
 ty_dims ty_dims_of(ty_value dims, const ty_tensor *x);
 /* A `position` argument along a dimension of `size`, counted from 0. */
 ty_status ty_check_position(int64_t position, int64_t size, int64_t *out);
-/* Whether the tape would record an operator that reads x. Accepts NULL. */
-bool ty_needs_grad(const ty_tensor *x);
 
 /* Each names the argument as `what` in its message. */
 ty_status ty_require_float(const ty_tensor *x, const char *what);

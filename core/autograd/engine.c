@@ -1,0 +1,288 @@
+/* The backward pass. */
+#include "autograd/copies.h"
+#include "autograd/views.h"
+#include "base/index.h"
+
+#include <stdlib.h>
+
+typedef struct {
+    ty_node *node;
+    ty_tensor **grad; /* counted; one for each output */
+    int waiting;      /* edges that have not delivered yet */
+    bool wanted;      /* leads to a gradient that the caller asked for */
+} visit;
+
+typedef struct {
+    const ty_backward_request *request;
+    visit *visits;
+    int count, capacity;
+    ty_index numbers;
+    ty_edge *targets; /* of the request's inputs */
+} pass;
+
+static visit *find(const pass *p, const ty_node *node)
+{
+    int number = node ? ty_index_get(&p->numbers, node) : -1;
+    return number < 0 ? NULL : &p->visits[number];
+}
+
+static void reach(pass *p, ty_node *node)
+{
+    visit *known = find(p, node);
+    if (known) {
+        known->waiting++;
+    } else if (node && ty_grow(&p->visits, p->count, &p->capacity, sizeof(visit)) &&
+               ty_index_put(&p->numbers, node, p->count)) {
+        /* A hook may drop the last other reference. */
+        atomic_fetch_add_explicit(&node->references, 1, memory_order_relaxed);
+        p->visits[p->count++] = (visit){node, ty_calloc((size_t)node->output_count, sizeof(ty_tensor *)), 1};
+    }
+}
+
+static int latest_first(const void *a, const void *b)
+{
+    uint64_t first = ((const visit *)a)->node->sequence;
+    uint64_t second = ((const visit *)b)->node->sequence;
+    return (first < second) - (first > second);
+}
+
+static bool leads_to_wanted(const pass *p, ty_edge edge)
+{
+    const visit *next = find(p, edge.node);
+    return next && next->wanted;
+}
+
+static ty_status plan(pass *p)
+{
+    const ty_backward_request *request = p->request;
+    for (int i = 0; i < request->output_count; i++)
+        reach(p, ty_edge_of(request->outputs[i]).node);
+    for (int i = 0; i < p->count && !ty_failure(); i++)
+        for (int k = 0; k < p->visits[i].node->input_count; k++)
+            reach(p, p->visits[i].node->input[k].node);
+    if (ty_failure() || p->count == 0)
+        return ty_failure();
+    qsort(p->visits, (size_t)p->count, sizeof(visit), latest_first);
+    for (int i = 0; i < p->count; i++)
+        ty_index_put(&p->numbers, p->visits[i].node, i);
+
+    for (int i = 0; i < request->input_count; i++) {
+        visit *target = find(p, p->targets[i].node);
+        if (target)
+            target->wanted = true;
+    }
+    for (int i = p->count - 1; i >= 0; i--) {
+        visit *v = &p->visits[i];
+        v->wanted |= !request->inputs;
+        for (int k = 0; k < v->node->input_count && !v->wanted; k++)
+            v->wanted = leads_to_wanted(p, v->node->input[k]);
+    }
+    return ty_failure();
+}
+
+static ty_tensor *add(ty_tensor *a, ty_tensor *b, ty_tensor *into)
+{
+    static ty_formula sum = {.name = "accumulate", .inputs = "a b", .outputs = "y", .body = "y = a + b"};
+    return ty_evaluate(&sum, &(ty_evaluation){TY_INPUTS(a, b), .dtype = a->dtype, .into = {into}}, NULL);
+}
+
+static void replace(ty_tensor **place, ty_tensor *value)
+{
+    ty_tensor *old = *place;
+    *place = ty_failure() ? NULL : ty_retain(value);
+    ty_release(old);
+}
+
+/* Brings a gradient to the shape, dtype and device of the output that it belongs to. */
+static ty_tensor *conform(ty_tensor *grad, const ty_slot *slot, const char *source)
+{
+    if (!ty_broadcasts_to(&slot->view, &grad->view))
+        return ty_refuse(TY_ERR_GRADIENT, "%s gave the gradient %s for a tensor of shape %s", source,
+                         ty_describe(grad).text, ty_format_shape(slot->view.size, slot->view.rank).text);
+    return ty_convert(ty_sum_to(grad, slot->view.size, slot->view.rank), slot->device, slot->view.dtype);
+}
+
+static void deliver(pass *p, ty_edge edge, ty_tensor *grad, const char *source)
+{
+    visit *to = find(p, edge.node);
+    if (!to)
+        return;
+    to->waiting--;
+    if (!grad || ty_failure())
+        return;
+    ty_tensor **place = &to->grad[edge.output];
+    grad = conform(grad, &edge.node->output[edge.output], source);
+    replace(place, *place ? add(*place, grad, NULL) : grad);
+}
+
+/* Whether nothing else can see the gradient's memory, so that it can become `grad` without a copy. */
+static bool is_private(const ty_tensor *grad)
+{
+    const ty_storage *storage = grad->storage;
+    int holders = storage->data ? 1 : 2; /* a recording holds what it plans */
+    return grad->references == 1 && storage->references == holders && !grad->is_copied_view &&
+           storage->bytes == (size_t)ty_numel(grad) * ty_dtype_size(grad->dtype);
+}
+
+static void accumulate(ty_tensor *keeper, ty_tensor *grad)
+{
+    ty_tensor *held = ty_grad_of(keeper);
+    if (held && (ty_needs_grad(held) || ty_needs_grad(grad) || ty_overlaps_itself(&held->view))) {
+        ty_set_grad(keeper, add(held, grad, NULL));
+    } else if (held) {
+        add(held, grad, held);
+    } else {
+        int64_t stride[TY_MAX_RANK];
+        ty_ordered_strides(keeper->size, keeper->rank, keeper->stride, stride);
+        if (!is_private(grad) || !ty_has_strides(&grad->view, stride))
+            grad = ty_copy(grad, grad->device, grad->dtype, stride);
+        if (!ty_failure())
+            ty_set_grad(keeper, grad);
+    }
+}
+
+static void run_hooks(ty_hook *first, bool after_accumulation, ty_tensor **grad)
+{
+    for (ty_hook *hook = first; hook && *grad && !ty_failure(); hook = hook->next) {
+        if (hook->removed || hook->after_accumulation != after_accumulation)
+            continue;
+        ty_tensor *changed = hook->run(hook, *grad);
+        if (!changed || after_accumulation || ty_failure())
+            continue;
+        if (!ty_same_shape(&changed->view, &(*grad)->view))
+            ty_note_failure(TY_ERR_GRADIENT, "a hook replaced the gradient %s with %s",
+                            ty_describe(*grad).text, ty_describe(changed).text);
+        replace(grad, ty_convert(changed, (*grad)->device, (*grad)->dtype));
+    }
+}
+
+/* Hands a node's complete gradients to hooks, to the caller and to tensors that keep theirs. */
+static void publish(pass *p, visit *v)
+{
+    const ty_backward_request *request = p->request;
+    for (int output = 0; output < v->node->output_count && v->wanted; output++) {
+        ty_slot *slot = &v->node->output[output];
+        run_hooks(slot->hooks, false, &v->grad[output]);
+        if (!v->grad[output] || ty_failure())
+            continue;
+        for (int i = 0; i < request->input_count; i++)
+            if (p->targets[i].node == v->node && p->targets[i].output == output)
+                replace(&request->results[i], v->grad[output]);
+        if (!request->inputs && slot->keeper && slot->keeper->requires_grad) {
+            ty_tensor *keeper = ty_pooled_tensor(ty_retain(slot->keeper));
+            accumulate(keeper, v->grad[output]);
+            ty_tensor *total = ty_failure() ? NULL : keeper->history->grad;
+            run_hooks(slot->hooks, true, &total);
+        }
+    }
+}
+
+static void drop_grads(visit *v)
+{
+    for (int output = 0; v->grad && output < v->node->output_count; output++)
+        replace(&v->grad[output], NULL);
+}
+
+static void propagate(pass *p, visit *v)
+{
+    ty_node *node = v->node;
+    ty_tensor **d = ty_pool_calloc((size_t)node->input_count, sizeof(ty_tensor *) + sizeof(bool));
+    if (!d)
+        return;
+    bool *needs = (bool *)(d + node->input_count);
+    bool has_grad = false;
+    bool is_needed = false;
+    for (int output = 0; output < node->output_count; output++)
+        has_grad |= v->grad[output] != NULL;
+    for (int i = 0; i < node->input_count; i++)
+        is_needed |= needs[i] = leads_to_wanted(p, node->input[i]);
+    if (has_grad && is_needed) {
+        ty_this_thread()->modes.origin = node->origin;
+        node->type->backward(node, v->grad, needs, d);
+        if (!p->request->retain_graph)
+            ty_free_saved(node);
+    }
+    for (int i = 0; i < node->input_count; i++)
+        deliver(p, node->input[i], needs[i] ? d[i] : NULL, node->name);
+}
+
+static void run(pass *p, visit *v)
+{
+    int mark = ty_pool_mark();
+    publish(p, v);
+    if (v->node->type)
+        propagate(p, v);
+    drop_grads(v);
+    ty_pool_drain(mark);
+}
+
+static void seed(pass *p, ty_tensor *output, ty_tensor *grad)
+{
+    if (!ty_requires_grad(output))
+        ty_note_failure(
+            TY_ERR_GRADIENT,
+            "%s does not require a gradient: nothing it came from does, or it was made under no_grad",
+            ty_describe(output).text);
+    else if (!grad && ty_numel(output) != 1)
+        ty_note_failure(TY_ERR_GRADIENT,
+                        "%s is not a single number; reduce it, as in loss:mean(), or pass its "
+                        "gradient",
+                        ty_describe(output).text);
+    else if (grad && !ty_same_shape(&grad->view, &output->view))
+        ty_note_failure(TY_ERR_SHAPE, "the gradient %s does not have the shape of %s", ty_describe(grad).text,
+                        ty_describe(output).text);
+    if (!grad)
+        grad = ty_full(output->device, output->dtype, output->size, output->rank, ty_integer_value(1));
+    deliver(p, ty_edge_of(output), grad, "the caller");
+}
+
+static void run_all(pass *p)
+{
+    const ty_backward_request *request = p->request;
+    int mark = ty_pool_mark();
+    for (int i = 0; i < request->output_count; i++)
+        seed(p, request->outputs[i], request->output_grads ? request->output_grads[i] : NULL);
+    ty_pool_drain(mark);
+    for (int i = 0; i < p->count && !ty_failure(); i++) {
+        const ty_node *node = p->visits[i].node;
+        run(p, &p->visits[i]);
+        /* A leaf gets its gradient as soon as it is whole, which lets an exchange overlap the rest. */
+        for (int k = 0; k < node->input_count && !ty_failure(); k++) {
+            visit *next = find(p, node->input[k].node);
+            if (next && !next->node->type && next->waiting == 0)
+                run(p, next);
+        }
+    }
+}
+
+ty_status ty_run_backward(const ty_backward_request *request)
+{
+    ty_thread *thread = ty_this_thread();
+    ty_modes outer = thread->modes;
+    pass p = {.request = request, .targets = ty_pool_calloc((size_t)request->input_count, sizeof(ty_edge))};
+    for (int i = 0; i < request->input_count; i++) {
+        request->results[i] = NULL;
+        if (!ty_requires_grad(request->inputs[i]))
+            ty_note_failure(TY_ERR_GRADIENT, "input %d, %s, does not require a gradient", i + ty_origin(),
+                            ty_describe(request->inputs[i]).text);
+        if (p.targets)
+            p.targets[i] = ty_edge_of(request->inputs[i]);
+    }
+    thread->modes.grad = request->create_graph;
+    thread->modes.autocast = TY_NO_DTYPE;
+    if (p.targets && !plan(&p))
+        run_all(&p);
+    thread->modes = outer;
+
+    for (int i = 0; i < p.count; i++) {
+        drop_grads(&p.visits[i]);
+        free(p.visits[i].grad);
+        ty_release_node(p.visits[i].node);
+    }
+    free(p.visits);
+    ty_index_free(&p.numbers);
+    for (int i = 0; i < request->input_count; i++)
+        if (request->results[i])
+            request->results[i] = ty_pooled_tensor(request->results[i]);
+    return ty_failure();
+}

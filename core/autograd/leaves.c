@@ -1,0 +1,119 @@
+/* What users do to a tensor's gradient. */
+#include "autograd/tape.h"
+#include "backend/task.h"
+
+static void forget_base(ty_tensor *x)
+{
+    if (x->history) {
+        ty_release(x->history->base);
+        x->history->base = NULL;
+    }
+}
+
+ty_status ty_set_requires_grad(ty_tensor *x, bool required)
+{
+    if (required && !ty_is_float(x->dtype))
+        return ty_fail(TY_ERR_DTYPE, "only float tensors can require gradients, not %s", ty_describe(x).text);
+    if (ty_is_leaf(x)) {
+        if (required)
+            forget_base(x);
+        x->requires_grad = required;
+    } else if (!required) {
+        return ty_fail(TY_ERR_GRADIENT,
+                       "%s is the result of an operator, so its requires_grad is fixed; use "
+                       ":detach()",
+                       ty_describe(x).text);
+    }
+    return TY_OK;
+}
+
+static void tell_recorder(ty_tensor *x, bool replaced)
+{
+    ty_recorder *recorder = ty_this_thread()->recorder;
+    if (recorder)
+        recorder->grad_used(recorder, x, replaced);
+}
+
+ty_tensor *ty_grad_of(ty_tensor *x)
+{
+    tell_recorder(x, false);
+    return x->history ? x->history->grad : NULL;
+}
+
+static bool fits(const ty_tensor *grad, const ty_tensor *x)
+{
+    return grad->dtype == x->dtype && grad->device == x->device && ty_same_shape(&grad->view, &x->view);
+}
+
+ty_status ty_set_grad(ty_tensor *x, ty_tensor *grad)
+{
+    if (grad == x)
+        return ty_fail(TY_ERR_GRADIENT, "a tensor cannot be its own gradient");
+    if (grad && !fits(grad, x))
+        return ty_fail(TY_ERR_GRADIENT, "%s on %s cannot be the gradient of %s on %s", ty_describe(grad).text,
+                       grad->device->name, ty_describe(x).text, x->device->name);
+    ty_history *history = ty_history_of(x);
+    if (!history)
+        return ty_failure();
+    tell_recorder(x, true);
+    ty_tensor *old = history->grad;
+    history->grad = ty_retain(grad);
+    ty_release(old);
+    return TY_OK;
+}
+
+static ty_slot *slot_of(ty_tensor *x)
+{
+    ty_edge edge = ty_edge_of(x);
+    if (!edge.node)
+        ty_note_failure(TY_ERR_GRADIENT, "%s does not require a gradient", ty_describe(x).text);
+    return edge.node ? &edge.node->output[edge.output] : NULL;
+}
+
+ty_status ty_retain_grad(ty_tensor *x)
+{
+    ty_slot *slot = slot_of(x);
+    if (slot && !slot->keeper)
+        slot->keeper = x;
+    return ty_failure();
+}
+
+ty_status ty_add_hook(ty_tensor *x, ty_hook *hook)
+{
+    ty_slot *slot = slot_of(x);
+    if (!slot) {
+        hook->release(hook);
+        return ty_failure();
+    }
+    ty_hook **end = &slot->hooks;
+    while (*end)
+        end = &(*end)->next;
+    *end = hook;
+    return TY_OK;
+}
+
+ty_status ty_set_data(ty_tensor *x, const ty_tensor *data)
+{
+    if (ty_this_thread()->recorder)
+        return ty_fail(TY_ERR_COMPILE,
+                       "cannot replace a tensor's data inside a compiled function; write into "
+                       "it with :copy_(value)");
+    if (!ty_is_leaf(x) || (x->requires_grad && !ty_is_float(data->dtype)))
+        return ty_fail(TY_ERR_GRADIENT, "cannot give %s the data %s: its gradient is being recorded",
+                       ty_describe(x).text, ty_describe(data).text);
+    ty_storage *old = x->storage;
+    x->view = data->view;
+    x->device = data->device;
+    x->is_copied_view = false;
+    ty_storage_retain(x->storage);
+    ty_storage_release(old);
+    forget_base(x);
+    ty_history *history = x->history;
+    if (history && history->edge.node) {
+        ty_slot *slot = history->edge.node->output;
+        slot->view = x->view;
+        slot->view.storage = NULL;
+        slot->device = x->device;
+    }
+    return history && history->grad && !fits(history->grad, x) ? ty_set_grad(x, NULL) : TY_OK;
+}

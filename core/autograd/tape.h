@@ -1,0 +1,127 @@
+/* The tape: nodes that remember how tensors were made. */
+#ifndef TY_AUTOGRAD_TAPE_H
+#define TY_AUTOGRAD_TAPE_H
+
+#include "autograd/values.h"
+
+typedef struct ty_node ty_node;
+
+/* One output of a node; no node means no gradient. */
+typedef struct {
+    ty_node *node;
+    int output;
+} ty_edge;
+
+typedef struct ty_hook {
+    /* Sees a gradient once it is complete. Returns a replacement, or NULL. */
+    ty_tensor *(*run)(struct ty_hook *, ty_tensor *grad);
+    void (*release)(struct ty_hook *);
+    bool
+        after_accumulation; /* sees the tensor's `grad` once backward has added to it, and replaces nothing */
+    bool removed;
+    struct ty_hook *next;
+} ty_hook;
+
+typedef struct {
+    ty_view view; /* no storage */
+    ty_device *device;
+    ty_tensor *keeper; /* uncounted: the live tensor whose `grad` collects this output's gradient */
+    ty_hook *hooks;
+} ty_slot;
+
+/* Holds no tensor, so a node and its outputs never form a cycle. */
+typedef struct {
+    ty_view view; /* has storage if kept */
+    ty_device *device;
+    uint64_t version;
+    ty_edge edge; /* counted unless it points to the saving node */
+    bool is_positions, kept;
+} ty_saved;
+
+typedef struct {
+    /* Sets d[i], in the pool, where needs[i]; NULL is zero. Of several grads, some may be NULL. */
+    void (*backward)(ty_node *, ty_tensor *const *grad, const bool *needs, ty_tensor **d);
+    void (*release)(ty_node *); /* of the payload; may be NULL */
+} ty_node_type;
+
+struct ty_node {
+    atomic_int references;
+    const ty_node_type *type; /* NULL for a leaf's node */
+    const char *name;
+    uint64_t sequence; /* larger than that of every node it reads; 0 for a leaf's */
+    int origin;
+    int input_count, output_count, saved_count;
+    ty_edge *input;
+    ty_slot *output;
+    ty_saved *saved;
+    void *payload;
+    ty_node *next_dead;
+};
+
+typedef struct ty_history {
+    ty_tensor *owner;
+    ty_edge edge;
+    ty_tensor *grad;
+    ty_tensor *base;        /* of a view: writes through the view rewrite the base's history */
+    uint64_t base_sequence; /* the base's node when `edge` was last right */
+} ty_history;
+
+static inline bool ty_requires_grad(const ty_tensor *x)
+{
+    return x->requires_grad || (x->history && x->history->base && x->history->base->requires_grad);
+}
+
+/* Whether the tape would record an operator that reads x. Accepts NULL. */
+static inline bool ty_needs_grad(const ty_tensor *x)
+{
+    return x && ty_requires_grad(x) && ty_this_thread()->modes.grad;
+}
+
+bool ty_is_leaf(const ty_tensor *x);
+ty_history *ty_history_of(ty_tensor *x); /* made on first use; NULL on failure */
+ty_edge ty_edge_of(ty_tensor *x);        /* uncounted */
+void ty_set_edge(ty_tensor *x, ty_edge edge);
+void ty_release_node(ty_node *node);
+
+/* A zeroed node that the pool owns, or NULL after a failure. Connect inputs, then outputs, then save. */
+ty_node *ty_new_node(const ty_node_type *type, const char *name, int inputs, int outputs, int saved,
+                     size_t payload_bytes);
+void ty_connect_input(ty_node *node, int index, ty_tensor *x); /* accepts NULL */
+void ty_connect_output(ty_node *node, int index, ty_tensor *y);
+/* A node from x to y. */
+ty_node *ty_connect(const ty_node_type *type, const char *name, ty_tensor *x, ty_tensor *y,
+                    size_t payload_bytes);
+
+/* Without `keep`, only x's outline is saved. */
+void ty_save(ty_node *node, int index, ty_tensor *x, bool keep);
+/* Fails if the tensor has been written to since, or an earlier backward pass freed it. */
+ty_tensor *ty_unpack(ty_node *node, int index);
+void ty_free_saved(ty_node *node);
+
+/* ---- What users do to a tensor's gradient ---- */
+
+ty_status ty_set_requires_grad(ty_tensor *x, bool required);
+ty_tensor *ty_grad_of(ty_tensor *x); /* uncounted; NULL if none */
+ty_status ty_set_grad(ty_tensor *x, ty_tensor *grad);
+ty_status ty_retain_grad(ty_tensor *x);
+/* The tape owns the hook from here on, even on failure. */
+ty_status ty_add_hook(ty_tensor *x, ty_hook *hook);
+/* Points x at `data`'s elements. A gradient of another shape, dtype or device is dropped. */
+ty_status ty_set_data(ty_tensor *x, const ty_tensor *data);
+
+/* ---- The backward pass ---- */
+
+typedef struct {
+    ty_tensor *const *outputs;
+    ty_tensor *const *output_grads; /* NULL, or NULL entries, for ones */
+    int output_count;
+    /* With inputs, their gradients go to `results` (in the pool; NULL if unused) and no `grad` changes. */
+    ty_tensor *const *inputs;
+    ty_tensor **results;
+    int input_count;
+    bool retain_graph, create_graph;
+} ty_backward_request;
+
+ty_status ty_run_backward(const ty_backward_request *request);
+
+#endif

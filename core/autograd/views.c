@@ -1,0 +1,303 @@
+#include "autograd/views.h"
+
+#include "autograd/copies.h"
+#include "backend/transfer.h"
+
+#include <string.h>
+
+/* ---- Regions: the general gradient of a view ---- */
+
+/* Two views of one stretch of memory, with offsets from its start. Neither has storage. */
+typedef struct {
+    ty_view whole, part;
+} region;
+
+typedef enum {
+    TAKE,  /* whole to part */
+    PLACE, /* part to a whole of zeros */
+    CLEAR, /* whole to whole, with zeros in the part */
+} region_map;
+
+typedef struct {
+    region where;
+    region_map map;
+} region_payload;
+
+static ty_tensor *map_region(ty_tensor *x, const region *where, region_map map);
+
+static void region_backward(ty_node *node, ty_tensor *const *grad, const bool *needs, ty_tensor **d)
+{
+    (void)needs;
+    const region_payload *p = node->payload;
+    d[0] = map_region(grad[0], &p->where, p->map == TAKE ? PLACE : p->map == PLACE ? TAKE : CLEAR);
+}
+
+static void record_region(ty_tensor *x, ty_tensor *y, const region *where, region_map map)
+{
+    static const ty_node_type type = {region_backward};
+    ty_node *node = ty_connect(&type, "a view", x, y, sizeof(region_payload));
+    if (node)
+        *(region_payload *)node->payload = (region_payload){*where, map};
+}
+
+static region region_of(const ty_view *whole, const ty_view *part)
+{
+    region where = {*whole, *part};
+    int64_t first = TY_MIN(whole->offset, part->offset);
+    where.whole.offset -= first;
+    where.part.offset -= first;
+    where.whole.storage = where.part.storage = NULL;
+    return where;
+}
+
+static ty_tensor *view_into(const ty_tensor *buffer, ty_view view)
+{
+    view.storage = buffer->storage;
+    view.dtype = buffer->dtype;
+    return ty_from_view(&view);
+}
+
+static ty_tensor *map_region(ty_tensor *x, const region *where, region_map map)
+{
+    static ty_formula add_into = {
+        .name = "add_into", .inputs = "x", .outputs = "y", .body = "put_add(y, 0, x)"};
+    if (ty_overlaps_itself(&where->whole))
+        return ty_refuse(TY_ERR_GRADIENT, "cannot differentiate this view of a tensor that overlaps itself");
+    int64_t length =
+        TY_MAX(where->whole.offset + ty_span(&where->whole), where->part.offset + ty_span(&where->part));
+    ty_tensor *buffer = ty_empty(x->device, x->dtype, &length, 1);
+    ty_tensor *whole = view_into(buffer, where->whole);
+    ty_tensor *part = view_into(buffer, where->part);
+    if (map == PLACE || ty_numel(whole) != length)
+        ty_fill(buffer, ty_integer_value(0));
+    if (map == PLACE && ty_overlaps_itself(&where->part))
+        ty_evaluate(&add_into, &(ty_evaluation){TY_INPUTS(x), .dtype = x->dtype, .into = {part}}, NULL);
+    else
+        ty_copy_elements(map == PLACE ? part : whole, x);
+    if (map == CLEAR)
+        ty_fill(part, ty_integer_value(0));
+    ty_tensor *y = map == TAKE ? part : whole;
+    if (ty_needs_grad(x))
+        record_region(x, y, where, map);
+    return ty_failure() ? ty_placeholder() : y;
+}
+
+/* ---- Bases ---- */
+
+static ty_tensor *base_of(const ty_tensor *x)
+{
+    ty_tensor *base = x->history ? x->history->base : NULL;
+    return base && base->storage == x->storage ? base : NULL;
+}
+
+static uint64_t sequence_of(const ty_tensor *x)
+{
+    return x->history && x->history->edge.node ? x->history->edge.node->sequence : 0;
+}
+
+void ty_link_view(ty_tensor *y, ty_tensor *x)
+{
+    y->is_copied_view = x->is_copied_view;
+    ty_history *history = ty_this_thread()->modes.grad && ty_is_float(y->dtype) ? ty_history_of(y) : NULL;
+    if (history) {
+        history->base = ty_retain(base_of(x) ? base_of(x) : x);
+        history->base_sequence = sequence_of(history->base);
+    }
+}
+
+void ty_refresh_view(ty_tensor *x)
+{
+    ty_tensor *base = base_of(x);
+    if (!base || !base->requires_grad || (x->requires_grad && x->history->base_sequence == sequence_of(base)))
+        return;
+    region where = region_of(&base->view, &x->view);
+    record_region(base, x, &where, TAKE);
+    x->history->base_sequence = sequence_of(base);
+}
+
+static void write_backward(ty_node *node, ty_tensor *const *grad, const bool *needs, ty_tensor **d)
+{
+    const region *where = node->payload;
+    bool covers_all = ty_same_view(&where->whole, &where->part);
+    if (needs[0])
+        d[0] = covers_all ? grad[0] : map_region(grad[0], where, TAKE);
+    if (needs[1])
+        d[1] = covers_all ? ty_zeros_like(grad[0]) : map_region(grad[0], where, CLEAR);
+}
+
+void ty_record_write(ty_tensor *to, ty_tensor *from)
+{
+    static const ty_node_type type = {write_backward};
+    if (!ty_is_float(to->dtype) || !(ty_needs_grad(to) || ty_needs_grad(from)))
+        return;
+    ty_tensor *base = base_of(to) ? base_of(to) : to;
+    ty_node *node = ty_new_node(&type, "an in-place write", 2, 1, 0, sizeof(region));
+    if (!node)
+        return;
+    *(region *)node->payload = region_of(&base->view, &to->view);
+    ty_connect_input(node, 0, from);
+    /* A value computed from the old one already leads there; otherwise the old one gets zeros. */
+    if (base != to || !from || !ty_requires_grad(from))
+        ty_connect_input(node, 1, base);
+    ty_connect_output(node, 0, base);
+}
+
+static ty_tensor *view_of(const ty_tensor *x, const ty_view *view)
+{
+    ty_tensor *y = ty_from_view(view);
+    y->device = x->device;
+    y->is_positions = x->is_positions;
+    return y;
+}
+
+ty_tensor *ty_restride(ty_tensor *x, const ty_view *view)
+{
+    ty_tensor *y = view_of(x, view);
+    if (ty_needs_grad(x)) {
+        ty_tensor *source = base_of(x) ? base_of(x) : x;
+        region where = region_of(&source->view, view);
+        record_region(source, y, &where, TAKE);
+    }
+    ty_link_view(y, x);
+    return y;
+}
+
+/* ---- Selections ---- */
+
+ty_selection ty_select_all(const ty_tensor *x)
+{
+    ty_selection all = {.rank = x->rank};
+    for (int d = 0; d < x->rank; d++) {
+        all.size[d] = x->size[d];
+        all.step[d] = 1;
+        all.dim[d] = d;
+    }
+    return all;
+}
+
+ty_view ty_selected_view(const ty_view *source, const ty_selection *selection)
+{
+    ty_view view = {source->storage, source->offset, source->dtype, selection->rank};
+    for (int j = 0; j < selection->rank; j++) {
+        view.size[j] = selection->size[j];
+        view.stride[j] = selection->step[j] ? selection->step[j] * source->stride[selection->dim[j]] : 0;
+    }
+    for (int d = 0; d < source->rank && ty_product(view.size, view.rank) > 0; d++)
+        view.offset += selection->start[d] * source->stride[d];
+    return view;
+}
+
+/* Finds the selection that undoes one that only reorders dimensions, or adds and drops those of size 1. */
+static bool invert(const ty_selection *selection, const ty_view *source, ty_selection *inverse)
+{
+    *inverse = (ty_selection){.rank = source->rank};
+    for (int d = 0; d < source->rank; d++)
+        inverse->size[d] = 1;
+    for (int j = 0; j < selection->rank; j++) {
+        int d = selection->dim[j];
+        if (selection->size[j] == 1)
+            continue;
+        if (selection->step[j] != 1 || inverse->step[d])
+            return false;
+        inverse->size[d] = selection->size[j];
+        inverse->step[d] = 1;
+        inverse->dim[d] = j;
+    }
+    return memcmp(inverse->size, source->size, (size_t)source->rank * sizeof(int64_t)) == 0;
+}
+
+typedef struct {
+    ty_view source;
+    ty_selection selection;
+} selection_payload;
+
+static void selection_backward(ty_node *node, ty_tensor *const *grad, const bool *needs, ty_tensor **d)
+{
+    (void)needs;
+    selection_payload p = *(const selection_payload *)node->payload;
+    for (int j = 0; j < p.selection.rank; j++)
+        if (p.selection.step[j] == 0)
+            p.selection.size[j] = 1;
+    ty_tensor *g = ty_sum_to(grad[0], p.selection.size, p.selection.rank);
+    ty_selection inverse;
+    if (invert(&p.selection, &p.source, &inverse)) {
+        d[0] = ty_select(g, &inverse);
+        return;
+    }
+    region where = {p.source};
+    where.whole.offset = 0;
+    ty_ordered_strides(p.source.size, p.source.rank, p.source.stride, where.whole.stride);
+    where.part = ty_selected_view(&where.whole, &p.selection);
+    d[0] = map_region(g, &where, PLACE);
+}
+
+ty_tensor *ty_select(ty_tensor *x, const ty_selection *selection)
+{
+    static const ty_node_type type = {selection_backward};
+    ty_view view = ty_selected_view(&x->view, selection);
+    ty_tensor *y = view_of(x, &view);
+    ty_node *node = ty_needs_grad(x) ? ty_connect(&type, "a view", x, y, sizeof(selection_payload)) : NULL;
+    if (node) {
+        selection_payload *p = node->payload;
+        *p = (selection_payload){x->view, *selection};
+        p->source.storage = NULL;
+    }
+    ty_link_view(y, x);
+    return y;
+}
+
+/* ---- Reshaping ---- */
+
+static void reshape_backward(ty_node *node, ty_tensor *const *grad, const bool *needs, ty_tensor **d)
+{
+    (void)needs;
+    const ty_view *source = &node->input[0].node->output[node->input[0].output].view;
+    d[0] = ty_reshape(grad[0], source->size, source->rank);
+}
+
+static ty_status infer_shape(const ty_tensor *x, const int64_t *size, int rank, ty_view *view)
+{
+    if (rank > TY_MAX_RANK)
+        return ty_check_shape(size, rank);
+    int unknown = -1;
+    view->rank = rank;
+    for (int d = 0; d < rank; d++) {
+        if (size[d] == -1 && unknown >= 0)
+            return ty_fail(TY_ERR_SHAPE, "only one size of %s can be -1", ty_format_shape(size, rank).text);
+        unknown = size[d] == -1 ? d : unknown;
+        view->size[d] = size[d] == -1 ? 1 : size[d];
+    }
+    TY_TRY(ty_check_shape(view->size, rank));
+    int64_t known = ty_product(view->size, rank);
+    if (unknown >= 0 && known > 0)
+        view->size[unknown] = ty_numel(x) / known;
+    if (ty_product(view->size, rank) != ty_numel(x) || (unknown >= 0 && known == 0))
+        return ty_fail(TY_ERR_SHAPE, "cannot give the %lld elements of %s the shape %s",
+                       (long long)ty_numel(x), ty_describe(x).text, ty_format_shape(size, rank).text);
+    return TY_OK;
+}
+
+ty_tensor *ty_reshape(ty_tensor *x, const int64_t *size, int rank)
+{
+    static const ty_node_type type = {reshape_backward};
+    ty_view view = x->view;
+    if (ty_failure() || infer_shape(x, size, rank, &view))
+        return ty_placeholder();
+    if (!ty_reshaped_strides(&x->view, view.size, rank, view.stride))
+        return ty_reshape(ty_contiguous(x), size, rank);
+    ty_tensor *y = view_of(x, &view);
+    if (ty_needs_grad(x))
+        ty_connect(&type, "reshape", x, y, 0);
+    ty_link_view(y, x);
+    return y;
+}
+
+ty_tensor *ty_drop_dims(ty_tensor *x, ty_dims dims)
+{
+    int64_t size[TY_MAX_RANK];
+    int rank = 0;
+    for (int d = 0; d < x->rank; d++)
+        if (!(dims >> d & 1))
+            size[rank++] = x->size[d];
+    return rank == x->rank ? x : ty_reshape(x, size, rank);
+}

@@ -5,6 +5,8 @@
 
 #include "cuda/gpu.h"
 
+#include <sys/uio.h>
+
 /* The GPU's model is part of every key. Put the version of the library that made the entry in `bytes`. */
 typedef struct {
     const ty_device *device;
@@ -16,5 +18,10 @@ typedef struct {
 /* The entry, followed by a zero byte, for free(); or NULL. */
 void *ty_cache_read(const ty_cache_key *key, size_t *size);
 void ty_cache_write(const ty_cache_key *key, const void *data, size_t size);
+
+/* TYCHO_CACHE, or tycho/ in the user's cache folder. NULL if there is neither. */
+const char *ty_cache_folder(void);
+/* Makes `path`'s folder if need be, and writes the parts so that readers see all of them or no file. */
+bool ty_write_atomically(const char *path, const struct iovec *parts, int count);
 
 #endif

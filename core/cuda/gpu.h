@@ -4,6 +4,7 @@
 
 #include "backend/task.h"
 #include "cuda/abi/driver.h"
+#include "cuda/kernels/faults.h"
 #include "cuda/library.h"
 
 typedef struct {
@@ -28,6 +29,7 @@ typedef struct {
     int shared_bytes; /* the most shared memory that one block can have */
     CUcontext context;
     void *faults; /* what kernels pass to flag_fault() */
+    ty_fault_record *fault_record;
 } ty_gpu;
 
 static inline ty_gpu *ty_gpu_of(const ty_device *device)
@@ -53,6 +55,16 @@ static inline CUstream ty_cuda_stream(const ty_execution *execution)
 /* TY_CUDA_COUNTERS zeros in device memory that no concurrent kernel shares, for is_last_block(). A kernel
  * must leave them zero. NULL in a rehearsal. */
 ty_status ty_cuda_counters(const ty_execution *execution, unsigned **out);
+
+bool ty_cuda_is_capturing(void); /* on this thread */
+
+extern const ty_driver ty_cuda_driver;
+
+/* The driver takes device addresses as integers. */
+static inline CUdeviceptr ty_cuda_address(const void *data)
+{
+    return (uintptr_t)data;
+}
 
 static inline int64_t ty_ceil_div(int64_t a, int64_t b)
 {

@@ -18,7 +18,7 @@ typedef struct {
     int major, minor, patch;
 } ty_cuda_version;
 
-typedef struct {
+typedef struct ty_cuda_library {
     const char *title; /* "cuDNN" */
     struct {
         const char *name; /* "libcudnn.so.9" */
@@ -29,6 +29,7 @@ typedef struct {
     void *table;                           /* gets the symbols' addresses, in order */
     ty_cuda_version (*read_version)(void); /* called with the table filled */
     ty_cuda_version oldest;
+    void (*prepare)(const struct ty_cuda_library *); /* optional; called once it is open */
 
     /* Set by ty_cuda_load. */
     atomic_bool loaded;
@@ -38,7 +39,8 @@ typedef struct {
 
 /* Thread-safe, and one load from memory after it has succeeded. */
 ty_status ty_cuda_load(ty_cuda_library *library);
-/* Tells one build of a library from another, for cache keys, without opening it. */
+/* Tells one build of a library from another, for cache keys, without opening it. 0 if only the
+ * system's loader can find it. */
 uint64_t ty_cuda_library_stamp(const ty_cuda_library *library);
 
 extern ty_cuda_library ty_driver_library;

@@ -106,4 +106,14 @@ DEVICE char *dynamic_shared()
     return dynamic_shared_bytes;
 }
 
+// Makes a kernel of `function`. Defining BLOCKS_PER_MULTIPROCESSOR caps its registers so that so many fit.
+#define ENTRY(name, function) \
+    extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR) \
+        name(const __grid_constant__ decltype(arguments_of(function)) arguments) \
+    { \
+        wait_for_earlier_kernels(); \
+        function(arguments); \
+    }
+constexpr int BLOCKS_PER_MULTIPROCESSOR = 0;
+
 #endif

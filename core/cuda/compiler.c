@@ -1,0 +1,221 @@
+#include "cuda/compiler.h"
+
+#include "base/hash.h"
+#include "base/log.h"
+#include "cuda/abi/nvrtc.h"
+#include "cuda/cache.h"
+
+#include <dlfcn.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* ---- The library ---- */
+
+static struct {
+    TY_NVRTC_CALLS(TY_CUDA_POINTER)
+} nvrtc;
+
+static ty_cuda_version nvrtc_version(void)
+{
+    ty_cuda_version version = {0};
+    nvrtc.nvrtcVersion(&version.major, &version.minor);
+    return version;
+}
+
+/* NVRTC asks for its built-ins by bare name, and does not look beside itself. */
+static void open_builtins(const ty_cuda_library *library)
+{
+    const char *slash = library->path ? strrchr(library->path, '/') : NULL;
+    char path[PATH_MAX];
+    if (!slash)
+        return;
+    snprintf(path, sizeof path, "%.*s/libnvrtc-builtins.so.%d.%d", (int)(slash - library->path), library->path,
+             library->version.major, library->version.minor);
+    dlopen(path, RTLD_LAZY | RTLD_LOCAL);
+}
+
+ty_cuda_library ty_nvrtc_library = {
+    .title = "NVRTC",
+    .files = {{"libnvrtc.so.13", 13}, {"libnvrtc.so.12", 12}},
+    .remedy = "install the CUDA toolkit, or pip install nvidia-cuda-nvrtc (nvidia-cuda-nvrtc-cu12 for CUDA 12)",
+    .symbols = TY_NVRTC_CALLS(TY_CUDA_SYMBOL),
+    .table = &nvrtc,
+    .read_version = nvrtc_version,
+    .oldest = {12, 0, 0},
+    .prepare = open_builtins,
+};
+
+#define NVRTC(call, ...) nvrtc_status(nvrtc.call(__VA_ARGS__), #call)
+
+static ty_status nvrtc_status(nvrtcResult result, const char *call)
+{
+    if (result == NVRTC_SUCCESS)
+        return TY_OK;
+    return ty_fail(TY_ERR_LIBRARY, "%s failed: %s", call, nvrtc.nvrtcGetErrorString(result));
+}
+
+/* ---- Source ---- */
+
+extern const char *const ty_cuda_files[]; /* name, text, name, text, ..., NULL */
+
+/* `seen` has a flag for each entry of ty_cuda_files: a file is written out once. */
+static void append_expanded(ty_text *out, const char *text, bool *seen)
+{
+    static const char directive[] = "#include \"";
+    for (const char *at; (at = strstr(text, directive));) {
+        const char *name = at + strlen(directive);
+        int length = (int)strcspn(name, "\"\n"), file = 0;
+        while (ty_cuda_files[file] &&
+               (strncmp(ty_cuda_files[file], name, (size_t)length) != 0 || ty_cuda_files[file][length]))
+            file += 2;
+        ty_append(out, "%.*s", (int)(at - text), text);
+        if (!ty_cuda_files[file]) {
+            ty_append(out, "#error there is no kernel file %.*s", length, name);
+        } else if (!seen[file]) {
+            seen[file] = true;
+            append_expanded(out, ty_cuda_files[file + 1], seen);
+        }
+        text = name + strcspn(name, "\n");
+    }
+    ty_append(out, "%s", text);
+}
+
+char *ty_cuda_whole_source(const char *text, const char *function, const char *entry, int threads)
+{
+    size_t files = 1;
+    while (ty_cuda_files[files - 1])
+        files++;
+    bool *seen = ty_calloc(files, sizeof *seen);
+    if (!seen)
+        return NULL;
+    ty_text out = {0};
+    ty_append(&out, "#define THREADS %d\n", threads);
+    append_expanded(&out, "#include \"prelude.cuh\"\n", seen);
+    append_expanded(&out, text, seen);
+    ty_append(&out, "\nENTRY(%s, %s)\n", entry, function);
+    free(seen);
+    if (!ty_failure())
+        return out.data;
+    free(out.data);
+    return NULL;
+}
+
+/* ---- Compiling ---- */
+
+static bool wants_line_info(void)
+{
+    const char *setting = getenv("TYCHO_CUDA_LINEINFO");
+    return setting && *setting && strcmp(setting, "0") != 0;
+}
+
+/* The newest architecture that NVRTC knows and the GPU can run. */
+static int nearest_architecture(int wanted)
+{
+    int known[128], count = 0, best = 0;
+    if (nvrtc.nvrtcGetNumSupportedArchs(&count) || count > TY_COUNT(known) || nvrtc.nvrtcGetSupportedArchs(known))
+        return wanted;
+    for (int i = 0; i < count; i++)
+        if (known[i] <= wanted)
+            best = TY_MAX(best, known[i]);
+    return best ? best : wanted;
+}
+
+static ty_status explain_refusal(nvrtcProgram program, nvrtcResult result, const char *entry)
+{
+    size_t size = 0;
+    nvrtc.nvrtcGetProgramLogSize(program, &size);
+    char *log = calloc(size + 1, 1);
+    if (log)
+        nvrtc.nvrtcGetProgramLog(program, log);
+    ty_note_failure(TY_ERR_LIBRARY, "NVRTC cannot compile the kernel %s (%s): %s", entry,
+                    nvrtc.nvrtcGetErrorString(result), log ? log : "");
+    free(log);
+    return TY_ERR_LIBRARY;
+}
+
+typedef struct {
+    char *data;
+    size_t size;
+} image;
+
+/* A GPU that is newer than NVRTC gets PTX, which its driver finishes. */
+static ty_status compile_program(nvrtcProgram program, int architecture, const char *entry, image *out)
+{
+    int target = nearest_architecture(architecture), count = 3;
+    bool native = target == architecture;
+    char flag[48];
+    snprintf(flag, sizeof flag, "--gpu-architecture=%s_%d", native ? "sm" : "compute", target);
+    const char *options[5] = {flag, "--std=c++17", "--device-as-default-execution-space"};
+    if (100 * ty_nvrtc_library.version.major + ty_nvrtc_library.version.minor >= 1209)
+        options[count++] = "--no-cache";
+    if (wants_line_info())
+        options[count++] = "--generate-line-info";
+    nvrtcResult result = nvrtc.nvrtcCompileProgram(program, count, options);
+    if (result != NVRTC_SUCCESS)
+        return explain_refusal(program, result, entry);
+    TY_TRY(native ? NVRTC(nvrtcGetCUBINSize, program, &out->size) : NVRTC(nvrtcGetPTXSize, program, &out->size));
+    out->data = ty_calloc(out->size + 1, 1);
+    if (!out->data)
+        return ty_failure();
+    return native ? NVRTC(nvrtcGetCUBIN, program, out->data) : NVRTC(nvrtcGetPTX, program, out->data);
+}
+
+static ty_status compile(int architecture, const char *source, const char *entry, image *out)
+{
+    double start = ty_now();
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s.cu", entry);
+    if (wants_line_info() && ty_cache_folder()) {
+        snprintf(path, sizeof path, "%s/sources/%s-%016" PRIx64 ".cu", ty_cache_folder(), entry,
+                 ty_hash(source, strlen(source), 0));
+        ty_write_atomically(path, &(struct iovec){(void *)source, strlen(source)}, 1);
+    }
+    nvrtcProgram program;
+    TY_TRY(ty_cuda_load(&ty_nvrtc_library));
+    TY_TRY(NVRTC(nvrtcCreateProgram, &program, source, path, 0, NULL, NULL));
+    ty_status status = compile_program(program, architecture, entry, out);
+    nvrtc.nvrtcDestroyProgram(&program);
+    ty_log(TY_LOG_DEBUG, "compiled %s in %.0f ms", entry, 1e3 * (ty_now() - start));
+    return status;
+}
+
+/* Which NVRTC would compile. Only one that lies off the search path has to be opened to tell. */
+static ty_status identify_compiler(uint64_t *out)
+{
+    static _Atomic uint64_t known;
+    if (!known)
+        known = ty_cuda_library_stamp(&ty_nvrtc_library);
+    if (!known) {
+        TY_TRY(ty_cuda_load(&ty_nvrtc_library));
+        known = ty_hash(&ty_nvrtc_library.version, sizeof(ty_cuda_version), 0);
+    }
+    *out = known;
+    return TY_OK;
+}
+
+ty_status ty_cuda_build(const ty_device *device, const char *source, const char *entry, CUmodule *out)
+{
+    int architecture = ty_gpu_of(device)->architecture;
+    uint64_t identity[5] = {0, (uint64_t)architecture, wants_line_info(), ty_hash(source, strlen(source), 1),
+                            ty_hash(source, strlen(source), 2)};
+    TY_TRY(identify_compiler(&identity[0]));
+    ty_cache_key key = {device, "kernels", identity, sizeof identity};
+    image code = {0};
+    code.data = ty_cache_read(&key, &code.size);
+    bool cached = code.data && ty_cu.cuModuleLoadData(out, code.data) == CUDA_SUCCESS;
+    free(code.data);
+    if (cached)
+        return TY_OK;
+
+    code = (image){0};
+    ty_status status = compile(architecture, source, entry, &code);
+    if (!status)
+        status = TY_CU(cuModuleLoadData, out, code.data);
+    if (!status)
+        ty_cache_write(&key, code.data, code.size);
+    free(code.data);
+    return status;
+}

@@ -6,5 +6,6 @@ const ty_backend ty_cuda_backend = {
 };
 
 ty_cuda_library *const ty_cuda_libraries[] = {
+    &ty_nvrtc_library,
     NULL,
 };

@@ -27,7 +27,8 @@ static void find_folder(void)
         {"TYCHO_CACHE", ""}, {"XDG_CACHE_HOME", "/tycho"}, {"HOME", "/.cache/tycho"}};
     for (int i = 0; i < TY_COUNT(places) && !*folder; i++) {
         const char *base = getenv(places[i][0]);
-        if (base && *base && snprintf(folder, sizeof folder, "%s%s", base, places[i][1]) >= (int)sizeof folder)
+        if (base && *base &&
+            snprintf(folder, sizeof folder, "%s%s", base, places[i][1]) >= (int)sizeof folder)
             *folder = '\0';
     }
 }
@@ -60,7 +61,8 @@ static char *read_entry(FILE *file, const ty_cache_key *key, size_t *size)
         rest < key->length || head.data_size != rest - key->length)
         return NULL;
     char *data = malloc(rest + 1);
-    if (data && fread(data, 1, rest, file) == rest && memcmp(data + head.data_size, key->bytes, key->length) == 0 &&
+    if (data && fread(data, 1, rest, file) == rest &&
+        memcmp(data + head.data_size, key->bytes, key->length) == 0 &&
         ty_hash(data, head.data_size, 0) == head.checksum) {
         data[head.data_size] = '\0';
         *size = head.data_size;
@@ -111,8 +113,9 @@ void ty_cache_write(const ty_cache_key *key, const void *data, size_t size)
     struct iovec parts[] = {{&head, sizeof head}, {(void *)data, size}, {(void *)key->bytes, key->length}};
     if (path_of(key, path) && !ty_write_atomically(path, parts, TY_COUNT(parts)) &&
         !atomic_flag_test_and_set(&warned))
-        ty_log(TY_LOG_WARNING,
-               "cannot write to %s, so GPU kernels will be compiled again in every run; name another folder in "
-               "TYCHO_CACHE",
-               folder);
+        ty_log(
+            TY_LOG_WARNING,
+            "cannot write to %s, so GPU kernels will be compiled again in every run; name another folder in "
+            "TYCHO_CACHE",
+            folder);
 }

@@ -32,19 +32,20 @@ static void open_builtins(const ty_cuda_library *library)
     char path[PATH_MAX];
     if (!slash)
         return;
-    snprintf(path, sizeof path, "%.*s/libnvrtc-builtins.so.%d.%d", (int)(slash - library->path), library->path,
-             library->version.major, library->version.minor);
+    snprintf(path, sizeof path, "%.*s/libnvrtc-builtins.so.%d.%d", (int)(slash - library->path),
+             library->path, library->version.major, library->version.minor);
     dlopen(path, RTLD_LAZY | RTLD_LOCAL);
 }
 
 ty_cuda_library ty_nvrtc_library = {
     .title = "NVRTC",
     .files = {{"libnvrtc.so.13", 13}, {"libnvrtc.so.12", 12}},
-    .remedy = "install the CUDA toolkit, or pip install nvidia-cuda-nvrtc (nvidia-cuda-nvrtc-cu12 for CUDA 12)",
+    .remedy =
+        "install the CUDA toolkit, or pip install nvidia-cuda-nvrtc (nvidia-cuda-nvrtc-cu12 for CUDA 12)",
     .symbols = TY_NVRTC_CALLS(TY_CUDA_SYMBOL),
     .table = &nvrtc,
     .read_version = nvrtc_version,
-    .oldest = {12, 0, 0},
+    .oldest = {12, 1, 0},
     .prepare = open_builtins,
 };
 
@@ -115,7 +116,8 @@ static bool wants_line_info(void)
 static int nearest_architecture(int wanted)
 {
     int known[128], count = 0, best = 0;
-    if (nvrtc.nvrtcGetNumSupportedArchs(&count) || count > TY_COUNT(known) || nvrtc.nvrtcGetSupportedArchs(known))
+    if (nvrtc.nvrtcGetNumSupportedArchs(&count) || count > TY_COUNT(known) ||
+        nvrtc.nvrtcGetSupportedArchs(known))
         return wanted;
     for (int i = 0; i < count; i++)
         if (known[i] <= wanted)
@@ -156,7 +158,8 @@ static ty_status compile_program(nvrtcProgram program, int architecture, const c
     nvrtcResult result = nvrtc.nvrtcCompileProgram(program, count, options);
     if (result != NVRTC_SUCCESS)
         return explain_refusal(program, result, entry);
-    TY_TRY(native ? NVRTC(nvrtcGetCUBINSize, program, &out->size) : NVRTC(nvrtcGetPTXSize, program, &out->size));
+    TY_TRY(native ? NVRTC(nvrtcGetCUBINSize, program, &out->size)
+                  : NVRTC(nvrtcGetPTXSize, program, &out->size));
     out->data = ty_calloc(out->size + 1, 1);
     if (!out->data)
         return ty_failure();

@@ -54,13 +54,14 @@ static ty_status read_properties(ty_gpu *gpu, CUdevice handle)
     TY_TRY(TY_CU(cuDeviceGetName, gpu->model, sizeof gpu->model, handle));
     TY_TRY(TY_CU(cuDeviceGetAttribute, &major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, handle));
     TY_TRY(TY_CU(cuDeviceGetAttribute, &minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, handle));
-    TY_TRY(TY_CU(cuDeviceGetAttribute, &gpu->multiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, handle));
-    TY_TRY(TY_CU(cuDeviceGetAttribute, &gpu->shared_bytes, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
-                 handle));
+    TY_TRY(
+        TY_CU(cuDeviceGetAttribute, &gpu->multiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, handle));
+    TY_TRY(TY_CU(cuDeviceGetAttribute, &gpu->shared_bytes,
+                 CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, handle));
     gpu->architecture = 10 * major + minor;
     if (gpu->architecture < 70)
-        return ty_fail(TY_ERR_DEVICE, "%s has compute capability %d.%d, and Tycho needs 7.0 or later", gpu->model,
-                       major, minor);
+        return ty_fail(TY_ERR_DEVICE, "%s has compute capability %d.%d, and Tycho needs 7.0 or later",
+                       gpu->model, major, minor);
     return TY_OK;
 }
 

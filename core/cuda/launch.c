@@ -149,8 +149,8 @@ ty_status ty_cuda_launch_kernel(ty_execution *execution, ty_cuda_kernel *kernel,
     if (blocks[0] == 0)
         return TY_OK;
     if (blocks[0] > INT32_MAX || blocks[1] > UINT16_MAX || blocks[2] > UINT16_MAX)
-        return ty_fail(TY_ERR_UNSUPPORTED, "the GPU kernel %s cannot be launched with %s blocks", kernel->function,
-                       ty_format_shape(blocks, 3).text);
+        return ty_fail(TY_ERR_UNSUPPORTED, "the GPU kernel %s cannot be launched with %s blocks",
+                       kernel->function, ty_format_shape(blocks, 3).text);
     if (execution->rehearsal)
         return kernel->code ? TY_OK : note_missing(kernel);
     if (!kernel->code)
@@ -160,8 +160,8 @@ ty_status ty_cuda_launch_kernel(ty_execution *execution, ty_cuda_kernel *kernel,
         TY_TRY(allow_shared(kernel, grid->shared_bytes));
 
     CUlaunchAttribute attribute = {.value.flag = 1};
-    attribute.id =
-        grid->cooperative ? CU_LAUNCH_ATTRIBUTE_COOPERATIVE : CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    attribute.id = grid->cooperative ? CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+                                     : CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     CUlaunchConfig config = {.gridDimX = (unsigned)blocks[0],
                              .gridDimY = (unsigned)TY_MAX(blocks[1], 1),
                              .gridDimZ = (unsigned)TY_MAX(blocks[2], 1),
@@ -185,8 +185,8 @@ static int count_words(const char *words)
     return count;
 }
 
-static ty_cuda_kernel *specialise(ty_device *device, const ty_cuda_source *source, const int64_t *values, int count,
-                                  int threads)
+static ty_cuda_kernel *specialise(ty_device *device, const ty_cuda_source *source, const int64_t *values,
+                                  int count, int threads)
 {
     ty_text text = {0};
     const char *name = source->defines;
@@ -197,7 +197,8 @@ static ty_cuda_kernel *specialise(ty_device *device, const ty_cuda_source *sourc
         name += length;
     }
     ty_append(&text, "#include \"%s\"\n", source->file);
-    ty_cuda_kernel *kernel = ty_failure() ? NULL : ty_cuda_kernel_from(device, text.data, source->function, threads);
+    ty_cuda_kernel *kernel =
+        ty_failure() ? NULL : ty_cuda_kernel_from(device, text.data, source->function, threads);
     free(text.data);
     return kernel;
 }

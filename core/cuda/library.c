@@ -54,7 +54,9 @@ static bool driver_supports(const candidate *file)
 
 static bool is_older(ty_cuda_version a, ty_cuda_version b)
 {
-    return a.major != b.major ? a.major < b.major : a.minor != b.minor ? a.minor < b.minor : a.patch < b.patch;
+    return a.major != b.major   ? a.major < b.major
+           : a.minor != b.minor ? a.minor < b.minor
+                                : a.patch < b.patch;
 }
 
 static bool bind_symbols(ty_cuda_library *library, void *handle, const char *path, ty_text *refused)
@@ -132,12 +134,13 @@ static ty_status explain_absence(const ty_cuda_library *library, ty_text *refuse
     note_other_versions(library, refused);
     for (int i = 0; i < folders->count; i++)
         ty_append(&places, "%s, ", folders->folder[i]);
-    ty_note_failure(TY_ERR_LIBRARY,
-                    "cannot load %s: wanted %s%s%s, version %d.%d or later, and found %s. To fix it: %s, or name its "
-                    "folder in TYCHO_CUDA_PATH. Looked in %sthe system's library path",
-                    library->title, library->files[0].name, second ? " or " : "", second ? second : "",
-                    library->oldest.major, library->oldest.minor, refused->length ? refused->data + 2 : "none",
-                    library->remedy, places.length ? places.data : "");
+    ty_note_failure(
+        TY_ERR_LIBRARY,
+        "cannot load %s: wanted %s%s%s, version %d.%d or later, and found %s. To fix it: %s, or name its "
+        "folder in TYCHO_CUDA_PATH. Looked in %sthe system's library path",
+        library->title, library->files[0].name, second ? " or " : "", second ? second : "",
+        library->oldest.major, library->oldest.minor, refused->length ? refused->data + 2 : "none",
+        library->remedy, places.length ? places.data : "");
     free(places.data);
     return TY_ERR_LIBRARY;
 }

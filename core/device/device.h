@@ -2,7 +2,7 @@
 #ifndef TY_DEVICE_DEVICE_H
 #define TY_DEVICE_DEVICE_H
 
-#include "base/status.h"
+#include "base/text.h"
 
 typedef struct ty_stream ty_stream;               /* a queue of work; NULL on the CPU */
 typedef struct ty_event ty_event;                 /* a point in a stream */
@@ -61,6 +61,8 @@ struct ty_device {
 ty_status ty_cpu_open(ty_device *device);
 ty_status ty_cuda_count(int *count); /* fails, saying why, when there is no usable driver or GPU */
 ty_status ty_cuda_open(ty_device *device, int index);
+/* Appends "name<TAB>value" lines about the GPU's libraries; a name starts with ! where something is wrong. */
+void ty_cuda_report(ty_text *report);
 
 ty_device *ty_cpu(void);
 /* Opens "cpu", "cuda" or "cuda:N" on first use. */

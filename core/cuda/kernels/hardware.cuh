@@ -30,18 +30,6 @@ DEVICE unsigned pack_float16(float low, float high)
 #endif
 }
 
-DEVICE unsigned short float_to_bfloat16(float value)
-{
-#if __CUDA_ARCH__ >= 800
-    unsigned short bits;
-    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
-    return bits;
-#else
-    unsigned bits = __float_as_uint(value);
-    return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-#endif
-}
-
 DEVICE unsigned pack_bfloat16(float low, float high)
 {
 #if __CUDA_ARCH__ >= 800
@@ -49,8 +37,17 @@ DEVICE unsigned pack_bfloat16(float low, float high)
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
     return bits;
 #else
-    return float_to_bfloat16(low) | (unsigned)float_to_bfloat16(high) << 16;
+    auto round = [](unsigned bits) {
+        return bits << 1 > 0xff000000U ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    };
+    return round(__float_as_uint(low)) | round(__float_as_uint(high)) << 16;
 #endif
+}
+
+// The instruction for pairs is the faster one.
+DEVICE unsigned short float_to_bfloat16(float value)
+{
+    return pack_bfloat16(value, 0);
 }
 
 // NaN if either operand is NaN.
@@ -82,6 +79,34 @@ DEVICE float fast_tanh(float x)
     return x;
 #else
     return tanhf(x);
+#endif
+}
+
+// Relative error about |x| * 2^-23; results below 2^-126 become 0.
+DEVICE float fast_exp(float x)
+{
+    x *= 1.4426950408889634F;
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+// Within 2 units in the last place.
+DEVICE float fast_div(float a, float b)
+{
+    asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+
+// Adds four floats to global memory that is aligned to 16 bytes.
+DEVICE void atomic_add4(float *address, const float *x)
+{
+#if __CUDA_ARCH__ >= 900
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(address)),
+                 "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3])
+                 : "memory");
+#else
+    for (int i = 0; i < 4; i++)
+        atomicAdd(address + i, x[i]);
 #endif
 }
 

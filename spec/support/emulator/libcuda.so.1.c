@@ -1,0 +1,309 @@
+/* The driver of an emulated H100. It refuses what the real one refuses while a stream is being captured. */
+#include "cuda/abi/driver.h"
+#include "emulator.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+#define DECLARE(result, name, parameters) result name parameters;
+TY_DRIVER_CALLS(DECLARE)
+
+#define TOTAL_BYTES ((size_t)2 << 30)
+#define SHARED_BYTES 232448
+#define CHECK(condition) \
+    if (!(condition)) \
+    return CUDA_ERROR_INVALID_VALUE
+#define NOT_UNDER_CAPTURE() \
+    if (capture) \
+    return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
+
+typedef struct node {
+    void (*run)(void *);
+    struct node *next;
+    _Alignas(16) char data[];
+} node;
+
+struct CUgraph_st {
+    node *first, **end;
+    struct CUstream_st *streams[64];
+    int stream_count;
+};
+struct CUstream_st {
+    CUgraph graph; /* being captured */
+};
+struct CUevent_st {
+    CUgraph graph;
+    double milliseconds;
+};
+struct CUfunc_st {
+    void (*entry)(const void *); /* NULL for real machine code, which is not run */
+    char name[80];
+    int argument_bytes, thread_limit, shared_limit;
+};
+
+static _Thread_local CUgraph capture;
+static _Thread_local CUcontext context;
+static pthread_mutex_t running = PTHREAD_MUTEX_INITIALIZER;
+static atomic_size_t allocated;
+
+static void run_node(node *work)
+{
+    pthread_mutex_lock(&running);
+    work->run(work->data);
+    pthread_mutex_unlock(&running);
+}
+
+int emulator_enqueue(void *stream, void (*run)(void *), const void *data, size_t bytes)
+{
+    CHECK(stream && context);
+    CUgraph graph = ((CUstream)stream)->graph;
+    node *work = calloc(1, sizeof *work + bytes);
+    work->run = run;
+    memcpy(work->data, data, bytes);
+    if (graph) {
+        *graph->end = work;
+        graph->end = &work->next;
+    } else {
+        run_node(work);
+        free(work);
+    }
+    return CUDA_SUCCESS;
+}
+
+// clang-format off
+CUresult cuInit(unsigned flags) { return (CUresult)flags; }
+CUresult cuDriverGetVersion(int *version) { *version = 13000; return 0; }
+CUresult cuDeviceGetCount(int *count) { *count = 1; return 0; }
+CUresult cuDeviceGet(CUdevice *device, int index) { *device = index; return index != 0; }
+CUresult cuDeviceGetName(char *name, int room, CUdevice device) { snprintf(name, room, "Emulated GPU"); return device; }
+CUresult cuDevicePrimaryCtxRetain(CUcontext *out, CUdevice device) { *out = (CUcontext)&running; return device; }
+CUresult cuCtxSetCurrent(CUcontext chosen) { context = chosen; return 0; }
+CUresult cuCtxSynchronize(void) { NOT_UNDER_CAPTURE(); return 0; }
+CUresult cuMemGetInfo_v2(size_t *free_bytes, size_t *total) { *free_bytes = TOTAL_BYTES - allocated; *total = TOTAL_BYTES; return 0; }
+CUresult cuMemFreeHost(void *data) { NOT_UNDER_CAPTURE(); free(data); return 0; }
+CUresult cuStreamCreate(CUstream *out, unsigned flags) { *out = calloc(1, sizeof **out); return flags > 1; }
+CUresult cuStreamDestroy_v2(CUstream stream) { free(stream); return 0; }
+CUresult cuStreamSynchronize(CUstream stream) { NOT_UNDER_CAPTURE(); return stream->graph != NULL; }
+CUresult cuEventCreate(CUevent *out, unsigned flags) { *out = calloc(1, sizeof **out); return flags > 2; }
+CUresult cuEventDestroy_v2(CUevent event) { free(event); return 0; }
+CUresult cuEventSynchronize(CUevent event) { NOT_UNDER_CAPTURE(); return event->graph != NULL; }
+CUresult cuEventElapsedTime(float *out, CUevent start, CUevent end) { *out = (float)(end->milliseconds - start->milliseconds); return 0; }
+CUresult cuGraphExecDestroy(CUgraphExec graph) { return cuGraphDestroy((CUgraph)graph); }
+CUresult cuGetErrorString(CUresult result, const char **text) { *text = result == CUDA_ERROR_OUT_OF_MEMORY ? "out of memory" : "refused by the emulator"; return 0; }
+// clang-format on
+
+CUresult cuGetErrorName(CUresult result, const char **name)
+{
+    *name = result == CUDA_ERROR_OUT_OF_MEMORY                ? "CUDA_ERROR_OUT_OF_MEMORY"
+            : result == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED ? "CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED"
+                                                              : "CUDA_ERROR_INVALID_VALUE";
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetAttribute(int *value, int attribute, CUdevice device)
+{
+    const char *multiprocessors = getenv("TYCHO_EMULATOR_MULTIPROCESSORS");
+    switch (attribute) {
+    case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
+        *value = multiprocessors ? (int)strtol(multiprocessors, NULL, 10) : 132;
+        break;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = 9; break;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = 0; break;
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: *value = SHARED_BYTES; break;
+    default: return CUDA_ERROR_INVALID_VALUE;
+    }
+    return device;
+}
+
+/* ---- Memory. A block's size lies in front of it, and it starts as NaNs. ---- */
+
+CUresult cuMemAlloc_v2(CUdeviceptr *out, size_t bytes)
+{
+    NOT_UNDER_CAPTURE();
+    CHECK(context && bytes);
+    size_t *block = bytes <= TOTAL_BYTES - allocated ? aligned_alloc(256, (bytes + 511) / 256 * 256) : NULL;
+    if (!block)
+        return CUDA_ERROR_OUT_OF_MEMORY;
+    allocated += *block = bytes;
+    *out = (CUdeviceptr)memset((char *)block + 256, 0xff, bytes);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemFree_v2(CUdeviceptr address)
+{
+    NOT_UNDER_CAPTURE();
+    size_t *block = (size_t *)(address - 256);
+    allocated -= *block;
+    free(block);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemHostAlloc(void **out, size_t bytes, unsigned flags)
+{
+    NOT_UNDER_CAPTURE();
+    CHECK(context && flags < 4);
+    *out = aligned_alloc(256, (bytes + 255) / 256 * 256);
+    return *out ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
+}
+
+typedef struct {
+    CUdeviceptr to, from; /* without `from`, it fills */
+    size_t bytes;
+    unsigned char value;
+} transfer;
+
+static void run_transfer(void *data)
+{
+    const transfer *t = data;
+    if (t->from)
+        memmove((void *)t->to, (void *)t->from, t->bytes);
+    else
+        memset((void *)t->to, t->value, t->bytes);
+}
+
+CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream)
+{
+    CHECK(to && from);
+    return emulator_enqueue(stream, run_transfer, &(transfer){to, from, bytes, 0}, sizeof(transfer));
+}
+
+CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUstream stream)
+{
+    return emulator_enqueue(stream, run_transfer, &(transfer){to, 0, bytes, value}, sizeof(transfer));
+}
+
+/* ---- Events and graphs ---- */
+
+static CUresult join(CUstream stream, CUgraph graph)
+{
+    CHECK(graph->stream_count < 64);
+    stream->graph = graph;
+    graph->streams[graph->stream_count++] = stream;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventRecord(CUevent event, CUstream stream)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    *event = (struct CUevent_st){stream->graph, 1e3 * (double)now.tv_sec + 1e-6 * (double)now.tv_nsec};
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags)
+{
+    CHECK(!flags && (!event->graph || event->graph == capture));
+    return event->graph && !stream->graph ? join(stream, event->graph) : CUDA_SUCCESS;
+}
+
+CUresult cuStreamBeginCapture_v2(CUstream stream, int mode)
+{
+    CHECK(!capture && !stream->graph && mode == CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
+    capture = calloc(1, sizeof *capture);
+    capture->end = &capture->first;
+    return join(stream, capture);
+}
+
+CUresult cuStreamEndCapture(CUstream stream, CUgraph *out)
+{
+    CHECK(capture && capture->streams[0] == stream);
+    for (int i = 0; i < capture->stream_count; i++)
+        capture->streams[i]->graph = NULL;
+    *out = capture;
+    capture = NULL;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphInstantiateWithFlags(CUgraphExec *out, CUgraph graph, unsigned long long flags)
+{
+    CUgraph copy = calloc(1, sizeof *copy);
+    copy->first = graph->first;
+    graph->first = NULL;
+    *out = (CUgraphExec)copy;
+    return flags != 0;
+}
+
+CUresult cuGraphLaunch(CUgraphExec graph, CUstream stream)
+{
+    CHECK(!stream->graph);
+    for (node *work = ((CUgraph)graph)->first; work; work = work->next)
+        run_node(work);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphDestroy(CUgraph graph)
+{
+    for (node *work = graph->first, *next; work; work = next) {
+        next = work->next;
+        free(work);
+    }
+    free(graph);
+    return CUDA_SUCCESS;
+}
+
+/* ---- Kernels. An image is the path of a library that the stand-in for NVRTC built. ---- */
+
+CUresult cuModuleLoadData(CUmodule *out, const void *image)
+{
+    *out = NULL;
+    if (strncmp(image, "\177ELF", 4) == 0)
+        return CUDA_SUCCESS;
+    *out = dlopen(image, RTLD_NOW);
+    return *out ? CUDA_SUCCESS : CUDA_ERROR_INVALID_IMAGE;
+}
+
+CUresult cuModuleGetFunction(CUfunction *out, CUmodule module, const char *name)
+{
+    CUfunction function = *out = calloc(1, sizeof **out);
+    if (!module)
+        return CUDA_SUCCESS;
+    snprintf(function->name, sizeof function->name, "%s", name);
+    *(void **)&function->entry = dlsym(module, name);
+    function->argument_bytes = *(int *)dlsym(module, "argument_bytes");
+    function->thread_limit = *(int *)dlsym(module, "thread_limit");
+    function->shared_limit = 48 << 10;
+    return function->entry ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuFuncSetAttribute(CUfunction function, int attribute, int value)
+{
+    CHECK(attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES && value <= SHARED_BYTES);
+    function->shared_limit = value;
+    return CUDA_SUCCESS;
+}
+
+typedef struct {
+    emulator_grid grid;
+    _Alignas(16) char arguments[32764];
+} launch;
+
+static void run_launch(void *data)
+{
+    emulator_run_grid(&((launch *)data)->grid, ((launch *)data)->arguments);
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **parameters, void **extra)
+{
+    launch work;
+    if (!function->entry)
+        return CUDA_SUCCESS;
+    CHECK(!extra && config->gridDimX && config->gridDimY && config->gridDimZ);
+    CHECK(config->blockDimX && config->blockDimX <= 1024 && (int)config->blockDimX <= function->thread_limit);
+    CHECK((int)config->sharedMemBytes <= function->shared_limit);
+    CHECK(function->argument_bytes <= (int)sizeof work.arguments);
+    work.grid = (emulator_grid){function->entry,
+                                function->name,
+                                {config->gridDimX, config->gridDimY, config->gridDimZ},
+                                config->blockDimX,
+                                config->sharedMemBytes,
+                                config->numAttrs && config->attrs->id == CU_LAUNCH_ATTRIBUTE_COOPERATIVE};
+    memcpy(work.arguments, parameters[0], function->argument_bytes);
+    return emulator_enqueue(config->hStream, run_launch, &work,
+                            offsetof(launch, arguments) + function->argument_bytes);
+}

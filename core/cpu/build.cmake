@@ -1,6 +1,12 @@
 # GNU's OpenMP runtime with either compiler: it is the one that OpenBLAS and oneDNN use.
 target_link_libraries(tycho PRIVATE gomp)
 
+# OpenBLAS is opened on first use: here if this path still exists then, or else by its name.
+find_file(OPENBLAS_OPENMP libopenblas.so.0 PATHS /usr/lib/${CMAKE_LIBRARY_ARCHITECTURE}/openblas-openmp
+          NO_DEFAULT_PATH)
+target_compile_definitions(tycho PRIVATE
+                           TY_OPENBLAS_PATH="$<IF:$<BOOL:${OPENBLAS_OPENMP}>,${OPENBLAS_OPENMP},libopenblaso.so.0>")
+
 find_path(SLEEF_INCLUDE_DIR sleef.h)
 find_library(SLEEF_LIBRARY sleef)
 if(SLEEF_INCLUDE_DIR AND SLEEF_LIBRARY)
@@ -11,6 +17,8 @@ endif()
 
 # The library itself holds the baseline build of simd/; see isa.h.
 file(GLOB simd_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/simd/*.c)
+set_source_files_properties(${simd_sources} PROPERTIES COMPILE_OPTIONS
+                            "-O3;-fopenmp-simd;-fno-trapping-math;$<$<C_COMPILER_ID:Clang>:-Wno-pass-failed>")
 function(add_instruction_set name)
   add_library(simd_${name} OBJECT ${simd_sources})
   target_include_directories(simd_${name} PRIVATE $<TARGET_PROPERTY:tycho,INCLUDE_DIRECTORIES>)
@@ -21,7 +29,7 @@ function(add_instruction_set name)
   target_sources(tycho PRIVATE $<TARGET_OBJECTS:simd_${name}>)
 endfunction()
 
-if(simd_sources AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(AVX2)
   add_instruction_set(AVX512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mprefer-vector-width=512)
 endif()

@@ -24,6 +24,7 @@
 #define TY_LANES (TY_VECTOR_BYTES / 4)
 #define TY_INLINE static inline __attribute__((always_inline))
 #define TY_UNROLL _Pragma("GCC unroll 32")
+#define TY_INDEPENDENT _Pragma("omp simd") /* before a loop whose turns may run at once */
 
 typedef float ty_floats __attribute__((vector_size(TY_VECTOR_BYTES)));
 typedef int32_t ty_ints __attribute__((vector_size(TY_VECTOR_BYTES)));
@@ -135,6 +136,45 @@ TY_INLINE float ty_lane_sum(ty_floats v)
     return half[0] + half[1];
 #else
     return (v[0] + v[2]) + (v[1] + v[3]);
+#endif
+}
+
+/* Of lanes that are not NaN. */
+TY_INLINE float ty_lane_max(ty_floats v)
+{
+#if defined(TY_BUILD_AVX512)
+    return _mm512_reduce_max_ps(v);
+#elif defined(TY_BUILD_AVX2)
+    __m128 half = _mm_max_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));
+    half = _mm_max_ps(half, _mm_movehl_ps(half, half));
+    return half[0] > half[1] ? half[0] : half[1];
+#else
+    float low = v[0] > v[1] ? v[0] : v[1], high = v[2] > v[3] ? v[2] : v[3];
+    return low > high ? low : high;
+#endif
+}
+
+/* to[j * to_stride + i] = from[i * from_stride + j] for i and j below 8. */
+TY_INLINE void ty_transpose_8x8(float *to, int64_t to_stride, const float *from, int64_t from_stride)
+{
+#ifdef TY_INTRINSIC
+    TY_UNROLL
+    for (int64_t half = 0; half < 8; half += 4) {
+        __m256 pair[4]; /* four elements of row i, then four of row i + 4 */
+        TY_UNROLL
+        for (int64_t i = 0; i < 4; i++)
+            pair[i] = _mm256_loadu2_m128(from + (i + 4) * from_stride + half, from + i * from_stride + half);
+        __m256 low01 = _mm256_unpacklo_ps(pair[0], pair[1]), high01 = _mm256_unpackhi_ps(pair[0], pair[1]);
+        __m256 low23 = _mm256_unpacklo_ps(pair[2], pair[3]), high23 = _mm256_unpackhi_ps(pair[2], pair[3]);
+        _mm256_storeu_ps(to + half * to_stride, _mm256_shuffle_ps(low01, low23, 0x44));
+        _mm256_storeu_ps(to + (half + 1) * to_stride, _mm256_shuffle_ps(low01, low23, 0xee));
+        _mm256_storeu_ps(to + (half + 2) * to_stride, _mm256_shuffle_ps(high01, high23, 0x44));
+        _mm256_storeu_ps(to + (half + 3) * to_stride, _mm256_shuffle_ps(high01, high23, 0xee));
+    }
+#else
+    for (int64_t j = 0; j < 8; j++)
+        for (int64_t i = 0; i < 8; i++)
+            memcpy(to + j * to_stride + i, from + i * from_stride + j, sizeof *to);
 #endif
 }
 

@@ -1,0 +1,111 @@
+/* The CPU as a device: its memory, and its table of kernels. */
+#include "cpu/kernels.h"
+#include "cpu/tile_kernels.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#define HUGE_PAGE ((size_t)2 << 20)
+
+ty_tile_kernels ty_tile;
+
+static void *allocate(ty_device *device, size_t bytes)
+{
+    (void)device;
+    void *data = NULL;
+    if (bytes < HUGE_PAGE)
+        return posix_memalign(&data, 64, TY_MAX(bytes, 1)) ? NULL : data;
+    /* Mapped directly, since malloc may keep what is freed. Spare address space lets it start at a huge page.
+     */
+    if (bytes > SIZE_MAX / 2)
+        return NULL;
+    size_t page = (size_t)sysconf(_SC_PAGESIZE), length = (bytes + page - 1) / page * page;
+    char *mapped = mmap(NULL, length + HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (mapped == MAP_FAILED)
+        return NULL;
+    size_t lead = -(uintptr_t)mapped % HUGE_PAGE;
+    if (lead)
+        munmap(mapped, lead);
+    munmap(mapped + lead + length, HUGE_PAGE - lead);
+    madvise(mapped + lead, length, MADV_HUGEPAGE);
+    return mapped + lead;
+}
+
+static void release(ty_device *device, void *data, size_t bytes)
+{
+    (void)device;
+    if (bytes < HUGE_PAGE)
+        free(data);
+    else
+        munmap(data, bytes);
+}
+
+/* The text after "name :" in one of the kernel's tables, or "" if there is none. */
+static void read_field(const char *path, const char *name, char *text, size_t capacity)
+{
+    char line[256];
+    FILE *file = fopen(path, "re");
+    *text = 0;
+    while (file && !*text && fgets(line, sizeof line, file)) {
+        const char *value = strchr(line, ':');
+        if (value && !strncmp(line, name, strlen(name))) {
+            value += strspn(value, ": \t");
+            (void)snprintf(text, capacity, "%.*s", (int)strcspn(value, "\n"), value);
+        }
+    }
+    if (file)
+        (void)fclose(file);
+}
+
+static ty_status describe(ty_device *device, ty_device_facts *facts)
+{
+    (void)device;
+    char available[64];
+    size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    read_field("/proc/cpuinfo", "model name", facts->model, sizeof facts->model);
+    if (!*facts->model)
+        memcpy(facts->model, "CPU", sizeof "CPU");
+    read_field("/proc/meminfo", "MemAvailable", available, sizeof available);
+    facts->total_bytes = (size_t)sysconf(_SC_PHYS_PAGES) * page;
+    facts->free_bytes =
+        *available ? strtoull(available, NULL, 10) * 1024 : (size_t)sysconf(_SC_AVPHYS_PAGES) * page;
+    return TY_OK;
+}
+
+static ty_status copy(ty_device *device, void *to, const void *from, size_t bytes, ty_direction direction,
+                      ty_stream *stream)
+{
+    (void)device, (void)direction, (void)stream;
+    if (bytes)
+        memmove(to, from, bytes);
+    return TY_OK;
+}
+
+static const ty_driver driver = {allocate, release, describe, copy};
+
+static const ty_backend backend = {
+    .run =
+        {
+            [TY_KERNEL_LOOP] = ty_cpu_loop,
+            [TY_KERNEL_EACH] = ty_cpu_each,
+            [TY_KERNEL_MATMUL] = ty_cpu_matmul,
+        },
+    .supports =
+        {
+            [TY_KERNEL_MATMUL] = ty_cpu_supports_matmul,
+        },
+};
+
+ty_status ty_cpu_open(ty_device *device)
+{
+    TY_SIMD_BEST(ty_install_arithmetic)(&ty_tile);
+    TY_SIMD_BEST(ty_install_conversions)(&ty_tile);
+    TY_SIMD_BEST(ty_install_reductions)(&ty_tile);
+    TY_SIMD_BEST(ty_install_moves)(&ty_tile);
+    device->driver = &driver;
+    device->backend = &backend;
+    return TY_OK;
+}

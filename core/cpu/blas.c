@@ -1,0 +1,93 @@
+#include "cpu/blas.h"
+
+#include "cpu/parallel.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <string.h>
+
+enum { ROW_MAJOR = 101, AS_IT_IS = 111, TRANSPOSED = 112, OPENMP_BUILD = 2 };
+
+static struct {
+    void (*sgemm)(int, int, int, int, int, int, float, const void *, int, const void *, int, float, void *,
+                  int);
+    void (*dgemm)(int, int, int, int, int, int, double, const void *, int, const void *, int, double, void *,
+                  int);
+    void (*set_num_threads)(int);
+    int (*get_parallel)(void);
+    const char *(*get_config)(void);
+    bool ready;
+    char problem[256];
+} blas;
+
+static bool find(void *library, const char *name, void *function)
+{
+    void *address = dlsym(library, name);
+    memcpy(function, &address, sizeof address);
+    return address != NULL;
+}
+
+static void open_library(void)
+{
+    ty_cpu_threads(); /* OpenBLAS may change OpenMP's setting, so read it first */
+    /* Debian's libopenblas.so.0 is the build with a pool of its own when both are installed. */
+    void *library = dlopen(TY_OPENBLAS_PATH, RTLD_LAZY);
+    if (!library)
+        library = dlopen("libopenblas.so.0", RTLD_LAZY);
+    blas.ready = library && find(library, "cblas_sgemm", &blas.sgemm) &&
+                 find(library, "cblas_dgemm", &blas.dgemm) &&
+                 find(library, "openblas_set_num_threads", &blas.set_num_threads) &&
+                 find(library, "openblas_get_parallel", &blas.get_parallel) &&
+                 find(library, "openblas_get_config", &blas.get_config);
+    if (!blas.ready)
+        (void)snprintf(blas.problem, sizeof blas.problem, "%s", dlerror());
+    else if (blas.get_parallel() != OPENMP_BUILD)
+        blas.set_num_threads(1); /* its threads would compete with ours */
+}
+
+static bool is_open(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, open_library);
+    return blas.ready;
+}
+
+#define MISSING "cannot be loaded (%s); install the package libopenblas0-openmp"
+
+ty_status ty_blas_open(void)
+{
+    return is_open() ? TY_OK : ty_fail(TY_ERR_LIBRARY, "OpenBLAS " MISSING, blas.problem);
+}
+
+void ty_blas_report(ty_text *report)
+{
+    if (is_open())
+        ty_append(report, "OpenBLAS\t%s\n", blas.get_config());
+    else
+        ty_append(report, "!OpenBLAS\t" MISSING "\n", blas.problem);
+}
+
+typedef struct {
+    int order, stride;
+} layout;
+
+static layout layout_of(ty_matrix matrix, int64_t rows, int64_t columns)
+{
+    if (columns == 1 || (matrix.column_stride == 1 && (rows == 1 || matrix.row_stride >= columns)))
+        return (layout){AS_IT_IS, (int)(rows == 1 ? columns : matrix.row_stride)};
+    return (layout){TRANSPOSED, (int)matrix.column_stride};
+}
+
+void ty_blas_gemm(const ty_gemm *p)
+{
+    layout a = layout_of(p->a, p->m, p->k), b = layout_of(p->b, p->k, p->n);
+    int m = (int)p->m, n = (int)p->n, k = (int)p->k, c_stride = (int)(m == 1 ? n : p->c_stride);
+    ty_limit_library_threads(1);
+    if (p->dtype == TY_FLOAT32)
+        blas.sgemm(ROW_MAJOR, a.order, b.order, m, n, k, (float)p->alpha, p->a.data, a.stride, p->b.data,
+                   b.stride, (float)p->beta, p->c, c_stride);
+    else
+        blas.dgemm(ROW_MAJOR, a.order, b.order, m, n, k, p->alpha, p->a.data, a.stride, p->b.data, b.stride,
+                   p->beta, p->c, c_stride);
+}

@@ -1,0 +1,13 @@
+/* OpenBLAS, opened on first use. */
+#ifndef TY_CPU_BLAS_H
+#define TY_CPU_BLAS_H
+
+#include "base/text.h"
+#include "cpu/gemm.h"
+
+ty_status ty_blas_open(void);
+/* The product without its bias, on the calling thread. */
+void ty_blas_gemm(const ty_gemm *product);
+void ty_blas_report(ty_text *report);
+
+#endif

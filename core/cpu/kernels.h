@@ -1,0 +1,12 @@
+/* The CPU's kernels, as backend/kernels.h describes them. */
+#ifndef TY_CPU_KERNELS_H
+#define TY_CPU_KERNELS_H
+
+#include "backend/task.h"
+
+ty_status ty_cpu_loop(const ty_task *task, ty_execution *execution);
+ty_status ty_cpu_each(const ty_task *task, ty_execution *execution);
+ty_status ty_cpu_matmul(const ty_task *task, ty_execution *execution);
+bool ty_cpu_supports_matmul(const ty_task *task);
+
+#endif

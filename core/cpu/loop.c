@@ -1,0 +1,344 @@
+/* LOOP and EACH: cuts the positions into tiles, and shares those among threads. */
+#include "cpu/kernels.h"
+#include "cpu/loop_tile.h"
+#include "cpu/parallel.h"
+
+#include <string.h>
+
+#define STACK_WORKSPACE_BYTES (96 << 10)
+#define TRANSPOSING_SIDE 32 /* of a square tile */
+
+/* ---- Tiling ---- */
+
+static bool is_reduced(const ty_tiling *tiling, int dim)
+{
+    return tiling->reduced >> dim & 1;
+}
+
+static int axis_of(const ty_tiling *tiling, int dim)
+{
+    return dim == tiling->rank - 1 ? TY_COLUMNS : dim == tiling->row_dim ? TY_ROWS : TY_OTHER_DIMS;
+}
+
+static int64_t step_along(const ty_tiling *tiling, int dim)
+{
+    return dim == tiling->rank - 1 ? tiling->tile_columns : dim == tiling->row_dim ? tiling->tile_rows : 1;
+}
+
+/* The dimension that is innermost in an operand where the loop's own is not, or -1. */
+static int transposed_dim(const ty_task *task)
+{
+    const ty_loop_parameters *loop = &task->as.loop;
+    for (int i = 0; i < task->input_count + task->output_count; i++) {
+        const ty_operand *operand = &task->operand[i];
+        if (operand->kind != TY_MEMORY || operand->stride[loop->rank - 1] <= 1)
+            continue;
+        for (int d = 0; d < loop->rank - 1; d++)
+            if (operand->stride[d] == 1 && loop->size[d] >= 8)
+                return d;
+    }
+    return -1;
+}
+
+static void cut_into_tiles(const ty_task *task, ty_tiling *tiling)
+{
+    int last = tiling->rank - 1, widest = TY_TILE;
+    tiling->row_dim = last - 1;
+    if (tiling->reduced && !is_reduced(tiling, last)) {
+        while (!is_reduced(tiling, tiling->row_dim))
+            tiling->row_dim--;
+        /* Narrower tiles keep a short reduction within one. */
+        int64_t depth = tiling->size[tiling->row_dim];
+        if (depth > 0 && depth <= TY_TILE / 128 && task->as.loop.program->stages > 1)
+            widest = TY_TILE / (int)depth / TY_STRIP * TY_STRIP;
+    } else if (!tiling->reduced && last > 0 && !task->as.loop.program->indirect_outputs) {
+        int across = transposed_dim(task);
+        if (across >= 0) {
+            tiling->row_dim = across;
+            widest = TY_MAX(TRANSPOSING_SIDE, (int)(TY_TILE / tiling->size[across]) & -TY_STRIP);
+        }
+    }
+    tiling->tile_columns = (int)TY_MAX(1, TY_MIN(tiling->size[last], widest));
+    tiling->tile_rows = 1;
+    if (tiling->row_dim < 0)
+        return;
+    int rows = TY_TILE / tiling->tile_columns, whole = rows;
+    while (whole > 0 && whole * tiling->tile_columns % TY_STRIP) /* whole strips are used where they lie */
+        whole--;
+    int64_t available = TY_MAX(1, tiling->size[tiling->row_dim]);
+    tiling->tile_rows = available <= rows ? (int)available : whole ? whole : rows;
+}
+
+static int variation_of(const ty_tiling *tiling, const ty_operand *operand, bool *within_group)
+{
+    int varies = 0;
+    for (int d = 0; d < tiling->rank; d++)
+        if (operand->stride[d] && (tiling->size[d] != 1 || !tiling->reduced)) {
+            varies |= axis_of(tiling, d);
+            *within_group |= is_reduced(tiling, d);
+        }
+    return varies;
+}
+
+static void describe(const ty_tiling *tiling, const ty_program *program, ty_plan_key *key)
+{
+    *key =
+        (ty_plan_key){.program = program, .shape = tiling->tile_rows > 1 ? TY_ROWS | TY_COLUMNS : TY_COLUMNS};
+    for (int d = 0; d < tiling->rank; d++) {
+        key->axes |= (uint8_t)axis_of(tiling, d);
+        if (is_reduced(tiling, d)) {
+            key->reduced |= (uint8_t)axis_of(tiling, d);
+            key->swept |= tiling->size[d] == 0 || tiling->size[d] > step_along(tiling, d);
+        }
+    }
+    for (int i = 0; i < program->input_count; i++) {
+        bool within_group = false;
+        if (program->read_inputs >> i & 1 && tiling->inputs[i].kind != TY_NUMBER)
+            key->operand[i] = (uint8_t)variation_of(tiling, &tiling->inputs[i], &within_group);
+    }
+    for (int j = 0; j < program->output_count; j++) {
+        const void *data = ty_operand_data(&tiling->outputs[j]);
+        bool within_group = !tiling->reduced;
+        if (tiling->reduced)
+            variation_of(tiling, &tiling->outputs[j], &within_group);
+        key->operand[program->input_count + j] = within_group ? 0 : TY_NOTE;
+        for (int i = 0; i < program->input_count; i++)
+            if (ty_operand_data(&tiling->inputs[i]) == data && key->operand[i] < TY_NOTE)
+                key->operand[i] += (uint8_t)((j + 1) * TY_NOTE);
+    }
+}
+
+/* ---- Walking. `dims` is the set of dimensions to move along. ---- */
+
+static int64_t count_tiles(const ty_tiling *tiling, unsigned dims)
+{
+    int64_t count = 1;
+    for (int d = 0; d < tiling->rank; d++)
+        if (dims >> d & 1)
+            count *= tiling->size[d] <= step_along(tiling, d)
+                         ? tiling->size[d] > 0
+                         : ty_divide_up(tiling->size[d], step_along(tiling, d));
+    return count;
+}
+
+/* Sets the tile's extents. If its height changes, so does all that was repeated down it. */
+static int measure(ty_tile_cursor *cursor)
+{
+    const ty_tiling *tiling = cursor->tiling;
+    int last = tiling->rank - 1, dim = tiling->row_dim, before = cursor->rows;
+    cursor->columns = (int)TY_MAX(1, TY_MIN(tiling->tile_columns, tiling->size[last] - cursor->at[last]));
+    cursor->rows =
+        dim < 0 ? 1 : (int)TY_MAX(1, TY_MIN(tiling->tile_rows, tiling->size[dim] - cursor->at[dim]));
+    return cursor->rows == before ? 0 : TY_ROWS | TY_COLUMNS;
+}
+
+static void seek(ty_tile_cursor *cursor, unsigned dims, int64_t tile)
+{
+    const ty_tiling *tiling = cursor->tiling;
+    for (int d = tiling->rank - 1; d >= 0; d--) {
+        if (!(dims >> d & 1))
+            continue;
+        int64_t count = tile ? count_tiles(tiling, 1U << d) : 0;
+        cursor->at[d] = count ? tile % count * step_along(tiling, d) : 0;
+        tile = count ? tile / count : 0;
+    }
+    measure(cursor);
+}
+
+/* Moves to the next tile, and returns the axes that moved. */
+static int advance(ty_tile_cursor *cursor, unsigned dims)
+{
+    const ty_tiling *tiling = cursor->tiling;
+    int moved = 0;
+    for (int d = tiling->rank - 1; d >= 0; d--) {
+        if (!(dims >> d & 1) || tiling->size[d] <= step_along(tiling, d))
+            continue;
+        moved |= axis_of(tiling, d);
+        cursor->at[d] += step_along(tiling, d);
+        if (cursor->at[d] < tiling->size[d])
+            break;
+        cursor->at[d] = 0;
+    }
+    return moved | measure(cursor);
+}
+
+static void run_tiles(ty_tile_cursor *cursor, int pass, unsigned dims, int64_t first, int64_t end)
+{
+    int always = cursor->plan->key.swept ? 0 : TY_GROUPS;
+    seek(cursor, dims, first);
+    for (int64_t tile = first; tile < end && !cursor->failed.fault; tile++)
+        ty_run_pass(cursor, pass, tile == first ? TY_EVERYTHING : advance(cursor, dims) | always);
+}
+
+/* ---- Threads ---- */
+
+typedef struct {
+    const ty_task *task;
+    ty_tiling tiling;
+    const ty_plan *plan;
+    int64_t tiles;       /* outside the sweeps */
+    int64_t sweep_tiles; /* in each */
+    bool shared_sweeps;  /* threads divide each sweep, since there are too few groups to divide those */
+    int first_group, end_group; /* of EACH */
+    char *workspaces;
+    ty_failed_check *failed; /* for each worker */
+} job;
+
+static void start(ty_tile_cursor *cursor, const job *work, const ty_tiling *tiling, int worker)
+{
+    char *workspace = work->workspaces + (size_t)worker * work->plan->workspace_bytes;
+    *cursor =
+        (ty_tile_cursor){tiling, work->plan, workspace, (ty_strips *)(workspace + work->plan->values_at)};
+    if (work->plan->pass_start[1])
+        ty_run_pass(cursor, 0, TY_EVERYTHING);
+}
+
+/* Runs every stage for the groups under the cursor, as one of `workers` that share them. */
+static void sweep_groups(ty_tile_cursor *cursor, const job *work, int worker, int workers)
+{
+    int last = work->plan->passes - 1;
+    for (int pass = 1; pass < last; pass++) {
+        ty_begin_reductions(cursor, pass);
+        run_tiles(cursor, pass, work->tiling.reduced, ty_share_start(work->sweep_tiles, worker, workers),
+                  ty_share_start(work->sweep_tiles, worker + 1, workers));
+        ty_team_barrier(workers);
+        ty_finish_reductions(cursor, pass, workers > 1 ? work->workspaces : cursor->workspace, workers);
+    }
+    if (worker == 0)
+        ty_run_pass(cursor, last, TY_EVERYTHING);
+    ty_team_barrier(workers);
+}
+
+static void run_loop_share(void *context, int worker, int workers)
+{
+    const job *work = context;
+    unsigned kept = ~work->tiling.reduced;
+    bool all = workers == 1 || work->shared_sweeps;
+    int64_t first = all ? 0 : ty_share_start(work->tiles, worker, workers);
+    int64_t end = all ? work->tiles : ty_share_start(work->tiles, worker + 1, workers);
+    ty_tile_cursor cursor;
+    start(&cursor, work, &work->tiling, worker);
+    if (!work->plan->key.swept)
+        run_tiles(&cursor, 1, kept, first, end);
+    else
+        for (int64_t tile = first; tile < end; tile++) {
+            seek(&cursor, kept, tile);
+            sweep_groups(&cursor, work, all ? worker : 0, all ? workers : 1);
+        }
+    work->failed[worker] = cursor.failed;
+}
+
+static ty_status run_job(job *work, int workers, ty_team_body *body, ty_execution *execution)
+{
+    _Alignas(64) char stack[STACK_WORKSPACE_BYTES];
+    size_t workspaces = (size_t)workers * work->plan->workspace_bytes;
+    size_t bytes = workspaces + (size_t)workers * sizeof *work->failed;
+    void *memory = stack;
+    if (bytes > sizeof stack)
+        TY_TRY(ty_scratch(execution, bytes, &memory));
+    work->workspaces = memory;
+    work->failed = (ty_failed_check *)(work->workspaces + workspaces);
+    for (int worker = 0; worker < workers; worker++)
+        work->failed[worker].fault = TY_FAULT_NONE;
+    if (workers == 1)
+        body(work, 0, 1);
+    else
+        ty_parallel_team(workers, body, work);
+    ty_failed_check first = {TY_FAULT_NONE};
+    for (int worker = 0; worker < workers && !first.fault; worker++)
+        first = work->failed[worker];
+    work->workspaces = NULL;
+    work->failed = NULL;
+    return first.fault ? ty_report_fault(first.fault, first.value, first.limit) : TY_OK;
+}
+
+ty_status ty_cpu_loop(const ty_task *task, ty_execution *execution)
+{
+    const ty_loop_parameters *loop = &task->as.loop;
+    job work = {task,
+                {task->operand, task->operand + task->input_count, loop->size, loop->rank, loop->reduced}};
+    ty_tiling *tiling = &work.tiling;
+    cut_into_tiles(task, tiling);
+    work.tiles = count_tiles(tiling, ~loop->reduced);
+    work.sweep_tiles = count_tiles(tiling, loop->reduced);
+    if (!work.tiles)
+        return TY_OK;
+    ty_plan_key key;
+    describe(tiling, loop->program, &key);
+    work.plan = ty_plan_for(&key);
+    if (!work.plan)
+        return ty_failure();
+
+    /* Puts may meet at one element: a single thread keeps their order, and so their result. */
+    int64_t tiles = loop->program->indirect_outputs ? 1 : work.tiles * work.sweep_tiles;
+    double cost = work.plan->nanoseconds * tiling->tile_rows * tiling->tile_columns + 50;
+    int workers = tiles > 1 ? ty_workers_for(tiles, cost) : 1;
+    work.shared_sweeps = workers > 1 && work.tiles < 8L * workers && work.sweep_tiles >= 4L * workers &&
+                         (work.tiles % workers || !is_reduced(tiling, loop->rank - 1));
+    if (!work.shared_sweeps)
+        workers = (int)TY_MIN(workers, work.tiles);
+    return run_job(&work, workers, run_loop_share, execution);
+}
+
+/* ---- EACH ---- */
+
+static ty_tiling group_tiling(const ty_task *task, int group)
+{
+    const ty_program *program = task->as.each.program;
+    const ty_operand *outputs = task->operand + task->input_count + (ptrdiff_t)group * program->output_count;
+    return (ty_tiling){task->operand + (ptrdiff_t)group * program->input_count,
+                       outputs,
+                       outputs->size,
+                       .rank = 1,
+                       .row_dim = -1,
+                       .tile_rows = 1,
+                       .tile_columns = TY_TILE};
+}
+
+static void run_each_share(void *context, int worker, int workers)
+{
+    const job *work = context;
+    int64_t first = ty_share_start(work->tiles, worker, workers);
+    int64_t end = ty_share_start(work->tiles, worker + 1, workers);
+    for (int group = work->first_group; group < work->end_group && end > 0; group++) {
+        ty_tiling tiling = group_tiling(work->task, group);
+        int64_t tiles = count_tiles(&tiling, 1);
+        if (tiles > 0 && first < tiles) {
+            ty_tile_cursor cursor;
+            start(&cursor, work, &tiling, worker);
+            run_tiles(&cursor, 1, 1, TY_MAX(first, 0), TY_MIN(end, tiles));
+        }
+        first -= tiles;
+        end -= tiles;
+    }
+}
+
+/* Takes in the groups from `first_group` on that one plan fits, which is usually all of them. */
+static ty_status gather_groups(job *work)
+{
+    const ty_each_parameters *each = &work->task->as.each;
+    work->tiles = 0;
+    for (work->first_group = work->end_group; work->end_group < each->groups; work->end_group++) {
+        ty_tiling tiling = group_tiling(work->task, work->end_group);
+        ty_plan_key key;
+        describe(&tiling, each->program, &key);
+        const ty_plan *plan = ty_plan_for(&key);
+        if (!plan)
+            return ty_failure();
+        if (work->end_group > work->first_group && plan != work->plan)
+            break;
+        work->plan = plan;
+        work->tiles += count_tiles(&tiling, 1);
+    }
+    return TY_OK;
+}
+
+ty_status ty_cpu_each(const ty_task *task, ty_execution *execution)
+{
+    for (job work = {task}; work.end_group < task->as.each.groups;) {
+        TY_TRY(gather_groups(&work));
+        int workers = ty_workers_for(work.tiles, work.plan->nanoseconds * TY_TILE);
+        TY_TRY(run_job(&work, workers, run_each_share, execution));
+    }
+    return TY_OK;
+}

@@ -1,0 +1,72 @@
+/* A plan turns a scalar program into steps over tiles of rows and columns, for one pattern of broadcasting.
+ * A value is held only along the axes on which it varies, and made again only when one of those has moved. */
+#ifndef TY_CPU_LOOP_PLAN_H
+#define TY_CPU_LOOP_PLAN_H
+
+#include "cpu/tile_kernels.h"
+
+/* What a value varies with. The first two alone give its shape within a tile. */
+enum {
+    TY_COLUMNS = 1,
+    TY_ROWS = 2,
+    TY_OTHER_DIMS = 4,
+    TY_GROUPS = 8, /* it comes from a reduction */
+    TY_EVERYTHING = 15,
+};
+
+/* All that a plan depends on. Compared as bytes. */
+typedef struct {
+    const ty_program *program;
+    /* The axes along which each operand varies, plus TY_NOTE times: for an input, 1 + the number of the
+     * output that overwrites it; for an output, 1 if it is written once a group. */
+    uint8_t operand[TY_MAX_LOOP_OPERANDS];
+    uint8_t axes;    /* that the loop has */
+    uint8_t shape;   /* of a tile: TY_COLUMNS, with TY_ROWS if it has several */
+    uint8_t reduced; /* axes */
+    bool swept;      /* a group spans several tiles, so each stage takes a sweep of its own */
+    uint8_t unused[4];
+} ty_plan_key;
+
+#define TY_NOTE 8
+
+typedef enum {
+    TY_STEP_ARITHMETIC,
+    TY_STEP_CONSTANT,
+    TY_STEP_LOAD,
+    TY_STEP_LOAD_AT,
+    TY_STEP_WIDEN, /* a row or a column, repeated to fill the tile */
+    TY_STEP_CONVERT,
+    TY_STEP_NARROW,
+    TY_STEP_CHECK,
+    TY_STEP_REDUCE,
+    TY_STEP_STORE,
+    TY_STEP_PUT,
+} ty_step_kind;
+
+typedef struct {
+    ty_arithmetic *kernel;
+    const ty_instruction *instruction;
+    int a, b, c; /* earlier steps; `a` again where there are fewer */
+    int home;    /* where its value is kept, in bytes from the start of the workspace */
+    int totals;  /* likewise, a reduction's running totals */
+    uint8_t kind, type, shape;
+    uint8_t rerun;  /* the axes whose movement makes it run */
+    bool must_copy; /* a load that may not point into its operand */
+    int8_t output;  /* an output that it may write at once, sparing the store, or -1 */
+} ty_step;
+
+/* Pass 0 makes the values that never change. If groups are swept, a pass follows for each stage, and a last
+ * one writes each group's outputs; if not, pass 1 does everything. */
+typedef struct {
+    ty_plan_key key;
+    ty_step *steps;
+    int *pass_start; /* and the end of the last */
+    int passes;
+    size_t values_at, workspace_bytes; /* the workspace ends with a ty_strips for each step */
+    double nanoseconds;                /* a position, roughly */
+} ty_plan;
+
+/* Plans live as long as the process. NULL on failure. */
+const ty_plan *ty_plan_for(const ty_plan_key *key);
+
+#endif

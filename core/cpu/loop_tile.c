@@ -1,0 +1,166 @@
+#include "cpu/loop_tile.h"
+
+#include <math.h>
+#include <string.h>
+
+static ty_dtype widest_type(const ty_step *step)
+{
+    return step->type == TY_INT64 ? TY_INT64 : TY_FLOAT64;
+}
+
+static ty_strips constant(const ty_tile_cursor *cursor, const ty_step *step)
+{
+    char *home = cursor->workspace + step->home;
+    ty_tile.load[widest_type(step)][ty_type_slot(step->type)](home, &step->instruction->integer, 1);
+    return ty_padded(cursor, step, home);
+}
+
+static ty_strips widen(const ty_tile_cursor *cursor, const ty_step *step)
+{
+    ty_grid source = ty_value_grid(cursor, step->a);
+    char *home = cursor->workspace + step->home;
+    int columns = cursor->columns;
+    size_t size = ty_dtype_size(step->type);
+    if (!source.column_stride)
+        ty_tile.spread(home, source.data, cursor->rows, columns, size);
+    else if (columns >= TY_STRIP && !(columns & (columns - 1)))
+        return (ty_strips){source.data, (size_t)columns - 1};
+    else
+        ty_tile.move(&(ty_grid){home, columns, 1}, &source, cursor->rows, columns, size);
+    return ty_padded(cursor, step, home);
+}
+
+static ty_strips convert(const ty_tile_cursor *cursor, const ty_step *step)
+{
+    _Alignas(64) char narrowed[TY_TILE * 8];
+    const void *source = cursor->values[step->a].data;
+    size_t count = ty_count_in(cursor, step->shape);
+    int dtype = cursor->plan->steps[step->a].type, slot = ty_type_slot(step->type);
+    if (step->kind == TY_STEP_NARROW) {
+        dtype = step->instruction->index;
+        ty_tile.store[dtype][slot](narrowed, source, count);
+        source = narrowed;
+    }
+    char *result = ty_result_place(cursor, step);
+    ty_tile.load[dtype][slot](result, source, count);
+    return ty_padded(cursor, step, result);
+}
+
+static ty_strips check(ty_tile_cursor *cursor, const ty_step *step)
+{
+    ty_grid ok = ty_value_grid(cursor, step->a), value = ty_value_grid(cursor, step->b),
+            limit = ty_value_grid(cursor, step->c);
+    int64_t *home = (int64_t *)(cursor->workspace + step->home);
+    int rows = ty_rows_in(cursor, step->shape), columns = ty_columns_in(cursor, step->shape);
+    for (int i = 0; i < rows; i++)
+        for (int j = 0; j < columns; j++) {
+            home[i * columns + j] = ty_integer_at(&ok, i, j);
+            if (!home[i * columns + j] && !cursor->failed.fault)
+                cursor->failed = (ty_failed_check){step->instruction->index, ty_integer_at(&value, i, j),
+                                                   ty_integer_at(&limit, i, j)};
+        }
+    return ty_padded(cursor, step, (char *)home);
+}
+
+/* ---- Reductions ---- */
+
+static int reduction_of(const ty_step *step)
+{
+    return step->instruction->opcode - TY_REDUCE_SUM;
+}
+
+static void begin_reduction(const ty_tile_cursor *cursor, const ty_step *step)
+{
+    static const double real[] = {0, 1, -INFINITY, INFINITY};
+    static const int64_t integer[] = {0, 1, INT64_MIN, INT64_MAX};
+    int which = reduction_of(step);
+    const void *identity = step->type == TY_INT64 ? (const void *)&integer[which] : &real[which];
+    ty_tile.spread(cursor->workspace + step->totals, identity, 1, (int)ty_count_in(cursor, step->shape), 8);
+}
+
+static void finish_reduction(ty_tile_cursor *cursor, const ty_step *step, const void *totals)
+{
+    char *home = cursor->workspace + step->home;
+    ty_tile.load[widest_type(step)][ty_type_slot(step->type)](home, totals, ty_count_in(cursor, step->shape));
+    cursor->values[step - cursor->plan->steps] = ty_padded(cursor, step, home);
+}
+
+static void reduce(ty_tile_cursor *cursor, const ty_step *step)
+{
+    void *totals = cursor->workspace + step->totals;
+    const void *x = cursor->values[step->a].data;
+    int which = reduction_of(step), slot = ty_type_slot(step->type);
+    if (!cursor->plan->key.swept)
+        begin_reduction(cursor, step);
+    if (step->shape == TY_COLUMNS)
+        ty_tile.reduce_each_column[which][slot](totals, x, cursor->rows, cursor->columns);
+    else if (step->shape == TY_ROWS)
+        ty_tile.reduce_each_row[which][slot](totals, x, cursor->rows, cursor->columns);
+    else
+        ty_tile.reduce_each_row[which][slot](totals, x, 1, cursor->rows * cursor->columns);
+    if (!cursor->plan->key.swept)
+        finish_reduction(cursor, step, totals);
+}
+
+void ty_begin_reductions(ty_tile_cursor *cursor, int pass)
+{
+    const ty_plan *plan = cursor->plan;
+    for (int s = plan->pass_start[pass]; s < plan->pass_start[pass + 1]; s++)
+        if (plan->steps[s].kind == TY_STEP_REDUCE)
+            begin_reduction(cursor, &plan->steps[s]);
+}
+
+void ty_finish_reductions(ty_tile_cursor *cursor, int pass, const char *first, int workers)
+{
+    const ty_plan *plan = cursor->plan;
+    for (int s = plan->pass_start[pass]; s < plan->pass_start[pass + 1]; s++) {
+        const ty_step *step = &plan->steps[s];
+        if (step->kind != TY_STEP_REDUCE)
+            continue;
+        _Alignas(64) char totals[TY_TILE * 8];
+        size_t count = ty_count_in(cursor, step->shape);
+        ty_reducer *join = ty_tile.reduce_each_column[reduction_of(step)][ty_type_slot(widest_type(step))];
+        memcpy(totals, first + step->totals, count * 8);
+        for (size_t worker = 1; worker < (size_t)workers; worker++)
+            join(totals, first + worker * plan->workspace_bytes + step->totals, 1, (int)count);
+        finish_reduction(cursor, step, totals);
+    }
+}
+
+static void run_rare_step(ty_tile_cursor *cursor, const ty_step *step, ty_strips *value)
+{
+    switch (step->kind) {
+    case TY_STEP_CONSTANT: *value = constant(cursor, step); break;
+    case TY_STEP_LOAD_AT: ty_gather_tile(cursor, step, value); break;
+    case TY_STEP_WIDEN: *value = widen(cursor, step); break;
+    case TY_STEP_CHECK: *value = check(cursor, step); break;
+    case TY_STEP_REDUCE: reduce(cursor, step); break;
+    case TY_STEP_PUT: ty_put_tile(cursor, step); break;
+    default: *value = convert(cursor, step); break;
+    }
+}
+
+void ty_run_pass(ty_tile_cursor *cursor, int pass, int moved)
+{
+    const ty_plan *plan = cursor->plan;
+    ty_strips *values = cursor->values;
+    const size_t counts[] = {TY_STRIP, (size_t)cursor->columns, (size_t)cursor->rows,
+                             (size_t)cursor->rows * (size_t)cursor->columns};
+    for (int s = plan->pass_start[pass], end = plan->pass_start[pass + 1]; s < end && !cursor->failed.fault;
+         s++) {
+        const ty_step *step = &plan->steps[s];
+        if (pass && !(step->rerun & moved))
+            continue;
+        if (step->kind == TY_STEP_ARITHMETIC) {
+            void *result = ty_result_place(cursor, step);
+            step->kernel(result, &values[step->a], &values[step->b], &values[step->c], counts[step->shape]);
+            values[s] = (ty_strips){result, step->shape ? SIZE_MAX : 0};
+        } else if (step->kind == TY_STEP_LOAD) {
+            ty_load_tile(cursor, step, &values[s]);
+        } else if (step->kind == TY_STEP_STORE) {
+            ty_store_tile(cursor, step);
+        } else {
+            run_rare_step(cursor, step, &values[s]);
+        }
+    }
+}

@@ -1,0 +1,92 @@
+/* One thread's work on a loop: the steps of a plan, run at one tile. */
+#ifndef TY_CPU_LOOP_TILE_H
+#define TY_CPU_LOOP_TILE_H
+
+#include "backend/task.h"
+#include "cpu/loop_plan.h"
+
+/* A loop cut into tiles. Columns are the last dimension. */
+typedef struct {
+    const ty_operand *inputs, *outputs;
+    const int64_t *size;
+    int rank;
+    unsigned reduced;
+    int row_dim; /* or -1 */
+    int tile_rows, tile_columns;
+} ty_tiling;
+
+typedef struct {
+    ty_fault fault;
+    int64_t value, limit;
+} ty_failed_check;
+
+typedef struct {
+    const ty_tiling *tiling;
+    const ty_plan *plan;
+    char *workspace;
+    ty_strips *values;
+    int64_t at[TY_MAX_RANK]; /* the tile's first position */
+    int rows, columns;
+    ty_failed_check failed; /* once set, no more steps run */
+} ty_tile_cursor;
+
+/* Runs those steps of a pass that depend on the axes in `moved`. */
+void ty_run_pass(ty_tile_cursor *cursor, int pass, int moved);
+
+/* A sweep's reductions are begun, run at each tile, perhaps joined with other threads', and finished. */
+void ty_begin_reductions(ty_tile_cursor *cursor, int pass);
+/* Finishes them from the totals of `workers` threads, whose workspaces follow one another from `first`. */
+void ty_finish_reductions(ty_tile_cursor *cursor, int pass, const char *first, int workers);
+
+/* The steps that touch operands; in loop_access.c. */
+void ty_load_tile(ty_tile_cursor *cursor, const ty_step *step, ty_strips *value);
+void ty_gather_tile(ty_tile_cursor *cursor, const ty_step *step, ty_strips *value);
+void ty_store_tile(const ty_tile_cursor *cursor, const ty_step *step);
+void ty_put_tile(const ty_tile_cursor *cursor, const ty_step *step);
+/* The output's own memory if the step's result can be made there, or else NULL. */
+void *ty_output_tile(const ty_tile_cursor *cursor, const ty_step *step);
+
+static inline int ty_rows_in(const ty_tile_cursor *cursor, int shape)
+{
+    return shape & TY_ROWS ? cursor->rows : 1;
+}
+
+static inline int ty_columns_in(const ty_tile_cursor *cursor, int shape)
+{
+    return shape & TY_COLUMNS ? cursor->columns : 1;
+}
+
+static inline size_t ty_count_in(const ty_tile_cursor *cursor, int shape)
+{
+    return (size_t)ty_rows_in(cursor, shape) * (size_t)ty_columns_in(cursor, shape);
+}
+
+static inline void *ty_result_place(const ty_tile_cursor *cursor, const ty_step *step)
+{
+    void *direct = step->output < 0 ? NULL : ty_output_tile(cursor, step);
+    return direct ? direct : cursor->workspace + step->home;
+}
+
+/* Completes the last strip after the step's elements were written to `data`, by repeating the last. */
+static inline ty_strips ty_padded(const ty_tile_cursor *cursor, const ty_step *step, char *data)
+{
+    size_t count = ty_count_in(cursor, step->shape), size = ty_dtype_size(step->type);
+    if (count % TY_STRIP)
+        ty_tile.spread(data + (count - 1) * size, data + (count - 1) * size, 1, TY_STRIP, size);
+    return (ty_strips){data, step->shape ? SIZE_MAX : 0};
+}
+
+/* A step's value at row i and column j of the tile is element i * row_stride + j * column_stride. */
+static inline ty_grid ty_value_grid(const ty_tile_cursor *cursor, int step)
+{
+    int shape = cursor->plan->steps[step].shape;
+    return (ty_grid){(char *)cursor->values[step].data, shape & TY_ROWS ? ty_columns_in(cursor, shape) : 0,
+                     shape & TY_COLUMNS};
+}
+
+static inline int64_t ty_integer_at(const ty_grid *grid, int row, int column)
+{
+    return ((const int64_t *)grid->data)[row * grid->row_stride + column * grid->column_stride];
+}
+
+#endif

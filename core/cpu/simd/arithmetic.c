@@ -1,0 +1,168 @@
+/* A loop for each arithmetic instruction and type. */
+#include "cpu/simd/vector_math.h"
+#include "cpu/tile_kernels.h"
+
+#if defined(TY_HAVE_SLEEF) && defined(TY_INTRINSIC)
+#include <sleef.h>
+#define USE_SLEEF
+#endif
+
+typedef float f32;
+typedef double f64;
+typedef int64_t i64;
+
+// NOLINTBEGIN(bugprone-macro-parentheses): T is a type
+
+/* Opens a kernel's loop over strips, with the operands at x, y and z, and the result at `to`. */
+#define BEGIN_KERNEL(name, T) \
+    static void name##_##T(void *out, const ty_strips *first, const ty_strips *second, \
+                           const ty_strips *third, size_t count) \
+    { \
+        const ty_strips xs = *first, ys = *second, zs = *third; \
+        for (size_t i = 0; i < count; i += TY_STRIP) { \
+            __attribute__((unused)) const T *x = (const T *)xs.data + (i & xs.mask), \
+                                            *y = (const T *)ys.data + (i & ys.mask), \
+                                            *z = (const T *)zs.data + (i & zs.mask); \
+            T *to = (T *)out + i;
+#define END_KERNEL \
+    } \
+    }
+
+/* An expression of a, b and c that the compiler can vectorise. */
+#define PLAIN(name, T, expression) \
+    BEGIN_KERNEL(name, T) \
+    TY_INDEPENDENT \
+    for (int j = 0; j < TY_STRIP; j++) { \
+        __attribute__((unused)) T a = x[j], b = y[j], c = z[j]; \
+        to[j] = (T)(expression); \
+    } \
+    END_KERNEL
+
+/* One that it cannot: no time is spent on the last strip's padding. */
+#define SCALAR(name, T, expression) \
+    BEGIN_KERNEL(name, T) \
+    for (size_t j = 0; j < TY_STRIP; j++) { \
+        __attribute__((unused)) T a = x[j], b = y[j]; \
+        to[j] = i + j < count ? (T)(expression) : 0; \
+    } \
+    END_KERNEL
+
+/* An expression of whole vectors a and b. */
+#define VECTOR(name, T, expression) \
+    BEGIN_KERNEL(name, T) \
+    TY_UNROLL \
+    for (size_t j = 0; j < TY_STRIP; j += TY_VECTOR_BYTES / sizeof(T)) { \
+        typedef T vector __attribute__((vector_size(TY_VECTOR_BYTES), aligned(sizeof(T)))); \
+        __attribute__((unused)) vector a = *(const vector *)(x + j), b = *(const vector *)(y + j); \
+        *(vector *)(to + j) = expression; \
+    } \
+    END_KERNEL
+
+// NOLINTEND(bugprone-macro-parentheses)
+
+#ifndef USE_SLEEF
+#define LIBRARY32(name, accuracy, ...) SCALAR(name, f32, name##f(__VA_ARGS__))
+#define LIBRARY64(name, accuracy, ...) SCALAR(name, f64, name(__VA_ARGS__))
+#elif defined(TY_BUILD_AVX512)
+#define LIBRARY32(name, accuracy, ...) VECTOR(name, f32, Sleef_##name##f16_##accuracy##avx512f(__VA_ARGS__))
+#define LIBRARY64(name, accuracy, ...) VECTOR(name, f64, Sleef_##name##d8_##accuracy##avx512f(__VA_ARGS__))
+#else
+#define LIBRARY32(name, accuracy, ...) VECTOR(name, f32, Sleef_##name##f8_##accuracy##avx2(__VA_ARGS__))
+#define LIBRARY64(name, accuracy, ...) VECTOR(name, f64, Sleef_##name##d4_##accuracy##avx2(__VA_ARGS__))
+#endif
+
+#define FLOATS(name, expression) PLAIN(name, f32, expression) PLAIN(name, f64, expression)
+#define ALL_TYPES(name, expression) FLOATS(name, expression) PLAIN(name, i64, expression)
+#define WRAPPING(name, expression) \
+    FLOATS(name, a expression b) PLAIN(name, i64, (uint64_t)a expression(uint64_t) b)
+#define BUILT_IN(name) PLAIN(name, f32, name##f(a)) PLAIN(name, f64, name(a))
+#define LIBRARY(name, ...) LIBRARY32(name, __VA_ARGS__) LIBRARY64(name, __VA_ARGS__)
+/* SLEEF's versions of these are wrong for very large arguments. */
+#define LIBM(name, ...) SCALAR(name, f32, name##f(__VA_ARGS__)) SCALAR(name, f64, name(__VA_ARGS__))
+
+#ifdef TY_INTRINSIC
+#define FUSED(name, a, b, c) PLAIN(name, f32, fmaf(a, b, c)) PLAIN(name, f64, fma(a, b, c))
+#else
+#define FUSED(name, a, b, c) FLOATS(name, (a) * (b) + (c))
+#endif
+
+static int64_t integer_power(int64_t base, int64_t exponent)
+{
+    if (exponent < 0)
+        return base == 1 || base == -1 ? (exponent & 1 ? base : 1) : 0;
+    uint64_t result = 1;
+    for (uint64_t factor = (uint64_t)base; exponent; exponent >>= 1, factor *= factor)
+        if (exponent & 1)
+            result *= factor;
+    return (int64_t)result;
+}
+
+static double log_gamma(double x)
+{
+    int sign; /* lgamma() would write it to a global */
+    return lgamma_r(x, &sign);
+}
+
+// clang-format off
+WRAPPING(add, +) WRAPPING(sub, -) WRAPPING(mul, *)
+FUSED(mul_add, a, b, c) FUSED(mul_sub, a, b, -c) FUSED(sub_mul, -a, b, c)
+FLOATS(div, a / b) SCALAR(div, i64, b == 0 ? 0 : b == -1 ? -(uint64_t)a : (uint64_t)(a / b))
+LIBM(fmod, a, b) SCALAR(fmod, i64, b == 0 || b == -1 ? 0 : a % b)
+LIBRARY(pow, u10, a, b) SCALAR(pow, i64, integer_power(a, b))
+FLOATS(max, isnan(a) ? a : a > b ? a : b) PLAIN(max, i64, a > b ? a : b)
+FLOATS(min, isnan(a) ? a : a < b ? a : b) PLAIN(min, i64, a < b ? a : b)
+FLOATS(neg, -a) PLAIN(neg, i64, -(uint64_t)a)
+BUILT_IN(fabs) PLAIN(fabs, i64, a < 0 ? -(uint64_t)a : (uint64_t)a)
+ALL_TYPES(eq, a == b) ALL_TYPES(ne, a != b) ALL_TYPES(lt, a < b) ALL_TYPES(le, a <= b)
+ALL_TYPES(where, a != 0 ? b : c) ALL_TYPES(copy, a)
+PLAIN(bit_and, i64, a & b) PLAIN(bit_or, i64, a | b) PLAIN(bit_xor, i64, a ^ b)
+PLAIN(shift_left, i64, (uint64_t)b > 63 ? 0 : (uint64_t)a << (b & 63))
+PLAIN(shift_right, i64, a >> ((uint64_t)b > 63 ? 63 : b))
+PLAIN(random, i64, ty_random_bits((uint64_t)a, (uint64_t)b))
+BUILT_IN(floor) BUILT_IN(ceil) BUILT_IN(trunc) BUILT_IN(nearbyint) BUILT_IN(sqrt)
+PLAIN(rsqrt, f32, 1 / sqrtf(a)) PLAIN(rsqrt, f64, 1 / sqrt(a))
+VECTOR(exp, f32, ty_exp(a)) LIBRARY64(exp, u10, a)
+VECTOR(tanh, f32, ty_tanh(a)) LIBRARY64(tanh, u10, a)
+LIBRARY(expm1, u10, a) LIBRARY(log, u10, a) LIBRARY(log1p, u10, a) LIBRARY(log2, u10, a) LIBRARY(log10, u10, a)
+LIBRARY(sin, u10, a) LIBRARY(cos, u10, a) LIBRARY(tan, u10, a)
+LIBRARY(asin, u10, a) LIBRARY(acos, u10, a) LIBRARY(atan, u10, a) LIBRARY(atan2, u10, a, b)
+LIBM(sinh, a) LIBM(cosh, a) LIBM(asinh, a) LIBM(acosh, a) LIBRARY(atanh, u10, a)
+LIBRARY(erf, u10, a) LIBRARY(erfc, u15, a)
+SCALAR(lgamma, f32, log_gamma(a)) SCALAR(lgamma, f64, log_gamma(a))
+
+/* Squares and cubes are the commonest powers, and many times cheaper than the rest. */
+#define POWER(T) \
+    PLAIN(cube, T, a * a * a) \
+    static void power_##T(void *out, const ty_strips *a, const ty_strips *b, const ty_strips *c, size_t count) \
+    { \
+        T exponent = b->mask ? 0 : *(const T *)b->data; \
+        (exponent == 2 ? mul_##T : exponent == 3 ? cube_##T : pow_##T)(out, a, exponent == 2 ? a : b, c, count); \
+    }
+POWER(f32) POWER(f64)
+
+#define ANY(name) {name##_f32, name##_f64, name##_i64}
+#define FLOAT(name) {name##_f32, name##_f64, NULL}
+#define INTEGER(name) {NULL, NULL, name##_i64}
+
+static ty_arithmetic *const kernels[TY_TILE_OPERATIONS][3] = {
+    [TY_ADD] = ANY(add), [TY_SUB] = ANY(sub), [TY_MUL] = ANY(mul), [TY_DIV] = ANY(div), [TY_FMOD] = ANY(fmod),
+    [TY_POW] = {power_f32, power_f64, pow_i64}, [TY_MAX] = ANY(max), [TY_MIN] = ANY(min), [TY_NEG] = ANY(neg),
+    [TY_ABS] = ANY(fabs), [TY_EQ] = ANY(eq), [TY_NE] = ANY(ne), [TY_LT] = ANY(lt), [TY_LE] = ANY(le),
+    [TY_WHERE] = ANY(where), [TY_BIT_AND] = INTEGER(bit_and), [TY_BIT_OR] = INTEGER(bit_or),
+    [TY_BIT_XOR] = INTEGER(bit_xor), [TY_SHIFT_LEFT] = INTEGER(shift_left),
+    [TY_SHIFT_RIGHT] = INTEGER(shift_right), [TY_FLOOR] = FLOAT(floor), [TY_CEIL] = FLOAT(ceil),
+    [TY_TRUNC] = FLOAT(trunc), [TY_ROUND] = FLOAT(nearbyint), [TY_SQRT] = FLOAT(sqrt), [TY_RSQRT] = FLOAT(rsqrt),
+    [TY_EXP] = FLOAT(exp), [TY_EXPM1] = FLOAT(expm1), [TY_LOG] = FLOAT(log), [TY_LOG1P] = FLOAT(log1p),
+    [TY_LOG2] = FLOAT(log2), [TY_LOG10] = FLOAT(log10), [TY_SIN] = FLOAT(sin), [TY_COS] = FLOAT(cos),
+    [TY_TAN] = FLOAT(tan), [TY_ASIN] = FLOAT(asin), [TY_ACOS] = FLOAT(acos), [TY_ATAN] = FLOAT(atan),
+    [TY_ATAN2] = FLOAT(atan2), [TY_SINH] = FLOAT(sinh), [TY_COSH] = FLOAT(cosh), [TY_TANH] = FLOAT(tanh),
+    [TY_ASINH] = FLOAT(asinh), [TY_ACOSH] = FLOAT(acosh), [TY_ATANH] = FLOAT(atanh), [TY_ERF] = FLOAT(erf),
+    [TY_ERFC] = FLOAT(erfc), [TY_LGAMMA] = FLOAT(lgamma), [TY_COPY] = ANY(copy), [TY_DRAW] = INTEGER(random),
+    [TY_MUL_ADD] = FLOAT(mul_add), [TY_MUL_SUB] = FLOAT(mul_sub), [TY_SUB_MUL] = FLOAT(sub_mul),
+};
+// clang-format on
+
+void TY_SIMD(ty_install_arithmetic)(ty_tile_kernels *table)
+{
+    memcpy(table->arithmetic, kernels, sizeof kernels);
+}

@@ -1,0 +1,104 @@
+/* Copies of small two-dimensional blocks: strided, transposed and broadcast. */
+#include "cpu/simd/vector.h"
+#include "cpu/tile_kernels.h"
+
+TY_INLINE void copy_bytes(char *to, const char *from, size_t bytes)
+{
+    if (bytes < TY_VECTOR_BYTES || bytes > 1024) {
+        memcpy(to, from, bytes);
+        return;
+    }
+    for (size_t i = 0; i + TY_VECTOR_BYTES < bytes; i += TY_VECTOR_BYTES)
+        ty_store((float *)(to + i), ty_load((const float *)(from + i)));
+    size_t last = bytes - TY_VECTOR_BYTES;
+    ty_store((float *)(to + last), ty_load((const float *)(from + last)));
+}
+
+/* `size` is a constant wherever this is inlined, so each memcpy is one instruction. */
+TY_INLINE void move_sized(ty_grid to, ty_grid from, int rows, int columns, int64_t size)
+{
+    for (int i = 0; i < rows; i++) {
+        char *target = to.data + i * to.row_stride * size;
+        const char *source = from.data + i * from.row_stride * size;
+        if (to.column_stride == 1 && from.column_stride == 1 && columns > 4) {
+            copy_bytes(target, source, (size_t)(columns * size));
+        } else if (to.column_stride == 1 && from.column_stride == 0) {
+            uint64_t element;
+            memcpy(&element, source, (size_t)size);
+            for (int j = 0; j < columns; j++)
+                memcpy(target + j * size, &element, (size_t)size);
+        } else {
+            for (int j = 0; j < columns; j++)
+                memcpy(target + j * to.column_stride * size, source + j * from.column_stride * size,
+                       (size_t)size);
+        }
+    }
+}
+
+static ty_grid swapped(ty_grid grid)
+{
+    return (ty_grid){grid.data, grid.column_stride, grid.row_stride};
+}
+
+static ty_grid words_from(ty_grid grid, int row, int column)
+{
+    grid.data += (row * grid.row_stride + column * grid.column_stride) * 4;
+    return grid;
+}
+
+/* Rows of `to` and columns of `from` are contiguous. */
+static void transpose_words(ty_grid to, ty_grid from, int rows, int columns)
+{
+    int whole_rows = rows & ~7, whole_columns = columns & ~7;
+    for (int i = 0; i < whole_rows; i += 8)
+        for (int j = 0; j < whole_columns; j += 8)
+            ty_transpose_8x8((float *)words_from(to, i, j).data, to.row_stride,
+                             (const float *)words_from(from, i, j).data, from.column_stride);
+    if (whole_columns < columns)
+        move_sized(words_from(to, 0, whole_columns), words_from(from, 0, whole_columns), whole_rows,
+                   columns - whole_columns, 4);
+    move_sized(words_from(to, whole_rows, 0), words_from(from, whole_rows, 0), rows - whole_rows, columns, 4);
+}
+
+static void move(const ty_grid *to, const ty_grid *from, int rows, int columns, size_t size)
+{
+    bool blocks = size == 4 && rows >= 8 && columns >= 8;
+    if (blocks && to->column_stride == 1 && from->row_stride == 1 && from->column_stride > 1)
+        transpose_words(*to, *from, rows, columns);
+    else if (blocks && to->row_stride == 1 && from->column_stride == 1)
+        transpose_words(swapped(*to), swapped(*from), columns, rows); // NOLINT(*-suspicious-call-argument)
+    else if (size == 4)
+        move_sized(*to, *from, rows, columns, 4);
+    else if (size == 8)
+        move_sized(*to, *from, rows, columns, 8);
+    else if (size == 2)
+        move_sized(*to, *from, rows, columns, 2);
+    else
+        move_sized(*to, *from, rows, columns, 1);
+}
+
+// NOLINTBEGIN(bugprone-macro-parentheses): T is a type
+#define SPREAD(T) \
+    for (ptrdiff_t i = 0; i < rows; i++) { \
+        typedef T vector __attribute__((vector_size(TY_VECTOR_BYTES), aligned(sizeof(T)), may_alias)); \
+        T element; \
+        memcpy(&element, (const T *)from + i, sizeof element); \
+        for (ptrdiff_t j = 0; j < columns; j += TY_VECTOR_BYTES / sizeof(T)) \
+            *(vector *)((T *)to + i * columns + j) = element + (vector){0}; \
+    }
+// NOLINTEND(bugprone-macro-parentheses)
+
+static void spread(void *to, const void *from, int rows, int columns, size_t size)
+{
+    if (size == 4) {
+        SPREAD(uint32_t)
+    } else {
+        SPREAD(uint64_t)
+    }
+}
+
+void TY_SIMD(ty_install_moves)(ty_tile_kernels *table)
+{
+    table->move = move;
+    table->spread = spread;
+}

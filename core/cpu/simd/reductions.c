@@ -1,0 +1,129 @@
+/* Reductions of one tile. Floats are summed in short runs, and the runs' sums are added in float64. */
+#include "cpu/simd/vector.h"
+#include "cpu/tile_kernels.h"
+
+// NOLINTBEGIN(bugprone-macro-parentheses): T and Total are types
+#define REDUCERS(name, T, Total, combine) \
+    static void name##_each_row(void *totals, const void *x, int rows, int columns) \
+    { \
+        for (int i = 0; i < rows; i++) { \
+            const T *row = (const T *)x + (ptrdiff_t)i * columns; \
+            Total run = row[0]; \
+            for (int j = 1; j < columns; j++) \
+                run = combine(run, (Total)row[j]); \
+            ((Total *)totals)[i] = combine(((Total *)totals)[i], run); \
+        } \
+    } \
+    static void name##_each_column(void *totals, const void *x, int rows, int columns) \
+    { \
+        for (int i = 0; i < rows; i++) { \
+            const T *row = (const T *)x + (ptrdiff_t)i * columns; \
+            TY_INDEPENDENT for (int j = 0; j < columns; j++)((Total *)totals)[j] = \
+                combine(((Total *)totals)[j], (Total)row[j]); \
+        } \
+    }
+// NOLINTEND(bugprone-macro-parentheses)
+
+#define SUM(a, b) ((a) + (b))
+#define PRODUCT(a, b) ((a) * (b))
+#define LARGER(a, b) (isnan(a) || (a) > (b) ? (a) : (b))
+#define SMALLER(a, b) (isnan(a) || (a) < (b) ? (a) : (b))
+
+// clang-format off
+REDUCERS(sum_f32, float, double, SUM) REDUCERS(product_f32, float, double, PRODUCT)
+REDUCERS(max_f32, float, double, LARGER) REDUCERS(min_f32, float, double, SMALLER)
+REDUCERS(sum_f64, double, double, SUM) REDUCERS(product_f64, double, double, PRODUCT)
+REDUCERS(max_f64, double, double, LARGER) REDUCERS(min_f64, double, double, SMALLER)
+REDUCERS(sum_i64, uint64_t, uint64_t, SUM) REDUCERS(product_i64, uint64_t, uint64_t, PRODUCT)
+REDUCERS(max_i64, int64_t, int64_t, TY_MAX) REDUCERS(min_i64, int64_t, int64_t, TY_MIN)
+    // clang-format on
+
+    static void sum_floats_each_row(void *totals, const void *x, int rows, int columns)
+{
+    if (columns < 4) {
+        sum_f32_each_row(totals, x, rows, columns);
+        return;
+    }
+    for (int i = 0; i < rows; i++) {
+        const float *row = (const float *)x + (ptrdiff_t)i * columns;
+        ty_floats sum[4] = {{0}};
+        int j = 0;
+        for (; j + 4 * TY_LANES <= columns; j += 4 * TY_LANES)
+            TY_UNROLL for (ptrdiff_t v = 0; v < 4; v++) sum[v] += ty_load(row + j + v * TY_LANES);
+        for (; j < columns; j += TY_LANES)
+            sum[0] += ty_load_part(row + j, TY_MIN(TY_LANES, columns - j));
+        ((double *)totals)[i] += ty_lane_sum((sum[0] + sum[1]) + (sum[2] + sum[3]));
+    }
+}
+
+static void sum_floats_each_column(void *totals, const void *x, int rows, int columns)
+{
+    if (columns % TY_LANES || rows < 2) {
+        sum_f32_each_column(totals, x, rows, columns);
+        return;
+    }
+    float sums[TY_TILE];
+    for (int j = 0; j < columns; j += TY_LANES) {
+        const float *column = (const float *)x + j;
+        ty_floats even = {0}, odd = rows % 2 ? ty_load(column) : even;
+        for (ptrdiff_t i = rows % 2; i < rows; i += 2) {
+            even += ty_load(column + i * columns);
+            odd += ty_load(column + (i + 1) * columns);
+        }
+        ty_store(sums + j, even + odd);
+    }
+    sum_f32_each_column(totals, sums, 1, columns);
+}
+
+/* The largest of sign * row[j], for a row of at least one vector. */
+TY_INLINE float signed_maximum(const float *row, int columns, float sign)
+{
+    ty_floats best = sign * ty_load(row + columns - TY_LANES);
+    ty_ints ordered = best >= -INFINITY;
+    for (int j = 0; j + TY_LANES < columns; j += TY_LANES) {
+        ty_floats v = sign * ty_load(row + j);
+        best = ty_larger(v, best);
+        ordered &= v >= -INFINITY;
+    }
+    return ty_lane_sum((ty_floats)~ordered) == 0 ? ty_lane_max(best) : NAN;
+}
+
+TY_INLINE void extreme_floats_each_row(double *totals, const float *x, int rows, int columns, bool largest)
+{
+    if (columns < TY_LANES) {
+        (largest ? max_f32_each_row : min_f32_each_row)(totals, x, rows, columns);
+        return;
+    }
+    for (int i = 0; i < rows; i++) {
+        double best = signed_maximum(x + (ptrdiff_t)i * columns, columns, largest ? 1.0F : -1.0F);
+        totals[i] = largest ? LARGER(totals[i], best) : SMALLER(totals[i], -best);
+    }
+}
+
+static void max_floats_each_row(void *totals, const void *x, int rows, int columns)
+{
+    extreme_floats_each_row(totals, x, rows, columns, true);
+}
+
+static void min_floats_each_row(void *totals, const void *x, int rows, int columns)
+{
+    extreme_floats_each_row(totals, x, rows, columns, false);
+}
+
+void TY_SIMD(ty_install_reductions)(ty_tile_kernels *table)
+{
+    static ty_reducer *const each_row[4][3] = {
+        {sum_floats_each_row, sum_f64_each_row, sum_i64_each_row},
+        {product_f32_each_row, product_f64_each_row, product_i64_each_row},
+        {max_floats_each_row, max_f64_each_row, max_i64_each_row},
+        {min_floats_each_row, min_f64_each_row, min_i64_each_row},
+    };
+    static ty_reducer *const each_column[4][3] = {
+        {sum_floats_each_column, sum_f64_each_column, sum_i64_each_column},
+        {product_f32_each_column, product_f64_each_column, product_i64_each_column},
+        {max_f32_each_column, max_f64_each_column, max_i64_each_column},
+        {min_f32_each_column, min_f64_each_column, min_i64_each_column},
+    };
+    memcpy(table->reduce_each_row, each_row, sizeof each_row);
+    memcpy(table->reduce_each_column, each_column, sizeof each_column);
+}

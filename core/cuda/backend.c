@@ -1,11 +1,25 @@
 /* What the GPU backend runs, and the libraries it may open. */
 #include "cuda/backend.h"
 
+#include "cuda/blas/cublaslt.h"
+#include "cuda/blas/matmul.h"
+#include "cuda/dnn/dnn.h"
+#include "cuda/window/window.h"
+
 const ty_backend ty_cuda_backend = {
-    .run = {0},
+    .run[TY_KERNEL_MATMUL] = ty_cuda_matmul,
+    .run[TY_KERNEL_CONV] = ty_cuda_conv,
+    .run[TY_KERNEL_CONV_INPUT_GRAD] = ty_cuda_conv,
+    .run[TY_KERNEL_CONV_WEIGHT_GRAD] = ty_cuda_conv,
+    .run[TY_KERNEL_POOL] = ty_cuda_pool,
+    .run[TY_KERNEL_POOL_GRAD] = ty_cuda_pool,
+    .supports[TY_KERNEL_MATMUL] = ty_cuda_matmul_supports,
+    .supports[TY_KERNEL_CONV] = ty_cuda_conv_supports,
 };
 
 ty_cuda_library *const ty_cuda_libraries[] = {
     &ty_nvrtc_library,
+    &ty_cublaslt_library,
+    &ty_cudnn_library,
     NULL,
 };

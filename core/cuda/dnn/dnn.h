@@ -1,12 +1,13 @@
 /* cuDNN: operation graphs, and the plans that run them.
  *
  * A problem is a key and a function that builds a graph from that key alone. The graph's real tensors name
- * slots, and each run binds an address to every slot. Plans are chosen once and kept in memory and on disk. */
+ * slots, and each run binds an address to every slot. Plans are chosen once and kept in memory and on disk.
+ */
 #ifndef TY_CUDA_DNN_DNN_H
 #define TY_CUDA_DNN_DNN_H
 
-#include "backend/task.h"
-#include "cuda/dnn/abi.h"
+#include "cuda/abi/cudnn.h"
+#include "cuda/gpu.h"
 
 #define TY_DNN_MAX_SLOTS 24
 #define TY_DNN_MAX_KEY 1024
@@ -30,9 +31,10 @@ typedef struct {
     void (*build)(ty_dnn_graph *, const void *key);
     const void *key; /* compared byte for byte and saved: no pointers, and zeroed padding */
     size_t key_bytes;
-    bool exact_float32; /* the operands are float32, and must not be rounded to TF32 */
-    bool deterministic; /* also turns timing off, since its winner varies from run to run */
-    int tries;          /* how many plans to time, on memory of our own; 0 or 1 takes the first that fits */
+    bool exact_float32;  /* the operands are float32, and must not be rounded to TF32 */
+    bool deterministic;  /* also turns timing off, since its winner varies from run to run */
+    int tries;           /* how many plans to time; 0 or 1 takes the first that fits */
+    const ty_task *task; /* for timing only: slot i is its operand i */
 } ty_dnn_problem;
 
 /* Whether cuDNN has a plan. If the library is missing or fails, false with a failure pending. */
@@ -61,22 +63,26 @@ ty_dnn_tensor ty_dnn_pointwise(ty_dnn_graph *graph, ty_dnn_elementwise how, ty_d
 ty_dnn_tensor ty_dnn_matmul(ty_dnn_graph *graph, ty_dnn_tensor a, ty_dnn_tensor b, ty_dnn_tensor c);
 ty_dnn_tensor ty_dnn_reduce(ty_dnn_graph *graph, int mode, ty_dnn_tensor x, ty_dnn_tensor y);
 ty_dnn_tensor ty_dnn_reshape(ty_dnn_graph *graph, ty_dnn_tensor x, ty_dnn_tensor y);
+/* Ones with that probability, else zeros. `seed` and `offset` hold one int64 each. */
+ty_dnn_tensor ty_dnn_bernoulli(ty_dnn_graph *graph, double probability, ty_dnn_tensor seed,
+                               ty_dnn_tensor offset, ty_dnn_tensor y);
 /* One of the three convolution kernels. The tensors are in their forward roles, whichever is written. */
 void ty_dnn_convolution(ty_dnn_graph *graph, ty_kernel kernel, const ty_conv_parameters *how, ty_dtype math,
                         ty_dnn_tensor x, ty_dnn_tensor weight, ty_dnn_tensor y);
 
 /* ---- For the calls outside the graph interface, such as recurrent layers ---- */
 
-/* The loaded library, for dlsym, after its version has been checked. */
-ty_status ty_dnn_library(void **library);
-/* The calling thread's cudnnHandle_t, set to the stream. Ask in the rehearsal too: the first call allocates. */
+extern ty_cuda_library ty_cudnn_library;
+
+/* The calling thread's cudnnHandle_t, set to the stream. Ask in the rehearsal too: the first call allocates.
+ */
 ty_status ty_dnn_handle(ty_device *device, ty_stream *stream, void **handle);
 /* TY_OK for status 0; otherwise a failure with cuDNN's own words. */
 ty_status ty_dnn_check(int status, const char *what);
 int ty_dnn_data_type(ty_dtype dtype);
 
-/* From now on ty_dnn_supports answers for the GPU that this JSON describes, as cuDNN writes it, and ignores its
- * `device`. It needs no GPU, and nothing can run. */
+/* From now on ty_dnn_supports answers for the GPU that this JSON describes, as cuDNN writes it, and ignores
+ * its `device`. It needs no GPU, and nothing can run. */
 ty_status ty_dnn_assume_device(const char *description);
 
 #endif

@@ -1,6 +1,20 @@
-/* The part of cuDNN 9's binary interface that Tycho uses, so that it builds without cuDNN's headers. */
-#ifndef TY_CUDA_DNN_ABI_H
-#define TY_CUDA_DNN_ABI_H
+/* The part of cuDNN 9's interface that Tycho uses. Checked against <cudnn.h>. */
+#ifndef TY_CUDA_ABI_CUDNN_H
+#define TY_CUDA_ABI_CUDNN_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+typedef int cudnnStatus_t;
+typedef struct cudnnContext *cudnnHandle_t;
+typedef void *cudnnBackendDescriptor_t;
+
+enum {
+    CUDNN_STATUS_SUCCESS = 0,
+    CUDNN_STATUS_BAD_PARAM = 2000,
+    CUDNN_STATUS_NOT_SUPPORTED_SUBLIBRARY_UNAVAILABLE = 3009,
+    CUDNN_STATUS_INTERNAL_ERROR = 4000,
+};
 
 enum {
     CUDNN_DATA_FLOAT = 0,
@@ -34,6 +48,7 @@ enum {
 
 enum {
     CUDNN_CROSS_CORRELATION = 1,
+    CUDNN_RNG_DISTRIBUTION_BERNOULLI = 0,
 };
 
 enum {
@@ -70,6 +85,7 @@ enum {
     CUDNN_TYPE_REDUCTION_OPERATOR_TYPE = 18,
     CUDNN_TYPE_BEHAVIOR_NOTE = 19,
     CUDNN_TYPE_CHAR = 24,
+    CUDNN_TYPE_RNG_DISTRIBUTION = 29,
 };
 
 enum {
@@ -91,6 +107,8 @@ enum {
     CUDNN_BACKEND_REDUCTION_DESCRIPTOR = 21,
     CUDNN_BACKEND_OPERATION_REDUCTION_DESCRIPTOR = 22,
     CUDNN_BACKEND_OPERATION_RESHAPE_DESCRIPTOR = 31,
+    CUDNN_BACKEND_RNG_DESCRIPTOR = 32,
+    CUDNN_BACKEND_OPERATION_RNG_DESCRIPTOR = 33,
     CUDNN_BACKEND_DEVICEPROP_DESCRIPTOR = 38,
 };
 
@@ -149,7 +167,6 @@ enum {
     CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS = 1000,
     CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS = 1001,
     CUDNN_ATTR_VARIANT_PACK_WORKSPACE = 1003,
-    CUDNN_ATTR_ENGINE_GLOBAL_INDEX = 1301,
     CUDNN_ATTR_ENGINE_NUMERICAL_NOTE = 1303,
     CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE = 1305,
     CUDNN_ATTR_MATMUL_COMP_TYPE = 1500,
@@ -164,7 +181,28 @@ enum {
     CUDNN_ATTR_OPERATION_REDUCTION_DESC = 1612,
     CUDNN_ATTR_OPERATION_RESHAPE_XDESC = 2200,
     CUDNN_ATTR_OPERATION_RESHAPE_YDESC = 2201,
+    CUDNN_ATTR_RNG_DISTRIBUTION = 2300,
+    CUDNN_ATTR_RNG_BERNOULLI_DIST_PROBABILITY = 2305,
+    CUDNN_ATTR_OPERATION_RNG_YDESC = 2310,
+    CUDNN_ATTR_OPERATION_RNG_SEED = 2311,
+    CUDNN_ATTR_OPERATION_RNG_DESC = 2312,
+    CUDNN_ATTR_OPERATION_RNG_OFFSET_DESC = 2313,
     CUDNN_ATTR_DEVICEPROP_JSON_REPRESENTATION = 2702,
 };
+
+// clang-format off
+#define TY_CUDNN_CALLS(X) \
+    X(size_t, cudnnGetVersion, (void)) \
+    X(const char *, cudnnGetErrorString, (cudnnStatus_t)) \
+    X(void, cudnnGetLastErrorString, (char *, size_t)) \
+    X(cudnnStatus_t, cudnnCreate, (cudnnHandle_t *)) \
+    X(cudnnStatus_t, cudnnSetStream, (cudnnHandle_t, void *)) \
+    X(cudnnStatus_t, cudnnBackendCreateDescriptor, (int, cudnnBackendDescriptor_t *)) \
+    X(cudnnStatus_t, cudnnBackendDestroyDescriptor, (cudnnBackendDescriptor_t)) \
+    X(cudnnStatus_t, cudnnBackendSetAttribute, (cudnnBackendDescriptor_t, int, int, int64_t, const void *)) \
+    X(cudnnStatus_t, cudnnBackendGetAttribute, (cudnnBackendDescriptor_t, int, int, int64_t, int64_t *, void *)) \
+    X(cudnnStatus_t, cudnnBackendFinalize, (cudnnBackendDescriptor_t)) \
+    X(cudnnStatus_t, cudnnBackendExecute, (cudnnHandle_t, cudnnBackendDescriptor_t, cudnnBackendDescriptor_t))
+// clang-format on
 
 #endif

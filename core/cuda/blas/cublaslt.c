@@ -1,0 +1,363 @@
+/* cuBLASLt is column-major, so it is asked for the transposed result: its A is our b, and its B our a. */
+#include "cuda/blas/cublaslt.h"
+
+#include "base/hash.h"
+#include "cuda/abi/cublaslt.h"
+#include "cuda/cache.h"
+#include "cuda/operands.h"
+#include "cuda/tune.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum { RECORD_FORMAT = 1, TRIES = 8, MOST_WORKSPACE = 32 << 20 };
+/* Summing a's rows inside the product saves a launch but slows the product: it pays up to this many elements.
+ */
+enum { MOST_SUMMED = 1 << 20 };
+
+static struct {
+    TY_CUBLASLT_CALLS(TY_CUDA_POINTER)
+} lt;
+
+static ty_cuda_version read_version(void)
+{
+    int number = (int)lt.cublasLtGetVersion();
+    return (ty_cuda_version){number / 10000, number / 100 % 100, number % 100};
+}
+
+ty_cuda_library ty_cublaslt_library = {.title = "cuBLASLt",
+                                       .files = {{"libcublasLt.so.13", 13}, {"libcublasLt.so.12", 12}},
+                                       .remedy = "pip install nvidia-cublas",
+                                       .symbols = TY_CUBLASLT_CALLS(TY_CUDA_SYMBOL),
+                                       .table = &lt,
+                                       .read_version = read_version,
+                                       .oldest = {12, 0, 0}};
+
+static ty_status check(cublasStatus_t status, const char *call)
+{
+    if (status == CUBLAS_STATUS_SUCCESS)
+        return TY_OK;
+    return ty_fail(TY_ERR_LIBRARY, "cuBLASLt failed in %s: %s: %s", call, lt.cublasLtGetStatusName(status),
+                   lt.cublasLtGetStatusString(status));
+}
+
+#define LT(call, ...) check(lt.call(__VA_ARGS__), #call)
+
+/* One for each GPU: threads and streams may share it. */
+static ty_status get_handle(ty_device *device, cublasLtHandle_t *handle)
+{
+    static cublasLtHandle_t handles[TY_MAX_DEVICES];
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    pthread_mutex_lock(&lock);
+    cublasLtHandle_t created = handles[device->slot];
+    ty_status status = TY_OK;
+    if (!created && lt.cublasLtCreate(&created) != CUBLAS_STATUS_SUCCESS) {
+        ty_empty_cache(device); /* it needs device memory of its own */
+        status = LT(cublasLtCreate, &created);
+    }
+    *handle = handles[device->slot] = status ? NULL : created;
+    pthread_mutex_unlock(&lock);
+    return status;
+}
+
+/* ---- Problems, in cuBLASLt's terms ---- */
+
+enum { A, B, D, MATRICES };
+
+typedef struct {
+    int64_t type, rows, columns, leading, batch_stride, transposed, alignment;
+} matrix;
+
+/* It has no padding, and so serves as a key. */
+typedef struct {
+    int64_t device_slot; /* in memory only */
+    int64_t format, version;
+    matrix matrix[MATRICES];
+    int64_t batch, compute, epilogue, deterministic;
+} problem;
+
+static bool has(const ty_task *task, int operand)
+{
+    return task->operand[operand].kind == TY_MEMORY;
+}
+
+/* The operand that the epilogue reads or writes as a vector, and the one it does as a matrix. */
+static const ty_operand *epilogue_vector(const ty_task *task)
+{
+    return &task->operand[has(task, TY_MATMUL_A_SUMS) ? TY_MATMUL_A_SUMS : TY_MATMUL_BIAS];
+}
+
+static const ty_operand *epilogue_matrix(const ty_task *task)
+{
+    return &task->operand[has(task, TY_MATMUL_SLOPE_AT) ? TY_MATMUL_SLOPE_AT : TY_MATMUL_BEFORE];
+}
+
+/* 0 if there is none, or none that is both right and worth it. */
+static int choose_epilogue(const ty_task *task)
+{
+    const ty_operand *a = &task->operand[TY_MATMUL_A], *out = &task->operand[TY_MATMUL_OUT];
+    ty_activation activation = task->as.matmul.activation;
+    bool widens = out->dtype != a->dtype,
+         plain = activation == TY_NO_ACTIVATION && epilogue_matrix(task)->kind == TY_ABSENT;
+    int bias = has(task, TY_MATMUL_BIAS) ? CUBLASLT_EPILOGUE_BIAS : 0;
+    if (has(task, TY_MATMUL_A_SUMS)) {
+        bool simple = plain && !bias && out->size[0] == 1 && task->as.matmul.alpha == 1 &&
+                      epilogue_vector(task)->dtype == out->dtype;
+        return simple && a->size[1] * a->size[2] <= MOST_SUMMED ? CUBLASLT_EPILOGUE_BGRADB : 0;
+    }
+    if (widens && (bias || !plain))
+        return 0;
+    if (plain)
+        return bias ? bias : CUBLASLT_EPILOGUE_DEFAULT;
+    /* Its tanh is an approximation, fit only for products that are rounded anyway. */
+    bool rounded = ty_is_half(a->dtype) || (a->dtype == TY_FLOAT32 && task->as.matmul.tf32);
+    if (activation != TY_GELU_TANH || !rounded || out->size[0] != 1 || has(task, TY_MATMUL_ADDEND))
+        return 0;
+    if (has(task, TY_MATMUL_SLOPE_AT))
+        return bias || has(task, TY_MATMUL_BEFORE) ? 0 : CUBLASLT_EPILOGUE_DGELU;
+    return bias | (has(task, TY_MATMUL_BEFORE) ? CUBLASLT_EPILOGUE_GELU_AUX : CUBLASLT_EPILOGUE_GELU);
+}
+
+static matrix transpose_of(const ty_operand *x, int64_t batch)
+{
+    static const int types[TY_DTYPE_COUNT] = {[TY_FLOAT16] = CUDA_R_16F,
+                                              [TY_BFLOAT16] = CUDA_R_16BF,
+                                              [TY_FLOAT32] = CUDA_R_32F,
+                                              [TY_FLOAT64] = CUDA_R_64F};
+    bool row_major =
+        (x->stride[2] == 1 || x->size[2] == 1) && (x->stride[1] >= x->size[2] || x->size[1] == 1);
+    int inner = row_major ? 2 : 1, outer = 3 - inner;
+    return (matrix){.type = types[x->dtype],
+                    .rows = x->size[inner],
+                    .columns = x->size[outer],
+                    .leading = x->size[outer] == 1 ? x->size[inner] : x->stride[outer],
+                    .batch_stride = batch > 1 && x->size[0] > 1 ? x->stride[0] : 0,
+                    .transposed = !row_major,
+                    .alignment = ty_cuda_alignment(x)};
+}
+
+static problem describe(const ty_task *task)
+{
+    const ty_operand *operand = task->operand;
+    ty_dtype dtype = operand[TY_MATMUL_A].dtype;
+    int64_t batch = operand[TY_MATMUL_OUT].size[0];
+    problem p = {.device_slot = task->device->slot,
+                 .format = RECORD_FORMAT,
+                 .version = (int64_t)lt.cublasLtGetVersion(),
+                 .matrix = {transpose_of(&operand[TY_MATMUL_B], batch),
+                            transpose_of(&operand[TY_MATMUL_A], batch),
+                            transpose_of(&operand[TY_MATMUL_OUT], batch)},
+                 .batch = batch,
+                 .compute = dtype == TY_FLOAT64                           ? CUBLAS_COMPUTE_64F
+                            : dtype == TY_FLOAT32 && task->as.matmul.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32
+                                                                          : CUBLAS_COMPUTE_32F,
+                 .epilogue = choose_epilogue(task),
+                 .deterministic = ty_settings.deterministic};
+    for (int i = TY_MATMUL_BIAS; i < TY_MATMUL_OPERANDS; i++)
+        p.matrix[D].alignment = TY_MIN(p.matrix[D].alignment, ty_cuda_alignment(&operand[i]));
+    return p;
+}
+
+/* ---- Plans ---- */
+
+typedef struct {
+    problem problem;
+    cublasLtHandle_t handle;
+    cublasLtMatrixLayout_t layout[MATRICES];
+    bool supported;
+    pthread_mutex_t lock; /* over the rest: each call writes its addresses into the description */
+    cublasLtMatmulDesc_t description;
+    cublasLtMatmulHeuristicResult_t algorithm;
+    atomic_bool timed;
+} plan;
+
+#define DESCRIBE(plan, name, type, value) \
+    LT(cublasLtMatmulDescSetAttribute, (plan)->description, CUBLASLT_MATMUL_DESC_##name, \
+       (const void *)&(type){value}, sizeof(type))
+
+static ty_status make_descriptors(plan *made)
+{
+    const problem *p = &made->problem;
+    TY_TRY(LT(cublasLtMatmulDescCreate, &made->description, (int)p->compute,
+              p->compute == CUBLAS_COMPUTE_64F ? CUDA_R_64F : CUDA_R_32F));
+    TY_TRY(DESCRIBE(made, TRANSA, int32_t, (int32_t)p->matrix[A].transposed));
+    TY_TRY(DESCRIBE(made, TRANSB, int32_t, (int32_t)p->matrix[B].transposed));
+    TY_TRY(DESCRIBE(made, EPILOGUE, uint32_t, (uint32_t)p->epilogue));
+    TY_TRY(DESCRIBE(made, EPILOGUE_AUX_LD, int64_t, p->matrix[D].leading));
+    for (int i = 0; i < MATRICES; i++) {
+        const matrix *x = &p->matrix[i];
+        TY_TRY(LT(cublasLtMatrixLayoutCreate, &made->layout[i], (int)x->type, (uint64_t)x->rows,
+                  (uint64_t)x->columns, x->leading));
+        TY_TRY(LT(cublasLtMatrixLayoutSetAttribute, made->layout[i], CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT,
+                  &(int32_t){(int32_t)p->batch}, sizeof(int32_t)));
+        TY_TRY(LT(cublasLtMatrixLayoutSetAttribute, made->layout[i],
+                  CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, &x->batch_stride, sizeof(int64_t)));
+    }
+    return TY_OK;
+}
+
+static void free_plan(plan *unwanted)
+{
+    if (unwanted->description)
+        lt.cublasLtMatmulDescDestroy(unwanted->description);
+    for (int i = 0; i < MATRICES && unwanted->layout[i]; i++)
+        lt.cublasLtMatrixLayoutDestroy(unwanted->layout[i]);
+    free(unwanted);
+}
+
+static ty_status bind_epilogue(plan *p, void *vector, void *auxiliary)
+{
+    if (p->problem.epilogue == CUBLASLT_EPILOGUE_DEFAULT)
+        return TY_OK;
+    TY_TRY(DESCRIBE(p, BIAS_POINTER, void *, vector));
+    return DESCRIBE(p, EPILOGUE_AUX_POINTER, void *, auxiliary);
+}
+
+static ty_status set_preferences(cublasLtMatmulPreference_t preference, const problem *p, uint64_t workspace)
+{
+#define PREFER(name, type, value) \
+    LT(cublasLtMatmulPreferenceSetAttribute, preference, CUBLASLT_MATMUL_PREF_##name, \
+       &(type){(type)(value)}, sizeof(type))
+    TY_TRY(PREFER(MAX_WORKSPACE_BYTES, uint64_t, workspace));
+    if (p->matrix[D].type == CUDA_R_16F ||
+        p->matrix[D].type == CUDA_R_16BF) /* partial sums stay in float32 */
+        TY_TRY(PREFER(REDUCTION_SCHEME_MASK, uint32_t, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE));
+    TY_TRY(PREFER(MIN_ALIGNMENT_A_BYTES, uint32_t, p->matrix[A].alignment));
+    TY_TRY(PREFER(MIN_ALIGNMENT_B_BYTES, uint32_t, p->matrix[B].alignment));
+    TY_TRY(PREFER(MIN_ALIGNMENT_C_BYTES, uint32_t, p->matrix[D].alignment));
+    return PREFER(MIN_ALIGNMENT_D_BYTES, uint32_t, p->matrix[D].alignment);
+}
+
+/* The heuristic's algorithms, likeliest first. Returns how many. */
+static int list_algorithms(plan *p, uint64_t workspace, int most, cublasLtMatmulHeuristicResult_t *found)
+{
+    /* The heuristic looks at how the epilogue's addresses are aligned, and a task being recorded has none. */
+    void *aligned = (char *)NULL + 256 + p->problem.matrix[D].alignment;
+    cublasLtMatmulPreference_t preference;
+    int count = 0;
+    if (bind_epilogue(p, aligned, aligned) || LT(cublasLtMatmulPreferenceCreate, &preference))
+        return 0;
+    if (set_preferences(preference, &p->problem, workspace) == TY_OK) {
+        cublasStatus_t status =
+            lt.cublasLtMatmulAlgoGetHeuristic(p->handle, p->description, p->layout[A], p->layout[B],
+                                              p->layout[D], p->layout[D], preference, most, found, &count);
+        if (status != CUBLAS_STATUS_NOT_SUPPORTED && status != CUBLAS_STATUS_INVALID_VALUE)
+            check(status, "cublasLtMatmulAlgoGetHeuristic");
+        count = status ? 0 : count;
+    }
+    lt.cublasLtMatmulPreferenceDestroy(preference);
+    return count;
+}
+
+/* NULL on failure. */
+static plan *find_plan(const ty_task *task)
+{
+    static ty_table plans = TY_TABLE_INIT;
+    if (ty_cuda_load(&ty_cublaslt_library) || ty_cuda_enter(task->device))
+        return NULL;
+    problem wanted = describe(task);
+    plan *known = ty_table_get(&plans, &wanted, sizeof wanted);
+    plan *made = known ? NULL : ty_calloc(1, sizeof *made);
+    if (!made)
+        return known;
+    made->problem = wanted;
+    pthread_mutex_init(&made->lock, NULL);
+    if (wanted.epilogue && wanted.batch <= INT32_MAX && !get_handle(task->device, &made->handle) &&
+        !make_descriptors(made))
+        made->supported = list_algorithms(made, MOST_WORKSPACE, 1, &made->algorithm) > 0;
+    known = ty_failure() ? NULL : ty_table_put(&plans, &wanted, sizeof wanted, made);
+    if (known != made)
+        free_plan(made);
+    return known;
+}
+
+/* ---- Running ---- */
+
+static ty_status multiply(plan *p, const cublasLtMatmulHeuristicResult_t *algorithm, const ty_task *task,
+                          ty_execution *execution)
+{
+    void *workspace = NULL;
+    if (algorithm->workspaceSize)
+        TY_TRY(ty_scratch(execution, algorithm->workspaceSize, &workspace));
+    if (execution->rehearsal)
+        return TY_OK;
+
+    const ty_operand *operand = task->operand;
+    bool adds = has(task, TY_MATMUL_ADDEND), wide = p->problem.compute == CUBLAS_COMPUTE_64F;
+    double alpha = task->as.matmul.alpha, beta = adds ? task->as.matmul.beta : 0;
+    float narrow_alpha = (float)alpha, narrow_beta = (float)beta;
+    pthread_mutex_lock(&p->lock);
+    ty_status status =
+        bind_epilogue(p, ty_operand_data(epilogue_vector(task)), ty_operand_data(epilogue_matrix(task)));
+    if (status == TY_OK)
+        status = LT(cublasLtMatmul, p->handle, p->description, wide ? (void *)&alpha : &narrow_alpha,
+                    ty_operand_data(&operand[TY_MATMUL_B]), p->layout[A],
+                    ty_operand_data(&operand[TY_MATMUL_A]), p->layout[B], wide ? (void *)&beta : &narrow_beta,
+                    ty_operand_data(&operand[adds ? TY_MATMUL_ADDEND : TY_MATMUL_OUT]), p->layout[D],
+                    ty_operand_data(&operand[TY_MATMUL_OUT]), p->layout[D], &algorithm->algo, workspace,
+                    algorithm->workspaceSize, ty_cuda_stream(execution));
+    pthread_mutex_unlock(&p->lock);
+    return status;
+}
+
+typedef struct {
+    plan *plan;
+    cublasLtMatmulHeuristicResult_t found[TRIES];
+} contest;
+
+static ty_status run_candidate(const ty_task *task, ty_execution *execution, int candidate, void *context)
+{
+    contest *c = context;
+    return multiply(c->plan, &c->found[candidate], task, execution);
+}
+
+static void choose_fastest(plan *p, const ty_task *task, const ty_execution *execution)
+{
+    ty_cache_key key = {task->device, "cublaslt", &p->problem.format,
+                        sizeof p->problem - offsetof(problem, format)};
+    size_t bytes = 0;
+    void *saved = ty_cache_read(&key, &bytes);
+    contest c = {p};
+    int best = 0, count = bytes == sizeof *c.found;
+    if (count) {
+        memcpy(c.found, saved, bytes);
+    } else {
+        pthread_mutex_lock(&p->lock);
+        count = list_algorithms(p, MOST_WORKSPACE, TRIES, c.found);
+        pthread_mutex_unlock(&p->lock);
+        best = count > 1 ? ty_cuda_fastest(task, execution, count, run_candidate, &c) : 0;
+        if (count)
+            ty_cache_write(&key, &c.found[best], sizeof *c.found);
+    }
+    free(saved);
+    pthread_mutex_lock(&p->lock);
+    p->algorithm = count ? c.found[best] : p->algorithm;
+    pthread_mutex_unlock(&p->lock);
+}
+
+bool ty_cublaslt_supports(const ty_task *task)
+{
+    const plan *p = find_plan(task);
+    return p && p->supported;
+}
+
+ty_status ty_cublaslt_run(const ty_task *task, ty_execution *execution)
+{
+    plan *p = find_plan(task);
+    if (!p)
+        return ty_failure();
+    const ty_operand *a = &task->operand[TY_MATMUL_A], *b = &task->operand[TY_MATMUL_B];
+    if (!p->supported)
+        return ty_fail(
+            TY_ERR_UNSUPPORTED,
+            "cuBLASLt has no algorithm for %s%s times %s on this GPU; try another dtype or smaller pieces",
+            ty_dtype_name(a->dtype), ty_format_shape(a->size, 3).text, ty_format_shape(b->size, 3).text);
+    if (execution->replayed && !p->problem.deterministic && !atomic_exchange(&p->timed, true))
+        choose_fastest(p, task, execution);
+    TY_TRY(ty_failure());
+
+    pthread_mutex_lock(&p->lock);
+    cublasLtMatmulHeuristicResult_t algorithm = p->algorithm;
+    pthread_mutex_unlock(&p->lock);
+    return multiply(p, &algorithm, task, execution);
+}

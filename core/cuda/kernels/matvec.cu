@@ -1,0 +1,85 @@
+// Products with so few rows that reading b is all the work.
+// sample: matvec THREADS=64 DTYPE=TY_BFLOAT16 OUT_DTYPE=TY_BFLOAT16 ROWS=1 LANES=8 DEPTH=12 ACTIVATION=2
+// sample: matvec THREADS=256 DTYPE=TY_FLOAT64 OUT_DTYPE=TY_FLOAT64 ROWS=4 LANES=1 DEPTH=4 ACTIVATION=1
+// sample: add_bias THREADS=256 DTYPE=TY_FLOAT16 OUT_DTYPE=TY_FLOAT32
+#include "matvec.h"
+
+using Element = element_of<DTYPE>;
+using Result = element_of<OUT_DTYPE>;
+using Real = math_of<DTYPE>;
+
+DEVICE void add_bias(const ty_bias_arguments &a)
+{
+    int64_t i = (int64_t)blockIdx.x * THREADS + threadIdx.x;
+    Result *out = (Result *)a.out;
+    if (i < a.count)
+        out[i] =
+            convert<Result>(convert<Real>(out[i]) + convert<Real>(((const Element *)a.bias)[i % a.columns]));
+}
+
+#ifdef ROWS
+
+// ACTIVATION is a ty_activation.
+DEVICE Real activate(Real x)
+{
+    if constexpr (ACTIVATION == 1)
+        return maximum(x, Real(0));
+    else if constexpr (ACTIVATION == 2)
+        return Real(0.5) * x * (1 + tanh(Real(0.7978845608028654) * (x + Real(0.044715) * x * x * x)));
+    else
+        return x;
+}
+
+// A warp takes one column of b. Each lane has DEPTH loads of it under way before it needs the first.
+DEVICE void matvec(const ty_matvec_arguments &a)
+{
+    int lane = threadIdx.x % 32;
+    int64_t column = (int64_t)blockIdx.x * (THREADS / 32) + threadIdx.x / 32;
+    if (column >= a.columns)
+        return;
+    const Element *rows = (const Element *)a.a + blockIdx.y * a.a_batch;
+    const Element *weights = (const Element *)a.b + blockIdx.y * a.b_batch + column * a.b_column;
+
+    // Lane r will write row r.
+    int64_t place = ((int64_t)blockIdx.y * ROWS + lane) * a.columns + column;
+    Real bias = a.bias ? convert<Real>(((const Element *)a.bias)[column]) : 0;
+    Real addend = a.addend && lane < ROWS ? convert<Real>(((const Result *)a.addend)[place]) : 0;
+
+    Real sum[ROWS] = {};
+    for (int first = lane * LANES; first < a.length; first += DEPTH * 32 * LANES) {
+        vector<Element, LANES> weight[DEPTH] = {}, x[ROWS][DEPTH] = {};
+#pragma unroll
+        for (int step = 0; step < DEPTH; step++) {
+            int k = first + step * 32 * LANES;
+            if (k < a.length) {
+                weight[step] = load_vector<LANES>(weights + k);
+#pragma unroll
+                for (int row = 0; row < ROWS; row++)
+                    x[row][step] = load_vector<LANES>(rows + row * a.a_row + k);
+            }
+        }
+#pragma unroll
+        for (int step = 0; step < DEPTH; step++) {
+#pragma unroll
+            for (int row = 0; row < ROWS; row++) {
+                Real part = 0;
+#pragma unroll
+                for (int i = 0; i < LANES; i++)
+                    part += x[row][step].template as<Real>(i) * weight[step].template as<Real>(i);
+                sum[row] += part;
+            }
+        }
+    }
+
+    Real own = 0;
+#pragma unroll
+    for (int row = 0; row < ROWS; row++) {
+        Real total = warp_reduce<Sum>(sum[row]);
+        own = lane == row ? total : own;
+    }
+    if (lane < ROWS)
+        ((Result *)a.out)[place] =
+            convert<Result>(activate((Real)a.alpha * own + bias + (Real)a.beta * addend));
+}
+
+#endif

@@ -1,0 +1,106 @@
+// Convolutions whose windows hold so few numbers that the output's traffic is all the work, as in a network's
+// first layer. A thread keeps the weights, or their gradients, of LANES output channels in registers and
+// walks over the pixels. sample: thin_conv THREADS=256 DTYPE=TY_FLOAT32 LANES=4 INPUTS=1 OUTPUTS=32 HEIGHT=3
+// WIDTH=3 sample: thin_conv_partials THREADS=256 DTYPE=TY_BFLOAT16 LANES=4 INPUTS=3 OUTPUTS=24 HEIGHT=3
+// WIDTH=3 sample: thin_conv_total THREADS=256 DTYPE=TY_FLOAT16 LANES=2 INPUTS=1 OUTPUTS=6 HEIGHT=5 WIDTH=5
+#include "window.cuh"
+
+constexpr int PATCH = HEIGHT * WIDTH * INPUTS;
+constexpr int COLUMNS = OUTPUTS / LANES;  // threads that share a pixel
+constexpr int PIXELS = THREADS / COLUMNS; // that a block takes at a time
+
+DEVICE void load_patch(float (&patch)[PATCH], const ty_thin_conv_arguments &a, uint32_t pixel)
+{
+    int left = peel(pixel, a.output_width) * a.stride[1] - a.pad[1];
+    int top = peel(pixel, a.output_height) * a.stride[0] - a.pad[0];
+    const Element *corner = (const Element *)a.x + (((int)pixel * a.height + top) * a.width + left) * INPUTS;
+#pragma unroll
+    for (int i = 0; i < PATCH; i++) {
+        int row = i / (WIDTH * INPUTS), within = i % (WIDTH * INPUTS);
+        bool inside = is_below(top + row, a.height) & is_below(left + within / INPUTS, a.width);
+        patch[i] = inside ? convert<float>((corner + row * a.width * INPUTS)[within]) : 0;
+    }
+}
+
+DEVICE uint32_t first_pixel(const ty_thin_conv_arguments &a)
+{
+    return threadIdx.x < PIXELS * COLUMNS ? blockIdx.x * PIXELS + threadIdx.x / COLUMNS : a.pixels;
+}
+
+DEVICE void thin_conv(const ty_thin_conv_arguments &a)
+{
+    int channel = threadIdx.x % COLUMNS * LANES;
+    float weight[LANES][PATCH], bias[LANES];
+#pragma unroll
+    for (int lane = 0; lane < LANES; lane++) {
+        bias[lane] = a.bias ? convert<float>(((const Element *)a.bias)[channel + lane]) : 0;
+#pragma unroll
+        for (int i = 0; i < PATCH; i++)
+            weight[lane][i] = convert<float>(((const Element *)a.weight)[(channel + lane) * PATCH + i]);
+    }
+    for (uint32_t pixel = first_pixel(a); pixel < a.pixels; pixel += a.blocks * PIXELS) {
+        float patch[PATCH], sum[LANES];
+        load_patch(patch, a, pixel);
+#pragma unroll
+        for (int lane = 0; lane < LANES; lane++) {
+            sum[lane] = bias[lane];
+#pragma unroll
+            for (int i = 0; i < PATCH; i++)
+                sum[lane] += patch[i] * weight[lane][i];
+        }
+        store((Element *)a.y + (int64_t)pixel * OUTPUTS + channel, sum);
+    }
+}
+
+// Adds up the sums of the threads that have the same channels, a few at a time through shared memory.
+DEVICE void write_partials(const ty_thin_conv_arguments &a, const float (&sum)[LANES * PATCH])
+{
+    constexpr int SUMS = LANES * PATCH, ROUND = SUMS < 40 ? SUMS : 40;
+    __shared__ float shared[ROUND][THREADS + 8];
+#pragma unroll
+    for (int first = 0; first < SUMS; first += ROUND) {
+        __syncthreads();
+#pragma unroll
+        for (int i = 0; i < ROUND; i++)
+            if (first + i < SUMS)
+                shared[i][threadIdx.x] = sum[first + i];
+        __syncthreads();
+        for (int item = threadIdx.x; item < minimum(ROUND, SUMS - first) * COLUMNS; item += THREADS) {
+            int i = item / COLUMNS, column = item % COLUMNS;
+            float total = 0;
+            for (int pixel = 0; pixel < PIXELS; pixel++)
+                total += shared[i][pixel * COLUMNS + column];
+            a.partials[(column * SUMS + first + i) * a.blocks + blockIdx.x] = total;
+        }
+    }
+}
+
+// The weight gradient, first by block and then in all, in a fixed order.
+DEVICE void thin_conv_partials(const ty_thin_conv_arguments &a)
+{
+    float sum[LANES * PATCH] = {};
+#pragma unroll 2
+    for (uint32_t pixel = first_pixel(a); pixel < a.pixels; pixel += a.blocks * PIXELS) {
+        float patch[PATCH], grad[LANES];
+        load(grad, (const Element *)a.y + (int64_t)pixel * OUTPUTS + threadIdx.x % COLUMNS * LANES);
+        load_patch(patch, a, pixel);
+#pragma unroll
+        for (int i = 0; i < LANES * PATCH; i++)
+            sum[i] += grad[i / PATCH] * patch[i % PATCH];
+    }
+    write_partials(a, sum);
+}
+
+DEVICE void thin_conv_total(const ty_thin_conv_arguments &a)
+{
+    uint32_t weight = (blockIdx.x * THREADS + threadIdx.x) / 32;
+    if (weight >= OUTPUTS * PATCH)
+        return;
+    float total = 0;
+#pragma unroll 8
+    for (uint32_t block = threadIdx.x % 32; block < a.blocks; block += 32)
+        total += a.partials[weight * a.blocks + block];
+    total = warp_reduce<Sum>(total);
+    if (threadIdx.x % 32 == 0)
+        ((Element *)a.weight)[weight] = convert<Element>(total);
+}

@@ -1,0 +1,47 @@
+/* The arguments of the kernels that slide windows over channels-last images. Arrays are for depth, height and
+ * width; an image without depth has one layer. */
+#ifndef TY_CUDA_KERNELS_WINDOW_H
+#define TY_CUDA_KERNELS_WINDOW_H
+
+/* Divides numbers below 2^31 with a multiplication and a shift. */
+typedef struct {
+    uint32_t value, multiplier, shift;
+} ty_divisor;
+
+typedef struct {
+    void *image, *pooled, *choice; /* in their forward roles, whichever are written */
+    uint32_t count;                /* of vectors to write */
+    ty_divisor vectors;            /* in a pixel */
+    ty_divisor input[3], output[3];
+    int32_t pad[3];
+    int32_t count_padding;
+    int64_t divisor;
+} ty_pool_arguments;
+
+typedef struct {
+    void *x, *weight, *y;                   /* in their forward roles */
+    int64_t batch, groups, inputs, outputs; /* channels of one group */
+    int64_t input[3], output[3], window[3], stride[3], pad[3], dilation[3];
+    int64_t count; /* of elements to write */
+} ty_direct_conv_arguments;
+
+typedef struct {
+    void *x, *weight, *bias, *y;
+    float *partials;         /* [weights, blocks] */
+    uint32_t pixels, blocks; /* of the output; of the first kernel's grid */
+    ty_divisor output_height, output_width;
+    int32_t height, width, stride[2], pad[2];
+} ty_thin_conv_arguments;
+
+/* The plain side is [images, height, row], where a row holds width times channels elements. */
+typedef struct {
+    void *plain, *folded;
+    uint32_t count; /* of vectors to fold, or elements to unfold */
+    ty_divisor images, folded_height, folded_width;
+    int32_t height, row;
+    int32_t top, left; /* padding, in rows and in elements */
+    int32_t copies,
+        shift; /* the folded side has each image `copies` times, each `shift` elements further right */
+} ty_fold_arguments;
+
+#endif

@@ -1,0 +1,26 @@
+/* What an operand's address allows. */
+#ifndef TY_CUDA_OPERANDS_H
+#define TY_CUDA_OPERANDS_H
+
+#include "backend/task.h"
+
+/* The largest power of two, up to 16, that divides the address. An absent operand gives 16. */
+static inline int ty_cuda_alignment(const ty_operand *operand)
+{
+    uintptr_t address = (uintptr_t)ty_operand_data(operand) | 16;
+    return (int)(address & -address);
+}
+
+/* Halves `lanes`, a power of two, until vectors of that many elements are aligned in the operand when they
+ * start at multiples of `step` elements. */
+static inline int ty_cuda_lanes(const ty_operand *operand, int64_t step, int lanes)
+{
+    if (operand->kind != TY_MEMORY)
+        return lanes;
+    int size = (int)ty_dtype_size(operand->dtype);
+    while (lanes > 1 && (step % lanes != 0 || ty_cuda_alignment(operand) < TY_MIN(lanes * size, 16)))
+        lanes /= 2;
+    return lanes;
+}
+
+#endif

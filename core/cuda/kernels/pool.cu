@@ -1,11 +1,9 @@
 // Pooling. A thread writes LANES channels of one pixel; the gradient gathers, so it needs no atomics.
 // CHOICE is the dtype of a maximum's choices, which go unrecorded if their address is null; 0 for an average.
-// clang-format off
 // sample: pool THREADS=256 DTYPE=TY_BFLOAT16 LANES=8 CHOICE=TY_UINT8 ADAPTIVE=0 W0=1 W1=3 W2=3 S0=1 S1=2 S2=2 D0=1 D1=1 D2=1
 // sample: pool_grad THREADS=256 DTYPE=TY_FLOAT32 LANES=4 CHOICE=TY_INT32 ADAPTIVE=0 W0=2 W1=3 W2=3 S0=1 S1=2 S2=2 D0=1 D1=2 D2=1
 // sample: pool THREADS=256 DTYPE=TY_FLOAT64 LANES=1 CHOICE=0 ADAPTIVE=1 W0=1 W1=1 W2=1 S0=1 S1=1 S2=1 D0=1 D1=1 D2=1
 // sample: pool_grad THREADS=256 DTYPE=TY_FLOAT16 LANES=2 CHOICE=0 ADAPTIVE=1 W0=1 W1=1 W2=1 S0=1 S1=1 S2=1 D0=1 D1=1 D2=1
-// clang-format on
 #include "window.cuh"
 
 constexpr bool MAXIMUM = CHOICE != 0;

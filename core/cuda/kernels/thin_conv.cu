@@ -1,8 +1,9 @@
 // Convolutions whose windows hold so few numbers that the output's traffic is all the work, as in a network's
 // first layer. A thread keeps the weights, or their gradients, of LANES output channels in registers and
-// walks over the pixels. sample: thin_conv THREADS=256 DTYPE=TY_FLOAT32 LANES=4 INPUTS=1 OUTPUTS=32 HEIGHT=3
-// WIDTH=3 sample: thin_conv_partials THREADS=256 DTYPE=TY_BFLOAT16 LANES=4 INPUTS=3 OUTPUTS=24 HEIGHT=3
-// WIDTH=3 sample: thin_conv_total THREADS=256 DTYPE=TY_FLOAT16 LANES=2 INPUTS=1 OUTPUTS=6 HEIGHT=5 WIDTH=5
+// walks over the pixels.
+// sample: thin_conv THREADS=256 DTYPE=TY_FLOAT32 LANES=4 INPUTS=1 OUTPUTS=32 HEIGHT=3 WIDTH=3
+// sample: thin_conv_partials THREADS=256 DTYPE=TY_BFLOAT16 LANES=4 INPUTS=3 OUTPUTS=24 HEIGHT=3 WIDTH=3
+// sample: thin_conv_total THREADS=256 DTYPE=TY_FLOAT16 LANES=2 INPUTS=1 OUTPUTS=6 HEIGHT=5 WIDTH=5
 #include "window.cuh"
 
 constexpr int PATCH = HEIGHT * WIDTH * INPUTS;

@@ -1,0 +1,188 @@
+// What generated loops are made of. The source defines index_t first.
+
+#define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < count; i++)
+#define PAIRED _Pragma("unroll 4")
+#define ROLLED _Pragma("unroll 1")
+
+// ---- Indices ----
+
+// Divides numbers below 2^31 with a multiplication.
+struct divisor {
+    unsigned multiplier, shift;
+};
+
+DEVICE int quotient(int n, divisor by)
+{
+    return (__umulhi(n, by.multiplier) + n) >> by.shift;
+}
+
+DEVICE index_t quotient(index_t n, index_t by)
+{
+    return sizeof n == 4 ? (index_t)((unsigned)n / (unsigned)by) : (index_t)((uint64_t)n / (uint64_t)by);
+}
+
+// `sorted` starts with 0.
+template <int N> DEVICE int last_not_above(const unsigned (&sorted)[N], unsigned x)
+{
+    int found = 0;
+#pragma unroll
+    for (int step = 2048; step > 0; step /= 2)
+        if (step < N && found + step < N && sorted[found + step] <= x)
+            found += step;
+    return found;
+}
+
+// ---- Memory ----
+
+template <class T, int N> struct elements {
+    T part[N];
+
+    template <class To> DEVICE To as(int i) const
+    {
+        return convert<To>(part[i]);
+    }
+};
+
+template <int N, class T> DEVICE bool is_aligned(const T *address)
+{
+    return (uint64_t)address % alignof(vector<T, N>) == 0;
+}
+
+template <int N, class T> DEVICE elements<T, N> load_strided(const T *address, index_t stride)
+{
+    elements<T, N> loaded;
+    UNROLLED(e, N) loaded.part[e] = address[e * stride];
+    return loaded;
+}
+
+template <int N, class T> DEVICE elements<T, N> load_anywhere(const T *address)
+{
+    if (!is_aligned<N>(address))
+        return load_strided<N>(address, 1);
+    vector<T, N> whole = load_vector<N>(address);
+    elements<T, N> loaded;
+    UNROLLED(e, N) loaded.part[e] = whole[e];
+    return loaded;
+}
+
+template <int N, class T, class From> DEVICE void store_strided(T *address, index_t stride, const From (&values)[N])
+{
+    UNROLLED(e, N) address[e * stride] = convert<T>(values[e]);
+}
+
+template <bool ADDS, class T, class From> DEVICE void put(T *address, From value)
+{
+    if constexpr (ADDS)
+        atomic_add(address, value);
+    else
+        *address = convert<T>(value);
+}
+
+template <bool ADDS, int N, class T, class From> DEVICE void put_slot(T *address, const From (&values)[N])
+{
+    if (is_aligned<N>(address)) {
+        if constexpr (!ADDS)
+            return store(address, values);
+        else if constexpr (is_same<T, float> && N == 4)
+            return atomic_add4(address, pack<float>(values).part);
+    }
+    UNROLLED(e, N) put<ADDS>(address + e, values[e]);
+}
+
+// ---- Reductions ----
+
+typedef Sum reduce_sum;
+typedef Product reduce_prod;
+typedef Max reduce_amax;
+typedef Min reduce_amin;
+
+template <class Op, class T, int N> DEVICE void clear(T (&total)[N])
+{
+    UNROLLED(e, N) total[e] = Op::template identity<T>();
+}
+
+template <class Op, class T> DEVICE void accumulate(T &total, T x)
+{
+    total = Op::combine(total, x);
+}
+
+// A row's lanes are neighbours. Each SITE has its own shared memory, so one barrier is enough.
+template <class Op, int LANES, int SITE, class T> DEVICE T combine_row(T x)
+{
+    constexpr int WARPS = LANES / 32;
+    x = warp_reduce<Op, (LANES < 32 ? LANES : 32)>(x);
+    if constexpr (WARPS > 1) {
+        __shared__ T of_warp[THREADS / 32];
+        if (threadIdx.x % 32 == 0)
+            of_warp[threadIdx.x / 32] = x;
+        __syncthreads();
+        x = warp_reduce<Op, WARPS>(of_warp[threadIdx.x / LANES * WARPS + threadIdx.x % WARPS]);
+    }
+    return x;
+}
+
+// One for all of a kernel's reductions.
+template <class T, int COUNT> DEVICE T *column_table()
+{
+    __shared__ T table[COUNT];
+    return table;
+}
+
+// A column's lanes are THREADS / LANES threads apart.
+template <class Op, int LANES, class T, int N> DEVICE void combine_columns(T (&total)[N])
+{
+    constexpr int GROUPS = THREADS / LANES, SPAN = GROUPS < 32 ? 32 : GROUPS, ROWS = THREADS / SPAN;
+#pragma unroll
+    for (int distance = GROUPS; distance < 32; distance *= 2)
+        UNROLLED(e, N) accumulate<Op>(total[e], __shfl_xor_sync(ALL_LANES, total[e], distance));
+    if constexpr (ROWS > 1) {
+        T *table = column_table<T, ROWS * GROUPS * N>();
+        __syncthreads();
+        if (threadIdx.x % SPAN < GROUPS)
+            UNROLLED(e, N) table[(threadIdx.x / SPAN * N + e) * GROUPS + threadIdx.x % SPAN] = total[e];
+        __syncthreads();
+        for (int column = threadIdx.x; column < GROUPS * N; column += THREADS) {
+            T x = table[column];
+            UNROLLED(row, ROWS - 1) accumulate<Op>(x, table[(row + 1) * GROUPS * N + column]);
+            table[column] = x;
+        }
+        __syncthreads();
+        UNROLLED(e, N) total[e] = table[e * GROUPS + threadIdx.x % GROUPS];
+    }
+}
+
+// Gives every lane of a group the same combined result.
+template <class Op, int LANES, bool COLUMNS, int SITE, class T, int N> DEVICE void combine_lanes(T (&total)[N])
+{
+    if constexpr (COLUMNS)
+        combine_columns<Op, LANES>(total);
+    else
+        total[0] = combine_row<Op, LANES, SITE>(total[0]);
+}
+
+// Scratch is a row of cells, each with room for 8 bytes from every column or row.
+template <class T, int N> DEVICE T *in_cell(char *scratch, index_t cell, index_t groups, index_t group)
+{
+    return (T *)(scratch + (int64_t)cell * groups * N * 8) + group * N;
+}
+
+template <class T, int N>
+DEVICE void store_cell(char *scratch, index_t cell, index_t groups, index_t group, const T (&values)[N])
+{
+    store(in_cell<T, N>(scratch, cell, groups, group), values);
+}
+
+template <class T, int N> DEVICE void load_cell(char *scratch, index_t cell, index_t groups, index_t group, T (&values)[N])
+{
+    load(values, in_cell<T, N>(scratch, cell, groups, group));
+}
+
+template <class Op, class T, int N>
+DEVICE void accumulate_cell(char *scratch, index_t cell, index_t groups, index_t group, T (&total)[N])
+{
+    T values[N];
+    load_cell(scratch, cell, groups, group, values);
+    UNROLLED(e, N) accumulate<Op>(total[e], values[e]);
+}
+
+#include "primitives.cuh"

@@ -1,0 +1,80 @@
+// The instructions of backend/primitives.h, for float, double and int64_t.
+
+// clang-format off
+#define FOR_REALS(name, parameters, of_float, of_double) \
+    DEVICE float op_##name parameters(float) { return of_float; } \
+    DEVICE double op_##name parameters(double) { return of_double; }
+#define ONE(T) (T a)
+#define TWO(T) (T a, T b)
+#define LIBRARY_UNARY(name) FOR_REALS(name, ONE, name##f(a), name(a))
+
+LIBRARY_UNARY(floor) LIBRARY_UNARY(ceil) LIBRARY_UNARY(trunc) LIBRARY_UNARY(sqrt) LIBRARY_UNARY(rsqrt)
+LIBRARY_UNARY(exp) LIBRARY_UNARY(expm1) LIBRARY_UNARY(log) LIBRARY_UNARY(log1p) LIBRARY_UNARY(log2)
+LIBRARY_UNARY(log10) LIBRARY_UNARY(sin) LIBRARY_UNARY(cos) LIBRARY_UNARY(tan) LIBRARY_UNARY(asin)
+LIBRARY_UNARY(acos) LIBRARY_UNARY(atan) LIBRARY_UNARY(sinh) LIBRARY_UNARY(cosh) LIBRARY_UNARY(tanh)
+LIBRARY_UNARY(asinh) LIBRARY_UNARY(acosh) LIBRARY_UNARY(atanh) LIBRARY_UNARY(erf) LIBRARY_UNARY(erfc)
+LIBRARY_UNARY(lgamma)
+FOR_REALS(round, ONE, rintf(a), rint(a))
+FOR_REALS(abs, ONE, fabsf(a), fabs(a))
+FOR_REALS(fmod, TWO, fmodf(a, b), fmod(a, b))
+FOR_REALS(atan2, TWO, atan2f(a, b), atan2(a, b))
+FOR_REALS(pow, TWO, b == 1 ? a : b == 2 ? a * a : b == 3 ? a * a * a : powf(a, b),
+          b == 1 ? a : b == 2 ? a * a : b == 3 ? a * a * a : pow(a, b))
+
+template <class T> DEVICE T op_add(T a, T b) { return a + b; }
+template <class T> DEVICE T op_sub(T a, T b) { return a - b; }
+template <class T> DEVICE T op_mul(T a, T b) { return a * b; }
+template <class T> DEVICE T op_div(T a, T b) { return a / b; }
+template <class T> DEVICE T op_neg(T a) { return -a; }
+template <class T> DEVICE T op_max(T a, T b) { return maximum(a, b); }
+template <class T> DEVICE T op_min(T a, T b) { return minimum(a, b); }
+template <class T> DEVICE T op_eq(T a, T b) { return a == b; }
+template <class T> DEVICE T op_ne(T a, T b) { return a != b; }
+template <class T> DEVICE T op_lt(T a, T b) { return a < b; }
+template <class T> DEVICE T op_le(T a, T b) { return a <= b; }
+template <class T> DEVICE T op_where(T a, T b, T c) { return a != 0 ? b : c; }
+
+DEVICE int64_t op_add(int64_t a, int64_t b) { return (uint64_t)a + (uint64_t)b; }
+DEVICE int64_t op_sub(int64_t a, int64_t b) { return (uint64_t)a - (uint64_t)b; }
+DEVICE int64_t op_mul(int64_t a, int64_t b) { return (uint64_t)a * (uint64_t)b; }
+DEVICE int64_t op_neg(int64_t a) { return -(uint64_t)a; }
+DEVICE int64_t op_abs(int64_t a) { return a < 0 ? op_neg(a) : a; }
+DEVICE int64_t op_div(int64_t a, int64_t b) { return b == 0 ? 0 : b == -1 ? op_neg(a) : a / b; }
+DEVICE int64_t op_fmod(int64_t a, int64_t b) { return b == 0 || b == -1 ? 0 : a % b; }
+DEVICE int64_t op_bit_and(int64_t a, int64_t b) { return a & b; }
+DEVICE int64_t op_bit_or(int64_t a, int64_t b) { return a | b; }
+DEVICE int64_t op_bit_xor(int64_t a, int64_t b) { return a ^ b; }
+DEVICE int64_t op_shift_left(int64_t a, int64_t b) { return (uint64_t)b < 64 ? (uint64_t)a << b : 0; }
+DEVICE int64_t op_shift_right(int64_t a, int64_t b) { return a >> ((uint64_t)b < 64 ? b : 63); }
+DEVICE int64_t op_random(int64_t a, int64_t b) { return random_bits(a, b); }
+
+// Products that the compiler may not fuse with an addition.
+DEVICE float rounded_mul(float a, float b) { return __fmul_rn(a, b); }
+DEVICE double rounded_mul(double a, double b) { return __dmul_rn(a, b); }
+DEVICE int64_t rounded_mul(int64_t a, int64_t b) { return op_mul(a, b); }
+// clang-format on
+
+DEVICE int64_t op_pow(int64_t base, int64_t exponent)
+{
+    if (exponent < 0)
+        return base == 1 ? 1 : base == -1 ? (exponent & 1 ? -1 : 1) : 0;
+    int64_t power = 1;
+    for (; exponent > 0; exponent /= 2, base = op_mul(base, base))
+        power = exponent & 1 ? op_mul(power, base) : power;
+    return power;
+}
+
+template <class Stored, class T> DEVICE T narrow(T a)
+{
+    if constexpr (is_same<Stored, bfloat16>)
+        return convert<T>(__uint_as_float(pack_bfloat16(0, convert<float>(a))));
+    else
+        return convert<T>(convert<Stored>(a));
+}
+
+DEVICE int64_t check(int64_t ok, int64_t value, int64_t limit, int fault, bool live, void *faults)
+{
+    if (!ok && live)
+        flag_fault(faults, fault, value, limit);
+    return ok;
+}

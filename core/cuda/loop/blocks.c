@@ -1,0 +1,205 @@
+#include "cuda/loop/blocks.h"
+
+#define LINE_BYTES 128
+#define SECTOR_BYTES 32
+#define MAX_SPLITS 65535
+/* What a thread may keep of its inputs between passes: 64 registers. */
+#define RESIDENT_BYTES 256
+#define MAX_UNROLL 8
+
+typedef struct {
+    ty_plan *plan;
+    ty_schedule *schedule;
+    const ty_gpu *gpu;
+    int64_t slot_bytes;   /* that a thread loads for one slot */
+    int64_t vector_bytes; /* of the widest streamed operand in one slot */
+    bool replayed;
+} problem;
+
+static int64_t clamp(int64_t x, int64_t low, int64_t high)
+{
+    return x < low ? low : x > high ? high : x;
+}
+
+static int64_t power_of_two_above(int64_t x)
+{
+    return x <= 1 ? 1 : (int64_t)1 << (64 - __builtin_clzll((uint64_t)x - 1));
+}
+
+static int64_t bytes_in_slot(const ty_schedule *schedule, int input)
+{
+    const ty_operand_class *class = &schedule->operand[input];
+    if (class->kind != TY_MEMORY || !ty_is_swept(schedule, input))
+        return 0;
+    int64_t bytes = (int64_t)ty_dtype_size(class->dtype);
+    return class->access == TY_ACCESS_SCALAR ? bytes : bytes * schedule->width;
+}
+
+/* Slots a trip, if a thread is to have about `bytes` in flight. Long programs are repeated less. */
+static int64_t unroll_for(const problem *p, int64_t bytes, int64_t most)
+{
+    int64_t by_length = 4096 / ((int64_t)p->schedule->program->count * p->schedule->width);
+    return clamp(bytes / TY_MAX(p->slot_bytes, 4), 1, clamp(by_length, 1, most));
+}
+
+static int64_t trips_of(const ty_plan *plan)
+{
+    return TY_MAX(ty_ceil_div(plan->slots, (int64_t)plan->schedule.lanes * plan->schedule.unroll), 1);
+}
+
+static void set_block(const problem *p, int64_t threads, int64_t lanes, int64_t unroll)
+{
+    p->schedule->threads = (uint16_t)threads;
+    p->schedule->lanes = (uint16_t)lanes;
+    p->schedule->unroll = (uint8_t)unroll;
+    p->plan->tiles = ty_ceil_div(p->plan->groups, threads / lanes);
+    p->plan->splits = p->plan->spread = 1;
+    p->schedule->looped = trips_of(p->plan) > 1;
+}
+
+/* The fewest splits that need no more trips each than `wanted` splits would. */
+static int64_t even_splits(const ty_plan *plan, int64_t wanted)
+{
+    int64_t trips = trips_of(plan);
+    return ty_ceil_div(trips, ty_ceil_div(trips, clamp(wanted, 1, MAX_SPLITS)));
+}
+
+/* ---- Loops that reduce nothing ---- */
+
+static void shape_flat(const problem *p)
+{
+    const int64_t threads = 128;
+    int64_t unroll = unroll_for(p, 32, 4);
+    while (p->replayed && unroll > 1 && p->plan->slots < threads * unroll * 8 * p->gpu->multiprocessors)
+        unroll /= 2;
+    set_block(p, threads, threads, unroll);
+    p->plan->splits = trips_of(p->plan);
+    p->schedule->looped = false;
+}
+
+/* Splits so that a thread makes about `trips`, or fewer if the GPU would not be full. */
+static int64_t spread_for(const problem *p, int64_t trips)
+{
+    int64_t filling = ty_ceil_div((int64_t)8 * p->gpu->multiprocessors, p->plan->tiles);
+    return even_splits(p->plan, TY_MAX(ty_ceil_div(trips_of(p->plan), trips), filling));
+}
+
+/* How many neighbouring groups, up to `most`, a block should take so that few threads idle. */
+static int64_t fitting_groups(const problem *p, int64_t least, int64_t most)
+{
+    int64_t groups = p->plan->groups, count = TY_MIN(most, power_of_two_above(groups));
+    while (count > least && 8 * ty_ceil_div(groups, count) * count > 9 * groups)
+        count /= 2;
+    return count;
+}
+
+static void shape_patches(const problem *p, int64_t groups, int64_t unroll, int64_t trips)
+{
+    const int64_t threads = 256;
+    int64_t lanes = TY_MIN(threads / groups, power_of_two_above(p->plan->slots));
+    set_block(p, threads, lanes, TY_MIN(unroll, power_of_two_above(ty_ceil_div(p->plan->slots, lanes))));
+    p->plan->splits = spread_for(p, trips);
+    p->schedule->looped = true;
+}
+
+/* ---- Reductions ---- */
+
+/* Splitting costs a round of partial results, and a launch for each pass. */
+static void split_if_idle(const problem *p, int64_t blocks_each)
+{
+    ty_plan *plan = p->plan;
+    int64_t wanted = blocks_each * p->gpu->multiprocessors;
+    int stages = p->schedule->program->stages;
+    if (!stages || stages >= TY_MAX_SPLIT_PASSES || trips_of(plan) <= 2 || 2 * plan->tiles > TY_MIN(wanted, TY_CUDA_COUNTERS))
+        return;
+    plan->splits = even_splits(plan, wanted / plan->tiles);
+    plan->spread = spread_for(p, 4);
+}
+
+/* Keeps the inputs that several passes read in shared memory, if two blocks of them fit. */
+static void stash_inputs(const problem *p)
+{
+    ty_schedule *schedule = p->schedule;
+    const ty_program *program = schedule->program;
+    uint32_t reduced = 0, stashed = 0;
+    int64_t bytes = 0;
+    for (int i = 0; i < program->count; i++)
+        if (ty_is_reduction(program->code[i].opcode))
+            reduced |= program->code[program->code[i].a].inputs;
+    for (int i = 0; i < program->input_count; i++)
+        if (reduced >> i & 1 && !ty_is_indirect(program, i) && bytes_in_slot(schedule, i) &&
+            schedule->operand[i].access == TY_ACCESS_VECTOR) {
+            stashed |= 1U << i;
+            bytes += bytes_in_slot(schedule, i) * ty_ceil_div(p->plan->slots, 16) * 16;
+        }
+    if (ty_pass_count(schedule) > 1 && bytes <= p->gpu->shared_bytes / 2 - 4096) {
+        schedule->stashed = stashed;
+        p->plan->shared_bytes = (size_t)bytes;
+    }
+}
+
+/* Slots for each thread that would just fill the GPU. */
+static int64_t share_of_slots(const problem *p)
+{
+    return p->plan->groups * p->plan->slots / ((int64_t)512 * p->gpu->multiprocessors);
+}
+
+static void shape_rows(const problem *p)
+{
+    int64_t slots = p->plan->slots, most = unroll_for(p, RESIDENT_BYTES, MAX_UNROLL);
+    int64_t wanted = clamp(share_of_slots(p), 1, TY_MIN(most, 4));
+    int64_t lanes = TY_MIN(power_of_two_above(ty_ceil_div(slots, wanted)), 512);
+    if (lanes == 64 && wanted > 1 && slots <= 32 * most)
+        lanes = 32; /* a warp needs no barrier */
+    /* A short row's lanes should still read whole sectors. */
+    lanes = TY_MAX(lanes, TY_MIN(power_of_two_above(slots), ty_ceil_div(2 * SECTOR_BYTES, p->vector_bytes)));
+    if (slots <= lanes * most) {
+        set_block(p, TY_MAX(lanes, 128), lanes, TY_MAX(ty_ceil_div(slots, lanes), 1));
+        return;
+    }
+    set_block(p, 512, 512, unroll_for(p, 64, MAX_UNROLL));
+    split_if_idle(p, 2);
+    if (p->plan->splits == 1)
+        stash_inputs(p);
+}
+
+/* Columns that few threads can take in a trip or two get narrow blocks with many lanes, and one launch. */
+static bool shape_short_columns(const problem *p)
+{
+    int64_t slots = p->plan->slots, most = unroll_for(p, RESIDENT_BYTES / 2, MAX_UNROLL);
+    int64_t narrowest = TY_MIN(ty_ceil_div(SECTOR_BYTES, p->vector_bytes), power_of_two_above(p->plan->groups));
+    int64_t wanted = clamp(share_of_slots(p), TY_MIN(most, 2), most);
+    int64_t lanes = TY_MIN(power_of_two_above(ty_ceil_div(slots, wanted)), 512 / narrowest);
+    bool fills = share_of_slots(p) >= most;
+    if (slots > 2 * lanes * most || (fills && lanes * LINE_BYTES > 256 * p->vector_bytes))
+        return false;
+    set_block(p, TY_MAX(lanes * narrowest, fills ? 256 : 128), lanes, clamp(ty_ceil_div(slots, lanes), 1, most));
+    return true;
+}
+
+static void shape_columns(const problem *p)
+{
+    if (shape_short_columns(p))
+        return;
+    const int64_t threads = 256;
+    int64_t groups = TY_MIN(clamp(LINE_BYTES / p->vector_bytes, 1, 32), power_of_two_above(p->plan->groups));
+    set_block(p, threads, threads / groups, unroll_for(p, 128, MAX_UNROLL));
+    split_if_idle(p, 2);
+}
+
+void ty_shape_blocks(ty_plan *plan, ty_sweep sweep, bool replayed, size_t element_bytes)
+{
+    ty_schedule *schedule = &plan->schedule;
+    problem p = {plan, schedule, ty_gpu_of(plan->task->device), 0, (int64_t)element_bytes * schedule->width,
+                 replayed};
+    for (int i = 0; i < schedule->program->input_count; i++)
+        p.slot_bytes += bytes_in_slot(schedule, i);
+    switch (sweep) {
+    case TY_SWEEP_ALL: shape_flat(&p); break;
+    case TY_SWEEP_ROWS: shape_patches(&p, fitting_groups(&p, 8, 32), unroll_for(&p, 64, 4), 4); break;
+    case TY_SWEEP_TRANSPOSED: shape_patches(&p, schedule->width > 1 ? 4 : 8, schedule->width > 1 ? 2 : 4, 1); break;
+    case TY_SWEEP_IN_ORDER: set_block(&p, 32, 1, unroll_for(&p, 128, MAX_UNROLL)); break;
+    default: (schedule->columns ? shape_columns : shape_rows)(&p);
+    }
+    schedule->split = schedule->reduces ? plan->splits > 1 : sweep != TY_SWEEP_IN_ORDER;
+}

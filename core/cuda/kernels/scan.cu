@@ -1,0 +1,57 @@
+// Running sums and products. LANES threads, one or a warp, take each chunk.
+// sample: scan_chunks THREADS=128 DTYPE=TY_FLOAT32 PRODUCT=0 LANES=32
+// sample: scan_chunks THREADS=128 DTYPE=TY_INT64 PRODUCT=1 LANES=1
+#include "ordering.h"
+
+typedef element_of<DTYPE> Element;
+#if DTYPE == TY_INT64
+typedef uint64_t Total;
+#else
+typedef double Total;
+#endif
+#if PRODUCT
+typedef Product Op;
+#else
+typedef Sum Op;
+#endif
+
+constexpr int AHEAD = 4; // loads in flight
+
+DEVICE Total scan_lanes(Total x, int lane)
+{
+#pragma unroll
+    for (int distance = 1; distance < LANES; distance *= 2) {
+        Total before = __shfl_up_sync(ALL_LANES, x, distance);
+        x = lane >= distance ? Op::combine(before, x) : x;
+    }
+    return x;
+}
+
+DEVICE void scan_chunks(const ty_scan_arguments &a)
+{
+    int64_t worker = ((int64_t)blockIdx.x * THREADS + threadIdx.x) / LANES;
+    int64_t chunk = worker / a.inner % a.chunks, line = worker / a.inner / a.chunks;
+    if (line >= a.outer)
+        return;
+    int lane = threadIdx.x % LANES;
+    int64_t first = line * a.length * a.inner + worker % a.inner, end = min((chunk + 1) * a.chunk, a.length);
+    Total total = a.y && chunk > 0 ? ((Total *)a.totals)[worker - a.inner] : Op::identity<Total>();
+    for (int64_t start = chunk * a.chunk; start < end; start += AHEAD * LANES) {
+        Total x[AHEAD];
+#pragma unroll
+        for (int k = 0; k < AHEAD; k++) {
+            int64_t at = start + k * LANES + lane;
+            x[k] = at < end ? (Total)((const Element *)a.x)[first + at * a.inner] : Op::identity<Total>();
+        }
+#pragma unroll
+        for (int k = 0; k < AHEAD; k++) {
+            int64_t at = start + k * LANES + lane;
+            Total running = Op::combine(total, scan_lanes(x[k], lane));
+            if (a.y && at < end)
+                ((Element *)a.y)[first + at * a.inner] = (Element)running;
+            total = LANES > 1 ? __shfl_sync(ALL_LANES, running, LANES - 1) : running;
+        }
+    }
+    if (!a.y && lane == 0)
+        ((Total *)a.totals)[worker] = total;
+}

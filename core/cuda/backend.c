@@ -1,12 +1,20 @@
 /* What the GPU backend runs, and the libraries it may open. */
 #include "cuda/backend.h"
 
+#include "cuda/launch.h"
+#include "cuda/loop/loop.h"
+#include "cuda/ordering.h"
+
 #include "cuda/blas/cublaslt.h"
 #include "cuda/blas/matmul.h"
 #include "cuda/dnn/dnn.h"
 #include "cuda/window/window.h"
 
 const ty_backend ty_cuda_backend = {
+    .run[TY_KERNEL_LOOP] = ty_cuda_loop,
+    .run[TY_KERNEL_EACH] = ty_cuda_each,
+    .run[TY_KERNEL_SCAN] = ty_cuda_scan,
+    .run[TY_KERNEL_SORT] = ty_cuda_sort,
     .run[TY_KERNEL_MATMUL] = ty_cuda_matmul,
     .run[TY_KERNEL_CONV] = ty_cuda_conv,
     .run[TY_KERNEL_CONV_INPUT_GRAD] = ty_cuda_conv,
@@ -15,6 +23,7 @@ const ty_backend ty_cuda_backend = {
     .run[TY_KERNEL_POOL_GRAD] = ty_cuda_pool,
     .supports[TY_KERNEL_MATMUL] = ty_cuda_matmul_supports,
     .supports[TY_KERNEL_CONV] = ty_cuda_conv_supports,
+    .finish_rehearsal = ty_cuda_finish_rehearsal,
 };
 
 ty_cuda_library *const ty_cuda_libraries[] = {

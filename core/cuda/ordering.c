@@ -12,7 +12,8 @@ static ty_status scan(ty_execution *execution, ty_scan_arguments a, ty_dtype dty
     int64_t lanes = a.inner == 1 && a.length > 16 ? 32 : 1, lines = a.outer * a.inner;
     int64_t filling = (int64_t)1024 * ty_gpu_of(execution->device)->multiprocessors / (lines * lanes);
     int64_t shortest = 32 * lanes;
-    a.chunk = filling < 4 || a.length <= 2 * shortest ? a.length : TY_MAX(ty_ceil_div(a.length, filling), shortest);
+    a.chunk =
+        filling < 4 || a.length <= 2 * shortest ? a.length : TY_MAX(ty_ceil_div(a.length, filling), shortest);
     a.chunks = ty_ceil_div(a.length, a.chunk);
     const int64_t defines[] = {dtype, product, lanes};
     ty_cuda_grid grid = {{ty_ceil_div(lines * a.chunks * lanes, threads)}, threads};
@@ -51,7 +52,8 @@ static ty_status choose_target(sorter *s, bool last, int64_t count)
 {
     void **buffer = &s->buffer[s->turn++ % 2];
     if (!last && !*buffer)
-        TY_TRY(ty_scratch(s->execution, (size_t)(s->a.rows * count) * 2 * ty_dtype_size((ty_dtype)s->dtype), buffer));
+        TY_TRY(ty_scratch(s->execution, (size_t)(s->a.rows * count) * 2 * ty_dtype_size((ty_dtype)s->dtype),
+                          buffer));
     s->a.from = s->a.to;
     s->a.to = last ? NULL : *buffer;
     return TY_OK;

@@ -65,7 +65,8 @@ template <int N, class T> DEVICE elements<T, N> load_anywhere(const T *address)
     return loaded;
 }
 
-template <int N, class T, class From> DEVICE void store_strided(T *address, index_t stride, const From (&values)[N])
+template <int N, class T, class From>
+DEVICE void store_strided(T *address, index_t stride, const From (&values)[N])
 {
     UNROLLED(e, N) address[e * stride] = convert<T>(values[e]);
 }
@@ -152,7 +153,8 @@ template <class Op, int LANES, class T, int N> DEVICE void combine_columns(T (&t
 }
 
 // Gives every lane of a group the same combined result.
-template <class Op, int LANES, bool COLUMNS, int SITE, class T, int N> DEVICE void combine_lanes(T (&total)[N])
+template <class Op, int LANES, bool COLUMNS, int SITE, class T, int N>
+DEVICE void combine_lanes(T (&total)[N])
 {
     if constexpr (COLUMNS)
         combine_columns<Op, LANES>(total);
@@ -172,7 +174,8 @@ DEVICE void store_cell(char *scratch, index_t cell, index_t groups, index_t grou
     store(in_cell<T, N>(scratch, cell, groups, group), values);
 }
 
-template <class T, int N> DEVICE void load_cell(char *scratch, index_t cell, index_t groups, index_t group, T (&values)[N])
+template <class T, int N>
+DEVICE void load_cell(char *scratch, index_t cell, index_t groups, index_t group, T (&values)[N])
 {
     load(values, in_cell<T, N>(scratch, cell, groups, group));
 }

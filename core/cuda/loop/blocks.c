@@ -110,7 +110,8 @@ static void split_if_idle(const problem *p, int64_t blocks_each)
     ty_plan *plan = p->plan;
     int64_t wanted = blocks_each * p->gpu->multiprocessors;
     int stages = p->schedule->program->stages;
-    if (!stages || stages >= TY_MAX_SPLIT_PASSES || trips_of(plan) <= 2 || 2 * plan->tiles > TY_MIN(wanted, TY_CUDA_COUNTERS))
+    if (!stages || stages >= TY_MAX_SPLIT_PASSES || trips_of(plan) <= 2 ||
+        2 * plan->tiles > TY_MIN(wanted, TY_CUDA_COUNTERS))
         return;
     plan->splits = even_splits(plan, wanted / plan->tiles);
     plan->spread = spread_for(p, 4);
@@ -167,13 +168,15 @@ static void shape_rows(const problem *p)
 static bool shape_short_columns(const problem *p)
 {
     int64_t slots = p->plan->slots, most = unroll_for(p, RESIDENT_BYTES / 2, MAX_UNROLL);
-    int64_t narrowest = TY_MIN(ty_ceil_div(SECTOR_BYTES, p->vector_bytes), power_of_two_above(p->plan->groups));
+    int64_t narrowest =
+        TY_MIN(ty_ceil_div(SECTOR_BYTES, p->vector_bytes), power_of_two_above(p->plan->groups));
     int64_t wanted = clamp(share_of_slots(p), TY_MIN(most, 2), most);
     int64_t lanes = TY_MIN(power_of_two_above(ty_ceil_div(slots, wanted)), 512 / narrowest);
     bool fills = share_of_slots(p) >= most;
     if (slots > 2 * lanes * most || (fills && lanes * LINE_BYTES > 256 * p->vector_bytes))
         return false;
-    set_block(p, TY_MAX(lanes * narrowest, fills ? 256 : 128), lanes, clamp(ty_ceil_div(slots, lanes), 1, most));
+    set_block(p, TY_MAX(lanes * narrowest, fills ? 256 : 128), lanes,
+              clamp(ty_ceil_div(slots, lanes), 1, most));
     return true;
 }
 
@@ -190,14 +193,16 @@ static void shape_columns(const problem *p)
 void ty_shape_blocks(ty_plan *plan, ty_sweep sweep, bool replayed, size_t element_bytes)
 {
     ty_schedule *schedule = &plan->schedule;
-    problem p = {plan, schedule, ty_gpu_of(plan->task->device), 0, (int64_t)element_bytes * schedule->width,
-                 replayed};
+    problem p = {
+        plan, schedule, ty_gpu_of(plan->task->device), 0, (int64_t)element_bytes * schedule->width, replayed};
     for (int i = 0; i < schedule->program->input_count; i++)
         p.slot_bytes += bytes_in_slot(schedule, i);
     switch (sweep) {
     case TY_SWEEP_ALL: shape_flat(&p); break;
     case TY_SWEEP_ROWS: shape_patches(&p, fitting_groups(&p, 8, 32), unroll_for(&p, 64, 4), 4); break;
-    case TY_SWEEP_TRANSPOSED: shape_patches(&p, schedule->width > 1 ? 4 : 8, schedule->width > 1 ? 2 : 4, 1); break;
+    case TY_SWEEP_TRANSPOSED:
+        shape_patches(&p, schedule->width > 1 ? 4 : 8, schedule->width > 1 ? 2 : 4, 1);
+        break;
     case TY_SWEEP_IN_ORDER: set_block(&p, 32, 1, unroll_for(&p, 128, MAX_UNROLL)); break;
     default: (schedule->columns ? shape_columns : shape_rows)(&p);
     }

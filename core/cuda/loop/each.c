@@ -56,7 +56,8 @@ static void make_plan(const ty_task *task, bool replayed, each_plan *plan)
     plan->first = (ty_task){TY_KERNEL_LOOP,       task->device,          task->name,
                             program->input_count, program->output_count, plan->operand};
     plan->first.as.loop = (ty_loop_parameters){.program = program, .rank = 1};
-    ty_plan_run(&plan->first, ty_slot_width(widest), program->input_count > 3 ? 1 : 2, THREADS, &plan->vectors);
+    ty_plan_run(&plan->first, ty_slot_width(widest), program->input_count > 3 ? 1 : 2, THREADS,
+                &plan->vectors);
     ty_plan_run(&plan->first, 1, 1, THREADS, &plan->elements);
 
     plan->addresses = 0;
@@ -73,7 +74,8 @@ static void make_plan(const ty_task *task, bool replayed, each_plan *plan)
 
 /* ---- The kernel ---- */
 
-static void print_run(ty_printer *p, const each_plan *plan, const ty_plan *run, const char *from, const char *to)
+static void print_run(ty_printer *p, const each_plan *plan, const ty_plan *run, const char *from,
+                      const char *to)
 {
     ty_use_plan(p, run);
     ty_print(p, "{");
@@ -160,7 +162,8 @@ static int64_t chunk_length(const each_plan *plan)
     return trip * TY_MAX(TY_MIN(trips, 4), 1);
 }
 
-static ty_status launch_from(const each_plan *plan, const each_kernel *kernel, int first, ty_execution *execution)
+static ty_status launch_from(const each_plan *plan, const each_kernel *kernel, int first,
+                             ty_execution *execution)
 {
     const ty_task *task = plan->task;
     uint64_t words[MAX_ARGUMENT_WORDS];
@@ -171,7 +174,8 @@ static ty_status launch_from(const each_plan *plan, const each_kernel *kernel, i
     char *first_blocks = (char *)(next + (size_t)plan->capacity * (plan->addresses + 1));
     memset(first_blocks, 0xff, (size_t)plan->capacity * sizeof(uint32_t));
     for (int group = first; group < TY_MIN(first + plan->capacity, task->as.each.groups); group++) {
-        memcpy(first_blocks + (group - first) * sizeof(uint32_t), &(uint32_t){(uint32_t)blocks}, sizeof(uint32_t));
+        memcpy(first_blocks + (group - first) * sizeof(uint32_t), &(uint32_t){(uint32_t)blocks},
+               sizeof(uint32_t));
         blocks += ty_ceil_div(length_of(task, group), chunk);
         *next++ = (uint64_t)length_of(task, group);
         for (int i = 0; i < ty_operand_count(task->as.each.program); i++)

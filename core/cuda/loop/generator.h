@@ -1,7 +1,7 @@
 /* Prints a planned loop as CUDA source, which builds on kernels/loops.cuh.
  *
- * In that source v7 is the value of instruction 7, p2 is where operand 2 starts for this thread's group, o2 its
- * offset for a slot, and x2 what was loaded there; u counts a trip's slots and e a slot's elements. */
+ * In that source v7 is the value of instruction 7, p2 is where operand 2 starts for this thread's group, o2
+ * its offset for a slot, and x2 what was loaded there; u counts a trip's slots and e a slot's elements. */
 #ifndef TY_CUDA_LOOP_GENERATOR_H
 #define TY_CUDA_LOOP_GENERATOR_H
 
@@ -65,10 +65,10 @@ typedef struct {
     const ty_schedule *schedule;
     const ty_instruction *code;
     int count;
-    bool baked;     /* numbers and sizes are written out */
-    bool ragged;    /* a trip may reach past the group's end, or a block past the last group */
-    bool backward;  /* trips start at the group's end */
-    uint32_t held;  /* bit i: input i was loaded by an earlier pass */
+    bool baked;    /* numbers and sizes are written out */
+    bool ragged;   /* a trip may reach past the group's end, or a block past the last group */
+    bool backward; /* trips start at the group's end */
+    uint32_t held; /* bit i: input i was loaded by an earlier pass */
     ty_text text;
     int depth;
     ty_arguments *arguments;

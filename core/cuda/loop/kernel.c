@@ -11,7 +11,8 @@ static void print_operand_starts(ty_printer *p)
         if (kind != TY_MEMORY && kind != TY_POSITION)
             continue;
         ty_text start = {0};
-        ty_append(&start, "%s", ty_argument_text(p, kind == TY_MEMORY ? TY_ARGUMENT_DATA : TY_ARGUMENT_FIRST, i, 0).text);
+        ty_append(&start, "%s",
+                  ty_argument_text(p, kind == TY_MEMORY ? TY_ARGUMENT_DATA : TY_ARGUMENT_FIRST, i, 0).text);
         ty_append_offset(p, &start, i, 0, schedule->group_rank);
         ty_print(p, "const auto p%d = %s;", i, start.length ? start.data : "0");
         free(start.data);
@@ -41,7 +42,8 @@ static void print_start(ty_printer *p)
         ty_print(p, "const index_t split = 0, splits = 1;");
     ty_print(p, "const index_t tile = %s;", schedule->group_rank ? "blockIdx.x" : "0");
     ty_print(p, "const int lane = COLUMNS ? threadIdx.x / GROUPS : threadIdx.x %% LANES;");
-    ty_print(p, "const index_t own = tile * GROUPS + (COLUMNS ? threadIdx.x %% GROUPS : threadIdx.x / LANES);");
+    ty_print(p,
+             "const index_t own = tile * GROUPS + (COLUMNS ? threadIdx.x %% GROUPS : threadIdx.x / LANES);");
     ty_print(p, "const bool live = %s;", spare_groups ? "own < groups" : "true");
     ty_print(p, "const index_t group = live ? own : groups - 1;");
     ty_print_coordinates(p, "group", 0, schedule->group_rank);
@@ -76,8 +78,8 @@ static void print_accumulator(ty_printer *p, int value, int number)
 static void print_combining(ty_printer *p, int value, int number)
 {
     (void)number;
-    ty_print(p, "combine_lanes<reduce_%s, LANES, COLUMNS, %d>(v%d);", ty_opcode_name(p->code[value].opcode), value,
-             value);
+    ty_print(p, "combine_lanes<reduce_%s, LANES, COLUMNS, %d>(v%d);", ty_opcode_name(p->code[value].opcode),
+             value, value);
 }
 
 static void print_reducing_pass(ty_printer *p, int pass, int passes)
@@ -124,7 +126,8 @@ static void print_partial_store(ty_printer *p, int value, int number)
 static void print_partial_load(ty_printer *p, int value, int number)
 {
     ty_print(p, "accumulate_cell<reduce_%s>(%s, %d * splits + other, groups, group, v%d);",
-             ty_opcode_name(p->code[value].opcode), ty_argument_text(p, TY_ARGUMENT_PARTIAL, 0, 0).text, number, value);
+             ty_opcode_name(p->code[value].opcode), ty_argument_text(p, TY_ARGUMENT_PARTIAL, 0, 0).text,
+             number, value);
 }
 
 /* Numbers the group values that a launch after their own needs, and gives the others -1. */
@@ -138,7 +141,8 @@ static int number_carried(const ty_printer *p, int launches, int *cell)
         needed[i] = at->opcode == TY_CHECK;
         for (int k = 0; k < 3; k++)
             if (operands[k] >= 0)
-                needed[operands[k]] |= in_sweep || TY_MAX(at->stage, 1) > TY_MAX(p->code[operands[k]].stage, 1);
+                needed[operands[k]] |=
+                    in_sweep || TY_MAX(at->stage, 1) > TY_MAX(p->code[operands[k]].stage, 1);
     }
     int count = 0;
     for (int i = 0; i < p->count; i++) {
@@ -155,8 +159,8 @@ static void print_carried_loads(ty_printer *p, int pass, const int *cell)
             continue;
         const char *type = ty_type_text(p->code[i].type);
         ty_print(p, "%s c%d[SIDE];", type, i);
-        ty_print(p, "load_cell(%s, %d, groups, group, c%d);", ty_argument_text(p, TY_ARGUMENT_CARRIED, 0, 0).text,
-                 cell[i], i);
+        ty_print(p, "load_cell(%s, %d, groups, group, c%d);",
+                 ty_argument_text(p, TY_ARGUMENT_CARRIED, 0, 0).text, cell[i], i);
         bool array = p->trait[i].wide || ty_is_reduction(p->code[i].opcode);
         ty_print(p, array ? "auto &v%d = c%d;" : "auto v%d = c%d[0];", i, i);
     }
@@ -169,8 +173,8 @@ static void print_carried_stores(ty_printer *p, int pass, const int *cell)
             ty_print(p, "if (live && lane == 0) {");
             ty_print(p, "%s w[SIDE];", ty_type_text(p->code[i].type));
             ty_print(p, "UNROLLED(e, SIDE) w[e] = %s;", ty_value_text(p, i).text);
-            ty_print(p, "store_cell(%s, %d, groups, group, w);", ty_argument_text(p, TY_ARGUMENT_CARRIED, 0, 0).text,
-                     cell[i]);
+            ty_print(p, "store_cell(%s, %d, groups, group, w);",
+                     ty_argument_text(p, TY_ARGUMENT_CARRIED, 0, 0).text, cell[i]);
             ty_print(p, "}");
         }
 }
@@ -191,7 +195,8 @@ static void print_split_pass(ty_printer *p, int pass, int passes, const int *cel
     }
     print_reducing_pass(p, pass, passes);
     print_for_reductions(p, pass, print_partial_store);
-    ty_print(p, "if (!is_last_block(%s + tile, splits)) return;", ty_argument_text(p, TY_ARGUMENT_COUNTERS, 0, 0).text);
+    ty_print(p, "if (!is_last_block(%s + tile, splits)) return;",
+             ty_argument_text(p, TY_ARGUMENT_COUNTERS, 0, 0).text);
     ty_print(p, "PAIRED for (index_t other = lane; other < splits; other += LANES) {");
     print_for_reductions(p, pass, print_partial_load);
     ty_print(p, "}");
@@ -229,7 +234,8 @@ ty_status ty_generate_loop(const ty_plan *plan, bool baked, ty_loop_kernels *out
     } else {
         print_whole_loop(p);
         out->launches = 1;
-        out->kernel[0] = ty_finish_kernel(p, "", schedule->looped && schedule->threads == 512 && !schedule->columns ? 2 : 0);
+        out->kernel[0] = ty_finish_kernel(
+            p, "", schedule->looped && schedule->threads == 512 && !schedule->columns ? 2 : 0);
     }
     ty_free_printer(p);
     return ty_failure();

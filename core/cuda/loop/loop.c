@@ -22,12 +22,13 @@ static const ty_loop_kernels *kernels_for(const ty_plan *plan)
     return kernels;
 }
 
-static ty_status find_split_memory(const ty_plan *plan, const ty_loop_kernels *kernels, ty_execution *execution,
-                                   ty_split_memory *memory)
+static ty_status find_split_memory(const ty_plan *plan, const ty_loop_kernels *kernels,
+                                   ty_execution *execution, ty_split_memory *memory)
 {
     size_t cell = (size_t)plan->groups * (plan->schedule.columns ? plan->schedule.width : 1) * sizeof(double);
     size_t carried = cell * (size_t)kernels->carried;
-    TY_TRY(ty_scratch(execution, carried + cell * (size_t)(kernels->partials * plan->splits), &memory->carried));
+    TY_TRY(
+        ty_scratch(execution, carried + cell * (size_t)(kernels->partials * plan->splits), &memory->carried));
     memory->partial = (char *)memory->carried + carried;
     return ty_cuda_counters(execution, &memory->counters);
 }

@@ -49,7 +49,8 @@ static bool is_streamed(const ty_task *task, int i)
     const ty_loop_parameters *loop = &task->as.loop;
     if (!is_memory(task, i))
         return false;
-    return ty_is_indirect(loop->program, i) ? task->operand[i].stride[loop->rank - 1] != 0 : !still_dims(task, i);
+    return ty_is_indirect(loop->program, i) ? task->operand[i].stride[loop->rank - 1] != 0
+                                            : !still_dims(task, i);
 }
 
 /* ---- Which dimensions are swept ---- */
@@ -100,7 +101,8 @@ static bool has_column_parameters(const ty_task *task)
 static ty_status choose_sweep(const ty_task *task, ty_sweep *sweep, ty_dims *swept)
 {
     const ty_loop_parameters *loop = &task->as.loop;
-    ty_dims ordered = loop->program->indirect_outputs && ty_settings.deterministic ? order_dependent_dims(task) : 0;
+    ty_dims ordered =
+        loop->program->indirect_outputs && ty_settings.deterministic ? order_dependent_dims(task) : 0;
     bool large = loop->rank > 1 && ty_product(loop->size, loop->rank) >= LARGE_LOOP;
     int transposed = large ? transposed_dim(task) : -1;
     if (loop->program->stages || writes_groups(task)) {
@@ -136,7 +138,8 @@ static bool is_aligned(const ty_task *task, int i, int width)
     return (steps & (TY_MIN(element * width, 16) - 1)) == 0;
 }
 
-/* A thread's atomics would be far apart from its neighbours', but for one instruction that adds four floats. */
+/* A thread's atomics would be far apart from its neighbours', but for one instruction that adds four floats.
+ */
 static int widest_for_atomics(const ty_task *task)
 {
     const ty_program *program = task->as.loop.program;
@@ -199,7 +202,8 @@ static void arrange(ty_plan *plan, ty_dims swept, int width)
         for (int d = 0; d < loop->rank; d++)
             if ((swept >> d & 1) == is_swept) {
                 plan->dim[schedule->rank] = d;
-                plan->size[schedule->rank] = loop->size[d] >> (d == loop->rank - 1 ? __builtin_ctz(width) : 0);
+                plan->size[schedule->rank] =
+                    loop->size[d] >> (d == loop->rank - 1 ? __builtin_ctz(width) : 0);
                 count[is_swept] *= plan->size[schedule->rank++];
             }
     }

@@ -1,14 +1,14 @@
 /* How a loop's positions are dealt to a GPU's threads.
  *
- * Every loop is a set of groups, each of which is swept by `lanes` threads. The swept dimensions are those that
- * the program reduces; a loop that reduces nothing is usually one group. Neighbours along the innermost
- * dimension form a slot, which a thread handles as one vector, and neighbouring threads take neighbouring slots:
- * of one group if that dimension is swept (rows), else of neighbouring groups (columns). A thread loads `unroll`
- * slots before it computes, and such a trip is repeated until the group is done.
+ * Every loop is a set of groups, each of which is swept by `lanes` threads. The swept dimensions are those
+ * that the program reduces; a loop that reduces nothing is usually one group. Neighbours along the innermost
+ * dimension form a slot, which a thread handles as one vector, and neighbouring threads take neighbouring
+ * slots: of one group if that dimension is swept (rows), else of neighbouring groups (columns). A thread
+ * loads `unroll` slots before it computes, and such a trip is repeated until the group is done.
  *
  * A program passes over its groups once for each stage of reductions, and once more if it writes what depends
- * on the last. Between passes the inputs stay in registers if one trip covers the group, else in shared memory
- * if they fit. A group that is split over blocks takes a launch for each pass. */
+ * on the last. Between passes the inputs stay in registers if one trip covers the group, else in shared
+ * memory if they fit. A group that is split over blocks takes a launch for each pass. */
 #ifndef TY_CUDA_LOOP_PLAN_H
 #define TY_CUDA_LOOP_PLAN_H
 
@@ -71,7 +71,8 @@ static inline int ty_operand_count(const ty_program *program)
 /* The part of a schedule that is in use. */
 static inline size_t ty_schedule_bytes(const ty_schedule *schedule)
 {
-    return offsetof(ty_schedule, operand) + (size_t)ty_operand_count(schedule->program) * sizeof(ty_operand_class);
+    return offsetof(ty_schedule, operand) +
+           (size_t)ty_operand_count(schedule->program) * sizeof(ty_operand_class);
 }
 
 static inline bool ty_is_indirect(const ty_program *program, int operand)

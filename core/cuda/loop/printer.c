@@ -52,8 +52,9 @@ void ty_print(ty_printer *printer, const char *format, ...)
 
 const char *ty_type_text(ty_dtype dtype)
 {
-    static const char *const names[TY_DTYPE_COUNT] = {"void",    "bool",    "uint8_t",  "int8_t", "int16_t", "int32_t",
-                                                      "int64_t", "float16", "bfloat16", "float",  "double"};
+    static const char *const names[TY_DTYPE_COUNT] = {"void",     "bool",    "uint8_t", "int8_t",
+                                                      "int16_t",  "int32_t", "int64_t", "float16",
+                                                      "bfloat16", "float",   "double"};
     return names[dtype];
 }
 
@@ -181,7 +182,8 @@ ty_cuda_kernel *ty_finish_kernel(ty_printer *printer, const char *fields, int bl
         declare_argument(&source, schedule, printer->arguments->item[i], i);
     ty_append(&source, "%s};\n\nDEVICE void %s(const Arguments &a)\n{\n%s}\n", fields, name,
               printer->text.length ? printer->text.data : "");
-    ty_cuda_kernel *kernel = ty_failure() ? NULL : ty_cuda_kernel_from(task->device, source.data, name, schedule->threads);
+    ty_cuda_kernel *kernel =
+        ty_failure() ? NULL : ty_cuda_kernel_from(task->device, source.data, name, schedule->threads);
     free(source.data);
     printer->text.length = 0;
     printer->held = 0;

@@ -42,7 +42,8 @@ static bool rounds_to_half(const ty_schedule *schedule, const ty_instruction *at
 {
     if (at->opcode == TY_NARROW)
         return ty_is_half(at->index);
-    return at->opcode == TY_STORE && ty_is_half(schedule->operand[schedule->program->input_count + at->index].dtype);
+    return at->opcode == TY_STORE &&
+           ty_is_half(schedule->operand[schedule->program->input_count + at->index].dtype);
 }
 
 /* Whether a value carries the rounding error of half precision, beside which an exponential's is nothing. */
@@ -53,7 +54,8 @@ static bool comes_from_half(const ty_schedule *schedule, int value)
         return ty_is_half(schedule->operand[at->index].dtype);
     if (at->opcode == TY_NARROW)
         return ty_is_half(at->index);
-    bool linear = at->opcode == TY_ADD || at->opcode == TY_SUB || at->opcode == TY_MUL || at->opcode == TY_NEG;
+    bool linear =
+        at->opcode == TY_ADD || at->opcode == TY_SUB || at->opcode == TY_MUL || at->opcode == TY_NEG;
     return linear && comes_from_half(schedule, at->a);
 }
 
@@ -69,7 +71,8 @@ void ty_find_traits(const ty_schedule *schedule, ty_trait *traits)
             trait->used = exact[i] = !schedule->empty || ty_is_group_write(schedule, at);
         trait->fast = at->type == TY_FLOAT32 && trait->moving &&
                       (!exact[i] || (at->opcode == TY_EXP && comes_from_half(schedule, at->a)));
-        /* What an extreme is taken of gets compared with it or has it subtracted, which must give exactly 0. */
+        /* What an extreme is taken of gets compared with it or has it subtracted, which must give exactly 0.
+         */
         bool extreme = at->opcode == TY_REDUCE_MAX || at->opcode == TY_REDUCE_MIN;
         const int operands[] = {at->a, at->b, at->c};
         for (int k = 0; k < 3; k++)

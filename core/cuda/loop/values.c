@@ -119,8 +119,8 @@ static ty_phrase load_text(ty_printer *p, int value)
         within = PHRASE(" + e * %.40s", inner_stride(p, input).text);
     if (at->opcode == TY_LOAD_AT)
         return PHRASE("convert<%s>(%s(%.40s%.50s + %.20s))", type,
-                      p->schedule->operand[input].kind == TY_POSITION ? "" : "*", place(p, input).text, within.text,
-                      ty_value_text(p, at->a).text);
+                      p->schedule->operand[input].kind == TY_POSITION ? "" : "*", place(p, input).text,
+                      within.text, ty_value_text(p, at->a).text);
     if (p->schedule->operand[input].kind == TY_POSITION)
         return PHRASE("(%s)(%.40s%.50s)", type, place(p, input).text, within.text);
     if (!ty_is_indirect(p->schedule->program, input) && p->trait[value].moving)
@@ -145,11 +145,13 @@ static ty_phrase expression(ty_printer *p, int value)
     char operands[64] = "";
     const int operand[] = {at->a, at->b, at->c};
     for (int k = 0; k < 3 && operand[k] >= 0; k++)
-        snprintf(operands + strlen(operands), 20, "%s%.16s", k ? ", " : "", ty_value_text(p, operand[k]).text);
+        snprintf(operands + strlen(operands), 20, "%s%.16s", k ? ", " : "",
+                 ty_value_text(p, operand[k]).text);
     ty_phrase phrase;
     switch (at->opcode) {
     case TY_CONSTANT:
-        return ty_literal(at->type, at->type == TY_INT64 ? ty_integer_value(at->integer) : ty_real_value(at->real));
+        return ty_literal(at->type,
+                          at->type == TY_INT64 ? ty_integer_value(at->integer) : ty_real_value(at->real));
     case TY_LOAD:
     case TY_LOAD_AT: return load_text(p, value);
     case TY_CONVERT: return PHRASE("convert<%s>(%s)", type, operands);
@@ -218,8 +220,8 @@ static void declare_writes(ty_printer *p, const bool *writes)
         if (writes[i] && p->code[i].opcode == TY_STORE)
             ty_print(p, "%s w%d[WIDTH];", ty_type_text(p->code[i].type), i);
         else if (writes[i])
-            ty_print(p, "%s w%d[WIDTH]; int64_t at%d[WIDTH]; bool ok%d[WIDTH];", ty_type_text(p->code[i].type), i, i,
-                     i);
+            ty_print(p, "%s w%d[WIDTH]; int64_t at%d[WIDTH]; bool ok%d[WIDTH];",
+                     ty_type_text(p->code[i].type), i, i, i);
 }
 
 static void gather_writes(ty_printer *p, const bool *writes)
@@ -376,7 +378,8 @@ static void declare_stashes(ty_printer *p, uint32_t inputs)
         if (inputs >> i & 1)
             ty_print(p, "auto stash%d = (%s *)(dynamic_shared() + (slots + 15) / 16 * 16 * %zu);", i,
                      slot_type(p, i).text, before);
-        before += (p->schedule->stashed >> i & 1) * ty_dtype_size(p->schedule->operand[i].dtype) * p->schedule->width;
+        before += (p->schedule->stashed >> i & 1) * ty_dtype_size(p->schedule->operand[i].dtype) *
+                  p->schedule->width;
     }
 }
 
@@ -392,7 +395,9 @@ static void print_slots(ty_printer *p, const pass_work *work, const char *trip)
     print_element_values(p, work->value);
     for (int i = 0; i < p->count; i++)
         if (work->reduction[i])
-            ty_print(p, p->schedule->columns ? "accumulate<reduce_%s>(v%d[e], %s);" : "accumulate<reduce_%s>(part%d, %s);",
+            ty_print(p,
+                     p->schedule->columns ? "accumulate<reduce_%s>(v%d[e], %s);"
+                                          : "accumulate<reduce_%s>(part%d, %s);",
                      ty_opcode_name(p->code[i].opcode), i, ty_value_text(p, p->code[i].a).text);
     gather_writes(p, work->write);
     ty_print(p, "}");

@@ -122,13 +122,15 @@ static void stash_inputs(const problem *p)
 {
     ty_schedule *schedule = p->schedule;
     const ty_program *program = schedule->program;
-    uint32_t reduced = 0, stashed = 0;
+    uint32_t reduced = 0, direct = 0, stashed = 0;
     int64_t bytes = 0;
     for (int i = 0; i < program->count; i++)
         if (ty_is_reduction(program->code[i].opcode))
             reduced |= program->code[program->code[i].a].inputs;
+        else if (program->code[i].opcode == TY_LOAD)
+            direct |= program->code[i].inputs;
     for (int i = 0; i < program->input_count; i++)
-        if (reduced >> i & 1 && !ty_is_indirect(program, i) && bytes_in_slot(schedule, i) &&
+        if ((reduced & direct) >> i & 1 && bytes_in_slot(schedule, i) &&
             schedule->operand[i].access == TY_ACCESS_VECTOR) {
             stashed |= 1U << i;
             bytes += bytes_in_slot(schedule, i) * ty_ceil_div(p->plan->slots, 16) * 16;

@@ -231,8 +231,8 @@ static void classify_operand(ty_plan *plan, int i, bool assume_aligned)
     }
     schedule->long_index |= reach > SHORT_INDEX_LIMIT;
     int64_t inner = operand->stride[schedule->rank - 1];
-    bool dense = inner == 1 && (operand->kind == TY_POSITION || assume_aligned ||
-                                ty_is_indirect(schedule->program, i) || is_aligned(task, i, schedule->width));
+    bool dense = inner == 1 &&
+                 (operand->kind == TY_POSITION || assume_aligned || is_aligned(task, i, schedule->width));
     class->access = inner == 0 ? TY_ACCESS_SCALAR : dense ? TY_ACCESS_VECTOR : TY_ACCESS_STRIDED;
 }
 

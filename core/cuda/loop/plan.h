@@ -19,7 +19,7 @@
 /* An operand along the innermost dimension. */
 typedef enum {
     TY_ACCESS_SCALAR,  /* one element serves the slot */
-    TY_ACCESS_VECTOR,  /* stride 1, and aligned unless the access is indirect */
+    TY_ACCESS_VECTOR,  /* stride 1, and aligned */
     TY_ACCESS_STRIDED, /* anything else */
 } ty_access;
 

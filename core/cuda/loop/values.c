@@ -123,9 +123,9 @@ static ty_phrase load_text(ty_printer *p, int value)
                       within.text, ty_value_text(p, at->a).text);
     if (p->schedule->operand[input].kind == TY_POSITION)
         return PHRASE("(%s)(%.40s%.50s)", type, place(p, input).text, within.text);
-    if (!ty_is_indirect(p->schedule->program, input) && p->trait[value].moving)
+    if (p->trait[value].moving)
         return PHRASE("x%d[u].as<%s>(%s)", input, type, is_wide(p, input) ? "e" : "0");
-    if (!ty_is_indirect(p->schedule->program, input) && is_vector(p, input))
+    if (is_vector(p, input))
         return PHRASE("y%d.as<%s>(e)", value, type);
     return PHRASE("convert<%s>(*(%.40s%.50s))", type, place(p, input).text, within.text);
 }
@@ -177,8 +177,7 @@ static void print_slot_values(ty_printer *p, const bool *chosen)
         else if (gathers_slot(p, at))
             ty_print(p, "auto y%d = load_anywhere<WIDTH>(%s + %s);", i, place(p, at->index).text,
                      ty_value_text(p, at->a).text);
-        else if (at->opcode == TY_LOAD && !p->trait[i].moving && is_vector(p, at->index) &&
-                 !ty_is_indirect(p->schedule->program, at->index))
+        else if (at->opcode == TY_LOAD && !p->trait[i].moving && is_vector(p, at->index))
             ty_print(p, "auto y%d = %s;", i, slot_load(p, at->index).text);
     }
 }
@@ -298,10 +297,8 @@ typedef struct {
 
 static uint32_t trip_load(const ty_printer *p, const ty_instruction *at)
 {
-    bool direct = at->opcode == TY_LOAD && !ty_is_indirect(p->schedule->program, at->index);
-    return direct && p->schedule->operand[at->index].kind == TY_MEMORY && ty_is_swept(p->schedule, at->index)
-               ? 1U << at->index
-               : 0;
+    bool memory = at->opcode == TY_LOAD && p->schedule->operand[at->index].kind == TY_MEMORY;
+    return memory && ty_is_swept(p->schedule, at->index) ? 1U << at->index : 0;
 }
 
 static void find_work(const ty_printer *p, int pass, bool writes, pass_work *work)

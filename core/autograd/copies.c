@@ -57,9 +57,7 @@ ty_tensor *ty_fill(ty_tensor *x, ty_value number)
 {
     static ty_formula fill = {.name = "fill", .inputs = "value", .outputs = "y", .body = "y = value"};
     /* Rounded here, so that the kernel needs no wider type than x's. */
-    double element = 0;
-    ty_store_element(&element, x->dtype, number);
-    number = ty_load_element(&element, x->dtype);
+    number = ty_round_to(number, x->dtype);
     return ty_evaluate(&fill, &(ty_evaluation){TY_INPUTS(number), .dtype = x->dtype, .into = {x}}, NULL);
 }
 

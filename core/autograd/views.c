@@ -246,6 +246,20 @@ ty_tensor *ty_select(ty_tensor *x, const ty_selection *selection)
     return y;
 }
 
+ty_tensor *ty_transpose(ty_tensor *x, int a, int b)
+{
+    ty_selection swapped = ty_select_all(x);
+    if (x->rank >= 2) {
+        a += a < 0 ? x->rank : 0;
+        b += b < 0 ? x->rank : 0;
+        swapped.dim[a] = b;
+        swapped.dim[b] = a;
+        swapped.size[a] = x->size[b];
+        swapped.size[b] = x->size[a];
+    }
+    return ty_select(x, &swapped);
+}
+
 /* ---- Reshaping ---- */
 
 static void reshape_backward(ty_node *node, ty_tensor *const *grad, const bool *needs, ty_tensor **d)

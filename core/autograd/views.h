@@ -16,6 +16,8 @@ typedef struct {
 ty_selection ty_select_all(const ty_tensor *x);
 ty_view ty_selected_view(const ty_view *source, const ty_selection *selection);
 ty_tensor *ty_select(ty_tensor *x, const ty_selection *selection);
+/* Negative dimensions count from the end. */
+ty_tensor *ty_transpose(ty_tensor *x, int a, int b);
 
 /* A view where the strides allow one, else a copy. One size may be -1. */
 ty_tensor *ty_reshape(ty_tensor *x, const int64_t *size, int rank);

@@ -63,6 +63,9 @@ enum { TY_MATMUL_A, TY_MATMUL_B, TY_MATMUL_BIAS, TY_MATMUL_ADDEND, TY_MATMUL_SLO
 enum { TY_MATMUL_OUT = TY_MATMUL_INPUTS, TY_MATMUL_BEFORE, TY_MATMUL_A_SUMS, TY_MATMUL_OPERANDS };
 
 typedef enum { TY_NO_ACTIVATION, TY_RELU, TY_GELU_TANH } ty_activation; /* both must keep NaN */
+/* The names of the loops that an activation can replace; those of their gradients end in "_grad". */
+#define TY_RELU_TASK "relu"
+#define TY_GELU_TANH_TASK "gelu_tanh"
 
 typedef struct {
     double alpha, beta;

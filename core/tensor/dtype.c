@@ -107,3 +107,17 @@ void ty_store_element(void *element, ty_dtype dtype, ty_value number)
     default: *(double *)element = real;
     }
 }
+
+ty_value ty_round_to(ty_value number, ty_dtype dtype)
+{
+    union {
+        uint8_t byte;
+        uint16_t half;
+        uint32_t word;
+        int64_t integer;
+        float single;
+        double real;
+    } element = {.integer = 0};
+    ty_store_element(&element, dtype, number);
+    return ty_load_element(&element, dtype);
+}

@@ -53,6 +53,9 @@ static inline int64_t ty_real_to_integer(double value)
 ty_value ty_load_element(const void *element, ty_dtype dtype);
 void ty_store_element(void *element, ty_dtype dtype, ty_value number);
 
+/* The number as it would read back from an element of `dtype`. */
+ty_value ty_round_to(ty_value number, ty_dtype dtype);
+
 static inline double ty_as_real(ty_value number)
 {
     return number.kind == TY_REAL ? number.real : (double)number.integer;

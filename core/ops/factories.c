@@ -1,0 +1,71 @@
+/* Tensors filled with one number. */
+#include "ops/common.h"
+
+#define OPTIONS "*, dtype dtype=none, device device=none, bool requires_grad=false"
+
+/* A `number` of TY_NONE leaves the elements unset. */
+static ty_tensor *finish(ty_tensor *x, ty_value number, const ty_value *option)
+{
+    if (number.kind != TY_NONE && !ty_check_number_fits(number, x->dtype))
+        ty_fill(x, number);
+    if (option[2].integer)
+        ty_set_requires_grad(x, true);
+    return x;
+}
+
+static ty_tensor *make(ty_value shape, ty_value number, const ty_value *option)
+{
+    ty_dtype dtype = option[0].dtype ? option[0].dtype : number.kind == TY_BOOLEAN ? TY_BOOL : TY_FLOAT32;
+    ty_device *device = option[1].device ? option[1].device : ty_cpu();
+    return finish(ty_empty(device, dtype, shape.integers, shape.count), number, option);
+}
+
+static ty_tensor *make_like(const ty_tensor *x, ty_value number, const ty_value *option)
+{
+    ty_dtype dtype = option[0].dtype ? option[0].dtype : x->dtype;
+    ty_device *device = option[1].device ? option[1].device : x->device;
+    return finish(ty_empty_ordered(device, dtype, x->size, x->rank, x->stride), number, option);
+}
+
+static ty_tensor *make_beside(const ty_tensor *x, ty_value shape, ty_value number, const ty_value *option)
+{
+    ty_value inherited[] = {option[0].kind ? option[0] : ty_dtype_value(x->dtype),
+                            option[1].kind ? option[1] : ty_device_value(x->device), option[2]};
+    return make(shape, number, inherited);
+}
+
+/* NAME, NAME_like and new_NAME; `extra` is 1 where the number is an argument. */
+#define FILLED(name, number, extra) \
+    static ty_tensor *name(const ty_value *arg) \
+    { \
+        return make(arg[0], (extra) ? arg[1] : (number), arg + 1 + (extra)); \
+    } \
+    static ty_tensor *name##_like(const ty_value *arg) \
+    { \
+        return make_like(arg[0].tensor, (extra) ? arg[1] : (number), arg + 1 + (extra)); \
+    } \
+    static ty_tensor *new_##name(const ty_value *arg) \
+    { \
+        return make_beside(arg[0].tensor, arg[1], (extra) ? arg[2] : (number), arg + 2 + (extra)); \
+    }
+FILLED(empty, TY_DEFAULT, 0)
+FILLED(zeros, ty_integer_value(0), 0)
+FILLED(ones, ty_integer_value(1), 0)
+FILLED(full, TY_DEFAULT, 1)
+
+const ty_operator ty_factories_operators[] = {
+    {"empty", "shape size, " OPTIONS, "A tensor whose elements are not set.", .run = empty},
+    {"zeros", "shape size, " OPTIONS, "A tensor of zeros.", .example = "ty.zeros(2, 3)", .run = zeros},
+    {"ones", "shape size, " OPTIONS, "A tensor of ones.", .example = "ty.ones({ 2, 3 }, { dtype = \"int64\" })", .run = ones},
+    {"full", "shape size, number fill_value, " OPTIONS, "A tensor of one number: float32, or bool for a boolean.",
+     .example = "ty.full({ 2, 3 }, 7)", .run = full},
+    {"empty_like", "tensor x, " OPTIONS, "`empty` with x's shape, dtype and device.", .run = empty_like},
+    {"zeros_like", "tensor x, " OPTIONS, "Zeros with x's shape, dtype and device.", .run = zeros_like},
+    {"ones_like", "tensor x, " OPTIONS, "Ones with x's shape, dtype and device.", .run = ones_like},
+    {"full_like", "tensor x, number fill_value, " OPTIONS, "`full` with x's shape, dtype and device.", .run = full_like},
+    {"new_empty", "tensor x, shape size, " OPTIONS, "`empty` with x's dtype and device.", .run = new_empty},
+    {"new_zeros", "tensor x, shape size, " OPTIONS, "Zeros with x's dtype and device.", .run = new_zeros},
+    {"new_ones", "tensor x, shape size, " OPTIONS, "Ones with x's dtype and device.", .run = new_ones},
+    {"new_full", "tensor x, shape size, number fill_value, " OPTIONS, "`full` with x's dtype and device.", .run = new_full},
+    {0},
+};

@@ -144,7 +144,7 @@ static void accumulate(ty_tensor *keeper, ty_tensor *grad)
 static void run_hooks(ty_hook *first, bool after_accumulation, ty_tensor **grad)
 {
     for (ty_hook *hook = first; hook && *grad && !ty_failure(); hook = hook->next) {
-        if (hook->removed || hook->after_accumulation != after_accumulation)
+        if (hook->after_accumulation != after_accumulation)
             continue;
         ty_tensor *changed = hook->run(hook, *grad);
         if (!changed || after_accumulation || ty_failure())
@@ -212,6 +212,9 @@ static void run(pass *p, visit *v)
     publish(p, v);
     if (v->node->type)
         propagate(p, v);
+    /* A hook that refers to its own tensor would otherwise keep it forever. */
+    if (v->node->type && v->wanted && !p->request->retain_graph)
+        ty_free_hooks(v->node);
     drop_grads(v);
     ty_pool_drain(mark);
 }

@@ -22,6 +22,16 @@ static ty_node *unreference(ty_node *node, ty_node *dead)
     return node;
 }
 
+void ty_free_hooks(ty_node *node)
+{
+    for (int i = 0; i < node->output_count; i++)
+        while (node->output[i].hooks) {
+            ty_hook *hook = node->output[i].hooks;
+            node->output[i].hooks = hook->next;
+            hook->release(hook);
+        }
+}
+
 void ty_release_node(ty_node *node)
 {
     for (ty_node *dead = unreference(node, NULL); dead;) {
@@ -32,11 +42,7 @@ void ty_release_node(ty_node *node)
         for (int i = 0; i < node->saved_count; i++)
             if (node->saved[i].edge.node != node)
                 dead = unreference(node->saved[i].edge.node, dead);
-        for (int i = 0; i < node->output_count; i++)
-            for (ty_hook *hook = node->output[i].hooks, *next = NULL; hook; hook = next) {
-                next = hook->next;
-                hook->release(hook);
-            }
+        ty_free_hooks(node);
         ty_free_saved(node);
         if (node->type && node->type->release)
             node->type->release(node);

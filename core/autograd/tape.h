@@ -18,7 +18,6 @@ typedef struct ty_hook {
     void (*release)(struct ty_hook *);
     bool
         after_accumulation; /* sees the tensor's `grad` once backward has added to it, and replaces nothing */
-    bool removed;
     struct ty_hook *next;
 } ty_hook;
 
@@ -97,6 +96,7 @@ void ty_save(ty_node *node, int index, ty_tensor *x, bool keep);
 /* Fails if the tensor has been written to since, or an earlier backward pass freed it. */
 ty_tensor *ty_unpack(ty_node *node, int index);
 void ty_free_saved(ty_node *node);
+void ty_free_hooks(ty_node *node);
 
 /* ---- What users do to a tensor's gradient ---- */
 

@@ -37,6 +37,11 @@ ty_device *ty_cpu(void)
     return &devices[0];
 }
 
+ty_device *ty_opened_device(int slot)
+{
+    return opened[slot] ? &devices[slot] : NULL;
+}
+
 /* The number in "cuda" or "cuda:N", or -1. */
 static long gpu_index(const char *name)
 {

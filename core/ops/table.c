@@ -55,7 +55,6 @@ static void add_entry(const ty_operator *row, bool in_place)
     }
     entry_count++;
     ty_entry **place = place_of(name);
-    entry->is_overload = *place != NULL;
     while (*place)
         place = &(*place)->overload;
     *place = entry;

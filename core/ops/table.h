@@ -44,7 +44,6 @@ typedef struct ty_entry {
     unsigned saved_results;
     ty_formula formula; /* of an element-wise row */
     struct ty_entry *overload;
-    bool is_overload;
 } ty_entry;
 
 /* Every row, and every in-place form made from one. */

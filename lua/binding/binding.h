@@ -39,10 +39,23 @@ ty_tensor *tyl_to_tensor(lua_State *L, int index);
 ty_tensor *tyl_check_tensor(lua_State *L, int index);
 /* Pushes a new handle with its own reference, or nil for NULL. */
 void tyl_push_tensor(lua_State *L, ty_tensor *x);
+/* A number, boolean or 64-bit integer cdata. False for anything else. */
+bool tyl_to_number(lua_State *L, int index, ty_value *number);
+/* A Lua number or boolean, or cdata for an integer beyond 2^53. */
+void tyl_push_number(lua_State *L, ty_value number);
 /* A device or dtype by name; `fallback` for nil. */
 ty_device *tyl_check_device(lua_State *L, int index, ty_device *fallback);
 ty_dtype tyl_check_dtype(lua_State *L, int index, ty_dtype fallback);
 /* NULL if the value is no generator. */
 ty_generator *tyl_to_generator(lua_State *L, int index);
+
+/* A Lua function that the core holds. It may be released on any thread. */
+typedef struct tyl_callback tyl_callback;
+
+tyl_callback *tyl_new_callback(lua_State *L, int index);
+void tyl_release_callback(tyl_callback *callback);
+/* From inside the core: runs `body`, protected, with the callback at index 1 and `context` as a light
+ * userdata at index 2. A Lua error becomes the pending failure, and tyl_leave raises it unchanged. */
+ty_status tyl_call_back(tyl_callback *callback, lua_CFunction body, void *context);
 
 #endif

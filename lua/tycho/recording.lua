@@ -1,5 +1,6 @@
 ---How Tycho's stateful objects (optimisers, schedules, scalers) stay right inside `ty.compile`.
 ---A recorded function's Lua runs once; these calls say what must still happen on every later call.
+local modes = require("tycho.modes")
 local native = require("tycho.native")
 
 local recording = {}
@@ -30,19 +31,19 @@ local function resume(notes, ok, ...)
   return ...
 end
 
----Runs `fn` for real even during a recording, to make state on first use. It must not read a tensor that the
----recording made or wrote.
+---Runs `fn` for real even during a recording, and outside any `ty.scope`, to make state on first use. It must
+---not read a tensor that the recording made or wrote.
 ---@param fn function
 ---@param ... any
 ---@return any ...
 function recording.outside(fn, ...)
   local notes = recording.notes
   if not notes then
-    return fn(...)
+    return modes.scope(false, fn, ...)
   end
   recording.notes = nil
   native.pause_recording(true)
-  return resume(notes, pcall(fn, ...))
+  return resume(notes, pcall(modes.scope, false, fn, ...))
 end
 
 ---Runs `fn` now and, if this is a recording, again on each later call. A call's effects all run, in order,

@@ -1,0 +1,257 @@
+/* Gradients, hooks and operators written in Lua. tycho/autograd.lua checks the arguments. */
+#include "binding.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* The first `count` items of a list, in a userdata left on the stack; NULL for those that are no tensors. */
+static ty_tensor **read_tensors(lua_State *L, int index, int count)
+{
+    luaL_checktype(L, index, LUA_TTABLE);
+    ty_tensor **tensors = lua_newuserdata(L, (size_t)count * sizeof(ty_tensor *));
+    for (int i = 0; i < count; i++) {
+        lua_rawgeti(L, index, i + 1);
+        tensors[i] = tyl_to_tensor(L, -1);
+        lua_pop(L, 1);
+    }
+    return tensors;
+}
+
+static ty_tensor **check_tensors(lua_State *L, int index, int *count)
+{
+    *count = (int)lua_objlen(L, index);
+    ty_tensor **tensors = read_tensors(L, index, *count);
+    for (int i = 0; i < *count; i++)
+        if (!tensors[i])
+            tyl_error(L, "item %d of the list is not a tensor", i + 1);
+    return tensors;
+}
+
+static int leave_with_nothing(lua_State *L, tyl_call *call)
+{
+    tyl_leave(L, call);
+    return 0;
+}
+
+/* ---- Fields ---- */
+
+static int requires_grad(lua_State *L)
+{
+    lua_pushboolean(L, ty_requires_grad(tyl_check_tensor(L, 1)));
+    return 1;
+}
+
+static int is_leaf(lua_State *L)
+{
+    lua_pushboolean(L, ty_is_leaf(tyl_check_tensor(L, 1)));
+    return 1;
+}
+
+static int set_requires_grad(lua_State *L)
+{
+    ty_tensor *x = tyl_check_tensor(L, 1);
+    tyl_call call = tyl_enter(L);
+    ty_set_requires_grad(x, lua_toboolean(L, 2));
+    return leave_with_nothing(L, &call);
+}
+
+static int get_grad(lua_State *L)
+{
+    ty_tensor *x = tyl_check_tensor(L, 1);
+    tyl_call call = tyl_enter(L);
+    ty_tensor *grad = ty_grad_of(x);
+    if (tyl_return(L, &call, ty_tensor_value(grad)) == 0)
+        lua_pushnil(L);
+    return 1;
+}
+
+static int set_grad(lua_State *L)
+{
+    ty_tensor *x = tyl_check_tensor(L, 1);
+    ty_tensor *grad = lua_isnoneornil(L, 2) ? NULL : tyl_check_tensor(L, 2);
+    tyl_call call = tyl_enter(L);
+    ty_set_grad(x, grad);
+    return leave_with_nothing(L, &call);
+}
+
+static int set_data(lua_State *L)
+{
+    ty_tensor *x = tyl_check_tensor(L, 1);
+    ty_tensor *data = tyl_check_tensor(L, 2);
+    tyl_call call = tyl_enter(L);
+    ty_set_data(x, data);
+    return leave_with_nothing(L, &call);
+}
+
+static int retain_grad(lua_State *L)
+{
+    ty_tensor *x = tyl_check_tensor(L, 1);
+    tyl_call call = tyl_enter(L);
+    ty_retain_grad(x);
+    return leave_with_nothing(L, &call);
+}
+
+/* backward(outputs, their gradients, inputs or nil, retain_graph, create_graph) gives the inputs' gradients. */
+static int backward(lua_State *L)
+{
+    lua_settop(L, 5);
+    ty_backward_request request = {.retain_graph = lua_toboolean(L, 4), .create_graph = lua_toboolean(L, 5)};
+    request.outputs = check_tensors(L, 1, &request.output_count);
+    request.output_grads = read_tensors(L, 2, request.output_count);
+    if (!lua_isnil(L, 3)) {
+        request.inputs = check_tensors(L, 3, &request.input_count);
+        request.results = read_tensors(L, 3, request.input_count);
+    }
+    tyl_call call = tyl_enter(L);
+    ty_this_thread()->operator_name = request.inputs ? "grad" : "backward";
+    ty_run_backward(&request);
+    return tyl_return(L, &call, ty_tensors_value(request.results, request.input_count));
+}
+
+/* ---- Hooks ---- */
+
+typedef struct {
+    ty_hook hook;
+    tyl_callback *callback;
+} lua_hook;
+
+static int call_hook(lua_State *L)
+{
+    ty_tensor **grad = lua_touserdata(L, 2);
+    lua_settop(L, 1);
+    lua_pushboolean(L, ty_this_thread()->modes.grad);
+    tyl_push_tensor(L, *grad);
+    lua_call(L, 2, 1);
+    ty_tensor *changed = tyl_to_tensor(L, -1);
+    *grad = changed ? ty_pooled_tensor(ty_retain(changed)) : NULL;
+    return 0;
+}
+
+static ty_tensor *run_hook(ty_hook *hook, ty_tensor *grad)
+{
+    return tyl_call_back(((lua_hook *)hook)->callback, call_hook, &grad) ? NULL : grad;
+}
+
+static void release_hook(ty_hook *hook)
+{
+    tyl_release_callback(((lua_hook *)hook)->callback);
+    free(hook);
+}
+
+/* add_hook(x, function(create_graph, grad), after_accumulation) */
+static int add_hook(lua_State *L)
+{
+    ty_tensor *x = tyl_check_tensor(L, 1);
+    tyl_callback *callback = tyl_new_callback(L, 2);
+    tyl_call call = tyl_enter(L);
+    lua_hook *hook = ty_calloc(1, sizeof *hook);
+    if (hook) {
+        *hook = (lua_hook){{run_hook, release_hook, lua_toboolean(L, 3)}, callback};
+        ty_add_hook(x, &hook->hook);
+    } else {
+        tyl_release_callback(callback);
+    }
+    return leave_with_nothing(L, &call);
+}
+
+/* ---- Custom operators ---- */
+
+typedef struct {
+    tyl_callback *callback;
+    char name[];
+} custom;
+
+typedef struct {
+    const ty_node *node;
+    ty_tensor **saved, **grad, **d;
+} custom_step;
+
+static void push_tensors(lua_State *L, ty_tensor *const *tensors, int count)
+{
+    lua_createtable(L, count, 0);
+    for (int i = 0; i < count; i++) {
+        tyl_push_tensor(L, tensors[i]);
+        lua_rawseti(L, -2, i + 1);
+    }
+}
+
+static int call_custom(lua_State *L)
+{
+    const custom_step *step = lua_touserdata(L, 2);
+    lua_settop(L, 1);
+    lua_pushboolean(L, ty_this_thread()->modes.grad);
+    push_tensors(L, step->saved, step->node->saved_count);
+    push_tensors(L, step->grad, step->node->output_count);
+    lua_call(L, 3, 1);
+    ty_tensor **d = read_tensors(L, 1, step->node->input_count);
+    for (int i = 0; i < step->node->input_count; i++)
+        step->d[i] = d[i] ? ty_pooled_tensor(ty_retain(d[i])) : NULL;
+    return 0;
+}
+
+static void custom_backward(ty_node *node, ty_tensor *const *grad, const bool *needs, ty_tensor **d)
+{
+    (void)needs;
+    ty_tensor **saved = ty_pool_calloc((size_t)node->saved_count + (size_t)node->output_count, sizeof(ty_tensor *));
+    if (!saved)
+        return;
+    custom_step step = {node, saved, saved + node->saved_count, d};
+    for (int i = 0; i < node->saved_count; i++)
+        saved[i] = node->saved[i].device ? ty_unpack(node, i) : NULL;
+    for (int i = 0; i < node->output_count; i++) {
+        const ty_slot *slot = &node->output[i];
+        step.grad[i] = grad[i] ? grad[i] : ty_full(slot->device, slot->view.dtype, slot->view.size, slot->view.rank, ty_integer_value(0));
+    }
+    tyl_call_back(((custom *)node->payload)->callback, call_custom, &step);
+}
+
+static void release_custom(ty_node *node)
+{
+    tyl_release_callback(((custom *)node->payload)->callback);
+}
+
+/* record_custom(name, inputs, input count, outputs, saved, saved count, function(create_graph, saved, grads))
+ * gives the outputs, now on the tape. */
+static int record_custom(lua_State *L)
+{
+    static const ty_node_type type = {custom_backward, release_custom};
+    const char *name = luaL_checkstring(L, 1);
+    int input_count = (int)luaL_checkinteger(L, 3);
+    int saved_count = (int)luaL_checkinteger(L, 6);
+    int output_count = 0;
+    ty_tensor **inputs = read_tensors(L, 2, input_count);
+    ty_tensor **outputs = check_tensors(L, 4, &output_count);
+    ty_tensor **saved = read_tensors(L, 5, saved_count);
+    tyl_callback *callback = tyl_new_callback(L, 7);
+
+    tyl_call call = tyl_enter(L);
+    ty_node *node = ty_new_node(&type, NULL, input_count, output_count, saved_count, sizeof(custom) + strlen(name) + 1);
+    if (!node) {
+        tyl_release_callback(callback);
+        return leave_with_nothing(L, &call);
+    }
+    custom *payload = node->payload;
+    payload->callback = callback;
+    node->name = memcpy(payload->name, name, strlen(name) + 1);
+    for (int i = 0; i < input_count; i++)
+        ty_connect_input(node, i, inputs[i]);
+    for (int i = 0; i < output_count; i++) {
+        ty_tensor *y = ty_detach(outputs[i]);
+        ty_connect_output(node, i, y);
+        for (int k = 0; k < saved_count; k++)
+            saved[k] = saved[k] == outputs[i] && !ty_requires_grad(saved[k]) ? y : saved[k];
+        outputs[i] = y;
+    }
+    for (int i = 0; i < saved_count; i++)
+        if (saved[i])
+            ty_save(node, i, saved[i], true);
+    return tyl_return(L, &call, ty_tensors_value(outputs, output_count));
+}
+
+void tyl_open_autograd(lua_State *L)
+{
+    tyl_register(L, (const luaL_Reg[]){{"requires_grad", requires_grad}, {"set_requires_grad", set_requires_grad},
+                                       {"is_leaf", is_leaf}, {"get_grad", get_grad}, {"set_grad", set_grad},
+                                       {"set_data", set_data}, {"retain_grad", retain_grad}, {"backward", backward},
+                                       {"add_hook", add_hook}, {"record_custom", record_custom}, {NULL, NULL}});
+}

@@ -1,0 +1,189 @@
+/* Lua numbers and nested lists, to tensors and back. */
+#include "binding.h"
+
+#include <math.h>
+
+enum { LUA_CDATA = 10 };
+
+/* The C API cannot make or read cdata, so 64-bit integers cross as two halves. */
+static const char cdata_helpers[] =
+    "local ffi = require('ffi')\n"
+    "local function split(v)\n"
+    "  if ffi.istype('int64_t', v) or ffi.istype('uint64_t', v) then\n"
+    "    v = ffi.cast('uint64_t', v)\n"
+    "    return tonumber(v / 0x100000000ULL), tonumber(v % 0x100000000ULL)\n"
+    "  end\n"
+    "end\n"
+    "return split, function(high, low) return ffi.cast('int64_t', high * 0x100000000ULL + low) end";
+
+static bool read_cdata(lua_State *L, int index, ty_value *number)
+{
+    lua_pushvalue(L, index);
+    lua_getfield(L, LUA_REGISTRYINDEX, "tycho.split_integer");
+    lua_insert(L, -2);
+    lua_call(L, 1, 2);
+    bool is_integer = !lua_isnil(L, -1);
+    *number = ty_integer_value((int64_t)((uint64_t)lua_tonumber(L, -2) << 32 | (uint64_t)lua_tonumber(L, -1)));
+    lua_pop(L, 2);
+    return is_integer;
+}
+
+bool tyl_to_number(lua_State *L, int index, ty_value *number)
+{
+    int type = lua_type(L, index);
+    if (type == LUA_TBOOLEAN)
+        *number = ty_boolean_value(lua_toboolean(L, index));
+    if (type != LUA_TNUMBER)
+        return type == LUA_TBOOLEAN || (type == LUA_CDATA && read_cdata(L, index, number));
+    double real = lua_tonumber(L, index);
+    bool is_whole = real >= -0x1p63 && real < 0x1p63 && real == (double)(int64_t)real && !(real == 0 && signbit(real));
+    *number = is_whole ? ty_integer_value((int64_t)real) : ty_real_value(real);
+    return true;
+}
+
+void tyl_push_number(lua_State *L, ty_value number)
+{
+    const int64_t exact = INT64_C(1) << 53;
+    if (number.kind == TY_BOOLEAN) {
+        lua_pushboolean(L, number.integer != 0);
+    } else if (number.kind == TY_REAL) {
+        /* LuaJIT keeps its other types in the spare bits of NaNs. */
+        lua_pushnumber(L, isnan(number.real) ? NAN : number.real);
+    } else if (number.integer >= -exact && number.integer <= exact) {
+        lua_pushnumber(L, (lua_Number)number.integer);
+    } else {
+        lua_getfield(L, LUA_REGISTRYINDEX, "tycho.join_integer");
+        lua_pushnumber(L, (lua_Number)((uint64_t)number.integer >> 32));
+        lua_pushnumber(L, (lua_Number)(uint32_t)number.integer);
+        lua_call(L, 2, 1);
+    }
+}
+
+/* ---- Lists to tensors ---- */
+
+/* Takes the shape from the first item at each depth, and the dtype, unless given, from the first element. */
+static void measure(lua_State *L, ty_view *shape)
+{
+    int top = lua_gettop(L);
+    lua_pushvalue(L, 1);
+    while (lua_istable(L, -1)) {
+        if (shape->rank == TY_MAX_RANK)
+            tyl_error(L, "tensor: lists are nested more than %d deep", TY_MAX_RANK);
+        shape->size[shape->rank++] = (int64_t)lua_objlen(L, -1);
+        lua_rawgeti(L, -1, 1);
+    }
+    int type = lua_type(L, -1);
+    if (!shape->dtype)
+        shape->dtype = type == LUA_TBOOLEAN ? TY_BOOL : type == LUA_CDATA ? TY_INT64 : TY_FLOAT32;
+    lua_settop(L, top);
+}
+
+static void read_element(lua_State *L, ty_dtype dtype, char *element)
+{
+    ty_value number;
+    if (!tyl_to_number(L, -1, &number)) {
+        tyl_error(L, "tensor: expected a number or a boolean, got %s",
+                  tyl_to_tensor(L, -1) ? "a tensor; join tensors with ty.stack" : luaL_typename(L, -1));
+        return;
+    }
+    ty_store_element(element, dtype, number);
+    if (ty_is_integer(dtype) && ty_as_real(ty_load_element(element, dtype)) != trunc(ty_as_real(number)))
+        tyl_error(L, "tensor: %.17g does not fit in %s", ty_as_real(number), ty_dtype_name(dtype));
+}
+
+/* Reads the value on top of the stack and returns where the next element goes. */
+static char *read_nested(lua_State *L, const ty_view *shape, int depth, char *next)
+{
+    if (depth == shape->rank) {
+        read_element(L, shape->dtype, next);
+        return next + ty_dtype_size(shape->dtype);
+    }
+    if (!lua_istable(L, -1) || (int64_t)lua_objlen(L, -1) != shape->size[depth])
+        tyl_error(L, "tensor: the lists are ragged: each at depth %d needs %lld items, like the first", depth + 1,
+                  (long long)shape->size[depth]);
+    lua_pushnil(L);
+    if (shape->size[depth] > 0)
+        lua_pop(L, 1);
+    else if (lua_next(L, -2))
+        tyl_error(L, "tensor: expected a list, got a table with other keys");
+    for (int i = 1; i <= shape->size[depth]; i++) {
+        lua_rawgeti(L, -1, i);
+        next = read_nested(L, shape, depth + 1, next);
+        lua_pop(L, 1);
+    }
+    return next;
+}
+
+/* from_lists(data, dtype, device) */
+static int from_lists(lua_State *L)
+{
+    ty_view shape = {.dtype = tyl_check_dtype(L, 2, TY_NO_DTYPE)};
+    ty_device *device = tyl_check_device(L, 3, ty_cpu());
+    measure(L, &shape);
+    double bytes = (double)ty_dtype_size(shape.dtype);
+    for (int d = 0; d < shape.rank; d++)
+        bytes *= (double)shape.size[d];
+    if (bytes > 0x1p31 - 0x1p10)
+        return tyl_error(L, "tensor: the lists hold more than 2 GiB; fill a tensor in pieces instead");
+    char *elements = lua_newuserdata(L, (size_t)bytes);
+    lua_pushvalue(L, 1);
+    read_nested(L, &shape, 0, elements);
+    tyl_call call = tyl_enter(L);
+    return tyl_return(L, &call, ty_tensor_value(ty_from_host(device, shape.dtype, shape.size, shape.rank, elements)));
+}
+
+/* ---- Tensors to lists ---- */
+
+static const char *push_nested(lua_State *L, const ty_tensor *x, int depth, const char *next)
+{
+    if (depth == x->rank) {
+        tyl_push_number(L, ty_load_element(next, x->dtype));
+        return next + ty_dtype_size(x->dtype);
+    }
+    lua_createtable(L, (int)x->size[depth], 0);
+    for (int i = 1; i <= x->size[depth]; i++) {
+        next = push_nested(L, x, depth + 1, next);
+        lua_rawseti(L, -2, i);
+    }
+    return next;
+}
+
+static int totable(lua_State *L)
+{
+    ty_tensor *x = tyl_check_tensor(L, 1);
+    if (lua_gettop(L) > 1)
+        return tyl_error(L, "totable: takes no arguments");
+    for (int d = 0; d < x->rank; d++)
+        if (x->size[d] >= 1 << 27)
+            return tyl_error(L, "totable: %s is too long for a Lua table", ty_describe(x).text);
+    tyl_call call = tyl_enter(L);
+    tyl_return(L, &call, ty_tensor_value(ty_on_host(x)));
+    const ty_tensor *host = tyl_check_tensor(L, -1);
+    push_nested(L, host, 0, ty_view_data(&host->view));
+    return 1;
+}
+
+static int item(lua_State *L)
+{
+    ty_tensor *x = tyl_check_tensor(L, 1);
+    if (lua_gettop(L) > 1)
+        return tyl_error(L, "item: takes no arguments");
+    if (ty_numel(x) != 1)
+        return tyl_error(L, "item: %s does not hold exactly one element; use totable()", ty_describe(x).text);
+    tyl_call call = tyl_enter(L);
+    return tyl_return(L, &call, ty_item(x));
+}
+
+void tyl_open_numbers(lua_State *L)
+{
+    if (luaL_loadbuffer(L, cdata_helpers, sizeof cdata_helpers - 1, "=tycho"))
+        lua_error(L);
+    lua_call(L, 0, 2);
+    lua_setfield(L, LUA_REGISTRYINDEX, "tycho.join_integer");
+    lua_setfield(L, LUA_REGISTRYINDEX, "tycho.split_integer");
+
+    tyl_register(L, (const luaL_Reg[]){{"from_lists", from_lists}, {NULL, NULL}});
+    lua_getfield(L, -1, "tensor_methods");
+    tyl_register(L, (const luaL_Reg[]){{"totable", totable}, {"item", item}, {NULL, NULL}});
+    lua_pop(L, 1);
+}

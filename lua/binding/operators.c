@@ -1,0 +1,244 @@
+/* One Lua function for each operator of the table. */
+#include "ops/table.h"
+#include "state.h"
+
+#define ENTRY lua_upvalueindex(3)
+
+enum { MAX_POSITIONAL = TY_MAX_ARGS + TY_MAX_RANK };
+
+typedef struct {
+    const char *name; /* of the operator */
+    ty_value positional[MAX_POSITIONAL], named[TY_MAX_ARGS];
+    const char *names[TY_MAX_ARGS];
+    int64_t words[64]; /* for short lists; long ones get a userdata, left on the stack */
+    size_t words_used;
+} reader;
+
+static void *list_memory(lua_State *L, reader *r, size_t count)
+{
+    if (r->words_used + count > TY_COUNT(r->words)) {
+        luaL_checkstack(L, LUA_MINSTACK, "lists");
+        return lua_newuserdata(L, count * sizeof(int64_t));
+    }
+    r->words_used += count;
+    return r->words + r->words_used - count;
+}
+
+static ty_value read_list(lua_State *L, reader *r, int index)
+{
+    int count = (int)lua_objlen(L, index);
+    union {
+        int64_t integer;
+        double real;
+        ty_tensor *tensor;
+    } *items = list_memory(L, r, (size_t)count);
+    ty_kind kind = TY_INTEGERS;
+    for (int i = 0; i < count; i++) {
+        lua_rawgeti(L, index, i + 1);
+        ty_tensor *x = tyl_to_tensor(L, -1);
+        ty_value number = TY_DEFAULT;
+        kind = i == 0 && x ? TY_TENSORS : kind;
+        if (kind == TY_TENSORS ? !x : !tyl_to_number(L, -1, &number) || number.kind == TY_BOOLEAN)
+            tyl_error(L, "%s: a list must hold only tensors or only numbers, but item %d is %s", r->name, i + 1,
+                      x ? "a tensor" : lua_istable(L, -1) ? "a table; make a tensor of nested lists with ty.tensor" : luaL_typename(L, -1));
+        lua_pop(L, 1);
+        for (int k = 0; kind == TY_INTEGERS && number.kind == TY_REAL && k < i; k++)
+            items[k].real = (double)items[k].integer;
+        kind = number.kind == TY_REAL ? TY_REALS : kind;
+        if (kind == TY_TENSORS)
+            items[i].tensor = x;
+        else if (kind == TY_REALS)
+            items[i].real = ty_as_real(number);
+        else
+            items[i].integer = number.integer;
+    }
+    lua_pushnil(L);
+    for (int seen = 0; lua_next(L, index); seen++) {
+        if (seen == count)
+            tyl_error(L, "%s: got a table that is not a plain list; options go in a table of their own, last", r->name);
+        lua_pop(L, 1);
+    }
+    return (ty_value){kind, count, .integers = &items->integer};
+}
+
+static ty_value read_value(lua_State *L, reader *r, int index)
+{
+    ty_value value = ty_tensor_value(tyl_to_tensor(L, index));
+    int type = value.kind ? LUA_TNIL : lua_type(L, index);
+    if (type == LUA_TNIL || tyl_to_number(L, index, &value))
+        return value;
+    if (type == LUA_TSTRING)
+        return ty_text_value(lua_tostring(L, index));
+    if (type == LUA_TTABLE)
+        return read_list(L, r, index);
+    value = ty_generator_value(tyl_to_generator(L, index));
+    if (!value.kind)
+        tyl_error(L, "%s: cannot take a %s as an argument", r->name, lua_typename(L, type));
+    return value;
+}
+
+static bool is_options(lua_State *L, int index)
+{
+    if (!lua_istable(L, index) || lua_objlen(L, index) > 0)
+        return false;
+    lua_pushnil(L);
+    bool has_keys = lua_next(L, index);
+    lua_pop(L, has_keys ? 2 : 0);
+    return has_keys;
+}
+
+static int read_options(lua_State *L, reader *r, int index)
+{
+    int count = 0;
+    lua_pushnil(L);
+    for (; lua_next(L, index); count++) {
+        if (lua_type(L, -2) != LUA_TSTRING || count == TY_MAX_ARGS)
+            tyl_error(L, "%s: options are a few values under string keys", r->name);
+        int key = lua_gettop(L) - 1;
+        luaL_checkstack(L, LUA_MINSTACK, "options");
+        r->names[count] = lua_tostring(L, key);
+        r->named[count] = read_value(L, r, key + 1);
+        lua_pushvalue(L, key); /* above whatever a long list left */
+    }
+    return count;
+}
+
+static int return_list(lua_State *L, tyl_call *call, ty_value list)
+{
+    /* The handles are made after leaving; until then the pool must keep the tensors. */
+    int mark = call->mark;
+    call->mark = ty_failure() ? mark : ty_pool_mark();
+    tyl_leave(L, call);
+    lua_createtable(L, list.count, 0);
+    for (int i = 0; i < list.count; i++) {
+        tyl_push_result(L, call->state, list.tensors[i]);
+        lua_rawseti(L, -2, i + 1);
+    }
+    ty_pool_drain(mark);
+    return 1;
+}
+
+static int call_operator(lua_State *L)
+{
+    ty_entry *entry = lua_touserdata(L, ENTRY);
+    reader r;
+    r.name = entry->name;
+    r.words_used = 0;
+    ty_arguments given = {r.positional, lua_gettop(L), r.names, r.named, 0, true};
+    while (given.count > 0 && lua_isnil(L, given.count))
+        given.count--;
+    if (given.count > 0 && is_options(L, given.count))
+        given.named_count = read_options(L, &r, given.count--);
+    if (given.count > MAX_POSITIONAL)
+        return tyl_error(L, "%s: %d arguments are too many", entry->name, given.count);
+    for (int i = 0; i < given.count; i++)
+        r.positional[i] = read_value(L, &r, i + 1);
+
+    tyl_call call = tyl_enter(L);
+    ty_value result = ty_dispatch(entry, &given);
+    if (entry->row->flags & TY_RETURNS_LIST && result.kind == TY_TENSORS)
+        return return_list(L, &call, result);
+    if (result.kind == TY_TENSOR && given.count > 0 && r.positional[0].kind == TY_TENSOR &&
+        result.tensor == r.positional[0].tensor) {
+        tyl_leave(L, &call);
+        lua_settop(L, 1);
+        return 1;
+    }
+    return tyl_return(L, &call, result);
+}
+
+static void set_text(lua_State *L, const char *key, const char *text)
+{
+    lua_pushstring(L, text);
+    lua_setfield(L, -2, key);
+}
+
+static void set_flag(lua_State *L, const char *key, bool flag)
+{
+    lua_pushboolean(L, flag);
+    lua_setfield(L, -2, key);
+}
+
+static bool is_method(const ty_entry *entry)
+{
+    return entry->count > 0 && !(entry->row->flags & (TY_FUNCTIONAL | TY_INTERNAL | TY_NO_METHOD)) &&
+           (entry->parameter->type == TY_TAKES_TENSOR || entry->parameter->type == TY_TAKES_OPERAND);
+}
+
+static int operator_rows(lua_State *L)
+{
+    int count = 0;
+    const ty_entry *entries = ty_entries(&count);
+    lua_createtable(L, count, 0);
+    for (int i = 0; i < count; i++) {
+        const ty_operator *row = entries[i].row;
+        lua_newtable(L);
+        set_text(L, "name", entries[i].name);
+        set_text(L, "args", row->args);
+        set_text(L, "doc", row->doc);
+        set_text(L, "returns", row->returns);
+        set_text(L, "example", entries[i].in_place ? NULL : row->example);
+        set_text(L, "in_place_of", entries[i].in_place ? row->name : NULL);
+        set_flag(L, "functional", row->flags & TY_FUNCTIONAL);
+        set_flag(L, "everywhere", row->flags & TY_EVERYWHERE);
+        set_flag(L, "internal", row->flags & TY_INTERNAL);
+        set_flag(L, "returns_list", row->flags & TY_RETURNS_LIST);
+        set_flag(L, "once_differentiable", row->flags & TY_ONCE_DIFFERENTIABLE);
+        set_flag(L, "method", is_method(&entries[i]));
+        set_flag(L, "elementwise", row->value != NULL);
+        lua_rawseti(L, -2, i + 1);
+    }
+    return 1;
+}
+
+/* nearest_name(name, list of names) */
+static int nearest_name(lua_State *L)
+{
+    const char *name = luaL_checkstring(L, 1);
+    luaL_checktype(L, 2, LUA_TTABLE);
+    lua_pushnil(L);
+    for (int i = 1, best = INT32_MAX; i <= (int)lua_objlen(L, 2); i++) {
+        lua_rawgeti(L, 2, i);
+        int distance = ty_edit_distance(name, luaL_checkstring(L, -1));
+        lua_remove(L, distance < best ? -2 : -1);
+        best = TY_MIN(best, distance);
+    }
+    return 1;
+}
+
+/* Puts the function on top of the stack into the module's table `group`. */
+static void add_to(lua_State *L, int module, const char *group, const char *name)
+{
+    lua_getfield(L, module, group);
+    lua_pushvalue(L, -2);
+    lua_setfield(L, -2, name);
+    lua_pop(L, 1);
+}
+
+void tyl_open_operators(lua_State *L)
+{
+    int module = lua_gettop(L);
+    tyl_register(L, (const luaL_Reg[]){{"operator_rows", operator_rows}, {"nearest_name", nearest_name}, {NULL, NULL}});
+    static const char *const groups[] = {"operators", "tensor_functions", "functional"};
+    for (int i = 0; i < TY_COUNT(groups); i++) {
+        lua_newtable(L);
+        lua_setfield(L, module, groups[i]);
+    }
+    int count = 0;
+    ty_entry *entries = ty_entries(&count);
+    for (ty_entry *entry = entries; entry < entries + count; entry++) {
+        unsigned flags = entry->row->flags;
+        lua_getfield(L, LUA_REGISTRYINDEX, TYL_STATE_KEY);
+        lua_getfield(L, LUA_REGISTRYINDEX, TYL_TENSOR_KEY);
+        lua_pushlightuserdata(L, ty_find_entry(entry->name));
+        lua_pushcclosure(L, call_operator, 3);
+        add_to(L, module, "operators", entry->name);
+        if (!(flags & (TY_FUNCTIONAL | TY_INTERNAL)))
+            add_to(L, module, "tensor_functions", entry->name);
+        if (flags & (TY_FUNCTIONAL | TY_EVERYWHERE))
+            add_to(L, module, "functional", entry->name);
+        if (is_method(entry))
+            add_to(L, module, "tensor_methods", entry->name);
+        lua_pop(L, 1);
+    }
+}

@@ -1,0 +1,232 @@
+/* Tensor handles, and what can be read from one without running anything. */
+#include "state.h"
+
+static const char tag; /* its address marks a userdata as ours */
+
+static tyl_handle *to_handle(lua_State *L, int index)
+{
+    tyl_handle *handle = lua_touserdata(L, index);
+    return handle && lua_objlen(L, index) == sizeof *handle && handle->tag == &tag ? handle : NULL;
+}
+
+ty_tensor *tyl_to_tensor(lua_State *L, int index)
+{
+    const tyl_handle *handle = to_handle(L, index);
+    if (handle && !handle->tensor)
+        tyl_error(L, "this tensor was freed, by :free() or at the end of ty.scope; return it from the scope, or "
+                     "pass it to ty.keep");
+    return handle ? handle->tensor : NULL;
+}
+
+ty_tensor *tyl_check_tensor(lua_State *L, int index)
+{
+    ty_tensor *x = tyl_to_tensor(L, index);
+    if (!x)
+        tyl_error(L, "expected a tensor, got %s%s", luaL_typename(L, index),
+                  index == 1 ? "; a method needs a colon, as in x:size()" : "");
+    return x;
+}
+
+/* Pushes a handle. With no index for the metatable, it comes from the registry. */
+static void wrap(lua_State *L, int metatable, ty_tensor *x)
+{
+    tyl_handle *handle = lua_newuserdata(L, sizeof *handle);
+    *handle = (tyl_handle){&tag, ty_retain(x)};
+    if (metatable)
+        lua_pushvalue(L, metatable);
+    else
+        lua_getfield(L, LUA_REGISTRYINDEX, TYL_TENSOR_KEY);
+    lua_setmetatable(L, -2);
+}
+
+void tyl_push_tensor(lua_State *L, ty_tensor *x)
+{
+    if (x)
+        wrap(L, 0, x);
+    else
+        lua_pushnil(L);
+}
+
+void tyl_push_result(lua_State *L, const tyl_state *state, ty_tensor *x)
+{
+    if (!x) {
+        lua_pushnil(L);
+        return;
+    }
+    wrap(L, TYL_METATABLE, x);
+    if (!tyl_push_modes(L, state))
+        return;
+    lua_rawgeti(L, -1, TYL_SCOPE);
+    if (lua_istable(L, -1)) {
+        lua_pushvalue(L, -3);
+        lua_pushboolean(L, true);
+        lua_rawset(L, -3);
+    }
+    lua_pop(L, 2);
+}
+
+static int release(lua_State *L)
+{
+    tyl_handle *handle = to_handle(L, 1);
+    if (handle) {
+        ty_tensor *x = handle->tensor;
+        handle->tensor = NULL;
+        ty_release(x);
+    }
+    return 0;
+}
+
+static int is_freed(lua_State *L)
+{
+    const tyl_handle *handle = to_handle(L, 1);
+    lua_pushboolean(L, handle && !handle->tensor);
+    return 1;
+}
+
+static int equal(lua_State *L)
+{
+    const tyl_handle *a = to_handle(L, 1);
+    const tyl_handle *b = to_handle(L, 2);
+    lua_pushboolean(L, a && b && a->tensor && a->tensor == b->tensor);
+    return 1;
+}
+
+/* ---- Geometry ---- */
+
+static int push_number(lua_State *L, int64_t number)
+{
+    lua_pushnumber(L, (lua_Number)number);
+    return 1;
+}
+
+static ty_tensor *only_tensor(lua_State *L, const char *name)
+{
+    if (lua_gettop(L) > 1)
+        tyl_error(L, "%s: takes no arguments", name);
+    return tyl_check_tensor(L, 1);
+}
+
+/* The whole list, or the entry of the dimension at index 2. */
+static int push_by_dim(lua_State *L, const char *name, const ty_tensor *x, const int64_t *list)
+{
+    if (lua_gettop(L) > 2)
+        return tyl_error(L, "%s: takes at most one dimension", name);
+    if (lua_isnoneornil(L, 2)) {
+        lua_createtable(L, x->rank, 0);
+        for (int d = 0; d < x->rank; d++) {
+            push_number(L, list[d]);
+            lua_rawseti(L, -2, d + 1);
+        }
+        return 1;
+    }
+    lua_Number dim = lua_type(L, 2) == LUA_TNUMBER ? lua_tonumber(L, 2) : 0;
+    if (!(dim >= -x->rank && dim <= x->rank) || dim == 0 || dim != (int)dim)
+        return tyl_error(L, "%s: %s has no dimension %s%s", name, ty_describe(x).text,
+                         lua_isstring(L, 2) ? lua_tostring(L, 2) : luaL_typename(L, 2),
+                         dim == 0 ? "; counting starts at 1" : "");
+    return push_number(L, list[dim < 0 ? x->rank + (int)dim : (int)dim - 1]);
+}
+
+static int size(lua_State *L)
+{
+    const ty_tensor *x = tyl_check_tensor(L, 1);
+    return push_by_dim(L, "size", x, x->size);
+}
+
+static int stride(lua_State *L)
+{
+    const ty_tensor *x = tyl_check_tensor(L, 1);
+    return push_by_dim(L, "stride", x, x->stride);
+}
+
+static int length(lua_State *L)
+{
+    const ty_tensor *x = tyl_check_tensor(L, 1);
+    if (x->rank == 0)
+        return tyl_error(L, "%s has no dimensions, and so no length", ty_describe(x).text);
+    return push_number(L, x->size[0]);
+}
+
+static int dim(lua_State *L)
+{
+    return push_number(L, only_tensor(L, "dim")->rank);
+}
+
+static int numel(lua_State *L)
+{
+    return push_number(L, ty_numel(only_tensor(L, "numel")));
+}
+
+static int storage_offset(lua_State *L)
+{
+    return push_number(L, only_tensor(L, "storage_offset")->offset);
+}
+
+static int element_size(lua_State *L)
+{
+    return push_number(L, (int64_t)ty_dtype_size(only_tensor(L, "element_size")->dtype));
+}
+
+static int is_contiguous(lua_State *L)
+{
+    lua_pushboolean(L, ty_is_contiguous(&only_tensor(L, "is_contiguous")->view));
+    return 1;
+}
+
+static int is_floating_point(lua_State *L)
+{
+    lua_pushboolean(L, ty_is_float(only_tensor(L, "is_floating_point")->dtype));
+    return 1;
+}
+
+static int dtype(lua_State *L)
+{
+    lua_pushstring(L, ty_dtype_name(tyl_check_tensor(L, 1)->dtype));
+    return 1;
+}
+
+static int device(lua_State *L)
+{
+    lua_pushstring(L, tyl_check_tensor(L, 1)->device->name);
+    return 1;
+}
+
+/* The address of the first element. From here on anything may write the storage. */
+static int expose(lua_State *L)
+{
+    const ty_tensor *x = tyl_check_tensor(L, 1);
+    if (ty_this_thread()->recorder || !x->storage->data)
+        return tyl_error(L, "data_ptr: a tensor has no values inside a compiled function; use it after the call");
+    x->storage->exposed = true;
+    ty_storage_written(x->storage);
+    return push_number(L, (int64_t)(uintptr_t)ty_view_data(&x->view));
+}
+
+static const char *const roles[] = {"plain", "parameter", "buffer", NULL};
+
+static int role(lua_State *L)
+{
+    const tyl_handle *handle = to_handle(L, 1);
+    if (handle && handle->tensor && lua_gettop(L) > 1)
+        handle->tensor->role = (ty_role)luaL_checkoption(L, 2, NULL, roles);
+    lua_pushstring(L, handle && handle->tensor ? roles[handle->tensor->role] : NULL);
+    return 1;
+}
+
+void tyl_open_tensor(lua_State *L)
+{
+    tyl_register(L, (const luaL_Reg[]){{"dtype", dtype}, {"device", device}, {"expose", expose}, {"role", role},
+                                       {"is_freed", is_freed}, {NULL, NULL}});
+    lua_newtable(L);
+    tyl_register(L, (const luaL_Reg[]){{"size", size}, {"stride", stride}, {"dim", dim}, {"numel", numel},
+                                       {"storage_offset", storage_offset}, {"element_size", element_size},
+                                       {"is_contiguous", is_contiguous}, {"is_floating_point", is_floating_point},
+                                       {"free", release}, {NULL, NULL}});
+    lua_setfield(L, -2, "tensor_methods");
+
+    lua_getfield(L, LUA_REGISTRYINDEX, TYL_TENSOR_KEY);
+    tyl_register(L, (const luaL_Reg[]){{"__gc", release}, {"__eq", equal}, {"__len", length}, {NULL, NULL}});
+    lua_pushliteral(L, TYL_TENSOR_KEY);
+    lua_setfield(L, -2, "__metatable");
+    lua_setfield(L, -2, "tensor_metatable");
+}

@@ -1,0 +1,71 @@
+---Seeds and generators. One generator serves every device, and gives the same draws on each.
+local check = require("tycho.check")
+local native = require("tycho.native")
+
+local ty = {}
+
+---A stream of random numbers, for the `generator` option of random operators.
+---@class tycho.Generator
+local Generator = {}
+native.generator_metatable.__index = Generator
+
+---Starts the stream again from a seed.
+---@param seed integer
+---@return tycho.Generator self
+function Generator:manual_seed(seed)
+  native.seed(self, seed)
+  return self
+end
+
+---@return integer
+function Generator:initial_seed()
+  return native.seed(self)
+end
+
+---The stream's position, as a string that `ty.save` takes.
+---@return string
+function Generator:get_state()
+  return native.get_random_state(self)
+end
+
+---@param state string From `get_state`.
+---@return tycho.Generator self
+function Generator:set_state(state)
+  native.set_random_state(self, state)
+  return self
+end
+
+local read_generator = check.signature("Generator", "seed?", { seed = 0 })
+
+---A generator of its own.
+---@param seed? integer 0 by default.
+---@return tycho.Generator
+function ty.Generator(seed, ...)
+  return native.new_generator():manual_seed(read_generator(seed, ...).seed)
+end
+
+---Seeds the default generator, which otherwise starts differently in each run.
+---@param seed integer
+function ty.manual_seed(seed)
+  native.seed(nil, seed)
+end
+
+---The default generator's seed.
+---@return integer
+function ty.initial_seed()
+  return native.seed(nil)
+end
+
+---The default generator's position, as a string that `ty.save` takes.
+---@return string
+function ty.get_rng_state()
+  return native.get_random_state(nil)
+end
+
+---Returns the default generator to a position.
+---@param state string From `ty.get_rng_state`.
+function ty.set_rng_state(state)
+  native.set_random_state(nil, state)
+end
+
+return ty

@@ -1,0 +1,46 @@
+---Tycho: tensors, gradients and neural networks. The operators come from the core's table.
+local native = require("tycho.native")
+
+---@class tycho
+local ty = { version = native.version }
+
+for _, part in ipairs({
+  native.tensor_functions,
+  require("tycho.tensor"),
+  require("tycho.modes"),
+  require("tycho.autograd"),
+  require("tycho.devices"),
+  require("tycho.generators"),
+}) do
+  for name, value in pairs(part) do
+    ty[name] = value
+  end
+end
+
+---What loads on first use: a module of that name, or a module's field after a colon.
+---@type table<string, string>
+local lazy = {
+  amp = "tycho.amp",
+  compile = "tycho.compile",
+  data = "tycho.data",
+  distributions = "tycho.distributions",
+  image = "tycho.image",
+  load = "tycho.files:load",
+  models = "tycho.models",
+  nn = "tycho.nn",
+  optim = "tycho.optim",
+  save = "tycho.files:save",
+}
+
+return setmetatable(ty, {
+  lazy = lazy, -- for completion and the reference page
+  __index = function(_, name)
+    if not lazy[name] then
+      return nil
+    end
+    local module, field = lazy[name]:match("([^:]+):?(.*)")
+    local value = require(module)
+    ty[name] = field == "" and value or value[field]
+    return ty[name]
+  end,
+})

@@ -1,0 +1,132 @@
+---Modes that last for one call of a function and belong to the calling coroutine.
+local check = require("tycho.check")
+local native = require("tycho.native")
+
+local ty = {}
+
+-- The binding reads a coroutine's modes from a list in this order.
+local GRAD, AUTOCAST, SCOPE = 1, 2, 3
+local defaults = { true, false, false }
+
+local function restore(outer, ok, ...)
+  native.set_modes(outer)
+  if not ok then
+    error((...), 0)
+  end
+  return ...
+end
+
+---@param mode integer
+---@return any
+local function current(mode)
+  return (native.get_modes() or defaults)[mode]
+end
+
+---@param name string
+---@param mode integer
+---@param value any
+---@param fn function
+local function with(name, mode, value, fn, ...)
+  if type(fn) ~= "function" and not getmetatable(fn) then
+    check.that(false, name .. ": fn", "a function", fn)
+  end
+  local outer = native.get_modes()
+  local inner = { unpack(outer or defaults) }
+  inner[mode] = value
+  native.set_modes(inner)
+  return restore(outer, pcall(fn, ...))
+end
+
+---Calls `fn` without recording gradients and returns its results.
+---
+---    ty.no_grad(function() return ty.ones(2) * 2 end)
+---@param fn function
+---@param ... any Arguments for `fn`.
+---@return any ...
+function ty.no_grad(fn, ...)
+  return with("no_grad", GRAD, false, fn, ...)
+end
+
+---Calls `fn` with gradients recorded, even inside `ty.no_grad`.
+---@param fn function
+---@param ... any Arguments for `fn`.
+---@return any ...
+function ty.enable_grad(fn, ...)
+  return with("enable_grad", GRAD, true, fn, ...)
+end
+
+---Whether operators record gradients here.
+---@return boolean
+function ty.is_grad_enabled()
+  return current(GRAD)
+end
+
+---Calls `fn` with matrix products, convolutions and attention in half precision. `false` turns that off.
+---@param dtype "bfloat16"|"float16"|false|nil
+---@param fn function
+---@param ... any Arguments for `fn`.
+---@return any ...
+function ty.autocast(dtype, fn, ...)
+  if dtype then
+    check.one_of("autocast: dtype", dtype, { "bfloat16", "float16" })
+  end
+  return with("autocast", AUTOCAST, dtype or false, fn, ...)
+end
+
+---The dtype of the enclosing `ty.autocast`, or nil.
+---@return string?
+function ty.autocast_dtype()
+  return current(AUTOCAST) or nil
+end
+
+---Lets a tensor outlive every enclosing `ty.scope`.
+---@param x tycho.Tensor
+---@return tycho.Tensor x
+function ty.keep(x)
+  check.tensor("keep: x", x)
+  local scope = current(SCOPE)
+  while scope do
+    scope[x] = nil
+    scope = getmetatable(scope).outer
+  end
+  return x
+end
+
+---Moves the tensors that `value` leads to from `scope` to the one around it.
+local function hand_out(value, scope, seen)
+  if scope[value] then
+    local outer = getmetatable(scope).outer or {}
+    scope[value], outer[value] = nil, true
+  elseif type(value) == "table" and not seen[value] then
+    seen[value] = true
+    for key, item in next, value do
+      hand_out(key, scope, seen)
+      hand_out(item, scope, seen)
+    end
+  end
+end
+
+local function close_scope(scope, ok, ...)
+  hand_out({ ... }, scope, {})
+  for x in pairs(scope) do
+    if native.role(x) == "plain" and not (x.requires_grad and x.is_leaf) then
+      x:free()
+    end
+  end
+  return restore(native.get_modes(), ok, ...)
+end
+
+---Calls `fn`, then frees the tensors that it made. Those that it returns, also inside tables, survive; so do
+---parameters, buffers, gradients, optimiser state and whatever went through `ty.keep`. Never required.
+---@param fn function|false `false`, then a function, runs that one outside every scope.
+---@param ... any Arguments for `fn`.
+---@return any ...
+function ty.scope(fn, ...)
+  if fn == false then
+    return with("scope", SCOPE, false, ...)
+  end
+  local scope = setmetatable({}, { __mode = "k", outer = current(SCOPE) })
+  return close_scope(scope, pcall(with, "scope", SCOPE, scope, fn, ...))
+end
+
+return ty

@@ -1,0 +1,177 @@
+---A tensor's fields and Lua operators, and the functions that make and classify tensors.
+local check = require("tycho.check")
+local native = require("tycho.native")
+
+local operators, metatable = native.operators, native.tensor_metatable
+---@class tycho.Tensor
+local methods = native.tensor_methods
+local ty = {}
+
+---@type table<string, fun(x: tycho.Tensor): any>
+local readers = {
+  shape = methods.size,
+  ndim = methods.dim,
+  dtype = native.dtype,
+  device = native.device,
+  grad = native.get_grad,
+  requires_grad = native.requires_grad,
+  is_leaf = native.is_leaf,
+  data = operators.detach,
+  T = operators.t,
+  mT = function(x)
+    return x:transpose(-2, -1)
+  end,
+  is_cuda = function(x)
+    return x.device ~= "cpu"
+  end,
+}
+
+---@type table<string, fun(x: tycho.Tensor, value: any)>
+local writers = {
+  grad = native.set_grad,
+  data = native.set_data,
+  requires_grad = function(x, required)
+    check.type("requires_grad", required, "boolean")
+    native.set_requires_grad(x, required)
+  end,
+}
+
+function metatable.__index(x, key)
+  if type(key) ~= "string" then
+    return native.index(x, key)
+  end
+  local reader = readers[key]
+  if reader then
+    return reader(x)
+  end
+  return methods[key]
+end
+
+function metatable.__newindex(x, key, value)
+  if type(key) ~= "string" then
+    native.assign_index(x, key, value)
+  elseif writers[key] then
+    writers[key](x, value)
+  else
+    check.fail("a tensor has no field %q to set; only grad, data and requires_grad can be", key)
+  end
+end
+
+metatable.__add, metatable.__sub = operators.add, operators.sub
+metatable.__mul, metatable.__div = operators.mul, operators.div
+metatable.__mod, metatable.__pow = operators.remainder, operators.pow
+
+function metatable.__unm(x)
+  return operators.neg(x)
+end
+
+function metatable.__lt()
+  check.fail("Lua's < and > give one boolean; compare tensors with x:lt(y) or x:gt(y), or numbers from x:item()")
+end
+metatable.__le = metatable.__lt
+
+function metatable.__tostring(x)
+  return native.is_freed(x) and "a freed tensor" or require("tycho.format")(x)
+end
+
+function metatable.__concat(a, b)
+  return tostring(a) .. tostring(b)
+end
+
+methods.tolist = methods.totable
+ty.numel, ty.is_floating_point = methods.numel, methods.is_floating_point
+
+---x where the condition holds, else `other`.
+---@param condition tycho.Tensor
+---@param other tycho.Tensor|number
+---@return tycho.Tensor
+function methods:where(condition, other, ...)
+  return operators.where(condition, self, other, ...)
+end
+
+local pointer_types = {
+  bool = "bool *",
+  float16 = "uint16_t *",
+  bfloat16 = "uint16_t *",
+  float32 = "float *",
+  float64 = "double *",
+}
+local pointed_to = setmetatable({}, { __mode = "k" })
+
+---A typed FFI pointer to the first element; half-precision elements are `uint16_t`. The memory lives as long
+---as the tensor or this very pointer does, but not for the sake of pointers derived from it.
+---@return ffi.cdata*
+function methods:data_ptr()
+  local ffi = require("ffi")
+  local pointer = ffi.cast(pointer_types[self.dtype] or self.dtype .. "_t *", ffi.cast("uintptr_t", native.expose(self)))
+  pointed_to[pointer] = require("tycho.modes").keep(self:detach())
+  return pointer
+end
+
+local read_tensor = check.signature("tensor", "data * dtype? device? requires_grad?")
+
+---A new tensor holding a number, a boolean, nested lists of them, or a copy of a tensor. Numbers give float32
+---and booleans bool, unless `dtype` says otherwise.
+---
+---    ty.tensor({ { 1, 2 }, { 3, 4 } }, { dtype = "int64" })
+---@param data number|boolean|table|tycho.Tensor|ffi.cdata*
+---@param options? { dtype?: string, device?: string, requires_grad?: boolean }
+---@return tycho.Tensor
+function ty.tensor(data, options, ...)
+  local args = read_tensor(data, options, ...)
+  local x
+  if check.is_tensor(args.data) then
+    x = args.data:detach():to({ device = args.device, dtype = args.dtype, copy = true })
+  else
+    x = native.from_lists(args.data, args.dtype, args.device)
+  end
+  x.requires_grad = args.requires_grad or false
+  return x
+end
+
+---Whether the value is a tensor.
+---@param value any
+---@return boolean
+function ty.is_tensor(value)
+  return check.is_tensor(value)
+end
+
+local read_parameter = check.signature("parameter", "data requires_grad?", { requires_grad = true })
+
+---A tensor over the same elements that a module registers as a parameter, and that requires a gradient.
+---@param data tycho.Tensor
+---@param requires_grad? boolean|{ requires_grad: boolean }
+---@return tycho.Tensor
+function ty.parameter(data, requires_grad, ...)
+  check.tensor("parameter: data", data)
+  local x = data:detach()
+  x.requires_grad = read_parameter(data, requires_grad, ...).requires_grad
+  native.role(x, "parameter")
+  return x
+end
+
+---A tensor over the same elements that a module registers as state that is not trained.
+---@param data tycho.Tensor
+---@return tycho.Tensor
+function ty.buffer(data, ...)
+  check.tensor("buffer: data", data)
+  local x = data:detach(...)
+  native.role(x, "buffer")
+  return x
+end
+
+---Whether the value came from `ty.parameter`.
+---@param value any
+---@return boolean
+function ty.is_parameter(value)
+  return native.role(value) == "parameter"
+end
+
+---Whether the value came from `ty.buffer`.
+---@param value any
+---@return boolean
+function ty.is_buffer(value)
+  return native.role(value) == "buffer"
+end
+
+return ty

@@ -40,6 +40,8 @@ typedef struct {
     char message[1024];
 } ty_thread;
 
+/* This fast model puts all of the library's thread-local variables in a space of about 1 KiB that the C
+ * library keeps for modules loaded late: keep them few and small. */
 extern _Thread_local ty_thread *ty_thread_state __attribute__((tls_model("initial-exec")));
 ty_thread *ty_start_thread_state(void);
 

@@ -3,10 +3,8 @@
 #ifndef TY_CPU_PARALLEL_H
 #define TY_CPU_PARALLEL_H
 
-#include "base/status.h"
+#include "device/device.h"
 
-/* The most threads that a loop started here and now would use. */
-int ty_cpu_threads(void);
 /* How many threads repay their wake-up on `count` items of about `nanoseconds` each. */
 int ty_workers_for(int64_t count, double nanoseconds);
 

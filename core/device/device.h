@@ -68,8 +68,8 @@ ty_device *ty_cpu(void);
 /* Opens "cpu", "cuda" or "cuda:N" on first use. */
 ty_status ty_find_device(const char *name, ty_device **out);
 ty_device *ty_opened_device(int slot); /* NULL if nothing has used it */
-int ty_cpu_threads(void); /* that a parallel loop of the calling thread may use; from cpu/ */
-int ty_gpu_count(void); /* 0 when there is no usable driver */
+int ty_cpu_threads(void);              /* the most that a parallel loop started here and now would use */
+int ty_gpu_count(void);                /* 0 when there is no usable driver */
 
 static inline bool ty_is_cpu(const ty_device *device)
 {

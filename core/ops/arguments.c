@@ -121,7 +121,8 @@ static bool take_dtype(bool from_c, ty_value *value)
             *value = ty_dtype_value(dtype);
     if (from_c && value->kind == TY_INTEGER && value->integer == TY_NO_DTYPE)
         *value = TY_DEFAULT;
-    return value->kind == TY_NONE || (value->kind == TY_DTYPE && value->dtype > 0 && value->dtype < TY_DTYPE_COUNT);
+    return value->kind == TY_NONE ||
+           (value->kind == TY_DTYPE && value->dtype > 0 && value->dtype < TY_DTYPE_COUNT);
 }
 
 /* Gives a value the kind that its parameter promises. Dimensions and devices are resolved later. */
@@ -157,8 +158,8 @@ static bool take(const ty_parameter *parameter, bool from_c, ty_value *value, ty
         return value->kind == TY_INTEGERS;
     case TY_TAKES_DTYPE: return take_dtype(from_c, value);
     case TY_TAKES_DEVICE:
-        return value->kind == TY_DEVICE ||
-               (value->kind == TY_TEXT && (strcmp(value->text, "cpu") == 0 || strncmp(value->text, "cuda", 4) == 0));
+        return value->kind == TY_DEVICE || (value->kind == TY_TEXT && (strcmp(value->text, "cpu") == 0 ||
+                                                                       strncmp(value->text, "cuda", 4) == 0));
     case TY_TAKES_GENERATOR: return value->kind == TY_GENERATOR;
     case TY_TAKES_WORD: return take_word(parameter, from_c, value);
     default: return take_integer(value);
@@ -168,8 +169,9 @@ static bool take(const ty_parameter *parameter, bool from_c, ty_value *value, ty
 static bool is_required_list(const ty_parameter *parameter)
 {
     ty_parameter_type type = parameter->type;
-    return !parameter->is_optional && (type == TY_TAKES_SHAPE || type == TY_TAKES_DIMS || type == TY_TAKES_INTS ||
-                                       type == TY_TAKES_TENSORS || type == TY_TAKES_POSITIONS);
+    return !parameter->is_optional &&
+           (type == TY_TAKES_SHAPE || type == TY_TAKES_DIMS || type == TY_TAKES_INTS ||
+            type == TY_TAKES_TENSORS || type == TY_TAKES_POSITIONS);
 }
 
 /* Turns f(x, 2, 3) into f(x, {2, 3}). */
@@ -212,7 +214,8 @@ static bool place_positional(attempt *a)
 static bool unknown_option(attempt *a, const char *name)
 {
     const char *nearest = NULL;
-    for (const ty_entry *entry = a->quiet ? NULL : ty_find_entry(a->entry->name); entry; entry = entry->overload)
+    for (const ty_entry *entry = a->quiet ? NULL : ty_find_entry(a->entry->name); entry;
+         entry = entry->overload)
         for (int i = 0; i < entry->count; i++) {
             const char *known = entry->parameter[i].name;
             bool is_option = entry->parameter[i].is_optional || i >= entry->positional;
@@ -256,7 +259,8 @@ static const ty_tensor *first_tensor(const attempt *a)
 static bool resolve_number(attempt *a, const ty_parameter *parameter, int origin, int64_t *number)
 {
     if (origin == 1 && *number == 0)
-        return REJECT(a, TY_ERR_INDEX, "%s cannot be 0: counting starts at 1, and -1 is the last", parameter->name);
+        return REJECT(a, TY_ERR_INDEX, "%s cannot be 0: counting starts at 1, and -1 is the last",
+                      parameter->name);
     int64_t given = *number;
     *number -= given > 0 ? origin : 0;
     const ty_tensor *x = first_tensor(a);

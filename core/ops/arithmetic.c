@@ -2,7 +2,10 @@
 #include "ops/common.h"
 
 #define PAIR "operand x, operand other"
-#define FORMULA(title, names, text) {.name = (title), .inputs = (names), .outputs = "y", .body = (text)}
+#define FORMULA(title, names, text) \
+    { \
+        .name = (title), .inputs = (names), .outputs = "y", .body = (text) \
+    }
 #define NONZERO_DIVISOR "n = where(check(division, other != 0, x, 0), other, 1); "
 
 static ty_tensor *apply(ty_formula *formula, const ty_value *arg, int count)
@@ -24,11 +27,13 @@ static ty_tensor *divide_with(ty_formula *floats, ty_formula *integers, const ty
 static ty_tensor *floor_divide(const ty_value *arg)
 {
     /* From the remainder, as floor(x / other) can round up to the wrong whole number. */
-    static ty_formula floats = FORMULA("floor_divide", "x other",
-        "r = fmod(x, other); q = round((x - r) / other) - (r != 0 && (r < 0) != (other < 0));"
-        "y = detach(where(other == 0, x / other, q))");
-    static ty_formula integers = FORMULA("floor_divide", "x other",
-        NONZERO_DIVISOR "r = fmod(x, n); y = x / n - (r != 0 && (r < 0) != (n < 0))");
+    static ty_formula floats =
+        FORMULA("floor_divide", "x other",
+                "r = fmod(x, other); q = round((x - r) / other) - (r != 0 && (r < 0) != (other < 0));"
+                "y = detach(where(other == 0, x / other, q))");
+    static ty_formula integers =
+        FORMULA("floor_divide", "x other",
+                NONZERO_DIVISOR "r = fmod(x, n); y = x / n - (r != 0 && (r < 0) != (n < 0))");
     return divide_with(&floats, &integers, arg);
 }
 
@@ -70,7 +75,8 @@ static ty_tensor *power(const ty_value *arg)
     if (arg[1].kind == TY_TENSOR)
         return ty_evaluate(&general, &evaluation, NULL);
     if (!ty_is_float(evaluation.dtype) && ty_as_real(arg[1]) < 0)
-        return ty_refuse(TY_ERR_DTYPE, "integers cannot be raised to a negative power; convert with :float()");
+        return ty_refuse(TY_ERR_DTYPE,
+                         "integers cannot be raised to a negative power; convert with :float()");
     for (int i = 0; i < TY_COUNT(quick); i++)
         if (ty_as_real(arg[1]) == quick[i].exponent) {
             evaluation.input_count = 1;
@@ -81,9 +87,10 @@ static ty_tensor *power(const ty_value *arg)
 
 static ty_tensor *clamp(const ty_value *arg)
 {
-    static ty_formula both = {"clamp", "x low high", "y", "y = min(max(x, low), high)",
-                              "d_x = where(x >= low && x <= high, g, 0); d_low = where(x < low && low < high, g, 0);"
-                              "d_high = where(x > high || high < low, g, 0)"};
+    static ty_formula both = {
+        "clamp", "x low high", "y", "y = min(max(x, low), high)",
+        "d_x = where(x >= low && x <= high, g, 0); d_low = where(x < low && low < high, g, 0);"
+        "d_high = where(x > high || high < low, g, 0)"};
     if (arg[1].kind == TY_NONE && arg[2].kind == TY_NONE)
         return ty_refuse(TY_ERR_ARGUMENT, "needs min, max or both");
     if (arg[1].kind == TY_NONE || arg[2].kind == TY_NONE)
@@ -112,16 +119,21 @@ ROUNDING(round)
 static ty_tensor *round_to_decimals(const ty_value *arg)
 {
     static ty_formula formula = {"round", "x digits", "y",
-        "scale = round(pow(10, abs(digits))); y = where(digits < 0, round(x / scale) * scale, round(x * scale) / scale)", "d_x = 0"};
+                                 "scale = round(pow(10, abs(digits))); y = where(digits < 0, round(x / "
+                                 "scale) * scale, round(x * scale) / scale)",
+                                 "d_x = 0"};
     return ty_require_float(arg[0].tensor, "x") ? ty_placeholder() : apply(&formula, arg, 2);
 }
 
 static ty_tensor *nan_to_num(const ty_value *arg)
 {
-    static ty_formula formula = FORMULA("nan_to_num", "x for_nan above below",
-        "y = where(isnan(x), for_nan, where(x == inf, above, where(x == -inf, below, x)))");
-    static const double largest[TY_DTYPE_COUNT] = {[TY_FLOAT16] = 65504, [TY_BFLOAT16] = 0x1.fep127,
-                                                   [TY_FLOAT32] = 0x1.fffffep127, [TY_FLOAT64] = 0x1.fffffffffffffp1023};
+    static ty_formula formula =
+        FORMULA("nan_to_num", "x for_nan above below",
+                "y = where(isnan(x), for_nan, where(x == inf, above, where(x == -inf, below, x)))");
+    static const double largest[TY_DTYPE_COUNT] = {[TY_FLOAT16] = 65504,
+                                                   [TY_BFLOAT16] = 0x1.fep127,
+                                                   [TY_FLOAT32] = 0x1.fffffep127,
+                                                   [TY_FLOAT64] = 0x1.fffffffffffffp1023};
     ty_tensor *x = arg[0].tensor;
     if (!ty_is_float(x->dtype))
         return ty_copy(x, x->device, x->dtype, x->stride);
@@ -134,7 +146,8 @@ const ty_operator ty_arithmetic_operators[] = {
     {"add", PAIR, "x + other.", .value = "x + other"},
     {"add", PAIR ", *, number alpha", "x + alpha * other.", .value = "x + alpha * other"},
     {"sub", PAIR, "x - other.", .dtypes = TY_NUMBERS, .value = "x - other"},
-    {"sub", PAIR ", *, number alpha", "x - alpha * other.", .dtypes = TY_NUMBERS, .value = "x - alpha * other"},
+    {"sub", PAIR ", *, number alpha", "x - alpha * other.", .dtypes = TY_NUMBERS,
+     .value = "x - alpha * other"},
     {"mul", PAIR, "x * other.", .value = "x * other"},
     {"div", PAIR, "x / other. Integers give floats.", .dtypes = TY_FLOATS, .value = "x / other",
      .grad = "d_x = g / other; d_other = -(g / other) * x / other"},
@@ -142,34 +155,46 @@ const ty_operator ty_arithmetic_operators[] = {
      .flags = TY_IN_PLACE_TOO, .run = divide_rounding},
     {"floor_divide", PAIR, "x / other, rounded down.", .flags = TY_IN_PLACE_TOO, .run = floor_divide},
     {"fmod", PAIR, "The remainder with the sign of x.", .flags = TY_IN_PLACE_TOO, .run = truncated_remainder},
-    {"remainder", PAIR, "The remainder with the sign of other, as `%` gives.", .flags = TY_IN_PLACE_TOO, .run = floored_remainder},
-    {"pow", "operand x, operand exponent", "x to the power of exponent.", .flags = TY_IN_PLACE_TOO, .run = power},
+    {"remainder", PAIR, "The remainder with the sign of other, as `%` gives.", .flags = TY_IN_PLACE_TOO,
+     .run = floored_remainder},
+    {"pow", "operand x, operand exponent", "x to the power of exponent.", .flags = TY_IN_PLACE_TOO,
+     .run = power},
     {"neg", "tensor x", "-x.", .dtypes = TY_NUMBERS, .value = "-x"},
     {"abs", "tensor x", "The absolute value.", .dtypes = TY_NUMBERS, .value = "abs(x)"},
     {"sign", "tensor x", "-1, 0 or 1.", .value = "sign(x)", .grad = "d_x = 0"},
     {"square", "tensor x", "x * x.", .dtypes = TY_NUMBERS, .value = "x * x", .grad = "d_x = 2 * g * x"},
-    {"reciprocal", "tensor x", "1 / x.", .flags = TY_AUTOCAST_FLOAT, .dtypes = TY_FLOATS, .value = "1 / x", .grad = "d_x = -g * y * y"},
+    {"reciprocal", "tensor x", "1 / x.", .flags = TY_AUTOCAST_FLOAT, .dtypes = TY_FLOATS, .value = "1 / x",
+     .grad = "d_x = -g * y * y"},
     {"maximum", PAIR, "The larger of two values, or NaN if either is NaN.", .value = "max(x, other)"},
     {"minimum", PAIR, "The smaller of two values, or NaN if either is NaN.", .value = "min(x, other)"},
-    {"clamp", "tensor x, operand min=none, operand max=none", "x, held between min and max.", .flags = TY_IN_PLACE_TOO, .run = clamp},
-    {"clip", "tensor x, operand min=none, operand max=none", "Another name for `clamp`.", .flags = TY_IN_PLACE_TOO, .run = clamp},
+    {"clamp", "tensor x, operand min=none, operand max=none", "x, held between min and max.",
+     .flags = TY_IN_PLACE_TOO, .run = clamp},
+    {"clip", "tensor x, operand min=none, operand max=none", "Another name for `clamp`.",
+     .flags = TY_IN_PLACE_TOO, .run = clamp},
     {"clamp_min", "tensor x, operand min", "x, raised to at least min.", .value = "max(x, min)",
      .grad = "d_x = where(x >= min, g, 0); d_min = where(x < min, g, 0)"},
     {"clamp_max", "tensor x, operand max", "x, lowered to at most max.", .value = "min(x, max)",
      .grad = "d_x = where(x <= max, g, 0); d_max = where(x > max, g, 0)"},
-    {"lerp", "tensor x, operand other, operand weight", "x + weight * (other - x), exact at both ends.", .dtypes = TY_FLOATS,
+    {"lerp", "tensor x, operand other, operand weight", "x + weight * (other - x), exact at both ends.",
+     .dtypes = TY_FLOATS,
      .value = "where(abs(weight) < 0.5, x + weight * (other - x), other - (other - x) * (1 - weight))"},
-    {"addcmul", "tensor x, tensor a, tensor b, *, number value=1", "x + value * a * b.", .dtypes = TY_NUMBERS, .value = "x + value * a * b"},
-    {"addcdiv", "tensor x, tensor a, tensor b, *, number value=1", "x + value * a / b.", .dtypes = TY_FLOATS, .value = "x + value * (a / b)"},
+    {"addcmul", "tensor x, tensor a, tensor b, *, number value=1", "x + value * a * b.", .dtypes = TY_NUMBERS,
+     .value = "x + value * a * b"},
+    {"addcdiv", "tensor x, tensor a, tensor b, *, number value=1", "x + value * a / b.", .dtypes = TY_FLOATS,
+     .value = "x + value * (a / b)"},
     {"floor", "tensor x", "Rounds down.", .flags = TY_IN_PLACE_TOO, .run = run_floor},
     {"ceil", "tensor x", "Rounds up.", .flags = TY_IN_PLACE_TOO, .run = run_ceil},
     {"trunc", "tensor x", "Rounds toward zero.", .flags = TY_IN_PLACE_TOO, .run = run_trunc},
-    {"round", "tensor x", "Rounds to the nearest whole number, halves to the even one.", .flags = TY_IN_PLACE_TOO, .run = run_round},
-    {"round", "tensor x, *, int decimals", "Rounds to a number of decimal places.", .flags = TY_IN_PLACE_TOO, .run = round_to_decimals},
-    {"frac", "tensor x", "The part after the point, with the sign of x.", .dtypes = TY_FLOATS, .value = "x - trunc(x)"},
+    {"round", "tensor x", "Rounds to the nearest whole number, halves to the even one.",
+     .flags = TY_IN_PLACE_TOO, .run = run_round},
+    {"round", "tensor x, *, int decimals", "Rounds to a number of decimal places.", .flags = TY_IN_PLACE_TOO,
+     .run = round_to_decimals},
+    {"frac", "tensor x", "The part after the point, with the sign of x.", .dtypes = TY_FLOATS,
+     .value = "x - trunc(x)"},
     {"copysign", PAIR, "The size of x with the sign of other.", .dtypes = TY_FLOATS,
      .value = "where(other < 0 || 1 / other < 0, -abs(x), abs(x))"},
     {"nan_to_num", "tensor x, real nan=0, real posinf=none, real neginf=none",
-     "Replaces NaN, and replaces infinities with the given numbers or the dtype's extremes.", .flags = TY_IN_PLACE_TOO, .run = nan_to_num},
+     "Replaces NaN, and replaces infinities with the given numbers or the dtype's extremes.",
+     .flags = TY_IN_PLACE_TOO, .run = nan_to_num},
     {0},
 };

@@ -57,54 +57,64 @@ ty_status ty_require_float(const ty_tensor *x, const char *what)
 {
     if (ty_is_float(x->dtype))
         return TY_OK;
-    return ty_fail(TY_ERR_DTYPE, "%s must be a float tensor, got %s; convert it with :float()", what, ty_describe(x).text);
+    return ty_fail(TY_ERR_DTYPE, "%s must be a float tensor, got %s; convert it with :float()", what,
+                   ty_describe(x).text);
 }
 
 ty_status ty_require_integer(const ty_tensor *x, const char *what)
 {
     if (ty_is_integer(x->dtype))
         return TY_OK;
-    return ty_fail(TY_ERR_DTYPE, "%s must be an integer tensor, got %s; convert it with :long()", what, ty_describe(x).text);
+    return ty_fail(TY_ERR_DTYPE, "%s must be an integer tensor, got %s; convert it with :long()", what,
+                   ty_describe(x).text);
 }
 
 ty_status ty_require_rank(const ty_tensor *x, int rank, const char *what)
 {
     if (x->rank == rank)
         return TY_OK;
-    return ty_fail(TY_ERR_SHAPE, "%s must have %d dimension%s, got %s", what, rank, rank == 1 ? "" : "s", ty_describe(x).text);
+    return ty_fail(TY_ERR_SHAPE, "%s must have %d dimension%s, got %s", what, rank, rank == 1 ? "" : "s",
+                   ty_describe(x).text);
 }
 
-ty_status ty_require_same_dtype(const ty_tensor *a, const char *what_a, const ty_tensor *b, const char *what_b)
+ty_status ty_require_same_dtype(const ty_tensor *a, const char *what_a, const ty_tensor *b,
+                                const char *what_b)
 {
     if (a->dtype == b->dtype)
         return TY_OK;
-    return ty_fail(TY_ERR_DTYPE, "%s is %s but %s is %s; convert one, as in :to(\"%s\")", what_a, ty_describe(a).text,
-                   what_b, ty_describe(b).text, ty_dtype_name(b->dtype));
+    return ty_fail(TY_ERR_DTYPE, "%s is %s but %s is %s; convert one, as in :to(\"%s\")", what_a,
+                   ty_describe(a).text, what_b, ty_describe(b).text, ty_dtype_name(b->dtype));
 }
 
 ty_status ty_require_castable(ty_dtype result, const ty_tensor *into)
 {
     if (category(result) <= category(into->dtype))
         return ty_failure();
-    return ty_fail(TY_ERR_DTYPE, "cannot write a %s result into %s", ty_dtype_name(result), ty_describe(into).text);
+    return ty_fail(TY_ERR_DTYPE, "cannot write a %s result into %s", ty_dtype_name(result),
+                   ty_describe(into).text);
 }
 
 ty_status ty_require_writable(const ty_tensor *x)
 {
     if (x->is_copied_view)
-        return ty_fail(TY_ERR_ARGUMENT,
-                       "%s is a view of a channels-last image that had to be a copy, so a write would not reach "
-                       "the image; write to the image itself, or use reshape() if a copy will do",
-                       ty_describe(x).text);
+        return ty_fail(
+            TY_ERR_ARGUMENT,
+            "%s is a view of a channels-last image that had to be a copy, so a write would not reach "
+            "the image; write to the image itself, or use reshape() if a copy will do",
+            ty_describe(x).text);
     if (ty_overlaps_itself(&x->view))
-        return ty_fail(TY_ERR_ARGUMENT, "cannot write to %s, whose elements share memory, as after expand; clone() it first",
+        return ty_fail(TY_ERR_ARGUMENT,
+                       "cannot write to %s, whose elements share memory, as after expand; clone() it first",
                        ty_describe(x).text);
     if (x->storage && x->storage->read_only)
-        return ty_fail(TY_ERR_ARGUMENT, "cannot write to %s, which is read-only; clone() it first", ty_describe(x).text);
+        return ty_fail(TY_ERR_ARGUMENT, "cannot write to %s, which is read-only; clone() it first",
+                       ty_describe(x).text);
     const ty_tensor *base = x->history && x->history->base ? x->history->base : x;
     if (ty_needs_grad(base) && ty_is_leaf(base))
-        return ty_fail(TY_ERR_GRADIENT, "cannot change %s in place while its gradient is being recorded; do it inside ty.no_grad",
-                       ty_describe(x).text);
+        return ty_fail(
+            TY_ERR_GRADIENT,
+            "cannot change %s in place while its gradient is being recorded; do it inside ty.no_grad",
+            ty_describe(x).text);
     return ty_failure();
 }
 
@@ -116,7 +126,8 @@ ty_tensor *ty_assign(ty_tensor *to, ty_value from)
     while (source && source->rank > to->rank && source->size[0] == 1 && !ty_failure())
         source = ty_drop_dims(source, 1);
     if (source && !ty_broadcasts_to(&source->view, &to->view))
-        return ty_refuse(TY_ERR_SHAPE, "cannot copy %s into %s", ty_describe(source).text, ty_describe(to).text);
+        return ty_refuse(TY_ERR_SHAPE, "cannot copy %s into %s", ty_describe(source).text,
+                         ty_describe(to).text);
     if (source) {
         ty_tensor *spread = ty_detach(source);
         spread->rank = to->rank;

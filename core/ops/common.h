@@ -23,7 +23,8 @@ ty_status ty_check_position(int64_t position, int64_t size, int64_t *out);
 ty_status ty_require_float(const ty_tensor *x, const char *what);
 ty_status ty_require_integer(const ty_tensor *x, const char *what); /* suggests :long() */
 ty_status ty_require_rank(const ty_tensor *x, int rank, const char *what);
-ty_status ty_require_same_dtype(const ty_tensor *a, const char *what_a, const ty_tensor *b, const char *what_b);
+ty_status ty_require_same_dtype(const ty_tensor *a, const char *what_a, const ty_tensor *b,
+                                const char *what_b);
 /* Refuses a float result for an integer tensor, and a numeric one for a bool tensor. */
 ty_status ty_require_castable(ty_dtype result, const ty_tensor *into);
 /* Refuses a number that an integer dtype cannot hold. */

@@ -36,9 +36,11 @@ static ty_tensor *to_gpu(const ty_value *arg)
 }
 
 #define CASTS(X) \
-    X(bool, TY_BOOL, "bool") X(byte, TY_UINT8, "uint8") X(char, TY_INT8, "int8") X(short, TY_INT16, "int16") \
-    X(int, TY_INT32, "int32") X(long, TY_INT64, "int64") X(half, TY_FLOAT16, "float16") \
-    X(bfloat16, TY_BFLOAT16, "bfloat16") X(float, TY_FLOAT32, "float32") X(double, TY_FLOAT64, "float64")
+    X(bool, TY_BOOL, "bool") \
+    X(byte, TY_UINT8, "uint8") X(char, TY_INT8, "int8") X(short, TY_INT16, "int16") \
+        X(int, TY_INT32, "int32") X(long, TY_INT64, "int64") X(half, TY_FLOAT16, "float16") \
+            X(bfloat16, TY_BFLOAT16, "bfloat16") X(float, TY_FLOAT32, "float32") \
+                X(double, TY_FLOAT64, "float64")
 #define CAST_FUNCTION(name, dtype, text) \
     static ty_tensor *as_##name(const ty_value *arg) \
     { \
@@ -77,19 +79,24 @@ static ty_tensor *zero(const ty_value *arg)
 }
 
 const ty_operator ty_copies_operators[] = {
-    {"to", "tensor x, dtype dtype, *, device device=none, " TO_OPTIONS, "x in another dtype, or x itself if it has that one.",
-     .example = "ty.ones(2):to(\"float16\")", .run = to_dtype},
-    {"to", "tensor x, device device=none, dtype dtype=none, *, " TO_OPTIONS, "x on another device, or x itself if it is there.", .run = to_device},
-    {"to", "tensor x, tensor other", "x with other's dtype and device.", .flags = TY_MIXES_DEVICES, .run = to_other},
-    {"type_as", "tensor x, tensor other", "x with other's dtype and device.", .flags = TY_MIXES_DEVICES, .run = to_other},
+    {"to", "tensor x, dtype dtype, *, device device=none, " TO_OPTIONS,
+     "x in another dtype, or x itself if it has that one.", .example = "ty.ones(2):to(\"float16\")",
+     .run = to_dtype},
+    {"to", "tensor x, device device=none, dtype dtype=none, *, " TO_OPTIONS,
+     "x on another device, or x itself if it is there.", .run = to_device},
+    {"to", "tensor x, tensor other", "x with other's dtype and device.", .flags = TY_MIXES_DEVICES,
+     .run = to_other},
+    {"type_as", "tensor x, tensor other", "x with other's dtype and device.", .flags = TY_MIXES_DEVICES,
+     .run = to_other},
     {"cpu", "tensor x", "x on the CPU.", .run = to_cpu},
     {"cuda", "tensor x", "x on a GPU.", .run = to_gpu},
-    CASTS(CAST_ROW)
-    {"clone", "tensor x", "A copy with its own memory, through which gradients pass.", .run = clone_tensor},
+    CASTS(CAST_ROW){"clone", "tensor x", "A copy with its own memory, through which gradients pass.",
+                    .run = clone_tensor},
     {"contiguous", "tensor x, *, contiguous_format|channels_last memory_format=contiguous_format",
      "x laid out row by row in memory, or x itself if it is.", .run = contiguous},
-    {"copy_", "tensor x, tensor source, bool non_blocking=false", "Overwrites x with source, which may have another dtype or device.",
-     .flags = TY_MIXES_DEVICES, .run = copy_into},
+    {"copy_", "tensor x, tensor source, bool non_blocking=false",
+     "Overwrites x with source, which may have another dtype or device.", .flags = TY_MIXES_DEVICES,
+     .run = copy_into},
     {"fill_", "tensor x, operand value", "Sets every element to one value.", .run = fill},
     {"zero_", "tensor x", "Sets every element to 0.", .run = zero},
     {0},

@@ -30,7 +30,8 @@ static void gather_on_one_device(const ty_entry *entry, ty_value *arg)
             if (x->is_positions || can_travel(entry, i, x))
                 continue;
             if (placed && x->device != placed->device)
-                ty_note_failure(TY_ERR_DEVICE, "%s is %s on %s, but another argument is %s on %s; move one with :to(device)",
+                ty_note_failure(TY_ERR_DEVICE,
+                                "%s is %s on %s, but another argument is %s on %s; move one with :to(device)",
                                 entry->parameter[i].name, ty_describe(x).text, x->device->name,
                                 ty_describe(placed).text, placed->device->name);
             placed = placed ? placed : x;
@@ -50,7 +51,8 @@ static void autocast(const ty_entry *entry, ty_value *arg, ty_dtype target)
     for (int i = 0; i < entry->count; i++) {
         if (arg[i].kind == TY_TENSOR)
             arg[i].tensor = autocast_one(arg[i].tensor, target);
-        ty_tensor **list = arg[i].kind == TY_TENSORS ? ty_pool_calloc((size_t)arg[i].count, sizeof(ty_tensor *)) : NULL;
+        ty_tensor **list =
+            arg[i].kind == TY_TENSORS ? ty_pool_calloc((size_t)arg[i].count, sizeof(ty_tensor *)) : NULL;
         for (int k = 0; list && k < arg[i].count; k++)
             list[k] = autocast_one(arg[i].tensors[k], target);
         if (list)
@@ -98,7 +100,8 @@ static ty_tensor *run_in_place(ty_entry *entry, ty_value *arg)
             arg[i].tensor = ty_copy(arg[i].tensor, x->device, arg[i].tensor->dtype, arg[i].tensor->stride);
     ty_tensor *y = ty_result(run(entry, arg), 0);
     if (!ty_same_shape(&x->view, &y->view))
-        return ty_refuse(TY_ERR_SHAPE, "the result %s does not fit into %s", ty_describe(y).text, ty_describe(x).text);
+        return ty_refuse(TY_ERR_SHAPE, "the result %s does not fit into %s", ty_describe(y).text,
+                         ty_describe(x).text);
     return ty_require_castable(y->dtype, x) ? ty_placeholder() : ty_assign(x, ty_tensor_value(y));
 }
 
@@ -186,7 +189,8 @@ static ty_dtype elementwise_dtype(const ty_entry *entry, const ty_value *arg)
     ty_dtype dtype = ty_promote_values(arg, entry->count);
     ty_dtype_rule rule = entry->row->dtypes;
     if (rule == TY_NUMBERS && dtype == TY_BOOL)
-        ty_note_failure(TY_ERR_DTYPE, "does not take bool tensors; convert with :long(), or use the logical_ operators");
+        ty_note_failure(TY_ERR_DTYPE,
+                        "does not take bool tensors; convert with :long(), or use the logical_ operators");
     if (rule == TY_INTEGRAL && ty_is_float(dtype))
         ty_note_failure(TY_ERR_DTYPE, "takes integers and booleans, not %s", ty_dtype_name(dtype));
     return rule == TY_FLOATS && !ty_is_float(dtype) ? TY_FLOAT32 : dtype;
@@ -205,7 +209,8 @@ ty_tensor *ty_run_elementwise(ty_entry *entry, const ty_value *arg, ty_tensor *i
         }
     } else if (into) {
         ty_require_castable(evaluation.dtype, into);
-    } else if (entry->row->flags & TY_AUTOCAST_FLOAT && ty_is_half(evaluation.dtype) && ty_this_thread()->modes.autocast) {
+    } else if (entry->row->flags & TY_AUTOCAST_FLOAT && ty_is_half(evaluation.dtype) &&
+               ty_this_thread()->modes.autocast) {
         evaluation.dtype = TY_FLOAT32;
     }
     return ty_evaluate(&entry->formula, &evaluation, NULL);

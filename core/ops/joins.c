@@ -25,8 +25,9 @@ static ty_status plan_join(ty_tensor *const *parts, int count, int dim, ty_view 
         for (int d = 0; fits && d < first->rank; d++)
             fits = d == dim || part->size[d] == first->size[d];
         if (!fits)
-            return ty_fail(TY_ERR_SHAPE, "tensor %d is %s, which does not go with %s along dimension %d", i + ty_origin(),
-                           ty_describe(part).text, ty_describe(first).text, dim + ty_origin());
+            return ty_fail(TY_ERR_SHAPE, "tensor %d is %s, which does not go with %s along dimension %d",
+                           i + ty_origin(), ty_describe(part).text, ty_describe(first).text,
+                           dim + ty_origin());
         if (ty_is_float(part->dtype) != ty_is_float(first->dtype))
             return ty_require_same_dtype(part, "one tensor", first, "the first");
         joined->dtype = ty_promote(joined->dtype, part->dtype);
@@ -46,7 +47,8 @@ static ty_tensor *cat(const ty_value *arg)
     bool are_images = joined.rank >= 4;
     for (int i = 0; i < arg[0].count; i++)
         are_images &= ty_is_channels_last(&parts[i]->view) && !ty_is_contiguous(&parts[i]->view);
-    ty_tensor *y = (are_images ? ty_empty_channels_last : ty_empty)(parts[0]->device, joined.dtype, joined.size, joined.rank);
+    ty_tensor *y = (are_images ? ty_empty_channels_last : ty_empty)(parts[0]->device, joined.dtype,
+                                                                    joined.size, joined.rank);
     int64_t start = 0;
     for (int i = 0, mark = ty_pool_mark(); i < arg[0].count && !ty_failure(); i++) {
         ty_copy_elements(piece_of(y, dim, start, parts[i]->size[dim]), parts[i]);
@@ -73,8 +75,8 @@ static ty_tensor *stack(const ty_value *arg)
     ty_tensor **parts = ty_pool_calloc((size_t)arg[0].count, sizeof(ty_tensor *));
     for (int i = 0; parts && i < arg[0].count; i++) {
         if (!ty_same_shape(&given[i]->view, &given[0]->view))
-            return ty_refuse(TY_ERR_SHAPE, "tensor %d is %s but the first is %s; all need one shape", i + ty_origin(),
-                             ty_describe(given[i]).text, ty_describe(given[0]).text);
+            return ty_refuse(TY_ERR_SHAPE, "tensor %d is %s but the first is %s; all need one shape",
+                             i + ty_origin(), ty_describe(given[i]).text, ty_describe(given[0]).text);
         parts[i] = TY_OP("unsqueeze", given[i], arg[1]);
     }
     return TY_OP("cat", ty_tensors_value(parts, arg[0].count), arg[1]);
@@ -105,7 +107,8 @@ static ty_value split_evenly(const ty_value *arg)
     int64_t length = arg[1].integer;
     if (length < 1 && !(length == 0 && size == 0))
         ty_note_failure(TY_ERR_ARGUMENT, "the size of a piece must be positive, got %lld", (long long)length);
-    return cut(arg[0].tensor, (int)arg[2].integer, NULL, length, size > 0 && length > 0 ? (size - 1) / length + 1 : 1);
+    return cut(arg[0].tensor, (int)arg[2].integer, NULL, length,
+               size > 0 && length > 0 ? (size - 1) / length + 1 : 1);
 }
 
 static ty_value split_by_list(const ty_value *arg)
@@ -115,8 +118,8 @@ static ty_value split_by_list(const ty_value *arg)
         left = arg[1].integers[i] < 0 ? -1 : left - arg[1].integers[i];
     if (left != 0)
         ty_note_failure(TY_ERR_SHAPE, "the sizes %s do not add up to dimension %d of %s",
-                        ty_format_shape(arg[1].integers, arg[1].count).text, (int)arg[2].integer + ty_origin(),
-                        ty_describe(arg[0].tensor).text);
+                        ty_format_shape(arg[1].integers, arg[1].count).text,
+                        (int)arg[2].integer + ty_origin(), ty_describe(arg[0].tensor).text);
     return cut(arg[0].tensor, (int)arg[2].integer, arg[1].integers, 0, arg[1].count);
 }
 
@@ -151,7 +154,8 @@ static ty_tensor *already_joined(ty_tensor *const *pieces, int count, int dim)
     joined.size[dim] = 0;
     for (int i = 0; i < count; i++) {
         const ty_tensor *piece = pieces[i];
-        if (piece->storage != joined.storage || ty_needs_grad(piece) || !ty_has_strides(&piece->view, joined.stride) ||
+        if (piece->storage != joined.storage || ty_needs_grad(piece) ||
+            !ty_has_strides(&piece->view, joined.stride) ||
             piece->offset != joined.offset + joined.size[dim] * joined.stride[dim])
             return NULL;
         joined.size[dim] += piece->size[dim];
@@ -187,16 +191,19 @@ static void unbind_backward(const ty_backward *step)
 #define PIECES .returns = "tensors pieces", .flags = TY_RETURNS_LIST
 
 const ty_operator ty_joins_operators[] = {
-    {"cat", "tensors tensors, dim dim=0", "Joins tensors along a dimension.", .example = "ty.cat({ ty.ones(2, 3), ty.zeros(1, 3) })",
-     .run = cat, .backward = cat_backward},
-    {"stack", "tensors tensors, newdim dim=0", "Joins tensors of one shape along a new dimension.", .run = stack},
-    {"split", "tensor x, int split_size, dim dim=0", "Views of split_size along a dimension; the last may be shorter.", PIECES,
-     .run_many = split_evenly, .backward = split_backward},
+    {"cat", "tensors tensors, dim dim=0", "Joins tensors along a dimension.",
+     .example = "ty.cat({ ty.ones(2, 3), ty.zeros(1, 3) })", .run = cat, .backward = cat_backward},
+    {"stack", "tensors tensors, newdim dim=0", "Joins tensors of one shape along a new dimension.",
+     .run = stack},
+    {"split", "tensor x, int split_size, dim dim=0",
+     "Views of split_size along a dimension; the last may be shorter.", PIECES, .run_many = split_evenly,
+     .backward = split_backward},
     {"split", "tensor x, ints split_size, dim dim=0", "Views of the listed sizes along a dimension.", PIECES,
      .run_many = split_by_list, .backward = split_backward},
-    {"chunk", "tensor x, int chunks, dim dim=0", "At most `chunks` views of equal size; the last may be shorter.", PIECES,
-     .run_many = chunk, .backward = split_backward},
-    {"unbind", "tensor x, dim dim=0", "A view of each position along a dimension, which goes.", PIECES, .run_many = unbind,
-     .backward = unbind_backward},
+    {"chunk", "tensor x, int chunks, dim dim=0",
+     "At most `chunks` views of equal size; the last may be shorter.", PIECES, .run_many = chunk,
+     .backward = split_backward},
+    {"unbind", "tensor x, dim dim=0", "A view of each position along a dimension, which goes.", PIECES,
+     .run_many = unbind, .backward = unbind_backward},
     {0},
 };

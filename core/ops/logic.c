@@ -2,18 +2,26 @@
 #include "ops/common.h"
 
 #define PAIR "operand x, operand other"
-#define TEST(name, args, text, doc) {(name), (args), (doc), .dtypes = TY_PREDICATE, .value = (text)}
-#define BITS(name, text, doc) {(name), PAIR, (doc), .dtypes = TY_INTEGRAL, .value = (text)}
+#define TEST(name, args, text, doc) \
+    { \
+        (name), (args), (doc), .dtypes = TY_PREDICATE, .value = (text) \
+    }
+#define BITS(name, text, doc) \
+    { \
+        (name), PAIR, (doc), .dtypes = TY_INTEGRAL, .value = (text) \
+    }
 
 static ty_status require_mask(const ty_tensor *x, const char *what)
 {
     if (x->dtype == TY_BOOL)
         return TY_OK;
-    return ty_fail(TY_ERR_DTYPE, "%s must be a bool tensor, got %s; compare it, as in x:gt(0), or use :bool()", what,
+    return ty_fail(TY_ERR_DTYPE,
+                   "%s must be a bool tensor, got %s; compare it, as in x:gt(0), or use :bool()", what,
                    ty_describe(x).text);
 }
 
-static ty_tensor *choose(ty_tensor *condition, ty_value yes, ty_value no, ty_dtype dtype, const ty_tensor *like)
+static ty_tensor *choose(ty_tensor *condition, ty_value yes, ty_value no, ty_dtype dtype,
+                         const ty_tensor *like)
 {
     static ty_formula formula = {"where", "condition yes no", "y", "y = where(condition, yes, no)"};
     return ty_evaluate(&formula, &(ty_evaluation){TY_INPUTS(condition, yes, no), dtype, .like = like}, NULL);
@@ -57,7 +65,8 @@ const ty_operator ty_logic_operators[] = {
     BITS("bitwise_or", "bit_or(x, other)", "The bits set in either."),
     BITS("bitwise_xor", "bit_xor(x, other)", "The bits set in exactly one."),
     BITS("bitwise_left_shift", "shift_left(x, other)", "x with its bits moved up by other."),
-    BITS("bitwise_right_shift", "shift_right(x, other)", "x with its bits moved down by other, keeping the sign."),
+    BITS("bitwise_right_shift", "shift_right(x, other)",
+         "x with its bits moved down by other, keeping the sign."),
     {"bitwise_not", "tensor x", "x with every bit flipped.", .flags = TY_IN_PLACE_TOO, .run = bitwise_not},
     {"where", "tensor condition, operand x, operand other",
      "x where the condition holds, else other. As a method it is `x:where(condition, other)`.",

@@ -17,7 +17,11 @@ static bool as_operand(const ty_tensor *x, ty_operand *operand)
         across = columns == 1 ? 1 : across;
         down = across == 1 ? columns : 1;
     }
-    operand->view = (ty_view){x->storage, x->offset, x->dtype, 3, {ty_size(x, -3), rows, columns},
+    operand->view = (ty_view){x->storage,
+                              x->offset,
+                              x->dtype,
+                              3,
+                              {ty_size(x, -3), rows, columns},
                               {x->rank == 3 && x->size[0] > 1 ? x->stride[0] : 0, down, across}};
     return (across == 1 && down >= columns) || (down == 1 && across >= rows);
 }
@@ -43,7 +47,8 @@ static ty_tensor *product_by_formula(const ty_value *arg)
     static ty_formula formula = {"matmul", "a b", "y'", "y = sum(a * b)"};
     ty_tensor *a = arg[A].tensor;
     ty_dims inner = 1U << (a->rank - 1);
-    ty_evaluation evaluation = {TY_INPUTS(TY_OP("unsqueeze", a, -1), TY_OP("unsqueeze", arg[B], -3)), a->dtype, inner};
+    ty_evaluation evaluation = {TY_INPUTS(TY_OP("unsqueeze", a, -1), TY_OP("unsqueeze", arg[B], -3)),
+                                a->dtype, inner};
     ty_tensor *y = ty_contiguous(ty_drop_dims(ty_evaluate(&formula, &evaluation, NULL), inner));
     if (ty_as_real(arg[ALPHA]) != 1)
         y = TY_OP("mul", y, arg[ALPHA]);
@@ -60,13 +65,16 @@ static ty_tensor *matrix_product(const ty_value *arg)
         return product_by_formula(arg);
     int64_t size[] = {ty_size(a, -3), ty_size(a, -2), ty_size(b, -1)};
     ty_tensor *y = ty_empty(a->device, a->dtype, size + 3 - a->rank, a->rank);
-    ty_operand operand[TY_MATMUL_OPERANDS] = {[TY_MATMUL_A] = matrix_operand(a), [TY_MATMUL_B] = matrix_operand(b),
+    ty_operand operand[TY_MATMUL_OPERANDS] = {[TY_MATMUL_A] = matrix_operand(a),
+                                              [TY_MATMUL_B] = matrix_operand(b),
                                               [TY_MATMUL_OUT] = dense_operand(y)};
     if (arg[BIAS].tensor)
         operand[TY_MATMUL_BIAS] = ty_operand_of(ty_contiguous(arg[BIAS].tensor));
     if (arg[ADDEND].tensor)
         operand[TY_MATMUL_ADDEND] = dense_operand(TY_OP("expand", arg[ADDEND], ty_shape_value(y)));
-    ty_task task = {TY_KERNEL_MATMUL, a->device, "matmul", TY_MATMUL_INPUTS, TY_MATMUL_OPERANDS - TY_MATMUL_INPUTS, operand};
+    ty_task task = {
+        TY_KERNEL_MATMUL, a->device, "matmul", TY_MATMUL_INPUTS, TY_MATMUL_OPERANDS - TY_MATMUL_INPUTS,
+        operand};
     task.as.matmul.alpha = ty_as_real(arg[ALPHA]);
     task.as.matmul.beta = arg[ADDEND].tensor ? ty_as_real(arg[BETA]) : 0;
     task.as.matmul.tf32 = ty_settings.tf32 && a->dtype == TY_FLOAT32;
@@ -85,7 +93,8 @@ static ty_tensor *product_like(const ty_tensor *like, ty_tensor *left, ty_tensor
 {
     if (like->stride[like->rank - 2] != 1 || like->stride[like->rank - 1] == 1)
         return TY_OP("matrix_product", left, right, NULL, NULL, alpha);
-    ty_tensor *flipped = TY_OP("matrix_product", ty_transpose(right, -2, -1), ty_transpose(left, -2, -1), NULL, NULL, alpha);
+    ty_tensor *flipped =
+        TY_OP("matrix_product", ty_transpose(right, -2, -1), ty_transpose(left, -2, -1), NULL, NULL, alpha);
     return ty_transpose(flipped, -2, -1);
 }
 
@@ -105,11 +114,11 @@ static void matrix_product_backward(const ty_backward *step)
 static ty_status check_factors(const ty_tensor *a, const ty_tensor *b, int64_t inner)
 {
     if (a->rank == 0 || b->rank == 0)
-        return ty_fail(TY_ERR_SHAPE, "cannot multiply %s by %s as matrices; use * for single numbers", ty_describe(a).text,
-                       ty_describe(b).text);
+        return ty_fail(TY_ERR_SHAPE, "cannot multiply %s by %s as matrices; use * for single numbers",
+                       ty_describe(a).text, ty_describe(b).text);
     if (ty_size(a, -1) != inner)
-        return ty_fail(TY_ERR_SHAPE, "cannot multiply %s by %s: the inner sizes %lld and %lld differ", ty_describe(a).text,
-                       ty_describe(b).text, (long long)ty_size(a, -1), (long long)inner);
+        return ty_fail(TY_ERR_SHAPE, "cannot multiply %s by %s: the inner sizes %lld and %lld differ",
+                       ty_describe(a).text, ty_describe(b).text, (long long)ty_size(a, -1), (long long)inner);
     if (a->dtype == TY_BOOL)
         return ty_fail(TY_ERR_DTYPE, "does not take bool tensors; convert with :float()");
     return ty_require_same_dtype(a, "one factor", b, "the other");
@@ -134,7 +143,9 @@ static ty_tensor *batch_of(ty_tensor *x, ty_view shape)
     shape.size[batch_rank + 1] = ty_size(x, -1);
     if (!ty_same_shape(&x->view, &shape))
         x = TY_OP("expand", x, ty_integers_value(shape.size, shape.rank));
-    return shape.rank == 3 ? x : TY_RESHAPE(x, ty_product(shape.size, batch_rank), ty_size(x, -2), ty_size(x, -1));
+    return shape.rank == 3
+               ? x
+               : TY_RESHAPE(x, ty_product(shape.size, batch_rank), ty_size(x, -2), ty_size(x, -1));
 }
 
 static ty_tensor *batched_product(ty_tensor *a, ty_tensor *b)
@@ -144,13 +155,14 @@ static ty_tensor *batched_product(ty_tensor *a, ty_tensor *b)
         int64_t left = ty_size(a, d);
         int64_t right = ty_size(b, d);
         if (left != right && left != 1 && right != 1)
-            return ty_refuse(TY_ERR_SHAPE, "cannot multiply %s by %s: the batch sizes %lld and %lld differ", ty_describe(a).text,
-                             ty_describe(b).text, (long long)left, (long long)right);
+            return ty_refuse(TY_ERR_SHAPE, "cannot multiply %s by %s: the batch sizes %lld and %lld differ",
+                             ty_describe(a).text, ty_describe(b).text, (long long)left, (long long)right);
         shape.size[shape.rank + d] = left == 1 ? right : left;
     }
     shape.size[shape.rank - 2] = ty_size(a, -2);
     shape.size[shape.rank - 1] = ty_size(b, -1);
-    return ty_reshape(TY_OP("matrix_product", batch_of(a, shape), batch_of(b, shape)), shape.size, shape.rank);
+    return ty_reshape(TY_OP("matrix_product", batch_of(a, shape), batch_of(b, shape)), shape.size,
+                      shape.rank);
 }
 
 static ty_tensor *matmul(const ty_value *arg)
@@ -172,7 +184,8 @@ static ty_status check_pair(const ty_tensor *a, const ty_tensor *b, int rank)
     TY_TRY(ty_require_rank(a, rank, "the first factor"));
     TY_TRY(ty_require_rank(b, rank, "the second factor"));
     if (ty_size(a, -3) != ty_size(b, -3))
-        return ty_fail(TY_ERR_SHAPE, "cannot multiply %s by %s: the batch sizes differ", ty_describe(a).text, ty_describe(b).text);
+        return ty_fail(TY_ERR_SHAPE, "cannot multiply %s by %s: the batch sizes differ", ty_describe(a).text,
+                       ty_describe(b).text);
     return check_factors(a, b, ty_size(b, -2));
 }
 
@@ -201,7 +214,8 @@ static ty_tensor *add_product(const ty_value *arg, int rank)
                          ty_format_shape(shape.size, rank).text);
     double beta = ty_as_real(arg[3]);
     bool is_bias = beta == 1 && addend->rank == 1 && addend->size[0] == shape.size[rank - 1];
-    return TY_OP("matrix_product", a, arg[2], is_bias ? addend : NULL, is_bias || beta == 0 ? NULL : addend, arg[4], arg[3]);
+    return TY_OP("matrix_product", a, arg[2], is_bias ? addend : NULL, is_bias || beta == 0 ? NULL : addend,
+                 arg[4], arg[3]);
 }
 
 static ty_tensor *addmm(const ty_value *arg)
@@ -223,14 +237,19 @@ static ty_tensor *linear(const ty_value *arg)
         return ty_placeholder();
     int64_t features = weight->size[1];
     if (x->rank > 2 && ty_size(x, -1) != features && ty_numel(x) == x->size[0] * features)
-        return ty_refuse(TY_ERR_SHAPE, "input %s has %lld features, expected %lld; flatten it first, as in x:reshape(%lld, %lld)",
-                         ty_describe(x).text, (long long)ty_size(x, -1), (long long)features, (long long)x->size[0], (long long)features);
+        return ty_refuse(
+            TY_ERR_SHAPE,
+            "input %s has %lld features, expected %lld; flatten it first, as in x:reshape(%lld, %lld)",
+            ty_describe(x).text, (long long)ty_size(x, -1), (long long)features, (long long)x->size[0],
+            (long long)features);
     if (x->rank == 0 || ty_size(x, -1) != features)
         return ty_refuse(TY_ERR_SHAPE, "input %s has %lld features, expected %lld", ty_describe(x).text,
                          (long long)(x->rank ? ty_size(x, -1) : 0), (long long)features);
     if (bias && (bias->rank != 1 || bias->size[0] != weight->size[0]))
-        return ty_refuse(TY_ERR_SHAPE, "bias %s does not go with weight %s", ty_describe(bias).text, ty_describe(weight).text);
-    if (ty_require_same_dtype(x, "input", weight, "weight") || (bias && ty_require_same_dtype(bias, "bias", weight, "weight")))
+        return ty_refuse(TY_ERR_SHAPE, "bias %s does not go with weight %s", ty_describe(bias).text,
+                         ty_describe(weight).text);
+    if (ty_require_same_dtype(x, "input", weight, "weight") ||
+        (bias && ty_require_same_dtype(bias, "bias", weight, "weight")))
         return ty_placeholder();
     return rows_times(x, ty_transpose(weight, 0, 1), bias);
 }
@@ -238,15 +257,20 @@ static ty_tensor *linear(const ty_value *arg)
 #define SCALES "*, number beta=1, number alpha=1"
 
 const ty_operator ty_matmul_operators[] = {
-    {"matrix_product", "tensor a, tensor b, tensor bias=none, tensor addend=none, number alpha=1, number beta=1",
-     "alpha * a x b + bias + beta * addend, for checked matrices or equal batches of them.", .flags = TY_INTERNAL,
-     .run = matrix_product, .backward = matrix_product_backward, .saves = "a b"},
-    {"matmul", "tensor x, tensor other", "The product of vectors, matrices, or broadcast batches of matrices.",
+    {"matrix_product",
+     "tensor a, tensor b, tensor bias=none, tensor addend=none, number alpha=1, number beta=1",
+     "alpha * a x b + bias + beta * addend, for checked matrices or equal batches of them.",
+     .flags = TY_INTERNAL, .run = matrix_product, .backward = matrix_product_backward, .saves = "a b"},
+    {"matmul", "tensor x, tensor other",
+     "The product of vectors, matrices, or broadcast batches of matrices.",
      .example = "ty.ones(2, 3):matmul(ty.ones(3, 4))", .flags = TY_AUTOCAST_LOW, .run = matmul},
     {"mm", "tensor x, tensor other", "The product of two matrices.", .flags = TY_AUTOCAST_LOW, .run = mm},
-    {"bmm", "tensor x, tensor other", "The products of two batches of matrices.", .flags = TY_AUTOCAST_LOW, .run = bmm},
-    {"addmm", "tensor x, tensor a, tensor b, " SCALES, "beta * x + alpha * a:mm(b).", .flags = TY_AUTOCAST_LOW | TY_IN_PLACE_TOO, .run = addmm},
-    {"baddbmm", "tensor x, tensor a, tensor b, " SCALES, "beta * x + alpha * a:bmm(b).", .flags = TY_AUTOCAST_LOW | TY_IN_PLACE_TOO, .run = baddbmm},
+    {"bmm", "tensor x, tensor other", "The products of two batches of matrices.", .flags = TY_AUTOCAST_LOW,
+     .run = bmm},
+    {"addmm", "tensor x, tensor a, tensor b, " SCALES, "beta * x + alpha * a:mm(b).",
+     .flags = TY_AUTOCAST_LOW | TY_IN_PLACE_TOO, .run = addmm},
+    {"baddbmm", "tensor x, tensor a, tensor b, " SCALES, "beta * x + alpha * a:bmm(b).",
+     .flags = TY_AUTOCAST_LOW | TY_IN_PLACE_TOO, .run = baddbmm},
     {"linear", "tensor x, tensor weight, tensor bias=none", "x times the transpose of weight, plus bias.",
      .flags = TY_FUNCTIONAL | TY_AUTOCAST_LOW, .run = linear},
     {0},

@@ -37,7 +37,8 @@ static void refuse_backward(ty_node *node, ty_tensor *const *grad, const bool *n
 static void forbid_second_derivative(const ty_node *node, ty_tensor *const *grad, ty_tensor **d)
 {
     static const ty_node_type type = {refuse_backward};
-    ty_node *guard = ty_new_node(&type, node->name, node->input_count + node->output_count, node->input_count, 0, 0);
+    ty_node *guard =
+        ty_new_node(&type, node->name, node->input_count + node->output_count, node->input_count, 0, 0);
     if (!guard)
         return;
     for (int i = 0; i < node->input_count; i++) {

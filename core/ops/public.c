@@ -37,14 +37,17 @@ static bool are_usable(const ty_value *args, int count)
     return !ty_failure();
 }
 
-ty_status ty_call(const char *name, const ty_value *args, int arg_count, ty_tensor **results, int result_count)
+ty_status ty_call(const char *name, const ty_value *args, int arg_count, ty_tensor **results,
+                  int result_count)
 {
     int mark = enter();
     if (!is_given(name, "the operator's name") || (result_count > 0 && !is_given(results, "results")))
         return leave(mark);
     ty_value value = are_usable(args, arg_count) ? ty_invoke(name, args, TY_MAX(arg_count, 0)) : TY_DEFAULT;
     if (value.kind == TY_BOOLEAN || value.kind == TY_INTEGER || value.kind == TY_REAL) {
-        ty_dtype dtype = value.kind == TY_BOOLEAN ? TY_BOOL : value.kind == TY_INTEGER ? TY_INT64 : TY_FLOAT64;
+        ty_dtype dtype = value.kind == TY_BOOLEAN   ? TY_BOOL
+                         : value.kind == TY_INTEGER ? TY_INT64
+                                                    : TY_FLOAT64;
         value = ty_tensor_value(ty_full(ty_cpu(), dtype, NULL, 0, value));
     }
     for (int i = 0; i < result_count; i++)
@@ -54,7 +57,8 @@ ty_status ty_call(const char *name, const ty_value *args, int arg_count, ty_tens
     return leave(mark);
 }
 
-ty_status ty_tensor_create(const void *data, ty_dtype dtype, const int64_t *shape, int rank, const char *device, ty_tensor **out)
+ty_status ty_tensor_create(const void *data, ty_dtype dtype, const int64_t *shape, int rank,
+                           const char *device, ty_tensor **out)
 {
     int mark = enter();
     if (!is_given(out, "out"))
@@ -63,8 +67,9 @@ ty_status ty_tensor_create(const void *data, ty_dtype dtype, const int64_t *shap
     if (dtype < TY_BOOL || dtype >= TY_DTYPE_COUNT)
         return ty_fail(TY_ERR_DTYPE, "%d is not a dtype", (int)dtype);
     ty_device *place = NULL;
-    if (!is_given(device, "the device") || (rank != 0 && !is_given(shape, "the shape")) || ty_check_shape(shape, rank) ||
-        (ty_product(shape, rank) > 0 && !is_given(data, "the data")) || ty_find_device(device, &place))
+    if (!is_given(device, "the device") || (rank != 0 && !is_given(shape, "the shape")) ||
+        ty_check_shape(shape, rank) || (ty_product(shape, rank) > 0 && !is_given(data, "the data")) ||
+        ty_find_device(device, &place))
         return leave(mark);
     ty_tensor *x = ty_from_host(place, dtype, shape, rank, data);
     *out = ty_failure() ? NULL : ty_retain(x);

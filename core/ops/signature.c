@@ -7,7 +7,7 @@
 #include <string.h>
 
 static const char *const type_names[TY_TAKES_WORD] = {
-    "tensor", "tensors", "operand", "number", "real", "int",      "bool",      "text",  "ints",   "reals",
+    "tensor", "tensors", "operand", "number", "real",     "int",       "bool",  "text",   "ints",     "reals",
     "shape",  "dim",     "newdim",  "dims",   "position", "positions", "dtype", "device", "generator"};
 
 static ty_value read_default(const ty_parameter *parameter, const char *text)

@@ -18,7 +18,11 @@ static ty_tensor *reduce(const ty_value *arg, ty_dtype dtype, bool averages)
 static ty_tensor *sum(const ty_value *arg)
 {
     const ty_tensor *x = arg[0].tensor;
-    return reduce(arg, arg[3].dtype ? arg[3].dtype : ty_is_float(x->dtype) ? ty_precise_dtype(x) : TY_INT64, false);
+    return reduce(arg,
+                  arg[3].dtype            ? arg[3].dtype
+                  : ty_is_float(x->dtype) ? ty_precise_dtype(x)
+                                          : TY_INT64,
+                  false);
 }
 
 static ty_tensor *mean(const ty_value *arg)

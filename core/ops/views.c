@@ -12,7 +12,8 @@ static ty_tensor *view_with_shape(ty_tensor *x, const int64_t *size, int rank)
     if (ty_failure() || y->storage == x->storage)
         return y;
     if (x->rank < 3 || x->stride[1] != 1)
-        return ty_refuse(TY_ERR_SHAPE, "the strides of %s allow no view of shape %s; use reshape, which may copy",
+        return ty_refuse(TY_ERR_SHAPE,
+                         "the strides of %s allow no view of shape %s; use reshape, which may copy",
                          ty_describe(x).text, ty_format_shape(size, rank).text);
     y->is_copied_view = true; /* channels-last was our choice, not the user's */
     return y;
@@ -55,14 +56,16 @@ static ty_tensor *flatten(const ty_value *arg)
     int first = (int)arg[1].integer;
     int last = (int)arg[2].integer;
     if (first > last)
-        return ty_refuse(TY_ERR_ARGUMENT, "start_dim %d comes after end_dim %d", first + ty_origin(), last + ty_origin());
+        return ty_refuse(TY_ERR_ARGUMENT, "start_dim %d comes after end_dim %d", first + ty_origin(),
+                         last + ty_origin());
     int64_t merged = x->rank ? ty_product(x->size + first, last - first + 1) : 1;
     return reshape_between(x, first, last, &merged, 1);
 }
 
 static ty_tensor *unflatten(const ty_value *arg)
 {
-    return reshape_between(arg[0].tensor, (int)arg[1].integer, (int)arg[1].integer, arg[2].integers, arg[2].count);
+    return reshape_between(arg[0].tensor, (int)arg[1].integer, (int)arg[1].integer, arg[2].integers,
+                           arg[2].count);
 }
 
 static ty_tensor *unsqueeze(const ty_value *arg)
@@ -83,7 +86,8 @@ static ty_tensor *permute(const ty_value *arg)
 {
     ty_tensor *x = arg[0].tensor;
     if (arg[1].count != x->rank)
-        return ty_refuse(TY_ERR_SHAPE, "%s needs an order of %d dimensions, got %d", ty_describe(x).text, x->rank, arg[1].count);
+        return ty_refuse(TY_ERR_SHAPE, "%s needs an order of %d dimensions, got %d", ty_describe(x).text,
+                         x->rank, arg[1].count);
     ty_selection order = ty_select_all(x);
     for (int d = 0; d < x->rank; d++) {
         order.dim[d] = (int)arg[1].integers[d];
@@ -119,8 +123,8 @@ static ty_tensor *expand_to(ty_tensor *x, const int64_t *size, int rank)
         spread.dim[d] = TY_MAX(own, 0);
     }
     if (!fits)
-        return ty_refuse(TY_ERR_SHAPE, "cannot expand %s to %s: only sizes of 1 can grow", ty_describe(x).text,
-                         ty_format_shape(size, rank).text);
+        return ty_refuse(TY_ERR_SHAPE, "cannot expand %s to %s: only sizes of 1 can grow",
+                         ty_describe(x).text, ty_format_shape(size, rank).text);
     return ty_check_shape(spread.size, rank) ? ty_placeholder() : ty_select(x, &spread);
 }
 
@@ -152,7 +156,8 @@ static ty_tensor *narrow(const ty_value *arg)
     int64_t start = arg[2].integer < 0 ? arg[2].integer + size : arg[2].integer;
     int64_t length = arg[3].integer;
     if (start < 0 || length < 0 || length > size - start)
-        return ty_refuse(TY_ERR_INDEX, "%lld elements from position %lld do not fit in dimension %d of %s", (long long)length,
+        return ty_refuse(TY_ERR_INDEX, "%lld elements from position %lld do not fit in dimension %d of %s",
+                         (long long)length,
                          (long long)(arg[2].integer < 0 ? arg[2].integer : start + ty_origin()),
                          (int)arg[1].integer + ty_origin(), ty_describe(x).text);
     return stretch(x, (int)arg[1].integer, start, length, 1);
@@ -166,7 +171,8 @@ static ty_tensor *slice(const ty_value *arg)
     int64_t step = arg[4].integer;
     if (step < 1)
         return ty_refuse(TY_ERR_ARGUMENT, "the step must be positive, got %lld", (long long)step);
-    return stretch(arg[0].tensor, (int)arg[1].integer, start, stop > start ? (stop - start - 1) / step + 1 : 0, step);
+    return stretch(arg[0].tensor, (int)arg[1].integer, start,
+                   stop > start ? (stop - start - 1) / step + 1 : 0, step);
 }
 
 static ty_tensor *select_one(const ty_value *arg)
@@ -193,7 +199,8 @@ static ty_tensor *unfold(const ty_value *arg)
     int64_t window = arg[2].integer;
     int64_t step = arg[3].integer;
     if (x->rank == 0 || x->rank == TY_MAX_RANK || window < 0 || window > x->size[dim] || step < 1)
-        return ty_refuse(TY_ERR_SHAPE, "cannot take windows of %lld in steps of %lld along dimension %d of %s",
+        return ty_refuse(TY_ERR_SHAPE,
+                         "cannot take windows of %lld in steps of %lld along dimension %d of %s",
                          (long long)window, (long long)step, dim + ty_origin(), ty_describe(x).text);
     ty_selection windows = ty_select_all(x);
     windows.size[dim] = (x->size[dim] - window) / step + 1;
@@ -217,12 +224,15 @@ static ty_tensor *as_strided(const ty_value *arg)
     for (int d = 0; d < wanted.rank; d++) {
         wanted.size[d] = arg[1].integers[d];
         wanted.stride[d] = arg[2].integers[d];
-        fits &= wanted.stride[d] >= 0 && (wanted.size[d] <= 1 || wanted.stride[d] <= held / (wanted.size[d] - 1));
+        fits &=
+            wanted.stride[d] >= 0 && (wanted.size[d] <= 1 || wanted.stride[d] <= held / (wanted.size[d] - 1));
     }
     if (!fits || ty_span(&wanted) > held - wanted.offset)
-        return ty_refuse(TY_ERR_INDEX, "sizes %s with strides %s from offset %lld do not lie within a storage of %lld elements",
-                         ty_format_shape(wanted.size, wanted.rank).text, ty_format_shape(wanted.stride, wanted.rank).text,
-                         (long long)wanted.offset, (long long)held);
+        return ty_refuse(
+            TY_ERR_INDEX,
+            "sizes %s with strides %s from offset %lld do not lie within a storage of %lld elements",
+            ty_format_shape(wanted.size, wanted.rank).text, ty_format_shape(wanted.stride, wanted.rank).text,
+            (long long)wanted.offset, (long long)held);
     return ty_restride(x, &wanted);
 }
 
@@ -232,27 +242,40 @@ static ty_tensor *detach(const ty_value *arg)
 }
 
 const ty_operator ty_views_operators[] = {
-    {"view", "tensor x, shape size", "The same elements in another shape, where the strides allow it. One size may be -1.", .run = view},
-    {"view_as", "tensor x, tensor other", "`view` with other's shape.", .flags = TY_MIXES_DEVICES, .run = view_as},
-    {"reshape", "tensor x, shape size", "The elements in another shape: a view if possible, else a copy. One size may be -1.",
+    {"view", "tensor x, shape size",
+     "The same elements in another shape, where the strides allow it. One size may be -1.", .run = view},
+    {"view_as", "tensor x, tensor other", "`view` with other's shape.", .flags = TY_MIXES_DEVICES,
+     .run = view_as},
+    {"reshape", "tensor x, shape size",
+     "The elements in another shape: a view if possible, else a copy. One size may be -1.",
      .example = "ty.arange(0, 6):reshape(2, -1)", .run = reshape},
-    {"reshape_as", "tensor x, tensor other", "`reshape` with other's shape.", .flags = TY_MIXES_DEVICES, .run = reshape_as},
-    {"flatten", "tensor x, dim start_dim=0, dim end_dim=-1", "Merges a run of dimensions into one.", .run = flatten},
+    {"reshape_as", "tensor x, tensor other", "`reshape` with other's shape.", .flags = TY_MIXES_DEVICES,
+     .run = reshape_as},
+    {"flatten", "tensor x, dim start_dim=0, dim end_dim=-1", "Merges a run of dimensions into one.",
+     .run = flatten},
     {"unflatten", "tensor x, dim dim, shape sizes", "Splits one dimension into several.", .run = unflatten},
     {"squeeze", "tensor x, dims dim=none", "Removes dimensions of size 1.", .run = squeeze},
     {"unsqueeze", "tensor x, newdim dim", "Inserts a dimension of size 1.", .run = unsqueeze},
-    {"permute", "tensor x, dims dims", "Puts the dimensions in another order.", .example = "ty.zeros(2, 3, 4):permute(3, 1, 2)", .run = permute},
+    {"permute", "tensor x, dims dims", "Puts the dimensions in another order.",
+     .example = "ty.zeros(2, 3, 4):permute(3, 1, 2)", .run = permute},
     {"transpose", "tensor x, dim dim0, dim dim1", "Swaps two dimensions.", .run = transpose},
     {"t", "tensor x", "The transpose of a matrix.", .run = transpose_matrix},
-    {"expand", "tensor x, shape size", "Repeats dimensions of size 1 without copying. -1 keeps a size.", .run = expand},
+    {"expand", "tensor x, shape size", "Repeats dimensions of size 1 without copying. -1 keeps a size.",
+     .run = expand},
     {"broadcast_to", "tensor x, shape size", "Another name for `expand`.", .run = expand},
-    {"expand_as", "tensor x, tensor other", "`expand` with other's shape.", .flags = TY_MIXES_DEVICES, .run = expand_as},
-    {"narrow", "tensor x, dim dim, position start, int length", "`length` elements along a dimension, from `start`.", .run = narrow},
-    {"select", "tensor x, dim dim, position index", "One position along a dimension, which goes.", .run = select_one},
+    {"expand_as", "tensor x, tensor other", "`expand` with other's shape.", .flags = TY_MIXES_DEVICES,
+     .run = expand_as},
+    {"narrow", "tensor x, dim dim, position start, int length",
+     "`length` elements along a dimension, from `start`.", .run = narrow},
+    {"select", "tensor x, dim dim, position index", "One position along a dimension, which goes.",
+     .run = select_one},
     {"slice", "tensor x, dim dim, int start, int stop, int step=1",
-     "Every step-th element from offset start up to, but not including, offset stop.", .flags = TY_INTERNAL, .run = slice},
-    {"unfold", "tensor x, dim dim, int size, int step", "Windows along a dimension, as a new last dimension.", .run = unfold},
-    {"as_strided", "tensor x, ints size, ints stride, int storage_offset=none", "Any view of x's storage.", .run = as_strided},
+     "Every step-th element from offset start up to, but not including, offset stop.", .flags = TY_INTERNAL,
+     .run = slice},
+    {"unfold", "tensor x, dim dim, int size, int step", "Windows along a dimension, as a new last dimension.",
+     .run = unfold},
+    {"as_strided", "tensor x, ints size, ints stride, int storage_offset=none", "Any view of x's storage.",
+     .run = as_strided},
     {"detach", "tensor x", "The same elements, with no gradient recorded.", .run = detach},
     {0},
 };

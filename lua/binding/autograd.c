@@ -91,7 +91,8 @@ static int retain_grad(lua_State *L)
     return leave_with_nothing(L, &call);
 }
 
-/* backward(outputs, their gradients, inputs or nil, retain_graph, create_graph) gives the inputs' gradients. */
+/* backward(outputs, their gradients, inputs or nil, retain_graph, create_graph) gives the inputs' gradients.
+ */
 static int backward(lua_State *L)
 {
     lua_settop(L, 5);
@@ -192,7 +193,8 @@ static int call_custom(lua_State *L)
 static void custom_backward(ty_node *node, ty_tensor *const *grad, const bool *needs, ty_tensor **d)
 {
     (void)needs;
-    ty_tensor **saved = ty_pool_calloc((size_t)node->saved_count + (size_t)node->output_count, sizeof(ty_tensor *));
+    ty_tensor **saved =
+        ty_pool_calloc((size_t)node->saved_count + (size_t)node->output_count, sizeof(ty_tensor *));
     if (!saved)
         return;
     custom_step step = {node, saved, saved + node->saved_count, d};
@@ -200,7 +202,9 @@ static void custom_backward(ty_node *node, ty_tensor *const *grad, const bool *n
         saved[i] = node->saved[i].device ? ty_unpack(node, i) : NULL;
     for (int i = 0; i < node->output_count; i++) {
         const ty_slot *slot = &node->output[i];
-        step.grad[i] = grad[i] ? grad[i] : ty_full(slot->device, slot->view.dtype, slot->view.size, slot->view.rank, ty_integer_value(0));
+        step.grad[i] = grad[i] ? grad[i]
+                               : ty_full(slot->device, slot->view.dtype, slot->view.size, slot->view.rank,
+                                         ty_integer_value(0));
     }
     tyl_call_back(((custom *)node->payload)->callback, call_custom, &step);
 }
@@ -225,7 +229,8 @@ static int record_custom(lua_State *L)
     tyl_callback *callback = tyl_new_callback(L, 7);
 
     tyl_call call = tyl_enter(L);
-    ty_node *node = ty_new_node(&type, NULL, input_count, output_count, saved_count, sizeof(custom) + strlen(name) + 1);
+    ty_node *node =
+        ty_new_node(&type, NULL, input_count, output_count, saved_count, sizeof(custom) + strlen(name) + 1);
     if (!node) {
         tyl_release_callback(callback);
         return leave_with_nothing(L, &call);
@@ -250,8 +255,15 @@ static int record_custom(lua_State *L)
 
 void tyl_open_autograd(lua_State *L)
 {
-    tyl_register(L, (const luaL_Reg[]){{"requires_grad", requires_grad}, {"set_requires_grad", set_requires_grad},
-                                       {"is_leaf", is_leaf}, {"get_grad", get_grad}, {"set_grad", set_grad},
-                                       {"set_data", set_data}, {"retain_grad", retain_grad}, {"backward", backward},
-                                       {"add_hook", add_hook}, {"record_custom", record_custom}, {NULL, NULL}});
+    tyl_register(L, (const luaL_Reg[]){{"requires_grad", requires_grad},
+                                       {"set_requires_grad", set_requires_grad},
+                                       {"is_leaf", is_leaf},
+                                       {"get_grad", get_grad},
+                                       {"set_grad", set_grad},
+                                       {"set_data", set_data},
+                                       {"retain_grad", retain_grad},
+                                       {"backward", backward},
+                                       {"add_hook", add_hook},
+                                       {"record_custom", record_custom},
+                                       {NULL, NULL}});
 }

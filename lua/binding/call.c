@@ -59,7 +59,8 @@ static void raise_failure(lua_State *L, tyl_state *state)
 /* L is NULL once the Lua state has closed. */
 static void forget_released(lua_State *L, tyl_state *state)
 {
-    for (tyl_callback *callback = atomic_exchange(&state->released, NULL), *next = NULL; callback; callback = next) {
+    for (tyl_callback *callback = atomic_exchange(&state->released, NULL), *next = NULL; callback;
+         callback = next) {
         next = callback->next;
         if (L)
             luaL_unref(L, LUA_REGISTRYINDEX, callback->reference);
@@ -123,11 +124,13 @@ ty_status tyl_call_back(tyl_callback *callback, lua_CFunction body, void *contex
     lua_State *L = ty_this_thread()->collector.context;
     invocation call = {callback, body, context, !L};
     if (L && lua_cpcall(L, invoke, &call)) {
-        ty_note_failure(TY_ERR_GRADIENT, "%s", lua_isstring(L, -1) ? lua_tostring(L, -1) : "a Lua function failed");
+        ty_note_failure(TY_ERR_GRADIENT, "%s",
+                        lua_isstring(L, -1) ? lua_tostring(L, -1) : "a Lua function failed");
         callback->state->pending_error = luaL_ref(L, LUA_REGISTRYINDEX);
     }
     if (call.is_foreign)
-        return ty_fail(TY_ERR_GRADIENT, "this graph holds a Lua function, so only its Lua state can run backward");
+        return ty_fail(TY_ERR_GRADIENT,
+                       "this graph holds a Lua function, so only its Lua state can run backward");
     return ty_failure();
 }
 

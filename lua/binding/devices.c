@@ -136,9 +136,16 @@ static int threads(lua_State *L)
 
 void tyl_open_devices(lua_State *L)
 {
-    tyl_register(L, (const luaL_Reg[]){{"gpu_count", gpu_count}, {"open_devices", open_devices}, {"device_info", device_info},
-                                       {"synchronize", synchronize}, {"memory_stats", memory_stats},
-                                       {"reset_peak_memory", reset_peak_memory}, {"empty_cache", empty_cache},
-                                       {"set_memory_limit", set_memory_limit}, {"tf32", tf32}, {"deterministic", deterministic},
-                                       {"threads", threads}, {NULL, NULL}});
+    tyl_register(L, (const luaL_Reg[]){{"gpu_count", gpu_count},
+                                       {"open_devices", open_devices},
+                                       {"device_info", device_info},
+                                       {"synchronize", synchronize},
+                                       {"memory_stats", memory_stats},
+                                       {"reset_peak_memory", reset_peak_memory},
+                                       {"empty_cache", empty_cache},
+                                       {"set_memory_limit", set_memory_limit},
+                                       {"tf32", tf32},
+                                       {"deterministic", deterministic},
+                                       {"threads", threads},
+                                       {NULL, NULL}});
 }

@@ -36,7 +36,8 @@ static int seed(lua_State *L)
     ty_value number = TY_DEFAULT;
     if (lua_gettop(L) > 1) {
         if (!tyl_to_number(L, 2, &number) || number.kind != TY_INTEGER)
-            return tyl_error(L, "a seed must be an integer, got %s", lua_isstring(L, 2) ? lua_tostring(L, 2) : luaL_typename(L, 2));
+            return tyl_error(L, "a seed must be an integer, got %s",
+                             lua_isstring(L, 2) ? lua_tostring(L, 2) : luaL_typename(L, 2));
         *generator = (ty_generator){.seed = (uint64_t)number.integer};
     }
     tyl_push_number(L, ty_integer_value((int64_t)generator->seed));
@@ -47,7 +48,8 @@ static int get_state(lua_State *L)
 {
     const ty_generator *generator = check_generator(L);
     char text[64];
-    snprintf(text, sizeof text, STATE_PREFIX "%016" PRIx64 ":%016" PRIx64, generator->seed, generator->counter);
+    snprintf(text, sizeof text, STATE_PREFIX "%016" PRIx64 ":%016" PRIx64, generator->seed,
+             generator->counter);
     lua_pushstring(L, text);
     return 1;
 }
@@ -57,8 +59,10 @@ static int set_state(lua_State *L)
     static const char digits[] = "0123456789abcdef";
     ty_generator *generator = check_generator(L);
     const char *text = lua_type(L, 2) == LUA_TSTRING ? lua_tostring(L, 2) : "";
-    const char *numbers = strncmp(text, STATE_PREFIX, strlen(STATE_PREFIX)) == 0 ? text + strlen(STATE_PREFIX) : "";
-    if (strlen(numbers) != 33 || strspn(numbers, digits) != 16 || numbers[16] != ':' || strspn(numbers + 17, digits) != 16)
+    const char *numbers =
+        strncmp(text, STATE_PREFIX, strlen(STATE_PREFIX)) == 0 ? text + strlen(STATE_PREFIX) : "";
+    if (strlen(numbers) != 33 || strspn(numbers, digits) != 16 || numbers[16] != ':' ||
+        strspn(numbers + 17, digits) != 16)
         return tyl_error(L, "this is not a generator's state, as get_state gives it");
     *generator = (ty_generator){strtoull(numbers, NULL, 16), strtoull(numbers + 17, NULL, 16)};
     return 0;
@@ -66,8 +70,11 @@ static int set_state(lua_State *L)
 
 void tyl_open_generators(lua_State *L)
 {
-    tyl_register(L, (const luaL_Reg[]){{"new_generator", new_generator}, {"seed", seed}, {"get_random_state", get_state},
-                                       {"set_random_state", set_state}, {NULL, NULL}});
+    tyl_register(L, (const luaL_Reg[]){{"new_generator", new_generator},
+                                       {"seed", seed},
+                                       {"get_random_state", get_state},
+                                       {"set_random_state", set_state},
+                                       {NULL, NULL}});
     luaL_newmetatable(L, GENERATOR_KEY);
     lua_pushliteral(L, GENERATOR_KEY);
     lua_setfield(L, -2, "__metatable");

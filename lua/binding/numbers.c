@@ -23,7 +23,8 @@ static bool read_cdata(lua_State *L, int index, ty_value *number)
     lua_insert(L, -2);
     lua_call(L, 1, 2);
     bool is_integer = !lua_isnil(L, -1);
-    *number = ty_integer_value((int64_t)((uint64_t)lua_tonumber(L, -2) << 32 | (uint64_t)lua_tonumber(L, -1)));
+    *number =
+        ty_integer_value((int64_t)((uint64_t)lua_tonumber(L, -2) << 32 | (uint64_t)lua_tonumber(L, -1)));
     lua_pop(L, 2);
     return is_integer;
 }
@@ -36,7 +37,8 @@ bool tyl_to_number(lua_State *L, int index, ty_value *number)
     if (type != LUA_TNUMBER)
         return type == LUA_TBOOLEAN || (type == LUA_CDATA && read_cdata(L, index, number));
     double real = lua_tonumber(L, index);
-    bool is_whole = real >= -0x1p63 && real < 0x1p63 && real == (double)(int64_t)real && !(real == 0 && signbit(real));
+    bool is_whole =
+        real >= -0x1p63 && real < 0x1p63 && real == (double)(int64_t)real && !(real == 0 && signbit(real));
     *number = is_whole ? ty_integer_value((int64_t)real) : ty_real_value(real);
     return true;
 }
@@ -99,8 +101,8 @@ static char *read_nested(lua_State *L, const ty_view *shape, int depth, char *ne
         return next + ty_dtype_size(shape->dtype);
     }
     if (!lua_istable(L, -1) || (int64_t)lua_objlen(L, -1) != shape->size[depth])
-        tyl_error(L, "tensor: the lists are ragged: each at depth %d needs %lld items, like the first", depth + 1,
-                  (long long)shape->size[depth]);
+        tyl_error(L, "tensor: the lists are ragged: each at depth %d needs %lld items, like the first",
+                  depth + 1, (long long)shape->size[depth]);
     lua_pushnil(L);
     if (shape->size[depth] > 0)
         lua_pop(L, 1);
@@ -129,7 +131,8 @@ static int from_lists(lua_State *L)
     lua_pushvalue(L, 1);
     read_nested(L, &shape, 0, elements);
     tyl_call call = tyl_enter(L);
-    return tyl_return(L, &call, ty_tensor_value(ty_from_host(device, shape.dtype, shape.size, shape.rank, elements)));
+    return tyl_return(L, &call,
+                      ty_tensor_value(ty_from_host(device, shape.dtype, shape.size, shape.rank, elements)));
 }
 
 /* ---- Tensors to lists ---- */

@@ -39,8 +39,11 @@ static ty_value read_list(lua_State *L, reader *r, int index)
         ty_value number = TY_DEFAULT;
         kind = i == 0 && x ? TY_TENSORS : kind;
         if (kind == TY_TENSORS ? !x : !tyl_to_number(L, -1, &number) || number.kind == TY_BOOLEAN)
-            tyl_error(L, "%s: a list must hold only tensors or only numbers, but item %d is %s", r->name, i + 1,
-                      x ? "a tensor" : lua_istable(L, -1) ? "a table; make a tensor of nested lists with ty.tensor" : luaL_typename(L, -1));
+            tyl_error(L, "%s: a list must hold only tensors or only numbers, but item %d is %s", r->name,
+                      i + 1,
+                      x                    ? "a tensor"
+                      : lua_istable(L, -1) ? "a table; make a tensor of nested lists with ty.tensor"
+                                           : luaL_typename(L, -1));
         lua_pop(L, 1);
         for (int k = 0; kind == TY_INTEGERS && number.kind == TY_REAL && k < i; k++)
             items[k].real = (double)items[k].integer;
@@ -55,7 +58,8 @@ static ty_value read_list(lua_State *L, reader *r, int index)
     lua_pushnil(L);
     for (int seen = 0; lua_next(L, index); seen++) {
         if (seen == count)
-            tyl_error(L, "%s: got a table that is not a plain list; options go in a table of their own, last", r->name);
+            tyl_error(L, "%s: got a table that is not a plain list; options go in a table of their own, last",
+                      r->name);
         lua_pop(L, 1);
     }
     return (ty_value){kind, count, .integers = &items->integer};
@@ -218,7 +222,8 @@ static void add_to(lua_State *L, int module, const char *group, const char *name
 void tyl_open_operators(lua_State *L)
 {
     int module = lua_gettop(L);
-    tyl_register(L, (const luaL_Reg[]){{"operator_rows", operator_rows}, {"nearest_name", nearest_name}, {NULL, NULL}});
+    tyl_register(L, (const luaL_Reg[]){
+                        {"operator_rows", operator_rows}, {"nearest_name", nearest_name}, {NULL, NULL}});
     static const char *const groups[] = {"operators", "tensor_functions", "functional"};
     for (int i = 0; i < TY_COUNT(groups); i++) {
         lua_newtable(L);

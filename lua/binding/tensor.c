@@ -13,8 +13,9 @@ ty_tensor *tyl_to_tensor(lua_State *L, int index)
 {
     const tyl_handle *handle = to_handle(L, index);
     if (handle && !handle->tensor)
-        tyl_error(L, "this tensor was freed, by :free() or at the end of ty.scope; return it from the scope, or "
-                     "pass it to ty.keep");
+        tyl_error(L,
+                  "this tensor was freed, by :free() or at the end of ty.scope; return it from the scope, or "
+                  "pass it to ty.keep");
     return handle ? handle->tensor : NULL;
 }
 
@@ -196,7 +197,8 @@ static int expose(lua_State *L)
 {
     const ty_tensor *x = tyl_check_tensor(L, 1);
     if (ty_this_thread()->recorder || !x->storage->data)
-        return tyl_error(L, "data_ptr: a tensor has no values inside a compiled function; use it after the call");
+        return tyl_error(
+            L, "data_ptr: a tensor has no values inside a compiled function; use it after the call");
     x->storage->exposed = true;
     ty_storage_written(x->storage);
     return push_number(L, (int64_t)(uintptr_t)ty_view_data(&x->view));
@@ -215,13 +217,23 @@ static int role(lua_State *L)
 
 void tyl_open_tensor(lua_State *L)
 {
-    tyl_register(L, (const luaL_Reg[]){{"dtype", dtype}, {"device", device}, {"expose", expose}, {"role", role},
-                                       {"is_freed", is_freed}, {NULL, NULL}});
+    tyl_register(L, (const luaL_Reg[]){{"dtype", dtype},
+                                       {"device", device},
+                                       {"expose", expose},
+                                       {"role", role},
+                                       {"is_freed", is_freed},
+                                       {NULL, NULL}});
     lua_newtable(L);
-    tyl_register(L, (const luaL_Reg[]){{"size", size}, {"stride", stride}, {"dim", dim}, {"numel", numel},
-                                       {"storage_offset", storage_offset}, {"element_size", element_size},
-                                       {"is_contiguous", is_contiguous}, {"is_floating_point", is_floating_point},
-                                       {"free", release}, {NULL, NULL}});
+    tyl_register(L, (const luaL_Reg[]){{"size", size},
+                                       {"stride", stride},
+                                       {"dim", dim},
+                                       {"numel", numel},
+                                       {"storage_offset", storage_offset},
+                                       {"element_size", element_size},
+                                       {"is_contiguous", is_contiguous},
+                                       {"is_floating_point", is_floating_point},
+                                       {"free", release},
+                                       {NULL, NULL}});
     lua_setfield(L, -2, "tensor_methods");
 
     lua_getfield(L, LUA_REGISTRYINDEX, TYL_TENSOR_KEY);

@@ -42,7 +42,8 @@ function methods:backward(...)
   native.backward({ self }, { args.gradient }, nil, graph_options(args))
 end
 
-local read_grad = check.signature("grad", "outputs inputs grad_outputs? retain_graph? create_graph? * allow_unused?")
+local read_grad =
+  check.signature("grad", "outputs inputs grad_outputs? retain_graph? create_graph? * allow_unused?")
 
 ---The gradients of the outputs' sum with respect to each input, as a list. No `grad` field changes.
 ---
@@ -56,7 +57,10 @@ function ty.grad(...)
   local grads = { native.backward(outputs, seeds, inputs, graph_options(args)) }
   for i = 1, args.allow_unused and 0 or #inputs do
     if not grads[i] then
-      check.fail("grad: the outputs do not depend on input %d; pass { allow_unused = true } to get nil for it", i)
+      check.fail(
+        "grad: the outputs do not depend on input %d; pass { allow_unused = true } to get nil for it",
+        i
+      )
     end
   end
   return grads
@@ -90,7 +94,12 @@ local function add_hook(x, hook, after_accumulation)
   native.add_hook(x, function(create_graph, grad)
     local argument = after_accumulation and weak[1] or grad
     local changed = hook and in_backward(create_graph, hook, argument)
-    check.that(after_accumulation or not changed or check.is_tensor(changed), "a hook's result", "a tensor or nil", changed)
+    check.that(
+      after_accumulation or not changed or check.is_tensor(changed),
+      "a hook's result",
+      "a tensor or nil",
+      changed
+    )
     return changed
   end, after_accumulation)
   return {
@@ -130,7 +139,12 @@ end
 function Context:save_for_backward(...)
   self.saved_tensors = pack(...)
   for i = 1, select("#", ...) do
-    check.that(not self.saved_tensors[i] or check.is_tensor(self.saved_tensors[i]), "save_for_backward: each argument", "a tensor", self.saved_tensors[i])
+    check.that(
+      not self.saved_tensors[i] or check.is_tensor(self.saved_tensors[i]),
+      "save_for_backward: each argument",
+      "a tensor",
+      self.saved_tensors[i]
+    )
   end
 end
 
@@ -146,7 +160,13 @@ local function checked_backward(name, backward, context, shapes)
     for i, shape in pairs(shapes) do
       local d = results[i]
       if d and not (check.is_tensor(d) and table.concat(d.shape, ", ") == shape) then
-        check.fail("%s: backward gave %s as the gradient of input %d, which has shape [%s]", name, check.describe(d), i, shape)
+        check.fail(
+          "%s: backward gave %s as the gradient of input %d, which has shape [%s]",
+          name,
+          check.describe(d),
+          i,
+          shape
+        )
       end
     end
     return results

@@ -66,7 +66,9 @@ function metatable.__unm(x)
 end
 
 function metatable.__lt()
-  check.fail("Lua's < and > give one boolean; compare tensors with x:lt(y) or x:gt(y), or numbers from x:item()")
+  check.fail(
+    "Lua's < and > give one boolean; compare tensors with x:lt(y) or x:gt(y), or numbers from x:item()"
+  )
 end
 metatable.__le = metatable.__lt
 
@@ -103,7 +105,8 @@ local pointed_to = setmetatable({}, { __mode = "k" })
 ---@return ffi.cdata*
 function methods:data_ptr()
   local ffi = require("ffi")
-  local pointer = ffi.cast(pointer_types[self.dtype] or self.dtype .. "_t *", ffi.cast("uintptr_t", native.expose(self)))
+  local pointer =
+    ffi.cast(pointer_types[self.dtype] or self.dtype .. "_t *", ffi.cast("uintptr_t", native.expose(self)))
   pointed_to[pointer] = require("tycho.modes").keep(self:detach())
   return pointer
 end

@@ -1,4 +1,4 @@
-/* What an operand's address allows. */
+/* What an operand's address allows, and stand-ins for operands. */
 #ifndef TY_CUDA_OPERANDS_H
 #define TY_CUDA_OPERANDS_H
 
@@ -21,6 +21,17 @@ static inline int ty_cuda_lanes(const ty_operand *operand, int64_t step, int lan
     while (lanes > 1 && (step % lanes != 0 || ty_cuda_alignment(operand) < TY_MIN(lanes * size, 16)))
         lanes /= 2;
     return lanes;
+}
+
+/* Points the operand, which has its new sizes, at scratch for that many elements. `storage` stands for it. */
+static inline ty_status ty_cuda_move_to_scratch(ty_operand *operand, ty_storage *storage,
+                                                ty_execution *execution)
+{
+    storage->device = execution->device;
+    storage->bytes = (size_t)ty_product(operand->size, operand->rank) * ty_dtype_size(operand->dtype);
+    operand->storage = storage;
+    operand->offset = 0;
+    return ty_scratch(execution, storage->bytes, &storage->data);
 }
 
 #endif

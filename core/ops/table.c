@@ -19,6 +19,9 @@
     X(joins) \
     X(sums) \
     X(matmul) \
+    X(convolution) \
+    X(pooling) \
+    X(interpolation) \
     /* one family a line */
 // clang-format on
 

@@ -2,6 +2,7 @@
 #include "cuda/blas/matmul.h"
 
 #include "cuda/blas/cublaslt.h"
+#include "cuda/blas/padded.h"
 #include "cuda/kernels/matvec.h"
 #include "cuda/launch.h"
 #include "cuda/operands.h"
@@ -95,6 +96,8 @@ ty_status ty_cuda_matmul(const ty_task *task, ty_execution *execution)
 {
     if (suits_matvec(task))
         return run_matvec(task, execution);
+    if (ty_padded_matmul_suits(task))
+        return ty_run_padded_matmul(task, execution);
     if (only_adds_bias(task) && !ty_cublaslt_supports(task))
         return ty_failure() ? ty_failure() : run_with_separate_bias(task, execution);
     return ty_cublaslt_run(task, execution);

@@ -62,20 +62,16 @@ static void make_channels_last(ty_operand *operand, const int64_t *size)
 static ty_status redirect(ty_operand *operand, const int64_t *size, ty_storage *scratch,
                           ty_execution *execution, ty_fold_arguments *move)
 {
-    scratch->device = execution->device;
-    scratch->bytes = (size_t)ty_product(size, 4) * ty_dtype_size(operand->dtype);
-    TY_TRY(ty_scratch(execution, scratch->bytes, &scratch->data));
     *move = (ty_fold_arguments){.plain = ty_operand_data(operand),
-                                .folded = scratch->data,
-                                .count = (uint32_t)(scratch->bytes / 16),
                                 .images = ty_make_divisor(operand->size[0]),
                                 .folded_height = ty_make_divisor(size[2]),
                                 .folded_width = ty_make_divisor(size[3]),
                                 .height = (int32_t)operand->size[2],
                                 .row = (int32_t)(operand->size[3] * operand->size[1])};
-    operand->storage = scratch;
-    operand->offset = 0;
     make_channels_last(operand, size);
+    TY_TRY(ty_cuda_move_to_scratch(operand, scratch, execution));
+    move->folded = scratch->data;
+    move->count = (uint32_t)(scratch->bytes / 16);
     return TY_OK;
 }
 

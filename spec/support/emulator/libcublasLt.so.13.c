@@ -167,7 +167,8 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtM
         how->value[CUBLASLT_MATMUL_DESC_EPILOGUE].integer != CUBLASLT_EPILOGUE_DEFAULT)
         return CUBLAS_STATUS_NOT_SUPPORTED;
     for (*count = 0; *count < most && *count < 2; ++*count)
-        found[*count] = (cublasLtMatmulHeuristicResult_t){.algo = {{(uint64_t)*count}}, .workspaceSize = *count ? WORKSPACE : 0};
+        found[*count] = (cublasLtMatmulHeuristicResult_t){.algo = {{(uint64_t)*count}},
+                                                          .workspaceSize = *count ? WORKSPACE : 0};
     return CUBLAS_STATUS_SUCCESS;
 }
 
@@ -221,7 +222,8 @@ cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t *layout, int ty
                                           uint64_t columns, int64_t leading)
 {
     *layout = malloc(sizeof **layout);
-    **layout = (struct lt_layout){.type = type, .rows = (int64_t)rows, .columns = (int64_t)columns, .leading = leading};
+    **layout = (struct lt_layout){
+        .type = type, .rows = (int64_t)rows, .columns = (int64_t)columns, .leading = leading};
     return CUBLAS_STATUS_SUCCESS;
 }
 

@@ -40,6 +40,7 @@ static const char *const fault_names[] = {
     [TY_FAULT_PROBABILITY] = "probability",
     [TY_FAULT_LENGTH] = "length",
     [TY_FAULT_NEGATIVE] = "negative",
+    [TY_FAULT_MISMATCH] = "mismatch",
 };
 
 typedef struct {

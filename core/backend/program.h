@@ -57,6 +57,7 @@ typedef enum {
     TY_FAULT_PROBABILITY, /* outside [0, 1] */
     TY_FAULT_LENGTH,      /* a sequence length outside 1..limit */
     TY_FAULT_NEGATIVE,
+    TY_FAULT_MISMATCH, /* `value` places for `limit` values */
 } ty_fault;
 
 /* Records the failure that a check's fault, value and limit describe. */

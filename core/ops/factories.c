@@ -1,30 +1,24 @@
 /* Tensors filled with one number. */
-#include "ops/common.h"
+#include "ops/making.h"
 
-#define OPTIONS "*, dtype dtype=none, device device=none, bool requires_grad=false"
+#define OPTIONS "*, " TY_FACTORY_OPTIONS
 
 /* A `number` of TY_NONE leaves the elements unset. */
 static ty_tensor *finish(ty_tensor *x, ty_value number, const ty_value *option)
 {
     if (number.kind != TY_NONE && !ty_check_number_fits(number, x->dtype))
         ty_fill(x, number);
-    if (option[2].integer)
-        ty_set_requires_grad(x, true);
-    return x;
+    return ty_made(x, option);
 }
 
 static ty_tensor *make(ty_value shape, ty_value number, const ty_value *option)
 {
-    ty_dtype dtype = option[0].dtype ? option[0].dtype : number.kind == TY_BOOLEAN ? TY_BOOL : TY_FLOAT32;
-    ty_device *device = option[1].device ? option[1].device : ty_cpu();
-    return finish(ty_empty(device, dtype, shape.integers, shape.count), number, option);
+    return finish(ty_make(shape, number.kind == TY_BOOLEAN ? TY_BOOL : TY_FLOAT32, option), number, option);
 }
 
 static ty_tensor *make_like(const ty_tensor *x, ty_value number, const ty_value *option)
 {
-    ty_dtype dtype = option[0].dtype ? option[0].dtype : x->dtype;
-    ty_device *device = option[1].device ? option[1].device : x->device;
-    return finish(ty_empty_ordered(device, dtype, x->size, x->rank, x->stride), number, option);
+    return finish(ty_make_like(x, option), number, option);
 }
 
 static ty_tensor *make_beside(const ty_tensor *x, ty_value shape, ty_value number, const ty_value *option)

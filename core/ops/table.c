@@ -22,6 +22,20 @@
     X(convolution) \
     X(pooling) \
     X(interpolation) \
+    X(products) \
+    X(einsum) \
+    X(reductions) \
+    X(scans) \
+    X(sorting) \
+    X(closeness) \
+    X(gather) \
+    X(selection) \
+    X(subscripts) \
+    X(rearrange) \
+    X(diagonals) \
+    X(padding) \
+    X(ranges) \
+    X(random) \
     /* one family a line */
 // clang-format on
 

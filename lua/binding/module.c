@@ -7,6 +7,7 @@
     X(call) \
     X(tensor) \
     X(numbers) \
+    X(indexing) \
     X(operators) \
     X(autograd) \
     X(devices) \

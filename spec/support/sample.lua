@@ -21,6 +21,7 @@
 --     slopes     false to skip finite differences, for a case that sits on a kink or a tie on purpose
 --     random     true if values are drawn: only shapes and dtypes are compared with PyTorch's
 --     empty      false if an empty first dimension is refused although PyTorch takes it
+--     strided    false if the result depends on the strides by definition
 --     tolerance  a factor on the usual tolerances, for long sums
 local sample = {}
 

@@ -67,7 +67,11 @@ def evaluate(code: str, scope: dict[str, Any]) -> Any:
     if isinstance(last, ast.Expr):
         module.body.pop()
     exec(compile(module, "<snippet>", "exec"), scope)
-    return eval(compile(ast.Expression(last.value), "<snippet>", "eval"), scope) if isinstance(last, ast.Expr) else ()
+    return (
+        eval(compile(ast.Expression(last.value), "<snippet>", "eval"), scope)
+        if isinstance(last, ast.Expr)
+        else ()
+    )
 
 
 def main() -> None:

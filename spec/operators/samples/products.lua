@@ -1,0 +1,17 @@
+local T = require("spec.support.sample")
+
+return {
+  dot = { { T(5), T(5) }, dtypes = "numbers" },
+  mv = { { T(3, 4), T(4) }, dtypes = "numbers" },
+  outer = { { T(3), T(4) }, dtypes = "all" },
+  addmv = { { T(3), T(3, 4), T(4) }, { T(1), T(3, 4), T(4), beta = 0.5, alpha = -2 }, tolerance = 2 },
+  tensordot = { { T(2, 3, 4), T(3, 4, 5) }, { T(2, 3), T(3, 2), 1 }, { T(2), T(3), 0 } },
+  cross = { { T(4, 3), T(4, 3), -1 }, { T(3, 2), T(3, 1), 1 }, dtypes = "numbers", tolerance = 2 },
+  cdist = { { T(2, 3, 4), T(2, 5, 4) }, { T(3, 4), T(2, 4), 1 }, { T(3, 4), T(2, 2, 4), 3 } },
+  sparse_mv = {
+    { T(3, 9), T.positions(9, 4), T(4) },
+    { T(3, 5), T.positions(5, 2, 6), T(2, 6) },
+    torch = "c.new_zeros(*b.shape[:-1], a.shape[1]).scatter_add(-1, b, c) @ a.T",
+    tolerance = 2,
+  },
+}

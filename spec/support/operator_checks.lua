@@ -1,0 +1,285 @@
+-- The checks that every operator's sample goes through. Each takes a Case and a device.
+local Case = require("spec.support.case")
+local T = require("spec.support.sample")
+local assert = require("luassert")
+local expect = require("spec.support.expect")
+local ty = require("tycho")
+
+local checks = {}
+
+local tolerances = { float64 = 1e-9, float32 = 2e-5, float16 = 4e-3, bfloat16 = 3e-2 }
+
+local function map(list, fn, ...)
+  local result = {}
+  for i, item in ipairs(list) do
+    result[i] = fn(item, i, ...)
+  end
+  return result
+end
+
+local function is_float(dtype)
+  return tolerances[dtype] ~= nil
+end
+
+-- ---- Placing inputs on the device ----
+
+local function dense(x, device)
+  return x:clone():to(device)
+end
+
+-- The same values in column-major order, at an offset and with junk between them.
+local function strided(x, device)
+  local stride, length = {}, 2
+  for d, size in ipairs(x.shape) do
+    stride[d], length = length, length * size
+  end
+  local buffer = ty.full({ length + 1 }, 77, { dtype = x.dtype })
+  buffer:as_strided(x.shape, stride, 1):copy_(x)
+  return buffer:to(device):as_strided(x.shape, stride, 1)
+end
+
+local function channels_last(x, device)
+  return x:dim() == 4 and dense(x:permute(1, 3, 4, 2):contiguous(), device):permute(1, 4, 2, 3)
+    or dense(x, device)
+end
+
+-- The first slice, repeated with stride 0.
+local function expanded(x, device)
+  return x:dim() > 0 and dense(x:narrow(1, 1, 1), device):expand(x.shape) or dense(x, device)
+end
+
+local function leaves(case, tensors, device, place)
+  local wanting = {}
+  local inputs = map(tensors, function(x, i)
+    local leaf = (place or dense)(x, device, i):detach()
+    if case:takes_gradient(i, x) then
+      wanting[#wanting + 1] = leaf:requires_grad_()
+    end
+    return leaf
+  end)
+  return inputs, wanting
+end
+
+-- ---- Running ----
+
+-- The weighted sum of the results. `curved` adds their squares, so that upstream gradients vary too.
+local function loss_of(results, curved)
+  local loss
+  for i, y in ipairs(results) do
+    if y.requires_grad then
+      local term = ((curved and y + y * y / 8 or y) * Case.weights(y, i)):sum()
+      loss = loss and loss + term or term
+    end
+  end
+  return loss
+end
+
+local function gradients(loss, inputs, create_graph)
+  local grads = loss
+    and #inputs > 0
+    and ty.grad(loss, inputs, { allow_unused = true, create_graph = create_graph })
+  return map(inputs, function(x, i)
+    return grads and grads[i] or ty.zeros_like(x)
+  end)
+end
+
+local function evaluate(case, tensors, device, place)
+  local inputs, wanting = leaves(case, tensors, device, place)
+  local results = case:results(inputs, device)
+  return results, gradients(loss_of(results), wanting)
+end
+
+local function values(case, tensors, device, place)
+  return (evaluate(case:with({ grad = false }), tensors, device, place))
+end
+
+local function compare(wanted, got, tolerance, what)
+  assert.equal(#wanted, #got, what .. ": their number differs")
+  for i, y in ipairs(got) do
+    local allowed = is_float(y.dtype) and math.max(tolerances[y.dtype], tolerances[tolerance.dtype] or 0) or 0
+    expect.close(wanted[i], y, allowed * tolerance.factor, ("%s %d"):format(what, i))
+  end
+end
+
+local function within(case, dtype)
+  return { dtype = dtype, factor = case.tolerance }
+end
+
+local function kinds(tensors)
+  return map(tensors, function(x)
+    return { x.dtype, x.shape }
+  end)
+end
+
+local function same_run(case, dtype, what, wanted, got)
+  compare(wanted[1], got[1], within(case, dtype), what .. " result")
+  compare(wanted[2], got[2], within(case, dtype), what .. " gradient")
+end
+
+-- ---- The checks ----
+
+-- A narrow dtype gives what the widest of its kind gives on the CPU, and leaves its inputs alone.
+function checks.dtype(case, device, dtype)
+  local tensors = case:tensors(dtype)
+  local inputs = leaves(case:with({ grad = false }), tensors, device)
+  local results = case:results(inputs, device)
+  assert.is_true(#results > 0)
+  for i, x in ipairs(inputs) do
+    if not (case:writes() and i == 1) and not case.inputs[i].constant then
+      expect.close(tensors[i], x, 0, dtype .. " input " .. i)
+    end
+  end
+  if case.random then
+    local on_cpu = values(case, tensors, "cpu")
+    return compare(on_cpu, results, within(case, dtype), dtype .. " draw")
+  end
+  local wide = map(tensors, function(x, i)
+    local stays = case.inputs[i].dtype or dtype == "bool"
+    return stays and x or x:to(is_float(dtype) and "float64" or "int64")
+  end)
+  local wanted = map(values(case, wide, "cpu"), function(y, i)
+    return y:to(results[i].dtype)
+  end)
+  compare(wanted, results, within(case, dtype), dtype .. " result")
+end
+
+function checks.layouts(case, device, dtype)
+  local tensors = case:tensors(dtype)
+  local wanted = { evaluate(case, tensors, "cpu") }
+  same_run(case, dtype, "strided", wanted, { evaluate(case, tensors, device, strided) })
+  if tensors[1]:dim() == 4 then
+    same_run(case, dtype, "channels-last", wanted, { evaluate(case, tensors, device, channels_last) })
+  end
+  local function repeating(x, on, i)
+    local input = case.inputs[i]
+    return ((input.dtype or input.constant or (case:writes() and i == 1)) and dense or expanded)(x, on)
+  end
+  local repeated = map(tensors, function(x, i)
+    return repeating(x, "cpu", i):contiguous()
+  end)
+  local got = values(case, tensors, device, repeating)
+  compare(values(case, repeated, "cpu"), got, within(case, dtype), "expanded result")
+end
+
+-- An operand of an element-wise operator acts as if expanded, and its gradient is the sum over the repeats.
+function checks.broadcasting(case, device, dtype)
+  local tensors = case:tensors(dtype, function(_, i)
+    return ({ { 3, 1 }, { 4 }, { 2, 1, 1 } })[(i - 1) % 3 + 1]
+  end)
+  local shape = #tensors > 2 and { 2, 3, 4 } or { 3, 4 }
+  local inputs, wanting = leaves(case, tensors, "cpu")
+  local results = case:results(map(inputs, function(x)
+    return x:expand(shape):contiguous()
+  end))
+  local wanted = { results, gradients(loss_of(results), wanting) }
+  same_run(case, dtype, "broadcast", wanted, { evaluate(case, tensors, device) })
+end
+
+-- The gradients of `objective(inputs, wanting)` agree with central differences along a random direction.
+local function check_slopes(case, device, objective, what)
+  local tensors, step = case:tensors("float64"), 1e-6
+  local inputs, wanting = leaves(case, tensors, device)
+  local total = objective(inputs, wanting)
+  local grads, k = gradients(total, wanting), 0
+  for i, x in ipairs(tensors) do
+    if total and inputs[i].requires_grad then
+      local direction = Case.make(T(), "float64", 2000 + i, x.shape)
+      local function moved(distance)
+        local shifted = { unpack(tensors) }
+        shifted[i] = x + direction * distance
+        return objective(leaves(case, shifted, device)):item()
+      end
+      k = k + 1
+      local slope = (grads[k]:to("cpu") * direction):sum():item()
+      expect.close((moved(step) - moved(-step)) / (2 * step), slope, 2e-6 * case.tolerance, what .. i)
+    end
+  end
+end
+
+function checks.first_derivative(case, device)
+  check_slopes(case, device, function(inputs, wanting)
+    local results = case:results(inputs, device)
+    local loss = loss_of(results)
+    assert(
+      loss or #wanting == 0 or not is_float(results[1].dtype),
+      "no gradient, but the sample does not say so"
+    )
+    return loss
+  end, "gradient of input ")
+end
+
+function checks.second_derivative(case, device)
+  local function of_gradients(inputs, wanting)
+    local loss = loss_of(case:results(inputs, device), true)
+    return loss and loss_of(gradients(loss, wanting, true))
+  end
+  if case.grad ~= 1 then
+    return check_slopes(case, device, of_gradients, "second derivative for input ")
+  end
+  expect.error(function()
+    local inputs, wanting = leaves(case, case:tensors("float64"), device)
+    gradients(of_gradients(inputs, wanting), wanting)
+  end, "twice")
+end
+
+function checks.in_place(case, device, dtype)
+  local tensors = case:tensors(dtype)
+  local wanted = { evaluate(case, tensors, "cpu") }
+  local result, in_place = wanted[1][1], case:with({ name = case.name .. "_" })
+  if not ty.is_tensor(case:arguments(tensors)[1]) then
+    return
+  elseif table.concat(result.shape, " ") ~= table.concat(tensors[1].shape, " ") then
+    return expect.error(function()
+      values(in_place, tensors, device)
+    end, in_place.name)
+  end
+  local inputs = leaves(case:with({ grad = false }), tensors, device, strided)
+  local returned = in_place:results(inputs, device)
+  compare({ result, result }, { inputs[1], returned[1] }, within(case, dtype), "in-place result")
+  if result.requires_grad then
+    same_run(case, dtype, "in-place", wanted, { evaluate(in_place, tensors, device) })
+  end
+end
+
+local function agree_with_torch(case, results, grads, tensors, dtype)
+  local wanted, wanted_grads = case:reference(tensors, grads and map(results, Case.weights))
+  assert.same(kinds(wanted), kinds(results), dtype .. " results differ from PyTorch's in dtype or shape")
+  if not case.random then
+    compare(wanted, results, within(case, dtype), dtype .. " result")
+  end
+  if #wanted_grads > 0 and not case.random then
+    compare(wanted_grads, grads, within(case, dtype), dtype .. " gradient")
+  end
+end
+
+function checks.torch(case, device, dtype)
+  local tensors = case:tensors(dtype)
+  local results, grads = evaluate(case, tensors, device)
+  agree_with_torch(case, results, grads, tensors, dtype)
+end
+
+-- Where PyTorch has no kernel for a dtype, `checks.dtype` alone speaks for it.
+function checks.torch_dtype(case, device, dtype)
+  local tensors = case:tensors(dtype)
+  if pcall(case.reference, case, tensors) then
+    agree_with_torch(case, values(case, tensors, device), nil, tensors, dtype)
+  end
+end
+
+-- Every first size that equals the first input's becomes 0. What PyTorch takes, Tycho takes, to the same end.
+function checks.empty(case, device, dtype)
+  local size = case.inputs[1].shape[1]
+  local tensors = case:tensors(dtype, function(shape)
+    shape[1] = shape[1] == size and 0 or shape[1]
+    return shape
+  end)
+  local ok, results, grads = pcall(evaluate, case, tensors, device)
+  if case.empty ~= false and pcall(case.reference, case, tensors) then
+    assert(ok, results)
+    agree_with_torch(case, results, grads, tensors, dtype)
+  elseif not ok then
+    assert.matches(case.name, results, 1, true)
+  end
+end
+
+return checks

@@ -12,8 +12,9 @@
  *     seed     int64[2], random and not negative; present when there is dropout
  *     out      shaped like q, with v's width
  *     log_sum  float32[batch, heads, queries, 1], dense, and only wanted when a gradient will follow
- * ATTENTION_GRAD reads all of those and d_out. Each gradient is shaped like its tensor. The last stride of
- * every operand but the mask is 1; the others are free. */
+ * ATTENTION_GRAD reads all of those and d_out. The last stride of q, k and v is 1. `out` and the gradients
+ * are dense in the order [batch, position, head, width], but see `packed`. ty_supports needs no operands
+ * past the mask, and its answer for ATTENTION_GRAD covers ATTENTION with log_sum too. */
 enum {
     TY_ATTENTION_Q,
     TY_ATTENTION_K,
@@ -34,6 +35,7 @@ typedef struct {
     int64_t diagonal; /* when causal, query i sees the keys up to i + diagonal */
     bool causal, deterministic;
     bool all_see; /* a promise that the mask leaves every query a key */
+    bool packed;  /* d_q, d_k and d_v have the strides of q, k and v */
 } ty_attention_parameters;
 
 typedef enum { TY_CELL_RELU, TY_CELL_TANH, TY_CELL_LSTM, TY_CELL_GRU } ty_cell;
@@ -56,7 +58,8 @@ static inline int ty_gate_count(ty_cell cell)
  *                    state's share of n) when a gradient will follow
  * RECURRENCE_GRAD reads weight, lengths, the three outputs and the gradients of states and cells, of which
  * the second may be absent. d_recurrent is the gradient of the state's share of each gate, and is absent
- * where it equals d_projected: for all but a GRU. */
+ * where it equals d_projected: for all but a GRU.
+ * ty_supports needs only weight, lengths and h, of any layout, and answers for both kernels. */
 enum {
     TY_RECURRENCE_PROJECTED,
     TY_RECURRENCE_WEIGHT,
@@ -81,7 +84,8 @@ enum {
  *     weights                 the input's matrix, the state's, and then their two biases, flat
  *     h, c, last_h, last_c    [batch, hidden]; only an LSTM has the c's
  *     reserve                 uint8, what the library keeps for RNN_GRAD; absent when no gradient will follow
- * RNN_GRAD reads all but the last states, and the outputs' gradients, of which only d_y must be present. */
+ * RNN_GRAD reads all but the last states, and the outputs' gradients, of which only d_y must be present.
+ * ty_supports needs only x, the sizes of h and the reserve's length, and answers for both kernels. */
 enum {
     TY_RNN_X,
     TY_RNN_WEIGHTS,

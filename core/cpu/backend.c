@@ -1,5 +1,6 @@
 /* The CPU as a device: its memory, and its table of kernels. */
 #include "cpu/kernels.h"
+#include "cpu/sequence.h"
 #include "cpu/tile_kernels.h"
 
 #include <stdio.h>
@@ -92,10 +93,16 @@ static const ty_backend backend = {
             [TY_KERNEL_LOOP] = ty_cpu_loop,
             [TY_KERNEL_EACH] = ty_cpu_each,
             [TY_KERNEL_MATMUL] = ty_cpu_matmul,
+            [TY_KERNEL_ATTENTION] = ty_cpu_attention,
+            [TY_KERNEL_ATTENTION_GRAD] = ty_cpu_attention,
+            [TY_KERNEL_RECURRENCE] = ty_cpu_recurrence,
+            [TY_KERNEL_RECURRENCE_GRAD] = ty_cpu_recurrence,
         },
     .supports =
         {
             [TY_KERNEL_MATMUL] = ty_cpu_supports_matmul,
+            [TY_KERNEL_ATTENTION] = ty_cpu_attention_supports,
+            [TY_KERNEL_ATTENTION_GRAD] = ty_cpu_attention_supports,
         },
 };
 

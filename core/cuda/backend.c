@@ -8,6 +8,7 @@
 #include "cuda/blas/cublaslt.h"
 #include "cuda/blas/matmul.h"
 #include "cuda/dnn/dnn.h"
+#include "cuda/sequence/sequence.h"
 #include "cuda/window/window.h"
 
 const ty_backend ty_cuda_backend = {
@@ -21,9 +22,19 @@ const ty_backend ty_cuda_backend = {
     .run[TY_KERNEL_CONV_WEIGHT_GRAD] = ty_cuda_conv,
     .run[TY_KERNEL_POOL] = ty_cuda_pool,
     .run[TY_KERNEL_POOL_GRAD] = ty_cuda_pool,
+    .run[TY_KERNEL_ATTENTION] = ty_cuda_attention,
+    .run[TY_KERNEL_ATTENTION_GRAD] = ty_cuda_attention,
+    .run[TY_KERNEL_RECURRENCE] = ty_cuda_recurrence,
+    .run[TY_KERNEL_RECURRENCE_GRAD] = ty_cuda_recurrence,
+    .run[TY_KERNEL_RNN] = ty_cuda_rnn,
+    .run[TY_KERNEL_RNN_GRAD] = ty_cuda_rnn,
     .supports[TY_KERNEL_MATMUL] = ty_cuda_matmul_supports,
     .supports[TY_KERNEL_CONV] = ty_cuda_conv_supports,
     .finish_rehearsal = ty_cuda_finish_rehearsal,
+    .supports[TY_KERNEL_ATTENTION] = ty_cuda_attention_supports,
+    .supports[TY_KERNEL_ATTENTION_GRAD] = ty_cuda_attention_supports,
+    .supports[TY_KERNEL_RECURRENCE] = ty_cuda_recurrence_supports,
+    .supports[TY_KERNEL_RNN] = ty_cuda_rnn_supports,
 };
 
 ty_cuda_library *const ty_cuda_libraries[] = {

@@ -36,6 +36,8 @@
     X(padding) \
     X(ranges) \
     X(random) \
+    X(attention) \
+    X(recurrent) \
     /* one family a line */
 // clang-format on
 

@@ -24,6 +24,7 @@ local lazy = {
   compile = "tycho.compile",
   data = "tycho.data",
   distributions = "tycho.distributions",
+  hub = "tycho.hub",
   image = "tycho.image",
   load = "tycho.files:load",
   models = "tycho.models",

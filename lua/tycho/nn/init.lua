@@ -10,11 +10,14 @@ local nn = { Module = require("tycho.nn.module") }
 
 ---The layers of each file in this folder. A file returns its one class, or a table of classes by name.
 local layer_files = {
+  attention = "MultiheadAttention",
   container = "Sequential ModuleList ModuleDict Concat",
   convolution = "Conv1d Conv2d Conv3d ConvTranspose1d ConvTranspose2d ConvTranspose3d",
   linear = "Linear",
   resizing = [[MaxPool1d MaxPool2d MaxPool3d AvgPool1d AvgPool2d AvgPool3d AdaptiveMaxPool1d AdaptiveMaxPool2d
     AdaptiveMaxPool3d AdaptiveAvgPool1d AdaptiveAvgPool2d AdaptiveAvgPool3d Upsample PixelShuffle PixelUnshuffle]],
+  recurrent = "RNN LSTM GRU RNNCell LSTMCell GRUCell",
+  transformer = "TransformerEncoderLayer TransformerDecoderLayer TransformerEncoder TransformerDecoder Transformer",
 }
 
 local tool_files = { functional = "functional", init = "initializers" }

@@ -12,6 +12,9 @@
     X(autograd) \
     X(devices) \
     X(generators) \
+    X(files) \
+    X(images) \
+    X(loading) \
     /* one part a line */
 // clang-format on
 

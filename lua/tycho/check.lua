@@ -67,6 +67,13 @@ end
 
 ---@param name string
 ---@param value any
+function check.callable(name, value)
+  local metatable = debug.getmetatable(value)
+  check.that(type(value) == "function" or (metatable and metatable.__call), name, "a function", value)
+end
+
+---@param name string
+---@param value any
 function check.tensor(name, value)
   check.that(check.is_tensor(value), name, "a tensor", value)
 end

@@ -1,0 +1,16 @@
+/* Quick forms of the transforms that a loader spends its time in, for bytes on the CPU. Each takes and gives
+ * uint8 [N, C, H, W] with up to 4 channels, which are innermost in the result. */
+#ifndef TY_IO_PIXELS_H
+#define TY_IO_PIXELS_H
+
+#include "io/image.h"
+
+/* Whether these functions take x, now. */
+bool ty_is_host_pixels(const ty_tensor *x);
+
+/* Resizes with antialiasing. `parts` has a box for each image, or is NULL for whole images. */
+ty_tensor *ty_resample_pixels(ty_tensor *x, const ty_box *parts, int64_t height, int64_t width, bool cubic);
+/* Swaps left and right. */
+ty_tensor *ty_mirror_pixels(ty_tensor *x);
+
+#endif

@@ -1,0 +1,222 @@
+#include "io/workers.h"
+
+#include <pthread.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+typedef struct job {
+    ty_parcel given, result;
+    bool done;
+    ty_status status;
+    char *message;
+    struct job *next;
+} job;
+
+struct ty_workers {
+    const ty_worker_kind *kind;
+    ty_parcel setup;
+    ty_modes modes;
+    pthread_mutex_t lock;
+    pthread_cond_t submitted, finished;
+    job *oldest, *newest, *unclaimed;
+    atomic_bool stopping;
+    int thread_count;
+    pthread_t threads[];
+};
+
+static _Thread_local const ty_workers *employer;
+
+ty_status ty_parcel_set_bytes(ty_parcel *parcel, const void *bytes, size_t length)
+{
+    free(parcel->bytes);
+    parcel->bytes = ty_calloc(length + 1, 1);
+    parcel->length = parcel->bytes ? length : 0;
+    if (!parcel->bytes)
+        return TY_ERR_MEMORY;
+    memcpy(parcel->bytes, bytes, length);
+    return TY_OK;
+}
+
+ty_status ty_parcel_add(ty_parcel *parcel, ty_tensor *x)
+{
+    if (!ty_grow((void *)&parcel->tensors, parcel->count, &parcel->capacity, sizeof(ty_tensor *)))
+        return TY_ERR_MEMORY;
+    parcel->tensors[parcel->count++] = ty_retain(x);
+    return TY_OK;
+}
+
+void ty_parcel_clear(ty_parcel *parcel)
+{
+    for (int i = 0; i < parcel->count; i++)
+        ty_release(parcel->tensors[i]);
+    free((void *)parcel->tensors);
+    free(parcel->bytes);
+    *parcel = (ty_parcel){0};
+}
+
+static void free_job(job *dropped)
+{
+    ty_parcel_clear(&dropped->given);
+    ty_parcel_clear(&dropped->result);
+    free(dropped->message);
+    free(dropped);
+}
+
+/* NULL when it is time to stop. */
+static job *claim_job(ty_workers *workers)
+{
+    pthread_mutex_lock(&workers->lock);
+    while (!workers->unclaimed && !workers->stopping)
+        pthread_cond_wait(&workers->submitted, &workers->lock);
+    job *claimed = workers->stopping ? NULL : workers->unclaimed;
+    if (claimed)
+        workers->unclaimed = claimed->next;
+    pthread_mutex_unlock(&workers->lock);
+    return claimed;
+}
+
+static void *run_worker(void *argument)
+{
+    ty_workers *workers = argument;
+    employer = workers;
+    ty_this_thread()->max_threads = 1;
+    ty_this_thread()->modes = workers->modes;
+    void *own = NULL;
+    for (job *claimed = claim_job(workers); claimed; claimed = claim_job(workers)) {
+        int mark = ty_pool_mark();
+        claimed->status = workers->kind->work(&workers->setup, &own, &claimed->given, &claimed->result);
+        claimed->message = claimed->status ? strdup(ty_error_message()) : NULL;
+        ty_pool_drain(mark);
+        ty_clear_failure();
+
+        pthread_mutex_lock(&workers->lock);
+        claimed->done = true;
+        pthread_cond_signal(&workers->finished);
+        pthread_mutex_unlock(&workers->lock);
+    }
+    if (own)
+        workers->kind->finish(own);
+    return NULL;
+}
+
+/* Threads inherit the mask, which leaves Ctrl-C to the thread that runs the program. */
+static int start_threads(ty_workers *workers, int count)
+{
+    sigset_t interrupt, earlier;
+    sigemptyset(&interrupt);
+    sigaddset(&interrupt, SIGINT);
+    pthread_sigmask(SIG_BLOCK, &interrupt, &earlier);
+    int error = 0;
+    while (workers->thread_count < count && !error) {
+        error = pthread_create(&workers->threads[workers->thread_count], NULL, run_worker, workers);
+        workers->thread_count += !error;
+    }
+    pthread_sigmask(SIG_SETMASK, &earlier, NULL);
+    return error;
+}
+
+ty_status ty_workers_start(const ty_worker_kind *kind, ty_parcel *setup, int thread_count, ty_workers **out)
+{
+    *out = NULL;
+    ty_workers *workers = ty_calloc(1, sizeof *workers + (size_t)thread_count * sizeof(pthread_t));
+    if (!workers) {
+        ty_parcel_clear(setup);
+        return TY_ERR_MEMORY;
+    }
+    workers->kind = kind;
+    workers->setup = *setup;
+    *setup = (ty_parcel){0};
+    workers->modes = (ty_modes){.origin = ty_origin()};
+    pthread_mutex_init(&workers->lock, NULL);
+    pthread_cond_init(&workers->submitted, NULL);
+    pthread_cond_init(&workers->finished, NULL);
+    int error = start_threads(workers, thread_count);
+    if (error) {
+        ty_workers_stop(workers);
+        return ty_fail(TY_ERR_MEMORY, "cannot start %d worker threads: %s", thread_count, strerror(error));
+    }
+    *out = workers;
+    return TY_OK;
+}
+
+ty_status ty_workers_submit(ty_workers *workers, ty_parcel *given)
+{
+    job *added = ty_calloc(1, sizeof *added);
+    if (!added) {
+        ty_parcel_clear(given);
+        return TY_ERR_MEMORY;
+    }
+    added->given = *given;
+    *given = (ty_parcel){0};
+    pthread_mutex_lock(&workers->lock);
+    *(workers->oldest ? &workers->newest->next : &workers->oldest) = added;
+    workers->newest = added;
+    if (!workers->unclaimed)
+        workers->unclaimed = added;
+    pthread_cond_signal(&workers->submitted);
+    pthread_mutex_unlock(&workers->lock);
+    return TY_OK;
+}
+
+bool ty_workers_wait(ty_workers *workers, double seconds)
+{
+    const long billion = 1000000000;
+    struct timespec deadline;
+    clock_gettime(CLOCK_REALTIME, &deadline);
+    long nanoseconds = deadline.tv_nsec + (long)(seconds * 1e9);
+    deadline.tv_sec += nanoseconds / billion;
+    deadline.tv_nsec = nanoseconds % billion;
+
+    pthread_mutex_lock(&workers->lock);
+    int late = 0;
+    while (workers->oldest && !workers->oldest->done && !late)
+        late = pthread_cond_timedwait(&workers->finished, &workers->lock, &deadline);
+    bool done = workers->oldest && workers->oldest->done;
+    pthread_mutex_unlock(&workers->lock);
+    return done;
+}
+
+ty_status ty_workers_take(ty_workers *workers, ty_parcel *result)
+{
+    pthread_mutex_lock(&workers->lock);
+    job *taken = workers->oldest;
+    workers->oldest = taken->next;
+    pthread_mutex_unlock(&workers->lock);
+
+    ty_status status = taken->status;
+    if (status) {
+        ty_note_failure(status, "%s", taken->message ? taken->message : "out of memory in a worker");
+    } else {
+        *result = taken->result;
+        taken->result = (ty_parcel){0};
+    }
+    free_job(taken);
+    return status;
+}
+
+void ty_workers_stop(ty_workers *workers)
+{
+    pthread_mutex_lock(&workers->lock);
+    workers->stopping = true;
+    pthread_cond_broadcast(&workers->submitted);
+    pthread_mutex_unlock(&workers->lock);
+    for (int i = 0; i < workers->thread_count; i++)
+        pthread_join(workers->threads[i], NULL);
+    while (workers->oldest) {
+        job *dropped = workers->oldest;
+        workers->oldest = dropped->next;
+        free_job(dropped);
+    }
+    ty_parcel_clear(&workers->setup);
+    pthread_cond_destroy(&workers->finished);
+    pthread_cond_destroy(&workers->submitted);
+    pthread_mutex_destroy(&workers->lock);
+    free(workers);
+}
+
+bool ty_worker_is_stopping(void)
+{
+    return employer && employer->stopping;
+}

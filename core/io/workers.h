@@ -1,0 +1,47 @@
+/* Threads that work through a queue of jobs and hand the results back in the order of the jobs. */
+#ifndef TY_IO_WORKERS_H
+#define TY_IO_WORKERS_H
+
+#include "tensor/tensor.h"
+
+/* What passes between threads: bytes by copy, and tensors by reference. It owns both, and starts zeroed. */
+typedef struct {
+    char *bytes;
+    size_t length;
+    ty_tensor **tensors;
+    int count, capacity;
+} ty_parcel;
+
+ty_status ty_parcel_set_bytes(ty_parcel *parcel, const void *bytes, size_t length);
+ty_status ty_parcel_add(ty_parcel *parcel, ty_tensor *x);
+void ty_parcel_clear(ty_parcel *parcel);
+
+/* `setup` is the same for all threads; `*own` starts as NULL on each. */
+typedef struct {
+    ty_status (*work)(const ty_parcel *setup, void **own, const ty_parcel *job, ty_parcel *result);
+    void (*finish)(void *own); /* as a thread with something in `own` ends */
+} ty_worker_kind;
+
+typedef struct ty_workers ty_workers;
+
+/* Takes over what `setup` holds, even on failure. */
+ty_status ty_workers_start(const ty_worker_kind *kind, ty_parcel *setup, int thread_count, ty_workers **out);
+/* Takes over what `job` holds, even on failure. */
+ty_status ty_workers_submit(ty_workers *workers, ty_parcel *job);
+/* Whether the oldest job is done, after waiting up to `seconds` for it. */
+bool ty_workers_wait(ty_workers *workers, double seconds);
+/* Moves the result of the oldest job, which must be done, into `result`, or fails as that job did. */
+ty_status ty_workers_take(ty_workers *workers, ty_parcel *result);
+/* Drops waiting jobs, waits for running ones, and frees everything. */
+void ty_workers_stop(ty_workers *workers);
+
+/* Whether the calling thread is a worker whose result nobody wants any more. */
+bool ty_worker_is_stopping(void);
+
+/* The seed for what happens at one position of one epoch. */
+static inline uint64_t ty_sample_seed(uint64_t seed, int64_t epoch, int64_t position)
+{
+    return ty_random_bits(ty_random_bits(ty_mix(seed), (uint64_t)epoch), (uint64_t)position);
+}
+
+#endif

@@ -1,0 +1,308 @@
+/* What data.Loader needs: seeding by sample, uploads, and worker threads. */
+#include "io.h"
+
+#include "io/staging.h"
+#include "io/workers.h"
+
+#include <lualib.h>
+#include <string.h>
+
+#define WORKERS "tycho.Workers"
+
+typedef struct {
+    ty_generator generator;
+    int max_threads;
+} sampling_state;
+
+/* Returns what leave_sampling restores. Samples are made on one core, so that sums round as in a worker. */
+static int enter_sampling(lua_State *L)
+{
+    ty_thread *thread = ty_this_thread();
+    sampling_state outer = {thread->generator, thread->max_threads};
+    lua_pushlstring(L, (const char *)&outer, sizeof outer);
+    thread->max_threads = 1;
+    return 1;
+}
+
+static int leave_sampling(lua_State *L)
+{
+    size_t length = 0;
+    const char *saved = luaL_checklstring(L, 1, &length);
+    sampling_state outer;
+    luaL_argcheck(L, length == sizeof outer, 1, "not from enter_sampling");
+    memcpy(&outer, saved, sizeof outer);
+    ty_this_thread()->generator = outer.generator;
+    ty_this_thread()->max_threads = outer.max_threads;
+    return 0;
+}
+
+int64_t tyl_check_whole(lua_State *L, int index)
+{
+    return ty_real_to_integer(luaL_checknumber(L, index));
+}
+
+/* seed_sample(seed, epoch, place) seeds the default generator, and returns a seed for math.random. */
+static int seed_sample(lua_State *L)
+{
+    uint64_t seed = ty_sample_seed((uint64_t)tyl_check_whole(L, 1), tyl_check_whole(L, 2), tyl_check_whole(L, 3));
+    ty_this_thread()->generator = (ty_generator){.seed = seed};
+    lua_pushnumber(L, (lua_Number)(ty_mix(~seed) >> 11));
+    return 1;
+}
+
+/* x on its way to `device`, or as it is for NULL. */
+static ty_tensor *send(ty_tensor *x, ty_device *device)
+{
+    if (!device || x->device == device)
+        return x;
+    return ty_is_cpu(x->device) ? ty_start_upload(x, device) : TY_OP("to", x, device);
+}
+
+static int start_upload(lua_State *L)
+{
+    ty_tensor *x = tyl_check_tensor(L, 1);
+    ty_device *device = tyl_check_device(L, 2, NULL);
+    tyl_call call = tyl_enter(L);
+    return tyl_return(L, &call, ty_tensor_value(send(x, device)));
+}
+
+static int finish_uploads(lua_State *L)
+{
+    ty_device *device = tyl_check_device(L, 1, ty_cpu());
+    tyl_call call = tyl_enter(L);
+    if (!ty_is_cpu(device))
+        ty_finish_uploads(device);
+    tyl_leave(L, &call);
+    return 0;
+}
+
+/* upload_rows(x, positions, first, count, device?): the rows of x at `count` positions from the `first`. */
+static int upload_rows(lua_State *L)
+{
+    ty_tensor *x = tyl_check_tensor(L, 1);
+    size_t length = 0;
+    const int64_t *positions = (const void *)tyl_check_bytes(L, 2, &length);
+    int64_t first = tyl_check_whole(L, 3) - 1, count = tyl_check_whole(L, 4);
+    luaL_argcheck(L, first >= 0 && count >= 0 && first + count <= (int64_t)(length / 8), 4, "too many");
+    ty_device *device = tyl_check_device(L, 5, ty_cpu());
+    tyl_call call = tyl_enter(L);
+    return tyl_return(L, &call, ty_tensor_value(send(ty_stage_rows(x, positions + first, count, device), device)));
+}
+
+/* ---- Parcels: a string and a list of tensors ---- */
+
+/* Leaves a failure pending if it cannot. Each tensor crosses as a view of its own, which nothing else changes. */
+static void fill_parcel(lua_State *L, int index, ty_parcel *parcel)
+{
+    size_t length = 0;
+    const char *bytes = lua_tolstring(L, index, &length);
+    ty_parcel_set_bytes(parcel, bytes ? bytes : "", length);
+    int count = lua_istable(L, index + 1) ? (int)lua_objlen(L, index + 1) : 0;
+    for (int i = 1; i <= count; i++) {
+        lua_rawgeti(L, index + 1, i);
+        const ty_tensor *x = tyl_to_tensor(L, -1);
+        lua_pop(L, 1);
+        ty_parcel_add(parcel, x ? ty_detach(x) : ty_refuse(TY_ERR_ARGUMENT, "a freed tensor cannot cross threads"));
+    }
+}
+
+static int push_parcel(lua_State *L, const ty_parcel *parcel)
+{
+    lua_pushlstring(L, parcel->bytes, parcel->length);
+    lua_createtable(L, parcel->count, 0);
+    for (int i = 0; i < parcel->count; i++) {
+        tyl_push_tensor(L, parcel->tensors[i]);
+        lua_rawseti(L, -2, i + 1);
+    }
+    return 2;
+}
+
+/* ---- Workers that run Lua ---- */
+
+typedef struct {
+    const ty_parcel *setup, *job;
+    ty_parcel *result;
+} errand;
+
+/* serve(errand, start) runs the job with the function that `start`, tycho.data.worker, makes of the setup. */
+static int serve(lua_State *L)
+{
+    const errand *asked = lua_touserdata(L, 1);
+    lua_getfield(L, LUA_REGISTRYINDEX, WORKERS ".run");
+    if (lua_isnil(L, 3)) {
+        lua_pushvalue(L, 2);
+        lua_call(L, push_parcel(L, asked->setup), 1);
+        lua_pushvalue(L, -1);
+        lua_setfield(L, LUA_REGISTRYINDEX, WORKERS ".run");
+    }
+    lua_call(L, push_parcel(L, asked->job), 3);
+    ty_device *device = tyl_check_device(L, lua_gettop(L), ty_cpu());
+
+    ty_parcel made = {0};
+    tyl_call call = tyl_enter(L);
+    fill_parcel(L, lua_gettop(L) - 2, &made);
+    if (!ty_failure())
+        ty_parcel_set_bytes(asked->result, made.bytes, made.length);
+    for (int i = 0; i < made.count; i++)
+        ty_parcel_add(asked->result, ty_stage(made.tensors[i], device));
+    ty_parcel_clear(&made);
+    tyl_leave(L, &call);
+    return 0;
+}
+
+/* A setup begins with the module paths of the state that sent it, each ended by a zero byte. */
+static const char bootstrap[] = "local errand, setup = ...\n"
+                                "if setup then package.path, package.cpath = setup:match('^(%Z*)%z(%Z*)') end\n"
+                                "require('tycho.native').serve(errand, require('tycho.data.worker'))";
+
+static int run_errand(lua_State *L)
+{
+    const errand *asked = lua_touserdata(L, 1);
+    lua_getglobal(L, "package");
+    bool is_new = lua_isnil(L, -1);
+    if (is_new)
+        luaL_openlibs(L);
+    if (luaL_loadbuffer(L, bootstrap, sizeof bootstrap - 1, "=worker"))
+        return lua_error(L);
+    lua_pushvalue(L, 1);
+    if (is_new)
+        lua_pushlstring(L, asked->setup->bytes, asked->setup->length);
+    lua_call(L, 1 + is_new, 0);
+    return 0;
+}
+
+static ty_status work_in_lua(const ty_parcel *setup, void **own, const ty_parcel *job, ty_parcel *result)
+{
+    if (!*own)
+        *own = luaL_newstate();
+    lua_State *L = *own;
+    if (!L)
+        return ty_fail(TY_ERR_MEMORY, "out of memory for a worker's Lua state");
+    if (!lua_cpcall(L, run_errand, &(errand){setup, job, result}))
+        return TY_OK;
+    ty_clear_failure();
+    const char *message = lua_tostring(L, -1);
+    ty_status status = ty_fail(TY_ERR_ARGUMENT, "%s", message ? message : "a worker failed");
+    lua_settop(L, 0);
+    return status;
+}
+
+static void close_state(void *L)
+{
+    lua_close(L);
+}
+
+static int worker_is_stopping(lua_State *L)
+{
+    lua_pushboolean(L, ty_worker_is_stopping());
+    return 1;
+}
+
+/* ---- The handle of a pool ---- */
+
+typedef struct {
+    ty_workers *workers;
+    ty_parcel taken; /* held here while it is pushed, which can fail */
+} pool;
+
+static pool *check_pool(lua_State *L)
+{
+    pool *handle = luaL_checkudata(L, 1, WORKERS);
+    luaL_argcheck(L, handle->workers, 1, "the workers have stopped");
+    return handle;
+}
+
+int tyl_start_workers(lua_State *L, const ty_worker_kind *kind, int count, int setup_index)
+{
+    pool *handle = lua_newuserdata(L, sizeof *handle);
+    *handle = (pool){0};
+    luaL_getmetatable(L, WORKERS);
+    lua_setmetatable(L, -2);
+
+    ty_parcel setup = {0};
+    tyl_call call = tyl_enter(L);
+    fill_parcel(L, setup_index, &setup);
+    if (!ty_failure())
+        ty_workers_start(kind, &setup, count, &handle->workers);
+    ty_parcel_clear(&setup);
+    tyl_leave(L, &call);
+    return 1;
+}
+
+/* start_lua_workers(count, bytes, tensors) */
+static int start_lua_workers(lua_State *L)
+{
+    static const ty_worker_kind kind = {work_in_lua, close_state};
+    return tyl_start_workers(L, &kind, luaL_checkint(L, 1), 2);
+}
+
+/* workers:submit(bytes, tensors?) */
+static int submit(lua_State *L)
+{
+    pool *handle = check_pool(L);
+    ty_parcel job = {0};
+    tyl_call call = tyl_enter(L);
+    fill_parcel(L, 2, &job);
+    if (!ty_failure())
+        ty_workers_submit(handle->workers, &job);
+    ty_parcel_clear(&job);
+    tyl_leave(L, &call);
+    return 0;
+}
+
+/* workers:take(seconds, device?) gives the oldest job's bytes and tensors, or nothing if it is not done yet. */
+static int take(lua_State *L)
+{
+    pool *handle = check_pool(L);
+    ty_device *device = tyl_check_device(L, 3, NULL);
+    if (!ty_workers_wait(handle->workers, luaL_checknumber(L, 2)))
+        return 0;
+    ty_parcel result = {0};
+    ty_parcel_clear(&handle->taken);
+    tyl_call call = tyl_enter(L);
+    /* Earlier batches die in this Lua state, which may allocate nothing itself. */
+    ty_collect_if_due(ty_cpu());
+    if (!ty_workers_take(handle->workers, &result))
+        ty_parcel_set_bytes(&handle->taken, result.bytes ? result.bytes : "", result.length);
+    for (int i = 0; i < result.count; i++)
+        ty_parcel_add(&handle->taken, send(result.tensors[i], device));
+    ty_parcel_clear(&result);
+    tyl_leave(L, &call);
+    int pushed = push_parcel(L, &handle->taken);
+    ty_parcel_clear(&handle->taken);
+    return pushed;
+}
+
+static int stop(lua_State *L)
+{
+    pool *handle = luaL_checkudata(L, 1, WORKERS);
+    if (handle->workers)
+        ty_workers_stop(handle->workers);
+    handle->workers = NULL;
+    ty_parcel_clear(&handle->taken);
+    return 0;
+}
+
+void tyl_open_loading(lua_State *L)
+{
+    static const luaL_Reg functions[] = {
+        {"enter_sampling", enter_sampling},
+        {"leave_sampling", leave_sampling},
+        {"seed_sample", seed_sample},
+        {"start_upload", start_upload},
+        {"finish_uploads", finish_uploads},
+        {"upload_rows", upload_rows},
+        {"serve", serve},
+        {"worker_is_stopping", worker_is_stopping},
+        {"start_lua_workers", start_lua_workers},
+        {NULL, NULL},
+    };
+    static const luaL_Reg methods[] = {
+        {"submit", submit}, {"take", take}, {"stop", stop}, {"__gc", stop}, {NULL, NULL}};
+    tyl_register(L, functions);
+    luaL_newmetatable(L, WORKERS);
+    tyl_register(L, methods);
+    lua_pushvalue(L, -1);
+    lua_setfield(L, -2, "__index");
+    lua_pop(L, 1);
+}

@@ -1,0 +1,58 @@
+---Making one batch from a data set's `get`: the same code on the main thread and in workers.
+local collate = require("tycho.data.collate")
+local native = require("tycho.native")
+local sampling = require("tycho.data.sampling")
+
+local batch = {}
+
+---@class tycho.data.Plan What an epoch's batches are made from.
+---@field set tycho.data.Dataset
+---@field order tycho.Tensor The position in the set of the sample at each place of the epoch.
+---@field seed integer
+---@field epoch integer
+---@field collate? function
+---@field device? string
+
+---@class tycho.data.Batch The results of `collate`.
+---@field n integer
+
+local function sample_from(position, ok, ...)
+  if not ok then
+    error(("data.Loader: sample %d: %s"):format(position, tostring((...))), 0)
+  elseif rawequal((...), nil) then
+    error(("data.Loader: sample %d: get returned nothing"):format(position), 0)
+  end
+  return select("#", ...) > 1 and setmetatable({ ... }, collate.Several) or ...
+end
+
+local function batch_from(positions, ok, ...)
+  if not ok or rawequal((...), nil) then
+    local shown = table.concat(positions, ", ", 1, math.min(#positions, 8)) .. (#positions > 8 and ", ..." or "")
+    error(("data.Loader: samples %s: %s"):format(shown, ok and "collate returned nothing" or tostring((...))), 0)
+  end
+  return { n = select("#", ...), ... }
+end
+
+local function make(plan, first, count)
+  local positions, samples = plan.order:narrow(1, first, count):totable(), {}
+  for i, position in ipairs(positions) do
+    if native.worker_is_stopping() then
+      return { n = 0 }
+    end
+    sampling.seed(plan.seed, plan.epoch, first + i - 1)
+    samples[i] = sample_from(position, pcall(plan.set.get, plan.set, position))
+  end
+  sampling.seed(plan.seed, plan.epoch, -first)
+  return batch_from(positions, pcall(plan.collate or collate.default_collate, samples))
+end
+
+---The batch of the `count` places from `first`.
+---@param plan tycho.data.Plan
+---@param first integer
+---@param count integer
+---@return tycho.data.Batch
+function batch.make(plan, first, count)
+  return sampling.apart(make, plan, first, count)
+end
+
+return batch

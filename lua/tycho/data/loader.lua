@@ -1,0 +1,163 @@
+local Dataset = require("tycho.data.dataset")
+local Epoch = require("tycho.data.epoch")
+local check = require("tycho.check")
+local class = require("tycho.data.class")
+local sampling = require("tycho.data.sampling")
+local ty = require("tycho")
+
+---@class tycho.data.Sampler Chooses an epoch's samples. Both generators are seeded before `positions` is called.
+---@field size fun(self: tycho.data.Sampler): integer
+---@field positions fun(self: tycho.data.Sampler, epoch: integer): integer[]|tycho.Tensor
+
+---@class tycho.data.LoaderOptions
+---@field batch_size? integer For each rank. Default 1.
+---@field shuffle? boolean
+---@field sampler? tycho.data.Sampler In place of `shuffle`.
+---@field drop_last? boolean Leave out a last batch that is not full.
+---@field collate? fun(samples: any[]): ...
+---@field workers? integer Threads that make batches. Default 0: the calling thread makes them.
+---@field prefetch_factor? integer Batches that each worker keeps ready. Default 2.
+---@field device? string Where the batches' tensors go.
+---@field seed? integer Default: drawn from Tycho's generator.
+---@field rank? integer Which share of each batch of `batch_size * world_size` samples to give, from 0.
+---@field world_size? integer
+
+---Gives a data set's samples in batches. The same seed gives the same batches with any number of workers.
+---
+---    for x, y in data.Loader(set, { batch_size = 128, shuffle = true }):iter() do end
+---@class tycho.data.Loader: tycho.data.LoaderOptions
+---@field set tycho.data.Dataset
+---@field epoch integer The epoch in progress or, before `iter`, the one to come. Counts from 1.
+---@field private start integer Where in its epoch the first `iter` starts.
+---@field private current? tycho.data.Epoch
+---@overload fun(set: tycho.data.Dataset, options?: tycho.data.LoaderOptions): tycho.data.Loader
+local Loader = class()
+
+local STATE_VERSION = 1
+local MAX_WORKERS = 256
+
+local read_options = check.signature(
+  "data.Loader",
+  "batch_size? * shuffle? sampler? drop_last? collate? workers? prefetch_factor? device? seed? rank? world_size?",
+  { batch_size = 1, shuffle = false, drop_last = false, workers = 0, prefetch_factor = 2, rank = 0, world_size = 1 }
+)
+
+local function check_options(options)
+  for _, name in ipairs({ "batch_size", "prefetch_factor", "world_size" }) do
+    check.positive_integer("data.Loader: " .. name, options[name])
+  end
+  for _, name in ipairs({ "workers", "rank", "seed" }) do
+    check.natural("data.Loader: " .. name, options[name])
+  end
+  check.range("data.Loader: workers", options.workers, 0, MAX_WORKERS)
+  check.range("data.Loader: rank", options.rank, 0, options.world_size - 1)
+  check.type("data.Loader: shuffle", options.shuffle, "boolean")
+  check.type("data.Loader: drop_last", options.drop_last, "boolean")
+  if options.collate then
+    check.callable("data.Loader: collate", options.collate)
+  end
+  local sampler = options.sampler
+  if sampler then
+    local fits = type(sampler) == "table" and sampler.size and sampler.positions
+    check.that(fits, "data.Loader: sampler", "a table with the methods size() and positions(epoch)", sampler)
+    check.that(not options.shuffle, "data.Loader: shuffle", "false when a sampler sets the order", true)
+  end
+end
+
+---@param set tycho.data.Dataset
+---@param ... tycho.data.LoaderOptions
+function Loader:init(set, ...)
+  Dataset.measure("data.Loader", set)
+  local options = read_options(...)
+  options.seed = options.seed or sampling.new_seed()
+  options.device = options.device and ty.empty({ 0 }, { device = options.device }).device
+  check_options(options)
+  for name, value in pairs(options) do
+    self[name] = value
+  end
+  self.set, self.epoch, self.start = set, 1, 0
+end
+
+---@private
+---@return integer
+function Loader:sample_count()
+  return (self.sampler or self.set):size()
+end
+
+---How many batches a whole epoch has.
+---@return integer
+function Loader:size()
+  local count, step = self:sample_count(), self.batch_size * self.world_size
+  return math.floor(count / step) + (not self.drop_last and count % step > self.rank and 1 or 0)
+end
+
+---@private
+---@return tycho.Tensor
+function Loader:order()
+  local size = Dataset.measure("data.Loader", self.set)
+  sampling.seed(self.seed, self.epoch, 0)
+  if self.sampler then
+    return Dataset.read_positions("data.Loader: the sampler's positions", self.sampler:positions(self.epoch), size)
+  end
+  return self.shuffle and ty.randperm(size) or ty.arange(1, size + 1)
+end
+
+---Starts an epoch or, after `load_state_dict`, goes on with one.
+---@return fun(): ...
+function Loader:iter()
+  if self.current then
+    self:close()
+    self.epoch, self.start, self.current = self.epoch + 1, 0, nil
+  end
+  local set, order = Dataset.resolve(self.set, sampling.apart(self.order, self))
+  local plan = { set = set, order = order, seed = self.seed, epoch = self.epoch }
+  plan.collate, plan.device = self.collate, self.device
+  local epoch = Epoch(self, plan, self.start)
+  if epoch:span(self.start) then
+    epoch:fill()
+  end
+  self.current = epoch
+  return function()
+    local batch = epoch:next()
+    if batch then
+      return unpack(batch, 1, batch.n)
+    end
+  end
+end
+
+---Ends the workers of an epoch that was left early. The next `iter`, or the collector, does so too.
+function Loader:close()
+  if self.current then
+    self.current:stop()
+  end
+end
+
+---The place after the last batch handed out; after an epoch's last, the start of the next.
+---@return table
+function Loader:state_dict()
+  local state = { version = STATE_VERSION, seed = self.seed, epoch = self.epoch, position = self.start }
+  state.samples = self:sample_count()
+  if self.current and self.current:span(self.current.position) then
+    state.position = self.current.position
+  elseif self.current then
+    state.epoch, state.position = self.epoch + 1, 0
+  end
+  return state
+end
+
+---@param state table From `state_dict`, with any batch size and number of workers or ranks.
+function Loader:load_state_dict(state)
+  local name = "data.Loader:load_state_dict: "
+  check.type(name .. "the state", state, "table")
+  check.that(state.version == STATE_VERSION, name .. "the state's version", tostring(STATE_VERSION), state.version)
+  for _, field in ipairs({ "seed", "epoch", "position", "samples" }) do
+    check.natural(name .. field, state[field])
+  end
+  if state.position > 0 and state.samples ~= self:sample_count() then
+    check.fail("%sthe state is from an epoch of %d samples, not %d", name, state.samples, self:sample_count())
+  end
+  self:close()
+  self.seed, self.epoch, self.start, self.current = state.seed, state.epoch, state.position, nil
+end
+
+return Loader

@@ -1,0 +1,15 @@
+---The Lua side of a loader's thread; lua/binding/loading.c calls it.
+local batch = require("tycho.data.batch")
+local parcel = require("tycho.data.parcel")
+
+---@param setup string Two module paths, each ended by a zero byte, then the packed plan.
+---@param tensors tycho.Tensor[]
+---@return fun(job: string): string, tycho.Tensor[], string?
+return function(setup, tensors)
+  local plan = parcel.unpack(setup:sub(setup:match("^%Z*%z%Z*%z()")), tensors)
+  return function(job)
+    local first, count = job:match("(%d+) (%d+)")
+    local bytes, made = parcel.pack(batch.make(plan, tonumber(first) --[[@as integer]], tonumber(count) --[[@as integer]]), "batch")
+    return bytes, made, plan.device
+  end
+end

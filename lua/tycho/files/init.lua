@@ -1,0 +1,65 @@
+---`ty.save` and `ty.load`.
+local Source = require("tycho.files.source")
+local check = require("tycho.check")
+local map_tensors = require("tycho.map_tensors")
+local output = require("tycho.files.output")
+
+local files = {}
+
+---@class tycho.files.Reader
+---@field recognises fun(source: tycho.files.Source): boolean
+---@field read fun(source: tycho.files.Source): any
+
+---The modules that read formats, asked in this order whether a file is theirs.
+---@type string[]
+files.readers = {
+  "tycho.files.safetensors",
+}
+
+local writers = {}
+
+---Saves a tensor, or nested tables of tensors, numbers, strings and booleans: as NumPy's format if the path
+---ends in ".npy" or ".npz", otherwise as safetensors. An earlier file stays whole until the new one is on disk.
+---@param path string
+---@param value any
+---@param ... nil
+function files.save(path, value, ...)
+  check.type("ty.save: the path", path, "string")
+  if rawequal(value, nil) or select("#", ...) > 0 then
+    check.fail("ty.save: takes a path and one value; put several values in a table")
+  end
+  local writer = writers[path:lower():match("%.(%w+)$")] or "tycho.files.safetensors"
+  output.write(path, require(writer).pieces(value))
+end
+
+local function fail_foreign(source)
+  if source:has(0, "version https://git-lfs") then
+    source:fail("it is a Git LFS pointer, not the file itself; fetch that with `git lfs pull`")
+  elseif source.size < 9 then
+    source:fail("truncated: it has only %d bytes", source.size)
+  end
+  local start = source:string(0, math.min(source.size, 16)):gsub("[^ -~]", ".")
+  source:fail("not a safetensors, NumPy, PyTorch or Torch7 file: it starts with %q", start)
+end
+
+local load_arguments = check.signature("ty.load", "path * device?")
+
+---Loads a file of any format that Tycho knows, which it tells from the content. Nothing in the file is run.
+---Tensors come on the CPU unless `device` is given.
+---@overload fun(path: string, options?: { device?: string }): any
+function files.load(...)
+  local args = load_arguments(...)
+  local source = Source.open(args.path)
+  for _, name in ipairs(files.readers) do
+    local reader = require(name) --[[@as tycho.files.Reader]]
+    if reader.recognises(source) then
+      local value = reader.read(source)
+      return not args.device and value or map_tensors(value, function(x)
+        return x:to(args.device)
+      end)
+    end
+  end
+  fail_foreign(source)
+end
+
+return files

@@ -1,0 +1,165 @@
+local check = require("tycho.check")
+local ffi = require("ffi")
+local native = require("tycho.native")
+
+---The bytes of a file, or of a part of one, for a reader to pick through. Offsets count from 0. Every access is
+---checked, and every error names the file.
+---@class tycho.files.Source
+---@field name string
+---@field bytes tycho.Tensor
+---@field size integer
+---@field private first ffi.cdata*
+local Source = {}
+Source.__index = Source
+
+Source.MAX_RANK = 8
+Source.MAX_DEPTH = 100
+
+---Bytes an element.
+---@type table<string, integer>
+Source.widths = {
+  bool = 1,
+  uint8 = 1,
+  int8 = 1,
+  int16 = 2,
+  int32 = 4,
+  int64 = 8,
+  float16 = 2,
+  bfloat16 = 2,
+  float32 = 4,
+  float64 = 8,
+}
+
+---@param name string
+---@param bytes tycho.Tensor
+---@return tycho.files.Source
+function Source.new(name, bytes)
+  local first = ffi.cast("uint8_t *", bytes:data_ptr())
+  return setmetatable({ name = name, bytes = bytes, size = bytes:numel(), first = first }, Source)
+end
+
+---Maps a file, which must not be empty.
+---@param path string
+---@return tycho.files.Source
+function Source.open(path)
+  local source = Source.new(path, native.map_file(path))
+  if source.size == 0 then
+    source:fail("the file is empty")
+  end
+  return source
+end
+
+---@param format string
+---@param ... any
+function Source:fail(format, ...)
+  check.fail("%s: %s", self.name, format:format(...))
+end
+
+---Fails, calling the file damaged, unless `ok`.
+---@param ok any
+---@param format string
+---@param ... any
+function Source:expect(ok, format, ...)
+  if not ok then
+    self:fail("damaged: " .. format, ...)
+  end
+end
+
+---@param value any
+---@return boolean
+function Source.is_count(value)
+  return type(value) == "number" and value >= 0 and value <= 2 ^ 53 and value % 1 == 0
+end
+
+---The address of `length` bytes at `offset`, valid while the source lives.
+---@param offset integer
+---@param length integer
+---@return ffi.cdata*
+function Source:pointer(offset, length)
+  self:expect(offset >= 0 and length >= 0, "it states a negative size or offset")
+  if offset + length > self.size then
+    self:fail("truncated: it has %.0f bytes, and needs at least %.0f", self.size, offset + length)
+  end
+  return self.first + offset
+end
+
+---@param offset integer
+---@param length integer
+---@return string
+function Source:string(offset, length)
+  return ffi.string(self:pointer(offset, length), length)
+end
+
+---@param offset integer
+---@param text string
+---@return boolean
+function Source:has(offset, text)
+  return offset >= 0 and offset + #text <= self.size and self:string(offset, #text) == text
+end
+
+---@param offset integer
+---@param width integer In bytes.
+---@param big_endian? boolean
+---@return integer
+function Source:unsigned(offset, width, big_endian)
+  local digits, value = self:pointer(offset, width), 0
+  for i = 0, width - 1 do
+    value = value * 256 + digits[big_endian and i or width - 1 - i]
+  end
+  return value
+end
+
+---The number of elements in a shape that the file states.
+---@param shape any
+---@return integer
+function Source:count(shape)
+  self:expect(type(shape) == "table" and (shape[1] or not next(shape)), "a shape is not a list")
+  if #shape > Source.MAX_RANK then
+    self:fail("a tensor has %d dimensions, and the limit is %d", #shape, Source.MAX_RANK)
+  end
+  local count, extent = 1, 1
+  for _, size in ipairs(shape) do
+    self:expect(Source.is_count(size), "a shape has the size %s", check.describe(size))
+    count, extent = count * size, extent * math.max(size, 1)
+  end
+  self:expect(extent <= 2 ^ 53, "the shape [%s] is too large", table.concat(shape, ", "))
+  return count
+end
+
+---A row-major tensor over the file's own bytes.
+---@param offset integer
+---@param dtype string
+---@param shape integer[]
+---@param big_endian? boolean
+---@return tycho.Tensor
+function Source:tensor(offset, dtype, shape, big_endian)
+  local count, width = self:count(shape), Source.widths[dtype]
+  self:pointer(offset, count * width)
+  if dtype == "bool" then -- kernels rely on true being 1
+    return native.tensor_in_bytes(self.bytes, offset, "uint8", shape):ne(0)
+  elseif big_endian and width > 1 then
+    local swapped = native.tensor_in_bytes(self.bytes, offset, "uint8", { count, width }):flip(2)
+    return native.tensor_in_bytes(swapped:contiguous(), 0, dtype, shape)
+  end
+  return native.tensor_in_bytes(self.bytes, offset, dtype, shape)
+end
+
+---@param offset integer
+---@param length integer
+---@param name? string
+---@return tycho.files.Source
+function Source:part(offset, length, name)
+  return Source.new(name or self.name, self:tensor(offset, "uint8", { length }))
+end
+
+---What a gzip file holds, or any other source as it is.
+---@return tycho.files.Source
+function Source:unpacked()
+  if not self:has(0, "\31\139") then
+    return self
+  end
+  self:pointer(0, 18)
+  return Source.new(self.name, native.inflate(self.name, self.bytes, true, self:unsigned(self.size - 4, 4)))
+end
+
+return Source

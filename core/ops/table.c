@@ -38,6 +38,13 @@
     X(random) \
     X(attention) \
     X(recurrent) \
+    X(gates) \
+    X(norms) \
+    X(batch_norm) \
+    X(losses) \
+    X(classification) \
+    X(updates) \
+    X(recompute) \
     /* one family a line */
 // clang-format on
 

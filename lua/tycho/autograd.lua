@@ -189,7 +189,9 @@ local function apply(definition, ...)
   end
   local saved = context.saved_tensors or pack()
   context.saved_tensors = nil
-  local backward = checked_backward(definition.name, definition.backward, context, shapes)
+  local layer = package.loaded["tycho.nn.module"] and require("tycho.nn.module").running_layer()
+  local name = layer and ("in %s: %s"):format(layer:title(), definition.name) or definition.name
+  local backward = checked_backward(name, definition.backward, context, shapes)
   return native.record_custom(definition.name, inputs, inputs.n, results, saved, table.maxn(saved), backward)
 end
 

@@ -31,6 +31,7 @@ local lazy = {
   nn = "tycho.nn",
   optim = "tycho.optim",
   save = "tycho.files:save",
+  utils = "tycho.utils",
 }
 
 return setmetatable(ty, {

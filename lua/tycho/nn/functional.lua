@@ -1,14 +1,6 @@
----Layers as functions: the operator table's functional rows, and a few functions written in Lua.
-local native = require("tycho.native")
-
+---Layers as functions: the functional rows of the operator table.
 ---@class tycho.nn.functional
 ---@field [string] function
-local functional = {}
-
-for _, row in ipairs(native.operator_rows()) do
-  if row.functional or row.everywhere then
-    functional[row.name] = native.operators[row.name]
-  end
-end
+local functional = require("tycho.native").functional
 
 return functional

@@ -5,6 +5,7 @@ local check = require("tycho.check")
 ---@field Module tycho.nn.Module
 ---@field functional tycho.nn.functional
 ---@field init tycho.nn.init
+---@field utils tycho.nn.utils
 ---@field [string] any
 local nn = { Module = require("tycho.nn.module") }
 
@@ -13,14 +14,21 @@ local layer_files = {
   attention = "MultiheadAttention",
   container = "Sequential ModuleList ModuleDict Concat",
   convolution = "Conv1d Conv2d Conv3d ConvTranspose1d ConvTranspose2d ConvTranspose3d",
-  linear = "Linear",
   resizing = [[MaxPool1d MaxPool2d MaxPool3d AvgPool1d AvgPool2d AvgPool3d AdaptiveMaxPool1d AdaptiveMaxPool2d
     AdaptiveMaxPool3d AdaptiveAvgPool1d AdaptiveAvgPool2d AdaptiveAvgPool3d Upsample PixelShuffle PixelUnshuffle]],
   recurrent = "RNN LSTM GRU RNNCell LSTMCell GRUCell",
   transformer = "TransformerEncoderLayer TransformerDecoderLayer TransformerEncoder TransformerDecoder Transformer",
+  activation = [[ReLU ReLU6 LeakyReLU PReLU ELU SELU GELU SiLU Mish GLU Sigmoid LogSigmoid Tanh Hardtanh
+    Hardsigmoid Hardswish Softplus Softmax LogSoftmax Dropout Dropout2d]],
+  embedding = "Embedding",
+  linear = "Linear",
+  loss = "CrossEntropyLoss NLLLoss MSELoss L1Loss SmoothL1Loss HuberLoss BCELoss BCEWithLogitsLoss KLDivLoss",
+  norm = "LayerNorm RMSNorm GroupNorm LocalResponseNorm BatchNorm1d BatchNorm2d BatchNorm3d "
+    .. "InstanceNorm1d InstanceNorm2d InstanceNorm3d",
+  shape = "Identity Flatten Unflatten Slice",
 }
 
-local tool_files = { functional = "functional", init = "initializers" }
+local tool_files = { functional = "functional", init = "initializers", utils = "utils" }
 
 ---@type table<string, string>
 local file_of = {}

@@ -42,6 +42,17 @@ local function call(module, ...)
   return finish_call(module, pcall(rawget(module, "_hooks") and hooks.run or module.forward, module, ...))
 end
 
+---The module whose `forward` is running, if that is within a few calls of here.
+---@return tycho.nn.Module?
+function Module.running_layer()
+  for level = 2, 8 do
+    local frame = debug.getinfo(level, "f")
+    if not frame or frame.func == call then
+      return frame and select(2, debug.getlocal(level, 1))
+    end
+  end
+end
+
 local function outline(module, indent, open)
   local lines = {}
   open[module] = true
@@ -315,6 +326,14 @@ end
 ---@return self
 function Module:clone()
   return state.copy(self, {})
+end
+
+---A table of the layers, with their output shapes, parameters and memory, to print. The model runs once on the
+---inputs, in evaluation mode, and is left as it was.
+---@param ... any
+---@return string
+function Module:summary(...)
+  return require("tycho.nn.summary")(self, ...)
 end
 
 ---Runs `hook(module, inputs)` before each call. What it returns, if anything, replaces the inputs.

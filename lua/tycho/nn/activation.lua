@@ -1,0 +1,140 @@
+---Activations and dropout.
+local check = require("tycho.check")
+local F = require("tycho.nn.functional")
+local layer = require("tycho.nn.stateless").layer
+local Module = require("tycho.nn.module")
+local ty = require("tycho")
+
+local layers = {}
+
+local function plain(name, operator, signature)
+  return layer(name, signature, {}, function(_, x)
+    return operator(x)
+  end)
+end
+
+---`max(x, 0)`.
+layers.ReLU = plain("ReLU", F.relu, "inplace?")
+
+---`x * sigmoid(x)`.
+layers.SiLU = plain("SiLU", F.silu, "inplace?")
+
+---`1 / (1 + exp(-x))`.
+layers.Sigmoid = plain("Sigmoid", ty.sigmoid, "")
+
+---The hyperbolic tangent.
+layers.Tanh = plain("Tanh", ty.tanh, "")
+
+---x, held between 0 and 6.
+layers.ReLU6 = plain("ReLU6", F.relu6, "inplace?")
+
+---The ELU scaled to keep mean 0 and variance 1.
+layers.SELU = plain("SELU", F.selu, "inplace?")
+
+---`x * tanh(softplus(x))`.
+layers.Mish = plain("Mish", F.mish, "inplace?")
+
+---`(x + 3) / 6`, held between 0 and 1.
+layers.Hardsigmoid = plain("Hardsigmoid", F.hardsigmoid, "inplace?")
+
+---`x * hardsigmoid(x)`.
+layers.Hardswish = plain("Hardswish", F.hardswish, "inplace?")
+
+---`log(sigmoid(x))`.
+layers.LogSigmoid = plain("LogSigmoid", F.logsigmoid, "")
+
+---x, held between `min_val` (-1) and `max_val` (1).
+layers.Hardtanh = layer("Hardtanh", "min_val? max_val? inplace?", { min_val = -1, max_val = 1 }, function(self, x)
+  return F.hardtanh(x, self.min_val, self.max_val)
+end)
+
+---x where it is positive, else x times `negative_slope` (0.01).
+layers.LeakyReLU = layer("LeakyReLU", "negative_slope? inplace?", { negative_slope = 0.01 }, function(self, x)
+  return F.leaky_relu(x, self.negative_slope)
+end)
+
+---x where it is positive, else `alpha * (exp(x) - 1)`.
+layers.ELU = layer("ELU", "alpha? inplace?", { alpha = 1 }, function(self, x)
+  return F.elu(x, self.alpha)
+end)
+
+---x times the normal distribution function of x; `{ approximate = "tanh" }` is GPT-2's form.
+layers.GELU = layer("GELU", "approximate?", { approximate = "none" }, function(self, x)
+  return F.gelu(x, { approximate = self.approximate })
+end, function(args, owner)
+  check.one_of(owner .. ": approximate", args.approximate, { "none", "tanh" })
+end)
+
+---`log(1 + exp(beta * x)) / beta`, and x itself beyond `threshold`.
+layers.Softplus = layer("Softplus", "beta? threshold?", { beta = 1, threshold = 20 }, function(self, x)
+  return F.softplus(x, self.beta, self.threshold)
+end)
+
+local function along(name, operator, signature, defaults)
+  return layer(name, signature, defaults, function(self, x)
+    return operator(x, self.dim)
+  end, function(args, owner)
+    local dim = args.dim
+    check.that(
+      type(dim) == "number" and dim % 1 == 0 and dim ~= 0,
+      owner .. ": dim",
+      "a dimension, from 1 or -1",
+      dim
+    )
+  end)
+end
+
+---Turns scores into probabilities along `dim`.
+layers.Softmax = along("Softmax", F.softmax, "dim", {})
+
+---Turns scores into log-probabilities along `dim`.
+layers.LogSoftmax = along("LogSoftmax", F.log_softmax, "dim", {})
+
+---The first half of `dim` (-1) times the sigmoid of the second half.
+layers.GLU = along("GLU", F.glu, "dim?", { dim = -1 })
+
+local function dropping(name, operator)
+  return layer(name, "p? inplace?", { p = 0.5 }, function(self, x)
+    return operator(x, self.p, self.training)
+  end, function(args, owner)
+    check.range(owner .. ": p", args.p, 0, 1)
+  end)
+end
+
+---In training, zeroes each element with probability `p` (0.5) and scales up the rest.
+layers.Dropout = dropping("Dropout", F.dropout)
+
+---Dropout of whole channels.
+layers.Dropout2d = dropping("Dropout2d", F.dropout2d)
+
+---A leaky ReLU that learns its slope: one in all, or one for each channel.
+---@class tycho.nn.PReLU: tycho.nn.Module
+---@field weight tycho.Tensor
+local PReLU = Module:extend("PReLU")
+layers.PReLU = PReLU
+
+local read =
+  check.signature("nn.PReLU", "num_parameters? init? * device? dtype?", { num_parameters = 1, init = 0.25 })
+
+---@param ... any num_parameters, init
+function PReLU:init(...)
+  local args = read(...)
+  check.positive_integer("nn.PReLU: num_parameters", args.num_parameters)
+  check.type("nn.PReLU: init", args.init, "number")
+  self.num_parameters = args.num_parameters
+  self.weight =
+    ty.parameter(ty.full({ args.num_parameters }, args.init, { device = args.device, dtype = args.dtype }))
+end
+
+---@param x tycho.Tensor
+---@return tycho.Tensor
+function PReLU:forward(x)
+  return F.prelu(x, self.weight)
+end
+
+---@return string
+function PReLU:extra_repr()
+  return tostring(self.num_parameters)
+end
+
+return layers

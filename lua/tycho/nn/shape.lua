@@ -1,0 +1,58 @@
+---Layers that only rearrange or pick from their input.
+local check = require("tycho.check")
+local layer = require("tycho.nn.stateless").layer
+local Module = require("tycho.nn.module")
+local ty = require("tycho")
+
+local layers = {}
+
+---Returns its inputs. It takes any arguments and ignores them, so that it can stand in for any layer.
+---@class tycho.nn.Identity: tycho.nn.Module
+local Identity = Module:extend("Identity")
+layers.Identity = Identity
+
+function Identity.init() end
+
+---@param ... any
+---@return any ...
+function Identity.forward(_, ...)
+  return ...
+end
+
+---Merges the dimensions from `start_dim` (2) to `end_dim` (-1), and so keeps the batch.
+layers.Flatten = layer("Flatten", "start_dim? end_dim?", { start_dim = 2, end_dim = -1 }, function(self, x)
+  return ty.flatten(x, self.start_dim, self.end_dim)
+end)
+
+---Splits `dim` into the sizes in the list `unflattened_size`.
+layers.Unflatten = layer("Unflatten", "dim unflattened_size", {}, function(self, x)
+  return ty.unflatten(x, self.dim, self.unflattened_size)
+end)
+
+---The positions `first` to `last` (-1) of `dim`, both included. Negative ones count from the end.
+---
+---    nn.Concat(2, nn.Slice(2, 1, 4), nn.Sequential(nn.Slice(2, 5), nn.ReLU()))
+layers.Slice = layer("Slice", "dim first last?", { last = -1 }, function(self, x)
+  check.tensor("the input", x)
+  local size = x:size(self.dim)
+  local first = self.first < 0 and size + self.first + 1 or self.first
+  local last = self.last < 0 and size + self.last + 1 or self.last
+  if first < 1 or last > size or first > last then
+    check.fail(
+      "input %s has no positions %d to %d in dimension %d",
+      check.describe(x),
+      self.first,
+      self.last,
+      self.dim
+    )
+  end
+  return x:narrow(self.dim, first, last - first + 1)
+end, function(args, owner)
+  for _, key in ipairs({ "dim", "first", "last" }) do
+    local value = args[key]
+    local counts = type(value) == "number" and value % 1 == 0 and value ~= 0
+    check.that(counts, owner .. ": " .. key, "counted from 1, or from -1 at the end", value)
+  end
+end)
+
+return layers

@@ -1,0 +1,263 @@
+local check = require("tycho.check")
+local Group = require("tycho.optim.group")
+local recording = require("tycho.recording")
+local ty = require("tycho")
+
+local STATE_VERSION = 1
+
+---@class tycho.optim.Algorithm
+---@field name string
+---@field signature string Its options, as for `check.signature`.
+---@field defaults table<string, any>
+---@field rule fun(options: table): tycho.optim.Rule
+---@field check? fun(options: table) Refuses options that do not go together.
+
+---What all optimisers share. With one group, its options are also fields of the optimiser.
+---@class tycho.optim.Optimizer
+---@field lr number
+---@field param_groups table[] Each has `params` and the options, which may be set at any time.
+---@field state table<tycho.Tensor, table<string, tycho.Tensor>> By parameter, from its first step on.
+---@field defaults table<string, any> The options of groups that name none.
+---@field groups tycho.optim.Group[]
+---@field algorithm tycho.optim.Algorithm
+---@field revision integer Counts the changes that outdate a compiled step.
+local Optimizer = {}
+
+local metatable = {}
+
+function metatable.__index(self, key)
+  if Optimizer[key] or self.algorithm.defaults[key] == nil then
+    return Optimizer[key]
+  end
+  return self.groups[1]:get(key)
+end
+
+function metatable.__newindex(self, key, value)
+  if #self.groups > 1 then
+    check.fail("the optimiser has %d groups: set opt.param_groups[i].%s", #self.groups, tostring(key))
+  end
+  self.groups[1]:set(key, value)
+end
+
+function metatable.__tostring(self)
+  local lines = { self.algorithm.name }
+  for i, group in ipairs(self.groups) do
+    local parts = {}
+    for key, value in pairs(group.options) do
+      local text = type(value) == "table" and "{" .. table.concat(value, ", ") .. "}" or tostring(value)
+      parts[#parts + 1] = value and key .. " = " .. text or nil
+    end
+    table.sort(parts)
+    lines[i + 1] = ("  group %d, %d tensors: %s"):format(i, #group.params, table.concat(parts, ", "))
+  end
+  return table.concat(lines, "\n")
+end
+
+---@param value any
+---@return boolean
+function Optimizer.is_optimizer(value)
+  return getmetatable(value) == metatable
+end
+
+local function is_plain(value)
+  return type(value) == "table" and not getmetatable(value)
+end
+
+local function checked_parameters(self, params)
+  local owner = "optim." .. self.algorithm.name
+  params = check.is_tensor(params) and { params } or params
+  check.that(is_plain(params), owner .. ": params", "a list of tensors, such as model:parameters()", params)
+  local list, taken = {}, {}
+  for _, group in ipairs(self.groups) do
+    for _, p in ipairs(group.params) do
+      taken[p] = "earlier"
+    end
+  end
+  for i = 1, table.maxn(params) do
+    local p = params[i]
+    check.tensor(("%s: parameter %d"):format(owner, i), p)
+    if not p.is_leaf or not p.dtype:find("float") then
+      check.fail(
+        "%s: parameter %d, %s, is not a float leaf; make one with ty.parameter",
+        owner,
+        i,
+        check.describe(p)
+      )
+    elseif taken[p] == "earlier" then
+      check.fail("%s: parameter %d, %s, is already in another group", owner, i, check.describe(p))
+    end
+    list[#list + 1], taken[p] = not taken[p] and p or nil, true
+  end
+  return list
+end
+
+-- A group of `params` with `fallbacks` overridden by the options in `given`.
+local function make_group(self, params, given, fallbacks)
+  local group = Group.new(self.algorithm, params, self.state)
+  for _, options in ipairs({ fallbacks, given }) do
+    for key, value in pairs(options) do
+      if key ~= "params" then
+        group:set(key, value)
+      end
+    end
+  end
+  if self.algorithm.check then
+    self.algorithm.check(group.options)
+  end
+  return group
+end
+
+---Adds parameters with options of their own: `opt:add_param_group({ params = head:parameters(), lr = 0.1 })`.
+---@param given table
+function Optimizer:add_param_group(given)
+  check.that(is_plain(given) and given.params, "a parameter group", "a table with the field params", given)
+  local group = make_group(self, checked_parameters(self, given.params), given, self.defaults)
+  table.insert(self.groups, group)
+  table.insert(self.param_groups, group.view)
+  self.revision = self.revision + 1
+end
+
+---Makes an optimiser's constructor.
+---@param algorithm tycho.optim.Algorithm
+---@return fun(params: table, ...: any): tycho.optim.Optimizer
+function Optimizer.define(algorithm)
+  algorithm.defaults.maximize = false
+  local owner = "optim." .. algorithm.name
+  local read = check.signature(owner, "params " .. algorithm.signature .. " * maximize?", algorithm.defaults)
+  return function(...)
+    local defaults = read(...)
+    local params = defaults.params
+    defaults.params = nil
+    local self =
+      { algorithm = algorithm, defaults = defaults, groups = {}, param_groups = {}, state = {}, revision = 0 }
+    recording.self_guarded[setmetatable(self, metatable)] = true
+    if is_plain(params) and next(params) == nil then
+      check.fail("%s: the list of parameters is empty", owner)
+    end
+    for _, given in ipairs(is_plain(params) and is_plain(params[1]) and params or { { params = params } }) do
+      self:add_param_group(given)
+    end
+    return self
+  end
+end
+
+local function guard_revision(self)
+  if recording.active() then
+    recording.guard("the optimiser's groups or loaded state", function()
+      return self.revision
+    end)
+  end
+end
+
+local read_zero_grad = check.signature("zero_grad", "set_to_none?")
+
+---Drops the gradients, or with `false` fills them with zeros.
+---@param ... any set_to_none
+function Optimizer:zero_grad(...)
+  local keep = select("#", ...) > 0 and read_zero_grad(...).set_to_none == false
+  guard_revision(self)
+  for _, group in ipairs(self.groups) do
+    for _, p in ipairs(group.params) do
+      if not keep then
+        p.grad = nil
+      elseif p.grad then
+        p.grad:detach():zero_()
+      end
+    end
+  end
+end
+
+---As `step`, but nothing changes if the one element of `skip` is not zero. That is decided on the device.
+---@param skip? tycho.Tensor
+function Optimizer:step_unless(skip)
+  guard_revision(self)
+  for _, group in ipairs(self.groups) do
+    group:step(skip)
+  end
+end
+
+---Updates every parameter that has a gradient.
+---@param closure? fun(): tycho.Tensor Runs first, to compute the gradients.
+---@return tycho.Tensor? loss What `closure` returned.
+function Optimizer:step(closure)
+  local loss = closure and ty.enable_grad(closure)
+  self:step_unless(nil)
+  return loss
+end
+
+---The options and each parameter's state, in order, as plain tables. The tensors are the optimiser's own.
+---@return table
+function Optimizer:state_dict()
+  local saved = { version = STATE_VERSION, algorithm = self.algorithm.name, state = {}, param_groups = {} }
+  for i, group in ipairs(self.groups) do
+    local options = { params = {} }
+    for key, value in pairs(group.options) do
+      options[key] = type(value) == "table" and { unpack(value) } or value
+    end
+    for k, p in ipairs(group.params) do
+      local state = {}
+      for name, x in pairs(self.state[p] or {}) do
+        state[name] = x:detach()
+      end
+      table.insert(saved.state, state)
+      options.params[k] = #saved.state
+    end
+    saved.param_groups[i] = options
+  end
+  return saved
+end
+
+local function refuse(format, ...)
+  check.fail("load_state_dict: nothing was loaded: " .. format, ...)
+end
+
+local function copy_state(saved, p, number)
+  local state = {}
+  for name, x in pairs(saved) do
+    local shape = name == "step" and {} or p.shape
+    if not check.is_tensor(x) or table.concat(x.shape, ",") ~= table.concat(shape, ",") then
+      refuse("parameter %d is %s, but its %s is %s", number, check.describe(p), name, check.describe(x))
+    end
+    state[name] = name == "step" and x:clone()
+      or ty.empty_like(p:detach(), { dtype = x.dtype }):copy_(x:detach())
+  end
+  return next(state) and state or nil
+end
+
+---Restores the options and the state, copied to wherever the parameters are. If anything does not fit, nothing
+---changes.
+---@param saved table From `state_dict` of the same kind of optimiser, over parameters in the same order.
+function Optimizer:load_state_dict(saved)
+  if not (is_plain(saved) and is_plain(saved.state) and is_plain(saved.param_groups)) then
+    refuse("expected an optimiser's state_dict, got %s", check.describe(saved))
+  elseif saved.version ~= STATE_VERSION then
+    refuse("the state has version %s, and this Tycho reads %d", tostring(saved.version), STATE_VERSION)
+  elseif saved.algorithm ~= self.algorithm.name then
+    refuse("the state is of %s, not of %s", tostring(saved.algorithm), self.algorithm.name)
+  elseif #saved.param_groups ~= #self.groups then
+    refuse("the state has %d groups, and the optimiser %d", #saved.param_groups, #self.groups)
+  end
+  local options, states, number = {}, {}, 0
+  for i, group in ipairs(self.groups) do
+    local given = saved.param_groups[i]
+    local count = is_plain(given) and is_plain(given.params) and #given.params or 0
+    if count ~= #group.params then
+      refuse("group %d has %d parameters in the state, and %d in the optimiser", i, count, #group.params)
+    end
+    options[i] = make_group(self, group.params, given, group.options).options
+    for _, p in ipairs(group.params) do
+      number = number + 1
+      states[p] = is_plain(saved.state[number]) and recording.outside(copy_state, saved.state[number], p, number) or nil
+    end
+  end
+  for i, group in ipairs(self.groups) do
+    group.options = options[i]
+    group:reset()
+    for _, p in ipairs(group.params) do
+      self.state[p] = states[p]
+    end
+  end
+  self.revision = self.revision + 1
+end
+
+return Optimizer

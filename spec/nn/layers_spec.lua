@@ -1,0 +1,139 @@
+-- Each layer against PyTorch's: the state's keys, two passes in training and one in evaluation, every gradient,
+-- and the state afterwards.
+local devices = require("spec.support.devices")
+local expect = require("spec.support.expect")
+local torch = require("spec.support.torch")
+local ty = require("tycho")
+local nn = ty.nn
+
+local function floats(...)
+  return ty.randn({ ... }, { dtype = "float64" })
+end
+
+local function fractions(...)
+  return ty.rand({ ... }, { dtype = "float64" })
+end
+
+ty.manual_seed(3)
+local labels = ty.tensor({ 2, 3, 1, 2 }):long()
+
+-- The layer's name and arguments. `python` is PyTorch's layer, where its arguments differ.
+local cases = {
+  { "Linear", 4, 3, inputs = { floats(2, 5, 4) } },
+  { "Linear", 4, 3, options = { bias = false }, inputs = { floats(4) } },
+  { "Embedding", 3, 2, inputs = { labels } },
+  { "Embedding", 3, 2, 2, python = "nn.Embedding(3, 2, 1)", inputs = { labels } },
+  { "BatchNorm1d", 3, inputs = { floats(5, 3) } },
+  { "BatchNorm1d", 3, 0.1, false, python = "nn.BatchNorm1d(3, 0.1, None)", inputs = { floats(2, 3, 4) } },
+  { "BatchNorm2d", 3, options = { momentum = 0.3 }, inputs = { floats(2, 4, 5, 3):permute(1, 4, 2, 3) } },
+  { "BatchNorm2d", 3, options = { affine = false, track_running_stats = false } },
+  { "BatchNorm3d", 3, inputs = { floats(2, 3, 2, 2, 2) } },
+  { "InstanceNorm1d", 3, inputs = { floats(3, 5) } },
+  { "InstanceNorm2d", 3, options = { affine = true, track_running_stats = true } },
+  { "InstanceNorm3d", 3, inputs = { floats(2, 3, 2, 2, 2) } },
+  { "LayerNorm", 4 },
+  { "LayerNorm", { 2, 4 }, options = { bias = false } },
+  { "LayerNorm", 4, options = { elementwise_affine = false } },
+  { "RMSNorm", 4 },
+  { "GroupNorm", 2, 6, inputs = { floats(2, 4, 5, 6):permute(1, 4, 2, 3) } },
+  { "LocalResponseNorm", 2, 0.5 },
+  { "ReLU", options = { inplace = false } },
+  { "LeakyReLU", 0.2 },
+  { "PReLU", 3 },
+  { "ELU", 0.5 },
+  { "GELU" },
+  { "GELU", "tanh" },
+  { "SiLU" },
+  { "ReLU6" },
+  { "SELU" },
+  { "Mish" },
+  { "Hardsigmoid" },
+  { "Hardswish" },
+  { "Hardtanh", -0.5, 2 },
+  { "LogSigmoid" },
+  { "GLU" },
+  { "Sigmoid" },
+  { "Tanh" },
+  { "Softplus", 2, 1 },
+  { "Softmax", 2, python = "nn.Softmax(1)" },
+  { "LogSoftmax", -1 },
+  { "Dropout", 0 },
+  { "Dropout2d", 1 },
+  { "Flatten" },
+  { "Unflatten", -1, { 2, 2 } },
+  { "Identity", 7 },
+  { "CrossEntropyLoss", fractions(3), options = { label_smoothing = 0.1 }, inputs = { floats(4, 3), labels } },
+  { "NLLLoss", options = { reduction = "sum" }, inputs = { floats(4, 3), labels } },
+  { "MSELoss", inputs = { floats(4), floats(4) } },
+  { "L1Loss", options = { reduction = "none" }, inputs = { floats(4), floats(4) } },
+  { "SmoothL1Loss", options = { beta = 0.5 }, inputs = { floats(9), floats(9) } },
+  { "HuberLoss", "sum", 0.5, inputs = { floats(9), floats(9) } },
+  { "BCELoss", fractions(4), inputs = { fractions(4), fractions(4) } },
+  { "BCEWithLogitsLoss", options = { pos_weight = fractions(3) }, inputs = { floats(4, 3), fractions(4, 3) } },
+  { "KLDivLoss", options = { reduction = "batchmean" }, inputs = { floats(4, 3), fractions(4, 3) } },
+}
+
+local reference = [[
+layer = eval(python).double()
+layer.load_state_dict(dict(state))
+inputs = [x.requires_grad_() if x.is_floating_point() else x - 1 for x in inputs]
+outputs = []
+for training in (True, True, False):
+    outputs.append(layer.train(training)(*inputs))
+    outputs[-1].sin().sum().backward()
+grads = {name: p.grad for name, p in layer.named_parameters()}
+outputs, [x.grad for x in inputs], grads, dict(layer.state_dict())]]
+
+local function agree(layer, case, device)
+  layer:to("float64")
+  for _, parameter in ipairs(layer:parameters()) do
+    nn.init.normal_(parameter)
+  end
+  local given = case.inputs or { floats(2, 3, 2, 4) }
+  local outputs, input_grads, grads, state = torch.eval(reference, {
+    python = case.python or ("nn.%s(*args, **dict(options))"):format(case[1]),
+    args = { unpack(case, 2) },
+    options = case.options or {},
+    state = layer:state_dict(),
+    inputs = given,
+  })
+  layer:to(device)
+  local inputs = {}
+  for i, x in ipairs(given) do
+    inputs[i] = x:to(device):detach():requires_grad_(x.dtype == "float64")
+  end
+  for i, training in ipairs({ true, true, false }) do
+    local y = layer:train(training)(unpack(inputs))
+    expect.close(outputs[i], y, 1e-9, "output " .. i)
+    y:sin():sum():backward()
+  end
+  for i, grad in pairs(input_grads) do
+    expect.close(grad, inputs[i].grad, 1e-9, "gradient of input " .. i)
+  end
+  for name, parameter in layer:named_parameters() do
+    expect.close(grads[name], parameter.grad, 1e-9, "gradient of " .. name)
+  end
+  for name, x in pairs(layer:state_dict()) do
+    expect.close(state[name], x, 1e-9, name)
+  end
+end
+
+devices.each("layers", function(device)
+  for _, case in ipairs(cases) do
+    torch.it(case[1] .. " agrees with PyTorch", function()
+      local args = { unpack(case, 2) }
+      args[#args + 1] = case.options
+      agree(nn.create(case[1], unpack(args)), case, device)
+    end)
+  end
+
+  torch.it("spectral norm agrees with PyTorch", function()
+    local case = { python = "nn.utils.spectral_norm(nn.Linear(4, 3), n_power_iterations=2)" }
+    agree(nn.utils.spectral_norm(nn.Linear(4, 3), { n_power_iterations = 2 }), case, device)
+  end)
+
+  torch.it("containers have PyTorch's keys", function()
+    local case = { python = "nn.Sequential(nn.Linear(4, 3), nn.Sequential(nn.Tanh(), nn.LayerNorm(3)))" }
+    agree(nn.Sequential(nn.Linear(4, 3), nn.Sequential({ nn.Tanh(), nn.LayerNorm(3) })), case, device)
+  end)
+end)

@@ -1,0 +1,32 @@
+local T = require("spec.support.sample")
+
+local function probabilities(...)
+  return T.within(0.05, 0.95, ...)
+end
+
+local function pair(options)
+  options[1], options[2] = T(3, 4), T.within(-2, 2.5, 3, 4)
+  return options
+end
+
+return {
+  mse_loss = { pair({}), pair({ reduction = "sum" }), pair({ reduction = "none" }), { T(), T.positive() } },
+  l1_loss = { pair({}), pair({ reduction = "sum" }), pair({ reduction = "none" }) },
+  smooth_l1_loss = { pair({}), pair({ beta = 2, reduction = "none" }), pair({ beta = 0 }) },
+  huber_loss = { pair({}), pair({ delta = 2, reduction = "sum" }) },
+  binary_cross_entropy = {
+    { probabilities(3, 4), probabilities(3, 4) },
+    { probabilities(3, 4), probabilities(3, 4), T.constant(T.positive(4)), reduction = "none" },
+    { T.of({ 0, 1, 0, 1 }), T.constant(T.of({ 0, 1, 1, 0 })), reduction = "sum", slopes = false },
+  },
+  binary_cross_entropy_with_logits = {
+    { T(3, 4), probabilities(3, 4) },
+    { T(3, 4), probabilities(3, 4), T.constant(T.positive(3, 1)), pos_weight = T.constant(T.positive(4)) },
+    { T.of({ -200, 0, 200, 200 }), T.of({ 0.5, 1, 1, 0 }), reduction = "none" },
+  },
+  kl_div = {
+    { T(3, 4), probabilities(3, 4), reduction = "batchmean" },
+    pair({ log_target = true, reduction = "sum" }),
+    { T(3), T.constant(T.of({ 0, 0.5, 0.5 })), reduction = "none" },
+  },
+}

@@ -1,0 +1,13 @@
+local T = require("spec.support.sample")
+
+return {
+  layer_norm = {
+    { T(3, 5), { 5 }, T(5), T(5) },
+    { T(2, 3, 4), { 3, 4 }, T(3, 4), eps = 0.1 },
+    { T(2, 3, 4), { 4 } },
+  },
+  rms_norm = { { T(3, 5), { 5 }, T(5), eps = 1e-6 }, { T(2, 3, 4), { 3, 4 } } },
+  group_norm = { { T(2, 6, 2, 2), 3, T(6), T(6) }, { T(3, 4), 1, eps = 0.1 } },
+  local_response_norm = { { T(2, 5, 2, 2), 3, 0.5 }, { T(2, 5, 3), 4, 1, 0.5, 2 } },
+  normalize = { { T(3, 4) }, { T(2, 3, 4), 1, 3 }, { T(3, 4), 3, 1 } },
+}

@@ -121,6 +121,9 @@ DEVICE void wait_for_earlier_kernels()
 {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
+    // A grid this small leaves room for the next kernel to start its while_waiting().
+    if (gridDim.x * gridDim.y * THREADS <= 1 << 17)
+        asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
@@ -131,11 +134,17 @@ DEVICE char *dynamic_shared()
     return dynamic_shared_bytes;
 }
 
+// A kernel may overload this for work that does not depend on earlier kernels, such as prefetching.
+template <class Arguments> DEVICE void while_waiting(const Arguments &)
+{
+}
+
 // Makes a kernel of `function`. Defining BLOCKS_PER_MULTIPROCESSOR caps its registers so that so many fit.
 #define ENTRY(name, function) \
     extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR) \
         name(const __grid_constant__ decltype(arguments_of(function)) arguments) \
     { \
+        while_waiting(arguments); \
         wait_for_earlier_kernels(); \
         function(arguments); \
     }

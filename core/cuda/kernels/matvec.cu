@@ -30,15 +30,38 @@ DEVICE Real activate(Real x)
         return x;
 }
 
+DEVICE int64_t own_column()
+{
+    return (int64_t)blockIdx.x * (THREADS / 32) + threadIdx.x / 32;
+}
+
+DEVICE const Element *own_weights(const ty_matvec_arguments &a)
+{
+    return (const Element *)a.b + blockIdx.y * a.b_batch + own_column() * a.b_column;
+}
+
+// The weights travel from memory while the kernel in front still runs. The L2 cache is coherent, so this is
+// right even if that kernel writes them.
+DEVICE void while_waiting(const ty_matvec_arguments &a)
+{
+    constexpr int STEP = 64 / sizeof(Element);
+    if (own_column() >= a.columns)
+        return;
+    for (int k = threadIdx.x % 32 * STEP; k < a.length; k += 32 * STEP)
+        prefetch(own_weights(a) + k);
+    if (a.bias)
+        prefetch((const Element *)a.bias + own_column());
+}
+
 // A warp takes one column of b. Each lane has DEPTH loads of it under way before it needs the first.
 DEVICE void matvec(const ty_matvec_arguments &a)
 {
     int lane = threadIdx.x % 32;
-    int64_t column = (int64_t)blockIdx.x * (THREADS / 32) + threadIdx.x / 32;
+    int64_t column = own_column();
     if (column >= a.columns)
         return;
     const Element *rows = (const Element *)a.a + blockIdx.y * a.a_batch;
-    const Element *weights = (const Element *)a.b + blockIdx.y * a.b_batch + column * a.b_column;
+    const Element *weights = own_weights(a);
 
     // Lane r will write row r.
     int64_t place = ((int64_t)blockIdx.y * ROWS + lane) * a.columns + column;

@@ -1,0 +1,72 @@
+local check = require("tycho.check")
+local GPT2 = require("tycho.models.gpt2.model")
+local ty = require("tycho")
+
+---GPT-2, new or pretrained.
+---
+---    local model, tokenizer = ty.models.gpt2.from_pretrained("openai-community/gpt2")
+---    print(tokenizer:decode(model:generate(tokenizer:encode("The stars"), { top_k = 50 })))
+---@class tycho.models.gpt2
+local gpt2 = { GPT2 = GPT2 }
+
+-- What transformers lets a configuration change and this model does not.
+local fixed = {
+  model_type = { "gpt2" },
+  activation_function = { "gelu_new", "gelu_pytorch_tanh", "gelu_fast" },
+  scale_attn_weights = { true },
+  scale_attn_by_inverse_layer_idx = { false },
+  add_cross_attention = { false },
+  tie_word_embeddings = { true },
+}
+
+local function read_config(name, options)
+  local given, config = assert(ty.hub.read_json(name, "config.json", options)), {}
+  for key, allowed in pairs(fixed) do
+    local fits = given[key] == nil
+    for _, value in ipairs(allowed) do
+      fits = fits or given[key] == value
+    end
+    check.that(fits, ("%s: %s in config.json"):format(name, key), check.describe(allowed[1]) .. " for GPT-2", given[key])
+  end
+  for key in GPT2.settings:gmatch("[%w_]+") do
+    config[key] = given[key]
+  end
+  return config
+end
+
+---The weights by this model's names, without the stored masks and the copy of the embedding that some files have.
+local function read_weights(name, options)
+  local path = ty.hub.download(name, "model.safetensors", { revision = options.revision, optional = true })
+    or ty.hub.download(name, "pytorch_model.bin", { revision = options.revision, optional = true })
+    or ty.hub.download(name, "model.safetensors", options)
+  local weights = {}
+  for key, tensor in pairs(ty.load(path)) do
+    if not (key:find("%.attn%.bias$") or key:find("%.attn%.masked_bias$") or key == "lm_head.weight") then
+      weights[key:gsub("^transformer%.", "")] = tensor
+    end
+  end
+  return weights, path
+end
+
+local read = check.signature("gpt2.from_pretrained", "name * revision?")
+
+---Loads a model from the hub or from a folder, on the CPU and in evaluation mode.
+---@param ... any name, { revision }
+---@return tycho.models.GPT2
+---@return tycho.models.Tokenizer
+function gpt2.from_pretrained(...)
+  local args = read(...)
+  local options = { revision = args.revision }
+  local config = read_config(args.name, options)
+  local tokenizer = require("tycho.models.gpt2.tokenizer").from_pretrained(args.name, options)
+  local weights, path = read_weights(args.name, options)
+  local model = GPT2(config)
+  local ok, why = pcall(model.load_state_dict, model, weights)
+  if not ok then
+    local reason = tostring(why):sub(#check.user_line() + 1)
+    check.fail("%s does not fit its config.json; take both from the same model. %s", path, reason)
+  end
+  return model:eval(), tokenizer
+end
+
+return gpt2

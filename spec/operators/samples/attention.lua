@@ -1,0 +1,18 @@
+local T = require("spec.support.sample")
+
+return {
+  scaled_dot_product_attention = {
+    { T(2, 2, 3, 8), T(2, 2, 5, 8), T(2, 2, 5, 8) },
+    { T(2, 4, 3), T(2, 4, 3), T(2, 4, 5), is_causal = true, scale = 0.3 },
+    { T(3, 4), T(5, 4), T(5, 4), T.mask(3, 5) },
+    { T(2, 2, 3, 4), T(1, 2, 5, 4), T(1, 2, 5, 4), T(2, 1, 3, 5) },
+    { T(1, 4, 3, 4), T(1, 2, 5, 4), T(1, 2, 5, 4), enable_gqa = true },
+    grad = 1,
+    tolerance = 10,
+  },
+  attention_weights = {
+    { T(2, 3, 4), T(2, 5, 4), T(3, 5) },
+    torch = "(a @ b.mT / 2 + c).softmax(-1)",
+    tolerance = 10,
+  },
+}

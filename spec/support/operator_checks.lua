@@ -276,8 +276,10 @@ function checks.empty(case, device, dtype)
   local ok, results, grads = pcall(evaluate, case, tensors, device)
   if case.empty ~= false and pcall(case.reference, case, tensors) then
     assert(ok, results)
-    agree_with_torch(case, results, grads, tensors, dtype)
-  elseif not ok then
+    -- Some of PyTorch's own backward passes fail on empty tensors.
+    local differentiable = pcall(case.reference, case, tensors, map(results, Case.weights))
+    agree_with_torch(case, results, differentiable and grads or nil, tensors, dtype)
+  elseif not ok and not Case.rows[case.name][1].internal then
     assert.matches(case.name, results, 1, true)
   end
 end

@@ -1,8 +1,8 @@
 """The Python side of torch.lua: evaluates snippets with PyTorch until its input ends.
 
-A value is a line holding a tag and its details, and then the raw bytes of a tensor or string, or the items of
-a list. A dict is "field" lines, each followed by a key and a value, and then "end". A request is the list of a
-snippet and its variables. A reply is a message or nil, and after nil the list of results.
+A value is a line holding a tag and its details, and then the raw bytes of a tensor or string, or the items
+of a list. A dict is "field" lines, each followed by a key and a value, and then "end". A request is the list
+of a snippet and its variables. A reply is a message or nil, and after nil the list of results.
 """
 
 import ast

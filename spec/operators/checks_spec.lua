@@ -1,0 +1,50 @@
+-- The generic checks are only worth having if they notice faults, so each is shown one.
+local Case = require("spec.support.case")
+local T = require("spec.support.sample")
+local checks = require("spec.support.operator_checks")
+local expect = require("spec.support.expect")
+local torch = require("spec.support.torch")
+local ty = require("tycho")
+
+local function notices(check, dtype, words, faulty_exp)
+  local function run(call)
+    checks[check](Case.new("exp", { { T(3, 4) }, call = call }, 1), "cpu", dtype)
+  end
+  run(ty.exp)
+  expect.error(function()
+    run(faulty_exp)
+  end, words)
+end
+
+describe("the generic operator checks", function()
+  local function without_curvature(x)
+    local slope = x:detach():exp()
+    return slope + slope * (x - x:detach())
+  end
+
+  it("notice a wrong first or second derivative", function()
+    notices("first_derivative", "float64", "gradient of input 1", function(x)
+      return x:exp() + 1e-3 * (x - x:detach())
+    end)
+    notices("second_derivative", "float64", "second derivative for input 1", without_curvature)
+  end)
+
+  it("notice ignored strides, and a fault in one dtype", function()
+    notices("layouts", "float32", "strided result", function(x)
+      return x:as_strided(x.shape, { 4, 1 }):exp()
+    end)
+    notices("dtype", "float16", "float16 result", function(x)
+      return x.dtype == "float16" and x:expm1() or x:exp()
+    end)
+  end)
+
+  torch.it("notice a value, gradient or dtype that is not PyTorch's", function()
+    notices("torch", "float32", "float32 result", ty.exp2)
+    notices("torch", "float32", "float32 gradient", function(x)
+      return x:detach():exp()
+    end)
+    notices("torch_dtype", "int32", "dtype or shape", function(x)
+      return x:exp():double()
+    end)
+  end)
+end)

@@ -1,5 +1,6 @@
 /* Runs seeded random loops on the GPU, eagerly and as replayed graphs, and compares them with the CPU's.
  * Usage: schedules FIRST COUNT. Prints each case that differs. */
+#include "autograd/formula.h"
 #include "backend/parser.h"
 #include "backend/transfer.h"
 
@@ -28,6 +29,7 @@ static const char *const programs[][2] = {
     {"table:t i:i row:r | y:x", "y = at(table, id(i, 5, 0) * row)"},
     {"table:t i:i row:r x:x | s:g", "s = sum(at(table, id(i, 5, 0) * row) * x)"},
     {"x:x i:i row:r | table:t", "put_add(table, id(i, 5, 0) * row, round(x))"},
+    {"", "an update of many groups"},
 };
 
 /* The last dimension is the innermost. */
@@ -169,6 +171,38 @@ static ty_status replay(ty_recorder *recorder, const ty_task *task)
     return ty_failure();
 }
 
+/* Groups of all lengths and alignments, cut from three long tensors. */
+static void run_each(test *t)
+{
+    static ty_formula update = {.name = "update", .inputs = "p m g rate", .outputs = "new_p new_m",
+                                .body = "new_m = 0.5 * m + g; new_p = p - rate * new_m"};
+    enum { MOST = 900, ROOM = 60000 };
+    ty_recorder *recorder = ty_this_thread()->recorder;
+    ty_tensor *part[3][MOST];
+    int groups = (int[]){1, 7, 150, MOST}[pick(t, 4)];
+    ty_this_thread()->recorder = NULL;
+    for (int i = 0; i < 4; i++) {
+        t->operand[i].dtype = i == 2 ? t->dtype : TY_FLOAT32;
+        fill(t, i, 'x', i < 3 ? ROOM : 1);
+    }
+    for (int64_t group = 0, start = 0; group < groups; group++) {
+        int64_t length = pick(t, ROOM / groups - 8);
+        for (int i = 0; i < 3; i++)
+            part[i][group] = ty_from_view(&(ty_view){t->memory[i]->storage, start, t->operand[i].dtype, 1, {length}, {1}});
+        start = pick(t, 4) ? (start + length + 7) / 8 * 8 : start + length;
+    }
+    ty_value lists[] = {ty_tensors_value(part[0], groups), ty_tensors_value(part[1], groups),
+                        ty_tensors_value(part[2], groups), ty_tensor_value(t->memory[3])};
+    ty_this_thread()->recorder = recorder;
+    ty_evaluate_each(&update, lists, 4, lists, 2);
+}
+
+static void ignore_tensor(ty_recorder *recorder, ty_tensor *x)
+{
+    (void)recorder;
+    (void)x;
+}
+
 static void run(test *t, int seed, ty_device *device)
 {
     *t = (test){
@@ -180,9 +214,13 @@ static void run(test *t, int seed, ty_device *device)
     t->with_nan = pick(t, 8) == 0;
     bool replayed = pick(t, 2) && !ty_is_cpu(device);
     ty_settings.deterministic = pick(t, 3) == 0;
-    make_task(t);
-    ty_this_thread()->recorder = replayed ? &(ty_recorder){.record = replay} : NULL;
-    ty_run(&t->task);
+    if (*t->program[0])
+        make_task(t);
+    ty_this_thread()->recorder = replayed ? &(ty_recorder){.record = replay, .tensor_used = ignore_tensor} : NULL;
+    if (*t->program[0])
+        ty_run(&t->task);
+    else
+        run_each(t);
     ty_this_thread()->recorder = NULL;
 }
 

@@ -12,13 +12,20 @@ add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers -fno-
                     -fno-semantic-interposition)
 add_compile_definitions(_GNU_SOURCE)
 
+set(TYCHO_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+if(TYCHO_SANITIZE)
+  add_compile_options(-fsanitize=${TYCHO_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -g)
+  add_link_options(-fsanitize=${TYCHO_SANITIZE})
+endif()
+
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(LUAJIT REQUIRED luajit)
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS core/*.c)
 add_library(tycho SHARED ${core_sources})
-target_include_directories(tycho PUBLIC core core/include)
+target_include_directories(tycho PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/core>"
+                                        "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/core/include>")
 target_link_libraries(tycho PRIVATE Threads::Threads m ${CMAKE_DL_LIBS})
 # Threads run the library's destructors as they end, which may be after the Lua state has closed it.
 target_link_options(tycho PRIVATE -Wl,-Bsymbolic-functions -Wl,-z,nodelete)
@@ -34,3 +41,5 @@ add_library(native MODULE ${binding_sources})
 target_include_directories(native SYSTEM PRIVATE ${LUAJIT_INCLUDE_DIRS})
 target_link_libraries(native PRIVATE tycho m)
 set_target_properties(native PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY lua/tycho)
+
+include(cmake/install.cmake)

@@ -1,6 +1,7 @@
 # shellcheck shell=bash
 # What the scripts in tool/ share: installing packages, building, and pointing LuaJIT at this tree.
-# Messages go to standard error. TYCHO_BUILD names another build folder.
+# Messages go to standard error. TYCHO_BUILD names another build folder; when it is first made, CC, CFLAGS and
+# TYCHO_SANITIZE apply.
 
 root=$(cd -P "${BASH_SOURCE[0]%/*}/../.." && pwd)
 build=${TYCHO_BUILD:-build}
@@ -83,12 +84,13 @@ check_packages() {
 
 is_built() {
   [[ -f $build/built && $(<"$build/built") == "$root" ]] &&
-    [[ -z $(find "$root"/{CMakeLists.txt,core,lua/binding} -newer "$build/built" -print -quit) ]]
+    [[ -z $(find "$root"/{CMakeLists.txt,cmake,core,lua/binding} -newer "$build/built" -print -quit) ]]
 }
 
 configure() {
   local options=(-G Ninja)
   if have ccache; then options+=(-DCMAKE_C_COMPILER_LAUNCHER=ccache); fi
+  if [[ -n ${TYCHO_SANITIZE:-} ]]; then options+=("-DTYCHO_SANITIZE=$TYCHO_SANITIZE"); fi
   if ! grep -qsxF "CMAKE_HOME_DIRECTORY:INTERNAL=$root" "$build/CMakeCache.txt"; then
     rm -rf "$build/CMakeCache.txt" "$build/CMakeFiles" # the tree was moved
   fi

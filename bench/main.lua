@@ -1,0 +1,198 @@
+---The command behind tool/bench. Every measurement runs in a child process, so that none affects another.
+local argparse = require("argparse")
+local results = require("bench.results")
+local timer = require("tycho.timer")
+local workloads = require("bench.workloads")
+
+local folder = arg[0]:match("^(.*)/") or "."
+local JAX_WORKLOADS = { mlp = true, minigpt = true, gpt2 = true }
+local STARTUP_RUNS = 3
+
+---@param choices string
+---@return fun(text: string): string[]?, string?
+local function list_of(choices)
+  return function(text)
+    local list = {}
+    for item in text:gmatch("[^,]+") do
+      if not (" " .. choices .. " "):find(" " .. item .. " ", 1, true) then
+        return nil, ("unknown mode '%s'; choose from %s"):format(item, choices)
+      end
+      list[#list + 1] = item
+    end
+    return list
+  end
+end
+
+---@param text string
+---@return number?, string?
+local function positive(text)
+  local number = tonumber(text)
+  if number and number > 0 and number < math.huge then
+    return number
+  end
+  return nil, ("'%s' is not a positive number"):format(text)
+end
+
+local parser = argparse("tool/bench", "Prints one JSON line for each workload and mode.")
+parser:argument("workloads", "By default, all that suit the device."):args("*"):choices(workloads.names)
+parser:option("--device", "Where to run.", "cpu"):choices({ "cpu", "cuda" })
+parser:option("--modes", "Tycho's modes.", "eager,compile", list_of("eager compile"))
+parser:flag("--peers", "Also run PyTorch and JAX, in $TYCHO_PYTHON or python3, and print ratios.")
+parser:option(
+  "--peer-modes",
+  "The peers' modes.",
+  "eager,graph,compile,compile+graph,jax",
+  list_of("eager graph compile compile+graph autotune+graph jax")
+)
+parser:option("--batch-scale", "Multiply each batch size.", "1", positive)
+parser:option("--width-scale", "Multiply each model's width.", "1", positive)
+parser:flag("--cold", "Start each process with empty kernel caches.")
+parser:option("--ratios", "Run nothing: print the ratios of a result file."):argname("<file>")
+parser
+  :option("--compare", "Run nothing: compare two result files, and fail on a slowdown.")
+  :args(2)
+  :argname({ "<before>", "<after>" })
+parser:option("--tolerance", "The slowdown that --compare lets pass.", "0.05", positive)
+local options = parser:parse()
+
+local python = os.getenv("TYCHO_PYTHON") or "python3"
+---@type tycho.bench.Row[]
+local rows = {}
+local failures = {}
+
+---@param words string[]
+---@return string
+local function shell_command(words)
+  local quoted = {}
+  for i, word in ipairs(words) do
+    quoted[i] = "'" .. word:gsub("'", [['\'']]) .. "'"
+  end
+  local command = table.concat(quoted, " ")
+  if options.cold then
+    local caches = "TYCHO_CACHE=$d TORCHINDUCTOR_CACHE_DIR=$d TRITON_CACHE_DIR=$d CUDA_CACHE_PATH=$d "
+    return "(d=$(mktemp -d); trap 'rm -rf \"$d\"' EXIT; " .. caches .. command .. ")"
+  end
+  return command
+end
+
+---@param row tycho.bench.Row
+local function report(row)
+  row.batch_scale = options.batch_scale ~= 1 and options.batch_scale or nil
+  row.width_scale = options.width_scale ~= 1 and options.width_scale or nil
+  rows[#rows + 1] = row
+  print(results.encode(row))
+  io.stdout:flush()
+end
+
+---Runs a measuring script, which prints rows.
+---@param system string
+---@param workload string
+---@param words string[] The interpreter, the script and any options of its own.
+local function measure(system, workload, words)
+  for _, name in ipairs({ "device", "batch_scale", "width_scale" }) do
+    words[#words + 1] = ("--%s=%s"):format(name:gsub("_", "-"), options[name])
+  end
+  words[#words + 1] = workload
+  -- Closing a pipe does not give the status in every build of LuaJIT.
+  local child = assert(io.popen(shell_command(words) .. "; echo status $?"))
+  for line in child:lines() do
+    local row = results.decode(line)
+    if row then
+      report(row)
+    elseif not line:match("status %d+$") then
+      io.stderr:write(line, "\n")
+    elseif not line:match("status 0$") then
+      failures[#failures + 1] = ("%s in %s"):format(workload, system)
+    end
+  end
+  child:close()
+end
+
+---Times whole processes, up to the line they print after their first step.
+---@param system string
+---@param words string[]
+local function measure_startup(system, words)
+  local times = {}
+  for i = 1, STARTUP_RUNS do
+    local start = timer.now()
+    local child = assert(io.popen(shell_command(words)))
+    local line = child:read()
+    times[i] = (timer.now() - start) * 1e6
+    child:close()
+    if not tonumber(line) then
+      failures[#failures + 1] = "startup in " .. system
+      return
+    end
+  end
+  local row = results.row("startup", options.device, "eager", times)
+  row.system = system
+  report(row)
+end
+
+---@param workload string
+local function run_peers(workload)
+  local torch_modes, jax = {}, false
+  for _, mode in ipairs(options.peer_modes) do
+    jax = jax or mode == "jax"
+    torch_modes[#torch_modes + 1] = mode ~= "jax" and mode or nil
+  end
+  if #torch_modes > 0 then
+    measure(
+      "pytorch",
+      workload,
+      { python, folder .. "/peer_torch.py", "--modes", table.concat(torch_modes, ",") }
+    )
+  end
+  if jax and JAX_WORKLOADS[workload] then
+    measure("jax", workload, { python, folder .. "/peer_jax.py" })
+  end
+end
+
+---@param workload string
+local function run(workload)
+  if workload == "startup" then
+    measure_startup("tycho", { "luajit", folder .. "/startup.lua", options.device })
+    if options.peers then
+      measure_startup("pytorch", { python, folder .. "/peer_startup.py", options.device })
+    end
+    return
+  end
+  for _, mode in ipairs(options.modes) do
+    if mode == "eager" or workload ~= "dispatch" then
+      measure("tycho", workload, { "luajit", folder .. "/measure.lua", "--mode", mode })
+    end
+  end
+  if options.peers then
+    run_peers(workload)
+  end
+end
+
+---@param path string
+---@return tycho.bench.Row[]
+local function read(path)
+  local list, message = results.read(path)
+  return list or parser:error(message)
+end
+
+if options.compare then
+  local text, ok = results.compare(read(options.compare[1]), read(options.compare[2]), options.tolerance)
+  io.write(text)
+  os.exit(ok)
+elseif options.ratios then
+  io.write(results.ratios(read(options.ratios)))
+  os.exit(true)
+end
+
+local chosen = #options.workloads > 0
+for _, workload in ipairs(chosen and options.workloads or workloads.names) do
+  if chosen or options.device == "cuda" or not workloads.gpu_only[workload] then
+    run(workload)
+  end
+end
+if options.peers then
+  io.stderr:write("\n", results.ratios(rows))
+end
+if #failures > 0 then
+  io.stderr:write("failed: ", table.concat(failures, ", "), "\n")
+  os.exit(false)
+end

@@ -1,0 +1,43 @@
+---Times one workload in one mode, by the peers' method, and prints its row.
+local argparse = require("argparse")
+local results = require("bench.results")
+local ty = require("tycho")
+local workloads = require("bench.workloads")
+
+local parser = argparse("measure.lua")
+parser:argument("workload")
+parser:option("--device", nil, "cpu")
+parser:option("--mode", nil, "eager")
+parser:option("--batch-scale", nil, "1", tonumber)
+parser:option("--width-scale", nil, "1", tonumber)
+local options = parser:parse()
+
+local device, now = options.device, ty.timer.now
+ty.manual_seed(1)
+ty.set_tf32(device ~= "cpu")
+local step = workloads.make(options.workload, options)
+ty.synchronize(device)
+
+---@param count integer
+---@return number
+local function seconds_for(count)
+  local start = now()
+  for _ = 1, count do
+    step()
+  end
+  ty.synchronize(device)
+  return now() - start
+end
+
+local first = seconds_for(1)
+seconds_for(3)
+local count = math.max(3, math.floor(0.2 / (seconds_for(3) / 3)))
+local windows = {}
+for i = 1, 7 do
+  windows[i] = seconds_for(count) / count * 1e6
+end
+
+local row = results.row(options.workload, device, options.mode, windows)
+row.first_step_s, row.system = first, "tycho"
+row.peak_mib = device ~= "cpu" and math.floor(ty.memory_stats(device).peak / 2 ^ 20) or nil
+print(results.encode(row))

@@ -1,0 +1,250 @@
+"""Time the reference workloads in PyTorch, one JSON line for each workload and mode.
+
+    python peer_torch.py --device cuda mlp gpt2
+    python peer_torch.py --device cpu --modes eager mlp
+
+Modes: eager; graph (the eager step replayed as one CUDA graph); compile (torch.compile);
+compile+graph (both); autotune+graph (the same with max-autotune: minutes to compile, so only on
+request). README.md defines the workloads.
+"""
+
+import gc
+import json
+import time
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from peer_common import Scale, argument_parser, time_windows
+from torch import Tensor, nn
+
+Step = Callable[[], Tensor]
+Compiler = Callable[[Callable[..., Tensor]], Callable[..., Tensor]]
+
+COMPILERS: dict[str, Compiler] = {
+    "compile": torch.compile,
+    "autotune": lambda function: torch.compile(function, mode="max-autotune-no-cudagraphs"),
+}
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+
+    def forward(self, x: Tensor, cache: tuple[Tensor, ...] | None = None) -> Tensor:
+        batch, length, width = x.shape
+        q, k, v = (
+            self.qkv(self.norm1(x)).view(batch, length, 3, self.heads, -1).permute(2, 0, 3, 1, 4).unbind(0)
+        )
+        if cache is None:
+            y = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        else:
+            keys, values, position, mask = cache
+            keys.index_copy_(2, position, k)
+            values.index_copy_(2, position, v)
+            y = F.scaled_dot_product_attention(q, keys, values, attn_mask=mask)
+        x = x + self.out(y.transpose(1, 2).reshape(batch, length, width))
+        return x + self.down(F.gelu(self.up(self.norm2(x)), approximate="tanh"))
+
+
+class GPT(nn.Module):
+    def __init__(self, vocab: int, context: int, layers: int, width: int, heads: int) -> None:
+        super().__init__()
+        self.tokens, self.positions = nn.Embedding(vocab, width), nn.Embedding(context, width)
+        nn.init.normal_(self.tokens.weight, std=0.02)
+        nn.init.normal_(self.positions.weight, std=0.02)
+        self.blocks = nn.ModuleList(Block(width, heads) for _ in range(layers))
+        self.norm = nn.LayerNorm(width)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        x = self.tokens(ids) + self.positions.weight[: ids.shape[1]]
+        for block in self.blocks:
+            x = block(x)
+        return F.linear(self.norm(x), self.tokens.weight)
+
+
+class CharLSTM(nn.Module):
+    def __init__(self, hidden: int) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(65, 128)
+        self.lstm = nn.LSTM(128, hidden, 2, batch_first=True)
+        self.head = nn.Linear(hidden, 65)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.head(self.lstm(self.tokens(ids))[0])
+
+
+def convnet(width: Scale) -> nn.Module:
+    def stage(inputs: int, outputs: int) -> list[nn.Module]:
+        return [
+            nn.Conv2d(inputs, outputs, 3, padding=1, bias=False),
+            nn.BatchNorm2d(outputs),
+            nn.ReLU(),
+            nn.MaxPool2d(2),
+        ]
+
+    head = [nn.Flatten(), nn.Linear(width(64) * 7 * 7, width(128)), nn.ReLU(), nn.Linear(width(128), 10)]
+    return nn.Sequential(*stage(1, width(32)), *stage(width(32), width(64)), *head)
+
+
+def gpt2(heads: int) -> GPT:
+    return GPT(50304, 1024, 12, 64 * heads, heads)
+
+
+def training_task(name: str, batch: Scale, width: Scale) -> tuple[nn.Module, Tensor, Tensor, bool]:
+    """Return the model, one batch, its labels, and whether a GPU runs it under bf16 autocast."""
+    if name == "mlp":
+        hidden = width(512)
+        model = nn.Sequential(
+            nn.Linear(784, hidden), nn.ReLU(), nn.Linear(hidden, hidden), nn.ReLU(), nn.Linear(hidden, 10)
+        )
+        return model, torch.randn(batch(128), 784), torch.randint(10, (batch(128),)), False
+    if name == "convnet":
+        return convnet(width), torch.randn(batch(128), 1, 28, 28), torch.randint(10, (batch(128),)), False
+    if name == "resnet50":
+        import torchvision
+
+        model = torchvision.models.resnet50(width_per_group=width(64))
+        return model, torch.randn(batch(256), 3, 224, 224), torch.randint(1000, (batch(256),)), True
+    if name == "lstm":
+        shape = (batch(64), 128)
+        return CharLSTM(width(512)), torch.randint(65, shape), torch.randint(65, shape), False
+    if name == "minigpt":
+        shape = (batch(12), 64)
+        return (
+            GPT(65, 64, 4, 32 * width(4), width(4)),
+            torch.randint(65, shape),
+            torch.randint(65, shape),
+            True,
+        )
+    if name == "gpt2":
+        shape = (batch(16), 1024)
+        return gpt2(width(12)), torch.randint(50257, shape), torch.randint(50257, shape), True
+    raise SystemExit(f"unknown workload {name!r}")
+
+
+def training_step(
+    name: str, device: str, compiler: Compiler, graphed: bool, batch: Scale, width: Scale
+) -> Step:
+    model, x, y, mixed = training_task(name, batch, width)
+    model, x, y = model.to(device), x.to(device), y.to(device)
+    if x.dim() == 4:
+        model, x = model.to(memory_format=torch.channels_last), x.to(memory_format=torch.channels_last)
+    if name == "resnet50":
+        optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9, weight_decay=1e-4, fused=True)
+    else:
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True, capturable=graphed)
+
+    def loss_of(x: Tensor, y: Tensor) -> Tensor:
+        with torch.autocast(
+            device, torch.bfloat16, enabled=mixed and device == "cuda", cache_enabled=not graphed
+        ):
+            return F.cross_entropy(model(x).flatten(0, -2), y.flatten())
+
+    forward = compiler(loss_of)
+
+    def step() -> Tensor:
+        optimizer.zero_grad()
+        loss = forward(x, y)
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return step
+
+
+def decode_step(device: str, compiler: Compiler, batch: int, heads: int) -> Step:
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    model = gpt2(heads).to(device, dtype).requires_grad_(False)
+    caches = [
+        [torch.randn(batch, heads, 256, 64, device=device, dtype=dtype) for _ in "kv"] for _ in model.blocks
+    ]
+    token = torch.zeros(batch, 1, dtype=torch.long, device=device)
+    position = torch.tensor([255], device=device)
+    slots = torch.arange(256, device=device)
+
+    def step() -> Tensor:
+        mask = (slots <= position).view(1, 1, 1, -1)
+        x = model.tokens(token) + model.positions(position)
+        for block, (keys, values) in zip(model.blocks, caches, strict=True):
+            x = block(x, (keys, values, position, mask))
+        return token.copy_(F.linear(model.norm(x), model.tokens.weight).argmax(-1))
+
+    return compiler(step)
+
+
+def make_step(name: str, device: str, compiler: Compiler, graphed: bool, batch: Scale, width: Scale) -> Step:
+    if name == "dispatch":
+        a, b = torch.randn(batch(16), device=device), torch.randn(batch(16), device=device)
+        return lambda: a + b
+    if name == "decode":
+        return decode_step(device, compiler, batch(1), width(12))
+    return training_step(name, device, compiler, graphed, batch, width)
+
+
+def as_graph(step: Step) -> Callable[[], None]:
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        for _ in range(3):
+            step()
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step()
+    return graph.replay
+
+
+def measure(name: str, device: str, mode: str, batch: Scale, width: Scale) -> dict[str, object]:
+    on_gpu = device == "cuda"
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+    compiler = COMPILERS.get(mode.split("+")[0], lambda function: function)
+    step = make_step(name, device, compiler, "graph" in mode, batch, width)
+
+    def seconds_for(run: Callable[[], object], count: int) -> float:
+        start = time.perf_counter()
+        for _ in range(count):
+            run()
+        if on_gpu:
+            torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    start = time.perf_counter()
+    run = as_graph(step) if "graph" in mode else step
+    seconds_for(run, 1)
+    first = time.perf_counter() - start
+    times = time_windows(lambda count: seconds_for(run, count))
+    row = {"workload": name, "device": device, "mode": mode, **times, "first_step_s": round(first, 2)}
+    if on_gpu:
+        row["peak_mib"] = torch.cuda.max_memory_allocated() >> 20
+    return {**row, "system": "pytorch"}
+
+
+def main() -> None:
+    parser = argument_parser(__doc__)
+    parser.add_argument("--modes", default="eager,graph,compile,compile+graph")
+    args = parser.parse_args()
+    torch.set_float32_matmul_precision("high" if args.device == "cuda" else "highest")
+    torch.backends.cudnn.benchmark = True
+    for name in args.workloads:
+        for mode in args.modes.split(","):
+            if "graph" in mode and args.device == "cpu":
+                continue
+            if (name == "dispatch" and mode != "eager") or (
+                name == "lstm" and mode not in ("eager", "graph")
+            ):
+                continue
+            torch.manual_seed(1)
+            torch.compiler.reset()
+            gc.collect()
+            torch.cuda.empty_cache()
+            print(json.dumps(measure(name, args.device, mode, args.batch, args.width)), flush=True)
+
+
+if __name__ == "__main__":
+    main()

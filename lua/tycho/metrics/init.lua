@@ -1,0 +1,137 @@
+---Writes numbers by step to `metrics.csv` and to an event file for TensorBoard, both in one folder. A folder
+---that has them already is added to, so a resumed run goes on where it stopped.
+---
+---    local metrics = ty.metrics("runs/first")
+---    metrics:log(step, { loss = loss, ["test/accuracy"] = accuracy })
+---    metrics:close()
+local check = require("tycho.check")
+local events = require("tycho.metrics.events")
+local native = require("tycho.native")
+local output = require("tycho.files.output")
+
+local HEADER = "step,time,name,value\n"
+
+---@class tycho.Metrics
+---@field folder string
+---@field private csv? file*
+---@field private events? file*
+---@field private epoch number What to add to the monotonic clock to get seconds since 1970.
+---@field private closed? boolean
+local Metrics = {}
+Metrics.__index = Metrics
+
+---@param name string
+---@return string
+local function csv_cell(name)
+  name = name:gsub("^[=+%-@\t\r]", "'%0") -- or a spreadsheet would take it for a formula
+  return name:find('[",;\t\r\n]') and '"' .. name:gsub('"', '""') .. '"' or name
+end
+
+---@param value number
+---@return string
+local function csv_number(value)
+  local short = ("%.15g"):format(value)
+  return tonumber(short) == value and short or ("%.17g"):format(value)
+end
+
+---@private
+---@param file? file*
+---@param data string
+function Metrics:append(file, data)
+  if not file then
+    return
+  end
+  local ok, message = file:write(data)
+  if ok then
+    ok, message = file:flush()
+  end
+  if not ok then
+    check.fail("ty.metrics: cannot write in %s: %s", self.folder, message)
+  end
+end
+
+---Records numbers, or tensors of one element, by name. They are on disk when it returns.
+---@param step integer
+---@param values table<string, number|tycho.Tensor>
+function Metrics:log(step, values)
+  if self.closed then
+    check.fail("ty.metrics: the files in %s are closed", self.folder)
+  end
+  check.natural("metrics:log: step", step)
+  check.range("metrics:log: step", step, 0, 2 ^ 53)
+  check.type("metrics:log: values", values, "table")
+  local names, numbers = {}, {}
+  for name, value in pairs(values) do
+    check.that(type(name) == "string" and native.is_utf8(name), "metrics:log: a name", "UTF-8 text", name)
+    local number = check.is_tensor(value) and value:numel() == 1 and tonumber(value:item()) or value
+    check.that(type(number) == "number", "metrics:log: " .. name, "a number or a tensor of one element", value)
+    names[#names + 1], numbers[name] = name, number
+  end
+  table.sort(names)
+  local time, lines, records = self.epoch + native.now(), {}, {}
+  for i, name in ipairs(names) do
+    lines[i] = ("%d,%.3f,%s,%s\n"):format(step, time, csv_cell(name), csv_number(numbers[name]))
+    records[i] = events.scalar(time, step, name, numbers[name])
+  end
+  self:append(self.csv, table.concat(lines))
+  self:append(self.events, table.concat(records))
+end
+
+function Metrics:close()
+  for _, file in pairs({ self.csv, self.events }) do
+    file:close()
+  end
+  self.csv, self.events, self.closed = nil, nil, true
+end
+
+---@param path string
+---@return file*
+local function open(path)
+  local file, message = io.open(path, "a+b")
+  if not file then
+    check.fail("ty.metrics: cannot open %s", message)
+  end
+  return file --[[@as file*]]
+end
+
+---@private
+function Metrics:open_csv()
+  local path = self.folder .. "/metrics.csv"
+  local file = open(path)
+  local first = file:read("*l")
+  if first and first:gsub("^\239\187\191", ""):gsub("\r$", "") .. "\n" ~= HEADER then
+    file:close()
+    check.fail("ty.metrics: %s has other columns than %s; move it, or use another folder", path, HEADER:sub(1, -2))
+  end
+  local cut_short = first and file:seek("end", -1) and file:read(1) ~= "\n"
+  file:seek("end")
+  self.csv = file
+  self:append(file, not first and HEADER or cut_short and "\n" or "")
+end
+
+---TensorBoard reads a folder's files in the order of their names, so each run starts a later one.
+---@private
+function Metrics:open_events()
+  local name = ("%s/events.out.tfevents.%d.tycho.%017.0f"):format(self.folder, os.time(), native.now() * 1e6)
+  self.events = open(name)
+  self:append(self.events, events.header(self.epoch + native.now()))
+end
+
+local read = check.signature("ty.metrics", "folder * csv? tensorboard?", { csv = true, tensorboard = true })
+
+---@param folder string Made if it is missing.
+---@param options? { csv?: boolean, tensorboard?: boolean } Both are on by default.
+---@return tycho.Metrics
+return function(folder, options, ...)
+  local args = read(folder, options, ...)
+  check.that(type(args.folder) == "string" and args.folder ~= "", "ty.metrics: folder", "a path", args.folder)
+  output.make_folder(args.folder)
+  local metrics = setmetatable({ folder = args.folder, epoch = os.time() - native.now() }, Metrics)
+  if args.csv then
+    metrics:open_csv()
+  end
+  if args.tensorboard then
+    metrics:open_events()
+  end
+  return metrics
+end

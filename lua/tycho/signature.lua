@@ -1,0 +1,95 @@
+---The rows of the operator table in Lua's terms, for `help`, editors and the reference page.
+local signature = {}
+
+---@class tycho.Parameter
+---@field name string
+---@field kind string As in the operator table.
+---@field type string In LuaCATS.
+---@field default? string As Lua source, counted from 1; "nil" if it may simply be left out.
+---@field named_only boolean
+
+local TYPES = {
+  tensor = "tycho.Tensor",
+  tensors = "tycho.Tensor[]",
+  operand = "tycho.Tensor|number|boolean",
+  number = "number|boolean",
+  real = "number",
+  reals = "number|number[]",
+  bool = "boolean",
+  text = "string",
+  dtype = "tycho.Dtype",
+  device = "string",
+  generator = "tycho.Generator",
+}
+for kind in ("int dim newdim position"):gmatch("%a+") do
+  TYPES[kind] = "integer"
+end
+for kind in ("ints shape dims positions"):gmatch("%a+") do
+  TYPES[kind] = "integer|integer[]"
+end
+
+local COUNTED = { dim = true, newdim = true, dims = true, position = true, positions = true }
+
+---@param kind string
+---@param default string
+---@return string
+local function lua_default(kind, default)
+  local number = tonumber(default)
+  if default == "none" and not ("|" .. kind .. "|"):find("|none|") then
+    return "nil"
+  elseif number and COUNTED[kind] then
+    return tostring(number < 0 and number or number + 1)
+  elseif TYPES[kind] == "string" or kind == "dtype" or not TYPES[kind] then
+    return ("%q"):format(default)
+  end
+  return (default:gsub("inf", "math.huge"))
+end
+
+---@param row { args: string }
+---@return tycho.Parameter[]
+function signature.parameters(row)
+  local parameters, named_only = {}, false
+  for item in row.args:gmatch("[^,]+") do
+    local kind, name, default = item:match("^%s*(%S+)%s+([%w_]+)=?(%S*)")
+    named_only = named_only or not kind
+    if kind then
+      parameters[#parameters + 1] = {
+        name = name,
+        kind = kind,
+        type = TYPES[kind] or '"' .. kind:gsub("|", '"|"') .. '"',
+        default = default ~= "" and lua_default(kind, default) or nil,
+        named_only = named_only,
+      }
+    end
+  end
+  return parameters
+end
+
+---Such as `ty.sum(x, dim?, keepdim = false, { dtype? })`.
+---@param name string
+---@param parameters { name: string, default?: string, named_only?: boolean }[]
+---@return string
+function signature.format(name, parameters)
+  local positional, named = {}, {}
+  for _, parameter in ipairs(parameters) do
+    local suffix = parameter.default == "nil" and "?" or parameter.default and " = " .. parameter.default or ""
+    table.insert(parameter.named_only and named or positional, parameter.name .. suffix)
+  end
+  positional[#positional + 1] = #named > 0 and "{ " .. table.concat(named, ", ") .. " }" or nil
+  return ("%s(%s)"):format(name, table.concat(positional, ", "))
+end
+
+---The ways to call a row, such as "ty.exp", "F.relu" and "x:exp".
+---@param row { name: string, functional: boolean, everywhere: boolean, internal: boolean, method: boolean }
+---@return string[]
+function signature.names(row)
+  local names = {}
+  if not row.internal then
+    names[#names + 1] = not row.functional and "ty." .. row.name or nil
+    names[#names + 1] = (row.functional or row.everywhere) and "F." .. row.name or nil
+    names[#names + 1] = row.method and "x:" .. row.name or nil
+  end
+  return names
+end
+
+return signature

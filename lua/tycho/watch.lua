@@ -1,0 +1,55 @@
+---The anomaly mode, and named ranges for NVIDIA's profilers.
+local check = require("tycho.check")
+local native = require("tycho.native")
+
+local watch = {}
+
+---@param undo fun()
+---@param ok boolean
+---@param ... any
+---@return any ...
+local function finish(undo, ok, ...)
+  undo()
+  if not ok then
+    error((...), 0)
+  end
+  return ...
+end
+
+---Turns the anomaly mode on or off. While it is on, the first operator or gradient that gives a NaN raises an
+---error that names it and its line. Every check waits for the device, so the program is much slower.
+---
+---    ty.set_detect_anomaly(true)
+---@param enabled boolean
+function watch.set_detect_anomaly(enabled)
+  check.type("ty.set_detect_anomaly: enabled", enabled, "boolean")
+  native.find_anomalies(enabled)
+end
+
+---Calls `fn` in the anomaly mode: the first operator or gradient that gives a NaN raises an error.
+---
+---    ty.detect_anomaly(function() model(x):sum():backward() end)
+---@param fn function
+---@param ... any
+---@return any ...
+function watch.detect_anomaly(fn, ...)
+  local before = native.find_anomalies(true)
+  return finish(function()
+    native.find_anomalies(before)
+  end, pcall(fn, ...))
+end
+
+---Calls `fn` inside an NVTX range, which Nsight Systems shows and `ncu --nvtx-include` selects.
+---
+---    ty.nvtx_range("forward", model, x)
+---@param name string
+---@param fn function
+---@param ... any
+---@return any ...
+function watch.nvtx_range(name, fn, ...)
+  check.type("ty.nvtx_range: name", name, "string")
+  native.mark_range(name)
+  return finish(native.mark_range, pcall(fn, ...))
+end
+
+return watch

@@ -1,0 +1,28 @@
+rockspec_format = "3.0"
+package = "tycho"
+version = "scm-1"
+
+-- `luarocks make` builds the checkout and ignores this; tool/rock writes a copy that names the repository.
+source = { url = "git+file://." }
+
+description = {
+  summary = "A neural network framework with a C core, scripted from LuaJIT",
+  license = "MIT",
+}
+
+supported_platforms = { "linux" }
+
+-- LuaRocks may itself run on plain Lua 5.1: CMake finds LuaJIT's headers either way.
+dependencies = { "lua == 5.1", "argparse >= 0.7", "lua-cjson >= 2.1" }
+
+build = {
+  type = "command",
+  build_command = [[cmake -S . -B build.luarocks -DTYCHO_INSTALL_C_FILES=OFF \
+    -DCMAKE_INSTALL_PREFIX="$(PREFIX)" -DCMAKE_INSTALL_BINDIR="$(BINDIR)" \
+    -DCMAKE_INSTALL_LIBDIR="$(LIBDIR)/tycho" -DTYCHO_INSTALL_LUA_LIBDIR="$(LIBDIR)" \
+    -DTYCHO_INSTALL_LUADIR="$(LUADIR)" && cmake --build build.luarocks --parallel `nproc`]],
+  install_command = "cmake --install build.luarocks",
+}
+
+-- LuaRocks' wrapper would start its own interpreter, not LuaJIT.
+deploy = { wrap_bin_scripts = false }

@@ -1,0 +1,49 @@
+local results = require("bench.results")
+local shell = require("spec.support.shell")
+
+describe("benchmark results", function()
+  local folder = shell.folder()
+
+  local function file_of(name, ...)
+    local lines = { "a log line {not JSON}" }
+    for i, row in ipairs({ ... }) do
+      local format = '{"workload": "mlp", "device": "cpu", "system": "%s", "mode": "%s", "us": %g, "min_us": %g}'
+      lines[i + 1] = format:format(unpack(row))
+    end
+    return shell.write(folder .. "/" .. name, table.concat(lines, "\r\n"))
+  end
+
+  it("take the median and keep the peers' fields", function()
+    local line = results.encode(results.row("mlp", "cpu", "eager", { 5, 1.23456, 9 }))
+    assert.equal('{"workload": "mlp", "device": "cpu", "mode": "eager", "us": 5, "min_us": 1.235, "max_us": 9}', line)
+  end)
+
+  it("give the ratio to the fastest peer", function()
+    local tycho, eager = { "tycho", "compile", 20, 19 }, { "pytorch", "eager", 90, 80 }
+    local output = shell.run("tool/bench --ratios " .. file_of("run", tycho, eager, { "jax", "jax.jit", 30, 29 }))
+    assert.matches("| compile | 20.0 +| jax jax.jit +| 30.0 +| 1.50 +| 4.50 ", output)
+  end)
+
+  it("flag a slowdown or a lost row, but not noise", function()
+    local before = file_of("before", { "tycho", "eager", 100, 98 })
+    for verdict, row in pairs({
+      ["+20.0%% | SLOWER"] = { "tycho", "eager", 120, 110 },
+      ["MISSING"] = { "tycho", "compile", 50, 50 },
+      ["+20.0%% | ok"] = { "tycho", "eager", 120, 97 },
+      ["+3.0%% +| ok"] = { "tycho", "eager", 103, 102 },
+    }) do
+      local output, status = shell.run(("tool/bench --compare %s %s"):format(before, file_of("after", row)))
+      assert.matches(verdict, output)
+      assert.equal(verdict:find("ok") and 0 or 1, status)
+    end
+    assert.matches("holds no results", (shell.run("tool/bench --ratios " .. file_of("empty"))))
+  end)
+end)
+
+describe("tool/bench", function()
+  it("prints a row for each workload, and goes on after one fails", function()
+    local output, status = shell.run("TYCHO_PYTHON=false tool/bench --peers --modes eager startup dispatch")
+    assert.matches('"startup".*"dispatch".*failed: startup in pytorch, dispatch in pytorch', output)
+    assert.equal(1, status)
+  end)
+end)

@@ -97,12 +97,22 @@ static const ty_backend backend = {
             [TY_KERNEL_ATTENTION_GRAD] = ty_cpu_attention,
             [TY_KERNEL_RECURRENCE] = ty_cpu_recurrence,
             [TY_KERNEL_RECURRENCE_GRAD] = ty_cpu_recurrence,
+            [TY_KERNEL_SCAN] = ty_cpu_scan,
+            [TY_KERNEL_SORT] = ty_cpu_sort,
+            [TY_KERNEL_CONV] = ty_cpu_conv,
+            [TY_KERNEL_CONV_INPUT_GRAD] = ty_cpu_conv,
+            [TY_KERNEL_CONV_WEIGHT_GRAD] = ty_cpu_conv,
+            [TY_KERNEL_POOL] = ty_cpu_pool,
+            [TY_KERNEL_POOL_GRAD] = ty_cpu_pool,
         },
     .supports =
         {
             [TY_KERNEL_MATMUL] = ty_cpu_supports_matmul,
             [TY_KERNEL_ATTENTION] = ty_cpu_attention_supports,
             [TY_KERNEL_ATTENTION_GRAD] = ty_cpu_attention_supports,
+            [TY_KERNEL_CONV] = ty_cpu_supports_conv,
+            [TY_KERNEL_CONV_INPUT_GRAD] = ty_cpu_supports_conv,
+            [TY_KERNEL_CONV_WEIGHT_GRAD] = ty_cpu_supports_conv,
         },
 };
 

@@ -8,5 +8,11 @@ ty_status ty_cpu_loop(const ty_task *task, ty_execution *execution);
 ty_status ty_cpu_each(const ty_task *task, ty_execution *execution);
 ty_status ty_cpu_matmul(const ty_task *task, ty_execution *execution);
 bool ty_cpu_supports_matmul(const ty_task *task);
+ty_status ty_cpu_scan(const ty_task *task, ty_execution *execution);
+ty_status ty_cpu_sort(const ty_task *task, ty_execution *execution);
+/* These run the gradients too. */
+ty_status ty_cpu_conv(const ty_task *task, ty_execution *execution);
+bool ty_cpu_supports_conv(const ty_task *task);
+ty_status ty_cpu_pool(const ty_task *task, ty_execution *execution);
 
 #endif

@@ -1,4 +1,5 @@
 /* The backward pass. */
+#include "autograd/anomaly.h"
 #include "autograd/copies.h"
 #include "autograd/views.h"
 #include "base/index.h"
@@ -198,7 +199,10 @@ static void propagate(pass *p, visit *v)
         is_needed |= needs[i] = leads_to_wanted(p, node->input[i]);
     if (has_grad && is_needed) {
         ty_this_thread()->modes.origin = node->origin;
-        node->type->backward(node, v->grad, needs, d);
+        if (ty_this_thread()->observer)
+            ty_observe_backward(node, v->grad, needs, d);
+        else
+            node->type->backward(node, v->grad, needs, d);
         if (!p->request->retain_graph)
             ty_free_saved(node);
     }

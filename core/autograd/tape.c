@@ -1,6 +1,7 @@
 #include "autograd/tape.h"
 
 #include "autograd/views.h"
+#include "backend/observer.h"
 
 #include <stdlib.h>
 
@@ -66,6 +67,7 @@ ty_node *ty_new_node(const ty_node_type *type, const char *name, int inputs, int
     atomic_init(&node->references, 1);
     node->type = type;
     node->name = name;
+    node->site = ty_site();
     node->origin = ty_origin();
     node->input_count = inputs;
     node->output_count = outputs;

@@ -1,5 +1,7 @@
 #include "backend/task.h"
 
+#include "backend/observer.h"
+
 ty_operand ty_operand_of(const ty_tensor *x)
 {
     ty_operand operand = {.kind = !x ? TY_ABSENT : x->is_positions ? TY_POSITION : TY_MEMORY};
@@ -69,7 +71,7 @@ ty_status ty_run(ty_task *task)
     return ty_execute(task, &execution);
 }
 
-ty_status ty_execute(const ty_task *task, ty_execution *execution)
+static ty_status execute(const ty_task *task, ty_execution *execution)
 {
     ty_status (*run)(const ty_task *, ty_execution *) = task->device->backend->run[task->kernel];
     ty_status status = TY_OK;
@@ -86,6 +88,14 @@ ty_status ty_execute(const ty_task *task, ty_execution *execution)
         ty_deallocate(execution->device, block);
     }
     return status;
+}
+
+ty_status ty_execute(const ty_task *task, ty_execution *execution)
+{
+    const ty_observer *observer = ty_this_thread()->observer;
+    if (observer && observer->profile && !execution->rehearsal)
+        return ty_profile_task(observer, task, execution, execute);
+    return execute(task, execution);
 }
 
 ty_status ty_scratch(ty_execution *execution, size_t bytes, void **out)

@@ -32,6 +32,8 @@ typedef struct {
     ty_modes modes;
     ty_collector collector;
     struct ty_recorder *recorder; /* set while a step is being recorded */
+    struct ty_observer *observer; /* set while a profile or the anomaly mode is on */
+    size_t allocated;             /* a running total of bytes, on all devices */
     ty_pooled *pool;
     int pool_count, pool_capacity;
     int max_threads; /* caps this thread's parallel loops; 0 for no cap */

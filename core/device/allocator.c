@@ -49,6 +49,7 @@ static int size_class(size_t *bytes)
 
 static void count_live(ty_allocator *allocator, size_t bytes)
 {
+    ty_this_thread()->allocated += bytes;
     allocator->stats.live += bytes;
     allocator->stats.peak = TY_MAX(allocator->stats.peak, allocator->stats.live);
 }

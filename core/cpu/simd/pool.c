@@ -122,7 +122,7 @@ TY_INLINE void pool_band(const ty_pooling *p, mode how, const span *s, int64_t l
 TY_INLINE void pool_pixels(const ty_pooling *p, mode how, int64_t first, int64_t end)
 {
     int64_t at[3], channels = p->large.channels, image = 0;
-    span s[3];
+    span s[3] = {0};
     ty_place_of(first, p->small.size, at);
     for (int64_t pixel = first; pixel < end; pixel++, ty_next_place(at, p->small.size)) {
         if (pixel == first || at[2] == 0) {

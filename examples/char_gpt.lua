@@ -4,7 +4,8 @@ local ty = require("tycho")
 
 local F = ty.nn.functional
 
-local parser = argparse("char_gpt.lua", "Trains a character-level GPT. The last tenth of the text is held out.")
+local parser =
+  argparse("char_gpt.lua", "Trains a character-level GPT. The last tenth of the text is held out.")
 parser:argument("text", "A text file.")
 parser:option("--device", "cpu, cuda or cuda:N. The GPU if there is one.")
 parser:option("--steps", "Training steps.", "2000", tonumber)
@@ -53,7 +54,10 @@ local function main()
   local tokenizer, ids = ty.models.Characters.read(options.text)
   local held, span = math.floor(#ids / 10), options.context + 1
   if held < span then
-    error(("%s is too short: it needs %d characters, or a smaller --context"):format(options.text, 10 * span), 0)
+    error(
+      ("%s is too short: it needs %d characters, or a smaller --context"):format(options.text, 10 * span),
+      0
+    )
   end
   ids = ids:to(device)
   local training = ids[{ { 1, -held - 1 } }]:unfold(1, span, 1)

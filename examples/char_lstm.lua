@@ -4,7 +4,8 @@ local ty = require("tycho")
 
 local nn = ty.nn
 
-local parser = argparse("char_lstm.lua", "Trains a character-level LSTM. The last tenth of the text is held out.")
+local parser =
+  argparse("char_lstm.lua", "Trains a character-level LSTM. The last tenth of the text is held out.")
 parser:argument("text", "A text file.")
 parser:option("--epochs", "Passes over the text.", "3", tonumber)
 parser:option("--hidden", "Units in each layer.", "256", tonumber)
@@ -43,7 +44,13 @@ end
 local function read_through(model, ids, learn)
   local steps = math.floor(#ids / options.streams)
   if steps < 2 then
-    error(("%s is too short: it needs %d characters, or fewer --streams"):format(options.text, 20 * options.streams), 0)
+    error(
+      ("%s is too short: it needs %d characters, or fewer --streams"):format(
+        options.text,
+        20 * options.streams
+      ),
+      0
+    )
   end
   local columns = ids:narrow(1, 1, steps * options.streams):reshape(options.streams, steps):t()
   local targets, total, logits, state = columns[{ { 2, -1 } }]:split(options.unroll), 0, nil, nil

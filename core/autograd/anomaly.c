@@ -5,14 +5,16 @@
 
 static bool tensor_holds_nan(const ty_tensor *x)
 {
-    static ty_formula any_nan = {.name = "any_nan", .inputs = "x", .outputs = "y'", .body = "y = sum(real(x != x))"};
+    static ty_formula any_nan = {
+        .name = "any_nan", .inputs = "x", .outputs = "y'", .body = "y = sum(real(x != x))"};
     if (!x || ty_failure() || !ty_is_float(x->dtype) || !x->storage || ty_numel(x) == 0)
         return false;
     ty_thread *thread = ty_this_thread();
     ty_observer *observer = thread->observer;
     thread->observer = NULL; /* the check is no part of a profile */
     int mark = ty_pool_mark();
-    ty_evaluation evaluation = {TY_INPUTS(ty_detach(x)), .dtype = TY_FLOAT32, .reduced = ty_all_dims(x->rank)};
+    ty_evaluation evaluation = {TY_INPUTS(ty_detach(x)), .dtype = TY_FLOAT32,
+                                .reduced = ty_all_dims(x->rank)};
     bool found = ty_item(ty_evaluate(&any_nan, &evaluation, NULL)).real > 0;
     ty_pool_drain(mark);
     thread->observer = observer;
@@ -33,9 +35,9 @@ static void check_gradients(const ty_node *node, ty_tensor *const *grad, const b
         if (!needs[i] || !tensor_holds_nan(d[i]))
             continue;
         bool given = ty_holds_nan(ty_tensors_value(grad, node->output_count));
-        ty_note_failure(TY_ERR_GRADIENT, "anomaly: the gradient of %s, called %s%s, %s a NaN (%s)", node->name,
-                        node->site ? "at " : "before the mode began", node->site ? node->site : "",
-                        given ? "was handed" : "made", ty_describe(d[i]).text);
+        ty_note_failure(TY_ERR_GRADIENT, "anomaly: the gradient of %s, called %s%s, %s a NaN (%s)",
+                        node->name, node->site ? "at " : "before the mode began",
+                        node->site ? node->site : "", given ? "was handed" : "made", ty_describe(d[i]).text);
     }
 }
 

@@ -46,8 +46,8 @@ typedef struct {
 struct ty_node {
     atomic_int references;
     const ty_node_type *type; /* NULL for a leaf's node */
-    const char *name, *site; /* the site is as from ty_site */
-    uint64_t sequence; /* larger than that of every node it reads; 0 for a leaf's */
+    const char *name, *site;  /* the site is as from ty_site */
+    uint64_t sequence;        /* larger than that of every node it reads; 0 for a leaf's */
     int origin;
     int input_count, output_count, saved_count;
     ty_edge *input;

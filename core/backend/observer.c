@@ -73,7 +73,8 @@ static ty_status run_on_gpu(ty_profile_entry *entry, const ty_task *task, ty_exe
 static ty_status make_room(ty_profile *profile)
 {
     if (profile->count >= MOST_ENTRIES)
-        return ty_fail(TY_ERR_MEMORY, "a profile holds at most %d kernels; profile fewer steps", MOST_ENTRIES);
+        return ty_fail(TY_ERR_MEMORY, "a profile holds at most %d kernels; profile fewer steps",
+                       MOST_ENTRIES);
     if (profile->count - profile->timed >= MOST_UNTIMED)
         TY_TRY(ty_read_profile_times(profile));
     bool grown = ty_grow(&profile->entries, profile->count, &profile->capacity, sizeof(ty_profile_entry));

@@ -73,10 +73,10 @@ typedef enum {
     TY_LOAD,     /* this position's element of input `index`, converted to the type */
     TY_LOAD_AT,  /* the same, but `a` (int64) elements further on */
 
-    TY_CONVERT,  /* `a`, of another type; floats become integers as in ty_real_to_integer */
-    TY_NARROW,   /* `a` as it would read back after a store in the dtype `index` */
-    TY_DETACH,   /* `a`, but no gradient passes. Programs that reach a backend have none */
-    TY_RANDOM,   /* ty_random_bits(a, b), all int64 */
+    TY_CONVERT, /* `a`, of another type; floats become integers as in ty_real_to_integer */
+    TY_NARROW,  /* `a` as it would read back after a store in the dtype `index` */
+    TY_DETACH,  /* `a`, but no gradient passes. Programs that reach a backend have none */
+    TY_RANDOM,  /* ty_random_bits(a, b), all int64 */
     /* `a`, all int64. Where it is 0, the task fails with fault `index`, value `b` and limit `c`, and this
      * position's puts are dropped. */
     TY_CHECK,

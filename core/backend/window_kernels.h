@@ -19,8 +19,9 @@ typedef struct {
 /* POOL: x -> y, choice (maximum only, and optional)
  * POOL_GRAD: dy, choice (maximum only) -> dx
  * `choice` has y's shape and holds, as uint8 or int32, the row-major number within its window of the first
- * maximum, or of a NaN. Any float dtype. The outputs' sizes say how many windows there are. An adaptive window
- * i of n covers [floor(i * size / n), ceil((i + 1) * size / n)); its choices count within its own extents. */
+ * maximum, or of a NaN. Any float dtype. The outputs' sizes say how many windows there are. An adaptive
+ * window i of n covers [floor(i * size / n), ceil((i + 1) * size / n)); its choices count within its own
+ * extents. */
 typedef struct {
     int64_t window[3], stride[3], pad[3], dilation[3];
     int64_t divisor; /* of an average; 0 for the window's element count */

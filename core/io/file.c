@@ -168,7 +168,8 @@ ty_status ty_new_file_open(ty_new_file *file, const char *path)
     bool exists = stat(path, &old) == 0;
     if (!exists && errno != ENOENT)
         return ty_fail_on_file("write", path);
-    int descriptor = exists && !S_ISREG(old.st_mode) ? open(path, O_WRONLY | O_CLOEXEC) : open_replacement(file);
+    int descriptor =
+        exists && !S_ISREG(old.st_mode) ? open(path, O_WRONLY | O_CLOEXEC) : open_replacement(file);
     if (descriptor < 0)
         return ty_fail_on_file("write", path);
     if (exists && S_ISREG(old.st_mode))

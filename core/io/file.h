@@ -18,7 +18,8 @@ ty_tensor *ty_map_file(const char *path);
 ty_tensor *ty_read_file(const char *path, int64_t limit);
 /* The row-major tensor that starts `offset` bytes into a byte tensor. It has a storage of its own over the
  * same memory, unless the elements are misaligned and must be copied. */
-ty_tensor *ty_tensor_in_bytes(ty_tensor *bytes, int64_t offset, ty_dtype dtype, const int64_t *size, int rank);
+ty_tensor *ty_tensor_in_bytes(ty_tensor *bytes, int64_t offset, ty_dtype dtype, const int64_t *size,
+                              int rank);
 
 /* A file that takes the place of `path` only once it is whole and on disk. */
 typedef struct {

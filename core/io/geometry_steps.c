@@ -26,8 +26,8 @@ static ty_tensor *resize(ty_tensor *x, int64_t height, int64_t width, int filter
         return x;
     if (filter != NEAREST && ty_is_host_pixels(x))
         return ty_resample_pixels(x, NULL, height, width, filter == BICUBIC);
-    ty_tensor *y = TY_OP("interpolate", as_floats(x), TY_INTS(height, width), TY_DEFAULT, modes[filter], TY_DEFAULT,
-                         TY_DEFAULT, filter != NEAREST);
+    ty_tensor *y = TY_OP("interpolate", as_floats(x), TY_INTS(height, width), TY_DEFAULT, modes[filter],
+                         TY_DEFAULT, TY_DEFAULT, filter != NEAREST);
     return ty_as_pixels(y, x->dtype);
 }
 
@@ -43,8 +43,8 @@ ty_tensor *ty_resize_step(ty_tensor *x, const ty_transform *step)
 }
 
 /* The box of each image, as torchvision chooses it: the first of ten tries that fits, else a central one. */
-static void draw_boxes(const ty_transform *step, ty_device *device, int64_t images, int64_t height, int64_t width,
-                       ty_tensor **box)
+static void draw_boxes(const ty_transform *step, ty_device *device, int64_t images, int64_t height,
+                       int64_t width, ty_tensor **box)
 {
     enum { TRIES = 10 };
     static ty_formula choose = {
@@ -59,15 +59,16 @@ static void draw_boxes(const ty_transform *step, ty_device *device, int64_t imag
                 "top = floor(where(found, amax(down) * (rows - height + 1), (rows - height) / 2));"
                 "left = floor(where(found, amax(across) * (columns - width + 1), (columns - width) / 2))"};
     const double *arg = step->arg, rows = (double)height, columns = (double)width;
-    ty_tensor *area = ty_draw_for_images(device, images, TRIES, arg[3] * rows * columns, arg[4] * rows * columns);
+    ty_tensor *area =
+        ty_draw_for_images(device, images, TRIES, arg[3] * rows * columns, arg[4] * rows * columns);
     ty_tensor *log_ratio = ty_draw_for_images(device, images, TRIES, log(arg[5]), log(arg[6]));
     ty_tensor *down = ty_draw_for_images(device, images, 1, 0, 1 - 0x1p-20);
     ty_tensor *across = ty_draw_for_images(device, images, 1, 0, 1 - 0x1p-20);
     double central_rows = fmax(fmin(rint(columns / arg[5]), rows), 1);
     double central_columns = fmax(fmin(rint(rows * arg[6]), columns), 1);
     ty_evaluate(&choose,
-                &(ty_evaluation){TY_INPUTS(area, log_ratio, down, across, ty_positions_along(0, TRIES, 1, 4), rows,
-                                           columns, central_rows, central_columns),
+                &(ty_evaluation){TY_INPUTS(area, log_ratio, down, across, ty_positions_along(0, TRIES, 1, 4),
+                                           rows, columns, central_rows, central_columns),
                                  .dtype = TY_FLOAT32, .reduced = 1 << 1},
                 box);
 }
@@ -103,7 +104,8 @@ static ty_tensor *resampling_matrix(ty_tensor *start, ty_tensor *length, const t
         .body = "scale = length / targets; i = source - start;"
                 "d = abs(i + 0.5 - (target + 0.5) * scale) / max(scale, 1);"
                 "curve = where(d < 1, (1.5 * d - 2.5) * d * d + 1, ((2.5 - 0.5 * d) * d - 4) * d + 2);"
-                "k = where(i >= 0 && i < length && d < 1 + cubic, where(cubic, curve, 1 - d), 0); y = k / sum(k)"};
+                "k = where(i >= 0 && i < length && d < 1 + cubic, where(cubic, curve, 1 - d), 0); y = k / "
+                "sum(k)"};
     double targets = step->arg[dim - 2];
     ty_tensor *source = ty_positions_along(0, x->size[dim], 3, 4);
     ty_tensor *target = ty_positions_along(0, (int64_t)targets, 2, 4);
@@ -136,7 +138,8 @@ ty_tensor *ty_random_resized_crop_step(ty_tensor *x, const ty_transform *step)
     ty_box *parts = ty_pool_calloc((size_t)x->size[0], sizeof *parts);
     for (int64_t i = 0; parts && i < x->size[0]; i++)
         parts[i] = read_box(box, i);
-    return ty_resample_pixels(x, parts, (int64_t)step->arg[0], (int64_t)step->arg[1], step->arg[2] == BICUBIC);
+    return ty_resample_pixels(x, parts, (int64_t)step->arg[0], (int64_t)step->arg[1],
+                              step->arg[2] == BICUBIC);
 }
 
 ty_tensor *ty_center_crop_step(ty_tensor *x, const ty_transform *step)
@@ -159,10 +162,11 @@ static ty_tensor *random_slice(ty_tensor *x, int dim, int64_t length)
     ty_tensor *start = ty_draw_for_images(x->device, x->size[0], 1, 0, starts);
     if (is_one_host_image(x))
         return TY_OP("narrow", x, dim, (int64_t)ty_as_real(ty_item(start)), length);
-    ty_tensor *index = ty_evaluate(&positions,
-                                   &(ty_evaluation){TY_INPUTS(start, ty_positions_along(ty_origin(), length, dim, 4)),
-                                                    .dtype = TY_FLOAT32, .output_dtype = {TY_INT64}},
-                                   NULL);
+    ty_tensor *index =
+        ty_evaluate(&positions,
+                    &(ty_evaluation){TY_INPUTS(start, ty_positions_along(ty_origin(), length, dim, 4)),
+                                     .dtype = TY_FLOAT32, .output_dtype = {TY_INT64}},
+                    NULL);
     int64_t size[] = {x->size[0], x->size[1], x->size[2], x->size[3]};
     size[dim] = length;
     return TY_OP("gather", x, dim, TY_OP("expand", index, ty_integers_value(size, 4)));
@@ -185,7 +189,8 @@ ty_tensor *ty_flip_step(ty_tensor *x, const ty_transform *step)
     ty_tensor *chosen = TY_OP("lt", ty_draw_for_images(x->device, x->size[0], 1, 0, 1), step->arg[0]);
     if (is_one_host_image(x) && !ty_item(chosen).integer)
         return x;
-    ty_tensor *flipped = dim == 3 && ty_is_host_pixels(x) ? ty_mirror_pixels(x) : TY_OP("flip", x, TY_INTS(dim));
+    ty_tensor *flipped =
+        dim == 3 && ty_is_host_pixels(x) ? ty_mirror_pixels(x) : TY_OP("flip", x, TY_INTS(dim));
     return is_one_host_image(x) ? flipped : TY_OP("where", chosen, flipped, x);
 }
 

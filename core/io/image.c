@@ -11,8 +11,9 @@ ty_status ty_check_image_size(const char *name, int64_t height, int64_t width)
 {
     if (height * width <= TY_MAX_IMAGE_PIXELS)
         return TY_OK;
-    return ty_fail(TY_ERR_FILE, "%s: too large: it has %" PRId64 " x %" PRId64 " pixels, and the limit is %" PRId64,
-                   name, width, height, TY_MAX_IMAGE_PIXELS);
+    return ty_fail(TY_ERR_FILE,
+                   "%s: too large: it has %" PRId64 " x %" PRId64 " pixels, and the limit is %" PRId64, name,
+                   width, height, TY_MAX_IMAGE_PIXELS);
 }
 
 /* 0 beyond the end. */
@@ -65,7 +66,8 @@ static void write_pixel(const float *rgba, int64_t channels, ty_dtype dtype, voi
 static ty_tensor *convert(ty_tensor *samples, const ty_image_request *request)
 {
     int64_t stored = samples->size[2], depth = samples->size[3];
-    const int64_t size[] = {samples->size[0], samples->size[1], request->channels ? request->channels : stored};
+    const int64_t size[] = {samples->size[0], samples->size[1],
+                            request->channels ? request->channels : stored};
     if (size[2] == stored && depth == 1 && request->dtype == TY_UINT8)
         return ty_reshape(samples, size, 3);
     ty_tensor *pixels = ty_empty(ty_cpu(), request->dtype, size, 3);
@@ -99,7 +101,8 @@ ty_tensor *ty_crop(ty_tensor *x, ty_box box)
     return TY_OP("narrow", TY_OP("narrow", x, -2, box.top, box.height), -1, box.left, box.width);
 }
 
-static ty_status decode(const ty_image_request *request, const uint8_t *bytes, size_t length, ty_raster *raster)
+static ty_status decode(const ty_image_request *request, const uint8_t *bytes, size_t length,
+                        ty_raster *raster)
 {
     if (length == 0)
         return ty_fail(TY_ERR_FILE, "%s: the file is empty", request->name);

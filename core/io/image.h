@@ -1,4 +1,5 @@
-/* JPEG and PNG images as tensors of shape [channels, height, width], with the channels innermost in memory. */
+/* JPEG and PNG images as tensors of shape [channels, height, width], with the channels innermost in memory.
+ */
 #ifndef TY_IO_IMAGE_H
 #define TY_IO_IMAGE_H
 

@@ -1,5 +1,5 @@
-/* JPEG, by libjpeg-turbo. It reports errors by longjmp, so each entry point keeps its state in one struct that
- * outlives the function that calls setjmp. */
+/* JPEG, by libjpeg-turbo. It reports errors by longjmp, so each entry point keeps its state in one struct
+ * that outlives the function that calls setjmp. */
 #include "io/codec.h"
 
 #ifdef TY_HAVE_JPEG
@@ -68,14 +68,16 @@ static int orientation_of(j_decompress_ptr codec)
     static const char signature[] = "Exif\0";
     for (jpeg_saved_marker_ptr marker = codec->marker_list; marker; marker = marker->next)
         if (marker->data_length > sizeof signature && !memcmp(marker->data, signature, sizeof signature))
-            return ty_exif_orientation(marker->data + sizeof signature, marker->data_length - sizeof signature);
+            return ty_exif_orientation(marker->data + sizeof signature,
+                                       marker->data_length - sizeof signature);
     return 1;
 }
 
 /* Skips to the part, and returns the number of rows to read. */
 static int64_t seek_part(j_decompress_ptr codec, ty_box *part)
 {
-    /* Colour is interpolated between neighbours, so a margin keeps the part equal to that of a whole decode. */
+    /* Colour is interpolated between neighbours, so a margin keeps the part equal to that of a whole decode.
+     */
     const int64_t margin = 8;
     JDIMENSION left = (JDIMENSION)TY_MAX(part->left - margin, 0);
     JDIMENSION width = (JDIMENSION)TY_MIN(part->left + part->width + margin, codec->output_width) - left;
@@ -131,7 +133,8 @@ static void read_image(j_decompress_ptr codec, const ty_image_request *request, 
     int64_t rows = out->is_partial ? seek_part(codec, &out->part) : codec->output_height;
     const int64_t size[] = {rows, codec->output_width, codec->output_components, 1};
     if (size[2] > 4 || size[2] == 2)
-        ty_note_failure(TY_ERR_FILE, "%s: unsupported JPEG: it has %d components", request->name, (int)size[2]);
+        ty_note_failure(TY_ERR_FILE, "%s: unsupported JPEG: it has %d components", request->name,
+                        (int)size[2]);
     out->samples = ty_empty(ty_cpu(), TY_UINT8, size, 4);
     if (ty_failure())
         return;

@@ -139,7 +139,8 @@ ty_tensor *ty_resample_pixels(ty_tensor *x, const ty_box *parts, int64_t height,
     return y;
 }
 
-static inline void mirror_row(uint8_t *restrict to, const uint8_t *restrict from, int64_t width, int64_t channels)
+static inline void mirror_row(uint8_t *restrict to, const uint8_t *restrict from, int64_t width,
+                              int64_t channels)
 {
     for (int64_t i = 0; i < width; i++)
         memcpy(to + i * channels, from + (width - 1 - i) * channels, (size_t)channels);
@@ -154,8 +155,8 @@ ty_tensor *ty_mirror_pixels(ty_tensor *x)
     int64_t channels = x->size[1], height = x->size[2], width = x->size[3];
     uint8_t *to = ty_view_data(&y->view);
     for (int64_t row = 0; row < x->size[0] * height; row++, to += width * channels) {
-        const uint8_t *from =
-            (const uint8_t *)ty_view_data(&x->view) + row / height * x->stride[0] + row % height * x->stride[2];
+        const uint8_t *from = (const uint8_t *)ty_view_data(&x->view) + row / height * x->stride[0] +
+                              row % height * x->stride[2];
         if (channels == 3) /* a constant count makes the copies plain moves */
             mirror_row(to, from, width, 3);
         else

@@ -98,8 +98,8 @@ ty_tensor *ty_encode_png(const ty_tensor *pixels)
     ty_tensor *room = ty_empty(ty_cpu(), TY_UINT8, &(int64_t){(int64_t)length}, 1);
     if (ty_failure())
         return room;
-    if (!png_image_write_to_memory(&image, ty_view_data(&room->view), &length, 0, ty_view_data(&pixels->view), 0,
-                                   NULL))
+    if (!png_image_write_to_memory(&image, ty_view_data(&room->view), &length, 0, ty_view_data(&pixels->view),
+                                   0, NULL))
         return ty_refuse(TY_ERR_LIBRARY, "libpng cannot encode the image: %s", image.message);
     return ty_tensor_in_bytes(room, 0, TY_UINT8, &(int64_t){(int64_t)length}, 1);
 }

@@ -90,11 +90,13 @@ static pinned *take_buffer(ty_device *device, size_t needed)
     buffer = ty_calloc(1, sizeof *buffer);
     if (!buffer)
         return NULL;
-    *buffer = (pinned){.device = device, .bytes = bytes, .data = device->driver->allocate_pinned(device, bytes)};
+    *buffer =
+        (pinned){.device = device, .bytes = bytes, .data = device->driver->allocate_pinned(device, bytes)};
     if (buffer->data)
         return buffer;
     free(buffer);
-    ty_note_failure(TY_ERR_MEMORY, "cannot pin %s of host memory for %s; try smaller batches or fewer workers",
+    ty_note_failure(TY_ERR_MEMORY,
+                    "cannot pin %s of host memory for %s; try smaller batches or fewer workers",
                     ty_format_bytes(bytes).text, device->name);
     return NULL;
 }
@@ -147,7 +149,8 @@ ty_tensor *ty_stage(ty_tensor *x, ty_device *destination)
 ty_tensor *ty_stage_rows(ty_tensor *x, const int64_t *positions, int64_t count, ty_device *destination)
 {
     if (x->rank == 0 || !ty_is_cpu(x->device) || !ty_is_contiguous(&x->view))
-        return ty_refuse(TY_ERR_ARGUMENT, "cannot take rows of %s on %s", ty_describe(x).text, x->device->name);
+        return ty_refuse(TY_ERR_ARGUMENT, "cannot take rows of %s on %s", ty_describe(x).text,
+                         x->device->name);
     int64_t size[TY_MAX_RANK], order[TY_MAX_RANK];
     memcpy(size, x->size, sizeof size);
     size[0] = count;
@@ -198,7 +201,8 @@ ty_tensor *ty_start_upload(ty_tensor *x, ty_device *device)
 {
     ty_thread *thread = ty_this_thread();
     if (thread->recorder)
-        return ty_refuse(TY_ERR_COMPILE, "a loader cannot run inside ty.compile; pass its batches as arguments");
+        return ty_refuse(TY_ERR_COMPILE,
+                         "a loader cannot run inside ty.compile; pass its batches as arguments");
     ty_tensor *staged = ty_stage(x, device);
     if (ty_failure() || open_lane(device))
         return ty_placeholder();

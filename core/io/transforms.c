@@ -40,13 +40,16 @@ ty_tensor *ty_draw_for_images(ty_device *device, int64_t images, int64_t columns
     ty_tensor *drawn = ty_empty(device, TY_FLOAT32, size, 4);
     ty_draws draws = ty_draw(NULL, device, size, 4);
     return ty_evaluate(
-        &draw, &(ty_evaluation){TY_INPUTS(draws.state, draws.position, low, high), TY_FLOAT32, .into = {drawn}}, NULL);
+        &draw,
+        &(ty_evaluation){TY_INPUTS(draws.state, draws.position, low, high), TY_FLOAT32, .into = {drawn}},
+        NULL);
 }
 
 static ty_status check_images(const ty_tensor *x)
 {
     if ((x->rank != 3 && x->rank != 4) || ty_numel(x) == 0)
-        return ty_fail(TY_ERR_SHAPE, "takes an image [C, H, W] or a batch [N, C, H, W], got %s", ty_describe(x).text);
+        return ty_fail(TY_ERR_SHAPE, "takes an image [C, H, W] or a batch [N, C, H, W], got %s",
+                       ty_describe(x).text);
     if (x->dtype != TY_UINT8 && !ty_is_float(x->dtype))
         return ty_fail(TY_ERR_DTYPE, "takes uint8 or floats, got %s", ty_describe(x).text);
     return TY_OK;
@@ -93,7 +96,8 @@ static ty_tensor *new_batch(const ty_tensor *image, int64_t count, ty_device *de
     static const int64_t channels_first[] = {4, 3, 2, 1}, channels_last[] = {4, 1, 3, 2};
     bool interleaved = image->stride[0] == 1 && !ty_is_contiguous(&image->view);
     const int64_t size[] = {count, image->size[0], image->size[1], image->size[2]};
-    return ty_staging_tensor(destination, image->dtype, size, 4, interleaved ? channels_last : channels_first);
+    return ty_staging_tensor(destination, image->dtype, size, 4,
+                             interleaved ? channels_last : channels_first);
 }
 
 /* Makes the batch, in `result`, from its first image. */
@@ -133,7 +137,8 @@ static ty_status load_batch(const ty_parcel *setup, void **own, const ty_parcel 
     const char *path = job->bytes;
     for (int64_t slot = 0; slot < count && !ty_worker_is_stopping(); slot++) {
         path += strlen(path) + 1;
-        ty_this_thread()->generator = (ty_generator){.seed = ty_sample_seed(plan->seed, plan->epoch, first + slot)};
+        ty_this_thread()->generator =
+            (ty_generator){.seed = ty_sample_seed(plan->seed, plan->epoch, first + slot)};
         int mark = ty_pool_mark();
         ty_status status = add_image(plan, path, slot, count, result);
         ty_pool_drain(mark);

@@ -1,5 +1,5 @@
-/* Transforms of an image [C, H, W] or a batch [N, C, H, W], uint8 or floats in 0..1, on any device. Each image
- * of a batch gets its own random choices, from the thread's default generator. */
+/* Transforms of an image [C, H, W] or a batch [N, C, H, W], uint8 or floats in 0..1, on any device. Each
+ * image of a batch gets its own random choices, from the thread's default generator. */
 #ifndef TY_IO_TRANSFORMS_H
 #define TY_IO_TRANSFORMS_H
 
@@ -17,7 +17,8 @@ typedef struct {
 /* Sets step->kind. transform_steps.h has the names and their arguments, which the caller has checked. */
 ty_status ty_find_transform(const char *name, ty_transform *step);
 ty_tensor *ty_apply_transforms(ty_tensor *x, const ty_transform *steps, int count);
-/* As ty_load_image and then ty_apply_transforms, but it does not decode what a first random crop leaves out. */
+/* As ty_load_image and then ty_apply_transforms, but it does not decode what a first random crop leaves out.
+ */
 ty_tensor *ty_load_transformed(const char *path, int channels, const ty_transform *steps, int count);
 
 /* The setup of workers that load batches of images. */

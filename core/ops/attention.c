@@ -19,11 +19,10 @@ static ty_formula masked_softmax = {
             "e = exp(s - where(top == -inf, 0, top)); total = sum(e); p = e / where(total == 0, 1, total)",
     .grad = "d_scores = p * (g - sum(g * p)); d_bias = d_scores"};
 
-static ty_formula open_blind_rows = {
-    .name = "attention_blind_rows",
-    .inputs = "bias",
-    .outputs = "opened blind'",
-    .body = "blind = amax(bias) == -inf; opened = where(blind, 0, bias)"};
+static ty_formula open_blind_rows = {.name = "attention_blind_rows",
+                                     .inputs = "bias",
+                                     .outputs = "opened blind'",
+                                     .body = "blind = amax(bias) == -inf; opened = where(blind, 0, bias)"};
 
 /* The mask and the causal rule as one tensor to add to the scores; NULL if there is neither. */
 static ty_tensor *additive_mask(const ty_attention *call)
@@ -37,7 +36,8 @@ static ty_tensor *additive_mask(const ty_attention *call)
     ty_tensor *last_seen = ty_positions_along(call->how.diagonal, ty_size(call->q, -2), 0, 2);
     ty_tensor *key = ty_positions_along(0, ty_size(call->k, -2), 1, 2);
     ty_tensor *given = bias ? bias : ty_full(call->q->device, dtype, NULL, 0, ty_integer_value(0));
-    return ty_evaluate(&hide_future, &(ty_evaluation){TY_INPUTS(given, last_seen, key), .dtype = dtype}, NULL);
+    return ty_evaluate(&hide_future, &(ty_evaluation){TY_INPUTS(given, last_seen, key), .dtype = dtype},
+                       NULL);
 }
 
 /* Keys or values with a head for each of q's. */
@@ -59,9 +59,9 @@ static ty_tensor *weights_of(const ty_attention *call)
     if (ty_failure())
         return ty_placeholder();
     ty_dims keys_dim = 1U << (scores->rank - 1);
-    return ty_evaluate(&masked_softmax,
-                       &(ty_evaluation){TY_INPUTS(scores, bias), .dtype = call->q->dtype, .reduced = keys_dim},
-                       NULL);
+    return ty_evaluate(
+        &masked_softmax,
+        &(ty_evaluation){TY_INPUTS(scores, bias), .dtype = call->q->dtype, .reduced = keys_dim}, NULL);
 }
 
 static ty_tensor *composed(const ty_attention *call)
@@ -174,11 +174,12 @@ static ty_status read_call(const ty_value *arg, ty_attention *call)
 
     int64_t queries = ty_size(call->q, -2), keys = ty_size(call->k, -2);
     if (queries != keys && !arg[CAUSAL_ALIGN].kind)
-        return ty_fail(TY_ERR_ARGUMENT,
-                       "is_causal is ambiguous for %lld queries and %lld keys: pass causal_align = \"end\" if "
-                       "the last query sees every key, as with a cache, or \"start\" if the first query sees "
-                       "only the first key, as in PyTorch",
-                       (long long)queries, (long long)keys);
+        return ty_fail(
+            TY_ERR_ARGUMENT,
+            "is_causal is ambiguous for %lld queries and %lld keys: pass causal_align = \"end\" if "
+            "the last query sees every key, as with a cache, or \"start\" if the first query sees "
+            "only the first key, as in PyTorch",
+            (long long)queries, (long long)keys);
     int64_t diagonal = arg[CAUSAL_ALIGN].integer == ALIGN_END ? keys - queries : 0;
     how->causal = diagonal < keys - 1; /* otherwise it hides nothing */
     how->diagonal = how->causal ? diagonal : 0;
@@ -212,9 +213,10 @@ const ty_operator ty_attention_operators[] = {
     {.name = "scaled_dot_product_attention",
      .args = "tensor query, tensor key, tensor value, tensor attn_mask=none, real dropout_p=0, "
              "bool is_causal=false, *, real scale=none, bool enable_gqa=false, start|end causal_align=none",
-     .doc = "softmax(scale * query x key' + attn_mask) x value, over the last two dimensions. A bool mask is "
-            "true where a query may attend, and a query that may attend nowhere gives zeros. `is_causal` with "
-            "unequal lengths needs `causal_align`. The fused kernels have no second derivative; float64 has.",
+     .doc =
+         "softmax(scale * query x key' + attn_mask) x value, over the last two dimensions. A bool mask is "
+         "true where a query may attend, and a query that may attend nowhere gives zeros. `is_causal` with "
+         "unequal lengths needs `causal_align`. The fused kernels have no second derivative; float64 has.",
      .example = "F.scaled_dot_product_attention(q, k, v, { is_causal = true })",
      .flags = TY_FUNCTIONAL | TY_AUTOCAST_LOW,
      .run = scaled_dot_product_attention},

@@ -19,8 +19,7 @@ static bool are_packed(const ty_view *q, const ty_view *k, const ty_view *v)
     whole.size[4] = 3;
     whole.stride[4] = step;
     whole.rank = 5;
-    return step > 0 && ty_same_view(q, &moved_k) && ty_same_view(q, &moved_v) &&
-           ty_is_dense(&whole);
+    return step > 0 && ty_same_view(q, &moved_k) && ty_same_view(q, &moved_v) && ty_is_dense(&whole);
 }
 
 static ty_task attention_task(ty_kernel kernel, ty_operand *operand, ty_attention_parameters how)
@@ -114,8 +113,9 @@ static void fused_attention_backward(const ty_backward *back)
 
 static ty_private_operator kernel_row = {
     {.name = "attention",
-     .args = "tensor q, tensor k, tensor v, tensor mask=none, tensor seed=none, real scale=1, real dropout=0, "
-             "bool causal=false, int diagonal=0, bool all_see=false, bool training=false",
+     .args =
+         "tensor q, tensor k, tensor v, tensor mask=none, tensor seed=none, real scale=1, real dropout=0, "
+         "bool causal=false, int diagonal=0, bool all_see=false, bool training=false",
      .flags = TY_INTERNAL | TY_ONCE_DIFFERENTIABLE,
      .run_many = fused_attention,
      .backward = fused_attention_backward,
@@ -141,7 +141,8 @@ static bool is_supported(const ty_attention *call, bool training)
 {
     ty_operand operand[TY_ATTENTION_OPERANDS] = {ty_operand_of(call->q), ty_operand_of(call->k),
                                                  ty_operand_of(call->v), ty_operand_of(call->mask)};
-    ty_task task = attention_task(training ? TY_KERNEL_ATTENTION_GRAD : TY_KERNEL_ATTENTION, operand, call->how);
+    ty_task task =
+        attention_task(training ? TY_KERNEL_ATTENTION_GRAD : TY_KERNEL_ATTENTION, operand, call->how);
     return ty_supports(&task);
 }
 
@@ -163,11 +164,11 @@ ty_tensor *ty_fused_attention(const ty_attention *call)
         ty_draws draws = ty_draw(NULL, call->q->device, (const int64_t[]){2}, 1);
         ty_tensor *like = ty_empty(call->q->device, TY_INT64, (const int64_t[]){2}, 1);
         seed = ty_evaluate(
-            &draw_seed, &(ty_evaluation){TY_INPUTS(draws.state, draws.position), .dtype = TY_INT64, .like = like},
-            NULL);
+            &draw_seed,
+            &(ty_evaluation){TY_INPUTS(draws.state, draws.position), .dtype = TY_INT64, .like = like}, NULL);
     }
     ty_value results = TY_PRIVATE_OP(kernel_row, heads.q, heads.k, heads.v, heads.mask, seed, how->scale,
-                           how->dropout, how->causal, how->diagonal, how->all_see, training);
+                                     how->dropout, how->causal, how->diagonal, how->all_see, training);
     ty_tensor *out = ty_result(results, 0);
     return call->q->rank == 4 ? out : ty_drop_dims(out, ty_all_dims(4 - call->q->rank));
 }

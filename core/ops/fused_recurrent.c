@@ -116,7 +116,8 @@ static void recurrence_backward(const ty_backward *back)
     ty_rnn_parameters how = parameters_of(back->arg + recurrence_form.input_count);
     ty_tensor *tensors[TY_RECURRENCE_OPERANDS] = {0}, **d = back->d;
     read_forward_pass(&recurrence_form, back, tensors);
-    ty_tensor *states = tensors[TY_RECURRENCE_STATES], *d_projected = empty_as(tensors[TY_RECURRENCE_PROJECTED]);
+    ty_tensor *states = tensors[TY_RECURRENCE_STATES],
+              *d_projected = empty_as(tensors[TY_RECURRENCE_PROJECTED]);
     ty_tensor *d_recurrent = how.cell == TY_CELL_GRU ? empty_as(d_projected) : d_projected;
     tensors[TY_RECURRENCE_D_STATES] = back->grad[0] ? ty_contiguous(back->grad[0]) : ty_zeros_like(states);
     tensors[TY_RECURRENCE_D_CELLS] = for_kernel(back->grad[1]);
@@ -151,7 +152,8 @@ ty_tensor *ty_run_recurrence(ty_rnn_layer *layer)
     ty_rnn_parameters how = layer->how;
     ty_operand operand[TY_RECURRENCE_OPERANDS];
     ty_tensor *const sizes[TY_RECURRENCE_OPERANDS] = {[TY_RECURRENCE_WEIGHT] = layer->weight_hh,
-                                                      [TY_RECURRENCE_LENGTHS] = layer->lengths, [TY_RECURRENCE_H] = layer->state.h};
+                                                      [TY_RECURRENCE_LENGTHS] = layer->lengths,
+                                                      [TY_RECURRENCE_H] = layer->state.h};
     ty_task question = task_of(&recurrence_form, sizes, operand, how);
     if (layer->x->dtype == TY_FLOAT64 || !ty_supports(&question))
         return NULL;
@@ -160,9 +162,10 @@ ty_tensor *ty_run_recurrence(ty_rnn_layer *layer)
     if (bias && !state_bias)
         bias = TY_OP("add", bias, layer->bias_hh);
     ty_tensor *projected = for_kernel(TY_OP("linear", layer->x, layer->weight_ih, bias));
-    ty_value results = TY_PRIVATE_OP(recurrence_row, projected, for_kernel(layer->weight_hh), for_kernel(state_bias),
-                                  layer->lengths, for_kernel(layer->state.h), for_kernel(layer->state.c),
-                                  (int)how.cell, how.reverse, how.tf32, (int)is_training(layer));
+    ty_value results =
+        TY_PRIVATE_OP(recurrence_row, projected, for_kernel(layer->weight_hh), for_kernel(state_bias),
+                      layer->lengths, for_kernel(layer->state.h), for_kernel(layer->state.c), (int)how.cell,
+                      how.reverse, how.tf32, (int)is_training(layer));
     int64_t steps = layer->x->size[0], last = how.reverse ? 0 : steps;
     layer->state.h = TY_OP("select", ty_result(results, 0), 0, last);
     if (layer->state.c)
@@ -202,11 +205,11 @@ static void library_rnn_backward(const ty_backward *back)
 }
 
 static ty_private_operator rnn_row = {{.name = "a recurrent layer",
-     .args = "tensor x, tensor weights, tensor h, tensor c=none, " OPTIONS,
-     .flags = TY_INTERNAL | TY_ONCE_DIFFERENTIABLE,
-     .run_many = library_rnn,
-     .backward = library_rnn_backward,
-     .saves = "x weights h c result result4"}};
+                                       .args = "tensor x, tensor weights, tensor h, tensor c=none, " OPTIONS,
+                                       .flags = TY_INTERNAL | TY_ONCE_DIFFERENTIABLE,
+                                       .run_many = library_rnn,
+                                       .backward = library_rnn_backward,
+                                       .saves = "x weights h c result result4"}};
 
 /* Only the library knows what it keeps for the gradient, so offer it more and more room. Returns the bytes
  * that it takes, or 0 if it declines the layer. */
@@ -231,7 +234,8 @@ static ty_tensor *flat_weights(const ty_rnn_layer *layer)
     ty_tensor *parts[] = {TY_RESHAPE(layer->weight_ih, -1), TY_RESHAPE(layer->weight_hh, -1), layer->bias_ih,
                           layer->bias_hh};
     if (!layer->bias_ih)
-        parts[2] = parts[3] = ty_full(layer->x->device, layer->x->dtype, layer->weight_hh->size, 1, TY_VALUE(0));
+        parts[2] = parts[3] =
+            ty_full(layer->x->device, layer->x->dtype, layer->weight_hh->size, 1, TY_VALUE(0));
     return TY_OP("cat", ty_tensors_value(parts, TY_COUNT(parts)), 0);
 }
 
@@ -242,9 +246,10 @@ ty_tensor *ty_run_library_rnn(ty_rnn_layer *layer)
         return NULL;
     bool reverse = layer->how.reverse;
     ty_tensor *x = reverse ? TY_OP("flip", layer->x, TY_INTS(0)) : layer->x;
-    ty_value results = TY_PRIVATE_OP(rnn_row, for_kernel(x), for_kernel(flat_weights(layer)),
-                                  for_kernel(layer->state.h), for_kernel(layer->state.c), (int)layer->how.cell,
-                                  false, layer->how.tf32, is_training(layer) ? reserve : 0);
+    ty_value results =
+        TY_PRIVATE_OP(rnn_row, for_kernel(x), for_kernel(flat_weights(layer)), for_kernel(layer->state.h),
+                      for_kernel(layer->state.c), (int)layer->how.cell, false, layer->how.tf32,
+                      is_training(layer) ? reserve : 0);
     layer->state = (ty_rnn_state){ty_result(results, 1), layer->state.c ? ty_result(results, 2) : NULL};
     return reverse ? TY_OP("flip", ty_result(results, 0), TY_INTS(0)) : ty_result(results, 0);
 }

@@ -27,11 +27,11 @@
 #define TY_MAX_ARGS 16
 
 typedef enum {
-    TY_FUNCTIONAL = 1 << 0, /* in nn.functional, not in ty */
-    TY_EVERYWHERE = 1 << 1, /* in both */
-    TY_INTERNAL = 1 << 2,   /* in neither: Tycho's own Lua reaches it through native.operators */
-    TY_NO_METHOD = 1 << 3,  /* not a method of tensors, although its first argument is one */
-    TY_RETURNS_LIST = 1 << 4, /* run_many's tensors are one Lua list, not several results */
+    TY_FUNCTIONAL = 1 << 0,    /* in nn.functional, not in ty */
+    TY_EVERYWHERE = 1 << 1,    /* in both */
+    TY_INTERNAL = 1 << 2,      /* in neither: Tycho's own Lua reaches it through native.operators */
+    TY_NO_METHOD = 1 << 3,     /* not a method of tensors, although its first argument is one */
+    TY_RETURNS_LIST = 1 << 4,  /* run_many's tensors are one Lua list, not several results */
     TY_MIXES_DEVICES = 1 << 5, /* otherwise tensors on different devices are refused */
     TY_AUTOCAST_LOW = 1 << 6,  /* under autocast, float32 tensor arguments become the autocast dtype */
     /* Under autocast, half-precision tensor arguments become float32. A formula can instead read them as they

@@ -84,8 +84,9 @@ static ty_value restore_saved(const ty_value *arg)
     for (int64_t i = 0; alike && i < first.count; i++)
         alike = saved_alike(first.node[i], second.node[i]);
     if (!alike)
-        ty_note_failure(TY_ERR_GRADIENT, "a checkpointed function ran other operators the second time; it must "
-                                         "depend only on its arguments and on what stays the same until backward");
+        ty_note_failure(TY_ERR_GRADIENT,
+                        "a checkpointed function ran other operators the second time; it must "
+                        "depend only on its arguments and on what stays the same until backward");
     for (int64_t i = 0; !ty_failure() && i < first.count; i++)
         for (int k = 0; k < first.node[i]->saved_count; k++) {
             ty_saved *to = &first.node[i]->saved[k];

@@ -7,12 +7,11 @@ static ty_formula lstm_gates = {
     .outputs = "h c",
     .body = "c = sigmoid(forget) * before + sigmoid(input) * tanh(update); h = sigmoid(output) * tanh(c)"};
 
-static ty_formula gru_gates = {
-    .name = "gru_cell",
-    .inputs = "x_reset x_keep x_new h_reset h_keep h_new before",
-    .outputs = "h",
-    .body = "fresh = tanh(x_new + sigmoid(x_reset + h_reset) * h_new);"
-            "h = fresh + sigmoid(x_keep + h_keep) * (before - fresh)"};
+static ty_formula gru_gates = {.name = "gru_cell",
+                               .inputs = "x_reset x_keep x_new h_reset h_keep h_new before",
+                               .outputs = "h",
+                               .body = "fresh = tanh(x_new + sigmoid(x_reset + h_reset) * h_new);"
+                                       "h = fresh + sigmoid(x_keep + h_keep) * (before - fresh)"};
 
 static ty_formula checked_lengths = {
     .name = "sequence_lengths",
@@ -76,14 +75,16 @@ static ty_tensor *without_padding(const ty_rnn_layer *layer, ty_tensor *x)
         return x;
     ty_tensor *steps = ty_positions_along(0, x->size[0], 0, 3);
     ty_tensor *lengths = TY_OP("unsqueeze", layer->lengths, 1);
-    return ty_evaluate(&zero_padding, &(ty_evaluation){TY_INPUTS(x, steps, lengths), .dtype = x->dtype}, NULL);
+    return ty_evaluate(&zero_padding, &(ty_evaluation){TY_INPUTS(x, steps, lengths), .dtype = x->dtype},
+                       NULL);
 }
 
 /* ---- Arguments ---- */
 
 enum { CELL, X, WEIGHT_IH, WEIGHT_HH, BIAS_IH, BIAS_HH, H, C, LENGTHS, REVERSE };
 
-static ty_status require_shape(const ty_rnn_layer *layer, const ty_tensor *x, const char *what, ty_value shape)
+static ty_status require_shape(const ty_rnn_layer *layer, const ty_tensor *x, const char *what,
+                               ty_value shape)
 {
     if (!x)
         return TY_OK;
@@ -111,7 +112,8 @@ static ty_status read_layer(const ty_value *arg, int rank, ty_rnn_layer *layer)
     TY_TRY(ty_require_rank(x, rank, "input"));
     if (!layer->bias_ih != !layer->bias_hh || (layer->state.c && cell != TY_CELL_LSTM))
         return ty_fail(TY_ERR_ARGUMENT, "give both biases or neither, and a cell state only to an LSTM");
-    int64_t batch = ty_size(x, -2), hidden = ty_size(layer->weight_hh, -1), rows = ty_gate_count(cell) * hidden;
+    int64_t batch = ty_size(x, -2), hidden = ty_size(layer->weight_hh, -1),
+            rows = ty_gate_count(cell) * hidden;
     TY_TRY(require_shape(layer, layer->weight_ih, "weight_ih", TY_INTS(rows, ty_size(x, -1))));
     TY_TRY(require_shape(layer, layer->weight_hh, "weight_hh", TY_INTS(rows, hidden)));
     TY_TRY(require_shape(layer, layer->bias_ih, "bias_ih", TY_INTS(rows)));
@@ -122,7 +124,8 @@ static ty_status read_layer(const ty_value *arg, int rank, ty_rnn_layer *layer)
     bool lacks_c = cell == TY_CELL_LSTM && !layer->state.c;
     if (!layer->state.h || lacks_c) {
         ty_tensor *zeros = ty_full(x->device, x->dtype, (const int64_t[]){batch, hidden}, 2, TY_VALUE(0));
-        layer->state = (ty_rnn_state){layer->state.h ? layer->state.h : zeros, lacks_c ? zeros : layer->state.c};
+        layer->state =
+            (ty_rnn_state){layer->state.h ? layer->state.h : zeros, lacks_c ? zeros : layer->state.c};
     }
     return ty_failure();
 }
@@ -132,7 +135,8 @@ static ty_status read_sequence(const ty_value *arg, ty_rnn_layer *layer)
     TY_TRY(read_layer(arg, 3, layer));
     int64_t steps = layer->x->size[0], batch = layer->x->size[1];
     if (steps < 1 || steps > INT32_MAX)
-        return ty_fail(TY_ERR_SHAPE, "a sequence must have 1 to %d steps, got %lld", INT32_MAX, (long long)steps);
+        return ty_fail(TY_ERR_SHAPE, "a sequence must have 1 to %d steps, got %lld", INT32_MAX,
+                       (long long)steps);
     layer->how.reverse = arg[REVERSE].integer;
     layer->how.tf32 = ty_settings.tf32 || ty_is_half(layer->x->dtype);
     ty_tensor *lengths = arg[LENGTHS].tensor;
@@ -153,7 +157,8 @@ static ty_value recurrent_layer(const ty_value *arg)
     if (read_sequence(arg, &layer))
         return TY_DEFAULT;
     ty_dtype dtype = layer.x->dtype;
-    layer.x = without_padding(&layer, layer.x); /* padding that holds NaN would spoil the weights' gradients */
+    layer.x =
+        without_padding(&layer, layer.x); /* padding that holds NaN would spoil the weights' gradients */
     bool empty = ty_numel(layer.x) == 0 || ty_numel(layer.weight_hh) == 0;
     ty_tensor *y = empty ? NULL : ty_run_recurrence(&layer);
     if (!y && !empty)

@@ -67,14 +67,15 @@ static int encode_image(lua_State *L)
     const ty_tensor *pixels = tyl_check_tensor(L, 1);
     int quality = luaL_optint(L, 2, 0);
     tyl_call call = tyl_enter(L);
-    return tyl_return(L, &call, ty_tensor_value(quality ? ty_encode_jpeg(pixels, quality) : ty_encode_png(pixels)));
+    return tyl_return(L, &call,
+                      ty_tensor_value(quality ? ty_encode_jpeg(pixels, quality) : ty_encode_png(pixels)));
 }
 
 /* start_image_workers(count, recipe, channels, seed, epoch, device?) */
 static int start_image_workers(lua_State *L)
 {
-    ty_image_plan plan = {tyl_check_device(L, 6, ty_cpu()), (uint64_t)tyl_check_whole(L, 4), tyl_check_whole(L, 5),
-                          luaL_checkint(L, 3)};
+    ty_image_plan plan = {tyl_check_device(L, 6, ty_cpu()), (uint64_t)tyl_check_whole(L, 4),
+                          tyl_check_whole(L, 5), luaL_checkint(L, 3)};
     check_recipe(L, 2, &plan.step_count);
     lua_pushlstring(L, (const char *)&plan, offsetof(ty_image_plan, steps));
     lua_pushvalue(L, 2);

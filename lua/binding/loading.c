@@ -44,7 +44,8 @@ int64_t tyl_check_whole(lua_State *L, int index)
 /* seed_sample(seed, epoch, place) seeds the default generator, and returns a seed for math.random. */
 static int seed_sample(lua_State *L)
 {
-    uint64_t seed = ty_sample_seed((uint64_t)tyl_check_whole(L, 1), tyl_check_whole(L, 2), tyl_check_whole(L, 3));
+    uint64_t seed =
+        ty_sample_seed((uint64_t)tyl_check_whole(L, 1), tyl_check_whole(L, 2), tyl_check_whole(L, 3));
     ty_this_thread()->generator = (ty_generator){.seed = seed};
     lua_pushnumber(L, (lua_Number)(ty_mix(~seed) >> 11));
     return 1;
@@ -86,12 +87,14 @@ static int upload_rows(lua_State *L)
     luaL_argcheck(L, first >= 0 && count >= 0 && first + count <= (int64_t)(length / 8), 4, "too many");
     ty_device *device = tyl_check_device(L, 5, ty_cpu());
     tyl_call call = tyl_enter(L);
-    return tyl_return(L, &call, ty_tensor_value(send(ty_stage_rows(x, positions + first, count, device), device)));
+    return tyl_return(L, &call,
+                      ty_tensor_value(send(ty_stage_rows(x, positions + first, count, device), device)));
 }
 
 /* ---- Parcels: a string and a list of tensors ---- */
 
-/* Leaves a failure pending if it cannot. Each tensor crosses as a view of its own, which nothing else changes. */
+/* Leaves a failure pending if it cannot. Each tensor crosses as a view of its own, which nothing else
+ * changes. */
 static void fill_parcel(lua_State *L, int index, ty_parcel *parcel)
 {
     size_t length = 0;
@@ -102,7 +105,8 @@ static void fill_parcel(lua_State *L, int index, ty_parcel *parcel)
         lua_rawgeti(L, index + 1, i);
         const ty_tensor *x = tyl_to_tensor(L, -1);
         lua_pop(L, 1);
-        ty_parcel_add(parcel, x ? ty_detach(x) : ty_refuse(TY_ERR_ARGUMENT, "a freed tensor cannot cross threads"));
+        ty_parcel_add(parcel,
+                      x ? ty_detach(x) : ty_refuse(TY_ERR_ARGUMENT, "a freed tensor cannot cross threads"));
     }
 }
 
@@ -151,9 +155,10 @@ static int serve(lua_State *L)
 }
 
 /* A setup begins with the module paths of the state that sent it, each ended by a zero byte. */
-static const char bootstrap[] = "local errand, setup = ...\n"
-                                "if setup then package.path, package.cpath = setup:match('^(%Z*)%z(%Z*)') end\n"
-                                "require('tycho.native').serve(errand, require('tycho.data.worker'))";
+static const char bootstrap[] =
+    "local errand, setup = ...\n"
+    "if setup then package.path, package.cpath = setup:match('^(%Z*)%z(%Z*)') end\n"
+    "require('tycho.native').serve(errand, require('tycho.data.worker'))";
 
 static int run_errand(lua_State *L)
 {
@@ -250,7 +255,8 @@ static int submit(lua_State *L)
     return 0;
 }
 
-/* workers:take(seconds, device?) gives the oldest job's bytes and tensors, or nothing if it is not done yet. */
+/* workers:take(seconds, device?) gives the oldest job's bytes and tensors, or nothing if it is not done yet.
+ */
 static int take(lua_State *L)
 {
     pool *handle = check_pool(L);

@@ -87,7 +87,12 @@ end
 ---@param name string
 ---@param value any
 function check.natural(name, value)
-  check.that(type(value) == "number" and value >= 0 and value % 1 == 0, name, "an integer of 0 or more", value)
+  check.that(
+    type(value) == "number" and value >= 0 and value % 1 == 0,
+    name,
+    "an integer of 0 or more",
+    value
+  )
 end
 
 ---@param name string
@@ -96,7 +101,8 @@ end
 ---@param high? number No upper bound if absent.
 function check.range(name, value, low, high)
   if not (type(value) == "number" and value >= low and value <= (high or math.huge)) then
-    local wanted = high and ("a number from %g to %g"):format(low, high) or ("a number of %g or more"):format(low)
+    local wanted = high and ("a number from %g to %g"):format(low, high)
+      or ("a number of %g or more"):format(low)
     check.that(false, name, wanted, value)
   end
 end

@@ -31,7 +31,9 @@ local TRIALS = {
     name = "convolution",
     answer = (2 * 16 * 6 * 6) * (8 * 3 * 3),
     run = function(options)
-      return ty.nn.functional.conv2d(ty.ones({ 2, 8, 8, 8 }, options), ty.ones({ 16, 8, 3, 3 }, options)):sum()
+      return ty.nn.functional
+        .conv2d(ty.ones({ 2, 8, 8, 8 }, options), ty.ones({ 16, 8, 3, 3 }, options))
+        :sum()
     end,
   },
 }
@@ -54,7 +56,11 @@ local function examine_device(device, note)
     if result == trial.answer then
       note(name, "correct")
     elseif ok then
-      note(name, ("gave %s instead of %s; reinstall the libraries above"):format(result, trial.answer), "FAULT")
+      note(
+        name,
+        ("gave %s instead of %s; reinstall the libraries above"):format(result, trial.answer),
+        "FAULT"
+      )
     else
       note(name, tostring(result):gsub("^%S+:%d+: ", ""), "FAULT")
     end

@@ -55,7 +55,12 @@ local logging = {}
 ---@param settings? tycho.LogSettings
 ---@return tycho.LogChannel
 function logging.channel(name, settings)
-  check.that(type(name) == "string" and name:find("^%C+$"), "ty.logging: a channel's name", "a line of text", name)
+  check.that(
+    type(name) == "string" and name:find("^%C+$"),
+    "ty.logging: a channel's name",
+    "a line of text",
+    name
+  )
   local channel = setmetatable({ name = name }, Channel)
   if settings then
     channel:configure(settings)
@@ -90,7 +95,12 @@ end
 local main = logging.channel("main")
 for _, level in ipairs({ "debug", "info", "warning", "error" }) do
   Channel[level] = function(self, format, ...)
-    check.that(getmetatable(self) == Channel, "ty.logging: self", ("a channel, as in log:%s(...)"):format(level), self)
+    check.that(
+      getmetatable(self) == Channel,
+      "ty.logging: self",
+      ("a channel, as in log:%s(...)"):format(level),
+      self
+    )
     if native.log_enabled(self.name, level) then
       native.log_write(self.name, level, compose(format, ...))
     end

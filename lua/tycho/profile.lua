@@ -83,7 +83,8 @@ function Profile:table(options)
   end
   local hidden = #rows > args.limit and ("; %d more rows"):format(#rows - args.limit) or ""
   local footer = "\n%d kernels took %s of the call's %s%s"
-  return text.columns(lines, "llrrrrr") .. footer:format(#self.events, timer.format(total), timer.format(self.seconds), hidden)
+  return text.columns(lines, "llrrrrr")
+    .. footer:format(#self.events, timer.format(total), timer.format(self.seconds), hidden)
 end
 
 ---@return string
@@ -112,7 +113,15 @@ function Profile:save_trace(path)
     ends[device] = start + math.floor(event.seconds * 1e9) + 1
     local args = { kernel = event.kernel, line = event.line, allocated = event.allocated }
     local track, length = tracks[device], (ends[device] - 1 - start) / 1000
-    add({ ph = "X", name = event.operator, pid = track, tid = track, ts = start / 1000, dur = length, args = args })
+    add({
+      ph = "X",
+      name = event.operator,
+      pid = track,
+      tid = track,
+      ts = start / 1000,
+      dur = length,
+      args = args,
+    })
     add({ ph = "C", name = "memory", pid = track, ts = start / 1000, args = { bytes = event.live } })
   end
   require("tycho.files.output").write(path, { '{"traceEvents": [\n', table.concat(lines, ",\n"), "\n]}\n" })

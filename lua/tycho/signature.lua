@@ -72,7 +72,9 @@ end
 function signature.format(name, parameters)
   local positional, named = {}, {}
   for _, parameter in ipairs(parameters) do
-    local suffix = parameter.default == "nil" and "?" or parameter.default and " = " .. parameter.default or ""
+    local suffix = parameter.default == "nil" and "?"
+      or parameter.default and " = " .. parameter.default
+      or ""
     table.insert(parameter.named_only and named or positional, parameter.name .. suffix)
   end
   positional[#positional + 1] = #named > 0 and "{ " .. table.concat(named, ", ") .. " }" or nil

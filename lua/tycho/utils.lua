@@ -33,7 +33,8 @@ end
 local function run_again(call, outputs)
   local random_now, position = ty.get_rng_state(), operators.tape_position()
   ty.set_rng_state(call.random)
-  local results = pack(pcall(ty.autocast, call.autocast, ty.enable_grad, call.fn, unpack(call.args, 1, call.args.n)))
+  local results =
+    pack(pcall(ty.autocast, call.autocast, ty.enable_grad, call.fn, unpack(call.args, 1, call.args.n)))
   ty.set_rng_state(random_now)
   if not results[1] then
     error(results[2], 0)
@@ -69,7 +70,12 @@ local utils = {}
 ---@param ... any Arguments for `fn`.
 ---@return any ...
 function utils.checkpoint(fn, ...)
-  check.that(type(fn) == "function" or ty.nn.Module.is_module(fn), "checkpoint: fn", "a function or a module", fn)
+  check.that(
+    type(fn) == "function" or ty.nn.Module.is_module(fn),
+    "checkpoint: fn",
+    "a function or a module",
+    fn
+  )
   if not ty.is_grad_enabled() then
     return fn(...)
   end

@@ -102,7 +102,8 @@ typedef struct {
 static ty_operand heads_of(const attention *a, ty_dtype dtype, int64_t heads, int64_t length)
 {
     int64_t row = (a->how.packed ? 3 : 1) * heads * a->width;
-    ty_view view = {&nowhere, 0, dtype, 4, {a->batch, heads, length, a->width}, {length * row, a->width, row, 1}};
+    ty_view view = {
+        &nowhere, 0, dtype, 4, {a->batch, heads, length, a->width}, {length * row, a->width, row, 1}};
     return (ty_operand){.view = view, .kind = TY_MEMORY};
 }
 
@@ -111,7 +112,12 @@ static bool takes_attention(const attention *a, ty_kernel kernel, ty_dtype dtype
     ty_operand keys = heads_of(a, dtype, a->key_heads, a->keys);
     ty_operand operand[TY_ATTENTION_OPERANDS] = {heads_of(a, dtype, a->heads, a->queries), keys, keys};
     int64_t rows = a->mask_by_query ? a->queries : 1;
-    ty_view mask = {&nowhere, 0, dtype, 4, {a->batch, a->heads, a->queries, a->keys}, {rows * a->keys, 0, rows > 1 ? a->keys : 0, 1}};
+    ty_view mask = {&nowhere,
+                    0,
+                    dtype,
+                    4,
+                    {a->batch, a->heads, a->queries, a->keys},
+                    {rows * a->keys, 0, rows > 1 ? a->keys : 0, 1}};
     operand[TY_ATTENTION_MASK] = (ty_operand){.view = mask, .kind = a->masked ? TY_MEMORY : TY_ABSENT};
     ty_task task = {.kernel = kernel, .operand = operand, .as.attention = a->how};
     task.as.attention.scale = 0.125;
@@ -132,10 +138,11 @@ static void check_attention(void)
         {"padded attention with dropout", 4, 8, 8, 40, 200, 64, {.dropout = 0.1}, .masked = true},
     };
     for (int i = 0; i < TY_COUNT(cases); i++) {
-        expect(true, takes_attention(&cases[i], TY_KERNEL_ATTENTION, TY_FLOAT16, false), cases[i].name, "inference");
+        expect(true, takes_attention(&cases[i], TY_KERNEL_ATTENTION, TY_FLOAT16, false), cases[i].name,
+               "inference");
         for (int fixed = 0; fixed < 2; fixed++)
-            expect(true, takes_attention(&cases[i], TY_KERNEL_ATTENTION_GRAD, TY_BFLOAT16, fixed), cases[i].name,
-                   fixed ? "deterministic training" : "training");
+            expect(true, takes_attention(&cases[i], TY_KERNEL_ATTENTION_GRAD, TY_BFLOAT16, fixed),
+                   cases[i].name, fixed ? "deterministic training" : "training");
     }
 }
 

@@ -174,7 +174,9 @@ static ty_status replay(ty_recorder *recorder, const ty_task *task)
 /* Groups of all lengths and alignments, cut from three long tensors. */
 static void run_each(test *t)
 {
-    static ty_formula update = {.name = "update", .inputs = "p m g rate", .outputs = "new_p new_m",
+    static ty_formula update = {.name = "update",
+                                .inputs = "p m g rate",
+                                .outputs = "new_p new_m",
                                 .body = "new_m = 0.5 * m + g; new_p = p - rate * new_m"};
     enum { MOST = 900, ROOM = 60000 };
     ty_recorder *recorder = ty_this_thread()->recorder;
@@ -188,7 +190,8 @@ static void run_each(test *t)
     for (int64_t group = 0, start = 0; group < groups; group++) {
         int64_t length = pick(t, ROOM / groups - 8);
         for (int i = 0; i < 3; i++)
-            part[i][group] = ty_from_view(&(ty_view){t->memory[i]->storage, start, t->operand[i].dtype, 1, {length}, {1}});
+            part[i][group] =
+                ty_from_view(&(ty_view){t->memory[i]->storage, start, t->operand[i].dtype, 1, {length}, {1}});
         start = pick(t, 4) ? (start + length + 7) / 8 * 8 : start + length;
     }
     ty_value lists[] = {ty_tensors_value(part[0], groups), ty_tensors_value(part[1], groups),
@@ -216,7 +219,8 @@ static void run(test *t, int seed, ty_device *device)
     ty_settings.deterministic = pick(t, 3) == 0;
     if (*t->program[0])
         make_task(t);
-    ty_this_thread()->recorder = replayed ? &(ty_recorder){.record = replay, .tensor_used = ignore_tensor} : NULL;
+    ty_this_thread()->recorder =
+        replayed ? &(ty_recorder){.record = replay, .tensor_used = ignore_tensor} : NULL;
     if (*t->program[0])
         ty_run(&t->task);
     else

@@ -76,7 +76,9 @@ while true do
   end
   local log = assert(io.open(log_path, "a"))
   local place = listener == hub and "hub" or "store"
-  log:write(("%s %s %s %s\n"):format(place, request.method, request.range or "-", request.authorization or "-"))
+  log:write(
+    ("%s %s %s %s\n"):format(place, request.method, request.range or "-", request.authorization or "-")
+  )
   log:close()
   local status, headers, body = answer(listener, request)
   headers["Content-Length"], headers.Connection = headers["Content-Length"] or #body, "close"

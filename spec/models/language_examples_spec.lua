@@ -10,7 +10,8 @@ devices.each("the language examples", function(device)
   tiny.write(folder)
 
   local function run(example, arguments, wanted_status)
-    local output, status = shell.run(("luajit examples/%s.lua --device %s %s"):format(example, device, arguments))
+    local output, status =
+      shell.run(("luajit examples/%s.lua --device %s %s"):format(example, device, arguments))
     assert.equal(wanted_status or 0, status, output)
     return output
   end
@@ -29,15 +30,22 @@ devices.each("the language examples", function(device)
 
     it(example .. " says when a text is missing or too short", function()
       assert.matches("cannot read text", run(example, folder .. "/absent", 1))
-      assert.matches("too short", run(example, shell.write(folder .. "/short.txt", "hello") .. " " .. arguments, 1))
+      assert.matches(
+        "too short",
+        run(example, shell.write(folder .. "/short.txt", "hello") .. " " .. arguments, 1)
+      )
     end)
   end
 
   it("gpt2_text writes what gpt2_finetune has taught", function()
     local model = ("--model %s "):format(folder)
     local weights = folder .. "/tuned.safetensors"
-    run("gpt2_finetune", ("%s %s --output %s --steps 150 --lr 0.01 --context 16 --batch-size 8"):format(text, model, weights))
-    local output = run("gpt2_text", ("%s --weights %s --temperature 0 --tokens 8 'quick b'"):format(model, weights))
+    run(
+      "gpt2_finetune",
+      ("%s %s --output %s --steps 150 --lr 0.01 --context 16 --batch-size 8"):format(text, model, weights)
+    )
+    local output =
+      run("gpt2_text", ("%s --weights %s --temperature 0 --tokens 8 'quick b'"):format(model, weights))
     assert.equal("quick brown fox\n", output)
   end)
 end)

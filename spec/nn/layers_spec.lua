@@ -62,14 +62,23 @@ local cases = {
   { "Flatten" },
   { "Unflatten", -1, { 2, 2 } },
   { "Identity", 7 },
-  { "CrossEntropyLoss", fractions(3), options = { label_smoothing = 0.1 }, inputs = { floats(4, 3), labels } },
+  {
+    "CrossEntropyLoss",
+    fractions(3),
+    options = { label_smoothing = 0.1 },
+    inputs = { floats(4, 3), labels },
+  },
   { "NLLLoss", options = { reduction = "sum" }, inputs = { floats(4, 3), labels } },
   { "MSELoss", inputs = { floats(4), floats(4) } },
   { "L1Loss", options = { reduction = "none" }, inputs = { floats(4), floats(4) } },
   { "SmoothL1Loss", options = { beta = 0.5 }, inputs = { floats(9), floats(9) } },
   { "HuberLoss", "sum", 0.5, inputs = { floats(9), floats(9) } },
   { "BCELoss", fractions(4), inputs = { fractions(4), fractions(4) } },
-  { "BCEWithLogitsLoss", options = { pos_weight = fractions(3) }, inputs = { floats(4, 3), fractions(4, 3) } },
+  {
+    "BCEWithLogitsLoss",
+    options = { pos_weight = fractions(3) },
+    inputs = { floats(4, 3), fractions(4, 3) },
+  },
   { "KLDivLoss", options = { reduction = "batchmean" }, inputs = { floats(4, 3), fractions(4, 3) } },
 }
 

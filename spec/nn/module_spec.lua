@@ -121,9 +121,14 @@ describe("nn.Module", function()
     local net, other = Net(), Net()
     local before, state = net.zeta.weight:totable(), other:state_dict()
     state["head.weight"], state.extra, state.gain = ty.ones(2, 3), ty.ones(1), nil
-    expect.error(function()
-      net:load_state_dict(state)
-    end, "head.weight is float32[2, 3], but the model has float32[1, 3]", "missing keys gain", "unexpected keys extra")
+    expect.error(
+      function()
+        net:load_state_dict(state)
+      end,
+      "head.weight is float32[2, 3], but the model has float32[1, 3]",
+      "missing keys gain",
+      "unexpected keys extra"
+    )
     assert.same(before, net.zeta.weight:totable())
     state["head.weight"] = nil
     local report = net:load_state_dict(state, { strict = false })

@@ -62,7 +62,10 @@ devices.each("optimisers", function(device)
         ps[i] = ty.parameter(ty.randn(shape, { dtype = "float64", device = device }):transpose(1, -1))
       end
       local wanted = torch.eval(descent, { name = case[1], options = options, ps = ps })
-      descend(optim[case[1]]({ { params = { ps[1], ps[2] } }, { params = { ps[3] }, lr = 0.03 } }, options), ps)
+      descend(
+        optim[case[1]]({ { params = { ps[1], ps[2] } }, { params = { ps[3] }, lr = 0.03 } }, options),
+        ps
+      )
       for i, p in ipairs(ps) do
         expect.close(wanted[i], p, 1e-9, "parameter " .. i)
       end
@@ -77,7 +80,8 @@ devices.each("optimisers", function(device)
         grads[i] = ty.randn_like(ps[i]:detach())
         ps[i].grad = grads[i]:clone()
       end
-      local code = "for p, g in zip(ps, grads): p.grad = g\nnn.utils.clip_grad_norm_(ps, 2, float(kind)), ps[2].grad"
+      local code =
+        "for p, g in zip(ps, grads): p.grad = g\nnn.utils.clip_grad_norm_(ps, 2, float(kind)), ps[2].grad"
       local norm, clipped = torch.eval(code, { ps = ps, grads = grads, kind = tostring(norm_type) })
       ps[4] = ty.parameter(ty.ones({ 2 }, { device = device })) -- without a gradient
       expect.close(norm, ty.nn.utils.clip_grad_norm_(ps, 2, norm_type), 1e-10)
@@ -97,7 +101,14 @@ local schedules = {
   { "CosineAnnealingWarmRestarts", T_0 = 3, T_mult = 2 },
   { "CosineAnnealingWarmRestarts", T_0 = 6, eta_min = 0.01 },
   { "OneCycleLR", max_lr = { 1, 2 }, total_steps = 21 },
-  { "OneCycleLR", max_lr = 1, epochs = 5, steps_per_epoch = 5, three_phase = true, anneal_strategy = "linear" },
+  {
+    "OneCycleLR",
+    max_lr = 1,
+    epochs = 5,
+    steps_per_epoch = 5,
+    three_phase = true,
+    anneal_strategy = "linear",
+  },
   { "ReduceLROnPlateau", patience = 1, factor = 0.5, cooldown = 2, min_lr = 0.02 },
   { "ReduceLROnPlateau", mode = "max", patience = 2, threshold = 0.1, threshold_mode = "abs" },
 }
@@ -154,8 +165,12 @@ describe("schedules", function()
   end)
 
   torch.it("a warm-up and then a cosine follow PyTorch", function()
-    follows("S.SequentialLR(opt, [S.LinearLR(opt, 0.1, 1, 5), S.CosineAnnealingLR(opt, 15)], [5])", {}, function(opt)
-      return S.SequentialLR(opt, { S.LinearLR(opt, 0.1, 1, 5), S.CosineAnnealingLR(opt, 15) }, { 5 })
-    end)
+    follows(
+      "S.SequentialLR(opt, [S.LinearLR(opt, 0.1, 1, 5), S.CosineAnnealingLR(opt, 15)], [5])",
+      {},
+      function(opt)
+        return S.SequentialLR(opt, { S.LinearLR(opt, 0.1, 1, 5), S.CosineAnnealingLR(opt, 15) }, { 5 })
+      end
+    )
   end)
 end)

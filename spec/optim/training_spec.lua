@@ -22,7 +22,11 @@ describe("an optimiser", function()
       ["nesterov needs a momentum"] = { optim.SGD, { p }, { nesterov = true } },
       ["set opt.param_groups[i].lr"] = { assign, two_groups, "lr", 1 },
       ['did you mean "lr"'] = { assign, optim.SGD({ p }), "rl", 1 },
-      ["the state is of Adam, not of SGD"] = { two_groups.load_state_dict, two_groups, optim.Adam({ p }):state_dict() },
+      ["the state is of Adam, not of SGD"] = {
+        two_groups.load_state_dict,
+        two_groups,
+        optim.Adam({ p }):state_dict(),
+      },
       ["step_size must be a positive integer"] = { optim.lr_scheduler.StepLR, two_groups, 0 },
     }
     for text, call in pairs(mistakes) do
@@ -68,7 +72,10 @@ devices.each("training", function(device)
   local function train(model, opt, steps)
     for _ = 1, steps do
       opt:zero_grad()
-      model(ty.ones({ 1, 3 }, { device = model.weight.device, dtype = model.weight.dtype })):sin():sum():backward()
+      model(ty.ones({ 1, 3 }, { device = model.weight.device, dtype = model.weight.dtype }))
+        :sin()
+        :sum()
+        :backward()
       opt:step()
     end
   end

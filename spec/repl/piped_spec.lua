@@ -4,7 +4,9 @@ describe("the tycho command", function()
   local folder = shell.folder()
 
   local function tycho(arguments, input)
-    return shell.run(("luajit lua/bin/tycho %s < %s"):format(arguments, shell.write(folder .. "/input", input or "")))
+    return shell.run(
+      ("luajit lua/bin/tycho %s < %s"):format(arguments, shell.write(folder .. "/input", input or ""))
+    )
   end
 
   local function repl(input)
@@ -43,8 +45,12 @@ describe("the tycho command", function()
   end)
 
   it("shows an error with the user's frames alone, goes on, and fails at the end", function()
-    local output, status = repl("function f(x) local y = nn.Linear(4, 2)(x); return y end\nf(ty.ones(3))\n'alive'")
-    assert.matches("^input 1:1: [^\n]*\n  at input 1:1 in f\n  at input 2:1\nalive\n$", output:gsub("f%(ty.ones", ""))
+    local output, status =
+      repl("function f(x) local y = nn.Linear(4, 2)(x); return y end\nf(ty.ones(3))\n'alive'")
+    assert.matches(
+      "^input 1:1: [^\n]*\n  at input 1:1 in f\n  at input 2:1\nalive\n$",
+      output:gsub("f%(ty.ones", "")
+    )
     assert.equal(1, status)
   end)
 
@@ -66,7 +72,10 @@ describe("the tycho command", function()
 
   it("lists tensors and modules by size", function()
     local output = repl("small = ty.zeros(3)\nlocal big = ty.zeros(512, 512)\nnet = nn.Linear(255, 2)\nwho()")
-    assert.matches("^big +float32%[512, 512%] +cpu +1.0 MiB\nnet +Linear +cpu +2.0 KiB\nsmall .* 12 B\ncpu: ", output)
+    assert.matches(
+      "^big +float32%[512, 512%] +cpu +1.0 MiB\nnet +Linear +cpu +2.0 KiB\nsmall .* 12 B\ncpu: ",
+      output
+    )
   end)
 
   it("answers ?name with or without a prefix", function()
@@ -77,7 +86,8 @@ describe("the tycho command", function()
   end)
 
   it("runs a script with its arguments, and reports its failure", function()
-    local script = shell.write(folder .. "/s.lua", "#!/usr/bin/env tycho\nlocal a = ...\nprint(arg[2])\nassert(a, 'no a')")
+    local script =
+      shell.write(folder .. "/s.lua", "#!/usr/bin/env tycho\nlocal a = ...\nprint(arg[2])\nassert(a, 'no a')")
     assert.same({ "two\n", 0 }, { tycho(script .. " one two") })
     assert.same({ "two\none\n", 0 }, { tycho("-i " .. script .. " one two", "a") })
     for _, flag in ipairs({ "", "-i " }) do

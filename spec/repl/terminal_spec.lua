@@ -51,7 +51,15 @@ describe("the REPL in a terminal", function()
   local function start(arguments)
     tmux("kill-server")
     servers = servers + 1
-    tmux("new-session", "-d", "-x", "100", "-y", "60", ("%s %s; echo status $?; cat"):format(command, arguments or ""))
+    tmux(
+      "new-session",
+      "-d",
+      "-x",
+      "100",
+      "-y",
+      "60",
+      ("%s %s; echo status $?; cat"):format(command, arguments or "")
+    )
     wait_for("tycho>$")
   end
 

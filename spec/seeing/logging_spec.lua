@@ -61,7 +61,8 @@ describe("ty.timer", function()
   end)
 
   it("writes durations in a fitting unit", function()
-    local cases = { [2.5e-7] = "250 ns", [0.0125] = "12.5 ms", [0.99999] = "1 s", [59.7] = "1:00", [3725] = "1:02:05" }
+    local cases =
+      { [2.5e-7] = "250 ns", [0.0125] = "12.5 ms", [0.99999] = "1 s", [59.7] = "1:00", [3725] = "1:02:05" }
     for seconds, wanted in pairs(cases) do
       assert.equal(wanted, ty.timer.format(seconds))
     end
@@ -87,9 +88,12 @@ describe("ty.progress", function()
   end)
 
   it("prints once for quick work, and copes with no total or an empty one", function()
-    assert.matches("^3, [^\n]*\n$", lines_of(nil, {}, function(bar)
-      bar:update(3)
-    end))
+    assert.matches(
+      "^3, [^\n]*\n$",
+      lines_of(nil, {}, function(bar)
+        bar:update(3)
+      end)
+    )
     assert.matches("^100%% 0/0", lines_of(0, {}, type))
   end)
 end)

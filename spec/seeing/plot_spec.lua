@@ -16,7 +16,8 @@ describe("ty.plot", function()
 
   devices.each("in the terminal", function(device)
     it("draws a rising line from corner to corner", function()
-      local text = ty.plot.line(ty.tensor({ 0, 5, 10 }, { device = device, requires_grad = true })):render(SMALL)
+      local text =
+        ty.plot.line(ty.tensor({ 0, 5, 10 }, { device = device, requires_grad = true })):render(SMALL)
       assert.matches("^10 ┤            [^\n]+\n", text)
       assert.matches("\n 0 ┤[^ ]+\n   └┬", text)
     end)
@@ -52,7 +53,11 @@ describe("ty.plot", function()
 
   it("draws empty, constant and extreme data", function()
     for _, values in ipairs({ { 0 / 0 }, { 7 }, { 0, 0 }, { -1e308, 1e308 }, { 1e-320, 2e-320 }, ty.zeros(0) }) do
-      for _, figure in ipairs({ ty.plot.line(values), ty.plot.scatter(values, { log_y = true }), ty.plot.histogram(values) }) do
+      for _, figure in ipairs({
+        ty.plot.line(values),
+        ty.plot.scatter(values, { log_y = true }),
+        ty.plot.histogram(values),
+      }) do
         assert.matches("└", figure:render(SMALL))
         assert.not_matches("nan", shell.read(saved(figure, "odd.svg")))
       end

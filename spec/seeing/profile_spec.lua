@@ -35,7 +35,10 @@ devices.each("ty.profile", function(device)
     local profile, result = ty.profile(work, 3)
     local operators = by_name(profile:rows("operator"))
     assert.equal("result", result)
-    assert.same({ 3, 3 * 64 * 64 * 4, device }, { operators.tanh.calls, operators.tanh.allocated, operators.tanh.device })
+    assert.same(
+      { 3, 3 * 64 * 64 * 4, device },
+      { operators.tanh.calls, operators.tanh.allocated, operators.tanh.device }
+    )
     assert.equal(3, operators["tanh backward"].calls)
     assert.equal(6, by_name(profile:rows("line"))[line].calls)
     assert.matches("\ntanh +" .. device .. " +3 .* 48.0 KiB", tostring(profile))

@@ -76,7 +76,12 @@ devices.each("scaled_dot_product_attention", function(device)
     for _, case in ipairs(cases) do
       torch.it(("agrees with PyTorch on %s in %s"):format(case[1], dtype), function()
         local x = inputs_for(case, dtype)
-        support.agrees({ variables = x, outputs = { run(x) }, code = reference, tolerance = tolerances[dtype] })
+        support.agrees({
+          variables = x,
+          outputs = { run(x) },
+          code = reference,
+          tolerance = tolerances[dtype],
+        })
       end)
     end
   end
@@ -189,7 +194,11 @@ end)
 describe("scaled_dot_product_attention refuses", function()
   local q, k = ty.zeros(2, 4, 3, 8), ty.zeros(2, 4, 5, 8)
   for title, case in pairs({
-    ["causality without an alignment"] = { { q, k, k, { is_causal = true } }, "3 queries and 5 keys", "causal_align" },
+    ["causality without an alignment"] = {
+      { q, k, k, { is_causal = true } },
+      "3 queries and 5 keys",
+      "causal_align",
+    },
     ["unequal widths"] = { { q, ty.zeros(2, 4, 5, 7), k }, "float32[2, 4, 5, 7]" },
     ["groups that were not asked for"] = { { q, k:narrow(2, 1, 2), k:narrow(2, 1, 2) }, "enable_gqa" },
     ["a mask of the wrong shape"] = { { q, k, k, ty.zeros(5, 3) }, "attn_mask", "[2, 4, 3, 5]" },

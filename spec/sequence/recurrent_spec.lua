@@ -44,7 +44,8 @@ local function compare(device, class, case, precision)
   ty.set_tf32(precision == "tf32")
   local dtype, options = precision == "tf32" and "float32" or precision, case.options or { bias = true }
   local module = nn[class](7, case.hidden, options):to(device, dtype)
-  local shape, state_shape = { case.steps, 7 }, { module.num_layers * (module.bidirectional and 2 or 1), case.hidden }
+  local shape, state_shape =
+    { case.steps, 7 }, { module.num_layers * (module.bidirectional and 2 or 1), case.hidden }
   if case.batch then
     table.insert(shape, module.batch_first and 1 or 2, case.batch)
     table.insert(state_shape, 2, case.batch)
@@ -59,7 +60,14 @@ local function compare(device, class, case, precision)
   support.agrees({
     module = module,
     build = ("nn.%s(7, %d, **options)"):format(class, case.hidden),
-    variables = { x = x, h = h or false, c = c or false, lengths = case.lengths or false, steps = case.steps, options = options },
+    variables = {
+      x = x,
+      h = h or false,
+      c = c or false,
+      lengths = case.lengths or false,
+      steps = case.steps,
+      options = options,
+    },
     code = reference,
     outputs = outputs,
     tolerance = tolerances[precision],
@@ -87,7 +95,13 @@ devices.gpu("a large recurrent layer", function(device)
   end
   check_cases(device, {
     { "several passes over the batch", steps = 9, batch = 150, hidden = 512, state = true },
-    { "weights that outgrow the registers", steps = 3, batch = 5, hidden = 1100, options = { bidirectional = true } },
+    {
+      "weights that outgrow the registers",
+      steps = 3,
+      batch = 5,
+      hidden = 1100,
+      options = { bidirectional = true },
+    },
   }, { "float32", "tf32" })
 end)
 
@@ -96,7 +110,12 @@ devices.each("a recurrent layer", function(device)
   check_cases(device, { cases[2] }, { "bfloat16" })
 
   torch.it("with ReLU agrees with PyTorch", function()
-    compare(device, "RNN", { steps = 5, batch = 3, hidden = 8, options = { nonlinearity = "relu" } }, "float32")
+    compare(
+      device,
+      "RNN",
+      { steps = 5, batch = 3, hidden = 8, options = { nonlinearity = "relu" } },
+      "float32"
+    )
   end)
 
   for _, class in ipairs({ "RNN", "LSTM", "GRU" }) do
@@ -143,7 +162,8 @@ devices.each("a recurrent layer", function(device)
   end)
 
   it("drops out between layers, afresh, and only in training", function()
-    local module, x = nn.LSTM(4, 16, 2, { dropout = 0.5 }):to(device), ty.ones({ 3, 2, 4 }, { device = device })
+    local module, x =
+      nn.LSTM(4, 16, 2, { dropout = 0.5 }):to(device), ty.ones({ 3, 2, 4 }, { device = device })
     assert.is_false(module(x):equal((module(x))))
     assert.is_true(module(x):ne(0):all():item())
     module:eval()

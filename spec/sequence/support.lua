@@ -40,7 +40,10 @@ local function in_pytorch(case, names)
     variables[name] = is_float and x:detach():to("float64"):requires_grad_(x.requires_grad) or x
     grads[#grads + 1] = is_float and ("%s=%s.grad"):format(name, name) or nil
   end
-  return torch.eval(python:format(case.build or "nn.Identity()", case.code, table.concat(grads, ", ")), variables)
+  return torch.eval(
+    python:format(case.build or "nn.Identity()", case.code, table.concat(grads, ", ")),
+    variables
+  )
 end
 
 -- `outputs`, and the gradients of `variables` and of `module`, are those of PyTorch in float64. `build` is

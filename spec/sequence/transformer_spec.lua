@@ -47,7 +47,9 @@ outputs = [y for y in result if y is not None] if isinstance(result, tuple) else
   end)
 
   for _, need_weights in ipairs({ true, false }) do
-    local title = ("MultiheadAttention %s weights agrees with PyTorch on "):format(need_weights and "with" or "without")
+    local title = ("MultiheadAttention %s weights agrees with PyTorch on "):format(
+      need_weights and "with" or "without"
+    )
 
     torch.it(title .. "causal self-attention with padding", function()
       local options = { embed_dim = 8, num_heads = 2, batch_first = true }
@@ -60,12 +62,19 @@ outputs = [y for y in result if y is not None] if isinstance(result, tuple) else
     end)
 
     torch.it(title .. "other widths, extra keys and a mask for each head", function()
-      local options = { embed_dim = 8, num_heads = 2, kdim = 3, vdim = 5, add_bias_kv = true, add_zero_attn = true }
-      compare("MultiheadAttention", options, "q, k, v", { q = leaf(4, 2, 8), k = leaf(6, 2, 3), v = leaf(6, 2, 5) }, {
-        attn_mask = ty.randn(4, 4, 6):to(device),
-        average_attn_weights = false,
-        need_weights = need_weights,
-      })
+      local options =
+        { embed_dim = 8, num_heads = 2, kdim = 3, vdim = 5, add_bias_kv = true, add_zero_attn = true }
+      compare(
+        "MultiheadAttention",
+        options,
+        "q, k, v",
+        { q = leaf(4, 2, 8), k = leaf(6, 2, 3), v = leaf(6, 2, 5) },
+        {
+          attn_mask = ty.randn(4, 4, 6):to(device),
+          average_attn_weights = false,
+          need_weights = need_weights,
+        }
+      )
     end)
 
     torch.it(title .. "inputs with no batch", function()
@@ -78,17 +87,36 @@ outputs = [y for y in result if y is not None] if isinstance(result, tuple) else
   for _, norm_first in ipairs({ false, true }) do
     local function options()
       local activation = norm_first and "gelu" or "relu"
-      return { d_model = 8, nhead = 2, dim_feedforward = 12, dropout = 0, norm_first = norm_first, activation = activation }
+      return {
+        d_model = 8,
+        nhead = 2,
+        dim_feedforward = 12,
+        dropout = 0,
+        norm_first = norm_first,
+        activation = activation,
+      }
     end
     local title = " agrees with PyTorch with the norm " .. (norm_first and "first" or "last")
 
     torch.it("TransformerEncoderLayer" .. title, function()
-      compare("TransformerEncoderLayer", options(), "x", { x = leaf(5, 2, 8) }, { src_key_padding_mask = padding(5) })
+      compare(
+        "TransformerEncoderLayer",
+        options(),
+        "x",
+        { x = leaf(5, 2, 8) },
+        { src_key_padding_mask = padding(5) }
+      )
     end)
 
     torch.it("TransformerDecoderLayer" .. title, function()
       local call = { tgt_mask = nn.Transformer.generate_square_subsequent_mask(4, device) }
-      compare("TransformerDecoderLayer", options(), "x, memory", { x = leaf(4, 2, 8), memory = leaf(6, 2, 8) }, call)
+      compare(
+        "TransformerDecoderLayer",
+        options(),
+        "x, memory",
+        { x = leaf(4, 2, 8), memory = leaf(6, 2, 8) },
+        call
+      )
     end)
 
     torch.it("Transformer" .. title, function()
@@ -126,7 +154,11 @@ describe("MultiheadAttention refuses", function()
 
   local x = ty.zeros(5, 2, 8)
   for title, case in pairs({
-    ["a key of the wrong width"] = { { x, ty.zeros(5, 2, 7), x }, "key is float32[5, 2, 7]", "[length, batch, 8]" },
+    ["a key of the wrong width"] = {
+      { x, ty.zeros(5, 2, 7), x },
+      "key is float32[5, 2, 7]",
+      "[length, batch, 8]",
+    },
     ["unequal batches"] = { { x, ty.zeros(5, 1, 8), ty.zeros(5, 1, 8) }, "batch_first" },
     ["a transposed padding mask"] = { { x, x, x, ty.zeros(5, 2) }, "key_padding_mask", "[2, 5]" },
     ["a mask of integers"] = { { x, x, x, { attn_mask = ty.zeros(5, 5):long() } }, "true to hide" },

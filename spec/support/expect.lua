@@ -53,7 +53,10 @@ function expect.error(fn, ...)
   local ok, message = pcall(fn)
   assert.is_false(ok, "expected an error")
   for _, text in ipairs({ ... }) do
-    assert.is_truthy(tostring(message):find(text, 1, true), ("%q is not in: %s"):format(text, tostring(message)))
+    assert.is_truthy(
+      tostring(message):find(text, 1, true),
+      ("%q is not in: %s"):format(text, tostring(message))
+    )
   end
   return message
 end
@@ -66,7 +69,8 @@ function expect.gradients(fn, inputs, tolerance)
   end
   local function loss(args)
     local y = fn(unpack(args))
-    weights = weights or ty.arange(0, y:numel(), { device = y.device }):to(y.dtype):add(1):sin():reshape(y.shape)
+    weights = weights
+      or ty.arange(0, y:numel(), { device = y.device }):to(y.dtype):add(1):sin():reshape(y.shape)
     return (y * weights):sum()
   end
   local grads = ty.grad(loss(leaves), leaves, { allow_unused = true })

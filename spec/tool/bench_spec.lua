@@ -7,7 +7,8 @@ describe("benchmark results", function()
   local function file_of(name, ...)
     local lines = { "a log line {not JSON}" }
     for i, row in ipairs({ ... }) do
-      local format = '{"workload": "mlp", "device": "cpu", "system": "%s", "mode": "%s", "us": %g, "min_us": %g}'
+      local format =
+        '{"workload": "mlp", "device": "cpu", "system": "%s", "mode": "%s", "us": %g, "min_us": %g}'
       lines[i + 1] = format:format(unpack(row))
     end
     return shell.write(folder .. "/" .. name, table.concat(lines, "\r\n"))
@@ -15,12 +16,16 @@ describe("benchmark results", function()
 
   it("take the median and keep the peers' fields", function()
     local line = results.encode(results.row("mlp", "cpu", "eager", { 5, 1.23456, 9 }))
-    assert.equal('{"workload": "mlp", "device": "cpu", "mode": "eager", "us": 5, "min_us": 1.235, "max_us": 9}', line)
+    assert.equal(
+      '{"workload": "mlp", "device": "cpu", "mode": "eager", "us": 5, "min_us": 1.235, "max_us": 9}',
+      line
+    )
   end)
 
   it("give the ratio to the fastest peer", function()
     local tycho, eager = { "tycho", "compile", 20, 19 }, { "pytorch", "eager", 90, 80 }
-    local output = shell.run("tool/bench --ratios " .. file_of("run", tycho, eager, { "jax", "jax.jit", 30, 29 }))
+    local output =
+      shell.run("tool/bench --ratios " .. file_of("run", tycho, eager, { "jax", "jax.jit", 30, 29 }))
     assert.matches("| compile | 20.0 +| jax jax.jit +| 30.0 +| 1.50 +| 4.50 ", output)
   end)
 

@@ -18,7 +18,9 @@ for prefix, count in pairs({ train = 500, t10k = 100 }) do
   for i = 1, count do
     local class = i % 10
     labels[i] = string.char(class)
-    images[i] = ("\0"):rep(56 * class) .. string.char(128 + i % 127):rep(56) .. ("\0"):rep(28 * 26 - 56 * class)
+    images[i] = ("\0"):rep(56 * class)
+      .. string.char(128 + i % 127):rep(56)
+      .. ("\0"):rep(28 * 26 - 56 * class)
   end
   write_idx(prefix .. "-images-idx3-ubyte", { count, 28, 28 }, images)
   write_idx(prefix .. "-labels-idx1-ubyte", { count }, labels)

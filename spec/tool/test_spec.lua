@@ -11,7 +11,10 @@ describe("tool/test", function()
       it("raises", function() error("boom") end)
       pending("waits")]]
     )
-    shell.write(folder .. "/exit_spec.lua", 'it("leaves", function() local c = require("ffi"); c.cdef("void _exit(int);"); c.C._exit(0) end)')
+    shell.write(
+      folder .. "/exit_spec.lua",
+      'it("leaves", function() local c = require("ffi"); c.cdef("void _exit(int);"); c.C._exit(0) end)'
+    )
     shell.write(folder .. "/broken_spec.lua", "not Lua")
     local output, status = shell.run("tool/test " .. folder)
     assert.matches("last spec: leaves", output)

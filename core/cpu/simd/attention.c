@@ -66,8 +66,8 @@ static ty_matrix by_query(const float *data)
 /* c[m, n] = a[m, k] x b[k, n], plus c if `add`. */
 static void multiply(ty_matrix c, ty_matrix a, ty_matrix b, int64_t m, int64_t n, int64_t k, bool add)
 {
-    ty_gemm_run(&(ty_gemm){TY_FLOAT32, m, n, k, a, b, .c = (void *)c.data, .c_stride = c.row_stride, .alpha = 1,
-                           .beta = add});
+    ty_gemm_run(&(ty_gemm){TY_FLOAT32, m, n, k, a, b, .c = (void *)c.data, .c_stride = c.row_stride,
+                           .alpha = 1, .beta = add});
 }
 
 static void copy_matrix(ty_matrix to, ty_matrix from, int64_t rows, int64_t columns, float factor)
@@ -96,7 +96,9 @@ static void apply_mask(const block *b, int64_t key, int64_t rows)
     for (int64_t row = 0; row < rows; row++)
         for (int64_t column = 0; column < b->count; column++) {
             int64_t at = column * mask->stride[2] + (key + row) * mask->stride[3];
-            float bias = mask->dtype != TY_BOOL ? ((const float *)corner)[at] : ((const bool *)corner)[at] ? 0 : -INFINITY;
+            float bias = mask->dtype != TY_BOOL       ? ((const float *)corner)[at]
+                         : ((const bool *)corner)[at] ? 0
+                                                      : -INFINITY;
             float *score = &b->tile[row * COLUMNS + column];
             *score = bias == -INFINITY ? bias : *score + bias;
         }
@@ -106,14 +108,16 @@ static void apply_mask(const block *b, int64_t key, int64_t rows)
 static void score(const block *b, int64_t key, int64_t rows)
 {
     const ty_task *task = b->all->task;
-    multiply(by_query(b->tile), rows_of(b, TY_ATTENTION_K, key), by_query(b->q), rows, b->count, b->all->width, false);
+    multiply(by_query(b->tile), rows_of(b, TY_ATTENTION_K, key), by_query(b->q), rows, b->count,
+             b->all->width, false);
     if (task->operand[TY_ATTENTION_MASK].kind != TY_ABSENT)
         apply_mask(b, key, rows);
     for (int64_t row = 0; task->as.attention.causal && row < rows; row++) {
         int hidden = (int)TY_MAX(TY_MIN(key + row - task->as.attention.diagonal - b->first, b->count), 0);
         for (int column = 0; column < hidden; column += TY_LANES) {
             float *scores = b->tile + row * COLUMNS + column;
-            ty_store(scores, ty_select(ty_first_lanes(hidden - column), ty_splat(-INFINITY), ty_load(scores)));
+            ty_store(scores,
+                     ty_select(ty_first_lanes(hidden - column), ty_splat(-INFINITY), ty_load(scores)));
         }
     }
 }
@@ -124,8 +128,10 @@ static ty_floats dropout_factors(const block *b, int64_t key, int column)
     static const float lanes[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     const attention *all = b->all;
     const uint64_t *seed = ty_operand_data(&all->task->operand[TY_ATTENTION_SEED]);
-    uint64_t draw = ty_random_bits(seed[0] << 24 ^ seed[1], (uint64_t)((b->batch * all->heads + b->head) * all->keys + key));
-    ty_words z = __builtin_convertvector(ty_load(lanes), ty_words) + (uint32_t)(b->first + column) + (uint32_t)draw;
+    uint64_t draw = ty_random_bits(seed[0] << 24 ^ seed[1],
+                                   (uint64_t)((b->batch * all->heads + b->head) * all->keys + key));
+    ty_words z =
+        __builtin_convertvector(ty_load(lanes), ty_words) + (uint32_t)(b->first + column) + (uint32_t)draw;
     z = (z ^ z >> 16) * 0x7feb352dU;
     z = (z ^ z >> 15 ^ (uint32_t)(draw >> 32)) * 0x846ca68bU;
     z = (z ^ z >> 16) * 0x9e3779b1U;
@@ -167,8 +173,8 @@ static void attend(block *b, int64_t first)
         int64_t rows = TY_MIN(ROWS, seen - key);
         score(b, key, rows);
         weigh_scores(b, key, rows);
-        multiply(by_query(b->out), transposed(rows_of(b, TY_ATTENTION_V, key)), by_query(b->tile), width, b->count,
-                 rows, key > 0);
+        multiply(by_query(b->out), transposed(rows_of(b, TY_ATTENTION_V, key)), by_query(b->tile), width,
+                 b->count, rows, key > 0);
     }
     bool wants_log_sum = b->all->task->operand[TY_ATTENTION_LOG_SUM].kind != TY_ABSENT;
     for (int64_t column = 0; column < b->count; column++) {
@@ -178,7 +184,8 @@ static void attend(block *b, int64_t first)
         else
             copy_matrix(by_query(out), transposed(by_query(b->out + column)), 1, width, 1 / total);
         if (wants_log_sum)
-            *(float *)rows_of(b, TY_ATTENTION_LOG_SUM, first + column).data = total == 0 ? 0 : b->top[column] + logf(total);
+            *(float *)rows_of(b, TY_ATTENTION_LOG_SUM, first + column).data =
+                total == 0 ? 0 : b->top[column] + logf(total);
     }
 }
 
@@ -225,7 +232,8 @@ static float dot(const float *x, const float *y, int64_t count)
 /* Writes the block's rows of d_q, and adds its share to d_k and d_v. */
 static void differentiate(block *b, int64_t first)
 {
-    int64_t seen = start_queries(b, first), width = b->all->width, value_width = b->all->value_width, count = b->count;
+    int64_t seen = start_queries(b, first), width = b->all->width, value_width = b->all->value_width,
+            count = b->count;
     ty_matrix q = rows_of(b, TY_ATTENTION_Q, first), d_out = rows_of(b, TY_ATTENTION_D_OUT, first);
     copy_matrix(transposed(by_query(b->out)), d_out, count, value_width, 1);
     for (int64_t column = 0; column < count; column++) {
@@ -238,11 +246,13 @@ static void differentiate(block *b, int64_t first)
         int64_t rows = TY_MIN(ROWS, seen - key);
         ty_matrix weights = by_query(b->tile), d_scores = by_query(b->d_tile);
         score(b, key, rows);
-        multiply(d_scores, rows_of(b, TY_ATTENTION_V, key), by_query(b->out), rows, count, value_width, false);
+        multiply(d_scores, rows_of(b, TY_ATTENTION_V, key), by_query(b->out), rows, count, value_width,
+                 false);
         differentiate_softmax(b, key, rows);
         multiply(rows_of(b, TY_ATTENTION_D_V, key), weights, d_out, rows, value_width, count, true);
         multiply(rows_of(b, TY_ATTENTION_D_K, key), d_scores, q, rows, width, count, true);
-        multiply(by_query(b->d_q), transposed(rows_of(b, TY_ATTENTION_K, key)), d_scores, width, count, rows, true);
+        multiply(by_query(b->d_q), transposed(rows_of(b, TY_ATTENTION_K, key)), d_scores, width, count, rows,
+                 true);
     }
     copy_matrix(rows_of(b, TY_ATTENTION_D_Q, first), transposed(by_query(b->d_q)), count, width, 1);
 }
@@ -257,7 +267,8 @@ static void differentiate_items(void *context, int64_t first, int64_t end, int w
         b.head = head % all->heads;
         for (int64_t key = 0; head % all->group == 0 && key < all->keys; key++) {
             memset((void *)rows_of(&b, TY_ATTENTION_D_K, key).data, 0, (size_t)all->width * sizeof(float));
-            memset((void *)rows_of(&b, TY_ATTENTION_D_V, key).data, 0, (size_t)all->value_width * sizeof(float));
+            memset((void *)rows_of(&b, TY_ATTENTION_D_V, key).data, 0,
+                   (size_t)all->value_width * sizeof(float));
         }
         for (int64_t query = 0; query < all->queries; query += COLUMNS)
             differentiate(&b, query);
@@ -273,7 +284,8 @@ ty_status TY_SIMD(ty_attention_tiles)(const ty_task *task, ty_execution *executi
     double products = (double)(q[0] * q[1]) * (double)TY_MAX(q[2], TY_LANES) * (double)(v[2] * (q[3] + v[3]));
     double nanoseconds = products * (forward ? 0.02 : 0.05) / (double)items;
     all.scratch_each = block_bytes(&all);
-    TY_TRY(ty_scratch(execution, all.scratch_each * (size_t)ty_workers_for(items, nanoseconds), (void **)&all.scratch));
+    TY_TRY(ty_scratch(execution, all.scratch_each * (size_t)ty_workers_for(items, nanoseconds),
+                      (void **)&all.scratch));
     ty_parallel_for(items, nanoseconds, forward ? attend_items : differentiate_items, &all);
     return TY_OK;
 }

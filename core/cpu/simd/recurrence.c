@@ -42,7 +42,8 @@ static piece piece_at(const layer *l, int64_t item, int64_t number)
 /* The piece's first unit for one sequence, in an operand of [steps, batch, gates * hidden]. */
 static float *at(const layer *l, const piece *p, int operand, int64_t t, int64_t sequence, int gates)
 {
-    return l->data[operand] ? l->data[operand] + (t * l->batch + sequence) * gates * l->hidden + p->unit : NULL;
+    return l->data[operand] ? l->data[operand] + (t * l->batch + sequence) * gates * l->hidden + p->unit
+                            : NULL;
 }
 
 static float *recurrent_at(const layer *l, const piece *p, int gate, int64_t sequence)
@@ -64,8 +65,9 @@ static ty_gemm product_for(const layer *l, const piece *p, int matrix)
                      .m = p->end - p->first,
                      .n = p->units,
                      .k = l->forward ? l->hidden : l->gates * l->hidden,
-                     .b = l->forward ? (ty_matrix){weight + (matrix * l->hidden + p->unit) * l->hidden, 1, l->hidden}
-                                     : (ty_matrix){weight + p->unit, l->hidden, 1},
+                     .b = l->forward
+                              ? (ty_matrix){weight + (matrix * l->hidden + p->unit) * l->hidden, 1, l->hidden}
+                              : (ty_matrix){weight + p->unit, l->hidden, 1},
                      .packed_b = l->packed ? l->packed + packed_at : NULL,
                      .alpha = 1};
 }
@@ -87,7 +89,8 @@ static bool has_ended(const layer *l, const piece *p, int64_t sequence)
 }
 
 /* These three pass over absent operands. Gates lie `hidden` apart. */
-TY_INLINE void read_gates(const layer *l, const float *from, int64_t i, int lanes, ty_floats *values, int count)
+TY_INLINE void read_gates(const layer *l, const float *from, int64_t i, int lanes, ty_floats *values,
+                          int count)
 {
     TY_UNROLL
     for (int g = 0; g < count; g++)
@@ -99,7 +102,8 @@ TY_INLINE ty_floats read_one(const float *from, int64_t i, int lanes)
     return from ? ty_load_part(from + i, lanes) : ty_splat(0);
 }
 
-TY_INLINE void write_gates(const layer *l, float *to, int64_t i, int lanes, const ty_floats *values, int count)
+TY_INLINE void write_gates(const layer *l, float *to, int64_t i, int lanes, const ty_floats *values,
+                           int count)
 {
     for (int g = 0; to && g < count; g++)
         if (lanes == TY_LANES)
@@ -138,7 +142,8 @@ static void advance_sequence(const layer *l, const piece *p, int64_t s)
     const float *h_before = at(l, p, TY_RECURRENCE_STATES, p->before, s, 1);
     const float *c_before = at(l, p, TY_RECURRENCE_CELLS, p->before, s, 1);
     float *h_after = at(l, p, TY_RECURRENCE_STATES, p->after, s, 1);
-    float *c_after = at(l, p, TY_RECURRENCE_CELLS, p->after, s, 1), *gates = at(l, p, TY_RECURRENCE_GATES, p->t, s, 4);
+    float *c_after = at(l, p, TY_RECURRENCE_CELLS, p->after, s, 1),
+          *gates = at(l, p, TY_RECURRENCE_GATES, p->t, s, 4);
     for (int64_t i = 0; i < p->units; i += TY_LANES) {
         int lanes = (int)TY_MIN(TY_LANES, p->units - i);
         ty_floats h = read_one(h_before, i, lanes), c = read_one(c_before, i, lanes), x[4], own[4], gate[4];
@@ -161,7 +166,8 @@ static void advance_piece(const layer *l, const piece *p)
     const float *bias = l->data[TY_RECURRENCE_BIAS];
     for (int gate = 0; gate < l->gates; gate++) {
         ty_gemm product = product_for(l, p, gate);
-        product.a = (ty_matrix){at(l, p, TY_RECURRENCE_STATES, p->before, p->first, 1) - p->unit, l->hidden, 1};
+        product.a =
+            (ty_matrix){at(l, p, TY_RECURRENCE_STATES, p->before, p->first, 1) - p->unit, l->hidden, 1};
         product.c = recurrent_at(l, p, gate, p->first);
         product.c_stride = PANEL;
         product.bias = bias ? bias + gate * l->hidden + p->unit : NULL;
@@ -214,7 +220,8 @@ TY_INLINE void retreat(ty_cell cell, const ty_floats *gate, ty_floats before, ty
 static void retreat_sequence(const layer *l, const piece *p, int64_t s, bool only_gather)
 {
     int kept = l->cell == TY_CELL_LSTM ? TY_RECURRENCE_CELLS : TY_RECURRENCE_STATES;
-    float *carried_h = at(l, p, TY_RECURRENCE_D_H, 0, s, 1), *carried_c = at(l, p, TY_RECURRENCE_D_C, 0, s, 1);
+    float *carried_h = at(l, p, TY_RECURRENCE_D_H, 0, s, 1),
+          *carried_c = at(l, p, TY_RECURRENCE_D_C, 0, s, 1);
     const float *outer_h = at(l, p, TY_RECURRENCE_D_STATES, p->after, s, 1);
     const float *outer_c = at(l, p, TY_RECURRENCE_D_CELLS, p->after, s, 1);
     for (int64_t i = 0; i < p->units; i += TY_LANES) {
@@ -268,7 +275,8 @@ static void set_first_state(const layer *l)
     size_t count = (size_t)(l->batch * l->hidden), slot = l->reverse ? (size_t)l->steps : 0;
     for (int i = 0; i < (l->cell == TY_CELL_LSTM ? 2 : 1); i++)
         if (l->forward)
-            memcpy(l->data[TY_RECURRENCE_STATES + i] + slot * count, l->data[TY_RECURRENCE_H + i], count * sizeof(float));
+            memcpy(l->data[TY_RECURRENCE_STATES + i] + slot * count, l->data[TY_RECURRENCE_H + i],
+                   count * sizeof(float));
         else
             memset(l->data[TY_RECURRENCE_D_H + i], 0, count * sizeof(float));
 }
@@ -287,14 +295,17 @@ ty_status TY_SIMD(ty_recurrence_panels)(const ty_task *task, ty_execution *execu
                .panels = ty_divide_up(size[2], PANEL)};
     for (int i = 0; i < task->input_count + task->output_count; i++)
         l.data[i] = ty_operand_data(&task->operand[i]);
-    int workers = ty_workers_for(l.panels * l.batch, (double)(l.gates * PANEL) * (1 + 0.02 * (double)l.hidden));
+    int workers =
+        ty_workers_for(l.panels * l.batch, (double)(l.gates * PANEL) * (1 + 0.02 * (double)l.hidden));
     l.bands = TY_MIN(ty_divide_up(workers, l.panels), l.batch);
 
     if (l.forward)
-        TY_TRY(ty_scratch(execution, (size_t)(l.panels * l.gates * l.batch * PANEL) * sizeof(float), (void **)&l.recurrent));
+        TY_TRY(ty_scratch(execution, (size_t)(l.panels * l.gates * l.batch * PANEL) * sizeof(float),
+                          (void **)&l.recurrent));
     l.packed_each = ty_gemm_packed_bytes(TY_FLOAT32, l.forward ? l.hidden : l.gates * l.hidden, PANEL);
     if (l.packed_each > 0 && l.steps >= FEWEST_STEPS_TO_PACK)
-        TY_TRY(ty_scratch(execution, (size_t)(l.panels * matrices_of_panel(&l)) * l.packed_each, (void **)&l.packed));
+        TY_TRY(ty_scratch(execution, (size_t)(l.panels * matrices_of_panel(&l)) * l.packed_each,
+                          (void **)&l.packed));
     set_first_state(&l);
     ty_parallel_team(workers, l.forward ? run_forward : run_backward, &l);
     return TY_OK;

@@ -1,7 +1,8 @@
 // Attention for one query of one head a block, as when a token is decoded against a cache.
 //
 // LANES neighbouring threads share a key. Keys and values are requested together, several at a time, so that
-// a short cache costs one trip to memory. A long one is split among blocks, and the last to finish joins them.
+// a short cache costs one trip to memory. A long one is split among blocks, and the last to finish joins
+// them.
 //
 // sample: attend_to_cache THREADS=512 DTYPE=TY_BFLOAT16 MASK=TY_BOOL COLUMNS=64 LANES=8
 // sample: attend_to_cache THREADS=512 DTYPE=TY_FLOAT32 MASK=0 COLUMNS=20 LANES=8
@@ -18,7 +19,8 @@ template <int N> struct Part {
     // Makes `top` at least `other`, and returns what to subtract from scores.
     DEVICE float raise(float other)
     {
-        float higher = maximum(top, other), base = higher == -INFINITY ? 0 : higher, factor = expf(top - base);
+        float higher = maximum(top, other), base = higher == -INFINITY ? 0 : higher,
+              factor = expf(top - base);
         top = higher;
         total *= factor;
 #pragma unroll
@@ -141,7 +143,8 @@ DEVICE void attend_to_cache(const ty_decoding_arguments &a)
     Part<1> part = join(of_warp[0], WARPS);
 
     if (gridDim.y > 1) {
-        float *records = a.partial + blockIdx.x * gridDim.y * (COLUMNS + 2), *own = records + blockIdx.y * (COLUMNS + 2);
+        float *records = a.partial + blockIdx.x * gridDim.y * (COLUMNS + 2),
+              *own = records + blockIdx.y * (COLUMNS + 2);
         if (threadIdx.x < COLUMNS)
             own[threadIdx.x] = part.sum[0];
         if (threadIdx.x == 0) {

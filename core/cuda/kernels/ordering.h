@@ -12,7 +12,7 @@ typedef struct {
 
 /* An item is an element's key and position. Each row has `count` of them. */
 typedef struct {
-    const void *x; /* [rows, length] */
+    const void *x;    /* [rows, length] */
     const void *from; /* items, or NULL to make them from x */
     void *to;         /* items, or NULL to write the results */
     void *values;

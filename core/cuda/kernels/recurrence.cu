@@ -52,7 +52,8 @@ DEVICE void multiply_add(float (&sum)[4], const float (&left)[2][4], const float
 {
 #pragma unroll
     for (int k = 0; k < 4; k += 2)
-        asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+        asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, "
+            "%9}, "
             "{%0, %1, %2, %3};"
             : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
             : "r"(__float_as_uint(left[0][k])), "r"(__float_as_uint(left[1][k])),
@@ -90,7 +91,8 @@ DEVICE float as_weight(float x)
 }
 
 // Without TF32, each factor is split in two, and three products give float32's precision.
-template <int N> DEVICE void accumulate(float (&sum)[N][4], const float (&left)[2][4], const float (&right)[N][4])
+template <int N>
+DEVICE void accumulate(float (&sum)[N][4], const float (&left)[2][4], const float (&right)[N][4])
 {
     float high[2][4], low[2][4];
 #pragma unroll
@@ -200,7 +202,9 @@ struct Step {
 DEVICE float weight_at(const ty_recurrence_arguments &a, int row, int input)
 {
     int unit = blockIdx.x * TILE + row % TILE;
-    return unit < HIDDEN && input < HIDDEN ? as_weight(a.weight[(row / TILE * HIDDEN + unit) * HIDDEN + input]) : 0;
+    return unit < HIDDEN && input < HIDDEN
+               ? as_weight(a.weight[(row / TILE * HIDDEN + unit) * HIDDEN + input])
+               : 0;
 }
 
 // ---- Forwards ----
@@ -271,8 +275,9 @@ DEVICE void recurrence_forward(const ty_recurrence_arguments &a)
     for (int s = 0; s < WARP_SLICES; s++)
 #pragma unroll
         for (int i = 0; i < 8 * GATES; i++)
-            weight[s][i / 4][i % 4] = weight_at(a, i / 4 * 8 + lane_line(),
-                                                (threadIdx.x / 32 * WARP_SLICES + s) * TILE + 4 * lane_part() + i % 4);
+            weight[s][i / 4][i % 4] =
+                weight_at(a, i / 4 * 8 + lane_line(),
+                          (threadIdx.x / 32 * WARP_SLICES + s) * TILE + 4 * lane_part() + i % 4);
 
     Team team = {a.counters + blockIdx.y * TY_RECURRENCE_COUNTER_GAP, 0};
     for (int first = blockIdx.y * TILE; first < a.batch; first += gridDim.y * TILE) {
@@ -301,7 +306,8 @@ DEVICE void recurrence_forward(const ty_recurrence_arguments &a)
                 recurrent[g] = place.exists && CELL == GRU && a.bias ? a.bias[g * HIDDEN + place.unit] : 0;
             }
             team.wait();
-            add_recurrent(recurrent, weight, a.states + (int64_t)step.before * a.batch * HIDDEN, first, a.batch);
+            add_recurrent(recurrent, weight, a.states + (int64_t)step.before * a.batch * HIDDEN, first,
+                          a.batch);
             if (step.t < place.length)
                 advance(x, recurrent, h, c, gate);
         }
@@ -379,7 +385,8 @@ DEVICE void send_gradients(float *exchange, const float (&weight)[GATES][2 * WAR
 #pragma unroll
     for (int n = 0; n < 2 * WARP_SLICES; n++)
         if (first_slice + n / 2 < SLICES)
-            store_product(exchange + ((first_slice + n / 2) * SLICES + blockIdx.x) * THREADS + n % 2 * 8, TILE, sum[n]);
+            store_product(exchange + ((first_slice + n / 2) * SLICES + blockIdx.x) * THREADS + n % 2 * 8,
+                          TILE, sum[n]);
 }
 
 DEVICE float receive_gradient(const float *exchange)
@@ -401,8 +408,9 @@ DEVICE void recurrence_backward(const ty_recurrence_arguments &a)
     for (int g = 0; g < GATES; g++)
 #pragma unroll
         for (int i = 0; i < 8 * WARP_SLICES; i++)
-            weight[g][i / 4][i % 4] = weight_at(a, g * TILE + 4 * lane_part() + i % 4,
-                                                threadIdx.x / 32 * WARP_SLICES * TILE + i / 4 * 8 + lane_line());
+            weight[g][i / 4][i % 4] =
+                weight_at(a, g * TILE + 4 * lane_part() + i % 4,
+                          threadIdx.x / 32 * WARP_SLICES * TILE + i / 4 * 8 + lane_line());
 
     Team team = {a.counters + blockIdx.y * TY_RECURRENCE_COUNTER_GAP, 0};
     for (int first = blockIdx.y * TILE; first < a.batch; first += gridDim.y * TILE) {
@@ -414,7 +422,8 @@ DEVICE void recurrence_backward(const ty_recurrence_arguments &a)
             float d_x[4] = {};
             if (t < place.length)
                 retreat(saved, d_h, d_c, d_x);
-            const float d_recurrent[4] = {d_x[0], d_x[1], CELL == GRU ? d_x[2] * saved.gate[0] : d_x[2], d_x[3]};
+            const float d_recurrent[4] = {d_x[0], d_x[1], CELL == GRU ? d_x[2] * saved.gate[0] : d_x[2],
+                                          d_x[3]};
             // Two buffers take turns, so that none is written while a slower block still reads it.
             float *exchange = a.exchange + (blockIdx.y * 2 + team.meetings % 2) * SLICES * SLICES * THREADS;
             send_gradients(exchange, weight, d_recurrent);

@@ -42,7 +42,8 @@ static ty_status decode(const ty_task *task, ty_execution *execution)
     int lanes = lanes_for(q);
     int64_t rows = ty_product(q->size, 3), keys = k->size[2], one_trip = KEYS_AT_ONCE * THREADS / lanes;
     /* Joining the splits costs about as much as two trips to memory. */
-    int64_t splits = keys <= 2 * one_trip ? 1 : TY_MIN(ty_gpu_of(task->device)->multiprocessors / rows, MOST_SPLITS);
+    int64_t splits =
+        keys <= 2 * one_trip ? 1 : TY_MIN(ty_gpu_of(task->device)->multiprocessors / rows, MOST_SPLITS);
     int64_t keys_per_block = ty_ceil_div(keys, TY_MAX(splits, 1) * one_trip) * one_trip;
     splits = ty_ceil_div(keys, keys_per_block);
 
@@ -65,7 +66,8 @@ static ty_status decode(const ty_task *task, ty_execution *execution)
     }
     const ty_operand *mask = &operand[TY_ATTENTION_MASK];
     const int64_t defines[] = {q->dtype, mask->kind == TY_ABSENT ? 0 : mask->dtype, q->size[3], lanes};
-    return ty_cuda_launch(execution, &decoding, defines, &(ty_cuda_grid){{rows, splits}, THREADS}, &arguments);
+    return ty_cuda_launch(execution, &decoding, defines, &(ty_cuda_grid){{rows, splits}, THREADS},
+                          &arguments);
 }
 
 bool ty_cuda_attention_supports(const ty_task *task)

@@ -8,7 +8,16 @@
 #include <string.h>
 
 /* A task's operands are the first slots. */
-enum { SCALE = TY_ATTENTION_OPERANDS, HIDDEN_SCORE, KEPT_SHARE, KEPT_FACTOR, OFFSET, ROW_DOT, D_Q_SUM, SLOTS };
+enum {
+    SCALE = TY_ATTENTION_OPERANDS,
+    HIDDEN_SCORE,
+    KEPT_SHARE,
+    KEPT_FACTOR,
+    OFFSET,
+    ROW_DOT,
+    D_Q_SUM,
+    SLOTS
+};
 
 typedef struct {
     ty_dnn_shape q, k, v, mask; /* the mask has rank 0 if there is none */
@@ -36,8 +45,9 @@ static ty_dnn_shape side_by_side(ty_dnn_shape x, int64_t width)
 
 static ty_dnn_shape swapped(ty_dnn_shape x)
 {
-    return (ty_dnn_shape){
-        4, {x.size[0], x.size[1], x.size[3], x.size[2]}, {x.stride[0], x.stride[1], x.stride[3], x.stride[2]}};
+    return (ty_dnn_shape){4,
+                          {x.size[0], x.size[1], x.size[3], x.size[2]},
+                          {x.stride[0], x.stride[1], x.stride[3], x.stride[2]}};
 }
 
 static builder builder_for(ty_dnn_graph *graph, const problem_key *key)
@@ -76,10 +86,13 @@ static ty_dnn_tensor transpose(const builder *b, ty_dnn_tensor x)
     return ty_dnn_reshape(b->graph, x, ty_dnn_virtual(b->graph, b->key->dtype, swapped(x.shape)));
 }
 
-static ty_dnn_tensor scores_of(const builder *b, ty_dnn_tensor q, ty_dnn_tensor k_swapped, ty_dnn_tensor scale)
+static ty_dnn_tensor scores_of(const builder *b, ty_dnn_tensor q, ty_dnn_tensor k_swapped,
+                               ty_dnn_tensor scale)
 {
-    ty_dnn_tensor s = map(b, CUDNN_POINTWISE_MUL, ty_dnn_matmul(b->graph, q, k_swapped, temporary(b, b->scores)), scale);
-    return b->key->mask.rank ? map(b, CUDNN_POINTWISE_ADD, s, operand(b, TY_ATTENTION_MASK, b->key->mask)) : s;
+    ty_dnn_tensor s =
+        map(b, CUDNN_POINTWISE_MUL, ty_dnn_matmul(b->graph, q, k_swapped, temporary(b, b->scores)), scale);
+    return b->key->mask.rank ? map(b, CUDNN_POINTWISE_ADD, s, operand(b, TY_ATTENTION_MASK, b->key->mask))
+                             : s;
 }
 
 static ty_dnn_tensor hide_future(const builder *b, ty_dnn_tensor s)
@@ -88,9 +101,9 @@ static ty_dnn_tensor hide_future(const builder *b, ty_dnn_tensor s)
         return s;
     ty_dnn_tensor index[2];
     for (int i = 0; i < 2; i++)
-        index[i] =
-            ty_dnn_pointwise(b->graph, (ty_dnn_elementwise){.mode = CUDNN_POINTWISE_GEN_INDEX, .axis = 2 + i, .x = s},
-                             ty_dnn_virtual(b->graph, TY_INT32, s.shape));
+        index[i] = ty_dnn_pointwise(
+            b->graph, (ty_dnn_elementwise){.mode = CUDNN_POINTWISE_GEN_INDEX, .axis = 2 + i, .x = s},
+            ty_dnn_virtual(b->graph, TY_INT32, s.shape));
     ty_dnn_elementwise test = {.mode = CUDNN_POINTWISE_CMP_GE, .math = TY_BOOL, .x = index[0], .b = index[1]};
     ty_dnn_elementwise choice = {.mode = CUDNN_POINTWISE_BINARY_SELECT, .x = s};
     choice.condition = ty_dnn_pointwise(b->graph, test, ty_dnn_virtual(b->graph, TY_BOOL, s.shape));
@@ -161,14 +174,16 @@ static void build_backward(ty_dnn_graph *graph, const void *problem)
     ty_dnn_tensor kept = drops ? draw_kept(b) : TY_DNN_NONE;
     ty_dnn_tensor factor = drops ? ty_dnn_scalar(graph, KEPT_FACTOR) : TY_DNN_NONE;
 
-    ty_dnn_tensor dot = into(b, CUDNN_POINTWISE_MUL, d_out, out, temporary(b, row_major(n[0], n[1], n[2], width)));
+    ty_dnn_tensor dot =
+        into(b, CUDNN_POINTWISE_MUL, d_out, out, temporary(b, row_major(n[0], n[1], n[2], width)));
     dot = ty_dnn_reduce(graph, CUDNN_REDUCE_TENSOR_ADD, dot, temporary(b, b->rows));
     dot = into(b, CUDNN_POINTWISE_MUL, dot, ty_dnn_scalar(graph, KEPT_SHARE), floats(b, ROW_DOT, b->rows));
 
     ty_dnn_tensor s = scores_of(b, q, k, scale);
     s = map(b, CUDNN_POINTWISE_SUB, s, floats(b, TY_ATTENTION_LOG_SUM, b->rows));
     ty_dnn_tensor p = map(b, CUDNN_POINTWISE_EXP, hide_future(b, s), TY_DNN_NONE);
-    ty_dnn_tensor used = drops ? map(b, CUDNN_POINTWISE_MUL, map(b, CUDNN_POINTWISE_MUL, p, kept), factor) : p;
+    ty_dnn_tensor used =
+        drops ? map(b, CUDNN_POINTWISE_MUL, map(b, CUDNN_POINTWISE_MUL, p, kept), factor) : p;
     gradient_by_key(b, used, d_out, gradient_operand(b, TY_ATTENTION_D_V, key->v));
 
     ty_dnn_tensor v = operand(b, TY_ATTENTION_V, swapped(key->v));
@@ -248,8 +263,10 @@ bool ty_cuda_flash_attention_supports(const ty_task *task)
 ty_status ty_cuda_flash_attention(const ty_task *task, ty_execution *execution)
 {
     const ty_attention_parameters *how = &task->as.attention;
-    float scale = (float)how->scale, hidden = -INFINITY, share = (float)(1 - how->dropout), factor = 1 / share;
-    void *address[SLOTS] = {[SCALE] = &scale, [HIDDEN_SCORE] = &hidden, [KEPT_SHARE] = &share, [KEPT_FACTOR] = &factor};
+    float scale = (float)how->scale, hidden = -INFINITY, share = (float)(1 - how->dropout),
+          factor = 1 / share;
+    void *address[SLOTS] = {
+        [SCALE] = &scale, [HIDDEN_SCORE] = &hidden, [KEPT_SHARE] = &share, [KEPT_FACTOR] = &factor};
     for (int i = 0; i < task->input_count + task->output_count; i++)
         address[i] = ty_operand_data(&task->operand[i]);
     if (address[TY_ATTENTION_SEED])

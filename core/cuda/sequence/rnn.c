@@ -44,8 +44,8 @@ static ty_status describe_sequences(void **descriptor, const ty_operand *x, int6
     for (int i = 0; i < batch; i++)
         lengths[i] = steps;
     int status = calls.cudnnSetRNNDataDescriptor(*descriptor, ty_dnn_data_type(x->dtype),
-                                                    CUDNN_RNN_DATA_LAYOUT_SEQ_MAJOR_PACKED, steps, batch,
-                                                    (int)width, lengths, NULL);
+                                                 CUDNN_RNN_DATA_LAYOUT_SEQ_MAJOR_PACKED, steps, batch,
+                                                 (int)width, lengths, NULL);
     free(lengths);
     return ty_dnn_check(status, "cudnnSetRNNDataDescriptor");
 }
@@ -58,18 +58,21 @@ static ty_status open_layer(layer *l, const ty_task *task, ty_stream *stream, in
                                 [TY_CELL_LSTM] = CUDNN_LSTM,
                                 [TY_CELL_GRU] = CUDNN_GRU};
     const ty_operand *x = &task->operand[TY_RNN_X];
-    int batch = (int)x->size[1], hidden = (int)task->operand[TY_RNN_H].size[1], type = ty_dnn_data_type(x->dtype);
+    int batch = (int)x->size[1], hidden = (int)task->operand[TY_RNN_H].size[1],
+        type = ty_dnn_data_type(x->dtype);
     int math = x->dtype == TY_FLOAT32 && !task->as.rnn.tf32 ? CUDNN_FMA_MATH : CUDNN_DEFAULT_MATH;
     TY_TRY(ty_dnn_handle(task->device, stream, &l->handle));
     CALL(cudnnCreateDropoutDescriptor, &l->dropout);
     CALL(cudnnSetDropoutDescriptor, l->dropout, l->handle, 0, NULL, 0, 0);
     CALL(cudnnCreateRNNDescriptor, &l->rnn);
-    CALL(cudnnSetRNNDescriptor_v8, l->rnn, CUDNN_RNN_ALGO_STANDARD, cells[task->as.rnn.cell], CUDNN_RNN_DOUBLE_BIAS,
-         CUDNN_UNIDIRECTIONAL, CUDNN_LINEAR_INPUT, type, type, math, (int)x->size[2], hidden, hidden, 1, l->dropout, 0);
+    CALL(cudnnSetRNNDescriptor_v8, l->rnn, CUDNN_RNN_ALGO_STANDARD, cells[task->as.rnn.cell],
+         CUDNN_RNN_DOUBLE_BIAS, CUDNN_UNIDIRECTIONAL, CUDNN_LINEAR_INPUT, type, type, math, (int)x->size[2],
+         hidden, hidden, 1, l->dropout, 0);
     TY_TRY(describe_sequences(&l->x, x, x->size[2]));
     TY_TRY(describe_sequences(&l->y, x, hidden));
     CALL(cudnnCreateTensorDescriptor, &l->state);
-    CALL(cudnnSetTensorNdDescriptor, l->state, type, 3, (int[]){1, batch, hidden}, (int[]){batch * hidden, hidden, 1});
+    CALL(cudnnSetTensorNdDescriptor, l->state, type, 3, (int[]){1, batch, hidden},
+         (int[]){batch * hidden, hidden, 1});
     CALL(cudnnGetRNNWeightSpaceSize, l->handle, l->rnn, &l->weight_bytes);
     CALL(cudnnGetRNNTempSpaceSizes, l->handle, l->rnn, mode, l->x, &l->work_bytes, &l->reserve_bytes);
     return TY_OK;
@@ -105,7 +108,8 @@ bool ty_cuda_rnn_supports(const ty_task *task)
     return fits;
 }
 
-static ty_status run_gradient(layer *l, const ty_task *task, ty_execution *execution, void *const *data, void *work)
+static ty_status run_gradient(layer *l, const ty_task *task, ty_execution *execution, void *const *data,
+                              void *work)
 {
     /* cuDNN overwrites the reserve, which a second backward pass would need again. */
     void *reserve;
@@ -114,14 +118,15 @@ static ty_status run_gradient(layer *l, const ty_task *task, ty_execution *execu
         return TY_OK;
     TY_TRY(task->device->driver->copy(task->device, reserve, data[TY_RNN_RESERVE], l->reserve_bytes,
                                       TY_BETWEEN_DEVICES, execution->stream));
-    TY_TRY(TY_CU(cuMemsetD8Async, (CUdeviceptr)data[TY_RNN_D_WEIGHTS], 0, l->weight_bytes, ty_cuda_stream(execution)));
+    TY_TRY(TY_CU(cuMemsetD8Async, (CUdeviceptr)data[TY_RNN_D_WEIGHTS], 0, l->weight_bytes,
+                 ty_cuda_stream(execution)));
     CALL(cudnnRNNBackwardData_v8, l->handle, l->rnn, NULL, l->y, data[TY_RNN_Y], data[TY_RNN_D_Y], l->x,
-         data[TY_RNN_D_X], l->state, data[TY_RNN_H], data[TY_RNN_D_LAST_H], data[TY_RNN_D_H], l->state, data[TY_RNN_C],
-         data[TY_RNN_D_LAST_C], data[TY_RNN_D_C], l->weight_bytes, data[TY_RNN_WEIGHTS], l->work_bytes, work,
-         l->reserve_bytes, reserve);
-    CALL(cudnnRNNBackwardWeights_v8, l->handle, l->rnn, CUDNN_WGRAD_MODE_ADD, NULL, l->x, data[TY_RNN_X], l->state,
-         data[TY_RNN_H], l->y, data[TY_RNN_Y], l->weight_bytes, data[TY_RNN_D_WEIGHTS], l->work_bytes, work,
-         l->reserve_bytes, reserve);
+         data[TY_RNN_D_X], l->state, data[TY_RNN_H], data[TY_RNN_D_LAST_H], data[TY_RNN_D_H], l->state,
+         data[TY_RNN_C], data[TY_RNN_D_LAST_C], data[TY_RNN_D_C], l->weight_bytes, data[TY_RNN_WEIGHTS],
+         l->work_bytes, work, l->reserve_bytes, reserve);
+    CALL(cudnnRNNBackwardWeights_v8, l->handle, l->rnn, CUDNN_WGRAD_MODE_ADD, NULL, l->x, data[TY_RNN_X],
+         l->state, data[TY_RNN_H], l->y, data[TY_RNN_Y], l->weight_bytes, data[TY_RNN_D_WEIGHTS],
+         l->work_bytes, work, l->reserve_bytes, reserve);
     return TY_OK;
 }
 
@@ -137,9 +142,10 @@ static ty_status run_layer(layer *l, const ty_task *task, ty_execution *executio
     if (task->kernel == TY_KERNEL_RNN_GRAD)
         return run_gradient(l, task, execution, data, work);
     if (!execution->rehearsal)
-        CALL(cudnnRNNForward, l->handle, l->rnn, mode, NULL, l->x, data[TY_RNN_X], l->y, data[TY_RNN_Y], l->state,
-             data[TY_RNN_H], data[TY_RNN_LAST_H], l->state, data[TY_RNN_C], data[TY_RNN_LAST_C], l->weight_bytes,
-             data[TY_RNN_WEIGHTS], l->work_bytes, work, training ? l->reserve_bytes : 0, data[TY_RNN_RESERVE]);
+        CALL(cudnnRNNForward, l->handle, l->rnn, mode, NULL, l->x, data[TY_RNN_X], l->y, data[TY_RNN_Y],
+             l->state, data[TY_RNN_H], data[TY_RNN_LAST_H], l->state, data[TY_RNN_C], data[TY_RNN_LAST_C],
+             l->weight_bytes, data[TY_RNN_WEIGHTS], l->work_bytes, work, training ? l->reserve_bytes : 0,
+             data[TY_RNN_RESERVE]);
     return TY_OK;
 }
 

@@ -27,8 +27,12 @@ end
 
 local function batch_from(positions, ok, ...)
   if not ok or rawequal((...), nil) then
-    local shown = table.concat(positions, ", ", 1, math.min(#positions, 8)) .. (#positions > 8 and ", ..." or "")
-    error(("data.Loader: samples %s: %s"):format(shown, ok and "collate returned nothing" or tostring((...))), 0)
+    local shown = table.concat(positions, ", ", 1, math.min(#positions, 8))
+      .. (#positions > 8 and ", ..." or "")
+    error(
+      ("data.Loader: samples %s: %s"):format(shown, ok and "collate returned nothing" or tostring((...))),
+      0
+    )
   end
   return { n = select("#", ...), ... }
 end

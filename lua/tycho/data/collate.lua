@@ -11,7 +11,14 @@ end
 
 local function refuse(items, i, field, advice)
   local first, other = check.describe(items[1]), check.describe(items[i])
-  check.fail("cannot batch %s: it is %s in the batch's sample 1, but %s in sample %d%s", field, first, other, i, advice)
+  check.fail(
+    "cannot batch %s: it is %s in the batch's sample 1, but %s in sample %d%s",
+    field,
+    first,
+    other,
+    i,
+    advice
+  )
 end
 
 ---Images keep their channels innermost.
@@ -104,9 +111,19 @@ local read_padding = check.signature(
 function collate.pad_sequence(...)
   local args = read_padding(...)
   local sequences, lengths, longest = args.sequences, {}, 0
-  check.that(type(sequences) == "table" and #sequences > 0, "data.pad_sequence: sequences", "a list", sequences)
+  check.that(
+    type(sequences) == "table" and #sequences > 0,
+    "data.pad_sequence: sequences",
+    "a list",
+    sequences
+  )
   for i, x in ipairs(sequences) do
-    check.that(check.is_tensor(x) and x:dim() > 0, "data.pad_sequence: each sequence", "a tensor with rows", x)
+    check.that(
+      check.is_tensor(x) and x:dim() > 0,
+      "data.pad_sequence: each sequence",
+      "a tensor with rows",
+      x
+    )
     if check.describe(x):gsub("%[%d+", "") ~= check.describe(sequences[1]):gsub("%[%d+", "") then
       refuse(sequences, i, "the sequence", "; only the first size may differ")
     end
@@ -140,7 +157,8 @@ function collate.pad_collate(options)
         if items[1]:dim() == 0 then
           return stack(items, field)
         end
-        local value = type(values) ~= "table" and values or values[tonumber(field:match("^sample%[(%d+)%]")) or 1]
+        local value = type(values) ~= "table" and values
+          or values[tonumber(field:match("^sample%[(%d+)%]")) or 1]
         local padded, lengths = collate.pad_sequence(items, true, value)
         first_lengths = first_lengths or lengths
         return padded

@@ -125,7 +125,8 @@ local function read_cifar(about, given)
   local folder = find_folder(about, given)
   local names = open_file(folder, about.names)
   local classes = words(names:string(0, names.size))
-  return read_cifar_part(about, folder, about.train, classes), read_cifar_part(about, folder, about.test, classes)
+  return read_cifar_part(about, folder, about.train, classes),
+    read_cifar_part(about, folder, about.test, classes)
 end
 
 ---CIFAR-10, from its binary version: float32 [3, 32, 32] images in 0..1 and labels 1..10.

@@ -26,7 +26,11 @@ end
 ---@param i any
 function Dataset:check_position(i)
   if not (type(i) == "number" and i >= 1 and i <= self:size() and i % 1 == 0) then
-    check.fail("get: there is no sample %s; the data set has %d, counted from 1", check.describe(i), self:size())
+    check.fail(
+      "get: there is no sample %s; the data set has %d, counted from 1",
+      check.describe(i),
+      self:size()
+    )
   end
 end
 
@@ -88,7 +92,12 @@ end
 ---@return tycho.Tensor
 function Dataset.read_positions(name, positions, size)
   local given = type(positions) == "table" and ty.tensor(positions, { dtype = "float64" }) or positions
-  check.that(check.is_tensor(given) and given:dim() == 1, name, "a list or a tensor of one dimension", positions)
+  check.that(
+    check.is_tensor(given) and given:dim() == 1,
+    name,
+    "a list or a tensor of one dimension",
+    positions
+  )
   ---@cast given tycho.Tensor
   check.that(given.dtype ~= "bool", name, "whole numbers", given)
   local numbers = given:detach():to("cpu"):to("float64"):contiguous()

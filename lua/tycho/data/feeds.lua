@@ -63,7 +63,8 @@ end
 local function on_lua_workers(plan, count)
   local parcel = require("tycho.data.parcel")
   local bytes, tensors = parcel.pack(plan, "loader")
-  local workers = native.start_lua_workers(count, package.path .. "\0" .. package.cpath .. "\0" .. bytes, tensors)
+  local workers =
+    native.start_lua_workers(count, package.path .. "\0" .. package.cpath .. "\0" .. bytes, tensors)
   return on_workers(plan, workers, function(first, size)
     return ("%d %d"):format(first, size)
   end, parcel.unpack)

@@ -67,7 +67,10 @@ function ImageFolder:init(...)
     end
   end
   if #self.paths == 0 then
-    check.fail("data.ImageFolder: found no images in %s; they go in a subfolder for each class, as in cat/1.jpg", args.root)
+    check.fail(
+      "data.ImageFolder: found no images in %s; they go in a subfolder for each class, as in cat/1.jpg",
+      args.root
+    )
   end
   self.labels = ty.tensor(labels, { dtype = "int64" })
 end

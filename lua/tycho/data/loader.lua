@@ -39,7 +39,15 @@ local MAX_WORKERS = 256
 local read_options = check.signature(
   "data.Loader",
   "batch_size? * shuffle? sampler? drop_last? collate? workers? prefetch_factor? device? seed? rank? world_size?",
-  { batch_size = 1, shuffle = false, drop_last = false, workers = 0, prefetch_factor = 2, rank = 0, world_size = 1 }
+  {
+    batch_size = 1,
+    shuffle = false,
+    drop_last = false,
+    workers = 0,
+    prefetch_factor = 2,
+    rank = 0,
+    world_size = 1,
+  }
 )
 
 local function check_options(options)
@@ -97,7 +105,11 @@ function Loader:order()
   local size = Dataset.measure("data.Loader", self.set)
   sampling.seed(self.seed, self.epoch, 0)
   if self.sampler then
-    return Dataset.read_positions("data.Loader: the sampler's positions", self.sampler:positions(self.epoch), size)
+    return Dataset.read_positions(
+      "data.Loader: the sampler's positions",
+      self.sampler:positions(self.epoch),
+      size
+    )
   end
   return self.shuffle and ty.randperm(size) or ty.arange(1, size + 1)
 end
@@ -149,7 +161,12 @@ end
 function Loader:load_state_dict(state)
   local name = "data.Loader:load_state_dict: "
   check.type(name .. "the state", state, "table")
-  check.that(state.version == STATE_VERSION, name .. "the state's version", tostring(STATE_VERSION), state.version)
+  check.that(
+    state.version == STATE_VERSION,
+    name .. "the state's version",
+    tostring(STATE_VERSION),
+    state.version
+  )
   for _, field in ipairs({ "seed", "epoch", "position", "samples" }) do
     check.natural(name .. field, state[field])
   end

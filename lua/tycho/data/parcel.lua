@@ -77,7 +77,8 @@ function Packer:refer(value, parent, step, key)
 end
 
 function Packer:table_node(value, trail)
-  local node = { keys = {}, items = {}, metatable = self:refer(debug.getmetatable(value), trail, " (%s)", "metatable") }
+  local node =
+    { keys = {}, items = {}, metatable = self:refer(debug.getmetatable(value), trail, " (%s)", "metatable") }
   for key, item in next, value do
     node.keys[#node.keys + 1] = self:refer(key, trail, " (%s)", "a key")
     node.items[#node.keys] = self:refer(item, trail, type(key) == "string" and ".%s" or "[%s]", key)

@@ -49,7 +49,11 @@ end
 ---@param ... any
 ---@return any ...
 function sampling.apart(fn, ...)
-  return restore(native.enter_sampling(), sampling.math_random_state(), pcall(ty.scope, false, ty.autocast, false, ty.no_grad, fn, ...))
+  return restore(
+    native.enter_sampling(),
+    sampling.math_random_state(),
+    pcall(ty.scope, false, ty.autocast, false, ty.no_grad, fn, ...)
+  )
 end
 
 return sampling

@@ -18,8 +18,14 @@ local read = check.signature(NAME, "weights num_samples? replacement?", { replac
 ---@param ... any
 function Sampler:init(...)
   local args = read(...)
-  local weights = type(args.weights) == "table" and ty.tensor(args.weights, { dtype = "float64" }) or args.weights
-  check.that(check.is_tensor(weights) and weights:dim() == 1, NAME .. ": weights", "one for each sample", weights)
+  local weights = type(args.weights) == "table" and ty.tensor(args.weights, { dtype = "float64" })
+    or args.weights
+  check.that(
+    check.is_tensor(weights) and weights:dim() == 1,
+    NAME .. ": weights",
+    "one for each sample",
+    weights
+  )
   self.weights = weights:detach():to("cpu"):to("float64")
   self.num_samples, self.replacement = args.num_samples or #weights, args.replacement
   check.positive_integer(NAME .. ": num_samples", self.num_samples)

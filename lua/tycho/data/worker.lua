@@ -9,7 +9,10 @@ return function(setup, tensors)
   local plan = parcel.unpack(setup:sub(setup:match("^%Z*%z%Z*%z()")), tensors)
   return function(job)
     local first, count = job:match("(%d+) (%d+)")
-    local bytes, made = parcel.pack(batch.make(plan, tonumber(first) --[[@as integer]], tonumber(count) --[[@as integer]]), "batch")
+    local bytes, made = parcel.pack(
+      batch.make(plan, tonumber(first) --[[@as integer]], tonumber(count) --[[@as integer]]),
+      "batch"
+    )
     return bytes, made, plan.device
   end
 end

@@ -54,9 +54,10 @@ function files.load(...)
     local reader = require(name) --[[@as tycho.files.Reader]]
     if reader.recognises(source) then
       local value = reader.read(source)
-      return not args.device and value or map_tensors(value, function(x)
-        return x:to(args.device)
-      end)
+      return not args.device and value
+        or map_tensors(value, function(x)
+          return x:to(args.device)
+        end)
     end
   end
   fail_foreign(source)

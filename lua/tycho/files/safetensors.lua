@@ -65,13 +65,17 @@ function safetensors.pieces(value)
     local x = tensors[name]
     local last = offset + x:numel() * Source.widths[x.dtype]
     local entry = '%s:{"dtype":"%s","shape":[%s],"data_offsets":[%.0f,%.0f]}'
-    entries[#entries + 1] = entry:format(json.encode(name), codes[x.dtype], table.concat(x.shape, ","), offset, last)
+    entries[#entries + 1] =
+      entry:format(json.encode(name), codes[x.dtype], table.concat(x.shape, ","), offset, last)
     pieces[#pieces + 1], offset = x, last
   end
   local header = "{" .. table.concat(entries, ",") .. "}"
   header = header .. (" "):rep(-(#header + 8) % 64)
   if #header > MAX_HEADER then
-    check.fail("cannot save: strings and numbers take %d bytes, and the limit is 100 MB; use tensors", #header)
+    check.fail(
+      "cannot save: strings and numbers take %d bytes, and the limit is 100 MB; use tensors",
+      #header
+    )
   end
   pieces[1] = output.unsigned(#header, 8) .. header
   return pieces
@@ -129,7 +133,11 @@ function safetensors.read(source)
   local metadata = type(header.__metadata__) == "table" and header.__metadata__ or {}
   local version, nesting = metadata["tycho.version"], metadata["tycho.structure"]
   if version and version ~= tostring(VERSION) then
-    source:fail("it has format version %s, and this Tycho reads %d; upgrade Tycho", check.describe(version), VERSION)
+    source:fail(
+      "it has format version %s, and this Tycho reads %d; upgrade Tycho",
+      check.describe(version),
+      VERSION
+    )
   end
   local tensors = read_tensors(source, header, 8 + length)
   if not nesting then

@@ -7,9 +7,11 @@ local native = require("tycho.native")
 local structure = {}
 
 local function escape(text)
-  return (text:gsub('[%z\1-\31"%%\\\127-\255]', function(byte)
-    return ("%%%02X"):format(byte:byte())
-  end))
+  return (
+    text:gsub('[%z\1-\31"%%\\\127-\255]', function(byte)
+      return ("%%%02X"):format(byte:byte())
+    end)
+  )
 end
 
 local function unescape(text)
@@ -74,7 +76,11 @@ local function encode(value, path, tensors, open)
     return add_tensor(value, path, tensors)
   elseif type(value) ~= "table" then
     return encode_plain(value)
-      or refuse(path, "it is %s; a file holds tensors, numbers, strings, booleans and tables", check.describe(value))
+      or refuse(
+        path,
+        "it is %s; a file holds tensors, numbers, strings, booleans and tables",
+        check.describe(value)
+      )
   elseif getmetatable(value) and type(value.state_dict) == "function" then
     refuse(path, "it is an object; save its state_dict() instead")
   elseif open[value] then

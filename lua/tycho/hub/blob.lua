@@ -39,9 +39,10 @@ local function hash_matches(path, wanted)
   file:close()
   local digest = ffi.new("char[32]")
   crypto.EVP_DigestFinal(context, digest, nil)
-  return wanted.hash == ffi.string(digest, #wanted.hash / 2):gsub(".", function(byte)
-    return ("%02x"):format(byte:byte())
-  end)
+  return wanted.hash
+    == ffi.string(digest, #wanted.hash / 2):gsub(".", function(byte)
+      return ("%02x"):format(byte:byte())
+    end)
 end
 
 local function size_of(path)
@@ -54,7 +55,11 @@ local function append_rest(part, wanted, token, label)
   if not file then
     return { status = 0, failure = why, fault = "disk" }
   end
-  local bar = label and progress(math.ceil(wanted.size / 1e6), { label = label, unit = "MB", initial = math.floor(from / 1e6) })
+  local bar = label
+    and progress(
+      math.ceil(wanted.size / 1e6),
+      { label = label, unit = "MB", initial = math.floor(from / 1e6) }
+    )
   local function tick()
     if bar then
       bar:update(math.max(math.ceil(size_of(part) / 1e6) - bar.count, 0))
@@ -64,7 +69,8 @@ local function append_rest(part, wanted, token, label)
     file:flush()
     native.truncate_file(part, from)
   end
-  local request = { url = wanted.url, token = token, file = file, from = from, tick = tick, on_redirect = drop_body }
+  local request =
+    { url = wanted.url, token = token, file = file, from = from, tick = tick, on_redirect = drop_body }
   request.limit = wanted.size + 2 ^ 16
   local ok, reply = pcall(http.request, request)
   if ok and reply.status ~= 200 and reply.status ~= 206 then

@@ -71,7 +71,8 @@ Shelf.__index = Shelf
 ---@param repository string
 ---@return tycho.hub.Shelf
 function cache.shelf(repository)
-  local root, name = folder_variable("HF_HUB_CACHE") or cache.home() .. "/hub", "models--" .. repository:gsub("/", "--")
+  local root, name =
+    folder_variable("HF_HUB_CACHE") or cache.home() .. "/hub", "models--" .. repository:gsub("/", "--")
   return setmetatable({ folder = root .. "/" .. name, locks = root .. "/.locks/" .. name }, Shelf)
 end
 
@@ -133,7 +134,11 @@ function Shelf:link(revision, commit, name, hash)
   if not native.describe_path(path) and libc.symlink(target, path) ~= 0 then
     local code = ffi.errno()
     if code ~= EEXIST or not native.describe_path(path) then
-      check.fail("ty.hub: cannot make the link %s: %s; remove it, or move HF_HOME", path, ffi.string(libc.strerror(code)))
+      check.fail(
+        "ty.hub: cannot make the link %s: %s; remove it, or move HF_HOME",
+        path,
+        ffi.string(libc.strerror(code))
+      )
     end
   end
   local ref = self.folder .. "/refs/" .. revision

@@ -23,7 +23,9 @@ local curl = foreign.open(
     int curl_multi_remove_handle(void *, void *);
     int curl_multi_cleanup(void *);
   ]]
-) or check.fail("ty.hub: downloads need libcurl; install libcurl4, or give a local folder in place of the name")
+) or check.fail(
+  "ty.hub: downloads need libcurl; install libcurl4, or give a local folder in place of the name"
+)
 ---@cast curl -?
 
 -- libcurl's CURLOPT_ numbers.
@@ -141,7 +143,10 @@ function http.request(request)
     elseif request.on_redirect and request.on_redirect(reply) then
       return reply
     elseif not origin(reply.location) or (url:find("^https") and not reply.location:find("^https")) then
-      check.fail("ty.hub: refused an unsafe redirect to %s; check HF_ENDPOINT", check.describe(reply.location))
+      check.fail(
+        "ty.hub: refused an unsafe redirect to %s; check HF_ENDPOINT",
+        check.describe(reply.location)
+      )
     end
     url = reply.location
   end

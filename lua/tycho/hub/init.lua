@@ -15,7 +15,10 @@ local function is_set(variable)
 end
 
 local function check_relative(what, path)
-  local inside = type(path) == "string" and #path <= 1000 and not path:find("[%c\\]") and not ("/" .. path .. "/"):find("/%.?%.?/")
+  local inside = type(path) == "string"
+    and #path <= 1000
+    and not path:find("[%c\\]")
+    and not ("/" .. path .. "/"):find("/%.?%.?/")
   check.that(inside, "ty.hub: " .. what, 'a relative path with no "." or ".." in it', path)
 end
 
@@ -32,7 +35,12 @@ end
 
 local function url_of(args)
   local endpoint = (cache.variable("HF_ENDPOINT") or "https://huggingface.co"):gsub("/+$", "")
-  check.that(endpoint:find("^https?://[^/]"), "HF_ENDPOINT", "an address that starts with https:// or http://", endpoint)
+  check.that(
+    endpoint:find("^https?://[^/]"),
+    "HF_ENDPOINT",
+    "an address that starts with https:// or http://",
+    endpoint
+  )
   local revision, name = escaped(args.revision, "[^%w._-]"), escaped(args.filename, "[^%w._/-]")
   return ("%s/%s/resolve/%s/%s"):format(endpoint, args.name, revision, name)
 end
@@ -65,17 +73,23 @@ end
 local function fail(args, reply)
   local code, reason = reply.headers and reply.headers["x-error-code"], nil
   if code == "EntryNotFound" or code == "RevisionNotFound" then
-    reason = ("the model has no %s; see its list of files on the hub"):format(code == "EntryNotFound" and "such file" or "revision " .. args.revision)
+    reason = ("the model has no %s; see its list of files on the hub"):format(
+      code == "EntryNotFound" and "such file" or "revision " .. args.revision
+    )
   elseif reply.status == 401 or reply.status == 403 or reply.status == 404 then
-    reason = ("there is no such model, file or folder (HTTP %d); check the spelling, and set HF_TOKEN if the model is private or gated"):format(reply.status)
+    reason = ("there is no such model, file or folder (HTTP %d); check the spelling, and set HF_TOKEN if the model is private or gated"):format(
+      reply.status
+    )
   elseif reply.fault == "disk" then
     reason = reply.failure .. "; free some space, or set HF_HOME to another folder"
   elseif reply.fault == "certificate" then
     reason = reply.failure .. "; install ca-certificates, or set SSL_CERT_FILE"
   elseif reply.status == 0 then
-    reason = reply.failure .. "; check the network and HF_ENDPOINT, or give a local folder in place of the name"
+    reason = reply.failure
+      .. "; check the network and HF_ENDPOINT, or give a local folder in place of the name"
   else
-    reason = (reply.status >= 300 and "the hub answered HTTP " .. reply.status or reply.failure) .. "; try again, and the download will resume"
+    reason = (reply.status >= 300 and "the hub answered HTTP " .. reply.status or reply.failure)
+      .. "; try again, and the download will resume"
   end
   check.fail("ty.hub: cannot get %s of %s: %s", args.filename, args.name, reason)
 end
@@ -91,8 +105,12 @@ local function look_up(url, token)
   has_facts(reply)
   local headers = reply.headers
   local tag = (headers["x-linked-etag"] or headers.etag or ""):gsub("^W/", ""):gsub('"', "")
-  local size = (headers["x-linked-size"] or headers["content-length"] or ""):match("^%d%d?%d?%d?%d?%d?%d?%d?%d?%d?%d?%d?%d?$")
-  return reply, cache.hash(commit, 40), { url = url, hash = cache.hash(tag, 64) or cache.hash(tag, 40), size = tonumber(size) }
+  local size = (headers["x-linked-size"] or headers["content-length"] or ""):match(
+    "^%d%d?%d?%d?%d?%d?%d?%d?%d?%d?%d?%d?%d?$"
+  )
+  return reply,
+    cache.hash(commit, 40),
+    { url = url, hash = cache.hash(tag, 64) or cache.hash(tag, 40), size = tonumber(size) }
 end
 
 local function from_hub(args, shelf, cached)
@@ -110,7 +128,10 @@ local function from_hub(args, shelf, cached)
     end
     fail(args, reply)
   elseif not (commit and wanted.hash and wanted.size) then
-    check.fail("ty.hub: %s did not answer with a commit, a hash and a size, as a hub does; check HF_ENDPOINT", url)
+    check.fail(
+      "ty.hub: %s did not answer with a commit, a hash and a size, as a hub does; check HF_ENDPOINT",
+      url
+    )
   end
   ---@cast commit string
   local shown = wanted.size >= SMALLEST_WITH_BAR and not is_set("HF_HUB_DISABLE_PROGRESS_BARS")
@@ -125,7 +146,11 @@ local function from_hub(args, shelf, cached)
   return shelf:link(args.revision, commit, args.filename, wanted.hash)
 end
 
-local read = check.signature("ty.hub.download", "name filename * revision? retries? optional?", { revision = "main", retries = 4 })
+local read = check.signature(
+  "ty.hub.download",
+  "name filename * revision? retries? optional?",
+  { revision = "main", retries = 4 }
+)
 
 ---The path of one of a model's files, downloaded unless the cache has it. `name` is "owner/model" or a local
 ---folder. With `optional`, a file that the model lacks gives nil and not an error.
@@ -139,16 +164,28 @@ function hub.download(...)
   if native.describe_path(args.name) == "folder" then
     local path = args.name .. "/" .. args.filename
     local found = native.describe_path(path) == "file"
-    return found and path or not args.optional and check.fail("ty.hub: the folder %s has no %s", args.name, args.filename) or nil
+    return found and path
+      or not args.optional and check.fail("ty.hub: the folder %s has no %s", args.name, args.filename)
+      or nil
   end
-  check.that(is_repository(args.name), "ty.hub: name", 'a folder that exists, or a model such as "owner/model"', args.name)
+  check.that(
+    is_repository(args.name),
+    "ty.hub: name",
+    'a folder that exists, or a model such as "owner/model"',
+    args.name
+  )
 
   local shelf = cache.shelf(args.name)
   local cached = shelf:find(args.revision, args.filename)
   if not (is_set("HF_HUB_OFFLINE") or cached and cache.hash(args.revision, 40)) then
     return from_hub(args, shelf, cached)
   elseif not cached and not args.optional then
-    check.fail("ty.hub: %s of %s is not in %s; unset HF_HUB_OFFLINE to download it", args.filename, args.name, shelf.folder)
+    check.fail(
+      "ty.hub: %s of %s is not in %s; unset HF_HUB_OFFLINE to download it",
+      args.filename,
+      args.name,
+      shelf.folder
+    )
   end
   return cached
 end

@@ -37,14 +37,20 @@ local function to_pixels(owner, x)
   local planes = x:dim() == 2 and x:unsqueeze(1) or x
   local fits = planes:dim() == 3 and planes:size(1) <= 4 and planes:numel() > 0
   check.that(fits, owner .. ": the image", "[H, W] or [C, H, W] with 1 to 4 channels (see ty.image.grid)", x)
-  check.that(x.dtype == "uint8" or x.dtype == "bool" or x.dtype:find("float"), owner .. ": the image", "uint8 or floats", x)
+  check.that(
+    x.dtype == "uint8" or x.dtype == "bool" or x.dtype:find("float"),
+    owner .. ": the image",
+    "uint8 or floats",
+    x
+  )
   if x.dtype ~= "uint8" then
     planes = (planes:detach():to("float32"):clamp(0, 1) * 255):round():to("uint8")
   end
   return planes:to("cpu"):permute(2, 3, 1):contiguous()
 end
 
-local read_encoding = check.signature("ty.image.encode", "x format? * quality?", { format = "png", quality = 90 })
+local read_encoding =
+  check.signature("ty.image.encode", "x format? * quality?", { format = "png", quality = 90 })
 
 ---The content of a PNG or JPEG file of the image. Floats are clamped to 0..1.
 ---@overload fun(x: tycho.Tensor, format?: "png"|"jpeg", options?: { quality?: integer }): string

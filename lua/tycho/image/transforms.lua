@@ -129,7 +129,8 @@ function transforms.Pad(...)
   return step("Pad", left, widths[3] or left, top, widths[4] or top, mode, args.fill)
 end
 
-local read_random_crop = check.signature("RandomCrop", "size padding? * fill? padding_mode?", padding_defaults)
+local read_random_crop =
+  check.signature("RandomCrop", "size padding? * fill? padding_mode?", padding_defaults)
 
 ---Takes a part at a random place, after padding as `Pad` does.
 ---@overload fun(size: integer|integer[], options?: { padding?: integer|integer[], fill?: number, padding_mode?: string }): tycho.image.Transform
@@ -176,12 +177,21 @@ function transforms.Normalize(...)
   local std = type(args.std) == "table" and args.std or { args.std }
   local count = math.max(#mean, #std)
   if count > 16 or (#mean ~= count and #mean ~= 1) or (#std ~= count and #std ~= 1) then
-    check.fail("Normalize: got %d means and %d deviations; give one, or one for each of up to 16 channels", #mean, #std)
+    check.fail(
+      "Normalize: got %d means and %d deviations; give one, or one for each of up to 16 channels",
+      #mean,
+      #std
+    )
   end
   for c = 1, count do
     numbers[c], numbers[count + c] = mean[c] or mean[1], std[c] or std[1]
     check.type("Normalize: mean", numbers[c], "number")
-    check.that(type(numbers[count + c]) == "number" and numbers[count + c] > 0, "Normalize: std", "above 0", numbers[count + c])
+    check.that(
+      type(numbers[count + c]) == "number" and numbers[count + c] > 0,
+      "Normalize: std",
+      "above 0",
+      numbers[count + c]
+    )
   end
   return step("Normalize", unpack(numbers, 1, 2 * count))
 end
@@ -199,7 +209,8 @@ function transforms.ColorJitter(...)
       check.range("ColorJitter: " .. name, interval, 0, is_hue and 0.5 or nil)
       interval = is_hue and { -interval, interval } or { math.max(1 - interval, 0), 1 + interval }
     end
-    numbers[2 * i - 1], numbers[2 * i] = read_interval("ColorJitter: " .. name, interval, is_hue and -0.5 or 0, is_hue and 0.5 or nil)
+    numbers[2 * i - 1], numbers[2 * i] =
+      read_interval("ColorJitter: " .. name, interval, is_hue and -0.5 or 0, is_hue and 0.5 or nil)
   end
   return step("ColorJitter", unpack(numbers))
 end

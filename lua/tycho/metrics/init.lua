@@ -64,7 +64,12 @@ function Metrics:log(step, values)
   for name, value in pairs(values) do
     check.that(type(name) == "string" and native.is_utf8(name), "metrics:log: a name", "UTF-8 text", name)
     local number = check.is_tensor(value) and value:numel() == 1 and tonumber(value:item()) or value
-    check.that(type(number) == "number", "metrics:log: " .. name, "a number or a tensor of one element", value)
+    check.that(
+      type(number) == "number",
+      "metrics:log: " .. name,
+      "a number or a tensor of one element",
+      value
+    )
     names[#names + 1], numbers[name] = name, number
   end
   table.sort(names)
@@ -101,7 +106,11 @@ function Metrics:open_csv()
   local first = file:read("*l")
   if first and first:gsub("^\239\187\191", ""):gsub("\r$", "") .. "\n" ~= HEADER then
     file:close()
-    check.fail("ty.metrics: %s has other columns than %s; move it, or use another folder", path, HEADER:sub(1, -2))
+    check.fail(
+      "ty.metrics: %s has other columns than %s; move it, or use another folder",
+      path,
+      HEADER:sub(1, -2)
+    )
   end
   local cut_short = first and file:seek("end", -1) and file:read(1) ~= "\n"
   file:seek("end")

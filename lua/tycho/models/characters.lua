@@ -64,7 +64,8 @@ function Characters:encode(text)
   check.type("encode: text", text, "string")
   local ids = {}
   for symbol in text:gmatch(CHARACTER) do
-    ids[#ids + 1] = self.ids[symbol] or check.fail("encode: the character %q is not in the vocabulary", symbol)
+    ids[#ids + 1] = self.ids[symbol]
+      or check.fail("encode: the character %q is not in the vocabulary", symbol)
   end
   return ids
 end
@@ -75,7 +76,8 @@ function Characters:decode(ids)
   check.type("decode: ids", ids, "table")
   local symbols = {}
   for i, id in ipairs(ids) do
-    symbols[i] = self.symbols[id] or check.fail("decode: %s is not an id from 1 to %d", check.describe(id), #self.symbols)
+    symbols[i] = self.symbols[id]
+      or check.fail("decode: %s is not an id from 1 to %d", check.describe(id), #self.symbols)
   end
   return table.concat(symbols)
 end

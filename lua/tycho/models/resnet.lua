@@ -68,7 +68,8 @@ local designs = {
 ---@field fc tycho.nn.Linear The classifier. Replace it to learn other classes.
 local ResNet = nn.Module:extend("ResNet")
 
-local read = check.signature("resnet.new", "depth * num_classes? in_chans?", { num_classes = 1000, in_chans = 3 })
+local read =
+  check.signature("resnet.new", "depth * num_classes? in_chans?", { num_classes = 1000, in_chans = 3 })
 
 ---@param ... any depth, options
 function ResNet:init(...)

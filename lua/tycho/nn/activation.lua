@@ -44,9 +44,14 @@ layers.Hardswish = plain("Hardswish", F.hardswish, "inplace?")
 layers.LogSigmoid = plain("LogSigmoid", F.logsigmoid, "")
 
 ---x, held between `min_val` (-1) and `max_val` (1).
-layers.Hardtanh = layer("Hardtanh", "min_val? max_val? inplace?", { min_val = -1, max_val = 1 }, function(self, x)
-  return F.hardtanh(x, self.min_val, self.max_val)
-end)
+layers.Hardtanh = layer(
+  "Hardtanh",
+  "min_val? max_val? inplace?",
+  { min_val = -1, max_val = 1 },
+  function(self, x)
+    return F.hardtanh(x, self.min_val, self.max_val)
+  end
+)
 
 ---x where it is positive, else x times `negative_slope` (0.01).
 layers.LeakyReLU = layer("LeakyReLU", "negative_slope? inplace?", { negative_slope = 0.01 }, function(self, x)

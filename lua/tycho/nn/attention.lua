@@ -43,7 +43,15 @@ end
 function MultiheadAttention:init(...)
   local args = read(...)
   check_settings(args)
-  for _, name in ipairs({ "embed_dim", "num_heads", "dropout", "add_zero_attn", "kdim", "vdim", "batch_first" }) do
+  for _, name in ipairs({
+    "embed_dim",
+    "num_heads",
+    "dropout",
+    "add_zero_attn",
+    "kdim",
+    "vdim",
+    "batch_first",
+  }) do
     self[name] = args[name]
   end
   local width, options = args.embed_dim, { device = args.device, dtype = args.dtype }
@@ -104,7 +112,9 @@ local function check_inputs(self, args)
     local x = args[name]
     check.tensor(name, x)
     if x:dim() < 2 or x:dim() > 3 or x:dim() ~= args.query:dim() or x:size(-1) ~= width then
-      local layout = args.query:dim() == 2 and "length" or self.batch_first and "batch, length" or "length, batch"
+      local layout = args.query:dim() == 2 and "length"
+        or self.batch_first and "batch, length"
+        or "length, batch"
       check.fail("%s is %s, expected [%s, %d]", name, check.describe(x), layout, width)
     end
   end
@@ -132,10 +142,12 @@ local function merge_masks(self, args, q, keys)
     causal = false
   end
   mask = mask and as_bias("attn_mask", mask, q.dtype, { { queries, keys }, { batch * heads, queries, keys } })
-  mask = not causal and mask and (mask:dim() == 3 and mask:reshape(batch, heads, queries, keys) or mask) or nil
+  mask = not causal and mask and (mask:dim() == 3 and mask:reshape(batch, heads, queries, keys) or mask)
+    or nil
   if args.key_padding_mask then
     local shape = args.query:dim() == 3 and { batch, keys } or { keys }
-    local padding = as_bias("key_padding_mask", args.key_padding_mask, q.dtype, { shape }):reshape(batch, 1, 1, keys)
+    local padding =
+      as_bias("key_padding_mask", args.key_padding_mask, q.dtype, { shape }):reshape(batch, 1, 1, keys)
     mask = mask and mask + padding or padding
   end
   return mask, causal

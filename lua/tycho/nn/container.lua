@@ -21,7 +21,12 @@ function ModuleList:init(...)
   if count == 1 and type(...) == "table" and not getmetatable(...) then
     modules, count = ..., table.maxn(...)
     for key in pairs(modules) do
-      check.that(type(key) == "number", ("nn.%s: a key of the list"):format(self.class_name), "a position", key)
+      check.that(
+        type(key) == "number",
+        ("nn.%s: a key of the list"):format(self.class_name),
+        "a position",
+        key
+      )
     end
   end
   for i = 1, count do

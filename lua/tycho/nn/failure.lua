@@ -4,8 +4,6 @@ local tree = require("tycho.nn.tree")
 
 local failure = {}
 
-
-
 -- The error on its way out, so that enclosing modules lengthen its path instead of adding their own.
 local latest = setmetatable({}, { __mode = "v" })
 

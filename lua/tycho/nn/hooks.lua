@@ -117,7 +117,8 @@ function hooks.run(module, ...)
   local outputs = forward(inputs)
   for _, entry in ipairs(entries) do
     if entry.kind == "after" then
-      outputs = replaced(outputs, entry.run(module, { unpack(inputs, 1, inputs.n) }, unpack(outputs, 1, outputs.n)))
+      outputs =
+        replaced(outputs, entry.run(module, { unpack(inputs, 1, inputs.n) }, unpack(outputs, 1, outputs.n)))
     end
   end
   return unpack(outputs, 1, outputs.n)

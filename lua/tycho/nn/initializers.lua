@@ -41,7 +41,8 @@ end
 local function kaiming_std(x, args)
   check.one_of("nn.init: mode", args.mode, { "fan_in", "fan_out" })
   local fan_in, fan_out = fans(x)
-  return init.calculate_gain(args.nonlinearity, args.a) / math.sqrt(args.mode == "fan_in" and fan_in or fan_out)
+  return init.calculate_gain(args.nonlinearity, args.a)
+    / math.sqrt(args.mode == "fan_in" and fan_in or fan_out)
 end
 
 local function initializer(name, signature, defaults, fill)
@@ -76,7 +77,8 @@ local function fill_truncated(x, args, options)
   check.that(args.std > 0, "nn.init.trunc_normal_: std", "above 0", args.std)
   local width = args.std * math.sqrt(2)
   local ends = ((ty.tensor({ args.a, args.b }, { dtype = "float64" }) - args.mean) / width):erf():totable()
-  local draws = ty.empty(x.shape, { dtype = "float64", device = x.device }):uniform_(ends[1], ends[2], options)
+  local draws = ty.empty(x.shape, { dtype = "float64", device = x.device })
+    :uniform_(ends[1], ends[2], options)
   x:copy_(draws:erfinv_():mul_(width):add_(args.mean):clamp_(args.a, args.b))
 end
 
@@ -123,17 +125,27 @@ init.uniform_ = initializer("uniform_", "a? b? generator?", { a = 0, b = 1 }, fu
 end)
 
 ---@type fun(tensor: tycho.Tensor, mean?: number|table, std?: number, options?: table): tycho.Tensor
-init.normal_ = initializer("normal_", "mean? std? generator?", { mean = 0, std = 1 }, function(x, args, options)
-  x:normal_(args.mean, args.std, options)
-end)
+init.normal_ = initializer(
+  "normal_",
+  "mean? std? generator?",
+  { mean = 0, std = 1 },
+  function(x, args, options)
+    x:normal_(args.mean, args.std, options)
+  end
+)
 
 ---Normal draws that lie between `a` and `b` (-2 and 2, whatever `std` is).
 ---@type fun(tensor: tycho.Tensor, mean?: number|table, std?: number, a?: number, b?: number): tycho.Tensor
-init.trunc_normal_ =
-  initializer("trunc_normal_", "mean? std? a? b? generator?", { mean = 0, std = 1, a = -2, b = 2 }, fill_truncated)
+init.trunc_normal_ = initializer(
+  "trunc_normal_",
+  "mean? std? a? b? generator?",
+  { mean = 0, std = 1, a = -2, b = 2 },
+  fill_truncated
+)
 
 ---@type fun(tensor: tycho.Tensor, gain?: number|table): tycho.Tensor
-init.xavier_uniform_ = initializer("xavier_uniform_", "gain? generator?", { gain = 1 }, uniform_with(xavier_std))
+init.xavier_uniform_ =
+  initializer("xavier_uniform_", "gain? generator?", { gain = 1 }, uniform_with(xavier_std))
 
 ---@type fun(tensor: tycho.Tensor, gain?: number|table): tycho.Tensor
 init.xavier_normal_ = initializer("xavier_normal_", "gain? generator?", { gain = 1 }, normal_with(xavier_std))

@@ -24,7 +24,11 @@ local function add_field(module, key, value)
   local fields = tree.fields[module]
   if type(key) == "string" and fields[key] == nil then
     if type(module[key]) == "function" then
-      check.fail("%s: the field %q would hide the method of that name; choose another", module.class_name, key)
+      check.fail(
+        "%s: the field %q would hide the method of that name; choose another",
+        module.class_name,
+        key
+      )
     end
     fields[#fields + 1], fields[key] = key, true
   end
@@ -259,7 +263,12 @@ end
 ---@param required? boolean
 ---@return self
 function Module:requires_grad_(required)
-  check.that(required == nil or type(required) == "boolean", "requires_grad_: its argument", "true or false", required)
+  check.that(
+    required == nil or type(required) == "boolean",
+    "requires_grad_: its argument",
+    "true or false",
+    required
+  )
   for _, parameter in ipairs(self:parameters()) do
     parameter.requires_grad = required ~= false
   end

@@ -49,14 +49,27 @@ end
 
 local function run(self, operator, suffix, x, ...)
   local weight_ih, weight_hh = self["weight_ih" .. suffix], self["weight_hh" .. suffix]
-  return operator(self.cell, x, weight_ih, weight_hh, self["bias_ih" .. suffix], self["bias_hh" .. suffix], ...)
+  return operator(
+    self.cell,
+    x,
+    weight_ih,
+    weight_hh,
+    self["bias_ih" .. suffix],
+    self["bias_hh" .. suffix],
+    ...
+  )
 end
 
 ---Returns whether `x` has a batch dimension.
 local function check_input(self, x, rank, layout)
   check.tensor("input", x)
   if (x:dim() ~= rank and x:dim() ~= rank - 1) or x:size(-1) ~= self.input_size then
-    check.fail("input is %s, expected [%s, %d] or the same with no batch", check.describe(x), layout, self.input_size)
+    check.fail(
+      "input is %s, expected [%s, %d] or the same with no batch",
+      check.describe(x),
+      layout,
+      self.input_size
+    )
   end
   return x:dim() == rank
 end
@@ -74,7 +87,12 @@ local function read_state(self, state, shape, batched)
   local wanted, parts = table.concat(shape, ", "), {}
   for i, part in ipairs(self.cell == "lstm" and state or { state }) do
     local fits = ty.is_tensor(part) and table.concat(part.shape, ", ") == wanted
-    check.that(fits, i == 1 and "the hidden state" or "the cell state", "a tensor of shape [" .. wanted .. "]", part)
+    check.that(
+      fits,
+      i == 1 and "the hidden state" or "the cell state",
+      "a tensor of shape [" .. wanted .. "]",
+      part
+    )
     parts[i] = batched and part or part:unsqueeze(#shape)
   end
   return parts[1], parts[2]
@@ -108,7 +126,8 @@ end
 
 local function cell_init(name, cell)
   local choice = cell and "" or "nonlinearity? "
-  local read = check.signature(name, "input_size hidden_size bias? " .. choice .. "* device? dtype?", defaults)
+  local read =
+    check.signature(name, "input_size hidden_size bias? " .. choice .. "* device? dtype?", defaults)
   return function(self, ...)
     local args = read(...)
     set_up(self, args, cell)
@@ -128,7 +147,8 @@ local function suffix_of(layer, direction)
 end
 
 local function layer_init(name, cell)
-  local signature = "input_size hidden_size num_layers? %sbias? batch_first? dropout? bidirectional? * device? dtype?"
+  local signature =
+    "input_size hidden_size num_layers? %sbias? batch_first? dropout? bidirectional? * device? dtype?"
   local read = check.signature(name, signature:format(cell and "" or "nonlinearity? "), defaults)
   return function(self, ...)
     local args = read(...)
@@ -142,7 +162,12 @@ local function layer_init(name, cell)
     local directions = self.bidirectional and 2 or 1
     for layer = 1, self.num_layers do
       for direction = 1, directions do
-        add_weights(self, args, suffix_of(layer, direction), layer > 1 and directions * self.hidden_size or self.input_size)
+        add_weights(
+          self,
+          args,
+          suffix_of(layer, direction),
+          layer > 1 and directions * self.hidden_size or self.input_size
+        )
       end
     end
   end

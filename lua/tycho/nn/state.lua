@@ -40,7 +40,9 @@ local function compare(members, tensors)
     if given == nil then
       -- PyTorch too does without this counter, which older files lack.
       missing[#missing + 1] = not name:find("num_batches_tracked$") and name or nil
-    elseif not check.is_tensor(given) or table.concat(given.shape, ",") ~= table.concat(member.value.shape, ",") then
+    elseif
+      not check.is_tensor(given) or table.concat(given.shape, ",") ~= table.concat(member.value.shape, ",")
+    then
       misfits[#misfits + 1] = ("%s is %s, but the model has %s"):format(
         name,
         check.describe(given),

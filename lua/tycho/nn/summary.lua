@@ -45,7 +45,10 @@ local function observe(model, layers, ...)
       for k, x in ipairs(outputs) do
         shapes[k] = check.describe(x)
       end
-      seen[i] = { shapes = table.concat(shapes, ", "), bytes = total(outputs, bytes_of) + (seen[i] and seen[i].bytes or 0) }
+      seen[i] = {
+        shapes = table.concat(shapes, ", "),
+        bytes = total(outputs, bytes_of) + (seen[i] and seen[i].bytes or 0),
+      }
     end)
   end
   local ok, message = pcall(ty.no_grad, function(...)

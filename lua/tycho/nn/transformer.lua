@@ -63,7 +63,8 @@ end
 ---A branch that attends to `memory`, or to its own input if there is none.
 local function attending(attention, memory, mask, padding, is_causal)
   return function(x)
-    local options = { attn_mask = mask, key_padding_mask = padding, is_causal = is_causal, need_weights = false }
+    local options =
+      { attn_mask = mask, key_padding_mask = padding, is_causal = is_causal, need_weights = false }
     return (attention(x, memory or x, memory or x, options))
   end
 end
@@ -213,8 +214,10 @@ function Transformer:init(...)
   for name in layer_signature:gmatch("[%w_]+") do
     of_layer[name] = args[name]
   end
-  self.encoder = args.custom_encoder or Encoder(EncoderLayer(of_layer), args.num_encoder_layers, layer_norm(args))
-  self.decoder = args.custom_decoder or Decoder(DecoderLayer(of_layer), args.num_decoder_layers, layer_norm(args))
+  self.encoder = args.custom_encoder
+    or Encoder(EncoderLayer(of_layer), args.num_encoder_layers, layer_norm(args))
+  self.decoder = args.custom_decoder
+    or Decoder(DecoderLayer(of_layer), args.num_decoder_layers, layer_norm(args))
   for _, parameter in ipairs(self:parameters()) do
     if parameter:dim() > 1 then
       nn.init.xavier_uniform_(parameter)

@@ -66,7 +66,8 @@ local function gather(owner, holder, name, path, members, open)
       if kind == "table" then
         gather(owner, value, inner_name .. ".", inner_path, members, open)
       else
-        members[#members + 1] = { name = inner_name, path = inner_path, value = value, kind = kind, owner = owner }
+        members[#members + 1] =
+          { name = inner_name, path = inner_path, value = value, kind = kind, owner = owner }
       end
     end
   end
@@ -83,7 +84,8 @@ end
 
 local function descend(node, list, open)
   list[#list + 1] = node
-  local members = gather(node.value, node.value, node.name == "" and "" or node.name .. ".", node.path, {}, open)
+  local members =
+    gather(node.value, node.value, node.name == "" and "" or node.name .. ".", node.path, {}, open)
   for _, member in ipairs(members) do
     if member.kind ~= "module" then
       list[#list + 1] = member

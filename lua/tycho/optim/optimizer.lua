@@ -247,7 +247,9 @@ function Optimizer:load_state_dict(saved)
     options[i] = make_group(self, group.params, given, group.options).options
     for _, p in ipairs(group.params) do
       number = number + 1
-      states[p] = is_plain(saved.state[number]) and recording.outside(copy_state, saved.state[number], p, number) or nil
+      states[p] = is_plain(saved.state[number])
+          and recording.outside(copy_state, saved.state[number], p, number)
+        or nil
     end
   end
   for i, group in ipairs(self.groups) do

@@ -44,7 +44,12 @@ local function read(kind, ...)
   local args, owner = readers[kind](...), "ty.plot." .. kind
   for _, name in ipairs({ "title", "xlabel", "ylabel", "label" }) do
     local value = args[name]
-    check.that(not value or type(value) == "string" and native.is_utf8(value), owner .. ": " .. name, "UTF-8 text", value)
+    check.that(
+      not value or type(value) == "string" and native.is_utf8(value),
+      owner .. ": " .. name,
+      "UTF-8 text",
+      value
+    )
     args[name] = value and text.printable(value) or nil
   end
   if args.range then
@@ -118,7 +123,8 @@ function Figure:histogram(...)
   local args = read("histogram", ...)
   check.positive_integer("ty.plot.histogram: bins", args.bins)
   check.range("ty.plot.histogram: bins", args.bins, 1, 10000)
-  local edges, counts = series.count(series.numbers("ty.plot.histogram: values", args.values), args.bins, args.range)
+  local edges, counts =
+    series.count(series.numbers("ty.plot.histogram: values", args.values), args.bins, args.range)
   return add(self, args, { kind = "histogram", x = edges, y = counts, label = args.label })
 end
 
@@ -163,10 +169,18 @@ local read_page = check.signature("figure:save", "path * width? height?", { widt
 function Figure:save(path, options)
   local args = read_page(path, options)
   local format = type(path) == "string" and path:lower():match("%.(%a+)$")
-  check.that(format == "svg" or format == "png", "figure:save: path", "a name that ends in .svg or .png", path)
+  check.that(
+    format == "svg" or format == "png",
+    "figure:save: path",
+    "a name that ends in .svg or .png",
+    path
+  )
   check_size("figure:save: ", args, { "width", "height" }, 240)
   local canvas = require("tycho.plot." .. format)(args.width, args.height)
-  require("tycho.files.output").write(path, { require("tycho.plot.page")(self, canvas, args.width, args.height) })
+  require("tycho.files.output").write(
+    path,
+    { require("tycho.plot.page")(self, canvas, args.width, args.height) }
+  )
 end
 
 ---@class tycho.plot

@@ -84,7 +84,8 @@ end
 local function draw_chart(canvas, figure, box)
   local x, y = series.axes(figure)
   box.height = box.height - 20
-  local y_ticks, legend = y:ticks(math.max(2, box.height / 45)), math.min(widest(figure.series), box.width / 3)
+  local y_ticks, legend =
+    y:ticks(math.max(2, box.height / 45)), math.min(widest(figure.series), box.width / 3)
   local margin = widest(y_ticks) + 2 * INSET
   box.left, box.width = box.left + margin, box.width - margin - (legend > 0 and legend + 24 or 12)
   local at, right, bottom = placer(box), box.left + box.width, box.top + box.height
@@ -101,7 +102,13 @@ local function draw_chart(canvas, figure, box)
   local corner = { box.left - INSET, bottom + INSET }
   canvas.line({ { corner[1], box.top - INSET }, corner, { right + INSET, corner[2] } }, colors.ink, 1)
   for index, one in ipairs(figure.series) do
-    series.draw(one, x, y, 2 * box.width, pen_for(canvas, at, colors.series(index), #figure.series > 1 and 0.6 or 1))
+    series.draw(
+      one,
+      x,
+      y,
+      2 * box.width,
+      pen_for(canvas, at, colors.series(index), #figure.series > 1 and 0.6 or 1)
+    )
   end
   draw_legend(canvas, figure, right + 18, box.top)
 end
@@ -137,7 +144,8 @@ local function draw_image(canvas, source, box)
   local zoom = math.min(box.width / source.width, box.height / source.height)
   zoom = zoom >= 1 and math.floor(zoom) or zoom
   local width, height = source.width * zoom, source.height * zoom
-  local left, top = math.floor(box.left + (box.width - width) / 2), math.floor(box.top + (box.height - height) / 2)
+  local left, top =
+    math.floor(box.left + (box.width - width) / 2), math.floor(box.top + (box.height - height) / 2)
   canvas.pixels({ left = left, top = top, width = width, height = height }, source)
 end
 
@@ -149,7 +157,12 @@ end
 return function(figure, canvas, width, height)
   canvas.box({ left = 0, top = 0, width = width, height = height }, colors.paper, 1)
   local left, top = figure.ylabel and 32 or 12, figure.title and 42 or 18
-  local box = { left = left, top = top, width = width - left - 12, height = height - top - (figure.xlabel and 32 or 12) }
+  local box = {
+    left = left,
+    top = top,
+    width = width - left - 12,
+    height = height - top - (figure.xlabel and 32 or 12),
+  }
   if not figure.raster then
     draw_chart(canvas, figure, box)
   elseif figure.raster.scale then
@@ -165,7 +178,12 @@ return function(figure, canvas, width, height)
     canvas.text(middle, height - 16, figure.xlabel, MIDDLE)
   end
   if figure.ylabel then
-    canvas.text(15, box.top + box.height / 2, figure.ylabel, { anchor = "middle", size = FONT, upright = true })
+    canvas.text(
+      15,
+      box.top + box.height / 2,
+      figure.ylabel,
+      { anchor = "middle", size = FONT, upright = true }
+    )
   end
   return canvas.finish()
 end

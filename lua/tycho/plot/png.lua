@@ -46,7 +46,8 @@ return function(width, height)
   end
   ---@cast cairo -nil
   local sheet = ty.zeros({ height, width, 4 }, { dtype = "uint8" }) -- blue, green, red and a spare byte
-  local surface = cairo.cairo_image_surface_create_for_data(sheet:data_ptr(), FORMAT_RGB24, width, height, 4 * width)
+  local surface =
+    cairo.cairo_image_surface_create_for_data(sheet:data_ptr(), FORMAT_RGB24, width, height, 4 * width)
   local pen = ffi.gc(cairo.cairo_create(surface), cairo.cairo_destroy)
   cairo.cairo_surface_destroy(surface) -- the pen keeps it
   cairo.cairo_set_line_join(pen, JOIN_ROUND)
@@ -94,7 +95,8 @@ return function(width, height)
 
   function canvas.pixels(box, source)
     local sized = raster.resize(source, math.ceil(box.width), math.ceil(box.height))
-    local area = sheet:narrow(1, math.floor(box.top) + 1, sized.height):narrow(2, math.floor(box.left) + 1, sized.width)
+    local area =
+      sheet:narrow(1, math.floor(box.top) + 1, sized.height):narrow(2, math.floor(box.left) + 1, sized.width)
     area:narrow(3, 1, 3):copy_(sized.pixels:flip(3))
   end
 

@@ -78,7 +78,10 @@ function raster.image(images, range)
   local channels, height, width = x:dim() > 2 and x:size(-3) or 1, x:size(-2), x:size(-1)
   check.that(channels == 1 or channels == 3 or channels == 4, owner, wanted, images)
   local low, high = extent(x)
-  range = range or images.dtype == "uint8" and { 0, 255 } or low >= 0 and high <= 1 and { 0, 1 } or { low, high }
+  range = range
+    or images.dtype == "uint8" and { 0, 255 }
+    or low >= 0 and high <= 1 and { 0, 1 }
+    or { low, high }
   local scale, data, plane = Axis.new(unpack(range)), x:data_ptr(), height * width
   local count = x:numel() / (channels * plane)
   local across = math.min(count, math.ceil(math.sqrt(2 * count)))
@@ -87,19 +90,23 @@ function raster.image(images, range)
   end
 
   local color = {}
-  local result = paint(across * (width + 1) - 1, math.ceil(count / across) * (height + 1) - 1, function(row, column)
-    local index = math.floor(row / (height + 1)) * across + math.floor(column / (width + 1))
-    row, column = row % (height + 1), column % (width + 1)
-    if index >= count or row == height or column == width then
-      return colors.paper
+  local result = paint(
+    across * (width + 1) - 1,
+    math.ceil(count / across) * (height + 1) - 1,
+    function(row, column)
+      local index = math.floor(row / (height + 1)) * across + math.floor(column / (width + 1))
+      row, column = row % (height + 1), column % (width + 1)
+      if index >= count or row == height or column == width then
+        return colors.paper
+      end
+      local at = index * channels * plane + row * width + column
+      local opacity = channels == 4 and level(at + 3 * plane) or 1
+      for i = 1, 3 do
+        color[i] = 255 * (level(channels == 1 and at or at + (i - 1) * plane) * opacity + 1 - opacity) + 0.5
+      end
+      return color
     end
-    local at = index * channels * plane + row * width + column
-    local opacity = channels == 4 and level(at + 3 * plane) or 1
-    for i = 1, 3 do
-      color[i] = 255 * (level(channels == 1 and at or at + (i - 1) * plane) * opacity + 1 - opacity) + 0.5
-    end
-    return color
-  end)
+  )
   x:free()
   return result
 end

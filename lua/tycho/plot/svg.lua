@@ -43,14 +43,24 @@ return function(width, height)
     parts[#parts + 1] = format:format(...)
   end
   add('<svg xmlns="http://www.w3.org/2000/svg" width="%d" height="%d"', width, height)
-  add('  viewBox="0 0 %d %d" font-family="sans-serif" stroke-linejoin="round" fill="%s">', width, height, hex(colors.ink))
+  add(
+    '  viewBox="0 0 %d %d" font-family="sans-serif" stroke-linejoin="round" fill="%s">',
+    width,
+    height,
+    hex(colors.ink)
+  )
 
   function canvas.line(points, color, thickness)
     local pairs = {}
     for i, point in ipairs(points) do
       pairs[i] = ("%.1f,%.1f"):format(point[1], point[2])
     end
-    add('<polyline fill="none" stroke="%s" stroke-width="%g" points="%s"/>', hex(color), thickness, table.concat(pairs, " "))
+    add(
+      '<polyline fill="none" stroke="%s" stroke-width="%g" points="%s"/>',
+      hex(color),
+      thickness,
+      table.concat(pairs, " ")
+    )
   end
 
   function canvas.dot(x, y, radius, color, opacity)

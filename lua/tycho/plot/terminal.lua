@@ -154,13 +154,15 @@ local function draw_raster(figure, screen, lines)
   local source = figure.raster --[[@as tycho.plot.Raster]]
   local zoom = math.min(screen.columns / source.width, 2 * math.max(1, screen.rows - 2) / source.height)
   zoom = zoom >= 1 and math.floor(zoom) or zoom
-  local columns, height = math.max(1, math.floor(source.width * zoom)), math.max(1, math.floor(source.height * zoom))
+  local columns, height =
+    math.max(1, math.floor(source.width * zoom)), math.max(1, math.floor(source.height * zoom))
   local color_at = raster.sampler(source, columns, height)
   lines[#lines + 1] = figure.ylabel
   for row = 0, height - 1, 2 do
     local cells = {}
     for column = 0, columns - 1 do
-      cells[column + 1] = pixel_pair(color_at(row, column), color_at(math.min(row + 1, height - 1), column), screen)
+      cells[column + 1] =
+        pixel_pair(color_at(row, column), color_at(math.min(row + 1, height - 1), column), screen)
     end
     lines[#lines + 1] = table.concat(cells)
   end

@@ -47,7 +47,8 @@ local function rows_of(variables)
       for _, x in ipairs(tensors) do
         bytes = bytes + x:numel() * x:element_size()
       end
-      rows[#rows + 1] = { tostring(name), kind, tensors[1] and tensors[1].device or "", text.bytes(bytes), bytes = bytes }
+      rows[#rows + 1] =
+        { tostring(name), kind, tensors[1] and tensors[1].device or "", text.bytes(bytes), bytes = bytes }
     end
   end
   table.sort(rows, function(a, b)

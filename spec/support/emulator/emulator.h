@@ -7,7 +7,8 @@
 extern "C" {
 #endif
 
-/* Calls `run` on a copy of `data` now, or at each replay if the stream is being captured. Returns a CUresult. */
+/* Calls `run` on a copy of `data` now, or at each replay if the stream is being captured. Returns a CUresult.
+ */
 int emulator_enqueue(void *stream, void (*run)(void *data), const void *data, __SIZE_TYPE__ bytes);
 
 /* ---- For kernels ---- */

@@ -19,7 +19,8 @@ struct nvrtc_program {
 
 /* $1 is the library to make, $2 a draft of its source, $3 the folder of hardware.hpp and libcuda.so.1. */
 static const char build[] =
-    "mv \"$2\" \"$1.cu\" && c++ -x c++ -std=c++17 -O0 -w -pipe -shared -fPIC -fvisibility-inlines-hidden -fwrapv "
+    "mv \"$2\" \"$1.cu\" && c++ -x c++ -std=c++17 -O0 -w -pipe -shared -fPIC -fvisibility-inlines-hidden "
+    "-fwrapv "
     "-fno-gnu-unique -fno-exceptions -fno-rtti -fno-asynchronous-unwind-tables -fno-strict-aliasing "
     "-fsanitize=alignment,bounds -fno-sanitize-recover -include \"$3/hardware.hpp\" -c \"$1.cu\" -o \"$2.o\" "
     "2>\"$2\" && ld -shared \"$2.o\" \"$3/libcuda.so.1\" -o \"$2.so\" 2>\"$2\" && mv \"$2.so\" \"$1\"; "

@@ -26,7 +26,12 @@ local function read_config(name, options)
     for _, value in ipairs(allowed) do
       fits = fits or given[key] == value
     end
-    check.that(fits, ("%s: %s in config.json"):format(name, key), check.describe(allowed[1]) .. " for GPT-2", given[key])
+    check.that(
+      fits,
+      ("%s: %s in config.json"):format(name, key),
+      check.describe(allowed[1]) .. " for GPT-2",
+      given[key]
+    )
   end
   for key in GPT2.settings:gmatch("[%w_]+") do
     config[key] = given[key]

@@ -94,9 +94,15 @@ function GPT2:init(...)
     check.positive_integer("GPT2: " .. name, config[name])
   end
   check.range("GPT2: attn_pdrop", config.attn_pdrop, 0, 1)
-  check.that(config.n_embd % config.n_head == 0, "GPT2: n_embd", "a multiple of n_head, " .. config.n_head, config.n_embd)
+  check.that(
+    config.n_embd % config.n_head == 0,
+    "GPT2: n_embd",
+    "a multiple of n_head, " .. config.n_head,
+    config.n_embd
+  )
   self.config = config
-  self.wte, self.wpe = nn.Embedding(config.vocab_size, config.n_embd), nn.Embedding(config.n_positions, config.n_embd)
+  self.wte, self.wpe =
+    nn.Embedding(config.vocab_size, config.n_embd), nn.Embedding(config.n_positions, config.n_embd)
   ty.no_grad(function()
     self.wte.weight:mul_(0.02)
     self.wpe.weight:mul_(0.02)
@@ -133,10 +139,17 @@ end
 ---@return tycho.Tensor
 function GPT2:features(ids, cache, positions)
   local fits = ty.is_tensor(ids) and ids:dim() == 2 and ids:size(2) <= self.config.n_positions
-  check.that(fits, "ids", ("a tensor [batch, length] of at most %d positions"):format(self.config.n_positions), ids)
+  check.that(
+    fits,
+    "ids",
+    ("a tensor [batch, length] of at most %d positions"):format(self.config.n_positions),
+    ids
+  )
   check.that(not cache or ty.is_tensor(positions), "positions", "a tensor when there is a cache", positions)
   local visible = cache and positions and cache.slots:le(positions:unsqueeze(2))
-  local x = self.drop(self.wte(ids) + (positions and self.wpe(positions) or self.wpe.weight:narrow(1, 1, ids:size(2))))
+  local x = self.drop(
+    self.wte(ids) + (positions and self.wpe(positions) or self.wpe.weight:narrow(1, 1, ids:size(2)))
+  )
   for i, block in ipairs(self.h) do
     x = block(x, cache and cache[i], positions, visible)
   end
@@ -168,7 +181,8 @@ local function continue_text(model, tokens, args)
       token = step(token, cache.slots:narrow(1, filled, 1):clone())
     else -- read the prompt, or start again from the later half of a full cache
       filled = math.min(#tokens, filled and math.ceil(room / 2) or room)
-      token = predict(ty.tensor({ tokens }, long):narrow(2, -filled, filled), cache.slots:narrow(1, 1, filled))
+      token =
+        predict(ty.tensor({ tokens }, long):narrow(2, -filled, filled), cache.slots:narrow(1, 1, filled))
     end
     local id = token:item()
     if id == args.stop then
@@ -182,8 +196,11 @@ local function continue_text(model, tokens, args)
   return fresh
 end
 
-local read_generate =
-  check.signature("generate", "prompt * max_new_tokens? temperature? top_k? top_p? stop? on_token? compile?", { max_new_tokens = 50 })
+local read_generate = check.signature(
+  "generate",
+  "prompt * max_new_tokens? temperature? top_k? top_p? stop? on_token? compile?",
+  { max_new_tokens = 50 }
+)
 
 ---Continues a list of ids, without dropout, and returns the new ones. It ends before the id `stop`, or when
 ---`on_token(id)` returns false. Text longer than `n_positions` is continued from its end.
@@ -191,7 +208,12 @@ local read_generate =
 ---@return integer[]
 function GPT2:generate(...)
   local args, tokens, training = read_generate(...), {}, self.training
-  check.that(type(args.prompt) == "table" and #args.prompt > 0, "generate: prompt", "a list of one id or more", args.prompt)
+  check.that(
+    type(args.prompt) == "table" and #args.prompt > 0,
+    "generate: prompt",
+    "a list of one id or more",
+    args.prompt
+  )
   check.natural("generate: max_new_tokens", args.max_new_tokens)
   for i, id in ipairs(args.prompt) do
     tokens[i] = id

@@ -54,7 +54,10 @@ function Tokenizer.from_pretrained(name, options)
   for rank, merge in ipairs(merges) do
     ranks[type(merge) == "table" and ("%s %s"):format(merge[1], merge[2]) or merge] = rank
   end
-  return setmetatable({ ids = ids, tokens = tokens, ranks = ranks, end_of_text = ids[END_OF_TEXT] }, Tokenizer)
+  return setmetatable(
+    { ids = ids, tokens = tokens, ranks = ranks, end_of_text = ids[END_OF_TEXT] },
+    Tokenizer
+  )
 end
 
 ---The word's tokens: its letters, with the best-ranked pair of neighbours joined again and again.
@@ -93,7 +96,8 @@ function Tokenizer:encode(text)
     for word in words(text:sub(start, mark and mark - 1 or -1)) do
       merged[word] = merged[word] or merge(self.ranks, word)
       for _, token in ipairs(merged[word]) do
-        ids[#ids + 1] = self.ids[token] or check.fail("encode: the vocabulary lacks %q; is it damaged?", token)
+        ids[#ids + 1] = self.ids[token]
+          or check.fail("encode: the vocabulary lacks %q; is it damaged?", token)
       end
     end
     if mark then
@@ -110,7 +114,8 @@ function Tokenizer:decode(ids)
   local list, tokens = ty.is_tensor(ids) and ids:totable() or ids, {}
   check.that(type(list) == "table", "decode: ids", "a list or a tensor of one dimension", ids)
   for i, id in ipairs(list) do
-    tokens[i] = self.tokens[id] or check.fail("decode: %s is not an id from 1 to %d", check.describe(id), #self.tokens)
+    tokens[i] = self.tokens[id]
+      or check.fail("decode: %s is not an id from 1 to %d", check.describe(id), #self.tokens)
   end
   return (table.concat(tokens):gsub(".[\128-\191]*", byte_of))
 end
@@ -121,8 +126,10 @@ function Tokenizer:stream()
   local held = ""
   return function(id)
     local text = held .. self:decode({ id })
-    local unfinished = text:find("[\192-\247]$") or text:find("[\224-\247][\128-\191]$")
-      or text:find("[\240-\247][\128-\191][\128-\191]$") or #text + 1
+    local unfinished = text:find("[\192-\247]$")
+      or text:find("[\224-\247][\128-\191]$")
+      or text:find("[\240-\247][\128-\191][\128-\191]$")
+      or #text + 1
     held = text:sub(unfinished)
     return text:sub(1, unfinished - 1)
   end

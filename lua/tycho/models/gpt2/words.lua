@@ -18,8 +18,12 @@ local pcre = foreign.open(
 local UTF, NO_UTF_CHECK, ANCHORED = 0x80000, 0x40000000, 0x80000000
 
 -- "_" is Unicode's white space, to which PCRE2's own \s adds a Mongolian separator.
-local pattern = ([['(?:[stmd]|re|ve|ll)| ?\p{L}+| ?\p{N}+| ?[^_\p{L}\p{N}]+|[_]+(?![^_])|[_]+]]):gsub("_", [[\t-\r\x85\p{Z}]])
-local compiled = pcre.pcre2_compile_8(pattern, #pattern, UTF + ANCHORED, ffi.new("int[1]"), ffi.new("size_t[1]"), nil)
+local pattern = ([['(?:[stmd]|re|ve|ll)| ?\p{L}+| ?\p{N}+| ?[^_\p{L}\p{N}]+|[_]+(?![^_])|[_]+]]):gsub(
+  "_",
+  [[\t-\r\x85\p{Z}]]
+)
+local compiled =
+  pcre.pcre2_compile_8(pattern, #pattern, UTF + ANCHORED, ffi.new("int[1]"), ffi.new("size_t[1]"), nil)
 local match = pcre.pcre2_match_data_create_8(1, nil)
 local bounds = pcre.pcre2_get_ovector_pointer_8(match)
 

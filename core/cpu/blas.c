@@ -68,6 +68,19 @@ void ty_blas_report(ty_text *report)
         ty_append(report, "!OpenBLAS\t" MISSING "\n", blas.problem);
 }
 
+ty_status ty_blas_check(const ty_gemm *p)
+{
+    const int64_t sizes[] = {
+        p->m, p->n, p->k, p->a.row_stride, p->a.column_stride, p->b.row_stride, p->b.column_stride};
+    for (int i = 0; i < TY_COUNT(sizes); i++)
+        if (sizes[i] > INT32_MAX)
+            return ty_fail(TY_ERR_UNSUPPORTED,
+                           "a size or stride of %lld is more than OpenBLAS takes (%d); "
+                           "multiply in parts",
+                           (long long)sizes[i], INT32_MAX);
+    return TY_OK;
+}
+
 typedef struct {
     int order, stride;
 } layout;

@@ -6,6 +6,8 @@
 #include "cpu/gemm.h"
 
 ty_status ty_blas_open(void);
+/* Refuses sizes beyond its 32-bit integers. */
+ty_status ty_blas_check(const ty_gemm *product);
 /* The product without its bias, on the calling thread. */
 void ty_blas_gemm(const ty_gemm *product);
 void ty_blas_report(ty_text *report);

@@ -1,31 +1,130 @@
+/* Divides a product among threads, and gives each part to our own kernel or to OpenBLAS. */
 #include "cpu/gemm.h"
 
 #include "cpu/blas.h"
+#include "cpu/parallel.h"
+#include "cpu/simd/gemm.h"
+
+bool ty_gemm_is_own(ty_dtype dtype)
+{
+    return dtype == TY_FLOAT32 && ty_cpu_isa() != TY_ISA_BASELINE;
+}
 
 ty_status ty_gemm_prepare(ty_dtype dtype)
 {
-    (void)dtype;
-    return ty_blas_open();
+    return ty_gemm_is_own(dtype) ? TY_OK : ty_blas_open();
 }
 
-void ty_gemm_run(const ty_gemm *p)
+static int64_t panel_width(void)
 {
-    ty_blas_gemm(p);
-    for (int64_t i = 0; p->bias && i < p->m; i++)
-        for (int64_t j = 0; j < p->n; j++)
-            if (p->dtype == TY_FLOAT32)
-                ((float *)p->c)[i * p->c_stride + j] += ((const float *)p->bias)[j];
-            else
-                ((double *)p->c)[i * p->c_stride + j] += ((const double *)p->bias)[j];
+    return TY_SIMD_BEST(ty_panel_width)();
 }
 
 size_t ty_gemm_packed_bytes(ty_dtype dtype, int64_t k, int64_t n)
 {
-    (void)dtype, (void)k, (void)n;
-    return 0;
+    return ty_gemm_is_own(dtype) ? (size_t)(k * ty_round_up(n, panel_width())) * sizeof(float) : 0;
 }
 
 void ty_gemm_pack(ty_dtype dtype, int64_t k, int64_t n, ty_matrix b, void *packed)
 {
-    (void)dtype, (void)k, (void)n, (void)b, (void)packed;
+    if (ty_gemm_is_own(dtype))
+        TY_SIMD_BEST(ty_pack_floats)(k, n, &b, packed);
+}
+
+/* Rows [row, row + m) and columns [column, column + n) of the result, as a product of their own. */
+static ty_gemm part_of(const ty_gemm *whole, int64_t row, int64_t m, int64_t column, int64_t n)
+{
+    ty_gemm part = *whole;
+    part.m = m;
+    part.n = n;
+    part.a.data = ty_element_after(part.a.data, row * part.a.row_stride, part.dtype);
+    part.b.data = ty_element_after(part.b.data, column * part.b.column_stride, part.dtype);
+    part.packed_b = ty_element_after(part.packed_b, column * part.k, part.dtype);
+    part.bias = ty_element_after(part.bias, column, part.dtype);
+    ty_gemm_shift_result(&part, row * part.c_stride + column);
+    return part;
+}
+
+void ty_gemm_shift_result(ty_gemm *p, int64_t elements)
+{
+    p->c = ty_element_after(p->c, elements, p->dtype);
+    p->addend = ty_element_after(p->addend, elements, p->dtype);
+    p->before = ty_element_after(p->before, elements, p->dtype);
+    p->slope_at = ty_element_after(p->slope_at, elements, p->dtype);
+}
+
+/* OpenBLAS only adds to what c holds, so the addend and the bias go there first. */
+static void multiply_with_blas(ty_gemm p)
+{
+    bool adding = p.beta != 0;
+    for (int64_t i = 0; (p.bias || (adding && p.addend != p.c)) && i < p.m; i++)
+        for (int64_t j = 0, at = i * p.c_stride; j < p.n; j++, at++) {
+            if (p.dtype == TY_FLOAT32)
+                ((float *)p.c)[at] = (adding ? (float)p.beta * ((const float *)p.addend)[at] : 0) +
+                                     (p.bias ? ((const float *)p.bias)[j] : 0);
+            else
+                ((double *)p.c)[at] = (adding ? p.beta * ((const double *)p.addend)[at] : 0) +
+                                      (p.bias ? ((const double *)p.bias)[j] : 0);
+        }
+    if (p.bias || (adding && p.addend != p.c))
+        p.beta = 1;
+    ty_blas_gemm(&p);
+}
+
+/* How many bands of rows to make, so that the slowest worker has least to multiply and to read. */
+static int best_bands(const ty_gemm *p, int workers)
+{
+    int best = 1;
+    int64_t least = INT64_MAX;
+    for (int bands = 1; bands <= workers; bands++) {
+        int64_t m = ty_divide_up(p->m, bands),
+                n = ty_round_up(ty_divide_up(p->n, workers / bands), panel_width());
+        int64_t cost = m * n + 16 * n + (p->a.column_stride == 1 ? 8 : 16) * m;
+        if (cost < least) {
+            least = cost;
+            best = bands;
+        }
+    }
+    return best;
+}
+
+static void multiply_share(void *context, int worker, int workers)
+{
+    const ty_gemm *p = context;
+    ty_gemm part = *p;
+    if (workers > 1) {
+        int bands = best_bands(p, workers), across = workers / bands;
+        int64_t width = panel_width(), panels = ty_divide_up(p->n, width);
+        int64_t row = ty_share_start(p->m, worker / across, bands);
+        int64_t end_row = TY_MIN(p->m, ty_share_start(p->m, worker / across + 1, bands));
+        int64_t column = ty_share_start(panels, worker % across, across) * width;
+        int64_t end_column = TY_MIN(p->n, ty_share_start(panels, worker % across + 1, across) * width);
+        if (row >= end_row || column >= end_column)
+            return;
+        part = part_of(p, row, end_row - row, column, end_column - column);
+    }
+    if (ty_gemm_is_own(p->dtype))
+        TY_SIMD_BEST(ty_multiply_floats)(&part);
+    else
+        multiply_with_blas(part);
+}
+
+double ty_gemm_nanoseconds(const ty_gemm *p)
+{
+    return 0.025 * (double)(p->m + 4) * (double)(p->n + 4) * (double)p->k + 50;
+}
+
+void ty_gemm_run(const ty_gemm *product)
+{
+    ty_gemm p = *product;
+    if (!p.addend)
+        p.addend = p.c;
+    if (p.n == 1 && p.c_stride == 1 && !p.bias && !p.packed_b) { /* one column lies just as one row does */
+        p.a = (ty_matrix){product->b.data, product->b.column_stride, product->b.row_stride};
+        p.b = (ty_matrix){product->a.data, product->a.column_stride, product->a.row_stride};
+        p.n = p.c_stride = p.m;
+        p.m = 1;
+    }
+    if (p.m > 0 && p.n > 0)
+        ty_parallel_team(ty_workers_for_time(ty_gemm_nanoseconds(&p)), multiply_share, &p);
 }

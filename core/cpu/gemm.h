@@ -19,13 +19,30 @@ typedef struct {
     void *c;
     int64_t c_stride; /* between rows */
     double alpha, beta;
-    const void *bias; /* optional */
+    const void *bias;   /* optional */
+    const void *addend; /* optional: what beta multiplies in place of c, laid out like it */
+    /* As in MATMUL, and only where ty_gemm_is_own. */
+    ty_activation activation;
+    float *before;
+    const float *slope_at;
 } ty_gemm;
 
+/* Whether our own kernel does the work, rather than OpenBLAS. */
+bool ty_gemm_is_own(ty_dtype dtype);
 /* Call once on the task's thread before the products: it opens the library that `dtype` needs, if any. */
 ty_status ty_gemm_prepare(ty_dtype dtype);
 /* Uses every thread where that pays, and only the calling one inside a parallel loop. */
 void ty_gemm_run(const ty_gemm *product);
+/* Roughly, on one thread. */
+double ty_gemm_nanoseconds(const ty_gemm *product);
+/* Moves c, and all that is laid out like it, `elements` further on. */
+void ty_gemm_shift_result(ty_gemm *product, int64_t elements);
+
+/* NULL stays NULL. */
+static inline void *ty_element_after(const void *data, int64_t elements, ty_dtype dtype)
+{
+    return data ? (char *)data + elements * (int64_t)ty_dtype_size(dtype) : NULL;
+}
 
 /* Packing pays when one b serves many products. `packed` is 64-byte aligned. The size may be 0. */
 size_t ty_gemm_packed_bytes(ty_dtype dtype, int64_t k, int64_t n);

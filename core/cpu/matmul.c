@@ -1,42 +1,64 @@
-#include "cpu/gemm.h"
+/* MATMUL. */
+#include "cpu/blas.h"
 #include "cpu/kernels.h"
-
-#include <string.h>
+#include "cpu/parallel.h"
 
 bool ty_cpu_supports_matmul(const ty_task *task)
 {
-    return !ty_is_half(task->operand[TY_MATMUL_A].dtype) && !task->as.matmul.activation &&
-           !task->operand[TY_MATMUL_A_SUMS].kind;
+    ty_dtype dtype = task->operand[TY_MATMUL_A].dtype;
+    return !ty_is_half(dtype) && !task->operand[TY_MATMUL_A_SUMS].kind &&
+           (!task->as.matmul.activation || ty_gemm_is_own(dtype));
 }
 
-static char *matrix_at(const ty_operand *operand, int64_t batch)
+static ty_matrix matrix_of(const ty_operand *x, int64_t batch)
 {
-    return (char *)ty_operand_data(operand) +
-           batch * operand->stride[0] * (int64_t)ty_dtype_size(operand->dtype);
+    return (ty_matrix){ty_element_after(ty_operand_data(x), batch * x->stride[0], x->dtype), x->stride[1],
+                       x->stride[2]};
+}
+
+static ty_gemm product_of(const ty_task *task, int64_t batch)
+{
+    const ty_operand *operand = task->operand, *a = &operand[TY_MATMUL_A], *out = &operand[TY_MATMUL_OUT];
+    ty_gemm product = {a->dtype,
+                       out->size[1],
+                       out->size[2],
+                       a->size[2],
+                       matrix_of(a, batch),
+                       matrix_of(&operand[TY_MATMUL_B], batch),
+                       .c = ty_operand_data(out),
+                       .c_stride = out->size[2],
+                       .alpha = task->as.matmul.alpha,
+                       .beta = operand[TY_MATMUL_ADDEND].kind ? task->as.matmul.beta : 0,
+                       .bias = ty_operand_data(&operand[TY_MATMUL_BIAS]),
+                       .addend = ty_operand_data(&operand[TY_MATMUL_ADDEND]),
+                       .activation = task->as.matmul.activation,
+                       .before = ty_operand_data(&operand[TY_MATMUL_BEFORE]),
+                       .slope_at = ty_operand_data(&operand[TY_MATMUL_SLOPE_AT])};
+    ty_gemm_shift_result(&product, batch * product.m * product.n);
+    return product;
+}
+
+static void multiply_batches(void *task, int64_t first, int64_t end, int worker)
+{
+    (void)worker;
+    for (int64_t batch = first; batch < end; batch++) {
+        ty_gemm product = product_of(task, batch);
+        ty_gemm_run(&product);
+    }
 }
 
 ty_status ty_cpu_matmul(const ty_task *task, ty_execution *execution)
 {
     (void)execution;
-    const ty_operand *a = &task->operand[TY_MATMUL_A], *b = &task->operand[TY_MATMUL_B];
-    const ty_operand *out = &task->operand[TY_MATMUL_OUT], *addend = &task->operand[TY_MATMUL_ADDEND];
-    TY_TRY(ty_gemm_prepare(a->dtype));
-    int64_t m = out->size[1], n = out->size[2];
-    for (int64_t i = 0; i < out->size[0]; i++) {
-        if (addend->kind)
-            memmove(matrix_at(out, i), matrix_at(addend, i), (size_t)(m * n) * ty_dtype_size(a->dtype));
-        ty_gemm_run(&(ty_gemm){a->dtype,
-                               m,
-                               n,
-                               a->size[2],
-                               {matrix_at(a, i), a->stride[1], a->stride[2]},
-                               {matrix_at(b, i), b->stride[1], b->stride[2]},
-                               NULL,
-                               matrix_at(out, i),
-                               n,
-                               task->as.matmul.alpha,
-                               addend->kind ? task->as.matmul.beta : 0,
-                               ty_operand_data(&task->operand[TY_MATMUL_BIAS])});
-    }
+    ty_gemm first = product_of(task, 0);
+    TY_TRY(ty_gemm_prepare(first.dtype));
+    if (!ty_gemm_is_own(first.dtype))
+        TY_TRY(ty_blas_check(&first));
+    /* Threads take whole products while there is one for each, and share those that remain. */
+    int64_t batches = task->operand[TY_MATMUL_OUT].size[0];
+    double cost = ty_gemm_nanoseconds(&first);
+    int64_t whole = batches - batches % ty_workers_for_time((double)batches * cost);
+    ty_parallel_for(whole, cost, multiply_batches, (void *)task);
+    multiply_batches((void *)task, whole, batches, 0);
     return TY_OK;
 }

@@ -38,13 +38,17 @@ int ty_cpu_threads(void)
     return cap > 0 ? TY_MIN(threads, cap) : threads;
 }
 
+int ty_workers_for_time(double nanoseconds)
+{
+    double shares = nanoseconds / LEAST_SHARE_NANOSECONDS;
+    int threads = shares < 2 ? 1 : ty_cpu_threads();
+    return shares >= 2 && shares < threads ? (int)shares : threads;
+}
+
 int ty_workers_for(int64_t count, double nanoseconds)
 {
-    double shares = (double)count * nanoseconds / LEAST_SHARE_NANOSECONDS;
-    if (shares < 2 || count < 2)
-        return 1;
-    int threads = ty_cpu_threads();
-    return (int)TY_MIN(TY_MIN(shares, (double)count), threads);
+    int workers = ty_workers_for_time((double)count * nanoseconds);
+    return (int)TY_MAX(1, TY_MIN(count, workers));
 }
 
 void ty_limit_library_threads(int threads)

@@ -5,7 +5,9 @@
 
 #include "device/device.h"
 
-/* How many threads repay their wake-up on `count` items of about `nanoseconds` each. */
+/* How many threads repay their wake-up on work that would take one of them about `nanoseconds`. */
+int ty_workers_for_time(double nanoseconds);
+/* The same for `count` items of about `nanoseconds` each, which cannot be divided. */
 int ty_workers_for(int64_t count, double nanoseconds);
 
 /* Calls `body` once on each of at most ty_workers_for() threads, with its share of the items [0, count). */

@@ -83,6 +83,20 @@ TY_INLINE void ty_store_part(float *to, ty_floats v, int count)
 #endif
 }
 
+/* The same for any count that is not negative. */
+TY_INLINE ty_floats ty_load_up_to(const float *from, int64_t count)
+{
+    return count >= TY_LANES ? ty_load(from) : ty_load_part(from, (int)count);
+}
+
+TY_INLINE void ty_store_up_to(float *to, ty_floats v, int64_t count)
+{
+    if (count >= TY_LANES)
+        ty_store(to, v);
+    else
+        ty_store_part(to, v, (int)count);
+}
+
 /* a * b + c */
 TY_INLINE ty_floats ty_fma(ty_floats a, ty_floats b, ty_floats c)
 {

@@ -1,0 +1,141 @@
+#include "cpu/simd/block_product.h"
+
+typedef ty_floats sums[TY_BLOCK_ROWS][TY_BLOCK_VECTORS];
+
+#define EACH(i, count) TY_UNROLL for (ptrdiff_t i = 0; (i) < (count); (i)++) // NOLINT(*-macro-parentheses)
+
+TY_INLINE void accumulate(const ty_block_product *p, sums sum, int rows, int vectors)
+{
+    const float *a[TY_BLOCK_ROWS], *b = p->b;
+    int64_t a_step = p->a_step, b_step = p->b_step;
+    EACH(i, rows)
+    a[i] = p->a[i];
+    for (int64_t s = 0; s < p->segments; s++) {
+        int64_t k = p->offsets[s];
+        _Pragma("GCC unroll 4") for (int64_t left = p->depth; left > 0; left--, k += a_step, b += b_step)
+        {
+            ty_floats row[TY_BLOCK_VECTORS];
+            EACH(v, vectors)
+            row[v] = ty_load(b + v * TY_LANES);
+            EACH(i, rows)
+            {
+                ty_floats factor = ty_splat(a[i][k]);
+                EACH(v, vectors)
+                sum[i][v] = ty_fma(factor, row[v], sum[i][v]);
+            }
+        }
+    }
+}
+
+/* Writes one vector's worth of columns, starting at j, from a column of the sums. */
+TY_INLINE void write_columns(const ty_block_product *p, const ty_floats *sum, ptrdiff_t j, int rows,
+                             int count)
+{
+    const float *addend = p->addend;
+    float *c = p->c;
+    int64_t stride = p->c_stride;
+    ty_floats alpha = ty_splat(p->alpha), beta = ty_splat(p->beta);
+    ty_floats bias = p->bias ? ty_load_up_to(p->bias + j, count) : ty_splat(0);
+    EACH(i, rows)
+    {
+        ty_floats value = ty_fma(alpha, sum[i * TY_BLOCK_VECTORS], bias);
+        if (addend)
+            value = ty_fma(beta, ty_load_up_to(addend + i * stride + j, count), value);
+        ty_store_up_to(c + i * stride + j, value, count);
+    }
+}
+
+static __attribute__((noinline)) void write_ragged(const ty_block_product *p, const ty_floats *sum)
+{
+    for (int j = 0; j < p->columns; j += TY_LANES)
+        write_columns(p, sum + j / TY_LANES, j, TY_MIN(p->rows, TY_BLOCK_ROWS), p->columns - j);
+}
+
+/* `rows` and `vectors` are constants wherever this is inlined. */
+TY_INLINE void multiply(const ty_block_product *p, int rows, int vectors)
+{
+    sums sum;
+    EACH(i, rows)
+    {
+        __builtin_prefetch(p->c + i * p->c_stride, 1);
+        EACH(v, vectors)
+        sum[i][v] = ty_splat(0);
+    }
+    accumulate(p, sum, rows, vectors);
+    if (p->columns == vectors * TY_LANES) {
+        EACH(v, vectors)
+        write_columns(p, &sum[0][v], v * TY_LANES, rows, TY_LANES);
+        return;
+    }
+    sums copy; /* taking the address of `sum` would move it out of the registers */
+    EACH(i, rows)
+    EACH(v, vectors)
+    copy[i][v] = sum[i][v];
+    write_ragged(p, copy[0]);
+}
+
+#define VARIANT(rows, vectors) \
+    static void multiply_##rows##_##vectors(const ty_block_product *p) \
+    { \
+        multiply(p, rows, vectors); \
+    }
+#define NAME(rows, vectors) multiply_##rows##_##vectors,
+#define HEIGHTS(X, vectors) \
+    X(1, vectors) X(2, vectors) X(3, vectors) X(4, vectors) X(5, vectors) X(6, vectors)
+#if TY_BLOCK_VECTORS == 4
+#define SHAPES(X) HEIGHTS(X, 1) HEIGHTS(X, 2) HEIGHTS(X, 3) HEIGHTS(X, 4)
+#else
+#define SHAPES(X) HEIGHTS(X, 1) HEIGHTS(X, 2)
+#endif
+
+SHAPES(VARIANT)
+
+void TY_SIMD(ty_multiply_block)(const ty_block_product *block)
+{
+    static void (*const variants[])(const ty_block_product *) = {SHAPES(NAME)};
+    variants[(unsigned)(block->columns - 1) / TY_LANES * TY_BLOCK_ROWS + (unsigned)block->rows - 1](block);
+}
+
+/* ---- Packing ---- */
+
+static void pack_rows(float *to, int64_t panel_stride, const float *b, int64_t stride, int64_t k, int64_t n)
+{
+    /* A few rows at a time, since the panels often fall in the same sets of the cache. */
+    for (int64_t first = 0; first < k; first += 8)
+        for (int64_t j = 0; j < n; j += TY_BLOCK_COLUMNS) {
+            float *panel = to + j / TY_BLOCK_COLUMNS * panel_stride;
+            for (int64_t i = first; i < TY_MIN(first + 8, k); i++) {
+                __builtin_prefetch(b + (i + 8) * stride + j);
+                EACH(v, TY_BLOCK_VECTORS)
+                ty_store(panel + i * TY_BLOCK_COLUMNS + v * TY_LANES,
+                         ty_load_up_to(b + i * stride + j + v * TY_LANES, TY_MAX(0, n - j - v * TY_LANES)));
+            }
+        }
+}
+
+static void pack_columns(float *to, int64_t panel_stride, const float *b, int64_t row_stride, int64_t stride,
+                         int64_t k, int64_t n)
+{
+    for (int64_t j = 0; j < n || j % TY_BLOCK_COLUMNS; j += 8) {
+        float *panel = to + j / TY_BLOCK_COLUMNS * panel_stride + j % TY_BLOCK_COLUMNS;
+        const float *columns = b + j * stride;
+        int64_t i = 0;
+        for (; row_stride == 1 && j + 8 <= n && i + 8 <= k; i += 8) {
+            const float *next = columns + (8 + i / 8 % 2 * 4) * stride + (i & ~15);
+            EACH(c, 4)
+            __builtin_prefetch(next + c * stride);
+            ty_transpose_8x8(panel + i * TY_BLOCK_COLUMNS, TY_BLOCK_COLUMNS, columns + i, stride);
+        }
+        for (; i < k; i++)
+            for (int64_t c = 0; c < 8; c++)
+                panel[i * TY_BLOCK_COLUMNS + c] = j + c < n ? columns[c * stride + i * row_stride] : 0;
+    }
+}
+
+void TY_SIMD(ty_pack_panels)(float *to, int64_t panel_stride, const ty_matrix *b, int64_t k, int64_t n)
+{
+    if (b->column_stride == 1)
+        pack_rows(to, panel_stride, b->data, b->row_stride, k, n);
+    else
+        pack_columns(to, panel_stride, b->data, b->row_stride, b->column_stride, k, n);
+}

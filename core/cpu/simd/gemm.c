@@ -1,0 +1,246 @@
+/* A slab of b is packed and stays in the second-level cache, while six rows of a at a time pass across it. */
+#include "cpu/simd/gemm.h"
+
+#include "cpu/parallel.h"
+#include "cpu/simd/block_product.h"
+#include "cpu/simd/vector_math.h"
+
+#define MOST_DEPTH 512
+#define SLAB_FLOATS (TY_VECTOR_BYTES == 64 ? 128 << 10 : 64 << 10)
+#define BAND_STRIPS 8 /* strips of a transposed a that are packed together, to use whole cache lines */
+
+int64_t TY_SIMD(ty_panel_width)(void)
+{
+    return TY_BLOCK_COLUMNS;
+}
+
+void TY_SIMD(ty_pack_floats)(int64_t k, int64_t n, const ty_matrix *b, float *packed)
+{
+    TY_SIMD(ty_pack_panels)(packed, k * TY_BLOCK_COLUMNS, b, k, n);
+}
+
+/* ---- Activations ---- */
+
+#define GELU_SCALE 0.7978845608028654F
+#define GELU_CUBIC 0.044715F
+
+TY_INLINE ty_floats gelu_gate(ty_floats x)
+{
+    return ty_sigmoid(x * ty_fma(x * x, ty_splat(2 * GELU_SCALE * GELU_CUBIC), ty_splat(2 * GELU_SCALE)));
+}
+
+TY_INLINE ty_floats activated(ty_activation activation, ty_floats x)
+{
+    return activation == TY_RELU ? ty_larger(ty_splat(0), x) : x * gelu_gate(x);
+}
+
+TY_INLINE ty_floats times_slope(ty_activation activation, ty_floats g, ty_floats x)
+{
+    if (activation == TY_RELU)
+        return ty_select(x <= 0, ty_splat(0), g);
+    ty_floats gate = gelu_gate(x);
+    ty_floats rate = ty_fma(x * x, ty_splat(6 * GELU_SCALE * GELU_CUBIC), ty_splat(2 * GELU_SCALE));
+    return g * ty_fma(gate * (1 - gate) * x, rate, gate);
+}
+
+TY_INLINE void activate_vector(const ty_gemm *p, int64_t at, int64_t count)
+{
+    float *c = (float *)p->c + at;
+    ty_floats x = ty_load_up_to(c, count);
+    if (p->before)
+        ty_store_up_to(p->before + at, x, count);
+    ty_store_up_to(c,
+                   p->slope_at ? times_slope(p->activation, x, ty_load_up_to(p->slope_at + at, count))
+                               : activated(p->activation, x),
+                   count);
+}
+
+static void activate(const ty_gemm *product, int64_t row, int64_t rows, int64_t column, int64_t columns)
+{
+    const ty_gemm p = *product;
+    for (int64_t i = row; i < row + rows; i++) {
+        int64_t at = i * p.c_stride + column, j = 0;
+        for (; j + TY_LANES <= columns; j += TY_LANES)
+            activate_vector(&p, at + j, TY_LANES);
+        if (j < columns)
+            activate_vector(&p, at + j, columns - j);
+    }
+}
+
+/* ---- A few rows times a transposed matrix: dot products, at the speed of memory ---- */
+
+#define DOTS 4
+
+TY_INLINE void dot_products(const float *a, const float *const *b, int64_t k, int64_t ahead, float *result)
+{
+    ty_floats sum[DOTS][2] = {{{0}}};
+    int64_t i = 0;
+    for (; i + 2L * TY_LANES <= k; i += 2L * TY_LANES) {
+        TY_UNROLL
+        for (int r = 0; r < DOTS; r++) {
+            __builtin_prefetch(b[r] + i + ahead);
+            sum[r][0] = ty_fma(ty_load(a + i), ty_load(b[r] + i), sum[r][0]);
+            sum[r][1] = ty_fma(ty_load(a + i + TY_LANES), ty_load(b[r] + i + TY_LANES), sum[r][1]);
+        }
+    }
+    for (; i < k; i += TY_LANES) {
+        TY_UNROLL
+        for (int r = 0; r < DOTS; r++)
+            sum[r][0] = ty_fma(ty_load_up_to(a + i, k - i), ty_load_up_to(b[r] + i, k - i), sum[r][0]);
+    }
+    TY_UNROLL
+    for (int r = 0; r < DOTS; r++)
+        result[r] = ty_lane_sum(sum[r][0] + sum[r][1]);
+}
+
+static void multiply_by_dots(const ty_gemm *p)
+{
+    /* Each of the dot products walks a part of b of its own, so that memory is read in long runs. */
+    int64_t part = ty_divide_up(p->n, DOTS);
+    for (int64_t first = 0; first < part; first++) {
+        const float *b[DOTS];
+        for (int r = 0; r < DOTS; r++)
+            b[r] = (const float *)p->b.data + TY_MIN(first + r * part, p->n - 1) * p->b.column_stride;
+        for (int64_t i = 0; i < p->m; i++) {
+            float dots[DOTS];
+            dot_products((const float *)p->a.data + i * p->a.row_stride, b, p->k, 256, dots);
+            for (int64_t r = 0, j = first; r < DOTS && j < p->n; r++, j += part) {
+                float value = (float)p->alpha * dots[r] + (p->bias ? ((const float *)p->bias)[j] : 0);
+                if (p->beta != 0)
+                    value += (float)p->beta * ((const float *)p->addend)[i * p->c_stride + j];
+                ((float *)p->c)[i * p->c_stride + j] = value;
+            }
+        }
+    }
+    if (p->activation)
+        activate(p, 0, p->m, 0, p->n);
+}
+
+/* ---- The general case ---- */
+
+/* Rows [depth_at, depth_at + depth) and columns [column, column + columns) of b, as the blocks read them. */
+typedef struct {
+    int64_t depth_at, depth, column, columns;
+    const float *data;
+    int64_t step, panel_stride;
+    const float *last_panel; /* a padded copy, where `data` is b itself and ends within a vector */
+} slab;
+
+static void place_slab(const ty_gemm *p, slab *s, bool in_place, float *buffer)
+{
+    ty_matrix part = p->b;
+    part.data = (const float *)part.data + s->depth_at * part.row_stride + s->column * part.column_stride;
+    s->step = in_place ? part.row_stride : TY_BLOCK_COLUMNS;
+    s->last_panel = NULL;
+    if (p->packed_b) {
+        s->data = (const float *)p->packed_b + s->column * p->k + s->depth_at * TY_BLOCK_COLUMNS;
+        s->panel_stride = p->k * TY_BLOCK_COLUMNS;
+    } else if (!in_place) {
+        s->data = buffer;
+        s->panel_stride = s->depth * TY_BLOCK_COLUMNS;
+        TY_SIMD(ty_pack_panels)(buffer, s->panel_stride, &part, s->depth, s->columns);
+    } else {
+        s->data = part.data;
+        s->panel_stride = TY_BLOCK_COLUMNS;
+        if (s->columns % TY_LANES) {
+            part.data = s->data + s->columns / TY_BLOCK_COLUMNS * TY_BLOCK_COLUMNS;
+            TY_SIMD(ty_pack_panels)(buffer, 0, &part, s->depth, s->columns % TY_BLOCK_COLUMNS);
+            s->last_panel = buffer;
+        }
+    }
+}
+
+/* `a` holds the rows from `row` on, from the slab's depth on. */
+static void multiply_strip(const ty_gemm *p, const slab *s, int64_t row, ty_matrix a)
+{
+    static const int64_t no_offset = 0;
+    bool first = s->depth_at == 0;
+    int64_t at = row * p->c_stride + s->column;
+    const float *addend = !first ? p->c : p->beta != 0 ? p->addend : NULL;
+    ty_block_product block = {.b = s->data,
+                              .a_step = a.column_stride,
+                              .b_step = s->step,
+                              .depth = s->depth,
+                              .offsets = &no_offset,
+                              .segments = 1,
+                              .c_stride = p->c_stride,
+                              .alpha = (float)p->alpha,
+                              .beta = first ? (float)p->beta : 1,
+                              .rows = (int)TY_MIN(TY_BLOCK_ROWS, p->m - row)};
+    for (int i = 0; i < block.rows; i++)
+        block.a[i] = (const float *)a.data + i * a.row_stride;
+    for (int64_t j = 0; j < s->columns; j += TY_BLOCK_COLUMNS, block.b += s->panel_stride) {
+        block.columns = (int)TY_MIN(TY_BLOCK_COLUMNS, s->columns - j);
+        block.c = (float *)p->c + at + j;
+        block.addend = addend ? addend + at + j : NULL;
+        block.bias = first && p->bias ? (const float *)p->bias + s->column + j : NULL;
+        if (block.columns < TY_BLOCK_COLUMNS && s->last_panel) {
+            block.b = s->last_panel;
+            block.b_step = TY_BLOCK_COLUMNS;
+        }
+        TY_SIMD(ty_multiply_block)(&block);
+    }
+    if (p->activation && s->depth_at + s->depth == p->k)
+        activate(p, row, block.rows, s->column, s->columns);
+}
+
+/* Gathers strips of six rows from a matrix whose columns are contiguous. `spare` rows follow them. */
+static void pack_band(float *to, int64_t strip_stride, const float *a, int64_t step, int64_t depth,
+                      int64_t rows, int64_t spare)
+{
+    int64_t wide = TY_MIN(ty_divide_up(rows, TY_BLOCK_ROWS), (rows + spare - 2) / TY_BLOCK_ROWS);
+    for (int64_t k = 0; k < depth; k++, a += step, to += TY_BLOCK_ROWS) {
+        for (int64_t i = 0; i <= rows; i += 16)
+            __builtin_prefetch(a + 16 * step + i);
+        /* Eight are copied in one move; the next depth overwrites the two too many. */
+        for (int64_t strip = 0; strip < wide; strip++)
+            memcpy(to + strip * strip_stride, a + strip * TY_BLOCK_ROWS, 8 * sizeof *a);
+        for (int64_t i = wide * TY_BLOCK_ROWS; i < rows; i++)
+            to[i / TY_BLOCK_ROWS * strip_stride + i % TY_BLOCK_ROWS] = a[i];
+    }
+}
+
+static void multiply_slab(const ty_gemm *p, const slab *s)
+{
+    enum { STRIP_STRIDE = MOST_DEPTH * TY_BLOCK_ROWS + 16, BAND_ROWS = BAND_STRIPS * TY_BLOCK_ROWS };
+    _Alignas(64) float band[BAND_STRIPS * STRIP_STRIDE];
+    bool packing = p->a.row_stride == 1 && p->m > 1 && p->a.column_stride * s->depth > 4096;
+    for (int64_t row = 0; row < p->m; row += TY_BLOCK_ROWS) {
+        ty_matrix a = p->a;
+        a.data = (const float *)a.data + row * a.row_stride + s->depth_at * a.column_stride;
+        if (packing && row % BAND_ROWS == 0) {
+            int64_t rows = TY_MIN(BAND_ROWS, p->m - row);
+            pack_band(band, STRIP_STRIDE, a.data, a.column_stride, s->depth, rows, p->m - row - rows);
+        }
+        if (packing)
+            a = (ty_matrix){band + row % BAND_ROWS / TY_BLOCK_ROWS * STRIP_STRIDE, 1, TY_BLOCK_ROWS};
+        multiply_strip(p, s, row, a);
+    }
+}
+
+/* The size of equal parts of `count`, in whole `units`, as large as `most` allows. */
+static int64_t even_part(int64_t count, int64_t most, int64_t unit)
+{
+    return count <= most ? count : ty_round_up(ty_divide_up(count, ty_divide_up(count, most)), unit);
+}
+
+void TY_SIMD(ty_multiply_floats)(const ty_gemm *p)
+{
+    if (!p->packed_b && p->m <= 4 && p->a.column_stride == 1 && p->b.row_stride == 1 && p->k >= TY_LANES) {
+        multiply_by_dots(p);
+        return;
+    }
+    _Alignas(64) float buffer[SLAB_FLOATS];
+    /* Packing does not pay if b is read only once or twice, or fits the first-level cache as it is. */
+    bool small = p->k <= MOST_DEPTH && p->k * p->b.row_stride <= 6144;
+    bool in_place = !p->packed_b && p->b.column_stride == 1 && (small || p->m <= 2L * TY_BLOCK_ROWS);
+    int64_t depth = even_part(p->k, in_place && !small ? 16 : p->n > 128 ? MOST_DEPTH / 2 : MOST_DEPTH, 8);
+    int64_t widest = in_place ? 4096 : SLAB_FLOATS / TY_MAX(depth, 64) / TY_BLOCK_COLUMNS * TY_BLOCK_COLUMNS;
+    int64_t columns = even_part(p->n, widest, TY_BLOCK_COLUMNS);
+    for (int64_t j = 0; j < p->n; j += columns)
+        for (int64_t k = 0; k < p->k; k += depth) {
+            slab s = {k, TY_MIN(depth, p->k - k), j, TY_MIN(columns, p->n - j)};
+            place_slab(p, &s, in_place, buffer);
+            multiply_slab(p, &s);
+        }
+}

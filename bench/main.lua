@@ -47,17 +47,26 @@ parser:option(
 parser:option("--batch-scale", "Multiply each batch size.", "1", positive)
 parser:option("--width-scale", "Multiply each model's width.", "1", positive)
 parser:flag("--cold", "Start each process with empty kernel caches.")
+parser:flag("--explain", "Print each of Tycho's steps: its plan, and the time of each kernel.")
+parser
+  :option(
+    "--against",
+    "Also run another checkout, or this one with NAME=VALUE set, and fail if this is slower."
+  )
+  :argname("<other>")
 parser:option("--ratios", "Run nothing: print the ratios of a result file."):argname("<file>")
 parser
   :option("--compare", "Run nothing: compare two result files, and fail on a slowdown.")
   :args(2)
   :argname({ "<before>", "<after>" })
-parser:option("--tolerance", "The slowdown that --compare lets pass.", "0.05", positive)
+parser:option("--tolerance", "The slowdown that --against and --compare let pass.", "0.05", positive)
 local options = parser:parse()
 
 local python = os.getenv("TYCHO_PYTHON") or "python3"
 ---@type tycho.bench.Row[]
 local rows = {}
+---@type tycho.bench.Row[]
+local baseline = {}
 local failures = {}
 
 ---@param words string[]
@@ -88,7 +97,9 @@ end
 ---@param system string
 ---@param workload string
 ---@param words string[] The interpreter, the script and any options of its own.
-local function measure(system, workload, words)
+---@param take? fun(row: tycho.bench.Row) In place of `report`.
+local function measure(system, workload, words, take)
+  take = take or report
   for _, name in ipairs({ "device", "batch_scale", "width_scale" }) do
     words[#words + 1] = ("--%s=%s"):format(name:gsub("_", "-"), options[name])
   end
@@ -98,7 +109,7 @@ local function measure(system, workload, words)
   for line in child:lines() do
     local row = results.decode(line)
     if row then
-      report(row)
+      take(row)
     elseif not line:match("status %d+$") then
       io.stderr:write(line, "\n")
     elseif not line:match("status 0$") then
@@ -149,7 +160,21 @@ local function run_peers(workload)
 end
 
 ---@param workload string
+local function run_baseline(workload)
+  local other = options.against
+  local words = other:find("^[%a_][%w_]*=") and { "env", other, folder .. "/../tool/bench" }
+    or { other .. "/tool/bench" }
+  words[#words + 1] = "--modes=" .. table.concat(options.modes, ",")
+  measure(other, workload, words, function(row)
+    baseline[#baseline + 1] = row
+  end)
+end
+
+---@param workload string
 local function run(workload)
+  if options.against then
+    run_baseline(workload)
+  end
   if workload == "startup" then
     measure_startup("tycho", { "luajit", folder .. "/startup.lua", options.device })
     if options.peers then
@@ -159,7 +184,8 @@ local function run(workload)
   end
   for _, mode in ipairs(options.modes) do
     if mode == "eager" or workload ~= "dispatch" then
-      measure("tycho", workload, { "luajit", folder .. "/measure.lua", "--mode", mode })
+      local explain = options.explain and "--explain" or nil
+      measure("tycho", workload, { "luajit", folder .. "/measure.lua", "--mode", mode, explain })
     end
   end
   if options.peers then
@@ -191,6 +217,11 @@ for _, workload in ipairs(chosen and options.workloads or workloads.names) do
 end
 if options.peers then
   io.stderr:write("\n", results.ratios(rows))
+end
+if options.against then
+  local text, ok = results.compare(baseline, rows, options.tolerance)
+  io.stderr:write("\n", text)
+  failures[#failures + 1] = not ok and "the comparison with " .. options.against or nil
 end
 if #failures > 0 then
   io.stderr:write("failed: ", table.concat(failures, ", "), "\n")

@@ -1,6 +1,7 @@
 ---Times one workload in one mode, by the peers' method, and prints its row.
 local argparse = require("argparse")
 local results = require("bench.results")
+local timer = require("tycho.timer")
 local ty = require("tycho")
 local workloads = require("bench.workloads")
 
@@ -10,12 +11,16 @@ parser:option("--device", nil, "cpu")
 parser:option("--mode", nil, "eager")
 parser:option("--batch-scale", nil, "1", tonumber)
 parser:option("--width-scale", nil, "1", tonumber)
+parser:flag("--explain")
 local options = parser:parse()
 
-local device, now = options.device, ty.timer.now
+local device, now = options.device, timer.now
 ty.manual_seed(1)
 ty.set_tf32(device ~= "cpu")
-local step = workloads.make(options.workload, options)
+local step, x, y = workloads.make(options.workload, options)
+if options.mode == "compile" then
+  step = ty.compile(step)
+end
 ty.synchronize(device)
 
 ---@param count integer
@@ -23,7 +28,7 @@ ty.synchronize(device)
 local function seconds_for(count)
   local start = now()
   for _ = 1, count do
-    step()
+    step(x, y)
   end
   ty.synchronize(device)
   return now() - start
@@ -40,4 +45,13 @@ end
 local row = results.row(options.workload, device, options.mode, windows)
 row.first_step_s, row.system = first, "tycho"
 row.peak_mib = device ~= "cpu" and math.floor(ty.memory_stats(device).peak / 2 ^ 20) or nil
+local result = step(x, y):sum():item()
+assert(math.abs(result) < math.huge, "the step's result is not finite")
 print(results.encode(row))
+
+if options.explain then
+  if options.mode == "compile" then
+    print(step:explain())
+  end
+  print(ty.profile(step, x, y):table({ by = "kernel", limit = 60 }))
+end

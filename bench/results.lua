@@ -127,23 +127,33 @@ local function markdown_table(lines)
   return table.concat(text)
 end
 
+---Tycho's figure and that of PyTorch in the same mode, side by side.
+---@param format string
+---@param ours? number
+---@param theirs? number
+---@return string
+local function side_by_side(format, ours, theirs)
+  return ours and format:format(ours) .. (theirs and " / " .. format:format(theirs) or "") or ""
+end
+
 ---A table of the peers' times over Tycho's.
 ---@param rows tycho.bench.Row[]
 ---@return string
 function results.ratios(rows)
-  local fastest, eager = {}, {}
+  local fastest, peers = {}, {}
   for _, row in ipairs(rows) do
     local work = work_of(row)
     if (row.system or "tycho") ~= "tycho" then
       fastest[work] = fastest[work] and fastest[work].us <= row.us and fastest[work] or row
-      eager[work] = row.mode == "eager" and row or eager[work]
+      peers[work .. row.mode] = row
     end
   end
-  local lines =
-    { { "Workload", "Mode", "Tycho us", "Fastest peer", "Its us", "Ratio", "Ratio to eager PyTorch" } }
+  local heading = { "Workload", "Mode", "Tycho us", "Fastest peer", "Its us", "Ratio", "To eager PyTorch" }
+  heading[8], heading[9] = "First step s / PyTorch", "Peak MiB / PyTorch"
+  local lines = { heading }
   for _, row in ipairs(rows) do
     local work = work_of(row)
-    local peer = fastest[work]
+    local peer, eager, alike = fastest[work], peers[work .. "eager"], peers[work .. row.mode] or {}
     if peer and (row.system or "tycho") == "tycho" then
       lines[#lines + 1] = {
         work,
@@ -152,7 +162,9 @@ function results.ratios(rows)
         runner_of(peer),
         format_us(peer.us),
         ("%.2f"):format(peer.us / row.us),
-        eager[work] and ("%.2f"):format(eager[work].us / row.us) or "",
+        eager and ("%.2f"):format(eager.us / row.us) or "",
+        side_by_side("%.2f", row.first_step_s, alike.first_step_s),
+        side_by_side("%d", row.peak_mib, alike.peak_mib),
       }
     end
   end

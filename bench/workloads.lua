@@ -45,24 +45,41 @@ function tasks.convnet(batch, width)
 end
 
 function tasks.resnet50(batch, width)
-  local model = require("bench.models.resnet50")(width(64))
+  local model = ty.models.resnet.new(50, { width_per_group = width(64) })
   return model, ty.randn(batch(256), 3, 224, 224), ty.randint(1, 1000, { batch(256) }), true
 end
 
+local CharLSTM = nn.Module:extend("CharLSTM")
+
+---@param hidden integer
+function CharLSTM:init(hidden)
+  self.tokens = nn.Embedding(65, 128)
+  self.lstm = nn.LSTM(128, hidden, 2, { batch_first = true })
+  self.head = nn.Linear(hidden, 65)
+end
+
+---@param ids tycho.Tensor Shape [batch, length].
+---@return tycho.Tensor
+function CharLSTM:forward(ids)
+  local states = self.lstm(self.tokens(ids))
+  return self.head(states)
+end
+
 function tasks.lstm(batch, width)
-  local model, shape = require("bench.models.char_lstm")(width(512)), { batch(64), 128 }
-  return model, ty.randint(1, 65, shape), ty.randint(1, 65, shape), false
+  local shape = { batch(64), 128 }
+  return CharLSTM(width(512)), ty.randint(1, 65, shape), ty.randint(1, 65, shape), false
 end
 
 function tasks.minigpt(batch, width)
-  local model, shape = require("bench.models.gpt")(65, 64, 4, 32 * width(4), width(4)), { batch(12), 64 }
-  return model, ty.randint(1, 65, shape), ty.randint(1, 65, shape), true
+  local config = { vocab_size = 65, n_positions = 64, n_layer = 4, n_embd = 32 * width(4), n_head = width(4) }
+  local shape = { batch(12), 64 }
+  return ty.models.gpt2.GPT2(config), ty.randint(1, 65, shape), ty.randint(1, 65, shape), true
 end
 
 ---@param heads integer
----@return tycho.bench.GPT
+---@return tycho.models.GPT2
 local function gpt2(heads)
-  return require("bench.models.gpt")(50304, 1024, 12, 64 * heads, heads)
+  return ty.models.gpt2.GPT2({ vocab_size = 50304, n_embd = 64 * heads, n_head = heads })
 end
 
 function tasks.gpt2(batch, width)
@@ -72,13 +89,17 @@ end
 
 ---@param name string
 ---@param device string
----@param compile fun(fn: function): function
 ---@param batch tycho.bench.Scale
 ---@param width tycho.bench.Scale
----@return fun(): tycho.Tensor
-local function training_step(name, device, compile, batch, width)
+---@return fun(x: tycho.Tensor, y: tycho.Tensor): tycho.Tensor step
+---@return tycho.Tensor inputs
+---@return tycho.Tensor labels
+local function training_step(name, device, batch, width)
   local model, inputs, labels, mixed = tasks[name](batch, width)
   model, inputs, labels = model:to(device), inputs:to(device), labels:to(device)
+  if inputs:dim() == 4 then -- as a loader delivers images
+    inputs = inputs:contiguous({ memory_format = "channels_last" })
+  end
   local optimizer = name == "resnet50"
       and optim.SGD(model:parameters(), { lr = 0.01, momentum = 0.9, weight_decay = 1e-4 })
     or optim.AdamW(model:parameters(), { lr = 1e-4 })
@@ -87,16 +108,14 @@ local function training_step(name, device, compile, batch, width)
   local function loss_of(x, y)
     return F.cross_entropy(model(x):flatten(1, -2), y:flatten())
   end
-  local step = compile(function(x, y)
+  local function step(x, y)
     optimizer:zero_grad()
     local loss = autocast and ty.autocast("bfloat16", loss_of, x, y) or loss_of(x, y)
     loss:backward()
     optimizer:step()
     return loss:detach()
-  end)
-  return function()
-    return step(inputs, labels)
   end
+  return step, inputs, labels
 end
 
 ---@param device string
@@ -105,23 +124,16 @@ end
 ---@return fun(): tycho.Tensor
 local function decode_step(device, batch, heads)
   local dtype = device == "cpu" and "float32" or "bfloat16"
-  local model = gpt2(heads):to(device):to(dtype):requires_grad_(false)
-  local caches = {}
-  for i in ipairs(model.blocks) do
-    local shape, options = { batch, heads, 256, 64 }, { device = device, dtype = dtype }
-    caches[i] = { keys = ty.randn(shape, options), values = ty.randn(shape, options) }
+  local model = gpt2(heads):to(device):to(dtype):requires_grad_(false):eval()
+  local cache = model:new_cache(batch, 256)
+  for _, layer in ipairs(cache) do
+    layer.keys:normal_()
+    layer.values:normal_()
   end
   local token = ty.ones({ batch, 1 }, { dtype = "int64", device = device })
   local position = ty.tensor({ 256 }, { dtype = "int64", device = device })
-  local slots = ty.range(1, 256):to(device)
-
   return function()
-    local mask = slots:le(position):view(1, 1, 1, -1)
-    local x = model.tokens(token) + model.positions(position)
-    for i, block in ipairs(model.blocks) do
-      x = block(x, caches[i], position, mask)
-    end
-    return token:copy_(F.linear(model.norm(x), model.tokens.weight):argmax(-1))
+    return token:copy_(model(token, cache, position):argmax(-1))
   end
 end
 
@@ -133,24 +145,22 @@ local function scale_by(factor)
   end
 end
 
----Builds a workload and returns its step, which gives the loss, the sum or the next token.
+---Builds a workload. Its step gives the loss, the sum or the next token.
 ---@param name string
----@param options { device: string, mode: string, batch_scale?: number, width_scale?: number }
----@return fun(): tycho.Tensor
+---@param options { device: string, batch_scale?: number, width_scale?: number }
+---@return fun(...: tycho.Tensor): tycho.Tensor step
+---@return tycho.Tensor? ... The step's arguments.
 function workloads.make(name, options)
   local device, batch, width = options.device, scale_by(options.batch_scale), scale_by(options.width_scale)
-  local function compile(fn)
-    return options.mode == "compile" and ty.compile(fn) or fn
-  end
   if name == "dispatch" then
-    local a, b = ty.randn(batch(16)):to(device), ty.randn(batch(16)):to(device)
-    return function()
+    local function add(a, b)
       return a + b
     end
+    return add, ty.randn(batch(16)):to(device), ty.randn(batch(16)):to(device)
   elseif name == "decode" then
-    return compile(decode_step(device, batch(1), width(12)))
+    return decode_step(device, batch(1), width(12))
   end
-  return training_step(name, device, compile, batch, width)
+  return training_step(name, device, batch, width)
 end
 
 return workloads

@@ -1,11 +1,12 @@
 ---Ready-made models, and what goes with them. Each loads on first use.
 ---@class tycho.models
 ---@field gpt2 tycho.models.gpt2
+---@field resnet tycho.models.resnet
 ---@field Characters tycho.models.Characters
 ---@field sampler fun(options?: tycho.models.Sampling): fun(logits: tycho.Tensor): tycho.Tensor
 local models = {}
 
-local files = { gpt2 = "gpt2", Characters = "characters", sampler = "sampler" }
+local files = { gpt2 = "gpt2", resnet = "resnet", Characters = "characters", sampler = "sampler" }
 
 return setmetatable(models, {
   __index = function(_, name)

@@ -22,12 +22,12 @@ end
 local BasicBlock = nn.Module:extend("BasicBlock")
 BasicBlock.expansion = 1
 
-function BasicBlock:init(inputs, width, stride)
+function BasicBlock:init(inputs, width, outputs, stride)
   self.conv1 = conv(inputs, width, 3, stride)
   self.bn1 = nn.BatchNorm2d(width)
-  self.conv2 = conv(width, width, 3, 1)
-  self.bn2 = nn.BatchNorm2d(width)
-  self.downsample = shortcut(inputs, width, stride)
+  self.conv2 = conv(width, outputs, 3, 1)
+  self.bn2 = nn.BatchNorm2d(outputs)
+  self.downsample = shortcut(inputs, outputs, stride)
 end
 
 function BasicBlock:forward(x)
@@ -39,14 +39,14 @@ end
 local Bottleneck = nn.Module:extend("Bottleneck")
 Bottleneck.expansion = 4
 
-function Bottleneck:init(inputs, width, stride)
+function Bottleneck:init(inputs, width, outputs, stride)
   self.conv1 = conv(inputs, width, 1, 1)
   self.bn1 = nn.BatchNorm2d(width)
   self.conv2 = conv(width, width, 3, stride)
   self.bn2 = nn.BatchNorm2d(width)
-  self.conv3 = conv(width, 4 * width, 1, 1)
-  self.bn3 = nn.BatchNorm2d(4 * width)
-  self.downsample = shortcut(inputs, 4 * width, stride)
+  self.conv3 = conv(width, outputs, 1, 1)
+  self.bn3 = nn.BatchNorm2d(outputs)
+  self.downsample = shortcut(inputs, outputs, stride)
 end
 
 function Bottleneck:forward(x)
@@ -68,8 +68,11 @@ local designs = {
 ---@field fc tycho.nn.Linear The classifier. Replace it to learn other classes.
 local ResNet = nn.Module:extend("ResNet")
 
-local read =
-  check.signature("resnet.new", "depth * num_classes? in_chans?", { num_classes = 1000, in_chans = 3 })
+local read = check.signature(
+  "resnet.new",
+  "depth * num_classes? in_chans? width_per_group?",
+  { num_classes = 1000, in_chans = 3, width_per_group = 64 }
+)
 
 ---@param ... any depth, options
 function ResNet:init(...)
@@ -79,10 +82,11 @@ function ResNet:init(...)
   self.conv1 = conv(args.in_chans, inputs, 7, 2)
   self.bn1 = nn.BatchNorm2d(inputs)
   for stage, count in ipairs(design) do
-    local blocks, width = nn.Sequential(), 32 * 2 ^ stage
+    local blocks, growth = nn.Sequential(), 2 ^ (stage - 1)
+    local width, outputs = args.width_per_group * growth, 64 * growth * design.block.expansion
     for i = 1, count do
-      blocks:append(design.block(inputs, width, stage > 1 and i == 1 and 2 or 1))
-      inputs = width * design.block.expansion
+      blocks:append(design.block(inputs, width, outputs, stage > 1 and i == 1 and 2 or 1))
+      inputs = outputs
     end
     self["layer" .. stage] = blocks
   end

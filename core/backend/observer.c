@@ -81,11 +81,14 @@ static ty_status make_room(ty_profile *profile)
     return grown ? TY_OK : TY_ERR_MEMORY;
 }
 
-ty_status ty_profile_task(const ty_observer *observer, const ty_task *task, ty_execution *execution,
+ty_status ty_observe_task(ty_observer *observer, const ty_task *task, ty_execution *execution,
                           ty_status (*run)(const ty_task *, ty_execution *))
 {
     const ty_thread *thread = ty_this_thread();
     ty_profile *profile = observer->profile;
+    observer->tasks_run++;
+    if (!profile)
+        return run(task, execution);
     bool on_cpu = ty_is_cpu(task->device);
     if (!on_cpu)
         TY_TRY(tie_clocks(profile, task->device, execution->stream));
@@ -95,7 +98,7 @@ ty_status ty_profile_task(const ty_observer *observer, const ty_task *task, ty_e
                               .site = ty_site(),
                               .backward = observer->backward_name != NULL,
                               .device = task->device};
-    entry.start = entry.queued = ty_now() - profile->began;
+    entry.start = ty_now() - profile->began;
     ty_status status = on_cpu ? run(task, execution) : run_on_gpu(&entry, task, execution, run);
     entry.seconds = ty_now() - profile->began - entry.start;
     entry.allocated = thread->allocated - profile->allocated;

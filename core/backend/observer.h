@@ -9,8 +9,7 @@ typedef struct {
     const char *site; /* as from ty_site */
     bool backward;
     ty_device *device;
-    double queued;           /* on the host. Times are seconds since the profile began */
-    double start, seconds;   /* on the device */
+    double start, seconds;   /* on the device; the profile began at 0 */
     size_t allocated, live;  /* bytes on the device: taken since the task before, and held after this one */
     ty_event *begun, *ended; /* a GPU's, until their times have been read */
 } ty_profile_entry;
@@ -33,6 +32,7 @@ typedef struct ty_observer {
     const char *(*locate)(void);
     ty_profile *profile;
     bool finds_anomalies;
+    uint64_t tasks_run;
     /* While a node of the tape runs: its name, and the line that recorded it. */
     const char *backward_name, *backward_site;
 } ty_observer;
@@ -46,8 +46,8 @@ static inline const char *ty_site(void)
 }
 
 void ty_begin_profile(ty_profile *profile);
-/* Runs the task with `run`, and adds it to the observer's profile. */
-ty_status ty_profile_task(const ty_observer *observer, const ty_task *task, ty_execution *execution,
+/* Runs the task with `run`, counts it, and adds it to the observer's profile if there is one. */
+ty_status ty_observe_task(ty_observer *observer, const ty_task *task, ty_execution *execution,
                           ty_status (*run)(const ty_task *, ty_execution *));
 /* Waits for the devices and fills in the entries' times. */
 ty_status ty_read_profile_times(ty_profile *profile);

@@ -92,9 +92,9 @@ static ty_status execute(const ty_task *task, ty_execution *execution)
 
 ty_status ty_execute(const ty_task *task, ty_execution *execution)
 {
-    const ty_observer *observer = ty_this_thread()->observer;
-    if (observer && observer->profile && !execution->rehearsal)
-        return ty_profile_task(observer, task, execution, execute);
+    ty_observer *observer = ty_this_thread()->observer;
+    if (observer && !execution->rehearsal)
+        return ty_observe_task(observer, task, execution, execute);
     return execute(task, execution);
 }
 

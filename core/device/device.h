@@ -61,8 +61,11 @@ struct ty_device {
 ty_status ty_cpu_open(ty_device *device);
 ty_status ty_cuda_count(int *count); /* fails, saying why, when there is no usable driver or GPU */
 ty_status ty_cuda_open(ty_device *device, int index);
-/* Appends "name<TAB>value" lines about the GPU's libraries; a name starts with ! where something is wrong. */
+/* These append "name<TAB>value" lines about their libraries; a name starts with ! where something is wrong.
+ */
+void ty_cpu_report(ty_text *report);
 void ty_cuda_report(ty_text *report);
+void ty_cuda_mark_range(const char *name); /* opens an NVTX range, or for NULL closes the last */
 
 ty_device *ty_cpu(void);
 /* Opens "cpu", "cuda" or "cuda:N" on first use. */

@@ -1,4 +1,5 @@
 /* The one path of every operator call: bind, check devices, autocast, run. */
+#include "autograd/anomaly.h"
 #include "ops/common.h"
 #include "ops/table.h"
 
@@ -131,6 +132,19 @@ static ty_value prepare_and_run(ty_thread *thread, ty_entry *entry, ty_value *ar
     return result;
 }
 
+/* An operator that runs no kernel, such as a view or `empty`, makes no values to check. */
+static ty_value run_and_check_for_nan(ty_thread *thread, ty_entry *entry, ty_value *arg)
+{
+    bool handed = false;
+    for (int i = 0; i < entry->count; i++)
+        handed = handed || ty_holds_nan(arg[i]);
+    uint64_t tasks_before = thread->observer->tasks_run;
+    ty_value result = prepare_and_run(thread, entry, arg);
+    if (ty_finds_anomalies() && thread->observer->tasks_run != tasks_before && ty_holds_nan(result))
+        ty_note_failure(TY_ERR_GRADIENT, "anomaly: this call %s a NaN", handed ? "was handed" : "made");
+    return result;
+}
+
 /* Frees the call's temporaries. */
 static ty_value keep_only(int mark, ty_value result)
 {
@@ -154,7 +168,10 @@ ty_value ty_dispatch(ty_entry *entry, const ty_arguments *given)
     int mark = thread->pool_count;
     ty_frame frame;
     entry = ty_bind_arguments(entry, given, &frame);
-    ty_value result = keep_only(mark, entry ? prepare_and_run(thread, entry, frame.arg) : TY_DEFAULT);
+    bool checked = thread->observer && !outer && ty_finds_anomalies() && !thread->observer->backward_name;
+    ty_value result = keep_only(mark, !entry    ? TY_DEFAULT
+                                      : checked ? run_and_check_for_nan(thread, entry, frame.arg)
+                                                : prepare_and_run(thread, entry, frame.arg));
     thread->operator_name = outer;
     return result;
 }

@@ -38,9 +38,13 @@ static int log_configure(lua_State *L)
     return 0;
 }
 
-const luaL_Reg tyl_logging_functions[] = {
-    {"log_enabled", log_enabled},
-    {"log_write", log_write},
-    {"log_configure", log_configure},
-    {0},
-};
+void tyl_open_logging(lua_State *L)
+{
+    static const luaL_Reg functions[] = {
+        {"log_enabled", log_enabled},
+        {"log_write", log_write},
+        {"log_configure", log_configure},
+        {NULL, NULL},
+    };
+    tyl_register(L, functions);
+}

@@ -12,6 +12,10 @@
     X(autograd) \
     X(devices) \
     X(generators) \
+    X(logging) \
+    X(terminal) \
+    X(observing) \
+    X(reports) \
     X(files) \
     X(images) \
     X(loading) \

@@ -69,10 +69,14 @@ static int catch_interrupts(lua_State *L)
     return 0;
 }
 
-const luaL_Reg tyl_terminal_functions[] = {
-    {"now", now},
-    {"terminal_size", terminal_size},
-    {"input_waiting", input_waiting},
-    {"catch_interrupts", catch_interrupts},
-    {0},
-};
+void tyl_open_terminal(lua_State *L)
+{
+    static const luaL_Reg functions[] = {
+        {"now", now},
+        {"terminal_size", terminal_size},
+        {"input_waiting", input_waiting},
+        {"catch_interrupts", catch_interrupts},
+        {NULL, NULL},
+    };
+    tyl_register(L, functions);
+}

@@ -3,6 +3,7 @@
 ---    local timer = ty.timer()
 ---    model(x)
 ---    print(timer:elapsed())
+local devices = require("tycho.devices")
 local native = require("tycho.native")
 
 ---@class tycho.Timer
@@ -13,7 +14,7 @@ Timer.__index = Timer
 
 ---@return number
 local function settled_now()
-  native.synchronize_all()
+  devices.synchronize()
   return native.now()
 end
 

@@ -1,0 +1,15 @@
+/* The CPU's part of `tycho doctor`. */
+#include "cpu/blas.h"
+#include "cpu/isa.h"
+#include "device/device.h"
+
+void ty_cpu_report(ty_text *report)
+{
+    ty_append(report, "Processor\t%s vectors, %d threads\n", ty_isa_name(ty_cpu_isa()), ty_cpu_threads());
+#ifdef TY_HAVE_SLEEF
+    ty_append(report, "SLEEF\tavailable\n");
+#else
+    ty_append(report, "!SLEEF\tfor faster exp, log, tanh and erf, build with SLEEF (Debian: libsleef-dev)\n");
+#endif
+    ty_blas_report(report);
+}

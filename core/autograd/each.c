@@ -37,10 +37,11 @@ static bool is_flat(const lists *l, int group)
         if (value.kind != TY_TENSOR)
             continue;
         const ty_tensor *x = value.tensor;
-        if (is_repeated(l, group, i) ? ty_numel(x) != 1 : !ty_same_shape(&x->view, &first->view))
+        bool is_single = ty_numel(x) == 1 && (is_repeated(l, group, i) || ty_numel(first) == 1);
+        if (!is_single && (is_repeated(l, group, i) || !ty_same_shape(&x->view, &first->view)))
             ty_note_failure(TY_ERR_SHAPE, "%s does not go with %s", ty_describe(x).text,
                             ty_describe(first).text);
-        flat &= is_repeated(l, group, i) || ty_has_strides(&x->view, first->stride);
+        flat &= is_single || ty_has_strides(&x->view, first->stride);
     }
     return flat;
 }

@@ -47,7 +47,7 @@ local cases = {
   { "ReLU6" },
   { "SELU" },
   { "Mish" },
-  { "Hardsigmoid" },
+  { "Hardsigmoid", tolerance = 1e-7 }, -- PyTorch's slope is the float32 nearest to 1/6
   { "Hardswish" },
   { "Hardtanh", -0.5, 2 },
   { "LogSigmoid" },
@@ -94,6 +94,7 @@ grads = {name: p.grad for name, p in layer.named_parameters()}
 outputs, [x.grad for x in inputs], grads, dict(layer.state_dict())]]
 
 local function agree(layer, case, device)
+  local tolerance = case.tolerance or 1e-9
   layer:to("float64")
   for _, parameter in ipairs(layer:parameters()) do
     nn.init.normal_(parameter)
@@ -113,17 +114,17 @@ local function agree(layer, case, device)
   end
   for i, training in ipairs({ true, true, false }) do
     local y = layer:train(training)(unpack(inputs))
-    expect.close(outputs[i], y, 1e-9, "output " .. i)
+    expect.close(outputs[i], y, tolerance, "output " .. i)
     y:sin():sum():backward()
   end
   for i, grad in pairs(input_grads) do
-    expect.close(grad, inputs[i].grad, 1e-9, "gradient of input " .. i)
+    expect.close(grad, inputs[i].grad, tolerance, "gradient of input " .. i)
   end
   for name, parameter in layer:named_parameters() do
-    expect.close(grads[name], parameter.grad, 1e-9, "gradient of " .. name)
+    expect.close(grads[name], parameter.grad, tolerance, "gradient of " .. name)
   end
   for name, x in pairs(layer:state_dict()) do
-    expect.close(state[name], x, 1e-9, name)
+    expect.close(state[name], x, tolerance, name)
   end
 end
 

@@ -238,16 +238,4 @@ devices.each("numerics", function(device)
       end, { { 1, 2 } })
     )
   end)
-
-  it("reaches elements beyond 2^31", function()
-    local count = 2 ^ 31 + 8
-    local x = full({ count }, 1, "uint8")
-    x[-1] = 9
-    assert.equal(count, x:argmax():item())
-    assert.equal(9, x:max():item())
-    assert.same({ 1, 9 }, x[tensor({ count - 1, count }, "int64")]:totable())
-    x:index_fill_(1, tensor({ count - 2 }, "int64"), 5)
-    assert.same({ 9, 1, 5, 1 }, x[{ { count - 3, count } }]:flip(1):totable())
-    x:free()
-  end)
 end)

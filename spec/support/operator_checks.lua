@@ -213,13 +213,20 @@ function checks.second_derivative(case, device)
     local loss = loss_of(case:results(inputs, device), true)
     return loss and loss_of(gradients(loss, wanting, true))
   end
+  check_slopes(case, device, of_gradients, "second derivative for input ")
   if case.grad ~= 1 then
-    return check_slopes(case, device, of_gradients, "second derivative for input ")
+    return
   end
-  expect.error(function()
-    local inputs, wanting = leaves(case, case:tensors("float64"), device)
-    gradients(of_gradients(inputs, wanting), wanting)
-  end, "twice")
+  local function curvature(dtype)
+    local inputs, wanting = leaves(case, case:tensors(dtype), device)
+    return gradients(of_gradients(inputs, wanting), wanting)
+  end
+  local ok, got = pcall(curvature, "float32")
+  if ok then
+    compare(curvature("float64"), got, { dtype = "float32", factor = 20 * case.tolerance }, "second derivative")
+  else
+    assert.matches("twice", got)
+  end
 end
 
 function checks.in_place(case, device, dtype)

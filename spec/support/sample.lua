@@ -17,10 +17,10 @@
 --                `options`. Dimensions, positions and T.positions arrive counted from 0, and results that the row
 --                names `positions` gain 1. The default calls the function of the same name. False: it has none
 --     call       a Lua function to call in place of the operator
---     grad       false if a float result has no gradient, 1 if a second derivative is refused
+--     grad       false if a float result has no gradient, 1 if fused kernels may refuse a second derivative
 --     slopes     false to skip finite differences, for a case that sits on a kink or a tie on purpose
 --     random     true if values are drawn: only shapes and dtypes are compared with PyTorch's
---     empty      false if an empty first dimension is refused although PyTorch takes it
+--     empty      false if PyTorch is no guide for an empty first dimension
 --     strided    false if the result depends on the strides by definition
 --     tolerance  a factor on the usual tolerances, for long sums
 local sample = {}

@@ -13,6 +13,7 @@ return {
     { T(1, 2, 5, 4), { 2, 3 }, mode = "area" },
   },
   pixel_shuffle = { { T(2, 8, 2, 3), 2 }, { T(9, 1, 2), 3 }, dtypes = "all" },
-  pixel_unshuffle = { { T(2, 2, 4, 6), 2 }, { T(2, 2, 1, 3, 3), 3 }, dtypes = "all" },
+  -- PyTorch hands an empty input back without changing its shape.
+  pixel_unshuffle = { { T(2, 2, 4, 6), 2 }, { T(2, 2, 1, 3, 3), 3 }, dtypes = "all", empty = false },
   resample = { { T(2, 3, 4), 3, "linear", 4, 8, 0.5 }, torch = "F.interpolate(a, 8, mode='linear')" },
 }

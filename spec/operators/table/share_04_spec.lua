@@ -1,0 +1,1 @@
+require("spec.support.operator_specs").share(4, 12)

@@ -19,19 +19,31 @@ end
 ---@return number?, string?
 local function whole(text)
   if text:match("^%d+$") then
-    return positive(text)
+    return tonumber(text)
   end
   return nil, ("expected a whole number, got '%s'"):format(text)
 end
 
+---@param text string
+---@return number?, string?
+local function count(text)
+  local number, complaint = whole(text)
+  if number then
+    return positive(text)
+  end
+  return nil, complaint
+end
+
 local parser = argparse("train.lua", "Trains a convolutional network on Fashion-MNIST and saves it.")
-parser:option("--epochs", "Passes over the training set.", "3", whole)
+parser:option("--epochs", "Passes over the training set.", "3", count)
 parser:option("--device", "cpu, cuda or cuda:N. The GPU if there is one.")
-parser:option("--batch-size", "Images in a step.", "128", whole)
+parser:option("--batch-size", "Images in a step.", "128", count)
 parser:option("--lr", "The learning rate at its peak.", "0.003", positive)
-parser:option("--seed", "Fixes the first weights and the order of the images.", "1", tonumber)
+parser:option("--seed", "Fixes the first weights and the order of the images.", "1", whole)
 parser:option("--data", "A folder with Fashion-MNIST's four files.")
 parser:option("--output", "Where to save the weights.", "model.safetensors")
+parser:option("--checkpoints", "Where to keep the state after each epoch, and at Ctrl-C.", "checkpoints")
+parser:flag("--resume", "Go on from the last checkpoint.")
 local options = parser:parse()
 
 ---@param inputs integer
@@ -47,16 +59,24 @@ end
 ---@param loader tycho.data.Loader
 ---@return number
 local function accuracy(model, loader)
-  local correct, count = 0, 0
+  local correct, total = 0, 0
   model:eval()
   for images, labels in loader:iter() do
     correct = correct + model(images):argmax(2):eq(labels):sum():item()
-    count = count + #labels
+    total = total + #labels
   end
   model:train()
-  return correct / count
+  return correct / total
 end
 
+---The share of the peak learning rate: it rises over the first quarter of the run, then falls to nothing.
+---@param done number From 0 to 1.
+---@return number
+local function ramp(done)
+  return math.min(done / 0.25, (1 - done) / 0.75)
+end
+
+---@return boolean finished
 local function main()
   local device = options.device or ty.best_device()
   ty.manual_seed(options.seed)
@@ -68,6 +88,7 @@ local function main()
     nn.ReLU(),
     nn.Linear(128, 10)
   ):to(device)
+  local optimizer = optim.AdamW(model:parameters(), { lr = options.lr })
 
   local train_set, test_set = data.fashion_mnist(options.data)
   local train = data.Loader(train_set, { batch_size = options.batch_size, shuffle = true, device = device })
@@ -75,9 +96,17 @@ local function main()
   local size = train_set:size()
   print(("Training on %s with %d images"):format(device, size))
 
-  local optimizer = optim.AdamW(model:parameters(), { lr = options.lr })
-  local steps = options.epochs * math.ceil(size / options.batch_size)
-  local schedule = optim.lr_scheduler.OneCycleLR(optimizer, options.lr, { total_steps = steps })
+  local objects = { model = model, optimizer = optimizer, loader = train }
+  local checkpoints = ty.Checkpoints(options.checkpoints, objects, { mode = "max" })
+  local progress = { images = 0, loss = ty.zeros({}) } -- in this epoch
+  if options.resume then
+    local saved, path = checkpoints:restore()
+    progress = saved or progress
+    print(
+      path and "Resuming from " .. path or "No checkpoint in " .. options.checkpoints .. ": starting afresh"
+    )
+  end
+  progress.loss = progress.loss:to(device) -- a tensor, so that no step waits for the GPU
 
   local function step(images, labels)
     optimizer:zero_grad()
@@ -87,31 +116,40 @@ local function main()
     return loss:detach()
   end
 
-  for epoch = 1, options.epochs do
-    local label = ("epoch %d/%d"):format(epoch, options.epochs)
-    local bar = ty.progress(size, { label = label, unit = "images", leave = false })
+  for epoch = train.epoch, options.epochs do
+    local label, first = ("epoch %d/%d"):format(epoch, options.epochs), progress.images
+    local bar = ty.progress(size, { label = label, unit = "images", initial = first, leave = false })
     local timer = ty.timer()
-    local total_loss = ty.zeros({}, { device = device }) -- a tensor, so that no step waits for the GPU
     for images, labels in train:iter() do
+      optimizer.lr = options.lr * ramp((epoch - 1 + (progress.images + #labels / 2) / size) / options.epochs)
       local loss = step(images, labels)
-      schedule:step()
-      total_loss:add_(loss, { alpha = #labels })
+      progress.loss:add_(loss, { alpha = #labels })
+      progress.images = progress.images + #labels
       bar:update(#labels, { loss = loss })
+      if ty.interrupted() and progress.images < size then
+        bar:close()
+        print(("Stopped, and saved %s; go on with --resume"):format(checkpoints:save(progress)))
+        return false
+      end
     end
-    local rate = size / timer:stop()
+    local rate, loss = (size - first) / timer:stop(), progress.loss:item() / size
     bar:close()
     local correct = ty.no_grad(accuracy, model, test)
-    local report = "%s: loss %.4f, test accuracy %.2f%%, %.0f images/s"
-    print(report:format(label, total_loss:item() / size, 100 * correct, rate))
-    io.stdout:flush()
+    print(("%s: loss %.4f, test accuracy %.2f%%, %.0f images/s"):format(label, loss, 100 * correct, rate))
+    progress = { images = 0, loss = progress.loss:zero_() }
+    checkpoints:save(progress, correct)
   end
 
   ty.save(options.output, model:state_dict())
   print("Saved the weights to " .. options.output)
+  return true
 end
 
-local ok, message = pcall(main)
+io.stdout:setvbuf("line")
+local ok, result = pcall(ty.defer_interrupts, main)
 if not ok then
-  io.stderr:write(tostring(message), "\n")
+  io.stderr:write(tostring(result), "\n")
   os.exit(1)
+elseif not result then
+  os.exit(130)
 end

@@ -19,6 +19,7 @@
     X(files) \
     X(images) \
     X(loading) \
+    X(signals) \
     /* one part a line */
 // clang-format on
 

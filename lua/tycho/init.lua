@@ -20,13 +20,16 @@ end
 ---What loads on first use: a module of that name, or a module's field after a colon.
 ---@type table<string, string>
 local lazy = {
+  Checkpoints = "tycho.files.checkpoints",
   amp = "tycho.amp",
   compile = "tycho.compile",
   data = "tycho.data",
+  defer_interrupts = "tycho.files.interrupts:defer_interrupts",
   detect_anomaly = "tycho.watch:detect_anomaly",
   distributions = "tycho.distributions",
   hub = "tycho.hub",
   image = "tycho.image",
+  interrupted = "tycho.files.interrupts:interrupted",
   load = "tycho.files:load",
   logging = "tycho.logging",
   metrics = "tycho.metrics",

@@ -1,0 +1,211 @@
+local check = require("tycho.check")
+local class = require("tycho.data.class")
+local files = require("tycho.files")
+local native = require("tycho.native")
+local output = require("tycho.files.output")
+local sampling = require("tycho.data.sampling")
+local structure = require("tycho.files.structure")
+local ty = require("tycho")
+
+---Numbered snapshots of a run, in one folder, of which the last few and the best are kept. Each holds the
+---states of the given objects, Tycho's default generator and `math.random`.
+---
+---    local checkpoints = ty.Checkpoints("run", { model = model, optimizer = opt, loader = loader })
+---    local progress = checkpoints:restore() or { step = 0 }
+---    checkpoints:save(progress, validation_loss)
+---@class tycho.Checkpoints
+---@field folder string
+---@field best? { number: integer, score: number } Of this run, and of the one that it was restored from.
+---@field private objects table<string, any>
+---@field private keep integer
+---@field private mode "min"|"max"
+---@overload fun(folder: string, objects: table<string, any>, options?: { keep?: integer, mode?: "min"|"max" }): self
+local Checkpoints = class()
+
+local VERSION = 1
+
+local function method_of(object, module_name, generator_name)
+  local has_methods = type(object) == "table" or type(object) == "userdata" and not check.is_tensor(object)
+  return has_methods and not io.type(object) and (object[module_name] or object[generator_name])
+end
+
+local read_options = check.signature("ty.Checkpoints", "* keep? mode?", { keep = 3, mode = "min" })
+
+---@param folder string
+---@param objects table<string, any> Modules, optimisers, schedules, scalers, loaders and generators, by name.
+---@param ... table
+function Checkpoints:init(folder, objects, ...)
+  local options = read_options(...)
+  check.that(type(folder) == "string" and folder ~= "", "ty.Checkpoints: the folder", "a path", folder)
+  local by_name = type(objects) == "table" and not getmetatable(objects)
+  check.that(by_name, "ty.Checkpoints: the objects", "a table such as { model = model }", objects)
+  for name, object in pairs(objects) do
+    local fits = method_of(object, "state_dict", "get_state")
+      and method_of(object, "load_state_dict", "set_state")
+    check.that(
+      fits,
+      "ty.Checkpoints: " .. tostring(name),
+      "an object with state_dict and load_state_dict",
+      object
+    )
+  end
+  check.positive_integer("ty.Checkpoints: keep", options.keep)
+  check.one_of("ty.Checkpoints: mode", options.mode, { "min", "max" })
+  self.folder, self.objects, self.keep, self.mode = folder, objects, options.keep, options.mode
+end
+
+---@private
+---@return integer[] # Of the checkpoints in the folder, rising.
+function Checkpoints:numbers()
+  local numbers = {}
+  for _, name in ipairs(native.describe_path(self.folder) and native.list_folder(self.folder) or {}) do
+    numbers[#numbers + 1] = tonumber(name:match("^checkpoint%-(%d+)%.safetensors$"))
+  end
+  table.sort(numbers)
+  return numbers
+end
+
+local function path_of(folder, number)
+  return ("%s/checkpoint-%06d.safetensors"):format(folder:gsub("/+$", ""), number)
+end
+
+local function read(path)
+  local saved = files.load(path)
+  if type(saved) ~= "table" or not saved.checkpoint_version then
+    check.fail("%s: not a checkpoint; read it with ty.load", path)
+  elseif saved.checkpoint_version ~= VERSION then
+    local version = check.describe(saved.checkpoint_version)
+    check.fail(
+      "%s: it has checkpoint version %s, and this Tycho reads %d; upgrade Tycho",
+      path,
+      version,
+      VERSION
+    )
+  elseif
+    type(saved.objects) ~= "table"
+    or type(saved.random) ~= "table"
+    or type(saved.progress) ~= "table"
+  then
+    check.fail("%s: damaged: a part of the checkpoint is missing", path)
+  end
+  return saved
+end
+
+---The file of a checkpoint, or nil if there is none.
+---@param which? "last"|"best" Default "last".
+---@return string?
+function Checkpoints:path(which)
+  check.one_of("checkpoints:path: which", which or "last", { "last", "best" })
+  local last = table.remove(self:numbers())
+  if which ~= "best" then
+    return last and path_of(self.folder, last)
+  end
+  local best = self.best or last and read(path_of(self.folder, last)).best
+  return best and path_of(self.folder, best.number)
+end
+
+local function cluster()
+  local dist = package.loaded["tycho.dist"]
+  if dist and dist.is_initialized() then
+    return dist.rank(), dist.size()
+  end
+  return 0, 1
+end
+
+---Every rank's row of `rows`, on every rank. No rank goes on before all have come.
+local function share(rows)
+  return #rows > 1 and (ty.dist.all_reduce(rows) or rows) or rows
+end
+
+---A row of bytes for each rank: the state of math.random, then that of the default generator.
+local function random_states(rank, ranks)
+  local own = sampling.math_random_state() .. ty.get_rng_state()
+  local rows = ty.zeros({ ranks, #own }, { dtype = "int32" })
+  rows[rank + 1] = ty.tensor({ own:byte(1, -1) }, { dtype = "int32" })
+  local states = {}
+  for i, row in ipairs(share(rows):totable()) do
+    states[i] = string.char(unpack(row))
+  end
+  return states
+end
+
+---@private
+---@param saved table
+---@param number integer
+function Checkpoints:write(saved, number)
+  for name, object in pairs(self.objects) do
+    saved.objects[name] = method_of(object, "state_dict", "get_state")(object)
+  end
+  output.make_folder(self.folder)
+  files.save(path_of(self.folder, number), saved)
+  local numbers = self:numbers()
+  for i = 1, #numbers - self.keep do
+    if not (saved.best and saved.best.number == numbers[i]) then
+      os.remove(path_of(self.folder, numbers[i]))
+    end
+  end
+end
+
+---Writes a checkpoint, then removes those that are neither recent nor the best. In a cluster every rank calls it.
+---@param progress? table Anything that `ty.save` takes, for `restore` to return.
+---@param score? number|tycho.Tensor Decides which checkpoint is the best.
+---@return string path
+function Checkpoints:save(progress, score)
+  check.type("checkpoints:save: progress", progress or {}, "table")
+  local value = check.is_tensor(score) and (score --[[@as tycho.Tensor]]):item() or score --[[@as number?]]
+  check.type("checkpoints:save: score", value or 0, "number")
+  local number, best, sign =
+    (table.remove(self:numbers()) or 0) + 1, self.best, self.mode == "min" and 1 or -1
+  if value and sign * value < (best and sign * best.score or math.huge) then
+    best = { number = number, score = value }
+  end
+  local rank, ranks = cluster()
+  local saved = { checkpoint_version = VERSION, objects = {}, progress = progress or {}, best = best }
+  saved.random = random_states(rank, ranks)
+  local ok, reason = true, nil
+  if rank == 0 then
+    ok, reason = pcall(self.write, self, saved, number)
+  end
+  if share(ty.full({ ranks }, ok and 0 or 1)):sum():item() > 0 then
+    error(reason or check.user_line() .. "checkpoints:save: rank 0 could not write the checkpoint", 0)
+  end
+  self.best = best
+  return path_of(self.folder, number)
+end
+
+---Puts the objects and generators back as they were at a checkpoint.
+---@param which? "last"|"best"|string Or a checkpoint's file. Default "last".
+---@return table? progress What `save` was given, or nil if there is no checkpoint.
+---@return string? path
+function Checkpoints:restore(which)
+  check.type("checkpoints:restore: which", which or "last", "string")
+  local is_file = which and which ~= "last" and which ~= "best"
+  local path = is_file and which or self:path(which)
+  if not path then
+    return nil
+  end
+  local saved, names = read(path), structure.sorted_keys(self.objects)
+  for _, name in ipairs(names) do
+    if rawequal(saved.objects[name], nil) then
+      local held = table.concat(structure.sorted_keys(saved.objects), ", ")
+      check.fail("%s: nothing was restored: it has no %s, only %s", path, check.describe(name), held)
+    end
+  end
+  for _, name in ipairs(names) do
+    local object = self.objects[name]
+    local ok, reason = pcall(method_of(object, "load_state_dict", "set_state"), object, saved.objects[name])
+    if not ok then
+      check.fail("%s: cannot restore %s: %s", path, name, (tostring(reason):gsub("^[^\n]-:%d+: ", "")))
+    end
+  end
+  local random = saved.random[cluster() + 1] -- a rank that the saving run lacked keeps its own
+  if random then
+    ty.set_rng_state(random:sub(#sampling.math_random_state() + 1))
+    sampling.set_math_random_state(random)
+  end
+  local is_here = type(saved.best) == "table" and path:find(path_of(self.folder, 0):sub(1, -19), 1, true) == 1
+  self.best = is_here and saved.best or nil
+  return saved.progress, path
+end
+
+return Checkpoints

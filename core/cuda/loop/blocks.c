@@ -115,6 +115,7 @@ static void split_if_idle(const problem *p, int64_t blocks_each)
         return;
     plan->splits = even_splits(plan, wanted / plan->tiles);
     plan->spread = spread_for(p, 4);
+    p->schedule->residents = (uint8_t)blocks_each;
 }
 
 /* Keeps the inputs that several passes read in shared memory, if two blocks of them fit. */
@@ -161,6 +162,7 @@ static void shape_rows(const problem *p)
         return;
     }
     set_block(p, 512, 512, unroll_for(p, 64, MAX_UNROLL));
+    p->schedule->residents = 2;
     split_if_idle(p, 2);
     if (p->plan->splits == 1)
         stash_inputs(p);

@@ -124,7 +124,7 @@ static ty_status generate(const each_plan *plan, bool baked, each_kernel *out)
               "  unsigned first_block[%d];\n",
               plan->addresses, plan->capacity, plan->capacity);
     print_body(p, plan);
-    out->kernel = ty_failure() ? NULL : ty_finish_kernel(p, fields.data, 0);
+    out->kernel = ty_failure() ? NULL : ty_finish_kernel(p, fields.data);
     free(fields.data);
     ty_free_printer(p);
     return ty_failure();

@@ -87,7 +87,7 @@ const char *ty_type_text(ty_dtype dtype);
 ty_phrase ty_literal(ty_dtype type, ty_value number);
 /* Makes a kernel of what was printed, as the body of a function, and starts afresh. `fields` follow the
  * arguments' words. NULL on failure. */
-struct ty_cuda_kernel *ty_finish_kernel(ty_printer *printer, const char *fields, int blocks_each);
+struct ty_cuda_kernel *ty_finish_kernel(ty_printer *printer, const char *fields);
 
 /* values.c */
 ty_phrase ty_value_text(const ty_printer *printer, int value);

@@ -218,7 +218,7 @@ static void generate_split(ty_printer *p, ty_loop_kernels *out)
             partials += is_reduction_of(p, i, pass);
         out->partials = TY_MAX(out->partials, partials);
         print_split_pass(p, pass, out->launches, cell);
-        out->kernel[pass] = ty_finish_kernel(p, "", 2);
+        out->kernel[pass] = ty_finish_kernel(p, "");
     }
 }
 
@@ -234,8 +234,7 @@ ty_status ty_generate_loop(const ty_plan *plan, bool baked, ty_loop_kernels *out
     } else {
         print_whole_loop(p);
         out->launches = 1;
-        out->kernel[0] = ty_finish_kernel(
-            p, "", schedule->looped && schedule->threads == 512 && !schedule->columns ? 2 : 0);
+        out->kernel[0] = ty_finish_kernel(p, "");
     }
     ty_free_printer(p);
     return ty_failure();

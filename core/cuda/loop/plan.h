@@ -35,6 +35,7 @@ typedef struct {
     uint16_t threads, lanes;
     uint8_t device, rank, group_rank; /* the groups' dimensions come first */
     uint8_t width, unroll;            /* elements a slot, and slots a trip */
+    uint8_t residents;                /* blocks that must fit on a multiprocessor, or 0 */
     bool columns, reduces, empty;
     bool looped, split; /* a thread makes several trips; a group has several blocks */
     bool long_index;    /* 32 bits are too few */

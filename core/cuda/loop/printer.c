@@ -165,7 +165,7 @@ static void declare_argument(ty_text *text, const ty_schedule *schedule, ty_argu
 
 /* ---- Kernels ---- */
 
-ty_cuda_kernel *ty_finish_kernel(ty_printer *printer, const char *fields, int blocks_each)
+ty_cuda_kernel *ty_finish_kernel(ty_printer *printer, const char *fields)
 {
     const ty_schedule *schedule = printer->schedule;
     const ty_task *task = printer->plan->task;
@@ -175,7 +175,7 @@ ty_cuda_kernel *ty_finish_kernel(ty_printer *printer, const char *fields, int bl
         *at = isascii(*at) && isalnum((unsigned char)*at) ? *at : '_';
 
     ty_text source = {0};
-    ty_append(&source, "#define BLOCKS_PER_MULTIPROCESSOR %d\n", blocks_each);
+    ty_append(&source, "#define BLOCKS_PER_MULTIPROCESSOR %d\n", schedule->residents);
     ty_append(&source, "typedef %s index_t;\n", schedule->long_index ? "int64_t" : "int");
     ty_append(&source, "#include \"loops.cuh\"\n\nstruct Arguments {\n");
     for (int i = 0; i < printer->arguments->count; i++)

@@ -12,12 +12,12 @@ set_target_properties(native PROPERTIES INSTALL_RPATH "$ORIGIN/${native_to_libra
 
 install(TARGETS tycho EXPORT tycho LIBRARY INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(TARGETS native LIBRARY DESTINATION ${TYCHO_INSTALL_LUA_LIBDIR}/tycho)
-install(DIRECTORY lua/tycho DESTINATION ${TYCHO_INSTALL_LUADIR} PATTERN meta/operators.lua EXCLUDE)
+install(DIRECTORY lua/tycho DESTINATION ${TYCHO_INSTALL_LUADIR} PATTERN meta/interface.lua EXCLUDE)
 install(PROGRAMS lua/bin/tycho TYPE BIN)
 
 # Editors' annotations of the operators, which only the built library can list.
 find_program(LUAJIT_PROGRAM luajit REQUIRED)
-set(annotations ${PROJECT_BINARY_DIR}/operators.lua)
+set(annotations ${PROJECT_BINARY_DIR}/interface.lua)
 install(CODE "execute_process(COMMAND \"${LUAJIT_PROGRAM}\" \"${PROJECT_SOURCE_DIR}/tool/lib/annotations.lua\"
                                       \"${PROJECT_SOURCE_DIR}\" \"${PROJECT_BINARY_DIR}\" \"${annotations}\")")
 install(FILES ${annotations} DESTINATION ${TYCHO_INSTALL_LUADIR}/tycho/meta OPTIONAL)

@@ -43,6 +43,8 @@ static void stop(lua_State *L, lua_Debug *frame)
     (void)frame;
     lua_sethook(L, NULL, 0, 0);
     unanswered = 0;
+    if (isatty(STDERR_FILENO))
+        fputc('\n', stderr); /* after the terminal's own ^C */
     tyl_error(L, "interrupted");
 }
 

@@ -7,6 +7,9 @@ local annotation = {}
 ---@field params { name: string, rest: string }[] `rest` is the type, then any description.
 ---@field returns string[]
 ---@field fields { name: string, rest: string }[]
+---@field class? string The type that it declares.
+
+local HIDDEN = { private = true, protected = true, package = true }
 
 ---@param path string
 ---@return string[] lines None if the file cannot be read.
@@ -34,10 +37,12 @@ function annotation.above(lines, below)
   for i = first, below - 1 do
     local line = lines[i]:match("^%s*%-%-%-(.*)")
     local tag, name, rest = line:match("^@(%a+)%s*(%S*)%s*(.*)")
-    if tag == "param" or tag == "field" and name ~= "private" then
+    if tag == "param" or tag == "field" and name:find("^[%w_]+%??$") and not HIDDEN[name] then
       table.insert(found[tag .. "s"], { name = name, rest = rest })
     elseif tag == "return" then
       table.insert(found.returns, (line:gsub("^@return%s*", "")))
+    elseif tag == "class" then
+      found.class = name:match("[%w_.]+")
     elseif line:find("^    ") then
       table.insert(found.example, line:sub(5))
     elseif not tag and line ~= "" then
@@ -67,13 +72,12 @@ function annotation.source_of(fn)
   return info.source:sub(1, 1) == "@" and annotation.lines(info.source:sub(2)) or {}, info.linedefined
 end
 
----The functions written in C that are not operators, from meta/native.lua, by names such as "ty.tensor" and
----"Tensor:item".
+---What is written in C besides the operators, from meta/native.lua, by names such as "Tensor" and "Tensor:item".
 ---@return table<string, tycho.Annotation>
 function annotation.natives()
   local lines, found = annotation.lines(package.searchpath("tycho.meta.native", package.path) or ""), {}
   for number, line in ipairs(lines) do
-    local name = line:match("^function ([%w_.:]+)")
+    local name = line:match("^function ([%w_.:]+)") or line:match("^local ([%w_]+)")
     if name then
       found[name] = annotation.above(lines, number)
     end

@@ -128,6 +128,10 @@ local function fail_unknown(owner, key, known)
   check.fail("%s: unknown option %s%s", owner, check.describe(key), hint)
 end
 
+---What each reader of `check.signature` was made from, for `help`.
+---@type table<function, { signature: string, defaults?: table<string, any> }>
+check.readers = setmetatable({}, { __mode = "k" })
+
 ---Makes a reader for the arguments of a function that is called as PyTorch's is: by position, with any of
 ---them by name in a last table. In `signature`, "name?" is optional and names after "*" are by name only.
 ---
@@ -149,7 +153,7 @@ function check.signature(owner, signature, defaults)
   end
   positional = positional or #names
 
-  return function(...)
+  local function read(...)
     local count, args = select("#", ...), {}
     while count > 0 and rawequal(select(count, ...), nil) do
       count = count - 1
@@ -191,6 +195,8 @@ function check.signature(owner, signature, defaults)
     end
     return args
   end
+  check.readers[read] = { signature = signature, defaults = defaults }
+  return read
 end
 
 return check

@@ -27,6 +27,7 @@ local lazy = {
   defer_interrupts = "tycho.files.interrupts:defer_interrupts",
   detect_anomaly = "tycho.watch:detect_anomaly",
   distributions = "tycho.distributions",
+  help = "tycho.help",
   hub = "tycho.hub",
   image = "tycho.image",
   interrupted = "tycho.files.interrupts:interrupted",
@@ -47,7 +48,7 @@ local lazy = {
 }
 
 return setmetatable(ty, {
-  lazy = lazy, -- for completion and the reference page
+  lazy = { lazy }, -- for tycho.members
   __index = function(_, name)
     if not lazy[name] then
       return nil

@@ -1,4 +1,6 @@
----The rows of the operator table in Lua's terms, for `help`, editors and the reference page.
+---How operators and Lua functions are called, for `help`, editors and the reference page.
+local check = require("tycho.check")
+
 local signature = {}
 
 ---@class tycho.Parameter
@@ -63,6 +65,71 @@ function signature.parameters(row)
     end
   end
   return parameters
+end
+
+---@param value any
+---@return string
+local function literal(value)
+  if type(value) == "table" then
+    return #value > 0 and "{ " .. table.concat(value, ", ") .. " }" or "nil"
+  end
+  return type(value) == "string" and ("%q"):format(value)
+    or type(value) == "function" and "nil"
+    or tostring(value)
+end
+
+---The parameters of the `check.signature` reader that a function uses.
+---@param fn function
+---@return tycho.Parameter[]
+local function read_by(fn)
+  local parameters, named_only = {}, false
+  for i = 1, debug.getinfo(fn, "u").nups do
+    local reader = check.readers[select(2, debug.getupvalue(fn, i))]
+    if reader then
+      for name, optional in reader.signature:gmatch("([%w_*]+)(%??)") do
+        named_only = named_only or name == "*"
+        local default = optional == "?" and literal((reader.defaults or {})[name]) or nil
+        local parameter =
+          { name = name, kind = "any", type = "any", default = default, named_only = named_only }
+        parameters[#parameters + 1] = name ~= "*" and parameter or nil
+      end
+      break
+    end
+  end
+  return parameters
+end
+
+---The parameters of a Lua function, without `self`.
+---@param fn function
+---@param notes tycho.Annotation Its comment, which says what is optional.
+---@return tycho.Parameter[]
+function signature.of_function(fn, notes)
+  local optional, declared, info = {}, {}, debug.getinfo(fn, "u")
+  for _, param in ipairs(notes.params) do
+    optional[param.name:match("[^?]*")] = param.name:find("?", 1, true) and "nil" or false
+  end
+  for i = 1, info.nparams + 1 do
+    local name = i <= info.nparams and debug.getlocal(fn, i) or "..."
+    -- An undocumented `...` after named parameters is only there to refuse a surplus.
+    local wanted = name ~= "..." or info.isvararg and (#declared == 0 or optional[name] ~= nil)
+    if wanted and name ~= "self" then
+      local default = optional[name] or nil
+      declared[#declared + 1] =
+        { name = name, kind = "any", type = "any", default = default, named_only = false }
+    end
+  end
+  -- A reader knows the defaults and options, but may be for only some of the arguments.
+  local read = read_by(fn)
+  if #read == 0 or #declared == 0 or declared[1].name == "..." or declared[1].name == read[1].name then
+    return #read > 0 and read or declared
+  elseif declared[#declared].name == "options" then
+    table.remove(declared)
+    for _, parameter in ipairs(read) do
+      parameter.named_only = true
+      declared[#declared + 1] = parameter
+    end
+  end
+  return declared
 end
 
 ---Such as `ty.sum(x, dim?, keepdim = false, { dtype? })`.

@@ -46,11 +46,8 @@ describe("the tycho command", function()
 
   it("shows an error with the user's frames alone, goes on, and fails at the end", function()
     local output, status =
-      repl("function f(x) local y = nn.Linear(4, 2)(x); return y end\nf(ty.ones(3))\n'alive'")
-    assert.matches(
-      "^input 1:1: [^\n]*\n  at input 1:1 in f\n  at input 2:1\nalive\n$",
-      output:gsub("f%(ty.ones", "")
-    )
+      repl("function f(x) local y = nn.Linear(4, 2)(x); return y end\ny = f(ty.ones(3))\n'alive'")
+    assert.matches("^input 1:1: [^\n]*\n  at input 1:1 in f\n  at input 2:1\nalive\n$", output)
     assert.equal(1, status)
   end)
 

@@ -30,9 +30,11 @@ describe("ty.logging", function()
     local path = folder .. "/core.log"
     local output = run(([[
       logging.channel("tycho", { level = "debug", file = %q, stderr = false })
-      ty.ones(64, 64):matmul(ty.ones(64, 64))]]):format(path))
+      require("ffi").cdef("int setenv(const char *, const char *, int);")
+      require("ffi").C.setenv("TYCHO_CPU_ISA", "unheard_of", 1)
+      ty.ones(64, 64):exp()]]):format(path))
     assert.equal("", output)
-    assert.matches("tycho %a+: .*OpenBLAS", shell.read(path))
+    assert.matches("tycho warning: .*unheard_of", shell.read(path))
   end)
 
   it("refuses bad settings and keeps the old ones", function()

@@ -31,6 +31,7 @@ local homes = {
 }
 
 return setmetatable(data, {
+  lazy = { homes },
   __index = function(_, name)
     if homes[name] then
       local home = require("tycho.data." .. homes[name])

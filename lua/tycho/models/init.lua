@@ -9,6 +9,7 @@ local models = {}
 local files = { gpt2 = "gpt2", resnet = "resnet", Characters = "characters", sampler = "sampler" }
 
 return setmetatable(models, {
+  lazy = { files },
   __index = function(_, name)
     return files[name] and require("tycho.models." .. files[name])
   end,

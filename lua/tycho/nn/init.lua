@@ -82,6 +82,7 @@ function nn.create(name, ...)
 end
 
 return setmetatable(nn, {
+  lazy = { file_of, tool_files },
   __index = function(_, name)
     local file = file_of[name] or tool_files[name]
     if not file then

@@ -13,6 +13,7 @@ local optim = {
 }
 
 return setmetatable(optim, {
+  lazy = { { lr_scheduler = true, swa_utils = true } },
   __index = function(_, name)
     if name == "lr_scheduler" or name == "swa_utils" then
       optim[name] = require("tycho.optim." .. name)

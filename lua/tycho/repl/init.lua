@@ -32,7 +32,7 @@ local function with_frames(message)
       lines[#lines + 1] = ("  at %s:%d%s"):format(frame.short_src, frame.currentline, name)
     end
   end
-  local says_where = #lines == 2 and lines[1]:find(lines[2]:match("at (%S+)") .. ":", 1, true)
+  local says_where = #lines == 2 and lines[1]:find(lines[2]:match("at (.-:%d+)") .. ":", 1, true)
   return says_where and lines[1] or table.concat(lines, "\n")
 end
 
@@ -82,10 +82,10 @@ end
 function Session:compile(input)
   local topic = input:match("^%s*%?%s*(.-)%s*$")
   if topic then
-    input = ("require('tycho.help').by_name(%q, function() return %s end)"):format(
-      topic,
-      load("return " .. topic) and topic or "nil"
-    )
+    local path = topic:find("^[%w_.:%[%]]+$") and topic:gsub(":", ".") -- which can be looked up without a call
+    local template =
+      "require('tycho.help')((select(2, xpcall(function() return %s end, function() end))), %q)"
+    input = template:format(path and load("return " .. path) and path or "nil", topic)
   end
   local name = ("=input %d"):format(self.count)
   local chunk, as_expression = self.scope:load("return " .. input, name)
@@ -159,7 +159,8 @@ function Session:loop(interactive)
     end, history_path())
   local pending
   while true do
-    local prompt, line = pending and "  ...> " or "tycho> ", nil
+    local prompt = pending and "  ...> " or "tycho> "
+    local line
     if editor then
       line = editor:read(prompt)
     else

@@ -1,0 +1,173 @@
+---Prints the signature, text and example of an operator, layer or function, or what a module holds. It takes the
+---thing or its name.
+---
+---    ty.help(ty.matmul)
+---    ty.help("Conv2d")
+local annotation = require("tycho.annotation")
+local check = require("tycho.check")
+local description = require("tycho.description")
+local members = require("tycho.members")
+local native = require("tycho.native")
+local text = require("tycho.text")
+
+local WIDTH = 100
+local OVERVIEW = [[
+?name, help(x)  the signature, text and example, as in ?softmax, ?nn.Conv2d or help(model)
+?ty, ?nn, ?F    what a module holds; also ?optim, ?data and, for a tensor's methods, ?Tensor
+time(fn, ...)   calls fn, waits for the GPU and prints the time
+who()           the variables that hold tensors or modules, with their memory
+_               the last result
+Tab completes, Ctrl-R searches the history, Ctrl-C stops running code, Ctrl-D quits.]]
+
+---@param words string
+---@param first string What the first line starts with.
+---@param rest? string What the others do.
+local function print_wrapped(words, first, rest)
+  local line, filled = first, false
+  for word in words:gmatch("%S+") do
+    if filled and text.width(line .. word) >= WIDTH then
+      print(line)
+      line, filled = rest or first, false
+    end
+    line, filled = line .. (filled and " " or "") .. word, true
+  end
+  if filled then
+    print(line)
+  end
+end
+
+---@param title string
+---@param names string[]
+local function print_names(title, names)
+  local shown = {}
+  for _, name in ipairs(names) do
+    shown[#shown + 1] = name:sub(1, 1) ~= "_" and name or nil
+  end
+  if #shown > 0 then
+    print(title)
+    print_wrapped(table.concat(shown, " "), "  ")
+  end
+end
+
+---@param notes tycho.Annotation
+local function print_notes(notes)
+  print_wrapped(table.concat(notes.text, " "), "  ")
+  for _, list in ipairs({ notes.params, notes.fields }) do
+    for _, item in ipairs(list) do
+      if item.name ~= "..." then
+        print_wrapped(item.name .. ": " .. item.rest, list == notes.fields and "  ." or "  ", "    ")
+      end
+    end
+  end
+  for _, result in ipairs(notes.returns) do
+    print_wrapped(result, "  returns ", "    ")
+  end
+  if #notes.example > 0 then
+    print("Example:\n  " .. table.concat(notes.example, "\n  "))
+  end
+end
+
+---The methods that a class has and the base of its kind lacks.
+---@param class table
+---@return string[]
+local function own_methods(class)
+  local names, base = {}, require("tycho").nn.Module
+  for _, name in ipairs(members.names(class, true)) do
+    local common = class ~= base and class[name] == base[name] or name == "init" or name == "extra_repr"
+    names[#names + 1] = not common and name or nil
+  end
+  return names
+end
+
+---@param value any
+---@param name string
+local function print_description(value, name)
+  local found = description(value, name)
+  for _, form in ipairs(found.forms) do
+    print_wrapped(form.call, "", "    ")
+    print_wrapped(table.concat(form.text, " "), "  ")
+  end
+  if #found.forms == 0 then
+    print(name)
+  end
+  print_notes(found.notes)
+  if found.kind == "class" then
+    print_names("Methods:", own_methods(value))
+  elseif found.kind == "table" then
+    print_names("Holds:", members.names(value))
+  end
+end
+
+local function print_tensor_help()
+  print("Tensor")
+  print_notes(annotation.natives().Tensor)
+  print_names("Methods:", members.names(native.tensor_methods))
+end
+
+---@param value any
+---@return string?
+local function public_name(value)
+  if rawequal(value, require("tycho")) then
+    return "ty"
+  end
+  for _, entry in ipairs(members.public()) do
+    if rawequal(entry.value, value) then
+      return entry.name
+    end
+  end
+end
+
+---@param value any
+---@param typed? string The expression that gave it.
+local function about_value(value, typed)
+  if check.is_tensor(value) then
+    return print_tensor_help()
+  elseif type(value) ~= "function" and type(value) ~= "table" then
+    return print(("%s is a %s"):format(typed or check.describe(value), type(value)))
+  end
+  local class = debug.getmetatable(value)
+  if members.is_class(class) and not members.is_class(value) then
+    return print_description(class, public_name(class) or rawget(class, "class_name") or typed or "object")
+  end
+  print_description(value, typed and typed:find(":") and typed or public_name(value) or typed or type(value))
+end
+
+---@param topic string
+local function about_name(topic)
+  if topic == "" then
+    return print(OVERVIEW)
+  elseif topic == "Tensor" then
+    return print_tensor_help()
+  end
+  local key, method = topic:match("[^.:]*$"), topic:find(":")
+  local keys, matches = {}, {}
+  for i, entry in ipairs(members.public()) do
+    keys[i] = entry.name:match("[^.:]*$")
+    if entry.name == topic or "ty." .. entry.name == topic or method and entry.name == "x:" .. key then
+      return print_description(entry.value, entry.name)
+    end
+    matches[#matches + 1] = keys[i] == key and entry or nil
+  end
+  if #matches == 0 then
+    return print(("There is no %s. Did you mean %s?"):format(topic, native.nearest_name(key, keys)))
+  end
+  table.sort(matches, function(a, b) -- ty.exp before x:exp, and nn.Linear before anything deeper
+    local depth_a, depth_b = select(2, a.name:gsub("[.:]:?", "")), select(2, b.name:gsub("[.:]:?", ""))
+    return depth_a < depth_b or depth_a == depth_b and a.name:gsub("^ty", "") < b.name:gsub("^ty", "")
+  end)
+  print_description(matches[1].value, table.remove(matches, 1).name)
+  for i, entry in ipairs(matches) do
+    matches[i] = entry.name
+  end
+  print_names("See also:", matches)
+end
+
+---@param topic? any
+---@param typed? string For the REPL: the text after `?`, whose value `topic` is if it has one.
+return function(topic, typed)
+  if rawequal(topic, nil) or type(topic) == "string" then
+    about_name(typed or topic or "")
+  else
+    about_value(topic, typed)
+  end
+end

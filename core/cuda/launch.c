@@ -159,9 +159,16 @@ ty_status ty_cuda_launch_kernel(ty_execution *execution, ty_cuda_kernel *kernel,
     if (grid->shared_bytes > kernel->shared_limit)
         TY_TRY(allow_shared(kernel, grid->shared_bytes));
 
-    CUlaunchAttribute attribute = {.value.flag = 1};
-    attribute.id = grid->cooperative ? CU_LAUNCH_ATTRIBUTE_COOPERATIVE
-                                     : CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    CUlaunchAttribute attributes[2];
+    unsigned count = 0;
+    if (grid->cooperative)
+        attributes[count++] = (CUlaunchAttribute){CU_LAUNCH_ATTRIBUTE_COOPERATIVE, .value.flag = 1};
+    else if (can_overlap(execution))
+        attributes[count++] =
+            (CUlaunchAttribute){CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, .value.flag = 1};
+    if (grid->clustered)
+        attributes[count++] = (CUlaunchAttribute){CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
+                                                  .value.cluster = {1, 1, (unsigned)blocks[2]}};
     CUlaunchConfig config = {.gridDimX = (unsigned)blocks[0],
                              .gridDimY = (unsigned)TY_MAX(blocks[1], 1),
                              .gridDimZ = (unsigned)TY_MAX(blocks[2], 1),
@@ -170,8 +177,8 @@ ty_status ty_cuda_launch_kernel(ty_execution *execution, ty_cuda_kernel *kernel,
                              .blockDimZ = 1,
                              .sharedMemBytes = (unsigned)grid->shared_bytes,
                              .hStream = ty_cuda_stream(execution),
-                             .attrs = &attribute,
-                             .numAttrs = grid->cooperative || can_overlap(execution)};
+                             .attrs = attributes,
+                             .numAttrs = count};
     return TY_CU(cuLaunchKernelEx, &config, kernel->code, (void *[]){(void *)arguments}, NULL);
 }
 

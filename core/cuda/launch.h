@@ -25,6 +25,7 @@ typedef struct {
     int threads;         /* of a block, which has one dimension */
     size_t shared_bytes; /* for dynamic_shared(); up to the GPU's shared_bytes */
     bool cooperative;    /* all blocks run at once, so they may wait for each other */
+    bool clustered;      /* the blocks along z, up to 8, form a cluster; needs compute capability 9.0 */
 } ty_cuda_grid;
 
 /* Queues the variant in which the defines have `values`. In a rehearsal it only notes what to compile. */

@@ -29,6 +29,7 @@ enum {
     CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97,
     CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8,
     CU_LAUNCH_ATTRIBUTE_COOPERATIVE = 2,
+    CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION = 4,
     CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6,
 
     CU_STREAM_NON_BLOCKING = 1,
@@ -43,6 +44,7 @@ typedef struct {
     char pad[4];
     union {
         int flag;
+        unsigned cluster[3];
         long long whole[8];
     } value;
 } CUlaunchAttribute;

@@ -84,7 +84,7 @@ local function module_of(value)
   end
 end
 
-local function add_function(entry)
+local function add_function(entry, owner)
   local found = description(entry.value, entry.name)
   local notes, names = found.notes, {}
   add_prose({ ("`%s`"):format(found.forms[1].call), "", unpack(notes.text) }, notes.example)
@@ -93,7 +93,8 @@ local function add_function(entry)
     add("---@param %s %s", param.name, param.rest)
   end
   if found.kind == "class" then
-    add("---@type %s|fun(...: any): %s", notes.class or "any", notes.class or "any")
+    local class = notes.class or owner == "nn" and "tycho.nn.Module" or "any"
+    add("---@type %s|fun(...: any): %s", class, class)
     return add("%s = nil", entry.name)
   end
   for _, result in ipairs(notes.returns) do
@@ -124,7 +125,7 @@ for _, entry in ipairs(members.public()) do
     if module_of(value) and not members.is_class(value) or entry.name == "nn.Module" then
       add('\n%s = require("%s")', entry.name, module_of(value))
     elseif members.is_callable(value) then
-      add_function(entry)
+      add_function(entry, owner)
     end
   end
 end

@@ -10,7 +10,8 @@ for i = 2, #arg do
   for uri, list in pairs(findings) do
     if uri:sub(-#arg[i] - 1) == "/" .. arg[i] then
       for _, finding in ipairs(list) do
-        print(("%s:%d: %s [%s]"):format(arg[i], finding.range.start.line + 1, finding.message, finding.code))
+        local message = finding.message:match("[^\n]*")
+        print(("%s:%d: %s [%s]"):format(arg[i], finding.range.start.line + 1, message, finding.code))
         count = count + 1
       end
     end

@@ -1,11 +1,8 @@
 #include "cpu/blas.h"
 
-#include "cpu/parallel.h"
+#include "cpu/library.h"
 
-#include <dlfcn.h>
 #include <pthread.h>
-#include <stdio.h>
-#include <string.h>
 
 enum { ROW_MAJOR = 101, AS_IT_IS = 111, TRANSPOSED = 112, OPENMP_BUILD = 2 };
 
@@ -17,47 +14,35 @@ static struct {
     void (*set_num_threads)(int);
     int (*get_parallel)(void);
     const char *(*get_config)(void);
-    bool ready;
-    char problem[256];
+    ty_cpu_library library;
 } blas;
-
-static bool find(void *library, const char *name, void *function)
-{
-    void *address = dlsym(library, name);
-    memcpy(function, &address, sizeof address);
-    return address != NULL;
-}
 
 static void open_library(void)
 {
-    ty_cpu_threads(); /* OpenBLAS may change OpenMP's setting, so read it first */
-    /* Debian's libopenblas.so.0 is the build with a pool of its own when both are installed. */
-    void *library = dlopen(TY_OPENBLAS_PATH, RTLD_LAZY);
-    if (!library)
-        library = dlopen("libopenblas.so.0", RTLD_LAZY);
-    blas.ready = library && find(library, "cblas_sgemm", &blas.sgemm) &&
-                 find(library, "cblas_dgemm", &blas.dgemm) &&
-                 find(library, "openblas_set_num_threads", &blas.set_num_threads) &&
-                 find(library, "openblas_get_parallel", &blas.get_parallel) &&
-                 find(library, "openblas_get_config", &blas.get_config);
-    if (!blas.ready)
-        (void)snprintf(blas.problem, sizeof blas.problem, "%s", dlerror());
-    else if (blas.get_parallel() != OPENMP_BUILD)
-        blas.set_num_threads(1); /* its threads would compete with ours */
+    /* Debian's libopenblas.so.0 is the build that starts a pool of its own, when both are installed. */
+    ty_cpu_library *library = &blas.library;
+    if (ty_open_cpu_library(library, (const char *[]){TY_OPENBLAS_PATH, "libopenblas.so.0", NULL}) &&
+        ty_find_cpu_function(library, "cblas_sgemm", &blas.sgemm) &&
+        ty_find_cpu_function(library, "cblas_dgemm", &blas.dgemm) &&
+        ty_find_cpu_function(library, "openblas_set_num_threads", &blas.set_num_threads) &&
+        ty_find_cpu_function(library, "openblas_get_parallel", &blas.get_parallel) &&
+        ty_find_cpu_function(library, "openblas_get_config", &blas.get_config) &&
+        blas.get_parallel() != OPENMP_BUILD)
+        blas.set_num_threads(1);
 }
 
 static bool is_open(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, open_library);
-    return blas.ready;
+    return !*blas.library.problem;
 }
 
 #define MISSING "cannot be loaded (%s); install the package libopenblas0-openmp"
 
 ty_status ty_blas_open(void)
 {
-    return is_open() ? TY_OK : ty_fail(TY_ERR_LIBRARY, "OpenBLAS " MISSING, blas.problem);
+    return is_open() ? TY_OK : ty_fail(TY_ERR_LIBRARY, "OpenBLAS " MISSING, blas.library.problem);
 }
 
 void ty_blas_report(ty_text *report)
@@ -65,7 +50,7 @@ void ty_blas_report(ty_text *report)
     if (is_open())
         ty_append(report, "OpenBLAS\t%s\n", blas.get_config());
     else
-        ty_append(report, "!OpenBLAS\t" MISSING "\n", blas.problem);
+        ty_append(report, "!OpenBLAS\t" MISSING "\n", blas.library.problem);
 }
 
 ty_status ty_blas_check(const ty_gemm *p)
@@ -96,11 +81,12 @@ void ty_blas_gemm(const ty_gemm *p)
 {
     layout a = layout_of(p->a, p->m, p->k), b = layout_of(p->b, p->k, p->n);
     int m = (int)p->m, n = (int)p->n, k = (int)p->k, c_stride = (int)(m == 1 ? n : p->c_stride);
-    ty_limit_library_threads(1);
+    int threads = ty_enter_cpu_library(&blas.library);
     if (p->dtype == TY_FLOAT32)
         blas.sgemm(ROW_MAJOR, a.order, b.order, m, n, k, (float)p->alpha, p->a.data, a.stride, p->b.data,
                    b.stride, (float)p->beta, p->c, c_stride);
     else
         blas.dgemm(ROW_MAJOR, a.order, b.order, m, n, k, p->alpha, p->a.data, a.stride, p->b.data, b.stride,
                    p->beta, p->c, c_stride);
+    ty_leave_cpu_library(&blas.library, threads);
 }

@@ -1,6 +1,3 @@
-# GNU's OpenMP runtime with either compiler: it is the one that OpenBLAS and oneDNN use.
-target_link_libraries(tycho PRIVATE gomp)
-
 # OpenBLAS is opened on first use: here if this path still exists then, or else by its name.
 find_file(OPENBLAS_OPENMP libopenblas.so.0 PATHS /usr/lib/${CMAKE_LIBRARY_ARCHITECTURE}/openblas-openmp
           NO_DEFAULT_PATH)

@@ -125,12 +125,6 @@ static void convolve_share(void *context, int worker, int workers)
     for (int64_t row = first * unit; row < end * unit; row += work->run)
         for (int64_t group = 0; group < conv->as.groups; group++)
             multiply_run(work, matrix, weight, row, TY_MIN(work->run, end * unit - row), group);
-    if (conv->kernel != TY_KERNEL_CONV_WEIGHT_GRAD)
-        return;
-    ty_team_barrier(workers);
-    for (int other = 1; worker == 0 && other < workers; other++)
-        add_elements(weight, work->sums + (other - 1) * work->weight_bytes, work->weight_bytes / work->size,
-                     conv->dtype);
 }
 
 ty_status ty_convolve_unfolded(const ty_convolution *conv, ty_execution *execution)
@@ -148,6 +142,9 @@ ty_status ty_convolve_unfolded(const ty_convolution *conv, ty_execution *executi
     TY_TRY(ty_scratch(execution, (size_t)(matrix_bytes + sum_bytes), &scratch));
     work.matrices = scratch;
     work.sums = work.matrices + matrix_bytes;
-    ty_parallel_team(workers, convolve_share, &work);
+    ty_parallel_shares(workers, convolve_share, &work);
+    for (int other = 1; sum_bytes && other < workers; other++)
+        add_elements(conv->weight_data, work.sums + (other - 1) * work.weight_bytes,
+                     work.weight_bytes / work.size, conv->dtype);
     return TY_OK;
 }

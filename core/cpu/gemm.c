@@ -126,5 +126,5 @@ void ty_gemm_run(const ty_gemm *product)
         p.m = 1;
     }
     if (p.m > 0 && p.n > 0)
-        ty_parallel_team(ty_workers_for_time(ty_gemm_nanoseconds(&p)), multiply_share, &p);
+        ty_parallel_shares(ty_workers_for_time(ty_gemm_nanoseconds(&p)), multiply_share, &p);
 }

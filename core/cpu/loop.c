@@ -179,76 +179,98 @@ typedef struct {
     int64_t tiles;       /* outside the sweeps */
     int64_t sweep_tiles; /* in each */
     bool shared_sweeps;  /* threads divide each sweep, since there are too few groups to divide those */
+    int64_t tile;        /* the tile and the pass of a shared sweep */
+    int pass;
     int first_group, end_group; /* of EACH */
     char *workspaces;
-    ty_failed_check *failed; /* for each worker */
+    ty_tile_cursor *cursors; /* for each worker */
 } job;
 
-static void start(ty_tile_cursor *cursor, const job *work, const ty_tiling *tiling, int worker)
+static ty_tile_cursor *start(const job *work, const ty_tiling *tiling, int worker)
 {
     char *workspace = work->workspaces + (size_t)worker * work->plan->workspace_bytes;
+    ty_tile_cursor *cursor = &work->cursors[worker];
     *cursor =
         (ty_tile_cursor){tiling, work->plan, workspace, (ty_strips *)(workspace + work->plan->values_at)};
     if (work->plan->pass_start[1])
         ty_run_pass(cursor, 0, TY_EVERYTHING);
+    return cursor;
 }
 
-/* Runs every stage for the groups under the cursor, as one of `workers` that share them. */
-static void sweep_groups(ty_tile_cursor *cursor, const job *work, int worker, int workers)
+static void sweep(ty_tile_cursor *cursor, const job *work, int pass, int worker, int workers)
 {
-    int last = work->plan->passes - 1;
-    for (int pass = 1; pass < last; pass++) {
-        ty_begin_reductions(cursor, pass);
-        run_tiles(cursor, pass, work->tiling.reduced, ty_share_start(work->sweep_tiles, worker, workers),
-                  ty_share_start(work->sweep_tiles, worker + 1, workers));
-        ty_team_barrier(workers);
-        ty_finish_reductions(cursor, pass, workers > 1 ? work->workspaces : cursor->workspace, workers);
-    }
-    if (worker == 0)
-        ty_run_pass(cursor, last, TY_EVERYTHING);
-    ty_team_barrier(workers);
+    ty_begin_reductions(cursor, pass);
+    run_tiles(cursor, pass, work->tiling.reduced, ty_share_start(work->sweep_tiles, worker, workers),
+              ty_share_start(work->sweep_tiles, worker + 1, workers));
 }
 
 static void run_loop_share(void *context, int worker, int workers)
 {
     const job *work = context;
     unsigned kept = ~work->tiling.reduced;
-    bool all = workers == 1 || work->shared_sweeps;
-    int64_t first = all ? 0 : ty_share_start(work->tiles, worker, workers);
-    int64_t end = all ? work->tiles : ty_share_start(work->tiles, worker + 1, workers);
-    ty_tile_cursor cursor;
-    start(&cursor, work, &work->tiling, worker);
-    if (!work->plan->key.swept)
-        run_tiles(&cursor, 1, kept, first, end);
-    else
-        for (int64_t tile = first; tile < end; tile++) {
-            seek(&cursor, kept, tile);
-            sweep_groups(&cursor, work, all ? worker : 0, all ? workers : 1);
+    int64_t first = workers == 1 ? 0 : ty_share_start(work->tiles, worker, workers);
+    int64_t end = workers == 1 ? work->tiles : ty_share_start(work->tiles, worker + 1, workers);
+    ty_tile_cursor *cursor = start(work, &work->tiling, worker);
+    if (!work->plan->key.swept) {
+        run_tiles(cursor, 1, kept, first, end);
+        return;
+    }
+    int last = work->plan->passes - 1;
+    for (int64_t tile = first; tile < end; tile++) {
+        seek(cursor, kept, tile);
+        for (int pass = 1; pass < last; pass++) {
+            sweep(cursor, work, pass, 0, 1);
+            ty_finish_reductions(cursor, pass, cursor->workspace, 1);
         }
-    work->failed[worker] = cursor.failed;
+        ty_run_pass(cursor, last, TY_EVERYTHING);
+    }
 }
 
-static ty_status run_job(job *work, int workers, ty_team_body *body, ty_execution *execution)
+static void run_sweep_share(void *context, int worker, int workers)
+{
+    const job *work = context;
+    ty_tile_cursor *cursor = &work->cursors[worker];
+    if (work->tile == 0 && work->pass == 1)
+        start(work, &work->tiling, worker);
+    if (work->pass == 1)
+        seek(cursor, ~work->tiling.reduced, work->tile);
+    else
+        ty_finish_reductions(cursor, work->pass - 1, work->workspaces, workers);
+    sweep(cursor, work, work->pass, worker, workers);
+}
+
+static void share_sweeps(job *work, int workers)
+{
+    int last = work->plan->passes - 1;
+    for (work->tile = 0; work->tile < work->tiles; work->tile++) {
+        for (work->pass = 1; work->pass < last; work->pass++)
+            ty_parallel_shares(workers, run_sweep_share, work);
+        ty_finish_reductions(work->cursors, last - 1, work->workspaces, workers);
+        ty_run_pass(work->cursors, last, TY_EVERYTHING);
+    }
+}
+
+static ty_status run_job(job *work, int workers, ty_share_body *body, ty_execution *execution)
 {
     _Alignas(64) char stack[STACK_WORKSPACE_BYTES];
     size_t workspaces = (size_t)workers * work->plan->workspace_bytes;
-    size_t bytes = workspaces + (size_t)workers * sizeof *work->failed;
+    size_t bytes = workspaces + (size_t)workers * sizeof *work->cursors;
     void *memory = stack;
     if (bytes > sizeof stack)
         TY_TRY(ty_scratch(execution, bytes, &memory));
     work->workspaces = memory;
-    work->failed = (ty_failed_check *)(work->workspaces + workspaces);
+    work->cursors = (ty_tile_cursor *)(work->workspaces + workspaces);
     for (int worker = 0; worker < workers; worker++)
-        work->failed[worker].fault = TY_FAULT_NONE;
-    if (workers == 1)
-        body(work, 0, 1);
+        work->cursors[worker].failed.fault = TY_FAULT_NONE;
+    if (work->shared_sweeps)
+        share_sweeps(work, workers);
     else
-        ty_parallel_team(workers, body, work);
+        ty_parallel_shares(workers, body, work);
     ty_failed_check first = {TY_FAULT_NONE};
     for (int worker = 0; worker < workers && !first.fault; worker++)
-        first = work->failed[worker];
+        first = work->cursors[worker].failed;
     work->workspaces = NULL;
-    work->failed = NULL;
+    work->cursors = NULL;
     return first.fault ? ty_report_fault(first.fault, first.value, first.limit) : TY_OK;
 }
 
@@ -303,11 +325,8 @@ static void run_each_share(void *context, int worker, int workers)
     for (int group = work->first_group; group < work->end_group && end > 0; group++) {
         ty_tiling tiling = group_tiling(work->task, group);
         int64_t tiles = count_tiles(&tiling, 1);
-        if (tiles > 0 && first < tiles) {
-            ty_tile_cursor cursor;
-            start(&cursor, work, &tiling, worker);
-            run_tiles(&cursor, 1, 1, TY_MAX(first, 0), TY_MIN(end, tiles));
-        }
+        if (tiles > 0 && first < tiles)
+            run_tiles(start(work, &tiling, worker), 1, 1, TY_MAX(first, 0), TY_MIN(end, tiles));
         first -= tiles;
         end -= tiles;
     }

@@ -21,7 +21,7 @@ typedef struct {
 } ty_failed_check;
 
 typedef struct {
-    const ty_tiling *tiling;
+    _Alignas(64) const ty_tiling *tiling; /* neighbours in an array belong to different threads */
     const ty_plan *plan;
     char *workspace;
     ty_strips *values;

@@ -1,26 +1,58 @@
 #include "cpu/parallel.h"
 
-/* The GNU OpenMP runtime is called by name rather than through pragmas. Clang would turn those into calls of
- * its own runtime, whose threads would then spin against those of OpenBLAS and oneDNN. */
-void GOMP_parallel(void (*body)(void *), void *context, unsigned threads, unsigned flags);
-void GOMP_barrier(void);
-int omp_get_thread_num(void);
-int omp_get_num_threads(void);
-int omp_get_max_threads(void);
-void omp_set_num_threads(int threads);
+#include "base/log.h"
 
-/* A thread's share must be several times what it costs to start and join a team. */
-#define LEAST_SHARE_NANOSECONDS 6000.0
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
+#include <unistd.h>
 
-static _Thread_local bool in_team;
+/* A share must be several times what it costs to hand it over, and to move its data between caches. */
+#define LEAST_SHARE_NANOSECONDS 4000.0
+/* A waiting thread spins, then offers its core to others, and at last sleeps. */
+#define SPIN_SECONDS 50e-6
+#define AWAKE_SECONDS 2e-3
+#define STACK_BYTES (8 << 20) /* kernels keep their buffers there */
 
-/* OMP_NUM_THREADS, or else the cores that the process may run on. */
+/* ---- How many threads ---- */
+
+static _Thread_local bool in_share;
+
+/* The cores' worth of time that a container allows, or 0 for no limit. */
+static long container_quota(void)
+{
+    char line[64] = "", *rest = NULL;
+    FILE *file = fopen("/sys/fs/cgroup/cpu.max", "re");
+    if (!file)
+        return 0;
+    long quota = fgets(line, sizeof line, file) ? strtol(line, &rest, 10) : 0;
+    long period = quota > 0 ? strtol(rest, NULL, 10) : 0;
+    (void)fclose(file);
+    return period > 0 ? ty_divide_up(quota, period) : 0;
+}
+
+static long choose_threads(void)
+{
+    const char *wanted = getenv("OMP_NUM_THREADS");
+    long count = wanted ? strtol(wanted, NULL, 10) : 0;
+    if (count > 0)
+        return count;
+    cpu_set_t cores;
+    count = sched_getaffinity(0, sizeof cores, &cores) ? sysconf(_SC_NPROCESSORS_ONLN) : CPU_COUNT(&cores);
+    long quota = container_quota();
+    return TY_MAX(1, quota > 0 ? TY_MIN(count, quota) : count);
+}
+
 static int default_threads(void)
 {
     static atomic_int known;
     int threads = atomic_load_explicit(&known, memory_order_relaxed);
     if (!threads) {
-        threads = omp_get_max_threads();
+        long count = choose_threads();
+        threads = (int)TY_MIN(count, TY_MAX_THREADS);
         atomic_store_explicit(&known, threads, memory_order_relaxed);
     }
     return threads;
@@ -28,13 +60,11 @@ static int default_threads(void)
 
 int ty_cpu_threads(void)
 {
-    if (in_team)
+    if (in_share)
         return 1;
-    int threads = default_threads();
     int chosen = atomic_load_explicit(&ty_settings.threads, memory_order_relaxed);
+    int threads = chosen > 0 ? TY_MIN(chosen, TY_MAX_THREADS) : default_threads();
     int cap = ty_this_thread()->max_threads;
-    if (chosen > 0)
-        threads = chosen;
     return cap > 0 ? TY_MIN(threads, cap) : threads;
 }
 
@@ -51,37 +81,164 @@ int ty_workers_for(int64_t count, double nanoseconds)
     return (int)TY_MAX(1, TY_MIN(count, workers));
 }
 
-void ty_limit_library_threads(int threads)
-{
-    default_threads(); /* read it before it is overwritten */
-    omp_set_num_threads(threads);
-}
+/* ---- The pool ---- */
 
+enum { IDLE, OFFERED, TAKEN };
+
+/* Where one thread finds its share. */
 typedef struct {
-    ty_team_body *body;
+    _Alignas(128) atomic_int state;
+    atomic_bool asleep;
+    int workers;
+    ty_share_body *body;
     void *context;
-} team;
+} desk;
 
-static void run_member(void *context)
+static struct {
+    desk desks[TY_MAX_THREADS]; /* the first stands for the caller */
+    atomic_bool in_use;
+    int helpers;
+    pthread_mutex_t lock;
+    pthread_cond_t work_offered;
+} pool;
+
+static bool try_share(int worker)
 {
-    const team *work = context;
-    in_team = true;
-    work->body(work->context, omp_get_thread_num(), omp_get_num_threads());
-    in_team = false;
+    desk *at = &pool.desks[worker];
+    int expected = OFFERED;
+    if (atomic_load_explicit(&at->state, memory_order_relaxed) != OFFERED ||
+        !atomic_compare_exchange_strong(&at->state, &expected, TAKEN))
+        return false;
+    at->body(at->context, worker, at->workers);
+    atomic_store_explicit(&at->state, IDLE, memory_order_release);
+    return true;
 }
 
-void ty_parallel_team(int workers, ty_team_body *body, void *context)
+/* Gives up, and returns false, after AWAKE_SECONDS. */
+static bool await(const desk *at, int state)
 {
-    if (workers > 1 && !in_team)
-        GOMP_parallel(run_member, &(team){body, context}, (unsigned)workers, 0);
-    else
-        body(context, 0, 1);
+    for (double start = 0;;) {
+        for (int turn = 0; turn < 64; turn++) {
+            if (atomic_load_explicit(&at->state, memory_order_acquire) == state)
+                return true;
+#ifdef __x86_64__
+            __builtin_ia32_pause();
+#endif
+        }
+        double now = ty_now();
+        start = start > 0 ? start : now;
+        if (now - start > AWAKE_SECONDS)
+            return false;
+        if (now - start > SPIN_SECONDS)
+            sched_yield();
+    }
 }
 
-void ty_team_barrier(int workers)
+static void sleep_until_offered(desk *at)
 {
-    if (workers > 1)
-        GOMP_barrier();
+    pthread_mutex_lock(&pool.lock);
+    atomic_store(&at->asleep, true);
+    if (atomic_load(&at->state) != OFFERED)
+        pthread_cond_wait(&pool.work_offered, &pool.lock);
+    atomic_store(&at->asleep, false);
+    pthread_mutex_unlock(&pool.lock);
+}
+
+static void *help(void *own_desk)
+{
+    desk *at = own_desk;
+    in_share = true;
+    pthread_setname_np(pthread_self(), "tycho-cpu");
+    for (;;) {
+        if (await(at, OFFERED))
+            try_share((int)(at - pool.desks));
+        else
+            sleep_until_offered(at);
+    }
+    return NULL;
+}
+
+/* A forked child has none of its parent's threads. */
+static void reset_pool(void)
+{
+    for (int worker = 1; worker <= pool.helpers; worker++)
+        pool.desks[worker] = (desk){IDLE};
+    pool.helpers = 0;
+    atomic_store(&pool.in_use, false);
+    pthread_mutex_init(&pool.lock, NULL);
+    pthread_cond_init(&pool.work_offered, NULL);
+}
+
+static void set_up_pool(void)
+{
+    pthread_mutex_init(&pool.lock, NULL);
+    pthread_cond_init(&pool.work_offered, NULL);
+    pthread_atfork(NULL, NULL, reset_pool);
+}
+
+/* If the system refuses a thread, the caller runs its shares. */
+static void add_helpers(int wanted)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, set_up_pool);
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, STACK_BYTES);
+    pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
+    sigset_t all, before; /* signals are for the program's own threads */
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    pthread_t thread;
+    while (pool.helpers < wanted &&
+           !pthread_create(&thread, &attributes, help, &pool.desks[pool.helpers + 1]))
+        pool.helpers++;
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    pthread_attr_destroy(&attributes);
+}
+
+static void offer_shares(int workers, ty_share_body *body, void *context)
+{
+    for (desk *at = pool.desks + 1; at < pool.desks + workers; at++) {
+        at->workers = workers;
+        at->body = body;
+        at->context = context;
+        atomic_store_explicit(&at->state, OFFERED, memory_order_release);
+    }
+    atomic_thread_fence(memory_order_seq_cst); /* a helper either sees its offer or is seen asleep */
+    bool any_asleep = false;
+    for (desk *at = pool.desks + 1; at < pool.desks + workers; at++)
+        if (atomic_load_explicit(&at->asleep, memory_order_relaxed))
+            any_asleep |= atomic_exchange(&at->asleep, false);
+    if (any_asleep) {
+        pthread_mutex_lock(&pool.lock);
+        pthread_cond_broadcast(&pool.work_offered);
+        pthread_mutex_unlock(&pool.lock);
+    }
+    if (pool.helpers < workers - 1)
+        add_helpers(workers - 1);
+}
+
+void ty_parallel_shares(int workers, ty_share_body *body, void *context)
+{
+    if (workers == 1 || in_share) {
+        for (int worker = 0; worker < workers; worker++)
+            body(context, worker, workers);
+        return;
+    }
+    in_share = true;
+    if (atomic_exchange_explicit(&pool.in_use, true, memory_order_acquire)) {
+        ty_parallel_shares(workers, body, context);
+    } else {
+        offer_shares(workers, body, context);
+        body(context, 0, workers);
+        for (int worker = workers - 1; worker > 0; worker--)
+            try_share(worker);
+        for (int worker = 1; worker < workers; worker++)
+            while (!await(&pool.desks[worker], IDLE))
+                nanosleep(&(struct timespec){.tv_nsec = 50000}, NULL);
+        atomic_store_explicit(&pool.in_use, false, memory_order_release);
+    }
+    in_share = false;
 }
 
 typedef struct {
@@ -90,7 +247,7 @@ typedef struct {
     int64_t count;
 } range;
 
-static void run_share(void *context, int worker, int workers)
+static void run_range(void *context, int worker, int workers)
 {
     const range *loop = context;
     loop->body(loop->context, ty_share_start(loop->count, worker, workers),
@@ -100,5 +257,5 @@ static void run_share(void *context, int worker, int workers)
 void ty_parallel_for(int64_t count, double nanoseconds, ty_range_body *body, void *context)
 {
     if (count > 0)
-        ty_parallel_team(ty_workers_for(count, nanoseconds), run_share, &(range){body, context, count});
+        ty_parallel_shares(ty_workers_for(count, nanoseconds), run_range, &(range){body, context, count});
 }

@@ -18,6 +18,7 @@ typedef struct {
     float *recurrent;      /* forwards: [panels, gates, batch, PANEL], the state's share of the gates */
     char *packed;          /* forwards a matrix for each gate of each panel, backwards one for each panel */
     size_t packed_each;
+    int64_t number; /* of the step that is running */
 } layer;
 
 /* A panel and a band at one step. */
@@ -72,9 +73,10 @@ static ty_gemm product_for(const layer *l, const piece *p, int matrix)
                      .alpha = 1};
 }
 
-static void pack_weights(const layer *l, int worker, int workers)
+static void pack_weights(void *context, int worker, int workers)
 {
-    int64_t end = l->packed ? ty_share_start(l->panels, worker + 1, workers) : 0;
+    const layer *l = context;
+    int64_t end = ty_share_start(l->panels, worker + 1, workers);
     for (int64_t panel = ty_share_start(l->panels, worker, workers); panel < end; panel++)
         for (int matrix = 0; matrix < matrices_of_panel(l); matrix++) {
             piece p = piece_at(l, panel * l->bands, 0);
@@ -177,17 +179,13 @@ static void advance_piece(const layer *l, const piece *p)
         advance_sequence(l, p, sequence);
 }
 
-static void run_forward(void *context, int worker, int workers)
+static void advance_share(void *context, int worker, int workers)
 {
     const layer *l = context;
     int64_t items = l->panels * l->bands, end = ty_share_start(items, worker + 1, workers);
-    pack_weights(l, worker, workers);
-    for (int64_t number = 0; number < l->steps; number++) {
-        ty_team_barrier(workers);
-        for (int64_t item = ty_share_start(items, worker, workers); item < end; item++) {
-            piece p = piece_at(l, item, number);
-            advance_piece(l, &p);
-        }
+    for (int64_t item = ty_share_start(items, worker, workers); item < end; item++) {
+        piece p = piece_at(l, item, l->number);
+        advance_piece(l, &p);
     }
 }
 
@@ -253,20 +251,16 @@ static void pass_through_weights(const layer *l, const piece *p)
     ty_gemm_run(&product);
 }
 
-static void run_backward(void *context, int worker, int workers)
+static void retreat_share(void *context, int worker, int workers)
 {
     const layer *l = context;
     int64_t items = l->panels * l->bands, end = ty_share_start(items, worker + 1, workers);
-    pack_weights(l, worker, workers);
-    for (int64_t number = l->steps - 1; number >= -1; number--) {
-        for (int64_t item = ty_share_start(items, worker, workers); item < end; item++) {
-            piece later = piece_at(l, item, number + 1), p = piece_at(l, item, number);
-            if (number + 1 < l->steps)
-                pass_through_weights(l, &later);
-            for (int64_t sequence = p.first; sequence < p.end; sequence++)
-                retreat_sequence(l, &p, sequence, number < 0);
-        }
-        ty_team_barrier(workers);
+    for (int64_t item = ty_share_start(items, worker, workers); item < end; item++) {
+        piece later = piece_at(l, item, l->number + 1), p = piece_at(l, item, l->number);
+        if (l->number + 1 < l->steps)
+            pass_through_weights(l, &later);
+        for (int64_t sequence = p.first; sequence < p.end; sequence++)
+            retreat_sequence(l, &p, sequence, l->number < 0);
     }
 }
 
@@ -307,6 +301,11 @@ ty_status TY_SIMD(ty_recurrence_panels)(const ty_task *task, ty_execution *execu
         TY_TRY(ty_scratch(execution, (size_t)(l.panels * matrices_of_panel(&l)) * l.packed_each,
                           (void **)&l.packed));
     set_first_state(&l);
-    ty_parallel_team(workers, l.forward ? run_forward : run_backward, &l);
+    if (l.packed)
+        ty_parallel_shares(workers, pack_weights, &l);
+    for (l.number = 0; l.forward && l.number < l.steps; l.number++)
+        ty_parallel_shares(workers, advance_share, &l);
+    for (l.number = l.steps - 1; !l.forward && l.number >= -1; l.number--)
+        ty_parallel_shares(workers, retreat_share, &l);
     return TY_OK;
 }

@@ -146,12 +146,14 @@ typedef struct {
 /* A GPU that is newer than NVRTC gets PTX, which its driver finishes. */
 static ty_status compile_program(nvrtcProgram program, int architecture, const char *entry, image *out)
 {
-    int target = nearest_architecture(architecture), count = 3;
+    int target = nearest_architecture(architecture), count = 4;
     bool native = target == architecture;
     char flag[48];
     snprintf(flag, sizeof flag, "--gpu-architecture=%s_%d", native ? "sm" : "compute", target);
-    const char *options[5] = {flag, "--std=c++17", "--device-as-default-execution-space"};
-    if (100 * ty_nvrtc_library.version.major + ty_nvrtc_library.version.minor >= 1209)
+    const char *options[7] = {flag, "--std=c++17", "--device-as-default-execution-space", "-w"};
+    if (ty_cuda_is_at_least(&ty_nvrtc_library, 12, 4))
+        options[count++] = "--minimal";
+    if (ty_cuda_is_at_least(&ty_nvrtc_library, 12, 9))
         options[count++] = "--no-cache";
     if (wants_line_info())
         options[count++] = "--generate-line-info";

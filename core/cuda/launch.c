@@ -137,9 +137,8 @@ static ty_status allow_shared(ty_cuda_kernel *kernel, size_t bytes)
 /* Whether a kernel in a graph may start while the one before it drains. */
 static bool can_overlap(const ty_execution *execution)
 {
-    ty_cuda_version driver = ty_driver_library.version;
     return execution->replayed && ty_gpu_of(execution->device)->architecture >= 90 &&
-           100 * driver.major + driver.minor >= 1203;
+           ty_cuda_is_at_least(&ty_driver_library, 12, 3);
 }
 
 ty_status ty_cuda_launch_kernel(ty_execution *execution, ty_cuda_kernel *kernel, const ty_cuda_grid *grid,

@@ -47,4 +47,10 @@ extern ty_cuda_library ty_driver_library;
 /* Loading it also opens its built-ins, which other libraries that compile at run time cannot find alone. */
 extern ty_cuda_library ty_nvrtc_library;
 
+static inline bool ty_cuda_is_at_least(const ty_cuda_library *loaded, int major, int minor)
+{
+    return loaded->version.major > major ||
+           (loaded->version.major == major && loaded->version.minor >= minor);
+}
+
 #endif

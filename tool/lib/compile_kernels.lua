@@ -28,7 +28,8 @@ local nvrtc = ffi.load(shell.read(maps):match("(/[^\n]*/libnvrtc%.so[.%d]*)"))
 ---@return string log
 local function compile(source, architecture)
   local program, size = ffi.new("void *[1]"), ffi.new("size_t[1]")
-  local flags = { "-arch=sm_" .. architecture, "--std=c++17", "-default-device", "--ptxas-options=-v" }
+  local flags =
+    { "-arch=sm_" .. architecture, "--std=c++17", "-default-device", "--minimal", "--ptxas-options=-v" }
   assert(nvrtc.nvrtcCreateProgram(program, source, "kernel.cu", 0, nil, nil) == 0)
   local status = nvrtc.nvrtcCompileProgram(program[0], #flags, ffi.new("const char *[?]", #flags, flags))
   nvrtc.nvrtcGetProgramLogSize(program[0], size)

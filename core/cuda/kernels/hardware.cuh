@@ -110,6 +110,14 @@ DEVICE void atomic_add4(float *address, const float *x)
 #endif
 }
 
+// Counts from 0 to `top` and round again. Whoever counts later sees what this block wrote before its barrier.
+DEVICE unsigned count_arrival(unsigned *counter, unsigned top)
+{
+    unsigned before;
+    asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(top) : "memory");
+    return before;
+}
+
 // Asks for the line that holds `address` to be brought into the L2 cache.
 DEVICE void prefetch(const void *address)
 {

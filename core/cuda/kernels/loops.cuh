@@ -122,33 +122,50 @@ template <class Op, int LANES, int SITE, class T> DEVICE T combine_row(T x)
     return x;
 }
 
+// A block's columns meet in shared memory, where each warp leaves a row. A column's lanes are THREADS / LANES
+// threads apart.
+template <class T, int LANES, int N> struct column_table {
+    static constexpr int GROUPS = THREADS / LANES, SPAN = GROUPS < 32 ? 32 : GROUPS, ROWS = THREADS / SPAN;
+    vector<T, N> row[ROWS][GROUPS];
+
+    template <class Op> DEVICE void write(T (&total)[N])
+    {
+#pragma unroll
+        for (int distance = GROUPS; distance < 32; distance *= 2)
+            UNROLLED(e, N) accumulate<Op>(total[e], __shfl_xor_sync(ALL_LANES, total[e], distance));
+        if (threadIdx.x % SPAN < GROUPS)
+            row[threadIdx.x / SPAN][threadIdx.x % SPAN] = pack<T>(total);
+    }
+
+    template <class Op> DEVICE T read(unsigned column)
+    {
+        T x[ROWS];
+        UNROLLED(r, ROWS) x[r] = row[r][column / N].part[column % N];
+#pragma unroll
+        for (int distance = 1; distance < ROWS; distance *= 2)
+            UNROLLED(r, ROWS / (2 * distance)) accumulate<Op>(x[2 * r * distance], x[(2 * r + 1) * distance]);
+        return x[0];
+    }
+};
+
 // One for all of a kernel's reductions.
-template <class T, int COUNT> DEVICE T *column_table()
+template <class Table> DEVICE Table &common_table()
 {
-    __shared__ T table[COUNT];
+    __shared__ Table table;
     return table;
 }
 
-// A column's lanes are THREADS / LANES threads apart.
 template <class Op, int LANES, class T, int N> DEVICE void combine_columns(T (&total)[N])
 {
-    constexpr int GROUPS = THREADS / LANES, SPAN = GROUPS < 32 ? 32 : GROUPS, ROWS = THREADS / SPAN;
-#pragma unroll
-    for (int distance = GROUPS; distance < 32; distance *= 2)
-        UNROLLED(e, N) accumulate<Op>(total[e], __shfl_xor_sync(ALL_LANES, total[e], distance));
-    if constexpr (ROWS > 1) {
-        T *table = column_table<T, ROWS * GROUPS * N>();
+    if constexpr (LANES > 1) {
+        auto &table = common_table<column_table<T, LANES, N>>();
         __syncthreads();
-        if (threadIdx.x % SPAN < GROUPS)
-            UNROLLED(e, N) table[(threadIdx.x / SPAN * N + e) * GROUPS + threadIdx.x % SPAN] = total[e];
+        table.template write<Op>(total);
         __syncthreads();
-        for (int column = threadIdx.x; column < GROUPS * N; column += THREADS) {
-            T x = table[column];
-            UNROLLED(row, ROWS - 1) accumulate<Op>(x, table[(row + 1) * GROUPS * N + column]);
-            table[column] = x;
-        }
+        for (unsigned column = threadIdx.x; column < THREADS / LANES * N; column += THREADS)
+            table.row[0][column / N].part[column % N] = table.template read<Op>(column);
         __syncthreads();
-        UNROLLED(e, N) total[e] = table[e * GROUPS + threadIdx.x % GROUPS];
+        load(total, table.row[0][threadIdx.x % (THREADS / LANES)].part);
     }
 }
 

@@ -226,11 +226,8 @@ DEVICE bool is_last_block(unsigned *counter, unsigned blocks)
 {
     __shared__ bool last;
     __syncthreads();
-    if (threadIdx.x == 0) {
-        __threadfence();
-        last = atomicInc(counter, blocks - 1) == blocks - 1;
-        __threadfence();
-    }
+    if (threadIdx.x == 0)
+        last = count_arrival(counter, blocks - 1) == blocks - 1;
     __syncthreads();
     return last;
 }

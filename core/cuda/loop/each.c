@@ -63,8 +63,7 @@ static void make_plan(const ty_task *task, bool replayed, each_plan *plan)
     plan->addresses = 0;
     for (int i = 0; i < ty_operand_count(program); i++)
         plan->addresses += has_address(plan, i);
-    ty_cuda_version driver = ty_driver_library.version;
-    int words = 100 * driver.major + driver.minor >= 1201 ? MAX_ARGUMENT_WORDS : MAX_OLD_ARGUMENT_WORDS;
+    int words = ty_cuda_is_at_least(&ty_driver_library, 12, 1) ? MAX_ARGUMENT_WORDS : MAX_OLD_ARGUMENT_WORDS;
     int most = (words - 3 * TY_MAX_LOOP_OPERANDS - 2) / (plan->addresses + 2);
     int wanted = replayed ? task->as.each.groups : 16;
     while (wanted < task->as.each.groups)

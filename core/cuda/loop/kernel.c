@@ -87,10 +87,90 @@ static void print_reducing_pass(ty_printer *p, int pass, int passes)
     print_for_reductions(p, pass, print_accumulator);
     if (!p->schedule->empty)
         ty_print_pass(p, pass, pass == passes - 1);
-    print_for_reductions(p, pass, print_combining);
+}
+
+/* ---- Columns that a thread each finishes ----
+ * When no sweep follows, only one thread needs a column's result. That takes one barrier for all reductions,
+ * and what is computed from them is printed once, not for each element of a slot. */
+
+#define MAX_TABLE_BYTES 32768
+
+static bool can_deal_columns(const ty_printer *p, int pass)
+{
+    const ty_schedule *schedule = p->schedule;
+    size_t bytes = 0, groups = schedule->threads / schedule->lanes;
+    for (int i = 0; i < p->count; i++)
+        if (is_reduction_of(p, i, pass))
+            bytes += ty_dtype_size(p->code[i].type) * schedule->width * schedule->threads * groups /
+                     TY_MAX(groups, 32);
+    return schedule->columns && schedule->lanes >= schedule->width && bytes <= MAX_TABLE_BYTES;
+}
+
+static void print_table(ty_printer *p, int value, int number)
+{
+    (void)number;
+    ty_print(p, "__shared__ column_table<%s, LANES, WIDTH> table%d;", ty_type_text(p->code[value].type),
+             value);
+}
+
+static void print_table_write(ty_printer *p, int value, int number)
+{
+    (void)number;
+    ty_print(p, "table%d.write<reduce_%s>(v%d);", value, ty_opcode_name(p->code[value].opcode), value);
+}
+
+static void print_table_read(ty_printer *p, int value, int number)
+{
+    (void)number;
+    ty_print(p, "%s v%d[1] = {table%d.read<reduce_%s>(threadIdx.x %% TILE)};",
+             ty_type_text(p->code[value].type), value, value, ty_opcode_name(p->code[value].opcode));
+}
+
+/* Opens a scope in which each group is a single column. `narrow` is its plan. */
+static void open_single_columns(ty_printer *p, ty_plan *narrow)
+{
+    int width = p->schedule->width;
+    ty_phrase groups = ty_argument_text(p, TY_ARGUMENT_GROUPS, 0, 0);
+    ty_print(p, "{");
+    ty_print(p, "constexpr int TILE = GROUPS * %d, SIDE = 1, lane = 0;", width);
+    ty_print(p, "const index_t groups = %s * %d, own = tile * TILE + threadIdx.x;", groups.text, width);
+    ty_print(p, "const bool live = threadIdx.x < TILE && own < groups;");
+    *narrow = *p->plan;
+    narrow->schedule.width = 1;
+    ty_use_plan(p, narrow);
+}
+
+/* Where the thread's column starts: in its slot, found as before, and then further on. */
+static void print_single_column(ty_printer *p, int width)
+{
+    ty_print(p, "constexpr int WIDTH = 1;");
+    ty_print(p, "const index_t group = live ? own : groups - 1;");
+    ty_print(p, "const index_t whole = group / %d;", width);
+    ty_print_coordinates(p, "whole", 0, p->schedule->group_rank);
+    ty_print(p, "i%d = i%d * %d + group %% %d;", ty_innermost(p->schedule), ty_innermost(p->schedule), width,
+             width);
+    print_operand_starts(p);
 }
 
 /* ---- Groups that one block holds ---- */
+
+static void print_dealt_ending(ty_printer *p)
+{
+    const ty_plan *plan = p->plan;
+    ty_plan narrow;
+    print_for_reductions(p, 0, print_table);
+    print_for_reductions(p, 0, print_table_write);
+    open_single_columns(p, &narrow);
+    print_single_column(p, plan->schedule.width);
+    ty_print_group_values(p, 0, false);
+    ty_print(p, "__syncthreads();");
+    ty_print(p, "if (!live) return;");
+    print_for_reductions(p, 0, print_table_read);
+    ty_print_group_values(p, 1, false);
+    ty_print_group_writes(p);
+    ty_print(p, "}");
+    ty_use_plan(p, plan);
+}
 
 static void print_whole_loop(ty_printer *p)
 {
@@ -102,6 +182,11 @@ static void print_whole_loop(ty_printer *p)
     ty_print_group_values(p, 0, false);
     for (int pass = 0; pass < stages; pass++) {
         print_reducing_pass(p, pass, passes);
+        if (passes == 1 && can_deal_columns(p, pass)) {
+            print_dealt_ending(p);
+            return;
+        }
+        print_for_reductions(p, pass, print_combining);
         ty_print_group_values(p, pass + 1, false);
     }
     /* A group's output may be an input, which every lane must have read by now. */
@@ -120,7 +205,6 @@ static void print_partial_store(ty_printer *p, int value, int number)
 {
     ty_print(p, "if (live && lane == 0) store_cell(%s, %d * splits + split, groups, group, v%d);",
              ty_argument_text(p, TY_ARGUMENT_PARTIAL, 0, 0).text, number, value);
-    print_clearing(p, value, number);
 }
 
 static void print_partial_load(ty_printer *p, int value, int number)
@@ -179,32 +263,79 @@ static void print_carried_stores(ty_printer *p, int pass, const int *cell)
         }
 }
 
-static void print_split_pass(ty_printer *p, int pass, int passes, const int *cell)
+static void print_earlier_values(ty_printer *p, int pass, const int *cell)
 {
-    int stages = p->schedule->program->stages;
-    /* What the kernel before touched last is the likeliest to be in the cache. */
-    p->backward = pass % 2 == 0;
-    print_start(p);
     if (pass == 0)
         ty_print_group_values(p, 0, false);
     else
         print_carried_loads(p, pass, cell);
-    if (pass == stages) {
+}
+
+static void print_block_results(ty_printer *p, int pass, bool dealt)
+{
+    const ty_plan *plan = p->plan;
+    ty_plan narrow;
+    if (!dealt) {
+        print_for_reductions(p, pass, print_combining);
+        print_for_reductions(p, pass, print_partial_store);
+        return;
+    }
+    print_for_reductions(p, pass, print_table);
+    print_for_reductions(p, pass, print_table_write);
+    ty_print(p, "__syncthreads();");
+    open_single_columns(p, &narrow);
+    ty_print(p, "if (live) {");
+    ty_print(p, "const index_t group = own;");
+    print_for_reductions(p, pass, print_table_read);
+    print_for_reductions(p, pass, print_partial_store);
+    ty_print(p, "}");
+    ty_print(p, "}");
+    ty_use_plan(p, plan);
+}
+
+static void print_group_results(ty_printer *p, int pass, bool dealt, const int *cell)
+{
+    const ty_plan *plan = p->plan;
+    ty_plan narrow;
+    print_for_reductions(p, pass, dealt ? print_table_write : print_combining);
+    if (dealt) {
+        open_single_columns(p, &narrow);
+        print_single_column(p, plan->schedule.width);
+        print_earlier_values(p, pass, cell);
+        ty_print(p, "__syncthreads();");
+        ty_print(p, "if (!live) return;");
+        print_for_reductions(p, pass, print_table_read);
+    }
+    ty_print_group_values(p, pass + 1, false);
+    print_carried_stores(p, pass, cell);
+    if (pass == p->schedule->program->stages - 1)
+        ty_print_group_writes(p);
+    if (dealt) {
+        ty_print(p, "}");
+        ty_use_plan(p, plan);
+    }
+}
+
+static void print_split_pass(ty_printer *p, int pass, int passes, const int *cell)
+{
+    /* What the kernel before touched last is the likeliest to be in the cache. */
+    p->backward = pass % 2 == 0;
+    print_start(p);
+    print_earlier_values(p, pass, cell);
+    if (pass == p->schedule->program->stages) {
         ty_print_pass(p, pass, true);
         return;
     }
+    bool dealt = can_deal_columns(p, pass);
     print_reducing_pass(p, pass, passes);
-    print_for_reductions(p, pass, print_partial_store);
+    print_block_results(p, pass, dealt);
     ty_print(p, "if (!is_last_block(%s + tile, splits)) return;",
              ty_argument_text(p, TY_ARGUMENT_COUNTERS, 0, 0).text);
+    print_for_reductions(p, pass, print_clearing);
     ty_print(p, "PAIRED for (index_t other = lane; other < splits; other += LANES) {");
     print_for_reductions(p, pass, print_partial_load);
     ty_print(p, "}");
-    print_for_reductions(p, pass, print_combining);
-    ty_print_group_values(p, pass + 1, false);
-    print_carried_stores(p, pass, cell);
-    if (pass == stages - 1)
-        ty_print_group_writes(p);
+    print_group_results(p, pass, dealt, cell);
 }
 
 static void generate_split(ty_printer *p, ty_loop_kernels *out)

@@ -40,6 +40,8 @@ file(GLOB binding_sources CONFIGURE_DEPENDS lua/binding/*.c)
 add_library(native MODULE ${binding_sources})
 target_include_directories(native SYSTEM PRIVATE ${LUAJIT_INCLUDE_DIRS})
 target_link_libraries(native PRIVATE tycho m)
+# A closing Lua state unloads its modules before it finalizes tensors that other finalizers made.
+target_link_options(native PRIVATE -Wl,-z,nodelete)
 set_target_properties(native PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY lua/tycho)
 
 include(cmake/install.cmake)

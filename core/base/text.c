@@ -53,8 +53,21 @@ ty_phrase ty_format_shape(const int64_t *sizes, int count)
     return phrase;
 }
 
+/* As "lr" is of "learning_rate". */
+static bool is_initials(const char *letters, const char *words)
+{
+    for (const char *word = words; *letters && *letters == *word; letters++) {
+        word = strchr(word, '_');
+        if (!word++)
+            return !letters[1] && strchr(words, '_');
+    }
+    return false;
+}
+
 int ty_edit_distance(const char *a, const char *b)
 {
+    if (is_initials(b, a))
+        return 1;
     enum { LONGEST = 48 };
     int m = (int)strnlen(a, LONGEST);
     int n = (int)strnlen(b, LONGEST);

@@ -20,7 +20,7 @@ typedef struct {
 ty_phrase ty_format_bytes(size_t bytes);                    /* "1.5 GiB" */
 ty_phrase ty_format_shape(const int64_t *sizes, int count); /* "[64, 8]" */
 
-/* The number of edits between two names, swaps of neighbours included. */
+/* The number of edits between two names, swaps of neighbours included; 1 if b is the initials of a. */
 int ty_edit_distance(const char *a, const char *b);
 
 #endif

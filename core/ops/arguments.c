@@ -63,9 +63,13 @@ static bool wrong_type(attempt *a, const ty_parameter *parameter, ty_value value
                                          "one of "};
     bool is_list = value.kind == TY_INTEGERS || value.kind == TY_REALS;
     bool wants_tensor = parameter->type == TY_TAKES_TENSOR || parameter->type == TY_TAKES_OPERAND;
+    bool may_be_device = parameter->type == TY_TAKES_DTYPE && strcmp(a->entry->name, "to") == 0;
+    const char *hint = is_list && wants_tensor ? "; make one with ty.tensor(list)"
+                       : may_be_device         ? "; devices are \"cpu\", \"cuda\" and \"cuda:1\""
+                                               : "";
     return REJECT(a, TY_ERR_ARGUMENT, "%s must be %s%s, got %s%s", parameter->name, wanted[parameter->type],
                   parameter->type == TY_TAKES_WORD ? parameter->words : "", describe_value(value).text,
-                  is_list && wants_tensor ? "; make one with ty.tensor(list)" : "");
+                  hint);
 }
 
 static int word_number(const char *words, const char *word)
@@ -207,7 +211,7 @@ static bool place_positional(attempt *a)
     if (given->from_lua && tail && given->positional[limit - 1].kind != TY_INTEGERS &&
         (tail->type == TY_TAKES_SHAPE || (tail->type == TY_TAKES_DIMS && !tail->is_optional)))
         return gather_sizes(a, limit - 1, count);
-    return REJECT(a, TY_ERR_ARGUMENT, "takes at most %d arguments%s, got %d", limit,
+    return REJECT(a, TY_ERR_ARGUMENT, "takes at most %d argument%s%s, got %d", limit, limit == 1 ? "" : "s",
                   limit < entry->count ? " before its table of options" : "", count);
 }
 

@@ -39,6 +39,8 @@ ty_tensor *tyl_to_tensor(lua_State *L, int index);
 ty_tensor *tyl_check_tensor(lua_State *L, int index);
 /* Pushes a new handle with its own reference, or nil for NULL. */
 void tyl_push_tensor(lua_State *L, ty_tensor *x);
+/* Drops the handle's reference now, as x:free() does. */
+void tyl_free_tensor(lua_State *L, int index);
 /* A number, boolean or 64-bit integer cdata. False for anything else. */
 bool tyl_to_number(lua_State *L, int index, ty_value *number);
 /* A Lua number or boolean, or cdata for an integer beyond 2^53. */

@@ -255,9 +255,18 @@ static int set_modes(lua_State *L)
     return 0;
 }
 
+typedef struct {
+    tyl_state *state;
+    tyl_state closing; /* for finalizers that run after the box's own */
+} state_box;
+
 static int close_state(lua_State *L)
 {
-    release_state(*(tyl_state **)lua_touserdata(L, 1));
+    state_box *box = lua_touserdata(L, 1);
+    box->closing =
+        (tyl_state){.references = 1, .modes_table = box->state->modes_table, .pending_error = LUA_NOREF};
+    release_state(box->state);
+    box->state = &box->closing;
     return 0;
 }
 
@@ -276,7 +285,7 @@ static void create_state(lua_State *L)
     lua_setmetatable(L, -2);
     int modes_table = luaL_ref(L, LUA_REGISTRYINDEX);
 
-    tyl_state **box = lua_newuserdata(L, sizeof(tyl_state *));
+    tyl_state **box = lua_newuserdata(L, sizeof(state_box));
     *box = malloc(sizeof(tyl_state));
     if (!*box) {
         luaL_error(L, "out of host memory");

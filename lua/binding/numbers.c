@@ -163,6 +163,7 @@ static int totable(lua_State *L)
     tyl_return(L, &call, ty_tensor_value(ty_on_host(x)));
     const ty_tensor *host = tyl_check_tensor(L, -1);
     push_nested(L, host, 0, ty_view_data(&host->view));
+    tyl_free_tensor(L, -2);
     return 1;
 }
 

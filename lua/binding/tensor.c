@@ -66,15 +66,27 @@ void tyl_push_result(lua_State *L, const tyl_state *state, ty_tensor *x)
     lua_pop(L, 2);
 }
 
-static int release(lua_State *L)
+void tyl_free_tensor(lua_State *L, int index)
 {
-    tyl_handle *handle = to_handle(L, 1);
+    tyl_handle *handle = to_handle(L, index);
     if (handle) {
         ty_tensor *x = handle->tensor;
         handle->tensor = NULL;
         ty_release(x);
     }
+}
+
+static int release(lua_State *L)
+{
+    tyl_free_tensor(L, 1);
     return 0;
+}
+
+static int free_now(lua_State *L)
+{
+    if (!to_handle(L, 1))
+        tyl_check_tensor(L, 1);
+    return lua_gettop(L) > 1 ? tyl_error(L, "free: takes no arguments") : release(L);
 }
 
 static int is_freed(lua_State *L)
@@ -232,7 +244,7 @@ void tyl_open_tensor(lua_State *L)
                                        {"element_size", element_size},
                                        {"is_contiguous", is_contiguous},
                                        {"is_floating_point", is_floating_point},
-                                       {"free", release},
+                                       {"free", free_now},
                                        {NULL, NULL}});
     lua_setfield(L, -2, "tensor_methods");
 

@@ -61,7 +61,8 @@ end
 ---The loss times the scale, to call `backward` on.
 ---@param loss tycho.Tensor
 ---@return tycho.Tensor
-function GradScaler:scale(loss)
+function GradScaler:scale(loss, ...)
+  check.no_more("scale", ...)
   check.tensor("GradScaler: the loss", loss)
   return self.enabled and loss * tensors_on(self, loss.device).scale or loss
 end
@@ -88,7 +89,8 @@ end
 
 ---Divides the optimiser's gradients by the scale. `step` does this itself; call it first to clip them.
 ---@param optimizer tycho.optim.Optimizer
-function GradScaler:unscale_(optimizer)
+function GradScaler:unscale_(optimizer, ...)
+  check.no_more("unscale_", ...)
   local progress = progress_of(self, optimizer)
   if not self.enabled then
     return
@@ -119,7 +121,8 @@ end
 
 ---Steps the optimiser, unless one of its gradients is infinite or NaN.
 ---@param optimizer tycho.optim.Optimizer
-function GradScaler:step(optimizer)
+function GradScaler:step(optimizer, ...)
+  check.no_more("step", ...)
   local progress = progress_of(self, optimizer)
   if not self.enabled then
     return optimizer:step_unless(nil)
@@ -137,7 +140,8 @@ local ADAPT = "adapt_loss_scale|scale clean overflow growth backoff interval|sca
 
 ---Ends a step: shrinks the scale after an overflow, and grows it after `growth_interval` steps without one.
 ---@param new_scale? number Sets the scale instead.
-function GradScaler:update(new_scale)
+function GradScaler:update(new_scale, ...)
+  check.no_more("update", ...)
   if not self.enabled then
     return
   elseif not self.tensors then
@@ -159,7 +163,8 @@ end
 
 ---The present scale. This waits for the device.
 ---@return number
-function GradScaler:get_scale()
+function GradScaler:get_scale(...)
+  check.no_more("get_scale", ...)
   return not self.enabled and 1 or self.tensors and self.tensors.scale:item() or self.init_scale
 end
 
@@ -169,7 +174,8 @@ function GradScaler:is_enabled()
 end
 
 ---@return table
-function GradScaler:state_dict()
+function GradScaler:state_dict(...)
+  check.no_more("state_dict", ...)
   return {
     version = STATE_VERSION,
     scale = self.tensors and self.tensors.scale:item() or self.init_scale,
@@ -181,7 +187,8 @@ function GradScaler:state_dict()
 end
 
 ---@param saved table
-function GradScaler:load_state_dict(saved)
+function GradScaler:load_state_dict(saved, ...)
+  check.no_more("load_state_dict", ...)
   local fits = type(saved) == "table" and saved.version == STATE_VERSION
   check.that(
     fits,

@@ -69,13 +69,15 @@ end
 ---Sets whether gradients are recorded for this leaf.
 ---@param required? boolean True by default.
 ---@return tycho.Tensor self
-function methods:requires_grad_(required)
+function methods:requires_grad_(required, ...)
+  check.no_more("requires_grad_", ...)
   self.requires_grad = required == nil or required
   return self
 end
 
 ---Makes `backward` fill in `grad` although this tensor is no leaf.
-function methods:retain_grad()
+function methods:retain_grad(...)
+  check.no_more("retain_grad", ...)
   native.retain_grad(self)
 end
 
@@ -112,14 +114,16 @@ end
 ---Calls `hook` with this tensor's gradient in each backward pass; a tensor that it returns replaces the gradient.
 ---@param hook fun(grad: tycho.Tensor): tycho.Tensor?
 ---@return { remove: fun() } handle
-function methods:register_hook(hook)
+function methods:register_hook(hook, ...)
+  check.no_more("register_hook", ...)
   return add_hook(self, hook, false)
 end
 
 ---Calls `hook` with this leaf each time a backward pass has added to its `grad`.
 ---@param hook fun(x: tycho.Tensor)
 ---@return { remove: fun() } handle
-function methods:register_post_accumulate_grad_hook(hook)
+function methods:register_post_accumulate_grad_hook(hook, ...)
+  check.no_more("register_post_accumulate_grad_hook", ...)
   return add_hook(self, hook, true)
 end
 

@@ -3,6 +3,13 @@ local check = {}
 
 local package_folder = debug.getinfo(1, "S").source:match("^(.*[/\\])") or "\0"
 
+---Whether a chunk's source, as `debug.getinfo` gives it, is one of Tycho's files.
+---@param source string
+---@return boolean
+function check.is_own_source(source)
+  return source:sub(1, #package_folder) == package_folder
+end
+
 ---The "file:line: " of the innermost caller outside Tycho's own Lua, or "" if there is none.
 ---@return string
 function check.user_line()
@@ -11,7 +18,7 @@ function check.user_line()
     if not frame then
       break
     end
-    if frame.currentline > 0 and frame.source:sub(1, #package_folder) ~= package_folder then
+    if frame.currentline > 0 and not check.is_own_source(frame.source) then
       return ("%s:%d: "):format(frame.short_src, frame.currentline)
     end
   end
@@ -119,6 +126,18 @@ function check.one_of(name, value, choices)
   check.that(false, name, 'one of "' .. table.concat(choices, '", "') .. '"', value)
 end
 
+---Refuses what follows a function's last argument. Nils and `{}`, which is no options, pass.
+---@param owner string
+---@param ... any
+function check.no_more(owner, ...)
+  for i = 1, select("#", ...) do
+    local value = select(i, ...)
+    if not rawequal(value, nil) and (type(value) ~= "table" or getmetatable(value) or next(value) ~= nil) then
+      check.fail("%s: got a surplus argument, %s", owner, check.describe(value))
+    end
+  end
+end
+
 ---@param owner string
 ---@param key any
 ---@param known string[]
@@ -172,7 +191,8 @@ function check.signature(owner, signature, defaults)
       end
     end
     if count > positional then
-      check.fail("%s: takes at most %d arguments before its options, got %d", owner, positional, count)
+      local noun = positional == 1 and "argument" or "arguments"
+      check.fail("%s: takes at most %d %s before its options, got %d", owner, positional, noun, count)
     end
     for i = 1, count do
       local value = select(i, ...)

@@ -12,25 +12,29 @@ native.generator_metatable.__index = Generator
 ---Starts the stream again from a seed.
 ---@param seed integer
 ---@return tycho.Generator self
-function Generator:manual_seed(seed)
+function Generator:manual_seed(seed, ...)
+  check.no_more("manual_seed", ...)
   native.seed(self, seed)
   return self
 end
 
 ---@return integer
-function Generator:initial_seed()
+function Generator:initial_seed(...)
+  check.no_more("initial_seed", ...)
   return native.seed(self)
 end
 
 ---The stream's position, as a string that `ty.save` takes.
 ---@return string
-function Generator:get_state()
+function Generator:get_state(...)
+  check.no_more("get_state", ...)
   return native.get_random_state(self)
 end
 
 ---@param state string From `get_state`.
 ---@return tycho.Generator self
-function Generator:set_state(state)
+function Generator:set_state(state, ...)
+  check.no_more("set_state", ...)
   native.set_random_state(self, state)
   return self
 end
@@ -46,25 +50,29 @@ end
 
 ---Seeds the default generator, which otherwise starts differently in each run.
 ---@param seed integer
-function ty.manual_seed(seed)
+function ty.manual_seed(seed, ...)
+  check.no_more("manual_seed", ...)
   native.seed(nil, seed)
 end
 
 ---The default generator's seed.
 ---@return integer
-function ty.initial_seed()
+function ty.initial_seed(...)
+  check.no_more("initial_seed", ...)
   return native.seed(nil)
 end
 
 ---The default generator's position, as a string that `ty.save` takes.
 ---@return string
-function ty.get_rng_state()
+function ty.get_rng_state(...)
+  check.no_more("get_rng_state", ...)
   return native.get_random_state(nil)
 end
 
 ---Returns the default generator to a position.
 ---@param state string From `ty.get_rng_state`.
-function ty.set_rng_state(state)
+function ty.set_rng_state(state, ...)
+  check.no_more("set_rng_state", ...)
   native.set_random_state(nil, state)
 end
 

@@ -27,8 +27,8 @@ end
 ---@param value any
 ---@param fn function
 local function with(name, mode, value, fn, ...)
-  if type(fn) ~= "function" and not getmetatable(fn) then
-    check.that(false, name .. ": fn", "a function", fn)
+  if type(fn) ~= "function" then
+    check.callable(name .. ": fn", fn)
   end
   local outer = native.get_modes()
   local inner = { unpack(outer or defaults) }
@@ -57,7 +57,8 @@ end
 
 ---Whether operators record gradients here.
 ---@return boolean
-function ty.is_grad_enabled()
+function ty.is_grad_enabled(...)
+  check.no_more("is_grad_enabled", ...)
   return current(GRAD)
 end
 
@@ -75,14 +76,16 @@ end
 
 ---The dtype of the enclosing `ty.autocast`, or nil.
 ---@return string?
-function ty.autocast_dtype()
+function ty.autocast_dtype(...)
+  check.no_more("autocast_dtype", ...)
   return current(AUTOCAST) or nil
 end
 
 ---Lets a tensor outlive every enclosing `ty.scope`.
 ---@param x tycho.Tensor
 ---@return tycho.Tensor x
-function ty.keep(x)
+function ty.keep(x, ...)
+  check.no_more("keep", ...)
   check.tensor("keep: x", x)
   local scope = current(SCOPE)
   while scope do

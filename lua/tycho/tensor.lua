@@ -103,7 +103,8 @@ local pointed_to = setmetatable({}, { __mode = "k" })
 ---A typed FFI pointer to the first element; half-precision elements are `uint16_t`. The memory lives as long
 ---as the tensor or this very pointer does, but not for the sake of pointers derived from it.
 ---@return ffi.cdata*
-function methods:data_ptr()
+function methods:data_ptr(...)
+  check.no_more("data_ptr", ...)
   local ffi = require("ffi")
   local pointer =
     ffi.cast(pointer_types[self.dtype] or self.dtype .. "_t *", ffi.cast("uintptr_t", native.expose(self)))

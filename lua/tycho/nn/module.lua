@@ -42,7 +42,25 @@ local function finish_call(module, ok, ...)
   return ...
 end
 
+-- How many inputs each `forward` takes. Users' own follow Lua's custom, and drop a surplus.
+local input_limits = setmetatable({}, { __mode = "k" })
+
+local function refuse_surplus(module, ...)
+  local forward = module.forward
+  if not input_limits[forward] then
+    local info = type(forward) == "function" and debug.getinfo(forward, "Su")
+    local is_fixed = info and not info.isvararg and check.is_own_source(info.source)
+    input_limits[forward] = is_fixed and info.nparams - 1 or math.huge
+  end
+  if select("#", ...) > input_limits[forward] then
+    check.no_more(module.class_name, select(input_limits[forward] + 1, ...))
+  end
+end
+
 local function call(module, ...)
+  if select("#", ...) > 1 then
+    refuse_surplus(module, ...)
+  end
   return finish_call(module, pcall(rawget(module, "_hooks") and hooks.run or module.forward, module, ...))
 end
 
@@ -92,7 +110,8 @@ make_class(Module, "Module", nil)
 ---Makes a subclass. To run the parent's method from an override, name the parent: `Parent.init(self, ...)`.
 ---@param name string
 ---@return any
-function Module:extend(name)
+function Module:extend(name, ...)
+  check.no_more("extend", ...)
   check.that(classes[self], "extend: self", 'a class, as in nn.Module:extend("Net")', self)
   check.type("extend: name", name, "string")
   return make_class({}, name, self)
@@ -144,6 +163,12 @@ function Module:title()
   return extra == "" and self.class_name or self.class_name .. " " .. extra
 end
 
+local read_recurse = check.signature("parameters", "recurse?", { recurse = true })
+
+local function tensors_of(module, ...)
+  return (select("#", ...) == 0 or read_recurse(...).recurse) and tree.all(module) or tree.members(module)
+end
+
 local function values(members, kind)
   local list = {}
   for i, member in ipairs(tree.distinct(members, kind)) do
@@ -162,46 +187,59 @@ local function named(members, kind)
   end
 end
 
----Every parameter, once, frozen ones included.
+---Every parameter, once, frozen ones included. `recurse = false` leaves out those of inner modules.
+---@param ... any recurse
 ---@return tycho.Tensor[]
-function Module:parameters()
-  return values(tree.all(self), "parameter")
+function Module:parameters(...)
+  return values(tensors_of(self, ...), "parameter")
 end
 
+---Iterates over the name and tensor of each of `parameters`.
+---@param ... any recurse
 ---@return fun(): string, tycho.Tensor
-function Module:named_parameters()
-  return named(tree.all(self), "parameter")
+function Module:named_parameters(...)
+  return named(tensors_of(self, ...), "parameter")
 end
 
+---Every buffer, once.
+---@param ... any recurse
 ---@return tycho.Tensor[]
-function Module:buffers()
-  return values(tree.all(self), "buffer")
+function Module:buffers(...)
+  return values(tensors_of(self, ...), "buffer")
 end
 
+---Iterates over the name and tensor of each of `buffers`.
+---@param ... any recurse
 ---@return fun(): string, tycho.Tensor
-function Module:named_buffers()
-  return named(tree.all(self), "buffer")
+function Module:named_buffers(...)
+  return named(tensors_of(self, ...), "buffer")
 end
 
 ---This module and all those below it.
 ---@return tycho.nn.Module[]
-function Module:modules()
+function Module:modules(...)
+  check.no_more("modules", ...)
   return values(tree.all(self), "module")
 end
 
+---Iterates over the name and value of each of `modules`.
 ---@return fun(): string, tycho.nn.Module
-function Module:named_modules()
+function Module:named_modules(...)
+  check.no_more("named_modules", ...)
   return named(tree.all(self), "module")
 end
 
 ---The modules directly below this one.
 ---@return tycho.nn.Module[]
-function Module:children()
+function Module:children(...)
+  check.no_more("children", ...)
   return values(tree.members(self), "module")
 end
 
+---Iterates over the name and value of each of `children`.
 ---@return fun(): string, tycho.nn.Module
-function Module:named_children()
+function Module:named_children(...)
+  check.no_more("named_children", ...)
   return named(tree.members(self), "module")
 end
 
@@ -219,7 +257,8 @@ end
 ---Calls `fn` on every module, each after those below it.
 ---@param fn fun(module: tycho.nn.Module)
 ---@return self
-function Module:apply(fn)
+function Module:apply(fn, ...)
+  check.no_more("apply", ...)
   check.type("apply: fn", fn, "function")
   local seen = {}
   local function visit(module)
@@ -240,7 +279,9 @@ local switching = {} -- modules inside `train`, which a child may refer back to
 ---Switches dropout, batch norm and the like to training, or with `false` to evaluation.
 ---@param mode? boolean
 ---@return self
-function Module:train(mode)
+function Module:train(mode, ...)
+  tree.check_module(self)
+  check.no_more("train", ...)
   check.that(mode == nil or type(mode) == "boolean", "train: mode", "true or false", mode)
   self.training, switching[self] = mode ~= false, true
   local ok, message = pcall(function()
@@ -254,15 +295,19 @@ function Module:train(mode)
   return ok and self or error(message, 0)
 end
 
+---The same as `train(false)`.
 ---@return self
-function Module:eval()
+function Module:eval(...)
+  tree.check_module(self)
+  check.no_more("eval", ...)
   return self:train(false)
 end
 
 ---Freezes the parameters with `false`, and thaws them with `true`.
 ---@param required? boolean
 ---@return self
-function Module:requires_grad_(required)
+function Module:requires_grad_(required, ...)
+  check.no_more("requires_grad_", ...)
   check.that(
     required == nil or type(required) == "boolean",
     "requires_grad_: its argument",
@@ -275,10 +320,18 @@ function Module:requires_grad_(required)
   return self
 end
 
----Drops the parameters' gradients.
-function Module:zero_grad()
+local read_zero_grad = check.signature("zero_grad", "set_to_none?", { set_to_none = true })
+
+---Drops the parameters' gradients, or with `false` fills them with zeros.
+---@param ... any set_to_none
+function Module:zero_grad(...)
+  local drops = read_zero_grad(...).set_to_none
   for _, parameter in ipairs(self:parameters()) do
-    parameter.grad = nil
+    if drops then
+      parameter.grad = nil
+    elseif parameter.grad then
+      parameter.grad:detach():zero_()
+    end
   end
 end
 
@@ -288,6 +341,7 @@ local read_target = check.signature("to", "device? dtype?")
 ---@param ... any device, dtype
 ---@return self
 function Module:to(...)
+  tree.check_module(self)
   local args = read_target(...)
   local device, dtype = args.device, args.dtype
   if not dtype and type(device) == "string" and not (device:find("^cpu") or device:find("^cuda")) then
@@ -309,14 +363,16 @@ for method, target in pairs({
   half = "float16",
   bfloat16 = "bfloat16",
 }) do
-  Module[method] = function(self)
-    return self:to(target)
+  Module[method] = function(self, ...)
+    check.no_more(method, ...)
+    return Module.to(self, target)
   end
 end
 
 ---The parameters and buffers by PyTorch's names. The tensors share memory with the module.
 ---@return table<string, tycho.Tensor>
-function Module:state_dict()
+function Module:state_dict(...)
+  check.no_more("state_dict", ...)
   return state.collect(self)
 end
 
@@ -333,7 +389,8 @@ end
 
 ---A copy with tensors of its own. Weights shared within the module are shared within the copy.
 ---@return self
-function Module:clone()
+function Module:clone(...)
+  check.no_more("clone", ...)
   return state.copy(self, {})
 end
 
@@ -348,14 +405,16 @@ end
 ---Runs `hook(module, inputs)` before each call. What it returns, if anything, replaces the inputs.
 ---@param hook fun(module: tycho.nn.Module, inputs: any[]): ...
 ---@return tycho.nn.HookHandle
-function Module:register_forward_pre_hook(hook)
+function Module:register_forward_pre_hook(hook, ...)
+  check.no_more("register_forward_pre_hook", ...)
   return hooks.add(self, "before", hook)
 end
 
 ---Runs `hook(module, inputs, output...)` after each call. What it returns, if anything, replaces the outputs.
 ---@param hook fun(module: tycho.nn.Module, inputs: any[], ...: any): ...
 ---@return tycho.nn.HookHandle
-function Module:register_forward_hook(hook)
+function Module:register_forward_hook(hook, ...)
+  check.no_more("register_forward_hook", ...)
   return hooks.add(self, "after", hook)
 end
 
@@ -363,7 +422,8 @@ end
 ---may return a list to replace `grad_input`.
 ---@param hook fun(module: tycho.nn.Module, grad_input: tycho.Tensor[], grad_output: tycho.Tensor[]): tycho.Tensor[]?
 ---@return tycho.nn.HookHandle
-function Module:register_full_backward_hook(hook)
+function Module:register_full_backward_hook(hook, ...)
+  check.no_more("register_full_backward_hook", ...)
   return hooks.add(self, "backward", hook)
 end
 

@@ -16,6 +16,13 @@ function tree.is_module(value)
   return tree.fields[value] ~= nil
 end
 
+---@param value any What a method got as `self`.
+function tree.check_module(value)
+  if not tree.is_module(value) then
+    check.fail("expected a module, got %s; a method needs a colon, as in model:parameters()", check.describe(value))
+  end
+end
+
 ---@class tycho.nn.Member
 ---@field name string As in `state_dict`: "h.0.weight".
 ---@field path string As in Lua: ".h[1].weight".
@@ -79,6 +86,7 @@ end
 ---@param module table
 ---@return tycho.nn.Member[]
 function tree.members(module)
+  tree.check_module(module)
   return gather(module, module, "", "", {}, {})
 end
 
@@ -105,6 +113,7 @@ end
 ---@param module table
 ---@return tycho.nn.Member[]
 function tree.all(module)
+  tree.check_module(module)
   return descend({ name = "", path = "", value = module, kind = "module", owner = module }, {}, {})
 end
 

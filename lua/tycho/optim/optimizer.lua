@@ -109,7 +109,8 @@ end
 
 ---Adds parameters with options of their own: `opt:add_param_group({ params = head:parameters(), lr = 0.1 })`.
 ---@param given table
-function Optimizer:add_param_group(given)
+function Optimizer:add_param_group(given, ...)
+  check.no_more("add_param_group", ...)
   check.that(is_plain(given) and given.params, "a parameter group", "a table with the field params", given)
   local group = make_group(self, checked_parameters(self, given.params), given, self.defaults)
   table.insert(self.groups, group)
@@ -179,7 +180,8 @@ end
 ---Updates every parameter that has a gradient.
 ---@param closure? fun(): tycho.Tensor Runs first, to compute the gradients.
 ---@return tycho.Tensor? loss What `closure` returned.
-function Optimizer:step(closure)
+function Optimizer:step(closure, ...)
+  check.no_more("step", ...)
   local loss = closure and ty.enable_grad(closure)
   self:step_unless(nil)
   return loss
@@ -187,7 +189,8 @@ end
 
 ---The options and each parameter's state, in order, as plain tables. The tensors are the optimiser's own.
 ---@return table
-function Optimizer:state_dict()
+function Optimizer:state_dict(...)
+  check.no_more("state_dict", ...)
   local saved = { version = STATE_VERSION, algorithm = self.algorithm.name, state = {}, param_groups = {} }
   for i, group in ipairs(self.groups) do
     local options = { params = {} }
@@ -227,7 +230,8 @@ end
 ---Restores the options and the state, copied to wherever the parameters are. If anything does not fit, nothing
 ---changes.
 ---@param saved table From `state_dict` of the same kind of optimiser, over parameters in the same order.
-function Optimizer:load_state_dict(saved)
+function Optimizer:load_state_dict(saved, ...)
+  check.no_more("load_state_dict", ...)
   if not (is_plain(saved) and is_plain(saved.state) and is_plain(saved.param_groups)) then
     refuse("expected an optimiser's state_dict, got %s", check.describe(saved))
   elseif saved.version ~= STATE_VERSION then

@@ -70,7 +70,8 @@ end
 
 ---Each group's learning rate.
 ---@return number[]
-function Schedule:get_last_lr()
+function Schedule:get_last_lr(...)
+  check.no_more("get_last_lr", ...)
   local rates = {}
   for i, group in ipairs(self.optimizer.param_groups) do
     rates[i] = group.lr
@@ -89,7 +90,8 @@ local function copied(value)
 end
 
 ---@return table
-function Schedule:state_dict()
+function Schedule:state_dict(...)
+  check.no_more("state_dict", ...)
   local saved = { version = STATE_VERSION, schedule = self.name, last_lr = self:get_last_lr(), fields = {} }
   for key, value in pairs(self) do
     if is_saved(value) then
@@ -125,7 +127,8 @@ end
 
 ---Restores the schedule and the optimiser's learning rates, so the two may be loaded in either order.
 ---@param saved table
-function Schedule:load_state_dict(saved)
+function Schedule:load_state_dict(saved, ...)
+  check.no_more("load_state_dict", ...)
   check_state(self, saved)
   for key, value in pairs(self) do
     if is_saved(value) then

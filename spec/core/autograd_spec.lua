@@ -1,0 +1,258 @@
+local devices = require("spec.support.devices")
+local expect = require("spec.support.expect")
+local ty = require("tycho")
+local nn = ty.nn
+
+devices.each("the tape", function(device)
+  local function leaf(values)
+    return ty.tensor(values, { device = device, requires_grad = true })
+  end
+
+  it("adds up paths and passes, and gives each leaf a gradient of its own", function()
+    local a, b, upstream = leaf({ 1, 2 }), leaf({ 3, 4 }), ty.ones({ 2 }, { device = device });
+    (a + b):backward(upstream);
+    (a * a + a):sum():backward()
+    expect.close({ 4, 6 }, a.grad)
+    expect.close({ 1, 1 }, b.grad)
+    expect.close({ 1, 1 }, upstream)
+  end)
+
+  it("gives a gradient its tensor's dtype and strides", function()
+    local x = ty.ones({ 2, 3, 4 }, { device = device, dtype = "float16" }):permute(3, 1, 2):requires_grad_()
+    x:double():cpu():sum():backward()
+    assert.same({ x.dtype, x.device, x:stride() }, { x.grad.dtype, x.grad.device, x.grad:stride() })
+  end)
+
+  it("keeps an intermediate gradient only on request", function()
+    local y = leaf(2) * 3
+    local z = y * y
+    z:retain_grad();
+    (z * 5):backward()
+    assert.same({ false, 5 }, { y.grad ~= nil, z.grad:item() })
+  end)
+
+  it("returns gradients from ty.grad without touching grad, to any order", function()
+    local x = leaf(2)
+    local y = x ^ 4
+    for _, wanted in ipairs({ 32, 48, 48, 24 }) do
+      y = ty.grad(y, { x }, { create_graph = true })[1]
+      expect.close(wanted, y)
+    end
+    assert.is_nil(x.grad)
+  end)
+
+  it("trains through a gradient penalty", function()
+    local critic, x = nn.Linear(2, 1):to(device), leaf({ { 1, 2 }, { 3, 4 } })
+    ty.grad(critic(x):sum(), { x }, { create_graph = true })[1]:square():sum():backward()
+    expect.close(critic.weight * 4, critic.weight.grad)
+  end)
+
+  it("names an input that the output does not depend on", function()
+    local x, unused = leaf(1), leaf(1)
+    expect.error(function()
+      ty.grad(x * 2, { x, unused })
+    end, "input 2", "allow_unused")
+    assert.is_nil(ty.grad(x * 2, { x, unused }, { allow_unused = true })[2])
+  end)
+
+  it("refuses a second pass over freed values, unless the first retained them", function()
+    local x = leaf(3)
+    local y = x:square()
+    y:backward({ retain_graph = true })
+    y:backward()
+    expect.error(function()
+      y:backward()
+    end, "autograd_spec.lua:", "square", "retain_graph")
+    expect.close(12, x.grad)
+  end)
+
+  it("refuses an output of several numbers without a gradient of their shape", function()
+    local y = leaf({ 1, 2 }) * 2
+    expect.error(function()
+      y:backward()
+    end, "float32[2]", "mean()")
+    expect.error(function()
+      y:backward(ty.ones({ 3 }, { device = device }))
+    end, "float32[3]", "float32[2]")
+  end)
+
+  for name, spoil in pairs({
+    ["an operator"] = function(y)
+      y:mul_(2)
+    end,
+    ["a view"] = function(y)
+      y[1]:zero_()
+    end,
+    ["an assignment"] = function(y)
+      y[y:gt(0)] = 0
+    end,
+    ["a detached tensor"] = function(y)
+      y.data:normal_()
+    end,
+    ["no_grad"] = function(y)
+      ty.no_grad(y.copy_, y, y + 1)
+    end,
+  }) do
+    it("notices a needed value that was overwritten through " .. name, function()
+      local y = leaf({ 1, 2 }):exp()
+      local loss = y:sum()
+      spoil(y)
+      expect.error(function()
+        loss:backward()
+      end, "exp", "changed in place")
+    end)
+  end
+
+  it("notices weights that an optimiser changed before backward", function()
+    local layer, x = nn.Linear(2, 2):to(device), leaf({ 1, 2 })
+    local late = layer(x):sum()
+    layer(x):sum():backward()
+    ty.optim.SGD(layer:parameters()):step()
+    expect.error(function()
+      late:backward()
+    end, "changed in place")
+  end)
+
+  it("lets a leaf, or a view of one, be changed only under no_grad", function()
+    local x = leaf({ 1, 2 })
+    for _, target in ipairs({ x, x[1] }) do
+      expect.error(function()
+        target:add_(1)
+      end, "ty.no_grad")
+      ty.no_grad(target.add_, target, 1)
+    end
+    expect.close({ 3, 3 }, x)
+    assert.is_true(x.is_leaf)
+  end)
+
+  it("follows values that are written into a plain tensor", function()
+    local x, rows = leaf({ 1, 2 }), ty.zeros({ 3, 2 }, { device = device })
+    local last = rows[3]
+    for i = 1, 3 do
+      rows[i] = x * i
+    end
+    rows[{ 2, 1 }] = 0;
+    (rows:sum() + last:sum() * 10):backward()
+    expect.close({ 34, 36 }, x.grad)
+  end)
+
+  it("runs hooks in order, until they are removed", function()
+    local x, seen = leaf(1), {}
+    local doubling = x:register_hook(function(grad)
+      return grad * 2
+    end)
+    x:register_hook(function(grad)
+      seen[#seen + 1] = grad:item()
+    end)
+    x:register_post_accumulate_grad_hook(function(same)
+      seen[#seen + 1] = same.grad:item()
+    end);
+    (x + x):backward()
+    doubling:remove();
+    (x + x):backward()
+    assert.same({ 4, 4, 2, 6 }, seen)
+  end)
+
+  it("passes on a hook's error unchanged, and works afterwards", function()
+    local x, thrown = leaf(1), {}
+    local handle = x:register_hook(function()
+      error(thrown)
+    end)
+    local y = x + 1
+    assert.equal(thrown, select(2, pcall(y.backward, y)))
+    handle:remove()
+    y:backward()
+    expect.close(1, x.grad)
+  end)
+
+  it("lets a hook run a backward pass of its own, or catch an error", function()
+    local x, inner = leaf(1), leaf(3)
+    x:register_hook(function(grad)
+      assert.is_false(pcall(ty.matmul, grad, grad))
+      ty.enable_grad(function()
+        inner:square():backward()
+      end)
+      return grad * inner.grad
+    end);
+    (x * 2):backward()
+    expect.close(12, x.grad)
+  end)
+
+  describe("with ty.custom_op", function()
+    local cube = ty.custom_op({
+      forward = function(ctx, x, scale)
+        ctx:save_for_backward(x)
+        ctx.scale = scale
+        return x * x * x * scale, x:gt(0)
+      end,
+      backward = function(ctx, grad)
+        return grad * 3 * ctx.saved_tensors[1]:square() * ctx.scale
+      end,
+    })
+
+    it("differentiates twice, beside plain arguments and results without a gradient", function()
+      local x = leaf(2)
+      local y, positive = cube(x, 10)
+      local slope = ty.grad(y, { x }, { create_graph = true })[1]
+      slope:backward()
+      assert.same({ 80, 120, 120, false }, { y:item(), slope:item(), x.grad:item(), positive.requires_grad })
+    end)
+
+    it("notices a saved tensor that was overwritten", function()
+      local x = leaf(2) + 0
+      local y = cube(x, 1)
+      x:add_(1)
+      expect.error(function()
+        y:backward()
+      end, "changed in place")
+    end)
+
+    it("names the layer whose gradient has the wrong shape", function()
+      local Faulty = nn.Module:extend("Faulty")
+      function Faulty.forward(_, x)
+        return ty.custom_op({
+          forward = function(_, value)
+            return value * 2
+          end,
+          backward = function(_, grad)
+            return grad:sum(1)
+          end,
+        })(x)
+      end
+      local y = nn.Sequential(nn.ReLU(), Faulty())(leaf({ { 1, 2 } }))
+      expect.error(function()
+        y:sum():backward()
+      end, "Faulty", "float32[2]", "[1, 2]")
+    end)
+  end)
+
+  describe("with ty.utils.checkpoint", function()
+    it("holds less, and gives the same gradients through dropout", function()
+      local block = nn.Sequential(nn.Linear(8, 512), nn.GELU(), nn.Dropout(), nn.Linear(512, 8)):to(device)
+      local x = ty.randn({ 64, 8 }, { device = device })
+      local function run(call)
+        ty.manual_seed(1)
+        block:zero_grad()
+        local loss = call(block, x):square():sum()
+        collectgarbage()
+        local held = ty.memory_stats(device).live
+        loss:backward()
+        return block[1].weight.grad:totable(), held, ty.rand(1):item()
+      end
+      local wanted, held, next_draw = run(ty.enable_grad)
+      local got, less, same_draw = run(ty.utils.checkpoint)
+      expect.close(wanted, got, 1e-6)
+      assert.is_true(held - less > 1.5 * 64 * 512 * 4)
+      assert.equal(next_draw, same_draw)
+    end)
+  end)
+
+  it("trains through the first handle of parameters that were fetched twice", function()
+    local model = nn.Linear(1, 1, false)
+    local first = model:parameters()
+    nn.init.ones_(model:to(device):parameters()[1])
+    model(ty.ones({ 1 }, { device = device })):sum():backward()
+    ty.optim.SGD(first, { lr = 0.25 }):step()
+    expect.close({ { 0.75 } }, model.weight)
+  end)
+end)

@@ -68,8 +68,7 @@ static bool wrong_type(attempt *a, const ty_parameter *parameter, ty_value value
                        : may_be_device         ? "; devices are \"cpu\", \"cuda\" and \"cuda:1\""
                                                : "";
     return REJECT(a, TY_ERR_ARGUMENT, "%s must be %s%s, got %s%s", parameter->name, wanted[parameter->type],
-                  parameter->type == TY_TAKES_WORD ? parameter->words : "", describe_value(value).text,
-                  hint);
+                  parameter->type == TY_TAKES_WORD ? parameter->words : "", describe_value(value).text, hint);
 }
 
 static int word_number(const char *words, const char *word)

@@ -44,7 +44,9 @@ const ty_operator ty_functions_operators[] = {
     PRECISE(acos, "The inverse cosine."),
     FUNCTION(atan, "The inverse tangent."),
     {"atan2", "operand x, operand other", "The angle of the point (other, x).", .dtypes = TY_FLOATS,
-     .value = "atan2(x, other)"},
+     .value = "atan2(x, other)",
+     .grad = "r = x * x + other * other; h = where(x == 0 && other == 0, 0, g / r); d_x = h * other; d_other "
+             "= -h * x"},
     {"deg2rad", "tensor x", "Degrees to radians.", .dtypes = TY_FLOATS, .value = "x * 0.017453292519943295"},
     {"rad2deg", "tensor x", "Radians to degrees.", .dtypes = TY_FLOATS, .value = "x * 57.29577951308232"},
     PRECISE(sinh, "The hyperbolic sine."),

@@ -131,7 +131,7 @@ devices.each("the tape", function(device)
     for i = 1, 3 do
       rows[i] = x * i
     end
-    rows[{ 2, 1 }] = 0;
+    rows[{ 2, 1 }] = 0
     (rows:sum() + last:sum() * 10):backward()
     expect.close({ 34, 36 }, x.grad)
   end)

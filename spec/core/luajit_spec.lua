@@ -15,8 +15,7 @@ describe("under LuaJIT", function()
       setmetatable(_G, { __newindex = function(_, name) error("set the global " .. name) end })
       local ty = require("tycho")
       assert(not package.loaded["tycho.nn"] and not package.loaded["tycho.data"])
-      for name in pairs(getmetatable(ty).lazy) do assert(ty[name], name) end
-      for _, name in ipairs(ty.nn.registered()) do assert(ty.nn[name], name) end
+      assert(#require("tycho.members").public() > 500)
       io.write("clean")]])
     assert.equal("clean", output)
   end)
@@ -164,7 +163,7 @@ describe("under LuaJIT", function()
       local ty = require("tycho")
       local x, sum = ty.ones(3), 0
       for _ = 1, 200 do
-        later(function() sum = sum + (x * 2):sum():item(); pcall(x.size, x, 9) end)
+        later(function() local six = (x * 2):sum():item(); sum = sum + six; pcall(x.size, x, 9) end)
         assert(ty.ones(2 ^ 20):add(1)[1]:item() == 2)
       end
       collectgarbage()

@@ -32,7 +32,10 @@ devices.each("memory", function(device)
   end
 
   local function mebibytes(count, options)
-    return ty.ones({ count * MiB / 4 }, { device = device, requires_grad = options and options.requires_grad })
+    return ty.ones(
+      { count * MiB / 4 },
+      { device = device, requires_grad = options and options.requires_grad }
+    )
   end
 
   after_each(function()
@@ -110,7 +113,8 @@ devices.each("memory", function(device)
   end)
 
   it("leaks nothing when a layer or its backward pass runs out", function()
-    local model = nn.Sequential(nn.Conv2d(4, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(2)):to(device)
+    local model = nn.Sequential(nn.Conv2d(4, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(2))
+      :to(device)
     local x = ty.randn({ 4, 4, 34, 34 }, { device = device })
     local function step()
       model(x):square():mean():backward()

@@ -27,7 +27,11 @@ function stateless.layer(name, signature, defaults, forward, validate)
       check.type(("%s: %s"):format(owner, key), args[key], type(default))
     end
     if args.inplace ~= nil and type(args.inplace) ~= "boolean" then
-      check.fail("%s: build the layer first and then call it, as in %s()(x); inplace must be true or false", owner, owner)
+      check.fail(
+        "%s: build the layer first and then call it, as in %s()(x); inplace must be true or false",
+        owner,
+        owner
+      )
     end
     if validate then
       validate(args, owner)

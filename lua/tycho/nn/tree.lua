@@ -19,7 +19,10 @@ end
 ---@param value any What a method got as `self`.
 function tree.check_module(value)
   if not tree.is_module(value) then
-    check.fail("expected a module, got %s; a method needs a colon, as in model:parameters()", check.describe(value))
+    check.fail(
+      "expected a module, got %s; a method needs a colon, as in model:parameters()",
+      check.describe(value)
+    )
   end
 end
 

@@ -14,7 +14,8 @@ add_compile_definitions(_GNU_SOURCE)
 
 set(TYCHO_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 if(TYCHO_SANITIZE)
-  add_compile_options(-fsanitize=${TYCHO_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -g)
+  add_compile_options(-fsanitize=${TYCHO_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -g1)
+  set(CMAKE_C_FLAGS_RELEASE "-O1")
   add_link_options(-fsanitize=${TYCHO_SANITIZE})
 endif()
 

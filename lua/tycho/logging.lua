@@ -71,7 +71,7 @@ end
 ---Sets the level, and where messages go, for all channels without settings of their own.
 ---@param settings tycho.LogSettings
 function logging.configure(settings)
-  Channel.configure({ name = "" }, settings)
+  setmetatable({ name = "" }, Channel):configure(settings)
 end
 
 ---@param format any

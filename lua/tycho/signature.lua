@@ -58,7 +58,7 @@ function signature.parameters(row)
       parameters[#parameters + 1] = {
         name = name,
         kind = kind,
-        type = TYPES[kind] or '"' .. kind:gsub("|", '"|"') .. '"',
+        type = TYPES[kind] or (kind:gsub("[^|]+", '"%0"')),
         default = default ~= "" and lua_default(kind, default) or nil,
         named_only = named_only,
       }

@@ -84,6 +84,11 @@ local function module_of(value)
   end
 end
 
+-- Editors find by themselves what a folder's init.lua defines.
+local function home_folder(value)
+  return type(value) == "function" and debug.getinfo(value, "S").source:match("tycho/(%a+)/init%.lua$")
+end
+
 local function add_function(entry, owner)
   local found = description(entry.value, entry.name)
   local notes, names = found.notes, {}
@@ -124,7 +129,7 @@ for _, entry in ipairs(members.public()) do
   elseif CLASSES[owner] and owner ~= "x" then -- the other methods of tensors are declared where they are defined
     if module_of(value) and not members.is_class(value) or entry.name == "nn.Module" then
       add('\n%s = require("%s")', entry.name, module_of(value))
-    elseif members.is_callable(value) then
+    elseif members.is_callable(value) and home_folder(value) ~= owner then
       add_function(entry, owner)
     end
   end

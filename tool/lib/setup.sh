@@ -1,10 +1,10 @@
 # shellcheck shell=bash
 # What the scripts in tool/ share: installing packages, building, and pointing LuaJIT at this tree.
-# Messages go to standard error. TYCHO_BUILD names another build folder; when it is first made, CC, CFLAGS and
-# TYCHO_SANITIZE apply.
+# Messages go to standard error. TYCHO_BUILD names another build folder; when it is first made, CC and CFLAGS apply.
+# TYCHO_SANITIZE=address,undefined or =thread builds and runs with those sanitizers, in a folder of their own.
 
 root=$(cd -P "${BASH_SOURCE[0]%/*}/../.." && pwd)
-build=${TYCHO_BUILD:-build}
+build=${TYCHO_BUILD:-build}${TYCHO_SANITIZE:+-${TYCHO_SANITIZE%%,*}}
 [[ $build == /* ]] || build=$root/$build
 
 say() { echo "tycho: $*" >&2; }
@@ -130,6 +130,26 @@ need_packages() { packages_checked "$@" || locked check_packages "$@"; }
 
 compile_if_stale() { is_built || compile; }
 
+# A sanitizer must load before all else. A copy of luajit that asks for it does that and, unlike LD_PRELOAD, leaves
+# other programs alone.
+make_sanitized_luajit() {
+  local runtime
+  runtime=$(ldd "$build/libtycho.so" | awk '/lib[at]san/ { print $3 }')
+  install -D "$(command -v luajit)" "$build/bin/luajit.new"
+  patchelf --add-needed "${runtime:?the build has no sanitizer}" "$build/bin/luajit.new"
+  mv "$build/bin/luajit.new" "$build/bin/luajit"
+}
+
+use_sanitizers() {
+  need_packages sanitize
+  [[ -x $build/bin/luajit ]] || locked make_sanitized_luajit
+  export PATH=$build/bin:$PATH LUA_INIT=@$root/tool/lib/close_on_exit.lua
+  export ASAN_OPTIONS=${ASAN_OPTIONS:-allocator_may_return_null=1:quarantine_size_mb=64}
+  export LSAN_OPTIONS=${LSAN_OPTIONS:-suppressions=$root/tool/lib/leaks.txt:print_suppressions=0}
+  export UBSAN_OPTIONS=${UBSAN_OPTIONS:-print_stacktrace=1}
+  export TSAN_OPTIONS=${TSAN_OPTIONS:-halt_on_error=1:allocator_may_return_null=1}
+}
+
 # Installs the build packages and those of the given groups, builds, and sets Lua's search paths.
 set_up() {
   local lua="$root/lua/?.lua;$root/lua/?/init.lua"
@@ -141,6 +161,7 @@ set_up() {
   else
     need_packages build "$@"
     is_built || locked compile_if_stale
+    if [[ -n ${TYCHO_SANITIZE:-} ]]; then use_sanitizers; fi
     export LUA_PATH="$lua;${LUA_PATH:-;}" LUA_CPATH="$build/lua/?.so;${LUA_CPATH:-;}"
   fi
 }

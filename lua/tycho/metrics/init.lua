@@ -99,7 +99,7 @@ local function open(path)
   return file --[[@as file*]]
 end
 
----@private
+---@package
 function Metrics:open_csv()
   local path = self.folder .. "/metrics.csv"
   local file = open(path)
@@ -119,7 +119,7 @@ function Metrics:open_csv()
 end
 
 ---TensorBoard reads a folder's files in the order of their names, so each run starts a later one.
----@private
+---@package
 function Metrics:open_events()
   local name = ("%s/events.out.tfevents.%d.tycho.%017.0f"):format(self.folder, os.time(), native.now() * 1e6)
   self.events = open(name)

@@ -20,7 +20,8 @@ end
 ---@return string? start The contents of a string that is still open at the end of the line.
 local function open_string(line)
   local quote, start, escaped = nil, 0, false
-  for i, character in line:gmatch("()(.)") do
+  for i = 1, #line do
+    local character = line:sub(i, i)
     if quote then
       quote = (escaped or character ~= quote) and quote or nil
       escaped = not escaped and character == "\\"

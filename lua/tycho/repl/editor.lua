@@ -33,7 +33,7 @@ local PASTE_END = { ("\27[201~"):byte(1, -1) }
 ---@field private history any
 ---@field private history_path? string
 ---@field private complete tycho.repl.Completer
----@field private prompt string
+---@field package prompt string
 ---@field private cancelled boolean
 local Editor = {}
 Editor.__index = Editor

@@ -65,6 +65,14 @@ static ty_status read_properties(ty_gpu *gpu, CUdevice handle)
     return TY_OK;
 }
 
+ty_status ty_cuda_check_usable(void)
+{
+    CUdevice handle;
+    TY_TRY(TY_CU(cuDeviceGet, &handle, 0));
+    TY_TRY(read_properties(&(ty_gpu){0}, handle));
+    return ty_cuda_library_stamp(&ty_nvrtc_library) ? TY_OK : ty_cuda_load(&ty_nvrtc_library);
+}
+
 static ty_status make_fault_flag(ty_gpu *gpu, const ty_stream *stream)
 {
     CUdeviceptr address;

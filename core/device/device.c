@@ -1,3 +1,4 @@
+#include "base/log.h"
 #include "device/allocator.h"
 
 #include <pthread.h>
@@ -79,14 +80,16 @@ ty_status ty_find_device(const char *name, ty_device **out)
 
 int ty_gpu_count(void)
 {
+    static atomic_flag warned = ATOMIC_FLAG_INIT;
     int count = 0;
     if (ty_failure())
         return 0;
-    if (ty_cuda_count(&count)) {
-        ty_clear_failure();
-        return 0;
-    }
-    return TY_MIN(count, TY_MAX_DEVICES - 1);
+    if (!ty_cuda_count(&count) && !ty_cuda_check_usable())
+        return TY_MIN(count, TY_MAX_DEVICES - 1);
+    if (count > 0 && !atomic_flag_test_and_set(&warned))
+        ty_log(TY_LOG_WARNING, "the GPU is not used: %s", ty_this_thread()->message);
+    ty_clear_failure();
+    return 0;
 }
 
 ty_status ty_wait_for(ty_device *device)

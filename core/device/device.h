@@ -59,7 +59,8 @@ struct ty_device {
 
 /* What cpu/ and cuda/ provide. `open` fills in driver, backend, default_stream and state. */
 ty_status ty_cpu_open(ty_device *device);
-ty_status ty_cuda_count(int *count); /* fails, saying why, when there is no usable driver or GPU */
+ty_status ty_cuda_count(int *count);  /* fails, saying why, when there is no usable driver or GPU */
+ty_status ty_cuda_check_usable(void); /* after a count: whether the first GPU can run our kernels */
 ty_status ty_cuda_open(ty_device *device, int index);
 /* These append "name<TAB>value" lines about their libraries; a name starts with ! where something is wrong.
  */
@@ -72,7 +73,7 @@ ty_device *ty_cpu(void);
 ty_status ty_find_device(const char *name, ty_device **out);
 ty_device *ty_opened_device(int slot); /* NULL if nothing has used it */
 int ty_cpu_threads(void);              /* the most that a parallel loop started here and now would use */
-int ty_gpu_count(void);                /* 0 when there is no usable driver */
+int ty_gpu_count(void);                /* 0, with a warning if there is a GPU, when none is usable */
 
 static inline bool ty_is_cpu(const ty_device *device)
 {

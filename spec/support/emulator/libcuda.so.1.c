@@ -76,10 +76,16 @@ int emulator_enqueue(void *stream, void (*run)(void *), const void *data, size_t
     return CUDA_SUCCESS;
 }
 
+static int setting(const char *variable, int usual)
+{
+    const char *text = getenv(variable);
+    return text ? (int)strtol(text, NULL, 10) : usual;
+}
+
 // clang-format off
 CUresult cuInit(unsigned flags) { return (CUresult)flags; }
-CUresult cuDriverGetVersion(int *version) { *version = 13000; return 0; }
-CUresult cuDeviceGetCount(int *count) { *count = 1; return 0; }
+CUresult cuDriverGetVersion(int *version) { *version = setting("TYCHO_EMULATOR_DRIVER", 13000); return 0; }
+CUresult cuDeviceGetCount(int *count) { *count = setting("TYCHO_EMULATOR_GPUS", 1); return 0; }
 CUresult cuDeviceGet(CUdevice *device, int index) { *device = index; return index != 0; }
 CUresult cuDeviceGetName(char *name, int room, CUdevice device) { snprintf(name, room, "Emulated GPU"); return device; }
 CUresult cuDevicePrimaryCtxRetain(CUcontext *out, CUdevice device) { *out = (CUcontext)&running; return device; }
@@ -108,12 +114,13 @@ CUresult cuGetErrorName(CUresult result, const char **name)
 
 CUresult cuDeviceGetAttribute(int *value, int attribute, CUdevice device)
 {
-    const char *multiprocessors = getenv("TYCHO_EMULATOR_MULTIPROCESSORS");
     switch (attribute) {
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
-        *value = multiprocessors ? (int)strtol(multiprocessors, NULL, 10) : 132;
+        *value = setting("TYCHO_EMULATOR_MULTIPROCESSORS", 132);
         break;
-    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = 9; break;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
+        *value = setting("TYCHO_EMULATOR_CAPABILITY", 9);
+        break;
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = 0; break;
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: *value = SHARED_BYTES; break;
     default: return CUDA_ERROR_INVALID_VALUE;

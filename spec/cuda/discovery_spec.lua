@@ -1,0 +1,100 @@
+-- The emulator's libraries stand in for installations of every kind.
+local gpu_process = require("spec.support.gpu_process")
+local shell = require("spec.support.shell")
+
+local attempt = gpu_process.lua([[
+  print(pcall(function() return ty.full({ 8 }, 3, { device = "cuda" }):sum():item() end))
+  print(ty.best_device(), ty.ones(2):sum():item())]])
+
+describe("finding CUDA", function()
+  local root, count = shell.folder(), 0
+  local driver
+
+  -- A new folder under `place` that holds the emulator's `library` under each of the names.
+  local function folder_with(place, library, ...)
+    count = count + 1
+    local prefix = ("%s/[prefix] %d"):format(root, count)
+    shell.run("mkdir -p " .. shell.quote(prefix .. place))
+    for _, name in ipairs({ ... }) do
+      shell.write(("%s%s/%s"):format(prefix, place, name), shell.read("build/emulator/" .. library))
+    end
+    return prefix .. place, prefix
+  end
+
+  local function nvrtc_in(place, ...)
+    return folder_with(place, "libnvrtc.so.13", ...)
+  end
+
+  local function run(settings, folder)
+    local path = shell.quote(driver .. ":" .. (folder or ""))
+    local output, status = shell.run(
+      ("tool/emulate env TYCHO_LOG=info TYCHO_CACHE=%s/cache%d TYCHO_CUDA_PATH=%s %s%s"):format(
+        root,
+        count,
+        path,
+        settings,
+        attempt
+      )
+    )
+    assert.equal(0, status, output)
+    count = count + 1
+    return output
+  end
+
+  local function assert_uses(path, output)
+    assert.matches("true\t24\n", output)
+    assert.matches("from " .. path .. "\n", output, 1, true)
+  end
+
+  setup(function()
+    assert.same({ "", 0 }, { shell.run("tool/emulate true") })
+    driver = folder_with("", "libcuda.so.1", "libcuda.so.1")
+  end)
+
+  it("takes the newest libraries that the driver can run", function()
+    local both = nvrtc_in("", "libnvrtc.so.12", "libnvrtc.so.13")
+    assert_uses(both .. "/libnvrtc.so.13", run("TYCHO_EMULATOR_DRIVER=13000", both))
+    assert_uses(both .. "/libnvrtc.so.12", run("TYCHO_EMULATOR_DRIVER=12040", both))
+  end)
+
+  it("takes CUDA 12 under a newer driver", function()
+    local older = nvrtc_in("", "libnvrtc.so.12")
+    assert_uses(older .. "/libnvrtc.so.12", run("TYCHO_EMULATOR_DRIVER=13000", older))
+  end)
+
+  it("looks in the wheels of a Python environment", function()
+    for _, wheel in ipairs({ { "cu13", "libnvrtc.so.13" }, { "cuda_nvrtc", "libnvrtc.so.12" } }) do
+      local folder, prefix = nvrtc_in("/lib/python3.12/site-packages/nvidia/" .. wheel[1] .. "/lib", wheel[2])
+      assert_uses(folder .. "/" .. wheel[2], run("VIRTUAL_ENV=" .. shell.quote(prefix)))
+    end
+  end)
+
+  it("passes over a file that is damaged or is another library", function()
+    local damaged = nvrtc_in("", "libnvrtc.so.13")
+    shell.write(damaged .. "/libnvrtc.so.13", "not a library")
+    local other = folder_with("", "libcudnn.so.9", "libnvrtc.so.13")
+    local sound = nvrtc_in("", "libnvrtc.so.13")
+    assert_uses(sound .. "/libnvrtc.so.13", run("", table.concat({ damaged, other, sound }, ":")))
+  end)
+
+  it("says what it wanted, what it found and where it looked", function()
+    local newer = nvrtc_in("", "libnvrtc.so.13", "libnvrtc.so.11")
+    local output = run("TYCHO_EMULATOR_DRIVER=12040", newer)
+    if output:find("true\t24") then
+      return pending("this machine has NVRTC 12, which cannot be hidden")
+    end
+    assert.matches("cannot load NVRTC: wanted libnvrtc.so.13 or libnvrtc.so.12", output, 1, true)
+    assert.matches(newer .. "/libnvrtc.so.13 needs a driver for CUDA 13", output, 1, true)
+    assert.matches(newer .. "/libnvrtc.so.11 is another major version", output, 1, true)
+    assert.matches("pip install.*TYCHO_CUDA_PATH. Looked in .*\ncpu\t2\n$", output)
+  end)
+
+  it("leaves the CPU usable when there is no GPU, or it is too old", function()
+    local folder = nvrtc_in("", "libnvrtc.so.13")
+    assert.matches("sees no GPU\ncpu\t2\n", run("TYCHO_EMULATOR_GPUS=0", folder))
+    assert.matches(
+      "compute capability 6.0, and Tycho needs 7.0.*\ncpu\t2\n",
+      run("TYCHO_EMULATOR_CAPABILITY=6", folder)
+    )
+  end)
+end)

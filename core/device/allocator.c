@@ -6,6 +6,20 @@
 #include <pthread.h>
 #include <stdlib.h>
 
+/* Tells AddressSanitizer which bytes of a block are in use, which the cache and the rounding would hide. */
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+static void mark_used(ty_device *device, const ty_block *block, size_t bytes)
+{
+    if (!ty_is_cpu(device))
+        return;
+    ASAN_POISON_MEMORY_REGION(block->data, block->bytes);
+    ASAN_UNPOISON_MEMORY_REGION(block->data, bytes);
+}
+#else
+#define mark_used(device, block, bytes) ((void)0)
+#endif
+
 #define MIB ((size_t)1 << 20)
 #define LARGE_BLOCK (32 * MIB)
 
@@ -182,6 +196,7 @@ ty_status ty_allocate(ty_device *device, size_t bytes, ty_block **out)
                        device->name, ty_format_bytes(bytes).text, ty_format_bytes(stats.live).text,
                        ty_format_bytes(stats.cached).text);
     }
+    mark_used(device, block, bytes);
     if (block->other_done) {
         ty_status status = device->driver->stream_wait(device, stream, block->other_done);
         if (status) {
@@ -212,6 +227,7 @@ void ty_deallocate(ty_device *device, ty_block *block)
 {
     if (block->other_stream)
         note_other_stream_done(device, block);
+    mark_used(device, block, 0);
     ty_allocator *allocator = device->allocator;
     size_t bytes = block->bytes;
     int list = size_class(&bytes);
@@ -250,6 +266,7 @@ void ty_empty_cache(ty_device *device)
         for (ty_block *block = first, *next = NULL; block; block = next) {
             next = block->next;
             forget_other_stream(device, block);
+            mark_used(device, block, block->bytes);
             device->driver->release(device, block->data, block->bytes);
             free(block);
         }

@@ -8,13 +8,9 @@ typedef struct {
 
 #define LOSS(title, extra_inputs, each_loss, gradients) \
     { \
-        {title, "x t divisor " extra_inputs, "y", each_loss "; y = loss", "h = g; " gradients, {0}}, \
-            {title, \
-             "x t divisor " extra_inputs, \
-             "y'", \
-             each_loss "; y = sum(loss) / divisor", \
-             "h = g / divisor; " gradients, \
-             {0}}, \
+        {title, "x t divisor " extra_inputs, "y", each_loss "; y = loss", .grad = "h = g; " gradients}, \
+            {title, "x t divisor " extra_inputs, "y'", each_loss "; y = sum(loss) / divisor", \
+             .grad = "h = g / divisor; " gradients}, \
     }
 
 static ty_status check_pair(const ty_tensor *x, const ty_tensor *target)

@@ -14,6 +14,13 @@ describe("ty.plot", function()
     return folder .. "/" .. name
   end
 
+  it("spreads the ticks of a short logarithmic axis over all of it", function()
+    local text = ty.plot
+      .line({ 2, 0.04 }, { log_y = true })
+      :render({ columns = 40, rows = 24, color = false })
+    assert.matches("2 ┤.*1 ┤.*0.5 ┤.*0.2 ┤.*0.1 ┤.*0.05 ┤", text)
+  end)
+
   devices.each("in the terminal", function(device)
     it("draws a rising line from corner to corner", function()
       local text =

@@ -232,7 +232,7 @@ static ty_status set_preferences(cublasLtMatmulPreference_t preference, const pr
 static int list_algorithms(plan *p, uint64_t workspace, int most, cublasLtMatmulHeuristicResult_t *found)
 {
     /* The heuristic looks at how the epilogue's addresses are aligned, and a task being recorded has none. */
-    void *aligned = (char *)NULL + 256 + p->problem.matrix[D].alignment;
+    void *aligned = (void *)(uintptr_t)(256 + p->problem.matrix[D].alignment);
     cublasLtMatmulPreference_t preference;
     int count = 0;
     if (bind_epilogue(p, aligned, aligned) || LT(cublasLtMatmulPreferenceCreate, &preference))

@@ -48,12 +48,32 @@ local function round_step(rough)
   return power * (digit <= 1 and 1 or digit <= 2 and 2 or digit <= 5 and 5 or 10)
 end
 
+---Ticks at 1, 2 and 5 times the powers of ten, or as many of those as fit.
+---@private
+---@param most integer
+---@return { share: number, label: string }[]
+function Axis:ticks_within_decades(most)
+  local decades, ticks = math.log10(self.high / self.low), {}
+  local digits = 3 * decades <= most + 1 and { 1, 2, 5 } or 2 * decades <= most + 1 and { 1, 3 } or { 1 }
+  for power = math.floor(math.log10(self.low)), math.floor(math.log10(self.high)) do
+    for _, digit in ipairs(digits) do
+      local share = self:share(digit * 10 ^ power)
+      local inside = share > -1e-9 and share < 1 + 1e-9
+      ticks[#ticks + 1] = inside and { share = share, label = ("%g"):format(digit * 10 ^ power) } or nil
+    end
+  end
+  return ticks
+end
+
 ---At most about `most` round values within the range.
 ---@param most integer
 ---@param least_step? number
 ---@return { share: number, label: string }[]
 function Axis:ticks(most, least_step)
-  local decades = self.log and self.high >= 100 * self.low
+  local decades = self.log and self.high >= 1000 * self.low
+  if self.log and not decades and self.high >= 8 * self.low then
+    return self:ticks_within_decades(most)
+  end
   local low, high = self.low, self.high
   if decades then
     low, high, least_step = math.log10(low), math.log10(high), 1

@@ -87,7 +87,7 @@ local function draw_chart(canvas, figure, box)
   local y_ticks, legend =
     y:ticks(math.max(2, box.height / 45)), math.min(widest(figure.series), box.width / 3)
   local margin = widest(y_ticks) + 2 * INSET
-  box.left, box.width = box.left + margin, box.width - margin - (legend > 0 and legend + 24 or 12)
+  box.left, box.width = box.left + margin, box.width - margin - (legend > 0 and legend + 34 or 12)
   local at, right, bottom = placer(box), box.left + box.width, box.top + box.height
   for _, tick in ipairs(y_ticks) do
     local _, level = at(0, tick.share)

@@ -28,6 +28,8 @@ local cases = {
   { "a bool mask with blind rows", { 2, 2, 2, 33, 141, 16, 16 }, mask = "bool" },
   { "a padding mask", { 2, 2, 2, 40, 200, 16, 16 }, mask = "padding" },
   { "a float mask and causality", { 2, 2, 1, 40, 40, 16, 16 }, mask = "float", align = "start" },
+  { "short sequences", { 3, 2, 2, 64, 64, 32, 32 }, align = "start" },
+  { "short, ragged sequences", { 1, 3, 3, 51, 37, 56, 56 } },
   { "odd widths", { 1, 2, 2, 9, 5, 7, 19 } },
 }
 

@@ -1,8 +1,9 @@
-/* Sends products with a few rows to our own kernel, and the rest to cuBLASLt. */
+/* Sends products that have a few rows or are small to our own kernels, and the rest to cuBLASLt. */
 #include "cuda/blas/matmul.h"
 
 #include "cuda/blas/cublaslt.h"
 #include "cuda/blas/padded.h"
+#include "cuda/blas/small.h"
 #include "cuda/kernels/matvec.h"
 #include "cuda/launch.h"
 #include "cuda/operands.h"
@@ -87,15 +88,27 @@ static bool only_adds_bias(const ty_task *task)
            operand[TY_MATMUL_BEFORE].kind == TY_ABSENT && operand[TY_MATMUL_A_SUMS].kind == TY_ABSENT;
 }
 
+/* Whether an operator could have made the task, rather than fusion. */
+static bool is_plain(const ty_task *task)
+{
+    const ty_operand *operand = task->operand;
+    return task->as.matmul.activation == TY_NO_ACTIVATION && operand[TY_MATMUL_BEFORE].kind == TY_ABSENT &&
+           operand[TY_MATMUL_A_SUMS].kind == TY_ABSENT &&
+           operand[TY_MATMUL_OUT].dtype == operand[TY_MATMUL_A].dtype;
+}
+
 bool ty_cuda_matmul_supports(const ty_task *task)
 {
-    return suits_matvec(task) || only_adds_bias(task) || ty_cublaslt_supports(task);
+    return suits_matvec(task) || ty_small_matmul_suits(task) || only_adds_bias(task) ||
+           ty_cublaslt_supports(task);
 }
 
 ty_status ty_cuda_matmul(const ty_task *task, ty_execution *execution)
 {
     if (suits_matvec(task))
         return run_matvec(task, execution);
+    if (ty_small_matmul_suits(task) && (execution->replayed || !is_plain(task)))
+        return ty_run_small_matmul(task, ty_choose_tiling(task), execution);
     if (ty_padded_matmul_suits(task))
         return ty_run_padded_matmul(task, execution);
     if (only_adds_bias(task) && !ty_cublaslt_supports(task))

@@ -4,6 +4,9 @@
 // sample: add_bias THREADS=256 DTYPE=TY_FLOAT16 OUT_DTYPE=TY_FLOAT32
 #include "matvec.h"
 
+// Without this the compiler saves registers by waiting for each load in turn.
+#define BLOCKS_PER_MULTIPROCESSOR 1
+
 using Element = element_of<DTYPE>;
 using Result = element_of<OUT_DTYPE>;
 using Real = math_of<DTYPE>;
@@ -19,16 +22,7 @@ DEVICE void add_bias(const ty_bias_arguments &a)
 
 #ifdef ROWS
 
-// ACTIVATION is a ty_activation.
-DEVICE Real activate(Real x)
-{
-    if constexpr (ACTIVATION == 1)
-        return maximum(x, Real(0));
-    else if constexpr (ACTIVATION == 2)
-        return Real(0.5) * x * (1 + tanh(Real(0.7978845608028654) * (x + Real(0.044715) * x * x * x)));
-    else
-        return x;
-}
+#include "activation.cuh"
 
 DEVICE int64_t own_column()
 {
@@ -102,7 +96,7 @@ DEVICE void matvec(const ty_matvec_arguments &a)
     }
     if (lane < ROWS)
         ((Result *)a.out)[place] =
-            convert<Result>(activate((Real)a.alpha * own + bias + (Real)a.beta * addend));
+            convert<Result>(activate<is_half<Result>>((Real)a.alpha * own + bias + (Real)a.beta * addend));
 }
 
 #endif

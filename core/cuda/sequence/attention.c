@@ -1,4 +1,4 @@
-/* Attention on the GPU: our own kernel for a few queries without gradients, and cuDNN's for the rest. */
+/* Attention on the GPU: our own kernels for decoding and for short sequences, and cuDNN's for the rest. */
 #include "cuda/launch.h"
 #include "cuda/sequence/sequence.h"
 
@@ -72,10 +72,13 @@ static ty_status decode(const ty_task *task, ty_execution *execution)
 
 bool ty_cuda_attention_supports(const ty_task *task)
 {
-    return is_decoding(task) || ty_cuda_flash_attention_supports(task);
+    return is_decoding(task) || ty_short_attention_suits(task) || ty_cuda_flash_attention_supports(task);
 }
 
 ty_status ty_cuda_attention(const ty_task *task, ty_execution *execution)
 {
-    return is_decoding(task) ? decode(task, execution) : ty_cuda_flash_attention(task, execution);
+    if (is_decoding(task))
+        return decode(task, execution);
+    return ty_short_attention_suits(task) ? ty_run_short_attention(task, execution)
+                                          : ty_cuda_flash_attention(task, execution);
 }

@@ -7,6 +7,9 @@
 ty_status ty_cuda_attention(const ty_task *task, ty_execution *execution);
 bool ty_cuda_attention_supports(const ty_task *task);
 
+bool ty_short_attention_suits(const ty_task *task);
+ty_status ty_run_short_attention(const ty_task *task, ty_execution *execution);
+
 /* The part of attention that cuDNN runs. */
 ty_status ty_cuda_flash_attention(const ty_task *task, ty_execution *execution);
 bool ty_cuda_flash_attention_supports(const ty_task *task);

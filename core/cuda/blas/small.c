@@ -1,0 +1,132 @@
+#include "cuda/blas/small.h"
+
+#include "cuda/kernels/small_matmul.h"
+#include "cuda/launch.h"
+#include "cuda/operands.h"
+
+enum { TILE = 32, STEP_BYTES = 64, MOST_WARPS = 8, MOST_SPLITS = 8 };
+/* A step is one warp's product of two tiles. Beyond this many for each multiprocessor, cuBLASLt is faster. */
+enum { MOST_STEPS = 64, MOST_STEPS_IN_A_ROW = 16 };
+
+static int64_t tiles_of(const ty_task *task)
+{
+    const int64_t *size = task->operand[TY_MATMUL_OUT].size;
+    return ty_ceil_div(size[1], TILE) * ty_ceil_div(size[2], TILE);
+}
+
+static int64_t steps_of_a_tile(const ty_task *task)
+{
+    const ty_operand *a = &task->operand[TY_MATMUL_A];
+    return ty_ceil_div(a->size[2] * (int64_t)ty_dtype_size(a->dtype), STEP_BYTES);
+}
+
+/* Offsets are of 32 bits, even those of a tile's part outside the matrix. */
+static bool is_compact(const ty_operand *x)
+{
+    return TY_MAX(x->stride[1], x->stride[2]) < 1 << 16 && TY_MAX(x->size[1], x->size[2]) < 1 << 14;
+}
+
+bool ty_small_matmul_suits(const ty_task *task)
+{
+    const ty_operand *a = &task->operand[TY_MATMUL_A], *b = &task->operand[TY_MATMUL_B];
+    const ty_gpu *gpu = ty_gpu_of(task->device);
+    bool rounded = ty_is_half(a->dtype) || (a->dtype == TY_FLOAT32 && task->as.matmul.tf32);
+    return rounded && gpu->architecture >= 80 && task->operand[TY_MATMUL_OUT].size[0] == 1 && is_compact(a) &&
+           is_compact(b) &&
+           steps_of_a_tile(task) <= (int64_t)MOST_STEPS_IN_A_ROW * MOST_WARPS * MOST_SPLITS &&
+           tiles_of(task) * TY_MAX(steps_of_a_tile(task), 4) <= (int64_t)MOST_STEPS * gpu->multiprocessors;
+}
+
+ty_tiling ty_choose_tiling(const ty_task *task)
+{
+    const ty_gpu *gpu = ty_gpu_of(task->device);
+    int64_t tiles = tiles_of(task), steps = steps_of_a_tile(task);
+    ty_tiling tiling = {1, 1, 2, 1};
+    while (tiling.sharers < MOST_WARPS && tiling.sharers < steps &&
+           2 * tiles * tiling.sharers <= INT64_C(12) * gpu->multiprocessors)
+        tiling.sharers *= 2;
+    while (tiling.splits < MOST_SPLITS && steps > INT64_C(3) * tiling.sharers * tiling.splits &&
+           2 * tiles * tiling.splits <= gpu->multiprocessors)
+        tiling.splits *= 2;
+    tiling.clustered = tiling.splits > 1 && gpu->architecture >= 90;
+    return tiling;
+}
+
+typedef struct {
+    int64_t by_rows, step, lanes;
+} layout;
+
+/* `inner` is the dimension that the sums run along. */
+static layout layout_of(const ty_operand *x, int inner)
+{
+    int dense = x->stride[inner] == 1 ? inner : 3 - inner;
+    int64_t step = x->size[3 - dense] > 1 ? x->stride[3 - dense] : 0;
+    return (layout){dense == inner, step,
+                    ty_cuda_lanes(x, step | x->size[dense], 16 / (int)ty_dtype_size(x->dtype))};
+}
+
+static int parts_of(const ty_task *task)
+{
+    static const int bits[TY_MATMUL_OPERANDS] = {[TY_MATMUL_BIAS] = TY_WITH_BIAS,
+                                                 [TY_MATMUL_ADDEND] = TY_WITH_ADDEND,
+                                                 [TY_MATMUL_SLOPE_AT] = TY_WITH_SLOPE,
+                                                 [TY_MATMUL_BEFORE] = TY_WITH_BEFORE,
+                                                 [TY_MATMUL_A_SUMS] = TY_WITH_A_SUMS};
+    int parts = 0;
+    for (int i = 0; i < TY_MATMUL_OPERANDS; i++)
+        parts |= task->operand[i].kind == TY_MEMORY ? bits[i] : 0;
+    return task->as.matmul.beta == 0 ? parts & ~TY_WITH_ADDEND : parts;
+}
+
+ty_status ty_run_small_matmul(const ty_task *task, ty_tiling tiling, ty_execution *execution)
+{
+    static const ty_cuda_source source = {
+        "small_matmul.cu", "small_matmul",
+        "DTYPE OUT_DTYPE SIZE_M SIZE_N SIZE_K A_ROWS A_STEP A_LANES B_ROWS B_STEP B_LANES "
+        "OUT_LANES PARTS ACTIVATION DOWN ACROSS SPLITS CLUSTERED"};
+    const ty_operand *operand = task->operand, *out = &operand[TY_MATMUL_OUT];
+    const ty_matmul_parameters *how = &task->as.matmul;
+    ty_small_matmul_arguments arguments = {.a = ty_operand_data(&operand[TY_MATMUL_A]),
+                                           .b = ty_operand_data(&operand[TY_MATMUL_B]),
+                                           .bias = ty_operand_data(&operand[TY_MATMUL_BIAS]),
+                                           .addend = ty_operand_data(&operand[TY_MATMUL_ADDEND]),
+                                           .slope_at = ty_operand_data(&operand[TY_MATMUL_SLOPE_AT]),
+                                           .out = ty_operand_data(out),
+                                           .before = ty_operand_data(&operand[TY_MATMUL_BEFORE]),
+                                           .a_sums = ty_operand_data(&operand[TY_MATMUL_A_SUMS]),
+                                           .alpha = (float)how->alpha,
+                                           .beta = (float)how->beta};
+    int parts = parts_of(task), lanes = 4, tiles = tiling.down * tiling.across;
+    for (int i = TY_MATMUL_BIAS; i <= TY_MATMUL_BEFORE; i++)
+        lanes = ty_cuda_lanes(&operand[i], out->size[2], lanes);
+    ty_cuda_grid grid = {
+        {ty_ceil_div(out->size[2], (int64_t)tiling.across * TILE) + !!(parts & TY_WITH_A_SUMS),
+         ty_ceil_div(out->size[1], (int64_t)tiling.down * TILE), tiling.splits},
+        32 * tiles * tiling.sharers,
+        .clustered = tiling.clustered};
+    if (tiling.splits > 1) {
+        size_t bytes = (size_t)(ty_product(grid.blocks, 3) * tiles) * TILE * TILE * sizeof(float);
+        TY_TRY(ty_scratch(execution, bytes, (void **)&arguments.shares));
+        TY_TRY(ty_cuda_counters(execution, &arguments.counters));
+    }
+    layout a = layout_of(&operand[TY_MATMUL_A], 2), b = layout_of(&operand[TY_MATMUL_B], 1);
+    const int64_t defines[] = {operand[TY_MATMUL_A].dtype,
+                               out->dtype,
+                               out->size[1],
+                               out->size[2],
+                               operand[TY_MATMUL_A].size[2],
+                               a.by_rows,
+                               a.step,
+                               a.lanes,
+                               b.by_rows,
+                               b.step,
+                               b.lanes,
+                               lanes,
+                               parts,
+                               how->activation,
+                               tiling.down,
+                               tiling.across,
+                               tiling.splits,
+                               tiling.clustered};
+    return ty_cuda_launch(execution, &source, defines, &grid, &arguments);
+}

@@ -1,0 +1,234 @@
+// Attention over a few tiles of positions, and its whole gradient, each as one kernel.
+//
+// A block takes a head, and each of its warps one tile of the rows to write. The gradients of q, k and v come
+// from three blocks that each work out the weights again, so nothing is shared and the bits never vary.
+//
+// sample: short_attention THREADS=64 DTYPE=TY_BFLOAT16 COLUMNS=32
+// sample: short_attention_grad THREADS=64 DTYPE=TY_BFLOAT16 COLUMNS=32
+// sample: short_attention THREADS=128 DTYPE=TY_FLOAT16 COLUMNS=24
+// sample: short_attention_grad THREADS=64 DTYPE=TY_FLOAT16 COLUMNS=64
+#include "short_attention.h"
+
+#include "tiles.cuh"
+
+#define BLOCKS_PER_MULTIPROCESSOR 1
+
+using Element = element_of<DTYPE>;
+using Arguments = ty_short_attention_arguments;
+
+constexpr int SPAN = THREADS / 32, WIDE = (COLUMNS + TILE - 1) / TILE; // in tiles
+constexpr float LOG2_E = 1.4426950408889634F;
+
+#define EACH_OF(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
+
+// Up to TILE positions of the block's head.
+struct Strip {
+    Element *corner;
+    int step, count;
+
+    DEVICE Strip(const Arguments &a, const ty_heads &x, int tile, int length)
+        : step(x.position), count(length - tile * TILE)
+    {
+        corner = (Element *)x.data + blockIdx.x / a.heads * x.batch + blockIdx.x % a.heads * x.head +
+                 tile * TILE * step;
+    }
+
+    // sums += weights times these positions' rows.
+    DEVICE void add_weighted(Sums (&sums)[WIDE], const Sums &weights) const
+    {
+        Factor<Element> rounded = as_factor<Element>(weights);
+        EACH_OF (w, WIDE)
+            multiply_add(sums[w], rounded,
+                         as_factor(load_columns<8>(corner + w * TILE, step, COLUMNS - w * TILE, count)));
+    }
+
+    DEVICE void write(Sums (&sums)[WIDE], const float (&factor)[4]) const
+    {
+        EACH_OF (i, 4 * WIDE) {
+            int r = i % 4, row = 4 * lane_line() + r, column = i / 4 * TILE + 8 * lane_part();
+            EACH_OF (c, 8)
+                sums[i / 4].row[r][c] *= factor[r];
+            if (row < count && column < COLUMNS)
+                store(corner + (row * step + column), sums[i / 4].row[r]);
+        }
+    }
+};
+
+// A strip, in registers.
+struct Rows {
+    Factor<Element> part[WIDE];
+
+    DEVICE Rows(const Strip &x)
+    {
+        EACH_OF (w, WIDE)
+            part[w] = load_rows<8>(x.corner + w * TILE, x.step, x.count, COLUMNS - w * TILE);
+    }
+
+    DEVICE Sums times(const Rows &other) const
+    {
+        Sums sums = {};
+        EACH_OF (w, WIDE)
+            multiply_add(sums, part[w], other.part[w]);
+        return sums;
+    }
+
+    // Of the lane's row r and the same row of the other.
+    DEVICE float dot(const Rows &other, int r) const
+    {
+        float sum = 0;
+        EACH_OF (i, 8 * WIDE)
+            sum += part[i / 8].row[r].template as<float>(i % 8) *
+                   other.part[i / 8].row[r].template as<float>(i % 8);
+        return warp_reduce<Sum, 4>(sum);
+    }
+};
+
+DEVICE int row_in(int tile, int r)
+{
+    return tile * TILE + 4 * lane_line() + r;
+}
+
+DEVICE int column_in(int tile, int c)
+{
+    return tile * TILE + 8 * lane_part() + c;
+}
+
+DEVICE bool sees(const Arguments &a, int query, int key)
+{
+    return key <= minimum(a.keys - 1, query + a.diagonal);
+}
+
+DEVICE float power_of_2(float x)
+{
+#ifdef __CUDA_ARCH__
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+#else
+    return exp2f(x);
+#endif
+}
+
+DEVICE void short_attention(const Arguments &a)
+{
+    int own = threadIdx.x / 32;
+    Rows q(Strip(a, a.q, own, a.queries));
+    Sums scores[SPAN], out[WIDE] = {};
+    EACH_OF (t, SPAN)
+        scores[t] = q.times(Strip(a, a.k, t, a.keys));
+    float factor[4], log_sum = 0; // of row `part`
+    EACH_OF (r, 4) {
+        int query = row_in(own, r);
+        float top = -INFINITY, total = 0;
+        EACH_OF (i, 8 * SPAN) {
+            float &score = scores[i / 8].row[r][i % 8];
+            score = sees(a, query, column_in(i / 8, i % 8)) ? score * (a.scale * LOG2_E) : -INFINITY;
+            top = maximum(top, score);
+        }
+        top = warp_reduce<Max, 4>(top);
+        top = top == -INFINITY ? 0 : top;
+        EACH_OF (i, 8 * SPAN) {
+            float &score = scores[i / 8].row[r][i % 8];
+            score = power_of_2(score - top);
+            total += score;
+        }
+        total = warp_reduce<Sum, 4>(total);
+        total = total == 0 ? 1 : total;
+        factor[r] = fast_div(1, total);
+        log_sum = lane_part() == r ? top * (1 / LOG2_E) + __logf(total) : log_sum;
+    }
+    EACH_OF (t, SPAN)
+        Strip(a, a.v, t, a.keys).add_weighted(out, scores[t]);
+    Strip(a, a.out, own, a.queries).write(out, factor);
+    if (a.log_sum && row_in(own, lane_part()) < a.queries)
+        a.log_sum[(int64_t)blockIdx.x * a.queries + row_in(own, lane_part())] = log_sum;
+}
+
+// ---- Gradients ----
+
+// In base 2. Infinite past the last query, which then weighs nothing.
+DEVICE float log_sum_of(const Arguments &a, int query)
+{
+    return query < a.queries ? a.log_sum[(int64_t)blockIdx.x * a.queries + query] * LOG2_E : INFINITY;
+}
+
+DEVICE float weight_of(const Arguments &a, float score, float log_sum, int query, int key)
+{
+    return sees(a, query, key) ? power_of_2(score * (a.scale * LOG2_E) - log_sum) : 0;
+}
+
+#define EACH_TILE(t) _Pragma("unroll 1") for (int t = 0; t < SPAN; t++)
+
+DEVICE void query_gradient(const Arguments &a, int own)
+{
+    Rows q(Strip(a, a.q, own, a.queries)), d_out(Strip(a, a.d_out, own, a.queries));
+    Rows out(Strip(a, a.out, own, a.queries));
+    float log_sum[4], mean[4];
+    EACH_OF (r, 4)
+        log_sum[r] = log_sum_of(a, row_in(own, r)), mean[r] = d_out.dot(out, r);
+    Sums d_q[WIDE] = {};
+    EACH_TILE (t) {
+        Strip k(a, a.k, t, a.keys);
+        Sums scores = q.times(k), d = d_out.times(Strip(a, a.v, t, a.keys));
+        EACH_OF (i, 32) {
+            int r = i / 8, c = i % 8;
+            float weight = weight_of(a, scores.row[r][c], log_sum[r], row_in(own, r), column_in(t, c));
+            d.row[r][c] = weight * (d.row[r][c] - mean[r]);
+        }
+        k.add_weighted(d_q, d);
+    }
+    Strip(a, a.d_q, own, a.queries).write(d_q, {a.scale, a.scale, a.scale, a.scale});
+}
+
+// With a row for each key.
+DEVICE Sums weights_by_key(const Arguments &a, const Rows &k, int own, int t)
+{
+    Sums weights = k.times(Strip(a, a.q, t, a.queries));
+    EACH_OF (c, 8) {
+        float log_sum = log_sum_of(a, column_in(t, c));
+        EACH_OF (r, 4)
+            weights.row[r][c] = weight_of(a, weights.row[r][c], log_sum, column_in(t, c), row_in(own, r));
+    }
+    return weights;
+}
+
+DEVICE void key_gradient(const Arguments &a, int own)
+{
+    Rows k(Strip(a, a.k, own, a.keys)), v(Strip(a, a.v, own, a.keys));
+    Sums d_k[WIDE] = {};
+    EACH_TILE (t) {
+        Rows d_out(Strip(a, a.d_out, t, a.queries)), out(Strip(a, a.out, t, a.queries));
+        Sums d = v.times(d_out);
+        EACH_OF (r, 4) {
+            float of_row = d_out.dot(out, r);
+            EACH_OF (half, 2) {
+                float mean = __shfl_sync(ALL_LANES, of_row, 4 * (2 * lane_part() + half));
+                EACH_OF (key, 4)
+                    d.row[key][4 * half + r] -= mean;
+            }
+        }
+        Sums weights = weights_by_key(a, k, own, t);
+        EACH_OF (i, 32)
+            d.row[i / 8][i % 8] *= weights.row[i / 8][i % 8];
+        Strip(a, a.q, t, a.queries).add_weighted(d_k, d);
+    }
+    Strip(a, a.d_k, own, a.keys).write(d_k, {a.scale, a.scale, a.scale, a.scale});
+}
+
+DEVICE void value_gradient(const Arguments &a, int own)
+{
+    Rows k(Strip(a, a.k, own, a.keys));
+    Sums d_v[WIDE] = {};
+    EACH_TILE (t)
+        Strip(a, a.d_out, t, a.queries).add_weighted(d_v, weights_by_key(a, k, own, t));
+    Strip(a, a.d_v, own, a.keys).write(d_v, {1, 1, 1, 1});
+}
+
+DEVICE void short_attention_grad(const Arguments &a)
+{
+    if (blockIdx.y == 0)
+        key_gradient(a, threadIdx.x / 32);
+    else if (blockIdx.y == 1)
+        query_gradient(a, threadIdx.x / 32);
+    else
+        value_gradient(a, threadIdx.x / 32);
+}

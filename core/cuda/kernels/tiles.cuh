@@ -1,0 +1,179 @@
+// Products of 32-row tiles on the tensor cores, by one warp and straight from global memory.
+//
+// A sum may take its terms in any order, so each lane loads whole vectors and feeds them to the instruction
+// as they come, with no trip through shared memory. Lane 4 * line + part holds rows 4 * line to 4 * line + 3
+// of a tile, and quarter `part` of each. Elements are of half precision, or floats that are rounded to TF32.
+
+constexpr int TILE = 32;
+
+DEVICE int lane_line()
+{
+    return threadIdx.x % 32 / 4;
+}
+
+DEVICE int lane_part()
+{
+    return threadIdx.x % 4;
+}
+
+// TILE rows of 64 bytes, which are DEPTH elements.
+template <class T> struct Factor {
+    static constexpr int EACH = 16 / sizeof(T), DEPTH = 4 * EACH;
+    vector<T, EACH> row[4];
+};
+
+// TILE x TILE floats.
+struct Sums {
+    float row[4][8];
+};
+
+// ---- Loading. What lies past `rows` or `depth` is zero. LANES elements are aligned, and all in or out. ----
+
+template <int LANES, int N, class T> DEVICE vector<T, N> load_some(const T *from, int count)
+{
+    constexpr int STEP = LANES < N ? LANES : N;
+    vector<T, N> all = {};
+#pragma unroll
+    for (int i = 0; i < N; i += STEP) {
+        vector<T, STEP> some = {};
+        if (i < count)
+            some = load_vector<STEP>(from + i);
+        if constexpr (is_half<T> && STEP == 1) {
+            all.part[i / 2] |= (unsigned)some[0].bits << i % 2 * 16;
+        } else {
+#pragma unroll
+            for (int word = 0; word < some.WORDS; word++)
+                all.part[i * sizeof(T) / 4 + word] = some.part[word];
+        }
+    }
+    return all;
+}
+
+// From memory in which a row's elements are neighbours, and rows are `step` apart.
+template <int LANES, class T> DEVICE Factor<T> load_rows(const T *corner, int step, int rows, int depth)
+{
+    Factor<T> tile;
+    int first = lane_part() * tile.EACH;
+#pragma unroll
+    for (int r = 0; r < 4; r++) {
+        int row = 4 * lane_line() + r;
+        tile.row[r] =
+            load_some<LANES, Factor<T>::EACH>(corner + (row * step + first), row < rows ? depth - first : 0);
+    }
+    return tile;
+}
+
+// A tile as it lies in memory where a column's elements are neighbours.
+template <class T> struct Columns {
+    vector<T, 4> column[Factor<T>::EACH];
+};
+
+template <int LANES, class T> DEVICE Columns<T> load_columns(const T *corner, int step, int rows, int depth)
+{
+    Columns<T> tile;
+    int first = 4 * lane_line();
+#pragma unroll
+    for (int c = 0; c < Factor<T>::EACH; c++) {
+        int column = lane_part() * Factor<T>::EACH + c;
+        tile.column[c] =
+            load_some<LANES, 4>(corner + (column * step + first), column < depth ? rows - first : 0);
+    }
+    return tile;
+}
+
+template <class T> DEVICE Factor<T> as_factor(const Factor<T> &tile)
+{
+    return tile;
+}
+
+template <class T> DEVICE Factor<T> as_factor(const Columns<T> &tile)
+{
+    Factor<T> turned;
+#pragma unroll
+    for (int i = 0; i < 16; i++) {
+        int r = i / 4, word = i % 4;
+        if constexpr (is_half<T>) {
+            unsigned low = tile.column[2 * word].part[r / 2], high = tile.column[2 * word + 1].part[r / 2];
+#ifdef __CUDA_ARCH__
+            turned.row[r].part[word] = __byte_perm(low, high, r % 2 ? 0x7632 : 0x5410);
+#else
+            turned.row[r].part[word] = r % 2 ? low >> 16 | (high & 0xffff0000U) : (low & 0xffff) | high << 16;
+#endif
+        } else {
+            turned.row[r].part[word] = tile.column[word].part[r];
+        }
+    }
+    return turned;
+}
+
+// Rounds a result to half precision, as the factor of another product.
+template <class T> DEVICE Factor<T> as_factor(const Sums &sums)
+{
+    return {{pack<T>(sums.row[0]), pack<T>(sums.row[1]), pack<T>(sums.row[2]), pack<T>(sums.row[3])}};
+}
+
+// ---- Multiplying ----
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+DEVICE unsigned for_tensor_cores(unsigned pair)
+{
+    return pair;
+}
+
+DEVICE unsigned for_tensor_cores(float x)
+{
+    unsigned bits;
+#if __CUDA_ARCH__ >= 900
+    asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+#else
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+#endif
+    return bits;
+}
+
+// sums += a times the transpose of b.
+template <class T> DEVICE void multiply_add(Sums &sums, const Factor<T> &a, const Factor<T> &b)
+{
+    unsigned left[4][4], right[4][4];
+#pragma unroll
+    for (int i = 0; i < 16; i++) {
+        left[i / 4][i % 4] = for_tensor_cores(a.row[i / 4].part[i % 4]);
+        right[i / 4][i % 4] = for_tensor_cores(b.row[i / 4].part[i % 4]);
+    }
+#pragma unroll
+    for (int i = 0; i < 16; i++) {
+        int k = i / 8 * 2, r = i / 4 % 2 * 2, c = i % 4;
+#define MMA(shape, type) \
+    asm("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32 " \
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+        : "+f"(sums.row[r][c]), "+f"(sums.row[r][c + 4]), "+f"(sums.row[r + 1][c]), \
+          "+f"(sums.row[r + 1][c + 4]) \
+        : "r"(left[r][k]), "r"(left[r + 1][k]), "r"(left[r][k + 1]), "r"(left[r + 1][k + 1]), \
+          "r"(right[c][k]), "r"(right[c][k + 1]))
+        if constexpr (is_same<T, float16>)
+            MMA("m16n8k16", "f16");
+        else if constexpr (is_same<T, bfloat16>)
+            MMA("m16n8k16", "bf16");
+        else
+            MMA("m16n8k8", "tf32");
+    }
+}
+#else
+template <class T> DEVICE void multiply_add(Sums &sums, const Factor<T> &a, const Factor<T> &b)
+{
+    constexpr int EACH = Factor<T>::EACH;
+    __shared__ float left[THREADS / 32][TILE][4 * EACH], right[THREADS / 32][TILE][4 * EACH];
+    int warp = threadIdx.x / 32;
+    __syncwarp();
+    for (int i = 0; i < 4 * EACH; i++) {
+        int row = 4 * lane_line() + i / EACH, k = lane_part() * EACH + i % EACH;
+        left[warp][row][k] = a.row[i / EACH].template as<float>(i % EACH);
+        right[warp][row][k] = b.row[i / EACH].template as<float>(i % EACH);
+    }
+    __syncwarp();
+    for (int i = 0; i < 32; i++)
+        for (int k = 0; k < 4 * EACH; k++)
+            sums.row[i / 8][i % 8] +=
+                left[warp][4 * lane_line() + i / 8][k] * right[warp][8 * lane_part() + i % 8][k];
+}
+#endif

@@ -3,6 +3,7 @@
 #define TY_CPU_CONV_H
 
 #include "cpu/image.h"
+#include "cpu/isa.h"
 
 /* The kernel says which of x, y and weight is written; in a gradient they stand for their gradients. */
 typedef struct {
@@ -16,6 +17,24 @@ typedef struct {
 
 /* Takes any convolution, as matrix products over copies of its windows. */
 ty_status ty_convolve_unfolded(const ty_convolution *conv, ty_execution *execution);
+/* Takes a float32 convolution of one group, or its input's gradient, unless the window is very large. */
+TY_SIMD_DECLARE(ty_status, ty_convolve_directly,
+                (const ty_convolution *conv, ty_execution *execution, bool *taken));
+/* Takes the float32 convolutions for which oneDNN is present and has fast code. */
+ty_status ty_convolve_with_dnnl(const ty_convolution *conv, ty_execution *execution, bool *taken);
+
+/* Each worker sums the weight's gradient over its own images: the first in place, the others in scratch
+ * memory. For the other kernels these do nothing. */
+ty_status ty_reserve_partial_sums(const ty_convolution *conv, int workers, ty_execution *execution,
+                                  char **sums);
+void *ty_partial_sum(const ty_convolution *conv, char *sums, int worker);
+void ty_add_partial_sums(const ty_convolution *conv, char *sums, int workers);
+void ty_add_elements(void *to, const void *from, int64_t count, ty_dtype dtype);
+
+static inline int64_t ty_weight_count(const ty_convolution *conv)
+{
+    return conv->weight.batch * conv->weight.pixels * conv->weight.channels;
+}
 
 static inline double ty_conv_nanoseconds(const ty_convolution *conv)
 {

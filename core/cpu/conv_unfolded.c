@@ -5,7 +5,7 @@
 
 #include <string.h>
 
-#define MATRIX_BYTES (256 << 10)
+#define MATRIX_BYTES (128 << 10)
 
 typedef struct {
     const ty_convolution *conv;
@@ -16,49 +16,66 @@ typedef struct {
     char *matrices, *sums; /* for each worker; sums of the weight's gradient for all but the first */
 } job;
 
-static void add_elements(void *to, const void *from, int64_t count, ty_dtype dtype)
+/* The line of x under line `tap` of the window at `at`, counted through the image, or -1 in the padding. */
+static int64_t line_under(const ty_convolution *conv, const int64_t *at, const int64_t *tap)
 {
-    for (int64_t i = 0; i < count; i++)
-        if (dtype == TY_FLOAT32)
-            ((float *)to)[i] += ((const float *)from)[i];
-        else
-            ((double *)to)[i] += ((const double *)from)[i];
-}
-
-/* The pixel of x under element `tap` of the window at `at`, or -1 in the padding. */
-static int64_t pixel_under(const ty_convolution *conv, const int64_t *at, const int64_t *tap)
-{
-    int64_t pixel = 0;
-    for (int d = 0; d < 3; d++) {
+    int64_t line = 0;
+    for (int d = 0; d < 2; d++) {
         int64_t i = at[d] * conv->as.stride[d] - conv->as.pad_before[d] + tap[d] * conv->as.dilation[d];
         if (i < 0 || i >= conv->x.size[d])
             return -1;
-        pixel = pixel * conv->x.size[d] + i;
+        line = line * conv->x.size[d] + i;
     }
-    return pixel;
+    return line;
+}
+
+/* `x` is NULL in the padding. */
+static inline void exchange(const ty_convolution *conv, char *matrix, char *x, int64_t count, int64_t size)
+{
+    if (conv->kernel == TY_KERNEL_CONV_INPUT_GRAD && x)
+        ty_add_elements(x, matrix, count, conv->dtype);
+    else if (x)
+        memcpy(matrix, x, (size_t)(count * size));
+    else
+        memset(matrix, 0, (size_t)(count * size));
+}
+
+/* Visits one line of `count` neighbouring windows, the first of which is at `column`. */
+static void visit_line(const job *work, char *matrix, char *line, int64_t column, int64_t count)
+{
+    const ty_convolution *conv = work->conv;
+    int64_t taps = conv->weight.size[2], channels = conv->weight.channels, size = work->size;
+    int64_t dilation = conv->as.dilation[2], pixel_bytes = conv->x.channels * size;
+    bool joined = dilation == 1 && conv->as.groups == 1;
+    for (int64_t i = column; i < column + count; i++, matrix += work->width * size) {
+        int64_t start = i * conv->as.stride[2] - conv->as.pad_before[2];
+        if (!line || (joined && start >= 0 && start + taps <= conv->x.size[2])) {
+            exchange(conv, matrix, line ? line + start * pixel_bytes : NULL, taps * channels, size);
+            continue;
+        }
+        for (int64_t tap = 0, at = start; tap < taps; tap++, at += dilation)
+            exchange(conv, matrix + tap * channels * size,
+                     at >= 0 && at < conv->x.size[2] ? line + at * pixel_bytes : NULL, channels, size);
+    }
 }
 
 /* Copies windows to the matrix or, for the input's gradient, adds its rows back to them. */
 static void visit_windows(const job *work, char *matrix, int64_t first, int64_t rows, int64_t group)
 {
     const ty_convolution *conv = work->conv;
-    size_t bytes = (size_t)(conv->weight.channels * work->size);
-    for (int64_t row = first; row < first + rows; row++) {
-        int64_t at[3], tap[3] = {0}, image = row / conv->y.pixels * conv->x.pixels;
+    int64_t line_bytes = conv->x.size[2] * conv->x.channels * work->size;
+    for (int64_t row = first, count = 0; row < first + rows; row += count) {
+        int64_t at[3], tap[2], image = row / conv->y.pixels * conv->x.pixels * conv->x.channels;
         ty_place_of(row, conv->y.size, at);
-        for (int64_t t = 0; t < conv->weight.pixels;
-             t++, matrix += bytes, ty_next_place(tap, conv->weight.size)) {
-            int64_t pixel = pixel_under(conv, at, tap);
-            if (pixel < 0) {
-                memset(matrix, 0, bytes);
-                continue;
+        count = TY_MIN(first + rows - row, conv->y.size[2] - at[2]);
+        char *x = (char *)conv->x_data + (image + group * conv->weight.channels) * work->size;
+        char *to = matrix + (row - first) * work->width * work->size;
+        for (tap[0] = 0; tap[0] < conv->weight.size[0]; tap[0]++)
+            for (tap[1] = 0; tap[1] < conv->weight.size[1]; tap[1]++) {
+                int64_t line = line_under(conv, at, tap);
+                visit_line(work, to, line < 0 ? NULL : x + line * line_bytes, at[2], count);
+                to += conv->weight.size[2] * conv->weight.channels * work->size;
             }
-            char *x = (char *)conv->x_data + (size_t)((image + pixel) * conv->as.groups + group) * bytes;
-            if (conv->kernel == TY_KERNEL_CONV_INPUT_GRAD)
-                add_elements(x, matrix, conv->weight.channels, conv->dtype);
-            else
-                memcpy(matrix, x, bytes);
-        }
     }
 }
 
@@ -118,7 +135,7 @@ static void convolve_share(void *context, int worker, int workers)
         int64_t image_bytes = conv->x.pixels * conv->x.channels * work->size;
         memset((char *)conv->x_data + first * image_bytes, 0, (size_t)((end - first) * image_bytes));
     } else if (conv->kernel == TY_KERNEL_CONV_WEIGHT_GRAD) {
-        weight = worker ? work->sums + (worker - 1) * work->weight_bytes : weight;
+        weight = ty_partial_sum(conv, work->sums, worker);
         memset(weight, 0, (size_t)work->weight_bytes);
     }
     char *matrix = work->matrices + worker * work->run * work->width * work->size;
@@ -133,18 +150,13 @@ ty_status ty_convolve_unfolded(const ty_convolution *conv, ty_execution *executi
     int64_t rows = conv->y.batch * conv->y.pixels;
     int workers = ty_workers_for(rows, ty_conv_nanoseconds(conv) / (double)rows);
     job work = {conv, (int64_t)ty_dtype_size(conv->dtype), conv->weight.pixels * conv->weight.channels};
-    work.run = TY_MIN(rows, TY_MAX(96, MATRIX_BYTES / (work.width * work.size)));
+    work.run = TY_MIN(rows, TY_MAX(192, MATRIX_BYTES / (work.width * work.size)));
     work.outputs = conv->y.channels / conv->as.groups;
     work.weight_bytes = conv->y.channels * work.width * work.size;
-    int64_t matrix_bytes = workers * work.run * work.width * work.size;
-    int64_t sum_bytes = conv->kernel == TY_KERNEL_CONV_WEIGHT_GRAD ? (workers - 1) * work.weight_bytes : 0;
-    void *scratch = NULL;
-    TY_TRY(ty_scratch(execution, (size_t)(matrix_bytes + sum_bytes), &scratch));
-    work.matrices = scratch;
-    work.sums = work.matrices + matrix_bytes;
+    TY_TRY(ty_scratch(execution, (size_t)(workers * work.run * work.width * work.size),
+                      (void **)&work.matrices));
+    TY_TRY(ty_reserve_partial_sums(conv, workers, execution, &work.sums));
     ty_parallel_shares(workers, convolve_share, &work);
-    for (int other = 1; sum_bytes && other < workers; other++)
-        add_elements(conv->weight_data, work.sums + (other - 1) * work.weight_bytes,
-                     work.weight_bytes / work.size, conv->dtype);
+    ty_add_partial_sums(conv, work.sums, workers);
     return TY_OK;
 }

@@ -1,5 +1,6 @@
 /* The CPU's part of `tycho doctor`. */
 #include "cpu/blas.h"
+#include "cpu/dnnl.h"
 #include "cpu/isa.h"
 #include "device/device.h"
 
@@ -12,4 +13,5 @@ void ty_cpu_report(ty_text *report)
     ty_append(report, "!SLEEF\tfor faster exp, log, tanh and erf, build with SLEEF (Debian: libsleef-dev)\n");
 #endif
     ty_blas_report(report);
+    ty_dnnl_report(report);
 }

@@ -6,13 +6,14 @@ typedef ty_floats sums[TY_BLOCK_ROWS][TY_BLOCK_VECTORS];
 
 TY_INLINE void accumulate(const ty_block_product *p, sums sum, int rows, int vectors)
 {
-    const float *a[TY_BLOCK_ROWS], *b = p->b;
+    const float *a[TY_BLOCK_ROWS];
     int64_t a_step = p->a_step, b_step = p->b_step;
     EACH(i, rows)
-    a[i] = p->a[i];
-    for (int64_t s = 0; s < p->segments; s++) {
-        int64_t k = p->offsets[s];
-        _Pragma("GCC unroll 4") for (int64_t left = p->depth; left > 0; left--, k += a_step, b += b_step)
+    a[i] = p->a + p->a_rows[i];
+    for (const ty_segment *s = p->segments; s < p->segments + p->segment_count; s++) {
+        const float *b = p->b + s->b_row * b_step;
+        int64_t k = s->a;
+        _Pragma("GCC unroll 4") for (int64_t left = s->depth; left > 0; left--, k += a_step, b += b_step)
         {
             ty_floats row[TY_BLOCK_VECTORS];
             EACH(v, vectors)
@@ -33,15 +34,15 @@ TY_INLINE void write_columns(const ty_block_product *p, const ty_floats *sum, pt
 {
     const float *addend = p->addend;
     float *c = p->c;
-    int64_t stride = p->c_stride;
+    const int64_t *at = p->c_rows;
     ty_floats alpha = ty_splat(p->alpha), beta = ty_splat(p->beta);
     ty_floats bias = p->bias ? ty_load_up_to(p->bias + j, count) : ty_splat(0);
     EACH(i, rows)
     {
         ty_floats value = ty_fma(alpha, sum[i * TY_BLOCK_VECTORS], bias);
         if (addend)
-            value = ty_fma(beta, ty_load_up_to(addend + i * stride + j, count), value);
-        ty_store_up_to(c + i * stride + j, value, count);
+            value = ty_fma(beta, ty_load_up_to(addend + at[i] + j, count), value);
+        ty_store_up_to(c + at[i] + j, value, count);
     }
 }
 
@@ -57,7 +58,7 @@ TY_INLINE void multiply(const ty_block_product *p, int rows, int vectors)
     sums sum;
     EACH(i, rows)
     {
-        __builtin_prefetch(p->c + i * p->c_stride, 1);
+        __builtin_prefetch(p->c + p->c_rows[i], 1);
         EACH(v, vectors)
         sum[i][v] = ty_splat(0);
     }

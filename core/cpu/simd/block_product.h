@@ -10,17 +10,22 @@
 #define TY_BLOCK_VECTORS (TY_VECTOR_BYTES == 64 ? 4 : 2)
 #define TY_BLOCK_COLUMNS ((int64_t)TY_BLOCK_VECTORS * TY_LANES)
 
-/* c[i, j] = alpha * sum of a[i][offsets[s] + k * a_step] * b[(s * depth + k) * b_step + j] over s and k
- *           + beta * addend[i, j] + bias[j]
- * Rows of b are read as whole vectors. `addend` is laid out like c. It and `bias` may be NULL. */
+/* A stretch of the sum: `depth` elements of each row of a, from offset `a` on, and as many rows of b. */
 typedef struct {
-    const float *a[TY_BLOCK_ROWS], *b;
-    int64_t a_step, b_step, depth;
-    const int64_t *offsets;
-    int64_t segments;
+    int64_t a, b_row, depth;
+} ty_segment;
+
+/* c[c_rows[i] + j] = alpha * sum + beta * addend[c_rows[i] + j] + bias[j], where the sum is of
+ * a[a_rows[i] + s.a + k * a_step] * b[(s.b_row + k) * b_step + j] for each segment s and k below its depth.
+ * Rows of b are read as whole vectors. `addend` and `bias` may be NULL. */
+typedef struct {
+    const float *a, *b;
+    int64_t a_step, b_step;
+    const int64_t *a_rows, *c_rows;
+    const ty_segment *segments;
+    int segment_count;
     float *c;
     const float *addend, *bias;
-    int64_t c_stride;
     float alpha, beta;
     int rows, columns;
 } ty_block_product;

@@ -153,22 +153,25 @@ static void place_slab(const ty_gemm *p, slab *s, bool in_place, float *buffer)
 /* `a` holds the rows from `row` on, from the slab's depth on. */
 static void multiply_strip(const ty_gemm *p, const slab *s, int64_t row, ty_matrix a)
 {
-    static const int64_t no_offset = 0;
+    int64_t a_rows[TY_BLOCK_ROWS], c_rows[TY_BLOCK_ROWS];
     bool first = s->depth_at == 0;
     int64_t at = row * p->c_stride + s->column;
     const float *addend = !first ? p->c : p->beta != 0 ? p->addend : NULL;
-    ty_block_product block = {.b = s->data,
+    ty_block_product block = {.a = a.data,
+                              .b = s->data,
                               .a_step = a.column_stride,
                               .b_step = s->step,
-                              .depth = s->depth,
-                              .offsets = &no_offset,
-                              .segments = 1,
-                              .c_stride = p->c_stride,
+                              .a_rows = a_rows,
+                              .c_rows = c_rows,
+                              .segments = &(ty_segment){.depth = s->depth},
+                              .segment_count = 1,
                               .alpha = (float)p->alpha,
                               .beta = first ? (float)p->beta : 1,
                               .rows = (int)TY_MIN(TY_BLOCK_ROWS, p->m - row)};
-    for (int i = 0; i < block.rows; i++)
-        block.a[i] = (const float *)a.data + i * a.row_stride;
+    for (int i = 0; i < TY_BLOCK_ROWS; i++) {
+        a_rows[i] = i * a.row_stride;
+        c_rows[i] = i * p->c_stride;
+    }
     for (int64_t j = 0; j < s->columns; j += TY_BLOCK_COLUMNS, block.b += s->panel_stride) {
         block.columns = (int)TY_MIN(TY_BLOCK_COLUMNS, s->columns - j);
         block.c = (float *)p->c + at + j;

@@ -37,6 +37,11 @@ foreach(part ${core_parts})
   include(${part})
 endforeach()
 
+# Instrumented and unrolled, the vector kernels would take minutes to compile.
+if(TYCHO_SANITIZE)
+  set_property(SOURCE ${simd_sources} APPEND PROPERTY COMPILE_OPTIONS -O1)
+endif()
+
 file(GLOB binding_sources CONFIGURE_DEPENDS lua/binding/*.c)
 add_library(native MODULE ${binding_sources})
 target_include_directories(native SYSTEM PRIVATE ${LUAJIT_INCLUDE_DIRS})

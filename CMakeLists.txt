@@ -50,4 +50,5 @@ target_link_libraries(native PRIVATE tycho m)
 target_link_options(native PRIVATE -Wl,-z,nodelete)
 set_target_properties(native PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY lua/tycho)
 
+include(cmake/onnx.cmake)
 include(cmake/install.cmake)

@@ -18,6 +18,7 @@
     X(reports) \
     X(files) \
     X(images) \
+    X(protobuf) \
     X(loading) \
     X(signals) \
     /* one part a line */

@@ -37,6 +37,7 @@ local lazy = {
   models = "tycho.models",
   nn = "tycho.nn",
   nvtx_range = "tycho.watch:nvtx_range",
+  onnx = "tycho.onnx",
   optim = "tycho.optim",
   plot = "tycho.plot",
   profile = "tycho.profile",

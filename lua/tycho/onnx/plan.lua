@@ -355,18 +355,15 @@ return function(source)
   if not model.graph then
     source:fail("truncated, damaged or not an ONNX model: it holds no graph")
   end
-  local reader = setmetatable(
-    {
-      source = source,
-      opset = read_opset(source, model),
-      functions = {},
-      constants = {},
-      lacking = {},
-      slot_count = 0,
-      node_count = 0,
-    },
-    Reader
-  )
+  local reader = setmetatable({
+    source = source,
+    opset = read_opset(source, model),
+    functions = {},
+    constants = {},
+    lacking = {},
+    slot_count = 0,
+    node_count = 0,
+  }, Reader)
   for _, body in ipairs(model.functions) do
     reader.functions[function_key(body.domain, body.name, body.overload)] = body
   end

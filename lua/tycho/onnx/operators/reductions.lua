@@ -10,7 +10,14 @@ local function as_float(x)
   return x:is_floating_point() and x or x:double()
 end
 
-local integer_bounds = { bool = { 0, 1 }, uint8 = { 0, 255 }, int8 = { -128, 127 }, int16 = { -2 ^ 15, 2 ^ 15 - 1 }, int32 = { -2 ^ 31, 2 ^ 31 - 1 }, int64 = { -2 ^ 63, 0x7FFFFFFFFFFFFFFFLL } }
+local integer_bounds = {
+  bool = { 0, 1 },
+  uint8 = { 0, 255 },
+  int8 = { -128, 127 },
+  int16 = { -32768, 32767 },
+  int32 = { -2 ^ 31, 2 ^ 31 - 1 },
+  int64 = { -2 ^ 63, 0x7FFFFFFFFFFFFFFFLL },
+}
 
 -- Over no elements, ONNX gives the far end of the dtype's range.
 local function extreme(reduce, side)

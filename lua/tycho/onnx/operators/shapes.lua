@@ -145,6 +145,8 @@ define(
 
 -- Any amount of padding from x's own elements, along one dimension.
 local function pad_by_positions(x, dim, before, after, mode)
+  x = slice(x, dim, math.max(0 - before, 0), x:size(dim) + math.min(after, 0))
+  before, after = math.max(before, 0), math.max(after, 0)
   local size = x:size(dim)
   local at = ty.arange(-before, size + after, { dtype = "int64", device = x.device })
   if mode == "edge" or size == 1 then

@@ -1,6 +1,6 @@
-/* Named ranges for NVIDIA's profilers. */
+#include "cuda/nvtx.h"
+
 #include "cuda/abi/nvtx.h"
-#include "cuda/library.h"
 #include "device/device.h"
 
 #include <pthread.h>
@@ -15,7 +15,7 @@ static ty_cuda_version read_version(void)
     return (ty_cuda_version){0};
 }
 
-static ty_cuda_library library = {
+ty_cuda_library ty_nvtx_library = {
     .title = "NVTX",
     .files = {{"libnvtx3interop.so.1", 0}, {"libnvToolsExt.so.1", 0}},
     .remedy = "pip install nvidia-nvtx",
@@ -27,7 +27,7 @@ static ty_cuda_library library = {
 static void load_if_present(void)
 {
     ty_status pending = ty_failure();
-    ty_cuda_load(&library);
+    ty_cuda_load(&ty_nvtx_library);
     ty_this_thread()->status = pending;
 }
 
@@ -35,8 +35,8 @@ void ty_cuda_mark_range(const char *name)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, load_if_present);
-    if (library.loaded && name)
+    if (ty_nvtx_library.loaded && name)
         nvtx.nvtxRangePushA(name);
-    else if (library.loaded)
+    else if (ty_nvtx_library.loaded)
         nvtx.nvtxRangePop();
 }

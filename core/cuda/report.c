@@ -2,6 +2,7 @@
 #include "base/text.h"
 #include "cuda/backend.h"
 #include "cuda/cache.h"
+#include "cuda/nvtx.h"
 
 #include <fts.h>
 #include <string.h>
@@ -20,6 +21,16 @@ static void report_library(ty_text *report, const char *name, ty_cuda_library *l
     else
         ty_append(report, "%s\t%d.%d.%d, %s\n", name, library->version.major, library->version.minor,
                   library->version.patch, library->path);
+}
+
+/* Only profilers miss it, so its absence is no fault. */
+static void report_nvtx(ty_text *report)
+{
+    if (ty_cuda_load(&ty_nvtx_library))
+        ty_append(report, "?NVTX\tfor named ranges in NVIDIA's profilers, %s\n", ty_nvtx_library.remedy);
+    else
+        ty_append(report, "NVTX\t%s\n", ty_nvtx_library.path);
+    ty_clear_failure();
 }
 
 static void report_cache(ty_text *report)
@@ -49,5 +60,6 @@ void ty_cuda_report(ty_text *report)
     report_library(report, "CUDA driver", &ty_driver_library);
     for (ty_cuda_library *const *library = ty_cuda_libraries; *library; library++)
         report_library(report, (*library)->title, *library);
+    report_nvtx(report);
     report_cache(report);
 }

@@ -67,23 +67,40 @@ local function examine_device(device, note)
   end
 end
 
----@param report string Lines of "name<TAB>text", marked with ! where something is wrong.
----@param state string What such a line amounts to.
+---@param report string Lines of "name<TAB>text", marked with ! where something is wrong, or ? if it is optional.
+---@param state string What a line with ! amounts to.
 ---@param note tycho.doctor.Note
 local function read_report(report, state, note)
-  for mark, name, line in report:gmatch("(!?)([^\t\n]+)\t([^\n]*)") do
-    note(name, line, mark == "!" and state or nil)
+  for mark, name, line in report:gmatch("([!?]?)([^\t\n]+)\t([^\n]*)") do
+    note(name, line, mark == "!" and state or mark == "?" and "missing" or nil)
   end
 end
 
+---Libraries that are opened when a feature is first used: the feature, the Debian package, and the files to try.
+local OPTIONAL = {
+  { "REPL editing", "libedit2", "libedit.so.2", "libedit.so.0" },
+  { "PNG plots", "libcairo2", "libcairo.so.2" },
+  { "Downloads", "libcurl4", "libcurl.so.4", "libcurl-gnutls.so.4" },
+  { "Tokenizers", "libpcre2-8-0", "libpcre2-8.so.0" },
+}
+
 ---@param note tycho.doctor.Note
 local function examine_features(note)
-  local function feature(name, available, remedy)
-    note(name, available and "available" or "to get it, " .. remedy, not available and "missing" or nil)
+  for _, feature in ipairs(OPTIONAL) do
+    if require("tycho.foreign").open({ unpack(feature, 3) }, "") then
+      note(feature[1], "available")
+    else
+      note(feature[1], ("to get it, install %s (Debian: %s)"):format(feature[3], feature[2]), "missing")
+    end
   end
-  local cairo = require("tycho.foreign").open({ "libcairo.so.2", "cairo" }, "")
-  feature("REPL editing", require("tycho.repl.editor").available, "install libedit (Debian: libedit2)")
-  feature("PNG plots", cairo, "install Cairo (Debian: libcairo2)")
+  for _, format in ipairs({ "jpeg", "png" }) do
+    local ok, message = pcall(ty.image.encode, ty.zeros({ 1, 8, 8 }, { dtype = "uint8" }), format)
+    note(
+      format:upper() .. " images",
+      ok and "available" or message:match("this Tycho.*") or message,
+      not ok and "missing" or nil
+    )
+  end
 end
 
 ---Prints the report.

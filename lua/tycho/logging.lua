@@ -4,6 +4,7 @@
 ---    local log = ty.logging.channel("train", { file = "train.log" })
 ---    log:info("epoch %d: loss %.3f", epoch, loss)
 local check = require("tycho.check")
+local job = require("tycho.job")
 local native = require("tycho.native")
 
 ---@alias tycho.LogLevel "debug"|"info"|"warning"|"error"|"off"
@@ -101,8 +102,13 @@ for _, level in ipairs({ "debug", "info", "warning", "error" }) do
       ("a channel, as in log:%s(...)"):format(level),
       self
     )
-    if native.log_enabled(self.name, level) then
-      native.log_write(self.name, level, compose(format, ...))
+    local rank = job.rank()
+    if native.log_enabled(self.name, level) and (rank == 0 or level ~= "info") then
+      native.log_write(
+        self.name,
+        level,
+        (rank > 0 and ("rank %d: "):format(rank) or "") .. compose(format, ...)
+      )
     end
   end
   logging[level] = function(format, ...)

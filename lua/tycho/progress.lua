@@ -5,6 +5,7 @@
 ---    for _, batch in ipairs(batches) do bar:update(1, { loss = step(batch) }) end
 ---    bar:close()
 local check = require("tycho.check")
+local job = require("tycho.job")
 local native = require("tycho.native")
 local text = require("tycho.text")
 local timer = require("tycho.timer")
@@ -132,7 +133,7 @@ local function progress(total, options, ...)
     check.range(name, bar[name] or 0, 0)
   end
   bar.label = bar.label and tostring(bar.label) .. " " or ""
-  bar.count, bar.values, bar.closed = bar.initial, {}, false
+  bar.count, bar.values, bar.closed = bar.initial, {}, job.rank() > 0 -- only rank 0 draws
   bar.started = timer.now()
   bar.shown = bar.started
   return setmetatable(bar, Progress)

@@ -6,6 +6,7 @@
 ---    metrics:close()
 local check = require("tycho.check")
 local events = require("tycho.metrics.events")
+local job = require("tycho.job")
 local native = require("tycho.native")
 local output = require("tycho.files.output")
 
@@ -50,7 +51,8 @@ function Metrics:append(file, data)
   end
 end
 
----Records numbers, or tensors of one element, by name. They are on disk when it returns.
+---Records numbers, or tensors of one element, by name. They are on disk when it returns. Under `ty.dist` every
+---rank calls it with the same names, and rank 0 writes the means.
 ---@param step integer
 ---@param values table<string, number|tycho.Tensor>
 function Metrics:log(step, values)
@@ -63,7 +65,7 @@ function Metrics:log(step, values)
   local names, numbers = {}, {}
   for name, value in pairs(values) do
     check.that(type(name) == "string" and native.is_utf8(name), "metrics:log: a name", "UTF-8 text", name)
-    local number = check.is_tensor(value) and value:numel() == 1 and tonumber(value:item()) or value
+    local number = check.is_tensor(value) and value:numel() == 1 and value:double():item() or value
     check.that(
       type(number) == "number",
       "metrics:log: " .. name,
@@ -75,6 +77,7 @@ function Metrics:log(step, values)
   table.sort(names)
   local time, lines, records = self.epoch + native.now(), {}, {}
   for i, name in ipairs(names) do
+    numbers[name] = job.mean(numbers[name])
     lines[i] = ("%d,%.3f,%s,%s\n"):format(step, time, csv_cell(name), csv_number(numbers[name]))
     records[i] = events.scalar(time, step, name, numbers[name])
   end
@@ -134,8 +137,11 @@ local read = check.signature("ty.metrics", "folder * csv? tensorboard?", { csv =
 return function(folder, options, ...)
   local args = read(folder, options, ...)
   check.that(type(args.folder) == "string" and args.folder ~= "", "ty.metrics: folder", "a path", args.folder)
-  output.make_folder(args.folder)
   local metrics = setmetatable({ folder = args.folder, epoch = os.time() - native.now() }, Metrics)
+  if job.rank() > 0 then
+    return metrics
+  end
+  output.make_folder(args.folder)
   if args.csv then
     metrics:open_csv()
   end

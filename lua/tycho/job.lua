@@ -1,0 +1,24 @@
+---This process's place among those of `ty.dist`, for what reports on a run. It does not load `ty.dist`.
+local job = {}
+
+---@return any dist Nothing until `ty.dist.init` has run.
+local function running()
+  local dist = package.loaded["tycho.dist"]
+  return type(dist) == "table" and dist.is_initialized() and dist or nil
+end
+
+---@return integer rank 0 for a process that runs alone.
+function job.rank()
+  local dist = running()
+  return dist and dist.rank() or 0
+end
+
+---The mean over all ranks, each of which must call it.
+---@param number number
+---@return number
+function job.mean(number)
+  local dist = running()
+  return dist and dist.size() > 1 and dist.all_reduce(number, "avg") or number
+end
+
+return job

@@ -36,7 +36,7 @@ local function describe(x)
 end
 
 -- Nil if `got` is within the standard's own tolerance: 1e-3 of each value, and 1e-7.
-local function difference(wanted, got, device)
+local function difference(wanted, got, device, is_random)
   if type(wanted) ~= type(got) or type(wanted) == "table" and #wanted ~= #got then
     return "another kind or length of value"
   elseif not ty.is_tensor(wanted) then
@@ -50,6 +50,9 @@ local function difference(wanted, got, device)
   elseif describe(wanted) ~= describe(got) or got.device ~= device then
     return ("%s on %s, expected %s"):format(describe(got), got.device, describe(wanted))
   end
+  if is_random then
+    return nil
+  end
   local a, b = got:detach():cpu(), wanted
   local relative = wanted.dtype == "bfloat16" and 2 ^ -7 or 1e-3 -- the standard's too
   if a:is_floating_point() and a:double():allclose(b:double(), relative, 1e-7, true) or a:equal(b) then
@@ -58,28 +61,41 @@ local function difference(wanted, got, device)
   return ("off by %g"):format((a:double() - b:double()):abs():max():item())
 end
 
--- "passed"; "refused" and the error at load; or "failed" and why. `wrap` may replace the model's call.
+-- Four cases state one shape for the input "like" and bring another.
+local function verdict_on(message)
+  return (message:find("Tycho cannot run") or message:find('the input "like" must be')) and "refused"
+    or "failed"
+end
+
+-- "passed"; "refused" and the error; "failed" and why; or "random" where the case holds NumPy's draws, and only
+-- shapes and dtypes can agree. `wrap` may replace the model's call.
 function cases.run(folder, device, wrap)
   local loaded, model = pcall(ty.onnx.load, folder .. "/model.onnx", { device = device })
   if not loaded then
-    return model:find("Tycho cannot run", 1, true) and "refused" or "failed", model
+    return verdict_on(model), model
   end
+  local is_random = folder:find("test_bernoulli")
+    or folder:find("test_training_dropout") and not folder:find("zero")
   local data, inputs = folder .. "/test_data_set_0/", {}
   for i, input in ipairs(model.inputs) do
     inputs[i] = read_value(("%sinput_%d.pb"):format(data, i - 1), input, device)
   end
   local results = { pcall(wrap and wrap(model) or model, unpack(inputs, 1, #model.inputs)) }
   if not results[1] then
-    return "failed", results[2]
+    return verdict_on(results[2]), results[2]
   end
   for i, output in ipairs(model.outputs) do
-    local found =
-      difference(read_value(("%soutput_%d.pb"):format(data, i - 1), output, "cpu"), results[i + 1], device)
+    local found = difference(
+      read_value(("%soutput_%d.pb"):format(data, i - 1), output, "cpu"),
+      results[i + 1],
+      device,
+      is_random
+    )
     if found then
       return "failed", ("output %d is %s"):format(i, found)
     end
   end
-  return "passed"
+  return is_random and "random" or "passed"
 end
 
 -- The folders of the cases, sorted; none if the data is not installed.

@@ -20,7 +20,14 @@ function transforms.pytorch_half_pixel(at, axis)
 end
 
 function transforms.align_corners(at, axis)
-  return axis.length > 1 and at * (axis.size - 1) / (axis.length - 1) or at * 0
+  if math.abs(axis.length - axis.count) > 1e-4 then
+    check.fail(
+      "Tycho cannot run align_corners with a scale that gives %g elements, on which releases of ONNX disagree; "
+        .. "give the node sizes instead",
+      axis.length
+    )
+  end
+  return axis.count > 1 and at * (axis.size - 1) / (axis.count - 1) or at * 0
 end
 
 function transforms.asymmetric(at, axis)

@@ -160,13 +160,17 @@ define(
   "X I #output_shape?",
   "kernel_shape:ints! pads:ints strides:ints",
   function(node, x, at, wanted)
-    local w, shape, growth = read_window(node, x, node.kernel_shape), x.shape, {}
+    local w, shape = read_window(node, x, node.kernel_shape), x.shape
     for i = 1, w.count do
       shape[i + 2] = (shape[i + 2] - 1) * w.stride[i] + w.kernel[i] - w.before[i] - w.after[i]
-      growth[i] = wanted and define.counted("output_shape", wanted, #shape)[i + 2] - shape[i + 2] or 0
+    end
+    if wanted and table.concat(wanted, ",") ~= table.concat(shape, ",") then
+      check.fail(
+        "Tycho cannot run an output_shape other than the windows', on which releases of ONNX disagree"
+      )
     end
     local y = x:new_zeros(define.product(shape)):scatter(1, define.positions(at):flatten(), x:flatten())
-    return pad(y:reshape(shape), listed({}, "", w.count, 0), growth, 0)
+    return y:reshape(shape)
   end
 )
 

@@ -132,16 +132,26 @@ static ty_value prepare_and_run(ty_thread *thread, ty_entry *entry, ty_value *ar
     return result;
 }
 
+static bool any_holds_nan(const ty_entry *entry, const ty_value *arg)
+{
+    for (int i = 0; i < entry->count; i++)
+        if (ty_holds_nan(arg[i]))
+            return true;
+    return false;
+}
+
 /* An operator that runs no kernel, such as a view or `empty`, makes no values to check. */
 static ty_value run_and_check_for_nan(ty_thread *thread, ty_entry *entry, ty_value *arg)
 {
-    bool handed = false;
-    for (int i = 0; i < entry->count; i++)
-        handed = handed || ty_holds_nan(arg[i]);
+    bool handed = any_holds_nan(entry, arg);
     uint64_t tasks_before = thread->observer->tasks_run;
     ty_value result = prepare_and_run(thread, entry, arg);
-    if (ty_finds_anomalies() && thread->observer->tasks_run != tasks_before && ty_holds_nan(result))
+    if (!ty_finds_anomalies() || thread->observer->tasks_run == tasks_before)
+        return result;
+    if (ty_holds_nan(result))
         ty_note_failure(TY_ERR_GRADIENT, "anomaly: this call %s a NaN", handed ? "was handed" : "made");
+    else if (!result.kind && !handed && any_holds_nan(entry, arg))
+        ty_note_failure(TY_ERR_GRADIENT, "anomaly: this update in place made a NaN");
     return result;
 }
 

@@ -132,6 +132,24 @@ local function about_value(value, typed)
   print_description(value, typed and typed:find(":") and typed or public_name(value) or typed or type(value))
 end
 
+---The public names, and then the methods of the public classes, each under the first class that has it.
+---@return tycho.PublicName[]
+local function all_names()
+  local entries, seen = members.public(), {}
+  table.insert(entries, 1, { name = "nn.Module", value = require("tycho").nn.Module })
+  for i = 1, #entries do
+    local class = entries[i].value
+    for _, key in ipairs(members.is_class(class) and members.names(class, true) or {}) do
+      if not seen[class[key]] and key ~= "forward" and not key:find("^_") then
+        entries[#entries + 1], seen[class[key]] =
+          { name = entries[i].name .. ":" .. key, value = class[key] }, true
+      end
+    end
+  end
+  table.remove(entries, 1)
+  return entries
+end
+
 ---@param topic string
 local function about_name(topic)
   if topic == "" then
@@ -141,7 +159,7 @@ local function about_name(topic)
   end
   local key, method = topic:match("[^.:]*$"), topic:find(":")
   local keys, matches = {}, {}
-  for i, entry in ipairs(members.public()) do
+  for i, entry in ipairs(all_names()) do
     keys[i] = entry.name:match("[^.:]*$")
     if entry.name == topic or "ty." .. entry.name == topic or method and entry.name == "x:" .. key then
       return print_description(entry.value, entry.name)
@@ -151,9 +169,13 @@ local function about_name(topic)
   if #matches == 0 then
     return print(("There is no %s. Did you mean %s?"):format(topic, native.nearest_name(key, keys)))
   end
-  table.sort(matches, function(a, b) -- ty.exp before x:exp, and nn.Linear before anything deeper
-    local depth_a, depth_b = select(2, a.name:gsub("[.:]:?", "")), select(2, b.name:gsub("[.:]:?", ""))
-    return depth_a < depth_b or depth_a == depth_b and a.name:gsub("^ty", "") < b.name:gsub("^ty", "")
+  local function distance(entry) -- ty.exp comes before x:exp, and that before anything deeper
+    local _, depth = entry.name:gsub("[.:]", "")
+    local rank = entry.name:find("^nn%.Module:") and 1 or entry.name:find(":") and 2 or 0
+    return ("%d%d%s"):format(depth, rank, entry.name:gsub("^ty", ""))
+  end
+  table.sort(matches, function(a, b)
+    return distance(a) < distance(b)
   end)
   print_description(matches[1].value, table.remove(matches, 1).name)
   for i, entry in ipairs(matches) do

@@ -63,6 +63,19 @@ describe("the tycho command", function()
     assert.matches("unexpected symbol.*code = 7.*stack overflow.*alive\n.*'end' expected", output)
   end)
 
+  it("names the input's line after a tail call, and suggests a spelling", function()
+    assert.matches("^input 2:1: zeros: ", (repl("function f() return ty.zeros(-1) end\nf()")))
+    assert.matches("did you mean ty.zeros%?.*did you mean x:sum%?", (repl("ty.zeroz(1)\nty.ones(1):summ()")))
+  end)
+
+  it("shows classes and Tycho's modules in a word", function()
+    assert.equal("{ <class Linear>, <module tycho.nn>, <function> }\n", (repl("{ nn.Linear, nn, print }")))
+  end)
+
+  it("ends at exit or quit, unless they are variables", function()
+    assert.same({ "1\n", 0 }, { repl("quit = 1\nquit\nexit()\n2") })
+  end)
+
   it("times a call and returns its results", function()
     assert.matches("^took [%d.]+ %a+\n3\n$", (repl("time(function(a, b) return a + b end, 1, 2)")))
   end)
@@ -79,6 +92,7 @@ describe("the tycho command", function()
     assert.matches("ty.matmul(", repl("?matmul"), 1, true)
     assert.matches("in_features", repl("?nn.Linear"), 1, true)
     assert.matches("matmul", repl("?matmull"), 1, true)
+    assert.matches("^nn.Module:load_state_dict%(", (repl("?load_state_dict")))
     assert.matches("who()", repl("?"), 1, true)
   end)
 

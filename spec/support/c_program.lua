@@ -1,6 +1,8 @@
 -- Builds a C program of spec/ against the core that this process has loaded.
 local shell = require("spec.support.shell")
 
+local COMPILER = "cc -std=c11 -O1 -D_GNU_SOURCE ${TYCHO_SANITIZE:+-fsanitize=$TYCHO_SANITIZE}"
+
 local function core_folder()
   require("tycho")
   return assert(shell.read("/proc/self/maps"):match("(/[^\n]*)/libtycho%.so"))
@@ -10,12 +12,13 @@ end
 return function(source, folder)
   local program, core = shell.quote(folder .. "/" .. source:match("([^/]+)%.c$")), shell.quote(core_folder())
   local output, status = shell.run(
-    ("cc -std=c11 -O1 -D_GNU_SOURCE -Icore -Icore/include %s -o %s -L%s -ltycho -lm -Wl,-rpath,%s"):format(
-      shell.quote(source),
-      program,
-      core,
-      core
-    )
+    COMPILER
+      .. (" -Icore -Icore/include %s -o %s -L%s -ltycho -lm -Wl,-rpath,%s"):format(
+        shell.quote(source),
+        program,
+        core,
+        core
+      )
   )
   assert(status == 0, output)
   return program

@@ -14,12 +14,30 @@ local MOST_FRAMES = 12
 local Session = {}
 Session.__index = Session
 
+---Lua's message for a misspelt function does not say what was meant.
+---@param message string
+---@return string
+local function suggestion(message)
+  local kind, name = message:match("attempt to call (%a+) '([%w_]+)' %(a nil value%)$")
+  local close = {}
+  for _, entry in ipairs(kind and kind ~= "local" and require("tycho.members").public() or {}) do
+    local key = entry.name:match("[%w_]+$")
+    local alike = key:sub(1, 2) == name:sub(1, 2) and (key:sub(-1) == "_") == (name:sub(-1) == "_")
+    if alike and (kind == "method") == (entry.name:find(":") ~= nil) then
+      close[#close + 1], close[key] = key, close[key] or entry.name
+    end
+  end
+  local nearest = name and native.nearest_name(name, close)
+  return nearest and math.abs(#nearest - #name) <= 2 and ("; did you mean %s?"):format(close[nearest]) or ""
+end
+
 ---Adds the frames of the user's own code to an error.
 ---@param message any
 ---@return string
 local function with_frames(message)
   native.catch_interrupts(false)
   local lines = { type(message) == "string" and message or "error: " .. select(2, pcall(show, message)) }
+  lines[1] = lines[1] .. suggestion(lines[1])
   for level = 2, math.huge do
     local frame = debug.getinfo(level, "Slnf")
     if not frame or frame.func == Session.call then
@@ -90,7 +108,9 @@ function Session:compile(input)
   local name = ("=input %d"):format(self.count)
   local chunk, as_expression = self.scope:load("return " .. input, name)
   local message
-  if not chunk then
+  if chunk then -- a tail call would leave errors without the input's line
+    chunk = self.scope:load(("return (function(...) return ... end)(%s\n)"):format(input), name) or chunk
+  else
     chunk, message = self.scope:load(input, name)
   end
   if chunk then
@@ -150,6 +170,14 @@ local function history_path()
   return os.getenv("TYCHO_HISTORY") or home and home .. "/.tycho_history"
 end
 
+---@private
+---@param line string|false
+---@return boolean
+function Session:asks_to_quit(line)
+  local word = line and line:gsub("%(%)", ""):match("^%s*(%a+)%s*$")
+  return (word == "exit" or word == "quit") and self.scope:variables()[word] == nil
+end
+
 ---Reads and runs input until it ends.
 ---@param interactive boolean
 function Session:loop(interactive)
@@ -168,7 +196,7 @@ function Session:loop(interactive)
       io.stdout:flush()
       line = io.stdin:read()
     end
-    if line == nil then
+    if line == nil or not pending and self:asks_to_quit(line) then
       break
     elseif line == false then
       pending = nil

@@ -1,5 +1,6 @@
 ---Values as the REPL prints them: readable, and shortened when large.
 local check = require("tycho.check")
+local members = require("tycho.members")
 local text = require("tycho.text")
 
 local MOST_ENTRIES, MOST_DEPTH, MOST_LINES, MOST_CHARACTERS, LINE_WIDTH = 30, 3, 80, 4000, 100
@@ -36,6 +37,22 @@ local function ordered_keys(value)
     keys[length + i] = key
   end
   return keys, length
+end
+
+---What stands for a function, a class or one of Tycho's modules, whose insides are for `help` to show.
+---@param value any
+---@return string?
+local function short_form(value)
+  if type(value) == "function" then
+    return "<function>"
+  elseif members.is_class(value) and not prints_itself(value) then
+    return ("<class%s>"):format(rawget(value, "class_name") and " " .. value.class_name or "")
+  end
+  for name, module in pairs(type(value) == "table" and package.loaded or {}) do
+    if rawequal(module, value) and name:find("^tycho") then
+      return ("<module %s>"):format(name)
+    end
+  end
 end
 
 local nested
@@ -80,6 +97,8 @@ end
 function nested(value, depth, open)
   if type(value) == "string" then
     return (("%q"):format(text.clip(value, LINE_WIDTH)):gsub("\\\n", "\\n"))
+  elseif short_form(value) then
+    return short_form(value)
   elseif check.is_tensor(value) then
     return "<" .. check.describe(value) .. ">"
   elseif type(value) == "table" and not prints_itself(value) then
@@ -109,6 +128,8 @@ end
 return function(value)
   if type(value) == "string" then
     return shorten(text.clip(value, MOST_CHARACTERS))
+  elseif short_form(value) then
+    return short_form(value) .. "; a ? before its name describes it"
   elseif type(value) == "table" and not prints_itself(value) then
     return shorten(show_table(value, 1, {}))
   end

@@ -1,6 +1,7 @@
 #include "io/deflate.h"
 
 #include <limits.h>
+#include <unistd.h>
 
 #define ZLIB_CONST
 #include <zlib.h>
@@ -24,6 +25,9 @@ ty_tensor *ty_inflate(const char *name, const uint8_t *packed, size_t length, bo
     if (size < 0 || (uint64_t)size / MAX_DEFLATE_RATIO > length)
         return ty_refuse(TY_ERR_FILE, "%s: truncated or damaged: %zu bytes cannot unpack to %s", name, length,
                          ty_format_bytes((size_t)size).text);
+    if (size / sysconf(_SC_PAGESIZE) > sysconf(_SC_PHYS_PAGES))
+        return ty_refuse(TY_ERR_FILE, "%s: too large: it unpacks to %s, more than this machine's memory",
+                         name, ty_format_bytes((size_t)size).text);
     ty_tensor *bytes = ty_empty(ty_cpu(), TY_UINT8, &size, 1);
     if (ty_failure())
         return bytes;

@@ -44,6 +44,7 @@ local lazy = {
   progress = "tycho.progress",
   save = "tycho.files:save",
   set_detect_anomaly = "tycho.watch:set_detect_anomaly",
+  t7 = "tycho.t7",
   timer = "tycho.timer",
   utils = "tycho.utils",
 }

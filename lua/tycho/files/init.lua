@@ -12,11 +12,15 @@ local files = {}
 
 ---The modules that read formats, asked in this order whether a file is theirs.
 ---@type string[]
-files.readers = {
+local readers = {
   "tycho.files.safetensors",
+  "tycho.files.npy",
+  "tycho.files.pytorch",
+  "tycho.files.npz",
+  "tycho.t7.reader",
 }
 
-local writers = {}
+local writers = { npy = "tycho.files.npy", npz = "tycho.files.npz" }
 
 ---Saves a tensor, or nested tables of tensors, numbers, strings and booleans: as NumPy's format if the path
 ---ends in ".npy" or ".npz", otherwise as safetensors. An earlier file stays whole until the new one is on disk.
@@ -50,7 +54,7 @@ local load_arguments = check.signature("ty.load", "path * device?")
 function files.load(...)
   local args = load_arguments(...)
   local source = Source.open(args.path)
-  for _, name in ipairs(files.readers) do
+  for _, name in ipairs(readers) do
     local reader = require(name) --[[@as tycho.files.Reader]]
     if reader.recognises(source) then
       local value = reader.read(source)

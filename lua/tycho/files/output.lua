@@ -1,4 +1,5 @@
 ---What the writers of file formats share.
+local Source = require("tycho.files.source")
 local check = require("tycho.check")
 local native = require("tycho.native")
 
@@ -28,6 +29,12 @@ function output.bytes(piece)
     return piece:detach():to("cpu"):contiguous()
   end
   return piece
+end
+
+---@param piece tycho.files.Piece
+---@return integer
+function output.length(piece)
+  return type(piece) == "string" and #piece or piece:numel() * Source.widths[piece.dtype]
 end
 
 ---Replaces a file, atomically, with the pieces one after another.

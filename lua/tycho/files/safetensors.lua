@@ -24,7 +24,7 @@ local codes = {
   float32 = "F32",
   float64 = "F64",
 }
-local dtypes = {}
+local dtypes = { U16 = "uint16", U32 = "uint32", U64 = "uint64" }
 for dtype, code in pairs(codes) do
   dtypes[code] = dtype
 end
@@ -63,7 +63,7 @@ function safetensors.pieces(value)
   local pieces, entries, offset = { "" }, { '"__metadata__":{' .. metadata .. "}" }, 0
   for _, name in ipairs(names_in_file_order(tensors)) do
     local x = tensors[name]
-    local last = offset + x:numel() * Source.widths[x.dtype]
+    local last = offset + output.length(x)
     local entry = '%s:{"dtype":"%s","shape":[%s],"data_offsets":[%.0f,%.0f]}'
     entries[#entries + 1] =
       entry:format(json.encode(name), codes[x.dtype], table.concat(x.shape, ","), offset, last)
@@ -84,7 +84,7 @@ end
 ---@param source tycho.files.Source
 ---@return boolean
 function safetensors.recognises(source)
-  return source:has(6, "\0\0{")
+  return source:has(4, "\0\0\0\0{") and source:unsigned(0, 4) >= #"{}"
 end
 
 local function parse(source, text, what)

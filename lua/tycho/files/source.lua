@@ -1,6 +1,7 @@
 local check = require("tycho.check")
 local ffi = require("ffi")
 local native = require("tycho.native")
+local ty = require("tycho")
 
 ---The bytes of a file, or of a part of one, for a reader to pick through. Offsets count from 0. Every access is
 ---checked, and every error names the file.
@@ -15,15 +16,18 @@ Source.__index = Source
 Source.MAX_RANK = 8
 Source.MAX_DEPTH = 100
 
----Bytes an element.
+---Bytes an element, for Tycho's dtypes and for the unsigned ones that a reader widens.
 ---@type table<string, integer>
 Source.widths = {
   bool = 1,
   uint8 = 1,
   int8 = 1,
   int16 = 2,
+  uint16 = 2,
   int32 = 4,
+  uint32 = 4,
   int64 = 8,
+  uint64 = 8,
   float16 = 2,
   bfloat16 = 2,
   float32 = 4,
@@ -36,6 +40,15 @@ Source.widths = {
 function Source.new(name, bytes)
   local first = ffi.cast("uint8_t *", bytes:data_ptr())
   return setmetatable({ name = name, bytes = bytes, size = bytes:numel(), first = first }, Source)
+end
+
+---@param name string
+---@param content string
+---@return tycho.files.Source
+function Source.from_string(name, content)
+  local source = Source.new(name, ty.empty({ #content }, { dtype = "uint8" }))
+  ffi.copy(source.first, content, #content)
+  return source
 end
 
 ---Maps a file, which must not be empty.
@@ -109,6 +122,31 @@ function Source:unsigned(offset, width, big_endian)
   return value
 end
 
+local cell = ffi.new("union { int64_t whole; uint64_t bits; double real; uint8_t bytes[8]; }") --[[@as any]]
+
+---A little-endian integer of up to 8 bytes; cdata beyond 2^53.
+---@param offset integer
+---@param width integer
+---@return any
+function Source:signed(offset, width)
+  local digits = self:pointer(offset, width)
+  cell.whole = width > 0 and digits[width - 1] >= 128 and -1 or 0
+  ffi.copy(cell.bytes, digits, width)
+  return (cell.whole > 2 ^ 53 or cell.whole < -2 ^ 53) and cell.whole or tonumber(cell.whole)
+end
+
+---@param offset integer
+---@param big_endian? boolean
+---@return number
+function Source:double(offset, big_endian)
+  local digits = self:pointer(offset, 8)
+  for i = 0, 7 do
+    cell.bytes[i] = digits[big_endian and 7 - i or i]
+  end
+  -- LuaJIT keeps its other types in the spare bits of NaNs, so a file's NaN must never become a Lua value.
+  return cell.bits * 2 > 0xffe0000000000000ULL and 0 / 0 or cell.real
+end
+
 ---The number of elements in a shape that the file states.
 ---@param shape any
 ---@return integer
@@ -118,15 +156,29 @@ function Source:count(shape)
     self:fail("a tensor has %d dimensions, and the limit is %d", #shape, Source.MAX_RANK)
   end
   local count, extent = 1, 1
-  for _, size in ipairs(shape) do
+  for d = 1, #shape do
+    local size = shape[d]
     self:expect(Source.is_count(size), "a shape has the size %s", check.describe(size))
     count, extent = count * size, extent * math.max(size, 1)
   end
-  self:expect(extent <= 2 ^ 53, "the shape [%s] is too large", table.concat(shape, ", "))
+  if extent > 2 ^ 53 then
+    self:expect(false, "the shape [%s] is too large", table.concat(shape, ", "))
+  end
   return count
 end
 
----A row-major tensor over the file's own bytes.
+local function widen(source, signed, dtype)
+  if dtype == "uint16" then
+    return signed:to("int32") % 2 ^ 16
+  elseif dtype == "uint32" then
+    return signed:to("int64") % 2 ^ 32
+  elseif signed:lt(0):sum():item() > 0 then
+    source:fail("a uint64 tensor holds numbers of 2^63 or more, which no dtype of Tycho's can")
+  end
+  return signed
+end
+
+---A row-major tensor over the file's own bytes. Unsigned types that Tycho lacks become wider signed ones.
 ---@param offset integer
 ---@param dtype string
 ---@param shape integer[]
@@ -137,11 +189,34 @@ function Source:tensor(offset, dtype, shape, big_endian)
   self:pointer(offset, count * width)
   if dtype == "bool" then -- kernels rely on true being 1
     return native.tensor_in_bytes(self.bytes, offset, "uint8", shape):ne(0)
+  elseif dtype:find("^uint") and width > 1 then
+    return widen(self, self:tensor(offset, dtype:sub(2), shape, big_endian), dtype)
   elseif big_endian and width > 1 then
     local swapped = native.tensor_in_bytes(self.bytes, offset, "uint8", { count, width }):flip(2)
     return native.tensor_in_bytes(swapped:contiguous(), 0, dtype, shape)
   end
   return native.tensor_in_bytes(self.bytes, offset, dtype, shape)
+end
+
+---A view, as the file describes it, of the elements of `flat`.
+---@param flat tycho.Tensor
+---@param offset any
+---@param shape any
+---@param strides any
+---@return tycho.Tensor
+function Source:view(flat, offset, shape, strides)
+  if self:count(shape) == 0 then
+    return ty.empty(shape, { dtype = flat.dtype })
+  end
+  local fits = Source.is_count(offset) and type(strides) == "table" and #strides == #shape
+  local last, steps = offset, {}
+  for d, size in ipairs(shape) do
+    steps[d] = fits and (size == 1 and not Source.is_count(strides[d]) and 1 or strides[d])
+    fits = fits and Source.is_count(steps[d])
+    last = fits and last + (size - 1) * steps[d]
+  end
+  self:expect(fits and last < #flat, "a tensor reaches outside its storage of %.0f elements", #flat)
+  return flat:as_strided({ unpack(shape) }, steps, flat:storage_offset() + offset)
 end
 
 ---@param offset integer

@@ -173,6 +173,8 @@ static void append(ty_program *program, ty_instruction instruction)
         program->indirect_inputs |= bit;
     if (instruction.opcode == TY_PUT || instruction.opcode == TY_PUT_ADD)
         program->indirect_outputs |= bit;
+    if (instruction.opcode == TY_STORE_SUM)
+        program->summed_outputs |= bit;
     program->checks |= instruction.opcode == TY_CHECK;
     program->stages = TY_MAX(program->stages, instruction.stage);
     program->code[program->count++] = instruction;

@@ -2,10 +2,10 @@
 
 const char *ty_opcode_name(int opcode)
 {
-    static const char *const others[] = {"constant", "load",   "at",    "convert", "narrow",
-                                         "detach",   "random", "check", "sum",     "prod",
-                                         "amax",     "amin",   "store", "put",     "put_add"};
-    _Static_assert(TY_COUNT(others) == TY_PUT_ADD + 1 - TY_ARITHMETIC_COUNT, "one name an opcode");
+    static const char *const others[] = {"constant", "load",  "at",      "convert",  "narrow", "detach",
+                                         "random",   "check", "sum",     "prod",     "amax",   "amin",
+                                         "store",    "put",   "put_add", "store_sum"};
+    _Static_assert(TY_COUNT(others) == TY_STORE_SUM + 1 - TY_ARITHMETIC_COUNT, "one name an opcode");
     return opcode < TY_ARITHMETIC_COUNT ? ty_primitives[opcode].name : others[opcode - TY_ARITHMETIC_COUNT];
 }
 

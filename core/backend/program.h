@@ -29,6 +29,7 @@ typedef struct {
     int stages;                                 /* the largest `stage`: 0 if nothing is reduced */
     uint32_t read_inputs;                       /* bit i: input i is loaded */
     uint32_t indirect_inputs, indirect_outputs; /* bit i: reached by TY_LOAD_AT, or by a put */
+    uint32_t summed_outputs;                    /* bit i: written by TY_STORE_SUM */
     bool checks;
     ty_instruction code[];
 } ty_program;

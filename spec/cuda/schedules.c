@@ -12,7 +12,8 @@
 /* An operand is name:role, and inputs come before the |. Roles: x varies everywhere, f likewise in float32,
  * g along the kept dimensions, w along the reduced ones, s nowhere; n is the number of reduced positions,
  * p counts them, i is an index below 5 for each group, b a mask, t a table of 5 rows; = is the input of that
- * name. A program that reduces nothing still gets a set of reduced dimensions, to shape its operands. */
+ * name; c gets the sums of columns. A program that reduces nothing still gets a set of reduced dimensions, to
+ * shape its operands. */
 static const char *const programs[][2] = {
     {"x:x y:f | z:x", "z = x * y + 1"},
     {"x:x m:b k:s | z:x c:b", "z = where(m, x / (1 + exp(-x)), k); c = x < k"},
@@ -29,6 +30,8 @@ static const char *const programs[][2] = {
     {"table:t i:i row:r | y:x", "y = at(table, id(i, 5, 0) * row)"},
     {"table:t i:i row:r x:x | s:g", "s = sum(at(table, id(i, 5, 0) * row) * x)"},
     {"x:x i:i row:r | table:t", "put_add(table, id(i, 5, 0) * row, round(x))"},
+    {"x:x g:f w:w count:n | y:x a:c b:c", "y = (g - mean(g * x)) * w; a = g * x; b = round(4 * g - amax(x))"},
+    {"x:x | y:x a:c", "y = x - amin(x); a = y"},
     {"", "an update of many groups"},
 };
 
@@ -37,6 +40,9 @@ static const int64_t shapes[][3] = {
     {1, 1, 1},      {1, 1, 37},   {1, 1, 4096},  {1, 1, 70001}, {1, 3, 8},     {1, 33, 7},   {1, 12, 128},
     {1, 128, 512},  {1, 300, 64}, {1, 256, 768}, {1, 5, 3000},  {1, 2, 50304}, {1, 9000, 3}, {1, 6000, 32},
     {1, 140, 9000}, {5, 6, 8},    {40, 3, 200},  {3, 700, 64},  {1, 0, 8},     {1, 4, 0},    {1, 2200, 72}};
+
+static const int64_t summed_shapes[][3] = {{1, 2, 3},      {1, 33, 7},   {1, 1100, 768},
+                                           {1, 140, 4096}, {1, 9, 4095}, {1, 5001, 128}};
 
 static const ty_dtype dtypes[] = {TY_FLOAT32, TY_FLOAT32, TY_BFLOAT16, TY_FLOAT16, TY_FLOAT64};
 
@@ -64,7 +70,7 @@ static int64_t lay_out(test *t, ty_operand *operand, ty_dims along)
     int oddity = t->odd_layouts ? pick(t, 6) : 0;
     int64_t next = 1;
     for (int k = 2; k >= 0; k--) {
-        int d = oddity == 1 && k > 0 ? 3 - k : k;
+        int d = oddity == 1 && k > 0 && !strstr(t->program[0], ":c") ? 3 - k : k;
         operand->stride[d] = along >> d & 1 ? next : 0;
         next *= along >> d & 1 ? TY_MAX(t->size[d], 1) + (oddity == 2 ? 8 : oddity == 3) : 1;
     }
@@ -77,7 +83,8 @@ static void fill(test *t, int i, char role, int64_t count)
     ty_dtype dtype = t->operand[i].dtype;
     char *data = ty_pool_calloc((size_t)count, ty_dtype_size(dtype));
     for (int64_t at = 0; at < count; at++) {
-        double value = role == 'i'                  ? pick(t, 5)
+        double value = role == 'c'                  ? 0
+                       : role == 'i'                ? pick(t, 5)
                        : role == 'b' || role == 't' ? pick(t, 2)
                                                     : (pick(t, 65) - 32) / 16.0;
         ty_store_element(data + at * ty_dtype_size(dtype), dtype,
@@ -90,15 +97,15 @@ static void fill(test *t, int i, char role, int64_t count)
 static void make_operand(test *t, int i, char role)
 {
     ty_operand *operand = &t->operand[i];
-    ty_dims along = strchr("gi", role)    ? ~t->reduced
-                    : strchr("wpt", role) ? t->reduced
-                    : strchr("snr", role) ? 0
-                                          : 7;
+    ty_dims along = strchr("gi", role)     ? ~t->reduced
+                    : strchr("wptc", role) ? t->reduced
+                    : strchr("snr", role)  ? 0
+                                           : 7;
     *operand = (ty_operand){.kind = role == 'p' ? TY_POSITION : strchr("nr", role) ? TY_NUMBER : TY_MEMORY};
-    operand->dtype = strchr("pinr", role)  ? TY_INT64
-                     : role == 'b'         ? TY_BOOL
-                     : strchr("fgt", role) ? TY_FLOAT32
-                                           : t->dtype;
+    operand->dtype = strchr("pinr", role)   ? TY_INT64
+                     : role == 'b'          ? TY_BOOL
+                     : strchr("fgtc", role) ? TY_FLOAT32
+                                            : t->dtype;
     int64_t count = lay_out(t, operand, along), reduced = 1;
     for (int d = 0; d < 3; d++)
         reduced *= t->reduced >> d & 1 ? t->size[d] : 1;
@@ -108,6 +115,14 @@ static void make_operand(test *t, int i, char role)
         operand->integer = role == 'n' ? reduced : row;
     if (operand->kind == TY_MEMORY)
         fill(t, i, role, role == 't' ? 4 * row + count : count);
+}
+
+/* The CPU sums columns by adding to zeros. */
+static void emit_write(ty_builder *builder, int output, int value, char role, bool on_cpu)
+{
+    int offset = role == 'c' && on_cpu ? ty_emit_constant(builder, TY_INT64, ty_integer_value(0)) : -1;
+    int opcode = role != 'c' ? TY_STORE : on_cpu ? TY_PUT_ADD : TY_STORE_SUM;
+    ty_emit(builder, opcode, ty_type_of(builder, value), output, value, offset, -1);
 }
 
 static void make_task(test *t)
@@ -139,8 +154,9 @@ static void make_task(test *t)
     ty_parse(&scope, t->program[1], real);
     for (int i = inputs; i < count && !ty_failure(); i++)
         if (role[i] != 't')
-            ty_emit_store(scope.builder, i - inputs,
-                          ty_lookup(&scope, t->name[i], (int)strlen(t->name[i]), real));
+            emit_write(scope.builder, i - inputs,
+                       ty_lookup(&scope, t->name[i], (int)strlen(t->name[i]), real), role[i],
+                       ty_is_cpu(t->task.device));
     const ty_program *program = ty_finish_program(scope.builder, inputs, count - inputs);
     t->task = (ty_task){TY_KERNEL_LOOP, t->task.device, "test", inputs, count - inputs, t->operand};
     t->task.as.loop = (ty_loop_parameters){program, 3, program && program->stages ? t->reduced : 0};
@@ -214,6 +230,10 @@ static void run(test *t, int seed, ty_device *device)
     t->reduced = (ty_dims[]){4, 4, 4, 3, 3, 3, 7, 5, 2}[pick(t, 9)];
     t->dtype = dtypes[pick(t, TY_COUNT(dtypes))];
     t->odd_layouts = pick(t, 3) == 0 && !strstr(t->program[0], ":t");
+    if (strstr(t->program[0], ":c")) {
+        t->size = summed_shapes[pick(t, TY_COUNT(summed_shapes))];
+        t->reduced = 4;
+    }
     t->with_nan = pick(t, 8) == 0;
     bool replayed = pick(t, 2) && !ty_is_cpu(device);
     ty_settings.deterministic = pick(t, 3) == 0;

@@ -168,6 +168,15 @@ static void shape_rows(const problem *p)
         stash_inputs(p);
 }
 
+/* A thread's sums stay in registers, so one trip must cover a row. */
+static void shape_summed_rows(const problem *p)
+{
+    int64_t slots = p->plan->slots, most = TY_MAX(12 / p->schedule->width, 1);
+    int64_t lanes = TY_MIN(power_of_two_above(ty_ceil_div(slots, most)), 512);
+    set_block(p, TY_MAX(lanes, 128), lanes, ty_ceil_div(slots, lanes));
+    p->schedule->residents = (uint8_t)(512 / p->schedule->threads);
+}
+
 /* Columns that few threads can take in a trip or two get narrow blocks with many lanes, and one launch. */
 static bool shape_short_columns(const problem *p)
 {
@@ -208,7 +217,11 @@ void ty_shape_blocks(ty_plan *plan, ty_sweep sweep, bool replayed, size_t elemen
         shape_patches(&p, schedule->width > 1 ? 4 : 8, schedule->width > 1 ? 2 : 4, 1);
         break;
     case TY_SWEEP_IN_ORDER: set_block(&p, 32, 1, unroll_for(&p, 128, MAX_UNROLL)); break;
+    case TY_SWEEP_SUMMED: shape_summed_rows(&p); break;
     default: (schedule->columns ? shape_columns : shape_rows)(&p);
     }
+    plan->blocks = plan->tiles;
+    if (sweep == TY_SWEEP_SUMMED)
+        plan->blocks = TY_MIN(plan->tiles, (int64_t)schedule->residents * p.gpu->multiprocessors);
     schedule->split = schedule->reduces ? plan->splits > 1 : sweep != TY_SWEEP_IN_ORDER;
 }

@@ -8,6 +8,7 @@
 typedef enum {
     TY_SWEEP_ALL,        /* everything: one group */
     TY_SWEEP_REDUCED,    /* the reduced dimensions */
+    TY_SWEEP_SUMMED,     /* the same, which are rows whose columns are summed too */
     TY_SWEEP_ROWS,       /* the rows of a matrix, so that each thread keeps its columns' parameters */
     TY_SWEEP_TRANSPOSED, /* the dimension along which an operand is dense, so that a warp covers a patch */
     TY_SWEEP_IN_ORDER,   /* those along which puts may meet, with one lane, so that they come in order */

@@ -19,6 +19,34 @@ static void print_operand_starts(ty_printer *p)
     }
 }
 
+/* ---- Columns summed over the tiles that a block takes ---- */
+
+static void open_tiles(ty_printer *p)
+{
+    for (int i = 0; i < p->count; i++)
+        if (p->code[i].opcode == TY_STORE_SUM)
+            ty_print(p, "%s sum%d[UNROLL][WIDTH] = {};", ty_type_text(p->code[i].type), i);
+    ty_print(p, "ROLLED for (index_t tile = blockIdx.x; tile * GROUPS < groups; tile += gridDim.x) {");
+}
+
+static void close_tiles(ty_printer *p)
+{
+    int reductions = 0;
+    for (int i = 0; i < p->count; i++)
+        reductions += ty_is_reduction(p->code[i].opcode);
+    /* A reduction's shared memory must be read before the next tile writes it. Another's barrier sees to
+     * that. */
+    if (reductions == 1)
+        ty_print(p, "if (LANES > 32) __syncthreads();");
+    ty_print(p, "}");
+    for (int i = 0, number = 0; i < p->count; i++)
+        if (p->code[i].opcode == TY_STORE_SUM)
+            ty_print(p, "store_sums<LANES>(%s, %d, slots, sum%d);",
+                     ty_argument_text(p, TY_ARGUMENT_PARTIAL, 0, 0).text, number++, i);
+}
+
+/* ---- Where a thread stands ---- */
+
 /* Threads past the last group stand in it, so that they can take part in the reductions. */
 static void print_start(ty_printer *p)
 {
@@ -40,8 +68,11 @@ static void print_start(ty_printer *p)
         ty_print(p, "const index_t split = blockIdx.%s, splits = gridDim.%s;", axis, axis);
     else
         ty_print(p, "const index_t split = 0, splits = 1;");
-    ty_print(p, "const index_t tile = %s;", schedule->group_rank ? "blockIdx.x" : "0");
     ty_print(p, "const int lane = COLUMNS ? threadIdx.x / GROUPS : threadIdx.x %% LANES;");
+    if (schedule->program->summed_outputs)
+        open_tiles(p);
+    else
+        ty_print(p, "const index_t tile = %s;", schedule->group_rank ? "blockIdx.x" : "0");
     ty_print(p,
              "const index_t own = tile * GROUPS + (COLUMNS ? threadIdx.x %% GROUPS : threadIdx.x / LANES);");
     ty_print(p, "const bool live = %s;", spare_groups ? "own < groups" : "true");
@@ -195,6 +226,8 @@ static void print_whole_loop(ty_printer *p)
     ty_print_group_writes(p);
     if (passes > stages && !schedule->empty)
         ty_print_pass(p, stages, true);
+    if (schedule->program->summed_outputs)
+        close_tiles(p);
 }
 
 /* ---- Groups that are split over blocks ----

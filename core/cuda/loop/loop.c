@@ -1,6 +1,8 @@
 #include "cuda/loop/loop.h"
 
+#include "backend/builder.h"
 #include "base/hash.h"
+#include "base/pool.h"
 #include "cuda/launch.h"
 #include "cuda/loop/generator.h"
 
@@ -33,22 +35,67 @@ static ty_status find_split_memory(const ty_plan *plan, const ty_loop_kernels *k
     return ty_cuda_counters(execution, &memory->counters);
 }
 
+/* ---- Summed columns, whose parts lie as store_sums() leaves them ---- */
+
+static int64_t rows_of_parts(const ty_plan *plan)
+{
+    return plan->blocks * plan->schedule.threads / plan->schedule.lanes;
+}
+
+static size_t bytes_of_parts(const ty_plan *plan)
+{
+    return (size_t)ty_ceil_div(rows_of_parts(plan) * plan->slots * plan->schedule.width, 2) * 16;
+}
+
+static ty_status add_up_parts(const ty_plan *plan, void *parts, ty_execution *execution)
+{
+    const ty_task *task = plan->task;
+    const ty_program *program = task->as.loop.program;
+    int count = __builtin_popcount(program->summed_outputs), mark = ty_pool_mark();
+    int64_t columns = task->as.loop.size[1];
+    ty_storage storage = {.device = task->device, .data = parts};
+    ty_operand operand[2 * TY_MAX_LOOP_OPERANDS];
+    ty_builder *builder = ty_new_builder();
+    for (int i = 0, k = 0; builder && i < program->count; i++) {
+        const ty_instruction *at = &program->code[i];
+        if (at->opcode != TY_STORE_SUM)
+            continue;
+        operand[k] = (ty_operand){.kind = TY_MEMORY};
+        operand[k].view = (ty_view){&storage, (int64_t)(k * bytes_of_parts(plan) / ty_dtype_size(at->type)),
+                                    at->type, .stride = {columns, 1}};
+        operand[count + k] = task->operand[task->input_count + at->index];
+        int part = ty_emit_load(builder, at->type, k);
+        ty_emit_store(builder, k++, ty_emit(builder, TY_REDUCE_SUM, at->type, 0, part, -1, -1));
+    }
+    ty_task sums = {TY_KERNEL_LOOP, task->device, "column_sums", count, count, operand};
+    sums.as.loop = (ty_loop_parameters){
+        builder ? ty_finish_program(builder, count, count) : NULL, 2, 1, {rows_of_parts(plan), columns}};
+    ty_pool_drain(mark);
+    return ty_failure() ? ty_failure() : ty_cuda_loop(&sums, execution);
+}
+
+/* ---- Launching ---- */
+
 static ty_status launch(const ty_plan *plan, const ty_loop_kernels *kernels, ty_execution *execution)
 {
     const ty_schedule *schedule = &plan->schedule;
     ty_split_memory memory = {0};
     uint64_t words[TY_MAX_ARGUMENTS];
+    int sums = __builtin_popcount(schedule->program->summed_outputs);
+    if (sums)
+        TY_TRY(ty_scratch(execution, sums * bytes_of_parts(plan), &memory.partial));
     if (kernels->partials)
         TY_TRY(find_split_memory(plan, kernels, execution, &memory));
     ty_pack_arguments(&kernels->arguments, plan, &memory, words);
     for (int i = 0; i < kernels->launches; i++) {
         int64_t splits = i > 0 && i == schedule->program->stages ? plan->spread : plan->splits;
-        ty_cuda_grid grid = {{schedule->group_rank ? plan->tiles : splits, schedule->group_rank ? splits : 1},
-                             schedule->threads,
-                             plan->shared_bytes};
+        ty_cuda_grid grid = {
+            {schedule->group_rank ? plan->blocks : splits, schedule->group_rank ? splits : 1},
+            schedule->threads,
+            plan->shared_bytes};
         TY_TRY(ty_cuda_launch_kernel(execution, kernels->kernel[i], &grid, words));
     }
-    return TY_OK;
+    return sums ? add_up_parts(plan, memory.partial, execution) : TY_OK;
 }
 
 ty_status ty_cuda_loop(const ty_task *task, ty_execution *execution)

@@ -106,7 +106,7 @@ static ty_status choose_sweep(const ty_task *task, ty_sweep *sweep, ty_dims *swe
     bool large = loop->rank > 1 && ty_product(loop->size, loop->rank) >= LARGE_LOOP;
     int transposed = large ? transposed_dim(task) : -1;
     if (loop->program->stages || writes_groups(task)) {
-        *sweep = TY_SWEEP_REDUCED;
+        *sweep = loop->program->summed_outputs ? TY_SWEEP_SUMMED : TY_SWEEP_REDUCED;
         *swept = loop->reduced;
         if (ordered)
             return ty_fail(TY_ERR_UNSUPPORTED,
@@ -257,7 +257,7 @@ ty_status ty_plan_loop(const ty_task *task, bool replayed, ty_plan *plan)
     TY_TRY(choose_sweep(task, &sweep, &swept));
     bool columns = !(swept >> (task->as.loop.rank - 1) & 1);
     start_plan(task, swept, choose_width(task, sweep, columns, replayed), false, plan);
-    plan->schedule.reduces = sweep == TY_SWEEP_REDUCED;
+    plan->schedule.reduces = sweep == TY_SWEEP_REDUCED || sweep == TY_SWEEP_SUMMED;
     ty_shape_blocks(plan, sweep, replayed, widest_streamed(task));
     return TY_OK;
 }
@@ -269,5 +269,5 @@ void ty_plan_run(const ty_task *task, int width, int unroll, int threads, ty_pla
     plan->schedule.unroll = (uint8_t)unroll;
     plan->schedule.looped = true;
     plan->schedule.long_index = plan->schedule.empty = false;
-    plan->tiles = plan->splits = plan->spread = 1;
+    plan->tiles = plan->blocks = plan->splits = plan->spread = 1;
 }

@@ -8,7 +8,10 @@
  *
  * A program passes over its groups once for each stage of reductions, and once more if it writes what depends
  * on the last. Between passes the inputs stay in registers if one trip covers the group, else in shared
- * memory if they fit. A group that is split over blocks takes a launch for each pass. */
+ * memory if they fit. A group that is split over blocks takes a launch for each pass.
+ *
+ * Where columns are summed over the rows as well, a block takes many tiles in turn and each thread keeps its
+ * own columns' sums. A second loop adds up those of all threads. */
 #ifndef TY_CUDA_LOOP_PLAN_H
 #define TY_CUDA_LOOP_PLAN_H
 
@@ -48,6 +51,7 @@ typedef struct {
     int64_t size[TY_MAX_RANK]; /* the innermost counts slots */
     int64_t groups, slots;     /* a slot's worth of columns counts as one group; slots of each group */
     int64_t tiles;             /* blocks side by side, each with threads / lanes groups */
+    int64_t blocks;            /* that take the tiles: as many, unless columns are summed */
     int64_t splits;            /* blocks that share a tile */
     int64_t spread;            /* the same for a last launch that only writes */
     size_t shared_bytes;

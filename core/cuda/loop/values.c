@@ -216,7 +216,9 @@ void ty_print_group_values(ty_printer *p, int stage, bool uniform)
 static void declare_writes(ty_printer *p, const bool *writes)
 {
     for (int i = 0; i < p->count; i++)
-        if (writes[i] && p->code[i].opcode == TY_STORE)
+        if (p->code[i].opcode == TY_STORE_SUM)
+            continue;
+        else if (writes[i] && p->code[i].opcode == TY_STORE)
             ty_print(p, "%s w%d[WIDTH];", ty_type_text(p->code[i].type), i);
         else if (writes[i])
             ty_print(p, "%s w%d[WIDTH]; int64_t at%d[WIDTH]; bool ok%d[WIDTH];",
@@ -228,8 +230,10 @@ static void gather_writes(ty_printer *p, const bool *writes)
     for (int i = 0; i < p->count; i++) {
         if (!writes[i])
             continue;
-        ty_print(p, "w%d[e] = %s;", i, ty_value_text(p, p->code[i].a).text);
-        if (p->code[i].opcode == TY_STORE)
+        int opcode = p->code[i].opcode;
+        ty_print(p, opcode == TY_STORE_SUM ? "sum%d[u][e] += %s;" : "w%d[e] = %s;", i,
+                 ty_value_text(p, p->code[i].a).text);
+        if (opcode == TY_STORE || opcode == TY_STORE_SUM)
             continue;
         ty_print(p, "at%d[e] = %s; ok%d[e] = true;", i, ty_value_text(p, p->code[i].b).text, i);
         for (int check = 0; check < p->count; check++)
@@ -249,7 +253,7 @@ static bool has_wide_check(const ty_printer *p)
 static void print_writes(ty_printer *p, const bool *writes)
 {
     for (int i = 0; i < p->count; i++) {
-        if (!writes[i])
+        if (!writes[i] || p->code[i].opcode == TY_STORE_SUM)
             continue;
         const ty_instruction *at = &p->code[i];
         const char *adds = at->opcode == TY_PUT_ADD ? "true" : "false";

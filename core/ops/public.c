@@ -99,22 +99,22 @@ ty_status ty_tensor_item(ty_tensor *tensor, double *out)
 
 ty_dtype ty_tensor_dtype(const ty_tensor *tensor)
 {
-    return tensor->dtype;
+    return tensor ? tensor->dtype : TY_NO_DTYPE;
 }
 
 int ty_tensor_rank(const ty_tensor *tensor)
 {
-    return tensor->rank;
+    return tensor ? tensor->rank : 0;
 }
 
 const int64_t *ty_tensor_shape(const ty_tensor *tensor)
 {
-    return tensor->size;
+    return tensor ? tensor->size : NULL;
 }
 
 const char *ty_tensor_device(const ty_tensor *tensor)
 {
-    return tensor->device->name;
+    return tensor ? tensor->device->name : NULL;
 }
 
 ty_status ty_tensor_set_requires_grad(ty_tensor *tensor, bool required)
@@ -164,4 +164,10 @@ ty_status ty_synchronize(const char *device)
     if (!is_given(device, "the device") || ty_find_device(device, &found))
         return ty_failure();
     return ty_is_cpu(found) ? TY_OK : found->driver->synchronize(found, NULL);
+}
+
+const char *ty_best_device(void)
+{
+    ty_clear_failure();
+    return ty_gpu_count() > 0 ? "cuda:0" : "cpu";
 }

@@ -90,7 +90,7 @@ typedef struct {
 } ty_value;
 
 /* Runs the operator `name` of the reference page. Arguments are positional, options included; those left
- * out or TY_NONE take their defaults. Exactly `result_count` tensors are returned. */
+ * out or TY_NONE take their defaults. A device is given as text. Exactly `result_count` tensors are returned. */
 ty_status ty_call(const char *name, const ty_value *args, int arg_count, ty_tensor **results,
                   int result_count);
 
@@ -102,6 +102,7 @@ ty_status ty_tensor_create(const void *data, ty_dtype dtype, const int64_t *shap
 /* Copies the elements to host memory, dense and row-major. `bytes` must be their exact size. */
 ty_status ty_tensor_read(ty_tensor *tensor, void *data, size_t bytes);
 ty_status ty_tensor_item(ty_tensor *tensor, double *out);
+/* These give 0 or NULL for NULL. What they point to lasts as long as the tensor. */
 ty_dtype ty_tensor_dtype(const ty_tensor *tensor);
 int ty_tensor_rank(const ty_tensor *tensor);
 const int64_t *ty_tensor_shape(const ty_tensor *tensor);
@@ -123,41 +124,64 @@ bool ty_set_grad_enabled(bool enabled);
 
 void ty_manual_seed(uint64_t seed); /* of the calling thread's default generator */
 ty_status ty_synchronize(const char *device);
+const char *ty_best_device(void); /* "cuda:0" if there is a usable GPU, else "cpu" */
 
-#ifndef __cplusplus
+/* ---- Arguments for ty_call ---- */
+
 static inline ty_value ty_tensor_value(const ty_tensor *tensor)
 {
-    return (ty_value){.kind = tensor ? TY_TENSOR : TY_NONE, .tensor = (ty_tensor *)tensor};
+    ty_value value = {tensor ? TY_TENSOR : TY_NONE, 0, {NULL}};
+    value.tensor = (ty_tensor *)tensor;
+    return value;
 }
 static inline ty_value ty_boolean_value(bool boolean)
 {
-    return (ty_value){.kind = TY_BOOLEAN, .integer = boolean};
+    ty_value value = {TY_BOOLEAN, 0, {NULL}};
+    value.integer = boolean;
+    return value;
 }
 static inline ty_value ty_integer_value(int64_t integer)
 {
-    return (ty_value){.kind = TY_INTEGER, .integer = integer};
+    ty_value value = {TY_INTEGER, 0, {NULL}};
+    value.integer = integer;
+    return value;
 }
 static inline ty_value ty_real_value(double real)
 {
-    return (ty_value){.kind = TY_REAL, .real = real};
+    ty_value value = {TY_REAL, 0, {NULL}};
+    value.real = real;
+    return value;
 }
 static inline ty_value ty_text_value(const char *text)
 {
-    return (ty_value){.kind = text ? TY_TEXT : TY_NONE, .text = text};
+    ty_value value = {text ? TY_TEXT : TY_NONE, 0, {NULL}};
+    value.text = text;
+    return value;
 }
 static inline ty_value ty_integers_value(const int64_t *integers, int count)
 {
-    return (ty_value){.kind = TY_INTEGERS, .count = count, .integers = integers};
+    ty_value value = {TY_INTEGERS, count, {NULL}};
+    value.integers = integers;
+    return value;
+}
+static inline ty_value ty_reals_value(const double *reals, int count)
+{
+    ty_value value = {TY_REALS, count, {NULL}};
+    value.reals = reals;
+    return value;
 }
 static inline ty_value ty_tensors_value(ty_tensor *const *tensors, int count)
 {
-    return (ty_value){.kind = TY_TENSORS, .count = count, .tensors = tensors};
+    ty_value value = {TY_TENSORS, count, {NULL}};
+    value.tensors = tensors;
+    return value;
 }
 static inline ty_value ty_dtype_value(ty_dtype dtype)
 {
-    return (ty_value){.kind = dtype ? TY_DTYPE : TY_NONE, .dtype = dtype};
+    ty_value value = {dtype ? TY_DTYPE : TY_NONE, 0, {NULL}};
+    value.dtype = dtype;
+    return value;
 }
-#endif
 
 #ifdef __cplusplus
 }

@@ -4,6 +4,7 @@
 ---    local scores = model(about.preprocess(ty.image.load("cat.jpg", { channels = 3 })):unsqueeze(1))
 ---    print(about.classes[scores:argmax():item()])
 local check = require("tycho.check")
+local pretrained = require("tycho.models.pretrained")
 local ty = require("tycho")
 local nn, F = ty.nn, ty.nn.functional
 
@@ -79,6 +80,9 @@ function ResNet:init(...)
   local args = read(...)
   local design, inputs = designs[args.depth], 64
   check.that(design, "resnet.new: depth", "18, 34, 50, 101 or 152", args.depth)
+  for _, name in ipairs({ "num_classes", "in_chans", "width_per_group" }) do
+    check.positive_integer("resnet.new: " .. name, args[name])
+  end
   self.conv1 = conv(args.in_chans, inputs, 7, 2)
   self.bn1 = nn.BatchNorm2d(inputs)
   for stage, count in ipairs(design) do
@@ -116,5 +120,76 @@ local resnet = {}
 ---An untrained network: `resnet.new(50, { num_classes = 10, in_chans = 3 })`.
 ---@type fun(depth: integer, options?: table): tycho.models.ResNet
 resnet.new = ResNet
+
+-- timm's settings for a model whose configuration leaves them out.
+local usual = {
+  input_size = { 3, 224, 224 },
+  crop_pct = 0.875,
+  crop_mode = "center",
+  interpolation = "bilinear",
+  mean = { 0.485, 0.456, 0.406 },
+  std = { 0.229, 0.224, 0.225 },
+}
+
+local function read_config(name, revision)
+  local config, where = assert(ty.hub.read_json(name, "config.json", { revision = revision })), name .. ": "
+  local architecture = tostring(config.architecture)
+  local depth = tonumber(architecture:match("^resnet(%d+)$") or architecture:match("^wide_resnet(%d+)_2$"))
+  local wanted = "timm's resnet18, 34, 50, 101 or 152, or wide_resnet50_2 or 101_2"
+  check.that(designs[depth], where .. "architecture in config.json", wanted, config.architecture)
+  local input = type(config.pretrained_cfg) == "table" and config.pretrained_cfg or {}
+  for key, value in pairs(usual) do
+    input[key] = input[key] or value
+    check.type(where .. key .. " in config.json", input[key], type(value))
+  end
+  local size = input.input_size
+  check.that(#size == 3 and size[2] == size[3], where .. "input_size", "{ channels, side, side }", size)
+  check.positive_integer(where .. "the side in input_size", size[2])
+  check.range(where .. "crop_pct", input.crop_pct, 0.01, 2)
+  check.one_of(where .. "crop_mode", input.crop_mode, { "center" })
+  config.pretrained_cfg, config.num_classes = input, config.num_classes or 1000
+  return config, depth
+end
+
+local function preprocessing(input)
+  local T, side = ty.image.transforms, input.input_size[2]
+  local resize = T.Resize(math.floor(side / input.crop_pct), input.interpolation)
+  return T.Compose({ resize, T.CenterCrop(side), T.Normalize(input.mean, input.std) })
+end
+
+local function class_names(config)
+  local names = type(config.label_names) == "table" and config.label_names
+    or config.num_classes == 1000 and require("tycho.models.imagenet_classes")()
+    or {}
+  local classes = {}
+  for i = 1, config.num_classes do
+    classes[i] = tostring(names[i] or names[tostring(i - 1)] or "class " .. i)
+  end
+  return classes
+end
+
+---@class tycho.models.AboutResNet
+---@field preprocess tycho.image.Transform From an image, as `ty.image.load` gives it, to the model's input.
+---@field classes string[] The name of each output.
+---@field config table What config.json holds.
+
+local read_name = check.signature("resnet.from_pretrained", "name * revision?")
+
+---Loads one of timm's models from the hub or from a folder, on the CPU and in evaluation mode.
+---@param ... any name, { revision }
+---@return tycho.models.ResNet
+---@return tycho.models.AboutResNet
+function resnet.from_pretrained(...)
+  local args = read_name(...)
+  local config, depth = read_config(args.name, args.revision)
+  local model = ResNet(depth, {
+    num_classes = config.num_classes,
+    in_chans = config.pretrained_cfg.input_size[1],
+    width_per_group = config.architecture:find("^wide") and 128 or 64,
+  })
+  pretrained.load_weights(model, args.name, args.revision)
+  local preprocess = preprocessing(config.pretrained_cfg)
+  return model, { preprocess = preprocess, classes = class_names(config), config = config }
+end
 
 return resnet

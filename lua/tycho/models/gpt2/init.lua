@@ -1,5 +1,6 @@
 local check = require("tycho.check")
 local GPT2 = require("tycho.models.gpt2.model")
+local pretrained = require("tycho.models.pretrained")
 local ty = require("tycho")
 
 ---GPT-2, new or pretrained.
@@ -39,18 +40,11 @@ local function read_config(name, options)
   return config
 end
 
----The weights by this model's names, without the stored masks and the copy of the embedding that some files have.
-local function read_weights(name, options)
-  local path = ty.hub.download(name, "model.safetensors", { revision = options.revision, optional = true })
-    or ty.hub.download(name, "pytorch_model.bin", { revision = options.revision, optional = true })
-    or ty.hub.download(name, "model.safetensors", options)
-  local weights = {}
-  for key, tensor in pairs(ty.load(path)) do
-    if not (key:find("%.attn%.bias$") or key:find("%.attn%.masked_bias$") or key == "lm_head.weight") then
-      weights[key:gsub("^transformer%.", "")] = tensor
-    end
+---Some files also hold the causal masks and a copy of the embedding.
+local function own_name(key)
+  if not (key:find("%.attn%.bias$") or key:find("%.attn%.masked_bias$") or key == "lm_head.weight") then
+    return (key:gsub("^transformer%.", ""))
   end
-  return weights, path
 end
 
 local read = check.signature("gpt2.from_pretrained", "name * revision?")
@@ -64,14 +58,7 @@ function gpt2.from_pretrained(...)
   local options = { revision = args.revision }
   local config = read_config(args.name, options)
   local tokenizer = require("tycho.models.gpt2.tokenizer").from_pretrained(args.name, options)
-  local weights, path = read_weights(args.name, options)
-  local model = GPT2(config)
-  local ok, why = pcall(model.load_state_dict, model, weights)
-  if not ok then
-    local reason = tostring(why):sub(#check.user_line() + 1)
-    check.fail("%s does not fit its config.json; take both from the same model. %s", path, reason)
-  end
-  return model:eval(), tokenizer
+  return pretrained.load_weights(GPT2(config), args.name, args.revision, own_name), tokenizer
 end
 
 return gpt2

@@ -4,7 +4,11 @@ local ty = require("tycho")
 
 local parser = argparse("classify.lua", "Names what is in each photo.")
 parser:argument("photos", "JPEG or PNG files."):args("+")
-parser:option("--model", "One of timm's ResNets on the Hugging Face hub, or a folder.", "timm/resnet50.a1_in1k")
+parser:option(
+  "--model",
+  "One of timm's ResNets on the Hugging Face hub, or a folder.",
+  "timm/resnet50.a1_in1k"
+)
 parser:option("--top", "How many guesses to print.", "5", tonumber)
 parser:option("--device", "cpu, cuda or cuda:N. The GPU if there is one.")
 local options = parser:parse()

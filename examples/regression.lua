@@ -97,7 +97,12 @@ local function main()
   local guesses = ty.no_grad(model, inputs[held_out]:to(device)):to("cpu") * spread + mean
   local missed, missed_by_mean = ((guesses - truth) ^ 2):mean():item(), ((mean - truth) ^ 2):mean():item()
   print(("Trained on %d rows to predict %s. On %d others:"):format(#training, options.target, #held_out))
-  print(("root mean square error %.4g, against %.4g for guessing the mean"):format(missed ^ 0.5, missed_by_mean ^ 0.5))
+  print(
+    ("root mean square error %.4g, against %.4g for guessing the mean"):format(
+      missed ^ 0.5,
+      missed_by_mean ^ 0.5
+    )
+  )
 end
 
 local ok, message = pcall(main)

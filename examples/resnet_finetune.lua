@@ -5,9 +5,14 @@ local ty = require("tycho")
 
 local nn, data, T = ty.nn, ty.data, ty.image.transforms
 
-local parser = argparse("resnet_finetune.lua", "Fine-tunes a ResNet. Use the result with classify.lua --model.")
+local parser =
+  argparse("resnet_finetune.lua", "Fine-tunes a ResNet. Use the result with classify.lua --model.")
 parser:argument("images", "A folder with a subfolder of images for each class. A fifth is held out.")
-parser:option("--model", "One of timm's ResNets on the Hugging Face hub, or a folder.", "timm/resnet18.a1_in1k")
+parser:option(
+  "--model",
+  "One of timm's ResNets on the Hugging Face hub, or a folder.",
+  "timm/resnet18.a1_in1k"
+)
 parser:option("--output", "The folder to save the model in.", "resnet-finetuned")
 parser:option("--epochs", "Passes over the images.", "5", tonumber)
 parser:option("--batch-size", "Images in a step.", "16", tonumber)
@@ -31,12 +36,13 @@ local function read_images(about)
     T.RandomHorizontalFlip(),
     T.Normalize(input.mean, input.std),
   })
-  local cropped, whole = data.ImageFolder(options.images, augment), data.ImageFolder(options.images, about.preprocess)
+  local cropped, whole =
+    data.ImageFolder(options.images, augment), data.ImageFolder(options.images, about.preprocess)
   if #whole.classes < 2 or whole:size() < 5 then
     error(options.images .. " needs at least two classes and five images", 0)
   end
   local order, held = ty.randperm(whole:size()), math.floor(whole:size() / 5)
-  local train = data.Loader(data.Subset(cropped, order[{ { held + 1, -1 } }]), {
+  local train = data.Loader(data.subset(cropped, order[{ { held + 1, -1 } }]), {
     batch_size = math.min(options.batch_size, #order - held),
     shuffle = true,
     drop_last = true, -- batch norm learns little from a batch of one or two
@@ -44,7 +50,7 @@ local function read_images(about)
     device = device,
   })
   local held_out = data.Loader(
-    data.Subset(whole, order[{ { 1, held } }]),
+    data.subset(whole, order[{ { 1, held } }]),
     { batch_size = options.batch_size, workers = options.workers, device = device }
   )
   return train, held_out, whole.classes
@@ -110,7 +116,14 @@ local function main()
       schedule:step()
     end
     local loss, correct = total:item() / train:size(), ty.no_grad(accuracy, model:eval(), held_out)
-    print(("epoch %d: loss %.4f, held-out accuracy %.1f%%, %.1f s"):format(epoch, loss, 100 * correct, timer:stop()))
+    print(
+      ("epoch %d: loss %.4f, held-out accuracy %.1f%%, %.1f s"):format(
+        epoch,
+        loss,
+        100 * correct,
+        timer:stop()
+      )
+    )
     io.stdout:flush()
   end
   save(model, about.config, classes)

@@ -21,7 +21,8 @@ local VAE = nn.Module:extend("VAE")
 ---@param hidden integer
 ---@param latent integer
 function VAE:init(hidden, latent)
-  self.encoder = nn.Sequential(nn.Flatten(), nn.Linear(28 * 28, hidden), nn.ReLU(), nn.Linear(hidden, 2 * latent))
+  self.encoder =
+    nn.Sequential(nn.Flatten(), nn.Linear(28 * 28, hidden), nn.ReLU(), nn.Linear(hidden, 2 * latent))
   self.decoder = nn.Sequential(nn.Linear(latent, hidden), nn.ReLU(), nn.Linear(hidden, 28 * 28))
 end
 
@@ -32,7 +33,8 @@ end
 function VAE:forward(images)
   local mean, log_variance = unpack(self.encoder(images):chunk(2, 2))
   local code = mean + ty.randn_like(mean) * (log_variance / 2):exp()
-  local misfit = F.binary_cross_entropy_with_logits(self.decoder(code), images:flatten(2), { reduction = "sum" })
+  local misfit =
+    F.binary_cross_entropy_with_logits(self.decoder(code), images:flatten(2), { reduction = "sum" })
   return misfit + (mean ^ 2 + log_variance:exp() - 1 - log_variance):sum() / 2
 end
 
@@ -52,7 +54,8 @@ local function main()
   local device = options.device or ty.best_device()
   ty.manual_seed(options.seed)
   local train_set, test_set = ty.data.fashion_mnist(options.data)
-  local train = ty.data.Loader(train_set, { batch_size = options.batch_size, shuffle = true, device = device })
+  local train =
+    ty.data.Loader(train_set, { batch_size = options.batch_size, shuffle = true, device = device })
   local test = ty.data.Loader(test_set, { batch_size = 500, device = device })
   local model = VAE(options.hidden, options.latent):to(device)
   local optimizer = ty.optim.Adam(model:parameters(), { lr = options.lr })

@@ -55,7 +55,8 @@ static bool call_model(lua_State *L, const char *name, float *x, float *y, int c
 
 static bool load_model(lua_State *L, const char *path)
 {
-    int status = path ? luaL_loadfile(L, path) : luaL_loadbuffer(L, built_in_script, strlen(built_in_script), "=model");
+    int status = path ? luaL_loadfile(L, path)
+                      : luaL_loadbuffer(L, built_in_script, strlen(built_in_script), "=model");
     if (status || lua_pcall(L, 0, 1, 0))
         return false;
     if (lua_istable(L, -1))
@@ -67,7 +68,8 @@ static bool load_model(lua_State *L, const char *path)
 static bool learn_sine(lua_State *L)
 {
     enum { SAMPLES = 100, QUESTIONS = 5 };
-    float x[SAMPLES], y[SAMPLES], questions[QUESTIONS] = {-2.5F, -1, 0.25F, 1.5F, 2.75F}, answers[QUESTIONS] = {0};
+    float x[SAMPLES], y[SAMPLES], questions[QUESTIONS] = {-2.5F, -1, 0.25F, 1.5F, 2.75F},
+                                  answers[QUESTIONS] = {0};
     for (int i = 0; i < SAMPLES; i++) {
         x[i] = 6.0F * (float)i / (SAMPLES - 1) - 3;
         y[i] = sinf(x[i]);

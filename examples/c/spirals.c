@@ -26,7 +26,8 @@ static ty_tensor *call(const char *name, const ty_value *args, int count)
 }
 
 /* Runs an operator. The caller releases the result. */
-#define CALL(name, ...) call(name, (ty_value[]){__VA_ARGS__}, sizeof((ty_value[]){__VA_ARGS__}) / sizeof(ty_value))
+#define CALL(name, ...) \
+    call(name, (ty_value[]){__VA_ARGS__}, sizeof((ty_value[]){__VA_ARGS__}) / sizeof(ty_value))
 #define TENSOR ty_tensor_value
 
 /* Gives up a tensor for the one that was computed from it. The tape keeps what the backward pass needs. */
@@ -53,7 +54,8 @@ typedef struct {
 
 static parameter new_parameter(const int64_t *shape, int rank, double deviation, const char *device)
 {
-    ty_tensor *value = CALL("randn", ty_integers_value(shape, rank), ty_dtype_value(TY_FLOAT32), ty_text_value(device));
+    ty_tensor *value =
+        CALL("randn", ty_integers_value(shape, rank), ty_dtype_value(TY_FLOAT32), ty_text_value(device));
     advance(&value, CALL("mul", TENSOR(value), ty_real_value(deviation)));
     check(ty_tensor_set_requires_grad(value, true));
     return (parameter){value, CALL("zeros_like", TENSOR(value))};
@@ -111,7 +113,8 @@ static double accuracy(ty_tensor *logits, ty_tensor *labels)
 int main(int argc, char **argv)
 {
     if (argc > 2 || (argc == 2 && argv[1][0] == '-')) {
-        puts("Usage: spirals [DEVICE]\n\nTrains a network on cpu, cuda or cuda:N; on the GPU if there is one.");
+        puts("Usage: spirals [DEVICE]\n\nTrains a network on cpu, cuda or cuda:N; on the GPU if there is "
+             "one.");
         return strcmp(argv[1], "--help") != 0 && strcmp(argv[1], "-h") != 0;
     }
     const char *device = argc == 2 ? argv[1] : ty_best_device();

@@ -7,7 +7,7 @@ local ty = require("tycho")
 
 local gpt2 = ty.models.gpt2
 
-local reference = [[
+local reference = [=[
 def norm(x, name): return F.layer_norm(x, x.shape[-1:], w[name + ".weight"], w[name + ".bias"])
 def project(x, name): return x @ w[name + ".weight"] + w[name + ".bias"]
 x = w["wte.weight"][ids - 1] + w["wpe.weight"][: ids.shape[1]]
@@ -16,7 +16,7 @@ for h in ("h.0.", "h.1."):
     x = x + project(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2), h + "attn.c_proj")
     x = x + project(F.gelu(project(norm(x, h + "ln_2"), h + "mlp.c_fc"), approximate="tanh"), h + "mlp.c_proj")
 norm(x, "ln_f") @ w["wte.weight"].T
-]]
+]=]
 
 devices.each("GPT-2", function(device)
   local folder = shell.folder()

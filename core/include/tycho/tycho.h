@@ -90,7 +90,8 @@ typedef struct {
 } ty_value;
 
 /* Runs the operator `name` of the reference page. Arguments are positional, options included; those left
- * out or TY_NONE take their defaults. A device is given as text. Exactly `result_count` tensors are returned. */
+ * out or TY_NONE take their defaults. A device is given as text. Exactly `result_count` tensors are returned.
+ */
 ty_status ty_call(const char *name, const ty_value *args, int arg_count, ty_tensor **results,
                   int result_count);
 

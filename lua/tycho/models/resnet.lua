@@ -147,13 +147,22 @@ local function read_config(name, revision)
   check.positive_integer(where .. "the side in input_size", size[2])
   check.range(where .. "crop_pct", input.crop_pct, 0.01, 2)
   check.one_of(where .. "crop_mode", input.crop_mode, { "center" })
+  check.one_of(where .. "interpolation", input.interpolation, { "bilinear", "bicubic", "nearest" })
   config.pretrained_cfg, config.num_classes = input, config.num_classes or 1000
   return config, depth
 end
 
 local function preprocessing(input)
   local T, side = ty.image.transforms, input.input_size[2]
-  local resize = T.Resize(math.floor(side / input.crop_pct), input.interpolation)
+  local shorter, filter = math.floor(side / input.crop_pct), input.interpolation
+  -- Across and then down, with bytes between, as Pillow does for timm. One pass moves some scores by 0.3.
+  local function resize(image)
+    check.tensor("preprocess: the image", image)
+    local height, width = image:size(-2), image:size(-1)
+    local least = math.min(height, width)
+    local rows, columns = math.floor(height * shorter / least), math.floor(width * shorter / least)
+    return T.Resize({ rows, columns }, filter)(T.Resize({ height, columns }, filter)(image))
+  end
   return T.Compose({ resize, T.CenterCrop(side), T.Normalize(input.mean, input.std) })
 end
 

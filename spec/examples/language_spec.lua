@@ -1,20 +1,14 @@
 local devices = require("spec.support.devices")
+local runner = require("spec.examples.runner")
 local shell = require("spec.support.shell")
 local tiny = require("spec.models.tiny_gpt2")
 
 local SENTENCE = "the quick brown fox jumps over the lazy dog. "
 
 devices.each("the language examples", function(device)
-  local folder = shell.folder()
+  local folder, run = shell.folder(), runner(device)
   local text = shell.write(folder .. "/text.txt", SENTENCE:rep(100))
   tiny.write(folder)
-
-  local function run(example, arguments, wanted_status)
-    local output, status =
-      shell.run(("luajit examples/%s.lua --device %s %s"):format(example, device, arguments))
-    assert.equal(wanted_status or 0, status, output)
-    return output
-  end
 
   -- A guess among the sentence's 28 characters costs 3.3.
   for example, arguments in pairs({

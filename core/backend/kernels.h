@@ -11,6 +11,7 @@ typedef enum {
     TY_KERNEL_LOOP,
     TY_KERNEL_EACH,
     TY_KERNEL_MATMUL,
+    TY_KERNEL_NORMED_MATMUL,
     TY_KERNEL_SCAN,
     TY_KERNEL_SORT,
     TY_KERNEL_CONV,
@@ -20,6 +21,7 @@ typedef enum {
     TY_KERNEL_POOL_GRAD,
     TY_KERNEL_ATTENTION,
     TY_KERNEL_ATTENTION_GRAD,
+    TY_KERNEL_APPENDING_ATTENTION,
     TY_KERNEL_RECURRENCE,
     TY_KERNEL_RECURRENCE_GRAD,
     TY_KERNEL_RNN,
@@ -71,7 +73,18 @@ typedef struct {
     double alpha, beta;
     ty_activation activation;
     bool tf32;
+    bool settled; /* a promise that no task of the replayed step writes b, the bias or a norm's parameters */
+    bool centers; /* NORMED_MATMUL only, as is `eps` */
+    double eps;
 } ty_matmul_parameters;
+
+/* NORMED_MATMUL: a MATMUL of one batch whose rows of a first pass through a layer norm or, unless it
+ * `centers`, an RMS norm. The first four operands are MATMUL's. The norm's weight[k] and bias[k] are dense,
+ * of a's dtype, and may be absent. Ask ty_supports. */
+enum { TY_NORMED_WEIGHT = TY_MATMUL_ADDEND + 1, TY_NORMED_BIAS, TY_NORMED_OUT, TY_NORMED_OPERANDS };
+/* The names of the loops that it can replace. Their inputs are x, the weight, the former's bias, and eps. */
+#define TY_LAYER_NORM_TASK "standardize"
+#define TY_RMS_NORM_TASK "rms_norm"
 
 /* SCAN: x -> running sums or products along dimension 1. Both are dense [outer, length, inner] of one dtype:
  * float32, float64 or int64. */

@@ -30,12 +30,30 @@ enum {
     TY_ATTENTION_OPERANDS,
 };
 
+/* APPENDING_ATTENTION: writes one position of k and v, as into a cache, and then runs an ATTENTION with no
+ * dropout or log_sum. The first four operands are ATTENTION's.
+ *     new_k, new_v  [batch, key heads, 1, width]
+ *     position      one int64, counted from `origin`, or from the end if negative; checked as any position */
+enum {
+    TY_APPENDING_NEW_K = TY_ATTENTION_MASK + 1,
+    TY_APPENDING_NEW_V,
+    TY_APPENDING_POSITION,
+    TY_APPENDING_OUT, /* the first output */
+    TY_APPENDING_K,   /* these two repeat the inputs */
+    TY_APPENDING_V,
+    TY_APPENDING_OPERANDS,
+};
+/* The name of the loops that it can replace. Their inputs are source, position, size, stride and origin. */
+#define TY_SCATTER_TASK "scatter"
+
 typedef struct {
     double scale, dropout;
     int64_t diagonal; /* when causal, query i sees the keys up to i + diagonal */
     bool causal, deterministic;
     bool all_see; /* a promise that the mask leaves every query a key */
     bool packed;  /* d_q, d_k and d_v have the strides of q, k and v */
+    bool settled; /* a promise that no other task of the replayed step writes k or v */
+    int origin;
 } ty_attention_parameters;
 
 typedef enum { TY_CELL_RELU, TY_CELL_TANH, TY_CELL_LSTM, TY_CELL_GRU } ty_cell;

@@ -7,6 +7,7 @@
 
 #include "cuda/blas/cublaslt.h"
 #include "cuda/blas/matmul.h"
+#include "cuda/blas/matvec.h"
 #include "cuda/dnn/dnn.h"
 #include "cuda/sequence/sequence.h"
 #include "cuda/window/window.h"
@@ -17,6 +18,7 @@ const ty_backend ty_cuda_backend = {
     .run[TY_KERNEL_SCAN] = ty_cuda_scan,
     .run[TY_KERNEL_SORT] = ty_cuda_sort,
     .run[TY_KERNEL_MATMUL] = ty_cuda_matmul,
+    .run[TY_KERNEL_NORMED_MATMUL] = ty_run_matvec,
     .run[TY_KERNEL_CONV] = ty_cuda_conv,
     .run[TY_KERNEL_CONV_INPUT_GRAD] = ty_cuda_conv,
     .run[TY_KERNEL_CONV_WEIGHT_GRAD] = ty_cuda_conv,
@@ -24,15 +26,18 @@ const ty_backend ty_cuda_backend = {
     .run[TY_KERNEL_POOL_GRAD] = ty_cuda_pool,
     .run[TY_KERNEL_ATTENTION] = ty_cuda_attention,
     .run[TY_KERNEL_ATTENTION_GRAD] = ty_cuda_attention,
+    .run[TY_KERNEL_APPENDING_ATTENTION] = ty_run_decoding,
     .run[TY_KERNEL_RECURRENCE] = ty_cuda_recurrence,
     .run[TY_KERNEL_RECURRENCE_GRAD] = ty_cuda_recurrence,
     .run[TY_KERNEL_RNN] = ty_cuda_rnn,
     .run[TY_KERNEL_RNN_GRAD] = ty_cuda_rnn,
     .supports[TY_KERNEL_MATMUL] = ty_cuda_matmul_supports,
+    .supports[TY_KERNEL_NORMED_MATMUL] = ty_matvec_suits,
     .supports[TY_KERNEL_CONV] = ty_cuda_conv_supports,
     .finish_rehearsal = ty_cuda_finish_rehearsal,
     .supports[TY_KERNEL_ATTENTION] = ty_cuda_attention_supports,
     .supports[TY_KERNEL_ATTENTION_GRAD] = ty_cuda_attention_supports,
+    .supports[TY_KERNEL_APPENDING_ATTENTION] = ty_decoding_suits,
     .supports[TY_KERNEL_RECURRENCE] = ty_cuda_recurrence_supports,
     .supports[TY_KERNEL_RNN] = ty_cuda_rnn_supports,
 };

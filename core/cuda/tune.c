@@ -1,7 +1,5 @@
 #include "cuda/tune.h"
 
-#include "cuda/launch.h"
-
 #include <math.h>
 #include <stdlib.h>
 
@@ -96,7 +94,7 @@ static double time_candidate(trial *t, int candidate)
     ty_block *scratch = NULL;
     ty_captured_work *work = NULL;
     double seconds = INFINITY;
-    if (!t->run(&t->task, &execution, candidate, t->context) && !ty_cuda_finish_rehearsal(device) &&
+    if (!t->run(&t->task, &execution, candidate, t->context) &&
         !ty_allocate(device, TY_MAX(execution.scratch_used, 1), &scratch)) {
         execution.rehearsal = false;
         execution.scratch = scratch->data;

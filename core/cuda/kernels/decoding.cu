@@ -2,15 +2,23 @@
 //
 // LANES neighbouring threads share a key. Keys and values are requested together, several at a time, so that
 // a short cache costs one trip to memory. A long one is split among blocks, and the last to finish joins
-// them.
+// them. A SETTLED cache starts to load while earlier kernels still run.
 //
-// sample: attend_to_cache THREADS=512 DTYPE=TY_BFLOAT16 MASK=TY_BOOL COLUMNS=64 LANES=8
-// sample: attend_to_cache THREADS=512 DTYPE=TY_FLOAT32 MASK=0 COLUMNS=20 LANES=8
+// sample: attend_to_cache THREADS=256 DTYPE=TY_BFLOAT16 MASK=TY_BOOL COLUMNS=64 LANES=8 APPENDS=1 SETTLED=1 SPLIT=0
+// sample: attend_to_cache THREADS=256 DTYPE=TY_FLOAT32 MASK=0 COLUMNS=20 LANES=8 APPENDS=0 SETTLED=0 SPLIT=1
 #include "decoding.h"
+
+#define WAITS_ITSELF SETTLED
+#define BLOCKS_PER_MULTIPROCESSOR 2
 
 typedef element_of<DTYPE> Element;
 
-constexpr int EACH = 16 / sizeof(Element), AT_ONCE = 4, GROUPS = THREADS / LANES, WARPS = THREADS / 32;
+constexpr int EACH = 16 / sizeof(Element), AT_ONCE = 8, GROUPS = THREADS / LANES, WARPS = THREADS / 32;
+
+DEVICE float exp_of(float x)
+{
+    return is_half<Element> ? fast_exp(x) : expf(x);
+}
 
 // Softmax in parts: `total` and `sum` are of exp(score - top), alone and times the values.
 template <int N> struct Part {
@@ -20,7 +28,7 @@ template <int N> struct Part {
     DEVICE float raise(float other)
     {
         float higher = maximum(top, other), base = higher == -INFINITY ? 0 : higher,
-              factor = expf(top - base);
+              factor = exp_of(top - base);
         top = higher;
         total *= factor;
 #pragma unroll
@@ -45,48 +53,93 @@ DEVICE float bias_at(const ty_decoding_arguments &a, int batch, int head, int qu
         return convert<float>(row_of<Element>(a.mask, batch, head, query)[key * a.mask.stride[3]]);
 }
 
+using Piece = vector<Element, EACH>; // a thread's columns of one position
+
+// The position that is new, and the thread's piece of it. Until all blocks have ended, it is read from here.
+struct Newcomer {
+    int position = -1;
+    Piece k, v;
+
+    DEVICE void load(const ty_decoding_arguments &a, int batch, int key_head, int column)
+    {
+        int64_t given = *a.position, counted = given < 0 ? given + a.keys : given - a.origin;
+        k = load_vector<EACH>(row_of<Element>(a.new_k, batch, key_head, 0) + column);
+        v = load_vector<EACH>(row_of<Element>(a.new_v, batch, key_head, 0) + column);
+        position = counted >= 0 && counted < a.keys ? (int)counted : -1;
+    }
+
+    DEVICE void append(const ty_decoding_arguments &a, int batch, int key_head, int column) const
+    {
+        if (position < 0)
+            return flag_fault(a.faults, a.fault, *a.position, a.keys);
+        *(Piece *)(row_of<Element>(a.k, batch, key_head, position) + column) = k;
+        *(Piece *)(row_of<Element>(a.v, batch, key_head, position) + column) = v;
+    }
+};
+
 // The part for the keys of this thread's group, and its columns of the values.
 DEVICE Part<EACH> scan_keys(const ty_decoding_arguments &a, int batch, int head, int query)
 {
-    int first = blockIdx.y * a.keys_per_block;
-    int end = minimum(minimum(first + a.keys_per_block, a.keys), query + a.diagonal + 1);
+    int start = blockIdx.y * a.keys_per_block, key_head = head / a.group;
+    int end = minimum(minimum(start + a.keys_per_block, a.keys), query + a.diagonal + 1);
     bool has_columns = threadIdx.x % LANES * EACH < COLUMNS;
     int column = has_columns ? threadIdx.x % LANES * EACH : 0;
+    auto key_at = [&](int i) { return start + i * GROUPS + (int)threadIdx.x / LANES; };
+    auto nearest = [&](int i) { return maximum(minimum(key_at(i), end - 1), 0); };
+    Piece k[AT_ONCE], v[AT_ONCE];
+    auto load_cache = [&] {
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++) {
+            k[i] = load_vector<EACH>(row_of<Element>(a.k, batch, key_head, nearest(i)) + column);
+            v[i] = load_vector<EACH>(row_of<Element>(a.v, batch, key_head, nearest(i)) + column);
+        }
+    };
+    if (SETTLED)
+        start_next_kernel();
+    load_cache();
+    if (SETTLED)
+        wait_for_earlier_kernels();
+
     float q[EACH];
     load(q, row_of<Element>(a.q, batch, head, query) + column);
-
+    Newcomer fresh;
+    if (APPENDS)
+        fresh.load(a, batch, key_head, column);
     Part<EACH> part = {-INFINITY};
-    for (int start = first; start < end; start += AT_ONCE * GROUPS) {
-        vector<Element, EACH> k[AT_ONCE], v[AT_ONCE];
+    for (;;) {
         float score[AT_ONCE], top = -INFINITY;
 #pragma unroll
-        for (int i = 0; i < AT_ONCE; i++) {
-            int wanted = start + i * GROUPS + threadIdx.x / LANES, key = minimum(wanted, end - 1);
-            k[i] = load_vector<EACH>(row_of<Element>(a.k, batch, head / a.group, key) + column);
-            v[i] = load_vector<EACH>(row_of<Element>(a.v, batch, head / a.group, key) + column);
-            float bias = bias_at(a, batch, head, query, key);
-            score[i] = wanted < end ? bias : -INFINITY;
-        }
+        for (int i = 0; i < AT_ONCE; i++)
+            score[i] = bias_at(a, batch, head, query, nearest(i));
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++) {
+            if (APPENDS && key_at(i) == fresh.position)
+                k[i] = fresh.k, v[i] = fresh.v;
             float dot = 0;
 #pragma unroll
             for (int c = 0; c < EACH; c++)
                 dot += q[c] * k[i].template as<float>(c);
             dot = warp_reduce<Sum, LANES>(has_columns ? dot : 0);
-            score[i] = score[i] == -INFINITY ? -INFINITY : score[i] + dot * a.scale;
+            score[i] = key_at(i) >= end || score[i] == -INFINITY ? -INFINITY : score[i] + dot * a.scale;
             top = maximum(top, score[i]);
         }
         float base = part.raise(top);
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++) {
-            float weight = expf(score[i] - base);
+            float weight = exp_of(score[i] - base);
             part.total += weight;
+            if (score[i] != -INFINITY) // a hidden place of the cache may hold anything
 #pragma unroll
-            for (int c = 0; c < EACH; c++)
-                part.sum[c] += score[i] == -INFINITY ? 0 : weight * v[i].template as<float>(c);
+                for (int c = 0; c < EACH; c++)
+                    part.sum[c] += weight * v[i].template as<float>(c);
         }
+        start += AT_ONCE * GROUPS;
+        if (start >= end)
+            break;
+        load_cache();
     }
+    if (APPENDS && threadIdx.x * EACH < COLUMNS && blockIdx.y == 0 && query == 0 && head % a.group == 0)
+        fresh.append(a, batch, key_head, column);
     return part;
 }
 
@@ -126,7 +179,7 @@ DEVICE Part<1> join(const float *records, int count)
 #pragma unroll 16
     for (int i = 0; i < count; i++) {
         const float *record = records + i * (COLUMNS + 2);
-        float factor = expf(record[COLUMNS] - base);
+        float factor = exp_of(record[COLUMNS] - base);
         part.total += factor * record[COLUMNS + 1];
         part.sum[0] += factor * record[threadIdx.x];
     }
@@ -142,7 +195,7 @@ DEVICE void attend_to_cache(const ty_decoding_arguments &a)
     __syncthreads();
     Part<1> part = join(of_warp[0], WARPS);
 
-    if (gridDim.y > 1) {
+    if (SPLIT) {
         float *records = a.partial + blockIdx.x * gridDim.y * (COLUMNS + 2),
               *own = records + blockIdx.y * (COLUMNS + 2);
         if (threadIdx.x < COLUMNS)

@@ -14,6 +14,11 @@ typedef struct {
     int heads, group, queries, keys, keys_per_block;
     int diagonal; /* query i sees the keys up to i + diagonal */
     float scale;
+    /* For APPENDING_ATTENTION. */
+    ty_decoding_operand new_k, new_v;
+    const int64_t *position;
+    int origin, fault;
+    void *faults;
 } ty_decoding_arguments;
 
 #endif

@@ -124,14 +124,23 @@ DEVICE void prefetch(const void *address)
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// A replayed kernel starts before the one in front of it has ended. Every kernel begins with this.
+// Lets the next kernel of a replay start, and go as far as its own wait.
+DEVICE void start_next_kernel()
+{
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// A replayed kernel starts before the one in front of it has ended. Every kernel begins with this, unless it
+// defines WAITS_ITSELF, so as to load what no earlier kernel writes before it calls this.
 DEVICE void wait_for_earlier_kernels()
 {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
-    // A grid this small leaves room for the next kernel to start its while_waiting().
+    // A grid this small leaves room for the next kernel to start.
     if (gridDim.x * gridDim.y * THREADS <= 1 << 17)
-        asm volatile("griddepcontrol.launch_dependents;");
+        start_next_kernel();
 #endif
 }
 
@@ -142,20 +151,16 @@ DEVICE char *dynamic_shared()
     return dynamic_shared_bytes;
 }
 
-// A kernel may overload this for work that does not depend on earlier kernels, such as prefetching.
-template <class Arguments> DEVICE void while_waiting(const Arguments &)
-{
-}
-
 // Makes a kernel of `function`. Defining BLOCKS_PER_MULTIPROCESSOR caps its registers so that so many fit.
 #define ENTRY(name, function) \
     extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR) \
         name(const __grid_constant__ decltype(arguments_of(function)) arguments) \
     { \
-        while_waiting(arguments); \
-        wait_for_earlier_kernels(); \
+        if (!WAITS_ITSELF) \
+            wait_for_earlier_kernels(); \
         function(arguments); \
     }
 constexpr int BLOCKS_PER_MULTIPROCESSOR = 0;
+constexpr bool WAITS_ITSELF = false;
 
 #endif

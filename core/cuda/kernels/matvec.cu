@@ -1,102 +1,149 @@
 // Products with so few rows that reading b is all the work.
-// sample: matvec THREADS=64 DTYPE=TY_BFLOAT16 OUT_DTYPE=TY_BFLOAT16 ROWS=1 LANES=8 DEPTH=12 ACTIVATION=2
-// sample: matvec THREADS=256 DTYPE=TY_FLOAT64 OUT_DTYPE=TY_FLOAT64 ROWS=4 LANES=1 DEPTH=4 ACTIVATION=1
-// sample: add_bias THREADS=256 DTYPE=TY_FLOAT16 OUT_DTYPE=TY_FLOAT32
+//
+// A warp takes COLUMNS columns of b, and each lane has DEPTH loads of each under way before it needs the
+// first. SETTLED weights load while earlier kernels still run. A NORM needs whole rows in those DEPTH loads.
+//
+// sample: matvec THREADS=192 DTYPE=TY_BFLOAT16 OUT_DTYPE=TY_BFLOAT16 ROWS=1 LENGTH=3072 LANES=8 DEPTH=12 COLUMNS=1 ACTIVATION=0 NORM=0 SETTLED=1
+// sample: matvec THREADS=256 DTYPE=TY_BFLOAT16 OUT_DTYPE=TY_BFLOAT16 ROWS=1 LENGTH=768 LANES=8 DEPTH=3 COLUMNS=3 ACTIVATION=2 NORM=1 SETTLED=1
+// sample: matvec THREADS=256 DTYPE=TY_FLOAT32 OUT_DTYPE=TY_FLOAT32 ROWS=4 LENGTH=768 LANES=4 DEPTH=6 COLUMNS=1 ACTIVATION=0 NORM=2 SETTLED=1
+// sample: matvec THREADS=256 DTYPE=TY_FLOAT64 OUT_DTYPE=TY_FLOAT64 ROWS=4 LENGTH=0 LANES=1 DEPTH=4 COLUMNS=1 ACTIVATION=1 NORM=0 SETTLED=0
 #include "matvec.h"
 
-// Without this the compiler saves registers by waiting for each load in turn.
-#define BLOCKS_PER_MULTIPROCESSOR 1
+#include "activation.cuh"
+
+#define WAITS_ITSELF SETTLED
+// Left to itself, the compiler saves registers by waiting for each load in turn.
+#define BLOCKS_PER_MULTIPROCESSOR (ROWS == 1 && DEPTH <= 4 ? 2 : 1)
 
 using Element = element_of<DTYPE>;
 using Result = element_of<OUT_DTYPE>;
 using Real = math_of<DTYPE>;
 
-DEVICE void add_bias(const ty_bias_arguments &a)
+constexpr int HELD = DEPTH * LANES, STRETCH = 32 * HELD; // elements, by a lane and by a warp
+
+// A lane's part of STRETCH elements of a row or column. Past the end it is zero.
+struct Stretch {
+    vector<Element, LANES> piece[DEPTH] = {};
+
+    static DEVICE bool holds(int i, int left)
+    {
+        return (LENGTH && LENGTH % STRETCH == 0) || (i * 32 + (int)threadIdx.x % 32) * LANES < left;
+    }
+
+    DEVICE void load(const Element *from, int left)
+    {
+#pragma unroll
+        for (int i = 0; i < DEPTH; i++) {
+            piece[i] = {};
+            if (holds(i, left))
+                piece[i] = load_vector<LANES>(from + (i * 32 + threadIdx.x % 32) * LANES);
+        }
+    }
+
+    DEVICE Real operator[](int i) const
+    {
+        return piece[i / LANES].template as<Real>(i % LANES);
+    }
+};
+
+// Of term(i) over the lane's elements, in four chains so that few additions wait for each other.
+template <class Term> DEVICE Real sum_of(Term term)
 {
-    int64_t i = (int64_t)blockIdx.x * THREADS + threadIdx.x;
-    Result *out = (Result *)a.out;
-    if (i < a.count)
-        out[i] =
-            convert<Result>(convert<Real>(out[i]) + convert<Real>(((const Element *)a.bias)[i % a.columns]));
+    Real sum[4] = {};
+#pragma unroll
+    for (int i = 0; i < HELD; i++)
+        sum[i % 4] += term(i);
+    return (sum[0] + sum[1]) + (sum[2] + sum[3]);
 }
 
-#ifdef ROWS
+struct Norm {
+    Stretch weight, bias;
 
-#include "activation.cuh"
+    DEVICE void load(const ty_matvec_arguments &a)
+    {
+        if (a.norm_weight)
+            weight.load((const Element *)a.norm_weight, LENGTH);
+        if (NORM == TY_LAYER_NORM && a.norm_bias)
+            bias.load((const Element *)a.norm_bias, LENGTH);
+    }
 
-DEVICE int64_t own_column()
-{
-    return (int64_t)blockIdx.x * (THREADS / 32) + threadIdx.x / 32;
-}
+    // Rounds its results, as a norm that stored them would.
+    DEVICE void apply(Stretch &x, const ty_matvec_arguments &a) const
+    {
+        constexpr float SHARE = 1.0F / (LENGTH ? LENGTH : 1);
+        float center =
+            NORM == TY_LAYER_NORM ? SHARE * warp_reduce<Sum>(sum_of([&](int i) { return x[i]; })) : 0;
+        float apart[HELD];
+#pragma unroll
+        for (int i = 0; i < HELD; i++)
+            apart[i] = x.holds(i / LANES, LENGTH) ? x[i] - center : 0;
+        float scale =
+            rsqrtf(SHARE * warp_reduce<Sum>(sum_of([&](int i) { return apart[i] * apart[i]; })) + a.eps);
+#pragma unroll
+        for (int first = 0; first < HELD; first += LANES) {
+            float y[LANES];
+#pragma unroll
+            for (int i = first; i < first + LANES; i++)
+                y[i - first] =
+                    a.norm_weight ? apart[i] * scale * weight[i] + bias[i] : apart[i] * scale + bias[i];
+            x.piece[first / LANES] = pack<Element>(y);
+        }
+    }
+};
 
-DEVICE const Element *own_weights(const ty_matvec_arguments &a)
-{
-    return (const Element *)a.b + blockIdx.y * a.b_batch + own_column() * a.b_column;
-}
-
-// The weights travel from memory while the kernel in front still runs. The L2 cache is coherent, so this is
-// right even if that kernel writes them.
-DEVICE void while_waiting(const ty_matvec_arguments &a)
-{
-    constexpr int STEP = 64 / sizeof(Element);
-    if (own_column() >= a.columns)
-        return;
-    for (int k = threadIdx.x % 32 * STEP; k < a.length; k += 32 * STEP)
-        prefetch(own_weights(a) + k);
-    if (a.bias)
-        prefetch((const Element *)a.bias + own_column());
-}
-
-// A warp takes one column of b. Each lane has DEPTH loads of it under way before it needs the first.
 DEVICE void matvec(const ty_matvec_arguments &a)
 {
-    int lane = threadIdx.x % 32;
-    int64_t column = own_column();
-    if (column >= a.columns)
-        return;
-    const Element *rows = (const Element *)a.a + blockIdx.y * a.a_batch;
-    const Element *weights = own_weights(a);
+    int lane = threadIdx.x % 32, first_column = (blockIdx.x * (THREADS / 32) + threadIdx.x / 32) * COLUMNS;
+    int length = LENGTH ? LENGTH : a.length;
+    Stretch weights[COLUMNS];
+    auto load_weights = [&](int k) {
+#pragma unroll
+        for (int c = 0; c < COLUMNS; c++)
+            weights[c].load((const Element *)a.b + blockIdx.y * a.b_batch +
+                                minimum(first_column + c, a.columns - 1) * a.b_column + k,
+                            length - k);
+    };
+    // Each of the first lanes will write one result.
+    int own_column = first_column + lane % COLUMNS;
+    bool writes = lane < ROWS * COLUMNS && own_column < a.columns;
+    int64_t place = ((int64_t)blockIdx.y * ROWS + lane / COLUMNS) * a.columns + own_column;
 
-    // Lane r will write row r.
-    int64_t place = ((int64_t)blockIdx.y * ROWS + lane) * a.columns + column;
-    Real bias = a.bias ? convert<Real>(((const Element *)a.bias)[column]) : 0;
-    Real addend = a.addend && lane < ROWS ? convert<Real>(((const Result *)a.addend)[place]) : 0;
+    if (SETTLED)
+        start_next_kernel();
+    load_weights(0);
+    Element bias = a.bias && writes ? ((const Element *)a.bias)[own_column] : Element{};
+    Norm norm;
+    if (NORM)
+        norm.load(a);
+    if (SETTLED)
+        wait_for_earlier_kernels();
+    Result addend = a.addend && writes ? ((const Result *)a.addend)[place] : Result{};
 
-    Real sum[ROWS] = {};
-    for (int first = lane * LANES; first < a.length; first += DEPTH * 32 * LANES) {
-        vector<Element, LANES> weight[DEPTH] = {}, x[ROWS][DEPTH] = {};
+    Real sum[ROWS * COLUMNS] = {};
+    for (int k = 0;;) {
 #pragma unroll
-        for (int step = 0; step < DEPTH; step++) {
-            int k = first + step * 32 * LANES;
-            if (k < a.length) {
-                weight[step] = load_vector<LANES>(weights + k);
+        for (int row = 0; row < ROWS; row++) {
+            Stretch x;
+            x.load((const Element *)a.a + blockIdx.y * a.a_batch + row * a.a_row + k, length - k);
+            if (NORM)
+                norm.apply(x, a);
 #pragma unroll
-                for (int row = 0; row < ROWS; row++)
-                    x[row][step] = load_vector<LANES>(rows + row * a.a_row + k);
-            }
+            for (int c = 0; c < COLUMNS; c++)
+                sum[row * COLUMNS + c] += sum_of([&](int i) { return x[i] * weights[c][i]; });
         }
-#pragma unroll
-        for (int step = 0; step < DEPTH; step++) {
-#pragma unroll
-            for (int row = 0; row < ROWS; row++) {
-                Real part = 0;
-#pragma unroll
-                for (int i = 0; i < LANES; i++)
-                    part += x[row][step].template as<Real>(i) * weight[step].template as<Real>(i);
-                sum[row] += part;
-            }
-        }
+        k += STRETCH;
+        if (k >= length)
+            break;
+        load_weights(k);
     }
 
     Real own = 0;
 #pragma unroll
-    for (int row = 0; row < ROWS; row++) {
-        Real total = warp_reduce<Sum>(sum[row]);
-        own = lane == row ? total : own;
+    for (int i = 0; i < ROWS * COLUMNS; i++) {
+        Real total = warp_reduce<Sum>(sum[i]);
+        own = lane == i ? total : own;
     }
-    if (lane < ROWS)
-        ((Result *)a.out)[place] =
-            convert<Result>(activate<is_half<Result>>((Real)a.alpha * own + bias + (Real)a.beta * addend));
+    own = (Real)a.alpha * own + convert<Real>(bias) + (Real)a.beta * convert<Real>(addend);
+    if (writes)
+        ((Result *)a.out)[place] = convert<Result>(activate<is_half<Result>>(own));
 }
-
-#endif

@@ -2,19 +2,17 @@
 #ifndef TY_CUDA_KERNELS_MATVEC_H
 #define TY_CUDA_KERNELS_MATVEC_H
 
+enum { TY_NO_NORM, TY_LAYER_NORM, TY_RMS_NORM };
+
 typedef struct {
-    const void *a, *b, *bias, *addend; /* the last two may be null */
+    const void *a, *b;
+    const void *bias, *addend, *norm_weight, *norm_bias; /* these may be null */
     void *out;
     double alpha, beta;
     int64_t a_batch, a_row, b_batch, b_column;
-    int64_t columns;
-    int32_t length; /* of each sum */
+    int32_t columns;
+    int32_t length; /* of each sum; LENGTH stands for it unless that is 0 */
+    float eps;
 } ty_matvec_arguments;
-
-typedef struct {
-    const void *bias;
-    void *out;
-    int64_t columns, count;
-} ty_bias_arguments;
 
 #endif

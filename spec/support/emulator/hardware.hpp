@@ -118,6 +118,8 @@ inline unsigned pack_bfloat16(float low, float high) { return float_to_bfloat16(
 #define fast_div __fdividef
 inline void atomic_add4(float *p, const float *x) { for (int i = 0; i < 4; i++) atomicAdd(&((float4 *)p)->x + i, x[i]); }
 #define count_arrival atomicInc<unsigned>
+inline void start_next_kernel() {}
+inline void wait_for_earlier_kernels() {}
 inline void prefetch(const void *) {}
 inline char *dynamic_shared() { return emulator_here.shared; }
 // clang-format on

@@ -222,7 +222,7 @@ devices.each("two Lua states on two threads", function(device)
       return ("%%.9g"):format(loss:item())]]):format(device)
     )
     local program = shell.quote(folder .. "/two_states")
-    local build = "cc spec/core/two_states.c -o %s $(pkg-config --cflags --libs luajit) -pthread"
+    local build = shell.CC .. " spec/core/two_states.c -o %s $(pkg-config --cflags --libs luajit) -pthread"
     assert.same({ "", 0 }, { shell.run(build:format(program)) })
     local alone = run(("for i = 1, 4 do print(loadfile(%q)(i)) end"):format(script))
     assert.same({ alone, 0 }, { shell.run(program .. " " .. shell.quote(script)) })

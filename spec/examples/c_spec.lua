@@ -23,8 +23,8 @@ describe("the C host", function()
   local folder = shell.folder()
 
   it("gets the sine from its Lua model, and reports a script's error", function()
-    local build =
-      "cc -std=c11 examples/c/host.c $(pkg-config --cflags --libs luajit) -lm -o %s/host && %s/host"
+    local build = shell.CC
+      .. " -std=c11 examples/c/host.c $(pkg-config --cflags --libs luajit) -lm -o %s/host && %s/host"
     local output, status = shell.run(build:format(folder, folder))
     assert.equal(0, status, output)
     local answers = 0

@@ -1,7 +1,7 @@
 -- Builds a C program of spec/ against the core that this process has loaded.
 local shell = require("spec.support.shell")
 
-local COMPILER = "cc -std=c11 -O1 -D_GNU_SOURCE ${TYCHO_SANITIZE:+-fsanitize=$TYCHO_SANITIZE}"
+local COMPILER = shell.CC .. " -std=c11 -O1 -D_GNU_SOURCE"
 
 local function core_folder()
   require("tycho")

@@ -1,6 +1,9 @@
 -- Child processes and temporary files for specs.
 local shell = {}
 
+-- The C compiler, for programs that load the core: they need its sanitizers too.
+shell.CC = "cc ${TYCHO_SANITIZE:+-fsanitize=$TYCHO_SANITIZE}"
+
 function shell.quote(word)
   return "'" .. word:gsub("'", [['\'']]) .. "'"
 end

@@ -144,7 +144,8 @@ use_sanitizers() {
   need_packages sanitize
   [[ -x $build/bin/luajit ]] || locked make_sanitized_luajit
   export PATH=$build/bin:$PATH LUA_INIT=@$root/tool/lib/close_on_exit.lua
-  export ASAN_OPTIONS=${ASAN_OPTIONS:-allocator_may_return_null=1:quarantine_size_mb=64}
+  # The leak check misreads glibc's thread-local blocks when it tracks them, and crashes.
+  export ASAN_OPTIONS=${ASAN_OPTIONS:-allocator_may_return_null=1:quarantine_size_mb=64:intercept_tls_get_addr=0}
   export LSAN_OPTIONS=${LSAN_OPTIONS:-suppressions=$root/tool/lib/leaks.txt:print_suppressions=0}
   export UBSAN_OPTIONS=${UBSAN_OPTIONS:-print_stacktrace=1}
   export TSAN_OPTIONS=${TSAN_OPTIONS:-halt_on_error=1:allocator_may_return_null=1}

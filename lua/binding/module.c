@@ -12,6 +12,7 @@
     X(autograd) \
     X(devices) \
     X(generators) \
+    X(recordings) \
     X(logging) \
     X(terminal) \
     X(observing) \

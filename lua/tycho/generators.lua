@@ -1,8 +1,39 @@
 ---Seeds and generators. One generator serves every device, and gives the same draws on each.
 local check = require("tycho.check")
 local native = require("tycho.native")
+local recording = require("tycho.recording")
 
 local ty = {}
+
+-- Replays go on from wherever a generator stands, so a compiled function cannot put it anywhere new.
+local function refuse_while_recording()
+  if recording.active() then
+    check.fail(
+      "a generator cannot be made, seeded or restored inside a compiled function; do that before the call"
+    )
+  end
+end
+
+local function seed_with(generator, seed)
+  refuse_while_recording()
+  native.seed(generator, seed)
+end
+
+local function get_state(generator)
+  local state, notes = native.get_random_state(generator), recording.notes
+  if notes then
+    notes.random_states = notes.random_states or {}
+    notes.random_states[state] = true
+  end
+  return state
+end
+
+local function set_state(generator, state)
+  if not (recording.notes and recording.notes.random_states or {})[state] then
+    refuse_while_recording()
+  end
+  native.set_random_state(generator, state)
+end
 
 ---A stream of random numbers, for the `generator` option of random operators.
 ---@class tycho.Generator
@@ -14,7 +45,7 @@ native.generator_metatable.__index = Generator
 ---@return tycho.Generator self
 function Generator:manual_seed(seed, ...)
   check.no_more("manual_seed", ...)
-  native.seed(self, seed)
+  seed_with(self, seed)
   return self
 end
 
@@ -28,14 +59,14 @@ end
 ---@return string
 function Generator:get_state(...)
   check.no_more("get_state", ...)
-  return native.get_random_state(self)
+  return get_state(self)
 end
 
 ---@param state string From `get_state`.
 ---@return tycho.Generator self
 function Generator:set_state(state, ...)
   check.no_more("set_state", ...)
-  native.set_random_state(self, state)
+  set_state(self, state)
   return self
 end
 
@@ -45,14 +76,16 @@ local read_generator = check.signature("Generator", "seed?", { seed = 0 })
 ---@param seed? integer 0 by default.
 ---@return tycho.Generator
 function ty.Generator(seed, ...)
-  return native.new_generator():manual_seed(read_generator(seed, ...).seed)
+  local generator = native.new_generator():manual_seed(read_generator(seed, ...).seed)
+  recording.generators[generator] = true
+  return generator
 end
 
 ---Seeds the default generator, which otherwise starts differently in each run.
 ---@param seed integer
 function ty.manual_seed(seed, ...)
   check.no_more("manual_seed", ...)
-  native.seed(nil, seed)
+  seed_with(nil, seed)
 end
 
 ---The default generator's seed.
@@ -66,14 +99,14 @@ end
 ---@return string
 function ty.get_rng_state(...)
   check.no_more("get_rng_state", ...)
-  return native.get_random_state(nil)
+  return get_state(nil)
 end
 
 ---Returns the default generator to a position.
 ---@param state string From `ty.get_rng_state`.
 function ty.set_rng_state(state, ...)
   check.no_more("set_rng_state", ...)
-  native.set_random_state(nil, state)
+  set_state(nil, state)
 end
 
 return ty

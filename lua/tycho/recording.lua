@@ -8,6 +8,7 @@ local recording = {}
 ---@class tycho.RecordingNotes
 ---@field effects fun()[]
 ---@field guards { read: (fun(): any), value: any, name: string }[]
+---@field random_states? table<string, true> Those that the function read, and so may return to.
 
 ---The notes of the recording in progress. Only `ty.compile` sets it.
 ---@type tycho.RecordingNotes?
@@ -17,14 +18,18 @@ recording.notes = nil
 ---@type table<table, true>
 recording.self_guarded = setmetatable({}, { __mode = "k" })
 
+---Every live generator. A recording holds their addresses, so it keeps them alive.
+---@type table<userdata, true>
+recording.generators = setmetatable({}, { __mode = "k" })
+
 ---@return boolean
 function recording.active()
   return recording.notes ~= nil
 end
 
-local function resume(notes, ok, ...)
+local function resume(notes, recorder, ok, ...)
   recording.notes = notes
-  native.pause_recording(false)
+  native.recordings.swap_recorder(recorder)
   if not ok then
     error((...), 0)
   end
@@ -42,8 +47,8 @@ function recording.outside(fn, ...)
     return modes.scope(false, fn, ...)
   end
   recording.notes = nil
-  native.pause_recording(true)
-  return resume(notes, pcall(modes.scope, false, fn, ...))
+  local recorder = native.recordings.swap_recorder(nil)
+  return resume(notes, recorder, pcall(modes.scope, false, fn, ...))
 end
 
 ---Runs `fn` now and, if this is a recording, again on each later call. A call's effects all run, in order,

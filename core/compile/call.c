@@ -1,0 +1,217 @@
+/* One call of a recording. Results get memory of their own. Gradients stay in the arena, and move out only
+ * if something still holds them when the next call is about to overwrite them. */
+#include "compile/parts.h"
+
+static ty_status move_out(ty_storage *shown)
+{
+    const void *data = shown->data;
+    TY_TRY(ty_storage_allocate(shown));
+    ty_copy_bytes(shown->device, shown->data, data, shown->bytes);
+    shown->release(shown->owner);
+    shown->release = NULL;
+    return ty_failure();
+}
+
+static ty_status give_up(ty_export *export)
+{
+    if (export->shown->references > 1)
+        TY_TRY(move_out(export->shown));
+    ty_storage_release(export->shown);
+    export->shown = NULL;
+    return TY_OK;
+}
+
+static bool is_untouched(const ty_recording *r, const ty_gradient_use *use)
+{
+    const ty_tensor *grad = use->after.tensor;
+    bool is_replaced_unread = use->owner && !use->read && ty_peek_grad(use->owner) == grad;
+    return grad->references == 1 + is_replaced_unread && !grad->history && !grad->requires_grad &&
+           grad->storage == r->exports.at[use->after.export].shown;
+}
+
+static bool is_shown(const ty_gradient_use *use)
+{
+    return use->left && use->after.export >= 0 && use->after.tensor;
+}
+
+static ty_status clear_arena(ty_recording *r)
+{
+    for (int i = 0; i < r->exports.count; i++)
+        r->exports.at[i].own_references = 1;
+    for (int i = 0; i < r->gradients.count; i++)
+        if (is_shown(&r->gradients.at[i]))
+            r->exports.at[r->gradients.at[i].after.export].own_references +=
+                is_untouched(r, &r->gradients.at[i]);
+    for (int i = 0; i < r->gradients.count; i++) {
+        ty_outcome *after = &r->gradients.at[i].after;
+        if (!is_shown(&r->gradients.at[i]))
+            continue;
+        ty_export *export = &r->exports.at[after->export];
+        if (!is_untouched(r, &r->gradients.at[i]) || export->shown->references != export->own_references) {
+            ty_release(after->tensor);
+            after->tensor = NULL;
+            export->own_references = 0;
+        }
+    }
+    for (int i = 0; i < r->exports.count; i++) {
+        ty_export *export = &r->exports.at[i];
+        if (export->shown && export->shown->references != export->own_references)
+            TY_TRY(give_up(export));
+    }
+    return TY_OK;
+}
+
+static ty_status upload_random_states(const ty_recording *r)
+{
+    for (int i = 0; i < r->randoms.count; i++) {
+        const ty_tensor *state = r->randoms.at[i].state;
+        uint64_t word = ty_random_state(ty_generator_of(&r->randoms.at[i]));
+        TY_TRY(state->device->driver->copy(state->device, state->storage->data, &word, sizeof word,
+                                           TY_TO_DEVICE, ty_current_stream(state->device)));
+        r->randoms.at[i].start = ty_generator_of(&r->randoms.at[i])->counter;
+    }
+    for (int i = 0; i < r->randoms.count; i++)
+        ty_generator_of(&r->randoms.at[i])->counter = r->randoms.at[i].start + r->randoms.at[i].drawn;
+    return TY_OK;
+}
+
+static void release_storage(void *storage)
+{
+    ty_storage_release(storage);
+}
+
+static ty_status allocate_results(ty_recording *r)
+{
+    for (int i = 0; i < r->exports.count; i++) {
+        ty_export *export = &r->exports.at[i];
+        ty_storage *own = export->buffer->storage;
+        if (!export->is_result)
+            continue;
+        export->fresh = ty_storage_create(own->device, own->bytes);
+        if (!export->fresh || !ty_pool_add(export->fresh, release_storage))
+            return ty_failure();
+        if (export->buffer->lent)
+            own->data = export->fresh->data;
+    }
+    return TY_OK;
+}
+
+static void publish_exports(ty_recording *r)
+{
+    for (int i = 0; i < r->exports.count && !ty_failure(); i++) {
+        ty_export *export = &r->exports.at[i];
+        const ty_storage *own = export->buffer->storage;
+        if (export->is_result && !export->buffer->lent)
+            ty_copy_bytes(own->device, export->fresh->data, own->data, own->bytes);
+        if (export->is_gradient && !export->shown) {
+            export->shown = ty_storage_wrap(own->device, NULL, own->bytes, NULL, NULL);
+            if (export->shown)
+                ty_lend_memory(export->shown, r->replay.arena[own->device->slot], own->data);
+        } else if (export->shown && !export->is_gradient) {
+            give_up(export);
+        }
+    }
+}
+
+/* A new tensor, in the pool, unless it is one that exists already. */
+static ty_tensor *make_outcome(const ty_recording *r, const ty_outcome *outcome, ty_tensor *const *arguments,
+                               bool is_gradient)
+{
+    if (outcome->argument >= 0 || outcome->tensor)
+        return outcome->tensor ? outcome->tensor : arguments[outcome->argument];
+    ty_view view = outcome->view;
+    if (outcome->input >= 0) {
+        view.storage = r->inputs.at[outcome->input].source;
+        view.offset += r->inputs.at[outcome->input].start / (int64_t)ty_dtype_size(view.dtype);
+    } else {
+        view.storage =
+            is_gradient ? r->exports.at[outcome->export].shown : r->exports.at[outcome->export].fresh;
+    }
+    return ty_from_view(&view);
+}
+
+static void assign_gradients(ty_recording *r, ty_tensor *const *arguments)
+{
+    for (int i = 0; i < r->gradients.count && !ty_failure(); i++) {
+        ty_gradient_use *use = &r->gradients.at[i];
+        if (!use->replaced)
+            continue;
+        ty_tensor *owner = use->owner ? use->owner : arguments[use->argument];
+        ty_tensor *grad = use->left ? make_outcome(r, &use->after, arguments, true) : NULL;
+        if (ty_failure())
+            return;
+        if (grad && use->after.export >= 0 && !use->after.tensor)
+            use->after.tensor = ty_retain(grad);
+        if (grad && !use->owner)
+            owner->requires_grad = true;
+        if (grad != ty_peek_grad(owner))
+            ty_set_grad(owner, grad);
+    }
+    for (int i = 0; i < r->guards.count; i++)
+        r->guards.at[i].tensor->requires_grad = r->guards.at[i].requires_grad_after;
+}
+
+void ty_drop_gradients(ty_recording *r)
+{
+    for (int i = 0; i < r->gradients.count; i++) {
+        ty_tensor *owner = r->gradients.at[i].owner, *grad = owner ? ty_peek_grad(owner) : NULL;
+        if (grad && r->gradients.at[i].replaced) {
+            owner->history->grad = NULL;
+            ty_release(grad);
+        }
+    }
+}
+
+static void refuse_backward(ty_node *node, ty_tensor *const *grad, const bool *needs, ty_tensor **d)
+{
+    (void)node, (void)grad, (void)needs, (void)d;
+    ty_note_failure(TY_ERR_COMPILE, "a gradient cannot flow back into a compiled function; compile the whole "
+                                    "step, with its backward call, or :detach() the result");
+}
+
+/* Without this node, a gradient from outside would silently stop short. */
+static void bar_backward(const ty_recording *r, ty_tensor *result, ty_tensor *const *arguments)
+{
+    static const ty_node_type type = {refuse_backward};
+    ty_node *node = ty_new_node(&type, "ty.compile", r->arguments.count + 1, 1, 0, 0);
+    if (!node)
+        return;
+    for (int i = 0; i <= r->arguments.count; i++)
+        ty_connect_input(node, i, i < r->arguments.count ? arguments[i] : r->anchor);
+    ty_connect_output(node, 0, result);
+}
+
+static ty_value make_results(const ty_recording *r, ty_tensor *const *arguments)
+{
+    ty_tensor **results = ty_pool_calloc((size_t)r->results.count + 1, sizeof(ty_tensor *));
+    for (int i = 0; i < r->results.count && !ty_failure(); i++) {
+        const ty_outcome *outcome = &r->results.at[i];
+        results[i] = outcome->twin >= 0 ? results[outcome->twin] : make_outcome(r, outcome, arguments, false);
+        if (outcome->requires_grad && outcome->twin < 0 && outcome->argument < 0 && !outcome->tensor)
+            bar_backward(r, results[i], arguments);
+    }
+    return ty_failure() ? TY_DEFAULT : ty_tensors_value(results, r->results.count);
+}
+
+ty_value ty_call_recording(ty_recording *r, ty_tensor *const *arguments)
+{
+    /* The first call fills what the recording itself left behind. */
+    if (r->was_called && clear_arena(r))
+        return TY_DEFAULT;
+    for (int i = 0;
+         i < r->inputs.count && ty_pool_add(ty_storage_retain(r->inputs.at[i].source), release_storage);)
+        i++;
+    if (!ty_failure() && !allocate_results(r) && !upload_random_states(r) && !ty_bind_inputs(r, arguments))
+        ty_run_replay(&r->replay);
+    ty_return_inputs(r, arguments);
+    for (int i = 0; i < r->written.count; i++)
+        ty_storage_written(r->written.at[i]);
+    for (; r->held.count > 0; r->held.count--)
+        ty_storage_release(r->held.at[r->held.count - 1]);
+    r->was_called = true;
+    publish_exports(r);
+    assign_gradients(r, arguments);
+    if (ty_failure())
+        ty_drop_gradients(r);
+    return make_results(r, arguments);
+}

@@ -1,0 +1,144 @@
+/* The inside of a recording. */
+#ifndef TY_COMPILE_PARTS_H
+#define TY_COMPILE_PARTS_H
+
+#include "compile/recording.h"
+
+#define TY_LIST(type) \
+    struct { \
+        type *at; \
+        int count, capacity; \
+    }
+/* A new last item, uninitialised; or NULL with a failure pending. */
+#define TY_ADD(list) \
+    (ty_grow(&(list).at, (list).count, &(list).capacity, sizeof *(list).at) ? &(list).at[(list).count++] \
+                                                                            : NULL)
+
+/* Memory that each call supplies: that of arguments, or of a gradient that the function finds in place. */
+typedef struct {
+    ty_buffer *buffer;
+    bool written;
+    ty_storage *source; /* this call's; uncounted */
+    int64_t start;      /* where the buffer begins in the source, in bytes */
+    /* The source is captured too and one of the two is written, so the graph names it directly. */
+    ty_storage *pinned;
+    int64_t pinned_start;
+    ty_storage *staging; /* where a source that keeps moving is copied, so that the capture stays valid */
+    bool staged;
+    const void *last_address;
+    int calls_in_place;
+    int sole_argument; /* or -1 */
+} ty_input;
+
+typedef struct {
+    ty_view view; /* no storage; the offset counts from the input's start */
+    ty_device *device;
+    bool requires_grad;
+    int first;         /* the first argument whose elements lie among its own */
+    int input;         /* -1 if the function is given the tensor itself */
+    ty_tensor *tensor; /* counted: that tensor; or until the recording is finished, the stand-in */
+} ty_argument;
+
+/* A captured tensor, as the function found it. */
+typedef struct {
+    ty_tensor *tensor; /* counted */
+    ty_view view;      /* its storage is counted */
+    const void *data;
+    bool required_grad, requires_grad_after;
+    bool is_named; /* the host can reach it by a name of its own */
+} ty_guard;
+
+/* A planned buffer whose values leave the graph. */
+typedef struct {
+    ty_buffer *buffer;
+    bool is_result, is_gradient;
+    ty_storage *shown; /* counted: the buffer's memory, as gradients and leftovers of the first call see it */
+    int own_references; /* those of `shown` that the next call may disregard */
+    ty_storage *fresh;  /* the memory of this call's results */
+} ty_export;
+
+/* How each call makes a result or a gradient. */
+typedef struct {
+    ty_view view; /* no storage */
+    bool requires_grad;
+    int argument, input, export; /* it is this argument, or a view of this input or export; else -1 */
+    int twin;                    /* an earlier result that is the same tensor, or -1 */
+    ty_tensor *tensor;           /* counted: a captured tensor, or the gradient of the last call */
+} ty_outcome;
+
+/* What the function does with one tensor's `grad`. */
+typedef struct {
+    ty_tensor *owner; /* counted; NULL for an argument */
+    int argument;
+    bool read, replaced; /* `read` means before any replacement */
+    bool found, left;    /* whether there was one before, and after */
+    ty_view before;      /* its storage is counted, until `input` takes its place */
+    int input;
+    ty_outcome after;
+} ty_gradient_use;
+
+typedef struct {
+    ty_generator *generator; /* NULL for the thread's default */
+    ty_tensor *state;        /* counted */
+    uint64_t start, drawn;
+} ty_random_use;
+
+struct ty_recording {
+    ty_recorder recorder; /* first, so that callbacks find the rest */
+    ty_replay replay;
+    ty_modes modes;
+    bool tf32, deterministic;
+    TY_LIST(ty_argument) arguments;
+    TY_LIST(ty_input) inputs;
+    TY_LIST(ty_guard) guards;
+    TY_LIST(ty_gradient_use) gradients;
+    TY_LIST(ty_random_use) randoms;
+    TY_LIST(ty_export) exports;
+    TY_LIST(ty_outcome) results;
+    TY_LIST(ty_storage *) written;            /* captured storages that the graph writes; uncounted */
+    ty_index guard_numbers, gradient_numbers; /* by tensor, while recording */
+    ty_tensor *anchor;          /* counted: leads to every captured tensor that needs a gradient */
+    TY_LIST(ty_storage *) held; /* counted: the first call's sources, which the function may drop */
+    bool is_ready, was_called;
+    struct ty_extent *extents; /* room to group one call's arguments */
+};
+
+/* The bytes that an argument spans, together with those that it overlaps. */
+typedef struct ty_extent {
+    int64_t start, end;
+    int first;
+} ty_extent;
+
+void ty_group_arguments(ty_tensor *const *arguments, int count, ty_extent *extents);
+/* Whether the function must be given the tensor itself: an optimiser may hold it too. */
+bool ty_is_passed_itself(const ty_tensor *x);
+/* Whether the graph names an input's source too, and writes one of the two. */
+bool ty_meets_captured(const ty_recording *recording, const ty_input *input);
+
+ty_outcome ty_outcome_of(ty_recording *recording, ty_tensor *x, bool is_gradient);
+/* Exports the planned buffers that something outside the graph still holds. */
+void ty_keep_leftovers(ty_recording *recording);
+
+/* Points the inputs' buffers at this call's memory, or at copies of it. */
+ty_status ty_bind_inputs(ty_recording *recording, ty_tensor *const *arguments);
+/* Brings what the graph wrote back to the inputs' sources. */
+ty_status ty_return_inputs(ty_recording *recording, ty_tensor *const *arguments);
+
+/* Sets the gradients that the function replaces to nil, when a failure has left them without values. */
+void ty_drop_gradients(ty_recording *recording);
+
+/* Gives a storage without memory some that `owner` holds. */
+void ty_lend_memory(ty_storage *storage, ty_storage *owner, void *data);
+ty_status ty_copy_bytes(ty_device *device, void *to, const void *from, size_t bytes);
+
+static inline ty_generator *ty_generator_of(const ty_random_use *use)
+{
+    return use->generator ? use->generator : &ty_this_thread()->generator;
+}
+
+static inline ty_tensor *ty_peek_grad(const ty_tensor *x)
+{
+    return x->history ? x->history->grad : NULL;
+}
+
+#endif

@@ -1,0 +1,35 @@
+/* A recorded function: its graph, and all that ties the graph to the tensors around it.
+ *
+ *     ty_start_recording(arguments -> stand-ins), the function runs, ty_stop_recording(its results),
+ *     the host drops its temporaries, ty_finish_recording; then for each call, the first included:
+ *     ty_recording_fits, ty_call_recording. */
+#ifndef TY_COMPILE_RECORDING_H
+#define TY_COMPILE_RECORDING_H
+
+#include "autograd/tape.h"
+#include "graph/replay.h"
+
+#define TY_MAX_RECORDED_TENSORS 4096 /* arguments, and results */
+
+typedef struct ty_recording ty_recording;
+
+/* Becomes the thread's recorder. The stand-ins, one for each argument, are in the pool. NULL on failure. */
+ty_recording *ty_start_recording(ty_tensor *const *arguments, int count, ty_tensor **stand_ins);
+/* Guards a tensor that the function can reach, as it is now. */
+void ty_watch_tensor(ty_recording *recording, ty_tensor *x);
+ty_status ty_stop_recording(ty_recording *recording, ty_tensor *const *results, int count);
+/* Whatever the function made and is still alive now gets its values from the first call. */
+ty_status ty_finish_recording(ty_recording *recording);
+void ty_free_recording(ty_recording *recording);
+
+/* Whether a call with these arguments would record the same. If not, `why` (which may be NULL) says what
+ * differs. */
+bool ty_recording_fits(ty_recording *recording, ty_tensor *const *arguments, int count, ty_phrase *why);
+/* Whether it holds memory that a tensor has since given up, and so cannot fit again. */
+bool ty_recording_is_stale(const ty_recording *recording);
+/* Needs the same arguments as the last ty_recording_fits, or ty_start_recording. Returns a list, in the pool.
+ */
+ty_value ty_call_recording(ty_recording *recording, ty_tensor *const *arguments);
+void ty_explain_recording(const ty_recording *recording, ty_text *text);
+
+#endif

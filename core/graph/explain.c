@@ -1,0 +1,46 @@
+/* A replay in words. */
+#include "graph/loops.h"
+#include "graph/replay.h"
+
+static void describe_shape(const ty_task *task, ty_text *text)
+{
+    if (task->kernel == TY_KERNEL_LOOP) {
+        const ty_loop_parameters *loop = &task->as.loop;
+        for (int d = 0; d < loop->rank; d++)
+            ty_append(text, "%s%lld%s", d ? " x " : "", (long long)loop->size[d],
+                      loop->reduced >> d & 1 ? " reduced" : "");
+    } else if (task->kernel == TY_KERNEL_EACH) {
+        ty_append(text, "%d tensor%s", task->as.each.groups, task->as.each.groups == 1 ? "" : "s");
+    } else {
+        for (int i = 0; i < TY_MIN(task->input_count, 2); i++)
+            if (task->operand[i].kind == TY_MEMORY)
+                ty_append(text, "%s%s%s", i ? ", " : "", ty_dtype_name(task->operand[i].dtype),
+                          ty_format_shape(task->operand[i].size, task->operand[i].rank).text);
+    }
+}
+
+void ty_explain_replay(const ty_replay *replay, ty_text *text)
+{
+    const ty_graph *graph = &replay->graph;
+    size_t planned = 0, scratch = 0;
+    for (int slot = 0; slot < TY_MAX_DEVICES; slot++)
+        planned += replay->arena[slot] ? replay->arena[slot]->bytes : 0;
+    for (int lane = 0; lane < TY_LANES; lane++)
+        scratch += replay->scratch[lane] ? replay->scratch[lane]->bytes : 0;
+    ty_append(text, "%d kernel%s from %d recorded%s; planned memory %s", graph->count,
+              graph->count == 1 ? "" : "s", graph->recorded, replay->capturer ? ", as one CUDA graph" : "",
+              ty_format_bytes(planned).text);
+    if (scratch)
+        ty_append(text, " and %s of workspace", ty_format_bytes(scratch).text);
+    for (int at = 0; at < graph->count; at++) {
+        const ty_step *step = graph->order[at];
+        ty_append(text, "\n%5d  ", at + 1);
+        if (replay->capturer)
+            ty_append(text, "stream %d  ", step->lane + 1);
+        for (const char *letter = step->parts; *letter; letter++)
+            ty_append(text, *letter == ' ' ? " +%c" : "%c", *letter);
+        ty_append(text, "  (");
+        describe_shape(&step->task, text);
+        ty_append(text, "; moves %s)", ty_format_bytes((size_t)ty_traffic(&step->task)).text);
+    }
+}

@@ -1,0 +1,262 @@
+/* Steps, buffers, and who uses what. */
+#include "graph/graph.h"
+
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define LONGEST_PARTS 240
+
+static void free_step(ty_step *step)
+{
+    free(step->task.operand);
+    free(step->buffer);
+    free(step->parts);
+    free(step);
+}
+
+void ty_free_graph(ty_graph *graph)
+{
+    for (ty_step *step = graph->newest, *older = NULL; step; step = older) {
+        older = step->older;
+        free_step(step);
+    }
+    for (int i = 0; i < graph->buffer_count; i++) {
+        ty_storage_release(graph->buffers[i]->storage);
+        free(graph->buffers[i]->uses);
+        free(graph->buffers[i]);
+    }
+    free(graph->buffers);
+    free(graph->order);
+    ty_index_free(&graph->numbers);
+    *graph = (ty_graph){0};
+}
+
+/* ---- Buffers ---- */
+
+ty_buffer *ty_find_buffer(const ty_graph *graph, const ty_storage *storage)
+{
+    /* The index keeps the addresses of storages that buffers have given up. */
+    int number = ty_index_get(&graph->numbers, storage);
+    return number >= 0 && graph->buffers[number]->storage == storage ? graph->buffers[number] : NULL;
+}
+
+ty_buffer *ty_buffer_of(ty_graph *graph, ty_storage *storage)
+{
+    ty_buffer *buffer = ty_find_buffer(graph, storage);
+    if (buffer ||
+        !ty_grow(&graph->buffers, graph->buffer_count, &graph->buffer_capacity, sizeof(ty_buffer *)))
+        return buffer;
+    buffer = ty_calloc(1, sizeof *buffer);
+    if (!buffer || !ty_index_put(&graph->numbers, storage, graph->buffer_count)) {
+        free(buffer);
+        return NULL;
+    }
+    *buffer = (ty_buffer){.storage = ty_storage_retain(storage), .planned = !storage->data, .offset = -1};
+    graph->buffers[graph->buffer_count++] = buffer;
+    return buffer;
+}
+
+static void note_use(ty_buffer *buffer, ty_use use)
+{
+    for (int i = buffer->use_count - 1; i >= 0; i--)
+        if (buffer->uses[i].step == use.step) {
+            buffer->uses[i].reads |= use.reads;
+            buffer->uses[i].writes |= use.writes;
+            return;
+        }
+    if (ty_grow(&buffer->uses, buffer->use_count, &buffer->use_capacity, sizeof use))
+        buffer->uses[buffer->use_count++] = use;
+}
+
+static void point_operands(ty_step *step, const ty_buffer *from, ty_buffer *to, ty_storage *storage,
+                           int64_t shift)
+{
+    for (int i = 0; i < ty_operands_of(&step->task); i++)
+        if (step->buffer[i] == from) {
+            ty_operand *operand = &step->task.operand[i];
+            step->buffer[i] = to;
+            operand->storage = storage;
+            operand->offset += shift / (int64_t)ty_dtype_size(operand->dtype);
+        }
+}
+
+ty_status ty_rehouse_buffer(ty_graph *graph, ty_buffer *buffer, ty_storage *storage, int64_t shift)
+{
+    if (!storage || !ty_index_put(&graph->numbers, storage, ty_index_get(&graph->numbers, buffer->storage)))
+        return ty_failure();
+    for (int i = 0; i < buffer->use_count; i++)
+        point_operands(buffer->uses[i].step, buffer, buffer, storage, shift);
+    ty_storage_release(buffer->storage);
+    buffer->storage = ty_storage_retain(storage);
+    return TY_OK;
+}
+
+ty_status ty_redirect(ty_buffer *from, ty_buffer *to, int64_t shift, int position)
+{
+    for (int i = from->use_count - 1; i >= 0; i--) {
+        ty_use use = from->uses[i];
+        if (use.step->position < position)
+            continue;
+        point_operands(use.step, from, to, to->storage, shift);
+        note_use(to, use);
+        from->uses[i] = from->uses[--from->use_count];
+    }
+    return ty_failure();
+}
+
+ty_step *ty_writer_before(const ty_buffer *buffer, int position)
+{
+    ty_step *last = NULL;
+    for (int i = 0; i < buffer->use_count; i++) {
+        ty_step *step = buffer->uses[i].step;
+        if (buffer->uses[i].writes && step->position < position && (!last || step->position > last->position))
+            last = step;
+    }
+    return last;
+}
+
+ty_step *ty_only_writer(const ty_buffer *buffer)
+{
+    ty_step *writer = NULL;
+    for (int i = 0; i < buffer->use_count; i++) {
+        if (!buffer->uses[i].writes)
+            continue;
+        if (writer || buffer->uses[i].reads)
+            return NULL;
+        writer = buffer->uses[i].step;
+    }
+    return buffer->planned ? writer : NULL;
+}
+
+bool ty_written_between(const ty_buffer *buffer, int first, int last)
+{
+    const ty_step *writer = ty_writer_before(buffer, last);
+    return writer && writer->position > first;
+}
+
+bool ty_is_written(const ty_buffer *buffer)
+{
+    return ty_writer_before(buffer, INT_MAX) != NULL;
+}
+
+bool ty_seen_elsewhere(const ty_buffer *buffer, const ty_step *a, const ty_step *b)
+{
+    for (int i = 0; i < buffer->use_count; i++)
+        if (buffer->uses[i].reads && buffer->uses[i].step != a && buffer->uses[i].step != b)
+            return true;
+    return !ty_is_temporary(buffer);
+}
+
+/* ---- Steps ---- */
+
+static bool lists_name(const ty_text *list, const char *name, size_t length)
+{
+    for (const char *at = list->data; at && *at; at += strcspn(at, " "), at += *at == ' ')
+        if (strcspn(at, " ") == length && strncmp(at, name, length) == 0)
+            return true;
+    return false;
+}
+
+static void add_names(ty_text *list, const char *names)
+{
+    for (const char *at = names; *at && list->length < LONGEST_PARTS; at += *at == ' ') {
+        size_t length = strcspn(at, " ");
+        if (!lists_name(list, at, length))
+            ty_append(list, "%s%.*s", list->length ? " " : "", (int)length, at);
+        at += length;
+    }
+}
+
+ty_step *ty_new_step(ty_graph *graph, const ty_task *task, const ty_step *first, const ty_step *second)
+{
+    size_t count = (size_t)ty_operands_of(task);
+    ty_step *step = ty_failure() ? NULL : ty_calloc(1, sizeof *step);
+    if (!step)
+        return NULL;
+    ty_text parts = {0};
+    add_names(&parts, first ? first->parts : task->name);
+    add_names(&parts, second ? second->parts : "");
+    *step =
+        (ty_step){*task, ty_calloc(count + 1, sizeof(ty_buffer *)), parts.data, -1, .older = graph->newest};
+    step->task.operand = ty_calloc(count + 1, sizeof(ty_operand));
+    graph->newest = step;
+    for (size_t i = 0; i < count && !ty_failure(); i++) {
+        step->task.operand[i] = task->operand[i];
+        if (task->operand[i].kind == TY_MEMORY)
+            step->buffer[i] = ty_buffer_of(graph, task->operand[i].storage);
+    }
+    return ty_failure() ? NULL : step;
+}
+
+static void place_step(ty_graph *graph, ty_step *step, int position)
+{
+    const ty_task *task = &step->task;
+    graph->order[position] = step;
+    step->position = position;
+    for (int i = 0; i < ty_operands_of(task); i++) {
+        int output = i - task->input_count;
+        bool is_put =
+            output >= 0 && ty_is_loop(step) && task->as.loop.program->indirect_outputs >> output & 1;
+        if (step->buffer[i])
+            note_use(step->buffer[i], (ty_use){step, output < 0 || is_put, output >= 0});
+    }
+}
+
+ty_status ty_append_task(ty_graph *graph, const ty_task *task)
+{
+    if (graph->count == TY_MAX_STEPS)
+        return ty_fail(TY_ERR_COMPILE,
+                       "a compiled function can run at most %d kernels; compile the body of the loop instead",
+                       TY_MAX_STEPS);
+    ty_step *step = ty_new_step(graph, task, NULL, NULL);
+    if (step && ty_grow(&graph->order, graph->count, &graph->capacity, sizeof(ty_step *))) {
+        place_step(graph, step, graph->count++);
+        graph->recorded++;
+    }
+    return ty_failure();
+}
+
+void ty_remove_step(ty_graph *graph, ty_step *step)
+{
+    for (int i = 0; i < ty_operands_of(&step->task); i++) {
+        ty_buffer *buffer = step->buffer[i];
+        for (int k = buffer ? buffer->use_count - 1 : -1; k >= 0; k--)
+            if (buffer->uses[k].step == step) {
+                buffer->uses[k] = buffer->uses[--buffer->use_count];
+                break;
+            }
+    }
+    graph->order[step->position] = NULL;
+    step->position = -1;
+}
+
+void ty_replace_step(ty_graph *graph, ty_step *old, ty_step *step)
+{
+    if (!step)
+        return;
+    int position = old->position;
+    ty_remove_step(graph, old);
+    place_step(graph, step, position);
+}
+
+void ty_compact_graph(ty_graph *graph)
+{
+    int count = 0;
+    for (int i = 0; i < graph->count; i++)
+        if (graph->order[i]) {
+            graph->order[count] = graph->order[i];
+            graph->order[count]->position = count;
+            count++;
+        }
+    graph->count = count;
+    for (ty_step **link = &graph->newest; *link;) {
+        ty_step *step = *link;
+        if (step->position >= 0) {
+            link = &step->older;
+        } else {
+            *link = step->older;
+            free_step(step);
+        }
+    }
+}

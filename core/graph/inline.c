@@ -1,0 +1,135 @@
+/* Computing a value again where it is needed, when that moves fewer bytes than storing it. */
+#include "graph/passes.h"
+
+#define MOST_READERS 4
+#define CHEAP 12         /* arithmetic that hides behind a loop's loads */
+#define COSTLY_OPCODE 6  /* what a division or an exponential counts for */
+#define SMALL_LOOP 4096  /* positions below which arithmetic is free beside a launch */
+#define LAUNCH (1 << 20) /* the bytes that could be moved in the time it takes to start a kernel */
+
+static int arithmetic_of(const ty_program *program)
+{
+    int cost = 0;
+    for (int i = 0; i < program->count; i++) {
+        int opcode = program->code[i].opcode;
+        bool is_costly = (opcode >= TY_DIV && opcode <= TY_POW) ||
+                         (opcode >= TY_SQRT && opcode <= TY_LGAMMA) || opcode == TY_RANDOM ||
+                         opcode == TY_LOAD_AT;
+        cost += is_costly ? COSTLY_OPCODE : opcode < TY_ARITHMETIC_COUNT;
+    }
+    return cost;
+}
+
+static bool can_repeat(const ty_step *step)
+{
+    if (!ty_is_loop(step) || ty_loop_reduces(&step->task))
+        return false;
+    const ty_program *program = ty_program_of(&step->task);
+    return !program->checks && !program->indirect_outputs;
+}
+
+static int find_operand(const ty_task *task, int first, int end, const ty_storage *storage)
+{
+    for (int i = first; i < end; i++)
+        if (task->operand[i].kind == TY_MEMORY && task->operand[i].storage == storage)
+            return i;
+    return -1;
+}
+
+/* Makes `reader`, which runs at `position`, compute what it would load from the buffer. */
+static bool compute_instead(const ty_buffer *buffer, ty_loop *reader, int position)
+{
+    const ty_step *writer = ty_writer_before(buffer, position);
+    if (!can_repeat(writer))
+        return false;
+    const ty_task *task = &writer->task;
+    for (int i = 0; i < task->input_count; i++)
+        if (writer->buffer[i] && ty_written_between(writer->buffer[i], writer->position - 1, position))
+            return false;
+    ty_merger merger = {task, &reader->task, .repeats = true};
+    merger.early_link = find_operand(task, task->input_count, ty_operands_of(task), buffer->storage);
+    ty_loop merged;
+    for (int tries = reader->task.input_count; tries >= 0; tries--) {
+        merger.late_link = find_operand(&reader->task, 0, reader->task.input_count, buffer->storage);
+        if (merger.late_link < 0)
+            return true;
+        if (!ty_merge_loops(&merger, &merged))
+            return false;
+        if (arithmetic_of(ty_program_of(task)) > CHEAP && ty_loop_positions(&merged.task) > SMALL_LOOP)
+            return false;
+        ty_copy_loop(reader, &merged.task);
+    }
+    return false;
+}
+
+/* Drops inputs that follow cheaply from the others, such as a ReLU's result beside its batch norm's input. */
+static void drop_derived_inputs(const ty_graph *graph, ty_loop *loop, int position)
+{
+    ty_loop trial;
+    for (int i = 0; i < loop->task.input_count; i++) {
+        int64_t bytes = ty_operand_bytes(&loop->task, i);
+        if (bytes < SMALL_LOOP)
+            continue;
+        ty_copy_loop(&trial, &loop->task);
+        if (compute_instead(ty_find_buffer(graph, loop->operand[i].storage), &trial, position) &&
+            ty_traffic(&trial.task) < ty_traffic(&loop->task) - bytes / 2) {
+            ty_copy_loop(loop, &trial.task);
+            i = -1;
+        }
+    }
+}
+
+/* The bytes that joining the writer to one of its readers would save. */
+static int64_t saved_by_fusing(const ty_step *writer, const ty_step *reader, const ty_buffer *buffer)
+{
+    const ty_task *task = &reader->task;
+    ty_merger merger = {&writer->task, task, writer->task.input_count,
+                        find_operand(task, 0, task->input_count, buffer->storage), TY_ALL_OUTPUTS};
+    ty_loop joined;
+    if (!ty_merge_loops(&merger, &joined))
+        return 0;
+    return ty_traffic(&writer->task) + ty_traffic(task) - ty_traffic(&joined.task) + LAUNCH;
+}
+
+static void inline_into_readers(ty_graph *graph, ty_step *writer, ty_loop *loops)
+{
+    const ty_buffer *buffer = writer->buffer[writer->task.input_count];
+    ty_step *readers[MOST_READERS];
+    int count = 0;
+    int64_t stored = ty_traffic(&writer->task) + LAUNCH, inlined = 0, saved = 0;
+    for (int i = 0; i < buffer->use_count; i++) {
+        ty_step *reader = buffer->uses[i].step;
+        if (reader == writer)
+            continue;
+        if (count == MOST_READERS || !ty_is_loop(reader))
+            return;
+        ty_copy_loop(&loops[count], &reader->task);
+        if (!compute_instead(buffer, &loops[count], reader->position))
+            return;
+        drop_derived_inputs(graph, &loops[count], reader->position);
+        stored += ty_traffic(&reader->task);
+        inlined += ty_traffic(&loops[count].task);
+        saved = TY_MAX(saved, saved_by_fusing(writer, reader, buffer));
+        readers[count++] = reader;
+    }
+    if (inlined > stored - saved)
+        return;
+    for (int i = 0; i < count; i++)
+        ty_replace_step(graph, readers[i], ty_new_step(graph, &loops[i].task, writer, readers[i]));
+    ty_remove_step(graph, writer);
+}
+
+void ty_inline_loops(ty_graph *graph)
+{
+    int mark = ty_pool_mark();
+    ty_loop *loops = ty_pool_calloc(MOST_READERS, sizeof *loops);
+    for (int at = 0; loops && at < graph->count && !ty_failure(); at++) {
+        ty_step *step = graph->order[at];
+        if (!can_repeat(step) || step->task.output_count != 1)
+            continue;
+        const ty_buffer *buffer = step->buffer[step->task.input_count];
+        if (ty_is_temporary(buffer) && ty_only_writer(buffer) == step)
+            inline_into_readers(graph, step, loops);
+    }
+    ty_pool_drain(mark);
+}

@@ -1,0 +1,130 @@
+/* Spreading steps over streams, so that a capture runs independent work side by side. */
+#include "graph/loops.h"
+#include "graph/replay.h"
+
+#include <stdlib.h>
+
+#define MOST_STEPS 8192           /* finding what waits for reused memory takes quadratic time */
+#define LAUNCH (INT64_C(4) << 20) /* the bytes that could be moved in the time it takes to start a kernel */
+
+typedef struct {
+    int64_t height;     /* a rough cost of the longest chain that starts here */
+    int heir;           /* the next step on that chain, or -1 */
+    int seen[TY_LANES]; /* the last step of each lane that has finished when this one has */
+} standing;
+
+/* Calls `found` for the earlier steps that `step` conflicts with through a buffer. */
+static void each_predecessor(const ty_step *step, void (*found)(const ty_step *, const ty_step *, void *),
+                             void *context)
+{
+    for (int i = 0; i < ty_operands_of(&step->task); i++) {
+        const ty_buffer *buffer = step->buffer[i];
+        for (int k = 0; buffer && k < buffer->use_count; k++)
+            if (buffer->uses[k].step->position < step->position &&
+                (buffer->uses[k].writes || i >= step->task.input_count))
+                found(buffer->uses[k].step, step, context);
+    }
+}
+
+static void raise_height(const ty_step *before, const ty_step *step, void *context)
+{
+    standing *all = context, *earlier = &all[before->position];
+    if (earlier->heir < 0 || all[step->position].height > all[earlier->heir].height)
+        earlier->heir = step->position;
+}
+
+static void await(const ty_step *before, const ty_step *step, void *context)
+{
+    int *awaited = context;
+    (void)step;
+    awaited[before->lane] = TY_MAX(awaited[before->lane], before->position);
+}
+
+static bool share_memory(const ty_buffer *a, const ty_buffer *b)
+{
+    return a != b && b->offset >= 0 && a->offset < b->offset + (int64_t)b->storage->bytes &&
+           b->offset < a->offset + (int64_t)a->storage->bytes;
+}
+
+/* A write must also wait for those who used the same bytes as another buffer. */
+static void await_earlier_tenants(const ty_graph *graph, const ty_step *step, int *awaited)
+{
+    for (int i = step->task.input_count; i < ty_operands_of(&step->task); i++) {
+        const ty_buffer *buffer = step->buffer[i];
+        for (int c = 0; buffer && buffer->offset >= 0 && c < graph->buffer_count; c++) {
+            const ty_buffer *other = graph->buffers[c];
+            for (int k = share_memory(buffer, other) ? other->use_count - 1 : -1; k >= 0; k--)
+                if (other->uses[k].step->position < step->position)
+                    await(other->uses[k].step, step, awaited);
+        }
+    }
+}
+
+/* A lane whose last step this one follows anyway costs nothing, unless that step's own chain needs it. */
+static int choose_lane(const standing *all, const int *tail, const int *awaited, int position)
+{
+    int best = 0;
+    int64_t best_rank = INT64_MIN;
+    for (int lane = 0; lane < TY_LANES; lane++) {
+        int last = tail[lane];
+        bool is_free = last < 0 || last <= all[position].seen[lane];
+        int heir = last < 0 ? -1 : all[last].heir;
+        bool is_claimed = heir > position && all[heir].height > all[position].height && !is_free;
+        bool is_wanted = heir > position && is_free && last == awaited[lane];
+        int64_t kind = heir == position ? 5 : is_wanted ? 2 : is_free ? 3 + (last >= 0) : !is_claimed;
+        int64_t rank = kind * TY_MAX_STEPS + (kind >= 4 ? last : -last);
+        if (rank > best_rank) {
+            best = lane;
+            best_rank = rank;
+        }
+    }
+    return best;
+}
+
+static void place_in_lane(ty_replay *replay, standing *all, int *tail, int position)
+{
+    ty_step *step = replay->graph.order[position];
+    int *awaited = replay->awaited[position], *seen = all[position].seen;
+    each_predecessor(step, await, awaited);
+    await_earlier_tenants(&replay->graph, step, awaited);
+    for (int lane = 0; lane < TY_LANES; lane++)
+        for (int other = 0; awaited[lane] >= 0 && other < TY_LANES; other++)
+            seen[other] = TY_MAX(seen[other], all[awaited[lane]].seen[other]);
+    step->lane = step->task.kernel == TY_KERNEL_EXTERNAL ? 0 : choose_lane(all, tail, awaited, position);
+
+    /* Waits that others imply are dropped. */
+    int last = tail[step->lane];
+    awaited[step->lane] = last;
+    for (int lane = 0; lane < TY_LANES; lane++) {
+        seen[lane] = TY_MAX(seen[lane], last < 0 ? -1 : all[last].seen[lane]);
+        for (int other = 0; other < TY_LANES && lane != step->lane; other++)
+            if (other != lane && awaited[other] >= 0 && all[awaited[other]].seen[lane] >= awaited[lane])
+                awaited[lane] = -1;
+    }
+    awaited[step->lane] = -1;
+    seen[step->lane] = tail[step->lane] = position;
+}
+
+ty_status ty_assign_lanes(ty_replay *replay)
+{
+    const ty_graph *graph = &replay->graph;
+    replay->awaited = ty_calloc((size_t)graph->count, sizeof *replay->awaited);
+    standing *all = replay->awaited ? ty_calloc((size_t)graph->count, sizeof *all) : NULL;
+    if (!all)
+        return ty_failure();
+    int tail[TY_LANES];
+    for (int lane = 0; lane < TY_LANES; lane++)
+        for (int at = 0; at < graph->count; at++)
+            tail[lane] = replay->awaited[at][lane] = all[at].seen[lane] = all[at].heir = -1;
+    if (graph->count <= MOST_STEPS && !getenv("TYCHO_ONE_STREAM")) {
+        for (int at = graph->count - 1; at >= 0; at--) {
+            all[at].height = LAUNCH + ty_traffic(&graph->order[at]->task);
+            all[at].height += all[at].heir < 0 ? 0 : all[all[at].heir].height;
+            each_predecessor(graph->order[at], raise_height, all);
+        }
+        for (int at = 0; at < graph->count; at++)
+            place_in_lane(replay, all, tail, at);
+    }
+    free(all);
+    return TY_OK;
+}

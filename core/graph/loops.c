@@ -1,0 +1,117 @@
+/* Measuring loops, and dropping their outputs. */
+#include "graph/loops.h"
+
+#include "backend/builder.h"
+
+#include <string.h>
+
+void ty_copy_loop(ty_loop *to, const ty_task *from)
+{
+    to->task = *from;
+    to->task.operand = memmove(to->operand, from->operand, (size_t)ty_operands_of(from) * sizeof(ty_operand));
+}
+
+bool ty_trim_loop(const ty_task *task, ty_outputs kept, ty_loop *out)
+{
+    const ty_program *program = ty_program_of(task);
+    int mark = ty_pool_mark();
+    ty_builder *builder = ty_new_builder();
+    if (!builder)
+        return false;
+    int renamed[TY_MAX_INSTRUCTIONS], source[TY_MAX_LOOP_OPERANDS], output_count = 0;
+    ty_operand outputs[TY_MAX_LOOP_OPERANDS];
+    for (int i = 0; i < program->count; i++) {
+        const ty_instruction *at = &program->code[i];
+        if (!ty_is_write(at->opcode)) {
+            renamed[i] = ty_emit_copy(builder, at, renamed, at->index);
+        } else if (kept >> at->index & 1) {
+            outputs[output_count] = task->operand[task->input_count + at->index];
+            ty_emit_copy(builder, at, renamed, output_count++);
+        }
+    }
+    int input_count = ty_compact_inputs(builder, source);
+    out->task = *task;
+    out->task.operand = out->operand;
+    out->task.input_count = input_count;
+    out->task.output_count = output_count;
+    out->task.as.loop.program = ty_finish_program(builder, input_count, output_count);
+    for (int i = 0; i < input_count + output_count; i++)
+        out->operand[i] = i < input_count ? task->operand[source[i]] : outputs[i - input_count];
+    ty_pool_drain(mark);
+    if (!ty_failure())
+        ty_simplify_loop(&out->task);
+    return !ty_failure();
+}
+
+int64_t ty_loop_positions(const ty_task *task)
+{
+    return ty_product(task->as.loop.size, task->as.loop.rank);
+}
+
+int64_t ty_loop_group_size(const ty_task *task)
+{
+    int64_t count = 1;
+    for (int d = 0; d < task->as.loop.rank; d++)
+        count *= task->as.loop.reduced >> d & 1 ? task->as.loop.size[d] : 1;
+    return count;
+}
+
+bool ty_same_elements(const ty_task *task, const ty_operand *a, const ty_operand *b)
+{
+    if (a->kind != b->kind || a->kind == TY_ABSENT)
+        return a->kind == b->kind;
+    if (a->kind == TY_NUMBER)
+        return a->dtype == b->dtype && a->integer == b->integer;
+    for (int d = 0; d < task->as.loop.rank; d++)
+        if (task->as.loop.size[d] != 1 && a->stride[d] != b->stride[d])
+            return false;
+    return a->offset == b->offset && a->dtype == b->dtype &&
+           (a->kind != TY_MEMORY || a->storage == b->storage);
+}
+
+bool ty_is_scattered(const ty_task *task, int operand)
+{
+    const ty_program *program = ty_program_of(task);
+    int output = operand - task->input_count;
+    return (output < 0 ? program->indirect_inputs >> operand : program->indirect_outputs >> output) & 1;
+}
+
+/* The operand as a view whose repeated dimensions have size 1. */
+static ty_view distinct_part(const ty_task *task, int operand)
+{
+    ty_view view = task->operand[operand].view;
+    if (task->kernel == TY_KERNEL_LOOP) {
+        view.rank = task->as.loop.rank;
+        memcpy(view.size, task->as.loop.size, sizeof view.size);
+    }
+    for (int d = 0; d < view.rank; d++)
+        view.size[d] = view.stride[d] ? view.size[d] : TY_MIN(view.size[d], 1);
+    return view;
+}
+
+int64_t ty_operand_bytes(const ty_task *task, int operand)
+{
+    const ty_operand *at = &task->operand[operand];
+    if (at->kind != TY_MEMORY)
+        return 0;
+    ty_view view = distinct_part(task, operand);
+    return ty_product(view.size, view.rank) * (int64_t)ty_dtype_size(at->dtype);
+}
+
+int64_t ty_traffic(const ty_task *task)
+{
+    int64_t bytes = 0;
+    for (int i = 0; i < ty_operands_of(task); i++)
+        bytes += ty_operand_bytes(task, i);
+    return bytes;
+}
+
+bool ty_covers_storage(const ty_task *task, int operand)
+{
+    const ty_operand *at = &task->operand[operand];
+    if (at->kind != TY_MEMORY || (task->kernel == TY_KERNEL_LOOP && ty_is_scattered(task, operand)))
+        return false;
+    ty_view view = distinct_part(task, operand);
+    return at->offset == 0 && ty_is_dense(&view) &&
+           ty_operand_bytes(task, operand) == (int64_t)at->storage->bytes;
+}

@@ -1,0 +1,56 @@
+/* What the passes ask about loops, and making one loop out of two. */
+#ifndef TY_GRAPH_LOOPS_H
+#define TY_GRAPH_LOOPS_H
+
+#include "graph/graph.h"
+
+/* A loop that holds its own operands. */
+typedef struct {
+    ty_task task;
+    ty_operand operand[TY_MAX_LOOP_OPERANDS];
+} ty_loop;
+
+/* Sets of a loop's outputs. */
+typedef uint32_t ty_outputs;
+#define TY_ALL_OUTPUTS UINT32_MAX
+
+void ty_copy_loop(ty_loop *to, const ty_task *from);
+/* The same loop with just these outputs. False on failure. */
+bool ty_trim_loop(const ty_task *task, ty_outputs kept, ty_loop *out);
+
+typedef struct {
+    const ty_task *early, *late;
+    int early_link, late_link; /* operands that name the same elements, and so line the loops up */
+    ty_outputs early_kept;     /* the outputs of `early` that something else reads */
+    /* `early` also runs where it is. `late` gets a copy of its arithmetic, and none of its writes. */
+    bool repeats;
+} ty_merger;
+
+/* One loop that does what the two do in turn. False if there is none. */
+bool ty_merge_loops(const ty_merger *merger, ty_loop *out);
+
+int64_t ty_loop_positions(const ty_task *task);
+/* The positions in each group; 1 for a loop that reduces nothing. */
+int64_t ty_loop_group_size(const ty_task *task);
+/* Whether two operands of a loop name the same element at each position. */
+bool ty_same_elements(const ty_task *task, const ty_operand *a, const ty_operand *b);
+/* Whether an operand is reached by offsets that the program computes. */
+bool ty_is_scattered(const ty_task *task, int operand);
+/* The bytes that a loop touches through one operand. */
+int64_t ty_operand_bytes(const ty_task *task, int operand);
+/* The bytes that a task of any kind reads and writes. */
+int64_t ty_traffic(const ty_task *task);
+/* Whether an operand takes each element of its storage once. */
+bool ty_covers_storage(const ty_task *task, int operand);
+
+static inline const ty_program *ty_program_of(const ty_task *task)
+{
+    return task->as.loop.program;
+}
+
+static inline bool ty_loop_reduces(const ty_task *task)
+{
+    return task->as.loop.reduced || ty_program_of(task)->stages;
+}
+
+#endif

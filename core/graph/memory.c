@@ -1,0 +1,115 @@
+/* The memory plan: buffers whose lives do not meet share the same bytes. */
+#include "graph/loops.h"
+#include "graph/replay.h"
+
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define ALIGNMENT 256
+#define SMALL_BUFFER (8 << 20)
+#define GRACE_STEPS 24
+
+typedef struct {
+    ty_buffer *buffer;
+    int first, last; /* steps */
+    int64_t bytes;
+} life;
+
+static life life_of(ty_buffer *buffer)
+{
+    life l = {buffer, INT_MAX, -1, (int64_t)(TY_MAX(buffer->storage->bytes, 1) + ALIGNMENT - 1) & -ALIGNMENT};
+    for (int i = 0; i < buffer->use_count; i++) {
+        l.first = TY_MIN(l.first, buffer->uses[i].step->position);
+        l.last = TY_MAX(l.last, buffer->uses[i].step->position);
+    }
+    l.last = buffer->kept ? INT_MAX : l.last;
+    return l;
+}
+
+static bool can_overwrite(const ty_step *step, int input, int output)
+{
+    const ty_task *task = &step->task;
+    ty_buffer *from = step->buffer[input], *to = step->buffer[output];
+    if (!from || from == to || !ty_is_temporary(from) || from->storage->bytes != to->storage->bytes ||
+        life_of(from).last != step->position)
+        return false;
+    ty_operand written = task->operand[output];
+    written.storage = from->storage;
+    for (int i = 0; i < ty_operands_of(task); i++) {
+        bool is_read_in_step = i < task->input_count && !ty_is_scattered(task, i) &&
+                               ty_same_elements(task, &task->operand[i], &written);
+        if (step->buffer[i] == from ? !is_read_in_step : step->buffer[i] == to && i != output)
+            return false;
+    }
+    return true;
+}
+
+void ty_overwrite_in_place(ty_graph *graph, bool concurrent)
+{
+    for (int at = 0; at < graph->count; at++) {
+        ty_step *step = graph->order[at];
+        for (int o = step->task.input_count; ty_is_loop(step) && o < ty_operands_of(&step->task); o++) {
+            ty_buffer *to = step->buffer[o];
+            /* Overwriting waits for every other reader, which is not worth it for little memory. */
+            if (!to->planned || life_of(to).first != at || !ty_covers_storage(&step->task, o) ||
+                (concurrent && to->storage->bytes < SMALL_BUFFER))
+                continue;
+            for (int i = 0; i < step->task.input_count; i++)
+                if (can_overwrite(step, i, o)) {
+                    ty_redirect(step->buffer[i], to, 0, 0);
+                    break;
+                }
+        }
+    }
+}
+
+static int largest_first(const void *a, const void *b)
+{
+    const life *x = a, *y = b;
+    return x->bytes != y->bytes ? (x->bytes < y->bytes) - (x->bytes > y->bytes)
+                                : (x->first > y->first) - (x->first < y->first);
+}
+
+/* Gives lives[count] the lowest free offset, and files it among those before it, which are by offset. */
+static int64_t place(life *lives, int count)
+{
+    life next = lives[count];
+    int64_t offset = 0;
+    for (int i = 0; i < count && lives[i].buffer->offset < offset + next.bytes; i++)
+        if (lives[i].first <= next.last && next.first <= lives[i].last)
+            offset = TY_MAX(offset, lives[i].buffer->offset + lives[i].bytes);
+    next.buffer->offset = offset;
+    int at = count;
+    while (at > 0 && lives[at - 1].buffer->offset > offset)
+        at--;
+    memmove(lives + at + 1, lives + at, (size_t)(count - at) * sizeof *lives);
+    lives[at] = next;
+    return offset + next.bytes;
+}
+
+size_t ty_plan_memory(ty_graph *graph, const ty_device *device, bool concurrent)
+{
+    life *lives = ty_calloc((size_t)graph->buffer_count + 1, sizeof *lives);
+    if (!lives)
+        return 0;
+    int count = 0;
+    for (int i = 0; i < graph->buffer_count; i++) {
+        ty_buffer *buffer = graph->buffers[i];
+        if (!buffer->planned || buffer->lent || buffer->storage->device != device ||
+            !(buffer->kept || buffer->use_count))
+            continue;
+        life *l = &lives[count++];
+        *l = life_of(buffer);
+        if (concurrent && !buffer->kept && l->bytes < SMALL_BUFFER)
+            l->last += GRACE_STEPS;
+    }
+    qsort(lives, (size_t)count, sizeof *lives, largest_first);
+    int64_t total = 0;
+    for (int i = 0; i < count; i++) {
+        int64_t end = place(lives, i);
+        total = TY_MAX(total, end);
+    }
+    free(lives);
+    return (size_t)total;
+}

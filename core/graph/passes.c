@@ -1,0 +1,19 @@
+#include "graph/passes.h"
+
+ty_status ty_optimise_graph(ty_graph *graph)
+{
+    ty_remove_dead_work(graph);
+    ty_remove_repeated_work(graph);
+    ty_remove_copies(graph);
+    ty_fold_activations(graph);
+    /* Element-wise chains come first, so that inlining weighs whole chains. */
+    ty_fuse_loops(graph, false);
+    ty_inline_loops(graph);
+    ty_remove_dead_work(graph);
+    ty_fuse_loops(graph, true);
+    ty_remove_dead_work(graph);
+    ty_fold_leftovers(graph);
+    ty_batch_loops(graph);
+    ty_compact_graph(graph);
+    return ty_failure();
+}

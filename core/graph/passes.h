@@ -1,0 +1,24 @@
+/* Rewriting a graph into one that gives the same results sooner. After a failure the graph is of no use. */
+#ifndef TY_GRAPH_PASSES_H
+#define TY_GRAPH_PASSES_H
+
+#include "graph/loops.h"
+
+/* Runs the passes below. */
+ty_status ty_optimise_graph(ty_graph *graph);
+
+void ty_remove_dead_work(ty_graph *graph);
+void ty_remove_repeated_work(ty_graph *graph);
+void ty_remove_copies(ty_graph *graph);
+/* Hands matrix products the activations beside them, and their gradients. */
+void ty_fold_activations(ty_graph *graph);
+/* Hands matrix products the sums and casts that no loop took. */
+void ty_fold_leftovers(ty_graph *graph);
+/* Repeats cheap loops inside their readers where that moves fewer bytes. */
+void ty_inline_loops(ty_graph *graph);
+/* Joins loops that pass data on or read the same data. */
+void ty_fuse_loops(ty_graph *graph, bool across_reductions);
+/* Runs like loops over many parameters, or their gradients, as one kernel. */
+void ty_batch_loops(ty_graph *graph);
+
+#endif

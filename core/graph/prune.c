@@ -1,0 +1,152 @@
+/* Removing steps whose results nobody reads, or that another step already has. */
+#include "graph/passes.h"
+
+#include <limits.h>
+#include <string.h>
+
+#define ALIGNMENT 256
+
+static bool is_read_after(const ty_buffer *buffer, int position)
+{
+    for (int i = 0; i < buffer->use_count; i++)
+        if (buffer->uses[i].reads && buffer->uses[i].step->position > position)
+            return true;
+    return !ty_is_temporary(buffer);
+}
+
+static void prune_step(ty_graph *graph, ty_step *step)
+{
+    const ty_task *task = &step->task;
+    /* A bad label is an error even where the loss goes unused. */
+    if (task->kernel == TY_KERNEL_EXTERNAL || (ty_is_loop(step) && ty_program_of(task)->checks))
+        return;
+    ty_outputs wanted = 0;
+    int wanted_count = 0;
+    for (int i = 0; i < task->output_count; i++) {
+        const ty_buffer *buffer = step->buffer[task->input_count + i];
+        if (buffer && is_read_after(buffer, step->position)) {
+            wanted |= 1U << i % TY_MAX_LOOP_OPERANDS;
+            wanted_count++;
+        }
+    }
+    ty_loop trimmed;
+    if (wanted_count == 0)
+        ty_remove_step(graph, step);
+    else if (ty_is_loop(step) && wanted_count < task->output_count && ty_trim_loop(task, wanted, &trimmed))
+        ty_replace_step(graph, step, ty_new_step(graph, &trimmed.task, step, NULL));
+}
+
+void ty_remove_dead_work(ty_graph *graph)
+{
+    for (int at = graph->count - 1; at >= 0 && !ty_failure(); at--)
+        if (graph->order[at])
+            prune_step(graph, graph->order[at]);
+    ty_compact_graph(graph);
+}
+
+/* ---- Repeated work ---- */
+
+static bool same_parameters(const ty_task *a, const ty_task *b)
+{
+    if (a->kernel != b->kernel || a->input_count != b->input_count || a->output_count != b->output_count)
+        return false;
+    if (a->kernel == TY_KERNEL_MATMUL)
+        return a->as.matmul.alpha == b->as.matmul.alpha && a->as.matmul.beta == b->as.matmul.beta &&
+               a->as.matmul.tf32 == b->as.matmul.tf32;
+    if (a->kernel != TY_KERNEL_LOOP) /* padding can only hide a match */
+        return a->kernel != TY_KERNEL_EXTERNAL &&
+               memcmp((const char *)&a->as, (const char *)&b->as, sizeof a->as) == 0;
+    const ty_loop_parameters *x = &a->as.loop, *y = &b->as.loop;
+    return x->program == y->program && x->rank == y->rank && x->reduced == y->reduced &&
+           memcmp(x->size, y->size, (size_t)x->rank * sizeof *x->size) == 0;
+}
+
+static bool same_operand(const ty_task *task, const ty_operand *a, const ty_operand *b)
+{
+    if (task->kernel == TY_KERNEL_LOOP || a->kind != TY_MEMORY || b->kind != TY_MEMORY)
+        return ty_same_elements(task, a, b);
+    return ty_same_view(&a->view, &b->view);
+}
+
+static bool repeats(const ty_step *early, const ty_step *late)
+{
+    const ty_task *task = &late->task;
+    if (early->position >= late->position || !same_parameters(&early->task, task))
+        return false;
+    for (int i = 0; i < ty_operands_of(task); i++) {
+        const ty_buffer *first = early->buffer[i], *second = late->buffer[i];
+        ty_operand operand = task->operand[i];
+        if (first && second && i >= task->input_count) {
+            if (ty_only_writer(first) != early || ty_only_writer(second) != late || second->kept ||
+                first->storage->bytes != second->storage->bytes)
+                return false;
+            operand.storage = first->storage;
+        }
+        if (!same_operand(task, &early->task.operand[i], &operand))
+            return false;
+    }
+    for (int i = 0; i < task->input_count; i++)
+        if (late->buffer[i] && ty_written_between(late->buffer[i], early->position, late->position))
+            return false;
+    return true;
+}
+
+/* An earlier twin reads the same buffers, so it is among the users of the least used one. */
+static ty_step *find_twin(const ty_step *step)
+{
+    const ty_buffer *rarest = NULL;
+    for (int i = 0; i < step->task.input_count; i++)
+        if (step->buffer[i] && (!rarest || step->buffer[i]->use_count < rarest->use_count))
+            rarest = step->buffer[i];
+    for (int i = 0; rarest && i < rarest->use_count; i++)
+        if (repeats(rarest->uses[i].step, step))
+            return rarest->uses[i].step;
+    return NULL;
+}
+
+void ty_remove_repeated_work(ty_graph *graph)
+{
+    for (int at = 0; at < graph->count && !ty_failure(); at++) {
+        ty_step *step = graph->order[at], *twin = step ? find_twin(step) : NULL;
+        if (!twin)
+            continue;
+        ty_remove_step(graph, step);
+        for (int i = step->task.input_count; i < ty_operands_of(&step->task); i++)
+            if (step->buffer[i])
+                ty_redirect(step->buffer[i], twin->buffer[i], 0, 0);
+    }
+}
+
+/* ---- Copies ---- */
+
+static bool is_plain_copy(const ty_step *step)
+{
+    const ty_task *task = &step->task;
+    if (!ty_is_loop(step) || task->input_count != 1 || task->output_count != 1 || !step->buffer[0])
+        return false;
+    const ty_operand *from = &task->operand[0], *to = &task->operand[1];
+    const ty_instruction *load = ty_program_of(task)->code;
+    return ty_program_of(task)->count == 2 && load->opcode == TY_LOAD && from->dtype == to->dtype &&
+           load->type == ty_math_dtype(to->dtype) && task->as.loop.rank == 1 && !task->as.loop.reduced &&
+           from->stride[0] == to->stride[0] && ty_covers_storage(task, 1);
+}
+
+void ty_remove_copies(ty_graph *graph)
+{
+    for (int at = 0; at < graph->count && !ty_failure(); at++) {
+        ty_step *step = graph->order[at];
+        if (!step || !is_plain_copy(step) || ty_only_writer(step->buffer[1]) != step)
+            continue;
+        ty_buffer *from = step->buffer[0], *to = step->buffer[1];
+        int64_t shift = step->task.operand[0].offset * (int64_t)ty_dtype_size(step->task.operand[0].dtype);
+        if (ty_written_between(from, at, INT_MAX))
+            continue;
+        if (!to->kept && shift % ALIGNMENT == 0) { /* the copy may have been made for its alignment */
+            ty_remove_step(graph, step);
+            ty_redirect(to, from, shift, 0);
+        } else if (ty_is_temporary(from) && from->storage->bytes == to->storage->bytes) {
+            ty_remove_step(graph, step);
+            ty_redirect(from, to, 0, 0);
+        }
+    }
+}

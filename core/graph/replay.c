@@ -1,0 +1,204 @@
+#include "graph/replay.h"
+
+#include <stdlib.h>
+
+#define FEWEST_CAPTURED 3 /* fewer steps start sooner one by one than through staged copies */
+
+ty_device *ty_capturer_of(const ty_graph *graph)
+{
+    ty_device *device = graph->count >= FEWEST_CAPTURED ? graph->order[0]->task.device : NULL;
+    for (int at = 0; device && at < graph->count; at++)
+        if (graph->order[at]->task.device != device)
+            return NULL;
+    return device && device->driver->begin_capture ? device : NULL;
+}
+
+/* Buffers without memory stand at address 0, which has every alignment. */
+static ty_status rehearse(ty_replay *replay)
+{
+    ty_device *device = replay->capturer;
+    for (int at = 0; at < replay->graph.count; at++) {
+        ty_step *step = replay->graph.order[at];
+        ty_execution execution = {device, ty_current_stream(device), .rehearsal = true, .replayed = true};
+        if (ty_execute(&step->task, &execution))
+            break;
+        step->scratch_bytes = execution.scratch_used;
+    }
+    if (device->backend->finish_rehearsal)
+        device->backend->finish_rehearsal(device);
+    return ty_failure();
+}
+
+static ty_status make_arena(ty_replay *replay, ty_device *device)
+{
+    size_t bytes = ty_plan_memory(&replay->graph, device, replay->capturer != NULL);
+    if (bytes == 0)
+        return ty_failure();
+    ty_storage *arena = replay->arena[device->slot] = ty_storage_create(device, bytes);
+    for (int i = 0; arena && i < replay->graph.buffer_count; i++) {
+        ty_buffer *buffer = replay->graph.buffers[i];
+        if (buffer->offset >= 0 && buffer->storage->device == device)
+            buffer->storage->data = (char *)arena->data + buffer->offset;
+    }
+    return ty_failure();
+}
+
+static ty_status make_scratch(ty_replay *replay)
+{
+    size_t bytes[TY_LANES] = {0};
+    for (int at = 0; at < replay->graph.count; at++) {
+        const ty_step *step = replay->graph.order[at];
+        bytes[step->lane] = TY_MAX(bytes[step->lane], step->scratch_bytes);
+    }
+    for (int lane = 0; lane < TY_LANES && !ty_failure(); lane++)
+        if (bytes[lane])
+            replay->scratch[lane] = ty_storage_create(replay->capturer, bytes[lane]);
+    return ty_failure();
+}
+
+ty_status ty_prepare_replay(ty_replay *replay)
+{
+    ty_overwrite_in_place(&replay->graph, replay->capturer != NULL);
+    if (replay->capturer)
+        TY_TRY(rehearse(replay));
+    for (int slot = 0; slot < TY_MAX_DEVICES; slot++)
+        if (ty_opened_device(slot))
+            TY_TRY(make_arena(replay, ty_opened_device(slot)));
+    if (replay->capturer && !ty_assign_lanes(replay))
+        make_scratch(replay);
+    return ty_failure();
+}
+
+static ty_status run_step(const ty_replay *replay, const ty_step *step, ty_stream *stream)
+{
+    const ty_storage *scratch = replay->scratch[step->lane];
+    ty_execution execution = {step->task.device, stream};
+    execution.replayed = replay->capturer || ty_is_cpu(step->task.device);
+    execution.scratch = scratch ? scratch->data : NULL;
+    execution.scratch_capacity = scratch ? scratch->bytes : 0;
+    return ty_execute(&step->task, &execution);
+}
+
+static ty_status run_in_turn(const ty_replay *replay)
+{
+    for (int at = 0; at < replay->graph.count; at++) {
+        const ty_step *step = replay->graph.order[at];
+        for (int i = step->task.input_count; i < ty_operands_of(&step->task); i++)
+            if (step->buffer[i])
+                ty_storage_written(step->buffer[i]->storage);
+        TY_TRY(run_step(replay, step, ty_current_stream(step->task.device)));
+    }
+    return TY_OK;
+}
+
+/* ---- Capture ---- */
+
+typedef struct {
+    ty_replay *replay;
+    ty_device *device;
+    ty_stream *stream[TY_LANES];
+    ty_event *edge;   /* the start, and later the end of each lane */
+    ty_event **after; /* for each step that another lane waits for */
+} capture;
+
+static ty_status open_capture(capture *c)
+{
+    const ty_driver *driver = c->device->driver;
+    int count = c->replay->graph.count;
+    c->after = ty_calloc((size_t)count, sizeof(ty_event *));
+    TY_TRY(ty_failure());
+    for (int at = 0; at < count; at++)
+        for (int lane = 0; lane < TY_LANES; lane++) {
+            int awaited = c->replay->awaited[at][lane];
+            if (awaited >= 0 && !c->after[awaited])
+                TY_TRY(driver->create_event(c->device, false, &c->after[awaited]));
+            if (!c->stream[lane] && (lane == 0 || lane == c->replay->graph.order[at]->lane))
+                TY_TRY(driver->create_stream(c->device, &c->stream[lane]));
+        }
+    return driver->create_event(c->device, false, &c->edge);
+}
+
+static void close_capture(capture *c)
+{
+    const ty_driver *driver = c->device->driver;
+    for (int at = 0; c->after && at < c->replay->graph.count; at++)
+        if (c->after[at])
+            driver->destroy_event(c->device, c->after[at]);
+    if (c->edge)
+        driver->destroy_event(c->device, c->edge);
+    for (int lane = 0; lane < TY_LANES; lane++)
+        if (c->stream[lane])
+            driver->destroy_stream(c->device, c->stream[lane]);
+    free(c->after);
+}
+
+static ty_status link_lanes(const capture *c, int from, int to)
+{
+    if (!c->stream[from] || !c->stream[to])
+        return TY_OK;
+    TY_TRY(c->device->driver->record_event(c->device, c->edge, c->stream[from]));
+    return c->device->driver->stream_wait(c->device, c->stream[to], c->edge);
+}
+
+static ty_status queue_steps(const capture *c)
+{
+    const ty_driver *driver = c->device->driver;
+    for (int lane = 1; lane < TY_LANES; lane++)
+        TY_TRY(link_lanes(c, 0, lane));
+    for (int at = 0; at < c->replay->graph.count; at++) {
+        const ty_step *step = c->replay->graph.order[at];
+        ty_stream *stream = c->stream[step->lane];
+        for (int lane = 0; lane < TY_LANES; lane++)
+            if (c->replay->awaited[at][lane] >= 0)
+                TY_TRY(driver->stream_wait(c->device, stream, c->after[c->replay->awaited[at][lane]]));
+        TY_TRY(run_step(c->replay, step, stream));
+        if (c->after[at])
+            TY_TRY(driver->record_event(c->device, c->after[at], stream));
+    }
+    for (int lane = 1; lane < TY_LANES; lane++)
+        TY_TRY(link_lanes(c, lane, 0));
+    return TY_OK;
+}
+
+static ty_status capture_steps(ty_replay *replay)
+{
+    capture c = {replay, replay->capturer};
+    const ty_driver *driver = c.device->driver;
+    if (!open_capture(&c) && !driver->begin_capture(c.device, c.stream[0])) {
+        queue_steps(&c);
+        driver->end_capture(c.device, c.stream[0], &replay->work);
+    }
+    close_capture(&c);
+    if (ty_failure())
+        ty_forget_capture(replay);
+    return ty_failure();
+}
+
+ty_status ty_run_replay(ty_replay *replay)
+{
+    ty_device *device = replay->capturer;
+    if (!device || ty_this_thread()->observer) /* a profile times each kernel */
+        return run_in_turn(replay);
+    if (!replay->work)
+        TY_TRY(capture_steps(replay));
+    return device->driver->replay(device, replay->work, ty_current_stream(device));
+}
+
+void ty_forget_capture(ty_replay *replay)
+{
+    if (replay->work)
+        replay->capturer->driver->destroy_capture(replay->capturer, replay->work);
+    replay->work = NULL;
+}
+
+void ty_free_replay(ty_replay *replay)
+{
+    ty_forget_capture(replay);
+    ty_free_graph(&replay->graph);
+    for (int slot = 0; slot < TY_MAX_DEVICES; slot++)
+        ty_storage_release(replay->arena[slot]);
+    for (int lane = 0; lane < TY_LANES; lane++)
+        ty_storage_release(replay->scratch[lane]);
+    free(replay->awaited);
+    *replay = (ty_replay){0};
+}

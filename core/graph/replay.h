@@ -1,0 +1,41 @@
+/* Running a finished graph again and again: in a flat loop, or as one captured launch. */
+#ifndef TY_GRAPH_REPLAY_H
+#define TY_GRAPH_REPLAY_H
+
+#include "graph/graph.h"
+
+#define TY_LANES 4 /* streams that a capture spreads independent steps over */
+
+/* Starts zeroed, but for the graph. */
+typedef struct {
+    ty_graph graph;
+    ty_device *capturer; /* the GPU that replays a capture, or NULL for the flat loop */
+    ty_storage *arena[TY_MAX_DEVICES];
+    ty_storage *scratch[TY_LANES];
+    /* For each step and lane, the last step of that lane that it must wait for; or -1. */
+    int (*awaited)[TY_LANES];
+    ty_captured_work *work;
+} ty_replay;
+
+/* The device that would capture the graph, or NULL. */
+ty_device *ty_capturer_of(const ty_graph *graph);
+/* Builds the kernels, and gives memory to every planned buffer that is not lent. */
+ty_status ty_prepare_replay(ty_replay *replay);
+/* Queues the steps. A capture holds the addresses that buffers had when it was made. */
+ty_status ty_run_replay(ty_replay *replay);
+void ty_forget_capture(ty_replay *replay);
+void ty_free_replay(ty_replay *replay);
+/* A line for the whole, and one for each kernel. */
+void ty_explain_replay(const ty_replay *replay, ty_text *text);
+
+/* ---- Parts of the preparation ---- */
+
+/* Lets loops write over inputs that nothing reads again. */
+void ty_overwrite_in_place(ty_graph *graph, bool concurrent);
+/* Sets the offsets of one device's planned buffers, and returns the size of their arena. With `concurrent`,
+ * small buffers keep their memory for longer, so that neighbouring steps seldom wait for each other's. */
+size_t ty_plan_memory(ty_graph *graph, const ty_device *device, bool concurrent);
+/* Sets each step's lane, and what it waits for. Memory is planned already. */
+ty_status ty_assign_lanes(ty_replay *replay);
+
+#endif

@@ -1,0 +1,338 @@
+---Finds what a function can reach (upvalues, globals, and the fields of tables and modules), so that a change
+---to any of it is noticed.
+local check = require("tycho.check")
+local outline = require("tycho.compile.outline")
+local recording = require("tycho.recording")
+local util = require("jit.util")
+
+local getupvalue, same = debug.getupvalue, outline.same
+
+local LARGEST_TABLE = 1000 -- a larger one is data, and checking it would slow every call
+local MOST_PLACES = 100000
+
+---Each place is `holder[key]`, or upvalue number `key` of the function `holder`.
+---@class tycho.compile.Places
+---@field count integer
+---@field holder any[]
+---@field key any[]
+---@field value any[]
+---@field name string[]
+
+---@class tycho.compile.Reach
+---@field fields tycho.compile.Places
+---@field upvalues tycho.compile.Places
+---@field sizes tycho.compile.Places The number of entries in each plain table.
+---@field tensors tycho.Tensor[]
+---@field seen table<any, true>
+---@field queue { [1]: any, [2]: string }[]
+local Reach = {}
+Reach.__index = Reach
+
+---Compiled steps, whose field `fn` is the function behind them.
+---@type table<table, true>
+Reach.compiled = setmetatable({}, { __mode = "k" })
+
+local function new_places()
+  return { count = 0, holder = {}, key = {}, value = {}, name = {} }
+end
+
+local function add(places, holder, key, value, name)
+  local i = places.count + 1
+  places.count, places.holder[i], places.key[i], places.value[i], places.name[i] = i, holder, key, value, name
+end
+
+local function size_of(t, limit)
+  local count = 0
+  for _ in next, t do
+    count = count + 1
+    if count > limit then
+      break
+    end
+  end
+  return count
+end
+
+local function field_names(t)
+  local tree = package.loaded["tycho.nn.tree"]
+  return tree and tree.fields[t]
+end
+
+local function opcode_of(source, position)
+  return util.funcbc(assert(loadstring(source)), position) % 256
+end
+
+local names_global = { [opcode_of("return g", 1)] = true, [opcode_of("g = nil", 2)] = true }
+
+local function list_globals(code, names)
+  local info = util.funcinfo(code)
+  for position = 1, info.bytecodes - 1 do
+    local instruction = util.funcbc(code, position)
+    if names_global[instruction % 256] then
+      names[util.funck(code, -1 - math.floor(instruction / 65536) % 65536)] = true
+    end
+  end
+  for constant = 1, info.children and info.gcconsts or 0 do
+    if type(util.funck(code, -constant)) == "proto" then
+      list_globals(util.funck(code, -constant), names)
+    end
+  end
+  return names
+end
+
+local function is_users(fn)
+  local info = debug.getinfo(fn, "S")
+  return info.what ~= "C" and not check.is_own_source(info.source)
+end
+
+---@param value any
+---@param name string
+function Reach:visit(value, name)
+  local kind = type(value)
+  if (kind == "table" or kind == "function" or kind == "userdata") and not self.seen[value] then
+    self.seen[value] = true
+    self.queue[#self.queue + 1] = { value, name }
+  end
+end
+
+function Reach:add_field(holder, key, name)
+  local value = rawget(holder, key)
+  add(self.fields, holder, key, value, name)
+  self:visit(value, name)
+end
+
+-- Tycho's functions look after their own state, but may hold the user's, as a custom operator does.
+function Reach:open_own_function(fn, name)
+  for i = 1, debug.getinfo(fn, "u").nups do
+    local _, value = getupvalue(fn, i)
+    local is_definition = type(value) == "table" and not self.seen[value] and size_of(value, 8) <= 8
+    for _, item in next, is_definition and value or { value } do
+      if type(item) == "function" and is_users(item) then
+        self:visit(item, name)
+      end
+    end
+  end
+end
+
+function Reach:open_function(fn)
+  for i = 1, debug.getinfo(fn, "u").nups do
+    local name, value = getupvalue(fn, i)
+    add(self.upvalues, fn, i, value, name)
+    self:visit(value, name)
+  end
+  local globals = getfenv(fn)
+  for name in pairs(list_globals(fn, {})) do
+    self:add_field(globals, name, name)
+    if globals ~= _G and rawget(globals, name) == nil then
+      self:add_field(_G, name, name)
+    end
+  end
+end
+
+local function path(name, key)
+  if type(key) == "string" then
+    return name .. "." .. key
+  end
+  return ("%s[%s]"):format(name, type(key) == "number" and key or "...")
+end
+
+function Reach:open_module(module, names, name)
+  for _, key in ipairs(names) do
+    self:add_field(module, key, path(name, key))
+  end
+  add(self.fields, names, #names + 1, nil, "the fields of " .. name)
+  if #module > 0 or module.append then
+    add(self.fields, module, #module + 1, nil, path(name, #module + 1))
+  end
+  if not names._hooks then
+    self:add_field(module, "_hooks", "the hooks of " .. name)
+  end
+end
+
+-- A class of Tycho's does not change, so its methods need no guards.
+local function is_own_class(t)
+  local has_methods = false
+  for key, value in next, t do
+    if type(value) == "function" then
+      if is_users(value) then
+        return false
+      end
+      has_methods = has_methods or key == "__call" or rawget(t, "__index") ~= nil
+    end
+  end
+  return has_methods
+end
+
+function Reach:open_table(t, name)
+  local names, size = field_names(t), size_of(t, LARGEST_TABLE)
+  if Reach.compiled[t] then
+    return self:visit(t.fn, name)
+  elseif recording.self_guarded[t] or (not names and (size > LARGEST_TABLE or is_own_class(t))) then
+    return
+  elseif names then
+    self:open_module(t, names, name)
+  else
+    add(self.sizes, t, nil, size, name)
+  end
+  for key in next, t do
+    if not (names and (names[key] ~= nil and type(key) == "string" or key == "_hooks")) then
+      self:add_field(t, key, path(name, key))
+    end
+  end
+  self:visit(getmetatable(t), name)
+end
+
+local function mark_libraries(seen)
+  for name, module in pairs(package.loaded) do
+    if
+      type(module) == "table" and (name:find("^tycho") or name:find("^jit") or rawget(_G, name) == module)
+    then
+      seen[module] = true
+    end
+  end
+  local nn = package.loaded["tycho.nn"]
+  seen[nn and rawget(nn, "functional") or seen], seen[package.loaded.ffi or seen] = true, true
+end
+
+---@param fn any The function, or a module.
+---@param arguments tycho.compile.Outline
+---@return tycho.compile.Reach
+function Reach.new(fn, arguments)
+  local self = setmetatable({ tensors = {}, seen = {}, queue = {} }, Reach)
+  self.fields, self.upvalues, self.sizes = new_places(), new_places(), new_places()
+  mark_libraries(self.seen)
+  self:visit(fn, "model")
+  outline.each_whole(arguments, function(value)
+    self:visit(value, "argument")
+  end)
+  for _, entry in ipairs(self.queue) do
+    local value, name = entry[1], entry[2]
+    if self.fields.count + self.upvalues.count > MOST_PLACES then
+      break
+    elseif check.is_tensor(value) then
+      self.tensors[#self.tensors + 1] = value
+    elseif type(value) == "table" then
+      self:open_table(value, name)
+    elseif type(value) == "function" and is_users(value) then
+      self:open_function(value)
+    elseif type(value) == "function" and debug.getinfo(value, "S").what ~= "C" then
+      self:open_own_function(value, name)
+    end
+  end
+  self.queue = nil
+  return self
+end
+
+local function read_upvalue(fn, number)
+  local _, value = getupvalue(fn, number)
+  return value
+end
+
+local function first_change(places, read, from)
+  local holder, key, value = places.holder, places.key, places.value
+  for i = from, places.count do
+    local now = read(holder[i], key[i])
+    if not rawequal(now, value[i]) and not same(now, value[i]) then
+      return i, now
+    end
+  end
+end
+
+local function read_size(t)
+  return size_of(t, LARGEST_TABLE)
+end
+
+local function describe(value)
+  local kind = type(value)
+  return (kind == "table" or kind == "function") and "a " .. kind or check.describe(value)
+end
+
+local function describe_change(places, i, now)
+  local before = places.value[i]
+  if
+    type(before) == type(now) and (check.is_tensor(now) or type(now) == "table" or type(now) == "function")
+  then
+    return ("%s is another %s"):format(places.name[i], check.is_tensor(now) and "tensor" or type(now))
+  end
+  return ("%s changed from %s to %s"):format(places.name[i], describe(before), describe(now))
+end
+
+---@return boolean
+function Reach:is_unchanged()
+  return not (
+    first_change(self.fields, rawget, 1)
+    or first_change(self.upvalues, read_upvalue, 1)
+    or first_change(self.sizes, read_size, 1)
+  )
+end
+
+---The first thing that has changed, in words.
+---@return string?
+function Reach:change()
+  for places, read in pairs({ [self.upvalues] = read_upvalue, [self.fields] = rawget }) do
+    local i, now = first_change(places, read, 1)
+    if i then
+      return describe_change(places, i, now)
+    end
+  end
+  local i = first_change(self.sizes, read_size, 1)
+  return i and ("the table %s has other entries"):format(self.sizes.name[i])
+end
+
+local is_plain = { number = true, string = true, boolean = true, cdata = true }
+
+local function keep_if(places, wanted)
+  local kept = new_places()
+  for i = 1, places.count do
+    if wanted(places.holder[i], places.key[i]) then
+      add(kept, places.holder[i], places.key[i], places.value[i], places.name[i])
+    end
+  end
+  return kept
+end
+
+-- A list that the function only appends to is a log: a side effect, and no state of the step.
+function Reach:release_logs()
+  local logs = {}
+  for i = 1, self.sizes.count do
+    local t, size = self.sizes.holder[i], self.sizes.value[i]
+    logs[t] = #t > size and #t == read_size(t) or nil
+  end
+  local function is_state(holder)
+    return not logs[holder]
+  end
+  self.sizes, self.fields = keep_if(self.sizes, is_state), keep_if(self.fields, is_state)
+end
+
+---Call after the function has run. Returns, in words, a plain value that it changed itself.
+---@return string?
+function Reach:settle()
+  self:release_logs()
+  self.tensors, self.seen = nil, nil
+  for places, read in pairs({ [self.upvalues] = read_upvalue, [self.fields] = rawget }) do
+    local i, now = first_change(places, read, 1)
+    while i and not is_plain[type(places.value[i])] do
+      i, now = first_change(places, read, i + 1)
+    end
+    if i then
+      return describe_change(places, i, now)
+    end
+  end
+end
+
+---Puts `new` wherever the function can reach `old`.
+---@param old any
+---@param new any
+function Reach:substitute(old, new)
+  for i = 1, self.upvalues.count do
+    if rawequal(read_upvalue(self.upvalues.holder[i], self.upvalues.key[i]), old) then
+      debug.setupvalue(self.upvalues.holder[i], self.upvalues.key[i], new)
+    end
+  end
+  for i = 1, self.fields.count do
+    if rawequal(rawget(self.fields.holder[i], self.fields.key[i]), old) then
+      rawset(self.fields.holder[i], self.fields.key[i], new)
+    end
+  end
+end
+
+return Reach

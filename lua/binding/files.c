@@ -3,11 +3,11 @@
 
 #include "io/deflate.h"
 #include "io/file.h"
+#include "io/text_input.h"
 
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <iconv.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -86,21 +86,23 @@ static int checksum(lua_State *L)
     return 1;
 }
 
+/* find_bytes(bytes, text, from) gives the offset of the first `text` at or after `from`, or nothing. */
+static int find_bytes(lua_State *L)
+{
+    size_t length = 0, wanted = 0, from = (size_t)tyl_check_whole(L, 3);
+    const uint8_t *bytes = tyl_check_bytes(L, 1, &length);
+    const char *text = luaL_checklstring(L, 2, &wanted);
+    const uint8_t *found = from < length ? memmem(bytes + from, length - from, text, wanted) : NULL;
+    if (found)
+        lua_pushnumber(L, (lua_Number)(found - bytes));
+    return found != NULL;
+}
+
 static int is_utf8(lua_State *L)
 {
-    size_t left = 0;
-    char *from = (char *)luaL_checklstring(L, 1, &left);
-    iconv_t converter = iconv_open("WCHAR_T", "UTF-8");
-    bool valid = (intptr_t)converter != -1;
-    while (valid && left) {
-        wchar_t wide[256];
-        char *to = (char *)wide;
-        size_t room = sizeof wide;
-        valid = iconv(converter, &from, &left, &to, &room) != (size_t)-1 || errno == E2BIG;
-    }
-    if ((intptr_t)converter != -1)
-        iconv_close(converter);
-    lua_pushboolean(L, valid);
+    size_t length = 0;
+    const char *text = luaL_checklstring(L, 1, &length);
+    lua_pushboolean(L, ty_utf8_prefix(text, length) == length);
     return 1;
 }
 
@@ -208,6 +210,7 @@ void tyl_open_files(lua_State *L)
         {"tensor_in_bytes", tensor_in_bytes},
         {"inflate", inflate_bytes},
         {"crc32", checksum},
+        {"find_bytes", find_bytes},
         {"is_utf8", is_utf8},
         {"write_file", write_file},
         {"describe_path", describe_path},

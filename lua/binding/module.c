@@ -18,6 +18,7 @@
     X(observing) \
     X(reports) \
     X(files) \
+    X(csv) \
     X(images) \
     X(protobuf) \
     X(loading) \

@@ -24,11 +24,21 @@ function Epoch:init(loader, plan, position)
   self.total, self.step = #plan.order, loader.batch_size * loader.world_size
 end
 
+---The position after the batch that follows `position`. A tail with fewer samples than there are ranks joins
+---the batch before it, so that all ranks take equally many steps and no sample is lost.
+---@private
+---@param position integer
+---@return integer
+function Epoch:after(position)
+  local left = self.total - position - self.step
+  return (left < 0 or left < self.loader.world_size and not self.loader.drop_last) and self.total or position + self.step
+end
+
 ---This rank's share of the batch after `position`: the first place and the count, or nothing at the end.
 ---@param position integer
 ---@return integer?, integer?
 function Epoch:span(position)
-  local loader, size = self.loader, math.min(self.total - position, self.step)
+  local loader, size = self.loader, self:after(position) - position
   if size <= 0 or (loader.drop_last and size < self.step) then
     return nil
   end
@@ -47,7 +57,7 @@ function Epoch:fill()
   local horizon = self.position + (self.loader.workers * self.loader.prefetch_factor + 1) * self.step
   while self.asked <= horizon and self:span(self.asked) do
     self.feed.ask(self:span(self.asked))
-    self.asked = self.asked + self.step
+    self.asked = self:after(self.asked)
   end
 end
 
@@ -76,9 +86,9 @@ function Epoch:next()
   local device = self.plan.device
   if device and device ~= "cpu" then
     native.finish_uploads(device)
-    self.ahead = self:take(self.position + self.step) -- its copy runs while the caller computes on this one
+    self.ahead = self:take(self:after(self.position)) -- its copy runs while the caller computes on this one
   end
-  self.position = math.min(self.position + self.step, self.total)
+  self.position = self:after(self.position)
   if not self:span(self.position) then
     self:stop()
   end

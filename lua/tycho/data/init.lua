@@ -4,11 +4,12 @@ local data = {}
 
 ---The file that is, or holds, each name.
 local homes = {
+  CsvDataset = "csv.dataset",
   Dataset = "dataset",
   ImageFolder = "image_folder",
   Loader = "loader",
-  RecordReader = "records",
-  RecordWriter = "records",
+  RecordReader = "records.reader",
+  RecordWriter = "records.writer",
   TensorDataset = "tensor_dataset",
   TextDataset = "text_dataset",
   WeightedRandomSampler = "weighted_sampler",
@@ -23,11 +24,10 @@ local homes = {
   mnist = "collections",
   pad_collate = "collate",
   pad_sequence = "collate",
-  read_csv = "csv_reader",
-  CsvDataset = "csv_dataset",
+  read_csv = "csv.read",
   split = "dataset",
   subset = "dataset",
-  write_csv = "csv_writer",
+  write_csv = "csv.write",
 }
 
 return setmetatable(data, {

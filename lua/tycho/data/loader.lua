@@ -2,6 +2,7 @@ local Dataset = require("tycho.data.dataset")
 local Epoch = require("tycho.data.epoch")
 local check = require("tycho.check")
 local class = require("tycho.data.class")
+local cluster = require("tycho.data.cluster")
 local sampling = require("tycho.data.sampling")
 local ty = require("tycho")
 
@@ -18,9 +19,9 @@ local ty = require("tycho")
 ---@field workers? integer Threads that make batches. Default 0: the calling thread makes them.
 ---@field prefetch_factor? integer Batches that each worker keeps ready. Default 2.
 ---@field device? string Where the batches' tensors go.
----@field seed? integer Default: drawn from Tycho's generator.
+---@field seed? integer Default: drawn from Tycho's generator, on rank 0.
 ---@field rank? integer Which share of each batch of `batch_size * world_size` samples to give, from 0.
----@field world_size? integer
+---@field world_size? integer Both default to `ty.dist`'s, once it has been initialised.
 
 ---Gives a data set's samples in batches. The same seed gives the same batches with any number of workers.
 ---
@@ -45,8 +46,6 @@ local read_options = check.signature(
     drop_last = false,
     workers = 0,
     prefetch_factor = 2,
-    rank = 0,
-    world_size = 1,
   }
 )
 
@@ -77,7 +76,14 @@ end
 function Loader:init(set, ...)
   Dataset.measure("data.Loader", set)
   local options = read_options(...)
-  options.seed = options.seed or sampling.new_seed()
+  local rank, ranks = cluster.place()
+  local is_own_cluster = (options.rank or rank) == rank and (options.world_size or ranks) == ranks
+  if not options.seed then
+    options.seed = sampling.new_seed()
+    options.seed = ranks > 1 and is_own_cluster and ty.dist.broadcast(options.seed) or options.seed
+  end
+  options.world_size = options.world_size or ranks
+  options.rank = options.rank or options.world_size == 1 and 0 or rank
   options.device = options.device and ty.empty({ 0 }, { device = options.device }).device
   check_options(options)
   for name, value in pairs(options) do
@@ -96,7 +102,8 @@ end
 ---@return integer
 function Loader:size()
   local count, step = self:sample_count(), self.batch_size * self.world_size
-  return math.floor(count / step) + (not self.drop_last and count % step > self.rank and 1 or 0)
+  local has_tail = count % step > (count < step and self.rank or self.world_size - 1)
+  return math.floor(count / step) + (has_tail and not self.drop_last and 1 or 0)
 end
 
 ---@private

@@ -1,5 +1,6 @@
 local check = require("tycho.check")
 local class = require("tycho.data.class")
+local cluster = require("tycho.data.cluster")
 local files = require("tycho.files")
 local native = require("tycho.native")
 local output = require("tycho.files.output")
@@ -104,14 +105,6 @@ function Checkpoints:path(which)
   return best and path_of(self.folder, best.number)
 end
 
-local function cluster()
-  local dist = package.loaded["tycho.dist"]
-  if dist and dist.is_initialized() then
-    return dist.rank(), dist.size()
-  end
-  return 0, 1
-end
-
 ---Every rank's row of `rows`, on every rank. No rank goes on before all have come.
 local function share(rows)
   return #rows > 1 and (ty.dist.all_reduce(rows) or rows) or rows
@@ -159,7 +152,7 @@ function Checkpoints:save(progress, score)
   if value and sign * value < (best and sign * best.score or math.huge) then
     best = { number = number, score = value }
   end
-  local rank, ranks = cluster()
+  local rank, ranks = cluster.place()
   local saved = { checkpoint_version = VERSION, objects = {}, progress = progress or {}, best = best }
   saved.random = random_states(rank, ranks)
   local ok, reason = true, nil
@@ -198,7 +191,7 @@ function Checkpoints:restore(which)
       check.fail("%s: cannot restore %s: %s", path, name, (tostring(reason):gsub("^[^\n]-:%d+: ", "")))
     end
   end
-  local random = saved.random[cluster() + 1] -- a rank that the saving run lacked keeps its own
+  local random = saved.random[cluster.place() + 1] -- a rank that the saving run lacked keeps its own
   if random then
     ty.set_rng_state(random:sub(#sampling.math_random_state() + 1))
     sampling.set_math_random_state(random)

@@ -1,6 +1,7 @@
 ---What the writers of file formats share.
 local Source = require("tycho.files.source")
 local check = require("tycho.check")
+local ffi = require("ffi")
 local native = require("tycho.native")
 
 local output = {}
@@ -35,6 +36,13 @@ end
 ---@return integer
 function output.length(piece)
   return type(piece) == "string" and #piece or piece:numel() * Source.widths[piece.dtype]
+end
+
+---@param piece tycho.files.Piece
+---@return string
+function output.string(piece)
+  local bytes = output.bytes(piece)
+  return type(bytes) == "string" and bytes or ffi.string(bytes:data_ptr(), output.length(bytes))
 end
 
 ---Replaces a file, atomically, with the pieces one after another.

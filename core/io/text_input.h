@@ -1,0 +1,29 @@
+/* A text file, read in pieces as UTF-8 whatever its encoding. */
+#ifndef TY_IO_TEXT_INPUT_H
+#define TY_IO_TEXT_INPUT_H
+
+#include "base/status.h"
+
+#include <iconv.h>
+
+typedef struct {
+    const char *path;
+    char encoding[40];
+    int descriptor;
+    int64_t size, offset; /* in the file's own bytes */
+    bool converts;
+    iconv_t converter;
+} ty_text_input;
+
+/* Without an `encoding`, which is one of iconv's names, it is UTF-16 if the file starts as UTF-16 does, else
+ * UTF-8 if all of the file is valid as that, else Windows-1252. `path` must outlive the input. */
+ty_status ty_text_input_open(ty_text_input *input, const char *path, const char *encoding);
+/* Reads on, leaving out a byte-order mark. `room` is at least 16; *length is 0 only at the end. */
+ty_status ty_text_input_read(ty_text_input *input, char *to, size_t room, size_t *length);
+void ty_text_input_rewind(ty_text_input *input);
+void ty_text_input_close(ty_text_input *input);
+
+/* How many of the bytes, from the first, are whole and valid UTF-8 characters. */
+size_t ty_utf8_prefix(const char *text, size_t length);
+
+#endif

@@ -1,0 +1,183 @@
+---Finds how a CSV file is laid out, from its first rows: the delimiter, any title, the header, the width.
+local check = require("tycho.check")
+local native = require("tycho.native")
+
+---@class tycho.data.CsvRow
+---@field [integer] string
+---@field line integer
+---@field next_line integer
+---@field filled integer The cells up to the last that is not empty.
+
+---@class tycho.data.CsvLayout
+---@field delimiter string
+---@field quote string
+---@field header? tycho.data.CsvRow
+---@field first_line integer Of the data.
+---@field least integer The cells that a row must have.
+---@field width integer The cells that it may fill.
+---@field ragged string
+
+local DELIMITERS = { ",", ";", "\t", "|" }
+local MAX_SAMPLE_ROWS, MAX_SAMPLE_CELLS = 200, 200000
+local MAX_TITLE_ROWS = 20
+
+local function is_number(cell)
+  return cell ~= nil and native.numeral_kind(cell) ~= "text"
+end
+
+local function count_numbers(row)
+  local count = 0
+  for _, cell in ipairs(row) do
+    count = count + (is_number(cell) and 1 or 0)
+  end
+  return count
+end
+
+---The first rows as one delimiter splits them, the width that most have, and how many have it.
+local function take_sample(file, line, delimiter)
+  local sample, votes, cells = { delimiter = delimiter, width = 1, agreeing = 0, numbers = 0 }, {}, 0
+  file.reader:seek(line, delimiter, file.quote)
+  while #sample < MAX_SAMPLE_ROWS and (cells < MAX_SAMPLE_CELLS or #sample < 4) do
+    local ok, row = pcall(file.reader.row, file.reader)
+    if not (ok and row) then
+      sample.failure = row
+      break
+    end
+    sample[#sample + 1], cells = row, cells + #row
+    votes[#row] = (votes[#row] or 0) + 1
+    if #row > 1 and votes[#row] >= sample.agreeing then
+      sample.width, sample.agreeing = #row, votes[#row]
+    end
+    sample.numbers = sample.numbers + count_numbers(row)
+  end
+  sample.lone = votes[1] or 0
+  sample.numbers = sample.numbers / math.max(cells, 1)
+  return sample
+end
+
+---Whether the lines under the first are all numbers, even though some have a comma in them.
+local function is_column_of_numbers(sample, options)
+  for i = 2, #sample do
+    if #sample[i] > 1 or not (is_number(sample[i][1]) or options.missing[sample[i][1]]) then
+      return false
+    end
+  end
+  return #sample > 1 and #sample[1] == 1 and options.header ~= false and not is_number(sample[1][1])
+end
+
+local function choose_delimiter(file, line)
+  local samples, best, rival = {}, nil, nil
+  for _, delimiter in ipairs(DELIMITERS) do
+    local sample = take_sample(file, line, delimiter)
+    samples[delimiter] = sample
+    local is_table = sample.agreeing > 0 and (#sample[1] > 1 or sample.agreeing >= math.min(sample.lone, 2))
+    if is_table and (#sample[1] > 1 or sample.agreeing * 2 > #sample - MAX_TITLE_ROWS) then
+      local lead = not best and 1 or sample.agreeing ~= best.agreeing and sample.agreeing - best.agreeing
+      lead = lead or sample.numbers - best.numbers
+      best, rival = lead > 0 and sample or best, lead == 0 and sample or lead < 0 and rival or nil
+    end
+  end
+  if is_column_of_numbers(samples[";"], file.options) then
+    return samples[";"]
+  elseif rival and best then
+    local text = "%s: line %d, column 1: both %s and %s could separate its cells; pass the option `delimiter`"
+    check.fail(text, file.path, best[#best].line, check.describe(best.delimiter), check.describe(rival.delimiter))
+  end
+  return best or samples[","]
+end
+
+---Excel reads a first line "sep=;" as naming the delimiter.
+local function sample_of(file)
+  local line, delimiter = file.options.skip + 1, file.options.delimiter
+  file.reader:seek(line, "\n", "")
+  local first = file.reader:row()
+  local named = first and first[1]:match('^"?sep=([%p\t]?)"?[,;]*$')
+  if named then
+    line, delimiter = first.next_line, delimiter or (named == "" and "\t" or named)
+  end
+  return delimiter and take_sample(file, line, delimiter) or choose_delimiter(file, line)
+end
+
+---Whether `row` has text above columns that hold only numbers from row `first` on, and no number of its own.
+local function heads_numbers(sample, row, first, missing)
+  local found = false
+  for column, cell in ipairs(row) do
+    if is_number(cell) then
+      return false
+    end
+    local numbers, texts = 0, (cell == "" or missing[cell]) and 1 or 0
+    for i = first, found and 0 or #sample do
+      local below = sample[i][column] or ""
+      numbers = numbers + (is_number(below) and 1 or 0)
+      texts = texts + ((is_number(below) or below == "" or missing[below]) and 0 or 1)
+    end
+    found = found or (texts == 0 and numbers >= 2)
+  end
+  return found
+end
+
+---The place in the sample of the table's first row.
+local function skip_titles(file, sample)
+  local options, widest = file.options, 0
+  for _, row in ipairs(sample) do
+    widest = math.max(widest, #row == sample.width and row.filled or 0)
+  end
+  local first = 1
+  while first < #sample and first <= MAX_TITLE_ROWS and options.finds_titles do
+    local row, below = sample[first], sample[first + 1]
+    local is_lone = row.filled == 1 and widest > 1 and not is_number(row[1])
+    local is_comment = row[1]:find("^#") and not is_number(below[1]) and count_numbers(below) == 0
+    if options.header == false and (#row == sample.width or count_numbers(row) > 0) then
+      break
+    elseif not (is_lone and (#row == 1 or count_numbers(below) < below.filled)) and not is_comment then
+      local is_narrow = #row < sample.width and row.filled < widest
+      local stands_apart = below.line > row.next_line or row.filled < below.filled
+      if not (is_narrow and count_numbers(below) * 2 < below.filled)
+        and not (stands_apart and heads_numbers(sample, below, first + 2, options.missing)) then
+        break
+      end
+    end
+    first = first + 1
+  end
+  return first
+end
+
+local function check_header(file, sample, first)
+  local header, below = sample[first], sample[first + 1]
+  if count_numbers(header) == header.filled then
+    local text = "%s: line %d, column 1: the row has only numbers, so it may be data; pass header = false, or true"
+    check.fail(text, file.path, header.line)
+  elseif below and heads_numbers(sample, below, first + 2, file.options.missing) then
+    local text = "%s: line %d, column 1: this row and the one above both look like the header; "
+      .. "pass skip = %d if it is this one, or header = true"
+    check.fail(text, file.path, below.line, below.line - 1)
+  end
+end
+
+---@param path string
+---@param reader any From `native.open_csv`.
+---@param options table
+---@return tycho.data.CsvLayout
+return function(path, reader, options)
+  local file = { path = path, reader = reader, options = options, quote = options.quote or "" }
+  local sample = sample_of(file)
+  if #sample == 0 and sample.failure then
+    error(sample.failure, 0)
+  elseif #sample == 0 then
+    check.fail("%s: the file is empty%s", path, options.skip > 0 and " after the skipped lines" or "")
+  end
+  local first = skip_titles(file, sample)
+  local top, has_header = sample[first], options.header ~= false
+  if options.header == nil then
+    check_header(file, sample, first)
+  end
+  return {
+    delimiter = sample.delimiter,
+    quote = file.quote,
+    header = has_header and top or nil,
+    first_line = has_header and top.next_line or top.line,
+    least = has_header and top.filled or math.max(top.filled, #top - 1),
+    width = #top,
+    ragged = options.ragged,
+  }
+end

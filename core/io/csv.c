@@ -26,7 +26,8 @@ static ty_status grow(ty_csv *csv)
 {
     if (csv->capacity >= TY_MAX_CSV_ROW)
         return ty_fail(TY_ERR_FILE,
-                       "%s: line %" PRId64 " is too large: the limit for a row is %d MiB; is a quote left open?",
+                       "%s: line %" PRId64
+                       " is too large: the limit for a row is %d MiB; is a quote left open?",
                        csv->input.path, csv->next_line, TY_MAX_CSV_ROW >> 20);
     size_t capacity = TY_MAX(csv->capacity * 2, FIRST_CAPACITY);
     char *buffer = realloc(csv->buffer, capacity + 1);
@@ -103,7 +104,8 @@ ty_csv_cell ty_csv_trimmed(ty_csv_cell cell)
 
 static outcome refuse_cell(const ty_csv *csv, int64_t line, const char *reason)
 {
-    ty_note_failure(TY_ERR_FILE, "%s: line %" PRId64 ", column %d: %s; if quotes are plain text here, pass quote = false",
+    ty_note_failure(TY_ERR_FILE,
+                    "%s: line %" PRId64 ", column %d: %s; if quotes are plain text here, pass quote = false",
                     csv->input.path, line, csv->count + 1, reason);
     return FAILED;
 }
@@ -121,7 +123,9 @@ static outcome scan_quoted(const ty_csv *csv, char **at, ty_csv_cell *cell, int6
         next += *next == csv->quote;
     }
     if (next == end)
-        return csv->is_drained ? refuse_cell(csv, first_line, "a quote is never closed, or the file is truncated") : CUT;
+        return csv->is_drained
+                   ? refuse_cell(csv, first_line, "a quote is never closed, or the file is truncated")
+                   : CUT;
     cell->length = (size_t)(next - cell->text);
     *at = past_spaces(next + 1, csv->delimiter);
     if (*at + 1 >= end && !csv->is_drained)
@@ -145,11 +149,12 @@ static inline char *scan_plain(char *next, char delimiter, ty_csv_cell *cell)
 static bool add_cell(ty_csv *csv, const ty_csv_cell *cell)
 {
     if (csv->count == TY_MAX_CSV_COLUMNS) {
-        ty_note_failure(TY_ERR_FILE, "%s: line %" PRId64 " is too large: the limit is %d columns", csv->input.path,
-                        csv->next_line, TY_MAX_CSV_COLUMNS);
+        ty_note_failure(TY_ERR_FILE, "%s: line %" PRId64 " is too large: the limit is %d columns",
+                        csv->input.path, csv->next_line, TY_MAX_CSV_COLUMNS);
         return false;
     }
-    if (csv->count == csv->cell_capacity && !ty_grow(&csv->cells, csv->count, &csv->cell_capacity, sizeof *cell))
+    if (csv->count == csv->cell_capacity &&
+        !ty_grow(&csv->cells, csv->count, &csv->cell_capacity, sizeof *cell))
         return false;
     csv->cells[csv->count++] = *cell;
     csv->filled = cell->length ? csv->count : csv->filled;

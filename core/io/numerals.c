@@ -136,7 +136,8 @@ ty_numeral_kind ty_classify_numeral(const char *text, size_t length)
     if (!number.has_point && !number.has_comma)
         return TY_PLAIN_NUMERAL;
     ty_numeral_kind doubtful = number.has_point ? TY_DOUBTFUL_POINT : TY_DOUBTFUL_COMMA;
-    bool may_be_grouped = *number.first != '0' && number.last - number.first <= 7 && number.last == number.end;
+    bool may_be_grouped =
+        *number.first != '0' && number.last - number.first <= 7 && number.last == number.end;
     return may_be_grouped && scan(text, length, ',', &number) ? doubtful : TY_POINT_NUMERAL;
 }
 

@@ -108,8 +108,8 @@ ty_status ty_text_input_open(ty_text_input *input, const char *path, const char 
         input->converter = iconv_open("UTF-8", encoding);
         input->converts = (intptr_t)input->converter != -1;
         if (!input->converts)
-            status = ty_fail(TY_ERR_ARGUMENT, "%s: there is no encoding \"%.40s\"; `iconv -l` lists them", path,
-                             encoding);
+            status = ty_fail(TY_ERR_ARGUMENT, "%s: there is no encoding \"%.40s\"; `iconv -l` lists them",
+                             path, encoding);
     }
     if (status)
         ty_text_input_close(input);

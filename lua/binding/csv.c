@@ -123,7 +123,8 @@ static layout check_layout(lua_State *L)
     lua_getfield(L, LAYOUT, "width");
     lua_getfield(L, LAYOUT, "ragged");
     const char *ragged = luaL_checkstring(L, -1);
-    layout rows = {luaL_checkint(L, -3), luaL_checkint(L, -2), !strcmp(ragged, "pad"), !strcmp(ragged, "skip")};
+    layout rows = {luaL_checkint(L, -3), luaL_checkint(L, -2), !strcmp(ragged, "pad"),
+                   !strcmp(ragged, "skip")};
     lua_pop(L, 3);
     return rows;
 }
@@ -135,7 +136,8 @@ static bool next_data_row(lua_State *L, ty_csv *csv, const layout *rows)
         if (!is_short && !is_long)
             return true;
         if (!rows->skips)
-            tyl_error(L, "%s: line %" PRId64 ", column %d: the row has %d %s, but the table has %d columns; %s",
+            tyl_error(L,
+                      "%s: line %" PRId64 ", column %d: the row has %d %s, but the table has %d columns; %s",
                       csv->input.path, csv->line, is_short ? csv->count + 1 : rows->width + 1, csv->count,
                       csv->count == 1 ? "cell" : "cells", is_short ? rows->least : rows->width,
                       is_short ? "if the file is not truncated, pass ragged = \"pad\" or \"skip\""
@@ -165,8 +167,8 @@ static void note_first(lua_State *L, int column, int kind, int64_t line, ty_csv_
     lua_pop(L, 1);
 }
 
-/* reader:survey(layout, missing, numbers_may_be_missing) gives the number of rows and, for each column, its first
- * cell of each kind. */
+/* reader:survey(layout, missing, numbers_may_be_missing) gives the number of rows and, for each column, its
+ * first cell of each kind. */
 static int survey(lua_State *L)
 {
     ty_csv *csv = check_reader(L);
@@ -233,7 +235,9 @@ static double number_in(lua_State *L, const ty_csv *csv, ty_csv_cell cell, const
     if (cell.length == 0 || (look_first && is_missing(L, cell)))
         return value;
     if (!ty_read_numeral(cell.text, cell.length, to->mark, &value) && !is_missing(L, cell))
-        tyl_error(L, "%s: line %" PRId64 ", column %d: \"%.*s\" is not a number; see the options `decimal`, `missing` and `types`",
+        tyl_error(L,
+                  "%s: line %" PRId64
+                  ", column %d: \"%.*s\" is not a number; see the options `decimal`, `missing` and `types`",
                   csv->input.path, csv->line, to->column + 1, (int)TY_MIN(cell.length, MAX_SHOWN), cell.text);
     return value;
 }
@@ -275,7 +279,8 @@ static int numeral_kind(lua_State *L)
 
 void tyl_open_csv(lua_State *L)
 {
-    static const luaL_Reg functions[] = {{"open_csv", open_csv}, {"numeral_kind", numeral_kind}, {NULL, NULL}};
+    static const luaL_Reg functions[] = {
+        {"open_csv", open_csv}, {"numeral_kind", numeral_kind}, {NULL, NULL}};
     static const luaL_Reg methods[] = {
         {"seek", seek},          {"row", row},           {"survey", survey}, {"fill", fill},
         {"close", close_reader}, {"__gc", close_reader}, {NULL, NULL},

@@ -20,7 +20,13 @@ local function check_value(what, place, value)
   if value ~= value then
     check.fail("%s: %s %d is NaN, as an empty cell is; fill it in, or leave the row out", NAME, what, place)
   elseif type(value) ~= "string" and type(value) ~= "number" and type(value) ~= "boolean" then
-    check.fail("%s: %s %d must be a string, a boolean or a number up to 2^53, got %s", NAME, what, place, check.describe(value))
+    check.fail(
+      "%s: %s %d must be a string, a boolean or a number up to 2^53, got %s",
+      NAME,
+      what,
+      place,
+      check.describe(value)
+    )
   end
 end
 
@@ -46,7 +52,12 @@ local function categories(column, levels, ...)
   check.that(is_column, NAME .. ": column", "a list or a tensor of one dimension", column)
   check.that(select("#", ...) == 0, NAME .. ": a third argument", "absent", (...))
   levels = levels or sorted_levels(column)
-  check.that(type(levels) == "table" and (levels[1] ~= nil or not next(levels)), NAME .. ": levels", "a list", levels)
+  check.that(
+    type(levels) == "table" and (levels[1] ~= nil or not next(levels)),
+    NAME .. ": levels",
+    "a list",
+    levels
+  )
   local code_of, codes = {}, ty.empty({ #column }, { dtype = "int64" })
   for i, level in ipairs(levels) do
     check_value("level", i, level)
@@ -57,7 +68,13 @@ local function categories(column, levels, ...)
   each(column, function(row, value)
     if not code_of[value] then
       check_value("row", row, value)
-      check.fail("%s: row %d is %s, which is not among the %d levels", NAME, row, check.describe(value), #levels)
+      check.fail(
+        "%s: row %d is %s, which is not among the %d levels",
+        NAME,
+        row,
+        check.describe(value),
+        #levels
+      )
     end
     to[row - 1] = code_of[value]
   end)

@@ -31,7 +31,8 @@ end
 ---@return integer
 function Epoch:after(position)
   local left = self.total - position - self.step
-  return (left < 0 or left < self.loader.world_size and not self.loader.drop_last) and self.total or position + self.step
+  return (left < 0 or left < self.loader.world_size and not self.loader.drop_last) and self.total
+    or position + self.step
 end
 
 ---This rank's share of the batch after `position`: the first place and the count, or nothing at the end.

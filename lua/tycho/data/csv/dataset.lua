@@ -26,7 +26,8 @@ local function numbers(path, columns, names)
   local list = {}
   for i, name in ipairs(names) do
     if not check.is_tensor(columns[name]) then
-      local text = "%s: column %s holds text; leave it out of `features`, or make it a \"number\" in `types` to find the cell"
+      local text =
+        '%s: column %s holds text; leave it out of `features`, or make it a "number" in `types` to find the cell'
       check.fail(text, path, check.describe(name))
     end
     list[i] = columns[name]:to("float32")

@@ -50,7 +50,6 @@ local function take_sample(file, line, delimiter)
     end
     sample.numbers = sample.numbers + count_numbers(row)
   end
-  sample.lone = votes[1] or 0
   sample.numbers = sample.numbers / math.max(cells, 1)
   return sample
 end
@@ -62,7 +61,18 @@ local function is_column_of_numbers(sample, options)
       return false
     end
   end
-  return #sample > 1 and #sample[1] == 1 and options.header ~= false and not is_number(sample[1][1])
+  local name = #sample > 1 and #sample[1] == 1 and sample[1][1]
+  return name and options.header ~= false and not is_number(name) and not name:find("[,\t|]")
+end
+
+---Whether the delimiter splits the first row, or else every row from some early one on.
+local function is_table(sample)
+  local first = #sample + 1
+  while first > 1 and #sample[first - 1] > 1 do
+    first = first - 1
+  end
+  local is_titled = first <= MAX_TITLE_ROWS + 1 and first < #sample or sample.agreeing > #sample / 2
+  return sample.agreeing > 0 and (#sample[1] > 1 or is_titled)
 end
 
 local function choose_delimiter(file, line)
@@ -70,8 +80,7 @@ local function choose_delimiter(file, line)
   for _, delimiter in ipairs(DELIMITERS) do
     local sample = take_sample(file, line, delimiter)
     samples[delimiter] = sample
-    local is_table = sample.agreeing > 0 and (#sample[1] > 1 or sample.agreeing >= math.min(sample.lone, 2))
-    if is_table and (#sample[1] > 1 or sample.agreeing * 2 > #sample - MAX_TITLE_ROWS) then
+    if is_table(sample) then
       local lead = not best and 1 or sample.agreeing ~= best.agreeing and sample.agreeing - best.agreeing
       lead = lead or sample.numbers - best.numbers
       best, rival = lead > 0 and sample or best, lead == 0 and sample or lead < 0 and rival or nil
@@ -81,7 +90,13 @@ local function choose_delimiter(file, line)
     return samples[";"]
   elseif rival and best then
     local text = "%s: line %d, column 1: both %s and %s could separate its cells; pass the option `delimiter`"
-    check.fail(text, file.path, best[#best].line, check.describe(best.delimiter), check.describe(rival.delimiter))
+    check.fail(
+      text,
+      file.path,
+      best[#best].line,
+      check.describe(best.delimiter),
+      check.describe(rival.delimiter)
+    )
   end
   return best or samples[","]
 end
@@ -116,36 +131,43 @@ local function heads_numbers(sample, row, first, missing)
   return found
 end
 
+---Whether `row` is a title, if the table starts at place `first` of the sample.
+local function is_title(file, sample, row, first)
+  local top, above = sample[first], sample[first - 1]
+  local numbers, is_lone = count_numbers(top), row.filled <= 1 and not is_number(row[1])
+  if is_lone and #row == 1 and #top > 1 then
+    return true
+  elseif file.options.header == false then
+    return row[1]:find("^#") and numbers > 0
+  elseif is_lone and top.filled > 1 then
+    return numbers < top.filled and not is_number(top[1])
+  end
+  -- A row of several cells could be the header of a ragged table, so it takes two signs.
+  local is_unlike = row.filled < top.filled or row[1]:find("^#")
+  local stands_apart = top.line > above.next_line or above.filled == 0
+  local is_header = heads_numbers(sample, top, first + 1, file.options.missing)
+  return numbers == 0 and (is_unlike and stands_apart or (is_unlike or stands_apart) and is_header)
+end
+
 ---The place in the sample of the table's first row.
 local function skip_titles(file, sample)
-  local options, widest = file.options, 0
-  for _, row in ipairs(sample) do
-    widest = math.max(widest, #row == sample.width and row.filled or 0)
-  end
-  local first = 1
-  while first < #sample and first <= MAX_TITLE_ROWS and options.finds_titles do
-    local row, below = sample[first], sample[first + 1]
-    local is_lone = row.filled == 1 and widest > 1 and not is_number(row[1])
-    local is_comment = row[1]:find("^#") and not is_number(below[1]) and count_numbers(below) == 0
-    if options.header == false and (#row == sample.width or count_numbers(row) > 0) then
-      break
-    elseif not (is_lone and (#row == 1 or count_numbers(below) < below.filled)) and not is_comment then
-      local is_narrow = #row < sample.width and row.filled < widest
-      local stands_apart = below.line > row.next_line or row.filled < below.filled
-      if not (is_narrow and count_numbers(below) * 2 < below.filled)
-        and not (stands_apart and heads_numbers(sample, below, first + 2, options.missing)) then
-        break
-      end
+  for first = file.options.finds_titles and math.min(#sample, MAX_TITLE_ROWS + 1) or 1, 2, -1 do
+    local titles = 0
+    while titles + 1 < first and is_title(file, sample, sample[titles + 1], first) do
+      titles = titles + 1
     end
-    first = first + 1
+    if titles + 1 == first then
+      return first
+    end
   end
-  return first
+  return 1
 end
 
 local function check_header(file, sample, first)
   local header, below = sample[first], sample[first + 1]
   if count_numbers(header) == header.filled then
-    local text = "%s: line %d, column 1: the row has only numbers, so it may be data; pass header = false, or true"
+    local text =
+      "%s: line %d, column 1: the row has only numbers, so it may be data; pass header = false, or true"
     check.fail(text, file.path, header.line)
   elseif below and heads_numbers(sample, below, first + 2, file.options.missing) then
     local text = "%s: line %d, column 1: this row and the one above both look like the header; "

@@ -35,13 +35,26 @@ end
 
 local function read_options(...)
   local options = read_arguments(...)
-  for name, pattern in pairs({ delimiter = "^[%p \t]$", quote = "^%p$", decimal = "^[.,]$", encoding = "^[%w._:-]+$" }) do
+  for name, pattern in pairs({
+    delimiter = "^[%p \t]$",
+    quote = "^%p$",
+    decimal = "^[.,]$",
+    encoding = "^[%w._:-]+$",
+  }) do
     local value = options[name]
-    local fits = value == nil or type(value) == "string" and value:find(pattern) or name == "quote" and value == false
-    local wanted = ({ decimal = '"." or ","', encoding = 'a name such as "UTF-8"' })[name] or "one punctuation mark"
+    local fits = value == nil
+      or type(value) == "string" and value:find(pattern)
+      or name == "quote" and value == false
+    local wanted = ({ decimal = '"." or ","', encoding = 'a name such as "UTF-8"' })[name]
+      or "one punctuation mark"
     check.that(fits, NAME .. ": " .. name, wanted, value)
   end
-  check.that(options.delimiter ~= options.quote, NAME .. ": quote", "different from the delimiter", options.quote)
+  check.that(
+    options.delimiter ~= options.quote,
+    NAME .. ": quote",
+    "different from the delimiter",
+    options.quote
+  )
   check.natural(NAME .. ": skip", options.skip or 0)
   check.type(NAME .. ": header", options.header or false, "boolean")
   check.one_of(NAME .. ": ragged", options.ragged, { "error", "pad", "skip" })
@@ -89,7 +102,12 @@ local function column_named(path, all, by_name, name)
       names[i] = column.name
     end
     local nearest = native.nearest_name(tostring(name), names)
-    check.fail("%s: it has no column %s; did you mean %s?", path, check.describe(name), check.describe(nearest))
+    check.fail(
+      "%s: it has no column %s; did you mean %s?",
+      path,
+      check.describe(name),
+      check.describe(nearest)
+    )
   end
   return by_name[name]
 end
@@ -104,7 +122,8 @@ local function holds_numbers(column, types)
 end
 
 local function refuse_cell(path, column, cell, reason)
-  local text = '%s: line %d, column %d (%s): %s %s; pass decimal = "." or ",", or make the column "text" in `types`'
+  local text =
+    '%s: line %d, column %d (%s): %s %s; pass decimal = "." or ",", or make the column "text" in `types`'
   check.fail(text, path, cell.line, column.column, column.name, check.describe(cell.text), reason)
 end
 
@@ -113,7 +132,10 @@ local function decimal_mark(path, column, others, delimiter)
   local kinds = column.kinds
   if kinds.point and kinds.comma then
     local earlier = kinds.point.line < kinds.comma.line and kinds.point or kinds.comma
-    local reason = ("has another decimal mark than %s on line %d"):format(check.describe(earlier.text), earlier.line)
+    local reason = ("has another decimal mark than %s on line %d"):format(
+      check.describe(earlier.text),
+      earlier.line
+    )
     refuse_cell(path, column, earlier == kinds.point and kinds.comma or kinds.point, reason)
   elseif kinds.point or kinds.comma or not (kinds.doubtful_point or kinds.doubtful_comma) then
     return kinds.comma and "," or "."
@@ -122,7 +144,12 @@ local function decimal_mark(path, column, others, delimiter)
   elseif others.comma and not others.point and (delimiter ~= "," or not kinds.doubtful_point) then
     return ","
   elseif others.comma or kinds.doubtful_comma or delimiter == ";" then
-    refuse_cell(path, column, kinds.doubtful_comma or kinds.doubtful_point, "may be a fraction or a whole number")
+    refuse_cell(
+      path,
+      column,
+      kinds.doubtful_comma or kinds.doubtful_point,
+      "may be a fraction or a whole number"
+    )
   end
   return "."
 end
@@ -158,10 +185,12 @@ local function read(reader, options)
   local chosen, columns, names = choose_columns(options, layout, found), {}, {}
   for i, column in ipairs(chosen) do
     if not column.mark and rows > MAX_TEXT_ROWS then
-      local text = "%s: too large: column %s has %d rows of text, and the limit is %d; leave it out of `columns`"
+      local text =
+        "%s: too large: column %s has %d rows of text, and the limit is %d; leave it out of `columns`"
       check.fail(text, options.path, check.describe(column.name), rows, MAX_TEXT_ROWS)
     end
-    column.values = column.mark and ty.empty({ rows }, { dtype = "float64" }) or require("table.new")(rows + 1, 0)
+    column.values = column.mark and ty.empty({ rows }, { dtype = "float64" })
+      or require("table.new")(rows + 1, 0)
     names[i], columns[column.name] = column.name, column.values
   end
   reader:seek(layout.first_line, layout.delimiter, layout.quote)

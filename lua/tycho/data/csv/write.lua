@@ -41,7 +41,9 @@ local function spell(value, column, row, options)
   elseif type(value) == "number" then
     local text = spell_number(value, column.is_narrow)
     -- 1.234 alone could be a thousand and more.
-    text = (options.delimiter == ";" or options.decimal == ",") and text:gsub("^-?[1-9]%d?%d?%.%d%d%d$", "%00") or text
+    text = (options.delimiter == ";" or options.decimal == ",")
+        and text:gsub("^-?[1-9]%d?%d?%.%d%d%d$", "%00")
+      or text
     return options.decimal == "," and text:gsub("%.", ",") or text
   elseif type(value) == "boolean" then
     return value and "1" or "0"
@@ -58,7 +60,12 @@ local function list_columns(columns, names)
     local values, shown = columns[name], ("%s: column %s"):format(NAME, check.describe(name))
     local is_tensor = check.is_tensor(values)
     check.that(type(name) == "string" and name ~= "", NAME .. ": each column's name", "a string", name)
-    check.that(is_tensor and values:dim() == 1 or type(values) == "table", shown, "a list or a tensor of one dimension", values)
+    check.that(
+      is_tensor and values:dim() == 1 or type(values) == "table",
+      shown,
+      "a list or a tensor of one dimension",
+      values
+    )
     list[i] = { name = name, values = is_tensor and values:detach():to("cpu") or values }
     list[i].is_narrow = is_tensor and values.dtype ~= "float64" and values.dtype:find("float")
     list[i].rows = is_tensor and #values or table.maxn(values)
@@ -79,7 +86,8 @@ local function spell_rows(list, first, count, options)
     local is_tensor = ty.is_tensor(column.values)
     local values = is_tensor and column.values:narrow(1, first, count):totable() or column.values
     for row = 1, count do
-      lines[row][place] = spell(values[is_tensor and row or first + row - 1], column, first + row - 1, options)
+      lines[row][place] =
+        spell(values[is_tensor and row or first + row - 1], column, first + row - 1, options)
     end
   end
   for row, cells in ipairs(lines) do
@@ -89,7 +97,8 @@ local function spell_rows(list, first, count, options)
   return table.concat(lines)
 end
 
-local read_arguments = check.signature(NAME, "names? * delimiter? decimal? bom?", { decimal = ".", bom = false })
+local read_arguments =
+  check.signature(NAME, "names? * delimiter? decimal? bom?", { decimal = ".", bom = false })
 
 ---Writes columns, given by name as lists or tensors, as UTF-8 and atomically. NaN is an empty cell. Text that a
 ---spreadsheet would run as a formula gets an apostrophe before it, which `read_csv` takes off again.
@@ -104,7 +113,11 @@ local function write_csv(path, columns, ...)
   check.type(NAME .. ": names", options.names or {}, "table")
   check.one_of(NAME .. ": decimal", options.decimal, { ".", "," })
   options.delimiter = options.delimiter or options.decimal == "," and ";" or ","
-  check.one_of(NAME .. ": delimiter", options.delimiter, { ";", "\t", "|", options.decimal == "." and "," or nil })
+  check.one_of(
+    NAME .. ": delimiter",
+    options.delimiter,
+    { ";", "\t", "|", options.decimal == "." and "," or nil }
+  )
   local list, header = list_columns(columns, options.names or structure.sorted_keys(columns)), {}
   for i, column in ipairs(list) do
     header[i] = spell(column.name, column, 0, options)

@@ -94,7 +94,12 @@ end
 local function check_tail(source, at, count)
   local found = native.find_bytes(source.bytes, MARKER, at + 1)
   while found do
-    source:expect(not has_header(source, found), "the header of record %d, at byte %.0f, is wrong", count + 1, at)
+    source:expect(
+      not has_header(source, found),
+      "the header of record %d, at byte %.0f, is wrong",
+      count + 1,
+      at
+    )
     found = native.find_bytes(source.bytes, MARKER, found + 1)
   end
 end

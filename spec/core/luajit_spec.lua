@@ -58,6 +58,7 @@ describe("under LuaJIT", function()
       y:backward()
     end
     assert.equal(5000, x.grad:item())
+    jit.flush() -- a trace keeps the functions that it saw
     for _ = 1, 3 do
       collectgarbage()
       x:neg()
@@ -108,7 +109,9 @@ describe("under LuaJIT", function()
     local output = run([[
       local x = require("tycho").full({ 2 ^ 20 }, 7)
       local pointer, y = x:data_ptr(), x + 1
-      for name in pairs(package.loaded) do package.loaded[name] = not name:find("^tycho") and package.loaded[name] or nil end
+      for name in pairs(package.loaded) do
+        if name:find("^tycho") then package.loaded[name] = nil end
+      end
       x = nil
       for _ = 1, 8 do
         collectgarbage()

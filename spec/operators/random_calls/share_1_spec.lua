@@ -1,0 +1,1 @@
+require("spec.support.random_call_specs")(1, 3)

@@ -217,7 +217,8 @@ const ty_operator ty_attention_operators[] = {
          "softmax(scale * query x key' + attn_mask) x value, over the last two dimensions. A bool mask is "
          "true where a query may attend, and a query that may attend nowhere gives zeros. `is_causal` with "
          "unequal lengths needs `causal_align`. The fused kernels have no second derivative; float64 has.",
-     .example = "F.scaled_dot_product_attention(q, k, v, { is_causal = true })",
+     .example = "F.scaled_dot_product_attention(ty.randn(5, 8), ty.randn(5, 8), ty.randn(5, 8), { is_causal "
+                "= true })",
      .flags = TY_FUNCTIONAL | TY_AUTOCAST_LOW,
      .run = scaled_dot_product_attention},
     {.name = "attention_weights",

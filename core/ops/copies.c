@@ -38,15 +38,17 @@ static ty_tensor *to_gpu(const ty_value *arg)
 #define CASTS(X) \
     X(bool, TY_BOOL, "bool") \
     X(byte, TY_UINT8, "uint8") \
-    X(char, TY_INT8, "int8") X(short, TY_INT16, "int16") X(int, TY_INT32, "int32") \
-        X(long, TY_INT64, "int64") X(half, TY_FLOAT16, "float16") X(bfloat16, TY_BFLOAT16, "bfloat16") \
-            X(float, TY_FLOAT32, "float32") X(double, TY_FLOAT64, "float64")
+    X(char, TY_INT8, "int8") \
+    X(short, TY_INT16, "int16") X(int, TY_INT32, "int32") X(long, TY_INT64, "int64") \
+        X(half, TY_FLOAT16, "float16") X(bfloat16, TY_BFLOAT16, "bfloat16") X(float, TY_FLOAT32, "float32") \
+            X(double, TY_FLOAT64, "float64")
 #define CAST_FUNCTION(name, dtype, text) \
     static ty_tensor *as_##name(const ty_value *arg) \
     { \
         return ty_cast(arg[0].tensor, dtype); \
     }
-#define CAST_ROW(name, dtype, text) {#name, "tensor x", "x as " text ".", .run = as_##name},
+#define CAST_ROW(name, dtype, text) \
+    {#name, "tensor x", "x as " text ".", .example = "ty.ones(2):" #name "()", .run = as_##name},
 CASTS(CAST_FUNCTION)
 
 static ty_tensor *clone_tensor(const ty_value *arg)
@@ -87,17 +89,19 @@ const ty_operator ty_copies_operators[] = {
     {"to", "tensor x, tensor other", "x with other's dtype and device.", .flags = TY_MIXES_DEVICES,
      .run = to_other},
     {"type_as", "tensor x, tensor other", "x with other's dtype and device.", .flags = TY_MIXES_DEVICES,
-     .run = to_other},
-    {"cpu", "tensor x", "x on the CPU.", .run = to_cpu},
-    {"cuda", "tensor x", "x on a GPU.", .run = to_gpu},
+     .run = to_other, .example = "ty.range(1, 6):view(2, 3):type_as(ty.randn(2, 3))"},
+    {"cpu", "tensor x", "x on the CPU.", .run = to_cpu, .example = "ty.tensor({ 3, 1, 2 }):cpu()"},
+    {"cuda", "tensor x", "x on a GPU.", .run = to_gpu, .example = "ty.tensor({ 3, 1, 2 }):cuda()"},
     CASTS(CAST_ROW){"clone", "tensor x", "A copy with its own memory, through which gradients pass.",
-                    .run = clone_tensor},
+                    .run = clone_tensor, .example = "ty.tensor({ 3, 1, 2 }):clone():add_(1)"},
     {"contiguous", "tensor x, *, contiguous_format|channels_last memory_format=contiguous_format",
-     "x laid out row by row in memory, or x itself if it is.", .run = contiguous},
+     "x laid out row by row in memory, or x itself if it is.", .run = contiguous,
+     .example = "ty.range(1, 6):view(2, 3):t():contiguous()"},
     {"copy_", "tensor x, tensor source, bool non_blocking=false",
      "Overwrites x with source, which may have another dtype or device.", .flags = TY_MIXES_DEVICES,
-     .run = copy_into},
-    {"fill_", "tensor x, operand value", "Sets every element to one value.", .run = fill},
-    {"zero_", "tensor x", "Sets every element to 0.", .run = zero},
+     .run = copy_into, .example = "ty.zeros(2, 3):copy_(ty.tensor({ 3, 1, 2 }))"},
+    {"fill_", "tensor x, operand value", "Sets every element to one value.", .run = fill,
+     .example = "ty.empty(3):fill_(7)"},
+    {"zero_", "tensor x", "Sets every element to 0.", .run = zero, .example = "ty.empty(3):zero_()"},
     {0},
 };

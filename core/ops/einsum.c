@@ -282,7 +282,7 @@ const ty_operator ty_einsum_operators[] = {
      .doc =
          "Multiplies tensors and sums over the letters that the result lacks. Operands are contracted from "
          "left to right.",
-     .example = "scores = ty.einsum(\"bhqd,bhkd->bhqk\", queries, keys)"},
+     .example = "ty.einsum(\"qd,kd->qk\", ty.randn(2, 8), ty.randn(3, 8))"},
     {.name = "einsum",
      .args = "text equation, tensors operands",
      .run = einsum,

@@ -101,6 +101,26 @@ static ty_tensor *dropout2d(const ty_value *arg)
     return drop(arg, 2);
 }
 
+/* Of `dims` spatial dimensions, and with or without a batch. */
+static ty_tensor *drop_channels(const ty_value *arg, int dims)
+{
+    int drawn = arg[0].tensor->rank - dims;
+    if (drawn != 1 && drawn != 2)
+        return ty_refuse(TY_ERR_SHAPE, "input must have %d dimensions, or %d without a batch, got %s",
+                         dims + 2, dims + 1, ty_describe(arg[0].tensor).text);
+    return drop(arg, drawn);
+}
+
+static ty_tensor *dropout1d(const ty_value *arg)
+{
+    return drop_channels(arg, 1);
+}
+
+static ty_tensor *dropout3d(const ty_value *arg)
+{
+    return drop_channels(arg, 3);
+}
+
 /* Winitzki's estimate, good to 2e-3, then Halley's method, which triples the digits at each turn. Near 1 the
  * residual comes from erfc, as erf has no digits left there. */
 #define HALLEY_TURN(from, to) \
@@ -138,12 +158,24 @@ const ty_operator ty_gates_operators[] = {
      .run = dropout,
      .doc = "In training, zeroes each element with probability p and divides the rest by 1 - p.",
      .example = "F.dropout(ty.ones(2, 4), 0.25)"},
+    {.name = "dropout1d",
+     .args = "tensor x, real p=0.5, bool training=true",
+     .flags = TY_FUNCTIONAL,
+     .run = dropout1d,
+     .doc = "Dropout of whole channels of [batch, channels, length].",
+     .example = "F.dropout1d(ty.ones(2, 4, 3), 0.25)"},
     {.name = "dropout2d",
      .args = "tensor x, real p=0.5, bool training=true",
      .flags = TY_FUNCTIONAL,
      .run = dropout2d,
      .doc = "Dropout of whole channels of [batch, channels, ...].",
      .example = "F.dropout2d(ty.ones(2, 4, 3, 3), 0.25)"},
+    {.name = "dropout3d",
+     .args = "tensor x, real p=0.5, bool training=true",
+     .flags = TY_FUNCTIONAL,
+     .run = dropout3d,
+     .doc = "Dropout of whole channels of [batch, channels, depth, height, width].",
+     .example = "F.dropout3d(ty.ones(2, 4, 1, 2, 2), 0.25)"},
     {.name = "erfinv",
      .args = "operand x",
      .dtypes = TY_FLOATS,

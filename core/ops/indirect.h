@@ -32,11 +32,15 @@ ty_tensor *ty_flat_nonzero(ty_tensor *x);
     }
 
 /* The rows NAME and NAME_ for those two. */
-#define TY_BOTH_ROWS(operator, arguments, text) \
-    {.name = #operator, .args =(arguments), .run = operator##_copy, .doc = (text)}, \
+#define TY_BOTH_ROWS(operator, arguments, text, call) \
+    {.name = #operator, \
+     .args =(arguments), \
+     .run = operator##_copy, \
+     .doc = (text), \
+     .example = "ty.zeros(3):" #operator call }, \
     { \
         .name = #operator"_", .args = (arguments), .run = operator##_in_place, \
-        .doc = "The in-place form of " #operator"." \
+        .doc = "The in-place form of " #operator".", .example = "ty.zeros(3):" #operator"_" call \
     }
 
 #endif

@@ -214,8 +214,13 @@ static ty_tensor *add_product(const ty_value *arg, int rank)
                          ty_format_shape(shape.size, rank).text);
     double beta = ty_as_real(arg[3]);
     bool is_bias = beta == 1 && addend->rank == 1 && addend->size[0] == shape.size[rank - 1];
-    return TY_OP("matrix_product", a, arg[2], is_bias ? addend : NULL, is_bias || beta == 0 ? NULL : addend,
-                 arg[4], arg[3]);
+    if (beta == 0) /* its values, NaN included, are ignored, but its gradient is zero and not missing */
+        addend = ty_needs_grad(addend)
+                     ? TY_OP("masked_fill", addend,
+                             ty_full(a->device, TY_BOOL, a->size, 0, ty_integer_value(1)), 0)
+                     : NULL;
+    return TY_OP("matrix_product", a, arg[2], is_bias ? addend : NULL, is_bias ? NULL : addend, arg[4],
+                 arg[3]);
 }
 
 static ty_tensor *addmm(const ty_value *arg)
@@ -264,14 +269,18 @@ const ty_operator ty_matmul_operators[] = {
     {"matmul", "tensor x, tensor other",
      "The product of vectors, matrices, or broadcast batches of matrices.",
      .example = "ty.ones(2, 3):matmul(ty.ones(3, 4))", .flags = TY_AUTOCAST_LOW, .run = matmul},
-    {"mm", "tensor x, tensor other", "The product of two matrices.", .flags = TY_AUTOCAST_LOW, .run = mm},
+    {"mm", "tensor x, tensor other", "The product of two matrices.", .flags = TY_AUTOCAST_LOW, .run = mm,
+     .example = "ty.randn(2, 3):mm(ty.randn(3, 4))"},
     {"bmm", "tensor x, tensor other", "The products of two batches of matrices.", .flags = TY_AUTOCAST_LOW,
-     .run = bmm},
+     .run = bmm, .example = "ty.randn(5, 2, 3):bmm(ty.randn(5, 3, 4))"},
     {"addmm", "tensor x, tensor a, tensor b, " SCALES, "beta * x + alpha * a:mm(b).",
-     .flags = TY_AUTOCAST_LOW | TY_IN_PLACE_TOO, .run = addmm},
+     .flags = TY_AUTOCAST_LOW | TY_IN_PLACE_TOO, .run = addmm,
+     .example = "ty.ones(4):addmm(ty.randn(2, 3), ty.randn(3, 4))"},
     {"baddbmm", "tensor x, tensor a, tensor b, " SCALES, "beta * x + alpha * a:bmm(b).",
-     .flags = TY_AUTOCAST_LOW | TY_IN_PLACE_TOO, .run = baddbmm},
+     .flags = TY_AUTOCAST_LOW | TY_IN_PLACE_TOO, .run = baddbmm,
+     .example = "ty.ones(4):baddbmm(ty.randn(5, 2, 3), ty.randn(5, 3, 4))"},
     {"linear", "tensor x, tensor weight, tensor bias=none", "x times the transpose of weight, plus bias.",
-     .flags = TY_FUNCTIONAL | TY_AUTOCAST_LOW, .run = linear},
+     .flags = TY_FUNCTIONAL | TY_AUTOCAST_LOW, .run = linear,
+     .example = "F.linear(ty.randn(2, 3), ty.randn(4, 3), ty.zeros(4))"},
     {0},
 };

@@ -120,6 +120,21 @@ static ty_tensor *normalize(const ty_value *arg)
                        NULL);
 }
 
+static ty_tensor *cosine_similarity(const ty_value *arg)
+{
+    ty_tensor *a = arg[0].tensor, *b = arg[1].tensor;
+    ty_dtype dtype = ty_promote(a->dtype, b->dtype);
+    if (ty_require_float(a, "x1") || ty_require_float(b, "x2"))
+        return ty_placeholder();
+    ty_tensor *both = TY_OP("eq", a, b); /* for its shape */
+    ty_tensor *unit[2];
+    for (int i = 0; i < 2; i++) {
+        ty_tensor *wide = TY_OP("expand_as", ty_cast(arg[i].tensor, ty_math_dtype(dtype)), both);
+        unit[i] = TY_OP("normalize", wide, 2, arg[2], arg[3]);
+    }
+    return ty_cast(TY_OP("sum", TY_OP("mul", unit[0], unit[1]), arg[2]), dtype);
+}
+
 const ty_operator ty_norms_operators[] = {
     {.name = "layer_norm",
      .args = "tensor x, ints normalized_shape, tensor weight=none, tensor bias=none, real eps=1e-5",
@@ -153,5 +168,11 @@ const ty_operator ty_norms_operators[] = {
      .run = normalize,
      .doc = "Divides by the p-norm along `dim`, or by eps if that is larger.",
      .example = "F.normalize(ty.randn(2, 8))"},
+    {.name = "cosine_similarity",
+     .args = "tensor x1, tensor x2, position dim=1, real eps=1e-8",
+     .flags = TY_FUNCTIONAL | TY_AUTOCAST_FLOAT,
+     .run = cosine_similarity,
+     .doc = "The cosine of the angle between vectors along `dim`. The two tensors broadcast.",
+     .example = "F.cosine_similarity(ty.randn(2, 8), ty.randn(1, 8))"},
     {0},
 };

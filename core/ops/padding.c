@@ -119,7 +119,7 @@ const ty_operator ty_padding_operators[] = {
      .run = pad,
      .doc = "Widens x by the amounts before and after its last dimension, then the one before, and so on. "
             "Negative amounts crop.",
-     .example = "framed = F.pad(images, { 2, 2, 2, 2 }, \"reflect\")"},
+     .example = "F.pad(ty.rand(1, 3, 8, 8), { 2, 2, 2, 2 }, \"reflect\")"},
     {.name = "constant_pad",
      .args = "tensor x, ints pad, number value=0",
      .flags = TY_INTERNAL,

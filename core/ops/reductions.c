@@ -230,7 +230,8 @@ static ty_tensor *norm(const ty_value *arg)
          .args = "tensor x, dim dim, bool keepdim=false", \
          .run_many = which##_along, \
          .returns = "tensor values, tensor positions", \
-         .doc = "The " word " elements along `dim`, and the first position of each."}, \
+         .doc = "The " word " elements along `dim`, and the first position of each.", \
+         .example = "ty.randn(2, 3):" #which "(2)"}, \
         {.name = #which, \
          .args = "tensor x, tensor other", \
          .run = which##_of_two, \
@@ -238,48 +239,69 @@ static ty_tensor *norm(const ty_value *arg)
         {.name = "a" #which, \
          .args = OVER_DIMS, \
          .run = run_a##which, \
-         .doc = "The " word " elements over any dimensions. Ties share the gradient."}, \
+         .doc = "The " word " elements over any dimensions. Ties share the gradient.", \
+         .example = "ty.randn(2, 3, 4):a" #which "({ 2, 3 })"}, \
     { \
         .name = "arg" #which, .args = "tensor x, dim dim=none, bool keepdim=false", .run = run_arg##which, \
         .returns = "tensor positions", \
-        .doc = "The first position of the " word " element along `dim`, or in the flattened tensor." \
+        .doc = "The first position of the " word " element along `dim`, or in the flattened tensor.", \
+        .example = "ty.tensor({ 3, 1, 2 }):arg" #which "()" \
     }
 
 const ty_operator ty_reductions_operators[] = {
     EXTREME_ROWS(max, "largest"),
     EXTREME_ROWS(min, "smallest"),
-    {.name = "any", .args = OVER_DIMS, .run = any, .doc = "Whether any element is non-zero."},
-    {.name = "all", .args = OVER_DIMS, .run = all, .doc = "Whether every element is non-zero."},
+    {.name = "any",
+     .args = OVER_DIMS,
+     .run = any,
+     .doc = "Whether any element is non-zero.",
+     .example = "ty.tensor({ 3, 1, 2 }):gt(2):any():item()"},
+    {.name = "all",
+     .args = OVER_DIMS,
+     .run = all,
+     .doc = "Whether every element is non-zero.",
+     .example = "ty.tensor({ 3, 1, 2 }):gt(0):all():item()"},
     {.name = "count_nonzero",
      .args = OVER_DIMS,
      .run = count_nonzero,
-     .doc = "How many elements are not zero."},
+     .doc = "How many elements are not zero.",
+     .example = "ty.eye(3):count_nonzero()"},
     {.name = "prod",
      .args = OVER_DIMS ", *, dtype dtype=none",
      .run = prod,
-     .doc = "The product of the elements. Integers and booleans give int64."},
-    {.name = "logsumexp", .args = OVER_DIMS, .run = logsumexp, .doc = "log(sum(exp(x))), without overflow."},
+     .doc = "The product of the elements. Integers and booleans give int64.",
+     .example = "ty.range(1, 6):view(2, 3):prod(2)"},
+    {.name = "logsumexp",
+     .args = OVER_DIMS,
+     .run = logsumexp,
+     .doc = "log(sum(exp(x))), without overflow.",
+     .example = "ty.randn(2, 3):logsumexp(2)"},
     {.name = "var",
      .args = SPREAD_ARGS,
      .run = var,
-     .doc = "The variance: squared deviations over the count less `correction`, which is 1 if `unbiased`."},
+     .doc = "The variance: squared deviations over the count less `correction`, which is 1 if `unbiased`.",
+     .example = "ty.randn(2, 3):var(2)"},
     {.name = "std",
      .args = SPREAD_ARGS,
      .run = std,
-     .doc = "The standard deviation: the square root of var."},
+     .doc = "The standard deviation: the square root of var.",
+     .example = "ty.randn(2, 3):std(2, { correction = 0 })"},
     {.name = "var_mean",
      .args = SPREAD_ARGS,
      .run_many = var_mean,
      .returns = "tensor var, tensor mean",
-     .doc = "The variance and the mean."},
+     .doc = "The variance and the mean.",
+     .example = "ty.randn(2, 3):var_mean(2)"},
     {.name = "std_mean",
      .args = SPREAD_ARGS,
      .run_many = std_mean,
      .returns = "tensor std, tensor mean",
-     .doc = "The standard deviation and the mean."},
+     .doc = "The standard deviation and the mean.",
+     .example = "ty.randn(2, 3):std_mean(2)"},
     {.name = "norm",
      .args = "tensor x, real p=2, dims dim=none, bool keepdim=false",
      .run = norm,
-     .doc = "The vector p-norm; p may be 0 or infinite. Its gradient at zero is zero."},
+     .doc = "The vector p-norm; p may be 0 or infinite. Its gradient at zero is zero.",
+     .example = "ty.randn(2, 3):norm(1, 2)"},
     {0},
 };

@@ -37,6 +37,7 @@ static ty_tensor *mean(const ty_value *arg)
 const ty_operator ty_sums_operators[] = {
     {"sum", ARGS, "The sum over some dimensions, or all. Integers and booleans give int64.",
      .example = "ty.ones(2, 3):sum(2)", .run = sum},
-    {"mean", ARGS, "The mean over some dimensions, or all.", .run = mean},
+    {"mean", ARGS, "The mean over some dimensions, or all.", .run = mean,
+     .example = "ty.randn(2, 3):mean(1)"},
     {0},
 };

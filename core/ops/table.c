@@ -49,9 +49,12 @@
 // clang-format on
 
 #define DECLARE(family) extern const ty_operator ty_##family##_operators[];
-#define LIST(family) ty_##family##_operators,
+#define LIST(family) {#family, ty_##family##_operators},
 FAMILIES(DECLARE)
-static const ty_operator *const families[] = {FAMILIES(LIST)};
+static const struct {
+    const char *name;
+    const ty_operator *rows;
+} families[] = {FAMILIES(LIST)};
 
 static ty_entry entries[1024];
 static int entry_count;
@@ -65,7 +68,7 @@ static ty_entry **place_of(const char *name)
     return &by_name[at];
 }
 
-static void add_entry(const ty_operator *row, bool in_place)
+static void add_entry(const char *family, const ty_operator *row, bool in_place)
 {
     char *name = NULL;
     if (entry_count == TY_COUNT(entries) || asprintf(&name, "%s%s", row->name, in_place ? "_" : "") < 0) {
@@ -73,7 +76,7 @@ static void add_entry(const ty_operator *row, bool in_place)
         return;
     }
     ty_entry *entry = &entries[entry_count];
-    *entry = (ty_entry){.row = row, .name = name, .in_place = in_place};
+    *entry = (ty_entry){.row = row, .family = family, .name = name, .in_place = in_place};
     if (ty_parse_signature(entry)) {
         ty_log(TY_LOG_ERROR, "the operator %s is left out: %s", name, ty_error_message());
         ty_clear_failure();
@@ -91,10 +94,10 @@ static void build_table(void)
     ty_status pending = ty_failure();
     ty_clear_failure();
     for (int i = 0; i < TY_COUNT(families); i++)
-        for (const ty_operator *row = families[i]; row->name; row++) {
-            add_entry(row, false);
+        for (const ty_operator *row = families[i].rows; row->name; row++) {
+            add_entry(families[i].name, row, false);
             if (row->flags & TY_IN_PLACE_TOO || (row->value && !(row->flags & (TY_FUNCTIONAL | TY_INTERNAL))))
-                add_entry(row, true);
+                add_entry(families[i].name, row, true);
         }
     ty_this_thread()->status = pending;
 }

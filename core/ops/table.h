@@ -37,6 +37,7 @@ typedef struct {
 
 typedef struct ty_entry {
     const ty_operator *row;
+    const char *family;
     const char *name; /* with a trailing _ if in_place */
     bool in_place;
     int count, positional; /* of parameters; Lua may give the first `positional` by position */

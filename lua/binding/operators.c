@@ -178,6 +178,7 @@ static int operator_rows(lua_State *L)
         const ty_operator *row = entries[i].row;
         lua_newtable(L);
         set_text(L, "name", entries[i].name);
+        set_text(L, "family", entries[i].family);
         set_text(L, "args", row->args);
         set_text(L, "doc", row->doc);
         set_text(L, "returns", row->returns);

@@ -168,11 +168,13 @@ function GradScaler:get_scale(...)
   return not self.enabled and 1 or self.tensors and self.tensors.scale:item() or self.init_scale
 end
 
+---Whether it scales at all.
 ---@return boolean
 function GradScaler:is_enabled()
   return self.enabled
 end
 
+---The scale and the settings, as a plain table.
 ---@return table
 function GradScaler:state_dict(...)
   check.no_more("state_dict", ...)
@@ -186,6 +188,7 @@ function GradScaler:state_dict(...)
   }
 end
 
+---Restores what `state_dict` gave.
 ---@param saved table
 function GradScaler:load_state_dict(saved, ...)
   check.no_more("load_state_dict", ...)

@@ -83,7 +83,8 @@ end
 ---The log-probability of each class in `value`, which broadcasts with the batch.
 ---@param value tycho.Tensor
 ---@return tycho.Tensor
-function Categorical:log_prob(value)
+function Categorical:log_prob(value, ...)
+  check.no_more("log_prob", ...)
   check.tensor("value", value)
   local logits, classes = self.logits, value:unsqueeze(-1)
   while logits:dim() < classes:dim() do
@@ -95,8 +96,10 @@ function Categorical:log_prob(value)
   return logits:take_along_dim(classes, -1):squeeze(-1)
 end
 
+---The entropy of each distribution in the batch.
 ---@return tycho.Tensor
-function Categorical:entropy()
+function Categorical:entropy(...)
+  check.no_more("entropy", ...)
   return -(self.probs * self.logits:masked_fill(self.probs:eq(0), 0)):sum(-1)
 end
 
@@ -157,19 +160,23 @@ end
 ---The logarithm of the density.
 ---@param value tycho.Tensor|number
 ---@return tycho.Tensor
-function Normal:log_prob(value)
+function Normal:log_prob(value, ...)
+  check.no_more("log_prob", ...)
   return -0.5 * ((value - self.loc) / self.scale):square() - self.scale:log() - LOG_ROOT_TWO_PI
 end
 
 ---The probability of a draw below `value`.
 ---@param value tycho.Tensor|number
 ---@return tycho.Tensor
-function Normal:cdf(value)
+function Normal:cdf(value, ...)
+  check.no_more("cdf", ...)
   return 0.5 * ((self.loc - value) / (self.scale * math.sqrt(2))):erfc()
 end
 
+---The entropy of each distribution in the batch.
 ---@return tycho.Tensor
-function Normal:entropy()
+function Normal:entropy(...)
+  check.no_more("entropy", ...)
   return self.scale:log() + (0.5 + LOG_ROOT_TWO_PI)
 end
 
@@ -177,7 +184,8 @@ end
 ---@param p tycho.distributions.Categorical|tycho.distributions.Normal
 ---@param q tycho.distributions.Categorical|tycho.distributions.Normal
 ---@return tycho.Tensor
-function distributions.kl_divergence(p, q)
+function distributions.kl_divergence(p, q, ...)
+  check.no_more("kl_divergence", ...)
   local kind = getmetatable(p)
   if kind ~= getmetatable(q) or (kind ~= Categorical and kind ~= Normal) then
     check.fail("kl_divergence: needs two Categorical or two Normal distributions")

@@ -49,6 +49,7 @@ function Generator:manual_seed(seed, ...)
   return self
 end
 
+---The latest seed.
 ---@return integer
 function Generator:initial_seed(...)
   check.no_more("initial_seed", ...)
@@ -62,6 +63,7 @@ function Generator:get_state(...)
   return get_state(self)
 end
 
+---Returns the stream to a position.
 ---@param state string From `get_state`.
 ---@return tycho.Generator self
 function Generator:set_state(state, ...)

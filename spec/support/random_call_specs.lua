@@ -49,7 +49,7 @@ end
 local function compare(wanted, got, dtype, what)
   assert(#wanted == #got, what .. "s differ in number")
   for i, y in ipairs(got) do
-    local a, b = wanted[i]:double(), y:detach():cpu():double()
+    local a, b = wanted[i]:to(y.dtype):double(), y:detach():cpu():double()
     assert(show(a.shape) == show(b.shape), ("%s %d has the shape %s"):format(what, i, show(b.shape)))
     if a:numel() > 0 then
       local scale = math.max(a:nan_to_num(0, 0, 0):abs():amax():item(), 1)

@@ -190,7 +190,13 @@ define("linear", 3, 3, function(s)
   return { of(join(list(random(0, 2), random, 3), { s[1], s[2] })), T(s[3], s[2]), maybe(T(s[3])) }
 end)
 define("addmm", 3, 3, function(s)
-  return { of(thinned({ s[1], s[3] })), T(s[1], s[2]), T(s[2], s[3]), beta = pick(0, 1, 0.5), alpha = pick(1, -2) }
+  return {
+    of(thinned({ s[1], s[3] })),
+    T(s[1], s[2]),
+    T(s[2], s[3]),
+    beta = pick(0, 1, 0.5),
+    alpha = pick(1, -2),
+  }
 end)
 define("einsum", 0, 0, function()
   local length, terms, call, output = list(5, random, 5), {}, {}, ""
@@ -232,7 +238,16 @@ for rank = 1, 3 do
     }
   end)
   define(("max_pool%dd"):format(rank), 0, 0, function()
-    return { image(size()), each(2, 4), each(1, 3), each(0, 1), each(1, pick(1, 2)), coin(), coin() }
+    local dilated = random(3) == 1 -- with padding too, a window could miss the input, which Tycho refuses
+    return {
+      image(size()),
+      each(2, 4),
+      each(1, 3),
+      each(0, dilated and 0 or 1),
+      each(1, dilated and 2 or 1),
+      coin(),
+      coin(),
+    }
   end)
   define(("avg_pool%dd"):format(rank), 0, 0, function()
     return { image(size()), each(2, 4), each(1, 3), each(0, 1), coin(), coin() }
@@ -243,7 +258,8 @@ for rank = 1, 3 do
 end
 define("interpolate", 1, 3, function(_, rank)
   local smooth = ({ "linear", pick("bilinear", "bicubic"), "trilinear" })[rank]
-  local call = { of(join({ random(2), size() }, list(rank, random, 9))), mode = pick(smooth, smooth, "nearest", "area") }
+  local call =
+    { of(join({ random(2), size() }, list(rank, random, 9))), mode = pick(smooth, smooth, "nearest", "area") }
   call.size = maybe(list(rank, random, 12))
   call.scale_factor = not call.size and list(rank, pick, 1.5, 2, 3) or nil
   call.align_corners = call.mode == smooth and coin() or nil
@@ -252,7 +268,13 @@ end)
 
 define("layer_norm rms_norm", 2, 4, function(s, rank, name)
   local last = { unpack(s, random(2, rank)) }
-  return { of(s), last, weight = maybe(of(last)), bias = name == "layer_norm" and maybe(of(last)) or nil, eps = 0.1 }
+  return {
+    of(s),
+    last,
+    weight = maybe(of(last)),
+    bias = name == "layer_norm" and maybe(of(last)) or nil,
+    eps = 0.1,
+  }
 end)
 define("group_norm", 3, 4, function(s)
   local groups = random(3)

@@ -43,7 +43,35 @@ layers.Hardswish = plain("Hardswish", F.hardswish, "inplace?")
 ---`log(sigmoid(x))`.
 layers.LogSigmoid = plain("LogSigmoid", F.logsigmoid, "")
 
----x, held between `min_val` (-1) and `max_val` (1).
+---`x / (1 + abs(x))`.
+layers.Softsign = plain("Softsign", F.softsign, "")
+
+---`x - tanh(x)`.
+layers.Tanhshrink = plain("Tanhshrink", F.tanhshrink, "")
+
+---x, or 0 within `lambd` of 0.
+layers.Hardshrink = layer("Hardshrink", "lambd?", { lambd = 0.5 }, function(self, x)
+  return F.hardshrink(x, self.lambd)
+end)
+
+---x, moved toward 0 by `lambd`.
+layers.Softshrink = layer("Softshrink", "lambd?", { lambd = 0.5 }, function(self, x)
+  return F.softshrink(x, self.lambd)
+end)
+
+---x above `threshold`, else `value`.
+---
+---    nn.Threshold(0.1, 20)(ty.randn(2, 4))
+layers.Threshold = layer("Threshold", "threshold value inplace?", {}, function(self, x)
+  return F.threshold(x, self.threshold, self.value)
+end)
+
+---x where it is positive, else `alpha * (exp(x / alpha) - 1)`.
+layers.CELU = layer("CELU", "alpha? inplace?", { alpha = 1 }, function(self, x)
+  return F.celu(x, self.alpha)
+end)
+
+---x, held between `min_val` and `max_val`.
 layers.Hardtanh = layer(
   "Hardtanh",
   "min_val? max_val? inplace?",
@@ -53,7 +81,7 @@ layers.Hardtanh = layer(
   end
 )
 
----x where it is positive, else x times `negative_slope` (0.01).
+---x where it is positive, else x times `negative_slope`.
 layers.LeakyReLU = layer("LeakyReLU", "negative_slope? inplace?", { negative_slope = 0.01 }, function(self, x)
   return F.leaky_relu(x, self.negative_slope)
 end)
@@ -95,7 +123,7 @@ layers.Softmax = along("Softmax", F.softmax, "dim", {})
 ---Turns scores into log-probabilities along `dim`.
 layers.LogSoftmax = along("LogSoftmax", F.log_softmax, "dim", {})
 
----The first half of `dim` (-1) times the sigmoid of the second half.
+---The first half of `dim` times the sigmoid of the second half.
 layers.GLU = along("GLU", F.glu, "dim?", { dim = -1 })
 
 local function dropping(name, operator)
@@ -106,11 +134,17 @@ local function dropping(name, operator)
   end)
 end
 
----In training, zeroes each element with probability `p` (0.5) and scales up the rest.
+---In training, zeroes each element with probability `p` and scales up the rest.
 layers.Dropout = dropping("Dropout", F.dropout)
 
----Dropout of whole channels.
+---Dropout of whole channels of sequences.
+layers.Dropout1d = dropping("Dropout1d", F.dropout1d)
+
+---Dropout of whole channels of images.
 layers.Dropout2d = dropping("Dropout2d", F.dropout2d)
+
+---Dropout of whole channels of volumes.
+layers.Dropout3d = dropping("Dropout3d", F.dropout3d)
 
 ---A leaky ReLU that learns its slope: one in all, or one for each channel.
 ---@class tycho.nn.PReLU: tycho.nn.Module

@@ -183,11 +183,36 @@ local function transposed_class(dims)
   return class
 end
 
-return {
-  Conv1d = conv_class(1),
-  Conv2d = conv_class(2),
-  Conv3d = conv_class(3),
-  ConvTranspose1d = transposed_class(1),
-  ConvTranspose2d = transposed_class(2),
-  ConvTranspose3d = transposed_class(3),
-}
+local layers = {}
+
+---Slides learned filters over [batch, channels, length]. `padding` may be "same".
+---
+---    nn.Conv1d(3, 16, 3, { padding = 1 })(ty.randn(8, 3, 10))
+layers.Conv1d = conv_class(1)
+
+---Slides learned filters over [batch, channels, height, width]. `padding` may be "same".
+---
+---    nn.Conv2d(3, 16, 3, { padding = 1 })(ty.randn(8, 3, 10, 10))
+layers.Conv2d = conv_class(2)
+
+---Slides learned filters over [batch, channels, depth, height, width]. `padding` may be "same".
+---
+---    nn.Conv3d(3, 16, 3, { padding = 1 })(ty.randn(8, 3, 4, 4, 4))
+layers.Conv3d = conv_class(3)
+
+---Spreads each position of [batch, channels, length] over a learned window.
+---
+---    nn.ConvTranspose1d(3, 16, 2, { stride = 2 })(ty.randn(8, 3, 10))
+layers.ConvTranspose1d = transposed_class(1)
+
+---Spreads each position of [batch, channels, height, width] over a learned window.
+---
+---    nn.ConvTranspose2d(3, 16, 2, { stride = 2 })(ty.randn(8, 3, 10, 10))
+layers.ConvTranspose2d = transposed_class(2)
+
+---Spreads each position of [batch, channels, depth, height, width] over a learned window.
+---
+---    nn.ConvTranspose3d(3, 16, 2, { stride = 2 })(ty.randn(8, 3, 4, 4, 4))
+layers.ConvTranspose3d = transposed_class(3)
+
+return layers

@@ -19,13 +19,14 @@ local layer_files = {
   recurrent = "RNN LSTM GRU RNNCell LSTMCell GRUCell",
   transformer = "TransformerEncoderLayer TransformerDecoderLayer TransformerEncoder TransformerDecoder Transformer",
   activation = [[ReLU ReLU6 LeakyReLU PReLU ELU SELU GELU SiLU Mish GLU Sigmoid LogSigmoid Tanh Hardtanh
-    Hardsigmoid Hardswish Softplus Softmax LogSoftmax Dropout Dropout2d]],
+    Hardsigmoid Hardswish Softplus Softsign Tanhshrink Hardshrink Softshrink Threshold CELU Softmax LogSoftmax
+    Dropout Dropout1d Dropout2d Dropout3d]],
   embedding = "Embedding",
   linear = "Linear",
   loss = "CrossEntropyLoss NLLLoss MSELoss L1Loss SmoothL1Loss HuberLoss BCELoss BCEWithLogitsLoss KLDivLoss",
   norm = "LayerNorm RMSNorm GroupNorm LocalResponseNorm BatchNorm1d BatchNorm2d BatchNorm3d "
     .. "InstanceNorm1d InstanceNorm2d InstanceNorm3d",
-  shape = "Identity Flatten Unflatten Slice",
+  shape = "Identity Flatten Unflatten Slice ZeroPad2d ReflectionPad2d ReplicationPad2d",
 }
 
 local tool_files = { functional = "functional", init = "initializers", utils = "utils" }

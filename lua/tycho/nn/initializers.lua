@@ -104,26 +104,31 @@ end
 
 local kaiming = { a = 0, mode = "fan_in", nonlinearity = "leaky_relu" }
 
+---Sets every element to `val`.
 ---@type fun(tensor: tycho.Tensor, val: number): tycho.Tensor
 init.constant_ = initializer("constant_", "val", {}, function(x, args)
   x:fill_(args.val)
 end)
 
+---Sets every element to 0.
 ---@type fun(tensor: tycho.Tensor): tycho.Tensor
 init.zeros_ = initializer("zeros_", "", {}, function(x)
   x:fill_(0)
 end)
 
+---Sets every element to 1.
 ---@type fun(tensor: tycho.Tensor): tycho.Tensor
 init.ones_ = initializer("ones_", "", {}, function(x)
   x:fill_(1)
 end)
 
+---Uniform draws from `a` to `b`.
 ---@type fun(tensor: tycho.Tensor, a?: number|table, b?: number, options?: table): tycho.Tensor
 init.uniform_ = initializer("uniform_", "a? b? generator?", { a = 0, b = 1 }, function(x, args, options)
   x:uniform_(args.a, args.b, options)
 end)
 
+---Normal draws.
 ---@type fun(tensor: tycho.Tensor, mean?: number|table, std?: number, options?: table): tycho.Tensor
 init.normal_ = initializer(
   "normal_",
@@ -143,17 +148,21 @@ init.trunc_normal_ = initializer(
   fill_truncated
 )
 
+---Uniform draws of variance `gain ^ 2 * 2 / (fan_in + fan_out)`.
 ---@type fun(tensor: tycho.Tensor, gain?: number|table): tycho.Tensor
 init.xavier_uniform_ =
   initializer("xavier_uniform_", "gain? generator?", { gain = 1 }, uniform_with(xavier_std))
 
+---Normal draws of variance `gain ^ 2 * 2 / (fan_in + fan_out)`.
 ---@type fun(tensor: tycho.Tensor, gain?: number|table): tycho.Tensor
 init.xavier_normal_ = initializer("xavier_normal_", "gain? generator?", { gain = 1 }, normal_with(xavier_std))
 
+---Uniform draws of variance `calculate_gain(nonlinearity, a) ^ 2 / fan`.
 ---@type fun(tensor: tycho.Tensor, a?: number|table, mode?: string, nonlinearity?: string): tycho.Tensor
 init.kaiming_uniform_ =
   initializer("kaiming_uniform_", "a? mode? nonlinearity? generator?", kaiming, uniform_with(kaiming_std))
 
+---Normal draws of variance `calculate_gain(nonlinearity, a) ^ 2 / fan`.
 ---@type fun(tensor: tycho.Tensor, a?: number|table, mode?: string, nonlinearity?: string): tycho.Tensor
 init.kaiming_normal_ =
   initializer("kaiming_normal_", "a? mode? nonlinearity? generator?", kaiming, normal_with(kaiming_std))

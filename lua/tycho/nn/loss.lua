@@ -26,7 +26,7 @@ end
 
 local layers = {}
 
----Logits against labels or probabilities. Options: weight, ignore_index, reduction, label_smoothing.
+---Logits against labels or probabilities.
 layers.CrossEntropyLoss = loss(
   "CrossEntropyLoss",
   F.cross_entropy,
@@ -34,29 +34,29 @@ layers.CrossEntropyLoss = loss(
   { ignore_index = -100, label_smoothing = 0 }
 )
 
----Log-probabilities against labels. Options: weight, ignore_index, reduction.
+---Log-probabilities against labels.
 layers.NLLLoss = loss("NLLLoss", F.nll_loss, "weight? * ignore_index? reduction?", { ignore_index = -100 })
 
----The squared difference. Option: reduction.
+---The squared difference.
 layers.MSELoss = loss("MSELoss", F.mse_loss, "* reduction?", {})
 
----The absolute difference. Option: reduction.
+---The absolute difference.
 layers.L1Loss = loss("L1Loss", F.l1_loss, "* reduction?", {})
 
----The absolute difference, rounded near zero. Options: reduction, beta.
+---The absolute difference, rounded near zero.
 layers.SmoothL1Loss = loss("SmoothL1Loss", F.smooth_l1_loss, "* reduction? beta?", { beta = 1 })
 
----Squared near zero and straight beyond. Options: reduction, delta.
+---Squared near zero and straight beyond.
 layers.HuberLoss = loss("HuberLoss", F.huber_loss, "reduction? delta?", { delta = 1 })
 
----Probabilities of yes against targets from 0 to 1. Options: weight, reduction.
+---Probabilities of yes against targets from 0 to 1.
 layers.BCELoss = loss("BCELoss", F.binary_cross_entropy, "weight? * reduction?", {})
 
----Logits of yes against targets from 0 to 1. Options: weight, reduction, pos_weight.
+---Logits of yes against targets from 0 to 1.
 layers.BCEWithLogitsLoss =
   loss("BCEWithLogitsLoss", F.binary_cross_entropy_with_logits, "weight? * reduction? pos_weight?", {})
 
----Log-probabilities against probabilities. Options: reduction, log_target.
+---Log-probabilities against probabilities.
 layers.KLDivLoss = loss("KLDivLoss", F.kl_div, "* reduction? log_target?", { log_target = false })
 
 return layers

@@ -141,12 +141,10 @@ end
 ---@field running_var? tycho.Tensor
 ---@field num_batches_tracked? tycho.Tensor
 ---@field input_layout string
----@field read_arguments fun(...: any): table
 local RunningNorm = Norm:extend("RunningNorm")
 
----@param ... any num_features, eps, momentum, affine, track_running_stats
-function RunningNorm:init(...)
-  local args, owner = self.read_arguments(...), "nn." .. self.class_name
+local function set_up_running(self, args)
+  local owner = "nn." .. self.class_name
   check.positive_integer(owner .. ": num_features", args.num_features)
   check.range(owner .. ": momentum", args.momentum or 0, 0, 1)
   check.type(owner .. ": track_running_stats", args.track_running_stats, "boolean")
@@ -190,11 +188,14 @@ end
 local function running_norm(name, input_layout, by_default)
   local class = RunningNorm:extend(name)
   class.input_layout = input_layout
-  class.read_arguments = check.signature(
+  local read = check.signature(
     "nn." .. name,
     "num_features eps? momentum? affine? track_running_stats? * device? dtype?",
     { eps = 1e-5, momentum = 0.1, affine = by_default, track_running_stats = by_default }
   )
+  function class:init(...)
+    set_up_running(self, read(...))
+  end
   return class
 end
 
@@ -248,8 +249,7 @@ local layers = { LayerNorm = LayerNorm, RMSNorm = RMSNorm, GroupNorm = GroupNorm
 ---Batch norm of vectors or sequences; see `BatchNorm2d`.
 layers.BatchNorm1d = batch_norm("BatchNorm1d", "[batch, channels] or [batch, channels, length]", 2, 3)
 
----Standardises each channel over the batch in training, and by running statistics in evaluation. Arguments:
----num_features, eps, momentum, affine, track_running_stats.
+---Standardises each channel over the batch in training, and by running statistics in evaluation.
 ---
 ---    local y = nn.BatchNorm2d(3)(ty.randn(8, 3, 4, 4))
 layers.BatchNorm2d = batch_norm("BatchNorm2d", "[batch, channels, height, width]", 4, 4)
@@ -260,14 +260,13 @@ layers.BatchNorm3d = batch_norm("BatchNorm3d", "[batch, channels, depth, height,
 ---Instance norm of sequences; see `InstanceNorm2d`.
 layers.InstanceNorm1d = instance_norm("InstanceNorm1d", "[batch, channels, length]", 3)
 
----Standardises each channel of each image. It takes `BatchNorm2d`'s arguments, but by default has neither
----weights nor running statistics.
+---Standardises each channel of each image.
 layers.InstanceNorm2d = instance_norm("InstanceNorm2d", "[batch, channels, height, width]", 4)
 
 ---Instance norm of volumes; see `InstanceNorm2d`.
 layers.InstanceNorm3d = instance_norm("InstanceNorm3d", "[batch, channels, depth, height, width]", 5)
 
----Damps each element by the energy of `size` neighbouring channels. Arguments: size, alpha, beta, k.
+---Damps each element by the energy of `size` neighbouring channels.
 layers.LocalResponseNorm = stateless.layer(
   "LocalResponseNorm",
   "size alpha? beta? k?",

@@ -26,11 +26,16 @@ end
 
 ---@param name string
 ---@param signature string As for `check.signature`.
+---@param defaults table<string, any>
 ---@param forward fun(self: table, x: tycho.Tensor): tycho.Tensor, tycho.Tensor?
 ---@param dims? integer
-local function define(name, signature, forward, dims)
-  local read, class = check.signature("nn." .. name, signature), Module:extend(name)
-  layers[name], class.forward = class, forward
+---@return tycho.nn.Module
+local function define(name, signature, defaults, forward, dims)
+  local read, class = check.signature("nn." .. name, signature, defaults), Module:extend(name)
+  local shown = signature:gsub("([%w_]+)%?", function(setting)
+    return setting .. "=" .. tostring(defaults[setting])
+  end)
+  class.forward = forward
 
   ---@param ... any
   function class:init(...)
@@ -45,18 +50,18 @@ local function define(name, signature, forward, dims)
 
   ---@return string
   function class:extra_repr()
-    return spatial.describe(self, (signature:gsub("%?", "")))
+    return spatial.describe(self, shown)
   end
+
+  return class
 end
 
-for dims = 1, 3 do
-  local max_pool, avg_pool = F["max_pool" .. dims .. "d"], F["avg_pool" .. dims .. "d"]
-  local adaptive_max, adaptive_avg =
-    F["adaptive_max_pool" .. dims .. "d"], F["adaptive_avg_pool" .. dims .. "d"]
-  local windows, divisor = "kernel_size stride? padding? ", dims > 1 and " divisor_override?" or ""
-
-  define("MaxPool" .. dims .. "d", windows .. "dilation? return_indices? ceil_mode?", function(self, x)
-    return max_pool(
+local function max_pool(dims)
+  local pool, signature =
+    F["max_pool" .. dims .. "d"], "kernel_size stride? padding? dilation? return_indices? ceil_mode?"
+  local defaults = { padding = 0, dilation = 1, return_indices = false, ceil_mode = false }
+  return define("MaxPool" .. dims .. "d", signature, defaults, function(self, x)
+    return pool(
       x,
       self.kernel_size,
       self.stride,
@@ -66,37 +71,130 @@ for dims = 1, 3 do
       self.return_indices
     )
   end, dims)
+end
 
-  define("AvgPool" .. dims .. "d", windows .. "ceil_mode? count_include_pad?" .. divisor, function(self, x)
-    local options = { count_include_pad = self.count_include_pad, divisor_override = self.divisor_override }
-    return avg_pool(x, self.kernel_size, self.stride, self.padding, self.ceil_mode, options)
-  end, dims)
-
-  define("AdaptiveMaxPool" .. dims .. "d", "output_size return_indices?", function(self, x)
-    return adaptive_max(x, self.output_size, self.return_indices)
-  end, dims)
-
-  define("AdaptiveAvgPool" .. dims .. "d", "output_size", function(self, x)
-    return adaptive_avg(x, self.output_size)
+local function avg_pool(dims)
+  local pool, signature =
+    F["avg_pool" .. dims .. "d"], "kernel_size stride? padding? ceil_mode? count_include_pad?"
+  local defaults = { padding = 0, ceil_mode = false, count_include_pad = true }
+  signature = signature .. (dims > 1 and " divisor_override?" or "")
+  return define("AvgPool" .. dims .. "d", signature, defaults, function(self, x)
+    return pool(
+      x,
+      self.kernel_size,
+      self.stride,
+      self.padding,
+      self.ceil_mode,
+      self.count_include_pad,
+      self.divisor_override
+    )
   end, dims)
 end
 
-define("Upsample", "size? scale_factor? mode? align_corners? recompute_scale_factor?", function(self, x)
-  return F.interpolate(
-    x,
-    self.size,
-    self.scale_factor,
-    self.mode,
-    self.align_corners,
-    self.recompute_scale_factor
-  )
-end)
+local function adaptive_max_pool(dims)
+  local pool, defaults = F["adaptive_max_pool" .. dims .. "d"], { return_indices = false }
+  return define("AdaptiveMaxPool" .. dims .. "d", "output_size return_indices?", defaults, function(self, x)
+    return pool(x, self.output_size, self.return_indices)
+  end, dims)
+end
 
-define("PixelShuffle", "upscale_factor", function(self, x)
+local function adaptive_avg_pool(dims)
+  local pool = F["adaptive_avg_pool" .. dims .. "d"]
+  return define("AdaptiveAvgPool" .. dims .. "d", "output_size", {}, function(self, x)
+    return pool(x, self.output_size)
+  end, dims)
+end
+
+---The largest value of each window of [batch, channels, length].
+---
+---    nn.MaxPool1d(2)(ty.randn(8, 3, 10))
+layers.MaxPool1d = max_pool(1)
+
+---The largest value of each window of [batch, channels, height, width].
+---
+---    nn.MaxPool2d(2)(ty.randn(8, 3, 10, 10))
+layers.MaxPool2d = max_pool(2)
+
+---The largest value of each window of [batch, channels, depth, height, width].
+---
+---    nn.MaxPool3d(2)(ty.randn(8, 3, 4, 4, 4))
+layers.MaxPool3d = max_pool(3)
+
+---The mean of each window of [batch, channels, length].
+---
+---    nn.AvgPool1d(2)(ty.randn(8, 3, 10))
+layers.AvgPool1d = avg_pool(1)
+
+---The mean of each window of [batch, channels, height, width].
+---
+---    nn.AvgPool2d(2)(ty.randn(8, 3, 10, 10))
+layers.AvgPool2d = avg_pool(2)
+
+---The mean of each window of [batch, channels, depth, height, width].
+---
+---    nn.AvgPool3d(2)(ty.randn(8, 3, 4, 4, 4))
+layers.AvgPool3d = avg_pool(3)
+
+---Max pooling of [batch, channels, length] to a given size.
+---
+---    nn.AdaptiveMaxPool1d(2)(ty.randn(8, 3, 10))
+layers.AdaptiveMaxPool1d = adaptive_max_pool(1)
+
+---Max pooling of [batch, channels, height, width] to a given size.
+---
+---    nn.AdaptiveMaxPool2d(2)(ty.randn(8, 3, 10, 10))
+layers.AdaptiveMaxPool2d = adaptive_max_pool(2)
+
+---Max pooling of [batch, channels, depth, height, width] to a given size.
+---
+---    nn.AdaptiveMaxPool3d(2)(ty.randn(8, 3, 4, 4, 4))
+layers.AdaptiveMaxPool3d = adaptive_max_pool(3)
+
+---Average pooling of [batch, channels, length] to a given size.
+---
+---    nn.AdaptiveAvgPool1d(1)(ty.randn(8, 3, 10))
+layers.AdaptiveAvgPool1d = adaptive_avg_pool(1)
+
+---Average pooling of [batch, channels, height, width] to a given size.
+---
+---    nn.AdaptiveAvgPool2d(1)(ty.randn(8, 3, 10, 10))
+layers.AdaptiveAvgPool2d = adaptive_avg_pool(2)
+
+---Average pooling of [batch, channels, depth, height, width] to a given size.
+---
+---    nn.AdaptiveAvgPool3d(1)(ty.randn(8, 3, 4, 4, 4))
+layers.AdaptiveAvgPool3d = adaptive_avg_pool(3)
+
+---Resizes sequences, images or volumes, as `F.interpolate` does.
+---
+---    nn.Upsample({ scale_factor = 2, mode = "bilinear" })(ty.rand(1, 3, 4, 4))
+layers.Upsample = define(
+  "Upsample",
+  "size? scale_factor? mode? align_corners? recompute_scale_factor?",
+  { mode = "nearest" },
+  function(self, x)
+    return F.interpolate(
+      x,
+      self.size,
+      self.scale_factor,
+      self.mode,
+      self.align_corners,
+      self.recompute_scale_factor
+    )
+  end
+)
+
+---Trades channels for resolution.
+---
+---    nn.PixelShuffle(2)(ty.rand(1, 12, 4, 4))
+layers.PixelShuffle = define("PixelShuffle", "upscale_factor", {}, function(self, x)
   return F.pixel_shuffle(x, self.upscale_factor)
 end)
 
-define("PixelUnshuffle", "downscale_factor", function(self, x)
+---Trades resolution for channels.
+---
+---    nn.PixelUnshuffle(2)(ty.rand(1, 3, 4, 4))
+layers.PixelUnshuffle = define("PixelUnshuffle", "downscale_factor", {}, function(self, x)
   return F.pixel_unshuffle(x, self.downscale_factor)
 end)
 

@@ -19,7 +19,7 @@ function Identity.forward(_, ...)
   return ...
 end
 
----Merges the dimensions from `start_dim` (2) to `end_dim` (-1), and so keeps the batch.
+---Merges the dimensions from `start_dim` to `end_dim`, and so keeps the batch.
 layers.Flatten = layer("Flatten", "start_dim? end_dim?", { start_dim = 2, end_dim = -1 }, function(self, x)
   return ty.flatten(x, self.start_dim, self.end_dim)
 end)
@@ -29,7 +29,7 @@ layers.Unflatten = layer("Unflatten", "dim unflattened_size", {}, function(self,
   return ty.unflatten(x, self.dim, self.unflattened_size)
 end)
 
----The positions `first` to `last` (-1) of `dim`, both included. Negative ones count from the end.
+---The positions `first` to `last` of `dim`, both included. Negative ones count from the end.
 ---
 ---    nn.Concat(2, nn.Slice(2, 1, 4), nn.Sequential(nn.Slice(2, 5), nn.ReLU()))
 layers.Slice = layer("Slice", "dim first last?", { last = -1 }, function(self, x)
@@ -54,5 +54,24 @@ end, function(args, owner)
     check.that(counts, owner .. ": " .. key, "counted from 1, or from -1 at the end", value)
   end
 end)
+
+local function padding(name, mode)
+  return layer(name, "padding", {}, function(self, x)
+    local width = self.padding
+    return ty.pad(x, type(width) == "table" and width or { width, width, width, width }, mode)
+  end, function(args, owner)
+    local fits = type(args.padding) == "number" or type(args.padding) == "table" and #args.padding == 4
+    check.that(fits, owner .. ": padding", "a number or { left, right, top, bottom }", args.padding)
+  end)
+end
+
+---Surrounds images with zeros: one width, or { left, right, top, bottom }. `F.pad` has the other forms.
+layers.ZeroPad2d = padding("ZeroPad2d", "constant")
+
+---Surrounds images with their mirror image.
+layers.ReflectionPad2d = padding("ReflectionPad2d", "reflect")
+
+---Surrounds images with copies of their edges.
+layers.ReplicationPad2d = padding("ReplicationPad2d", "replicate")
 
 return layers

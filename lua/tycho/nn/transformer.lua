@@ -80,12 +80,12 @@ end
 ---    nn.TransformerEncoderLayer(512, 8, { batch_first = true })(x, { src_key_padding_mask = is_padding })
 ---@class tycho.nn.TransformerEncoderLayer: tycho.nn.Module
 ---@field self_attn tycho.nn.MultiheadAttention
-local EncoderLayer = nn.Module:extend("TransformerEncoderLayer")
+local TransformerEncoderLayer = nn.Module:extend("TransformerEncoderLayer")
 
 local read_encoder_layer = check.signature("nn.TransformerEncoderLayer", layer_signature, defaults)
 
 ---@param ... any d_model, nhead, dim_feedforward, dropout, activation, layer_norm_eps, batch_first, norm_first, bias
-function EncoderLayer:init(...)
+function TransformerEncoderLayer:init(...)
   build_layer(self, read_encoder_layer(...), { "self_attn" })
 end
 
@@ -93,7 +93,7 @@ local read_encoder_layer_call = check.signature("forward", "src src_mask? src_ke
 
 ---@param ... any src, src_mask, src_key_padding_mask, is_causal
 ---@return tycho.Tensor
-function EncoderLayer:forward(...)
+function TransformerEncoderLayer:forward(...)
   local args = read_encoder_layer_call(...)
   local attend = attending(self.self_attn, nil, args.src_mask, args.src_key_padding_mask, args.is_causal)
   return residual(self, 2, residual(self, 1, args.src, attend), feeding_forward(self))
@@ -105,12 +105,12 @@ end
 ---@class tycho.nn.TransformerDecoderLayer: tycho.nn.Module
 ---@field self_attn tycho.nn.MultiheadAttention
 ---@field multihead_attn tycho.nn.MultiheadAttention
-local DecoderLayer = nn.Module:extend("TransformerDecoderLayer")
+local TransformerDecoderLayer = nn.Module:extend("TransformerDecoderLayer")
 
 local read_decoder_layer = check.signature("nn.TransformerDecoderLayer", layer_signature, defaults)
 
 ---@param ... any d_model, nhead, dim_feedforward, dropout, activation, layer_norm_eps, batch_first, norm_first, bias
-function DecoderLayer:init(...)
+function TransformerDecoderLayer:init(...)
   build_layer(self, read_decoder_layer(...), { "self_attn", "multihead_attn" })
 end
 
@@ -118,7 +118,7 @@ local read_decoder_call = check.signature("forward", decoder_call)
 
 ---@param ... any tgt, memory, tgt_mask, memory_mask, tgt_key_padding_mask, memory_key_padding_mask, tgt_is_causal, memory_is_causal
 ---@return tycho.Tensor
-function DecoderLayer:forward(...)
+function TransformerDecoderLayer:forward(...)
   local args = read_decoder_call(...)
   local own = attending(self.self_attn, nil, args.tgt_mask, args.tgt_key_padding_mask, args.tgt_is_causal)
   local padding = args.memory_key_padding_mask
@@ -149,14 +149,14 @@ end
 ---
 ---    nn.TransformerEncoder(nn.TransformerEncoderLayer(512, 8), 6)
 ---@class tycho.nn.TransformerEncoder: tycho.nn.Module
-local Encoder = nn.Module:extend("TransformerEncoder")
+local TransformerEncoder = nn.Module:extend("TransformerEncoder")
 
 -- The last two choose among PyTorch's inner paths, and change nothing here.
 local read_encoder =
   check.signature("nn.TransformerEncoder", "encoder_layer num_layers norm? enable_nested_tensor? mask_check?")
 
 ---@param ... any encoder_layer, num_layers, norm
-function Encoder:init(...)
+function TransformerEncoder:init(...)
   local args = read_encoder(...)
   build_stack(self, args.encoder_layer, args)
 end
@@ -165,7 +165,7 @@ local read_encoder_call = check.signature("forward", "src mask? src_key_padding_
 
 ---@param ... any src, mask, src_key_padding_mask, is_causal
 ---@return tycho.Tensor
-function Encoder:forward(...)
+function TransformerEncoder:forward(...)
   local args = read_encoder_call(...)
   return run_stack(self, args.src, args.mask, args.src_key_padding_mask, args.is_causal)
 end
@@ -174,19 +174,19 @@ end
 ---
 ---    nn.TransformerDecoder(nn.TransformerDecoderLayer(512, 8), 6)
 ---@class tycho.nn.TransformerDecoder: tycho.nn.Module
-local Decoder = nn.Module:extend("TransformerDecoder")
+local TransformerDecoder = nn.Module:extend("TransformerDecoder")
 
 local read_decoder = check.signature("nn.TransformerDecoder", "decoder_layer num_layers norm?")
 
 ---@param ... any decoder_layer, num_layers, norm
-function Decoder:init(...)
+function TransformerDecoder:init(...)
   local args = read_decoder(...)
   build_stack(self, args.decoder_layer, args)
 end
 
 ---@param ... any As for a decoder layer.
 ---@return tycho.Tensor
-function Decoder:forward(...)
+function TransformerDecoder:forward(...)
   local args = read_decoder_call(...)
   local target = args.tgt
   args.tgt = nil
@@ -215,9 +215,9 @@ function Transformer:init(...)
     of_layer[name] = args[name]
   end
   self.encoder = args.custom_encoder
-    or Encoder(EncoderLayer(of_layer), args.num_encoder_layers, layer_norm(args))
+    or TransformerEncoder(TransformerEncoderLayer(of_layer), args.num_encoder_layers, layer_norm(args))
   self.decoder = args.custom_decoder
-    or Decoder(DecoderLayer(of_layer), args.num_decoder_layers, layer_norm(args))
+    or TransformerDecoder(TransformerDecoderLayer(of_layer), args.num_decoder_layers, layer_norm(args))
   for _, parameter in ipairs(self:parameters()) do
     if parameter:dim() > 1 then
       nn.init.xavier_uniform_(parameter)
@@ -254,9 +254,9 @@ function Transformer.generate_square_subsequent_mask(...)
 end
 
 return {
-  TransformerEncoderLayer = EncoderLayer,
-  TransformerDecoderLayer = DecoderLayer,
-  TransformerEncoder = Encoder,
-  TransformerDecoder = Decoder,
+  TransformerEncoderLayer = TransformerEncoderLayer,
+  TransformerDecoderLayer = TransformerDecoderLayer,
+  TransformerEncoder = TransformerEncoder,
+  TransformerDecoder = TransformerDecoder,
   Transformer = Transformer,
 }

@@ -123,7 +123,7 @@ end
 
 local algorithms = {}
 
----Stochastic gradient descent. Options: lr, momentum, dampening, weight_decay, nesterov, maximize.
+---Stochastic gradient descent.
 ---
 ---    local opt = optim.SGD(model:parameters(), { lr = 0.1, momentum = 0.9 })
 algorithms.SGD = Optimizer.define({
@@ -138,8 +138,7 @@ algorithms.SGD = Optimizer.define({
   end,
 })
 
----Divides by the root of all squared gradients so far. Options: lr, lr_decay, weight_decay,
----initial_accumulator_value, eps, maximize.
+---Divides by the root of all squared gradients so far.
 algorithms.Adagrad = Optimizer.define({
   name = "Adagrad",
   signature = "lr? lr_decay? weight_decay? initial_accumulator_value? eps?",
@@ -147,8 +146,7 @@ algorithms.Adagrad = Optimizer.define({
   rule = adagrad,
 })
 
----Divides by the root of a moving average of squared gradients. Options: lr, alpha, eps, weight_decay,
----momentum, centered, maximize.
+---Divides by the root of a moving average of squared gradients.
 algorithms.RMSprop = Optimizer.define({
   name = "RMSprop",
   signature = "lr? alpha? eps? weight_decay? momentum? centered?",
@@ -156,7 +154,7 @@ algorithms.RMSprop = Optimizer.define({
   rule = rmsprop,
 })
 
----Adam, with weight decay added to the gradient. Options: lr, betas, eps, weight_decay, amsgrad, maximize.
+---Adam, with weight decay added to the gradient.
 algorithms.Adam = define_adam("Adam", 0, false)
 
 ---Adam, with weight decay (0.01 unless given) applied to the weights directly.

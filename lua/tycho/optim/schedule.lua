@@ -89,6 +89,7 @@ local function copied(value)
   return type(value) == "table" and { unpack(value) } or value
 end
 
+---The arguments and the progress, as a plain table.
 ---@return table
 function Schedule:state_dict(...)
   check.no_more("state_dict", ...)

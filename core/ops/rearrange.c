@@ -192,7 +192,7 @@ const ty_operator ty_rearrange_operators[] = {
     {.name = "meshgrid",
      .args = "tensors tensors, *, ij|xy indexing=ij",
      .run_many = meshgrid,
-     .returns = "tensor ...",
+     .returns = "tensor first, tensor ...",
      .doc = "For each vector, a view of it expanded over the grid that all of them span.",
      .example = "ty.meshgrid({ ty.range(1, 3), ty.range(1, 4) })"},
     {0},

@@ -68,7 +68,7 @@ function distributions.Categorical(...)
 end
 
 ---Draws classes, of shape `sample_shape` followed by the batch's.
----@param ... integer[]|{ generator?: tycho.Generator }
+---@param ... any sample_shape, generator
 ---@return tycho.Tensor
 function Categorical:sample(...)
   local args = read_sample(...)
@@ -142,7 +142,7 @@ function distributions.Normal(...)
 end
 
 ---Draws values through which gradients reach `loc` and `scale`.
----@param ... integer[]|{ generator?: tycho.Generator }
+---@param ... any sample_shape, generator
 ---@return tycho.Tensor
 function Normal:rsample(...)
   local args = read_sample(...)
@@ -151,7 +151,7 @@ function Normal:rsample(...)
 end
 
 ---Draws values, of shape `sample_shape` followed by the batch's, outside the tape.
----@param ... integer[]|{ generator?: tycho.Generator }
+---@param ... any sample_shape, generator
 ---@return tycho.Tensor
 function Normal:sample(...)
   return ty.no_grad(self.rsample, self, ...)

@@ -63,6 +63,8 @@ function ty.is_grad_enabled(...)
 end
 
 ---Calls `fn` with matrix products, convolutions and attention in half precision. `false` turns that off.
+---
+---    ty.autocast("bfloat16", nn.Linear(4, 2), ty.randn(3, 4))
 ---@param dtype "bfloat16"|"float16"|false|nil
 ---@param fn function
 ---@param ... any Arguments for `fn`.
@@ -121,6 +123,8 @@ end
 
 ---Calls `fn`, then frees the tensors that it made. Those that it returns, also inside tables, survive; so do
 ---parameters, buffers, gradients, optimiser state and whatever went through `ty.keep`. Never required.
+---
+---    ty.scope(function() return ty.randn(1000, 1000):exp():mean() end)
 ---@param fn function|false `false`, then a function, runs that one outside every scope.
 ---@param ... any Arguments for `fn`.
 ---@return any ...

@@ -110,8 +110,8 @@ function signature.of_function(fn, notes)
   end
   for i = 1, info.nparams + 1 do
     local name = i <= info.nparams and debug.getlocal(fn, i) or "..."
-    -- An undocumented `...` after named parameters is only there to refuse a surplus.
-    local wanted = name ~= "..." or info.isvararg and (#declared == 0 or optional[name] ~= nil)
+    -- An undocumented `...` is only there to refuse a surplus.
+    local wanted = name ~= "..." or info.isvararg and optional[name] ~= nil
     if wanted and name ~= "self" then
       local default = optional[name] or nil
       declared[#declared + 1] =
@@ -122,7 +122,7 @@ function signature.of_function(fn, notes)
   local read = read_by(fn)
   if #read == 0 or #declared == 0 or declared[1].name == "..." or declared[1].name == read[1].name then
     return #read > 0 and read or declared
-  elseif declared[#declared].name == "options" then
+  elseif declared[#declared].name == "options" or declared[#declared].name == "..." then
     table.remove(declared)
     for _, parameter in ipairs(read) do
       parameter.named_only = true

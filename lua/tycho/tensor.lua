@@ -143,6 +143,8 @@ end
 local read_parameter = check.signature("parameter", "data requires_grad?", { requires_grad = true })
 
 ---A tensor over the same elements that a module registers as a parameter, and that requires a gradient.
+---
+---    self.gain = ty.parameter(ty.ones(16))
 ---@param data tycho.Tensor
 ---@param requires_grad? boolean|{ requires_grad: boolean }
 ---@return tycho.Tensor

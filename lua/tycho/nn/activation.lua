@@ -14,47 +14,75 @@ local function plain(name, operator, signature)
 end
 
 ---`max(x, 0)`.
+---
+---    nn.ReLU()(ty.randn(2, 4))
 layers.ReLU = plain("ReLU", F.relu, "inplace?")
 
 ---`x * sigmoid(x)`.
+---
+---    nn.SiLU()(ty.randn(2, 4))
 layers.SiLU = plain("SiLU", F.silu, "inplace?")
 
 ---`1 / (1 + exp(-x))`.
+---
+---    nn.Sigmoid()(ty.randn(2, 4))
 layers.Sigmoid = plain("Sigmoid", ty.sigmoid, "")
 
 ---The hyperbolic tangent.
+---
+---    nn.Tanh()(ty.randn(2, 4))
 layers.Tanh = plain("Tanh", ty.tanh, "")
 
 ---x, held between 0 and 6.
+---
+---    nn.ReLU6()(ty.randn(2, 4))
 layers.ReLU6 = plain("ReLU6", F.relu6, "inplace?")
 
 ---The ELU scaled to keep mean 0 and variance 1.
+---
+---    nn.SELU()(ty.randn(2, 4))
 layers.SELU = plain("SELU", F.selu, "inplace?")
 
 ---`x * tanh(softplus(x))`.
+---
+---    nn.Mish()(ty.randn(2, 4))
 layers.Mish = plain("Mish", F.mish, "inplace?")
 
 ---`(x + 3) / 6`, held between 0 and 1.
+---
+---    nn.Hardsigmoid()(ty.randn(2, 4))
 layers.Hardsigmoid = plain("Hardsigmoid", F.hardsigmoid, "inplace?")
 
 ---`x * hardsigmoid(x)`.
+---
+---    nn.Hardswish()(ty.randn(2, 4))
 layers.Hardswish = plain("Hardswish", F.hardswish, "inplace?")
 
 ---`log(sigmoid(x))`.
+---
+---    nn.LogSigmoid()(ty.randn(2, 4))
 layers.LogSigmoid = plain("LogSigmoid", F.logsigmoid, "")
 
 ---`x / (1 + abs(x))`.
+---
+---    nn.Softsign()(ty.randn(2, 4))
 layers.Softsign = plain("Softsign", F.softsign, "")
 
 ---`x - tanh(x)`.
+---
+---    nn.Tanhshrink()(ty.randn(2, 4))
 layers.Tanhshrink = plain("Tanhshrink", F.tanhshrink, "")
 
 ---x, or 0 within `lambd` of 0.
+---
+---    nn.Hardshrink()(ty.randn(2, 4))
 layers.Hardshrink = layer("Hardshrink", "lambd?", { lambd = 0.5 }, function(self, x)
   return F.hardshrink(x, self.lambd)
 end)
 
 ---x, moved toward 0 by `lambd`.
+---
+---    nn.Softshrink()(ty.randn(2, 4))
 layers.Softshrink = layer("Softshrink", "lambd?", { lambd = 0.5 }, function(self, x)
   return F.softshrink(x, self.lambd)
 end)
@@ -67,11 +95,15 @@ layers.Threshold = layer("Threshold", "threshold value inplace?", {}, function(s
 end)
 
 ---x where it is positive, else `alpha * (exp(x / alpha) - 1)`.
+---
+---    nn.CELU()(ty.randn(2, 4))
 layers.CELU = layer("CELU", "alpha? inplace?", { alpha = 1 }, function(self, x)
   return F.celu(x, self.alpha)
 end)
 
 ---x, held between `min_val` and `max_val`.
+---
+---    nn.Hardtanh()(ty.randn(2, 4))
 layers.Hardtanh = layer(
   "Hardtanh",
   "min_val? max_val? inplace?",
@@ -82,16 +114,22 @@ layers.Hardtanh = layer(
 )
 
 ---x where it is positive, else x times `negative_slope`.
+---
+---    nn.LeakyReLU(0.2)(ty.randn(2, 4))
 layers.LeakyReLU = layer("LeakyReLU", "negative_slope? inplace?", { negative_slope = 0.01 }, function(self, x)
   return F.leaky_relu(x, self.negative_slope)
 end)
 
 ---x where it is positive, else `alpha * (exp(x) - 1)`.
+---
+---    nn.ELU()(ty.randn(2, 4))
 layers.ELU = layer("ELU", "alpha? inplace?", { alpha = 1 }, function(self, x)
   return F.elu(x, self.alpha)
 end)
 
 ---x times the normal distribution function of x; `{ approximate = "tanh" }` is GPT-2's form.
+---
+---    nn.GELU()(ty.randn(2, 4))
 layers.GELU = layer("GELU", "approximate?", { approximate = "none" }, function(self, x)
   return F.gelu(x, { approximate = self.approximate })
 end, function(args, owner)
@@ -99,6 +137,8 @@ end, function(args, owner)
 end)
 
 ---`log(1 + exp(beta * x)) / beta`, and x itself beyond `threshold`.
+---
+---    nn.Softplus()(ty.randn(2, 4))
 layers.Softplus = layer("Softplus", "beta? threshold?", { beta = 1, threshold = 20 }, function(self, x)
   return F.softplus(x, self.beta, self.threshold)
 end)
@@ -118,12 +158,18 @@ local function along(name, operator, signature, defaults)
 end
 
 ---Turns scores into probabilities along `dim`.
+---
+---    nn.Softmax(-1)(ty.randn(2, 4))
 layers.Softmax = along("Softmax", F.softmax, "dim", {})
 
 ---Turns scores into log-probabilities along `dim`.
+---
+---    nn.LogSoftmax(-1)(ty.randn(2, 4))
 layers.LogSoftmax = along("LogSoftmax", F.log_softmax, "dim", {})
 
 ---The first half of `dim` times the sigmoid of the second half.
+---
+---    nn.GLU()(ty.randn(2, 4))
 layers.GLU = along("GLU", F.glu, "dim?", { dim = -1 })
 
 local function dropping(name, operator)
@@ -135,18 +181,28 @@ local function dropping(name, operator)
 end
 
 ---In training, zeroes each element with probability `p` and scales up the rest.
+---
+---    nn.Dropout()(ty.randn(2, 4))
 layers.Dropout = dropping("Dropout", F.dropout)
 
 ---Dropout of whole channels of sequences.
+---
+---    nn.Dropout1d()(ty.ones(2, 4, 3))
 layers.Dropout1d = dropping("Dropout1d", F.dropout1d)
 
 ---Dropout of whole channels of images.
+---
+---    nn.Dropout2d()(ty.ones(2, 4, 3, 3))
 layers.Dropout2d = dropping("Dropout2d", F.dropout2d)
 
 ---Dropout of whole channels of volumes.
+---
+---    nn.Dropout3d()(ty.ones(2, 4, 1, 2, 2))
 layers.Dropout3d = dropping("Dropout3d", F.dropout3d)
 
 ---A leaky ReLU that learns its slope: one in all, or one for each channel.
+---
+---    nn.PReLU()(ty.randn(2, 4))
 ---@class tycho.nn.PReLU: tycho.nn.Module
 ---@field weight tycho.Tensor
 local PReLU = Module:extend("PReLU")

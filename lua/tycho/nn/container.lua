@@ -12,6 +12,8 @@ local function check_module(owner, what, value)
 end
 
 ---A list of modules. A plain Lua list in a module's field does the same.
+---
+---    nn.ModuleList({ nn.Linear(4, 4), nn.Linear(4, 4) })[2]
 ---@class tycho.nn.ModuleList: tycho.nn.Module
 local ModuleList = Module:extend("ModuleList")
 
@@ -52,6 +54,8 @@ function ModuleList:append(module)
 end
 
 ---Runs its modules in turn, each on the first result of the one before.
+---
+---    nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 1))(ty.randn(2, 4))
 ---@class tycho.nn.Sequential: tycho.nn.ModuleList
 local Sequential = ModuleList:extend("Sequential")
 
@@ -74,6 +78,8 @@ function Sequential:forward(x, ...)
 end
 
 ---Gives each of its modules the same input, and joins their results along a dimension.
+---
+---    nn.Concat(2, nn.Linear(4, 3), nn.Identity())(ty.randn(2, 4))
 ---@class tycho.nn.Concat: tycho.nn.ModuleList
 ---@field dim integer
 local Concat = ModuleList:extend("Concat")
@@ -102,6 +108,8 @@ function Concat:extra_repr()
 end
 
 ---Modules by name. Those given at the start are ordered by name, and later ones follow.
+---
+---    nn.ModuleDict({ policy = nn.Linear(4, 2), value = nn.Linear(4, 1) }).value
 ---@class tycho.nn.ModuleDict: tycho.nn.Module
 local ModuleDict = Module:extend("ModuleDict")
 

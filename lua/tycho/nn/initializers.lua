@@ -105,30 +105,40 @@ end
 local kaiming = { a = 0, mode = "fan_in", nonlinearity = "leaky_relu" }
 
 ---Sets every element to `val`.
+---
+---    nn.init.constant_(nn.Linear(4, 2).weight, 0.5)
 ---@type fun(tensor: tycho.Tensor, val: number): tycho.Tensor
 init.constant_ = initializer("constant_", "val", {}, function(x, args)
   x:fill_(args.val)
 end)
 
 ---Sets every element to 0.
+---
+---    nn.init.zeros_(nn.Linear(4, 2).weight)
 ---@type fun(tensor: tycho.Tensor): tycho.Tensor
 init.zeros_ = initializer("zeros_", "", {}, function(x)
   x:fill_(0)
 end)
 
 ---Sets every element to 1.
+---
+---    nn.init.ones_(nn.Linear(4, 2).weight)
 ---@type fun(tensor: tycho.Tensor): tycho.Tensor
 init.ones_ = initializer("ones_", "", {}, function(x)
   x:fill_(1)
 end)
 
 ---Uniform draws from `a` to `b`.
+---
+---    nn.init.uniform_(nn.Linear(4, 2).weight)
 ---@type fun(tensor: tycho.Tensor, a?: number|table, b?: number, options?: table): tycho.Tensor
 init.uniform_ = initializer("uniform_", "a? b? generator?", { a = 0, b = 1 }, function(x, args, options)
   x:uniform_(args.a, args.b, options)
 end)
 
 ---Normal draws.
+---
+---    nn.init.normal_(nn.Linear(4, 2).weight, 0, 0.02)
 ---@type fun(tensor: tycho.Tensor, mean?: number|table, std?: number, options?: table): tycho.Tensor
 init.normal_ = initializer(
   "normal_",
@@ -140,6 +150,8 @@ init.normal_ = initializer(
 )
 
 ---Normal draws that lie between `a` and `b` (-2 and 2, whatever `std` is).
+---
+---    nn.init.trunc_normal_(nn.Linear(4, 2).weight, { std = 0.02 })
 ---@type fun(tensor: tycho.Tensor, mean?: number|table, std?: number, a?: number, b?: number): tycho.Tensor
 init.trunc_normal_ = initializer(
   "trunc_normal_",
@@ -149,25 +161,35 @@ init.trunc_normal_ = initializer(
 )
 
 ---Uniform draws of variance `gain ^ 2 * 2 / (fan_in + fan_out)`.
+---
+---    nn.init.xavier_uniform_(nn.Linear(4, 2).weight)
 ---@type fun(tensor: tycho.Tensor, gain?: number|table): tycho.Tensor
 init.xavier_uniform_ =
   initializer("xavier_uniform_", "gain? generator?", { gain = 1 }, uniform_with(xavier_std))
 
 ---Normal draws of variance `gain ^ 2 * 2 / (fan_in + fan_out)`.
+---
+---    nn.init.xavier_normal_(nn.Linear(4, 2).weight)
 ---@type fun(tensor: tycho.Tensor, gain?: number|table): tycho.Tensor
 init.xavier_normal_ = initializer("xavier_normal_", "gain? generator?", { gain = 1 }, normal_with(xavier_std))
 
 ---Uniform draws of variance `calculate_gain(nonlinearity, a) ^ 2 / fan`.
+---
+---    nn.init.kaiming_uniform_(nn.Linear(4, 2).weight)
 ---@type fun(tensor: tycho.Tensor, a?: number|table, mode?: string, nonlinearity?: string): tycho.Tensor
 init.kaiming_uniform_ =
   initializer("kaiming_uniform_", "a? mode? nonlinearity? generator?", kaiming, uniform_with(kaiming_std))
 
 ---Normal draws of variance `calculate_gain(nonlinearity, a) ^ 2 / fan`.
+---
+---    nn.init.kaiming_normal_(nn.Linear(4, 2).weight)
 ---@type fun(tensor: tycho.Tensor, a?: number|table, mode?: string, nonlinearity?: string): tycho.Tensor
 init.kaiming_normal_ =
   initializer("kaiming_normal_", "a? mode? nonlinearity? generator?", kaiming, normal_with(kaiming_std))
 
 ---Orthonormal rows, or columns if there are fewer of those. Dimensions after the first count as one.
+---
+---    nn.init.orthogonal_(nn.Linear(4, 2).weight)
 ---@type fun(tensor: tycho.Tensor, gain?: number|table): tycho.Tensor
 init.orthogonal_ = initializer("orthogonal_", "gain? generator?", { gain = 1 }, fill_orthogonal)
 

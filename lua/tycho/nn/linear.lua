@@ -4,6 +4,8 @@ local Module = require("tycho.nn.module")
 local ty = require("tycho")
 
 ---`x W' + b` over the last dimension.
+---
+---    nn.Linear(4, 10)(ty.randn(2, 4))
 ---@class tycho.nn.Linear: tycho.nn.Module
 ---@field weight tycho.Tensor Shape [out_features, in_features].
 ---@field bias? tycho.Tensor

@@ -66,6 +66,7 @@ end
 
 ---The module whose `forward` is running, if that is within a few calls of here.
 ---@return tycho.nn.Module?
+---@nodoc
 function Module.running_layer()
   for level = 2, 8 do
     local frame = debug.getinfo(level, "f")
@@ -152,7 +153,7 @@ end
 
 ---A few words on the module's settings, such as "512 -> 10", for printing and for errors.
 ---@type fun(self: any): string
-Module.extra_repr = function()
+Module.extra_repr = function(self) -- luacheck: no unused
   return ""
 end
 
@@ -165,8 +166,8 @@ end
 
 local read_recurse = check.signature("parameters", "recurse?", { recurse = true })
 
-local function tensors_of(module, ...)
-  return (select("#", ...) == 0 or read_recurse(...).recurse) and tree.all(module) or tree.members(module)
+local function tensors_of(module, args)
+  return args.recurse and tree.all(module) or tree.members(module)
 end
 
 local function values(members, kind)
@@ -191,28 +192,28 @@ end
 ---@param ... any recurse
 ---@return tycho.Tensor[]
 function Module:parameters(...)
-  return values(tensors_of(self, ...), "parameter")
+  return values(tensors_of(self, read_recurse(...)), "parameter")
 end
 
 ---Iterates over the name and tensor of each of `parameters`.
 ---@param ... any recurse
 ---@return fun(): string, tycho.Tensor
 function Module:named_parameters(...)
-  return named(tensors_of(self, ...), "parameter")
+  return named(tensors_of(self, read_recurse(...)), "parameter")
 end
 
 ---Every buffer, once.
 ---@param ... any recurse
 ---@return tycho.Tensor[]
 function Module:buffers(...)
-  return values(tensors_of(self, ...), "buffer")
+  return values(tensors_of(self, read_recurse(...)), "buffer")
 end
 
 ---Iterates over the name and tensor of each of `buffers`.
 ---@param ... any recurse
 ---@return fun(): string, tycho.Tensor
 function Module:named_buffers(...)
-  return named(tensors_of(self, ...), "buffer")
+  return named(tensors_of(self, read_recurse(...)), "buffer")
 end
 
 ---This module and all those below it.

@@ -74,6 +74,8 @@ function LayerNorm:forward(x)
 end
 
 ---Divides the last dimensions by their root mean square, then applies a learned scale.
+---
+---    nn.RMSNorm(4)(ty.randn(2, 4))
 ---@class tycho.nn.RMSNorm: tycho.nn.Norm
 ---@field normalized_shape integer[]
 local RMSNorm = Norm:extend("RMSNorm")
@@ -99,6 +101,8 @@ end
 -- ---- Over channels ----
 
 ---Standardises each group of channels in each sample, then scales and shifts each channel.
+---
+---    nn.GroupNorm(2, 4)(ty.randn(8, 4, 5))
 ---@class tycho.nn.GroupNorm: tycho.nn.Norm
 ---@field num_groups integer
 ---@field num_channels integer
@@ -247,6 +251,8 @@ end
 local layers = { LayerNorm = LayerNorm, RMSNorm = RMSNorm, GroupNorm = GroupNorm }
 
 ---Batch norm of vectors or sequences; see `BatchNorm2d`.
+---
+---    nn.BatchNorm1d(4)(ty.randn(2, 4))
 layers.BatchNorm1d = batch_norm("BatchNorm1d", "[batch, channels] or [batch, channels, length]", 2, 3)
 
 ---Standardises each channel over the batch in training, and by running statistics in evaluation.
@@ -255,18 +261,28 @@ layers.BatchNorm1d = batch_norm("BatchNorm1d", "[batch, channels] or [batch, cha
 layers.BatchNorm2d = batch_norm("BatchNorm2d", "[batch, channels, height, width]", 4, 4)
 
 ---Batch norm of volumes; see `BatchNorm2d`.
+---
+---    nn.BatchNorm3d(3)(ty.randn(8, 3, 2, 4, 4))
 layers.BatchNorm3d = batch_norm("BatchNorm3d", "[batch, channels, depth, height, width]", 5, 5)
 
 ---Instance norm of sequences; see `InstanceNorm2d`.
+---
+---    nn.InstanceNorm1d(3)(ty.randn(8, 3, 4))
 layers.InstanceNorm1d = instance_norm("InstanceNorm1d", "[batch, channels, length]", 3)
 
 ---Standardises each channel of each image.
+---
+---    nn.InstanceNorm2d(3)(ty.randn(8, 3, 4, 4))
 layers.InstanceNorm2d = instance_norm("InstanceNorm2d", "[batch, channels, height, width]", 4)
 
 ---Instance norm of volumes; see `InstanceNorm2d`.
+---
+---    nn.InstanceNorm3d(3)(ty.randn(8, 3, 2, 4, 4))
 layers.InstanceNorm3d = instance_norm("InstanceNorm3d", "[batch, channels, depth, height, width]", 5)
 
 ---Damps each element by the energy of `size` neighbouring channels.
+---
+---    nn.LocalResponseNorm(3)(ty.randn(8, 6, 4, 4))
 layers.LocalResponseNorm = stateless.layer(
   "LocalResponseNorm",
   "size alpha? beta? k?",

@@ -7,6 +7,8 @@ local ty = require("tycho")
 local layers = {}
 
 ---Returns its inputs. It takes any arguments and ignores them, so that it can stand in for any layer.
+---
+---    nn.Identity()(ty.randn(2, 4))
 ---@class tycho.nn.Identity: tycho.nn.Module
 local Identity = Module:extend("Identity")
 layers.Identity = Identity
@@ -20,11 +22,15 @@ function Identity.forward(_, ...)
 end
 
 ---Merges the dimensions from `start_dim` to `end_dim`, and so keeps the batch.
+---
+---    nn.Flatten()(ty.randn(8, 3, 4))
 layers.Flatten = layer("Flatten", "start_dim? end_dim?", { start_dim = 2, end_dim = -1 }, function(self, x)
   return ty.flatten(x, self.start_dim, self.end_dim)
 end)
 
 ---Splits `dim` into the sizes in the list `unflattened_size`.
+---
+---    nn.Unflatten(2, { 2, 2 })(ty.randn(2, 4))
 layers.Unflatten = layer("Unflatten", "dim unflattened_size", {}, function(self, x)
   return ty.unflatten(x, self.dim, self.unflattened_size)
 end)
@@ -66,12 +72,18 @@ local function padding(name, mode)
 end
 
 ---Surrounds images with zeros: one width, or { left, right, top, bottom }. `F.pad` has the other forms.
+---
+---    nn.ZeroPad2d(1)(ty.rand(1, 2, 2))
 layers.ZeroPad2d = padding("ZeroPad2d", "constant")
 
 ---Surrounds images with their mirror image.
+---
+---    nn.ReflectionPad2d(1)(ty.rand(1, 2, 2))
 layers.ReflectionPad2d = padding("ReflectionPad2d", "reflect")
 
 ---Surrounds images with copies of their edges.
+---
+---    nn.ReplicationPad2d(1)(ty.rand(1, 2, 2))
 layers.ReplicationPad2d = padding("ReplicationPad2d", "replicate")
 
 return layers

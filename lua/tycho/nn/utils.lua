@@ -20,6 +20,8 @@ local read_norm =
 
 ---Scales the gradients together so that their norm is at most `max_norm`. Nothing is read on the host, unless
 ---`error_if_nonfinite` is set.
+---
+---    nn.utils.clip_grad_norm_(model:parameters(), 1)
 ---@param ... any parameters, max_norm, norm_type (2, or math.huge for the largest element), error_if_nonfinite
 ---@return tycho.Tensor norm The norm before clipping.
 function utils.clip_grad_norm_(...)

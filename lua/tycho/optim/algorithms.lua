@@ -139,6 +139,8 @@ algorithms.SGD = Optimizer.define({
 })
 
 ---Divides by the root of all squared gradients so far.
+---
+---    local opt = optim.Adagrad(model:parameters(), { lr = 0.01 })
 algorithms.Adagrad = Optimizer.define({
   name = "Adagrad",
   signature = "lr? lr_decay? weight_decay? initial_accumulator_value? eps?",
@@ -147,6 +149,8 @@ algorithms.Adagrad = Optimizer.define({
 })
 
 ---Divides by the root of a moving average of squared gradients.
+---
+---    local opt = optim.RMSprop(model:parameters(), { lr = 0.01 })
 algorithms.RMSprop = Optimizer.define({
   name = "RMSprop",
   signature = "lr? alpha? eps? weight_decay? momentum? centered?",
@@ -155,6 +159,8 @@ algorithms.RMSprop = Optimizer.define({
 })
 
 ---Adam, with weight decay added to the gradient.
+---
+---    local opt = optim.Adam(model:parameters(), { lr = 0.01 })
 algorithms.Adam = define_adam("Adam", 0, false)
 
 ---Adam, with weight decay (0.01 unless given) applied to the weights directly.

@@ -170,6 +170,7 @@ end
 
 ---As `step`, but nothing changes if the one element of `skip` is not zero. That is decided on the device.
 ---@param skip? tycho.Tensor
+---@nodoc
 function Optimizer:step_unless(skip)
   guard_revision(self)
   for _, group in ipairs(self.groups) do

@@ -32,6 +32,7 @@ end
 ---Checks the arguments of `step`, and returns that of `advance`.
 ---@param ... any
 ---@return any
+---@nodoc
 function Schedule:observe(...)
   if select("#", ...) > 0 then
     check.fail("%s: step takes no arguments", self.name)
@@ -60,6 +61,7 @@ function Schedule:advance(_)
 end
 
 ---Goes back to the first step, and to the rates before any schedule.
+---@nodoc
 function Schedule:restart()
   for i, group in ipairs(self.optimizer.param_groups) do
     group.lr = self.base_lrs[i]
@@ -145,6 +147,7 @@ function Schedule:load_state_dict(saved, ...)
 end
 
 ---Notes the rates to start from, and takes the step that sets the first ones.
+---@nodoc
 function Schedule:begin()
   self.base_lrs = {}
   for i, group in ipairs(self.optimizer.param_groups) do

@@ -1,0 +1,98 @@
+-- The public Lua interface as a list of { name, forms, text }, for the reference page and the spec of promises.
+local annotation = require("tycho.annotation")
+local description = require("tycho.description")
+local members = require("tycho.members")
+local signature = require("tycho.signature")
+
+-- Objects that functions return: what the reference calls one, and the module and local name of its class.
+local objects = {
+  { "generator", "generators", "Generator" },
+  { "ctx", "autograd", "Context" },
+  { "categorical", "distributions", "Categorical" },
+  { "normal", "distributions", "Normal" },
+  { "opt", "optim.optimizer", "Optimizer" },
+  { "schedule", "optim.schedule", "Schedule" },
+  { "scaler", "amp", "GradScaler" },
+  { "tokenizer", "models.gpt2.tokenizer", "Tokenizer" },
+  { "figure", "plot", "Figure" },
+  { "profile", "profile", "Profile" },
+  { "metrics", "metrics", "Metrics" },
+  { "timer", "timer", "Timer" },
+  { "channel", "logging", "Channel" },
+}
+
+-- `---@nodoc` in the comment above a function keeps it out of the interface.
+local function is_hidden(lines, line)
+  line = line - 1
+  while lines[line] and lines[line]:find("^%-%-%-") do
+    if ({ nodoc = true, private = true, package = true })[lines[line]:match("^%-%-%-@(%a+)")] then
+      return true
+    end
+    line = line - 1
+  end
+  return false
+end
+
+local function entry_of(name, value)
+  if type(value) ~= "function" and type(value) ~= "table" then
+    return { name = name, kind = "value", forms = {}, text = {} }
+  end
+  local found = description(value, name)
+  return { name = name, kind = found.kind, forms = found.forms, text = found.notes.text, value = value }
+end
+
+-- From the source alone: a method that reads its arguments by name lists them after `---@param ... any`.
+local function method_entry(name, arguments, notes)
+  local described, parameters = {}, {}
+  for _, param in ipairs(notes.params) do
+    described[param.name:match("[^?]*")] = param
+  end
+  for argument in arguments:gmatch("[%w_.]+") do
+    local param = described[argument]
+    local names = argument == "..." and param and param.rest:match("^any (%l[%w_, ]*)$")
+    for listed in (names or param and argument or ""):gmatch("[%w_.]+") do
+      parameters[#parameters + 1] = { name = listed, default = (names or param.name:find("?$")) and "nil" or nil }
+    end
+  end
+  local form = { call = signature.format(name, parameters), parameters = parameters, text = {} }
+  return { name = name, kind = "method", forms = { form }, text = notes.text }
+end
+
+local function add_object_methods(list, object)
+  local lines = annotation.lines(assert(package.searchpath("tycho." .. object[2], package.path)))
+  for number, line in ipairs(lines) do
+    local method, arguments = line:match("^function " .. object[3] .. ":(%l[%w_]*)%((.*)%)")
+    local notes = method and annotation.above(lines, number)
+    if notes and notes.text[1] and not is_hidden(lines, number) then
+      list[#list + 1] = method_entry(object[1] .. ":" .. method, arguments, notes)
+    end
+  end
+end
+
+-- Those that the class itself defines and describes.
+local function add_class_methods(list, name, class)
+  for _, key in ipairs(members.names(class, true)) do
+    local method = rawget(class, key)
+    if method and key ~= "init" and not key:find("^_") then
+      local lines, line = annotation.source_of(method)
+      if annotation.above(lines, line).text[1] and not is_hidden(lines, line) then
+        list[#list + 1] = entry_of(name .. (debug.getlocal(method, 1) == "self" and ":" or ".") .. key, method)
+        list[#list].kind = "method"
+      end
+    end
+  end
+end
+
+local list = {}
+for _, public in ipairs(members.public()) do
+  if type(public.value) ~= "function" or not is_hidden(annotation.source_of(public.value)) then
+    list[#list + 1] = entry_of(public.name, public.value)
+  end
+  if members.is_class(public.value) then
+    add_class_methods(list, public.name, public.value)
+  end
+end
+for _, object in ipairs(objects) do
+  add_object_methods(list, object)
+end
+return list

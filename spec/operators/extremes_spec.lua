@@ -54,6 +54,9 @@ end
 local exceptions = {
   fmod = quotient_overflows, -- PyTorch's vector kernels give NaN there, and Tycho the remainder
   remainder = quotient_overflows,
+  gelu = function(x)
+    return x == math.huge -- some of PyTorch's kernels give NaN
+  end,
   copysign = function(_, other)
     return other ~= other -- a NaN's sign means nothing
   end,
@@ -73,7 +76,7 @@ local function compare(case, device, values, dtype, with_gradients)
   end
   local function is_promised(_, k)
     local exception = exceptions[case.name]
-    return not (exception and exception(tensors[1][k]:item(), tensors[2][k]:item()))
+    return not (exception and exception(tensors[1][k]:item(), tensors[#tensors][k]:item()))
   end
   assert.is_nil(differences(tensors, wanted[1], y, is_promised), dtype .. " result")
   for i, grad in ipairs(y.requires_grad and ty.grad(y:sum(), wanting, { allow_unused = true }) or {}) do

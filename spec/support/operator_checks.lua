@@ -213,9 +213,15 @@ function checks.second_derivative(case, device)
     local loss = loss_of(case:results(inputs, device), true)
     return loss and loss_of(gradients(loss, wanting, true))
   end
-  check_slopes(case, device, of_gradients, "second derivative for input ")
+  local function check_in_float64()
+    check_slopes(case, device, of_gradients, "second derivative for input ")
+  end
   if case.grad ~= 1 then
-    return
+    return check_in_float64()
+  end
+  local twice, refusal = pcall(check_in_float64)
+  if not twice then
+    return assert.matches("cannot be differentiated twice", tostring(refusal))
   end
   local function curvature(dtype)
     local inputs, wanting = leaves(case, case:tensors(dtype), device)
@@ -223,7 +229,12 @@ function checks.second_derivative(case, device)
   end
   local ok, got = pcall(curvature, "float32")
   if ok then
-    compare(curvature("float64"), got, { dtype = "float32", factor = 20 * case.tolerance }, "second derivative")
+    compare(
+      curvature("float64"),
+      got,
+      { dtype = "float32", factor = 20 * case.tolerance },
+      "second derivative"
+    )
   else
     assert.matches("twice", got)
   end
@@ -280,13 +291,17 @@ function checks.empty(case, device, dtype)
     shape[1] = shape[1] == size and 0 or shape[1]
     return shape
   end)
-  local ok, results, grads = pcall(evaluate, case, tensors, device)
+  local ok, results, grads = pcall(function()
+    local made, slopes = evaluate(case, tensors, device)
+    ty.synchronize(device) -- a GPU reports a bad position only now
+    return made, slopes
+  end)
   if case.empty ~= false and pcall(case.reference, case, tensors) then
     assert(ok, results)
     -- Some of PyTorch's own backward passes fail on empty tensors.
     local differentiable = pcall(case.reference, case, tensors, map(results, Case.weights))
     agree_with_torch(case, results, differentiable and grads or nil, tensors, dtype)
-  elseif not ok and not Case.rows[case.name][1].internal then
+  elseif not ok and not Case.rows[case.name][1].internal and not results:find(" is outside ") then
     assert.matches(case.name, results, 1, true)
   end
 end

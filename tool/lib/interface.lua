@@ -51,7 +51,8 @@ local function method_entry(name, arguments, notes)
     local param = described[argument]
     local names = argument == "..." and param and param.rest:match("^any (%l[%w_, ]*)$")
     for listed in (names or param and argument or ""):gmatch("[%w_.]+") do
-      parameters[#parameters + 1] = { name = listed, default = (names or param.name:find("?$")) and "nil" or nil }
+      parameters[#parameters + 1] =
+        { name = listed, default = (names or param.name:find("?$")) and "nil" or nil }
     end
   end
   local form = { call = signature.format(name, parameters), parameters = parameters, text = {} }
@@ -76,7 +77,8 @@ local function add_class_methods(list, name, class)
     if method and key ~= "init" and not key:find("^_") then
       local lines, line = annotation.source_of(method)
       if annotation.above(lines, line).text[1] and not is_hidden(lines, line) then
-        list[#list + 1] = entry_of(name .. (debug.getlocal(method, 1) == "self" and ":" or ".") .. key, method)
+        list[#list + 1] =
+          entry_of(name .. (debug.getlocal(method, 1) == "self" and ":" or ".") .. key, method)
         list[#list].kind = "method"
       end
     end

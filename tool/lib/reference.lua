@@ -64,7 +64,10 @@ local function add(title, call, marks, text)
     local plain, code = part:match("([^`]*)(.*)")
     return plain:gsub("[*<]", "\\%0") .. code
   end)
-  table.insert(section(title), (("| `%s`%s \0 %s |"):format(call, marks, prose):gsub("(.)|(.)", "%1\\|%2"):gsub("%z", "|")))
+  table.insert(
+    section(title),
+    (("| `%s`%s \0 %s |"):format(call, marks, prose):gsub("(.)|(.)", "%1\\|%2"):gsub("%z", "|"))
+  )
 end
 
 local function add_operators()
@@ -83,7 +86,9 @@ local function add_operators()
       local call = signature.format(signature.names(row)[1], signature.parameters(row))
       local marks = (has_in_place[row.name] and " `_`" or "") .. (row.everywhere and " `F`" or "")
       local results = row.returns and row.returns:gsub("tensor(%??) ([%w_.]+)", "%2%1")
-      local returns = row.returns_list and "Returns a list." or results and ("Returns `%s`."):format(results) or nil
+      local returns = row.returns_list and "Returns a list."
+        or results and ("Returns `%s`."):format(results)
+        or nil
       add(title_of[row.family] or "Other operators", call, marks, { row.doc, returns })
     end
   end
@@ -103,7 +108,12 @@ end
 local function add_names()
   for _, field in ipairs(annotation.natives().Tensor.fields) do
     local kind, text = field.rest:match("(%S+) ?(.*)")
-    add("Tensor fields", "x." .. field.name, "", { ("`%s`"):format(kind:gsub("tycho%.", "")), text ~= "" and text or nil })
+    add(
+      "Tensor fields",
+      "x." .. field.name,
+      "",
+      { ("`%s`"):format(kind:gsub("tycho%.", "")), text ~= "" and text or nil }
+    )
   end
   for _, entry in ipairs(name_sections) do
     section(entry[1])

@@ -124,7 +124,7 @@ DEVICE void prefetch(const void *address)
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// Lets the next kernel of a replay start, and go as far as its own wait.
+// Lets the next kernel start, and go as far as its own wait.
 DEVICE void start_next_kernel()
 {
 #if __CUDA_ARCH__ >= 900
@@ -132,7 +132,7 @@ DEVICE void start_next_kernel()
 #endif
 }
 
-// A replayed kernel starts before the one in front of it has ended. Every kernel begins with this, unless it
+// A kernel may start before the one in front of it has ended. Every kernel begins with this, unless it
 // defines WAITS_ITSELF, so as to load what no earlier kernel writes before it calls this.
 DEVICE void wait_for_earlier_kernels()
 {
@@ -142,6 +142,19 @@ DEVICE void wait_for_earlier_kernels()
     if (gridDim.x * gridDim.y * THREADS <= 1 << 17)
         start_next_kernel();
 #endif
+}
+
+// The first read of each line of the arguments is slow, so it is best made before the wait. The test, which
+// does no harm when it holds, keeps the reads from being dropped.
+template <class Arguments> DEVICE void touch(const Arguments &arguments)
+{
+    constexpr int WORDS = sizeof arguments < 256 ? sizeof arguments / 4 : 64;
+    unsigned mixed = gridDim.x + (WORDS ? ((const unsigned *)&arguments)[WORDS - 1] : 0);
+#pragma unroll
+    for (int i = 0; i < WORDS - 1; i += 16)
+        mixed += ((const unsigned *)&arguments)[i];
+    if (mixed == 0x9e3779b9U)
+        __nanosleep(1);
 }
 
 // The launch's shared_bytes of shared memory, 16-byte aligned.
@@ -156,8 +169,10 @@ DEVICE char *dynamic_shared()
     extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR) \
         name(const __grid_constant__ decltype(arguments_of(function)) arguments) \
     { \
-        if (!WAITS_ITSELF) \
+        if (!WAITS_ITSELF) { \
+            touch(arguments); \
             wait_for_earlier_kernels(); \
+        } \
         function(arguments); \
     }
 constexpr int BLOCKS_PER_MULTIPROCESSOR = 0;

@@ -69,19 +69,12 @@ static int64_t even_splits(const ty_plan *plan, int64_t wanted)
 static void shape_flat(const problem *p)
 {
     const int64_t threads = 128;
-    int64_t unroll = unroll_for(p, 32, 4);
+    int64_t unroll = unroll_for(p, 32, p->vector_bytes < 4 ? MAX_UNROLL : 4);
     while (p->replayed && unroll > 1 && p->plan->slots < threads * unroll * 8 * p->gpu->multiprocessors)
         unroll /= 2;
     set_block(p, threads, threads, unroll);
     p->plan->splits = trips_of(p->plan);
     p->schedule->looped = false;
-}
-
-/* Splits so that a thread makes about `trips`, or fewer if the GPU would not be full. */
-static int64_t spread_for(const problem *p, int64_t trips)
-{
-    int64_t filling = ty_ceil_div((int64_t)8 * p->gpu->multiprocessors, p->plan->tiles);
-    return even_splits(p->plan, TY_MAX(ty_ceil_div(trips_of(p->plan), trips), filling));
 }
 
 /* How many neighbouring groups, up to `most`, a block should take so that few threads idle. */
@@ -93,13 +86,13 @@ static int64_t fitting_groups(const problem *p, int64_t least, int64_t most)
     return count;
 }
 
-static void shape_patches(const problem *p, int64_t groups, int64_t unroll, int64_t trips)
+static void shape_patches(const problem *p, int64_t groups, int64_t unroll)
 {
     const int64_t threads = 256;
     int64_t lanes = TY_MIN(threads / groups, power_of_two_above(p->plan->slots));
     set_block(p, threads, lanes, TY_MIN(unroll, power_of_two_above(ty_ceil_div(p->plan->slots, lanes))));
-    p->plan->splits = spread_for(p, trips);
-    p->schedule->looped = true;
+    p->plan->splits = even_splits(p->plan, MAX_SPLITS);
+    p->schedule->looped = !p->replayed || p->plan->splits < trips_of(p->plan);
 }
 
 /* ---- Reductions ---- */
@@ -114,7 +107,7 @@ static void split_if_idle(const problem *p, int64_t blocks_each)
         2 * plan->tiles > TY_MIN(wanted, TY_CUDA_COUNTERS))
         return;
     plan->splits = even_splits(plan, wanted / plan->tiles);
-    plan->spread = spread_for(p, 4);
+    plan->spread = even_splits(plan, MAX_SPLITS);
     p->schedule->residents = (uint8_t)blocks_each;
 }
 
@@ -155,13 +148,20 @@ static void shape_rows(const problem *p)
     int64_t lanes = TY_MIN(power_of_two_above(ty_ceil_div(slots, wanted)), 512);
     if (lanes == 64 && wanted > 1 && slots <= 32 * most)
         lanes = 32; /* a warp needs no barrier */
+    if (slots * p->schedule->width <= 128 && slots <= 32 * most)
+        lanes = TY_MIN(lanes, 32);
     /* A short row's lanes should still read whole sectors. */
     lanes = TY_MAX(lanes, TY_MIN(power_of_two_above(slots), ty_ceil_div(2 * SECTOR_BYTES, p->vector_bytes)));
     if (slots <= lanes * most) {
         set_block(p, TY_MAX(lanes, 128), lanes, TY_MAX(ty_ceil_div(slots, lanes), 1));
         return;
     }
-    set_block(p, 512, 512, unroll_for(p, 64, MAX_UNROLL));
+    if (share_of_slots(p) < 1 && p->plan->groups <= 8) {
+        set_block(p, 128, 128, p->schedule->width > 1 ? 1 : 4);
+        split_if_idle(p, 4);
+        return;
+    }
+    set_block(p, 512, 512, unroll_for(p, 128, p->schedule->width > 1 ? MAX_UNROLL : 2 * MAX_UNROLL));
     p->schedule->residents = 2;
     split_if_idle(p, 2);
     if (p->plan->splits == 1)
@@ -193,14 +193,34 @@ static bool shape_short_columns(const problem *p)
     return true;
 }
 
+/* The slots that each lane of the busiest block takes. */
+static int64_t longest_share(const ty_plan *plan)
+{
+    return ty_ceil_div(trips_of(plan), plan->splits) * plan->schedule.unroll;
+}
+
+/* Narrow tiles leave the last block few partial results to read; few tiles let one block fill each
+ * multiprocessor. */
 static void shape_columns(const problem *p)
 {
     if (shape_short_columns(p))
         return;
-    const int64_t threads = 256;
+    const int64_t few_tiles = 16;
     int64_t groups = TY_MIN(clamp(LINE_BYTES / p->vector_bytes, 1, 32), power_of_two_above(p->plan->groups));
-    set_block(p, threads, threads / groups, unroll_for(p, 128, MAX_UNROLL));
-    split_if_idle(p, 2);
+    while (groups < 32 && p->plan->groups > few_tiles * groups && share_of_slots(p) >= 64)
+        groups *= 2;
+    int64_t blocks_each = p->plan->groups > few_tiles * groups ? 2 : 1, threads = 512 / blocks_each;
+    int64_t most = unroll_for(p, 128, MAX_UNROLL), best = most, least_share = INT64_MAX;
+    for (int64_t unroll = most; p->replayed && 2 * unroll >= most && unroll > 1; unroll--) {
+        set_block(p, threads, threads / groups, unroll);
+        split_if_idle(p, blocks_each);
+        if (longest_share(p->plan) + longest_share(p->plan) / 8 < least_share) {
+            best = unroll;
+            least_share = longest_share(p->plan);
+        }
+    }
+    set_block(p, threads, threads / groups, best);
+    split_if_idle(p, blocks_each);
 }
 
 void ty_shape_blocks(ty_plan *plan, ty_sweep sweep, bool replayed, size_t element_bytes)
@@ -212,9 +232,11 @@ void ty_shape_blocks(ty_plan *plan, ty_sweep sweep, bool replayed, size_t elemen
         p.slot_bytes += bytes_in_slot(schedule, i);
     switch (sweep) {
     case TY_SWEEP_ALL: shape_flat(&p); break;
-    case TY_SWEEP_ROWS: shape_patches(&p, fitting_groups(&p, 8, 32), unroll_for(&p, 64, 4), 4); break;
+    case TY_SWEEP_ROWS:
+        shape_patches(&p, fitting_groups(&p, 8, 32), unroll_for(&p, 128, schedule->width > 1 ? 2 : 8));
+        break;
     case TY_SWEEP_TRANSPOSED:
-        shape_patches(&p, schedule->width > 1 ? 4 : 8, schedule->width > 1 ? 2 : 4, 1);
+        shape_patches(&p, schedule->width > 1 ? 4 : 8, schedule->width > 1 ? 2 : 4);
         break;
     case TY_SWEEP_IN_ORDER: set_block(&p, 32, 1, unroll_for(&p, 128, MAX_UNROLL)); break;
     case TY_SWEEP_SUMMED: shape_summed_rows(&p); break;

@@ -50,7 +50,7 @@ static ty_status copy_bytes(ty_tensor *to, const ty_tensor *from)
                                 (size_t)ty_numel(to) * ty_dtype_size(to->dtype), direction,
                                 ty_current_stream(device)));
     /* Memory that is not the allocator's may be pinned, and is then read after the call returns. */
-    bool source_is_free = direction == TY_TO_DEVICE && from->storage->block;
+    bool source_is_free = direction == TY_TO_DEVICE && (from->storage->block || from->storage->is_inline);
     return source_is_free ? TY_OK : ty_wait_for(device);
 }
 

@@ -15,6 +15,11 @@ static ty_thread last_resort;
 static void end_thread(void *state)
 {
     ty_pool_drain(0);
+    for (int lines = 0; lines < TY_SPARE_SIZES; lines++)
+        for (void **piece = ty_thread_state->spares[lines], **next = NULL; piece; piece = next) {
+            next = *piece;
+            free(piece);
+        }
     free(ty_thread_state->pool);
     free(state);
     ty_thread_state = NULL;

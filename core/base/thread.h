@@ -8,6 +8,7 @@
 #include <stdatomic.h>
 
 #define TY_MAX_DEVICES 17 /* the CPU and 16 GPUs */
+#define TY_SPARE_SIZES 11
 
 typedef struct {
     bool grad;
@@ -39,6 +40,8 @@ typedef struct {
     int max_threads; /* caps this thread's parallel loops; 0 for no cap */
     ty_generator generator;
     struct ty_stream *stream[TY_MAX_DEVICES]; /* NULL for the device's default */
+    void *spares[TY_SPARE_SIZES];             /* lists by size; see spares.h */
+    size_t spare_bytes;
     char message[1024];
 } ty_thread;
 

@@ -5,6 +5,8 @@
 #include "backend/task.h"
 
 ty_status ty_cpu_loop(const ty_task *task, ty_execution *execution);
+/* Runs the loop, and returns true, if it is short and has only one arithmetic instruction. */
+bool ty_run_single_instruction(const ty_task *task);
 ty_status ty_cpu_each(const ty_task *task, ty_execution *execution);
 ty_status ty_cpu_matmul(const ty_task *task, ty_execution *execution);
 bool ty_cpu_supports_matmul(const ty_task *task);

@@ -274,7 +274,7 @@ static ty_status run_job(job *work, int workers, ty_share_body *body, ty_executi
     return first.fault ? ty_report_fault(first.fault, first.value, first.limit) : TY_OK;
 }
 
-ty_status ty_cpu_loop(const ty_task *task, ty_execution *execution)
+static ty_status run_in_tiles(const ty_task *task, ty_execution *execution)
 {
     const ty_loop_parameters *loop = &task->as.loop;
     job work = {task,
@@ -300,6 +300,11 @@ ty_status ty_cpu_loop(const ty_task *task, ty_execution *execution)
     if (!work.shared_sweeps)
         workers = (int)TY_MIN(workers, work.tiles);
     return run_job(&work, workers, run_loop_share, execution);
+}
+
+ty_status ty_cpu_loop(const ty_task *task, ty_execution *execution)
+{
+    return ty_run_single_instruction(task) ? TY_OK : run_in_tiles(task, execution);
 }
 
 /* ---- EACH ---- */

@@ -30,7 +30,8 @@ typedef struct ty_allocator {
     pthread_mutex_t lock;
     ty_block *cached[CLASS_COUNT];
     ty_memory_stats stats;
-    size_t limit;
+    _Atomic size_t limit;
+    _Atomic size_t inline_bytes; /* live too, but counted without the lock */
 } ty_allocator;
 
 /* Each thread has its own collector, and so its own account of the last collection. */
@@ -65,7 +66,21 @@ static void count_live(ty_allocator *allocator, size_t bytes)
 {
     ty_this_thread()->allocated += bytes;
     allocator->stats.live += bytes;
-    allocator->stats.peak = TY_MAX(allocator->stats.peak, allocator->stats.live);
+    allocator->stats.peak = TY_MAX(allocator->stats.peak, allocator->stats.live + allocator->inline_bytes);
+}
+
+bool ty_count_inline(ty_device *device, size_t bytes)
+{
+    if (device->allocator->limit)
+        return false;
+    ty_this_thread()->allocated += bytes;
+    atomic_fetch_add_explicit(&device->allocator->inline_bytes, bytes, memory_order_relaxed);
+    return true;
+}
+
+void ty_discount_inline(ty_device *device, size_t bytes)
+{
+    atomic_fetch_sub_explicit(&device->allocator->inline_bytes, bytes, memory_order_relaxed);
 }
 
 static ty_block *take_cached(ty_allocator *allocator, int list, size_t bytes, ty_stream *stream)
@@ -277,6 +292,8 @@ ty_memory_stats ty_read_memory_stats(ty_device *device)
 {
     pthread_mutex_lock(&device->allocator->lock);
     ty_memory_stats stats = device->allocator->stats;
+    stats.live += device->allocator->inline_bytes;
+    stats.peak = device->allocator->stats.peak = TY_MAX(stats.peak, stats.live);
     pthread_mutex_unlock(&device->allocator->lock);
     return stats;
 }

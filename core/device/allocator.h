@@ -25,6 +25,10 @@ void ty_deallocate(ty_device *device, ty_block *block);
 /* Says that another stream uses the block too, so that reuse waits for that stream. */
 void ty_block_used_on(ty_device *device, ty_block *block, ty_stream *stream);
 
+/* Counts as live a few bytes that a storage holds within itself. False, counting nothing, under a limit. */
+bool ty_count_inline(ty_device *device, size_t bytes);
+void ty_discount_inline(ty_device *device, size_t bytes);
+
 /* For a thread that drops tensors which others allocate: gives its collector the turn a cache miss would. */
 void ty_collect_if_due(ty_device *device);
 

@@ -167,6 +167,16 @@ static ty_value keep_only(int mark, ty_value result)
     return result;
 }
 
+static ty_value bind_and_run(ty_thread *thread, ty_entry *entry, const ty_arguments *given, bool outermost)
+{
+    ty_frame frame;
+    entry = ty_bind_arguments(entry, given, &frame);
+    bool checked = thread->observer && outermost && ty_finds_anomalies() && !thread->observer->backward_name;
+    return !entry    ? TY_DEFAULT
+           : checked ? run_and_check_for_nan(thread, entry, frame.arg)
+                     : prepare_and_run(thread, entry, frame.arg);
+}
+
 ty_value ty_dispatch(ty_entry *entry, const ty_arguments *given)
 {
     ty_thread *thread = ty_this_thread();
@@ -176,12 +186,8 @@ ty_value ty_dispatch(ty_entry *entry, const ty_arguments *given)
     if (!outer && !(entry->row->flags & TY_INTERNAL))
         thread->operator_name = entry->name;
     int mark = thread->pool_count;
-    ty_frame frame;
-    entry = ty_bind_arguments(entry, given, &frame);
-    bool checked = thread->observer && !outer && ty_finds_anomalies() && !thread->observer->backward_name;
-    ty_value result = keep_only(mark, !entry    ? TY_DEFAULT
-                                      : checked ? run_and_check_for_nan(thread, entry, frame.arg)
-                                                : prepare_and_run(thread, entry, frame.arg));
+    ty_tensor *y = thread->recorder || thread->observer ? NULL : ty_try_shortcut(entry, given);
+    ty_value result = keep_only(mark, y ? ty_tensor_value(y) : bind_and_run(thread, entry, given, !outer));
     thread->operator_name = outer;
     return result;
 }

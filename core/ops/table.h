@@ -74,7 +74,8 @@ ty_entry *ty_bind_arguments(ty_entry *entry, const ty_arguments *given, ty_frame
 /* The one path of every operator call. The result is in the pool. */
 ty_value ty_dispatch(ty_entry *entry, const ty_arguments *given);
 
-/* The steps of dispatch. */
+/* The steps of dispatch. The shortcut returns NULL, having done nothing, for a call that is not simple. */
+ty_tensor *ty_try_shortcut(ty_entry *entry, const ty_arguments *given);
 ty_value ty_run_row(ty_entry *entry, const ty_value *arg);
 ty_value ty_run_primitive(ty_entry *entry, const ty_value *arg);
 /* `into` may be NULL. */

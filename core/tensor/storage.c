@@ -1,6 +1,13 @@
 #include "tensor/storage.h"
 
-#include <stdlib.h>
+#include "base/spares.h"
+
+#define OWN_LINES ty_spare_lines(sizeof(ty_storage))
+#ifdef __SANITIZE_ADDRESS__
+#define MOST_INLINE_BYTES 0 /* the allocator tells the sanitizer where the elements end */
+#else
+#define MOST_INLINE_BYTES ((TY_SPARE_SIZES - 1 - OWN_LINES) * TY_SPARE_LINE)
+#endif
 
 static uint64_t next_id(void)
 {
@@ -10,7 +17,7 @@ static uint64_t next_id(void)
 
 ty_storage *ty_storage_wrap(ty_device *device, void *data, size_t bytes, void (*release)(void *), void *owner)
 {
-    ty_storage *storage = malloc(sizeof *storage);
+    ty_storage *storage = ty_take_spare(OWN_LINES);
     if (!storage) {
         ty_note_failure(TY_ERR_MEMORY, "out of host memory for a tensor");
         if (release)
@@ -27,11 +34,36 @@ ty_storage *ty_storage_wrap(ty_device *device, void *data, size_t bytes, void (*
     return storage;
 }
 
+/* NULL if the allocator should have its say. */
+static ty_storage *create_inline(ty_device *device, size_t bytes)
+{
+    size_t lines = ty_spare_lines(bytes);
+    if (!ty_count_inline(device, lines * TY_SPARE_LINE))
+        return NULL;
+    ty_storage *storage = ty_take_spare(OWN_LINES + lines);
+    if (!storage) {
+        ty_discount_inline(device, lines * TY_SPARE_LINE);
+        return NULL;
+    }
+    *storage = (ty_storage){.references = 1,
+                            .is_inline = true,
+                            .data = (char *)storage + OWN_LINES * TY_SPARE_LINE,
+                            .bytes = bytes,
+                            .device = device,
+                            .id = next_id()};
+    return storage;
+}
+
 ty_storage *ty_storage_create(ty_device *device, size_t bytes)
 {
+    bool is_small =
+        bytes > 0 && bytes <= MOST_INLINE_BYTES && ty_is_cpu(device) && !ty_this_thread()->recorder;
+    ty_storage *small = is_small ? create_inline(device, bytes) : NULL;
+    if (small)
+        return small;
     ty_storage *storage = ty_storage_wrap(device, NULL, bytes, NULL, NULL);
     if (storage && !ty_this_thread()->recorder && ty_storage_allocate(storage)) {
-        free(storage);
+        ty_give_spare(storage, OWN_LINES);
         return NULL;
     }
     return storage;
@@ -46,11 +78,17 @@ ty_status ty_storage_allocate(ty_storage *storage)
 
 void ty_storage_release(ty_storage *storage)
 {
-    if (!storage || atomic_fetch_sub_explicit(&storage->references, 1, memory_order_acq_rel) > 1)
+    if (!storage || !ty_drop_reference(&storage->references))
         return;
+    if (storage->is_inline) {
+        size_t lines = ty_spare_lines(storage->bytes);
+        ty_discount_inline(storage->device, lines * TY_SPARE_LINE);
+        ty_give_spare(storage, OWN_LINES + lines);
+        return;
+    }
     if (storage->block)
         ty_deallocate(storage->device, storage->block);
     if (storage->release)
         storage->release(storage->owner);
-    free(storage);
+    ty_give_spare(storage, OWN_LINES);
 }

@@ -7,8 +7,9 @@
 typedef struct ty_storage {
     atomic_int references;
     bool read_only;
-    bool exposed; /* code outside Tycho can write it, so an unchanged version proves nothing */
-    void *data;   /* NULL while a recording only plans it */
+    bool exposed;   /* code outside Tycho can write it, so an unchanged version proves nothing */
+    bool is_inline; /* `data` follows the storage itself, in one piece of memory */
+    void *data;     /* NULL while a recording only plans it */
     size_t bytes;
     ty_device *device;
     uint64_t id;                  /* never reused, unlike the address */
@@ -26,6 +27,13 @@ ty_storage *ty_storage_wrap(ty_device *device, void *data, size_t bytes, void (*
 /* Gives memory to a storage that has none. */
 ty_status ty_storage_allocate(ty_storage *storage);
 void ty_storage_release(ty_storage *storage);
+
+/* Whether that was the last. A sole owner has nobody to race with, and skips the locked instruction. */
+static inline bool ty_drop_reference(atomic_int *references)
+{
+    return atomic_load_explicit(references, memory_order_acquire) == 1 ||
+           atomic_fetch_sub_explicit(references, 1, memory_order_acq_rel) == 1;
+}
 
 static inline ty_storage *ty_storage_retain(ty_storage *storage)
 {

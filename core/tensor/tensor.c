@@ -1,7 +1,8 @@
 #include "tensor/tensor.h"
 
+#include "base/spares.h"
+
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 void (*ty_release_history)(struct ty_history *history);
@@ -32,12 +33,12 @@ ty_tensor *ty_retain(ty_tensor *tensor)
 
 void ty_release(ty_tensor *tensor)
 {
-    if (!tensor || atomic_fetch_sub_explicit(&tensor->references, 1, memory_order_acq_rel) > 1)
+    if (!tensor || !ty_drop_reference(&tensor->references))
         return;
     if (tensor->history)
         ty_release_history(tensor->history);
     ty_storage_release(tensor->storage);
-    free(tensor);
+    ty_give_spare(tensor, ty_spare_lines(sizeof *tensor));
 }
 
 static void release_pooled(void *tensor)
@@ -63,7 +64,7 @@ ty_tensor *ty_pool_keep(int mark, ty_tensor *x)
 /* Takes over the reference to `storage`. The caller fills in sizes and strides. */
 static ty_tensor *new_tensor(ty_storage *storage, ty_device *device, ty_dtype dtype, int rank)
 {
-    ty_tensor *x = malloc(sizeof *x);
+    ty_tensor *x = ty_take_spare(ty_spare_lines(sizeof *x));
     if (!x) {
         ty_storage_release(storage);
         return ty_refuse(TY_ERR_MEMORY, "out of host memory for a tensor");
@@ -106,6 +107,18 @@ ty_tensor *ty_empty(ty_device *device, ty_dtype dtype, const int64_t *size, int 
 ty_tensor *ty_empty_like(const ty_tensor *x, ty_dtype dtype)
 {
     return ty_empty_ordered(x->device, dtype, x->size, x->rank, x->stride);
+}
+
+ty_tensor *ty_empty_twin(const ty_tensor *x)
+{
+    ty_storage *storage =
+        ty_failure() ? NULL : ty_storage_create(x->device, (size_t)ty_numel(x) * ty_dtype_size(x->dtype));
+    if (!storage)
+        return ty_placeholder();
+    ty_tensor *twin = new_tensor(storage, x->device, x->dtype, x->rank);
+    memcpy(twin->size, x->size, sizeof x->size);
+    memcpy(twin->stride, x->stride, sizeof x->stride);
+    return twin;
 }
 
 ty_tensor *ty_empty_channels_last(ty_device *device, ty_dtype dtype, const int64_t *size, int rank)

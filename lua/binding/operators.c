@@ -129,13 +129,16 @@ static int call_operator(lua_State *L)
     r.name = entry->name;
     r.words_used = 0;
     ty_arguments given = {r.positional, lua_gettop(L), r.names, r.named, 0, true};
-    while (given.count > 0 && lua_isnil(L, given.count))
+    int tensors = 0; /* most calls have nothing else */
+    for (ty_tensor *x; tensors < TY_MIN(given.count, MAX_POSITIONAL) && (x = tyl_to_tensor(L, tensors + 1));)
+        r.positional[tensors++] = ty_tensor_value(x);
+    while (given.count > tensors && lua_isnil(L, given.count))
         given.count--;
-    if (given.count > 0 && is_options(L, given.count))
+    if (given.count > tensors && is_options(L, given.count))
         given.named_count = read_options(L, &r, given.count--);
     if (given.count > MAX_POSITIONAL)
         return tyl_error(L, "%s: %d arguments are too many", entry->name, given.count);
-    for (int i = 0; i < given.count; i++)
+    for (int i = tensors; i < given.count; i++)
         r.positional[i] = read_value(L, &r, i + 1);
 
     tyl_call call = tyl_enter(L);

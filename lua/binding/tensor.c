@@ -29,7 +29,7 @@ ty_tensor *tyl_check_tensor(lua_State *L, int index)
 }
 
 /* Pushes a handle. With no index for the metatable, it comes from the registry. */
-static void wrap(lua_State *L, int metatable, ty_tensor *x)
+static tyl_handle *wrap(lua_State *L, int metatable, ty_tensor *x)
 {
     tyl_handle *handle = lua_newuserdata(L, sizeof *handle);
     *handle = (tyl_handle){&tag, ty_retain(x)};
@@ -38,6 +38,7 @@ static void wrap(lua_State *L, int metatable, ty_tensor *x)
     else
         lua_getfield(L, LUA_REGISTRYINDEX, TYL_TENSOR_KEY);
     lua_setmetatable(L, -2);
+    return handle;
 }
 
 void tyl_push_tensor(lua_State *L, ty_tensor *x)
@@ -48,14 +49,16 @@ void tyl_push_tensor(lua_State *L, ty_tensor *x)
         lua_pushnil(L);
 }
 
-void tyl_push_result(lua_State *L, const tyl_state *state, ty_tensor *x)
+void tyl_push_result(lua_State *L, tyl_state *state, ty_tensor *x)
 {
     if (!x) {
         lua_pushnil(L);
         return;
     }
-    wrap(L, TYL_METATABLE, x);
-    if (!tyl_push_modes(L, state))
+    tyl_hint *hint = &state->recent[state->results++ % TY_COUNT(state->recent)];
+    wrap(L, TYL_METATABLE, x)->earlier = *hint;
+    *hint = (tyl_hint){(const char *)x, (const char *)x->storage};
+    if (!state->coroutines_with_modes || !tyl_push_modes(L, state))
         return;
     lua_rawgeti(L, -1, TYL_SCOPE);
     if (lua_istable(L, -1)) {
@@ -70,6 +73,10 @@ void tyl_free_tensor(lua_State *L, int index)
 {
     tyl_handle *handle = to_handle(L, index);
     if (handle) {
+        for (size_t at = 0; handle->earlier.storage && at < sizeof(ty_tensor); at += 64) {
+            __builtin_prefetch(handle->earlier.tensor + at, 1);
+            __builtin_prefetch(handle->earlier.storage + at, 1);
+        }
         ty_tensor *x = handle->tensor;
         handle->tensor = NULL;
         ty_release(x);

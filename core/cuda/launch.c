@@ -134,10 +134,12 @@ static ty_status allow_shared(ty_cuda_kernel *kernel, size_t bytes)
     return status;
 }
 
-/* Whether a kernel may start while the one before it drains. Such a launch also costs the host less. */
+/* Whether a kernel may start while the one before it drains. Such a launch also costs the host less.
+ * What a replayed task is promised about earlier ones holds only within its graph. */
 static bool can_overlap(const ty_execution *execution)
 {
-    return ty_gpu_of(execution->device)->architecture >= 90 && ty_cuda_is_at_least(&ty_driver_library, 12, 3);
+    return (!execution->replayed || ty_cuda_is_capturing()) &&
+           ty_gpu_of(execution->device)->architecture >= 90 && ty_cuda_is_at_least(&ty_driver_library, 12, 3);
 }
 
 ty_status ty_cuda_launch_kernel(ty_execution *execution, ty_cuda_kernel *kernel, const ty_cuda_grid *grid,

@@ -90,9 +90,9 @@ ty_status ty_run_matvec(const ty_task *task, ty_execution *execution)
     }
     ty_matvec_arguments arguments = arguments_of(task);
     int norm = !is_normed(task) ? TY_NO_NORM : how->centers ? TY_LAYER_NORM : TY_RMS_NORM;
-    const int64_t defines[] = {a->dtype,       out->dtype,  a->size[1], specialised ? a->size[2] : 0,
-                               lanes_of(task), depth,       columns,    how->activation,
-                               norm,           how->settled};
+    const int64_t defines[] = {
+        a->dtype, out->dtype,      a->size[1], specialised ? a->size[2] : 0,       lanes_of(task), depth,
+        columns,  how->activation, norm,       how->settled && execution->replayed};
     ty_cuda_grid grid = {{ty_ceil_div(out->size[2], warps * columns), out->size[0]}, 32 * (int)warps};
     return ty_cuda_launch(execution, &source, defines, &grid, &arguments);
 }

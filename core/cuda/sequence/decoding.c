@@ -78,9 +78,8 @@ ty_status ty_run_decoding(const ty_task *task, ty_execution *execution)
         TY_TRY(ty_cuda_counters(execution, &arguments.counters));
     }
     const ty_operand *mask = &operand[TY_ATTENTION_MASK];
-    const int64_t defines[] = {
-        q->dtype,  mask->kind == TY_ABSENT ? 0 : mask->dtype, q->size[3], lanes, appends, how->settled,
-        splits > 1};
+    const int64_t defines[] = {q->dtype, mask->kind == TY_ABSENT ? 0 : mask->dtype, q->size[3], lanes,
+                               appends,  how->settled && execution->replayed,       splits > 1};
     return ty_cuda_launch(execution, &decoding, defines, &(ty_cuda_grid){{rows, splits}, THREADS},
                           &arguments);
 }

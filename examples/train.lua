@@ -108,13 +108,13 @@ local function main()
   end
   progress.loss = progress.loss:to(device) -- a tensor, so that no step waits for the GPU
 
-  local function step(images, labels)
+  local step = ty.compile(function(images, labels)
     optimizer:zero_grad()
     local loss = F.cross_entropy(model(images), labels)
     loss:backward()
     optimizer:step()
     return loss:detach()
-  end
+  end)
 
   for epoch = train.epoch, options.epochs do
     local label, first = ("epoch %d/%d"):format(epoch, options.epochs), progress.images

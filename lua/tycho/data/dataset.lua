@@ -100,16 +100,13 @@ function Dataset.read_positions(name, positions, size)
   )
   ---@cast given tycho.Tensor
   check.that(given.dtype ~= "bool", name, "whole numbers", given)
-  local numbers = given:detach():to("cpu"):to("float64"):contiguous()
-  local whole = ty.empty({ #numbers }, { dtype = "int64" })
-  local from, to = numbers:data_ptr(), whole:data_ptr()
-  for i = 0, #numbers - 1 do
-    if not (from[i] >= 1 and from[i] <= size and from[i] % 1 == 0) then
-      check.fail("%s: item %d is %s, but samples count from 1 to %d", name, i + 1, from[i], size)
-    end
-    to[i] = from[i]
+  local numbers = given:detach():to("cpu"):to("float64")
+  local fits = numbers:eq(numbers:clamp(1, math.max(size, 1)):floor())
+  if #numbers > 0 and (size == 0 or not fits:all():item()) then
+    local i = fits:to("uint8"):argmin():item()
+    check.fail("%s: item %d is %s, but samples count from 1 to %d", name, i, numbers[i]:item(), size)
   end
-  return whole
+  return numbers:to("int64"):contiguous()
 end
 
 ---The set beneath any subsets, and where `positions` lie in it.

@@ -1,0 +1,307 @@
+local devices = require("spec.support.devices")
+local expect = require("spec.support.expect")
+local shell = require("spec.support.shell")
+local ty = require("tycho")
+
+local data = ty.data
+
+local function set_of(size, get)
+  return {
+    size = function()
+      return size
+    end,
+    get = function(_, i)
+      return (get or tonumber)(i)
+    end,
+  }
+end
+
+local function numbers(count)
+  return data.TensorDataset(ty.arange(1, count + 1))
+end
+
+-- The first result of each batch of one epoch.
+local function epoch(loader)
+  local batches = {}
+  for x in loader:iter() do
+    batches[#batches + 1] = x:totable()
+  end
+  return batches
+end
+
+local function joined(batches)
+  local list = {}
+  for _, batch in ipairs(batches) do
+    for _, item in ipairs(batch) do
+      list[#list + 1] = item
+    end
+  end
+  return list
+end
+
+local function sorted(list)
+  table.sort(list)
+  return list
+end
+
+describe("data.Loader", function()
+  it("gives batches in order, the last short or dropped", function()
+    for _, set in ipairs({ numbers(5), set_of(5) }) do
+      local whole, dropping =
+        data.Loader(set, { batch_size = 2 }), data.Loader(set, { batch_size = 2, drop_last = true })
+      assert.same({ 3, { { 1, 2 }, { 3, 4 }, { 5 } } }, { whole:size(), epoch(whole) })
+      assert.same({ 2, { { 1, 2 }, { 3, 4 } } }, { dropping:size(), epoch(dropping) })
+    end
+    assert.same({}, epoch(data.Loader(set_of(0), { shuffle = true, workers = 2 })))
+  end)
+
+  it("shuffles anew in each epoch, by its seed or else by ty.manual_seed", function()
+    local function orders(seed)
+      local loader = data.Loader(numbers(50), { batch_size = 7, shuffle = true, seed = seed })
+      return { joined(epoch(loader)), joined(epoch(loader)) }
+    end
+    local first = orders(1)
+    assert.same(first, orders(1))
+    assert.are_not.same(first, orders(2))
+    assert.are_not.same(first[1], first[2])
+    assert.same(ty.arange(1, 51):totable(), sorted(first[2]))
+    ty.manual_seed(3)
+    first = orders()
+    ty.manual_seed(3)
+    assert.same(first, orders())
+  end)
+
+  it("joins tensors, numbers, booleans, strings and tables", function()
+    local set = set_of(2, function(i)
+      return ty.full({ 2 }, i), { label = i, weight = i / 2, name = "n" .. i, ok = i == 1 }
+    end)
+    for workers = 0, 1 do
+      local x, about = data.Loader(set, { batch_size = 2, workers = workers }):iter()()
+      assert.same({ { { 1, 1 }, { 2, 2 } }, { "n1", "n2" } }, { x:totable(), about.name })
+      assert.same({ "int64", "float32", "bool" }, { about.label.dtype, about.weight.dtype, about.ok.dtype })
+      assert.same({ { 1, 2 }, { 0.5, 1 } }, { about.label:totable(), about.weight:totable() })
+    end
+  end)
+
+  it("pads sequences, or says how to", function()
+    local set = set_of(2, function(i)
+      return ty.full({ i }, 7), i
+    end)
+    local options = { batch_size = 2, workers = 1, collate = data.pad_collate({ padding_value = -1 }) }
+    local x, y, lengths = data.Loader(set, options):iter()()
+    assert.same(
+      { { { 7, -1 }, { 7, 7 } }, { 1, 2 }, { 1, 2 } },
+      { x:totable(), y:totable(), lengths:totable() }
+    )
+    assert.same({ { 7, 7 }, { 0, 7 } }, data.pad_sequence({ (set:get(1)), (set:get(2)) }):totable())
+    expect.error(data.Loader(set, { batch_size = 2 }):iter(), "samples 1, 2", "float32[2]", "pad_collate")
+  end)
+
+  it("takes the user's collation", function()
+    local function collate(samples)
+      return table.concat(samples, "+"), #samples
+    end
+    assert.same(
+      { "1+2+3", 3 },
+      { data.Loader(set_of(3), { batch_size = 3, collate = collate, workers = 1 }):iter()() }
+    )
+  end)
+
+  it("samples by weight", function()
+    local sampler = data.WeightedRandomSampler({ 1, 0, 3 }, 4000)
+    local drawn =
+      ty.tensor(joined(epoch(data.Loader(numbers(3), { batch_size = 1000, sampler = sampler, seed = 1 }))))
+    assert.same({ 4000, 0 }, { #drawn, drawn:eq(2):sum():item() })
+    assert.near(3000, drawn:eq(3):sum():item(), 140) -- five deviations
+  end)
+
+  it("goes on from its state, with another batch size too", function()
+    local loader = data.Loader(numbers(10), { batch_size = 3, shuffle = true })
+    epoch(loader)
+    local next_batch = loader:iter()
+    next_batch()
+    local state = loader:state_dict()
+    local rest = joined({ next_batch():totable(), next_batch():totable(), next_batch():totable() })
+    local at_the_end, resumed =
+      loader:state_dict(), data.Loader(set_of(10), { batch_size = 2, shuffle = true, workers = 2 })
+    resumed:load_state_dict(state)
+    assert.same(rest, joined(epoch(resumed)))
+    resumed:load_state_dict(at_the_end)
+    assert.same(joined(epoch(loader)), joined(epoch(resumed)))
+    expect.error(function()
+      data.Loader(numbers(11)):load_state_dict(state)
+    end, "10 samples, not 11")
+  end)
+
+  it("gives ranks equally many steps, and between them each sample once, in one process's order", function()
+    for count = 3, 20 do
+      for _, drop_last in ipairs({ false, true }) do
+        local options, shares = { batch_size = 6, shuffle = true, seed = 1, drop_last = drop_last }, {}
+        local wanted, got = joined(epoch(data.Loader(numbers(count), options))), {}
+        for rank = 0, 2 do
+          options.batch_size, options.rank, options.world_size = 2, rank, 3
+          local loader = data.Loader(numbers(count), options)
+          shares[rank] = epoch(loader)
+          assert.same({ #shares[0], #shares[0] }, { #shares[rank], loader:size() })
+        end
+        for step = 1, #shares[0] do
+          got[step] = joined({ shares[0][step], shares[1][step], shares[2][step] })
+        end
+        assert.same(wanted, joined(got))
+      end
+    end
+  end)
+
+  it("refuses wrong options at the caller's line", function()
+    for text, options in pairs({
+      batch_size = { batch_size = 0 },
+      ['"shuffle"'] = { shufle = true },
+      rank = { rank = 1 },
+    }) do
+      expect.error(function()
+        data.Loader(numbers(1), options)
+      end, "loader_spec.lua", text)
+    end
+  end)
+
+  describe("with workers", function()
+    local noisy = set_of(24, function(i)
+      for _ = 1, i % 5 * 20000 do -- threads finish out of order
+        math.random()
+      end
+      return ty.tensor({ ty.rand(1):item(), math.random() })
+    end)
+
+    it("draws differently for each sample and epoch, and the same with any number of them", function()
+      local function two_epochs(workers)
+        local loader = data.Loader(noisy, { batch_size = 2, shuffle = true, seed = 1, workers = workers })
+        return joined(joined(joined({ epoch(loader), epoch(loader) })))
+      end
+      local draws = two_epochs(4)
+      assert.same(draws, two_epochs(4))
+      assert.same(draws, two_epochs(1))
+      assert.same(draws, two_epochs(0))
+      assert.equal(96, #select(2, data.categories(draws)))
+    end)
+
+    it("leaves the program's own generators alone", function()
+      ty.manual_seed(1)
+      math.randomseed(1)
+      local wanted = { ty.rand(1):item(), math.random() }
+      ty.manual_seed(1)
+      math.randomseed(1)
+      epoch(data.Loader(noisy, { batch_size = 24, shuffle = true, seed = 1 }))
+      assert.same(wanted, { ty.rand(1):item(), math.random() })
+    end)
+
+    it(
+      "takes along values, tables and functions by copy, tensors without one, and modules by name",
+      function()
+        local shared, settings, bit = ty.zeros(4), { scale = 10, calls = 0 }, require("bit")
+        local layer = ty.nn.Linear(1, 1)
+        settings.self = settings
+        local function factorial(n)
+          return n == 0 and 1 or n * factorial(n - 1)
+        end
+        local set = set_of(4, function(i)
+          shared[i], settings.calls = layer(ty.ones(1))[1], settings.calls + 1
+          return bit.bor(factorial(i) * settings.self.scale, 1)
+        end)
+        assert.same({ { 11, 21 }, { 61, 241 } }, epoch(data.Loader(set, { batch_size = 2, workers = 2 })))
+        assert.equal(0, settings.calls)
+        expect.close(layer(ty.ones(4, 1)):reshape(4), shared)
+      end
+    )
+
+    it("takes along the globals that a function reads", function()
+      local printed = shell.lua(
+        [[
+        ty = require("tycho")
+        function double(x) return 2 * x end
+        print(ty.data.Loader(ty.data.TensorDataset(ty.ones(1)):map(function(x) return double(x) end), { workers = 1 }):iter()():item())]]
+      )
+      assert.equal("2\n", printed)
+    end)
+
+    it("names the variable that cannot cross, and runs without workers", function()
+      for kind, value in pairs({
+        ["an open file"] = io.tmpfile(),
+        ["a coroutine"] = coroutine.create(function() end),
+      }) do
+        local resources = { handle = value }
+        local set = set_of(1, function()
+          return resources.handle and 1
+        end)
+        expect.error(function()
+          epoch(data.Loader(set, { workers = 2 }))
+        end, "variable 'resources'.handle is " .. kind, "workers = 0")
+        assert.same({ { 1 } }, epoch(data.Loader(set)))
+      end
+    end)
+
+    it("raises a sample's error in the caller, after the batches before it, and can be used again", function()
+      local set = set_of(9, function(i)
+        return i ~= 5 and i or error("no such photo")
+      end)
+      for _, workers in ipairs({ 0, 3 }) do
+        local loader = data.Loader(set, { batch_size = 2, workers = workers })
+        for _ = 1, 2 do
+          local next_batch = loader:iter()
+          assert.same({ { 1, 2 }, { 3, 4 } }, { next_batch():totable(), next_batch():totable() })
+          expect.error(next_batch, "sample 5", "loader_spec.lua", "no such photo")
+        end
+      end
+    end)
+
+    it("starts and ends its threads 1,000 times without growth", function()
+      local printed = shell.lua([[
+        local ty = require("tycho")
+        local set = { size = function() return 8 end, get = function(_, i) return i end }
+        local function status(field)
+          collectgarbage()
+          return tonumber(io.open("/proc/self/status"):read("*a"):match(field .. ":%s*(%d+)"))
+        end
+        local threads, early
+        for turn = 1, 1000 do
+          local loader = ty.data.Loader(set, { workers = 2 })
+          if turn % 10 == 0 then loader:iter()() else loader:iter() end
+          if turn % 3 > 0 then loader:close() end
+          if turn == 200 then threads, early = status("Threads"), status("VmRSS") end
+        end
+        print(status("Threads") - threads, status("VmRSS") - early)]])
+      local threads, kibibytes = printed:match("^(%S+)\t(%S+)\n$")
+      assert.equal("0", threads, printed)
+      assert.is_true(os.getenv("TYCHO_SANITIZE") ~= nil or tonumber(kibibytes) < 32 * 1024, printed)
+    end)
+  end)
+
+  devices.each("delivers", function(device)
+    local rows = ty.arange(0, 64 * 4096):float():reshape(64, 4096)
+    for title, case in pairs({
+      ["gathered rows"] = { data.TensorDataset(rows), 0 },
+      ["rows of a strided tensor"] = { data.TensorDataset(rows:t():contiguous():t()), 0 },
+      ["samples made on the caller's thread"] = { data.TensorDataset(rows):map(ty.clone), 0 },
+      ["samples made by workers"] = { data.TensorDataset(rows):map(ty.clone), 3 },
+    }) do
+      it(title .. " whole, while the device is busy with earlier ones", function()
+        local loader = data.Loader(case[1], { batch_size = 2, workers = case[2], device = device })
+        local kept, busy = {}, ty.ones({ device == "cpu" and 1 or 2 ^ 20 }, { device = device })
+        for x in loader:iter() do
+          assert.equal(device, x.device)
+          busy:mul_(1):sqrt_()
+          kept[#kept + 1] = x * busy[1]
+          x:free()
+        end
+        assert.is_true(ty.cat(kept):to("cpu"):eq(rows):all():item())
+      end)
+    end
+
+    it("rows of tensors that are on the device already", function()
+      local set = data.TensorDataset(ty.arange(1, 6, { device = device }))
+      assert.same(
+        epoch(data.Loader(numbers(5), { shuffle = true, seed = 1 })),
+        epoch(data.Loader(set, { shuffle = true, seed = 1 }))
+      )
+    end)
+  end)
+end)

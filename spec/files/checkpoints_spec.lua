@@ -1,0 +1,96 @@
+local devices = require("spec.support.devices")
+local expect = require("spec.support.expect")
+local saved = require("spec.files.saved_value")
+local shell = require("spec.support.shell")
+local ty = require("tycho")
+
+describe("ty.Checkpoints", function()
+  local root, count, folder = shell.folder(), 0, nil
+  before_each(function()
+    count = count + 1
+    folder = ("%s/%d/run"):format(root, count)
+  end)
+  local function listing()
+    return (shell.run("ls " .. folder):gsub("checkpoint%-0*(%d+)%.safetensors\n", "%1 "))
+  end
+
+  devices.each("a run", function(device)
+    it("of ten steps, a kill and ten more equals one of twenty, bit for bit", function()
+      local function run(name, rest)
+        return shell.run(
+          ("luajit spec/files/resumable_run.lua %s/%s %s %s; exit $?"):format(folder, name, device, rest)
+        )
+      end
+      assert.same({ "from step 0\n", 0 }, { run("straight", "0") })
+      assert.equal(128 + 9, select(2, run("killed", "2 12")))
+      assert.same({ "from step 10\n", 0 }, { run("killed", "3") })
+      local final = folder .. "/%s/final.safetensors"
+      assert.is_true(shell.read(final:format("straight")) == shell.read(final:format("killed")))
+    end)
+  end)
+
+  it("goes on from a checkpoint of version 1", function()
+    local objects, step = saved.run()
+    local progress = ty.Checkpoints(folder, objects):restore("spec/files/saved/checkpoint-1.safetensors")
+    assert.same({ step = 2 }, progress)
+    local got = { step(), step(), objects.model.weight:item(), objects.optimizer.lr }
+    objects, step = saved.run()
+    step()
+    step()
+    expect.close({ step(), step(), objects.model.weight:item(), objects.optimizer.lr }, got)
+  end)
+
+  it("keeps the last few and the best, also across runs", function()
+    local checkpoints = ty.Checkpoints(folder, {}, { keep = 2 })
+    assert.is_nil(checkpoints:restore())
+    for step, loss in ipairs({ 3, 1, 0 / 0, 2, 4 }) do
+      checkpoints:save({ step = step }, loss)
+    end
+    assert.equal("2 4 5 ", listing())
+    checkpoints = ty.Checkpoints(folder, {}, { keep = 2 })
+    assert.same({ step = 5 }, (checkpoints:restore()))
+    checkpoints:save({ step = 6 }, ty.tensor(1.5))
+    assert.equal("2 5 6 ", listing())
+    assert.same({ step = 2 }, (checkpoints:restore("best")))
+    checkpoints:save({ step = 7 }, 0.5)
+    assert.equal("6 7 ", listing())
+  end)
+
+  it("takes the highest score as the best in the mode max", function()
+    local checkpoints = ty.Checkpoints(folder, {}, { keep = 1, mode = "max" })
+    for _, accuracy in ipairs({ 0.1, 0.9, 0.5 }) do
+      checkpoints:save({}, accuracy)
+    end
+    assert.equal("2 3 ", listing())
+  end)
+
+  it("names a checkpoint that is cut short, and one that does not fit", function()
+    local model = ty.nn.Linear(2, 2)
+    local path = ty.Checkpoints(folder, { model = model }):save()
+    expect.error(function()
+      ty.Checkpoints(folder, { model = ty.nn.Linear(3, 2) }):restore()
+    end, path, "model", "float32[2, 3]")
+    expect.error(function()
+      ty.Checkpoints(folder, { net = model }):restore()
+    end, path, '"net"')
+    shell.write(path, shell.read(path):sub(1, -2))
+    expect.error(function()
+      ty.Checkpoints(folder, { model = model }):restore()
+    end, path, "truncated")
+  end)
+end)
+
+describe("ty.defer_interrupts", function()
+  it("turns Ctrl-C and SIGTERM into a flag while its function runs", function()
+    for _, signal in ipairs({ 2, 15 }) do
+      local printed = shell.lua(([[
+        local ffi, ty = require("ffi"), require("tycho")
+        ffi.cdef("int raise(int)")
+        ty.defer_interrupts(function()
+          print(ty.interrupted(), ffi.C.raise(%d), ty.interrupted())
+        end)
+        print(ty.interrupted())]]):format(signal))
+      assert.equal("false\t0\ttrue\nfalse\n", printed)
+    end
+  end)
+end)

@@ -1,4 +1,4 @@
-"""peer_loader.py FOLDER WORKERS DEVICE BATCH_SIZE: loader.lua's work in torchvision, with each of its decoders."""
+"""peer_loader.py FOLDER WORKERS DEVICE BATCH_SIZE: loader.lua's work, with each of torchvision's decoders."""
 
 import json
 import sys

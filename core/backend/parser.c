@@ -26,7 +26,9 @@ static const struct {
     {"position", 3, "i = where(a < 0, a + b, a - c); where(check(position, i >= 0 && i < b, a, b), i, 0)"},
     {"label", 3, "i = a - c; where(check(label, i >= 0 && i < b, a, b), i, 0)"},
     {"id", 3, "i = a - c; where(check(id, i >= 0 && i < b, a, b), i, 0)"},
-    {"normal", 2, "sqrt(-2 * log(1 - uniform(a, b))) * cos(6.283185307179586 * uniform(bit_xor(a, -1), b))"},
+    /* The angle comes from 2^62 draws further along the stream. */
+    {"normal", 2,
+     "sqrt(-2 * log(1 - uniform(a, b))) * cos(6.283185307179586 * uniform(a, b + 4611686018427387904))"},
 };
 
 static const char *const fault_names[] = {

@@ -39,6 +39,19 @@ devices.each("random draws", function(device)
     assert.near(0, (z * z:roll(1)):mean():item(), 5 / math.sqrt(COUNT))
   end)
 
+  it("are the same in pieces as all at once, so that no call repeats part of another", function()
+    for _, fill in ipairs({ "uniform_", "normal_", "bernoulli_", "exponential_" }) do
+      local whole, pieces = ty.empty({ 30 }, on), ty.empty({ 30 }, on)
+      ty.manual_seed(1)
+      whole[fill](whole)
+      ty.manual_seed(1)
+      for _, piece in ipairs(pieces:split({ 1, 10, 19 })) do
+        piece[fill](piece)
+      end
+      expect.close(whole, pieces, 1e-6, fill)
+    end
+  end)
+
   it("follow the exponential and Bernoulli distributions", function()
     assert_frequencies(
       { 1 - math.exp(-2), math.exp(-2) },

@@ -107,6 +107,9 @@ static void inline_into_readers(ty_graph *graph, ty_step *writer, ty_loop *loops
         if (!compute_instead(buffer, &loops[count], reader->position))
             return;
         drop_derived_inputs(graph, &loops[count], reader->position);
+        if (!compute_instead(buffer, &loops[count],
+                             reader->position)) /* a derived input may have needed it */
+            return;
         stored += ty_traffic(&reader->task);
         inlined += ty_traffic(&loops[count].task);
         saved = TY_MAX(saved, saved_by_fusing(writer, reader, buffer));

@@ -9,6 +9,7 @@
 #define ALIGNMENT 256
 #define SMALL_BUFFER (8 << 20)
 #define GRACE_STEPS 24
+#define SMALL_ARENA (128 << 20)
 
 typedef struct {
     ty_buffer *buffer;
@@ -94,16 +95,20 @@ size_t ty_plan_memory(ty_graph *graph, const ty_device *device, bool concurrent)
     if (!lives)
         return 0;
     int count = 0;
+    int64_t unshared = 0;
     for (int i = 0; i < graph->buffer_count; i++) {
         ty_buffer *buffer = graph->buffers[i];
         if (!buffer->planned || buffer->lent || buffer->storage->device != device ||
             !(buffer->kept || buffer->use_count))
             continue;
-        life *l = &lives[count++];
-        *l = life_of(buffer);
-        if (concurrent && !buffer->kept && l->bytes < SMALL_BUFFER)
-            l->last += GRACE_STEPS;
+        lives[count] = life_of(buffer);
+        unshared += lives[count++].bytes;
     }
+    for (int i = 0; concurrent && i < count; i++)
+        if (unshared <= SMALL_ARENA)
+            lives[i].last = INT_MAX;
+        else if (!lives[i].buffer->kept && lives[i].bytes < SMALL_BUFFER)
+            lives[i].last += GRACE_STEPS;
     qsort(lives, (size_t)count, sizeof *lives, largest_first);
     int64_t total = 0;
     for (int i = 0; i < count; i++) {

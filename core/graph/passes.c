@@ -3,8 +3,8 @@
 ty_status ty_optimise_graph(ty_graph *graph)
 {
     ty_remove_dead_work(graph);
-    ty_remove_repeated_work(graph);
     ty_remove_copies(graph);
+    ty_remove_repeated_work(graph);
     ty_fold_activations(graph);
     /* Element-wise chains come first, so that inlining weighs whole chains. */
     ty_fuse_loops(graph, false);

@@ -7,11 +7,11 @@ static ty_tensor *gelu(const ty_value *arg)
 {
     static ty_formula exact = {"gelu", "x", "y", "cdf = 0.5 * erfc(x * -0.7071067811865476); y = x * cdf",
                                "d_x = g * (cdf + x * 0.3989422804014327 * exp(-0.5 * x * x))"};
-    /* (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper. */
+    /* (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper. The gradient avoids x * s, or it would load y. */
     static ty_formula approximate = {
         TY_GELU_TANH_TASK, "x", "y",
         "s = 1 / (1 + exp(x * (-1.5957691216057308 - 0.07135481627260025 * (x * x)))); y = x * s",
-        "d_x = g * (s + x * s * (1 - s) * (1.5957691216057308 + 0.21406444881780073 * (x * x)))"};
+        "d_x = g * (s * (1 + x * (1 - s) * (1.5957691216057308 + 0.21406444881780073 * (x * x))))"};
     ty_require_float(arg[0].tensor, "x");
     return ty_evaluate(arg[1].integer ? &approximate : &exact, &(ty_evaluation){arg, 1, arg[0].tensor->dtype},
                        NULL);

@@ -107,18 +107,19 @@ static ty_tensor *reduce_losses(ty_tensor *losses, const ty_value *arg, ty_value
 /* ---- Cross-entropy with labels ----
  *
  * A row of scores leaves behind four numbers, from which its gradient is
- *     exp(x - top) * factor - (the label's class ? pull : 0) - spread * weight. */
+ *     exp(x - top) * factor - (the label's class ? pull : 0) - spread * weight.
+ * No score is read out of turn, so a compiled step can write the gradient over the scores. */
 enum { LOSS, TOP, FACTOR, PULL, SPREAD, ROW_RESULTS };
 
 #define ROW_FORMULA(smoothed_loss, smoothed_mass) \
     { \
-        .name = "cross_entropy", .inputs = "x " LABEL_INPUTS "first #stride share divisor smoothing weight", \
+        .name = "cross_entropy", .inputs = "x " LABEL_INPUTS "#class share divisor smoothing weight", \
         .outputs = "loss' top' factor' pull' spread'", \
-        .body = READ_LABEL \
-            "top = amax(x); z = sum(exp(x - top)); hard = (1 - smoothing) * share; " \
-            "loss = where(skipped, 0, hard * (log(z) + (top - at(first, chosen * stride)))" smoothed_loss \
-            "); part = where(skipped, 0, 1 / divisor); factor = part * (hard" smoothed_mass \
-            ") / z; pull = part * hard; spread = part * smoothing / count" \
+        .body = READ_LABEL "top = amax(x); z = sum(exp(x - top)); hard = (1 - smoothing) * share; " \
+                           "own = sum(where(class == chosen, x, 0)); loss = where(skipped, 0, hard * " \
+                           "(log(z) + (top - own))" smoothed_loss \
+                           "); part = where(skipped, 0, 1 / divisor); factor = part * (hard" smoothed_mass \
+                           ") / z; pull = part * hard; spread = part * smoothing / count" \
     }
 
 static ty_value class_weights(const ty_value *arg)
@@ -136,12 +137,10 @@ static ty_value labels_forward(const ty_value *arg)
     if (pair_up(arg[SCORES].tensor, arg[TARGET].tensor, arg[WEIGHT].tensor, &batch))
         return TY_DEFAULT;
     ty_tensor *x = batch.scores, *row[ROW_RESULTS] = {0};
-    ty_view first = x->view;
-    first.size[batch.dim] = 1;
     ty_value shares = label_weights(&batch, arg), divisor = label_divisor(&batch, arg, shares);
     ty_evaluation evaluation = {TY_INPUTS(x, batch.labels, arg[IGNORED], batch.classes, ty_origin(),
-                                          ty_from_view(&first), x->stride[batch.dim], shares, divisor,
-                                          arg[SMOOTHING], class_weights(arg)),
+                                          batch.class_numbers, shares, divisor, arg[SMOOTHING],
+                                          class_weights(arg)),
                                 .dtype = ty_math_dtype(x->dtype), .reduced = 1U << batch.dim};
     ty_evaluate(arg[SMOOTHING].real > 0 ? &smoothed : &sharp, &evaluation, row);
     if (ty_failure())

@@ -1,0 +1,266 @@
+-- A compiled function never gives a stale answer: whatever it depends on takes effect, or is refused.
+local devices = require("spec.support.devices")
+local expect = require("spec.support.expect")
+local ty = require("tycho")
+local nn = ty.nn
+
+devices.each("ty.compile's guards", function(device)
+  local function tensor(values)
+    return ty.tensor(values, { device = device })
+  end
+
+  it("record again for another shape, dtype or strides, and keep each recording", function()
+    local step = ty.compile(function(x)
+      return (x * 2):sum(1)
+    end)
+    local x = tensor({ { 1, 2 }, { 3, 4 } })
+    for _ = 1, 2 do
+      assert.same({ 8, 12 }, step(x):totable())
+      assert.same({ 6, 14 }, step(x:t()):totable())
+      assert.same({ 2, 4 }, step(x:narrow(1, 1, 1)):totable())
+      assert.same({ 6, 8 }, step(x:narrow(1, 2, 1)):totable())
+      assert.equal("float64", step(x:double()).dtype)
+    end
+    assert.equal(4, step:recording_count())
+    assert.truthy(step:explain():find("the strides of tensor argument 1 changed", 1, true))
+  end)
+
+  it("follow plain arguments, tables of tensors and the number of arguments", function()
+    local step = ty.compile(function(batch, factor, extra)
+      return { y = batch.x * factor + batch.more[1], sign = 1 / factor }, nil, extra
+    end)
+    local function call(x, ...)
+      return step({ x = tensor({ x }), more = { tensor({ 1 }) } }, ...)
+    end
+    assert.same({ 7 }, call(3, 2).y:totable())
+    assert.same({ 9 }, call(4, 2).y:totable())
+    assert.equal(1, step:recording_count())
+    assert.equal(math.huge, call(4, 0).sign)
+    assert.equal(-math.huge, call(4, -1 / math.huge).sign)
+    assert.equal("tag", select(3, call(4, 2, "tag")))
+    assert.equal(3, select("#", call(4, 2)))
+  end)
+
+  it("tell aliased arguments from separate ones", function()
+    local step = ty.compile(function(a, b)
+      a:add_(1)
+      return a + b
+    end)
+    local x = tensor({ 1, 2, 3 })
+    assert.same({ 12, 13 }, step(tensor({ 1, 2 }), tensor({ 10, 10 })):totable())
+    assert.same({ 5, 6 }, step(x:narrow(1, 1, 2), x:narrow(1, 2, 2)):totable())
+    assert.same({ 2, 3, 3 }, x:totable())
+    local y = tensor({ 1, 2 })
+    assert.same({ 4, 6 }, step(y, y):totable())
+  end)
+
+  it("tell an argument that is also captured from one that is not", function()
+    local state = tensor({ 1, 2 })
+    local step = ty.compile(function(x)
+      state:add_(1)
+      return x * 2
+    end)
+    assert.same({ 4, 6 }, step(state):totable())
+    assert.same({ 20, 20 }, step(tensor({ 10, 10 })):totable())
+    assert.same({ 8, 10 }, step(state):totable())
+    assert.equal(2, step:recording_count())
+  end)
+
+  it("write through to arguments wherever they lie", function()
+    local step = ty.compile(function(x)
+      x:sub_(x:cumsum(1):cumsum(1):amax())
+      return x
+    end)
+    local wide = ty.ones({ 2, 40 }, { device = device })
+    for column = 1, 40 do
+      local x = wide:select(2, column)
+      assert.is_true(step(x) == x)
+      expect.close({ -2, -2 }, step(ty.ones({ 2 }, { device = device })))
+    end
+    expect.close(ty.full({ 2, 40 }, -2), wide)
+    assert.equal(2, step:recording_count())
+  end)
+
+  it("follow upvalues, globals, and fields of tables and modules", function()
+    local Scale = nn.Module:extend("Scale")
+    local power = 1
+    function Scale:forward(x)
+      return x ^ power * self.factor
+    end
+    local layer, options, offset = Scale(), {}, tensor({ 0 })
+    layer.factor = 2
+    local environment = { shift = 0 }
+    local read_shift = setfenv(assert(loadstring("return shift")), environment)
+    local step = ty.compile(function(x)
+      return layer(x) + read_shift() + (options.extra or 0) + offset
+    end)
+    local x = tensor({ 3 })
+    assert.equal(6, step(x):item())
+    power = 2
+    assert.equal(18, step(x):item())
+    layer.factor = 1
+    assert.equal(9, step(x):item())
+    environment.shift = 10
+    assert.equal(19, step(x):item())
+    options.extra = 100
+    assert.equal(119, step(x):item())
+    offset = tensor({ 1000 })
+    assert.equal(1119, step(x):item())
+    offset:add_(1)
+    assert.equal(1120, step(x):item())
+    assert.equal(6, step:recording_count())
+    assert.truthy(step:explain():find("layer.factor changed from 2 to 1", 1, true))
+  end)
+
+  it("follow hooks and layers added later", function()
+    local model = nn.Sequential(nn.ReLU())
+    local step, x = ty.compile(model), tensor({ -1, 2 })
+    assert.same({ 0, 2 }, step(x):totable())
+    local hook = model[1]:register_forward_hook(function(_, _, y)
+      return y + 1
+    end)
+    assert.same({ 1, 3 }, step(x):totable())
+    hook.remove()
+    model:append(nn.Tanh())
+    expect.close({ 0, math.tanh(2) }, step(x))
+  end)
+
+  it("follow the modes", function()
+    local layer = nn.Linear(8, 8):to(device)
+    local step, x = ty.compile(layer), ty.ones({ 8, 8 }, { device = device })
+    assert.is_true(step(x).requires_grad)
+    assert.is_false(ty.no_grad(step, x).requires_grad)
+    assert.equal("bfloat16", ty.autocast("bfloat16", step, x).dtype)
+    assert.equal("float32", step(x).dtype)
+  end)
+
+  it("keep state that the function makes on first use, or rebinds", function()
+    local cache, total = {}, tensor({ 0 })
+    local step = ty.compile(function(x)
+      cache.count = cache.count or ty.zeros_like(x)
+      total = total + cache.count:add_(1) * x
+      return total
+    end)
+    for _, wanted in ipairs({ 2, 6, 12, 20 }) do
+      assert.equal(wanted, step(tensor({ 2 })):item())
+      assert.equal(wanted, total:item())
+    end
+  end)
+
+  it("run other side effects only while recording, with that call's values", function()
+    local log = {}
+    local step = ty.compile(function(x)
+      log[#log + 1] = x:cumsum(1) * 2
+      log[#log + 1] = x
+      return log[#log - 1]:cumsum(1) + 1
+    end)
+    for i = 1, 3 do
+      assert.equal(2 * i + 1, step(tensor({ i })):item())
+    end
+    assert.same({ 2, 2, 1 }, { #log, log[1]:item(), log[2]:item() })
+  end)
+
+  it("warn once when recordings pile up", function()
+    local path = os.tmpname()
+    local channel = ty.logging.channel("tycho", { file = path, stderr = false })
+    local step = ty.compile(function(x, factor)
+      return x * factor
+    end)
+    for factor = 2, 30 do
+      assert.equal(factor, step(tensor({ 1 }), factor):item())
+    end
+    channel:configure({ file = false, stderr = true })
+    local file = assert(io.open(path))
+    local text = file:read("*a")
+    file:close()
+    os.remove(path)
+    assert.equal(1, select(2, text:gsub("\n", "")))
+    assert.truthy(text:find("argument 2 changed from 12 to 13.*as a tensor"))
+  end)
+
+  describe("refuse", function()
+    local function refuses(fn, ...)
+      expect.error(function()
+        ty.compile(fn)(tensor({ 1, 2 }))
+      end, ...)
+      assert.equal(3, tensor({ 1, 2 }):sum():item())
+    end
+
+    it("a counter in an upvalue or a field", function()
+      local calls, layer = 0, nn.Identity()
+      refuses(function()
+        calls = calls + 1
+      end, "calls changed from 0 to 1")
+      refuses(function()
+        layer:eval()
+      end, "layer.training changed from true to false")
+    end)
+
+    it("math.random, by any name", function()
+      local random = math.random
+      refuses(function(x)
+        return x * math.random()
+      end, "math.random", "guards_spec.lua")
+      refuses(function(x)
+        return x * random()
+      end, "math.random")
+      assert.equal(math.random, random)
+    end)
+
+    it("seeding", function()
+      refuses(function()
+        ty.manual_seed(1)
+      end, "seeded")
+    end)
+
+    it("yielding", function()
+      coroutine.wrap(refuses)(function()
+        coroutine.yield()
+      end, "cannot yield")
+      refuses(coroutine.yield, "cannot yield")
+    end)
+
+    it("reading values", function()
+      for _, read in ipairs({ "item", "totable", "nonzero", "data_ptr" }) do
+        refuses(function(x)
+          local y = x:sum({ 1 }, { keepdim = true })
+          return y[read](y)
+        end, "inside a compiled function", "after the call")
+      end
+      refuses(tostring, "inside a compiled function")
+      refuses(function(x)
+        return x[x:gt(1)]
+      end, "inside a compiled function")
+    end)
+
+    it("changes to a table that was passed", function()
+      local step = ty.compile(function(state)
+        state.h = state.h + 1
+      end)
+      expect.error(function()
+        step({ h = tensor({ 1 }) })
+      end, "changed a table")
+    end)
+
+    it("a gradient that would cross its boundary", function()
+      local weight = tensor({ 1, 2 }):requires_grad_()
+      local scale = ty.compile(function(x)
+        return (x * weight):sum()
+      end)
+      expect.error(function()
+        ty.grad(scale(tensor({ 1, 1 })) + weight:sum(), { weight })
+      end, "cannot flow back into a compiled function")
+      expect.error(function()
+        ty.compile(function(x)
+          x:sum():backward()
+        end)(weight * 2)
+      end, "past a compiled function's argument")
+    end)
+
+    it("what cannot be called", function()
+      expect.error(function()
+        ty.compile(3)
+      end, "ty.compile: fn")
+    end)
+  end)
+end)

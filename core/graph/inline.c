@@ -79,16 +79,21 @@ static void drop_derived_inputs(const ty_graph *graph, ty_loop *loop, int positi
     }
 }
 
-/* The bytes that joining the writer to one of its readers would save. */
+/* The bytes that joining two steps would save, where the first passes the buffer to the second. */
 static int64_t saved_by_fusing(const ty_step *writer, const ty_step *reader, const ty_buffer *buffer)
 {
-    const ty_task *task = &reader->task;
-    ty_merger merger = {&writer->task, task, writer->task.input_count,
-                        find_operand(task, 0, task->input_count, buffer->storage), TY_ALL_OUTPUTS};
+    if (!ty_is_loop(writer))
+        return 0;
+    const ty_task *early = &writer->task, *late = &reader->task;
+    ty_merger merger = {early, late,
+                        find_operand(early, early->input_count, ty_operands_of(early), buffer->storage),
+                        find_operand(late, 0, late->input_count, buffer->storage), TY_ALL_OUTPUTS};
+    if (!ty_seen_elsewhere(buffer, reader, NULL))
+        merger.early_kept &= ~(1U << (merger.early_link - early->input_count));
     ty_loop joined;
     if (!ty_merge_loops(&merger, &joined))
         return 0;
-    return ty_traffic(&writer->task) + ty_traffic(task) - ty_traffic(&joined.task) + LAUNCH;
+    return ty_traffic(early) + ty_traffic(late) - ty_traffic(&joined.task) + LAUNCH;
 }
 
 static void inline_into_readers(ty_graph *graph, ty_step *writer, ty_loop *loops)
@@ -115,6 +120,11 @@ static void inline_into_readers(ty_graph *graph, ty_step *writer, ty_loop *loops
         saved = TY_MAX(saved, saved_by_fusing(writer, reader, buffer));
         readers[count++] = reader;
     }
+    /* Beside several readers, a loop that feeds the writer could take it along instead. */
+    for (int i = 0; count > 1 && i < writer->task.input_count; i++)
+        if (writer->buffer[i])
+            saved =
+                TY_MAX(saved, saved_by_fusing(ty_only_writer(writer->buffer[i]), writer, writer->buffer[i]));
     if (inlined > stored - saved)
         return;
     for (int i = 0; i < count; i++)

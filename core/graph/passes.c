@@ -14,6 +14,7 @@ ty_status ty_optimise_graph(ty_graph *graph)
     ty_remove_dead_work(graph);
     ty_fold_column_sums(graph);
     ty_fold_leftovers(graph);
+    ty_pack_masks(graph);
     ty_batch_loops(graph);
     ty_compact_graph(graph);
     return ty_failure();

@@ -20,6 +20,8 @@ void ty_inline_loops(ty_graph *graph);
 void ty_fuse_loops(ty_graph *graph, bool across_reductions);
 /* Hands loops over rows the sums of their columns. */
 void ty_fold_column_sums(ty_graph *graph);
+/* Passes on a bit for each element that is only compared with a constant. */
+void ty_pack_masks(ty_graph *graph);
 /* Runs like loops over many parameters, or their gradients, as one kernel. */
 void ty_batch_loops(ty_graph *graph);
 

@@ -154,7 +154,10 @@ static ty_phrase expression(ty_printer *p, int value)
                           at->type == TY_INT64 ? ty_integer_value(at->integer) : ty_real_value(at->real));
     case TY_LOAD:
     case TY_LOAD_AT: return load_text(p, value);
-    case TY_CONVERT: return PHRASE("convert<%s>(%s)", type, operands);
+    case TY_CONVERT:
+        if (p->code[at->a].opcode >= TY_EQ && p->code[at->a].opcode <= TY_LE)
+            return PHRASE("(%s)(%s != 0)", type, operands);
+        return PHRASE("convert<%s>(%s)", type, operands);
     case TY_NARROW: return PHRASE("narrow<%s>(%s)", ty_type_text(at->index), operands);
     case TY_CHECK:
         return PHRASE("check(%s, %d, live, %.20s)", operands, at->index,

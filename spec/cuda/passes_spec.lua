@@ -1,0 +1,45 @@
+-- What ty.compile does to large loops on a GPU.
+local devices = require("spec.support.devices")
+local ty = require("tycho")
+
+local F = ty.nn.functional
+
+devices.gpu("a compiled gradient", function(device)
+  -- Compares the gradients of `fn` with those in float64 on the CPU. Returns the list of kernels.
+  local function compile_and_check(fn, shapes)
+    local function gradients(upstream, ...)
+      local leaves = {}
+      for i, leaf in ipairs({ ... }) do
+        leaves[i] = leaf:detach():requires_grad_()
+      end
+      return unpack(ty.grad((fn(unpack(leaves)) * upstream):sum(), leaves))
+    end
+    local precise, there = {}, {}
+    ty.manual_seed(1)
+    for i, shape in ipairs(shapes) do
+      local x = ty.randn(shape):mul(64):round():div(64) -- so that sums have the same sign at any precision
+      precise[i], there[i] = x:to("float64"), x:to(device)
+    end
+    local step = ty.compile(gradients)
+    local got = { step(unpack(there)) }
+    for i, wanted in ipairs({ gradients(unpack(precise)) }) do
+      local worst = (got[i]:to("cpu") - wanted):abs():amax():item() / wanted:abs():amax():item()
+      assert.is_true(worst < 2e-5, ("gradient %d is off by %g"):format(i, worst))
+    end
+    return step:explain()
+  end
+
+  it("sums a layer norm's columns in the kernel of its rows", function()
+    local kernels = compile_and_check(function(x, shift, weight, bias)
+      return F.layer_norm(x + shift, { 768 }, weight, bias)
+    end, { { 2801, 768 }, { 2801, 768 }, { 768 }, { 768 }, { 768 } })
+    assert.matches("has 1 kernel from", kernels)
+  end)
+
+  it("reads a bit for each result of a ReLU", function()
+    local kernels = compile_and_check(function(x, skipped, bias, weight)
+      return (x + skipped + bias):relu():matmul(weight):sin()
+    end, { { 60001, 2 }, { 60001, 72 }, { 60001, 72 }, { 72 }, { 72, 2 } })
+    assert.matches("relu_grad[^\n]*60001 reduced x 9 x 8", kernels)
+  end)
+end)

@@ -1,4 +1,5 @@
 /* Transforms that change the values of pixels. */
+#include "io/pixels.h"
 #include "io/transform_steps.h"
 
 static double white_of(const ty_tensor *x)
@@ -60,6 +61,8 @@ ty_tensor *ty_normalize_step(ty_tensor *x, const ty_transform *step)
         centre[c] = step->arg[c] * white_of(x);
         scale[c] = 1 / (step->arg[count + c] * white_of(x));
     }
+    if (ty_is_host_pixels(x) && x->stride[1] == 1)
+        return ty_normalize_pixels(x, centre, scale, count);
     ty_tensor *centres = for_channels(x, centre, count), *scales = for_channels(x, scale, count);
     return ty_evaluate(&normalize, &(ty_evaluation){TY_INPUTS(x, centres, scales), .dtype = float_dtype(x)},
                        NULL);

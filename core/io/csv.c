@@ -78,28 +78,26 @@ static inline char *past_spaces(char *next, char delimiter)
     return next;
 }
 
-static inline void trim_end(ty_csv_cell *cell)
+static inline size_t trimmed_length(const char *text, size_t length)
 {
-    while (cell->length > 0) {
-        const char *last = cell->text + cell->length - 1;
-        if (*last == '\xa0' && cell->length > 1 && last[-1] == '\xc2')
-            cell->length -= 2;
+    while (length > 0 && (text[length - 1] <= ' ' || text[length - 1] == '\xa0')) {
+        const char *last = text + length - 1;
+        if (*last == '\xa0' && length > 1 && last[-1] == '\xc2')
+            length -= 2;
         else if (*last == ' ' || *last == '\t' || *last == '\x1a')
-            cell->length--;
+            length--;
         else
             break;
     }
+    return length;
 }
 
-ty_csv_cell ty_csv_trimmed(ty_csv_cell cell)
+void ty_csv_trim(ty_csv_cell *cell)
 {
-    if (cell.is_quoted) {
-        trim_end(&cell);
-        char *first = cell.length ? past_spaces(cell.text, 0) : cell.text;
-        cell.length -= (size_t)(first - cell.text);
-        cell.text = first;
-    }
-    return cell;
+    size_t length = trimmed_length(cell->text, cell->length);
+    char *first = length ? past_spaces(cell->text, 0) : cell->text;
+    cell->length = length - (size_t)(first - cell->text);
+    cell->text = first;
 }
 
 static outcome refuse_cell(const ty_csv *csv, int64_t line, const char *reason)
@@ -135,30 +133,27 @@ static outcome scan_quoted(const ty_csv *csv, char **at, ty_csv_cell *cell, int6
     return refuse_cell(csv, *line, "text follows a closing quote (a quote inside quotes is written twice)");
 }
 
-static inline char *scan_plain(char *next, char delimiter, ty_csv_cell *cell)
+static inline char *scan_plain(char *first, char delimiter, ty_csv_cell *cell)
 {
-    *cell = (ty_csv_cell){.text = next};
-    char other = delimiter == ' ' ? '\t' : delimiter;
-    while (*next != delimiter && *next != other && !is_line_end(*next))
-        next++;
-    cell->length = (size_t)(next - cell->text);
-    trim_end(cell);
+    char *next = first;
+    for (;; next++) {
+        while (*next != delimiter && (unsigned char)*next >= ' ')
+            next++;
+        if (*next == delimiter || is_line_end(*next) || (delimiter == ' ' && *next == '\t'))
+            break;
+    }
+    *cell = (ty_csv_cell){.text = first, .length = trimmed_length(first, (size_t)(next - first))};
     return delimiter == ' ' ? past_spaces(next, delimiter) : next;
 }
 
-static bool add_cell(ty_csv *csv, const ty_csv_cell *cell)
+static bool make_room_for_cell(ty_csv *csv)
 {
-    if (csv->count == TY_MAX_CSV_COLUMNS) {
-        ty_note_failure(TY_ERR_FILE, "%s: line %" PRId64 " is too large: the limit is %d columns",
-                        csv->input.path, csv->next_line, TY_MAX_CSV_COLUMNS);
-        return false;
-    }
-    if (csv->count == csv->cell_capacity &&
-        !ty_grow(&csv->cells, csv->count, &csv->cell_capacity, sizeof *cell))
-        return false;
-    csv->cells[csv->count++] = *cell;
-    csv->filled = cell->length ? csv->count : csv->filled;
-    return true;
+    if (csv->count < TY_MAX_CSV_COLUMNS)
+        return csv->count < csv->cell_capacity ||
+               ty_grow(&csv->cells, csv->count, &csv->cell_capacity, sizeof *csv->cells);
+    ty_note_failure(TY_ERR_FILE, "%s: line %" PRId64 " is too large: the limit is %d columns",
+                    csv->input.path, csv->next_line, TY_MAX_CSV_COLUMNS);
+    return false;
 }
 
 /* `next` is at the end of the row's last line. */
@@ -175,23 +170,25 @@ static outcome finish_row(ty_csv *csv, const char *next, int64_t last_line)
 
 static outcome scan_row(ty_csv *csv)
 {
+    const char delimiter = csv->delimiter;
     int64_t line = csv->next_line;
     csv->count = csv->filled = 0;
-    for (char *next = csv->buffer + csv->start;; next += csv->delimiter != ' ') {
-        ty_csv_cell cell;
+    for (char *next = csv->buffer + csv->start; make_room_for_cell(csv); next += delimiter != ' ') {
+        ty_csv_cell *cell = &csv->cells[csv->count];
         outcome found = WHOLE;
-        next = past_spaces(next, csv->delimiter);
+        next = past_spaces(next, delimiter);
         if (*next == csv->quote)
-            found = scan_quoted(csv, &next, &cell, &line);
+            found = scan_quoted(csv, &next, cell, &line);
         else
-            next = scan_plain(next, csv->delimiter, &cell);
+            next = scan_plain(next, delimiter, cell);
         if (found != WHOLE)
             return found;
-        if (!add_cell(csv, &cell))
-            return FAILED;
+        csv->count++;
+        csv->filled = cell->length ? csv->count : csv->filled;
         if (is_line_end(*next))
             return finish_row(csv, next, line);
     }
+    return FAILED;
 }
 
 static outcome skip_line(ty_csv *csv)

@@ -34,7 +34,7 @@ ty_status ty_csv_seek(ty_csv *csv, int64_t line, char delimiter, char quote);
 bool ty_csv_next(ty_csv *csv);
 void ty_csv_close(ty_csv *csv);
 
-/* The cell without spaces around it, even if they are inside its quotes. */
-ty_csv_cell ty_csv_trimmed(ty_csv_cell cell);
+/* Takes off the spaces around a cell's text that are inside its quotes. */
+void ty_csv_trim(ty_csv_cell *cell);
 
 #endif

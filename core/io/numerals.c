@@ -121,6 +121,31 @@ static inline bool scan(const char *text, size_t length, char mark, numeral *num
     return number->next == number->end;
 }
 
+/* Most cells are a minus, a few digits and perhaps a mark, and skip the general scan. */
+typedef struct {
+    int64_t digits;      /* negative if the text is not of that form */
+    int whole, fraction; /* digits before and after the mark; -1 after it if there is none */
+} simple_numeral;
+
+static inline simple_numeral scan_simple(const char *text, size_t length, char mark)
+{
+    enum { MAX_SIMPLE_LENGTH = 15 };
+    const simple_numeral other = {.digits = -1};
+    if (length == 0 || length > MAX_SIMPLE_LENGTH)
+        return other;
+    int first = *text == '-', end = (int)length, mark_at = end;
+    int64_t digits = 0;
+    for (int i = first; i < end; i++) {
+        if ((unsigned char)(text[i] - '0') < 10)
+            digits = digits * 10 + (text[i] - '0');
+        else if (text[i] == mark && mark_at == end)
+            mark_at = i;
+        else
+            return other;
+    }
+    return mark_at == first ? other : (simple_numeral){digits, mark_at - first, end - mark_at - 1};
+}
+
 static bool is_too_long(const numeral *number)
 {
     return number->is_whole && (number->significant > MAX_DIGITS || number->digits > EXACT_LIMIT);
@@ -128,6 +153,9 @@ static bool is_too_long(const numeral *number)
 
 ty_numeral_kind ty_classify_numeral(const char *text, size_t length)
 {
+    simple_numeral simple = scan_simple(text, length, '.');
+    if (simple.digits >= 0 && (simple.fraction != 3 || simple.whole > 3))
+        return simple.fraction < 0 ? TY_PLAIN_NUMERAL : TY_POINT_NUMERAL;
     numeral number;
     if (!scan(text, length, '.', &number))
         return scan(text, length, ',', &number) ? TY_COMMA_NUMERAL : TY_NO_NUMERAL;
@@ -161,6 +189,11 @@ bool ty_read_numeral(const char *text, size_t length, char mark, double *value)
 {
     static const double powers[] = {1e0,  1e1,  1e2,  1e3,  1e4,  1e5,  1e6,  1e7,  1e8,  1e9,  1e10, 1e11,
                                     1e12, 1e13, 1e14, 1e15, 1e16, 1e17, 1e18, 1e19, 1e20, 1e21, 1e22};
+    simple_numeral simple = scan_simple(text, length, mark);
+    if (simple.digits >= 0) {
+        *value = (double)simple.digits / powers[TY_MAX(simple.fraction, 0)] * (*text == '-' ? -1 : 1);
+        return true;
+    }
     numeral number;
     if (!scan(text, length, mark, &number))
         return false;

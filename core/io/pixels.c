@@ -139,6 +139,13 @@ ty_tensor *ty_resample_pixels(ty_tensor *x, const ty_box *parts, int64_t height,
     return y;
 }
 
+/* Rows count through all the images. */
+static const uint8_t *row_of(const ty_tensor *x, int64_t row)
+{
+    return (const uint8_t *)ty_view_data(&x->view) + row / x->size[2] * x->stride[0] +
+           row % x->size[2] * x->stride[2];
+}
+
 static inline void mirror_row(uint8_t *restrict to, const uint8_t *restrict from, int64_t width,
                               int64_t channels)
 {
@@ -155,12 +162,36 @@ ty_tensor *ty_mirror_pixels(ty_tensor *x)
     int64_t channels = x->size[1], height = x->size[2], width = x->size[3];
     uint8_t *to = ty_view_data(&y->view);
     for (int64_t row = 0; row < x->size[0] * height; row++, to += width * channels) {
-        const uint8_t *from = (const uint8_t *)ty_view_data(&x->view) + row / height * x->stride[0] +
-                              row % height * x->stride[2];
+        const uint8_t *from = row_of(x, row);
         if (channels == 3) /* a constant count makes the copies plain moves */
             mirror_row(to, from, width, 3);
         else
             mirror_row(to, from, width, channels);
     }
+    return y;
+}
+
+FOR_EACH_ISA static void normalize_row(float *restrict to, const uint8_t *restrict from, int64_t length,
+                                       const float *restrict centres, const float *restrict scales)
+{
+    for (int64_t i = 0; i < length; i++)
+        to[i] = ((float)from[i] - centres[i]) * scales[i];
+}
+
+ty_tensor *ty_normalize_pixels(ty_tensor *x, const double *centre, const double *scale, int count)
+{
+    x = with_dense_rows(x);
+    ty_tensor *y = ty_empty_channels_last(ty_cpu(), TY_FLOAT32, x->size, 4);
+    int64_t height = x->size[2], length = x->size[1] * x->size[3];
+    float *centres = ty_pool_calloc(2 * (size_t)length, sizeof *centres);
+    if (!centres || ty_failure())
+        return ty_placeholder();
+    float *scales = centres + length, *to = ty_view_data(&y->view);
+    for (int64_t i = 0; i < length; i++) {
+        centres[i] = (float)centre[i % count];
+        scales[i] = (float)scale[i % count];
+    }
+    for (int64_t row = 0; row < x->size[0] * height; row++)
+        normalize_row(to + row * length, row_of(x, row), length, centres, scales);
     return y;
 }

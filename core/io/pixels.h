@@ -12,5 +12,7 @@ bool ty_is_host_pixels(const ty_tensor *x);
 ty_tensor *ty_resample_pixels(ty_tensor *x, const ty_box *parts, int64_t height, int64_t width, bool cubic);
 /* Swaps left and right. */
 ty_tensor *ty_mirror_pixels(ty_tensor *x);
+/* The float32 (x - centre) * scale, with `count` values of each: one, or one for each channel. */
+ty_tensor *ty_normalize_pixels(ty_tensor *x, const double *centre, const double *scale, int count);
 
 #endif

@@ -76,13 +76,13 @@ static bool next_row(lua_State *L, ty_csv *csv)
 }
 
 /* Without the apostrophe that keeps a spreadsheet from running the cell as a formula. */
-static void push_text(lua_State *L, ty_csv_cell cell)
+static void push_text(lua_State *L, const ty_csv_cell *cell)
 {
     size_t at = 0;
-    while (at < cell.length && (cell.text[at] == '\'' || (at > 0 && cell.text[at] == ' ')))
+    while (at < cell->length && (cell->text[at] == '\'' || (at > 0 && cell->text[at] == ' ')))
         at++;
-    bool is_guarded = at > 0 && at < cell.length && strchr("=+-@\t\r\n", cell.text[at]);
-    lua_pushlstring(L, cell.text + is_guarded, cell.length - is_guarded);
+    bool is_guarded = at > 0 && at < cell->length && strchr("=+-@\t\r\n", cell->text[at]);
+    lua_pushlstring(L, cell->text + is_guarded, cell->length - is_guarded);
 }
 
 static void set_number(lua_State *L, const char *field, int64_t value)
@@ -99,7 +99,7 @@ static int row(lua_State *L)
         return 0;
     lua_createtable(L, csv->count, 3);
     for (int i = 0; i < csv->count; i++) {
-        push_text(L, csv->cells[i]);
+        push_text(L, &csv->cells[i]);
         lua_rawseti(L, -2, i + 1);
     }
     set_number(L, "line", csv->line);
@@ -146,9 +146,16 @@ static bool next_data_row(lua_State *L, ty_csv *csv, const layout *rows)
     return false;
 }
 
-static bool is_missing(lua_State *L, ty_csv_cell cell)
+static ty_csv_cell *trimmed(ty_csv_cell *cell)
 {
-    lua_pushlstring(L, cell.text, cell.length);
+    if (cell->is_quoted)
+        ty_csv_trim(cell);
+    return cell;
+}
+
+static bool is_missing(lua_State *L, const ty_csv_cell *cell)
+{
+    lua_pushlstring(L, cell->text, cell->length);
     lua_rawget(L, MISSING);
     bool found = lua_toboolean(L, -1);
     lua_pop(L, 1);
@@ -156,12 +163,12 @@ static bool is_missing(lua_State *L, ty_csv_cell cell)
 }
 
 /* Sets found[column][kind] = { line =, text = }, where `found` is on top of the stack. */
-static void note_first(lua_State *L, int column, int kind, int64_t line, ty_csv_cell cell)
+static void note_first(lua_State *L, int column, int kind, int64_t line, const ty_csv_cell *cell)
 {
     lua_rawgeti(L, -1, column + 1);
     lua_createtable(L, 0, 2);
     set_number(L, "line", line);
-    lua_pushlstring(L, cell.text, ty_utf8_prefix(cell.text, TY_MIN(cell.length, MAX_SHOWN)));
+    lua_pushlstring(L, cell->text, ty_utf8_prefix(cell->text, TY_MIN(cell->length, MAX_SHOWN)));
     lua_setfield(L, -2, "text");
     lua_setfield(L, -2, kind_names[kind]);
     lua_pop(L, 1);
@@ -183,10 +190,10 @@ static int survey(lua_State *L)
     int64_t count = 0;
     for (; next_data_row(L, csv, &rows); count++) {
         for (int column = 0; column < csv->filled; column++) {
-            ty_csv_cell cell = ty_csv_trimmed(csv->cells[column]);
-            if (cell.length == 0 || seen[column] >> TY_NO_NUMERAL & 1)
+            const ty_csv_cell *cell = trimmed(&csv->cells[column]);
+            if (cell->length == 0 || seen[column] >> TY_NO_NUMERAL & 1)
                 continue;
-            int kind = (int)ty_classify_numeral(cell.text, cell.length);
+            int kind = (int)ty_classify_numeral(cell->text, cell->length);
             if ((kind == TY_NO_NUMERAL || numbers_may_be_missing) && is_missing(L, cell))
                 kind = MISSING_WORD;
             if (!(seen[column] >> kind & 1))
@@ -228,17 +235,18 @@ static target *check_targets(lua_State *L, int index, int64_t rows, int *count)
     return targets;
 }
 
-static double number_in(lua_State *L, const ty_csv *csv, ty_csv_cell cell, const target *to, bool look_first)
+static double number_in(lua_State *L, const ty_csv *csv, const ty_csv_cell *cell, const target *to,
+                        bool look_first)
 {
     double value = NAN;
-    cell = ty_csv_trimmed(cell);
-    if (cell.length == 0 || (look_first && is_missing(L, cell)))
+    if (cell->length == 0 || (look_first && is_missing(L, cell)))
         return value;
-    if (!ty_read_numeral(cell.text, cell.length, to->mark, &value) && !is_missing(L, cell))
+    if (!ty_read_numeral(cell->text, cell->length, to->mark, &value) && !is_missing(L, cell))
         tyl_error(L,
                   "%s: line %" PRId64
                   ", column %d: \"%.*s\" is not a number; see the options `decimal`, `missing` and `types`",
-                  csv->input.path, csv->line, to->column + 1, (int)TY_MIN(cell.length, MAX_SHOWN), cell.text);
+                  csv->input.path, csv->line, to->column + 1, (int)TY_MIN(cell->length, MAX_SHOWN),
+                  cell->text);
     return value;
 }
 
@@ -250,13 +258,15 @@ static int fill(lua_State *L)
     bool numbers_may_be_missing = lua_toboolean(L, 4);
     int64_t total = tyl_check_whole(L, 5), done = 0;
     int count = 0;
+    ty_csv_cell absent = {.text = ""};
     const target *targets = check_targets(L, 6, total, &count);
     for (; done < total && next_data_row(L, csv, &rows); done++) {
         for (int i = 0; i < count; i++) {
             int column = targets[i].column;
-            ty_csv_cell cell = column < csv->count ? csv->cells[column] : (ty_csv_cell){.text = ""};
+            ty_csv_cell *cell = column < csv->count ? &csv->cells[column] : &absent;
             if (targets[i].mark) {
-                targets[i].numbers[done] = number_in(L, csv, cell, &targets[i], numbers_may_be_missing);
+                targets[i].numbers[done] =
+                    number_in(L, csv, trimmed(cell), &targets[i], numbers_may_be_missing);
             } else {
                 lua_rawgeti(L, -1, i + 1);
                 push_text(L, cell);

@@ -214,12 +214,11 @@ describe("data.Loader", function()
     )
 
     it("takes along the globals that a function reads", function()
-      local printed = shell.lua(
-        [[
+      local printed = shell.lua([[
         ty = require("tycho")
         function double(x) return 2 * x end
-        print(ty.data.Loader(ty.data.TensorDataset(ty.ones(1)):map(function(x) return double(x) end), { workers = 1 }):iter()():item())]]
-      )
+        local set = ty.data.TensorDataset(ty.ones(1)):map(function(x) return double(x) end)
+        print(ty.data.Loader(set, { workers = 1 }):iter()():item())]])
       assert.equal("2\n", printed)
     end)
 

@@ -9,13 +9,21 @@ local ty = require("tycho")
 -- Of the largest expected value, or of 1.
 local tolerances = { float64 = 1e-10, float32 = 3e-5, float16 = 4e-3, bfloat16 = 3e-2 }
 
-local function make(input, dtype)
+-- One call in four holds a NaN or an infinity, but not of these, where PyTorch's own kernels make or lose a NaN.
+local erratic =
+  { binary_cross_entropy_with_logits = true, interpolate = true, scaled_dot_product_attention = true }
+
+local function make(input, dtype, spoiler)
   if input.count then
     return ty.randint(1, input.count, input.shape)
   elseif input.dtype == "bool" then
     return ty.rand(input.shape):lt(0.7)
   end
-  return ty.empty(input.shape, { dtype = "float64" }):uniform_(input.low, input.high):to(dtype)
+  local x = ty.empty(input.shape, { dtype = "float64" }):uniform_(input.low, input.high)
+  if spoiler and x:numel() > 0 then
+    x:view(-1)[math.random(x:numel())] = spoiler
+  end
+  return x:to(dtype)
 end
 
 -- The same values on the device, with the dimensions in a random order in memory and perhaps gaps between rows.
@@ -83,7 +91,7 @@ local function agrees(case, tensors, inputs, dtype, device)
       outputs[#outputs + 1], seeds[#seeds + 1] = y, scrambled(weight, device)
     end
   end
-  if outputs[1] then
+  if outputs[1] and not case.is_spoilt then
     compare(select(2, case:reference(wide, weights)), ty.grad(outputs, wanting, seeds), dtype, "gradient")
   end
   return true
@@ -96,13 +104,15 @@ local function try(name, seed, device)
   local dtypes = call.distinct and { "float64" } or { "float32", "float32", "float64", "float16", "bfloat16" }
   call.distinct = nil
   local case, dtype, tensors, inputs = Case.new(name, { call }, 1), dtypes[math.random(#dtypes)], {}, {}
+  local spoiler = not erratic[name] and ({ 0 / 0, math.huge, -math.huge })[math.random(12)] or nil
+  case.is_spoilt = spoiler ~= nil
   for i, input in ipairs(case.inputs) do
-    tensors[i] = make(input, dtype)
+    tensors[i] = make(input, dtype, i == 1 and spoiler)
     inputs[i] = scrambled(tensors[i], device):detach()
   end
   local ok, outcome = pcall(agrees, case, tensors, inputs, dtype, device)
   if not ok then
-    error(("seed %d, %s: %s"):format(seed, show({ case:arguments(inputs) }), outcome), 0)
+    error(("seed %d, %s, holding %s: %s"):format(seed, show({ case:arguments(inputs) }), spoiler, outcome), 0)
   end
   return outcome
 end

@@ -54,6 +54,9 @@ typedef struct ty_backend {
     ty_status (*finish_rehearsal)(ty_device *);
 } ty_backend;
 
+struct ty_entry;
+typedef ty_value (*ty_operator_run)(ty_thread *, struct ty_entry *, ty_value *arg);
+
 /* Takes the place of execution while a step is being recorded. */
 typedef struct ty_recorder {
     ty_status (*record)(struct ty_recorder *, const ty_task *);
@@ -63,6 +66,8 @@ typedef struct ty_recorder {
     void (*grad_used)(struct ty_recorder *, ty_tensor *, bool replaced);
     /* A tensor is an argument of an operator. */
     void (*tensor_used)(struct ty_recorder *, ty_tensor *);
+    /* If set, this makes each operator call, through `run`, and so sees its arguments and result. */
+    ty_value (*around_operator)(struct ty_recorder *, struct ty_entry *, ty_value *arg, ty_operator_run run);
 } ty_recorder;
 
 /* TY_ABSENT for NULL. */

@@ -113,11 +113,9 @@ static void tell_recorder(ty_recorder *recorder, const ty_entry *entry, const ty
             recorder->tensor_used(recorder, tensor_at(&arg[i], k));
 }
 
-static ty_value prepare_and_run(ty_thread *thread, ty_entry *entry, ty_value *arg)
+static ty_value move_cast_and_run(ty_thread *thread, ty_entry *entry, ty_value *arg)
 {
     unsigned flags = entry->row->flags;
-    if (thread->recorder)
-        tell_recorder(thread->recorder, entry, arg);
     if (!(flags & TY_MIXES_DEVICES))
         gather_on_one_device(entry, arg);
     ty_dtype low = thread->modes.autocast;
@@ -138,6 +136,16 @@ static bool any_holds_nan(const ty_entry *entry, const ty_value *arg)
         if (ty_holds_nan(arg[i]))
             return true;
     return false;
+}
+
+static ty_value prepare_and_run(ty_thread *thread, ty_entry *entry, ty_value *arg)
+{
+    ty_recorder *recorder = thread->recorder;
+    if (recorder)
+        tell_recorder(recorder, entry, arg);
+    if (recorder && recorder->around_operator)
+        return recorder->around_operator(recorder, entry, arg, move_cast_and_run);
+    return move_cast_and_run(thread, entry, arg);
 }
 
 /* An operator that runs no kernel, such as a view or `empty`, makes no values to check. */

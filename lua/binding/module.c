@@ -21,6 +21,7 @@
     X(csv) \
     X(images) \
     X(protobuf) \
+    X(tracing) \
     X(loading) \
     X(signals) \
     /* one part a line */

@@ -16,6 +16,15 @@ function onnx.load(...)
   return args.device and model:to(args.device) or model
 end
 
+---Traces a module, or a function of tensors, in evaluation mode and writes it as an ONNX file whose batch size is
+---open. The file takes and returns the very tensors that the model does.
+---
+---    ty.onnx.export(ty.nn.Linear(4, 2), { ty.randn(1, 4) }, "linear.onnx")
+---@overload fun(model: any, inputs: any[], path: string, options?: { batch_dim?: integer|false|(integer|false)[], input_names?: string[], output_names?: string[], external_data?: boolean })
+function onnx.export(...)
+  require("tycho.onnx.export")(...)
+end
+
 ---The names of the ONNX operators that `load` runs, sorted.
 ---@param ... nil
 ---@return string[]

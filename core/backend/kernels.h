@@ -82,7 +82,8 @@ typedef struct {
  * `centers`, an RMS norm. The first four operands are MATMUL's. The norm's weight[k] and bias[k] are dense,
  * of a's dtype, and may be absent. Ask ty_supports. */
 enum { TY_NORMED_WEIGHT = TY_MATMUL_ADDEND + 1, TY_NORMED_BIAS, TY_NORMED_OUT, TY_NORMED_OPERANDS };
-/* The names of the loops that it can replace. Their inputs are x, the weight, the former's bias, and eps. */
+/* The loops that it can replace. Their inputs are a row's length, x, the weight, the former's bias, and eps.
+ */
 #define TY_LAYER_NORM_TASK "standardize"
 #define TY_RMS_NORM_TASK "rms_norm"
 

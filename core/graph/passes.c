@@ -6,6 +6,8 @@ ty_status ty_optimise_graph(ty_graph *graph)
     ty_remove_copies(graph);
     ty_remove_repeated_work(graph);
     ty_fold_activations(graph);
+    ty_fold_decoding(graph);
+    ty_remove_dead_work(graph);
     /* Element-wise chains come first, so that inlining weighs whole chains. */
     ty_fuse_loops(graph, false);
     ty_inline_loops(graph);
@@ -17,5 +19,6 @@ ty_status ty_optimise_graph(ty_graph *graph)
     ty_pack_masks(graph);
     ty_batch_loops(graph);
     ty_compact_graph(graph);
+    ty_mark_settled(graph);
     return ty_failure();
 }

@@ -14,6 +14,10 @@ void ty_remove_copies(ty_graph *graph);
 void ty_fold_activations(ty_graph *graph);
 /* Hands matrix products the sums and casts that no loop took. */
 void ty_fold_leftovers(ty_graph *graph);
+/* Hands products of a few rows the norm in front, and attention the writes to its cache. */
+void ty_fold_decoding(ty_graph *graph);
+/* Tells products and attention which operands no other step writes. */
+void ty_mark_settled(ty_graph *graph);
 /* Repeats cheap loops inside their readers where that moves fewer bytes. */
 void ty_inline_loops(ty_graph *graph);
 /* Joins loops that pass data on or read the same data. */

@@ -19,10 +19,13 @@ static ty_formula masked_softmax = {
             "e = exp(s - where(top == -inf, 0, top)); total = sum(e); p = e / where(total == 0, 1, total)",
     .grad = "d_scores = p * (g - sum(g * p)); d_bias = d_scores"};
 
-static ty_formula open_blind_rows = {.name = "attention_blind_rows",
-                                     .inputs = "bias",
-                                     .outputs = "opened blind'",
-                                     .body = "blind = amax(bias) == -inf; opened = where(blind, 0, bias)"};
+/* Also lifts rows that lie wholly far below zero, on which cuDNN's gradient overflows. */
+static ty_formula open_blind_rows = {
+    .name = "attention_blind_rows",
+    .inputs = "bias",
+    .outputs = "opened blind'",
+    .body =
+        "top = amax(bias); blind = top == -inf; opened = where(blind, 0, bias - where(top < -16, top, 0))"};
 
 /* The mask and the causal rule as one tensor to add to the scores; NULL if there is neither. */
 static ty_tensor *additive_mask(const ty_attention *call)
@@ -79,6 +82,14 @@ static ty_tensor *fused_with_opened_mask(const ty_attention *call)
     ty_tensor *bias = additive_mask(call), *outputs[2];
     if (bias->rank == 0)
         return NULL;
+    if (ty_size(bias, -2) == 1 &&
+        (ty_needs_grad(call->q) || ty_needs_grad(call->k) || ty_needs_grad(call->v))) {
+        ty_view rows = bias->view; /* cuDNN's gradient is wrong for a mask that the queries share */
+        rows.rank = TY_MAX(rows.rank, 2);
+        rows.size[rows.rank - 1] = ty_size(bias, -1);
+        rows.size[rows.rank - 2] = ty_size(call->q, -2);
+        bias = TY_OP("expand", bias, ty_integers_value(rows.size, rows.rank));
+    }
     ty_evaluate(&open_blind_rows,
                 &(ty_evaluation){TY_INPUTS(ty_contiguous(bias)), .dtype = bias->dtype,
                                  .reduced = 1U << (bias->rank - 1), .output_dtype = {[1] = TY_BOOL}},

@@ -165,6 +165,13 @@ devices.each("scaled_dot_product_attention", function(device)
     support.near(ty.grad(support.loss({ exact }), { x.q })[1], first, tolerances.bfloat16)
   end)
 
+  it("has finite gradients under a mask that is far below zero everywhere", function()
+    local x = inputs_for({ "", { 1, 1, 1, 192, 192, 32, 32 } }, "bfloat16")
+    local wanted = ty.grad(support.loss({ run(x) }), { x.q })[1]
+    x.mask = ty.full({ 192, 192 }, -256, { device = device, dtype = "bfloat16" })
+    support.near(wanted, ty.grad(support.loss({ run(x) }), { x.q })[1], tolerances.bfloat16)
+  end)
+
   it("passes NaN on", function()
     local x = inputs_for({ "", { 1, 1, 1, 2, 9, 8, 8 } }, "float32")
     x.k.data[{ 1, 1, 4, 2 }] = 0 / 0

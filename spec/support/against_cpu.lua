@@ -5,19 +5,23 @@ local ty = require("tycho")
 -- Of the largest expected value. Rounding a result to half precision alone can cost a quarter of these.
 local tolerances = { float64 = 1e-12, float32 = 2e-5, tf32 = 2e-3, float16 = 2e-3, bfloat16 = 1.6e-2 }
 
-local function results(fn, inputs, device, dtype, upstream)
+local function results(fn, inputs, device, dtype, upstream, wrap)
   local leaves = {}
   for i, x in ipairs(inputs) do
     leaves[i] = x:to(device):to(dtype):detach():requires_grad_()
   end
-  local y = fn(unpack(leaves))
-  upstream = upstream or ty.randn(y.shape):to("bfloat16"):to("float16")
-  local grads = ty.grad((y * upstream:to(device):to(dtype)):sum(), leaves)
-  return { y, unpack(grads) }, upstream
+  upstream = upstream or ty.randn(ty.no_grad(fn, unpack(leaves)).shape):to("bfloat16"):to("float16")
+  local weights = upstream:to(device):to(dtype)
+  local function step()
+    local y = fn(unpack(leaves))
+    return y:detach(), unpack(ty.grad((y * weights):sum(), leaves))
+  end
+  return { (wrap and wrap(step) or step)() }, upstream
 end
 
 -- `precision` is a dtype or "tf32"; `shapes` lists those of fn's arguments. Compares the result and all gradients.
-return function(device, precision, shapes, fn)
+-- `wrap` may be ty.compile.
+return function(device, precision, shapes, fn, wrap)
   local dtype, inputs = precision == "tf32" and "float32" or precision, {}
   ty.manual_seed(1)
   for i, shape in ipairs(shapes) do
@@ -25,7 +29,7 @@ return function(device, precision, shapes, fn)
   end
   local wanted, upstream = results(fn, inputs, "cpu", "float64")
   ty.set_tf32(precision == "tf32")
-  local ok, got = pcall(results, fn, inputs, device, dtype, upstream)
+  local ok, got = pcall(results, fn, inputs, device, dtype, upstream, wrap)
   ty.set_tf32(false)
   assert(ok, got)
   for i, reference in ipairs(wanted) do

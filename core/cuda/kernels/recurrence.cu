@@ -36,7 +36,11 @@ DEVICE int lane_part()
 DEVICE float to_tf32(float x)
 {
     unsigned bits;
+#if __CUDA_ARCH__ >= 900
+    asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+#else
     asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+#endif
     return __uint_as_float(bits);
 }
 
@@ -170,7 +174,7 @@ struct Team {
     }
 };
 
-// The hidden unit and the sequence that a thread looks after.
+// The hidden unit and the sequence that a thread looks after. A thread with none may read the first.
 struct Place {
     int unit, sequence, length;
     bool exists;
@@ -179,7 +183,9 @@ struct Place {
         : unit(blockIdx.x * TILE + threadIdx.x % TILE), sequence(first_sequence + threadIdx.x / TILE)
     {
         exists = unit < HIDDEN && sequence < a.batch;
-        length = !exists ? 0 : a.lengths ? (int)a.lengths[sequence] : a.steps;
+        unit = exists ? unit : 0;
+        sequence = exists ? sequence : 0;
+        length = exists * (a.lengths ? (int)a.lengths[sequence] : a.steps);
     }
 
     // Its element of a [steps, batch, gates * hidden] array.
@@ -323,21 +329,20 @@ struct Saved {
 };
 
 // Of step `number`. Before the first step there are only the gradients.
+// It has no branches: the compiler can merge one with the loop's own test, and then meets the loop's barriers
+// with half a warp.
 DEVICE Saved saved_at(const ty_recurrence_arguments &a, const Place &place, int number)
 {
     Saved saved = {};
-    Step step(a, number);
-    if (!place.exists)
-        return saved;
+    Step step(a, number), kept(a, maximum(number, 0));
+    const float *states = CELL == LSTM ? a.cells : a.states;
     saved.d_h = a.d_states[place.at(a, step.after)];
     saved.d_c = CELL == LSTM && a.d_cells ? a.d_cells[place.at(a, step.after)] : 0;
-    if (number < 0)
-        return saved;
 #pragma unroll
     for (int g = 0; g < 4; g++)
-        saved.gate[g] = GATES > 1 ? a.gates[place.at(a, step.t, 4, g)] : 0;
-    saved.before = (CELL == LSTM ? a.cells : a.states)[place.at(a, step.before)];
-    saved.after = (CELL == LSTM ? a.cells : a.states)[place.at(a, step.after)];
+        saved.gate[g] = GATES > 1 ? a.gates[place.at(a, kept.t, 4, g)] : 0;
+    saved.before = states[place.at(a, kept.before)];
+    saved.after = states[place.at(a, kept.after)];
     return saved;
 }
 
@@ -422,8 +427,8 @@ DEVICE void recurrence_backward(const ty_recurrence_arguments &a)
             float d_x[4] = {};
             if (t < place.length)
                 retreat(saved, d_h, d_c, d_x);
-            const float d_recurrent[4] = {d_x[0], d_x[1], CELL == GRU ? d_x[2] * saved.gate[0] : d_x[2],
-                                          d_x[3]};
+            const float d_recurrent[4] = {
+                d_x[0], d_x[1], CELL == GRU && t < place.length ? d_x[2] * saved.gate[0] : d_x[2], d_x[3]};
             // Two buffers take turns, so that none is written while a slower block still reads it.
             float *exchange = a.exchange + (blockIdx.y * 2 + team.meetings % 2) * SLICES * SLICES * THREADS;
             send_gradients(exchange, weight, d_recurrent);

@@ -1,0 +1,127 @@
+-- The kernels and choices of algorithm that only a compiled step gets.
+local against_cpu = require("spec.support.against_cpu")
+local devices = require("spec.support.devices")
+local expect = require("spec.support.expect")
+local support = require("spec.sequence.support")
+local ty = require("tycho")
+
+local F = ty.nn.functional
+
+local function gelu(x)
+  return F.gelu(x, { approximate = "tanh" })
+end
+
+devices.gpu("a compiled step", function(device)
+  local function agrees(title, precisions, shapes, fn)
+    it(title, function()
+      for _, precision in ipairs(precisions) do
+        against_cpu(device, precision, shapes, fn, ty.compile)
+      end
+    end)
+  end
+
+  local function two_layers(x, up, bias, down)
+    return F.linear(gelu(F.linear(x / 8, up, bias)), down)
+  end
+  agrees(
+    "fuses small layers",
+    { "tf32", "bfloat16" },
+    { { 64, 96 }, { 128, 96 }, { 128 }, { 32, 128 } },
+    two_layers
+  )
+  agrees(
+    "fuses layers of odd sizes",
+    { "float16" },
+    { { 37, 45 }, { 67, 45 }, { 67 }, { 10, 67 } },
+    two_layers
+  )
+  agrees("splits long sums among blocks", { "tf32" }, { { 40, 2100 }, { 36, 2100 }, { 36 } }, F.linear)
+  agrees("scales and adds a matrix", { "bfloat16" }, { { 9, 8 }, { 9, 16 }, { 16, 8 } }, function(c, a, b)
+    return ty.addmm(c, a, b, { alpha = 0.5, beta = -2 })
+  end)
+  agrees("multiplies a few long rows", { "bfloat16" }, { { 3, 4104 }, { 9, 4104 }, { 9 } }, F.linear)
+
+  if not os.getenv("TYCHO_EMULATED") then
+    local wide = { { 1024, 512 }, { 1536, 512 }, { 1536 }, { 512, 1536 } }
+    agrees("fuses large layers #slow", { "tf32", "bfloat16" }, wide, two_layers)
+    agrees("pads a large odd width #slow", { "bfloat16" }, { { 1030, 512 }, { 1027, 512 } }, F.linear)
+    agrees("convolves", { "tf32", "bfloat16" }, { { 8, 32, 14, 14 }, { 64, 32, 3, 3 } }, function(x, weight)
+      return F.conv2d(x, weight, { padding = 1 })
+    end)
+    agrees("has a stem", { "bfloat16" }, { { 4, 3, 40, 48 }, { 64, 3, 7, 7 } }, function(x, weight)
+      return F.conv2d(x, weight, { padding = 3, stride = 2 })
+    end)
+    agrees("attends", { "bfloat16" }, { { 3, 2, 2, 200, 64 } }, function(x)
+      return F.scaled_dot_product_attention(x[1], x[2], x[3], { is_causal = true })
+    end)
+    for _, hidden in ipairs({ 40, 1040 }) do -- our own kernel, and cuDNN's
+      it(("runs an LSTM of %d units"):format(hidden), function()
+        local lstm, x = ty.nn.LSTM(8, hidden):to(device), support.leaf({ 5, 3, 8 }, device)
+        local function step()
+          return ty.grad(lstm(x):square():sum(), { x })[1]
+        end
+        support.near(step(), ty.compile(step)(), 2e-5)
+      end)
+    end
+  end
+
+  it("keeps NaN through a fused ReLU", function()
+    local x = ty.ones({ 8, 40 }, { device = device, dtype = "bfloat16" })
+    x[{ 2, 3 }] = 0 / 0
+    local y = ty.compile(function()
+      return (x + 1):matmul(x:narrow(1, 3, 6):t()):relu() * 2
+    end)()
+    assert.same({ 0, 6, 0, 0, 0, 0, 0, 0 }, y:isnan():sum(2):totable())
+  end)
+end)
+
+devices.gpu("a compiled decoding step", function(device)
+  -- One layer, with a cache of its own. Four query heads share two key heads.
+  local function decoder(dtype, norm, batch, length)
+    ty.manual_seed(3)
+    local function random(...)
+      return ty.randn(...):to(dtype):to(device)
+    end
+    local gain, shift, weight = random(72), random(72), random(8 * 24, 72) / 8
+    local keys, values = random(batch, 2, length, 24), random(batch, 2, length, 24)
+    local slots = ty.range(1, length, { device = device })
+    local function step(x, position)
+      x = norm == "layer" and F.layer_norm(x, { 72 }, gain, shift) or F.rms_norm(x, { 72 }, gain)
+      local q, k, v = unpack(F.linear(x, weight):reshape(batch, 8, 1, 24):split({ 4, 2, 2 }, 2))
+      k, v = keys:index_copy_(3, position, k), values:index_copy_(3, position, v)
+      return F.scaled_dot_product_attention(q, k, v, slots:ne(2), { enable_gqa = true })
+    end
+    return step, keys, values, random(batch, 72) + 1
+  end
+
+  local function at(position)
+    return ty.tensor({ position }, { dtype = "int64", device = device })
+  end
+
+  for _, case in ipairs({ { "bfloat16", "layer", 1, 50 }, { "float32", "rms", 2, 700 } }) do
+    it(
+      ("joins the norm and the cache's writes to their readers: %s"):format(table.concat(case, " ")),
+      function()
+        local tolerance = case[1] == "float32" and 2e-5 or 2e-2
+        local eager, keys, values, x = decoder(unpack(case))
+        local step, got_keys, got_values = decoder(unpack(case))
+        step = ty.compile(step)
+        for i, position in ipairs({ 1, 37, -1 }) do
+          support.near(eager(x + i, at(position)), step(x + i, at(position)), tolerance)
+        end
+        support.near(keys, got_keys, tolerance)
+        support.near(values, got_values, tolerance)
+        assert.matches("has 3 kernels", step:explain())
+      end
+    )
+  end
+
+  it("names a position outside the cache, and writes nothing", function()
+    local step, keys, _, x = decoder("bfloat16", "layer", 1, 50)
+    local before = keys:clone()
+    expect.error(function()
+      ty.compile(step)(x, at(51)):totable()
+    end, "51", "1..50")
+    assert.is_true(before:equal(keys))
+  end)
+end)

@@ -5,6 +5,7 @@ ty_status ty_optimise_graph(ty_graph *graph)
     ty_remove_dead_work(graph);
     ty_remove_copies(graph);
     ty_remove_repeated_work(graph);
+    ty_restate_pools(graph);
     ty_fold_activations(graph);
     ty_fold_decoding(graph);
     ty_remove_dead_work(graph);

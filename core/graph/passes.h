@@ -26,6 +26,8 @@ void ty_fuse_loops(ty_graph *graph, bool across_reductions);
 void ty_fold_column_sums(ty_graph *graph);
 /* Passes on a bit for each element that is only compared with a constant. */
 void ty_pack_masks(ty_graph *graph);
+/* Turns pooling into loops where it can. */
+void ty_restate_pools(ty_graph *graph);
 /* Runs like loops over many parameters, or their gradients, as one kernel. */
 void ty_batch_loops(ty_graph *graph);
 

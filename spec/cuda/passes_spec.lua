@@ -36,6 +36,20 @@ devices.gpu("a compiled gradient", function(device)
     assert.matches("has 1 kernel from", kernels)
   end)
 
+  it("pools inside the loops beside it, where the windows tile the image", function()
+    for _, case in ipairs({
+      { F.max_pool2d, { 2, 3 }, { 5, 8, 6, 9 }, { 5, 8, 3, 3 } },
+      { F.avg_pool2d, 2, { 5, 3, 6, 8 }, { 5, 3, 3, 4 } },
+      { F.max_pool3d, 2, { 2, 4, 2, 4, 6 }, { 2, 4, 1, 2, 3 } },
+      { F.max_pool1d, 3, { 2, 5, 12 }, { 2, 5, 4 } },
+    }) do
+      local kernels = compile_and_check(function(x)
+        return case[1](x:clamp(-0.51, 0.51), case[2]):sin() * case[1](x, case[2])
+      end, { case[4], case[3] })
+      assert.not_matches("pool[%w_]*  %(float", kernels)
+    end
+  end)
+
   it("reads a bit for each result of a ReLU", function()
     local kernels = compile_and_check(function(x, skipped, bias, weight)
       return (x + skipped + bias):relu():matmul(weight):sin()

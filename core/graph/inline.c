@@ -28,6 +28,15 @@ static bool can_repeat(const ty_step *step)
     return !program->checks && !program->indirect_outputs;
 }
 
+/* Scattered loads are too slow to make several times over. */
+static bool transposes(const ty_task *task)
+{
+    for (int i = 0; i < ty_operands_of(task); i++)
+        if (task->operand[i].kind == TY_MEMORY && task->operand[i].stride[task->as.loop.rank - 1] > 1)
+            return ty_loop_positions(task) > SMALL_LOOP;
+    return false;
+}
+
 static int find_operand(const ty_task *task, int first, int end, const ty_storage *storage)
 {
     for (int i = first; i < end; i++)
@@ -56,6 +65,8 @@ static bool compute_instead(const ty_buffer *buffer, ty_loop *reader, int positi
         if (!ty_merge_loops(&merger, &merged))
             return false;
         if (arithmetic_of(ty_program_of(task)) > CHEAP && ty_loop_positions(&merged.task) > SMALL_LOOP)
+            return false;
+        if (transposes(task) && ty_loop_positions(&merged.task) > ty_loop_positions(task))
             return false;
         ty_copy_loop(reader, &merged.task);
     }

@@ -92,10 +92,12 @@ static int transposed_dim(const ty_task *task)
 /* As in a batch norm: worth loading and combining once for many rows. */
 static bool has_column_parameters(const ty_task *task)
 {
+    const ty_loop_parameters *loop = &task->as.loop;
     int count = 0;
-    for (int i = 0; task->as.loop.rank == 2 && i < task->input_count; i++)
-        count += is_memory(task, i) && still_dims(task, i) == 1 && !ty_is_indirect(task->as.loop.program, i);
-    return count >= 2 && task->as.loop.size[0] >= 256;
+    for (int i = 0; i < task->input_count; i++)
+        count += is_memory(task, i) && still_dims(task, i) == ty_all_dims(loop->rank - 1) &&
+                 !ty_is_indirect(loop->program, i);
+    return count >= 2 && ty_product(loop->size, loop->rank - 1) >= 256;
 }
 
 static ty_status choose_sweep(const ty_task *task, ty_sweep *sweep, ty_dims *swept)
@@ -121,7 +123,7 @@ static ty_status choose_sweep(const ty_task *task, ty_sweep *sweep, ty_dims *swe
         *swept = 1U << transposed;
     } else {
         *sweep = large && has_column_parameters(task) ? TY_SWEEP_ROWS : TY_SWEEP_ALL;
-        *swept = *sweep == TY_SWEEP_ROWS ? 1 : ty_all_dims(loop->rank);
+        *swept = ty_all_dims(loop->rank - (*sweep == TY_SWEEP_ROWS));
     }
     return TY_OK;
 }

@@ -59,6 +59,7 @@ ty_buffer *ty_buffer_of(ty_graph *graph, ty_storage *storage)
 
 static void note_use(ty_buffer *buffer, ty_use use)
 {
+    buffer->ever_written |= use.writes;
     for (int i = buffer->use_count - 1; i >= 0; i--)
         if (buffer->uses[i].step == use.step) {
             buffer->uses[i].reads |= use.reads;

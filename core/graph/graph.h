@@ -33,7 +33,8 @@ struct ty_buffer {
     bool lent;           /* planned, but each run is given its memory */
     ty_use *uses;        /* in no order */
     int use_count, use_capacity;
-    int64_t offset; /* in its device's arena, or -1 */
+    bool ever_written; /* spares searches through the many uses of a constant */
+    int64_t offset;    /* in its device's arena, or -1 */
 };
 
 /* Starts zeroed. */

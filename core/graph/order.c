@@ -3,13 +3,16 @@
 
 #include <stdlib.h>
 
+#define PATIENCE 20000 /* uses that one search looks at, which keeps long graphs from taking quadratic time \
+                        */
+
 typedef struct {
     ty_graph *graph;
     const ty_step *early;
     ty_step **found; /* steps after `early` that the search's start waits for; the start comes first */
     int count, capacity;
-    int mark;
-    bool blocked; /* one of them, other than the start, waits for `early` */
+    int mark, effort;
+    bool blocked; /* one of them, other than the start, waits for `early`; or the search gave up */
 } search;
 
 static void reach(search *s, ty_step *step)
@@ -27,7 +30,11 @@ static void reach_from(search *s, const ty_step *step, bool is_start)
     int first = s->early->position + is_start;
     for (int i = 0; i < ty_operands_of(&step->task); i++) {
         const ty_buffer *buffer = step->buffer[i];
-        for (int k = 0; buffer && k < buffer->use_count; k++) {
+        if (!buffer || !buffer->ever_written)
+            continue;
+        s->effort += buffer->use_count;
+        s->blocked |= s->effort > PATIENCE;
+        for (int k = 0; k < buffer->use_count; k++) {
             ty_step *other = buffer->uses[k].step;
             bool conflicts = buffer->uses[k].writes || i >= step->task.input_count;
             if (conflicts && other->position >= first && other->position < step->position)

@@ -178,6 +178,7 @@ const ty_operator ty_gates_operators[] = {
      .example = "F.dropout3d(ty.ones(2, 4, 1, 2, 2), 0.25)"},
     {.name = "erfinv",
      .args = "operand x",
+     .flags = TY_AUTOCAST_FLOAT,
      .dtypes = TY_FLOATS,
      .value = "size = abs(x); l = log1p(-size) + log1p(size); t = 4.3307467508 + l / 2; q = -l / 0.147; "
               "v0 = where(size < 0.001, size * 0.886226925452758, sqrt(q / (sqrt(t * t + q) + t))); " //

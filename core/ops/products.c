@@ -121,7 +121,7 @@ static ty_tensor *sparse_mv(const ty_value *arg)
 const ty_operator ty_products_operators[] = {
     {.name = "dot",
      .args = "tensor x, tensor other",
-     .flags = TY_AUTOCAST_LOW,
+     .flags = TY_AUTOCAST_FLOAT,
      .run = dot,
      .doc = "The sum of the products of two vectors' elements.",
      .example = "ty.tensor({ 3, 1, 2 }):dot(ty.ones(3))"},
@@ -153,6 +153,7 @@ const ty_operator ty_products_operators[] = {
      .example = "ty.eye(3)[1]:cross(ty.eye(3)[2])"},
     {.name = "cdist",
      .args = "tensor x1, tensor x2, real p=2",
+     .flags = TY_AUTOCAST_FLOAT,
      .run = cdist,
      .doc = "The p-norm distance between each row of x1 and each row of x2.",
      .example = "ty.cdist(ty.randn(2, 3), ty.randn(4, 3))"},

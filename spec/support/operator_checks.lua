@@ -161,6 +161,21 @@ function checks.layouts(case, device, dtype)
   compare(values(case, repeated, "cpu"), got, within(case, dtype), "expanded result")
 end
 
+-- The first input that can be is spread over `buffer`, so that its last slice lies over 2^31 elements in.
+function checks.far_apart(case, buffer)
+  local tensors, spread = case:tensors(buffer.dtype), false
+  local function place(x, device)
+    if spread or x.dtype ~= buffer.dtype or x:dim() == 0 or #x < 2 then
+      return dense(x, device)
+    end
+    local stride = x:contiguous():stride()
+    spread, stride[1] = true, math.ceil(2 ^ 31 / (#x - 1) / 8) * 8
+    return buffer:as_strided(x.shape, stride):copy_(x)
+  end
+  local got = values(case, tensors, buffer.device, place)
+  compare(values(case, tensors, "cpu"), got, within(case, buffer.dtype), "result")
+end
+
 -- An operand of an element-wise operator acts as if expanded, and its gradient is the sum over the repeats.
 function checks.broadcasting(case, device, dtype)
   local tensors = case:tensors(dtype, function(_, i)

@@ -22,6 +22,7 @@
     X(images) \
     X(protobuf) \
     X(tracing) \
+    X(exchange) \
     X(loading) \
     X(signals) \
     /* one part a line */

@@ -27,6 +27,8 @@ local lazy = {
   defer_interrupts = "tycho.files.interrupts:defer_interrupts",
   detect_anomaly = "tycho.watch:detect_anomaly",
   distributions = "tycho.distributions",
+  from_blob = "tycho.exchange:from_blob",
+  from_dlpack = "tycho.exchange:from_dlpack",
   help = "tycho.help",
   hub = "tycho.hub",
   image = "tycho.image",
@@ -46,6 +48,7 @@ local lazy = {
   set_detect_anomaly = "tycho.watch:set_detect_anomaly",
   t7 = "tycho.t7",
   timer = "tycho.timer",
+  to_dlpack = "tycho.exchange:to_dlpack",
   utils = "tycho.utils",
 }
 

@@ -2,6 +2,7 @@
 local Case = require("spec.support.case")
 local expect = require("spec.support.expect")
 local operator_specs = require("spec.support.operator_specs")
+local operators = require("tycho.native").operators
 local rules = require("tycho.onnx.export.rules")
 local runtime = require("spec.onnx.runtime")
 local shell = require("spec.support.shell")
@@ -20,7 +21,9 @@ end
 local function check(case)
   local dtype = case.dtypes == "integral" and "int64" or "float32"
   local function model(...)
-    return case:results({ ... }, "cpu")
+    local args, options = case:arguments({ ... })
+    args[table.maxn(args) + 1] = next(options) and options or nil
+    return (case.call or operators[case.name])(unpack(args, 1, table.maxn(args)))
   end
   -- With the batch left open where that can be, so that the arithmetic on sizes is checked too.
   local exported, message = pcall(ty.onnx.export, model, case:tensors(dtype), path)

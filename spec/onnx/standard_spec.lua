@@ -1,5 +1,6 @@
 local cases = require("spec.onnx.cases")
 local devices = require("spec.support.devices")
+local ty = require("tycho")
 
 local folders = cases.list()
 
@@ -18,4 +19,20 @@ devices.each("the ONNX standard's cases", function(device)
     assert.same({}, failures)
     assert.is_true(counts.passed >= 0.92 * #folders, ("only %d of %d pass"):format(counts.passed, #folders))
   end)
+
+  it(
+    "give the same through ty.compile, unless they take a size or a branch from an input's values",
+    function()
+      local compiled, failures = 0, {}
+      for _, folder in ipairs(folders) do
+        local verdict, why = cases.run(folder, device, ty.compile)
+        compiled = compiled + (verdict == "passed" and 1 or 0)
+        if verdict == "failed" and not why:find("inside a compiled function") then
+          failures[#failures + 1] = folder .. ": " .. why
+        end
+      end
+      assert.same({}, failures)
+      assert.is_true(compiled >= 0.7 * #folders, ("only %d of %d compile"):format(compiled, #folders))
+    end
+  )
 end)

@@ -38,7 +38,8 @@ end
 
 local function refuse(format, ...)
   check.fail(
-    "ty.onnx.export: the batch size cannot be left open: %s; { batch_dim = false } exports for the example's sizes alone",
+    "ty.onnx.export: the batch size cannot be left open: %s; "
+      .. "{ batch_dim = false } exports for the example's sizes alone",
     format:format(...)
   )
 end

@@ -80,7 +80,7 @@ static inline char *past_spaces(char *next, char delimiter)
 
 static inline size_t trimmed_length(const char *text, size_t length)
 {
-    while (length > 0 && (text[length - 1] <= ' ' || text[length - 1] == '\xa0')) {
+    while (length > 0 && ((unsigned char)text[length - 1] <= ' ' || text[length - 1] == '\xa0')) {
         const char *last = text + length - 1;
         if (*last == '\xa0' && length > 1 && last[-1] == '\xc2')
             length -= 2;

@@ -118,7 +118,8 @@ describe("CSV", function()
 
     it("keeps as text what is not a number in every row, and identifiers that a double would change", function()
       local got = read("a,b,c,d\n1,9007199254740993,NA,0x10\nx,5,NA,1e\n")
-      assert.same({ { "a", "1", "x" }, { "b", "9007199254740993", "5" }, { "c", "NA", "NA" }, { "d", "0x10", "1e" } }, got)
+      assert.same({ { "a", "1", "x" }, { "b", "9007199254740993", "5" } }, { got[1], got[2] })
+      assert.same({ { "c", "NA", "NA" }, { "d", "0x10", "1e" } }, { got[3], got[4] })
     end)
 
     it("reads rows that span its buffer", function()
@@ -193,7 +194,8 @@ describe("CSV", function()
       local text = { "=1", "'=1", "'a", " b ", "two\r\nlines", "", "é\194\160", "a;b\tc|d" }
       local numbers = { 1.234, 1e-300, 1 / 3, -math.huge, 2 ^ 53, 0 / 0, 1e300, 100 }
       for _, options in ipairs({ {}, { delimiter = "\t" }, { delimiter = ";" }, { decimal = ",", bom = true } }) do
-        data.write_csv(path, { text = text, x = numbers, y = ty.full({ 8 }, 1.234):masked_fill(ty.arange(0, 8):eq(5), 0 / 0) }, options)
+        local floats = ty.full({ 8 }, 1.234):masked_fill(ty.arange(0, 8):eq(5), 0 / 0)
+        data.write_csv(path, { text = text, x = numbers, y = floats }, options)
         local got = read_back()
         assert.same({ "text", unpack(text) }, got[1])
         assert.same({ "x", 1.234, 1e-300, 1 / 3, -math.huge, 2 ^ 53, "NaN", 1e300, 100 }, got[2])

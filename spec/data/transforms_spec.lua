@@ -105,6 +105,22 @@ devices.each("transforms", function(device)
     assert.is_true(furthest(run(bytes[1]), run(bytes[1]:to(device) / 255) * 255) < 1.2)
   end)
 
+  it("draw anew in each call of a compiled step, as they do outside one", function()
+    local crop =
+      T.Compose({ T.RandomResizedCrop(9), T.RandomCrop(8, 1), T.ColorJitter(0.2), T.Normalize(0.5, 2) })
+    local mix, x, labels = T.MixUp({ num_classes = 2 }), bytes:to(device) / 255, ty.range(1, 2):to(device)
+    local function augment(images)
+      return (mix(crop(images), labels))
+    end
+    local compiled = ty.compile(augment)
+    for seed = 1, 3 do
+      ty.manual_seed(seed)
+      local wanted = augment(x)
+      ty.manual_seed(seed)
+      assert.is_true(furthest(wanted, compiled(x)) < 1e-5)
+    end
+  end)
+
   it("cut out one patch, clipped at the edges", function()
     local holes = T.Cutout({ 3, 5 })(ty.ones({ 300, 1, 9, 9 }, { device = device })):eq(0):sum({ 2, 3, 4 })
     assert.same({ 2 * 3, 3 * 5 }, { holes:amin():item(), holes:amax():item() })

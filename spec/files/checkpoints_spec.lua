@@ -56,6 +56,15 @@ describe("ty.Checkpoints", function()
     assert.equal("6 7 ", listing())
   end)
 
+  it("leaves those of an earlier run that it did not go on from", function()
+    for _ = 1, 2 do
+      local checkpoints = ty.Checkpoints(folder, {}, { keep = 1 })
+      checkpoints:save()
+      checkpoints:save()
+    end
+    assert.equal("2 4 ", listing())
+  end)
+
   it("takes the highest score as the best in the mode max", function()
     local checkpoints = ty.Checkpoints(folder, {}, { keep = 1, mode = "max" })
     for _, accuracy in ipairs({ 0.1, 0.9, 0.5 }) do

@@ -69,7 +69,8 @@ describe("Python", function()
   end)
 
   torch.it("has unsigned types and later .npy versions, which Tycho reads", function()
-    for version, case in ipairs({ { ">u2", "int32", 65535 }, { "<u4", "int64", 2 ^ 32 - 1 }, { "<u8", "int64", 2 ^ 40 } }) do
+    local cases = { { ">u2", "int32", 65535 }, { "<u4", "int64", 2 ^ 32 - 1 }, { "<u8", "int64", 2 ^ 40 } }
+    for version, case in ipairs(cases) do
       local code = "with open(path, 'wb') as f: np.lib.format.write_array(f, np.array([1, top], t), (v, 0))"
       python(code, { t = case[1], top = case[3], v = version })
       assert.same({ case[2], { 1, case[3] } }, { ty.load(path).dtype, ty.load(path):totable() })
@@ -143,7 +144,8 @@ describe("Python", function()
 
       torch.it("is refused, and not run, if it holds code", function()
         local marker = folder .. "/made"
-        save("import os\nclass C:\n def __reduce__(_, m=marker, f=os.mkdir): return f, (m,)", "C()", { marker = marker })
+        local class = "import os\nclass C:\n def __reduce__(_, m=marker, f=os.mkdir): return f, (m,)"
+        save(class, "C()", { marker = marker })
         refuses("mkdir")
         assert.is_nil(io.open(marker))
         save("", "nn.Linear(2, 2)")

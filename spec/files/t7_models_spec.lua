@@ -215,5 +215,12 @@ devices.each("ty.t7.load_model", function(device)
     expect.error(function()
       convert(loop)
     end, path, "contains itself")
+    local doubled = times(1)
+    for _ = 1, 50 do
+      doubled = sequential(doubled, doubled)
+    end
+    expect.error(function()
+      convert(doubled)
+    end, path, "more than 100000 layers")
   end)
 end)

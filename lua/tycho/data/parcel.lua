@@ -37,7 +37,8 @@ local function name_fields(names, name, module)
 end
 
 ---The way to each value that the other state can get with `require`.
-local function name_modules()
+---@return table<any, string[]>
+function parcel.name_modules()
   local names = {}
   for name, module in pairs(package.loaded) do
     if type(module) == "table" or type(module) == "function" then
@@ -129,9 +130,11 @@ end
 
 ---@param value table
 ---@param name string What to call the value in messages.
+---@param names? table From `name_modules`, which takes longer than packing a small batch does.
 ---@return string, tycho.Tensor[]
-function parcel.pack(value, name)
-  local packer = setmetatable({ names = name_modules(), references = {}, queue = {}, tensors = {} }, Packer)
+function parcel.pack(value, name, names)
+  names = names or parcel.name_modules()
+  local packer = setmetatable({ names = names, references = {}, queue = {}, tensors = {} }, Packer)
   local nodes = {}
   packer:refer(value, nil, nil, name)
   while packer.queue[#nodes + 1] do

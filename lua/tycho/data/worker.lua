@@ -7,12 +7,12 @@ local parcel = require("tycho.data.parcel")
 ---@return fun(job: string): string, tycho.Tensor[], string?
 return function(setup, tensors)
   local plan = parcel.unpack(setup:sub(setup:match("^%Z*%z%Z*%z()")), tensors)
+  local names
   return function(job)
     local first, count = job:match("(%d+) (%d+)")
-    local bytes, made = parcel.pack(
-      batch.make(plan, tonumber(first) --[[@as integer]], tonumber(count) --[[@as integer]]),
-      "batch"
-    )
+    local values = batch.make(plan, tonumber(first) --[[@as integer]], tonumber(count) --[[@as integer]])
+    names = names or parcel.name_modules()
+    local bytes, made = parcel.pack(values, "batch", names)
     return bytes, made, plan.device
   end
 end

@@ -1,3 +1,4 @@
+local Source = require("tycho.files.source")
 local check = require("tycho.check")
 local class = require("tycho.data.class")
 local cluster = require("tycho.data.cluster")
@@ -17,6 +18,7 @@ local ty = require("tycho")
 ---@class tycho.Checkpoints
 ---@field folder string
 ---@field best? { number: integer, score: number } Of this run, and of the one that it was restored from.
+---@field private own table<integer, true> The numbers of the same runs' checkpoints, which alone are ever removed.
 ---@field private objects table<string, any>
 ---@field private keep integer
 ---@field private mode "min"|"max"
@@ -25,6 +27,7 @@ local Checkpoints = class()
 
 local VERSION = 1
 
+---@return any
 local function method_of(object, module_name, generator_name)
   local has_methods = type(object) == "table" or type(object) == "userdata" and not check.is_tensor(object)
   return has_methods and not io.type(object) and (object[module_name] or object[generator_name])
@@ -53,6 +56,7 @@ function Checkpoints:init(folder, objects, ...)
   check.positive_integer("ty.Checkpoints: keep", options.keep)
   check.one_of("ty.Checkpoints: mode", options.mode, { "min", "max" })
   self.folder, self.objects, self.keep, self.mode = folder, objects, options.keep, options.mode
+  self.own = {}
 end
 
 ---@private
@@ -70,24 +74,36 @@ local function path_of(folder, number)
   return ("%s/checkpoint-%06d.safetensors"):format(folder:gsub("/+$", ""), number)
 end
 
+local function random_state()
+  return sampling.math_random_state() .. ty.get_rng_state()
+end
+
+local function is_whole(saved)
+  for _, part in ipairs({ "objects", "random", "progress", "kept" }) do
+    if type(saved[part]) ~= "table" then
+      return false
+    end
+  end
+  local best = saved.best or { number = 0, score = 0 }
+  local fits = type(best) == "table" and Source.is_count(best.number) and type(best.score) == "number"
+  for number in pairs(saved.kept) do
+    fits = fits and Source.is_count(number)
+  end
+  for _, state in pairs(saved.random) do
+    fits = fits and type(state) == "string" and #state == #random_state()
+  end
+  return fits
+end
+
 local function read(path)
   local saved = files.load(path)
   if type(saved) ~= "table" or not saved.checkpoint_version then
     check.fail("%s: not a checkpoint; read it with ty.load", path)
   elseif saved.checkpoint_version ~= VERSION then
-    local version = check.describe(saved.checkpoint_version)
-    check.fail(
-      "%s: it has checkpoint version %s, and this Tycho reads %d; upgrade Tycho",
-      path,
-      version,
-      VERSION
-    )
-  elseif
-    type(saved.objects) ~= "table"
-    or type(saved.random) ~= "table"
-    or type(saved.progress) ~= "table"
-  then
-    check.fail("%s: damaged: a part of the checkpoint is missing", path)
+    local text = "%s: it has checkpoint version %s, and this Tycho reads %d; upgrade Tycho"
+    check.fail(text, path, check.describe(saved.checkpoint_version), VERSION)
+  elseif not is_whole(saved) then
+    check.fail("%s: damaged: a part of the checkpoint is missing or wrong", path)
   end
   return saved
 end
@@ -112,9 +128,9 @@ end
 
 ---A row of bytes for each rank: the state of math.random, then that of the default generator.
 local function random_states(rank, ranks)
-  local own = sampling.math_random_state() .. ty.get_rng_state()
+  local own = random_state()
   local rows = ty.zeros({ ranks, #own }, { dtype = "int32" })
-  rows[rank + 1] = ty.tensor({ own:byte(1, -1) }, { dtype = "int32" })
+  rows[rank + 1]:copy_(ty.tensor({ own:byte(1, -1) }, { dtype = "int32" }))
   local states = {}
   for i, row in ipairs(share(rows):totable()) do
     states[i] = string.char(unpack(row))
@@ -131,15 +147,27 @@ function Checkpoints:write(saved, number)
   end
   output.make_folder(self.folder)
   files.save(path_of(self.folder, number), saved)
-  local numbers = self:numbers()
-  for i = 1, #numbers - self.keep do
-    if not (saved.best and saved.best.number == numbers[i]) then
-      os.remove(path_of(self.folder, numbers[i]))
+  for earlier in pairs(self.own) do
+    if not saved.kept[earlier] then
+      os.remove(path_of(self.folder, earlier))
     end
   end
 end
 
----Writes a checkpoint, then removes those that are neither recent nor the best. In a cluster every rank calls it.
+---@private
+---@param number integer Of a new checkpoint.
+---@param best? { number: integer }
+---@return table<integer, true>
+function Checkpoints:kept_with(number, best)
+  local kept, earlier =
+    { [number] = true, [best and best.number or number] = true }, structure.sorted_keys(self.own)
+  for i = math.max(#earlier - self.keep + 2, 1), #earlier do
+    kept[earlier[i]] = true
+  end
+  return kept
+end
+
+---Writes a checkpoint, then removes those of this run that are neither recent nor the best. In a cluster every rank calls it.
 ---@param progress? table Anything that `ty.save` takes, for `restore` to return.
 ---@param score? number|tycho.Tensor Decides which checkpoint is the best.
 ---@return string path
@@ -154,7 +182,7 @@ function Checkpoints:save(progress, score)
   end
   local rank, ranks = cluster.place()
   local saved = { checkpoint_version = VERSION, objects = {}, progress = progress or {}, best = best }
-  saved.random = random_states(rank, ranks)
+  saved.random, saved.kept = random_states(rank, ranks), self:kept_with(number, best)
   local ok, reason = true, nil
   if rank == 0 then
     ok, reason = pcall(self.write, self, saved, number)
@@ -162,7 +190,7 @@ function Checkpoints:save(progress, score)
   if share(ty.full({ ranks }, ok and 0 or 1)):sum():item() > 0 then
     error(reason or check.user_line() .. "checkpoints:save: rank 0 could not write the checkpoint", 0)
   end
-  self.best = best
+  self.best, self.own = best, saved.kept
   return path_of(self.folder, number)
 end
 
@@ -196,8 +224,12 @@ function Checkpoints:restore(which)
     ty.set_rng_state(random:sub(#sampling.math_random_state() + 1))
     sampling.set_math_random_state(random)
   end
-  local is_here = type(saved.best) == "table" and path:find(path_of(self.folder, 0):sub(1, -19), 1, true) == 1
+  local is_here = select(3, native.describe_path(path:match("^.*/") or "."))
+    == select(3, native.describe_path(self.folder))
   self.best = is_here and saved.best or nil
+  for number in pairs(is_here and saved.kept or {}) do
+    self.own[number] = true
+  end
   return saved.progress, path
 end
 

@@ -60,7 +60,8 @@ function safetensors.pieces(value)
     nesting, tensors = structure.encode(value)
     metadata = metadata .. ',"tycho.structure":' .. json.encode(nesting)
   end
-  local pieces, entries, offset = { "" }, { '"__metadata__":{' .. metadata .. "}" }, 0
+  local pieces = { "" } ---@type tycho.files.Piece[]
+  local entries, offset = { '"__metadata__":{' .. metadata .. "}" }, 0
   for _, name in ipairs(names_in_file_order(tensors)) do
     local x = tensors[name]
     local last = offset + output.length(x)

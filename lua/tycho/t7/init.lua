@@ -9,6 +9,8 @@ local ty = require("tycho")
 ---@class tycho.t7
 local t7 = {}
 
+local MAX_LAYERS = 100000
+
 ---The Torch7 class of an object that `ty.load` gave, such as "nn.Linear"; nil for any other value.
 ---@param value any
 ---@return string?
@@ -19,11 +21,13 @@ end
 
 ---One model on its way to Tycho.
 ---@class tycho.t7.Conversion
----@field private own table<string, function>
----@field private made table<table, tycho.nn.Module|false>
----@field private parameters table<string, tycho.Tensor[]>
----@field private unknown table<string, true>
----@field private trail string[] The classes being converted, outermost first.
+---@field package own table<string, function>
+---@field package made table<table, tycho.nn.Module|false>
+---@field package parameters table<string, tycho.Tensor[]>
+---@field package unknown table<string, true>
+---@field package count integer Layers so far, a shared one as often as it is used.
+---@field package sizes table<table, integer> What each layer adds to that.
+---@field package trail string[] The classes being converted, outermost first.
 local Conversion = {}
 Conversion.__index = Conversion
 
@@ -39,10 +43,16 @@ function Conversion:convert(old)
   elseif self.made[old] == false or #self.trail == Source.MAX_DEPTH then
     check.fail("it contains itself, or nests more than %d deep", Source.MAX_DEPTH)
   elseif not self.made[old] then
+    local before = self.count
     self.made[old], self.trail[#self.trail + 1] = false, class
     self.made[old] = convert(old, self)
     check.that(nn.Module.is_module(self.made[old]), "what it becomes", "a module", self.made[old])
     table.remove(self.trail)
+    self.sizes[old], self.count = self.count - before + 1, before
+  end
+  self.count = self.count + self.sizes[old]
+  if self.count > MAX_LAYERS then
+    check.fail("the model has more than %d layers, the limit", MAX_LAYERS)
   end
   return self.made[old] --[[@as tycho.nn.Module]]
 end
@@ -108,14 +118,21 @@ function t7.load_model(path, options)
       check.describe(old)
     )
   end
-  local conversion =
-    setmetatable({ own = args.layers, made = {}, parameters = {}, unknown = {}, trail = {} }, Conversion)
+  local conversion = setmetatable(
+    { own = args.layers, made = {}, parameters = {}, unknown = {}, count = 0, sizes = {}, trail = {} },
+    Conversion
+  )
   local random = ty.get_rng_state() -- new layers draw weights that are never used
   local ok, model = pcall(conversion.convert, conversion, old)
   ty.set_rng_state(random)
   if not ok then
     local reason = tostring(model):gsub("^[^\n]-:%d+: ", "")
-    check.fail("%s: cannot convert %s: %s", name, conversion.trail[#conversion.trail], reason)
+    check.fail(
+      "%s: cannot convert %s: %s",
+      name,
+      conversion.trail[#conversion.trail] or t7.typename(old),
+      reason
+    )
   elseif next(conversion.unknown) then
     local classes = table.concat(structure.sorted_keys(conversion.unknown), ", ")
     check.fail("%s: Tycho has no counterpart for %s; the option `layers` takes your own", name, classes)

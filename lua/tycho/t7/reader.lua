@@ -48,7 +48,7 @@ function Parser:pairs_into(value, count)
   for _ = 1, self:count(count) do
     local key, item = self:value(), self:value()
     if not rawequal(key, nil) and key == key then -- nil is a skipped function
-      value[key] = item
+      rawset(value, key, item)
     end
   end
   return value
@@ -83,6 +83,7 @@ function Parser:fields_into(object, class)
       check.describe(class)
     )
   end
+  ---@cast fields table
   self.unpacked[fields] = true
   for key, item in pairs(fields) do
     object[key] = item

@@ -19,7 +19,8 @@ local NAME = "data.CsvDataset"
 
 local read_options = check.signature(
   NAME,
-  "* features? label? target? classes? delimiter? decimal? quote? encoding? skip? header? names? types? missing? ragged?"
+  "* features? label? target? classes? "
+    .. "delimiter? decimal? quote? encoding? skip? header? names? types? missing? ragged?"
 )
 
 local function numbers(path, columns, names)

@@ -18,7 +18,8 @@ local native = require("tycho.native")
 ---@field ragged string
 
 local DELIMITERS = { ",", ";", "\t", "|" }
-local MAX_SAMPLE_ROWS, MAX_SAMPLE_CELLS = 200, 200000
+local LEAST_SAMPLE_ROWS, MAX_SAMPLE_ROWS = 4, 200
+local MAX_SAMPLE_BYTES = 2 ^ 19
 local MAX_TITLE_ROWS = 20
 
 local function is_number(cell)
@@ -37,7 +38,7 @@ end
 local function take_sample(file, line, delimiter)
   local sample, votes, cells = { delimiter = delimiter, width = 1, agreeing = 0, numbers = 0 }, {}, 0
   file.reader:seek(line, delimiter, file.quote)
-  while #sample < MAX_SAMPLE_ROWS and (cells < MAX_SAMPLE_CELLS or #sample < 4) do
+  while #sample < file.sample_rows do
     local ok, row = pcall(file.reader.row, file.reader)
     if not (ok and row) then
       sample.failure = row
@@ -75,20 +76,24 @@ local function is_table(sample)
   return sample.agreeing > 0 and (#sample[1] > 1 or is_titled)
 end
 
+---Above 0 if sample `a` is the likelier reading: more of its rows agree, or else more of its cells are numbers.
+local function lead(a, b)
+  return a.agreeing ~= b.agreeing and a.agreeing - b.agreeing or a.numbers - b.numbers
+end
+
 local function choose_delimiter(file, line)
-  local samples, best, rival = {}, nil, nil
+  local samples, tables = {}, {}
   for _, delimiter in ipairs(DELIMITERS) do
-    local sample = take_sample(file, line, delimiter)
-    samples[delimiter] = sample
-    if is_table(sample) then
-      local lead = not best and 1 or sample.agreeing ~= best.agreeing and sample.agreeing - best.agreeing
-      lead = lead or sample.numbers - best.numbers
-      best, rival = lead > 0 and sample or best, lead == 0 and sample or lead < 0 and rival or nil
-    end
+    samples[delimiter] = take_sample(file, line, delimiter)
+    tables[#tables + 1] = is_table(samples[delimiter]) and samples[delimiter] or nil
   end
+  table.sort(tables, function(a, b)
+    return lead(a, b) > 0
+  end)
+  local best, rival = tables[1], tables[2]
   if is_column_of_numbers(samples[";"], file.options) then
     return samples[";"]
-  elseif rival and best then
+  elseif rival and lead(best, rival) == 0 then
     local text = "%s: line %d, column 1: both %s and %s could separate its cells; pass the option `delimiter`"
     check.fail(
       text,
@@ -101,11 +106,22 @@ local function choose_delimiter(file, line)
   return best or samples[","]
 end
 
+---How many rows to look at: the same for each delimiter, so that their counts can be compared.
+local function count_sample_rows(reader)
+  local count, bytes = 1, 0
+  while count < LEAST_SAMPLE_ROWS or count < MAX_SAMPLE_ROWS and bytes < MAX_SAMPLE_BYTES do
+    local row = reader:row()
+    count, bytes = count + 1, bytes + (row and #row[1] or 0)
+  end
+  return count
+end
+
 ---Excel reads a first line "sep=;" as naming the delimiter.
 local function sample_of(file)
   local line, delimiter = file.options.skip + 1, file.options.delimiter
-  file.reader:seek(line, "\n", "")
+  file.reader:seek(line, "\n", "") -- whole lines
   local first = file.reader:row()
+  file.sample_rows = count_sample_rows(file.reader)
   local named = first and first[1]:match('^"?sep=([%p\t]?)"?[,;]*$')
   if named then
     line, delimiter = first.next_line, delimiter or (named == "" and "\t" or named)

@@ -49,8 +49,10 @@ end
 ---@private
 ---@param bytes string
 function RecordWriter:put(bytes)
-  local file = self.file or check.fail("cannot write %s: its writer is closed", self.path)
-  local ok, reason = file:write(bytes)
+  if not self.file then
+    check.fail("cannot write %s: its writer is closed", self.path)
+  end
+  local ok, reason = self.file:write(bytes)
   if not ok then
     native.truncate_file(self.path, self.length)
     check.fail("cannot write %s: %s", self.path, reason)

@@ -1,4 +1,4 @@
-"""PyTorch's half of curve.lua: train from the weights, batches and rates in argv[1], on the device argv[2]."""
+"""PyTorch's half of curve.lua: train from the weights, batches and rates in argv[1], on argv[2]."""
 
 import json
 import sys

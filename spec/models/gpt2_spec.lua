@@ -12,8 +12,10 @@ def norm(x, name): return F.layer_norm(x, x.shape[-1:], w[name + ".weight"], w[n
 def project(x, name): return x @ w[name + ".weight"] + w[name + ".bias"]
 x = w["wte.weight"][ids - 1] + w["wpe.weight"][: ids.shape[1]]
 for h in ("h.0.", "h.1."):
-    q, k, v = (t.unflatten(2, (2, 16)).transpose(1, 2) for t in project(norm(x, h + "ln_1"), h + "attn.c_attn").chunk(3, 2))
-    x = x + project(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2), h + "attn.c_proj")
+    packed = project(norm(x, h + "ln_1"), h + "attn.c_attn")
+    q, k, v = (t.unflatten(2, (2, 16)).transpose(1, 2) for t in packed.chunk(3, 2))
+    y = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+    x = x + project(y.transpose(1, 2).flatten(2), h + "attn.c_proj")
     x = x + project(F.gelu(project(norm(x, h + "ln_2"), h + "mlp.c_fc"), approximate="tanh"), h + "mlp.c_proj")
 norm(x, "ln_f") @ w["wte.weight"].T
 ]=]

@@ -46,6 +46,12 @@ parser:option(
 )
 parser:option("--batch-scale", "Multiply each batch size.", "1", positive)
 parser:option("--width-scale", "Multiply each model's width.", "1", positive)
+parser:option(
+  "--ranks",
+  "Train with DataParallel on this many ranks, started by $MPIRUN or mpirun.",
+  nil,
+  positive
+)
 parser:flag("--cold", "Start each process with empty kernel caches.")
 parser:flag("--explain", "Print each of Tycho's steps: its plan, and the time of each kernel.")
 parser
@@ -88,6 +94,7 @@ end
 local function report(row)
   row.batch_scale = options.batch_scale ~= 1 and options.batch_scale or nil
   row.width_scale = options.width_scale ~= 1 and options.width_scale or nil
+  row.ranks = row.system == "tycho" and row.workload ~= "startup" and options.ranks or nil
   rows[#rows + 1] = row
   print(results.encode(row))
   io.stdout:flush()
@@ -170,6 +177,25 @@ local function run_baseline(workload)
   end)
 end
 
+---@param mode string
+---@return string[]
+local function tycho_command(mode)
+  local words = {}
+  for word in
+    (options.ranks and ("%s -n %d"):format(os.getenv("MPIRUN") or "mpirun", options.ranks) or ""):gmatch(
+      "%S+"
+    )
+  do
+    words[#words + 1] = word
+  end
+  for _, word in ipairs({ "luajit", folder .. "/measure.lua", "--mode", mode }) do
+    words[#words + 1] = word
+  end
+  words[#words + 1] = options.explain and "--explain" or nil
+  words[#words + 1] = options.ranks and "--data-parallel" or nil
+  return words
+end
+
 ---@param workload string
 local function run(workload)
   if options.against then
@@ -184,8 +210,7 @@ local function run(workload)
   end
   for _, mode in ipairs(options.modes) do
     if mode == "eager" or workload ~= "dispatch" then
-      local explain = options.explain and "--explain" or nil
-      measure("tycho", workload, { "luajit", folder .. "/measure.lua", "--mode", mode, explain })
+      measure("tycho", workload, tycho_command(mode))
     end
   end
   if options.peers then

@@ -12,9 +12,13 @@ parser:option("--mode", nil, "eager")
 parser:option("--batch-scale", nil, "1", tonumber)
 parser:option("--width-scale", nil, "1", tonumber)
 parser:flag("--explain")
+parser:flag("--data-parallel")
 local options = parser:parse()
 
 local device, now = options.device, timer.now
+if options.data_parallel then
+  ty.dist.init()
+end
 ty.manual_seed(1)
 ty.set_tf32(device ~= "cpu")
 local step, x, y = workloads.make(options.workload, options)
@@ -37,6 +41,7 @@ end
 local first = seconds_for(1)
 seconds_for(3)
 local count = math.max(3, math.floor(0.2 / (seconds_for(3) / 3)))
+count = options.data_parallel and ty.dist.broadcast(count) or count
 local windows = {}
 for i = 1, 7 do
   windows[i] = seconds_for(count) / count * 1e6
@@ -47,11 +52,12 @@ row.first_step_s, row.system = first, "tycho"
 row.peak_mib = device ~= "cpu" and math.floor(ty.memory_stats(device).peak / 2 ^ 20) or nil
 local result = step(x, y):sum():item()
 assert(math.abs(result) < math.huge, "the step's result is not finite")
-print(results.encode(row))
+local report = options.data_parallel and ty.dist.print or print
+report(results.encode(row))
 
 if options.explain then
   if options.mode == "compile" then
-    print(step:explain())
+    report(step:explain())
   end
-  print(ty.profile(step, x, y):table({ by = "kernel", limit = 60 }))
+  report(ty.profile(step, x, y):table({ by = "kernel", limit = 60 }))
 end

@@ -15,8 +15,10 @@ local results = {}
 ---@field system? string "tycho", "pytorch" or "jax"
 ---@field batch_scale? number
 ---@field width_scale? number
+---@field ranks? integer Each has a whole batch.
 
-local FIELDS = "workload device mode us min_us max_us first_step_s peak_mib system batch_scale width_scale"
+local FIELDS =
+  "workload device mode us min_us max_us first_step_s peak_mib system batch_scale width_scale ranks"
 
 ---@param workload string
 ---@param device string
@@ -92,7 +94,8 @@ end
 local function work_of(row)
   local batch = row.batch_scale and (", batch x%g"):format(row.batch_scale) or ""
   local width = row.width_scale and (", width x%g"):format(row.width_scale) or ""
-  return ("%s on %s%s%s"):format(row.workload, row.device, batch, width)
+  local ranks = row.ranks and (", %d ranks"):format(row.ranks) or ""
+  return ("%s on %s%s%s%s"):format(row.workload, row.device, batch, width, ranks)
 end
 
 ---@param row tycho.bench.Row

@@ -97,6 +97,7 @@ end
 local function training_step(name, device, batch, width)
   local model, inputs, labels, mixed = tasks[name](batch, width)
   model, inputs, labels = model:to(device), inputs:to(device), labels:to(device)
+  model = ty.dist.is_initialized() and ty.dist.DataParallel(model) or model
   if inputs:dim() == 4 then -- as a loader delivers images
     inputs = inputs:contiguous({ memory_format = "channels_last" })
   end

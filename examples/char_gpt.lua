@@ -2,7 +2,7 @@
 local argparse = require("argparse")
 local ty = require("tycho")
 
-local F = ty.nn.functional
+local dist, F = ty.dist, ty.nn.functional
 
 local parser =
   argparse("char_gpt.lua", "Trains a character-level GPT. The last tenth of the text is held out.")
@@ -12,20 +12,21 @@ parser:option("--steps", "Training steps.", "2000", tonumber)
 parser:option("--layers", "Transformer blocks: 4 on a CPU, 6 on a GPU.", nil, tonumber)
 parser:option("--width", "Features, a multiple of 32: 128 on a CPU, 384 on a GPU.", nil, tonumber)
 parser:option("--context", "Characters in view: 64 on a CPU, 256 on a GPU.", nil, tonumber)
-parser:option("--batch-size", "Passages in a step: 12 on a CPU, 64 on a GPU.", nil, tonumber)
+parser:option("--batch-size", "Passages in a step, on each rank: 12 on a CPU, 64 on a GPU.", nil, tonumber)
 parser:option("--dropout", "0 on a CPU, 0.2 on a GPU.", nil, tonumber)
 parser:option("--lr", "The learning rate at its peak.", "0.0015", tonumber)
 parser:option("--sample", "Characters to write at the end.", "500", tonumber)
 parser:option("--seed", "Fixes the weights, the batches and the sample.", "1", tonumber)
 local options = parser:parse()
 
+dist.init() -- under mpirun, each rank draws batches of its own and all train one model
 local device = options.device or ty.best_device()
 local small = { layers = 4, width = 128, context = 64, batch_size = 12, dropout = 0 }
 local large = { layers = 6, width = 384, context = 256, batch_size = 64, dropout = 0.2 }
 setmetatable(options, { __index = device == "cpu" and small or large })
 
 ---The mean loss of predicting each character of the passages from those before it.
----@param model tycho.models.GPT2
+---@param model tycho.nn.Module
 ---@param passages tycho.Tensor Shape [batch, context + 1].
 ---@return tycho.Tensor
 local function loss_on(model, passages)
@@ -36,21 +37,23 @@ local function loss_on(model, passages)
   return device == "cpu" and forward() or ty.autocast("bfloat16", forward)
 end
 
----@param model tycho.models.GPT2
+---@param model tycho.nn.Module
 ---@param passages tycho.Tensor
 ---@return number
 local function validate(model, passages)
   local total = 0
   model:eval()
-  for _, batch in ipairs(passages:split(options.batch_size)) do
-    total = total + loss_on(model, batch):item() * #batch
+  for i, batch in ipairs(passages:split(options.batch_size)) do
+    if i % dist.size() == dist.rank() then
+      total = total + loss_on(model, batch):item() * #batch
+    end
   end
   model:train()
-  return total / #passages
+  return dist.all_reduce(total) / #passages
 end
 
 local function main()
-  ty.manual_seed(options.seed)
+  ty.manual_seed(options.seed + dist.rank())
   local tokenizer, ids = ty.models.Characters.read(options.text)
   local held, span = math.floor(#ids / 10), options.context + 1
   if held < span then
@@ -63,18 +66,17 @@ local function main()
   local training = ids[{ { 1, -held - 1 } }]:unfold(1, span, 1)
   local held_out = ids[{ { -held, -1 } }]:unfold(1, span, options.context)
 
-  local model = ty.models.gpt2
-    .GPT2({
-      vocab_size = #tokenizer.symbols,
-      n_positions = options.context,
-      n_layer = options.layers,
-      n_embd = options.width,
-      n_head = options.width / (options.width % 64 == 0 and options.width > 128 and 64 or 32),
-      embd_pdrop = options.dropout,
-      attn_pdrop = options.dropout,
-      resid_pdrop = options.dropout,
-    })
-    :to(device)
+  local gpt = ty.models.gpt2.GPT2({
+    vocab_size = #tokenizer.symbols,
+    n_positions = options.context,
+    n_layer = options.layers,
+    n_embd = options.width,
+    n_head = options.width / (options.width % 64 == 0 and options.width > 128 and 64 or 32),
+    embd_pdrop = options.dropout,
+    attn_pdrop = options.dropout,
+    resid_pdrop = options.dropout,
+  })
+  local model = dist.DataParallel(gpt:to(device))
   local parameters = model:parameters()
   local optimizer = ty.optim.AdamW(parameters, { lr = options.lr, betas = { 0.9, 0.99 }, weight_decay = 0.1 })
 
@@ -94,13 +96,13 @@ local function main()
     local loss = step(training[ty.randint(1, #training, { options.batch_size }, { device = device })])
     if count % 250 == 0 or count == options.steps then
       local report = "step %d: loss %.4f, validation loss %.4f, %.1f s"
-      print(report:format(count, loss:item(), ty.no_grad(validate, model, held_out), timer:elapsed()))
-      io.stdout:flush()
+      local mean, validation = dist.all_reduce(loss:item(), "avg"), ty.no_grad(validate, model, held_out)
+      dist.print(report:format(count, mean, validation, timer:elapsed()))
     end
   end
 
   local first = ids[{ { 1, 1 } }]:totable()
-  print(tokenizer:decode(model:generate(first, { max_new_tokens = options.sample, temperature = 0.8 })))
+  dist.print(tokenizer:decode(gpt:generate(first, { max_new_tokens = options.sample, temperature = 0.8 })))
 end
 
 local ok, message = pcall(main)

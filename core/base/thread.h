@@ -62,7 +62,8 @@ static inline int ty_origin(void)
 
 typedef struct {
     atomic_bool tf32, deterministic;
-    atomic_int threads; /* 0 for one a core */
+    atomic_int threads;    /* 0 for one a core */
+    atomic_int local_rank; /* among the processes of a job on this machine */
 } ty_shared_settings;
 
 extern ty_shared_settings ty_settings;

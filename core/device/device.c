@@ -43,11 +43,16 @@ ty_device *ty_opened_device(int slot)
     return opened[slot] ? &devices[slot] : NULL;
 }
 
+int ty_own_gpu(void)
+{
+    return ty_settings.local_rank ? ty_settings.local_rank % TY_MAX(ty_gpu_count(), 1) : 0;
+}
+
 /* The number in "cuda" or "cuda:N", or -1. */
 static long gpu_index(const char *name)
 {
     if (strcmp(name, "cuda") == 0)
-        return 0;
+        return ty_own_gpu();
     if (strncmp(name, "cuda:", 5) != 0 || name[5] < '0' || name[5] > '9')
         return -1;
     char *end = NULL;

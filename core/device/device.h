@@ -73,6 +73,7 @@ ty_device *ty_cpu(void);
 ty_status ty_find_device(const char *name, ty_device **out);
 ty_device *ty_opened_device(int slot); /* NULL if nothing has used it */
 int ty_cpu_threads(void);              /* the most that a parallel loop started here and now would use */
+int ty_own_gpu(void);                  /* what "cuda" means: 0, or in a job the GPU of the local rank */
 int ty_gpu_count(void);                /* 0, with a warning if there is a GPU, when none is usable */
 
 static inline bool ty_is_cpu(const ty_device *device)

@@ -25,6 +25,7 @@
     X(exchange) \
     X(loading) \
     X(signals) \
+    X(dist) \
     /* one part a line */
 // clang-format on
 

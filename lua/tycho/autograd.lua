@@ -1,4 +1,5 @@
 ---Backward passes, hooks on gradients, and operators whose gradient is written in Lua.
+local backward_pass = require("tycho.backward_pass")
 local check = require("tycho.check")
 local modes = require("tycho.modes")
 local native = require("tycho.native")
@@ -39,7 +40,7 @@ function methods:backward(...)
   if args.gradient ~= nil then
     check.tensor("backward: gradient", args.gradient)
   end
-  native.backward({ self }, { args.gradient }, nil, graph_options(args))
+  backward_pass.run(native.backward, { self }, { args.gradient }, nil, graph_options(args))
 end
 
 local read_grad =

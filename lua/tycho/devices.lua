@@ -15,11 +15,11 @@ function ty.devices(...)
   return names
 end
 
----The first GPU, or "cpu" if there is none.
+---The first GPU, or under `ty.dist` that of this rank; "cpu" if there is none.
 ---@return string
 function ty.best_device(...)
   check.no_more("best_device", ...)
-  return native.gpu_count() > 0 and "cuda:0" or "cpu"
+  return native.gpu_count() > 0 and "cuda:" .. native.own_gpu() or "cpu"
 end
 
 ---A device's model name and its free and total memory in bytes.

@@ -123,6 +123,7 @@ return function()
   if module then
     module:close()
   end
+  read_report(native.dist_report(), "missing", note)
   for _, device in ipairs(devices) do
     examine_device(device, note)
   end

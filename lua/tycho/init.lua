@@ -26,6 +26,7 @@ local lazy = {
   data = "tycho.data",
   defer_interrupts = "tycho.files.interrupts:defer_interrupts",
   detect_anomaly = "tycho.watch:detect_anomaly",
+  dist = "tycho.dist",
   distributions = "tycho.distributions",
   from_blob = "tycho.exchange:from_blob",
   from_dlpack = "tycho.exchange:from_dlpack",

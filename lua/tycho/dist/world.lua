@@ -1,0 +1,122 @@
+---The ranks of a job, and the short messages with which they check that they are all doing the same thing.
+local check = require("tycho.check")
+local native = require("tycho.native")
+local recording = require("tycho.recording")
+
+local world = { rank = 0, size = 1, local_rank = 0, is_initialized = false, is_launched = false }
+
+---Why the ranks can exchange no more, once some have started collectives that others never will.
+---@type string?
+world.broken_by = nil
+
+-- What Open MPI, Slurm's srun, MPICH and its relatives, and any launcher on PMIx set.
+local SIZE_VARIABLES = { "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "PMI_SIZE" }
+
+---@return integer? size Nothing without a launcher.
+local function launched_size()
+  for _, name in ipairs(SIZE_VARIABLES) do
+    if tonumber(os.getenv(name) or "") then
+      return tonumber(os.getenv(name))
+    end
+  end
+  return os.getenv("PMIX_RANK") and 1 or nil
+end
+
+---Gives every rank a list of all ranks' payloads, or fails on every rank unless all give the same `activity`.
+---@param activity string One line.
+---@param payload? string
+---@return string[]
+function world.exchange(activity, payload)
+  if world.broken_by then
+    check.fail(
+      "ty.dist: the ranks cannot go on together after %s; restart from a checkpoint",
+      world.broken_by
+    )
+  elseif not world.is_launched then
+    return { payload or "" }
+  end
+  local messages, activities = native.exchange_messages(activity .. "\n" .. (payload or "")), {}
+  for i, message in ipairs(messages) do
+    activities[i], messages[i] = message:match("^([^\n]*)\n(.*)$")
+    if activities[i] ~= activities[1] then
+      check.fail(
+        "ty.dist: the ranks are out of step: rank 0 is at %s, but rank %d is at %s",
+        activities[1],
+        i - 1,
+        activities[i]
+      )
+    end
+  end
+  return messages
+end
+
+---Checks that all ranks are at the same activity: now and, in a compiled function, on every call.
+---@param activity string
+function world.agree(activity)
+  recording.on_each_call(function()
+    world.exchange(activity)
+  end)
+end
+
+local function first_line(path, pattern)
+  local file = io.open(path)
+  local line = file and file:read("*a"):match(pattern)
+  if file then
+    file:close()
+  end
+  return line or ""
+end
+
+---Ranks that may run on the same cores divide them, or their threads would spin against each other.
+local function share_cores()
+  local host = first_line("/proc/sys/kernel/hostname", "[^\n]*")
+  local own, sharing = host .. first_line("/proc/self/status", "Cpus_allowed_list:[^\n]*"), 0
+  for _, other in ipairs(world.exchange("init", own)) do
+    sharing = sharing + (other == own and 1 or 0)
+  end
+  if sharing > 1 and not os.getenv("OMP_NUM_THREADS") then
+    native.threads(math.max(math.floor(native.threads() / sharing), 1))
+  end
+end
+
+---Joins the job, if a launcher started this process and it has not joined yet.
+function world.join()
+  local expected = not world.is_initialized and launched_size()
+  if expected then
+    local rank, size, local_rank, is_first = native.join_world()
+    if size < expected then
+      check.fail(
+        "ty.dist: %d ranks were launched, but MPI connects only %d; use the mpirun of the MPI that Tycho was "
+          .. "built with, or srun --mpi=pmix",
+        expected,
+        size
+      )
+    end
+    world.rank, world.size, world.local_rank, world.is_launched = rank, size, local_rank, true
+    if is_first then -- and not a loader's worker
+      share_cores()
+    end
+  end
+  world.is_initialized = true
+end
+
+local connected = { cpu = true }
+
+---Sets NCCL up for a GPU. A rank that cannot load it tells the others, which would wait for it for ever.
+---@param device string
+function world.connect(device)
+  if connected[device] then
+    return
+  end
+  local loaded, address = pcall(native.network_address, world.rank == 0)
+  local answers = world.exchange("its first use of a GPU", (loaded and "+" or "-") .. address)
+  for i, answer in ipairs(answers) do
+    if answer:sub(1, 1) == "-" then
+      check.fail("ty.dist: on rank %d: %s", i - 1, (answer:sub(2):gsub("^[^\n]-:%d+: ", "")))
+    end
+  end
+  native.connect_device(device, answers[1]:sub(2))
+  connected[device] = true
+end
+
+return world

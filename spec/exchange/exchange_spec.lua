@@ -67,7 +67,8 @@ devices.each("DLPack", function(device)
   torch.it("exchanges tensors with PyTorch through the C API", function()
     local library = shell.read("/proc/self/maps"):match("/[^\n]*/libtycho%.so")
     local python = os.getenv("TYCHO_PYTHON") or "python3"
-    local output, status = shell.run(("%s spec/exchange/with_pytorch.py %s %s"):format(python, shell.quote(library), device))
+    local command = ("%s spec/exchange/with_pytorch.py %s %s"):format(python, shell.quote(library), device)
+    local output, status = shell.run(command)
     if output:find("PyTorch has no CUDA") or output:find("ASan runtime") then
       return pending(output)
     end
@@ -79,7 +80,13 @@ describe("ty.from_dlpack", function()
   it("refuses what is no pointer, a null pointer, and one already taken", function()
     local pointer = ty.to_dlpack(ty.ones(1))
     ty.from_dlpack(pointer)
-    for value, text in pairs({ [pointer] = "already taken", [ffi.new("void *")] = "NULL", [ty.ones(1)] = "must be a DLManagedTensor", [ffi.new("float[64]")] = "must be", [5LL] = "must be" }) do
+    for value, text in pairs({
+      [pointer] = "already taken",
+      [ffi.new("void *")] = "NULL",
+      [ty.ones(1)] = "must be a DLManagedTensor",
+      [ffi.new("float[64]")] = "must be",
+      [ffi.new("int64_t", 5)] = "must be",
+    }) do
       expect.error(function()
         ty.from_dlpack(value)
       end, text)

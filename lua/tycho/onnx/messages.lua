@@ -29,7 +29,7 @@ messages.attribute_kinds = { "float", "int", "text", "tensor", "graph", "floats"
 ---@return string? name
 function messages.dtype(number)
   local name = type_names[number]
-  if Source.widths[name] then
+  if Source.widths[name] and not (name:find("^uint") and name ~= "uint8") then
     return name
   end
   return nil, name or ("type " .. tostring(tonumber(number or 0)))

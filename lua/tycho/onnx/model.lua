@@ -1,6 +1,7 @@
 local Module = require("tycho.nn.module")
 local analysis = require("tycho.onnx.analysis")
 local check = require("tycho.check")
+local fuse = require("tycho.onnx.fusion")
 local host = require("tycho.onnx.host")
 local interpreter = require("tycho.onnx.interpreter")
 local read_plan = require("tycho.onnx.plan")
@@ -47,6 +48,7 @@ function Model:init(source)
       self:register_buffer(plan.fields[slot], constant.value, role == "buffer")
     end
   end
+  fuse(graph, constants)
   analysis.mark_last_uses(graph)
 end
 

@@ -11,7 +11,9 @@ math.randomseed(1)
 local set = ty.data.TensorDataset(ty.randn(28, 4), ty.randint(1, 3, { 28 })):map(function(x, y)
   return x + ty.randn(4) * math.random(), y
 end)
-local model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.3), nn.Linear(8, 3)):to(device)
+local convolution =
+  nn.Sequential(nn.Unflatten(2, { 1, 2, 2 }), nn.Conv2d(1, 8, 3, { padding = 1 }), nn.BatchNorm2d(8))
+local model = nn.Sequential(convolution, nn.Dropout(0.3), nn.Flatten(), nn.Linear(32, 3)):to(device)
 local optimizer = ty.optim.AdamW(model:parameters(), { lr = 0.05 })
 local schedule = ty.optim.lr_scheduler.CosineAnnealingLR(optimizer, 20)
 local scaler, noise = ty.amp.GradScaler({ init_scale = 4, growth_interval = 3 }), ty.Generator(5)

@@ -67,13 +67,11 @@ local function accuracy(model, loader)
   return correct / loader.set:size()
 end
 
----Writes the two files that `from_pretrained`, and timm, read.
----@param model tycho.nn.Module
+---With model.safetensors beside it, this is what `from_pretrained` and timm read.
 ---@param config table
 ---@param classes string[]
-local function save(model, config, classes)
+local function write_config(config, classes)
   config.num_classes, config.pretrained_cfg.num_classes, config.label_names = #classes, #classes, classes
-  ty.save(options.output .. "/model.safetensors", model:state_dict())
   local file = assert(io.open(options.output .. "/config.json", "w"))
   assert(file:write(json.encode(config)))
   assert(file:close())
@@ -83,13 +81,13 @@ local function main()
   local model, about = ty.models.resnet.from_pretrained(options.model)
   ty.manual_seed(options.seed)
   local train, held_out, classes = read_images(about)
-  if os.execute(("mkdir -p -- '%s'"):format(options.output:gsub("'", [['\'']]))) == 256 then
-    error("cannot make the folder " .. options.output, 0)
-  end
+  os.execute(("mkdir -p -- '%s'"):format(options.output:gsub("'", [['\'']])))
+  assert(io.open(options.output .. "/config.json", "a")):close() -- to fail now, and not after the training
 
+  local features = model.fc.weight:size(2)
   model.fc = nn.Identity()
   local backbone = model:parameters()
-  model.fc = nn.Linear(model:features(ty.zeros(1, 3, 32, 32)):size(2), #classes)
+  model.fc = nn.Linear(features, #classes)
   model:to(device)
   local optimizer = ty.optim.AdamW({
     { params = backbone, lr = options.lr / 10 },
@@ -126,7 +124,8 @@ local function main()
     )
     io.stdout:flush()
   end
-  save(model, about.config, classes)
+  ty.save(options.output .. "/model.safetensors", model:state_dict())
+  write_config(about.config, classes)
   print("Saved the model in " .. options.output)
 end
 

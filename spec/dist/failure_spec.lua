@@ -31,7 +31,9 @@ describe("a job", function()
   end
 
   it("ends, naming the rank, on a Lua error in one", function()
-    local output = expect_ended(launcher.lua(3, "if rank == 1 then error('spilt milk') end dist.barrier() print('went on')"))
+    local output = expect_ended(
+      launcher.lua(3, "if rank == 1 then error('spilt milk') end dist.barrier() print('went on')")
+    )
     assert.matches("spilt milk", output)
     assert.matches("rank 1 of 3 failed", output)
   end)
@@ -51,8 +53,12 @@ describe("a job", function()
   end)
 
   it("ends when one rank finishes while another waits for it", function()
-    local output = expect_ended(launcher.lua(2, "if rank == 0 then dist.all_reduce(ty.ones(3)) print('went on') end"))
-    assert.is_truthy(output:find("rank 1 has ended") or output:find("rank 1 is at the end of the program"), output)
+    local output =
+      expect_ended(launcher.lua(2, "if rank == 0 then dist.all_reduce(ty.ones(3)) print('went on') end"))
+    assert.is_truthy(
+      output:find("rank 1 has ended") or output:find("rank 1 is at the end of the program"),
+      output
+    )
     assert.matches("at all_reduce (sum) of float32[3]", output, 1, true)
   end)
 
@@ -78,7 +84,8 @@ describe("a job", function()
   end)
 
   it("is refused when the launcher's ranks are not all connected", function()
-    local output = expect_ended(launcher.run(1, "env OMPI_COMM_WORLD_SIZE=4 luajit -e 'require(\"tycho\").dist.init()'"))
+    local output =
+      expect_ended(launcher.run(1, "env OMPI_COMM_WORLD_SIZE=4 luajit -e 'require(\"tycho\").dist.init()'"))
     assert.matches("4 ranks were launched, but MPI connects only 1", output)
   end)
 end)

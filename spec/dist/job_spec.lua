@@ -21,7 +21,8 @@ describe("on several ranks", function()
       ty.manual_seed(rank)
       for _, size in ipairs({ 25, 29 }) do
         local counts, steps = ty.zeros(size), 0
-        for ids in ty.data.Loader(ty.data.TensorDataset(ty.range(1, size)), { batch_size = 4, shuffle = true }):iter() do
+        local set = ty.data.TensorDataset(ty.range(1, size))
+        for ids in ty.data.Loader(set, { batch_size = 4, shuffle = true }):iter() do
           counts[ids], steps = counts[ids] + 1, steps + 1
         end
         dist.print(dist.all_reduce(counts):eq(1):all():item(), unpack(dist.all_gather(steps)))
@@ -54,7 +55,9 @@ describe("on several ranks", function()
       end
       checkpoints:save(progress)
     ]]
-    succeeding(shell.lua("local ty = require('tycho'); local dist = ty.dist\n" .. source:format(folder .. "/one", 11)))
+    succeeding(
+      shell.lua("local ty = require('tycho'); local dist = ty.dist\n" .. source:format(folder .. "/one", 11))
+    )
     succeeding(launcher.lua(2, source:format(folder .. "/many", 6)))
     succeeding(launcher.lua(3, source:format(folder .. "/many", 11)))
     local alone, together = ty.nn.Linear(5, 2), ty.nn.Linear(5, 2)
@@ -75,16 +78,23 @@ describe("on several ranks", function()
   end)
 
   it("the character GPT runs unchanged, with every rank starting tool/run", function()
-    local text = shell.write(folder .. "/text.txt", ("the quick brown fox jumps over the lazy dog. "):rep(100))
-    local arguments = "--device cpu --steps 120 --lr 0.01 --layers 1 --width 32 --context 16 --batch-size 4 --sample 9"
-    local output = succeeding(launcher.run(2, ("tool/run examples/char_gpt.lua %s %s"):format(text, arguments)))
-    local loss = output:match("^step 120: loss [%d.]+, validation loss ([%d.]+)[^\n]*\n" .. ("."):rep(9) .. "\n$")
+    local text =
+      shell.write(folder .. "/text.txt", ("the quick brown fox jumps over the lazy dog. "):rep(100))
+    local arguments =
+      "--device cpu --steps 120 --lr 0.01 --layers 1 --width 32 --context 16 --batch-size 4 --sample 9"
+    local output =
+      succeeding(launcher.run(2, ("tool/run examples/char_gpt.lua %s %s"):format(text, arguments)))
+    local loss =
+      output:match("^step 120: loss [%d.]+, validation loss ([%d.]+)[^\n]*\n" .. ("."):rep(9) .. "\n$")
     assert.is_true(loss and tonumber(loss) < 1, output)
   end)
 
   it("the convolutional network runs unchanged", function()
     shell.run("luajit spec/tool/small_fashion_mnist.lua " .. folder)
-    local arguments = ("--device cpu --epochs 2 --batch-size 16 --data @ --output @/w.safetensors --checkpoints @/run"):gsub("@", folder)
+    local arguments = ("--device cpu --epochs 2 --batch-size 16 --data @ --output @/w --checkpoints @/run"):gsub(
+      "@",
+      folder
+    )
     local output = succeeding(launcher.run(2, "luajit examples/train.lua " .. arguments))
     assert.equal(2, select(2, output:gsub("test accuracy", "")), output)
     assert.is_true(tonumber(output:match(".*test accuracy ([%d.]+)")) > 95, output)

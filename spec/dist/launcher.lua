@@ -20,7 +20,9 @@ end
 
 -- The numbers of ranks to try. NCCL needs a GPU for each, and the emulator gives each process its own.
 function launcher.sizes(device)
-  return device == "cpu" and { 2, 3 } or os.getenv("TYCHO_EMULATED") and { 2 } or { math.min(#require("tycho").devices() - 1, 3) }
+  return device == "cpu" and { 2, 3 }
+    or os.getenv("TYCHO_EMULATED") and { 2 }
+    or { math.min(#require("tycho").devices() - 1, 3) }
 end
 
 -- Returns what all ranks printed, and mpirun's status.

@@ -61,12 +61,13 @@ static void run(void *data)
         divide(collective.to, collective.dtype, collective.count);
 }
 
-static ncclResult_t queue(ty_collective_kind kind, const void *from, void *to, size_t count, ncclDataType_t type,
-                          ncclRedOp_t operation, int root, ncclComm_t communicator, void *stream)
+static ncclResult_t queue(ty_collective_kind kind, const void *from, void *to, size_t count,
+                          ncclDataType_t type, ncclRedOp_t operation, int root, ncclComm_t communicator,
+                          void *stream)
 {
     static const ty_dtype dtypes[] = {
-        [ncclInt8] = TY_INT8,       [ncclUint8] = TY_UINT8,     [ncclInt32] = TY_INT32,
-        [ncclInt64] = TY_INT64,     [ncclFloat16] = TY_FLOAT16, [ncclFloat32] = TY_FLOAT32,
+        [ncclInt8] = TY_INT8,       [ncclUint8] = TY_UINT8,       [ncclInt32] = TY_INT32,
+        [ncclInt64] = TY_INT64,     [ncclFloat16] = TY_FLOAT16,   [ncclFloat32] = TY_FLOAT32,
         [ncclFloat64] = TY_FLOAT64, [ncclBfloat16] = TY_BFLOAT16,
     };
     static const ty_combination combinations[] = {
@@ -79,8 +80,8 @@ static ncclResult_t queue(ty_collective_kind kind, const void *from, void *to, s
     return ncclSuccess;
 }
 
-ncclResult_t ncclAllReduce(const void *from, void *to, size_t count, ncclDataType_t type, ncclRedOp_t operation,
-                           ncclComm_t communicator, void *stream)
+ncclResult_t ncclAllReduce(const void *from, void *to, size_t count, ncclDataType_t type,
+                           ncclRedOp_t operation, ncclComm_t communicator, void *stream)
 {
     return queue(TY_ALL_REDUCE, from, to, count, type, operation, 0, communicator, stream);
 }
@@ -91,14 +92,14 @@ ncclResult_t ncclBroadcast(const void *from, void *to, size_t count, ncclDataTyp
     return queue(TY_BROADCAST, from, to, count, type, ncclSum, root, communicator, stream);
 }
 
-ncclResult_t ncclAllGather(const void *from, void *to, size_t count, ncclDataType_t type, ncclComm_t communicator,
-                           void *stream)
+ncclResult_t ncclAllGather(const void *from, void *to, size_t count, ncclDataType_t type,
+                           ncclComm_t communicator, void *stream)
 {
     return queue(TY_ALL_GATHER, from, to, count, type, ncclSum, 0, communicator, stream);
 }
 
-ncclResult_t ncclReduceScatter(const void *from, void *to, size_t count, ncclDataType_t type, ncclRedOp_t operation,
-                               ncclComm_t communicator, void *stream)
+ncclResult_t ncclReduceScatter(const void *from, void *to, size_t count, ncclDataType_t type,
+                               ncclRedOp_t operation, ncclComm_t communicator, void *stream)
 {
     return queue(TY_REDUCE_SCATTER, from, to, count, type, operation, 0, communicator, stream);
 }

@@ -41,16 +41,46 @@ devices.gpu("a compiled step", function(device)
   end)
   agrees("multiplies a few long rows", { "bfloat16" }, { { 3, 4104 }, { 9, 4104 }, { 9 } }, F.linear)
 
+  local function convolution(options)
+    return function(x, weight)
+      return F.conv2d(x, weight, options)
+    end
+  end
+  agrees(
+    "convolves few channels",
+    { "tf32", "bfloat16" },
+    { { 3, 32, 7, 9 }, { 64, 32, 3, 2 } },
+    convolution({ padding = 1 })
+  )
+  agrees(
+    "convolves with a stride",
+    { "tf32" },
+    { { 2, 16, 9, 12 }, { 72, 16, 3, 3 } },
+    convolution({ stride = { 2, 1 } })
+  )
+  agrees(
+    "folds a stem",
+    { "bfloat16" },
+    { { 2, 3, 20, 26 }, { 40, 3, 7, 7 } },
+    convolution({ padding = 3, stride = 2 })
+  )
+
   if not os.getenv("TYCHO_EMULATED") then
     local wide = { { 1024, 512 }, { 1536, 512 }, { 1536 }, { 512, 1536 } }
     agrees("fuses large layers #slow", { "tf32", "bfloat16" }, wide, two_layers)
     agrees("pads a large odd width #slow", { "bfloat16" }, { { 1030, 512 }, { 1027, 512 } }, F.linear)
-    agrees("convolves", { "tf32", "bfloat16" }, { { 8, 32, 14, 14 }, { 64, 32, 3, 3 } }, function(x, weight)
-      return F.conv2d(x, weight, { padding = 1 })
-    end)
-    agrees("has a stem", { "bfloat16" }, { { 4, 3, 40, 48 }, { 64, 3, 7, 7 } }, function(x, weight)
-      return F.conv2d(x, weight, { padding = 3, stride = 2 })
-    end)
+    agrees(
+      "times convolutions",
+      { "tf32", "bfloat16" },
+      { { 8, 64, 14, 14 }, { 64, 64, 3, 3 } },
+      convolution({ padding = 1 })
+    )
+    agrees(
+      "has a large stem #slow",
+      { "bfloat16" },
+      { { 11, 3, 224, 224 }, { 64, 3, 7, 7 } },
+      convolution({ padding = 3, stride = 2 })
+    )
     agrees("attends", { "bfloat16" }, { { 3, 2, 2, 200, 64 } }, function(x)
       return F.scaled_dot_product_attention(x[1], x[2], x[3], { is_causal = true })
     end)

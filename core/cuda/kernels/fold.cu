@@ -4,7 +4,7 @@
 // sample: unfold THREADS=256 DTYPE=TY_FLOAT32 ROWS=2 RUN=6 CHANNELS=16
 #include "window.cuh"
 
-constexpr int LANES = 16 / sizeof(Element);
+constexpr int LANES = CHANNELS % 8 == 0 && is_half<Element> ? 8 : 4;
 
 DEVICE void fold(const ty_fold_arguments &a)
 {

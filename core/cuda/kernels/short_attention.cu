@@ -19,8 +19,6 @@ using Arguments = ty_short_attention_arguments;
 constexpr int SPAN = THREADS / 32, WIDE = (COLUMNS + TILE - 1) / TILE; // in tiles
 constexpr float LOG2_E = 1.4426950408889634F;
 
-#define EACH_OF(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
-
 // Up to TILE positions of the block's head.
 struct Strip {
     Element *corner;

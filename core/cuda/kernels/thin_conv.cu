@@ -3,7 +3,6 @@
 // walks over the pixels.
 // sample: thin_conv THREADS=256 DTYPE=TY_FLOAT32 LANES=4 INPUTS=1 OUTPUTS=32 HEIGHT=3 WIDTH=3
 // sample: thin_conv_partials THREADS=256 DTYPE=TY_BFLOAT16 LANES=4 INPUTS=3 OUTPUTS=24 HEIGHT=3 WIDTH=3
-// sample: thin_conv_total THREADS=256 DTYPE=TY_FLOAT16 LANES=2 INPUTS=1 OUTPUTS=6 HEIGHT=5 WIDTH=5
 #include "window.cuh"
 
 constexpr int PATCH = HEIGHT * WIDTH * INPUTS;
@@ -71,12 +70,12 @@ DEVICE void write_partials(const ty_thin_conv_arguments &a, const float (&sum)[L
             float total = 0;
             for (int pixel = 0; pixel < PIXELS; pixel++)
                 total += shared[i][pixel * COLUMNS + column];
-            a.partials[(column * SUMS + first + i) * a.blocks + blockIdx.x] = total;
+            a.partials[blockIdx.x * OUTPUTS * PATCH + column * SUMS + first + i] = total;
         }
     }
 }
 
-// The weight gradient, first by block and then in all, in a fixed order.
+// The weight gradient, by block.
 DEVICE void thin_conv_partials(const ty_thin_conv_arguments &a)
 {
     float sum[LANES * PATCH] = {};
@@ -90,18 +89,4 @@ DEVICE void thin_conv_partials(const ty_thin_conv_arguments &a)
             sum[i] += grad[i / PATCH] * patch[i % PATCH];
     }
     write_partials(a, sum);
-}
-
-DEVICE void thin_conv_total(const ty_thin_conv_arguments &a)
-{
-    uint32_t weight = (blockIdx.x * THREADS + threadIdx.x) / 32;
-    if (weight >= OUTPUTS * PATCH)
-        return;
-    float total = 0;
-#pragma unroll 8
-    for (uint32_t block = threadIdx.x % 32; block < a.blocks; block += 32)
-        total += a.partials[weight * a.blocks + block];
-    total = warp_reduce<Sum>(total);
-    if (threadIdx.x % 32 == 0)
-        ((Element *)a.weight)[weight] = convert<Element>(total);
 }

@@ -6,6 +6,8 @@
 
 constexpr int TILE = 32;
 
+#define EACH_OF(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
+
 DEVICE int lane_line()
 {
     return threadIdx.x % 32 / 4;

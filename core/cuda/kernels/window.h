@@ -27,11 +27,23 @@ typedef struct {
 
 typedef struct {
     void *x, *weight, *bias, *y;
-    float *partials;         /* [weights, blocks] */
+    float *partials;         /* [blocks, weights] */
     uint32_t pixels, blocks; /* of the output; of the first kernel's grid */
     ty_divisor output_height, output_width;
     int32_t height, width, stride[2], pad[2];
 } ty_thin_conv_arguments;
+
+typedef struct {
+    void *x, *weight, *y;
+    float *partials; /* [blocks, weights] */
+    int32_t run;     /* the pixels of a block */
+} ty_narrow_conv_arguments;
+
+typedef struct {
+    const float *partials; /* [blocks, count] */
+    void *total;
+    int32_t blocks, count;
+} ty_partials_arguments;
 
 /* The plain side is [images, height, row], where a row holds width times channels elements. */
 typedef struct {

@@ -17,14 +17,17 @@ typedef struct {
     int64_t x[4], weight[4], y[4]; /* the folded sizes */
 } folding;
 
-static folding plan_folding(const ty_task *task)
+/* Our own kernel wants no copies and few added zeros; cuDNN wants many channels. */
+static folding plan_folding(const ty_task *task, bool for_cudnn)
 {
     ty_conv_roles roles = ty_roles_of(task);
     const int64_t *stride = task->as.conv.stride, *weight = roles.weight->size, *y = roles.y->size;
     int64_t copies = 1;
-    while (y[3] % (2 * copies) == 0 && 2 * copies * stride[0] * stride[1] * weight[1] <= MOST_CHANNELS)
+    while (for_cudnn && y[3] % (2 * copies) == 0 &&
+           2 * copies * stride[0] * stride[1] * weight[1] <= MOST_CHANNELS)
         copies *= 2;
-    int64_t width = copies * stride[1], channels = ty_ceil_div(stride[0] * width * weight[1], 16) * 16;
+    int64_t width = copies * stride[1], grain = for_cudnn ? 16 : 4;
+    int64_t channels = ty_ceil_div(stride[0] * width * weight[1], grain) * grain;
     int64_t window[] = {ty_ceil_div(weight[2], stride[0]), ty_ceil_div(weight[3] + width - stride[1], width)};
     return (folding){.copies = copies,
                      .rows = stride[0],
@@ -38,14 +41,13 @@ bool ty_folded_conv_suits(const ty_task *task)
 {
     const ty_conv_parameters *how = &task->as.conv;
     ty_conv_roles roles = ty_roles_of(task);
-    bool tensor_cores = ty_is_half(roles.x->dtype) || (roles.x->dtype == TY_FLOAT32 && how->tf32);
-    if (task->kernel == TY_KERNEL_CONV_INPUT_GRAD || !tensor_cores || roles.x->rank != 4 ||
+    if (task->kernel == TY_KERNEL_CONV_INPUT_GRAD || !ty_uses_tensor_cores(task) || roles.x->rank != 4 ||
         roles.x->size[1] > MOST_INPUTS || how->groups != 1)
         return false;
     for (int d = 0; d < 2; d++)
         if (how->stride[d] < 2 || how->stride[d] > roles.weight->size[2 + d] || how->dilation[d] != 1)
             return false;
-    folding f = plan_folding(task);
+    folding f = plan_folding(task, true);
     return ty_product(f.x, 4) <= INT32_MAX && ty_product(f.weight, 4) <= INT32_MAX &&
            ty_element_count(roles.x) <= INT32_MAX;
 }
@@ -55,6 +57,11 @@ static void make_channels_last(ty_operand *operand, const int64_t *size)
     memcpy(operand->size, size, 4 * sizeof *size);
     memcpy(operand->stride, (const int64_t[]){size[1] * size[2] * size[3], 1, size[1] * size[3], size[1]},
            4 * sizeof *size);
+}
+
+static int64_t lanes_for(int64_t channels, ty_dtype dtype)
+{
+    return channels % 8 == 0 && ty_is_half(dtype) ? 8 : 4;
 }
 
 /* Points the operand at scratch of the folded size, and gives the arguments that move elements between the
@@ -71,7 +78,7 @@ static ty_status redirect(ty_operand *operand, const int64_t *size, ty_storage *
     make_channels_last(operand, size);
     TY_TRY(ty_cuda_move_to_scratch(operand, scratch, execution));
     move->folded = scratch->data;
-    move->count = (uint32_t)(scratch->bytes / 16);
+    move->count = (uint32_t)(ty_product(size, 4) / lanes_for(size[1], operand->dtype));
     return TY_OK;
 }
 
@@ -86,7 +93,7 @@ ty_status ty_run_folded_conv(const ty_task *task, ty_execution *execution)
 {
     static const ty_cuda_source fold = {"fold.cu", "fold", DEFINES}, unfold = {"fold.cu", "unfold", DEFINES};
     const ty_conv_parameters *how = &task->as.conv;
-    folding f = plan_folding(task);
+    folding f = plan_folding(task, task->kernel == TY_KERNEL_CONV || !execution->replayed);
     ty_operand operand[4];
     memcpy(operand, task->operand, (size_t)(task->input_count + 1) * sizeof *operand);
     ty_task folded = *task;

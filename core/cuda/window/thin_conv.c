@@ -31,7 +31,6 @@ ty_status ty_run_thin_conv(const ty_task *task, ty_execution *execution)
 {
     static const ty_cuda_source forward = {"thin_conv.cu", "thin_conv", DEFINES};
     static const ty_cuda_source partials = {"thin_conv.cu", "thin_conv_partials", DEFINES};
-    static const ty_cuda_source total = {"thin_conv.cu", "thin_conv_total", DEFINES};
     const ty_conv_parameters *how = &task->as.conv;
     ty_conv_roles roles = ty_roles_of(task);
     const int64_t *weight = roles.weight->size;
@@ -64,6 +63,5 @@ ty_status ty_run_thin_conv(const ty_task *task, ty_execution *execution)
     TY_TRY(ty_scratch(execution, (size_t)(weights * grid.blocks[0]) * sizeof(float), &sums));
     arguments.partials = sums;
     TY_TRY(ty_cuda_launch(execution, &partials, defines, &grid, &arguments));
-    grid.blocks[0] = ty_ceil_div(weights * 32, THREADS);
-    return ty_cuda_launch(execution, &total, defines, &grid, &arguments);
+    return ty_add_partials(roles.weight, sums, grid.blocks[0], execution);
 }

@@ -18,9 +18,21 @@ bool ty_thin_conv_suits(const ty_task *task);
 ty_status ty_run_thin_conv(const ty_task *task, ty_execution *execution);
 bool ty_folded_conv_suits(const ty_task *task);
 ty_status ty_run_folded_conv(const ty_task *task, ty_execution *execution);
+bool ty_narrow_conv_suits(const ty_task *task, const ty_execution *execution);
+ty_status ty_run_narrow_conv(const ty_task *task, ty_execution *execution);
 bool ty_cudnn_conv_suits(const ty_task *task); /* a failure is pending if cuDNN is missing */
-/* By cuDNN or, where it has no plan, from the definition. */
+/* As a narrow one, by cuDNN or, where that has no plan, from the definition. */
 ty_status ty_run_general_conv(const ty_task *task, ty_execution *execution);
+
+/* Sets `total`, which is dense, to the sum of as many floats from each of `blocks`. */
+ty_status ty_add_partials(const ty_operand *total, const float *partials, int64_t blocks,
+                          ty_execution *execution);
+
+static inline bool ty_uses_tensor_cores(const ty_task *task)
+{
+    ty_dtype dtype = task->operand[0].dtype;
+    return ty_is_half(dtype) || (dtype == TY_FLOAT32 && task->as.conv.tf32);
+}
 
 /* A convolution's operands in their forward roles, whichever is written. */
 typedef struct {

@@ -10,6 +10,8 @@ bool ty_cpu_attention_supports(const ty_task *task);
 ty_status ty_cpu_recurrence(const ty_task *task, ty_execution *execution);
 
 TY_SIMD_DECLARE(ty_status, ty_attention_tiles, (const ty_task *task, ty_execution *execution));
+/* Forwards only, and without dropout. */
+TY_SIMD_DECLARE(ty_status, ty_attention_rows, (const ty_task *task, ty_execution *execution));
 TY_SIMD_DECLARE(ty_status, ty_recurrence_panels, (const ty_task *task, ty_execution *execution));
 
 #endif

@@ -5,8 +5,10 @@
 #include "cpu/parallel.h"
 #include "cpu/sequence.h"
 #include "cpu/simd/vector_math.h"
+#include "cpu/tile_kernels.h"
 
 enum { COLUMNS = 64, ROWS = 64 };
+enum { STAIR = 2 * TY_LANES }; /* the diagonal of a causal tile is followed in steps of this many queries */
 
 typedef struct {
     const ty_task *task;
@@ -19,15 +21,16 @@ typedef struct {
 typedef struct {
     const attention *all;
     int64_t batch, head, first, count;
-    float *tile, *d_tile; /* [ROWS, COLUMNS] */
-    float *q, *d_q;       /* [width, COLUMNS] */
-    float *out;           /* [value width, COLUMNS]: the output, or its gradient */
-    float *top, *total;   /* [COLUMNS]; backwards, the log-sum and the mean of the weights' gradient */
+    float *tile, *d_tile;       /* [ROWS, COLUMNS] */
+    float *q, *d_q;             /* [width, COLUMNS] */
+    float *out;                 /* [value width, COLUMNS]: the output, or its gradient */
+    float *q_rows, *d_out_rows; /* backwards, dense copies with a row for each query */
+    float *top, *total;         /* [COLUMNS]; backwards, the log-sum and the mean of the weights' gradient */
 } block;
 
 static size_t block_bytes(const attention *all)
 {
-    return (size_t)(2 * ROWS + 2 * all->width + all->value_width + 2) * COLUMNS * sizeof(float);
+    return (size_t)(2 * ROWS + 3 * all->width + 2 * all->value_width + 2) * COLUMNS * sizeof(float);
 }
 
 static block block_for(const attention *all, int worker)
@@ -40,6 +43,8 @@ static block block_for(const attention *all, int worker)
     b.out = b.d_q + all->width * COLUMNS;
     b.top = b.out + all->value_width * COLUMNS;
     b.total = b.top + COLUMNS;
+    b.q_rows = b.total + COLUMNS;
+    b.d_out_rows = b.q_rows + all->width * COLUMNS;
     return b;
 }
 
@@ -70,12 +75,67 @@ static void multiply(ty_matrix c, ty_matrix a, ty_matrix b, int64_t m, int64_t n
                            .alpha = 1, .beta = add});
 }
 
-static void copy_matrix(ty_matrix to, ty_matrix from, int64_t rows, int64_t columns, float factor)
+static void copy_matrix(ty_matrix to, ty_matrix from, int64_t rows, int64_t columns)
 {
-    for (int64_t i = 0; i < rows; i++)
-        for (int64_t j = 0; j < columns; j++)
-            ((float *)to.data)[i * to.row_stride + j * to.column_stride] =
-                factor * ((const float *)from.data)[i * from.row_stride + j * from.column_stride];
+    ty_tile.move(&(ty_grid){(char *)to.data, to.row_stride, to.column_stride},
+                 &(ty_grid){(char *)from.data, from.row_stride, from.column_stride}, (int)rows, (int)columns,
+                 sizeof(float));
+}
+
+/* The rows of a head are short and far apart, which the processor does not foresee. */
+static void prefetch_rows(const block *b, int operand, int64_t first, int64_t count)
+{
+    ty_matrix x = rows_of(b, operand, first);
+    int64_t width = b->all->task->operand[operand].size[3];
+    for (int64_t i = 0; x.row_stride > width && i < count; i++)
+        for (int64_t j = 0; j < width; j += 16)
+            __builtin_prefetch((const float *)x.data + i * x.row_stride + j, 0, 2);
+}
+
+/* How many of the tile's `rows` keys, from `key` on, the queries on the stair of `column` can see. */
+static int64_t visible_rows(const block *b, int64_t key, int64_t rows, int column)
+{
+    const ty_attention_parameters *how = &b->all->task->as.attention;
+    int64_t end = b->first + (column / STAIR + 1L) * STAIR + how->diagonal;
+    return how->causal ? TY_MAX(1, TY_MIN(rows, end - key)) : rows;
+}
+
+/* The columns from `column` on that see as many rows as it does. */
+static int stair_width(const block *b, int64_t key, int64_t rows, int column)
+{
+    return (int)(visible_rows(b, key, rows, column) == rows ? b->count - column
+                                                            : TY_MIN(STAIR, b->count - column));
+}
+
+/* tile = the keys' rows of `operand` x by_width, wherever the tile is visible. */
+static void fill_tile(const block *b, float *tile, int operand, const float *by_width, int64_t key,
+                      int64_t rows)
+{
+    for (int column = 0, width = 0; column < b->count; column += width) {
+        width = stair_width(b, key, rows, column);
+        multiply(by_query(tile + column), rows_of(b, operand, key), by_query(by_width + column),
+                 visible_rows(b, key, rows, column), ty_round_up(width, TY_LANES),
+                 b->all->task->operand[operand].size[3], false);
+    }
+}
+
+/* by_width = the keys' rows of `operand`, transposed, x the visible part of the tile; added after the first.
+ */
+static void sum_over_keys(const block *b, float *by_width, int operand, const float *tile, int64_t key,
+                          int64_t rows)
+{
+    for (int column = 0, width = 0; column < b->count; column += width) {
+        width = stair_width(b, key, rows, column);
+        multiply(by_query(by_width + column), transposed(rows_of(b, operand, key)), by_query(tile + column),
+                 b->all->task->operand[operand].size[3], ty_round_up(width, TY_LANES),
+                 visible_rows(b, key, rows, column), key > 0);
+    }
+}
+
+static void scale_columns(float *by_width, int64_t width, int column, ty_floats factor)
+{
+    for (float *at = by_width + column; at < by_width + width * COLUMNS; at += COLUMNS)
+        ty_store(at, ty_load(at) * factor);
 }
 
 /* Moves the block to the queries from `first` on, and returns how many keys they see. */
@@ -84,8 +144,10 @@ static int64_t start_queries(block *b, int64_t first)
     const ty_attention_parameters *how = &b->all->task->as.attention;
     b->first = first;
     b->count = TY_MIN(COLUMNS, b->all->queries - first);
-    copy_matrix(transposed(by_query(b->q)), rows_of(b, TY_ATTENTION_Q, first), b->count, b->all->width,
-                (float)how->scale);
+    prefetch_rows(b, TY_ATTENTION_Q, first, b->count);
+    copy_matrix(transposed(by_query(b->q)), rows_of(b, TY_ATTENTION_Q, first), b->count, b->all->width);
+    for (int column = 0; column < b->count; column += TY_LANES)
+        scale_columns(b->q, b->all->width, column, ty_splat((float)how->scale));
     return how->causal ? TY_MIN(b->all->keys, first + b->count + how->diagonal) : b->all->keys;
 }
 
@@ -108,16 +170,18 @@ static void apply_mask(const block *b, int64_t key, int64_t rows)
 static void score(const block *b, int64_t key, int64_t rows)
 {
     const ty_task *task = b->all->task;
-    multiply(by_query(b->tile), rows_of(b, TY_ATTENTION_K, key), by_query(b->q), rows, b->count,
-             b->all->width, false);
+    prefetch_rows(b, TY_ATTENTION_K, key, rows);
+    prefetch_rows(b, TY_ATTENTION_V, key, rows);
+    fill_tile(b, b->tile, TY_ATTENTION_K, b->q, key, rows);
     if (task->operand[TY_ATTENTION_MASK].kind != TY_ABSENT)
         apply_mask(b, key, rows);
-    for (int64_t row = 0; task->as.attention.causal && row < rows; row++) {
-        int hidden = (int)TY_MAX(TY_MIN(key + row - task->as.attention.diagonal - b->first, b->count), 0);
-        for (int column = 0; column < hidden; column += TY_LANES) {
+    for (int column = 0; task->as.attention.causal && column < b->count; column += TY_LANES) {
+        int64_t seen_by_all = b->first + column + task->as.attention.diagonal + 1 - key;
+        for (int64_t row = TY_MAX(seen_by_all, 0), end = visible_rows(b, key, rows, column); row < end;
+             row++) {
             float *scores = b->tile + row * COLUMNS + column;
-            ty_store(scores,
-                     ty_select(ty_first_lanes(hidden - column), ty_splat(-INFINITY), ty_load(scores)));
+            ty_ints hidden = ty_first_lanes((int)TY_MIN(row - seen_by_all + 1, TY_LANES));
+            ty_store(scores, ty_select(hidden, ty_splat(-INFINITY), ty_load(scores)));
         }
     }
 }
@@ -140,10 +204,11 @@ static ty_floats dropout_factors(const block *b, int64_t key, int column)
 }
 
 /* Turns scores into weights that are not yet divided by their total, and rescales the sums so far. */
-static void weigh_scores(const block *b, int64_t key, int64_t rows)
+static void weigh_scores(const block *b, int64_t key, int64_t all_rows)
 {
     bool drops = b->all->task->as.attention.dropout > 0;
     for (int column = 0; column < b->count; column += TY_LANES) {
+        int64_t rows = visible_rows(b, key, all_rows, column);
         float *scores = b->tile + column;
         ty_floats before = ty_load(b->top + column), top = before;
         for (int64_t row = 0; row < rows; row++)
@@ -157,8 +222,8 @@ static void weigh_scores(const block *b, int64_t key, int64_t rows)
         }
         ty_store(b->top + column, top);
         ty_store(b->total + column, total);
-        for (int64_t i = 0; key > 0 && i < b->all->value_width; i++)
-            ty_store(b->out + i * COLUMNS + column, ty_load(b->out + i * COLUMNS + column) * shrink);
+        if (key > 0)
+            scale_columns(b->out, b->all->value_width, column, shrink);
     }
 }
 
@@ -173,19 +238,20 @@ static void attend(block *b, int64_t first)
         int64_t rows = TY_MIN(ROWS, seen - key);
         score(b, key, rows);
         weigh_scores(b, key, rows);
-        multiply(by_query(b->out), transposed(rows_of(b, TY_ATTENTION_V, key)), by_query(b->tile), width,
-                 b->count, rows, key > 0);
+        sum_over_keys(b, b->out, TY_ATTENTION_V, b->tile, key, rows);
     }
+    for (int column = 0; column < b->count; column += TY_LANES)
+        scale_columns(b->out, width, column, 1 / ty_larger(ty_splat(1), ty_load(b->total + column)));
+    ty_matrix out = rows_of(b, TY_ATTENTION_OUT, first);
+    copy_matrix(out, transposed(by_query(b->out)), b->count, width);
     bool wants_log_sum = b->all->task->operand[TY_ATTENTION_LOG_SUM].kind != TY_ABSENT;
+    float *log_sum = wants_log_sum ? (float *)rows_of(b, TY_ATTENTION_LOG_SUM, first).data : NULL;
     for (int64_t column = 0; column < b->count; column++) {
-        float total = b->total[column], *out = (float *)rows_of(b, TY_ATTENTION_OUT, first + column).data;
+        float total = b->total[column];
         if (total == 0)
-            memset(out, 0, (size_t)width * sizeof(float));
-        else
-            copy_matrix(by_query(out), transposed(by_query(b->out + column)), 1, width, 1 / total);
-        if (wants_log_sum)
-            *(float *)rows_of(b, TY_ATTENTION_LOG_SUM, first + column).data =
-                total == 0 ? 0 : b->top[column] + logf(total);
+            memset((float *)out.data + column * out.row_stride, 0, (size_t)width * sizeof(float));
+        if (log_sum)
+            log_sum[column] = total == 0 ? 0 : b->top[column] + logf(total);
     }
 }
 
@@ -209,7 +275,12 @@ static void differentiate_softmax(const block *b, int64_t key, int64_t rows)
     float scale = (float)b->all->task->as.attention.scale;
     for (int column = 0; column < b->count; column += TY_LANES) {
         ty_floats log_sum = ty_load(b->top + column), mean = ty_load(b->total + column);
-        for (int64_t row = 0; row < rows; row++) {
+        int64_t visible = visible_rows(b, key, rows, column);
+        for (int64_t row = visible; row < rows; row++) {
+            ty_store(b->tile + row * COLUMNS + column, ty_splat(0));
+            ty_store(b->d_tile + row * COLUMNS + column, ty_splat(0));
+        }
+        for (int64_t row = 0; row < visible; row++) {
             float *scores = b->tile + row * COLUMNS + column, *d = b->d_tile + row * COLUMNS + column;
             ty_floats weight = ty_exp(ty_load(scores) - log_sum);
             ty_floats factor = drops ? dropout_factors(b, key + row, column) : ty_splat(1);
@@ -219,14 +290,19 @@ static void differentiate_softmax(const block *b, int64_t key, int64_t rows)
     }
 }
 
-static float dot(const float *x, const float *y, int64_t count)
+/* Adds tile x the queries' rows, which are dense, to the keys' rows of `operand`. */
+static void sum_over_queries(const block *b, int operand, const float *tile, const float *queries,
+                             int64_t key, int64_t rows)
 {
-    ty_floats sum = {0};
-    for (int64_t i = 0; i < count; i += TY_LANES) {
-        int lanes = (int)TY_MIN(TY_LANES, count - i);
-        sum = ty_fma(ty_load_part(x + i, lanes), ty_load_part(y + i, lanes), sum);
+    const ty_attention_parameters *how = &b->all->task->as.attention;
+    int64_t width = b->all->task->operand[operand].size[3], unseen = key - how->diagonal - b->first;
+    int64_t step = how->causal && unseen + rows > STAIR ? 18 : rows;
+    for (int64_t row = 0; row < rows; row += step) {
+        int64_t first = how->causal ? TY_MAX(0, unseen + row) : 0;
+        multiply(rows_of(b, operand, key + row), by_query(tile + row * COLUMNS + first),
+                 (ty_matrix){queries + first * width, width, 1}, TY_MIN(step, rows - row), width,
+                 b->count - first, true);
     }
-    return ty_lane_sum(sum);
 }
 
 /* Writes the block's rows of d_q, and adds its share to d_k and d_v. */
@@ -234,27 +310,37 @@ static void differentiate(block *b, int64_t first)
 {
     int64_t seen = start_queries(b, first), width = b->all->width, value_width = b->all->value_width,
             count = b->count;
-    ty_matrix q = rows_of(b, TY_ATTENTION_Q, first), d_out = rows_of(b, TY_ATTENTION_D_OUT, first);
-    copy_matrix(transposed(by_query(b->out)), d_out, count, value_width, 1);
-    for (int64_t column = 0; column < count; column++) {
-        b->top[column] = *(const float *)rows_of(b, TY_ATTENTION_LOG_SUM, first + column).data;
-        b->total[column] = dot(rows_of(b, TY_ATTENTION_OUT, first + column).data,
-                               (const float *)d_out.data + column * d_out.row_stride, value_width);
-    }
-    memset(b->d_q, 0, (size_t)width * COLUMNS * sizeof(float));
+    prefetch_rows(b, TY_ATTENTION_D_OUT, first, count);
+    prefetch_rows(b, TY_ATTENTION_OUT, first, count);
+    ty_matrix d_out = {b->d_out_rows, value_width, 1}, out = rows_of(b, TY_ATTENTION_OUT, first);
+    copy_matrix((ty_matrix){b->q_rows, width, 1}, rows_of(b, TY_ATTENTION_Q, first), count, width);
+    copy_matrix(d_out, rows_of(b, TY_ATTENTION_D_OUT, first), count, value_width);
+    copy_matrix(transposed(by_query(b->out)), d_out, count, value_width);
+    memcpy(b->top, rows_of(b, TY_ATTENTION_LOG_SUM, first).data, (size_t)count * sizeof(float));
+    for (int64_t column = 0; column < count; column++)
+        b->total[column] = ty_dot((const float *)out.data + column * out.row_stride,
+                                  b->d_out_rows + column * value_width, value_width);
+    if (seen <= 0)
+        memset(b->d_q, 0, (size_t)width * COLUMNS * sizeof(float));
     for (int64_t key = 0; key < seen; key += ROWS) {
         int64_t rows = TY_MIN(ROWS, seen - key);
-        ty_matrix weights = by_query(b->tile), d_scores = by_query(b->d_tile);
         score(b, key, rows);
-        multiply(d_scores, rows_of(b, TY_ATTENTION_V, key), by_query(b->out), rows, count, value_width,
-                 false);
+        fill_tile(b, b->d_tile, TY_ATTENTION_V, b->out, key, rows);
         differentiate_softmax(b, key, rows);
-        multiply(rows_of(b, TY_ATTENTION_D_V, key), weights, d_out, rows, value_width, count, true);
-        multiply(rows_of(b, TY_ATTENTION_D_K, key), d_scores, q, rows, width, count, true);
-        multiply(by_query(b->d_q), transposed(rows_of(b, TY_ATTENTION_K, key)), d_scores, width, count, rows,
-                 true);
+        sum_over_queries(b, TY_ATTENTION_D_V, b->tile, b->d_out_rows, key, rows);
+        sum_over_queries(b, TY_ATTENTION_D_K, b->d_tile, b->q_rows, key, rows);
+        sum_over_keys(b, b->d_q, TY_ATTENTION_K, b->d_tile, key, rows);
     }
-    copy_matrix(rows_of(b, TY_ATTENTION_D_Q, first), transposed(by_query(b->d_q)), count, width, 1);
+    copy_matrix(rows_of(b, TY_ATTENTION_D_Q, first), transposed(by_query(b->d_q)), count, width);
+}
+
+static void clear_keys(const block *b, int operand)
+{
+    ty_matrix x = rows_of(b, operand, 0);
+    int64_t width = b->all->task->operand[operand].size[3];
+    for (int64_t key = 0; key < b->all->keys; key++)
+        for (int64_t j = 0; j < width; j += TY_LANES)
+            ty_store_up_to((float *)x.data + key * x.row_stride + j, ty_splat(0), width - j);
 }
 
 /* Items are key heads, so that one thread makes all the additions to a row. */
@@ -265,10 +351,9 @@ static void differentiate_items(void *context, int64_t first, int64_t end, int w
     for (int64_t head = first * all->group; head < end * all->group; head++) {
         b.batch = head / all->heads;
         b.head = head % all->heads;
-        for (int64_t key = 0; head % all->group == 0 && key < all->keys; key++) {
-            memset((void *)rows_of(&b, TY_ATTENTION_D_K, key).data, 0, (size_t)all->width * sizeof(float));
-            memset((void *)rows_of(&b, TY_ATTENTION_D_V, key).data, 0,
-                   (size_t)all->value_width * sizeof(float));
+        if (head % all->group == 0) {
+            clear_keys(&b, TY_ATTENTION_D_K);
+            clear_keys(&b, TY_ATTENTION_D_V);
         }
         for (int64_t query = 0; query < all->queries; query += COLUMNS)
             differentiate(&b, query);

@@ -4,26 +4,49 @@ typedef ty_floats sums[TY_BLOCK_ROWS][TY_BLOCK_VECTORS];
 
 #define EACH(i, count) TY_UNROLL for (ptrdiff_t i = 0; (i) < (count); (i)++) // NOLINT(*-macro-parentheses)
 
-TY_INLINE void accumulate(const ty_block_product *p, sums sum, int rows, int vectors)
+/* Left to itself, the compiler shuffles the sums between registers and recomputes addresses in the loop. */
+#ifdef TY_INTRINSIC
+#define ADD_PRODUCT(sum, a, b) __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
+#else
+#define ADD_PRODUCT(sum, a, b) ((sum) += (a) * (b))
+#endif
+#define KEEP_IN_REGISTER(value) __asm__ volatile("" : "+r"(value))
+
+TY_INLINE void add_outer_product(sums sum, const float *const *a, int64_t k, const float *b, int rows,
+                                 int vectors)
+{
+    ty_floats row[TY_BLOCK_VECTORS];
+    EACH(v, vectors)
+    row[v] = ty_load(b + v * TY_LANES);
+    EACH(i, rows)
+    {
+        ty_floats factor = ty_splat(a[i][k]);
+        EACH(v, vectors)
+        ADD_PRODUCT(sum[i][v], factor, row[v]);
+    }
+}
+
+TY_INLINE void accumulate(const ty_block_product *p, sums sum, int rows, int vectors, int64_t a_step,
+                          int64_t b_step)
 {
     const float *a[TY_BLOCK_ROWS];
-    int64_t a_step = p->a_step, b_step = p->b_step;
     EACH(i, rows)
-    a[i] = p->a + p->a_rows[i];
+    {
+        a[i] = p->a + p->a_rows[i];
+        KEEP_IN_REGISTER(a[i]);
+    }
     for (const ty_segment *s = p->segments; s < p->segments + p->segment_count; s++) {
         const float *b = p->b + s->b_row * b_step;
-        int64_t k = s->a;
-        _Pragma("GCC unroll 4") for (int64_t left = s->depth; left > 0; left--, k += a_step, b += b_step)
+        int64_t k = s->a, left = s->depth;
+        for (; __builtin_constant_p(a_step) && left >= 4; left -= 4, k += 4 * a_step, b += 4 * b_step) {
+            KEEP_IN_REGISTER(k);
+            EACH(u, 4)
+            add_outer_product(sum, a, k + u * a_step, b + u * b_step, rows, vectors);
+        }
+        _Pragma("GCC unroll 1") for (; left > 0; left--, k += a_step, b += b_step)
         {
-            ty_floats row[TY_BLOCK_VECTORS];
-            EACH(v, vectors)
-            row[v] = ty_load(b + v * TY_LANES);
-            EACH(i, rows)
-            {
-                ty_floats factor = ty_splat(a[i][k]);
-                EACH(v, vectors)
-                sum[i][v] = ty_fma(factor, row[v], sum[i][v]);
-            }
+            KEEP_IN_REGISTER(k);
+            add_outer_product(sum, a, k, b, rows, vectors);
         }
     }
 }
@@ -58,11 +81,18 @@ TY_INLINE void multiply(const ty_block_product *p, int rows, int vectors)
     sums sum;
     EACH(i, rows)
     {
-        __builtin_prefetch(p->c + p->c_rows[i], 1);
+        EACH(line, (vectors * TY_LANES + 15) / 16)
+        __builtin_prefetch(p->c + p->c_rows[i] + 16 * line, 1);
         EACH(v, vectors)
         sum[i][v] = ty_splat(0);
     }
-    accumulate(p, sum, rows, vectors);
+    /* Constant steps spare the loop its address arithmetic. */
+    if (rows >= 4 && p->b_step == TY_BLOCK_COLUMNS && p->a_step == 1)
+        accumulate(p, sum, rows, vectors, 1, TY_BLOCK_COLUMNS);
+    else if (rows == TY_BLOCK_ROWS && p->b_step == TY_BLOCK_COLUMNS && p->a_step == TY_BLOCK_ROWS)
+        accumulate(p, sum, rows, vectors, TY_BLOCK_ROWS, TY_BLOCK_COLUMNS);
+    else
+        accumulate(p, sum, rows, vectors, p->a_step, p->b_step);
     if (p->columns == vectors * TY_LANES) {
         EACH(v, vectors)
         write_columns(p, &sum[0][v], v * TY_LANES, rows, TY_LANES);

@@ -7,7 +7,11 @@
 
 #define MOST_DEPTH 512
 #define SLAB_FLOATS (TY_VECTOR_BYTES == 64 ? 128 << 10 : 64 << 10)
-#define BAND_STRIPS 8 /* strips of a transposed a that are packed together, to use whole cache lines */
+#define BAND_ROWS (8L * TY_BLOCK_ROWS) /* of a transposed a, packed together to use whole cache lines */
+/* An a of so few rows stays in the cache instead, and narrow slabs pass through. */
+#define SHORT_ROWS (32L * TY_BLOCK_ROWS)
+#define NARROW_COLUMNS (TY_VECTOR_BYTES == 64 ? 128 : 64)
+#define MOST_FETCHED_LINES 48 /* by one block: more would stall it */
 
 int64_t TY_SIMD(ty_panel_width)(void)
 {
@@ -118,11 +122,48 @@ static void multiply_by_dots(const ty_gemm *p)
 
 /* ---- The general case ---- */
 
+/* Memory that is wanted next. Each block fetches a few lines of it, so that arithmetic hides the wait. */
+typedef struct {
+    const float *run;
+    int64_t runs, length, stride, at, lines_a_block;
+} fetcher;
+
+/* For rows and columns of x from (row, column) on, over `blocks` blocks. */
+static fetcher fetcher_for(ty_matrix x, int64_t row, int64_t rows, int64_t column, int64_t columns,
+                           int64_t blocks)
+{
+    const float *first = (const float *)x.data + row * x.row_stride + column * x.column_stride;
+    fetcher f = x.column_stride == 1 ? (fetcher){first, rows, columns, x.row_stride}
+                                     : (fetcher){first, columns, rows, x.column_stride};
+    if (rows <= 0 || columns <= 0)
+        return (fetcher){NULL};
+    f.lines_a_block = TY_MIN(ty_divide_up(f.runs * ty_divide_up(f.length, 16), blocks), MOST_FETCHED_LINES);
+    return f;
+}
+
+TY_INLINE void fetch_some(fetcher *state)
+{
+    fetcher f = *state;
+    for (int64_t lines = f.lines_a_block; f.runs > 0 && lines > 0; lines--) {
+        __builtin_prefetch(f.run + f.at, 0, 2);
+        f.at += 16;
+        if (f.at >= f.length) {
+            f.at = 0;
+            f.run += f.stride;
+            f.runs--;
+        }
+    }
+    state->run = f.run;
+    state->runs = f.runs;
+    state->at = f.at;
+}
+
 /* Rows [depth_at, depth_at + depth) and columns [column, column + columns) of b, as the blocks read them. */
 typedef struct {
     int64_t depth_at, depth, column, columns;
     const float *data;
     int64_t step, panel_stride;
+    fetcher next;
     const float *last_panel; /* a padded copy, where `data` is b itself and ends within a vector */
 } slab;
 
@@ -151,12 +192,13 @@ static void place_slab(const ty_gemm *p, slab *s, bool in_place, float *buffer)
 }
 
 /* `a` holds the rows from `row` on, from the slab's depth on. */
-static void multiply_strip(const ty_gemm *p, const slab *s, int64_t row, ty_matrix a)
+static void multiply_strip(const ty_gemm *p, slab *s, int64_t row, ty_matrix a)
 {
     int64_t a_rows[TY_BLOCK_ROWS], c_rows[TY_BLOCK_ROWS];
     bool first = s->depth_at == 0;
     int64_t at = row * p->c_stride + s->column;
     const float *addend = !first ? p->c : p->beta != 0 ? p->addend : NULL;
+    const float *beside = p->slope_at ? p->slope_at : p->before ? p->before : addend != p->c ? addend : NULL;
     ty_block_product block = {.a = a.data,
                               .b = s->data,
                               .a_step = a.column_stride,
@@ -173,6 +215,10 @@ static void multiply_strip(const ty_gemm *p, const slab *s, int64_t row, ty_matr
         c_rows[i] = i * p->c_stride;
     }
     for (int64_t j = 0; j < s->columns; j += TY_BLOCK_COLUMNS, block.b += s->panel_stride) {
+        fetch_some(&s->next);
+        for (int i = 0; beside && i < block.rows; i++)
+            for (int64_t line = 0; line < TY_BLOCK_COLUMNS; line += 16)
+                __builtin_prefetch(beside + at + j + c_rows[i] + line);
         block.columns = (int)TY_MIN(TY_BLOCK_COLUMNS, s->columns - j);
         block.c = (float *)p->c + at + j;
         block.addend = addend ? addend + at + j : NULL;
@@ -203,21 +249,53 @@ static void pack_band(float *to, int64_t strip_stride, const float *a, int64_t s
     }
 }
 
-static void multiply_slab(const ty_gemm *p, const slab *s)
+static int64_t strip_stride_for(int64_t depth)
 {
-    enum { STRIP_STRIDE = MOST_DEPTH * TY_BLOCK_ROWS + 16, BAND_ROWS = BAND_STRIPS * TY_BLOCK_ROWS };
-    _Alignas(64) float band[BAND_STRIPS * STRIP_STRIDE];
-    bool packing = p->a.row_stride == 1 && p->m > 1 && p->a.column_stride * s->depth > 4096;
-    for (int64_t row = 0; row < p->m; row += TY_BLOCK_ROWS) {
-        ty_matrix a = p->a;
-        a.data = (const float *)a.data + row * a.row_stride + s->depth_at * a.column_stride;
-        if (packing && row % BAND_ROWS == 0) {
-            int64_t rows = TY_MIN(BAND_ROWS, p->m - row);
-            pack_band(band, STRIP_STRIDE, a.data, a.column_stride, s->depth, rows, p->m - row - rows);
-        }
+    return depth * TY_BLOCK_ROWS + 16;
+}
+
+static bool wants_packed_a(const ty_gemm *p, int64_t depth)
+{
+    return p->a.row_stride == 1 && p->m > 1 && p->a.column_stride * depth > 4096;
+}
+
+static ty_matrix a_from(const ty_gemm *p, int64_t row, int64_t depth_at)
+{
+    ty_matrix a = p->a;
+    a.data = (const float *)a.data + row * a.row_stride + depth_at * a.column_stride;
+    return a;
+}
+
+/* Multiplies up to `rows` rows from `first` on. `band` holds them packed, or is NULL. */
+static void multiply_rows(const ty_gemm *p, slab *s, int64_t first, int64_t rows, const float *band)
+{
+    for (int64_t row = first; row < TY_MIN(first + rows, p->m); row += TY_BLOCK_ROWS) {
+        multiply_strip(p, s, row, band ? (ty_matrix){band, 1, TY_BLOCK_ROWS} : a_from(p, row, s->depth_at));
+        band = band ? band + strip_stride_for(s->depth) : NULL;
+    }
+}
+
+static void pack_rows_of_a(const ty_gemm *p, const slab *s, int64_t row, int64_t rows, float *band)
+{
+    rows = TY_MIN(rows, p->m - row);
+    pack_band(band, strip_stride_for(s->depth), a_from(p, row, s->depth_at).data, p->a.column_stride,
+              s->depth, rows, p->m - row - rows);
+}
+
+static void pass_rows_across(const ty_gemm *p, slab *s)
+{
+    _Alignas(64) float band[BAND_ROWS * (MOST_DEPTH + 16)];
+    bool packing = wants_packed_a(p, s->depth);
+    bool fetching = (packing || p->a.column_stride == 1) && s->depth > 64;
+    int64_t step = packing ? BAND_ROWS : fetching ? TY_BLOCK_ROWS : p->m;
+    int64_t blocks = step / TY_BLOCK_ROWS * ty_divide_up(s->columns, TY_BLOCK_COLUMNS);
+    for (int64_t row = 0; row < p->m; row += step) {
         if (packing)
-            a = (ty_matrix){band + row % BAND_ROWS / TY_BLOCK_ROWS * STRIP_STRIDE, 1, TY_BLOCK_ROWS};
-        multiply_strip(p, s, row, a);
+            pack_rows_of_a(p, s, row, step, band);
+        if (fetching)
+            s->next =
+                fetcher_for(p->a, row + step, TY_MIN(step, p->m - row - step), s->depth_at, s->depth, blocks);
+        multiply_rows(p, s, row, step, packing ? band : NULL);
     }
 }
 
@@ -227,16 +305,39 @@ static int64_t even_part(int64_t count, int64_t most, int64_t unit)
     return count <= most ? count : ty_round_up(ty_divide_up(count, ty_divide_up(count, most)), unit);
 }
 
+static void multiply_short(const ty_gemm *p, float *buffer)
+{
+    int64_t depth = even_part(p->k, MOST_DEPTH / 2, 16),
+            blocks = ty_divide_up(p->m, TY_BLOCK_ROWS) * NARROW_COLUMNS / TY_BLOCK_COLUMNS;
+    float *band = wants_packed_a(p, depth) ? buffer + depth * NARROW_COLUMNS : NULL;
+    for (int64_t k = 0; k < p->k; k += depth)
+        for (int64_t j = 0; j < p->n; j += NARROW_COLUMNS) {
+            slab s = {k, TY_MIN(depth, p->k - k), j, TY_MIN(NARROW_COLUMNS, p->n - j)};
+            place_slab(p, &s, false, buffer);
+            if (band && j == 0)
+                pack_rows_of_a(p, &s, 0, p->m, band);
+            int64_t next_j = j + s.columns < p->n ? j + s.columns : 0, next_k = next_j ? k : k + depth;
+            s.next = fetcher_for(p->b, next_k, TY_MIN(depth, p->k - next_k), next_j,
+                                 TY_MIN(NARROW_COLUMNS, p->n - next_j), blocks);
+            multiply_rows(p, &s, 0, p->m, band);
+        }
+}
+
 void TY_SIMD(ty_multiply_floats)(const ty_gemm *p)
 {
-    if (!p->packed_b && p->m <= 4 && p->a.column_stride == 1 && p->b.row_stride == 1 && p->k >= TY_LANES) {
+    if (!p->packed_b && p->m <= 8 && p->a.column_stride == 1 && p->b.row_stride == 1 &&
+        p->k >= TY_LANES * p->m) {
         multiply_by_dots(p);
         return;
     }
-    _Alignas(64) float buffer[SLAB_FLOATS];
+    _Alignas(64) float buffer[SLAB_FLOATS + 16 * SHORT_ROWS];
     /* Packing does not pay if b is read only once or twice, or fits the first-level cache as it is. */
     bool small = p->k <= MOST_DEPTH && p->k * p->b.row_stride <= 6144;
     bool in_place = !p->packed_b && p->b.column_stride == 1 && (small || p->m <= 2L * TY_BLOCK_ROWS);
+    if (!in_place && !p->packed_b && p->m <= SHORT_ROWS && p->n > NARROW_COLUMNS) {
+        multiply_short(p, buffer);
+        return;
+    }
     int64_t depth = even_part(p->k, in_place && !small ? 16 : p->n > 128 ? MOST_DEPTH / 2 : MOST_DEPTH, 8);
     int64_t widest = in_place ? 4096 : SLAB_FLOATS / TY_MAX(depth, 64) / TY_BLOCK_COLUMNS * TY_BLOCK_COLUMNS;
     int64_t columns = even_part(p->n, widest, TY_BLOCK_COLUMNS);
@@ -244,6 +345,6 @@ void TY_SIMD(ty_multiply_floats)(const ty_gemm *p)
         for (int64_t k = 0; k < p->k; k += depth) {
             slab s = {k, TY_MIN(depth, p->k - k), j, TY_MIN(columns, p->n - j)};
             place_slab(p, &s, in_place, buffer);
-            multiply_slab(p, &s);
+            pass_rows_across(p, &s);
         }
 }

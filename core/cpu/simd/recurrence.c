@@ -5,7 +5,14 @@
 #include "cpu/sequence.h"
 #include "cpu/simd/vector_math.h"
 
-enum { PANEL = 64, FEWEST_STEPS_TO_PACK = 4 };
+enum { PANEL = 64, FEWEST_STEPS_TO_PACK = 4, AHEAD = 2 /* sequences */ };
+
+/* Calls an inline function with the layer's cell as a constant second argument. */
+#define FOR_CELL(function, l, ...) \
+    ((l)->cell == TY_CELL_LSTM   ? function(l, TY_CELL_LSTM, __VA_ARGS__) \
+     : (l)->cell == TY_CELL_GRU  ? function(l, TY_CELL_GRU, __VA_ARGS__) \
+     : (l)->cell == TY_CELL_TANH ? function(l, TY_CELL_TANH, __VA_ARGS__) \
+                                 : function(l, TY_CELL_RELU, __VA_ARGS__))
 
 typedef struct {
     float *data[TY_RECURRENCE_OPERANDS];
@@ -96,22 +103,30 @@ TY_INLINE void read_gates(const layer *l, const float *from, int64_t i, int lane
 {
     TY_UNROLL
     for (int g = 0; g < count; g++)
-        values[g] = from ? ty_load_part(from + g * l->hidden + i, lanes) : ty_splat(0);
+        values[g] = from ? ty_load_up_to(from + g * l->hidden + i, lanes) : ty_splat(0);
 }
 
 TY_INLINE ty_floats read_one(const float *from, int64_t i, int lanes)
 {
-    return from ? ty_load_part(from + i, lanes) : ty_splat(0);
+    return from ? ty_load_up_to(from + i, lanes) : ty_splat(0);
 }
 
 TY_INLINE void write_gates(const layer *l, float *to, int64_t i, int lanes, const ty_floats *values,
                            int count)
 {
-    for (int g = 0; to && g < count; g++)
-        if (lanes == TY_LANES)
-            ty_store(to + g * l->hidden + i, values[g]);
-        else
-            ty_store_part(to + g * l->hidden + i, values[g], lanes);
+    TY_UNROLL
+    for (int g = 0; g < count; g++)
+        if (to)
+            ty_store_up_to(to + g * l->hidden + i, values[g], lanes);
+}
+
+/* The operands are far larger than the cache, and a piece's part of them is in short runs. */
+static void prefetch(const layer *l, const piece *p, int operand, int64_t t, int64_t sequence, int gates)
+{
+    const float *first = sequence < p->end ? at(l, p, operand, t, sequence, gates) : NULL;
+    for (int g = 0; first && g < gates; g++)
+        for (int64_t i = 0; i < p->units; i += 16)
+            __builtin_prefetch(first + g * l->hidden + i);
 }
 
 /* ---- Forwards ---- */
@@ -138,8 +153,15 @@ TY_INLINE void advance(ty_cell cell, const ty_floats *x, const ty_floats *own, t
     }
 }
 
-static void advance_sequence(const layer *l, const piece *p, int64_t s)
+/* `cell` is a constant wherever this is inlined. */
+TY_INLINE void advance_sequence(const layer *l, ty_cell cell, const piece *p, int64_t s)
 {
+    prefetch(l, p, TY_RECURRENCE_PROJECTED, p->t, s + AHEAD, l->gates);
+    prefetch(l, p, TY_RECURRENCE_GATES, p->t, s + AHEAD, 4);
+    prefetch(l, p, TY_RECURRENCE_STATES, p->after, s + AHEAD, 1);
+    prefetch(l, p, TY_RECURRENCE_CELLS, p->after, s + AHEAD, 1);
+    const float *recurrent = recurrent_at(l, p, 0, s);
+    bool ended = has_ended(l, p, s);
     const float *projected = at(l, p, TY_RECURRENCE_PROJECTED, p->t, s, l->gates);
     const float *h_before = at(l, p, TY_RECURRENCE_STATES, p->before, s, 1);
     const float *c_before = at(l, p, TY_RECURRENCE_CELLS, p->before, s, 1);
@@ -151,12 +173,12 @@ static void advance_sequence(const layer *l, const piece *p, int64_t s)
         ty_floats h = read_one(h_before, i, lanes), c = read_one(c_before, i, lanes), x[4], own[4], gate[4];
         TY_UNROLL
         for (int g = 0; g < 4; g++) {
-            x[g] = read_one(g < l->gates ? projected : NULL, g * l->hidden + i, lanes);
-            own[g] = read_one(g < l->gates ? recurrent_at(l, p, g, s) : NULL, i, lanes);
+            x[g] = read_one(g < ty_gate_count(cell) ? projected : NULL, g * l->hidden + i, lanes);
+            own[g] = read_one(g < ty_gate_count(cell) ? recurrent : NULL, g * l->batch * PANEL + i, lanes);
             gate[g] = ty_splat(0);
         }
-        if (!has_ended(l, p, s))
-            advance(l->cell, x, own, &h, &c, gate);
+        if (!ended)
+            advance(cell, x, own, &h, &c, gate);
         write_gates(l, h_after, i, lanes, &h, 1);
         write_gates(l, c_after, i, lanes, &c, 1);
         write_gates(l, gates, i, lanes, gate, 4);
@@ -176,7 +198,7 @@ static void advance_piece(const layer *l, const piece *p)
         ty_gemm_run(&product);
     }
     for (int64_t sequence = p->first; sequence < p->end; sequence++)
-        advance_sequence(l, p, sequence);
+        FOR_CELL(advance_sequence, l, p, sequence);
 }
 
 static void advance_share(void *context, int worker, int workers)
@@ -215,26 +237,38 @@ TY_INLINE void retreat(ty_cell cell, const ty_floats *gate, ty_floats before, ty
 }
 
 /* With `only_gather`, stops after adding the gradients that reach slot `after` from outside the loop. */
-static void retreat_sequence(const layer *l, const piece *p, int64_t s, bool only_gather)
+TY_INLINE void retreat_sequence(const layer *l, ty_cell cell, const piece *p, int64_t s, bool only_gather)
 {
-    int kept = l->cell == TY_CELL_LSTM ? TY_RECURRENCE_CELLS : TY_RECURRENCE_STATES;
+    int kept = cell == TY_CELL_LSTM ? TY_RECURRENCE_CELLS : TY_RECURRENCE_STATES;
     float *carried_h = at(l, p, TY_RECURRENCE_D_H, 0, s, 1),
           *carried_c = at(l, p, TY_RECURRENCE_D_C, 0, s, 1);
     const float *outer_h = at(l, p, TY_RECURRENCE_D_STATES, p->after, s, 1);
     const float *outer_c = at(l, p, TY_RECURRENCE_D_CELLS, p->after, s, 1);
+    const float *gates = NULL, *before = NULL, *after = NULL;
+    float *d_projected = NULL, *d_recurrent = NULL;
+    if (!only_gather) {
+        gates = at(l, p, TY_RECURRENCE_GATES, p->t, s, 4);
+        before = at(l, p, kept, p->before, s, 1);
+        after = at(l, p, kept, p->after, s, 1);
+        d_projected = at(l, p, TY_RECURRENCE_D_PROJECTED, p->t, s, l->gates);
+        d_recurrent = at(l, p, TY_RECURRENCE_D_RECURRENT, p->t, s, 3);
+        prefetch(l, p, TY_RECURRENCE_GATES, p->t, s + AHEAD, 4);
+        prefetch(l, p, kept, p->before, s + AHEAD, 1);
+        prefetch(l, p, TY_RECURRENCE_D_STATES, p->after, s + AHEAD, 1);
+        prefetch(l, p, TY_RECURRENCE_D_CELLS, p->after, s + AHEAD, 1);
+        prefetch(l, p, TY_RECURRENCE_D_PROJECTED, p->t, s + AHEAD, l->gates);
+    }
+    bool moves = !only_gather && !has_ended(l, p, s);
     for (int64_t i = 0; i < p->units; i += TY_LANES) {
         int lanes = (int)TY_MIN(TY_LANES, p->units - i);
         ty_floats d_h = read_one(carried_h, i, lanes) + read_one(outer_h, i, lanes);
         ty_floats d_c = read_one(carried_c, i, lanes) + read_one(outer_c, i, lanes), gate[4], d_x[4] = {{0}};
-        if (!only_gather) {
-            read_gates(l, at(l, p, TY_RECURRENCE_GATES, p->t, s, 4), i, lanes, gate, 4);
-            if (!has_ended(l, p, s))
-                retreat(l->cell, gate, read_one(at(l, p, kept, p->before, s, 1), i, lanes),
-                        read_one(at(l, p, kept, p->after, s, 1), i, lanes), &d_h, &d_c, d_x);
-            write_gates(l, at(l, p, TY_RECURRENCE_D_PROJECTED, p->t, s, l->gates), i, lanes, d_x, l->gates);
-            d_x[2] *= gate[0];
-            write_gates(l, at(l, p, TY_RECURRENCE_D_RECURRENT, p->t, s, 3), i, lanes, d_x, 3);
-        }
+        read_gates(l, gates, i, lanes, gate, 4);
+        if (moves)
+            retreat(cell, gate, read_one(before, i, lanes), read_one(after, i, lanes), &d_h, &d_c, d_x);
+        write_gates(l, d_projected, i, lanes, d_x, ty_gate_count(cell));
+        d_x[2] *= gate[0];
+        write_gates(l, d_recurrent, i, lanes, d_x, 3);
         write_gates(l, carried_h, i, lanes, &d_h, 1);
         write_gates(l, carried_c, i, lanes, &d_c, 1);
     }
@@ -260,7 +294,7 @@ static void retreat_share(void *context, int worker, int workers)
         if (l->number + 1 < l->steps)
             pass_through_weights(l, &later);
         for (int64_t sequence = p.first; sequence < p.end; sequence++)
-            retreat_sequence(l, &p, sequence, l->number < 0);
+            FOR_CELL(retreat_sequence, l, &p, sequence, l->number < 0);
     }
 }
 

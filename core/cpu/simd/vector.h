@@ -153,6 +153,17 @@ TY_INLINE float ty_lane_sum(ty_floats v)
 #endif
 }
 
+TY_INLINE float ty_dot(const float *x, const float *y, int64_t count)
+{
+    ty_floats sum = {0};
+    int64_t i = 0;
+    for (; i + TY_LANES <= count; i += TY_LANES)
+        sum = ty_fma(ty_load(x + i), ty_load(y + i), sum);
+    if (i < count)
+        sum = ty_fma(ty_load_part(x + i, (int)(count - i)), ty_load_part(y + i, (int)(count - i)), sum);
+    return ty_lane_sum(sum);
+}
+
 /* Of lanes that are not NaN. */
 TY_INLINE float ty_lane_max(ty_floats v)
 {

@@ -39,9 +39,12 @@ TY_INLINE ty_floats ty_exp(ty_floats x)
     return (ty_floats)((ty_ints)y & ~vanishes);
 }
 
+/* One power of two is enough here: a tiny exponential is lost beside the 1, and a huge one is infinite. */
 TY_INLINE ty_floats ty_sigmoid(ty_floats x)
 {
-    return 1.0F / (1.0F + ty_exp(-x));
+    ty_ints n;
+    ty_floats rest = ty_exp_remainder(ty_smaller(ty_splat(89.0F), ty_larger(ty_splat(-80.0F), -x)), &n);
+    return 1.0F / ty_fma(rest + 1.0F, ty_power_of_two(n), ty_splat(1));
 }
 
 /* With e = exp(2|x|) - 1, which is accurate near 0, tanh |x| = e / (e + 2). */

@@ -52,11 +52,17 @@ local function with_result(equation)
 end
 
 function rules.einsum(a, y)
-  local inputs = {}
+  local equation, inputs, sizes = with_result(a.equation), {}, {}
+  local terms = (equation:gsub("%->", ",")):gmatch("([^,]*),")
   for i, x in ipairs(a.operands or { a.a, a.b, a.c, a.d, a.e, a.f }) do
+    local term = terms()
+    for d, letter in term:gsub("%.%.%.", ("."):rep(#x.shape - #term + 3)):gmatch("()(%a)") do
+      sizes[letter] = sizes[letter] or x.shape[d]
+      values.require(sizes[letter] == x.shape[d], "that broadcasts a letter")
+    end
     inputs[i] = cast(x, y.dtype)
   end
-  inputs[#inputs + 1] = { equation = with_result(a.equation) }
+  inputs[#inputs + 1] = { equation = equation }
   return op.Einsum(unpack(inputs))
 end
 

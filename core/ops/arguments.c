@@ -64,9 +64,12 @@ static bool wrong_type(attempt *a, const ty_parameter *parameter, ty_value value
     bool is_list = value.kind == TY_INTEGERS || value.kind == TY_REALS;
     bool wants_tensor = parameter->type == TY_TAKES_TENSOR || parameter->type == TY_TAKES_OPERAND;
     bool may_be_device = parameter->type == TY_TAKES_DTYPE && strcmp(a->entry->name, "to") == 0;
-    const char *hint = is_list && wants_tensor ? "; make one with ty.tensor(list)"
-                       : may_be_device         ? "; devices are \"cpu\", \"cuda\" and \"cuda:1\""
-                                               : "";
+    const char *hint =
+        is_list && wants_tensor ? "; make one with ty.tensor(list)"
+        : value.kind == TY_TENSOR && ty_numel(value.tensor) == 1 && parameter->type != TY_TAKES_TENSORS
+            ? "; read a tensor's number with :item()"
+        : may_be_device ? "; devices are \"cpu\", \"cuda\" and \"cuda:1\""
+                        : "";
     return REJECT(a, TY_ERR_ARGUMENT, "%s must be %s%s, got %s%s", parameter->name, wanted[parameter->type],
                   parameter->type == TY_TAKES_WORD ? parameter->words : "", describe_value(value).text, hint);
 }

@@ -133,6 +133,34 @@ function ty.tensor(data, options, ...)
   return x
 end
 
+---`ty.tensor`, with this tensor's dtype and device unless the options name others.
+---@param data number|boolean|table|tycho.Tensor
+---@param options? { dtype?: string, device?: string, requires_grad?: boolean }
+---@return tycho.Tensor
+function methods:new_tensor(data, options, ...)
+  check.tensor("new_tensor: x", self)
+  local args = read_tensor(data, options, ...)
+  args.dtype, args.device = args.dtype or self.dtype, args.device or self.device
+  return ty.tensor(args)
+end
+
+---The bits of a float dtype's exponent and fraction.
+local layouts = { float16 = { 5, 10 }, bfloat16 = { 8, 7 }, float32 = { 8, 23 }, float64 = { 11, 52 } }
+
+---The limits of a float dtype: `eps` is its spacing at 1, and `tiny` its smallest normal number above 0.
+---
+---    ty.finfo("float16").max
+---@param dtype? string "float32" by default.
+---@return { bits: integer, eps: number, min: number, max: number, tiny: number }
+function ty.finfo(dtype, ...)
+  check.no_more("finfo", ...)
+  local layout = layouts[dtype or "float32"]
+  check.that(layout, "finfo: dtype", "a float dtype", dtype)
+  local eps, highest = 2 ^ -layout[2], 2 ^ (layout[1] - 1) - 1
+  local max = (2 - eps) * 2 ^ highest
+  return { bits = 1 + layout[1] + layout[2], eps = eps, min = -max, max = max, tiny = 2 ^ (1 - highest) }
+end
+
 ---Whether the value is a tensor.
 ---@param value any
 ---@return boolean
@@ -161,7 +189,8 @@ end
 ---@return tycho.Tensor
 function ty.buffer(data, ...)
   check.tensor("buffer: data", data)
-  local x = data:detach(...)
+  check.no_more("buffer", ...)
+  local x = data:detach()
   native.role(x, "buffer")
   return x
 end

@@ -30,6 +30,7 @@ local mistakes = {
   { "x:to('cuda:15')", "to: " },
   { "ty.zeros({ 1 }, { device = 'tpu' })", "zeros", '"tpu"' },
 
+  { "x:narrow(1, labels(1), 1)", "narrow", ":item()" },
   { "x:sum(0)", "sum", "counting starts at 1" },
   { "x:sum(3)", "sum", "no dimension 3" },
   { "x[0]", "position 0", "counting starts at 1" },

@@ -70,6 +70,9 @@ local cases = {
   { "ZeroPad2d", { 1, 0, 2, -1 } },
   { "ReflectionPad2d", 1 },
   { "ReplicationPad2d", 3 },
+  { "Upsample", options = { scale_factor = 2, mode = "bicubic", align_corners = true } },
+  { "PixelShuffle", 2, inputs = { floats(2, 8, 2, 3) } },
+  { "PixelUnshuffle", 2 },
   { "Flatten" },
   { "Unflatten", -1, { 2, 2 } },
   { "Identity", 7 },
@@ -92,6 +95,14 @@ local cases = {
   },
   { "KLDivLoss", options = { reduction = "batchmean" }, inputs = { floats(4, 3), fractions(4, 3) } },
 }
+
+for dims, shape in ipairs({ { 2, 3, 8 }, { 2, 3, 6, 5 }, { 2, 2, 4, 5, 4 } }) do
+  local inputs = { floats(unpack(shape)) }
+  cases[#cases + 1] = { "MaxPool" .. dims .. "d", 2, 2, 1, 2, false, true, inputs = inputs }
+  cases[#cases + 1] = { "AvgPool" .. dims .. "d", 3, 2, 1, true, false, inputs = inputs }
+  cases[#cases + 1] = { "AdaptiveMaxPool" .. dims .. "d", 3, inputs = inputs }
+  cases[#cases + 1] = { "AdaptiveAvgPool" .. dims .. "d", 3, inputs = inputs }
+end
 
 local reference = [[
 layer = eval(python).double()
@@ -157,4 +168,47 @@ devices.each("layers", function(device)
     local case = { python = "nn.Sequential(nn.Linear(4, 3), nn.Sequential(nn.Tanh(), nn.LayerNorm(3)))" }
     agree(nn.Sequential(nn.Linear(4, 3), nn.Sequential({ nn.Tanh(), nn.LayerNorm(3) })), case, device)
   end)
+end)
+
+describe("the layers", function()
+  it("each have a case here, a spec of their own, or no counterpart in PyTorch", function()
+    local covered = { Sequential = true, ModuleList = true, ModuleDict = true, Concat = true, Slice = true }
+    for _, case in ipairs(cases) do
+      covered[case[1]] = true
+    end
+    for _, name in ipairs(nn.registered()) do
+      local family = name:match("^Conv") or name:match("^Transformer") or name:gsub("Cell$", "")
+      local own = ("Conv Transformer MultiheadAttention RNN LSTM GRU "):find(family .. " ", 1, true)
+      assert(covered[name] or own, name .. " is not compared with PyTorch")
+    end
+  end)
+
+  for _, case in ipairs({
+    { "Linear", 300, 2000 },
+    { "Embedding", 100, 50 },
+    { "Conv1d", 12, 2000, 3, 1, 0, 1, 4 },
+    { "ConvTranspose2d", 6, 2000, 2 },
+    { "LSTM", 4, 500 },
+    { "GRUCell", 4, 700 },
+    { "MultiheadAttention", 64, 4, 0, true, false, false, 40, 50 },
+    { "Transformer", 64, 4, 1, 1, 2000 },
+  }) do
+    torch.it(case[1] .. " starts with PyTorch's spread of values", function()
+      local wanted = torch.eval(
+        [[
+        torch.manual_seed(1)
+        {k: v.square().mean().sqrt().item() for k, v in getattr(nn, name)(*args).state_dict().items()}]],
+        { name = case[1], args = { unpack(case, 2) } }
+      )
+      for name, x in pairs(nn.create(unpack(case)):state_dict()) do
+        local error_of_the_ratio = 1 / math.sqrt(x:numel())
+        assert.near(
+          wanted[name],
+          x:square():mean():sqrt():item(),
+          6 * error_of_the_ratio * wanted[name],
+          name
+        )
+      end
+    end)
+  end
 end)

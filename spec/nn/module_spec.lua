@@ -203,6 +203,21 @@ devices.each("a module", function(device)
     assert.same({ device, "int64" }, { net.calls.device, net.calls.dtype })
   end)
 
+  it("moves to where a tensor is, and leaves integers as they are", function()
+    local norm = nn.BatchNorm1d(2):to(ty.ones({ 1 }, { dtype = "float64", device = device }))
+    assert.same(
+      { "float64", device, "int64" },
+      { norm.weight.dtype, norm.weight.device, norm.num_batches_tracked.dtype }
+    )
+  end)
+
+  it("makes a frozen embedding from given vectors, padding row included", function()
+    local layer =
+      nn.Embedding.from_pretrained(ty.tensor({ { 1 }, { 2 } }, { device = device }), { padding_idx = 1 })
+    local y = layer(ty.tensor({ 2, 1 }, { dtype = "int64", device = device }))
+    assert.same({ { { 2 }, { 1 } }, false, 1 }, { y:totable(), y.requires_grad, #layer:parameters() })
+  end)
+
   it("clones deeply, with sharing and freezing", function()
     local model = tied():to(device):requires_grad_(false)
     local copy = model:clone()

@@ -6,6 +6,14 @@ local ty = require("tycho")
 local dtypes =
   { "bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64" }
 
+torch.it("ty.finfo gives PyTorch's limits", function()
+  for _, dtype in ipairs({ unpack(dtypes, 7) }) do
+    local code =
+      "{k: getattr(torch.finfo(getattr(torch, dtype)), k) for k in 'bits eps min max tiny'.split()}"
+    assert.same(torch.eval(code, { dtype = dtype }), ty.finfo(dtype))
+  end
+end)
+
 describe("promotion", function()
   local operands = { true, 2, 2.5 }
   for _, dtype in ipairs(dtypes) do
@@ -50,6 +58,11 @@ devices.each("conversion", function(device)
     local wanted = torch.eval("x.to(getattr(torch, dtype))", { x = x, dtype = dtype })
     expect.close(wanted, x:to(device):to(dtype), 0, x.dtype .. " to " .. dtype)
   end
+
+  it("of lists by new_tensor is to the tensor's dtype and device", function()
+    local x = ty.ones({ 1 }, { dtype = "int16", device = device }):new_tensor({ 3, 4 })
+    assert.same({ "int16", device, { 3, 4 } }, { x.dtype, x.device, x:totable() })
+  end)
 
   torch.it("rounds floats to even, and keeps infinities and NaN", function()
     local x = ty.tensor({ math.huge, 0 / 0, unpack(reals) })

@@ -55,11 +55,11 @@ end
 
 devices.each("optimisers", function(device)
   for _, case in ipairs(optimisers) do
-    torch.it(case[1] .. " follows PyTorch", function()
+    local function follow(dtype, tolerance)
       ty.manual_seed(2)
       local ps, options = {}, options_of(case)
       for i, shape in ipairs({ { 5, 3 }, { 1 }, { 2, 37 } }) do
-        ps[i] = ty.parameter(ty.randn(shape, { dtype = "float64", device = device }):transpose(1, -1))
+        ps[i] = ty.parameter(ty.randn(shape, { dtype = dtype, device = device }):transpose(1, -1))
       end
       local wanted = torch.eval(descent, { name = case[1], options = options, ps = ps })
       descend(
@@ -67,8 +67,12 @@ devices.each("optimisers", function(device)
         ps
       )
       for i, p in ipairs(ps) do
-        expect.close(wanted[i], p, 1e-9, "parameter " .. i)
+        expect.close(wanted[i], p, tolerance, dtype .. " parameter " .. i)
       end
+    end
+    torch.it(case[1] .. " follows PyTorch", function()
+      follow("float64", 1e-9)
+      follow("float32", 1e-3)
     end)
   end
 

@@ -274,6 +274,25 @@ function checks.in_place(case, device, dtype)
   end
 end
 
+-- Overwriting an input or a result before backward gives an error, or else the gradients of the old values.
+function checks.overwriting(case, device, dtype)
+  local tensors = case:tensors(dtype)
+  local results, wanted = evaluate(case, tensors, device)
+  for target = 1, #tensors + #results do
+    local inputs, wanting = leaves(case, case:tensors(dtype), device)
+    local made = case:results(inputs, device)
+    local loss, victim = loss_of(made), (inputs[target] or made[target - #inputs]):detach()
+    local ok, got = pcall(victim.fill_, victim, 1)
+    if ok then
+      ok, got = pcall(gradients, loss, wanting)
+      assert(ok or got:find("changed in place"), got)
+    end
+    if ok then
+      compare(wanted, got, within(case, dtype), ("after writing to tensor %d, gradient"):format(target))
+    end
+  end
+end
+
 local function agree_with_torch(case, results, grads, tensors, dtype)
   local wanted, wanted_grads = case:reference(tensors, grads and map(results, Case.weights))
   assert.same(kinds(wanted), kinds(results), dtype .. " results differ from PyTorch's in dtype or shape")

@@ -13,6 +13,8 @@ local tolerances = { float64 = 1e-10, float32 = 3e-5, float16 = 4e-3, bfloat16 =
 local erratic =
   { binary_cross_entropy_with_logits = true, interpolate = true, scaled_dot_product_attention = true }
 
+local gives_views = { chunk = true, diagonal = true, einsum = true, unfold = true }
+
 local function make(input, dtype, spoiler)
   if input.count then
     return ty.randint(1, input.count, input.shape)
@@ -93,6 +95,10 @@ local function agrees(case, tensors, inputs, dtype, device)
   end
   if outputs[1] and not case.is_spoilt then
     compare(select(2, case:reference(wide, weights)), ty.grad(outputs, wanting, seeds), dtype, "gradient")
+  end
+  for _, y in ipairs(gives_views[case.name] and {} or results) do
+    y:detach():zero_()
+    compare({ tensors[1] }, { inputs[1] }, "float64", "after writing to the result, input")
   end
   return true
 end

@@ -33,6 +33,26 @@ function Embedding:init(...)
   self:reset_parameters()
 end
 
+local read_pretrained =
+  check.signature("from_pretrained", "embeddings freeze? padding_idx?", { freeze = true })
+
+---An embedding with a copy of the given vectors, which it does not train unless `freeze` is false.
+---@param ... any embeddings, freeze, padding_idx
+---@return tycho.nn.Embedding
+function Embedding.from_pretrained(...)
+  local args = read_pretrained(...)
+  local vectors = args.embeddings
+  check.that(
+    check.is_tensor(vectors) and vectors:dim() == 2,
+    "from_pretrained: embeddings",
+    "a matrix",
+    vectors
+  )
+  local layer = Embedding(#vectors, vectors:size(2), args.padding_idx)
+  layer.weight = ty.parameter(vectors:detach():clone(), not args.freeze)
+  return layer
+end
+
 function Embedding:reset_parameters()
   local weight = self.weight:detach():normal_()
   if self.padding_idx then

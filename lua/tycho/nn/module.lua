@@ -49,8 +49,11 @@ local function refuse_surplus(module, ...)
   local forward = module.forward
   if not input_limits[forward] then
     local info = type(forward) == "function" and debug.getinfo(forward, "Su")
-    local is_fixed = info and not info.isvararg and check.is_own_source(info.source)
-    input_limits[forward] = is_fixed and info.nparams - 1 or math.huge
+    input_limits[forward] = info
+        and not info.isvararg
+        and check.is_own_source(info.source)
+        and info.nparams - 1
+      or math.huge
   end
   if select("#", ...) > input_limits[forward] then
     check.no_more(module.class_name, select(input_limits[forward] + 1, ...))
@@ -338,13 +341,17 @@ end
 
 local read_target = check.signature("to", "device? dtype?")
 
----Moves the module to a device, casts its floating-point tensors, or both, in place.
+---Moves the module to a device, casts its floating-point tensors, or both, in place. A tensor stands for its own.
 ---@param ... any device, dtype
 ---@return self
 function Module:to(...)
   tree.check_module(self)
   local args = read_target(...)
   local device, dtype = args.device, args.dtype
+  if check.is_tensor(device) and not dtype then
+    device, dtype = device.device, device.dtype
+  end
+  check.type("to: device", device or "", "string")
   if not dtype and type(device) == "string" and not (device:find("^cpu") or device:find("^cuda")) then
     device, dtype = nil, device
   end

@@ -138,6 +138,19 @@ devices.each("random draws", function(device)
     expect.close(usual, ty.rand({ 4 }, on), 0)
   end)
 
+  it("go on from a generator's state of version 1", function()
+    local saved, fresh =
+      ty.Generator():set_state("tycho-random-1:000000000000002a:0000000000000005"), ty.Generator(42)
+    expect.close(
+      ty.rand({ 8 }, { generator = fresh })[{ { 6, 8 } }],
+      ty.rand({ 3 }, { generator = saved, device = device }),
+      0
+    )
+    expect.error(function()
+      saved:set_state("tycho-random-2:000000000000002a:0000000000000005")
+    end, "not a generator's state")
+  end)
+
   it("cut the gradient where they overwrite a value", function()
     local x = ty.ones({ 3 }, { device = device, requires_grad = true })
     local y = x * 2

@@ -1,0 +1,50 @@
+local annotation = require("tycho.annotation")
+local ffi = require("ffi")
+local promises = require("tool.lib.promises")
+local shell = require("spec.support.shell")
+
+describe("the public interface", function()
+  local promised = annotation.lines(promises.path)
+
+  it("keeps every promised Lua name, option, C declaration, flag and variable", function()
+    if not io.open("core/include/tycho/tycho.h") or not io.open("core/ops/table.c") then
+      pending("the public interface: this is not a checkout")
+    end
+    assert.is_true(#promised > 1000)
+    assert.same({}, promises.broken(promised, promises.current()))
+  end)
+
+  it("exports every promised C function", function()
+    require("tycho")
+    local core, count = ffi.load(shell.read("/proc/self/maps"):match("/[^\n]*/libtycho%.so[^\n]*")), 0
+    for _, line in ipairs(promised) do
+      local name = not line:find("^c static")
+        and not line:find("^c typedef")
+        and line:match("^c .-(ty_[%w_]+)%(")
+      if name then
+        ffi.cdef(('void promised_%s(void) asm("%s");'):format(name, name))
+        count = count + (core["promised_" .. name] and 1)
+      end
+    end
+    assert.is_true(count > 15)
+  end)
+
+  it("may grow, but not lose, rename, reorder or re-default a parameter", function()
+    local old = { "lua f(x, sizes = { 1, 2 }, { eps? })" }
+    local function keeps(line)
+      return #promises.broken(old, { [line] = true }) == 0
+    end
+    assert.is_true(keeps("lua f(x, sizes = { 1, 2 }, dim?, { bias = true, eps? })"))
+    assert.is_true(keeps("lua f(x, sizes = { 1, 2 }, eps?)"))
+    for _, line in ipairs({
+      "lua g(x, sizes = { 1, 2 }, { eps? })",
+      "lua f(x, sizes = { 1, 2 })",
+      "lua f(x, sizes = { 1, 3 }, { eps? })",
+      "lua f(x, { sizes = { 1, 2 }, eps? })",
+      "lua f(x, dim?, sizes = { 1, 2 }, { eps? })",
+      "lua f(x, sizes = { 1, 2 }, { eps?, needed })",
+    }) do
+      assert.is_false(keeps(line), line)
+    end
+  end)
+end)

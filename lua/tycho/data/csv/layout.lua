@@ -55,15 +55,18 @@ local function take_sample(file, line, delimiter)
   return sample
 end
 
----Whether the lines under the first are all numbers, even though some have a comma in them.
+---Whether the lines under a lone name are all numbers, some with a comma in them.
 local function is_column_of_numbers(sample, options)
-  for i = 2, #sample do
-    if #sample[i] > 1 or not (is_number(sample[i][1]) or options.missing[sample[i][1]]) then
-      return false
+  local first, has_comma = #sample + 1, false
+  while first > 1 and #sample[first - 1] == 1 do
+    local cell = sample[first - 1][1]
+    if not (is_number(cell) or options.missing[cell] or cell == "") then
+      break
     end
+    first, has_comma = first - 1, has_comma or cell:find(",")
   end
-  local name = #sample > 1 and #sample[1] == 1 and sample[1][1]
-  return name and options.header ~= false and not is_number(name) and not name:find("[,\t|]")
+  local name = first > 1 and #sample[first - 1] == 1 and sample[first - 1][1]
+  return has_comma and name and options.header ~= false and not name:find("[,\t|]")
 end
 
 ---Whether the delimiter splits the first row, or else every row from some early one on.
@@ -129,8 +132,9 @@ local function sample_of(file)
   return delimiter and take_sample(file, line, delimiter) or choose_delimiter(file, line)
 end
 
----Whether `row` has text above columns that hold only numbers from row `first` on, and no number of its own.
-local function heads_numbers(sample, row, first, missing)
+---Whether `row` has text above columns that hold only numbers from row `first` on, at least `least` of them, and
+---no number of its own.
+local function heads_numbers(sample, row, first, missing, least)
   local found = false
   for column, cell in ipairs(row) do
     if is_number(cell) then
@@ -142,7 +146,7 @@ local function heads_numbers(sample, row, first, missing)
       numbers = numbers + (is_number(below) and 1 or 0)
       texts = texts + ((is_number(below) or below == "" or missing[below]) and 0 or 1)
     end
-    found = found or (texts == 0 and numbers >= 2)
+    found = found or (texts == 0 and numbers >= least)
   end
   return found
 end
@@ -161,7 +165,7 @@ local function is_title(file, sample, row, first)
   -- A row of several cells could be the header of a ragged table, so it takes two signs.
   local is_unlike = row.filled < top.filled or row[1]:find("^#")
   local stands_apart = top.line > above.next_line or above.filled == 0
-  local is_header = heads_numbers(sample, top, first + 1, file.options.missing)
+  local is_header = heads_numbers(sample, top, first + 1, file.options.missing, stands_apart and 1 or 2)
   return numbers == 0 and (is_unlike and stands_apart or (is_unlike or stands_apart) and is_header)
 end
 
@@ -185,7 +189,7 @@ local function check_header(file, sample, first)
     local text =
       "%s: line %d, column 1: the row has only numbers, so it may be data; pass header = false, or true"
     check.fail(text, file.path, header.line)
-  elseif below and heads_numbers(sample, below, first + 2, file.options.missing) then
+  elseif below and heads_numbers(sample, below, first + 2, file.options.missing, 2) then
     local text = "%s: line %d, column 1: this row and the one above both look like the header; "
       .. "pass skip = %d if it is this one, or header = true"
     check.fail(text, file.path, below.line, below.line - 1)

@@ -117,6 +117,8 @@ describe("GPT-2's tokenizer", function()
     assert.same({ 257, 260, 112, 259, 261, 258, 262, 117 }, tokenizer:encode("hello the   t<|endoftext|>t"))
     assert.same({ 109, 40, 109 }, tokenizer:encode("l'l"))
     assert.same({}, tokenizer:encode(""))
+    assert.same({ 260, 260, 109, 257 }, tokenizer:encode("lllllhe"))
+    assert.equal(100000, #tokenizer:encode(("hell"):rep(50000)))
   end)
 
   it("gives back every text, and streams whole characters", function()

@@ -37,6 +37,7 @@ local function read_config(name, options)
   for key in GPT2.settings:gmatch("[%w_]+") do
     config[key] = given[key]
   end
+  config.initializer_range = 0 -- drawing weights would take longer than loading them
   return config
 end
 

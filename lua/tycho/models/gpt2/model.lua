@@ -4,11 +4,25 @@ local ty = require("tycho")
 
 local nn, F = ty.nn, ty.nn.functional
 
+local function normal(rows, columns, std)
+  return std > 0 and ty.randn(rows, columns):mul_(std) or ty.zeros(rows, columns)
+end
+
+local Lookup = nn.Module:extend("Lookup")
+
+function Lookup:init(count, width, std)
+  self.weight = ty.parameter(normal(count, width, std))
+end
+
+function Lookup:forward(ids)
+  return F.embedding(ids, self.weight)
+end
+
 ---A linear layer with its weight as [inputs, outputs], the shape that GPT-2's checkpoints have.
 local Projection = nn.Module:extend("Projection")
 
 function Projection:init(inputs, outputs, std)
-  self.weight = ty.parameter((ty.randn(outputs, inputs) * std):t())
+  self.weight = ty.parameter(normal(outputs, inputs, std):t())
   self.bias = ty.parameter(ty.zeros(outputs))
 end
 
@@ -20,7 +34,7 @@ local Attention = nn.Module:extend("Attention")
 
 function Attention:init(config, output_std)
   self.heads, self.dropout = config.n_head, config.attn_pdrop
-  self.c_attn = Projection(config.n_embd, 3 * config.n_embd, 0.02)
+  self.c_attn = Projection(config.n_embd, 3 * config.n_embd, config.initializer_range)
   self.c_proj = Projection(config.n_embd, config.n_embd, output_std)
 end
 
@@ -38,7 +52,7 @@ end
 local FeedForward = nn.Module:extend("FeedForward")
 
 function FeedForward:init(config, output_std)
-  self.c_fc = Projection(config.n_embd, config.n_inner, 0.02)
+  self.c_fc = Projection(config.n_embd, config.n_inner, config.initializer_range)
   self.c_proj = Projection(config.n_inner, config.n_embd, output_std)
 end
 
@@ -49,7 +63,7 @@ end
 local Block = nn.Module:extend("Block")
 
 function Block:init(config)
-  local output_std = 0.02 / math.sqrt(2 * config.n_layer) -- keeps the sum of all branches small
+  local output_std = config.initializer_range / math.sqrt(2 * config.n_layer) -- keeps the sum of all branches small
   self.ln_1 = nn.LayerNorm(config.n_embd, config.layer_norm_epsilon)
   self.attn = Attention(config, output_std)
   self.ln_2 = nn.LayerNorm(config.n_embd, config.layer_norm_epsilon)
@@ -67,12 +81,12 @@ end
 ---    local model = ty.models.gpt2.GPT2({ vocab_size = 65, n_positions = 64, n_layer = 4, n_embd = 128, n_head = 4 })
 ---@class tycho.models.GPT2: tycho.nn.Module
 ---@field config table<string, number>
----@field wte tycho.nn.Embedding
----@field wpe tycho.nn.Embedding
+---@field wte { weight: tycho.Tensor }|function The tokens' vectors, which also score the output.
+---@field wpe { weight: tycho.Tensor }|function The positions' vectors.
 local GPT2 = nn.Module:extend("GPT2")
 
 GPT2.settings = "vocab_size? n_positions? n_embd? n_layer? n_head? n_inner? layer_norm_epsilon? "
-  .. "embd_pdrop? attn_pdrop? resid_pdrop?"
+  .. "initializer_range? embd_pdrop? attn_pdrop? resid_pdrop?"
 
 local read_config = check.signature("GPT2", "* " .. GPT2.settings, {
   vocab_size = 50257,
@@ -81,18 +95,20 @@ local read_config = check.signature("GPT2", "* " .. GPT2.settings, {
   n_layer = 12,
   n_head = 12,
   layer_norm_epsilon = 1e-5,
+  initializer_range = 0.02,
   embd_pdrop = 0,
   attn_pdrop = 0,
   resid_pdrop = 0,
 })
 
----@param ... any A table of vocab_size, n_positions, n_embd, n_layer, n_head, n_inner, layer_norm_epsilon, embd_pdrop, attn_pdrop, resid_pdrop. Without it, the model of 124M parameters with no dropout.
+---@param ... any A table of vocab_size, n_positions, n_embd, n_layer, n_head, n_inner, layer_norm_epsilon, initializer_range, embd_pdrop, attn_pdrop, resid_pdrop. Without it, the model of 124M parameters with no dropout.
 function GPT2:init(...)
   local config = read_config(...)
   for name in ("vocab_size n_positions n_embd n_layer n_head n_inner"):gmatch("%S+") do
     config[name] = config[name] or 4 * config.n_embd
     check.positive_integer("GPT2: " .. name, config[name])
   end
+  check.range("GPT2: initializer_range", config.initializer_range, 0)
   check.range("GPT2: attn_pdrop", config.attn_pdrop, 0, 1)
   check.that(
     config.n_embd % config.n_head == 0,
@@ -101,12 +117,8 @@ function GPT2:init(...)
     config.n_embd
   )
   self.config = config
-  self.wte, self.wpe =
-    nn.Embedding(config.vocab_size, config.n_embd), nn.Embedding(config.n_positions, config.n_embd)
-  ty.no_grad(function()
-    self.wte.weight:mul_(0.02)
-    self.wpe.weight:mul_(0.02)
-  end)
+  self.wte = Lookup(config.vocab_size, config.n_embd, config.initializer_range)
+  self.wpe = Lookup(config.n_positions, config.n_embd, config.initializer_range)
   self.drop, self.h = nn.Dropout(config.embd_pdrop), {}
   for i = 1, config.n_layer do
     self.h[i] = Block(config)

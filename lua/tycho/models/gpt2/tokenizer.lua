@@ -1,4 +1,5 @@
 local check = require("tycho.check")
+local merge = require("tycho.models.gpt2.merge")
 local ty = require("tycho")
 local words = require("tycho.models.gpt2.words")
 
@@ -60,32 +61,15 @@ function Tokenizer.from_pretrained(name, options)
   )
 end
 
----The word's tokens: its letters, with the best-ranked pair of neighbours joined again and again.
-local function merge(ranks, word)
-  local parts = {}
+local function letters_of(word)
+  local letters = {}
   for i = 1, #word do
-    parts[i] = letter_of[word:byte(i)]
+    letters[i] = letter_of[word:byte(i)]
   end
-  while true do
-    local best, left, right = math.huge, nil, nil
-    for i = 2, #parts do
-      local rank = ranks[parts[i - 1] .. " " .. parts[i]]
-      if rank and rank < best then
-        best, left, right = rank, parts[i - 1], parts[i]
-      end
-    end
-    if not left then
-      return parts
-    end
-    local joined, i = {}, 1
-    while parts[i] do
-      local is_pair = parts[i] == left and parts[i + 1] == right
-      joined[#joined + 1], i = is_pair and left .. right or parts[i], i + (is_pair and 2 or 1)
-    end
-    parts = joined
-  end
+  return letters
 end
 
+---The ids of a text's tokens.
 ---@param text string UTF-8.
 ---@return integer[]
 function Tokenizer:encode(text)
@@ -94,7 +78,7 @@ function Tokenizer:encode(text)
   repeat
     local mark = self.end_of_text and text:find(END_OF_TEXT, start, true)
     for word in words(text:sub(start, mark and mark - 1 or -1)) do
-      merged[word] = merged[word] or merge(self.ranks, word)
+      merged[word] = merged[word] or merge(self.ranks, letters_of(word))
       for _, token in ipairs(merged[word]) do
         ids[#ids + 1] = self.ids[token]
           or check.fail("encode: the vocabulary lacks %q; is it damaged?", token)

@@ -29,7 +29,9 @@ static bool as_operand(const ty_tensor *x, ty_operand *operand)
 static ty_operand matrix_operand(ty_tensor *x)
 {
     ty_operand operand;
-    if (!as_operand(x, &operand))
+    /* Some BLAS kernels count a few rows' strides in 32 bits, which rows this far apart would overflow. */
+    bool is_spread = ty_span(&x->view) > TY_MAX(INT32_MAX, 8 * ty_numel(x));
+    if (!as_operand(x, &operand) || is_spread)
         as_operand(ty_copy(x, x->device, x->dtype, NULL), &operand);
     return operand;
 }

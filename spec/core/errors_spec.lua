@@ -25,6 +25,7 @@ local mistakes = {
   { "x:long():div_(2)", "div_", "float32 result into int64" },
   { "F.cross_entropy(x, x:sum(2))", "cross_entropy", ":long()" },
   { "x[x]", "integer tensor", ":long()" },
+  { "ty.randperm(256, { dtype = 'uint8' })", "randperm", "256 does not fit in uint8" },
   { "x:to('flaot32')", '"flaot32"' },
   { "x:to('gpu')", '"gpu"', '"cuda"' },
   { "x:to('cuda:15')", "to: " },

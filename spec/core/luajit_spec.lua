@@ -200,9 +200,6 @@ devices.each("two Lua states on two threads", function(device)
   local folder = shell.folder()
 
   it("train side by side with their own modes, seeds and errors, and close", function()
-    if select(2, shell.run("cc --version && pkg-config luajit")) ~= 0 then
-      pending("two Lua states on two threads: no C compiler, or no headers of LuaJIT")
-    end
     local script = shell.write(
       folder .. "/train.lua",
       ([[
@@ -211,9 +208,10 @@ devices.each("two Lua states on two threads", function(device)
       ty.manual_seed(number)
       local model = nn.Sequential(nn.Linear(8, 64), nn.Dropout(0.1), nn.ReLU(), nn.Linear(64, 3)):to(device)
       local opt, loss = ty.optim.AdamW(model:parameters()), nil
+      local draw = ty.compile(function() return ty.randn({ 16, 8 }, { device = device }):tanh() end)
       model[1].weight:register_hook(function(grad) return grad * number end)
       for _ = 1, 200 do
-        local x = ty.randn({ 16, 8 }, { device = device })
+        local x = draw()
         opt:zero_grad()
         loss = F.cross_entropy(model(x), x[{ {}, { 1, 3 } }]:argmax(2))
         loss:backward()
@@ -224,10 +222,7 @@ devices.each("two Lua states on two threads", function(device)
       end
       return ("%%.9g"):format(loss:item())]]):format(device)
     )
-    local program = shell.quote(folder .. "/two_states")
-    local build = shell.CC .. " spec/core/two_states.c -o %s $(pkg-config --cflags --libs luajit) -pthread"
-    assert.same({ "", 0 }, { shell.run(build:format(program)) })
     local alone = run(("for i = 1, 4 do print(loadfile(%q)(i)) end"):format(script))
-    assert.same({ alone, 0 }, { shell.run(program .. " " .. shell.quote(script)) })
+    assert.same({ alone, 0 }, { shell.run("luajit spec/core/two_states.lua " .. shell.quote(script)) })
   end)
 end)

@@ -136,6 +136,15 @@ describe("nn.Module", function()
     assert.same(other.zeta.weight:totable(), net.zeta.weight:totable())
   end)
 
+  it("keeps a buffer that is replaced by a plain tensor, in a clone too", function()
+    local module = nn.Module()
+    module.total, module.note = ty.buffer(ty.ones(1)), ty.ones(1)
+    module.total = module.total + 1
+    local state = module:clone():double():state_dict()
+    assert.same({ 2, "float64" }, { state.total:item(), state.total.dtype })
+    assert.is_nil(state.note)
+  end)
+
   it("keeps a buffer that is not persistent out of the state", function()
     local module = nn.Module()
     module:register_buffer("mask", ty.ones(2), { persistent = false })

@@ -32,6 +32,7 @@ local function add_field(module, key, value)
     end
     fields[#fields + 1], fields[key] = key, true
   end
+  fields[tree.BUFFERS][key] = ty.is_buffer(value) or nil
   rawset(module, key, value)
 end
 
@@ -98,7 +99,7 @@ end
 
 local function construct(class, ...)
   local module = setmetatable({ training = true }, class)
-  tree.fields[module] = {}
+  tree.fields[module] = { [tree.BUFFERS] = {} }
   module:init(...)
   return module
 end

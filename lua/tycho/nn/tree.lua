@@ -16,6 +16,10 @@ function tree.is_module(value)
   return tree.fields[value] ~= nil
 end
 
+---The key, in a module's `fields`, of the set of those that were made as buffers. As in PyTorch, any tensor that is
+---later assigned to one is a buffer.
+tree.BUFFERS = true
+
 ---@param value any What a method got as `self`.
 function tree.check_module(value)
   if not tree.is_module(value) then
@@ -65,10 +69,11 @@ local function keys_of(holder)
 end
 
 local function gather(owner, holder, name, path, members, open)
+  local buffers = tree.fields[holder] and tree.fields[holder][tree.BUFFERS] or {}
   open[holder] = true
   for _, key in ipairs(keys_of(holder)) do
     local value = rawget(holder, key)
-    local kind = kind_of(value)
+    local kind = kind_of(value) or buffers[key] and check.is_tensor(value) and "buffer"
     if kind and not open[value] then
       local counted = type(key) == "number"
       local inner_name = name .. (counted and key - 1 or key)

@@ -56,12 +56,16 @@ function rules.einsum(a, y)
   local terms = (equation:gsub("%->", ",")):gmatch("([^,]*),")
   for i, x in ipairs(a.operands or { a.a, a.b, a.c, a.d, a.e, a.f }) do
     local term = terms()
-    for d, letter in term:gsub("%.%.%.", ("."):rep(#x.shape - #term + 3)):gmatch("()(%a)") do
+    local dots = term:find(".", 1, true) and #x.shape - #term + 3
+    sizes.dots = sizes.dots or dots
+    values.require(not dots or dots == sizes.dots, "whose ellipses differ in length")
+    for d, letter in term:gsub("%.%.%.", ("."):rep(dots or 0)):gmatch("()(%a)") do
       sizes[letter] = sizes[letter] or x.shape[d]
       values.require(sizes[letter] == x.shape[d], "that broadcasts a letter")
     end
     inputs[i] = cast(x, y.dtype)
   end
+  values.require(not sizes.dots or equation:find("%->.*%."), "that sums over an ellipsis")
   inputs[#inputs + 1] = { equation = equation }
   return op.Einsum(unpack(inputs))
 end

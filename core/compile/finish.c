@@ -191,10 +191,18 @@ ty_status ty_finish_recording(ty_recording *r)
             export->buffer->lent = !r->replay.capturer && !export->shown && !export->is_gradient;
         }
     }
-    r->is_ready = !ty_failure() && !ty_prepare_replay(&r->replay);
+    r->is_finished = !ty_failure() && !ty_prepare_replay(&r->replay);
+    if (!r->is_finished)
+        ty_drop_gradients(r);
+    return ty_failure();
+}
+
+ty_status ty_allocate_recording(ty_recording *r)
+{
+    r->is_ready = r->is_finished && !ty_allocate_replay(&r->replay);
     if (r->is_ready)
         show_exports(r);
     else
-        ty_drop_gradients(r);
+        ty_drop_gradients(r); /* a later first call assigns them again */
     return ty_failure();
 }

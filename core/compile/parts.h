@@ -99,7 +99,7 @@ struct ty_recording {
     ty_index guard_numbers, gradient_numbers; /* by tensor, while recording */
     ty_tensor *anchor;          /* counted: leads to every captured tensor that needs a gradient */
     TY_LIST(ty_storage *) held; /* counted: the first call's sources, which the function may drop */
-    bool is_ready, was_called;
+    bool is_finished, is_ready, was_called;
     struct ty_extent *extents; /* room to group one call's arguments */
 };
 

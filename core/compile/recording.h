@@ -1,8 +1,8 @@
 /* A recorded function: its graph, and all that ties the graph to the tensors around it.
  *
  *     ty_start_recording(arguments -> stand-ins), the function runs, ty_stop_recording(its results),
- *     the host drops its temporaries, ty_finish_recording; then for each call, the first included:
- *     ty_recording_fits, ty_call_recording. */
+ *     the host drops its temporaries, ty_finish_recording, ty_allocate_recording, ty_call_recording;
+ *     then for each later call: ty_recording_fits, ty_call_recording. */
 #ifndef TY_COMPILE_RECORDING_H
 #define TY_COMPILE_RECORDING_H
 
@@ -20,6 +20,8 @@ void ty_watch_tensor(ty_recording *recording, ty_tensor *x);
 ty_status ty_stop_recording(ty_recording *recording, ty_tensor *const *results, int count);
 /* Whatever the function made and is still alive now gets its values from the first call. */
 ty_status ty_finish_recording(ty_recording *recording);
+/* May be tried again, once there is more memory. */
+ty_status ty_allocate_recording(ty_recording *recording);
 void ty_free_recording(ty_recording *recording);
 
 /* Whether a call with these arguments would record the same. If not, `why` (which may be NULL) says what

@@ -24,7 +24,7 @@ void ty_explain_replay(const ty_replay *replay, ty_text *text)
     const ty_graph *graph = &replay->graph;
     size_t planned = 0, scratch = 0;
     for (int slot = 0; slot < TY_MAX_DEVICES; slot++)
-        planned += replay->arena[slot] ? replay->arena[slot]->bytes : 0;
+        planned += replay->arena_bytes[slot];
     for (int lane = 0; lane < TY_LANES; lane++)
         scratch += replay->scratch[lane] ? replay->scratch[lane]->bytes : 0;
     ty_append(text, "%d kernel%s from %d recorded%s; planned memory %s", graph->count,

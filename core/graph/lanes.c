@@ -9,9 +9,15 @@
 
 typedef struct {
     int64_t height;     /* a rough cost of the longest chain that starts here */
+    int64_t depth;      /* the same for the longest that ends here */
     int heir;           /* the next step on that chain, or -1 */
     int seen[TY_LANES]; /* the last step of each lane that has finished when this one has */
 } standing;
+
+static int64_t cost_of(const ty_step *step)
+{
+    return LAUNCH + ty_traffic(&step->task);
+}
 
 /* Calls `found` for the earlier steps that `step` conflicts with through a buffer. */
 static void each_predecessor(const ty_step *step, void (*found)(const ty_step *, const ty_step *, void *),
@@ -72,7 +78,7 @@ static int choose_lane(const standing *all, const int *tail, const int *awaited,
         bool is_claimed = heir > position && all[heir].height > all[position].height && !is_free;
         bool is_wanted = heir > position && is_free && last == awaited[lane];
         int64_t kind = heir == position ? 5 : is_wanted ? 2 : is_free ? 3 + (last >= 0) : !is_claimed;
-        int64_t rank = kind * TY_MAX_STEPS + (kind >= 4 ? last : -last);
+        int64_t rank = (kind << 56) + (kind >= 4 ? all[last].depth : -last);
         if (rank > best_rank) {
             best = lane;
             best_rank = rank;
@@ -87,6 +93,9 @@ static void place_in_lane(ty_replay *replay, standing *all, int *tail, int posit
     int *awaited = replay->awaited[position], *seen = all[position].seen;
     each_predecessor(step, await, awaited);
     await_earlier_tenants(&replay->graph, step, awaited);
+    for (int lane = 0; lane < TY_LANES; lane++)
+        all[position].depth = TY_MAX(all[position].depth, awaited[lane] < 0 ? 0 : all[awaited[lane]].depth);
+    all[position].depth += cost_of(step);
     for (int lane = 0; lane < TY_LANES; lane++)
         for (int other = 0; awaited[lane] >= 0 && other < TY_LANES; other++)
             seen[other] = TY_MAX(seen[other], all[awaited[lane]].seen[other]);
@@ -118,7 +127,7 @@ ty_status ty_assign_lanes(ty_replay *replay)
             tail[lane] = replay->awaited[at][lane] = all[at].seen[lane] = all[at].heir = -1;
     if (graph->count <= MOST_STEPS && !getenv("TYCHO_ONE_STREAM")) {
         for (int at = graph->count - 1; at >= 0; at--) {
-            all[at].height = LAUNCH + ty_traffic(&graph->order[at]->task);
+            all[at].height = cost_of(graph->order[at]);
             all[at].height += all[at].heir < 0 ? 0 : all[all[at].heir].height;
             each_predecessor(graph->order[at], raise_height, all);
         }

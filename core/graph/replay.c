@@ -31,10 +31,8 @@ static ty_status rehearse(ty_replay *replay)
 
 static ty_status make_arena(ty_replay *replay, ty_device *device)
 {
-    size_t bytes = ty_plan_memory(&replay->graph, device, replay->capturer != NULL);
-    if (bytes == 0)
-        return ty_failure();
-    ty_storage *arena = replay->arena[device->slot] = ty_storage_create(device, bytes);
+    ty_storage *arena = replay->arena[device->slot] =
+        ty_storage_create(device, replay->arena_bytes[device->slot]);
     for (int i = 0; arena && i < replay->graph.buffer_count; i++) {
         ty_buffer *buffer = replay->graph.buffers[i];
         if (buffer->offset >= 0 && buffer->storage->device == device)
@@ -51,7 +49,7 @@ static ty_status make_scratch(ty_replay *replay)
         bytes[step->lane] = TY_MAX(bytes[step->lane], step->scratch_bytes);
     }
     for (int lane = 0; lane < TY_LANES && !ty_failure(); lane++)
-        if (bytes[lane])
+        if (bytes[lane] && !replay->scratch[lane])
             replay->scratch[lane] = ty_storage_create(replay->capturer, bytes[lane]);
     return ty_failure();
 }
@@ -63,10 +61,17 @@ ty_status ty_prepare_replay(ty_replay *replay)
         TY_TRY(rehearse(replay));
     for (int slot = 0; slot < TY_MAX_DEVICES; slot++)
         if (ty_opened_device(slot))
+            replay->arena_bytes[slot] =
+                ty_plan_memory(&replay->graph, ty_opened_device(slot), replay->capturer != NULL);
+    return replay->capturer && !ty_failure() ? ty_assign_lanes(replay) : ty_failure();
+}
+
+ty_status ty_allocate_replay(ty_replay *replay)
+{
+    for (int slot = 0; slot < TY_MAX_DEVICES; slot++)
+        if (replay->arena_bytes[slot] && !replay->arena[slot])
             TY_TRY(make_arena(replay, ty_opened_device(slot)));
-    if (replay->capturer && !ty_assign_lanes(replay))
-        make_scratch(replay);
-    return ty_failure();
+    return make_scratch(replay);
 }
 
 static ty_status run_step(const ty_replay *replay, const ty_step *step, ty_stream *stream)

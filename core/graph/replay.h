@@ -11,6 +11,7 @@ typedef struct {
     ty_graph graph;
     ty_device *capturer; /* the GPU that replays a capture, or NULL for the flat loop */
     ty_storage *arena[TY_MAX_DEVICES];
+    size_t arena_bytes[TY_MAX_DEVICES];
     ty_storage *scratch[TY_LANES];
     /* For each step and lane, the last step of that lane that it must wait for; or -1. */
     int (*awaited)[TY_LANES];
@@ -19,8 +20,10 @@ typedef struct {
 
 /* The device that would capture the graph, or NULL. */
 ty_device *ty_capturer_of(const ty_graph *graph);
-/* Builds the kernels, and gives memory to every planned buffer that is not lent. */
+/* Builds the kernels, and plans memory and lanes. */
 ty_status ty_prepare_replay(ty_replay *replay);
+/* Gives memory to every planned buffer that is not lent. After a failure it can be tried again. */
+ty_status ty_allocate_replay(ty_replay *replay);
 /* Queues the steps. A capture holds the addresses that buffers had when it was made. */
 ty_status ty_run_replay(ty_replay *replay);
 void ty_forget_capture(ty_replay *replay);

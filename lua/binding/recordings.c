@@ -79,6 +79,15 @@ static int finish(lua_State *L)
     return tyl_return(L, &call, TY_DEFAULT);
 }
 
+static int allocate(lua_State *L)
+{
+    ty_recording *recording = check_recording(L);
+    tyl_call call = tyl_enter(L);
+    ty_this_thread()->operator_name = "ty.compile";
+    ty_allocate_recording(recording);
+    return tyl_return(L, &call, TY_DEFAULT);
+}
+
 static int fits(lua_State *L)
 {
     ty_tensor *arguments[TY_MAX_RECORDED_TENSORS];
@@ -174,6 +183,7 @@ void tyl_open_recordings(lua_State *L)
                                        {"watch", watch},
                                        {"stop", stop},
                                        {"finish", finish},
+                                       {"allocate", allocate},
                                        {"fits", fits},
                                        {"misfit", misfit},
                                        {"is_stale", is_stale},

@@ -68,7 +68,7 @@ local function record(self, ...)
   local latest = self.variants[1]
   local reason = latest and latest:misfit(...) or "the first call"
   make_room(self.variants)
-  return keep(self, reason, Variant.record(self.fn, ...))
+  return keep(self, reason, Variant.record(self.fn, self.variants, ...))
 end
 
 ---@private

@@ -26,6 +26,7 @@ local timer = require("tycho.timer")
 ---@field private closed boolean
 local Progress = {}
 Progress.__index = Progress
+require("tycho.recording").self_guarded[Progress] = true
 
 local BAR_WIDTH = 20
 

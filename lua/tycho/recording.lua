@@ -14,7 +14,8 @@ local recording = {}
 ---@type tycho.RecordingNotes?
 recording.notes = nil
 
----Tables that look after their own changes, so `ty.compile` does not guard their fields.
+---Tables, or their classes, that look after their own changes or have no bearing on a step, so `ty.compile`
+---does not guard their fields.
 ---@type table<table, true>
 recording.self_guarded = setmetatable({}, { __mode = "k" })
 

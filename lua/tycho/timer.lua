@@ -11,6 +11,7 @@ local native = require("tycho.native")
 ---@field private started? number
 local Timer = {}
 Timer.__index = Timer
+require("tycho.recording").self_guarded[Timer] = true
 
 ---@return number
 local function settled_now()

@@ -48,12 +48,16 @@ devices.each("ty.compile", function(device)
   end)
 
   it("gives a product its activation and that activation's gradient", function()
+    ty.set_tf32(true) -- cuBLASLt's own ReLU drops NaN, so a GPU's float32 products leave it out
+    finally(function()
+      ty.set_tf32(false)
+    end)
     local first, second = nn.Linear(32, 64):to(device), nn.Linear(64, 16):to(device)
     local _, text = kernels_of(function(x)
       return ty.grad(second(first(x):relu()):sin():sum(), { first.weight })[1]
     end, randn(16, 32))
     assert.truthy(text:find("matmul + relu  ", 1, true), text)
-    assert.truthy(device ~= "cpu" or text:find("matmul + relu_grad", 1, true), text)
+    assert.truthy(text:find("matmul + relu_grad", 1, true), text)
   end)
 
   it("keeps the rounding of half-precision values that it no longer stores", function()

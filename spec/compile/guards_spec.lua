@@ -112,6 +112,47 @@ devices.each("ty.compile's guards", function(device)
     assert.truthy(step:explain():find("layer.factor changed from 2 to 1", 1, true))
   end)
 
+  it("follow a parent class through a subclass with no methods of its own", function()
+    local Base, factor = nn.Module:extend("Base"), 2
+    function Base.forward(_, x)
+      return x * factor
+    end
+    local step = ty.compile(Base:extend("Child")())
+    assert.equal(2, step(tensor({ 1 })):item())
+    factor = 3
+    assert.equal(3, step(tensor({ 1 })):item())
+  end)
+
+  it("pass over a loader within reach", function()
+    local trainer = { model = nn.ReLU() }
+    trainer.loader = ty.data.Loader(ty.data.TensorDataset(ty.ones(8, 2)), { batch_size = 2, device = device })
+    local step = ty.compile(function(x)
+      return trainer.model(x)
+    end)
+    for x in trainer.loader:iter() do
+      assert.equal(4, step(x):sum():item())
+    end
+    assert.equal(1, step:recording_count())
+  end)
+
+  it("give up older recordings when memory is short", function()
+    local step = ty.compile(function(x, length)
+      return x:expand({ length }):cumsum(1):cumsum(1):amax()
+    end)
+    collectgarbage()
+    ty.set_memory_limit(device, ty.memory_stats(device).live + 60 * 2 ^ 20)
+    finally(function()
+      ty.set_memory_limit(device, nil)
+    end)
+    for length = 2 ^ 21, 2 ^ 21 + 4 do
+      assert.equal(length * (length + 1) / 2, step(tensor({ 1 }):long(), length):item())
+    end
+    expect.error(function()
+      step(tensor({ 1 }):long(), 2 ^ 24)
+    end, "memory")
+    assert.equal(6, step(tensor({ 1 }):long(), 3):item())
+  end)
+
   it("follow hooks and layers added later", function()
     local model = nn.Sequential(nn.ReLU())
     local step, x = ty.compile(model), tensor({ -1, 2 })

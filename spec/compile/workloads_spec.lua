@@ -10,11 +10,10 @@ local sizes = {
   lstm = { batch_scale = 1 / 32, width_scale = 1 / 16 },
   minigpt = { batch_scale = 1 / 6, width_scale = 1 / 2 },
   gpt2 = { batch_scale = 1 / 8, width_scale = 1 / 6 },
-  resnet50 = { batch_scale = 1 / 16 },
   decode = { width_scale = 1 / 12 },
 }
 -- Fusion changes the order of sums. In bfloat16 that moves roundings, and training carries them on.
-local in_half_precision = { minigpt = true, gpt2 = true, resnet50 = true }
+local in_half_precision = { minigpt = true, gpt2 = true }
 
 devices.each("compiled workloads", function(device)
   local function losses(name, compile)
@@ -41,4 +40,53 @@ devices.each("compiled workloads", function(device)
       end)
     end
   end
+end)
+
+-- Training ResNet-50 magnifies any difference in rounding from step to step, so whole runs are compared in
+-- float64, and bfloat16 steps each from the same weights.
+devices.gpu("compiled ResNet-50", function(device)
+  local function new_run(dtype, compile)
+    ty.manual_seed(1)
+    local model = ty.models.resnet.new(50, { num_classes = 10 }):to(device, dtype)
+    local opt = ty.optim.SGD(model:parameters(), { lr = 1e-3, momentum = 0.9, weight_decay = 1e-4 })
+    local function step(x, y)
+      opt:zero_grad()
+      local loss = ty.nn.functional.cross_entropy(model(x), y)
+      loss:backward()
+      opt:step()
+      return loss
+    end
+    return model, compile and ty.compile(step) or step
+  end
+
+  local function new_batch(count, size, dtype)
+    local images = ty.randn({ count, 3, size, size }, { device = device, dtype = dtype })
+    return images, ty.randint(1, 10, { count }, { device = device })
+  end
+
+  it("takes the same 20 steps as the eager one in float64", function()
+    local _, eager = new_run("float64", false)
+    local _, compiled = new_run("float64", true)
+    local x, y = new_batch(8, 64, "float64")
+    for i = 1, 20 do
+      expect.close(eager(x, y), compiled(x, y), 1e-6, "step " .. i)
+    end
+  end)
+
+  it("has the eager loss and gradients at each of 20 steps in bfloat16", function()
+    local reference, eager = new_run("float32", false)
+    local model, compiled = new_run("float32", true)
+    local x, y = new_batch(16, 224, "float32")
+    for i = 1, 20 do
+      model:load_state_dict(reference:state_dict())
+      expect.close(
+        ty.autocast("bfloat16", eager, x, y),
+        ty.autocast("bfloat16", compiled, x, y),
+        2e-2,
+        "step " .. i
+      )
+      local wanted = ty.nn.utils.clip_grad_norm_(reference:parameters(), math.huge)
+      expect.close(wanted, ty.nn.utils.clip_grad_norm_(model:parameters(), math.huge), 2e-2, "step " .. i)
+    end
+  end)
 end)

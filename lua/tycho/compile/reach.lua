@@ -148,33 +148,27 @@ function Reach:open_module(module, names, name)
   end
 end
 
--- A class of Tycho's does not change, so its methods need no guards.
-local function is_own_class(t)
-  local has_methods = false
-  for key, value in next, t do
-    if type(value) == "function" then
-      if is_users(value) then
-        return false
-      end
-      has_methods = has_methods or key == "__call" or rawget(t, "__index") ~= nil
-    end
-  end
-  return has_methods
-end
-
 function Reach:open_table(t, name)
   local names, size = field_names(t), size_of(t, LARGEST_TABLE)
   if Reach.compiled[t] then
     return self:visit(t.fn, name)
-  elseif recording.self_guarded[t] or (not names and (size > LARGEST_TABLE or is_own_class(t))) then
+  elseif
+    recording.self_guarded[t]
+    or recording.self_guarded[getmetatable(t)]
+    or (not names and size > LARGEST_TABLE)
+  then
     return
-  elseif names then
+  end
+  local is_class = rawget(t, "__index") ~= nil
+  if names then
     self:open_module(t, names, name)
-  else
+  elseif not is_class then
     add(self.sizes, t, nil, size, name)
   end
-  for key in next, t do
-    if not (names and (names[key] ~= nil and type(key) == "string" or key == "_hooks")) then
+  for key, value in next, t do
+    local is_listed = names and (type(key) == "string" and names[key] ~= nil or key == "_hooks")
+    local is_own_method = is_class and type(value) == "function" and not is_users(value)
+    if not is_listed and not is_own_method then
       self:add_field(t, key, path(name, key))
     end
   end
@@ -182,7 +176,8 @@ function Reach:open_table(t, name)
 end
 
 local function mark_libraries(seen)
-  for name, module in pairs(package.loaded) do
+  for key, module in pairs(package.loaded) do
+    local name = tostring(key)
     if
       type(module) == "table" and (name:find("^tycho") or name:find("^jit") or rawget(_G, name) == module)
     then

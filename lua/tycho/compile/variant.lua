@@ -114,9 +114,15 @@ local function trace(self, fn, tensors)
   return stopped, message
 end
 
-local function run_first(self, tensors)
+local function run_first(self, tensors, others)
   collectgarbage() -- what survives has escaped from the function, and must get its values
   core.finish(self.core)
+  if not pcall(core.allocate, self.core) then
+    while others[1] do
+      table.remove(others):drop()
+    end
+    core.allocate(self.core)
+  end
   return self:results_of(core.call(self.core, unpack(tensors)))
 end
 
@@ -130,10 +136,11 @@ end
 
 ---Records `fn` and runs it once. After an error, what was recorded until then has run, as it would eagerly.
 ---@param fn any
+---@param others tycho.compile.Variant[] Given up if memory is short.
 ---@param ... any
 ---@return tycho.compile.Variant
 ---@return any ... The function's results.
-function Variant.record(fn, ...)
+function Variant.record(fn, others, ...)
   local self, tensors = setmetatable({ notes = { effects = {}, guards = {} }, generators = {} }, Variant), {}
   self.arguments = outline.of(pack(...), has_metatable, tensors)
   self.flat_arguments = {}
@@ -150,10 +157,10 @@ function Variant.record(fn, ...)
   end
   local ok, message = trace(self, fn, tensors)
   if not ok then
-    pcall(run_first, self, tensors)
+    pcall(run_first, self, tensors, others)
     return conclude(self, false, message)
   end
-  return conclude(self, pcall(run_first, self, tensors))
+  return conclude(self, pcall(run_first, self, tensors, others))
 end
 
 ---@param ... tycho.Tensor

@@ -20,6 +20,7 @@ local HEADER = "step,time,name,value\n"
 ---@field private closed? boolean
 local Metrics = {}
 Metrics.__index = Metrics
+require("tycho.recording").self_guarded[Metrics] = true
 
 ---@param name string
 ---@return string

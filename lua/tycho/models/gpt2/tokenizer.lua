@@ -11,6 +11,7 @@ local words = require("tycho.models.gpt2.words")
 ---@field private ranks table<string, integer> Of merges, by "left right".
 local Tokenizer = {}
 Tokenizer.__index = Tokenizer
+require("tycho.recording").self_guarded[Tokenizer] = true
 
 local END_OF_TEXT = "<|endoftext|>"
 

@@ -158,7 +158,7 @@ static int serve(lua_State *L)
 static const char bootstrap[] =
     "local errand, setup = ...\n"
     "if setup then package.path, package.cpath = setup:match('^(%Z*)%z(%Z*)') end\n"
-    "require('tycho.native').serve(errand, require('tycho.data.worker'))";
+    "return require('tycho.native').serve(errand, require('tycho.data.worker'))";
 
 static int run_errand(lua_State *L)
 {

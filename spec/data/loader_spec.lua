@@ -164,6 +164,13 @@ describe("data.Loader", function()
     end
   end)
 
+  it("says how it is looped over", function()
+    local loader = data.Loader(numbers(5), { batch_size = 2 })
+    expect.error(loader, "loader:iter()")
+    expect.error(loader.iter, "loader:iter()")
+    assert.equal("Loader: 3 batches of 2, epoch 1", tostring(loader))
+  end)
+
   describe("with workers", function()
     local noisy = set_of(24, function(i)
       for _ = 1, i % 5 * 20000 do -- threads finish out of order
@@ -212,6 +219,15 @@ describe("data.Loader", function()
         expect.close(layer(ty.ones(4, 1)):reshape(4), shared)
       end
     )
+
+    it("takes along whole modules", function()
+      local model = ty.nn.Sequential(ty.nn.Linear(1, 1), ty.nn.Dropout(1))
+      local set = set_of(1, function()
+        return ty.cat({ model:eval()(ty.zeros(1)), model:parameters()[2] })
+      end)
+      local bias = model[1].bias:item()
+      assert.same({ { { bias, bias } } }, epoch(data.Loader(set, { workers = 1 })))
+    end)
 
     it("takes along the globals that a function reads", function()
       local printed = shell.lua([[

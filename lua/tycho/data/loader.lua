@@ -125,6 +125,7 @@ end
 ---Starts an epoch or, after `load_state_dict`, goes on with one.
 ---@return fun(): ...
 function Loader:iter()
+  check.that(getmetatable(self) == Loader, "iter: self", "a loader, as in loader:iter()", self)
   if self.current then
     self:close()
     self.epoch, self.start, self.current = self.epoch + 1, 0, nil
@@ -143,6 +144,16 @@ function Loader:iter()
       return unpack(batch, 1, batch.n)
     end
   end
+end
+
+---@private
+function Loader.__call()
+  check.fail("data.Loader: a loop over a loader is written `for x, y in loader:iter() do`")
+end
+
+---@private
+function Loader:__tostring()
+  return ("Loader: %d batches of %d, epoch %d"):format(self:size(), self.batch_size, self.epoch)
 end
 
 ---Ends the workers of an epoch that was left early. The next `iter`, or the collector, does so too.

@@ -6,6 +6,8 @@ local buffer = require("string.buffer")
 local check = require("tycho.check")
 local ffi = require("ffi")
 local globals_read_by = require("tycho.data.globals")
+local native = require("tycho.native")
+local ty = require("tycho")
 
 local parcel = {}
 
@@ -50,7 +52,7 @@ function parcel.name_modules()
       name_fields(names, name, module)
     end
   end
-  for key, operator in pairs(require("tycho.native").operators) do
+  for key, operator in pairs(native.operators) do
     names[operator] = names[operator] or { "tycho.native", "operators", key }
   end
   return names
@@ -80,6 +82,8 @@ end
 function Packer:table_node(value, trail)
   local node =
     { keys = {}, items = {}, metatable = self:refer(debug.getmetatable(value), trail, " (%s)", "metatable") }
+  local tree = package.loaded["tycho.nn.tree"] -- which alone knows that a table is a module
+  node.module_fields = tree and self:refer(tree.fields[value], trail, " (%s)", "fields")
   for key, item in next, value do
     node.keys[#node.keys + 1] = self:refer(key, trail, " (%s)", "a key")
     node.items[#node.keys] = self:refer(item, trail, type(key) == "string" and ".%s" or "[%s]", key)
@@ -112,7 +116,8 @@ function Packer:node(trail)
   local value = trail.value
   if check.is_tensor(value) then
     self.tensors[#self.tensors + 1] = value
-    return { tensor = #self.tensors }
+    local is_member = ty.is_parameter(value) or ty.is_buffer(value)
+    return { tensor = #self.tensors, role = is_member and native.role(value) or nil }
   elseif self.names[value] then
     return { name = self.names[value] }
   elseif type(value) == "table" then
@@ -154,6 +159,11 @@ local function find_by_name(name)
   return value
 end
 
+---Other workers hold the same tensor, so a role goes on a view of it.
+local function with_role(x, role)
+  return role == "parameter" and ty.parameter(x, false) or role == "buffer" and ty.buffer(x) or x
+end
+
 local function fill_function(fn, node, resolve, cells)
   for i, upvalue in ipairs(node.upvalues) do
     local shared = cells[upvalue.cell]
@@ -178,7 +188,7 @@ function parcel.unpack(bytes, tensors)
     return type(value) == "table" and made[value[1]] or value
   end
   for i, node in ipairs(nodes) do
-    made[i] = node.tensor and tensors[node.tensor]
+    made[i] = node.tensor and with_role(tensors[node.tensor], node.role)
       or node.name and find_by_name(node.name)
       or node.code and assert(loadstring(node.code))
       or {}
@@ -187,6 +197,9 @@ function parcel.unpack(bytes, tensors)
     if node.code then
       fill_function(made[i], node, resolve, cells)
     elseif node.keys then
+      if node.module_fields then
+        require("tycho.nn.tree").fields[made[i]] = resolve(node.module_fields)
+      end
       for k, key in ipairs(node.keys) do
         made[i][resolve(key)] = resolve(node.items[k])
       end

@@ -66,7 +66,7 @@ local function is_column_of_numbers(sample, options)
     first, has_comma = first - 1, has_comma or cell:find(",")
   end
   local name = first > 1 and #sample[first - 1] == 1 and sample[first - 1][1]
-  return has_comma and name and options.header ~= false and not name:find("[,\t|]")
+  return has_comma and name and options.header ~= false and not name:find('[,\t|"]')
 end
 
 ---Whether the delimiter splits the first row, or else every row from some early one on.

@@ -33,10 +33,32 @@
 #define OPEN(part) tyl_open_##part(L);
 PARTS(DECLARE)
 
+/* These move data between tensors and the outside, which a recording has none of and could not repeat. */
+static const char *const need_values[] = {"map_file",     "tensor_in_bytes",  "inflate",      "write_file",
+                                          "open_csv",     "load_transformed", "decode_image", "encode_image",
+                                          "start_upload", "upload_rows",      "decode_onnx"};
+
+static int call_unless_recording(lua_State *L)
+{
+    if (ty_this_thread()->recorder)
+        return tyl_error(
+            L, "cannot load or save inside a compiled function; do that outside, and pass the tensors");
+    lua_pushvalue(L, lua_upvalueindex(1));
+    lua_insert(L, 1);
+    lua_call(L, lua_gettop(L) - 1, LUA_MULTRET);
+    return lua_gettop(L);
+}
+
 int luaopen_tycho_native(lua_State *L)
 {
     lua_newtable(L);
     PARTS(OPEN)
+    for (int i = 0; i < TY_COUNT(need_values); i++) {
+        lua_getfield(L, -1, need_values[i]);
+        if (!lua_isnil(L, -1))
+            lua_pushcclosure(L, call_unless_recording, 1);
+        lua_setfield(L, -2, need_values[i]);
+    }
     lua_pushliteral(L, TY_VERSION);
     lua_setfield(L, -2, "version");
     return 1;

@@ -248,6 +248,25 @@ devices.each("ty.compile's guards", function(device)
       assert.equal(math.random, random)
     end)
 
+    it("files and loaders", function()
+      local path = os.tmpname()
+      finally(function()
+        os.remove(path)
+      end)
+      ty.save(path, ty.ones(2))
+      refuses(function(x)
+        ty.save(path, x)
+      end, "inside a compiled function")
+      refuses(function()
+        return ty.load(path)
+      end, "inside a compiled function")
+      assert.same({ 1, 1 }, ty.load(path):totable())
+      refuses(
+        ty.data.Loader(ty.data.TensorDataset(ty.ones(4)), { batch_size = 2 }):iter(),
+        "pass it each batch"
+      )
+    end)
+
     it("seeding", function()
       refuses(function()
         ty.manual_seed(1)

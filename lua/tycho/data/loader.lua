@@ -3,6 +3,7 @@ local Epoch = require("tycho.data.epoch")
 local check = require("tycho.check")
 local class = require("tycho.data.class")
 local cluster = require("tycho.data.cluster")
+local recording = require("tycho.recording")
 local sampling = require("tycho.data.sampling")
 local ty = require("tycho")
 
@@ -33,10 +34,16 @@ local ty = require("tycho")
 ---@field private current? tycho.data.Epoch
 ---@overload fun(set: tycho.data.Dataset, options?: tycho.data.LoaderOptions): tycho.data.Loader
 local Loader = class()
-require("tycho.recording").self_guarded[Loader] = true
+recording.self_guarded[Loader] = true
 
 local STATE_VERSION = 1
 local MAX_WORKERS = 256
+
+local function refuse_while_recording()
+  if recording.active() then
+    check.fail("data.Loader: a compiled function would replay one batch for ever; pass it each batch instead")
+  end
+end
 
 local read_options = check.signature(
   "data.Loader",
@@ -126,6 +133,7 @@ end
 ---@return fun(): ...
 function Loader:iter()
   check.that(getmetatable(self) == Loader, "iter: self", "a loader, as in loader:iter()", self)
+  refuse_while_recording()
   if self.current then
     self:close()
     self.epoch, self.start, self.current = self.epoch + 1, 0, nil
@@ -139,6 +147,7 @@ function Loader:iter()
   end
   self.current = epoch
   return function()
+    refuse_while_recording()
     local batch = epoch:next()
     if batch then
       return unpack(batch, 1, batch.n)

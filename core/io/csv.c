@@ -108,13 +108,21 @@ static outcome refuse_cell(const ty_csv *csv, int64_t line, const char *reason)
     return FAILED;
 }
 
+/* Field by field: gcc clears a whole struct here with an instruction that takes longer than the cell does. */
+static inline void start_cell(ty_csv_cell *cell, char *text, bool is_quoted)
+{
+    cell->text = text;
+    cell->is_quoted = is_quoted;
+    cell->has_inner_quotes = false;
+}
+
 /* Moves *at from the opening quote to the delimiter or line end that follows the closing one. */
 static outcome scan_quoted(const ty_csv *csv, char **at, ty_csv_cell *cell, int64_t *line)
 {
     const char *end = csv->buffer + csv->end;
     int64_t first_line = *line;
     char *next = *at + 1;
-    *cell = (ty_csv_cell){.text = next, .is_quoted = true};
+    start_cell(cell, next, true);
     for (; next < end && (*next != csv->quote || next[1] == csv->quote); next++) {
         *line += *next == '\n' || (*next == '\r' && next[1] != '\n');
         cell->has_inner_quotes |= *next == csv->quote;
@@ -142,7 +150,8 @@ static inline char *scan_plain(char *first, char delimiter, ty_csv_cell *cell)
         if (*next == delimiter || is_line_end(*next) || (delimiter == ' ' && *next == '\t'))
             break;
     }
-    *cell = (ty_csv_cell){.text = first, .length = trimmed_length(first, (size_t)(next - first))};
+    start_cell(cell, first, false);
+    cell->length = trimmed_length(first, (size_t)(next - first));
     return delimiter == ' ' ? past_spaces(next, delimiter) : next;
 }
 

@@ -19,7 +19,7 @@ devices.gpu("large loops", function(device)
 
   for _, classes in ipairs({ 50304, 50257 }) do
     agrees("take the cross-entropy of " .. classes .. " classes", { { 140, classes } }, function(x)
-      local labels = ty.range(1, 140, { device = x.device }) * 359
+      local labels = ty.range(1, 140, { device = x.device }) * 358
       return F.cross_entropy(x * 4, labels, { reduction = "none" }):to(x.dtype)
     end)
   end

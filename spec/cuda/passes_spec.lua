@@ -36,6 +36,28 @@ devices.gpu("a compiled gradient", function(device)
     assert.matches("has 1 kernel from", kernels)
   end)
 
+  it("is the eager one for a residual block in half precision", function()
+    ty.manual_seed(1)
+    local function gradients(x, skipped, weight, projection)
+      x, weight = x:detach():requires_grad_(), weight:detach():requires_grad_()
+      local y = (F.batch_norm(x, nil, nil, weight, weight, true) + skipped):relu()
+      return unpack(ty.grad((y:matmul(projection):float() / 16):sin():sum(), { x, weight }))
+    end
+    local function random(dtype, ...)
+      return ty.randn({ ... }, { device = device, dtype = dtype })
+    end
+    local inputs = {
+      random("bfloat16", 16400, 256),
+      random("bfloat16", 16400, 256),
+      random("float32", 256),
+      random("bfloat16", 256, 8),
+    }
+    local got = { ty.compile(gradients)(unpack(inputs)) }
+    for i, wanted in ipairs({ gradients(unpack(inputs)) }) do
+      assert.is_true((got[i] - wanted):float():norm():item() < 1e-2 * wanted:float():norm():item())
+    end
+  end)
+
   it("pools inside the loops beside it, where the windows tile the image", function()
     for _, case in ipairs({
       { F.max_pool2d, { 2, 3 }, { 5, 8, 6, 9 }, { 5, 8, 3, 3 } },

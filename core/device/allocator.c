@@ -22,6 +22,7 @@ static void mark_used(ty_device *device, const ty_block *block, size_t bytes)
 
 #define MIB ((size_t)1 << 20)
 #define LARGE_BLOCK (32 * MIB)
+#define HEADROOM (256 * MIB)
 
 /* Eight classes of 64-byte steps, eight for each doubling up to LARGE_BLOCK, and one list of the rest. */
 enum { LARGE_CLASS = 8 + 8 * 16, CLASS_COUNT };
@@ -165,6 +166,15 @@ void ty_collect_if_due(ty_device *device)
         collect(device);
 }
 
+/* A GPU's driver and libraries need memory for kernels, graphs and handles, and cannot ask the cache for it.
+ * So only live tensors may take the last of it. */
+static bool would_crowd_libraries(ty_device *device, size_t bytes)
+{
+    ty_device_facts facts;
+    return !ty_is_cpu(device) && bytes >= MIB && device->driver->describe(device, &facts) == TY_OK &&
+           facts.free_bytes < bytes + HEADROOM;
+}
+
 static ty_block *take_after_miss(ty_device *device, int list, size_t bytes, ty_stream *stream)
 {
     ty_allocator *allocator = device->allocator;
@@ -173,7 +183,7 @@ static ty_block *take_after_miss(ty_device *device, int list, size_t bytes, ty_s
         collect(device);
         block = take_cached(allocator, list, bytes, stream);
     }
-    if (!block)
+    if (!block && !would_crowd_libraries(device, bytes))
         block = take_new(device, bytes, stream);
     /* Twice, as finalizers can leave more garbage behind. */
     for (int attempt = 0; attempt < 2 && !block; attempt++) {

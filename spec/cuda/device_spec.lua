@@ -1,5 +1,7 @@
 local devices = require("spec.support.devices")
 local expect = require("spec.support.expect")
+local gpu_process = require("spec.support.gpu_process")
+local shell = require("spec.support.shell")
 local ty = require("tycho")
 
 local F = ty.nn.functional
@@ -26,6 +28,20 @@ devices.gpu("faults", function(device)
     x:index_add_(1, long({ 2, 2 ^ 40 }), ty.ones({ 2, 4 }, { device = device }))
     expect.error(ty.synchronize, "1099511627776")
     assert.same({ 0, 4, 0 }, x:sum(2):totable())
+  end)
+end)
+
+describe("a nearly full GPU", function()
+  it("keeps room for its libraries unless live tensors need it", function()
+    local output = shell.run("tool/emulate env TYCHO_EMULATOR_MIB=320" .. gpu_process.lua([[
+      local function take(mebibytes) return ty.empty({ mebibytes, 2 ^ 18 }, { device = "cuda" }) end
+      local least = math.huge
+      for _, mebibytes in ipairs({ 10, 14, 20, 28, 40, 56 }) do
+        take(mebibytes):free()
+        least = math.min(least, ty.device_info("cuda").free / 2 ^ 20)
+      end
+      print(least >= 256, take(100):numel() / 2 ^ 18)]]))
+    assert.equal("true\t100\n", output)
   end)
 end)
 

@@ -144,8 +144,14 @@ DEVICE void wait_for_earlier_kernels()
 #endif
 }
 
-// The first read of each line of the arguments is slow, so it is best made before the wait. The test, which
-// does no harm when it holds, keeps the reads from being dropped.
+// Keeps the compiler from putting off or dropping what `x` is made from. The test does no harm when it holds.
+DEVICE void work_out_now(unsigned x)
+{
+    if (x == 0x1e3779b8U)
+        __nanosleep(1);
+}
+
+// The first read of each line of the arguments is slow, so it is best made before the wait.
 template <class Arguments> DEVICE void touch(const Arguments &arguments)
 {
     constexpr int WORDS = sizeof arguments < 256 ? sizeof arguments / 4 : 64;
@@ -153,8 +159,7 @@ template <class Arguments> DEVICE void touch(const Arguments &arguments)
 #pragma unroll
     for (int i = 0; i < WORDS - 1; i += 16)
         mixed += ((const unsigned *)&arguments)[i];
-    if (mixed == 0x9e3779b9U)
-        __nanosleep(1);
+    work_out_now(mixed);
 }
 
 // The launch's shared_bytes of shared memory, 16-byte aligned.

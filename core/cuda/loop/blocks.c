@@ -92,7 +92,7 @@ static void shape_patches(const problem *p, int64_t groups, int64_t unroll)
     int64_t lanes = TY_MIN(threads / groups, power_of_two_above(p->plan->slots));
     set_block(p, threads, lanes, TY_MIN(unroll, power_of_two_above(ty_ceil_div(p->plan->slots, lanes))));
     p->plan->splits = even_splits(p->plan, MAX_SPLITS);
-    p->schedule->looped = !p->replayed || p->plan->splits < trips_of(p->plan);
+    p->schedule->looped = true;
 }
 
 /* ---- Reductions ---- */

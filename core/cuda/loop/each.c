@@ -106,10 +106,13 @@ static void print_body(ty_printer *p, const each_plan *plan)
             ty_print(p, "aligned &= is_aligned<%d>(q%d);", schedule->width, i);
     }
     ty_print(p, "const int whole = aligned ? length / %d * %d : 0;", schedule->width, schedule->width);
+    ty_print(p, "work_out_now(whole);");
+    ty_print(p, "wait_for_earlier_kernels();");
     ty_print_group_values(p, 0, true);
     ty_print_group_values(p, 0, false);
     print_run(p, plan, &plan->vectors, "0", "whole");
     print_run(p, plan, &plan->elements, "whole", "length");
+    ty_append(&p->text, "#define WAITS_ITSELF 1\n");
 }
 
 static ty_status generate(const each_plan *plan, bool baked, each_kernel *out)

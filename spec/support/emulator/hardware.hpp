@@ -121,5 +121,6 @@ inline void atomic_add4(float *p, const float *x) { for (int i = 0; i < 4; i++) 
 inline void start_next_kernel() {}
 inline void wait_for_earlier_kernels() {}
 inline void prefetch(const void *) {}
+inline void work_out_now(unsigned) {}
 inline char *dynamic_shared() { return emulator_here.shared; }
 // clang-format on

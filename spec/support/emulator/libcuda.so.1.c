@@ -14,7 +14,7 @@
 #define DECLARE(result, name, parameters) result name parameters;
 TY_DRIVER_CALLS(DECLARE)
 
-#define TOTAL_BYTES ((size_t)2 << 30)
+#define TOTAL_BYTES ((size_t)setting("TYCHO_EMULATOR_MIB", 2048) << 20)
 #define SHARED_BYTES 232448
 #define CHECK(condition) \
     if (!(condition)) \

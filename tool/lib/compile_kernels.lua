@@ -51,7 +51,7 @@ local function check(title, source, architecture)
   count = count + 1
   if not compiled or spilled > 0 then
     failures = failures + 1
-    print(("FAILED %s for sm_%d\n%s"):format(title, architecture, log))
+    print(("FAILED %s for sm_%d\n%s"):format(title, architecture, log:sub(1, 3000)))
   elseif verbose then
     print(("%s for sm_%d: %s registers"):format(title, architecture, log:match("Used (%d+) registers")))
   end
@@ -79,7 +79,7 @@ local function check_file(path)
   assert(text:find("// sample: ", 1, true), file .. " names no sample to compile")
   for sample in text:gmatch("// sample: ([^\n]+)") do
     check(file .. ": " .. sample, source_of(file, sample), 90)
-    check(file .. ": " .. sample, source_of(file, sample), 75)
+    check(file .. ": " .. sample, source_of(file, sample), tonumber(sample:match("OLDEST=(%d+)")) or 75)
   end
 end
 

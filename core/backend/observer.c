@@ -65,7 +65,10 @@ static ty_status run_on_gpu(ty_profile_entry *entry, const ty_task *task, ty_exe
     snprintf(name, sizeof name, "%s%s", entry->operator_name, entry->backward ? " backward" : "");
     TY_TRY(mark(task->device, execution->stream, &entry->begun));
     ty_cuda_mark_range(name);
+    ty_observer *observer = ty_this_thread()->observer;
+    observer->unlaunched = task->kernel == TY_KERNEL_LOOP ? entry->begun : NULL;
     ty_status status = run(task, execution);
+    observer->unlaunched = NULL;
     ty_cuda_mark_range(NULL);
     return status ? status : mark(task->device, execution->stream, &entry->ended);
 }

@@ -33,6 +33,7 @@ typedef struct ty_observer {
     ty_profile *profile;
     bool finds_anomalies;
     uint64_t tasks_run;
+    ty_event *unlaunched; /* the start of a loop on a GPU, until its first launch */
     /* While a node of the tape runs: its name, and the line that recorded it. */
     const char *backward_name, *backward_site;
 } ty_observer;
@@ -43,6 +44,17 @@ static inline const char *ty_site(void)
 {
     const ty_observer *observer = ty_this_thread()->observer;
     return !observer ? NULL : observer->backward_site ? observer->backward_site : observer->locate();
+}
+
+/* For a GPU's backend, just before a launch: the time spent in planning a loop is no part of the kernel's. */
+static inline ty_status ty_observe_launch(const ty_execution *execution)
+{
+    ty_observer *observer = ty_this_thread()->observer;
+    ty_event *begun = observer ? observer->unlaunched : NULL;
+    if (!begun)
+        return TY_OK;
+    observer->unlaunched = NULL;
+    return execution->device->driver->record_event(execution->device, begun, execution->stream);
 }
 
 void ty_begin_profile(ty_profile *profile);

@@ -1,5 +1,6 @@
 #include "cuda/launch.h"
 
+#include "backend/observer.h"
 #include "base/hash.h"
 #include "cuda/compiler.h"
 
@@ -179,6 +180,7 @@ ty_status ty_cuda_launch_kernel(ty_execution *execution, ty_cuda_kernel *kernel,
                              .hStream = ty_cuda_stream(execution),
                              .attrs = attributes,
                              .numAttrs = count};
+    TY_TRY(ty_observe_launch(execution));
     return TY_CU(cuLaunchKernelEx, &config, kernel->code, (void *[]){(void *)arguments}, NULL);
 }
 

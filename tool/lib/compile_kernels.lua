@@ -8,6 +8,7 @@ extern char ty_nvrtc_library[];
 int ty_cuda_load(void *library);
 const char *ty_error_message(void);
 const char *ty_cuda_whole_source(const char *text, const char *function, const char *entry, int threads);
+int nvrtcVersion(int *, int *);
 int nvrtcCreateProgram(void **, const char *, const char *, int, void *, void *);
 int nvrtcCompileProgram(void *, int, const char **);
 int nvrtcGetProgramLogSize(void *, size_t *);
@@ -21,6 +22,8 @@ if core.ty_cuda_load(core.ty_nvrtc_library) ~= 0 then
   error(ffi.string(core.ty_error_message()), 0)
 end
 local nvrtc = ffi.load(shell.read(maps):match("(/[^\n]*/libnvrtc%.so[.%d]*)"))
+local version = ffi.new("int[2]")
+nvrtc.nvrtcVersion(version, version + 1)
 
 ---@param source string
 ---@param architecture integer
@@ -28,8 +31,8 @@ local nvrtc = ffi.load(shell.read(maps):match("(/[^\n]*/libnvrtc%.so[.%d]*)"))
 ---@return string log
 local function compile(source, architecture)
   local program, size = ffi.new("void *[1]"), ffi.new("size_t[1]")
-  local flags =
-    { "-arch=sm_" .. architecture, "--std=c++17", "-default-device", "--minimal", "--ptxas-options=-v" }
+  local flags = { "-arch=sm_" .. architecture, "--std=c++17", "-default-device", "--ptxas-options=-v" }
+  flags[#flags + 1] = version[0] * 100 + version[1] >= 1204 and "--minimal" or nil
   assert(nvrtc.nvrtcCreateProgram(program, source, "kernel.cu", 0, nil, nil) == 0)
   local status = nvrtc.nvrtcCompileProgram(program[0], #flags, ffi.new("const char *[?]", #flags, flags))
   nvrtc.nvrtcGetProgramLogSize(program[0], size)

@@ -60,8 +60,8 @@ static int get_grad(lua_State *L)
     ty_tensor *x = tyl_check_tensor(L, 1);
     tyl_call call = tyl_enter(L);
     ty_tensor *grad = ty_grad_of(x);
-    if (tyl_return(L, &call, ty_tensor_value(grad)) == 0)
-        lua_pushnil(L);
+    tyl_leave(L, &call);
+    tyl_push_tensor(L, grad); /* no ty.scope frees a gradient's handle */
     return 1;
 }
 
@@ -106,7 +106,9 @@ static int backward(lua_State *L)
     tyl_call call = tyl_enter(L);
     ty_this_thread()->operator_name = request.inputs ? "grad" : "backward";
     ty_run_backward(&request);
-    return tyl_return(L, &call, ty_tensors_value(request.results, request.input_count));
+    if (!request.inputs)
+        return leave_with_nothing(L, &call);
+    return tyl_return_list(L, &call, ty_tensors_value(request.results, request.input_count));
 }
 
 /* ---- Hooks ---- */

@@ -28,6 +28,8 @@ tyl_call tyl_enter(lua_State *L);
 void tyl_leave(lua_State *L, tyl_call *call);
 /* Leaves with `value` pushed, a list of tensors as several results. Returns how many were pushed. */
 int tyl_return(lua_State *L, tyl_call *call, ty_value value);
+/* The same, but a list of tensors becomes one Lua list. */
+int tyl_return_list(lua_State *L, tyl_call *call, ty_value list);
 /* Raises an error at the first line on the stack that is not Tycho's own. Formats as printf does. */
 int tyl_error(lua_State *L, const char *format, ...) TY_PRINTF(2, 3);
 

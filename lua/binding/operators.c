@@ -107,7 +107,7 @@ static int read_options(lua_State *L, reader *r, int index)
     return count;
 }
 
-static int return_list(lua_State *L, tyl_call *call, ty_value list)
+int tyl_return_list(lua_State *L, tyl_call *call, ty_value list)
 {
     /* The handles are made after leaving; until then the pool must keep the tensors. */
     int mark = call->mark;
@@ -144,7 +144,7 @@ static int call_operator(lua_State *L)
     tyl_call call = tyl_enter(L);
     ty_value result = ty_dispatch(entry, &given);
     if (entry->row->flags & TY_RETURNS_LIST && result.kind == TY_TENSORS)
-        return return_list(L, &call, result);
+        return tyl_return_list(L, &call, result);
     if (result.kind == TY_TENSOR && given.count > 0 && r.positional[0].kind == TY_TENSOR &&
         result.tensor == r.positional[0].tensor) {
         tyl_leave(L, &call);

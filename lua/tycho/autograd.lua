@@ -55,7 +55,7 @@ function ty.grad(...)
   local args = read_grad(...)
   local outputs, inputs = as_list("grad: outputs", args.outputs), as_list("grad: inputs", args.inputs)
   local seeds = as_list("grad: grad_outputs", args.grad_outputs or {}, true)
-  local grads = { native.backward(outputs, seeds, inputs, graph_options(args)) }
+  local grads = native.backward(outputs, seeds, inputs, graph_options(args))
   for i = 1, args.allow_unused and 0 or #inputs do
     if not grads[i] then
       check.fail(
@@ -194,6 +194,11 @@ local function apply(definition, ...)
   end
   local saved = context.saved_tensors or pack()
   context.saved_tensors = nil
+  for _, value in pairs(context) do
+    if check.is_tensor(value) then
+      modes.keep(value)
+    end
+  end
   local layer = package.loaded["tycho.nn.module"] and require("tycho.nn.module").running_layer()
   local name = layer and ("in %s: %s"):format(layer:title(), definition.name) or definition.name
   local backward = checked_backward(name, definition.backward, context, shapes)

@@ -41,6 +41,14 @@ devices.each("the tape", function(device)
     assert.is_nil(x.grad)
   end)
 
+  it("returns the gradients of more inputs than Lua's stack holds", function()
+    local inputs = {}
+    for i, x in ipairs(ty.ones({ 10000 }, { device = device }):split(1)) do
+      inputs[i] = x:requires_grad_()
+    end
+    expect.close({ 3 }, ty.grad(inputs[10000]:sum() * 3, inputs, { allow_unused = true })[10000])
+  end)
+
   it("trains through a gradient penalty", function()
     local critic, x = nn.Linear(2, 1):to(device), leaf({ { 1, 2 }, { 3, 4 } })
     ty.grad(critic(x):sum(), { x }, { create_graph = true })[1]:square():sum():backward()
@@ -196,6 +204,25 @@ devices.each("the tape", function(device)
       local slope = ty.grad(y, { x }, { create_graph = true })[1]
       slope:backward()
       assert.same({ 80, 120, 120, false }, { y:item(), slope:item(), x.grad:item(), positive.requires_grad })
+    end)
+
+    it("keeps its context's tensors, and gradients, past the end of a scope", function()
+      local x, grad = leaf(3), nil
+      local square = ty.custom_op({
+        forward = function(ctx, value)
+          ctx.slope = value * 2
+          return value * value
+        end,
+        backward = function(ctx, upstream)
+          return upstream * ctx.slope
+        end,
+      })
+      local y = ty.scope(square, x)
+      ty.scope(function()
+        y:backward()
+        grad = x.grad
+      end)
+      expect.close(6, grad)
     end)
 
     it("notices a saved tensor that was overwritten", function()

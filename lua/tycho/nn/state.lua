@@ -108,6 +108,10 @@ end
 function state.move(module, device, dtype)
   for _, member in ipairs(tree.all(module)) do
     if member.kind ~= "module" then
+      if not member.value.is_leaf then -- a computed tensor that replaced a buffer
+        member.value = ty.buffer(member.value)
+        member.owner[member.name:match("[^.]*$")] = member.value
+      end
       move(member.value, device, dtype)
     end
   end

@@ -92,13 +92,21 @@ bool ty_cpu_supports_conv(const ty_task *task)
     return !ty_is_half(task->operand[0].dtype);
 }
 
-/* Where they are at least as fast as oneDNN, or the work is too small to repay loading it. */
+/* Where they are measurably faster than oneDNN, or the work is too small to repay loading it. */
 static bool suits_own_products(const ty_convolution *conv)
 {
     if (!ty_gemm_is_own(conv->dtype) || conv->as.groups > 1)
         return false;
-    return conv->kernel != TY_KERNEL_CONV_WEIGHT_GRAD || conv->x.channels >= 32 ||
-           ty_conv_nanoseconds(conv) < 20000;
+    double nanoseconds = ty_conv_nanoseconds(conv);
+    /* oneDNN's threads can only take whole images. */
+    if (nanoseconds < 20000 || 2 * conv->x.batch <= ty_workers_for_time(nanoseconds))
+        return true;
+    if (conv->kernel == TY_KERNEL_CONV_WEIGHT_GRAD)
+        return ty_cpu_isa() == TY_ISA_AVX2
+                   ? conv->x.channels >= 32
+                   : conv->x.channels < 16 && conv->weight.pixels * conv->x.channels >= 128;
+    return ty_cpu_isa() == TY_ISA_AVX2 || conv->x.channels < 16 ||
+           (conv->weight.pixels > 1 && conv->y.pixels >= 196 && conv->x.channels >= 32);
 }
 
 ty_status ty_cpu_conv(const ty_task *task, ty_execution *execution)
@@ -107,8 +115,7 @@ ty_status ty_cpu_conv(const ty_task *task, ty_execution *execution)
     bool taken = false;
     if (!suits_own_products(&conv) && conv.dtype == TY_FLOAT32)
         TY_TRY(ty_convolve_with_dnnl(&conv, execution, &taken));
-    if (!taken && ty_gemm_is_own(conv.dtype) && conv.as.groups == 1 &&
-        conv.kernel != TY_KERNEL_CONV_WEIGHT_GRAD)
+    if (!taken && ty_gemm_is_own(conv.dtype) && conv.kernel != TY_KERNEL_CONV_WEIGHT_GRAD)
         TY_TRY(TY_SIMD_BEST(ty_convolve_directly)(&conv, execution, &taken));
     return taken ? TY_OK : ty_convolve_unfolded(&conv, execution);
 }

@@ -17,7 +17,7 @@ typedef struct {
 
 /* Takes any convolution, as matrix products over copies of its windows. */
 ty_status ty_convolve_unfolded(const ty_convolution *conv, ty_execution *execution);
-/* Takes a float32 convolution of one group, or its input's gradient, unless the window is very large. */
+/* Takes a float32 convolution or its input's gradient, unless the window is very large. */
 TY_SIMD_DECLARE(ty_status, ty_convolve_directly,
                 (const ty_convolution *conv, ty_execution *execution, bool *taken));
 /* Takes the float32 convolutions for which oneDNN is present and has fast code. */

@@ -180,10 +180,22 @@ static ty_status convolve(job *work, int workers, ty_execution *execution)
     return TY_OK;
 }
 
+/* oneDNN 3.12 crashes on some windows that lie wholly in the padding. */
+static bool windows_meet_image(const ty_convolution *conv)
+{
+    for (int d = 0; d < 3; d++) {
+        int64_t reach = (conv->weight.size[d] - 1) * conv->as.dilation[d];
+        if (TY_MAX(conv->as.pad_before[d], conv->as.pad_after[d]) > reach ||
+            (reach && conv->as.dilation[d] > conv->x.size[d]))
+            return false;
+    }
+    return true;
+}
+
 ty_status ty_convolve_with_dnnl(const ty_convolution *conv, ty_execution *execution, bool *taken)
 {
     *taken = false;
-    if (!ty_dnnl_open())
+    if (!windows_meet_image(conv) || !ty_dnnl_open())
         return TY_OK;
     int64_t batch = conv->x.batch;
     int workers = ty_workers_for(batch, ty_conv_nanoseconds(conv) / (double)batch);

@@ -41,6 +41,7 @@ static ty_gemm part_of(const ty_gemm *whole, int64_t row, int64_t m, int64_t col
     part.b.data = ty_element_after(part.b.data, column * part.b.column_stride, part.dtype);
     part.packed_b = ty_element_after(part.packed_b, column * part.k, part.dtype);
     part.bias = ty_element_after(part.bias, column, part.dtype);
+    part.a_sums = column ? NULL : ty_element_after(part.a_sums, row, part.dtype);
     ty_gemm_shift_result(&part, row * part.c_stride + column);
     return part;
 }
@@ -119,7 +120,8 @@ void ty_gemm_run(const ty_gemm *product)
     ty_gemm p = *product;
     if (!p.addend)
         p.addend = p.c;
-    if (p.n == 1 && p.c_stride == 1 && !p.bias && !p.packed_b) { /* one column lies just as one row does */
+    if (p.n == 1 && p.c_stride == 1 && !p.bias && !p.packed_b &&
+        !p.a_sums) { /* one column lies just as one row does */
         p.a = (ty_matrix){product->b.data, product->b.column_stride, product->b.row_stride};
         p.b = (ty_matrix){product->a.data, product->a.column_stride, product->a.row_stride};
         p.n = p.c_stride = p.m;

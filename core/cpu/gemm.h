@@ -25,6 +25,7 @@ typedef struct {
     ty_activation activation;
     float *before;
     const float *slope_at;
+    float *a_sums;
 } ty_gemm;
 
 /* Whether our own kernel does the work, rather than OpenBLAS. */

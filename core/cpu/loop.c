@@ -6,6 +6,7 @@
 #include <string.h>
 
 #define STACK_WORKSPACE_BYTES (96 << 10)
+#define TILES_TO_PREFETCH 16L
 #define TRANSPOSING_SIDE 32 /* of a square tile */
 
 /* ---- Tiling ---- */
@@ -285,6 +286,7 @@ static ty_status run_in_tiles(const ty_task *task, ty_execution *execution)
     work.sweep_tiles = count_tiles(tiling, loop->reduced);
     if (!work.tiles)
         return TY_OK;
+    tiling->outgrows_cache = work.tiles * work.sweep_tiles >= TILES_TO_PREFETCH;
     ty_plan_key key;
     describe(tiling, loop->program, &key);
     work.plan = ty_plan_for(&key);
@@ -319,7 +321,8 @@ static ty_tiling group_tiling(const ty_task *task, int group)
                        .rank = 1,
                        .row_dim = -1,
                        .tile_rows = 1,
-                       .tile_columns = TY_TILE};
+                       .tile_columns = TY_TILE,
+                       .outgrows_cache = outputs->size[0] >= TILES_TO_PREFETCH * TY_TILE};
 }
 
 static void run_each_share(void *context, int worker, int workers)

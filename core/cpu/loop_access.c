@@ -46,11 +46,27 @@ static inline void copy_element(char *to, const char *from, size_t size)
     }
 }
 
-void *ty_output_tile(const ty_tile_cursor *cursor, const ty_step *step)
+static inline char *follow(ty_tile_cursor *cursor, const ty_step *step, char *data)
+{
+    ty_streams *ahead = &cursor->ahead;
+    if (!cursor->tiling->outgrows_cache || step->rerun != TY_EVERYTHING ||
+        step->shape != cursor->plan->key.shape || step->type != TY_FLOAT32 ||
+        ahead->count == TY_COUNT(ahead->start))
+        return data;
+    const char *later = data + 2 * ty_count_in(cursor, step->shape) * sizeof(float);
+    for (int i = 0; i < ahead->count; i++)
+        if (ahead->start[i] == later)
+            return data;
+    ahead->start[ahead->count++] = later;
+    return data;
+}
+
+void *ty_output_tile(ty_tile_cursor *cursor, const ty_step *step)
 {
     const ty_operand *output = &cursor->tiling->outputs[step->output];
     region part = region_of(cursor, output, step->shape);
-    return is_usable_in_place(output, &part, step) ? address_of(output, part.first) : NULL;
+    return is_usable_in_place(output, &part, step) ? follow(cursor, step, address_of(output, part.first))
+                                                   : NULL;
 }
 
 /* Copies a region's elements as they are, moved by `offsets` if given. A position is its own element. */
@@ -78,7 +94,7 @@ static void collect(char *to, const ty_operand *input, const region *part, const
     }
 }
 
-static ty_strips read_region(const ty_tile_cursor *cursor, const ty_step *step, const region *part,
+static ty_strips read_region(ty_tile_cursor *cursor, const ty_step *step, const region *part,
                              const ty_grid *offsets)
 {
     _Alignas(64) char raw[TY_TILE * 8];
@@ -107,7 +123,7 @@ void ty_load_tile(ty_tile_cursor *cursor, const ty_step *step, ty_strips *value)
     const ty_operand *input = &cursor->tiling->inputs[step->instruction->index];
     region part = region_of(cursor, input, step->shape);
     if (input->kind == TY_MEMORY && !step->must_copy && is_usable_in_place(input, &part, step))
-        *value = (ty_strips){address_of(input, part.first), SIZE_MAX};
+        *value = (ty_strips){follow(cursor, step, address_of(input, part.first)), SIZE_MAX};
     else
         *value = read_region(cursor, step, &part, NULL);
 }

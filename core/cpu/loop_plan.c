@@ -346,13 +346,21 @@ static ty_status build(planner *p)
     study(p);
     int last = last_sweep(p);
     plan->passes = p->key->swept ? last + 3 : 2;
-    plan->pass_start = ty_calloc((size_t)plan->passes + 1, sizeof(int));
+    plan->pass_start = ty_calloc(2 * (size_t)plan->passes + 1, sizeof(int));
     TY_TRY(ty_failure());
+    plan->busy_steps = plan->pass_start + plan->passes + 1;
     for (int pass = 0; pass < plan->passes; pass++) {
         add_pass(p, pass, last);
         TY_TRY(ty_failure());
         plan->pass_start[pass + 1] = p->step_count;
         avoid_copies(p, plan->pass_start[pass], p->step_count);
+        for (ty_step *step = plan->steps + plan->pass_start[pass]; step < plan->steps + p->step_count;
+             step++) {
+            step->is_busy = step->kind == TY_STEP_REDUCE ||
+                            (step->kind == TY_STEP_ARITHMETIC && step->rerun == TY_EVERYTHING &&
+                             step->shape == p->key->shape);
+            plan->busy_steps[pass] += step->is_busy;
+        }
     }
     for (int s = 0; s < p->step_count; s++)
         plan->nanoseconds += cost_of(&plan->steps[s]);

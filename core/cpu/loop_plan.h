@@ -51,6 +51,7 @@ typedef struct {
     int totals;  /* likewise, a reduction's running totals */
     uint8_t kind, type, shape;
     uint8_t rerun;  /* the axes whose movement makes it run */
+    bool is_busy;   /* it computes on every position of every tile */
     bool must_copy; /* a load that may not point into its operand */
     int8_t output;  /* an output that it may write at once, sparing the store, or -1 */
 } ty_step;
@@ -61,6 +62,7 @@ typedef struct {
     ty_plan_key key;
     ty_step *steps;
     int *pass_start; /* and the end of the last */
+    int *busy_steps; /* how many in each pass */
     int passes;
     size_t values_at, workspace_bytes; /* the workspace ends with a ty_strips for each step */
     double nanoseconds;                /* a position, roughly */

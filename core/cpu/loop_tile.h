@@ -13,12 +13,20 @@ typedef struct {
     unsigned reduced;
     int row_dim; /* or -1 */
     int tile_rows, tile_columns;
+    bool outgrows_cache;
 } ty_tiling;
 
 typedef struct {
     ty_fault fault;
     int64_t value, limit;
 } ty_failed_check;
+
+/* Where dense operands will be two tiles on. A step reads one or two operands at full speed and the next
+ * none, so the steps of the tile between take turns to fetch these, and memory is never idle. */
+typedef struct {
+    const char *start[8];
+    int count;
+} ty_streams;
 
 typedef struct {
     _Alignas(64) const ty_tiling *tiling; /* neighbours in an array belong to different threads */
@@ -27,6 +35,7 @@ typedef struct {
     ty_strips *values;
     int64_t at[TY_MAX_RANK]; /* the tile's first position */
     int rows, columns;
+    ty_streams ahead;
     ty_failed_check failed; /* once set, no more steps run */
 } ty_tile_cursor;
 
@@ -44,7 +53,7 @@ void ty_gather_tile(ty_tile_cursor *cursor, const ty_step *step, ty_strips *valu
 void ty_store_tile(const ty_tile_cursor *cursor, const ty_step *step);
 void ty_put_tile(const ty_tile_cursor *cursor, const ty_step *step);
 /* The output's own memory if the step's result can be made there, or else NULL. */
-void *ty_output_tile(const ty_tile_cursor *cursor, const ty_step *step);
+void *ty_output_tile(ty_tile_cursor *cursor, const ty_step *step);
 
 static inline int ty_rows_in(const ty_tile_cursor *cursor, int shape)
 {
@@ -61,7 +70,7 @@ static inline size_t ty_count_in(const ty_tile_cursor *cursor, int shape)
     return (size_t)ty_rows_in(cursor, shape) * (size_t)ty_columns_in(cursor, shape);
 }
 
-static inline void *ty_result_place(const ty_tile_cursor *cursor, const ty_step *step)
+static inline void *ty_result_place(ty_tile_cursor *cursor, const ty_step *step)
 {
     void *direct = step->output < 0 ? NULL : ty_output_tile(cursor, step);
     return direct ? direct : cursor->workspace + step->home;

@@ -6,8 +6,11 @@
 bool ty_cpu_supports_matmul(const ty_task *task)
 {
     ty_dtype dtype = task->operand[TY_MATMUL_A].dtype;
-    return !ty_is_half(dtype) && !task->operand[TY_MATMUL_A_SUMS].kind &&
-           (!task->as.matmul.activation || ty_gemm_is_own(dtype));
+    bool sums = task->operand[TY_MATMUL_A_SUMS].kind != TY_ABSENT;
+    /* The sums are cheap while a transposed a, such as a layer's gradient, is being packed. */
+    if (sums && (task->operand[TY_MATMUL_A].stride[1] != 1 || task->operand[TY_MATMUL_OUT].size[0] != 1))
+        return false;
+    return ty_gemm_is_own(dtype) || (!ty_is_half(dtype) && !sums && !task->as.matmul.activation);
 }
 
 static ty_matrix matrix_of(const ty_operand *x, int64_t batch)
@@ -33,7 +36,8 @@ static ty_gemm product_of(const ty_task *task, int64_t batch)
                        .addend = ty_operand_data(&operand[TY_MATMUL_ADDEND]),
                        .activation = task->as.matmul.activation,
                        .before = ty_operand_data(&operand[TY_MATMUL_BEFORE]),
-                       .slope_at = ty_operand_data(&operand[TY_MATMUL_SLOPE_AT])};
+                       .slope_at = ty_operand_data(&operand[TY_MATMUL_SLOPE_AT]),
+                       .a_sums = ty_operand_data(&operand[TY_MATMUL_A_SUMS])};
     ty_gemm_shift_result(&product, batch * product.m * product.n);
     return product;
 }

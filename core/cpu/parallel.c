@@ -7,6 +7,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <strings.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -98,6 +99,7 @@ static struct {
     desk desks[TY_MAX_THREADS]; /* the first stands for the caller */
     atomic_bool in_use;
     int helpers;
+    double awake_seconds;
     pthread_mutex_t lock;
     pthread_cond_t work_offered;
 } pool;
@@ -114,7 +116,7 @@ static bool try_share(int worker)
     return true;
 }
 
-/* Gives up, and returns false, after AWAKE_SECONDS. */
+/* Gives up, and returns false, when it is time to sleep. */
 static bool await(const desk *at, int state)
 {
     for (double start = 0;;) {
@@ -127,7 +129,7 @@ static bool await(const desk *at, int state)
         }
         double now = ty_now();
         start = start > 0 ? start : now;
-        if (now - start > AWAKE_SECONDS)
+        if (now - start > pool.awake_seconds)
             return false;
         if (now - start > SPIN_SECONDS)
             sched_yield();
@@ -171,6 +173,8 @@ static void reset_pool(void)
 
 static void set_up_pool(void)
 {
+    const char *policy = getenv("OMP_WAIT_POLICY");
+    pool.awake_seconds = policy && !strcasecmp(policy, "passive") ? SPIN_SECONDS : AWAKE_SECONDS;
     pthread_mutex_init(&pool.lock, NULL);
     pthread_cond_init(&pool.work_offered, NULL);
     pthread_atfork(NULL, NULL, reset_pool);

@@ -6,7 +6,7 @@
 
 #include "device/device.h"
 
-#define TY_MAX_THREADS 256
+#define TY_MAX_THREADS 1024
 
 /* How many threads repay their start on work that would take one of them about `nanoseconds`. */
 int ty_workers_for_time(double nanoseconds);

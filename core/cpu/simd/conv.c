@@ -36,7 +36,9 @@ typedef struct {
     axis axes[3];
     run runs[3][MOST_RUNS];
     region *regions;
-    int64_t region_count, parts, panel_floats;
+    int64_t region_count, parts;
+    int64_t depth, width; /* channels in one group of the source and of the result */
+    int64_t group_panels, panel_floats;
 } job;
 
 /* ---- Regions ---- */
@@ -88,7 +90,6 @@ static int find_runs(const axis *along, run *runs)
 static void list_segments(const job *work, region *area)
 {
     int64_t taps[3] = {area->runs[0]->taps, area->runs[1]->taps, area->runs[2]->taps}, at[3] = {0};
-    int64_t channels = work->source.channels;
     ty_segment *last = NULL;
     for (int64_t left = taps[0] * taps[1] * taps[2]; left > 0; left--, ty_next_place(at, taps)) {
         int64_t pixel = 0, tap = 0;
@@ -98,9 +99,9 @@ static void list_segments(const job *work, region *area)
             pixel = pixel * along->source_size + moved * along->dilation / along->down;
             tap = tap * along->taps + area->runs[d]->tap + moved;
         }
-        ty_segment next = {pixel * channels, tap * channels, channels};
+        ty_segment next = {pixel * work->source.channels, tap * work->depth, work->depth};
         if (last && last->a + last->depth == next.a && last->b_row + last->depth == next.b_row)
-            last->depth += channels;
+            last->depth += next.depth;
         else
             *(last = &area->segments[area->segment_count++]) = next;
     }
@@ -135,24 +136,30 @@ static ty_status find_regions(job *work, ty_execution *execution)
 
 /* ---- Products ---- */
 
-static void pack_weights(void *context, int64_t first, int64_t end, int worker)
+static void pack_panel(const job *work, int64_t panel)
 {
-    (void)worker;
-    const job *work = context;
     const ty_image *weight = &work->conv->weight;
-    const float *data = work->conv->weight_data;
-    float *to = work->packed + first * work->panel_floats;
-    int64_t column = first * TY_BLOCK_COLUMNS, width = weight->pixels * weight->channels;
-    int64_t columns = TY_MIN(end * TY_BLOCK_COLUMNS, work->result.channels) - column;
+    int64_t filter = weight->pixels * weight->channels, filters = weight->batch / work->conv->as.groups;
+    const float *data =
+        (const float *)work->conv->weight_data + panel / work->group_panels * filters * filter;
+    float *to = work->packed + panel * work->panel_floats;
+    int64_t column = panel % work->group_panels * TY_BLOCK_COLUMNS;
+    int64_t columns = TY_MIN(TY_BLOCK_COLUMNS, work->width - column);
     if (work->conv->kernel == TY_KERNEL_CONV) {
-        ty_matrix filters = {data + column * width, 1, width};
-        TY_SIMD(ty_pack_panels)(to, work->panel_floats, &filters, width, columns);
+        TY_SIMD(ty_pack_panels)(to, 0, &(ty_matrix){data + column * filter, 1, filter}, filter, columns);
         return;
     }
-    for (int64_t tap = weight->pixels - 1; tap >= 0; tap--, to += weight->batch * TY_BLOCK_COLUMNS) {
-        ty_matrix slice = {data + tap * weight->channels + column, width, 1};
-        TY_SIMD(ty_pack_panels)(to, work->panel_floats, &slice, weight->batch, columns);
+    for (int64_t tap = weight->pixels - 1; tap >= 0; tap--, to += filters * TY_BLOCK_COLUMNS) {
+        ty_matrix slice = {data + tap * weight->channels + column, filter, 1};
+        TY_SIMD(ty_pack_panels)(to, 0, &slice, filters, columns);
     }
+}
+
+static void pack_weights(void *work, int64_t first, int64_t end, int worker)
+{
+    (void)worker;
+    for (int64_t panel = first; panel < end; panel++)
+        pack_panel(work, panel);
 }
 
 /* Pixels of one region, as offsets in the source and in the result. */
@@ -165,10 +172,10 @@ typedef struct {
 static void multiply_blocks(const job *work, const block *blocks, int count)
 {
     const float *bias = work->conv->bias;
-    ty_block_product product = {
-        .a = work->source_data, .b = work->packed, .a_step = 1, .b_step = TY_BLOCK_COLUMNS, .alpha = 1};
-    for (int64_t j = 0; j < work->result.channels; j += TY_BLOCK_COLUMNS, product.b += work->panel_floats) {
-        product.columns = (int)TY_MIN(TY_BLOCK_COLUMNS, work->result.channels - j);
+    ty_block_product product = {.b = work->packed, .a_step = 1, .b_step = TY_BLOCK_COLUMNS, .alpha = 1};
+    for (int64_t j = 0; j < work->result.channels; j += product.columns, product.b += work->panel_floats) {
+        product.columns = (int)TY_MIN(TY_BLOCK_COLUMNS, work->width - j % work->width);
+        product.a = work->source_data + j / work->width * work->depth;
         product.c = work->result_data + j;
         product.bias = bias ? bias + j : NULL;
         for (const block *pixels = blocks; pixels < blocks + count; pixels++) {
@@ -239,12 +246,15 @@ ty_status TY_SIMD(ty_convolve_directly)(const ty_convolution *conv, ty_execution
     job work = {conv, conv->x, conv->y, conv->x_data, conv->y_data};
     if (conv->kernel == TY_KERNEL_CONV_INPUT_GRAD)
         work = (job){conv, conv->y, conv->x, conv->y_data, conv->x_data};
+    work.depth = work.source.channels / conv->as.groups;
+    work.width = work.result.channels / conv->as.groups;
     TY_TRY(find_regions(&work, execution));
     *taken = work.region_count > 0;
     if (!*taken)
         return TY_OK;
-    int64_t panels = ty_divide_up(work.result.channels, TY_BLOCK_COLUMNS);
-    work.panel_floats = conv->weight.pixels * work.source.channels * TY_BLOCK_COLUMNS;
+    work.group_panels = ty_divide_up(work.width, TY_BLOCK_COLUMNS);
+    int64_t panels = work.group_panels * conv->as.groups;
+    work.panel_floats = conv->weight.pixels * work.depth * TY_BLOCK_COLUMNS;
     TY_TRY(
         ty_scratch(execution, (size_t)(panels * work.panel_floats) * sizeof(float), (void **)&work.packed));
     ty_parallel_for(panels, 0.5 * (double)work.panel_floats, pack_weights, &work);

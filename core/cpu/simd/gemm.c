@@ -191,6 +191,30 @@ static void place_slab(const ty_gemm *p, slab *s, bool in_place, float *buffer)
     }
 }
 
+/* Adds up `rows` neighbouring elements, of which a's columns consist, over the depth. */
+static void sum_rows(float *sums, ty_matrix a, int rows, int64_t depth, bool first)
+{
+    float spread[TY_BLOCK_ROWS * TY_LANES], totals[TY_BLOCK_ROWS] = {0};
+    const float *data = a.data;
+    int64_t k = 0;
+    if (a.column_stride == TY_BLOCK_ROWS && rows == TY_BLOCK_ROWS) { /* packed, and so one run of memory */
+        ty_floats sum[TY_BLOCK_ROWS] = {{0}};
+        for (; k + TY_LANES <= depth; k += TY_LANES) {
+            TY_UNROLL
+            for (int64_t v = 0; v < TY_BLOCK_ROWS; v++)
+                sum[v] += ty_load(data + k * TY_BLOCK_ROWS + v * TY_LANES);
+        }
+        memcpy(spread, sum, sizeof spread);
+        for (int i = 0; i < TY_COUNT(spread); i++)
+            totals[i % TY_BLOCK_ROWS] += spread[i];
+    }
+    for (; k < depth; k++)
+        for (int i = 0; i < rows; i++)
+            totals[i] += data[k * a.column_stride + i];
+    for (int i = 0; i < rows; i++)
+        sums[i] = first ? totals[i] : sums[i] + totals[i];
+}
+
 /* `a` holds the rows from `row` on, from the slab's depth on. */
 static void multiply_strip(const ty_gemm *p, slab *s, int64_t row, ty_matrix a)
 {
@@ -229,6 +253,8 @@ static void multiply_strip(const ty_gemm *p, slab *s, int64_t row, ty_matrix a)
         }
         TY_SIMD(ty_multiply_block)(&block);
     }
+    if (p->a_sums && s->column == 0)
+        sum_rows(p->a_sums + row, a, block.rows, s->depth, first);
     if (p->activation && s->depth_at + s->depth == p->k)
         activate(p, row, block.rows, s->column, s->columns);
 }
@@ -325,7 +351,7 @@ static void multiply_short(const ty_gemm *p, float *buffer)
 
 void TY_SIMD(ty_multiply_floats)(const ty_gemm *p)
 {
-    if (!p->packed_b && p->m <= 8 && p->a.column_stride == 1 && p->b.row_stride == 1 &&
+    if (!p->packed_b && !p->a_sums && p->m <= 8 && p->a.column_stride == 1 && p->b.row_stride == 1 &&
         p->k >= TY_LANES * p->m) {
         multiply_by_dots(p);
         return;

@@ -1,0 +1,117 @@
+local support = require("spec.cpu.checks.support")
+local ty = require("tycho")
+
+local F = ty.nn.functional
+
+-- Pairs each result's position with each tap and the input's position under it, in one channel.
+local function list_contacts(case, result_size)
+  local contacts = { { 0, 0, 0 } }
+  for d, size in ipairs(case.size) do
+    local longer = {}
+    for _, outer in ipairs(contacts) do
+      for at = 0, result_size[d] - 1 do
+        for tap = 0, case.window[d] - 1 do
+          local under = at * case.stride[d] + tap * case.dilation[d] - case.padding[d]
+          if under >= 0 and under < size then
+            longer[#longer + 1] =
+              { outer[1] * result_size[d] + at, outer[2] * case.window[d] + tap, outer[3] * size + under }
+          end
+        end
+      end
+    end
+    contacts = longer
+  end
+  return contacts
+end
+
+-- The convolution without its bias, and its two gradients.
+local function by_loops(case, input, weight, upstream)
+  local x, w, g = support.elements(input), support.elements(weight), support.elements(upstream)
+  local result, y = support.zeros(upstream.shape)
+  local d_input, dx = support.zeros(input.shape)
+  local d_weight, dw = support.zeros(weight.shape)
+  local pixels, taps, results = input[1][1]:numel(), weight[1][1]:numel(), upstream[1][1]:numel()
+  local depth, width = case.inputs / case.groups, case.outputs / case.groups
+  for _, contact in ipairs(list_contacts(case, { unpack(upstream.shape, 3) })) do
+    for n = 0, case.batch - 1 do
+      for o = 0, case.outputs - 1 do
+        local to = (n * case.outputs + o) * results + contact[1]
+        local first = (n * case.inputs + math.floor(o / width) * depth) * pixels + contact[3]
+        for c = 0, depth - 1 do
+          local from, by = first + c * pixels, (o * depth + c) * taps + contact[2]
+          y[to], dx[from], dw[by] =
+            y[to] + x[from] * w[by], dx[from] + g[to] * w[by], dw[by] + g[to] * x[from]
+        end
+      end
+    end
+  end
+  return result, d_input, d_weight
+end
+
+local function check(case, what)
+  case.groups = case.groups or 1
+  for name, usual in pairs({ window = 3, stride = 1, padding = 1, dilation = 1 }) do
+    local given = case[name] or usual
+    case[name] = type(given) == "table" and given or { unpack({ given, given, given }, 1, #case.size) }
+  end
+  local x = support.integers({ case.batch, case.inputs, unpack(case.size) }, case.dtype):requires_grad_()
+  local filters = { case.outputs, case.inputs / case.groups, unpack(case.window) }
+  local weight = support.integers(filters, case.dtype):requires_grad_()
+  local bias = support.integers({ case.outputs }, case.dtype)
+  local options =
+    { stride = case.stride, padding = case.padding, dilation = case.dilation, groups = case.groups }
+  local y = F["conv" .. #case.size .. "d"](x, weight, bias, options)
+  local upstream = support.integers(y.shape, case.dtype)
+  y:backward(upstream)
+  local result, d_input, d_weight = by_loops(case, x, weight, upstream)
+  support.agree(result + bias:reshape({ -1, unpack({ 1, 1, 1 }, 1, #case.size) }), y, what)
+  support.agree(d_input, x.grad, what .. ", the input's gradient")
+  support.agree(d_weight, weight.grad, what .. ", the weight's gradient")
+end
+
+for what, case in pairs({
+  ["one channel"] = { batch = 7, inputs = 1, outputs = 32, size = { 28, 28 } },
+  ["ragged channels"] = { batch = 5, inputs = 33, outputs = 70, size = { 9, 10 } },
+  ["whole vectors"] = { batch = 4, inputs = 16, outputs = 32, size = { 14, 14 } },
+  ["a stem"] = { batch = 2, inputs = 3, outputs = 24, size = { 45, 39 }, window = 7, stride = 2, padding = 3 },
+  ["one image"] = { batch = 1, inputs = 32, outputs = 17, size = { 31, 23 } },
+  ["pointwise"] = { batch = 7, inputs = 64, outputs = 48, size = { 7, 7 }, window = 1, padding = 0 },
+  ["skipped pixels"] = {
+    batch = 4,
+    inputs = 32,
+    outputs = 64,
+    size = { 14, 13 },
+    window = 1,
+    stride = 2,
+    padding = 0,
+  },
+  ["depthwise"] = { batch = 5, inputs = 32, outputs = 32, groups = 32, size = { 19, 17 }, stride = 2 },
+  ["groups"] = { batch = 4, inputs = 32, outputs = 48, groups = 2, size = { 8, 9 } },
+  ["volumes"] = { batch = 3, inputs = 16, outputs = 16, size = { 5, 6, 7 } },
+  ["a flat volume"] = { batch = 2, inputs = 16, outputs = 16, size = { 1, 6, 7 }, window = 1, stride = 3 },
+  ["a very long window"] = { batch = 2, inputs = 2, outputs = 3, size = { 300 }, window = 101, padding = 50 },
+  ["float64"] = { batch = 4, inputs = 6, outputs = 10, groups = 2, size = { 21, 20 }, dtype = "float64" },
+}) do
+  check(case, what)
+end
+
+math.randomseed(1)
+for trial = 1, 60 do
+  local groups = math.random(4) == 1 and math.random(2, 3) or 1
+  local case = {
+    batch = math.random(4),
+    groups = groups,
+    size = {},
+    window = {},
+    stride = {},
+    padding = {},
+    dilation = {},
+  }
+  case.inputs, case.outputs = groups * math.random(9), groups * math.random(18)
+  for d = 1, ({ 1, 2, 2, 2, 3 })[trial % 5 + 1] do
+    case.window[d], case.stride[d], case.dilation[d] = math.random(4), math.random(4), math.random(3)
+    case.padding[d] = math.random(0, 3)
+    case.size[d] = math.max(1, (case.window[d] - 1) * case.dilation[d] - 2 * case.padding[d] + math.random(8))
+  end
+  check(case, "seeded case " .. trial)
+end

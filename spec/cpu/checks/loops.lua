@@ -1,0 +1,72 @@
+local support = require("spec.cpu.checks.support")
+local ty = require("tycho")
+
+local F = ty.nn.functional
+
+local function mapped(fn, a, b)
+  local x, y, result, z = support.elements(a), support.elements(b), support.zeros(a.shape)
+  for i = 0, a:numel() - 1 do
+    z[i] = fn(x[i], y[i])
+  end
+  return result
+end
+
+-- Each operator, and what it does to a pair of numbers.
+-- stylua: ignore
+local operators = {
+  { ty.sub, function(a, b) return a - b end },
+  { ty.maximum, math.max },
+  { function(a) return 2.5 / a end, function(a) return 2.5 / a end },
+  { function(a) return a:relu() end, function(a) return math.max(a, 0) end },
+  { function(a) return a:exp() end, math.exp },
+  { function(a) return a:tanh() end, math.tanh },
+  { function(a) return a:sigmoid() end, function(a) return 1 / (1 + math.exp(-a)) end },
+  { function(a, b) return a:clone():mul_(b) end, function(a, b) return a * b end },
+}
+for _, dtype in ipairs({ "float32", "float64" }) do
+  for _, count in ipairs({ 1, 15, 16, 17, 127, 1025, 4096, 4097, 70001 }) do
+    local a, b = ty.randn(count + 1):mul(4):to(dtype):narrow(1, 2, count), ty.randn(count):to(dtype)
+    for i, pair in ipairs(operators) do
+      local what = ("operator %d on %d of %s"):format(i, count, dtype)
+      support.agree(mapped(pair[2], a, b), pair[1](a, b), what, dtype == "float32" and 3e-7 or 1e-15)
+    end
+  end
+end
+
+-- Rows, columns and both: within one tile, across many, and shared among threads.
+for _, shape in ipairs({ { 7, 3 }, { 300, 65 }, { 2, 40003 }, { 9001, 32 }, { 500, 2100 } }) do
+  local rows, columns = unpack(shape)
+  local matrix, what = support.integers(shape), table.concat(shape, " x ")
+  local x, of_rows, row_sum = support.elements(matrix), support.zeros({ rows })
+  local of_columns, column_sum = support.zeros({ columns })
+  for i = 0, rows - 1 do
+    for j = 0, columns - 1 do
+      row_sum[i], column_sum[j] = row_sum[i] + x[i * columns + j], column_sum[j] + x[i * columns + j]
+    end
+  end
+  support.agree(of_rows, matrix:sum(2), "row sums of " .. what)
+  support.agree(of_columns, matrix:sum(1), "column sums of " .. what)
+  support.agree(of_rows:sum(), matrix:sum(), "the sum of " .. what)
+  support.agree(matrix.T, matrix.T:contiguous(), "the transpose of " .. what)
+
+  local exponentials = matrix:double():exp()
+  for dim = 1, 2 do
+    local wanted = exponentials / exponentials:sum(dim, { keepdim = true })
+    support.agree(wanted * 100, matrix:softmax(dim) * 100, "softmax of " .. what, 2e-6)
+  end
+end
+
+for _, channels in ipairs({ 3, 32, 41 }) do
+  local images = ty.randperm(6 * channels * 143):float():reshape(6, channels, 11, 13)
+  for _, window in ipairs({ 2, 3 }) do
+    local function windows(x)
+      return x:unfold(3, window, 2):unfold(4, window, 2)
+    end
+    support.agree_with_doubles(function(x)
+      return x.dtype == "float32" and F.max_pool2d(x, window, { stride = 2 }) or windows(x):amax({ 5, 6 })
+    end, { images }, "maximum pooling", 1e-6)
+    support.agree_with_doubles(function(x)
+      return x.dtype == "float32" and F.avg_pool2d(x, window, { stride = 2 }) or windows(x):mean({ 5, 6 })
+    end, { images }, "average pooling", 1e-6)
+  end
+end

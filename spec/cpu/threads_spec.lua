@@ -1,0 +1,48 @@
+local c_program = require("spec.support.c_program")
+local shell = require("spec.support.shell")
+
+describe("the CPU's threads", function()
+  local folder = shell.folder()
+
+  local function threads_after(work)
+    local source = ([[
+      local ty = require("tycho")
+      ty.set_num_threads(3)
+      %s
+      print(io.open("/proc/self/status"):read("*a"):match("Threads:%%s*(%%d+)"))]]):format(work)
+    local output = shell.lua(source)
+    return assert(tonumber(output), output)
+  end
+
+  it("run each share once, for two callers, when nested, after sleeping and after a fork", function()
+    assert.equal("done\n", (shell.run(c_program("spec/cpu/pool.c", folder))))
+  end)
+
+  it("are not started for small work", function()
+    assert.equal(1, threads_after("local x = ty.randn(16, 16); x:matmul(x):relu():softmax(2):sum()"))
+  end)
+
+  it("are one pool for loops, OpenBLAS and oneDNN", function()
+    local work = [[
+      local x = ty.randn(300, 300):double()
+      x:matmul(x)
+      ty.nn.functional.conv2d(ty.randn(6, 32, 30, 30), ty.randn(32, 1, 3, 3), nil, { groups = 32 })]]
+    assert.equal(3, threads_after(work))
+  end)
+
+  it("follow OMP_NUM_THREADS, and the cores where it makes no sense", function()
+    local function threads_with(value)
+      return tonumber(
+        (
+          shell.run(
+            ("OMP_NUM_THREADS=%s luajit -e 'print(require(\"tycho\").get_num_threads())'"):format(value)
+          )
+        )
+      )
+    end
+    assert.same({ 7, 5, 1024 }, { threads_with("7"), threads_with("5,2"), threads_with("99999999999") })
+    local cores = threads_with("''")
+    assert.is_true(cores >= 1)
+    assert.same({ cores, cores }, { threads_with("-2"), threads_with("many") })
+  end)
+end)

@@ -34,6 +34,9 @@ end
 local read_backward = check.signature("backward", "gradient? retain_graph? create_graph?")
 
 ---Adds this tensor's gradient to the `grad` of every leaf that it came from.
+---
+---    local w = ty.tensor(3, { requires_grad = true })
+---    w:square():backward() -- w.grad is now 6
 ---@param ... any `gradient`, needed unless the tensor has one element; `retain_graph`; `create_graph`.
 function methods:backward(...)
   local args = read_backward(...)

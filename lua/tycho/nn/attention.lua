@@ -8,7 +8,7 @@ local ty = require("tycho")
 
 ---Attention with several heads, over [length, batch, embed_dim] unless `batch_first`.
 ---
----    local attention = nn.MultiheadAttention(512, 8, { batch_first = true })
+---    local attention, x = nn.MultiheadAttention(32, 4, { batch_first = true }), ty.randn(2, 7, 32)
 ---    local output = attention(x, x, x, { is_causal = true, need_weights = false })
 ---@class tycho.nn.MultiheadAttention: tycho.nn.Module
 ---@field in_proj_weight? tycho.Tensor The three projections, stacked, when keys and values have embed_dim.

@@ -226,43 +226,43 @@ end
 
 ---Elman layers over [steps, batch, input_size].
 ---
----    nn.RNN(input_size, hidden_size, num_layers, nonlinearity, bias, batch_first, dropout, bidirectional)
+---    local output, h = nn.RNN(8, 16, { nonlinearity = "relu" })(ty.randn(7, 2, 8))
 ---@class tycho.nn.RNN: tycho.nn.RecurrentLayer
 local RNN = Layer:extend("RNN")
 RNN.init = layer_init("nn.RNN")
 
 ---Long short-term memory over [steps, batch, input_size].
 ---
----    local lstm = nn.LSTM(input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional)
----    local output, state = lstm(x, { h, c }, { lengths = lengths })
+---    local lstm = nn.LSTM(8, 16, 2, { batch_first = true })
+---    local output, state = lstm(ty.randn(2, 7, 8), { lengths = { 7, 3 } })
 ---@class tycho.nn.LSTM: tycho.nn.RecurrentLayer
 local LSTM = Layer:extend("LSTM")
 LSTM.init = layer_init("nn.LSTM", "lstm")
 
 ---Gated recurrent units over [steps, batch, input_size].
 ---
----    nn.GRU(input_size, hidden_size, num_layers, bias, batch_first, dropout, bidirectional)
+---    local output, h = nn.GRU(8, 16, { bidirectional = true })(ty.randn(7, 2, 8))
 ---@class tycho.nn.GRU: tycho.nn.RecurrentLayer
 local GRU = Layer:extend("GRU")
 GRU.init = layer_init("nn.GRU", "gru")
 
 ---One step of an Elman layer.
 ---
----    h = nn.RNNCell(input_size, hidden_size, bias, nonlinearity)(x, h)
+---    local h = nn.RNNCell(8, 16)(ty.randn(2, 8), ty.zeros(2, 16))
 ---@class tycho.nn.RNNCell: tycho.nn.RecurrentCell
 local RNNCell = Cell:extend("RNNCell")
 RNNCell.init = cell_init("nn.RNNCell")
 
 ---One step of an LSTM. It takes and returns its state as `{ h, c }`.
 ---
----    state = nn.LSTMCell(input_size, hidden_size, bias)(x, state)
+---    local state = nn.LSTMCell(8, 16)(ty.randn(2, 8), { ty.zeros(2, 16), ty.zeros(2, 16) })
 ---@class tycho.nn.LSTMCell: tycho.nn.RecurrentCell
 local LSTMCell = Cell:extend("LSTMCell")
 LSTMCell.init = cell_init("nn.LSTMCell", "lstm")
 
 ---One step of a GRU.
 ---
----    h = nn.GRUCell(input_size, hidden_size, bias)(x, h)
+---    local h = nn.GRUCell(8, 16)(ty.randn(2, 8), ty.zeros(2, 16))
 ---@class tycho.nn.GRUCell: tycho.nn.RecurrentCell
 local GRUCell = Cell:extend("GRUCell")
 GRUCell.init = cell_init("nn.GRUCell", "gru")

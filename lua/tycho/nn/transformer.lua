@@ -77,7 +77,7 @@ end
 
 ---Self-attention and a feed-forward network, each with a residual connection and a norm.
 ---
----    nn.TransformerEncoderLayer(512, 8, { batch_first = true })(x, { src_key_padding_mask = is_padding })
+---    nn.TransformerEncoderLayer(32, 4, { batch_first = true })(ty.randn(2, 7, 32), { is_causal = true })
 ---@class tycho.nn.TransformerEncoderLayer: tycho.nn.Module
 ---@field self_attn tycho.nn.MultiheadAttention
 local TransformerEncoderLayer = nn.Module:extend("TransformerEncoderLayer")
@@ -101,7 +101,7 @@ end
 
 ---Self-attention, attention to an encoder's output, and a feed-forward network.
 ---
----    nn.TransformerDecoderLayer(512, 8)(target, memory, { tgt_is_causal = true })
+---    nn.TransformerDecoderLayer(32, 4)(ty.randn(5, 2, 32), ty.randn(7, 2, 32), { tgt_is_causal = true })
 ---@class tycho.nn.TransformerDecoderLayer: tycho.nn.Module
 ---@field self_attn tycho.nn.MultiheadAttention
 ---@field multihead_attn tycho.nn.MultiheadAttention
@@ -147,7 +147,7 @@ end
 
 ---Copies of an encoder layer, one after another, and an optional last norm.
 ---
----    nn.TransformerEncoder(nn.TransformerEncoderLayer(512, 8), 6)
+---    nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 4), 6)
 ---@class tycho.nn.TransformerEncoder: tycho.nn.Module
 local TransformerEncoder = nn.Module:extend("TransformerEncoder")
 
@@ -172,7 +172,7 @@ end
 
 ---Copies of a decoder layer, one after another, and an optional last norm.
 ---
----    nn.TransformerDecoder(nn.TransformerDecoderLayer(512, 8), 6)
+---    nn.TransformerDecoder(nn.TransformerDecoderLayer(32, 4), 6)
 ---@class tycho.nn.TransformerDecoder: tycho.nn.Module
 local TransformerDecoder = nn.Module:extend("TransformerDecoder")
 
@@ -195,7 +195,7 @@ end
 
 ---An encoder and a decoder.
 ---
----    nn.Transformer(512, 8, { batch_first = true })(source, target, { tgt_is_causal = true })
+---    nn.Transformer(32, 4, { batch_first = true })(ty.randn(2, 7, 32), ty.randn(2, 5, 32))
 ---@class tycho.nn.Transformer: tycho.nn.Module
 ---@field encoder tycho.nn.Module
 ---@field decoder tycho.nn.Module

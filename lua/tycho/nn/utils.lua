@@ -39,6 +39,8 @@ end
 local read_value = check.signature("clip_grad_value_", "parameters clip_value")
 
 ---Clamps each element of the gradients to the range from `-clip_value` to `clip_value`.
+---
+---    nn.utils.clip_grad_value_(model:parameters(), 0.5)
 ---@param ... any parameters, clip_value
 function utils.clip_grad_value_(...)
   local args = read_value(...)

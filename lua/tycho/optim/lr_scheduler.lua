@@ -58,6 +58,8 @@ lr_scheduler.StepLR = define("StepLR", "step_size gamma?", { gamma = 0.1 }, {
 })
 
 ---Multiplies the rate by `gamma` at each step in the list `milestones`.
+---
+---    local schedule = optim.lr_scheduler.MultiStepLR(opt, { 30, 80 })
 lr_scheduler.MultiStepLR = define("MultiStepLR", "milestones gamma?", { gamma = 0.1 }, {
   prepare = function(self)
     require_milestones(self)
@@ -72,6 +74,8 @@ lr_scheduler.MultiStepLR = define("MultiStepLR", "milestones gamma?", { gamma = 
 })
 
 ---Multiplies the rate by `gamma` at every step.
+---
+---    local schedule = optim.lr_scheduler.ExponentialLR(opt, 0.95)
 lr_scheduler.ExponentialLR = define("ExponentialLR", "gamma", {}, {
   prepare = function(self)
     require_range(self, "gamma", 0)
@@ -82,6 +86,8 @@ lr_scheduler.ExponentialLR = define("ExponentialLR", "gamma", {}, {
 })
 
 ---A warm-up: a factor on the rate goes from `start_factor` to `end_factor` over `total_iters` steps.
+---
+---    local schedule = optim.lr_scheduler.LinearLR(opt, { start_factor = 0.01, total_iters = 100 })
 lr_scheduler.LinearLR = define(
   "LinearLR",
   "start_factor? end_factor? total_iters?",
@@ -104,6 +110,8 @@ lr_scheduler.LinearLR = define(
 )
 
 ---Holds the rate at `factor` times its value for the first `total_iters` steps.
+---
+---    local schedule = optim.lr_scheduler.ConstantLR(opt, 0.1, 5)
 lr_scheduler.ConstantLR = define("ConstantLR", "factor? total_iters?", { factor = 1 / 3, total_iters = 5 }, {
   prepare = function(self)
     require_range(self, "factor", 0, 1)
@@ -118,6 +126,8 @@ lr_scheduler.ConstantLR = define("ConstantLR", "factor? total_iters?", { factor 
 })
 
 ---Sets the rate to its first value times `lr_lambda(steps taken)`, which starts from 0.
+---
+---    local schedule = optim.lr_scheduler.LambdaLR(opt, function(step) return 1 / math.sqrt(step + 1) end)
 lr_scheduler.LambdaLR = define("LambdaLR", "lr_lambda", {}, {
   prepare = function(self)
     spread_over_groups(self, "lr_lambda", "function")
@@ -130,6 +140,8 @@ lr_scheduler.LambdaLR = define("LambdaLR", "lr_lambda", {}, {
 })
 
 ---Lowers the rate to `eta_min` along half a cosine wave of `T_max` steps.
+---
+---    local schedule = optim.lr_scheduler.CosineAnnealingLR(opt, 1000)
 lr_scheduler.CosineAnnealingLR = define("CosineAnnealingLR", "T_max eta_min?", { eta_min = 0 }, {
   prepare = function(self)
     require_count(self, "T_max")
@@ -150,6 +162,8 @@ lr_scheduler.CosineAnnealingLR = define("CosineAnnealingLR", "T_max eta_min?", {
 })
 
 ---Cosine annealing that starts again after `T_0` steps, each time lasting `T_mult` times longer.
+---
+---    local schedule = optim.lr_scheduler.CosineAnnealingWarmRestarts(opt, 10, 2)
 lr_scheduler.CosineAnnealingWarmRestarts = define(
   "CosineAnnealingWarmRestarts",
   "T_0 T_mult? eta_min?",
@@ -295,6 +309,8 @@ function Plateau:advance(metric)
 end
 
 ---Multiplies the rate by `factor` when the number given to `step` has not improved for over `patience` steps.
+---
+---    local schedule = optim.lr_scheduler.ReduceLROnPlateau(opt, { patience = 3 })
 lr_scheduler.ReduceLROnPlateau =
   define("ReduceLROnPlateau", "mode? factor? patience? threshold? threshold_mode? cooldown? min_lr? eps?", {
     mode = "min",

@@ -1,6 +1,7 @@
 -- One case of an operator's sample (see sample.lua), made into tensors and run here or in PyTorch.
 local T = require("spec.support.sample")
 local native = require("tycho.native")
+local recording = require("tycho.recording")
 local torch = require("spec.support.torch")
 local ty = require("tycho")
 
@@ -174,13 +175,17 @@ function Case:results(tensors, device)
   if next(options) then
     count, args[count + 1] = count + 1, options
   end
-  ty.manual_seed(self.index)
+  if not recording.active() then
+    ty.manual_seed(self.index)
+  end
   return flatten({ (self.call or native.operators[self.name])(unpack(args, 1, count)) }, {})
 end
 
 -- What each result is multiplied by, in the sum whose gradients are compared.
 function Case.weights(y, i)
-  return Case.make(T.within(0.5, 1.5), y.dtype, 1000 + i, y.shape):to(y.device)
+  return recording.outside(function()
+    return Case.make(T.within(0.5, 1.5), y.dtype, 1000 + i, y.shape):to(y.device)
+  end)
 end
 
 -- ---- PyTorch ----

@@ -340,4 +340,36 @@ function checks.empty(case, device, dtype)
   end
 end
 
+-- In some of their forms, the shape of the result or a Lua value depends on the data.
+local reads_values = {}
+for name in
+  ("allclose bincount equal index index_put masked_select nonzero one_hot repeat_interleave unique"):gmatch(
+    "%S+"
+  )
+do
+  reads_values[name] = true
+end
+
+-- Recorded and then replayed, with its gradient. An operator that must read values says so instead.
+function checks.compiled(case, device, dtype)
+  local tensors = case:tensors(dtype)
+  local step = ty.compile(function(inputs)
+    local results, grads = evaluate(case, inputs, device)
+    return { results, grads }
+  end)
+  for _ = 1, 2 do
+    ty.manual_seed(case.index)
+    local ok, got = pcall(
+      step,
+      map(tensors, function(x)
+        return dense(x, device)
+      end)
+    )
+    if not ok then
+      return assert.truthy(reads_values[case.name] and got:find("inside a compiled function", 1, true), got)
+    end
+    same_run(case, dtype, "compiled", { evaluate(case, tensors, device) }, got)
+  end
+end
+
 return checks

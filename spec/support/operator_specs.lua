@@ -115,6 +115,9 @@ local function describe_operator(name, device, turn)
   check("works in place", { Case.rows[name .. "_"] and not samples[name .. "_"] and first or nil }, function()
     checks.in_place(first, device, dtypes[1])
   end)
+  check("can be compiled", device == "cpu" and cases or { first }, function(case)
+    checks.compiled(case, device, usual_dtype(case))
+  end)
 
   local known = filtered(cases, function(case)
     return case.torch ~= false

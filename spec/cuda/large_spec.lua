@@ -17,7 +17,7 @@ devices.gpu("large loops", function(device)
     end)
   end
 
-  for _, classes in ipairs({ 50304, 50257 }) do
+  for _, classes in ipairs({ 50304, 50257, 128256 }) do
     agrees("take the cross-entropy of " .. classes .. " classes", { { 140, classes } }, function(x)
       local labels = ty.range(1, 140, { device = x.device }) * 358
       return F.cross_entropy(x * 4, labels, { reduction = "none" }):to(x.dtype)
@@ -44,6 +44,15 @@ devices.gpu("large loops", function(device)
     against_cpu(device, "float32", { { 65, 128 } }, function(weight)
       return F.embedding(ty.range(1, 8192, { device = weight.device }) % 65 + 1, weight)
     end)
+  end)
+
+  it("add to elements of half precision from many threads", function()
+    local positions = ty.range(1, 7 * 200, { device = device }) % 7 + 1
+    for _, dtype in ipairs({ "bfloat16", "float16" }) do
+      local options = { device = device, dtype = dtype }
+      local counts = ty.zeros({ 7, 3 }, options):index_add_(1, positions, ty.ones({ 7 * 200, 3 }, options))
+      assert.is_true(counts:eq(200):all():item())
+    end
   end)
 
   it("scan and sort long rows", function()

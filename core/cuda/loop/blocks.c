@@ -6,6 +6,7 @@
 /* What a thread may keep of its inputs between passes: 64 registers. */
 #define RESIDENT_BYTES 256
 #define MAX_UNROLL 8
+#define STATIC_SHARED_BYTES 4096 /* for combining the warps' results */
 
 typedef struct {
     ty_plan *plan;
@@ -111,7 +112,8 @@ static void split_if_idle(const problem *p, int64_t blocks_each)
     p->schedule->residents = (uint8_t)blocks_each;
 }
 
-/* Keeps the inputs that several passes read in shared memory, if two blocks of them fit. */
+/* Keeps the inputs that several passes read in shared memory, if they fit. Two blocks hide each other's
+ * pauses; one that needs all the room gets twice the threads. */
 static void stash_inputs(const problem *p)
 {
     ty_schedule *schedule = p->schedule;
@@ -129,10 +131,15 @@ static void stash_inputs(const problem *p)
             stashed |= 1U << i;
             bytes += bytes_in_slot(schedule, i) * ty_ceil_div(p->plan->slots, 16) * 16;
         }
-    if (ty_pass_count(schedule) > 1 && bytes <= p->gpu->shared_bytes / 2 - 4096) {
-        schedule->stashed = stashed;
-        p->plan->shared_bytes = (size_t)bytes;
+    if (ty_pass_count(schedule) == 1 || bytes > p->gpu->shared_bytes - STATIC_SHARED_BYTES)
+        return;
+    if (bytes > p->gpu->shared_bytes / 2 - STATIC_SHARED_BYTES) {
+        set_block(p, 1024, 1024, schedule->unroll);
+        schedule->residents = 1;
+        schedule->looped = true;
     }
+    schedule->stashed = stashed;
+    p->plan->shared_bytes = (size_t)bytes;
 }
 
 /* Slots for each thread that would just fill the GPU. */

@@ -219,6 +219,7 @@ static void print_whole_loop(ty_printer *p)
         }
         print_for_reductions(p, pass, print_combining);
         ty_print_group_values(p, pass + 1, false);
+        p->backward = !p->backward; /* what was read last is the likeliest to be in the cache */
     }
     /* A group's output may be an input, which every lane must have read by now. */
     if (schedule->reduces)

@@ -3,8 +3,8 @@
 
 #include <stdlib.h>
 
-#define PATIENCE 20000 /* uses that one search looks at, which keeps long graphs from taking quadratic time \
-                        */
+/* The uses that one search looks at, which keeps long graphs from taking quadratic time. */
+#define PATIENCE 20000
 
 typedef struct {
     ty_graph *graph;

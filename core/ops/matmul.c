@@ -126,15 +126,36 @@ static ty_status check_factors(const ty_tensor *a, const ty_tensor *b, int64_t i
     return ty_require_same_dtype(a, "one factor", b, "the other");
 }
 
+static ty_tensor *with_zero_rows(ty_tensor *x, int64_t count)
+{
+    const int64_t size[] = {count, ty_size(x, -1)};
+    ty_tensor *parts[] = {x, ty_full(x->device, x->dtype, size, x->rank, ty_integer_value(0))};
+    return TY_OP("cat", ty_tensors_value(parts, 2), 0);
+}
+
+/* A GPU's fast kernels need rows of whole 16-byte vectors, which logits over 50257 words lack. Widening them
+ * here serves both gradients with one copy, and in a compiled step the loss takes the copies in. */
+static ty_tensor *matrix_times(ty_tensor *x, ty_tensor *b, ty_tensor *bias)
+{
+    enum { VECTOR = 8, SHORTEST_SIDE = 256, NARROWEST = 1024 };
+    int64_t width = ty_size(b, 1), missing = -width & (VECTOR - 1);
+    if (!missing || ty_failure() || ty_is_cpu(x->device) || !ty_is_half(x->dtype) || width < NARROWEST ||
+        TY_MIN(x->size[0], x->size[1]) < SHORTEST_SIDE)
+        return TY_OP("matrix_product", x, b, bias);
+    b = ty_transpose(with_zero_rows(ty_transpose(b, 0, 1), missing), 0, 1);
+    ty_tensor *y = TY_OP("matrix_product", x, b, bias ? with_zero_rows(bias, missing) : NULL);
+    return ty_contiguous(ty_result(TY_OP_MANY("split", y, TY_INTS(width, missing), 1), 0));
+}
+
 /* x[..., k] times the matrix b, as one product. */
 static ty_tensor *rows_times(ty_tensor *x, ty_tensor *b, ty_tensor *bias)
 {
     if (x->rank == 2)
-        return TY_OP("matrix_product", x, b, bias);
+        return matrix_times(x, b, bias);
     ty_view shape = x->view;
     shape.size[x->rank - 1] = ty_size(b, 1);
     ty_tensor *rows = TY_RESHAPE(x, ty_product(x->size, x->rank - 1), ty_size(x, -1));
-    return ty_reshape(TY_OP("matrix_product", rows, b, bias), shape.size, shape.rank);
+    return ty_reshape(matrix_times(rows, b, bias), shape.size, shape.rank);
 }
 
 /* x with the batch dimensions of `shape`, merged into one. */

@@ -53,6 +53,8 @@ devices.gpu("matrix products", function(device)
 
   agrees("pad a large odd width #slow", { "bfloat16" }, { { 514, 512 }, { 1027, 512 }, { 1027 } }, F.linear)
 
+  agrees("pad odd sizes on every side #slow", { "float16" }, { { 515, 1027 }, { 1027, 517 } }, ty.mm)
+
   it("keep all of float32's bits unless TF32 is on", function()
     local x = ty.full({ 64, 64 }, 1 + 2 ^ -20, { device = device })
     local identity = ty.eye(64, { device = device })

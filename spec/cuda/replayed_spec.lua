@@ -25,7 +25,7 @@ devices.gpu("a compiled step", function(device)
   end
   agrees(
     "fuses small layers",
-    { "tf32", "bfloat16" },
+    { "float32", "tf32", "bfloat16" },
     { { 64, 96 }, { 128, 96 }, { 128 }, { 32, 128 } },
     two_layers
   )
@@ -35,7 +35,12 @@ devices.gpu("a compiled step", function(device)
     { { 37, 45 }, { 67, 45 }, { 67 }, { 10, 67 } },
     two_layers
   )
-  agrees("splits long sums among blocks", { "tf32" }, { { 40, 2100 }, { 36, 2100 }, { 36 } }, F.linear)
+  agrees(
+    "splits long sums among blocks",
+    { "float32", "tf32" },
+    { { 40, 2100 }, { 36, 2100 }, { 36 } },
+    F.linear
+  )
   agrees("scales and adds a matrix", { "bfloat16" }, { { 9, 8 }, { 9, 16 }, { 16, 8 } }, function(c, a, b)
     return ty.addmm(c, a, b, { alpha = 0.5, beta = -2 })
   end)
@@ -128,7 +133,12 @@ devices.gpu("a compiled decoding step", function(device)
     return ty.tensor({ position }, { dtype = "int64", device = device })
   end
 
-  for _, case in ipairs({ { "bfloat16", "layer", 1, 50 }, { "float32", "rms", 2, 700 } }) do
+  for _, case in ipairs({
+    { "bfloat16", "layer", 1, 50 },
+    { "float32", "rms", 2, 700 },
+    { "float16", "layer", 1, 300 },
+    { "bfloat16", "rms", 1, 3000 },
+  }) do
     it(
       ("joins the norm and the cache's writes to their readers: %s"):format(table.concat(case, " ")),
       function()

@@ -20,6 +20,11 @@ static int64_t steps_of_a_tile(const ty_task *task)
     return ty_ceil_div(a->size[2] * (int64_t)ty_dtype_size(a->dtype), STEP_BYTES);
 }
 
+static bool is_exact(const ty_task *task)
+{
+    return task->operand[TY_MATMUL_A].dtype == TY_FLOAT32 && !task->as.matmul.tf32;
+}
+
 /* Offsets are of 32 bits, even those of a tile's part outside the matrix. */
 static bool is_compact(const ty_operand *x)
 {
@@ -30,9 +35,8 @@ bool ty_small_matmul_suits(const ty_task *task)
 {
     const ty_operand *a = &task->operand[TY_MATMUL_A], *b = &task->operand[TY_MATMUL_B];
     const ty_gpu *gpu = ty_gpu_of(task->device);
-    bool rounded = ty_is_half(a->dtype) || (a->dtype == TY_FLOAT32 && task->as.matmul.tf32);
-    return rounded && gpu->architecture >= 80 && task->operand[TY_MATMUL_OUT].size[0] == 1 && is_compact(a) &&
-           is_compact(b) &&
+    return a->dtype != TY_FLOAT64 && gpu->architecture >= 80 && task->operand[TY_MATMUL_OUT].size[0] == 1 &&
+           is_compact(a) && is_compact(b) &&
            steps_of_a_tile(task) <= (int64_t)MOST_STEPS_IN_A_ROW * MOST_WARPS * MOST_SPLITS &&
            tiles_of(task) * TY_MAX(steps_of_a_tile(task), 4) <= (int64_t)MOST_STEPS * gpu->multiprocessors;
 }
@@ -43,11 +47,15 @@ ty_tiling ty_choose_tiling(const ty_task *task)
     int64_t tiles = tiles_of(task), steps = steps_of_a_tile(task);
     ty_tiling tiling = {1, 1, 2, 1};
     while (tiling.sharers < MOST_WARPS && tiling.sharers < steps &&
-           2 * tiles * tiling.sharers <= INT64_C(12) * gpu->multiprocessors)
+           2 * tiles * tiling.sharers <= INT64_C(13) * gpu->multiprocessors)
         tiling.sharers *= 2;
-    while (tiling.splits < MOST_SPLITS && steps > INT64_C(3) * tiling.sharers * tiling.splits &&
+    /* Meeting other blocks costs about two steps, or less while most of the GPU is idle. */
+    int64_t worth = 8 * tiles <= gpu->multiprocessors || is_exact(task) ? 1 : 3;
+    while (tiling.splits < MOST_SPLITS && steps > worth * tiling.sharers * tiling.splits &&
            2 * tiles * tiling.splits <= gpu->multiprocessors)
         tiling.splits *= 2;
+    if (tiling.splits >= 4 && !is_exact(task)) /* large clusters of large blocks would wait for room */
+        tiling.sharers /= 2;
     tiling.clustered = tiling.splits > 1 && gpu->architecture >= 90;
     return tiling;
 }
@@ -83,7 +91,7 @@ ty_status ty_run_small_matmul(const ty_task *task, ty_tiling tiling, ty_executio
     static const ty_cuda_source source = {
         "small_matmul.cu", "small_matmul",
         "DTYPE OUT_DTYPE SIZE_M SIZE_N SIZE_K A_ROWS A_STEP A_LANES B_ROWS B_STEP B_LANES "
-        "OUT_LANES PARTS ACTIVATION DOWN ACROSS SPLITS CLUSTERED"};
+        "OUT_LANES PARTS ACTIVATION DOWN ACROSS SPLITS CLUSTERED EXACT"};
     const ty_operand *operand = task->operand, *out = &operand[TY_MATMUL_OUT];
     const ty_matmul_parameters *how = &task->as.matmul;
     ty_small_matmul_arguments arguments = {.a = ty_operand_data(&operand[TY_MATMUL_A]),
@@ -127,6 +135,7 @@ ty_status ty_run_small_matmul(const ty_task *task, ty_tiling tiling, ty_executio
                                tiling.down,
                                tiling.across,
                                tiling.splits,
-                               tiling.clustered};
+                               tiling.clustered,
+                               is_exact(task)};
     return ty_cuda_launch(execution, &source, defines, &grid, &arguments);
 }

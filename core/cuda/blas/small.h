@@ -1,4 +1,4 @@
-/* Small products on the tensor cores, by kernels/small_matmul.cu. It starts sooner than cuBLASLt's kernels,
+/* Small products, by kernels/small_matmul.cu. It starts sooner than cuBLASLt's kernels,
  * minds no odd size, and has every epilogue; but it is compiled for each size, which pays only in a replayed
  * step. */
 #ifndef TY_CUDA_BLAS_SMALL_H

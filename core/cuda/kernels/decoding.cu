@@ -1,19 +1,21 @@
 // Attention for one query of one head a block, as when a token is decoded against a cache.
 //
-// LANES neighbouring threads share a key. Keys and values are requested together, several at a time, so that
-// a short cache costs one trip to memory. A long one is split among blocks, and the last to finish joins
-// them. A SETTLED cache starts to load while earlier kernels still run.
+// LANES neighbouring threads share a key, and request AT_ONCE keys and values together. The cache is split
+// among SPLITS blocks, or any number if that is 0; those of a cluster make one request each. A SETTLED cache
+// starts to load while earlier kernels still run.
 //
-// sample: attend_to_cache THREADS=256 DTYPE=TY_BFLOAT16 MASK=TY_BOOL COLUMNS=64 LANES=8 APPENDS=1 SETTLED=1 SPLIT=0
-// sample: attend_to_cache THREADS=256 DTYPE=TY_FLOAT32 MASK=0 COLUMNS=20 LANES=8 APPENDS=0 SETTLED=0 SPLIT=1
+// sample: attend_to_cache THREADS=128 DTYPE=TY_BFLOAT16 MASK=TY_BOOL COLUMNS=64 LANES=8 APPENDS=1 SETTLED=1 AT_ONCE=2 SPLITS=8 CLUSTERED=1
+// sample: attend_to_cache THREADS=256 DTYPE=TY_FLOAT32 MASK=0 COLUMNS=20 LANES=8 APPENDS=0 SETTLED=0 AT_ONCE=8 SPLITS=0 CLUSTERED=0
 #include "decoding.h"
+
+#include "cluster.cuh"
 
 #define WAITS_ITSELF SETTLED
 #define BLOCKS_PER_MULTIPROCESSOR 2
 
 typedef element_of<DTYPE> Element;
 
-constexpr int EACH = 16 / sizeof(Element), AT_ONCE = 8, GROUPS = THREADS / LANES, WARPS = THREADS / 32;
+constexpr int EACH = 16 / sizeof(Element), GROUPS = THREADS / LANES, WARPS = THREADS / 32;
 
 DEVICE float exp_of(float x)
 {
@@ -80,7 +82,7 @@ struct Newcomer {
 // The part for the keys of this thread's group, and its columns of the values.
 DEVICE Part<EACH> scan_keys(const ty_decoding_arguments &a, int batch, int head, int query)
 {
-    int start = blockIdx.y * a.keys_per_block, key_head = head / a.group;
+    int start = blockIdx.z * a.keys_per_block, key_head = head / a.group;
     int end = minimum(minimum(start + a.keys_per_block, a.keys), query + a.diagonal + 1);
     bool has_columns = threadIdx.x % LANES * EACH < COLUMNS;
     int column = has_columns ? threadIdx.x % LANES * EACH : 0;
@@ -134,11 +136,11 @@ DEVICE Part<EACH> scan_keys(const ty_decoding_arguments &a, int batch, int head,
                     part.sum[c] += weight * v[i].template as<float>(c);
         }
         start += AT_ONCE * GROUPS;
-        if (start >= end)
+        if (CLUSTERED || start >= end)
             break;
         load_cache();
     }
-    if (APPENDS && threadIdx.x * EACH < COLUMNS && blockIdx.y == 0 && query == 0 && head % a.group == 0)
+    if (APPENDS && threadIdx.x * EACH < COLUMNS && blockIdx.z == 0 && query == 0 && head % a.group == 0)
         fresh.append(a, batch, key_head, column);
     return part;
 }
@@ -166,49 +168,72 @@ DEVICE void record_warp(Part<EACH> part, float *record)
 }
 
 // The thread's column of several records together.
-DEVICE Part<1> join(const float *records, int count)
+template <class Records> DEVICE Part<1> join(int count, Records record)
 {
     Part<1> part = {-INFINITY};
     if (threadIdx.x >= COLUMNS)
         return part;
-    float top = -INFINITY;
-#pragma unroll 16
-    for (int i = 0; i < count; i++)
-        top = maximum(top, records[i * (COLUMNS + 2) + COLUMNS]);
-    float base = part.raise(top);
-#pragma unroll 16
-    for (int i = 0; i < count; i++) {
-        const float *record = records + i * (COLUMNS + 2);
-        float factor = exp_of(record[COLUMNS] - base);
-        part.total += factor * record[COLUMNS + 1];
-        part.sum[0] += factor * record[threadIdx.x];
+    constexpr int BATCH = 8;
+    for (int first = 0; first < count; first += BATCH) {
+        float top[BATCH], total[BATCH], sum[BATCH], highest = -INFINITY;
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) {
+            const float *from = record(minimum(first + i, count - 1));
+            sum[i] = from[threadIdx.x], top[i] = from[COLUMNS], total[i] = from[COLUMNS + 1];
+            highest = maximum(highest, top[i]);
+        }
+        float base = part.raise(highest);
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) {
+            float factor = first + i < count ? exp_of(top[i] - base) : 0;
+            part.total += factor * total[i];
+            part.sum[0] += first + i < count ? factor * sum[i] : 0;
+        }
     }
     return part;
 }
 
+DEVICE void record_block(const Part<1> &part, float *record)
+{
+    if (threadIdx.x < COLUMNS)
+        record[threadIdx.x] = part.sum[0];
+    if (threadIdx.x == 0) {
+        record[COLUMNS] = part.top;
+        record[COLUMNS + 1] = part.total;
+    }
+}
+
 DEVICE void attend_to_cache(const ty_decoding_arguments &a)
 {
-    __shared__ float of_warp[WARPS][COLUMNS + 2];
+    constexpr int RECORD = COLUMNS + 2;
+    __shared__ float of_warp[WARPS][RECORD];
     int query = blockIdx.x % a.queries, head = blockIdx.x / a.queries % a.heads;
     int batch = blockIdx.x / a.queries / a.heads;
+    Element *out = row_of<Element>(a.out, batch, head, query) + threadIdx.x;
     record_warp(scan_keys(a, batch, head, query), of_warp[threadIdx.x / 32]);
     __syncthreads();
-    Part<1> part = join(of_warp[0], WARPS);
+    Part<1> part = join(WARPS, [&](int warp) { return of_warp[warp]; });
 
-    if (SPLIT) {
-        float *records = a.partial + blockIdx.x * gridDim.y * (COLUMNS + 2),
-              *own = records + blockIdx.y * (COLUMNS + 2);
-        if (threadIdx.x < COLUMNS)
-            own[threadIdx.x] = part.sum[0];
-        if (threadIdx.x == 0) {
-            own[COLUMNS] = part.top;
-            own[COLUMNS + 1] = part.total;
-        }
-        if (!is_last_block(a.counters + blockIdx.x, gridDim.y))
-            return;
-        part = join(records, gridDim.y);
+    bool finishes = true;
+#if IN_CLUSTER
+    __shared__ float of_block[RECORD];
+    record_block(part, of_block);
+    meet_cluster();
+    finishes = blockIdx.z == 0;
+    if (finishes)
+        part = join(SPLITS, [&](int block) { return in_block(block, of_block); });
+#else
+    if (SPLITS != 1) {
+        float *records = a.partial + blockIdx.x * gridDim.z * RECORD;
+        record_block(part, records + blockIdx.z * RECORD);
+        finishes = is_last_block(a.counters + blockIdx.x, gridDim.z);
+        if (finishes)
+            part = join(gridDim.z, [&](int block) { return records + block * RECORD; });
     }
-    if (threadIdx.x < COLUMNS)
-        row_of<Element>(a.out, batch, head, query)[threadIdx.x] =
-            convert<Element>(part.total == 0 ? 0 : part.sum[0] / part.total);
+#endif
+    if (finishes && threadIdx.x < COLUMNS)
+        *out = convert<Element>(part.total == 0 ? 0 : fast_div(part.sum[0], part.total));
+#if IN_CLUSTER
+    leave_cluster();
+#endif
 }

@@ -56,6 +56,36 @@ template <class Term> DEVICE Real sum_of(Term term)
     return (sum[0] + sum[1]) + (sum[2] + sum[3]);
 }
 
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800 && LANES == 8
+// The lane's share of a dot product. Tensor cores need a sixth of the instructions, even though only the
+// diagonal of their result is of use.
+DEVICE float dot(const Stretch &x, const Stretch &y)
+{
+    // As a left factor, even words of x are the upper rows and odd words the lower. Each meets its like in y.
+    float sum[2][4] = {};
+#pragma unroll
+    for (int i = 0; i < 2 * DEPTH; i++) {
+        const unsigned *left = x.piece[i / 2].part, *right = y.piece[i / 2].part + i % 2;
+#define MMA(type) \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 " \
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+        : "+f"(sum[i % 2][0]), "+f"(sum[i % 2][1]), "+f"(sum[i % 2][2]), "+f"(sum[i % 2][3]) \
+        : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right[0]), "r"(right[2]))
+        if constexpr (is_same<Element, float16>)
+            MMA("f16");
+        else
+            MMA("bf16");
+    }
+    int line = threadIdx.x % 32 / 4;
+    return threadIdx.x % 4 != line / 2 ? 0 : line % 2 ? sum[0][1] + sum[1][3] : sum[0][0] + sum[1][2];
+}
+#else
+DEVICE Real dot(const Stretch &x, const Stretch &y)
+{
+    return sum_of([&](int i) { return x[i] * y[i]; });
+}
+#endif
+
 struct Norm {
     Stretch weight, bias;
 
@@ -129,7 +159,7 @@ DEVICE void matvec(const ty_matvec_arguments &a)
                 norm.apply(x, a);
 #pragma unroll
             for (int c = 0; c < COLUMNS; c++)
-                sum[row * COLUMNS + c] += sum_of([&](int i) { return x[i] * weights[c][i]; });
+                sum[row * COLUMNS + c] += dot(weights[c], x);
         }
         k += STRETCH;
         if (k >= length)

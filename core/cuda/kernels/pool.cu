@@ -4,7 +4,10 @@
 // sample: pool_grad THREADS=256 DTYPE=TY_FLOAT32 LANES=4 CHOICE=TY_INT32 ADAPTIVE=0 W0=2 W1=3 W2=3 S0=1 S1=2 S2=2 D0=1 D1=2 D2=1
 // sample: pool THREADS=256 DTYPE=TY_FLOAT64 LANES=1 CHOICE=0 ADAPTIVE=1 W0=1 W1=1 W2=1 S0=1 S1=1 S2=1 D0=1 D1=1 D2=1
 // sample: pool_grad THREADS=256 DTYPE=TY_FLOAT16 LANES=2 CHOICE=0 ADAPTIVE=1 W0=1 W1=1 W2=1 S0=1 S1=1 S2=1 D0=1 D1=1 D2=1
+// sample: max_pool_grad THREADS=256 DTYPE=TY_BFLOAT16 LANES=8 CHOICE=TY_UINT8 ADAPTIVE=0 W0=1 W1=3 W2=3 S0=1 S1=2 S2=2 D0=1 D1=1 D2=1
 #include "window.cuh"
+
+#define BLOCKS_PER_MULTIPROCESSOR 3
 
 constexpr bool MAXIMUM = CHOICE != 0;
 using Choice = element_of<MAXIMUM ? CHOICE : TY_UINT8>;
@@ -111,7 +114,9 @@ DEVICE void pool(const ty_pool_arguments &a)
     Real result[LANES] = {};
     int choice[LANES] = {}, tap = 0;
     bool started = false;
+    constexpr int UNROLLED = !ADAPTIVE && W0 * W1 * W2 <= 9 ? W1 : 1;
     for (int i = 0; i < layers.count; i++)
+#pragma unroll UNROLLED
         for (int j = 0; j < rows.count; j++)
             for (int k = 0; k < columns.count; k++, tap++) {
                 int z = p.depth.input_at(layers, i), y = p.height.input_at(rows, j),
@@ -180,4 +185,39 @@ DEVICE void pool_grad(const ty_pool_arguments &a)
                 }
             }
     store((Element *)a.image + p.offset, sum);
+}
+
+// The same for a maximum over small, undilated windows of flat images. A thread writes one stride's worth of
+// padded pixels, which share their windows and have fixed places in them.
+DEVICE void max_pool_grad(const ty_pool_arguments &a)
+{
+    constexpr int DOWN = (W1 - 1) / S1 + 1, ACROSS = (W2 - 1) / S2 + 1; // windows
+    uint32_t index = blockIdx.x * THREADS + threadIdx.x;
+    if (index >= a.count)
+        return;
+    Place p(a, index, a.cells);
+    Real sum[S1][S2][LANES] = {};
+#pragma unroll
+    for (int back = 0; back < DOWN * ACROSS; back++) {
+        int up = DOWN - 1 - back / ACROSS, left = ACROSS - 1 - back % ACROSS;
+        bool exists = is_below(p.y - up, p.height.outputs) & is_below(p.x - left, p.width.outputs);
+        int64_t from = exists ? p.at(a.output, 0, p.y - up, p.x - left) : 0;
+        Real grad[LANES];
+        int choice[LANES];
+        load(grad, (const Element *)a.pooled + from);
+        load(choice, (const Choice *)a.choice + from);
+#pragma unroll
+        for (int i = 0; i < S1 * S2 * LANES; i++) {
+            int y = i / LANES / S2, x = i / LANES % S2, lane = i % LANES;
+            int row = up * S1 + y, column = left * S2 + x;
+            if (row < W1 && column < W2 && choice[lane] == (exists ? row * W2 + column : -1))
+                sum[y][x][lane] += grad[lane];
+        }
+    }
+#pragma unroll
+    for (int i = 0; i < S1 * S2; i++) {
+        int y = p.y * S1 + i / S2 - p.height.pad, x = p.x * S2 + i % S2 - p.width.pad;
+        if (is_below(y, p.height.inputs) && is_below(x, p.width.inputs))
+            store((Element *)a.image + p.at(a.input, 0, y, x), sum[i / S2][i % S2]);
+    }
 }

@@ -3,13 +3,16 @@
 // A block has DOWN x ACROSS tiles of the result. Several of its warps, and SPLITS blocks, share the sums of
 // each tile, so that all loads are under way at once. Shares are added in a fixed order. A_STEP is the stride
 // that is not 1: between rows if A_ROWS, else between columns. Likewise for b's transpose.
+// EXACT is for floats that must not be rounded to TF32.
 //
-// sample: small_matmul THREADS=256 DTYPE=TY_FLOAT32 OUT_DTYPE=TY_FLOAT32 SIZE_M=128 SIZE_N=512 SIZE_K=784 A_ROWS=1 A_STEP=784 A_LANES=4 B_ROWS=1 B_STEP=784 B_LANES=4 OUT_LANES=4 PARTS=9 ACTIVATION=1 DOWN=1 ACROSS=1 SPLITS=2 CLUSTERED=1 OLDEST=90
-// sample: small_matmul THREADS=256 DTYPE=TY_BFLOAT16 OUT_DTYPE=TY_FLOAT32 SIZE_M=65 SIZE_N=128 SIZE_K=768 A_ROWS=0 A_STEP=65 A_LANES=1 B_ROWS=0 B_STEP=128 B_LANES=8 OUT_LANES=4 PARTS=18 ACTIVATION=0 DOWN=1 ACROSS=1 SPLITS=3 CLUSTERED=0 OLDEST=80
-// sample: small_matmul THREADS=256 DTYPE=TY_FLOAT16 OUT_DTYPE=TY_FLOAT16 SIZE_M=768 SIZE_N=511 SIZE_K=128 A_ROWS=1 A_STEP=128 A_LANES=8 B_ROWS=0 B_STEP=512 B_LANES=1 OUT_LANES=1 PARTS=4 ACTIVATION=2 DOWN=2 ACROSS=2 SPLITS=1 CLUSTERED=0 OLDEST=80
+// sample: small_matmul THREADS=256 DTYPE=TY_FLOAT32 OUT_DTYPE=TY_FLOAT32 SIZE_M=128 SIZE_N=512 SIZE_K=784 A_ROWS=1 A_STEP=784 A_LANES=4 B_ROWS=1 B_STEP=784 B_LANES=4 OUT_LANES=4 PARTS=9 ACTIVATION=1 DOWN=1 ACROSS=1 SPLITS=2 CLUSTERED=1 EXACT=0
+// sample: small_matmul THREADS=256 DTYPE=TY_BFLOAT16 OUT_DTYPE=TY_FLOAT32 SIZE_M=65 SIZE_N=128 SIZE_K=768 A_ROWS=0 A_STEP=65 A_LANES=1 B_ROWS=0 B_STEP=128 B_LANES=8 OUT_LANES=4 PARTS=18 ACTIVATION=0 DOWN=1 ACROSS=1 SPLITS=3 CLUSTERED=0 EXACT=0
+// sample: small_matmul THREADS=256 DTYPE=TY_FLOAT16 OUT_DTYPE=TY_FLOAT16 SIZE_M=768 SIZE_N=511 SIZE_K=128 A_ROWS=1 A_STEP=128 A_LANES=8 B_ROWS=0 B_STEP=512 B_LANES=1 OUT_LANES=1 PARTS=4 ACTIVATION=2 DOWN=2 ACROSS=2 SPLITS=1 CLUSTERED=0 EXACT=0
+// sample: small_matmul THREADS=256 DTYPE=TY_FLOAT32 OUT_DTYPE=TY_FLOAT32 SIZE_M=128 SIZE_N=512 SIZE_K=784 A_ROWS=1 A_STEP=784 A_LANES=4 B_ROWS=0 B_STEP=512 B_LANES=4 OUT_LANES=4 PARTS=1 ACTIVATION=1 DOWN=1 ACROSS=1 SPLITS=2 CLUSTERED=1 EXACT=1
 #include "small_matmul.h"
 
 #include "activation.cuh"
+#include "cluster.cuh"
 #include "tiles.cuh"
 
 #define BLOCKS_PER_MULTIPROCESSOR (THREADS > 128 ? 1 : 384 / THREADS)
@@ -24,11 +27,6 @@ constexpr int STRIDE = SPLITS * SHARERS * DEPTH,
 constexpr int AHEAD = STEPS < 2 ? STEPS : 2;
 constexpr int BLOCKS_ACROSS = (SIZE_N + ACROSS * TILE - 1) / (ACROSS * TILE);
 constexpr int QUADS = TILES * TILE * TILE / 4; // runs of four results
-#ifdef __CUDA_ARCH__
-constexpr bool IN_CLUSTER = CLUSTERED;
-#else
-constexpr bool IN_CLUSTER = false;
-#endif
 constexpr int OWN_QUADS = IN_CLUSTER ? QUADS / SPLITS : QUADS, PASSES = (OWN_QUADS + THREADS - 1) / THREADS;
 
 // An extra column of blocks takes the sums of a's rows.
@@ -69,7 +67,7 @@ DEVICE auto tile_of_b(const Arguments &a, int tile, int k)
     return load_tile<B_ROWS, B_STEP, B_LANES, SIZE_N, ACROSS * TILE>(a.b, first_column(tile), k);
 }
 
-DEVICE Sums multiply(const Arguments &a, int tile, int k)
+DEVICE Sums multiply(const Arguments &a, int tile, int k, void *spare)
 {
     decltype(tile_of_a(a, 0, 0)) left[AHEAD];
     decltype(tile_of_b(a, 0, 0)) right[AHEAD];
@@ -77,12 +75,15 @@ DEVICE Sums multiply(const Arguments &a, int tile, int k)
     for (int i = 0; i < AHEAD; i++)
         left[i] = tile_of_a(a, tile, k + i * STRIDE), right[i] = tile_of_b(a, tile, k + i * STRIDE);
     Sums sums = {};
-#pragma unroll(STEPS <= 8 ? 4 : 1)
+#pragma unroll(STEPS <= 8 && !EXACT ? 4 : 1)
     for (int first = 0; first < STEPS; first += AHEAD) {
 #pragma unroll
         for (int i = 0; i < AHEAD; i++) {
             int later = k + (first + i + AHEAD) * STRIDE;
-            if (first + i < STEPS)
+            if (first + i < STEPS && EXACT)
+                multiply_add_exactly(sums, as_factor(left[i]), as_factor(right[i]),
+                                     (Staging<Element> *)spare);
+            else if (first + i < STEPS)
                 multiply_add(sums, as_factor(left[i]), as_factor(right[i]));
             if (first + i + AHEAD < STEPS)
                 left[i] = tile_of_a(a, tile, later), right[i] = tile_of_b(a, tile, later);
@@ -149,34 +150,19 @@ struct Shares {
     }
 };
 
-#if defined(__CUDA_ARCH__) && CLUSTERED
+#if IN_CLUSTER
 // False if another block finishes the tiles.
 DEVICE bool meet_other_blocks(const Arguments &, Shares &shares)
 {
     for (int quad = threadIdx.x; SHARERS > 1 && quad < QUADS; quad += THREADS)
         shares.at(0, quad) = shares.total(quad);
-#if __CUDACC_VER_MAJOR__ >= 13 // a fence for shared memory alone, which is cheaper
-    asm volatile(
-        "fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed.aligned;" ::
-            : "memory");
-#else
-    asm volatile("barrier.cluster.arrive.aligned;" ::: "memory");
-#endif
-    asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+    meet_cluster();
     return true;
 }
 
 DEVICE Quad share_of_block(const Arguments &, Shares &shares, int split, int quad)
 {
-    const Quad *there;
-    asm("mapa.u64 %0, %1, %2;" : "=l"(there) : "l"(&shares.at(0, quad)), "r"(split));
-    return *there;
-}
-
-// Shared memory must outlast the other blocks' reads.
-DEVICE void part_from_other_blocks()
-{
-    asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+    return *in_block(split, &shares.at(0, quad));
 }
 #else
 DEVICE Quad &share_of_block(const Arguments &a, Shares &, int split, int quad)
@@ -189,10 +175,6 @@ DEVICE bool meet_other_blocks(const Arguments &a, Shares &shares)
     for (int quad = threadIdx.x; quad < QUADS; quad += THREADS)
         share_of_block(a, shares, blockIdx.z, quad) = shares.total(quad);
     return is_last_block(a.counters + blockIdx.y * gridDim.x + blockIdx.x, SPLITS);
-}
-
-DEVICE void part_from_other_blocks()
-{
 }
 #endif
 
@@ -259,7 +241,8 @@ DEVICE void small_matmul(const Arguments &a)
 #pragma unroll
     for (int pass = 0; pass < PASSES; pass++)
         ending[pass].prepare(a, pass * THREADS + threadIdx.x);
-    shares.put(sums_rows() ? add_up_rows(a, tile, k) : multiply(a, tile, k), sharer, tile);
+    shares.put(sums_rows() ? add_up_rows(a, tile, k) : multiply(a, tile, k, shares.of[sharer][tile]), sharer,
+               tile);
     __syncthreads();
     if (SPLITS > 1 && !meet_other_blocks(a, shares))
         return;
@@ -274,5 +257,7 @@ DEVICE void small_matmul(const Arguments &a)
             add(sum, share_of_block(a, shares, split, quad));
         ending[pass].finish(a, sum);
     }
-    part_from_other_blocks();
+#if IN_CLUSTER
+    leave_cluster();
+#endif
 }

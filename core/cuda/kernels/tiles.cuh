@@ -114,7 +114,31 @@ template <class T> DEVICE Factor<T> as_factor(const Sums &sums)
     return {{pack<T>(sums.row[0]), pack<T>(sums.row[1]), pack<T>(sums.row[2]), pack<T>(sums.row[3])}};
 }
 
-// ---- Multiplying ----
+// ---- Multiplying: sums += a times the transpose of b ----
+
+// A warp's shared memory for one factor, by columns.
+template <class T> using Staging = vector<float, 4>[Factor<T>::DEPTH][TILE / 4 + 1];
+
+// Without the tensor cores, through two stagings.
+template <class T>
+DEVICE void multiply_add_exactly(Sums &sums, const Factor<T> &a, const Factor<T> &b, Staging<T> *staged)
+{
+    EACH_OF (i, 2 * a.EACH) {
+        const Factor<T> &x = i < a.EACH ? a : b;
+        EACH_OF (r, 4)
+            staged[i / a.EACH][lane_part() * a.EACH + i % a.EACH][lane_line()].part[r] =
+                x.row[r].template as<float>(i % a.EACH);
+    }
+    __syncwarp();
+#pragma unroll 4
+    for (int k = 0; k < a.DEPTH; k++) {
+        vector<float, 4> left = staged[0][k][lane_line()];
+        vector<float, 4> right[] = {staged[1][k][2 * lane_part()], staged[1][k][2 * lane_part() + 1]};
+        EACH_OF (i, 32)
+            sums.row[i / 8][i % 8] += left[i / 8] * right[i % 8 / 4][i % 4];
+    }
+    __syncwarp();
+}
 
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
 DEVICE unsigned for_tensor_cores(unsigned pair)
@@ -133,7 +157,6 @@ DEVICE unsigned for_tensor_cores(float x)
     return bits;
 }
 
-// sums += a times the transpose of b.
 template <class T> DEVICE void multiply_add(Sums &sums, const Factor<T> &a, const Factor<T> &b)
 {
     unsigned left[4][4], right[4][4];
@@ -163,19 +186,9 @@ template <class T> DEVICE void multiply_add(Sums &sums, const Factor<T> &a, cons
 #else
 template <class T> DEVICE void multiply_add(Sums &sums, const Factor<T> &a, const Factor<T> &b)
 {
-    constexpr int EACH = Factor<T>::EACH;
-    __shared__ float left[THREADS / 32][TILE][4 * EACH], right[THREADS / 32][TILE][4 * EACH];
-    int warp = threadIdx.x / 32;
-    __syncwarp();
-    for (int i = 0; i < 4 * EACH; i++) {
-        int row = 4 * lane_line() + i / EACH, k = lane_part() * EACH + i % EACH;
-        left[warp][row][k] = a.row[i / EACH].template as<float>(i % EACH);
-        right[warp][row][k] = b.row[i / EACH].template as<float>(i % EACH);
-    }
-    __syncwarp();
-    for (int i = 0; i < 32; i++)
-        for (int k = 0; k < 4 * EACH; k++)
-            sums.row[i / 8][i % 8] +=
-                left[warp][4 * lane_line() + i / 8][k] * right[warp][8 * lane_part() + i % 8][k];
+#ifndef __CUDA_ARCH__ // the emulator; GPUs without the instruction never get here
+    __shared__ Staging<T> staged[THREADS / 32][2];
+    multiply_add_exactly(sums, a, b, staged[threadIdx.x / 32]);
+#endif
 }
 #endif

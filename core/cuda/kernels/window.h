@@ -13,6 +13,7 @@ typedef struct {
     uint32_t count;                /* of vectors to write */
     ty_divisor vectors;            /* in a pixel */
     ty_divisor input[3], output[3];
+    ty_divisor cells[3]; /* for max_pool_grad: the padded input, counted in strides */
     int32_t pad[3];
     int32_t count_padding;
     int64_t divisor;

@@ -6,10 +6,10 @@
 
 #include <string.h>
 
-enum { THREADS = 256, MOST_QUERIES = 8, KEYS_AT_ONCE = 8, MOST_SPLITS = 32 };
+enum { THREADS = 256, MOST_QUERIES = 8, MOST_AT_ONCE = 8, MOST_SPLITS = 32, LARGEST_CLUSTER = 8 };
 
 static const ty_cuda_source decoding = {"decoding.cu", "attend_to_cache",
-                                        "DTYPE MASK COLUMNS LANES APPENDS SETTLED SPLIT"};
+                                        "DTYPE MASK COLUMNS LANES APPENDS SETTLED AT_ONCE SPLITS CLUSTERED"};
 
 /* How many threads share a key, each with 16 bytes of it. */
 static int lanes_for(const ty_operand *q)
@@ -39,17 +39,39 @@ static ty_decoding_operand decoding_operand(const ty_operand *x)
     return operand;
 }
 
+typedef struct {
+    int threads, at_once;
+    int64_t splits, keys_per_block;
+    bool clustered;
+} division;
+
+static division divide(const ty_task *task, const ty_execution *execution)
+{
+    const ty_operand *q = &task->operand[TY_ATTENTION_Q];
+    const ty_gpu *gpu = ty_gpu_of(task->device);
+    int64_t keys = task->operand[TY_ATTENTION_K].size[2],
+            room = gpu->multiprocessors / ty_product(q->size, 3);
+    int64_t groups = THREADS / lanes_for(q), trip = MOST_AT_ONCE * groups;
+    /* A cluster meets cheaply, so even a short cache is split, among blocks of half the size. */
+    int64_t splits = room >= LARGEST_CLUSTER ? LARGEST_CLUSTER : room >= 4 ? 4 : 1;
+    if (execution->replayed && gpu->architecture >= 90 && splits > 1 && keys > 2 * groups &&
+        2 * keys <= splits * trip && q->size[3] <= THREADS / 2) {
+        int64_t at_once = ty_ceil_div(keys, splits * groups / 2);
+        return (division){THREADS / 2, (int)at_once, splits, at_once * groups / 2, true};
+    }
+    /* Meeting through memory costs about as much as two trips there. */
+    splits = keys <= 2 * trip ? 1 : TY_MAX(TY_MIN(room, MOST_SPLITS), 1);
+    int64_t keys_per_block = ty_ceil_div(keys, splits * trip) * trip;
+    return (division){THREADS, MOST_AT_ONCE, ty_ceil_div(keys, keys_per_block), keys_per_block};
+}
+
 ty_status ty_run_decoding(const ty_task *task, ty_execution *execution)
 {
     const ty_operand *operand = task->operand, *q = &operand[TY_ATTENTION_Q], *k = &operand[TY_ATTENTION_K];
     const ty_attention_parameters *how = &task->as.attention;
     int lanes = lanes_for(q);
-    int64_t rows = ty_product(q->size, 3), keys = k->size[2], one_trip = KEYS_AT_ONCE * THREADS / lanes;
-    /* Joining the splits costs about as much as two trips to memory. */
-    int64_t splits =
-        keys <= 2 * one_trip ? 1 : TY_MIN(ty_gpu_of(task->device)->multiprocessors / rows, MOST_SPLITS);
-    int64_t keys_per_block = ty_ceil_div(keys, TY_MAX(splits, 1) * one_trip) * one_trip;
-    splits = ty_ceil_div(keys, keys_per_block);
+    int64_t rows = ty_product(q->size, 3), keys = k->size[2];
+    division d = divide(task, execution);
 
     ty_decoding_arguments arguments = {.q = decoding_operand(q),
                                        .k = decoding_operand(k),
@@ -60,7 +82,7 @@ ty_status ty_run_decoding(const ty_task *task, ty_execution *execution)
                                        .group = (int)(q->size[1] / k->size[1]),
                                        .queries = (int)q->size[2],
                                        .keys = (int)keys,
-                                       .keys_per_block = (int)keys_per_block,
+                                       .keys_per_block = (int)d.keys_per_block,
                                        .diagonal = (int)(how->causal ? how->diagonal : keys),
                                        .scale = (float)how->scale};
     bool appends = task->kernel == TY_KERNEL_APPENDING_ATTENTION;
@@ -72,14 +94,17 @@ ty_status ty_run_decoding(const ty_task *task, ty_execution *execution)
         arguments.fault = TY_FAULT_POSITION;
         arguments.faults = ty_gpu_of(task->device)->faults;
     }
-    if (splits > 1) {
-        size_t bytes = (size_t)(rows * splits * (q->size[3] + 2)) * sizeof(float);
+    if (d.splits > 1) {
+        size_t bytes = (size_t)(rows * d.splits * (q->size[3] + 2)) * sizeof(float);
         TY_TRY(ty_scratch(execution, bytes, (void **)&arguments.partial));
         TY_TRY(ty_cuda_counters(execution, &arguments.counters));
     }
     const ty_operand *mask = &operand[TY_ATTENTION_MASK];
-    const int64_t defines[] = {q->dtype, mask->kind == TY_ABSENT ? 0 : mask->dtype, q->size[3], lanes,
-                               appends,  how->settled && execution->replayed,       splits > 1};
-    return ty_cuda_launch(execution, &decoding, defines, &(ty_cuda_grid){{rows, splits}, THREADS},
-                          &arguments);
+    const int64_t defines[] = {q->dtype,   mask->kind == TY_ABSENT ? 0 : mask->dtype,
+                               q->size[3], lanes,
+                               appends,    how->settled && execution->replayed,
+                               d.at_once,  d.clustered ? d.splits : d.splits == 1,
+                               d.clustered};
+    ty_cuda_grid grid = {{rows, 1, d.splits}, d.threads, .clustered = d.clustered};
+    return ty_cuda_launch(execution, &decoding, defines, &grid, &arguments);
 }

@@ -42,10 +42,20 @@ static void describe_axes(const ty_pool_parameters *how, const ty_operand *image
     }
 }
 
+static bool has_small_cells(const ty_task *task)
+{
+    const ty_pool_parameters *how = &task->as.pool;
+    return task->kernel == TY_KERNEL_POOL_GRAD && how->maximum && !how->adaptive &&
+           task->operand[0].rank == 4 && how->dilation[0] == 1 && how->dilation[1] == 1 &&
+           TY_MAX(how->stride[0], how->stride[1]) <= 2 && TY_MAX(how->window[0], how->window[1]) <= 3 &&
+           task->operand[2].size[2] > 2 && task->operand[2].size[3] > 2;
+}
+
 ty_status ty_cuda_pool(const ty_task *task, ty_execution *execution)
 {
     static const ty_cuda_source forward_source = {"pool.cu", "pool", DEFINES},
-                                backward_source = {"pool.cu", "pool_grad", DEFINES};
+                                backward_source = {"pool.cu", "pool_grad", DEFINES},
+                                cell_source = {"pool.cu", "max_pool_grad", DEFINES};
     const ty_pool_parameters *how = &task->as.pool;
     bool forward = task->kernel == TY_KERNEL_POOL;
     const ty_operand *image = &task->operand[forward ? 0 : 2], *pooled = &task->operand[forward ? 1 : 0],
@@ -72,15 +82,24 @@ ty_status ty_cuda_pool(const ty_task *task, ty_execution *execution)
                                                                  : TY_UINT8,
                                      how->adaptive};
     describe_axes(how, image, pooled, &arguments, defines);
+    const ty_cuda_source *source = forward ? &forward_source : &backward_source;
+    int64_t threads = elements_per_image(forward ? pooled : image) / lanes; /* for each image */
+    if (has_small_cells(task)) {
+        source = &cell_source;
+        threads = channels / lanes;
+        for (int d = 0; d < 3; d++) {
+            int64_t cells = ty_ceil_div(arguments.input[d].value + arguments.pad[d], defines[STRIDE + d]);
+            arguments.cells[d] = ty_make_divisor(cells);
+            threads *= cells;
+        }
+    }
     for (int64_t first = 0; first < images; first += images_at_once) {
         arguments.image = from_image(image, first);
         arguments.pooled = from_image(pooled, first);
         arguments.choice = from_image(choice, first);
-        arguments.count = (uint32_t)(TY_MIN(images_at_once, images - first) *
-                                     elements_per_image(forward ? pooled : image) / lanes);
+        arguments.count = (uint32_t)(TY_MIN(images_at_once, images - first) * threads);
         ty_cuda_grid grid = {{ty_ceil_div(arguments.count, THREADS)}, THREADS};
-        TY_TRY(ty_cuda_launch(execution, forward ? &forward_source : &backward_source, defines, &grid,
-                              &arguments));
+        TY_TRY(ty_cuda_launch(execution, source, defines, &grid, &arguments));
     }
     return TY_OK;
 }

@@ -34,7 +34,7 @@ local function garbage_step(device, row_count)
   end
 end
 
----@type table<string, { steps: integer, make: fun(device: string): function }>
+---@type table<string, { steps: integer, make: fun(device: string): any }>
 local cases = {
   eager = { steps = 1e6, make = training_step },
   compiled = {

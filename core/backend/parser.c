@@ -13,7 +13,8 @@ static const struct {
     int arity;
     const char *text;
 } helpers[] = {
-    {"sigmoid", 1, "1 / (1 + exp(-a))"},
+    /* The plain form's exp can overflow, which makes its derivative NaN. */
+    {"sigmoid", 1, "e = exp(where(a < 0, a, -a)); where(a < 0, e, 1) / (1 + e)"},
     {"softplus", 1, "where(a > 0, a, 0) + log1p(exp(where(a > 0, -a, a)))"},
     {"square", 1, "a * a"},
     {"sign", 1, "(a > 0) - (a < 0)"},

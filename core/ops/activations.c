@@ -10,8 +10,9 @@ static ty_tensor *gelu(const ty_value *arg)
     /* (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper. The gradient avoids x * s, or it would load y. */
     static ty_formula approximate = {
         TY_GELU_TANH_TASK, "x", "y",
-        "s = 1 / (1 + exp(x * (-1.5957691216057308 - 0.07135481627260025 * (x * x)))); y = x * s",
-        "d_x = g * (s * (1 + x * (1 - s) * (1.5957691216057308 + 0.21406444881780073 * (x * x))))"};
+        "z = x * (-1.5957691216057308 - 0.07135481627260025 * (x * x)); y = x * (1 / (1 + exp(z)))",
+        "s = sigmoid(-z); d_x = g * (s * (1 + x * (1 - s) * (1.5957691216057308 + 0.21406444881780073 * (x * "
+        "x))))"};
     ty_require_float(arg[0].tensor, "x");
     return ty_evaluate(arg[1].integer ? &approximate : &exact, &(ty_evaluation){arg, 1, arg[0].tensor->dtype},
                        NULL);
@@ -21,7 +22,7 @@ const ty_operator ty_activations_operators[] = {
     {TY_RELU_TASK, "tensor x", "max(x, 0).", .flags = TY_EVERYWHERE, .dtypes = TY_NUMBERS,
      .value = "max(x, 0)", .grad = "d_x = where(y <= 0, 0, g)"},
     {"sigmoid", "tensor x", "1 / (1 + exp(-x)).", .flags = TY_EVERYWHERE, .dtypes = TY_FLOATS,
-     .value = "sigmoid(x)", .grad = "d_x = g * y * (1 - y)"},
+     .value = "1 / (1 + exp(-x))", .grad = "d_x = g * y * (1 - y)"},
     {ACTIVATION("relu6", "tensor x", "x, held between 0 and 6."), .value = "clamp(x, 0, 6)",
      .grad = "d_x = where(x <= 0 || x >= 6, 0, g)"},
     {ACTIVATION("leaky_relu", "tensor x, real negative_slope=0.01",
@@ -40,8 +41,8 @@ const ty_operator ty_activations_operators[] = {
     {"gelu", "tensor x, none|tanh approximate=none", "x times the standard normal distribution's CDF at x.",
      .flags = TY_FUNCTIONAL, .run = gelu,
      .example = "F.gelu(ty.tensor({ -1.5, 0.5, 2.7 }), { approximate = \"tanh\" })"},
-    {ACTIVATION("silu", "tensor x", "x * sigmoid(x)."), .value = "s = sigmoid(x); y = x * s",
-     .grad = "d_x = g * s * (1 + x * (1 - s))"},
+    {ACTIVATION("silu", "tensor x", "x * sigmoid(x)."), .value = "x / (1 + exp(-x))",
+     .grad = "s = sigmoid(x); d_x = g * s * (1 + x * (1 - s))"},
     {ACTIVATION("mish", "tensor x", "x * tanh(softplus(x))."), .value = "t = tanh(softplus(x)); y = x * t",
      .grad = "d_x = g * (t + x * sigmoid(x) * (1 - t * t))"},
     {"softplus", "tensor x, real beta=1, real threshold=20",

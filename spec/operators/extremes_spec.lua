@@ -84,6 +84,25 @@ local function compare(case, device, values, dtype, with_gradients)
   end
 end
 
+local function compare_curvature(case, device)
+  local x = ty.tensor({ 0.25, -0.25, 50.5, -50.5, 200.5, -200.5, 9999.5, -9999.5 }, { requires_grad = true })
+  local args, options = case:arguments({ x })
+  if not case:results({ x }, "cpu")[1].requires_grad or case.name == "hardsigmoid" then
+    return -- PyTorch has no second derivative of that one
+  end
+  local wanted = torch.eval(
+    [[
+    fn = getattr(F if hasattr(F, name) else torch, name)
+    slope = torch.autograd.grad(fn(*args, **dict(options)).sum(), args[0], create_graph=True)[0]
+    torch.autograd.grad(slope.sum() + 0 * args[0].sum(), args[0])[0] ]],
+    { name = case.name, args = args, options = options }
+  )
+  local input = x:to(device):detach():requires_grad_()
+  local slope = ty.grad(case:results({ input }, device)[1]:sum(), { input }, { create_graph = true })[1]
+  local got = ty.grad(slope:sum() + 0 * input:sum(), { input })[1]
+  assert.is_nil(differences({ x }, wanted, got, is_finite), "second derivative")
+end
+
 local names = {}
 for name in pairs(samples) do
   names[#names + 1] = Case.rows[name] and Case.rows[name][1].elementwise and name or nil
@@ -103,6 +122,9 @@ devices.each("at extreme values", function(device)
         if not name:find("^bitwise") then
           compare(case, device, floats, "float32", false)
           compare(case, device, reals, "float32", true)
+        end
+        if #case.inputs == 1 and not name:find("^bitwise") then
+          compare_curvature(case, device)
         end
         if case.dtypes and case.dtypes ~= "floats" and name ~= "pow" then
           compare(case, device, integers, "int8", false)

@@ -155,6 +155,25 @@ devices.each("numerics", function(device)
     end
   end)
 
+  it("saturates gates without NaN, in second derivatives too", function()
+    local function gated(layer)
+      return function(x)
+        local y = layer:to(device)(x:view(2, 2))
+        return type(y) == "table" and y[1] or y
+      end
+    end
+    for _, fn in ipairs({
+      gated(ty.nn.GLU()),
+      gated(ty.nn.GELU("tanh")),
+      gated(ty.nn.LSTMCell(2, 9)),
+      gated(ty.nn.GRUCell(2, 9)),
+    }) do
+      local x = tensor({ 1, -1e4, -20, 1e4 }):requires_grad_()
+      local slope = ty.grad(fn(x):sum(), { x }, { create_graph = true })[1]
+      assert.is_true(ty.cat({ slope, ty.grad(slope:sum(), { x })[1] }):isfinite():all():item())
+    end
+  end)
+
   it("keeps int64 exact beyond 2^53", function()
     local x = tensor({ 1, 3, 2 }, "int64") + tensor(2 ^ 53, "int64") * 4
     local base = x[1] - 1

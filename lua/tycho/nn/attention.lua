@@ -191,7 +191,8 @@ function MultiheadAttention:forward(...)
   local mask, causal = merge_masks(self, args, q, k:size(3))
   k, v, mask = add_extra_keys(self, k, v, mask)
 
-  local dropout, heads, weights = self.training and self.dropout or 0, nil, nil
+  local dropout = self.training and self.dropout or 0
+  local heads, weights
   if args.need_weights then
     weights = F.dropout(operators.attention_weights(q, k, mask, causal), dropout)
     heads = weights:matmul(v)

@@ -8,6 +8,8 @@ local ty = require("tycho")
 ---@class tycho.nn.Conv: tycho.nn.Module
 ---@field weight tycho.Tensor [out, in / groups, kernel...] or, transposed, [in, out / groups, kernel...].
 ---@field bias? tycho.Tensor
+---@field in_channels integer
+---@field out_channels integer
 ---@field kernel_size integer[]
 ---@field stride integer[]
 ---@field dilation integer[]

@@ -153,12 +153,12 @@ local function make_kernel(title, body, written, inputs, numbers, skippable)
   for _, name in ipairs(numbers) do
     used[#used + 1] = mentions(body, name) and name or nil
   end
-  inputs = table.concat(inputs, " ") .. " " .. table.concat(used, " ")
+  local names = table.concat(inputs, " ") .. " " .. table.concat(used, " ")
   for _, name in ipairs(skippable and written or {}) do
     body = ("old_%s = %s; %s; %s = where(skip, old_%s, %s)"):format(name, name, body, name, name, name)
   end
   local text =
-    table.concat({ title, inputs .. (skippable and " skip" or ""), table.concat(written, " "), body }, "|")
+    table.concat({ title, names .. (skippable and " skip" or ""), table.concat(written, " "), body }, "|")
   return { text = text, numbers = used }
 end
 
@@ -220,6 +220,7 @@ end
 
 -- Device memory for the rule's numbers, and each kernel's list of views of it.
 local function make_settings(plan, batch)
+  ---@type table<string, any>
   local settings = { values = ty.empty({ #plan.numbers }, { dtype = "float64", device = batch.device }) }
   local place = {}
   for i, name in ipairs(plan.numbers) do

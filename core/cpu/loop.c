@@ -328,15 +328,17 @@ static ty_tiling group_tiling(const ty_task *task, int group)
 static void run_each_share(void *context, int worker, int workers)
 {
     const job *work = context;
-    int64_t first = ty_share_start(work->tiles, worker, workers);
-    int64_t end = ty_share_start(work->tiles, worker + 1, workers);
-    for (int group = work->first_group; group < work->end_group && end > 0; group++) {
+    int next = 0; /* the worker that gets the next odd tile */
+    for (int group = work->first_group; group < work->end_group; group++) {
         ty_tiling tiling = group_tiling(work->task, group);
         int64_t tiles = count_tiles(&tiling, 1);
-        if (tiles > 0 && first < tiles)
-            run_tiles(start(work, &tiling, worker), 1, 1, TY_MAX(first, 0), TY_MIN(end, tiles));
-        first -= tiles;
-        end -= tiles;
+        /* A large tensor is divided as a product divides a weight, so its parts stay in the same caches. */
+        int place = tiles >= 4L * workers ? worker : (worker + workers - next) % workers;
+        int64_t first = ty_share_start(tiles, place, workers),
+                end = ty_share_start(tiles, place + 1, workers);
+        if (first < end)
+            run_tiles(start(work, &tiling, worker), 1, 1, first, end);
+        next = (int)((next + tiles) % workers);
     }
 }
 

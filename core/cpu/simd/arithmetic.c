@@ -127,7 +127,12 @@ LIBRARY(expm1, u10, a) LIBRARY(log, u10, a) LIBRARY(log1p, u10, a) LIBRARY(log2,
 LIBRARY(sin, u10, a) LIBRARY(cos, u10, a) LIBRARY(tan, u10, a)
 LIBRARY(asin, u10, a) LIBRARY(acos, u10, a) LIBRARY(atan, u10, a) LIBRARY(atan2, u10, a, b)
 LIBM(sinh, a) LIBM(cosh, a) LIBM(asinh, a) LIBM(acosh, a) LIBRARY(atanh, u10, a)
-LIBRARY(erf, u10, a) LIBRARY(erfc, u15, a)
+#ifdef TY_INTRINSIC /* their accuracy rests on fused multiplications */
+VECTOR(erf, f32, ty_erf(a)) VECTOR(erfc, f32, ty_erfc(a))
+#else
+LIBRARY32(erf, u10, a) LIBRARY32(erfc, u15, a)
+#endif
+LIBRARY64(erf, u10, a) LIBRARY64(erfc, u15, a)
 SCALAR(lgamma, f32, log_gamma(a)) SCALAR(lgamma, f64, log_gamma(a))
 
 /* Squares and cubes are the commonest powers, and many times cheaper than the rest. */

@@ -97,6 +97,14 @@ TY_INLINE void dot_products(const float *a, const float *const *b, int64_t k, in
         result[r] = ty_lane_sum(sum[r][0] + sum[r][1]);
 }
 
+TY_INLINE void write_element(const ty_gemm *p, int64_t i, int64_t j, float sum)
+{
+    float value = (float)p->alpha * sum + (p->bias ? ((const float *)p->bias)[j] : 0);
+    if (p->beta != 0)
+        value += (float)p->beta * ((const float *)p->addend)[i * p->c_stride + j];
+    ((float *)p->c)[i * p->c_stride + j] = value;
+}
+
 static void multiply_by_dots(const ty_gemm *p)
 {
     /* Each of the dot products walks a part of b of its own, so that memory is read in long runs. */
@@ -108,16 +116,55 @@ static void multiply_by_dots(const ty_gemm *p)
         for (int64_t i = 0; i < p->m; i++) {
             float dots[DOTS];
             dot_products((const float *)p->a.data + i * p->a.row_stride, b, p->k, 256, dots);
-            for (int64_t r = 0, j = first; r < DOTS && j < p->n; r++, j += part) {
-                float value = (float)p->alpha * dots[r] + (p->bias ? ((const float *)p->bias)[j] : 0);
-                if (p->beta != 0)
-                    value += (float)p->beta * ((const float *)p->addend)[i * p->c_stride + j];
-                ((float *)p->c)[i * p->c_stride + j] = value;
-            }
+            for (int64_t r = 0, j = first; r < DOTS && j < p->n; r++, j += part)
+                write_element(p, i, j, dots[r]);
         }
     }
     if (p->activation)
         activate(p, 0, p->m, 0, p->n);
+}
+
+/* ---- One row times a matrix: a weighted sum of its rows ---- */
+
+TY_INLINE void add_rows(float *sums, const float *a, const float *b, int64_t stride, int rows, int64_t count)
+{
+    ty_floats sum = ty_load(sums);
+    TY_UNROLL
+    for (int r = 0; r < rows; r++) {
+        __builtin_prefetch(b + (r + rows) * stride);
+        sum = ty_fma(ty_splat(a[r]), ty_load_up_to(b + r * stride, count), sum);
+    }
+    ty_store(sums, sum);
+}
+
+TY_INLINE void add_long_rows(float *sums, const float *a, const float *b, int64_t stride, int rows,
+                             int64_t count)
+{
+    int64_t j = 0;
+    for (; j + TY_LANES <= count; j += TY_LANES)
+        add_rows(sums + j, a, b + j, stride, rows, TY_LANES);
+    if (j < count)
+        add_rows(sums + j, a, b + j, stride, rows, count - j);
+}
+
+static void multiply_by_rows(const ty_gemm *p)
+{
+    enum { WIDEST = 4096, ROWS = 4 };
+    _Alignas(64) float sums[WIDEST];
+    int64_t stride = p->b.row_stride;
+    for (int64_t first = 0; first < p->n; first += WIDEST) {
+        int64_t count = TY_MIN(WIDEST, p->n - first), k = 0;
+        const float *a = p->a.data, *b = (const float *)p->b.data + first;
+        memset(sums, 0, (size_t)ty_round_up(count, TY_LANES) * sizeof *sums);
+        for (; k + ROWS <= p->k; k += ROWS)
+            add_long_rows(sums, a + k, b + k * stride, stride, ROWS, count);
+        for (; k < p->k; k++)
+            add_long_rows(sums, a + k, b + k * stride, stride, 1, count);
+        for (int64_t j = 0; j < count; j++)
+            write_element(p, 0, first + j, sums[j]);
+    }
+    if (p->activation)
+        activate(p, 0, 1, 0, p->n);
 }
 
 /* ---- The general case ---- */
@@ -354,6 +401,12 @@ void TY_SIMD(ty_multiply_floats)(const ty_gemm *p)
     if (!p->packed_b && !p->a_sums && p->m <= 8 && p->a.column_stride == 1 && p->b.row_stride == 1 &&
         p->k >= TY_LANES * p->m) {
         multiply_by_dots(p);
+        return;
+    }
+    /* Its sums are plain running ones, which lose accuracy over a very long depth. */
+    if (!p->packed_b && !p->a_sums && p->m == 1 && p->a.column_stride == 1 && p->b.column_stride == 1 &&
+        p->n >= 128 && p->k <= 16384) {
+        multiply_by_rows(p);
         return;
     }
     _Alignas(64) float buffer[SLAB_FLOATS + 16 * SHORT_ROWS];

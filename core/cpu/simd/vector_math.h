@@ -57,4 +57,32 @@ TY_INLINE ty_floats ty_tanh(ty_floats x)
     return (ty_floats)((ty_ints)(e / (e + 2.0F)) | ((ty_ints)x & INT32_MIN));
 }
 
+TY_INLINE ty_floats ty_polynomial(ty_floats x, const float *highest_first, int count)
+{
+    ty_floats y = ty_splat(highest_first[0]);
+    TY_UNROLL
+    for (int i = 1; i < count; i++)
+        y = ty_fma(y, x, ty_splat(highest_first[i]));
+    return y;
+}
+
+/* With t = 2 / (2 + |x|), erfc |x| is t exp(-x^2) times a polynomial in t, fitted to 2e-8 up to 10.2. */
+TY_INLINE ty_floats ty_erfc(ty_floats x)
+{
+    static const float fit[] = {0.0116910248F, -0.0674951607F, 0.0465092794F, 0.0973234385F, -0.102960688F,
+                                -0.172019144F, 0.145743375F,   0.558942964F,  0.687160928F,  0.510791357F};
+    ty_floats z = ty_smaller(ty_splat(11), ty_magnitude(x)), t = 2 / (2 + z), square = z * z;
+    ty_floats y = ty_polynomial(t - 0.5F, fit, sizeof fit / sizeof *fit) * t;
+    y = ty_fma(y, ty_fma(-z, z, square), y) * ty_exp(-square); /* with what rounding took from the square */
+    return ty_select(x < 0, 2 - y, y);
+}
+
+TY_INLINE ty_floats ty_erf(ty_floats x)
+{
+    static const float fit[] = {7.85372739e-05F, -0.000801015827F, 0.00518832425F, -0.0268538104F,
+                                0.112835851F,    -0.376126258F,    1.12837917F};
+    ty_floats z = ty_magnitude(x), near_zero = z * ty_polynomial(z * z, fit, sizeof fit / sizeof *fit);
+    return (ty_floats)((ty_ints)ty_select(z < 1, near_zero, 1 - ty_erfc(z)) | ((ty_ints)x & INT32_MIN));
+}
+
 #endif

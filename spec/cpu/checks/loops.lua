@@ -1,3 +1,4 @@
+local ffi = require("ffi")
 local support = require("spec.cpu.checks.support")
 local ty = require("tycho")
 
@@ -31,6 +32,21 @@ for _, dtype in ipairs({ "float32", "float64" }) do
       support.agree(mapped(pair[2], a, b), pair[1](a, b), what, dtype == "float32" and 3e-7 or 1e-15)
     end
   end
+end
+
+-- Our own float32 functions, relative to the C library's doubles, wherever the result is a normal number.
+ffi.cdef("double erf(double), erfc(double);")
+local sweep =
+  ty.cat({ ty.linspace(-9, 9, 50001), ty.linspace(-1e-3, 1e-3, 1000), ty.linspace(-80, 80, 5000) })
+local special = ty.tensor({ 0, math.huge, -math.huge, 0 / 0, 1e30, -1e30 })
+for name, exact in pairs({ erf = ffi.C.erf, erfc = ffi.C.erfc, exp = math.exp, tanh = math.tanh }) do
+  local function of_first(a)
+    return exact(a)
+  end
+  local wanted = mapped(of_first, sweep, sweep)
+  local error_of = (ty[name](sweep) - wanted):abs() / wanted:abs():clamp_min(1e-36)
+  assert(error_of:max():item() < 5e-7, ("%s is off by %g"):format(name, error_of:max():item()))
+  support.agree(mapped(of_first, special, special), ty[name](special), name .. " of special values")
 end
 
 -- Rows, columns and both: within one tile, across many, and shared among threads.

@@ -318,6 +318,26 @@ function checks.torch_dtype(case, device, dtype)
   end
 end
 
+-- With the inputs that take gradients far out, or all zero, whatever is finite in PyTorch is finite.
+function checks.finite(case, device)
+  for _, factor in ipairs({ 1000, 0 }) do
+    local tensors = map(case:tensors("float32"), function(x, i)
+      return case:takes_gradient(i, x) and x * factor or x
+    end)
+    local known, wanted = pcall(case.reference, case, tensors)
+    if known then
+      local results, grads = evaluate(case, tensors, device)
+      local wanted_grads = select(2, case:reference(tensors, map(results, Case.weights)))
+      for what, pair in pairs({ result = { wanted, results }, gradient = { wanted_grads, grads } }) do
+        for i, y in ipairs(pair[1]) do
+          local lost = y:isfinite():gt(pair[2][i]:isfinite():cpu()):any():item()
+          assert(not lost, ("%s %d is not finite for inputs times %d"):format(what, i, factor))
+        end
+      end
+    end
+  end
+end
+
 -- Every first size that equals the first input's becomes 0. What PyTorch takes, Tycho takes, to the same end.
 function checks.empty(case, device, dtype)
   local size = case.inputs[1].shape[1]

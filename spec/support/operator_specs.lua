@@ -128,6 +128,16 @@ local function describe_operator(name, device, turn)
   check("has PyTorch's results in every dtype", first.torch ~= false and dtypes or {}, function(dtype)
     checks.torch_dtype(first, device, dtype)
   end, torch.it)
+  check(
+    "stays finite where PyTorch does",
+    filtered(smooth, function(case)
+      return case.torch ~= false and not case.random
+    end),
+    function(case)
+      checks.finite(case, device)
+    end,
+    torch.it
+  )
   local has_batch = #first.inputs > 0 and first.inputs[1].shape and first.inputs[1].shape[1]
   check(
     "takes an empty input as PyTorch does",

@@ -19,7 +19,7 @@ local PEAK_RATE, WARM_UP = 3e-4, 50
 
 ---@return tycho.Tensor # Shape [steps, batch, context + 1].
 local function draw_batches()
-  local tokenizer = require("tycho.models.gpt2.tokenizer").from_pretrained(options.tokenizer)
+  local tokenizer = ty.models.gpt2.tokenizer(options.tokenizer)
   local ids = tokenizer:encode(assert(io.open(options.text, "rb")):read("*a"))
   local passages = ty.tensor(ids, { dtype = "int64" }):unfold(1, options.context + 1, 1)
   return passages[ty.randint(1, #passages, { options.steps, options.batch_size })]

@@ -111,7 +111,7 @@ end)
 describe("GPT-2's tokenizer", function()
   local folder = shell.folder()
   tiny.write(folder)
-  local _, tokenizer = gpt2.from_pretrained(folder)
+  local tokenizer = gpt2.tokenizer(folder)
 
   it("merges by rank, within words", function()
     assert.same({ 257, 260, 112, 259, 261, 258, 262, 117 }, tokenizer:encode("hello the   t<|endoftext|>t"))

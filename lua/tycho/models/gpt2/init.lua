@@ -48,6 +48,16 @@ local function own_name(key)
   end
 end
 
+local read_tokenizer = check.signature("gpt2.tokenizer", "name * revision?")
+
+---Loads only the tokenizer of a model on the hub or in a folder.
+---@param ... any name, { revision }
+---@return tycho.models.Tokenizer
+function gpt2.tokenizer(...)
+  local args = read_tokenizer(...)
+  return require("tycho.models.gpt2.tokenizer").from_pretrained(args.name, { revision = args.revision })
+end
+
 local read = check.signature("gpt2.from_pretrained", "name * revision?")
 
 ---Loads a model from the hub or from a folder, on the CPU and in evaluation mode.
@@ -58,7 +68,7 @@ function gpt2.from_pretrained(...)
   local args = read(...)
   local options = { revision = args.revision }
   local config = read_config(args.name, options)
-  local tokenizer = require("tycho.models.gpt2.tokenizer").from_pretrained(args.name, options)
+  local tokenizer = gpt2.tokenizer(args.name, options)
   return pretrained.load_weights(GPT2(config), args.name, args.revision, own_name), tokenizer
 end
 

@@ -53,8 +53,8 @@ function Tokenizer.from_pretrained(name, options)
     check.natural(name .. ": each id of the vocabulary", id)
     ids[token], tokens[id + 1] = id + 1, token
   end
-  for rank, merge in ipairs(merges) do
-    ranks[type(merge) == "table" and ("%s %s"):format(merge[1], merge[2]) or merge] = rank
+  for rank, pair in ipairs(merges) do
+    ranks[type(pair) == "table" and ("%s %s"):format(pair[1], pair[2]) or pair] = rank
   end
   return setmetatable(
     { ids = ids, tokens = tokens, ranks = ranks, end_of_text = ids[END_OF_TEXT] },

@@ -21,10 +21,8 @@ if options.data_parallel then
 end
 ty.manual_seed(1)
 ty.set_tf32(device ~= "cpu")
-local step, x, y = workloads.make(options.workload, options)
-if options.mode == "compile" then
-  step = ty.compile(step)
-end
+local eager, x, y = workloads.make(options.workload, options)
+local step = options.mode == "compile" and ty.compile(eager) or eager
 ty.synchronize(device)
 
 ---@param count integer

@@ -125,7 +125,8 @@ end
 ---@return fun(): tycho.Tensor
 local function decode_step(device, batch, heads)
   local dtype = device == "cpu" and "float32" or "bfloat16"
-  local model = gpt2(heads):to(device):to(dtype):requires_grad_(false):eval()
+  local model = gpt2(heads) ---@type any
+  model:to(device):to(dtype):requires_grad_(false):eval()
   local cache = model:new_cache(batch, 256)
   for _, layer in ipairs(cache) do
     layer.keys:normal_()

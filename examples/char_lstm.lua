@@ -53,12 +53,13 @@ local function read_through(model, ids, learn)
     )
   end
   local columns = ids:narrow(1, 1, steps * options.streams):reshape(options.streams, steps):t()
-  local targets, total, logits, state = columns[{ { 2, -1 } }]:split(options.unroll), 0, nil, nil
+  local targets, total = columns[{ { 2, -1 } }]:split(options.unroll), ty.zeros({}, { device = ids.device })
+  local logits, state
   model:train(learn ~= nil)
   for i, inputs in ipairs(columns[{ { 1, -2 } }]:split(options.unroll)) do
     logits, state = model(inputs, state)
     local loss = nn.functional.cross_entropy(logits, targets[i]:flatten())
-    total = total + loss:detach() * #inputs
+    total:add_(loss:detach(), { alpha = #inputs })
     if learn then
       learn(loss)
     end
@@ -70,7 +71,8 @@ end
 ---@param id tycho.Tensor The first character, of shape [1, 1].
 ---@return integer[]
 local function write(model, id)
-  local pick, written, logits, state = ty.models.sampler({ temperature = 0.8 }), {}, nil, nil
+  local pick, written = ty.models.sampler({ temperature = 0.8 }), {}
+  local logits, state
   for i = 1, options.sample do
     logits, state = model(id, state)
     id = pick(logits)

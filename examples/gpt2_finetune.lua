@@ -21,7 +21,7 @@ local options = parser:parse()
 local function read_passages(tokenizer, device)
   local file, why = io.open(options.text, "rb")
   local text = file and file:read("*a") or error(why or options.text .. " is not a file", 0)
-  local ids = tokenizer:encode(text)
+  local ids = tokenizer:encode((text:gsub("^\239\187\191", ""))) -- without a byte-order mark
   if #ids <= options.context then
     error(("%s has only %d tokens: give a longer text or a smaller --context"):format(options.text, #ids), 0)
   end
@@ -30,6 +30,9 @@ end
 
 local ok, message = pcall(function()
   local device = options.device or ty.best_device()
+  local probe = ("%s.%d.tmp"):format(options.output, os.time())
+  assert(io.open(probe, "w")):close() -- to fail now, and not after the training
+  os.remove(probe)
   local model, tokenizer = ty.models.gpt2.from_pretrained(options.model)
   local passages = read_passages(tokenizer, device)
   model:to(device):train()

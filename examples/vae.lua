@@ -35,12 +35,13 @@ function VAE:forward(images)
   local code = mean + ty.randn_like(mean) * (log_variance / 2):exp()
   local misfit =
     F.binary_cross_entropy_with_logits(self.decoder(code), images:flatten(2), { reduction = "sum" })
-  return misfit + (mean ^ 2 + log_variance:exp() - 1 - log_variance):sum() / 2
+  local divergence = (mean * mean + log_variance:exp() - 1 - log_variance):sum() / 2
+  return misfit:add(divergence)
 end
 
 ---The mean of `loss_on` for an image.
 ---@param loader tycho.data.Loader
----@param loss_on fun(images: tycho.Tensor): tycho.Tensor
+---@param loss_on tycho.Compiled|tycho.nn.Module From images to their summed loss.
 ---@return number
 local function mean_loss(loader, loss_on)
   local total = ty.zeros({}, { device = loader.device })
@@ -70,12 +71,17 @@ local function main()
     return loss:detach()
   end)
 
+  local function draw()
+    ty.image.save(options.output, ty.image.grid(model.decoder(codes):sigmoid():reshape(-1, 1, 28, 28)))
+  end
+
+  draw()
   for epoch = 1, options.epochs do
     local timer = ty.timer()
     local loss, test_loss = mean_loss(train, step), ty.no_grad(mean_loss, test, model)
     print(("epoch %d: loss %.2f, test loss %.2f, %.1f s"):format(epoch, loss, test_loss, timer:stop()))
     io.stdout:flush()
-    ty.image.save(options.output, ty.image.grid(model.decoder(codes):sigmoid():reshape(-1, 1, 28, 28)))
+    draw()
   end
   print("Wrote 64 samples to " .. options.output)
 end

@@ -8,6 +8,11 @@ describe("ty.dist without MPI", function()
   it("is a world of one if there is no launcher", function()
     local script = "local d = require('tycho').dist; d.init(); print(d.rank(), d.size(), d.all_reduce(5))"
     assert.same({ "0\t1\t5\n", 0 }, { shell.run(missing .. "luajit -e " .. shell.quote(script)) })
+    local slurm_shell = "SLURM_STEP_NUM_TASKS=1 PMIX_RANK=0 "
+    assert.same(
+      { "0\t1\t5\n", 0 },
+      { shell.run(missing .. slurm_shell .. "luajit -e " .. shell.quote(script)) }
+    )
   end)
 
   it("says what to install if there is one", function()

@@ -87,6 +87,7 @@ for _, variant in ipairs({
       part(share(x), share(y), true)
     end
     expect_alike(alone, together, variant[3])
+    assert.is_true(type(part) == "function" or part:recording_count() == 1)
     assert.is_nil(together.module.never.weight.grad)
   end)
 end

@@ -76,6 +76,13 @@ describe("ty.hub", function()
     assert.is_nil(shell.read(log):find("- -\n", 1, true))
   end)
 
+  it("downloads a file once when several processes want it together", function()
+    local fetch = [[luajit -e 'print(require("tycho").hub.download("test/large", "a"))']]
+    local paths = shell.run(("%s & %s & %s; wait"):format(fetch, fetch, fetch))
+    assert.equal((download("test/large", "a") .. "\n"):rep(3), paths)
+    assert.equal(1, select(2, shell.read(log):gsub("store GET", "")))
+  end)
+
   it("resumes a cut download", function()
     assert.equal(content, shell.read(download("test/cut", "a")))
     assert.matches("hub GET bytes=50000- ", shell.read(log), 1, true)

@@ -52,3 +52,22 @@ describe("tool/bench", function()
     assert.equal(1, status)
   end)
 end)
+
+describe("the workloads", function()
+  local ty, workloads = require("tycho"), require("bench.workloads")
+
+  local function results_of(name, compiled)
+    ty.manual_seed(1)
+    local step, x, y = workloads.make(name, { device = "cpu", batch_scale = 0.05, width_scale = 0.05 })
+    local run = compiled and ty.compile(step) or step
+    return { run(x, y):sum():item(), run(x, y):sum():item(), run(x, y):sum():item() }
+  end
+
+  for _, name in ipairs({ "mlp", "convnet", "lstm", "minigpt", "decode" }) do
+    it(name .. " does the same work eager and compiled", function()
+      local eager = results_of(name, false)
+      require("spec.support.expect").close(eager, results_of(name, true), 1e-4)
+      assert.is_true(name == "decode" or eager[3] < eager[1])
+    end)
+  end
+end)

@@ -104,7 +104,7 @@ end
 ---    local model = ty.dist.DataParallel(nn.Linear(4, 2):to(ty.best_device()))
 ---@class tycho.dist.DataParallel: tycho.nn.Module
 ---@field module any The model.
----@overload fun(module: tycho.nn.Module, options?: tycho.dist.DataParallelOptions): tycho.dist.DataParallel
+---@overload fun(...: any): any
 local DataParallel = Module:extend("DataParallel")
 
 local read = check.signature(

@@ -9,17 +9,19 @@ local world = { rank = 0, size = 1, local_rank = 0, is_initialized = false, is_l
 ---@type string?
 world.broken_by = nil
 
--- What Open MPI, Slurm's srun, MPICH and its relatives, and any launcher on PMIx set.
-local SIZE_VARIABLES = { "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "PMI_SIZE" }
+local function number_in(variable)
+  return tonumber(os.getenv(variable) or "")
+end
 
----@return integer? size Nothing without a launcher.
+---A Slurm step of one task does not count: it is usually a shell, in which MPI would fail to start.
+---@return number? size Nothing without a launcher.
 local function launched_size()
-  for _, name in ipairs(SIZE_VARIABLES) do
-    if tonumber(os.getenv(name) or "") then
-      return tonumber(os.getenv(name))
-    end
+  local step = number_in("SLURM_STEP_NUM_TASKS")
+  if os.getenv("OMPI_COMM_WORLD_SIZE") then
+    return number_in("OMPI_COMM_WORLD_SIZE")
   end
-  return os.getenv("PMIX_RANK") and 1 or nil
+  local size = number_in("PMI_SIZE") or step or os.getenv("PMIX_RANK") and 1
+  return not (step and size == 1) and size or nil
 end
 
 ---Gives every rank a list of all ranks' payloads, or fails on every rank unless all give the same `activity`.

@@ -150,7 +150,11 @@ function http.request(request)
     end
     url = reply.location
   end
-  return check.fail("ty.hub: %s redirects more than %d times; check HF_ENDPOINT", request.url, MOST_REDIRECTS)
+  local reason = ("ty.hub: %s redirects more than %d times; check HF_ENDPOINT"):format(
+    request.url,
+    MOST_REDIRECTS
+  )
+  error(check.user_line() .. reason, 0)
 end
 
 return http

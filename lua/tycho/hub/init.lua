@@ -71,15 +71,15 @@ local function retrying(retries, try)
 end
 
 local function fail(args, reply)
-  local code, reason = reply.headers and reply.headers["x-error-code"], nil
+  local code = reply.headers and reply.headers["x-error-code"]
+  local reason
   if code == "EntryNotFound" or code == "RevisionNotFound" then
     reason = ("the model has no %s; see its list of files on the hub"):format(
       code == "EntryNotFound" and "such file" or "revision " .. args.revision
     )
   elseif reply.status == 401 or reply.status == 403 or reply.status == 404 then
-    reason = ("there is no such model, file or folder (HTTP %d); check the spelling, and set HF_TOKEN if the model is private or gated"):format(
-      reply.status
-    )
+    reason = ("there is no such model, file or folder (HTTP %d); "):format(reply.status)
+      .. "check the spelling, and set HF_TOKEN if the model is private or gated"
   elseif reply.fault == "disk" then
     reason = reply.failure .. "; free some space, or set HF_HOME to another folder"
   elseif reply.fault == "certificate" then
@@ -154,7 +154,8 @@ local read = check.signature(
 
 ---The path of one of a model's files, downloaded unless the cache has it. `name` is "owner/model" or a local
 ---folder. With `optional`, a file that the model lacks gives nil and not an error.
----@overload fun(name: string, filename: string, options?: { revision?: string, retries?: integer, optional?: boolean }): string
+---@param ... any name, filename, { revision, retries, optional }
+---@return string? path
 function hub.download(...)
   local args = read(...)
   check.type("ty.hub: name", args.name, "string")
@@ -163,10 +164,12 @@ function hub.download(...)
   check.natural("ty.hub: retries", args.retries)
   if native.describe_path(args.name) == "folder" then
     local path = args.name .. "/" .. args.filename
-    local found = native.describe_path(path) == "file"
-    return found and path
-      or not args.optional and check.fail("ty.hub: the folder %s has no %s", args.name, args.filename)
-      or nil
+    if native.describe_path(path) == "file" then
+      return path
+    elseif not args.optional then
+      check.fail("ty.hub: the folder %s has no %s", args.name, args.filename)
+    end
+    return nil
   end
   check.that(
     is_repository(args.name),

@@ -66,7 +66,7 @@ local designs = {
 }
 
 ---@class tycho.models.ResNet: tycho.nn.Module
----@field fc tycho.nn.Linear The classifier. Replace it to learn other classes.
+---@field fc any The classifier. Replace it to learn other classes.
 local ResNet = nn.Module:extend("ResNet")
 
 local read = check.signature(
@@ -118,8 +118,11 @@ end
 local resnet = {}
 
 ---An untrained network: `resnet.new(50, { num_classes = 10, in_chans = 3 })`.
----@type fun(depth: integer, options?: table): tycho.models.ResNet
-resnet.new = ResNet
+---@param ... any depth, { num_classes, in_chans, width_per_group }
+---@return tycho.models.ResNet
+function resnet.new(...)
+  return ResNet(...)
+end
 
 -- timm's settings for a model whose configuration leaves them out.
 local usual = {
@@ -196,7 +199,7 @@ function resnet.from_pretrained(...)
     in_chans = config.pretrained_cfg.input_size[1],
     width_per_group = config.architecture:find("^wide") and 128 or 64,
   })
-  pretrained.load_weights(model, args.name, args.revision)
+  pretrained.load(model, pretrained.read(args.name, args.revision))
   local preprocess = preprocessing(config.pretrained_cfg)
   return model, { preprocess = preprocess, classes = class_names(config), config = config }
 end

@@ -2,6 +2,7 @@
 #include "cuda/abi/nccl.h"
 #include "dist/mpi_plugin.h"
 #include "emulator.h"
+#include "tensor/dtype.h"
 
 #include <dlfcn.h>
 #include <stdlib.h>
@@ -31,23 +32,13 @@ ncclResult_t ncclCommInitRank(ncclComm_t *out, int size, ncclUniqueId id, int ra
     return mpi && rank < size && memcmp(&id, &only_id, sizeof id) == 0 ? ncclSuccess : ncclInvalidUsage;
 }
 
-static void divide(void *data, ty_dtype dtype, int64_t count)
+static void divide(char *element, ty_dtype dtype, int64_t count)
 {
-    for (int64_t i = 0; i < count; i++)
-        if (dtype == TY_FLOAT64) {
-            ((double *)data)[i] /= ranks;
-        } else if (dtype == TY_FLOAT32) {
-            ((float *)data)[i] /= (float)ranks;
-        } else if (dtype == TY_FLOAT16) {
-            ((_Float16 *)data)[i] /= (_Float16)ranks;
-        } else {
-            union {
-                uint32_t bits;
-                float real;
-            } x = {(uint32_t)((uint16_t *)data)[i] << 16};
-            x.real /= (float)ranks;
-            ((uint16_t *)data)[i] = (uint16_t)((x.bits + 0x7fff + (x.bits >> 16 & 1)) >> 16);
-        }
+    void *core = dlopen("libtycho.so", RTLD_LAZY | RTLD_NOLOAD);
+    ty_value (*load)(const void *, ty_dtype) = dlsym(core, "ty_load_element");
+    void (*store)(void *, ty_dtype, ty_value) = dlsym(core, "ty_store_element");
+    for (int64_t i = 0; i < count; i++, element += ty_dtype_size(dtype))
+        store(element, dtype, ty_real_value(load(element, dtype).real / ranks));
 }
 
 static void run(void *data)

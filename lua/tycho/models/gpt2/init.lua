@@ -69,7 +69,11 @@ function gpt2.from_pretrained(...)
   local options = { revision = args.revision }
   local config = read_config(args.name, options)
   local tokenizer = gpt2.tokenizer(args.name, options)
-  return pretrained.load_weights(GPT2(config), args.name, args.revision, own_name), tokenizer
+  local weights, layers = pretrained.read(args.name, args.revision, own_name), tonumber(config.n_layer) or 1
+  if layers > 1 and not weights.tensors[("h.%.0f.ln_1.weight"):format(layers - 1)] then -- before making that many
+    pretrained.refuse(weights, ("it has no layer %.0f"):format(layers))
+  end
+  return pretrained.load(GPT2(config), weights), tokenizer
 end
 
 return gpt2

@@ -80,6 +80,7 @@ end
 ---
 ---    local model = ty.models.gpt2.GPT2({ vocab_size = 65, n_positions = 64, n_layer = 4, n_embd = 128, n_head = 4 })
 ---@class tycho.models.GPT2: tycho.nn.Module
+---@overload fun(...: any): any
 ---@field config table<string, number>
 ---@field wte { weight: tycho.Tensor }|function The tokens' vectors, which also score the output.
 ---@field wpe { weight: tycho.Tensor }|function The positions' vectors.
@@ -105,7 +106,7 @@ local read_config = check.signature("GPT2", "* " .. GPT2.settings, {
 function GPT2:init(...)
   local config = read_config(...)
   for name in ("vocab_size n_positions n_embd n_layer n_head n_inner"):gmatch("%S+") do
-    config[name] = config[name] or 4 * config.n_embd
+    config[name] = config[name] or (4 * config.n_embd)
     check.positive_integer("GPT2: " .. name, config[name])
   end
   check.range("GPT2: initializer_range", config.initializer_range, 0)

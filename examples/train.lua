@@ -88,7 +88,7 @@ local function main()
   dist.init()
   ty.manual_seed(options.seed)
   local device = options.device or ty.best_device()
-  local model = dist.DataParallel(convnet():to(device))
+  local model = dist.DataParallel(convnet():to(device)) --[[@as tycho.nn.Module]]
   local optimizer = optim.AdamW(model:parameters(), { lr = options.lr })
 
   local train_set, test_set = data.fashion_mnist(options.data)

@@ -78,10 +78,11 @@ describe("data sets", function()
     end)
 
     it("keep a text of all 256 byte values", function()
-      local text = string.char(unpack(ty.range(0, 255):totable())):gsub(".", "%0 ")
+      local text = string.char(unpack(ty.range(0, 255):totable()))
       local set = data.TextDataset(shell.write(folder .. "/bytes.txt", text), 1)
       assert.same({ 1, 256 }, { set.ids:amin():item(), set.ids:amax():item() })
       assert.equal(text, set.tokenizer:decode(set.ids:totable()))
+      assert.same(set.ids:totable(), set.tokenizer:encode(text))
     end)
 
     public_data.it("read Shakespeare", function()

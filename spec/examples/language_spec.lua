@@ -23,7 +23,7 @@ devices.each("the language examples", function(device)
     end)
 
     it(example .. " says when a text is missing or too short", function()
-      assert.matches("cannot read text", run(example, folder .. "/absent", 1))
+      assert.matches("cannot read .*absent", run(example, folder .. "/absent", 1))
       assert.matches(
         "too short",
         run(example, shell.write(folder .. "/short.txt", "hello") .. " " .. arguments, 1)

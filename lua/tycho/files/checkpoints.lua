@@ -75,6 +75,7 @@ local function path_of(folder, number)
   return ("%s/checkpoint-%06d.safetensors"):format(folder:gsub("/+$", ""), number)
 end
 
+---That of math.random, then that of the default generator.
 local function random_state()
   return sampling.math_random_state() .. ty.get_rng_state()
 end
@@ -122,21 +123,9 @@ function Checkpoints:path(which)
   return best and path_of(self.folder, best.number)
 end
 
----Every rank's row of `rows`, on every rank. No rank goes on before all have come.
-local function share(rows)
-  return #rows > 1 and (ty.dist.all_reduce(rows) or rows) or rows
-end
-
----A row of bytes for each rank: the state of math.random, then that of the default generator.
-local function random_states(rank, ranks)
-  local own = random_state()
-  local rows = ty.zeros({ ranks, #own }, { dtype = "int32" })
-  rows[rank + 1]:copy_(ty.tensor({ own:byte(1, -1) }, { dtype = "int32" }))
-  local states = {}
-  for i, row in ipairs(share(rows):totable()) do
-    states[i] = string.char(unpack(row))
-  end
-  return states
+---Every rank's value, on every rank. No rank goes on before all have come.
+local function gather(value)
+  return select(2, cluster.place()) > 1 and ty.dist.all_gather(value) or { value }
 end
 
 ---@private
@@ -181,14 +170,13 @@ function Checkpoints:save(progress, score)
   if value and sign * value < (best and sign * best.score or math.huge) then
     best = { number = number, score = value }
   end
-  local rank, ranks = cluster.place()
   local saved = { checkpoint_version = VERSION, objects = {}, progress = progress or {}, best = best }
-  saved.random, saved.kept = random_states(rank, ranks), self:kept_with(number, best)
+  saved.random, saved.kept = gather(random_state()), self:kept_with(number, best)
   local ok, reason = true, nil
-  if rank == 0 then
+  if cluster.place() == 0 then
     ok, reason = pcall(self.write, self, saved, number)
   end
-  if share(ty.full({ ranks }, ok and 0 or 1)):sum():item() > 0 then
+  if not gather(ok)[1] then
     error(reason or check.user_line() .. "checkpoints:save: rank 0 could not write the checkpoint", 0)
   end
   self.best, self.own = best, saved.kept

@@ -1,4 +1,6 @@
+local Source = require("tycho.files.source")
 local check = require("tycho.check")
+local ffi = require("ffi")
 local ty = require("tycho")
 
 ---A tokenizer with an id for each character of a text. Bytes that are not UTF-8 count as characters too.
@@ -10,20 +12,16 @@ local ty = require("tycho")
 local Characters = {}
 Characters.__index = Characters
 
-local CHARACTER = ".[\128-\191]?[\128-\191]?[\128-\191]?"
-
----The next piece of the file, which ends between characters.
-local function read_piece(file)
-  local piece, why = file:read(2 ^ 20)
-  for _ = 1, piece and 3 or 0 do
-    local byte = file:read(1)
-    if not byte or not byte:find("[\128-\191]") then
-      file:seek("cur", byte and -1 or 0)
-      break
+---The bytes of the character at `at`: of a whole UTF-8 sequence, or else 1.
+local function length_at(source, at)
+  local bytes = source:pointer(at, 1)
+  local length = bytes[0] < 0xc2 and 1 or bytes[0] < 0xe0 and 2 or bytes[0] < 0xf0 and 3 or 4
+  for i = 1, length - 1 do
+    if at + i >= source.size or bytes[i] < 0x80 or bytes[i] >= 0xc0 then
+      return 1
     end
-    piece = piece .. byte
   end
-  return piece, why
+  return length
 end
 
 ---Reads a file of any size in pieces.
@@ -32,29 +30,22 @@ end
 ---@return tycho.Tensor ids The whole text, as int32.
 function Characters.read(path)
   check.type("Characters.read: path", path, "string")
-  local file, why = io.open(path, "rb")
-  local piece
-  if file then
-    piece, why = read_piece(file)
-  end
-  local bytes = piece and file and select(2, require("tycho.native").describe_path(path))
-  if not (file and piece and bytes >= #piece) then
-    return check.fail("cannot read text from %s: %s", path, why or "it is empty, or not a regular file")
-  end
-  local text, count, symbols, ids = ty.empty({ bytes }, { dtype = "int32" }), 0, {}, {}
-  local next_id = text:data_ptr()
-  piece = piece:gsub("^\239\187\191", "")
-  while piece and count + #piece <= bytes do
-    for symbol in piece:gmatch(CHARACTER) do
+  local source, symbols, ids, count = Source.open(path), {}, {}, 0
+  local text, ascii_ids = ty.empty({ source.size }, { dtype = "int32" }), ffi.new("int32_t[256]")
+  local bytes, next_id, at = source:pointer(0, 0), text:data_ptr(), source:has(0, "\239\187\191") and 3 or 0
+  while at < source.size do
+    local id, length = ascii_ids[bytes[at]], 1
+    if id == 0 then
+      local symbol = source:string(at, length_at(source, at))
       if not ids[symbol] then
         symbols[#symbols + 1] = symbol
         ids[symbol] = #symbols
       end
-      next_id[count], count = ids[symbol], count + 1
+      id, length = ids[symbol], #symbol
+      ascii_ids[bytes[at]] = bytes[at] < 0x80 and id or 0
     end
-    piece = read_piece(file)
+    next_id[count], count, at = id, count + 1, at + length
   end
-  file:close()
   return setmetatable({ symbols = symbols, ids = ids }, Characters), text:narrow(1, 1, count)
 end
 
@@ -62,10 +53,12 @@ end
 ---@return integer[]
 function Characters:encode(text)
   check.type("encode: text", text, "string")
-  local ids = {}
-  for symbol in text:gmatch(CHARACTER) do
+  local source, ids, at = Source.from_string("the text", text), {}, 0
+  while at < source.size do
+    local symbol = source:string(at, length_at(source, at))
     ids[#ids + 1] = self.ids[symbol]
       or check.fail("encode: the character %q is not in the vocabulary", symbol)
+    at = at + #symbol
   end
   return ids
 end

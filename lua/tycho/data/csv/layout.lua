@@ -63,7 +63,7 @@ local function is_column_of_numbers(sample, options)
     if not (is_number(cell) or options.missing[cell] or cell == "") then
       break
     end
-    first, has_comma = first - 1, has_comma or cell:find(",")
+    first, has_comma = first - 1, has_comma or cell:find(",") ~= nil
   end
   local name = first > 1 and #sample[first - 1] == 1 and sample[first - 1][1]
   return has_comma and name and options.header ~= false and not name:find('[,\t|"]')

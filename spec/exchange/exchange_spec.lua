@@ -142,6 +142,9 @@ end)
 
 describe("the C interface for foreign memory", function()
   it("passes its own checks", function()
+    if select(2, shell.run("echo '#include <dlpack/dlpack.h>' | " .. shell.CC .. " -E -")) ~= 0 then
+      return pending("the C interface for foreign memory: no compiler, or no dlpack.h")
+    end
     local output, status = shell.run(c_program("spec/exchange/exchange.c", folder))
     assert.equal(0, status, output)
   end)

@@ -1,0 +1,129 @@
+/* libFuzzer's entry to the parsers of the core. TYCHO_FUZZ_TARGET names one. */
+#include "backend/parser.h"
+#include "io/codec.h"
+#include "io/csv.h"
+#include "io/deflate.h"
+#include "io/numerals.h"
+#include "ops/common.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+extern const ty_operator ty_einsum_operators[];
+
+static void require(bool holds)
+{
+    if (!holds)
+        abort();
+}
+
+static const char *as_text(const uint8_t *bytes, size_t length)
+{
+    char *text = ty_pool_calloc(length + 1, 1);
+    return length ? memcpy(text, bytes, length) : text;
+}
+
+static ty_box lower_right(const void *context, int64_t height, int64_t width)
+{
+    (void)context;
+    return (ty_box){height / 3, width / 2, height - height / 3, width - width / 2};
+}
+
+/* The length chooses the settings, so that valid files serve as seeds. */
+static void image(const uint8_t *bytes, size_t length)
+{
+    ty_image_request request = {"input", (int)(length % 5), length % 2 ? TY_UINT8 : TY_FLOAT32,
+                                length % 3 ? NULL : lower_right};
+    const ty_tensor *x = ty_decode_image(&request, bytes, length);
+    require(ty_failure() || (x->rank == 3 && (!request.channels || x->size[0] == request.channels)));
+}
+
+static void exif(const uint8_t *bytes, size_t length)
+{
+    int orientation = ty_exif_orientation(bytes, length);
+    require(orientation >= 1 && orientation <= 8);
+}
+
+static void csv(const uint8_t *bytes, size_t length)
+{
+    int file = memfd_create("input", 0);
+    char path[32];
+    (void)snprintf(path, sizeof path, "/proc/self/fd/%d", file);
+    require(write(file, bytes, length) == (ssize_t)length);
+    ty_csv reader;
+    if (!ty_csv_open(&reader, path, NULL) &&
+        !ty_csv_seek(&reader, 1 + (length % 7 == 0), ",;\t "[length % 4], length % 5 ? '"' : 0))
+        while (ty_csv_next(&reader))
+            for (int i = 0; i < reader.count; i++) {
+                ty_csv_trim(&reader.cells[i]);
+                ty_classify_numeral(reader.cells[i].text, reader.cells[i].length);
+                ty_utf8_prefix(reader.cells[i].text, reader.cells[i].length);
+            }
+    ty_csv_close(&reader);
+    close(file);
+}
+
+/* Whatever both Tycho and the C library read as a number must be the same number. */
+static void numeral(const uint8_t *bytes, size_t length)
+{
+    const char *text = as_text(bytes, length);
+    double ours = 0;
+    ty_classify_numeral((const char *)bytes, length);
+    ty_read_numeral((const char *)bytes, length, ',', &ours);
+    char *end = NULL;
+    double theirs = strtod(text, &end);
+    if (ty_read_numeral((const char *)bytes, length, '.', &ours) && end == text + length)
+        require(ours == theirs || (ours != ours && theirs != theirs));
+}
+
+static void inflate(const uint8_t *bytes, size_t length)
+{
+    uint32_t size = 0;
+    if (length >= sizeof size)
+        memcpy(&size, bytes + length - sizeof size, sizeof size);
+    ty_inflate("input", bytes, length, length > 0 && bytes[0] == 31, size);
+}
+
+static void einsum(const uint8_t *bytes, size_t length)
+{
+    const char *equation = as_text(bytes, length);
+    ty_tensor *operands[4];
+    int count = 1;
+    for (const char *c = equation; *c && count < TY_COUNT(operands); c++)
+        count += *c == ',';
+    for (int i = 0; i < count; i++)
+        operands[i] = ty_full(ty_cpu(), TY_FLOAT32, (int64_t[]){2, 2, 1 + length % 2}, (int)(length >> i) % 4, TY_VALUE(1));
+    ty_einsum_operators[1].run((ty_value[TY_MAX_ARGS]){ty_text_value(equation), ty_tensors_value(operands, count)});
+}
+
+static void formula(const uint8_t *bytes, size_t length)
+{
+    ty_scope scope = {.builder = ty_new_builder(), .real = TY_FLOAT32};
+    ty_bind(&scope, "x", 1, ty_emit_load(scope.builder, TY_FLOAT32, 0), -1);
+    ty_bind(&scope, "n", 1, ty_emit_load(scope.builder, TY_INT64, 1), -1);
+    ty_bind(&scope, "y", 1, -1, 0);
+    ty_parse(&scope, as_text(bytes, length), TY_FLOAT32);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t length)
+{
+    static const struct {
+        const char *name;
+        void (*run)(const uint8_t *, size_t);
+    } targets[] = {{"image", image},     {"exif", exif},     {"csv", csv},        {"numeral", numeral},
+                   {"inflate", inflate}, {"einsum", einsum}, {"formula", formula}};
+    const char *wanted = getenv("TYCHO_FUZZ_TARGET");
+    int chosen = 0;
+    while (chosen < TY_COUNT(targets) && strcmp(targets[chosen].name, wanted ? wanted : "") != 0)
+        chosen++;
+    require(chosen < TY_COUNT(targets));
+    ty_set_memory_limit(ty_cpu(), (size_t)64 << 20);
+    int mark = ty_pool_mark();
+    targets[chosen].run(bytes, length);
+    ty_pool_drain(mark);
+    ty_clear_failure();
+    return 0;
+}

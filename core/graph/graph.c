@@ -212,7 +212,12 @@ ty_status ty_append_task(ty_graph *graph, const ty_task *task)
                        TY_MAX_STEPS);
     ty_step *step = ty_new_step(graph, task, NULL, NULL);
     if (step && ty_grow(&graph->order, graph->count, &graph->capacity, sizeof(ty_step *))) {
-        place_step(graph, step, graph->count++);
+        place_step(graph, step, graph->count);
+        if (ty_failure()) { /* the steps before it still run, and its buffers may not know of it */
+            ty_remove_step(graph, step);
+            return ty_failure();
+        }
+        graph->count++;
         graph->recorded++;
     }
     return ty_failure();

@@ -12,8 +12,8 @@ local nn, optim, data = ty.nn, ty.optim, ty.data
 assert(os.getenv("HF_HUB_OFFLINE") == "1", "names must not reach the hub")
 local note, tries = require("spec.faults.journal")(arg[1]), tonumber(arg[2])
 
--- These would join other processes, open a viewer, or change the limits that this run relies on.
-local left_out = { ["ty.dist.init"] = true, ["figure:show"] = true, ["ty.set_memory_limit"] = true }
+-- These would join other processes, or change the limit that this run relies on.
+local left_out = { ["ty.dist.init"] = true, ["ty.set_memory_limit"] = true }
 
 local function adam()
   return optim.Adam(nn.Linear(3, 2):parameters())

@@ -4,8 +4,7 @@
 local Case = require("spec.support.case")
 local map_tensors = require("tycho.map_tensors")
 local odd = require("spec.faults.odd_values")
-local operators = require("tycho.native").operators
-local samples = require("spec.support.samples")
+local native = require("tycho.native")
 local ty = require("tycho")
 
 local note, device, stride = require("spec.faults.journal")(arg[1]), arg[2], tonumber(arg[3])
@@ -38,7 +37,7 @@ local function call_with(case, tensors, place, value)
   local count = math.max(table.maxn(args), table.maxn(case.args))
   args[count + 1] = next(options) and options or nil
   note(("%s, sample %d, with %s = %s"):format(case.name, case.index, place, value.source))
-  local results = { pcall(operators[case.name], unpack(args, 1, count + 1)) }
+  local results = { pcall(native.operators[case.name], unpack(args, 1, count + 1)) }
   if results[1] then
     pcall(use, results)
   end
@@ -76,9 +75,12 @@ local function try(case)
   end
 end
 
-local names = {}
-for name in pairs(samples) do
-  names[#names + 1] = Case.rows[name] and not Case.rows[name][1].internal and name >= (arg[4] or "") and name or nil
+local names, samples = {}, {}
+for _, file in ipairs(native.list_folder("spec/operators/samples")) do
+  for name, sample in pairs(dofile("spec/operators/samples/" .. file)) do
+    local is_public = Case.rows[name] and not Case.rows[name][1].internal
+    names[#names + 1], samples[name] = is_public and name >= (arg[4] or "") and name or nil, sample
+  end
 end
 table.sort(names)
 ty.set_memory_limit("cpu", 2 ^ 26)

@@ -1,6 +1,6 @@
 -- luajit spec/faults/function_calls.lua JOURNAL TRIES [FIRST NAME], in an empty folder with HF_HUB_OFFLINE=1: calls each
--- public function, class and method that is not an operator with odd arguments, TRIES times. Prints those that take
--- anything at all, and those whose errors are Lua's own.
+-- public function, class and method that is not an operator with odd arguments, TRIES times. Lists, in the file `report`,
+-- those that take anything at all, and those whose errors are Lua's own.
 local members = require("tycho.members")
 local odd = require("spec.faults.odd_values")
 local operators = require("tycho.native").operators
@@ -11,9 +11,17 @@ local nn, optim, data = ty.nn, ty.optim, ty.data
 
 assert(os.getenv("HF_HUB_OFFLINE") == "1", "names must not reach the hub")
 local note, tries = require("spec.faults.journal")(arg[1]), tonumber(arg[2])
+local report = assert(io.open("report", "w"))
+report:setvbuf("line")
 
 -- These would join other processes, or change the limit that this run relies on.
 local left_out = { ["ty.dist.init"] = true, ["ty.set_memory_limit"] = true }
+
+-- Printers, questions about any value, and what is there for subclasses to override.
+local function takes_anything(name)
+  local last = name:match("[%w_]+$")
+  return last:find("^is_") or name:find("^ty%.logging%.") or (" print help typename Identity extra_repr title "):find(" " .. last .. " ")
+end
 
 local function adam()
   return optim.Adam(nn.Linear(3, 2):parameters())
@@ -108,8 +116,8 @@ local function try(callable)
     surplus[i] = odd.useless
   end
   local unclear
-  if attempt(callable, surplus) then
-    io.stderr:write("accepts anything: ", callable.name, "\n")
+  if attempt(callable, surplus) and not takes_anything(callable.name) then
+    report:write("accepts anything: ", callable.name, "\n")
   end
   for turn = 1, tries do
     local values = {}
@@ -121,7 +129,7 @@ local function try(callable)
     unclear = unclear or not ok and is_luas_own(message) and ("%s: %s"):format(call, tostring(message):match("[^\n]*"))
   end
   if unclear then
-    io.stderr:write("unclear: ", unclear, "\n")
+    report:write("unclear: ", unclear, "\n")
   end
 end
 
@@ -136,4 +144,4 @@ for _, callable in ipairs(list_callables()) do
   end
 end
 assert(ty.ones(3):sum():item() == 3)
-io.stderr:write(("done: %d functions, %d calls\n"):format(count, count * (tries + 1)))
+report:write(("done: %d functions, %d calls\n"):format(count, count * (tries + 1)))

@@ -187,6 +187,7 @@ end
 ---@param topic? any
 ---@param typed? string For the REPL: the text after `?`, whose value `topic` is if it has one.
 return function(topic, typed)
+  check.type("ty.help: a second argument", typed or "", "string")
   if rawequal(topic, nil) or type(topic) == "string" then
     about_name(typed or topic or "")
   else

@@ -146,7 +146,7 @@ end
 ---@return tycho.Profile profile
 ---@return any ... What `fn` returned.
 return function(fn, ...)
-  check.that(type(fn) == "function" or type(fn) == "table", "ty.profile: fn", "a function or a module", fn)
+  check.callable("ty.profile: fn", fn)
   local watch = timer.new()
   native.begin_profile()
   return finish(watch, pcall(fn, ...))

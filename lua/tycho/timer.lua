@@ -3,6 +3,7 @@
 ---    local timer = ty.timer()
 ---    model(x)
 ---    print(timer:elapsed())
+local check = require("tycho.check")
 local devices = require("tycho.devices")
 local native = require("tycho.native")
 
@@ -21,25 +22,29 @@ end
 
 ---Seconds that the timer has run for.
 ---@return number
-function Timer:elapsed()
+function Timer:elapsed(...)
+  check.no_more("elapsed", ...)
   return self.total + (self.started and settled_now() - self.started or 0)
 end
 
 ---Pauses the timer.
 ---@return number seconds
-function Timer:stop()
+function Timer:stop(...)
+  check.no_more("stop", ...)
   self.total, self.started = self:elapsed(), nil
   return self.total
 end
 
 ---Goes on after `stop`.
-function Timer:start()
+function Timer:start(...)
+  check.no_more("start", ...)
   self.started = self.started or settled_now()
 end
 
 ---Starts again from zero.
 ---@return number seconds What the timer had reached.
-function Timer:reset()
+function Timer:reset(...)
+  check.no_more("reset", ...)
   local seconds = self:stop()
   self.total = 0
   self:start()
@@ -58,6 +63,7 @@ timer.now = native.now
 ---@param seconds number
 ---@return string
 function timer.format(seconds)
+  check.type("ty.timer.format: seconds", seconds, "number")
   local whole = math.floor(seconds + 0.5)
   if whole >= 3600 then
     return ("%d:%02d:%02d"):format(whole / 3600, whole / 60 % 60, whole % 60)
@@ -80,8 +86,13 @@ end
 
 ---Makes a running timer.
 ---@return tycho.Timer
-function timer.new()
+function timer.new(...)
+  check.no_more("ty.timer", ...)
   return setmetatable({ total = 0, started = settled_now() }, Timer)
 end
 
-return setmetatable(timer --[[@as table]], { __call = timer.new }) --[[@as tycho.timer]]
+return setmetatable(timer --[[@as table]], {
+  __call = function(_, ...)
+    return timer.new(...)
+  end,
+}) --[[@as tycho.timer]]

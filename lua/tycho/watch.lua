@@ -33,6 +33,7 @@ end
 ---@param ... any
 ---@return any ...
 function watch.detect_anomaly(fn, ...)
+  check.callable("ty.detect_anomaly: fn", fn)
   local before = native.find_anomalies(true)
   return finish(function()
     native.find_anomalies(before)
@@ -48,6 +49,7 @@ end
 ---@return any ...
 function watch.nvtx_range(name, fn, ...)
   check.type("ty.nvtx_range: name", name, "string")
+  check.callable("ty.nvtx_range: fn", fn)
   native.mark_range(name)
   return finish(native.mark_range, pcall(fn, ...))
 end

@@ -7,7 +7,9 @@ local library, journal = folder .. "/failing_malloc.so", folder .. "/journal"
 if os.getenv("TYCHO_SANITIZE") then
   return pending("failing allocations: a sanitizer has its own malloc")
 end
-local built, status = shell.run(("%s -D_GNU_SOURCE -shared -fPIC spec/faults/failing_malloc.c -o %s"):format(shell.CC, shell.quote(library)))
+local built, status = shell.run(
+  ("%s -D_GNU_SOURCE -shared -fPIC spec/faults/failing_malloc.c -o %s"):format(shell.CC, shell.quote(library))
+)
 assert(status == 0, built)
 
 -- Every allocation with TYCHO_TEST_THOROUGH; otherwise that of one model, and a share of the others.
@@ -27,7 +29,8 @@ devices.each("when an allocation fails, the error can be caught and training goe
   }) do
     it(case, function()
       local command = "LD_PRELOAD=%s OMP_NUM_THREADS=1 luajit spec/faults/failing_steps.lua %s %s %s"
-      local output, ended = shell.run(command:format(shell.quote(library), shell.quote(journal), device, case))
+      local output, ended =
+        shell.run(command:format(shell.quote(library), shell.quote(journal), device, case))
       assert.equal(0, ended, shell.read(journal):match("[^\n]*") .. ": " .. output)
       assert.is_true(tonumber(output:match("(%d+) errors")) > 0, output)
     end)

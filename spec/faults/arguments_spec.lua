@@ -9,14 +9,20 @@ local thorough = os.getenv("TYCHO_TEST_THOROUGH")
 
 local function survives(command)
   local output, status = shell.run(command)
-  assert.equal(0, status, ("last call: %s\n%s"):format(shell.read(journal):match("[^\n]*"), output:sub(-3000)))
+  assert.equal(
+    0,
+    status,
+    ("last call: %s\n%s"):format(shell.read(journal):match("[^\n]*"), output:sub(-3000))
+  )
   return output
 end
 
 devices.each("odd arguments", function(device)
   it("get a result or an error from every operator", function()
     local stride = device ~= "cpu" and (thorough and 20 or 400) or thorough and 1 or 6
-    local output = survives(("luajit spec/faults/operator_calls.lua %s %s %d"):format(shell.quote(journal), device, stride))
+    local output = survives(
+      ("luajit spec/faults/operator_calls.lua %s %s %d"):format(shell.quote(journal), device, stride)
+    )
     assert.is_true(tonumber(output:match("(%d+) operators")) > 250, output)
   end)
 end)

@@ -34,7 +34,8 @@ static int note_code(struct dl_phdr_info *library, size_t size, void *context)
     return 0;
 }
 
-/* Counts afresh, and fails the allocations from `first` to `last`. Returns how many the last count reached. */
+/* Counts afresh, and fails the allocations from `first` to `last`. Returns how many the last count reached.
+ */
 long fail_allocations(long first, long last)
 {
     if (!code_count)

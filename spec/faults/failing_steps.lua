@@ -15,7 +15,8 @@ void _exit(int);
 
 local nn, F = ty.nn, ty.nn.functional
 local note, device = require("spec.faults.journal")(arg[1]), arg[2]
-local compiled, when, lasting, stride = arg[4] == "compiled", arg[5], arg[6] == "lasting", tonumber(arg[7] or 1)
+local compiled, when, lasting, stride =
+  arg[4] == "compiled", arg[5], arg[6] == "lasting", tonumber(arg[7] or 1)
 
 local Last = nn.Module:extend("Last")
 

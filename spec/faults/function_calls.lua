@@ -20,7 +20,10 @@ local left_out = { ["ty.dist.init"] = true, ["ty.set_memory_limit"] = true }
 -- Printers, questions about any value, and what is there for subclasses to override.
 local function takes_anything(name)
   local last = name:match("[%w_]+$")
-  return last:find("^is_") or name:find("^ty%.logging%.") or (" print help typename Identity extra_repr title "):find(" " .. last .. " ")
+  return last:find("^is_")
+    or name == "set:size"
+    or name:find("^ty%.logging%.")
+    or (" print typename Identity extra_repr title now recipe_of "):find(" " .. last .. " ")
 end
 
 local function adam()
@@ -31,6 +34,8 @@ local function numbers()
   return data.TensorDataset(ty.ones(4, 3))
 end
 
+local tiny = { vocab_size = 3, n_positions = 4, n_embd = 2, n_layer = 1, n_head = 1 }
+
 -- stylua: ignore
 local objects = {
   categorical = function() return ty.distributions.Categorical({ logits = ty.ones(3) }) end,
@@ -38,7 +43,7 @@ local objects = {
   compiled = function() return ty.compile(ty.exp) end,
   figure = function() return ty.plot.line({ 1, 2 }) end,
   generator = function() return ty.Generator() end,
-  gpt2 = function() return ty.models.gpt2.GPT2({ vocab_size = 3, n_positions = 4, n_embd = 2, n_layer = 1, n_head = 1 }) end,
+  gpt2 = function() return ty.models.gpt2.GPT2(tiny) end,
   loader = function() return data.Loader(numbers(), { batch_size = 2 }) end,
   lstm = function() return nn.LSTM(3, 2) end,
   metrics = function() return ty.metrics("metrics") end,
@@ -59,7 +64,11 @@ local function list_callables()
     is_operator[fn] = true
   end
   for _, public in ipairs(members.public()) do
-    if members.is_callable(public.value) and not is_operator[public.value] and not public.name:find("^x:") then
+    if
+      members.is_callable(public.value)
+      and not is_operator[public.value]
+      and not public.name:find("^x:")
+    then
       list[#list + 1] = { name = public.name, fn = public.value }
     end
   end
@@ -103,7 +112,13 @@ end
 
 local likely = {} -- what gets past the first checks
 for _, value in ipairs(odd.all) do
-  likely[#likely + 1] = (value.source:find("^[123]$") or value.source:find("^ty.ones%(%d, 3%)") or value.source == '"x"') and value or nil
+  likely[#likely + 1] = (
+    value.source:find("^[123]$")
+    or value.source:find("^ty.ones%(%d, 3%)")
+    or value.source == '"x"'
+  )
+      and value
+    or nil
 end
 
 local function is_luas_own(message)
@@ -126,7 +141,8 @@ local function try(callable)
       values[i] = list[random(#list)]
     end
     local ok, message, call = attempt(callable, values)
-    unclear = unclear or not ok and is_luas_own(message) and ("%s: %s"):format(call, tostring(message):match("[^\n]*"))
+    unclear = unclear
+      or not ok and is_luas_own(message) and ("%s: %s"):format(call, tostring(message):match("[^\n]*"))
   end
   if unclear then
     report:write("unclear: ", unclear, "\n")

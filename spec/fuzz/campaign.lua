@@ -26,7 +26,11 @@ local random, runs, seconds = mutate.random(tonumber(arg[3])), tonumber(arg[4]),
 local function fault_in(message)
   if type(message) ~= "string" then
     return "an error that is no string"
-  elseif message:find("attempt to ") or message:find("bad argument #") or message:find("lua/tycho/[%w_/]+%.lua:%d") then
+  elseif
+    message:find("attempt to ")
+    or message:find("bad argument #")
+    or message:find("lua/tycho/[%w_/]+%.lua:%d")
+  then
     return "an error of Lua's"
   elseif message:find("stack overflow") or message:find("not enough memory") then
     return "Lua ran out of room"
@@ -37,7 +41,13 @@ end
 
 -- A message without what varies. Files that give a new one have reached new code, and are mutated further.
 local function kind_of(message)
-  return (tostring(message):gsub("^.*" .. folder:gsub("%p", "%%%0"), ""):gsub('".*"', ""):gsub("[%A]", ""):sub(1, 50))
+  return (
+    tostring(message)
+      :gsub("^.*" .. folder:gsub("%p", "%%%0"), "")
+      :gsub('".*"', "")
+      :gsub("[%A]", "")
+      :sub(1, 50)
+  )
 end
 
 ty.manual_seed(1)
@@ -56,7 +66,13 @@ while done < runs and os.clock() - start < seconds do
   local kind = (fault or "") .. (ok and "" or kind_of(message))
   if fault and not seen[kind] then
     findings = findings + 1
-    print(("%s: %s: %q"):format(shell.write(folder .. "/finding-" .. findings, bytes), fault, tostring(message):sub(1, 300)))
+    print(
+      ("%s: %s: %q"):format(
+        shell.write(folder .. "/finding-" .. findings, bytes),
+        fault,
+        tostring(message):sub(1, 300)
+      )
+    )
     io.flush()
   elseif not fault and #bytes > 0 and #bytes < 30000 and (not seen[kind] or ok and random(20) == 1) then
     corpus[#corpus < CORPUS_LIMIT and #corpus + 1 or seed_count + random(#corpus - seed_count)] = bytes
@@ -67,5 +83,13 @@ while done < runs and os.clock() - start < seconds do
   end
 end
 
-print(("%s: %d files in %.0f s of CPU, %d accepted, %d findings"):format(arg[1], done, os.clock() - start, loaded, findings))
+print(
+  ("%s: %d files in %.0f s of CPU, %d accepted, %d findings"):format(
+    arg[1],
+    done,
+    os.clock() - start,
+    loaded,
+    findings
+  )
+)
 os.exit(findings == 0 and 0 or 1, true)

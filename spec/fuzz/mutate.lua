@@ -24,7 +24,8 @@ local function split(text)
 end
 
 local numerals = split("0 1 2 -1 9 255 65536 2147483648 4294967296 9007199254740993 1e300 1e999 0.5 nan -0")
-local values = split('null true [] {} "" [[]] [-1] {"a":1} "\\u0000" \n \r , ; " ( ) [ ] \239\187\191 \255\254')
+local values =
+  split('null true [] {} "" [[]] [-1] {"a":1} "\\u0000" \n \r , ; " ( ) [ ] \239\187\191 \255\254')
 values[#values + 1], values[#values + 2] = "\n", "\r"
 
 local function pick(list, random)

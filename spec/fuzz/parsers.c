@@ -95,8 +95,10 @@ static void einsum(const uint8_t *bytes, size_t length)
     for (const char *c = equation; *c && count < TY_COUNT(operands); c++)
         count += *c == ',';
     for (int i = 0; i < count; i++)
-        operands[i] = ty_full(ty_cpu(), TY_FLOAT32, (int64_t[]){2, 2, 1 + length % 2}, (int)(length >> i) % 4, TY_VALUE(1));
-    ty_einsum_operators[1].run((ty_value[TY_MAX_ARGS]){ty_text_value(equation), ty_tensors_value(operands, count)});
+        operands[i] = ty_full(ty_cpu(), TY_FLOAT32, (int64_t[]){2, 2, 1 + length % 2}, (int)(length >> i) % 4,
+                              TY_VALUE(1));
+    ty_einsum_operators[1].run(
+        (ty_value[TY_MAX_ARGS]){ty_text_value(equation), ty_tensors_value(operands, count)});
 }
 
 static void formula(const uint8_t *bytes, size_t length)

@@ -28,7 +28,11 @@ local function files_in(folder, pattern, list)
   table.sort(names)
   for _, name in ipairs(names) do
     local kind, size = native.describe_path(folder .. "/" .. name)
-    list[#list + 1] = kind == "file" and size < 20000 and name:find(pattern) and shell.read(folder .. "/" .. name) or nil
+    list[#list + 1] = kind == "file"
+        and size < 20000
+        and name:find(pattern)
+        and shell.read(folder .. "/" .. name)
+      or nil
   end
   return list
 end
@@ -65,7 +69,8 @@ end
 
 targets.safetensors = {
   seeds = function(folder)
-    local nested = { a = { sample(), sample():gt(3), { 1.5, "text", true } }, [7] = sample():half(), b = 1 / 0 }
+    local nested =
+      { a = { sample(), sample():gt(3), { 1.5, "text", true } }, [7] = sample():half(), b = 1 / 0 }
     return files_in("spec/files/saved", "safetensors$", { saved(folder .. "/seed", nested) })
   end,
   -- Half of the time the header alone changes, and its stated length follows.
@@ -82,14 +87,22 @@ targets.safetensors = {
 
 targets.npy = {
   seeds = function(folder)
-    return public("npy", "npy$", { saved(folder .. "/seed.npy", sample()), saved(folder .. "/seed.npy", ty.tensor(true)) })
+    return public(
+      "npy",
+      "npy$",
+      { saved(folder .. "/seed.npy", sample()), saved(folder .. "/seed.npy", ty.tensor(true)) }
+    )
   end,
   run = load,
 }
 
 targets.npz = {
   seeds = function(folder)
-    return files_in("spec/fuzz/seeds", "npz$", { saved(folder .. "/seed.npz", { a = sample(), b = sample():long() }) })
+    return files_in(
+      "spec/fuzz/seeds",
+      "npz$",
+      { saved(folder .. "/seed.npz", { a = sample(), b = sample():long() }) }
+    )
   end,
   run = load,
 }
@@ -107,7 +120,8 @@ end
 
 targets.t7 = {
   seeds = function()
-    local value = { t7.tensor(sample()), "text", true, t7.object("Thing", { size = 2 }), t7.closure(8, "code", {}) }
+    local value =
+      { t7.tensor(sample()), "text", true, t7.object("Thing", { size = 2 }), t7.closure(8, "code", {}) }
     return public("t7/objects", "t7$", in_each_encoding(value))
   end,
   run = load,
@@ -125,9 +139,16 @@ targets.t7_model = {
     end
     local layers = {
       t7.object("nn.SpatialConvolution", convolution),
-      t7.object("nn.SpatialBatchNormalization", { running_mean = ones(2), running_var = ones(2), eps = 0.1 }, 2),
+      t7.object(
+        "nn.SpatialBatchNormalization",
+        { running_mean = ones(2), running_var = ones(2), eps = 0.1 },
+        2
+      ),
       t7.object("nn.SpatialMaxPooling", window),
-      t7.object("nn.Concat", { dimension = 2, modules = { t7.object("nn.ReLU"), t7.object("nn.Dropout", { p = 0.5 }) } }),
+      t7.object(
+        "nn.Concat",
+        { dimension = 2, modules = { t7.object("nn.ReLU"), t7.object("nn.Dropout", { p = 0.5 }) } }
+      ),
       t7.object("nn.View", { size = t7.storage(ty.tensor({ 4 }):long()) }),
       t7.object("nn.Linear", { weight = ones(2, 4), bias = ones(2) }),
     }
@@ -140,7 +161,8 @@ targets.t7_model = {
 
 local function onnx_seeds(folder)
   local path, list = folder .. "/seed.onnx", {}
-  local models = { [nn.LSTM(3, 2)] = { 2, 2, 3 }, [nn.Sequential(nn.Conv1d(2, 2, 2), nn.LayerNorm(2))] = { 2, 2, 3 } }
+  local models =
+    { [nn.LSTM(3, 2)] = { 2, 2, 3 }, [nn.Sequential(nn.Conv1d(2, 2, 2), nn.LayerNorm(2))] = { 2, 2, 3 } }
   for model, shape in pairs(models) do
     ty.onnx.export(model, { ty.ones(shape) }, path)
     list[#list + 1] = shell.read(path)
@@ -148,7 +170,11 @@ local function onnx_seeds(folder)
   table.sort(list)
   for _, case in ipairs(require("spec.onnx.cases").list()) do
     local bytes = shell.read(case .. "/model.onnx")
-    list[#list + 1] = #bytes < 3000 and not bytes:find("_expanded") and pcall(ty.onnx.load, case .. "/model.onnx") and bytes or nil
+    list[#list + 1] = #bytes < 3000
+        and not bytes:find("_expanded")
+        and pcall(ty.onnx.load, case .. "/model.onnx")
+        and bytes
+      or nil
   end
   return list
 end
@@ -264,7 +290,11 @@ targets.text = {
   end,
 }
 
-for name, file in pairs({ gpt2_config = "config.json", gpt2_vocabulary = "vocab.json", gpt2_merges = "merges.txt" }) do
+for name, file in pairs({
+  gpt2_config = "config.json",
+  gpt2_vocabulary = "vocab.json",
+  gpt2_merges = "merges.txt",
+}) do
   targets[name] = {
     file = file,
     anonymous = true,
@@ -289,7 +319,8 @@ targets.checkpoint = {
     local opt = ty.optim.AdamW(model:parameters())
     local schedule = ty.optim.lr_scheduler.StepLR(opt, 2)
     local loader = data.Loader(data.TensorDataset(ty.ones(4, 2)), { batch_size = 2, shuffle = true })
-    local checkpoints = ty.Checkpoints(folder, { model = model, opt = opt, schedule = schedule, loader = loader })
+    local checkpoints =
+      ty.Checkpoints(folder, { model = model, opt = opt, schedule = schedule, loader = loader })
     local function train()
       for x in loader:iter() do
         opt:zero_grad()

@@ -7,6 +7,11 @@ return function(parent)
   return setmetatable(class, {
     __index = parent,
     __call = function(_, ...)
+      if not class.init then
+        require("tycho.check").fail(
+          "this class is only a base for others; a data set needs size() and get(i)"
+        )
+      end
       local object = setmetatable({}, class)
       object:init(...)
       return object

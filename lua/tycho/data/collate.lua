@@ -81,6 +81,7 @@ local function join(items, count, field, join_tensors)
 end
 
 local function join_samples(samples, join_tensors)
+  check.that(type(samples) == "table", "collate: the samples", "a list", samples)
   local batch = join(samples, #samples, "sample", join_tensors)
   if type(samples[1]) == "table" and getmetatable(samples[1]) == collate.Several then
     return unpack(batch, 1, table.maxn(batch))

@@ -108,7 +108,8 @@ end
 
 ---How many batches a whole epoch has.
 ---@return integer
-function Loader:size()
+function Loader:size(...)
+  check.no_more("size", ...)
   local count, step = self:sample_count(), self.batch_size * self.world_size
   local has_tail = count % step > (count < step and self.rank or self.world_size - 1)
   return math.floor(count / step) + (has_tail and not self.drop_last and 1 or 0)
@@ -131,7 +132,8 @@ end
 
 ---Starts an epoch or, after `load_state_dict`, goes on with one.
 ---@return fun(): ...
-function Loader:iter()
+function Loader:iter(...)
+  check.no_more("iter", ...)
   check.that(getmetatable(self) == Loader, "iter: self", "a loader, as in loader:iter()", self)
   refuse_while_recording()
   if self.current then
@@ -166,7 +168,8 @@ function Loader:__tostring()
 end
 
 ---Ends the workers of an epoch that was left early. The next `iter`, or the collector, does so too.
-function Loader:close()
+function Loader:close(...)
+  check.no_more("close", ...)
   if self.current then
     self.current:stop()
   end
@@ -174,7 +177,8 @@ end
 
 ---The place after the last batch handed out; after an epoch's last, the start of the next.
 ---@return table
-function Loader:state_dict()
+function Loader:state_dict(...)
+  check.no_more("state_dict", ...)
   local state = { version = STATE_VERSION, seed = self.seed, epoch = self.epoch, position = self.start }
   state.samples = self:sample_count()
   if self.current and self.current:span(self.current.position) then

@@ -24,21 +24,24 @@ end
 
 ---This process's number, from 0.
 ---@return integer
-function dist.rank()
+function dist.rank(...)
+  check.no_more("ty.dist.rank", ...)
   world.join()
   return world.rank
 end
 
 ---How many processes the job has.
 ---@return integer
-function dist.size()
+function dist.size(...)
+  check.no_more("ty.dist.size", ...)
   world.join()
   return world.size
 end
 
 ---This process's number among those on its machine, from 0.
 ---@return integer
-function dist.local_rank()
+function dist.local_rank(...)
+  check.no_more("ty.dist.local_rank", ...)
   world.join()
   return world.local_rank
 end

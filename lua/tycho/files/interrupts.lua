@@ -25,7 +25,8 @@ end
 
 ---Whether Ctrl-C or SIGTERM has come during the enclosing `ty.defer_interrupts`.
 ---@return boolean
-function interrupts.interrupted()
+function interrupts.interrupted(...)
+  check.no_more("ty.interrupted", ...)
   return native.interrupted()
 end
 

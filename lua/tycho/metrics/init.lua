@@ -86,7 +86,8 @@ function Metrics:log(step, values)
   self:append(self.events, table.concat(records))
 end
 
-function Metrics:close()
+function Metrics:close(...)
+  check.no_more("close", ...)
   for _, file in pairs({ self.csv, self.events }) do
     file:close()
   end

@@ -44,7 +44,8 @@ local registered = {}
 
 ---The names that `nn.create` knows, sorted.
 ---@return string[]
-function nn.registered()
+function nn.registered(...)
+  check.no_more("nn.registered", ...)
   local names = {}
   for _, known in ipairs({ file_of, registered }) do
     for name in pairs(known) do

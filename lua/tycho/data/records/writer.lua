@@ -74,12 +74,14 @@ function RecordWriter:write(record, ...)
 end
 
 ---Waits until the records are on disk.
-function RecordWriter:flush()
+function RecordWriter:flush(...)
+  check.no_more("flush", ...)
   native.sync_file(self.path)
 end
 
 ---Flushes, and ends the writing.
-function RecordWriter:close()
+function RecordWriter:close(...)
+  check.no_more("close", ...)
   if self.file then
     self.file:close()
     self.file = nil

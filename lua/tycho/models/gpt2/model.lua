@@ -158,6 +158,7 @@ function GPT2:features(ids, cache, positions)
     ("a tensor [batch, length] of at most %d positions"):format(self.config.n_positions),
     ids
   )
+  check.that(not cache or type(cache) == "table" and cache.slots, "cache", "a result of new_cache", cache)
   check.that(not cache or ty.is_tensor(positions), "positions", "a tensor when there is a cache", positions)
   local visible = cache and positions and cache.slots:le(positions:unsqueeze(2))
   local x = self.drop(

@@ -12,6 +12,7 @@ typedef enum {
     TY_KERNEL_EACH,
     TY_KERNEL_MATMUL,
     TY_KERNEL_NORMED_MATMUL,
+    TY_KERNEL_SUMMED_MATMUL,
     TY_KERNEL_SCAN,
     TY_KERNEL_SORT,
     TY_KERNEL_CONV,
@@ -86,6 +87,10 @@ enum { TY_NORMED_WEIGHT = TY_MATMUL_ADDEND + 1, TY_NORMED_BIAS, TY_NORMED_OUT, T
  */
 #define TY_LAYER_NORM_TASK "standardize"
 #define TY_RMS_NORM_TASK "rms_norm"
+
+/* SUMMED_MATMUL: a MATMUL of one batch that gives, in place of a_sums, the sums of the result's columns:
+ * dense [n] of any float dtype. Ask ty_supports. */
+enum { TY_SUMMED_COLUMNS = TY_MATMUL_A_SUMS };
 
 /* SCAN: x -> running sums or products along dimension 1. Both are dense [outer, length, inner] of one dtype:
  * float32, float64 or int64. */

@@ -149,7 +149,8 @@ static ty_status compile_program(nvrtcProgram program, int architecture, const c
     int target = nearest_architecture(architecture), count = 4;
     bool native = target == architecture;
     char flag[48];
-    snprintf(flag, sizeof flag, "--gpu-architecture=%s_%d", native ? "sm" : "compute", target);
+    snprintf(flag, sizeof flag, "--gpu-architecture=%s_%d%s", native ? "sm" : "compute", target,
+             native && target == 90 ? "a" : ""); /* with that chip's own instructions */
     const char *options[7] = {flag, "--std=c++17", "--device-as-default-execution-space", "-w"};
     if (ty_cuda_is_at_least(&ty_nvrtc_library, 12, 4))
         options[count++] = "--minimal";

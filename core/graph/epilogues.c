@@ -218,6 +218,25 @@ static void fold_row_sums(ty_graph *graph, ty_step *sum)
     }
 }
 
+/* The same sums, from the product that writes those rows. */
+static bool fold_result_sums(ty_graph *graph, ty_step *sum)
+{
+    product p;
+    if (!find_product(sum, 0, &p) || has(&p, TY_MATMUL_A_SUMS))
+        return false;
+    ty_operand turned = p.operand[TY_MATMUL_OUT], *sums = &p.operand[TY_SUMMED_COLUMNS];
+    turned.size[1] = turned.size[2], turned.size[2] = p.operand[TY_MATMUL_OUT].size[1];
+    turned.stride[2] = turned.stride[1], turned.stride[1] = 1;
+    *sums = sum->task.operand[1];
+    sums->view = (ty_view){sums->storage, sums->offset, sums->dtype, 1, {turned.size[1]}, {1}};
+    p.task.kernel = TY_KERNEL_SUMMED_MATMUL;
+    if (!sums_rows_of(&sum->task, &turned) || !ty_is_float(sums->dtype) || !ty_supports(&p.task) ||
+        !ty_can_join(graph, p.step, sum))
+        return false;
+    ty_join(graph, p.step, sum, ty_new_step(graph, &p.task, p.step, sum));
+    return true;
+}
+
 void ty_fold_leftovers(ty_graph *graph)
 {
     for (int at = 0; at < graph->count && !ty_failure(); at++) {
@@ -228,6 +247,6 @@ void ty_fold_leftovers(ty_graph *graph)
             fold_addend(graph, step, 0);
     }
     for (int at = 0; at < graph->count && !ty_failure(); at++)
-        if (is_row_sum(graph->order[at]))
+        if (is_row_sum(graph->order[at]) && !fold_result_sums(graph, graph->order[at]))
             fold_row_sums(graph, graph->order[at]);
 }

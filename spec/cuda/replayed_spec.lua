@@ -73,6 +73,20 @@ devices.gpu("a compiled step", function(device)
   if not os.getenv("TYCHO_EMULATED") then
     local wide = { { 1024, 512 }, { 1536, 512 }, { 1536 }, { 512, 1536 } }
     agrees("fuses large layers #slow", { "tf32", "bfloat16" }, wide, two_layers)
+    local ragged = { { 2130, 72 }, { 1608, 72 }, { 1608 }, { 200, 1608 } }
+    agrees("fuses large, ragged layers #slow", { "bfloat16", "float16" }, ragged, two_layers)
+    -- Whole numbers, so that no precision puts an element on the other side of 0.
+    agrees(
+      "fuses a large ReLU #slow",
+      { "float16" },
+      { { 4096, 384 }, { 384, 2048 }, { 2048, 64 } },
+      function(x, up, down)
+        local function whole(t)
+          return t + (t:round() - t):detach()
+        end
+        return whole(x):matmul(whole(up)):relu():matmul(down / 16)
+      end
+    )
     agrees("pads a large odd width #slow", { "bfloat16" }, { { 1030, 512 }, { 1027, 512 } }, F.linear)
     agrees(
       "times convolutions",

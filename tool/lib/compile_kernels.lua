@@ -31,7 +31,12 @@ nvrtc.nvrtcVersion(version, version + 1)
 ---@return string log
 local function compile(source, architecture)
   local program, size = ffi.new("void *[1]"), ffi.new("size_t[1]")
-  local flags = { "-arch=sm_" .. architecture, "--std=c++17", "-default-device", "--ptxas-options=-v" }
+  local flags = {
+    "-arch=sm_" .. (architecture == 90 and "90a" or architecture),
+    "--std=c++17",
+    "-default-device",
+    "--ptxas-options=-v",
+  }
   flags[#flags + 1] = version[0] * 100 + version[1] >= 1204 and "--minimal" or nil
   assert(nvrtc.nvrtcCreateProgram(program, source, "kernel.cu", 0, nil, nil) == 0)
   local status = nvrtc.nvrtcCompileProgram(program[0], #flags, ffi.new("const char *[?]", #flags, flags))

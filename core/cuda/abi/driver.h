@@ -32,6 +32,12 @@ enum {
     CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION = 4,
     CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6,
 
+    CU_TENSOR_MAP_DATA_TYPE_UINT16 = 1,
+    CU_TENSOR_MAP_INTERLEAVE_NONE = 0,
+    CU_TENSOR_MAP_SWIZZLE_128B = 3,
+    CU_TENSOR_MAP_L2_PROMOTION_L2_128B = 2,
+    CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE = 0,
+
     CU_STREAM_NON_BLOCKING = 1,
     CU_STREAM_CAPTURE_MODE_THREAD_LOCAL = 1,
     CU_EVENT_DISABLE_TIMING = 2,
@@ -96,6 +102,8 @@ typedef struct {
     X(CUresult, cuModuleLoadData, (CUmodule *, const void *)) \
     X(CUresult, cuModuleGetFunction, (CUfunction *, CUmodule, const char *)) \
     X(CUresult, cuFuncSetAttribute, (CUfunction, int, int)) \
+    X(CUresult, cuTensorMapEncodeTiled, (void *, int, unsigned, void *, const unsigned long *, \
+                                         const unsigned long *, const unsigned *, const unsigned *, int, int, int, int)) \
     X(CUresult, cuLaunchKernelEx, (const CUlaunchConfig *, CUfunction, void **, void **))
 // clang-format on
 

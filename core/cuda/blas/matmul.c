@@ -2,6 +2,7 @@
 #include "cuda/blas/matmul.h"
 
 #include "cuda/blas/cublaslt.h"
+#include "cuda/blas/large.h"
 #include "cuda/blas/matvec.h"
 #include "cuda/blas/padded.h"
 #include "cuda/blas/small.h"
@@ -46,8 +47,8 @@ static bool is_plain(const ty_task *task)
 
 bool ty_cuda_matmul_supports(const ty_task *task)
 {
-    return ty_matvec_suits(task) || ty_small_matmul_suits(task) || only_adds_bias(task) ||
-           ty_cublaslt_supports(task);
+    return ty_matvec_suits(task) || ty_small_matmul_suits(task) || ty_large_matmul_suits(task) ||
+           only_adds_bias(task) || ty_cublaslt_supports(task);
 }
 
 ty_status ty_cuda_matmul(const ty_task *task, ty_execution *execution)
@@ -56,6 +57,8 @@ ty_status ty_cuda_matmul(const ty_task *task, ty_execution *execution)
         return ty_run_matvec(task, execution);
     if (ty_small_matmul_suits(task) && (execution->replayed || !is_plain(task)))
         return ty_run_small_matmul(task, ty_choose_tiling(task), execution);
+    if (ty_large_matmul_suits(task))
+        return ty_run_large_matmul(task, execution);
     if (ty_padded_matmul_suits(task))
         return ty_run_padded_matmul(task, execution);
     if (only_adds_bias(task) && !ty_cublaslt_supports(task))

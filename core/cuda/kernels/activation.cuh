@@ -3,13 +3,13 @@
 // FAST is for results that are rounded to half precision.
 template <bool FAST, class T> DEVICE T gelu_gate(T x)
 {
-    T inner = T(0.7978845608028654) * (x + T(0.044715) * x * x * x);
+    T exponent = x * (T(-1.5957691216057308) - T(0.07135481627260025) * (x * x));
     if constexpr (FAST)
-        return fast_div(1.0F, 1 + fast_exp(-2 * inner));
+        return __fdividef(1, 1 + fast_exp(exponent));
     else if constexpr (is_same<T, float>)
-        return 1 / (1 + expf(-2 * inner));
+        return 1 / (1 + expf(exponent));
     else
-        return 1 / (1 + exp(-2 * inner));
+        return 1 / (1 + exp(exponent));
 }
 
 template <bool FAST, class T> DEVICE T activate(T x)
@@ -23,5 +23,5 @@ template <bool FAST> DEVICE float times_slope(float gradient, float x)
     if (ACTIVATION != 2)
         return ACTIVATION == 1 && x <= 0 ? 0 : gradient;
     float gate = gelu_gate<FAST>(x);
-    return gradient * (gate + 2 * x * gate * (1 - gate) * 0.7978845608028654F * (1 + 0.134145F * x * x));
+    return gradient * (gate + x * (gate - gate * gate) * (1.5957691216F + 0.2140644488F * (x * x)));
 }

@@ -1,8 +1,10 @@
 // Adds up what many blocks found for the same numbers, in a fixed order.
 // sample: add_partials THREADS=256 DTYPE=TY_BFLOAT16 LANES=4
-#include "window.cuh"
+#include "add_partials.h"
 
 #define BLOCKS_PER_MULTIPROCESSOR 2
+
+using Element = element_of<DTYPE>;
 
 constexpr int ACROSS = 8, DOWN = THREADS / ACROSS; // threads along the numbers, and along the blocks
 

@@ -40,12 +40,6 @@ typedef struct {
     int32_t run;     /* the pixels of a block */
 } ty_narrow_conv_arguments;
 
-typedef struct {
-    const float *partials; /* [blocks, count] */
-    void *total;
-    int32_t blocks, count;
-} ty_partials_arguments;
-
 /* The plain side is [images, height, row], where a row holds width times channels elements. */
 typedef struct {
     void *plain, *folded;

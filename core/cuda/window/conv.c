@@ -121,16 +121,6 @@ static ty_status run_direct(const ty_task *task, ty_execution *execution)
                           &arguments);
 }
 
-ty_status ty_add_partials(const ty_operand *total, const float *partials, int64_t blocks,
-                          ty_execution *execution)
-{
-    static const ty_cuda_source source = {"add_partials.cu", "add_partials", "DTYPE LANES"};
-    int64_t count = ty_element_count(total), lanes = count % 4 == 0 && count > 2048 ? 4 : 1;
-    ty_partials_arguments arguments = {partials, ty_operand_data(total), (int32_t)blocks, (int32_t)count};
-    ty_cuda_grid grid = {{ty_ceil_div(count, 8 * lanes)}, lanes == 1 ? 512 : 256};
-    return ty_cuda_launch(execution, &source, (const int64_t[]){total->dtype, lanes}, &grid, &arguments);
-}
-
 /* ---- The choice ---- */
 
 ty_status ty_run_general_conv(const ty_task *task, ty_execution *execution)

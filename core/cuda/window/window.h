@@ -4,6 +4,7 @@
 
 #include "cuda/launch.h"
 #include "cuda/operands.h"
+#include "cuda/partials.h"
 
 #include "cuda/kernels/window.h"
 
@@ -23,10 +24,6 @@ ty_status ty_run_narrow_conv(const ty_task *task, ty_execution *execution);
 bool ty_cudnn_conv_suits(const ty_task *task); /* a failure is pending if cuDNN is missing */
 /* As a narrow one, by cuDNN or, where that has no plan, from the definition. */
 ty_status ty_run_general_conv(const ty_task *task, ty_execution *execution);
-
-/* Sets `total`, which is dense, to the sum of as many floats from each of `blocks`. */
-ty_status ty_add_partials(const ty_operand *total, const float *partials, int64_t blocks,
-                          ty_execution *execution);
 
 static inline bool ty_uses_tensor_cores(const ty_task *task)
 {

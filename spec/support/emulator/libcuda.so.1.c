@@ -295,6 +295,14 @@ static void run_launch(void *data)
     emulator_run_grid(&((launch *)data)->grid, ((launch *)data)->arguments);
 }
 
+/* There is no copy engine, so the kernels that need one stay unused. */
+CUresult cuTensorMapEncodeTiled(void *map, int type, unsigned rank, void *data, const unsigned long *size,
+                                const unsigned long *stride, const unsigned *box, const unsigned *step,
+                                int interleave, int swizzle, int promotion, int fill)
+{
+    return CUDA_ERROR_INVALID_VALUE;
+}
+
 CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **parameters, void **extra)
 {
     launch work;

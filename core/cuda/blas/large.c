@@ -1,0 +1,105 @@
+#include "cuda/blas/large.h"
+
+#include "cuda/launch.h"
+#include "cuda/operands.h"
+#include "cuda/partials.h"
+
+#include <stdalign.h>
+#include <stdlib.h>
+
+#include "cuda/kernels/large_matmul.h"
+
+enum { TILE = TY_LARGE_TILE, LINE = TY_LARGE_LINE, THREADS = 384 };
+/* With longer sums the epilogue hardly counts, and cuBLASLt's larger tiles win. b should stay in the cache.
+ */
+enum { LONGEST_SUM = 2048, LARGEST_B = 12 << 20 };
+
+static bool has(const ty_task *task, int operand)
+{
+    return task->operand[operand].kind == TY_MEMORY;
+}
+
+static int dense_dim(const ty_operand *x)
+{
+    return x->stride[2] == 1 ? 2 : 1;
+}
+
+static bool has_aligned_lines(const ty_operand *x)
+{
+    return x->kind == TY_ABSENT ||
+           ty_cuda_lanes(x, x->size[dense_dim(x)] | x->stride[3 - dense_dim(x)], 8) == 8;
+}
+
+static CUresult map_boxes(ty_box_map *map, const ty_operand *x, void *data, int lines)
+{
+    int dense = dense_dim(x);
+    const unsigned long size[] = {x->size[dense], x->size[3 - dense]}, stride[] = {2 * x->stride[3 - dense]};
+    return ty_cu.cuTensorMapEncodeTiled(
+        map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, data, size, stride, (const unsigned[]){LINE, lines},
+        (const unsigned[]){1, 1}, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+        CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+}
+
+bool ty_large_matmul_suits(const ty_task *task)
+{
+    if (!getenv("TYCHO_TRY_LARGE"))
+        return false;
+    const ty_operand *operand = task->operand, *a = &operand[TY_MATMUL_A], *b = &operand[TY_MATMUL_B],
+                     *out = &operand[TY_MATMUL_OUT];
+    const ty_gpu *gpu = ty_gpu_of(task->device);
+    bool slope = has(task, TY_MATMUL_SLOPE_AT), summed = task->kernel == TY_KERNEL_SUMMED_MATMUL;
+    bool fits = gpu->architecture == 90 && task->as.matmul.activation && ty_is_half(a->dtype) &&
+                out->dtype == a->dtype && out->size[0] == 1 && a->stride[2] == 1 &&
+                task->as.matmul.alpha == 1 && !has(task, TY_MATMUL_ADDEND) &&
+                (summed ? slope : !has(task, TY_MATMUL_A_SUMS)) &&
+                !(slope && (has(task, TY_MATMUL_BIAS) || has(task, TY_MATMUL_BEFORE))) &&
+                ty_cuda_alignment(&operand[TY_MATMUL_BIAS]) >= 4 && a->size[1] < INT32_MAX / 2 &&
+                TY_MIN(a->size[1], b->size[2]) >= TILE && a->size[2] >= LINE && a->size[2] <= LONGEST_SUM &&
+                b->size[1] * b->size[2] <= LARGEST_B &&
+                out->size[1] * out->size[2] >= (int64_t)gpu->multiprocessors * TILE * TILE * 3 / 2;
+    ty_box_map probe;
+    return fits && has_aligned_lines(a) && has_aligned_lines(b) && has_aligned_lines(out) &&
+           has_aligned_lines(&operand[TY_MATMUL_SLOPE_AT]) && has_aligned_lines(&operand[TY_MATMUL_BEFORE]) &&
+           !ty_cuda_enter(task->device) && map_boxes(&probe, a, gpu->faults, TILE) == CUDA_SUCCESS;
+}
+
+static ty_status map_operand(ty_box_map *map, const ty_operand *x, int lines)
+{
+    return x->kind == TY_ABSENT
+               ? TY_OK
+               : ty_cuda_status(map_boxes(map, x, ty_operand_data(x), lines), "cuTensorMapEncodeTiled");
+}
+
+ty_status ty_run_large_matmul(const ty_task *task, ty_execution *execution)
+{
+    static const ty_cuda_source source = {"large_matmul.cu", "large_matmul",
+                                          "DTYPE B_ROWS ACTIVATION BEFORE SLOPE SUMS"};
+    const ty_operand *operand = task->operand, *a = &operand[TY_MATMUL_A], *b = &operand[TY_MATMUL_B];
+    bool slope = has(task, TY_MATMUL_SLOPE_AT), summed = task->kernel == TY_KERNEL_SUMMED_MATMUL;
+    ty_large_matmul_arguments arguments = {.bias = ty_operand_data(&operand[TY_MATMUL_BIAS]),
+                                           .rows = (int)a->size[1],
+                                           .columns = (int)b->size[2],
+                                           .length = (int)a->size[2]};
+    int64_t down = ty_ceil_div(arguments.rows, TILE), partials = down * TILE / TY_LARGE_SUMMED;
+    if (summed)
+        TY_TRY(ty_scratch(execution, (size_t)(partials * arguments.columns) * sizeof(float),
+                          (void **)&arguments.partials));
+    if (!execution->rehearsal) {
+        TY_TRY(ty_cuda_enter(task->device));
+        TY_TRY(map_operand(&arguments.a, a, TILE));
+        TY_TRY(map_operand(&arguments.b, b, LINE));
+        TY_TRY(map_operand(&arguments.out, &operand[TY_MATMUL_OUT], TY_LARGE_STRIP));
+        TY_TRY(map_operand(&arguments.extra, &operand[slope ? TY_MATMUL_SLOPE_AT : TY_MATMUL_BEFORE],
+                           TY_LARGE_STRIP));
+    }
+    int64_t pairs = ty_ceil_div(down, 2) * ty_ceil_div(arguments.columns, TILE);
+    ty_cuda_grid grid = {{TY_MIN(pairs, ty_gpu_of(task->device)->multiprocessors / 2), 1, 2},
+                         THREADS,
+                         TY_LARGE_SHARED_BYTES,
+                         .clustered = true};
+    const int64_t defines[] = {
+        a->dtype, dense_dim(b) == 1, task->as.matmul.activation, has(task, TY_MATMUL_BEFORE), slope, summed};
+    TY_TRY(ty_cuda_launch(execution, &source, defines, &grid, &arguments));
+    return summed ? ty_add_partials(&operand[TY_SUMMED_COLUMNS], arguments.partials, partials, execution)
+                  : TY_OK;
+}

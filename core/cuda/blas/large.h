@@ -1,0 +1,12 @@
+/* Large products with an activation or its slope, by kernels/large_matmul.cu. cuBLASLt's kernels for those
+ * leave the tensor cores idle during the epilogue. */
+#ifndef TY_CUDA_BLAS_LARGE_H
+#define TY_CUDA_BLAS_LARGE_H
+
+#include "backend/task.h"
+
+/* Both take MATMUL and SUMMED_MATMUL. */
+bool ty_large_matmul_suits(const ty_task *task);
+ty_status ty_run_large_matmul(const ty_task *task, ty_execution *execution);
+
+#endif

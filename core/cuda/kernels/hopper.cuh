@@ -1,0 +1,158 @@
+// The asynchronous instructions of compute capability 9.0. Shared memory goes by 32-bit addresses, and holds
+// boxes as lines of 128 bytes whose 16-byte pieces are swizzled.
+
+DEVICE unsigned shared_address(const void *shared)
+{
+    return (unsigned)__cvta_generic_to_shared(shared);
+}
+
+// A barrier in shared memory that counts arrivals and the bytes of copies.
+struct Barrier {
+    unsigned address;
+
+    DEVICE void set_up(int arrivals) const
+    {
+        asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
+    }
+
+    DEVICE void arrive_expecting(int bytes) const
+    {
+        asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
+                     : "memory");
+    }
+
+    DEVICE void arrive_in_block(int block) const
+    {
+        asm volatile("{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1;"
+                     "mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(address),
+                     "r"(block)
+                     : "memory");
+    }
+
+    // Until it has completed for the time numbered `round` from 0. Round -1 is complete from the start.
+    DEVICE void wait(int round) const
+    {
+        asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;"
+                     "@!done bra again; }" ::"r"(address),
+                     "r"(round & 1)
+                     : "memory");
+    }
+};
+
+// ---- The copy engine. Outside the matrix it reads zeros and writes nothing. ----
+
+#define LOAD_BOX "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+
+DEVICE void load_box(unsigned to, const void *map, int column, int row, Barrier barrier)
+{
+    asm volatile(LOAD_BOX " [%0], [%1, {%2, %3}], [%4];" ::"r"(to), "l"(map), "r"(column), "r"(row),
+                 "r"(barrier.address)
+                 : "memory");
+}
+
+// To the same place in both blocks of the cluster.
+DEVICE void load_box_twice(unsigned to, const void *map, int column, int row, Barrier barrier)
+{
+    asm volatile(LOAD_BOX ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to), "l"(map),
+                 "r"(column), "r"(row), "r"(barrier.address), "h"((unsigned short)3)
+                 : "memory");
+}
+
+// The whole warp calls it, once it has written the box.
+DEVICE void store_box(const void *map, int column, int row, unsigned from)
+{
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    __syncwarp();
+    if (threadIdx.x % 32 == 0)
+        asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
+                     "cp.async.bulk.commit_group;" ::"l"(map),
+                     "r"(column), "r"(row), "r"(from)
+                     : "memory");
+}
+
+// Until all but the warp's LATEST stored boxes may be overwritten.
+template <int LATEST> DEVICE void wait_for_boxes()
+{
+    asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(LATEST) : "memory");
+    __syncwarp();
+}
+
+DEVICE void finish_stores()
+{
+    asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+}
+
+// ---- Square `i` of 16 x 16 elements in a box, laid out in registers as results are ----
+
+DEVICE unsigned square_in(unsigned box, int i)
+{
+    return box + threadIdx.x % 16 * 128 + ((2 * i + threadIdx.x % 32 / 16) ^ threadIdx.x % 8) * 16;
+}
+
+template <class T> DEVICE vector<T, 8> read_square(unsigned box, int i)
+{
+    vector<T, 8> x;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(x.part[0]), "=r"(x.part[1]), "=r"(x.part[2]), "=r"(x.part[3])
+                 : "r"(square_in(box, i))
+                 : "memory");
+    return x;
+}
+
+template <class T> DEVICE void write_square(unsigned box, int i, vector<T, 8> x)
+{
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0, %1, %2, %3};" ::"r"(x.part[0]),
+                 "r"(x.part[1]), "r"(x.part[2]), "r"(x.part[3]), "r"(square_in(box, i))
+                 : "memory");
+}
+
+// ---- Products by a group of four warps ----
+
+// A factor in shared memory. If the sums run across its lines, the next 64 columns are `box_bytes` further
+// on.
+DEVICE uint64_t describe_factor(unsigned address, int box_bytes)
+{
+    return 1ULL << 62 | (1024ULL >> 4) << 32 | (uint64_t)(box_bytes >> 4) << 16 | (address & 0x3ffff) >> 4;
+}
+
+#define EIGHT(x, i) \
+    "+f"(x[i]), "+f"(x[i + 1]), "+f"(x[i + 2]), "+f"(x[i + 3]), "+f"(x[i + 4]), "+f"(x[i + 5]), \
+        "+f"(x[i + 6]), "+f"(x[i + 7])
+#define ALL_OF(x) \
+    EIGHT(x, 0), EIGHT(x, 8), EIGHT(x, 16), EIGHT(x, 24), EIGHT(x, 32), EIGHT(x, 40), EIGHT(x, 48), \
+        EIGHT(x, 56)
+
+// Starts a product of 64 x 16 by 16 x 128. ACROSS: b's sums run across its lines, not along them.
+template <class T, bool ACROSS> DEVICE void start_product(float (&sums)[64], uint64_t a, uint64_t b, int adds)
+{
+#define WGMMA(type) \
+    asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %66, 0;" \
+                 "wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type " {" \
+                 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, " \
+                 "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, " \
+                 "%36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, " \
+                 "%53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, %64, %65, adds, 1, 1, 0, %67; }" \
+                 : ALL_OF(sums) \
+                 : "l"(a), "l"(b), "r"(adds), "n"((int)ACROSS))
+    if constexpr (is_same<T, float16>)
+        WGMMA("f16");
+    else
+        WGMMA("bf16");
+}
+
+DEVICE void open_products()
+{
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+// Closes a batch of products, and waits for the one before it.
+DEVICE void close_products()
+{
+    asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;" ::: "memory");
+}
+
+DEVICE void finish_products(float (&sums)[2][64])
+{
+    asm volatile("wgmma.wait_group.sync.aligned 0;" : ALL_OF(sums[0])::"memory");
+    asm volatile("" : ALL_OF(sums[1])::"memory");
+}

@@ -1,0 +1,229 @@
+// Large half-precision products with an activation or its slope, for compute capability 9.0.
+//
+// One thread of a block streams the factors into shared memory, sharing b with the other block of its
+// cluster. Two groups of warps take tiles in turn, so that one works through its epilogue while the other
+// multiplies. B_ROWS says that b's transpose is row-major.
+//
+// sample: large_matmul THREADS=384 DTYPE=TY_BFLOAT16 B_ROWS=1 ACTIVATION=2 BEFORE=1 SLOPE=0 SUMS=0 OLDEST=90
+// sample: large_matmul THREADS=384 DTYPE=TY_FLOAT16 B_ROWS=0 ACTIVATION=2 BEFORE=0 SLOPE=1 SUMS=1 OLDEST=90
+#include "large_matmul.h"
+
+#include "activation.cuh"
+#include "hopper.cuh"
+
+#define BLOCKS_PER_MULTIPROCESSOR 1
+
+using Element = element_of<DTYPE>;
+using Arguments = ty_large_matmul_arguments;
+
+constexpr int TILE = TY_LARGE_TILE, LINE = TY_LARGE_LINE, STRIP = TY_LARGE_STRIP, STAGES = 5;
+constexpr int HALF_BYTES = TILE / 2 * 128, STAGE_BYTES = 4 * HALF_BYTES, BOX_BYTES = STRIP * 128;
+
+// The stages, each a's two halves and b's; four boxes for each of eight warps; the barriers.
+struct Shared {
+    unsigned start = (shared_address(dynamic_shared()) + 1023) & ~1023;
+
+    DEVICE unsigned half(int step, int i) const
+    {
+        return start + step % STAGES * STAGE_BYTES + i * HALF_BYTES;
+    }
+
+    DEVICE unsigned box(int warp, int i) const
+    {
+        return start + STAGES * STAGE_BYTES + (4 * warp + i) * BOX_BYTES;
+    }
+
+    DEVICE Barrier filled(int step) const
+    {
+        return {box(8, 0) + step % STAGES * 8};
+    }
+
+    DEVICE Barrier emptied(int step) const
+    {
+        return {box(8, 0) + (STAGES + step % STAGES) * 8};
+    }
+
+    DEVICE Barrier slopes(int warp) const
+    {
+        return {box(8, 0) + (2 * STAGES + warp) * 8};
+    }
+};
+
+// The block's tile number `turn`. That of the cluster's other block is next to it in the same columns.
+struct Tile {
+    int row, column;
+    bool exists;
+
+    DEVICE Tile(const Arguments &a, int turn)
+    {
+        unsigned across = (a.columns + TILE - 1) / TILE, number = blockIdx.x + turn * gridDim.x;
+        exists = number / across * 2 * TILE < a.rows;
+        row = (number / across * 2 + blockIdx.z) * TILE;
+        column = number % across * TILE;
+    }
+};
+
+DEVICE void stream_factors(const Arguments &a, Shared shared)
+{
+    for (int turn = 0, step = 0; Tile(a, turn).exists; turn++) {
+        Tile tile(a, turn);
+        int column = tile.column + blockIdx.z * LINE;
+        for (int k = 0; k < a.length; k += LINE, step++) {
+            shared.emptied(step).wait(step / STAGES - 1);
+            shared.filled(step).arrive_expecting(STAGE_BYTES);
+            load_box(shared.half(step, 0), &a.a, k, tile.row, shared.filled(step));
+            load_box_twice(shared.half(step, 2 + blockIdx.z), &a.b, B_ROWS ? k : column, B_ROWS ? column : k,
+                           shared.filled(step));
+        }
+    }
+}
+
+// Each warp has a strip of the tile's upper half and one of the lower.
+using Sums = float[2][64];
+
+DEVICE void multiply(Sums &sums, Shared shared, int first, int steps)
+{
+#pragma unroll 1
+    for (int step = first; step < first + steps; step++) {
+        shared.filled(step).wait(step / STAGES);
+        uint64_t a = describe_factor(shared.half(step, 0), 16);
+        uint64_t b = describe_factor(shared.half(step, 2), B_ROWS ? 16 : HALF_BYTES);
+        open_products();
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            start_product<Element, !B_ROWS>(sums[i % 2], a + (i % 2 * HALF_BYTES + i / 2 * 32) / 16,
+                                            b + i / 2 * (B_ROWS ? 32 : 16 * 128) / 16, i > 1 || step > first);
+        close_products();
+        if (step > first && threadIdx.x % 32 < 2)
+            shared.emptied(step - 1).arrive_in_block(threadIdx.x % 32);
+    }
+}
+
+// ---- The epilogue. A warp's box i is in half i % 2 of the rows and half i / 2 of the columns. ----
+
+struct Epilogue {
+    int warp, row, column;
+    vector<Element, 2> bias[TILE / 8] = {};
+
+    DEVICE Epilogue(const Arguments &a, Shared shared, Tile tile, int own_warp)
+        : warp(own_warp), row(tile.row + own_warp % 4 * STRIP), column(tile.column)
+    {
+#pragma unroll
+        for (int i = 0; i < TILE / 8; i++)
+            if (!SLOPE && a.bias && column + 8 * i < a.columns)
+                bias[i] = load_vector<2>((const Element *)a.bias + column + 8 * i + threadIdx.x % 4 * 2);
+        if (!SLOPE)
+            return;
+        wait_for_boxes<0>();
+        if (threadIdx.x % 32 == 0) {
+            shared.slopes(warp).arrive_expecting(4 * BOX_BYTES);
+            for (int i = 0; i < 4; i++)
+                load_box(shared.box(warp, i), &a.extra, column + i / 2 * LINE, row + i % 2 * TILE / 2,
+                         shared.slopes(warp));
+        }
+        __syncwarp();
+    }
+
+    // Leaves the results in `sums` too.
+    DEVICE void write_box(const Arguments &a, Shared shared, Sums &sums, int i) const
+    {
+        unsigned box = shared.box(warp, BEFORE ? i % 2 * 2 : i), before_box = box + BOX_BYTES;
+        if (!SLOPE)
+            wait_for_boxes<BEFORE ? 2 : 3>();
+#pragma unroll
+        for (int square = 0; square < 4; square++) {
+            int first = i / 2 * 32 + square * 8;
+            float(&x)[8] = *(float(*)[8])(sums[i % 2] + first);
+#pragma unroll
+            for (int k = 0; k < 8 && !SLOPE; k++)
+                x[k] += bias[(first + k) / 4].template as<float>(k % 2);
+            vector<Element, 8> argument = SLOPE ? read_square<Element>(box, square) : pack<Element>(x);
+            if (BEFORE)
+                write_square(before_box, square, argument);
+#pragma unroll
+            for (int k = 0; k < 8; k++)
+                x[k] = SLOPE ? times_slope<true>(x[k], argument.template as<float>(k))
+                             : activate<true>(BEFORE ? argument.template as<float>(k) : x[k]);
+            write_square(box, square, pack<Element>(x));
+        }
+        store_box(&a.out, column + i / 2 * LINE, row + i % 2 * TILE / 2, box);
+        if (BEFORE)
+            store_box(&a.extra, column + i / 2 * LINE, row + i % 2 * TILE / 2, before_box);
+    }
+
+    // At each step a lane hands half of its sums to another, and takes over half of that one's.
+    DEVICE void write_column_sums(const Arguments &a, const Sums &sums) const
+    {
+        float total[32];
+#pragma unroll
+        for (int i = 0; i < 32; i++) {
+            int at = i / 2 * 4 + i % 2;
+            total[i] = sums[0][at] + sums[0][at + 2] + sums[1][at] + sums[1][at + 2];
+        }
+#pragma unroll
+        for (int n = 0; n < 16 + 8 + 4; n++) {
+            int kept = n < 16 ? 16 : n < 24 ? 8 : 4, i = n % kept;
+            bool upper = threadIdx.x & kept;
+            total[i] = (upper ? total[kept + i] : total[i]) +
+                       __shfl_xor_sync(ALL_LANES, upper ? total[i] : total[kept + i], kept);
+        }
+        float *to = a.partials + (int64_t)(row / TILE * 4 + warp % 4) * a.columns;
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            int at = column + threadIdx.x % 32 / 4 * 16 + i * 8 + threadIdx.x % 4 * 2;
+            const float pair[] = {total[2 * i], total[2 * i + 1]};
+            if (at < a.columns && row / TILE * TILE < a.rows)
+                store(to + at, pair);
+        }
+    }
+};
+
+DEVICE void take_tiles(const Arguments &a, Shared shared, int warp)
+{
+    int group = warp / 4, steps = (a.length + LINE - 1) / LINE;
+    for (int turn = group; Tile(a, turn).exists; turn += 2) {
+        Epilogue epilogue(a, shared, Tile(a, turn), warp);
+        Sums sums;
+        if (turn > 0)
+            asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory");
+        multiply(sums, shared, turn * steps, steps);
+        if (Tile(a, turn + 1).exists)
+            asm volatile("bar.arrive %0, 256;" ::"r"(2 - group) : "memory");
+        finish_products(sums);
+        if (threadIdx.x % 32 < 2)
+            shared.emptied((turn + 1) * steps - 1).arrive_in_block(threadIdx.x % 32);
+        __syncwarp();
+        if (SLOPE)
+            shared.slopes(warp).wait(turn / 2);
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            epilogue.write_box(a, shared, sums, i);
+        if (SUMS)
+            epilogue.write_column_sums(a, sums);
+    }
+    finish_stores();
+}
+
+DEVICE void large_matmul(const Arguments &a)
+{
+    Shared shared;
+    int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); // so that the compiler knows it to be uniform
+    if (threadIdx.x < 8) {
+        shared.slopes(threadIdx.x).set_up(1);
+        if (threadIdx.x < STAGES)
+            shared.filled(threadIdx.x).set_up(1), shared.emptied(threadIdx.x).set_up(8);
+        asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    }
+    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+    if (warp >= 8) {
+        asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+        if (threadIdx.x == 256)
+            stream_factors(a, shared);
+    } else {
+        asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+        take_tiles(a, shared, warp);
+    }
+    // The other block may still arrive at this one's barriers.
+    __syncwarp();
+    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}

@@ -1,0 +1,25 @@
+/* The arguments of large_matmul.cu; see MATMUL in backend/kernels.h. */
+#ifndef TY_CUDA_KERNELS_LARGE_MATMUL_H
+#define TY_CUDA_KERNELS_LARGE_MATMUL_H
+
+enum {
+    TY_LARGE_TILE = 128,  /* rows and columns of the result that a group of four warps takes at a time */
+    TY_LARGE_LINE = 64,   /* elements in a line of shared memory, and so the width of every box */
+    TY_LARGE_STRIP = 16,  /* rows of a box of results */
+    TY_LARGE_SUMMED = 32, /* rows that each of the `partials` adds up */
+    TY_LARGE_SHARED_BYTES = 226 * 1024
+};
+
+/* A CUtensorMap: how the copy engine moves boxes of a matrix. */
+typedef struct {
+    alignas(128) unsigned long long opaque[16];
+} ty_box_map;
+
+typedef struct {
+    ty_box_map a, b, out, extra; /* the last is `before` or `slope_at` */
+    const void *bias;            /* may be null */
+    float *partials;             /* of the columns' sums */
+    int rows, columns, length;
+} ty_large_matmul_arguments;
+
+#endif

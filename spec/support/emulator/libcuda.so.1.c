@@ -300,6 +300,8 @@ CUresult cuTensorMapEncodeTiled(void *map, int type, unsigned rank, void *data, 
                                 const unsigned long *stride, const unsigned *box, const unsigned *step,
                                 int interleave, int swizzle, int promotion, int fill)
 {
+    (void)map, (void)type, (void)rank, (void)data, (void)size, (void)stride, (void)box, (void)step;
+    (void)interleave, (void)swizzle, (void)promotion, (void)fill;
     return CUDA_ERROR_INVALID_VALUE;
 }
 

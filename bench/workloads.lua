@@ -133,7 +133,7 @@ local function decode_step(device, batch, heads)
     layer.values:normal_()
   end
   local token = ty.ones({ batch, 1 }, { dtype = "int64", device = device })
-  local position = ty.tensor({ 256 }, { dtype = "int64", device = device })
+  local position = ty.full({ 1 }, 256, { dtype = "int64", device = device })
   return function()
     return token:copy_(model(token, cache, position):argmax(-1))
   end

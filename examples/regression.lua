@@ -63,6 +63,8 @@ local function read_table()
     features[#features + 1] = encoded
     if columns[name] and not encoded then
       print(("Leaving out %s, which has too many kinds of text or too few numbers"):format(name))
+    elseif encoded and type(columns[name]) == "table" then
+      print(("Taking %s as text, of %d kinds"):format(name, encoded:size(2)))
     end
   end
   assert(#features > 0, "no column is left to predict from")

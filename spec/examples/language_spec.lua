@@ -36,7 +36,7 @@ devices.each("the language examples", function(device)
     local weights = folder .. "/tuned.safetensors"
     run(
       "gpt2_finetune",
-      ("%s %s --output %s --steps 150 --lr 0.01 --context 16 --batch-size 8"):format(text, model, weights)
+      ("%s %s --output %s --steps 400 --lr 0.01 --context 16 --batch-size 8"):format(text, model, weights)
     )
     local output =
       run("gpt2_text", ("%s --weights %s --temperature 0 --tokens 8 'quick b'"):format(model, weights))

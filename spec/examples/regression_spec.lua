@@ -19,7 +19,10 @@ devices.each("the regression example", function(device)
 
   it("learns from numbers and text with gaps in them", function()
     local output = run("regression", path .. " --steps 400")
-    assert.matches("Leaving out name.*Trained on 314 rows to predict price. On 78 others", output)
+    assert.matches(
+      "Leaving out name.*district as text, of 3 kinds.*Trained on 314 rows to predict price. On 78 others",
+      output
+    )
     local missed, missed_by_mean = output:match("error ([%d.]+), against ([%d.]+)")
     assert.is_true(tonumber(missed) < tonumber(missed_by_mean) / 10, output)
   end)

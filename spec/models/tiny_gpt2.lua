@@ -27,8 +27,8 @@ end
 function tiny.write(folder)
   ty.manual_seed(5)
   local model, weights = ty.models.gpt2.GPT2(tiny.config), {}
-  for name, tensor in pairs(model:state_dict()) do
-    weights["transformer." .. name] = tensor:add_(ty.randn_like(tensor) * 0.3)
+  for name, parameter in model:named_parameters() do
+    weights["transformer." .. name] = parameter:detach():add_(ty.randn(parameter.shape) * 0.3)
   end
   weights["transformer.h.0.attn.bias"] = ty.ones(1, 1, 16, 16)
   ty.save(folder .. "/model.safetensors", weights)

@@ -3,6 +3,8 @@
 #include "autograd/tape.h"
 #include "ops/common.h"
 
+#include <string.h>
+
 static ty_value tape_position(const ty_value *arg)
 {
     (void)arg;
@@ -19,6 +21,7 @@ static ty_value tape_position(const ty_value *arg)
 typedef struct {
     ty_node **node;
     int64_t count;
+    int64_t length; /* counts those that saved nothing too */
 } stretch;
 
 static int64_t age(const ty_node *node, int64_t position)
@@ -51,6 +54,7 @@ static stretch stretch_of(ty_value outputs, int64_t position)
         ty_node *node = by_age[at];
         for (int i = 0; node && i < node->input_count; i++)
             by_age[TY_MAX(age(node->input[i].node, position), 0)] = node->input[i].node;
+        found.length += node != NULL;
         if (node && keeps_tensors(node))
             found.node[found.count++] = node;
     }
@@ -67,11 +71,11 @@ static ty_value forget_saved(const ty_value *arg)
 
 static bool saved_alike(const ty_node *a, const ty_node *b)
 {
-    bool alike = a->name == b->name && a->saved_count == b->saved_count;
+    bool alike = strcmp(a->name, b->name) == 0 && a->saved_count == b->saved_count;
     for (int i = 0; alike && i < a->saved_count; i++) {
         const ty_saved *x = &a->saved[i], *y = &b->saved[i];
-        alike = x->kept == y->kept && x->device == y->device && x->view.dtype == y->view.dtype &&
-                ty_same_shape(&x->view, &y->view);
+        alike = x->kept == y->kept && x->version == y->version && x->device == y->device &&
+                x->view.dtype == y->view.dtype && ty_same_shape(&x->view, &y->view);
     }
     return alike;
 }
@@ -80,13 +84,14 @@ static ty_value restore_saved(const ty_value *arg)
 {
     stretch first = stretch_of(arg[0], TY_MAX(arg[1].integer, 0));
     stretch second = stretch_of(arg[2], TY_MAX(arg[3].integer, 0));
-    bool alike = first.count == second.count;
+    bool alike = first.count == second.count && first.length == second.length;
     for (int64_t i = 0; alike && i < first.count; i++)
         alike = saved_alike(first.node[i], second.node[i]);
     if (!alike)
-        ty_note_failure(TY_ERR_GRADIENT,
-                        "a checkpointed function ran other operators the second time; it must "
-                        "depend only on its arguments and on what stays the same until backward");
+        ty_note_failure(
+            TY_ERR_GRADIENT,
+            "a checkpointed function ran other operators, or met changed weights, the second time; it must "
+            "depend only on its arguments and on what stays the same until backward");
     for (int64_t i = 0; !ty_failure() && i < first.count; i++)
         for (int k = 0; k < first.node[i]->saved_count; k++) {
             ty_saved *to = &first.node[i]->saved[k];

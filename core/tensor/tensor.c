@@ -140,15 +140,6 @@ ty_tensor *ty_from_view(const ty_view *view)
     return x;
 }
 
-ty_tensor *ty_outline(const ty_tensor *x)
-{
-    ty_view view = x->view;
-    view.storage = NULL;
-    ty_tensor *outline = ty_from_view(&view);
-    outline->device = x->device;
-    return outline;
-}
-
 ty_tensor *ty_positions(int64_t first, const int64_t *size, const int64_t *stride, int rank)
 {
     if (ty_check_shape(size, rank))

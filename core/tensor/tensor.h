@@ -68,8 +68,6 @@ ty_tensor *ty_empty_twin(const ty_tensor *x);
 ty_tensor *ty_empty_channels_last(ty_device *device, ty_dtype dtype, const int64_t *size, int rank);
 /* A tensor over `view`, outside the tape. The caller vouches that the view lies within its storage. */
 ty_tensor *ty_from_view(const ty_view *view);
-/* x's shape, strides, dtype and device, with no storage. */
-ty_tensor *ty_outline(const ty_tensor *x);
 /* Integers that take no memory: the element at (i, j, ...) is first + i * stride[0] + j * stride[1] + ...
  * Only formulas accept them. NULL strides count in row-major order. */
 ty_tensor *ty_positions(int64_t first, const int64_t *size, const int64_t *stride, int rank);

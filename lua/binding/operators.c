@@ -191,7 +191,6 @@ static int operator_rows(lua_State *L)
         set_flag(L, "everywhere", row->flags & TY_EVERYWHERE);
         set_flag(L, "internal", row->flags & TY_INTERNAL);
         set_flag(L, "returns_list", row->flags & TY_RETURNS_LIST);
-        set_flag(L, "once_differentiable", row->flags & TY_ONCE_DIFFERENTIABLE);
         set_flag(L, "method", is_method(&entries[i]));
         set_flag(L, "elementwise", row->value != NULL);
         lua_rawseti(L, -2, i + 1);

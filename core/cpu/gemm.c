@@ -115,6 +115,60 @@ double ty_gemm_nanoseconds(const ty_gemm *p)
     return 0.025 * (double)(p->m + 4) * (double)(p->n + 4) * (double)p->k + 50;
 }
 
+/* ---- Pieces that cost no more packing than fixed shares would, and so may go to whoever is free ---- */
+
+enum { ROW_GRAIN = 48, COLUMN_GRAIN = 64, MOST_SHARED_FLOATS = 64 << 10 };
+
+typedef struct {
+    const ty_gemm *whole;
+    ty_work_queue *queue;
+} pieces;
+
+static void multiply_columns(void *context, int worker, int workers)
+{
+    (void)workers;
+    const pieces *work = context;
+    for (int64_t first = 0, end = 0; ty_claim(work->queue, worker, &first, &end);) {
+        ty_gemm part = part_of(work->whole, 0, work->whole->m, first, end - first);
+        TY_SIMD_BEST(ty_multiply_floats)(&part);
+    }
+}
+
+static void multiply_rows(void *context, int worker, int workers)
+{
+    (void)workers;
+    const pieces *work = context;
+    _Alignas(64) float packed[MOST_SHARED_FLOATS];
+    ty_gemm p = *work->whole;
+    for (int64_t first = 0, end = 0; ty_claim(work->queue, worker, &first, &end);) {
+        if (!p.packed_b)
+            ty_gemm_pack(p.dtype, p.k, p.n, p.b, packed);
+        p.packed_b = packed;
+        ty_gemm part = part_of(&p, first, end - first, 0, p.n);
+        TY_SIMD_BEST(ty_multiply_floats)(&part);
+    }
+}
+
+static bool multiply_in_pieces(const ty_gemm *p, int workers)
+{
+    ty_work_queue queue;
+    if (workers == 1 || !ty_gemm_is_own(p->dtype) || p->packed_b)
+        return false;
+    if (p->m >= 4L * ROW_GRAIN * workers &&
+        ty_gemm_packed_bytes(p->dtype, p->k, p->n) <= MOST_SHARED_FLOATS * sizeof(float)) {
+        ty_fill_queue(&queue, workers, p->m, ty_round_up(p->m / workers / 16, ROW_GRAIN));
+        ty_parallel_shares(workers, multiply_rows, &(pieces){p, &queue});
+        return true;
+    }
+    if (p->m <= 192 && p->a.column_stride == 1 && (p->m > 1 || p->b.row_stride == 1) &&
+        p->n >= 4L * COLUMN_GRAIN * workers) {
+        ty_fill_queue(&queue, workers, p->n, ty_round_up(p->n / workers / 8, COLUMN_GRAIN));
+        ty_parallel_shares(workers, multiply_columns, &(pieces){p, &queue});
+        return true;
+    }
+    return false;
+}
+
 void ty_gemm_run(const ty_gemm *product)
 {
     ty_gemm p = *product;
@@ -127,6 +181,7 @@ void ty_gemm_run(const ty_gemm *product)
         p.n = p.c_stride = p.m;
         p.m = 1;
     }
-    if (p.m > 0 && p.n > 0)
-        ty_parallel_shares(ty_workers_for_time(ty_gemm_nanoseconds(&p)), multiply_share, &p);
+    int workers = ty_workers_for_time(ty_gemm_nanoseconds(&p));
+    if (p.m > 0 && p.n > 0 && !multiply_in_pieces(&p, workers))
+        ty_parallel_shares(workers, multiply_share, &p);
 }

@@ -183,6 +183,7 @@ typedef struct {
     int64_t tile;        /* the tile and the pass of a shared sweep */
     int pass;
     int first_group, end_group; /* of EACH */
+    ty_work_queue *queue;       /* of `tiles`, or NULL for one fixed share a worker */
     char *workspaces;
     ty_tile_cursor *cursors; /* for each worker */
 } job;
@@ -205,13 +206,9 @@ static void sweep(ty_tile_cursor *cursor, const job *work, int pass, int worker,
               ty_share_start(work->sweep_tiles, worker + 1, workers));
 }
 
-static void run_loop_share(void *context, int worker, int workers)
+static void run_whole_tiles(ty_tile_cursor *cursor, const job *work, int64_t first, int64_t end)
 {
-    const job *work = context;
     unsigned kept = ~work->tiling.reduced;
-    int64_t first = workers == 1 ? 0 : ty_share_start(work->tiles, worker, workers);
-    int64_t end = workers == 1 ? work->tiles : ty_share_start(work->tiles, worker + 1, workers);
-    ty_tile_cursor *cursor = start(work, &work->tiling, worker);
     if (!work->plan->key.swept) {
         run_tiles(cursor, 1, kept, first, end);
         return;
@@ -225,6 +222,17 @@ static void run_loop_share(void *context, int worker, int workers)
         }
         ty_run_pass(cursor, last, TY_EVERYTHING);
     }
+}
+
+static void run_loop_share(void *context, int worker, int workers)
+{
+    const job *work = context;
+    ty_tile_cursor *cursor = start(work, &work->tiling, worker);
+    if (!work->queue)
+        run_whole_tiles(cursor, work, ty_share_start(work->tiles, worker, workers),
+                        ty_share_start(work->tiles, worker + 1, workers));
+    for (int64_t first = 0, end = 0; work->queue && ty_claim(work->queue, worker, &first, &end);)
+        run_whole_tiles(cursor, work, first, end);
 }
 
 static void run_sweep_share(void *context, int worker, int workers)
@@ -301,6 +309,13 @@ static ty_status run_in_tiles(const ty_task *task, ty_execution *execution)
                          (work.tiles % workers || !is_reduced(tiling, loop->rank - 1));
     if (!work.shared_sweeps)
         workers = (int)TY_MIN(workers, work.tiles);
+    ty_work_queue queue;
+    if (workers > 1 && !work.shared_sweeps &&
+        !loop->program->checks) { /* fixed shares report the first fault */
+        ty_fill_queue(&queue, workers, work.tiles,
+                      ty_grain_for(work.tiles, workers, cost * (double)work.sweep_tiles));
+        work.queue = &queue;
+    }
     return run_job(&work, workers, run_loop_share, execution);
 }
 

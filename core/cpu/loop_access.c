@@ -69,6 +69,13 @@ void *ty_output_tile(ty_tile_cursor *cursor, const ty_step *step)
                                                    : NULL;
 }
 
+static inline void pick(char *to, const char *row, int64_t stride, const int64_t *offset, int count,
+                        size_t size)
+{
+    for (int j = 0; j < count; j++)
+        copy_element(to + (size_t)j * size, row + (j * stride + offset[j]) * (int64_t)size, size);
+}
+
 /* Copies a region's elements as they are, moved by `offsets` if given. A position is its own element. */
 static void collect(char *to, const ty_operand *input, const region *part, const ty_grid *offsets)
 {
@@ -80,16 +87,21 @@ static void collect(char *to, const ty_operand *input, const region *part, const
     }
     for (int i = 0; i < part->rows; i++, to += (size_t)part->columns * size) {
         int64_t first = part->first + i * part->row_stride, stride = part->column_stride;
-        if (input->kind == TY_POSITION) {
+        if (input->kind == TY_POSITION && !offsets) {
+            ty_tile.count_from((int64_t *)to, first, stride, part->columns);
+        } else if (input->kind == TY_POSITION) {
             for (int j = 0; j < part->columns; j++)
-                ((int64_t *)to)[j] = first + j * stride + (offsets ? ty_integer_at(offsets, i, j) : 0);
+                ((int64_t *)to)[j] = first + j * stride + ty_integer_at(offsets, i, j);
         } else if (!offsets->column_stride) {
             ty_grid row = {address_of(input, first + ty_integer_at(offsets, i, 0)), 0, stride};
             ty_tile.move(&(ty_grid){to, 0, 1}, &row, 1, part->columns, size);
         } else {
-            for (int j = 0; j < part->columns; j++)
-                copy_element(to + (size_t)j * size,
-                             address_of(input, first + j * stride + ty_integer_at(offsets, i, j)), size);
+            const char *row = address_of(input, first);
+            const int64_t *offset = (const int64_t *)offsets->data + i * offsets->row_stride;
+            if (size == sizeof(float))
+                pick(to, row, stride, offset, part->columns, sizeof(float));
+            else
+                pick(to, row, stride, offset, part->columns, size);
         }
     }
 }

@@ -51,6 +51,15 @@ static ty_strips check(ty_tile_cursor *cursor, const ty_step *step)
     ty_grid ok = ty_value_grid(cursor, step->a), value = ty_value_grid(cursor, step->b),
             limit = ty_value_grid(cursor, step->c);
     int64_t *home = (int64_t *)(cursor->workspace + step->home);
+    if (cursor->plan->steps[step->a].shape == step->shape) {
+        bool all = true;
+        for (size_t i = 0, count = ty_count_in(cursor, step->shape); i < count; i++) {
+            home[i] = ((const int64_t *)ok.data)[i];
+            all &= home[i] != 0;
+        }
+        if (all)
+            return ty_padded(cursor, step, (char *)home);
+    }
     int rows = ty_rows_in(cursor, step->shape), columns = ty_columns_in(cursor, step->shape);
     for (int i = 0; i < rows; i++)
         for (int j = 0; j < columns; j++) {

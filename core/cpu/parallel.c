@@ -13,6 +13,7 @@
 
 /* A share must be several times what it costs to hand it over, and to move its data between caches. */
 #define LEAST_SHARE_NANOSECONDS 4000.0
+#define LEAST_PIECE_NANOSECONDS 10000.0
 /* A waiting thread spins, then offers its core to others, and at last sleeps. */
 #define SPIN_SECONDS 50e-6
 #define AWAKE_SECONDS 2e-3
@@ -245,21 +246,67 @@ void ty_parallel_shares(int workers, ty_share_body *body, void *context)
     in_share = false;
 }
 
+/* ---- Pieces ---- */
+
+#define MOST_PIECES (1 << 30)
+#define HELPED_NEIGHBOURS 2
+
+void ty_fill_queue(ty_work_queue *queue, int workers, int64_t count, int64_t grain)
+{
+    queue->workers = workers;
+    queue->count = count;
+    queue->grain = TY_MAX(grain, count / MOST_PIECES + 1);
+    int64_t pieces = ty_divide_up(count, queue->grain);
+    for (int worker = 0; worker < workers; worker++)
+        atomic_init(&queue->runs[worker].bounds, (uint64_t)ty_share_start(pieces, worker, workers) << 32 |
+                                                     (uint64_t)ty_share_start(pieces, worker + 1, workers));
+}
+
+bool ty_claim(ty_work_queue *queue, int worker, int64_t *first, int64_t *end)
+{
+    for (int away = 0; away <= HELPED_NEIGHBOURS && away < queue->workers; away++) {
+        _Atomic uint64_t *run = &queue->runs[(worker + away) % queue->workers].bounds;
+        uint64_t bounds = atomic_load_explicit(run, memory_order_relaxed);
+        while (bounds >> 32 < (uint32_t)bounds)
+            if (atomic_compare_exchange_weak(run, &bounds,
+                                             away ? bounds - 1 : bounds + (UINT64_C(1) << 32))) {
+                *first = (int64_t)(away ? (uint32_t)bounds - 1 : bounds >> 32) * queue->grain;
+                *end = TY_MIN(*first + queue->grain, queue->count);
+                return true;
+            }
+    }
+    return false;
+}
+
+int64_t ty_grain_for(int64_t count, int workers, double nanoseconds)
+{
+    int64_t share = ty_divide_up(count, workers);
+    double pieces = (double)share * nanoseconds / LEAST_PIECE_NANOSECONDS;
+    return workers == 1 || pieces < 2 ? share : TY_MAX(1, share / (int64_t)TY_MIN(pieces, 16));
+}
+
 typedef struct {
     ty_range_body *body;
     void *context;
-    int64_t count;
+    ty_work_queue *queue;
 } range;
 
-static void run_range(void *context, int worker, int workers)
+static void run_pieces(void *context, int worker, int workers)
 {
+    (void)workers;
     const range *loop = context;
-    loop->body(loop->context, ty_share_start(loop->count, worker, workers),
-               ty_share_start(loop->count, worker + 1, workers), worker);
+    for (int64_t first = 0, end = 0; ty_claim(loop->queue, worker, &first, &end);)
+        loop->body(loop->context, first, end, worker);
 }
 
 void ty_parallel_for(int64_t count, double nanoseconds, ty_range_body *body, void *context)
 {
-    if (count > 0)
-        ty_parallel_shares(ty_workers_for(count, nanoseconds), run_range, &(range){body, context, count});
+    int workers = ty_workers_for(count, nanoseconds);
+    if (workers > 1) {
+        ty_work_queue queue;
+        ty_fill_queue(&queue, workers, count, ty_grain_for(count, workers, nanoseconds));
+        ty_parallel_shares(workers, run_pieces, &(range){body, context, &queue});
+    } else if (count > 0) {
+        body(context, 0, count, 0);
+    }
 }

@@ -17,7 +17,24 @@ int ty_workers_for(int64_t count, double nanoseconds);
 typedef void ty_share_body(void *context, int worker, int workers);
 void ty_parallel_shares(int workers, ty_share_body *body, void *context);
 
-/* Calls `body` for each of ty_workers_for() shares of the items [0, count). */
+/* Pieces of work for shares to claim. Each starts on its own run of them, from the front, and then helps its
+ * neighbours from the back, as cores are seldom equally fast. A result must not depend on who made it. */
+typedef struct {
+    struct {
+        _Alignas(64) _Atomic uint64_t bounds;
+    } runs[TY_MAX_THREADS];
+    int workers;
+    int64_t count, grain;
+} ty_work_queue;
+
+/* Cuts the items [0, count) into pieces of `grain` or more. */
+void ty_fill_queue(ty_work_queue *queue, int workers, int64_t count, int64_t grain);
+/* Gives the items of one piece, or false when there is none left for this worker. */
+bool ty_claim(ty_work_queue *queue, int worker, int64_t *first, int64_t *end);
+/* A grain for items of about `nanoseconds` each, where starting a piece costs little. */
+int64_t ty_grain_for(int64_t count, int workers, double nanoseconds);
+
+/* Calls `body` for pieces of the items [0, count), on ty_workers_for() workers. */
 typedef void ty_range_body(void *context, int64_t first, int64_t end, int worker);
 void ty_parallel_for(int64_t count, double nanoseconds, ty_range_body *body, void *context);
 

@@ -9,6 +9,15 @@
     static void name(void *to, const void *from, int64_t length, int64_t inner, int width, bool product) \
     { \
         Total totals[WIDTH]; \
+        if (width == 1) { /* the total stays in a register */ \
+            Total total = product ? 1 : (Total)-0.0; \
+            for (int64_t at = 0; at < length * inner; at += inner) { \
+                Total x = ((const T *)from)[at]; \
+                total = product ? total * x : total + x; \
+                ((T *)to)[at] = (T)total; \
+            } \
+            return; \
+        } \
         for (int64_t i = 0; i < length; i++) \
             for (int j = 0; j < width; j++) { \
                 Total x = ((const T *)from)[i * inner + j]; \

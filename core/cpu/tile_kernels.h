@@ -40,6 +40,8 @@ typedef struct {
     void (*move)(const ty_grid *to, const ty_grid *from, int rows, int columns, size_t size);
     /* Fills row i of dense to[rows, columns] with from[i]. May write up to a strip past the end. */
     void (*spread)(void *to, const void *from, int rows, int columns, size_t size);
+    /* to[j] = first + j * step */
+    void (*count_from)(int64_t *to, int64_t first, int64_t step, int count);
 } ty_tile_kernels;
 
 extern ty_tile_kernels ty_tile; /* filled when the CPU is opened */

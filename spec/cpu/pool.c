@@ -30,6 +30,26 @@ static void *run_teams(void *unused)
     return NULL;
 }
 
+static void count_items(void *counts, int64_t first, int64_t end, int worker)
+{
+    for (int64_t i = first; i < end; i++)
+        ((int *)counts)[i]++;
+    if (worker == 1)
+        nanosleep(&(struct timespec){.tv_nsec = 20000}, NULL); /* so that others take over its pieces */
+}
+
+static void share_pieces(void)
+{
+    for (int count = 0; count < 300; count++) {
+        int counts[300] = {0};
+        ty_settings.threads = 2 + count % 6;
+        ty_parallel_for(count, 1e5, count_items, counts);
+        for (int i = 0; i < 300; i++)
+            if (counts[i] != (i < count))
+                printf("item %d of %d did not run just once\n", i, count);
+    }
+}
+
 static void nest(void *counts, int worker, int workers)
 {
     ty_parallel_shares(workers, count_share, (int *)counts + worker * workers);
@@ -60,6 +80,7 @@ int main(void)
     run_teams(NULL);
     pthread_join(other, NULL);
     wake_a_helper();
+    share_pieces();
 
     int counts[9] = {0}, status = 0;
     ty_parallel_shares(3, nest, counts);

@@ -18,6 +18,24 @@ describe("the CPU's threads", function()
     assert.equal("done\n", (shell.run(c_program("spec/cpu/pool.c", folder))))
   end)
 
+  it("give the same bits whichever of them takes a piece", function()
+    local output = shell.lua([[
+      local ty = require("tycho")
+      ty.set_num_threads(4)
+      local nn = ty.nn
+      local model = nn.Sequential(nn.Conv2d(8, 32, 3), nn.BatchNorm2d(32), nn.Flatten(), nn.Linear(6272, 64))
+      local x, first = ty.randn(24, 8, 16, 16), nil
+      for _ = 1, 10 do
+        local gradients = ty.grad(model(x):tanh():sum(), model:parameters())
+        first = first or gradients
+        for i, gradient in ipairs(gradients) do
+          assert(gradient:equal(first[i]))
+        end
+      end
+      print("same")]])
+    assert.equal("same\n", output)
+  end)
+
   it("are not started for small work", function()
     assert.equal(1, threads_after("local x = ty.randn(16, 16); x:matmul(x):relu():softmax(2):sum()"))
   end)

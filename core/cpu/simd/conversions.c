@@ -49,6 +49,7 @@ LOADS(bf16, uint16_t, widen_bfloat(v), ty_real_to_integer(widen_bfloat(v)))
 STORES(bf16, uint16_t, round_to_bfloat((float)v), round_to_bfloat((float)v))
 LOADS(f16, uint16_t, ty_half_to_float(v), ty_real_to_integer(ty_half_to_float(v)))
 STORES(f16, uint16_t, ty_float_to_half((float)v), ty_float_to_half((float)v))
+CONVERTER(small_f32_to_i64, int64_t, float, (int32_t)v)
 CONVERTER(small_i64_to_f32, float, int64_t, (int32_t)v)
     // clang-format on
 
@@ -82,6 +83,14 @@ static void integers_to_f32(void *to, const void *from, size_t count)
     (high >> 32 ? i64_to_f32 : small_i64_to_f32)(to, from, count);
 }
 
+static void f32_to_integers(void *to, const void *from, size_t count)
+{
+    int large = 0;
+    for (size_t i = 0; i < count; i++)
+        large |= !(fabsf(((const float *)from)[i]) < 0x1p31F);
+    (large ? f32_to_i64 : small_f32_to_i64)(to, from, count);
+}
+
 #define FROM(name) \
     { \
         name##_to_f32, name##_to_f64, name##_to_i64 \
@@ -94,11 +103,16 @@ static void integers_to_f32(void *to, const void *from, size_t count)
 void TY_SIMD(ty_install_conversions)(ty_tile_kernels *table)
 {
     static ty_converter *const loads[TY_DTYPE_COUNT][3] = {
-        [TY_BOOL] = FROM(flag),     [TY_UINT8] = FROM(u8),
-        [TY_INT8] = FROM(i8),       [TY_INT16] = FROM(i16),
-        [TY_INT32] = FROM(i32),     [TY_INT64] = {integers_to_f32, i64_to_f64, i64_to_i64},
-        [TY_BFLOAT16] = FROM(bf16), [TY_FLOAT16] = {widen_halves, f16_to_f64, f16_to_i64},
-        [TY_FLOAT32] = FROM(f32),   [TY_FLOAT64] = FROM(f64),
+        [TY_BOOL] = FROM(flag),
+        [TY_UINT8] = FROM(u8),
+        [TY_INT8] = FROM(i8),
+        [TY_INT16] = FROM(i16),
+        [TY_INT32] = FROM(i32),
+        [TY_INT64] = {integers_to_f32, i64_to_f64, i64_to_i64},
+        [TY_BFLOAT16] = FROM(bf16),
+        [TY_FLOAT16] = {widen_halves, f16_to_f64, f16_to_i64},
+        [TY_FLOAT32] = {f32_to_f32, f32_to_f64, f32_to_integers},
+        [TY_FLOAT64] = FROM(f64),
     };
     static ty_converter *const stores[TY_DTYPE_COUNT][3] = {
         [TY_BOOL] = TO(flag),     [TY_UINT8] = TO(u8),

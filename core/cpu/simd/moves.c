@@ -97,8 +97,16 @@ static void spread(void *to, const void *from, int rows, int columns, size_t siz
     }
 }
 
+static void count_from(int64_t *to, int64_t first, int64_t step, int count)
+{
+    uint64_t next = (uint64_t)first;
+    for (int j = 0; j < count; j++, next += (uint64_t)step)
+        to[j] = (int64_t)next;
+}
+
 void TY_SIMD(ty_install_moves)(ty_tile_kernels *table)
 {
     table->move = move;
     table->spread = spread;
+    table->count_from = count_from;
 }

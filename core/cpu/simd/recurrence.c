@@ -201,11 +201,11 @@ static void advance_piece(const layer *l, const piece *p)
         FOR_CELL(advance_sequence, l, p, sequence);
 }
 
-static void advance_share(void *context, int worker, int workers)
+static void advance_items(void *context, int64_t first, int64_t end, int worker)
 {
+    (void)worker;
     const layer *l = context;
-    int64_t items = l->panels * l->bands, end = ty_share_start(items, worker + 1, workers);
-    for (int64_t item = ty_share_start(items, worker, workers); item < end; item++) {
+    for (int64_t item = first; item < end; item++) {
         piece p = piece_at(l, item, l->number);
         advance_piece(l, &p);
     }
@@ -285,11 +285,11 @@ static void pass_through_weights(const layer *l, const piece *p)
     ty_gemm_run(&product);
 }
 
-static void retreat_share(void *context, int worker, int workers)
+static void retreat_items(void *context, int64_t first, int64_t end, int worker)
 {
+    (void)worker;
     const layer *l = context;
-    int64_t items = l->panels * l->bands, end = ty_share_start(items, worker + 1, workers);
-    for (int64_t item = ty_share_start(items, worker, workers); item < end; item++) {
+    for (int64_t item = first; item < end; item++) {
         piece later = piece_at(l, item, l->number + 1), p = piece_at(l, item, l->number);
         if (l->number + 1 < l->steps)
             pass_through_weights(l, &later);
@@ -323,9 +323,11 @@ ty_status TY_SIMD(ty_recurrence_panels)(const ty_task *task, ty_execution *execu
                .panels = ty_divide_up(size[2], PANEL)};
     for (int i = 0; i < task->input_count + task->output_count; i++)
         l.data[i] = ty_operand_data(&task->operand[i]);
-    int workers =
-        ty_workers_for(l.panels * l.batch, (double)(l.gates * PANEL) * (1 + 0.02 * (double)l.hidden));
+    double row_cost = (double)(l.gates * PANEL) * (1 + 0.02 * (double)l.hidden);
+    int workers = ty_workers_for(l.panels * l.batch, row_cost);
     l.bands = TY_MIN(ty_divide_up(workers, l.panels), l.batch);
+    int64_t items = l.panels * l.bands;
+    double cost = row_cost * (double)l.batch / (double)l.bands;
 
     if (l.forward)
         TY_TRY(ty_scratch(execution, (size_t)(l.panels * l.gates * l.batch * PANEL) * sizeof(float),
@@ -338,8 +340,8 @@ ty_status TY_SIMD(ty_recurrence_panels)(const ty_task *task, ty_execution *execu
     if (l.packed)
         ty_parallel_shares(workers, pack_weights, &l);
     for (l.number = 0; l.forward && l.number < l.steps; l.number++)
-        ty_parallel_shares(workers, advance_share, &l);
+        ty_parallel_for(items, cost, advance_items, &l);
     for (l.number = l.steps - 1; !l.forward && l.number >= -1; l.number--)
-        ty_parallel_shares(workers, retreat_share, &l);
+        ty_parallel_for(items, cost, retreat_items, &l);
     return TY_OK;
 }

@@ -33,7 +33,8 @@ end
 function VAE:forward(images)
   local mean, log_variance = unpack(self.encoder(images):chunk(2, 2))
   local code = mean + ty.randn_like(mean) * (log_variance / 2):exp()
-  local misfit = F.binary_cross_entropy_with_logits(self.decoder(code), images:flatten(2), nil, "sum")
+  local misfit =
+    F.binary_cross_entropy_with_logits(self.decoder(code), images:flatten(2), nil, { reduction = "sum" })
   local divergence = (mean * mean + log_variance:exp() - 1 - log_variance):sum() / 2
   return misfit:add(divergence)
 end

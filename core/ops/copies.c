@@ -35,14 +35,19 @@ static ty_tensor *to_gpu(const ty_value *arg)
     return ty_is_cpu(arg[0].tensor->device) ? TY_OP("to", arg[0], "cuda") : arg[0].tensor;
 }
 
+// clang-format off
 #define CASTS(X) \
     X(bool, TY_BOOL, "bool") \
     X(byte, TY_UINT8, "uint8") \
     X(char, TY_INT8, "int8") \
     X(short, TY_INT16, "int16") \
-    X(int, TY_INT32, "int32") X(long, TY_INT64, "int64") X(half, TY_FLOAT16, "float16") \
-        X(bfloat16, TY_BFLOAT16, "bfloat16") X(float, TY_FLOAT32, "float32") \
-            X(double, TY_FLOAT64, "float64")
+    X(int, TY_INT32, "int32") \
+    X(long, TY_INT64, "int64") \
+    X(half, TY_FLOAT16, "float16") \
+    X(bfloat16, TY_BFLOAT16, "bfloat16") \
+    X(float, TY_FLOAT32, "float32") \
+    X(double, TY_FLOAT64, "float64")
+// clang-format on
 #define CAST_FUNCTION(name, dtype, text) \
     static ty_tensor *as_##name(const ty_value *arg) \
     { \

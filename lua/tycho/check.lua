@@ -28,6 +28,7 @@ end
 ---Raises an error at the user's line.
 ---@param format string
 ---@param ... any
+---@return any never
 function check.fail(format, ...)
   error(check.user_line() .. format:format(...), 0)
 end

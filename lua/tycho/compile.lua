@@ -126,7 +126,7 @@ end
 ---    local norm = ty.compile(function(x) return (x * x):sum():sqrt() end)
 ---    norm(ty.ones(4))
 ---@param fn function|table
----@return tycho.Compiled
+---@return tycho.Compiled|function
 local function compile(fn, ...)
   check.callable("ty.compile: fn", fn)
   check.no_more("ty.compile", ...)

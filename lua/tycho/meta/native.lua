@@ -18,7 +18,7 @@
 ---@field data tycho.Tensor A view that is cut off from gradients.
 ---@field T tycho.Tensor A matrix, transposed.
 ---@field mT tycho.Tensor With the last two dimensions swapped.
----@field [integer|table|tycho.Tensor] tycho.Tensor
+---@field [integer|table|tycho.Tensor] any
 ---@operator add(tycho.Tensor|number): tycho.Tensor
 ---@operator sub(tycho.Tensor|number): tycho.Tensor
 ---@operator mul(tycho.Tensor|number): tycho.Tensor

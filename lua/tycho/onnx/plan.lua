@@ -24,6 +24,7 @@ local MAX_DEPTH, MAX_NODES, MAX_VALUES_OF_A_NODE = 32, 500000, 4096
 ---@field node table What the operator's function gets.
 ---@field inputs integer[] Slots; 0 for one left out.
 ---@field outputs integer[]
+---@field last_uses? integer[] The slots that no later step reads.
 
 ---@class tycho.onnx.Graph
 ---@field steps tycho.onnx.Step[]

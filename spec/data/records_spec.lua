@@ -117,6 +117,8 @@ describe("record files", function()
   it("are not confused with other files", function()
     ty.save(path, ty.ones(3))
     expect.error(read, path, "neither a record file nor UTF-8 text")
+    shell.run("truncate -s 3G " .. path) -- a size that string functions would take for a negative one
+    expect.error(read, path, "neither a record file nor UTF-8 text")
     damage(write({ "one" }), 9)
     expect.error(read, path, "upgrade Tycho")
     shell.write(path, write({}):sub(1, 5))

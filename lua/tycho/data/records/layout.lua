@@ -19,7 +19,7 @@ layout.MAX_RECORD = 2 ^ 30
 ---@return boolean
 function layout.is_binary(bytes)
   local source = Source.new("", bytes)
-  return source.size > 0 and source:has(0, MAGIC:sub(1, source.size))
+  return source.size > 0 and source:has(0, MAGIC:sub(1, math.min(source.size, #MAGIC)))
 end
 
 ---A binary record, header and all.

@@ -42,8 +42,8 @@ devices.each("compiled workloads", function(device)
   end
 end)
 
--- Training ResNet-50 magnifies any difference in rounding from step to step, so whole runs are compared in
--- float64, and bfloat16 steps each from the same weights.
+-- Training ResNet-50 is chaotic: in float64, two eager runs whose inputs differ in the last bit are 10% apart
+-- after nine steps. So here each step starts from the same weights.
 devices.gpu("compiled ResNet-50", function(device)
   local function new_run(dtype, compile)
     ty.manual_seed(1)
@@ -64,12 +64,17 @@ devices.gpu("compiled ResNet-50", function(device)
     return images, ty.randint(1, 10, { count }, { device = device })
   end
 
-  it("takes the same 20 steps as the eager one in float64", function()
-    local _, eager = new_run("float64", false)
-    local _, compiled = new_run("float64", true)
+  it("has the eager loss and new weights at each of 20 steps in float64", function()
+    local reference, eager = new_run("float64", false)
+    local model, compiled = new_run("float64", true)
     local x, y = new_batch(8, 64, "float64")
     for i = 1, 20 do
-      expect.close(eager(x, y), compiled(x, y), 1e-6, "step " .. i)
+      model:load_state_dict(reference:state_dict())
+      expect.close(eager(x, y), compiled(x, y), 1e-9, "step " .. i)
+      local state = model:state_dict()
+      for name, wanted in pairs(reference:state_dict()) do
+        assert.is_true(ty.allclose(state[name], wanted, 1e-9, 1e-9), ("%s after step %d"):format(name, i))
+      end
     end
   end)
 

@@ -360,10 +360,10 @@ function checks.empty(case, device, dtype)
   end
 end
 
--- In some of their forms, the shape of the result or a Lua value depends on the data.
+-- In some of their forms, these bring values to the host: for a shape, a Lua value or a copy.
 local reads_values = {}
 for name in
-  ("allclose bincount equal index index_put masked_select nonzero one_hot repeat_interleave unique"):gmatch(
+  ("allclose bincount cpu equal index index_put masked_select nonzero one_hot repeat_interleave unique"):gmatch(
     "%S+"
   )
 do

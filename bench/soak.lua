@@ -72,6 +72,7 @@ parser:argument("cases", "What to run; all by default."):args("*"):choices(names
 parser:option("--device", "Where to run.", "cpu")
 parser:option("--steps", "Instead of a million steps, or 10,000 tensors."):convert(tonumber)
 local args = parser:parse()
+io.stdout:setvbuf("line")
 
 for _, name in ipairs(args.cases[1] and args.cases or names) do
   collectgarbage()

@@ -69,10 +69,14 @@ static ty_status read_subscripts(const ty_tensor *x, ty_value indices, ty_value 
 
 static ty_tensor *merged_positions(const ty_tensor *x, const subscripts *all)
 {
-    static ty_formula step = {.name = "index",
-                              .inputs = "#outer #index #size #origin",
-                              .outputs = "y",
-                              .body = "y = (outer - origin) * size + position(index, size, origin) + origin"};
+    /* A GPU goes on after a fault, so a bad position becomes one that no later kernel will write to. */
+    static ty_formula step = {
+        .name = "index",
+        .inputs = "#outer #index #size #origin",
+        .outputs = "y",
+        .body = "i = position(index, size, origin); ok = outer >= origin && i == index + where(index < 0, "
+                "size, -origin);"
+                "y = where(ok, (outer - origin) * size + i + origin, -4611686018427387904)"};
     if (all->count == 1)
         return all->index[0];
     ty_value outer = ty_integer_value(ty_origin());
@@ -96,6 +100,9 @@ static ty_status merge(ty_tensor *x, const subscripts *all, merged_access *acces
         access->arranged = ty_move_dim(access->arranged, all->dim[i], i);
     ty_shape picked = ty_common_shape(all->index, all->count), whole = ty_shape_of(access->arranged);
     int64_t length = ty_product(whole.size + access->dim, all->count);
+    if (length == 0 && ty_product(picked.size, picked.rank) > 0)
+        return ty_fail(TY_ERR_INDEX, "an indexed dimension of %s is empty, so no position lies in it",
+                       ty_describe(x).text);
     access->merged = ty_spliced(whole, access->dim, all->count, &length, 1);
     access->result = ty_spliced(whole, access->dim, all->count, picked.size, picked.rank);
     access->positions = ty_flat(merged_positions(x, all));

@@ -93,6 +93,11 @@ devices.each("indexing", function(device)
     refused(function()
       x[at(9)] = 0
     end, "position 9")
+    for _, key in ipairs({ { at(9), at(2) }, { at(1), at(9) } }) do
+      refused(function()
+        x:view(1, 3)[key] = 0
+      end, "position 9")
+    end
     expect.close({ 1, 2, 3 }, x)
   end)
 

@@ -355,7 +355,7 @@ function checks.empty(case, device, dtype)
     -- Some of PyTorch's own backward passes fail on empty tensors.
     local differentiable = pcall(case.reference, case, tensors, map(results, Case.weights))
     agree_with_torch(case, results, differentiable and grads or nil, tensors, dtype)
-  elseif not ok and not Case.rows[case.name][1].internal and not results:find(" is outside ") then
+  elseif not ok and not Case.rows[case.name][1].internal then
     assert.matches(case.name, results, 1, true)
   end
 end

@@ -111,6 +111,9 @@ for _, level in ipairs({ "debug", "info", "warning", "error" }) do
       )
     end
   end
+  ---Writes a message of this level to the main channel, formatted as by `string.format`.
+  ---@param format string
+  ---@param ... any
   logging[level] = function(format, ...)
     main[level](main, format, ...)
   end

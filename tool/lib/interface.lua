@@ -8,6 +8,8 @@ local signature = require("tycho.signature")
 local objects = {
   { "generator", "generators", "Generator" },
   { "ctx", "autograd", "Context" },
+  { "compiled", "compile", "Compiled" },
+  { "bar", "progress", "Progress" },
   { "categorical", "distributions", "Categorical" },
   { "normal", "distributions", "Normal" },
   { "opt", "optim.optimizer", "Optimizer" },
@@ -38,6 +40,19 @@ local function entry_of(name, value)
     return { name = name, kind = "value", forms = {}, text = {} }
   end
   local found = description(value, name)
+  local form, param = found.forms[1], found.notes.params[1]
+  local listed = param and param.name == "..." and param.rest:match("^any (%l[%w_]*, [%w_, {}]*)$")
+  if form and listed and form.call == name .. "(...)" then -- it hands its arguments on, and names them
+    form.call = ("%s(%s)"):format(
+      name,
+      listed:gsub("%b{}", function(options)
+        return (options:gsub("[%w_]+", "%0?"))
+      end)
+    )
+  end
+  if form then
+    form.call = form.call:gsub("%(_%)$", "()")
+  end
   return { name = name, kind = found.kind, forms = found.forms, text = found.notes.text, value = value }
 end
 
@@ -70,13 +85,23 @@ local function add_object_methods(list, object)
   end
 end
 
--- Those that the class itself defines and describes.
+local public = members.public()
+
+local has_public_home = {}
+for _, entry in ipairs(public) do
+  for _, member in pairs(members.is_class(entry.value) and entry.value or {}) do
+    has_public_home[member] = true
+  end
+end
+
+-- The methods with a comment, apart from those that another public class lists.
 local function add_class_methods(list, name, class)
   for _, key in ipairs(members.names(class, true)) do
-    local method = rawget(class, key)
-    if method and key ~= "init" and not key:find("^_") then
+    local method = class[key]
+    if (rawget(class, key) or not has_public_home[method]) and key ~= "init" and not key:find("^_") then
       local lines, line = annotation.source_of(method)
-      if annotation.above(lines, line).text[1] and not is_hidden(lines, line) then
+      local has_comment = (lines[line] or ""):find("[.:]" .. key) and annotation.above(lines, line).text[1]
+      if has_comment and not is_hidden(lines, line) then
         list[#list + 1] =
           entry_of(name .. (debug.getlocal(method, 1) == "self" and ":" or ".") .. key, method)
         list[#list].kind = "method"
@@ -86,12 +111,12 @@ local function add_class_methods(list, name, class)
 end
 
 local list = {}
-for _, public in ipairs(members.public()) do
-  if type(public.value) ~= "function" or not is_hidden(annotation.source_of(public.value)) then
-    list[#list + 1] = entry_of(public.name, public.value)
+for _, entry in ipairs(public) do
+  if type(entry.value) ~= "function" or not is_hidden(annotation.source_of(entry.value)) then
+    list[#list + 1] = entry_of(entry.name, entry.value)
   end
-  if members.is_class(public.value) then
-    add_class_methods(list, public.name, public.value)
+  if members.is_class(entry.value) then
+    add_class_methods(list, entry.name, entry.value)
   end
 end
 for _, object in ipairs(objects) do

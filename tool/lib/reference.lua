@@ -24,7 +24,7 @@ local operator_sections = {
 -- The other names, by the first pattern that they match. What matches none gets a section of its own module.
 local name_sections = {
   { "Tensor methods", "^x:" },
-  { "Functions of `ty`", "^ty%.%l[%w_]*$", "^ty%.Generator", "^generator:", "^ctx:" },
+  { "Functions of `ty`", "^ty%.%l[%w_]*$", "^ty%.Generator", "^generator:", "^ctx:", "^compiled:" },
   { "Modules", "^nn%.Module%f[^%w]", "^nn%.%l+$" },
   { "Layers", "^nn%.%u" },
   { "Starting values and tools for layers", "^nn%.", "^ty%.utils" },
@@ -33,6 +33,8 @@ local name_sections = {
   { "Data and checkpoints", "^data%.", "^ty%.Checkpoints" },
   { "Images", "^ty%.image" },
   { "Models and the hub", "^ty%.models", "^ty%.hub", "^tokenizer:" },
+  { "ONNX and Torch7", "^ty%.onnx", "^ty%.t7" },
+  { "Many GPUs and machines", "^ty%.dist%." },
   { "Plots, logs and timing", "^ty%.plot", "^ty%.logging", "^ty%.timer", "^%l+:" },
 }
 

@@ -15,6 +15,7 @@ local Dataset = class()
 ---@param owner string
 ---@param set any
 ---@return integer
+---@nodoc
 function Dataset.measure(owner, set)
   local is_set = type(set) == "table" and set.size and set.get
   check.that(is_set, owner .. ": the data set", "a table with the methods size() and get(i)", set)
@@ -90,6 +91,7 @@ end
 ---@param positions integer[]|tycho.Tensor
 ---@param size integer
 ---@return tycho.Tensor
+---@nodoc
 function Dataset.read_positions(name, positions, size)
   local given = type(positions) == "table" and ty.tensor(positions, { dtype = "float64" }) or positions
   check.that(
@@ -113,6 +115,7 @@ end
 ---@param set tycho.data.Dataset
 ---@param positions tycho.Tensor
 ---@return tycho.data.Dataset, tycho.Tensor
+---@nodoc
 function Dataset.resolve(set, positions)
   while getmetatable(set) == Subset do
     ---@cast set any

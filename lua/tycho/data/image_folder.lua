@@ -82,6 +82,7 @@ end
 
 ---The steps that follow decoding, if all of them run in C.
 ---@return string?
+---@nodoc
 function ImageFolder:recipe()
   return not self.transform and "" or transforms.recipe_of(self.transform)
 end

@@ -189,6 +189,7 @@ function Loader:state_dict(...)
   return state
 end
 
+---Makes the next `iter` go on from a saved place.
 ---@param state table From `state_dict`, with any batch size and number of workers or ranks.
 function Loader:load_state_dict(state)
   local name = "data.Loader:load_state_dict: "

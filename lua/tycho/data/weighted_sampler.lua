@@ -10,13 +10,13 @@ local ty = require("tycho")
 ---@field num_samples integer
 ---@field replacement boolean
 ---@overload fun(weights: number[]|tycho.Tensor, num_samples?: integer, replacement?: boolean): self
-local Sampler = class()
+local WeightedRandomSampler = class()
 
 local NAME = "data.WeightedRandomSampler"
 local read = check.signature(NAME, "weights num_samples? replacement?", { replacement = true })
 
 ---@param ... any
-function Sampler:init(...)
+function WeightedRandomSampler:init(...)
   local args = read(...)
   local weights = type(args.weights) == "table" and ty.tensor(args.weights, { dtype = "float64" })
     or args.weights
@@ -33,13 +33,13 @@ function Sampler:init(...)
 end
 
 ---@return integer
-function Sampler:size()
+function WeightedRandomSampler:size()
   return self.num_samples
 end
 
 ---@return tycho.Tensor
-function Sampler:positions()
+function WeightedRandomSampler:positions()
   return ty.multinomial(self.weights, self.num_samples, self.replacement)
 end
 
-return Sampler
+return WeightedRandomSampler

@@ -54,6 +54,7 @@ end
 ---The steps of a transform that runs wholly in C, or nil.
 ---@param transform any
 ---@return string?
+---@nodoc
 function transforms.recipe_of(transform)
   return getmetatable(transform) == Transform and transform.recipe or nil
 end

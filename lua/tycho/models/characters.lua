@@ -49,6 +49,7 @@ function Characters.read(path)
   return setmetatable({ symbols = symbols, ids = ids }, Characters), text:narrow(1, 1, count)
 end
 
+---The ids of a text's characters.
 ---@param text string
 ---@return integer[]
 function Characters:encode(text)
@@ -63,6 +64,7 @@ function Characters:encode(text)
   return ids
 end
 
+---The text that the ids stand for.
 ---@param ids integer[]
 ---@return string
 function Characters:decode(ids)

@@ -36,6 +36,7 @@ function ModuleList:init(...)
   end
 end
 
+---Puts a module at a position, and moves the later ones along.
 ---@param position integer
 ---@param module tycho.nn.Module
 ---@return self
@@ -47,6 +48,7 @@ function ModuleList:insert(position, module)
   return self
 end
 
+---Adds a module at the end.
 ---@param module tycho.nn.Module
 ---@return self
 function ModuleList:append(module)
@@ -128,6 +130,7 @@ function ModuleDict:init(modules)
   end
 end
 
+---The modules' names, in order.
 ---@return string[]
 function ModuleDict:keys()
   local names = {}

@@ -343,6 +343,7 @@ end
 local read_target = check.signature("to", "device? dtype?")
 
 ---Moves the module to a device, casts its floating-point tensors, or both, in place. A tensor stands for its own.
+---`cpu()`, `cuda()`, `float()`, `double()`, `half()` and `bfloat16()` are short for it.
 ---@param ... any device, dtype
 ---@return self
 function Module:to(...)

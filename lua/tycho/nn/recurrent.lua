@@ -110,6 +110,7 @@ local defaults = {
 ---@class tycho.nn.RecurrentCell: tycho.nn.Recurrent
 local Cell = Recurrent:extend("RecurrentCell")
 
+---The state after one step.
 ---@param x tycho.Tensor Shape [batch, input_size] or [input_size].
 ---@param state? tycho.nn.RecurrentState Zeros if absent.
 ---@return tycho.nn.RecurrentState

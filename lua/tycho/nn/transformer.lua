@@ -91,6 +91,7 @@ end
 
 local read_encoder_layer_call = check.signature("forward", "src src_mask? src_key_padding_mask? is_causal?")
 
+---Masks are as in `nn.MultiheadAttention`. The result has the shape of `src`.
 ---@param ... any src, src_mask, src_key_padding_mask, is_causal
 ---@return tycho.Tensor
 function TransformerEncoderLayer:forward(...)
@@ -116,6 +117,7 @@ end
 
 local read_decoder_call = check.signature("forward", decoder_call)
 
+---Masks are as in `nn.MultiheadAttention`. The result has the shape of `tgt`.
 ---@param ... any tgt, memory, tgt_mask, memory_mask, tgt_key_padding_mask, memory_key_padding_mask, tgt_is_causal, memory_is_causal
 ---@return tycho.Tensor
 function TransformerDecoderLayer:forward(...)
@@ -163,6 +165,7 @@ end
 
 local read_encoder_call = check.signature("forward", "src mask? src_key_padding_mask? is_causal?")
 
+---Masks are as in `nn.MultiheadAttention`. The result has the shape of `src`.
 ---@param ... any src, mask, src_key_padding_mask, is_causal
 ---@return tycho.Tensor
 function TransformerEncoder:forward(...)
@@ -184,6 +187,7 @@ function TransformerDecoder:init(...)
   build_stack(self, args.decoder_layer, args)
 end
 
+---Masks are as in `nn.MultiheadAttention`. The result has the shape of `tgt`.
 ---@param ... any As for a decoder layer.
 ---@return tycho.Tensor
 function TransformerDecoder:forward(...)
@@ -231,6 +235,7 @@ local read_transformer_call = check.signature(
     .. "memory_key_padding_mask? src_is_causal? tgt_is_causal? memory_is_causal?"
 )
 
+---Masks are as in `nn.MultiheadAttention`. The result has the shape of `tgt`.
 ---@param ... any src, tgt, src_mask, tgt_mask, memory_mask, src_key_padding_mask, tgt_key_padding_mask, memory_key_padding_mask, src_is_causal, tgt_is_causal, memory_is_causal
 ---@return tycho.Tensor
 function Transformer:forward(...)

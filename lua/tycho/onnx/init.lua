@@ -20,6 +20,7 @@ end
 ---open. The file takes and returns the very tensors that the model does.
 ---
 ---    ty.onnx.export(ty.nn.Linear(4, 2), { ty.randn(1, 4) }, "linear.onnx")
+---@param ... any model, inputs, path, { batch_dim, input_names, output_names, external_data }
 ---@overload fun(model: any, inputs: any[], path: string, options?: { batch_dim?: integer|false|(integer|false)[], input_names?: string[], output_names?: string[], external_data?: boolean })
 function onnx.export(...)
   require("tycho.onnx.export")(...)

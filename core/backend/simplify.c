@@ -43,6 +43,15 @@ static void order_dims(const ty_task *task, int *dim, int count)
         }
 }
 
+/* A short sum that no operand asks to be innermost, such as that over a filter's taps, would keep vectors
+ * from running along the output. */
+static bool is_better_outside(const ty_task *task, int before, int last)
+{
+    const int64_t *size = task->as.loop.size;
+    return is_reduced(task, last) && !is_reduced(task, before) && size[last] <= 16 && size[before] >= 8 &&
+           task->operand[task->input_count].stride[before] == 1 && compare_dims(task, before, last) == 0;
+}
+
 static bool can_merge(const ty_task *task, int outer, int inner)
 {
     if (is_reduced(task, outer) != is_reduced(task, inner))
@@ -67,6 +76,11 @@ void ty_simplify_loop(ty_task *task)
         if (loop->size[d] != 1)
             dim[count++] = d;
     order_dims(task, dim, count);
+    if (count > 2 && is_better_outside(task, dim[count - 2], dim[count - 1])) {
+        int last = dim[count - 1];
+        dim[count - 1] = dim[count - 2];
+        dim[count - 2] = last;
+    }
 
     /* A merged dimension steps as its innermost part does; -1 stands for an added one of size 1. */
     ty_loop_parameters simple = {.program = loop->program};

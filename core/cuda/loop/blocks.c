@@ -98,6 +98,12 @@ static void shape_patches(const problem *p, int64_t groups, int64_t unroll)
 
 /* ---- Reductions ---- */
 
+/* For a thread that makes many trips. */
+static int64_t long_unroll(const problem *p)
+{
+    return unroll_for(p, 128, p->schedule->width > 1 ? MAX_UNROLL : 2 * MAX_UNROLL);
+}
+
 /* Splitting costs a round of partial results, and a launch for each pass. */
 static void split_if_idle(const problem *p, int64_t blocks_each)
 {
@@ -157,8 +163,11 @@ static void shape_rows(const problem *p)
         lanes = 32; /* a warp needs no barrier */
     if (slots * p->schedule->width <= 128 && slots <= 32 * most)
         lanes = TY_MIN(lanes, 32);
-    /* A short row's lanes should still read whole sectors. */
-    lanes = TY_MAX(lanes, TY_MIN(power_of_two_above(slots), ty_ceil_div(2 * SECTOR_BYTES, p->vector_bytes)));
+    /* A short row's lanes should still read whole sectors, unless that leaves a block next to nothing to do.
+     */
+    if (p->vector_bytes >= 16)
+        lanes =
+            TY_MAX(lanes, TY_MIN(power_of_two_above(slots), ty_ceil_div(2 * SECTOR_BYTES, p->vector_bytes)));
     if (slots <= lanes * most) {
         set_block(p, TY_MAX(lanes, 128), lanes, TY_MAX(ty_ceil_div(slots, lanes), 1));
         return;
@@ -168,7 +177,7 @@ static void shape_rows(const problem *p)
         split_if_idle(p, 4);
         return;
     }
-    set_block(p, 512, 512, unroll_for(p, 128, p->schedule->width > 1 ? MAX_UNROLL : 2 * MAX_UNROLL));
+    set_block(p, 512, 512, long_unroll(p));
     p->schedule->residents = 2;
     split_if_idle(p, 2);
     if (p->plan->splits == 1)
@@ -217,7 +226,7 @@ static void shape_columns(const problem *p)
     while (groups < 32 && p->plan->groups > few_tiles * groups && share_of_slots(p) >= 64)
         groups *= 2;
     int64_t blocks_each = p->plan->groups > few_tiles * groups ? 2 : 1, threads = 512 / blocks_each;
-    int64_t most = unroll_for(p, 128, MAX_UNROLL), best = most, least_share = INT64_MAX;
+    int64_t most = long_unroll(p), best = most, least_share = INT64_MAX;
     for (int64_t unroll = most; p->replayed && 2 * unroll >= most && unroll > 1; unroll--) {
         set_block(p, threads, threads / groups, unroll);
         split_if_idle(p, blocks_each);

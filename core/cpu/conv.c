@@ -101,12 +101,13 @@ static bool suits_own_products(const ty_convolution *conv)
     /* oneDNN's threads can only take whole images. */
     if (nanoseconds < 20000 || 2 * conv->x.batch <= ty_workers_for_time(nanoseconds))
         return true;
-    if (conv->kernel == TY_KERNEL_CONV_WEIGHT_GRAD)
-        return ty_cpu_isa() == TY_ISA_AVX2
-                   ? conv->x.channels >= 32
-                   : conv->x.channels < 16 && conv->weight.pixels * conv->x.channels >= 128;
-    return ty_cpu_isa() == TY_ISA_AVX2 || conv->x.channels < 16 ||
-           (conv->weight.pixels > 1 && conv->y.pixels >= 196 && conv->x.channels >= 32);
+    bool wide = ty_cpu_isa() == TY_ISA_AVX512;
+    if (conv->kernel == TY_KERNEL_CONV_WEIGHT_GRAD) {
+        bool is_stem = conv->x.channels <= 4 && conv->weight.pixels * conv->x.channels >= 128;
+        return wide ? is_stem : conv->x.channels >= 32;
+    }
+    int64_t written = conv->kernel == TY_KERNEL_CONV ? conv->y.channels : conv->x.channels;
+    return !wide || written <= 4 || written >= 32;
 }
 
 ty_status ty_cpu_conv(const ty_task *task, ty_execution *execution)

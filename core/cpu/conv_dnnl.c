@@ -18,16 +18,16 @@ typedef struct {
 /* ---- Plans ---- */
 
 /* A channels-last array. `groups` above 1 becomes a dimension of its own, in front. */
-static void set_array(ty_dnnl_array *array, const ty_image *image, int64_t batch, int64_t groups, int dims)
+static void set_array(ty_dnnl_array *array, const ty_image *image, int64_t batch, int64_t groups)
 {
     int first = groups > 1;
     int64_t *size = array->size + first, *stride = array->stride + first, step = image->channels;
-    array->rank = first + 2 + dims;
+    array->rank = first + 4;
     size[0] = batch / groups;
     size[1] = image->channels;
     stride[1] = 1;
-    for (int d = dims - 1; d >= 0; d--) {
-        size[2 + d] = image->size[3 - dims + d];
+    for (int d = 1; d >= 0; d--) {
+        size[2 + d] = image->size[1 + d];
         stride[2 + d] = step;
         step *= size[2 + d];
     }
@@ -40,21 +40,17 @@ static void set_array(ty_dnnl_array *array, const ty_image *image, int64_t batch
 
 static void describe(const ty_convolution *conv, int64_t images, ty_dnnl_convolution *job)
 {
-    int dims = conv->x.size[0] == 1 && conv->y.size[0] == 1 && conv->weight.size[0] == 1 &&
-                       conv->as.pad_before[0] == 0
-                   ? 2
-                   : 3;
     memset(job, 0, sizeof *job); /* it is a key */
     job->direction = conv->kernel == TY_KERNEL_CONV              ? TY_DNNL_FORWARD
                      : conv->kernel == TY_KERNEL_CONV_INPUT_GRAD ? TY_DNNL_BACKWARD_DATA
                                                                  : TY_DNNL_BACKWARD_WEIGHTS;
-    set_array(&job->src, &conv->x, images, 1, dims);
-    set_array(&job->dst, &conv->y, images, 1, dims);
-    set_array(&job->weights, &conv->weight, conv->weight.batch, conv->as.groups, dims);
+    set_array(&job->src, &conv->x, images, 1);
+    set_array(&job->dst, &conv->y, images, 1);
+    set_array(&job->weights, &conv->weight, conv->weight.batch, conv->as.groups);
     job->bias.rank = conv->bias != NULL;
     job->bias.size[0] = conv->y.channels;
     job->bias.stride[0] = 1;
-    for (int d = 0, from = 3 - dims; d < dims; d++, from++) {
+    for (int d = 0, from = 1; d < 2; d++, from++) {
         job->stride[d] = conv->as.stride[from];
         job->gap[d] = conv->as.dilation[from] - 1;
         job->pad_before[d] = conv->as.pad_before[from];
@@ -180,22 +176,24 @@ static ty_status convolve(job *work, int workers, ty_execution *execution)
     return TY_OK;
 }
 
-/* oneDNN 3.12 crashes on some windows that lie wholly in the padding. */
-static bool windows_meet_image(const ty_convolution *conv)
+/* Only the shapes that networks commonly use. Beyond them, 3.12 crashes on windows that lie wholly in the
+ * padding, 2.6 gets the weight's gradient wrong for heavily padded volumes, and a strided 1 x 1 window over
+ * few channels overruns its workspace (oneDNN's issue 6035). */
+static bool is_ordinary(const ty_convolution *conv)
 {
     for (int d = 0; d < 3; d++) {
         int64_t reach = (conv->weight.size[d] - 1) * conv->as.dilation[d];
-        if (TY_MAX(conv->as.pad_before[d], conv->as.pad_after[d]) > reach ||
-            (reach && conv->as.dilation[d] > conv->x.size[d]))
+        if (2 * TY_MAX(conv->as.pad_before[d], conv->as.pad_after[d]) > reach + (reach > 0) ||
+            reach >= conv->x.size[d] || conv->as.stride[d] > conv->weight.size[d])
             return false;
     }
-    return true;
+    return conv->x.size[0] == 1;
 }
 
 ty_status ty_convolve_with_dnnl(const ty_convolution *conv, ty_execution *execution, bool *taken)
 {
     *taken = false;
-    if (!windows_meet_image(conv) || !ty_dnnl_open())
+    if (!is_ordinary(conv) || !ty_dnnl_open())
         return TY_OK;
     int64_t batch = conv->x.batch;
     int workers = ty_workers_for(batch, ty_conv_nanoseconds(conv) / (double)batch);

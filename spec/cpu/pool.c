@@ -67,7 +67,8 @@ static void meet(void *arrived, int worker, int workers)
 static void wake_a_helper(void)
 {
     for (int turn = 0; turn < 20; turn++) {
-        ty_parallel_shares(2, meet, &(atomic_int){0});
+        atomic_int arrived = 0;
+        ty_parallel_shares(2, meet, &arrived);
         nanosleep(&(struct timespec){.tv_nsec = 200000L * turn}, NULL);
     }
 }

@@ -90,6 +90,25 @@ for what, case in pairs({
   ["volumes"] = { batch = 3, inputs = 16, outputs = 16, size = { 5, 6, 7 } },
   ["a flat volume"] = { batch = 2, inputs = 16, outputs = 16, size = { 1, 6, 7 }, window = 1, stride = 3 },
   ["a very long window"] = { batch = 2, inputs = 2, outputs = 3, size = { 300 }, window = 101, padding = 50 },
+  ["skipped pixels of few channels"] = {
+    batch = 32,
+    inputs = 4,
+    outputs = 8,
+    size = { 32, 32 },
+    window = 1,
+    stride = 2,
+    padding = 0,
+  },
+  ["a heavily padded volume"] = {
+    batch = 3,
+    inputs = 8,
+    outputs = 2,
+    groups = 2,
+    size = { 3, 9, 2 },
+    window = { 4, 2, 1 },
+    stride = { 2, 1, 1 },
+    padding = { 3, 0, 0 },
+  },
   ["float64"] = { batch = 4, inputs = 6, outputs = 10, groups = 2, size = { 21, 20 }, dtype = "float64" },
 }) do
   check(case, what)

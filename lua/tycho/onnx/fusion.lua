@@ -109,7 +109,7 @@ local function fuse(graph, step, name, fusion)
   local found = match(graph, fusion.pattern, step.outputs[1], { steps = {} })
   local constants = setmetatable({}, {
     __index = function(_, key)
-      return graph.constants[found[key]]
+      return found and graph.constants[found[key]]
     end,
   })
   if not (found and is_closed(graph, found.steps, step) and (not fusion.fits or fusion.fits(constants))) then

@@ -251,7 +251,7 @@ function Reader:step(message, inputs, scope, steps)
     local value = constant_value(node)
     self.source:expect(value or next(self.lacking), "a Constant node has no value")
     return self:add_constant(message.outputs[1], outputs[1] or 0, value, false)
-  elseif node.value and ty.is_tensor(node.value) then
+  elseif node and node.value and ty.is_tensor(node.value) then
     self.source:expect(node.value:numel() == 1, "a %s node has a value of several elements", message.op_type)
     host.mark(node.value)
   end

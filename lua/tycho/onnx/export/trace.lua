@@ -92,6 +92,7 @@ local function apply(name, symbols, results)
   end
   local made = rule and { pcall(rule, symbols, unpack(outlines)) } or { false, {} }
   if not table.remove(made, 1) then
+    ---@type any
     local fault = type(made[1]) == "table" and made[1] or error(made[1], 0)
     local inputs = {}
     for _, symbol in pairs(symbols) do
@@ -126,7 +127,7 @@ function Trace:call(name, args, result)
     local shares = parent and select(2, native.tensor_identity(y)) == select(2, native.tensor_identity(first))
     if name:find("_$") then
       write(parent, value, name)
-    elseif shares and value == parent.value then
+    elseif parent and shares and value == parent.value then
       self.aliases[#self.aliases + 1], self.traced[native.tensor_identity(y)] = y, parent
     elseif shares then
       self:add_view(name, symbols, results, i, parent, value)

@@ -16,7 +16,7 @@ parser:option(
 parser:option("--output", "The folder to save the model in.", "resnet-finetuned")
 parser:option("--epochs", "Passes over the images.", "5", tonumber)
 parser:option("--batch-size", "Images in a step.", "16", tonumber)
-parser:option("--lr", "The new classifier's first learning rate. The rest gets a tenth.", "0.003", tonumber)
+parser:option("--lr", "The new classifier's first learning rate. The rest gets a tenth.", "0.01", tonumber)
 parser:option("--workers", "Threads that read images.", "2", tonumber)
 parser:option("--seed", "Fixes the held-out images, their order and their crops.", "1", tonumber)
 parser:option("--device", "cpu, cuda or cuda:N. The GPU if there is one.")

@@ -99,6 +99,9 @@ local function add_hook(x, hook, after_accumulation)
   local weak = setmetatable({ x }, { __mode = "v" })
   native.add_hook(x, function(create_graph, grad)
     local argument = after_accumulation and weak[1] or grad
+    if not rawequal(argument, grad) then
+      grad:free() -- or this handle would hold the gradient until the next collection
+    end
     local changed = hook and in_backward(create_graph, hook, argument)
     check.that(
       after_accumulation or not changed or check.is_tensor(changed),

@@ -176,6 +176,18 @@ case("two models in one pass, a thawed layer, and a dropped wrapper", function(d
   expect.close(first(mean), second.weight.grad)
 end)
 
+case("an exchange leaves no garbage that holds gradients", function(device)
+  for _, options in ipairs({ {}, { exchange_dtype = "bfloat16" } }) do
+    local model, x =
+      dist.DataParallel(nn.Linear(256, 256):to(device), options), ty.ones({ 256 }, { device = device })
+    collectgarbage()
+    local before = ty.memory_stats(device).live
+    model(x):sum():backward()
+    model:zero_grad()
+    assert.is_true(ty.memory_stats(device).live - before < 256 * 256)
+  end
+end)
+
 case("a dropped model is freed", function(device)
   local seen = setmetatable({}, { __mode = "v" })
   local function train()

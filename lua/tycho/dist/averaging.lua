@@ -21,6 +21,7 @@ local world = require("tycho.dist.world")
 ---@field private bucket_of table<tycho.Tensor, tycho.dist.Bucket>
 ---@field private arrived table<tycho.Tensor, true>
 ---@field private stand_ins table<tycho.Tensor, tycho.Tensor> What a parameter without a gradient sends and receives.
+---@field private handles table<tycho.Tensor, true> Freed at the end, or they would keep old gradients alive.
 ---@field private finishes fun()[] One for each bucket that was sent.
 ---@field private has_begun? boolean
 local Averaging = {}
@@ -60,6 +61,7 @@ function Averaging.new(title, own, options)
     stand_ins = {},
     finishes = {},
   }
+  self.handles = {}
   self.buckets = Averaging.buckets_of(own.parameters, options)
   for _, bucket in ipairs(self.buckets) do
     for _, member in ipairs(bucket) do
@@ -87,6 +89,7 @@ function Averaging:send_next()
     end
     grads[i] = grad:detach()
     staged[i] = transfer.staged(grads[i], x, self.options.exchange_dtype)
+    self.handles[grad], self.handles[grads[i]], self.handles[staged[i]] = true, true, true
   end
   bucket.is_sent = true
   table.insert(self.finishes, transfer.start_in_place({ kind = "all_reduce", op = "avg" }, grads, staged))
@@ -164,6 +167,9 @@ function Averaging:finish()
     if self.stand_ins[member.value] and used:sub(i, i) == "1" then
       member.value.grad = self.stand_ins[member.value]
     end
+  end
+  for handle in pairs(self.handles) do
+    handle:free()
   end
 end
 

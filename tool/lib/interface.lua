@@ -51,7 +51,7 @@ local function entry_of(name, value)
     )
   end
   if form then
-    form.call = form.call:gsub("%(_%)$", "()")
+    form.call = form.call:gsub("%(_%)$", "()"):gsub(", options%)$", ", options?)")
   end
   return { name = name, kind = found.kind, forms = found.forms, text = found.notes.text, value = value }
 end

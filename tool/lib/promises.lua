@@ -45,8 +45,9 @@ local function add_flags(lines)
       lines[("flag %s %s"):format(command, flag)] = true
     end
   end
+  local manual = shell.run("cat README.md docs/*.md")
   for name in shell.run([[grep -rho '"TYCHO_[A-Z_]*"' core lua]]):gmatch("[%u_]+") do
-    lines["variable " .. name] = true
+    lines["variable " .. name] = manual:find(name) and true
   end
 end
 

@@ -16,6 +16,7 @@ ty_status ty_optimise_graph(ty_graph *graph)
     ty_fuse_loops(graph, true);
     ty_remove_dead_work(graph);
     ty_fold_column_sums(graph);
+    ty_fold_moments(graph);
     ty_fold_leftovers(graph);
     ty_pack_masks(graph);
     ty_batch_loops(graph);

@@ -18,6 +18,8 @@ void ty_fold_leftovers(ty_graph *graph);
 void ty_fold_decoding(ty_graph *graph);
 /* Tells products and attention which operands no other step writes. */
 void ty_mark_settled(ty_graph *graph);
+/* Hands pointwise convolutions the sums that a batch norm takes of their results. */
+void ty_fold_moments(ty_graph *graph);
 /* Repeats cheap loops inside their readers where that moves fewer bytes. */
 void ty_inline_loops(ty_graph *graph);
 /* Joins loops that pass data on or read the same data. */

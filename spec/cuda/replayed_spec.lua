@@ -87,6 +87,23 @@ devices.gpu("a compiled step", function(device)
         return whole(x):matmul(whole(up)):relu():matmul(down / 16)
       end
     )
+    for _, outputs in ipairs({ 64, 328 }) do
+      it(
+        ("measures %d channels of a large pointwise convolution for their batch norm #slow"):format(outputs),
+        function()
+          local nn = ty.nn
+          local model = nn.Sequential(nn.Conv2d(72, outputs, 1, { bias = false }), nn.BatchNorm2d(outputs))
+            :to(device)
+          local x, twin = ty.randn({ 21, 72, 53, 55 }, { device = device }) + 3, model:clone()
+          local function step(net)
+            return (ty.autocast("bfloat16", ty.no_grad, net, x))
+          end
+          support.near(step(twin), ty.compile(step)(model), 1e-2)
+          support.near(twin[2].running_mean, model[2].running_mean, 1e-4)
+          support.near(twin[2].running_var, model[2].running_var, 1e-4)
+        end
+      )
+    end
     agrees("pads a large odd width #slow", { "bfloat16" }, { { 1030, 512 }, { 1027, 512 } }, F.linear)
     agrees(
       "times convolutions",

@@ -95,8 +95,9 @@ devices.gpu("a large recurrent layer", function(device)
   end
   check_cases(device, {
     { "several passes over the batch", steps = 9, batch = 150, hidden = 512, state = true },
+    { "weights in shared memory", steps = 3, batch = 40, hidden = 1000 },
     {
-      "weights that outgrow the registers",
+      "weights that outgrow the chip",
       steps = 3,
       batch = 5,
       hidden = 1100,

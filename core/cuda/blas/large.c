@@ -19,6 +19,23 @@ static bool has(const ty_task *task, int operand)
     return task->operand[operand].kind == TY_MEMORY;
 }
 
+/* 0, 1 for the sums of the columns, or 2 for those and the sums of their squares. */
+static int sums_of(const ty_task *task)
+{
+    return task->kernel == TY_KERNEL_SUMMED_MATMUL ? task->operand[TY_SUMMED_COLUMNS].rank : 0;
+}
+
+static bool has_epilogue_for(const ty_task *task)
+{
+    const ty_matmul_parameters *how = &task->as.matmul;
+    bool bare = !has(task, TY_MATMUL_BIAS) && !has(task, TY_MATMUL_BEFORE);
+    if (how->alpha != 1 || has(task, TY_MATMUL_ADDEND) || (!sums_of(task) && has(task, TY_MATMUL_A_SUMS)))
+        return false;
+    if (sums_of(task) == 2)
+        return bare && !how->activation;
+    return how->activation && (has(task, TY_MATMUL_SLOPE_AT) ? bare : !sums_of(task));
+}
+
 static int dense_dim(const ty_operand *x)
 {
     return x->stride[2] == 1 ? 2 : 1;
@@ -47,15 +64,12 @@ bool ty_large_matmul_suits(const ty_task *task)
     const ty_operand *operand = task->operand, *a = &operand[TY_MATMUL_A], *b = &operand[TY_MATMUL_B],
                      *out = &operand[TY_MATMUL_OUT];
     const ty_gpu *gpu = ty_gpu_of(task->device);
-    bool slope = has(task, TY_MATMUL_SLOPE_AT), summed = task->kernel == TY_KERNEL_SUMMED_MATMUL;
-    bool fits = gpu->architecture == 90 && task->as.matmul.activation && ty_is_half(a->dtype) &&
+    bool fits = gpu->architecture == 90 && ty_is_half(a->dtype) && has_epilogue_for(task) &&
                 out->dtype == a->dtype && out->size[0] == 1 && a->stride[2] == 1 &&
-                task->as.matmul.alpha == 1 && !has(task, TY_MATMUL_ADDEND) &&
-                (summed ? slope : !has(task, TY_MATMUL_A_SUMS)) &&
-                !(slope && (has(task, TY_MATMUL_BIAS) || has(task, TY_MATMUL_BEFORE))) &&
-                ty_cuda_alignment(&operand[TY_MATMUL_BIAS]) >= 4 && a->size[1] < INT32_MAX / 2 &&
-                TY_MIN(a->size[1], b->size[2]) >= TILE && a->size[2] >= LINE && a->size[2] <= LONGEST_SUM &&
-                b->size[1] * b->size[2] <= LARGEST_B &&
+                ty_cuda_alignment(&operand[TY_MATMUL_BIAS]) >= 4 && a->size[1] >= TILE &&
+                a->size[1] < INT32_MAX / 2 && a->size[2] >= LINE && a->size[2] <= LONGEST_SUM &&
+                b->size[2] >= LINE && b->size[1] * b->size[2] <= LARGEST_B &&
+                (sums_of(task) < 2 || b->size[2] <= (int64_t)gpu->multiprocessors / 8 * TILE) &&
                 out->size[1] * out->size[2] >= (int64_t)gpu->multiprocessors * TILE * TILE * 3 / 2;
     ty_box_map probe;
     return fits && has_aligned_lines(a) && has_aligned_lines(b) && has_aligned_lines(out) &&
@@ -75,14 +89,19 @@ ty_status ty_run_large_matmul(const ty_task *task, ty_execution *execution)
     static const ty_cuda_source source = {"large_matmul.cu", "large_matmul",
                                           "DTYPE B_ROWS ACTIVATION BEFORE SLOPE SUMS"};
     const ty_operand *operand = task->operand, *a = &operand[TY_MATMUL_A], *b = &operand[TY_MATMUL_B];
-    bool slope = has(task, TY_MATMUL_SLOPE_AT), summed = task->kernel == TY_KERNEL_SUMMED_MATMUL;
+    bool slope = has(task, TY_MATMUL_SLOPE_AT);
+    int sums = sums_of(task);
     ty_large_matmul_arguments arguments = {.bias = ty_operand_data(&operand[TY_MATMUL_BIAS]),
                                            .rows = (int)a->size[1],
                                            .columns = (int)b->size[2],
                                            .length = (int)a->size[2]};
-    int64_t down = ty_ceil_div(arguments.rows, TILE), partials = down * TILE / TY_LARGE_SUMMED;
-    if (summed)
-        TY_TRY(ty_scratch(execution, (size_t)(partials * arguments.columns) * sizeof(float),
+    int64_t down = ty_ceil_div(arguments.rows, INT64_C(2) * TILE),
+            across = ty_ceil_div(arguments.columns, TILE);
+    int64_t clusters = TY_MIN(down * across, ty_gpu_of(task->device)->multiprocessors / 2);
+    clusters -= sums == 2 ? clusters % across : 0;
+    int64_t partials = sums == 2 ? clusters / across * 16 : down * 8;
+    if (sums)
+        TY_TRY(ty_scratch(execution, (size_t)(partials * sums * arguments.columns) * sizeof(float),
                           (void **)&arguments.partials));
     if (!execution->rehearsal) {
         TY_TRY(ty_cuda_enter(task->device));
@@ -92,14 +111,10 @@ ty_status ty_run_large_matmul(const ty_task *task, ty_execution *execution)
         TY_TRY(map_operand(&arguments.extra, &operand[slope ? TY_MATMUL_SLOPE_AT : TY_MATMUL_BEFORE],
                            TY_LARGE_STRIP));
     }
-    int64_t pairs = ty_ceil_div(down, 2) * ty_ceil_div(arguments.columns, TILE);
-    ty_cuda_grid grid = {{TY_MIN(pairs, ty_gpu_of(task->device)->multiprocessors / 2), 1, 2},
-                         THREADS,
-                         TY_LARGE_SHARED_BYTES,
-                         .clustered = true};
+    ty_cuda_grid grid = {{clusters, 1, 2}, THREADS, TY_LARGE_SHARED_BYTES, .clustered = true};
     const int64_t defines[] = {
-        a->dtype, dense_dim(b) == 1, task->as.matmul.activation, has(task, TY_MATMUL_BEFORE), slope, summed};
+        a->dtype, dense_dim(b) == 1, task->as.matmul.activation, has(task, TY_MATMUL_BEFORE), slope, sums};
     TY_TRY(ty_cuda_launch(execution, &source, defines, &grid, &arguments));
-    return summed ? ty_add_partials(&operand[TY_SUMMED_COLUMNS], arguments.partials, partials, execution)
-                  : TY_OK;
+    return sums ? ty_add_partials(&operand[TY_SUMMED_COLUMNS], arguments.partials, partials, execution)
+                : TY_OK;
 }

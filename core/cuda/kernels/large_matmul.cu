@@ -1,11 +1,14 @@
-// Large half-precision products with an activation or its slope, for compute capability 9.0.
+// Large half-precision products with an epilogue, for compute capability 9.0.
 //
 // One thread of a block streams the factors into shared memory, sharing b with the other block of its
 // cluster. Two groups of warps take tiles in turn, so that one works through its epilogue while the other
 // multiplies. B_ROWS says that b's transpose is row-major.
+// SUMS is 1 for the sums of the results' columns, or 2 for those of the rounded results and their squares;
+// with 2 the grid keeps each block in the same columns.
 //
 // sample: large_matmul THREADS=384 DTYPE=TY_BFLOAT16 B_ROWS=1 ACTIVATION=2 BEFORE=1 SLOPE=0 SUMS=0 OLDEST=90
 // sample: large_matmul THREADS=384 DTYPE=TY_FLOAT16 B_ROWS=0 ACTIVATION=2 BEFORE=0 SLOPE=1 SUMS=1 OLDEST=90
+// sample: large_matmul THREADS=384 DTYPE=TY_BFLOAT16 B_ROWS=1 ACTIVATION=0 BEFORE=0 SLOPE=0 SUMS=2 OLDEST=90
 #include "large_matmul.h"
 
 #include "activation.cuh"
@@ -110,7 +113,7 @@ struct Epilogue {
     {
 #pragma unroll
         for (int i = 0; i < TILE / 8; i++)
-            if (!SLOPE && a.bias && column + 8 * i < a.columns)
+            if (!SLOPE && !SUMS && a.bias && column + 8 * i < a.columns)
                 bias[i] = load_vector<2>((const Element *)a.bias + column + 8 * i + threadIdx.x % 4 * 2);
         if (!SLOPE)
             return;
@@ -135,7 +138,7 @@ struct Epilogue {
             int first = i / 2 * 32 + square * 8;
             float(&x)[8] = *(float(*)[8])(sums[i % 2] + first);
 #pragma unroll
-            for (int k = 0; k < 8 && !SLOPE; k++)
+            for (int k = 0; k < 8 && !SLOPE && !SUMS; k++)
                 x[k] += bias[(first + k) / 4].template as<float>(k % 2);
             vector<Element, 8> argument = SLOPE ? read_square<Element>(box, square) : pack<Element>(x);
             if (BEFORE)
@@ -143,37 +146,59 @@ struct Epilogue {
 #pragma unroll
             for (int k = 0; k < 8; k++)
                 x[k] = SLOPE ? times_slope<true>(x[k], argument.template as<float>(k))
-                             : activate<true>(BEFORE ? argument.template as<float>(k) : x[k]);
-            write_square(box, square, pack<Element>(x));
+                             : activate<true>(BEFORE || SUMS ? argument.template as<float>(k) : x[k]);
+            write_square(box, square, SUMS == 2 ? argument : pack<Element>(x));
         }
         store_box(&a.out, column + i / 2 * LINE, row + i % 2 * TILE / 2, box);
         if (BEFORE)
             store_box(&a.extra, column + i / 2 * LINE, row + i % 2 * TILE / 2, before_box);
     }
+};
 
-    // At each step a lane hands half of its sums to another, and takes over half of that one's.
-    DEVICE void write_column_sums(const Arguments &a, const Sums &sums) const
+// The lane keeps one of two sums and hands on the other, in exchange for its partner's share of the one it
+// keeps.
+DEVICE float trade(float lower, float upper, int distance)
+{
+    bool is_upper = threadIdx.x & distance;
+    return (is_upper ? upper : lower) + __shfl_xor_sync(ALL_LANES, is_upper ? lower : upper, distance);
+}
+
+// A warp's sums of the columns of tiles, or of their squares.
+template <bool SQUARED> struct ColumnSums {
+    float total[16] = {};
+
+    // Over the lane's four rows, in its column number `i`.
+    static DEVICE float of_lane(const Sums &sums, int i)
     {
-        float total[32];
+        float sum = 0;
 #pragma unroll
-        for (int i = 0; i < 32; i++) {
-            int at = i / 2 * 4 + i % 2;
-            total[i] = sums[0][at] + sums[0][at + 2] + sums[1][at] + sums[1][at + 2];
+        for (int r = 0; r < 4; r++) {
+            float x = sums[r / 2][i / 2 * 4 + r % 2 * 2 + i % 2];
+            sum += SQUARED ? x * x : x;
         }
+        return sum;
+    }
+
+    DEVICE void add(const Sums &sums)
+    {
 #pragma unroll
-        for (int n = 0; n < 16 + 8 + 4; n++) {
-            int kept = n < 16 ? 16 : n < 24 ? 8 : 4, i = n % kept;
-            bool upper = threadIdx.x & kept;
-            total[i] = (upper ? total[kept + i] : total[i]) +
-                       __shfl_xor_sync(ALL_LANES, upper ? total[i] : total[kept + i], kept);
+        for (int i = 0; i < 16; i++)
+            total[i] += trade(of_lane(sums, i), of_lane(sums, 16 + i), 16);
+    }
+
+    DEVICE void write(float *row, int column, int columns)
+    {
+#pragma unroll
+        for (int n = 0; n < 8 + 4; n++) {
+            int kept = n < 8 ? 8 : 4;
+            total[n % kept] = trade(total[n % kept], total[kept + n % kept], kept);
         }
-        float *to = a.partials + (int64_t)(row / TILE * 4 + warp % 4) * a.columns;
 #pragma unroll
         for (int i = 0; i < 2; i++) {
             int at = column + threadIdx.x % 32 / 4 * 16 + i * 8 + threadIdx.x % 4 * 2;
             const float pair[] = {total[2 * i], total[2 * i + 1]};
-            if (at < a.columns && row / TILE * TILE < a.rows)
-                store(to + at, pair);
+            if (at < columns)
+                store(row + at, pair);
         }
     }
 };
@@ -181,6 +206,8 @@ struct Epilogue {
 DEVICE void take_tiles(const Arguments &a, Shared shared, int warp)
 {
     int group = warp / 4, steps = (a.length + LINE - 1) / LINE;
+    ColumnSums<false> totals;
+    ColumnSums<true> squares;
     for (int turn = group; Tile(a, turn).exists; turn += 2) {
         Epilogue epilogue(a, shared, Tile(a, turn), warp);
         Sums sums;
@@ -199,7 +226,21 @@ DEVICE void take_tiles(const Arguments &a, Shared shared, int warp)
         for (int i = 0; i < 4; i++)
             epilogue.write_box(a, shared, sums, i);
         if (SUMS)
-            epilogue.write_column_sums(a, sums);
+            totals.add(sums);
+        if (SUMS == 1) {
+            Tile tile(a, turn);
+            totals.write(a.partials + (int64_t)(tile.row / TILE * 4 + warp % 4) * a.columns, tile.column,
+                         a.columns);
+            totals = {};
+        }
+        if (SUMS == 2)
+            squares.add(sums);
+    }
+    if (SUMS == 2) {
+        Tile tile(a, 0);
+        float *row = a.partials + (tile.row / TILE * 8 + warp) * 2 * a.columns;
+        totals.write(row, tile.column, a.columns);
+        squares.write(row + a.columns, tile.column, a.columns);
     }
     finish_stores();
 }

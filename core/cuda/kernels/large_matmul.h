@@ -3,10 +3,9 @@
 #define TY_CUDA_KERNELS_LARGE_MATMUL_H
 
 enum {
-    TY_LARGE_TILE = 128,  /* rows and columns of the result that a group of four warps takes at a time */
-    TY_LARGE_LINE = 64,   /* elements in a line of shared memory, and so the width of every box */
-    TY_LARGE_STRIP = 16,  /* rows of a box of results */
-    TY_LARGE_SUMMED = 32, /* rows that each of the `partials` adds up */
+    TY_LARGE_TILE = 128, /* rows and columns of the result that a group of four warps takes at a time */
+    TY_LARGE_LINE = 64,  /* elements in a line of shared memory, and so the width of every box */
+    TY_LARGE_STRIP = 16, /* rows of a box of results */
     TY_LARGE_SHARED_BYTES = 226 * 1024
 };
 
@@ -18,7 +17,7 @@ typedef struct {
 typedef struct {
     ty_box_map a, b, out, extra; /* the last is `before` or `slope_at` */
     const void *bias;            /* may be null */
-    float *partials;             /* of the columns' sums */
+    float *partials; /* of the columns' sums: four for each row of tiles, or with squares one for each warp */
     int rows, columns, length;
 } ty_large_matmul_arguments;
 

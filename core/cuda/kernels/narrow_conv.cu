@@ -2,26 +2,27 @@
 // The names are those of the forward pass; TURNED makes narrow_conv the input's gradient, for a stride of 1.
 //
 // sample: narrow_conv THREADS=64 DTYPE=TY_FLOAT32 IMAGES=128 INPUTS=32 IN_H=14 IN_W=14 OUTPUTS=64 OUT_H=14 OUT_W=14 WINDOW_H=3 WINDOW_W=3 STRIDE_H=1 STRIDE_W=1 PAD_H=1 PAD_W=1 TURNED=0
-// sample: narrow_conv THREADS=64 DTYPE=TY_BFLOAT16 IMAGES=128 INPUTS=32 IN_H=14 IN_W=14 OUTPUTS=64 OUT_H=14 OUT_W=14 WINDOW_H=3 WINDOW_W=3 STRIDE_H=1 STRIDE_W=1 PAD_H=1 PAD_W=1 TURNED=1
+// sample: narrow_conv THREADS=96 DTYPE=TY_BFLOAT16 IMAGES=128 INPUTS=32 IN_H=14 IN_W=14 OUTPUTS=64 OUT_H=14 OUT_W=14 WINDOW_H=3 WINDOW_W=3 STRIDE_H=1 STRIDE_W=1 PAD_H=1 PAD_W=1 TURNED=1
 // sample: narrow_conv_partials THREADS=192 DTYPE=TY_BFLOAT16 IMAGES=256 INPUTS=12 IN_H=115 IN_W=115 OUTPUTS=64 OUT_H=112 OUT_W=112 WINDOW_H=4 WINDOW_W=4 STRIDE_H=1 STRIDE_W=1 PAD_H=0 PAD_W=0 TURNED=0
 // sample: narrow_conv_partials THREADS=288 DTYPE=TY_FLOAT32 IMAGES=128 INPUTS=32 IN_H=14 IN_W=14 OUTPUTS=64 OUT_H=14 OUT_W=14 WINDOW_H=3 WINDOW_W=3 STRIDE_H=1 STRIDE_W=1 PAD_H=1 PAD_W=1 TURNED=0
 #include "window.cuh"
 
 #include "tiles.cuh"
 
-#define BLOCKS_PER_MULTIPROCESSOR (THREADS > 64 && THREADS <= 192 ? 2 : 1)
+#define BLOCKS_PER_MULTIPROCESSOR (384 / THREADS)
 
 using Arguments = ty_narrow_conv_arguments;
 
 constexpr int EACH = Factor<Element>::EACH, DEPTH = Factor<Element>::DEPTH;
 constexpr int TAPS = WINDOW_H * WINDOW_W, PATCH = TAPS * INPUTS;
 
-// ---- The output, or the input's gradient. A warp writes WIDE tiles of channels at TILE pixels. ----
+// ---- The output, or the input's gradient. A block writes WIDE tiles of channels at TILE pixels, and its
+// warps share the sums. ----
 
 constexpr int READ = TURNED ? OUTPUTS : INPUTS, WRITTEN = TURNED ? INPUTS : OUTPUTS;
 constexpr int FROM_H = TURNED ? OUT_H : IN_H, FROM_W = TURNED ? OUT_W : IN_W;
 constexpr int TO_H = TURNED ? IN_H : OUT_H, TO_W = TURNED ? IN_W : OUT_W;
-constexpr int WIDE = WRITTEN > TILE ? 2 : 1, STEPS = TAPS * READ / DEPTH, AHEAD = 2;
+constexpr int WIDE = WRITTEN > TILE ? 2 : 1, STEPS = TAPS * READ / DEPTH;
 
 // Where the windows of a lane's four pixels start.
 struct Windows {
@@ -65,32 +66,28 @@ DEVICE auto load_weights(const Arguments &a, int first, unsigned step)
 
 DEVICE void narrow_conv(const Arguments &a)
 {
-    int pixel = (blockIdx.x * (THREADS / 32) + threadIdx.x / 32) * TILE + 4 * lane_line();
-    int first = blockIdx.y * WIDE * TILE;
+    constexpr int WARPS = THREADS / 32;
+    __shared__ vector<float, 4> shares[WARPS][4 * WIDE][2][32];
+    int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+    int pixel = blockIdx.x * TILE + 4 * lane_line(), first = blockIdx.y * WIDE * TILE;
     Windows windows(a, pixel);
-    Factor<Element> patches[AHEAD];
-    decltype(load_weights(a, 0, 0)) weights[AHEAD][WIDE];
     Sums sums[WIDE] = {};
-    auto load_step = [&](int slot, int step) {
-        patches[slot] = windows.load(step);
-        EACH_OF (w, WIDE)
-            weights[slot][w] = load_weights(a, first + w * TILE, step);
-    };
-    EACH_OF (slot, AHEAD)
-        load_step(slot, minimum(slot, STEPS - 1));
 #pragma unroll 1
-    for (int step = 0; step < STEPS; step += AHEAD) {
-        EACH_OF (slot, AHEAD) {
-            EACH_OF (w, WIDE)
-                if (STEPS % AHEAD == 0 || step + slot < STEPS)
-                    multiply_add(sums[w], patches[slot], as_factor(weights[slot][w]));
-            load_step(slot, minimum(step + slot + AHEAD, STEPS - 1));
-        }
+    for (int step = warp; step < STEPS; step += WARPS) {
+        Factor<Element> patches = windows.load(step);
+        EACH_OF (w, WIDE)
+            multiply_add(sums[w], patches, as_factor(load_weights(a, first + w * TILE, step)));
     }
-    EACH_OF (i, 4 * WIDE) {
-        int r = i % 4, channel = first + i / 4 * TILE + 8 * lane_part();
-        if (pixel + r < IMAGES * TO_H * TO_W && channel < WRITTEN)
-            store((Element *)(TURNED ? a.x : a.y) + ((pixel + r) * WRITTEN + channel), sums[i / 4].row[r]);
+    EACH_OF (i, 32 * WIDE)
+        shares[warp][i / 8][i % 8 / 4][lane].part[i % 4] = sums[i / 32].row[i / 8 % 4][i % 8];
+    __syncthreads();
+    for (int i = warp; i < 4 * WIDE; i += WARPS) {
+        float total[8] = {};
+        EACH_OF (k, 8 * WARPS)
+            total[k % 8] += shares[k / 8][i][k % 8 / 4][lane][k % 4];
+        int row = pixel + i % 4, channel = first + i / 4 * TILE + 8 * lane_part();
+        if (row < IMAGES * TO_H * TO_W && channel < WRITTEN)
+            store((Element *)(TURNED ? a.x : a.y) + (row * WRITTEN + channel), total);
     }
 }
 

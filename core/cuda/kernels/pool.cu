@@ -7,8 +7,6 @@
 // sample: max_pool_grad THREADS=256 DTYPE=TY_BFLOAT16 LANES=8 CHOICE=TY_UINT8 ADAPTIVE=0 W0=1 W1=3 W2=3 S0=1 S1=2 S2=2 D0=1 D1=1 D2=1
 #include "window.cuh"
 
-#define BLOCKS_PER_MULTIPROCESSOR 3
-
 constexpr bool MAXIMUM = CHOICE != 0;
 using Choice = element_of<MAXIMUM ? CHOICE : TY_UINT8>;
 
@@ -114,9 +112,7 @@ DEVICE void pool(const ty_pool_arguments &a)
     Real result[LANES] = {};
     int choice[LANES] = {}, tap = 0;
     bool started = false;
-    constexpr int UNROLLED = !ADAPTIVE && W0 * W1 * W2 <= 9 ? W1 : 1;
     for (int i = 0; i < layers.count; i++)
-#pragma unroll UNROLLED
         for (int j = 0; j < rows.count; j++)
             for (int k = 0; k < columns.count; k++, tap++) {
                 int z = p.depth.input_at(layers, i), y = p.height.input_at(rows, j),

@@ -1,13 +1,16 @@
 // A recurrent layer's whole loop over time as one kernel.
 //
-// Each block keeps the weights of one slice of the hidden units in its registers from the first step to the
-// last. A team, one block for each slice, takes 16 sequences at a time and meets once a step: forwards to
-// share the new state, backwards to add up each slice's share of its gradient, always in the same order.
+// Each block keeps the weights of one slice of the hidden units in its registers, and the overflow in shared
+// memory, from the first step to the last. A team, one block for each slice, takes 16 sequences at a time and
+// meets once a step: forwards to share the new state, backwards to add up each slice's share of its gradient,
+// always in the same order.
 //
 // sample: recurrence_forward THREADS=256 CELL=2 HIDDEN=512 TF32=1
 // sample: recurrence_backward THREADS=256 CELL=2 HIDDEN=512 TF32=1
 // sample: recurrence_forward THREADS=256 CELL=3 HIDDEN=50 TF32=0
 // sample: recurrence_backward THREADS=256 CELL=3 HIDDEN=50 TF32=0
+// sample: recurrence_forward THREADS=256 CELL=2 HIDDEN=1024 TF32=0
+// sample: recurrence_backward THREADS=256 CELL=2 HIDDEN=1024 TF32=0
 #include "recurrence.h"
 
 enum { RELU, TANH, LSTM, GRU }; // as ty_cell
@@ -94,9 +97,21 @@ DEVICE float as_weight(float x)
     return TF32 ? to_tf32(x) : x;
 }
 
+// A thread's weights, in fours.
+struct Weights {
+    static constexpr int COUNT = 2 * GATES * WARP_SLICES, HELD = TY_RECURRENCE_HELD(COUNT);
+    vector<float, 4> held[HELD];
+
+    DEVICE vector<float, 4> &operator[](int i)
+    {
+        return i < HELD ? held[i]
+                        : ((vector<float, 4> *)dynamic_shared())[(i - HELD) * THREADS + threadIdx.x];
+    }
+};
+
 // Without TF32, each factor is split in two, and three products give float32's precision.
 template <int N>
-DEVICE void accumulate(float (&sum)[N][4], const float (&left)[2][4], const float (&right)[N][4])
+DEVICE void accumulate(float (&sum)[N][4], const float (&left)[2][4], Weights &weights, int first)
 {
     float high[2][4], low[2][4];
 #pragma unroll
@@ -106,13 +121,14 @@ DEVICE void accumulate(float (&sum)[N][4], const float (&left)[2][4], const floa
     }
 #pragma unroll
     for (int n = 0; n < N; n++) {
+        const vector<float, 4> right = weights[first + n];
         if (!TF32) {
-            const float rest[4] = {below_tf32(right[n][0]), below_tf32(right[n][1]), below_tf32(right[n][2]),
-                                   below_tf32(right[n][3])};
+            const float rest[4] = {below_tf32(right[0]), below_tf32(right[1]), below_tf32(right[2]),
+                                   below_tf32(right[3])};
             multiply_add(sum[n], high, rest);
-            multiply_add(sum[n], low, right[n]);
+            multiply_add(sum[n], low, right.part);
         }
-        multiply_add(sum[n], high, right[n]);
+        multiply_add(sum[n], high, right.part);
     }
 }
 
@@ -251,8 +267,8 @@ DEVICE void load_state(float (&values)[4], const float *states, int sequence, in
 }
 
 // Adds the state's share of the thread's gates to `recurrent`. The warps divide the inputs among them.
-DEVICE void add_recurrent(float (&recurrent)[4], const float (&weight)[WARP_SLICES][2 * GATES][4],
-                          const float *states, int first_sequence, int batch)
+DEVICE void add_recurrent(float (&recurrent)[4], Weights &weights, const float *states, int first_sequence,
+                          int batch)
 {
     __shared__ __align__(16) float shares[WARPS][TILE][PITCH];
     int warp = threadIdx.x / 32;
@@ -264,7 +280,7 @@ DEVICE void add_recurrent(float (&recurrent)[4], const float (&weight)[WARP_SLIC
 #pragma unroll
     for (int s = 0; s < WARP_SLICES; s++)
         if (SLICES % WARPS == 0 || warp * WARP_SLICES + s < SLICES)
-            accumulate(sum, state[s], weight[s]);
+            accumulate(sum, state[s], weights, s * 2 * GATES);
 #pragma unroll
     for (int n = 0; n < 2 * GATES; n++)
         store_product(&shares[warp][0][8 * n], PITCH, sum[n]);
@@ -276,12 +292,12 @@ DEVICE void add_recurrent(float (&recurrent)[4], const float (&weight)[WARP_SLIC
 
 DEVICE void recurrence_forward(const ty_recurrence_arguments &a)
 {
-    float weight[WARP_SLICES][2 * GATES][4];
+    Weights weights;
 #pragma unroll
     for (int s = 0; s < WARP_SLICES; s++)
 #pragma unroll
         for (int i = 0; i < 8 * GATES; i++)
-            weight[s][i / 4][i % 4] =
+            weights[s * 2 * GATES + i / 4].part[i % 4] =
                 weight_at(a, i / 4 * 8 + lane_line(),
                           (threadIdx.x / 32 * WARP_SLICES + s) * TILE + 4 * lane_part() + i % 4);
 
@@ -312,7 +328,7 @@ DEVICE void recurrence_forward(const ty_recurrence_arguments &a)
                 recurrent[g] = place.exists && CELL == GRU && a.bias ? a.bias[g * HIDDEN + place.unit] : 0;
             }
             team.wait();
-            add_recurrent(recurrent, weight, a.states + (int64_t)step.before * a.batch * HIDDEN, first,
+            add_recurrent(recurrent, weights, a.states + (int64_t)step.before * a.batch * HIDDEN, first,
                           a.batch);
             if (step.t < place.length)
                 advance(x, recurrent, h, c, gate);
@@ -368,8 +384,7 @@ DEVICE void retreat(const Saved &saved, float &d_h, float &d_c, float (&d_x)[4])
 }
 
 // Sends each slice the gradient that reaches it through this block's gates. The warps divide the slices.
-DEVICE void send_gradients(float *exchange, const float (&weight)[GATES][2 * WARP_SLICES][4],
-                           const float (&d_recurrent)[4])
+DEVICE void send_gradients(float *exchange, Weights &weights, const float (&d_recurrent)[4])
 {
     __shared__ __align__(16) float rows[TILE][PITCH];
 #pragma unroll
@@ -385,7 +400,7 @@ DEVICE void send_gradients(float *exchange, const float (&weight)[GATES][2 * WAR
         float left[2][4];
         load(left[0], &rows[lane_line()][g * TILE + 4 * lane_part()]);
         load(left[1], &rows[lane_line() + 8][g * TILE + 4 * lane_part()]);
-        accumulate(sum, left, weight[g]);
+        accumulate(sum, left, weights, g * 2 * WARP_SLICES);
     }
 #pragma unroll
     for (int n = 0; n < 2 * WARP_SLICES; n++)
@@ -408,12 +423,12 @@ DEVICE float receive_gradient(const float *exchange)
 
 DEVICE void recurrence_backward(const ty_recurrence_arguments &a)
 {
-    float weight[GATES][2 * WARP_SLICES][4];
+    Weights weights;
 #pragma unroll
     for (int g = 0; g < GATES; g++)
 #pragma unroll
         for (int i = 0; i < 8 * WARP_SLICES; i++)
-            weight[g][i / 4][i % 4] =
+            weights[g * 2 * WARP_SLICES + i / 4].part[i % 4] =
                 weight_at(a, g * TILE + 4 * lane_part() + i % 4,
                           threadIdx.x / 32 * WARP_SLICES * TILE + i / 4 * 8 + lane_line());
 
@@ -431,7 +446,7 @@ DEVICE void recurrence_backward(const ty_recurrence_arguments &a)
                 d_x[0], d_x[1], CELL == GRU && t < place.length ? d_x[2] * saved.gate[0] : d_x[2], d_x[3]};
             // Two buffers take turns, so that none is written while a slower block still reads it.
             float *exchange = a.exchange + (blockIdx.y * 2 + team.meetings % 2) * SLICES * SLICES * THREADS;
-            send_gradients(exchange, weight, d_recurrent);
+            send_gradients(exchange, weights, d_recurrent);
             team.arrive();
 #pragma unroll
             for (int g = 0; g < GATES; g++) {

@@ -6,6 +6,8 @@
 #define TY_RECURRENCE_TILE 16
 /* Between the counters of two teams, so that each has a cache line of its own. */
 #define TY_RECURRENCE_COUNTER_GAP 32
+/* How many of a thread's fours of weights stay in its registers. */
+#define TY_RECURRENCE_HELD(fours) ((fours) <= 32 ? (fours) : 22)
 
 typedef struct {
     const float *projected, *weight, *bias;

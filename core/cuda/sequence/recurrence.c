@@ -1,4 +1,5 @@
-/* Launches kernels/recurrence.cu for the layers whose weights fit in the GPU's registers. */
+/* Launches kernels/recurrence.cu for the layers whose weights fit in the GPU's registers and shared memory.
+ */
 #include "cuda/launch.h"
 #include "cuda/sequence/sequence.h"
 
@@ -7,7 +8,7 @@
 enum {
     TILE = TY_RECURRENCE_TILE,
     THREADS = TILE * TILE,
-    MOST_WEIGHTS = 160, /* that a thread can keep, of its 255 registers */
+    OWN_SHARED_BYTES = 42 << 10, /* what the kernels need besides the weights */
     MOST_SLICES = 64,
     MOST_PASSES = 4, /* over the batch; beyond that, one large product a step is faster */
 };
@@ -20,6 +21,12 @@ static int64_t slices_of(const ty_task *task)
     return ty_ceil_div(task->operand[TY_RECURRENCE_WEIGHT].size[1], TILE);
 }
 
+static int64_t overflow_bytes(const ty_task *task)
+{
+    int64_t fours = 2 * ty_ceil_div(slices_of(task), THREADS / 32) * ty_gate_count(task->as.rnn.cell);
+    return (fours - TY_RECURRENCE_HELD(fours)) * THREADS * 16;
+}
+
 /* Every block needs a multiprocessor of its own. */
 static int64_t most_teams(const ty_task *task)
 {
@@ -30,12 +37,13 @@ static int64_t most_teams(const ty_task *task)
 bool ty_cuda_recurrence_supports(const ty_task *task)
 {
     int64_t slices = slices_of(task), teams = most_teams(task);
-    int64_t weights = ty_ceil_div(slices, THREADS / 32) * ty_gate_count(task->as.rnn.cell) * TILE * TILE / 32;
+    int64_t passes = overflow_bytes(task) ? MOST_PASSES - 1 : MOST_PASSES;
     /* cuDNN cannot take lengths that are on the device, so with them this kernel is always the better. */
     bool has_lengths = task->operand[TY_RECURRENCE_LENGTHS].kind != TY_ABSENT;
-    int64_t most_sequences = has_lengths ? INT32_MAX / 2 : MOST_PASSES * teams * TILE;
-    return ty_gpu_of(task->device)->architecture >= 80 && slices <= MOST_SLICES && weights <= MOST_WEIGHTS &&
-           teams > 0 && task->operand[TY_RECURRENCE_H].size[0] <= most_sequences;
+    int64_t most_sequences = has_lengths ? INT32_MAX / 2 : passes * teams * TILE;
+    return ty_gpu_of(task->device)->architecture >= 80 && slices <= MOST_SLICES &&
+           OWN_SHARED_BYTES + overflow_bytes(task) <= ty_gpu_of(task->device)->shared_bytes && teams > 0 &&
+           task->operand[TY_RECURRENCE_H].size[0] <= most_sequences;
 }
 
 ty_status ty_cuda_recurrence(const ty_task *task, ty_execution *execution)
@@ -70,6 +78,6 @@ ty_status ty_cuda_recurrence(const ty_task *task, ty_execution *execution)
         TY_TRY(ty_scratch(execution, bytes, (void **)&arguments.exchange));
     }
     const int64_t defines[] = {task->as.rnn.cell, size[2], task->as.rnn.tf32};
-    ty_cuda_grid grid = {{slices, teams}, THREADS, .cooperative = slices > 1};
+    ty_cuda_grid grid = {{slices, teams}, THREADS, (size_t)overflow_bytes(task), .cooperative = slices > 1};
     return ty_cuda_launch(execution, is_gradient ? &backward : &forward, defines, &grid, &arguments);
 }

@@ -83,8 +83,8 @@ ty_status ty_run_narrow_conv(const ty_task *task, ty_execution *execution)
                                           ty_operand_data(roles.y)};
     if (task->kernel != TY_KERNEL_CONV_WEIGHT_GRAD) {
         const ty_operand *written = turned ? roles.x : roles.y;
-        ty_cuda_grid grid = {
-            {ty_ceil_div(pixels_of(written), INT64_C(2) * TILE), warps_across(written->size[1])}, 64};
+        ty_cuda_grid grid = {{ty_ceil_div(pixels_of(written), TILE), warps_across(written->size[1])},
+                             written->size[1] > TILE ? 64 : 96};
         return ty_cuda_launch(execution, &whole, defines, &grid, &arguments);
     }
 

@@ -41,23 +41,29 @@ bool ty_small_matmul_suits(const ty_task *task)
            tiles_of(task) * TY_MAX(steps_of_a_tile(task), 4) <= (int64_t)MOST_STEPS * gpu->multiprocessors;
 }
 
-ty_tiling ty_choose_tiling(const ty_task *task)
+/* How the sums of a tile are divided. */
+typedef struct {
+    int sharers, splits; /* warps of a block, and blocks */
+    bool clustered;
+} sharing;
+
+static sharing choose_sharing(const ty_task *task)
 {
     const ty_gpu *gpu = ty_gpu_of(task->device);
     int64_t tiles = tiles_of(task), steps = steps_of_a_tile(task);
-    ty_tiling tiling = {1, 1, 2, 1};
-    while (tiling.sharers < MOST_WARPS && tiling.sharers < steps &&
-           2 * tiles * tiling.sharers <= INT64_C(13) * gpu->multiprocessors)
-        tiling.sharers *= 2;
+    sharing shared = {2, 1};
+    while (shared.sharers < MOST_WARPS && shared.sharers < steps &&
+           2 * tiles * shared.sharers <= INT64_C(13) * gpu->multiprocessors)
+        shared.sharers *= 2;
     /* Meeting other blocks costs about two steps, or less while most of the GPU is idle. */
     int64_t worth = 8 * tiles <= gpu->multiprocessors || is_exact(task) ? 1 : 3;
-    while (tiling.splits < MOST_SPLITS && steps > worth * tiling.sharers * tiling.splits &&
-           2 * tiles * tiling.splits <= gpu->multiprocessors)
-        tiling.splits *= 2;
-    if (tiling.splits >= 4 && !is_exact(task)) /* large clusters of large blocks would wait for room */
-        tiling.sharers /= 2;
-    tiling.clustered = tiling.splits > 1 && gpu->architecture >= 90;
-    return tiling;
+    while (shared.splits < MOST_SPLITS && steps > worth * shared.sharers * shared.splits &&
+           2 * tiles * shared.splits <= gpu->multiprocessors)
+        shared.splits *= 2;
+    if (shared.splits >= 4 && !is_exact(task)) /* large clusters of large blocks would wait for room */
+        shared.sharers /= 2;
+    shared.clustered = shared.splits > 1 && gpu->architecture >= 90;
+    return shared;
 }
 
 typedef struct {
@@ -86,12 +92,12 @@ static int parts_of(const ty_task *task)
     return task->as.matmul.beta == 0 ? parts & ~TY_WITH_ADDEND : parts;
 }
 
-ty_status ty_run_small_matmul(const ty_task *task, ty_tiling tiling, ty_execution *execution)
+ty_status ty_run_small_matmul(const ty_task *task, ty_execution *execution)
 {
     static const ty_cuda_source source = {
         "small_matmul.cu", "small_matmul",
         "DTYPE OUT_DTYPE SIZE_M SIZE_N SIZE_K A_ROWS A_STEP A_LANES B_ROWS B_STEP B_LANES "
-        "OUT_LANES PARTS ACTIVATION DOWN ACROSS SPLITS CLUSTERED EXACT"};
+        "OUT_LANES PARTS ACTIVATION SPLITS CLUSTERED EXACT"};
     const ty_operand *operand = task->operand, *out = &operand[TY_MATMUL_OUT];
     const ty_matmul_parameters *how = &task->as.matmul;
     ty_small_matmul_arguments arguments = {.a = ty_operand_data(&operand[TY_MATMUL_A]),
@@ -104,16 +110,16 @@ ty_status ty_run_small_matmul(const ty_task *task, ty_tiling tiling, ty_executio
                                            .a_sums = ty_operand_data(&operand[TY_MATMUL_A_SUMS]),
                                            .alpha = (float)how->alpha,
                                            .beta = (float)how->beta};
-    int parts = parts_of(task), lanes = 4, tiles = tiling.down * tiling.across;
+    int parts = parts_of(task), lanes = 4;
+    sharing shared = choose_sharing(task);
     for (int i = TY_MATMUL_BIAS; i <= TY_MATMUL_BEFORE; i++)
         lanes = ty_cuda_lanes(&operand[i], out->size[2], lanes);
-    ty_cuda_grid grid = {
-        {ty_ceil_div(out->size[2], (int64_t)tiling.across * TILE) + !!(parts & TY_WITH_A_SUMS),
-         ty_ceil_div(out->size[1], (int64_t)tiling.down * TILE), tiling.splits},
-        32 * tiles * tiling.sharers,
-        .clustered = tiling.clustered};
-    if (tiling.splits > 1) {
-        size_t bytes = (size_t)(ty_product(grid.blocks, 3) * tiles) * TILE * TILE * sizeof(float);
+    ty_cuda_grid grid = {{ty_ceil_div(out->size[2], TILE) + !!(parts & TY_WITH_A_SUMS),
+                          ty_ceil_div(out->size[1], TILE), shared.splits},
+                         32 * shared.sharers,
+                         .clustered = shared.clustered};
+    if (shared.splits > 1) {
+        size_t bytes = (size_t)ty_product(grid.blocks, 3) * TILE * TILE * sizeof(float);
         TY_TRY(ty_scratch(execution, bytes, (void **)&arguments.shares));
         TY_TRY(ty_cuda_counters(execution, &arguments.counters));
     }
@@ -132,10 +138,9 @@ ty_status ty_run_small_matmul(const ty_task *task, ty_tiling tiling, ty_executio
                                lanes,
                                parts,
                                how->activation,
-                               tiling.down,
-                               tiling.across,
-                               tiling.splits,
-                               tiling.clustered,
+
+                               shared.splits,
+                               shared.clustered,
                                is_exact(task)};
     return ty_cuda_launch(execution, &source, defines, &grid, &arguments);
 }

@@ -179,11 +179,12 @@ template <bool SQUARED> struct ColumnSums {
         return sum;
     }
 
-    DEVICE void add(const Sums &sums)
+    // Half of the columns.
+    DEVICE void add(const Sums &sums, int half)
     {
 #pragma unroll
-        for (int i = 0; i < 16; i++)
-            total[i] += trade(of_lane(sums, i), of_lane(sums, 16 + i), 16);
+        for (int i = 0; i < 8; i++)
+            total[8 * half + i] += trade(of_lane(sums, 16 * half + i), of_lane(sums, 16 * half + 8 + i), 16);
     }
 
     DEVICE void write(float *row, int column, int columns)
@@ -195,7 +196,8 @@ template <bool SQUARED> struct ColumnSums {
         }
 #pragma unroll
         for (int i = 0; i < 2; i++) {
-            int at = column + threadIdx.x % 32 / 4 * 16 + i * 8 + threadIdx.x % 4 * 2;
+            int lane = threadIdx.x,
+                at = column + (lane & 8) * 8 + (lane & 16) * 2 + (lane & 4) * 4 + i * 8 + lane % 4 * 2;
             const float pair[] = {total[2 * i], total[2 * i + 1]};
             if (at < columns)
                 store(row + at, pair);
@@ -210,7 +212,7 @@ DEVICE void take_tiles(const Arguments &a, Shared shared, int warp)
     ColumnSums<true> squares;
     for (int turn = group; Tile(a, turn).exists; turn += 2) {
         Epilogue epilogue(a, shared, Tile(a, turn), warp);
-        Sums sums;
+        Sums sums = {};
         if (turn > 0)
             asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory");
         multiply(sums, shared, turn * steps, steps);
@@ -223,18 +225,19 @@ DEVICE void take_tiles(const Arguments &a, Shared shared, int warp)
         if (SLOPE)
             shared.slopes(warp).wait(turn / 2);
 #pragma unroll
-        for (int i = 0; i < 4; i++)
+        for (int i = 0; i < 4; i++) {
             epilogue.write_box(a, shared, sums, i);
-        if (SUMS)
-            totals.add(sums);
+            if (SUMS && i % 2)
+                totals.add(sums, i / 2);
+            if (SUMS == 2 && i % 2)
+                squares.add(sums, i / 2);
+        }
         if (SUMS == 1) {
             Tile tile(a, turn);
             totals.write(a.partials + (int64_t)(tile.row / TILE * 4 + warp % 4) * a.columns, tile.column,
                          a.columns);
             totals = {};
         }
-        if (SUMS == 2)
-            squares.add(sums);
     }
     if (SUMS == 2) {
         Tile tile(a, 0);

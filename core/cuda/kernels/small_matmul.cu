@@ -1,14 +1,13 @@
 // Products so small that latency is all their cost, with any epilogue, for one set of sizes.
 //
-// A block has DOWN x ACROSS tiles of the result. Several of its warps, and SPLITS blocks, share the sums of
-// each tile, so that all loads are under way at once. Shares are added in a fixed order. A_STEP is the stride
-// that is not 1: between rows if A_ROWS, else between columns. Likewise for b's transpose.
-// EXACT is for floats that must not be rounded to TF32.
+// The warps of SPLITS blocks share the sums of one tile of the result, so that all loads are under way at
+// once. Their shares are added in a fixed order. A_STEP is the stride that is not 1: between rows if A_ROWS,
+// else between columns; likewise for b's transpose. EXACT is for floats that must not be rounded to TF32.
 //
-// sample: small_matmul THREADS=256 DTYPE=TY_FLOAT32 OUT_DTYPE=TY_FLOAT32 SIZE_M=128 SIZE_N=512 SIZE_K=784 A_ROWS=1 A_STEP=784 A_LANES=4 B_ROWS=1 B_STEP=784 B_LANES=4 OUT_LANES=4 PARTS=9 ACTIVATION=1 DOWN=1 ACROSS=1 SPLITS=2 CLUSTERED=1 EXACT=0
-// sample: small_matmul THREADS=256 DTYPE=TY_BFLOAT16 OUT_DTYPE=TY_FLOAT32 SIZE_M=65 SIZE_N=128 SIZE_K=768 A_ROWS=0 A_STEP=65 A_LANES=1 B_ROWS=0 B_STEP=128 B_LANES=8 OUT_LANES=4 PARTS=18 ACTIVATION=0 DOWN=1 ACROSS=1 SPLITS=3 CLUSTERED=0 EXACT=0
-// sample: small_matmul THREADS=256 DTYPE=TY_FLOAT16 OUT_DTYPE=TY_FLOAT16 SIZE_M=768 SIZE_N=511 SIZE_K=128 A_ROWS=1 A_STEP=128 A_LANES=8 B_ROWS=0 B_STEP=512 B_LANES=1 OUT_LANES=1 PARTS=4 ACTIVATION=2 DOWN=2 ACROSS=2 SPLITS=1 CLUSTERED=0 EXACT=0
-// sample: small_matmul THREADS=256 DTYPE=TY_FLOAT32 OUT_DTYPE=TY_FLOAT32 SIZE_M=128 SIZE_N=512 SIZE_K=784 A_ROWS=1 A_STEP=784 A_LANES=4 B_ROWS=0 B_STEP=512 B_LANES=4 OUT_LANES=4 PARTS=1 ACTIVATION=1 DOWN=1 ACROSS=1 SPLITS=2 CLUSTERED=1 EXACT=1
+// sample: small_matmul THREADS=256 DTYPE=TY_FLOAT32 OUT_DTYPE=TY_FLOAT32 SIZE_M=128 SIZE_N=512 SIZE_K=784 A_ROWS=1 A_STEP=784 A_LANES=4 B_ROWS=1 B_STEP=784 B_LANES=4 OUT_LANES=4 PARTS=9 ACTIVATION=1 SPLITS=2 CLUSTERED=1 EXACT=0
+// sample: small_matmul THREADS=256 DTYPE=TY_BFLOAT16 OUT_DTYPE=TY_FLOAT32 SIZE_M=65 SIZE_N=128 SIZE_K=768 A_ROWS=0 A_STEP=65 A_LANES=1 B_ROWS=0 B_STEP=128 B_LANES=8 OUT_LANES=4 PARTS=18 ACTIVATION=0 SPLITS=4 CLUSTERED=0 EXACT=0
+// sample: small_matmul THREADS=256 DTYPE=TY_FLOAT16 OUT_DTYPE=TY_FLOAT16 SIZE_M=768 SIZE_N=511 SIZE_K=128 A_ROWS=1 A_STEP=128 A_LANES=8 B_ROWS=0 B_STEP=512 B_LANES=1 OUT_LANES=1 PARTS=4 ACTIVATION=2 SPLITS=1 CLUSTERED=0 EXACT=0
+// sample: small_matmul THREADS=256 DTYPE=TY_FLOAT32 OUT_DTYPE=TY_FLOAT32 SIZE_M=128 SIZE_N=512 SIZE_K=784 A_ROWS=1 A_STEP=784 A_LANES=4 B_ROWS=0 B_STEP=512 B_LANES=4 OUT_LANES=4 PARTS=1 ACTIVATION=1 SPLITS=2 CLUSTERED=1 EXACT=1
 #include "small_matmul.h"
 
 #include "activation.cuh"
@@ -21,59 +20,46 @@ using Element = element_of<DTYPE>;
 using Result = element_of<OUT_DTYPE>;
 using Arguments = ty_small_matmul_arguments;
 
-constexpr int TILES = DOWN * ACROSS, SHARERS = THREADS / 32 / TILES, DEPTH = Factor<Element>::DEPTH;
-constexpr int STRIDE = SPLITS * SHARERS * DEPTH,
-              STEPS = (SIZE_K + STRIDE - 1) / STRIDE; // of a warp along SIZE_K
+constexpr int SHARERS = THREADS / 32, DEPTH = Factor<Element>::DEPTH;
+constexpr int STRIDE = SPLITS * SHARERS * DEPTH, STEPS = (SIZE_K + STRIDE - 1) / STRIDE; // of a warp
 constexpr int AHEAD = STEPS < 2 ? STEPS : 2;
-constexpr int BLOCKS_ACROSS = (SIZE_N + ACROSS * TILE - 1) / (ACROSS * TILE);
-constexpr int QUADS = TILES * TILE * TILE / 4; // runs of four results
+constexpr int QUADS = TILE * TILE / 4; // runs of four results
 constexpr int OWN_QUADS = IN_CLUSTER ? QUADS / SPLITS : QUADS, PASSES = (OWN_QUADS + THREADS - 1) / THREADS;
 
 // An extra column of blocks takes the sums of a's rows.
 DEVICE bool sums_rows()
 {
-    return PARTS & TY_WITH_A_SUMS && blockIdx.x == BLOCKS_ACROSS;
-}
-
-DEVICE int first_row(int tile)
-{
-    return (blockIdx.y * DOWN + tile / ACROSS) * TILE;
-}
-
-DEVICE int first_column(int tile)
-{
-    return (blockIdx.x * ACROSS + tile % ACROSS) * TILE;
+    return PARTS & TY_WITH_A_SUMS && blockIdx.x * TILE >= SIZE_N;
 }
 
 // ---- A warp's share of a tile ----
 
-template <bool ROWS, int STEP, int LANES, int SIZE, int SPAN>
-DEVICE auto load_tile(const void *x, int row, int k)
+template <bool ROWS, int STEP, int LANES, int SIZE> DEVICE auto load_tile(const void *x, int row, int k)
 {
-    int rows = SIZE % SPAN ? SIZE - row : TILE, depth = SIZE_K % STRIDE ? SIZE_K - k : DEPTH;
+    int rows = SIZE % TILE ? SIZE - row : TILE, depth = SIZE_K % STRIDE ? SIZE_K - k : DEPTH;
     if constexpr (ROWS)
         return load_rows<LANES>((const Element *)x + (row * STEP + k), STEP, rows, depth);
     else
         return load_columns<LANES>((const Element *)x + (k * STEP + row), STEP, rows, depth);
 }
 
-DEVICE auto tile_of_a(const Arguments &a, int tile, int k)
+DEVICE auto tile_of_a(const Arguments &a, int k)
 {
-    return load_tile<A_ROWS, A_STEP, A_LANES, SIZE_M, DOWN * TILE>(a.a, first_row(tile), k);
+    return load_tile<A_ROWS, A_STEP, A_LANES, SIZE_M>(a.a, blockIdx.y * TILE, k);
 }
 
-DEVICE auto tile_of_b(const Arguments &a, int tile, int k)
+DEVICE auto tile_of_b(const Arguments &a, int k)
 {
-    return load_tile<B_ROWS, B_STEP, B_LANES, SIZE_N, ACROSS * TILE>(a.b, first_column(tile), k);
+    return load_tile<B_ROWS, B_STEP, B_LANES, SIZE_N>(a.b, blockIdx.x * TILE, k);
 }
 
-DEVICE Sums multiply(const Arguments &a, int tile, int k, void *spare)
+DEVICE Sums multiply(const Arguments &a, int k, void *spare)
 {
-    decltype(tile_of_a(a, 0, 0)) left[AHEAD];
-    decltype(tile_of_b(a, 0, 0)) right[AHEAD];
+    decltype(tile_of_a(a, 0)) left[AHEAD];
+    decltype(tile_of_b(a, 0)) right[AHEAD];
 #pragma unroll
     for (int i = 0; i < AHEAD; i++)
-        left[i] = tile_of_a(a, tile, k + i * STRIDE), right[i] = tile_of_b(a, tile, k + i * STRIDE);
+        left[i] = tile_of_a(a, k + i * STRIDE), right[i] = tile_of_b(a, k + i * STRIDE);
     Sums sums = {};
 #pragma unroll(STEPS <= 8 && !EXACT ? 4 : 1)
     for (int first = 0; first < STEPS; first += AHEAD) {
@@ -86,19 +72,19 @@ DEVICE Sums multiply(const Arguments &a, int tile, int k, void *spare)
             else if (first + i < STEPS)
                 multiply_add(sums, as_factor(left[i]), as_factor(right[i]));
             if (first + i + AHEAD < STEPS)
-                left[i] = tile_of_a(a, tile, later), right[i] = tile_of_b(a, tile, later);
+                left[i] = tile_of_a(a, later), right[i] = tile_of_b(a, later);
         }
     }
     return sums;
 }
 
 // In the tile's first column.
-DEVICE Sums add_up_rows(const Arguments &a, int tile, int k)
+DEVICE Sums add_up_rows(const Arguments &a, int k)
 {
     Sums sums = {};
 #pragma unroll 4
     for (int step = 0; step < STEPS; step++) {
-        Factor<Element> part = as_factor(tile_of_a(a, tile, k + step * STRIDE));
+        Factor<Element> part = as_factor(tile_of_a(a, k + step * STRIDE));
 #pragma unroll
         for (int i = 0; i < DEPTH; i++)
             sums.row[i % 4][0] += part.row[i % 4].template as<float>(i / 4);
@@ -123,21 +109,21 @@ DEVICE void add(Quad &sum, const Quad &x)
 // Row 4 * line + r of a tile is at [8 * r + line], and has a spare quad, so that no access meets another's
 // bank.
 struct Shares {
-    Quad of[SHARERS][TILES][TILE][TILE / 4 + 1];
+    Quad of[SHARERS][TILE][TILE / 4 + 1];
 
-    DEVICE void put(const Sums &sums, int sharer, int tile)
+    DEVICE void put(const Sums &sums, int sharer)
     {
 #pragma unroll
         for (int i = 0; i < 8; i++) {
             const float *from = sums.row[i / 2] + i % 2 * 4;
-            of[sharer][tile][i / 2 * 8 + lane_line()][2 * lane_part() + i % 2] = {
+            of[sharer][i / 2 * 8 + lane_line()][2 * lane_part() + i % 2] = {
                 {from[0], from[1], from[2], from[3]}};
         }
     }
 
     DEVICE Quad &at(int sharer, int quad)
     {
-        return of[sharer][quad / 256][quad / 8 % TILE][quad % 8];
+        return of[sharer][quad / 8][quad % 8];
     }
 
     DEVICE Quad total(int quad)
@@ -154,7 +140,7 @@ struct Shares {
 // False if another block finishes the tiles.
 DEVICE bool meet_other_blocks(const Arguments &, Shares &shares)
 {
-    for (int quad = threadIdx.x; SHARERS > 1 && quad < QUADS; quad += THREADS)
+    for (int quad = threadIdx.x; quad < QUADS; quad += THREADS)
         shares.at(0, quad) = shares.total(quad);
     meet_cluster();
     return true;
@@ -189,8 +175,8 @@ struct Ending {
     DEVICE void prepare(const Arguments &a, int number)
     {
         quad = (IN_CLUSTER ? blockIdx.z * OWN_QUADS : 0) + number;
-        row = first_row(quad / 256) + quad / 8 % 8 * 4 + quad / 64 % 4;
-        column = first_column(quad / 256) + quad % 8 * 4;
+        row = blockIdx.y * TILE + quad / 8 % 8 * 4 + quad / 64;
+        column = blockIdx.x * TILE + quad % 8 * 4;
         count = number >= OWN_QUADS || row >= SIZE_M ? 0 : SIZE_N - column;
         if (PARTS & TY_WITH_BIAS)
             bias = load_some<OUT_LANES, 4>((const Element *)a.bias + column, count);
@@ -213,7 +199,7 @@ struct Ending {
 
     DEVICE void finish(const Arguments &a, const Quad &sum) const
     {
-        if (sums_rows() && row < SIZE_M && column == BLOCKS_ACROSS * ACROSS * TILE)
+        if (sums_rows() && row < SIZE_M && quad % 8 == 0)
             ((Result *)a.a_sums)[row] = convert<Result>(sum[0]);
         float before[4], out[4];
 #pragma unroll
@@ -235,14 +221,13 @@ struct Ending {
 DEVICE void small_matmul(const Arguments &a)
 {
     __shared__ Shares shares;
-    int tile = threadIdx.x / 32 / SHARERS, sharer = threadIdx.x / 32 % SHARERS;
+    int sharer = threadIdx.x / 32;
     int k = (blockIdx.z * SHARERS + sharer) * DEPTH;
     Ending ending[PASSES];
 #pragma unroll
     for (int pass = 0; pass < PASSES; pass++)
         ending[pass].prepare(a, pass * THREADS + threadIdx.x);
-    shares.put(sums_rows() ? add_up_rows(a, tile, k) : multiply(a, tile, k, shares.of[sharer][tile]), sharer,
-               tile);
+    shares.put(sums_rows() ? add_up_rows(a, k) : multiply(a, k, shares.of[sharer]), sharer);
     __syncthreads();
     if (SPLITS > 1 && !meet_other_blocks(a, shares))
         return;

@@ -116,6 +116,10 @@ ty_status ty_cpu_conv(const ty_task *task, ty_execution *execution)
     bool taken = false;
     if (!suits_own_products(&conv) && conv.dtype == TY_FLOAT32)
         TY_TRY(ty_convolve_with_dnnl(&conv, execution, &taken));
+    bool is_depthwise =
+        conv.as.groups > 1 && conv.x.channels == conv.as.groups && conv.y.channels == conv.as.groups;
+    if (!taken && is_depthwise && conv.dtype == TY_FLOAT32)
+        return TY_SIMD_BEST(ty_convolve_depthwise)(&conv, execution);
     if (!taken && ty_gemm_is_own(conv.dtype) && conv.kernel != TY_KERNEL_CONV_WEIGHT_GRAD)
         TY_TRY(TY_SIMD_BEST(ty_convolve_directly)(&conv, execution, &taken));
     return taken ? TY_OK : ty_convolve_unfolded(&conv, execution);

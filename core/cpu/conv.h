@@ -20,6 +20,8 @@ ty_status ty_convolve_unfolded(const ty_convolution *conv, ty_execution *executi
 /* Takes a float32 convolution or its input's gradient, unless the window is very large. */
 TY_SIMD_DECLARE(ty_status, ty_convolve_directly,
                 (const ty_convolution *conv, ty_execution *execution, bool *taken));
+/* Takes any float32 convolution whose groups have one channel in and one out. */
+TY_SIMD_DECLARE(ty_status, ty_convolve_depthwise, (const ty_convolution *conv, ty_execution *execution));
 /* Takes the float32 convolutions for which oneDNN is present and has fast code. */
 ty_status ty_convolve_with_dnnl(const ty_convolution *conv, ty_execution *execution, bool *taken);
 
@@ -30,6 +32,19 @@ ty_status ty_reserve_partial_sums(const ty_convolution *conv, int workers, ty_ex
 void *ty_partial_sum(const ty_convolution *conv, char *sums, int worker);
 void ty_add_partial_sums(const ty_convolution *conv, char *sums, int workers);
 void ty_add_elements(void *to, const void *from, int64_t count, ty_dtype dtype);
+
+/* The line of x under line `tap` of the window at `at`, counted through the image, or -1 in the padding. */
+static inline int64_t ty_line_under(const ty_convolution *conv, const int64_t *at, const int64_t *tap)
+{
+    int64_t line = 0;
+    for (int d = 0; d < 2; d++) {
+        int64_t i = at[d] * conv->as.stride[d] - conv->as.pad_before[d] + tap[d] * conv->as.dilation[d];
+        if (i < 0 || i >= conv->x.size[d])
+            return -1;
+        line = line * conv->x.size[d] + i;
+    }
+    return line;
+}
 
 static inline int64_t ty_weight_count(const ty_convolution *conv)
 {

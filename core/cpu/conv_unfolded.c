@@ -16,19 +16,6 @@ typedef struct {
     char *matrices, *sums; /* for each worker; sums of the weight's gradient for all but the first */
 } job;
 
-/* The line of x under line `tap` of the window at `at`, counted through the image, or -1 in the padding. */
-static int64_t line_under(const ty_convolution *conv, const int64_t *at, const int64_t *tap)
-{
-    int64_t line = 0;
-    for (int d = 0; d < 2; d++) {
-        int64_t i = at[d] * conv->as.stride[d] - conv->as.pad_before[d] + tap[d] * conv->as.dilation[d];
-        if (i < 0 || i >= conv->x.size[d])
-            return -1;
-        line = line * conv->x.size[d] + i;
-    }
-    return line;
-}
-
 /* `x` is NULL in the padding. */
 static inline void exchange(const ty_convolution *conv, char *matrix, char *x, int64_t count, int64_t size)
 {
@@ -72,7 +59,7 @@ static void visit_windows(const job *work, char *matrix, int64_t first, int64_t 
         char *to = matrix + (row - first) * work->width * work->size;
         for (tap[0] = 0; tap[0] < conv->weight.size[0]; tap[0]++)
             for (tap[1] = 0; tap[1] < conv->weight.size[1]; tap[1]++) {
-                int64_t line = line_under(conv, at, tap);
+                int64_t line = ty_line_under(conv, at, tap);
                 visit_line(work, to, line < 0 ? NULL : x + line * line_bytes, at[2], count);
                 to += conv->weight.size[2] * conv->weight.channels * work->size;
             }

@@ -11,6 +11,7 @@ typedef struct {
     ty_task task;
     ty_storage *storage;
     ty_stream *stream;
+    ty_stream *capturer; /* other threads may be using `stream`, and their work must not be captured */
     ty_event *start, *end;
     ty_cuda_candidate run;
     void *context;
@@ -38,6 +39,7 @@ static ty_status set_up(trial *t, const ty_task *task)
     t->task.operand = ty_calloc((size_t)count, sizeof(ty_operand));
     t->storage = ty_calloc((size_t)count, sizeof(ty_storage));
     TY_TRY(ty_failure());
+    TY_TRY(ty_cuda_driver.create_stream(task->device, &t->capturer));
     TY_TRY(ty_cuda_driver.create_event(task->device, true, &t->start));
     TY_TRY(ty_cuda_driver.create_event(task->device, true, &t->end));
     for (int i = 0; i < count; i++) {
@@ -55,19 +57,21 @@ static void tear_down(trial *t)
             ty_deallocate(t->task.device, t->storage[i].block);
     ty_cuda_driver.destroy_event(t->task.device, t->start);
     ty_cuda_driver.destroy_event(t->task.device, t->end);
+    if (t->capturer)
+        ty_cuda_driver.destroy_stream(t->task.device, t->capturer);
     free(t->storage);
     free(t->task.operand);
 }
 
 static ty_status capture(trial *t, ty_execution *execution, int candidate, ty_captured_work **out)
 {
-    TY_TRY(ty_cuda_driver.begin_capture(execution->device, t->stream));
+    TY_TRY(ty_cuda_driver.begin_capture(execution->device, t->capturer));
     ty_status status = TY_OK;
     for (int i = 0; i < RUNS && !status; i++) {
         execution->scratch_used = 0;
         status = t->run(&t->task, execution, candidate, t->context);
     }
-    ty_status ended = ty_cuda_driver.end_capture(execution->device, t->stream, out);
+    ty_status ended = ty_cuda_driver.end_capture(execution->device, t->capturer, out);
     return status ? status : ended;
 }
 
@@ -90,7 +94,7 @@ static ty_status time_replays(trial *t, ty_captured_work *work, double *best)
 static double time_candidate(trial *t, int candidate)
 {
     ty_device *device = t->task.device;
-    ty_execution execution = {.device = device, .stream = t->stream, .rehearsal = true};
+    ty_execution execution = {.device = device, .stream = t->capturer, .rehearsal = true};
     ty_block *scratch = NULL;
     ty_captured_work *work = NULL;
     double seconds = INFINITY;

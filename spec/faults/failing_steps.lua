@@ -132,7 +132,16 @@ apart(function()
   ty.save(reference, { weights = model:state_dict(), count = count })
 end)
 local wanted, errors = ty.load(reference, { device = device }), 0
-local live = when ~= "cold" and settle()
+
+-- A compiled step may rightly hold more when a failure has made it choose another kernel, so it goes first.
+local function left_over()
+  if when == "first" then
+    step, opt = new_step()
+  end
+  return settle()
+end
+
+local live = when ~= "cold" and left_over()
 
 local function fails_at(number)
   local _, ok, message = run_failing(number, lasting and 2 ^ 40 or number)
@@ -141,7 +150,7 @@ local function fails_at(number)
   put_back()
   step()
   assert(has_weights(wanted.weights), "the step after the failure gave other weights")
-  assert(not live or settle() <= live, "memory was left over")
+  assert(not live or left_over() <= live, "memory was left over")
   return not ok
 end
 

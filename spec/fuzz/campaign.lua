@@ -52,10 +52,10 @@ end
 
 ty.manual_seed(1)
 local corpus, seen, findings, loaded, done = target.seeds(folder), {}, 0, 0, 0
-local path, seed_count, start = folder .. "/" .. (target.file or "input"), #corpus, os.clock()
+local path, seed_count, start = folder .. "/" .. (target.file or "input"), #corpus, ty.timer.now()
 ty.set_memory_limit("cpu", MEMORY_LIMIT)
 
-while done < runs and os.clock() - start < seconds do
+while done < runs and ty.timer.now() - start < seconds do
   local parent = corpus[random(random(2) == 1 and seed_count or #corpus)]
   local bytes = (target.mutate or mutate.bytes)(parent, corpus[random(seed_count)], random)
   os.remove(path) -- which earlier tensors may still map
@@ -87,7 +87,7 @@ print(
   ("%s: %d files in %.0f s of CPU, %d accepted, %d findings"):format(
     arg[1],
     done,
-    os.clock() - start,
+    os.clock(),
     loaded,
     findings
   )

@@ -17,12 +17,20 @@ bool ty_supports(const ty_task *task)
            (!backend->supports[task->kernel] || backend->supports[task->kernel](task));
 }
 
+static bool outputs_hold_nothing(const ty_task *task)
+{
+    for (int i = task->input_count; i < task->input_count + task->output_count; i++)
+        if (!task->operand[i].storage || task->operand[i].storage->bytes)
+            return false;
+    return task->output_count > 0;
+}
+
 static bool writes_nothing(const ty_task *task)
 {
     if (task->kernel == TY_KERNEL_LOOP) {
         const ty_loop_parameters *loop = &task->as.loop;
         for (int d = 0; d < loop->rank; d++)
-            if (loop->size[d] == 0 && !(loop->reduced >> d & 1))
+            if (loop->size[d] == 0 && (!(loop->reduced >> d & 1) || outputs_hold_nothing(task)))
                 return true;
         return false;
     }

@@ -29,7 +29,9 @@ static void ignore_warning(png_structp codec, const char *warning)
 static void supply(png_structp codec, png_bytep to, size_t length)
 {
     input *file = png_get_io_ptr(codec);
-    if (length > file->left) {
+    /* libpng allocates and clears what a chunk says it holds before it reads any of it. */
+    bool is_header = png_get_io_state(codec) & PNG_IO_CHUNK_HDR;
+    if (length > file->left || (is_header && png_get_uint_32(file->next) > file->left - length)) {
         ty_note_failure(TY_ERR_FILE, "%s: truncated: the PNG data ends early", file->name);
         png_longjmp(codec, 1);
     }

@@ -213,5 +213,8 @@ ty_value ty_call_recording(ty_recording *r, ty_tensor *const *arguments)
     assign_gradients(r, arguments);
     if (ty_failure())
         ty_drop_gradients(r);
+    for (int i = 0; i < r->guards.count; i++)
+        if (r->guards.at[i].gains_history)
+            bar_backward(r, ty_root_of(r->guards.at[i].tensor), arguments);
     return make_results(r, arguments);
 }

@@ -142,10 +142,26 @@ static void pass_nothing(ty_node *node, ty_tensor *const *grad, const bool *need
     (void)node, (void)grad, (void)needs, (void)d;
 }
 
+/* The history that a recording leaves describes its own call, and no later one. A function with a backward
+ * pass has used that history up. */
+static bool find_new_histories(ty_recording *r)
+{
+    bool found = false;
+    for (int i = 0; i < r->gradients.count; i++)
+        if (r->gradients.at[i].left || r->gradients.at[i].found)
+            return false;
+    for (int i = 0; i < r->guards.count; i++) {
+        ty_guard *guard = &r->guards.at[i];
+        guard->gains_history = ty_sequence_of(ty_root_of(guard->tensor)) > guard->sequence;
+        found |= guard->gains_history;
+    }
+    return found;
+}
+
 static void make_anchor(ty_recording *r)
 {
     static const ty_node_type type = {pass_nothing};
-    bool is_needed = false;
+    bool is_needed = find_new_histories(r);
     for (int i = 0; i < r->results.count; i++)
         is_needed |= r->results.at[i].requires_grad;
     ty_node *node = is_needed ? ty_new_node(&type, "ty.compile", r->guards.count, 1, 0, 0) : NULL;

@@ -45,7 +45,9 @@ typedef struct {
     ty_view view;      /* its storage is counted */
     const void *data;
     bool required_grad, requires_grad_after;
-    bool is_named; /* the host can reach it by a name of its own */
+    uint64_t sequence;  /* of the node that made its values */
+    bool is_named;      /* the host can reach it by a name of its own */
+    bool gains_history; /* the function writes into it values that a gradient could flow through */
 } ty_guard;
 
 /* A planned buffer whose values leave the graph. */
@@ -134,6 +136,17 @@ ty_status ty_copy_bytes(ty_device *device, void *to, const void *from, size_t by
 static inline ty_generator *ty_generator_of(const ty_random_use *use)
 {
     return use->generator ? use->generator : &ty_this_thread()->generator;
+}
+
+/* The tensor whose history a write into x rewrites. */
+static inline ty_tensor *ty_root_of(ty_tensor *x)
+{
+    return x->history && x->history->base ? x->history->base : x;
+}
+
+static inline uint64_t ty_sequence_of(const ty_tensor *x)
+{
+    return x->history && x->history->edge.node ? x->history->edge.node->sequence : 0;
 }
 
 static inline ty_tensor *ty_peek_grad(const ty_tensor *x)

@@ -51,6 +51,7 @@ static ty_guard *guard_tensor(ty_recording *r, ty_tensor *x)
     ty_guard *guard = TY_ADD(r->guards);
     if (guard) {
         *guard = (ty_guard){ty_retain(x), x->view, x->storage->data, x->requires_grad};
+        guard->sequence = ty_sequence_of(ty_root_of(x));
         ty_storage_retain(x->storage);
         ty_index_put(&r->guard_numbers, x, r->guards.count - 1);
     }
@@ -194,6 +195,9 @@ ty_outcome ty_outcome_of(ty_recording *r, ty_tensor *x, bool is_gradient)
 {
     ty_outcome outcome = {x->view, ty_requires_grad(x), stand_in_number(r, x), -1, -1, -1};
     outcome.view.storage = NULL;
+    /* The argument itself will have none of the history that the function gave its stand-in. */
+    if (outcome.argument >= 0 && outcome.requires_grad != r->arguments.at[outcome.argument].requires_grad)
+        outcome.argument = -1;
     ty_buffer *buffer = ty_buffer_of(&r->replay.graph, x->storage);
     if (!buffer || outcome.argument >= 0)
         return outcome;

@@ -3,6 +3,7 @@ local backward_pass = require("tycho.backward_pass")
 local check = require("tycho.check")
 local modes = require("tycho.modes")
 local native = require("tycho.native")
+local recording = require("tycho.recording")
 
 ---@class tycho.Tensor
 local methods = native.tensor_methods
@@ -111,11 +112,12 @@ local function add_hook(x, hook, after_accumulation)
     )
     return changed
   end, after_accumulation)
-  return {
-    remove = function()
-      hook = nil
-    end,
-  }
+  local handle, listed = {}, recording.gradient_hooks[x] or {}
+  listed[handle], recording.gradient_hooks[x] = hook, x.is_leaf and listed or nil
+  function handle.remove()
+    hook, listed[handle] = nil, nil
+  end
+  return handle
 end
 
 ---Calls `hook` with this tensor's gradient in each backward pass; a tensor that it returns replaces the gradient.

@@ -21,6 +21,7 @@ local Compiled = {}
 Compiled.__index = Compiled
 
 local remedies = {
+  { "^inside the function", "return the new value, or write it into a tensor with :copy_" },
   { "^tensor argument.* changed from", "pad the inputs to a few fixed shapes" },
   { "collects a gradient", "pass it with :detach(), and call :requires_grad_() inside" },
   { "overlaps", "pass a :clone() of it" },

@@ -23,6 +23,10 @@ recording.self_guarded = setmetatable({}, { __mode = "k" })
 ---@type table<userdata, true>
 recording.generators = setmetatable({}, { __mode = "k" })
 
+---The hooks on each leaf's gradient, by handle, where `ty.compile` can see them change.
+---@type table<tycho.Tensor, table<table, function>>
+recording.gradient_hooks = setmetatable({}, { __mode = "k" })
+
 ---@return boolean
 function recording.active()
   return recording.notes ~= nil

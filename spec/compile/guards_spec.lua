@@ -188,17 +188,92 @@ devices.each("ty.compile's guards", function(device)
     end
   end)
 
-  it("run other side effects only while recording, with that call's values", function()
+  it("rebind again after the caller has put the old value back", function()
+    local state, front, back = {}, tensor({ 1 }), tensor({ 0 })
+    local step = ty.compile(function(x)
+      state.total = (state.total or 0) + x
+      return state.total
+    end)
+    local double = ty.compile(function()
+      front, back = back:copy_(front * 2), front
+    end)
+    for _ = 1, 2 do
+      state.total = nil
+      for i = 1, 2 do
+        assert.equal(3 * i, step(tensor({ 3 })):item())
+        double()
+      end
+    end
+    assert.equal(16, front:item())
+    assert.truthy(step:explain():find("inside the function, state.total is another tensor", 1, true))
+  end)
+
+  it("keep state in a list, made on first use or growing", function()
+    local sums, history = {}, {}
+    local add = ty.compile(function(x)
+      sums[1] = sums[1] or ty.zeros_like(x)
+      return sums[1]:add_(x) * 1
+    end)
+    local append = ty.compile(function(x)
+      history[#history + 1] = x
+      return ty.cat(history, 1):sum()
+    end)
+    for i, wanted in ipairs({ 1, 3, 6, 10 }) do
+      assert.equal(wanted, add(tensor({ i })):item())
+      assert.equal(wanted, append(tensor({ i })):item())
+    end
+    assert.equal(2, add:recording_count())
+  end)
+
+  it("run other side effects only while recording", function()
     local log = {}
     local step = ty.compile(function(x)
-      log[#log + 1] = x:cumsum(1) * 2
-      log[#log + 1] = x
-      return log[#log - 1]:cumsum(1) + 1
+      log[#log + 1] = x.dtype
+      return x * 2
     end)
     for i = 1, 3 do
-      assert.equal(2 * i + 1, step(tensor({ i })):item())
+      assert.equal(2 * i, step(tensor({ i })):item())
     end
-    assert.same({ 2, 2, 1 }, { #log, log[1]:item(), log[2]:item() })
+    assert.same({ "float32" }, log)
+  end)
+
+  it("follow the user's Lua modules and classes, however they are named", function()
+    local settings, Class = { a = 1, b = 1 }, {}
+    Class.__index = Class
+    package.loaded.jitter = settings
+    rawset(_G, "jitter", settings)
+    finally(function()
+      package.loaded.jitter = nil
+      rawset(_G, "jitter", nil)
+    end)
+    local object = setmetatable({}, Class)
+    for _, name in ipairs({ "jitter.a", "_G.jitter.a", "require('jitter').a", "(object.a or 1)" }) do
+      local source = "local object = ... return function(x) return x * %s end"
+      local step = ty.compile(assert(loadstring(source:format(name)))(object))
+      settings.a, Class.a = 1, nil
+      assert.equal(1, step(tensor({ 1 })):item())
+      settings.a, Class.a = 2, 2
+      assert.equal(2, step(tensor({ 1 })):item(), name)
+    end
+  end)
+
+  it("follow hooks on a gradient, and what they read", function()
+    local captured, passed, factor = tensor({ 1 }):requires_grad_(), tensor({ 1 }):requires_grad_(), 5
+    local step = ty.compile(function(weight)
+      return ty.cat(ty.grad((captured * weight):sum(), { captured, weight }), 1)
+    end)
+    local function scale(grad)
+      return grad * factor
+    end
+    assert.same({ 1, 1 }, step(passed):totable())
+    local hook = captured:register_hook(scale)
+    assert.same({ 5, 1 }, step(passed):totable())
+    factor = 6
+    assert.same({ 6, 1 }, step(passed):totable())
+    hook.remove()
+    assert.same({ 1, 1 }, step(passed):totable())
+    passed:register_hook(scale)
+    assert.same({ 1, 6 }, step(passed):totable())
   end)
 
   it("warn once when recordings pile up", function()
@@ -315,6 +390,23 @@ devices.each("ty.compile's guards", function(device)
           x:sum():backward()
         end)(weight * 2)
       end, "past a compiled function's argument")
+    end)
+
+    it("a gradient that would come back through a tensor that it wrote into", function()
+      local weight, buffer = tensor({ 2 }):requires_grad_(), tensor({ 0, 0 })
+      local step = ty.compile(function(x)
+        buffer:narrow(1, 1, 1):copy_(x * weight)
+        return x:mul_(weight)
+      end)
+      for i = 1, 4 do
+        local y = step(tensor({ i }))
+        assert.same({ 2 * i, 2 * i }, { y:item(), buffer:sum():item() })
+        for _, written in ipairs({ y, buffer }) do
+          expect.error(function()
+            (written + weight):sum():backward()
+          end, "cannot flow back into a compiled function")
+        end
+      end
     end)
 
     it("what cannot be called", function()

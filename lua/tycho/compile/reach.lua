@@ -1,6 +1,7 @@
 ---Finds what a function can reach (upvalues, globals, and the fields of tables and modules), so that a change
 ---to any of it is noticed.
 local check = require("tycho.check")
+local native = require("tycho.native")
 local outline = require("tycho.compile.outline")
 local recording = require("tycho.recording")
 local util = require("jit.util")
@@ -63,20 +64,33 @@ end
 
 local names_global = { [opcode_of("return g", 1)] = true, [opcode_of("g = nil", 2)] = true }
 
-local function list_globals(code, names)
+-- Adds the globals that the code names, and all of its string constants, to two sets.
+local function list_names(code, globals, strings)
   local info = util.funcinfo(code)
   for position = 1, info.bytecodes - 1 do
     local instruction = util.funcbc(code, position)
     if names_global[instruction % 256] then
-      names[util.funck(code, -1 - math.floor(instruction / 65536) % 65536)] = true
+      globals[util.funck(code, -1 - math.floor(instruction / 65536) % 65536)] = true
     end
   end
-  for constant = 1, info.children and info.gcconsts or 0 do
-    if type(util.funck(code, -constant)) == "proto" then
-      list_globals(util.funck(code, -constant), names)
+  for number = 1, info.gcconsts do
+    local constant = util.funck(code, -number)
+    if type(constant) == "proto" then
+      list_names(constant, globals, strings)
+    elseif type(constant) == "string" then
+      strings[constant] = true
     end
   end
-  return names
+  return globals, strings
+end
+
+local libraries = {}
+for name in ("_G bit coroutine debug ffi io jit math os package string table tycho"):gmatch("%S+") do
+  libraries[name] = true
+end
+
+local function is_library(name)
+  return libraries[tostring(name):match("^[^.]*")]
 end
 
 local function is_users(fn)
@@ -119,12 +133,28 @@ function Reach:open_function(fn)
     add(self.upvalues, fn, i, value, name)
     self:visit(value, name)
   end
-  local globals = getfenv(fn)
-  for name in pairs(list_globals(fn, {})) do
+  local globals, names, strings = getfenv(fn), list_names(fn, {}, {})
+  for name in pairs(names) do
     self:add_field(globals, name, name)
     if globals ~= _G and rawget(globals, name) == nil then
       self:add_field(_G, name, name)
     end
+  end
+  -- Any of its strings may be the name in `_G.name` or `require("name")`.
+  for name in pairs(strings) do
+    if names._G then
+      self:add_field(_G, name, name)
+    end
+    if names.require and not is_library(name) then
+      self:add_field(package.loaded, name, name)
+    end
+  end
+end
+
+function Reach:open_tensor(x, name)
+  self.tensors[#self.tensors + 1] = x
+  if not native.is_freed(x) and x.requires_grad and x.is_leaf then
+    self:add_field(recording.gradient_hooks, x, "the hooks of " .. name)
   end
 end
 
@@ -162,7 +192,7 @@ function Reach:open_table(t, name)
   local is_class = rawget(t, "__index") ~= nil
   if names then
     self:open_module(t, names, name)
-  elseif not is_class then
+  else
     add(self.sizes, t, nil, size, name)
   end
   for key, value in next, t do
@@ -176,22 +206,20 @@ function Reach:open_table(t, name)
 end
 
 local function mark_libraries(seen)
-  for key, module in pairs(package.loaded) do
-    local name = tostring(key)
-    if
-      type(module) == "table" and (name:find("^tycho") or name:find("^jit") or rawget(_G, name) == module)
-    then
+  for name, module in pairs(package.loaded) do
+    if type(module) == "table" and is_library(name) then
       seen[module] = true
     end
   end
   local nn = package.loaded["tycho.nn"]
-  seen[nn and rawget(nn, "functional") or seen], seen[package.loaded.ffi or seen] = true, true
+  seen[nn and rawget(nn, "functional") or seen] = true
 end
 
 ---@param fn any The function, or a module.
 ---@param arguments tycho.compile.Outline
+---@param tensors tycho.Tensor[] Those among the arguments.
 ---@return tycho.compile.Reach
-function Reach.new(fn, arguments)
+function Reach.new(fn, arguments, tensors)
   local self = setmetatable({ tensors = {}, seen = {}, queue = {} }, Reach)
   self.fields, self.upvalues, self.sizes = new_places(), new_places(), new_places()
   mark_libraries(self.seen)
@@ -199,12 +227,17 @@ function Reach.new(fn, arguments)
   outline.each_whole(arguments, function(value)
     self:visit(value, "argument")
   end)
+  for _, x in ipairs(tensors) do
+    if x.requires_grad and x.is_leaf then -- the function gets these themselves
+      self:visit(x, "argument")
+    end
+  end
   for _, entry in ipairs(self.queue) do
     local value, name = entry[1], entry[2]
     if self.fields.count + self.upvalues.count > MOST_PLACES then
       break
     elseif check.is_tensor(value) then
-      self.tensors[#self.tensors + 1] = value
+      self:open_tensor(value, name)
     elseif type(value) == "table" then
       self:open_table(value, name)
     elseif type(value) == "function" and is_users(value) then
@@ -285,12 +318,15 @@ local function keep_if(places, wanted)
   return kept
 end
 
--- A list that the function only appends to is a log: a side effect, and no state of the step.
+-- A list that gains only plain values is a log: a side effect. One that gains tensors may be state of the step.
 function Reach:release_logs()
   local logs = {}
   for i = 1, self.sizes.count do
     local t, size = self.sizes.holder[i], self.sizes.value[i]
     logs[t] = #t > size and #t == read_size(t) or nil
+    for position = size + 1, logs[t] and #t or 0 do
+      logs[t] = logs[t] and is_plain[type(t[position])]
+    end
   end
   local function is_state(holder)
     return not logs[holder]

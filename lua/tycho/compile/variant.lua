@@ -16,6 +16,7 @@ local core, is_tensor, same = native.recordings, check.is_tensor, outline.same
 ---@field reach tycho.compile.Reach
 ---@field notes tycho.RecordingNotes
 ---@field generators userdata[]
+---@field rebound? string What the function assigned to. A replay would not, so there is none.
 ---@field number integer Counts a step's recordings.
 local Variant = {}
 Variant.__index = Variant
@@ -100,6 +101,7 @@ local function take_notes(self, fn, stand_ins)
       change
     )
   end
+  self.rebound = self.reach:change()
   return tensors
 end
 
@@ -151,7 +153,7 @@ function Variant.record(fn, others, ...)
       self.flat_arguments[i] = form
     end
   end
-  self.reach = Reach.new(fn, self.arguments)
+  self.reach = Reach.new(fn, self.arguments, tensors)
   for generator in pairs(recording.generators) do
     self.generators[#self.generators + 1] = generator
   end
@@ -203,7 +205,9 @@ end
 ---@return tycho.Tensor[]?
 function Variant:fits(...)
   local flat = self.flat_arguments
-  if flat then
+  if self.rebound then
+    return false
+  elseif flat then
     local fits = select("#", ...) == #flat and fits_flat(flat, 1, ...) and core.fits(self.core, ...)
     return fits and self.reach:is_unchanged() and not failed_guard(self)
   end
@@ -245,7 +249,9 @@ end
 ---@return string
 function Variant:misfit(...)
   local tensors, guard = tensors_in(self, ...), failed_guard(self)
-  if not tensors then
+  if self.rebound then
+    return "inside the function, " .. self.rebound
+  elseif not tensors then
     return argument_change(self, ...)
   end
   return core.misfit(self.core, unpack(tensors))
@@ -255,7 +261,7 @@ end
 
 ---@return boolean
 function Variant:is_stale()
-  return core.is_stale(self.core)
+  return self.rebound ~= nil or core.is_stale(self.core)
 end
 
 ---@return string

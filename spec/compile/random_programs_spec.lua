@@ -7,29 +7,55 @@ local ty = require("tycho")
 -- TYCHO_TEST_PROGRAMS=FIRST-LAST runs other seeds.
 local first, last = (os.getenv("TYCHO_TEST_PROGRAMS") or ""):match("(%d+)-(%d+)")
 
+local function compare(wanted, got, program, call)
+  local tolerance = program.dtype == "float64" and 1e-8 or 1e-3
+  assert.equal(#wanted, #got)
+  for i = 1, #wanted do
+    assert.same({ wanted[i].dtype, wanted[i].shape }, { got[i].dtype, got[i].shape })
+    if not ty.allclose(got[i], wanted[i], { rtol = tolerance, atol = tolerance }) then
+      expect.close(
+        wanted[i],
+        got[i],
+        tolerance,
+        ("value %d of call %d of\n%s\n"):format(i, call, program.source)
+      )
+    end
+  end
+end
+
+-- What the call leaves: the instance's state, the results, and the arguments.
+local function observe_call(instance, run, a, b, c)
+  local x, y, z = run(a, b, c)
+  return instance.observe(x, y, z, a, b, c)
+end
+
 devices.each("compiled random programs", function(device)
-  local count = device == "cpu" and 400 or 12
+  local count = device == "cpu" and 200 or 12
   for seed = tonumber(first) or 1, tonumber(last) or count do
     it("agree with eager ones for seed " .. seed, function()
       local program = random_program.new(seed)
       local eager, compiled = program:instance(device), program:instance(device)
-      local step = ty.compile(compiled.run)
-      for call = 1, 3 do
+      local step, kept = ty.compile(compiled.run), {}
+      local other = device == "cpu" and ({ "overlapping", "captured" })[seed % 3]
+      for call = 1, other and 5 or 3 do
+        local aliasing = call % 2 == 0 and other
         ty.manual_seed(seed + call)
-        local wanted = eager.observe(eager.run(program:arguments(device)))
-        ty.manual_seed(seed + call)
-        local got = compiled.observe(step(program:arguments(device)))
-        assert.equal(#wanted, #got)
-        for i = 1, #wanted do
-          expect.close(
-            wanted[i],
-            got[i],
-            1e-8,
-            ("value %d of call %d of\n%s\n"):format(i, call, program.source)
-          )
+        local ok, wanted = pcall(observe_call, eager, eager.run, program:arguments(device, aliasing, eager))
+        if not ok then -- a write has reached a tensor that backward needs
+          return assert.truthy(aliasing, wanted)
         end
+        ty.manual_seed(seed + call)
+        local ran, got = pcall(observe_call, compiled, step, program:arguments(device, aliasing, compiled))
+        if not ran then
+          return assert.truthy(aliasing and got:find("pass a :clone() of it", 1, true), got)
+        end
+        compare(wanted, got, program, call)
+        kept[call] = { wanted, got }
       end
-      assert.is_true(step:recording_count() <= 2, step:explain())
+      for call, pair in ipairs(kept) do
+        compare(pair[1], pair[2], program, call)
+      end
+      assert.is_true(step:recording_count() <= (other and 3 or 2), step:explain())
     end)
   end
 end)

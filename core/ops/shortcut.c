@@ -4,9 +4,9 @@
 #include "autograd/tape.h"
 #include "ops/table.h"
 
-static bool has_values_off_the_tape(const ty_tensor *x)
+static inline bool has_values_off_the_tape(const ty_tensor *x, bool taping)
 {
-    return x->storage && x->storage->data && !ty_needs_grad(x);
+    return x->storage && x->storage->data && !(taping && ty_requires_grad(x));
 }
 
 static bool is_flat_and_real(const ty_tensor *x)
@@ -39,14 +39,16 @@ static void set_flat_operand(ty_operand *operand, const ty_tensor *x)
 }
 
 /* The first tensor, or NULL if the arguments need the full path. */
-static const ty_tensor *read_operands(const ty_entry *entry, const ty_value *arg, ty_operand *operand)
+static inline const ty_tensor *read_operands(const ty_entry *entry, const ty_value *arg, bool taping,
+                                             ty_operand *operand)
 {
     const ty_tensor *first = NULL;
     for (int i = 0; i < entry->count; i++) {
         ty_parameter_type type = entry->parameter[i].type;
         if (arg[i].kind == TY_TENSOR && (type == TY_TAKES_OPERAND || type == TY_TAKES_TENSOR)) {
             const ty_tensor *x = arg[i].tensor;
-            if (!has_values_off_the_tape(x) || !(first ? is_laid_out_like(x, first) : is_flat_and_real(x)))
+            if (!has_values_off_the_tape(x, taping) ||
+                !(first ? is_laid_out_like(x, first) : is_flat_and_real(x)))
                 return NULL;
             first = first ? first : x;
             set_flat_operand(&operand[i], x);
@@ -59,26 +61,28 @@ static const ty_tensor *read_operands(const ty_entry *entry, const ty_value *arg
     return first;
 }
 
-ty_tensor *ty_try_shortcut(ty_entry *entry, const ty_arguments *given)
+bool ty_has_shortcut(const ty_entry *entry)
 {
     const ty_operator *row = entry->row;
-    if (!row->value || row->dtypes == TY_PREDICATE || row->dtypes == TY_INTEGRAL || entry->in_place ||
-        given->named_count || given->count != entry->count || given->count > entry->positional)
-        return NULL;
-    ty_operand operand[TY_MAX_ARGS + 1];
-    const ty_tensor *first = read_operands(entry, given->positional, operand);
+    return row->value && row->dtypes != TY_PREDICATE && row->dtypes != TY_INTEGRAL && !entry->in_place &&
+           entry->count <= entry->positional;
+}
+
+/* NULL if the formula cannot be compiled, or leaves an input unread. */
+static inline const ty_function *function_for(ty_entry *entry, const ty_tensor *first)
+{
     const ty_function *function = first ? ty_compile_formula(&entry->formula, first->dtype) : NULL;
-    if (!function || function->program->read_inputs != (1U << entry->count) - 1)
-        return NULL;
-    ty_tensor *y = ty_empty_twin(first);
-    if (ty_failure())
-        return y;
-    set_flat_operand(&operand[entry->count], y);
+    return function && function->program->read_inputs == (1U << entry->count) - 1 ? function : NULL;
+}
+
+static inline void run(const ty_function *function, ty_operand *operand, int count, const ty_tensor *y)
+{
+    set_flat_operand(&operand[count], y);
     ty_task task; /* not zeroed, as its parameters are large */
     task.kernel = TY_KERNEL_LOOP;
     task.device = y->device;
     task.name = function->name;
-    task.input_count = entry->count;
+    task.input_count = count;
     task.output_count = 1;
     task.operand = operand;
     task.as.loop.program = function->program;
@@ -86,5 +90,35 @@ ty_tensor *ty_try_shortcut(ty_entry *entry, const ty_arguments *given)
     task.as.loop.reduced = 0;
     task.as.loop.size[0] = ty_numel(y);
     ty_execute(&task, &(ty_execution){.device = y->device, .stream = ty_current_stream(y->device)});
+}
+
+ty_tensor *ty_try_shortcut(ty_entry *entry, const ty_arguments *given)
+{
+    if (!ty_has_shortcut(entry) || given->named_count || given->count != entry->count)
+        return NULL;
+    ty_operand operand[TY_MAX_ARGS + 1];
+    const ty_tensor *first = read_operands(entry, given->positional, ty_this_thread()->modes.grad, operand);
+    const ty_function *function = function_for(entry, first);
+    ty_tensor *y = function ? ty_empty_twin(first) : NULL;
+    if (y && !ty_failure())
+        run(function, operand, entry->count, y);
     return y;
+}
+
+ty_tensor *ty_try_small_call(ty_entry *entry, const ty_value *arg)
+{
+    const ty_thread *thread = ty_this_thread();
+    if (thread->status || thread->recorder || thread->observer)
+        return NULL;
+    ty_operand operand[TY_MAX_ARGS + 1];
+    const ty_tensor *first = read_operands(entry, arg, true, operand);
+    const ty_function *function = function_for(entry, first);
+    ty_tensor *y = function ? ty_small_twin(first) : NULL;
+    if (y)
+        run(function, operand, entry->count, y);
+    if (!thread->status)
+        return y;
+    ty_clear_failure(); /* the full path will meet it again, and report it */
+    ty_release(y);
+    return NULL;
 }

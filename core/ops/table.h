@@ -74,6 +74,12 @@ ty_entry *ty_bind_arguments(ty_entry *entry, const ty_arguments *given, ty_frame
 /* The one path of every operator call. The result is in the pool. */
 ty_value ty_dispatch(ty_entry *entry, const ty_arguments *given);
 
+/* For a binding, and an entry that has a shortcut: tries a call that depends on no mode and runs no
+ * collector, with one argument for each parameter. The caller owns the result. NULL, with nothing done, if it
+ * needs more. */
+bool ty_has_shortcut(const ty_entry *entry);
+ty_tensor *ty_try_small_call(ty_entry *entry, const ty_value *arg);
+
 /* The steps of dispatch. The shortcut returns NULL, having done nothing, for a call that is not simple. */
 ty_tensor *ty_try_shortcut(ty_entry *entry, const ty_arguments *given);
 ty_value ty_run_row(ty_entry *entry, const ty_value *arg);

@@ -34,11 +34,11 @@ ty_storage *ty_storage_wrap(ty_device *device, void *data, size_t bytes, void (*
     return storage;
 }
 
-/* NULL if the allocator should have its say. */
-static ty_storage *create_inline(ty_device *device, size_t bytes)
+ty_storage *ty_storage_create_inline(ty_device *device, size_t bytes)
 {
     size_t lines = ty_spare_lines(bytes);
-    if (!ty_count_inline(device, lines * TY_SPARE_LINE))
+    if (bytes == 0 || bytes > MOST_INLINE_BYTES || !ty_is_cpu(device) ||
+        !ty_count_inline(device, lines * TY_SPARE_LINE))
         return NULL;
     ty_storage *storage = ty_take_spare(OWN_LINES + lines);
     if (!storage) {
@@ -56,9 +56,7 @@ static ty_storage *create_inline(ty_device *device, size_t bytes)
 
 ty_storage *ty_storage_create(ty_device *device, size_t bytes)
 {
-    bool is_small =
-        bytes > 0 && bytes <= MOST_INLINE_BYTES && ty_is_cpu(device) && !ty_this_thread()->recorder;
-    ty_storage *small = is_small ? create_inline(device, bytes) : NULL;
+    ty_storage *small = ty_this_thread()->recorder ? NULL : ty_storage_create_inline(device, bytes);
     if (small)
         return small;
     ty_storage *storage = ty_storage_wrap(device, NULL, bytes, NULL, NULL);

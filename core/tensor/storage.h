@@ -21,6 +21,8 @@ typedef struct ty_storage {
 
 /* Uninitialised. While the thread records a step, the storage gets no memory yet. NULL on failure. */
 ty_storage *ty_storage_create(ty_device *device, size_t bytes);
+/* A few bytes on the CPU, held within the storage; otherwise NULL, with no failure. */
+ty_storage *ty_storage_create_inline(ty_device *device, size_t bytes);
 /* Memory that `owner` holds; `release`, if given, runs when the last user goes, or at once on failure. */
 ty_storage *ty_storage_wrap(ty_device *device, void *data, size_t bytes, void (*release)(void *),
                             void *owner);

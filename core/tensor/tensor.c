@@ -61,14 +61,8 @@ ty_tensor *ty_pool_keep(int mark, ty_tensor *x)
     return ty_pooled_tensor(x);
 }
 
-/* Takes over the reference to `storage`. The caller fills in sizes and strides. */
-static ty_tensor *new_tensor(ty_storage *storage, ty_device *device, ty_dtype dtype, int rank)
+static inline void set_up(ty_tensor *x, ty_storage *storage, ty_device *device, ty_dtype dtype, int rank)
 {
-    ty_tensor *x = ty_take_spare(ty_spare_lines(sizeof *x));
-    if (!x) {
-        ty_storage_release(storage);
-        return ty_refuse(TY_ERR_MEMORY, "out of host memory for a tensor");
-    }
     x->storage = storage;
     x->offset = 0;
     x->dtype = dtype;
@@ -78,6 +72,17 @@ static ty_tensor *new_tensor(ty_storage *storage, ty_device *device, ty_dtype dt
     x->role = TY_PLAIN;
     x->requires_grad = x->is_positions = x->is_copied_view = false;
     x->history = NULL;
+}
+
+/* Takes over the reference to `storage`. The caller fills in sizes and strides. */
+static ty_tensor *new_tensor(ty_storage *storage, ty_device *device, ty_dtype dtype, int rank)
+{
+    ty_tensor *x = ty_take_spare(ty_spare_lines(sizeof *x));
+    if (!x) {
+        ty_storage_release(storage);
+        return ty_refuse(TY_ERR_MEMORY, "out of host memory for a tensor");
+    }
+    set_up(x, storage, device, dtype, rank);
     return ty_pooled_tensor(x);
 }
 
@@ -116,6 +121,20 @@ ty_tensor *ty_empty_twin(const ty_tensor *x)
     if (!storage)
         return ty_placeholder();
     ty_tensor *twin = new_tensor(storage, x->device, x->dtype, x->rank);
+    memcpy(twin->size, x->size, sizeof x->size);
+    memcpy(twin->stride, x->stride, sizeof x->stride);
+    return twin;
+}
+
+ty_tensor *ty_small_twin(const ty_tensor *x)
+{
+    ty_storage *storage = ty_storage_create_inline(x->device, (size_t)ty_numel(x) * ty_dtype_size(x->dtype));
+    ty_tensor *twin = storage ? ty_take_spare(ty_spare_lines(sizeof *twin)) : NULL;
+    if (!twin) {
+        ty_storage_release(storage);
+        return NULL;
+    }
+    set_up(twin, storage, x->device, x->dtype, x->rank);
     memcpy(twin->size, x->size, sizeof x->size);
     memcpy(twin->stride, x->stride, sizeof x->stride);
     return twin;

@@ -64,6 +64,8 @@ ty_tensor *ty_empty_ordered(ty_device *device, ty_dtype dtype, const int64_t *si
 ty_tensor *ty_empty_like(const ty_tensor *x, ty_dtype dtype);
 /* Uninitialised, with the dtype and the very strides of x, which is dense. */
 ty_tensor *ty_empty_twin(const ty_tensor *x);
+/* The same if it fits in an inline storage, and else NULL. It never fails, and the caller owns the result. */
+ty_tensor *ty_small_twin(const ty_tensor *x);
 /* Uninitialised, with dimension 1 innermost. */
 ty_tensor *ty_empty_channels_last(ty_device *device, ty_dtype dtype, const int64_t *size, int rank);
 /* A tensor over `view`, outside the tape. The caller vouches that the view lies within its storage. */

@@ -154,6 +154,27 @@ static int call_operator(lua_State *L)
     return tyl_return(L, &call, result);
 }
 
+/* An element-wise operator: on small tensors, entering the core would cost as much as all the rest. */
+static int call_elementwise(lua_State *L)
+{
+    ty_entry *entry = lua_touserdata(L, ENTRY);
+    ty_value arg[TY_MAX_ARGS];
+    if (lua_gettop(L) != entry->count)
+        return call_operator(L);
+    for (int i = 0; i < entry->count; i++) {
+        arg[i] = ty_tensor_value(tyl_to_tensor(L, i + 1));
+        bool is_far = arg[i].kind && !ty_is_cpu(arg[i].tensor->device);
+        if (is_far ||
+            (!arg[i].kind && (lua_type(L, i + 1) != LUA_TNUMBER || !tyl_to_number(L, i + 1, &arg[i]))))
+            return call_operator(L);
+    }
+    ty_tensor *y = ty_try_small_call(entry, arg);
+    if (!y)
+        return call_operator(L);
+    tyl_push_owned_result(L, *(tyl_state **)lua_touserdata(L, TYL_STATE), y);
+    return 1;
+}
+
 static void set_text(lua_State *L, const char *key, const char *text)
 {
     lua_pushstring(L, text);
@@ -239,7 +260,8 @@ void tyl_open_operators(lua_State *L)
         lua_getfield(L, LUA_REGISTRYINDEX, TYL_STATE_KEY);
         lua_getfield(L, LUA_REGISTRYINDEX, TYL_TENSOR_KEY);
         lua_pushlightuserdata(L, ty_find_entry(entry->name));
-        lua_pushcclosure(L, call_operator, 3);
+        lua_pushcclosure(L, ty_has_shortcut(ty_find_entry(entry->name)) ? call_elementwise : call_operator,
+                         3);
         add_to(L, module, "operators", entry->name);
         if (!(flags & (TY_FUNCTIONAL | TY_INTERNAL)))
             add_to(L, module, "tensor_functions", entry->name);

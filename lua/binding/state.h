@@ -39,5 +39,7 @@ typedef struct {
 bool tyl_push_modes(lua_State *L, const tyl_state *state);
 /* tyl_push_tensor for a registered function, which has the metatable at hand. */
 void tyl_push_result(lua_State *L, tyl_state *state, ty_tensor *x);
+/* The same, taking over the caller's reference. */
+void tyl_push_owned_result(lua_State *L, tyl_state *state, ty_tensor *x);
 
 #endif

@@ -28,11 +28,12 @@ ty_tensor *tyl_check_tensor(lua_State *L, int index)
     return x;
 }
 
-/* Pushes a handle. With no index for the metatable, it comes from the registry. */
+/* Pushes a handle, which needs a reference of its own. With no index for the metatable, it comes from the
+ * registry. */
 static tyl_handle *wrap(lua_State *L, int metatable, ty_tensor *x)
 {
     tyl_handle *handle = lua_newuserdata(L, sizeof *handle);
-    *handle = (tyl_handle){&tag, ty_retain(x)};
+    *handle = (tyl_handle){&tag, x};
     if (metatable)
         lua_pushvalue(L, metatable);
     else
@@ -44,19 +45,17 @@ static tyl_handle *wrap(lua_State *L, int metatable, ty_tensor *x)
 void tyl_push_tensor(lua_State *L, ty_tensor *x)
 {
     if (x)
-        wrap(L, 0, x);
+        ty_retain(wrap(L, 0, x)->tensor);
     else
         lua_pushnil(L);
 }
 
-void tyl_push_result(lua_State *L, tyl_state *state, ty_tensor *x)
+static inline void push_result(lua_State *L, tyl_state *state, ty_tensor *x, bool is_owned)
 {
-    if (!x) {
-        lua_pushnil(L);
-        return;
-    }
     tyl_hint *hint = &state->recent[state->results++ % TY_COUNT(state->recent)];
     wrap(L, TYL_METATABLE, x)->earlier = *hint;
+    if (!is_owned)
+        ty_retain(x);
     *hint = (tyl_hint){(const char *)x, (const char *)x->storage};
     if (!state->coroutines_with_modes || !tyl_push_modes(L, state))
         return;
@@ -67,6 +66,19 @@ void tyl_push_result(lua_State *L, tyl_state *state, ty_tensor *x)
         lua_rawset(L, -3);
     }
     lua_pop(L, 2);
+}
+
+void tyl_push_result(lua_State *L, tyl_state *state, ty_tensor *x)
+{
+    if (x)
+        push_result(L, state, x, false);
+    else
+        lua_pushnil(L);
+}
+
+void tyl_push_owned_result(lua_State *L, tyl_state *state, ty_tensor *x)
+{
+    push_result(L, state, x, true);
 }
 
 void tyl_free_tensor(lua_State *L, int index)

@@ -39,6 +39,17 @@ describe("the short cut for element-wise calls", function()
     assert.same({ 1, 2 }, leaf.grad:totable())
   end)
 
+  it("keeps to the modes of the coroutine that calls it", function()
+    local x, leaf, made = ty.ones(3), ty.ones(3):requires_grad_(), nil
+    ty.no_grad(function()
+      assert.is_false((x * leaf).requires_grad)
+    end)
+    ty.scope(function()
+      made = x + 1
+    end)
+    assert.equal("a freed tensor", tostring(made))
+  end)
+
   it("counts a small result as live for as long as a view holds it", function()
     collectgarbage()
     local x = ty.arange(0, 20):float()

@@ -8,6 +8,7 @@
 #include <stdlib.h>
 
 #define TY_SPARE_LINE 64
+#define TY_SPARE_LINKS 4 /* a piece names so many of those after it, and the furthest is prefetched */
 #ifdef __SANITIZE_ADDRESS__
 #define TY_MOST_SPARE_BYTES 0 /* reuse would hide mistakes */
 #else
@@ -28,8 +29,9 @@ static inline void *ty_take_spare(size_t lines)
         return aligned_alloc(TY_SPARE_LINE, lines * TY_SPARE_LINE);
     thread->spares[lines] = *piece;
     thread->spare_bytes -= lines * TY_SPARE_LINE;
-    for (size_t line = 0; line < lines; line++)
-        __builtin_prefetch((void *)((uintptr_t)*piece + line * TY_SPARE_LINE), 1); // NOLINT(*-no-int-to-ptr)
+    const char *later = piece[TY_SPARE_LINKS - 1];
+    for (size_t line = 0; later && line < lines; line++)
+        __builtin_prefetch(later + line * TY_SPARE_LINE, 1);
     return piece;
 }
 
@@ -40,7 +42,10 @@ static inline void ty_give_spare(void *piece, size_t lines)
         free(piece);
         return;
     }
-    *(void **)piece = thread->spares[lines];
+    void **links = piece, **next = thread->spares[lines];
+    links[0] = next;
+    for (int i = 1; i < TY_SPARE_LINKS; i++)
+        links[i] = next ? next[i - 1] : NULL;
     thread->spares[lines] = piece;
     thread->spare_bytes += lines * TY_SPARE_LINE;
 }

@@ -36,7 +36,7 @@ devices.each("compiled random programs", function(device)
       local program = random_program.new(seed)
       local eager, compiled = program:instance(device), program:instance(device)
       local step, kept = ty.compile(compiled.run), {}
-      local other = device == "cpu" and ({ "overlapping", "captured" })[seed % 3]
+      local other = ({ "overlapping", "captured" })[seed % 3]
       for call = 1, other and 5 or 3 do
         local aliasing = call % 2 == 0 and other
         ty.manual_seed(seed + call)

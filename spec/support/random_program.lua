@@ -76,7 +76,7 @@ local with_dims = {
   "F.max_pool1d(X, 2)",
   "F.avg_pool2d(X, 2)",
   "F.conv1d(X, weight:narrow(1, 1, 4):narrow(2, 1, X:size(-2)):unsqueeze(3)):relu()",
-  "F.batch_norm(X, moments[1]:narrow(1, 1, X:size(2)), moments[2]:narrow(1, 1, X:size(2)), { training = true, eps = 0.1 })",
+  "normalise(X)",
   "F.cross_entropy(X:reshape(-1, N), positions(P):expand({ X:numel() / N })) + Y",
   "project(X) + Y",
   "project(F.gelu(project(X), { approximate = 'tanh' }))",
@@ -118,6 +118,10 @@ end
 local function project(x)
   local n = x:size(-1)
   return F.linear(x, weight:narrow(1, 1, n):narrow(2, 1, n), weight[2]:narrow(1, 1, n))
+end
+local function normalise(x)
+  local running = moments:narrow(2, 1, x:size(2))
+  return F.batch_norm(x, running[1], running[2], { training = true, eps = 0.1 })
 end
 -- Reads a running mean at every position, then updates it.
 local function track(x, holder, d)

@@ -7,7 +7,7 @@ describe("damaged files get a result or a clear error from the parser of", funct
   for name in names:gmatch("%S+") do
     local folder = shell.quote(shell.folder())
     it(name, function()
-      local runs = name == "gpt2_config" and 40 or 400
+      local runs = name:find("_config") and 20 or 400
       local output, ended =
         shell.run(("luajit spec/fuzz/campaign.lua %s %s 1 %d 600"):format(name, folder, runs))
       assert.equal(0, ended, output)

@@ -279,6 +279,47 @@ targets.idx = {
   end,
 }
 
+targets.cifar = {
+  file = "test.bin",
+  anonymous = true,
+  seeds = function(folder)
+    local record = "\0\1" .. ("x"):rep(3072)
+    shell.write(folder .. "/train.bin", record)
+    shell.write(folder .. "/fine_label_names.txt", "ant\nbee\n")
+    return { record, record:rep(2) }
+  end,
+  run = function(_, folder)
+    touch({ data.cifar100(folder) }, {})
+  end,
+}
+
+targets.metrics = {
+  file = "metrics.csv",
+  seeds = function(folder)
+    local metrics = ty.metrics(folder, { tensorboard = false })
+    metrics:log(1, { loss = 0.5, ["a,b"] = 2 })
+    metrics:close()
+    return { shell.read(folder .. "/metrics.csv") }
+  end,
+  run = function(_, folder)
+    local metrics = ty.metrics(folder, { tensorboard = false })
+    metrics:log(2, { loss = 0.25 })
+    metrics:close()
+  end,
+}
+
+targets.resnet_config = {
+  file = "config.json",
+  anonymous = true,
+  seeds = function(folder)
+    require("spec.models.tiny_resnet").write(folder)
+    return { shell.read(folder .. "/config.json") }
+  end,
+  run = function(_, folder)
+    select(2, ty.models.resnet.from_pretrained(folder)).preprocess(ty.ones(3, 9, 9))
+  end,
+}
+
 targets.text = {
   anonymous = true,
   seeds = function()

@@ -98,7 +98,16 @@ local function check_input(input, value, call)
   end
 end
 
--- What the host knows is shared between calls, so the caller gets a copy.
+local function is_expanded(x)
+  for _, stride in ipairs(x:stride()) do
+    if stride == 0 then
+      return true
+    end
+  end
+  return false
+end
+
+-- What the host knows is shared between calls, and what was expanded cannot be written: the caller gets copies.
 local function handed_out(value, call)
   if type(value) == "table" then
     local list = {}
@@ -107,7 +116,8 @@ local function handed_out(value, call)
     end
     return list
   end
-  return host.known(value) and interpreter.place(call, value):clone() or value or nil
+  local needs_copy = value and (host.known(value) or is_expanded(value))
+  return needs_copy and interpreter.place(call, value):clone() or value or nil
 end
 
 local function fail_in_step(step, message)

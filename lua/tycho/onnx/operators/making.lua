@@ -12,10 +12,8 @@ end
 define("Constant", "", "value:tensor value_float:float value_floats:floats value_int:int value_ints:ints")
 
 define("ConstantOfShape", "#input", "value:tensor", function(node, shape)
-  if not node.value then
-    return ty.zeros(shape, options(node, "float32"))
-  end
-  return host.place(node.value, node.device, node.float):reshape({}):expand(shape):contiguous()
+  local value = node.value and host.place(node.value, node.device, node.float) or ty.zeros({}, options(node, "float32"))
+  return value:reshape({}):expand(shape)
 end)
 
 define("Range", "start $limit $delta", "", function(node, start, limit, delta)

@@ -81,7 +81,7 @@ end
 ---@param value any
 ---@return boolean
 function Source.is_count(value)
-  return type(value) == "number" and value >= 0 and value <= 2 ^ 53 and value % 1 == 0
+  return type(value) == "number" and 1 / value > 0 and value <= 2 ^ 53 and value % 1 == 0 -- and so not -0
 end
 
 ---The address of `length` bytes at `offset`, valid while the source lives.

@@ -12,7 +12,8 @@ end
 define("Constant", "", "value:tensor value_float:float value_floats:floats value_int:int value_ints:ints")
 
 define("ConstantOfShape", "#input", "value:tensor", function(node, shape)
-  local value = node.value and host.place(node.value, node.device, node.float) or ty.zeros({}, options(node, "float32"))
+  local value = node.value and host.place(node.value, node.device, node.float)
+    or ty.zeros({}, options(node, "float32"))
   return value:reshape({}):expand(shape)
 end)
 

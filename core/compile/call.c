@@ -127,7 +127,10 @@ static ty_tensor *make_outcome(const ty_recording *r, const ty_outcome *outcome,
         view.storage =
             is_gradient ? r->exports.at[outcome->export].shown : r->exports.at[outcome->export].fresh;
     }
-    return ty_from_view(&view);
+    ty_tensor *made = ty_from_view(&view);
+    if (!ty_failure())
+        made->is_copied_view = outcome->is_copied_view;
+    return made;
 }
 
 static void assign_gradients(ty_recording *r, ty_tensor *const *arguments)

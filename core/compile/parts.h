@@ -62,7 +62,7 @@ typedef struct {
 /* How each call makes a result or a gradient. */
 typedef struct {
     ty_view view; /* no storage */
-    bool requires_grad;
+    bool requires_grad, is_copied_view;
     int argument, input, export; /* it is this argument, or a view of this input or export; else -1 */
     int twin;                    /* an earlier result that is the same tensor, or -1 */
     ty_tensor *tensor;           /* counted: a captured tensor, or the gradient of the last call */

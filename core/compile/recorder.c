@@ -193,7 +193,7 @@ static int input_of(const ty_recording *r, const ty_buffer *buffer)
 
 ty_outcome ty_outcome_of(ty_recording *r, ty_tensor *x, bool is_gradient)
 {
-    ty_outcome outcome = {x->view, ty_requires_grad(x), stand_in_number(r, x), -1, -1, -1};
+    ty_outcome outcome = {x->view, ty_requires_grad(x), x->is_copied_view, stand_in_number(r, x), -1, -1, -1};
     outcome.view.storage = NULL;
     /* The argument itself will have none of the history that the function gave its stand-in. */
     if (outcome.argument >= 0 && outcome.requires_grad != r->arguments.at[outcome.argument].requires_grad)

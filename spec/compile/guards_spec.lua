@@ -257,6 +257,16 @@ devices.each("ty.compile's guards", function(device)
     end
   end)
 
+  it("follow an object that is only a key", function()
+    local set = { [{ factor = 1 }] = true }
+    local step = ty.compile(function(x)
+      return x * next(set).factor
+    end)
+    assert.equal(1, step(tensor({ 1 })):item())
+    next(set).factor = 2
+    assert.equal(2, step(tensor({ 1 })):item())
+  end)
+
   it("follow hooks on a gradient, and what they read", function()
     local captured, passed, factor = tensor({ 1 }):requires_grad_(), tensor({ 1 }):requires_grad_(), 5
     local step = ty.compile(function(weight)
@@ -407,6 +417,26 @@ devices.each("ty.compile's guards", function(device)
           end, "cannot flow back into a compiled function")
         end
       end
+    end)
+
+    it("a write into a returned view that had to be a copy", function()
+      local images = ty.ones({ 2, 3, 3, 2 }, { device = device }):permute(1, 4, 2, 3)
+      local flat = ty.compile(function(x)
+        return x:view(2, -1)
+      end)(images)
+      expect.error(function()
+        flat:add_(1)
+      end, "copy")
+    end)
+
+    it("too many tensors", function()
+      local list, x = {}, tensor({ 1 })
+      for i = 1, 10000 do
+        list[i] = x
+      end
+      expect.error(function()
+        ty.compile(type)(list)
+      end, "at most 4096 tensors")
     end)
 
     it("what cannot be called", function()

@@ -13,6 +13,7 @@ local outline = {}
 ---@field value? any Anything else, which counts as itself.
 
 local DEEPEST = 32
+local MOST_TENSORS = 4096 -- as in the core; many more would not fit on Lua's stack
 local HOLE = { is_tensor = true }
 
 ---Whether two values are the same to a program: NaN is NaN, and 0 is not -0.
@@ -42,6 +43,9 @@ local same = outline.same
 function outline.of(value, is_whole, tensors, depth)
   depth = depth or 0
   if is_tensor(value) then
+    if #tensors == MOST_TENSORS then
+      check.fail("ty.compile: a function takes, and returns, at most %d tensors", MOST_TENSORS)
+    end
     tensors[#tensors + 1] = value
     return HOLE
   elseif type(value) ~= "table" or is_whole(value) then

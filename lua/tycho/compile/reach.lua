@@ -200,6 +200,7 @@ function Reach:open_table(t, name)
     local is_own_method = is_class and type(value) == "function" and not is_users(value)
     if not is_listed and not is_own_method then
       self:add_field(t, key, path(name, key))
+      self:visit(key, "a key of " .. name)
     end
   end
   self:visit(getmetatable(t), name)

@@ -178,6 +178,18 @@ function Reach:open_module(module, names, name)
   end
 end
 
+-- Whether a class has methods, and all of them are Tycho's.
+local function is_own_class(class)
+  local has_methods = false
+  for _, value in next, class do
+    if type(value) == "function" and is_users(value) then
+      return false
+    end
+    has_methods = has_methods or type(value) == "function"
+  end
+  return has_methods
+end
+
 function Reach:open_table(t, name)
   local names, size = field_names(t), size_of(t, LARGEST_TABLE)
   if Reach.compiled[t] then
@@ -192,7 +204,7 @@ function Reach:open_table(t, name)
   local is_class = rawget(t, "__index") ~= nil
   if names then
     self:open_module(t, names, name)
-  else
+  elseif not (is_class and is_own_class(t)) then
     add(self.sizes, t, nil, size, name)
   end
   for key, value in next, t do

@@ -16,6 +16,8 @@ set(TYCHO_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,un
 if(TYCHO_SANITIZE)
   add_compile_options(-fsanitize=${TYCHO_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -g1)
   set(CMAKE_C_FLAGS_RELEASE "-O1")
+  # ThreadSanitizer ignores fences; ours only keep a sleeping thread from missing its call.
+  add_compile_options($<$<AND:$<C_COMPILER_ID:GNU>,$<STREQUAL:${TYCHO_SANITIZE},thread>>:-Wno-tsan>)
   add_link_options(-fsanitize=${TYCHO_SANITIZE})
 endif()
 

@@ -39,9 +39,15 @@ foreach(part ${core_parts})
   include(${part})
 endforeach()
 
-# Instrumented and unrolled, the vector kernels would take minutes to compile.
+# Instrumented and unrolled, the vector kernels would take minutes to compile. So those for AVX-512, which come
+# from the same source, go unchecked, and ThreadSanitizer sees none: they take no locks and start no threads.
 if(TYCHO_SANITIZE)
   set_property(SOURCE ${simd_sources} APPEND PROPERTY COMPILE_OPTIONS -O1)
+  if(TYCHO_SANITIZE STREQUAL thread)
+    set_property(SOURCE ${simd_sources} APPEND PROPERTY COMPILE_OPTIONS -fno-sanitize=all -g0)
+  elseif(TARGET simd_AVX512)
+    target_compile_options(simd_AVX512 PRIVATE -fno-sanitize=all -g0)
+  endif()
 endif()
 
 file(GLOB binding_sources CONFIGURE_DEPENDS lua/binding/*.c)

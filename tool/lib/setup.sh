@@ -143,6 +143,7 @@ make_sanitized_luajit() {
 use_sanitizers() {
   need_packages sanitize
   [[ -x $build/bin/luajit ]] || locked make_sanitized_luajit
+  export TYCHO_CPU_ISA=${TYCHO_CPU_ISA:-avx2} # the widest vector kernels that are instrumented
   export PATH=$build/bin:$PATH LUA_INIT=@$root/tool/lib/close_on_exit.lua
   # The leak check misreads glibc's thread-local blocks when it tracks them, and crashes.
   export ASAN_OPTIONS=${ASAN_OPTIONS:-allocator_may_return_null=1:quarantine_size_mb=64:intercept_tls_get_addr=0}

@@ -95,7 +95,6 @@ devices.gpu("a large recurrent layer", function(device)
   end
   check_cases(device, {
     { "several passes over the batch", steps = 9, batch = 150, hidden = 512, state = true },
-    { "weights in shared memory", steps = 3, batch = 40, hidden = 1000 },
     {
       "weights that outgrow the chip",
       steps = 3,
@@ -104,6 +103,12 @@ devices.gpu("a large recurrent layer", function(device)
       options = { bidirectional = true },
     },
   }, { "float32", "tf32" })
+
+  for class, precision in pairs({ LSTM = "float32", GRU = "tf32" }) do
+    torch.it(class .. " agrees with PyTorch on weights in shared memory", function()
+      compare(device, class, { steps = 3, batch = 40, hidden = 1000 }, precision)
+    end)
+  end
 end)
 
 devices.each("a recurrent layer", function(device)

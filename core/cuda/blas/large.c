@@ -5,7 +5,6 @@
 #include "cuda/partials.h"
 
 #include <stdalign.h>
-#include <stdlib.h>
 
 #include "cuda/kernels/large_matmul.h"
 
@@ -59,8 +58,6 @@ static CUresult map_boxes(ty_box_map *map, const ty_operand *x, void *data, int 
 
 bool ty_large_matmul_suits(const ty_task *task)
 {
-    if (!getenv("TYCHO_TRY_LARGE"))
-        return false;
     const ty_operand *operand = task->operand, *a = &operand[TY_MATMUL_A], *b = &operand[TY_MATMUL_B],
                      *out = &operand[TY_MATMUL_OUT];
     const ty_gpu *gpu = ty_gpu_of(task->device);

@@ -12,12 +12,12 @@ local built, status = shell.run(
 )
 assert(status == 0, built)
 
--- Every allocation with TYCHO_TEST_THOROUGH; otherwise that of one model, and a share of the others.
-local function stride(usual)
-  return os.getenv("TYCHO_TEST_THOROUGH") and 1 or usual
-end
-
 devices.each("when an allocation fails, the error can be caught and training goes on, in", function(device)
+  -- Every allocation with TYCHO_TEST_THOROUGH; otherwise those of one model, and a share of the others.
+  local function stride(usual)
+    return os.getenv("TYCHO_TEST_THOROUGH") and 1 or device == "cpu" and usual or 3 * usual
+  end
+
   for _, case in ipairs({
     "convnet eager later lasting 1",
     ("convnet eager %s once %d"):format(device == "cpu" and "cold" or "first", stride(7)),

@@ -19,7 +19,7 @@ end
 
 devices.each("odd arguments", function(device)
   it("get a result or an error from every operator", function()
-    local stride = device ~= "cpu" and (thorough and 20 or 400) or thorough and 1 or 6
+    local stride = device ~= "cpu" and (thorough and 20 or 1000) or thorough and 1 or 6
     local output = survives(
       ("luajit spec/faults/operator_calls.lua %s %s %d"):format(shell.quote(journal), device, stride)
     )

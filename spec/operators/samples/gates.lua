@@ -6,8 +6,12 @@ return {
   prelu = { { T(2, 3, 4), T(3) }, { T(5), T(1) } },
   glu = { { T(3, 4) }, { T(4, 3), 1 } },
   dropout = { { T(3, 4), 0.25, random = true }, { T(3, 4), 0.5, false }, { T(3, 4), 1 } },
-  dropout1d = { { T(2, 3, 2), 0.25, random = true }, { T(3, 2), 1 } },
-  dropout3d = { { T(2, 3, 1, 2, 2), 0.25, random = true }, { T(3, 1, 2, 2), 1 } },
+  dropout1d = { { T(2, 3, 2), 0.25, random = true }, { T(3, 2), 1 }, { T(3, 2), 0.5, false } },
+  dropout3d = {
+    { T(2, 3, 1, 2, 2), 0.25, random = true },
+    { T(3, 1, 2, 2), 1 },
+    { T(3, 1, 2, 2), 0.5, false },
+  },
   dropout2d = { { T(2, 3, 2, 2), 0.25, random = true }, { T(2, 3, 2, 2), 0.5, false } },
   erfinv = {
     { T.within(-0.9, 0.9, 3, 4) },

@@ -121,6 +121,8 @@ define(
   "boxes scores $max_output_boxes_per_class? $iou_threshold? $score_threshold?",
   "center_point_box:flag",
   function(node, boxes, scores, most, iou, least)
+    check.that(boxes:dim() == 3, "boxes", "of the shape [batch, boxes, 4]", boxes)
+    check.that(scores:dim() == 3, "scores", "of the shape [batch, classes, boxes]", scores)
     local a, b = unpack(boxes:detach():split({ 2, 2 }, 3))
     local low = node.center_point_box and a - b / 2 or ty.minimum(a, b)
     local high = node.center_point_box and a + b / 2 or ty.maximum(a, b)

@@ -323,6 +323,6 @@ function rules.dropout(a)
   return a.x
 end
 
-rules.dropout2d = rules.dropout
+rules.dropout1d, rules.dropout2d, rules.dropout3d = rules.dropout, rules.dropout, rules.dropout
 
 return rules

@@ -39,11 +39,14 @@ static ty_tensor *steps(const ty_value *arg, bool inclusive)
     if (!isfinite(first) || !isfinite(end) || !isfinite(step) || step == 0 ||
         (!inclusive && (end - first) * step < 0))
         return ty_refuse(TY_ERR_ARGUMENT, "cannot go from %g to %g in steps of %g", first, end, step);
-    bool whole = arg[0].kind != TY_REAL && arg[1].kind != TY_REAL && arg[2].kind != TY_REAL;
-    int64_t count = whole ? whole_steps(arg[0].integer, arg[1].integer, arg[2].integer, inclusive)
+    /* Lua's -0 arrives as a real. */
+    ty_value given[] = {first == 0 ? ty_integer_value(0) : arg[0], end == 0 ? ty_integer_value(0) : arg[1],
+                        arg[2]};
+    bool whole = given[0].kind != TY_REAL && given[1].kind != TY_REAL && given[2].kind != TY_REAL;
+    int64_t count = whole ? whole_steps(given[0].integer, given[1].integer, given[2].integer, inclusive)
                           : real_steps(first, end, step, inclusive);
     ty_tensor *x = ty_make(TY_INTS(count), whole ? TY_INT64 : TY_FLOAT32, arg + 3);
-    return ty_made(evaluate_into(x, &formula, arg, whole ? TY_INT64 : TY_FLOAT64), arg + 3);
+    return ty_made(evaluate_into(x, &formula, given, whole ? TY_INT64 : TY_FLOAT64), arg + 3);
 }
 
 static ty_tensor *arange(const ty_value *arg)

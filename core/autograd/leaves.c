@@ -104,7 +104,7 @@ ty_status ty_set_data(ty_tensor *x, const ty_tensor *data)
     ty_storage *old = x->storage;
     x->view = data->view;
     x->device = data->device;
-    x->is_copied_view = false;
+    x->is_copied_view = x->hides_base = false;
     ty_storage_retain(x->storage);
     ty_storage_release(old);
     forget_base(x);

@@ -98,6 +98,7 @@ static uint64_t sequence_of(const ty_tensor *x)
 void ty_link_view(ty_tensor *y, ty_tensor *x)
 {
     y->is_copied_view = x->is_copied_view;
+    y->hides_base = x->hides_base || (!ty_this_thread()->modes.grad && ty_requires_grad(x));
     ty_history *history = ty_this_thread()->modes.grad && ty_is_float(y->dtype) ? ty_history_of(y) : NULL;
     if (history) {
         history->base = ty_retain(base_of(x) ? base_of(x) : x);

@@ -109,6 +109,12 @@ ty_status ty_require_writable(const ty_tensor *x)
     if (x->storage && x->storage->read_only)
         return ty_fail(TY_ERR_ARGUMENT, "cannot write to %s, which is read-only; clone() it first",
                        ty_describe(x).text);
+    if (x->hides_base && ty_this_thread()->modes.grad)
+        return ty_fail(
+            TY_ERR_GRADIENT,
+            "%s is a view made under no_grad, so its base's gradient would miss the write; write inside "
+            "ty.no_grad, or take the view outside it",
+            ty_describe(x).text);
     const ty_tensor *base = x->history && x->history->base ? x->history->base : x;
     if (ty_needs_grad(base) && ty_is_leaf(base))
         return ty_fail(

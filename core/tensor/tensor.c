@@ -70,7 +70,7 @@ static inline void set_up(ty_tensor *x, ty_storage *storage, ty_device *device, 
     x->device = device;
     atomic_init(&x->references, 1);
     x->role = TY_PLAIN;
-    x->requires_grad = x->is_positions = x->is_copied_view = false;
+    x->requires_grad = x->is_positions = x->is_copied_view = x->hides_base = false;
     x->history = NULL;
 }
 

@@ -44,6 +44,7 @@ struct ty_tensor {
     bool requires_grad;
     bool is_positions;          /* see ty_positions */
     bool is_copied_view;        /* stands for a view but is a copy, so writing to it would be lost */
+    bool hides_base;            /* a view, made under no_grad, of a tensor on the tape */
     struct ty_history *history; /* autograd's; NULL for most tensors */
 };
 

@@ -244,6 +244,10 @@ static int record_custom(lua_State *L)
         ty_connect_input(node, i, inputs[i]);
     for (int i = 0; i < output_count; i++) {
         ty_tensor *y = ty_detach(outputs[i]);
+        /* The tape would not know that a write to one changes the other. */
+        for (int k = 0; k < input_count; k++)
+            if (inputs[k] && inputs[k]->storage == y->storage)
+                y = ty_copy(y, y->device, y->dtype, y->stride);
         ty_connect_output(node, i, y);
         for (int k = 0; k < saved_count; k++)
             saved[k] = saved[k] == outputs[i] && !ty_requires_grad(saved[k]) ? y : saved[k];

@@ -121,6 +121,32 @@ devices.each("the tape", function(device)
     end, "changed in place")
   end)
 
+  it("refuses a write through a view that was made under no_grad", function()
+    local y = ty.ones({ 2 }, { device = device, requires_grad = true }) * 2
+    local view = ty.no_grad(y.narrow, y, 1, 1, 1)
+    expect.error(function()
+      view:mul_(3)
+    end, "made under no_grad")
+    assert.same({ 2, 2 }, y:totable())
+  end)
+
+  it("keeps a custom operator's result apart from the input that it returns", function()
+    local reverse = ty.custom_op({
+      forward = function(_, x)
+        return x
+      end,
+      backward = function(_, g)
+        return -g
+      end,
+    })
+    local x = ty.ones({ 2 }, { device = device, requires_grad = true })
+    local y = x * 2
+    local total = (reverse(y):mul_(3) + y):sum()
+    total:backward()
+    assert.equal(16, total:item())
+    assert.same({ -4, -4 }, x.grad:totable())
+  end)
+
   it("lets a leaf, or a view of one, be changed only under no_grad", function()
     local x = leaf({ 1, 2 })
     for _, target in ipairs({ x, x[1] }) do

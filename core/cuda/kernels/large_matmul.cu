@@ -260,11 +260,11 @@ DEVICE void large_matmul(const Arguments &a)
     }
     asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
     if (warp >= 8) {
-        asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+        asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
         if (threadIdx.x == 256)
             stream_factors(a, shared);
     } else {
-        asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+        asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
         take_tiles(a, shared, warp);
     }
     // The other block may still arrive at this one's barriers.

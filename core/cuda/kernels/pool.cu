@@ -7,6 +7,9 @@
 // sample: max_pool_grad THREADS=256 DTYPE=TY_BFLOAT16 LANES=8 CHOICE=TY_UINT8 ADAPTIVE=0 W0=1 W1=3 W2=3 S0=1 S1=2 S2=2 D0=1 D1=1 D2=1
 #include "window.cuh"
 
+// Wide choices need more registers than the compiler would take by itself.
+#define BLOCKS_PER_MULTIPROCESSOR (CHOICE == TY_INT32 ? 4 : 0)
+
 constexpr bool MAXIMUM = CHOICE != 0;
 using Choice = element_of<MAXIMUM ? CHOICE : TY_UINT8>;
 

@@ -1,6 +1,7 @@
 -- luajit spec/faults/function_calls.lua JOURNAL TRIES [FIRST NAME], in an empty folder with HF_HUB_OFFLINE=1: calls each
 -- public function, class and method that is not an operator with odd arguments, TRIES times. Lists, in the file `report`,
 -- those that take anything at all, and those whose errors are Lua's own.
+local annotation = require("tycho.annotation")
 local members = require("tycho.members")
 local odd = require("spec.faults.odd_values")
 local operators = require("tycho.native").operators
@@ -58,6 +59,17 @@ local objects = {
   x = function() return ty.ones(2, 3) end,
 }
 
+local function is_private(fn)
+  local lines, line = annotation.source_of(fn)
+  while lines[line - 1] and lines[line - 1]:find("^%-%-%-") do
+    line = line - 1
+    if lines[line]:find("@package") or lines[line]:find("@private") then
+      return true
+    end
+  end
+  return false
+end
+
 local function list_callables()
   local list, is_operator = {}, {}
   for _, fn in pairs(operators) do
@@ -78,7 +90,7 @@ local function list_callables()
   end
   for owner, make in pairs(objects) do
     for _, method in ipairs(members.names(make(), true)) do
-      if list[method] and not is_operator[make()[method]] then
+      if list[method] and not is_operator[make()[method]] and not is_private(make()[method]) then
         list[#list + 1] = { name = owner .. ":" .. method, fn = make()[method], make = make }
       end
     end

@@ -51,6 +51,7 @@ end
 describe("an exported operator", function()
   local samples = operator_specs.samples()
   local names = {}
+  samples.cuda = nil -- its sample moves a tensor between devices, which a trace refuses
   for name in pairs(Case.rows) do
     names[#names + 1] = (rules[name] or rules[name:gsub("_$", "")]) and samples[name] and name or nil
   end

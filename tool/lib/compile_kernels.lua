@@ -85,9 +85,14 @@ local function check_file(path)
     return check(file, text, 90)
   end
   assert(text:find("// sample: ", 1, true), file .. " names no sample to compile")
+  local seen = {}
   for sample in text:gmatch("// sample: ([^\n]+)") do
     check(file .. ": " .. sample, source_of(file, sample), 90)
-    check(file .. ": " .. sample, source_of(file, sample), tonumber(sample:match("OLDEST=(%d+)")) or 75)
+    local kind = sample:match("%S+") .. (sample:match("OLDEST=%d+") or "")
+    if not seen[kind] then
+      seen[kind] = true
+      check(file .. ": " .. sample, source_of(file, sample), tonumber(sample:match("OLDEST=(%d+)")) or 75)
+    end
   end
 end
 

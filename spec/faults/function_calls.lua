@@ -134,7 +134,9 @@ for _, value in ipairs(odd.all) do
 end
 
 local function is_luas_own(message)
-  return type(message) ~= "string" or message:find("attempt to ") or message:find("lua/tycho/[%w_/]+%.lua:%d+:")
+  return type(message) ~= "string"
+    or message:find("attempt to ")
+    or message:find("lua/tycho/[%w_/]+%.lua:%d+:")
 end
 
 local function try(callable)

@@ -54,6 +54,7 @@ local verbose, count, failures = false, 0, 0
 ---@param source string
 ---@param architecture integer
 local function check(title, source, architecture)
+  local began = os.clock()
   local compiled, log = compile(source, architecture)
   local spilled = architecture == 90 and tonumber(log:match("(%d+) bytes spill stores")) or 0
   count = count + 1
@@ -61,7 +62,8 @@ local function check(title, source, architecture)
     failures = failures + 1
     print(("FAILED %s for sm_%d\n%s"):format(title, architecture, log:sub(1, 3000)))
   elseif verbose then
-    print(("%s for sm_%d: %s registers"):format(title, architecture, log:match("Used (%d+) registers")))
+    local registers = log:match("Used (%d+) registers")
+    print(("%.1f s, %s registers: sm_%d, %s"):format(os.clock() - began, registers, architecture, title))
   end
 end
 
@@ -96,6 +98,7 @@ local function check_file(path)
   end
 end
 
+io.stdout:setvbuf("line")
 for _, argument in ipairs(arg) do
   if argument == "--verbose" then
     verbose = true

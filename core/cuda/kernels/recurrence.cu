@@ -5,12 +5,12 @@
 // meets once a step: forwards to share the new state, backwards to add up each slice's share of its gradient,
 // always in the same order.
 //
-// sample: recurrence_forward THREADS=256 CELL=2 HIDDEN=512 TF32=1
-// sample: recurrence_backward THREADS=256 CELL=2 HIDDEN=512 TF32=1
-// sample: recurrence_forward THREADS=256 CELL=3 HIDDEN=50 TF32=0
-// sample: recurrence_backward THREADS=256 CELL=3 HIDDEN=50 TF32=0
-// sample: recurrence_forward THREADS=256 CELL=2 HIDDEN=1024 TF32=0
-// sample: recurrence_backward THREADS=256 CELL=2 HIDDEN=1024 TF32=0
+// sample: recurrence_forward THREADS=256 CELL=2 HIDDEN=512 TF32=1 OLDEST=80
+// sample: recurrence_backward THREADS=256 CELL=2 HIDDEN=512 TF32=1 OLDEST=80
+// sample: recurrence_forward THREADS=256 CELL=3 HIDDEN=50 TF32=0 OLDEST=80
+// sample: recurrence_backward THREADS=256 CELL=3 HIDDEN=50 TF32=0 OLDEST=80
+// sample: recurrence_forward THREADS=256 CELL=2 HIDDEN=1024 TF32=0 OLDEST=80
+// sample: recurrence_backward THREADS=256 CELL=2 HIDDEN=1024 TF32=0 OLDEST=80
 #include "recurrence.h"
 
 enum { RELU, TANH, LSTM, GRU }; // as ty_cell

@@ -3,10 +3,10 @@
 // A block takes a head, and each of its warps one tile of the rows to write. The gradients of q, k and v come
 // from three blocks that each work out the weights again, so nothing is shared and the bits never vary.
 //
-// sample: short_attention THREADS=64 DTYPE=TY_BFLOAT16 COLUMNS=32
-// sample: short_attention_grad THREADS=64 DTYPE=TY_BFLOAT16 COLUMNS=32
-// sample: short_attention THREADS=128 DTYPE=TY_FLOAT16 COLUMNS=24
-// sample: short_attention_grad THREADS=64 DTYPE=TY_FLOAT16 COLUMNS=64
+// sample: short_attention THREADS=64 DTYPE=TY_BFLOAT16 COLUMNS=32 OLDEST=80
+// sample: short_attention_grad THREADS=64 DTYPE=TY_BFLOAT16 COLUMNS=32 OLDEST=80
+// sample: short_attention THREADS=128 DTYPE=TY_FLOAT16 COLUMNS=24 OLDEST=80
+// sample: short_attention_grad THREADS=64 DTYPE=TY_FLOAT16 COLUMNS=64 OLDEST=80
 #include "short_attention.h"
 
 #include "tiles.cuh"

@@ -130,12 +130,11 @@ end
 
 -- As `it`, but reports a skip where there is no PyTorch.
 function torch.it(title, body)
-  busted.it(title, function()
-    if not torch.available() then
-      busted.pending(title .. ": no PyTorch; set TYCHO_PYTHON to an interpreter that has it")
-    end
-    body()
-  end)
+  if torch.available() then
+    busted.it(title, body)
+  else
+    busted.pending(title .. ": no PyTorch; set TYCHO_PYTHON to an interpreter that has it")
+  end
 end
 
 return torch

@@ -5,12 +5,11 @@ local torch = require("spec.support.torch")
 local runtime = {}
 
 function runtime.it(title, body)
-  torch.it(title, function()
-    if not pcall(torch.eval, "import onnx, onnxruntime") then
-      busted.pending(title .. ": TYCHO_PYTHON lacks onnx or onnxruntime")
-    end
-    body()
-  end)
+  if torch.available() and not pcall(torch.eval, "import onnx, onnxruntime") then
+    busted.pending(title .. ": TYCHO_PYTHON lacks onnx or onnxruntime")
+  else
+    torch.it(title, body)
+  end
 end
 
 -- Checks the file, with strict shape inference, and returns the list of its outputs for each list of inputs.

@@ -84,6 +84,7 @@ describe("under LuaJIT", function()
 
   it("frees a dropped model, whose hooks and optimiser refer to it", function()
     local function settle()
+      jit.flush() -- compiled code keeps the closures that it calls, and what LuaJIT compiles differs between runs
       for _ = 1, 4 do
         collectgarbage()
         ty.ones(1):free()

@@ -17,7 +17,9 @@ if(TYCHO_SANITIZE)
   add_compile_options(-fsanitize=${TYCHO_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -g1)
   set(CMAKE_C_FLAGS_RELEASE "-O1")
   # ThreadSanitizer ignores fences; ours only keep a sleeping thread from missing its call.
-  add_compile_options($<$<AND:$<C_COMPILER_ID:GNU>,$<STREQUAL:${TYCHO_SANITIZE},thread>>:-Wno-tsan>)
+  if(CMAKE_C_COMPILER_ID STREQUAL GNU AND TYCHO_SANITIZE STREQUAL thread)
+    add_compile_options(-Wno-tsan)
+  endif()
   add_link_options(-fsanitize=${TYCHO_SANITIZE})
 endif()
 

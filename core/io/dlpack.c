@@ -94,7 +94,7 @@ ty_status ty_tensor_to_dlpack(ty_tensor *tensor, DLManagedTensor **out)
     if (!own)
         return ty_failure();
     own->view = tensor->view;
-    ty_storage_retain(tensor->storage)->exposed = true;
+    ty_storage_retain(tensor->storage);
     ty_storage_written(tensor->storage);
     bool is_cpu = ty_is_cpu(tensor->device);
     /* The offset goes into the address, as PyTorch and others ignore byte_offset. */

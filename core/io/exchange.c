@@ -90,7 +90,6 @@ ty_status ty_tensor_wrap(const ty_memory *memory, ty_tensor **out)
     ty_tensor *x = ty_from_view(&view);
     if (view.storage && !ty_failure()) {
         *lent = (loan){device, memory->release, memory->owner};
-        view.storage->exposed = true;
         view.storage->read_only = memory->read_only;
         *out = ty_retain(x);
     }

@@ -7,7 +7,6 @@
 typedef struct ty_storage {
     atomic_int references;
     bool read_only;
-    bool exposed;   /* code outside Tycho can write it, so an unchanged version proves nothing */
     bool is_inline; /* `data` follows the storage itself, in one piece of memory */
     void *data;     /* NULL while a recording only plans it */
     size_t bytes;

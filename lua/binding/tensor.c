@@ -230,7 +230,6 @@ static int expose(lua_State *L)
     if (ty_this_thread()->recorder || !x->storage->data)
         return tyl_error(
             L, "data_ptr: a tensor has no values inside a compiled function; use it after the call");
-    __atomic_store_n(&x->storage->exposed, true, __ATOMIC_RELAXED); /* workers share a data set's tensors */
     ty_storage_written(x->storage);
     return push_number(L, (int64_t)(uintptr_t)ty_view_data(&x->view));
 }

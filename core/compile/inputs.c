@@ -5,8 +5,7 @@
 
 #include <string.h>
 
-#define ALIGNMENT 256 /* what kernels were chosen for */
-#define SETTLED 32    /* calls at one address that make a new capture cheaper than more copies */
+#define SETTLED 32 /* calls at one address that make a new capture cheaper than more copies */
 
 static void release_owner(void *owner)
 {
@@ -54,7 +53,7 @@ static void choose_staging(const ty_recording *r, ty_input *input)
         moved ? input->calls_in_place < SETTLED : input->staged && input->calls_in_place < SETTLED;
     input->calls_in_place = moved ? 0 : TY_MIN(input->calls_in_place + 1, SETTLED);
     input->last_address = address;
-    input->staged = (r->replay.capturer && is_restless) || (uintptr_t)address % ALIGNMENT != 0;
+    input->staged = (r->replay.capturer && is_restless) || (uintptr_t)address % TY_BUFFER_ALIGNMENT != 0;
 }
 
 ty_status ty_bind_inputs(ty_recording *r, ty_tensor *const *arguments)

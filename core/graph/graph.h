@@ -6,6 +6,7 @@
 #include "base/index.h"
 
 #define TY_MAX_STEPS 200000
+#define TY_BUFFER_ALIGNMENT 256 /* what a recording's kernels are chosen for */
 
 typedef struct ty_buffer ty_buffer;
 

@@ -6,7 +6,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define ALIGNMENT 256
 #define SMALL_BUFFER (8 << 20)
 #define GRACE_STEPS 24
 #define SMALL_ARENA (128 << 20)
@@ -19,7 +18,8 @@ typedef struct {
 
 static life life_of(ty_buffer *buffer)
 {
-    life l = {buffer, INT_MAX, -1, (int64_t)(TY_MAX(buffer->storage->bytes, 1) + ALIGNMENT - 1) & -ALIGNMENT};
+    life l = {buffer, INT_MAX, -1,
+              (int64_t)(TY_MAX(buffer->storage->bytes, 1) + TY_BUFFER_ALIGNMENT - 1) & -TY_BUFFER_ALIGNMENT};
     for (int i = 0; i < buffer->use_count; i++) {
         l.first = TY_MIN(l.first, buffer->uses[i].step->position);
         l.last = TY_MAX(l.last, buffer->uses[i].step->position);

@@ -4,8 +4,6 @@
 #include <limits.h>
 #include <string.h>
 
-#define ALIGNMENT 256
-
 static bool is_read_after(const ty_buffer *buffer, int position)
 {
     for (int i = 0; i < buffer->use_count; i++)
@@ -141,7 +139,8 @@ void ty_remove_copies(ty_graph *graph)
         int64_t shift = step->task.operand[0].offset * (int64_t)ty_dtype_size(step->task.operand[0].dtype);
         if (ty_written_between(from, at, INT_MAX))
             continue;
-        if (!to->kept && shift % ALIGNMENT == 0) { /* the copy may have been made for its alignment */
+        if (!to->kept &&
+            shift % TY_BUFFER_ALIGNMENT == 0) { /* the copy may have been made for its alignment */
             ty_remove_step(graph, step);
             ty_redirect(to, from, shift, 0);
         } else if (ty_is_temporary(from) && from->storage->bytes == to->storage->bytes) {

@@ -88,28 +88,27 @@ static int allocate(lua_State *L)
     return tyl_return(L, &call, TY_DEFAULT);
 }
 
-static int fits(lua_State *L)
+static bool call_fits(lua_State *L, ty_phrase *why)
 {
     ty_tensor *arguments[TY_MAX_RECORDED_TENSORS];
     ty_recording *recording = check_recording(L);
     int count = collect_tensors(L, 2, arguments);
     tyl_call call = tyl_enter(L);
-    bool answer = ty_recording_fits(recording, arguments, count, NULL);
+    bool answer = ty_recording_fits(recording, arguments, count, why);
     tyl_leave(L, &call);
-    lua_pushboolean(L, answer);
+    return answer;
+}
+
+static int fits(lua_State *L)
+{
+    lua_pushboolean(L, call_fits(L, NULL));
     return 1;
 }
 
 static int misfit(lua_State *L)
 {
-    ty_tensor *arguments[TY_MAX_RECORDED_TENSORS];
-    ty_recording *recording = check_recording(L);
-    int count = collect_tensors(L, 2, arguments);
     ty_phrase why;
-    tyl_call call = tyl_enter(L);
-    bool answer = ty_recording_fits(recording, arguments, count, &why);
-    tyl_leave(L, &call);
-    lua_pushstring(L, answer ? NULL : why.text);
+    lua_pushstring(L, call_fits(L, &why) ? NULL : why.text);
     return 1;
 }
 

@@ -61,10 +61,17 @@ function outline.of(value, is_whole, tensors, depth)
   return { keys = keys, parts = parts, metatable = getmetatable(value) }
 end
 
-local function size_of(t)
+---The number of entries in a table. Counting stops once it is past `limit`.
+---@param t table
+---@param limit integer
+---@return integer
+function outline.size_of(t, limit)
   local count = 0
   for _ in next, t do
     count = count + 1
+    if count > limit then
+      break
+    end
   end
   return count
 end
@@ -80,7 +87,11 @@ function outline.fits(form, value, tensors)
     return is_tensor(value)
   elseif not form.keys then
     return same(form.value, value)
-  elseif type(value) ~= "table" or getmetatable(value) ~= form.metatable or size_of(value) ~= #form.keys then
+  elseif
+    type(value) ~= "table"
+    or getmetatable(value) ~= form.metatable
+    or outline.size_of(value, #form.keys) ~= #form.keys
+  then
     return false
   end
   for i, key in ipairs(form.keys) do

@@ -8,6 +8,8 @@ local util = require("jit.util")
 
 local getupvalue, same = debug.getupvalue, outline.same
 
+local size_of = outline.size_of
+
 local LARGEST_TABLE = 1000 -- a larger one is data, and checking it would slow every call
 local MOST_PLACES = 100000
 
@@ -40,17 +42,6 @@ end
 local function add(places, holder, key, value, name)
   local i = places.count + 1
   places.count, places.holder[i], places.key[i], places.value[i], places.name[i] = i, holder, key, value, name
-end
-
-local function size_of(t, limit)
-  local count = 0
-  for _ in next, t do
-    count = count + 1
-    if count > limit then
-      break
-    end
-  end
-  return count
 end
 
 local function field_names(t)

@@ -26,6 +26,8 @@ local random, runs, seconds = mutate.random(tonumber(arg[3])), tonumber(arg[4]),
 local function fault_in(message)
   if type(message) ~= "string" then
     return "an error that is no string"
+  elseif message:find("^wrong result") then
+    return "a wrong result"
   elseif
     message:find("attempt to ")
     or message:find("bad argument #")

@@ -1,11 +1,14 @@
 /* libFuzzer's entry to the parsers of the core. TYCHO_FUZZ_TARGET names one. */
 #include "backend/parser.h"
+#include "cuda/cache.h"
+#include "cuda/search_path.c" /* NOLINT(bugprone-suspicious-include): its own functions search only once */
 #include "io/codec.h"
 #include "io/csv.h"
 #include "io/deflate.h"
 #include "io/numerals.h"
 #include "ops/common.h"
 
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -110,13 +113,55 @@ static void formula(const uint8_t *bytes, size_t length)
     ty_parse(&scope, as_text(bytes, length), TY_FLOAT32);
 }
 
+/* An entry is written, and then overwritten in part or cut. It must read as it was written, or be a miss. */
+static void cache(const uint8_t *bytes, size_t length)
+{
+    if (length < 2)
+        return;
+    ty_gpu gpu = {.model = "model"};
+    ty_device device = {.state = &gpu};
+    ty_cache_key key = {&device, "kernels", "key", 3};
+    ty_cache_write(&key, "contents", 8);
+    ty_folders entries = {0};
+    add_matches(&entries, ty_cache_folder(), "kernels/*-????????????????");
+    require(entries.count == 1);
+    int file = open(entries.folder[0], O_WRONLY);
+    require(pwrite(file, bytes + 2, length - 2, bytes[0] % 64) == (ssize_t)length - 2);
+    require(bytes[1] >= 128 || ftruncate(file, bytes[1]) == 0);
+    close(file);
+    free(entries.folder[0]);
+    free(entries.folder);
+    size_t size = 0;
+    char *data = ty_cache_read(&key, &size);
+    require(!data || (size == 8 && strcmp(data, "contents") == 0));
+    free(data);
+}
+
+/* The lists of folders in the environment. */
+static void search_path(const uint8_t *bytes, size_t length)
+{
+    const char *text = as_text(bytes, length);
+    ty_folders found = {0};
+    char *setting = ty_pool_calloc(length + 32, 1); /* setenv would keep every value for good */
+    (void)snprintf(setting, length + 32, "TYCHO_FUZZ_FOLDERS=%s", text);
+    putenv(setting);
+    for_each_in("TYCHO_FUZZ_FOLDERS", &found, add_folder);
+    for_each_in("TYCHO_FUZZ_FOLDERS", &found, add_wheels_of_python);
+    add_wheels(&found, text);
+    unsetenv("TYCHO_FUZZ_FOLDERS");
+    for (int i = 0; i < found.count; i++)
+        free(found.folder[i]);
+    free(found.folder);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t length)
 {
     static const struct {
         const char *name;
         void (*run)(const uint8_t *, size_t);
-    } targets[] = {{"image", image},     {"exif", exif},     {"csv", csv},        {"numeral", numeral},
-                   {"inflate", inflate}, {"einsum", einsum}, {"formula", formula}};
+    } targets[] = {{"image", image},     {"exif", exif},       {"csv", csv},
+                   {"numeral", numeral}, {"inflate", inflate}, {"einsum", einsum},
+                   {"formula", formula}, {"cache", cache},     {"search_path", search_path}};
     const char *wanted = getenv("TYCHO_FUZZ_TARGET");
     int chosen = 0;
     while (chosen < TY_COUNT(targets) && strcmp(targets[chosen].name, wanted ? wanted : "") != 0)

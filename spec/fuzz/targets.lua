@@ -1,6 +1,6 @@
 -- The parsers that can be reached from Lua. A target has `seeds(folder)`, a list of valid files as strings, and
 -- `run(path, folder)`. It may name its `file`, and have a `mutate` of its own. `anonymous` says that its errors
--- need not name the file.
+-- need not name the file. An error that starts with "wrong result" is always a finding.
 local ffi = require("ffi")
 local map_tensors = require("tycho.map_tensors")
 local mutate = require("spec.fuzz.mutate")
@@ -218,6 +218,16 @@ targets.onnx_graph = {
   end,
 }
 
+targets.onnx_external = {
+  seeds = function(folder)
+    ty.onnx.export(nn.Linear(40, 30), { ty.ones(1, 40) }, folder .. "/seed.onnx", { external_data = true })
+    return { shell.read(folder .. "/seed.onnx") }
+  end,
+  run = function(path)
+    touch(ty.onnx.load(path):state_dict(), {})
+  end,
+}
+
 targets.records = {
   seeds = function(folder)
     local writer = data.RecordWriter(folder .. "/seed.rec")
@@ -378,6 +388,29 @@ targets.checkpoint = {
       train()
     end
     return { shell.read(checkpoints:path()) }
+  end,
+}
+
+targets.hub = require("spec.fuzz.hub")
+
+-- What the REPL and `help` read of Lua source. Nothing of it is run.
+targets.source = {
+  anonymous = true,
+  seeds = function()
+    return {
+      shell.read("lua/tycho/text.lua"),
+      'local a, b = 1, "x\\"" -- note\nreturn ty.nn.Linear(a):forward',
+      "---Text.\n---\n---    example()\n---@class a.B: C\n---@field x? integer\nlocal x = list[1].na",
+    }
+  end,
+  run = function(path)
+    local annotation, source = require("tycho.annotation"), shell.read(path)
+    local lines = annotation.lines(path)
+    annotation.header(lines)
+    annotation.above(lines, #lines)
+    require("tycho.repl.scope").new():load(source, "=input")
+    local line = (lines[#lines] or ""):sub(-200):gsub("/", "") -- so that only this folder is listed
+    pcall(require("tycho.repl.complete"), line, { list = { { name = 1 } } }) -- as the editor calls it
   end,
 }
 

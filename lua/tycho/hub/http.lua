@@ -66,17 +66,24 @@ local FAULTS = { [23] = "disk", [33] = "range", [60] = "certificate", [77] = "ce
 ---@field failure? string Why the transfer broke off.
 ---@field fault? "disk"|"range"|"certificate" Failures that trying again in the same way will not mend.
 
+---@param head string A reply's status line and headers.
+---@return table<string, string>
+function http.headers_in(head)
+  local headers = {}
+  for name, value in head:gmatch("\n([%w-]+):[ \t]*([^\r\n]*)") do
+    headers[name:lower()] = value
+  end
+  return headers
+end
+
 local function read_reply(easy, result, header_file)
-  local status, location, headers = ffi.new("long[1]"), ffi.new("char *[1]"), {}
+  local status, location = ffi.new("long[1]"), ffi.new("char *[1]")
   curl.curl_easy_getinfo(easy, RESPONSE_CODE, status)
   curl.curl_easy_getinfo(easy, REDIRECT_URL, location)
   header_file:seek("set")
-  for name, value in header_file:read("*a"):gmatch("\n([%w-]+):[ \t]*([^\r\n]*)") do
-    headers[name:lower()] = value
-  end
   return {
     status = tonumber(status[0]),
-    headers = headers,
+    headers = http.headers_in(header_file:read("*a")),
     location = location[0] ~= nil and ffi.string(location[0]) or nil,
     failure = result ~= 0 and ffi.string(curl.curl_easy_strerror(result)) or nil,
     fault = FAULTS[result],
@@ -96,7 +103,12 @@ local function perform(multi, easy, tick)
   return message ~= nil and message.result or 2 -- CURLE_FAILED_INIT
 end
 
-local function exchange(request, url, token)
+---One request and its reply.
+---@param request tycho.hub.Request
+---@param url string
+---@param token? string
+---@return tycho.hub.Reply
+function http.exchange(request, url, token)
   local header_file = assert(io.tmpfile())
   local easy, multi = curl.curl_easy_init(), curl.curl_multi_init()
   local authorization = token and curl.curl_slist_append(nil, "Authorization: Bearer " .. token)
@@ -137,7 +149,7 @@ end
 function http.request(request)
   local url = request.url
   for _ = 0, MOST_REDIRECTS do
-    local reply = exchange(request, url, origin(url) == origin(request.url) and request.token or nil)
+    local reply = http.exchange(request, url, origin(url) == origin(request.url) and request.token or nil)
     if not reply.location or reply.status < 300 or reply.status > 399 then
       return reply
     elseif request.on_redirect and request.on_redirect(reply) then

@@ -16,6 +16,7 @@ typedef struct {
     int64_t m, n, k;
     ty_matrix a, b;
     const void *packed_b; /* optional: b as ty_gemm_pack left it. `b` must still be given */
+    bool b_is_streamed;   /* it is one of a series of packed matrices that outgrows the cache */
     void *c;
     int64_t c_stride; /* between rows */
     double alpha, beta;

@@ -26,9 +26,32 @@ TY_INLINE void add_outer_product(sums sum, const float *const *a, int64_t k, con
     }
 }
 
-TY_INLINE void accumulate(const ty_block_product *p, sums sum, int rows, int vectors, int64_t a_step,
-                          int64_t b_step)
+TY_INLINE void fetch_line(ty_lookahead *ahead)
 {
+    __builtin_prefetch(ahead->run + ahead->at, 0, 2);
+    ahead->at += 16;
+    if (ahead->at >= ahead->length) {
+        ahead->at = 0;
+        ahead->run += ahead->stride;
+    }
+}
+
+TY_INLINE void add_four_products(sums sum, const float *const *a, int64_t k, const float *b, int rows,
+                                 int vectors, int64_t a_step, ty_lookahead *ahead)
+{
+    EACH(u, 4)
+    {
+        if (ahead && u * TY_BLOCK_VECTORS % 8 == 0)
+            fetch_line(ahead);
+        add_outer_product(sum, a, k + u * a_step, b + u * TY_BLOCK_COLUMNS, rows, vectors);
+    }
+}
+
+/* With `packed`, both steps are constants. */
+TY_INLINE void accumulate(const ty_block_product *p, sums sum, int rows, int vectors, int64_t a_step,
+                          bool packed)
+{
+    int64_t b_step = packed ? TY_BLOCK_COLUMNS : p->b_step;
     const float *a[TY_BLOCK_ROWS];
     EACH(i, rows)
     {
@@ -38,10 +61,18 @@ TY_INLINE void accumulate(const ty_block_product *p, sums sum, int rows, int vec
     for (const ty_segment *s = p->segments; s < p->segments + p->segment_count; s++) {
         const float *b = p->b + s->b_row * b_step;
         int64_t k = s->a, left = s->depth;
-        for (; __builtin_constant_p(a_step) && left >= 4; left -= 4, k += 4 * a_step, b += 4 * b_step) {
+        if (packed && p->ahead) {
+            ty_lookahead ahead = *p->ahead;
+            for (; ahead.run < ahead.end && left >= 4; left -= 4, k += 4 * a_step, b += 4 * b_step) {
+                KEEP_IN_REGISTER(k);
+                add_four_products(sum, a, k, b, rows, vectors, a_step, &ahead);
+            }
+            p->ahead->run = ahead.run;
+            p->ahead->at = ahead.at;
+        }
+        for (; packed && left >= 4; left -= 4, k += 4 * a_step, b += 4 * b_step) {
             KEEP_IN_REGISTER(k);
-            EACH(u, 4)
-            add_outer_product(sum, a, k + u * a_step, b + u * b_step, rows, vectors);
+            add_four_products(sum, a, k, b, rows, vectors, a_step, NULL);
         }
         _Pragma("GCC unroll 1") for (; left > 0; left--, k += a_step, b += b_step)
         {
@@ -88,11 +119,11 @@ TY_INLINE void multiply(const ty_block_product *p, int rows, int vectors)
     }
     /* Constant steps spare the loop its address arithmetic. */
     if (rows >= 4 && p->b_step == TY_BLOCK_COLUMNS && p->a_step == 1)
-        accumulate(p, sum, rows, vectors, 1, TY_BLOCK_COLUMNS);
+        accumulate(p, sum, rows, vectors, 1, true);
     else if (rows == TY_BLOCK_ROWS && p->b_step == TY_BLOCK_COLUMNS && p->a_step == TY_BLOCK_ROWS)
-        accumulate(p, sum, rows, vectors, TY_BLOCK_ROWS, TY_BLOCK_COLUMNS);
+        accumulate(p, sum, rows, vectors, TY_BLOCK_ROWS, true);
     else
-        accumulate(p, sum, rows, vectors, p->a_step, p->b_step);
+        accumulate(p, sum, rows, vectors, p->a_step, false);
     if (p->columns == vectors * TY_LANES) {
         EACH(v, vectors)
         write_columns(p, &sum[0][v], v * TY_LANES, rows, TY_LANES);

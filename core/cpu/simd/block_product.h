@@ -15,9 +15,16 @@ typedef struct {
     int64_t a, b_row, depth;
 } ty_segment;
 
+/* Memory that is wanted next: runs of `length` elements, `stride` apart, from run[at] until `end`. Blocks
+ * fetch it a line at a time between their multiplications, which hide the wait. */
+typedef struct {
+    const float *run, *end;
+    int64_t at, length, stride;
+} ty_lookahead;
+
 /* c[c_rows[i] + j] = alpha * sum + beta * addend[c_rows[i] + j] + bias[j], where the sum is of
  * a[a_rows[i] + s.a + k * a_step] * b[(s.b_row + k) * b_step + j] for each segment s and k below its depth.
- * Rows of b are read as whole vectors. `addend` and `bias` may be NULL. */
+ * Rows of b are read as whole vectors. `addend`, `bias` and `ahead` may be NULL. */
 typedef struct {
     const float *a, *b;
     int64_t a_step, b_step;
@@ -28,6 +35,7 @@ typedef struct {
     const float *addend, *bias;
     float alpha, beta;
     int rows, columns;
+    ty_lookahead *ahead;
 } ty_block_product;
 
 void TY_SIMD(ty_multiply_block)(const ty_block_product *block);

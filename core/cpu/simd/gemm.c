@@ -11,7 +11,6 @@
 /* An a of so few rows stays in the cache instead, and narrow slabs pass through. */
 #define SHORT_ROWS (32L * TY_BLOCK_ROWS)
 #define NARROW_COLUMNS (TY_VECTOR_BYTES == 64 ? 128 : 64)
-#define MOST_FETCHED_LINES 48 /* by one block: more would stall it */
 
 int64_t TY_SIMD(ty_panel_width)(void)
 {
@@ -169,40 +168,14 @@ static void multiply_by_rows(const ty_gemm *p)
 
 /* ---- The general case ---- */
 
-/* Memory that is wanted next. Each block fetches a few lines of it, so that arithmetic hides the wait. */
-typedef struct {
-    const float *run;
-    int64_t runs, length, stride, at, lines_a_block;
-} fetcher;
-
-/* For rows and columns of x from (row, column) on, over `blocks` blocks. */
-static fetcher fetcher_for(ty_matrix x, int64_t row, int64_t rows, int64_t column, int64_t columns,
-                           int64_t blocks)
+static ty_lookahead lookahead_at(ty_matrix x, int64_t row, int64_t rows, int64_t column, int64_t columns)
 {
-    const float *first = (const float *)x.data + row * x.row_stride + column * x.column_stride;
-    fetcher f = x.column_stride == 1 ? (fetcher){first, rows, columns, x.row_stride}
-                                     : (fetcher){first, columns, rows, x.column_stride};
     if (rows <= 0 || columns <= 0)
-        return (fetcher){NULL};
-    f.lines_a_block = TY_MIN(ty_divide_up(f.runs * ty_divide_up(f.length, 16), blocks), MOST_FETCHED_LINES);
-    return f;
-}
-
-TY_INLINE void fetch_some(fetcher *state)
-{
-    fetcher f = *state;
-    for (int64_t lines = f.lines_a_block; f.runs > 0 && lines > 0; lines--) {
-        __builtin_prefetch(f.run + f.at, 0, 2);
-        f.at += 16;
-        if (f.at >= f.length) {
-            f.at = 0;
-            f.run += f.stride;
-            f.runs--;
-        }
-    }
-    state->run = f.run;
-    state->runs = f.runs;
-    state->at = f.at;
+        return (ty_lookahead){NULL};
+    const float *first = (const float *)x.data + row * x.row_stride + column * x.column_stride;
+    return x.column_stride == 1
+               ? (ty_lookahead){first, first + rows * x.row_stride, 0, columns, x.row_stride}
+               : (ty_lookahead){first, first + columns * x.column_stride, 0, rows, x.column_stride};
 }
 
 /* Rows [depth_at, depth_at + depth) and columns [column, column + columns) of b, as the blocks read them. */
@@ -210,7 +183,7 @@ typedef struct {
     int64_t depth_at, depth, column, columns;
     const float *data;
     int64_t step, panel_stride;
-    fetcher next;
+    ty_lookahead next;
     const float *last_panel; /* a padded copy, where `data` is b itself and ends within a vector */
 } slab;
 
@@ -280,13 +253,13 @@ static void multiply_strip(const ty_gemm *p, slab *s, int64_t row, ty_matrix a)
                               .segment_count = 1,
                               .alpha = (float)p->alpha,
                               .beta = first ? (float)p->beta : 1,
-                              .rows = (int)TY_MIN(TY_BLOCK_ROWS, p->m - row)};
+                              .rows = (int)TY_MIN(TY_BLOCK_ROWS, p->m - row),
+                              .ahead = &s->next};
     for (int i = 0; i < TY_BLOCK_ROWS; i++) {
         a_rows[i] = i * a.row_stride;
         c_rows[i] = i * p->c_stride;
     }
     for (int64_t j = 0; j < s->columns; j += TY_BLOCK_COLUMNS, block.b += s->panel_stride) {
-        fetch_some(&s->next);
         for (int i = 0; beside && i < block.rows; i++)
             for (int64_t line = 0; line < TY_BLOCK_COLUMNS; line += 16)
                 __builtin_prefetch(beside + at + j + c_rows[i] + line);
@@ -361,13 +334,11 @@ static void pass_rows_across(const ty_gemm *p, slab *s)
     bool packing = wants_packed_a(p, s->depth);
     bool fetching = (packing || p->a.column_stride == 1) && s->depth > 64;
     int64_t step = packing ? BAND_ROWS : fetching ? TY_BLOCK_ROWS : p->m;
-    int64_t blocks = step / TY_BLOCK_ROWS * ty_divide_up(s->columns, TY_BLOCK_COLUMNS);
     for (int64_t row = 0; row < p->m; row += step) {
         if (packing)
             pack_rows_of_a(p, s, row, step, band);
         if (fetching)
-            s->next =
-                fetcher_for(p->a, row + step, TY_MIN(step, p->m - row - step), s->depth_at, s->depth, blocks);
+            s->next = lookahead_at(p->a, row + step, TY_MIN(step, p->m - row - step), s->depth_at, s->depth);
         multiply_rows(p, s, row, step, packing ? band : NULL);
     }
 }
@@ -380,8 +351,7 @@ static int64_t even_part(int64_t count, int64_t most, int64_t unit)
 
 static void multiply_short(const ty_gemm *p, float *buffer)
 {
-    int64_t depth = even_part(p->k, MOST_DEPTH / 2, 16),
-            blocks = ty_divide_up(p->m, TY_BLOCK_ROWS) * NARROW_COLUMNS / TY_BLOCK_COLUMNS;
+    int64_t depth = even_part(p->k, MOST_DEPTH / 2, 16);
     float *band = wants_packed_a(p, depth) ? buffer + depth * NARROW_COLUMNS : NULL;
     for (int64_t k = 0; k < p->k; k += depth)
         for (int64_t j = 0; j < p->n; j += NARROW_COLUMNS) {
@@ -390,14 +360,32 @@ static void multiply_short(const ty_gemm *p, float *buffer)
             if (band && j == 0)
                 pack_rows_of_a(p, &s, 0, p->m, band);
             int64_t next_j = j + s.columns < p->n ? j + s.columns : 0, next_k = next_j ? k : k + depth;
-            s.next = fetcher_for(p->b, next_k, TY_MIN(depth, p->k - next_k), next_j,
-                                 TY_MIN(NARROW_COLUMNS, p->n - next_j), blocks);
+            s.next = lookahead_at(p->b, next_k, TY_MIN(depth, p->k - next_k), next_j,
+                                  TY_MIN(NARROW_COLUMNS, p->n - next_j));
             multiply_rows(p, &s, 0, p->m, band);
+        }
+}
+
+/* Takes a packed b in the order of memory, and fetches what follows each slab. */
+static void multiply_streamed(const ty_gemm *p)
+{
+    int64_t depth = even_part(p->k, MOST_DEPTH, 16);
+    for (int64_t j = 0; j < p->n; j += TY_BLOCK_COLUMNS)
+        for (int64_t k = 0; k < p->k; k += depth) {
+            slab s = {k, TY_MIN(depth, p->k - k), j, TY_MIN(TY_BLOCK_COLUMNS, p->n - j)};
+            place_slab(p, &s, false, NULL);
+            s.next =
+                lookahead_at((ty_matrix){s.data, TY_BLOCK_COLUMNS, 1}, s.depth, depth, 0, TY_BLOCK_COLUMNS);
+            multiply_rows(p, &s, 0, p->m, NULL);
         }
 }
 
 void TY_SIMD(ty_multiply_floats)(const ty_gemm *p)
 {
+    if (p->packed_b && p->b_is_streamed && p->m <= SHORT_ROWS) {
+        multiply_streamed(p);
+        return;
+    }
     if (!p->packed_b && !p->a_sums && p->m <= 8 && p->a.column_stride == 1 && p->b.row_stride == 1 &&
         p->k >= TY_LANES * p->m) {
         multiply_by_dots(p);
@@ -417,7 +405,9 @@ void TY_SIMD(ty_multiply_floats)(const ty_gemm *p)
         multiply_short(p, buffer);
         return;
     }
-    int64_t depth = even_part(p->k, in_place && !small ? 16 : p->n > 128 ? MOST_DEPTH / 2 : MOST_DEPTH, 8);
+    /* A deeper slab is narrower: c is visited less often, and a is read or packed more often. */
+    bool deep = p->n <= 128 || (p->a.column_stride == 1 && SLAB_FLOATS / MOST_DEPTH >= 256);
+    int64_t depth = even_part(p->k, in_place && !small ? 16 : deep ? MOST_DEPTH : MOST_DEPTH / 2, 8);
     int64_t widest = in_place ? 4096 : SLAB_FLOATS / TY_MAX(depth, 64) / TY_BLOCK_COLUMNS * TY_BLOCK_COLUMNS;
     int64_t columns = even_part(p->n, widest, TY_BLOCK_COLUMNS);
     for (int64_t j = 0; j < p->n; j += columns)

@@ -5,7 +5,7 @@
 #include "cpu/sequence.h"
 #include "cpu/simd/vector_math.h"
 
-enum { PANEL = 64, FEWEST_STEPS_TO_PACK = 4, AHEAD = 2 /* sequences */ };
+enum { PANEL = 64, FEWEST_STEPS_TO_PACK = 4, STREAMED_HIDDEN = 320, AHEAD = 2 /* sequences */ };
 
 /* Calls an inline function with the layer's cell as a constant second argument. */
 #define FOR_CELL(function, l, ...) \
@@ -77,6 +77,7 @@ static ty_gemm product_for(const layer *l, const piece *p, int matrix)
                               ? (ty_matrix){weight + (matrix * l->hidden + p->unit) * l->hidden, 1, l->hidden}
                               : (ty_matrix){weight + p->unit, l->hidden, 1},
                      .packed_b = l->packed ? l->packed + packed_at : NULL,
+                     .b_is_streamed = l->hidden >= STREAMED_HIDDEN,
                      .alpha = 1};
 }
 

@@ -33,7 +33,7 @@ for _, sizes in ipairs({ -- queries, keys, width, the values' width
 end
 
 for _, kind in ipairs({ "LSTM", "GRU", "RNN" }) do
-  for _, sizes in ipairs({ { 2, 1, 5 }, { 5, 13, 83 }, { 4, 40, 128 } }) do
+  for _, sizes in ipairs({ { 2, 1, 5 }, { 5, 13, 83 }, { 4, 40, 128 }, { 4, 7, 531 } }) do
     local steps, batch, hidden = unpack(sizes)
     local layer = nn[kind](6, hidden, 1, { bidirectional = true })
     support.agree_with_doubles(function(x)

@@ -12,9 +12,9 @@ static void describe_shape(const ty_task *task, ty_text *text)
     } else if (task->kernel == TY_KERNEL_EACH) {
         ty_append(text, "%d tensor%s", task->as.each.groups, task->as.each.groups == 1 ? "" : "s");
     } else {
-        for (int i = 0; i < TY_MIN(task->input_count, 2); i++)
+        for (int i = 0, shown = 0; i < task->input_count && shown < 2; i++)
             if (task->operand[i].kind == TY_MEMORY)
-                ty_append(text, "%s%s%s", i ? ", " : "", ty_dtype_name(task->operand[i].dtype),
+                ty_append(text, "%s%s%s", shown++ ? ", " : "", ty_dtype_name(task->operand[i].dtype),
                           ty_format_shape(task->operand[i].size, task->operand[i].rank).text);
     }
 }

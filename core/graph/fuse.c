@@ -1,7 +1,6 @@
 /* Choosing which loops to join. */
 #include "graph/passes.h"
 
-#define SMALL_LOOP 4096    /* positions that one block, or one core's cache, handles at once */
 #define LONGEST_ROW 131072 /* beyond this a row is read from memory again at each stage */
 #define ENOUGH_ROWS 32
 #define NEARBY 48 /* steps between loops that only share an input; joining them moves one */
@@ -15,8 +14,8 @@ static bool reduces_rows(const ty_task *task)
 static bool stays_resident(const ty_task *task)
 {
     int64_t positions = ty_loop_positions(task), group = ty_loop_group_size(task);
-    return positions <= SMALL_LOOP || (reduces_rows(task) && group <= LONGEST_ROW &&
-                                       (group <= SMALL_LOOP || positions / group >= ENOUGH_ROWS));
+    return positions <= TY_SMALL_LOOP || (reduces_rows(task) && group <= LONGEST_ROW &&
+                                          (group <= TY_SMALL_LOOP || positions / group >= ENOUGH_ROWS));
 }
 
 /* How often a loop goes over its groups. */
@@ -39,7 +38,7 @@ static int count_passes(const ty_task *task)
 static bool pays(const ty_task *early, const ty_task *late, const ty_task *joined)
 {
     int64_t positions = ty_loop_positions(joined);
-    if (positions <= SMALL_LOOP)
+    if (positions <= TY_SMALL_LOOP)
         return true;
     /* Work that was done once would be done for each position that it is broadcast to. */
     if (ty_loop_positions(early) < positions / ty_loop_group_size(joined))
@@ -125,7 +124,7 @@ static bool fuse_with_sibling(ty_graph *graph, ty_step *late)
     int64_t positions = ty_loop_positions(&late->task);
     for (int i = 0; i < late->task.input_count; i++) {
         const ty_buffer *buffer = late->buffer[i];
-        if (!is_link(late, i) || (positions > SMALL_LOOP && ty_operand_bytes(&late->task, i) < positions))
+        if (!is_link(late, i) || (positions > TY_SMALL_LOOP && ty_operand_bytes(&late->task, i) < positions))
             continue;
         for (int k = 0; k < buffer->use_count; k++) {
             ty_step *other = buffer->uses[k].step;

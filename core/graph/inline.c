@@ -4,7 +4,6 @@
 #define MOST_READERS 4
 #define CHEAP 12         /* arithmetic that hides behind a loop's loads */
 #define COSTLY_OPCODE 6  /* what a division or an exponential counts for */
-#define SMALL_LOOP 4096  /* positions below which arithmetic is free beside a launch */
 #define LAUNCH (1 << 20) /* the bytes that could be moved in the time it takes to start a kernel */
 
 static int arithmetic_of(const ty_program *program)
@@ -33,7 +32,7 @@ static bool transposes(const ty_task *task)
 {
     for (int i = 0; i < ty_operands_of(task); i++)
         if (task->operand[i].kind == TY_MEMORY && task->operand[i].stride[task->as.loop.rank - 1] > 1)
-            return ty_loop_positions(task) > SMALL_LOOP;
+            return ty_loop_positions(task) > TY_SMALL_LOOP;
     return false;
 }
 
@@ -64,7 +63,7 @@ static bool compute_instead(const ty_buffer *buffer, ty_loop *reader, int positi
             return true;
         if (!ty_merge_loops(&merger, &merged))
             return false;
-        if (arithmetic_of(ty_program_of(task)) > CHEAP && ty_loop_positions(&merged.task) > SMALL_LOOP)
+        if (arithmetic_of(ty_program_of(task)) > CHEAP && ty_loop_positions(&merged.task) > TY_SMALL_LOOP)
             return false;
         if (transposes(task) && ty_loop_positions(&merged.task) > ty_loop_positions(task))
             return false;
@@ -79,7 +78,7 @@ static void drop_derived_inputs(const ty_graph *graph, ty_loop *loop, int positi
     ty_loop trial;
     for (int i = 0; i < loop->task.input_count; i++) {
         int64_t bytes = ty_operand_bytes(&loop->task, i);
-        if (bytes < SMALL_LOOP)
+        if (bytes < TY_SMALL_LOOP)
             continue;
         ty_copy_loop(&trial, &loop->task);
         if (compute_instead(ty_find_buffer(graph, loop->operand[i].storage), &trial, position) &&

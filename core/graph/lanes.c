@@ -4,8 +4,9 @@
 
 #include <stdlib.h>
 
-#define MOST_STEPS 8192           /* finding what waits for reused memory takes quadratic time */
-#define LAUNCH (INT64_C(4) << 20) /* the bytes that could be moved in the time it takes to start a kernel */
+#define MOST_STEPS 8192               /* finding what waits for reused memory takes quadratic time */
+#define LINK_BYTES (INT64_C(4) << 20) /* could be moved while one kernel of a chain hands over to the next \
+                                       */
 
 typedef struct {
     int64_t height;     /* a rough cost of the longest chain that starts here */
@@ -16,7 +17,7 @@ typedef struct {
 
 static int64_t cost_of(const ty_step *step)
 {
-    return LAUNCH + ty_traffic(&step->task);
+    return LINK_BYTES + ty_traffic(&step->task);
 }
 
 /* Calls `found` for the earlier steps that `step` conflicts with through a buffer. */

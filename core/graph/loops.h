@@ -4,6 +4,10 @@
 
 #include "graph/graph.h"
 
+/* Positions that one block, or one core's cache, handles at once. Their arithmetic is free beside a launch.
+ */
+#define TY_SMALL_LOOP 4096
+
 /* A loop that holds its own operands. */
 typedef struct {
     ty_task task;

@@ -7,6 +7,7 @@
 
 #define STACK_WORKSPACE_BYTES (96 << 10)
 #define TILES_TO_PREFETCH 16L
+#define SMALL_TILE (TY_TILE / 8)
 #define TRANSPOSING_SIDE 32 /* of a square tile */
 
 /* ---- Tiling ---- */
@@ -41,6 +42,17 @@ static int transposed_dim(const ty_task *task)
     return -1;
 }
 
+/* Steps cost as much to start as to run on a small tile, so its rows may come from a longer dimension. */
+static int longer_row_dim(const ty_tiling *tiling)
+{
+    int best = tiling->row_dim;
+    int64_t columns = tiling->size[tiling->rank - 1];
+    for (int d = tiling->rank - 2; d >= 0 && tiling->size[best] * columns <= SMALL_TILE; d--)
+        if (tiling->size[d] >= 4 * tiling->size[best])
+            best = d;
+    return best;
+}
+
 static void cut_into_tiles(const ty_task *task, ty_tiling *tiling)
 {
     int last = tiling->rank - 1, widest = TY_TILE;
@@ -63,6 +75,8 @@ static void cut_into_tiles(const ty_task *task, ty_tiling *tiling)
     tiling->tile_rows = 1;
     if (tiling->row_dim < 0)
         return;
+    if (widest == TY_TILE && !task->as.loop.program->indirect_outputs) /* puts keep their order */
+        tiling->row_dim = longer_row_dim(tiling);
     int rows = TY_TILE / tiling->tile_columns, whole = rows;
     while (whole > 0 && whole * tiling->tile_columns % TY_STRIP) /* whole strips are used where they lie */
         whole--;

@@ -213,6 +213,15 @@ static inline void add_element(char *target, ty_dtype dtype, const char *value, 
         *(uint64_t *)target += *(const uint64_t *)value;
 }
 
+static void put_floats(float *row, int64_t stride, const float *values, const int64_t *offsets, int count,
+                       bool adding)
+{
+    for (int j = 0; j < count; j++) {
+        float *target = row + j * stride + offsets[j];
+        *target = adding ? *target + values[j] : values[j];
+    }
+}
+
 void ty_put_tile(const ty_tile_cursor *cursor, const ty_step *step)
 {
     _Alignas(64) char buffer[TY_TILE * 8];
@@ -223,7 +232,13 @@ void ty_put_tile(const ty_tile_cursor *cursor, const ty_step *step)
     ty_grid values = as_stored(cursor, step, type, buffer), offsets = ty_value_grid(cursor, step->b);
     int64_t size = (int64_t)ty_dtype_size(type);
     bool whole_rows = !offsets.column_stride && part.column_stride == 1 && part.columns >= TY_STRIP;
-    for (int i = 0; i < part.rows; i++) {
+    bool plain_floats =
+        type == TY_FLOAT32 && output->dtype == TY_FLOAT32 && values.column_stride && offsets.column_stride;
+    for (int i = 0; plain_floats && i < part.rows; i++)
+        put_floats((float *)address_of(output, part.first + i * part.row_stride), part.column_stride,
+                   (const float *)values.data + i * values.row_stride,
+                   (const int64_t *)offsets.data + i * offsets.row_stride, part.columns, adding);
+    for (int i = 0; !plain_floats && i < part.rows; i++) {
         for (int j = 0; j < (whole_rows ? 1 : part.columns); j++) {
             char *value = values.data + (i * values.row_stride + j * values.column_stride) * size;
             char *target = address_of(output, part.first + i * part.row_stride + j * part.column_stride +

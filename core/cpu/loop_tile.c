@@ -103,6 +103,8 @@ static void reduce(ty_tile_cursor *cursor, const ty_step *step)
         begin_reduction(cursor, step);
     if (step->shape == TY_COLUMNS)
         ty_tile.reduce_each_column[which][slot](totals, x, cursor->rows, cursor->columns);
+    else if (step->shape == (TY_ROWS | TY_COLUMNS))
+        ty_tile.reduce_each_column[which][slot](totals, x, 1, cursor->rows * cursor->columns);
     else if (step->shape == TY_ROWS)
         ty_tile.reduce_each_row[which][slot](totals, x, cursor->rows, cursor->columns);
     else

@@ -2,16 +2,26 @@
 #include "cpu/simd/vector.h"
 #include "cpu/tile_kernels.h"
 
+/* `piece` is a constant, no more than `bytes`. The last piece may overlap the one before. */
+TY_INLINE void copy_in_pieces(char *to, const char *from, size_t bytes, size_t piece)
+{
+    for (size_t i = 0; i + piece < bytes; i += piece) {
+        memcpy(to + i, from + i, piece);
+        __asm__ volatile(""); /* or the compiler turns the loop back into a call */
+    }
+    memcpy(to + bytes - piece, from + bytes - piece, piece);
+}
+
 TY_INLINE void copy_bytes(char *to, const char *from, size_t bytes)
 {
-    if (bytes < TY_VECTOR_BYTES || bytes > 1024) {
+    if (bytes < 16 || bytes > 1024)
         memcpy(to, from, bytes);
-        return;
-    }
-    for (size_t i = 0; i + TY_VECTOR_BYTES < bytes; i += TY_VECTOR_BYTES)
-        ty_store((float *)(to + i), ty_load((const float *)(from + i)));
-    size_t last = bytes - TY_VECTOR_BYTES;
-    ty_store((float *)(to + last), ty_load((const float *)(from + last)));
+    else if (bytes >= TY_VECTOR_BYTES)
+        copy_in_pieces(to, from, bytes, TY_VECTOR_BYTES);
+    else if (bytes >= 32)
+        copy_in_pieces(to, from, bytes, 32);
+    else
+        copy_in_pieces(to, from, bytes, 16);
 }
 
 /* `size` is a constant wherever this is inlined, so each memcpy is one instruction. */

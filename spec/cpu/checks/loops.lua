@@ -72,6 +72,37 @@ for _, shape in ipairs({ { 7, 3 }, { 300, 65 }, { 2, 40003 }, { 9001, 32 }, { 50
   end
 end
 
+-- Short inner dimensions, so that a tile's rows come from an outer one. Every set of dimensions is reduced.
+for _, shape in ipairs({ { 3, 70, 2, 9 }, { 300, 3, 2, 32 }, { 2, 1100, 4, 5 } }) do
+  local block = support.integers(shape)
+  local x = support.elements(block)
+  for set = 1, 15 do
+    local dims, kept = {}, {}
+    for d = 1, 4 do
+      local reduced = bit.band(set, 2 ^ (d - 1)) ~= 0
+      dims[#dims + 1], kept[d] = reduced and d or nil, reduced and 1 or shape[d]
+    end
+    local sums, sum = support.zeros(kept)
+    local squares, square = support.zeros(kept)
+    for i = 0, block:numel() - 1 do
+      local rest, at, stride = i, 0, 1
+      for d = 4, 1, -1 do
+        at, rest, stride = at + rest % kept[d] * stride, math.floor(rest / shape[d]), stride * kept[d]
+      end
+      sum[at], square[at] = sum[at] + x[i], square[at] + x[i] ^ 2
+    end
+    local count, what = block:numel() / sums:numel(), ("set %d of %s"):format(set, table.concat(shape, " x "))
+    support.agree(sums, block:sum(dims, { keepdim = true }), "sums over " .. what)
+    local variance = squares / count - (sums / count) ^ 2
+    support.agree(
+      variance,
+      block:var(dims, { keepdim = true, correction = 0 }),
+      "variances over " .. what,
+      2e-6
+    )
+  end
+end
+
 for _, channels in ipairs({ 3, 32, 41 }) do
   local images = ty.randperm(6 * channels * 143):float():reshape(6, channels, 11, 13)
   for _, window in ipairs({ 2, 3 }) do

@@ -3,6 +3,7 @@ local backward_pass = require("tycho.backward_pass")
 local check = require("tycho.check")
 local modes = require("tycho.modes")
 local native = require("tycho.native")
+local pack = require("tycho.pack")
 local recording = require("tycho.recording")
 
 ---@class tycho.Tensor
@@ -142,10 +143,6 @@ end
 ---@field saved_tensors tycho.Tensor[] In `backward`: what `save_for_backward` got.
 local Context = {}
 Context.__index = Context
-
-local function pack(...)
-  return { n = select("#", ...), ... }
-end
 
 ---Keeps tensors for `backward`, which fails if one is changed in place meanwhile.
 ---@param ... tycho.Tensor?

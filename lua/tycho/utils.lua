@@ -1,11 +1,8 @@
 ---`ty.utils`: activation checkpointing.
 local check = require("tycho.check")
 local operators = require("tycho.native").operators
+local pack = require("tycho.pack")
 local ty = require("tycho")
-
-local function pack(...)
-  return { n = select("#", ...), ... }
-end
 
 -- Replaces, in place, each tensor in `values` and in its plain tables with what `visit` returns for it.
 local function each_tensor(values, visit, seen)

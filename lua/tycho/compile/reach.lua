@@ -273,11 +273,6 @@ local function read_size(t)
   return size_of(t, LARGEST_TABLE)
 end
 
-local function describe(value)
-  local kind = type(value)
-  return (kind == "table" or kind == "function") and "a " .. kind or check.describe(value)
-end
-
 local function describe_change(places, i, now)
   local before = places.value[i]
   if
@@ -285,7 +280,7 @@ local function describe_change(places, i, now)
   then
     return ("%s is another %s"):format(places.name[i], check.is_tensor(now) and "tensor" or type(now))
   end
-  return ("%s changed from %s to %s"):format(places.name[i], describe(before), describe(now))
+  return ("%s changed from %s to %s"):format(places.name[i], check.describe(before), check.describe(now))
 end
 
 ---@return boolean

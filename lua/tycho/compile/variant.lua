@@ -3,6 +3,7 @@ local Reach = require("tycho.compile.reach")
 local check = require("tycho.check")
 local native = require("tycho.native")
 local outline = require("tycho.compile.outline")
+local pack = require("tycho.pack")
 local recording = require("tycho.recording")
 
 local core, is_tensor, same = native.recordings, check.is_tensor, outline.same
@@ -20,10 +21,6 @@ local core, is_tensor, same = native.recordings, check.is_tensor, outline.same
 ---@field number integer Counts a step's recordings.
 local Variant = {}
 Variant.__index = Variant
-
-local function pack(...)
-  return { n = select("#", ...), ... }
-end
 
 local function has_metatable(t)
   return getmetatable(t) ~= nil

@@ -1,5 +1,6 @@
 ---Functions that run around a module's forward pass. They live in its field `_hooks`, while it has any.
 local check = require("tycho.check")
+local pack = require("tycho.pack")
 local ty = require("tycho")
 
 local hooks = {}
@@ -29,10 +30,6 @@ function hooks.add(module, kind, fn)
       rebuild(nil)
     end,
   }
-end
-
-local function pack(...)
-  return { n = select("#", ...), ... }
 end
 
 -- A hook's results stand in for the values it was shown, unless it returns nothing.

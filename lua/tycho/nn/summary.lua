@@ -31,10 +31,6 @@ local function total(tensors, measure)
   return sum
 end
 
-local function numel(x)
-  return x:numel()
-end
-
 -- Runs the model once in evaluation mode, so that it learns nothing, and notes what each module returns.
 local function observe(model, layers, ...)
   local seen, handles, modes = {}, {}, {}
@@ -70,7 +66,7 @@ return function(model, ...)
   local rows, output_bytes = { { "layer", "kind", "output", "parameters", "output size" } }, 0
   for i, layer in ipairs(layers) do
     local module, run = layer.value, seen[i]
-    local count = total(module:parameters(), numel)
+    local count = total(module:parameters(), ty.numel)
     output_bytes = output_bytes + (run and #module:children() == 0 and run.bytes or 0)
     rows[i + 1] = {
       text.printable("model" .. layer.path),
@@ -86,7 +82,7 @@ return function(model, ...)
   end)
   return ("%s\n%s parameters (%s trainable) in %s; buffers %s; outputs of the innermost layers %s"):format(
     text.columns(rows, "lllrr"),
-    grouped(total(parameters, numel)),
+    grouped(total(parameters, ty.numel)),
     grouped(trainable),
     text.bytes(total(parameters, bytes_of)),
     text.bytes(total(model:buffers(), bytes_of)),

@@ -1,10 +1,10 @@
 ---The interactive prompt.
+local check = require("tycho.check")
 local native = require("tycho.native")
 local Scope = require("tycho.repl.scope")
 local show = require("tycho.repl.show")
 local ty = require("tycho")
 
-local package_folder = debug.getinfo(1, "S").source:match("^(.*/)repl/")
 local MOST_FRAMES = 12
 
 ---@class tycho.repl.Session
@@ -45,7 +45,7 @@ local function with_frames(message)
     elseif #lines > MOST_FRAMES then
       lines[#lines + 1] = "  ..."
       break
-    elseif frame.currentline > 0 and frame.source:sub(1, #package_folder) ~= package_folder then
+    elseif frame.currentline > 0 and not check.is_own_source(frame.source) then
       local name = frame.name and frame.name ~= "chunk" and " in " .. frame.name or ""
       lines[#lines + 1] = ("  at %s:%d%s"):format(frame.short_src, frame.currentline, name)
     end

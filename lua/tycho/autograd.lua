@@ -41,6 +41,7 @@ local read_backward = check.signature("backward", "gradient? retain_graph? creat
 ---    w:square():backward() -- w.grad is now 6
 ---@param ... any `gradient`, needed unless the tensor has one element; `retain_graph`; `create_graph`.
 function methods:backward(...)
+  check.colon(check.is_tensor(self), "loss:backward()")
   local args = read_backward(...)
   if args.gradient ~= nil then
     check.tensor("backward: gradient", args.gradient)

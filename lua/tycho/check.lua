@@ -127,6 +127,26 @@ function check.one_of(name, value, choices)
   check.that(false, name, 'one of "' .. table.concat(choices, '", "') .. '"', value)
 end
 
+---Fails unless a method got its object, which it does not when it is called with a dot.
+---@param ok any
+---@param call string How it should be called.
+function check.colon(ok, call)
+  if not ok then
+    check.fail("a method needs a colon, as in %s", call)
+  end
+end
+
+---Refuses named entries, which a loop over the list would pass over. A count in `n` may stay.
+---@param name string
+---@param list table
+function check.no_names(name, list)
+  for key in pairs(list) do
+    if type(key) ~= "number" and key ~= "n" then
+      check.fail("%s must be a plain list, but has the key %s", name, check.describe(key))
+    end
+  end
+end
+
 ---Refuses what follows a function's last argument. Nils and `{}`, which is no options, pass.
 ---@param owner string
 ---@param ... any
@@ -148,8 +168,20 @@ local function fail_unknown(owner, key, known)
   check.fail("%s: unknown option %s%s", owner, check.describe(key), hint)
 end
 
+---An option inside a list, as in `nn.MaxPool2d({ 2, 2, stride = 1 })`, would be lost.
+---@param owner string
+---@param list table
+---@param names string[]
+local function refuse_options_in(owner, list, names)
+  for _, name in ipairs(names) do
+    if not rawequal(list[name], nil) then
+      check.fail("%s: %s is inside a list; options go in a table of their own, last", owner, name)
+    end
+  end
+end
+
 ---What each reader of `check.signature` was made from, for `help`.
----@type table<function, { signature: string, defaults?: table<string, any> }>
+---@type table<function, { signature: string, defaults: table<string, any> }>
 check.readers = setmetatable({}, { __mode = "k" })
 
 ---Makes a reader for the arguments of a function that is called as PyTorch's is: by position, with any of
@@ -171,7 +203,7 @@ function check.signature(owner, signature, defaults)
       required[#required + 1] = optional == "" and name or nil
     end
   end
-  positional = positional or #names
+  positional, defaults = positional or #names, defaults or {}
 
   local function read(...)
     local count, args = select("#", ...), {}
@@ -200,6 +232,8 @@ function check.signature(owner, signature, defaults)
       if not rawequal(value, nil) then
         if not rawequal(args[names[i]], nil) then
           check.fail("%s: %s is given both by position and by name", owner, names[i])
+        elseif type(value) == "table" and not getmetatable(value) and not rawequal(value[1], nil) then
+          refuse_options_in(owner, value, names)
         end
         args[names[i]] = value
       end
@@ -209,8 +243,8 @@ function check.signature(owner, signature, defaults)
         check.fail("%s: %s is missing", owner, name)
       end
     end
-    for name, value in pairs(defaults or known) do
-      if defaults and rawequal(args[name], nil) then
+    for name, value in pairs(defaults) do
+      if rawequal(args[name], nil) then
         args[name] = value
       end
     end

@@ -71,6 +71,7 @@ end
 ---@param ... any sample_shape, generator
 ---@return tycho.Tensor
 function Categorical:sample(...)
+  check.colon(getmetatable(self) == Categorical, "distribution:sample()")
   local args = read_sample(...)
   local leading, count = leading_shape(args.sample_shape), 1
   for _, size in ipairs(leading) do
@@ -84,6 +85,7 @@ end
 ---@param value tycho.Tensor
 ---@return tycho.Tensor
 function Categorical:log_prob(value, ...)
+  check.colon(getmetatable(self) == Categorical, "distribution:log_prob(value)")
   check.no_more("log_prob", ...)
   check.tensor("value", value)
   local logits, classes = self.logits, value:unsqueeze(-1)
@@ -99,6 +101,7 @@ end
 ---The entropy of each distribution in the batch.
 ---@return tycho.Tensor
 function Categorical:entropy(...)
+  check.colon(getmetatable(self) == Categorical, "distribution:entropy()")
   check.no_more("entropy", ...)
   return -(self.probs * self.logits:masked_fill(self.probs:eq(0), 0)):sum(-1)
 end
@@ -145,6 +148,7 @@ end
 ---@param ... any sample_shape, generator
 ---@return tycho.Tensor
 function Normal:rsample(...)
+  check.colon(getmetatable(self) == Normal, "distribution:rsample()")
   local args = read_sample(...)
   local options = { dtype = self.loc.dtype, device = self.loc.device, generator = args.generator }
   return self.loc + self.scale * ty.randn(joined(leading_shape(args.sample_shape), self.batch_shape), options)
@@ -154,6 +158,7 @@ end
 ---@param ... any sample_shape, generator
 ---@return tycho.Tensor
 function Normal:sample(...)
+  check.colon(getmetatable(self) == Normal, "distribution:sample()")
   return ty.no_grad(self.rsample, self, ...)
 end
 
@@ -161,6 +166,7 @@ end
 ---@param value tycho.Tensor|number
 ---@return tycho.Tensor
 function Normal:log_prob(value, ...)
+  check.colon(getmetatable(self) == Normal, "distribution:log_prob(value)")
   check.no_more("log_prob", ...)
   return -0.5 * ((value - self.loc) / self.scale):square() - self.scale:log() - LOG_ROOT_TWO_PI
 end
@@ -169,6 +175,7 @@ end
 ---@param value tycho.Tensor|number
 ---@return tycho.Tensor
 function Normal:cdf(value, ...)
+  check.colon(getmetatable(self) == Normal, "distribution:cdf(value)")
   check.no_more("cdf", ...)
   return 0.5 * ((self.loc - value) / (self.scale * math.sqrt(2))):erfc()
 end
@@ -176,6 +183,7 @@ end
 ---The entropy of each distribution in the batch.
 ---@return tycho.Tensor
 function Normal:entropy(...)
+  check.colon(getmetatable(self) == Normal, "distribution:entropy()")
   check.no_more("entropy", ...)
   return self.scale:log() + (0.5 + LOG_ROOT_TWO_PI)
 end

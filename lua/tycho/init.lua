@@ -53,11 +53,17 @@ local lazy = {
   utils = "tycho.utils",
 }
 
+-- PyTorch's habit of `dtype = ty.float16` would otherwise give nil, and with it silently the default.
+local dtypes = {}
+for name in ("float16 float32 float64 int8 int16 int32 int64 uint8"):gmatch("%w+") do
+  dtypes[name] = name
+end
+
 return setmetatable(ty, {
   lazy = { lazy }, -- for tycho.members
   __index = function(_, name)
     if not lazy[name] then
-      return nil
+      return dtypes[name]
     end
     local module, field = lazy[name]:match("([^:]+):?(.*)")
     local value = require(module)

@@ -59,6 +59,7 @@ end
 
 local read_table = check.signature("profile:table", "by? * limit?", { by = "operator", limit = 20 })
 
+---The totals as text, which is also what printing a profile shows.
 ---@param options? { by?: "operator"|"kernel"|"line", limit?: integer } The slowest 20 operators if absent.
 ---@return string
 function Profile:table(options)

@@ -88,7 +88,7 @@ local function read_by(fn)
     if reader then
       for name, optional in reader.signature:gmatch("([%w_*]+)(%??)") do
         named_only = named_only or name == "*"
-        local default = optional == "?" and literal((reader.defaults or {})[name]) or nil
+        local default = optional == "?" and literal(reader.defaults[name]) or nil
         local parameter =
           { name = name, kind = "any", type = "any", default = default, named_only = named_only }
         parameters[#parameters + 1] = name ~= "*" and parameter or nil

@@ -153,6 +153,39 @@ describe("nn.Module", function()
     assert.equal("float64", module:double().mask.dtype)
   end)
 
+  it("takes a buffer in a plain table for none of its fields", function()
+    local module = nn.Module()
+    module:register_buffer("mask", ty.ones(1), { persistent = false })
+    module.extra = { mask = ty.buffer(ty.ones(1)) }
+    module.extra.mask:add_(ty.ones({ 1 }, { requires_grad = true }))
+    local saved = module:double():state_dict()["extra.mask"]
+    assert.same({ 2, "float64", 1 }, { saved:item(), saved.dtype, module.mask:item() })
+  end)
+
+  it("keeps a field a buffer once it has been registered as one", function()
+    local module = nn.Module()
+    module.total = ty.ones(1)
+    module:register_buffer("total", module.total)
+    module.total = module.total + 1
+    assert.equal(2, module:state_dict().total:item())
+  end)
+
+  it("starts a layer anew with reset_parameters, as its constructor does", function()
+    for name, args in pairs({ LSTM = { 2, 3, 2 }, GRUCell = { 2, 3 }, PReLU = { 2, 0.5 }, Linear = { 2, 3 } }) do
+      ty.manual_seed(1)
+      local layer = nn.create(name, unpack(args))
+      local first = layer:clone():parameters()
+      for _, parameter in ipairs(layer:parameters()) do
+        nn.init.ones_(parameter)
+      end
+      ty.manual_seed(1)
+      layer:reset_parameters()
+      for i, parameter in ipairs(layer:parameters()) do
+        expect.close(first[i], parameter, 0, name)
+      end
+    end
+  end)
+
   it("builds layers by name, the user's too", function()
     nn.register("Net", Net)
     assert.is_true(nn.create("Net"):is_a(Net))
@@ -169,7 +202,10 @@ describe("nn.Module", function()
   end)
 
   it("explains mistakes in building a model", function()
+    local Ported = nn.Module:extend("Ported")
+    Ported.__init__ = Net.init
     local mistakes = {
+      ["define function Ported:init"] = { Ported },
       ["build it first, as in ReLU()"] = { nn.Sequential, nn.ReLU },
       ["item 1 must be a module"] = { nn.Sequential, ty.relu },
       ['did you mean "bias"'] = { nn.Linear, 2, 2, { bais = false } },

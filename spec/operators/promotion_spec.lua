@@ -64,6 +64,12 @@ devices.each("conversion", function(device)
     assert.same({ "int16", device, { 3, 4 } }, { x.dtype, x.device, x:totable() })
   end)
 
+  it("takes a dtype spelt as a field of ty, as PyTorch's users do, for that dtype", function()
+    local x = ty.ones({ 1 }, { dtype = ty.int64, device = device })
+    assert.same({ "int64", "float16" }, { x.dtype, x:to(ty.float16).dtype })
+    assert.equal("float16", ty.autocast(ty.float16, ty.autocast_dtype))
+  end)
+
   torch.it("rounds floats to even, and keeps infinities and NaN", function()
     local x = ty.tensor({ math.huge, 0 / 0, unpack(reals) })
     for _, dtype in ipairs({ "float16", "bfloat16", "float64", "bool" }) do

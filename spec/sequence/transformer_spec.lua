@@ -61,6 +61,15 @@ outputs = [y for y in result if y is not None] if isinstance(result, tuple) else
       })
     end)
 
+    torch.it(title .. "a causal mask that also holds a bias", function()
+      compare("MultiheadAttention", { embed_dim = 8, num_heads = 2 }, "x, x, x", { x = leaf(5, 2, 8) }, {
+        attn_mask = (ty.randn(5, 5) + nn.Transformer.generate_square_subsequent_mask(5)):to(device),
+        is_causal = true,
+        key_padding_mask = not need_weights and ty.randn(2, 5):to(device) or nil,
+        need_weights = need_weights,
+      })
+    end)
+
     torch.it(title .. "other widths, extra keys and a mask for each head", function()
       local options =
         { embed_dim = 8, num_heads = 2, kdim = 3, vdim = 5, add_bias_kv = true, add_zero_attn = true }

@@ -9,9 +9,9 @@
 ---@class tycho.Tensor
 ---@field shape integer[] The size of each dimension.
 ---@field ndim integer The number of dimensions.
----@field dtype tycho.Dtype
+---@field dtype tycho.Dtype Such as "float32".
 ---@field device string Such as "cpu" or "cuda:0".
----@field is_cuda boolean
+---@field is_cuda boolean Whether it is on a GPU.
 ---@field requires_grad boolean Whether operators record how to find its gradient.
 ---@field is_leaf boolean Whether no recorded operator made it.
 ---@field grad tycho.Tensor What `backward` has added up; nil before that.

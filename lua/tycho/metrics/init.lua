@@ -52,7 +52,7 @@ function Metrics:append(file, data)
   end
 end
 
----Records numbers, or tensors of one element, by name. They are on disk when it returns. Under `ty.dist` every
+---Records numbers, or tensors of one element, by name. They are written when it returns. Under `ty.dist` every
 ---rank calls it with the same names, and rank 0 writes the means.
 ---@param step integer
 ---@param values table<string, number|tycho.Tensor>
@@ -86,6 +86,7 @@ function Metrics:log(step, values)
   self:append(self.events, table.concat(records))
 end
 
+---Closes the files.
 function Metrics:close(...)
   check.no_more("close", ...)
   for _, file in pairs({ self.csv, self.events }) do

@@ -216,9 +216,13 @@ function PReLU:init(...)
   local args = read(...)
   check.positive_integer("nn.PReLU: num_parameters", args.num_parameters)
   check.type("nn.PReLU: init", args.init, "number")
-  self.num_parameters = args.num_parameters
+  self.num_parameters, self.initial_slope = args.num_parameters, args.init
   self.weight =
     ty.parameter(ty.full({ args.num_parameters }, args.init, { device = args.device, dtype = args.dtype }))
+end
+
+function PReLU:reset_parameters()
+  self.weight:detach():fill_(self.initial_slope)
 end
 
 ---@param x tycho.Tensor

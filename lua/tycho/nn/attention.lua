@@ -137,7 +137,9 @@ end
 local function merge_masks(self, args, q, keys)
   local batch, heads, queries = q:size(1), q:size(2), q:size(3)
   local mask, causal = args.attn_mask, args.is_causal
-  if causal and (queries ~= keys or self.bias_k or self.add_zero_attn) then
+  if mask and (args.need_weights or args.key_padding_mask) then
+    causal = false -- as in PyTorch, where the hint replaces the mask only if nothing else needs one
+  elseif causal and (queries ~= keys or self.bias_k or self.add_zero_attn) then
     check.that(mask, "attn_mask", "given with is_causal unless there is just one key for each query", mask)
     causal = false
   end

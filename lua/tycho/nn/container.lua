@@ -22,14 +22,7 @@ function ModuleList:init(...)
   local modules, count = { ... }, select("#", ...)
   if count == 1 and type(...) == "table" and not getmetatable(...) then
     modules, count = ..., table.maxn(...)
-    for key in pairs(modules) do
-      check.that(
-        type(key) == "number",
-        ("nn.%s: a key of the list"):format(self.class_name),
-        "a position",
-        key
-      )
-    end
+    check.no_names(("nn.%s: modules"):format(self.class_name), modules)
   end
   for i = 1, count do
     self:append(modules[i])

@@ -57,6 +57,9 @@ local function refuse_surplus(module, ...)
       or math.huge
   end
   if select("#", ...) > input_limits[forward] then
+    if tree.is_module((...)) then
+      check.fail("got a module as its input; call a layer with a dot, as in self.layer(x)")
+    end
     check.no_more(module.class_name, select(input_limits[forward] + 1, ...))
   end
 end
@@ -144,7 +147,13 @@ end
 ---Sets up a new module's fields.
 ---@param ... any
 function Module:init(...)
-  if select("#", ...) > 0 then
+  if rawget(getmetatable(self), "__init__") or rawget(getmetatable(self), "__init") then
+    check.fail(
+      "%s: the constructor is called init; define function %s:init(...)",
+      self.class_name,
+      self.class_name
+    )
+  elseif select("#", ...) > 0 then
     check.fail("%s: takes no arguments, got %d", self.class_name, select("#", ...))
   end
 end
@@ -256,7 +265,8 @@ function Module:register_buffer(...)
   local args = read_buffer(...)
   check.type("register_buffer: name", args.name, "string")
   self[args.name] = ty.buffer(args.tensor)
-  tree.fields[self][args.name] = args.persistent
+  local fields = tree.fields[self]
+  fields[args.name], fields[tree.BUFFERS][args.name] = args.persistent, true
 end
 
 ---Calls `fn` on every module, each after those below it.

@@ -23,6 +23,13 @@ function Recurrent:extra_repr()
   return ("%d -> %d"):format(self.input_size, self.hidden_size)
 end
 
+function Recurrent:reset_parameters()
+  local bound = 1 / math.sqrt(self.hidden_size)
+  for _, parameter in ipairs(self:parameters(false)) do
+    init.uniform_(parameter, -bound, bound)
+  end
+end
+
 local function set_up(self, args, cell)
   local owner = "nn." .. self.class_name .. ": "
   check.positive_integer(owner .. "input_size", args.input_size)
@@ -34,10 +41,9 @@ local function set_up(self, args, cell)
 end
 
 local function add_weights(self, args, suffix, inputs)
-  local rows, bound = gate_count[self.cell] * self.hidden_size, 1 / math.sqrt(self.hidden_size)
+  local rows = gate_count[self.cell] * self.hidden_size
   local function add(name, shape)
-    local values = ty.empty(shape, { device = args.device, dtype = args.dtype })
-    self[name .. suffix] = ty.parameter(init.uniform_(values, -bound, bound))
+    self[name .. suffix] = ty.parameter(ty.empty(shape, { device = args.device, dtype = args.dtype }))
   end
   add("weight_ih", { rows, inputs })
   add("weight_hh", { rows, self.hidden_size })
@@ -133,6 +139,7 @@ local function cell_init(name, cell)
     local args = read(...)
     set_up(self, args, cell)
     add_weights(self, args, "", self.input_size)
+    Recurrent.reset_parameters(self)
   end
 end
 
@@ -171,6 +178,7 @@ local function layer_init(name, cell)
         )
       end
     end
+    Recurrent.reset_parameters(self)
   end
 end
 

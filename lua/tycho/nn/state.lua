@@ -10,7 +10,7 @@ local state = {}
 local function saved_members(module)
   local list = {}
   for _, member in ipairs(tree.all(module)) do
-    if member.kind ~= "module" and tree.fields[member.owner][member.name:match("[^.]*$")] ~= false then
+    if member.kind ~= "module" and (tree.fields[member.holder] or {})[member.key] ~= false then
       list[#list + 1] = member
     end
   end
@@ -110,7 +110,7 @@ function state.move(module, device, dtype)
     if member.kind ~= "module" then
       if not member.value.is_leaf then -- a computed tensor that replaced a buffer
         member.value = ty.buffer(member.value)
-        member.owner[member.name:match("[^.]*$")] = member.value
+        member.holder[member.key] = member.value
       end
       move(member.value, device, dtype)
     end

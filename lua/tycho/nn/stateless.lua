@@ -22,17 +22,14 @@ function stateless.layer(name, signature, defaults, forward, validate)
   class.forward = forward
 
   function class:init(...)
+    if check.is_tensor((select(signature:find("^weight") and 2 or 1, ...))) then
+      check.fail("%s: build the layer first and then call it, as in %s()(x)", owner, owner)
+    end
     local args = read(...)
     for key, default in pairs(defaults) do
       check.type(("%s: %s"):format(owner, key), args[key], type(default))
     end
-    if args.inplace ~= nil and type(args.inplace) ~= "boolean" then
-      check.fail(
-        "%s: build the layer first and then call it, as in %s()(x); inplace must be true or false",
-        owner,
-        owner
-      )
-    end
+    check.type(owner .. ": inplace", args.inplace or false, "boolean")
     if validate then
       validate(args, owner)
     end

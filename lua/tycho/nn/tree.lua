@@ -35,7 +35,8 @@ end
 ---@field path string As in Lua: ".h[1].weight".
 ---@field value any
 ---@field kind "module"|"parameter"|"buffer"
----@field owner table The module that holds it.
+---@field holder? table The module, or the plain table in one, that has it under `key`.
+---@field key? string|integer
 
 local function kind_of(value)
   if check.is_tensor(value) then
@@ -68,7 +69,7 @@ local function keys_of(holder)
   return names
 end
 
-local function gather(owner, holder, name, path, members, open)
+local function gather(holder, name, path, members, open)
   local buffers = tree.fields[holder] and tree.fields[holder][tree.BUFFERS] or {}
   open[holder] = true
   for _, key in ipairs(keys_of(holder)) do
@@ -79,10 +80,10 @@ local function gather(owner, holder, name, path, members, open)
       local inner_name = name .. (counted and key - 1 or key)
       local inner_path = (counted and "%s[%s]" or "%s.%s"):format(path, key)
       if kind == "table" then
-        gather(owner, value, inner_name .. ".", inner_path, members, open)
+        gather(value, inner_name .. ".", inner_path, members, open)
       else
         members[#members + 1] =
-          { name = inner_name, path = inner_path, value = value, kind = kind, owner = owner }
+          { name = inner_name, path = inner_path, value = value, kind = kind, holder = holder, key = key }
       end
     end
   end
@@ -95,13 +96,12 @@ end
 ---@return tycho.nn.Member[]
 function tree.members(module)
   tree.check_module(module)
-  return gather(module, module, "", "", {}, {})
+  return gather(module, "", "", {}, {})
 end
 
 local function descend(node, list, open)
   list[#list + 1] = node
-  local members =
-    gather(node.value, node.value, node.name == "" and "" or node.name .. ".", node.path, {}, open)
+  local members = gather(node.value, node.name == "" and "" or node.name .. ".", node.path, {}, open)
   for _, member in ipairs(members) do
     if member.kind ~= "module" then
       list[#list + 1] = member
@@ -122,7 +122,7 @@ end
 ---@return tycho.nn.Member[]
 function tree.all(module)
   tree.check_module(module)
-  return descend({ name = "", path = "", value = module, kind = "module", owner = module }, {}, {})
+  return descend({ name = "", path = "", value = module, kind = "module" }, {}, {})
 end
 
 ---The members of one kind, each under its first name only.

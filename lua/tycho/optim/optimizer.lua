@@ -67,6 +67,7 @@ local function checked_parameters(self, params)
   local owner = "optim." .. self.algorithm.name
   params = check.is_tensor(params) and { params } or params
   check.that(is_plain(params), owner .. ": params", "a list of tensors, such as model:parameters()", params)
+  check.no_names(owner .. ": params", params)
   local list, taken = {}, {}
   for _, group in ipairs(self.groups) do
     for _, p in ipairs(group.params) do
@@ -110,6 +111,7 @@ end
 ---Adds parameters with options of their own: `opt:add_param_group({ params = head:parameters(), lr = 0.1 })`.
 ---@param given table
 function Optimizer:add_param_group(given, ...)
+  check.colon(Optimizer.is_optimizer(self), "opt:add_param_group(group)")
   check.no_more("add_param_group", ...)
   check.that(is_plain(given) and given.params, "a parameter group", "a table with the field params", given)
   local group = make_group(self, checked_parameters(self, given.params), given, self.defaults)
@@ -135,7 +137,9 @@ function Optimizer.define(algorithm)
     if is_plain(params) and next(params) == nil then
       check.fail("%s: the list of parameters is empty", owner)
     end
-    for _, given in ipairs(is_plain(params) and is_plain(params[1]) and params or { { params = params } }) do
+    local groups = is_plain(params) and is_plain(params[1]) and params or { { params = params } }
+    check.no_names(owner .. ": params", groups)
+    for _, given in ipairs(groups) do
       self:add_param_group(given)
     end
     return self
@@ -155,6 +159,7 @@ local read_zero_grad = check.signature("zero_grad", "set_to_none?")
 ---Drops the gradients, or with `false` fills them with zeros.
 ---@param ... any set_to_none
 function Optimizer:zero_grad(...)
+  check.colon(Optimizer.is_optimizer(self), "opt:zero_grad()")
   local keep = select("#", ...) > 0 and read_zero_grad(...).set_to_none == false
   guard_revision(self)
   for _, group in ipairs(self.groups) do
@@ -182,6 +187,7 @@ end
 ---@param closure? fun(): tycho.Tensor Runs first, to compute the gradients.
 ---@return tycho.Tensor? loss What `closure` returned.
 function Optimizer:step(closure, ...)
+  check.colon(Optimizer.is_optimizer(self), "opt:step()")
   check.no_more("step", ...)
   local loss = closure and ty.enable_grad(closure)
   self:step_unless(nil)
@@ -191,6 +197,7 @@ end
 ---The options and each parameter's state, in order, as plain tables. The tensors are the optimiser's own.
 ---@return table
 function Optimizer:state_dict(...)
+  check.colon(Optimizer.is_optimizer(self), "opt:state_dict()")
   check.no_more("state_dict", ...)
   local saved = { version = STATE_VERSION, algorithm = self.algorithm.name, state = {}, param_groups = {} }
   for i, group in ipairs(self.groups) do
@@ -232,6 +239,7 @@ end
 ---changes.
 ---@param saved table From `state_dict` of the same kind of optimiser, over parameters in the same order.
 function Optimizer:load_state_dict(saved, ...)
+  check.colon(Optimizer.is_optimizer(self), "opt:load_state_dict(saved)")
   check.no_more("load_state_dict", ...)
   if not (is_plain(saved) and is_plain(saved.state) and is_plain(saved.param_groups)) then
     refuse("expected an optimiser's state_dict, got %s", check.describe(saved))

@@ -101,6 +101,25 @@ devices.each("memory", function(device)
     collectgarbage("restart")
   end)
 
+  it("takes back dead tensors for the scratch memory of a layer's kernels too", function()
+    local conv, lstm = nn.Conv2d(64, 8, 3):to(device), nn.LSTM(4, 16):to(device)
+    local x = ty.randn({ 1, 64, 6, 6 }, { device = device })
+    local function gradient()
+      return ty.grad(lstm(conv(x)[1]):sum(), conv.weight)[1]:abs():sum():item()
+    end
+    local wanted, limit = gradient(), live() + 64 * MiB
+    ty.empty_cache(device)
+    ty.set_memory_limit(device, limit)
+    local ballast, size = {}, 2 ^ 23
+    while size >= 1 do -- until no block of any size is left
+      local fits, block = pcall(ty.empty, { size }, { device = device })
+      ballast[#ballast + 1], size = fits and block or nil, fits and size or size / 2
+    end
+    expect.error(gradient, "out of memory")
+    require("table.clear")(ballast)
+    expect.close(wanted, gradient())
+  end)
+
   it("says what was asked for, live and cached when it runs out, and goes on", function()
     local before = live()
     ty.set_memory_limit(device, before + 10 * MiB)
@@ -269,7 +288,7 @@ describe("memory", function()
         local x = ty.ones(4, 4)
         for _ = 1, 2e5 do local _ = x[1] end
         local early = resident()
-        for _ = 1, 2e6 do local _ = x[1] end
+        for _ = 1, os.getenv("TYCHO_TEST_THOROUGH") and 3e7 or 2e6 do local _ = x[1] end
         print(collectgarbage("count") * 1024, early, resident())]]
     )
     assert.is_true(heap < 8 * MiB, heap)

@@ -89,6 +89,45 @@ describe("finding CUDA", function()
     assert.matches("pip install.*TYCHO_CUDA_PATH. Looked in .*\ncpu\t2\n$", output)
   end)
 
+  it("runs on a driver and a GPU that are newer than any it knows", function()
+    local folder = nvrtc_in("", "libnvrtc.so.13")
+    assert_uses(
+      folder .. "/libnvrtc.so.13",
+      run("TYCHO_EMULATOR_DRIVER=15000 TYCHO_EMULATOR_CAPABILITY=15", folder)
+    )
+  end)
+
+  it("names cuDNN when it is absent or of another major version, and goes on", function()
+    if os.getenv("TYCHO_SANITIZE") then
+      return pending("hiding cuDNN: a sanitizer must be loaded first")
+    end
+    local hider = shell.write(
+      root .. "/hider.c",
+      [[
+      #include <dlfcn.h>
+      #include <string.h>
+      void *dlopen(const char *path, int mode) {
+        void *(*next)(const char *, int) = (void *(*)(const char *, int))dlsym(RTLD_NEXT, "dlopen");
+        return next(path && strstr(path, "libcudnn.so.9") ? "libcudnn-hidden.so" : path, mode);
+      }]]
+    )
+    assert.same({ "", 0 }, { shell.run(("cc -D_GNU_SOURCE -shared -fPIC %s -o %s.so"):format(hider, hider)) })
+    local older = folder_with("", "libcudnn.so.9", "libcudnn.so.8")
+    local output = shell.run(
+      ("tool/emulate env LD_PRELOAD=%s.so TYCHO_CUDA_PATH=%s"):format(
+        hider,
+        shell.quote("build/emulator:" .. older)
+      )
+        .. gpu_process.lua([[
+          local x = ty.ones(1, 64, 4, 4)
+          print(pcall(ty.nn.functional.conv2d, x:to("cuda"), x:to("cuda")))
+          print(ty.nn.functional.conv2d(x, x):item())]])
+    )
+    assert.matches("cannot load cuDNN: wanted libcudnn.so.9", output, 1, true)
+    assert.matches(older .. "/libcudnn.so.8 is another major version", output, 1, true)
+    assert.matches("pip install.*Looked in .*\n1024\n$", output)
+  end)
+
   it("leaves the CPU usable when there is no GPU, or it is too old", function()
     local folder = nvrtc_in("", "libnvrtc.so.13")
     assert.matches("sees no GPU\ncpu\t2\n", run("TYCHO_EMULATOR_GPUS=0", folder))

@@ -150,7 +150,7 @@ end)
 describe("ty.models.Characters", function()
   local path = shell.folder() .. "/text"
 
-  it("reads more than 256 symbols, and characters that straddle its pieces", function()
+  it("reads more than 256 symbols", function()
     local symbols = {}
     for i = 0, 299 do
       symbols[i + 1] = string.char(228, 184 + math.floor(i / 64), 128 + i % 64)
@@ -158,6 +158,20 @@ describe("ty.models.Characters", function()
     local tokenizer, ids = ty.models.Characters.read(shell.write(path, table.concat(symbols):rep(1200)))
     assert.same(symbols, tokenizer.symbols)
     assert.is_true(ids:long():equal(ty.range(1, 300):tile({ 1200 })))
+  end)
+
+  it("reads a long text into a tensor, and never into Lua's heap", function()
+    local output = shell.lua(
+      ([[
+      local Characters = require("tycho").models.Characters
+      collectgarbage("stop")
+      local before = collectgarbage("count")
+      local _, ids = Characters.read(%q)
+      print(#ids, ids[-1]:item(), collectgarbage("count") - before < 1024)]]):format(
+        shell.write(path, ("abc\n"):rep(2 ^ 22))
+      )
+    )
+    assert.equal(2 ^ 24 .. "\t4\ttrue\n", output)
   end)
 
   it("keeps every byte of a file that is not UTF-8", function()

@@ -15,25 +15,31 @@ devices.each("convolution", function(device)
     assert.same({ { 1, 12, 24, 48, 80 } }, F.conv_transpose1d(x, weight):totable())
   end)
 
-  it("gives transposed and narrowed operands the values and gradients of dense ones", function()
-    local function run(prepare)
-      ty.manual_seed(3)
-      local x, weight = ty.randn({ 2, 6, 7, 9 }, options), ty.randn({ 3, 3, 8, 5 }, options)
-      x:requires_grad_()
-      weight:requires_grad_()
-      local y = F.conv2d(
-        prepare(x:transpose(2, 4):narrow(2, 2, 6)),
-        prepare(weight:permute(4, 3, 2, 1):narrow(2, 3, 6))
-      )
-      return { y, unpack(ty.grad((y * y):sum(), { x, weight })) }
-    end
-    local dense, strided = run(ty.contiguous), run(function(x)
-      return x
-    end)
-    for i = 1, 3 do
-      expect.close(dense[i], strided[i], 1e-12)
-    end
-  end)
+  for dtype, tolerance in pairs({ float64 = 1e-12, float32 = 1e-3 }) do
+    it(
+      "gives transposed and narrowed operands the values and gradients of dense ones in " .. dtype,
+      function()
+        local on = { device = device, dtype = dtype }
+        local function run(prepare)
+          ty.manual_seed(3)
+          local x, weight = ty.randn({ 2, 6, 7, 9 }, on), ty.randn({ 3, 3, 8, 5 }, on)
+          x:requires_grad_()
+          weight:requires_grad_()
+          local y = F.conv2d(
+            prepare(x:transpose(2, 4):narrow(2, 2, 6)),
+            prepare(weight:permute(4, 3, 2, 1):narrow(2, 3, 6))
+          )
+          return { y, unpack(ty.grad((y * y):sum(), { x, weight })) }
+        end
+        local dense, strided = run(ty.contiguous), run(function(x)
+          return x
+        end)
+        for i = 1, 3 do
+          expect.close(dense[i], strided[i], tolerance)
+        end
+      end
+    )
+  end
 
   it("takes an empty batch, whose weight gradient is zero", function()
     local conv = nn.Conv2d(2, 3, 2, { device = device })

@@ -22,6 +22,19 @@ devices.each("pooling", function(device)
     end
   end)
 
+  it("gives a NaN of an image in any channel and place, with and without positions", function()
+    for _, dtype in ipairs({ "float32", "bfloat16" }) do
+      -- Channel c of these 2 by 2 images has its NaN at place c, and the channels after the fourth repeat that.
+      local spoilt = ty.eye(4):tile(10, 1):bool():reshape(1, 40, 2, 2)
+      local x = ty.randn(1, 40, 2, 2):masked_fill(spoilt, nan):to(device, dtype)
+      for _, images in ipairs({ x, x:contiguous({ memory_format = "channels_last" }) }) do
+        local largest, where = F.max_pool2d(images, 2, { return_indices = true })
+        assert.is_true(ty.cat({ largest, F.max_pool2d(images, 2) }):isnan():all():item())
+        expect.close(ty.range(1, 4):tile(10), where:flatten(), 0)
+      end
+    end
+  end)
+
   it("never chooses the padding, even among infinities", function()
     local x = row({ -inf, -inf, -inf })
     local largest, where = F.max_pool1d(x, 2, 2, 1, { return_indices = true })

@@ -55,3 +55,15 @@ devices.gpu("a tensor of 2^31 half-precision numbers", function(device)
     end)
   end
 end)
+
+devices.gpu("a workspace above 2 GiB", function(device)
+  it("holds the runs of a long sort", function()
+    ty.scope(function()
+      local count = 2 ^ 28 + 8 -- the workspace has a key and a position, 8 bytes or more, for each
+      local values, positions = ty.range(count, 1, -1, { dtype = "int32", device = device }):sort()
+      assert.is_true(values:diff():eq(1):all():item())
+      assert.is_true((values + positions):eq(count + 1):all():item())
+    end)
+    ty.empty_cache(device)
+  end)
+end)

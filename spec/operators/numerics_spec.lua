@@ -37,6 +37,9 @@ devices.each("numerics", function(device)
         expect.close(places, x:argmin(dim), 0)
         expect.close(places, select(2, x:topk(1, dim)):squeeze(dim), 0)
       end
+      for _, row in ipairs({ 1, math.ceil(length / 2), length }) do
+        expect.close({ nan, nan, row }, { x[row]:max():item(), x[row]:min():item(), x[row]:argmax():item() })
+      end
       for _, y in ipairs({ x:relu(), x:clamp(-1, 1), x:max(x * 0 + 1), ty.minimum(full({}, 0), x), x:abs() }) do
         assert.equal(length, y:isnan():sum():item())
       end

@@ -43,6 +43,14 @@ local function sample_call(row)
   return ("%s(%s)"):format(signature.names(row)[1], table.concat(arguments, ", "))
 end
 
+---The example of the operator that a row is the in-place form of, if it has one.
+---@param row table
+---@return string?
+local function in_place_example(row)
+  local example = rows_of[native.operators[row.in_place_of]][1].example
+  return example and (example:gsub("([.:]" .. row.in_place_of .. ")%(", "%1_(", 1))
+end
+
 ---@param name string
 ---@param rows table[]
 ---@return tycho.Description
@@ -56,6 +64,9 @@ local function of_operator(name, rows)
     local text = { row.doc, row.in_place_of and "The result is written into the first argument." or nil }
     forms[i] = { call = signature.format(name, parameters), parameters = parameters, text = text }
     notes.example[#notes.example + 1] = row.example
+  end
+  if #notes.example == 0 and rows[1].in_place_of then
+    notes.example[1] = in_place_example(rows[1])
   end
   if #notes.example == 0 and rows[1].elementwise and not rows[1].internal then
     notes.example[1] = sample_call(rows[1])

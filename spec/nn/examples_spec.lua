@@ -23,7 +23,7 @@ describe("the examples that help shows", function()
       local is_class = entry.name:find("^nn%.%u") or entry.name:find("^optim.*%.%u")
       local found = members.is_callable(entry.value) and description(entry.value, entry.name)
       if found and (is_class or found.kind == "operator") and not entry.name:find("cuda$") then
-        assert(found.notes.example[1] or entry.name:find("_$"), entry.name .. " has no example")
+        assert(found.notes.example[1], entry.name .. " has no example")
         run(table.concat(found.notes.example, "\n"))
         count = count + 1
       end

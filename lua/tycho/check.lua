@@ -211,7 +211,8 @@ function check.signature(owner, signature, defaults)
       count = count - 1
     end
     local last = count > 0 and (select(count, ...))
-    if type(last) == "table" and not getmetatable(last) and rawequal(last[1], nil) then
+    local is_plain = type(last) == "table" and not getmetatable(last)
+    if is_plain and rawequal(last[1], nil) and type(next(last)) ~= "number" then
       -- A table in a required place is that argument, unless it names the argument itself.
       if count > math.min(#required, positional) or not rawequal(last[names[count]], nil) then
         count = count - 1

@@ -49,6 +49,11 @@ devices.each("the tape", function(device)
     expect.close({ 3 }, ty.grad(inputs[10000]:sum() * 3, inputs, { allow_unused = true })[10000])
   end)
 
+  it("takes grad_outputs whose first place is empty", function()
+    local x = leaf({ 1, 2 })
+    expect.close({ 7, 7 }, ty.grad({ x:sum(), x * 2 }, { x }, { nil, ty.full_like(x, 3) })[1])
+  end)
+
   it("trains through a gradient penalty", function()
     local critic, x = nn.Linear(2, 1):to(device), leaf({ { 1, 2 }, { 3, 4 } })
     ty.grad(critic(x):sum(), { x }, { create_graph = true })[1]:square():sum():backward()

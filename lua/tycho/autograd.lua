@@ -123,6 +123,9 @@ local function add_hook(x, hook, after_accumulation)
 end
 
 ---Calls `hook` with this tensor's gradient in each backward pass; a tensor that it returns replaces the gradient.
+---
+---    local handle = model.weight:register_hook(function(grad) return grad:clamp(-1, 1) end)
+---    handle:remove()
 ---@param hook fun(grad: tycho.Tensor): tycho.Tensor?
 ---@return { remove: fun() } handle
 function methods:register_hook(hook, ...)

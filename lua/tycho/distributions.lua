@@ -189,6 +189,9 @@ function Normal:entropy(...)
 end
 
 ---The Kullback-Leibler divergence of `q` from `p`, two distributions of one kind.
+---
+---    local D = ty.distributions
+---    D.kl_divergence(D.Normal(ty.zeros(3), 2), D.Normal(0, 1))
 ---@param p tycho.distributions.Categorical|tycho.distributions.Normal
 ---@param q tycho.distributions.Categorical|tycho.distributions.Normal
 ---@return tycho.Tensor

@@ -75,6 +75,8 @@ end
 local read_generator = check.signature("Generator", "seed?", { seed = 0 })
 
 ---A generator of its own.
+---
+---    ty.rand({ 3 }, { generator = ty.Generator(7) })
 ---@param seed? integer 0 by default.
 ---@return tycho.Generator
 function ty.Generator(seed, ...)

@@ -84,6 +84,8 @@ function ty.autocast_dtype(...)
 end
 
 ---Lets a tensor outlive every enclosing `ty.scope`.
+---
+---    ty.scope(function() history[#history + 1] = ty.keep(model(x):mean()) end)
 ---@param x tycho.Tensor
 ---@return tycho.Tensor x
 function ty.keep(x, ...)

@@ -84,6 +84,8 @@ methods.tolist = methods.totable
 ty.numel, ty.is_floating_point = methods.numel, methods.is_floating_point
 
 ---x where the condition holds, else `other`.
+---
+---    x:where(x:gt(0), 0)
 ---@param condition tycho.Tensor
 ---@param other tycho.Tensor|number
 ---@return tycho.Tensor
@@ -185,6 +187,8 @@ function ty.parameter(data, requires_grad, ...)
 end
 
 ---A tensor over the same elements that a module registers as state that is not trained.
+---
+---    self.steps = ty.buffer(ty.zeros({}))
 ---@param data tycho.Tensor
 ---@return tycho.Tensor
 function ty.buffer(data, ...)

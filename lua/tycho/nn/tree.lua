@@ -35,8 +35,8 @@ end
 ---@field path string As in Lua: ".h[1].weight".
 ---@field value any
 ---@field kind "module"|"parameter"|"buffer"
----@field holder? table The module, or the plain table in one, that has it under `key`.
----@field key? string|integer
+---@field holder table The module, or the plain table in one, that has it under `key`.
+---@field key string|integer
 
 local function kind_of(value)
   if check.is_tensor(value) then

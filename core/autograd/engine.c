@@ -172,7 +172,8 @@ static void publish(pass *p, visit *v)
         if (!request->inputs && slot->keeper && slot->keeper->requires_grad) {
             ty_tensor *keeper = ty_pooled_tensor(ty_retain(slot->keeper));
             accumulate(keeper, v->grad[output]);
-            ty_tensor *total = ty_failure() ? NULL : keeper->history->grad;
+            /* Held, since a hook may clear `grad`. */
+ ty_tensor *total = ty_failure() ? NULL : ty_pooled_tensor(ty_retain(keeper->history->grad));
             run_hooks(slot->hooks, true, &total);
         }
     }
@@ -213,11 +214,13 @@ static void propagate(pass *p, visit *v)
 static void run(pass *p, visit *v)
 {
     int mark = ty_pool_mark();
-    publish(p, v);
-    if (v->node->type)
+    v->node->hooks_running++;
+ publish(p, v);
+ v->node->hooks_running--;
+ if (v->node->type)
         propagate(p, v);
     /* A hook that refers to its own tensor would otherwise keep it forever. */
-    if (v->node->type && v->wanted && !p->request->retain_graph)
+    if (v->node->type && v->wanted && !p->request->retain_graph && !v->node->hooks_running)
         ty_free_hooks(v->node);
     drop_grads(v);
     ty_pool_drain(mark);

@@ -217,6 +217,37 @@ devices.each("the tape", function(device)
     expect.close(12, x.grad)
   end)
 
+  it("lets a hook run the backward pass that it is part of", function()
+    local x, calls = leaf(1), 0
+    local y = x + 1
+    for _ = 1, 3 do
+      y:register_hook(function()
+        calls = calls + 1
+        if calls == 1 then
+          y:backward()
+        end
+      end)
+    end
+    y:backward()
+    assert.same({ 6, 2 }, { calls, x.grad:item() })
+  end)
+
+  it("runs further hooks after one that clears the gradient", function()
+    local x, made = leaf({ 1, 2 }), {}
+    for i = 1, 3 do
+      x:register_post_accumulate_grad_hook(function(same)
+        same.grad = nil
+        made[i] = ty.full({ 2 }, i)
+      end)
+    end
+    x.grad = ty.zeros_like(x)
+    collectgarbage()
+    x:sum():backward()
+    collectgarbage()
+    assert.is_nil(x.grad)
+    expect.close({ 1, 1, 2, 2, 3, 3 }, ty.cat(made))
+  end)
+
   describe("with ty.custom_op", function()
     local cube = ty.custom_op({
       forward = function(ctx, x, scale)

@@ -151,11 +151,17 @@ static ty_tensor *view_of(const ty_tensor *x, const ty_view *view)
     return y;
 }
 
+static bool surely_contains(const ty_view *whole, const ty_view *part)
+{
+    return ty_is_dense(whole) && part->offset >= whole->offset &&
+           part->offset + ty_span(part) <= whole->offset + ty_span(whole);
+}
+
 ty_tensor *ty_restride(ty_tensor *x, const ty_view *view)
 {
     ty_tensor *y = view_of(x, view);
     if (ty_needs_grad(x)) {
-        ty_tensor *source = base_of(x) ? base_of(x) : x;
+        ty_tensor *source = base_of(x) && !surely_contains(&x->view, view) ? base_of(x) : x;
         region where = region_of(&source->view, view);
         record_region(source, y, &where, TAKE);
     }

@@ -25,7 +25,7 @@ ty_tensor *ty_reshape(ty_tensor *x, const int64_t *size, int rank);
     ty_reshape(x, (const int64_t[]){__VA_ARGS__}, TY_COUNT(((const int64_t[]){__VA_ARGS__})))
 /* Removes `dims`, which have size 1. */
 ty_tensor *ty_drop_dims(ty_tensor *x, ty_dims dims);
-/* Any view within x's storage. */
+/* Any view within x's storage. One that may reach beyond x sends its gradient straight to x's base. */
 ty_tensor *ty_restride(ty_tensor *x, const ty_view *view);
 
 /* Notes that y, whose history is set, is a view of x. */

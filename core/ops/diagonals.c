@@ -64,6 +64,12 @@ static ty_tensor *diagonal(const ty_value *arg)
     return ty_restride(x, &view);
 }
 
+static void diagonal_backward(const ty_backward *b)
+{
+    b->d[0] = ty_zeros_like(b->arg[0].tensor);
+    ty_assign(TY_OP("diagonal", b->d[0], b->arg[1], b->arg[2], b->arg[3]), TY_VALUE(b->grad[0]));
+}
+
 static ty_tensor *diag_embed(const ty_value *arg)
 {
     ty_tensor *x = arg[0].tensor;
@@ -109,6 +115,7 @@ const ty_operator ty_diagonals_operators[] = {
     {.name = "diagonal",
      .args = "tensor x, int offset=0, dim dim1=0, dim dim2=1",
      .run = diagonal,
+.backward = diagonal_backward,
      .doc = "A view of a diagonal of two dimensions, as the last dimension.",
      .example = "ty.range(1, 6):view(2, 3):diagonal()"},
     {.name = "diag_embed",

@@ -41,6 +41,20 @@ devices.each("the tape", function(device)
     assert.is_nil(x.grad)
   end)
 
+  it("gives a view the gradient of the diagonals and strided views taken from it", function()
+    local x = leaf({ 1, 2, 3, 4, 5, 6 })
+    for _, view in ipairs({
+      x:narrow(1, 2, 4):view(2, 2),
+      x:view(2, 3):narrow(2, 1, 2),
+      x:narrow(1, 1, 2):expand(2, 2),
+    }) do
+      expect.close({ { 2, 1 }, { 1, 2 } }, ty.grad(view:trace() + view:sum(), { view })[1])
+    end
+    local middle = x:narrow(1, 2, 4)
+    expect.close({ 2, 1, 1, 2 }, ty.grad(middle:as_strided({ 2 }, { 3 }):sum() + middle:sum(), { middle })[1])
+    expect.close({ 0, 1, 0, 0, 0, 1 }, ty.grad(middle:as_strided({ 2 }, { 4 }):sum(), { x })[1])
+  end)
+
   it("returns the gradients of more inputs than Lua's stack holds", function()
     local inputs = {}
     for i, x in ipairs(ty.ones({ 10000 }, { device = device }):split(1)) do

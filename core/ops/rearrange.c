@@ -9,9 +9,12 @@ static ty_tensor *movedim(const ty_value *arg)
     if (arg[1].count != arg[2].count)
         return ty_refuse(TY_ERR_ARGUMENT, "got %d sources but %d destinations", arg[1].count, arg[2].count);
     int64_t order[TY_MAX_RANK] = {0};
-    ty_dims moved = ty_dims_of(arg[1], x), filled = ty_dims_of(arg[2], x);
-    for (int i = 0; i < arg[1].count; i++)
-        order[arg[2].integers[i]] = arg[1].integers[i];
+    ty_dims moved = 0, filled = 0;
+for (int i = 0; i < arg[1].count; i++) {
+order[arg[2].integers[i]] = arg[1].integers[i];
+moved |= 1U << arg[1].integers[i];
+filled |= 1U << arg[2].integers[i];
+}
     for (int to = 0, from = 0; to < x->rank; to++) {
         if (filled >> to & 1)
             continue;

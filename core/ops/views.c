@@ -37,10 +37,8 @@ static ty_tensor *reshape_as(const ty_value *arg)
 /* Gives dimensions first..last the sizes `middle`. */
 static ty_tensor *reshape_between(ty_tensor *x, int first, int last, const int64_t *middle, int count)
 {
-    int64_t size[3 * TY_MAX_RANK];
+    int64_t size[2 * TY_MAX_RANK];
     int rank = 0;
-    if (count > TY_MAX_RANK)
-        return ty_reshape(x, middle, count);
     for (int d = 0; d < first; d++)
         size[rank++] = x->size[d];
     for (int i = 0; i < count; i++)
@@ -64,8 +62,11 @@ static ty_tensor *flatten(const ty_value *arg)
 
 static ty_tensor *unflatten(const ty_value *arg)
 {
-    return reshape_between(arg[0].tensor, (int)arg[1].integer, (int)arg[1].integer, arg[2].integers,
-                           arg[2].count);
+    ty_tensor *x = arg[0].tensor;
+    int dim = (int)arg[1].integer;
+    /* Fitted to the one dimension, since any sizes fit a tensor that is empty in another. */
+    ty_tensor *parts = ty_reshape(ty_positions_along(0, ty_size(x, dim), 0, 1), arg[2].integers, arg[2].count);
+    return reshape_between(x, dim, dim, parts->size, parts->rank);
 }
 
 static ty_tensor *unsqueeze(const ty_value *arg)
@@ -208,7 +209,7 @@ static ty_tensor *unfold(const ty_value *arg)
     windows.size[x->rank] = window;
     windows.step[x->rank] = 1;
     windows.dim[windows.rank++] = dim;
-    return ty_select(x, &windows);
+    return ty_check_shape(windows.size, windows.rank) ? ty_placeholder() : ty_select(x, &windows);
 }
 
 static ty_tensor *as_strided(const ty_value *arg)

@@ -106,6 +106,26 @@ devices.each("numerics", function(device)
     end, "empty")
   end)
 
+  it("fits unflatten's sizes to the dimension, even where another is empty", function()
+    local none = ty.zeros({ 0, 6 }, { device = device })
+    assert.same({ 0, 2, 3 }, none:unflatten(2, { 2, -1 }).shape)
+    expect.error(function()
+      none:unflatten(2, { 2, 5 })
+    end, "[2, 5]")
+    assert.same({ 0, 6 }, none:movedim({}, {}).shape)
+  end)
+
+  it("refuses windows with more elements than can be counted", function()
+    expect.error(function()
+      ty.ones({ 1 }, { device = device }):expand(2 ^ 40):unfold(1, 2 ^ 39, 1)
+    end, "more elements")
+  end)
+
+  it("contracts narrow integers in einsum after summing one operand", function()
+    local x = ty.tensor({ { 1, 2 }, { 3, 4 } }, { dtype = "int32", device = device })
+    assert.same({ 22, 32 }, ty.einsum("ij,jk->k", x, x):totable())
+  end)
+
   it("accumulates half precision in float32", function()
     for _, dtype in ipairs({ "float16", "bfloat16" }) do
       local ones, first = full({ 3072, 4 }, 1, dtype), full({ 3072 }, 1, "int64")

@@ -1,7 +1,7 @@
 /* Checks a call's arguments against an operator's signature. */
+#include "ops/common.h"
 #include "ops/table.h"
 
-#include <math.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -100,8 +100,7 @@ static bool take_word(const ty_parameter *parameter, bool from_c, ty_value *valu
 
 static bool take_integer(ty_value *value)
 {
-    if (value->kind == TY_REAL && value->real == 0)
-        *value = ty_integer_value(0);
+    *value = ty_unsigned_zero(*value);
     return value->kind == TY_INTEGER;
 }
 

@@ -10,6 +10,12 @@
 /* Writes a number or a broadcast tensor into `to`, on the tape. Overlap between the two is safe. */
 ty_tensor *ty_assign(ty_tensor *to, ty_value from);
 
+/* Lua gives -0 for -n or ceil(-0.5). It is whole, but travels as a real to keep its sign: this makes it 0. */
+static inline ty_value ty_unsigned_zero(ty_value value)
+{
+    return value.kind == TY_REAL && value.real == 0 ? ty_integer_value(0) : value;
+}
+
 /* The dtype that tensors and numbers promote to together, as in PyTorch. Other values are passed over. */
 ty_dtype ty_promote_values(const ty_value *values, int count);
 /* x's dtype, but float32 for half precision under autocast. */

@@ -39,9 +39,7 @@ static ty_tensor *steps(const ty_value *arg, bool inclusive)
     if (!isfinite(first) || !isfinite(end) || !isfinite(step) || step == 0 ||
         (!inclusive && (end - first) * step < 0))
         return ty_refuse(TY_ERR_ARGUMENT, "cannot go from %g to %g in steps of %g", first, end, step);
-    /* Lua's -0 arrives as a real. */
-    ty_value given[] = {first == 0 ? ty_integer_value(0) : arg[0], end == 0 ? ty_integer_value(0) : arg[1],
-                        arg[2]};
+    ty_value given[] = {ty_unsigned_zero(arg[0]), ty_unsigned_zero(arg[1]), arg[2]};
     bool whole = given[0].kind != TY_REAL && given[1].kind != TY_REAL && given[2].kind != TY_REAL;
     int64_t count = whole ? whole_steps(given[0].integer, given[1].integer, given[2].integer, inclusive)
                           : real_steps(first, end, step, inclusive);

@@ -139,9 +139,9 @@ static ty_tensor *repeat_interleave(const ty_value *arg)
     int dim = (int)arg[2].integer;
     if (arg[1].kind == TY_TENSOR)
         return repeat_unevenly(x, dim, arg[1].tensor, arg[3]);
-    if (arg[1].kind != TY_INTEGER)
-        return ty_refuse(TY_ERR_ARGUMENT, "repeats must be whole, got %g", ty_as_real(arg[1]));
-    return repeat_along(x, dim, arg[1].integer, true);
+    ty_value repeats = ty_unsigned_zero(arg[1]);
+if (repeats.kind != TY_INTEGER) return ty_refuse(TY_ERR_ARGUMENT, "repeats must be whole, got %g", ty_as_real(arg[1]));
+    return repeat_along(x, dim, repeats.integer, true);
 }
 
 static ty_value meshgrid(const ty_value *arg)

@@ -51,7 +51,7 @@ static ty_tensor *index_add(const ty_value *arg, bool in_place)
 {
     if (check_slices(arg))
         return ty_placeholder();
-    if (arg[4].kind == TY_REAL && !ty_is_float(arg[0].tensor->dtype))
+    if (ty_unsigned_zero(arg[4]).kind == TY_REAL && !ty_is_float(arg[0].tensor->dtype))
         return ty_refuse(TY_ERR_DTYPE, "alpha must be whole for %s, got %g", ty_describe(arg[0].tensor).text,
                          arg[4].real);
     ty_tensor *source = ty_as_real(arg[4]) == 1 ? arg[3].tensor : TY_OP("mul", arg[3], arg[4]);

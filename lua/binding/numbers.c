@@ -63,11 +63,13 @@ void tyl_push_number(lua_State *L, ty_value number)
 
 /* ---- Lists to tensors ---- */
 
+enum { LISTS = 1, DTYPE, DEVICE }; /* the arguments of from_lists */
+
 /* Takes the shape from the first item at each depth, and the dtype, unless given, from the first element. */
 static void measure(lua_State *L, ty_view *shape)
 {
     int top = lua_gettop(L);
-    lua_pushvalue(L, 1);
+    lua_pushvalue(L, LISTS);
     while (lua_istable(L, -1)) {
         if (shape->rank == TY_MAX_RANK)
             tyl_error(L, "tensor: lists are nested more than %d deep", TY_MAX_RANK);
@@ -89,8 +91,13 @@ static void read_element(lua_State *L, ty_dtype dtype, char *element)
         return;
     }
     ty_store_element(element, dtype, number);
-    if (ty_is_integer(dtype) && ty_as_real(ty_load_element(element, dtype)) != trunc(ty_as_real(number)))
-        tyl_error(L, "tensor: %.17g does not fit in %s", ty_as_real(number), ty_dtype_name(dtype));
+if (ty_is_float(dtype))
+return;
+double given = ty_as_real(number), kept = ty_as_real(ty_load_element(element, dtype));
+if (kept != given && lua_isnil(L, DTYPE))
+tyl_error(L, "tensor: the first item makes it %s, which cannot hold %.17g; give a dtype", ty_dtype_name(dtype), given);
+if (kept != trunc(given) && dtype != TY_BOOL)
+tyl_error(L, "tensor: %.17g does not fit in %s", given, ty_dtype_name(dtype));
 }
 
 /* Reads the value on top of the stack and returns where the next element goes. */
@@ -116,11 +123,11 @@ static char *read_nested(lua_State *L, const ty_view *shape, int depth, char *ne
     return next;
 }
 
-/* from_lists(data, dtype, device) */
 static int from_lists(lua_State *L)
 {
-    ty_view shape = {.dtype = tyl_check_dtype(L, 2, TY_NO_DTYPE)};
-    ty_device *device = tyl_check_device(L, 3, ty_cpu());
+lua_settop(L, DEVICE);
+    ty_view shape = {.dtype = tyl_check_dtype(L, DTYPE, TY_NO_DTYPE)};
+    ty_device *device = tyl_check_device(L, DEVICE, ty_cpu());
     measure(L, &shape);
     double bytes = (double)ty_dtype_size(shape.dtype);
     for (int d = 0; d < shape.rank; d++)
@@ -128,7 +135,7 @@ static int from_lists(lua_State *L)
     if (bytes > 0x1p31 - 0x1p10)
         return tyl_error(L, "tensor: the lists hold more than 2 GiB; fill a tensor in pieces instead");
     char *elements = lua_newuserdata(L, (size_t)bytes);
-    lua_pushvalue(L, 1);
+    lua_pushvalue(L, LISTS);
     read_nested(L, &shape, 0, elements);
     tyl_call call = tyl_enter(L);
     return tyl_return(L, &call,

@@ -45,8 +45,7 @@ static ty_value read_list(lua_State *L, reader *r, int index)
                       : lua_istable(L, -1) ? "a table; make a tensor of nested lists with ty.tensor"
                                            : luaL_typename(L, -1));
         lua_pop(L, 1);
-        if (number.kind == TY_REAL && number.real == 0) /* -0, which Lua gives for -n or ceil(-0.5) */
-            number = ty_integer_value(0);
+        number = ty_unsigned_zero(number);
         for (int k = 0; kind == TY_INTEGERS && number.kind == TY_REAL && k < i; k++)
             items[k].real = (double)items[k].integer;
         kind = number.kind == TY_REAL ? TY_REALS : kind;

@@ -152,6 +152,25 @@ describe("under LuaJIT", function()
     end, "x:lt(y)", "item()")
   end)
 
+  it("takes -0 as a whole number in subscripts, counts, factors and seeds", function()
+    local zero, x = math.ceil(-0.5), ty.range(1, 3)
+    assert.same({ 0 }, x[{ { 1, zero } }].shape)
+    assert.same({ 0 }, x:repeat_interleave(zero).shape)
+    assert.same({ 1, 2, 3 }, x:index_add(1, x, x, { alpha = zero }):totable())
+    assert.equal(0, ty.Generator():manual_seed(zero):initial_seed())
+  end)
+
+  it("refuses lists whose later numbers the first item's dtype would change", function()
+    for _, mixed in ipairs({ { true, 2 }, { 1LL, 2.5 } }) do
+      expect.error(function()
+        ty.tensor(mixed)
+      end, "dtype")
+      assert.equal(mixed[2], ty.tensor(mixed, { dtype = "float32" })[2]:item())
+    end
+    assert.same({ true, false }, ty.tensor({ true, 0 }):totable())
+    assert.same({ 1, 2 }, ty.tensor({ 1LL, 2.5 }, { dtype = "int64" }):totable())
+  end)
+
   it("takes -0 as a whole number in lists and ranges", function()
     local zero = math.ceil(-0.5)
     assert.same({ 0, 2 }, ty.zeros({ zero, 2 }).shape)

@@ -47,6 +47,15 @@ static ty_tensor *autocast_one(ty_tensor *x, ty_dtype target)
     return ty_is_float(x->dtype) && x->dtype != TY_FLOAT64 ? ty_cast(x, target) : x;
 }
 
+/* TY_NO_DTYPE if the arguments stay as they are. */
+static ty_dtype autocast_target(const ty_entry *entry, const ty_value *arg, ty_dtype low)
+{
+unsigned flags = entry->in_place || entry->row->value ? 0 : entry->row->flags;
+if (flags & TY_AUTOCAST_WIDEST)
+return ty_promote_values(arg, entry->count);
+return flags & TY_AUTOCAST_LOW ? low : flags & TY_AUTOCAST_FLOAT ? TY_FLOAT32 : TY_NO_DTYPE;
+}
+
 static void autocast(const ty_entry *entry, ty_value *arg, ty_dtype target)
 {
     for (int i = 0; i < entry->count; i++) {
@@ -119,8 +128,9 @@ static ty_value move_cast_and_run(ty_thread *thread, ty_entry *entry, ty_value *
     if (!(flags & TY_MIXES_DEVICES))
         gather_on_one_device(entry, arg);
     ty_dtype low = thread->modes.autocast;
-    if (low && flags & (TY_AUTOCAST_LOW | TY_AUTOCAST_FLOAT) && !entry->in_place && !entry->row->value) {
-        autocast(entry, arg, flags & TY_AUTOCAST_LOW ? low : TY_FLOAT32);
+    ty_dtype target = low ? autocast_target(entry, arg, low) : TY_NO_DTYPE;
+if (target) {
+autocast(entry, arg, target);
         thread->modes.autocast = TY_NO_DTYPE;
     }
     ty_value result = TY_DEFAULT;

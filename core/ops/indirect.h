@@ -35,6 +35,7 @@ ty_tensor *ty_flat_nonzero(ty_tensor *x);
 #define TY_BOTH_ROWS(operator, arguments, text, call) \
     {.name = #operator, \
      .args =(arguments), \
+     .flags = TY_AUTOCAST_WIDEST, \
      .run = operator##_copy, \
      .doc = (text), \
      .example = "ty.zeros(3):" #operator call }, \

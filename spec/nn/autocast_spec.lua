@@ -12,8 +12,11 @@ local widened = [[
   x:exp(); x:log(); x ^ 2; x:square(); x:sum(); x:prod(); x:cumsum(1); x:norm(); x:logsumexp(1); x:softmax(1);
   x:log_softmax(1); F.softplus(x); F.layer_norm(x, 4, w[1]); F.group_norm(x, 2); F.normalize(x); ty.cdist(x, w);
   x[1][1]:dot(w[1]); F.mse_loss(x[1], w); F.cross_entropy(x[1], w); F.binary_cross_entropy_with_logits(x[1], w);
-  x + w; ty.cat({ x[1], w })]]
+  x + w; ty.cat({ x[1], w }); x[1]:scatter_add(1, ty.ones_like(w):long(), w);
+  w:scatter(1, ty.ones_like(w):long(), x[1]); w:index_add(1, ty.ones_like(w[1]):long(), x[1]);
+  x[1]:index_copy(1, ty.ones_like(w[1]):long(), w)]]
 local unchanged = [[
+  x[1]:index_fill(1, ty.ones_like(w[1]):long(), w[1][1]); x:scatter_add(1, ty.ones_like(x):long(), x);
   x * 2; x:relu(); F.gelu(x); F.dropout(x); x:transpose(1, 2); x:amax(1); F.max_pool1d(x, 2);
   F.batch_norm(x, w[1]:detach():clone(), w[2]:detach():clone(), w[3], w[4], true); F.rms_norm(x, 4, w[1])]]
 

@@ -116,12 +116,12 @@ ty_status ty_require_writable(const ty_tensor *x)
             "ty.no_grad, or take the view outside it",
             ty_describe(x).text);
     const ty_tensor *base = x->history && x->history->base ? x->history->base : x;
-    if (ty_needs_grad(base) && ty_is_leaf(base))
-        return ty_fail(
-            TY_ERR_GRADIENT,
-            "cannot change %s in place while its gradient is being recorded; do it inside ty.no_grad",
-            ty_describe(x).text);
-    return ty_failure();
+    if (!ty_needs_grad(base) || !ty_is_leaf(base))
+return ty_failure();
+/* A recording's stand-in for an argument is a leaf without values, whatever the argument was. */
+bool may_be_argument = base->storage && !base->storage->data;
+return ty_fail(TY_ERR_GRADIENT, "cannot change %s in place while its gradient is being recorded; %s", ty_describe(x).text,
+may_be_argument ? "in a compiled function, write to a clone() of an argument, or pass it with :detach()" : "do it inside ty.no_grad");
 }
 
 ty_tensor *ty_assign(ty_tensor *to, ty_value from)

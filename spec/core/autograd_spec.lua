@@ -178,6 +178,15 @@ devices.each("the tape", function(device)
     assert.is_true(x.is_leaf)
   end)
 
+  it("suggests a copy for a write to a compiled function's argument that has a history", function()
+    local y = leaf({ -1, 2 }) * 2
+    expect.error(function()
+      ty.compile(function(x)
+        return x:relu_()
+      end)(y)
+    end, "clone() of an argument")
+  end)
+
   it("follows values that are written into a plain tensor", function()
     local x, rows = leaf({ 1, 2 }), ty.zeros({ 3, 2 }, { device = device })
     local last = rows[3]

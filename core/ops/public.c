@@ -1,5 +1,6 @@
 /* The public C interface: each function is one stay in the core, which leaves the pool as it found it. */
 #include "ops/common.h"
+#include "ops/table.h"
 
 #include <string.h>
 
@@ -43,7 +44,10 @@ ty_status ty_call(const char *name, const ty_value *args, int arg_count, ty_tens
     int mark = enter();
     if (!is_given(name, "the operator's name") || (result_count > 0 && !is_given(results, "results")))
         return leave(mark);
-    ty_value value = are_usable(args, arg_count) ? ty_invoke(name, args, TY_MAX(arg_count, 0)) : TY_DEFAULT;
+    const ty_entry *entry = ty_find_entry(name);
+if (entry && entry->row->flags & TY_INTERNAL) /* these trust their callers with shapes */
+ty_note_failure(TY_ERR_ARGUMENT, "there is no public operator \"%s\"", name);
+ty_value value = are_usable(args, arg_count) ? ty_invoke(name, args, TY_MAX(arg_count, 0)) : TY_DEFAULT;
     if (value.kind == TY_BOOLEAN || value.kind == TY_INTEGER || value.kind == TY_REAL) {
         ty_dtype dtype = value.kind == TY_BOOLEAN   ? TY_BOOL
                          : value.kind == TY_INTEGER ? TY_INT64

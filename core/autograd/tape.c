@@ -85,6 +85,27 @@ void ty_connect_input(ty_node *node, int index, ty_tensor *x)
         node->input[index] = retain_edge(ty_edge_of(x));
 }
 
+static ty_slot *slot_at(ty_edge edge)
+{
+    return edge.node ? &edge.node->output[edge.output] : NULL;
+}
+
+static void set_edge(ty_tensor *x, ty_edge edge)
+{
+    ty_history *history = ty_history_of(x);
+    if (!history)
+        return;
+    ty_edge old = history->edge;
+    if (old.node && slot_at(old)->keeper == x) {
+        slot_at(old)->keeper = NULL;
+        if (edge.node && old.node->type)
+            slot_at(edge)->keeper = x;
+    }
+    history->edge = retain_edge(edge);
+    x->requires_grad = edge.node != NULL;
+    ty_release_node(old.node);
+}
+
 void ty_connect_output(ty_node *node, int index, ty_tensor *y)
 {
     static _Atomic uint64_t last_sequence;
@@ -95,7 +116,7 @@ void ty_connect_output(ty_node *node, int index, ty_tensor *y)
     slot->view.storage = NULL;
     slot->device = y->device;
     if (ty_is_float(y->dtype))
-        ty_set_edge(y, (ty_edge){node, index});
+        set_edge(y, (ty_edge){node, index});
 }
 
 ty_node *ty_connect(const ty_node_type *type, const char *name, ty_tensor *x, ty_tensor *y,
@@ -110,11 +131,6 @@ ty_node *ty_connect(const ty_node_type *type, const char *name, ty_tensor *x, ty
 }
 
 /* ---- Histories ---- */
-
-static ty_slot *slot_at(ty_edge edge)
-{
-    return edge.node ? &edge.node->output[edge.output] : NULL;
-}
 
 static void release_history(ty_history *history)
 {
@@ -142,22 +158,6 @@ ty_history *ty_history_of(ty_tensor *x)
             x->history->owner = x;
     }
     return x->history;
-}
-
-void ty_set_edge(ty_tensor *x, ty_edge edge)
-{
-    ty_history *history = ty_history_of(x);
-    if (!history)
-        return;
-    ty_edge old = history->edge;
-    if (old.node && slot_at(old)->keeper == x) {
-        slot_at(old)->keeper = NULL;
-        if (edge.node && old.node->type)
-            slot_at(edge)->keeper = x;
-    }
-    history->edge = retain_edge(edge);
-    x->requires_grad = edge.node != NULL;
-    ty_release_node(old.node);
 }
 
 bool ty_is_leaf(const ty_tensor *x)
@@ -220,7 +220,7 @@ ty_tensor *ty_unpack(ty_node *node, int index)
                          "operator without the trailing _, or clone() the tensor first",
                          ty_describe(x).text, node->name);
     if (saved->edge.node && ty_this_thread()->modes.grad)
-        ty_set_edge(x, saved->edge);
+        set_edge(x, saved->edge);
     return x;
 }
 

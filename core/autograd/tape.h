@@ -77,10 +77,20 @@ static inline bool ty_needs_grad(const ty_tensor *x)
     return x && ty_requires_grad(x) && ty_this_thread()->modes.grad;
 }
 
+/* The tensor whose history a write into x rewrites. */
+static inline ty_tensor *ty_root_of(const ty_tensor *x)
+{
+    return x->history && x->history->base ? x->history->base : (ty_tensor *)x;
+}
+
+static inline uint64_t ty_sequence_of(const ty_tensor *x)
+{
+    return x->history && x->history->edge.node ? x->history->edge.node->sequence : 0;
+}
+
 bool ty_is_leaf(const ty_tensor *x);
 ty_history *ty_history_of(ty_tensor *x); /* made on first use; NULL on failure */
 ty_edge ty_edge_of(ty_tensor *x);        /* uncounted */
-void ty_set_edge(ty_tensor *x, ty_edge edge);
 void ty_release_node(ty_node *node);
 
 /* A zeroed node that the pool owns, or NULL after a failure. Connect inputs, then outputs, then save. */

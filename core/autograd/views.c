@@ -90,11 +90,6 @@ static ty_tensor *base_of(const ty_tensor *x)
     return base && base->storage == x->storage ? base : NULL;
 }
 
-static uint64_t sequence_of(const ty_tensor *x)
-{
-    return x->history && x->history->edge.node ? x->history->edge.node->sequence : 0;
-}
-
 void ty_link_view(ty_tensor *y, ty_tensor *x)
 {
     y->is_copied_view = x->is_copied_view;
@@ -102,18 +97,18 @@ void ty_link_view(ty_tensor *y, ty_tensor *x)
     ty_history *history = ty_this_thread()->modes.grad && ty_is_float(y->dtype) ? ty_history_of(y) : NULL;
     if (history) {
         history->base = ty_retain(base_of(x) ? base_of(x) : x);
-        history->base_sequence = sequence_of(history->base);
+        history->base_sequence = ty_sequence_of(history->base);
     }
 }
 
 void ty_refresh_view(ty_tensor *x)
 {
     ty_tensor *base = base_of(x);
-    if (!base || !base->requires_grad || (x->requires_grad && x->history->base_sequence == sequence_of(base)))
+    if (!base || !base->requires_grad || (x->requires_grad && x->history->base_sequence == ty_sequence_of(base)))
         return;
     region where = region_of(&base->view, &x->view);
     record_region(base, x, &where, TAKE);
-    x->history->base_sequence = sequence_of(base);
+    x->history->base_sequence = ty_sequence_of(base);
 }
 
 static void write_backward(ty_node *node, ty_tensor *const *grad, const bool *needs, ty_tensor **d)
@@ -182,7 +177,7 @@ ty_selection ty_select_all(const ty_tensor *x)
     return all;
 }
 
-ty_view ty_selected_view(const ty_view *source, const ty_selection *selection)
+static ty_view selected_view(const ty_view *source, const ty_selection *selection)
 {
     ty_view view = {source->storage, source->offset, source->dtype, selection->rank};
     for (int j = 0; j < selection->rank; j++) {
@@ -234,14 +229,14 @@ static void selection_backward(ty_node *node, ty_tensor *const *grad, const bool
     region where = {p.source};
     where.whole.offset = 0;
     ty_ordered_strides(p.source.size, p.source.rank, p.source.stride, where.whole.stride);
-    where.part = ty_selected_view(&where.whole, &p.selection);
+    where.part = selected_view(&where.whole, &p.selection);
     d[0] = map_region(g, &where, PLACE);
 }
 
 ty_tensor *ty_select(ty_tensor *x, const ty_selection *selection)
 {
     static const ty_node_type type = {selection_backward};
-    ty_view view = ty_selected_view(&x->view, selection);
+    ty_view view = selected_view(&x->view, selection);
     ty_tensor *y = view_of(x, &view);
     ty_node *node = ty_needs_grad(x) ? ty_connect(&type, "a view", x, y, sizeof(selection_payload)) : NULL;
     if (node) {

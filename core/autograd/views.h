@@ -14,7 +14,6 @@ typedef struct {
 } ty_selection;
 
 ty_selection ty_select_all(const ty_tensor *x);
-ty_view ty_selected_view(const ty_view *source, const ty_selection *selection);
 ty_tensor *ty_select(ty_tensor *x, const ty_selection *selection);
 /* Negative dimensions count from the end. */
 ty_tensor *ty_transpose(ty_tensor *x, int a, int b);

@@ -75,11 +75,6 @@ static ty_status upload_random_states(const ty_recording *r)
     return TY_OK;
 }
 
-static void release_storage(void *storage)
-{
-    ty_storage_release(storage);
-}
-
 static ty_status allocate_results(ty_recording *r)
 {
     for (int i = 0; i < r->exports.count; i++) {
@@ -88,7 +83,7 @@ static ty_status allocate_results(ty_recording *r)
         if (!export->is_result)
             continue;
         export->fresh = ty_storage_create(own->device, own->bytes);
-        if (!export->fresh || !ty_pool_add(export->fresh, release_storage))
+        if (!export->fresh || !ty_pool_add(export->fresh, ty_release_storage))
             return ty_failure();
         if (export->buffer->lent)
             own->data = export->fresh->data;
@@ -201,9 +196,8 @@ ty_value ty_call_recording(ty_recording *r, ty_tensor *const *arguments)
     /* The first call fills what the recording itself left behind. */
     if (r->was_called && clear_arena(r))
         return TY_DEFAULT;
-    for (int i = 0;
-         i < r->inputs.count && ty_pool_add(ty_storage_retain(r->inputs.at[i].source), release_storage);)
-        i++;
+    for (int i = 0; i < r->inputs.count; i++)
+ty_pool_add(ty_storage_retain(r->inputs.at[i].source), ty_release_storage);
     if (!ty_failure() && !allocate_results(r) && !upload_random_states(r) && !ty_bind_inputs(r, arguments))
         ty_run_replay(&r->replay);
     ty_return_inputs(r, arguments);

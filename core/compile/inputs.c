@@ -7,16 +7,16 @@
 
 #define SETTLED 32 /* calls at one address that make a new capture cheaper than more copies */
 
-static void release_owner(void *owner)
+void ty_release_storage(void *storage)
 {
-    ty_storage_release(owner);
+ty_storage_release(storage);
 }
 
 void ty_lend_memory(ty_storage *storage, ty_storage *owner, void *data)
 {
     storage->data = data;
     storage->owner = ty_storage_retain(owner);
-    storage->release = release_owner;
+    storage->release = ty_release_storage;
 }
 
 ty_status ty_copy_bytes(ty_device *device, void *to, const void *from, size_t bytes)

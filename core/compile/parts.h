@@ -129,6 +129,7 @@ ty_status ty_return_inputs(ty_recording *recording, ty_tensor *const *arguments)
 /* Sets the gradients that the function replaces to nil, when a failure has left them without values. */
 void ty_drop_gradients(ty_recording *recording);
 
+void ty_release_storage(void *storage); /* ty_storage_release, as a callback */
 /* Gives a storage without memory some that `owner` holds. */
 void ty_lend_memory(ty_storage *storage, ty_storage *owner, void *data);
 ty_status ty_copy_bytes(ty_device *device, void *to, const void *from, size_t bytes);
@@ -136,17 +137,6 @@ ty_status ty_copy_bytes(ty_device *device, void *to, const void *from, size_t by
 static inline ty_generator *ty_generator_of(const ty_random_use *use)
 {
     return use->generator ? use->generator : &ty_this_thread()->generator;
-}
-
-/* The tensor whose history a write into x rewrites. */
-static inline ty_tensor *ty_root_of(ty_tensor *x)
-{
-    return x->history && x->history->base ? x->history->base : x;
-}
-
-static inline uint64_t ty_sequence_of(const ty_tensor *x)
-{
-    return x->history && x->history->edge.node ? x->history->edge.node->sequence : 0;
 }
 
 static inline ty_tensor *ty_peek_grad(const ty_tensor *x)

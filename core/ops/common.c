@@ -69,6 +69,13 @@ ty_status ty_require_integer(const ty_tensor *x, const char *what)
                    ty_describe(x).text);
 }
 
+ty_status ty_require_mask(const ty_tensor *x, const char *what)
+{
+if (x->dtype == TY_BOOL)
+return TY_OK;
+return ty_fail(TY_ERR_DTYPE, "%s must be a bool tensor, got %s; compare it, as in x:gt(0), or use :bool()", what, ty_describe(x).text);
+}
+
 ty_status ty_require_rank(const ty_tensor *x, int rank, const char *what)
 {
     if (x->rank == rank)
@@ -115,7 +122,7 @@ ty_status ty_require_writable(const ty_tensor *x)
             "%s is a view made under no_grad, so its base's gradient would miss the write; write inside "
             "ty.no_grad, or take the view outside it",
             ty_describe(x).text);
-    const ty_tensor *base = x->history && x->history->base ? x->history->base : x;
+    const ty_tensor *base = ty_root_of(x);
     if (!ty_needs_grad(base) || !ty_is_leaf(base))
 return ty_failure();
 /* A recording's stand-in for an argument is a leaf without values, whatever the argument was. */

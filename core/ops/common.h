@@ -28,6 +28,7 @@ ty_status ty_check_position(int64_t position, int64_t size, int64_t *out);
 /* Each names the argument as `what` in its message. */
 ty_status ty_require_float(const ty_tensor *x, const char *what);
 ty_status ty_require_integer(const ty_tensor *x, const char *what); /* suggests :long() */
+ty_status ty_require_mask(const ty_tensor *x, const char *what);
 ty_status ty_require_rank(const ty_tensor *x, int rank, const char *what);
 ty_status ty_require_same_dtype(const ty_tensor *a, const char *what_a, const ty_tensor *b,
                                 const char *what_b);

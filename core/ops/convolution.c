@@ -1,5 +1,6 @@
 /* Convolutions. The input, the weight and the output are tied by one sum of products, so each of them can be
  * computed from the other two, and those three forms are one another's gradients. */
+#include "ops/geometry.h"
 #include "ops/window.h"
 
 #include <string.h>
@@ -273,14 +274,6 @@ static ty_tensor *conv(const ty_value *arg, int dims)
     return ty_in_form_of(y, c.given_input, dims);
 }
 
-static ty_tensor *append_zeros(ty_tensor *x, int dim, int64_t count)
-{
-    ty_view zeros = x->view;
-    zeros.size[dim] = count;
-    ty_tensor *parts[] = {x, ty_full(x->device, x->dtype, zeros.size, zeros.rank, ty_integer_value(0))};
-    return TY_OP("cat", ty_tensors_value(parts, 2), dim);
-}
-
 /* The result plays the input of an ordinary convolution whose output is the argument. */
 static ty_tensor *conv_transpose(const ty_value *arg, int dims)
 {
@@ -304,7 +297,7 @@ static ty_tensor *conv_transpose(const ty_value *arg, int dims)
             return ty_refuse(TY_ERR_SHAPE, "padding %s leaves nothing of the result for input %s; pad less",
                              ty_format_setting(how->before, dims).text, ty_describe(c.given_input).text);
         if (extra[d] >= how->stride[d]) /* the result then has room for more windows than x has positions */
-            x = append_zeros(x, 2 + d, extra[d] / how->stride[d]);
+            x = ty_append_zeros(x, 2 + d, extra[d] / how->stride[d]);
     }
     ty_tensor *y = compute(INPUT, (ty_tensor *[ROLES]){[OUTPUT] = x, [WEIGHT] = c.weight}, c.bias,
                            ty_integers_value(size, c.input->rank), how->list);

@@ -82,21 +82,13 @@ static void allocate_gradients(const ty_value *arg, ty_tensor **d)
     }
 }
 
-static bool has_strides_of(const ty_tensor *x, const ty_tensor *other)
-{
-    ty_view moved = x->view;
-    moved.storage = other->storage;
-    moved.offset = other->offset;
-    return ty_same_view(&moved, &other->view);
-}
-
 static void fused_attention_backward(const ty_backward *back)
 {
     const ty_tensor *out = back->result[0];
     ty_tensor *d_out = back->grad[0], *d[3];
     if (!d_out)
         return;
-    if (d_out->offset != 0 || !has_strides_of(d_out, out))
+    if (d_out->offset != 0 || !ty_has_strides(&d_out->view, out->stride))
         d_out = ty_assign(ty_empty_like(out, out->dtype), ty_tensor_value(d_out));
     allocate_gradients(back->arg, d);
     ty_operand operand[TY_ATTENTION_OPERANDS] = {

@@ -27,6 +27,8 @@ ty_tensor *ty_around_dim(ty_tensor *x, int dim);
 ty_tensor *ty_move_dim(ty_tensor *x, int from, int to);
 /* Whether x's dimension 1 is innermost although its shape does not make it so. */
 bool ty_prefers_channels_last(const ty_tensor *x);
+/* x followed by `count` slices of zeros along `dim`. */
+ty_tensor *ty_append_zeros(ty_tensor *x, int dim, int64_t count);
 /* Uninitialised, of x's dtype and device: channels-last if x prefers that, else row-major. */
 ty_tensor *ty_empty_as(const ty_tensor *x, ty_shape shape);
 

@@ -1,5 +1,5 @@
 /* Joining tensors along a dimension, and cutting them apart. */
-#include "ops/common.h"
+#include "ops/geometry.h"
 
 static ty_tensor *piece_of(ty_tensor *x, int dim, int64_t start, int64_t length)
 {
@@ -44,9 +44,9 @@ static ty_tensor *cat(const ty_value *arg)
     ty_view joined;
     if (plan_join(parts, arg[0].count, dim, &joined))
         return ty_placeholder();
-    bool are_images = joined.rank >= 4;
+    bool are_images = true;
     for (int i = 0; i < arg[0].count; i++)
-        are_images &= ty_is_channels_last(&parts[i]->view) && !ty_is_contiguous(&parts[i]->view);
+        are_images &= ty_prefers_channels_last(parts[i]);
     ty_tensor *y = (are_images ? ty_empty_channels_last : ty_empty)(parts[0]->device, joined.dtype,
                                                                     joined.size, joined.rank);
     int64_t start = 0;

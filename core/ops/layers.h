@@ -59,6 +59,6 @@ static inline ty_status ty_require_fraction(double value, const char *what)
 }
 
 /* The order of the words in a `reduction` argument. */
-typedef enum { TY_LOSS_MEAN, TY_LOSS_SUM, TY_LOSS_EACH, TY_LOSS_BATCH_MEAN } ty_loss_reduction;
+enum { TY_LOSS_MEAN, TY_LOSS_SUM, TY_LOSS_EACH, TY_LOSS_BATCH_MEAN };
 
 #endif

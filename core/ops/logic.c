@@ -11,15 +11,6 @@
         (name), PAIR, (doc), .dtypes = TY_INTEGRAL, .value = (text) \
     }
 
-static ty_status require_mask(const ty_tensor *x, const char *what)
-{
-    if (x->dtype == TY_BOOL)
-        return TY_OK;
-    return ty_fail(TY_ERR_DTYPE,
-                   "%s must be a bool tensor, got %s; compare it, as in x:gt(0), or use :bool()", what,
-                   ty_describe(x).text);
-}
-
 static ty_tensor *choose(ty_tensor *condition, ty_value yes, ty_value no, ty_dtype dtype,
                          const ty_tensor *like)
 {
@@ -29,14 +20,14 @@ static ty_tensor *choose(ty_tensor *condition, ty_value yes, ty_value no, ty_dty
 
 static ty_tensor *where(const ty_value *arg)
 {
-    require_mask(arg[0].tensor, "the condition");
+    ty_require_mask(arg[0].tensor, "the condition");
     return choose(arg[0].tensor, arg[1], arg[2], ty_promote_values(arg + 1, 2), NULL);
 }
 
 static ty_tensor *masked_fill(const ty_value *arg)
 {
     ty_tensor *x = arg[0].tensor;
-    require_mask(arg[1].tensor, "the mask");
+    ty_require_mask(arg[1].tensor, "the mask");
     if (arg[2].kind != TY_TENSOR)
         ty_check_number_fits(arg[2], x->dtype);
     return choose(arg[1].tensor, arg[2], arg[0], x->dtype, x);

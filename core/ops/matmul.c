@@ -1,5 +1,5 @@
 /* Matrix products. */
-#include "ops/common.h"
+#include "ops/geometry.h"
 
 enum { A, B, BIAS, ADDEND, ALPHA, BETA };
 
@@ -126,13 +126,6 @@ static ty_status check_factors(const ty_tensor *a, const ty_tensor *b, int64_t i
     return ty_require_same_dtype(a, "one factor", b, "the other");
 }
 
-static ty_tensor *with_zero_rows(ty_tensor *x, int64_t count)
-{
-    const int64_t size[] = {count, ty_size(x, -1)};
-    ty_tensor *parts[] = {x, ty_full(x->device, x->dtype, size, x->rank, ty_integer_value(0))};
-    return TY_OP("cat", ty_tensors_value(parts, 2), 0);
-}
-
 /* A GPU's fast kernels need rows of whole 16-byte vectors, which logits over 50257 words lack. Widening them
  * here serves both gradients with one copy, and in a compiled step the loss takes the copies in. */
 static ty_tensor *matrix_times(ty_tensor *x, ty_tensor *b, ty_tensor *bias)
@@ -142,8 +135,8 @@ static ty_tensor *matrix_times(ty_tensor *x, ty_tensor *b, ty_tensor *bias)
     if (!missing || ty_failure() || ty_is_cpu(x->device) || !ty_is_half(x->dtype) || width < NARROWEST ||
         TY_MIN(x->size[0], x->size[1]) < SHORTEST_SIDE)
         return TY_OP("matrix_product", x, b, bias);
-    b = ty_transpose(with_zero_rows(ty_transpose(b, 0, 1), missing), 0, 1);
-    ty_tensor *y = TY_OP("matrix_product", x, b, bias ? with_zero_rows(bias, missing) : NULL);
+    b = ty_transpose(ty_append_zeros(ty_transpose(b, 0, 1), 0, missing), 0, 1);
+    ty_tensor *y = TY_OP("matrix_product", x, b, bias ? ty_append_zeros(bias, 0, missing) : NULL);
     return ty_contiguous(ty_result(TY_OP_MANY("split", y, TY_INTS(width, missing), 1), 0));
 }
 

@@ -1,5 +1,6 @@
 /* Norms whose statistics come from one sample: layer, RMS, group, local response, and unit length. */
 #include "ops/norms.h"
+#include "ops/geometry.h"
 
 ty_tensor *ty_standardize(ty_tensor *x, ty_dims reduced, ty_tensor *weight, ty_tensor *bias, double eps,
                           ty_dtype dtype)
@@ -126,10 +127,10 @@ static ty_tensor *cosine_similarity(const ty_value *arg)
     ty_dtype dtype = ty_promote(a->dtype, b->dtype);
     if (ty_require_float(a, "x1") || ty_require_float(b, "x2"))
         return ty_placeholder();
-    ty_tensor *both = TY_OP("eq", a, b); /* for its shape */
+    ty_shape shape = ty_common_shape((ty_tensor *[]){a, b}, 2);
     ty_tensor *unit[2];
     for (int i = 0; i < 2; i++) {
-        ty_tensor *wide = TY_OP("expand_as", ty_cast(arg[i].tensor, ty_math_dtype(dtype)), both);
+        ty_tensor *wide = ty_expanded(ty_cast(arg[i].tensor, ty_math_dtype(dtype)), shape);
         unit[i] = TY_OP("normalize", wide, 2, arg[2], arg[3]);
     }
     return ty_cast(TY_OP("sum", TY_OP("mul", unit[0], unit[1]), arg[2]), dtype);

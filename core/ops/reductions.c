@@ -12,8 +12,7 @@ typedef struct {
 
 static reduction over(ty_tensor *x, ty_value dims, ty_value keepdim)
 {
-    ty_dims set = dims.kind == TY_INTEGER ? (1U << dims.integer) & ty_all_dims(x->rank) : ty_dims_of(dims, x);
-    return (reduction){x, set, keepdim.integer};
+    return (reduction){x, ty_dims_of(dims, x), keepdim.integer};
 }
 
 static ty_tensor *finish(reduction r, ty_tensor *result)

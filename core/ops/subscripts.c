@@ -236,24 +236,16 @@ static ty_tensor *index_put(const ty_value *arg, bool in_place)
 }
 TY_BOTH_FORMS(index_put)
 
-static ty_status require_mask(const ty_tensor *mask)
-{
-    if (mask->dtype != TY_BOOL)
-        return ty_fail(TY_ERR_DTYPE, "mask must be bool, got %s; convert it with :bool()",
-                       ty_describe(mask).text);
-    return TY_OK;
-}
-
 static ty_tensor *masked_select(const ty_value *arg)
 {
-    require_mask(arg[1].tensor);
+    ty_require_mask(arg[1].tensor, "the mask");
     ty_shape shape = ty_common_shape((ty_tensor *[]){arg[0].tensor, arg[1].tensor}, 2);
     return read_masked(ty_expanded(arg[0].tensor, shape), 0, ty_expanded(arg[1].tensor, shape));
 }
 
 static ty_tensor *masked_scatter(const ty_value *arg)
 {
-    if (require_mask(arg[1].tensor) || ty_require_same_dtype(arg[0].tensor, "x", arg[2].tensor, "source"))
+    if (ty_require_mask(arg[1].tensor, "the mask") || ty_require_same_dtype(arg[0].tensor, "x", arg[2].tensor, "source"))
         return ty_placeholder();
     ty_shape shape = ty_common_shape((ty_tensor *[]){arg[0].tensor, arg[1].tensor}, 2);
     ty_tensor *x = ty_expanded(arg[0].tensor, shape), *mask = ty_expanded(arg[1].tensor, shape);

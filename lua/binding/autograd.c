@@ -4,35 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* The first `count` items of a list, in a userdata left on the stack; NULL for those that are no tensors. */
-static ty_tensor **read_tensors(lua_State *L, int index, int count)
-{
-    luaL_checktype(L, index, LUA_TTABLE);
-    ty_tensor **tensors = lua_newuserdata(L, (size_t)count * sizeof(ty_tensor *));
-    for (int i = 0; i < count; i++) {
-        lua_rawgeti(L, index, i + 1);
-        tensors[i] = tyl_to_tensor(L, -1);
-        lua_pop(L, 1);
-    }
-    return tensors;
-}
-
-static ty_tensor **check_tensors(lua_State *L, int index, int *count)
-{
-    *count = (int)lua_objlen(L, index);
-    ty_tensor **tensors = read_tensors(L, index, *count);
-    for (int i = 0; i < *count; i++)
-        if (!tensors[i])
-            tyl_error(L, "item %d of the list is not a tensor", i + 1);
-    return tensors;
-}
-
-static int leave_with_nothing(lua_State *L, tyl_call *call)
-{
-    tyl_leave(L, call);
-    return 0;
-}
-
 /* ---- Fields ---- */
 
 static int requires_grad(lua_State *L)
@@ -52,7 +23,7 @@ static int set_requires_grad(lua_State *L)
     ty_tensor *x = tyl_check_tensor(L, 1);
     tyl_call call = tyl_enter(L);
     ty_set_requires_grad(x, lua_toboolean(L, 2));
-    return leave_with_nothing(L, &call);
+    return tyl_return(L, &call, TY_DEFAULT);
 }
 
 static int get_grad(lua_State *L)
@@ -71,7 +42,7 @@ static int set_grad(lua_State *L)
     ty_tensor *grad = lua_isnoneornil(L, 2) ? NULL : tyl_check_tensor(L, 2);
     tyl_call call = tyl_enter(L);
     ty_set_grad(x, grad);
-    return leave_with_nothing(L, &call);
+    return tyl_return(L, &call, TY_DEFAULT);
 }
 
 static int set_data(lua_State *L)
@@ -80,7 +51,7 @@ static int set_data(lua_State *L)
     ty_tensor *data = tyl_check_tensor(L, 2);
     tyl_call call = tyl_enter(L);
     ty_set_data(x, data);
-    return leave_with_nothing(L, &call);
+    return tyl_return(L, &call, TY_DEFAULT);
 }
 
 static int retain_grad(lua_State *L)
@@ -88,7 +59,7 @@ static int retain_grad(lua_State *L)
     ty_tensor *x = tyl_check_tensor(L, 1);
     tyl_call call = tyl_enter(L);
     ty_retain_grad(x);
-    return leave_with_nothing(L, &call);
+    return tyl_return(L, &call, TY_DEFAULT);
 }
 
 /* backward(outputs, their gradients, inputs or nil, retain_graph, create_graph) gives the inputs' gradients.
@@ -97,17 +68,17 @@ static int backward(lua_State *L)
 {
     lua_settop(L, 5);
     ty_backward_request request = {.retain_graph = lua_toboolean(L, 4), .create_graph = lua_toboolean(L, 5)};
-    request.outputs = check_tensors(L, 1, &request.output_count);
-    request.output_grads = read_tensors(L, 2, request.output_count);
+    request.outputs = tyl_check_tensors(L, 1, &request.output_count);
+    request.output_grads = tyl_to_tensors(L, 2, request.output_count);
     if (!lua_isnil(L, 3)) {
-        request.inputs = check_tensors(L, 3, &request.input_count);
-        request.results = read_tensors(L, 3, request.input_count);
+        request.inputs = tyl_check_tensors(L, 3, &request.input_count);
+        request.results = tyl_to_tensors(L, 3, request.input_count);
     }
     tyl_call call = tyl_enter(L);
     ty_this_thread()->operator_name = request.inputs ? "grad" : "backward";
     ty_run_backward(&request);
     if (!request.inputs)
-        return leave_with_nothing(L, &call);
+        return tyl_return(L, &call, TY_DEFAULT);
     return tyl_return_list(L, &call, ty_tensors_value(request.results, request.input_count));
 }
 
@@ -154,7 +125,7 @@ static int add_hook(lua_State *L)
     } else {
         tyl_release_callback(callback);
     }
-    return leave_with_nothing(L, &call);
+    return tyl_return(L, &call, TY_DEFAULT);
 }
 
 /* ---- Custom operators ---- */
@@ -186,7 +157,7 @@ static int call_custom(lua_State *L)
     push_tensors(L, step->saved, step->node->saved_count);
     push_tensors(L, step->grad, step->node->output_count);
     lua_call(L, 3, 1);
-    ty_tensor **d = read_tensors(L, 1, step->node->input_count);
+    ty_tensor **d = tyl_to_tensors(L, 1, step->node->input_count);
     for (int i = 0; i < step->node->input_count; i++)
         step->d[i] = d[i] ? ty_pooled_tensor(ty_retain(d[i])) : NULL;
     return 0;
@@ -225,9 +196,9 @@ static int record_custom(lua_State *L)
     int input_count = (int)luaL_checkinteger(L, 3);
     int saved_count = (int)luaL_checkinteger(L, 6);
     int output_count = 0;
-    ty_tensor **inputs = read_tensors(L, 2, input_count);
-    ty_tensor **outputs = check_tensors(L, 4, &output_count);
-    ty_tensor **saved = read_tensors(L, 5, saved_count);
+    ty_tensor **inputs = tyl_to_tensors(L, 2, input_count);
+    ty_tensor **outputs = tyl_check_tensors(L, 4, &output_count);
+    ty_tensor **saved = tyl_to_tensors(L, 5, saved_count);
     tyl_callback *callback = tyl_new_callback(L, 7);
 
     tyl_call call = tyl_enter(L);
@@ -235,7 +206,7 @@ static int record_custom(lua_State *L)
         ty_new_node(&type, NULL, input_count, output_count, saved_count, sizeof(custom) + strlen(name) + 1);
     if (!node) {
         tyl_release_callback(callback);
-        return leave_with_nothing(L, &call);
+        return tyl_return(L, &call, TY_DEFAULT);
     }
     custom *payload = node->payload;
     payload->callback = callback;

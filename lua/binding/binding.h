@@ -35,16 +35,25 @@ int tyl_error(lua_State *L, const char *format, ...) TY_PRINTF(2, 3);
 
 /* Adds functions to the table on top of the stack. */
 void tyl_register(lua_State *L, const luaL_Reg *functions);
+/* Makes the metatable `name` for a kind of userdata. */
+void tyl_register_type(lua_State *L, const char *name, const luaL_Reg *methods);
 
 /* NULL if the value is no tensor. The Lua value keeps the tensor alive. */
 ty_tensor *tyl_to_tensor(lua_State *L, int index);
 ty_tensor *tyl_check_tensor(lua_State *L, int index);
+/* The first `count` items of a list, in a userdata left on the stack; NULL for those that are no tensors. */
+ty_tensor **tyl_to_tensors(lua_State *L, int index, int count);
+/* The same for a whole list, of tensors only. */
+ty_tensor **tyl_check_tensors(lua_State *L, int index, int *count);
 /* Pushes a new handle with its own reference, or nil for NULL. */
 void tyl_push_tensor(lua_State *L, ty_tensor *x);
 /* Drops the handle's reference now, as x:free() does. */
 void tyl_free_tensor(lua_State *L, int index);
 /* A number, boolean or 64-bit integer cdata. False for anything else. */
 bool tyl_to_number(lua_State *L, int index, ty_value *number);
+int64_t tyl_check_whole(lua_State *L, int index);
+/* Reads a list of at most TY_MAX_RANK sizes or strides, and returns their number. */
+int tyl_check_sizes(lua_State *L, int index, int64_t *sizes);
 /* A Lua number or boolean, or cdata for an integer beyond 2^53. */
 void tyl_push_number(lua_State *L, ty_value number);
 /* A device or dtype by name; `fallback` for nil. */

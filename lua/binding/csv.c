@@ -296,9 +296,5 @@ void tyl_open_csv(lua_State *L)
         {"close", close_reader}, {"__gc", close_reader}, {NULL, NULL},
     };
     tyl_register(L, functions);
-    luaL_newmetatable(L, READER);
-    tyl_register(L, methods);
-    lua_pushvalue(L, -1);
-    lua_setfield(L, -2, "__index");
-    lua_pop(L, 1);
+    tyl_register_type(L, READER, methods);
 }

@@ -3,7 +3,6 @@
 
 #include "dist/collectives.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 /* Gives the rank, the size, the local rank, and whether this was the first call. */
@@ -78,19 +77,6 @@ static int connect_device(lua_State *L)
     return 0;
 }
 
-/* The list's tensors, in a userdata left on the stack. */
-static ty_tensor **check_list(lua_State *L, int index, int count)
-{
-    luaL_checktype(L, index, LUA_TTABLE);
-    ty_tensor **tensors = lua_newuserdata(L, (size_t)count * sizeof(ty_tensor *));
-    for (int i = 0; i < count; i++) {
-        lua_rawgeti(L, index, i + 1);
-        tensors[i] = tyl_check_tensor(L, lua_gettop(L));
-        lua_pop(L, 1);
-    }
-    return tensors;
-}
-
 /* The arguments are kind, combination, root, a list of sources and a list of destinations. */
 static int with_group(lua_State *L, ty_status (*action)(const ty_collective_group *))
 {
@@ -101,10 +87,11 @@ static int with_group(lua_State *L, ty_status (*action)(const ty_collective_grou
         .kind = (ty_collective_kind)luaL_checkoption(L, 1, NULL, kinds),
         .combination = (ty_combination)luaL_checkoption(L, 2, "sum", combinations),
         .root = (int)luaL_optinteger(L, 3, 0),
-        .count = (int)lua_objlen(L, 4),
-    };
-    group.from = check_list(L, 4, group.count);
-    group.to = check_list(L, 5, group.count);
+        };
+    int sources = 0;
+group.from = tyl_check_tensors(L, 4, &sources);
+group.to = tyl_check_tensors(L, 5, &group.count);
+luaL_argcheck(L, sources == group.count, 5, "not one for each source");
     tyl_call call = tyl_enter(L);
     action(&group);
     tyl_leave(L, &call);
@@ -149,17 +136,6 @@ static int dimension_order(lua_State *L)
     return 2;
 }
 
-static int dist_report(lua_State *L)
-{
-    ty_text report = {0};
-    ty_clear_failure();
-    ty_dist_report(&report);
-    ty_clear_failure();
-    lua_pushstring(L, report.data ? report.data : "");
-    free(report.data);
-    return 1;
-}
-
 void tyl_open_dist(lua_State *L)
 {
     tyl_register(L, (const luaL_Reg[]){{"join_world", join_world},
@@ -171,6 +147,5 @@ void tyl_open_dist(lua_State *L)
                                        {"wait_for_collectives", wait_for_collectives},
                                        {"progress_collectives", progress_collectives},
                                        {"dimension_order", dimension_order},
-                                       {"dist_report", dist_report},
                                        {NULL, NULL}});
 }

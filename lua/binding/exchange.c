@@ -1,5 +1,5 @@
 /* DLPack and foreign memory. Addresses cross as 64-bit integers; tycho/exchange.lua has the pointers. */
-#include "io.h"
+#include "binding.h"
 
 #include "tycho/exchange.h"
 
@@ -36,19 +36,6 @@ static int from_dlpack(lua_State *L)
     return return_owned(L, &call, x);
 }
 
-static int read_integers(lua_State *L, int index, int64_t *integers)
-{
-    luaL_checktype(L, index, LUA_TTABLE);
-    int count = (int)lua_objlen(L, index);
-    luaL_argcheck(L, count <= TY_MAX_RANK, index, "too many dimensions");
-    for (int d = 0; d < count; d++) {
-        lua_rawgeti(L, index, d + 1);
-        integers[d] = ty_real_to_integer(lua_tonumber(L, -1));
-        lua_pop(L, 1);
-    }
-    return count;
-}
-
 static void release_owner(void *owner)
 {
     tyl_release_callback(owner);
@@ -60,8 +47,8 @@ static int wrap_memory(lua_State *L)
     int64_t shape[TY_MAX_RANK], strides[TY_MAX_RANK] = {0};
     ty_memory memory = {.data = check_address(L, 1), .shape = shape, .release = release_owner};
     memory.dtype = tyl_check_dtype(L, 2, TY_NO_DTYPE);
-    memory.rank = read_integers(L, 3, shape);
-    memory.strides = lua_toboolean(L, 4) && read_integers(L, 4, strides) ? strides : NULL;
+    memory.rank = tyl_check_sizes(L, 3, shape);
+    memory.strides = lua_toboolean(L, 4) && tyl_check_sizes(L, 4, strides) ? strides : NULL;
     memory.device = tyl_check_device(L, 5, ty_cpu())->name;
     memory.read_only = lua_toboolean(L, 6);
     memory.owner = tyl_new_callback(L, 7); /* which holds any value, and can be let go on any thread */

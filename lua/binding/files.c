@@ -53,14 +53,7 @@ static int tensor_in_bytes(lua_State *L)
     ty_tensor *bytes = tyl_check_tensor(L, 1);
     int64_t offset = tyl_check_whole(L, 2), size[TY_MAX_RANK];
     ty_dtype dtype = tyl_check_dtype(L, 3, TY_UINT8);
-    luaL_checktype(L, 4, LUA_TTABLE);
-    int rank = (int)lua_objlen(L, 4);
-    luaL_argcheck(L, rank <= TY_MAX_RANK, 4, "too many dimensions");
-    for (int d = 0; d < rank; d++) {
-        lua_rawgeti(L, 4, d + 1);
-        size[d] = ty_real_to_integer(lua_tonumber(L, -1));
-        lua_pop(L, 1);
-    }
+    int rank = tyl_check_sizes(L, 4, size);
     tyl_call call = tyl_enter(L);
     return tyl_return(L, &call, ty_tensor_value(ty_tensor_in_bytes(bytes, offset, dtype, size, rank)));
 }

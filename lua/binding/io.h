@@ -10,7 +10,6 @@
 const char *tyl_check_path(lua_State *L, int index);
 /* The memory of a string, or of a contiguous CPU tensor. */
 const uint8_t *tyl_check_bytes(lua_State *L, int index, size_t *length);
-int64_t tyl_check_whole(lua_State *L, int index);
 /* Pushes a pool of workers whose setup is the string at `setup_index` and the list of tensors after it. */
 int tyl_start_workers(lua_State *L, const ty_worker_kind *kind, int count, int setup_index);
 

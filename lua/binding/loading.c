@@ -36,11 +36,6 @@ static int leave_sampling(lua_State *L)
     return 0;
 }
 
-int64_t tyl_check_whole(lua_State *L, int index)
-{
-    return ty_real_to_integer(luaL_checknumber(L, index));
-}
-
 /* seed_sample(seed, epoch, place) seeds the default generator, and returns a seed for math.random. */
 static int seed_sample(lua_State *L)
 {
@@ -93,21 +88,31 @@ static int upload_rows(lua_State *L)
 
 /* ---- Parcels: a string and a list of tensors ---- */
 
-/* Leaves a failure pending if it cannot. Each tensor crosses as a view of its own, which nothing else
- * changes. */
-static void fill_parcel(lua_State *L, int index, ty_parcel *parcel)
+/* Reading these can raise an error, so it comes before the stay in the core that fills a parcel. */
+typedef struct {
+const char *bytes;
+size_t length;
+ty_tensor **tensors;
+int count;
+} contents;
+
+static contents check_contents(lua_State *L, int index)
 {
-    size_t length = 0;
-    const char *bytes = lua_tolstring(L, index, &length);
-    ty_parcel_set_bytes(parcel, bytes ? bytes : "", length);
-    int count = lua_istable(L, index + 1) ? (int)lua_objlen(L, index + 1) : 0;
-    for (int i = 1; i <= count; i++) {
-        lua_rawgeti(L, index + 1, i);
-        const ty_tensor *x = tyl_to_tensor(L, -1);
-        lua_pop(L, 1);
-        ty_parcel_add(parcel,
-                      x ? ty_detach(x) : ty_refuse(TY_ERR_ARGUMENT, "a freed tensor cannot cross threads"));
-    }
+contents given = {0};
+given.bytes = luaL_checklstring(L, index, &given.length);
+if (lua_istable(L, index + 1))
+given.tensors = tyl_check_tensors(L, index + 1, &given.count);
+return given;
+}
+
+/* Each tensor crosses as a view of its own, which nothing else changes, staged for `device` if there is one. */
+static void fill_parcel(ty_parcel *parcel, contents given, ty_device *device)
+{
+ty_parcel_set_bytes(parcel, given.bytes, given.length);
+for (int i = 0; i < given.count; i++) {
+ty_tensor *own = ty_detach(given.tensors[i]);
+ty_parcel_add(parcel, device ? ty_stage(own, device) : own);
+}
 }
 
 static int push_parcel(lua_State *L, const ty_parcel *parcel)
@@ -142,14 +147,9 @@ static int serve(lua_State *L)
     lua_call(L, push_parcel(L, asked->job), 3);
     ty_device *device = tyl_check_device(L, lua_gettop(L), ty_cpu());
 
-    ty_parcel made = {0};
-    tyl_call call = tyl_enter(L);
-    fill_parcel(L, lua_gettop(L) - 2, &made);
-    if (!ty_failure())
-        ty_parcel_set_bytes(asked->result, made.bytes, made.length);
-    for (int i = 0; i < made.count; i++)
-        ty_parcel_add(asked->result, ty_stage(made.tensors[i], device));
-    ty_parcel_clear(&made);
+    contents made = check_contents(L, lua_gettop(L) - 2);
+tyl_call call = tyl_enter(L);
+fill_parcel(asked->result, made, device);
     tyl_leave(L, &call);
     return 0;
 }
@@ -219,14 +219,15 @@ static pool *check_pool(lua_State *L)
 
 int tyl_start_workers(lua_State *L, const ty_worker_kind *kind, int count, int setup_index)
 {
-    pool *handle = lua_newuserdata(L, sizeof *handle);
+    contents given = check_contents(L, setup_index);
+pool *handle = lua_newuserdata(L, sizeof *handle);
     *handle = (pool){0};
     luaL_getmetatable(L, WORKERS);
     lua_setmetatable(L, -2);
 
     ty_parcel setup = {0};
     tyl_call call = tyl_enter(L);
-    fill_parcel(L, setup_index, &setup);
+    fill_parcel(&setup, given, NULL);
     if (!ty_failure())
         ty_workers_start(kind, &setup, count, &handle->workers);
     ty_parcel_clear(&setup);
@@ -245,9 +246,10 @@ static int start_lua_workers(lua_State *L)
 static int submit(lua_State *L)
 {
     pool *handle = check_pool(L);
-    ty_parcel job = {0};
+    contents given = check_contents(L, 2);
+ty_parcel job = {0};
     tyl_call call = tyl_enter(L);
-    fill_parcel(L, 2, &job);
+    fill_parcel(&job, given, NULL);
     if (!ty_failure())
         ty_workers_submit(handle->workers, &job);
     ty_parcel_clear(&job);
@@ -306,9 +308,5 @@ void tyl_open_loading(lua_State *L)
     static const luaL_Reg methods[] = {
         {"submit", submit}, {"take", take}, {"stop", stop}, {"__gc", stop}, {NULL, NULL}};
     tyl_register(L, functions);
-    luaL_newmetatable(L, WORKERS);
-    tyl_register(L, methods);
-    lua_pushvalue(L, -1);
-    lua_setfield(L, -2, "__index");
-    lua_pop(L, 1);
+    tyl_register_type(L, WORKERS, methods);
 }

@@ -43,6 +43,24 @@ bool tyl_to_number(lua_State *L, int index, ty_value *number)
     return true;
 }
 
+int64_t tyl_check_whole(lua_State *L, int index)
+{
+    return ty_real_to_integer(luaL_checknumber(L, index));
+}
+
+int tyl_check_sizes(lua_State *L, int index, int64_t *sizes)
+{
+    luaL_checktype(L, index, LUA_TTABLE);
+    int count = (int)lua_objlen(L, index);
+    luaL_argcheck(L, count <= TY_MAX_RANK, index, "too many dimensions");
+    for (int d = 0; d < count; d++) {
+        lua_rawgeti(L, index, d + 1);
+        sizes[d] = ty_real_to_integer(lua_tonumber(L, -1));
+        lua_pop(L, 1);
+    }
+    return count;
+}
+
 void tyl_push_number(lua_State *L, ty_value number)
 {
     const int64_t exact = INT64_C(1) << 53;

@@ -254,10 +254,7 @@ static int encode(lua_State *L)
 
 void tyl_open_protobuf(lua_State *L)
 {
-    luaL_newmetatable(L, HOLDER_KEY);
-    lua_pushcfunction(L, release_holder);
-    lua_setfield(L, -2, "__gc");
-    lua_pop(L, 1);
+    tyl_register_type(L, HOLDER_KEY, (const luaL_Reg[]){{"__gc", release_holder}, {NULL, NULL}});
     tyl_register(L, (const luaL_Reg[]){{"decode_onnx", decode}, {"encode_onnx", encode}, {NULL, NULL}});
 }
 

@@ -174,9 +174,7 @@ static int call_unbroken(lua_State *L)
 
 void tyl_open_recordings(lua_State *L)
 {
-    luaL_newmetatable(L, RECORDING_KEY);
-    tyl_register(L, (const luaL_Reg[]){{"__gc", drop}, {NULL, NULL}});
-    lua_pop(L, 1);
+    tyl_register_type(L, RECORDING_KEY, (const luaL_Reg[]){{"__gc", drop}, {NULL, NULL}});
     lua_newtable(L);
     tyl_register(L, (const luaL_Reg[]){{"start", start},
                                        {"watch", watch},

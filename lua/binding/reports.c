@@ -1,5 +1,7 @@
-/* What the devices say of themselves and their libraries, for tycho.doctor. */
+/* What the devices and MPI say of themselves and their libraries, for tycho.doctor. */
 #include "binding.h"
+
+#include "dist/world.h"
 
 #include <stdlib.h>
 
@@ -23,8 +25,13 @@ static int cuda_report(lua_State *L)
     return push_report(L, ty_cuda_report);
 }
 
+static int dist_report(lua_State *L)
+{
+return push_report(L, ty_dist_report);
+}
+
 void tyl_open_reports(lua_State *L)
 {
     tyl_register(L,
-                 (const luaL_Reg[]){{"cpu_report", cpu_report}, {"cuda_report", cuda_report}, {NULL, NULL}});
+                 (const luaL_Reg[]){{"cpu_report", cpu_report}, {"cuda_report", cuda_report}, {"dist_report", dist_report}, {NULL, NULL}});
 }

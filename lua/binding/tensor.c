@@ -28,6 +28,28 @@ ty_tensor *tyl_check_tensor(lua_State *L, int index)
     return x;
 }
 
+ty_tensor **tyl_to_tensors(lua_State *L, int index, int count)
+{
+    luaL_checktype(L, index, LUA_TTABLE);
+    ty_tensor **tensors = lua_newuserdata(L, (size_t)count * sizeof(ty_tensor *));
+    for (int i = 0; i < count; i++) {
+        lua_rawgeti(L, index, i + 1);
+        tensors[i] = tyl_to_tensor(L, -1);
+        lua_pop(L, 1);
+    }
+    return tensors;
+}
+
+ty_tensor **tyl_check_tensors(lua_State *L, int index, int *count)
+{
+    *count = (int)lua_objlen(L, index);
+    ty_tensor **tensors = tyl_to_tensors(L, index, *count);
+    for (int i = 0; i < *count; i++)
+        if (!tensors[i])
+            tyl_error(L, "item %d of the list is not a tensor", i + 1);
+    return tensors;
+}
+
 /* Pushes a handle, which needs a reference of its own. With no index for the metatable, it comes from the
  * registry. */
 static tyl_handle *wrap(lua_State *L, int metatable, ty_tensor *x)

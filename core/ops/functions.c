@@ -11,6 +11,12 @@
 #name, "tensor x", (doc), .flags = TY_AUTOCAST_FLOAT, .dtypes = TY_FLOATS, .value = #name "(x)" \
     }
 
+/* Winitzki's estimate, good to 2e-3, then Halley's method, which triples the digits at each turn. Near 1 the
+ * residual comes from erfc, as erf has no digits left there. */
+#define HALLEY_TURN(from, to) \
+    "r" to " = where(size < 0.5, erf(" from ") - size, 1 - size - erfc(" from ")) * 0.886226925452758 * " \
+    "exp(" from " * " from "); " to " = " from " - r" to " / (1 + " from " * r" to "); "
+
 const ty_operator ty_functions_operators[] = {
     FUNCTION(sqrt, "The square root."),
     PRECISE(rsqrt, "1 / sqrt(x)."),
@@ -58,6 +64,16 @@ const ty_operator ty_functions_operators[] = {
     FUNCTION(atanh, "The inverse hyperbolic tangent."),
     FUNCTION(erf, "The error function."),
     FUNCTION(erfc, "1 - erf(x), accurate for large x."),
+    {.name = "erfinv",
+     .args = "operand x",
+     .flags = TY_AUTOCAST_FLOAT,
+     .dtypes = TY_FLOATS,
+     .value = "size = abs(x); l = log1p(-size) + log1p(size); t = 4.3307467508 + l / 2; q = -l / 0.147; "
+              "v0 = where(size < 0.001, size * 0.886226925452758, sqrt(q / (sqrt(t * t + q) + t))); " //
+     HALLEY_TURN("v0", "v1") HALLEY_TURN("v1", "v2") "y = where(size == 1, x * inf, where(x < 0, -v2, v2))",
+     .grad = "d_x = g * 0.886226925452758 * exp(y * y)",
+     .doc = "The inverse of erf.",
+     .example = "ty.tensor({ 0, 0.5 }):erfinv()"},
     /* The digamma function: reflected below 1/2, moved up by six, then its asymptotic series. */
     {"lgamma", "tensor x", "The logarithm of the gamma function's absolute value.", .dtypes = TY_FLOATS,
      .value = "lgamma(x)",

@@ -1,4 +1,4 @@
-/* Activations that look beyond one element or have a weight, and dropout. */
+/* Activations that look beyond one element or have a weight. */
 #include "ops/layers.h"
 
 static ty_formula softmax_formula = {.name = "softmax",
@@ -66,67 +66,6 @@ static ty_tensor *glu(const ty_value *arg)
     return ty_evaluate(&formula, &(ty_evaluation){TY_INPUTS(value, gate), .dtype = x->dtype}, NULL);
 }
 
-/* Makes one draw for each position of x's first `drawn` dimensions. The gradient draws the mask again. */
-static ty_tensor *drop(const ty_value *arg, int drawn)
-{
-    static ty_formula formula = {.name = "dropout",
-                                 .inputs = "x p boost #state #place",
-                                 .outputs = "y",
-                                 .body = "kept = where(uniform(state, place) < p, 0, boost); y = x * kept",
-                                 .grad = "d_x = g * kept"};
-    ty_tensor *x = arg[0].tensor;
-    double p = arg[1].real;
-    if (ty_require_fraction(p, "p") || !arg[2].integer || p == 0 || ty_require_float(x, "input"))
-        return x;
-    int64_t size[TY_MAX_RANK];
-    for (int d = 0; d < x->rank; d++)
-        size[d] = d < drawn ? x->size[d] : 1;
-    ty_draws draws = ty_draw(NULL, x->device, size, x->rank);
-    double boost = p < 1 ? 1 / (1 - p) : 0;
-    ty_evaluation evaluation = {TY_INPUTS(x, p, boost, draws.state, draws.position), .dtype = x->dtype};
-    return ty_evaluate(&formula, &evaluation, NULL);
-}
-
-static ty_tensor *dropout(const ty_value *arg)
-{
-    return drop(arg, TY_MAX_RANK);
-}
-
-static ty_tensor *dropout2d(const ty_value *arg)
-{
-    if (arg[0].tensor->rank < 2)
-        return ty_refuse(TY_ERR_SHAPE,
-                         "input must be [batch, channels, ...], got %s; for single elements use dropout",
-                         ty_describe(arg[0].tensor).text);
-    return drop(arg, 2);
-}
-
-/* Of `dims` spatial dimensions, and with or without a batch. */
-static ty_tensor *drop_channels(const ty_value *arg, int dims)
-{
-    int drawn = arg[0].tensor->rank - dims;
-    if (drawn != 1 && drawn != 2)
-        return ty_refuse(TY_ERR_SHAPE, "input must have %d dimensions, or %d without a batch, got %s",
-                         dims + 2, dims + 1, ty_describe(arg[0].tensor).text);
-    return drop(arg, drawn);
-}
-
-static ty_tensor *dropout1d(const ty_value *arg)
-{
-    return drop_channels(arg, 1);
-}
-
-static ty_tensor *dropout3d(const ty_value *arg)
-{
-    return drop_channels(arg, 3);
-}
-
-/* Winitzki's estimate, good to 2e-3, then Halley's method, which triples the digits at each turn. Near 1 the
- * residual comes from erfc, as erf has no digits left there. */
-#define HALLEY_TURN(from, to) \
-    "r" to " = where(size < 0.5, erf(" from ") - size, 1 - size - erfc(" from ")) * 0.886226925452758 * " \
-    "exp(" from " * " from "); " to " = " from " - r" to " / (1 + " from " * r" to "); "
-
 const ty_operator ty_gates_operators[] = {
     {.name = "softmax",
      .args = "tensor x, dim dim, dtype dtype=none",
@@ -152,39 +91,5 @@ const ty_operator ty_gates_operators[] = {
      .run = glu,
      .doc = "The first half of `dim` times the sigmoid of the second half.",
      .example = "F.glu(ty.randn(2, 6))"},
-    {.name = "dropout",
-     .args = "tensor x, real p=0.5, bool training=true",
-     .flags = TY_FUNCTIONAL,
-     .run = dropout,
-     .doc = "In training, zeroes each element with probability p and divides the rest by 1 - p.",
-     .example = "F.dropout(ty.ones(2, 4), 0.25)"},
-    {.name = "dropout1d",
-     .args = "tensor x, real p=0.5, bool training=true",
-     .flags = TY_FUNCTIONAL,
-     .run = dropout1d,
-     .doc = "Dropout of whole channels of [batch, channels, length].",
-     .example = "F.dropout1d(ty.ones(2, 4, 3), 0.25)"},
-    {.name = "dropout2d",
-     .args = "tensor x, real p=0.5, bool training=true",
-     .flags = TY_FUNCTIONAL,
-     .run = dropout2d,
-     .doc = "Dropout of whole channels of [batch, channels, ...].",
-     .example = "F.dropout2d(ty.ones(2, 4, 3, 3), 0.25)"},
-    {.name = "dropout3d",
-     .args = "tensor x, real p=0.5, bool training=true",
-     .flags = TY_FUNCTIONAL,
-     .run = dropout3d,
-     .doc = "Dropout of whole channels of [batch, channels, depth, height, width].",
-     .example = "F.dropout3d(ty.ones(2, 4, 1, 2, 2), 0.25)"},
-    {.name = "erfinv",
-     .args = "operand x",
-     .flags = TY_AUTOCAST_FLOAT,
-     .dtypes = TY_FLOATS,
-     .value = "size = abs(x); l = log1p(-size) + log1p(size); t = 4.3307467508 + l / 2; q = -l / 0.147; "
-              "v0 = where(size < 0.001, size * 0.886226925452758, sqrt(q / (sqrt(t * t + q) + t))); " //
-     HALLEY_TURN("v0", "v1") HALLEY_TURN("v1", "v2") "y = where(size == 1, x * inf, where(x < 0, -v2, v2))",
-     .grad = "d_x = g * 0.886226925452758 * exp(y * y)",
-     .doc = "The inverse of erf.",
-     .example = "ty.tensor({ 0, 0.5 }):erfinv()"},
     {0},
 };

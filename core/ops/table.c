@@ -39,6 +39,7 @@
     X(attention) \
     X(recurrent) \
     X(gates) \
+    X(dropout) \
     X(norms) \
     X(batch_norm) \
     X(losses) \

@@ -15,7 +15,7 @@ local operator_sections = {
   { "Shapes and views", "views joins rearrange diagonals padding" },
   { "Indexing", "gather selection subscripts" },
   { "Products", "matmul products einsum" },
-  { "Activations and dropout", "activations gates" },
+  { "Activations and dropout", "activations gates dropout" },
   { "Convolution, pooling and resizing", "convolution pooling interpolation" },
   { "Norms and attention", "norms batch_norm attention" },
   { "Losses and metrics", "losses classification" },

@@ -7,6 +7,10 @@ local samples = {
   logaddexp = { { T(3, 4), T(3, 4) }, { T.of({ -inf, inf, 1000 }), T.of({ -inf, 1, 1000 }), grad = false } },
   xlogy = { { T(3, 4), T.positive(3, 4) }, { T.of({ 0, 0, 1 }), T.of({ 0, 0 / 0, 0 }), grad = false } },
   hypot = { { T(3, 4), T(3, 4) }, { T.of({ 0, 3e30, inf }), T.of({ 0, 4e30, 0 / 0 }), grad = false } },
+  erfinv = {
+    { T.within(-0.9, 0.9, 3, 4) },
+    { T.of({ -1, -0.999999, -1e-4, 0, 1e-20, 0.0011, 0.5, 0.9999, 1, 1.5 }), slopes = false, grad = false },
+  },
   atan2 = {
     { T(3, 4), T(3, 4) },
     { special, T.of({ 1, -1, 0, 0, 0, inf }), grad = false },

@@ -173,7 +173,7 @@ static void publish(pass *p, visit *v)
             ty_tensor *keeper = ty_pooled_tensor(ty_retain(slot->keeper));
             accumulate(keeper, v->grad[output]);
             /* Held, since a hook may clear `grad`. */
- ty_tensor *total = ty_failure() ? NULL : ty_pooled_tensor(ty_retain(keeper->history->grad));
+            ty_tensor *total = ty_failure() ? NULL : ty_pooled_tensor(ty_retain(keeper->history->grad));
             run_hooks(slot->hooks, true, &total);
         }
     }
@@ -215,9 +215,9 @@ static void run(pass *p, visit *v)
 {
     int mark = ty_pool_mark();
     v->node->hooks_running++;
- publish(p, v);
- v->node->hooks_running--;
- if (v->node->type)
+    publish(p, v);
+    v->node->hooks_running--;
+    if (v->node->type)
         propagate(p, v);
     /* A hook that refers to its own tensor would otherwise keep it forever. */
     if (v->node->type && v->wanted && !p->request->retain_graph && !v->node->hooks_running)

@@ -104,7 +104,8 @@ void ty_link_view(ty_tensor *y, ty_tensor *x)
 void ty_refresh_view(ty_tensor *x)
 {
     ty_tensor *base = base_of(x);
-    if (!base || !base->requires_grad || (x->requires_grad && x->history->base_sequence == ty_sequence_of(base)))
+    if (!base || !base->requires_grad ||
+        (x->requires_grad && x->history->base_sequence == ty_sequence_of(base)))
         return;
     region where = region_of(&base->view, &x->view);
     record_region(base, x, &where, TAKE);

@@ -197,7 +197,7 @@ ty_value ty_call_recording(ty_recording *r, ty_tensor *const *arguments)
     if (r->was_called && clear_arena(r))
         return TY_DEFAULT;
     for (int i = 0; i < r->inputs.count; i++)
-ty_pool_add(ty_storage_retain(r->inputs.at[i].source), ty_release_storage);
+        ty_pool_add(ty_storage_retain(r->inputs.at[i].source), ty_release_storage);
     if (!ty_failure() && !allocate_results(r) && !upload_random_states(r) && !ty_bind_inputs(r, arguments))
         ty_run_replay(&r->replay);
     ty_return_inputs(r, arguments);

@@ -9,7 +9,7 @@
 
 void ty_release_storage(void *storage)
 {
-ty_storage_release(storage);
+    ty_storage_release(storage);
 }
 
 void ty_lend_memory(ty_storage *storage, ty_storage *owner, void *data)

@@ -71,9 +71,11 @@ ty_status ty_require_integer(const ty_tensor *x, const char *what)
 
 ty_status ty_require_mask(const ty_tensor *x, const char *what)
 {
-if (x->dtype == TY_BOOL)
-return TY_OK;
-return ty_fail(TY_ERR_DTYPE, "%s must be a bool tensor, got %s; compare it, as in x:gt(0), or use :bool()", what, ty_describe(x).text);
+    if (x->dtype == TY_BOOL)
+        return TY_OK;
+    return ty_fail(TY_ERR_DTYPE,
+                   "%s must be a bool tensor, got %s; compare it, as in x:gt(0), or use :bool()", what,
+                   ty_describe(x).text);
 }
 
 ty_status ty_require_rank(const ty_tensor *x, int rank, const char *what)
@@ -124,11 +126,15 @@ ty_status ty_require_writable(const ty_tensor *x)
             ty_describe(x).text);
     const ty_tensor *base = ty_root_of(x);
     if (!ty_needs_grad(base) || !ty_is_leaf(base))
-return ty_failure();
-/* A recording's stand-in for an argument is a leaf without values, whatever the argument was. */
-bool may_be_argument = base->storage && !base->storage->data;
-return ty_fail(TY_ERR_GRADIENT, "cannot change %s in place while its gradient is being recorded; %s", ty_describe(x).text,
-may_be_argument ? "in a compiled function, write to a clone() of an argument, or pass it with :detach()" : "do it inside ty.no_grad");
+        return ty_failure();
+    /* A recording's stand-in for an argument is a leaf without values, whatever the argument was. */
+    bool may_be_argument = base->storage && !base->storage->data;
+    return ty_fail(
+        TY_ERR_GRADIENT, "cannot change %s in place while its gradient is being recorded; %s",
+        ty_describe(x).text,
+        may_be_argument
+            ? "in a compiled function, write to a clone() of an argument, or pass it with :detach()"
+            : "do it inside ty.no_grad");
 }
 
 ty_tensor *ty_assign(ty_tensor *to, ty_value from)

@@ -115,7 +115,7 @@ const ty_operator ty_diagonals_operators[] = {
     {.name = "diagonal",
      .args = "tensor x, int offset=0, dim dim1=0, dim dim2=1",
      .run = diagonal,
-.backward = diagonal_backward,
+     .backward = diagonal_backward,
      .doc = "A view of a diagonal of two dimensions, as the last dimension.",
      .example = "ty.range(1, 6):view(2, 3):diagonal()"},
     {.name = "diag_embed",

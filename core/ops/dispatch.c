@@ -50,10 +50,10 @@ static ty_tensor *autocast_one(ty_tensor *x, ty_dtype target)
 /* TY_NO_DTYPE if the arguments stay as they are. */
 static ty_dtype autocast_target(const ty_entry *entry, const ty_value *arg, ty_dtype low)
 {
-unsigned flags = entry->in_place || entry->row->value ? 0 : entry->row->flags;
-if (flags & TY_AUTOCAST_WIDEST)
-return ty_promote_values(arg, entry->count);
-return flags & TY_AUTOCAST_LOW ? low : flags & TY_AUTOCAST_FLOAT ? TY_FLOAT32 : TY_NO_DTYPE;
+    unsigned flags = entry->in_place || entry->row->value ? 0 : entry->row->flags;
+    if (flags & TY_AUTOCAST_WIDEST)
+        return ty_promote_values(arg, entry->count);
+    return flags & TY_AUTOCAST_LOW ? low : flags & TY_AUTOCAST_FLOAT ? TY_FLOAT32 : TY_NO_DTYPE;
 }
 
 static void autocast(const ty_entry *entry, ty_value *arg, ty_dtype target)
@@ -129,8 +129,8 @@ static ty_value move_cast_and_run(ty_thread *thread, ty_entry *entry, ty_value *
         gather_on_one_device(entry, arg);
     ty_dtype low = thread->modes.autocast;
     ty_dtype target = low ? autocast_target(entry, arg, low) : TY_NO_DTYPE;
-if (target) {
-autocast(entry, arg, target);
+    if (target) {
+        autocast(entry, arg, target);
         thread->modes.autocast = TY_NO_DTYPE;
     }
     ty_value result = TY_DEFAULT;

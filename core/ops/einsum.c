@@ -210,8 +210,8 @@ static term contract(term a, term b, label_set needed)
     drop_broadcast(&b, &a);
     sum_away(&a, needed | labels_of(&b));
     sum_away(&b, needed | labels_of(&a));
-ty_dtype widened = ty_promote(a.x->dtype, b.x->dtype); /* by a sum of narrow integers */
-a.x = ty_cast(a.x, widened), b.x = ty_cast(b.x, widened);
+    ty_dtype widened = ty_promote(a.x->dtype, b.x->dtype); /* by a sum of narrow integers */
+    a.x = ty_cast(a.x, widened), b.x = ty_cast(b.x, widened);
     label_set shared = labels_of(&a) & labels_of(&b);
     term left = {0}, right = {0}, result = {0};
     int64_t batch = collect(&a, shared & needed, &left);

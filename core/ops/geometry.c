@@ -100,9 +100,9 @@ bool ty_prefers_channels_last(const ty_tensor *x)
 
 ty_tensor *ty_append_zeros(ty_tensor *x, int dim, int64_t count)
 {
-ty_shape shape = ty_resized(x, dim, count);
-ty_tensor *parts[] = {x, ty_full(x->device, x->dtype, shape.size, shape.rank, ty_integer_value(0))};
-return TY_OP("cat", ty_tensors_value(parts, 2), dim);
+    ty_shape shape = ty_resized(x, dim, count);
+    ty_tensor *parts[] = {x, ty_full(x->device, x->dtype, shape.size, shape.rank, ty_integer_value(0))};
+    return TY_OP("cat", ty_tensors_value(parts, 2), dim);
 }
 
 ty_tensor *ty_empty_as(const ty_tensor *x, ty_shape shape)

@@ -39,7 +39,7 @@ typedef enum {
     TY_AUTOCAST_FLOAT = 1 << 7,
     TY_ONCE_DIFFERENTIABLE = 1 << 8, /* `backward` runs kernels directly: a second derivative is refused */
     TY_IN_PLACE_TOO = 1 << 9,        /* also makes NAME_; element-wise rows have it unless functional */
-TY_AUTOCAST_WIDEST = 1 << 10, /* under autocast, float tensor arguments take the dtype they promote to */
+    TY_AUTOCAST_WIDEST = 1 << 10, /* under autocast, float tensor arguments take the dtype they promote to */
 } ty_operator_flag;
 
 /* The dtypes an element-wise row takes and gives. */

@@ -45,9 +45,9 @@ ty_status ty_call(const char *name, const ty_value *args, int arg_count, ty_tens
     if (!is_given(name, "the operator's name") || (result_count > 0 && !is_given(results, "results")))
         return leave(mark);
     const ty_entry *entry = ty_find_entry(name);
-if (entry && entry->row->flags & TY_INTERNAL) /* these trust their callers with shapes */
-ty_note_failure(TY_ERR_ARGUMENT, "there is no public operator \"%s\"", name);
-ty_value value = are_usable(args, arg_count) ? ty_invoke(name, args, TY_MAX(arg_count, 0)) : TY_DEFAULT;
+    if (entry && entry->row->flags & TY_INTERNAL) /* these trust their callers with shapes */
+        ty_note_failure(TY_ERR_ARGUMENT, "there is no public operator \"%s\"", name);
+    ty_value value = are_usable(args, arg_count) ? ty_invoke(name, args, TY_MAX(arg_count, 0)) : TY_DEFAULT;
     if (value.kind == TY_BOOLEAN || value.kind == TY_INTEGER || value.kind == TY_REAL) {
         ty_dtype dtype = value.kind == TY_BOOLEAN   ? TY_BOOL
                          : value.kind == TY_INTEGER ? TY_INT64

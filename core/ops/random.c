@@ -58,7 +58,7 @@ static ty_tensor *fill_integers(ty_tensor *x, int64_t low, int64_t high, ty_gene
                          "needs low <= high, less than 2^63 apart; got %" PRId64 " and %" PRId64, low, high);
     for (int end = 0; end < 2 && !ty_failure(); end++) {
         int64_t bound = end ? high : low;
-if (ty_as_real(ty_round_to(ty_integer_value(bound), x->dtype)) != (double)bound)
+        if (ty_as_real(ty_round_to(ty_integer_value(bound), x->dtype)) != (double)bound)
             return ty_refuse(TY_ERR_DTYPE, "%s cannot hold %" PRId64, ty_dtype_name(x->dtype), bound);
     }
     return fill(x, &formula, TY_VALUES(low, width + 1, INT64_MAX), generator);

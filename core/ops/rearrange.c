@@ -10,11 +10,11 @@ static ty_tensor *movedim(const ty_value *arg)
         return ty_refuse(TY_ERR_ARGUMENT, "got %d sources but %d destinations", arg[1].count, arg[2].count);
     int64_t order[TY_MAX_RANK] = {0};
     ty_dims moved = 0, filled = 0;
-for (int i = 0; i < arg[1].count; i++) {
-order[arg[2].integers[i]] = arg[1].integers[i];
-moved |= 1U << arg[1].integers[i];
-filled |= 1U << arg[2].integers[i];
-}
+    for (int i = 0; i < arg[1].count; i++) {
+        order[arg[2].integers[i]] = arg[1].integers[i];
+        moved |= 1U << arg[1].integers[i];
+        filled |= 1U << arg[2].integers[i];
+    }
     for (int to = 0, from = 0; to < x->rank; to++) {
         if (filled >> to & 1)
             continue;
@@ -140,7 +140,8 @@ static ty_tensor *repeat_interleave(const ty_value *arg)
     if (arg[1].kind == TY_TENSOR)
         return repeat_unevenly(x, dim, arg[1].tensor, arg[3]);
     ty_value repeats = ty_unsigned_zero(arg[1]);
-if (repeats.kind != TY_INTEGER) return ty_refuse(TY_ERR_ARGUMENT, "repeats must be whole, got %g", ty_as_real(arg[1]));
+    if (repeats.kind != TY_INTEGER)
+        return ty_refuse(TY_ERR_ARGUMENT, "repeats must be whole, got %g", ty_as_real(arg[1]));
     return repeat_along(x, dim, repeats.integer, true);
 }
 

@@ -245,7 +245,8 @@ static ty_tensor *masked_select(const ty_value *arg)
 
 static ty_tensor *masked_scatter(const ty_value *arg)
 {
-    if (ty_require_mask(arg[1].tensor, "the mask") || ty_require_same_dtype(arg[0].tensor, "x", arg[2].tensor, "source"))
+    if (ty_require_mask(arg[1].tensor, "the mask") ||
+        ty_require_same_dtype(arg[0].tensor, "x", arg[2].tensor, "source"))
         return ty_placeholder();
     ty_shape shape = ty_common_shape((ty_tensor *[]){arg[0].tensor, arg[1].tensor}, 2);
     ty_tensor *x = ty_expanded(arg[0].tensor, shape), *mask = ty_expanded(arg[1].tensor, shape);

@@ -65,7 +65,8 @@ static ty_tensor *unflatten(const ty_value *arg)
     ty_tensor *x = arg[0].tensor;
     int dim = (int)arg[1].integer;
     /* Fitted to the one dimension, since any sizes fit a tensor that is empty in another. */
-    ty_tensor *parts = ty_reshape(ty_positions_along(0, ty_size(x, dim), 0, 1), arg[2].integers, arg[2].count);
+    ty_view line = {.dtype = x->dtype, .rank = 1, .size = {ty_size(x, dim)}, .stride = {1}};
+    const ty_tensor *parts = ty_reshape(ty_from_view(&line), arg[2].integers, arg[2].count);
     return reshape_between(x, dim, dim, parts->size, parts->rank);
 }
 

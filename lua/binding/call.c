@@ -237,11 +237,11 @@ void tyl_register(lua_State *L, const luaL_Reg *functions)
 
 void tyl_register_type(lua_State *L, const char *name, const luaL_Reg *methods)
 {
-luaL_newmetatable(L, name);
-tyl_register(L, methods);
-lua_pushvalue(L, -1);
-lua_setfield(L, -2, "__index");
-lua_pop(L, 1);
+    luaL_newmetatable(L, name);
+    tyl_register(L, methods);
+    lua_pushvalue(L, -1);
+    lua_setfield(L, -2, "__index");
+    lua_pop(L, 1);
 }
 
 static int get_modes(lua_State *L)

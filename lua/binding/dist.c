@@ -87,11 +87,11 @@ static int with_group(lua_State *L, ty_status (*action)(const ty_collective_grou
         .kind = (ty_collective_kind)luaL_checkoption(L, 1, NULL, kinds),
         .combination = (ty_combination)luaL_checkoption(L, 2, "sum", combinations),
         .root = (int)luaL_optinteger(L, 3, 0),
-        };
+    };
     int sources = 0;
-group.from = tyl_check_tensors(L, 4, &sources);
-group.to = tyl_check_tensors(L, 5, &group.count);
-luaL_argcheck(L, sources == group.count, 5, "not one for each source");
+    group.from = tyl_check_tensors(L, 4, &sources);
+    group.to = tyl_check_tensors(L, 5, &group.count);
+    luaL_argcheck(L, sources == group.count, 5, "not one for each source");
     tyl_call call = tyl_enter(L);
     action(&group);
     tyl_leave(L, &call);

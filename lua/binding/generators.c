@@ -36,8 +36,8 @@ static int seed(lua_State *L)
     ty_value number = TY_DEFAULT;
     if (lua_gettop(L) > 1) {
         bool is_number = tyl_to_number(L, 2, &number);
-number = ty_unsigned_zero(number);
-if (!is_number || number.kind != TY_INTEGER)
+        number = ty_unsigned_zero(number);
+        if (!is_number || number.kind != TY_INTEGER)
             return tyl_error(L, "a seed must be an integer, got %s",
                              lua_isstring(L, 2) ? lua_tostring(L, 2) : luaL_typename(L, 2));
         *generator = (ty_generator){.seed = (uint64_t)number.integer};

@@ -29,7 +29,7 @@ static int64_t read_position(lua_State *L, int index)
 {
     ty_value number = TY_DEFAULT;
     tyl_to_number(L, index, &number);
-number = ty_unsigned_zero(number);
+    number = ty_unsigned_zero(number);
     if (number.kind == TY_REAL)
         tyl_error(L, "index: a position must be a whole number, got %.14g", number.real);
     if (number.kind != TY_INTEGER)

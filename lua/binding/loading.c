@@ -90,29 +90,30 @@ static int upload_rows(lua_State *L)
 
 /* Reading these can raise an error, so it comes before the stay in the core that fills a parcel. */
 typedef struct {
-const char *bytes;
-size_t length;
-ty_tensor **tensors;
-int count;
+    const char *bytes;
+    size_t length;
+    ty_tensor **tensors;
+    int count;
 } contents;
 
 static contents check_contents(lua_State *L, int index)
 {
-contents given = {0};
-given.bytes = luaL_checklstring(L, index, &given.length);
-if (lua_istable(L, index + 1))
-given.tensors = tyl_check_tensors(L, index + 1, &given.count);
-return given;
+    contents given = {0};
+    given.bytes = luaL_checklstring(L, index, &given.length);
+    if (lua_istable(L, index + 1))
+        given.tensors = tyl_check_tensors(L, index + 1, &given.count);
+    return given;
 }
 
-/* Each tensor crosses as a view of its own, which nothing else changes, staged for `device` if there is one. */
+/* Each tensor crosses as a view of its own, which nothing else changes, staged for `device` if there is one.
+ */
 static void fill_parcel(ty_parcel *parcel, contents given, ty_device *device)
 {
-ty_parcel_set_bytes(parcel, given.bytes, given.length);
-for (int i = 0; i < given.count; i++) {
-ty_tensor *own = ty_detach(given.tensors[i]);
-ty_parcel_add(parcel, device ? ty_stage(own, device) : own);
-}
+    ty_parcel_set_bytes(parcel, given.bytes, given.length);
+    for (int i = 0; i < given.count; i++) {
+        ty_tensor *own = ty_detach(given.tensors[i]);
+        ty_parcel_add(parcel, device ? ty_stage(own, device) : own);
+    }
 }
 
 static int push_parcel(lua_State *L, const ty_parcel *parcel)
@@ -148,8 +149,8 @@ static int serve(lua_State *L)
     ty_device *device = tyl_check_device(L, lua_gettop(L), ty_cpu());
 
     contents made = check_contents(L, lua_gettop(L) - 2);
-tyl_call call = tyl_enter(L);
-fill_parcel(asked->result, made, device);
+    tyl_call call = tyl_enter(L);
+    fill_parcel(asked->result, made, device);
     tyl_leave(L, &call);
     return 0;
 }
@@ -220,7 +221,7 @@ static pool *check_pool(lua_State *L)
 int tyl_start_workers(lua_State *L, const ty_worker_kind *kind, int count, int setup_index)
 {
     contents given = check_contents(L, setup_index);
-pool *handle = lua_newuserdata(L, sizeof *handle);
+    pool *handle = lua_newuserdata(L, sizeof *handle);
     *handle = (pool){0};
     luaL_getmetatable(L, WORKERS);
     lua_setmetatable(L, -2);
@@ -247,7 +248,7 @@ static int submit(lua_State *L)
 {
     pool *handle = check_pool(L);
     contents given = check_contents(L, 2);
-ty_parcel job = {0};
+    ty_parcel job = {0};
     tyl_call call = tyl_enter(L);
     fill_parcel(&job, given, NULL);
     if (!ty_failure())

@@ -109,13 +109,14 @@ static void read_element(lua_State *L, ty_dtype dtype, char *element)
         return;
     }
     ty_store_element(element, dtype, number);
-if (ty_is_float(dtype))
-return;
-double given = ty_as_real(number), kept = ty_as_real(ty_load_element(element, dtype));
-if (kept != given && lua_isnil(L, DTYPE))
-tyl_error(L, "tensor: the first item makes it %s, which cannot hold %.17g; give a dtype", ty_dtype_name(dtype), given);
-if (kept != trunc(given) && dtype != TY_BOOL)
-tyl_error(L, "tensor: %.17g does not fit in %s", given, ty_dtype_name(dtype));
+    if (ty_is_float(dtype))
+        return;
+    double given = ty_as_real(number), kept = ty_as_real(ty_load_element(element, dtype));
+    if (kept != given && lua_isnil(L, DTYPE))
+        tyl_error(L, "tensor: the first item makes it %s, which cannot hold %.17g; give a dtype",
+                  ty_dtype_name(dtype), given);
+    if (kept != trunc(given) && dtype != TY_BOOL)
+        tyl_error(L, "tensor: %.17g does not fit in %s", given, ty_dtype_name(dtype));
 }
 
 /* Reads the value on top of the stack and returns where the next element goes. */
@@ -143,7 +144,7 @@ static char *read_nested(lua_State *L, const ty_view *shape, int depth, char *ne
 
 static int from_lists(lua_State *L)
 {
-lua_settop(L, DEVICE);
+    lua_settop(L, DEVICE);
     ty_view shape = {.dtype = tyl_check_dtype(L, DTYPE, TY_NO_DTYPE)};
     ty_device *device = tyl_check_device(L, DEVICE, ty_cpu());
     measure(L, &shape);

@@ -27,11 +27,13 @@ static int cuda_report(lua_State *L)
 
 static int dist_report(lua_State *L)
 {
-return push_report(L, ty_dist_report);
+    return push_report(L, ty_dist_report);
 }
 
 void tyl_open_reports(lua_State *L)
 {
-    tyl_register(L,
-                 (const luaL_Reg[]){{"cpu_report", cpu_report}, {"cuda_report", cuda_report}, {"dist_report", dist_report}, {NULL, NULL}});
+    tyl_register(L, (const luaL_Reg[]){{"cpu_report", cpu_report},
+                                       {"cuda_report", cuda_report},
+                                       {"dist_report", dist_report},
+                                       {NULL, NULL}});
 }

@@ -256,19 +256,17 @@ devices.each("the tape", function(device)
   end)
 
   it("runs further hooks after one that clears the gradient", function()
-    local x, made = leaf({ 1, 2 }), {}
-    for i = 1, 3 do
+    local x, seen = leaf(1), {}
+    for i = 1, 2 do
       x:register_post_accumulate_grad_hook(function(same)
+        seen[i] = same.grad and same.grad:item() or "cleared"
         same.grad = nil
-        made[i] = ty.full({ 2 }, i)
+        collectgarbage() -- from here, the sanitized run notices any use of the gradient
       end)
     end
-    x.grad = ty.zeros_like(x)
-    collectgarbage()
-    x:sum():backward()
-    collectgarbage()
-    assert.is_nil(x.grad)
-    expect.close({ 1, 1, 2, 2, 3, 3 }, ty.cat(made))
+    x.grad = ty.ones_like(x)
+    x:backward()
+    assert.same({ 2, "cleared" }, seen)
   end)
 
   describe("with ty.custom_op", function()

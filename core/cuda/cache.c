@@ -3,6 +3,7 @@
 #include "base/hash.h"
 #include "base/log.h"
 
+#include <fts.h>
 #include <inttypes.h>
 #include <limits.h>
 #include <stdio.h>
@@ -12,6 +13,8 @@
 #include <unistd.h>
 
 #define FORMAT "tycho cache 1\n"
+#define MOST_BYTES (INT64_C(1) << 30)
+#define WRITES_BETWEEN_PRUNINGS 1024
 
 /* A file is this header, the data, and the key in full, so that a clash of names is only a miss. */
 typedef struct {
@@ -105,9 +108,73 @@ bool ty_write_atomically(const char *path, const struct iovec *parts, int count)
     return done;
 }
 
+/* ---- Pruning ---- */
+
+typedef struct {
+    char *path;
+    int64_t bytes;
+    time_t used;
+} listed;
+
+/* The folder may be one that the user keeps other things in: only entries and their drafts are ours. */
+static bool is_entry(const FTSENT *file)
+{
+    static const char digits[] = "0123456789abcdef";
+    const char *name = file->fts_name;
+    return file->fts_info == FTS_F && file->fts_level == 2 && strspn(name, digits) == 8 && name[8] == '-' &&
+           strspn(name + 9, digits) == 16 && (!name[25] || (name[25] == '.' && strlen(name + 26) == 6));
+}
+
+static int oldest_first(const void *a, const void *b)
+{
+    time_t first = ((const listed *)a)->used, second = ((const listed *)b)->used;
+    return (first > second) - (first < second);
+}
+
+static int list_entries(listed **entries)
+{
+    int count = 0, capacity = 0;
+    FTS *walk = fts_open((char *[]){folder, NULL}, FTS_PHYSICAL | FTS_COMFOLLOW | FTS_NOCHDIR, NULL);
+    for (FTSENT *file; walk && (file = fts_read(walk));) {
+        const struct stat *facts = file->fts_statp;
+        if (file->fts_info == FTS_D && file->fts_level == 2)
+            fts_set(walk, file, FTS_SKIP);
+        else if (is_entry(file) && ty_grow((void *)entries, count, &capacity, sizeof **entries))
+            (*entries)[count++] =
+                (listed){strdup(file->fts_path), facts->st_size, TY_MAX(facts->st_atime, facts->st_mtime)};
+    }
+    if (walk)
+        fts_close(walk);
+    return count;
+}
+
+/* Past the limit, removes the entries that have gone unread the longest until a quarter of it is free. */
+static void prune(void)
+{
+    ty_status pending = ty_failure();
+    listed *entries = NULL;
+    int count = list_entries(&entries);
+    int64_t total = 0;
+    for (int i = 0; i < count; i++)
+        total += entries[i].bytes;
+    int64_t excess = total > MOST_BYTES ? total - MOST_BYTES / 4 * 3 : 0;
+    if (excess)
+        qsort(entries, (size_t)count, sizeof *entries, oldest_first);
+    for (int i = 0; i < count; i++) {
+        if (excess > 0 && entries[i].path && unlink(entries[i].path) == 0)
+            excess -= entries[i].bytes;
+        free(entries[i].path);
+    }
+    free(entries);
+    ty_this_thread()->status = pending;
+}
+
 void ty_cache_write(const ty_cache_key *key, const void *data, size_t size)
 {
     static atomic_flag warned = ATOMIC_FLAG_INIT;
+    static atomic_uint writes;
+    if (ty_cache_folder() && writes++ % WRITES_BETWEEN_PRUNINGS == 0)
+        prune();
     char path[PATH_MAX];
     header head = {FORMAT, size, key->length, ty_hash(data, size, 0)};
     struct iovec parts[] = {{&head, sizeof head}, {(void *)data, size}, {(void *)key->bytes, key->length}};

@@ -77,6 +77,36 @@ describe("the kernel cache", function()
     assert.equal(1, (run()))
   end)
 
+  it("drops the entries unused the longest once it holds 1 GiB, and no other file", function()
+    local function name(digit)
+      return ("kernels/00000000-%s"):format(digit:rep(16))
+    end
+    local function leave(path, year) -- a file of holes, which takes no room
+      local script = "mkdir -p %s/kernels && cd %s && truncate -s 300M %s && touch -d %d-01-01 %s"
+      assert.same(
+        { "", 0 },
+        { shell.run(script:format(shell.quote(cache), shell.quote(cache), path, year, path)) }
+      )
+    end
+    local function large_files()
+      return (shell.run(("cd %s && find . -size +1M -printf '%%P\\n' | sort"):format(shell.quote(cache))))
+    end
+    leave("kernels/weights", 2000)
+    leave(name("a") .. ".safetensors", 2000)
+    leave(name("b"), 2004)
+    leave(name("c") .. ".a1B2c3", 2001)
+    leave(name("d"), 2002)
+    local before = large_files()
+    run()
+    assert.equal(before, large_files())
+
+    shell.run(("find %s -type f -size -1000k -delete"):format(shell.quote(cache)))
+    leave(name("e"), 2003)
+    run()
+    local kept = { name("a") .. ".safetensors", name("b"), name("e"), "kernels/weights\n" }
+    assert.equal(table.concat(kept, "\n"), large_files())
+  end)
+
   it("serves several processes that start at once", function()
     local output = shell.run(("for i in 1 2 3 4; do %s & done; wait"):format(command()))
     assert.equal(4, select(2, output:gsub("sum 24\n", "")), output)

@@ -1,6 +1,7 @@
 /* Memory, streams, events and graphs on a GPU. */
 #include "cuda/gpu.h"
 
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -15,6 +16,9 @@ struct ty_captured_work {
 };
 
 static _Thread_local ty_captured_work *capturing;
+/* Waiting for a whole GPU fails while any thread captures, and spoils the capture. Captures are the readers.
+ */
+static pthread_rwlock_t capture_lock = PTHREAD_RWLOCK_INITIALIZER;
 
 /* For calls whose failure has no one to tell: releases, which also run while the process ends. */
 static bool enter_quietly(const ty_device *device)
@@ -137,11 +141,20 @@ static ty_status report_fault(const ty_gpu *gpu, CUstream stream)
     return status;
 }
 
+static ty_status wait_for_all_streams(void)
+{
+    if (capturing)
+        return ty_fail(TY_ERR_COMPILE, "this thread cannot wait for the GPU while it captures work");
+    pthread_rwlock_wrlock(&capture_lock);
+    CUresult result = ty_cu.cuCtxSynchronize();
+    pthread_rwlock_unlock(&capture_lock);
+    return ty_cuda_status(result, "cuCtxSynchronize");
+}
+
 static ty_status synchronize(ty_device *device, ty_stream *stream)
 {
     TY_TRY(ty_cuda_enter(device));
-    TY_TRY(stream ? TY_CU(cuStreamSynchronize, stream->handle)
-                  : ty_cuda_status(ty_cu.cuCtxSynchronize(), "cuCtxSynchronize"));
+    TY_TRY(stream ? TY_CU(cuStreamSynchronize, stream->handle) : wait_for_all_streams());
     return report_fault(ty_gpu_of(device), (stream ? stream : device->default_stream)->handle);
 }
 
@@ -216,12 +229,15 @@ static ty_status begin_capture(ty_device *device, ty_stream *stream)
     if (!work)
         return ty_failure();
     ty_status status = allocate_counters(MAX_CAPTURED_STREAMS, stream->handle, &work->counters);
+    pthread_rwlock_rdlock(&capture_lock);
     if (!status)
         status = TY_CU(cuStreamBeginCapture_v2, stream->handle, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
-    if (status)
+    if (status) {
+        pthread_rwlock_unlock(&capture_lock);
         destroy_capture(device, work);
-    else
+    } else {
         capturing = work;
+    }
     return status;
 }
 
@@ -234,6 +250,7 @@ static ty_status end_capture(ty_device *device, ty_stream *stream, ty_captured_w
         return ty_fail(TY_ERR_COMPILE, "this thread is not capturing GPU work");
     enter_quietly(device);
     ty_status status = TY_CU(cuStreamEndCapture, stream->handle, &graph);
+    pthread_rwlock_unlock(&capture_lock);
     if (!status)
         status = TY_CU(cuGraphInstantiateWithFlags, &work->graph, graph, 0);
     if (graph)

@@ -1,3 +1,4 @@
+local c_program = require("spec.support.c_program")
 local devices = require("spec.support.devices")
 local expect = require("spec.support.expect")
 local gpu_process = require("spec.support.gpu_process")
@@ -42,6 +43,15 @@ describe("a nearly full GPU", function()
       end
       print(least >= 256, take(100):numel() / 2 ^ 18)]]))
     assert.equal("true\t100\n", output)
+  end)
+end)
+
+describe("waiting for the whole GPU", function()
+  local folder = shell.folder()
+
+  it("works while another thread captures, and leaves its capture whole", function()
+    local program = c_program("spec/cuda/wait_beside_capture.c", folder)
+    assert.same({ "waiting: done\ncapturing: done\n", 0 }, { shell.run(gpu_process.prefix .. program) })
   end)
 end)
 

@@ -9,7 +9,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <time.h>
+#include <unistd.h>
 
 #define DECLARE(result, name, parameters) result name parameters;
 TY_DRIVER_CALLS(DECLARE)
@@ -51,6 +53,7 @@ static _Thread_local CUgraph capture;
 static _Thread_local CUcontext context;
 static pthread_mutex_t running = PTHREAD_MUTEX_INITIALIZER;
 static atomic_size_t allocated;
+static atomic_int captures; /* of all threads */
 
 static void run_node(node *work)
 {
@@ -90,7 +93,7 @@ CUresult cuDeviceGet(CUdevice *device, int index) { *device = index; return inde
 CUresult cuDeviceGetName(char *name, int room, CUdevice device) { snprintf(name, room, "Emulated GPU"); return device; }
 CUresult cuDevicePrimaryCtxRetain(CUcontext *out, CUdevice device) { *out = (CUcontext)&running; return device; }
 CUresult cuCtxSetCurrent(CUcontext chosen) { context = chosen; return 0; }
-CUresult cuCtxSynchronize(void) { NOT_UNDER_CAPTURE(); return 0; }
+CUresult cuCtxSynchronize(void) { return captures ? CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED : 0; }
 CUresult cuMemGetInfo_v2(size_t *free_bytes, size_t *total) { *free_bytes = TOTAL_BYTES - allocated; *total = TOTAL_BYTES; return 0; }
 CUresult cuMemFreeHost(void *data) { NOT_UNDER_CAPTURE(); free(data); return 0; }
 CUresult cuStreamCreate(CUstream *out, unsigned flags) { *out = calloc(1, sizeof **out); return flags > 1; }
@@ -128,26 +131,37 @@ CUresult cuDeviceGetAttribute(int *value, int attribute, CUdevice device)
     return device;
 }
 
-/* ---- Memory. A block's size lies in front of it, and it starts as NaNs. ---- */
+/* ---- Memory. A block starts as NaNs, has its size in front of it, and ends at a page that faults. ---- */
+
+static size_t round_up(size_t bytes, size_t step)
+{
+    return (bytes + step - 1) / step * step;
+}
 
 CUresult cuMemAlloc_v2(CUdeviceptr *out, size_t bytes)
 {
     NOT_UNDER_CAPTURE();
     CHECK(context && bytes);
-    size_t *block = bytes <= TOTAL_BYTES - allocated ? aligned_alloc(256, (bytes + 511) / 256 * 256) : NULL;
-    if (!block)
+    if (bytes > TOTAL_BYTES - allocated)
         return CUDA_ERROR_OUT_OF_MEMORY;
-    allocated += *block = bytes;
-    *out = (CUdeviceptr)memset((char *)block + 256, 0xff, bytes);
+    size_t page = (size_t)getpagesize(), usable = round_up(bytes + 512, page);
+    char *pages = mmap(NULL, usable + page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (pages == MAP_FAILED)
+        return CUDA_ERROR_OUT_OF_MEMORY;
+    mprotect(pages + usable, page, PROT_NONE);
+    size_t *block = memset(pages + usable - round_up(bytes, 256), 0xff, bytes);
+    allocated += block[-1] = bytes;
+    *out = (CUdeviceptr)block;
     return CUDA_SUCCESS;
 }
 
 CUresult cuMemFree_v2(CUdeviceptr address)
 {
     NOT_UNDER_CAPTURE();
-    size_t *block = (size_t *)(address - 256);
-    allocated -= *block;
-    free(block);
+    size_t bytes = ((size_t *)address)[-1], page = (size_t)getpagesize(),
+           usable = round_up(bytes + 512, page);
+    allocated -= bytes;
+    munmap((char *)address + round_up(bytes, 256) - usable, usable + page);
     return CUDA_SUCCESS;
 }
 
@@ -214,6 +228,7 @@ CUresult cuStreamBeginCapture_v2(CUstream stream, int mode)
     CHECK(!capture && !stream->graph && mode == CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
     capture = calloc(1, sizeof *capture);
     capture->end = &capture->first;
+    captures++;
     return join(stream, capture);
 }
 
@@ -223,6 +238,7 @@ CUresult cuStreamEndCapture(CUstream stream, CUgraph *out)
     for (int i = 0; i < capture->stream_count; i++)
         capture->streams[i]->graph = NULL;
     *out = capture;
+    captures--;
     capture = NULL;
     return CUDA_SUCCESS;
 }

@@ -112,7 +112,7 @@ static bool wants_line_info(void)
     return setting && *setting && strcmp(setting, "0") != 0;
 }
 
-/* The newest architecture that NVRTC knows and the GPU can run. */
+/* The newest architecture that NVRTC knows and the GPU can run, or 0. */
 static int nearest_architecture(int wanted)
 {
     int known[128], count = 0, best = 0;
@@ -122,7 +122,7 @@ static int nearest_architecture(int wanted)
     for (int i = 0; i < count; i++)
         if (known[i] <= wanted)
             best = TY_MAX(best, known[i]);
-    return best ? best : wanted;
+    return best;
 }
 
 static ty_status explain_refusal(nvrtcProgram program, nvrtcResult result, const char *entry)
@@ -147,6 +147,12 @@ typedef struct {
 static ty_status compile_program(nvrtcProgram program, int architecture, const char *entry, image *out)
 {
     int target = nearest_architecture(architecture), count = 4;
+    if (!target)
+        return ty_fail(
+            TY_ERR_LIBRARY,
+            "%s is too new for a GPU of compute capability %d.%d; install the libraries of CUDA 12 and "
+            "name their folders in TYCHO_CUDA_PATH",
+            ty_nvrtc_library.path, architecture / 10, architecture % 10);
     bool native = target == architecture;
     char flag[48];
     snprintf(flag, sizeof flag, "--gpu-architecture=%s_%d%s", native ? "sm" : "compute", target,

@@ -128,6 +128,14 @@ describe("finding CUDA", function()
     assert.matches("pip install.*Looked in .*\n1024\n$", output)
   end)
 
+  it("asks for CUDA 12 when the compiler has dropped the GPU", function()
+    local output = run("TYCHO_EMULATOR_CAPABILITY=7", (nvrtc_in("", "libnvrtc.so.13")))
+    assert.matches(
+      "libnvrtc.so.13 is too new for a GPU of compute capability 7.0; install .* CUDA 12",
+      output
+    )
+  end)
+
   it("leaves the CPU usable when there is no GPU, or it is too old", function()
     local folder = nvrtc_in("", "libnvrtc.so.13")
     assert.matches("sees no GPU\ncpu\t2\n", run("TYCHO_EMULATOR_GPUS=0", folder))

@@ -73,8 +73,8 @@ nvrtcResult nvrtcCreateProgram(nvrtcProgram *out, const char *source, const char
 // clang-format off
 nvrtcResult nvrtcVersion(int *major, int *minor) { *major = 13; *minor = 0; return 0; }
 const char *nvrtcGetErrorString(nvrtcResult result) { return result ? "NVRTC_ERROR_COMPILATION" : "NVRTC_SUCCESS"; }
-nvrtcResult nvrtcGetNumSupportedArchs(int *count) { *count = 1; return 0; }
-nvrtcResult nvrtcGetSupportedArchs(int *architectures) { *architectures = 90; return 0; }
+nvrtcResult nvrtcGetNumSupportedArchs(int *count) { *count = 3; return 0; }
+nvrtcResult nvrtcGetSupportedArchs(int *architectures) { memcpy(architectures, (int[]){75, 80, 90}, 3 * sizeof(int)); return 0; }
 nvrtcResult nvrtcDestroyProgram(nvrtcProgram *program) { free(*program); return 0; }
 nvrtcResult nvrtcGetProgramLogSize(nvrtcProgram program, size_t *size) { *size = strlen(program->log) + 1; return 0; }
 nvrtcResult nvrtcGetProgramLog(nvrtcProgram program, char *log) { memcpy(log, program->log, strlen(program->log) + 1); return 0; }

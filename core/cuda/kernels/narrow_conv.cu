@@ -96,6 +96,9 @@ DEVICE void narrow_conv(const Arguments &a)
 
 constexpr int PIXELS = IMAGES * OUT_H * OUT_W, DOWN = OUTPUTS > TILE ? 2 : 1;
 constexpr int PATCH_TILES = (PATCH + TILE - 1) / TILE;
+// Otherwise the last tile of outputs is partial, or a block has spare warps, whose outputs lie past the end.
+constexpr bool ALL_OUTPUTS_EXIST =
+    OUTPUTS % (DOWN * TILE) == 0 && PATCH_TILES * (OUTPUTS / (DOWN * TILE)) % (THREADS / 32) == 0;
 constexpr bool PAIRED = DOWN == 2 && is_half<Element>; // one load serves both tiles of outputs
 constexpr bool PADDED = PAD_H || PAD_W || (OUT_H - 1) * STRIDE_H + WINDOW_H > IN_H ||
                         (OUT_W - 1) * STRIDE_W + WINDOW_W > IN_W;
@@ -137,7 +140,7 @@ struct Stretch {
             const Element *from = (const Element *)a.y + (first + lane_part()) * OUTPUTS + 4 * c * OUTPUTS;
             EACH_OF (tile, DOWN) {
                 int output = share.first_output(PAIRED ? 0 : tile);
-                bool wanted = exists & (OUTPUTS % (DOWN * TILE) == 0 || output < OUTPUTS);
+                bool wanted = exists & (ALL_OUTPUTS_EXIST || output < OUTPUTS);
                 if constexpr (PAIRED) {
                     vector<Element, 8> both = load_some<8, 8>(from + output, wanted);
                     gradients[tile].column[c] = {{both.part[2 * tile], both.part[2 * tile + 1]}};

@@ -4,7 +4,7 @@
  * prelude.cuh and may include the folder's other files; a header there can declare Arguments for both sides.
  * Each variant is compiled alone, with THREADS and its defines as macros, and kept on disk. A line
  *     // sample: pool_forward THREADS=256 DTYPE=TY_BFLOAT16 WINDOW=3
- * in the file names a variant for tool/check-kernels to compile. */
+ * in the file names a variant for tool/compile-kernels to compile. */
 #ifndef TY_CUDA_LAUNCH_H
 #define TY_CUDA_LAUNCH_H
 

@@ -18,6 +18,12 @@ typedef struct {
     int major, minor, patch;
 } ty_cuda_version;
 
+/* 9.19.0 from 91900. */
+static inline ty_cuda_version ty_cuda_version_from(int number)
+{
+    return (ty_cuda_version){number / 10000, number / 100 % 100, number % 100};
+}
+
 typedef struct ty_cuda_library {
     const char *title; /* "cuDNN" */
     struct {

@@ -15,7 +15,7 @@ static ty_cuda_version nccl_version(void)
 {
     int code = 0;
     nccl.ncclGetVersion(&code);
-    return (ty_cuda_version){code / 10000, code / 100 % 100, code % 100};
+    return ty_cuda_version_from(code);
 }
 
 static ty_cuda_library library = {

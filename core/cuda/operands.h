@@ -1,8 +1,19 @@
-/* What an operand's address allows, and stand-ins for operands. */
+/* What an operand's layout and address allow, and stand-ins for operands. */
 #ifndef TY_CUDA_OPERANDS_H
 #define TY_CUDA_OPERANDS_H
 
 #include "backend/task.h"
+
+static inline bool ty_has_operand(const ty_task *task, int operand)
+{
+    return task->operand[operand].kind == TY_MEMORY;
+}
+
+/* The dimension along which the elements of x[batch, rows, columns] are neighbours. */
+static inline int ty_dense_dim(const ty_operand *x)
+{
+    return x->stride[2] == 1 ? 2 : 1;
+}
 
 /* The largest power of two, up to 16, that divides the address. An absent operand gives 16. */
 static inline int ty_cuda_alignment(const ty_operand *operand)

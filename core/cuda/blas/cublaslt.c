@@ -21,13 +21,12 @@ static struct {
 
 static ty_cuda_version read_version(void)
 {
-    int number = (int)lt.cublasLtGetVersion();
-    return (ty_cuda_version){number / 10000, number / 100 % 100, number % 100};
+    return ty_cuda_version_from((int)lt.cublasLtGetVersion());
 }
 
 ty_cuda_library ty_cublaslt_library = {.title = "cuBLASLt",
                                        .files = {{"libcublasLt.so.13", 13}, {"libcublasLt.so.12", 12}},
-                                       .remedy = "pip install nvidia-cublas",
+                                       .remedy = "pip install nvidia-cublas (nvidia-cublas-cu12 for CUDA 12)",
                                        .symbols = TY_CUBLASLT_CALLS(TY_CUDA_SYMBOL),
                                        .table = &lt,
                                        .read_version = read_version,
@@ -76,20 +75,15 @@ typedef struct {
     int64_t batch, compute, epilogue, deterministic;
 } problem;
 
-static bool has(const ty_task *task, int operand)
-{
-    return task->operand[operand].kind == TY_MEMORY;
-}
-
 /* The operand that the epilogue reads or writes as a vector, and the one it does as a matrix. */
 static const ty_operand *epilogue_vector(const ty_task *task)
 {
-    return &task->operand[has(task, TY_MATMUL_A_SUMS) ? TY_MATMUL_A_SUMS : TY_MATMUL_BIAS];
+    return &task->operand[ty_has_operand(task, TY_MATMUL_A_SUMS) ? TY_MATMUL_A_SUMS : TY_MATMUL_BIAS];
 }
 
 static const ty_operand *epilogue_matrix(const ty_task *task)
 {
-    return &task->operand[has(task, TY_MATMUL_SLOPE_AT) ? TY_MATMUL_SLOPE_AT : TY_MATMUL_BEFORE];
+    return &task->operand[ty_has_operand(task, TY_MATMUL_SLOPE_AT) ? TY_MATMUL_SLOPE_AT : TY_MATMUL_BEFORE];
 }
 
 /* 0 if there is none, or none that is both right and worth it. */
@@ -99,8 +93,8 @@ static int choose_epilogue(const ty_task *task)
     ty_activation activation = task->as.matmul.activation;
     bool widens = out->dtype != a->dtype,
          plain = activation == TY_NO_ACTIVATION && epilogue_matrix(task)->kind == TY_ABSENT;
-    int bias = has(task, TY_MATMUL_BIAS) ? CUBLASLT_EPILOGUE_BIAS : 0;
-    if (has(task, TY_MATMUL_A_SUMS)) {
+    int bias = ty_has_operand(task, TY_MATMUL_BIAS) ? CUBLASLT_EPILOGUE_BIAS : 0;
+    if (ty_has_operand(task, TY_MATMUL_A_SUMS)) {
         bool simple = plain && !bias && out->size[0] == 1 && task->as.matmul.alpha == 1 &&
                       epilogue_vector(task)->dtype == out->dtype;
         return simple && a->size[1] * a->size[2] <= MOST_SUMMED ? CUBLASLT_EPILOGUE_BGRADB : 0;
@@ -111,11 +105,14 @@ static int choose_epilogue(const ty_task *task)
         return bias ? bias : CUBLASLT_EPILOGUE_DEFAULT;
     /* Its tanh is an approximation, fit only for products that are rounded anyway. */
     bool rounded = ty_is_half(a->dtype) || (a->dtype == TY_FLOAT32 && task->as.matmul.tf32);
-    if (activation != TY_GELU_TANH || !rounded || out->size[0] != 1 || has(task, TY_MATMUL_ADDEND))
+    if (activation != TY_GELU_TANH || !rounded || out->size[0] != 1 || ty_has_operand(task, TY_MATMUL_ADDEND))
         return 0;
-    if (has(task, TY_MATMUL_SLOPE_AT))
-        return bias || has(task, TY_MATMUL_BEFORE) ? 0 : CUBLASLT_EPILOGUE_DGELU;
-    return bias | (has(task, TY_MATMUL_BEFORE) ? CUBLASLT_EPILOGUE_GELU_AUX : CUBLASLT_EPILOGUE_GELU);
+    if (epilogue_matrix(task)->kind != TY_ABSENT && out->size[2] % 8 != 0) /* as its manual demands */
+        return 0;
+    if (ty_has_operand(task, TY_MATMUL_SLOPE_AT))
+        return bias || ty_has_operand(task, TY_MATMUL_BEFORE) ? 0 : CUBLASLT_EPILOGUE_DGELU;
+    return bias |
+           (ty_has_operand(task, TY_MATMUL_BEFORE) ? CUBLASLT_EPILOGUE_GELU_AUX : CUBLASLT_EPILOGUE_GELU);
 }
 
 static matrix transpose_of(const ty_operand *x, int64_t batch)
@@ -283,7 +280,7 @@ static ty_status multiply(plan *p, const cublasLtMatmulHeuristicResult_t *algori
         return TY_OK;
 
     const ty_operand *operand = task->operand;
-    bool adds = has(task, TY_MATMUL_ADDEND), wide = p->problem.compute == CUBLAS_COMPUTE_64F;
+    bool adds = ty_has_operand(task, TY_MATMUL_ADDEND), wide = p->problem.compute == CUBLAS_COMPUTE_64F;
     double alpha = task->as.matmul.alpha, beta = adds ? task->as.matmul.beta : 0;
     float narrow_alpha = (float)alpha, narrow_beta = (float)beta;
     pthread_mutex_lock(&p->lock);

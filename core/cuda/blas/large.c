@@ -13,11 +13,6 @@ enum { TILE = TY_LARGE_TILE, LINE = TY_LARGE_LINE, THREADS = 384 };
  */
 enum { LONGEST_SUM = 2048, LARGEST_B = 12 << 20 };
 
-static bool has(const ty_task *task, int operand)
-{
-    return task->operand[operand].kind == TY_MEMORY;
-}
-
 /* 0, 1 for the sums of the columns, or 2 for those and the sums of their squares. */
 static int sums_of(const ty_task *task)
 {
@@ -27,28 +22,24 @@ static int sums_of(const ty_task *task)
 static bool has_epilogue_for(const ty_task *task)
 {
     const ty_matmul_parameters *how = &task->as.matmul;
-    bool bare = !has(task, TY_MATMUL_BIAS) && !has(task, TY_MATMUL_BEFORE);
-    if (how->alpha != 1 || has(task, TY_MATMUL_ADDEND) || (!sums_of(task) && has(task, TY_MATMUL_A_SUMS)))
+    bool bare = !ty_has_operand(task, TY_MATMUL_BIAS) && !ty_has_operand(task, TY_MATMUL_BEFORE);
+    if (how->alpha != 1 || ty_has_operand(task, TY_MATMUL_ADDEND) ||
+        (!sums_of(task) && ty_has_operand(task, TY_MATMUL_A_SUMS)))
         return false;
     if (sums_of(task) == 2)
         return bare && !how->activation;
-    return how->activation && (has(task, TY_MATMUL_SLOPE_AT) ? bare : !sums_of(task));
-}
-
-static int dense_dim(const ty_operand *x)
-{
-    return x->stride[2] == 1 ? 2 : 1;
+    return how->activation && (ty_has_operand(task, TY_MATMUL_SLOPE_AT) ? bare : !sums_of(task));
 }
 
 static bool has_aligned_lines(const ty_operand *x)
 {
     return x->kind == TY_ABSENT ||
-           ty_cuda_lanes(x, x->size[dense_dim(x)] | x->stride[3 - dense_dim(x)], 8) == 8;
+           ty_cuda_lanes(x, x->size[ty_dense_dim(x)] | x->stride[3 - ty_dense_dim(x)], 8) == 8;
 }
 
 static CUresult map_boxes(ty_box_map *map, const ty_operand *x, void *data, int lines)
 {
-    int dense = dense_dim(x);
+    int dense = ty_dense_dim(x);
     const unsigned long size[] = {x->size[dense], x->size[3 - dense]}, stride[] = {2 * x->stride[3 - dense]};
     return ty_cu.cuTensorMapEncodeTiled(
         map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, data, size, stride, (const unsigned[]){LINE, lines},
@@ -86,7 +77,7 @@ ty_status ty_run_large_matmul(const ty_task *task, ty_execution *execution)
     static const ty_cuda_source source = {"large_matmul.cu", "large_matmul",
                                           "DTYPE B_ROWS ACTIVATION BEFORE SLOPE SUMS"};
     const ty_operand *operand = task->operand, *a = &operand[TY_MATMUL_A], *b = &operand[TY_MATMUL_B];
-    bool slope = has(task, TY_MATMUL_SLOPE_AT);
+    bool slope = ty_has_operand(task, TY_MATMUL_SLOPE_AT);
     int sums = sums_of(task);
     ty_large_matmul_arguments arguments = {.bias = ty_operand_data(&operand[TY_MATMUL_BIAS]),
                                            .rows = (int)a->size[1],
@@ -109,8 +100,12 @@ ty_status ty_run_large_matmul(const ty_task *task, ty_execution *execution)
                            TY_LARGE_STRIP));
     }
     ty_cuda_grid grid = {{clusters, 1, 2}, THREADS, TY_LARGE_SHARED_BYTES, .clustered = true};
-    const int64_t defines[] = {
-        a->dtype, dense_dim(b) == 1, task->as.matmul.activation, has(task, TY_MATMUL_BEFORE), slope, sums};
+    const int64_t defines[] = {a->dtype,
+                               ty_dense_dim(b) == 1,
+                               task->as.matmul.activation,
+                               ty_has_operand(task, TY_MATMUL_BEFORE),
+                               slope,
+                               sums};
     TY_TRY(ty_cuda_launch(execution, &source, defines, &grid, &arguments));
     return sums ? ty_add_partials(&operand[TY_SUMMED_COLUMNS], arguments.partials, partials, execution)
                 : TY_OK;

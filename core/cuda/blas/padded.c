@@ -11,14 +11,10 @@
 enum { SHORTEST_SIDE = 256, LEAST_WORK = 1 << 28 };
 enum { VECTOR = 8, THREADS = 256 };
 
-static int inner_dim(const ty_operand *x)
-{
-    return x->stride[2] == 1 ? 2 : 1;
-}
-
 static bool is_aligned(const ty_operand *x)
 {
-    int64_t steps = x->size[inner_dim(x)] | x->stride[3 - inner_dim(x)] | (x->size[0] > 1 ? x->stride[0] : 0);
+    int64_t steps =
+        x->size[ty_dense_dim(x)] | x->stride[3 - ty_dense_dim(x)] | (x->size[0] > 1 ? x->stride[0] : 0);
     return x->kind == TY_ABSENT || ty_cuda_lanes(x, steps, VECTOR) == VECTOR;
 }
 
@@ -58,7 +54,7 @@ static ty_status pad(ty_operand *x, int64_t rows, int64_t columns, bool copy, ty
     if (x->kind == TY_ABSENT || (x->size[1] == rows && x->size[2] == columns && is_aligned(x)))
         return TY_OK;
     ty_operand original = *x;
-    int inner = inner_dim(x);
+    int inner = ty_dense_dim(x);
     bool shared = copy && x->stride[0] == 0; /* by the whole batch */
     x->size[0] = shared ? 1 : x->size[0], x->size[1] = rows, x->size[2] = columns;
     x->stride[0] = shared ? 0 : rows * columns, x->stride[3 - inner] = x->size[inner];
@@ -80,8 +76,8 @@ ty_status ty_run_padded_matmul(const ty_task *task, ty_execution *execution)
     memcpy(operand, task->operand, sizeof operand);
     ty_operand *a = &operand[TY_MATMUL_A], *b = &operand[TY_MATMUL_B], *bias = &operand[TY_MATMUL_BIAS],
                *out = &operand[TY_MATMUL_OUT];
-    int64_t m = padded(a->size[1], inner_dim(a) == 1), n = padded(b->size[2], true);
-    int64_t k = padded(a->size[2], inner_dim(a) == 2 || inner_dim(b) == 1);
+    int64_t m = padded(a->size[1], ty_dense_dim(a) == 1), n = padded(b->size[2], true);
+    int64_t k = padded(a->size[2], ty_dense_dim(a) == 2 || ty_dense_dim(b) == 1);
     bias->view = (ty_view){bias->storage, bias->offset, bias->dtype, 3, {1, 1, b->size[2]}, {0, 0, 1}};
 
     const int64_t size[][2] = {[TY_MATMUL_A] = {m, k},

@@ -138,7 +138,6 @@ ty_status ty_run_small_matmul(const ty_task *task, ty_execution *execution)
                                lanes,
                                parts,
                                how->activation,
-
                                shared.splits,
                                shared.clustered,
                                is_exact(task)};

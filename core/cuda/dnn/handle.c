@@ -8,13 +8,12 @@ ty_cudnn_calls ty_cudnn;
 
 static ty_cuda_version read_version(void)
 {
-    int number = (int)ty_cudnn.cudnnGetVersion();
-    return (ty_cuda_version){number / 10000, number / 100 % 100, number % 100};
+    return ty_cuda_version_from((int)ty_cudnn.cudnnGetVersion());
 }
 
 ty_cuda_library ty_cudnn_library = {.title = "cuDNN",
                                     .files = {{"libcudnn.so.9"}},
-                                    .remedy = "pip install nvidia-cudnn-cu13",
+                                    .remedy = "pip install nvidia-cudnn-cu13 (nvidia-cudnn-cu12 for CUDA 12)",
                                     .symbols = TY_CUDNN_CALLS(TY_CUDA_SYMBOL),
                                     .table = &ty_cudnn,
                                     .read_version = read_version,

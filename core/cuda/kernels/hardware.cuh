@@ -71,23 +71,17 @@ DEVICE float minimum(float a, float b)
 #endif
 }
 
-// Relative error 2^-11: only for results that are stored in half precision.
-DEVICE float fast_tanh(float x)
+// Results below 2^-126 become 0.
+DEVICE float fast_exp2(float x)
 {
-#if __CUDA_ARCH__ >= 750
-    asm("tanh.approx.f32 %0, %0;" : "+f"(x));
-    return x;
-#else
-    return tanhf(x);
-#endif
-}
-
-// Relative error about |x| * 2^-23; results below 2^-126 become 0.
-DEVICE float fast_exp(float x)
-{
-    x *= 1.4426950408889634F;
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
+}
+
+// Relative error about |x| * 2^-23.
+DEVICE float fast_exp(float x)
+{
+    return fast_exp2(x * 1.4426950408889634F);
 }
 
 // Within 2 units in the last place.

@@ -10,6 +10,7 @@
 #include "matvec.h"
 
 #include "activation.cuh"
+#include "tensor_cores.cuh"
 
 #define WAITS_ITSELF SETTLED
 // Left to itself, the compiler saves registers by waiting for each load in turn.
@@ -56,7 +57,7 @@ template <class Term> DEVICE Real sum_of(Term term)
     return (sum[0] + sum[1]) + (sum[2] + sum[3]);
 }
 
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800 && LANES == 8
+#if HAS_TENSOR_CORES && LANES == 8
 // The lane's share of a dot product. Tensor cores need a sixth of the instructions, even though only the
 // diagonal of their result is of use.
 DEVICE float dot(const Stretch &x, const Stretch &y)
@@ -66,18 +67,11 @@ DEVICE float dot(const Stretch &x, const Stretch &y)
 #pragma unroll
     for (int i = 0; i < 2 * DEPTH; i++) {
         const unsigned *left = x.piece[i / 2].part, *right = y.piece[i / 2].part + i % 2;
-#define MMA(type) \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 " \
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-        : "+f"(sum[i % 2][0]), "+f"(sum[i % 2][1]), "+f"(sum[i % 2][2]), "+f"(sum[i % 2][3]) \
-        : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right[0]), "r"(right[2]))
-        if constexpr (is_same<Element, float16>)
-            MMA("f16");
-        else
-            MMA("bf16");
+        add_product<Element>(sum[i % 2][0], sum[i % 2][1], sum[i % 2][2], sum[i % 2][3],
+                             {left[0], left[1], left[2], left[3]}, {right[0], right[2]});
     }
-    int line = threadIdx.x % 32 / 4;
-    return threadIdx.x % 4 != line / 2 ? 0 : line % 2 ? sum[0][1] + sum[1][3] : sum[0][0] + sum[1][2];
+    int line = lane_line();
+    return lane_part() != line / 2 ? 0 : line % 2 ? sum[0][1] + sum[1][3] : sum[0][0] + sum[1][2];
 }
 #else
 DEVICE Real dot(const Stretch &x, const Stretch &y)

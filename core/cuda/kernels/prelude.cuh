@@ -207,19 +207,6 @@ template <class Op, int WIDTH = 32, class T> DEVICE T warp_reduce(T x)
     return x;
 }
 
-// The same over a block of whole warps, all of whose threads must call it.
-template <class Op, class T> DEVICE T block_reduce(T x)
-{
-    __shared__ T of_warp[32];
-    x = warp_reduce<Op>(x);
-    __syncthreads();
-    if (threadIdx.x % 32 == 0)
-        of_warp[threadIdx.x / 32] = x;
-    __syncthreads();
-    unsigned lane = threadIdx.x % 32;
-    return warp_reduce<Op>(lane < THREADS / 32 ? of_warp[lane] : Op::template identity<T>());
-}
-
 // True in the last of `blocks` blocks to get here, which then sees what they all wrote, provided that it has
 // not read those places before. `counter` is one of ty_cuda_counters().
 DEVICE bool is_last_block(unsigned *counter, unsigned blocks)

@@ -13,6 +13,8 @@
 // sample: recurrence_backward THREADS=256 CELL=2 HIDDEN=1024 TF32=0 OLDEST=80
 #include "recurrence.h"
 
+#include "tensor_cores.cuh"
+
 enum { RELU, TANH, LSTM, GRU }; // as ty_cell
 
 constexpr int TILE = TY_RECURRENCE_TILE, WARPS = THREADS / 32;
@@ -25,28 +27,13 @@ constexpr int PITCH = GATES * TILE + 16; // of rows in shared memory
 
 // Lane 4 * line + part holds elements 4 * part to 4 * part + 3 of rows `line` and `line + 8` on the left, and
 // of column `line` on the right. Of the result it holds columns 2 * part and 2 * part + 1 of those two rows.
-DEVICE int lane_line()
-{
-    return threadIdx.x % 32 / 4;
-}
 
-DEVICE int lane_part()
-{
-    return threadIdx.x % 4;
-}
-
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
 DEVICE float to_tf32(float x)
 {
-    unsigned bits;
-#if __CUDA_ARCH__ >= 900
-    asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
-#else
-    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
-#endif
-    return __uint_as_float(bits);
+    return __uint_as_float(for_tensor_cores(x));
 }
 
+#if HAS_TENSOR_CORES
 // What tensor cores ignore of x. Volatile, or the compiler would keep a second copy of every weight.
 DEVICE float below_tf32(float x)
 {
@@ -59,20 +46,12 @@ DEVICE void multiply_add(float (&sum)[4], const float (&left)[2][4], const float
 {
 #pragma unroll
     for (int k = 0; k < 4; k += 2)
-        asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, "
-            "%9}, "
-            "{%0, %1, %2, %3};"
-            : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
-            : "r"(__float_as_uint(left[0][k])), "r"(__float_as_uint(left[1][k])),
-              "r"(__float_as_uint(left[0][k + 1])), "r"(__float_as_uint(left[1][k + 1])),
-              "r"(__float_as_uint(right[k])), "r"(__float_as_uint(right[k + 1])));
+        add_product<float>(sum[0], sum[1], sum[2], sum[3],
+                           {__float_as_uint(left[0][k]), __float_as_uint(left[1][k]),
+                            __float_as_uint(left[0][k + 1]), __float_as_uint(left[1][k + 1])},
+                           {__float_as_uint(right[k]), __float_as_uint(right[k + 1])});
 }
 #else
-DEVICE float to_tf32(float x)
-{
-    return x;
-}
-
 DEVICE float below_tf32(float)
 {
     return 0;

@@ -96,16 +96,6 @@ DEVICE bool sees(const Arguments &a, int query, int key)
     return key <= minimum(a.keys - 1, query + a.diagonal);
 }
 
-DEVICE float power_of_2(float x)
-{
-#ifdef __CUDA_ARCH__
-    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-    return x;
-#else
-    return exp2f(x);
-#endif
-}
-
 DEVICE void short_attention(const Arguments &a)
 {
     int own = threadIdx.x / 32;
@@ -126,7 +116,7 @@ DEVICE void short_attention(const Arguments &a)
         top = top == -INFINITY ? 0 : top;
         EACH_OF (i, 8 * SPAN) {
             float &score = scores[i / 8].row[r][i % 8];
-            score = power_of_2(score - top);
+            score = fast_exp2(score - top);
             total += score;
         }
         total = warp_reduce<Sum, 4>(total);
@@ -151,7 +141,7 @@ DEVICE float log_sum_of(const Arguments &a, int query)
 
 DEVICE float weight_of(const Arguments &a, float score, float log_sum, int query, int key)
 {
-    return sees(a, query, key) ? power_of_2(score * (a.scale * LOG2_E) - log_sum) : 0;
+    return sees(a, query, key) ? fast_exp2(score * (a.scale * LOG2_E) - log_sum) : 0;
 }
 
 #define EACH_TILE(t) _Pragma("unroll 1") for (int t = 0; t < SPAN; t++)

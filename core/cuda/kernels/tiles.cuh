@@ -3,20 +3,11 @@
 // A sum may take its terms in any order, so each lane loads whole vectors and feeds them to the instruction
 // as they come, with no trip through shared memory. Lane 4 * line + part holds rows 4 * line to 4 * line + 3
 // of a tile, and quarter `part` of each. Elements are of half precision, or floats that are rounded to TF32.
+#include "tensor_cores.cuh"
 
 constexpr int TILE = 32;
 
 #define EACH_OF(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
-
-DEVICE int lane_line()
-{
-    return threadIdx.x % 32 / 4;
-}
-
-DEVICE int lane_part()
-{
-    return threadIdx.x % 4;
-}
 
 // TILE rows of 64 bytes, which are DEPTH elements.
 template <class T> struct Factor {
@@ -140,23 +131,7 @@ DEVICE void multiply_add_exactly(Sums &sums, const Factor<T> &a, const Factor<T>
     __syncwarp();
 }
 
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
-DEVICE unsigned for_tensor_cores(unsigned pair)
-{
-    return pair;
-}
-
-DEVICE unsigned for_tensor_cores(float x)
-{
-    unsigned bits;
-#if __CUDA_ARCH__ >= 900
-    asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
-#else
-    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
-#endif
-    return bits;
-}
-
+#if HAS_TENSOR_CORES
 template <class T> DEVICE void multiply_add(Sums &sums, const Factor<T> &a, const Factor<T> &b)
 {
     unsigned left[4][4], right[4][4];
@@ -168,19 +143,9 @@ template <class T> DEVICE void multiply_add(Sums &sums, const Factor<T> &a, cons
 #pragma unroll
     for (int i = 0; i < 16; i++) {
         int k = i / 8 * 2, r = i / 4 % 2 * 2, c = i % 4;
-#define MMA(shape, type) \
-    asm("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32 " \
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-        : "+f"(sums.row[r][c]), "+f"(sums.row[r][c + 4]), "+f"(sums.row[r + 1][c]), \
-          "+f"(sums.row[r + 1][c + 4]) \
-        : "r"(left[r][k]), "r"(left[r + 1][k]), "r"(left[r][k + 1]), "r"(left[r + 1][k + 1]), \
-          "r"(right[c][k]), "r"(right[c][k + 1]))
-        if constexpr (is_same<T, float16>)
-            MMA("m16n8k16", "f16");
-        else if constexpr (is_same<T, bfloat16>)
-            MMA("m16n8k16", "bf16");
-        else
-            MMA("m16n8k8", "tf32");
+        add_product<T>(sums.row[r][c], sums.row[r][c + 4], sums.row[r + 1][c], sums.row[r + 1][c + 4],
+                       {left[r][k], left[r + 1][k], left[r][k + 1], left[r + 1][k + 1]},
+                       {right[c][k], right[c][k + 1]});
     }
 }
 #else

@@ -3,10 +3,7 @@
 #ifndef TY_CUDA_KERNELS_WINDOW_H
 #define TY_CUDA_KERNELS_WINDOW_H
 
-/* Divides numbers below 2^31 with a multiplication and a shift. */
-typedef struct {
-    uint32_t value, multiplier, shift;
-} ty_divisor;
+#include "divisor.h"
 
 typedef struct {
     void *image, *pooled, *choice; /* in their forward roles, whichever are written */

@@ -2,6 +2,8 @@
 #include "cuda/launch.h"
 #include "cuda/loop/generator.h"
 
+#include "cuda/kernels/divisor.h"
+
 #include <ctype.h>
 #include <inttypes.h>
 #include <stdarg.h>
@@ -96,8 +98,8 @@ static ty_value number_of(const ty_operand *operand)
 /* The multiplier and shift that kernels/loops.cuh divides with. */
 static uint64_t divisor_word(int64_t size)
 {
-    uint64_t divisor = (uint64_t)TY_MAX(size, 1), shift = divisor > 1 ? 64 - __builtin_clzll(divisor - 1) : 0;
-    return (((((uint64_t)1 << shift) - divisor) << 32) / divisor + 1) | shift << 32;
+    ty_divisor divisor = ty_make_divisor(TY_MAX(size, 1));
+    return divisor.multiplier | (uint64_t)divisor.shift << 32;
 }
 
 static uint64_t word_of(ty_argument argument, const ty_plan *plan, const ty_split_memory *memory)

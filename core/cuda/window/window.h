@@ -58,14 +58,4 @@ static inline int64_t ty_spatial(const int64_t *list, int rank, int d, int64_t w
     return rank == 5 ? list[d] : d ? list[d - 1] : without_depth;
 }
 
-/* `value` is from 1 to 2^31 - 1. */
-static inline ty_divisor ty_make_divisor(int64_t value)
-{
-    uint32_t shift = 0;
-    while (INT64_C(1) << shift < value)
-        shift++;
-    uint64_t excess = (UINT64_C(1) << shift) - (uint64_t)value;
-    return (ty_divisor){(uint32_t)value, (uint32_t)((excess << 32) / (uint64_t)value + 1), shift};
-}
-
 #endif

@@ -5,12 +5,10 @@
 #define DEVICE inline
 #define __device__
 #define __forceinline__ inline
-#define __noinline__
 #define __shared__ static __thread
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define threadIdx emulator_here.thread
 #define blockIdx emulator_here.block
-#define blockDim emulator_here.threads
 #define gridDim emulator_here.blocks
 #define ENTRY(name, function) \
     extern "C" { \
@@ -24,26 +22,17 @@
 typedef __SIZE_TYPE__ size_t;
 
 // clang-format off
-struct alignas(8) float2 { float x, y; };
 struct alignas(16) float4 { float x, y, z, w; };
-struct alignas(8) uint2 { unsigned x, y; };
-struct alignas(16) uint4 { unsigned x, y, z, w; };
-inline float2 make_float2(float x, float y) { return {x, y}; }
-inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
 
 template <class To, class From> To bits_as(From x) { To y = {}; __builtin_memcpy(&y, &x, sizeof x < sizeof y ? sizeof x : sizeof y); return y; }
 #define __uint_as_float bits_as<float, unsigned>
-#define __int_as_float bits_as<float, int>
 #define __float_as_uint bits_as<unsigned, float>
-#define __float_as_int bits_as<int, float>
 #define __longlong_as_double bits_as<double, long long>
 #define __double_as_longlong bits_as<long long, double>
 inline long long __double2ll_rz(double x) { return x >= 0x1p63 ? ~0ULL >> 1 : x > -0x1p63 ? (long long)x : 1ULL << 63; }
 #define __float2ll_rz __double2ll_rz
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
-#define __popc __builtin_popcount
 #define __ffs __builtin_ffs
-inline int __clz(unsigned x) { return x ? __builtin_clz(x) : 32; }
 template <class A, class B> auto min(A a, B b) { return b < a ? b : a; }
 template <class A, class B> auto max(A a, B b) { return b > a ? b : a; }
 
@@ -53,17 +42,14 @@ extern "C" {
 MATH1(fabs) MATH1(floor) MATH1(ceil) MATH1(trunc) MATH1(rint) MATH1(sqrt) MATH1(exp) MATH1(exp2) MATH1(expm1)
 MATH1(log) MATH1(log1p) MATH1(log2) MATH1(log10) MATH1(sin) MATH1(cos) MATH1(tan) MATH1(asin) MATH1(acos)
 MATH1(atan) MATH1(sinh) MATH1(cosh) MATH1(tanh) MATH1(asinh) MATH1(acosh) MATH1(atanh) MATH1(erf) MATH1(erfc)
-MATH1(lgamma) MATH2(fmod) MATH2(pow) MATH2(atan2) MATH2(fmax) MATH2(fmin) MATH2(copysign)
-float fmaf(float, float, float); double fma(double, double, double);
+MATH1(lgamma) MATH2(fmod) MATH2(pow) MATH2(atan2)
 int printf(const char *, ...);
 }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline double rsqrt(double x) { return 1 / sqrt(x); }
 inline float __fdividef(float a, float b) { return a / b; }
-inline float __frcp_rn(float x) { return 1 / x; }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline double __dmul_rn(double a, double b) { return a * b; }
-#define __expf expf
 #define __logf logf
 
 #define __syncthreads emulator_sync_block
@@ -79,23 +65,7 @@ template <class T> T from_lane(unsigned mask, T x, int lane, int width)
 template <class T> T __shfl_sync(unsigned mask, T x, int lane, int width = 32) { return from_lane(mask, x, lane & (width - 1), width); }
 template <class T> T __shfl_xor_sync(unsigned mask, T x, int bits, int width = 32) { return from_lane(mask, x, threadIdx.x % width ^ bits, width); }
 template <class T> T __shfl_up_sync(unsigned mask, T x, int by, int width = 32) { return from_lane(mask, x, (int)(threadIdx.x % width) - by, width); }
-template <class T> T __shfl_down_sync(unsigned mask, T x, int by, int width = 32) { return from_lane(mask, x, threadIdx.x % width + by, width); }
-inline unsigned lanes_holding(unsigned mask, unsigned long long handed, unsigned long long wanted)
-{
-    const unsigned long long *all = emulator_exchange(mask, handed);
-    unsigned lanes = 0;
-    for (int lane = 0; lane < 32; lane++)
-        lanes |= (unsigned)(all[lane] == wanted) << lane;
-    return lanes & mask;
-}
-inline unsigned __ballot_sync(unsigned mask, bool vote) { return lanes_holding(mask, vote, 1); }
-inline unsigned __match_any_sync(unsigned mask, unsigned x) { return lanes_holding(mask, x, x); }
-inline bool __any_sync(unsigned mask, bool vote) { return __ballot_sync(mask, vote); }
-inline bool __all_sync(unsigned mask, bool vote) { return !__ballot_sync(mask, !vote); }
 
-template <class T> T __ldg(const T *p) { return *p; }
-template <class T> T __ldcg(const T *p) { return *p; }
-template <class T> T __ldcs(const T *p) { return *p; }
 template <class T, class F> T atomically(T *p, F change)
 {
     T old = *p, fresh;
@@ -103,8 +73,6 @@ template <class T, class F> T atomically(T *p, F change)
     return old;
 }
 template <class T, class U> T atomicAdd(T *p, U x) { return atomically(p, [=](T old) { return (T)(old + x); }); }
-template <class T, class U> T atomicMax(T *p, U x) { return atomically(p, [=](T old) { return max(old, (T)x); }); }
-template <class T, class U> T atomicExch(T *p, U x) { return atomically(p, [=](T) { return (T)x; }); }
 template <class T> T atomicInc(T *p, T top) { return atomically(p, [=](T old) { return old >= top ? 0 : old + 1; }); }
 template <class T> T atomicCAS(T *p, T was, T x) { return atomically(p, [=](T old) { return old == was ? x : old; }); }
 
@@ -113,7 +81,7 @@ inline unsigned short float_to_float16(float x) { return bits_as<unsigned short>
 inline unsigned short float_to_bfloat16(float x) { unsigned b = __float_as_uint(x); return x != x ? 0x7fff : (b + 0x7fff + (b >> 16 & 1)) >> 16; }
 inline unsigned pack_float16(float low, float high) { return float_to_float16(low) | (unsigned)float_to_float16(high) << 16; }
 inline unsigned pack_bfloat16(float low, float high) { return float_to_bfloat16(low) | (unsigned)float_to_bfloat16(high) << 16; }
-#define fast_tanh tanhf
+#define fast_exp2 exp2f
 #define fast_exp expf
 #define fast_div __fdividef
 inline void atomic_add4(float *p, const float *x) { for (int i = 0; i < 4; i++) atomicAdd(&((float4 *)p)->x + i, x[i]); }

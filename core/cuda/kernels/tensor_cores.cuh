@@ -1,0 +1,59 @@
+// One warp's products on the tensor cores, from compute capability 8.0.
+
+// The instruction sees a warp as 8 lines of 4 parts.
+DEVICE int lane_line()
+{
+    return threadIdx.x % 32 / 4;
+}
+
+DEVICE int lane_part()
+{
+    return threadIdx.x % 4;
+}
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+#define HAS_TENSOR_CORES 1
+
+// A word of a factor: two elements of half precision, or a float rounded to TF32.
+DEVICE unsigned for_tensor_cores(unsigned pair)
+{
+    return pair;
+}
+
+DEVICE unsigned for_tensor_cores(float x)
+{
+    unsigned bits;
+#if __CUDA_ARCH__ >= 900
+    asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+#else
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+#endif
+    return bits;
+}
+
+// Adds 16 rows of 8 words times 8 columns of 8 words to the lane's four sums. The order is that of
+// `mma.sync`.
+template <class T>
+DEVICE void add_product(float &a, float &b, float &c, float &d, const unsigned (&left)[4],
+                        const unsigned (&right)[2])
+{
+#define MMA(shape, type) \
+    asm("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32 " \
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+        : "+f"(a), "+f"(b), "+f"(c), "+f"(d) \
+        : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right[0]), "r"(right[1]))
+    if constexpr (is_same<T, float16>)
+        MMA("m16n8k16", "f16");
+    else if constexpr (is_same<T, bfloat16>)
+        MMA("m16n8k16", "bf16");
+    else
+        MMA("m16n8k8", "tf32");
+}
+#else
+#define HAS_TENSOR_CORES 0
+
+DEVICE unsigned for_tensor_cores(float x)
+{
+    return __float_as_uint(x);
+}
+#endif

@@ -6,9 +6,10 @@ describe("generated kernels", function()
   local folder = shell.folder()
 
   it("agree with the CPU on random loops, launched at once and replayed", function()
-    local count = gpu_process.is_real and 160 or 32
+    local processes, count = gpu_process.is_real and 5 or 1, 32
     local program = c_program("spec/cuda/schedules.c", folder)
-    local output = shell.run(("%s%s 0 %d"):format(gpu_process.prefix, program, count))
-    assert.equal(("%d of %d agree\n"):format(count, count), output)
+    local command = "seq 0 %d %d | xargs -P 0 -I FIRST %s%s FIRST %d"
+    local output = shell.run(command:format(count, processes * count - 1, gpu_process.prefix, program, count))
+    assert.equal(("%d of %d agree\n"):format(count, count):rep(processes), output)
   end)
 end)

@@ -72,13 +72,30 @@ static ty_tensor *map_descriptor(const char *path, int descriptor, int64_t size)
     return tensor_over(ty_storage_wrap(ty_cpu(), map->data, map->bytes, unmap, map), TY_UINT8, &size, 1);
 }
 
+static ty_tensor *read_descriptor(const char *path, int descriptor, int64_t size)
+{
+    ty_tensor *bytes = ty_empty(ty_cpu(), TY_UINT8, &size, 1);
+    for (int64_t done = 0; done < size && !ty_failure();) {
+        ssize_t got = read(descriptor, (char *)ty_view_data(&bytes->view) + done, (size_t)(size - done));
+        if (got > 0)
+            done += got;
+        else if (got == 0)
+            ty_note_failure(TY_ERR_FILE, "%s: truncated while it was being read", path);
+        else if (errno != EINTR)
+            ty_fail_on_file("read", path);
+    }
+    return ty_failure() ? ty_placeholder() : bytes;
+}
+
 ty_tensor *ty_map_file(const char *path)
 {
+    /* Linux gives a process some 65,000 mappings, and a data set may have more small files than that. */
+    enum { LARGEST_READ = 1 << 20 };
     int descriptor = -1;
     int64_t size = 0;
     if (ty_open_file(path, &descriptor, &size))
         return ty_placeholder();
-    ty_tensor *bytes = size ? map_descriptor(path, descriptor, size) : ty_empty(ty_cpu(), TY_UINT8, &size, 1);
+    ty_tensor *bytes = (size > LARGEST_READ ? map_descriptor : read_descriptor)(path, descriptor, size);
     close(descriptor);
     return bytes;
 }
@@ -92,18 +109,9 @@ ty_tensor *ty_read_file(const char *path, int64_t limit)
     if (size > limit)
         ty_note_failure(TY_ERR_FILE, "%s: too large: it has %s, and the limit is %s", path,
                         ty_format_bytes((size_t)size).text, ty_format_bytes((size_t)limit).text);
-    ty_tensor *bytes = ty_empty(ty_cpu(), TY_UINT8, &size, 1);
-    for (int64_t done = 0; done < size && !ty_failure();) {
-        ssize_t got = read(descriptor, (char *)ty_view_data(&bytes->view) + done, (size_t)(size - done));
-        if (got > 0)
-            done += got;
-        else if (got == 0)
-            ty_note_failure(TY_ERR_FILE, "%s: truncated while it was being read", path);
-        else if (errno != EINTR)
-            ty_fail_on_file("read", path);
-    }
+    ty_tensor *bytes = read_descriptor(path, descriptor, size);
     close(descriptor);
-    return ty_failure() ? ty_placeholder() : bytes;
+    return bytes;
 }
 
 static void release_parent(void *storage)

@@ -12,7 +12,7 @@ ty_status ty_fail_on_file(const char *verb, const char *path);
 /* Opens a regular file for reading. */
 ty_status ty_open_file(const char *path, int *descriptor, int64_t *size);
 
-/* The file as a byte tensor, mapped copy-on-write: writes to the tensor never reach the file. */
+/* The file as a byte tensor, mapped copy-on-write unless it is small. Writes to it never reach the file. */
 ty_tensor *ty_map_file(const char *path);
 /* The file as a byte tensor in memory of its own. One of more than `limit` bytes is refused. */
 ty_tensor *ty_read_file(const char *path, int64_t limit);

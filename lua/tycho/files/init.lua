@@ -37,9 +37,7 @@ function files.save(path, value, ...)
 end
 
 local function fail_foreign(source)
-  if source:has(0, "version https://git-lfs") then
-    source:fail("it is a Git LFS pointer, not the file itself; fetch that with `git lfs pull`")
-  elseif source.size < 9 then
+  if source.size < 9 then
     source:fail("truncated: it has only %d bytes", source.size)
   end
   local start = source:string(0, math.min(source.size, 16)):gsub("[^ -~]", ".")

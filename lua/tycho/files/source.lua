@@ -58,6 +58,8 @@ function Source.open(path)
   local source = Source.new(path, native.map_file(path))
   if source.size == 0 then
     source:fail("the file is empty")
+  elseif source:has(0, "version https://git-lfs") then
+    source:fail("it is a Git LFS pointer, not the file itself; fetch that with `git lfs pull`")
   end
   return source
 end

@@ -352,9 +352,6 @@ end
 ---@return tycho.onnx.Constant[] constants
 ---@return table<string, string> metadata
 return function(source)
-  if source:has(0, "version https://git-lfs") then
-    source:fail("it is a Git LFS pointer, not the file itself; fetch that with `git lfs pull`")
-  end
   local model = messages.decode(source, "Model", source.bytes)
   if not model.graph then
     source:fail("truncated, damaged or not an ONNX model: it holds no graph")

@@ -1,4 +1,4 @@
----This process's place among those of `ty.dist`, for what reports on a run. It does not load `ty.dist`.
+---This process's place among those of `ty.dist`. It does not load `ty.dist`.
 local job = {}
 
 ---@return any dist Nothing until `ty.dist.init` has run.
@@ -11,6 +11,12 @@ end
 function job.rank()
   local dist = running()
   return dist and dist.rank() or 0
+end
+
+---@return integer ranks 1 for a process that runs alone.
+function job.size()
+  local dist = running()
+  return dist and dist.size() or 1
 end
 
 ---The mean over all ranks, each of which must call it.

@@ -65,6 +65,13 @@ describe("ty.Checkpoints", function()
     assert.equal("2 4 ", listing())
   end)
 
+  it("passes over a file of the user's with a similar name", function()
+    local checkpoints = ty.Checkpoints(folder, {})
+    checkpoints:save({ step = 1 })
+    ty.save(folder .. "/checkpoint-500.safetensors", ty.ones(1))
+    assert.same({ step = 1 }, (checkpoints:restore()))
+  end)
+
   it("takes the highest score as the best in the mode max", function()
     local checkpoints = ty.Checkpoints(folder, {}, { keep = 1, mode = "max" })
     for _, accuracy in ipairs({ 0.1, 0.9, 0.5 }) do

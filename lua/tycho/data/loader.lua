@@ -2,7 +2,7 @@ local Dataset = require("tycho.data.dataset")
 local Epoch = require("tycho.data.epoch")
 local check = require("tycho.check")
 local class = require("tycho.data.class")
-local cluster = require("tycho.data.cluster")
+local job = require("tycho.job")
 local recording = require("tycho.recording")
 local sampling = require("tycho.data.sampling")
 local ty = require("tycho")
@@ -84,7 +84,7 @@ end
 function Loader:init(set, ...)
   Dataset.measure("data.Loader", set)
   local options = read_options(...)
-  local rank, ranks = cluster.place()
+  local rank, ranks = job.rank(), job.size()
   local is_own_cluster = (options.rank or rank) == rank and (options.world_size or ranks) == ranks
   if not options.seed then
     options.seed = sampling.new_seed()

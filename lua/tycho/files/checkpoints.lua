@@ -1,8 +1,8 @@
 local Source = require("tycho.files.source")
 local check = require("tycho.check")
 local class = require("tycho.data.class")
-local cluster = require("tycho.data.cluster")
 local files = require("tycho.files")
+local job = require("tycho.job")
 local native = require("tycho.native")
 local output = require("tycho.files.output")
 local sampling = require("tycho.data.sampling")
@@ -65,7 +65,7 @@ end
 function Checkpoints:numbers()
   local numbers = {}
   for _, name in ipairs(native.describe_path(self.folder) and native.list_folder(self.folder) or {}) do
-    numbers[#numbers + 1] = tonumber(name:match("^checkpoint%-(%d+)%.safetensors$"))
+    numbers[#numbers + 1] = tonumber(name:match("^checkpoint%-(%d%d%d%d%d%d+)%.safetensors$"))
   end
   table.sort(numbers)
   return numbers
@@ -125,7 +125,7 @@ end
 
 ---Every rank's value, on every rank. No rank goes on before all have come.
 local function gather(value)
-  return select(2, cluster.place()) > 1 and ty.dist.all_gather(value) or { value }
+  return job.size() > 1 and ty.dist.all_gather(value) or { value }
 end
 
 ---@private
@@ -173,7 +173,7 @@ function Checkpoints:save(progress, score)
   local saved = { checkpoint_version = VERSION, objects = {}, progress = progress or {}, best = best }
   saved.random, saved.kept = gather(random_state()), self:kept_with(number, best)
   local ok, reason = true, nil
-  if cluster.place() == 0 then
+  if job.rank() == 0 then
     ok, reason = pcall(self.write, self, saved, number)
   end
   if not gather(ok)[1] then
@@ -208,7 +208,7 @@ function Checkpoints:restore(which)
       check.fail("%s: cannot restore %s: %s", path, name, (tostring(reason):gsub("^[^\n]-:%d+: ", "")))
     end
   end
-  local random = saved.random[cluster.place() + 1] -- a rank that the saving run lacked keeps its own
+  local random = saved.random[job.rank() + 1] -- a rank that the saving run lacked keeps its own
   if random then
     ty.set_rng_state(random:sub(#sampling.math_random_state() + 1))
     sampling.set_math_random_state(random)

@@ -142,6 +142,7 @@ describe("CSV", function()
         { "1,2\n3,4\n", "line 1, column 1", "header", false, { "column2", 2, 4 } },
         { "Sizes, 2024\na,b\n1,2\n3,4\n", "line 2, column 1", "skip", 1, { "b", 2, 4 } },
         { "a,b\n1,2\n3\n", "line 3, column 2", "ragged", "pad", { "b", 2, "NaN" } },
+        { "a,b\n1,2\n# note\n3,4\n", "line 3, column 2", "ragged", "skip", { "b", 2, 4 } },
         { "a,b\n1,2\n3,4,5\n", "line 3, column 3", "ragged", "skip", { "b", 2 } },
         { "a,b\nx,y,z\nu,v,w\n", "line 2, column 3", "skip", 1, { "y", "v" } },
         { "a,a\n1,2\n", "line 1, column 2", "names", { "a", "b" }, { "b", 2 } },
@@ -151,6 +152,22 @@ describe("CSV", function()
       }) do
         refuses(case[1], nil, case[2], case[3])
         assert.same(case[5], read(case[1], { [case[3]] = case[4] })[2])
+      end
+    end)
+
+    it("warns where text alone leaves the header in doubt, unless `skip` settles it", function()
+      local function warning(content, options)
+        local call = "require('tycho').data.read_csv(%q, { %s })"
+        return (shell.lua(call:format(shell.write(path, content), options or "")))
+      end
+      local titled = "Pets, all\n\nname,kind\nTom,cat\nRex,dog\n"
+      assert.matches("csv: line 1 was taken for the header, .* line 3; pass skip = 0 or 2", warning(titled))
+      assert.matches("line 2 was taken .* line 1; pass skip = 1 or 0", warning("tags\na|b\nc|d\ne|f\n"))
+      assert.matches("line 2 was taken .* line 1", warning("name,\nTom,3\nRex,4\n"))
+      assert.equal("", warning(titled, "skip = 2"))
+      assert.same({ "name", "Tom", "Rex" }, read(titled, { skip = 2 })[1])
+      for _, clear in ipairs({ "a,b\nc,d\ne,f\n", "a,b\n\nc,d\n\ne,f\n", "Pets\n\na,b\nc,d\n", "Sizes\n" .. clean }) do
+        assert.equal("", warning(clear), clear)
       end
     end)
 
@@ -202,6 +219,11 @@ describe("CSV", function()
         assert.same({ "x", 1.234, 1e-300, 1 / 3, -math.huge, 2 ^ 53, "NaN", 1e300, 100 }, got[2])
         assert.equal(1.234, got[3][2])
       end
+    end)
+
+    it("keeps a number a number when it is whole and beyond 2^53", function()
+      data.write_csv(path, { x = { 12345678901234568, 2 } })
+      assert.same({ { "x", 12345678901234568, 2 } }, read_back())
     end)
 
     it("leaves the earlier file when a column is wrong", function()

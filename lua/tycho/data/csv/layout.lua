@@ -55,7 +55,7 @@ local function take_sample(file, line, delimiter)
   return sample
 end
 
----Whether the lines under a lone name are all numbers, some with a comma in them.
+---Whether the lines under a lone name are all numbers, some with a comma in them, and no such line is above it.
 local function is_column_of_numbers(sample, options)
   local first, has_comma = #sample + 1, false
   while first > 1 and #sample[first - 1] == 1 do
@@ -64,6 +64,11 @@ local function is_column_of_numbers(sample, options)
       break
     end
     first, has_comma = first - 1, has_comma or cell:find(",") ~= nil
+  end
+  for above = 1, first - 2 do
+    if #sample[above] == 1 and is_number(sample[above][1]) and sample[above][1]:find(",") then
+      return false
+    end
   end
   local name = first > 1 and #sample[first - 1] == 1 and sample[first - 1][1]
   return has_comma and name and options.header ~= false and not name:find('[,\t|"]')
@@ -196,6 +201,35 @@ local function check_header(file, sample, first)
   end
 end
 
+---Whether blank lines part the row at `place` from the next.
+local function has_gap_after(sample, place)
+  return sample[place + 1] ~= nil and sample[place + 1].line > sample[place].next_line
+end
+
+---With no numbers below it, a header cannot be told from a title or from data. Both readings give a table, so
+---the one that was not chosen gets a warning.
+local function warn_of_doubt(file, sample, first)
+  local header, above, below = sample[first], sample[first - 1], sample[first + 1]
+  if heads_numbers(sample, header, first + 1, file.options.missing, 1) then
+    return
+  end
+  local other
+  if above and not has_gap_after(sample, first - 1) and not above[1]:find("^#") then
+    other = above
+  elseif has_gap_after(sample, first) and sample[first + 2] and not has_gap_after(sample, first + 1) then
+    other = count_numbers(below) == 0 and below
+  end
+  if other then
+    local text =
+      "%s: line %d was taken for the header, but it may be line %d; pass skip = %d or %d to say which"
+    native.log_write(
+      "tycho",
+      "warning",
+      text:format(file.path, header.line, other.line, header.line - 1, other.line - 1)
+    )
+  end
+end
+
 ---@param path string
 ---@param reader any From `native.open_csv`.
 ---@param options table
@@ -212,6 +246,9 @@ return function(path, reader, options)
   local top, has_header = sample[first], options.header ~= false
   if options.header == nil then
     check_header(file, sample, first)
+  end
+  if has_header and options.finds_titles then
+    warn_of_doubt(file, sample, first)
   end
   return {
     delimiter = sample.delimiter,

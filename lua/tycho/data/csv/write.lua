@@ -23,7 +23,10 @@ local function spell_number(value, is_narrow)
       break
     end
   end
-  return value % 1 == 0 and math.abs(value) <= 2 ^ 53 and ("%.0f"):format(value) or text
+  if value % 1 == 0 and math.abs(value) <= 2 ^ 53 then
+    return ("%.0f"):format(value)
+  end
+  return text:find("^-?%d+$") and text .. ".0" or text -- or it would be read as an identifier
 end
 
 local function spell_text(text)

@@ -137,6 +137,45 @@ describe("GPT-2's tokenizer", function()
     assert.same({ "", "", "", "\240\159\142\137", "a" }, pieces)
   end)
 
+  it("reads merges with stray spaces and any line ending", function()
+    shell.write(folder .. "/merges.txt", "#version: 0.2\r" .. table.concat(tiny.merges, " \r"))
+    assert.same(tokenizer:encode("hello the  "), gpt2.tokenizer(folder):encode("hello the  "))
+  end)
+
+  describe("with tokens that were added", function()
+    local own = shell.folder()
+    tiny.write(own)
+    local text = "he<pad>the<pad> \195\169<pad>s<|endoftext|>"
+
+    it("takes the longest that matches, and gives it back", function()
+      shell.write(own .. "/added_tokens.json", '{"<pad>": 262, "<pad> \195\169": 263}')
+      local added = gpt2.tokenizer(own)
+      assert.same({ 257, 263, 117, 257, 264, 263, 116, 262 }, added:encode(text))
+      assert.equal(text, added:decode(added:encode(text)))
+    end)
+
+    torch.it("agrees with the tokenizers library, and refuses what it would cut otherwise", function()
+      local code = [[
+from tokenizers import ByteLevelBPETokenizer
+t = ByteLevelBPETokenizer(own + "/vocab.json", own + "/merges.txt", add_prefix_space=True)
+t.add_special_tokens(["<|endoftext|>", "<pad>"])
+t.save(own + "/tokenizer.json")
+[i + 1 for i in t.encode(text).ids]
+]]
+      if not torch.eval("import importlib.util; importlib.util.find_spec('tokenizers') is not None") then
+        return pending("no tokenizers library")
+      end
+      local wanted = torch.eval(code, { own = own, text = text })
+      assert.same(wanted, gpt2.tokenizer(own):encode(text))
+      for _, field in ipairs({ "pre_tokenizer", "normalizer" }) do
+        shell.write(own .. "/tokenizer.json", ('{"%s": {"type": "Sequence"}}'):format(field))
+        expect.error(function()
+          gpt2.tokenizer(own)
+        end, field, "would be wrong")
+      end
+    end)
+  end)
+
   it("names a bad byte or id", function()
     expect.error(function()
       tokenizer:encode("caf\233 au lait")

@@ -9,6 +9,8 @@ local words = require("tycho.models.gpt2.words")
 ---@field private ids table<string, integer>
 ---@field private tokens table<integer, string>
 ---@field private ranks table<string, integer> Of merges, by "left right".
+---@field private added table<string, integer> The ids of texts that are one token wherever they stand.
+---@field private adds_space? boolean Whether a text's first word counts as following a space.
 local Tokenizer = {}
 Tokenizer.__index = Tokenizer
 require("tycho.recording").self_guarded[Tokenizer] = true
@@ -26,17 +28,45 @@ for byte = 0, 255 do
   letter_of[byte], byte_of[letter] = letter, string.char(byte)
 end
 
+local function fields_of(value)
+  return type(value) == "table" and value or {}
+end
+
+local function spelled(bytes)
+  local letters = {}
+  for i = 1, #bytes do
+    letters[i] = letter_of[bytes:byte(i)]
+  end
+  return letters
+end
+
+---Other families use the same file, but cut or change the text in ways of their own.
+local function check_family(name, whole)
+  local cutter, normalizer = fields_of(whole.pre_tokenizer), fields_of(whole.normalizer).type
+  if (cutter.type or "ByteLevel") ~= "ByteLevel" or cutter.use_regex == false then
+    check.fail("%s: tokenizer.json has another pre_tokenizer than GPT-2's, so its ids would be wrong", name)
+  elseif normalizer and normalizer ~= "NFC" then -- which nearly all text is in already
+    check.fail("%s: tokenizer.json has a normalizer, which GPT-2's lacks, so its ids would be wrong", name)
+  end
+end
+
 local function read_files(name, options)
-  local whole = ty.hub.read_json(name, "tokenizer.json", { revision = options.revision, optional = true })
+  local optional = { revision = options.revision, optional = true }
+  local whole, added, merges = ty.hub.read_json(name, "tokenizer.json", optional), {}, {}
   if whole then
-    local model = type(whole.model) == "table" and whole.model or {}
-    return model.vocab, model.merges
+    check_family(name, whole)
+    for _, token in ipairs(fields_of(whole.added_tokens)) do
+      added[tostring(fields_of(token).content)] = fields_of(token).id
+    end
+    local model, adds_space = fields_of(whole.model), fields_of(whole.pre_tokenizer).add_prefix_space == true
+    return { vocabulary = model.vocab, merges = model.merges, added = added, adds_space = adds_space }
   end
-  local vocabulary, merges = ty.hub.read_json(name, "vocab.json", options), {}
-  for line in ty.hub.read_text(name, "merges.txt", options):gsub("^#version[^\n]*", ""):gmatch("[^\r\n]+") do
-    merges[#merges + 1] = line
+  local vocabulary = ty.hub.read_json(name, "vocab.json", options)
+  for line in ty.hub.read_text(name, "merges.txt", options):gsub("^#version[^\r\n]*", ""):gmatch("[^\r\n]+") do
+    merges[#merges + 1] = { line:match("^%s*(%S*)%s*(%S*)") }
   end
-  return vocabulary, merges
+  added = ty.hub.read_json(name, "added_tokens.json", optional) or added
+  return { vocabulary = vocabulary, merges = merges, added = added }
 end
 
 ---Reads tokenizer.json, or else vocab.json and merges.txt.
@@ -44,30 +74,41 @@ end
 ---@param options? { revision?: string }
 ---@return tycho.models.Tokenizer
 function Tokenizer.from_pretrained(name, options)
-  local vocabulary, merges = read_files(name, options or {})
-  if type(vocabulary) ~= "table" or type(merges) ~= "table" then
+  local found = read_files(name, options or {})
+  if type(found.vocabulary) ~= "table" or type(found.merges) ~= "table" then
     check.fail("%s: tokenizer.json has no BPE vocabulary and merges, so it is not GPT-2's", name)
   end
-  local ids, tokens, ranks = {}, {}, {}
-  for token, id in pairs(vocabulary) do
+  local self = { ids = {}, tokens = {}, ranks = {}, added = {}, adds_space = found.adds_space }
+  for token, id in pairs(found.vocabulary) do
     check.natural(name .. ": each id of the vocabulary", id)
-    ids[token], tokens[id + 1] = id + 1, token
+    self.ids[token], self.tokens[id + 1] = id + 1, token
   end
-  for rank, pair in ipairs(merges) do
-    ranks[type(pair) == "table" and ("%s %s"):format(pair[1], pair[2]) or pair] = rank
+  self.added[END_OF_TEXT] = self.ids[END_OF_TEXT]
+  for text, id in pairs(found.added) do
+    check.that(type(text) == "string" and text ~= "", name .. ": each added token", "text", text)
+    check.natural(name .. ": the id of each added token", id)
+    self.added[text], self.tokens[id + 1] = id + 1, table.concat(spelled(text))
   end
-  return setmetatable(
-    { ids = ids, tokens = tokens, ranks = ranks, end_of_text = ids[END_OF_TEXT] },
-    Tokenizer
-  )
+  for rank, pair in ipairs(found.merges) do
+    self.ranks[type(pair) == "table" and ("%s %s"):format(pair[1], pair[2]) or pair] = rank
+  end
+  self.end_of_text = self.added[END_OF_TEXT]
+  return setmetatable(self, Tokenizer)
 end
 
-local function letters_of(word)
-  local letters = {}
-  for i = 1, #word do
-    letters[i] = letter_of[word:byte(i)]
+---The first added token from `start` on, the longest of those at one place, and its place. `places` remembers
+---where each comes next, so that the text is searched once for each.
+local function next_added(added, text, start, places)
+  local first, place = "", #text + 1
+  for token in pairs(added) do
+    if (places[token] or 0) < start then
+      places[token] = text:find(token, start, true) or math.huge
+    end
+    if places[token] < place or places[token] == place and #token > #first then
+      first, place = token, places[token]
+    end
   end
-  return letters
+  return first, place
 end
 
 ---The ids of a text's tokens.
@@ -75,20 +116,19 @@ end
 ---@return integer[]
 function Tokenizer:encode(text)
   check.type("encode: text", text, "string")
-  local ids, merged, start = {}, {}, 1
-  repeat
-    local mark = self.end_of_text and text:find(END_OF_TEXT, start, true)
-    for word in words(text:sub(start, mark and mark - 1 or -1)) do
-      merged[word] = merged[word] or merge(self.ranks, letters_of(word))
+  local ids, merged, places, start = {}, {}, {}, 1
+  while start <= #text do
+    local added, place = next_added(self.added, text, start, places)
+    local plain = text:sub(start, place - 1)
+    for word in words(self.adds_space and plain:find("^[^ ]") and " " .. plain or plain) do
+      merged[word] = merged[word] or merge(self.ranks, spelled(word))
       for _, token in ipairs(merged[word]) do
         ids[#ids + 1] = self.ids[token]
           or check.fail("encode: the vocabulary lacks %q; is it damaged?", token)
       end
     end
-    if mark then
-      ids[#ids + 1], start = self.end_of_text, mark + #END_OF_TEXT
-    end
-  until not mark
+    ids[#ids + 1], start = self.added[added], place + #added
+  end
   return ids
 end
 

@@ -26,9 +26,9 @@ local function serve_file(fault, request, headers)
   local body = (fault == "corrupt" and content:reverse() or content):sub(from + 1)
   headers["Content-Length"] = #body
   headers["Content-Range"] = from > 0 and ("bytes %d-%d/%d"):format(from, #content - 1, #content) or nil
-  if fault == "busy" and gets[fault] == 1 then
+  if gets[fault] == ({ busy = 1, ["cut-then-busy"] = 2 })[fault] then
     return 503, {}, "come back later"
-  elseif fault == "always-cut" or (gets[fault] == 1 and (fault == "cut" or fault == "no-ranges")) then
+  elseif fault == "always-cut" or (gets[fault] == 1 and (fault:find("^cut") or fault == "no-ranges")) then
     body = body:sub(1, #content / 4)
   end
   return from > 0 and 206 or 200, headers, body
@@ -51,6 +51,10 @@ local function answer(listener, request)
     return 401, { ["X-Error-Code"] = "RepoNotFound" }, "no"
   elseif request.path:find("absent") then
     return 404, { ["X-Error-Code"] = "EntryNotFound" }, "no"
+  end
+  if fault == "compressing" and request["accept-encoding"] ~= "identity" then -- as a proxy may
+    headers["Content-Encoding"] = "gzip"
+    return 200, headers, "packed"
   end
   headers.ETag = fault == "bad-hash" and "../../../escaped" or headers.ETag
   headers["X-Repo-Commit"] = fault == "bad-commit" and "../../../escaped" or COMMIT

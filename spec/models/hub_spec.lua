@@ -35,7 +35,7 @@ describe("ty.hub", function()
     shell.run("rm -rf " .. shell.quote(home))
     shell.write(log, "")
     set({ HF_HOME = home, HF_ENDPOINT = "http://127.0.0.1:" .. port, no_proxy = "127.0.0.1" })
-    set({ HF_HUB_CACHE = false, HF_TOKEN = false, HF_HUB_OFFLINE = false })
+    set({ HF_HUB_CACHE = false, HF_TOKEN = false, HF_TOKEN_PATH = false, HF_HUB_OFFLINE = false })
   end)
 
   local function lose_network()
@@ -70,6 +70,12 @@ describe("ty.hub", function()
     assert.equal("hub HEAD - Bearer secret\nhub GET - Bearer secret\nstore GET - -\n", shell.read(log))
   end)
 
+  it("reads the token from the file that HF_TOKEN_PATH names", function()
+    set({ HF_TOKEN_PATH = shell.write(folder .. "/token", "secret\r\n") })
+    download("test/plain", "a")
+    assert.matches("^hub HEAD %- Bearer secret\n", shell.read(log))
+  end)
+
   it("takes the token along when a model was renamed", function()
     set({ HF_TOKEN = "secret" })
     assert.equal(content, shell.read(download("test/renamed", "a")))
@@ -88,7 +94,12 @@ describe("ty.hub", function()
     assert.matches("hub GET bytes=50000- ", shell.read(log), 1, true)
   end)
 
-  for name, title in pairs({ ["no-ranges"] = "cannot resume", busy = "is busy at first" }) do
+  for name, title in pairs({
+    ["no-ranges"] = "cannot resume",
+    busy = "is busy at first",
+    ["cut-then-busy"] = "is busy when the download resumes",
+    compressing = "compresses unless it is told not to",
+  }) do
     it("gets the file from a server that " .. title, function()
       assert.equal(content, shell.read(download("test/" .. name, "a")))
     end)

@@ -95,7 +95,7 @@ function blob.fetch(path, wanted, token, label)
   if size_of(part) < wanted.size or wanted.size == 0 then
     reply = append_rest(part, wanted, token, label)
   end
-  if reply.fault == "range" and reply.status == 200 then
+  if reply.fault == "range" then
     os.remove(part)
     reply = append_rest(part, wanted, token, label)
   end

@@ -31,10 +31,21 @@ local function folder_variable(name)
   return folder and folder:find("^~/") and (cache.variable("HOME") or ".") .. folder:sub(2) or folder
 end
 
----@return string
-function cache.home()
+local function home()
   local caches = folder_variable("XDG_CACHE_HOME") or (cache.variable("HOME") or ".") .. "/.cache"
   return folder_variable("HF_HOME") or caches .. "/huggingface"
+end
+
+---The folder of all repositories.
+---@return string
+function cache.root()
+  return folder_variable("HF_HUB_CACHE") or home() .. "/hub"
+end
+
+---Where Hugging Face's tools keep the token.
+---@return string
+function cache.token_path()
+  return folder_variable("HF_TOKEN_PATH") or home() .. "/token"
 end
 
 ---The first word of a small file, if there is such a file.
@@ -71,8 +82,7 @@ Shelf.__index = Shelf
 ---@param repository string
 ---@return tycho.hub.Shelf
 function cache.shelf(repository)
-  local root, name =
-    folder_variable("HF_HUB_CACHE") or cache.home() .. "/hub", "models--" .. repository:gsub("/", "--")
+  local root, name = cache.root(), "models--" .. repository:gsub("/", "--")
   return setmetatable({ folder = root .. "/" .. name, locks = root .. "/.locks/" .. name }, Shelf)
 end
 

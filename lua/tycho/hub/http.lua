@@ -86,7 +86,8 @@ local function read_reply(easy, result, header_file)
     headers = http.headers_in(header_file:read("*a")),
     location = location[0] ~= nil and ffi.string(location[0]) or nil,
     failure = result ~= 0 and ffi.string(curl.curl_easy_strerror(result)) or nil,
-    fault = FAULTS[result],
+    -- While resuming, libcurl calls any reply without a range a fault, even that of a busy server.
+    fault = (FAULTS[result] ~= "range" or status[0] == 200) and FAULTS[result] or nil,
   }
 end
 
@@ -111,11 +112,12 @@ end
 function http.exchange(request, url, token)
   local header_file = assert(io.tmpfile())
   local easy, multi = curl.curl_easy_init(), curl.curl_multi_init()
-  local authorization = token and curl.curl_slist_append(nil, "Authorization: Bearer " .. token)
+  local headers = curl.curl_slist_append(nil, "Accept-Encoding: identity") -- so that sizes are the file's own
+  headers = token and curl.curl_slist_append(headers, "Authorization: Bearer " .. token) or headers
   for name, value in pairs({
     URL = url,
     USERAGENT = "tycho",
-    HTTPHEADER = authorization,
+    HTTPHEADER = headers,
     HEADERDATA = header_file,
     WRITEDATA = request.file,
     NOBODY = request.file and 0 or 1,
@@ -134,7 +136,7 @@ function http.exchange(request, url, token)
   curl.curl_multi_remove_handle(multi, easy)
   curl.curl_easy_cleanup(easy)
   curl.curl_multi_cleanup(multi)
-  curl.curl_slist_free_all(authorization)
+  curl.curl_slist_free_all(headers)
   header_file:close()
   return reply or error(result, 0)
 end

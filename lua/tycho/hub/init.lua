@@ -46,7 +46,7 @@ local function url_of(args)
 end
 
 local function read_token()
-  local token = cache.variable("HF_TOKEN") or cache.first_word(cache.home() .. "/token")
+  local token = cache.variable("HF_TOKEN") or cache.first_word(cache.token_path())
   if token and token:find("[^!-~]") then
     check.fail("ty.hub: HF_TOKEN holds a space or a character that no token has; set it again")
   end

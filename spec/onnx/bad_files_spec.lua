@@ -79,6 +79,17 @@ describe("ty.onnx.load refuses, naming the file,", function()
     refused(model({ nodes = { { op_type = "f30" } } }, functions), "more than 500000 nodes")
   end)
 
+  it("a node with too many inputs", function()
+    local inputs = {}
+    for i = 1, 4097 do
+      inputs[i] = "x"
+    end
+    refused(
+      model({ inputs = { { name = "x" } }, nodes = { { op_type = "Sum", inputs = inputs } } }),
+      "more than 4096"
+    )
+  end)
+
   it("millions of empty nodes", function()
     refused("\58\128\164\232\3" .. ("\10\0"):rep(4000000), "too large")
   end)
@@ -111,6 +122,23 @@ describe("external data", function()
       )
     )
     assert.same({ 1.5, -2 }, ty.onnx.load(outside .. "/snapshot/graph")():totable())
+  end)
+
+  local set = require("spec.models.environment")()
+  it("is found in the store that the repositories of the hub's cache share", function()
+    local hub = outside .. "/hub"
+    set({ HF_HUB_CACHE = hub })
+    shell.run(
+      ("mkdir %s; cd %s && mkdir blobs model && ln -s ../blobs/weights ../../secret model"):format(hub, hub)
+    )
+    shell.write(hub .. "/blobs/weights", numbers)
+    assert.same(
+      { 1.5, -2 },
+      ty.onnx.load(shell.write(hub .. "/model/graph", external("weights", "4")))():totable()
+    )
+    expect.error(function()
+      ty.onnx.load(shell.write(hub .. "/model/graph", external("secret", "4")))
+    end, "outside the model's folder")
   end)
 
   it("may not leave the folder", function()

@@ -145,6 +145,16 @@ describe("ty.onnx.export", function()
     assert.equal("earlier", shell.read(path))
   end
 
+  it("leaves the earlier weights when the graph cannot be written", function()
+    local taken = folder .. "/taken"
+    shell.run("mkdir " .. shell.quote(taken))
+    shell.write(taken .. ".data", "earlier")
+    expect.error(function()
+      ty.onnx.export(nn.Linear(40, 30), { ty.ones(1, 40) }, taken, { external_data = true })
+    end, "cannot write")
+    assert.equal("earlier", shell.read(taken .. ".data"))
+  end)
+
   runtime.it("names the inputs, the outputs, the batch and the weights", function()
     ty.onnx.export(
       nn.Linear(4, 2),

@@ -67,6 +67,15 @@ devices.each("an imported model", function(device)
     agrees(written(11, pieces), device, { ty.randn(2, 3, 4) }, { ty.randn(5, 1, 4) }, { ty.randn(2, 3, 4) })
   end)
 
+  runtime.it("saturates bytes where a cubic resize overshoots", function()
+    local graph = [[
+      edge (uint8[4] x) => (uint8[8] y)
+      <float[1] scales = {2}> { y = Resize<mode = "cubic">(x, , scales) }]]
+    local model = ty.onnx.load(written(18, graph), { device = device })
+    local y = model(ty.tensor({ 0, 0, 255, 255 }, { dtype = "uint8", device = device })):totable()
+    assert.same({ 0, 0, 0, 255, 255, 255 }, { y[1], y[2], y[3], y[6], y[7], y[8] })
+  end)
+
   runtime.it("keeps a layer's pieces apart when one of them is an output too", function()
     local text =
       pieces:gsub("2%] y%)", "2] y, float[batch, length, 4] centred, float[batch, length, 4] product)")

@@ -68,16 +68,18 @@ local function folder_of(path)
   return path:match("^(.*/)") or "./"
 end
 
--- Links are followed. A model that is itself a link, as in a download cache, may have its data beside either end.
+local function lies_in(folder, path)
+  local inside = ((real_path(folder) or "\0") .. "/"):gsub("//$", "/")
+  return (real_path(path) or ""):sub(1, #inside) == inside
+end
+
+-- Links are followed. A model that is itself a link may have its data beside either end. In the hub's cache,
+-- large files are links into a store that all repositories share.
 local function lies_beside(model, path)
-  local target = real_path(path) or ""
-  for _, folder in ipairs({ folder_of(model), folder_of(real_path(model) or model) }) do
-    local inside = ((real_path(folder) or "\0") .. "/"):gsub("//$", "/")
-    if target:sub(1, #inside) == inside then
-      return true
-    end
-  end
-  return false
+  local hub = require("tycho.hub.cache").root()
+  return lies_in(folder_of(model), path)
+    or lies_in(folder_of(real_path(model) or model), path)
+    or lies_in(hub, model) and lies_in(hub, path)
 end
 
 local opened = setmetatable({}, { __mode = "k" }) -- for each model, its data files by location

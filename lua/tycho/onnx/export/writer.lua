@@ -115,7 +115,8 @@ local function byte_count(tensor)
   return tensor.raw_data:numel() * tensor.raw_data:element_size()
 end
 
-local function write_external(path, initializers)
+-- Points the large initializers at a file of their own, and returns its pieces.
+local function move_outside(path, initializers)
   local pieces, offset = {}, 0
   for _, tensor in ipairs(initializers) do
     local length = byte_count(tensor)
@@ -130,7 +131,7 @@ local function write_external(path, initializers)
       tensor.raw_data, offset = nil, offset + length + -length % PAGE
     end
   end
-  output.write(path, pieces)
+  return pieces
 end
 
 ---@class tycho.onnx.End An input or output of the file.
@@ -151,9 +152,8 @@ return function(path, graph, external_data)
   for _, tensor in ipairs(self.initializers) do
     bytes = bytes + byte_count(tensor)
   end
-  if external_data or bytes > LARGEST_INLINE then
-    write_external(path .. ".data", self.initializers)
-  end
+  local weights = (external_data or bytes > LARGEST_INLINE)
+    and move_outside(path .. ".data", self.initializers)
   local model = {
     ir_version = IR_VERSION,
     producer_name = "Tycho",
@@ -167,5 +167,12 @@ return function(path, graph, external_data)
       outputs = outputs,
     },
   }
-  output.write(path, { native.encode_onnx("Model", model) })
+  -- Neither earlier file is replaced until both new ones are written, or a graph could get another's weights.
+  local pending = { native.encode_onnx("Model", model) }
+  native.write_file(path, function()
+    if weights and not pending[1] then
+      output.write(path .. ".data", weights)
+    end
+    return table.remove(pending)
+  end)
 end

@@ -25,6 +25,16 @@ local define = {
   all = {},
 }
 
+---The least and the greatest number of each dtype that is no float.
+define.integer_bounds = {
+  bool = { 0, 1 },
+  uint8 = { 0, 255 },
+  int8 = { -128, 127 },
+  int16 = { -32768, 32767 },
+  int32 = { -2 ^ 31, 2 ^ 31 - 1 },
+  int64 = { -2 ^ 63, 0x7FFFFFFFFFFFFFFFLL },
+}
+
 local function read_inputs(text)
   local inputs = {}
   for form, name, suffix in text:gmatch("([#$@*]?)([%w_]+)([?.]*)") do

@@ -1,14 +1,12 @@
 ---Quantized models run, on exact sums in float64: they give the standard's numbers and gain no speed.
+local check = require("tycho.check")
 local define = require("tycho.onnx.operators.define")
 local ty = require("tycho")
 local windows = require("tycho.onnx.operators.windows")
 
-local ranges =
-  { uint8 = { 0, 255 }, int8 = { -128, 127 }, int16 = { -32768, 32767 }, int32 = { -2 ^ 31, 2 ^ 31 - 1 } }
-
 local function saturate(x, zero, dtype)
-  local range = ranges[dtype] or require("tycho.check").fail("cannot quantize to %s", dtype)
-  return (x:round() + (zero or 0)):clamp(range[1], range[2]):to(dtype)
+  local range = define.integer_bounds[dtype] or check.fail("cannot quantize to %s", dtype)
+  return (x:round() + (zero or 0)):clamp(range[1], tonumber(range[2])):to(dtype)
 end
 
 -- A scale or zero point for the whole of x, for each position along an axis, or for each block along it.

@@ -10,22 +10,13 @@ local function as_float(x)
   return x:is_floating_point() and x or x:double()
 end
 
-local integer_bounds = {
-  bool = { 0, 1 },
-  uint8 = { 0, 255 },
-  int8 = { -128, 127 },
-  int16 = { -32768, 32767 },
-  int32 = { -2 ^ 31, 2 ^ 31 - 1 },
-  int64 = { -2 ^ 63, 0x7FFFFFFFFFFFFFFFLL },
-}
-
 -- Over no elements, ONNX gives the far end of the dtype's range.
 local function extreme(reduce, side)
   return function(x, dims, keep)
     if x:numel() > 0 then
       return reduce(x, dims, keep)
     end
-    local bound = (integer_bounds[x.dtype] or { -math.huge, math.huge })[side]
+    local bound = (define.integer_bounds[x.dtype] or { -math.huge, math.huge })[side]
     return x:new_full(x:sum(dims, keep).shape, bound)
   end
 end

@@ -140,7 +140,11 @@ local function resize(node, x, roi, scales, sizes)
     end
   end
   y = outside and y:masked_fill(outside, node.extrapolation_value) or y
-  return y.dtype == x.dtype and y or y:round():type_as(x)
+  if y.dtype == x.dtype then
+    return y
+  end
+  local bounds = define.integer_bounds[x.dtype] -- which a cubic overshoots
+  return y:round():clamp(bounds[1], tonumber(bounds[2])):type_as(x)
 end
 
 local function upsample(node, x, scales)

@@ -79,6 +79,9 @@ devices.each("ty.t7.load_model", function(device)
     temporal.weight = ty.tensor({ { 1, 10, 100, 1000 } })
     local got = run(object("nn.TemporalConvolution", temporal), { { 1, 2 }, { 3, 4 }, { 5, 6 } })
     expect.close({ { 4321 }, { 6543 } }, got)
+    temporal.kH, temporal.dH = 2, 2 -- cudnn's kW is the size of a frame
+    got = run(object("cudnn.TemporalConvolution", temporal), { { 1, 2 }, { 3, 4 }, { 5, 6 }, { 7, 8 } })
+    expect.close({ { 4321 }, { 8765 } }, got)
   end)
 
   it("takes the variance from the inverse deviation of the first batch norm", function()
@@ -150,6 +153,13 @@ devices.each("ty.t7.load_model", function(device)
       { "nn.HardTanh", {}, { -3, 0.5 }, { -1, 0.5 } },
       { "nn.Square", {}, { -3 }, { 9 } },
       { "nn.PReLU", { weight = ty.tensor({ 0.5, 2 }) }, { -1, -1 }, { -0.5, -2 } },
+      {
+        "nn.PReLU",
+        { weight = ty.tensor({ 0.5, 2 }) },
+        { { { -1 } }, { { -1 } } },
+        { { { -0.5 } }, { { -2 } } },
+      },
+      { "nn.PReLU", { weight = ty.tensor({ 0.5, 2 }) }, { { { -1 }, { -1 } } }, { { { -0.5 }, { -2 } } } },
       { "nn.Normalize", { p = 2 }, { { 3, -4 } }, { { 0.6, -0.8 } } },
       { "nn.SoftMax", {}, { { { 0, 5 } }, { { 0, 5 } } }, { { { 0.5, 0.5 } }, { { 0.5, 0.5 } } } },
       { "cudnn.SoftMax", { mode = "CUDNN_SOFTMAX_MODE_INSTANCE" }, { { { 0, 0 } } }, { { { 0.5, 0.5 } } } },

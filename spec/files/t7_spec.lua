@@ -111,12 +111,12 @@ describe("ty.load of Torch7 files", function()
       ty.load(shell.write(path, huge))
     end, path, "truncated")
     local deep = {}
-    for _ = 1, 1001 do
+    for _ = 1, 2001 do
       deep = { deep }
     end
     expect.error(function()
       load(deep)
-    end, path, "nest more than 1000")
+    end, path, "nest more than 2000")
   end)
 
   it("names a class with an encoding of its own", function()

@@ -152,9 +152,11 @@ end
 
 define("TemporalConvolution", function(old, model)
   check.that((old.padH or 0) == 0, "its padding", "0", old.padH)
-  local outputs, width = number(old, "outputFrameSize"), number(old, "kW")
+  local axis = old.kH and "H" or "W" -- cudnn's is a spatial layer, with time as its height
+  local outputs, width = number(old, "outputFrameSize"), number(old, "k" .. axis)
   local weight = model:tensor(old, "weight"):reshape(outputs, width, number(old, "inputFrameSize"))
-  local layer = nn.Conv1d(old.inputFrameSize, outputs, width, { stride = old.dW, dtype = weight.dtype })
+  local layer =
+    nn.Conv1d(old.inputFrameSize, outputs, width, { stride = old["d" .. axis], dtype = weight.dtype })
   model:fill(layer, { weight = weight:transpose(2, 3), bias = old.bias })
   return nn.Sequential(swap_last_two(), layer, swap_last_two())
 end)
@@ -183,7 +185,7 @@ end)
 define("PReLU", function(old, model)
   local weight = model:tensor(old, "weight")
   local layer = model:fill(nn.PReLU(weight:numel(), { dtype = weight.dtype }), old)
-  return weight:numel() == 1 and layer or layers.Unbatched(layer)
+  return weight:numel() == 1 and layer or layers.PerChannel(layer)
 end)
 
 -- Windows

@@ -27,6 +27,14 @@ function layers.Unbatched:forward(x)
   return x:dim() % 2 == 1 and self[1](x:unsqueeze(1)):squeeze(1) or self[1](x)
 end
 
+---The same for a PReLU. Torch7's last releases took three dimensions as a batch, and earlier ones as an image.
+layers.PerChannel = layers.Unbatched:extend("Unbatched")
+
+function layers.PerChannel:forward(x)
+  local is_batch = x:dim() == 3 and x:size(2) == #self[1].weight
+  return is_batch and self[1](x) or layers.Unbatched.forward(self, x)
+end
+
 ---Gives each module the input, and returns the list of results.
 layers.ConcatTable = nn.ModuleList:extend("ConcatTable")
 

@@ -10,7 +10,7 @@ local reader = {}
 local NIL, NUMBER, STRING, TABLE, OBJECT, BOOLEAN, OLDEST_FUNCTION, OLD_FUNCTION, FUNCTION =
   0, 1, 2, 3, 4, 5, 6, 7, 8
 
-local MAX_DEPTH = 1000 -- a graph's nodes nest as deep as its longest path
+local MAX_DEPTH = 2000 -- a graph nests three deep for each node of its longest path
 
 local dtypes = {
   Byte = "uint8",

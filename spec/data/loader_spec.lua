@@ -97,6 +97,13 @@ describe("data.Loader", function()
     expect.error(data.Loader(set, { batch_size = 2 }):iter(), "samples 1, 2", "float32[2]", "pad_collate")
   end)
 
+  it("gives the lengths of the sequence whose name comes first", function()
+    for first in ("abcdefgh"):gmatch(".") do
+      local sample = { [first] = ty.ones(1), source = ty.ones(2), target = ty.ones(3) }
+      assert.same({ 1 }, select(2, data.pad_collate()({ sample })):totable())
+    end
+  end)
+
   it("takes the user's collation", function()
     local function collate(samples)
       return table.concat(samples, "+"), #samples

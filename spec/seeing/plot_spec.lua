@@ -45,6 +45,13 @@ describe("ty.plot", function()
     assert.matches("1 ┤.*0.1 ┤.*0.01 ┤.*0.001 ┤", text)
   end)
 
+  it("shows a NaN with all its bits set as any other", function()
+    local x = ty.tensor({ { 0, 0 / 0 }, { 1, 0.5 } })
+    local heatmap, image = tostring(ty.plot.heatmap(x)), tostring(ty.plot.image(x))
+    require("ffi").cast("int32_t *", x:data_ptr())[1] = -1
+    assert.same({ heatmap, image }, { tostring(ty.plot.heatmap(x)), tostring(ty.plot.image(x)) })
+  end)
+
   it("breaks a line at NaN", function()
     local svg = shell.read(saved(ty.plot.line({ 1, 2, 0 / 0, 3, 4 }), "gap.svg"))
     assert.equal(2, select(2, svg:gsub('polyline[^>]*stroke="#0072b2"', "")))

@@ -1,6 +1,7 @@
 ---Joining samples into a batch.
 local check = require("tycho.check")
 local ffi = require("ffi")
+local structure = require("tycho.files.structure")
 local ty = require("tycho")
 
 local collate = {}
@@ -68,14 +69,15 @@ local function join(items, count, field, join_tensors)
   local joined = {}
   for _, item in ipairs(items) do
     for key in pairs(item) do
-      if rawequal(joined[key], nil) then
-        local column = {}
-        for i = 1, count do
-          column[i] = items[i][key]
-        end
-        joined[key] = join(column, count, ("%s[%s]"):format(field, check.describe(key)), join_tensors)
-      end
+      joined[key] = true
     end
+  end
+  for _, key in ipairs(structure.sorted_keys(joined)) do -- so that the same sequence is the first in every run
+    local column = {}
+    for i = 1, count do
+      column[i] = items[i][key]
+    end
+    joined[key] = join(column, count, ("%s[%s]"):format(field, check.describe(key)), join_tensors)
   end
   return joined
 end
@@ -141,7 +143,7 @@ end
 local read_values = check.signature("data.pad_collate", "* padding_value?", { padding_value = 0 })
 
 ---Makes a `collate` function that pads every tensor with rows to the longest in its batch, batch first. The
----lengths of the sample's first sequence follow the batch as one more result.
+---lengths of the sample's first sequence, by place and then by name, follow the batch as one more result.
 ---
 ---    for tokens, labels, lengths in data.Loader(set, { collate = data.pad_collate() }):iter() do end
 ---@param options? { padding_value?: number|number[] } One value, or one for each result of `get`.

@@ -36,7 +36,9 @@ end
 local function as_doubles(owner, value, wanted, most_dims)
   local x = type(value) == "table" and ty.tensor(value, { dtype = "float64" }) or value
   check.that(check.is_tensor(x) and x:dim() >= 2 and x:dim() <= most_dims and x:numel() > 0, owner, wanted, x)
-  return x:detach():to("cpu"):to("float64"):contiguous()
+  x = x:detach():to("cpu"):to("float64")
+  -- Read through a pointer, a NaN with all its bits set would be nil to LuaJIT.
+  return x:masked_fill(x:isnan(), 0 / 0):contiguous()
 end
 
 ---The least and greatest finite values.

@@ -5,7 +5,7 @@
 
 #include "tensor/tensor.h"
 
-#define TY_MAX_IMAGE_PIXELS ((int64_t)1 << 27)
+#define TY_MAX_IMAGE_PIXELS ((int64_t)1 << 28)
 #define TY_MAX_IMAGE_FILE ((int64_t)1 << 30)
 
 typedef struct {

@@ -160,6 +160,24 @@ describe("schedules", function()
     end)
   end
 
+  for _, case in ipairs(schedules) do
+    if case[1] ~= "ReduceLROnPlateau" then
+      it(case[1] .. " goes on from last_epoch as if it had never stopped", function()
+        local options, opt = options_of(case), optim.Adam({ { params = {} }, { params = {}, lr = 0.3 } })
+        local schedule, resumed = S[case[1]](opt, options), optim.Adam({ { params = {} }, { params = {} } })
+        schedule:step()
+        resumed:load_state_dict(opt:state_dict())
+        options.last_epoch = 0
+        local later = S[case[1]](resumed, options)
+        for _ = 1, 10 do
+          expect.close(schedule:get_last_lr(), later:get_last_lr(), 1e-12)
+          schedule:step()
+          later:step()
+        end
+      end)
+    end
+  end
+
   torch.it("LambdaLR follows PyTorch", function()
     follows("S.LambdaLR(opt, lambda step: 1 / (1 + step))", {}, function(opt)
       return S.LambdaLR(opt, function(step)

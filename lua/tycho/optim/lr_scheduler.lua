@@ -77,6 +77,7 @@ lr_scheduler.MultiStepLR = define("MultiStepLR", "milestones gamma?", { gamma = 
 ---
 ---    local schedule = optim.lr_scheduler.ExponentialLR(opt, 0.95)
 lr_scheduler.ExponentialLR = define("ExponentialLR", "gamma", {}, {
+  compounds = true,
   prepare = function(self)
     require_range(self, "gamma", 0)
   end,
@@ -93,6 +94,7 @@ lr_scheduler.LinearLR = define(
   "start_factor? end_factor? total_iters?",
   { start_factor = 1 / 3, end_factor = 1, total_iters = 5 },
   {
+    compounds = true,
     prepare = function(self)
       require_range(self, "start_factor", 0, 1)
       check.that(self.start_factor > 0, "LinearLR: start_factor", "above 0", self.start_factor)

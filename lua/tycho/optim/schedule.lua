@@ -10,6 +10,7 @@ local STATE_VERSION = 1
 ---@field name string
 ---@field last_epoch integer Steps taken.
 ---@field base_lrs number[] Each group's learning rate before any schedule.
+---@field compounds? boolean Whether each step multiplies the rate by a factor.
 ---@field rate fun(self: any, lr: number, base: number, group: integer): number From the last step's rate.
 ---@field [string] any
 local Schedule = {}
@@ -162,7 +163,11 @@ function Schedule:begin()
     group.initial_lr = group.initial_lr or group.lr
     self.base_lrs[i] = group.initial_lr
   end
-  self:advance()
+  if self.compounds and self.last_epoch >= 0 then -- a resumed optimiser's rate has this step's factor already
+    self.last_epoch = self.last_epoch + 1
+  else
+    self:advance()
+  end
 end
 
 ---Makes a schedule's constructor. `class` has `rate` or an `advance` of its own, and may have `prepare`, which

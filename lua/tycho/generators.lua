@@ -52,6 +52,7 @@ end
 ---The latest seed.
 ---@return integer
 function Generator:initial_seed(...)
+  check.colon(self, "generator:initial_seed()")
   check.no_more("initial_seed", ...)
   return native.seed(self)
 end
@@ -59,6 +60,7 @@ end
 ---The stream's position, as a string that `ty.save` takes.
 ---@return string
 function Generator:get_state(...)
+  check.colon(self, "generator:get_state()")
   check.no_more("get_state", ...)
   return get_state(self)
 end

@@ -66,6 +66,9 @@ local mistakes = {
   { "ty.optim.SGD({ { params = { x } }, head = { params = {} } })", "plain list", '"head"' },
   { "ty.optim.SGD({ weight = x })", "plain list", '"weight"' },
   { "nn.utils.clip_grad_norm_({ x, bias = x }, 1)", "plain list", '"bias"' },
+  { "ty.Generator().get_state()", "generator:get_state()" },
+  { "nn.ReLU().clone()", "needs a colon" },
+  { "nn.ReLU().is_a(nn.ReLU)", "module:is_a(class)" },
   { "x + nil", "add", "missing" },
   { "x:backward()", "does not require a gradient" },
 }

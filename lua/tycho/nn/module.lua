@@ -137,6 +137,7 @@ Module.is_module = tree.is_module
 ---@param class table
 ---@return boolean
 function Module:is_a(class)
+  check.colon(not classes[self] or class, "module:is_a(class)")
   local own = getmetatable(self)
   while own and own ~= class do
     own = getmetatable(own).__index
@@ -410,6 +411,7 @@ end
 ---A copy with tensors of its own. Weights shared within the module are shared within the copy.
 ---@return self
 function Module:clone(...)
+  tree.check_module(self)
   check.no_more("clone", ...)
   return state.copy(self, {})
 end

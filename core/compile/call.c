@@ -1,5 +1,6 @@
 /* One call of a recording. Results get memory of their own. Gradients stay in the arena, and move out only
  * if something still holds them when the next call is about to overwrite them. */
+#include "autograd/views.h"
 #include "compile/parts.h"
 
 static ty_status move_out(ty_storage *shown)
@@ -112,6 +113,8 @@ static void publish_exports(ty_recording *r)
 static ty_tensor *make_outcome(const ty_recording *r, const ty_outcome *outcome, ty_tensor *const *arguments,
                                bool is_gradient)
 {
+    if (outcome->is_pattern)
+        return ty_reshape(outcome->tensor, outcome->view.size, outcome->view.rank);
     if (outcome->argument >= 0 || outcome->tensor)
         return outcome->tensor ? outcome->tensor : arguments[outcome->argument];
     ty_view view = outcome->view;

@@ -16,6 +16,21 @@ static bool is_abandoned(const ty_recording *r, const ty_tensor *x)
     return x->references == 1 + (ty_index_get(&r->gradient_numbers, x) >= 0);
 }
 
+static void find_patterns(ty_recording *r)
+{
+    for (int i = 0; i < r->results.count; i++) {
+        ty_outcome *outcome = &r->results.at[i];
+        const ty_tensor *x = outcome->tensor;
+        if (!x)
+            continue;
+        int holders =
+            (ty_index_get(&r->guard_numbers, x) >= 0) + (ty_index_get(&r->gradient_numbers, x) >= 0);
+        for (int k = 0; k < r->results.count; k++)
+            holders += r->results.at[k].tensor == x;
+        outcome->is_pattern = x->references == holders;
+    }
+}
+
 static void drop_needless_notes(ty_recording *r)
 {
     int kept = 0;
@@ -186,6 +201,7 @@ static void show_exports(ty_recording *r)
 
 ty_status ty_finish_recording(ty_recording *r)
 {
+    find_patterns(r);
     drop_needless_notes(r);
     settle_gradients(r);
     for (int i = 0; i < r->arguments.count; i++)

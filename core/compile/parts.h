@@ -66,6 +66,8 @@ typedef struct {
     int argument, input, export; /* it is this argument, or a view of this input or export; else -1 */
     int twin;                    /* an earlier result that is the same tensor, or -1 */
     ty_tensor *tensor;           /* counted: a captured tensor, or the gradient of the last call */
+    bool is_pattern; /* `tensor` is a view that the function made and nothing else holds: each call makes its
+                        like */
 } ty_outcome;
 
 /* What the function does with one tensor's `grad`. */

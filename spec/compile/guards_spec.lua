@@ -66,6 +66,21 @@ devices.each("ty.compile's guards", function(device)
     assert.equal(2, step:recording_count())
   end)
 
+  it("give each call its own view of a captured tensor", function()
+    local x, w = tensor({ { 1, 2 } }), tensor({ { 3, 4 } }):requires_grad_()
+    local views = ty.compile(function()
+      return x:t(), w:detach(), w:t(), x
+    end)
+    for call = 1, 2 do
+      local turned, detached, weights, same = views()
+      assert.same({ false, false, true }, { turned.requires_grad, detached.requires_grad, same == x })
+      turned:requires_grad_()
+      detached:requires_grad_()
+      weights:sum():backward()
+      expect.close({ { call, call } }, w.grad)
+    end
+  end)
+
   it("write through to arguments wherever they lie", function()
     local step = ty.compile(function(x)
       x:sub_(x:cumsum(1):cumsum(1):amax())

@@ -132,15 +132,25 @@ ty_node *ty_connect(const ty_node_type *type, const char *name, ty_tensor *x, ty
 
 /* ---- Histories ---- */
 
+/* From a list too: a gradient may have a gradient, and so on without end. */
 static void release_history(ty_history *history)
 {
+    static _Thread_local ty_history *dying; /* the one being released, then those that wait for it */
     ty_slot *slot = slot_at(history->edge);
     if (slot && slot->keeper == history->owner)
         slot->keeper = NULL;
-    ty_release_node(history->edge.node);
-    ty_release(history->grad);
-    ty_release(history->base);
-    free(history);
+    if (dying) {
+        history->next_dead = dying->next_dead;
+        dying->next_dead = history;
+        return;
+    }
+    for (dying = history; dying; free(history)) {
+        history = dying;
+        ty_release_node(history->edge.node);
+        ty_release(history->grad);
+        ty_release(history->base);
+        dying = history->next_dead;
+    }
 }
 
 __attribute__((constructor)) static void install_history_release(void)

@@ -64,6 +64,7 @@ typedef struct ty_history {
     ty_tensor *grad;
     ty_tensor *base;        /* of a view: writes through the view rewrite the base's history */
     uint64_t base_sequence; /* the base's node when `edge` was last right */
+    struct ty_history *next_dead;
 } ty_history;
 
 static inline bool ty_requires_grad(const ty_tensor *x)

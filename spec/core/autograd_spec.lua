@@ -68,6 +68,19 @@ devices.each("the tape", function(device)
     expect.close({ 7, 7 }, ty.grad({ x:sum(), x * 2 }, { x }, { nil, ty.full_like(x, 3) })[1])
   end)
 
+  it("drops a long chain of tensors that are one another's gradients", function()
+    collectgarbage()
+    local live, x = ty.memory_stats("cpu").live, ty.ones(1)
+    for _ = 1, 200000 do
+      local y = ty.ones(1)
+      y.grad = x
+      x:free()
+      x = y
+    end
+    x:free()
+    assert.is_true(ty.memory_stats("cpu").live <= live)
+  end)
+
   it("trains through a gradient penalty", function()
     local critic, x = nn.Linear(2, 1):to(device), leaf({ { 1, 2 }, { 3, 4 } })
     ty.grad(critic(x):sum(), { x }, { create_graph = true })[1]:square():sum():backward()

@@ -92,10 +92,14 @@ local function compare_curvature(case, device)
   end
   local wanted = torch.eval(
     [[
-    fn = getattr(F if hasattr(F, name) else torch, name)
-    slope = torch.autograd.grad(fn(*args, **dict(options)).sum(), args[0], create_graph=True)[0]
+    options = dict(options)
+    if code:
+        y = eval(code, {**globals(), **dict(zip("abcdefgh", args))})
+    else:
+        y = getattr(F if hasattr(F, name) else torch, name)(*args, **options)
+    slope = torch.autograd.grad(y.sum(), args[0], create_graph=True)[0]
     torch.autograd.grad(slope.sum() + 0 * args[0].sum(), args[0])[0] ]],
-    { name = case.name, args = args, options = options }
+    { name = case.name, code = case.torch or false, args = args, options = options }
   )
   local input = x:to(device):detach():requires_grad_()
   local slope = ty.grad(case:results({ input }, device)[1]:sum(), { input }, { create_graph = true })[1]

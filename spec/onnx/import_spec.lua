@@ -67,6 +67,12 @@ devices.each("an imported model", function(device)
     agrees(written(11, pieces), device, { ty.randn(2, 3, 4) }, { ty.randn(5, 1, 4) }, { ty.randn(2, 3, 4) })
   end)
 
+  runtime.it("shrinks by the nearest element as opset 10 did", function()
+    local graph = [[
+      shrink (float[2, 4] x) => (float[3, 2] y) <float[2] scales = {1.5, 0.6}> { y = Resize(x, scales) }]]
+    agrees(written(10, graph), device, { ty.randn(2, 4) })
+  end)
+
   runtime.it("saturates bytes where a cubic resize overshoots", function()
     local graph = [[
       edge (uint8[4] x) => (uint8[8] y)

@@ -54,6 +54,11 @@ local roundings = {
   end,
 }
 
+-- Before opset 11, shrinking rounded up.
+local function rounded(at, axis, node)
+  return roundings[node.opset < 11 and axis.scale < 1 and "ceil" or node.nearest_mode](at)
+end
+
 local function cubic_weight(distance, a)
   local near = ((a + 2) * distance - (a + 3)) * distance ^ 2 + 1
   local far = a * (((distance - 5) * distance + 8) * distance - 4)
@@ -78,7 +83,7 @@ local function resize_along(x, dim, axis, node)
   local transform = node.coordinate_transformation_mode
   local at = transforms[transform](ty.arange(0, axis.count, { dtype = "float64", device = x.device }), axis)
   local y = node.mode ~= "nearest" and blend(x, dim, at, axis, node)
-    or x:index_select(dim, roundings[node.nearest_mode](at):clamp(0, axis.size - 1):long() + 1)
+    or x:index_select(dim, rounded(at, axis, node):clamp(0, axis.size - 1):long() + 1)
   if transform == "tf_crop_and_resize" then
     return y, define.along(at:lt(0):logical_or(at:gt(axis.size - 1)), dim, x:dim())
   end
@@ -149,6 +154,7 @@ end
 
 local function upsample(node, x, scales)
   local settings = { mode = node.mode, coordinate_transformation_mode = "asymmetric", nearest_mode = "floor" }
+  settings.opset = node.opset
   return resize(settings, x, nil, scales or node.scales)
 end
 

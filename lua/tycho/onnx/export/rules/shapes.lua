@@ -268,6 +268,16 @@ function rules.scatter_add(a)
   return scattered(a, "add")
 end
 
+function rules.index_add(a)
+  values.require(#a.x.shape > 0 and #a.source.shape == #a.x.shape, "of a single number")
+  local source, along = cast(a.source, a.x.dtype), {}
+  for d = 1, #a.x.shape do
+    along[d] = d == a.dim + 1 and -1 or 1
+  end
+  local index = op.Expand(op.Reshape(indices(a.index), along), source.shape)
+  return op.ScatterElements(a.x, index, source * a.alpha, { axis = a.dim, reduction = "add" })
+end
+
 -- x's elements at paired positions. Their dimensions replace those indexed if these are neighbours, or else lead.
 local function picked(x, rank, list, dims)
   dims = dims or values.range(0, #list - 1)

@@ -27,11 +27,13 @@ static size_t exif_number(const uint8_t *exif, size_t length, size_t offset, siz
 
 int ty_exif_orientation(const uint8_t *exif, size_t length)
 {
-    enum { ORIENTATION_TAG = 0x112, ENTRY_BYTES = 12 };
+    enum { ORIENTATION_TAG = 0x112, ENTRY_BYTES = 12, LONG_TYPE = 4 };
     size_t directory = exif_number(exif, length, 4, 4), entries = exif_number(exif, length, directory, 2);
     for (size_t i = 0; i < entries; i++) {
         size_t entry = directory + 2 + i * ENTRY_BYTES;
-        size_t value = exif_number(exif, length, entry + 8, 2);
+        /* The standard asks for two bytes, but some programs write four. */
+        size_t width = exif_number(exif, length, entry + 2, 2) == LONG_TYPE ? 4 : 2;
+        size_t value = exif_number(exif, length, entry + 8, width);
         if (exif_number(exif, length, entry, 2) == ORIENTATION_TAG && value >= 1 && value <= 8)
             return (int)value;
     }

@@ -66,6 +66,15 @@ describe("ty.image", function()
     end
   end)
 
+  it("takes the orientation as a number of two bytes or of four", function()
+    local jpeg = image.encode(gradient(8, 16), "jpeg")
+    for kind, value in pairs({ ["\3"] = "\0\6\0\0", ["\4"] = "\0\0\0\6" }) do
+      local exif = "Exif\0\0MM\0*\0\0\0\8\0\1\1\18\0" .. kind .. "\0\0\0\1" .. value .. "\0\0\0\0"
+      local bytes = "\255\216\255\225\0" .. string.char(#exif + 2) .. exif .. jpeg:sub(3)
+      assert.same({ 3, 16, 8 }, image.decode(bytes).shape)
+    end
+  end)
+
   it("saves PNG exactly and JPEG nearly, and reads either whatever its name", function()
     for channels = 1, 4 do
       local pixels = ty.randint(0, 255, { channels, 5, 7 }):to("uint8")

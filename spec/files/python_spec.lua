@@ -111,10 +111,11 @@ describe("Python", function()
 
       torch.it("gives the other things in a checkpoint", function()
         save(
-          "import argparse",
+          "import argparse, pathlib",
           [[dict(epoch=70000, low=-5, big=2**53 + 1, huge=-2**70, lr=0.1, name='é', raw=b'\xff\0', none=None,
           off=False, holes=[1, None, 3], betas=(0.9, 0.99), by_id={0: 'a'}, size=torch.Size([2, 3]), tags={7},
           dtype=torch.half, device=torch.device('cuda:1'), best=np.float32(0.5), steps=collections.Counter([30]),
+          paths=[pathlib.Path('/a/b'), pathlib.Path('c')], version=torch.torch_version.TorchVersion('2.1'),
           args=argparse.Namespace(seed=3), array=np.arange(4, dtype='>i2').reshape(2, 2).T)]]
         )
         local got = ty.load(path)
@@ -139,6 +140,8 @@ describe("Python", function()
           best = 0.5,
           steps = { [30] = 1 },
           args = { seed = 3 },
+          paths = { "/a/b", "c" },
+          version = "2.1",
         }, got)
       end)
 

@@ -38,7 +38,7 @@ pickle.NONE = pickle.object({})
 ---@field resolve fun(id: any): any Given a persistent id.
 
 local MAX_LINE = 1000
-local MAX_ARGUMENTS = 16
+local MAX_ARGUMENTS = 100
 
 local Machine = {}
 Machine.__index = Machine

@@ -140,6 +140,15 @@ define("torch.device", function(python, kind, index)
   return type(index) == "number" and kind .. ":" .. index or kind
 end)
 
+-- Checkpoints often note these beside the weights. A path is given as its parts, of which the first may be "/".
+define("torch.torch_version.TorchVersion pathlib.PosixPath pathlib._local.PosixPath", function(python, ...)
+  for _, part in ipairs({ ... }) do
+    python:expect(type(part) == "string", "a path or version")
+    python:spend(#part)
+  end
+  return (table.concat({ ... }, "/"):gsub("^//", "/"))
+end)
+
 -- Protocol 2 has no bytes, and writes them as text whose characters are all below 256.
 define("_codecs.encode builtins.bytes builtins.bytearray", function(python, text, encoding)
   text = text or ""

@@ -53,6 +53,7 @@ local function kind_of(message)
 end
 
 ty.manual_seed(1)
+ty.logging.configure({ level = "off" })
 local corpus, seen, findings, loaded, done = target.seeds(folder), {}, 0, 0, 0
 local path, seed_count, start = folder .. "/" .. (target.file or "input"), #corpus, ty.timer.now()
 ty.set_memory_limit("cpu", MEMORY_LIMIT)

@@ -110,6 +110,7 @@ describe("a GPT-2 folder", function()
 
   it("is refused when it is of another kind, or damaged", function()
     fails_with("config.json", '{"model_type": "bert"}', "model_type", "bert")
+    fails_with("merges.txt", "", "merges.txt", "empty")
     fails_with("vocab.json", '{"a": ', "vocab.json", "not a JSON object")
   end)
 end)

@@ -62,7 +62,12 @@ local function read_files(name, options)
     return { vocabulary = model.vocab, merges = model.merges, added = added, adds_space = adds_space }
   end
   local vocabulary = ty.hub.read_json(name, "vocab.json", options)
-  for line in ty.hub.read_text(name, "merges.txt", options):gsub("^#version[^\r\n]*", ""):gmatch("[^\r\n]+") do
+  local text, path = ty.hub.read_text(name, "merges.txt", options)
+  ---@cast text string
+  if text == "" then
+    check.fail("%s: the file is empty; delete it and fetch it again", path)
+  end
+  for line in text:gsub("^#version[^\r\n]*", ""):gmatch("[^\r\n]+") do
     merges[#merges + 1] = { line:match("^%s*(%S*)%s*(%S*)") }
   end
   added = ty.hub.read_json(name, "added_tokens.json", optional) or added

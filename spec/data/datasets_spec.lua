@@ -48,6 +48,7 @@ describe("data sets", function()
       { "no sample 0", set.get, 0 },
       { "item 2 is 4", set.subset, { 1, 4 } },
       { "item 1 is nan", set.subset, ty.full({ 1 }, 0 / 0) },
+      { 'has the key "seed"', set.split, { 0.5, 0.5, seed = 1 } },
       { "add up to 4", set.split, { 2, 2 } },
     }) do
       expect.error(function()

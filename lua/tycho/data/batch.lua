@@ -1,6 +1,7 @@
 ---Making one batch from a data set's `get`: the same code on the main thread and in workers.
 local collate = require("tycho.data.collate")
 local native = require("tycho.native")
+local pack = require("tycho.pack")
 local sampling = require("tycho.data.sampling")
 
 local batch = {}
@@ -34,7 +35,7 @@ local function batch_from(positions, ok, ...)
       0
     )
   end
-  return { n = select("#", ...), ... }
+  return pack(...)
 end
 
 local function make(plan, first, count)

@@ -9,6 +9,7 @@ local events = require("tycho.metrics.events")
 local job = require("tycho.job")
 local native = require("tycho.native")
 local output = require("tycho.files.output")
+local text_cell = require("tycho.data.csv.text_cell")
 
 local HEADER = "step,time,name,value\n"
 
@@ -21,13 +22,6 @@ local HEADER = "step,time,name,value\n"
 local Metrics = {}
 Metrics.__index = Metrics
 require("tycho.recording").self_guarded[Metrics] = true
-
----@param name string
----@return string
-local function csv_cell(name)
-  name = name:gsub("^[=+%-@\t\r]", "'%0") -- or a spreadsheet would take it for a formula
-  return name:find('[",;\t\r\n]') and '"' .. name:gsub('"', '""') .. '"' or name
-end
 
 ---@param value number
 ---@return string
@@ -79,7 +73,7 @@ function Metrics:log(step, values)
   local time, lines, records = self.epoch + native.now(), {}, {}
   for i, name in ipairs(names) do
     numbers[name] = job.mean(numbers[name])
-    lines[i] = ("%d,%.3f,%s,%s\n"):format(step, time, csv_cell(name), csv_number(numbers[name]))
+    lines[i] = ("%d,%.3f,%s,%s\n"):format(step, time, text_cell(name), csv_number(numbers[name]))
     records[i] = events.scalar(time, step, name, numbers[name])
   end
   self:append(self.csv, table.concat(lines))

@@ -3,6 +3,7 @@ local check = require("tycho.check")
 local ffi = require("ffi")
 local native = require("tycho.native")
 local structure = require("tycho.files.structure")
+local text_cell = require("tycho.data.csv.text_cell")
 local ty = require("tycho")
 
 local NAME = "data.write_csv"
@@ -29,18 +30,9 @@ local function spell_number(value, is_narrow)
   return text:find("^-?%d+$") and text .. ".0" or text -- or it would be read as an identifier
 end
 
-local function spell_text(text)
-  if text:find("^[ ']*[=+@\t\r\n-]") then -- a spreadsheet would run it as a formula
-    text = "'" .. text
-  end
-  -- Every usual delimiter is quoted, as the program that opens the file may split at another than ours.
-  local needs_quotes = text:find('[",;|\t\r\n\26]') or text:find("^[ #\194]") or text:find("[ \160]$")
-  return needs_quotes and '"' .. text:gsub('"', '""') .. '"' or text
-end
-
 local function spell(value, column, row, options)
   if type(value) == "string" and not value:find("%z") and native.is_utf8(value) then
-    return spell_text(value)
+    return text_cell(value)
   elseif type(value) == "number" then
     local text = spell_number(value, column.is_narrow)
     -- 1.234 alone could be a thousand and more.

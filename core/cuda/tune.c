@@ -115,10 +115,12 @@ static double time_candidate(trial *t, int candidate)
 int ty_cuda_fastest(const ty_task *task, const ty_execution *execution, int count, ty_cuda_candidate run,
                     void *context)
 {
-    if (count < 2 || ty_cuda_is_capturing() || ty_failure())
-        return 0;
+    if (count < 2)
+        return count - 1;
+    if (ty_cuda_is_capturing() || ty_failure())
+        return -1;
     trial t = {.task = *task, .stream = ty_current_stream(execution->device), .run = run, .context = context};
-    int best = 0;
+    int best = -1;
     double least = INFINITY;
     bool ready = set_up(&t, task) == TY_OK;
     for (int candidate = 0; ready && candidate < count; candidate++) {

@@ -107,6 +107,20 @@ describe("the kernel cache", function()
     assert.equal(table.concat(kept, "\n"), large_files())
   end)
 
+  it("keeps a choice of algorithm only if there was room to time it", function()
+    local function choices_after(limit)
+      local source = [[
+        local x = ty.ones({ 1024, 256 }, { device = "cuda", dtype = "float64" })
+        ty.set_memory_limit("cuda", %s)
+        print(ty.compile(function() return x:narrow(1, 1, 8):matmul(x:t()):sum():reshape(1):cumsum(1) end)():item())]]
+      local prefix = "tool/emulate env TYCHO_CACHE=" .. shell.quote(cache)
+      assert.equal(8 * 1024 * 256 .. "\n", (shell.run(prefix .. gpu_process.lua(source:format(limit)))))
+      return select(2, table.concat(entries()):gsub("/cublaslt/", ""))
+    end
+    assert.equal(0, choices_after("3 * 2 ^ 20"))
+    assert.equal(1, choices_after("nil"))
+  end)
+
   it("serves several processes that start at once", function()
     local output = shell.run(("for i in 1 2 3 4; do %s & done; wait"):format(command()))
     assert.equal(4, select(2, output:gsub("sum 24\n", "")), output)

@@ -322,13 +322,13 @@ static void choose_fastest(plan *p, const ty_task *task, const ty_execution *exe
         pthread_mutex_lock(&p->lock);
         count = list_algorithms(p, MOST_WORKSPACE, TRIES, c.found);
         pthread_mutex_unlock(&p->lock);
-        best = count > 1 ? ty_cuda_fastest(task, execution, count, run_candidate, &c) : 0;
-        if (count)
+        best = ty_cuda_fastest(task, execution, count, run_candidate, &c);
+        if (best >= 0)
             ty_cache_write(&key, &c.found[best], sizeof *c.found);
     }
     free(saved);
     pthread_mutex_lock(&p->lock);
-    p->algorithm = count ? c.found[best] : p->algorithm;
+    p->algorithm = best >= 0 ? c.found[best] : p->algorithm;
     pthread_mutex_unlock(&p->lock);
 }
 

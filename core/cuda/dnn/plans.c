@@ -168,12 +168,10 @@ static ty_status choose_fastest(const request *r, const ty_execution *execution)
     choice *c = r->choice;
     ty_dnn_search search = start_search(r, TY_MIN(r->problem->tries, TY_DNN_MAX_TRIES));
     ty_dnn_find_plans(&search);
-    int best = search.count > 1
-                   ? ty_cuda_fastest(r->problem->task, execution, search.count, run_candidate, &search)
-                   : 0;
+    int best = ty_cuda_fastest(r->problem->task, execution, search.count, run_candidate, &search);
     ty_log(TY_LOG_DEBUG, "%s: plan %d of %d is the fastest", r->problem->name, best + 1, search.count);
     c->timed = true;
-    if (adopt(c, &search, best))
+    if (adopt(c, &search, TY_MAX(best, 0)) && best >= 0) /* else a later run may have room to time them */
         save_choice(r);
     return ty_failure();
 }

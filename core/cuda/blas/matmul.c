@@ -1,32 +1,47 @@
 /* Sends products that have a few rows or are small to our own kernels, and the rest to cuBLASLt. */
 #include "cuda/blas/matmul.h"
 
+#include "backend/builder.h"
+#include "base/pool.h"
 #include "cuda/blas/cublaslt.h"
 #include "cuda/blas/large.h"
 #include "cuda/blas/matvec.h"
 #include "cuda/blas/padded.h"
 #include "cuda/blas/small.h"
-#include "cuda/kernels/add_bias.h"
-#include "cuda/launch.h"
+#include "cuda/loop/loop.h"
 
 #include <string.h>
+
+static ty_status add_bias(const ty_task *task, ty_execution *execution)
+{
+    const ty_operand *out = &task->operand[TY_MATMUL_OUT];
+    ty_operand operand[] = {*out, task->operand[TY_MATMUL_BIAS], *out};
+    for (int i = 0; i < TY_COUNT(operand); i++)
+        operand[i].stride[0] = i == 1 ? 0 : out->size[2], operand[i].stride[1] = 1;
+    int mark = ty_pool_mark();
+    ty_dtype type = ty_math_dtype(out->dtype);
+    ty_builder *builder = ty_new_builder();
+    if (builder) {
+        int product = ty_emit_load(builder, type, 0), bias = ty_emit_load(builder, type, 1);
+        ty_emit_store(builder, 0, ty_emit(builder, TY_ADD, type, 0, product, bias, -1));
+    }
+    ty_task sum = {TY_KERNEL_LOOP, task->device, "add_bias", 2, 1, operand};
+    sum.as.loop = (ty_loop_parameters){
+        builder ? ty_finish_program(builder, 2, 1) : NULL, 2, 0, {ty_product(out->size, 2), out->size[2]}};
+    ty_pool_drain(mark);
+    return ty_failure() ? ty_failure() : ty_cuda_loop(&sum, execution);
+}
 
 /* cuBLASLt has no bias epilogue for some layouts. */
 static ty_status run_with_separate_bias(const ty_task *task, ty_execution *execution)
 {
-    static const ty_cuda_source source = {"add_bias.cu", "add_bias", "DTYPE OUT_DTYPE"};
     ty_operand operand[TY_MATMUL_OPERANDS];
     memcpy(operand, task->operand, sizeof operand);
     operand[TY_MATMUL_BIAS] = ty_operand_of(NULL);
     ty_task product = *task;
     product.operand = operand;
     TY_TRY(ty_cublaslt_run(&product, execution));
-
-    const ty_operand *out = &operand[TY_MATMUL_OUT], *bias = &task->operand[TY_MATMUL_BIAS];
-    ty_bias_arguments arguments = {ty_operand_data(bias), ty_operand_data(out), out->size[2],
-                                   ty_product(out->size, 3)};
-    ty_cuda_grid grid = {{ty_ceil_div(arguments.count, 256)}, 256};
-    return ty_cuda_launch(execution, &source, (const int64_t[]){bias->dtype, out->dtype}, &grid, &arguments);
+    return add_bias(task, execution);
 }
 
 static bool only_adds_bias(const ty_task *task)

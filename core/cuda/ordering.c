@@ -38,6 +38,7 @@ ty_status ty_cuda_scan(const ty_task *task, ty_execution *execution)
 /* ---- Sorting ---- */
 
 #define LONGEST_RUN 2048
+#define MOST_SELECTED 32
 
 typedef struct {
     ty_execution *execution;
@@ -77,6 +78,24 @@ static ty_status sort_runs(sorter *s)
     return TY_OK;
 }
 
+/* Keeps the first few of each run. Runs are as long as they can be while they give every warp one. */
+static ty_status select_from_runs(sorter *s)
+{
+    static const ty_cuda_source source = {"sort.cu", "select_from_runs", "DTYPE"};
+    const int threads = 128;
+    ty_sort_arguments *a = &s->a;
+    int64_t warps = (int64_t)32 * ty_gpu_of(s->execution->device)->multiprocessors;
+    for (a->run = 1024; a->run < a->count && a->rows * a->count >= a->run * warps;)
+        a->run *= 2;
+    int64_t runs = ty_ceil_div(a->count, a->run);
+    a->take = a->kept;
+    ty_cuda_grid grid = {{ty_ceil_div(a->rows * runs * 32, threads)}, threads};
+    TY_TRY(choose_target(s, runs == 1, runs * a->take));
+    TY_TRY(ty_cuda_launch(s->execution, &source, &s->dtype, &grid, a));
+    a->count = runs * a->take;
+    return TY_OK;
+}
+
 ty_status ty_cuda_sort(const ty_task *task, ty_execution *execution)
 {
     static const ty_cuda_source merge = {"sort.cu", "merge_runs", "DTYPE"};
@@ -95,12 +114,13 @@ ty_status ty_cuda_sort(const ty_task *task, ty_execution *execution)
     if (s.a.length >= UINT32_MAX)
         return ty_fail(TY_ERR_UNSUPPORTED, "the GPU sorts fewer than 2^32 elements at a time, not %lld",
                        (long long)s.a.length);
+    bool selects = s.a.kept <= MOST_SELECTED && s.a.length >= 16 * s.a.kept && s.a.length > 64;
     do
-        TY_TRY(sort_runs(&s));
-    while (s.a.take < s.a.run);
+        TY_TRY(selects ? select_from_runs(&s) : sort_runs(&s));
+    while (s.a.to && s.a.take < s.a.run);
     for (; s.a.to; s.a.run *= 2) {
         TY_TRY(choose_target(&s, 2 * s.a.run >= s.a.count, s.a.count));
-        ty_cuda_grid grid = {{ty_ceil_div(s.a.rows * s.a.count, 256)}, 256};
+        ty_cuda_grid grid = {{s.a.rows * ty_ceil_div(s.a.count, TY_MERGED_TILE)}, 256};
         TY_TRY(ty_cuda_launch(execution, &merge, &s.dtype, &grid, &s.a));
     }
     return TY_OK;

@@ -1,5 +1,7 @@
 local against_cpu = require("spec.support.against_cpu")
 local devices = require("spec.support.devices")
+local gpu_process = require("spec.support.gpu_process")
+local shell = require("spec.support.shell")
 local ty = require("tycho")
 
 local F = ty.nn.functional
@@ -125,6 +127,22 @@ devices.gpu("convolution", function(device)
     against_cpu(device, "bfloat16", { { 1 + 2 * 36 * 8 }, { 8, 8, 3, 3 } }, function(flat, weight)
       return F.conv2d(flat:narrow(1, 2, 2 * 36 * 8):reshape(2, 6, 6, 8):permute(1, 4, 2, 3), weight)
     end)
+  end)
+
+  local folder = shell.folder()
+
+  it("runs from its definition where cuDNN has no plan", function()
+    local build = "cc -shared -fPIC -Icore spec/support/emulator/libcudnn.so.9.c -o %s/libcudnn.so.9"
+    assert.same({ "", 0 }, { shell.run(build:format(folder)) })
+    local output, status =
+      shell.run(("TYCHO_LOG=info TYCHO_CUDA_PATH=%s:$TYCHO_CUDA_PATH"):format(folder) .. gpu_process.lua([[
+      for _, precision in ipairs({ "float64", "bfloat16" }) do
+        require("spec.support.against_cpu")("cuda", precision, { { 2, 6, 4, 7, 8 }, { 4, 3, 2, 3, 2 } }, function(x, w)
+          return ty.nn.functional.conv3d(x, w, { groups = 2, padding = 1, stride = { 1, 2, 1 }, dilation = { 1, 1, 2 } })
+        end)
+      end]]))
+    assert.equal(0, status, output)
+    assert.matches("cuDNN has no plan", output)
   end)
 
   it("repeats its bits in deterministic mode", function()

@@ -55,16 +55,6 @@ devices.gpu("large loops", function(device)
     end
   end)
 
-  it("scan and sort long rows", function()
-    ty.manual_seed(1)
-    local x = ty.randint(-1000, 1000, { 3, 300001 })
-    local there = x:to(device)
-    assert.is_true(ty.equal(x:cumsum(2), there:cumsum(2):to("cpu")))
-    assert.is_true(ty.equal(x:t():cumsum(1), there:t():contiguous():cumsum(1):to("cpu")))
-    assert.is_true(ty.equal(x:argsort(2), there:argsort(2):to("cpu")))
-    assert.is_true(ty.equal((x:topk(50, 2)), there:topk(50, 2):to("cpu")))
-  end)
-
   it("reach the last of 2^31 + 8 elements", function()
     local count = 2 ^ 31 + 8
     local x = ty.ones({ count }, { dtype = "uint8", device = device })

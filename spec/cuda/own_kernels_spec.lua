@@ -1,5 +1,5 @@
--- Each hand-written kernel that uses shared memory, against float64 on the CPU. tool/check-gpu-memory looks for
--- races here, so no case may reach cuBLASLt or cuDNN: compiled steps drop what their results do not need.
+-- The products, convolutions and sequence kernels that we wrote, against float64 on the CPU. tool/check-gpu-memory
+-- looks for races here, so no case may reach cuBLASLt or cuDNN: compiled steps drop what they do not need.
 local devices = require("spec.support.devices")
 local support = require("spec.sequence.support")
 local ty = require("tycho")
@@ -110,10 +110,6 @@ devices.gpu("our own kernels", function(device)
       return y:detach(), gradients(y, upstream, x)
     end
   )
-
-  agrees("sort short and long rows", "float32", { { 9, 37 }, { 3, 200 }, { 1, 5000 } }, function(a, b, c)
-    return (a:sort(2)), (b:sort(2)), (c:sort(2))
-  end)
 
   local function recurs(class, hidden)
     it(("run %s of %d units"):format(class, hidden), function()

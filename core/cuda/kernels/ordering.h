@@ -10,6 +10,9 @@ typedef struct {
     int64_t outer, length, inner, chunk, chunks;
 } ty_scan_arguments;
 
+/* The items that a block merges. It divides the length of every run that is merged. */
+#define TY_MERGED_TILE 1024
+
 /* An item is an element's key and position. Each row has `count` of them. */
 typedef struct {
     const void *x;    /* [rows, length] */
@@ -18,7 +21,7 @@ typedef struct {
     void *values;
     int64_t *positions; /* both [rows, kept] */
     int64_t rows, length, kept, count;
-    int64_t run;  /* a power of two: the length of the runs to sort, or to merge in pairs */
+    int64_t run;  /* a power of two: the length of the runs to sort, select from or merge in pairs */
     int64_t take; /* how many of each sorted run go on */
     int descending, origin;
 } ty_sort_arguments;

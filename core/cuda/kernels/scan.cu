@@ -45,13 +45,20 @@ DEVICE void scan_chunks(const ty_scan_arguments &a)
         }
 #pragma unroll
         for (int k = 0; k < AHEAD; k++) {
+            if (!a.y) { // each lane keeps a total of its own until the end
+                total = Op::combine(total, x[k]);
+                continue;
+            }
             int64_t at = start + k * LANES + lane;
             Total running = Op::combine(total, scan_lanes(x[k], lane));
-            if (a.y && at < end)
+            if (at < end)
                 ((Element *)a.y)[first + at * a.inner] = (Element)running;
             total = LANES > 1 ? __shfl_sync(ALL_LANES, running, LANES - 1) : running;
         }
     }
-    if (!a.y && lane == 0)
+    if (a.y)
+        return;
+    total = warp_reduce<Op, LANES>(total);
+    if (lane == 0)
         ((Total *)a.totals)[worker] = total;
 }

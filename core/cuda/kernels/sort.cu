@@ -1,7 +1,8 @@
-// Sorting: runs by a bitonic network in shared memory, longer rows by merging them. An item's position breaks
-// ties, so no two are equal and the result is stable.
+// Sorting: runs by a bitonic network in shared memory, longer rows by merging them, and the first few by
+// selection. An item's position breaks ties, so no two are equal and the result is stable.
 // sample: sort_runs THREADS=1024 DTYPE=TY_FLOAT32
 // sample: sort_runs THREADS=128 DTYPE=TY_INT64
+// sample: select_from_runs THREADS=128 DTYPE=TY_FLOAT32
 // sample: merge_runs THREADS=256 DTYPE=TY_FLOAT64
 #include "ordering.h"
 
@@ -36,10 +37,16 @@ DEVICE Key key_of(Element x)
 #endif
 }
 
+// Follows every real item.
+DEVICE Item no_item()
+{
+    return {~(Key)0, ~(Key)0};
+}
+
 DEVICE Item item_at(const ty_sort_arguments &a, int64_t row, int64_t at)
 {
     if (row >= a.rows || at >= a.count)
-        return {~(Key)0, ~(Key)0};
+        return no_item();
     if (a.from)
         return ((const Item *)a.from)[row * a.count + at];
     Key key = key_of(((const Element *)a.x)[row * a.length + at]);
@@ -55,6 +62,8 @@ DEVICE void deliver(const ty_sort_arguments &a, Item item, int64_t row, int64_t 
         a.positions[row * a.kept + at] = item.position + a.origin;
     }
 }
+
+// ---- Sorting runs ----
 
 // A block holds 2 * THREADS items: one run, or several short ones.
 DEVICE void sort_runs(const ty_sort_arguments &a)
@@ -91,21 +100,89 @@ DEVICE void sort_runs(const ty_sort_arguments &a)
     }
 }
 
-// Each item finds its place by counting those of the neighbouring run that precede it.
-DEVICE void merge_runs(const ty_sort_arguments &a)
+// ---- Selecting up to 32 ----
+
+DEVICE Item item_of_lane(Item item, int lane)
 {
-    int64_t index = (int64_t)blockIdx.x * THREADS + threadIdx.x, row = index / a.count, at = index % a.count;
+    return {__shfl_sync(ALL_LANES, item.position, lane), __shfl_sync(ALL_LANES, item.key, lane)};
+}
+
+// A warp takes a run, and its lanes hold the first items so far, in order. Few later ones get in.
+DEVICE void select_from_runs(const ty_sort_arguments &a)
+{
+    constexpr int AHEAD = 4; // loads in flight
+    int lane = threadIdx.x % 32;
+    int64_t runs = (a.count + a.run - 1) / a.run, which = ((int64_t)blockIdx.x * THREADS + threadIdx.x) / 32;
+    int64_t row = which / runs, first = which % runs * a.run, end = min(first + a.run, a.count);
     if (row >= a.rows)
         return;
-    const Item *items = (const Item *)a.from + row * a.count;
-    Item item = items[at];
-    int64_t own = at & -a.run, other = own ^ a.run, low = other, high = min(other + a.run, a.count);
-    while (low < high) {
-        int64_t middle = (low + high) / 2;
-        if (precedes(items[middle], item))
-            low = middle + 1;
-        else
-            high = middle;
+    Item held = no_item(), last = held;
+    for (int64_t start = first; start < end; start += 32 * AHEAD) {
+        Item next[AHEAD];
+#pragma unroll
+        for (int i = 0; i < AHEAD; i++)
+            next[i] = item_at(a, row, start + 32 * i + lane);
+#pragma unroll
+        for (int i = 0; i < AHEAD; i++)
+            for (unsigned lanes = ALL_LANES; (lanes &= __ballot_sync(ALL_LANES, precedes(next[i], last)));
+                 lanes &= lanes - 1) {
+                Item entrant = item_of_lane(next[i], __ffs(lanes) - 1), before = item_of_lane(held, lane - 1);
+                if (precedes(entrant, held))
+                    held = lane > 0 && precedes(entrant, before) ? before : entrant;
+                last = item_of_lane(held, a.take - 1);
+            }
     }
-    deliver(a, item, row, min(own, other) + (at - own) + (low - other), a.count);
+    if (lane < a.take)
+        deliver(a, held, row, which % runs * a.take + lane, runs * a.take);
+}
+
+// ---- Merging pairs of runs ----
+
+// How many of the first `count` merged items come from the left run. A warp tries 32 answers at a time.
+DEVICE int64_t share_of_left(const Item *left, int64_t lefts, int64_t rights, int64_t count)
+{
+    const Item *right = left + lefts;
+    int64_t low = max(count - rights, (int64_t)0), high = min(count, lefts);
+    while (low < high) {
+        int64_t step = (high - low + 31) / 32, tried = low + threadIdx.x % 32 * step;
+        int too_low =
+            __popc(__ballot_sync(ALL_LANES, tried < high && precedes(left[tried], right[count - 1 - tried])));
+        high = min(high, low + too_low * step);
+        low = too_low ? low + (too_low - 1) * step + 1 : low;
+    }
+    return low;
+}
+
+// A block gathers the items of one tile of the result. Each counts those of the other run that precede it.
+DEVICE void merge_runs(const ty_sort_arguments &a)
+{
+    __shared__ Item items[TY_MERGED_TILE];
+    __shared__ int64_t bound[2];
+    int64_t tiles = (a.count + TY_MERGED_TILE - 1) / TY_MERGED_TILE, row = blockIdx.x / tiles;
+    int64_t start = blockIdx.x % tiles * TY_MERGED_TILE, pair = start & -(2 * a.run), before = start - pair;
+    int64_t lefts = min(a.run, a.count - pair), rights = min(a.run, a.count - pair - lefts);
+    int count = min(a.count - start, (int64_t)TY_MERGED_TILE), warp = threadIdx.x / 32;
+    const Item *left = (const Item *)a.from + row * a.count + pair;
+    if (warp < 2) {
+        int64_t share = share_of_left(left, lefts, rights, before + warp * count);
+        if (threadIdx.x % 32 == 0)
+            bound[warp] = share;
+    }
+    __syncthreads();
+    int middle = bound[1] - bound[0];
+    for (int i = threadIdx.x; i < count; i += THREADS)
+        items[i] = left[i < middle ? bound[0] + i : lefts + before - bound[0] + i - middle];
+    __syncthreads();
+    for (int i = threadIdx.x; i < count; i += THREADS) {
+        Item item = items[i];
+        int low = i < middle ? middle : 0, high = i < middle ? count : middle;
+        while (low < high) {
+            int tried = (low + high) / 2;
+            if (precedes(items[tried], item))
+                low = tried + 1;
+            else
+                high = tried;
+        }
+        deliver(a, item, row, start + i + low - middle, a.count);
+    }
 }

@@ -32,6 +32,7 @@ template <class To, class From> To bits_as(From x) { To y = {}; __builtin_memcpy
 inline long long __double2ll_rz(double x) { return x >= 0x1p63 ? ~0ULL >> 1 : x > -0x1p63 ? (long long)x : 1ULL << 63; }
 #define __float2ll_rz __double2ll_rz
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
+#define __popc __builtin_popcount
 #define __ffs __builtin_ffs
 template <class A, class B> auto min(A a, B b) { return b < a ? b : a; }
 template <class A, class B> auto max(A a, B b) { return b > a ? b : a; }
@@ -65,6 +66,14 @@ template <class T> T from_lane(unsigned mask, T x, int lane, int width)
 template <class T> T __shfl_sync(unsigned mask, T x, int lane, int width = 32) { return from_lane(mask, x, lane & (width - 1), width); }
 template <class T> T __shfl_xor_sync(unsigned mask, T x, int bits, int width = 32) { return from_lane(mask, x, threadIdx.x % width ^ bits, width); }
 template <class T> T __shfl_up_sync(unsigned mask, T x, int by, int width = 32) { return from_lane(mask, x, (int)(threadIdx.x % width) - by, width); }
+inline unsigned __ballot_sync(unsigned mask, bool vote)
+{
+    const unsigned long long *all = emulator_exchange(mask, vote);
+    unsigned lanes = 0;
+    for (int lane = 0; lane < 32; lane++)
+        lanes |= (unsigned)all[lane] << lane;
+    return lanes & mask;
+}
 
 template <class T, class F> T atomically(T *p, F change)
 {

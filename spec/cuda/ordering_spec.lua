@@ -1,0 +1,64 @@
+-- Scans, sorts and selections at the lengths where they split their work, against the CPU's.
+local devices = require("spec.support.devices")
+local ty = require("tycho")
+
+local long = os.getenv("TYCHO_EMULATED") and 9001 or 300001
+
+devices.gpu("long rows", function(device)
+  -- Whole numbers with many ties, a row that rises, and one that falls.
+  local function rows(length, dtype)
+    ty.manual_seed(length)
+    local x = ty.randint(-1000, 1000, { 3, length }):to(dtype)
+    x[2], x[3] = x[2]:sort(1), x[3]:sort(1, { descending = true })
+    if dtype ~= "int64" then
+      x[{ 1, length }], x[{ 1, 2 }] = 0 / 0, -math.huge
+    end
+    return x
+  end
+
+  local function same(x, method, ...)
+    local there = x:to(device)
+    local got = { there[method](there, ...) }
+    for i, wanted in ipairs({ x[method](x, ...) }) do
+      local other = got[i]:to("cpu")
+      local title = ("%s of %s%s"):format(method, x.dtype, table.concat(x.shape, "x"))
+      assert.is_true((wanted:eq(other) + wanted:isnan() * other:isnan()):all():item(), title)
+    end
+  end
+
+  it("are scanned", function()
+    local x = rows(long, "int64")
+    same(x, "cumsum", 2)
+    same(x:t():contiguous(), "cumsum", 1)
+    same(x:to("float64"), "cumsum", 2)
+    same((x % 2 * 2 - 1):to("float32"), "cumprod", 2)
+  end)
+
+  for _, dtype in ipairs({ "float32", "int64" }) do
+    it("are sorted in " .. dtype, function()
+      for _, length in ipairs({ 37, 200, 2049, 4096, long }) do
+        same(rows(length, dtype), "sort", 2, { descending = length % 2 == 0 })
+      end
+    end)
+
+    it("give their first few in " .. dtype, function()
+      for _, case in ipairs({
+        { 65, 1 },
+        { 1025, 5 },
+        { 1030, 32 },
+        { long, 3 },
+        { long, 32 },
+        { long, 33 },
+        { 5000, 600 },
+      }) do
+        same(rows(case[1], dtype), "topk", case[2], 2, { largest = case[2] % 2 == 1 })
+      end
+    end)
+  end
+
+  if not os.getenv("TYCHO_EMULATED") then
+    it("give their first few when there are rows for every warp", function()
+      same(ty.randn({ 2100, 5000 }), "topk", 5, 2)
+    end)
+  end
+end)

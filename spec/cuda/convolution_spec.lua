@@ -134,13 +134,16 @@ devices.gpu("convolution", function(device)
   it("runs from its definition where cuDNN has no plan", function()
     local build = "cc -shared -fPIC -Icore spec/support/emulator/libcudnn.so.9.c -o %s/libcudnn.so.9"
     assert.same({ "", 0 }, { shell.run(build:format(folder)) })
-    local output, status =
-      shell.run(("TYCHO_LOG=info TYCHO_CUDA_PATH=%s:$TYCHO_CUDA_PATH"):format(folder) .. gpu_process.lua([[
+    local program = gpu_process.lua([[
+      local against_cpu = require("spec.support.against_cpu")
+      local options = { groups = 2, padding = 1, stride = { 1, 2, 1 }, dilation = { 1, 1, 2 } }
       for _, precision in ipairs({ "float64", "bfloat16" }) do
-        require("spec.support.against_cpu")("cuda", precision, { { 2, 6, 4, 7, 8 }, { 4, 3, 2, 3, 2 } }, function(x, w)
-          return ty.nn.functional.conv3d(x, w, { groups = 2, padding = 1, stride = { 1, 2, 1 }, dilation = { 1, 1, 2 } })
+        against_cpu("cuda", precision, { { 2, 6, 4, 7, 8 }, { 4, 3, 2, 3, 2 } }, function(x, weight)
+          return ty.nn.functional.conv3d(x, weight, options)
         end)
-      end]]))
+      end]])
+    local output, status =
+      shell.run(("TYCHO_LOG=info TYCHO_CUDA_PATH=%s:$TYCHO_CUDA_PATH%s"):format(folder, program))
     assert.equal(0, status, output)
     assert.matches("cuDNN has no plan", output)
   end)

@@ -78,6 +78,13 @@ static ty_status sort_runs(sorter *s)
     return TY_OK;
 }
 
+/* A warp admits its items one by one, so where the GPU is far from full it beats sorting only for a few. */
+static bool is_worth_selecting(const ty_sort_arguments *a)
+{
+    int64_t most = a->rows * a->length >= 1 << 19 ? MOST_SELECTED : MOST_SELECTED / 4;
+    return a->kept <= most && a->length >= 16 * a->kept && a->length > 64;
+}
+
 /* Keeps the first few of each run. Runs are as long as they can be while they give every warp one. */
 static ty_status select_from_runs(sorter *s)
 {
@@ -114,7 +121,7 @@ ty_status ty_cuda_sort(const ty_task *task, ty_execution *execution)
     if (s.a.length >= UINT32_MAX)
         return ty_fail(TY_ERR_UNSUPPORTED, "the GPU sorts fewer than 2^32 elements at a time, not %lld",
                        (long long)s.a.length);
-    bool selects = s.a.kept <= MOST_SELECTED && s.a.length >= 16 * s.a.kept && s.a.length > 64;
+    bool selects = is_worth_selecting(&s.a);
     do
         TY_TRY(selects ? select_from_runs(&s) : sort_runs(&s));
     while (s.a.to && s.a.take < s.a.run);

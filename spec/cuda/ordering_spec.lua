@@ -45,7 +45,7 @@ devices.gpu("long rows", function(device)
       for _, case in ipairs({
         { 65, 1 },
         { 1025, 5 },
-        { 1030, 32 },
+        { 1030, 8 },
         { long, 3 },
         { long, 32 },
         { long, 33 },

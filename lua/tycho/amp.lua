@@ -62,7 +62,7 @@ end
 ---@param loss tycho.Tensor
 ---@return tycho.Tensor
 function GradScaler:scale(loss, ...)
-  check.colon(getmetatable(self) == GradScaler, "scaler:scale(loss)")
+  check.colon(check.has(self, "init_scale"), "scaler:scale(loss)")
   check.no_more("scale", ...)
   check.tensor("GradScaler: the loss", loss)
   return self.enabled and loss * tensors_on(self, loss.device).scale or loss
@@ -91,7 +91,7 @@ end
 ---Divides the optimiser's gradients by the scale. `step` does this itself; call it first to clip them.
 ---@param optimizer tycho.optim.Optimizer
 function GradScaler:unscale_(optimizer, ...)
-  check.colon(getmetatable(self) == GradScaler, "scaler:unscale_(opt)")
+  check.colon(check.has(self, "init_scale"), "scaler:unscale_(opt)")
   check.no_more("unscale_", ...)
   local progress = progress_of(self, optimizer)
   if not self.enabled then
@@ -124,7 +124,7 @@ end
 ---Steps the optimiser, unless one of its gradients is infinite or NaN.
 ---@param optimizer tycho.optim.Optimizer
 function GradScaler:step(optimizer, ...)
-  check.colon(getmetatable(self) == GradScaler, "scaler:step(opt)")
+  check.colon(check.has(self, "init_scale"), "scaler:step(opt)")
   check.no_more("step", ...)
   local progress = progress_of(self, optimizer)
   if not self.enabled then
@@ -144,7 +144,7 @@ local ADAPT = "adapt_loss_scale|scale clean overflow growth backoff interval|sca
 ---Ends a step: shrinks the scale after an overflow, and grows it after `growth_interval` steps without one.
 ---@param new_scale? number Sets the scale instead.
 function GradScaler:update(new_scale, ...)
-  check.colon(getmetatable(self) == GradScaler, "scaler:update()")
+  check.colon(check.has(self, "init_scale"), "scaler:update()")
   check.no_more("update", ...)
   if not self.enabled then
     return
@@ -168,7 +168,7 @@ end
 ---The present scale. This waits for the device.
 ---@return number
 function GradScaler:get_scale(...)
-  check.colon(getmetatable(self) == GradScaler, "scaler:get_scale()")
+  check.colon(check.has(self, "init_scale"), "scaler:get_scale()")
   check.no_more("get_scale", ...)
   return not self.enabled and 1 or self.tensors and self.tensors.scale:item() or self.init_scale
 end
@@ -182,7 +182,7 @@ end
 ---The scale and the settings, as a plain table.
 ---@return table
 function GradScaler:state_dict(...)
-  check.colon(getmetatable(self) == GradScaler, "scaler:state_dict()")
+  check.colon(check.has(self, "init_scale"), "scaler:state_dict()")
   check.no_more("state_dict", ...)
   return {
     version = STATE_VERSION,
@@ -197,7 +197,7 @@ end
 ---Restores what `state_dict` gave.
 ---@param saved table
 function GradScaler:load_state_dict(saved, ...)
-  check.colon(getmetatable(self) == GradScaler, "scaler:load_state_dict(saved)")
+  check.colon(check.has(self, "init_scale"), "scaler:load_state_dict(saved)")
   check.no_more("load_state_dict", ...)
   local fits = type(saved) == "table" and saved.version == STATE_VERSION
   check.that(

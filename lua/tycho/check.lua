@@ -127,6 +127,14 @@ function check.one_of(name, value, choices)
   check.that(false, name, 'one of "' .. table.concat(choices, '", "') .. '"', value)
 end
 
+---Knows an object by a field, so that a user's wrapper that inherits from it counts too.
+---@param value any
+---@param field string
+---@return boolean
+function check.has(value, field)
+  return type(value) == "table" and value[field] ~= nil
+end
+
 ---Fails unless a method got its object, which it does not when it is called with a dot.
 ---@param ok any
 ---@param call string How it should be called.
@@ -136,12 +144,12 @@ function check.colon(ok, call)
   end
 end
 
----Refuses named entries, which a loop over the list would pass over. A count in `n` may stay.
+---Refuses named entries, which a loop over the list would pass over. A count in `n` and text labels may stay.
 ---@param name string
 ---@param list table
 function check.no_names(name, list)
-  for key in pairs(list) do
-    if type(key) ~= "number" and key ~= "n" then
+  for key, value in pairs(list) do
+    if type(key) ~= "number" and key ~= "n" and type(value) ~= "string" then
       check.fail("%s must be a plain list, but has the key %s", name, check.describe(key))
     end
   end

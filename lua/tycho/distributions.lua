@@ -71,7 +71,7 @@ end
 ---@param ... any sample_shape, generator
 ---@return tycho.Tensor
 function Categorical:sample(...)
-  check.colon(getmetatable(self) == Categorical, "distribution:sample()")
+  check.colon(check.has(self, "logits"), "distribution:sample()")
   local args = read_sample(...)
   local leading, count = leading_shape(args.sample_shape), 1
   for _, size in ipairs(leading) do
@@ -85,7 +85,7 @@ end
 ---@param value tycho.Tensor
 ---@return tycho.Tensor
 function Categorical:log_prob(value, ...)
-  check.colon(getmetatable(self) == Categorical, "distribution:log_prob(value)")
+  check.colon(check.has(self, "logits"), "distribution:log_prob(value)")
   check.no_more("log_prob", ...)
   check.tensor("value", value)
   local logits, classes = self.logits, value:unsqueeze(-1)
@@ -101,7 +101,7 @@ end
 ---The entropy of each distribution in the batch.
 ---@return tycho.Tensor
 function Categorical:entropy(...)
-  check.colon(getmetatable(self) == Categorical, "distribution:entropy()")
+  check.colon(check.has(self, "logits"), "distribution:entropy()")
   check.no_more("entropy", ...)
   return -(self.probs * self.logits:masked_fill(self.probs:eq(0), 0)):sum(-1)
 end
@@ -148,7 +148,7 @@ end
 ---@param ... any sample_shape, generator
 ---@return tycho.Tensor
 function Normal:rsample(...)
-  check.colon(getmetatable(self) == Normal, "distribution:rsample()")
+  check.colon(check.has(self, "loc"), "distribution:rsample()")
   local args = read_sample(...)
   local options = { dtype = self.loc.dtype, device = self.loc.device, generator = args.generator }
   return self.loc + self.scale * ty.randn(joined(leading_shape(args.sample_shape), self.batch_shape), options)
@@ -158,7 +158,7 @@ end
 ---@param ... any sample_shape, generator
 ---@return tycho.Tensor
 function Normal:sample(...)
-  check.colon(getmetatable(self) == Normal, "distribution:sample()")
+  check.colon(check.has(self, "loc"), "distribution:sample()")
   return ty.no_grad(self.rsample, self, ...)
 end
 
@@ -166,7 +166,7 @@ end
 ---@param value tycho.Tensor|number
 ---@return tycho.Tensor
 function Normal:log_prob(value, ...)
-  check.colon(getmetatable(self) == Normal, "distribution:log_prob(value)")
+  check.colon(check.has(self, "loc"), "distribution:log_prob(value)")
   check.no_more("log_prob", ...)
   return -0.5 * ((value - self.loc) / self.scale):square() - self.scale:log() - LOG_ROOT_TWO_PI
 end
@@ -175,7 +175,7 @@ end
 ---@param value tycho.Tensor|number
 ---@return tycho.Tensor
 function Normal:cdf(value, ...)
-  check.colon(getmetatable(self) == Normal, "distribution:cdf(value)")
+  check.colon(check.has(self, "loc"), "distribution:cdf(value)")
   check.no_more("cdf", ...)
   return 0.5 * ((self.loc - value) / (self.scale * math.sqrt(2))):erfc()
 end
@@ -183,7 +183,7 @@ end
 ---The entropy of each distribution in the batch.
 ---@return tycho.Tensor
 function Normal:entropy(...)
-  check.colon(getmetatable(self) == Normal, "distribution:entropy()")
+  check.colon(check.has(self, "loc"), "distribution:entropy()")
   check.no_more("entropy", ...)
   return self.scale:log() + (0.5 + LOG_ROOT_TWO_PI)
 end

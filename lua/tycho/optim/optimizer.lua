@@ -111,7 +111,7 @@ end
 ---Adds parameters with options of their own: `opt:add_param_group({ params = head:parameters(), lr = 0.1 })`.
 ---@param given table
 function Optimizer:add_param_group(given, ...)
-  check.colon(Optimizer.is_optimizer(self), "opt:add_param_group(group)")
+  check.colon(check.has(self, "algorithm"), "opt:add_param_group(group)")
   check.no_more("add_param_group", ...)
   check.that(is_plain(given) and given.params, "a parameter group", "a table with the field params", given)
   local group = make_group(self, checked_parameters(self, given.params), given, self.defaults)
@@ -159,7 +159,7 @@ local read_zero_grad = check.signature("zero_grad", "set_to_none?")
 ---Drops the gradients, or with `false` fills them with zeros.
 ---@param ... any set_to_none
 function Optimizer:zero_grad(...)
-  check.colon(Optimizer.is_optimizer(self), "opt:zero_grad()")
+  check.colon(check.has(self, "algorithm"), "opt:zero_grad()")
   local keep = select("#", ...) > 0 and read_zero_grad(...).set_to_none == false
   guard_revision(self)
   for _, group in ipairs(self.groups) do
@@ -187,7 +187,7 @@ end
 ---@param closure? fun(): tycho.Tensor Runs first, to compute the gradients.
 ---@return tycho.Tensor? loss What `closure` returned.
 function Optimizer:step(closure, ...)
-  check.colon(Optimizer.is_optimizer(self), "opt:step()")
+  check.colon(check.has(self, "algorithm"), "opt:step()")
   check.no_more("step", ...)
   local loss = closure and ty.enable_grad(closure)
   self:step_unless(nil)
@@ -197,7 +197,7 @@ end
 ---The options and each parameter's state, in order, as plain tables. The tensors are the optimiser's own.
 ---@return table
 function Optimizer:state_dict(...)
-  check.colon(Optimizer.is_optimizer(self), "opt:state_dict()")
+  check.colon(check.has(self, "algorithm"), "opt:state_dict()")
   check.no_more("state_dict", ...)
   local saved = { version = STATE_VERSION, algorithm = self.algorithm.name, state = {}, param_groups = {} }
   for i, group in ipairs(self.groups) do
@@ -239,7 +239,7 @@ end
 ---changes.
 ---@param saved table From `state_dict` of the same kind of optimiser, over parameters in the same order.
 function Optimizer:load_state_dict(saved, ...)
-  check.colon(Optimizer.is_optimizer(self), "opt:load_state_dict(saved)")
+  check.colon(check.has(self, "algorithm"), "opt:load_state_dict(saved)")
   check.no_more("load_state_dict", ...)
   if not (is_plain(saved) and is_plain(saved.state) and is_plain(saved.param_groups)) then
     refuse("expected an optimiser's state_dict, got %s", check.describe(saved))

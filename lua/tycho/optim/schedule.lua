@@ -18,7 +18,7 @@ local Schedule = {}
 ---Moves on by one step, whatever the schedule measures its time in.
 ---@param ... any What the schedule watches, if anything.
 function Schedule:step(...)
-  check.colon(check.has(self, "base_lrs"), "schedule:step()")
+  check.colon(check.has(self, "optimizer"), "schedule:step()")
   local watched = self:observe(...)
   if not recording.active() then
     return self:advance(watched)
@@ -75,7 +75,7 @@ end
 ---Each group's learning rate.
 ---@return number[]
 function Schedule:get_last_lr(...)
-  check.colon(check.has(self, "base_lrs"), "schedule:get_last_lr()")
+  check.colon(check.has(self, "optimizer"), "schedule:get_last_lr()")
   check.no_more("get_last_lr", ...)
   local rates = {}
   for i, group in ipairs(self.optimizer.param_groups) do
@@ -97,7 +97,7 @@ end
 ---The arguments and the progress, as a plain table.
 ---@return table
 function Schedule:state_dict(...)
-  check.colon(check.has(self, "base_lrs"), "schedule:state_dict()")
+  check.colon(check.has(self, "optimizer"), "schedule:state_dict()")
   check.no_more("state_dict", ...)
   local saved = { version = STATE_VERSION, schedule = self.name, last_lr = self:get_last_lr(), fields = {} }
   for key, value in pairs(self) do
@@ -135,7 +135,7 @@ end
 ---Restores the schedule and the optimiser's learning rates, so the two may be loaded in either order.
 ---@param saved table
 function Schedule:load_state_dict(saved, ...)
-  check.colon(check.has(self, "base_lrs"), "schedule:load_state_dict(saved)")
+  check.colon(check.has(self, "optimizer"), "schedule:load_state_dict(saved)")
   check.no_more("load_state_dict", ...)
   check_state(self, saved)
   for key, value in pairs(self) do

@@ -106,13 +106,11 @@ end
 function signature.of_function(fn, notes)
   local optional, declared, info = {}, {}, debug.getinfo(fn, "u")
   for _, param in ipairs(notes.params) do
-    if param.rest ~= "nil" then
-      optional[param.name:match("[^?]*")] = param.name:find("?", 1, true) and "nil" or false
-    end
+    optional[param.name:match("[^?]*")] = param.name:find("?", 1, true) and "nil" or false
   end
   for i = 1, info.nparams + 1 do
     local name = i <= info.nparams and debug.getlocal(fn, i) or "..."
-    -- A `...` that is undocumented, or of type nil, is only there to refuse a surplus.
+    -- An undocumented `...` is only there to refuse a surplus.
     local wanted = name ~= "..." or info.isvararg and optional[name] ~= nil
     if wanted and name ~= "self" then
       local default = optional[name] or nil

@@ -73,6 +73,18 @@ devices.each("an imported model", function(device)
     agrees(written(10, graph), device, { ty.randn(2, 4) })
   end)
 
+  runtime.it("suppresses overlaps among thousands of boxes", function()
+    local graph = [[
+      detect (float[1, N, 4] boxes, float[1, 2, N] scores, int64[1] most) => (int64[K, 3] y)
+      <float[1] iou = {0.3}, float[1] least = {0.1}> { y = NonMaxSuppression(boxes, scores, most, iou, least) }]]
+    ty.manual_seed(1)
+    local low = ty.rand(1, 3000, 2) * 30
+    local boxes = ty.cat({ low, low + 1 + ty.rand(1, 3000, 2) }, 3)
+    local scores = ty.randperm(6000):reshape(1, 2, 3000) / 6000
+    local all, few = ty.tensor({ 0x7FFFFFFFFFFFFFFFLL }), ty.tensor({ 450 }):long()
+    agrees(written(11, graph), device, { boxes, scores, all }, { boxes, scores, few })
+  end)
+
   runtime.it("saturates bytes where a cubic resize overshoots", function()
     local graph = [[
       edge (uint8[4] x) => (uint8[8] y)

@@ -97,23 +97,38 @@ define("TopK", "X $K?", "axis:int=-1 k:int largest:flag=1 sorted:flag=1", functi
   return values, positions - 1
 end)
 
--- Whether box i overlaps box j by more than the threshold, for boxes as rows of their two corners.
-local function overlaps(low, high, threshold)
-  local area = (high - low):prod(2)
-  local sides = ty.minimum(high:unsqueeze(2), high) - ty.maximum(low:unsqueeze(2), low)
-  local shared = sides:clamp_min(0):prod(3)
-  return (shared / (area:unsqueeze(2) + area - shared)):gt(threshold)
+local BOXES_AT_ONCE = 512
+
+-- Whether box i of `a` overlaps box j of `b` by more than the threshold. Boxes are [count, 2 corners, 2].
+local function overlaps(a, b, threshold)
+  local low, high = unpack(a:unsqueeze(2):unbind(3))
+  local other_low, other_high = unpack(b:unbind(2))
+  local shared = (ty.minimum(high, other_high) - ty.maximum(low, other_low)):clamp_min(0):prod(3)
+  return (shared / ((high - low):prod(3) + (other_high - other_low):prod(2) - shared)):gt(threshold)
 end
 
--- Each round settles at least the best box not yet settled, and in practice nearly all.
-local function survivors(low, high, threshold)
-  local beats = overlaps(low, high, threshold):triu(1)
-  local kept = ty.ones({ #low }, { dtype = "bool", device = low.device })
+-- Which of `boxes`, best first, no kept box overlaps. Each round settles at least the best box not yet settled,
+-- and in practice nearly all.
+local function survivors(boxes, earlier, threshold)
+  local free = overlaps(earlier, boxes, threshold):any(1):logical_not()
+  local beats, kept = overlaps(boxes, boxes, threshold):triu(1), free
   repeat
     local before = kept
-    kept = beats:logical_and(kept:unsqueeze(2)):any(1):logical_not()
+    kept = beats:logical_and(kept:unsqueeze(2)):any(1):logical_not():logical_and(free)
   until kept:equal(before)
   return kept
+end
+
+-- The first `most` of the `ranked` boxes that stay. In parts, since all pairs of a detector's boxes take gigabytes.
+local function suppress(boxes, ranked, threshold, most)
+  local chosen = ranked:narrow(1, 1, 0)
+  for first = 1, #ranked, BOXES_AT_ONCE do
+    if #chosen < most then
+      local part = ranked:narrow(1, first, math.min(BOXES_AT_ONCE, #ranked - first + 1))
+      chosen = ty.cat({ chosen, part[survivors(boxes[part], boxes[chosen], threshold)] })
+    end
+  end
+  return chosen:narrow(1, 1, math.max(math.min(most, #chosen), 0))
 end
 
 define(
@@ -126,15 +141,14 @@ define(
     local a, b = unpack(boxes:detach():split({ 2, 2 }, 3))
     local low = node.center_point_box and a - b / 2 or ty.minimum(a, b)
     local high = node.center_point_box and a + b / 2 or ty.maximum(a, b)
+    local corners = ty.stack({ low, high }, 3)
     local sorted, order = scores:detach():sort(3, true)
     local counts = sorted:gt(least or -math.huge):sum(3):totable()
     local rows = { ty.zeros({ 0, 3 }, { dtype = "int64", device = node.device }) }
     for batch, classes in ipairs(counts) do
       for class, count in ipairs(classes) do
         if count > 0 then
-          local ranked = order[{ batch, class, { 1, count } }]
-          ranked = ranked[survivors(low[batch][ranked], high[batch][ranked], iou or 0)]
-          ranked = ranked:narrow(1, 1, math.max(math.min(most or 0, #ranked), 0))
+          local ranked = suppress(corners[batch], order[{ batch, class, { 1, count } }], iou or 0, most or 0)
           rows[#rows + 1] = ty.stack({ ty.full_like(ranked, batch), ty.full_like(ranked, class), ranked }, 2)
             - 1
         end

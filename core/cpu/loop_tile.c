@@ -52,13 +52,12 @@ static ty_strips check(ty_tile_cursor *cursor, const ty_step *step)
             limit = ty_value_grid(cursor, step->c);
     int64_t *home = (int64_t *)(cursor->workspace + step->home);
     if (cursor->plan->steps[step->a].shape == step->shape) {
-        bool all = true;
-        for (size_t i = 0, count = ty_count_in(cursor, step->shape); i < count; i++) {
-            home[i] = ((const int64_t *)ok.data)[i];
-            all &= home[i] != 0;
-        }
-        if (all)
-            return ty_padded(cursor, step, (char *)home);
+        int64_t least = INT64_MAX;
+        size_t count = ty_count_in(cursor, step->shape);
+        ty_tile.reduce_each_row[TY_REDUCE_MIN - TY_REDUCE_SUM][ty_type_slot(TY_INT64)](&least, ok.data, 1,
+                                                                                       (int)count);
+        if (least > 0)
+            return ty_padded(cursor, step, memmove(home, ok.data, count * sizeof *home));
     }
     int rows = ty_rows_in(cursor, step->shape), columns = ty_columns_in(cursor, step->shape);
     for (int i = 0; i < rows; i++)

@@ -31,10 +31,7 @@ static double support(const axis *a)
     return (a->filter == CUBIC ? 2 : 1) * (a->antialias ? fmax(a->scale, 1) : 1);
 }
 
-/* The cubic convolution kernel with parameter a, or the triangle, at distance d. */
-#define FILTER_AT_D \
-    "where(cubic, where(d < 1, ((a + 2) * d - (a + 3)) * d * d + 1," \
-    "                   where(d < 2, (((d - 5) * d + 8) * d - 4) * a, 0)), max(1 - d, 0))"
+#define FILTER_AT_D "where(cubic, " TY_CUBIC_AT_D ", max(1 - d, 0))"
 
 static table forward_table(const axis *a)
 {

@@ -22,6 +22,7 @@
     X(convolution) \
     X(pooling) \
     X(interpolation) \
+    X(warping) \
     X(products) \
     X(einsum) \
     X(reductions) \

@@ -8,6 +8,10 @@
 /* Larger strides, paddings and windows are refused, which keeps products of two within 64 bits. */
 #define TY_MAX_WINDOW_SETTING (INT64_C(1) << 30)
 
+/* For formulas: the cubic convolution kernel with parameter a, at distance d. */
+#define TY_CUBIC_AT_D \
+    "where(d < 1, ((a + 2) * d - (a + 3)) * d * d + 1, where(d < 2, (((d - 5) * d + 8) * d - 4) * a, 0))"
+
 /* Defines NAME_1d, NAME_2d and NAME_3d for the table, from NAME(arg, dims). */
 #define TY_FOR_DIMS(type, name, dims) \
     static type name##_##dims##d(const ty_value *arg) \

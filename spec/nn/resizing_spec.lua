@@ -124,6 +124,46 @@ devices.each("interpolation", function(device)
   end
 end)
 
+devices.each("grid_sample", function(device)
+  local precise = { dtype = "float64", device = device, requires_grad = true }
+
+  local function agrees(x, grid, options)
+    local wanted = {
+      torch.eval(
+        "y = F.grid_sample(x, grid, **options); y, *torch.autograd.grad((y * y).sum(), (x, grid))",
+        { x = x, grid = grid, options = options }
+      ),
+    }
+    local y = F.grid_sample(x, grid, options)
+    for i, got in ipairs({ y, unpack(ty.grad((y * y):sum(), { x, grid })) }) do
+      expect.close(wanted[i], got, 1e-10, ("%s, result %d"):format(options.padding_mode, i))
+    end
+  end
+
+  for _, mode in ipairs({ "bilinear", "nearest", "bicubic" }) do
+    torch.it("agrees with PyTorch inside the image and far outside: " .. mode, function()
+      for _, padding in ipairs({ "zeros", "border", "reflection" }) do
+        for height, channels in pairs({ [1] = 3, [5] = 3, [6] = 17 }) do
+          local x, grid = ty.randn({ 2, channels, height, 4 }, precise), ty.randn({ 2, 6, 7, 2 }, precise) * 2
+          agrees(x, grid, { mode = mode, padding_mode = padding, align_corners = true })
+          agrees(x, grid, { mode = mode, padding_mode = padding, align_corners = false })
+        end
+      end
+    end)
+  end
+
+  torch.it("has PyTorch's slopes where a spatial transformer starts, exactly on the pixels", function()
+    local grid = F.affine_grid(ty.eye(2, 3, precise):unsqueeze(1), { 1, 2, 4, 8 })
+    agrees(ty.randn({ 1, 2, 4, 8 }, precise), grid, { padding_mode = "zeros", align_corners = false })
+  end)
+
+  it("gives 0 far outside, whatever the edge holds, and NaN at a place that is NaN", function()
+    local x = ty.tensor({ { { inf, 2, 4, nan } } }, { device = device })
+    local places = ty.tensor({ -inf, -1e30, 0, 7, inf, nan }, { device = device }):view(1, -1, 1)
+    expect.close({ { { 0, 0, 3, 0, 0, nan } } }, F.grid_sample(x, places))
+  end)
+end)
+
 describe("pooling and interpolation", function()
   local x = ty.ones(1, 2, 4, 4)
   for text, call in pairs({
@@ -138,6 +178,8 @@ describe("pooling and interpolation", function()
     ['got "cubic"'] = { F.interpolate, x, 8, { mode = "cubic" } },
     ['align_corners has no meaning in mode "nearest"'] = { F.interpolate, x, 8, { align_corners = false } },
     ["sizes must be from 1 to 2^30, got 0"] = { F.interpolate, x, { scale_factor = 0.1 } },
+    ["grid must be [1, then 2 sizes, then 2], got float32[1, 2, 4, 4]"] = { F.grid_sample, x, x },
+    ["theta must be [1, 2, 3] for that size"] = { F.affine_grid, ty.eye(2, 3), x.shape },
     ["channels of input float32[1, 2, 4, 4] must be divisible by 4"] = { F.pixel_shuffle, x, 2 },
   }) do
     it("say: " .. text, function()

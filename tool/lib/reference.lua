@@ -16,7 +16,7 @@ local operator_sections = {
   { "Indexing", "gather selection subscripts" },
   { "Products", "matmul products einsum" },
   { "Activations and dropout", "activations gates dropout" },
-  { "Convolution, pooling and resizing", "convolution pooling interpolation" },
+  { "Convolution, pooling and resizing", "convolution pooling interpolation warping" },
   { "Norms and attention", "norms batch_norm attention" },
   { "Losses and metrics", "losses classification" },
 }

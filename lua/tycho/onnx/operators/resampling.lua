@@ -173,52 +173,13 @@ define(
   end
 )
 
-local function reflect(at, low, high)
-  local span = high - low
-  return span > 0 and high - ((at - low) % (2 * span) - span):abs() or at * 0
-end
-
--- The taps of one coordinate of the grid: for each, its indices and weights.
-local function grid_taps(node, coordinate, size)
-  local at = node.align_corners and (coordinate + 1) / 2 * (size - 1) or ((coordinate + 1) * size - 1) / 2
-  local margin = node.align_corners and 0 or 0.5
-  local taps, reach = {}, node.mode:find("cubic") and 2 or 1
-  for offset = node.mode == "nearest" and 1 or 1 - reach, reach do
-    local index = node.mode == "nearest" and at:detach():round() or at:detach():floor() + offset
-    local distance = node.mode == "nearest" and at:detach() * 0 or (at - index):abs()
-    local weight = reach == 2 and cubic_weight(distance, -0.75) or 1 - distance
-    index = node.padding_mode == "reflection" and reflect(index, -margin, size - 1 + margin) or index
-    local inside = index:clamp(0, size - 1)
-    taps[#taps + 1] = { inside:long(), node.padding_mode == "zeros" and weight * inside:eq(index) or weight }
-  end
-  return taps
-end
-
 define(
   "GridSample",
   "X grid",
   "align_corners:flag mode:linear|nearest|cubic|bilinear|bicubic=linear padding_mode:zeros|border|reflection=zeros",
   function(node, x, grid)
-    local count, corners = x:dim() - 2, { { 0, 1 } }
-    check.that(
-      count <= 3 and grid:size(-1) == count,
-      "the grid",
-      "of one coordinate for each of 1 to 3 axes",
-      grid
-    )
-    for i = 1, count do
-      local size, grown = x:size(i + 2), {}
-      for _, tap in ipairs(grid_taps(node, grid:select(-1, count + 1 - i):flatten(2):unsqueeze(2), size)) do
-        for _, corner in ipairs(corners) do
-          grown[#grown + 1] = { corner[1] * size + tap[1], corner[2] * tap[2] }
-        end
-      end
-      corners = grown
-    end
-    local planes, y = x:flatten(3), 0
-    for _, corner in ipairs(corners) do
-      y = y + planes:gather(3, (corner[1] + 1):expand(-1, x:size(2), -1)) * corner[2]
-    end
-    return y:unflatten(3, { unpack(grid.shape, 2, count + 1) }):type_as(x)
+    local mode = ({ linear = "bilinear", cubic = "bicubic" })[node.mode] or node.mode
+    local image = x:is_floating_point() and x or x:double()
+    return F.grid_sample(image, grid, mode, node.padding_mode, node.align_corners or false):type_as(x)
   end
 )

@@ -217,6 +217,31 @@ function rules.interpolate(a, y)
   return op.Resize(a.input, false, false, y.shape, how)
 end
 
+function rules.grid_sample(a, y)
+  values.require(#y.shape == 4, "in other than two dimensions")
+  local how = { mode = a.mode, padding_mode = a.padding_mode, align_corners = a.align_corners and 1 or 0 }
+  return op.GridSample(a.input, cast(a.grid, y.dtype), how)
+end
+
+-- AffineGrid came after our opset.
+function rules.affine_grid(a, y)
+  local dims = #y.shape - 2
+  local function column(index)
+    return op.Unsqueeze(
+      op.Gather(a.theta, values.constant(index, "int64"), { axis = 2 }),
+      values.range(1, dims)
+    )
+  end
+  local grid = column(dims)
+  for axis = 1, dims do
+    local size = y.shape[axis + 1]
+    local line = (cast(values.count_to(size), y.dtype) * 2 + (1 - size))
+      / math.max(a.align_corners and size - 1 or size, 1)
+    grid = grid + column(dims - axis) * op.Unsqueeze(line, values.range(1, dims + 1 - axis))
+  end
+  return grid
+end
+
 function rules.pixel_shuffle(a, y)
   local images = op.Reshape(a.input, { -1, unpack(a.input.shape, #y.shape - 2) })
   return reshape(op.DepthToSpace(images, { blocksize = a.upscale_factor, mode = "CRD" }), y.shape)

@@ -24,7 +24,9 @@
     CONVERTER(f64_to_##name, T, double, from_real) \
     CONVERTER(i64_to_##name, T, int64_t, from_integer)
 
-#define INTEGER(name, T) LOADS(name, T, v, v) STORES(name, T, ty_real_to_integer(v), v)
+#define INTEGER(name, T) \
+    LOADS(name, T, v, v) \
+    STORES(name, T, ty_real_to_integer(v), v)
 
 TY_INLINE float widen_bfloat(uint16_t bits)
 {
@@ -41,19 +43,23 @@ TY_INLINE uint32_t round_to_bfloat(float value)
     return (isnan(value) ? word | 0x400000 : word + 0x7fff + ((word >> 16) & 1)) >> 16;
 }
 
-// clang-format off
-LOADS(flag, uint8_t, v != 0, v != 0) STORES(flag, uint8_t, v != 0, v != 0)
-INTEGER(u8, uint8_t) INTEGER(i8, int8_t) INTEGER(i16, int16_t) INTEGER(i32, int32_t)
-LOADS(f32, float, v, ty_real_to_integer(v)) LOADS(f64, double, v, ty_real_to_integer(v)) LOADS(i64, int64_t, v, v)
+LOADS(flag, uint8_t, v != 0, v != 0)
+STORES(flag, uint8_t, v != 0, v != 0)
+INTEGER(u8, uint8_t)
+INTEGER(i8, int8_t)
+INTEGER(i16, int16_t)
+INTEGER(i32, int32_t)
+LOADS(f32, float, v, ty_real_to_integer(v))
+LOADS(f64, double, v, ty_real_to_integer(v))
+LOADS(i64, int64_t, v, v)
 LOADS(bf16, uint16_t, widen_bfloat(v), ty_real_to_integer(widen_bfloat(v)))
 STORES(bf16, uint16_t, round_to_bfloat((float)v), round_to_bfloat((float)v))
 LOADS(f16, uint16_t, ty_half_to_float(v), ty_real_to_integer(ty_half_to_float(v)))
 STORES(f16, uint16_t, ty_float_to_half((float)v), ty_float_to_half((float)v))
 CONVERTER(small_f32_to_i64, int64_t, float, (int32_t)v)
 CONVERTER(small_i64_to_f32, float, int64_t, (int32_t)v)
-    // clang-format on
 
-    static void widen_halves(void *to, const void *from, size_t count)
+static void widen_halves(void *to, const void *from, size_t count)
 {
     size_t i = 0;
 #ifdef TY_INTRINSIC

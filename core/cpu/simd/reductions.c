@@ -18,8 +18,11 @@
     { \
         for (int i = 0; i < rows; i++) { \
             const T *row = (const T *)x + (ptrdiff_t)i * columns; \
-            TY_INDEPENDENT for (int j = 0; j < columns; j++)((Total *)totals)[j] = \
-                combine(((Total *)totals)[j], (Total)row[j]); \
+            Total *total = totals; \
+            TY_INDEPENDENT for (int j = 0; j < columns; j++) \
+            { \
+                total[j] = combine(total[j], (Total)row[j]); \
+            } \
         } \
     }
 // NOLINTEND(bugprone-macro-parentheses)
@@ -29,16 +32,20 @@
 #define LARGER(a, b) (isnan(a) || (a) > (b) ? (a) : (b))
 #define SMALLER(a, b) (isnan(a) || (a) < (b) ? (a) : (b))
 
-// clang-format off
-REDUCERS(sum_f32, float, double, SUM) REDUCERS(product_f32, float, double, PRODUCT)
-REDUCERS(max_f32, float, double, LARGER) REDUCERS(min_f32, float, double, SMALLER)
-REDUCERS(sum_f64, double, double, SUM) REDUCERS(product_f64, double, double, PRODUCT)
-REDUCERS(max_f64, double, double, LARGER) REDUCERS(min_f64, double, double, SMALLER)
-REDUCERS(sum_i64, uint64_t, uint64_t, SUM) REDUCERS(product_i64, uint64_t, uint64_t, PRODUCT)
-REDUCERS(max_i64, int64_t, int64_t, TY_MAX) REDUCERS(min_i64, int64_t, int64_t, TY_MIN)
-    // clang-format on
+REDUCERS(sum_f32, float, double, SUM)
+REDUCERS(product_f32, float, double, PRODUCT)
+REDUCERS(max_f32, float, double, LARGER)
+REDUCERS(min_f32, float, double, SMALLER)
+REDUCERS(sum_f64, double, double, SUM)
+REDUCERS(product_f64, double, double, PRODUCT)
+REDUCERS(max_f64, double, double, LARGER)
+REDUCERS(min_f64, double, double, SMALLER)
+REDUCERS(sum_i64, uint64_t, uint64_t, SUM)
+REDUCERS(product_i64, uint64_t, uint64_t, PRODUCT)
+REDUCERS(max_i64, int64_t, int64_t, TY_MAX)
+REDUCERS(min_i64, int64_t, int64_t, TY_MIN)
 
-    static void sum_floats_each_row(void *totals, const void *x, int rows, int columns)
+static void sum_floats_each_row(void *totals, const void *x, int rows, int columns)
 {
     if (columns < 4) {
         sum_f32_each_row(totals, x, rows, columns);

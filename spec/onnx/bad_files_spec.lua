@@ -155,3 +155,22 @@ describe("external data", function()
     refused(external("data/weights", "0", "400"), "another length")
   end)
 end)
+
+describe("a Scan node", function()
+  it("says when an input is left out", function()
+    local body = encoded("Graph", { inputs = { { name = "row" } }, outputs = { { name = "row" } } })
+    local attributes =
+      { { name = "body", type = 5, graph = body }, { name = "num_scan_inputs", type = 2, int = 1 } }
+    for version, inputs in pairs({ [8] = { "" }, [9] = { "", "x" }, [18] = {} }) do
+      local node = { op_type = "Scan", inputs = inputs, outputs = { "y" }, attributes = attributes }
+      local graph = { inputs = { { name = "x" } }, nodes = { node }, outputs = { { name = "y" } } }
+      shell.write(
+        path,
+        encoded("Model", { ir_version = 8, opsets = { { version = version } }, graph = graph })
+      )
+      expect.error(function()
+        ty.onnx.load(path)(ty.ones(2, 2))
+      end, "Scan", "each state and scanned input")
+    end
+  end)
+end)

@@ -66,6 +66,15 @@ local function setting(list, i)
   return list and list[i] or 0
 end
 
+-- Only opset 8's first input is optional, which a declaration cannot say.
+local function all_present(...)
+  local values = { ... }
+  for i = 1, math.max(select("#", ...), 1) do
+    check.tensor("each state and scanned input", values[i])
+  end
+  return values
+end
+
 local function scan(node, values)
   local count, rows = #values - node.num_scan_inputs, {}
   check.range("num_scan_inputs", node.num_scan_inputs, 1, #values)
@@ -118,11 +127,11 @@ define(
     scan_output_axes:ints scan_output_directions:ints]],
   function(node, lengths, ...)
     if node.opset > 8 then
-      return unpack(scan(node, { lengths, ... }))
+      return unpack(scan(node, all_present(lengths, ...)))
     end
     check.that(not lengths, "sequence_lens", "absent", lengths)
     local rows = {}
-    for i, x in ipairs({ ... }) do -- opset 8 has a batch dimension
+    for i, x in ipairs(all_present(...)) do -- opset 8 has a batch dimension
       rows[i] = function(row)
         return x[row]
       end

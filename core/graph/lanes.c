@@ -4,9 +4,9 @@
 
 #include <stdlib.h>
 
-#define MOST_STEPS 8192               /* finding what waits for reused memory takes quadratic time */
-#define LINK_BYTES (INT64_C(4) << 20) /* could be moved while one kernel of a chain hands over to the next \
-                                       */
+#define MOST_STEPS 8192 /* finding what waits for reused memory takes quadratic time */
+/* What could be moved while one kernel of a chain hands over to the next. */
+#define LINK_BYTES (INT64_C(4) << 20)
 
 typedef struct {
     int64_t height;     /* a rough cost of the longest chain that starts here */

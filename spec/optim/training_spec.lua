@@ -36,6 +36,37 @@ describe("an optimiser", function()
     end
   end)
 
+  it("refuses a schedule's state that the schedule could not have had, and stays as it was", function()
+    local opt = optim.SGD({ ty.parameter(ty.ones(1)) }, 0.5)
+    local schedule = optim.lr_scheduler.CosineAnnealingWarmRestarts(opt, 3, 2)
+    local before = schedule:state_dict()
+    for _, damage in ipairs({
+      { "base_lrs", true },
+      { "base_lrs", { "x" } },
+      { "eta_min", "0" },
+      { "last_epoch", { 1 } },
+      { "T_0", 0 },
+    }) do
+      local saved = schedule:state_dict()
+      saved.last_lr[1], saved.fields[damage[1]] = 9, damage[2]
+      expect.error(function()
+        schedule:load_state_dict(saved)
+      end, "nothing was loaded")
+      assert.same(before, schedule:state_dict())
+    end
+  end)
+
+  it("loads a plateau's state whether or not either side has seen a metric", function()
+    local plateau = optim.lr_scheduler.ReduceLROnPlateau(optim.SGD({ ty.parameter(ty.ones(1)) }))
+    local fresh = plateau:state_dict()
+    plateau:step(2)
+    local stepped = plateau:state_dict()
+    for _, saved in ipairs({ fresh, stepped }) do
+      plateau:load_state_dict(saved)
+      assert.same(saved, plateau:state_dict())
+    end
+  end)
+
   it("reads the states of version 1", function()
     local p = ty.parameter(ty.zeros(1))
     local opt, scaler = optim.SGD({ p }), ty.amp.GradScaler()

@@ -200,12 +200,18 @@ function OneCycle:prepare()
   for _, key in ipairs({ "max_lr", "base_momentum", "max_momentum" }) do
     spread_over_groups(self, key, "number")
   end
-  for i, group in ipairs(self.optimizer.param_groups) do
+  for _, group in ipairs(self.optimizer.param_groups) do
     if self.cycle_momentum and not (group.betas or group.momentum) then
       check.fail("OneCycleLR: the optimiser has no momentum to cycle; pass cycle_momentum = false")
     end
+  end
+end
+
+function OneCycle:begin()
+  for i, group in ipairs(self.optimizer.param_groups) do
     group.initial_lr = self.max_lr[i] / self.div_factor
   end
+  Schedule.begin(self)
 end
 
 -- The value now of something that goes from `outer` to `peak`, back if there are three phases, then to `final`.
@@ -259,7 +265,7 @@ lr_scheduler.OneCycleLR = define(
   OneCycle
 )
 
-local Plateau = {}
+local Plateau = { unset = "best" }
 
 function Plateau:prepare()
   check.one_of("ReduceLROnPlateau: mode", self.mode, { "min", "max" })

@@ -11,6 +11,7 @@ local STATE_VERSION = 1
 ---@field last_epoch integer Steps taken.
 ---@field base_lrs number[] Each group's learning rate before any schedule.
 ---@field compounds? boolean Whether each step multiplies the rate by a factor.
+---@field unset? string The field that is false until it has a number.
 ---@field rate fun(self: any, lr: number, base: number, group: integer): number From the last step's rate.
 ---@field [string] any
 local Schedule = {}
@@ -112,14 +113,38 @@ function Schedule:state_dict(...)
   return saved
 end
 
+local function is_like(value, model)
+  if type(value) ~= "table" or type(model) ~= "table" then
+    return type(value) == type(model)
+  end
+  for i = 1, #value do
+    if type(value[i]) ~= type(model[1] or 0) then
+      return false
+    end
+  end
+  return is_saved(value)
+end
+
+-- Whether the saved fields have the types of the schedule's own, and values that its constructor takes.
+local function fields_fit(self, fields)
+  local trial = {}
+  for key, value in pairs(self) do
+    if is_saved(value) then
+      local saved = fields[key]
+      if not (key == self.unset and (saved == false or type(saved) == "number") or is_like(saved, value)) then
+        return false
+      end
+      value = saved
+    end
+    trial[key] = value
+  end
+  return pcall(self.prepare, setmetatable(trial, getmetatable(self)))
+end
+
 local function check_state(self, saved)
   local fits = type(saved) == "table" and saved.version == STATE_VERSION and saved.schedule == self.name
-  fits = fits and type(saved.fields) == "table" and type(saved.last_lr) == "table"
-  fits = fits and #saved.last_lr == #self.optimizer.param_groups
-  for key, value in pairs(fits and self or {}) do
-    fits = fits and (not is_saved(value) or is_saved(saved.fields[key]))
-  end
-  if not fits then
+  fits = fits and is_like(saved.last_lr, {}) and #saved.last_lr == #self.optimizer.param_groups
+  if not (fits and type(saved.fields) == "table" and fields_fit(self, saved.fields)) then
     check.fail(
       "load_state_dict: nothing was loaded: expected the state (version %d) of a %s for %d groups",
       STATE_VERSION,
@@ -166,8 +191,8 @@ function Schedule:begin()
   end
 end
 
----Makes a schedule's constructor. `class` has `rate` or an `advance` of its own, and may have `prepare`, which
----checks the arguments.
+---Makes a schedule's constructor. `class` has `rate` or an `advance` of its own, and `prepare`, which checks the
+---arguments and changes nothing outside the schedule.
 ---@param name string
 ---@param signature string Without the optimiser.
 ---@param defaults table<string, any>
@@ -186,9 +211,7 @@ function Schedule.define(name, signature, defaults, class)
       end
     end
     recording.self_guarded[self] = true
-    if self.prepare then
-      self:prepare()
-    end
+    self:prepare()
     self:begin()
     return self
   end

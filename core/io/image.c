@@ -118,12 +118,10 @@ static ty_status decode(const ty_image_request *request, const uint8_t *bytes, s
     return ty_fail(TY_ERR_FILE, "%s: not a JPEG or PNG image: it starts with \"%s\"", request->name, start);
 }
 
-ty_tensor *ty_decode_image(const ty_image_request *request, const uint8_t *bytes, size_t length)
+static ty_tensor *decode_upright(const ty_image_request *request, const uint8_t *bytes, size_t length)
 {
-    if (ty_this_thread()->recorder)
-        return ty_refuse(TY_ERR_COMPILE, "%s: cannot decode an image inside ty.compile", request->name);
     ty_raster raster = {.orientation = 1};
-    if (ty_failure() || decode(request, bytes, length, &raster))
+    if (decode(request, bytes, length, &raster))
         return ty_placeholder();
     ty_tensor *pixels = upright(convert(raster.samples, request), raster.orientation);
     ty_tensor *image = TY_OP("permute", pixels, TY_INTS(2, 0, 1));
@@ -132,6 +130,20 @@ ty_tensor *ty_decode_image(const ty_image_request *request, const uint8_t *bytes
     if (!raster.is_partial)
         raster.part = request->choose_part(request->context, image->size[1], image->size[2]);
     return ty_crop(image, raster.part);
+}
+
+ty_tensor *ty_decode_image(const ty_image_request *request, const uint8_t *bytes, size_t length)
+{
+    if (ty_this_thread()->recorder)
+        return ty_refuse(TY_ERR_COMPILE, "%s: cannot decode an image inside ty.compile", request->name);
+    if (ty_failure())
+        return ty_placeholder();
+    ty_tensor *image = decode_upright(request, bytes, length);
+    if (ty_failure() == TY_ERR_MEMORY) { /* a small file can claim a large image, so say which did */
+        ty_clear_failure();
+        return ty_refuse(TY_ERR_MEMORY, "%s: %s", request->name, ty_error_message());
+    }
+    return image;
 }
 
 ty_tensor *ty_load_image(const ty_image_request *request)

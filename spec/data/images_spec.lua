@@ -115,6 +115,18 @@ describe("ty.image", function()
     refuses((image.encode(gradient(24, 24), "jpeg"):gsub("\8%z\24%z\24", "\8\200\0\200\0")), "too large")
   end)
 
+  it("names the file whose pixels do not fit in memory", function()
+    local claim = image.encode(gradient(24, 24), "jpeg"):gsub("\8%z\24%z\24", "\8\48\0\48\0")
+    local path = shell.write(folder .. "/wide.jpg", claim)
+    ty.set_memory_limit("cpu", ty.memory_stats("cpu").live + 2 ^ 26)
+    finally(function()
+      ty.set_memory_limit("cpu")
+    end)
+    expect.error(function()
+      image.load(path)
+    end, path, "out of memory")
+  end)
+
   it("lays a batch out as a grid", function()
     local sheet =
       image.grid(ty.tensor({ 1, 2, 3 }):reshape(3, 1, 1, 1), { nrow = 2, padding = 1, pad_value = 9 })

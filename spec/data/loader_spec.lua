@@ -281,6 +281,7 @@ describe("data.Loader", function()
         local set = { size = function() return 8 end, get = function(_, i) return i end }
         local function status(field)
           collectgarbage()
+          os.execute("sleep 0.2") -- the kernel counts a thread for a moment after it is joined
           return tonumber(io.open("/proc/self/status"):read("*a"):match(field .. ":%s*(%d+)"))
         end
         local threads, early

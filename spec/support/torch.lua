@@ -21,7 +21,8 @@ local function start()
   local python, fifo = os.getenv("TYCHO_PYTHON") or "python3", os.tmpname()
   os.remove(fifo)
   os.execute("mkfifo " .. quoted(fifo))
-  local command = ("exec >%s; exec %s %s"):format(quoted(fifo), quoted(python), quoted(server_script))
+  local script = 'exec >%s; python=$(command -v %s) && exec "$python" %s'
+  local command = script:format(quoted(fifo), quoted(python), quoted(server_script))
   local server = { requests = assert(io.popen(command, "w")), replies = assert(io.open(fifo, "rb")) }
   os.remove(fifo)
   server.ready = server.replies:read("*l") == "ready"

@@ -114,10 +114,7 @@ describe("the kernel cache", function()
         ty.set_memory_limit("cuda", %s)
         print(ty.compile(function() return x:narrow(1, 1, 8):matmul(x:t()):sum():reshape(1):cumsum(1) end)():item())]]
       local prefix = "tool/emulate env TYCHO_CACHE=" .. shell.quote(cache)
-      local output, status = shell.run(prefix .. gpu_process.lua(source:format(limit)))
-      assert.equal(0, status, output)
-      -- The last line, since AddressSanitizer warns of the emulator's jumps between stacks.
-      assert.equal(8 * 1024 * 256, tonumber(output:match("([^\n]*)\n$")))
+      assert.equal(8 * 1024 * 256 .. "\n", (shell.run(prefix .. gpu_process.lua(source:format(limit)))))
       return select(2, table.concat(entries()):gsub("/cublaslt/", ""))
     end
     assert.equal(0, choices_after("3 * 2 ^ 20"))

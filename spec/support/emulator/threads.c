@@ -1,10 +1,8 @@
 /* Runs a grid: a block's threads are fibers, which take turns between barriers. */
-#undef _FORTIFY_SOURCE /* it takes a jump to another stack for a mistake */
 #include "emulator.h"
 
 #include <pthread.h>
 #include <sched.h>
-#include <setjmp.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -17,13 +15,17 @@
 
 typedef enum { DONE, READY, AT_WARP, AT_BLOCK, ASLEEP } state;
 
+/* For the compiler's own jumps: sanitizers and _FORTIFY_SOURCE take a longjmp to another stack for a mistake.
+ */
+typedef void *place[5];
+
 typedef struct {
     const emulator_grid *grid;
     const void *arguments;
     unsigned long long number; /* of the block within the grid */
     char *stacks;
     unsigned started;
-    jmp_buf scheduler, fiber[MAX_THREADS];
+    place scheduler, fiber[MAX_THREADS];
     state state[MAX_THREADS];
     unsigned mask[32];
     unsigned long long handed[32], delivered[32];
@@ -60,11 +62,17 @@ _Noreturn void on_overrun(const report *where)
     die("array index out of bounds", where->line);
 }
 
+/* Out of line, since a function may not both mark a place and jump. */
+static _Noreturn __attribute__((noinline)) void jump(place to)
+{
+    __builtin_longjmp(to, 1);
+}
+
 static void pause_as(block *b, state why)
 {
     b->state[emulator_here.thread.x] = why;
-    if (!_setjmp(b->fiber[emulator_here.thread.x]))
-        _longjmp(b->scheduler, 1);
+    if (!__builtin_setjmp(b->fiber[emulator_here.thread.x]))
+        jump(b->scheduler);
 }
 
 void emulator_sync_block(void)
@@ -111,10 +119,10 @@ static __attribute__((noinline)) void start_fiber(block *b)
 static __attribute__((noinline)) void resume(block *b, unsigned thread)
 {
     emulator_here.thread.x = thread;
-    if (_setjmp(b->scheduler))
+    if (__builtin_setjmp(b->scheduler))
         return;
     if (thread < b->started)
-        _longjmp(b->fiber[thread], 1);
+        jump(b->fiber[thread]);
     start_fiber(b);
 }
 

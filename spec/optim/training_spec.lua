@@ -67,6 +67,22 @@ describe("an optimiser", function()
     end
   end)
 
+  it("loads the state of a schedule whose optimiser has gained a group", function()
+    for name, options in pairs({
+      ReduceLROnPlateau = {},
+      OneCycleLR = { max_lr = 1, total_steps = 5 },
+      LambdaLR = { lr_lambda = math.exp },
+    }) do
+      local opt = optim.Adam({ ty.parameter(ty.ones(1)) })
+      local schedule = optim.lr_scheduler[name](opt, options)
+      opt:add_param_group({ params = { ty.parameter(ty.ones(1)) } })
+      local saved = schedule:state_dict()
+      saved.last_lr[2] = 0.25
+      schedule:load_state_dict(saved)
+      assert.same(saved, schedule:state_dict())
+    end
+  end)
+
   it("reads the states of version 1", function()
     local p = ty.parameter(ty.zeros(1))
     local opt, scaler = optim.SGD({ p }), ty.amp.GradScaler()

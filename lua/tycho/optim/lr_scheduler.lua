@@ -24,6 +24,9 @@ end
 
 -- Makes the field a list with a value for each group, from that or from one value for all.
 local function spread_over_groups(self, key, kind)
+  if self.restored then -- it is a list already, and the optimiser may have gained groups since
+    return
+  end
   local given, list, count = self[key], {}, #self.optimizer.param_groups
   local name = ("%s: %s"):format(self.name, key)
   check.that(

@@ -11,6 +11,7 @@ local STATE_VERSION = 1
 ---@field last_epoch integer Steps taken.
 ---@field base_lrs number[] Each group's learning rate before any schedule.
 ---@field compounds? boolean Whether each step multiplies the rate by a factor.
+---@field restored? boolean Whether `prepare` is checking a saved state, rather than arguments.
 ---@field unset? string The field that is false until it has a number.
 ---@field rate fun(self: any, lr: number, base: number, group: integer): number From the last step's rate.
 ---@field [string] any
@@ -127,7 +128,7 @@ end
 
 -- Whether the saved fields have the types of the schedule's own, and values that its constructor takes.
 local function fields_fit(self, fields)
-  local trial = {}
+  local trial = { restored = true }
   for key, value in pairs(self) do
     if is_saved(value) then
       local saved = fields[key]

@@ -11,6 +11,11 @@ static ty_formula hide_future = {.name = "causal_mask",
                                  .outputs = "bias",
                                  .body = "bias = where(real(key <= last_seen), given, -inf)"};
 
+static ty_formula within_range = {.name = "attention_range",
+                                  .inputs = "#first #last #key",
+                                  .outputs = "sees",
+                                  .body = "sees = key >= first && key <= last"};
+
 static ty_formula masked_softmax = {
     .name = "attention_softmax",
     .inputs = "scores bias",
@@ -27,13 +32,32 @@ static ty_formula open_blind_rows = {
     .body =
         "top = amax(bias); blind = top == -inf; opened = where(blind, 0, bias - where(top < -16, top, 0))"};
 
-/* The mask and the causal rule as one tensor to add to the scores; NULL if there is neither. */
+static bool has_ranges(const ty_attention *call)
+{
+    return call->first_key || call->last_key;
+}
+
+/* bool[..., queries, keys] */
+static ty_tensor *keys_in_range(const ty_attention *call)
+{
+    ty_value first = call->first_key ? ty_tensor_value(call->first_key) : ty_integer_value(INT64_MIN);
+    ty_value last = call->last_key ? ty_tensor_value(call->last_key) : ty_integer_value(INT64_MAX);
+    ty_tensor *key = ty_positions_along(ty_origin(), ty_size(call->k, -2), 1, 2);
+    return ty_evaluate(
+        &within_range,
+        &(ty_evaluation){TY_INPUTS(first, last, key), .dtype = TY_INT64, .output_dtype = {TY_BOOL}}, NULL);
+}
+
+/* The mask, the ranges and the causal rule as one tensor to add to the scores; NULL if none. */
 static ty_tensor *additive_mask(const ty_attention *call)
 {
     ty_tensor *bias = call->mask;
     ty_dtype dtype = call->q->dtype;
     if (bias && bias->dtype == TY_BOOL)
         bias = ty_evaluate(&mask_to_bias, &(ty_evaluation){TY_INPUTS(bias), .dtype = dtype}, NULL);
+    if (has_ranges(call))
+        bias = TY_OP("where", keys_in_range(call),
+                     bias ? bias : ty_full(call->q->device, dtype, NULL, 0, ty_integer_value(0)), -INFINITY);
     if (!call->how.causal)
         return bias;
     ty_tensor *last_seen = ty_positions_along(call->how.diagonal, ty_size(call->q, -2), 0, 2);
@@ -52,10 +76,20 @@ static ty_tensor *with_query_heads(ty_tensor *x, const ty_tensor *q)
     return TY_OP("repeat_interleave", x, group, x->rank - 3);
 }
 
+/* A weight of zero does not hide NaN, so the rows that lie in no range are cleared. */
+static ty_tensor *used_rows(const ty_attention *call, ty_tensor *x)
+{
+    x = with_query_heads(x, call->q);
+    if (!has_ranges(call))
+        return x;
+    ty_tensor *used = TY_OP("any", keys_in_range(call), TY_INTS(-2));
+    return TY_OP("where", TY_OP("unsqueeze", used, -1), x, 0);
+}
+
 static ty_tensor *weights_of(const ty_attention *call)
 {
     /* Scaling first keeps half-precision scores in range. */
-    ty_tensor *keys = TY_OP("transpose", with_query_heads(call->k, call->q), -1, -2);
+    ty_tensor *keys = TY_OP("transpose", used_rows(call, call->k), -1, -2);
     ty_tensor *scores = TY_OP("matmul", TY_OP("mul", call->q, call->how.scale), keys);
     ty_tensor *mask = additive_mask(call);
     ty_value bias = mask ? ty_tensor_value(mask) : ty_real_value(0);
@@ -72,7 +106,7 @@ static ty_tensor *composed(const ty_attention *call)
     ty_tensor *weights = weights_of(call);
     if (call->how.dropout > 0)
         weights = TY_OP("dropout", weights, call->how.dropout, true);
-    return TY_OP("matmul", weights, with_query_heads(call->v, call->q));
+    return TY_OP("matmul", weights, used_rows(call, call->v));
 }
 
 /* For kernels that want an additive mask that leaves each query a key: blind queries see everything, and
@@ -105,6 +139,8 @@ static ty_tensor *fused_with_opened_mask(const ty_attention *call)
 
 static ty_tensor *attend(const ty_attention *call)
 {
+    if (has_ranges(call))
+        return composed(call);
     ty_tensor *out = ty_fused_attention(call);
     bool irregular = call->mask || call->how.diagonal != 0;
     if (!out && irregular && ty_is_half(call->q->dtype) && !ty_needs_grad(call->mask))
@@ -114,7 +150,7 @@ static ty_tensor *attend(const ty_attention *call)
 
 /* ---- Arguments ---- */
 
-enum { QUERY, KEY, VALUE, MASK, DROPOUT, IS_CAUSAL, SCALE, ENABLE_GQA, CAUSAL_ALIGN };
+enum { QUERY, KEY, VALUE, MASK, DROPOUT, IS_CAUSAL, SCALE, ENABLE_GQA, CAUSAL_ALIGN, FIRST_KEY, LAST_KEY };
 enum { ALIGN_START, ALIGN_END };
 
 /* Widens `scores`, the shape of the attention weights, by the leading dimensions of keys or values. */
@@ -149,6 +185,20 @@ static ty_status check_mask(const ty_tensor *mask, const int64_t *scores, int ra
     return TY_OK;
 }
 
+static ty_status check_range(const ty_tensor *bound, const char *what, const int64_t *scores, int rank)
+{
+    if (!bound)
+        return TY_OK;
+    TY_TRY(ty_require_integer(bound, what));
+    bool fits = bound->rank < rank;
+    for (int back = 1; fits && back <= bound->rank; back++)
+        fits = ty_size(bound, -back) == 1 || ty_size(bound, -back) == scores[TY_MAX_RANK - 1 - back];
+    if (!fits)
+        return ty_fail(TY_ERR_SHAPE, "%s %s does not broadcast to the queries %s", what,
+                       ty_describe(bound).text, ty_format_shape(scores + TY_MAX_RANK - rank, rank - 1).text);
+    return TY_OK;
+}
+
 static ty_status check_shapes(const ty_attention *call, bool grouped)
 {
     const ty_tensor *q = call->q, *k = call->k, *v = call->v;
@@ -165,13 +215,27 @@ static ty_status check_shapes(const ty_attention *call, bool grouped)
     TY_TRY(join_batch(call, k, "key", grouped, scores));
     if (call->mask)
         TY_TRY(check_mask(call->mask, scores, TY_MAX(q->rank, k->rank)));
+    TY_TRY(check_range(call->first_key, "first_key", scores, TY_MAX(q->rank, k->rank)));
+    TY_TRY(check_range(call->last_key, "last_key", scores, TY_MAX(q->rank, k->rank)));
     return join_batch(call, v, "value", grouped, scores);
+}
+
+static ty_tensor *as_column(ty_tensor *bound)
+{
+    return bound ? TY_OP("unsqueeze", ty_cast(bound, TY_INT64), -1) : NULL;
 }
 
 static ty_status read_call(const ty_value *arg, ty_attention *call)
 {
-    *call = (ty_attention){arg[QUERY].tensor, arg[KEY].tensor, arg[VALUE].tensor, arg[MASK].tensor};
+    *call = (ty_attention){arg[QUERY].tensor,
+                           arg[KEY].tensor,
+                           arg[VALUE].tensor,
+                           arg[MASK].tensor,
+                           .first_key = arg[FIRST_KEY].tensor,
+                           .last_key = arg[LAST_KEY].tensor};
     TY_TRY(check_shapes(call, arg[ENABLE_GQA].integer));
+    call->first_key = as_column(call->first_key);
+    call->last_key = as_column(call->last_key);
     if (call->mask && call->mask->dtype != TY_BOOL)
         call->mask = ty_cast(call->mask, call->q->dtype);
 
@@ -215,7 +279,7 @@ static ty_tensor *scaled_dot_product_attention(const ty_value *arg)
 
 static ty_tensor *attention_weights(const ty_value *arg)
 {
-    const ty_value whole[] = {arg[0], arg[1], arg[1], arg[2], ty_real_value(0), arg[3], [CAUSAL_ALIGN] = {0}};
+    const ty_value whole[] = {arg[0], arg[1], arg[1], arg[2], ty_real_value(0), arg[3], [LAST_KEY] = {0}};
     ty_attention call;
     return read_call(whole, &call) ? ty_placeholder() : weights_of(&call);
 }
@@ -223,11 +287,14 @@ static ty_tensor *attention_weights(const ty_value *arg)
 const ty_operator ty_attention_operators[] = {
     {.name = "scaled_dot_product_attention",
      .args = "tensor query, tensor key, tensor value, tensor attn_mask=none, real dropout_p=0, "
-             "bool is_causal=false, *, real scale=none, bool enable_gqa=false, start|end causal_align=none",
+             "bool is_causal=false, *, real scale=none, bool enable_gqa=false, start|end causal_align=none, "
+             "tensor first_key=none, tensor last_key=none",
      .doc =
          "softmax(scale * query x key' + attn_mask) x value, over the last two dimensions. A bool mask is "
          "true where a query may attend, and a query that may attend nowhere gives zeros. `is_causal` with "
-         "unequal lengths needs `causal_align`. The fused kernels have no second derivative; float64 has.",
+         "unequal lengths needs `causal_align`. `first_key` and `last_key` broadcast to [..., queries], and "
+         "limit each query to that range of keys, ends included. The fused kernels have no second "
+         "derivative; float64 has.",
      .example = "F.scaled_dot_product_attention(ty.randn(5, 8), ty.randn(5, 8), ty.randn(5, 8), { is_causal "
                 "= true })",
      .flags = TY_FUNCTIONAL | TY_AUTOCAST_LOW,

@@ -10,6 +10,10 @@ local function masked(scores, visible)
   return op.Where(visible, scores, -math.huge)
 end
 
+local function as_column(bound)
+  return op.Unsqueeze(cast(bound, "int64"), { -1 })
+end
+
 function rules.scaled_dot_product_attention(a, y)
   values.require(a.dropout_p == 0, "with dropout")
   local query, key, value = cast(a.query, y.dtype), cast(a.key, y.dtype), cast(a.value, y.dtype)
@@ -20,6 +24,15 @@ function rules.scaled_dot_product_attention(a, y)
     local shared = count_to(heads) / (heads / key.shape[key_rank - 2])
     key, value = op.Gather(key, shared, { axis = -3 }), op.Gather(value, shared, { axis = -3 })
   end
+  local in_range
+  if a.first_key or a.last_key then
+    local position = op.Unsqueeze(count_to(keys) + 1, { 0 })
+    local from_first = a.first_key and op.GreaterOrEqual(position, as_column(a.first_key))
+    local to_last = a.last_key and op.GreaterOrEqual(as_column(a.last_key), position)
+    in_range = from_first and to_last and op.And(from_first, to_last) or from_first or to_last
+    local users = op.ReduceMax(cast(in_range, "float32"), { -2 }, { keepdims = 0 })
+    value = op.Where(op.Equal(op.Unsqueeze(users, { -1 }), 0), 0, value) -- unused slots may hold NaN
+  end
   local scores = op.MatMul(query, values.swap(key, key_rank, -2, -1)) * (a.scale or 1 / math.sqrt(width))
   local mask, lead = a.attn_mask, a.causal_align == "end" and keys - queries or 0
   if mask then
@@ -28,8 +41,11 @@ function rules.scaled_dot_product_attention(a, y)
   if a.is_causal then
     scores = masked(scores, op.GreaterOrEqual(op.Unsqueeze(count_to(queries) + lead, { 1 }), count_to(keys)))
   end
+  if in_range then
+    scores = masked(scores, in_range)
+  end
   local weights = op.Softmax(scores, { axis = -1 })
-  if mask or lead < 0 then -- a row that sees nothing gives zeros
+  if mask or in_range or lead < 0 then -- a row that sees nothing gives zeros
     weights = op.Where(op.Equal(op.ReduceMax(scores, { -1 }), -math.huge), 0, weights)
   end
   return op.MatMul(weights, value)

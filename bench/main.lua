@@ -1,7 +1,7 @@
 ---The command behind tool/bench. Every measurement runs in a child process, so that none affects another.
 local argparse = require("argparse")
 local results = require("bench.results")
-local timer = require("tycho.timer")
+local timer = require("tycho.monitor.timer")
 local workloads = require("bench.workloads")
 
 local folder = arg[0]:match("^(.*)/") or "."

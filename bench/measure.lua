@@ -1,7 +1,7 @@
 ---Times one workload in one mode, by the peers' method, and prints its row.
 local argparse = require("argparse")
 local results = require("bench.results")
-local timer = require("tycho.timer")
+local timer = require("tycho.monitor.timer")
 local ty = require("tycho")
 local workloads = require("bench.workloads")
 

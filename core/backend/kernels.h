@@ -59,10 +59,10 @@ typedef struct {
  * `bias` is dense, and all three have a's dtype. Backends take that much for float32 and float64.
  * Ask ty_supports about half precision and about these:
  * - an activation, and with it the output `before`, which keeps the activation's argument;
- * - the input `slope_at`: multiply by the activation's derivative there, instead of applying it;
+ * - the input `grad_at`: multiply by the activation's derivative there, instead of applying it;
  * - the output `a_sums`[m], the sums of a's rows, which is a bias gradient;
  * - a float32 `out`, `addend` and `a_sums` for half-precision a and b. */
-enum { TY_MATMUL_A, TY_MATMUL_B, TY_MATMUL_BIAS, TY_MATMUL_ADDEND, TY_MATMUL_SLOPE_AT, TY_MATMUL_INPUTS };
+enum { TY_MATMUL_A, TY_MATMUL_B, TY_MATMUL_BIAS, TY_MATMUL_ADDEND, TY_MATMUL_GRAD_AT, TY_MATMUL_INPUTS };
 enum { TY_MATMUL_OUT = TY_MATMUL_INPUTS, TY_MATMUL_BEFORE, TY_MATMUL_A_SUMS, TY_MATMUL_OPERANDS };
 
 typedef enum { TY_NO_ACTIVATION, TY_RELU, TY_GELU_TANH } ty_activation; /* both must keep NaN */
@@ -74,8 +74,9 @@ typedef struct {
     double alpha, beta;
     ty_activation activation;
     bool tf32;
-    bool settled; /* a promise that no task of the replayed step writes b, the bias or a norm's parameters */
-    bool centers; /* NORMED_MATMUL only, as is `eps` */
+    bool
+        read_only; /* a promise that no task of the replayed step writes b, the bias or a norm's parameters */
+    bool centers;  /* NORMED_MATMUL only, as is `eps` */
     double eps;
 } ty_matmul_parameters;
 

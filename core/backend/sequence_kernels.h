@@ -50,9 +50,9 @@ typedef struct {
     double scale, dropout;
     int64_t diagonal; /* when causal, query i sees the keys up to i + diagonal */
     bool causal, deterministic;
-    bool all_see; /* a promise that the mask leaves every query a key */
-    bool packed;  /* d_q, d_k and d_v have the strides of q, k and v */
-    bool settled; /* a promise that no other task of the replayed step writes k or v */
+    bool all_see;   /* a promise that the mask leaves every query a key */
+    bool packed;    /* d_q, d_k and d_v have the strides of q, k and v */
+    bool read_only; /* a promise that no other task of the replayed step writes k or v */
     int origin;
 } ty_attention_parameters;
 

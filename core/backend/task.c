@@ -101,7 +101,7 @@ static ty_status execute(const ty_task *task, ty_execution *execution)
 ty_status ty_execute(const ty_task *task, ty_execution *execution)
 {
     ty_observer *observer = ty_this_thread()->observer;
-    if (observer && !execution->rehearsal)
+    if (observer && !execution->warm_up)
         return ty_observe_task(observer, task, execution, execute);
     return execute(task, execution);
 }
@@ -112,7 +112,7 @@ ty_status ty_scratch(ty_execution *execution, size_t bytes, void **out)
     bytes = (TY_MAX(bytes, 1) + 255) & ~(size_t)255;
     execution->scratch_used += bytes;
     *out = NULL;
-    if (execution->rehearsal) {
+    if (execution->warm_up) {
         *out = (void *)(256 + start); // NOLINT(performance-no-int-to-ptr): only its alignment is used
     } else if (execution->scratch_used <= execution->scratch_capacity) {
         *out = execution->scratch + start;

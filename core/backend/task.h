@@ -38,8 +38,8 @@ typedef struct {
     ty_stream *stream;
     /* Build plans, tune, note which kernels need compiling and ask for scratch, but queue nothing and touch
      * no operand: addresses have their final alignment and nothing more. Only devices that can capture are
-     * rehearsed, and the run that follows, under capture, must not allocate or wait. */
-    bool rehearsal;
+     * warmed up, and the run that follows, under capture, must not allocate or wait. */
+    bool warm_up;
     bool replayed; /* the task will run often with these shapes and numbers: specialising on them pays */
     char *scratch;
     size_t scratch_capacity, scratch_used;
@@ -50,8 +50,8 @@ typedef struct ty_backend {
     ty_status (*run[TY_KERNEL_COUNT])(const ty_task *, ty_execution *);
     /* Whether run[kernel] takes this task; NULL if it takes all that kernels.h allows. Looks at no data. */
     bool (*supports[TY_KERNEL_COUNT])(const ty_task *);
-    /* Compiles, in parallel, what rehearsals on this thread found missing. May be NULL. */
-    ty_status (*finish_rehearsal)(ty_device *);
+    /* Compiles, in parallel, what warm-ups on this thread found missing. May be NULL. */
+    ty_status (*finish_warm_up)(ty_device *);
 } ty_backend;
 
 struct ty_entry;

@@ -7,9 +7,9 @@
 
 ty_status ty_blas_open(void);
 /* Refuses sizes beyond its 32-bit integers. */
-ty_status ty_blas_check(const ty_gemm *product);
-/* The product without its bias, on the calling thread. */
-void ty_blas_gemm(const ty_gemm *product);
+ty_status ty_blas_check(const ty_gemm *matmul);
+/* The matmul without its bias, on the calling thread. */
+void ty_blas_gemm(const ty_gemm *matmul);
 void ty_blas_report(ty_text *report);
 
 #endif

@@ -122,5 +122,5 @@ ty_status ty_cpu_conv(const ty_task *task, ty_execution *execution)
         return TY_SIMD_BEST(ty_convolve_depthwise)(&conv, execution);
     if (!taken && ty_gemm_is_own(conv.dtype) && conv.kernel != TY_KERNEL_CONV_WEIGHT_GRAD)
         TY_TRY(TY_SIMD_BEST(ty_convolve_directly)(&conv, execution, &taken));
-    return taken ? TY_OK : ty_convolve_unfolded(&conv, execution);
+    return taken ? TY_OK : ty_convolve_im2col(&conv, execution);
 }

@@ -15,8 +15,8 @@ typedef struct {
     const void *bias;
 } ty_convolution;
 
-/* Takes any convolution, as matrix products over copies of its windows. */
-ty_status ty_convolve_unfolded(const ty_convolution *conv, ty_execution *execution);
+/* Takes any convolution, as matmuls over copies of its windows. */
+ty_status ty_convolve_im2col(const ty_convolution *conv, ty_execution *execution);
 /* Takes a float32 convolution or its input's gradient, unless the window is very large. */
 TY_SIMD_DECLARE(ty_status, ty_convolve_directly,
                 (const ty_convolution *conv, ty_execution *execution, bool *taken));

@@ -179,7 +179,7 @@ static bool describe_convolution(const ty_dnnl_convolution *job, const layout *a
     return !status && !dnnl.primitive_desc_create(out, room, attributes, engine, hint);
 }
 
-/* Its reference code is far slower than our matrix products, and its own products are no faster. */
+/* Its reference code is far slower than our matmuls, and its own matmuls are no faster. */
 static bool is_fast(void *description)
 {
     const char *name = NULL;

@@ -1,4 +1,4 @@
-/* Divides a product among threads, and gives each part to our own kernel or to OpenBLAS. */
+/* Divides a matmul among threads, and gives each part to our own kernel or to OpenBLAS. */
 #include "cpu/gemm.h"
 
 #include "cpu/blas.h"
@@ -31,7 +31,7 @@ void ty_gemm_pack(ty_dtype dtype, int64_t k, int64_t n, ty_matrix b, void *packe
         TY_SIMD_BEST(ty_pack_floats)(k, n, &b, packed);
 }
 
-/* Rows [row, row + m) and columns [column, column + n) of the result, as a product of their own. */
+/* Rows [row, row + m) and columns [column, column + n) of the result, as a matmul of their own. */
 static ty_gemm part_of(const ty_gemm *whole, int64_t row, int64_t m, int64_t column, int64_t n)
 {
     ty_gemm part = *whole;
@@ -51,7 +51,7 @@ void ty_gemm_shift_result(ty_gemm *p, int64_t elements)
     p->c = ty_element_after(p->c, elements, p->dtype);
     p->addend = ty_element_after(p->addend, elements, p->dtype);
     p->before = ty_element_after(p->before, elements, p->dtype);
-    p->slope_at = ty_element_after(p->slope_at, elements, p->dtype);
+    p->grad_at = ty_element_after(p->grad_at, elements, p->dtype);
 }
 
 /* OpenBLAS only adds to what c holds, so the addend and the bias go there first. */
@@ -169,15 +169,15 @@ static bool multiply_in_pieces(const ty_gemm *p, int workers)
     return false;
 }
 
-void ty_gemm_run(const ty_gemm *product)
+void ty_gemm_run(const ty_gemm *matmul)
 {
-    ty_gemm p = *product;
+    ty_gemm p = *matmul;
     if (!p.addend)
         p.addend = p.c;
     if (p.n == 1 && p.c_stride == 1 && !p.bias && !p.packed_b &&
         !p.a_sums) { /* one column lies just as one row does */
-        p.a = (ty_matrix){product->b.data, product->b.column_stride, product->b.row_stride};
-        p.b = (ty_matrix){product->a.data, product->a.column_stride, product->a.row_stride};
+        p.a = (ty_matrix){matmul->b.data, matmul->b.column_stride, matmul->b.row_stride};
+        p.b = (ty_matrix){matmul->a.data, matmul->a.column_stride, matmul->a.row_stride};
         p.n = p.c_stride = p.m;
         p.m = 1;
     }

@@ -1,4 +1,4 @@
-/* Matrix products for the CPU's kernels, in float32 or float64. */
+/* Matmuls for the CPU's kernels, in float32 or float64. */
 #ifndef TY_CPU_GEMM_H
 #define TY_CPU_GEMM_H
 
@@ -25,20 +25,20 @@ typedef struct {
     /* As in MATMUL, and only where ty_gemm_is_own. */
     ty_activation activation;
     float *before;
-    const float *slope_at;
+    const float *grad_at;
     float *a_sums;
 } ty_gemm;
 
 /* Whether our own kernel does the work, rather than OpenBLAS. */
 bool ty_gemm_is_own(ty_dtype dtype);
-/* Call once on the task's thread before the products: it opens the library that `dtype` needs, if any. */
+/* Call once on the task's thread before the matmuls: it opens the library that `dtype` needs, if any. */
 ty_status ty_gemm_prepare(ty_dtype dtype);
 /* Uses every thread where that pays, and only the calling one inside a parallel loop. */
-void ty_gemm_run(const ty_gemm *product);
+void ty_gemm_run(const ty_gemm *matmul);
 /* Roughly, on one thread. */
-double ty_gemm_nanoseconds(const ty_gemm *product);
+double ty_gemm_nanoseconds(const ty_gemm *matmul);
 /* Moves c, and all that is laid out like it, `elements` further on. */
-void ty_gemm_shift_result(ty_gemm *product, int64_t elements);
+void ty_gemm_shift_result(ty_gemm *matmul, int64_t elements);
 
 /* NULL stays NULL. */
 static inline void *ty_element_after(const void *data, int64_t elements, ty_dtype dtype)
@@ -46,7 +46,7 @@ static inline void *ty_element_after(const void *data, int64_t elements, ty_dtyp
     return data ? (char *)data + elements * (int64_t)ty_dtype_size(dtype) : NULL;
 }
 
-/* Packing pays when one b serves many products. `packed` is 64-byte aligned. The size may be 0. */
+/* Packing pays when one b serves many matmuls. `packed` is 64-byte aligned. The size may be 0. */
 size_t ty_gemm_packed_bytes(ty_dtype dtype, int64_t k, int64_t n);
 void ty_gemm_pack(ty_dtype dtype, int64_t k, int64_t n, ty_matrix b, void *packed);
 

@@ -190,7 +190,7 @@ static void run_tiles(ty_tile_cursor *cursor, int pass, unsigned dims, int64_t f
 typedef struct {
     const ty_task *task;
     ty_tiling tiling;
-    const ty_plan *plan;
+    const ty_tile_plan *plan;
     int64_t tiles;       /* outside the sweeps */
     int64_t sweep_tiles; /* in each */
     bool shared_sweeps;  /* threads divide each sweep, since there are too few groups to divide those */
@@ -361,7 +361,7 @@ static void run_each_share(void *context, int worker, int workers)
     for (int group = work->first_group; group < work->end_group; group++) {
         ty_tiling tiling = group_tiling(work->task, group);
         int64_t tiles = count_tiles(&tiling, 1);
-        /* A large tensor is divided as a product divides a weight, so its parts stay in the same caches. */
+        /* A large tensor is divided as a matmul divides a weight, so its parts stay in the same caches. */
         int place = tiles >= 4L * workers ? worker : (worker + workers - next) % workers;
         int64_t first = ty_share_start(tiles, place, workers),
                 end = ty_share_start(tiles, place + 1, workers);
@@ -380,7 +380,7 @@ static ty_status gather_groups(job *work)
         ty_tiling tiling = group_tiling(work->task, work->end_group);
         ty_plan_key key;
         describe(&tiling, each->program, &key);
-        const ty_plan *plan = ty_plan_for(&key);
+        const ty_tile_plan *plan = ty_plan_for(&key);
         if (!plan)
             return ty_failure();
         if (work->end_group > work->first_group && plan != work->plan)

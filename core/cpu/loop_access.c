@@ -31,7 +31,7 @@ static inline bool is_dense(const region *part)
            (part->rows == 1 || part->row_stride == part->columns);
 }
 
-static inline bool is_usable_in_place(const ty_operand *operand, const region *part, const ty_step *step)
+static inline bool is_usable_in_place(const ty_operand *operand, const region *part, const ty_tile_step *step)
 {
     return operand->dtype == step->type && is_dense(part) && part->rows * part->columns % TY_STRIP == 0;
 }
@@ -46,7 +46,7 @@ static inline void copy_element(char *to, const char *from, size_t size)
     }
 }
 
-static inline char *follow(ty_tile_cursor *cursor, const ty_step *step, char *data)
+static inline char *follow(ty_tile_cursor *cursor, const ty_tile_step *step, char *data)
 {
     ty_streams *ahead = &cursor->ahead;
     if (!cursor->tiling->outgrows_cache || step->rerun != TY_EVERYTHING ||
@@ -61,7 +61,7 @@ static inline char *follow(ty_tile_cursor *cursor, const ty_step *step, char *da
     return data;
 }
 
-void *ty_output_tile(ty_tile_cursor *cursor, const ty_step *step)
+void *ty_output_tile(ty_tile_cursor *cursor, const ty_tile_step *step)
 {
     const ty_operand *output = &cursor->tiling->outputs[step->output];
     region part = region_of(cursor, output, step->shape);
@@ -106,7 +106,7 @@ static void collect(char *to, const ty_operand *input, const region *part, const
     }
 }
 
-static ty_strips read_region(ty_tile_cursor *cursor, const ty_step *step, const region *part,
+static ty_strips read_region(ty_tile_cursor *cursor, const ty_tile_step *step, const region *part,
                              const ty_grid *offsets)
 {
     _Alignas(64) char raw[TY_TILE * 8];
@@ -130,7 +130,7 @@ static ty_strips read_region(ty_tile_cursor *cursor, const ty_step *step, const 
     return ty_padded(cursor, step, result);
 }
 
-void ty_load_tile(ty_tile_cursor *cursor, const ty_step *step, ty_strips *value)
+void ty_load_tile(ty_tile_cursor *cursor, const ty_tile_step *step, ty_strips *value)
 {
     const ty_operand *input = &cursor->tiling->inputs[step->instruction->index];
     region part = region_of(cursor, input, step->shape);
@@ -140,7 +140,7 @@ void ty_load_tile(ty_tile_cursor *cursor, const ty_step *step, ty_strips *value)
         *value = read_region(cursor, step, &part, NULL);
 }
 
-void ty_gather_tile(ty_tile_cursor *cursor, const ty_step *step, ty_strips *value)
+void ty_gather_tile(ty_tile_cursor *cursor, const ty_tile_step *step, ty_strips *value)
 {
     region part = region_of(cursor, &cursor->tiling->inputs[step->instruction->index], step->shape);
     ty_grid offsets = ty_value_grid(cursor, step->a);
@@ -148,9 +148,9 @@ void ty_gather_tile(ty_tile_cursor *cursor, const ty_step *step, ty_strips *valu
 }
 
 /* The value that a write takes, in the output's dtype; `buffer` holds it if it had another. */
-static ty_grid as_stored(const ty_tile_cursor *cursor, const ty_step *step, ty_dtype dtype, char *buffer)
+static ty_grid as_stored(const ty_tile_cursor *cursor, const ty_tile_step *step, ty_dtype dtype, char *buffer)
 {
-    const ty_step *source = &cursor->plan->steps[step->a];
+    const ty_tile_step *source = &cursor->plan->steps[step->a];
     ty_grid value = ty_value_grid(cursor, step->a);
     if (dtype != source->type) {
         ty_tile.store[dtype][ty_type_slot(source->type)](buffer, value.data,
@@ -160,11 +160,11 @@ static ty_grid as_stored(const ty_tile_cursor *cursor, const ty_step *step, ty_d
     return value;
 }
 
-void ty_store_tile(const ty_tile_cursor *cursor, const ty_step *step)
+void ty_store_tile(const ty_tile_cursor *cursor, const ty_tile_step *step)
 {
     _Alignas(64) char buffer[TY_TILE * 8];
     const ty_operand *output = &cursor->tiling->outputs[step->instruction->index];
-    const ty_step *source = &cursor->plan->steps[step->a];
+    const ty_tile_step *source = &cursor->plan->steps[step->a];
     region part = region_of(cursor, output, step->shape);
     char *target = address_of(output, part.first);
     const void *data = cursor->values[step->a].data;
@@ -222,7 +222,7 @@ static void put_floats(float *row, int64_t stride, const float *values, const in
     }
 }
 
-void ty_put_tile(const ty_tile_cursor *cursor, const ty_step *step)
+void ty_put_tile(const ty_tile_cursor *cursor, const ty_tile_step *step)
 {
     _Alignas(64) char buffer[TY_TILE * 8];
     const ty_operand *output = &cursor->tiling->outputs[step->instruction->index];

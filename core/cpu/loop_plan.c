@@ -20,7 +20,7 @@ typedef struct {
     const ty_instruction *code;
     int count;
     fact facts[TY_MAX_INSTRUCTIONS];
-    ty_plan *plan;
+    ty_tile_plan *plan;
     int step_count, step_capacity;
 } planner;
 
@@ -80,7 +80,7 @@ static void study(planner *p)
 /* ---- Steps ---- */
 
 /* After a failure, which stays pending, the number is that of an earlier step. */
-static int add_step(planner *p, ty_step step)
+static int add_step(planner *p, ty_tile_step step)
 {
     if (!ty_grow(&p->plan->steps, p->step_count, &p->step_capacity, sizeof step))
         return 0;
@@ -110,9 +110,9 @@ static int operand_for(planner *p, int instruction, int shape)
     fact *known = &p->facts[instruction];
     if (known->widened == NONE) {
         int rerun = shape_of(p, instruction) == TY_ROWS ? TY_EVERYTHING : known->varies;
-        known->widened = add_step(p, (ty_step){NULL, &p->code[instruction], known->step, NONE, NONE,
-                                               .kind = TY_STEP_WIDEN, .type = p->code[instruction].type,
-                                               .shape = (uint8_t)shape, .rerun = (uint8_t)rerun});
+        known->widened = add_step(p, (ty_tile_step){NULL, &p->code[instruction], known->step, NONE, NONE,
+                                                    .kind = TY_STEP_WIDEN, .type = p->code[instruction].type,
+                                                    .shape = (uint8_t)shape, .rerun = (uint8_t)rerun});
     }
     return known->widened;
 }
@@ -124,11 +124,12 @@ static int dense_operand(planner *p, int instruction)
     int source = operand_for(p, instruction, p->key->shape);
     if (shape_of(p, instruction) == p->key->shape)
         return source;
-    return add_step(p, (ty_step){ty_tile.arithmetic[TY_COPY][ty_type_slot(in->type)], in, source, NONE, NONE,
-                                 .type = in->type, .shape = p->key->shape, .rerun = TY_EVERYTHING});
+    return add_step(p,
+                    (ty_tile_step){ty_tile.arithmetic[TY_COPY][ty_type_slot(in->type)], in, source, NONE,
+                                   NONE, .type = in->type, .shape = p->key->shape, .rerun = TY_EVERYTHING});
 }
 
-static void describe_arithmetic(planner *p, ty_step *step)
+static void describe_arithmetic(planner *p, ty_tile_step *step)
 {
     const ty_instruction *in = step->instruction;
     int operation = in->opcode == TY_RANDOM ? TY_DRAW : in->opcode == TY_DETACH ? TY_COPY : in->opcode;
@@ -167,15 +168,15 @@ static void translate(planner *p, int i)
 {
     const ty_instruction *in = &p->code[i];
     int varies = p->facts[i].varies;
-    ty_step step = {NULL,
-                    in,
-                    step_of(p, in->a),
-                    step_of(p, in->b),
-                    step_of(p, in->c),
-                    .kind = (uint8_t)kind_of(in->opcode),
-                    .type = in->type,
-                    .shape = (uint8_t)shape_of(p, i),
-                    .rerun = (uint8_t)(varies_everywhere(p, varies) ? TY_EVERYTHING : varies)};
+    ty_tile_step step = {NULL,
+                         in,
+                         step_of(p, in->a),
+                         step_of(p, in->b),
+                         step_of(p, in->c),
+                         .kind = (uint8_t)kind_of(in->opcode),
+                         .type = in->type,
+                         .shape = (uint8_t)shape_of(p, i),
+                         .rerun = (uint8_t)(varies_everywhere(p, varies) ? TY_EVERYTHING : varies)};
     if (step.kind == TY_STEP_ARITHMETIC)
         describe_arithmetic(p, &step);
     if (step.kind == TY_STEP_REDUCE)
@@ -238,12 +239,12 @@ static void add_pass(planner *p, int pass, int last)
 
 /* ---- Memory ---- */
 
-static bool reads(const ty_step *step, int value)
+static bool reads(const ty_tile_step *step, int value)
 {
     return step->a == value || step->b == value || step->c == value;
 }
 
-static int last_use(const ty_step *steps, int value, int end)
+static int last_use(const ty_tile_step *steps, int value, int end)
 {
     int last = value;
     for (int s = value + 1; s < end; s++)
@@ -252,7 +253,7 @@ static int last_use(const ty_step *steps, int value, int end)
     return last;
 }
 
-static int overwriter_of(const planner *p, const ty_step *step)
+static int overwriter_of(const planner *p, const ty_tile_step *step)
 {
     bool load = step->kind == TY_STEP_LOAD || step->kind == TY_STEP_LOAD_AT;
     return load ? p->key->operand[step->instruction->index] / TY_NOTE - 1 : NONE;
@@ -262,7 +263,7 @@ static int overwriter_of(const planner *p, const ty_step *step)
  */
 static void avoid_copies(const planner *p, int first, int end)
 {
-    ty_step *steps = p->plan->steps;
+    ty_tile_step *steps = p->plan->steps;
     int read_until[TY_MAX_LOOP_OPERANDS] = {0};
     for (int s = first; s < end; s++) {
         int output = overwriter_of(p, &steps[s]);
@@ -275,7 +276,7 @@ static void avoid_copies(const planner *p, int first, int end)
     for (int s = first; s < end; s++) {
         if (steps[s].kind != TY_STEP_STORE)
             continue;
-        ty_step *source = &steps[steps[s].a];
+        ty_tile_step *source = &steps[steps[s].a];
         int output = steps[s].instruction->index;
         if (steps[s].a >= first && source->rerun == TY_EVERYTHING && source->shape == p->key->shape &&
             steps[s].shape == source->shape && steps[s].a >= read_until[output])
@@ -283,20 +284,20 @@ static void avoid_copies(const planner *p, int first, int end)
     }
 }
 
-static int reserve(ty_plan *plan, int shape, size_t size)
+static int reserve(ty_tile_plan *plan, int shape, size_t size)
 {
     size_t at = plan->workspace_bytes;
     plan->workspace_bytes += (shape ? TY_TILE + TY_STRIP : TY_STRIP) * size;
     return (int)at;
 }
 
-static bool is_temporary(const ty_step *step)
+static bool is_temporary(const ty_tile_step *step)
 {
     return step->rerun == TY_EVERYTHING && step->shape && step->kind != TY_STEP_REDUCE;
 }
 
 /* Values made for every tile share homes, so that few cache lines are in use. */
-static ty_status assign_homes(ty_plan *plan, int count)
+static ty_status assign_homes(ty_tile_plan *plan, int count)
 {
     struct {
         int home, free_from;
@@ -306,7 +307,7 @@ static ty_status assign_homes(ty_plan *plan, int count)
         return ty_failure();
     int homes = 0;
     for (int s = 0; s < count; s++) {
-        ty_step *step = &plan->steps[s];
+        ty_tile_step *step = &plan->steps[s];
         size_t size = ty_dtype_size(step->type);
         if (step->kind == TY_STEP_STORE || step->kind == TY_STEP_PUT)
             continue;
@@ -332,7 +333,7 @@ static ty_status assign_homes(ty_plan *plan, int count)
     return TY_OK;
 }
 
-static double cost_of(const ty_step *step)
+static double cost_of(const ty_tile_step *step)
 {
     int opcode = step->instruction->opcode;
     bool slow = opcode == TY_POW || opcode == TY_FMOD || opcode == TY_RANDOM || opcode == TY_LOAD_AT ||
@@ -342,7 +343,7 @@ static double cost_of(const ty_step *step)
 
 static ty_status build(planner *p)
 {
-    ty_plan *plan = p->plan;
+    ty_tile_plan *plan = p->plan;
     study(p);
     int last = last_sweep(p);
     plan->passes = p->key->swept ? last + 3 : 2;
@@ -354,7 +355,7 @@ static ty_status build(planner *p)
         TY_TRY(ty_failure());
         plan->pass_start[pass + 1] = p->step_count;
         avoid_copies(p, plan->pass_start[pass], p->step_count);
-        for (ty_step *step = plan->steps + plan->pass_start[pass]; step < plan->steps + p->step_count;
+        for (ty_tile_step *step = plan->steps + plan->pass_start[pass]; step < plan->steps + p->step_count;
              step++) {
             step->is_busy = step->kind == TY_STEP_REDUCE ||
                             (step->kind == TY_STEP_ARITHMETIC && step->rerun == TY_EVERYTHING &&
@@ -367,11 +368,11 @@ static ty_status build(planner *p)
     return assign_homes(plan, p->step_count);
 }
 
-static const ty_plan *find_or_build(const ty_plan_key *key)
+static const ty_tile_plan *find_or_build(const ty_plan_key *key)
 {
     static ty_table plans = TY_TABLE_INIT;
-    const ty_plan *found = ty_table_get(&plans, key, sizeof *key);
-    ty_plan *plan = found ? NULL : ty_calloc(1, sizeof *plan);
+    const ty_tile_plan *found = ty_table_get(&plans, key, sizeof *key);
+    ty_tile_plan *plan = found ? NULL : ty_calloc(1, sizeof *plan);
     if (!plan)
         return found;
     plan->key = *key;
@@ -385,13 +386,13 @@ static const ty_plan *find_or_build(const ty_plan_key *key)
     return found;
 }
 
-const ty_plan *ty_plan_for(const ty_plan_key *key)
+const ty_tile_plan *ty_plan_for(const ty_plan_key *key)
 {
-    static _Atomic(const ty_plan *) recent[512]; /* spares the table's lock */
+    static _Atomic(const ty_tile_plan *) recent[512]; /* spares the table's lock */
     uint64_t operands;
     memcpy(&operands, key->operand, sizeof operands);
     uint64_t hash = ((uintptr_t)key->program + operands * 31 + key->shape + key->swept) * TY_RANDOM_STEP;
-    const ty_plan *plan = atomic_load_explicit(&recent[hash >> 55], memory_order_acquire);
+    const ty_tile_plan *plan = atomic_load_explicit(&recent[hash >> 55], memory_order_acquire);
     if (plan && !memcmp(&plan->key, key, sizeof *key))
         return plan;
     plan = find_or_build(key);

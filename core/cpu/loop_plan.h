@@ -54,21 +54,21 @@ typedef struct {
     bool is_busy;   /* it computes on every position of every tile */
     bool must_copy; /* a load that may not point into its operand */
     int8_t output;  /* an output that it may write at once, sparing the store, or -1 */
-} ty_step;
+} ty_tile_step;
 
 /* Pass 0 makes the values that never change. If groups are swept, a pass follows for each stage, and a last
  * one writes each group's outputs; if not, pass 1 does everything. */
 typedef struct {
     ty_plan_key key;
-    ty_step *steps;
+    ty_tile_step *steps;
     int *pass_start; /* and the end of the last */
     int *busy_steps; /* how many in each pass */
     int passes;
     size_t values_at, workspace_bytes; /* the workspace ends with a ty_strips for each step */
     double nanoseconds;                /* a position, roughly */
-} ty_plan;
+} ty_tile_plan;
 
 /* Plans live as long as the process. NULL on failure. */
-const ty_plan *ty_plan_for(const ty_plan_key *key);
+const ty_tile_plan *ty_plan_for(const ty_plan_key *key);
 
 #endif

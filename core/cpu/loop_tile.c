@@ -3,19 +3,19 @@
 #include <math.h>
 #include <string.h>
 
-static ty_dtype widest_type(const ty_step *step)
+static ty_dtype widest_type(const ty_tile_step *step)
 {
     return step->type == TY_INT64 ? TY_INT64 : TY_FLOAT64;
 }
 
-static ty_strips constant(const ty_tile_cursor *cursor, const ty_step *step)
+static ty_strips constant(const ty_tile_cursor *cursor, const ty_tile_step *step)
 {
     char *home = cursor->workspace + step->home;
     ty_tile.load[widest_type(step)][ty_type_slot(step->type)](home, &step->instruction->integer, 1);
     return ty_padded(cursor, step, home);
 }
 
-static ty_strips widen(const ty_tile_cursor *cursor, const ty_step *step)
+static ty_strips widen(const ty_tile_cursor *cursor, const ty_tile_step *step)
 {
     ty_grid source = ty_value_grid(cursor, step->a);
     char *home = cursor->workspace + step->home;
@@ -30,7 +30,7 @@ static ty_strips widen(const ty_tile_cursor *cursor, const ty_step *step)
     return ty_padded(cursor, step, home);
 }
 
-static ty_strips convert(ty_tile_cursor *cursor, const ty_step *step)
+static ty_strips convert(ty_tile_cursor *cursor, const ty_tile_step *step)
 {
     _Alignas(64) char narrowed[TY_TILE * 8];
     const void *source = cursor->values[step->a].data;
@@ -46,7 +46,7 @@ static ty_strips convert(ty_tile_cursor *cursor, const ty_step *step)
     return ty_padded(cursor, step, result);
 }
 
-static ty_strips check(ty_tile_cursor *cursor, const ty_step *step)
+static ty_strips check(ty_tile_cursor *cursor, const ty_tile_step *step)
 {
     ty_grid ok = ty_value_grid(cursor, step->a), value = ty_value_grid(cursor, step->b),
             limit = ty_value_grid(cursor, step->c);
@@ -72,12 +72,12 @@ static ty_strips check(ty_tile_cursor *cursor, const ty_step *step)
 
 /* ---- Reductions ---- */
 
-static int reduction_of(const ty_step *step)
+static int reduction_of(const ty_tile_step *step)
 {
     return step->instruction->opcode - TY_REDUCE_SUM;
 }
 
-static void begin_reduction(const ty_tile_cursor *cursor, const ty_step *step)
+static void begin_reduction(const ty_tile_cursor *cursor, const ty_tile_step *step)
 {
     static const double real[] = {0, 1, -INFINITY, INFINITY};
     static const int64_t integer[] = {0, 1, INT64_MIN, INT64_MAX};
@@ -86,14 +86,14 @@ static void begin_reduction(const ty_tile_cursor *cursor, const ty_step *step)
     ty_tile.spread(cursor->workspace + step->totals, identity, 1, (int)ty_count_in(cursor, step->shape), 8);
 }
 
-static void finish_reduction(ty_tile_cursor *cursor, const ty_step *step, const void *totals)
+static void finish_reduction(ty_tile_cursor *cursor, const ty_tile_step *step, const void *totals)
 {
     char *home = cursor->workspace + step->home;
     ty_tile.load[widest_type(step)][ty_type_slot(step->type)](home, totals, ty_count_in(cursor, step->shape));
     cursor->values[step - cursor->plan->steps] = ty_padded(cursor, step, home);
 }
 
-static void reduce(ty_tile_cursor *cursor, const ty_step *step)
+static void reduce(ty_tile_cursor *cursor, const ty_tile_step *step)
 {
     void *totals = cursor->workspace + step->totals;
     const void *x = cursor->values[step->a].data;
@@ -114,7 +114,7 @@ static void reduce(ty_tile_cursor *cursor, const ty_step *step)
 
 void ty_begin_reductions(ty_tile_cursor *cursor, int pass)
 {
-    const ty_plan *plan = cursor->plan;
+    const ty_tile_plan *plan = cursor->plan;
     for (int s = plan->pass_start[pass]; s < plan->pass_start[pass + 1]; s++)
         if (plan->steps[s].kind == TY_STEP_REDUCE)
             begin_reduction(cursor, &plan->steps[s]);
@@ -122,9 +122,9 @@ void ty_begin_reductions(ty_tile_cursor *cursor, int pass)
 
 void ty_finish_reductions(ty_tile_cursor *cursor, int pass, const char *first, int workers)
 {
-    const ty_plan *plan = cursor->plan;
+    const ty_tile_plan *plan = cursor->plan;
     for (int s = plan->pass_start[pass]; s < plan->pass_start[pass + 1]; s++) {
-        const ty_step *step = &plan->steps[s];
+        const ty_tile_step *step = &plan->steps[s];
         if (step->kind != TY_STEP_REDUCE)
             continue;
         _Alignas(64) char totals[TY_TILE * 8];
@@ -137,7 +137,7 @@ void ty_finish_reductions(ty_tile_cursor *cursor, int pass, const char *first, i
     }
 }
 
-static void run_rare_step(ty_tile_cursor *cursor, const ty_step *step, ty_strips *value)
+static void run_rare_step(ty_tile_cursor *cursor, const ty_tile_step *step, ty_strips *value)
 {
     switch (step->kind) {
     case TY_STEP_CONSTANT: *value = constant(cursor, step); break;
@@ -152,7 +152,7 @@ static void run_rare_step(ty_tile_cursor *cursor, const ty_step *step, ty_strips
 
 void ty_run_pass(ty_tile_cursor *cursor, int pass, int moved)
 {
-    const ty_plan *plan = cursor->plan;
+    const ty_tile_plan *plan = cursor->plan;
     ty_strips *values = cursor->values;
     const size_t counts[] = {TY_STRIP, (size_t)cursor->columns, (size_t)cursor->rows,
                              (size_t)cursor->rows * (size_t)cursor->columns};
@@ -164,7 +164,7 @@ void ty_run_pass(ty_tile_cursor *cursor, int pass, int moved)
     size_t portion = bytes ? (bytes / 64 / (size_t)plan->busy_steps[pass] + 1) * 64 : 0;
     for (int s = plan->pass_start[pass], end = plan->pass_start[pass + 1]; s < end && !cursor->failed.fault;
          s++) {
-        const ty_step *step = &plan->steps[s];
+        const ty_tile_step *step = &plan->steps[s];
         if (pass && !(step->rerun & moved))
             continue;
         for (size_t due = TY_MIN(fetched + portion, bytes); fetched < due && step->is_busy; fetched += 64)

@@ -30,7 +30,7 @@ typedef struct {
 
 typedef struct {
     _Alignas(64) const ty_tiling *tiling; /* neighbours in an array belong to different threads */
-    const ty_plan *plan;
+    const ty_tile_plan *plan;
     char *workspace;
     ty_strips *values;
     int64_t at[TY_MAX_RANK]; /* the tile's first position */
@@ -48,12 +48,12 @@ void ty_begin_reductions(ty_tile_cursor *cursor, int pass);
 void ty_finish_reductions(ty_tile_cursor *cursor, int pass, const char *first, int workers);
 
 /* The steps that touch operands; in loop_access.c. */
-void ty_load_tile(ty_tile_cursor *cursor, const ty_step *step, ty_strips *value);
-void ty_gather_tile(ty_tile_cursor *cursor, const ty_step *step, ty_strips *value);
-void ty_store_tile(const ty_tile_cursor *cursor, const ty_step *step);
-void ty_put_tile(const ty_tile_cursor *cursor, const ty_step *step);
+void ty_load_tile(ty_tile_cursor *cursor, const ty_tile_step *step, ty_strips *value);
+void ty_gather_tile(ty_tile_cursor *cursor, const ty_tile_step *step, ty_strips *value);
+void ty_store_tile(const ty_tile_cursor *cursor, const ty_tile_step *step);
+void ty_put_tile(const ty_tile_cursor *cursor, const ty_tile_step *step);
 /* The output's own memory if the step's result can be made there, or else NULL. */
-void *ty_output_tile(ty_tile_cursor *cursor, const ty_step *step);
+void *ty_output_tile(ty_tile_cursor *cursor, const ty_tile_step *step);
 
 static inline int ty_rows_in(const ty_tile_cursor *cursor, int shape)
 {
@@ -70,14 +70,14 @@ static inline size_t ty_count_in(const ty_tile_cursor *cursor, int shape)
     return (size_t)ty_rows_in(cursor, shape) * (size_t)ty_columns_in(cursor, shape);
 }
 
-static inline void *ty_result_place(ty_tile_cursor *cursor, const ty_step *step)
+static inline void *ty_result_place(ty_tile_cursor *cursor, const ty_tile_step *step)
 {
     void *direct = step->output < 0 ? NULL : ty_output_tile(cursor, step);
     return direct ? direct : cursor->workspace + step->home;
 }
 
 /* Completes the last strip after the step's elements were written to `data`, by repeating the last. */
-static inline ty_strips ty_padded(const ty_tile_cursor *cursor, const ty_step *step, char *data)
+static inline ty_strips ty_padded(const ty_tile_cursor *cursor, const ty_tile_step *step, char *data)
 {
     size_t count = ty_count_in(cursor, step->shape), size = ty_dtype_size(step->type);
     if (count % TY_STRIP)

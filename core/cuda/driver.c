@@ -88,8 +88,8 @@ static ty_status allocate_counters(int sets, CUstream stream, unsigned **out)
 
 ty_status ty_cuda_counters(const ty_execution *execution, unsigned **out)
 {
-    *out = execution->rehearsal ? NULL : execution->stream->counters;
-    if (!capturing || execution->rehearsal)
+    *out = execution->warm_up ? NULL : execution->stream->counters;
+    if (!capturing || execution->warm_up)
         return TY_OK;
     for (int i = 0; i < MAX_CAPTURED_STREAMS; i++)
         if (!capturing->branch[i] || capturing->branch[i] == execution->stream) {

@@ -53,7 +53,7 @@ static inline CUstream ty_cuda_stream(const ty_execution *execution)
 }
 
 /* TY_CUDA_COUNTERS zeros in device memory that no concurrent kernel shares, for is_last_block(). A kernel
- * must leave them zero. NULL in a rehearsal. */
+ * must leave them zero. NULL in a warm-up. */
 ty_status ty_cuda_counters(const ty_execution *execution, unsigned **out);
 
 bool ty_cuda_is_capturing(void); /* on this thread */

@@ -71,7 +71,7 @@ ty_cuda_kernel *ty_cuda_kernel_from(ty_device *device, const char *text, const c
     return kernel;
 }
 
-/* ---- Rehearsals ---- */
+/* ---- Warm-ups ---- */
 
 typedef struct {
     ty_cuda_kernel **kernel;
@@ -100,7 +100,7 @@ static void *build_some(void *shared)
     return NULL;
 }
 
-ty_status ty_cuda_finish_rehearsal(ty_device *device)
+ty_status ty_cuda_finish_warm_up(ty_device *device)
 {
     (void)device;
     cpu_set_t cores;
@@ -152,7 +152,7 @@ ty_status ty_cuda_launch_kernel(ty_execution *execution, ty_cuda_kernel *kernel,
     if (blocks[0] > INT32_MAX || blocks[1] > UINT16_MAX || blocks[2] > UINT16_MAX)
         return ty_fail(TY_ERR_UNSUPPORTED, "the GPU kernel %s cannot be launched with %s blocks",
                        kernel->function, ty_format_shape(blocks, 3).text);
-    if (execution->rehearsal)
+    if (execution->warm_up)
         return kernel->code ? TY_OK : note_missing(kernel);
     if (!kernel->code)
         TY_TRY(build(kernel));

@@ -28,7 +28,7 @@ typedef struct {
     bool clustered;      /* the blocks along z, up to 8, form a cluster; needs compute capability 9.0 */
 } ty_cuda_grid;
 
-/* Queues the variant in which the defines have `values`. In a rehearsal it only notes what to compile. */
+/* Queues the variant in which the defines have `values`. In a warm-up it only notes what to compile. */
 ty_status ty_cuda_launch(ty_execution *execution, const ty_cuda_source *source, const int64_t *values,
                          const ty_cuda_grid *grid, const void *arguments);
 
@@ -41,6 +41,6 @@ ty_cuda_kernel *ty_cuda_kernel_from(ty_device *device, const char *text, const c
 ty_status ty_cuda_launch_kernel(ty_execution *execution, ty_cuda_kernel *kernel, const ty_cuda_grid *grid,
                                 const void *arguments);
 
-ty_status ty_cuda_finish_rehearsal(ty_device *device);
+ty_status ty_cuda_finish_warm_up(ty_device *device);
 
 #endif

@@ -94,13 +94,13 @@ static ty_status time_replays(trial *t, ty_captured_work *work, double *best)
 static double time_candidate(trial *t, int candidate)
 {
     ty_device *device = t->task.device;
-    ty_execution execution = {.device = device, .stream = t->capturer, .rehearsal = true};
+    ty_execution execution = {.device = device, .stream = t->capturer, .warm_up = true};
     ty_block *scratch = NULL;
     ty_captured_work *work = NULL;
     double seconds = INFINITY;
     if (!t->run(&t->task, &execution, candidate, t->context) &&
         !ty_allocate(device, TY_MAX(execution.scratch_used, 1), &scratch)) {
-        execution.rehearsal = false;
+        execution.warm_up = false;
         execution.scratch = scratch->data;
         execution.scratch_capacity = execution.scratch_used;
         if (capture(t, &execution, candidate, &work) || time_replays(t, work, &seconds))

@@ -137,12 +137,12 @@ static ty_block *take_new(ty_device *device, size_t bytes, ty_stream *stream)
 static bool collection_is_due(ty_device *device, size_t bytes)
 {
     size_t live = ty_read_memory_stats(device).live;
-    size_t settled = TY_MIN(last_collection.live[device->slot], live);
-    last_collection.live[device->slot] = settled;
-    size_t growth = live - settled;
+    size_t survived = TY_MIN(last_collection.live[device->slot], live);
+    last_collection.live[device->slot] = survived;
+    size_t growth = live - survived;
     size_t allowance = TY_MIN(TY_MAX(16 * last_collection.heap, 128 * MIB), 1024 * MIB);
     return growth + bytes >= 4 * MIB &&
-           (growth > TY_MAX(allowance, settled) || ty_now() >= last_collection.next_timely);
+           (growth > TY_MAX(allowance, survived) || ty_now() >= last_collection.next_timely);
 }
 
 static void collect(ty_device *device)

@@ -1,6 +1,6 @@
 #include "dist/collectives.h"
 
-#include "ops/common.h"
+#include "dispatch/common.h"
 
 #include <stdlib.h>
 
@@ -49,7 +49,7 @@ static ty_status run_start(const void *given_task, void *given_execution)
 {
     const ty_task *task = given_task;
     const ty_execution *execution = given_execution;
-    if (execution->rehearsal)
+    if (execution->warm_up)
         return TY_OK;
     ty_collective *list = ty_calloc((size_t)task->output_count, sizeof *list);
     if (!list)
@@ -68,7 +68,7 @@ static ty_status run_start(const void *given_task, void *given_execution)
 static ty_status run_wait(const void *task, void *execution)
 {
     ty_network *network = ((const ty_task *)task)->as.external.context;
-    return ((const ty_execution *)execution)->rehearsal ? TY_OK : network->wait(network, execution);
+    return ((const ty_execution *)execution)->warm_up ? TY_OK : network->wait(network, execution);
 }
 
 static bool works_in_place(const ty_collective_group *group)

@@ -1,4 +1,4 @@
-/* Work that a matrix product can do as it writes its result. Backends take only what pays. */
+/* Work that a matmul can do as it writes its result. Backends take only what pays. */
 #include "graph/passes.h"
 
 #include <string.h>
@@ -7,14 +7,14 @@ typedef struct {
     ty_step *step;
     ty_task task; /* a copy to try changes on */
     ty_operand operand[TY_MATMUL_OPERANDS];
-} product;
+} matmul;
 
-static bool has(const product *p, int operand)
+static bool has(const matmul *p, int operand)
 {
     return p->operand[operand].kind != TY_ABSENT;
 }
 
-static void open_product(product *p, ty_step *step)
+static void open_matmul(matmul *p, ty_step *step)
 {
     p->step = step;
     p->task = step->task;
@@ -33,20 +33,20 @@ static bool is_flat(const ty_step *step, int inputs)
     return true;
 }
 
-/* Finds the product that makes an input of the loop. */
-static bool find_product(const ty_step *loop, int input, product *p)
+/* Finds the matmul that makes an input of the loop. */
+static bool find_matmul(const ty_step *loop, int input, matmul *p)
 {
     ty_step *writer = ty_only_writer(loop->buffer[input]);
     if (!writer || writer->task.kernel != TY_KERNEL_MATMUL ||
         writer->buffer[TY_MATMUL_OUT] != loop->buffer[input])
         return false;
-    open_product(p, writer);
+    open_matmul(p, writer);
     return ty_covers_storage(&p->task, TY_MATMUL_OUT) &&
            p->operand[TY_MATMUL_OUT].dtype == loop->task.operand[input].dtype;
 }
 
-/* An operand of the loop, laid out as the product's result. */
-static ty_operand like_result(const product *p, const ty_step *loop, int operand)
+/* An operand of the loop, laid out as the matmul's result. */
+static ty_operand like_result(const matmul *p, const ty_step *loop, int operand)
 {
     ty_operand like = p->step->task.operand[TY_MATMUL_OUT];
     like.storage = loop->task.operand[operand].storage;
@@ -54,8 +54,8 @@ static ty_operand like_result(const product *p, const ty_step *loop, int operand
     return like;
 }
 
-/* Makes the changed product write what the loop would. */
-static bool absorb(ty_graph *graph, product *p, ty_step *loop)
+/* Makes the changed matmul write what the loop would. */
+static bool absorb(ty_graph *graph, matmul *p, ty_step *loop)
 {
     int output = loop->task.input_count;
     if (ty_only_writer(loop->buffer[output]) != loop)
@@ -86,9 +86,9 @@ static ty_activation activation_named(const ty_step *step, const char *relu, con
 
 static void fold_activation(ty_graph *graph, ty_step *loop)
 {
-    product p;
+    matmul p;
     ty_activation activation = activation_named(loop, TY_RELU_TASK, TY_GELU_TANH_TASK);
-    if (!activation || !is_flat(loop, 1) || !find_product(loop, 0, &p) || p.task.as.matmul.activation)
+    if (!activation || !is_flat(loop, 1) || !find_matmul(loop, 0, &p) || p.task.as.matmul.activation)
         return;
     p.task.as.matmul.activation = activation;
     if (ty_seen_elsewhere(loop->buffer[0], loop, NULL))
@@ -107,16 +107,16 @@ static int incoming_gradient(const ty_program *program)
     return -1;
 }
 
-static void fold_slope(ty_graph *graph, ty_step *loop)
+static void fold_activation_grad(ty_graph *graph, ty_step *loop)
 {
-    product p;
+    matmul p;
     ty_activation activation = activation_named(loop, TY_RELU_TASK "_grad", TY_GELU_TANH_TASK "_grad");
     int grad = activation && is_flat(loop, 2) ? incoming_gradient(ty_program_of(&loop->task)) : -1;
-    if (grad < 0 || loop->buffer[0] == loop->buffer[1] || !find_product(loop, grad, &p) ||
+    if (grad < 0 || loop->buffer[0] == loop->buffer[1] || !find_matmul(loop, grad, &p) ||
         p.task.as.matmul.activation || ty_seen_elsewhere(loop->buffer[grad], loop, NULL))
         return;
     p.task.as.matmul.activation = activation;
-    p.operand[TY_MATMUL_SLOPE_AT] = like_result(&p, loop, 1 - grad);
+    p.operand[TY_MATMUL_GRAD_AT] = like_result(&p, loop, 1 - grad);
     absorb(graph, &p, loop);
 }
 
@@ -124,7 +124,7 @@ void ty_fold_activations(ty_graph *graph)
 {
     for (int at = 0; at < graph->count && !ty_failure(); at++) {
         fold_activation(graph, graph->order[at]);
-        fold_slope(graph, graph->order[at]);
+        fold_activation_grad(graph, graph->order[at]);
     }
 }
 
@@ -141,16 +141,16 @@ static int only_opcode(const ty_program *program)
     return is_short ? program->code[store->a].opcode : -1;
 }
 
-static bool is_unfinished(const product *p, const ty_step *loop, int input)
+static bool is_unfinished(const matmul *p, const ty_step *loop, int input)
 {
     return !p->task.as.matmul.activation && !ty_seen_elsewhere(loop->buffer[input], loop, NULL);
 }
 
 static bool fold_addend(ty_graph *graph, ty_step *loop, int input)
 {
-    product p;
+    matmul p;
     if (only_opcode(ty_program_of(&loop->task)) != TY_ADD || loop->buffer[0] == loop->buffer[1] ||
-        !find_product(loop, input, &p) || !is_unfinished(&p, loop, input) || has(&p, TY_MATMUL_ADDEND) ||
+        !find_matmul(loop, input, &p) || !is_unfinished(&p, loop, input) || has(&p, TY_MATMUL_ADDEND) ||
         !has_one_dtype(&loop->task))
         return false;
     p.task.as.matmul.beta = 1;
@@ -160,10 +160,10 @@ static bool fold_addend(ty_graph *graph, ty_step *loop, int input)
 
 static void fold_widening(ty_graph *graph, ty_step *loop)
 {
-    product p;
+    matmul p;
     if (only_opcode(ty_program_of(&loop->task)) == TY_LOAD && ty_is_half(loop->task.operand[0].dtype) &&
-        loop->task.operand[1].dtype == TY_FLOAT32 && find_product(loop, 0, &p) &&
-        is_unfinished(&p, loop, 0) && !has(&p, TY_MATMUL_ADDEND) && !has(&p, TY_MATMUL_BIAS))
+        loop->task.operand[1].dtype == TY_FLOAT32 && find_matmul(loop, 0, &p) && is_unfinished(&p, loop, 0) &&
+        !has(&p, TY_MATMUL_ADDEND) && !has(&p, TY_MATMUL_BIAS))
         absorb(graph, &p, loop);
 }
 
@@ -198,8 +198,8 @@ static void fold_row_sums(ty_graph *graph, ty_step *sum)
         ty_step *step = buffer->uses[i].step;
         if (step->task.kernel != TY_KERNEL_MATMUL)
             continue;
-        product p;
-        open_product(&p, step);
+        matmul p;
+        open_matmul(&p, step);
         ty_operand *sums = &p.operand[TY_MATMUL_A_SUMS];
         ty_step *early = step->position < sum->position ? step : sum, *late = early == sum ? step : sum;
         if (has(&p, TY_MATMUL_A_SUMS) || !sums_rows_of(&sum->task, &p.operand[TY_MATMUL_A]) ||
@@ -218,11 +218,11 @@ static void fold_row_sums(ty_graph *graph, ty_step *sum)
     }
 }
 
-/* The same sums, from the product that writes those rows. */
+/* The same sums, from the matmul that writes those rows. */
 static bool fold_result_sums(ty_graph *graph, ty_step *sum)
 {
-    product p;
-    if (!find_product(sum, 0, &p) || has(&p, TY_MATMUL_A_SUMS))
+    matmul p;
+    if (!find_matmul(sum, 0, &p) || has(&p, TY_MATMUL_A_SUMS))
         return false;
     ty_operand turned = p.operand[TY_MATMUL_OUT], *sums = &p.operand[TY_SUMMED_COLUMNS];
     turned.size[1] = turned.size[2], turned.size[2] = p.operand[TY_MATMUL_OUT].size[1];

@@ -25,8 +25,8 @@ void ty_explain_replay(const ty_replay *replay, ty_text *text)
     size_t planned = 0, scratch = 0;
     for (int slot = 0; slot < TY_MAX_DEVICES; slot++)
         planned += replay->arena_bytes[slot];
-    for (int lane = 0; lane < TY_LANES; lane++)
-        scratch += replay->scratch[lane] ? replay->scratch[lane]->bytes : 0;
+    for (int stream = 0; stream < TY_STREAMS; stream++)
+        scratch += replay->scratch[stream] ? replay->scratch[stream]->bytes : 0;
     ty_append(text, "%d kernel%s from %d recorded%s; planned memory %s", graph->count,
               graph->count == 1 ? "" : "s", graph->recorded, replay->capturer ? ", as one CUDA graph" : "",
               ty_format_bytes(planned).text);
@@ -36,7 +36,7 @@ void ty_explain_replay(const ty_replay *replay, ty_text *text)
         const ty_step *step = graph->order[at];
         ty_append(text, "\n%5d  ", at + 1);
         if (replay->capturer)
-            ty_append(text, "stream %d  ", step->lane + 1);
+            ty_append(text, "stream %d  ", step->stream + 1);
         for (const char *letter = step->parts; *letter; letter++)
             ty_append(text, *letter == ' ' ? " +%c" : "%c", *letter);
         ty_append(text, "  (");

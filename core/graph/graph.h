@@ -16,7 +16,7 @@ typedef struct ty_step {
     char *parts;        /* the names of the recorded tasks that it stands for */
     int position;       /* in the graph's order, or -1 once it is removed */
     int mark;           /* see ty_new_mark */
-    int lane;
+    int stream;
     size_t scratch_bytes;
     struct ty_step *older; /* the graph's list of all that it owns */
 } ty_step;

@@ -35,7 +35,7 @@ static bool may_overlap(const merge *m, const ty_operand *a, const ty_operand *b
 
 /* Whether operand i of the early loop and k of the late can be in one loop. Notes what passes between them.
  */
-static bool settle_pair(merge *m, int i, int k)
+static bool resolve_pair(merge *m, int i, int k)
 {
     const ty_operand *a = &m->operand[EARLY][i], *b = &m->operand[LATE][k];
     int early_output = i - m->task[EARLY]->input_count;
@@ -77,7 +77,7 @@ static bool can_merge(merge *m)
     for (int k = 0; k < ty_operands_of(m->task[LATE]); k++) {
         m->source[k] = -1;
         for (int i = 0; i < ty_operands_of(m->task[EARLY]); i++)
-            if (!settle_pair(m, i, k))
+            if (!resolve_pair(m, i, k))
                 return false;
     }
     return writes_once(m, EARLY) && writes_once(m, LATE);

@@ -21,6 +21,6 @@ ty_status ty_optimise_graph(ty_graph *graph)
     ty_pack_masks(graph);
     ty_batch_loops(graph);
     ty_compact_graph(graph);
-    ty_mark_settled(graph);
+    ty_mark_read_only(graph);
     return ty_failure();
 }

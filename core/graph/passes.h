@@ -10,14 +10,14 @@ ty_status ty_optimise_graph(ty_graph *graph);
 void ty_remove_dead_work(ty_graph *graph);
 void ty_remove_repeated_work(ty_graph *graph);
 void ty_remove_copies(ty_graph *graph);
-/* Hands matrix products the activations beside them, and their gradients. */
+/* Hands matmuls the activations beside them, and their gradients. */
 void ty_fold_activations(ty_graph *graph);
-/* Hands matrix products the sums and casts that no loop took. */
+/* Hands matmuls the sums and casts that no loop took. */
 void ty_fold_leftovers(ty_graph *graph);
-/* Hands products of a few rows the norm in front, and attention the writes to its cache. */
+/* Hands matmuls of a few rows the norm in front, and attention the writes to its cache. */
 void ty_fold_decoding(ty_graph *graph);
-/* Tells products and attention which operands no other step writes. */
-void ty_mark_settled(ty_graph *graph);
+/* Tells matmuls and attention which operands no other step writes. */
+void ty_mark_read_only(ty_graph *graph);
 /* Hands pointwise convolutions the sums that a batch norm takes of their results. */
 void ty_fold_moments(ty_graph *graph);
 /* Repeats cheap loops inside their readers where that moves fewer bytes. */

@@ -14,18 +14,18 @@ ty_device *ty_capturer_of(const ty_graph *graph)
 }
 
 /* Buffers without memory stand at address 0, which has every alignment. */
-static ty_status rehearse(ty_replay *replay)
+static ty_status warm_up(ty_replay *replay)
 {
     ty_device *device = replay->capturer;
     for (int at = 0; at < replay->graph.count; at++) {
         ty_step *step = replay->graph.order[at];
-        ty_execution execution = {device, ty_current_stream(device), .rehearsal = true, .replayed = true};
+        ty_execution execution = {device, ty_current_stream(device), .warm_up = true, .replayed = true};
         if (ty_execute(&step->task, &execution))
             break;
         step->scratch_bytes = execution.scratch_used;
     }
-    if (device->backend->finish_rehearsal)
-        device->backend->finish_rehearsal(device);
+    if (device->backend->finish_warm_up)
+        device->backend->finish_warm_up(device);
     return ty_failure();
 }
 
@@ -43,14 +43,14 @@ static ty_status make_arena(ty_replay *replay, ty_device *device)
 
 static ty_status make_scratch(ty_replay *replay)
 {
-    size_t bytes[TY_LANES] = {0};
+    size_t bytes[TY_STREAMS] = {0};
     for (int at = 0; at < replay->graph.count; at++) {
         const ty_step *step = replay->graph.order[at];
-        bytes[step->lane] = TY_MAX(bytes[step->lane], step->scratch_bytes);
+        bytes[step->stream] = TY_MAX(bytes[step->stream], step->scratch_bytes);
     }
-    for (int lane = 0; lane < TY_LANES && !ty_failure(); lane++)
-        if (bytes[lane] && !replay->scratch[lane])
-            replay->scratch[lane] = ty_storage_create(replay->capturer, bytes[lane]);
+    for (int stream = 0; stream < TY_STREAMS && !ty_failure(); stream++)
+        if (bytes[stream] && !replay->scratch[stream])
+            replay->scratch[stream] = ty_storage_create(replay->capturer, bytes[stream]);
     return ty_failure();
 }
 
@@ -58,12 +58,12 @@ ty_status ty_prepare_replay(ty_replay *replay)
 {
     ty_overwrite_in_place(&replay->graph, replay->capturer != NULL);
     if (replay->capturer)
-        TY_TRY(rehearse(replay));
+        TY_TRY(warm_up(replay));
     for (int slot = 0; slot < TY_MAX_DEVICES; slot++)
         if (ty_opened_device(slot))
             replay->arena_bytes[slot] =
                 ty_plan_memory(&replay->graph, ty_opened_device(slot), replay->capturer != NULL);
-    return replay->capturer && !ty_failure() ? ty_assign_lanes(replay) : ty_failure();
+    return replay->capturer && !ty_failure() ? ty_assign_streams(replay) : ty_failure();
 }
 
 ty_status ty_allocate_replay(ty_replay *replay)
@@ -76,7 +76,7 @@ ty_status ty_allocate_replay(ty_replay *replay)
 
 static ty_status run_step(const ty_replay *replay, const ty_step *step, ty_stream *stream)
 {
-    const ty_storage *scratch = replay->scratch[step->lane];
+    const ty_storage *scratch = replay->scratch[step->stream];
     ty_execution execution = {step->task.device, stream};
     execution.replayed = replay->capturer || ty_is_cpu(step->task.device);
     execution.scratch = scratch ? scratch->data : NULL;
@@ -101,9 +101,9 @@ static ty_status run_in_turn(const ty_replay *replay)
 typedef struct {
     ty_replay *replay;
     ty_device *device;
-    ty_stream *stream[TY_LANES];
-    ty_event *edge;   /* the start, and later the end of each lane */
-    ty_event **after; /* for each step that another lane waits for */
+    ty_stream *streams[TY_STREAMS];
+    ty_event *edge;   /* the start, and later the end of each stream */
+    ty_event **after; /* for each step that another stream waits for */
 } capture;
 
 static ty_status open_capture(capture *c)
@@ -113,12 +113,12 @@ static ty_status open_capture(capture *c)
     c->after = ty_calloc((size_t)count, sizeof(ty_event *));
     TY_TRY(ty_failure());
     for (int at = 0; at < count; at++)
-        for (int lane = 0; lane < TY_LANES; lane++) {
-            int awaited = c->replay->awaited[at][lane];
+        for (int stream = 0; stream < TY_STREAMS; stream++) {
+            int awaited = c->replay->awaited[at][stream];
             if (awaited >= 0 && !c->after[awaited])
                 TY_TRY(driver->create_event(c->device, false, &c->after[awaited]));
-            if (!c->stream[lane] && (lane == 0 || lane == c->replay->graph.order[at]->lane))
-                TY_TRY(driver->create_stream(c->device, &c->stream[lane]));
+            if (!c->streams[stream] && (stream == 0 || stream == c->replay->graph.order[at]->stream))
+                TY_TRY(driver->create_stream(c->device, &c->streams[stream]));
         }
     return driver->create_event(c->device, false, &c->edge);
 }
@@ -131,37 +131,37 @@ static void close_capture(capture *c)
             driver->destroy_event(c->device, c->after[at]);
     if (c->edge)
         driver->destroy_event(c->device, c->edge);
-    for (int lane = 0; lane < TY_LANES; lane++)
-        if (c->stream[lane])
-            driver->destroy_stream(c->device, c->stream[lane]);
+    for (int stream = 0; stream < TY_STREAMS; stream++)
+        if (c->streams[stream])
+            driver->destroy_stream(c->device, c->streams[stream]);
     free(c->after);
 }
 
-static ty_status link_lanes(const capture *c, int from, int to)
+static ty_status link_streams(const capture *c, int from, int to)
 {
-    if (!c->stream[from] || !c->stream[to])
+    if (!c->streams[from] || !c->streams[to])
         return TY_OK;
-    TY_TRY(c->device->driver->record_event(c->device, c->edge, c->stream[from]));
-    return c->device->driver->stream_wait(c->device, c->stream[to], c->edge);
+    TY_TRY(c->device->driver->record_event(c->device, c->edge, c->streams[from]));
+    return c->device->driver->stream_wait(c->device, c->streams[to], c->edge);
 }
 
 static ty_status queue_steps(const capture *c)
 {
     const ty_driver *driver = c->device->driver;
-    for (int lane = 1; lane < TY_LANES; lane++)
-        TY_TRY(link_lanes(c, 0, lane));
+    for (int stream = 1; stream < TY_STREAMS; stream++)
+        TY_TRY(link_streams(c, 0, stream));
     for (int at = 0; at < c->replay->graph.count; at++) {
         const ty_step *step = c->replay->graph.order[at];
-        ty_stream *stream = c->stream[step->lane];
-        for (int lane = 0; lane < TY_LANES; lane++)
-            if (c->replay->awaited[at][lane] >= 0)
-                TY_TRY(driver->stream_wait(c->device, stream, c->after[c->replay->awaited[at][lane]]));
-        TY_TRY(run_step(c->replay, step, stream));
+        ty_stream *own = c->streams[step->stream];
+        for (int stream = 0; stream < TY_STREAMS; stream++)
+            if (c->replay->awaited[at][stream] >= 0)
+                TY_TRY(driver->stream_wait(c->device, own, c->after[c->replay->awaited[at][stream]]));
+        TY_TRY(run_step(c->replay, step, own));
         if (c->after[at])
-            TY_TRY(driver->record_event(c->device, c->after[at], stream));
+            TY_TRY(driver->record_event(c->device, c->after[at], own));
     }
-    for (int lane = 1; lane < TY_LANES; lane++)
-        TY_TRY(link_lanes(c, lane, 0));
+    for (int stream = 1; stream < TY_STREAMS; stream++)
+        TY_TRY(link_streams(c, stream, 0));
     return TY_OK;
 }
 
@@ -169,9 +169,9 @@ static ty_status capture_steps(ty_replay *replay)
 {
     capture c = {replay, replay->capturer};
     const ty_driver *driver = c.device->driver;
-    if (!open_capture(&c) && !driver->begin_capture(c.device, c.stream[0])) {
+    if (!open_capture(&c) && !driver->begin_capture(c.device, c.streams[0])) {
         queue_steps(&c);
-        driver->end_capture(c.device, c.stream[0], &replay->work);
+        driver->end_capture(c.device, c.streams[0], &replay->work);
     }
     close_capture(&c);
     if (ty_failure())
@@ -202,8 +202,8 @@ void ty_free_replay(ty_replay *replay)
     ty_free_graph(&replay->graph);
     for (int slot = 0; slot < TY_MAX_DEVICES; slot++)
         ty_storage_release(replay->arena[slot]);
-    for (int lane = 0; lane < TY_LANES; lane++)
-        ty_storage_release(replay->scratch[lane]);
+    for (int stream = 0; stream < TY_STREAMS; stream++)
+        ty_storage_release(replay->scratch[stream]);
     free(replay->awaited);
     *replay = (ty_replay){0};
 }

@@ -4,7 +4,7 @@
 
 #include "graph/graph.h"
 
-#define TY_LANES 4 /* streams that a capture spreads independent steps over */
+#define TY_STREAMS 4 /* streams that a capture spreads independent steps over */
 
 /* Starts zeroed, but for the graph. */
 typedef struct {
@@ -12,15 +12,15 @@ typedef struct {
     ty_device *capturer; /* the GPU that replays a capture, or NULL for the flat loop */
     ty_storage *arena[TY_MAX_DEVICES];
     size_t arena_bytes[TY_MAX_DEVICES];
-    ty_storage *scratch[TY_LANES];
-    /* For each step and lane, the last step of that lane that it must wait for; or -1. */
-    int (*awaited)[TY_LANES];
+    ty_storage *scratch[TY_STREAMS];
+    /* For each step and stream, the last step of that stream that it must wait for; or -1. */
+    int (*awaited)[TY_STREAMS];
     ty_captured_work *work;
 } ty_replay;
 
 /* The device that would capture the graph, or NULL. */
 ty_device *ty_capturer_of(const ty_graph *graph);
-/* Builds the kernels, and plans memory and lanes. */
+/* Builds the kernels, and plans memory and streams. */
 ty_status ty_prepare_replay(ty_replay *replay);
 /* Gives memory to every planned buffer that is not lent. After a failure it can be tried again. */
 ty_status ty_allocate_replay(ty_replay *replay);
@@ -38,7 +38,7 @@ void ty_overwrite_in_place(ty_graph *graph, bool concurrent);
 /* Sets the offsets of one device's planned buffers, and returns the size of their arena. With `concurrent`,
  * small buffers keep their memory for longer, so that neighbouring steps seldom wait for each other's. */
 size_t ty_plan_memory(ty_graph *graph, const ty_device *device, bool concurrent);
-/* Sets each step's lane, and what it waits for. Memory is planned already. */
-ty_status ty_assign_lanes(ty_replay *replay);
+/* Sets each step's stream, and what it waits for. Memory is planned already. */
+ty_status ty_assign_streams(ty_replay *replay);
 
 #endif

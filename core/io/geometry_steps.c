@@ -115,7 +115,7 @@ static ty_tensor *resampling_matrix(ty_tensor *start, ty_tensor *length, const t
                        NULL);
 }
 
-/* Boxes that differ from image to image stay on the device as two batched matrix products. */
+/* Boxes that differ from image to image stay on the device as two batched matmuls. */
 static ty_tensor *resample_on_device(ty_tensor *x, ty_tensor *const *box, const ty_transform *step)
 {
     ty_tensor *floats = as_floats(x);

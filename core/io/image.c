@@ -1,8 +1,8 @@
 #include "io/image.h"
 
+#include "dispatch/common.h"
 #include "io/codec.h"
 #include "io/file.h"
-#include "ops/common.h"
 
 #include <inttypes.h>
 #include <string.h>

@@ -1,6 +1,6 @@
 #include "io/pixels.h"
 
-#include "ops/common.h"
+#include "dispatch/common.h"
 
 #include <math.h>
 #include <string.h>

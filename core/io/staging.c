@@ -23,9 +23,9 @@ static struct {
     pinned *idle;
     ty_stream *stream;
     ty_event *uploaded;
-} lanes[TY_MAX_DEVICES];
+} uploads[TY_MAX_DEVICES];
 
-static pthread_mutex_t lanes_lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_mutex_t uploads_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static void wait_until_copied(pinned *buffer)
 {
@@ -46,21 +46,21 @@ static void destroy_buffer(pinned *buffer)
 static void return_buffer(void *owner)
 {
     pinned *buffer = owner;
-    pthread_mutex_lock(&lanes_lock);
-    pinned **link = &lanes[buffer->device->slot].idle;
+    pthread_mutex_lock(&uploads_lock);
+    pinned **link = &uploads[buffer->device->slot].idle;
     while (*link)
         link = &(*link)->next;
     buffer->next = NULL;
     *link = buffer;
-    pthread_mutex_unlock(&lanes_lock);
+    pthread_mutex_unlock(&uploads_lock);
 }
 
 /* Takes an idle buffer of this size unless it is the only one: that one's copy has only just been queued.
  * Failing that, takes the oldest of an overlong queue, for the caller to destroy. */
 static pinned *take_idle(ty_device *device, size_t bytes)
 {
-    pthread_mutex_lock(&lanes_lock);
-    pinned **first = &lanes[device->slot].idle, **chosen = NULL;
+    pthread_mutex_lock(&uploads_lock);
+    pinned **first = &uploads[device->slot].idle, **chosen = NULL;
     int count = 0, fitting = 0;
     for (pinned **link = first; *link; link = &(*link)->next, count++)
         if ((*link)->bytes == bytes && fitting++ == 0)
@@ -70,7 +70,7 @@ static pinned *take_idle(ty_device *device, size_t bytes)
     pinned *buffer = chosen ? *chosen : NULL;
     if (buffer)
         *chosen = buffer->next;
-    pthread_mutex_unlock(&lanes_lock);
+    pthread_mutex_unlock(&uploads_lock);
     return buffer;
 }
 
@@ -172,15 +172,15 @@ ty_tensor *ty_stage_rows(ty_tensor *x, const int64_t *positions, int64_t count, 
     return rows;
 }
 
-static ty_status open_lane(ty_device *device)
+static ty_status open_upload_stream(ty_device *device)
 {
     ty_status status = TY_OK;
-    pthread_mutex_lock(&lanes_lock);
-    if (!lanes[device->slot].stream)
-        status = device->driver->create_stream(device, &lanes[device->slot].stream);
-    if (!status && !lanes[device->slot].uploaded)
-        status = device->driver->create_event(device, false, &lanes[device->slot].uploaded);
-    pthread_mutex_unlock(&lanes_lock);
+    pthread_mutex_lock(&uploads_lock);
+    if (!uploads[device->slot].stream)
+        status = device->driver->create_stream(device, &uploads[device->slot].stream);
+    if (!status && !uploads[device->slot].uploaded)
+        status = device->driver->create_event(device, false, &uploads[device->slot].uploaded);
+    pthread_mutex_unlock(&uploads_lock);
     return status;
 }
 
@@ -204,11 +204,11 @@ ty_tensor *ty_start_upload(ty_tensor *x, ty_device *device)
         return ty_refuse(TY_ERR_COMPILE,
                          "a loader cannot run inside ty.compile; pass its batches as arguments");
     ty_tensor *staged = ty_stage(x, device);
-    if (ty_failure() || open_lane(device))
+    if (ty_failure() || open_upload_stream(device))
         return ty_placeholder();
 
     /* Memory that the copying stream allocates is free for it at once, whatever the computing one is at. */
-    ty_stream *computing = thread->stream[device->slot], *copying = lanes[device->slot].stream;
+    ty_stream *computing = thread->stream[device->slot], *copying = uploads[device->slot].stream;
     thread->stream[device->slot] = copying;
     ty_tensor *uploaded = ty_empty_ordered(device, x->dtype, x->size, x->rank, staged->stride);
     thread->stream[device->slot] = computing;
@@ -219,7 +219,8 @@ ty_tensor *ty_start_upload(ty_tensor *x, ty_device *device)
 
 ty_status ty_finish_uploads(ty_device *device)
 {
-    TY_TRY(open_lane(device));
-    TY_TRY(device->driver->record_event(device, lanes[device->slot].uploaded, lanes[device->slot].stream));
-    return device->driver->stream_wait(device, ty_current_stream(device), lanes[device->slot].uploaded);
+    TY_TRY(open_upload_stream(device));
+    TY_TRY(
+        device->driver->record_event(device, uploads[device->slot].uploaded, uploads[device->slot].stream));
+    return device->driver->stream_wait(device, ty_current_stream(device), uploads[device->slot].uploaded);
 }

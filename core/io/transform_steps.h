@@ -2,8 +2,8 @@
 #ifndef TY_IO_TRANSFORM_STEPS_H
 #define TY_IO_TRANSFORM_STEPS_H
 
+#include "dispatch/common.h"
 #include "io/transforms.h"
-#include "ops/common.h"
 
 typedef ty_tensor *ty_transform_fn(ty_tensor *x, const ty_transform *step);
 

@@ -102,12 +102,12 @@ static ty_tensor *new_batch(const ty_tensor *image, int64_t count, ty_device *de
 
 /* Makes the batch, in `result`, from its first image. */
 static ty_status add_image(const ty_image_plan *plan, const char *path, int64_t slot, int64_t count,
-                           ty_parcel *result)
+                           ty_payload *result)
 {
     ty_tensor *image = ty_load_transformed(path, plan->channels, plan->steps, plan->step_count);
     TY_TRY(ty_failure());
     if (slot == 0)
-        TY_TRY(ty_parcel_add(result, new_batch(image, count, plan->destination)));
+        TY_TRY(ty_payload_add(result, new_batch(image, count, plan->destination)));
     ty_tensor *place = TY_OP("select", result->tensors[0], 0, slot);
     TY_TRY(ty_failure());
     if (!ty_same_shape(&place->view, &image->view))
@@ -127,7 +127,7 @@ static ty_status name_file_in_failure(const char *path)
     return ty_fail(status, "data.Loader: %s: %s", path, reason);
 }
 
-static ty_status load_batch(const ty_parcel *setup, void **own, const ty_parcel *job, ty_parcel *result)
+static ty_status load_batch(const ty_payload *setup, void **own, const ty_payload *job, ty_payload *result)
 {
     (void)own;
     const ty_image_plan *plan = (const void *)setup->bytes;

@@ -7,7 +7,7 @@
 #include <time.h>
 
 typedef struct job {
-    ty_parcel given, result;
+    ty_payload given, result;
     bool done;
     ty_status status;
     char *message;
@@ -16,7 +16,7 @@ typedef struct job {
 
 struct ty_workers {
     const ty_worker_kind *kind;
-    ty_parcel setup;
+    ty_payload setup;
     ty_modes modes;
     pthread_mutex_t lock;
     pthread_cond_t submitted, finished;
@@ -28,38 +28,38 @@ struct ty_workers {
 
 static _Thread_local const ty_workers *employer;
 
-ty_status ty_parcel_set_bytes(ty_parcel *parcel, const void *bytes, size_t length)
+ty_status ty_payload_set_bytes(ty_payload *payload, const void *bytes, size_t length)
 {
-    free(parcel->bytes);
-    parcel->bytes = ty_calloc(length + 1, 1);
-    parcel->length = parcel->bytes ? length : 0;
-    if (!parcel->bytes)
+    free(payload->bytes);
+    payload->bytes = ty_calloc(length + 1, 1);
+    payload->length = payload->bytes ? length : 0;
+    if (!payload->bytes)
         return TY_ERR_MEMORY;
-    memcpy(parcel->bytes, bytes, length);
+    memcpy(payload->bytes, bytes, length);
     return TY_OK;
 }
 
-ty_status ty_parcel_add(ty_parcel *parcel, ty_tensor *x)
+ty_status ty_payload_add(ty_payload *payload, ty_tensor *x)
 {
-    if (!ty_grow((void *)&parcel->tensors, parcel->count, &parcel->capacity, sizeof(ty_tensor *)))
+    if (!ty_grow((void *)&payload->tensors, payload->count, &payload->capacity, sizeof(ty_tensor *)))
         return TY_ERR_MEMORY;
-    parcel->tensors[parcel->count++] = ty_retain(x);
+    payload->tensors[payload->count++] = ty_retain(x);
     return TY_OK;
 }
 
-void ty_parcel_clear(ty_parcel *parcel)
+void ty_payload_clear(ty_payload *payload)
 {
-    for (int i = 0; i < parcel->count; i++)
-        ty_release(parcel->tensors[i]);
-    free((void *)parcel->tensors);
-    free(parcel->bytes);
-    *parcel = (ty_parcel){0};
+    for (int i = 0; i < payload->count; i++)
+        ty_release(payload->tensors[i]);
+    free((void *)payload->tensors);
+    free(payload->bytes);
+    *payload = (ty_payload){0};
 }
 
 static void free_job(job *dropped)
 {
-    ty_parcel_clear(&dropped->given);
-    ty_parcel_clear(&dropped->result);
+    ty_payload_clear(&dropped->given);
+    ty_payload_clear(&dropped->result);
     free(dropped->message);
     free(dropped);
 }
@@ -117,17 +117,17 @@ static int start_threads(ty_workers *workers, int count)
     return error;
 }
 
-ty_status ty_workers_start(const ty_worker_kind *kind, ty_parcel *setup, int thread_count, ty_workers **out)
+ty_status ty_workers_start(const ty_worker_kind *kind, ty_payload *setup, int thread_count, ty_workers **out)
 {
     *out = NULL;
     ty_workers *workers = ty_calloc(1, sizeof *workers + (size_t)thread_count * sizeof(pthread_t));
     if (!workers) {
-        ty_parcel_clear(setup);
+        ty_payload_clear(setup);
         return TY_ERR_MEMORY;
     }
     workers->kind = kind;
     workers->setup = *setup;
-    *setup = (ty_parcel){0};
+    *setup = (ty_payload){0};
     workers->modes = (ty_modes){.origin = ty_origin()};
     pthread_mutex_init(&workers->lock, NULL);
     pthread_cond_init(&workers->submitted, NULL);
@@ -141,15 +141,15 @@ ty_status ty_workers_start(const ty_worker_kind *kind, ty_parcel *setup, int thr
     return TY_OK;
 }
 
-ty_status ty_workers_submit(ty_workers *workers, ty_parcel *given)
+ty_status ty_workers_submit(ty_workers *workers, ty_payload *given)
 {
     job *added = ty_calloc(1, sizeof *added);
     if (!added) {
-        ty_parcel_clear(given);
+        ty_payload_clear(given);
         return TY_ERR_MEMORY;
     }
     added->given = *given;
-    *given = (ty_parcel){0};
+    *given = (ty_payload){0};
     pthread_mutex_lock(&workers->lock);
     *(workers->oldest ? &workers->newest->next : &workers->oldest) = added;
     workers->newest = added;
@@ -178,7 +178,7 @@ bool ty_workers_wait(ty_workers *workers, double seconds)
     return done;
 }
 
-ty_status ty_workers_take(ty_workers *workers, ty_parcel *result)
+ty_status ty_workers_take(ty_workers *workers, ty_payload *result)
 {
     pthread_mutex_lock(&workers->lock);
     job *taken = workers->oldest;
@@ -190,7 +190,7 @@ ty_status ty_workers_take(ty_workers *workers, ty_parcel *result)
         ty_note_failure(status, "%s", taken->message ? taken->message : "out of memory in a worker");
     } else {
         *result = taken->result;
-        taken->result = (ty_parcel){0};
+        taken->result = (ty_payload){0};
     }
     free_job(taken);
     return status;
@@ -209,7 +209,7 @@ void ty_workers_stop(ty_workers *workers)
         workers->oldest = dropped->next;
         free_job(dropped);
     }
-    ty_parcel_clear(&workers->setup);
+    ty_payload_clear(&workers->setup);
     pthread_cond_destroy(&workers->finished);
     pthread_cond_destroy(&workers->submitted);
     pthread_mutex_destroy(&workers->lock);

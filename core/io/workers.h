@@ -10,28 +10,28 @@ typedef struct {
     size_t length;
     ty_tensor **tensors;
     int count, capacity;
-} ty_parcel;
+} ty_payload;
 
-ty_status ty_parcel_set_bytes(ty_parcel *parcel, const void *bytes, size_t length);
-ty_status ty_parcel_add(ty_parcel *parcel, ty_tensor *x);
-void ty_parcel_clear(ty_parcel *parcel);
+ty_status ty_payload_set_bytes(ty_payload *payload, const void *bytes, size_t length);
+ty_status ty_payload_add(ty_payload *payload, ty_tensor *x);
+void ty_payload_clear(ty_payload *payload);
 
 /* `setup` is the same for all threads; `*own` starts as NULL on each. */
 typedef struct {
-    ty_status (*work)(const ty_parcel *setup, void **own, const ty_parcel *job, ty_parcel *result);
+    ty_status (*work)(const ty_payload *setup, void **own, const ty_payload *job, ty_payload *result);
     void (*finish)(void *own); /* as a thread with something in `own` ends */
 } ty_worker_kind;
 
 typedef struct ty_workers ty_workers;
 
 /* Takes over what `setup` holds, even on failure. */
-ty_status ty_workers_start(const ty_worker_kind *kind, ty_parcel *setup, int thread_count, ty_workers **out);
+ty_status ty_workers_start(const ty_worker_kind *kind, ty_payload *setup, int thread_count, ty_workers **out);
 /* Takes over what `job` holds, even on failure. */
-ty_status ty_workers_submit(ty_workers *workers, ty_parcel *job);
+ty_status ty_workers_submit(ty_workers *workers, ty_payload *job);
 /* Whether the oldest job is done, after waiting up to `seconds` for it. */
 bool ty_workers_wait(ty_workers *workers, double seconds);
 /* Moves the result of the oldest job, which must be done, into `result`, or fails as that job did. */
-ty_status ty_workers_take(ty_workers *workers, ty_parcel *result);
+ty_status ty_workers_take(ty_workers *workers, ty_payload *result);
 /* Drops waiting jobs, waits for running ones, and frees everything. */
 void ty_workers_stop(ty_workers *workers);
 

@@ -2,7 +2,7 @@
 #ifndef TY_OPS_GEOMETRY_H
 #define TY_OPS_GEOMETRY_H
 
-#include "ops/common.h"
+#include "dispatch/common.h"
 
 typedef struct {
     int rank;

@@ -2,7 +2,7 @@
 #ifndef TY_LUA_BINDING_H
 #define TY_LUA_BINDING_H
 
-#include "ops/common.h"
+#include "dispatch/common.h"
 
 #include <lauxlib.h>
 #include <lua.h>

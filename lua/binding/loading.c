@@ -86,9 +86,9 @@ static int upload_rows(lua_State *L)
                       ty_tensor_value(send(ty_stage_rows(x, positions + first, count, device), device)));
 }
 
-/* ---- Parcels: a string and a list of tensors ---- */
+/* ---- Payloads: a string and a list of tensors ---- */
 
-/* Reading these can raise an error, so it comes before the stay in the core that fills a parcel. */
+/* Reading these can raise an error, so it comes before the stay in the core that fills a payload. */
 typedef struct {
     const char *bytes;
     size_t length;
@@ -107,21 +107,21 @@ static contents check_contents(lua_State *L, int index)
 
 /* Each tensor crosses as a view of its own, which nothing else changes, staged for `device` if there is one.
  */
-static void fill_parcel(ty_parcel *parcel, contents given, ty_device *device)
+static void fill_payload(ty_payload *payload, contents given, ty_device *device)
 {
-    ty_parcel_set_bytes(parcel, given.bytes, given.length);
+    ty_payload_set_bytes(payload, given.bytes, given.length);
     for (int i = 0; i < given.count; i++) {
         ty_tensor *own = ty_detach(given.tensors[i]);
-        ty_parcel_add(parcel, device ? ty_stage(own, device) : own);
+        ty_payload_add(payload, device ? ty_stage(own, device) : own);
     }
 }
 
-static int push_parcel(lua_State *L, const ty_parcel *parcel)
+static int push_payload(lua_State *L, const ty_payload *payload)
 {
-    lua_pushlstring(L, parcel->bytes, parcel->length);
-    lua_createtable(L, parcel->count, 0);
-    for (int i = 0; i < parcel->count; i++) {
-        tyl_push_tensor(L, parcel->tensors[i]);
+    lua_pushlstring(L, payload->bytes, payload->length);
+    lua_createtable(L, payload->count, 0);
+    for (int i = 0; i < payload->count; i++) {
+        tyl_push_tensor(L, payload->tensors[i]);
         lua_rawseti(L, -2, i + 1);
     }
     return 2;
@@ -130,8 +130,8 @@ static int push_parcel(lua_State *L, const ty_parcel *parcel)
 /* ---- Workers that run Lua ---- */
 
 typedef struct {
-    const ty_parcel *setup, *job;
-    ty_parcel *result;
+    const ty_payload *setup, *job;
+    ty_payload *result;
 } errand;
 
 /* serve(errand, start) runs the job with the function that `start`, tycho.data.worker, makes of the setup. */
@@ -141,16 +141,16 @@ static int serve(lua_State *L)
     lua_getfield(L, LUA_REGISTRYINDEX, WORKERS ".run");
     if (lua_isnil(L, 3)) {
         lua_pushvalue(L, 2);
-        lua_call(L, push_parcel(L, asked->setup), 1);
+        lua_call(L, push_payload(L, asked->setup), 1);
         lua_pushvalue(L, -1);
         lua_setfield(L, LUA_REGISTRYINDEX, WORKERS ".run");
     }
-    lua_call(L, push_parcel(L, asked->job), 3);
+    lua_call(L, push_payload(L, asked->job), 3);
     ty_device *device = tyl_check_device(L, lua_gettop(L), ty_cpu());
 
     contents made = check_contents(L, lua_gettop(L) - 2);
     tyl_call call = tyl_enter(L);
-    fill_parcel(asked->result, made, device);
+    fill_payload(asked->result, made, device);
     tyl_leave(L, &call);
     return 0;
 }
@@ -177,7 +177,7 @@ static int run_errand(lua_State *L)
     return 0;
 }
 
-static ty_status work_in_lua(const ty_parcel *setup, void **own, const ty_parcel *job, ty_parcel *result)
+static ty_status work_in_lua(const ty_payload *setup, void **own, const ty_payload *job, ty_payload *result)
 {
     if (!*own)
         *own = luaL_newstate();
@@ -208,7 +208,7 @@ static int worker_is_stopping(lua_State *L)
 
 typedef struct {
     ty_workers *workers;
-    ty_parcel taken; /* held here while it is pushed, which can fail */
+    ty_payload taken; /* held here while it is pushed, which can fail */
 } pool;
 
 static pool *check_pool(lua_State *L)
@@ -226,12 +226,12 @@ int tyl_start_workers(lua_State *L, const ty_worker_kind *kind, int count, int s
     luaL_getmetatable(L, WORKERS);
     lua_setmetatable(L, -2);
 
-    ty_parcel setup = {0};
+    ty_payload setup = {0};
     tyl_call call = tyl_enter(L);
-    fill_parcel(&setup, given, NULL);
+    fill_payload(&setup, given, NULL);
     if (!ty_failure())
         ty_workers_start(kind, &setup, count, &handle->workers);
-    ty_parcel_clear(&setup);
+    ty_payload_clear(&setup);
     tyl_leave(L, &call);
     return 1;
 }
@@ -248,12 +248,12 @@ static int submit(lua_State *L)
 {
     pool *handle = check_pool(L);
     contents given = check_contents(L, 2);
-    ty_parcel job = {0};
+    ty_payload job = {0};
     tyl_call call = tyl_enter(L);
-    fill_parcel(&job, given, NULL);
+    fill_payload(&job, given, NULL);
     if (!ty_failure())
         ty_workers_submit(handle->workers, &job);
-    ty_parcel_clear(&job);
+    ty_payload_clear(&job);
     tyl_leave(L, &call);
     return 0;
 }
@@ -266,19 +266,19 @@ static int take(lua_State *L)
     ty_device *device = tyl_check_device(L, 3, NULL);
     if (!ty_workers_wait(handle->workers, luaL_checknumber(L, 2)))
         return 0;
-    ty_parcel result = {0};
-    ty_parcel_clear(&handle->taken);
+    ty_payload result = {0};
+    ty_payload_clear(&handle->taken);
     tyl_call call = tyl_enter(L);
     /* Earlier batches die in this Lua state, which may allocate nothing itself. */
     ty_collect_if_due(ty_cpu());
     if (!ty_workers_take(handle->workers, &result))
-        ty_parcel_set_bytes(&handle->taken, result.bytes ? result.bytes : "", result.length);
+        ty_payload_set_bytes(&handle->taken, result.bytes ? result.bytes : "", result.length);
     for (int i = 0; i < result.count; i++)
-        ty_parcel_add(&handle->taken, send(result.tensors[i], device));
-    ty_parcel_clear(&result);
+        ty_payload_add(&handle->taken, send(result.tensors[i], device));
+    ty_payload_clear(&result);
     tyl_leave(L, &call);
-    int pushed = push_parcel(L, &handle->taken);
-    ty_parcel_clear(&handle->taken);
+    int pushed = push_payload(L, &handle->taken);
+    ty_payload_clear(&handle->taken);
     return pushed;
 }
 
@@ -288,7 +288,7 @@ static int stop(lua_State *L)
     if (handle->workers)
         ty_workers_stop(handle->workers);
     handle->workers = NULL;
-    ty_parcel_clear(&handle->taken);
+    ty_payload_clear(&handle->taken);
     return 0;
 }
 

@@ -1,5 +1,5 @@
 /* One Lua function for each operator of the table. */
-#include "ops/table.h"
+#include "dispatch/table.h"
 #include "state.h"
 
 #define ENTRY lua_upvalueindex(3)

@@ -1,7 +1,7 @@
 /* Tracing for export: a function runs with no kernels, and Lua hears of each operator that it calls. */
 #include "binding.h"
 
-#include "ops/table.h"
+#include "dispatch/table.h"
 
 #include <string.h>
 

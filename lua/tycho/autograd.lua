@@ -1,10 +1,11 @@
 ---Backward passes, hooks on gradients, and operators whose gradient is written in Lua.
-local backward_pass = require("tycho.backward_pass")
+local backward_pass = require("tycho.support.backward_pass")
 local check = require("tycho.check")
 local modes = require("tycho.modes")
 local native = require("tycho.native")
-local pack = require("tycho.pack")
+local pack = require("tycho.support.pack")
 local recording = require("tycho.recording")
+local running_layer = require("tycho.support.running_layer")
 
 ---@class tycho.Tensor
 local methods = native.tensor_methods
@@ -208,7 +209,7 @@ local function apply(definition, ...)
       modes.keep(value)
     end
   end
-  local layer = package.loaded["tycho.nn.module"] and require("tycho.nn.module").running_layer()
+  local layer = running_layer.find()
   local name = layer and ("in %s: %s"):format(layer:title(), definition.name) or definition.name
   local backward = checked_backward(name, definition.backward, context, shapes)
   return native.record_custom(definition.name, inputs, inputs.n, results, saved, table.maxn(saved), backward)

@@ -36,7 +36,7 @@ local function warn(reason)
     if reason:find(remedy[1]) then
       local format =
         "%sty.compile: recorded %d times, which is slow; the last time because %s. To avoid that, %s"
-      return require("tycho.logging")
+      return require("tycho.monitor.logging")
         .channel("tycho")
         :warning(format, check.user_line(), WARN_AT, reason, remedy[2])
     end

@@ -77,7 +77,7 @@ function ty.set_memory_limit(device, bytes, ...)
   native.set_memory_limit(device, bytes or 0)
 end
 
----Lets float32 matrix products and convolutions on a GPU round their inputs to 10 bits, for speed. Off by default.
+---Lets float32 matmuls and convolutions on a GPU round their inputs to 10 bits, for speed. Off by default.
 ---@param enabled boolean
 function ty.set_tf32(enabled, ...)
   check.no_more("set_tf32", ...)

@@ -25,7 +25,7 @@ local lazy = {
   compile = "tycho.compile",
   data = "tycho.data",
   defer_interrupts = "tycho.files.interrupts:defer_interrupts",
-  detect_anomaly = "tycho.watch:detect_anomaly",
+  detect_anomaly = "tycho.monitor.watch:detect_anomaly",
   dist = "tycho.dist",
   distributions = "tycho.distributions",
   from_blob = "tycho.exchange:from_blob",
@@ -35,20 +35,20 @@ local lazy = {
   image = "tycho.image",
   interrupted = "tycho.files.interrupts:interrupted",
   load = "tycho.files:load",
-  logging = "tycho.logging",
+  logging = "tycho.monitor.logging",
   metrics = "tycho.metrics",
   models = "tycho.models",
   nn = "tycho.nn",
-  nvtx_range = "tycho.watch:nvtx_range",
+  nvtx_range = "tycho.monitor.watch:nvtx_range",
   onnx = "tycho.onnx",
   optim = "tycho.optim",
   plot = "tycho.plot",
-  profile = "tycho.profile",
-  progress = "tycho.progress",
+  profile = "tycho.monitor.profile",
+  progress = "tycho.monitor.progress",
   save = "tycho.files:save",
-  set_detect_anomaly = "tycho.watch:set_detect_anomaly",
+  set_detect_anomaly = "tycho.monitor.watch:set_detect_anomaly",
   t7 = "tycho.t7",
-  timer = "tycho.timer",
+  timer = "tycho.monitor.timer",
   to_dlpack = "tycho.exchange:to_dlpack",
   utils = "tycho.utils",
 }
@@ -60,7 +60,7 @@ for name in ("float16 float32 float64 int8 int16 int32 int64 uint8"):gmatch("%w+
 end
 
 return setmetatable(ty, {
-  lazy = { lazy }, -- for tycho.members
+  lazy = { lazy }, -- for tycho.help.members
   __index = function(_, name)
     if not lazy[name] then
       return dtypes[name]

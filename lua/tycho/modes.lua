@@ -62,7 +62,7 @@ function ty.is_grad_enabled(...)
   return current(GRAD)
 end
 
----Calls `fn` with matrix products, convolutions and attention in half precision. `false` turns that off.
+---Calls `fn` with matmuls, convolutions and attention in half precision. `false` turns that off.
 ---
 ---    ty.autocast("bfloat16", nn.Linear(4, 2), ty.randn(3, 4))
 ---@param dtype "bfloat16"|"float16"|false|nil

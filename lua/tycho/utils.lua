@@ -1,7 +1,7 @@
 ---`ty.utils`: activation checkpointing.
 local check = require("tycho.check")
 local operators = require("tycho.native").operators
-local pack = require("tycho.pack")
+local pack = require("tycho.support.pack")
 local ty = require("tycho")
 
 -- Replaces, in place, each tensor in `values` and in its plain tables with what `visit` returns for it.

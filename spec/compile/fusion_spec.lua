@@ -47,8 +47,8 @@ devices.each("ty.compile", function(device)
     end, randn(4096, 16), randn(4096, 16))))
   end)
 
-  it("gives a product its activation and that activation's gradient", function()
-    ty.set_tf32(true) -- cuBLASLt's own ReLU drops NaN, so a GPU's float32 products leave it out
+  it("gives a matmul its activation and that activation's gradient", function()
+    ty.set_tf32(true) -- cuBLASLt's own ReLU drops NaN, so a GPU's float32 matmuls leave it out
     finally(function()
       ty.set_tf32(false)
     end)

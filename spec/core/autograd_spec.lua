@@ -297,20 +297,23 @@ devices.each("the tape", function(device)
     it("differentiates twice, beside plain arguments and results without a gradient", function()
       local x = leaf(2)
       local y, positive = cube(x, 10)
-      local slope = ty.grad(y, { x }, { create_graph = true })[1]
-      slope:backward()
-      assert.same({ 80, 120, 120, false }, { y:item(), slope:item(), x.grad:item(), positive.requires_grad })
+      local derivative = ty.grad(y, { x }, { create_graph = true })[1]
+      derivative:backward()
+      assert.same(
+        { 80, 120, 120, false },
+        { y:item(), derivative:item(), x.grad:item(), positive.requires_grad }
+      )
     end)
 
     it("keeps its context's tensors, and gradients, past the end of a scope", function()
       local x, grad = leaf(3), nil
       local square = ty.custom_op({
         forward = function(ctx, value)
-          ctx.slope = value * 2
+          ctx.derivative = value * 2
           return value * value
         end,
         backward = function(ctx, upstream)
-          return upstream * ctx.slope
+          return upstream * ctx.derivative
         end,
       })
       local y = ty.scope(square, x)

@@ -15,7 +15,7 @@ describe("under LuaJIT", function()
       setmetatable(_G, { __newindex = function(_, name) error("set the global " .. name) end })
       local ty = require("tycho")
       assert(not package.loaded["tycho.nn"] and not package.loaded["tycho.data"])
-      assert(#require("tycho.members").public() > 500)
+      assert(#require("tycho.help.members").public() > 500)
       io.write("clean")]])
     assert.equal("clean", output)
   end)
@@ -83,7 +83,7 @@ describe("under LuaJIT", function()
   end)
 
   it("frees a dropped model, whose hooks and optimiser refer to it", function()
-    local function settle()
+    local function collect_all()
       jit.flush() -- compiled code keeps the closures that it calls, and what LuaJIT compiles differs between runs
       for _ = 1, 4 do
         collectgarbage()
@@ -91,7 +91,7 @@ describe("under LuaJIT", function()
       end
       return ty.memory_stats().live
     end
-    local before = settle()
+    local before = collect_all()
     local function train()
       local model = ty.nn.Sequential(ty.nn.Linear(64, 64))
       model.opt = ty.optim.Adam(model:parameters())
@@ -103,7 +103,7 @@ describe("under LuaJIT", function()
       model.opt:step()
     end
     train()
-    assert.equal(before, settle())
+    assert.equal(before, collect_all())
   end)
 
   it("keeps the memory of a raw pointer, and the library, through collections", function()

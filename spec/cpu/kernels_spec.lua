@@ -15,7 +15,7 @@ describe("the CPU's kernels", function()
     local settings = ("TYCHO_CPU_ISA=%s OMP_NUM_THREADS=%d"):format(isa, threads)
     local report = doctor(settings)
     local with_isa = report:find(isa .. " vectors", 1, true) and it or pending
-    for _, check in ipairs({ "products", "loops", "sequences" }) do
+    for _, check in ipairs({ "matmul", "loops", "sequences" }) do
       with_isa(("compute %s with %s on %d threads"):format(check, isa, threads), function()
         passes(check, settings)
       end)
@@ -33,8 +33,8 @@ describe("the CPU's kernels", function()
     end)
   end
 
-  it("compute products on one thread", function()
-    passes("products", "OMP_NUM_THREADS=1")
+  it("compute matmuls on one thread", function()
+    passes("matmul", "OMP_NUM_THREADS=1")
   end)
 
   it("say why a library named as oneDNN is not used, and convolve without it", function()

@@ -6,7 +6,7 @@ local F = ty.nn.functional
 
 local every_precision = { "float32", "tf32", "bfloat16", "float16", "float64" }
 
-devices.gpu("matrix products", function(device)
+devices.gpu("matmuls", function(device)
   local function agrees(title, precisions, shapes, fn)
     it(title, function()
       for _, precision in ipairs(precisions) do

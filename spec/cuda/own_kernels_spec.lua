@@ -1,4 +1,4 @@
--- The products, convolutions and sequence kernels that we wrote, against float64 on the CPU. tool/check-gpu-memory
+-- The matmuls, convolutions and sequence kernels that we wrote, against float64 on the CPU. tool/check-gpu-memory
 -- looks for races here, so no case may reach cuBLASLt or cuDNN: compiled steps drop what they do not need.
 local devices = require("spec.support.devices")
 local support = require("spec.sequence.support")
@@ -134,7 +134,7 @@ devices.gpu("our own kernels", function(device)
   recurs("LSTM", 600) -- some of its weights lie in shared memory
 
   compiled(
-    "take a large layer, and its slope",
+    "take a large layer, and its gradient",
     "bfloat16",
     { { 2130, 200 }, { 1608, 200 }, { 1608 }, { 2130, 200 }, { 200, 1608 } },
     function(x, up, bias, upstream, down)

@@ -64,7 +64,7 @@ devices.gpu("a compiled step", function(device)
     convolution({ stride = { 2, 1 } })
   )
   agrees(
-    "folds a stem",
+    "packs a stem by space-to-depth",
     { "bfloat16" },
     { { 2, 3, 20, 26 }, { 40, 3, 7, 7 } },
     convolution({ padding = 3, stride = 2 })

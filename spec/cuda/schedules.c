@@ -168,13 +168,13 @@ static ty_status replay(ty_recorder *recorder, const ty_task *task)
 {
     (void)recorder;
     ty_device *device = task->device;
-    ty_execution execution = {device, device->default_stream, .rehearsal = true, .replayed = true};
+    ty_execution execution = {device, device->default_stream, .warm_up = true, .replayed = true};
     ty_block *scratch;
     ty_captured_work *work;
     TY_TRY(ty_execute(task, &execution));
-    TY_TRY(device->backend->finish_rehearsal(device));
+    TY_TRY(device->backend->finish_warm_up(device));
     TY_TRY(ty_allocate(device, execution.scratch_used + 1, &scratch));
-    execution.rehearsal = false;
+    execution.warm_up = false;
     execution.scratch = scratch->data;
     execution.scratch_capacity = execution.scratch_used;
     TY_TRY(device->driver->begin_capture(device, execution.stream));

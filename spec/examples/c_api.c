@@ -56,7 +56,7 @@ static void make_mistakes(ty_tensor *x)
     EXPECT(strstr(ty_error_message(), "[2, 3]"));
     EXPECT(CALL("no_such_operator", y, 1, ty_tensor_value(x)) &&
            strstr(ty_error_message(), "no_such_operator"));
-    EXPECT(CALL("matrix_product", y, 1, ty_tensor_value(x), ty_tensor_value(x)) == TY_ERR_ARGUMENT);
+    EXPECT(CALL("batched_matmul", y, 1, ty_tensor_value(x), ty_tensor_value(x)) == TY_ERR_ARGUMENT);
     EXPECT(CALL("exp", y, 2, ty_tensor_value(x)) && !y[0] && !y[1]);
     EXPECT(CALL("exp", y, 1, ty_text_value("x")) && CALL("exp", y, 1, ty_tensor_value(NULL)));
     EXPECT(CALL("cat", y, 1, ty_tensors_value((ty_tensor *[]){x, NULL}, 2)) == TY_ERR_ARGUMENT);

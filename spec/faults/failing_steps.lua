@@ -3,7 +3,7 @@
 -- The step must then give the usual weights or say that memory ran out; once the state is put back, the next must
 -- give the usual weights; and no tensor's memory may be left over.
 local ffi = require("ffi")
-local map_tensors = require("tycho.map_tensors")
+local map_tensors = require("tycho.support.map_tensors")
 local ty = require("tycho")
 
 ffi.cdef([[
@@ -80,7 +80,7 @@ local function has_weights(wanted)
   return true
 end
 
-local function settle()
+local function collect_all()
   model:zero_grad()
   for _ = 1, 3 do
     collectgarbage()
@@ -94,7 +94,7 @@ local function run_failing(first, last)
   if when ~= "later" then
     step, opt = new_step()
   end
-  settle()
+  collect_all()
   ffi.C.fail_allocations(first, last)
   local ok, message = pcall(step)
   return tonumber(ffi.C.fail_allocations(0, 0)), ok, message
@@ -138,7 +138,7 @@ local function left_over()
   if when == "first" then
     step, opt = new_step()
   end
-  return settle()
+  return collect_all()
 end
 
 local live = when ~= "cold" and left_over()

@@ -1,8 +1,8 @@
 -- luajit spec/faults/function_calls.lua JOURNAL TRIES [FIRST NAME], in an empty folder with HF_HUB_OFFLINE=1: calls each
 -- public function, class and method that is not an operator with odd arguments, TRIES times. Lists, in the file `report`,
 -- those that take anything at all, and those whose errors are Lua's own.
-local annotation = require("tycho.annotation")
-local members = require("tycho.members")
+local annotation = require("tycho.help.annotation")
+local members = require("tycho.help.members")
 local odd = require("spec.faults.odd_values")
 local operators = require("tycho.native").operators
 local random = require("spec.fuzz.mutate").random(1)

@@ -2,7 +2,7 @@
 -- makes one argument or option odd, for every STRIDE-th such call. A result is read and differentiated. Prints what
 -- should have been an error and was not.
 local Case = require("spec.support.case")
-local map_tensors = require("tycho.map_tensors")
+local map_tensors = require("tycho.support.map_tensors")
 local odd = require("spec.faults.odd_values")
 local native = require("tycho.native")
 local ty = require("tycho")

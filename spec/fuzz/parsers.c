@@ -2,11 +2,11 @@
 #include "backend/parser.h"
 #include "cuda/cache.h"
 #include "cuda/search_path.c" /* NOLINT(bugprone-suspicious-include): its own functions search only once */
+#include "dispatch/common.h"
 #include "io/codec.h"
 #include "io/csv.h"
 #include "io/deflate.h"
 #include "io/numerals.h"
-#include "ops/common.h"
 
 #include <fcntl.h>
 #include <stdio.h>

@@ -2,7 +2,7 @@
 -- `run(path, folder)`. It may name its `file`, and have a `mutate` of its own. `anonymous` says that its errors
 -- need not name the file. An error that starts with "wrong result" is always a finding.
 local ffi = require("ffi")
-local map_tensors = require("tycho.map_tensors")
+local map_tensors = require("tycho.support.map_tensors")
 local mutate = require("spec.fuzz.mutate")
 local native = require("tycho.native")
 local shell = require("spec.support.shell")
@@ -405,13 +405,13 @@ targets.source = {
   anonymous = true,
   seeds = function()
     return {
-      shell.read("lua/tycho/text.lua"),
+      shell.read("lua/tycho/support/text.lua"),
       'local a, b = 1, "x\\"" -- note\nreturn ty.nn.Linear(a):forward',
       "---Text.\n---\n---    example()\n---@class a.B: C\n---@field x? integer\nlocal x = list[1].na",
     }
   end,
   run = function(path)
-    local annotation, source = require("tycho.annotation"), shell.read(path)
+    local annotation, source = require("tycho.help.annotation"), shell.read(path)
     local lines = annotation.lines(path)
     annotation.header(lines)
     annotation.above(lines, #lines)

@@ -35,7 +35,7 @@ devices.each("under autocast", function(device)
     end
   end
 
-  it("products, convolutions and attention give half precision", function()
+  it("matmuls, convolutions and attention give half precision", function()
     check(lowered, function()
       return "bfloat16"
     end)

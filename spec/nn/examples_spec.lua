@@ -1,5 +1,5 @@
-local description = require("tycho.description")
-local members = require("tycho.members")
+local description = require("tycho.help.description")
+local members = require("tycho.help.members")
 local ty = require("tycho")
 
 local function run(source)

@@ -112,13 +112,13 @@ devices.each("interpolation", function(device)
         local options =
           { mode = setting.mode, align_corners = setting.align_corners, antialias = setting.antialias }
         options[resizing[2]] = resizing[3]
-        local wanted, slope = torch.eval(
+        local wanted, gradient = torch.eval(
           "y = F.interpolate(x, **options); y, torch.autograd.grad((y * y).sum(), x)[0]",
           { x = x, options = options }
         )
         local y, what = F.interpolate(x, options), table.concat(resizing[1], "x")
         expect.close(wanted, y, 1e-10, what)
-        expect.close(slope, ty.grad((y * y):sum(), { x })[1], 1e-10, what .. " gradient")
+        expect.close(gradient, ty.grad((y * y):sum(), { x })[1], 1e-10, what .. " gradient")
       end
     end)
   end
@@ -152,7 +152,7 @@ devices.each("grid_sample", function(device)
     end)
   end
 
-  torch.it("has PyTorch's slopes where a spatial transformer starts, exactly on the pixels", function()
+  torch.it("has PyTorch's gradients where a spatial transformer starts, exactly on the pixels", function()
     local grid = F.affine_grid(ty.eye(2, 3, precise):unsqueeze(1), { 1, 2, 4, 8 })
     agrees(ty.randn({ 1, 2, 4, 8 }, precise), grid, { padding_mode = "zeros", align_corners = false })
   end)

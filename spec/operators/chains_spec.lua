@@ -52,8 +52,8 @@ local function at(r, position)
   return r[i + 1]
 end
 
-local function cell(value, slope)
-  return { value = value, slope = slope }
+local function cell(value, derivative)
+  return { value = value, derivative = derivative }
 end
 
 local function mapped(r, fn)
@@ -63,7 +63,7 @@ local function mapped(r, fn)
 end
 
 local function copy_of(c)
-  return c.value, c.slope
+  return c.value, c.derivative
 end
 
 local function picked(r, dim, size, source)
@@ -76,14 +76,14 @@ local function summed(r, p, dim, last)
   local total = cell(0, 0)
   for i = 1, last do
     local c = at(r, with(p, dim, i))
-    total = cell(total.value + c.value, total.slope + c.slope)
+    total = cell(total.value + c.value, total.derivative + c.derivative)
   end
   return total
 end
 
 local function overwrite(r, new)
   for i, c in ipairs(r) do
-    c.value, c.slope = copy_of(new[i])
+    c.value, c.derivative = copy_of(new[i])
   end
 end
 
@@ -139,7 +139,8 @@ function steps.broadcast(x, r, dim)
   return x:clone() * x:narrow(dim, 1, 1):clone():expand(r.shape):cos(),
     mapped(r, function(a, p)
       local b = at(first, p)
-      return a.value * math.cos(b.value), a.slope * math.cos(b.value) - a.value * math.sin(b.value) * b.slope
+      return a.value * math.cos(b.value),
+        a.derivative * math.cos(b.value) - a.value * math.sin(b.value) * b.derivative
     end)
 end
 
@@ -183,7 +184,7 @@ function steps.write_sine(x, r)
   overwrite(
     r,
     mapped(r, function(c)
-      return math.sin(c.value), math.cos(c.value) * c.slope
+      return math.sin(c.value), math.cos(c.value) * c.derivative
     end)
   )
   return x:copy_(x:clone():sin()), r
@@ -193,7 +194,7 @@ function steps.write_scaled(x, r)
   overwrite(
     r,
     mapped(r, function(c)
-      return c.value * -0.75 + 1, c.slope * -0.75
+      return c.value * -0.75 + 1, c.derivative * -0.75
     end)
   )
   return x:mul_(-0.75):add_(1), r
@@ -204,7 +205,7 @@ function steps.write_overlapping(x, r, dim)
     r,
     mapped(r, function(c, p)
       local before = p[dim] > 1 and at(r, with(p, dim, p[dim] - 1)) or cell(0, 0)
-      return c.value - before.value, c.slope - before.slope
+      return c.value - before.value, c.derivative - before.derivative
     end)
   )
   if r.shape[dim] > 1 then
@@ -247,7 +248,7 @@ local function run_chain(seed, device)
   local start = build({ random(2, 4), random(1, 4), random(2, 5) }, function()
     return cell(random() * 2 - 1, random() * 2 - 1)
   end)
-  local input, direction = field(start, "value", device):requires_grad_(), field(start, "slope", "cpu")
+  local input, direction = field(start, "value", device):requires_grad_(), field(start, "derivative", "cpu")
   local made, story = { { input:clone(), start } }, "seed " .. seed
   for _ = 1, 10 do
     local name, from = step_names[random(#step_names)], made[math.max(#made - random(0, 2), 1)]
@@ -258,18 +259,18 @@ local function run_chain(seed, device)
   end
 
   -- Every tensor made on the way must show the writes that came after it.
-  local loss, slope = 0, 0
+  local loss, derivative = 0, 0
   for _, pair in ipairs(made) do
     expect.close(field(pair[2], "value", "cpu"), pair[1], 1e-12, story)
     local weights = mapped(pair[2], function(c)
       local weight = random()
-      slope = slope + weight * c.slope
+      derivative = derivative + weight * c.derivative
       return weight
     end)
     loss = loss + (pair[1] * field(weights, "value", device)):sum()
   end
   loss:backward()
-  expect.close(slope, (input.grad:to("cpu") * direction):sum(), 1e-10, story .. " gradient")
+  expect.close(derivative, (input.grad:to("cpu") * direction):sum(), 1e-10, story .. " gradient")
 end
 
 devices.each("random chains of views, operators and writes", function(device)

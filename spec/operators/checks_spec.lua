@@ -18,8 +18,8 @@ end
 
 describe("the generic operator checks", function()
   local function without_curvature(x)
-    local slope = x:detach():exp()
-    return slope + slope * (x - x:detach())
+    local derivative = x:detach():exp()
+    return derivative + derivative * (x - x:detach())
   end
 
   it("notice a wrong first or second derivative", function()

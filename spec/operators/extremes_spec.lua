@@ -97,13 +97,13 @@ local function compare_curvature(case, device)
         y = eval(code, {**globals(), **dict(zip("abcdefgh", args))})
     else:
         y = getattr(F if hasattr(F, name) else torch, name)(*args, **options)
-    slope = torch.autograd.grad(y.sum(), args[0], create_graph=True)[0]
-    torch.autograd.grad(slope.sum() + 0 * args[0].sum(), args[0])[0] ]],
+    first = torch.autograd.grad(y.sum(), args[0], create_graph=True)[0]
+    torch.autograd.grad(first.sum() + 0 * args[0].sum(), args[0])[0] ]],
     { name = case.name, code = case.torch or false, args = args, options = options }
   )
   local input = x:to(device):detach():requires_grad_()
-  local slope = ty.grad(case:results({ input }, device)[1]:sum(), { input }, { create_graph = true })[1]
-  local got = ty.grad(slope:sum() + 0 * input:sum(), { input })[1]
+  local first = ty.grad(case:results({ input }, device)[1]:sum(), { input }, { create_graph = true })[1]
+  local got = ty.grad(first:sum() + 0 * input:sum(), { input })[1]
   assert.is_nil(differences({ x }, wanted, got, is_finite), "second derivative")
 end
 

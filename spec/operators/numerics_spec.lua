@@ -164,7 +164,7 @@ devices.each("numerics", function(device)
 
   it("saturates without NaN, in values and gradients", function()
     local extremes = { -1e30, -200, 200, 1e30 }
-    for name, slopes in pairs({
+    for name, wanted in pairs({
       sigmoid = { 0, 0, 0, 0 },
       tanh = { 0, 0, 0, 0 },
       softplus = { 0, 0, 1, 1 },
@@ -174,7 +174,7 @@ devices.each("numerics", function(device)
     }) do
       local fn = F[name] or ty[name]
       assert.is_true(fn(tensor(extremes)):isfinite():all():item(), name)
-      expect.close(slopes, gradient(fn, extremes), 1e-6, name)
+      expect.close(wanted, gradient(fn, extremes), 1e-6, name)
     end
   end)
 
@@ -192,8 +192,8 @@ devices.each("numerics", function(device)
       gated(ty.nn.GRUCell(2, 9)),
     }) do
       local x = tensor({ 1, -1e4, -20, 1e4 }):requires_grad_()
-      local slope = ty.grad(fn(x):sum(), { x }, { create_graph = true })[1]
-      assert.is_true(ty.cat({ slope, ty.grad(slope:sum(), { x })[1] }):isfinite():all():item())
+      local first = ty.grad(fn(x):sum(), { x }, { create_graph = true })[1]
+      assert.is_true(ty.cat({ first, ty.grad(first:sum(), { x })[1] }):isfinite():all():item())
     end
   end)
 

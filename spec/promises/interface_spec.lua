@@ -1,4 +1,4 @@
-local annotation = require("tycho.annotation")
+local annotation = require("tycho.help.annotation")
 local ffi = require("ffi")
 local promises = require("tool.lib.promises")
 local shell = require("spec.support.shell")
@@ -7,7 +7,7 @@ describe("the public interface", function()
   local promised = annotation.lines(promises.path)
 
   it("keeps every promised Lua name, option, C declaration, flag and variable", function()
-    if not io.open("core/include/tycho/tycho.h") or not io.open("core/ops/table.c") then
+    if not io.open("core/include/tycho/tycho.h") or not io.open("core/dispatch/table.c") then
       pending("the public interface: this is not a checkout")
     end
     assert.is_true(#promised > 1000)

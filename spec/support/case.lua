@@ -8,8 +8,17 @@ local ty = require("tycho")
 local Case = {}
 Case.__index = Case
 
-local settings =
-  { dtypes = 1, torch = 1, call = 1, grad = 1, slopes = 1, random = 1, empty = 1, strided = 1, tolerance = 1 }
+local settings = {
+  dtypes = 1,
+  torch = 1,
+  call = 1,
+  grad = 1,
+  gradcheck = 1,
+  random = 1,
+  empty = 1,
+  strided = 1,
+  tolerance = 1,
+}
 
 local rows_by_name = {}
 for _, row in ipairs(native.operator_rows()) do

@@ -75,7 +75,7 @@ function expect.gradients(fn, inputs, tolerance)
   end
   local grads = ty.grad(loss(leaves), leaves, { allow_unused = true })
   for i, x in ipairs(inputs) do
-    local values, slopes, step = numbers(x), {}, 1e-6
+    local values, derivatives, step = numbers(x), {}, 1e-6
     local function loss_with(k, value)
       local args, original = { unpack(leaves) }, values[k]
       values[k] = value
@@ -84,11 +84,11 @@ function expect.gradients(fn, inputs, tolerance)
       return loss(args):item()
     end
     for k, value in ipairs(values) do
-      slopes[k] = (loss_with(k, value + step) - loss_with(k, value - step)) / (2 * step)
+      derivatives[k] = (loss_with(k, value + step) - loss_with(k, value - step)) / (2 * step)
     end
     local got = grads[i] or ty.zeros_like(x)
     assert.same(x.shape, got.shape)
-    expect.close(slopes, got:reshape(#slopes), tolerance or 1e-6, "gradient of input " .. i)
+    expect.close(derivatives, got:reshape(#derivatives), tolerance or 1e-6, "gradient of input " .. i)
   end
 end
 

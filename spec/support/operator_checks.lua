@@ -191,7 +191,7 @@ function checks.broadcasting(case, device, dtype)
 end
 
 -- The gradients of `objective(inputs, wanting)` agree with central differences along a random direction.
-local function check_slopes(case, device, objective, what)
+local function check_derivatives(case, device, objective, what)
   local tensors, step = case:tensors("float64"), 1e-6
   local inputs, wanting = leaves(case, tensors, device)
   local total = objective(inputs, wanting)
@@ -205,14 +205,14 @@ local function check_slopes(case, device, objective, what)
         return objective(leaves(case, shifted, device)):item()
       end
       k = k + 1
-      local slope = (grads[k]:to("cpu") * direction):sum():item()
-      expect.close((moved(step) - moved(-step)) / (2 * step), slope, 2e-6 * case.tolerance, what .. i)
+      local derivative = (grads[k]:to("cpu") * direction):sum():item()
+      expect.close((moved(step) - moved(-step)) / (2 * step), derivative, 2e-6 * case.tolerance, what .. i)
     end
   end
 end
 
 function checks.first_derivative(case, device)
-  check_slopes(case, device, function(inputs, wanting)
+  check_derivatives(case, device, function(inputs, wanting)
     local results = case:results(inputs, device)
     local loss = loss_of(results)
     assert(
@@ -229,7 +229,7 @@ function checks.second_derivative(case, device)
     return loss and loss_of(gradients(loss, wanting, true))
   end
   local function check_in_float64()
-    check_slopes(case, device, of_gradients, "second derivative for input ")
+    check_derivatives(case, device, of_gradients, "second derivative for input ")
   end
   if case.grad ~= 1 then
     return check_in_float64()
@@ -346,9 +346,9 @@ function checks.empty(case, device, dtype)
     return shape
   end)
   local ok, results, grads = pcall(function()
-    local made, slopes = evaluate(case, tensors, device)
+    local made, derivatives = evaluate(case, tensors, device)
     ty.synchronize(device) -- a GPU reports a bad position only now
-    return made, slopes
+    return made, derivatives
   end)
   if case.empty ~= false and pcall(case.reference, case, tensors) then
     assert(ok, results)

@@ -98,7 +98,7 @@ local function describe_operator(name, device, turn)
   end)
   local smooth = filtered(cases, function(case)
     return case.grad ~= false
-      and case.slopes ~= false
+      and case.gradcheck ~= false
       and #case.inputs > 0
       and usual_dtype(case):find("float")
   end)

@@ -18,7 +18,7 @@
 --                names `positions` gain 1. The default calls the function of the same name. False: it has none
 --     call       a Lua function to call in place of the operator
 --     grad       false if a float result has no gradient, 1 if fused kernels may refuse a second derivative
---     slopes     false to skip finite differences, for a case that sits on a kink or a tie on purpose
+--     gradcheck  false to skip finite differences, for a case that sits on a kink or a tie on purpose
 --     random     true if values are drawn: only shapes and dtypes are compared with PyTorch's
 --     empty      false if PyTorch is no guide for an empty first dimension
 --     strided    false if the result depends on the strides by definition

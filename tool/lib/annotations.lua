@@ -4,8 +4,8 @@ local root, build, path = ...
 package.path = ("%s/lua/?.lua;%s/lua/?/init.lua;%s"):format(root, root, package.path)
 package.cpath = ("%s/lua/?.so;%s"):format(build, package.cpath)
 
-local description = require("tycho.description")
-local members = require("tycho.members")
+local description = require("tycho.help.description")
+local members = require("tycho.help.members")
 local native = require("tycho.native")
 
 local CLASSES = {

@@ -1,15 +1,15 @@
 -- The public Lua interface as a list of { name, forms, text }, for the reference page and the spec of promises.
-local annotation = require("tycho.annotation")
-local description = require("tycho.description")
-local members = require("tycho.members")
-local signature = require("tycho.signature")
+local annotation = require("tycho.help.annotation")
+local description = require("tycho.help.description")
+local members = require("tycho.help.members")
+local signature = require("tycho.help.signature")
 
 -- Objects that functions return: what the reference calls one, and the module and local name of its class.
 local objects = {
   { "generator", "generators", "Generator" },
   { "ctx", "autograd", "Context" },
   { "compiled", "compile", "Compiled" },
-  { "bar", "progress", "Progress" },
+  { "bar", "monitor.progress", "Progress" },
   { "categorical", "distributions", "Categorical" },
   { "normal", "distributions", "Normal" },
   { "opt", "optim.optimizer", "Optimizer" },
@@ -17,10 +17,10 @@ local objects = {
   { "scaler", "amp", "GradScaler" },
   { "tokenizer", "models.gpt2.tokenizer", "Tokenizer" },
   { "figure", "plot", "Figure" },
-  { "profile", "profile", "Profile" },
+  { "profile", "monitor.profile", "Profile" },
   { "metrics", "metrics", "Metrics" },
-  { "timer", "timer", "Timer" },
-  { "channel", "logging", "Channel" },
+  { "timer", "monitor.timer", "Timer" },
+  { "channel", "monitor.logging", "Channel" },
 }
 
 -- `---@nodoc` in the comment above a function keeps it out of the interface.

@@ -1,5 +1,5 @@
 -- The public interface as lines of text, and whether today's interface keeps such a line.
-local annotation = require("tycho.annotation")
+local annotation = require("tycho.help.annotation")
 local shell = require("spec.support.shell")
 
 local promises = { path = "spec/promises/interface.txt" }

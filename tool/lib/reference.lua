@@ -1,8 +1,8 @@
 -- Prints docs/reference.md.
-local annotation = require("tycho.annotation")
+local annotation = require("tycho.help.annotation")
 local interface = require("tool.lib.interface")
 local native = require("tycho.native")
-local signature = require("tycho.signature")
+local signature = require("tycho.help.signature")
 
 -- The operator table's families, by section.
 local operator_sections = {

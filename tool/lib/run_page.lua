@@ -1,6 +1,6 @@
 -- run_page.lua PATH NAME: see tool/check-docs. Errors give the page's own line numbers.
 local Scope = require("tycho.repl.scope")
-local annotation = require("tycho.annotation")
+local annotation = require("tycho.help.annotation")
 local ty = require("tycho")
 
 local path, name = ...

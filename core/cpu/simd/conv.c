@@ -1,12 +1,12 @@
-/* Convolution and its input's gradient as matrix products that read the image where it lies.
+/* Convolution and its input's gradient as matmuls that read the image where it lies.
  *
  * Pixels of the result are sorted into regions, within which the same taps of the window fall inside the
- * source. A region's product leaves the other taps out, so nothing is spent on padding or on the gaps that a
+ * source. A region's matmul leaves the other taps out, so nothing is spent on padding or on the gaps that a
  * stride leaves in the gradient. */
 #include "cpu/conv.h"
 
 #include "cpu/parallel.h"
-#include "cpu/simd/block_product.h"
+#include "cpu/simd/microkernel.h"
 
 enum { MOST_RUNS = 64, MOST_SEGMENTS = 1 << 16, BLOCKS_AT_ONCE = 96 };
 
@@ -134,7 +134,7 @@ static ty_status find_regions(job *work, ty_execution *execution)
     return TY_OK;
 }
 
-/* ---- Products ---- */
+/* ---- Matmuls ---- */
 
 static void pack_panel(const job *work, int64_t panel)
 {
@@ -172,19 +172,19 @@ typedef struct {
 static void multiply_blocks(const job *work, const block *blocks, int count)
 {
     const float *bias = work->conv->bias;
-    ty_block_product product = {.b = work->packed, .a_step = 1, .b_step = TY_BLOCK_COLUMNS, .alpha = 1};
-    for (int64_t j = 0; j < work->result.channels; j += product.columns, product.b += work->panel_floats) {
-        product.columns = (int)TY_MIN(TY_BLOCK_COLUMNS, work->width - j % work->width);
-        product.a = work->source_data + j / work->width * work->depth;
-        product.c = work->result_data + j;
-        product.bias = bias ? bias + j : NULL;
+    ty_gemm_block matmul = {.b = work->packed, .a_step = 1, .b_step = TY_BLOCK_COLUMNS, .alpha = 1};
+    for (int64_t j = 0; j < work->result.channels; j += matmul.columns, matmul.b += work->panel_floats) {
+        matmul.columns = (int)TY_MIN(TY_BLOCK_COLUMNS, work->width - j % work->width);
+        matmul.a = work->source_data + j / work->width * work->depth;
+        matmul.c = work->result_data + j;
+        matmul.bias = bias ? bias + j : NULL;
         for (const block *pixels = blocks; pixels < blocks + count; pixels++) {
-            product.a_rows = pixels->source;
-            product.c_rows = pixels->result;
-            product.rows = (int)pixels->rows;
-            product.segments = pixels->area->segments;
-            product.segment_count = pixels->area->segment_count;
-            TY_SIMD(ty_multiply_block)(&product);
+            matmul.a_rows = pixels->source;
+            matmul.c_rows = pixels->result;
+            matmul.rows = (int)pixels->rows;
+            matmul.segments = pixels->area->segments;
+            matmul.segment_count = pixels->area->segment_count;
+            TY_SIMD(ty_multiply_block)(&matmul);
         }
     }
 }

@@ -2,7 +2,7 @@
 #include "cpu/simd/gemm.h"
 
 #include "cpu/parallel.h"
-#include "cpu/simd/block_product.h"
+#include "cpu/simd/microkernel.h"
 #include "cpu/simd/vector_math.h"
 
 #define MOST_DEPTH 512
@@ -37,7 +37,7 @@ TY_INLINE ty_floats activated(ty_activation activation, ty_floats x)
     return activation == TY_RELU ? ty_larger(ty_splat(0), x) : x * gelu_gate(x);
 }
 
-TY_INLINE ty_floats times_slope(ty_activation activation, ty_floats g, ty_floats x)
+TY_INLINE ty_floats activation_grad(ty_activation activation, ty_floats g, ty_floats x)
 {
     if (activation == TY_RELU)
         return ty_select(x <= 0, ty_splat(0), g);
@@ -53,8 +53,8 @@ TY_INLINE void activate_vector(const ty_gemm *p, int64_t at, int64_t count)
     if (p->before)
         ty_store_up_to(p->before + at, x, count);
     ty_store_up_to(c,
-                   p->slope_at ? times_slope(p->activation, x, ty_load_up_to(p->slope_at + at, count))
-                               : activated(p->activation, x),
+                   p->grad_at ? activation_grad(p->activation, x, ty_load_up_to(p->grad_at + at, count))
+                              : activated(p->activation, x),
                    count);
 }
 
@@ -242,19 +242,19 @@ static void multiply_strip(const ty_gemm *p, slab *s, int64_t row, ty_matrix a)
     bool first = s->depth_at == 0;
     int64_t at = row * p->c_stride + s->column;
     const float *addend = !first ? p->c : p->beta != 0 ? p->addend : NULL;
-    const float *beside = p->slope_at ? p->slope_at : p->before ? p->before : addend != p->c ? addend : NULL;
-    ty_block_product block = {.a = a.data,
-                              .b = s->data,
-                              .a_step = a.column_stride,
-                              .b_step = s->step,
-                              .a_rows = a_rows,
-                              .c_rows = c_rows,
-                              .segments = &(ty_segment){.depth = s->depth},
-                              .segment_count = 1,
-                              .alpha = (float)p->alpha,
-                              .beta = first ? (float)p->beta : 1,
-                              .rows = (int)TY_MIN(TY_BLOCK_ROWS, p->m - row),
-                              .ahead = &s->next};
+    const float *beside = p->grad_at ? p->grad_at : p->before ? p->before : addend != p->c ? addend : NULL;
+    ty_gemm_block block = {.a = a.data,
+                           .b = s->data,
+                           .a_step = a.column_stride,
+                           .b_step = s->step,
+                           .a_rows = a_rows,
+                           .c_rows = c_rows,
+                           .segments = &(ty_segment){.depth = s->depth},
+                           .segment_count = 1,
+                           .alpha = (float)p->alpha,
+                           .beta = first ? (float)p->beta : 1,
+                           .rows = (int)TY_MIN(TY_BLOCK_ROWS, p->m - row),
+                           .ahead = &s->next};
     for (int i = 0; i < TY_BLOCK_ROWS; i++) {
         a_rows[i] = i * a.row_stride;
         c_rows[i] = i * p->c_stride;

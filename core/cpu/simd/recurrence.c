@@ -64,8 +64,8 @@ static int matrices_of_panel(const layer *l)
     return l->forward ? l->gates : 1;
 }
 
-/* A product with one of a panel's matrices, less its left factor and its result. */
-static ty_gemm product_for(const layer *l, const piece *p, int matrix)
+/* A matmul with one of a panel's matrices, less its left factor and its result. */
+static ty_gemm matmul_for(const layer *l, const piece *p, int matrix)
 {
     const float *weight = l->data[TY_RECURRENCE_WEIGHT];
     size_t packed_at = (size_t)(p->panel * matrices_of_panel(l) + matrix) * l->packed_each;
@@ -88,8 +88,8 @@ static void pack_weights(void *context, int worker, int workers)
     for (int64_t panel = ty_share_start(l->panels, worker, workers); panel < end; panel++)
         for (int matrix = 0; matrix < matrices_of_panel(l); matrix++) {
             piece p = piece_at(l, panel * l->bands, 0);
-            ty_gemm product = product_for(l, &p, matrix);
-            ty_gemm_pack(TY_FLOAT32, product.k, product.n, product.b, (void *)product.packed_b);
+            ty_gemm matmul = matmul_for(l, &p, matrix);
+            ty_gemm_pack(TY_FLOAT32, matmul.k, matmul.n, matmul.b, (void *)matmul.packed_b);
         }
 }
 
@@ -190,13 +190,13 @@ static void advance_piece(const layer *l, const piece *p)
 {
     const float *bias = l->data[TY_RECURRENCE_BIAS];
     for (int gate = 0; gate < l->gates; gate++) {
-        ty_gemm product = product_for(l, p, gate);
-        product.a =
+        ty_gemm matmul = matmul_for(l, p, gate);
+        matmul.a =
             (ty_matrix){at(l, p, TY_RECURRENCE_STATES, p->before, p->first, 1) - p->unit, l->hidden, 1};
-        product.c = recurrent_at(l, p, gate, p->first);
-        product.c_stride = PANEL;
-        product.bias = bias ? bias + gate * l->hidden + p->unit : NULL;
-        ty_gemm_run(&product);
+        matmul.c = recurrent_at(l, p, gate, p->first);
+        matmul.c_stride = PANEL;
+        matmul.bias = bias ? bias + gate * l->hidden + p->unit : NULL;
+        ty_gemm_run(&matmul);
     }
     for (int64_t sequence = p->first; sequence < p->end; sequence++)
         FOR_CELL(advance_sequence, l, p, sequence);
@@ -278,12 +278,12 @@ TY_INLINE void retreat_sequence(const layer *l, ty_cell cell, const piece *p, in
 static void pass_through_weights(const layer *l, const piece *p)
 {
     int gradient = l->cell == TY_CELL_GRU ? TY_RECURRENCE_D_RECURRENT : TY_RECURRENCE_D_PROJECTED;
-    ty_gemm product = product_for(l, p, 0);
-    product.a = (ty_matrix){at(l, p, gradient, p->t, p->first, l->gates) - p->unit, product.k, 1};
-    product.c = at(l, p, TY_RECURRENCE_D_H, 0, p->first, 1);
-    product.c_stride = l->hidden;
-    product.beta = 1;
-    ty_gemm_run(&product);
+    ty_gemm matmul = matmul_for(l, p, 0);
+    matmul.a = (ty_matrix){at(l, p, gradient, p->t, p->first, l->gates) - p->unit, matmul.k, 1};
+    matmul.c = at(l, p, TY_RECURRENCE_D_H, 0, p->first, 1);
+    matmul.c_stride = l->hidden;
+    matmul.beta = 1;
+    ty_gemm_run(&matmul);
 }
 
 static void retreat_items(void *context, int64_t first, int64_t end, int worker)

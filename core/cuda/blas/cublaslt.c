@@ -11,7 +11,7 @@
 #include <string.h>
 
 enum { RECORD_FORMAT = 1, TRIES = 8, MOST_WORKSPACE = 32 << 20 };
-/* Summing a's rows inside the product saves a launch but slows the product: it pays up to this many elements.
+/* Summing a's rows inside the matmul saves a launch but slows the matmul: it pays up to this many elements.
  */
 enum { MOST_SUMMED = 1 << 20 };
 
@@ -83,7 +83,7 @@ static const ty_operand *epilogue_vector(const ty_task *task)
 
 static const ty_operand *epilogue_matrix(const ty_task *task)
 {
-    return &task->operand[ty_has_operand(task, TY_MATMUL_SLOPE_AT) ? TY_MATMUL_SLOPE_AT : TY_MATMUL_BEFORE];
+    return &task->operand[ty_has_operand(task, TY_MATMUL_GRAD_AT) ? TY_MATMUL_GRAD_AT : TY_MATMUL_BEFORE];
 }
 
 /* 0 if there is none, or none that is both right and worth it. */
@@ -103,13 +103,13 @@ static int choose_epilogue(const ty_task *task)
         return 0;
     if (plain)
         return bias ? bias : CUBLASLT_EPILOGUE_DEFAULT;
-    /* Its tanh is an approximation, fit only for products that are rounded anyway. */
+    /* Its tanh is an approximation, fit only for matmuls that are rounded anyway. */
     bool rounded = ty_is_half(a->dtype) || (a->dtype == TY_FLOAT32 && task->as.matmul.tf32);
     if (activation != TY_GELU_TANH || !rounded || out->size[0] != 1 || ty_has_operand(task, TY_MATMUL_ADDEND))
         return 0;
     if (epilogue_matrix(task)->kind != TY_ABSENT && out->size[2] % 8 != 0) /* as its manual demands */
         return 0;
-    if (ty_has_operand(task, TY_MATMUL_SLOPE_AT))
+    if (ty_has_operand(task, TY_MATMUL_GRAD_AT))
         return bias || ty_has_operand(task, TY_MATMUL_BEFORE) ? 0 : CUBLASLT_EPILOGUE_DGELU;
     return bias |
            (ty_has_operand(task, TY_MATMUL_BEFORE) ? CUBLASLT_EPILOGUE_GELU_AUX : CUBLASLT_EPILOGUE_GELU);
@@ -276,7 +276,7 @@ static ty_status multiply(plan *p, const cublasLtMatmulHeuristicResult_t *algori
     void *workspace = NULL;
     if (algorithm->workspaceSize)
         TY_TRY(ty_scratch(execution, algorithm->workspaceSize, &workspace));
-    if (execution->rehearsal)
+    if (execution->warm_up)
         return TY_OK;
 
     const ty_operand *operand = task->operand;

@@ -1,4 +1,4 @@
-/* Matrix products by cuBLASLt. */
+/* Matmuls by cuBLASLt. */
 #ifndef TY_CUDA_BLAS_CUBLASLT_H
 #define TY_CUDA_BLAS_CUBLASLT_H
 

@@ -28,7 +28,7 @@ static bool has_epilogue_for(const ty_task *task)
         return false;
     if (sums_of(task) == 2)
         return bare && !how->activation;
-    return how->activation && (ty_has_operand(task, TY_MATMUL_SLOPE_AT) ? bare : !sums_of(task));
+    return how->activation && (ty_has_operand(task, TY_MATMUL_GRAD_AT) ? bare : !sums_of(task));
 }
 
 static bool has_aligned_lines(const ty_operand *x)
@@ -61,7 +61,7 @@ bool ty_large_matmul_suits(const ty_task *task)
                 out->size[1] * out->size[2] >= (int64_t)gpu->multiprocessors * TILE * TILE * 3 / 2;
     ty_box_map probe;
     return fits && has_aligned_lines(a) && has_aligned_lines(b) && has_aligned_lines(out) &&
-           has_aligned_lines(&operand[TY_MATMUL_SLOPE_AT]) && has_aligned_lines(&operand[TY_MATMUL_BEFORE]) &&
+           has_aligned_lines(&operand[TY_MATMUL_GRAD_AT]) && has_aligned_lines(&operand[TY_MATMUL_BEFORE]) &&
            !ty_cuda_enter(task->device) && map_boxes(&probe, a, gpu->faults, TILE) == CUDA_SUCCESS;
 }
 
@@ -75,9 +75,9 @@ static ty_status map_operand(ty_box_map *map, const ty_operand *x, int lines)
 ty_status ty_run_large_matmul(const ty_task *task, ty_execution *execution)
 {
     static const ty_cuda_source source = {"large_matmul.cu", "large_matmul",
-                                          "DTYPE B_ROWS ACTIVATION BEFORE SLOPE SUMS"};
+                                          "DTYPE B_ROWS ACTIVATION BEFORE GRAD SUMS"};
     const ty_operand *operand = task->operand, *a = &operand[TY_MATMUL_A], *b = &operand[TY_MATMUL_B];
-    bool slope = ty_has_operand(task, TY_MATMUL_SLOPE_AT);
+    bool is_grad = ty_has_operand(task, TY_MATMUL_GRAD_AT);
     int sums = sums_of(task);
     ty_large_matmul_arguments arguments = {.bias = ty_operand_data(&operand[TY_MATMUL_BIAS]),
                                            .rows = (int)a->size[1],
@@ -91,12 +91,12 @@ ty_status ty_run_large_matmul(const ty_task *task, ty_execution *execution)
     if (sums)
         TY_TRY(ty_scratch(execution, (size_t)(partials * sums * arguments.columns) * sizeof(float),
                           (void **)&arguments.partials));
-    if (!execution->rehearsal) {
+    if (!execution->warm_up) {
         TY_TRY(ty_cuda_enter(task->device));
         TY_TRY(map_operand(&arguments.a, a, TILE));
         TY_TRY(map_operand(&arguments.b, b, LINE));
         TY_TRY(map_operand(&arguments.out, &operand[TY_MATMUL_OUT], TY_LARGE_STRIP));
-        TY_TRY(map_operand(&arguments.extra, &operand[slope ? TY_MATMUL_SLOPE_AT : TY_MATMUL_BEFORE],
+        TY_TRY(map_operand(&arguments.extra, &operand[is_grad ? TY_MATMUL_GRAD_AT : TY_MATMUL_BEFORE],
                            TY_LARGE_STRIP));
     }
     ty_cuda_grid grid = {{clusters, 1, 2}, THREADS, TY_LARGE_SHARED_BYTES, .clustered = true};
@@ -104,7 +104,7 @@ ty_status ty_run_large_matmul(const ty_task *task, ty_execution *execution)
                                ty_dense_dim(b) == 1,
                                task->as.matmul.activation,
                                ty_has_operand(task, TY_MATMUL_BEFORE),
-                               slope,
+                               is_grad,
                                sums};
     TY_TRY(ty_cuda_launch(execution, &source, defines, &grid, &arguments));
     return sums ? ty_add_partials(&operand[TY_SUMMED_COLUMNS], arguments.partials, partials, execution)

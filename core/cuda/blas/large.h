@@ -1,5 +1,5 @@
-/* Large products with an activation, its slope or sums of the result, by kernels/large_matmul.cu. cuBLASLt's
- * kernels for those leave the tensor cores idle during the epilogue. */
+/* Large matmuls with an activation, its gradient or sums of the result, by kernels/large_matmul.cu.
+ * cuBLASLt's kernels for those leave the tensor cores idle during the epilogue. */
 #ifndef TY_CUDA_BLAS_LARGE_H
 #define TY_CUDA_BLAS_LARGE_H
 

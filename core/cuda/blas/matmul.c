@@ -1,4 +1,4 @@
-/* Sends products that have a few rows or are small to our own kernels, and the rest to cuBLASLt. */
+/* Sends matmuls that have a few rows or are small to our own kernels, and the rest to cuBLASLt. */
 #include "cuda/blas/matmul.h"
 
 #include "backend/builder.h"
@@ -22,8 +22,8 @@ static ty_status add_bias(const ty_task *task, ty_execution *execution)
     ty_dtype type = ty_math_dtype(out->dtype);
     ty_builder *builder = ty_new_builder();
     if (builder) {
-        int product = ty_emit_load(builder, type, 0), bias = ty_emit_load(builder, type, 1);
-        ty_emit_store(builder, 0, ty_emit(builder, TY_ADD, type, 0, product, bias, -1));
+        int matmul = ty_emit_load(builder, type, 0), bias = ty_emit_load(builder, type, 1);
+        ty_emit_store(builder, 0, ty_emit(builder, TY_ADD, type, 0, matmul, bias, -1));
     }
     ty_task sum = {TY_KERNEL_LOOP, task->device, "add_bias", 2, 1, operand};
     sum.as.loop = (ty_loop_parameters){
@@ -38,9 +38,9 @@ static ty_status run_with_separate_bias(const ty_task *task, ty_execution *execu
     ty_operand operand[TY_MATMUL_OPERANDS];
     memcpy(operand, task->operand, sizeof operand);
     operand[TY_MATMUL_BIAS] = ty_operand_of(NULL);
-    ty_task product = *task;
-    product.operand = operand;
-    TY_TRY(ty_cublaslt_run(&product, execution));
+    ty_task matmul = *task;
+    matmul.operand = operand;
+    TY_TRY(ty_cublaslt_run(&matmul, execution));
     return add_bias(task, execution);
 }
 

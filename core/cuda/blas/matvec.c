@@ -45,7 +45,7 @@ bool ty_matvec_suits(const ty_task *task)
     /* Every warp works out the norm for itself, which for several rows costs more than a kernel. */
     if (is_normed(task))
         return a->dtype != TY_FLOAT64 && a->size[1] <= 2 && loads_of(task) <= MOST_NORMED_LOADS;
-    return operand[TY_MATMUL_SLOPE_AT].kind == TY_ABSENT && operand[TY_MATMUL_BEFORE].kind == TY_ABSENT &&
+    return operand[TY_MATMUL_GRAD_AT].kind == TY_ABSENT && operand[TY_MATMUL_BEFORE].kind == TY_ABSENT &&
            operand[TY_MATMUL_A_SUMS].kind == TY_ABSENT;
 }
 
@@ -75,7 +75,7 @@ static ty_matvec_arguments arguments_of(const ty_task *task)
 ty_status ty_run_matvec(const ty_task *task, ty_execution *execution)
 {
     static const ty_cuda_source source = {
-        "matvec.cu", "matvec", "DTYPE OUT_DTYPE ROWS LENGTH LANES DEPTH COLUMNS ACTIVATION NORM SETTLED"};
+        "matvec.cu", "matvec", "DTYPE OUT_DTYPE ROWS LENGTH LANES DEPTH COLUMNS ACTIVATION NORM READ_ONLY"};
     const ty_operand *a = &task->operand[TY_MATMUL_A], *out = &task->operand[task->input_count];
     const ty_matmul_parameters *how = &task->as.matmul;
     bool specialised = execution->replayed || is_normed(task);
@@ -91,8 +91,8 @@ ty_status ty_run_matvec(const ty_task *task, ty_execution *execution)
     ty_matvec_arguments arguments = arguments_of(task);
     int norm = !is_normed(task) ? TY_NO_NORM : how->centers ? TY_LAYER_NORM : TY_RMS_NORM;
     const int64_t defines[] = {
-        a->dtype, out->dtype,      a->size[1], specialised ? a->size[2] : 0,       lanes_of(task), depth,
-        columns,  how->activation, norm,       how->settled && execution->replayed};
+        a->dtype, out->dtype,      a->size[1], specialised ? a->size[2] : 0,         lanes_of(task), depth,
+        columns,  how->activation, norm,       how->read_only && execution->replayed};
     ty_cuda_grid grid = {{ty_ceil_div(out->size[2], warps * columns), out->size[0]}, 32 * (int)warps};
     return ty_cuda_launch(execution, &source, defines, &grid, &arguments);
 }

@@ -1,4 +1,4 @@
-/* Products of a few rows, by kernels/matvec.cu. */
+/* Matmuls of a few rows, by kernels/matvec.cu. */
 #ifndef TY_CUDA_BLAS_MATVEC_H
 #define TY_CUDA_BLAS_MATVEC_H
 

@@ -1,4 +1,4 @@
-/* Large half-precision products whose rows are not 16-byte aligned, such as logits over a vocabulary of
+/* Large half-precision matmuls whose rows are not 16-byte aligned, such as logits over a vocabulary of
  * 50257. The tensor cores' fast kernels cannot read those, so they run on padded copies. */
 #ifndef TY_CUDA_BLAS_PADDED_H
 #define TY_CUDA_BLAS_PADDED_H

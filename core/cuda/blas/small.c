@@ -5,7 +5,7 @@
 #include "cuda/operands.h"
 
 enum { TILE = 32, STEP_BYTES = 64, MOST_WARPS = 8, MOST_SPLITS = 8 };
-/* A step is one warp's product of two tiles. Beyond this many for each multiprocessor, cuBLASLt is faster. */
+/* A step is one warp's matmul of two tiles. Beyond this many for each multiprocessor, cuBLASLt is faster. */
 enum { MOST_STEPS = 64, MOST_STEPS_IN_A_ROW = 16 };
 
 static int64_t tiles_of(const ty_task *task)
@@ -83,7 +83,7 @@ static int parts_of(const ty_task *task)
 {
     static const int bits[TY_MATMUL_OPERANDS] = {[TY_MATMUL_BIAS] = TY_WITH_BIAS,
                                                  [TY_MATMUL_ADDEND] = TY_WITH_ADDEND,
-                                                 [TY_MATMUL_SLOPE_AT] = TY_WITH_SLOPE,
+                                                 [TY_MATMUL_GRAD_AT] = TY_WITH_GRAD,
                                                  [TY_MATMUL_BEFORE] = TY_WITH_BEFORE,
                                                  [TY_MATMUL_A_SUMS] = TY_WITH_A_SUMS};
     int parts = 0;
@@ -104,7 +104,7 @@ ty_status ty_run_small_matmul(const ty_task *task, ty_execution *execution)
                                            .b = ty_operand_data(&operand[TY_MATMUL_B]),
                                            .bias = ty_operand_data(&operand[TY_MATMUL_BIAS]),
                                            .addend = ty_operand_data(&operand[TY_MATMUL_ADDEND]),
-                                           .slope_at = ty_operand_data(&operand[TY_MATMUL_SLOPE_AT]),
+                                           .grad_at = ty_operand_data(&operand[TY_MATMUL_GRAD_AT]),
                                            .out = ty_operand_data(out),
                                            .before = ty_operand_data(&operand[TY_MATMUL_BEFORE]),
                                            .a_sums = ty_operand_data(&operand[TY_MATMUL_A_SUMS]),

@@ -1,4 +1,4 @@
-/* Small products, by kernels/small_matmul.cu. It ends sooner than cuBLASLt's kernels, minds no odd size and
+/* Small matmuls, by kernels/small_matmul.cu. It ends sooner than cuBLASLt's kernels, minds no odd size and
  * has every epilogue; but it is compiled for each size, which pays only in a replayed step. */
 #ifndef TY_CUDA_BLAS_SMALL_H
 #define TY_CUDA_BLAS_SMALL_H

@@ -39,7 +39,7 @@ typedef struct {
 
 /* Whether cuDNN has a plan. If the library is missing or fails, false with a failure pending. */
 bool ty_dnn_supports(ty_device *device, const ty_dnn_problem *problem);
-/* Queues the plan, with its workspace from ty_scratch; in a rehearsal it only prepares. `addresses` has an
+/* Queues the plan, with its workspace from ty_scratch; in a warm-up it only prepares. `addresses` has an
  * entry for each slot up to the last that the graph uses. */
 ty_status ty_dnn_run(const ty_dnn_problem *problem, void *const *addresses, ty_execution *execution);
 
@@ -74,7 +74,7 @@ void ty_dnn_convolution(ty_dnn_graph *graph, ty_kernel kernel, const ty_conv_par
 
 extern ty_cuda_library ty_cudnn_library;
 
-/* The calling thread's cudnnHandle_t, set to the stream. Ask in the rehearsal too: the first call allocates.
+/* The calling thread's cudnnHandle_t, set to the stream. Ask in the warm-up too: the first call allocates.
  */
 ty_status ty_dnn_handle(ty_device *device, ty_stream *stream, void **handle);
 /* TY_OK for status 0; otherwise a failure with cuDNN's own words. */

@@ -46,7 +46,7 @@ static ty_status execute(const ty_dnn_plan *plan, uint32_t slots, void *const *a
 {
     void *handle, *bound[TY_DNN_MAX_SLOTS];
     TY_TRY(ty_dnn_handle(execution->device, execution->stream, &handle));
-    if (execution->rehearsal)
+    if (execution->warm_up)
         return TY_OK;
     int64_t ids[TY_DNN_MAX_SLOTS], count = 0;
     for (int slot = 0; slots >> slot; slot++) {
@@ -217,7 +217,7 @@ static choice *find_choice(const full_key *key, size_t bytes)
     return known;
 }
 
-/* Fills in the request and settles whether the problem is supported. */
+/* Fills in the request and decides whether the problem is supported. */
 static ty_status open_request(request *r, ty_device *device, const ty_dnn_problem *problem)
 {
     TY_TRY(ty_failure());

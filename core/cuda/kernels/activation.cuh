@@ -1,4 +1,4 @@
-// The activation that follows a product. ACTIVATION is a ty_activation.
+// The activation that follows a matmul. ACTIVATION is a ty_activation.
 
 // FAST is for results that are rounded to half precision.
 template <bool FAST, class T> DEVICE T gelu_gate(T x)
@@ -18,7 +18,7 @@ template <bool FAST, class T> DEVICE T activate(T x)
 }
 
 // `gradient` times the activation's derivative at x.
-template <bool FAST> DEVICE float times_slope(float gradient, float x)
+template <bool FAST> DEVICE float activation_grad(float gradient, float x)
 {
     if (ACTIVATION != 2)
         return ACTIVATION == 1 && x <= 0 ? 0 : gradient;

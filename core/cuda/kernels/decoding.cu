@@ -1,16 +1,16 @@
 // Attention for one query of one head a block, as when a token is decoded against a cache.
 //
 // LANES neighbouring threads share a key, and request AT_ONCE keys and values together. The cache is split
-// among SPLITS blocks, or any number if that is 0; those of a cluster make one request each. A SETTLED cache
-// starts to load while earlier kernels still run.
+// among SPLITS blocks, or any number if that is 0; those of a cluster make one request each. A READ_ONLY
+// cache starts to load while earlier kernels still run.
 //
-// sample: attend_to_cache THREADS=128 DTYPE=TY_BFLOAT16 MASK=TY_BOOL COLUMNS=64 LANES=8 APPENDS=1 SETTLED=1 AT_ONCE=2 SPLITS=8 CLUSTERED=1
-// sample: attend_to_cache THREADS=256 DTYPE=TY_FLOAT32 MASK=0 COLUMNS=20 LANES=8 APPENDS=0 SETTLED=0 AT_ONCE=8 SPLITS=0 CLUSTERED=0
+// sample: attend_to_cache THREADS=128 DTYPE=TY_BFLOAT16 MASK=TY_BOOL COLUMNS=64 LANES=8 APPENDS=1 READ_ONLY=1 AT_ONCE=2 SPLITS=8 CLUSTERED=1
+// sample: attend_to_cache THREADS=256 DTYPE=TY_FLOAT32 MASK=0 COLUMNS=20 LANES=8 APPENDS=0 READ_ONLY=0 AT_ONCE=8 SPLITS=0 CLUSTERED=0
 #include "decoding.h"
 
 #include "cluster.cuh"
 
-#define WAITS_ITSELF SETTLED
+#define WAITS_ITSELF READ_ONLY
 #define BLOCKS_PER_MULTIPROCESSOR 2
 
 typedef element_of<DTYPE> Element;
@@ -96,10 +96,10 @@ DEVICE Part<EACH> scan_keys(const ty_decoding_arguments &a, int batch, int head,
             v[i] = load_vector<EACH>(row_of<Element>(a.v, batch, key_head, nearest(i)) + column);
         }
     };
-    if (SETTLED)
+    if (READ_ONLY)
         start_next_kernel();
     load_cache();
-    if (SETTLED)
+    if (READ_ONLY)
         wait_for_earlier_kernels();
 
     float q[EACH];

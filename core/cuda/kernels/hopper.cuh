@@ -106,7 +106,7 @@ template <class T> DEVICE void write_square(unsigned box, int i, vector<T, 8> x)
                  : "memory");
 }
 
-// ---- Products by a group of four warps ----
+// ---- Matmuls by a group of four warps ----
 
 // A factor in shared memory. If the sums run across its lines, the next 64 columns are `box_bytes` further
 // on.
@@ -122,7 +122,7 @@ DEVICE uint64_t describe_factor(unsigned address, int box_bytes)
     EIGHT(x, 0), EIGHT(x, 8), EIGHT(x, 16), EIGHT(x, 24), EIGHT(x, 32), EIGHT(x, 40), EIGHT(x, 48), \
         EIGHT(x, 56)
 
-// Starts a product of 64 x 16 by 16 x 128. ACROSS: b's sums run across its lines, not along them.
+// Starts a matmul of 64 x 16 by 16 x 128. ACROSS: b's sums run across its lines, not along them.
 template <class T, bool ACROSS> DEVICE void start_product(float (&sums)[64], uint64_t a, uint64_t b, int adds)
 {
 #define WGMMA(type) \
@@ -145,7 +145,7 @@ DEVICE void open_products()
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
-// Closes a batch of products, and waits for the one before it.
+// Closes a batch of matmuls, and waits for the one before it.
 DEVICE void close_products()
 {
     asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;" ::: "memory");

@@ -1,4 +1,4 @@
-// Large half-precision products with an epilogue, for compute capability 9.0.
+// Large half-precision matmuls with an epilogue, for compute capability 9.0.
 //
 // One thread of a block streams the factors into shared memory, sharing b with the other block of its
 // cluster. Two groups of warps take tiles in turn, so that one works through its epilogue while the other
@@ -6,9 +6,9 @@
 // SUMS is 1 for the sums of the results' columns, or 2 for those of the rounded results and their squares;
 // with 2 the grid keeps each block in the same columns.
 //
-// sample: large_matmul THREADS=384 DTYPE=TY_BFLOAT16 B_ROWS=1 ACTIVATION=2 BEFORE=1 SLOPE=0 SUMS=0 OLDEST=90
-// sample: large_matmul THREADS=384 DTYPE=TY_FLOAT16 B_ROWS=0 ACTIVATION=2 BEFORE=0 SLOPE=1 SUMS=1 OLDEST=90
-// sample: large_matmul THREADS=384 DTYPE=TY_BFLOAT16 B_ROWS=1 ACTIVATION=0 BEFORE=0 SLOPE=0 SUMS=2 OLDEST=90
+// sample: large_matmul THREADS=384 DTYPE=TY_BFLOAT16 B_ROWS=1 ACTIVATION=2 BEFORE=1 GRAD=0 SUMS=0 OLDEST=90
+// sample: large_matmul THREADS=384 DTYPE=TY_FLOAT16 B_ROWS=0 ACTIVATION=2 BEFORE=0 GRAD=1 SUMS=1 OLDEST=90
+// sample: large_matmul THREADS=384 DTYPE=TY_BFLOAT16 B_ROWS=1 ACTIVATION=0 BEFORE=0 GRAD=0 SUMS=2 OLDEST=90
 #include "large_matmul.h"
 
 #include "activation.cuh"
@@ -46,7 +46,7 @@ struct Shared {
         return {box(8, 0) + (STAGES + step % STAGES) * 8};
     }
 
-    DEVICE Barrier slopes(int warp) const
+    DEVICE Barrier grad_inputs(int warp) const
     {
         return {box(8, 0) + (2 * STAGES + warp) * 8};
     }
@@ -113,16 +113,16 @@ struct Epilogue {
     {
 #pragma unroll
         for (int i = 0; i < TILE / 8; i++)
-            if (!SLOPE && !SUMS && a.bias && column + 8 * i < a.columns)
+            if (!GRAD && !SUMS && a.bias && column + 8 * i < a.columns)
                 bias[i] = load_vector<2>((const Element *)a.bias + column + 8 * i + threadIdx.x % 4 * 2);
-        if (!SLOPE)
+        if (!GRAD)
             return;
         wait_for_boxes<0>();
         if (threadIdx.x % 32 == 0) {
-            shared.slopes(warp).arrive_expecting(4 * BOX_BYTES);
+            shared.grad_inputs(warp).arrive_expecting(4 * BOX_BYTES);
             for (int i = 0; i < 4; i++)
                 load_box(shared.box(warp, i), &a.extra, column + i / 2 * LINE, row + i % 2 * TILE / 2,
-                         shared.slopes(warp));
+                         shared.grad_inputs(warp));
         }
         __syncwarp();
     }
@@ -131,22 +131,22 @@ struct Epilogue {
     DEVICE void write_box(const Arguments &a, Shared shared, Sums &sums, int i) const
     {
         unsigned box = shared.box(warp, BEFORE ? i % 2 * 2 : i), before_box = box + BOX_BYTES;
-        if (!SLOPE)
+        if (!GRAD)
             wait_for_boxes<BEFORE ? 2 : 3>();
 #pragma unroll
         for (int square = 0; square < 4; square++) {
             int first = i / 2 * 32 + square * 8;
             float(&x)[8] = *(float(*)[8])(sums[i % 2] + first);
 #pragma unroll
-            for (int k = 0; k < 8 && !SLOPE && !SUMS; k++)
+            for (int k = 0; k < 8 && !GRAD && !SUMS; k++)
                 x[k] += bias[(first + k) / 4].template as<float>(k % 2);
-            vector<Element, 8> argument = SLOPE ? read_square<Element>(box, square) : pack<Element>(x);
+            vector<Element, 8> argument = GRAD ? read_square<Element>(box, square) : pack<Element>(x);
             if (BEFORE)
                 write_square(before_box, square, argument);
 #pragma unroll
             for (int k = 0; k < 8; k++)
-                x[k] = SLOPE ? times_slope<true>(x[k], argument.template as<float>(k))
-                             : activate<true>(BEFORE || SUMS ? argument.template as<float>(k) : x[k]);
+                x[k] = GRAD ? activation_grad<true>(x[k], argument.template as<float>(k))
+                            : activate<true>(BEFORE || SUMS ? argument.template as<float>(k) : x[k]);
             write_square(box, square, SUMS == 2 ? argument : pack<Element>(x));
         }
         store_box(&a.out, column + i / 2 * LINE, row + i % 2 * TILE / 2, box);
@@ -222,8 +222,8 @@ DEVICE void take_tiles(const Arguments &a, Shared shared, int warp)
         if (threadIdx.x % 32 < 2)
             shared.emptied((turn + 1) * steps - 1).arrive_in_block(threadIdx.x % 32);
         __syncwarp();
-        if (SLOPE)
-            shared.slopes(warp).wait(turn / 2);
+        if (GRAD)
+            shared.grad_inputs(warp).wait(turn / 2);
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             epilogue.write_box(a, shared, sums, i);
@@ -253,7 +253,7 @@ DEVICE void large_matmul(const Arguments &a)
     Shared shared;
     int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); // so that the compiler knows it to be uniform
     if (threadIdx.x < 8) {
-        shared.slopes(threadIdx.x).set_up(1);
+        shared.grad_inputs(threadIdx.x).set_up(1);
         if (threadIdx.x < STAGES)
             shared.filled(threadIdx.x).set_up(1), shared.emptied(threadIdx.x).set_up(8);
         asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");

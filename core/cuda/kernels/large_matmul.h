@@ -15,7 +15,7 @@ typedef struct {
 } ty_box_map;
 
 typedef struct {
-    ty_box_map a, b, out, extra; /* the last is `before` or `slope_at` */
+    ty_box_map a, b, out, extra; /* the last is `before` or `grad_at` */
     const void *bias;            /* may be null */
     float *partials; /* of the columns' sums: four for each row of tiles, or with squares one for each warp */
     int rows, columns, length;

@@ -1,18 +1,19 @@
-// Products with so few rows that reading b is all the work.
+// Matmuls with so few rows that reading b is all the work.
 //
 // A warp takes COLUMNS columns of b, and each lane has DEPTH loads of each under way before it needs the
-// first. SETTLED weights load while earlier kernels still run. A NORM needs whole rows in those DEPTH loads.
+// first. READ_ONLY weights load while earlier kernels still run. A NORM needs whole rows in those DEPTH
+// loads.
 //
-// sample: matvec THREADS=192 DTYPE=TY_BFLOAT16 OUT_DTYPE=TY_BFLOAT16 ROWS=1 LENGTH=3072 LANES=8 DEPTH=12 COLUMNS=1 ACTIVATION=0 NORM=0 SETTLED=1
-// sample: matvec THREADS=256 DTYPE=TY_BFLOAT16 OUT_DTYPE=TY_BFLOAT16 ROWS=1 LENGTH=768 LANES=8 DEPTH=3 COLUMNS=3 ACTIVATION=2 NORM=1 SETTLED=1
-// sample: matvec THREADS=256 DTYPE=TY_FLOAT32 OUT_DTYPE=TY_FLOAT32 ROWS=4 LENGTH=768 LANES=4 DEPTH=6 COLUMNS=1 ACTIVATION=0 NORM=2 SETTLED=1
-// sample: matvec THREADS=256 DTYPE=TY_FLOAT64 OUT_DTYPE=TY_FLOAT64 ROWS=4 LENGTH=0 LANES=1 DEPTH=4 COLUMNS=1 ACTIVATION=1 NORM=0 SETTLED=0
+// sample: matvec THREADS=192 DTYPE=TY_BFLOAT16 OUT_DTYPE=TY_BFLOAT16 ROWS=1 LENGTH=3072 LANES=8 DEPTH=12 COLUMNS=1 ACTIVATION=0 NORM=0 READ_ONLY=1
+// sample: matvec THREADS=256 DTYPE=TY_BFLOAT16 OUT_DTYPE=TY_BFLOAT16 ROWS=1 LENGTH=768 LANES=8 DEPTH=3 COLUMNS=3 ACTIVATION=2 NORM=1 READ_ONLY=1
+// sample: matvec THREADS=256 DTYPE=TY_FLOAT32 OUT_DTYPE=TY_FLOAT32 ROWS=4 LENGTH=768 LANES=4 DEPTH=6 COLUMNS=1 ACTIVATION=0 NORM=2 READ_ONLY=1
+// sample: matvec THREADS=256 DTYPE=TY_FLOAT64 OUT_DTYPE=TY_FLOAT64 ROWS=4 LENGTH=0 LANES=1 DEPTH=4 COLUMNS=1 ACTIVATION=1 NORM=0 READ_ONLY=0
 #include "matvec.h"
 
 #include "activation.cuh"
 #include "tensor_cores.cuh"
 
-#define WAITS_ITSELF SETTLED
+#define WAITS_ITSELF READ_ONLY
 // Left to itself, the compiler saves registers by waiting for each load in turn.
 #define BLOCKS_PER_MULTIPROCESSOR (ROWS == 1 && DEPTH <= 4 ? 2 : 1)
 
@@ -132,14 +133,14 @@ DEVICE void matvec(const ty_matvec_arguments &a)
     bool writes = lane < ROWS * COLUMNS && own_column < a.columns;
     int64_t place = ((int64_t)blockIdx.y * ROWS + lane / COLUMNS) * a.columns + own_column;
 
-    if (SETTLED)
+    if (READ_ONLY)
         start_next_kernel();
     load_weights(0);
     Element bias = a.bias && writes ? ((const Element *)a.bias)[own_column] : Element{};
     Norm norm;
     if (NORM)
         norm.load(a);
-    if (SETTLED)
+    if (READ_ONLY)
         wait_for_earlier_kernels();
     Result addend = a.addend && writes ? ((const Result *)a.addend)[place] : Result{};
 

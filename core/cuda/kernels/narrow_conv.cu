@@ -1,4 +1,4 @@
-// Convolutions with too few channels to fill cuDNN's tiles, as products of tiles, for one set of sizes.
+// Convolutions with too few channels to fill cuDNN's tiles, as matmuls of tiles, for one set of sizes.
 // The names are those of the forward pass; TURNED makes narrow_conv the input's gradient, for a stride of 1.
 //
 // sample: narrow_conv THREADS=64 DTYPE=TY_FLOAT32 IMAGES=128 INPUTS=32 IN_H=14 IN_W=14 OUTPUTS=64 OUT_H=14 OUT_W=14 WINDOW_H=3 WINDOW_W=3 STRIDE_H=1 STRIDE_W=1 PAD_H=1 PAD_W=1 TURNED=0

@@ -23,7 +23,7 @@ constexpr int SLICES = (HIDDEN + TILE - 1) / TILE;
 constexpr int WARP_SLICES = (SLICES + WARPS - 1) / WARPS;
 constexpr int PITCH = GATES * TILE + 16; // of rows in shared memory
 
-// ---- Products of a 16 x 16 matrix and a 16 x 8 one, by a warp ----
+// ---- Matmuls of a 16 x 16 matrix and a 16 x 8 one, by a warp ----
 
 // Lane 4 * line + part holds elements 4 * part to 4 * part + 3 of rows `line` and `line + 8` on the left, and
 // of column `line` on the right. Of the result it holds columns 2 * part and 2 * part + 1 of those two rows.
@@ -88,7 +88,7 @@ struct Weights {
     }
 };
 
-// Without TF32, each factor is split in two, and three products give float32's precision.
+// Without TF32, each factor is split in two, and three matmuls give float32's precision.
 template <int N>
 DEVICE void accumulate(float (&sum)[N][4], const float (&left)[2][4], Weights &weights, int first)
 {

@@ -1,4 +1,4 @@
-// Products so small that latency is all their cost, with any epilogue, for one set of sizes.
+// Matmuls so small that latency is all their cost, with any epilogue, for one set of sizes.
 //
 // The warps of SPLITS blocks share the sums of one tile of the result, so that all loads are under way at
 // once. Their shares are added in a fixed order. A_STEP is the stride that is not 1: between rows if A_ROWS,
@@ -166,10 +166,10 @@ DEVICE bool meet_other_blocks(const Arguments &a, Shares &shares)
 
 // ---- The epilogue ----
 
-// Four results, and what they need besides their sums. That is loaded first, and arrives during the product.
+// Four results, and what they need besides their sums. That is loaded first, and arrives during the matmul.
 struct Ending {
     int quad, row, column, count;
-    vector<Element, 4> bias, slope_at;
+    vector<Element, 4> bias, grad_at;
     vector<Result, 4> addend;
 
     DEVICE void prepare(const Arguments &a, int number)
@@ -182,8 +182,8 @@ struct Ending {
             bias = load_some<OUT_LANES, 4>((const Element *)a.bias + column, count);
         if (PARTS & TY_WITH_ADDEND)
             addend = load_some<OUT_LANES, 4>((const Result *)a.addend + (row * SIZE_N + column), count);
-        if (PARTS & TY_WITH_SLOPE)
-            slope_at = load_some<OUT_LANES, 4>((const Element *)a.slope_at + (row * SIZE_N + column), count);
+        if (PARTS & TY_WITH_GRAD)
+            grad_at = load_some<OUT_LANES, 4>((const Element *)a.grad_at + (row * SIZE_N + column), count);
     }
 
     DEVICE void write(void *matrix, const float (&values)[4]) const
@@ -209,8 +209,8 @@ struct Ending {
             x += PARTS & TY_WITH_ADDEND ? a.beta * addend.template as<float>(i) : 0;
             // The gradient will see the rounded argument.
             before[i] = PARTS & TY_WITH_BEFORE ? convert<float>(convert<Result>(x)) : x;
-            out[i] = PARTS & TY_WITH_SLOPE ? times_slope<is_half<Result>>(x, slope_at.template as<float>(i))
-                                           : activate<is_half<Result>>(before[i]);
+            out[i] = PARTS & TY_WITH_GRAD ? activation_grad<is_half<Result>>(x, grad_at.template as<float>(i))
+                                          : activate<is_half<Result>>(before[i]);
         }
         if (PARTS & TY_WITH_BEFORE)
             write(a.before, before);

@@ -1,4 +1,4 @@
-// One warp's products on the tensor cores, from compute capability 8.0.
+// One warp's matmuls on the tensor cores, from compute capability 8.0.
 
 // The instruction sees a warp as 8 lines of 4 parts.
 DEVICE int lane_line()

@@ -1,4 +1,4 @@
-// Products of 32-row tiles on the tensor cores, by one warp and straight from global memory.
+// Matmuls of 32-row tiles on the tensor cores, by one warp and straight from global memory.
 //
 // A sum may take its terms in any order, so each lane loads whole vectors and feeds them to the instruction
 // as they come, with no trip through shared memory. Lane 4 * line + part holds rows 4 * line to 4 * line + 3
@@ -99,7 +99,7 @@ template <class T> DEVICE Factor<T> as_factor(const Columns<T> &tile)
     return turned;
 }
 
-// Rounds a result to half precision, as the factor of another product.
+// Rounds a result to half precision, as the factor of another matmul.
 template <class T> DEVICE Factor<T> as_factor(const Sums &sums)
 {
     return {{pack<T>(sums.row[0]), pack<T>(sums.row[1]), pack<T>(sums.row[2]), pack<T>(sums.row[3])}};

@@ -39,13 +39,13 @@ typedef struct {
 
 /* The plain side is [images, height, row], where a row holds width times channels elements. */
 typedef struct {
-    void *plain, *folded;
-    uint32_t count; /* of vectors to fold, or elements to unfold */
-    ty_divisor images, folded_height, folded_width;
+    void *plain, *packed;
+    uint32_t count; /* of vectors to pack, or elements to unpack */
+    ty_divisor images, packed_height, packed_width;
     int32_t height, row;
     int32_t top, left; /* padding, in rows and in elements */
     int32_t copies,
-        shift; /* the folded side has each image `copies` times, each `shift` elements further right */
-} ty_fold_arguments;
+        shift; /* the packed side has each image `copies` times, each `shift` elements further right */
+} ty_space_to_depth_arguments;
 
 #endif

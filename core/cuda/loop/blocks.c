@@ -9,7 +9,7 @@
 #define STATIC_SHARED_BYTES 4096 /* for combining the warps' results */
 
 typedef struct {
-    ty_plan *plan;
+    ty_kernel_plan *plan;
     ty_schedule *schedule;
     const ty_gpu *gpu;
     int64_t slot_bytes;   /* that a thread loads for one slot */
@@ -43,7 +43,7 @@ static int64_t unroll_for(const problem *p, int64_t bytes, int64_t most)
     return clamp(bytes / TY_MAX(p->slot_bytes, 4), 1, clamp(by_length, 1, most));
 }
 
-static int64_t trips_of(const ty_plan *plan)
+static int64_t trips_of(const ty_kernel_plan *plan)
 {
     return TY_MAX(ty_ceil_div(plan->slots, (int64_t)plan->schedule.lanes * plan->schedule.unroll), 1);
 }
@@ -59,7 +59,7 @@ static void set_block(const problem *p, int64_t threads, int64_t lanes, int64_t 
 }
 
 /* The fewest splits that need no more trips each than `wanted` splits would. */
-static int64_t even_splits(const ty_plan *plan, int64_t wanted)
+static int64_t even_splits(const ty_kernel_plan *plan, int64_t wanted)
 {
     int64_t trips = trips_of(plan);
     return ty_ceil_div(trips, ty_ceil_div(trips, clamp(wanted, 1, MAX_SPLITS)));
@@ -107,7 +107,7 @@ static int64_t long_unroll(const problem *p)
 /* Splitting costs a round of partial results, and a launch for each pass. */
 static void split_if_idle(const problem *p, int64_t blocks_each)
 {
-    ty_plan *plan = p->plan;
+    ty_kernel_plan *plan = p->plan;
     int64_t wanted = blocks_each * p->gpu->multiprocessors;
     int stages = p->schedule->program->stages;
     if (!stages || stages >= TY_MAX_SPLIT_PASSES || trips_of(plan) <= 2 ||
@@ -210,7 +210,7 @@ static bool shape_short_columns(const problem *p)
 }
 
 /* The slots that each lane of the busiest block takes. */
-static int64_t longest_share(const ty_plan *plan)
+static int64_t longest_share(const ty_kernel_plan *plan)
 {
     return ty_ceil_div(trips_of(plan), plan->splits) * plan->schedule.unroll;
 }
@@ -239,7 +239,7 @@ static void shape_columns(const problem *p)
     split_if_idle(p, blocks_each);
 }
 
-void ty_shape_blocks(ty_plan *plan, ty_sweep sweep, bool replayed, size_t element_bytes)
+void ty_shape_blocks(ty_kernel_plan *plan, ty_sweep sweep, bool replayed, size_t element_bytes)
 {
     ty_schedule *schedule = &plan->schedule;
     problem p = {

@@ -15,9 +15,9 @@ typedef struct {
     const ty_task *task;
     ty_task first; /* group 0 as a loop */
     ty_operand operand[TY_MAX_LOOP_OPERANDS];
-    ty_plan vectors, elements; /* for aligned slots, and for the rest */
-    int addresses;             /* of a group */
-    int capacity;              /* groups in a launch */
+    ty_kernel_plan vectors, elements; /* for aligned slots, and for the rest */
+    int addresses;                    /* of a group */
+    int capacity;                     /* groups in a launch */
 } each_plan;
 
 typedef struct {
@@ -73,7 +73,7 @@ static void make_plan(const ty_task *task, bool replayed, each_plan *plan)
 
 /* ---- The kernel ---- */
 
-static void print_run(ty_printer *p, const each_plan *plan, const ty_plan *run, const char *from,
+static void print_run(ty_printer *p, const each_plan *plan, const ty_kernel_plan *run, const char *from,
                       const char *to)
 {
     ty_use_plan(p, run);

@@ -28,13 +28,13 @@ typedef enum {
 
 typedef struct {
     uint8_t kind, operand, detail;
-} ty_argument;
+} ty_kernel_argument;
 
 #define TY_MAX_ARGUMENTS (TY_MAX_LOOP_OPERANDS * (TY_MAX_RANK + 1) + 2 * TY_MAX_RANK + 8)
 
 typedef struct {
     int count;
-    ty_argument item[TY_MAX_ARGUMENTS];
+    ty_kernel_argument item[TY_MAX_ARGUMENTS];
 } ty_arguments;
 
 typedef struct {
@@ -42,8 +42,8 @@ typedef struct {
     void *partial, *carried;
 } ty_split_memory;
 
-void ty_pack_arguments(const ty_arguments *arguments, const ty_plan *plan, const ty_split_memory *memory,
-                       uint64_t *words);
+void ty_pack_arguments(const ty_arguments *arguments, const ty_kernel_plan *plan,
+                       const ty_split_memory *memory, uint64_t *words);
 
 /* ---- What is known of each value ---- */
 
@@ -61,7 +61,7 @@ void ty_find_traits(const ty_schedule *schedule, ty_trait *traits);
 /* ---- Printing ---- */
 
 typedef struct {
-    const ty_plan *plan;
+    const ty_kernel_plan *plan;
     const ty_schedule *schedule;
     const ty_instruction *code;
     int count;
@@ -76,9 +76,9 @@ typedef struct {
 } ty_printer;
 
 /* For ty_free_printer; NULL on failure. */
-ty_printer *ty_new_printer(const ty_plan *plan, bool baked, ty_arguments *arguments);
+ty_printer *ty_new_printer(const ty_kernel_plan *plan, bool baked, ty_arguments *arguments);
 void ty_free_printer(ty_printer *printer);
-void ty_use_plan(ty_printer *printer, const ty_plan *plan);
+void ty_use_plan(ty_printer *printer, const ty_kernel_plan *plan);
 /* One line, indented by the braces that are open. */
 void ty_print(ty_printer *printer, const char *format, ...) TY_PRINTF(2, 3);
 /* An expression for the argument, which the kernel will now be given unless it is baked in. */
@@ -112,6 +112,6 @@ typedef struct {
     ty_arguments arguments;
 } ty_loop_kernels;
 
-ty_status ty_generate_loop(const ty_plan *plan, bool baked, ty_loop_kernels *out);
+ty_status ty_generate_loop(const ty_kernel_plan *plan, bool baked, ty_loop_kernels *out);
 
 #endif

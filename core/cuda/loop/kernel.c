@@ -51,7 +51,7 @@ static void close_tiles(ty_printer *p)
 static void print_start(ty_printer *p)
 {
     const ty_schedule *schedule = p->schedule;
-    const ty_plan *plan = p->plan;
+    const ty_kernel_plan *plan = p->plan;
     int side_by_side = schedule->threads / schedule->lanes;
     bool spare_groups = schedule->group_rank && (!p->baked || plan->groups % side_by_side);
     const char *axis = schedule->group_rank ? "y" : "x";
@@ -158,7 +158,7 @@ static void print_table_read(ty_printer *p, int value, int number)
 }
 
 /* Opens a scope in which each group is a single column. `narrow` is its plan. */
-static void open_single_columns(ty_printer *p, ty_plan *narrow)
+static void open_single_columns(ty_printer *p, ty_kernel_plan *narrow)
 {
     int width = p->schedule->width;
     ty_phrase groups = ty_argument_text(p, TY_ARGUMENT_GROUPS, 0, 0);
@@ -187,8 +187,8 @@ static void print_single_column(ty_printer *p, int width)
 
 static void print_dealt_ending(ty_printer *p)
 {
-    const ty_plan *plan = p->plan;
-    ty_plan narrow;
+    const ty_kernel_plan *plan = p->plan;
+    ty_kernel_plan narrow;
     print_for_reductions(p, 0, print_table);
     print_for_reductions(p, 0, print_table_write);
     open_single_columns(p, &narrow);
@@ -307,8 +307,8 @@ static void print_earlier_values(ty_printer *p, int pass, const int *cell)
 
 static void print_block_results(ty_printer *p, int pass, bool dealt)
 {
-    const ty_plan *plan = p->plan;
-    ty_plan narrow;
+    const ty_kernel_plan *plan = p->plan;
+    ty_kernel_plan narrow;
     if (!dealt) {
         print_for_reductions(p, pass, print_combining);
         print_for_reductions(p, pass, print_partial_store);
@@ -329,8 +329,8 @@ static void print_block_results(ty_printer *p, int pass, bool dealt)
 
 static void print_group_results(ty_printer *p, int pass, bool dealt, const int *cell)
 {
-    const ty_plan *plan = p->plan;
-    ty_plan narrow;
+    const ty_kernel_plan *plan = p->plan;
+    ty_kernel_plan narrow;
     print_for_reductions(p, pass, dealt ? print_table_write : print_combining);
     if (dealt) {
         open_single_columns(p, &narrow);
@@ -387,7 +387,7 @@ static void generate_split(ty_printer *p, ty_loop_kernels *out)
     }
 }
 
-ty_status ty_generate_loop(const ty_plan *plan, bool baked, ty_loop_kernels *out)
+ty_status ty_generate_loop(const ty_kernel_plan *plan, bool baked, ty_loop_kernels *out)
 {
     const ty_schedule *schedule = &plan->schedule;
     ty_printer *p = ty_new_printer(plan, baked, &out->arguments);

@@ -9,7 +9,7 @@
 #include <stdlib.h>
 
 /* An eager call's kernels, which serve every loop with the same schedule. NULL on failure. */
-static const ty_loop_kernels *kernels_for(const ty_plan *plan)
+static const ty_loop_kernels *kernels_for(const ty_kernel_plan *plan)
 {
     static ty_table known = TY_TABLE_INIT;
     size_t length = ty_schedule_bytes(&plan->schedule);
@@ -24,7 +24,7 @@ static const ty_loop_kernels *kernels_for(const ty_plan *plan)
     return kernels;
 }
 
-static ty_status find_split_memory(const ty_plan *plan, const ty_loop_kernels *kernels,
+static ty_status find_split_memory(const ty_kernel_plan *plan, const ty_loop_kernels *kernels,
                                    ty_execution *execution, ty_split_memory *memory)
 {
     size_t cell = (size_t)plan->groups * (plan->schedule.columns ? plan->schedule.width : 1) * sizeof(double);
@@ -37,17 +37,17 @@ static ty_status find_split_memory(const ty_plan *plan, const ty_loop_kernels *k
 
 /* ---- Summed columns, whose parts lie as store_sums() leaves them ---- */
 
-static int64_t rows_of_parts(const ty_plan *plan)
+static int64_t rows_of_parts(const ty_kernel_plan *plan)
 {
     return plan->blocks * plan->schedule.threads / plan->schedule.lanes;
 }
 
-static size_t bytes_of_parts(const ty_plan *plan)
+static size_t bytes_of_parts(const ty_kernel_plan *plan)
 {
     return (size_t)ty_ceil_div(rows_of_parts(plan) * plan->slots * plan->schedule.width, 2) * 16;
 }
 
-static ty_status add_up_parts(const ty_plan *plan, void *parts, ty_execution *execution)
+static ty_status add_up_parts(const ty_kernel_plan *plan, void *parts, ty_execution *execution)
 {
     const ty_task *task = plan->task;
     const ty_program *program = task->as.loop.program;
@@ -76,7 +76,7 @@ static ty_status add_up_parts(const ty_plan *plan, void *parts, ty_execution *ex
 
 /* ---- Launching ---- */
 
-static ty_status launch(const ty_plan *plan, const ty_loop_kernels *kernels, ty_execution *execution)
+static ty_status launch(const ty_kernel_plan *plan, const ty_loop_kernels *kernels, ty_execution *execution)
 {
     const ty_schedule *schedule = &plan->schedule;
     ty_split_memory memory = {0};
@@ -100,7 +100,7 @@ static ty_status launch(const ty_plan *plan, const ty_loop_kernels *kernels, ty_
 
 ty_status ty_cuda_loop(const ty_task *task, ty_execution *execution)
 {
-    ty_plan plan;
+    ty_kernel_plan plan;
     TY_TRY(ty_plan_loop(task, execution->replayed, &plan));
     if (plan.groups == 0 || (plan.schedule.empty && !plan.schedule.reduces))
         return TY_OK;

@@ -194,7 +194,7 @@ static int choose_width(const ty_task *task, ty_sweep sweep, bool columns, bool 
 
 /* ---- The plan ---- */
 
-static void arrange(ty_plan *plan, ty_dims swept, int width)
+static void arrange(ty_kernel_plan *plan, ty_dims swept, int width)
 {
     const ty_loop_parameters *loop = &plan->task->as.loop;
     ty_schedule *schedule = &plan->schedule;
@@ -216,7 +216,7 @@ static void arrange(ty_plan *plan, ty_dims swept, int width)
     schedule->long_index = TY_MAX(plan->groups, plan->slots) * width > SHORT_INDEX_LIMIT;
 }
 
-static void classify_operand(ty_plan *plan, int i, bool assume_aligned)
+static void classify_operand(ty_kernel_plan *plan, int i, bool assume_aligned)
 {
     const ty_task *task = plan->task;
     const ty_operand *operand = &task->operand[i];
@@ -238,7 +238,8 @@ static void classify_operand(ty_plan *plan, int i, bool assume_aligned)
     class->access = inner == 0 ? TY_ACCESS_SCALAR : dense ? TY_ACCESS_VECTOR : TY_ACCESS_STRIDED;
 }
 
-static void start_plan(const ty_task *task, ty_dims swept, int width, bool assume_aligned, ty_plan *plan)
+static void start_plan(const ty_task *task, ty_dims swept, int width, bool assume_aligned,
+                       ty_kernel_plan *plan)
 {
     memset(&plan->schedule, 0, sizeof plan->schedule);
     plan->task = task;
@@ -252,7 +253,7 @@ static void start_plan(const ty_task *task, ty_dims swept, int width, bool assum
             classify_operand(plan, i, assume_aligned);
 }
 
-ty_status ty_plan_loop(const ty_task *task, bool replayed, ty_plan *plan)
+ty_status ty_plan_loop(const ty_task *task, bool replayed, ty_kernel_plan *plan)
 {
     ty_sweep sweep;
     ty_dims swept;
@@ -264,7 +265,7 @@ ty_status ty_plan_loop(const ty_task *task, bool replayed, ty_plan *plan)
     return TY_OK;
 }
 
-void ty_plan_run(const ty_task *task, int width, int unroll, int threads, ty_plan *plan)
+void ty_plan_run(const ty_task *task, int width, int unroll, int threads, ty_kernel_plan *plan)
 {
     start_plan(task, 1, width, true, plan);
     plan->schedule.threads = plan->schedule.lanes = (uint16_t)threads;

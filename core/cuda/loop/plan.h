@@ -56,11 +56,11 @@ typedef struct {
     int64_t spread;            /* the same for a last launch that only writes */
     size_t shared_bytes;
     ty_schedule schedule;
-} ty_plan;
+} ty_kernel_plan;
 
-ty_status ty_plan_loop(const ty_task *task, bool replayed, ty_plan *plan);
+ty_status ty_plan_loop(const ty_task *task, bool replayed, ty_kernel_plan *plan);
 /* One group of rank 1, in slots of `width` elements. Operands are taken to be aligned. */
-void ty_plan_run(const ty_task *task, int width, int unroll, int threads, ty_plan *plan);
+void ty_plan_run(const ty_task *task, int width, int unroll, int threads, ty_kernel_plan *plan);
 
 /* The elements of a full slot, if the widest element that is streamed has so many bytes. */
 static inline int ty_slot_width(size_t element_bytes)

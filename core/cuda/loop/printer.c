@@ -11,7 +11,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-ty_printer *ty_new_printer(const ty_plan *plan, bool baked, ty_arguments *arguments)
+ty_printer *ty_new_printer(const ty_kernel_plan *plan, bool baked, ty_arguments *arguments)
 {
     ty_printer *printer = ty_calloc(1, sizeof *printer);
     if (printer) {
@@ -30,7 +30,7 @@ void ty_free_printer(ty_printer *printer)
     free(printer);
 }
 
-void ty_use_plan(ty_printer *printer, const ty_plan *plan)
+void ty_use_plan(ty_printer *printer, const ty_kernel_plan *plan)
 {
     printer->plan = plan;
     printer->schedule = &plan->schedule;
@@ -102,7 +102,8 @@ static uint64_t divisor_word(int64_t size)
     return divisor.multiplier | (uint64_t)divisor.shift << 32;
 }
 
-static uint64_t word_of(ty_argument argument, const ty_plan *plan, const ty_split_memory *memory)
+static uint64_t word_of(ty_kernel_argument argument, const ty_kernel_plan *plan,
+                        const ty_split_memory *memory)
 {
     const ty_operand *operand = &plan->task->operand[argument.operand];
     switch (argument.kind) {
@@ -121,8 +122,8 @@ static uint64_t word_of(ty_argument argument, const ty_plan *plan, const ty_spli
     }
 }
 
-void ty_pack_arguments(const ty_arguments *arguments, const ty_plan *plan, const ty_split_memory *memory,
-                       uint64_t *words)
+void ty_pack_arguments(const ty_arguments *arguments, const ty_kernel_plan *plan,
+                       const ty_split_memory *memory, uint64_t *words)
 {
     for (int i = 0; i < arguments->count; i++)
         words[i] = word_of(arguments->item[i], plan, memory);
@@ -130,7 +131,7 @@ void ty_pack_arguments(const ty_arguments *arguments, const ty_plan *plan, const
 
 ty_phrase ty_argument_text(ty_printer *printer, ty_argument_kind kind, int operand, int detail)
 {
-    ty_argument wanted = {(uint8_t)kind, (uint8_t)operand, (uint8_t)detail};
+    ty_kernel_argument wanted = {(uint8_t)kind, (uint8_t)operand, (uint8_t)detail};
     ty_arguments *arguments = printer->arguments;
     ty_phrase phrase;
     if (printer->baked && kind == TY_ARGUMENT_NUMBER)
@@ -149,7 +150,7 @@ ty_phrase ty_argument_text(ty_printer *printer, ty_argument_kind kind, int opera
     return phrase;
 }
 
-static void declare_argument(ty_text *text, const ty_schedule *schedule, ty_argument argument, int at)
+static void declare_argument(ty_text *text, const ty_schedule *schedule, ty_kernel_argument argument, int at)
 {
     const char *type = "index_t";
     switch (argument.kind) {

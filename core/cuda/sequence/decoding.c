@@ -8,8 +8,8 @@
 
 enum { THREADS = 256, MOST_QUERIES = 8, MOST_AT_ONCE = 8, MOST_SPLITS = 32, LARGEST_CLUSTER = 8 };
 
-static const ty_cuda_source decoding = {"decoding.cu", "attend_to_cache",
-                                        "DTYPE MASK COLUMNS LANES APPENDS SETTLED AT_ONCE SPLITS CLUSTERED"};
+static const ty_cuda_source decoding = {
+    "decoding.cu", "attend_to_cache", "DTYPE MASK COLUMNS LANES APPENDS READ_ONLY AT_ONCE SPLITS CLUSTERED"};
 
 /* How many threads share a key, each with 16 bytes of it. */
 static int lanes_for(const ty_operand *q)
@@ -102,7 +102,7 @@ ty_status ty_run_decoding(const ty_task *task, ty_execution *execution)
     const ty_operand *mask = &operand[TY_ATTENTION_MASK];
     const int64_t defines[] = {q->dtype,   mask->kind == TY_ABSENT ? 0 : mask->dtype,
                                q->size[3], lanes,
-                               appends,    how->settled && execution->replayed,
+                               appends,    how->read_only && execution->replayed,
                                d.at_once,  d.clustered ? d.splits : d.splits == 1,
                                d.clustered};
     ty_cuda_grid grid = {{rows, 1, d.splits}, d.threads, .clustered = d.clustered};

@@ -10,7 +10,7 @@ enum {
     THREADS = TILE * TILE,
     OWN_SHARED_BYTES = 42 << 10, /* what the kernels need besides the weights */
     MOST_SLICES = 64,
-    MOST_PASSES = 4, /* over the batch; beyond that, one large product a step is faster */
+    MOST_PASSES = 4, /* over the batch; beyond that, one large matmul a step is faster */
 };
 
 static const ty_cuda_source forward = {"recurrence.cu", "recurrence_forward", "CELL HIDDEN TF32"};

@@ -114,7 +114,7 @@ static ty_status run_gradient(layer *l, const ty_task *task, ty_execution *execu
     /* cuDNN overwrites the reserve, which a second backward pass would need again. */
     void *reserve;
     TY_TRY(ty_scratch(execution, l->reserve_bytes, &reserve));
-    if (execution->rehearsal)
+    if (execution->warm_up)
         return TY_OK;
     TY_TRY(task->device->driver->copy(task->device, reserve, data[TY_RNN_RESERVE], l->reserve_bytes,
                                       TY_BETWEEN_DEVICES, execution->stream));
@@ -141,7 +141,7 @@ static ty_status run_layer(layer *l, const ty_task *task, ty_execution *executio
     TY_TRY(ty_scratch(execution, l->work_bytes, &work));
     if (task->kernel == TY_KERNEL_RNN_GRAD)
         return run_gradient(l, task, execution, data, work);
-    if (!execution->rehearsal)
+    if (!execution->warm_up)
         CALL(cudnnRNNForward, l->handle, l->rnn, mode, NULL, l->x, data[TY_RNN_X], l->y, data[TY_RNN_Y],
              l->state, data[TY_RNN_H], data[TY_RNN_LAST_H], l->state, data[TY_RNN_C], data[TY_RNN_LAST_C],
              l->weight_bytes, data[TY_RNN_WEIGHTS], l->work_bytes, work, training ? l->reserve_bytes : 0,

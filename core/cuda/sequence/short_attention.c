@@ -5,7 +5,7 @@
 #include "cuda/kernels/short_attention.h"
 
 enum { TILE = 32, MOST_TILES = 4, WIDEST = 64, LONGEST_STRIDE = 1 << 22 };
-/* Products of two tiles for each multiprocessor, beyond which cuDNN is faster. */
+/* Matmuls of two tiles for each multiprocessor, beyond which cuDNN is faster. */
 enum { MOST_PRODUCTS = 32 };
 
 static int64_t span_of(const ty_task *task)

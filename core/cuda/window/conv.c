@@ -142,6 +142,6 @@ ty_status ty_cuda_conv(const ty_task *task, ty_execution *execution)
 {
     if (ty_thin_conv_suits(task))
         return ty_run_thin_conv(task, execution);
-    return ty_folded_conv_suits(task) ? ty_run_folded_conv(task, execution)
-                                      : ty_run_general_conv(task, execution);
+    return ty_space_to_depth_conv_suits(task) ? ty_run_space_to_depth_conv(task, execution)
+                                              : ty_run_general_conv(task, execution);
 }

@@ -7,7 +7,7 @@
     "TURNED"
 
 enum { TILE = 32, STEP_BYTES = 64, MOST_INPUTS = 48, MOST_OUTPUTS = 128, MOST_WARPS = 9 };
-/* A step is one warp's product of two tiles. These are the limits for a warp and for a multiprocessor. */
+/* A step is one warp's matmul of two tiles. These are the limits for a warp and for a multiprocessor. */
 enum { MOST_STEPS_IN_A_ROW = 36, MOST_STEPS = 512 };
 
 static int64_t pixels_of(const ty_operand *x)

@@ -17,8 +17,8 @@ ty_status ty_cuda_pool(const ty_task *task, ty_execution *execution);
 
 bool ty_thin_conv_suits(const ty_task *task);
 ty_status ty_run_thin_conv(const ty_task *task, ty_execution *execution);
-bool ty_folded_conv_suits(const ty_task *task);
-ty_status ty_run_folded_conv(const ty_task *task, ty_execution *execution);
+bool ty_space_to_depth_conv_suits(const ty_task *task);
+ty_status ty_run_space_to_depth_conv(const ty_task *task, ty_execution *execution);
 bool ty_narrow_conv_suits(const ty_task *task, const ty_execution *execution);
 ty_status ty_run_narrow_conv(const ty_task *task, ty_execution *execution);
 bool ty_cudnn_conv_suits(const ty_task *task); /* a failure is pending if cuDNN is missing */

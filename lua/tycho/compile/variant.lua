@@ -3,7 +3,7 @@ local Reach = require("tycho.compile.reach")
 local check = require("tycho.check")
 local native = require("tycho.native")
 local outline = require("tycho.compile.outline")
-local pack = require("tycho.pack")
+local pack = require("tycho.support.pack")
 local recording = require("tycho.recording")
 
 local core, is_tensor, same = native.recordings, check.is_tensor, outline.same

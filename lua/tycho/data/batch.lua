@@ -1,7 +1,7 @@
 ---Making one batch from a data set's `get`: the same code on the main thread and in workers.
 local collate = require("tycho.data.collate")
 local native = require("tycho.native")
-local pack = require("tycho.pack")
+local pack = require("tycho.support.pack")
 local sampling = require("tycho.data.sampling")
 
 local batch = {}

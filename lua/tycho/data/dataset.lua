@@ -1,5 +1,5 @@
 local check = require("tycho.check")
-local class = require("tycho.data.class")
+local class = require("tycho.support.class")
 local native = require("tycho.native")
 local sampling = require("tycho.data.sampling")
 local ty = require("tycho")

@@ -1,4 +1,4 @@
-local class = require("tycho.data.class")
+local class = require("tycho.support.class")
 local native = require("tycho.native")
 local open_feed = require("tycho.data.feeds")
 local ty = require("tycho")

@@ -2,7 +2,7 @@
 ---the same order, with their uploads started.
 local TensorDataset = require("tycho.data.tensor_dataset")
 local batch = require("tycho.data.batch")
-local map_tensors = require("tycho.map_tensors")
+local map_tensors = require("tycho.support.map_tensors")
 local native = require("tycho.native")
 
 ---@class tycho.data.Feed
@@ -61,13 +61,13 @@ local function on_workers(plan, workers, describe_job, finish)
 end
 
 local function on_lua_workers(plan, count)
-  local parcel = require("tycho.data.parcel")
-  local bytes, tensors = parcel.pack(plan, "loader")
+  local serializer = require("tycho.data.serializer")
+  local bytes, tensors = serializer.pack(plan, "loader")
   local workers =
     native.start_lua_workers(count, package.path .. "\0" .. package.cpath .. "\0" .. bytes, tensors)
   return on_workers(plan, workers, function(first, size)
     return ("%d %d"):format(first, size)
-  end, parcel.unpack)
+  end, serializer.unpack)
 end
 
 local function on_image_workers(plan, count, recipe)

@@ -1,6 +1,6 @@
 local Dataset = require("tycho.data.dataset")
 local check = require("tycho.check")
-local class = require("tycho.data.class")
+local class = require("tycho.support.class")
 local native = require("tycho.native")
 local transforms = require("tycho.image.transforms")
 local ty = require("tycho")

@@ -1,25 +1,11 @@
 ---Random numbers that depend on a seed, an epoch and a place in it, and leave the program's own alone.
-local ffi = require("ffi")
+local math_random = require("tycho.support.math_random")
 local native = require("tycho.native")
 local ty = require("tycho")
 
 local sampling = {}
 
 local randomseed = math.randomseed
-
--- Lua has no call that reads the state of math.random. LuaJIT keeps it, four words, in an upvalue.
-local _, random_state = debug.getupvalue(randomseed, 1)
-local STATE_BYTES = 32
-
----@return string
-function sampling.math_random_state()
-  return ffi.string(random_state, STATE_BYTES)
-end
-
----@param state string
-function sampling.set_math_random_state(state)
-  ffi.copy(random_state, state, math.min(#state, STATE_BYTES))
-end
 
 ---Seeds Tycho's default generator and `math.random`. Call it inside `apart`.
 ---@param seed integer
@@ -37,7 +23,7 @@ end
 
 local function restore(outer, outer_random, ok, ...)
   native.leave_sampling(outer)
-  sampling.set_math_random_state(outer_random)
+  math_random.set_state(outer_random)
   if not ok then
     error((...), 0)
   end
@@ -51,7 +37,7 @@ end
 function sampling.apart(fn, ...)
   return restore(
     native.enter_sampling(),
-    sampling.math_random_state(),
+    math_random.state(),
     pcall(ty.scope, false, ty.autocast, false, ty.no_grad, fn, ...)
   )
 end

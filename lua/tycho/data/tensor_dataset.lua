@@ -1,6 +1,6 @@
 local Dataset = require("tycho.data.dataset")
 local check = require("tycho.check")
-local class = require("tycho.data.class")
+local class = require("tycho.support.class")
 
 ---Samples that are the rows of tensors: sample i is row i of each. A loader gathers whole batches from it.
 ---

@@ -1,7 +1,7 @@
-local Characters = require("tycho.models.characters")
+local Characters = require("tycho.tokenizers.characters")
 local Dataset = require("tycho.data.dataset")
 local check = require("tycho.check")
-local class = require("tycho.data.class")
+local class = require("tycho.support.class")
 
 ---Windows of a long text, for a language model. A sample is `length` int64 ids, and the ids that follow each.
 ---

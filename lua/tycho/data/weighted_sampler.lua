@@ -1,5 +1,5 @@
 local check = require("tycho.check")
-local class = require("tycho.data.class")
+local class = require("tycho.support.class")
 local ty = require("tycho")
 
 ---Draws an epoch's samples with chances in proportion to their weights.

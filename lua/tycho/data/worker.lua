@@ -1,18 +1,18 @@
 ---The Lua side of a loader's thread; lua/binding/loading.c calls it.
 local batch = require("tycho.data.batch")
-local parcel = require("tycho.data.parcel")
+local serializer = require("tycho.data.serializer")
 
 ---@param setup string Two module paths, each ended by a zero byte, then the packed plan.
 ---@param tensors tycho.Tensor[]
 ---@return fun(job: string): string, tycho.Tensor[], string?
 return function(setup, tensors)
-  local plan = parcel.unpack(setup:sub(setup:match("^%Z*%z%Z*%z()")), tensors)
+  local plan = serializer.unpack(setup:sub(setup:match("^%Z*%z%Z*%z()")), tensors)
   local names
   return function(job)
     local first, count = job:match("(%d+) (%d+)")
     local values = batch.make(plan, tonumber(first) --[[@as integer]], tonumber(count) --[[@as integer]])
-    names = names or parcel.name_modules()
-    local bytes, made = parcel.pack(values, "batch", names)
+    names = names or serializer.name_modules()
+    local bytes, made = serializer.pack(values, "batch", names)
     return bytes, made, plan.device
   end
 end

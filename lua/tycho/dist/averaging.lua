@@ -20,7 +20,7 @@ local world = require("tycho.dist.world")
 ---@field private buckets tycho.dist.Bucket[]
 ---@field private bucket_of table<tycho.Tensor, tycho.dist.Bucket>
 ---@field private arrived table<tycho.Tensor, true>
----@field private stand_ins table<tycho.Tensor, tycho.Tensor> What a parameter without a gradient sends and receives.
+---@field private placeholders table<tycho.Tensor, tycho.Tensor> What a parameter without a gradient sends and receives.
 ---@field private handles table<tycho.Tensor, true> Freed at the end, or they would keep old gradients alive.
 ---@field private finishes fun()[] One for each bucket that was sent.
 ---@field private has_begun? boolean
@@ -58,7 +58,7 @@ function Averaging.new(title, own, options)
     options = options,
     bucket_of = {},
     arrived = {},
-    stand_ins = {},
+    placeholders = {},
     finishes = {},
   }
   self.handles = {}
@@ -85,7 +85,7 @@ function Averaging:send_next()
     local grad = x.grad
     if not grad then
       grad = ty.zeros_like(x)
-      self.stand_ins[x] = grad
+      self.placeholders[x] = grad
     end
     grads[i] = grad:detach()
     staged[i] = transfer.staged(grads[i], x, self.options.exchange_dtype)
@@ -134,7 +134,7 @@ end
 function Averaging:find_used()
   local flags, activity, title, used = {}, "the end of the backward pass of " .. self.title, self.title, nil
   for i, member in ipairs(self.own.parameters) do
-    flags[i] = (self.stand_ins[member.value] and not self.options.zero_unused) and "0" or "1"
+    flags[i] = (self.placeholders[member.value] and not self.options.zero_unused) and "0" or "1"
   end
   local here = table.concat(flags)
   recording.on_each_call(function()
@@ -164,8 +164,8 @@ function Averaging:finish()
     finish()
   end
   for i, member in ipairs(self.own.parameters) do
-    if self.stand_ins[member.value] and used:sub(i, i) == "1" then
-      member.value.grad = self.stand_ins[member.value]
+    if self.placeholders[member.value] and used:sub(i, i) == "1" then
+      member.value.grad = self.placeholders[member.value]
     end
   end
   for handle in pairs(self.handles) do

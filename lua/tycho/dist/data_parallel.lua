@@ -1,5 +1,5 @@
 local Averaging = require("tycho.dist.averaging")
-local backward_pass = require("tycho.backward_pass")
+local backward_pass = require("tycho.support.backward_pass")
 local check = require("tycho.check")
 local Module = require("tycho.nn.module")
 local recording = require("tycho.recording")

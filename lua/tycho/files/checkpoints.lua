@@ -1,11 +1,11 @@
 local Source = require("tycho.files.source")
 local check = require("tycho.check")
-local class = require("tycho.data.class")
+local class = require("tycho.support.class")
 local files = require("tycho.files")
-local job = require("tycho.job")
+local job = require("tycho.support.job")
 local native = require("tycho.native")
 local output = require("tycho.files.output")
-local sampling = require("tycho.data.sampling")
+local math_random = require("tycho.support.math_random")
 local structure = require("tycho.files.structure")
 local ty = require("tycho")
 
@@ -77,7 +77,7 @@ end
 
 ---That of math.random, then that of the default generator.
 local function random_state()
-  return sampling.math_random_state() .. ty.get_rng_state()
+  return math_random.state() .. ty.get_rng_state()
 end
 
 local function is_whole(saved)
@@ -210,8 +210,8 @@ function Checkpoints:restore(which)
   end
   local random = saved.random[job.rank() + 1] -- a rank that the saving run lacked keeps its own
   if random then
-    ty.set_rng_state(random:sub(#sampling.math_random_state() + 1))
-    sampling.set_math_random_state(random)
+    ty.set_rng_state(random:sub(#math_random.state() + 1))
+    math_random.set_state(random)
   end
   local is_here = select(3, native.describe_path(path:match("^.*/") or "."))
     == select(3, native.describe_path(self.folder))

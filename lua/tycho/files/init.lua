@@ -1,7 +1,7 @@
 ---`ty.save` and `ty.load`.
 local Source = require("tycho.files.source")
 local check = require("tycho.check")
-local map_tensors = require("tycho.map_tensors")
+local map_tensors = require("tycho.support.map_tensors")
 local output = require("tycho.files.output")
 
 local files = {}

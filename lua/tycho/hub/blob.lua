@@ -1,10 +1,10 @@
 ---Fetches one file into the cache: resumed, checked against its size and hash, and named only when whole.
 local check = require("tycho.check")
 local ffi = require("ffi")
-local foreign = require("tycho.foreign")
+local foreign = require("tycho.support.foreign")
 local http = require("tycho.hub.http")
 local native = require("tycho.native")
-local progress = require("tycho.progress")
+local progress = require("tycho.monitor.progress")
 
 local blob = {}
 

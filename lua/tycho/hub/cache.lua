@@ -1,7 +1,7 @@
 ---The hub's cache on disk, laid out as Hugging Face's own tools have it, so that they share downloads.
 local check = require("tycho.check")
 local ffi = require("ffi")
-local foreign = require("tycho.foreign")
+local foreign = require("tycho.support.foreign")
 local native = require("tycho.native")
 local output = require("tycho.files.output")
 

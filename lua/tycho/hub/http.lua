@@ -1,7 +1,7 @@
 ---HTTP through libcurl. It writes straight to files, so no Lua runs inside it.
 local check = require("tycho.check")
 local ffi = require("ffi")
-local foreign = require("tycho.foreign")
+local foreign = require("tycho.support.foreign")
 
 local http = {}
 

@@ -6,7 +6,7 @@
 ---    metrics:close()
 local check = require("tycho.check")
 local events = require("tycho.metrics.events")
-local job = require("tycho.job")
+local job = require("tycho.support.job")
 local native = require("tycho.native")
 local output = require("tycho.files.output")
 local text_cell = require("tycho.data.csv.text_cell")

@@ -6,11 +6,16 @@
 ---@field sampler fun(options?: tycho.models.Sampling): fun(logits: tycho.Tensor): tycho.Tensor
 local models = {}
 
-local files = { gpt2 = "gpt2", resnet = "resnet", Characters = "characters", sampler = "sampler" }
+local files = {
+  gpt2 = "tycho.models.gpt2",
+  resnet = "tycho.models.resnet",
+  Characters = "tycho.tokenizers.characters",
+  sampler = "tycho.models.sampler",
+}
 
 return setmetatable(models, {
   lazy = { files },
   __index = function(_, name)
-    return files[name] and require("tycho.models." .. files[name])
+    return files[name] and require(files[name])
   end,
 })

@@ -1,6 +1,6 @@
 ---Functions that run around a module's forward pass. They live in its field `_hooks`, while it has any.
 local check = require("tycho.check")
-local pack = require("tycho.pack")
+local pack = require("tycho.support.pack")
 local ty = require("tycho")
 
 local hooks = {}

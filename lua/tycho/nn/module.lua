@@ -1,6 +1,7 @@
 local check = require("tycho.check")
 local failure = require("tycho.nn.failure")
 local hooks = require("tycho.nn.hooks")
+local running_layer = require("tycho.support.running_layer")
 local state = require("tycho.nn.state")
 local tree = require("tycho.nn.tree")
 local ty = require("tycho")
@@ -71,17 +72,7 @@ local function call(module, ...)
   return finish_call(module, pcall(rawget(module, "_hooks") and hooks.run or module.forward, module, ...))
 end
 
----The module whose `forward` is running, if that is within a few calls of here.
----@return tycho.nn.Module?
----@nodoc
-function Module.running_layer()
-  for level = 2, 8 do
-    local frame = debug.getinfo(level, "f")
-    if not frame or frame.func == call then
-      return frame and select(2, debug.getlocal(level, 1))
-    end
-  end
-end
+running_layer.caller = call
 
 local function outline(module, indent, open)
   local lines = {}

@@ -1,6 +1,6 @@
 ---The table behind `model:summary(input)`.
 local check = require("tycho.check")
-local text = require("tycho.text")
+local text = require("tycho.support.text")
 local tree = require("tycho.nn.tree")
 local ty = require("tycho")
 

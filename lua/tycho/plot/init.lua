@@ -8,7 +8,7 @@ local check = require("tycho.check")
 local native = require("tycho.native")
 local raster = require("tycho.plot.raster")
 local series = require("tycho.plot.series")
-local text = require("tycho.text")
+local text = require("tycho.support.text")
 
 ---@class tycho.plot.Options
 ---@field title? string

@@ -3,7 +3,7 @@ local Axis = require("tycho.plot.axis")
 local colors = require("tycho.plot.colors")
 local raster = require("tycho.plot.raster")
 local series = require("tycho.plot.series")
-local text = require("tycho.text")
+local text = require("tycho.support.text")
 
 ---@alias tycho.plot.Box { left: number, top: number, width: number, height: number }
 ---@alias tycho.plot.TextStyle { anchor: "start"|"middle"|"end", size: number, upright?: boolean }

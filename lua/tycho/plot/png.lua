@@ -5,7 +5,7 @@ local ffi = require("ffi")
 local raster = require("tycho.plot.raster")
 local ty = require("tycho")
 
-local cairo = require("tycho.foreign").open(
+local cairo = require("tycho.support.foreign").open(
   { "libcairo.so.2", "cairo" },
   [[
   void *cairo_image_surface_create_for_data(void *, int, int, int, int);

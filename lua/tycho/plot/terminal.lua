@@ -3,7 +3,7 @@ local bit = require("bit")
 local colors = require("tycho.plot.colors")
 local raster = require("tycho.plot.raster")
 local series = require("tycho.plot.series")
-local text = require("tycho.text")
+local text = require("tycho.support.text")
 
 local DOTS = { [0] = { [0] = 0x01, 0x02, 0x04, 0x40 }, { [0] = 0x08, 0x10, 0x20, 0x80 } }
 local SHADES = " .:-=+*#%@"

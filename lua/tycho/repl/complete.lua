@@ -1,5 +1,5 @@
 ---Completion of globals, fields, methods and paths. It looks values up but never calls what was typed.
-local members = require("tycho.members")
+local members = require("tycho.help.members")
 local native = require("tycho.native")
 
 ---@param start string What is typed of a path.

@@ -1,9 +1,9 @@
 ---Reads lines from the terminal with libedit: editing, saved history, search, completion and pasting.
 local ffi = require("ffi")
 local native = require("tycho.native")
-local text = require("tycho.text")
+local text = require("tycho.support.text")
 
-local libedit = require("tycho.foreign").open(
+local libedit = require("tycho.support.foreign").open(
   { "libedit.so.2", "libedit.so.0", "edit" },
   [[
   void *el_init(const char *, void *, void *, void *);

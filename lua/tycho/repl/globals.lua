@@ -1,6 +1,6 @@
 ---The names that the REPL starts with.
 local check = require("tycho.check")
-local text = require("tycho.text")
+local text = require("tycho.support.text")
 local ty = require("tycho")
 
 ---Calls `fn`, waits for the GPU, prints the time taken and returns `fn`'s results.

@@ -20,7 +20,7 @@ Session.__index = Session
 local function suggestion(message)
   local kind, name = message:match("attempt to call (%a+) '([%w_]+)' %(a nil value%)$")
   local close = {}
-  for _, entry in ipairs(kind and kind ~= "local" and require("tycho.members").public() or {}) do
+  for _, entry in ipairs(kind and kind ~= "local" and require("tycho.help.members").public() or {}) do
     local key = entry.name:match("[%w_]+$")
     local alike = key:sub(1, 2) == name:sub(1, 2) and (key:sub(-1) == "_") == (name:sub(-1) == "_")
     if alike and (kind == "method") == (entry.name:find(":") ~= nil) then

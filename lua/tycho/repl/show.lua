@@ -1,7 +1,7 @@
 ---Values as the REPL prints them: readable, and shortened when large.
 local check = require("tycho.check")
-local members = require("tycho.members")
-local text = require("tycho.text")
+local members = require("tycho.help.members")
+local text = require("tycho.support.text")
 
 local MOST_ENTRIES, MOST_DEPTH, MOST_LINES, MOST_CHARACTERS, LINE_WIDTH = 30, 3, 80, 4000, 100
 

@@ -25,8 +25,8 @@ require("spec.support.program")("a GAN with a gradient penalty", 150, 0.3, funct
   return function()
     local real, made = ty.rand({ 16, 1, 4, 4 }, on) * 0.2 + 0.5, maker(ty.randn({ 16, 4 }, on))
     local between = real:lerp(made:detach(), ty.rand({ 16, 1, 1, 1 }, on)):requires_grad_()
-    local slopes = ty.grad(critic(between):sum(), { between }, { create_graph = true })[1]
-    local penalty = (slopes:flatten(2):norm(2, 2) - 1):square():mean()
+    local gradients = ty.grad(critic(between):sum(), { between }, { create_graph = true })[1]
+    local penalty = (gradients:flatten(2):norm(2, 2) - 1):square():mean()
     local critic_loss = critic(made:detach()):mean() - critic(real):mean() + penalty
     critic_opt:zero_grad()
     critic_loss:backward()

@@ -28,7 +28,7 @@ for name, arguments in pairs({
   samples[name] = {
     { wide },
     arguments,
-    { T.of({ -50, -3, -1, -0.5, 0, 0.5, 1, 3, 6, 50 }), slopes = false },
+    { T.of({ -50, -3, -1, -0.5, 0, 0.5, 1, 3, 6, 50 }), gradcheck = false },
     { T.of({ 0 / 0 }), grad = false },
   }
 end

@@ -19,7 +19,7 @@ local function dividing(...)
 end
 
 local function on_kink(...)
-  return { slopes = false, ... }
+  return { gradcheck = false, ... }
 end
 
 local steps, halves = T.of({ -1, 0, 1, 2 }), T.of({ -2.5, -0.5, 0.5, 1.5, 2.5 })

@@ -29,7 +29,8 @@ local samples = {
 }
 
 for name in ("bool byte char short int long half bfloat16 float double"):gmatch("%S+") do
-  samples[name] = exact({ { T.within(0, 9, 3, 4) }, torch = "getattr(a, name)()", slopes = name == "double" })
+  samples[name] =
+    exact({ { T.within(0, 9, 3, 4) }, torch = "getattr(a, name)()", gradcheck = name == "double" })
 end
 
 return samples

@@ -9,7 +9,11 @@ local samples = {
   hypot = { { T(3, 4), T(3, 4) }, { T.of({ 0, 3e30, inf }), T.of({ 0, 4e30, 0 / 0 }), grad = false } },
   erfinv = {
     { T.within(-0.9, 0.9, 3, 4) },
-    { T.of({ -1, -0.999999, -1e-4, 0, 1e-20, 0.0011, 0.5, 0.9999, 1, 1.5 }), slopes = false, grad = false },
+    {
+      T.of({ -1, -0.999999, -1e-4, 0, 1e-20, 0.0011, 0.5, 0.9999, 1, 1.5 }),
+      gradcheck = false,
+      grad = false,
+    },
   },
   atan2 = {
     { T(3, 4), T(3, 4) },

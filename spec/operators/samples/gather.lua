@@ -29,8 +29,8 @@ return {
   },
   embedding = {
     { T.positions(5, 2, 6), T(5, 3) },
-    { T.positions(3, 9), T(3, 4), padding_idx = 2, slopes = false },
-    { T.positions(3, 9), T(3, 4), -1, slopes = false },
+    { T.positions(3, 9), T(3, 4), padding_idx = 2, gradcheck = false },
+    { T.positions(3, 9), T(3, 4), -1, gradcheck = false },
     { T.positions(3), T(3, 4) },
   },
 }

@@ -17,7 +17,7 @@ return {
   binary_cross_entropy = {
     { probabilities(3, 4), probabilities(3, 4) },
     { probabilities(3, 4), probabilities(3, 4), T.constant(T.positive(4)), reduction = "none" },
-    { T.of({ 0, 1, 0, 1 }), T.constant(T.of({ 0, 1, 1, 0 })), reduction = "sum", slopes = false },
+    { T.of({ 0, 1, 0, 1 }), T.constant(T.of({ 0, 1, 1, 0 })), reduction = "sum", gradcheck = false },
   },
   binary_cross_entropy_with_logits = {
     { T(3, 4), probabilities(3, 4) },

@@ -1,7 +1,7 @@
 local T = require("spec.support.sample")
 
 return {
-  matrix_product = {
+  batched_matmul = {
     { T(3, 4), T(4, 5), T(5), T(3, 5), 0.5, 2 },
     torch = "e * (a @ b) + c + f * d",
     tolerance = 2,

@@ -9,8 +9,8 @@ local function extreme()
     { T(3, 4), -1, true },
     { T(3, 4), T(4) },
     { T(), 1 },
-    { ties, slopes = false },
-    { ties, 2, slopes = false },
+    { ties, gradcheck = false },
+    { ties, 2, gradcheck = false },
     dtypes = "all",
   }
 end
@@ -43,8 +43,8 @@ end
 return {
   max = extreme(),
   min = extreme(),
-  amax = over_dims({ dtypes = "all" }, { T(3, 4) }, { ties, 2, slopes = false }),
-  amin = over_dims({ dtypes = "all" }, { T(3, 4) }, { ties, 2, slopes = false }),
+  amax = over_dims({ dtypes = "all" }, { T(3, 4) }, { ties, 2, gradcheck = false }),
+  amin = over_dims({ dtypes = "all" }, { T(3, 4) }, { ties, 2, gradcheck = false }),
   argmax = position(),
   argmin = position(),
   any = truth(),
@@ -54,7 +54,7 @@ return {
     { T(3, 4), 2 },
     { T(2, 3) },
     { T.of({ { 2, 0, 3, 1.5 }, { 0, 2, 0, 3 }, { 0, 0, 0, 2 } }), 2, true },
-    { T(3, 4), 1, dtype = "float64", slopes = false },
+    { T(3, 4), 1, dtype = "float64", gradcheck = false },
     dtypes = "all",
   },
   logsumexp = over_dims({ dtypes = "numbers" }),

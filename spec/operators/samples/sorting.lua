@@ -6,7 +6,7 @@ local function sorting()
   return {
     { T(3, 5, 2), dim = 2, stable = true },
     { T(3, 5) },
-    { ties, dim = -1, descending = true, stable = true, slopes = false },
+    { ties, dim = -1, descending = true, stable = true, gradcheck = false },
     { T() },
     dtypes = "all",
   }

@@ -1,7 +1,7 @@
 local TensorDataset = require("tycho.data.tensor_dataset")
 local categories = require("tycho.data.categories")
 local check = require("tycho.check")
-local class = require("tycho.data.class")
+local class = require("tycho.support.class")
 local read_csv = require("tycho.data.csv.read")
 local ty = require("tycho")
 

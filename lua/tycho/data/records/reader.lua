@@ -1,7 +1,7 @@
 local Dataset = require("tycho.data.dataset")
 local Source = require("tycho.files.source")
 local check = require("tycho.check")
-local class = require("tycho.data.class")
+local class = require("tycho.support.class")
 local layout = require("tycho.data.records.layout")
 local native = require("tycho.native")
 

@@ -1,6 +1,6 @@
 local RecordReader = require("tycho.data.records.reader")
 local check = require("tycho.check")
-local class = require("tycho.data.class")
+local class = require("tycho.support.class")
 local layout = require("tycho.data.records.layout")
 local native = require("tycho.native")
 local output = require("tycho.files.output")

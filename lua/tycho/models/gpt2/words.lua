@@ -1,7 +1,7 @@
 ---Cuts text into the words that GPT-2's tokenizer merges within. PCRE2 supplies the Unicode classes.
 local check = require("tycho.check")
 local ffi = require("ffi")
-local foreign = require("tycho.foreign")
+local foreign = require("tycho.support.foreign")
 
 local pcre = foreign.open(
   { "libpcre2-8.so.0" },

@@ -1,4 +1,4 @@
----Matrix products, norms, dropout and losses.
+---Matmuls, norms, dropout and losses.
 local F = require("tycho.nn.functional")
 local check = require("tycho.check")
 local define = require("tycho.onnx.operators.define")

@@ -1,11 +1,11 @@
----Matrix products, convolution, pooling, resizing and norms.
+---Matmuls, convolution, pooling, resizing and norms.
 local values = require("tycho.onnx.export.values")
 
 local op, cast, reshape = values.op, values.cast, values.reshape
 
 local rules = {}
 
--- ---- Products ----
+-- ---- Matmuls ----
 
 local function multiply(a, b, y)
   return op.MatMul(cast(a, y.dtype), cast(b, y.dtype))

@@ -1,0 +1,253 @@
+/* Gather, scatter and embedding: the indirect loops on which all other indexing is built. */
+#include "ops/geometry.h"
+#include "ops/indexing/indirect.h"
+
+#define PLACE "#index #size #stride #origin"
+
+/* The part of x that `index` covers, at the first position along `dim`: offsets count from there. */
+static ty_tensor *frame_of(const ty_tensor *x, int dim, const ty_tensor *index)
+{
+    ty_view frame = x->view;
+    for (int d = 0; d < x->rank; d++)
+        frame.size[d] = d == dim ? 1 : index->size[d];
+    return ty_from_view(&frame);
+}
+
+static ty_status check_index(const ty_tensor *x, int dim, const ty_tensor *index)
+{
+    TY_TRY(ty_require_integer(index, "index"));
+    if (index->rank != x->rank)
+        return ty_fail(TY_ERR_SHAPE, "index %s must have as many dimensions as %s", ty_describe(index).text,
+                       ty_describe(x).text);
+    for (int d = 0; d < x->rank; d++)
+        if (d != dim && index->size[d] > x->size[d])
+            return ty_fail(TY_ERR_SHAPE, "index %s is larger than %s in dimension %d",
+                           ty_describe(index).text, ty_describe(x).text, d + ty_origin());
+    if (ty_size(x, dim) == 0 && ty_numel(index) > 0)
+        return ty_fail(TY_ERR_INDEX, "dimension %d of %s is empty, so no position lies in it",
+                       dim + ty_origin(), ty_describe(x).text);
+    return TY_OK;
+}
+
+static int64_t stride_along(const ty_tensor *x, int dim)
+{
+    return x->rank ? x->stride[dim] : 0;
+}
+
+static ty_tensor *gather(const ty_value *arg)
+{
+    static ty_formula formula = {.name = "gather",
+                                 .inputs = "x " PLACE,
+                                 .outputs = "y",
+                                 .body = "y = at(x, position(index, size, origin) * stride)"};
+    ty_tensor *x = arg[0].tensor, *index = arg[2].tensor;
+    int dim = (int)arg[1].integer;
+    if (check_index(x, dim, index))
+        return ty_placeholder();
+    return ty_evaluate(&formula,
+                       &(ty_evaluation){TY_INPUTS(frame_of(x, dim, index), index, ty_size(x, dim),
+                                                  stride_along(x, dim), ty_origin()),
+                                        .dtype = x->dtype, .into = {ty_empty_as(x, ty_shape_of(index))}},
+                       NULL);
+}
+
+/* Sums are gathered at full precision; the tape converts them to x's dtype. */
+static ty_tensor *gradient_of_reading(const ty_tensor *x, int dim, ty_tensor *index, ty_tensor *grad)
+{
+    ty_tensor *sums = ty_assign(ty_empty_like(x, ty_math_dtype(x->dtype)), ty_integer_value(0));
+    return ty_scatter(sums, (ty_scattering){dim, index, TY_VALUE(grad), true}, true);
+}
+
+static void gather_backward(const ty_backward *b)
+{
+    b->d[0] = gradient_of_reading(b->arg[0].tensor, (int)b->arg[1].integer, b->arg[2].tensor, b->grad[0]);
+}
+
+static ty_tensor *apart_from(const ty_tensor *x, ty_tensor *other)
+{
+    return ty_may_overlap(&x->view, &other->view) ? TY_OP("clone", other) : other;
+}
+
+static void write_elements(ty_tensor *x, ty_scattering what)
+{
+    static ty_formula formulas[] = {
+        {.name = TY_SCATTER_TASK,
+         .inputs = "source " PLACE,
+         .outputs = "y",
+         .body = "put(y, position(index, size, origin) * stride, source)"},
+        {.name = "scatter_add",
+         .inputs = "source " PLACE,
+         .outputs = "y",
+         .body = "put_add(y, position(index, size, origin) * stride, source)"},
+    };
+    if (ty_failure() || ty_numel(what.index) == 0)
+        return;
+    if (what.source.kind == TY_TENSOR)
+        what.source.tensor = apart_from(x, what.source.tensor);
+    ty_evaluate(&formulas[what.accumulate],
+                &(ty_evaluation){TY_INPUTS(what.source, apart_from(x, what.index), ty_size(x, what.dim),
+                                           stride_along(x, what.dim), ty_origin()),
+                                 .dtype = x->dtype, .into = {frame_of(x, what.dim, what.index)}},
+                NULL);
+}
+
+/* Narrow types would round or wrap after each addition. */
+static ty_dtype working_dtype(const ty_tensor *x, bool accumulate)
+{
+    return accumulate ? ty_math_dtype(x->dtype) : x->dtype;
+}
+
+static ty_tensor *scattered(const ty_value *arg)
+{
+    ty_tensor *x = arg[0].tensor;
+    ty_scattering what = {(int)arg[1].integer, arg[2].tensor, arg[3], arg[4].integer};
+    if (check_index(x, what.dim, what.index))
+        return ty_placeholder();
+    ty_tensor *result = ty_assign(ty_empty_like(x, working_dtype(x, what.accumulate)), arg[0]);
+    write_elements(result, what);
+    return ty_cast(result, x->dtype);
+}
+
+static void scattered_backward(const ty_backward *b)
+{
+    const ty_value *arg = b->arg;
+    if (b->needs[0])
+        b->d[0] = arg[4].integer ? b->grad[0] : TY_OP("scattered", b->grad[0], arg[1], arg[2], 0, false);
+    if (b->needs[3])
+        b->d[3] = TY_OP("gather", b->grad[0], arg[1], arg[2]);
+}
+
+ty_tensor *ty_scatter(ty_tensor *x, ty_scattering what, bool in_place)
+{
+    if (ty_failure() || (in_place && ty_require_writable(x)) ||
+        (what.source.kind != TY_TENSOR && ty_check_number_fits(what.source, x->dtype)))
+        return ty_placeholder();
+    bool recorded = ty_needs_grad(x) || (what.source.kind == TY_TENSOR && ty_needs_grad(what.source.tensor));
+    if (in_place && !recorded && working_dtype(x, what.accumulate) == x->dtype) {
+        if (!check_index(x, what.dim, what.index))
+            write_elements(x, what);
+        return x;
+    }
+    ty_tensor *result = TY_OP("scattered", x, what.dim, what.index, what.source, what.accumulate);
+    return in_place ? ty_assign(x, TY_VALUE(result)) : result;
+}
+
+ty_tensor *ty_index_along(const ty_tensor *x, int dim, ty_tensor *index)
+{
+    if (ty_failure())
+        return ty_placeholder();
+    ty_view view = index->view;
+    view.rank = x->rank;
+    for (int d = 0; d < x->rank; d++) {
+        view.size[d] = d == dim ? ty_numel(index) : x->size[d];
+        view.stride[d] = d == dim ? stride_along(index, 0) : 0;
+    }
+    return ty_from_view(&view);
+}
+
+/* The part of a scatter's source that `index` covers. */
+static ty_value covered_source(const ty_tensor *x, const ty_tensor *index, ty_value source)
+{
+    if (source.kind != TY_TENSOR || ty_require_same_dtype(x, "x", source.tensor, "src"))
+        return source;
+    ty_tensor *part = source.tensor;
+    bool fits = part->rank == index->rank;
+    for (int d = 0; fits && d < index->rank; d++) {
+        fits = source.tensor->size[d] >= index->size[d];
+        if (source.tensor->size[d] > index->size[d])
+            part = TY_OP("narrow", part, d, 0, index->size[d]);
+    }
+    if (!fits)
+        ty_note_failure(TY_ERR_SHAPE, "src %s must be at least as large as index %s in every dimension",
+                        ty_describe(source.tensor).text, ty_describe(index).text);
+    return TY_VALUE(part);
+}
+
+static ty_tensor *scatter_arguments(const ty_value *arg, bool accumulate, bool in_place)
+{
+    ty_value source = covered_source(arg[0].tensor, arg[2].tensor, arg[3]);
+    return ty_scatter(arg[0].tensor, (ty_scattering){(int)arg[1].integer, arg[2].tensor, source, accumulate},
+                      in_place);
+}
+
+static ty_tensor *scatter(const ty_value *arg, bool in_place)
+{
+    return scatter_arguments(arg, false, in_place);
+}
+TY_BOTH_FORMS(scatter)
+
+static ty_tensor *scatter_add(const ty_value *arg, bool in_place)
+{
+    return scatter_arguments(arg, true, in_place);
+}
+TY_BOTH_FORMS(scatter_add)
+
+static ty_tensor *embedding(const ty_value *arg)
+{
+    static ty_formula formula = {.name = "embedding",
+                                 .inputs = "row " PLACE,
+                                 .outputs = "y",
+                                 .body = "y = at(row, id(index, size, origin) * stride)"};
+    ty_tensor *ids = arg[0].tensor, *weight = arg[1].tensor;
+    int64_t padding;
+    if (ty_require_integer(ids, "input") || ty_require_rank(weight, 2, "weight") ||
+        (arg[2].kind && ty_check_position(arg[2].integer, weight->size[0], &padding)))
+        return ty_placeholder();
+    if (weight->size[0] == 0 && ty_numel(ids) > 0)
+        return ty_refuse(TY_ERR_INDEX, "weight %s has no rows to look up", ty_describe(weight).text);
+
+    ty_view row = weight->view;
+    row.rank = 1, row.size[0] = weight->size[1], row.stride[0] = weight->stride[1];
+    ty_tensor *result = ty_empty_as(weight, ty_spliced(ty_shape_of(ids), ids->rank, 0, row.size, 1));
+    return ty_evaluate(&formula,
+                       &(ty_evaluation){TY_INPUTS(ty_from_view(&row), TY_OP("unsqueeze", ids, -1),
+                                                  weight->size[0], weight->stride[0], ty_origin()),
+                                        .dtype = weight->dtype, .into = {result}},
+                       NULL);
+}
+
+static void embedding_backward(const ty_backward *b)
+{
+    const ty_tensor *weight = b->arg[1].tensor;
+    ty_tensor *ids = TY_RESHAPE(b->arg[0].tensor, ty_numel(b->arg[0].tensor), 1);
+    ty_tensor *grad = TY_RESHAPE(b->grad[0], ty_size(ids, 0), weight->size[1]);
+    int64_t padding;
+    if (b->arg[2].kind && !ty_check_position(b->arg[2].integer, weight->size[0], &padding))
+        grad = TY_OP("masked_fill", grad, TY_OP("eq", ty_cast(ids, TY_INT64), padding + ty_origin()), 0);
+    b->d[1] = gradient_of_reading(weight, 0, ty_expanded(ids, ty_shape_of(grad)), grad);
+}
+
+#define SCATTER_ARGS "tensor x, dim dim, tensor index, operand src"
+
+const ty_operator ty_gather_operators[] = {
+    {.name = "gather",
+     .args = "tensor x, dim dim, tensor index",
+     .run = gather,
+     .backward = gather_backward,
+     .saves = "index",
+     .doc = "Picks along `dim` the position that `index` holds at each place. The result has index's shape.",
+     .example = "ty.range(1, 6):view(2, 3):gather(2, ty.tensor({ { 3 }, { 1 } }):long())"},
+    {.name = "scattered",
+     .args = SCATTER_ARGS ", bool accumulate",
+     .flags = TY_INTERNAL,
+     .run = scattered,
+     .backward = scattered_backward,
+     .saves = "index",
+     .doc = "A copy of x with src, which broadcasts to index, written or added at those positions."},
+    TY_BOTH_ROWS(scatter, SCATTER_ARGS,
+                 "Writes each element of src, or one number, to the position along `dim` that `index` holds. "
+                 "Where positions repeat, any one of the writes wins.",
+                 "(1, ty.tensor({ 3, 1 }):long(), ty.tensor({ 5, 6 }))"),
+    TY_BOTH_ROWS(scatter_add, SCATTER_ARGS,
+                 "Adds each element of src to the position along `dim` that `index` holds.",
+                 "(1, ty.tensor({ 3, 1 }):long(), ty.tensor({ 5, 6 }))"),
+    {.name = "embedding",
+     .args = "tensor input, tensor weight, position padding_idx=none",
+     .flags = TY_FUNCTIONAL,
+     .run = embedding,
+     .backward = embedding_backward,
+     .saves = "input",
+     .doc = "The rows of `weight` that the ids in `input` name. Row `padding_idx` gets no gradient.",
+     .example = "F.embedding(ty.tensor({ 3, 1 }):long(), ty.randn(3, 4))"},
+    {0},
+};

@@ -1,0 +1,256 @@
+/* Sorting, and what follows from order: top k, medians, distinct values and binary search. */
+#include "ops/geometry.h"
+#include "ops/indexing/indirect.h"
+
+#include <inttypes.h>
+
+typedef struct {
+    ty_tensor *values, *positions;
+} ranking;
+
+static ty_value both(ranking r)
+{
+    return TY_RESULTS(r.values, r.positions);
+}
+
+static ranking sort_rows(ty_tensor *rows, int64_t kept, bool descending)
+{
+    int64_t size[] = {ty_size(rows, 0), kept};
+    ranking r = {ty_empty(rows->device, rows->dtype, size, 2), ty_empty(rows->device, TY_INT64, size, 2)};
+    ty_operand operands[] = {ty_operand_of(rows), ty_operand_of(r.values), ty_operand_of(r.positions)};
+    ty_run(&(ty_task){.kernel = TY_KERNEL_SORT,
+                      .device = rows->device,
+                      .name = "sort",
+                      .input_count = 1,
+                      .output_count = 2,
+                      .operand = operands,
+                      .as.sort = {descending, ty_origin()}});
+    return r;
+}
+
+/* The first `kept` in order along `dim`. */
+static ranking rank_along(ty_tensor *x, int dim, int64_t kept, bool descending)
+{
+    int last = TY_MAX(x->rank - 1, 0);
+    ty_tensor *moved = ty_contiguous(ty_cast(ty_move_dim(ty_detach(x), dim, last), ty_math_dtype(x->dtype)));
+    ranking r =
+        sort_rows(TY_RESHAPE(moved, ty_product(moved->size, last), ty_size(x, dim)), kept, descending);
+    ty_shape shape = ty_resized(moved, last, kept);
+    r.positions = ty_contiguous(ty_move_dim(ty_with_shape(r.positions, shape), last, dim));
+    if (ty_needs_grad(x))
+        r.values = TY_OP("gather", x, dim, r.positions);
+    else
+        r.values = ty_contiguous(ty_cast(ty_move_dim(ty_with_shape(r.values, shape), last, dim), x->dtype));
+    return r;
+}
+
+static ty_value sort(const ty_value *arg)
+{
+    int dim = (int)arg[1].integer;
+    return both(rank_along(arg[0].tensor, dim, ty_size(arg[0].tensor, dim), arg[2].integer));
+}
+
+static ty_tensor *argsort(const ty_value *arg)
+{
+    return ty_result(TY_OP_MANY("sort", ty_detach(arg[0].tensor), arg[1], arg[2]), 1);
+}
+
+static ty_status check_k(const ty_tensor *x, int dim, int64_t k, int64_t least)
+{
+    if (k < least || k > ty_size(x, dim))
+        return ty_fail(TY_ERR_ARGUMENT,
+                       "k must be from %" PRId64 " to %" PRId64 " for dimension %d of %s, got %" PRId64,
+                       least, ty_size(x, dim), dim + ty_origin(), ty_describe(x).text, k);
+    return TY_OK;
+}
+
+static ty_value topk(const ty_value *arg)
+{
+    int dim = (int)arg[2].integer;
+    if (check_k(arg[0].tensor, dim, arg[1].integer, arg[0].tensor->rank == 0))
+        return TY_DEFAULT;
+    return both(rank_along(arg[0].tensor, dim, arg[1].integer, arg[3].integer));
+}
+
+static ty_tensor *kth_position(ty_tensor *x, int dim, int64_t k)
+{
+    ty_tensor *positions = rank_along(ty_detach(x), dim, k, false).positions;
+    return x->rank ? ty_contiguous(TY_OP("narrow", positions, dim, k - 1, 1)) : positions;
+}
+
+static ty_value picked(ty_tensor *x, int dim, ty_tensor *positions, bool keepdim)
+{
+    ty_dims dropped = keepdim || x->rank == 0 ? 0 : 1U << dim;
+    return TY_RESULTS(ty_drop_dims(TY_OP("gather", x, dim, positions), dropped),
+                      ty_drop_dims(positions, dropped));
+}
+
+static ty_value kthvalue(const ty_value *arg)
+{
+    ty_tensor *x = arg[0].tensor;
+    int dim = (int)arg[2].integer;
+    if (check_k(x, dim, arg[1].integer, 1))
+        return TY_DEFAULT;
+    return picked(x, dim, kth_position(x, dim, arg[1].integer), arg[3].integer);
+}
+
+static ty_value median_along(const ty_value *arg)
+{
+    ty_tensor *x = arg[0].tensor;
+    int dim = (int)arg[1].integer;
+    if (ty_size(x, dim) == 0)
+        return TY_VALUE(
+            ty_refuse(TY_ERR_SHAPE, "%s has no elements to take a median of", ty_describe(x).text));
+    ty_tensor *middle = kth_position(x, dim, (ty_size(x, dim) + 1) / 2);
+    if (ty_is_float(x->dtype)) {
+        ty_value top = TY_OP_MANY("max", ty_detach(x), dim, true);
+        middle = TY_OP("where", TY_OP("isnan", ty_result(top, 0)), ty_result(top, 1), middle);
+    }
+    return picked(x, dim, middle, arg[2].integer);
+}
+
+static ty_tensor *median_of_all(const ty_value *arg)
+{
+    return TY_OP("median", ty_flat(arg[0].tensor), 0);
+}
+
+/* True where a run of equal values starts in a sorted vector. */
+static ty_tensor *run_starts(ty_tensor *sorted)
+{
+    int64_t length = ty_numel(sorted);
+    ty_tensor *starts = ty_full(sorted->device, TY_BOOL, &length, 1, ty_boolean_value(true));
+    if (length > 1) {
+        ty_tensor *differs =
+            TY_OP("ne", TY_OP("slice", sorted, 0, 1, length, 1), TY_OP("slice", sorted, 0, 0, length - 1, 1));
+        ty_assign(TY_OP("slice", starts, 0, 1, length, 1), TY_VALUE(differs));
+    }
+    return starts;
+}
+
+static ty_value unique(const ty_value *arg)
+{
+    ty_tensor *x = ty_detach(arg[0].tensor), *results[3];
+    ranking sorted = rank_along(ty_flat(x), 0, ty_numel(x), false);
+    ty_tensor *starts = run_starts(sorted.values);
+    int count = 0;
+    results[count++] = TY_OP("masked_select", sorted.values, starts);
+    if (!arg[2].integer && !arg[3].integer)
+        return ty_results(results, count);
+    ty_tensor *runs = TY_OP("add", TY_OP("cumsum", starts, 0), ty_origin() - 1);
+    if (arg[2].integer)
+        results[count++] = ty_with_shape(TY_OP("scatter", runs, 0, sorted.positions, runs), ty_shape_of(x));
+    if (arg[3].integer)
+        results[count++] = TY_OP("bincount", runs);
+    return ty_results(results, count);
+}
+
+/* One pass for each bit of the answer. NaN sorts last, as it does in `sort`. */
+static ty_tensor *search(ty_tensor *sorted, ty_tensor *values, bool right)
+{
+    static ty_formula pass = {
+        .name = "searchsorted",
+        .inputs = "row value #found #step #size #stride #right #origin",
+        .outputs = "y",
+        .body = "last = found - origin + step - 1; edge = at(row, min(last, size - 1) * stride);"
+                "tie = edge == value || (edge != edge && value != value);"
+                "before = where(int(tie), right, int(edge < value || value != value));"
+                "y = found + step * before * (last < size)"};
+    int64_t size = ty_size(sorted, -1), step = 1;
+    ty_dtype dtype = ty_promote(sorted->dtype, values->dtype);
+    ty_tensor *found = ty_full(values->device, TY_INT64, values->size, values->rank, TY_VALUE(ty_origin()));
+    if (size == 0)
+        return found;
+    ty_tensor *row =
+        ty_detach(sorted->rank > 1 ? TY_OP("narrow", sorted, -1, 0, 1) : TY_OP("select", sorted, 0, 0));
+    while (step <= size / 2)
+        step *= 2;
+    for (; step > 0; step /= 2)
+        ty_evaluate(&pass,
+                    &(ty_evaluation){TY_INPUTS(row, ty_detach(values), found, step, size,
+                                               sorted->stride[sorted->rank - 1], (int)right, ty_origin()),
+                                     .dtype = dtype, .into = {found}},
+                    NULL);
+    return found;
+}
+
+static ty_tensor *searchsorted(const ty_value *arg)
+{
+    ty_tensor *sorted = arg[0].tensor, *values = arg[1].tensor;
+    bool fits = sorted->rank == 1 || (sorted->rank > 1 && sorted->rank == values->rank);
+    for (int d = 0; fits && d < sorted->rank - 1; d++)
+        fits = sorted->size[d] == values->size[d];
+    if (!fits)
+        return ty_refuse(TY_ERR_SHAPE, "%s must be a vector, or match %s in all but the last dimension",
+                         ty_describe(sorted).text, ty_describe(values).text);
+    return search(sorted, values, arg[2].integer);
+}
+
+static ty_tensor *bucketize(const ty_value *arg)
+{
+    if (ty_require_rank(arg[1].tensor, 1, "boundaries"))
+        return ty_placeholder();
+    return search(arg[1].tensor, arg[0].tensor, arg[2].integer);
+}
+
+#define SORT_ARGS "tensor x, dim dim=-1, bool descending=false, *, bool stable=true"
+#define RANKING "tensor values, tensor positions"
+
+const ty_operator ty_sorting_operators[] = {
+    {.name = "sort",
+     .args = SORT_ARGS,
+     .run_many = sort,
+     .returns = RANKING,
+     .doc = "Sorts along `dim`. The sort is always stable, and NaN is the largest value.",
+     .example = "ty.tensor({ 3, 1, 2 }):sort({ descending = true })"},
+    {.name = "argsort",
+     .args = SORT_ARGS,
+     .run = argsort,
+     .returns = "tensor positions",
+     .doc = "The positions that sort x along `dim`.",
+     .example = "ty.tensor({ 3, 1, 2 }):argsort()"},
+    {.name = "topk",
+     .args = "tensor x, int k, dim dim=-1, bool largest=true, bool sorted=true",
+     .run_many = topk,
+     .returns = RANKING,
+     .doc = "The k largest or smallest elements along `dim`, always in order.",
+     .example = "ty.tensor({ 3, 1, 2 }):topk(2)"},
+    {.name = "kthvalue",
+     .args = "tensor x, int k, dim dim=-1, bool keepdim=false",
+     .run_many = kthvalue,
+     .returns = RANKING,
+     .doc = "The k-th smallest element along `dim`.",
+     .example = "ty.tensor({ 3, 1, 2 }):kthvalue(2)"},
+    {.name = "median",
+     .args = "tensor x",
+     .run = median_of_all,
+     .doc = "The middle element, the lower of two, or NaN if any is.",
+     .example = "ty.tensor({ 3, 1, 2 }):median()"},
+    {.name = "median",
+     .args = "tensor x, dim dim, bool keepdim=false",
+     .run_many = median_along,
+     .returns = RANKING,
+     .doc = "The middle elements along `dim`."},
+    {.name = "unique",
+     .args = "tensor x, bool sorted=true, bool return_inverse=false, bool return_counts=false",
+     .run_many = unique,
+     .returns = "tensor values, tensor? inverse, tensor? counts",
+     .doc = "The distinct values, ascending; if asked for, each element's position among them and how often "
+            "each occurs. Waits for the device.",
+     .example = "ty.tensor({ 3, 1, 3 }):unique({ return_counts = true })"},
+    {.name = "searchsorted",
+     .args = "tensor sorted_sequence, tensor values, *, bool right=false",
+     .flags = TY_NO_METHOD,
+     .run = searchsorted,
+     .returns = "tensor positions",
+     .doc =
+         "The position at which each value would be inserted to keep the last dimension sorted: before its "
+         "equals, or after them if `right`.",
+     .example = "ty.searchsorted(ty.tensor({ 1, 3, 5 }), ty.tensor({ 0, 4 }))"},
+    {.name = "bucketize",
+     .args = "tensor x, tensor boundaries, *, bool right=false",
+     .run = bucketize,
+     .returns = "tensor positions",
+     .doc = "The bucket of each element, where the sorted `boundaries` separate the buckets.",
+     .example = "ty.bucketize(ty.tensor({ 0, 4 }), ty.tensor({ 1, 3, 5 }))"},
+    {0},
+};

@@ -1,0 +1,345 @@
+/* Losses and metrics over class scores: [classes], [batch, classes] or [batch, classes, ...]. */
+#include "ops/layers/layers.h"
+
+enum { SCORES, TARGET, WEIGHT, IGNORED, REDUCTION, SMOOTHING };
+
+/* Sets `skipped`, and `chosen`, the label counted from 0. Skipped positions choose the first class. */
+#define READ_LABEL \
+    "skipped = target == ignored; chosen = label(where(skipped, origin, target), classes, origin); "
+#define LABEL_INPUTS "#target #ignored #classes #origin "
+
+/* Labels and scores brought to one rank. */
+typedef struct {
+    ty_tensor *scores, *labels;
+    ty_tensor *class_numbers; /* 0, 1, ... along the classes */
+    int64_t classes;
+    int dim;
+} labelled;
+
+static int class_dim(const ty_tensor *scores)
+{
+    return scores->rank > 1;
+}
+
+static ty_status check_scores(const ty_tensor *scores, const ty_tensor *weight)
+{
+    TY_TRY(ty_require_float(scores, "input"));
+    if (scores->rank == 0 || scores->size[class_dim(scores)] == 0)
+        return ty_fail(TY_ERR_SHAPE, "input must be [batch, classes, ...] with at least one class, got %s",
+                       ty_describe(scores).text);
+    if (ty_needs_grad(weight))
+        return ty_fail(TY_ERR_GRADIENT, "the class weights get no gradient; pass weight:detach()");
+    return ty_require_companion(scores, weight, "weight", &scores->size[class_dim(scores)], 1);
+}
+
+static ty_status pair_up(ty_tensor *scores, ty_tensor *labels, const ty_tensor *weight, labelled *out)
+{
+    TY_TRY(check_scores(scores, weight));
+    TY_TRY(ty_require_integer(labels, "target"));
+    int dim = class_dim(scores);
+    int64_t wanted[TY_MAX_RANK], spaced[TY_MAX_RANK];
+    bool fits = labels->rank == scores->rank - 1;
+    for (int d = 0, k = 0; d < scores->rank; d++) {
+        spaced[d] = d == dim ? 1 : scores->size[d];
+        if (d != dim) {
+            fits = fits && labels->size[k] == spaced[d];
+            wanted[k++] = spaced[d];
+        }
+    }
+    if (!fits)
+        return ty_fail(
+            TY_ERR_SHAPE, "input %s has its classes in dimension %d and needs labels of shape %s, got %s%s",
+            ty_describe(scores).text, dim + ty_origin(), ty_format_shape(wanted, scores->rank - 1).text,
+            ty_describe(labels).text,
+            scores->rank > 2 ? "; if the classes come last, flatten the dimensions before them" : "");
+    *out = (labelled){scores, ty_reshape(labels, spaced, scores->rank),
+                      ty_positions_along(0, scores->size[dim], dim, scores->rank), scores->size[dim], dim};
+    return ty_failure();
+}
+
+/* Each label's class weight, or the number 1. */
+static ty_value label_weights(const labelled *batch, const ty_value *arg)
+{
+    static ty_formula formula = {.name = "label_weights",
+                                 .inputs = LABEL_INPUTS "weights #stride",
+                                 .outputs = "share",
+                                 .body = READ_LABEL "share = at(weights, chosen * stride)"};
+    const ty_tensor *weight = arg[WEIGHT].tensor;
+    if (!weight)
+        return ty_real_value(1);
+    ty_view first = weight->view;
+    first.rank = 0;
+    ty_evaluation evaluation = {TY_INPUTS(batch->labels, arg[IGNORED], batch->classes, ty_origin(),
+                                          ty_from_view(&first), weight->stride[0]),
+                                .dtype = ty_math_dtype(batch->scores->dtype)};
+    return ty_tensor_value(ty_evaluate(&formula, &evaluation, NULL));
+}
+
+/* What the summed loss is divided by. It depends on the labels alone, so the gradient need not wait for the
+ * loss. */
+static ty_value label_divisor(const labelled *batch, const ty_value *arg, ty_value shares)
+{
+    static ty_formula formula = {.name = "label_total",
+                                 .inputs = "#target #ignored share",
+                                 .outputs = "total'",
+                                 .body = "total = sum(where(target == ignored, 0, share))"};
+    if (arg[REDUCTION].integer != TY_LOSS_MEAN)
+        return ty_real_value(1);
+    ty_evaluation evaluation = {TY_INPUTS(batch->labels, arg[IGNORED], shares),
+                                .dtype = ty_math_dtype(batch->scores->dtype),
+                                .reduced = ty_all_dims(batch->scores->rank)};
+    return ty_tensor_value(ty_evaluate(&formula, &evaluation, NULL));
+}
+
+/* `losses` has the scores' rank, with size 1 along the classes. */
+static ty_tensor *reduce_losses(ty_tensor *losses, const ty_value *arg, ty_value divisor)
+{
+    static ty_formula formula = {
+        .name = "total_loss", .inputs = "x divisor", .outputs = "y'", .body = "y = sum(x) / divisor"};
+    ty_dtype dtype = ty_precise_dtype(arg[SCORES].tensor);
+    if (arg[REDUCTION].integer == TY_LOSS_EACH)
+        return ty_cast(ty_drop_dims(losses, 1U << class_dim(losses)), dtype);
+    ty_evaluation evaluation = {TY_INPUTS(losses, divisor), .dtype = dtype,
+                                .reduced = ty_all_dims(losses->rank)};
+    return ty_drop_dims(ty_evaluate(&formula, &evaluation, NULL), evaluation.reduced);
+}
+
+/* ---- Cross-entropy with labels ----
+ *
+ * A row of scores leaves behind four numbers, from which its gradient is
+ *     exp(x - top) * factor - (the label's class ? pull : 0) - spread * weight.
+ * No score is read out of turn, so a compiled step can write the gradient over the scores. */
+enum { LOSS, TOP, FACTOR, PULL, SPREAD, ROW_RESULTS };
+
+#define ROW_FORMULA(smoothed_loss, smoothed_mass) \
+    { \
+        .name = "cross_entropy", .inputs = "x " LABEL_INPUTS "#class share divisor smoothing weight", \
+        .outputs = "loss' top' factor' pull' spread'", \
+        .body = READ_LABEL "top = amax(x); z = sum(exp(x - top)); hard = (1 - smoothing) * share; " \
+                           "own = sum(where(class == chosen, x, 0)); loss = where(skipped, 0, hard * " \
+                           "(log(z) + (top - own))" smoothed_loss \
+                           "); part = where(skipped, 0, 1 / divisor); factor = part * (hard" smoothed_mass \
+                           ") / z; pull = part * hard; spread = part * smoothing / count" \
+    }
+
+static ty_value class_weights(const ty_value *arg)
+{
+    const ty_tensor *scores = arg[SCORES].tensor;
+    return ty_tensor_or(ty_vector_along(arg[WEIGHT].tensor, class_dim(scores), scores->rank), 1);
+}
+
+static ty_value labels_forward(const ty_value *arg)
+{
+    static ty_formula sharp = ROW_FORMULA("", "");
+    static ty_formula smoothed = ROW_FORMULA(
+        " + smoothing * (mean(weight) * log(z) + mean(weight * (top - x)))", " + smoothing * mean(weight)");
+    labelled batch;
+    if (pair_up(arg[SCORES].tensor, arg[TARGET].tensor, arg[WEIGHT].tensor, &batch))
+        return TY_DEFAULT;
+    ty_tensor *x = batch.scores, *row[ROW_RESULTS] = {0};
+    ty_value shares = label_weights(&batch, arg), divisor = label_divisor(&batch, arg, shares);
+    ty_evaluation evaluation = {TY_INPUTS(x, batch.labels, arg[IGNORED], batch.classes, ty_origin(),
+                                          batch.class_numbers, shares, divisor, arg[SMOOTHING],
+                                          class_weights(arg)),
+                                .dtype = ty_math_dtype(x->dtype), .reduced = 1U << batch.dim};
+    ty_evaluate(arg[SMOOTHING].real > 0 ? &smoothed : &sharp, &evaluation, row);
+    if (ty_failure())
+        return TY_DEFAULT;
+    row[LOSS] = reduce_losses(row[LOSS], arg, divisor);
+    return ty_results(row, ROW_RESULTS);
+}
+
+/* The same values, but moving with the scores as 1 / z does, for a second derivative. */
+static ty_tensor *moving_factor(const labelled *batch, ty_tensor *top, ty_tensor *factor)
+{
+    static ty_formula formula = {.name = "cross_entropy_factor",
+                                 .inputs = "x top factor",
+                                 .outputs = "y'",
+                                 .body = "z = sum(exp(x - top)); y = factor * detach(z) / z"};
+    ty_evaluation evaluation = {TY_INPUTS(batch->scores, top, factor), .dtype = factor->dtype,
+                                .reduced = 1U << batch->dim};
+    return ty_evaluate(&formula, &evaluation, NULL);
+}
+
+#define ROW_GRADIENT(smoothed_part) \
+    { \
+        .name = "cross_entropy_grad", .inputs = "x g top factor pull #class #target #origin spread weight", \
+        .outputs = "d_x", \
+        .body = \
+            "d_x = exp(x - top) * (g * factor) - where(class == target - origin, g * pull, 0)" smoothed_part \
+    }
+
+static void labels_backward(const ty_backward *call)
+{
+    static ty_formula sharp = ROW_GRADIENT("");
+    static ty_formula smoothed = ROW_GRADIENT(" - g * spread * weight");
+    const ty_value *arg = call->arg;
+    ty_tensor *g = call->grad[LOSS];
+    labelled batch;
+    if (!g || pair_up(arg[SCORES].tensor, arg[TARGET].tensor, NULL, &batch))
+        return;
+    ty_tensor *top = ty_detach(call->result[TOP]), *factor = ty_detach(call->result[FACTOR]);
+    if (ty_needs_grad(batch.scores))
+        factor = moving_factor(&batch, top, factor);
+    if (arg[REDUCTION].integer == TY_LOSS_EACH)
+        g = ty_reshape(g, top->size, top->rank);
+    ty_evaluation evaluation = {TY_INPUTS(batch.scores, g, top, factor, ty_detach(call->result[PULL]),
+                                          batch.class_numbers, batch.labels, ty_origin(),
+                                          ty_detach(call->result[SPREAD]), class_weights(arg)),
+                                .dtype = batch.scores->dtype};
+    call->d[SCORES] = ty_evaluate(arg[SMOOTHING].real > 0 ? &smoothed : &sharp, &evaluation, NULL);
+}
+
+static ty_tensor *cross_entropy_with_probabilities(const ty_value *arg)
+{
+    static ty_formula formula = {
+        .name = "cross_entropy",
+        .inputs = "x t weight smoothing",
+        .outputs = "loss'",
+        .body = "shifted = x - detach(amax(x)); surprise = log(sum(exp(shifted))) - shifted; "
+                "wanted = weight * (t * (1 - smoothing) + smoothing / count); loss = sum(wanted * surprise)",
+        .grad = "d_x = g * (exp(-surprise) * sum(wanted) - wanted); d_t = g * weight * (1 - smoothing) * "
+                "surprise"};
+    ty_tensor *x = arg[SCORES].tensor;
+    if (check_scores(x, arg[WEIGHT].tensor))
+        return ty_placeholder();
+    if (arg[IGNORED].integer >= 0)
+        return ty_refuse(TY_ERR_ARGUMENT,
+                         "ignore_index needs class labels, but the target holds probabilities");
+    ty_evaluation evaluation = {TY_INPUTS(x, arg[TARGET], class_weights(arg), arg[SMOOTHING]),
+                                .dtype = ty_math_dtype(x->dtype), .reduced = 1U << class_dim(x)};
+    ty_tensor *losses = ty_evaluate(&formula, &evaluation, NULL);
+    int64_t divisor = arg[REDUCTION].integer == TY_LOSS_MEAN ? ty_numel(losses) : 1;
+    return reduce_losses(losses, arg, ty_real_value((double)divisor));
+}
+
+static ty_tensor *cross_entropy(const ty_value *arg)
+{
+    const ty_tensor *x = arg[SCORES].tensor, *target = arg[TARGET].tensor;
+    if (ty_require_fraction(arg[SMOOTHING].real, "label_smoothing") || check_scores(x, arg[WEIGHT].tensor))
+        return ty_placeholder();
+    if (ty_is_float(target->dtype) && ty_same_shape(&x->view, &target->view))
+        return cross_entropy_with_probabilities(arg);
+    return ty_result(ty_invoke("cross_entropy_with_labels", arg, SMOOTHING + 1), LOSS);
+}
+
+static ty_tensor *nll_loss(const ty_value *arg)
+{
+    static ty_formula formula = {.name = "nll_loss",
+                                 .inputs = "x " LABEL_INPUTS "#class share",
+                                 .outputs = "loss'",
+                                 .body = READ_LABEL "hit = class == chosen && !skipped; "
+                                                    "loss = sum(where(hit, -x * share, 0))",
+                                 .grad = "d_x = where(class == target - origin && !skipped, -g * share, 0)"};
+    labelled batch;
+    if (pair_up(arg[SCORES].tensor, arg[TARGET].tensor, arg[WEIGHT].tensor, &batch))
+        return ty_placeholder();
+    ty_value shares = label_weights(&batch, arg);
+    ty_evaluation evaluation = {TY_INPUTS(batch.scores, batch.labels, arg[IGNORED], batch.classes,
+                                          ty_origin(), batch.class_numbers, shares),
+                                .dtype = ty_math_dtype(batch.scores->dtype), .reduced = 1U << batch.dim};
+    return reduce_losses(ty_evaluate(&formula, &evaluation, NULL), arg, label_divisor(&batch, arg, shares));
+}
+
+/* ---- Metrics ---- */
+
+static ty_tensor *accuracy(const ty_value *arg)
+{
+    static ty_formula formula = {
+        .name = "accuracy",
+        .inputs = "x #target #classes #origin #class #k",
+        .outputs = "right'",
+        .body = "chosen = label(target, classes, origin); own = sum(where(class == chosen, x, 0)); "
+                "ahead = x > own || x != x || (x == own && class < chosen); "
+                "right = real(own == own && sum(int(ahead)) < k)"};
+    labelled batch;
+    if (pair_up(ty_detach(arg[SCORES].tensor), arg[TARGET].tensor, NULL, &batch))
+        return ty_placeholder();
+    if (arg[2].integer < 1 || arg[2].integer > batch.classes)
+        return ty_refuse(TY_ERR_ARGUMENT, "k must be from 1 to the %lld classes, got %lld",
+                         (long long)batch.classes, (long long)arg[2].integer);
+    ty_evaluation evaluation = {
+        TY_INPUTS(batch.scores, batch.labels, batch.classes, ty_origin(), batch.class_numbers, arg[2]),
+        .dtype = ty_math_dtype(batch.scores->dtype), .reduced = 1U << batch.dim};
+    return TY_OP("mean", ty_evaluate(&formula, &evaluation, NULL));
+}
+
+static ty_tensor *confusion_matrix(const ty_value *arg)
+{
+    static ty_formula formula = {
+        .name = "confusion_matrix",
+        .inputs = "#guess #target #classes #origin",
+        .outputs = "counts",
+        .body =
+            "put_add(counts, label(target, classes, origin) * classes + label(guess, classes, origin), 1)"};
+    ty_tensor *guess = arg[SCORES].tensor, *target = arg[TARGET].tensor;
+    int64_t classes = arg[2].integer;
+    labelled batch;
+    if (ty_is_float(guess->dtype) && guess->rank > target->rank && !pair_up(guess, target, NULL, &batch)) {
+        classes = arg[2].kind == TY_NONE ? batch.classes : classes;
+        guess = TY_OP("argmax", guess, batch.dim);
+    }
+    if (ty_failure() || ty_require_integer(guess, "input") || ty_require_integer(target, "target"))
+        return ty_placeholder();
+    if (!ty_same_shape(&guess->view, &target->view))
+        return ty_refuse(TY_ERR_SHAPE, "predicted labels %s and target %s differ in shape",
+                         ty_describe(guess).text, ty_describe(target).text);
+    if (classes < 1)
+        return ty_refuse(TY_ERR_ARGUMENT,
+                         "num_classes must be given, and 1 or more, when the input is labels");
+    ty_tensor *counts =
+        ty_full(guess->device, TY_INT64, (int64_t[]){classes, classes}, 2, ty_integer_value(0));
+    if (ty_failure())
+        return counts;
+    ty_view first = counts->view;
+    first.rank = 0;
+    ty_evaluation evaluation = {TY_INPUTS(guess, target, classes, ty_origin()), .dtype = TY_INT64,
+                                .into = {ty_from_view(&first)}};
+    ty_evaluate(&formula, &evaluation, NULL);
+    return counts;
+}
+
+#define LOSS_ARGUMENTS \
+    "tensor input, tensor target, tensor weight=none, *, int ignore_index=-100, mean|sum|none " \
+    "reduction=mean"
+
+const ty_operator ty_classification_operators[] = {
+    {.name = "cross_entropy",
+     .args = LOSS_ARGUMENTS ", real label_smoothing=0",
+     .flags = TY_FUNCTIONAL,
+     .run = cross_entropy,
+     .doc =
+         "The loss of logits [batch, classes, ...] against integer labels [batch, ...], or against "
+         "probabilities "
+         "of the logits' shape. `weight` has a factor for each class. Labels equal to ignore_index count for "
+         "nothing.",
+     .example = "F.cross_entropy(ty.randn(3, 5), ty.tensor({ 1, 5, 2 }):long())"},
+    {.name = "cross_entropy_with_labels",
+     .args = LOSS_ARGUMENTS ", real label_smoothing=0",
+     .flags = TY_INTERNAL,
+     .run_many = labels_forward,
+     .backward = labels_backward,
+     .saves = "input target weight result2 result3 result4 result5",
+     .returns = "tensor loss, tensor top, tensor factor, tensor pull, tensor spread",
+     .doc = "Cross-entropy, and the terms of each row's gradient. Only the loss has a gradient."},
+    {.name = "nll_loss",
+     .args = LOSS_ARGUMENTS,
+     .flags = TY_FUNCTIONAL,
+     .run = nll_loss,
+     .doc = "Minus the log-probability of each label: cross_entropy after log_softmax has been taken.",
+     .example = "F.nll_loss(ty.randn(3, 5):log_softmax(2), ty.tensor({ 1, 5, 2 }):long())"},
+    {.name = "accuracy",
+     .args = "tensor input, tensor target, int k=1",
+     .flags = TY_FUNCTIONAL,
+     .run = accuracy,
+     .doc = "The share of labels that are among their sample's k best scores. Of equal scores the first is "
+            "better.",
+     .example = "F.accuracy(ty.randn(3, 5), ty.tensor({ 1, 5, 2 }):long(), 2)"},
+    {.name = "confusion_matrix",
+     .args = "tensor input, tensor target, int num_classes=none",
+     .flags = TY_FUNCTIONAL,
+     .run = confusion_matrix,
+     .doc = "int64 counts [true class, predicted class], from scores or from predicted labels.",
+     .example = "F.confusion_matrix(ty.randn(3, 5), ty.tensor({ 1, 5, 2 }):long())"},
+    {0},
+};

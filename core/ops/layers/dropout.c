@@ -1,0 +1,85 @@
+/* Dropout, of elements and of whole channels. */
+#include "ops/layers/layers.h"
+
+/* Makes one draw for each position of x's first `drawn` dimensions. The gradient draws the mask again. */
+static ty_tensor *drop(const ty_value *arg, int drawn)
+{
+    static ty_formula formula = {.name = "dropout",
+                                 .inputs = "x p boost #state #place",
+                                 .outputs = "y",
+                                 .body = "kept = where(uniform(state, place) < p, 0, boost); y = x * kept",
+                                 .grad = "d_x = g * kept"};
+    ty_tensor *x = arg[0].tensor;
+    double p = arg[1].real;
+    if (ty_require_fraction(p, "p") || !arg[2].integer || p == 0 || ty_require_float(x, "input"))
+        return x;
+    int64_t size[TY_MAX_RANK];
+    for (int d = 0; d < x->rank; d++)
+        size[d] = d < drawn ? x->size[d] : 1;
+    ty_draws draws = ty_draw(NULL, x->device, size, x->rank);
+    double boost = p < 1 ? 1 / (1 - p) : 0;
+    ty_evaluation evaluation = {TY_INPUTS(x, p, boost, draws.state, draws.position), .dtype = x->dtype};
+    return ty_evaluate(&formula, &evaluation, NULL);
+}
+
+static ty_tensor *dropout(const ty_value *arg)
+{
+    return drop(arg, TY_MAX_RANK);
+}
+
+static ty_tensor *dropout2d(const ty_value *arg)
+{
+    if (arg[0].tensor->rank < 2)
+        return ty_refuse(TY_ERR_SHAPE,
+                         "input must be [batch, channels, ...], got %s; for single elements use dropout",
+                         ty_describe(arg[0].tensor).text);
+    return drop(arg, 2);
+}
+
+/* Of `dims` spatial dimensions, and with or without a batch. */
+static ty_tensor *drop_channels(const ty_value *arg, int dims)
+{
+    int drawn = arg[0].tensor->rank - dims;
+    if (drawn != 1 && drawn != 2)
+        return ty_refuse(TY_ERR_SHAPE, "input must have %d dimensions, or %d without a batch, got %s",
+                         dims + 2, dims + 1, ty_describe(arg[0].tensor).text);
+    return drop(arg, drawn);
+}
+
+static ty_tensor *dropout1d(const ty_value *arg)
+{
+    return drop_channels(arg, 1);
+}
+
+static ty_tensor *dropout3d(const ty_value *arg)
+{
+    return drop_channels(arg, 3);
+}
+
+const ty_operator ty_dropout_operators[] = {
+    {.name = "dropout",
+     .args = "tensor x, real p=0.5, bool training=true",
+     .flags = TY_FUNCTIONAL,
+     .run = dropout,
+     .doc = "In training, zeroes each element with probability p and divides the rest by 1 - p.",
+     .example = "F.dropout(ty.ones(2, 4), 0.25)"},
+    {.name = "dropout1d",
+     .args = "tensor x, real p=0.5, bool training=true",
+     .flags = TY_FUNCTIONAL,
+     .run = dropout1d,
+     .doc = "Dropout of whole channels of [batch, channels, length].",
+     .example = "F.dropout1d(ty.ones(2, 4, 3), 0.25)"},
+    {.name = "dropout2d",
+     .args = "tensor x, real p=0.5, bool training=true",
+     .flags = TY_FUNCTIONAL,
+     .run = dropout2d,
+     .doc = "Dropout of whole channels of [batch, channels, ...].",
+     .example = "F.dropout2d(ty.ones(2, 4, 3, 3), 0.25)"},
+    {.name = "dropout3d",
+     .args = "tensor x, real p=0.5, bool training=true",
+     .flags = TY_FUNCTIONAL,
+     .run = dropout3d,
+     .doc = "Dropout of whole channels of [batch, channels, depth, height, width].",
+     .example = "F.dropout3d(ty.ones(2, 4, 1, 2, 2), 0.25)"},
+    {0},
+};

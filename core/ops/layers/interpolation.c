@@ -1,0 +1,363 @@
+/* Resizing. Interpolation is separable: along one dimension at a time, each output is a weighted sum of a few
+ * inputs, which a table of sources and weights lists. The gradient is the same sum with the table transposed,
+ * so it needs no atomic additions. */
+#include "ops/layers/window.h"
+
+#include <math.h>
+#include <string.h>
+
+typedef enum { NEAREST, NEAREST_EXACT, LINEAR, CUBIC } filter;
+
+/* How one dimension is resized. */
+typedef struct {
+    ty_device *device;
+    ty_dtype math;
+    filter filter;
+    int64_t inputs, outputs;
+    double scale; /* the distance between neighbouring outputs, in inputs */
+    bool align_corners, antialias;
+} axis;
+
+/* Both are [positions, taps]. Every source is in range; one that should not count has weight 0. */
+typedef struct {
+    ty_tensor *source, *weight;
+} table;
+
+/* ---- Tables ---- */
+
+/* How far from its centre, in inputs, an output's sources lie. */
+static double support(const axis *a)
+{
+    return (a->filter == CUBIC ? 2 : 1) * (a->antialias ? fmax(a->scale, 1) : 1);
+}
+
+#define FILTER_AT_D "where(cubic, " TY_CUBIC_AT_D ", max(1 - d, 0))"
+
+static table forward_table(const axis *a)
+{
+    static ty_formula nearest = {
+        .name = "nearest_table",
+        .inputs = "#i shift scale #last",
+        .outputs = "source weight",
+        .body = "source = min(int((real(i) + shift) * scale), last); weight = real(i >= 0)"};
+    static ty_formula point = {
+        .name = "interpolation_table",
+        .inputs = "#i #tap shift scale #last cubic a",
+        .outputs = "source weight",
+        .body = "exact = (real(i) + shift) * scale - shift; centre = where(cubic, exact, max(exact, 0));"
+                "j = floor(centre) - cubic + real(tap); d = abs(j - centre);"
+                "source = min(max(int(j), 0), last); weight = " FILTER_AT_D};
+    /* The filter widens with the scale, and what falls outside the input is left out of the mean. */
+    static ty_formula smooth = {
+        .name = "antialias_table",
+        .inputs = "#i #tap support scale #last cubic a",
+        .outputs = "source weight",
+        .body =
+            "centre = (real(i) + 0.5) * scale; j = max(int(centre - support + 0.5), 0) + tap;"
+            "d = abs(real(j) - centre + 0.5) / max(scale, 1); share = where(j <= last, " FILTER_AT_D ", 0);"
+            "total = sum(share); source = min(j, last); weight = where(total != 0, share / total, 0)"};
+
+    bool blends = a->filter >= LINEAR;
+    int64_t taps = !blends ? 1 : (int64_t)ceil(2 * support(a)) + a->antialias;
+    int64_t size[] = {a->outputs, a->antialias ? TY_MIN(taps, a->inputs) : taps};
+    table t = {ty_empty(a->device, TY_INT64, size, 2), ty_empty(a->device, a->math, size, 2)};
+    ty_tensor *i = ty_positions_along(0, size[0], 0, 2), *tap = ty_positions_along(0, size[1], 1, 2);
+    double shift = a->align_corners || a->filter == NEAREST ? 0 : 0.5;
+    if (!blends) /* PyTorch rounds these positions in float32 whatever the dtype */
+        ty_evaluate(&nearest,
+                    &(ty_evaluation){TY_INPUTS(i, shift, a->scale, a->inputs - 1), .dtype = TY_FLOAT32,
+                                     .into = {t.source, t.weight}},
+                    NULL);
+    else
+        ty_evaluate(
+            a->antialias ? &smooth : &point,
+            &(ty_evaluation){TY_INPUTS(i, tap, a->antialias ? support(a) : shift, a->scale, a->inputs - 1,
+                                       a->filter == CUBIC, a->antialias ? -0.5 : -0.75),
+                             .dtype = a->math, .reduced = a->antialias ? 1U << 1 : 0,
+                             .into = {t.source, t.weight}},
+            NULL);
+    return t;
+}
+
+/* For each input, a run of outputs that holds all those it reaches, and its weight in each. */
+static table transposed_table(const axis *a)
+{
+    static ty_formula transpose = {
+        .name = "transposed_table",
+        .inputs = "#sources weights #j #tap radius spread #latest #taps",
+        .outputs = "source' weight'",
+        .body = "i = min(max(int((real(j) - radius) * spread) - 1, 0), latest) + tap; source = amax(i);"
+                "weight = sum(where(at(sources, i * taps) == j, at(weights, i * taps), 0))"};
+
+    table forward = forward_table(a);
+    double radius = support(a), spread = a->scale > 0 ? 1 / a->scale : 0;
+    int64_t taps =
+        a->scale > 0 ? (int64_t)fmin((2 * radius + 1) * spread + 4, (double)a->outputs) : a->outputs;
+    ty_tensor *outputs[2];
+    ty_evaluate(&transpose,
+                &(ty_evaluation){
+                    TY_INPUTS(TY_OP("select", forward.source, 0, 0), TY_OP("select", forward.weight, 0, 0),
+                              ty_positions_along(0, a->inputs, 0, 3), ty_positions_along(0, taps, 1, 3),
+                              radius, spread, a->outputs - taps, ty_size(forward.source, 1)),
+                    .dtype = a->math, .reduced = 1U << 2, .output_dtype = {TY_INT64}},
+                outputs);
+    if (ty_failure())
+        return forward;
+    return (table){ty_drop_dims(outputs[0], 1U << 2), ty_drop_dims(outputs[1], 1U << 2)};
+}
+
+/* ---- The primitive ---- */
+
+/* Part of a table, in a loop of `rank` dimensions: its positions lie along `dim`, its taps along `tap_dim`.
+ */
+static ty_tensor *along(const ty_tensor *column, int dim, int tap_dim, int rank)
+{
+    ty_view view = column->view;
+    view.rank = rank;
+    for (int d = 0; d < rank; d++) {
+        view.size[d] = d == dim ? column->size[0] : d == tap_dim ? column->size[1] : 1;
+        view.stride[d] = d == dim ? column->stride[0] : d == tap_dim ? column->stride[1] : 0;
+    }
+    return ty_from_view(&view);
+}
+
+static ty_tensor *apply_table(ty_tensor *x, int dim, table t, bool copies)
+{
+    static ty_formula copy = {
+        .name = "resample", .inputs = "x #source #step", .outputs = "y", .body = "y = at(x, source * step)"};
+    static ty_formula blend = {.name = "resample",
+                               .inputs = "x #source #step weight",
+                               .outputs = "y'",
+                               .body = "y = sum(where(weight != 0, weight * at(x, source * step), 0))"};
+    if (ty_failure())
+        return x;
+    ty_view first = x->view, result = x->view;
+    result.size[dim] = t.source->size[0];
+    ty_tensor *y = ty_empty_ordered(x->device, x->dtype, result.size, x->rank, x->stride);
+    if (ty_failure() || ty_numel(y) == 0)
+        return y;
+    first.size[dim] = 1;
+    result = y->view;
+    int rank = x->rank + !copies;
+    first.rank = result.rank = rank;
+    first.size[x->rank] = result.size[x->rank] = 1;
+    first.stride[x->rank] = result.stride[x->rank] = 0;
+    const ty_value *inputs = TY_VALUES(ty_from_view(&first), along(t.source, dim, x->rank, rank),
+                                       x->stride[dim], along(t.weight, dim, x->rank, rank));
+    ty_evaluate(copies ? &copy : &blend,
+                &(ty_evaluation){inputs, copies ? 3 : 4, .dtype = x->dtype,
+                                 .reduced = copies ? 0 : 1U << x->rank, .into = {ty_from_view(&result)}},
+                NULL);
+    return y;
+}
+
+enum { INPUT, DIM, FILTER, INPUTS, OUTPUTS, SCALE, ALIGN_CORNERS, ANTIALIAS, TRANSPOSED };
+
+static ty_tensor *resample(const ty_value *arg)
+{
+    ty_tensor *x = arg[INPUT].tensor;
+    int dim = (int)arg[DIM].integer;
+    bool transposed = arg[TRANSPOSED].integer;
+    axis a = {x->device,
+              x->dtype == TY_FLOAT64 ? TY_FLOAT64 : TY_FLOAT32,
+              (filter)arg[FILTER].integer,
+              arg[INPUTS].integer,
+              arg[OUTPUTS].integer,
+              arg[SCALE].real,
+              arg[ALIGN_CORNERS].integer,
+              arg[ANTIALIAS].integer};
+    bool copies = a.filter < LINEAR && !transposed;
+    if (!copies && ty_require_float(x, "input"))
+        return ty_placeholder();
+    if (x->rank == 0 || x->rank == TY_MAX_RANK || a.inputs < 1 || a.outputs < 1 ||
+        !(a.scale >= 0 && a.scale <= 2 * (double)a.inputs) ||
+        x->size[dim] != (transposed ? a.outputs : a.inputs))
+        return ty_refuse(TY_ERR_SHAPE, "%s does not fit the sizes and scale given", ty_describe(x).text);
+    return apply_table(x, dim, transposed ? transposed_table(&a) : forward_table(&a), copies);
+}
+
+static void resample_backward(const ty_backward *step)
+{
+    ty_value arg[TRANSPOSED + 1];
+    memcpy(arg, step->arg, sizeof arg);
+    arg[INPUT] = ty_tensor_value(step->grad[0]);
+    arg[TRANSPOSED] = ty_boolean_value(!arg[TRANSPOSED].integer);
+    step->d[INPUT] = ty_result(ty_invoke("resample", arg, TY_COUNT(arg)), 0);
+}
+
+/* ---- interpolate ---- */
+
+enum { SIZE = 1, SCALE_FACTOR, MODE, ALIGNS, RECOMPUTE, SMOOTHS };
+
+static const struct {
+    const char *name;
+    filter filter;
+    int dims; /* 0 for any */
+} modes[] = {{"nearest", NEAREST},    {"nearest-exact", NEAREST_EXACT}, {"linear", LINEAR, 1},
+             {"bilinear", LINEAR, 2}, {"trilinear", LINEAR, 3},         {"bicubic", CUBIC, 2},
+             {"area", NEAREST}};
+
+static ty_status check_mode(const ty_value *arg, int mode)
+{
+    const ty_tensor *x = arg[INPUT].tensor;
+    int dims = x->rank - 2;
+    if (mode == TY_COUNT(modes))
+        return ty_fail(TY_ERR_ARGUMENT,
+                       "mode must be one of \"nearest\", \"nearest-exact\", \"linear\", \"bilinear\", "
+                       "\"trilinear\", \"bicubic\" and \"area\", got \"%.40s\"",
+                       arg[MODE].text);
+    if (dims < 1 || dims > 3 || ty_product(x->size + 2, dims) == 0)
+        return ty_fail(TY_ERR_SHAPE,
+                       "input %s must be [batch, channels] and then one to three sizes above 0; give one "
+                       "sample a batch with unsqueeze",
+                       ty_describe(x).text);
+    if (modes[mode].dims && modes[mode].dims != dims)
+        return ty_fail(TY_ERR_SHAPE,
+                       "mode \"%s\" needs an input of %d dimensions, got %s; for that shape use \"%s\"",
+                       modes[mode].name, modes[mode].dims + 2, ty_describe(x).text, modes[1 + dims].name);
+    if (arg[ALIGNS].kind != TY_NONE && !modes[mode].dims)
+        return ty_fail(TY_ERR_ARGUMENT, "align_corners has no meaning in mode \"%s\"; leave it out",
+                       modes[mode].name);
+    if (arg[SMOOTHS].integer && modes[mode].dims != 2)
+        return ty_fail(TY_ERR_ARGUMENT, "antialias needs mode \"bilinear\" or \"bicubic\", got \"%s\"",
+                       modes[mode].name);
+    return modes[mode].dims && x->dtype != TY_UINT8 ? ty_require_float(x, "input") : TY_OK;
+}
+
+/* The output's spatial sizes, and the distance between its positions along each. */
+static ty_status read_sizes(const ty_value *arg, int64_t size[3], double scale[3])
+{
+    const ty_tensor *x = arg[INPUT].tensor;
+    int dims = x->rank - 2;
+    bool by_factor = arg[SIZE].kind == TY_NONE;
+    ty_value given = arg[by_factor ? SCALE_FACTOR : SIZE];
+    if (by_factor == (arg[SCALE_FACTOR].kind == TY_NONE))
+        return ty_fail(TY_ERR_ARGUMENT, "give either size or scale_factor, as in { scale_factor = 2 }");
+    if (given.count != 1 && given.count != dims)
+        return ty_fail(TY_ERR_ARGUMENT,
+                       "%s must be one number or a list of %d for input %s, got a list of %d",
+                       by_factor ? "scale_factor" : "size", dims, ty_describe(x).text, given.count);
+    for (int d = 0; d < dims; d++) {
+        int i = given.count == 1 ? 0 : d;
+        double inputs = (double)x->size[2 + d];
+        double outputs = by_factor ? floor(inputs * given.reals[i]) : (double)given.integers[i];
+        if (!(outputs >= 1 && outputs <= (double)TY_MAX_WINDOW_SETTING))
+            return ty_fail(TY_ERR_ARGUMENT,
+                           "the result's sizes must be from 1 to 2^30, got %.0f for input %s", outputs,
+                           ty_describe(x).text);
+        size[d] = (int64_t)outputs;
+        if (arg[ALIGNS].integer)
+            scale[d] = outputs > 1 ? (inputs - 1) / (outputs - 1) : 0;
+        else
+            scale[d] = by_factor && !arg[RECOMPUTE].integer ? 1 / given.reals[i] : inputs / outputs;
+    }
+    return TY_OK;
+}
+
+static ty_tensor *interpolate(const ty_value *arg)
+{
+    static ty_formula to_bytes = {
+        .name = "round_to_bytes", .inputs = "x", .outputs = "y", .body = "y = min(max(x + 0.5, 0), 255)"};
+    static const char *const area[] = {"adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d"};
+    int mode = 0;
+    while (mode < TY_COUNT(modes) && strcmp(modes[mode].name, arg[MODE].text) != 0)
+        mode++;
+    int64_t size[3];
+    double scale[3];
+    if (check_mode(arg, mode) || read_sizes(arg, size, scale))
+        return ty_placeholder();
+    ty_tensor *x = arg[INPUT].tensor;
+    int dims = x->rank - 2;
+    if (strcmp(modes[mode].name, "area") == 0)
+        return ty_result(ty_invoke(area[dims - 1], TY_VALUES(x, ty_integers_value(size, dims)), 2), 0);
+
+    filter chosen = modes[mode].filter;
+    ty_tensor *y = chosen >= LINEAR && x->dtype != TY_FLOAT64 ? ty_cast(x, TY_FLOAT32) : x;
+    for (int d = 0; d < dims; d++) {
+        bool unchanged =
+            size[d] == x->size[2 + d] && (scale[d] == 1 || chosen == NEAREST || chosen == LINEAR);
+        if (!unchanged)
+            y = TY_OP("resample", y, 2 + d, chosen, x->size[2 + d], size[d], scale[d],
+                      (bool)arg[ALIGNS].integer, arg[SMOOTHS]);
+    }
+    if (y == x)
+        return TY_OP("clone", x);
+    if (x->dtype == TY_UINT8 && chosen >= LINEAR)
+        return ty_evaluate(
+            &to_bytes, &(ty_evaluation){TY_INPUTS(y), .dtype = TY_FLOAT32, .output_dtype = {TY_UINT8}}, NULL);
+    return ty_cast(y, x->dtype);
+}
+
+/* ---- Trading channels for pixels ---- */
+
+static ty_tensor *move_pixels(const ty_value *arg, bool to_space)
+{
+    ty_tensor *x = arg[0].tensor;
+    int64_t factor = arg[1].integer, channels = ty_size(x, -3), height = ty_size(x, -2),
+            width = ty_size(x, -1);
+    if (x->rank < 3)
+        return ty_refuse(TY_ERR_SHAPE, "input %s must end in [channels, height, width]", ty_describe(x).text);
+    if (factor < 1 || factor > 32768)
+        return ty_refuse(TY_ERR_ARGUMENT, "the factor must be from 1 to 32768, got %lld", (long long)factor);
+    if (to_space ? channels % (factor * factor) != 0 : height % factor != 0 || width % factor != 0)
+        return ty_refuse(TY_ERR_SHAPE, "the %s of input %s must be divisible by %lld",
+                         to_space ? "channels" : "height and width", ty_describe(x).text,
+                         (long long)(to_space ? factor * factor : factor));
+
+    ty_view result = x->view;
+    int64_t batch = ty_product(x->size, x->rank - 3), *size = result.size + x->rank - 3;
+    if (to_space) {
+        size[0] /= factor * factor, size[1] *= factor, size[2] *= factor;
+        x = TY_OP("permute", TY_RESHAPE(x, batch, size[0], factor, factor, height, width),
+                  TY_INTS(0, 4, 2, 5, 3, 1));
+    } else {
+        size[0] *= factor * factor, size[1] /= factor, size[2] /= factor;
+        x = TY_OP("permute", TY_RESHAPE(x, batch, channels, size[1], factor, size[2], factor),
+                  TY_INTS(0, 2, 4, 1, 3, 5));
+    }
+    ty_tensor *dense = ty_contiguous(x);
+    ty_tensor *pixels = TY_RESHAPE(dense == x ? TY_OP("clone", x) : dense, batch, size[1], size[2], size[0]);
+    return ty_reshape(TY_OP("permute", pixels, TY_INTS(0, 3, 1, 2)), result.size, result.rank);
+}
+
+static ty_tensor *pixel_shuffle(const ty_value *arg)
+{
+    return move_pixels(arg, true);
+}
+
+static ty_tensor *pixel_unshuffle(const ty_value *arg)
+{
+    return move_pixels(arg, false);
+}
+
+const ty_operator ty_interpolation_operators[] = {
+    {.name = "interpolate",
+     .args = "tensor input, ints size=none, reals scale_factor=none, text mode=nearest, bool "
+             "align_corners=none, bool recompute_scale_factor=false, bool antialias=false",
+     .flags = TY_FUNCTIONAL,
+     .run = interpolate,
+     .doc = "Resizes the dimensions after [batch, channels]. The mode is \"nearest\", \"nearest-exact\", "
+            "\"linear\", \"bilinear\", \"trilinear\", \"bicubic\" or \"area\". uint8 is blended in float32 "
+            "and rounded.",
+     .example = "F.interpolate(ty.rand(1, 3, 8, 8), { scale_factor = 2, mode = \"bilinear\" })"},
+    {.name = "pixel_shuffle",
+     .args = "tensor input, int upscale_factor",
+     .flags = TY_FUNCTIONAL,
+     .run = pixel_shuffle,
+     .doc = "Turns [..., C * r * r, H, W] into [..., C, H * r, W * r].",
+     .example = "F.pixel_shuffle(ty.rand(1, 12, 8, 8), 2)"},
+    {.name = "pixel_unshuffle",
+     .args = "tensor input, int downscale_factor",
+     .flags = TY_FUNCTIONAL,
+     .run = pixel_unshuffle,
+     .doc = "Turns [..., C, H * r, W * r] into [..., C * r * r, H, W].",
+     .example = "F.pixel_unshuffle(ty.rand(1, 3, 8, 8), 2)"},
+    {.name = "resample",
+     .args = "tensor input, dim dim, nearest|exact|linear|cubic filter, int inputs, int outputs, real scale, "
+             "bool align_corners=false, bool antialias=false, bool transposed=false",
+     .flags = TY_INTERNAL | TY_NO_METHOD,
+     .run = resample,
+     .backward = resample_backward,
+     .doc = "Resizes one dimension or, transposed, gives the gradient of that."},
+    {0},
+};

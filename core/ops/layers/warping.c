@@ -1,0 +1,157 @@
+/* Reading images at places that a grid gives. Each place has a few taps along each axis. Their products name
+ * pixels and weigh them, so every gradient follows from those of gather and the formulas. */
+#include "ops/layers/window.h"
+
+enum { INPUT, GRID, MODE, PADDING, ALIGN_CORNERS };
+enum { BILINEAR, NEAREST, BICUBIC };
+enum { ZEROS, BORDER, REFLECTION };
+
+static const int64_t tap_counts[] = {[BILINEAR] = 2, [NEAREST] = 1, [BICUBIC] = 4};
+
+/* Both are [batch, taps of each axis, places]. */
+typedef struct {
+    ty_value pixel, weight;
+} taps;
+
+/* `margin` is the width of the frame of zeros around the image. The distance d has no abs, whose derivative
+ * at 0 would be wrong for a place that lies on a pixel. */
+static taps add_axis(taps so_far, const ty_value *arg, int axis, int margin, ty_dtype math)
+{
+    static ty_formula formula = {
+        .name = "grid_taps",
+        .inputs =
+            "coordinate so_far #before #tap size aligned nearest cubic reflects #margin #extent #origin",
+        .outputs = "weight pixel",
+        .body = "span = size - aligned; low = (aligned - 1) / 2; a = -0.75;"
+                "place = clamp(low + (coordinate + 1) * span / 2, -1e9, 1e9);"
+                "t = place - floor(place); step = real(tap) - cubic; d = where(step > 0, step - t, t - step);"
+                "weight = so_far * where(nearest, 1, where(cubic, " TY_CUBIC_AT_D ", 1 - d));"
+                "j = where(nearest, place, floor(place) + step);"
+                "folded = where(span > 0, low + span - abs(fmod(abs(j - low), 2 * span) - span), 0);"
+                "i = int(round(where(reflects, folded, j))) + margin;"
+                "pixel = before * extent + min(max(i, 0), extent - 1) + origin"};
+
+    const ty_tensor *x = arg[INPUT].tensor;
+    int dims = x->rank - 2, mode = (int)arg[MODE].integer;
+    ty_tensor *coordinate = TY_OP("select", arg[GRID], -1, dims - 1 - axis), *outputs[2];
+    int64_t size = x->size[2 + axis];
+    int64_t shape[] = {x->size[0], 1, 1, 1, 1};
+    shape[dims + 1] = ty_product(arg[GRID].tensor->size + 1, dims);
+    ty_evaluate(
+        &formula,
+        &(ty_evaluation){TY_INPUTS(ty_reshape(coordinate, shape, x->rank), so_far.weight, so_far.pixel,
+                                   ty_positions_along(0, tap_counts[mode], 1 + axis, x->rank), size,
+                                   arg[ALIGN_CORNERS].integer, mode == NEAREST, mode == BICUBIC,
+                                   arg[PADDING].integer == REFLECTION, margin, size + 2 * margin,
+                                   axis == dims - 1 ? ty_origin() : 0),
+                         .dtype = math, .output_dtype = {[1] = TY_INT64}},
+        outputs);
+    return ty_failure() ? so_far : (taps){ty_tensor_value(outputs[1]), ty_tensor_value(outputs[0])};
+}
+
+/* [batch, channels, pixels] at [batch, 1, count]. Many channels are read together, as runs in memory. */
+static ty_tensor *read_pixels(ty_tensor *image, ty_tensor *pixels)
+{
+    pixels = TY_OP("expand", pixels, TY_INTS(-1, ty_size(image, 1), -1));
+    if (ty_size(image, 1) < 16)
+        return TY_OP("gather", image, 2, pixels);
+    ty_tensor *rows = ty_contiguous(TY_OP("transpose", image, 1, 2));
+    return TY_OP("transpose", TY_OP("gather", rows, 1, TY_OP("transpose", pixels, 1, 2)), 1, 2);
+}
+
+static ty_status check_grid(const ty_tensor *x, const ty_tensor *grid)
+{
+    int dims = x->rank - 2;
+    if (dims < 1 || dims > 3 || ty_product(x->size + 2, dims) == 0)
+        return ty_fail(TY_ERR_SHAPE, "input %s must be [batch, channels] and then one to three sizes above 0",
+                       ty_describe(x).text);
+    if (grid->rank != x->rank || grid->size[0] != x->size[0] || ty_size(grid, -1) != dims)
+        return ty_fail(TY_ERR_SHAPE, "for input %s, grid must be [%lld, then %d sizes, then %d], got %s",
+                       ty_describe(x).text, (long long)x->size[0], dims, dims, ty_describe(grid).text);
+    return ty_require_float(x, "input") ? ty_failure() : ty_require_float(grid, "grid");
+}
+
+static ty_tensor *grid_sample(const ty_value *arg)
+{
+    static ty_formula blend = {
+        .name = "grid_sample", .inputs = "x weight", .outputs = "y'", .body = "y = sum(x * weight)"};
+    ty_tensor *x = arg[INPUT].tensor, *grid = arg[GRID].tensor;
+    if (check_grid(x, grid))
+        return ty_placeholder();
+    int dims = x->rank - 2, margin = arg[PADDING].integer == ZEROS;
+    ty_dtype math = x->dtype == TY_FLOAT64 || grid->dtype == TY_FLOAT64 ? TY_FLOAT64 : TY_FLOAT32;
+    int64_t batch = x->size[0], channels = x->size[1], places = ty_product(grid->size + 1, dims), count = 1;
+    taps all = {ty_integer_value(0), ty_integer_value(1)};
+    for (int axis = 0; axis < dims; axis++) {
+        all = add_axis(all, arg, axis, margin, math);
+        count *= tap_counts[arg[MODE].integer];
+    }
+    if (ty_failure())
+        return ty_placeholder();
+
+    ty_tensor *image =
+        margin ? TY_OP("pad", x, ty_integers_value((const int64_t[]){1, 1, 1, 1, 1, 1}, 2 * dims)) : x;
+    ty_tensor *read =
+        read_pixels(TY_OP("flatten", image, 2), TY_RESHAPE(all.pixel.tensor, batch, 1, count * places));
+    read = TY_RESHAPE(read, batch, channels, count, places);
+    ty_tensor *weights = TY_RESHAPE(all.weight.tensor, batch, 1, count, places);
+    ty_tensor *y = ty_evaluate(
+        &blend, &(ty_evaluation){TY_INPUTS(read, weights), .dtype = x->dtype, .reduced = 1U << 2}, NULL);
+    return TY_OP("unflatten", TY_OP("select", y, 2, 0), 2, ty_integers_value(grid->size + 1, dims));
+}
+
+static ty_tensor *affine_grid(const ty_value *arg)
+{
+    static ty_formula add_term = {
+        .name = "affine_grid",
+        .inputs = "so_far slope #i size aligned",
+        .outputs = "y",
+        .body = "y = so_far + slope * where(size > 1, (2 * real(i) + 1 - size) / (size - aligned), 0)"};
+    ty_tensor *theta = arg[0].tensor;
+    const int64_t *size = arg[1].integers;
+    int rank = arg[1].count, dims = rank - 2;
+    if (dims != 2 && dims != 3)
+        return ty_refuse(TY_ERR_ARGUMENT, "size must be { batch, channels } and then two or three sizes");
+    if (theta->rank != 3 || theta->size[0] != size[0] || theta->size[1] != dims || theta->size[2] != dims + 1)
+        return ty_refuse(TY_ERR_SHAPE, "theta must be [%lld, %d, %d] for that size, got %s",
+                         (long long)size[0], dims, dims + 1, ty_describe(theta).text);
+    for (int d = 2; d < rank; d++)
+        if (size[d] < 1 || size[d] > TY_MAX_WINDOW_SETTING)
+            return ty_refuse(TY_ERR_ARGUMENT, "the grid's sizes must be from 1 to 2^30, got %lld",
+                             (long long)size[d]);
+    if (ty_require_float(theta, "theta"))
+        return ty_placeholder();
+
+    int64_t shape[] = {size[0], 1, 1, 1, 1};
+    shape[rank - 1] = dims;
+    ty_dtype math = theta->dtype == TY_FLOAT64 ? TY_FLOAT64 : TY_FLOAT32;
+    ty_tensor *grid = ty_reshape(TY_OP("select", theta, 2, dims), shape, rank);
+    for (int axis = 0; axis < dims; axis++) {
+        ty_tensor *slope = ty_reshape(TY_OP("select", theta, 2, dims - 1 - axis), shape, rank);
+        ty_tensor *i = ty_positions_along(0, size[2 + axis], 1 + axis, rank);
+        grid = ty_evaluate(
+            &add_term,
+            &(ty_evaluation){TY_INPUTS(grid, slope, i, size[2 + axis], arg[2].integer), .dtype = math}, NULL);
+    }
+    return ty_cast(grid, theta->dtype);
+}
+
+const ty_operator ty_warping_operators[] = {
+    {.name = "grid_sample",
+     .args = "tensor input, tensor grid, bilinear|nearest|bicubic mode=bilinear, zeros|border|reflection "
+             "padding_mode=zeros, bool align_corners=false",
+     .flags = TY_FUNCTIONAL | TY_AUTOCAST_FLOAT,
+     .run = grid_sample,
+     .doc =
+         "Reads [batch, channels, H, W] at the places in [batch, H', W', 2], each x and then y, where -1 and "
+         "1 are the image's edges. Also in one or three dimensions.",
+     .example = "F.grid_sample(ty.rand(1, 3, 8, 8), ty.rand(1, 4, 4, 2) * 2 - 1)"},
+    {.name = "affine_grid",
+     .args = "tensor theta, ints size, bool align_corners=false",
+     .flags = TY_FUNCTIONAL,
+     .run = affine_grid,
+     .doc = "The grid with which `grid_sample` gives a result of this size, moved by the matrices `theta`: "
+            "[batch, 2, 3], or [batch, 3, 4] for volumes.",
+     .example = "F.affine_grid(ty.eye(2, 3):unsqueeze(1), { 1, 3, 8, 8 })"},
+    {0},
+};

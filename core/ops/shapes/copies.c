@@ -1,0 +1,113 @@
+/* Conversions, copies and fills. */
+#include "dispatch/common.h"
+
+#define TO_OPTIONS "bool non_blocking=false, bool copy=false"
+
+static ty_tensor *convert(ty_tensor *x, ty_device *device, ty_dtype dtype, bool copy)
+{
+    device = device ? device : x->device;
+    dtype = dtype ? dtype : x->dtype;
+    return copy ? ty_copy(x, device, dtype, x->stride) : ty_convert(x, device, dtype);
+}
+
+static ty_tensor *to_dtype(const ty_value *arg)
+{
+    return convert(arg[0].tensor, arg[2].device, arg[1].dtype, arg[4].integer);
+}
+
+static ty_tensor *to_device(const ty_value *arg)
+{
+    return convert(arg[0].tensor, arg[1].device, arg[2].dtype, arg[4].integer);
+}
+
+static ty_tensor *to_other(const ty_value *arg)
+{
+    return ty_convert(arg[0].tensor, arg[1].tensor->device, arg[1].tensor->dtype);
+}
+
+static ty_tensor *to_cpu(const ty_value *arg)
+{
+    return convert(arg[0].tensor, ty_cpu(), TY_NO_DTYPE, false);
+}
+
+static ty_tensor *to_gpu(const ty_value *arg)
+{
+    return ty_is_cpu(arg[0].tensor->device) ? TY_OP("to", arg[0], "cuda") : arg[0].tensor;
+}
+
+// clang-format off
+#define CASTS(X) \
+    X(bool, TY_BOOL, "bool") \
+    X(byte, TY_UINT8, "uint8") \
+    X(char, TY_INT8, "int8") \
+    X(short, TY_INT16, "int16") \
+    X(int, TY_INT32, "int32") \
+    X(long, TY_INT64, "int64") \
+    X(half, TY_FLOAT16, "float16") \
+    X(bfloat16, TY_BFLOAT16, "bfloat16") \
+    X(float, TY_FLOAT32, "float32") \
+    X(double, TY_FLOAT64, "float64")
+// clang-format on
+#define CAST_FUNCTION(name, dtype, text) \
+    static ty_tensor *as_##name(const ty_value *arg) \
+    { \
+        return ty_cast(arg[0].tensor, dtype); \
+    }
+#define CAST_ROW(name, dtype, text) \
+    {#name, "tensor x", "x as " text ".", .example = "ty.ones(2):" #name "()", .run = as_##name},
+CASTS(CAST_FUNCTION)
+
+static ty_tensor *clone_tensor(const ty_value *arg)
+{
+    return convert(arg[0].tensor, NULL, TY_NO_DTYPE, true);
+}
+
+static ty_tensor *contiguous(const ty_value *arg)
+{
+    return arg[1].integer ? ty_channels_last(arg[0].tensor) : ty_contiguous(arg[0].tensor);
+}
+
+static ty_tensor *copy_into(const ty_value *arg)
+{
+    return ty_assign(arg[0].tensor, arg[1]);
+}
+
+static ty_tensor *fill(const ty_value *arg)
+{
+    if (arg[1].kind == TY_TENSOR)
+        ty_require_rank(arg[1].tensor, 0, "value");
+    else
+        ty_check_number_fits(arg[1], arg[0].tensor->dtype);
+    return ty_assign(arg[0].tensor, arg[1]);
+}
+
+static ty_tensor *zero(const ty_value *arg)
+{
+    return ty_assign(arg[0].tensor, ty_integer_value(0));
+}
+
+const ty_operator ty_copies_operators[] = {
+    {"to", "tensor x, dtype dtype, *, device device=none, " TO_OPTIONS,
+     "x in another dtype, or x itself if it has that one.", .example = "ty.ones(2):to(\"float16\")",
+     .run = to_dtype},
+    {"to", "tensor x, device device=none, dtype dtype=none, *, " TO_OPTIONS,
+     "x on another device, or x itself if it is there.", .run = to_device},
+    {"to", "tensor x, tensor other", "x with other's dtype and device.", .flags = TY_MIXES_DEVICES,
+     .run = to_other},
+    {"type_as", "tensor x, tensor other", "x with other's dtype and device.", .flags = TY_MIXES_DEVICES,
+     .run = to_other, .example = "ty.range(1, 6):view(2, 3):type_as(ty.randn(2, 3))"},
+    {"cpu", "tensor x", "x on the CPU.", .run = to_cpu, .example = "ty.tensor({ 3, 1, 2 }):cpu()"},
+    {"cuda", "tensor x", "x on a GPU.", .run = to_gpu, .example = "ty.tensor({ 3, 1, 2 }):cuda()"},
+    CASTS(CAST_ROW){"clone", "tensor x", "A copy with its own memory, through which gradients pass.",
+                    .run = clone_tensor, .example = "ty.tensor({ 3, 1, 2 }):clone():add_(1)"},
+    {"contiguous", "tensor x, *, contiguous_format|channels_last memory_format=contiguous_format",
+     "x laid out row by row in memory, or x itself if it is.", .run = contiguous,
+     .example = "ty.range(1, 6):view(2, 3):t():contiguous()"},
+    {"copy_", "tensor x, tensor source, bool non_blocking=false",
+     "Overwrites x with source, which may have another dtype or device.", .flags = TY_MIXES_DEVICES,
+     .run = copy_into, .example = "ty.zeros(2, 3):copy_(ty.tensor({ 3, 1, 2 }))"},
+    {"fill_", "tensor x, operand value", "Sets every element to one value.", .run = fill,
+     .example = "ty.empty(3):fill_(7)"},
+    {"zero_", "tensor x", "Sets every element to 0.", .run = zero, .example = "ty.empty(3):zero_()"},
+    {0},
+};

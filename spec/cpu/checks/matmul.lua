@@ -1,0 +1,78 @@
+local support = require("spec.cpu.checks.support")
+local ty = require("tycho")
+
+local F = ty.nn.functional
+
+local function product_by_loops(a, b)
+  local m, k, n = a:size(1), a:size(2), b:size(2)
+  local x, y, result, z = support.elements(a), support.elements(b), support.zeros({ m, n })
+  for i = 0, m - 1 do
+    for l = 0, k - 1 do
+      local factor = x[i * k + l]
+      for j = 0, n - 1 do
+        z[i * n + j] = z[i * n + j] + factor * y[l * n + j]
+      end
+    end
+  end
+  return result
+end
+
+-- Dense, transposed, and as part of a wider matrix whose other elements must not be read.
+local function layouts(x)
+  local wide = ty.full({ x:size(1), x:size(2) + 3 }, 0 / 0, { dtype = x.dtype })
+  return { x, x.T:contiguous().T, wide:narrow(2, 2, x:size(2)):copy_(x) }
+end
+
+local shapes = { -- m, n, k
+  { 1, 1, 1 },
+  { 1, 333, 259 },
+  { 301, 1, 77 },
+  { 8, 131, 300 },
+  { 11, 4100, 40 },
+  { 5, 7, 1100 },
+  { 97, 403, 301 },
+  { 192, 129, 513 },
+  { 611, 70, 530 },
+  { 590, 523, 259 },
+  { 1001, 37, 29 },
+  { 50, 1301, 37 },
+  { 1, 4200, 31 },
+}
+for rows = 1, 7 do
+  for _, columns in ipairs({ 3, 8, 15, 16, 17, 33, 48, 63, 65 }) do
+    shapes[#shapes + 1] = { rows, columns, rows + columns % 5 }
+  end
+end
+
+for _, shape in ipairs(shapes) do
+  local m, n, k = unpack(shape)
+  local a, b, bias = support.integers({ m, k }), support.integers({ k, n }), support.integers({ n })
+  local wanted, what = product_by_loops(a, b), table.concat(shape, " x ")
+  for _, left in ipairs(layouts(a)) do
+    for _, right in ipairs(layouts(b)) do
+      support.agree(wanted, left:matmul(right), what)
+    end
+  end
+  support.agree(wanted + bias, F.linear(a, b.T, bias), what .. " with a bias")
+  support.agree(wanted + bias, F.linear(a:double(), b.T:double(), bias:double()), what .. " in float64")
+end
+
+-- Compiled, the activation, its gradient, the residual and the biases' gradients all join a matmul.
+local activations = {
+  relu = F.relu,
+  gelu = function(x)
+    return F.gelu(x, { approximate = "tanh" })
+  end,
+}
+for name, activation in pairs(activations) do
+  for _, shape in ipairs({ { 3, 40, 21 }, { 70, 19, 135 }, { 530, 33, 203 }, { 9, 1, 5 } }) do
+    local rows, width, hidden = unpack(shape)
+    local inputs = {}
+    for i, size in ipairs({ { rows, width }, { hidden, width }, { hidden }, { width, hidden }, { width } }) do
+      inputs[i] = support.integers(size) / 8
+    end
+    support.agree_with_doubles(function(x, first, first_bias, second, second_bias)
+      return x + F.linear(activation(F.linear(x, first, first_bias)), second, second_bias)
+    end, inputs, name .. " " .. table.concat(shape, " x "), 5e-5, ty.compile)
+  end
+end

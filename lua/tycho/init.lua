@@ -22,6 +22,7 @@ end
 local lazy = {
   Checkpoints = "tycho.files.checkpoints",
   amp = "tycho.amp",
+  audio = "tycho.audio",
   compile = "tycho.compile",
   data = "tycho.data",
   defer_interrupts = "tycho.files.interrupts:defer_interrupts",

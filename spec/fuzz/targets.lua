@@ -272,6 +272,20 @@ targets.image = {
   end,
 }
 
+targets.audio = {
+  seeds = function()
+    local tone, list = (ty.arange(0, 1600) * 0.2):sin():reshape(2, 800) / 2, {}
+    for i, format in ipairs({ "wav", "flac", "ogg", "opus", "mp3" }) do
+      list[i] = ty.audio.encode(tone, 8000, format)
+    end
+    return { ty.audio.encode(tone, 8000, { bits_per_sample = 32 }), unpack(list) }
+  end,
+  run = function(path)
+    touch(ty.audio.load(path), {})
+    touch(ty.audio.load(path, { sample_rate = 16000, channels = 1 }), {})
+  end,
+}
+
 targets.idx = {
   file = "train-images-idx3-ubyte",
   anonymous = true,

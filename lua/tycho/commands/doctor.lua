@@ -80,6 +80,9 @@ end
 local OPTIONAL = {
   { "REPL editing", "libedit2", "libedit.so.2", "libedit.so.0" },
   { "PNG plots", "libcairo2", "libcairo.so.2" },
+  { "Sound files", "libsndfile1", "libsndfile.so.1" },
+  { "MP3", "libmpg123-0", "libmpg123.so.0" },
+  { "Resampling", "libsoxr0", "libsoxr.so.0" },
   { "Downloads", "libcurl4", "libcurl.so.4", "libcurl-gnutls.so.4" },
   { "Tokenizers", "libpcre2-8-0", "libpcre2-8.so.0" },
 }

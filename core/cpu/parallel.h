@@ -34,10 +34,6 @@ bool ty_claim(ty_work_queue *queue, int worker, int64_t *first, int64_t *end);
 /* A grain for items of about `nanoseconds` each, where starting a piece costs little. */
 int64_t ty_grain_for(int64_t count, int workers, double nanoseconds);
 
-/* Calls `body` for pieces of the items [0, count), on ty_workers_for() workers. */
-typedef void ty_range_body(void *context, int64_t first, int64_t end, int worker);
-void ty_parallel_for(int64_t count, double nanoseconds, ty_range_body *body, void *context);
-
 /* Where share `part` of `parts` begins, among `count` items. */
 static inline int64_t ty_share_start(int64_t count, int64_t part, int64_t parts)
 {

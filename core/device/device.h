@@ -76,6 +76,11 @@ int ty_cpu_threads(void);              /* the most that a parallel loop started 
 int ty_own_gpu(void);                  /* what "cuda" means: 0, or in a job the GPU of the local rank */
 int ty_gpu_count(void);                /* 0, with a warning if there is a GPU, when none is usable */
 
+/* Calls `body` on the thread pool for pieces of the items [0, count), each of about `nanoseconds`.
+ * cpu/parallel.h says what a body may do. */
+typedef void ty_range_body(void *context, int64_t first, int64_t end, int worker);
+void ty_parallel_for(int64_t count, double nanoseconds, ty_range_body *body, void *context);
+
 static inline bool ty_is_cpu(const ty_device *device)
 {
     return device->slot == 0;

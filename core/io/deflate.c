@@ -48,3 +48,8 @@ uint32_t ty_crc32(uint32_t so_far, const void *bytes, size_t length)
 {
     return length ? (uint32_t)crc32_z(so_far, bytes, length) : so_far;
 }
+
+uint32_t ty_join_crc32(uint32_t first, uint32_t second, int64_t second_length)
+{
+    return (uint32_t)crc32_combine(first, second, second_length);
+}

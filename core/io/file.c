@@ -1,36 +1,280 @@
 #include "io/file.h"
 
+#include "io/deflate.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
-#include <libgen.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
+
+struct ty_file {
+    int descriptor; /* -1 past the process's share of descriptors: each use then opens the file again */
+    ty_file_mode mode;
+    dev_t device;
+    ino_t inode;
+    char *real_path; /* only without a descriptor */
+    char path[];
+};
+
+static atomic_int held_descriptors;
 
 ty_status ty_fail_on_file(const char *verb, const char *path)
 {
     return ty_fail(TY_ERR_FILE, "cannot %s %s: %s", verb, path, strerror(errno));
 }
 
-ty_status ty_open_file(const char *path, int *descriptor, int64_t *size)
+static ty_status fail_on(const ty_file *file)
 {
-    /* Without O_NONBLOCK, opening a named pipe would wait for a writer. */
-    int opened = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    if (opened < 0)
-        return ty_fail_on_file("read", path);
-    struct stat facts = {0};
-    if (fstat(opened, &facts) || !S_ISREG(facts.st_mode)) {
-        close(opened);
-        return ty_fail(TY_ERR_FILE, "cannot read %s: it is %s, not a file", path,
-                       S_ISDIR(facts.st_mode) ? "a folder" : "a pipe or device");
+    return ty_fail_on_file(file->mode == TY_FILE_READ ? "read" : "write", file->path);
+}
+
+/* ---- Descriptors ---- */
+
+/* Without O_NONBLOCK, opening a named pipe to read would wait for a writer. */
+static int open_flags(ty_file_mode mode)
+{
+    return O_CLOEXEC | (mode == TY_FILE_READ ? O_RDONLY | O_NONBLOCK : O_WRONLY | O_APPEND);
+}
+
+/* The collector cannot see descriptors, so it gets a turn whenever their number has doubled. */
+static void collect_dropped_files(void)
+{
+    enum { ALLOWANCE = 16 };
+    static _Thread_local int after_collection;
+    after_collection = TY_MIN(after_collection, held_descriptors);
+    ty_collector collector = ty_this_thread()->collector;
+    if (held_descriptors >= 2 * after_collection + ALLOWANCE && collector.collect) {
+        collector.collect(collector.context);
+        after_collection = held_descriptors;
     }
-    *descriptor = opened;
-    *size = facts.st_size;
+}
+
+/* A data set may have more shards than a process has descriptors, and the program needs some too. */
+static bool may_hold_descriptor(void)
+{
+    struct rlimit limit;
+    return getrlimit(RLIMIT_NOFILE, &limit) || (rlim_t)held_descriptors < limit.rlim_cur / 4;
+}
+
+static ty_status identify(ty_file *file)
+{
+    struct stat facts = {0};
+    if (file->descriptor < 0 || fstat(file->descriptor, &facts))
+        return fail_on(file);
+    if (file->mode == TY_FILE_READ && !S_ISREG(facts.st_mode))
+        return ty_fail(TY_ERR_FILE, "cannot read %s: it is %s, not a file", file->path,
+                       S_ISDIR(facts.st_mode) ? "a folder" : "a pipe or device");
+    file->device = facts.st_dev;
+    file->inode = facts.st_ino;
+    file->real_path = S_ISREG(facts.st_mode) && !may_hold_descriptor() ? realpath(file->path, NULL) : NULL;
+    if (file->real_path) {
+        close(file->descriptor);
+        file->descriptor = -1;
+        held_descriptors--;
+    }
     return TY_OK;
 }
+
+ty_status ty_file_open(const char *path, ty_file_mode mode, ty_file **out)
+{
+    collect_dropped_files();
+    size_t length = strlen(path) + 1;
+    ty_file *file = *out = ty_calloc(1, sizeof *file + length);
+    if (!file)
+        return TY_ERR_MEMORY;
+    memcpy(file->path, path, length);
+    file->mode = mode;
+    file->descriptor = open(path, open_flags(mode) | (mode == TY_FILE_APPEND ? O_CREAT : 0), 0666);
+    held_descriptors += file->descriptor >= 0;
+    ty_status status = identify(file);
+    if (status) {
+        ty_file_close(file);
+        *out = NULL;
+    }
+    return status;
+}
+
+void ty_file_close(ty_file *file)
+{
+    if (!file)
+        return;
+    if (file->descriptor >= 0) {
+        close(file->descriptor);
+        held_descriptors--;
+    }
+    free(file->real_path);
+    free(file);
+}
+
+static ty_status begin_use(const ty_file *file, int *descriptor)
+{
+    *descriptor = file->real_path ? open(file->real_path, open_flags(file->mode)) : file->descriptor;
+    if (*descriptor < 0)
+        return fail_on(file);
+    struct stat facts;
+    if (!file->real_path ||
+        (!fstat(*descriptor, &facts) && facts.st_dev == file->device && facts.st_ino == file->inode))
+        return TY_OK;
+    close(*descriptor);
+    return ty_fail(TY_ERR_FILE, "%s: another file has taken its place since it was opened", file->path);
+}
+
+/* Fails with `error`, a value of errno, unless that is 0. */
+static ty_status end_use(const ty_file *file, int descriptor, int error)
+{
+    if (file->real_path)
+        close(descriptor);
+    if (error == ENODATA)
+        return ty_fail(TY_ERR_FILE, "%s: truncated since it was opened", file->path);
+    errno = error;
+    return error ? fail_on(file) : TY_OK;
+}
+
+ty_status ty_file_describe(const ty_file *file, ty_file_facts *facts)
+{
+    int descriptor = -1;
+    TY_TRY(begin_use(file, &descriptor));
+    struct stat now = {0};
+    int error = fstat(descriptor, &now) ? errno : 0;
+    *facts = (ty_file_facts){now.st_size, now.st_mtim.tv_sec % INT32_MAX * 1000000000 + now.st_mtim.tv_nsec};
+    return end_use(file, descriptor, error);
+}
+
+/* ---- Reading ---- */
+
+enum { PAGE = 4096, HUGE_PAGE = 2 << 20, SMALL_PIECE = 128 << 10 };
+
+#define NANOSECONDS_A_BYTE 0.3
+
+typedef struct {
+    int descriptor;
+    int64_t offset, length;
+    char *to;
+    int64_t piece, lead; /* pieces start `lead` bytes before `to`, so that no two threads share a page */
+    uint32_t *crcs;      /* of each piece */
+    atomic_int error;
+} reading;
+
+static void read_fully(reading *job, char *to, int64_t first, int64_t end)
+{
+    while (first < end && !job->error) {
+        ssize_t got = pread(job->descriptor, to, (size_t)(end - first), job->offset + first);
+        if (got > 0)
+            to += got, first += got;
+        else if (got == 0 || errno != EINTR)
+            job->error = got ? errno : ENODATA;
+    }
+}
+
+/* One call for the pages of new memory costs much less than a fault on each, which the read would take. */
+static void populate(char *first, int64_t length)
+{
+#ifdef MADV_POPULATE_WRITE
+    int64_t lead = (int64_t)((uintptr_t)first % PAGE);
+    if (length >= 16 * PAGE)
+        madvise(first - lead, (size_t)(lead + length), MADV_POPULATE_WRITE);
+#endif
+}
+
+static void read_pieces(void *context, int64_t first, int64_t end, int worker)
+{
+    (void)worker;
+    reading *job = context;
+    for (int64_t i = first; i < end; i++) {
+        int64_t start = TY_MAX(i * job->piece - job->lead, 0);
+        int64_t stop = TY_MIN((i + 1) * job->piece - job->lead, job->length);
+        populate(job->to + start, stop - start);
+        read_fully(job, job->to + start, start, stop);
+    }
+}
+
+ty_status ty_file_read(const ty_file *file, int64_t offset, int64_t length, void *to)
+{
+    reading job = {.offset = offset, .length = length, .to = to};
+    TY_TRY(begin_use(file, &job.descriptor));
+    job.piece = length >= HUGE_PAGE ? HUGE_PAGE : SMALL_PIECE;
+    job.lead = (int64_t)((uintptr_t)to % (length >= HUGE_PAGE ? HUGE_PAGE : PAGE));
+    ty_parallel_for((job.lead + length + job.piece - 1) / job.piece, (double)job.piece * NANOSECONDS_A_BYTE,
+                    read_pieces, &job);
+    return end_use(file, job.descriptor, job.error);
+}
+
+static void check_pieces(void *context, int64_t first, int64_t end, int worker)
+{
+    (void)worker;
+    reading *job = context;
+    char buffer[32 << 10];
+    for (int64_t i = first; i < end; i++) {
+        int64_t stop = TY_MIN((i + 1) * job->piece, job->length);
+        for (int64_t at = i * job->piece; at < stop && !job->error; at += (int64_t)sizeof buffer) {
+            int64_t count = TY_MIN(stop - at, (int64_t)sizeof buffer);
+            read_fully(job, buffer, at, at + count);
+            job->crcs[i] = ty_crc32(job->crcs[i], buffer, job->error ? 0 : (size_t)count);
+        }
+    }
+}
+
+ty_status ty_file_crc32(const ty_file *file, int64_t offset, int64_t length, uint32_t *crc)
+{
+    enum { MAX_PIECES = 256 };
+    uint32_t crcs[MAX_PIECES] = {0};
+    reading job = {.offset = offset, .length = length, .crcs = crcs};
+    TY_TRY(begin_use(file, &job.descriptor));
+    job.piece = TY_MAX(length / MAX_PIECES + 1, SMALL_PIECE);
+    int64_t count = (length + job.piece - 1) / job.piece;
+    ty_parallel_for(count, (double)job.piece * NANOSECONDS_A_BYTE, check_pieces, &job);
+    for (int64_t i = 0; i < count; i++)
+        *crc = ty_join_crc32(*crc, crcs[i], TY_MIN(job.piece, length - i * job.piece));
+    return end_use(file, job.descriptor, job.error);
+}
+
+ty_tensor *ty_read_file(const char *path, int64_t limit)
+{
+    ty_file *file = NULL;
+    ty_file_facts before = {0}, after = {0};
+    if (!ty_file_open(path, TY_FILE_READ, &file) && !ty_file_describe(file, &before) && before.size > limit)
+        ty_note_failure(TY_ERR_FILE, "%s: too large: it has %s, and the limit is %s", path,
+                        ty_format_bytes((size_t)before.size).text, ty_format_bytes((size_t)limit).text);
+    ty_tensor *bytes = ty_empty(ty_cpu(), TY_UINT8, &before.size, 1);
+    if (!ty_failure() && !ty_file_read(file, 0, before.size, ty_view_data(&bytes->view)) &&
+        !ty_file_describe(file, &after) && (after.size != before.size || after.modified != before.modified))
+        ty_note_failure(TY_ERR_FILE, "%s: another program changed it while it was being read", path);
+    ty_file_close(file);
+    return ty_failure() ? ty_placeholder() : bytes;
+}
+
+/* ---- Appending ---- */
+
+ty_status ty_file_append(const ty_file *file, const void *bytes, size_t length)
+{
+    int descriptor = -1, error = 0;
+    TY_TRY(begin_use(file, &descriptor));
+    size_t done = 0;
+    while (done < length && !error) {
+        ssize_t count = write(descriptor, (const char *)bytes + done, length - done);
+        done += (size_t)TY_MAX(count, 0);
+        error = count < 0 && errno != EINTR ? errno : 0;
+    }
+    off_t end = error && done ? lseek(descriptor, 0, SEEK_CUR) : -1;
+    if (end >= 0 && ftruncate(descriptor, end - (off_t)done))
+        error = errno;
+    return end_use(file, descriptor, error);
+}
+
+ty_status ty_file_sync(const ty_file *file)
+{
+    int descriptor = -1;
+    TY_TRY(begin_use(file, &descriptor));
+    /* EINVAL is from a pipe or terminal, which has no disk. */
+    return end_use(file, descriptor, fsync(descriptor) && errno != EINVAL ? errno : 0);
+}
+
+/* ---- Tensors over what something else owns ---- */
 
 /* Takes over the caller's reference to `storage`. */
 static ty_tensor *tensor_over(ty_storage *storage, ty_dtype dtype, const int64_t *size, int rank)
@@ -45,73 +289,22 @@ static ty_tensor *tensor_over(ty_storage *storage, ty_dtype dtype, const int64_t
     return x;
 }
 
-typedef struct {
-    void *data;
-    size_t bytes;
-} mapping;
-
-static void unmap(void *owner)
+static void close_handle(void *file)
 {
-    mapping *map = owner;
-    munmap(map->data, map->bytes);
-    free(map);
+    ty_file_close(file);
 }
 
-static ty_tensor *map_descriptor(const char *path, int descriptor, int64_t size)
+ty_tensor *ty_file_handle(const char *path, ty_file_mode mode)
 {
-    mapping *map = ty_calloc(1, sizeof *map);
-    if (!map)
+    ty_file *file = NULL;
+    if (ty_file_open(path, mode, &file))
         return ty_placeholder();
-    map->bytes = (size_t)size;
-    map->data = mmap(NULL, map->bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, descriptor, 0);
-    if (map->data == MAP_FAILED) {
-        ty_fail_on_file("map", path);
-        free(map);
-        return ty_placeholder();
-    }
-    return tensor_over(ty_storage_wrap(ty_cpu(), map->data, map->bytes, unmap, map), TY_UINT8, &size, 1);
+    return tensor_over(ty_storage_wrap(ty_cpu(), file, 0, close_handle, file), TY_UINT8, &(int64_t){0}, 1);
 }
 
-static ty_tensor *read_descriptor(const char *path, int descriptor, int64_t size)
+const ty_file *ty_file_of(const ty_tensor *x)
 {
-    ty_tensor *bytes = ty_empty(ty_cpu(), TY_UINT8, &size, 1);
-    for (int64_t done = 0; done < size && !ty_failure();) {
-        ssize_t got = read(descriptor, (char *)ty_view_data(&bytes->view) + done, (size_t)(size - done));
-        if (got > 0)
-            done += got;
-        else if (got == 0)
-            ty_note_failure(TY_ERR_FILE, "%s: truncated while it was being read", path);
-        else if (errno != EINTR)
-            ty_fail_on_file("read", path);
-    }
-    return ty_failure() ? ty_placeholder() : bytes;
-}
-
-ty_tensor *ty_map_file(const char *path)
-{
-    /* Linux gives a process some 65,000 mappings, and a data set may have more small files than that. */
-    enum { LARGEST_READ = 1 << 20 };
-    int descriptor = -1;
-    int64_t size = 0;
-    if (ty_open_file(path, &descriptor, &size))
-        return ty_placeholder();
-    ty_tensor *bytes = (size > LARGEST_READ ? map_descriptor : read_descriptor)(path, descriptor, size);
-    close(descriptor);
-    return bytes;
-}
-
-ty_tensor *ty_read_file(const char *path, int64_t limit)
-{
-    int descriptor = -1;
-    int64_t size = 0;
-    if (ty_open_file(path, &descriptor, &size))
-        return ty_placeholder();
-    if (size > limit)
-        ty_note_failure(TY_ERR_FILE, "%s: too large: it has %s, and the limit is %s", path,
-                        ty_format_bytes((size_t)size).text, ty_format_bytes((size_t)limit).text);
-    ty_tensor *bytes = read_descriptor(path, descriptor, size);
-    close(descriptor);
-    return bytes;
+    return x->storage->release == close_handle ? x->storage->owner : NULL;
 }
 
 static void release_parent(void *storage)
@@ -140,100 +333,4 @@ ty_tensor *ty_tensor_in_bytes(ty_tensor *bytes, int64_t offset, ty_dtype dtype, 
     }
     ty_storage *parent = ty_storage_retain(bytes->storage);
     return tensor_over(ty_storage_wrap(ty_cpu(), first, length, release_parent, parent), dtype, size, rank);
-}
-
-static void name_temporary(ty_new_file *file)
-{
-    static atomic_int made;
-    (void)snprintf(file->temporary, sizeof file->temporary, "%s.%ld-%d.partial", file->target, (long)getpid(),
-                   atomic_fetch_add(&made, 1));
-    unlink(file->temporary); /* a killed process of the same number may have left one */
-}
-
-static int open_folder_of(const char *path, int flags)
-{
-    char copy[PATH_MAX];
-    (void)snprintf(copy, sizeof copy, "%s", path);
-    return open(dirname(copy), flags | O_CLOEXEC, 0666);
-}
-
-/* Where the system allows, the file has no name until it is whole, so that a kill leaves nothing behind. */
-static int open_replacement(ty_new_file *file)
-{
-    if (!realpath(file->path, file->target))
-        (void)snprintf(file->target, sizeof file->target, "%s", file->path);
-    int descriptor = access("/proc/self/fd", F_OK) ? -1 : open_folder_of(file->target, O_TMPFILE | O_WRONLY);
-    if (descriptor >= 0)
-        return descriptor;
-    name_temporary(file);
-    return open(file->temporary, O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, 0666);
-}
-
-ty_status ty_new_file_open(ty_new_file *file, const char *path)
-{
-    *file = (ty_new_file){.path = path};
-    struct stat old;
-    bool exists = stat(path, &old) == 0;
-    if (!exists && errno != ENOENT)
-        return ty_fail_on_file("write", path);
-    int descriptor =
-        exists && !S_ISREG(old.st_mode) ? open(path, O_WRONLY | O_CLOEXEC) : open_replacement(file);
-    if (descriptor < 0)
-        return ty_fail_on_file("write", path);
-    if (exists && S_ISREG(old.st_mode))
-        fchmod(descriptor, old.st_mode & 0777);
-    file->stream = fdopen(descriptor, "wb");
-    if (file->stream)
-        return TY_OK;
-    ty_status status = ty_fail_on_file("write", path);
-    close(descriptor);
-    ty_new_file_discard(file);
-    return status;
-}
-
-ty_status ty_new_file_write(ty_new_file *file, const void *bytes, size_t length)
-{
-    if (length && fwrite(bytes, 1, length, file->stream) != length)
-        return ty_fail_on_file("write", file->path);
-    return TY_OK;
-}
-
-static bool replace_target(ty_new_file *file)
-{
-    if (fsync(fileno(file->stream)))
-        return false;
-    if (!file->temporary[0]) {
-        char unnamed[64];
-        (void)snprintf(unnamed, sizeof unnamed, "/proc/self/fd/%d", fileno(file->stream));
-        name_temporary(file);
-        if (linkat(AT_FDCWD, unnamed, AT_FDCWD, file->temporary, AT_SYMLINK_FOLLOW))
-            return false;
-    }
-    if (rename(file->temporary, file->target))
-        return false;
-    file->temporary[0] = '\0';
-    int folder = open_folder_of(file->target, O_RDONLY);
-    if (folder >= 0) {
-        fsync(folder); /* some file systems cannot, and the file is in place either way */
-        close(folder);
-    }
-    return true;
-}
-
-ty_status ty_new_file_commit(ty_new_file *file)
-{
-    bool done = fflush(file->stream) == 0 && (!file->target[0] || replace_target(file));
-    ty_status status = done ? TY_OK : ty_fail_on_file("write", file->path);
-    ty_new_file_discard(file);
-    return status;
-}
-
-void ty_new_file_discard(ty_new_file *file)
-{
-    if (file->stream)
-        (void)fclose(file->stream);
-    if (file->temporary[0])
-        unlink(file->temporary);
-    file->stream = NULL;
-    file->temporary[0] = '\0';
 }

@@ -4,8 +4,8 @@
 
 #include <errno.h>
 #include <inttypes.h>
+#include <stdio.h>
 #include <string.h>
-#include <unistd.h>
 
 enum { PIECE = 1 << 16 };
 
@@ -49,12 +49,8 @@ size_t ty_utf8_prefix(const char *text, size_t length)
 
 static ty_status read_at(const ty_text_input *input, int64_t offset, char *to, size_t room, size_t *length)
 {
-    ssize_t got = 0;
-    do {
-        got = pread(input->descriptor, to, (size_t)TY_MIN((int64_t)room, input->size - offset), offset);
-    } while (got < 0 && errno == EINTR);
-    *length = (size_t)TY_MAX(got, 0);
-    return got < 0 ? ty_fail_on_file("read", input->path) : TY_OK;
+    *length = (size_t)TY_MIN((int64_t)room, input->size - offset);
+    return ty_file_read(input->file, offset, (int64_t)*length, to);
 }
 
 static ty_status refuse_byte(const ty_text_input *input, const char *encoding, int64_t offset)
@@ -100,8 +96,11 @@ static ty_status find_encoding(const ty_text_input *input, const char **encoding
 
 ty_status ty_text_input_open(ty_text_input *input, const char *path, const char *encoding)
 {
-    *input = (ty_text_input){.path = path, .descriptor = -1};
-    TY_TRY(ty_open_file(path, &input->descriptor, &input->size));
+    *input = (ty_text_input){.path = path};
+    TY_TRY(ty_file_open(path, TY_FILE_READ, &input->file));
+    ty_file_facts facts = {0};
+    ty_file_describe(input->file, &facts);
+    input->size = facts.size;
     bool is_given = encoding;
     ty_status status = is_given ? TY_OK : find_encoding(input, &encoding);
     if (!status && (is_given || strcmp(encoding, "UTF-8") != 0)) {
@@ -159,8 +158,7 @@ void ty_text_input_close(ty_text_input *input)
 {
     if (input->converts)
         iconv_close(input->converter);
-    if (input->descriptor >= 0)
-        close(input->descriptor);
+    ty_file_close(input->file);
     input->converts = false;
-    input->descriptor = -1;
+    input->file = NULL;
 }

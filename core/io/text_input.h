@@ -2,14 +2,14 @@
 #ifndef TY_IO_TEXT_INPUT_H
 #define TY_IO_TEXT_INPUT_H
 
-#include "base/status.h"
+#include "io/file.h"
 
 #include <iconv.h>
 
 typedef struct {
     const char *path;
     char encoding[40];
-    int descriptor;
+    ty_file *file;
     int64_t size, offset; /* in the file's own bytes */
     bool converts;
     iconv_t converter;

@@ -3,11 +3,12 @@
 
 #include "io/deflate.h"
 #include "io/file.h"
+#include "io/new_file.h"
+#include "io/staging.h"
 #include "io/text_input.h"
 
 #include <dirent.h>
 #include <errno.h>
-#include <fcntl.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -40,11 +41,82 @@ static int check_system(lua_State *L, bool ok, const char *verb, const char *pat
     return ok ? 0 : tyl_error(L, "cannot %s %s: %s", verb, path, strerror(errno));
 }
 
-static int map_file(lua_State *L)
+static int read_file(lua_State *L)
 {
     const char *path = tyl_check_path(L, 1);
+    int64_t memory = (int64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
     tyl_call call = tyl_enter(L);
-    return tyl_return(L, &call, ty_tensor_value(ty_map_file(path)));
+    return tyl_return(L, &call, ty_tensor_value(ty_read_file(path, memory)));
+}
+
+/* open_file(path, to_append?) gives a handle, which `free` closes. */
+static int open_file(lua_State *L)
+{
+    const char *path = tyl_check_path(L, 1);
+    ty_file_mode mode = lua_toboolean(L, 2) ? TY_FILE_APPEND : TY_FILE_READ;
+    tyl_call call = tyl_enter(L);
+    return tyl_return(L, &call, ty_tensor_value(ty_file_handle(path, mode)));
+}
+
+static const ty_file *check_file(lua_State *L, int index)
+{
+    const ty_file *file = ty_file_of(tyl_check_tensor(L, index));
+    luaL_argcheck(L, file, index, "not an open file");
+    return file;
+}
+
+/* describe_file(handle) gives the size, and a string that changes when the file does. */
+static int describe_file(lua_State *L)
+{
+    const ty_file *file = check_file(L, 1);
+    ty_file_facts facts = {0};
+    tyl_call call = tyl_enter(L);
+    ty_file_describe(file, &facts);
+    tyl_leave(L, &call);
+    lua_pushnumber(L, (lua_Number)facts.size);
+    lua_pushlstring(L, (const char *)&facts, sizeof facts);
+    return 2;
+}
+
+/* read_tensor(handle, offset, dtype, shape, destination?): on the CPU, in memory that suits an upload. */
+static int read_tensor(lua_State *L)
+{
+    const ty_file *file = check_file(L, 1);
+    int64_t offset = tyl_check_whole(L, 2), size[TY_MAX_RANK], order[TY_MAX_RANK];
+    ty_dtype dtype = tyl_check_dtype(L, 3, TY_UINT8);
+    int rank = tyl_check_sizes(L, 4, size);
+    ty_device *destination = tyl_check_device(L, 5, ty_cpu());
+    for (int d = 0; d < rank; d++)
+        order[d] = rank - d;
+    tyl_call call = tyl_enter(L);
+    ty_tensor *x = ty_staging_tensor(destination, dtype, size, rank, order);
+    if (!ty_failure())
+        ty_file_read(file, offset, ty_numel(x) * (int64_t)ty_dtype_size(dtype), ty_view_data(&x->view));
+    return tyl_return(L, &call, ty_tensor_value(x));
+}
+
+/* read_bytes(handle, offset, length) gives a userdata, for the FFI to look into. */
+static int read_bytes(lua_State *L)
+{
+    const ty_file *file = check_file(L, 1);
+    int64_t offset = tyl_check_whole(L, 2), length = tyl_check_whole(L, 3);
+    void *bytes = lua_newuserdata(L, (size_t)length);
+    tyl_call call = tyl_enter(L);
+    ty_file_read(file, offset, length, bytes);
+    tyl_leave(L, &call);
+    return 1;
+}
+
+/* append_to_file(handle, bytes) */
+static int append_to_file(lua_State *L)
+{
+    const ty_file *file = check_file(L, 1);
+    size_t length = 0;
+    const uint8_t *bytes = tyl_check_bytes(L, 2, &length);
+    tyl_call call = tyl_enter(L);
+    ty_file_append(file, bytes, length);
+    tyl_leave(L, &call);
+    return 0;
 }
 
 /* tensor_in_bytes(bytes, offset, dtype, shape) */
@@ -70,12 +142,24 @@ static int inflate_bytes(lua_State *L)
     return tyl_return(L, &call, ty_tensor_value(ty_inflate(name, packed, length, gzip, size)));
 }
 
-/* crc32(bytes, so_far?) */
+/* crc32(bytes, so_far?, offset?, length?), where the bytes may be an open file. */
 static int checksum(lua_State *L)
 {
-    size_t length = 0;
-    const uint8_t *bytes = tyl_check_bytes(L, 1, &length);
-    lua_pushnumber(L, ty_crc32((uint32_t)luaL_optnumber(L, 2, 0), bytes, length));
+    const ty_tensor *x = tyl_to_tensor(L, 1);
+    const ty_file *file = x ? ty_file_of(x) : NULL;
+    size_t size = 0;
+    const uint8_t *bytes = file ? NULL : tyl_check_bytes(L, 1, &size);
+    uint32_t crc = (uint32_t)luaL_optnumber(L, 2, 0);
+    size_t offset = (size_t)luaL_optnumber(L, 3, 0), length = (size_t)luaL_optnumber(L, 4, (double)size);
+    if (file) {
+        tyl_call call = tyl_enter(L);
+        ty_file_crc32(file, (int64_t)offset, (int64_t)length, &crc);
+        tyl_leave(L, &call);
+    } else {
+        luaL_argcheck(L, offset <= size && length <= size - offset, 4, "past the end");
+        crc = length ? ty_crc32(crc, bytes + offset, length) : crc;
+    }
+    lua_pushnumber(L, crc);
     return 1;
 }
 
@@ -186,20 +270,28 @@ static int truncate_file(lua_State *L)
     return check_system(L, truncate(path, (off_t)luaL_checknumber(L, 2)) == 0, "write", path);
 }
 
+/* sync_file(path or handle) */
 static int sync_file(lua_State *L)
 {
-    const char *path = tyl_check_path(L, 1);
-    int descriptor = open(path, O_WRONLY | O_CLOEXEC);
-    bool synced = descriptor >= 0 && fsync(descriptor) == 0;
-    if (descriptor >= 0)
-        close(descriptor);
-    return check_system(L, synced, "write", path);
+    const char *path = lua_type(L, 1) == LUA_TSTRING ? tyl_check_path(L, 1) : NULL;
+    const ty_file *file = path ? NULL : check_file(L, 1);
+    tyl_call call = tyl_enter(L);
+    file = path ? ty_file_of(ty_file_handle(path, TY_FILE_APPEND)) : file;
+    if (file)
+        ty_file_sync(file);
+    tyl_leave(L, &call);
+    return 0;
 }
 
 void tyl_open_files(lua_State *L)
 {
     static const luaL_Reg functions[] = {
-        {"map_file", map_file},
+        {"read_file", read_file},
+        {"open_file", open_file},
+        {"describe_file", describe_file},
+        {"read_tensor", read_tensor},
+        {"read_bytes", read_bytes},
+        {"append_to_file", append_to_file},
         {"tensor_in_bytes", tensor_in_bytes},
         {"inflate", inflate_bytes},
         {"crc32", checksum},

@@ -1,6 +1,8 @@
 local devices = require("spec.support.devices")
 local expect = require("spec.support.expect")
+local native = require("tycho.native")
 local output = require("tycho.files.output")
+local safetensors = require("tycho.files.safetensors")
 local saved = require("spec.files.saved_value")
 local shell = require("spec.support.shell")
 local ty = require("tycho")
@@ -51,6 +53,7 @@ describe("ty.save and ty.load", function()
 
   it("open the files of every earlier version", function()
     assert.same(plain(saved.value()), plain(ty.load("spec/files/saved/nested-1.safetensors")))
+    assert.same(plain(saved.value()), plain(ty.load("spec/files/saved/nested-2.safetensors")))
     assert.same({ 1, 2 }, ty.load("spec/files/saved/flat-1.safetensors").weight:totable())
     local records = ty.data.RecordReader("spec/files/saved/records-1.rec")
     assert.same({ "bytes\0", plain(saved.value()) }, { records:get(1), plain(records:get(2)) })
@@ -62,24 +65,88 @@ describe("ty.save and ty.load", function()
     assert.same({ 1 }, ty.load(path):totable())
   end)
 
-  it("read a small file, so that nothing can disturb it and any number can be kept", function()
-    ty.save(path, ty.ones(2000))
-    local x = ty.load(path)
-    assert.is_nil(shell.read("/proc/self/maps"):find(path, 1, true))
-    shell.write(path, "")
-    assert.equal(2000, x:sum():item())
+  for _, ending in ipairs({ "safetensors", "npy", "npz" }) do
+    it(
+      "keep what was loaded from ." .. ending .. " when another program rewrites or shortens the file",
+      function()
+        local file = folder .. "/large." .. ending
+        ty.save(file, ending == "npz" and { x = ty.ones(2 ^ 20) } or ty.ones(2 ^ 20))
+        local x = ty.load(file)
+        x = ending == "npz" and x.x or x
+        shell.write(file, ("\0"):rep(2 ^ 22))
+        assert.equal(2 ^ 20, x:sum():item())
+        shell.write(file, "")
+        assert.equal(2 ^ 20, x:sum():item())
+      end
+    )
+  end
+
+  it("hold only the tensors that are kept, and no descriptor", function()
+    ty.save(path, { large = ty.ones(2 ^ 20), small = ty.ones(2 ^ 8) })
+    collectgarbage()
+    local live, descriptors = ty.memory_stats("cpu").live, #native.list_folder("/proc/self/fd")
+    local small = ty.load(path).small
+    assert.is_false(pcall(ty.load, "README.md"))
+    assert.equal(descriptors, #native.list_folder("/proc/self/fd"))
+    collectgarbage()
+    assert.equal(4 * small:numel(), ty.memory_stats("cpu").live - live)
   end)
 
-  it("map the file, which neither a write to a tensor nor a later save disturbs", function()
-    ty.save(path, ty.ones(2 ^ 20))
-    collectgarbage()
-    local live = ty.memory_stats("cpu").live
-    local first, second = ty.load(path), ty.load(path)
-    assert.is_true(ty.memory_stats("cpu").live - live < 2 ^ 10)
-    first:zero_()
-    assert.equal(2 ^ 20, ty.load(path):sum():item())
-    ty.save(path, first)
-    assert.same({ 2 ^ 20, 0 }, { second:sum():item(), ty.load(path):sum():item() })
+  it("never give other values than were saved, whichever bit is flipped", function()
+    local value = { x = ty.tensor({ 1.5, 2 }), none = ty.ones(0), y = ty.tensor({ true }), step = 7 }
+    ty.save(path, value)
+    local whole = shell.read(path)
+    for at = 1, #whole do
+      local flipped = string.char(bit.bxor(whole:byte(at), 2 ^ (at % 8)))
+      local ok, got = pcall(ty.load, shell.write(path, whole:sub(1, at - 1) .. flipped .. whole:sub(at + 1)))
+      if ok then
+        assert.same(plain(value), plain(got))
+      end
+    end
+    refuses(whole:sub(1, -2) .. "\0", 'the checksum of tensor "y" is wrong')
+  end)
+
+  it("open a file whose tensors another program has changed, keeping the metadata", function()
+    ty.save(path, { x = ty.ones(2) })
+    local file = safetensors.open(path)
+    safetensors.write(path, { x = ty.zeros(2) }, file.metadata)
+    file:close()
+    assert.same({ 0, 0 }, ty.load(path).x:totable())
+  end)
+
+  it("refuse a file that changes while it is read", function()
+    safetensors.write(path, { x = ty.ones(2) })
+    local file = safetensors.open(path)
+    shell.write(path, shell.read(path) .. " ")
+    expect.error(function()
+      file:read("x")
+    end, path, "another program changed it")
+    shell.write(path, "")
+    expect.error(function()
+      file:read("x")
+    end, path, "truncated")
+  end)
+
+  devices.each("single tensors", function(device)
+    it("are written and read in chunks, to any device and dtype", function()
+      local long = (ty.arange(0, 2 ^ 22 + 5, { device = device }) % 251):to("bfloat16")
+      local lazy = { dtype = "int32", shape = { 1, 2 } }
+      function lazy.make()
+        return ty.tensor({ { 3, 4 } }, { dtype = "int32", device = device })
+      end
+      safetensors.write(path, { long = long, lazy = lazy, none = ty.ones(0, 2) }, { note = "é" })
+      local file = safetensors.open(path)
+      assert.same(
+        { { "lazy", "none", "long" }, { format = "pt", note = "é" } },
+        { file.names, file.metadata }
+      )
+      assert.same({ "bfloat16", long.shape }, { file.entries.long.dtype, file.entries.long.shape })
+      assert.is_true(file:read("long", { device = device }):equal(long))
+      assert.is_true(file:read("long", { device = device, dtype = "float32" }):equal(long:float()))
+      assert.same({ { 3, 4 } }, file:read("lazy", { device = device }):totable())
+      assert.same({ 0, 2 }, file:read("none", { device = device, dtype = "float16" }).shape)
+      file:close()
+    end)
   end)
 
   it("save a model at the size of its parameters, whatever it has computed", function()
@@ -162,7 +229,7 @@ describe("ty.save and ty.load", function()
     refuses("<!DOCTYPE html><html>", "not a safetensors", "<!DOCTYPE")
     refuses("version https://git-lfs.github.com/spec/v1\n", "git lfs pull")
     refuses(output.unsigned(2e8, 8) .. "{}", "too large", "100 MB")
-    refuses(with_header('{"__metadata__":{"tycho.version":"2"}}'), "upgrade Tycho")
+    refuses(with_header('{"__metadata__":{"tycho.version":"3"}}'), "upgrade Tycho")
     expect.error(function()
       ty.load(folder)
     end, folder, "a folder")

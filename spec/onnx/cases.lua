@@ -9,7 +9,7 @@ local cases = {}
 cases.root = os.getenv("TYCHO_ONNX_CASES") or "/usr/share/libonnx-testdata/data"
 
 local function read_value(path, stated, device)
-  local source = Source.new(path, native.map_file(path))
+  local source = Source.new(path, native.read_file(path))
   local kind = stated.optional and "Maybe" or stated.sequence and "Sequence" or "Tensor"
   local message = messages.decode(source, kind, source.bytes)
   if stated.optional then

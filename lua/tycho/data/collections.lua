@@ -56,7 +56,7 @@ local function labelled_images(source, images, labels, classes)
 end
 
 local function read_idx(source, rank)
-  source:pointer(0, 4)
+  source:check_range(0, 4)
   if source:unsigned(0, 4, true) ~= 0x800 + rank then
     source:fail("not an IDX file of bytes in %d dimensions", rank)
   end

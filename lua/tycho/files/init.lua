@@ -44,6 +44,25 @@ local function fail_foreign(source)
   source:fail("not a safetensors, NumPy, PyTorch or Torch7 file: it starts with %q", start)
 end
 
+---The value of a file of any format, wherever its bytes are.
+---@param source tycho.files.Source
+---@return any
+function files.read(source)
+  source:check_content()
+  for _, name in ipairs(readers) do
+    local reader = require(name) --[[@as tycho.files.Reader]]
+    if reader.recognises(source) then
+      local value = reader.read(source)
+      source:check_unchanged()
+      return not source.device and value
+        or map_tensors(value, function(x)
+          return x:to(source.device)
+        end)
+    end
+  end
+  fail_foreign(source)
+end
+
 local load_arguments = check.signature("ty.load", "path * device?")
 
 ---Loads a file of any format that Tycho knows, which it tells from the content. Nothing in the file is run.
@@ -51,18 +70,11 @@ local load_arguments = check.signature("ty.load", "path * device?")
 ---@overload fun(path: string, options?: { device?: string }): any
 function files.load(...)
   local args = load_arguments(...)
-  local source = Source.open(args.path)
-  for _, name in ipairs(readers) do
-    local reader = require(name) --[[@as tycho.files.Reader]]
-    if reader.recognises(source) then
-      local value = reader.read(source)
-      return not args.device and value
-        or map_tensors(value, function(x)
-          return x:to(args.device)
-        end)
-    end
-  end
-  fail_foreign(source)
+  local source = Source.on_disk(args.path)
+  source.device = args.device
+  local value = source:attempt(files.read)
+  source:close()
+  return value
 end
 
 return files

@@ -52,7 +52,7 @@ function npy.array(source, offset, array)
     dims[d] = array.fortran_order and rank + 1 - d or d
     shape[d] = array.shape[dims[d]]
   end
-  local x = source:tensor(offset, dtypes[code], shape, order == ">")
+  local x = source:tensor(offset, dtypes[code], shape, { big_endian = order == ">" })
   return array.fortran_order and rank > 1 and x:permute(dims) or x
 end
 

@@ -48,7 +48,7 @@ function Machine:expect(ok, what)
 end
 
 function Machine:skip(length)
-  self.source:pointer(self.at, length)
+  self.source:check_range(self.at, length)
   self.at = self.at + length
   return self.at - length
 end

@@ -18,7 +18,7 @@ local function new_storage(python, own_dtype, big_endian)
     if not by_dtype[dtype] then
       python:expect(storage.bytes, "a storage")
       local count = math.floor(storage.bytes.size / Source.widths[dtype])
-      by_dtype[dtype] = storage.bytes:tensor(0, dtype, { count }, big_endian)
+      by_dtype[dtype] = storage.bytes:tensor(0, dtype, { count }, { big_endian = big_endian })
     end
     return by_dtype[dtype]
   end
@@ -77,7 +77,6 @@ end
 ---Reads a count and that many elements into `storage`, and returns the offset of what follows.
 local function fill_storage(source, at, storage)
   local length = source:unsigned(at, 8) * storage.width
-  source:pointer(at + 8, length)
   storage.bytes = source:part(at + 8, length)
   return at + 8 + length
 end

@@ -1,6 +1,7 @@
 ---The safetensors format: the length of a JSON header, the header, then the tensors' bytes.
 local Source = require("tycho.files.source")
 local check = require("tycho.check")
+local native = require("tycho.native")
 local output = require("tycho.files.output")
 local structure = require("tycho.files.structure")
 
@@ -9,8 +10,12 @@ json.decode_max_depth(Source.MAX_DEPTH + 1)
 
 local safetensors = {}
 
-local VERSION = 1
+local VERSION = 2 -- 1 had no checksums, and is still the form inside records, which have their own
 local MAX_HEADER = 100e6 -- the format's own limit
+
+---How a header with checksums starts, before the CRC-32 of the rest of it. No writer of JSON puts a space before a
+---colon, so this also shows that no other program has changed the tensors and kept the metadata.
+local SEAL = '{"__metadata__":{"tycho.header_crc32" :"'
 
 local codes = {
   bool = "BOOL",
@@ -51,27 +56,30 @@ local function names_in_file_order(tensors)
   return names
 end
 
----@param value any
----@return tycho.files.Piece[]
-function safetensors.pieces(value)
-  local tensors, metadata = value, ('"format":"pt","tycho.version":"%d"'):format(VERSION)
-  if not is_flat(value) then
-    local nesting
-    nesting, tensors = structure.encode(value)
-    metadata = metadata .. ',"tycho.structure":' .. json.encode(nesting)
-  end
+local function hexadecimal(crc)
+  return ("%08x"):format(crc or 0)
+end
+
+local function lay_out(tensors, metadata, has_checksums)
   local pieces = { "" } ---@type tycho.files.Piece[]
-  local entries, offset = { '"__metadata__":{' .. metadata .. "}" }, 0
-  for _, name in ipairs(names_in_file_order(tensors)) do
+  local entries, crcs, fields, offset = { "" }, {}, {}, 0
+  for i, name in ipairs(names_in_file_order(tensors)) do
     local x = tensors[name]
     local last = offset + output.length(x)
     local entry = '%s:{"dtype":"%s","shape":[%s],"data_offsets":[%.0f,%.0f]}'
-    entries[#entries + 1] =
-      entry:format(json.encode(name), codes[x.dtype], table.concat(x.shape, ","), offset, last)
-    pieces[#pieces + 1], offset = x, last
+    entries[i + 1] = entry:format(json.encode(name), codes[x.dtype], table.concat(x.shape, ","), offset, last)
+    crcs[#crcs + 1] = has_checksums and last > offset and hexadecimal(output.crc32(x)) or nil
+    pieces[i + 1], offset = x, last
   end
-  local header = "{" .. table.concat(entries, ",") .. "}"
-  header = header .. (" "):rep(-(#header + 8) % 64)
+  metadata["tycho.crc32"] = has_checksums and table.concat(crcs) or nil
+  for i, key in ipairs(structure.sorted_keys(metadata)) do
+    fields[i] = json.encode(key) .. ":" .. json.encode(metadata[key])
+  end
+  entries[1] = table.concat(fields, ",") .. "}"
+  local start = has_checksums and SEAL .. "00000000" or '{"__metadata__":{'
+  local rest = (has_checksums and '",' or "") .. table.concat(entries, ",") .. "}"
+  rest = rest .. (" "):rep(-(8 + #start + #rest) % 64)
+  local header = (has_checksums and SEAL .. hexadecimal(native.crc32(rest)) or start) .. rest
   if #header > MAX_HEADER then
     check.fail(
       "cannot save: strings and numbers take %d bytes, and the limit is 100 MB; use tensors",
@@ -80,6 +88,44 @@ function safetensors.pieces(value)
   end
   pieces[1] = output.unsigned(#header, 8) .. header
   return pieces
+end
+
+local function pieces_of(value, version)
+  local tensors, metadata = value, { format = "pt", ["tycho.version"] = tostring(version) }
+  if not is_flat(value) then
+    metadata["tycho.structure"], tensors = structure.encode(value)
+  end
+  return lay_out(tensors, metadata, version > 1)
+end
+
+---@param value any
+---@return tycho.files.Piece[]
+function safetensors.pieces(value)
+  return pieces_of(value, VERSION)
+end
+
+---The same without checksums.
+---@param value any
+---@return tycho.files.Piece[]
+function safetensors.record_pieces(value)
+  return pieces_of(value, 1)
+end
+
+---Writes a plain safetensors file, atomically. Only a few megabytes of a GPU's tensors are on the host at a time.
+---@param path string
+---@param tensors table<string, tycho.Tensor|tycho.files.LazyTensor>
+---@param metadata? table<string, string> Added to `format = "pt"`.
+function safetensors.write(path, tensors, metadata)
+  local fields = { format = "pt" }
+  for key, text in pairs(metadata or {}) do
+    local are_text = structure.is_tensor_name(key) and type(text) == "string" and native.is_utf8(text)
+    check.that(are_text, "the metadata " .. check.describe(key), "UTF-8 text", text)
+    fields[key] = text
+  end
+  for name in pairs(tensors) do
+    check.that(structure.is_tensor_name(name), "a tensor's name", "UTF-8 text", name)
+  end
+  output.write(path, lay_out(tensors, fields))
 end
 
 ---@param source tycho.files.Source
@@ -107,45 +153,105 @@ local function check_entry(source, name, entry)
   return { name = name, dtype = dtype, shape = entry.shape, first = first, last = last }
 end
 
-local function read_tensors(source, header, start)
-  local entries, tensors, reached = {}, {}, 0
+---A safetensors file whose header has been checked, from which tensors are read one at a time.
+---@class tycho.files.Safetensors
+---@field names string[] In the file's order, which is the quickest to read them in.
+---@field entries table<string, { dtype: string, shape: integer[], first: integer, last: integer, crc?: string }>
+---@field metadata table<string, string>
+---@field has_checksums boolean
+---@field source tycho.files.Source
+---@field start integer Where the tensors' bytes begin.
+local File = {}
+File.__index = File
+
+---@param name string
+---@param options? { device?: string, dtype?: string } Default: the CPU, and the file's dtype.
+---@return tycho.Tensor
+function File:read(name, options)
+  local source, entry = self.source, self.entries[name]
+  if not entry then
+    source:fail("it has no tensor %s", check.describe(name))
+  end
+  local offset = self.start + entry.first
+  local is_whole = not entry.crc or entry.crc == hexadecimal(source:crc32(offset, entry.last - entry.first))
+  local x = is_whole and source:tensor(offset, entry.dtype, entry.shape, options)
+  source:check_unchanged()
+  return x or source:fail("damaged: the checksum of tensor %s is wrong", check.describe(name))
+end
+
+---What `ty.load` gives.
+---@return any
+function File:value()
+  local tensors, nesting = {}, self.metadata["tycho.structure"]
+  for _, name in ipairs(self.names) do
+    tensors[name] = self:read(name)
+  end
+  if not nesting then
+    return tensors
+  end
+  self.source:expect(type(nesting) == "string", "its structure is not text")
+  return structure.decode(self.source, parse(self.source, nesting, "structure"), tensors)
+end
+
+function File:close()
+  self.source:close()
+end
+
+local function list_tensors(file, header)
+  local source, entries, reached = file.source, {}, 0
   for name, entry in pairs(header) do
     entries[#entries + 1] = name ~= "__metadata__" and check_entry(source, name, entry) or nil
   end
   table.sort(entries, function(a, b)
     return a.first < b.first or (a.first == b.first and a.last < b.last)
   end)
-  source:pointer(start, #entries > 0 and entries[#entries].last or 0)
-  for _, entry in ipairs(entries) do
+  source:check_range(file.start, #entries > 0 and entries[#entries].last or 0)
+  local next_crc = tostring(file.metadata["tycho.crc32"]):gmatch("........")
+  for i, entry in ipairs(entries) do
     source:expect(entry.first >= reached, "tensor %s overlaps another", check.describe(entry.name))
-    tensors[entry.name], reached = source:tensor(start + entry.first, entry.dtype, entry.shape), entry.last
+    entry.crc = file.has_checksums and entry.last > entry.first and (next_crc() or "") or nil
+    file.names[i], file.entries[entry.name], reached = entry.name, entry, entry.last
   end
-  return tensors
+end
+
+---@param source tycho.files.Source
+---@return tycho.files.Safetensors
+function safetensors.parse(source)
+  if not safetensors.recognises(source:check_content()) then
+    source:fail("not a safetensors file")
+  end
+  local length = source:unsigned(0, 8)
+  if length > MAX_HEADER then
+    source:fail("its header is too large: %.0f bytes, and the limit is 100 MB", length)
+  end
+  local text = source:string(8, length)
+  local file = { source = source, start = 8 + length, names = {}, entries = {} }
+  file.has_checksums = text:sub(1, #SEAL) == SEAL
+  local is_whole = not file.has_checksums
+    or text:sub(#SEAL + 1, #SEAL + 8) == hexadecimal(native.crc32(text:sub(#SEAL + 9)))
+  source:expect(is_whole, "the checksum of its header is wrong")
+  local header = parse(source, text, "header")
+  file.metadata = type(header.__metadata__) == "table" and header.__metadata__ or {}
+  local version = file.metadata["tycho.version"]
+  if version and version ~= "1" and version ~= tostring(VERSION) then
+    local shown = check.describe(version)
+    source:fail("it has format version %s, and this Tycho reads up to %d; upgrade Tycho", shown, VERSION)
+  end
+  list_tensors(file, header)
+  return setmetatable(file, File)
+end
+
+---Opens a file and reads only its header. Close it afterwards.
+---@param path string
+---@return tycho.files.Safetensors
+function safetensors.open(path)
+  return Source.on_disk(path):attempt(safetensors.parse)
 end
 
 ---@param source tycho.files.Source
 ---@return any
 function safetensors.read(source)
-  local length = source:unsigned(0, 8)
-  if length > MAX_HEADER then
-    source:fail("its header is too large: %.0f bytes, and the limit is 100 MB", length)
-  end
-  local header = parse(source, source:string(8, length), "header")
-  local metadata = type(header.__metadata__) == "table" and header.__metadata__ or {}
-  local version, nesting = metadata["tycho.version"], metadata["tycho.structure"]
-  if version and version ~= tostring(VERSION) then
-    source:fail(
-      "it has format version %s, and this Tycho reads %d; upgrade Tycho",
-      check.describe(version),
-      VERSION
-    )
-  end
-  local tensors = read_tensors(source, header, 8 + length)
-  if not nesting then
-    return tensors
-  end
-  source:expect(type(nesting) == "string", "its structure is not text")
-  return structure.decode(source, parse(source, nesting, "structure"), tensors)
+  return safetensors.parse(source):value()
 end
 
 return safetensors

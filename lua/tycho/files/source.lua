@@ -4,14 +4,25 @@ local native = require("tycho.native")
 local ty = require("tycho")
 
 ---The bytes of a file, or of a part of one, for a reader to pick through. Offsets count from 0. Every access is
----checked, and every error names the file.
+---checked, and every error names the file. The bytes are in memory, or on disk and read as they are asked for.
 ---@class tycho.files.Source
 ---@field name string
----@field bytes tycho.Tensor
 ---@field size integer
----@field private first ffi.cdata*
+---@field bytes tycho.Tensor Only in memory.
+---@field file? tycho.Tensor On disk, the handle of the open file.
+---@field device? string Where `tensor` puts its results. Default: the CPU.
+---@field private base integer Where it starts in the file.
+---@field private stamp? string How the file was when it was opened.
+---@field private window tycho.files.Window
 local Source = {}
 Source.__index = Source
+
+---The bytes from `first` to `limit` of a file, which `pointer` has at hand. The parts of a file share one.
+---@alias tycho.files.Window { first: integer, limit: integer, address: ffi.cdata*?, memory: userdata? }
+
+local BYTES = ffi.typeof("uint8_t *")
+local WINDOW = 16 * 1024
+local CHUNK = 2 ^ 22 -- elements that pass through the host's memory at a time
 
 Source.MAX_RANK = 8
 Source.MAX_DEPTH = 100
@@ -38,8 +49,8 @@ Source.widths = {
 ---@param bytes tycho.Tensor
 ---@return tycho.files.Source
 function Source.new(name, bytes)
-  local first = ffi.cast("uint8_t *", bytes:data_ptr())
-  return setmetatable({ name = name, bytes = bytes, size = bytes:numel(), first = first }, Source)
+  local window = { first = 0, limit = bytes:numel(), address = ffi.cast(BYTES, bytes:data_ptr()) }
+  return setmetatable({ name = name, bytes = bytes, size = window.limit, base = 0, window = window }, Source)
 end
 
 ---@param name string
@@ -47,21 +58,61 @@ end
 ---@return tycho.files.Source
 function Source.from_string(name, content)
   local source = Source.new(name, ty.empty({ #content }, { dtype = "uint8" }))
-  ffi.copy(source.first, content, #content)
+  ffi.copy(source.window.address, content, #content)
   return source
 end
 
----Maps a file, which must not be empty.
+---A file that stays on disk until `close`, or until the source is collected.
+---@param path string
+---@param file? tycho.Tensor Its handle, if it is open already.
+---@return tycho.files.Source
+function Source.on_disk(path, file)
+  local source = { name = path, file = file or native.open_file(path), base = 0, window = { first = 0, limit = -1 } }
+  source.size, source.stamp = native.describe_file(source.file)
+  return setmetatable(source, Source)
+end
+
+---A whole file, which must not be empty, read into memory.
 ---@param path string
 ---@return tycho.files.Source
 function Source.open(path)
-  local source = Source.new(path, native.map_file(path))
-  if source.size == 0 then
-    source:fail("the file is empty")
-  elseif source:has(0, "version https://git-lfs") then
-    source:fail("it is a Git LFS pointer, not the file itself; fetch that with `git lfs pull`")
+  return Source.new(path, native.read_file(path)):check_content()
+end
+
+---Refuses an empty file, and what Git leaves in a large file's place.
+---@return tycho.files.Source self
+function Source:check_content()
+  if self.size == 0 then
+    self:fail("the file is empty")
+  elseif self:has(0, "version https://git-lfs") then
+    self:fail("it is a Git LFS pointer, not the file itself; fetch that with `git lfs pull`")
   end
-  return source
+  return self
+end
+
+---Fails if the file has been written to since it was opened: what was read may be a mix of old and new.
+function Source:check_unchanged()
+  if self.file and select(2, native.describe_file(self.file)) ~= self.stamp then
+    self:fail("another program changed it while it was being read")
+  end
+end
+
+function Source:close()
+  if self.file then
+    self.file:free()
+  end
+end
+
+---Calls `read(source)`, and closes the file if that fails.
+---@param read fun(source: tycho.files.Source): any
+---@return any
+function Source:attempt(read)
+  local ok, value = pcall(read, self)
+  if not ok then
+    self:close()
+    error(value, 0)
+  end
+  return value
 end
 
 ---@param format string
@@ -86,16 +137,40 @@ function Source.is_count(value)
   return type(value) == "number" and 1 / value > 0 and value <= 2 ^ 53 and value % 1 == 0 -- and so not -0
 end
 
----The address of `length` bytes at `offset`, valid while the source lives.
+---Fails unless there are `length` bytes at `offset`.
 ---@param offset integer
 ---@param length integer
----@return ffi.cdata*
-function Source:pointer(offset, length)
+function Source:check_range(offset, length)
   self:expect(offset >= 0 and length >= 0, "it states a negative size or offset")
   if offset + length > self.size then
     self:fail("truncated: it has %.0f bytes, and needs at least %.0f", self.size, offset + length)
   end
-  return self.first + offset
+end
+
+---The address of `length` bytes at `offset`. It is valid while the source lives or, on disk, until the next access.
+---@param offset integer
+---@param length integer
+---@return ffi.cdata*
+function Source:pointer(offset, length)
+  self:check_range(offset, length)
+  local window, at = self.window, self.base + offset
+  if at < window.first or at + length > window.limit then
+    local first = at - at % WINDOW
+    local limit = math.min(at + length - (at + length) % WINDOW + WINDOW, self.base + self.size)
+    window.memory = native.read_bytes(self.file, first, limit - first)
+    window.first, window.limit, window.address = first, limit, ffi.cast(BYTES, window.memory)
+  end
+  return window.address + (at - window.first)
+end
+
+---Continues the CRC-32 `so_far` over a range.
+---@param offset integer
+---@param length integer
+---@param so_far? integer
+---@return integer
+function Source:crc32(offset, length, so_far)
+  self:check_range(offset, length)
+  return native.crc32(self.file or self.bytes, so_far, self.base + offset, length)
 end
 
 ---@param offset integer
@@ -180,24 +255,63 @@ local function widen(source, signed, dtype)
   return signed
 end
 
----A row-major tensor over the file's own bytes. Unsigned types that Tycho lacks become wider signed ones.
----@param offset integer
----@param dtype string
----@param shape integer[]
----@param big_endian? boolean
----@return tycho.Tensor
-function Source:tensor(offset, dtype, shape, big_endian)
-  local count, width = self:count(shape), Source.widths[dtype]
-  self:pointer(offset, count * width)
+---Elements as they lie, on the CPU: read from disk into a tensor of their own, or a view of the memory.
+local function raw(source, offset, dtype, shape, destination)
+  if source.file then
+    return native.read_tensor(source.file, source.base + offset, dtype, shape, destination)
+  end
+  return native.tensor_in_bytes(source.bytes, offset, dtype, shape)
+end
+
+local function decode(source, offset, dtype, shape, big_endian)
+  local width = Source.widths[dtype]
   if dtype == "bool" then -- kernels rely on true being 1
-    return native.tensor_in_bytes(self.bytes, offset, "uint8", shape):ne(0)
+    return raw(source, offset, "uint8", shape):ne(0)
   elseif dtype:find("^uint") and width > 1 then
-    return widen(self, self:tensor(offset, dtype:sub(2), shape, big_endian), dtype)
+    return widen(source, decode(source, offset, dtype:sub(2), shape, big_endian), dtype)
   elseif big_endian and width > 1 then
-    local swapped = native.tensor_in_bytes(self.bytes, offset, "uint8", { count, width }):flip(2)
+    local swapped = raw(source, offset, "uint8", { source:count(shape), width }):flip(2)
     return native.tensor_in_bytes(swapped:contiguous(), 0, dtype, shape)
   end
-  return native.tensor_in_bytes(self.bytes, offset, dtype, shape)
+  return raw(source, offset, dtype, shape)
+end
+
+local widened = { uint16 = "int32", uint32 = "int64", uint64 = "int64" }
+
+---Reading one chunk overlaps the upload of the one before.
+local function fill(x, source, offset, dtype)
+  local flat, count, width = x:view(x:numel()), x:numel(), Source.widths[dtype]
+  for done = 0, count - 1, CHUNK do
+    local length = math.min(CHUNK, count - done)
+    local read = raw(source, offset + done * width, dtype, { length }, x.device)
+    local chunk, part = native.start_upload(read, x.device), flat:narrow(1, done + 1, length)
+    native.finish_uploads(x.device)
+    part:copy_(chunk)
+    part:free()
+    chunk:free()
+    read:free()
+  end
+  flat:free()
+  return x
+end
+
+---A row-major tensor of the elements at `offset`. Unsigned types that Tycho lacks become wider signed ones. A
+---change of device or dtype takes only a few megabytes of the host's memory besides.
+---@param offset integer
+---@param dtype string As stored.
+---@param shape integer[]
+---@param options? { big_endian?: boolean, device?: string, dtype?: string }
+---@return tycho.Tensor
+function Source:tensor(offset, dtype, shape, options)
+  options = options or {}
+  self:check_range(offset, self:count(shape) * Source.widths[dtype])
+  local device, wanted = options.device or self.device or "cpu", options.dtype or widened[dtype] or dtype
+  if device == "cpu" and wanted == (widened[dtype] or dtype) then
+    return decode(self, offset, dtype, shape, options.big_endian)
+  elseif options.big_endian or widened[dtype] or dtype == "bool" then
+    return decode(self, offset, dtype, shape, options.big_endian):to(device):to(wanted)
+  end
+  return fill(ty.empty(shape, { dtype = wanted, device = device }), self, offset, dtype)
 end
 
 ---A view, as the file describes it, of the elements of `flat`.
@@ -208,7 +322,7 @@ end
 ---@return tycho.Tensor
 function Source:view(flat, offset, shape, strides)
   if self:count(shape) == 0 then
-    return ty.empty(shape, { dtype = flat.dtype })
+    return ty.empty(shape, { dtype = flat.dtype, device = flat.device })
   end
   local fits = Source.is_count(offset) and type(strides) == "table" and #strides == #shape
   local last, steps = offset, {}
@@ -226,7 +340,17 @@ end
 ---@param name? string
 ---@return tycho.files.Source
 function Source:part(offset, length, name)
-  return Source.new(name or self.name, self:tensor(offset, "uint8", { length }))
+  self:check_range(offset, length)
+  local part = self.file and { file = self.file, stamp = self.stamp, base = self.base + offset, window = self.window }
+    or Source.new(self.name, raw(self, offset, "uint8", { length }))
+  part.name, part.size, part.device = name or self.name, length, self.device
+  return setmetatable(part, Source)
+end
+
+---The same bytes, all in memory.
+---@return tycho.files.Source
+function Source:in_memory()
+  return self.file and Source.new(self.name, raw(self, 0, "uint8", { self.size })) or self
 end
 
 ---What a gzip file holds, or any other source as it is.
@@ -235,8 +359,9 @@ function Source:unpacked()
   if not self:has(0, "\31\139") then
     return self
   end
-  self:pointer(0, 18)
-  return Source.new(self.name, native.inflate(self.name, self.bytes, true, self:unsigned(self.size - 4, 4)))
+  self:check_range(0, 18)
+  local size = self:unsigned(self.size - 4, 4)
+  return Source.new(self.name, native.inflate(self.name, self:in_memory().bytes, true, size))
 end
 
 return Source

@@ -1,4 +1,4 @@
----Zip archives, which NumPy's and PyTorch's files are. A stored member is read in place, without a copy.
+---Zip archives, which NumPy's and PyTorch's files are.
 local Source = require("tycho.files.source")
 local check = require("tycho.check")
 local native = require("tycho.native")
@@ -89,12 +89,13 @@ function zip.open(source, entry)
   if entry.flags % 2 == 1 then
     member:fail("it is encrypted")
   elseif entry.method == DEFLATED then
-    member = Source.new(member.name, native.inflate(member.name, member.bytes, false, entry.size))
+    member = Source.new(member.name, native.inflate(member.name, member:in_memory().bytes, false, entry.size))
+    member.device = source.device
   elseif entry.method ~= STORED then
     member:fail("compression method %d is not supported; only deflate is", entry.method)
   end
   -- PyTorch can be told to leave checksums out.
-  member:expect(entry.crc == 0 or entry.crc == native.crc32(member.bytes), "its checksum is wrong")
+  member:expect(entry.crc == 0 or entry.crc == member:crc32(0, member.size), "its checksum is wrong")
   return member
 end
 
@@ -118,8 +119,7 @@ function zip.pieces(members)
     local header, name, crc, size = #pieces + 1, member.name, 0, 0
     pieces[header] = ""
     for k, piece in ipairs(member.pieces) do
-      local bytes = output.bytes(piece)
-      pieces[header + k], crc, size = bytes, native.crc32(bytes, crc), size + output.length(bytes)
+      pieces[header + k], crc, size = piece, output.crc32(piece, crc), size + output.length(piece)
     end
     local facts = numbers(VERSION, 2, UTF8_NAMES, 2, STORED, 2, 0, 2, JANUARY_1980, 2, crc, 4)
       .. numbers(SEE_ZIP64, 4, SEE_ZIP64, 4, #name, 2)

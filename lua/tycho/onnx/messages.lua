@@ -96,7 +96,7 @@ local function open_external(source, location)
   elseif climbs or not lies_beside(source.name, path) then
     source:fail('it keeps weights in "%s", which is outside the model\'s folder', shown)
   end
-  opened[source][location] = Source.new(("%s: %s"):format(source.name, shown), native.map_file(path))
+  opened[source][location] = Source.on_disk(("%s: %s"):format(source.name, shown), native.open_file(path))
   return opened[source][location]
 end
 
@@ -109,7 +109,7 @@ local function read_external(source, message, dtype, bytes)
   source:expect((given.location or "") ~= "", 'the tensor "%s" is external, but names no file', name)
   source:expect(Source.is_count(offset), 'the tensor "%s" has a bad offset', name)
   source:expect(length == bytes, 'the tensor "%s" needs %.0f bytes, and states another length', name, bytes)
-  return open_external(source, given.location):tensor(offset, dtype, message.dims):clone()
+  return open_external(source, given.location):tensor(offset, dtype, message.dims)
 end
 
 local typed_fields = { float32 = "float_data", float64 = "double_data", int64 = "int64_data" }

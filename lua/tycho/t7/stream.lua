@@ -14,7 +14,7 @@ local ty = require("tycho")
 ---@field elements fun(self: tycho.t7.Stream, dtype: string, count: integer): tycho.Tensor
 
 local function skip(stream, length)
-  stream.source:pointer(stream.at, length)
+  stream.source:check_range(stream.at, length)
   stream.at = stream.at + length
   return stream.at - length
 end
@@ -63,7 +63,7 @@ function Ascii:word()
   while last < size and bytes[last] > 32 and last - first <= MAX_WORD do
     last = last + 1
   end
-  self.source:pointer(last, 1) -- without its ending, a number may have lost digits
+  self.source:check_range(last, 1) -- without its ending, a number may have lost digits
   self.at = last + (bytes[last] == 13 and last + 1 < size and 2 or 1)
   return ffi.string(bytes + first, last - first)
 end
@@ -112,7 +112,7 @@ function Ascii:elements(dtype, count)
   if Source.widths[dtype] == 1 then -- bytes are written as they are
     return Source.from_string(self.source.name, self:characters(count)):tensor(0, dtype, { count })
   end
-  self.source:pointer(self.at, 2 * count)
+  self.source:check_range(self.at, 2 * count)
   local is_float = dtype:find("float")
   local values = ty.empty({ count }, { dtype = is_float and "float64" or "int64" })
   local to, read = values:data_ptr(), is_float and self.double or self.exact_long
@@ -134,7 +134,7 @@ end
 ---@param source tycho.files.Source
 ---@return tycho.t7.Stream
 function stream.ascii(source)
-  return setmetatable({ source = source, at = 0 }, Ascii)
+  return setmetatable({ source = source:in_memory(), at = 0 }, Ascii)
 end
 
 return stream

@@ -28,13 +28,12 @@ end
 function layout.encode(value)
   local content = value
   if type(value) ~= "string" then
-    local pieces, length = require("tycho.files.safetensors").pieces(value), 0
-    for i, piece in ipairs(pieces) do
+    local pieces, length = require("tycho.files.safetensors").record_pieces(value), 0
+    for _, piece in ipairs(pieces) do
       length = length + output.length(piece)
       check.that(length <= layout.MAX_RECORD, "a record", "at most 1 GiB", piece)
-      pieces[i] = output.string(piece)
     end
-    content = table.concat(pieces)
+    content = output.string(pieces)
   end
   check.that(#content <= layout.MAX_RECORD, "a record", "at most 1 GiB", #content)
   local header = MARKER

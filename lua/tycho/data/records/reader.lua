@@ -24,7 +24,7 @@ local read_arguments = check.signature("data.RecordReader", "path")
 ---@param ... string The path.
 function RecordReader:init(...)
   self.path = read_arguments(...).path
-  self.bytes = native.map_file(self.path)
+  self.bytes = native.read_file(self.path)
   self.format = layout.is_binary(self.bytes) and "binary" or "text"
   self.offsets = layout.index(Source.new(self.path, self.bytes))
   self.torn, self.position = #self.bytes - self.offsets[-1]:item(), 1

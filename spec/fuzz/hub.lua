@@ -26,7 +26,7 @@ local function seeds()
     {
       reply(307, { "Location: " .. ENDPOINT .. "/new" }),
       small,
-      reply(503, {}, "busy"),
+      reply(503, { "Retry-After: 1" }, "busy"),
       reply(200, {}, CONTENT),
     },
     { large, large, reply(200, {}, "hel"), large, reply(206, {}, "lo\n") },
@@ -72,7 +72,11 @@ local function run(path, folder)
   output.make_folder(refs)
   shell.write(refs .. "/main", word)
   shell.write(home .. "/token", word)
-  for name in ("HF_HUB_CACHE HF_TOKEN HF_TOKEN_PATH HF_HUB_OFFLINE"):gmatch("%S+") do
+  for name in
+    ("HF_HUB_CACHE HUGGINGFACE_HUB_CACHE HF_TOKEN HF_TOKEN_PATH HF_HUB_OFFLINE TRANSFORMERS_OFFLINE"):gmatch(
+      "%S+"
+    )
+  do
     ffi.C.unsetenv(name)
   end
   for name, value in pairs({ HF_HOME = home, HF_ENDPOINT = ENDPOINT, HF_HUB_DISABLE_PROGRESS_BARS = "1" }) do

@@ -18,7 +18,7 @@ local store_port = select(2, store:getsockname())
 print(select(2, hub:getsockname()) .. " " .. store_port)
 io.stdout:flush()
 
-local gets = {}
+local gets, requests = {}, {}
 
 local function serve_file(fault, request, headers)
   gets[fault] = (gets[fault] or 0) + (request.method == "GET" and 1 or 0)
@@ -36,8 +36,29 @@ end
 
 local function answer(listener, request)
   local fault = request.path:match("^/test/([^/]+)/resolve/")
+  local commit = request.path:match("/resolve/(%x+)/") or COMMIT
   local headers = { ETag = ('"%s"'):format(git_hash), ["X-Repo-Commit"] = COMMIT }
-  if listener == store then
+  requests[request.path] = (requests[request.path] or 0) + 1
+  local turn = requests[request.path]
+  local limited = ({
+    ["retry-seconds"] = { ["Retry-After"] = "7" },
+    ["retry-date"] = {
+      ["Retry-After"] = "Wed, 21 Oct 2015 07:28:07 GMT",
+      Date = "Wed, 21 Oct 2015 07:28:00 GMT",
+    },
+    ["rate-limit"] = { RateLimit = '"resolvers";r=0;t=7' },
+    ["retry-tomorrow"] = { ["Retry-After"] = "86400" },
+  })[fault]
+  local status, code = request.path:match("/status%-(%d+)%-?(%a*)$")
+  if limited and turn % 2 == 1 then
+    return 429, limited, "slow down"
+  elseif status then
+    return tonumber(status), { ["X-Error-Code"] = code ~= "" and code or nil }, "no"
+  elseif fault == "goes-down" and turn > 2 then
+    return 503, {}, "down"
+  elseif fault == "mirror" and request.path:find("absent") then
+    return 404, {}, ""
+  elseif listener == store then
     return serve_file(fault, request, {})
   elseif fault == "large" then
     headers["X-Linked-Etag"], headers["X-Linked-Size"] = large_hash, #content
@@ -50,14 +71,14 @@ local function answer(listener, request)
   elseif fault == "unknown" or not fault then
     return 401, { ["X-Error-Code"] = "RepoNotFound" }, "no"
   elseif request.path:find("absent") then
-    return 404, { ["X-Error-Code"] = "EntryNotFound" }, "no"
+    return 404, { ["X-Error-Code"] = "EntryNotFound", ["X-Repo-Commit"] = COMMIT }, "no"
   end
   if fault == "compressing" and request["accept-encoding"] ~= "identity" then -- as a proxy may
     headers["Content-Encoding"] = "gzip"
     return 200, headers, "packed"
   end
   headers.ETag = fault == "bad-hash" and "../../../escaped" or headers.ETag
-  headers["X-Repo-Commit"] = fault == "bad-commit" and "../../../escaped" or COMMIT
+  headers["X-Repo-Commit"] = fault == "bad-commit" and "../../../escaped" or commit
   return serve_file(fault, request, headers)
 end
 

@@ -36,6 +36,8 @@ describe("ty.hub", function()
     shell.write(log, "")
     set({ HF_HOME = home, HF_ENDPOINT = "http://127.0.0.1:" .. port, no_proxy = "127.0.0.1" })
     set({ HF_HUB_CACHE = false, HF_TOKEN = false, HF_TOKEN_PATH = false, HF_HUB_OFFLINE = false })
+    set({ HUGGINGFACE_HUB_CACHE = false, HUGGING_FACE_HUB_TOKEN = false, TRANSFORMERS_OFFLINE = false })
+    set({ HF_HUB_DISABLE_IMPLICIT_TOKEN = false, HF_HUB_DISABLE_SYMLINKS = false })
   end)
 
   local function lose_network()
@@ -128,16 +130,109 @@ describe("ty.hub", function()
     lose_network()
     assert.equal(path, download("test/plain", "a"))
     fails("test/plain", "b", "check the network", "local folder")
-    assert.is_nil(download("test/plain", "b", { optional = true }))
+    assert.is_nil(download("test/plain", "b", { optional = true, retries = 0 }))
   end)
 
-  it("makes no request when offline", function()
+  for _, variable in ipairs({ "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE" }) do
+    it("makes no request under " .. variable, function()
+      local path = download("test/plain", "a")
+      shell.write(log, "")
+      set({ [variable] = "1" })
+      assert.equal(path, download("test/plain", "a"))
+      fails("test/plain", "b", "unset " .. variable)
+      assert.equal("", shell.read(log))
+    end)
+  end
+
+  it("sends the stored token only where that is allowed", function()
+    local function sent(token)
+      shell.write(log, "")
+      download("test/plain", "a", { token = token })
+      return shell.read(log):match("Bearer (%S+)") or "none"
+    end
+    set({ HUGGING_FACE_HUB_TOKEN = "stored" })
+    assert.same({ "stored", "none" }, { sent(nil), sent(false) })
+    set({ HF_HUB_DISABLE_IMPLICIT_TOKEN = "1" })
+    assert.same({ "none", "stored", "given" }, { sent(nil), sent(true), sent("given") })
+    fails("test/plain", "status-401-GatedRepo", "accept its terms", "unset HF_HUB_DISABLE_IMPLICIT_TOKEN")
+  end)
+
+  it("finds the cache by its older variable, and expands variables in it", function()
+    set({ HUGGINGFACE_HUB_CACHE = "${HF_HOME}/older" })
+    assert.equal(1, download("test/plain", "a"):find(home .. "/older/models--", 1, true))
+    set({ HF_HUB_CACHE = "$HF_HOME/newer" })
+    assert.equal(1, download("test/plain", "a"):find(home .. "/newer/models--", 1, true))
+  end)
+
+  it("keeps a cache without links, and does not download its files again", function()
+    set({ HF_HUB_DISABLE_SYMLINKS = "1" })
     local path = download("test/plain", "a")
+    assert.equal("", (shell.run("cd " .. shell.quote(home) .. " && rm hub/*/blobs/* && find . -type l")))
+    assert.equal(content, shell.read(download("test/plain", "a")))
+    assert.equal(1, select(2, shell.read(log):gsub("GET", "")))
+    shell.write(path, "cut")
+    assert.equal(content, shell.read(download("test/plain", "a")))
+  end)
+
+  it("waits as long as the server asks, within reason", function()
+    local cache, waits = require("tycho.hub.cache"), {}
+    local pause, warning = cache.pause, ty.logging.warning
+    finally(function()
+      cache.pause, ty.logging.warning = pause, warning
+    end)
+    ty.logging.warning = function() end
+    cache.pause = function(seconds)
+      waits[#waits + 1] = seconds
+    end
+    for _, name in ipairs({ "retry-seconds", "retry-date", "rate-limit" }) do
+      assert.equal(content, shell.read(download("test/" .. name, "a")))
+    end
+    expect.error(function()
+      download("test/retry-tomorrow", "a")
+    end, "HTTP 429", "try again in 86400 s")
+    assert.same({ 7, 7, 7, 7, 7, 7 }, waits)
+  end)
+
+  it("takes no other refusal for a missing file", function()
+    download("test/plain", "a")
+    for _, refusal in ipairs({ "503", "500", "429", "401", "403", "404-RevisionNotFound", "404-RepoNotFound" }) do
+      expect.error(function()
+        download("test/plain", "status-" .. refusal, { optional = true, retries = 0 })
+      end, "cannot get status-" .. refusal)
+    end
+  end)
+
+  local function open(name, options)
     shell.write(log, "")
-    set({ HF_HUB_OFFLINE = "1" })
-    assert.equal(path, download("test/plain", "a"))
-    fails("test/plain", "b", "unset HF_HUB_OFFLINE")
-    assert.equal("", shell.read(log))
+    local found = ty.hub.snapshot(function()
+      return { download(name, "a"), download(name, "b"), download(name, "absent", { optional = true }) }
+    end, options)
+    assert.equal(2, #found)
+    return select(2, shell.read(log):gsub("\n", ""))
+  end
+
+  for _, name in ipairs({ "test/plain", "test/mirror" }) do
+    it("opens the cached " .. name .. " with one request or none", function()
+      assert.same({ 4, 1, 0 }, { open(name), open(name), open(name, { refresh = false }) })
+    end)
+  end
+
+  it("opens a cached model with one request when the hub is down", function()
+    assert.same({ 4, 1 }, { open("test/goes-down"), open("test/goes-down") })
+  end)
+
+  it("follows a branch that has moved, but not in the middle of a snapshot", function()
+    open("test/plain")
+    local older = ("01d"):rep(13) .. "0"
+    local script = "cd %s/hub/models--test--plain && mv snapshots/* snapshots/%s && printf %s >refs/main"
+    shell.run(script:format(shell.quote(home), older, older))
+    assert.is_false(pcall(ty.hub.snapshot, error, { refresh = false }))
+    ty.hub.snapshot(function()
+      assert.matches(older, download("test/plain", "a"))
+      assert.matches(older, download("test/plain", "c"))
+    end, { refresh = false })
+    assert.equal(2, open("test/plain"))
+    assert.equal(COMMIT, shell.read(home .. "/hub/models--test--plain/refs/main"))
   end)
 
   it("lets no name from the user or the server leave the cache", function()

@@ -1,9 +1,9 @@
 ---The hub's cache on disk, laid out as Hugging Face's own tools have it, so that they share downloads.
 local check = require("tycho.check")
-local ffi = require("ffi")
 local foreign = require("tycho.support.foreign")
 local native = require("tycho.native")
 local output = require("tycho.files.output")
+local settings = require("tycho.hub.settings")
 
 local cache = {}
 
@@ -13,52 +13,10 @@ local libc = assert(foreign.open(
     int fileno(void *);
     int flock(int, int);
     int symlink(const char *, const char *);
-    const char *strerror(int);
     int usleep(unsigned);
   ]]
 ))
-local LOCK_EX, EEXIST = 2, 17
-
----An environment variable, unless it is empty.
----@param name string
----@return string?
-function cache.variable(name)
-  return (os.getenv(name) or ""):match("^%s*(.*%S)")
-end
-
-local function folder_variable(name)
-  local folder = cache.variable(name)
-  return folder and folder:find("^~/") and (cache.variable("HOME") or ".") .. folder:sub(2) or folder
-end
-
-local function home()
-  local caches = folder_variable("XDG_CACHE_HOME") or (cache.variable("HOME") or ".") .. "/.cache"
-  return folder_variable("HF_HOME") or caches .. "/huggingface"
-end
-
----The folder of all repositories.
----@return string
-function cache.root()
-  return folder_variable("HF_HUB_CACHE") or home() .. "/hub"
-end
-
----Where Hugging Face's tools keep the token.
----@return string
-function cache.token_path()
-  return folder_variable("HF_TOKEN_PATH") or home() .. "/token"
-end
-
----The first word of a small file, if there is such a file.
----@param path string
----@return string?
-function cache.first_word(path)
-  local file = io.open(path, "rb")
-  local word = file and (file:read(4096) or ""):match("%S+")
-  if file then
-    file:close()
-  end
-  return word
-end
+local LOCK_EX = 2
 
 ---@param seconds number
 function cache.pause(seconds)
@@ -73,17 +31,17 @@ function cache.hash(text, digits)
 end
 
 ---One repository's part of the cache.
----@class tycho.hub.Shelf
+---@class tycho.hub.Repository
 ---@field folder string
 ---@field locks string
-local Shelf = {}
-Shelf.__index = Shelf
+local Repository = {}
+Repository.__index = Repository
 
----@param repository string
----@return tycho.hub.Shelf
-function cache.shelf(repository)
-  local root, name = cache.root(), "models--" .. repository:gsub("/", "--")
-  return setmetatable({ folder = root .. "/" .. name, locks = root .. "/.locks/" .. name }, Shelf)
+---@param model string
+---@return tycho.hub.Repository
+function cache.repository(model)
+  local root, name = settings.cache_folder(), "models--" .. model:gsub("/", "--")
+  return setmetatable({ folder = root .. "/" .. name, locks = root .. "/.locks/" .. name }, Repository)
 end
 
 local function with_folder(path)
@@ -93,30 +51,62 @@ end
 
 ---@param revision string
 ---@return string?
-function Shelf:commit_of(revision)
-  return cache.hash(revision, 40) or cache.hash(cache.first_word(self.folder .. "/refs/" .. revision), 40)
+function Repository:commit_of(revision)
+  return cache.hash(revision, 40) or cache.hash(settings.first_word(self.folder .. "/refs/" .. revision), 40)
 end
 
----The path of a file, if the cache has it.
----@param revision string
+---What the cache knows of a file: its path, false if the commit is known to lack it, or nil.
+---@param commit? string
 ---@param name string
----@return string?
-function Shelf:find(revision, name)
-  local commit = self:commit_of(revision)
-  local path = commit and ("%s/snapshots/%s/%s"):format(self.folder, commit, name)
-  return path and native.describe_path(path) == "file" and path or nil
+---@return string|false|nil
+function Repository:find(commit, name)
+  if commit then
+    local path = ("%s/snapshots/%s/%s"):format(self.folder, commit, name)
+    if native.describe_path(path) == "file" then
+      return path
+    elseif native.describe_path(("%s/.no_exist/%s/%s"):format(self.folder, commit, name)) == "file" then
+      return false
+    end
+  end
 end
 
----Has `fetch` write the contents with this hash unless they are here. One process at a time does so.
+---Remembers that a commit lacks a file, unless the cache is read-only.
+---@param commit string
+---@param name string
+function Repository:mark_absent(commit, name)
+  pcall(function()
+    io.open(with_folder(("%s/.no_exist/%s/%s"):format(self.folder, commit, name)), "a"):close()
+  end)
+end
+
+local function link(blob, path, name)
+  os.remove(path) -- a dangling link, or a file of the wrong size
+  local target = ("../"):rep(2 + select(2, name:gsub("/", ""))) .. blob:match("blobs/%x+$")
+  if settings.flag("HF_HUB_DISABLE_SYMLINKS") or libc.symlink(target, path) ~= 0 then
+    -- Some file systems have no links. Other commits may link to the blob, so it stays.
+    local source = assert(io.open(blob, "rb"))
+    native.write_file(path, function()
+      return source:read(2 ^ 20)
+    end)
+    source:close()
+  end
+end
+
+---Makes `name` at `commit` hold the wanted contents, which `fetch` writes unless they are here. One process at
+---a time does so.
+---@param commit string
+---@param name string
 ---@param wanted tycho.hub.Blob
 ---@param fetch fun(path: string)
-function Shelf:ensure(wanted, fetch)
-  local path = self.folder .. "/blobs/" .. wanted.hash
-  local function is_whole()
-    return select(2, native.describe_path(path)) == wanted.size
+---@return string path
+function Repository:ensure(commit, name, wanted, fetch)
+  local blob, path =
+    self.folder .. "/blobs/" .. wanted.hash, ("%s/snapshots/%s/%s"):format(self.folder, commit, name)
+  local function is_whole(file)
+    return select(2, native.describe_path(file)) == wanted.size
   end
-  if is_whole() then
-    return
+  if is_whole(path) then
+    return path
   end
   local lock, why = io.open(with_folder(("%s/%s.lock"):format(self.locks, wanted.hash)), "a")
   if not lock then
@@ -124,38 +114,24 @@ function Shelf:ensure(wanted, fetch)
   end
   libc.flock(libc.fileno(lock), LOCK_EX)
   local ok, message = pcall(function()
-    return is_whole() or fetch(with_folder(path))
+    if not is_whole(blob) then
+      fetch(with_folder(blob))
+    end
+    if not is_whole(path) then
+      link(blob, with_folder(path), name)
+    end
   end)
   lock:close()
-  if not ok then
-    error(message, 0)
-  end
+  return ok and path or error(message, 0)
 end
 
----Makes `name` at `commit` stand for the contents with that hash, and `revision` for the commit.
+---Makes a branch or tag stand for a commit.
 ---@param revision string
 ---@param commit string
----@param name string
----@param hash string
----@return string path
-function Shelf:link(revision, commit, name, hash)
-  local path = with_folder(("%s/snapshots/%s/%s"):format(self.folder, commit, name))
-  local target = ("../"):rep(2 + select(2, name:gsub("/", ""))) .. "blobs/" .. hash
-  if not native.describe_path(path) and libc.symlink(target, path) ~= 0 then
-    local code = ffi.errno()
-    if code ~= EEXIST or not native.describe_path(path) then
-      check.fail(
-        "ty.hub: cannot make the link %s: %s; remove it, or move HF_HOME",
-        path,
-        ffi.string(libc.strerror(code))
-      )
-    end
+function Repository:set_commit(revision, commit)
+  if self:commit_of(revision) ~= commit and not cache.hash(revision, 40) then
+    output.write(with_folder(self.folder .. "/refs/" .. revision), { commit })
   end
-  local ref = self.folder .. "/refs/" .. revision
-  if revision ~= commit and cache.first_word(ref) ~= commit then
-    output.write(with_folder(ref), { commit })
-  end
-  return path
 end
 
 return cache

@@ -2,6 +2,7 @@
 local check = require("tycho.check")
 local ffi = require("ffi")
 local foreign = require("tycho.support.foreign")
+local settings = require("tycho.hub.settings")
 
 local http = {}
 
@@ -13,6 +14,7 @@ local curl = foreign.open(
     int curl_easy_getinfo(void *, int, ...);
     const char *curl_easy_strerror(int);
     void curl_easy_cleanup(void *);
+    long curl_getdate(const char *, void *);
     void *curl_slist_append(void *, const char *);
     void curl_slist_free_all(void *);
     void *curl_multi_init(void);
@@ -33,6 +35,7 @@ local OPTIONS = {
   WRITEDATA = 10001,
   URL = 10002,
   USERAGENT = 10018,
+  TIMEOUT = 13,
   LOW_SPEED_LIMIT = 19,
   LOW_SPEED_TIME = 20,
   HTTPHEADER = 10023,
@@ -40,6 +43,7 @@ local OPTIONS = {
   NOBODY = 44,
   CAINFO = 10065,
   CONNECTTIMEOUT = 78,
+  CAPATH = 10097,
   NOSIGNAL = 99,
   RESUME_FROM_LARGE = 30116,
   MAXFILESIZE_LARGE = 30117,
@@ -56,6 +60,7 @@ local FAULTS = { [23] = "disk", [33] = "range", [60] = "certificate", [77] = "ce
 ---@field file? file* Where the body is appended. Without it the request is HEAD.
 ---@field from? integer The first byte wanted.
 ---@field limit? integer The most bytes to accept.
+---@field timeout? integer The most seconds for the whole exchange.
 ---@field tick? fun() Called as the transfer goes on.
 ---@field on_redirect? fun(reply: tycho.hub.Reply): boolean? Returns true to stop there.
 
@@ -74,6 +79,13 @@ function http.headers_in(head)
     headers[name:lower()] = value
   end
   return headers
+end
+
+---@param text string
+---@return integer? seconds Since 1970, if the text is a date.
+function http.date(text)
+  local seconds = tonumber(curl.curl_getdate(text, nil))
+  return seconds >= 0 and seconds or nil
 end
 
 local function read_reply(easy, result, header_file)
@@ -114,6 +126,7 @@ function http.exchange(request, url, token)
   local easy, multi = curl.curl_easy_init(), curl.curl_multi_init()
   local headers = curl.curl_slist_append(nil, "Accept-Encoding: identity") -- so that sizes are the file's own
   headers = token and curl.curl_slist_append(headers, "Authorization: Bearer " .. token) or headers
+  local timeout = request.timeout or settings.seconds("HF_HUB_DOWNLOAD_TIMEOUT", 30)
   for name, value in pairs({
     URL = url,
     USERAGENT = "tycho",
@@ -123,10 +136,12 @@ function http.exchange(request, url, token)
     NOBODY = request.file and 0 or 1,
     RESUME_FROM_LARGE = request.from,
     MAXFILESIZE_LARGE = request.limit,
-    CAINFO = os.getenv("CURL_CA_BUNDLE") or os.getenv("SSL_CERT_FILE"),
-    CONNECTTIMEOUT = 10,
+    CAINFO = settings.variable("CURL_CA_BUNDLE", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"),
+    CAPATH = settings.variable("SSL_CERT_DIR"),
+    CONNECTTIMEOUT = timeout,
+    TIMEOUT = request.timeout,
     LOW_SPEED_LIMIT = 1,
-    LOW_SPEED_TIME = tonumber(os.getenv("HF_HUB_DOWNLOAD_TIMEOUT") or "") or 30,
+    LOW_SPEED_TIME = timeout,
     NOSIGNAL = 1,
   }) do
     curl.curl_easy_setopt(easy, OPTIONS[name], type(value) == "number" and ffi.new("int64_t", value) or value)

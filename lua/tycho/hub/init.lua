@@ -5,14 +5,9 @@ local cache = require("tycho.hub.cache")
 local check = require("tycho.check")
 local json = require("cjson.safe")
 local native = require("tycho.native")
+local settings = require("tycho.hub.settings")
 
 local hub = {}
-
-local SMALLEST_WITH_BAR = 4e6
-
-local function is_set(variable)
-  return ({ ["1"] = true, on = true, yes = true, ["true"] = true })[(cache.variable(variable) or ""):lower()]
-end
 
 local function check_relative(what, path)
   local inside = type(path) == "string"
@@ -27,134 +22,96 @@ local function is_repository(name)
   return #name <= 200 and short:find("^[%w_][%w_.-]*$") and not name:find("%.%.") and not name:find("%-%-")
 end
 
-local function escaped(text, unsafe)
-  return (text:gsub(unsafe, function(byte)
-    return ("%%%02X"):format(byte:byte())
-  end))
+---What the hub has said of one revision of a model.
+---@class tycho.hub.Lookup
+---@field commit? string Where the revision points.
+---@field served? string The commit of the files given so far.
+---@field failed? boolean A request got no answer of use, so what the cache knows is taken without another.
+---@field unreachable? boolean Not even repeated requests got through.
+
+---The running `hub.snapshot` of each coroutine.
+---@type table<any, { refresh: boolean, lookups: table<string, tycho.hub.Lookup> }>
+local snapshots = setmetatable({}, { __mode = "k" })
+
+local function this_thread()
+  return coroutine.running() or "main"
 end
 
-local function url_of(args)
-  local endpoint = (cache.variable("HF_ENDPOINT") or "https://huggingface.co"):gsub("/+$", "")
-  check.that(
-    endpoint:find("^https?://[^/]"),
-    "HF_ENDPOINT",
-    "an address that starts with https:// or http://",
-    endpoint
-  )
-  local revision, name = escaped(args.revision, "[^%w._-]"), escaped(args.filename, "[^%w._/-]")
-  return ("%s/%s/resolve/%s/%s"):format(endpoint, args.name, revision, name)
-end
-
-local function read_token()
-  local token = cache.variable("HF_TOKEN") or cache.first_word(cache.token_path())
-  if token and token:find("[^!-~]") then
-    check.fail("ty.hub: HF_TOKEN holds a space or a character that no token has; set it again")
+---@param known string|false|nil What the cache says of the file.
+---@param lookup tycho.hub.Lookup
+local function from_hub(args, repository, known, lookup)
+  local remote = require("tycho.hub.remote")
+  local has_fallback = known or known == false and args.optional
+  local reply, commit, wanted = remote.look_up(args, has_fallback)
+  if commit and commit ~= (lookup.served or commit) then -- the branch has moved; do not mix two commits
+    args.revision = lookup.served
+    reply, commit, wanted = remote.look_up(args, has_fallback)
   end
-  return token
-end
-
-local function is_transient(reply)
-  local refused = reply.status >= 400 and reply.status < 500 and reply.status ~= 408 and reply.status ~= 429
-  return not refused and not reply.fault and (reply.failure ~= nil or reply.status >= 400)
-end
-
-local function retrying(retries, try)
-  local reply = try()
-  for turn = 1, retries do
-    if not is_transient(reply) then
-      break
-    end
-    cache.pause(math.min(2 ^ turn / 4, 8))
-    reply = try()
-  end
-  return reply
-end
-
-local function fail(args, reply)
-  local code = reply.headers and reply.headers["x-error-code"]
-  local reason
-  if code == "EntryNotFound" or code == "RevisionNotFound" then
-    reason = ("the model has no %s; see its list of files on the hub"):format(
-      code == "EntryNotFound" and "such file" or "revision " .. args.revision
-    )
-  elseif reply.status == 401 or reply.status == 403 or reply.status == 404 then
-    reason = ("there is no such model, file or folder (HTTP %d); "):format(reply.status)
-      .. "check the spelling, and set HF_TOKEN if the model is private or gated"
-  elseif reply.fault == "disk" then
-    reason = reply.failure .. "; free some space, or set HF_HOME to another folder"
-  elseif reply.fault == "certificate" then
-    reason = reply.failure .. "; install ca-certificates, or set SSL_CERT_FILE"
-  elseif reply.status == 0 then
-    reason = reply.failure
-      .. "; check the network and HF_ENDPOINT, or give a local folder in place of the name"
-  else
-    reason = (reply.status >= 300 and "the hub answered HTTP " .. reply.status or reply.failure)
-      .. "; try again, and the download will resume"
-  end
-  check.fail("ty.hub: cannot get %s of %s: %s", args.filename, args.name, reason)
-end
-
----Asks for the file's commit, hash and size. Large files announce theirs in the redirect to their store.
-local function look_up(url, token)
-  local commit
-  local function has_facts(reply)
-    commit = commit or reply.headers["x-repo-commit"]
-    return reply.headers["x-linked-etag"] and reply.headers["x-linked-size"]
-  end
-  local reply = require("tycho.hub.http").request({ url = url, token = token, on_redirect = has_facts })
-  has_facts(reply)
-  local headers = reply.headers
-  local tag = (headers["x-linked-etag"] or headers.etag or ""):gsub("^W/", ""):gsub('"', "")
-  local size = (headers["x-linked-size"] or headers["content-length"] or ""):match(
-    "^%d%d?%d?%d?%d?%d?%d?%d?%d?%d?%d?%d?%d?$"
-  )
-  return reply,
-    cache.hash(commit, 40),
-    { url = url, hash = cache.hash(tag, 64) or cache.hash(tag, 40), size = tonumber(size) }
-end
-
-local function from_hub(args, shelf, cached)
-  local url, token, commit, wanted = url_of(args), read_token(), nil, {}
-  local reply = retrying(cached and 0 or args.retries, function()
-    local answer
-    answer, commit, wanted = look_up(url, token)
-    return answer
-  end)
-  if reply.failure or reply.status >= 400 then
-    if reply.status ~= 404 and cached then
-      return cached
-    elseif args.optional and (reply.status == 404 or shelf:commit_of(args.revision)) then
-      return nil -- without an answer, the cache is all there is
-    end
-    fail(args, reply)
-  elseif not (commit and wanted.hash and wanted.size) then
-    check.fail(
-      "ty.hub: %s did not answer with a commit, a hash and a size, as a hub does; check HF_ENDPOINT",
-      url
-    )
-  end
-  ---@cast commit string
-  local shown = wanted.size >= SMALLEST_WITH_BAR and not is_set("HF_HUB_DISABLE_PROGRESS_BARS")
-  shelf:ensure(wanted, function(path)
-    reply = retrying(args.retries, function()
-      return require("tycho.hub.blob").fetch(path, wanted, token, shown and args.filename or nil)
+  lookup.commit = commit or lookup.commit
+  if commit and wanted then
+    local path = repository:ensure(commit, args.filename, wanted, function(blob)
+      remote.fetch(args, wanted, blob)
     end)
-    if reply.failure or reply.status >= 300 then
-      fail(args, reply)
+    repository:set_commit(args.revision, commit)
+    lookup.served = commit
+    return path
+  elseif remote.says_absent(reply) then
+    if lookup.commit then
+      repository:mark_absent(lookup.commit, args.filename)
     end
-  end)
-  return shelf:link(args.revision, commit, args.filename, wanted.hash)
+    return not args.optional and remote.fail(args, reply) or nil
+  elseif has_fallback and reply.status ~= 404 then
+    lookup.failed, lookup.served = true, repository:commit_of(args.revision)
+    return known or nil
+  end
+  -- With no network at all the cache is the whole model, as it is offline. Any answer shows that there is one.
+  lookup.unreachable = reply.status == 0 and not reply.fault and not lookup.commit
+  if not (args.optional and lookup.unreachable and repository:commit_of(args.revision)) then
+    remote.fail(args, reply)
+  end
+  lookup.failed = true
+end
+
+local function from_cache_or_hub(args)
+  local repository, snapshot, lookup = cache.repository(args.name), snapshots[this_thread()], {}
+  if snapshot then
+    local key = repository.folder .. "@" .. args.revision
+    lookup = snapshot.lookups[key] or lookup
+    snapshot.lookups[key] = lookup
+  end
+  local commit = lookup.commit or repository:commit_of(args.revision)
+  local known = repository:find(commit, args.filename)
+  local is_current = commit == args.revision
+    or lookup.commit
+    or lookup.failed
+    or snapshot and not snapshot.refresh
+  local offline = settings.flag("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE")
+  if known and (is_current or offline) then
+    lookup.served = commit
+    return known
+  elseif args.optional and (known == false and is_current or offline or commit and lookup.unreachable) then
+    return nil
+  elseif offline then
+    check.fail(
+      "ty.hub: %s of %s is not in %s; unset %s to download it",
+      args.filename,
+      args.name,
+      repository.folder,
+      offline
+    )
+  end
+  return from_hub(args, repository, known, lookup)
 end
 
 local read = check.signature(
   "ty.hub.download",
-  "name filename * revision? retries? optional?",
+  "name filename * revision? retries? optional? token?",
   { revision = "main", retries = 4 }
 )
 
 ---The path of one of a model's files, downloaded unless the cache has it. `name` is "owner/model" or a local
 ---folder. With `optional`, a file that the model lacks gives nil and not an error.
----@param ... any name, filename, { revision, retries, optional }
+---@param ... any name, filename, { revision, retries, optional, token }
 ---@return string? path
 function hub.download(...)
   local args = read(...)
@@ -162,6 +119,8 @@ function hub.download(...)
   check_relative("filename", args.filename)
   check_relative("revision", args.revision)
   check.natural("ty.hub: retries", args.retries)
+  local is_token = args.token == nil or type(args.token) == "string" or type(args.token) == "boolean"
+  check.that(is_token, "ty.hub: token", "text or a boolean", args.token)
   if native.describe_path(args.name) == "folder" then
     local path = args.name .. "/" .. args.filename
     if native.describe_path(path) == "file" then
@@ -177,20 +136,35 @@ function hub.download(...)
     'a folder that exists, or a model such as "owner/model"',
     args.name
   )
+  return from_cache_or_hub(args)
+end
 
-  local shelf = cache.shelf(args.name)
-  local cached = shelf:find(args.revision, args.filename)
-  if not (is_set("HF_HUB_OFFLINE") or cached and cache.hash(args.revision, 40)) then
-    return from_hub(args, shelf, cached)
-  elseif not cached and not args.optional then
-    check.fail(
-      "ty.hub: %s of %s is not in %s; unset HF_HUB_OFFLINE to download it",
-      args.filename,
-      args.name,
-      shelf.folder
-    )
+local read_snapshot = check.signature("ty.hub.snapshot", "fn * refresh?", { refresh = true })
+
+local function leave_snapshot(thread, ok, ...)
+  snapshots[thread] = nil
+  if not ok then
+    error((...), 0)
   end
-  return cached
+  return ...
+end
+
+---Calls `fn` and gives its results. Meanwhile the hub is asked only once where a model's branch points, so the
+---files of a cached model cost one request together, or with `refresh = false` none.
+---
+---    local config, weights = ty.hub.snapshot(function()
+---      return ty.hub.read_json(name, "config.json"), ty.hub.download(name, "model.safetensors")
+---    end)
+---@param ... any fn, { refresh }
+---@return any ...
+function hub.snapshot(...)
+  local args, thread = read_snapshot(...), this_thread()
+  check.callable("ty.hub.snapshot: fn", args.fn)
+  if snapshots[thread] then
+    return args.fn()
+  end
+  snapshots[thread] = { refresh = args.refresh, lookups = {} }
+  return leave_snapshot(thread, pcall(args.fn))
 end
 
 ---The text of one of a model's files, without any byte-order mark, and its path. Arguments as for `download`.

@@ -76,7 +76,7 @@ end
 -- Links are followed. A model that is itself a link may have its data beside either end. In the hub's cache,
 -- large files are links into a store that all repositories share.
 local function lies_beside(model, path)
-  local hub = require("tycho.hub.cache").root()
+  local hub = require("tycho.hub.settings").cache_folder()
   return lies_in(folder_of(model), path)
     or lies_in(folder_of(real_path(model) or model), path)
     or lies_in(hub, model) and lies_in(hub, path)

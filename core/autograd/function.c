@@ -33,7 +33,7 @@ static ty_scope *new_scope(ty_builder *builder, ty_dtype type)
     ty_scope *scope = builder ? ty_pool_calloc(1, sizeof *scope) : NULL;
     if (scope) {
         scope->builder = builder;
-        scope->real = TY_MAX(type, TY_FLOAT32);
+        scope->real = ty_promote(type, TY_FLOAT32);
     }
     return scope;
 }
@@ -108,7 +108,7 @@ static void compile(ty_function *function)
 
 ty_function *ty_compile_formula(ty_formula *formula, ty_dtype type)
 {
-    _Atomic(ty_function *) *place = &formula->compiled[(type >= TY_FLOAT32) + (type == TY_FLOAT64)];
+    _Atomic(ty_function *) *place = &formula->compiled[type == TY_FLOAT64 ? 2 : type == TY_FLOAT32];
     ty_function *function = atomic_load_explicit(place, memory_order_acquire);
     if (function || ty_failure())
         return function;

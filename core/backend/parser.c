@@ -79,7 +79,7 @@ static ty_dtype joined_type(const ty_scope *scope, const ty_term *terms, int cou
     bool needs_float = false;
     for (int i = 0; i < count; i++)
         if (terms[i].value >= 0)
-            type = TY_MAX(type, ty_type_of(scope->builder, terms[i].value));
+            type = ty_promote(type, ty_type_of(scope->builder, terms[i].value));
         else
             needs_float |= !(fabs(terms[i].number) <= 0x1p63 && terms[i].number == floor(terms[i].number));
     return needs_float && type == TY_INT64 ? scope->real : type;
@@ -315,7 +315,8 @@ static ty_term parse_call(parser *p, word name)
         if ((opcode == TY_DETACH || ty_is_reduction(opcode)) && is(name, ty_opcode_name(opcode)))
             return emit(scope, opcode, type, 0, terms, 1);
     if (count == 1 && (is(name, "real") || is(name, "int")))
-        return (ty_term){typed(scope, terms[0], is(name, "int") ? TY_INT64 : TY_MAX(type, scope->real)), 0};
+        return (ty_term){typed(scope, terms[0], is(name, "int") ? TY_INT64 : ty_promote(type, scope->real)),
+                         0};
     if (count == 2 && is(name, "random_bits"))
         return emit(scope, TY_RANDOM, TY_INT64, 0, terms, 2);
     if (count == 2 && is(name, "uniform"))

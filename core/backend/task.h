@@ -52,6 +52,10 @@ typedef struct ty_backend {
     bool (*supports[TY_KERNEL_COUNT])(const ty_task *);
     /* Compiles, in parallel, what warm-ups on this thread found missing. May be NULL. */
     ty_status (*finish_warm_up)(ty_device *);
+    /* Rewrites of a graph that pay only on this backend, up to one without `run`. May be NULL. */
+    const struct ty_pass *passes;
+    /* The columns of zeros that b should gain for a faster [m, k] x [k, n] and its gradients. May be NULL. */
+    int64_t (*matmul_padding)(ty_dtype, int64_t m, int64_t k, int64_t n);
 } ty_backend;
 
 struct ty_entry;

@@ -9,7 +9,9 @@
 #include "cuda/blas/large.h"
 #include "cuda/blas/matmul.h"
 #include "cuda/blas/matvec.h"
+#include "cuda/blas/padded.h"
 #include "cuda/dnn/dnn.h"
+#include "cuda/passes/passes.h"
 #include "cuda/sequence/sequence.h"
 #include "cuda/window/window.h"
 
@@ -37,12 +39,14 @@ const ty_backend ty_cuda_backend = {
     .supports[TY_KERNEL_NORMED_MATMUL] = ty_matvec_suits,
     .supports[TY_KERNEL_SUMMED_MATMUL] = ty_large_matmul_suits,
     .supports[TY_KERNEL_CONV] = ty_cuda_conv_supports,
-    .finish_warm_up = ty_cuda_finish_warm_up,
     .supports[TY_KERNEL_ATTENTION] = ty_cuda_attention_supports,
     .supports[TY_KERNEL_ATTENTION_GRAD] = ty_cuda_attention_supports,
     .supports[TY_KERNEL_APPENDING_ATTENTION] = ty_decoding_suits,
     .supports[TY_KERNEL_RECURRENCE] = ty_cuda_recurrence_supports,
     .supports[TY_KERNEL_RNN] = ty_cuda_rnn_supports,
+    .finish_warm_up = ty_cuda_finish_warm_up,
+    .passes = ty_cuda_passes,
+    .matmul_padding = ty_cuda_matmul_padding,
 };
 
 ty_cuda_library *const ty_cuda_libraries[] = {

@@ -284,6 +284,7 @@ const ty_driver ty_cuda_driver = {
     .stream_wait = stream_wait,
     .host_wait = host_wait,
     .seconds_between = seconds_between,
+    .capture_name = "CUDA graph",
     .begin_capture = begin_capture,
     .end_capture = end_capture,
     .replay = replay,

@@ -45,6 +45,7 @@ typedef struct {
     ty_status (*end_capture)(ty_device *, ty_stream *, ty_captured_work **);
     ty_status (*replay)(ty_device *, ty_captured_work *, ty_stream *);
     void (*destroy_capture)(ty_device *, ty_captured_work *);
+    const char *capture_name; /* what users know a capture as */
 } ty_driver;
 
 struct ty_device {

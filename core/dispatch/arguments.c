@@ -120,14 +120,13 @@ static bool take_reals(ty_value *value, ty_value *single)
 
 static bool take_dtype(bool from_c, ty_value *value)
 {
-    for (ty_dtype dtype = TY_BOOL; dtype < TY_DTYPE_COUNT; dtype++)
+    TY_EACH_DTYPE (dtype)
         if (value->kind == TY_TEXT ? strcmp(value->text, ty_dtype_name(dtype)) == 0
                                    : from_c && value->kind == TY_INTEGER && value->integer == dtype)
             *value = ty_dtype_value(dtype);
     if (from_c && value->kind == TY_INTEGER && value->integer == TY_NO_DTYPE)
         *value = TY_DEFAULT;
-    return value->kind == TY_NONE ||
-           (value->kind == TY_DTYPE && value->dtype > 0 && value->dtype < TY_DTYPE_COUNT);
+    return value->kind == TY_NONE || (value->kind == TY_DTYPE && ty_is_dtype(value->dtype));
 }
 
 /* Gives a value the kind that its parameter promises. Dimensions and devices are resolved later. */

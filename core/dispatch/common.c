@@ -2,12 +2,6 @@
 
 #include <math.h>
 
-/* Booleans, then integers, then floats. */
-static int category(ty_dtype dtype)
-{
-    return (dtype >= TY_BOOL) + (dtype > TY_BOOL) + ty_is_float(dtype);
-}
-
 static ty_dtype dtype_of_number(ty_value number)
 {
     if (number.kind == TY_REAL) /* Lua's -0 is whole, but must travel as a real to keep its sign */
@@ -26,7 +20,7 @@ ty_dtype ty_promote_values(const ty_value *values, int count)
     }
     ty_dtype dtype = tier[0];
     for (int at = 1; at < 3; at++)
-        if (category(tier[at]) > category(dtype))
+        if (ty_traits_of(tier[at])->category > ty_traits_of(dtype)->category)
             dtype = tier[at];
     return dtype;
 }
@@ -97,7 +91,7 @@ ty_status ty_require_same_dtype(const ty_tensor *a, const char *what_a, const ty
 
 ty_status ty_require_castable(ty_dtype result, const ty_tensor *into)
 {
-    if (category(result) <= category(into->dtype))
+    if (ty_traits_of(result)->category <= ty_traits_of(into->dtype)->category)
         return ty_failure();
     return ty_fail(TY_ERR_DTYPE, "cannot write a %s result into %s", ty_dtype_name(result),
                    ty_describe(into).text);

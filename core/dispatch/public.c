@@ -68,7 +68,7 @@ ty_status ty_tensor_create(const void *data, ty_dtype dtype, const int64_t *shap
     if (!is_given(out, "out"))
         return leave(mark);
     *out = NULL;
-    if (dtype < TY_BOOL || dtype >= TY_DTYPE_COUNT)
+    if (!ty_is_dtype(dtype))
         return ty_fail(TY_ERR_DTYPE, "%d is not a dtype", (int)dtype);
     ty_device *place = NULL;
     if (!is_given(device, "the device") || (rank != 0 && !is_given(shape, "the shape")) ||

@@ -3,6 +3,8 @@
  *     mpicc -O2 -shared -fPIC -Icore -Icore/include core/dist/mpi_plugin.c -o libtycho_mpi.so */
 #include "dist/mpi_plugin.h"
 
+#include "tensor/dtype.h"
+
 #include <mpi.h>
 #include <stdlib.h>
 
@@ -29,10 +31,10 @@ static ty_combiner *combine;
 // NOLINTNEXTLINE(readability-non-const-parameter): MPI fixes the signature
 static void combine_tagged(void *from, void *into, int *count, MPI_Datatype *type)
 {
-    for (int dtype = TY_FLOAT16; dtype <= TY_FLOAT64; dtype++)
-        for (int combination = 0; combination < COMBINATIONS; combination++)
+    TY_EACH_DTYPE (dtype)
+        for (int combination = 0; ty_is_float(dtype) && combination < COMBINATIONS; combination++)
             if (tagged[dtype][combination] == *type)
-                combine(from, into, *count, (ty_dtype)dtype, (ty_combination)combination);
+                combine(from, into, *count, dtype, (ty_combination)combination);
 }
 
 static MPI_Datatype type_of(ty_dtype dtype)
@@ -83,9 +85,9 @@ static int join(ty_world *world, ty_combiner *combiner)
     TRY(MPI_Comm_dup(control, &data));
     combine = combiner;
     TRY(MPI_Op_create(combine_tagged, 1, &tagged_operation));
-    for (int dtype = TY_FLOAT16; dtype <= TY_FLOAT64; dtype++)
-        for (int combination = 0; combination < COMBINATIONS; combination++) {
-            TRY(MPI_Type_contiguous(1, type_of((ty_dtype)dtype), &tagged[dtype][combination]));
+    TY_EACH_DTYPE (dtype)
+        for (int combination = 0; ty_is_float(dtype) && combination < COMBINATIONS; combination++) {
+            TRY(MPI_Type_contiguous(1, type_of(dtype), &tagged[dtype][combination]));
             TRY(MPI_Type_commit(&tagged[dtype][combination]));
         }
     TRY(MPI_Comm_rank(control, &own_rank));
@@ -107,8 +109,7 @@ static int gather_sizes(int own, int *all)
 static int begin(const ty_collective *c, MPI_Request *request)
 {
     const MPI_Op operations[COMBINATIONS] = {MPI_SUM, MPI_PROD, MPI_MAX, MPI_MIN};
-    bool is_half = c->dtype == TY_FLOAT16 || c->dtype == TY_BFLOAT16;
-    bool is_tagged = is_half || (c->dtype >= TY_FLOAT32 && c->combination >= TY_COMBINE_MAX);
+    bool is_tagged = ty_is_half(c->dtype) || (ty_is_float(c->dtype) && c->combination >= TY_COMBINE_MAX);
     MPI_Datatype type = is_tagged ? tagged[c->dtype][c->combination] : type_of(c->dtype);
     MPI_Op operation = is_tagged ? tagged_operation : operations[c->combination];
     int count = (int)c->count;

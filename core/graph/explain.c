@@ -27,9 +27,11 @@ void ty_explain_replay(const ty_replay *replay, ty_text *text)
         planned += replay->arena_bytes[slot];
     for (int stream = 0; stream < TY_STREAMS; stream++)
         scratch += replay->scratch[stream] ? replay->scratch[stream]->bytes : 0;
-    ty_append(text, "%d kernel%s from %d recorded%s; planned memory %s", graph->count,
-              graph->count == 1 ? "" : "s", graph->recorded, replay->capturer ? ", as one CUDA graph" : "",
-              ty_format_bytes(planned).text);
+    ty_append(text, "%d kernel%s from %d recorded", graph->count, graph->count == 1 ? "" : "s",
+              graph->recorded);
+    if (replay->capturer)
+        ty_append(text, ", as one %s", replay->capturer->driver->capture_name);
+    ty_append(text, "; planned memory %s", ty_format_bytes(planned).text);
     if (scratch)
         ty_append(text, " and %s of workspace", ty_format_bytes(scratch).text);
     for (int at = 0; at < graph->count; at++) {

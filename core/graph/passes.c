@@ -1,13 +1,42 @@
 #include "graph/passes.h"
 
+static bool uses_backend(const ty_graph *graph, const ty_backend *backend)
+{
+    for (int at = 0; at < graph->count; at++)
+        if (graph->order[at] && graph->order[at]->task.device->backend == backend)
+            return true;
+    return false;
+}
+
+static bool is_first_with_its_backend(const ty_device *device)
+{
+    for (int slot = 0; slot < device->slot; slot++)
+        if (ty_opened_device(slot) && ty_opened_device(slot)->backend == device->backend)
+            return false;
+    return true;
+}
+
+static void run_offered_passes(ty_graph *graph, ty_pass_stage stage)
+{
+    for (int slot = 0; slot < TY_MAX_DEVICES; slot++) {
+        const ty_device *device = ty_opened_device(slot);
+        if (!device || !device->backend->passes || !is_first_with_its_backend(device) ||
+            !uses_backend(graph, device->backend))
+            continue;
+        for (const ty_pass *pass = device->backend->passes; pass->run; pass++)
+            if (pass->stage == stage)
+                pass->run(graph);
+    }
+}
+
 ty_status ty_optimise_graph(ty_graph *graph)
 {
     ty_remove_dead_work(graph);
     ty_remove_copies(graph);
     ty_remove_repeated_work(graph);
-    ty_restate_pools(graph);
+    run_offered_passes(graph, TY_BEFORE_EPILOGUES);
     ty_fold_activations(graph);
-    ty_fold_decoding(graph);
+    run_offered_passes(graph, TY_BEFORE_FUSION);
     ty_remove_dead_work(graph);
     /* Element-wise chains come first, so that inlining weighs whole chains. */
     ty_fuse_loops(graph, false);
@@ -15,12 +44,10 @@ ty_status ty_optimise_graph(ty_graph *graph)
     ty_remove_dead_work(graph);
     ty_fuse_loops(graph, true);
     ty_remove_dead_work(graph);
-    ty_fold_column_sums(graph);
-    ty_fold_moments(graph);
+    run_offered_passes(graph, TY_AFTER_FUSION);
     ty_fold_leftovers(graph);
-    ty_pack_masks(graph);
-    ty_batch_loops(graph);
+    run_offered_passes(graph, TY_AFTER_EPILOGUES);
     ty_compact_graph(graph);
-    ty_mark_read_only(graph);
+    run_offered_passes(graph, TY_ONCE_FINAL);
     return ty_failure();
 }

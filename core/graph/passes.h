@@ -4,7 +4,22 @@
 
 #include "graph/loops.h"
 
-/* Runs the passes below. */
+/* Where, among the passes below, one that a backend offers runs. */
+typedef enum {
+    TY_BEFORE_EPILOGUES, /* dead and repeated work is gone */
+    TY_BEFORE_FUSION,    /* matmuls have their activations; each loop is still one operator's */
+    TY_AFTER_FUSION,
+    TY_AFTER_EPILOGUES, /* matmuls have taken all that they can */
+    TY_ONCE_FINAL,      /* to annotate steps, not to change what they read or write */
+} ty_pass_stage;
+
+/* It is given each graph that has a step of its backend, and must leave other backends' steps alone. */
+typedef struct ty_pass {
+    ty_pass_stage stage;
+    void (*run)(ty_graph *);
+} ty_pass;
+
+/* Runs the passes below, and those that the graph's backends offer. */
 ty_status ty_optimise_graph(ty_graph *graph);
 
 void ty_remove_dead_work(ty_graph *graph);
@@ -14,23 +29,9 @@ void ty_remove_copies(ty_graph *graph);
 void ty_fold_activations(ty_graph *graph);
 /* Hands matmuls the sums and casts that no loop took. */
 void ty_fold_leftovers(ty_graph *graph);
-/* Hands matmuls of a few rows the norm in front, and attention the writes to its cache. */
-void ty_fold_decoding(ty_graph *graph);
-/* Tells matmuls and attention which operands no other step writes. */
-void ty_mark_read_only(ty_graph *graph);
-/* Hands pointwise convolutions the sums that a batch norm takes of their results. */
-void ty_fold_moments(ty_graph *graph);
 /* Repeats cheap loops inside their readers where that moves fewer bytes. */
 void ty_inline_loops(ty_graph *graph);
 /* Joins loops that pass data on or read the same data. */
 void ty_fuse_loops(ty_graph *graph, bool across_reductions);
-/* Hands loops over rows the sums of their columns. */
-void ty_fold_column_sums(ty_graph *graph);
-/* Passes on a bit for each element that is only compared with a constant. */
-void ty_pack_masks(ty_graph *graph);
-/* Turns pooling into loops where it can. */
-void ty_restate_pools(ty_graph *graph);
-/* Runs like loops over many parameters, or their gradients, as one kernel. */
-void ty_batch_loops(ty_graph *graph);
 
 #endif

@@ -78,7 +78,7 @@ static ty_status run_step(const ty_replay *replay, const ty_step *step, ty_strea
 {
     const ty_storage *scratch = replay->scratch[step->stream];
     ty_execution execution = {step->task.device, stream};
-    execution.replayed = replay->capturer || ty_is_cpu(step->task.device);
+    execution.replayed = replay->capturer || !step->task.device->driver->begin_capture;
     execution.scratch = scratch ? scratch->data : NULL;
     execution.scratch_capacity = scratch ? scratch->bytes : 0;
     return ty_execute(&step->task, &execution);

@@ -9,7 +9,7 @@
 /* Starts zeroed, but for the graph. */
 typedef struct {
     ty_graph graph;
-    ty_device *capturer; /* the GPU that replays a capture, or NULL for the flat loop */
+    ty_device *capturer; /* the device that replays a capture, or NULL for the flat loop */
     ty_storage *arena[TY_MAX_DEVICES];
     size_t arena_bytes[TY_MAX_DEVICES];
     ty_storage *scratch[TY_STREAMS];

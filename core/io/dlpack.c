@@ -23,7 +23,7 @@ static DLDataType element_type(ty_dtype dtype)
 
 static ty_dtype find_dtype(DLDataType type)
 {
-    for (ty_dtype dtype = TY_BOOL; dtype < TY_DTYPE_COUNT; dtype++)
+    TY_EACH_DTYPE (dtype)
         if (element_type(dtype).code == type.code && element_type(dtype).bits == type.bits && type.lanes == 1)
             return dtype;
     return TY_NO_DTYPE;

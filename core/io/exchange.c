@@ -37,7 +37,7 @@ static void give_back(void *owner)
 
 static ty_status read_view(const ty_memory *memory, ty_view *view)
 {
-    if (memory->dtype < TY_BOOL || memory->dtype >= TY_DTYPE_COUNT)
+    if (!ty_is_dtype(memory->dtype))
         return ty_fail(TY_ERR_DTYPE, "%d is not a dtype", (int)memory->dtype);
     if (memory->rank > 0 && !memory->shape)
         return ty_fail(TY_ERR_ARGUMENT, "the shape is NULL");

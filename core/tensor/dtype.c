@@ -5,20 +5,14 @@
 #include <math.h>
 #include <string.h>
 
-static const char *const names[TY_DTYPE_COUNT] = {
-    "none", "bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64"};
-
-const char *ty_dtype_name(ty_dtype dtype)
-{
-    return names[dtype];
-}
-
 ty_status ty_find_dtype(const char *name, ty_dtype *out)
 {
-    for (*out = TY_BOOL; *out < TY_DTYPE_COUNT; (*out)++)
-        if (strcmp(name, names[*out]) == 0)
-            return TY_OK;
     *out = TY_NO_DTYPE;
+    TY_EACH_DTYPE (dtype)
+        if (strcmp(name, ty_dtype_name(dtype)) == 0)
+            *out = dtype;
+    if (*out)
+        return TY_OK;
     return ty_fail(
         TY_ERR_DTYPE,
         "unknown dtype \"%.40s\"; the dtypes are float32, float64, float16, bfloat16, int64, int32, "
@@ -26,13 +20,28 @@ ty_status ty_find_dtype(const char *name, ty_dtype *out)
         name);
 }
 
+/* Whether `wide` has each value of `narrow`, which is of the same category. */
+static bool holds(const ty_dtype_traits *wide, const ty_dtype_traits *narrow)
+{
+    return wide->digits >= narrow->digits && wide->largest >= narrow->largest &&
+           wide->is_signed >= narrow->is_signed;
+}
+
 ty_dtype ty_promote(ty_dtype a, ty_dtype b)
 {
-    ty_dtype low = TY_MIN(a, b);
-    ty_dtype high = TY_MAX(a, b);
-    if (low == TY_UINT8 && high == TY_INT8)
-        return TY_INT16;
-    return low == TY_FLOAT16 && high == TY_BFLOAT16 ? TY_FLOAT32 : high;
+    const ty_dtype_traits *left = ty_traits_of(a), *right = ty_traits_of(b);
+    if (a == b || left->category != right->category)
+        return left->category > right->category ? a : b;
+    if (holds(left, right) || holds(right, left))
+        return holds(left, right) ? a : b;
+    ty_dtype best = TY_NO_DTYPE;
+    TY_EACH_DTYPE (dtype) {
+        const ty_dtype_traits *wide = ty_traits_of(dtype);
+        if (wide->category == left->category && holds(wide, left) && holds(wide, right) &&
+            (!best || ty_dtype_size(dtype) < ty_dtype_size(best)))
+            best = dtype;
+    }
+    return best;
 }
 
 typedef union {

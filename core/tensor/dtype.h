@@ -1,37 +1,86 @@
-/* Element types: sizes, names, promotion, and single elements on the host. */
+/* Element types: their traits, promotion, and single elements on the host. */
 #ifndef TY_TENSOR_DTYPE_H
 #define TY_TENSOR_DTYPE_H
 
 #include "base/status.h"
 
+#include <float.h>
+
+/* In promotion, a later category holds the values of an earlier one: complex numbers would come last. */
+typedef enum { TY_NO_CATEGORY, TY_BOOLEANS, TY_WHOLE_NUMBERS, TY_REAL_NUMBERS } ty_dtype_category;
+
+typedef struct {
+    char name[12];
+    ty_dtype_category category;
+    ty_dtype math;         /* the type that arithmetic on it is done in */
+    uint16_t block_bytes;  /* a block is the least that memory can hold of it: */
+    uint16_t block_length; /* this many elements, which is 1 unless they share a scale */
+    uint8_t digits;        /* of precision, in bits, without the sign */
+    bool is_signed;
+    double largest; /* finite value */
+} ty_dtype_traits;
+
+/* All that the core knows of a dtype's nature. The order of ty_dtype, which is promised, means nothing. */
+static inline const ty_dtype_traits *ty_traits_of(ty_dtype dtype)
+{
+    // clang-format off
+    static const ty_dtype_traits traits[TY_DTYPE_COUNT] = {
+        [TY_NO_DTYPE] = {"none",     TY_NO_CATEGORY,   TY_INT64,   0, 1,  0, false, 0},
+        [TY_BOOL]     = {"bool",     TY_BOOLEANS,      TY_INT64,   1, 1,  1, false, 1},
+        [TY_UINT8]    = {"uint8",    TY_WHOLE_NUMBERS, TY_INT64,   1, 1,  8, false, UINT8_MAX},
+        [TY_INT8]     = {"int8",     TY_WHOLE_NUMBERS, TY_INT64,   1, 1,  7, true,  INT8_MAX},
+        [TY_INT16]    = {"int16",    TY_WHOLE_NUMBERS, TY_INT64,   2, 1, 15, true,  INT16_MAX},
+        [TY_INT32]    = {"int32",    TY_WHOLE_NUMBERS, TY_INT64,   4, 1, 31, true,  INT32_MAX},
+        [TY_INT64]    = {"int64",    TY_WHOLE_NUMBERS, TY_INT64,   8, 1, 63, true,  (double)INT64_MAX},
+        [TY_FLOAT16]  = {"float16",  TY_REAL_NUMBERS,  TY_FLOAT32, 2, 1, 11, true,  65504},
+        [TY_BFLOAT16] = {"bfloat16", TY_REAL_NUMBERS,  TY_FLOAT32, 2, 1,  8, true,  0x1.fep127},
+        [TY_FLOAT32]  = {"float32",  TY_REAL_NUMBERS,  TY_FLOAT32, 4, 1, 24, true,  FLT_MAX},
+        [TY_FLOAT64]  = {"float64",  TY_REAL_NUMBERS,  TY_FLOAT64, 8, 1, 53, true,  DBL_MAX},
+    };
+    // clang-format on
+    return &traits[dtype];
+}
+
+/* Whether a number from outside names a dtype. */
+static inline bool ty_is_dtype(int64_t number)
+{
+    return number > TY_NO_DTYPE && number < TY_DTYPE_COUNT;
+}
+
+#define TY_EACH_DTYPE(dtype) for (ty_dtype dtype = TY_NO_DTYPE + 1; (dtype) < TY_DTYPE_COUNT; (dtype)++)
+
+/* The bytes of one element, for a dtype whose blocks have one. */
 static inline size_t ty_dtype_size(ty_dtype dtype)
 {
-    static const uint8_t sizes[TY_DTYPE_COUNT] = {0, 1, 1, 1, 2, 4, 8, 2, 2, 4, 8};
-    return sizes[dtype];
+    return ty_traits_of(dtype)->block_bytes;
 }
 
 static inline bool ty_is_float(ty_dtype dtype)
 {
-    return dtype >= TY_FLOAT16;
+    return ty_traits_of(dtype)->category == TY_REAL_NUMBERS;
 }
 
 static inline bool ty_is_half(ty_dtype dtype)
 {
-    return dtype == TY_FLOAT16 || dtype == TY_BFLOAT16;
+    return ty_is_float(dtype) && ty_dtype_size(dtype) == 2;
 }
 
 static inline bool ty_is_integer(ty_dtype dtype)
 {
-    return dtype >= TY_UINT8 && dtype <= TY_INT64;
+    return ty_traits_of(dtype)->category == TY_WHOLE_NUMBERS;
 }
 
-/* The type that arithmetic on `dtype` is done in: float32, float64 or int64. */
+/* float32, float64 or int64. */
 static inline ty_dtype ty_math_dtype(ty_dtype dtype)
 {
-    return dtype == TY_FLOAT64 ? TY_FLOAT64 : ty_is_float(dtype) ? TY_FLOAT32 : TY_INT64;
+    return ty_traits_of(dtype)->math;
 }
 
-const char *ty_dtype_name(ty_dtype dtype);
+static inline const char *ty_dtype_name(ty_dtype dtype)
+{
+    return ty_traits_of(dtype)->name;
+}
+
 ty_status ty_find_dtype(const char *name, ty_dtype *out);
 /* The smallest type that holds both, as PyTorch chooses it. TY_NO_DTYPE gives way to anything. */
 ty_dtype ty_promote(ty_dtype a, ty_dtype b);

@@ -11,6 +11,12 @@
 enum { SHORTEST_SIDE = 256, LEAST_WORK = 1 << 28 };
 enum { VECTOR = 8, THREADS = 256 };
 
+int64_t ty_cuda_matmul_padding(ty_dtype dtype, int64_t m, int64_t k, int64_t n)
+{
+    enum { NARROWEST = 1024 };
+    return ty_is_half(dtype) && n >= NARROWEST && TY_MIN(m, k) >= SHORTEST_SIDE ? -n & (VECTOR - 1) : 0;
+}
+
 static bool is_aligned(const ty_operand *x)
 {
     int64_t steps =

@@ -5,6 +5,9 @@
 
 #include "backend/task.h"
 
+/* The backend's `matmul_padding`. What is still unaligned after it, the two below pad for one task. */
+int64_t ty_cuda_matmul_padding(ty_dtype dtype, int64_t m, int64_t k, int64_t n);
+
 bool ty_padded_matmul_suits(const ty_task *task);
 ty_status ty_run_padded_matmul(const ty_task *task, ty_execution *execution);
 

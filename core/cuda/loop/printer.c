@@ -54,9 +54,10 @@ void ty_print(ty_printer *printer, const char *format, ...)
 
 const char *ty_type_text(ty_dtype dtype)
 {
-    static const char *const names[TY_DTYPE_COUNT] = {"void",     "bool",    "uint8_t", "int8_t",
-                                                      "int16_t",  "int32_t", "int64_t", "float16",
-                                                      "bfloat16", "float",   "double"};
+    static const char *const names[TY_DTYPE_COUNT] = {
+        [TY_NO_DTYPE] = "void",     [TY_BOOL] = "bool",     [TY_UINT8] = "uint8_t", [TY_INT8] = "int8_t",
+        [TY_INT16] = "int16_t",     [TY_INT32] = "int32_t", [TY_INT64] = "int64_t", [TY_FLOAT16] = "float16",
+        [TY_BFLOAT16] = "bfloat16", [TY_FLOAT32] = "float", [TY_FLOAT64] = "double"};
     return names[dtype];
 }
 

@@ -1,5 +1,5 @@
 /* Running like loops as one EACH task: the casts of all weights, say, or of all their gradients. */
-#include "graph/passes.h"
+#include "cuda/passes/passes.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -111,8 +111,7 @@ void ty_batch_loops(ty_graph *graph)
 {
     for (int at = 0; at < graph->count && !ty_failure(); at++) {
         ty_step *step = graph->order[at];
-        /* The CPU starts a loop at no cost, and does best with each beside its reader. */
-        place where = step && !ty_is_cpu(step->task.device) ? place_of(step) : INSIDE;
+        place where = ty_is_cuda_step(step) ? place_of(step) : INSIDE;
         if (where != INSIDE)
             gather(graph, step, where);
     }

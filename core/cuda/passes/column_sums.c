@@ -1,7 +1,7 @@
 /* Handing the sums of columns to a loop over the rows of the same data, as a layer norm's gradient does with
  * those of its weight and bias. */
 #include "backend/builder.h"
-#include "graph/passes.h"
+#include "cuda/passes/passes.h"
 
 /* A smaller loop finds its data in the cache, and can run beside other work. */
 #define LARGE_LOOP (1 << 21)
@@ -9,7 +9,7 @@
 
 static bool is_matrix_loop(const ty_step *step, ty_dims reduced)
 {
-    if (!ty_is_loop(step) || ty_is_cpu(step->task.device))
+    if (!ty_is_loop(step) || !ty_is_cuda_step(step))
         return false;
     const ty_loop_parameters *loop = &step->task.as.loop;
     return loop->rank == 2 && loop->reduced == reduced && loop->program->stages &&

@@ -1,5 +1,5 @@
 /* Passes for steps that decode a token at a time, where each kernel costs more to start than to run. */
-#include "graph/passes.h"
+#include "cuda/passes/passes.h"
 
 #include <string.h>
 

@@ -2,7 +2,7 @@
  * the ReLU's result. The loop that writes the elements makes the test too, and packs eight answers in a byte.
  */
 #include "backend/builder.h"
-#include "graph/passes.h"
+#include "cuda/passes/passes.h"
 
 #define LARGE_LOOP (1 << 22) /* less is likely to be in the cache */
 
@@ -189,7 +189,7 @@ void ty_pack_masks(ty_graph *graph)
     ty_builder *builder = ty_new_builder();
     for (int at = 0; at < graph->count && !ty_failure(); at++) {
         ty_step *step = graph->order[at];
-        for (int i = 0; ty_is_loop(step) && !ty_is_cpu(step->task.device) && i < step->task.input_count; i++)
+        for (int i = 0; ty_is_loop(step) && ty_is_cuda_step(step) && i < step->task.input_count; i++)
             step = try_packing(graph, step, i, builder);
     }
     ty_pool_drain(mark);

@@ -1,7 +1,7 @@
 /* A batch norm's first pass, taken over by the pointwise convolution that writes its input. That convolution
  * is a matmul, and sums its results and their squares before they leave the chip. */
 #include "backend/builder.h"
-#include "graph/passes.h"
+#include "cuda/passes/passes.h"
 
 /* x[N, C, ...], channels-last, as [1, pixels, C]. */
 static ty_operand as_matrix(ty_operand x)

@@ -1,6 +1,6 @@
 /* Pooling whose windows tile the image is a loop, and as one it can be joined to the loops beside it. */
 #include "backend/parser.h"
-#include "graph/passes.h"
+#include "cuda/passes/passes.h"
 
 #define LARGEST_WINDOW 16
 
@@ -102,7 +102,7 @@ void ty_restate_pools(ty_graph *graph)
         ty_step *step = graph->order[at];
         bool pools =
             step && (step->task.kernel == TY_KERNEL_POOL || step->task.kernel == TY_KERNEL_POOL_GRAD);
-        if (pools && !ty_is_cpu(step->task.device))
+        if (pools && ty_is_cuda_step(step))
             restate(graph, step);
     }
 }

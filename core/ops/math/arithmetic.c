@@ -130,15 +130,12 @@ static ty_tensor *nan_to_num(const ty_value *arg)
     static ty_formula formula =
         FORMULA("nan_to_num", "x for_nan above below",
                 "y = where(isnan(x), for_nan, where(x == inf, above, where(x == -inf, below, x)))");
-    static const double largest[TY_DTYPE_COUNT] = {[TY_FLOAT16] = 65504,
-                                                   [TY_BFLOAT16] = 0x1.fep127,
-                                                   [TY_FLOAT32] = 0x1.fffffep127,
-                                                   [TY_FLOAT64] = 0x1.fffffffffffffp1023};
     ty_tensor *x = arg[0].tensor;
     if (!ty_is_float(x->dtype))
         return ty_copy(x, x->device, x->dtype, x->stride);
-    double above = arg[2].kind ? arg[2].real : largest[x->dtype];
-    double below = arg[3].kind ? arg[3].real : -largest[x->dtype];
+    double largest = ty_traits_of(x->dtype)->largest;
+    double above = arg[2].kind ? arg[2].real : largest;
+    double below = arg[3].kind ? arg[3].real : -largest;
     return apply(&formula, TY_VALUES(x, arg[1], above, below), 4);
 }
 

@@ -1,4 +1,4 @@
-/* Matmuls. */
+/* Matrix multiplication. */
 #include "ops/geometry.h"
 
 enum { A, B, BIAS, ADDEND, ALPHA, BETA };
@@ -44,7 +44,7 @@ static ty_operand dense_operand(ty_tensor *x)
 }
 
 /* For integers, and for an inner size of 0. */
-static ty_tensor *product_by_formula(const ty_value *arg)
+static ty_tensor *matmul_by_formula(const ty_value *arg)
 {
     static ty_formula formula = {"matmul", "a b", "y'", "y = sum(a * b)"};
     ty_tensor *a = arg[A].tensor;
@@ -64,7 +64,7 @@ static ty_tensor *batched_matmul(const ty_value *arg)
     ty_tensor *a = arg[A].tensor;
     ty_tensor *b = arg[B].tensor;
     if (!ty_is_float(a->dtype) || ty_size(a, -1) == 0)
-        return product_by_formula(arg);
+        return matmul_by_formula(arg);
     int64_t size[] = {ty_size(a, -3), ty_size(a, -2), ty_size(b, -1)};
     ty_tensor *y = ty_empty(a->device, a->dtype, size + 3 - a->rank, a->rank);
     ty_operand operand[TY_MATMUL_OPERANDS] = {[TY_MATMUL_A] = matrix_operand(a),
@@ -91,7 +91,7 @@ static ty_tensor *batched_matmul(const ty_value *arg)
 }
 
 /* alpha * left x right, lying in memory as `like` does, so that a weight's gradient needs no copy. */
-static ty_tensor *product_like(const ty_tensor *like, ty_tensor *left, ty_tensor *right, ty_value alpha)
+static ty_tensor *matmul_like(const ty_tensor *like, ty_tensor *left, ty_tensor *right, ty_value alpha)
 {
     if (like->stride[like->rank - 2] != 1 || like->stride[like->rank - 1] == 1)
         return TY_OP("batched_matmul", left, right, NULL, NULL, alpha);
@@ -105,9 +105,9 @@ static void batched_matmul_backward(const ty_backward *step)
     const ty_value *arg = step->arg;
     ty_tensor *g = step->grad[0];
     if (step->needs[A])
-        step->d[A] = product_like(arg[A].tensor, g, ty_transpose(arg[B].tensor, -2, -1), arg[ALPHA]);
+        step->d[A] = matmul_like(arg[A].tensor, g, ty_transpose(arg[B].tensor, -2, -1), arg[ALPHA]);
     if (step->needs[B])
-        step->d[B] = product_like(arg[B].tensor, ty_transpose(arg[A].tensor, -2, -1), g, arg[ALPHA]);
+        step->d[B] = matmul_like(arg[B].tensor, ty_transpose(arg[A].tensor, -2, -1), g, arg[ALPHA]);
     step->d[BIAS] = g;
     if (step->needs[ADDEND])
         step->d[ADDEND] = ty_as_real(arg[BETA]) == 1 ? g : TY_OP("mul", g, arg[BETA]);
@@ -126,14 +126,15 @@ static ty_status check_factors(const ty_tensor *a, const ty_tensor *b, int64_t i
     return ty_require_same_dtype(a, "one factor", b, "the other");
 }
 
-/* A GPU's fast kernels need rows of whole 16-byte vectors, which logits over 50257 words lack. Widening them
- * here serves both gradients with one copy, and in a compiled step the loss takes the copies in. */
+/* Widening b here, not in the kernel, serves both gradients with one copy, and in a compiled step the loss
+ * takes the copies in. */
 static ty_tensor *matrix_times(ty_tensor *x, ty_tensor *b, ty_tensor *bias)
 {
-    enum { VECTOR = 8, SHORTEST_SIDE = 256, NARROWEST = 1024 };
-    int64_t width = ty_size(b, 1), missing = -width & (VECTOR - 1);
-    if (!missing || ty_failure() || ty_is_cpu(x->device) || !ty_is_half(x->dtype) || width < NARROWEST ||
-        TY_MIN(x->size[0], x->size[1]) < SHORTEST_SIDE)
+    const ty_backend *backend = x->device->backend;
+    int64_t width = ty_size(b, 1), missing = 0;
+    if (backend->matmul_padding && !ty_failure())
+        missing = backend->matmul_padding(x->dtype, x->size[0], x->size[1], width);
+    if (!missing)
         return TY_OP("batched_matmul", x, b, bias);
     b = ty_transpose(ty_append_zeros(ty_transpose(b, 0, 1), 0, missing), 0, 1);
     ty_tensor *y = TY_OP("batched_matmul", x, b, bias ? ty_append_zeros(bias, 0, missing) : NULL);
@@ -164,7 +165,7 @@ static ty_tensor *batch_of(ty_tensor *x, ty_view shape)
                : TY_RESHAPE(x, ty_product(shape.size, batch_rank), ty_size(x, -2), ty_size(x, -1));
 }
 
-static ty_tensor *batched_product(ty_tensor *a, ty_tensor *b)
+static ty_tensor *broadcast_matmul(ty_tensor *a, ty_tensor *b)
 {
     ty_view shape = {.rank = TY_MAX(a->rank, b->rank)};
     for (int d = -shape.rank; d < -2; d++) {
@@ -191,7 +192,7 @@ static ty_tensor *matmul(const ty_value *arg)
         return ty_drop_dims(rows_times(a, TY_RESHAPE(b, b->size[0], 1), NULL), 1U << (a->rank - 1));
     if (b->rank == 2)
         return rows_times(a, b, NULL);
-    ty_tensor *y = batched_product(a->rank == 1 ? TY_RESHAPE(a, 1, a->size[0]) : a, b);
+    ty_tensor *y = broadcast_matmul(a->rank == 1 ? TY_RESHAPE(a, 1, a->size[0]) : a, b);
     return a->rank == 1 ? ty_drop_dims(y, 1U << (b->rank - 2)) : y;
 }
 
@@ -217,7 +218,7 @@ static ty_tensor *bmm(const ty_value *arg)
     return TY_OP("batched_matmul", arg[0], arg[1]);
 }
 
-static ty_tensor *add_product(const ty_value *arg, int rank)
+static ty_tensor *add_matmul(const ty_value *arg, int rank)
 {
     ty_tensor *addend = arg[0].tensor;
     ty_tensor *a = arg[1].tensor;
@@ -241,12 +242,12 @@ static ty_tensor *add_product(const ty_value *arg, int rank)
 
 static ty_tensor *addmm(const ty_value *arg)
 {
-    return add_product(arg, 2);
+    return add_matmul(arg, 2);
 }
 
 static ty_tensor *baddbmm(const ty_value *arg)
 {
-    return add_product(arg, 3);
+    return add_matmul(arg, 3);
 }
 
 static ty_tensor *linear(const ty_value *arg)

@@ -1,0 +1,31 @@
+/* The passes that the GPU's backend offers to graph/. */
+#ifndef TY_CUDA_PASSES_PASSES_H
+#define TY_CUDA_PASSES_PASSES_H
+
+#include "cuda/backend.h"
+#include "graph/passes.h"
+
+extern const ty_pass ty_cuda_passes[];
+
+/* Turns pooling into loops where it can. */
+void ty_restate_pools(ty_graph *graph);
+/* Hands matmuls of a few rows the norm in front, and attention the writes to its KV cache. */
+void ty_fold_decoding(ty_graph *graph);
+/* Hands loops over rows the sums of their columns. */
+void ty_fold_column_sums(ty_graph *graph);
+/* Hands pointwise convolutions the sums that a batch norm takes of their results. */
+void ty_fold_moments(ty_graph *graph);
+/* Passes on a bit for each element that is only compared with a constant. */
+void ty_pack_masks(ty_graph *graph);
+/* Runs like loops over many parameters, or their gradients, as one kernel. */
+void ty_batch_loops(ty_graph *graph);
+/* Tells matmuls and attention which operands no other step writes. */
+void ty_mark_read_only(ty_graph *graph);
+
+/* A graph may hold other devices' steps too. */
+static inline bool ty_is_cuda_step(const ty_step *step)
+{
+    return step && step->task.device->backend == &ty_cuda_backend;
+}
+
+#endif

@@ -8,8 +8,8 @@ if(PROTOBUF_C_FOUND AND PROTOC_C)
     OUTPUT ${generated}/onnx.pb-c.c ${generated}/onnx.pb-c.h
     COMMAND ${PROTOC_C} --c_out=${generated} -I${PROJECT_SOURCE_DIR}/lua/binding onnx.proto
     DEPENDS ${PROJECT_SOURCE_DIR}/lua/binding/onnx.proto)
-  target_sources(native PRIVATE ${generated}/onnx.pb-c.c)
-  target_include_directories(native SYSTEM PRIVATE ${generated})
-  target_compile_definitions(native PRIVATE TY_HAVE_PROTOBUF)
-  target_link_libraries(native PRIVATE PkgConfig::PROTOBUF_C)
+  target_sources(binding PRIVATE ${generated}/onnx.pb-c.c)
+  target_include_directories(binding SYSTEM PRIVATE ${generated})
+  target_compile_definitions(binding PRIVATE TY_HAVE_PROTOBUF)
+  target_link_libraries(binding PUBLIC PkgConfig::PROTOBUF_C)
 endif()

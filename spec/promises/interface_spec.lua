@@ -29,6 +29,30 @@ describe("the public interface", function()
     assert.is_true(count > 15)
   end)
 
+  it("exports nothing else, but what the Lua module uses, under a private version", function()
+    require("tycho")
+    local maps = shell.read("/proc/self/maps")
+    local function symbols(option, file)
+      return shell.run(("nm -D --with-symbol-versions %s %s"):format(option, shell.quote(maps:match(file))))
+    end
+    local exported, status = symbols("--defined-only", "/[^\n]*/libtycho%.so[^\n]*")
+    if status == 127 then
+      pending("exports: nm is not installed")
+    end
+    local used = symbols("--undefined-only", "/[^\n]*/tycho/native%.so")
+    local headers, public = shell.run("cat core/include/tycho/*.h"), 0
+    for kind, name, version in exported:gmatch("(%a) ([%w_.]+)@*([%w_.]*)\n") do
+      if version == "TYCHO_0" and kind ~= "A" then
+        assert(headers:find(name .. "(", 1, true), name .. " is in no public header")
+        public = public + 1
+      elseif kind ~= "A" then
+        assert.equal("TYCHO_PRIVATE_" .. require("tycho").version, version, name)
+        assert(used:find(" " .. name .. "@", 1, true), name .. " is not used")
+      end
+    end
+    assert.is_true(public > 15)
+  end)
+
   it("may grow, but not lose, rename, reorder or re-default a parameter", function()
     local old = { "lua f(x, sizes = { 1, 2 }, { eps? })" }
     local function keeps(line)

@@ -1,4 +1,5 @@
--- Builds a C program of spec/ against the core that this process has loaded.
+-- Builds a C program of spec/ against the core that this process has loaded: the library that users get or, if the
+-- program includes one of the core's own headers, its twin that exports everything.
 local shell = require("spec.support.shell")
 
 local COMPILER = shell.CC .. " -std=c11 -O1 -D_GNU_SOURCE"
@@ -11,12 +12,15 @@ end
 -- Returns the program's path in `folder`, quoted for the shell.
 return function(source, folder)
   local program, core = shell.quote(folder .. "/" .. source:match("([^/]+)%.c$")), shell.quote(core_folder())
+  local library = shell.read(source):gsub('#include "tycho/', ""):find('#include "%l+/') and "tycho_testing"
+    or "tycho"
   local output, status = shell.run(
     COMPILER
-      .. (" -Icore -Icore/include %s -o %s -L%s -ltycho -lm -Wl,-rpath,%s"):format(
+      .. (" -Icore -Icore/include %s -o %s -L%s -l%s -lm -Wl,-rpath,%s"):format(
         shell.quote(source),
         program,
         core,
+        library,
         core
       )
   )

@@ -17,7 +17,7 @@ int nvrtcDestroyProgram(void **);
 ]])
 
 local maps = "/proc/self/maps"
-local core = ffi.load(shell.read(maps):match("(/[^\n]*/libtycho%.so[.%d]*)"))
+local core = ffi.load(shell.read(maps):match("(/[^\n]*/libtycho)%.so") .. "_testing.so")
 if core.ty_cuda_load(core.ty_nvrtc_library) ~= 0 then
   error(ffi.string(core.ty_error_message()), 0)
 end

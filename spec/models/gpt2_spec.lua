@@ -100,12 +100,7 @@ describe("a GPT-2 folder", function()
   it("is refused when its weights have another shape", function()
     local config = '{"vocab_size": 262, "n_positions": 8, "n_embd": 32, "n_layer": 2, "n_head": 2}'
     fails_with("config.json", config, "does not fit its config.json", "wpe.weight", "16, 32")
-    fails_with(
-      "config.json",
-      '{"n_layer": 1000000000}',
-      "does not fit its config.json",
-      "no layer 1000000000"
-    )
+    fails_with("config.json", '{"n_layer": 1000000000}', "n_layer must be a whole number from 1 to 1024")
   end)
 
   it("is refused when it is of another kind, or damaged", function()

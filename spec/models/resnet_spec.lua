@@ -51,7 +51,7 @@ describe("ty.models.resnet", function()
 
   it("says what is wrong with a folder", function()
     for config, wanted in pairs({
-      ['{"architecture": "resnet18", "num_classes": 4}'] = "same model: fc.weight is float32[3, 512]",
+      ['{"architecture": "resnet18", "num_classes": 4}'] = "fc.weight is float32[3, 512]",
       ['{"architecture": "resnet50d"}'] = "architecture in config.json must be timm's resnet18",
       ['{"model_type": "resnet"}'] = "architecture in config.json",
       ['{"architecture": "resnet18", "pretrained_cfg": {"crop_pct": 0}}'] = "crop_pct",

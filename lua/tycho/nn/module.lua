@@ -1,4 +1,5 @@
 local check = require("tycho.check")
+local deferred = require("tycho.nn.deferred")
 local failure = require("tycho.nn.failure")
 local hooks = require("tycho.nn.hooks")
 local running_layer = require("tycho.support.running_layer")
@@ -94,7 +95,7 @@ end
 local function construct(class, ...)
   local module = setmetatable({ training = true }, class)
   tree.fields[module] = { [tree.BUFFERS] = {} }
-  module:init(...)
+  deferred.init(module, ...)
   return module
 end
 

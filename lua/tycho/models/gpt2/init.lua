@@ -1,52 +1,79 @@
 local check = require("tycho.check")
-local GPT2 = require("tycho.models.gpt2.model")
-local pretrained = require("tycho.models.pretrained")
+local Decoder = require("tycho.models.decoders.decoder")
+local Model = require("tycho.models.decoders.gpt2").Model
+local Session = require("tycho.models.generation.session")
 local ty = require("tycho")
 
----GPT-2, new or pretrained.
+---GPT-2 of any size, from ids to logits, as one module with the weights' names of transformers' `GPT2Model`.
+---
+---    local model = ty.models.gpt2.GPT2({ vocab_size = 65, n_positions = 64, n_layer = 4, n_embd = 128, n_head = 4 })
+---@class tycho.models.GPT2: tycho.models.Decoder
+---@overload fun(...: any): any
+---@field wte { weight: tycho.Tensor }|function The tokens' vectors, which also score the output.
+---@field wpe { weight: tycho.Tensor }|function The positions' vectors.
+local GPT2 = Decoder:around("GPT2", Model)
+
+GPT2.embedding, GPT2.initialize, GPT2.stored_parts = Model.embedding, Model.initialize, Model.stored_parts
+GPT2.features, GPT2.forward, GPT2.generate = Decoder.features, Decoder.forward, Decoder.generate
+
+local function build(model, config)
+  Model.init(model, config)
+  model.session, model.generation_config = Session.new(), { do_sample = true, top_k = 0 }
+end
+
+local read_config = check.signature(
+  "GPT2",
+  "* vocab_size? n_positions? n_embd? n_layer? n_head? n_inner? layer_norm_epsilon? "
+    .. "initializer_range? embd_pdrop? attn_pdrop? resid_pdrop?",
+  {
+    vocab_size = 50257,
+    n_positions = 1024,
+    n_embd = 768,
+    n_layer = 12,
+    n_head = 12,
+    layer_norm_epsilon = 1e-5,
+    initializer_range = 0.02,
+    embd_pdrop = 0,
+    attn_pdrop = 0,
+    resid_pdrop = 0,
+  }
+)
+
+---@param ... any A table of vocab_size, n_positions, n_embd, n_layer, n_head, n_inner, layer_norm_epsilon, initializer_range, embd_pdrop, attn_pdrop, resid_pdrop. Without it, the model of 124M parameters with no dropout.
+function GPT2:init(...)
+  local config = read_config(...)
+  config.n_inner = config.n_inner or type(config.n_embd) == "number" and 4 * config.n_embd or nil
+  build(self, config)
+end
+
+---@nodoc
+function GPT2:body()
+  return self
+end
+
+---@nodoc
+function GPT2:features_of(context)
+  return context:restore_order(Model.run(self, context))
+end
+
+---@nodoc
+function GPT2:logits(features)
+  return ty.nn.functional.linear(features, self.wte.weight)
+end
+
+---@nodoc
+function GPT2:saved_config()
+  local config = Decoder.saved_config(self)
+  config.model_type, config.architectures = "gpt2", { "GPT2LMHeadModel" }
+  return config
+end
+
+---GPT-2, new or pretrained. Its `generate` draws at random and does not stop at the end of a text, unless told to.
 ---
 ---    local model, tokenizer = ty.models.gpt2.from_pretrained("openai-community/gpt2")
 ---    print(tokenizer:decode(model:generate(tokenizer:encode("The stars"), { top_k = 50 })))
 ---@class tycho.models.gpt2
 local gpt2 = { GPT2 = GPT2 }
-
--- What transformers lets a configuration change and this model does not.
-local fixed = {
-  model_type = { "gpt2" },
-  activation_function = { "gelu_new", "gelu_pytorch_tanh", "gelu_fast" },
-  scale_attn_weights = { true },
-  scale_attn_by_inverse_layer_idx = { false },
-  add_cross_attention = { false },
-  tie_word_embeddings = { true },
-}
-
-local function read_config(name, options)
-  local given, config = assert(ty.hub.read_json(name, "config.json", options)), {}
-  for key, allowed in pairs(fixed) do
-    local fits = given[key] == nil
-    for _, value in ipairs(allowed) do
-      fits = fits or given[key] == value
-    end
-    check.that(
-      fits,
-      ("%s: %s in config.json"):format(name, key),
-      check.describe(allowed[1]) .. " for GPT-2",
-      given[key]
-    )
-  end
-  for key in GPT2.settings:gmatch("[%w_]+") do
-    config[key] = given[key]
-  end
-  config.initializer_range = 0 -- drawing weights would take longer than loading them
-  return config
-end
-
----Some files also hold the causal masks and a copy of the embedding.
-local function own_name(key)
-  if not (key:find("%.attn%.bias$") or key:find("%.attn%.masked_bias$") or key == "lm_head.weight") then
-    return (key:gsub("^transformer%.", ""))
-  end
-end
 
 local read_tokenizer = check.signature("gpt2.tokenizer", "name * revision?")
 
@@ -58,22 +85,38 @@ function gpt2.tokenizer(...)
   return require("tycho.models.gpt2.tokenizer").from_pretrained(args.name, { revision = args.revision })
 end
 
+local Loaded = GPT2:extend("GPT2")
+
+function Loaded:init(config)
+  check.one_of("model_type", config.model_type or "gpt2", { "gpt2" })
+  for key in ("embd_pdrop attn_pdrop resid_pdrop"):gmatch("%S+") do
+    config[key] = config[key] or 0
+  end
+  build(self, config)
+  if not self.config.tie_word_embeddings then
+    check.fail("tie_word_embeddings is false; open this model with ty.models.from_pretrained")
+  end
+  self.lm_head = { weight = self.wte.weight } -- while it loads, so that a file's output layer is compared
+end
+
+function Loaded:load_processor(source, options)
+  self.session.tokenizer = gpt2.tokenizer(source, options)
+  return self.session.tokenizer
+end
+
 local read = check.signature("gpt2.from_pretrained", "name * revision?")
 
----Loads a model from the hub or from a folder, on the CPU and in evaluation mode.
+---Loads a model from the hub or from a folder, on the CPU, in float32 and in evaluation mode.
 ---@param ... any name, { revision }
 ---@return tycho.models.GPT2
 ---@return tycho.models.Tokenizer
 function gpt2.from_pretrained(...)
   local args = read(...)
-  local options = { revision = args.revision }
-  local config = read_config(args.name, options)
-  local tokenizer = gpt2.tokenizer(args.name, options)
-  local weights, layers = pretrained.read(args.name, args.revision, own_name), tonumber(config.n_layer) or 1
-  if layers > 1 and not weights.tensors[("h.%.0f.ln_1.weight"):format(layers - 1)] then -- before making that many
-    pretrained.refuse(weights, ("it has no layer %.0f"):format(layers))
-  end
-  return pretrained.load(GPT2(config), weights), tokenizer
+  local open = require("tycho.models.pretrained.open")
+  local model, tokenizer =
+    open.load({ source = args.name, revision = args.revision, dtype = "float32" }, Loaded)
+  model.lm_head, model.generation_config = nil, { do_sample = true, top_k = 0 }
+  return setmetatable(model, GPT2), tokenizer
 end
 
 return gpt2

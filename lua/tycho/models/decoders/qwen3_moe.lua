@@ -1,0 +1,129 @@
+---Qwen3's mixture of experts: a router sends each token through a few of many small MLPs.
+local activations = require("tycho.models.activations")
+local check = require("tycho.check")
+local Decoder = require("tycho.models.decoders.decoder")
+local qwen3 = require("tycho.models.decoders.qwen3")
+local S = require("tycho.models.pretrained.settings")
+local ty = require("tycho")
+
+local nn, F = ty.nn, ty.nn.functional
+
+local Experts = nn.Module:extend("Experts")
+
+function Experts:init(config)
+  local count, width, inner = config.num_experts, config.hidden_size, config.moe_intermediate_size
+  self.activation, self.std = config.hidden_act, config.initializer_range
+  self.gate_up_proj = ty.parameter(ty.empty(count, 2 * inner, width))
+  self.down_proj = ty.parameter(ty.empty(count, width, inner))
+  self:reset_parameters()
+end
+
+function Experts:reset_parameters()
+  nn.init.normal_(self.gate_up_proj, 0, self.std)
+  nn.init.normal_(self.down_proj, 0, self.std)
+end
+
+---The output [tokens, k, width] of the experts that were chosen, [tokens, k], for x [tokens, width].
+function Experts:forward(x, chosen)
+  local experts, order = chosen:flatten():sort()
+  local sizes = experts:bincount():totable() -- reading these is what keeps the model out of ty.compile
+  local groups = x:index_select(1, (order - 1):floor_divide(chosen:size(2)) + 1):split(sizes)
+  local outputs = {}
+  for expert, size in ipairs(sizes) do
+    if size > 0 then
+      local gate, up = unpack(F.linear(groups[expert], self.gate_up_proj[expert]):chunk(2, 2))
+      outputs[#outputs + 1] = F.linear(activations[self.activation](gate) * up, self.down_proj[expert])
+    end
+  end
+  return ty.cat(outputs):index_select(1, order:argsort()):unflatten(1, chosen.shape)
+end
+
+local Mixture = nn.Module:extend("Mixture")
+
+function Mixture:init(config)
+  self.top_k, self.normalises = config.num_experts_per_tok, config.norm_topk_prob
+  check.that(self.top_k <= config.num_experts, "num_experts_per_tok", "at most num_experts", self.top_k)
+  self.experts = Experts(config)
+  self.gate = nn.Linear(config.hidden_size, config.num_experts, false)
+end
+
+function Mixture:forward(x, context)
+  local tokens = x:flatten(1, 2)
+  local probabilities = self.gate(tokens):softmax(2, "float32")
+  local shares, chosen = probabilities:topk(self.top_k)
+  if context.routing then
+    table.insert(context.routing, probabilities)
+  end
+  shares = self.normalises and shares / shares:sum(2, true) or shares
+  return (self.experts(tokens, chosen) * shares:to(x.dtype):unsqueeze(3)):sum(2):view_as(x)
+end
+
+local Model = qwen3.Model:extend("Qwen3MoeModel")
+
+Model.settings = S.extend(qwen3.Model.settings, {
+  hidden_size = S.count(2048),
+  intermediate_size = S.count(6144),
+  num_hidden_layers = S.layers(24),
+  num_key_value_heads = S.count(4),
+  head_dim = S.count(),
+  num_experts = S.alias("num_local_experts", S.natural(128)),
+  num_experts_per_tok = S.count(8),
+  moe_intermediate_size = S.count(768),
+  norm_topk_prob = S.flag(false),
+  decoder_sparse_step = S.count(1),
+  mlp_only_layers = S.list(S.natural(), {}),
+  output_router_logits = S.flag(false),
+  router_aux_loss_coef = S.number(0.001),
+  max_window_layers = false,
+  layer_types = false,
+})
+
+function Model.window_of(config)
+  return config.use_sliding_window and config.sliding_window
+end
+
+function Model:new_mlp(config, layer)
+  local is_sparse = config.num_experts > 0 and layer % config.decoder_sparse_step == 0
+  for _, dense in ipairs(config.mlp_only_layers) do
+    is_sparse = is_sparse and dense + 1 ~= layer
+  end
+  return is_sparse and Mixture(config) or qwen3.Model.new_mlp(self, config, layer)
+end
+
+---Files have three matrices for each expert.
+function Model:stored_parts(name, weight) -- luacheck: no self
+  local experts, kind = name:match("^(.*%.experts)%.([%w_]+)$")
+  local parts = { [name] = not experts and weight or nil }
+  for i = 1, experts and #weight or 0 do
+    local format, matrix = ("%s.%d.%%s_proj.weight"):format(experts, i - 1), weight[i]
+    if kind == "down_proj" then
+      parts[format:format("down")] = matrix
+    else
+      parts[format:format("gate")], parts[format:format("up")] = unpack(matrix:chunk(2))
+    end
+  end
+  return parts
+end
+
+local ForCausalLM = Decoder:around("Qwen3MoeForCausalLM", Model)
+
+ForCausalLM.compiles = false
+
+---With `output_router_logits`, the loss also asks for an even load on the experts (Fedus et al., 2021).
+function ForCausalLM:loss_of(context, targets)
+  local config = self.config
+  context.routing = config.output_router_logits and {} or nil
+  local loss = Decoder.loss_of(self, context, targets)
+  if not (context.routing and context.routing[1]) then
+    return loss
+  end
+  local probabilities = ty.stack(context.routing):transpose(1, 2) -- [tokens, layers, experts]
+  if context.counts then
+    probabilities = probabilities[context:places():le(context.counts:narrow(2, -1, 1)):flatten()]
+  end
+  local _, chosen = probabilities:topk(config.num_experts_per_tok)
+  local load = chosen:flatten():bincount({ minlength = config.num_experts }) / (#chosen * #context.routing)
+  return loss + config.router_aux_loss_coef * config.num_experts * (load * probabilities:mean({ 1, 2 })):sum()
+end
+
+return { ForCausalLM, Model }

@@ -1,0 +1,159 @@
+---`from_pretrained` and `from_config`: from a configuration to the class of its family, and on to a model.
+local check = require("tycho.check")
+local deferred = require("tycho.nn.deferred")
+local families = require("tycho.models.families")
+local json = require("tycho.models.pretrained.json")
+local S = require("tycho.models.pretrained.settings")
+local ty = require("tycho")
+local weight_files = require("tycho.models.pretrained.weight_files")
+local weights = require("tycho.models.pretrained.weights")
+
+local open = {}
+
+local FLOATS = { "float32", "bfloat16", "float16", "float64" }
+
+local function family_of(config)
+  local model_type = config.model_type or config.architecture and "timm" -- whose files name no type
+  local family = families[model_type]
+  if not family then
+    local known = {}
+    for name in pairs(families) do
+      known[#known + 1] = name
+    end
+    table.sort(known)
+    check.fail(
+      "the model_type %s is not supported; these are: %s",
+      check.describe(model_type),
+      table.concat(known, ", ")
+    )
+  end
+  return type(family) == "string" and require("tycho.models." .. family) or family, model_type
+end
+
+---The class that a configuration names.
+---@param config table
+---@return any
+---@nodoc
+function open.class_of(config)
+  local family, model_type = family_of(config)
+  local wanted, names = type(config.architectures) == "table" and config.architectures[1], {}
+  for i, class in ipairs(family) do
+    if not wanted or class.class_name == wanted then
+      return class
+    end
+    names[i] = class.class_name
+  end
+  local format = "the architecture %s is not supported; for %s these are: %s"
+  return check.fail(format, check.describe(wanted), model_type, table.concat(names, ", "))
+end
+
+local function read_target(owner, args)
+  check.one_of(owner .. ": dtype", args.dtype or "float32", FLOATS)
+  return { dtype = args.dtype, device = ty.empty({ 0 }, { device = args.device }).device }
+end
+
+local function build(class, config)
+  return deferred.build(class or open.class_of(config), config)
+end
+
+local function with_changes(config, changes)
+  check.type("from_pretrained: config", changes, "table")
+  for key, value in pairs(changes) do
+    config[key] = value
+  end
+  if changes.num_labels and not changes.id2label then
+    config.id2label, config.label2id = nil, nil
+  end
+  return (changes.architectures or changes.num_labels or changes.id2label) ~= nil
+end
+
+local function load(args, class)
+  local target = read_target("from_pretrained", args)
+  local config, text, path = json.read(args.source, "config.json", { revision = args.revision })
+  ---@cast config table
+  ---@cast path string
+  local new_head = args.config and with_changes(config, args.config)
+  local ok, model = pcall(build, class, config)
+  if not ok then
+    local line = check.user_line()
+    check.fail("%s: %s", path, model:sub(1, #line) == line and model:sub(#line + 1) or model)
+  end
+  model.config_text = text
+
+  local revision = args.revision
+  if model.generation_settings then
+    local given, given_text =
+      json.read(args.source, "generation_config.json", { revision = revision, optional = true })
+    model.generation_config, model.generation_text =
+      given and S.read({}, given) or model.generation_config, given_text
+  end
+  local processor = model:load_processor(args.source, { revision = revision })
+  local files = weight_files.open(args.source, revision)
+  target.dtype = target.dtype or weights.dtype_of(files)
+  weights.load(model, files, target, new_head)
+  weight_files.close(files)
+  return model:eval(), processor
+end
+
+---Loads a model as `from_pretrained` does, but of a given class if there is one.
+---@param args { source: string, revision?: string, dtype?: string, device?: string, config?: table }
+---@param class? fun(config: table): tycho.models.Pretrained
+---@return any model
+---@return any processor
+---@nodoc
+function open.load(args, class)
+  return ty.hub.snapshot(function()
+    return load(args, class)
+  end)
+end
+
+local read_pretrained = check.signature("from_pretrained", "source * dtype? device? revision? config?")
+
+---Opens a model on the hub or in a folder, in evaluation mode, with its tokenizer or image settings if it has any.
+---`dtype` is the file's if absent. `config` holds settings that replace those of config.json; if it has
+---`architectures`, `num_labels` or `id2label`, a head that the file lacks starts from random values.
+---
+---    local model, tokenizer = ty.models.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+---@param ... any source, { dtype, device, revision, config }
+---@return any model
+---@return any processor
+function open.from_pretrained(...)
+  return open.load(read_pretrained(...))
+end
+
+local read_config = check.signature("from_config", "config * dtype? device?")
+
+---Makes a new model, in training mode, from a table like config.json.
+---
+---    ty.models.from_config({ model_type = "gpt2", n_layer = 1, n_embd = 24, vocab_size = 99 })
+---@param ... any config, { dtype, device }
+---@return any model
+function open.from_config(...)
+  local args = read_config(...)
+  check.type("from_config: config", args.config, "table")
+  local stated = S.read({}, args.config)
+  args.dtype = args.dtype or stated.dtype or stated.torch_dtype or "float32"
+  local target = read_target("from_config", args)
+  local model = build(nil, args.config)
+  weights.initialize(model, target)
+  return model
+end
+
+---Lets `from_pretrained` and `from_config` open a family of your own. Its classes extend `ty.models.Pretrained` or
+---`ty.models.Decoder`; the first serves a configuration that has no `architectures`.
+---
+---    ty.models.register("mine", { ty.models.Pretrained:extend("MyModel") })
+---@param model_type string
+---@param classes table[]
+function open.register(model_type, classes, ...)
+  check.no_more("register", ...)
+  check.type("register: model_type", model_type, "string")
+  check.that(type(classes) == "table" and classes[1], "register: classes", "a list of classes", classes)
+  for _, class in ipairs(classes) do
+    local fits = ty.nn.Module.is_class(class) and class.configure
+    check.that(fits, "register: each class", "a subclass of ty.models.Pretrained", class)
+  end
+  families[model_type] = classes
+end
+
+return open

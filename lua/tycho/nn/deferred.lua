@@ -1,0 +1,82 @@
+---Builds modules whose weights have a shape but no memory yet, so that loading one draws no random numbers and makes
+---no copy. It applies to each layer that has a `reset_parameters` method: that call is skipped.
+local tree = require("tycho.nn.tree")
+local ty = require("tycho")
+
+local deferred = {}
+
+---The coroutines inside `build`.
+---@type table<thread|string, boolean>
+local building = setmetatable({}, { __mode = "k" })
+
+---The strides that each waiting parameter is to have.
+---@type table<tycho.Tensor, integer[]>
+local strides = setmetatable({}, { __mode = "k" })
+
+local function this_thread()
+  return coroutine.running() or "main"
+end
+
+local function skip() end
+
+---Runs a new module's `init`.
+---@param module tycho.nn.Module
+---@param ... any
+function deferred.init(module, ...)
+  if not (building[this_thread()] and module.reset_parameters) then
+    module:init(...)
+    return
+  end
+  rawset(module, "reset_parameters", skip)
+  module:init(...)
+  rawset(module, "reset_parameters", nil)
+  for _, member in ipairs(tree.members(module)) do
+    local x = member.value
+    if member.kind == "parameter" and not strides[x] then
+      strides[x] = x:stride()
+      x.data = x:new_zeros({}):expand(x.shape)
+    end
+  end
+end
+
+---Calls `make`, which returns a module. Its parameters must then go through `allocate` or `assign`.
+---@generic T
+---@param make fun(...: any): T
+---@param ... any
+---@return T
+function deferred.build(make, ...)
+  local thread = this_thread()
+  local outer = building[thread]
+  building[thread] = true
+  local ok, result = pcall(make, ...)
+  building[thread] = outer
+  return ok and result or error(result, 0)
+end
+
+---@param x tycho.Tensor
+---@return boolean
+function deferred.is_waiting(x)
+  return strides[x] ~= nil
+end
+
+---Gives a parameter or buffer new memory, with the layout that its layer chose and no values.
+---@param x tycho.Tensor
+---@param options { dtype: string, device: string }
+function deferred.allocate(x, options)
+  x.data = ty.empty({ x:numel() }, options):as_strided(x.shape, strides[x] or x:stride())
+  strides[x] = nil
+end
+
+---Gives a parameter or buffer the values of a tensor, and its memory too if that is laid out as wanted.
+---@param x tycho.Tensor
+---@param values tycho.Tensor
+function deferred.assign(x, values)
+  if table.concat(values:stride(), " ") == table.concat(strides[x] or x:stride(), " ") then
+    x.data, strides[x] = values, nil
+  else
+    deferred.allocate(x, { dtype = values.dtype, device = values.device })
+    x:detach():copy_(values)
+  end
+end
+
+return deferred

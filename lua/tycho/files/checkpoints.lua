@@ -123,11 +123,6 @@ function Checkpoints:path(which)
   return best and path_of(self.folder, best.number)
 end
 
----Every rank's value, on every rank. No rank goes on before all have come.
-local function gather(value)
-  return job.size() > 1 and ty.dist.all_gather(value) or { value }
-end
-
 ---@private
 ---@param saved table
 ---@param number integer
@@ -171,12 +166,12 @@ function Checkpoints:save(progress, score)
     best = { number = number, score = value }
   end
   local saved = { checkpoint_version = VERSION, objects = {}, progress = progress or {}, best = best }
-  saved.random, saved.kept = gather(random_state()), self:kept_with(number, best)
+  saved.random, saved.kept = job.all_gather(random_state()), self:kept_with(number, best)
   local ok, reason = true, nil
   if job.rank() == 0 then
     ok, reason = pcall(self.write, self, saved, number)
   end
-  if not gather(ok)[1] then
+  if not job.all_gather(ok)[1] then
     error(reason or check.user_line() .. "checkpoints:save: rank 0 could not write the checkpoint", 0)
   end
   self.best, self.own = best, saved.kept

@@ -17,7 +17,7 @@ local readers = {
   "tycho.files.npy",
   "tycho.files.pytorch",
   "tycho.files.npz",
-  "tycho.t7.reader",
+  "tycho.files.t7",
 }
 
 local writers = { npy = "tycho.files.npy", npz = "tycho.files.npz" }

@@ -27,4 +27,12 @@ function job.mean(number)
   return dist and dist.size() > 1 and dist.all_reduce(number, "avg") or number
 end
 
+---Each rank's value, on every rank. No rank goes on before all have come.
+---@param value any
+---@return any[]
+function job.all_gather(value)
+  local dist = running()
+  return dist and dist.size() > 1 and dist.all_gather(value) or { value }
+end
+
 return job

@@ -2,7 +2,7 @@
 ---classes tables whose metatable has `__typename` and `__version`. Functions are skipped.
 local Source = require("tycho.files.source")
 local check = require("tycho.check")
-local stream = require("tycho.t7.stream")
+local stream = require("tycho.files.t7_stream")
 local ty = require("tycho")
 
 local reader = {}

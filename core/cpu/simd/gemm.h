@@ -1,4 +1,4 @@
-/* Our own float32 matmul, on one thread. */
+/* Our own float32 matmul, on one thread. docs/cpu.md has what it gains over OpenBLAS. */
 #ifndef TY_CPU_SIMD_GEMM_H
 #define TY_CPU_SIMD_GEMM_H
 

@@ -93,7 +93,7 @@ bool ty_cpu_supports_conv(const ty_task *task)
 }
 
 /* Where they are measurably faster than oneDNN, or the work is too small to repay loading it. */
-static bool suits_own_products(const ty_convolution *conv)
+static bool suits_implicit_gemm(const ty_convolution *conv)
 {
     if (!ty_gemm_is_own(conv->dtype) || conv->as.groups > 1)
         return false;
@@ -114,7 +114,7 @@ ty_status ty_cpu_conv(const ty_task *task, ty_execution *execution)
 {
     ty_convolution conv = convolution_of(task);
     bool taken = false;
-    if (!suits_own_products(&conv) && conv.dtype == TY_FLOAT32)
+    if (!suits_implicit_gemm(&conv) && conv.dtype == TY_FLOAT32)
         TY_TRY(ty_convolve_with_dnnl(&conv, execution, &taken));
     bool is_depthwise =
         conv.as.groups > 1 && conv.x.channels == conv.as.groups && conv.y.channels == conv.as.groups;

@@ -58,9 +58,9 @@ TY_INLINE void activate_vector(const ty_gemm *p, int64_t at, int64_t count)
                    count);
 }
 
-static void activate(const ty_gemm *product, int64_t row, int64_t rows, int64_t column, int64_t columns)
+static void activate(const ty_gemm *matmul, int64_t row, int64_t rows, int64_t column, int64_t columns)
 {
-    const ty_gemm p = *product;
+    const ty_gemm p = *matmul;
     for (int64_t i = row; i < row + rows; i++) {
         int64_t at = i * p.c_stride + column, j = 0;
         for (; j + TY_LANES <= columns; j += TY_LANES)

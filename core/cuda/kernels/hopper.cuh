@@ -123,7 +123,7 @@ DEVICE uint64_t describe_factor(unsigned address, int box_bytes)
         EIGHT(x, 56)
 
 // Starts a matmul of 64 x 16 by 16 x 128. ACROSS: b's sums run across its lines, not along them.
-template <class T, bool ACROSS> DEVICE void start_product(float (&sums)[64], uint64_t a, uint64_t b, int adds)
+template <class T, bool ACROSS> DEVICE void start_wgmma(float (&sums)[64], uint64_t a, uint64_t b, int adds)
 {
 #define WGMMA(type) \
     asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %66, 0;" \
@@ -140,18 +140,18 @@ template <class T, bool ACROSS> DEVICE void start_product(float (&sums)[64], uin
         WGMMA("bf16");
 }
 
-DEVICE void open_products()
+DEVICE void open_wgmmas()
 {
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
 // Closes a batch of matmuls, and waits for the one before it.
-DEVICE void close_products()
+DEVICE void close_wgmmas()
 {
     asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;" ::: "memory");
 }
 
-DEVICE void finish_products(float (&sums)[2][64])
+DEVICE void finish_wgmmas(float (&sums)[2][64])
 {
     asm volatile("wgmma.wait_group.sync.aligned 0;" : ALL_OF(sums[0])::"memory");
     asm volatile("" : ALL_OF(sums[1])::"memory");

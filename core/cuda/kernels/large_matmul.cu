@@ -91,12 +91,12 @@ DEVICE void multiply(Sums &sums, Shared shared, int first, int steps)
         shared.filled(step).wait(step / STAGES);
         uint64_t a = describe_factor(shared.half(step, 0), 16);
         uint64_t b = describe_factor(shared.half(step, 2), B_ROWS ? 16 : HALF_BYTES);
-        open_products();
+        open_wgmmas();
 #pragma unroll
         for (int i = 0; i < 8; i++)
-            start_product<Element, !B_ROWS>(sums[i % 2], a + (i % 2 * HALF_BYTES + i / 2 * 32) / 16,
-                                            b + i / 2 * (B_ROWS ? 32 : 16 * 128) / 16, i > 1 || step > first);
-        close_products();
+            start_wgmma<Element, !B_ROWS>(sums[i % 2], a + (i % 2 * HALF_BYTES + i / 2 * 32) / 16,
+                                          b + i / 2 * (B_ROWS ? 32 : 16 * 128) / 16, i > 1 || step > first);
+        close_wgmmas();
         if (step > first && threadIdx.x % 32 < 2)
             shared.emptied(step - 1).arrive_in_block(threadIdx.x % 32);
     }
@@ -218,7 +218,7 @@ DEVICE void take_tiles(const Arguments &a, Shared shared, int warp)
         multiply(sums, shared, turn * steps, steps);
         if (Tile(a, turn + 1).exists)
             asm volatile("bar.arrive %0, 256;" ::"r"(2 - group) : "memory");
-        finish_products(sums);
+        finish_wgmmas(sums);
         if (threadIdx.x % 32 < 2)
             shared.emptied((turn + 1) * steps - 1).arrive_in_block(threadIdx.x % 32);
         __syncwarp();

@@ -68,8 +68,8 @@ DEVICE float dot(const Stretch &x, const Stretch &y)
 #pragma unroll
     for (int i = 0; i < 2 * DEPTH; i++) {
         const unsigned *left = x.piece[i / 2].part, *right = y.piece[i / 2].part + i % 2;
-        add_product<Element>(sum[i % 2][0], sum[i % 2][1], sum[i % 2][2], sum[i % 2][3],
-                             {left[0], left[1], left[2], left[3]}, {right[0], right[2]});
+        warp_mma<Element>(sum[i % 2][0], sum[i % 2][1], sum[i % 2][2], sum[i % 2][3],
+                          {left[0], left[1], left[2], left[3]}, {right[0], right[2]});
     }
     int line = lane_line();
     return lane_part() != line / 2 ? 0 : line % 2 ? sum[0][1] + sum[1][3] : sum[0][0] + sum[1][2];

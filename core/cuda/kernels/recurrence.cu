@@ -46,10 +46,10 @@ DEVICE void multiply_add(float (&sum)[4], const float (&left)[2][4], const float
 {
 #pragma unroll
     for (int k = 0; k < 4; k += 2)
-        add_product<float>(sum[0], sum[1], sum[2], sum[3],
-                           {__float_as_uint(left[0][k]), __float_as_uint(left[1][k]),
-                            __float_as_uint(left[0][k + 1]), __float_as_uint(left[1][k + 1])},
-                           {__float_as_uint(right[k]), __float_as_uint(right[k + 1])});
+        warp_mma<float>(sum[0], sum[1], sum[2], sum[3],
+                        {__float_as_uint(left[0][k]), __float_as_uint(left[1][k]),
+                         __float_as_uint(left[0][k + 1]), __float_as_uint(left[1][k + 1])},
+                        {__float_as_uint(right[k]), __float_as_uint(right[k + 1])});
 }
 #else
 DEVICE float below_tf32(float)
@@ -112,7 +112,7 @@ DEVICE void accumulate(float (&sum)[N][4], const float (&left)[2][4], Weights &w
 }
 
 // Writes a result to the 16 x 8 matrix at `corner`.
-DEVICE void store_product(float *corner, int pitch, const float (&sum)[4])
+DEVICE void store_fragment(float *corner, int pitch, const float (&sum)[4])
 {
 #pragma unroll
     for (int half = 0; half < 2; half++) {
@@ -262,7 +262,7 @@ DEVICE void add_recurrent(float (&recurrent)[4], Weights &weights, const float *
             accumulate(sum, state[s], weights, s * 2 * GATES);
 #pragma unroll
     for (int n = 0; n < 2 * GATES; n++)
-        store_product(&shares[warp][0][8 * n], PITCH, sum[n]);
+        store_fragment(&shares[warp][0][8 * n], PITCH, sum[n]);
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < WARPS * GATES; i++)
@@ -384,8 +384,8 @@ DEVICE void send_gradients(float *exchange, Weights &weights, const float (&d_re
 #pragma unroll
     for (int n = 0; n < 2 * WARP_SLICES; n++)
         if (first_slice + n / 2 < SLICES)
-            store_product(exchange + ((first_slice + n / 2) * SLICES + blockIdx.x) * THREADS + n % 2 * 8,
-                          TILE, sum[n]);
+            store_fragment(exchange + ((first_slice + n / 2) * SLICES + blockIdx.x) * THREADS + n % 2 * 8,
+                           TILE, sum[n]);
 }
 
 DEVICE float receive_gradient(const float *exchange)

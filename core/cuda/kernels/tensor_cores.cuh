@@ -34,8 +34,8 @@ DEVICE unsigned for_tensor_cores(float x)
 // Adds 16 rows of 8 words times 8 columns of 8 words to the lane's four sums. The order is that of
 // `mma.sync`.
 template <class T>
-DEVICE void add_product(float &a, float &b, float &c, float &d, const unsigned (&left)[4],
-                        const unsigned (&right)[2])
+DEVICE void warp_mma(float &a, float &b, float &c, float &d, const unsigned (&left)[4],
+                     const unsigned (&right)[2])
 {
 #define MMA(shape, type) \
     asm("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32 " \

@@ -143,9 +143,9 @@ template <class T> DEVICE void multiply_add(Sums &sums, const Factor<T> &a, cons
 #pragma unroll
     for (int i = 0; i < 16; i++) {
         int k = i / 8 * 2, r = i / 4 % 2 * 2, c = i % 4;
-        add_product<T>(sums.row[r][c], sums.row[r][c + 4], sums.row[r + 1][c], sums.row[r + 1][c + 4],
-                       {left[r][k], left[r + 1][k], left[r][k + 1], left[r + 1][k + 1]},
-                       {right[c][k], right[c][k + 1]});
+        warp_mma<T>(sums.row[r][c], sums.row[r][c + 4], sums.row[r + 1][c], sums.row[r + 1][c + 4],
+                    {left[r][k], left[r + 1][k], left[r][k + 1], left[r + 1][k + 1]},
+                    {right[c][k], right[c][k + 1]});
     }
 }
 #else

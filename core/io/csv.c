@@ -223,7 +223,7 @@ static bool advance(ty_csv *csv, outcome (*scan)(ty_csv *))
 
 ty_status ty_csv_seek(ty_csv *csv, int64_t line, char delimiter, char quote)
 {
-    ty_text_input_rewind(&csv->input);
+    TY_TRY(ty_text_input_rewind(&csv->input));
     csv->delimiter = delimiter;
     csv->quote = quote;
     csv->start = csv->end = 0;

@@ -1,4 +1,6 @@
-/* The rows of a CSV file, one at a time, in memory that does not grow with the file. */
+/* The rows of a CSV file, one at a time, in memory that does not grow with the file. libcsv would save
+ * little of this: it gives no line numbers, knows no runs of spaces as a delimiter, and splitting twice at
+ * its 350 MB/s would alone take as long as all of bench/csv.lua does. */
 #ifndef TY_IO_CSV_H
 #define TY_IO_CSV_H
 

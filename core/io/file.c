@@ -145,6 +145,15 @@ ty_status ty_file_describe(const ty_file *file, ty_file_facts *facts)
     return end_use(file, descriptor, error);
 }
 
+ty_status ty_file_check_unchanged(const ty_file *file, const ty_file_facts *facts)
+{
+    ty_file_facts now;
+    TY_TRY(ty_file_describe(file, &now));
+    if (now.size != facts->size || now.modified != facts->modified)
+        return ty_fail(TY_ERR_FILE, "%s: another program changed it while it was being read", file->path);
+    return TY_OK;
+}
+
 /* ---- Reading ---- */
 
 enum { PAGE = 4096, HUGE_PAGE = 2 << 20, SMALL_PIECE = 128 << 10 };
@@ -236,14 +245,13 @@ ty_status ty_file_crc32(const ty_file *file, int64_t offset, int64_t length, uin
 ty_tensor *ty_read_file(const char *path, int64_t limit)
 {
     ty_file *file = NULL;
-    ty_file_facts before = {0}, after = {0};
+    ty_file_facts before = {0};
     if (!ty_file_open(path, TY_FILE_READ, &file) && !ty_file_describe(file, &before) && before.size > limit)
         ty_note_failure(TY_ERR_FILE, "%s: too large: it has %s, and the limit is %s", path,
                         ty_format_bytes((size_t)before.size).text, ty_format_bytes((size_t)limit).text);
     ty_tensor *bytes = ty_empty(ty_cpu(), TY_UINT8, &before.size, 1);
-    if (!ty_failure() && !ty_file_read(file, 0, before.size, ty_view_data(&bytes->view)) &&
-        !ty_file_describe(file, &after) && (after.size != before.size || after.modified != before.modified))
-        ty_note_failure(TY_ERR_FILE, "%s: another program changed it while it was being read", path);
+    if (!ty_failure() && !ty_file_read(file, 0, before.size, ty_view_data(&bytes->view)))
+        ty_file_check_unchanged(file, &before);
     ty_file_close(file);
     return ty_failure() ? ty_placeholder() : bytes;
 }
@@ -305,6 +313,35 @@ ty_tensor *ty_file_handle(const char *path, ty_file_mode mode)
 const ty_file *ty_file_of(const ty_tensor *x)
 {
     return x->storage->release == close_handle ? x->storage->owner : NULL;
+}
+
+typedef struct {
+    void *data;
+    size_t bytes;
+} mapping;
+
+static void unmap(void *owner)
+{
+    mapping *map = owner;
+    munmap(map->data, map->bytes);
+    free(map);
+}
+
+ty_tensor *ty_map_file(const ty_file *file)
+{
+    ty_file_facts facts;
+    int descriptor = -1;
+    mapping *map = ty_calloc(1, sizeof *map);
+    if (map && !ty_file_describe(file, &facts) && !begin_use(file, &descriptor)) {
+        map->bytes = (size_t)facts.size;
+        map->data =
+            mmap(NULL, map->bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, descriptor, 0);
+        if (!end_use(file, descriptor, map->data == MAP_FAILED ? errno : 0))
+            return tensor_over(ty_storage_wrap(ty_cpu(), map->data, map->bytes, unmap, map), TY_UINT8,
+                               &facts.size, 1);
+    }
+    free(map);
+    return ty_placeholder();
 }
 
 static void release_parent(void *storage)

@@ -1,4 +1,4 @@
-/* Open files. They are read into memory, never mapped: another program could change a mapped file under our
+/* Open files. They are mapped only on request: another program could change a mapped file under our
  * tensors, or shorten it and so end the process. A "byte tensor" is a contiguous uint8 tensor of one
  * dimension on the CPU. */
 #ifndef TY_IO_FILE_H
@@ -25,6 +25,8 @@ typedef struct {
 ty_status ty_file_open(const char *path, ty_file_mode mode, ty_file **out);
 void ty_file_close(ty_file *file);
 ty_status ty_file_describe(const ty_file *file, ty_file_facts *facts);
+/* Fails if the file is no longer as described: what was read since may be a mix of old and new. */
+ty_status ty_file_check_unchanged(const ty_file *file, const ty_file_facts *facts);
 /* Reads exactly `length` bytes, on the thread pool. */
 ty_status ty_file_read(const ty_file *file, int64_t offset, int64_t length, void *to);
 /* Continues the CRC-32 at `crc` over a part of the file. */
@@ -41,6 +43,8 @@ const ty_file *ty_file_of(const ty_tensor *x);
 
 /* A whole file as a byte tensor. One of more than `limit` bytes is refused. */
 ty_tensor *ty_read_file(const char *path, int64_t limit);
+/* The same, mapped copy-on-write. */
+ty_tensor *ty_map_file(const ty_file *file);
 /* The row-major tensor that starts `offset` bytes into a byte tensor. It has a storage of its own over the
  * same memory, unless the elements are misaligned and must be copied. */
 ty_tensor *ty_tensor_in_bytes(ty_tensor *bytes, int64_t offset, ty_dtype dtype, const int64_t *size,

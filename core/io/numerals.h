@@ -6,12 +6,12 @@
 
 typedef enum {
     TY_NO_NUMERAL,
-    TY_PLAIN_NUMERAL,    /* 1234: the same with either decimal mark */
-    TY_POINT_NUMERAL,    /* 1.5 or 1,234.5: a number only if the mark is a point */
-    TY_COMMA_NUMERAL,    /* 1,5 or 1.234,5 */
-    TY_DOUBTFUL_POINT,   /* 1.234: a different number with each */
-    TY_DOUBTFUL_COMMA,   /* 1,234 */
-    TY_NUMERAL_TOO_LONG, /* a whole number that a double may not hold, and so likely an identifier */
+    TY_PLAIN_NUMERAL,  /* 1234: the same with either decimal mark */
+    TY_POINT_NUMERAL,  /* 1.5 or 1,234.5: a number only if the mark is a point */
+    TY_COMMA_NUMERAL,  /* 1,5 or 1.234,5 */
+    TY_DOUBTFUL_POINT, /* 1.234: a different number with each */
+    TY_DOUBTFUL_COMMA, /* 1,234 */
+    TY_CODE_NUMERAL,   /* 007, or a whole number beyond 2^53: a double would lose some of it */
     TY_NUMERAL_KINDS
 } ty_numeral_kind;
 

@@ -1,8 +1,5 @@
 #include "io/text_input.h"
 
-#include "io/file.h"
-
-#include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
@@ -47,118 +44,106 @@ size_t ty_utf8_prefix(const char *text, size_t length)
     return done;
 }
 
-static ty_status read_at(const ty_text_input *input, int64_t offset, char *to, size_t room, size_t *length)
+/* iconv's UTF-16 and UTF-32 take the byte order from the mark. */
+static const char *declared_encoding(const char start[4])
 {
-    *length = (size_t)TY_MIN((int64_t)room, input->size - offset);
-    return ty_file_read(input->file, offset, (int64_t)*length, to);
+    if (!memcmp(start, "\xff\xfe\0\0", 4) || !memcmp(start, "\0\0\xfe\xff", 4))
+        return "UTF-32";
+    return !memcmp(start, "\xff\xfe", 2) || !memcmp(start, "\xfe\xff", 2) ? "UTF-16" : "UTF-8";
 }
 
-static ty_status refuse_byte(const ty_text_input *input, const char *encoding, int64_t offset)
+static ty_status open_converter(ty_text_input *input)
 {
-    return ty_fail(TY_ERR_FILE,
-                   "%s: byte %" PRId64 " is not %s: the file is cut short, is not text, or needs the option "
-                   "`encoding`",
-                   input->path, offset + 1, encoding);
-}
-
-/* A file that has UTF-8 characters before its first invalid byte is neither encoding. */
-static ty_status tell_utf8_from_windows(const ty_text_input *input, char *piece, const char **encoding)
-{
-    bool is_ascii = true;
-    for (int64_t offset = 0; offset < input->size;) {
-        size_t length = 0;
-        TY_TRY(read_at(input, offset, piece, PIECE, &length));
-        size_t valid = ty_utf8_prefix(piece, length);
-        if (valid == 0) {
-            *encoding = "WINDOWS-1252";
-            return is_ascii ? TY_OK : refuse_byte(input, "UTF-8", offset);
-        }
-        is_ascii = is_ascii && ascii_prefix(piece, valid) == valid;
-        offset += (int64_t)valid;
-    }
-    *encoding = "UTF-8";
-    return TY_OK;
-}
-
-static ty_status find_encoding(const ty_text_input *input, const char **encoding)
-{
-    char piece[PIECE];
-    size_t length = 0;
-    TY_TRY(read_at(input, 0, piece, 2, &length));
-    if (length == 2 && (!memcmp(piece, "\xff\xfe", 2) || !piece[1]))
-        *encoding = "UTF-16LE";
-    else if (length == 2 && (!memcmp(piece, "\xfe\xff", 2) || !piece[0]))
-        *encoding = "UTF-16BE";
-    else
-        return tell_utf8_from_windows(input, piece, encoding);
-    return TY_OK;
+    input->converter = iconv_open("UTF-8", input->encoding);
+    if ((intptr_t)input->converter != -1)
+        return TY_OK;
+    input->converter = NULL;
+    return ty_fail(TY_ERR_ARGUMENT, "%s: there is no encoding \"%s\"; `iconv -l` lists them", input->path,
+                   input->encoding);
 }
 
 ty_status ty_text_input_open(ty_text_input *input, const char *path, const char *encoding)
 {
     *input = (ty_text_input){.path = path};
+    char start[4] = {1, 1, 1, 1};
     TY_TRY(ty_file_open(path, TY_FILE_READ, &input->file));
-    ty_file_facts facts = {0};
-    ty_file_describe(input->file, &facts);
-    input->size = facts.size;
-    bool is_given = encoding;
-    ty_status status = is_given ? TY_OK : find_encoding(input, &encoding);
-    if (!status && (is_given || strcmp(encoding, "UTF-8") != 0)) {
-        input->converter = iconv_open("UTF-8", encoding);
-        input->converts = (intptr_t)input->converter != -1;
-        if (!input->converts)
-            status = ty_fail(TY_ERR_ARGUMENT, "%s: there is no encoding \"%.40s\"; `iconv -l` lists them",
-                             path, encoding);
-    }
-    if (status)
-        ty_text_input_close(input);
-    else
-        (void)snprintf(input->encoding, sizeof input->encoding, "%s", encoding);
-    return status;
-}
-
-static ty_status read_converted(ty_text_input *input, char *to, size_t room, size_t *length)
-{
-    char piece[PIECE], *from = piece, *next = to;
-    size_t left = 0;
-    TY_TRY(read_at(input, input->offset, piece, sizeof piece, &left));
-    iconv(input->converter, &from, &left, &next, &room);
-    input->offset += from - piece;
-    *length = (size_t)(next - to);
-    return left && next == to ? refuse_byte(input, input->encoding, input->offset) : TY_OK;
+    TY_TRY(ty_file_describe(input->file, &input->facts));
+    TY_TRY(ty_file_read(input->file, 0, TY_MIN(input->facts.size, 4), start));
+    (void)snprintf(input->encoding, sizeof input->encoding, "%s",
+                   encoding ? encoding : declared_encoding(start));
+    return open_converter(input);
 }
 
 ty_status ty_text_input_read(ty_text_input *input, char *to, size_t room, size_t *length)
 {
     static const char mark[] = "\xef\xbb\xbf";
+    char piece[PIECE], *from = piece, *next = to;
+    size_t left = (size_t)TY_MIN(input->facts.size - input->offset, PIECE);
     bool is_first = input->offset == 0;
-    if (input->converts) {
-        TY_TRY(read_converted(input, to, room, length));
-    } else {
-        TY_TRY(read_at(input, input->offset, to, room, length));
-        input->offset += (int64_t)*length;
-    }
+    TY_TRY(ty_file_read(input->file, input->offset, (int64_t)left, piece));
+    /* ASCII is UTF-8 already, and a CSV file takes 40% longer if that too goes through iconv. */
+    size_t ascii = strcmp(input->encoding, "UTF-8") ? 0 : ascii_prefix(piece, TY_MIN(left, room));
+    memcpy(to, piece, ascii);
+    from += ascii, next += ascii, left -= ascii, room -= ascii;
+    bool is_at_end = input->offset == input->facts.size; /* when iconv gives what it has held back */
+    iconv(input->converter, is_at_end ? NULL : &from, &left, &next, &room);
+    input->offset += from - piece;
+    *length = (size_t)(next - to);
     if (memchr(to, 0, *length))
-        return ty_fail(TY_ERR_FILE, "%s: not a text file: it has zero bytes", input->path);
+        return ty_fail(TY_ERR_FILE,
+                       "%s: it has zero bytes: it is not a text file, or needs the option `encoding`",
+                       input->path);
+    if (left && from == piece)
+        return ty_fail(TY_ERR_FILE,
+                       "%s: byte %" PRId64 " is not %s: the file needs the option `encoding`, such as "
+                       "\"windows-1252\", or is cut short, or is not a text file",
+                       input->path, input->offset + 1, input->encoding);
     if (is_first && *length >= sizeof mark - 1 && !memcmp(to, mark, sizeof mark - 1)) {
         *length -= sizeof mark - 1;
         memmove(to, to + sizeof mark - 1, *length);
     }
-    return TY_OK;
+    if (*length == 0 && from > piece) /* only a mark */
+        return ty_text_input_read(input, to, room + (size_t)(next - to), length);
+    return *length ? TY_OK : ty_file_check_unchanged(input->file, &input->facts);
 }
 
-void ty_text_input_rewind(ty_text_input *input)
+/* With a new converter, since not every one that is reset reads a byte-order mark again. */
+ty_status ty_text_input_rewind(ty_text_input *input)
 {
     input->offset = 0;
-    if (input->converts)
-        iconv(input->converter, NULL, NULL, NULL, NULL);
+    iconv_close(input->converter);
+    return open_converter(input);
 }
 
 void ty_text_input_close(ty_text_input *input)
 {
-    if (input->converts)
+    if (input->converter)
         iconv_close(input->converter);
     ty_file_close(input->file);
-    input->converts = false;
+    input->converter = NULL;
     input->file = NULL;
+}
+
+ty_tensor *ty_read_text(const char *path, const char *encoding)
+{
+    enum { LEAST_ROOM = 16 };
+    ty_text_input input;
+    ty_text_input_open(&input, path, encoding);
+    int64_t capacity = 0, size = 0;
+    ty_tensor *text = NULL;
+    for (size_t length = 1; length && !ty_failure(); size += (int64_t)length) {
+        if (capacity - size < LEAST_ROOM) { /* small at first, to refuse a large foreign file cheaply */
+            capacity = capacity ? TY_MAX(2 * capacity, input.facts.size + LEAST_ROOM) : PIECE;
+            ty_tensor *larger = ty_empty(ty_cpu(), TY_UINT8, &capacity, 1);
+            if (ty_failure())
+                break;
+            if (text)
+                memcpy(ty_view_data(&larger->view), ty_view_data(&text->view), (size_t)size);
+            text = larger;
+        }
+        ty_text_input_read(&input, (char *)ty_view_data(&text->view) + size, (size_t)(capacity - size),
+                           &length);
+    }
+    ty_text_input_close(&input);
+    return ty_failure() ? ty_placeholder() : ty_tensor_in_bytes(text, 0, TY_UINT8, &size, 1);
 }

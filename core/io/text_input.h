@@ -10,18 +10,21 @@ typedef struct {
     const char *path;
     char encoding[40];
     ty_file *file;
-    int64_t size, offset; /* in the file's own bytes */
-    bool converts;
+    ty_file_facts facts;
+    int64_t offset; /* in the file's own bytes */
     iconv_t converter;
 } ty_text_input;
 
-/* Without an `encoding`, which is one of iconv's names, it is UTF-16 if the file starts as UTF-16 does, else
- * UTF-8 if all of the file is valid as that, else Windows-1252. `path` must outlive the input. */
+/* Without an `encoding`, which is one of iconv's names, it is what a byte-order mark declares, or else UTF-8.
+ * `path` must outlive the input, and ty_text_input_close must follow, even after a failure. */
 ty_status ty_text_input_open(ty_text_input *input, const char *path, const char *encoding);
 /* Reads on, leaving out a byte-order mark. `room` is at least 16; *length is 0 only at the end. */
 ty_status ty_text_input_read(ty_text_input *input, char *to, size_t room, size_t *length);
-void ty_text_input_rewind(ty_text_input *input);
+ty_status ty_text_input_rewind(ty_text_input *input);
 void ty_text_input_close(ty_text_input *input);
+
+/* All of such a file, as a byte tensor. */
+ty_tensor *ty_read_text(const char *path, const char *encoding);
 
 /* How many of the bytes, from the first, are whole and valid UTF-8 characters. */
 size_t ty_utf8_prefix(const char *text, size_t length);

@@ -11,7 +11,8 @@
 #define READER "tycho.CsvReader"
 
 enum { MAX_SHOWN = 60 };
-enum { MISSING_WORD = TY_NUMERAL_KINDS, KINDS };
+/* Besides its kind, a cell may have no quotes, or quotes that a number with a comma or space would need. */
+enum { MISSING_WORD = TY_NUMERAL_KINDS, UNQUOTED, NEEDS_QUOTES, KINDS };
 
 static const char *const kind_names[KINDS] = {
     [TY_NO_NUMERAL] = "text",
@@ -20,8 +21,10 @@ static const char *const kind_names[KINDS] = {
     [TY_COMMA_NUMERAL] = "comma",
     [TY_DOUBTFUL_POINT] = "doubtful_point",
     [TY_DOUBTFUL_COMMA] = "doubtful_comma",
-    [TY_NUMERAL_TOO_LONG] = "long",
+    [TY_CODE_NUMERAL] = "code",
     [MISSING_WORD] = "missing",
+    [UNQUOTED] = "unquoted",
+    [NEEDS_QUOTES] = "needs_quotes",
 };
 
 typedef struct {
@@ -91,17 +94,23 @@ static void set_number(lua_State *L, const char *field, int64_t value)
     lua_setfield(L, -2, field);
 }
 
-/* reader:row() gives the cells, with the fields line, next_line and filled; or nothing at the end. */
+/* reader:row() gives the cells, with the fields line, next_line, filled, quoted and spaced; or nothing at the
+ * end. */
 static int row(lua_State *L)
 {
     ty_csv *csv = check_reader(L);
     if (!next_row(L, csv))
         return 0;
     lua_createtable(L, csv->count, 3);
+    int quoted = 0, spaced = 0;
     for (int i = 0; i < csv->count; i++) {
         push_text(L, &csv->cells[i]);
         lua_rawseti(L, -2, i + 1);
+        quoted += csv->cells[i].is_quoted;
+        spaced += i > 0 && csv->cells[i].text[-1] == ' ';
     }
+    set_number(L, "quoted", quoted);
+    set_number(L, "spaced", spaced);
     set_number(L, "line", csv->line);
     set_number(L, "next_line", csv->next_line);
     set_number(L, "filled", csv->filled);
@@ -174,6 +183,21 @@ static void note_first(lua_State *L, int column, int kind, int64_t line, const t
     lua_pop(L, 1);
 }
 
+/* A bit for each. Once a column has text, only its quotes are of interest. */
+static inline unsigned kinds_of(lua_State *L, const ty_csv_cell *cell, unsigned seen,
+                                bool numbers_may_be_missing)
+{
+    unsigned quotes = cell->is_quoted ? 0 : 1U << UNQUOTED;
+    if (seen >> TY_NO_NUMERAL & 1)
+        return quotes;
+    unsigned kind = ty_classify_numeral(cell->text, cell->length);
+    if ((kind == TY_NO_NUMERAL || numbers_may_be_missing) && is_missing(L, cell))
+        return 1U << MISSING_WORD;
+    if (cell->is_quoted && (memchr(cell->text, ',', cell->length) || memchr(cell->text, ' ', cell->length)))
+        quotes = 1U << NEEDS_QUOTES;
+    return 1U << kind | quotes;
+}
+
 /* reader:survey(layout, missing, numbers_may_be_missing) gives the number of rows and, for each column, its
  * first cell of each kind. */
 static int survey(lua_State *L)
@@ -181,7 +205,8 @@ static int survey(lua_State *L)
     ty_csv *csv = check_reader(L);
     layout rows = check_layout(L);
     bool numbers_may_be_missing = lua_toboolean(L, 4);
-    uint8_t *seen = memset(lua_newuserdata(L, (size_t)rows.width), 0, (size_t)rows.width);
+    size_t bytes = (size_t)rows.width * sizeof(unsigned);
+    unsigned *seen = memset(lua_newuserdata(L, bytes), 0, bytes);
     lua_createtable(L, rows.width, 0);
     for (int column = 0; column < rows.width; column++) {
         lua_newtable(L);
@@ -191,14 +216,10 @@ static int survey(lua_State *L)
     for (; next_data_row(L, csv, &rows); count++) {
         for (int column = 0; column < csv->filled; column++) {
             const ty_csv_cell *cell = trimmed(&csv->cells[column]);
-            if (cell->length == 0 || seen[column] >> TY_NO_NUMERAL & 1)
-                continue;
-            int kind = (int)ty_classify_numeral(cell->text, cell->length);
-            if ((kind == TY_NO_NUMERAL || numbers_may_be_missing) && is_missing(L, cell))
-                kind = MISSING_WORD;
-            if (!(seen[column] >> kind & 1))
-                note_first(L, column, kind, csv->line, cell);
-            seen[column] |= 1 << kind;
+            unsigned kinds = cell->length ? kinds_of(L, cell, seen[column], numbers_may_be_missing) : 0;
+            for (unsigned fresh = kinds & ~seen[column]; fresh; fresh &= fresh - 1)
+                note_first(L, column, __builtin_ctz(fresh), csv->line, cell);
+            seen[column] |= kinds;
         }
     }
     lua_pushnumber(L, (lua_Number)count);
@@ -275,7 +296,11 @@ static int fill(lua_State *L)
             }
         }
     }
-    return done < total ? tyl_error(L, "%s: it changed while it was being read", csv->input.path) : 0;
+    tyl_call call = tyl_enter(L);
+    if (!ty_file_check_unchanged(csv->input.file, &csv->input.facts) && done < total)
+        ty_note_failure(TY_ERR_FILE, "%s: it changed while it was being read", csv->input.path);
+    tyl_leave(L, &call);
+    return 0;
 }
 
 /* numeral_kind(text) */

@@ -49,6 +49,14 @@ static int read_file(lua_State *L)
     return tyl_return(L, &call, ty_tensor_value(ty_read_file(path, memory)));
 }
 
+/* decode_file(path, encoding?) gives a byte tensor of UTF-8. */
+static int decode_file(lua_State *L)
+{
+    const char *path = tyl_check_path(L, 1), *encoding = luaL_optstring(L, 2, NULL);
+    tyl_call call = tyl_enter(L);
+    return tyl_return(L, &call, ty_tensor_value(ty_read_text(path, encoding)));
+}
+
 /* open_file(path, to_append?) gives a handle, which `free` closes. */
 static int open_file(lua_State *L)
 {
@@ -63,6 +71,13 @@ static const ty_file *check_file(lua_State *L, int index)
     const ty_file *file = ty_file_of(tyl_check_tensor(L, index));
     luaL_argcheck(L, file, index, "not an open file");
     return file;
+}
+
+static int map_file(lua_State *L)
+{
+    const ty_file *file = check_file(L, 1);
+    tyl_call call = tyl_enter(L);
+    return tyl_return(L, &call, ty_tensor_value(ty_map_file(file)));
 }
 
 /* describe_file(handle) gives the size, and a string that changes when the file does. */
@@ -161,18 +176,6 @@ static int checksum(lua_State *L)
     }
     lua_pushnumber(L, crc);
     return 1;
-}
-
-/* find_bytes(bytes, text, from) gives the offset of the first `text` at or after `from`, or nothing. */
-static int find_bytes(lua_State *L)
-{
-    size_t length = 0, wanted = 0, from = (size_t)tyl_check_whole(L, 3);
-    const uint8_t *bytes = tyl_check_bytes(L, 1, &length);
-    const char *text = luaL_checklstring(L, 2, &wanted);
-    const uint8_t *found = from < length ? memmem(bytes + from, length - from, text, wanted) : NULL;
-    if (found)
-        lua_pushnumber(L, (lua_Number)(found - bytes));
-    return found != NULL;
 }
 
 static int is_utf8(lua_State *L)
@@ -287,6 +290,8 @@ void tyl_open_files(lua_State *L)
 {
     static const luaL_Reg functions[] = {
         {"read_file", read_file},
+        {"decode_file", decode_file},
+        {"map_file", map_file},
         {"open_file", open_file},
         {"describe_file", describe_file},
         {"read_tensor", read_tensor},
@@ -295,7 +300,6 @@ void tyl_open_files(lua_State *L)
         {"tensor_in_bytes", tensor_in_bytes},
         {"inflate", inflate_bytes},
         {"crc32", checksum},
-        {"find_bytes", find_bytes},
         {"is_utf8", is_utf8},
         {"write_file", write_file},
         {"describe_path", describe_path},

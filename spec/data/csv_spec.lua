@@ -62,8 +62,7 @@ describe("CSV", function()
       ["a byte-order mark"] = "\239\187\191" .. clean,
       ["UTF-16"] = "\255\254" .. utf16(clean),
       ["big-endian UTF-16"] = "\254\255" .. utf16(clean, true),
-      ["UTF-16 without a mark"] = utf16(clean),
-      ["Windows-1252"] = clean:gsub("ë", "\235"),
+      ["quotes around every value"] = 'name,size,cost\n"Zoë","1.5","1200"\n"a, b","-2.25",NULL\n"Cy","3","7"\n',
       ["CRLF"] = clean:gsub("\n", "\r\n"),
       ["CR"] = clean:gsub("\n", "\r"),
       ["no last line end"] = clean:sub(1, -2),
@@ -149,26 +148,39 @@ describe("CSV", function()
         { 'a,b\n1,"x\n2,y\n', "line 2, column 2", "quote", false, { "b", '"x', "y" } },
         { 'a,b\n1,2\n3,"x" y\n', "line 3, column 2", "quote", false, { "b", "2", '"x" y' } },
         { "a,b\n\195\169,\233\n", "byte 8", "encoding", "latin1", { "b", "é" } },
+        { "a,b\nx,\233\n", "byte 7", "encoding", "windows-1251", { "b", "й" } },
+        { utf16("a,b\nx,é\n"), "zero bytes", "encoding", "UTF-16LE", { "b", "é" } },
+        { "5.1,3,setosa\n4.9,2,virginica\n", "line 1", "header", false, { "column2", 3, 2 } },
+        { "Tom,2000\nRex,3500\n", "line 1", "header", false, { "column2", 2000, 3500 } },
+        { "Tom,2001,2005\nRex,1999,2003\n", "line 1", "header", false, { "column2", 2001, 1999 } },
+        { "?,3,x\n4.9,2,y\n", "line 1", "header", false, { "column2", 3, 2 } },
+        { "2024-01-31,Oslo\n2024-02-01,Rome\n", "line 1", "header", false, { "column2", "Oslo", "Rome" } },
+        { "ham,Hello\nspam,Win\nham,Bye\n", "line 1", "header", false, { "column2", "Hello", "Win", "Bye" } },
+        { "Pets\nTom,3\nRex,4\n", "line 2", "header", false, { "column2", 3, 4 } },
+        { "id,400,410\n7,1,2\n", "line 1", "header", true, { "400", 1 } },
+        { "Pets,all\n\nname,kind\nTom,cat\n", "line 3", "skip", 2, { "kind", "cat" } },
+        { "name,kind\n\nTom,cat\nRex,dog\n", "line 3", "skip", 0, { "kind", "cat", "dog" } },
+        { "tags\na|b\nc|d\ne|f\n", "line 2", "skip", 1, { "b", "d", "f" } },
       }) do
         refuses(case[1], nil, case[2], case[3])
         assert.same(case[5], read(case[1], { [case[3]] = case[4] })[2])
       end
     end)
 
-    it("warns where text alone leaves the header in doubt, unless `skip` settles it", function()
-      local function warning(content, options)
-        local call = "require('tycho').data.read_csv(%q, { %s })"
-        return (shell.lua(call:format(shell.write(path, content), options or "")))
+    it("tells a title from a header above text alone, and takes years for names", function()
+      local pets = "name,kind\nTom,cat\nRex,dog\n"
+      for _, title in ipairs({ "", "Pets\n", "Pets, all\n\n", "Pets,2024\n\n", "Pets,\n,\n", "# a,b\n\n" }) do
+        assert.same({ "kind", "cat", "dog" }, read(title .. pets)[2], title)
       end
-      local titled = "Pets, all\n\nname,kind\nTom,cat\nRex,dog\n"
-      assert.matches("csv: line 1 was taken for the header, .* line 3; pass skip = 0 or 2", warning(titled))
-      assert.matches("line 2 was taken .* line 1; pass skip = 1 or 0", warning("tags\na|b\nc|d\ne|f\n"))
-      assert.matches("line 2 was taken .* line 1", warning("name,\nTom,3\nRex,4\n"))
-      assert.equal("", warning(titled, "skip = 2"))
-      assert.same({ "name", "Tom", "Rex" }, read(titled, { skip = 2 })[1])
-      for _, clear in ipairs({ "a,b\nc,d\ne,f\n", "a,b\n\nc,d\n\ne,f\n", "Pets\n\na,b\nc,d\n", "Sizes\n" .. clean }) do
-        assert.equal("", warning(clear), clear)
-      end
+      assert.same({ "kind", "cat", "dog" }, read((pets:gsub("\n", "\n\n")))[2])
+      assert.same({ "kind", "cat", "cat" }, read("name,kind\n\nTom,cat\nRex,cat\n")[2])
+      assert.same({ "2019", 5.3, 60 }, read("People, in millions\n\nland,2019,2020\nNO,5.3,5.4\nIT,60,59\n")[2])
+    end)
+
+    it("keeps codes with leading zeros as text", function()
+      local got = read("zip,x,n\n01234,00.5,0\n20095,01,10\n")
+      assert.same({ { "zip", "01234", "20095" }, { "x", 0.5, 1 }, { "n", 0, 10 } }, got)
+      assert.same({ 1234, 0.5, 0 }, data.CsvDataset(path):get(1):totable())
     end)
 
     it("takes options for the columns", function()
@@ -218,6 +230,15 @@ describe("CSV", function()
         assert.same({ "text", unpack(text) }, got[1])
         assert.same({ "x", 1.234, 1e-300, 1 / 3, -math.huge, 2 ^ 53, "NaN", 1e300, 100 }, got[2])
         assert.equal(1.234, got[3][2])
+      end
+    end)
+
+    it("keeps text that looks like numbers text", function()
+      for _, codes in ipairs({ { "007", "7", "1e3" }, { "1", "", "2.5" }, { "12" } }) do
+        data.write_csv(path, { code = codes })
+        assert.same({ { "code", unpack(codes) } }, read_back())
+        data.write_csv(path, { code = codes, n = ty.ones(#codes) })
+        assert.same({ "code", unpack(codes) }, read_back()[1])
       end
     end)
 

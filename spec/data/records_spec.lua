@@ -1,4 +1,5 @@
 local expect = require("spec.support.expect")
+local native = require("tycho.native")
 local shell = require("spec.support.shell")
 local ty = require("tycho")
 
@@ -112,6 +113,92 @@ describe("record files", function()
     expect.error(function()
       write({ "a\nb" }, { format = "text" })
     end, "line breaks")
+  end)
+
+  it("of text have any line end and any encoding, or an error that names the option", function()
+    local long = ("x"):rep(2 ^ 18 - 1) -- so that a CRLF spans two pieces
+    shell.write(path, long .. "\r\na\rb\r\r\nc\n\rd\r")
+    assert.same({ long, "a", "b", "", "c", "", "d" }, read())
+    shell.write(path, "\255\254\233\0\r\0\n\0b\0")
+    assert.same({ "é", "b" }, read())
+    expect.error(function()
+      write({ "c" }, { append = true })
+    end, "encoding")
+    shell.write(path, "a\n\233\n")
+    expect.error(read, path, "line 2", "`encoding`")
+    assert.equal("й", data.RecordReader(path, { encoding = "windows-1251" }):get(2))
+    assert.equal("\233", data.RecordReader(path, { encoding = "bytes" }):get(2))
+  end)
+
+  it("are appended to without reading the earlier records", function()
+    local function bytes_read()
+      return tonumber(shell.read("/proc/self/io"):match("rchar: (%d+)"))
+    end
+    for _, format in ipairs(native.describe_path("/proc/self/io") and { "binary", "text" } or {}) do
+      local records = {}
+      for i = 1, 400 do
+        records[i] = ("x"):rep(10000)
+      end
+      write(records, { format = format })
+      local before = bytes_read()
+      data.RecordWriter(path, { append = true }):close()
+      assert.is_true(bytes_read() - before < 400e3)
+    end
+  end)
+
+  it("do not take a record within a torn record for the last", function()
+    local inner = write({ "a", "b" })
+    local first, whole = #write({ "one" }), write({ "one", inner .. "tail" })
+    assert.same({ "one", inner .. "tail" }, read())
+    for length = first + 1, #whole - 1, 4 do
+      shell.write(path, whole:sub(1, length))
+      write({ "two" }, { append = true })
+      assert.same({ "one", "two" }, read())
+    end
+  end)
+
+  for _, format in ipairs({ "binary", "text" }) do
+    it("in " .. format .. " give what they held when opened or, left on disk, an error", function()
+      local other, whole =
+        write({ "uno", "dos" }, { format = format }), write({ "one", "two" }, { format = format })
+      local readers = {}
+      repeat -- until one no longer fits in memory
+        readers[#readers + 1] = data.RecordReader(path)
+      until readers[#readers].file
+      local small, large = readers[1], readers[#readers]
+      write({ "three" }, { append = true })
+      assert.same({ "one", "two" }, data.Loader(large, { batch_size = 2, workers = 1 }):iter()())
+      for content, cause in pairs({ [other] = "has changed record 2", [whole:sub(1, -3)] = "truncated" }) do
+        shell.write(path, content)
+        assert.equal("two", small:get(2))
+        expect.error(function()
+          large:get(2)
+        end, path, cause)
+      end
+      readers, small, large = nil, nil, nil -- luacheck: no unused
+      collectgarbage()
+    end)
+  end
+
+  it("need few descriptors, however many are dropped or kept", function()
+    write({ "one" })
+    local script = ([[
+      local data, path, kept = require("tycho").data, %q, {}
+      collectgarbage("stop")
+      for _ = 1, 200 do data.RecordWriter(path, { append = true }):write("two") end
+      for i = 1, 1300 do kept[i] = data.RecordReader(path) end
+      print(kept[1300]:size(), kept[1300]:get(201), io.open(path) ~= nil)]]):format(path)
+    assert.equal("201\ttwo\ttrue\n", (shell.run("ulimit -n 64; luajit -e " .. shell.quote(script))))
+  end)
+
+  it("of JSON Lines give a value for each line that is not blank", function()
+    shell.write(path, '\239\187\191{"a": [1, null, "é"], "b": null}\r\n \r\n{"a": 2}\n{"a":\n\n')
+    local set = data.JsonLinesDataset(path)
+    assert.same({ 3, { a = { 1, false, "é" } }, { a = 2 } }, { set:size(), set:get(1), set:get(2) })
+    assert.same({ 2 }, data.Loader(set:subset({ 2 }), { workers = 1 }):iter()().a:totable())
+    expect.error(function()
+      set:get(3)
+    end, path, "line 4", "JSON")
   end)
 
   it("are not confused with other files", function()

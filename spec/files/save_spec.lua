@@ -81,6 +81,18 @@ describe("ty.save and ty.load", function()
     )
   end
 
+  it("map a file on request, which neither a write to a tensor nor a later save disturbs", function()
+    ty.save(path, ty.ones(2 ^ 20))
+    collectgarbage()
+    local live = ty.memory_stats("cpu").live
+    local first, second = ty.load(path, { mmap = true }), ty.load(path, { mmap = true })
+    assert.is_true(ty.memory_stats("cpu").live - live < 2 ^ 10)
+    first:zero_()
+    assert.equal(2 ^ 20, ty.load(path):sum():item())
+    ty.save(path, first)
+    assert.same({ 2 ^ 20, 0 }, { second:sum():item(), ty.load(path):sum():item() })
+  end)
+
   it("hold only the tensors that are kept, and no descriptor", function()
     ty.save(path, { large = ty.ones(2 ^ 20), small = ty.ones(2 ^ 8) })
     collectgarbage()

@@ -209,9 +209,18 @@ describe("ty.models.Characters", function()
     assert.equal(2 ^ 24 .. "\t4\ttrue\n", output)
   end)
 
-  it("keeps every byte of a file that is not UTF-8", function()
-    local bytes = string.char(unpack(ty.range(0, 255):totable()))
-    local tokenizer, ids = ty.models.Characters.read(shell.write(path, bytes))
-    assert.equal(bytes, tokenizer:decode(ids:totable()))
-  end)
+  it(
+    "reads one text from any encoding and line end, and asks for an encoding that is not declared",
+    function()
+      local function read(content, options)
+        local tokenizer, ids = ty.models.Characters.read(shell.write(path, content), options)
+        return tokenizer:decode(ids:totable())
+      end
+      assert.equal("й\n\nb\n", read("\239\187\191й\r\r\nb\r"))
+      assert.equal("й\nb", read("\255\254\57\4\n\0b\0"))
+      assert.equal("й\nb", read("\0\0\254\255\0\0\4\57\0\0\0\n\0\0\0b"))
+      assert.equal("й\nb", read("\233\nb", { encoding = "windows-1251" }))
+      assert.matches("byte 1 is not UTF%-8.*`encoding`", select(2, pcall(read, "\233\nb")))
+    end
+  )
 end)

@@ -7,6 +7,7 @@ local homes = {
   CsvDataset = "csv.dataset",
   Dataset = "dataset",
   ImageFolder = "image_folder",
+  JsonLinesDataset = "json_lines",
   Loader = "loader",
   RecordReader = "records.reader",
   RecordWriter = "records.writer",

@@ -11,11 +11,11 @@ local class = require("tycho.support.class")
 ---@field tokenizer? tycho.models.Characters If the text came from a file: an id for each of its characters.
 ---@field length integer
 ---@field stride integer From one window's start to the next. Default: `length`.
----@overload fun(text: string|tycho.Tensor, length: integer, options?: { stride?: integer }): tycho.data.TextDataset
+---@overload fun(text: string|tycho.Tensor, length: integer, options?: { stride?: integer, encoding?: string }): self
 local TextDataset = class(Dataset)
 
 local NAME = "data.TextDataset"
-local read = check.signature(NAME, "text length * stride?")
+local read = check.signature(NAME, "text length * stride? encoding?")
 
 ---@param ... any A file's path or a tensor of ids, the length, and options.
 function TextDataset:init(...)
@@ -24,7 +24,7 @@ function TextDataset:init(...)
   check.positive_integer(NAME .. ": length", self.length)
   check.positive_integer(NAME .. ": stride", self.stride)
   if type(args.text) == "string" then
-    self.tokenizer, self.ids = Characters.read(args.text)
+    self.tokenizer, self.ids = Characters.read(args.text, { encoding = args.encoding })
   end
   local are_ids = check.is_tensor(self.ids) and self.ids:dim() == 1 and self.ids.dtype:find("int")
   check.that(are_ids, NAME .. ": text", "a file's path or an integer tensor of one dimension", self.ids)

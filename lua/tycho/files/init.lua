@@ -63,16 +63,20 @@ function files.read(source)
   fail_foreign(source)
 end
 
-local load_arguments = check.signature("ty.load", "path * device?")
+local load_arguments = check.signature("ty.load", "path * device? mmap?", { mmap = false })
 
 ---Loads a file of any format that Tycho knows, which it tells from the content. Nothing in the file is run.
----Tensors come on the CPU unless `device` is given.
----@overload fun(path: string, options?: { device?: string }): any
+---Tensors come on the CPU unless `device` is given. `mmap = true` maps a file that is too large to read, which
+---no other program may then change.
+---@overload fun(path: string, options?: { device?: string, mmap?: boolean }): any
 function files.load(...)
   local args = load_arguments(...)
+  check.type("ty.load: mmap", args.mmap, "boolean")
   local source = Source.on_disk(args.path)
   source.device = args.device
-  local value = source:attempt(files.read)
+  local value = source:attempt(function()
+    return files.read(args.mmap and source:mapped() or source)
+  end)
   source:close()
   return value
 end

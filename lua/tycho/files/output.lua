@@ -3,6 +3,7 @@ local Source = require("tycho.files.source")
 local check = require("tycho.check")
 local ffi = require("ffi")
 local native = require("tycho.native")
+local ty = require("tycho")
 
 local output = {}
 
@@ -97,6 +98,13 @@ end
 ---@param pieces tycho.files.Piece[]
 function output.write(path, pieces)
   native.write_file(path, chunks(pieces))
+end
+
+---A handle for `native.append_to_file`, which outlives any enclosing `ty.scope`.
+---@param path string
+---@return tycho.Tensor
+function output.open_to_append(path)
+  return ty.scope(false, native.open_file, path, true)
 end
 
 ---Makes a folder and those above it.

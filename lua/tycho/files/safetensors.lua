@@ -173,7 +173,9 @@ function File:read(name, options)
     source:fail("it has no tensor %s", check.describe(name))
   end
   local offset = self.start + entry.first
-  local is_whole = not entry.crc or entry.crc == hexadecimal(source:crc32(offset, entry.last - entry.first))
+  local is_whole = not entry.crc
+    or source.is_mapped
+    or entry.crc == hexadecimal(source:crc32(offset, entry.last - entry.first))
   local x = is_whole and source:tensor(offset, entry.dtype, entry.shape, options)
   source:check_unchanged()
   return x or source:fail("damaged: the checksum of tensor %s is wrong", check.describe(name))

@@ -11,6 +11,7 @@ local ty = require("tycho")
 ---@field bytes tycho.Tensor Only in memory.
 ---@field file? tycho.Tensor On disk, the handle of the open file.
 ---@field device? string Where `tensor` puts its results. Default: the CPU.
+---@field is_mapped? boolean
 ---@field private base integer Where it starts in the file.
 ---@field private stamp? string How the file was when it was opened.
 ---@field private window tycho.files.Window
@@ -77,6 +78,22 @@ end
 ---@return tycho.files.Source
 function Source.open(path)
   return Source.new(path, native.read_file(path)):check_content()
+end
+
+---A text file as UTF-8, in memory and without a byte-order mark.
+---@param path string
+---@param encoding? string One of iconv's names. Default: what a byte-order mark declares, or else UTF-8.
+---@return tycho.files.Source
+function Source.text(path, encoding)
+  Source.check_encoding(encoding)
+  return Source.new(path, native.decode_file(path, encoding))
+end
+
+---Keeps out iconv's suffixes, such as //IGNORE, which would drop characters.
+---@param encoding any
+function Source.check_encoding(encoding)
+  local fits = rawequal(encoding, nil) or type(encoding) == "string" and encoding:find("^[%w._:-]+$")
+  check.that(fits, "the option encoding", 'a name such as "UTF-8"', encoding)
 end
 
 ---Refuses an empty file, and what Git leaves in a large file's place.
@@ -351,6 +368,27 @@ end
 ---@return tycho.files.Source
 function Source:in_memory()
   return self.file and Source.new(self.name, raw(self, 0, "uint8", { self.size })) or self
+end
+
+---A file on disk, mapped. Its tensors are then the file's own pages, and change when another program writes to it.
+---@return tycho.files.Source
+function Source:mapped()
+  local source = Source.new(self.name, native.map_file(self:check_content().file))
+  source.device, source.is_mapped = self.device, true
+  return source
+end
+
+---The offset of the first `text` at or after `from`.
+---@param text string
+---@param from integer
+---@return integer?
+function Source:find(text, from)
+  for at = from, self.size - 1, WINDOW do
+    local found = self:string(at, math.min(WINDOW + #text - 1, self.size - at)):find(text, 1, true)
+    if found then
+      return at + found - 1
+    end
+  end
 end
 
 ---What a gzip file holds, or any other source as it is.

@@ -1,4 +1,5 @@
----Zip archives, which NumPy's and PyTorch's files are.
+---Zip archives, which NumPy's and PyTorch's files are. libzip does not tell where a member lies, which reading it on
+---several threads, to a GPU in chunks, or mapped all need: it reads 3.5 GB/s in all, and this 2.3 on each thread.
 local Source = require("tycho.files.source")
 local check = require("tycho.check")
 local native = require("tycho.native")

@@ -3,7 +3,7 @@ local check = require("tycho.check")
 local ffi = require("ffi")
 local ty = require("tycho")
 
----A tokenizer with an id for each character of a text. Bytes that are not UTF-8 count as characters too.
+---A tokenizer with an id for each character of a text.
 ---
 ---    local tokenizer, ids = ty.models.Characters.read("input.txt")
 ---@class tycho.models.Characters
@@ -12,40 +12,40 @@ local ty = require("tycho")
 local Characters = {}
 Characters.__index = Characters
 
----The bytes of the character at `at`: of a whole UTF-8 sequence, or else 1.
-local function length_at(source, at)
-  local bytes = source:pointer(at, 1)
-  local length = bytes[0] < 0xc2 and 1 or bytes[0] < 0xe0 and 2 or bytes[0] < 0xf0 and 3 or 4
-  for i = 1, length - 1 do
-    if at + i >= source.size or bytes[i] < 0x80 or bytes[i] >= 0xc0 then
-      return 1
-    end
-  end
-  return length
+local LF, CR = 10, 13
+
+---The bytes of the UTF-8 character that starts with `byte`.
+local function length_from(byte)
+  return byte < 0x80 and 1 or byte < 0xe0 and 2 or byte < 0xf0 and 3 or 4
 end
 
----Reads a file of any size in pieces.
+local read_options = check.signature("Characters.read", "* encoding?")
+
+---Reads a text file of any size. Every line end becomes "\n".
 ---@param path string
+---@param options? { encoding?: string } Default: what a byte-order mark declares, or else UTF-8.
 ---@return tycho.models.Characters tokenizer
 ---@return tycho.Tensor ids The whole text, as int32.
-function Characters.read(path)
+function Characters.read(path, options)
   check.type("Characters.read: path", path, "string")
-  local source, symbols, ids, count = Source.open(path), {}, {}, 0
+  local source = Source.text(path, read_options(options).encoding):check_content()
   local text, ascii_ids = ty.empty({ source.size }, { dtype = "int32" }), ffi.new("int32_t[256]")
-  local bytes, next_id, at = source:pointer(0, 0), text:data_ptr(), source:has(0, "\239\187\191") and 3 or 0
+  local bytes, next_id, symbols, ids, count, at = source:pointer(0, 0), text:data_ptr(), {}, {}, 0, 0
   while at < source.size do
-    local id, length = ascii_ids[bytes[at]], 1
+    local byte = bytes[at]
+    local id, length = ascii_ids[byte], 1
     if id == 0 then
-      local symbol = source:string(at, length_at(source, at))
+      local symbol = byte == CR and "\n" or source:string(at, length_from(byte))
       if not ids[symbol] then
         symbols[#symbols + 1] = symbol
         ids[symbol] = #symbols
       end
-      id, length = ids[symbol], #symbol
-      ascii_ids[bytes[at]] = bytes[at] < 0x80 and id or 0
+      id, length = ids[symbol], byte == CR and at + 1 < source.size and bytes[at + 1] == LF and 2 or #symbol
+      ascii_ids[byte] = byte < 0x80 and byte ~= CR and id or 0
     end
     next_id[count], count, at = id, count + 1, at + length
   end
+  source.bytes:free()
   return setmetatable({ symbols = symbols, ids = ids }, Characters), text:narrow(1, 1, count)
 end
 
@@ -54,12 +54,10 @@ end
 ---@return integer[]
 function Characters:encode(text)
   check.type("encode: text", text, "string")
-  local source, ids, at = Source.from_string("the text", text), {}, 0
-  while at < source.size do
-    local symbol = source:string(at, length_at(source, at))
+  local ids = {}
+  for symbol in text:gsub("\r\n?", "\n"):gmatch(".[\128-\191]*") do
     ids[#ids + 1] = self.ids[symbol]
       or check.fail("encode: the character %q is not in the vocabulary", symbol)
-    at = at + #symbol
   end
   return ids
 end

@@ -23,15 +23,28 @@ local read_options = check.signature(
     .. "delimiter? decimal? quote? encoding? skip? header? names? types? missing? ragged?"
 )
 
+---A column of codes such as 007 as numbers, or nil if it has other text.
+local function from_codes(texts)
+  local values = {}
+  for row, text in ipairs(texts) do
+    values[row] = text == "" and 0 / 0 or #text < 16 and text:find("^[%d.eE+-]+$") and tonumber(text)
+    if not values[row] then
+      return nil
+    end
+  end
+  return ty.tensor(values, { dtype = "float64" })
+end
+
 local function numbers(path, columns, names)
   local list = {}
   for i, name in ipairs(names) do
-    if not check.is_tensor(columns[name]) then
+    local column = check.is_tensor(columns[name]) and columns[name] or from_codes(columns[name])
+    if not column then
       local text =
         '%s: column %s holds text; leave it out of `features`, or make it a "number" in `types` to find the cell'
       check.fail(text, path, check.describe(name))
     end
-    list[i] = columns[name]:to("float32")
+    list[i] = column:to("float32")
   end
   check.that(#list > 0, NAME .. ": features", "at least one column", names)
   return ty.stack(list, 2):contiguous()

@@ -7,6 +7,8 @@ local native = require("tycho.native")
 ---@field line integer
 ---@field next_line integer
 ---@field filled integer The cells up to the last that is not empty.
+---@field quoted integer The cells in quotes.
+---@field spaced integer Those after a delimiter and a space, as in a sentence.
 
 ---@class tycho.data.CsvLayout
 ---@field delimiter string
@@ -20,7 +22,7 @@ local native = require("tycho.native")
 local DELIMITERS = { ",", ";", "\t", "|" }
 local LEAST_SAMPLE_ROWS, MAX_SAMPLE_ROWS = 4, 200
 local MAX_SAMPLE_BYTES = 2 ^ 19
-local MAX_TITLE_ROWS = 20
+local MAX_TITLE_ROWS, MAX_SCORED_COLUMNS = 20, 256
 
 local function is_number(cell)
   return cell ~= nil and native.numeral_kind(cell) ~= "text"
@@ -137,23 +139,54 @@ local function sample_of(file)
   return delimiter and take_sample(file, line, delimiter) or choose_delimiter(file, line)
 end
 
----Whether `row` has text above columns that hold only numbers from row `first` on, at least `least` of them, and
----no number of its own.
-local function heads_numbers(sample, row, first, missing, least)
-  local found = false
-  for column, cell in ipairs(row) do
-    if is_number(cell) then
-      return false
-    end
-    local numbers, texts = 0, (cell == "" or missing[cell]) and 1 or 0
-    for i = first, found and 0 or #sample do
-      local below = sample[i][column] or ""
-      numbers = numbers + (is_number(below) and 1 or 0)
-      texts = texts + ((is_number(below) or below == "" or missing[below]) and 0 or 1)
-    end
-    found = found or (texts == 0 and numbers >= least)
+---A cell with its digits left out, so that numbers are alike, and so are dates or times.
+local function shape_of(cell, has_years)
+  if is_number(cell) then
+    return has_years and cell:find("^[12][890]%d%d$") and "year 0" or "0"
   end
-  return found
+  return (cell:gsub("%d+", "0"))
+end
+
+---Whether the numbers of a row are several rising years, which head the columns of many tables.
+local function names_years(row)
+  local last = 0
+  for _, cell in ipairs(row) do
+    if is_number(cell) then
+      if shape_of(cell, true) == "0" or tonumber(cell) <= last then
+        return false
+      end
+      last = tonumber(cell)
+    end
+  end
+  return count_numbers(row) > 1
+end
+
+---How many more cells of the row at `place` look like names than like the values below them. A name stands above
+---at least `least` numbers and has a letter; a value has the shape of some below it.
+local function header_score(file, sample, place, least)
+  local score, row = 0, sample[place]
+  local has_years = names_years(row)
+  for column = 1, math.min(#row, MAX_SCORED_COLUMNS) do
+    local shape, values, numbers, alike = shape_of(row[column], has_years), 0, 0, 0
+    for i = place + 1, (row[column] == "" or file.options.missing[row[column]]) and 0 or #sample do
+      local cell = sample[i][column] or ""
+      if cell ~= "" and not file.options.missing[cell] then
+        values, numbers = values + 1, numbers + (is_number(cell) and 1 or 0)
+        alike = alike + (shape_of(cell, has_years) == shape and 1 or 0)
+      end
+    end
+    if alike > values / 20 then
+      score = score - 1
+    elseif numbers >= least and numbers > values / 2 and shape:find("[%a\128-\255]") then
+      score = score + 1
+    end
+  end
+  return score
+end
+
+---Whether blank lines part the row at `place` from the next.
+local function has_gap_after(sample, place)
+  return sample[place + 1] ~= nil and sample[place + 1].line > sample[place].next_line
 end
 
 ---Whether `row` is a title, if the table starts at place `first` of the sample.
@@ -169,9 +202,14 @@ local function is_title(file, sample, row, first)
   end
   -- A row of several cells could be the header of a ragged table, so it takes two signs.
   local is_unlike = row.filled < top.filled or row[1]:find("^#")
-  local stands_apart = top.line > above.next_line or above.filled == 0
-  local is_header = heads_numbers(sample, top, first + 1, file.options.missing, stands_apart and 1 or 2)
-  return numbers == 0 and (is_unlike and stands_apart or (is_unlike or stands_apart) and is_header)
+  local stands_apart = has_gap_after(sample, first - 1) or above.filled == 0
+  if numbers > 0 and not names_years(top) or not (is_unlike or stands_apart) then
+    return false
+  end
+  local score = header_score(file, sample, first, stands_apart and 1 or 2)
+  local is_prose = (count_numbers(row) > 0 or row.spaced > 0 and top.spaced == 0)
+    and not has_gap_after(sample, first)
+  return score > 0 or score == 0 and stands_apart and (is_unlike or is_prose)
 end
 
 ---The place in the sample of the table's first row.
@@ -188,45 +226,31 @@ local function skip_titles(file, sample)
   return 1
 end
 
+local function refuse_doubt(file, line, other)
+  local text =
+    "%s: line %d, column 1: the header may be this line or line %d; pass skip = %d or %d to say which"
+  check.fail(text, file.path, other, line, other - 1, line - 1)
+end
+
+---Refuses a header that may be data, or a title, or the second row.
 local function check_header(file, sample, first)
-  local header, below = sample[first], sample[first + 1]
-  if count_numbers(header) == header.filled then
-    local text =
-      "%s: line %d, column 1: the row has only numbers, so it may be data; pass header = false, or true"
-    check.fail(text, file.path, header.line)
-  elseif below and heads_numbers(sample, below, first + 2, file.options.missing, 2) then
-    local text = "%s: line %d, column 1: this row and the one above both look like the header; "
-      .. "pass skip = %d if it is this one, or header = true"
-    check.fail(text, file.path, below.line, below.line - 1)
-  end
-end
-
----Whether blank lines part the row at `place` from the next.
-local function has_gap_after(sample, place)
-  return sample[place + 1] ~= nil and sample[place + 1].line > sample[place].next_line
-end
-
----With no numbers below it, a header cannot be told from a title or from data. Both readings give a table, so
----the one that was not chosen gets a warning.
-local function warn_of_doubt(file, sample, first)
   local header, above, below = sample[first], sample[first - 1], sample[first + 1]
-  if heads_numbers(sample, header, first + 1, file.options.missing, 1) then
+  local score = header_score(file, sample, first, 1)
+  if score < 0 or score == 0 and count_numbers(header) == header.filled then
+    local text = "%s: line %d, column 1: the row looks like data, not names; pass header = false, or true"
+    check.fail(text, file.path, header.line)
+  elseif below and count_numbers(below) == 0 and header_score(file, sample, first + 1, 2) > 0 then
+    refuse_doubt(file, header.line, below.line)
+  elseif score > 0 or not file.options.finds_titles then
     return
-  end
-  local other
-  if above and not has_gap_after(sample, first - 1) and not above[1]:find("^#") then
-    other = above
   elseif has_gap_after(sample, first) and sample[first + 2] and not has_gap_after(sample, first + 1) then
-    other = count_numbers(below) == 0 and below
-  end
-  if other then
-    local text =
-      "%s: line %d was taken for the header, but it may be line %d; pass skip = %d or %d to say which"
-    native.log_write(
-      "tycho",
-      "warning",
-      text:format(file.path, header.line, other.line, header.line - 1, other.line - 1)
-    )
+    if count_numbers(below) == 0 and header_score(file, sample, first + 1, 1) >= 0 then
+      refuse_doubt(file, header.line, below.line)
+    end
+  elseif above and #above == 1 and not has_gap_after(sample, first - 1) and above[1]:find("^[%w_]+$") then
+    if sample.delimiter:find("[;|]") and not file.options.delimiter then -- which one column of text may hold
+      refuse_doubt(file, above.line, header.line)
+    end
   end
 end
 
@@ -246,9 +270,6 @@ return function(path, reader, options)
   local top, has_header = sample[first], options.header ~= false
   if options.header == nil then
     check_header(file, sample, first)
-  end
-  if has_header and options.finds_titles then
-    warn_of_doubt(file, sample, first)
   end
   return {
     delimiter = sample.delimiter,

@@ -1,4 +1,5 @@
 ---`data.read_csv`. One pass finds what each column holds, and a second reads it into memory of the exact size.
+local Source = require("tycho.files.source")
 local check = require("tycho.check")
 local find_layout = require("tycho.data.csv.layout")
 local native = require("tycho.native")
@@ -8,7 +9,7 @@ local ty = require("tycho")
 ---@field delimiter? string One character; " " stands for any run of spaces and tabs.
 ---@field decimal? "."|","
 ---@field quote? string|false
----@field encoding? string One of iconv's names.
+---@field encoding? string One of iconv's names. Default: what a byte-order mark declares, or else UTF-8.
 ---@field skip? integer Lines above the table. Without it, titles are recognised.
 ---@field header? boolean
 ---@field names? string[] In place of the header's.
@@ -35,20 +36,15 @@ end
 
 local function read_options(...)
   local options = read_arguments(...)
-  for name, pattern in pairs({
-    delimiter = "^[%p \t]$",
-    quote = "^%p$",
-    decimal = "^[.,]$",
-    encoding = "^[%w._:-]+$",
-  }) do
+  for name, pattern in pairs({ delimiter = "^[%p \t]$", quote = "^%p$" }) do
     local value = options[name]
     local fits = value == nil
       or type(value) == "string" and value:find(pattern)
       or name == "quote" and value == false
-    local wanted = ({ decimal = '"." or ","', encoding = 'a name such as "UTF-8"' })[name]
-      or "one punctuation mark"
-    check.that(fits, NAME .. ": " .. name, wanted, value)
+    check.that(fits, NAME .. ": " .. name, "one punctuation mark", value)
   end
+  check.one_of(NAME .. ": decimal", options.decimal or ".", { ".", "," })
+  Source.check_encoding(options.encoding)
   check.that(
     options.delimiter ~= options.quote,
     NAME .. ": quote",
@@ -112,13 +108,24 @@ local function column_named(path, all, by_name, name)
   return by_name[name]
 end
 
-local function holds_numbers(column, types)
+local function holds_numbers(column, types, by_quotes)
   local kinds, wanted = column.kinds, type(types) == "table" and types[column.name] or types
   if type(wanted) == "string" then
     return wanted == "number"
+  elseif kinds.text or by_quotes and next(kinds) and not (kinds.unquoted or kinds.needs_quotes) then
+    return false
   end
   local has_fractions = kinds.point or kinds.comma or kinds.doubtful_point or kinds.doubtful_comma
-  return not kinds.text and (has_fractions or not kinds.long and (kinds.plain or not kinds.missing)) and true
+  return has_fractions or not kinds.code and (kinds.plain or not kinds.missing)
+end
+
+---Whether quotes mark text, as `write_csv`'s do. Other programs quote every name, or every value.
+local function quotes_mean_text(layout, columns)
+  local is_selective = #columns == 1
+  for _, column in ipairs(columns) do
+    is_selective = is_selective or column.kinds.unquoted
+  end
+  return is_selective and layout.header and layout.header.quoted < layout.header.filled
 end
 
 local function refuse_cell(path, column, cell, reason)
@@ -165,13 +172,15 @@ local function choose_columns(options, layout, found)
   for name in pairs(type(options.types) == "table" and options.types or {}) do
     column_named(options.path, all, by_name, name)
   end
+  local by_quotes = quotes_mean_text(layout, all)
   for _, column in ipairs(all) do
-    if holds_numbers(column, options.types) then
+    column.is_numeric = holds_numbers(column, options.types, by_quotes)
+    if column.is_numeric then
       marks.point, marks.comma = marks.point or column.kinds.point, marks.comma or column.kinds.comma
     end
   end
   for _, column in ipairs(chosen) do
-    if holds_numbers(column, options.types) then
+    if column.is_numeric then
       column.mark = options.decimal or decimal_mark(options.path, column, marks, layout.delimiter)
     end
   end
@@ -206,17 +215,15 @@ local other_formats = {
 }
 
 local function refuse_other_formats(path)
-  local file = native.describe_path(path) == "file" and io.open(path, "rb")
-  if file then
-    local start = file:read(4) or ""
-    file:close()
-    local format = other_formats[start] or other_formats[start:sub(1, 3)]
-    return format and check.fail("%s: not a CSV file: it is %s", path, format)
-  end
+  local source = Source.on_disk(path)
+  local start = source:string(0, math.min(source.size, 4))
+  source:close()
+  local format = other_formats[start] or other_formats[start:sub(1, 3)]
+  return format and source:fail("not a CSV file: it is %s", format)
 end
 
 ---Reads a table of text. Returns its columns by name, numbers as float64 tensors and text as lists, and the list
----of names. Encoding, delimiter and decimal mark are found from the content.
+---of names. The delimiter and decimal mark are found from the content.
 ---
 ---    local columns, names = data.read_csv("iris.csv")
 ---@param path string

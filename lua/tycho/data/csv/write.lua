@@ -32,7 +32,7 @@ end
 
 local function spell(value, column, row, options)
   if type(value) == "string" and not value:find("%z") and native.is_utf8(value) then
-    return text_cell(value)
+    return text_cell(value, row > 0 and column.is_numeric_text)
   elseif type(value) == "number" then
     local text = spell_number(value, column.is_narrow)
     -- 1.234 alone could be a thousand and more.
@@ -49,6 +49,16 @@ local function spell(value, column, row, options)
   check.fail(text, NAME, row, check.describe(column.name), check.describe(value))
 end
 
+---Whether a list holds strings that would all be read back as numbers.
+local function is_numeric_text(values)
+  for _, value in pairs(values) do
+    if type(value) ~= "string" or value ~= "" and native.numeral_kind(value) == "text" then
+      return false
+    end
+  end
+  return true
+end
+
 local function list_columns(columns, names)
   local list = {}
   for i, name in ipairs(names) do
@@ -63,6 +73,7 @@ local function list_columns(columns, names)
     )
     list[i] = { name = name, values = is_tensor and values:detach():to("cpu") or values }
     list[i].is_narrow = is_tensor and values.dtype ~= "float64" and values.dtype:find("float")
+    list[i].is_numeric_text = not is_tensor and is_numeric_text(values)
     list[i].rows = is_tensor and #values or table.maxn(values)
     if list[i].rows ~= list[1].rows then
       check.fail("%s has %d rows, but %s has %d", shown, list[i].rows, check.describe(names[1]), list[1].rows)

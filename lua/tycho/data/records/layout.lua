@@ -1,9 +1,8 @@
----Where the records of a file lie. docs/data.md describes the binary format; a text file has one on each line.
+---The binary format of record files, which docs/data.md describes.
 local Source = require("tycho.files.source")
 local check = require("tycho.check")
 local native = require("tycho.native")
 local output = require("tycho.files.output")
-local ty = require("tycho")
 
 local layout = {}
 
@@ -15,10 +14,9 @@ local BYTES, SAFETENSORS = 0, 1
 layout.FILE_HEADER = MAGIC .. output.unsigned(VERSION, 8)
 layout.MAX_RECORD = 2 ^ 30
 
----@param bytes tycho.Tensor A whole file.
+---@param source tycho.files.Source
 ---@return boolean
-function layout.is_binary(bytes)
-  local source = Source.new("", bytes)
+function layout.is_binary(source)
   return source.size > 0 and source:has(0, MAGIC:sub(1, math.min(source.size, #MAGIC)))
 end
 
@@ -26,8 +24,10 @@ end
 ---@param value any
 ---@return string
 function layout.encode(value)
+  -- Records within a record could pass for the file's last, so they take the form that escapes them.
+  local is_bytes = type(value) == "string" and not (#value < 2 ^ 24 and value:find(MARKER, 1, true))
   local content = value
-  if type(value) ~= "string" then
+  if not is_bytes then
     local pieces, length = require("tycho.files.safetensors").record_pieces(value), 0
     for _, piece in ipairs(pieces) do
       length = length + output.length(piece)
@@ -37,34 +37,45 @@ function layout.encode(value)
   end
   check.that(#content <= layout.MAX_RECORD, "a record", "at most 1 GiB", #content)
   local header = MARKER
-    .. output.unsigned(type(value) == "string" and BYTES or SAFETENSORS, 4)
+    .. output.unsigned(is_bytes and BYTES or SAFETENSORS, 4)
     .. output.unsigned(#content, 8)
     .. output.unsigned(native.crc32(content), 4)
   return header .. output.unsigned(native.crc32(header), 4) .. content
 end
 
-local function has_header(source, at)
-  return at + HEADER_BYTES <= source.size
-    and source:has(at, MARKER)
-    and native.crc32(source:string(at, HEADER_BYTES - 4)) == source:unsigned(at + HEADER_BYTES - 4, 4)
+---Where the record that starts at `at` ends, and the checksum of its header; nothing if no header is there.
+local function read_header(source, at)
+  if at + HEADER_BYTES <= source.size and source:has(at, MARKER) then
+    local crc = source:unsigned(at + HEADER_BYTES - 4, 4)
+    if native.crc32(source:string(at, HEADER_BYTES - 4)) == crc then
+      return at + HEADER_BYTES + source:unsigned(at + 8, 8), crc
+    end
+  end
 end
 
----What the record between two offsets holds, or nil if its checksum is wrong.
-local function content_of(source, first, limit)
-  local content = source:string(first + HEADER_BYTES, limit - first - HEADER_BYTES)
-  return native.crc32(content) == source:unsigned(first + 16, 4) and content or nil
+local function is_whole(source, first, limit)
+  return source:crc32(first + HEADER_BYTES, limit - first - HEADER_BYTES) == source:unsigned(first + 16, 4)
 end
 
----The value of a binary record. Its tensors are copies, so writing to them leaves the record whole.
+---The value of a record, or nil if it is not the one that `index` found. Its tensors are copies.
 ---@param source tycho.files.Source
 ---@param first integer
 ---@param limit integer
+---@param crc integer
 ---@param number integer For messages.
 ---@return any
-function layout.decode(source, first, limit, number)
-  local content, kind = content_of(source, first, limit), source:unsigned(first + 4, 4)
-  source:expect(content, "the checksum of record %d is wrong", number)
-  ---@cast content string
+function layout.decode(source, first, limit, crc, number)
+  source:pointer(first, limit - first) -- one read for all of it
+  if select(2, read_header(source, first)) ~= crc then
+    return nil
+  end
+  local content, kind =
+    source:string(first + HEADER_BYTES, limit - first - HEADER_BYTES), source:unsigned(first + 4, 4)
+  source:expect(
+    native.crc32(content) == source:unsigned(first + 16, 4),
+    "the checksum of record %d is wrong",
+    number
+  )
   if kind == BYTES then
     return content
   end
@@ -74,74 +85,65 @@ function layout.decode(source, first, limit, number)
   return safetensors.read(record)
 end
 
----Collects offsets in a tensor, as there may be more than a list can hold.
-local function offset_list()
-  local offsets, count = ty.empty({ 1024 }, { dtype = "float64" }), 0
-  local to, capacity = offsets:data_ptr(), #offsets
-  return function(offset)
-    if count == capacity then
-      offsets = ty.cat({ offsets, ty.empty_like(offsets) })
-      to, capacity = offsets:data_ptr(), #offsets
-    end
-    to[count], count = offset, count + 1
-  end, function()
-    return offsets:narrow(1, 1, count):clone()
-  end
-end
-
 ---What follows the last whole record is a torn one, unless a record comes after it.
 local function check_tail(source, at, count)
-  local found = native.find_bytes(source.bytes, MARKER, at + 1)
+  local found = source:find(MARKER, at + 1)
   while found do
-    source:expect(
-      not has_header(source, found),
-      "the header of record %d, at byte %.0f, is wrong",
-      count + 1,
-      at
-    )
-    found = native.find_bytes(source.bytes, MARKER, found + 1)
+    local text = "the header of record %d, at byte %.0f, is wrong"
+    source:expect(not read_header(source, found), text, count + 1, at)
+    found = source:find(MARKER, found + 1)
   end
 end
 
-local function index_binary(source, add)
-  local version, at, count = source:unsigned(#MAGIC, 8), #layout.FILE_HEADER, 0
+local function check_version(source)
+  local version = source:unsigned(#MAGIC, 8)
   if version ~= VERSION then
     source:fail("it has record format version %.0f, and this Tycho reads %d; upgrade Tycho", version, VERSION)
   end
-  add(at)
-  while has_header(source, at) do
-    local length = source:unsigned(at + 8, 8)
-    local limit = at + HEADER_BYTES + length
-    source:expect(length <= layout.MAX_RECORD, "record %d is too large: the limit is 1 GiB", count + 1)
-    if limit > source.size or not has_header(source, limit) and not content_of(source, at, limit) then
-      return limit < source.size and check_tail(source, limit - 1, count)
+end
+
+---Calls `add(offset, crc)` for each record, and returns where the last ends. A torn last record is left out.
+---@param source tycho.files.Source
+---@param add fun(offset: integer, crc: integer)
+---@return integer
+function layout.index(source, add)
+  check_version(source)
+  local at, count = #layout.FILE_HEADER, 0
+  local limit, crc = read_header(source, at)
+  while limit do
+    local fits = limit - at - HEADER_BYTES <= layout.MAX_RECORD
+    source:expect(fits, "record %d is too large: the limit is 1 GiB", count + 1)
+    local next_limit, next_crc = read_header(source, limit)
+    if limit > source.size or not next_limit and not is_whole(source, at, limit) then
+      check_tail(source, limit - 1, count)
+      return at
     end
-    at, count = limit, count + 1
-    add(at)
+    add(at, crc)
+    at, count, limit, crc = limit, count + 1, next_limit, next_crc
   end
   check_tail(source, at, count)
+  return at
 end
 
-local function index_text(source, add)
-  if native.find_bytes(source.bytes, "\0", 0) then
-    source:fail("neither a record file nor UTF-8 text: it has zero bytes")
-  end
-  local at = source:has(0, "\239\187\191") and 3 or 0
-  add(at)
-  while at < source.size do
-    at = (native.find_bytes(source.bytes, "\n", at) or source.size - 1) + 1
-    add(at)
-  end
-end
-
----The offset of each record, and then of the end of the last. A torn last record is left out.
+---Where the last whole record ends. Unless one is torn, that takes reading only the last.
 ---@param source tycho.files.Source
----@return tycho.Tensor
-function layout.index(source)
-  local add, finish = offset_list()
-  local index = layout.is_binary(source.bytes) and index_binary or index_text
-  index(source, add)
-  return finish()
+---@return integer
+function layout.whole_length(source)
+  check_version(source)
+  local span, searched = 4096, source.size
+  while searched > 0 and span <= 4 * layout.MAX_RECORD do
+    local from = math.max(source.size - span, 0)
+    local at = source:find(MARKER, from)
+    while at and at < searched do
+      local limit = read_header(source, at)
+      if limit == source.size and is_whole(source, at, limit) then
+        return limit
+      end
+      at = source:find(MARKER, at + 1)
+    end
+    span, searched = 2 * span, from
+  end
+  return layout.index(source, function() end)
 end
 
 return layout

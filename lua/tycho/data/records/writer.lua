@@ -1,7 +1,8 @@
-local RecordReader = require("tycho.data.records.reader")
+local Source = require("tycho.files.source")
 local check = require("tycho.check")
 local class = require("tycho.support.class")
 local layout = require("tycho.data.records.layout")
+local lines = require("tycho.data.records.lines")
 local native = require("tycho.native")
 local output = require("tycho.files.output")
 
@@ -12,13 +13,33 @@ local output = require("tycho.files.output")
 ---@class tycho.data.RecordWriter
 ---@field path string
 ---@field format "binary"|"text" Default: that of the file appended to, else "binary".
----@field private file? file*
----@field private length integer Of the whole records.
+---@field private file? tycho.Tensor Its handle.
 ---@overload fun(path: string, options?: { format?: "binary"|"text", append?: boolean }): tycho.data.RecordWriter
 local RecordWriter = class()
 
 local NAME = "data.RecordWriter"
 local read_arguments = check.signature(NAME, "path * format? append?", { append = false })
+
+---Cuts off a torn record, and returns what must come before a new one.
+local function prepare_append(writer, source)
+  local format = layout.is_binary(source) and "binary" or "text"
+  if format ~= (writer.format or format) then
+    source:fail("cannot append %s records: it holds %s ones", writer.format, format)
+  end
+  writer.format = format
+  if format == "binary" then
+    local length = layout.whole_length(source)
+    if length < source.size then
+      native.truncate_file(writer.path, length)
+    end
+    return ""
+  elseif lines.is_wide(source) then
+    source:fail("cannot append UTF-8 lines: it has another encoding")
+  end
+  lines.piece(source:part(0, math.min(source.size, 4096)), 0) -- refuses what is not text
+  local is_ended = source:has(source.size - 1, "\n") or source.size == 3 and source:has(0, "\239\187\191")
+  return is_ended and "" or "\n"
+end
 
 ---@param ... any The path, and options.
 function RecordWriter:init(...)
@@ -26,24 +47,20 @@ function RecordWriter:init(...)
   check.one_of(NAME .. ": format", args.format or "binary", { "binary", "text" })
   check.type(NAME .. ": append", args.append, "boolean")
   local kind, size = native.describe_path(args.path)
-  local earlier = args.append and kind and (size > 0 or kind ~= "file") and RecordReader(args.path)
-  self.path, self.format = args.path, args.format or earlier and earlier.format or "binary"
-  if not earlier then
-    local header = self.format == "binary" and layout.FILE_HEADER or ""
-    output.write(self.path, { header })
-    self.length = #header
-  elseif earlier.format ~= self.format then
-    check.fail("%s: cannot append %s records: it holds %s ones", self.path, self.format, earlier.format)
+  self.path, self.format = args.path, args.format
+  local start = ""
+  if args.append and kind and (size > 0 or kind ~= "file") then
+    local source = Source.on_disk(self.path)
+    start = source:attempt(function()
+      return prepare_append(self, source)
+    end)
+    source:close()
   else
-    self.length = size - earlier.torn
-    native.truncate_file(self.path, self.length)
+    self.format = self.format or "binary"
+    output.write(self.path, { self.format == "binary" and layout.FILE_HEADER or "" })
   end
-  local file, reason = io.open(self.path, "a+b")
-  self.file = file or check.fail("cannot write %s", reason)
-  self.file:setvbuf("no")
-  if self.format == "text" and self.file:seek("end", -1) and self.file:read(1) ~= "\n" then
-    self:put("\n")
-  end
+  self.file = output.open_to_append(self.path)
+  self:put(start)
 end
 
 ---@private
@@ -52,12 +69,7 @@ function RecordWriter:put(bytes)
   if not self.file then
     check.fail("cannot write %s: its writer is closed", self.path)
   end
-  local ok, reason = self.file:write(bytes)
-  if not ok then
-    native.truncate_file(self.path, self.length)
-    check.fail("cannot write %s: %s", self.path, reason)
-  end
-  self.length = self.length + #bytes
+  native.append_to_file(self.file, bytes)
 end
 
 ---@param record any
@@ -68,24 +80,26 @@ function RecordWriter:write(record, ...)
   elseif self.format == "binary" then
     return self:put(layout.encode(record))
   end
-  local is_line = type(record) == "string" and not record:find("[%z\r\n]")
-  check.that(is_line, "write: a text record", "a string without line breaks or zero bytes", record)
+  local is_line = type(record) == "string" and not record:find("[%z\r\n]") and native.is_utf8(record)
+  check.that(is_line, "write: a text record", "UTF-8 without line breaks or zero bytes", record)
   self:put(record .. "\n")
 end
 
 ---Waits until the records are on disk.
 function RecordWriter:flush(...)
   check.no_more("flush", ...)
-  native.sync_file(self.path)
+  if self.file then
+    native.sync_file(self.file)
+  end
 end
 
 ---Flushes, and ends the writing.
 function RecordWriter:close(...)
   check.no_more("close", ...)
   if self.file then
-    self.file:close()
-    self.file = nil
     self:flush()
+    self.file:free()
+    self.file = nil
   end
 end
 

@@ -38,7 +38,7 @@ static ty_gemm part_of(const ty_gemm *whole, int64_t row, int64_t m, int64_t col
     part.m = m;
     part.n = n;
     part.a.data = ty_element_after(part.a.data, row * part.a.row_stride, part.dtype);
-    part.b.data = ty_element_after(part.b.data, column * part.b.column_stride, part.dtype);
+    part.b.data = ty_element_after(part.b.data, column * part.b.column_stride, ty_gemm_b_dtype(&part));
     part.packed_b = ty_element_after(part.packed_b, column * part.k, part.dtype);
     part.bias = ty_element_after(part.bias, column, part.dtype);
     part.a_sums = column ? NULL : ty_element_after(part.a_sums, row, part.dtype);
@@ -154,7 +154,7 @@ static bool multiply_in_pieces(const ty_gemm *p, int workers)
     ty_work_queue queue;
     if (workers == 1 || !ty_gemm_is_own(p->dtype) || p->packed_b)
         return false;
-    if (p->m >= 4L * ROW_GRAIN * workers &&
+    if (p->m >= 4L * ROW_GRAIN * workers && !ty_is_half(p->half_b) &&
         ty_gemm_packed_bytes(p->dtype, p->k, p->n) <= MOST_SHARED_FLOATS * sizeof(float)) {
         ty_fill_queue(&queue, workers, p->m, ty_round_up(p->m / workers / 16, ROW_GRAIN));
         ty_parallel_shares(workers, multiply_rows, &(pieces){p, &queue});
@@ -174,7 +174,7 @@ void ty_gemm_run(const ty_gemm *matmul)
     ty_gemm p = *matmul;
     if (!p.addend)
         p.addend = p.c;
-    if (p.n == 1 && p.c_stride == 1 && !p.bias && !p.packed_b &&
+    if (p.n == 1 && p.c_stride == 1 && !p.bias && !p.packed_b && !ty_is_half(p.half_b) &&
         !p.a_sums) { /* one column lies just as one row does */
         p.a = (ty_matrix){matmul->b.data, matmul->b.column_stride, matmul->b.row_stride};
         p.b = (ty_matrix){matmul->a.data, matmul->a.column_stride, matmul->a.row_stride};

@@ -27,7 +27,13 @@ typedef struct {
     float *before;
     const float *grad_at;
     float *a_sums;
+    ty_dtype half_b; /* optional: b alone is of this dtype, and is widened as it is read */
 } ty_gemm;
+
+static inline ty_dtype ty_gemm_b_dtype(const ty_gemm *p)
+{
+    return ty_is_half(p->half_b) ? p->half_b : p->dtype;
+}
 
 /* Whether our own kernel does the work, rather than OpenBLAS. */
 bool ty_gemm_is_own(ty_dtype dtype);

@@ -12,6 +12,41 @@
 #define SHORT_ROWS (32L * TY_BLOCK_ROWS)
 #define NARROW_COLUMNS (TY_VECTOR_BYTES == 64 ? 128 : 64)
 
+/* Calls an inlined function with b's dtype as a constant, so that its loops do not branch on it. */
+#define WITH_B_DTYPE(p, function, ...) \
+    ((p)->half_b == TY_BFLOAT16  ? function(__VA_ARGS__, TY_BFLOAT16) \
+     : (p)->half_b == TY_FLOAT16 ? function(__VA_ARGS__, TY_FLOAT16) \
+                                 : function(__VA_ARGS__, TY_FLOAT32))
+
+TY_INLINE const void *element_at(const void *data, int64_t at, ty_dtype dtype)
+{
+    return (const char *)data + at * (dtype == TY_FLOAT32 ? 4 : 2);
+}
+
+/* Up to `count` elements of float32, float16 or bfloat16, from element `at` on. */
+TY_INLINE ty_floats load_as_floats(const void *data, int64_t at, int64_t count, ty_dtype dtype)
+{
+    if (dtype == TY_FLOAT32)
+        return ty_load_up_to((const float *)data + at, count);
+    uint16_t __attribute__((vector_size(TY_VECTOR_BYTES / 2))) bits = {0};
+    if (count >= TY_LANES)
+        memcpy(&bits, (const uint16_t *)data + at, sizeof bits);
+    else
+        memcpy(&bits, (const uint16_t *)data + at, (size_t)count * sizeof(uint16_t));
+#if defined(TY_BUILD_AVX512)
+    return dtype == TY_FLOAT16 ? (ty_floats)_mm512_cvtph_ps((__m256i)bits)
+                               : (ty_floats)((ty_words)_mm512_cvtepu16_epi32((__m256i)bits) << 16);
+#elif defined(TY_BUILD_AVX2)
+    return dtype == TY_FLOAT16 ? (ty_floats)_mm256_cvtph_ps((__m128i)bits)
+                               : (ty_floats)((ty_words)_mm256_cvtepu16_epi32((__m128i)bits) << 16);
+#else
+    ty_floats v = (ty_floats)(__builtin_convertvector(bits, ty_words) << 16);
+    for (int i = 0; dtype == TY_FLOAT16 && i < TY_LANES; i++)
+        v[i] = ty_half_to_float(bits[i]);
+    return v;
+#endif
+}
+
 int64_t TY_SIMD(ty_panel_width)(void)
 {
     return TY_BLOCK_COLUMNS;
@@ -74,22 +109,24 @@ static void activate(const ty_gemm *matmul, int64_t row, int64_t rows, int64_t c
 
 #define DOTS 4
 
-TY_INLINE void dot_products(const float *a, const float *const *b, int64_t k, int64_t ahead, float *result)
+TY_INLINE void dot_products(const float *a, const void *const *b, int64_t k, float *result, ty_dtype dtype)
 {
+    enum { BYTES_AHEAD = 1024 };
     ty_floats sum[DOTS][2] = {{{0}}};
     int64_t i = 0;
     for (; i + 2L * TY_LANES <= k; i += 2L * TY_LANES) {
         TY_UNROLL
         for (int r = 0; r < DOTS; r++) {
-            __builtin_prefetch(b[r] + i + ahead);
-            sum[r][0] = ty_fma(ty_load(a + i), ty_load(b[r] + i), sum[r][0]);
-            sum[r][1] = ty_fma(ty_load(a + i + TY_LANES), ty_load(b[r] + i + TY_LANES), sum[r][1]);
+            __builtin_prefetch((const char *)element_at(b[r], i, dtype) + BYTES_AHEAD);
+            sum[r][0] = ty_fma(ty_load(a + i), load_as_floats(b[r], i, TY_LANES, dtype), sum[r][0]);
+            sum[r][1] = ty_fma(ty_load(a + i + TY_LANES), load_as_floats(b[r], i + TY_LANES, TY_LANES, dtype),
+                               sum[r][1]);
         }
     }
     for (; i < k; i += TY_LANES) {
         TY_UNROLL
         for (int r = 0; r < DOTS; r++)
-            sum[r][0] = ty_fma(ty_load_up_to(a + i, k - i), ty_load_up_to(b[r] + i, k - i), sum[r][0]);
+            sum[r][0] = ty_fma(ty_load_up_to(a + i, k - i), load_as_floats(b[r], i, k - i, dtype), sum[r][0]);
     }
     TY_UNROLL
     for (int r = 0; r < DOTS; r++)
@@ -104,17 +141,17 @@ TY_INLINE void write_element(const ty_gemm *p, int64_t i, int64_t j, float sum)
     ((float *)p->c)[i * p->c_stride + j] = value;
 }
 
-static void multiply_by_dots(const ty_gemm *p)
+TY_INLINE void multiply_by_dots(const ty_gemm *p, ty_dtype dtype)
 {
     /* Each of the dot products walks a part of b of its own, so that memory is read in long runs. */
     int64_t part = ty_divide_up(p->n, DOTS);
     for (int64_t first = 0; first < part; first++) {
-        const float *b[DOTS];
+        const void *b[DOTS];
         for (int r = 0; r < DOTS; r++)
-            b[r] = (const float *)p->b.data + TY_MIN(first + r * part, p->n - 1) * p->b.column_stride;
+            b[r] = element_at(p->b.data, TY_MIN(first + r * part, p->n - 1) * p->b.column_stride, dtype);
         for (int64_t i = 0; i < p->m; i++) {
             float dots[DOTS];
-            dot_products((const float *)p->a.data + i * p->a.row_stride, b, p->k, 256, dots);
+            dot_products((const float *)p->a.data + i * p->a.row_stride, b, p->k, dots, dtype);
             for (int64_t r = 0, j = first; r < DOTS && j < p->n; r++, j += part)
                 write_element(p, i, j, dots[r]);
         }
@@ -125,40 +162,43 @@ static void multiply_by_dots(const ty_gemm *p)
 
 /* ---- One row times a matrix: a weighted sum of its rows ---- */
 
-TY_INLINE void add_rows(float *sums, const float *a, const float *b, int64_t stride, int rows, int64_t count)
+TY_INLINE void add_rows(float *sums, const float *a, const void *b, int64_t stride, int rows, int64_t count,
+                        ty_dtype dtype)
 {
     ty_floats sum = ty_load(sums);
     TY_UNROLL
     for (int r = 0; r < rows; r++) {
-        __builtin_prefetch(b + (r + rows) * stride);
-        sum = ty_fma(ty_splat(a[r]), ty_load_up_to(b + r * stride, count), sum);
+        __builtin_prefetch(element_at(b, (r + rows) * stride, dtype));
+        sum = ty_fma(ty_splat(a[r]), load_as_floats(b, r * stride, count, dtype), sum);
     }
     ty_store(sums, sum);
 }
 
-TY_INLINE void add_long_rows(float *sums, const float *a, const float *b, int64_t stride, int rows,
-                             int64_t count)
+TY_INLINE void add_long_rows(float *sums, const float *a, const void *b, int64_t stride, int rows,
+                             int64_t count, ty_dtype dtype)
 {
     int64_t j = 0;
     for (; j + TY_LANES <= count; j += TY_LANES)
-        add_rows(sums + j, a, b + j, stride, rows, TY_LANES);
+        add_rows(sums + j, a, element_at(b, j, dtype), stride, rows, TY_LANES, dtype);
     if (j < count)
-        add_rows(sums + j, a, b + j, stride, rows, count - j);
+        add_rows(sums + j, a, element_at(b, j, dtype), stride, rows, count - j, dtype);
 }
 
-static void multiply_by_rows(const ty_gemm *p)
+TY_INLINE void multiply_by_rows(const ty_gemm *p, ty_dtype dtype)
 {
     enum { WIDEST = 4096, ROWS = 4 };
     _Alignas(64) float sums[WIDEST];
     int64_t stride = p->b.row_stride;
     for (int64_t first = 0; first < p->n; first += WIDEST) {
         int64_t count = TY_MIN(WIDEST, p->n - first), k = 0;
-        const float *a = p->a.data, *b = (const float *)p->b.data + first;
+        const float *a = p->a.data;
         memset(sums, 0, (size_t)ty_round_up(count, TY_LANES) * sizeof *sums);
         for (; k + ROWS <= p->k; k += ROWS)
-            add_long_rows(sums, a + k, b + k * stride, stride, ROWS, count);
+            add_long_rows(sums, a + k, element_at(p->b.data, first + k * stride, dtype), stride, ROWS, count,
+                          dtype);
         for (; k < p->k; k++)
-            add_long_rows(sums, a + k, b + k * stride, stride, 1, count);
+            add_long_rows(sums, a + k, element_at(p->b.data, first + k * stride, dtype), stride, 1, count,
+                          dtype);
         for (int64_t j = 0; j < count; j++)
             write_element(p, 0, first + j, sums[j]);
     }
@@ -168,14 +208,16 @@ static void multiply_by_rows(const ty_gemm *p)
 
 /* ---- The general case ---- */
 
-static ty_lookahead lookahead_at(ty_matrix x, int64_t row, int64_t rows, int64_t column, int64_t columns)
+static ty_lookahead lookahead_at(ty_matrix x, ty_dtype dtype, int64_t row, int64_t rows, int64_t column,
+                                 int64_t columns)
 {
     if (rows <= 0 || columns <= 0)
         return (ty_lookahead){NULL};
-    const float *first = (const float *)x.data + row * x.row_stride + column * x.column_stride;
-    return x.column_stride == 1
-               ? (ty_lookahead){first, first + rows * x.row_stride, 0, columns, x.row_stride}
-               : (ty_lookahead){first, first + columns * x.column_stride, 0, rows, x.column_stride};
+    const char *first = element_at(x.data, row * x.row_stride + column * x.column_stride, dtype);
+    int64_t size = dtype == TY_FLOAT32 ? 4 : 2;
+    int64_t runs = x.column_stride == 1 ? rows : columns, length = x.column_stride == 1 ? columns : rows;
+    int64_t stride = size * (x.column_stride == 1 ? x.row_stride : x.column_stride);
+    return (ty_lookahead){first, first + runs * stride, 0, length * size, stride};
 }
 
 /* Rows [depth_at, depth_at + depth) and columns [column, column + columns) of b, as the blocks read them. */
@@ -187,10 +229,32 @@ typedef struct {
     const float *last_panel; /* a padded copy, where `data` is b itself and ends within a vector */
 } slab;
 
+/* Packs a slab of a half-precision b, through a tile that stays in the first-level cache. */
+static void pack_halves(float *to, const slab *s, ty_matrix b, ty_dtype dtype)
+{
+    enum { TILE_DEPTH = 64 };
+    _Alignas(64) float tile[TILE_DEPTH * TY_BLOCK_COLUMNS];
+    bool by_rows = b.column_stride == 1;
+    ty_matrix wide = {tile, by_rows ? TY_BLOCK_COLUMNS : 1, by_rows ? 1 : TILE_DEPTH};
+    for (int64_t j = 0; j < s->columns; j += TY_BLOCK_COLUMNS, to += s->panel_stride)
+        for (int64_t k = 0; k < s->depth; k += TILE_DEPTH) {
+            int64_t depth = TY_MIN(TILE_DEPTH, s->depth - k),
+                    columns = TY_MIN(TY_BLOCK_COLUMNS, s->columns - j);
+            int64_t length = by_rows ? columns : depth, first = k * b.row_stride + j * b.column_stride;
+            for (int64_t run = 0; run < (by_rows ? depth : columns); run++)
+                for (int64_t i = 0, at = first + run * (by_rows ? b.row_stride : b.column_stride); i < length;
+                     i += TY_LANES)
+                    ty_store(tile + run * (by_rows ? TY_BLOCK_COLUMNS : TILE_DEPTH) + i,
+                             load_as_floats(b.data, at + i, length - i, dtype));
+            TY_SIMD(ty_pack_panels)(to + k * TY_BLOCK_COLUMNS, 0, &wide, depth, columns);
+        }
+}
+
 static void place_slab(const ty_gemm *p, slab *s, bool in_place, float *buffer)
 {
     ty_matrix part = p->b;
-    part.data = (const float *)part.data + s->depth_at * part.row_stride + s->column * part.column_stride;
+    part.data = element_at(part.data, s->depth_at * part.row_stride + s->column * part.column_stride,
+                           ty_gemm_b_dtype(p));
     s->step = in_place ? part.row_stride : TY_BLOCK_COLUMNS;
     s->last_panel = NULL;
     if (p->packed_b) {
@@ -199,7 +263,10 @@ static void place_slab(const ty_gemm *p, slab *s, bool in_place, float *buffer)
     } else if (!in_place) {
         s->data = buffer;
         s->panel_stride = s->depth * TY_BLOCK_COLUMNS;
-        TY_SIMD(ty_pack_panels)(buffer, s->panel_stride, &part, s->depth, s->columns);
+        if (ty_is_half(p->half_b))
+            pack_halves(buffer, s, part, p->half_b);
+        else
+            TY_SIMD(ty_pack_panels)(buffer, s->panel_stride, &part, s->depth, s->columns);
     } else {
         s->data = part.data;
         s->panel_stride = TY_BLOCK_COLUMNS;
@@ -338,7 +405,8 @@ static void pass_rows_across(const ty_gemm *p, slab *s)
         if (packing)
             pack_rows_of_a(p, s, row, step, band);
         if (fetching)
-            s->next = lookahead_at(p->a, row + step, TY_MIN(step, p->m - row - step), s->depth_at, s->depth);
+            s->next = lookahead_at(p->a, TY_FLOAT32, row + step, TY_MIN(step, p->m - row - step), s->depth_at,
+                                   s->depth);
         multiply_rows(p, s, row, step, packing ? band : NULL);
     }
 }
@@ -360,7 +428,7 @@ static void multiply_short(const ty_gemm *p, float *buffer)
             if (band && j == 0)
                 pack_rows_of_a(p, &s, 0, p->m, band);
             int64_t next_j = j + s.columns < p->n ? j + s.columns : 0, next_k = next_j ? k : k + depth;
-            s.next = lookahead_at(p->b, next_k, TY_MIN(depth, p->k - next_k), next_j,
+            s.next = lookahead_at(p->b, ty_gemm_b_dtype(p), next_k, TY_MIN(depth, p->k - next_k), next_j,
                                   TY_MIN(NARROW_COLUMNS, p->n - next_j));
             multiply_rows(p, &s, 0, p->m, band);
         }
@@ -374,8 +442,8 @@ static void multiply_streamed(const ty_gemm *p)
         for (int64_t k = 0; k < p->k; k += depth) {
             slab s = {k, TY_MIN(depth, p->k - k), j, TY_MIN(TY_BLOCK_COLUMNS, p->n - j)};
             place_slab(p, &s, false, NULL);
-            s.next =
-                lookahead_at((ty_matrix){s.data, TY_BLOCK_COLUMNS, 1}, s.depth, depth, 0, TY_BLOCK_COLUMNS);
+            s.next = lookahead_at((ty_matrix){s.data, TY_BLOCK_COLUMNS, 1}, TY_FLOAT32, s.depth, depth, 0,
+                                  TY_BLOCK_COLUMNS);
             multiply_rows(p, &s, 0, p->m, NULL);
         }
 }
@@ -388,19 +456,20 @@ void TY_SIMD(ty_multiply_floats)(const ty_gemm *p)
     }
     if (!p->packed_b && !p->a_sums && p->m <= 8 && p->a.column_stride == 1 && p->b.row_stride == 1 &&
         p->k >= TY_LANES * p->m) {
-        multiply_by_dots(p);
+        WITH_B_DTYPE(p, multiply_by_dots, p);
         return;
     }
     /* Its sums are plain running ones, which lose accuracy over a very long depth. */
     if (!p->packed_b && !p->a_sums && p->m == 1 && p->a.column_stride == 1 && p->b.column_stride == 1 &&
         p->n >= 128 && p->k <= 16384) {
-        multiply_by_rows(p);
+        WITH_B_DTYPE(p, multiply_by_rows, p);
         return;
     }
     _Alignas(64) float buffer[SLAB_FLOATS + 16 * SHORT_ROWS];
     /* Packing does not pay if b is read only once or twice, or fits the first-level cache as it is. */
     bool small = p->k <= MOST_DEPTH && p->k * p->b.row_stride <= 6144;
-    bool in_place = !p->packed_b && p->b.column_stride == 1 && (small || p->m <= 2L * TY_BLOCK_ROWS);
+    bool in_place = !p->packed_b && !ty_is_half(p->half_b) && p->b.column_stride == 1 &&
+                    (small || p->m <= 2L * TY_BLOCK_ROWS);
     if (!in_place && !p->packed_b && p->m <= SHORT_ROWS && p->n > NARROW_COLUMNS) {
         multiply_short(p, buffer);
         return;

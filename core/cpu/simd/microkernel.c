@@ -29,7 +29,7 @@ TY_INLINE void add_outer_product(sums sum, const float *const *a, int64_t k, con
 TY_INLINE void fetch_line(ty_lookahead *ahead)
 {
     __builtin_prefetch(ahead->run + ahead->at, 0, 2);
-    ahead->at += 16;
+    ahead->at += 64;
     if (ahead->at >= ahead->length) {
         ahead->at = 0;
         ahead->run += ahead->stride;

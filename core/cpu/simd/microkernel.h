@@ -15,10 +15,10 @@ typedef struct {
     int64_t a, b_row, depth;
 } ty_segment;
 
-/* Memory that is wanted next: runs of `length` elements, `stride` apart, from run[at] until `end`. Blocks
+/* Memory that is wanted next: runs of `length` bytes, `stride` apart, from run[at] until `end`. Blocks
  * fetch it a line at a time between their multiplications, which hide the wait. */
 typedef struct {
-    const float *run, *end;
+    const char *run, *end;
     int64_t at, length, stride;
 } ty_lookahead;
 

@@ -55,6 +55,15 @@ for _, shape in ipairs(shapes) do
   end
   support.agree(wanted + bias, F.linear(a, b.T, bias), what .. " with a bias")
   support.agree(wanted + bias, F.linear(a:double(), b.T:double(), bias:double()), what .. " in float64")
+  for _, dtype in ipairs({ "bfloat16", "float16" }) do -- small integers, so only the result is rounded
+    local half, named = a:to(dtype), what .. " in " .. dtype
+    for _, right in ipairs(layouts(b:to(dtype))) do
+      support.agree(wanted:to(dtype):float(), layouts(half)[3]:matmul(right):float(), named)
+    end
+    local with_bias = (wanted + bias):to(dtype):float()
+    support.agree(with_bias, F.linear(half, b.T:to(dtype), bias:to(dtype)):float(), named .. " with a bias")
+    support.agree(with_bias, bias:to(dtype):addmm(half, b:to(dtype)):float(), named .. " with an addend")
+  end
 end
 
 -- Compiled, the activation, its gradient, the residual and the biases' gradients all join a matmul.

@@ -15,7 +15,7 @@ parser:option("--device", "cpu, cuda or cuda:N. The GPU if there is one.")
 local options = parser:parse()
 
 ---Every run of context + 1 tokens in the text, as rows that share their memory.
----@param tokenizer tycho.models.Tokenizer
+---@param tokenizer tycho.Tokenizer
 ---@param device string
 ---@return tycho.Tensor
 local function read_passages(tokenizer, device)

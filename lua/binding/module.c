@@ -19,6 +19,7 @@
     X(reports) \
     X(files) \
     X(csv) \
+    X(tokenizers) \
     X(images) \
     X(protobuf) \
     X(tracing) \

@@ -51,6 +51,7 @@ local lazy = {
   t7 = "tycho.t7",
   timer = "tycho.monitor.timer",
   to_dlpack = "tycho.exchange:to_dlpack",
+  tokenizers = "tycho.tokenizers",
   utils = "tycho.utils",
 }
 

@@ -376,7 +376,7 @@ for name, file in pairs({
     end,
     run = function(path, folder)
       local tokenizer = file == "config.json" and select(2, ty.models.gpt2.from_pretrained(folder))
-        or require("tycho.models.gpt2.tokenizer").from_pretrained(folder)
+        or ty.models.gpt2.tokenizer(folder)
       tokenizer:decode(tokenizer:encode("hello  the " .. shell.read(path):sub(-60)))
     end,
   }

@@ -164,10 +164,10 @@ t.save(own + "/tokenizer.json")
       local wanted = torch.eval(code, { own = own, text = text })
       assert.same(wanted, gpt2.tokenizer(own):encode(text))
       for _, field in ipairs({ "pre_tokenizer", "normalizer" }) do
-        shell.write(own .. "/tokenizer.json", ('{"%s": {"type": "Sequence"}}'):format(field))
+        shell.write(own .. "/tokenizer.json", ('{"%s": {"type": "Other"}}'):format(field))
         expect.error(function()
           gpt2.tokenizer(own)
-        end, field, "would be wrong")
+        end, field, "not supported")
       end
     end)
   end)

@@ -15,7 +15,7 @@ local objects = {
   { "opt", "optim.optimizer", "Optimizer" },
   { "schedule", "optim.schedule", "Schedule" },
   { "scaler", "amp", "GradScaler" },
-  { "tokenizer", "models.gpt2.tokenizer", "Tokenizer" },
+  { "tokenizer", "tokenizers.tokenizer", "Tokenizer" },
   { "figure", "plot", "Figure" },
   { "profile", "monitor.profile", "Profile" },
   { "metrics", "metrics", "Metrics" },

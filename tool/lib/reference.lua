@@ -32,7 +32,7 @@ local name_sections = {
   { "Distributions", "^ty%.distributions", "^categorical:", "^normal:" },
   { "Data and checkpoints", "^data%.", "^ty%.Checkpoints" },
   { "Images", "^ty%.image" },
-  { "Models and the hub", "^ty%.models", "^ty%.hub", "^tokenizer:" },
+  { "Models and the hub", "^ty%.models", "^ty%.hub", "^ty%.tokenizers", "^tokenizer:" },
   { "ONNX and Torch7", "^ty%.onnx", "^ty%.t7" },
   { "Many GPUs and machines", "^ty%.dist%." },
   { "Plots, logs and timing", "^ty%.plot", "^ty%.logging", "^ty%.timer", "^%l+:" },

@@ -85,6 +85,7 @@ local OPTIONAL = {
   { "Resampling", "libsoxr0", "libsoxr.so.0" },
   { "Downloads", "libcurl4", "libcurl.so.4", "libcurl-gnutls.so.4" },
   { "Tokenizers", "libpcre2-8-0", "libpcre2-8.so.0" },
+  { "Unicode", "libutf8proc-dev", "libutf8proc.so.3", "libutf8proc.so.2" },
 }
 
 ---@param note tycho.doctor.Note

@@ -79,10 +79,13 @@ local read_tokenizer = check.signature("gpt2.tokenizer", "name * revision?")
 
 ---Loads only the tokenizer of a model on the hub or in a folder.
 ---@param ... any name, { revision }
----@return tycho.models.Tokenizer
+---@return tycho.Tokenizer
 function gpt2.tokenizer(...)
   local args = read_tokenizer(...)
-  return require("tycho.models.gpt2.tokenizer").from_pretrained(args.name, { revision = args.revision })
+  local options = { revision = args.revision, usual_class = "GPT2Tokenizer" }
+  local tokenizer = require("tycho.tokenizers.reading").open(args.name, options) --[[@as tycho.Tokenizer]]
+  tokenizer.end_of_text, tokenizer.errors = tokenizer:convert_tokens_to_ids("<|endoftext|>"), "keep"
+  return tokenizer
 end
 
 local Loaded = GPT2:extend("GPT2")
@@ -109,7 +112,7 @@ local read = check.signature("gpt2.from_pretrained", "name * revision?")
 ---Loads a model from the hub or from a folder, on the CPU, in float32 and in evaluation mode.
 ---@param ... any name, { revision }
 ---@return tycho.models.GPT2
----@return tycho.models.Tokenizer
+---@return tycho.Tokenizer
 function gpt2.from_pretrained(...)
   local args = read(...)
   local open = require("tycho.models.pretrained.open")

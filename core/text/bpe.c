@@ -1,0 +1,159 @@
+/* Byte-pair encoding: the best-ranked pair of neighbours is joined, again and again. A word is cut wherever
+ * no merge could join two neighbours, so the work stays in cache even when the word is a whole text. */
+#include "text/model.h"
+
+typedef struct {
+    int32_t id; /* TY_NOT_FOUND once it is joined to the one before */
+    int32_t before, after;
+} symbol;
+
+typedef struct {
+    const ty_token_model *model;
+    ty_buffer *symbols, *heap, *ids;
+    uint8_t last_byte; /* of the last symbol's token */
+} merger;
+
+ty_status ty_model_add_merge(ty_token_model *model, ty_string left, ty_string right)
+{
+    const ty_vocabulary *vocabulary = &model->vocabulary;
+    ty_merge merge = {ty_vocabulary_id(vocabulary, left), ty_vocabulary_id(vocabulary, right), TY_NOT_FOUND};
+    size_t skipped = model->prefix.length;
+    if (merge.left != TY_NOT_FOUND && merge.right != TY_NOT_FOUND && left.length && right.length > skipped) {
+        char joined[2 * TY_MAX_TOKEN_BYTES];
+        memcpy(joined, left.data, left.length);
+        memcpy(joined + left.length, right.data + skipped, right.length - skipped);
+        merge.joined =
+            ty_vocabulary_id(vocabulary, (ty_string){joined, left.length + right.length - skipped});
+    }
+    if (merge.joined == TY_NOT_FOUND)
+        return ty_fail(TY_ERR_ARGUMENT,
+                       "the merge of \"%.*s\" and \"%.*s\" needs a token that the vocabulary lacks",
+                       (int)TY_MIN(left.length, 60), left.data, (int)TY_MIN(right.length, 60), right.data);
+    uint8_t last = (uint8_t)left.data[left.length - 1], first = (uint8_t)right.data[0];
+    model->joinable[last][first / 8] |= 1 << first % 8;
+    int32_t rank = (int32_t)(model->merges.length / sizeof merge);
+    TY_TRY(ty_buffer_add(&model->merges, &merge, sizeof merge));
+    return ty_pair_table_put(&model->ranks, merge.left, merge.right, rank);
+}
+
+/* Queues the pair that starts at `place`. Entries order by rank and then by place. */
+static void offer(const ty_token_model *model, const symbol *symbols, int32_t place, uint64_t *heap,
+                  size_t *count)
+{
+    if (place < 0 || symbols[place].after < 0)
+        return;
+    int32_t rank = ty_pair_table_get(&model->ranks, symbols[place].id, symbols[symbols[place].after].id);
+    if (rank == TY_NOT_FOUND)
+        return;
+    uint64_t entry = (uint64_t)rank << 32 | (uint32_t)place;
+    size_t at = (*count)++;
+    for (; at > 0 && heap[(at - 1) / 2] > entry; at = (at - 1) / 2)
+        heap[at] = heap[(at - 1) / 2];
+    heap[at] = entry;
+}
+
+static uint64_t take_best(uint64_t *heap, size_t *count)
+{
+    uint64_t best = heap[0], moved = heap[--*count];
+    size_t at = 0;
+    for (size_t child = 1; child < *count; at = child, child = 2 * at + 1) {
+        child += child + 1 < *count && heap[child + 1] < heap[child];
+        if (heap[child] >= moved)
+            break;
+        heap[at] = heap[child];
+    }
+    heap[at] = moved;
+    return best;
+}
+
+/* Merges the symbols so far, and moves them to the ids. */
+static ty_status flush(merger *m)
+{
+    symbol *symbols = (symbol *)m->symbols->data;
+    size_t count = m->symbols->length / sizeof *symbols, queued = 0;
+    if (!count)
+        return TY_OK;
+    TY_TRY(
+        ty_buffer_reserve(m->heap, 2 * count * sizeof(uint64_t))); /* a merge takes one entry and adds two */
+    uint64_t *heap = (uint64_t *)m->heap->data;
+    symbols[count - 1].after = -1;
+    for (size_t place = 0; place < count; place++)
+        offer(m->model, symbols, (int32_t)place, heap, &queued);
+    while (queued) {
+        uint64_t entry = take_best(heap, &queued);
+        const ty_merge *merge = (const ty_merge *)m->model->merges.data + (entry >> 32);
+        int32_t place = (int32_t)(entry & UINT32_MAX);
+        symbol *left = &symbols[place];
+        if (left->id != merge->left || left->after < 0 || symbols[left->after].id != merge->right)
+            continue; /* one of the two has been joined to another since */
+        symbols[left->after].id = TY_NOT_FOUND;
+        left->id = merge->joined;
+        left->after = symbols[left->after].after;
+        if (left->after >= 0)
+            symbols[left->after].before = place;
+        offer(m->model, symbols, left->before, heap, &queued);
+        offer(m->model, symbols, place, heap, &queued);
+    }
+    for (int32_t place = 0; place >= 0; place = symbols[place].after)
+        TY_TRY(ty_buffer_add_id(m->ids, symbols[place].id));
+    m->symbols->length = 0;
+    return TY_OK;
+}
+
+static ty_status add_symbol(merger *m, int32_t id, ty_string token)
+{
+    uint8_t first = token.length ? (uint8_t)token.data[0] : 0;
+    if (!(m->model->joinable[m->last_byte][first / 8] >> first % 8 & 1))
+        TY_TRY(flush(m));
+    m->last_byte = token.length ? (uint8_t)token.data[token.length - 1] : 0;
+    int32_t place = (int32_t)(m->symbols->length / sizeof(symbol));
+    return ty_buffer_add(m->symbols, &(symbol){id, place - 1, place + 1}, sizeof(symbol));
+}
+
+static ty_status add_by_id(merger *m, int32_t id)
+{
+    const ty_vocabulary *vocabulary = &m->model->vocabulary;
+    return add_symbol(m, id, ty_token_text(vocabulary, ty_vocabulary_token(vocabulary, id)));
+}
+
+/* The character at `start`, with the affixes that its place in the word asks for. */
+static ty_string spell(const ty_token_model *model, ty_string word, size_t start, size_t end, char *memory)
+{
+    size_t prefix = start > 0 ? model->prefix.length : 0,
+           suffix = end == word.length ? model->suffix.length : 0;
+    if (!prefix && !suffix)
+        return ty_substring(word, start, end);
+    memcpy(memory, model->prefix.text, prefix);
+    memcpy(memory + prefix, word.data + start, end - start);
+    memcpy(memory + prefix + end - start, model->suffix.text, suffix);
+    return (ty_string){memory, prefix + end - start + suffix};
+}
+
+ty_status ty_encode_bpe(const ty_token_model *model, ty_string word, ty_model_scratch *scratch,
+                        ty_buffer *ids)
+{
+    merger m = {model, &scratch->nodes, &scratch->heap, ids};
+    bool owes_unknown = false;
+    scratch->nodes.length = 0;
+    for (size_t at = 0, end = 0; at < word.length; at = end) {
+        char memory[2 * TY_MAX_AFFIX_BYTES + 4];
+        end = at + ty_character_length(word.data[at]);
+        ty_string token = spell(model, word, at, end, memory);
+        int32_t id = ty_vocabulary_id(&model->vocabulary, token);
+        if (id == TY_NOT_FOUND && ty_falls_back_to_bytes(model, token)) {
+            for (size_t i = 0; i < token.length; i++)
+                TY_TRY(add_by_id(&m, model->byte_ids[(uint8_t)token.data[i]]));
+            continue;
+        }
+        if (owes_unknown && (id != TY_NOT_FOUND || !model->fuse_unknown))
+            TY_TRY(add_by_id(&m, model->unknown));
+        owes_unknown = id == TY_NOT_FOUND && model->unknown != TY_NOT_FOUND;
+        if (id != TY_NOT_FOUND)
+            TY_TRY(add_symbol(&m, id, token));
+        else if (!owes_unknown && !model->drop_unknown)
+            return ty_refuse_unknown(token);
+    }
+    if (owes_unknown)
+        TY_TRY(add_by_id(&m, model->unknown));
+    return flush(&m);
+}

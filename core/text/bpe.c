@@ -13,6 +13,16 @@ typedef struct {
     uint8_t last_byte; /* of the last symbol's token */
 } merger;
 
+bool ty_split_merge(ty_string merge, ty_string *left, ty_string *right)
+{
+    const char *space = memchr(merge.data, ' ', merge.length);
+    if (space) {
+        *left = ty_substring(merge, 0, (size_t)(space - merge.data));
+        *right = ty_substring(merge, left->length + 1, merge.length);
+    }
+    return space != NULL;
+}
+
 ty_status ty_model_add_merge(ty_token_model *model, ty_string left, ty_string right)
 {
     const ty_vocabulary *vocabulary = &model->vocabulary;
@@ -31,9 +41,34 @@ ty_status ty_model_add_merge(ty_token_model *model, ty_string left, ty_string ri
                        (int)TY_MIN(left.length, 60), left.data, (int)TY_MIN(right.length, 60), right.data);
     uint8_t last = (uint8_t)left.data[left.length - 1], first = (uint8_t)right.data[0];
     model->joinable[last][first / 8] |= 1 << first % 8;
-    int32_t rank = (int32_t)(model->merges.length / sizeof merge);
-    TY_TRY(ty_buffer_add(&model->merges, &merge, sizeof merge));
-    return ty_pair_table_put(&model->ranks, merge.left, merge.right, rank);
+    if (model->merges.length == TY_MAX_TOKEN_IDS * sizeof merge)
+        return ty_fail(TY_ERR_ARGUMENT, "there are more than %d merges", TY_MAX_TOKEN_IDS);
+    return ty_buffer_add(&model->merges, &merge, sizeof merge);
+}
+
+/* The table's address seeds the hash, so that a file cannot choose pairs that collide. */
+static ty_ranked_pair *slot_of(const ty_token_model *model, int32_t left, int32_t right)
+{
+    for (size_t at = ty_mix(((uint64_t)left << 32 | (uint32_t)right) ^ (uintptr_t)model->ranks);; at++) {
+        ty_ranked_pair *slot = &model->ranks[at & model->rank_mask];
+        if (!slot->rank || (slot->left == left && slot->right == right))
+            return slot;
+    }
+}
+
+ty_status ty_rank_merges(ty_token_model *model)
+{
+    const ty_merge *merges = (const ty_merge *)model->merges.data;
+    size_t count = model->merges.length / sizeof *merges;
+    while (model->rank_mask < 2 * count)
+        model->rank_mask = 2 * model->rank_mask + 1;
+    model->ranks = ty_calloc(model->rank_mask + 1, sizeof *model->ranks);
+    if (!model->ranks)
+        return TY_ERR_MEMORY;
+    for (size_t i = 0; i < count; i++)
+        *slot_of(model, merges[i].left, merges[i].right) =
+            (ty_ranked_pair){merges[i].left, merges[i].right, (int32_t)i + 1};
+    return TY_OK;
 }
 
 /* Queues the pair that starts at `place`. Entries order by rank and then by place. */
@@ -42,10 +77,10 @@ static void offer(const ty_token_model *model, const symbol *symbols, int32_t pl
 {
     if (place < 0 || symbols[place].after < 0)
         return;
-    int32_t rank = ty_pair_table_get(&model->ranks, symbols[place].id, symbols[symbols[place].after].id);
-    if (rank == TY_NOT_FOUND)
+    int32_t rank = slot_of(model, symbols[place].id, symbols[symbols[place].after].id)->rank;
+    if (!rank)
         return;
-    uint64_t entry = (uint64_t)rank << 32 | (uint32_t)place;
+    uint64_t entry = (uint64_t)(rank - 1) << 32 | (uint32_t)place;
     size_t at = (*count)++;
     for (; at > 0 && heap[(at - 1) / 2] > entry; at = (at - 1) / 2)
         heap[at] = heap[(at - 1) / 2];

@@ -14,25 +14,21 @@ ty_status ty_model_prepare(ty_token_model *model)
         ty_string token = {name, (size_t)snprintf(name, sizeof name, "<0x%02X>", byte)};
         model->byte_ids[byte] = ty_vocabulary_id(vocabulary, token);
     }
-    if (model->kind != TY_WORD_PIECE && model->kind != TY_UNIGRAM)
-        return TY_OK;
+    if (model->kind == TY_BPE)
+        return ty_rank_merges(model);
     double lowest = INFINITY;
-    TY_TRY(ty_pair_table_reserve(&model->trie.children, 2 * (size_t)vocabulary->count));
-    for (int i = 0; i < vocabulary->count; i++) {
-        const ty_token *token = &vocabulary->tokens[i];
-        TY_TRY(ty_trie_put(&model->trie, ty_token_text(vocabulary, token), token->id));
-        lowest = TY_MIN(lowest, token->score);
-    }
+    for (int i = 0; i < vocabulary->count; i++)
+        lowest = TY_MIN(lowest, vocabulary->tokens[i].score);
     model->unknown_score = lowest - UNKNOWN_PENALTY;
-    return TY_OK;
+    return ty_vocabulary_trie(vocabulary, &model->trie);
 }
 
 void ty_model_free(ty_token_model *model)
 {
     ty_vocabulary_free(&model->vocabulary);
-    ty_trie_free(&model->trie);
+    free(model->trie.data);
     free(model->merges.data);
-    free(model->ranks.slots);
+    free(model->ranks);
 }
 
 bool ty_falls_back_to_bytes(const ty_token_model *model, ty_string text)
@@ -63,12 +59,10 @@ static ty_status encode_word_piece(const ty_token_model *model, ty_string word, 
     if (characters > model->max_word_characters)
         return add_unknown(model, word, ids);
     for (size_t at = 0, length = 0; at < word.length; at += length) {
-        int32_t node = 0;
-        for (size_t i = 0; at > 0 && i < model->prefix.length && node != TY_NOT_FOUND; i++)
+        const ty_trie_node *node = ty_trie_root(&model->trie);
+        for (size_t i = 0; at > 0 && i < model->prefix.length && node; i++)
             node = ty_trie_child(&model->trie, node, model->prefix.text[i]);
-        int32_t id = node == TY_NOT_FOUND
-                         ? node
-                         : ty_trie_longest(&model->trie, node, ty_substring(word, at, word.length), &length);
+        int32_t id = ty_trie_longest(&model->trie, node, ty_substring(word, at, word.length), &length);
         if (id == TY_NOT_FOUND) {
             ids->length = before;
             return add_unknown(model, word, ids);

@@ -17,7 +17,13 @@ typedef struct {
     int32_t left, right, joined;
 } ty_merge;
 
-/* Starts zeroed. The caller fills the vocabulary and the settings, prepares it, and then adds any merges. */
+typedef struct {
+    int32_t left, right;
+    int32_t rank; /* from 1; 0 for an empty slot */
+} ty_ranked_pair;
+
+/* Starts zeroed. The caller fills and indexes the vocabulary, sets the settings, adds any merges, and
+ * prepares it. */
 typedef struct {
     ty_model_kind kind;
     ty_vocabulary vocabulary;
@@ -30,8 +36,9 @@ typedef struct {
     int32_t byte_ids[256]; /* of "<0x00>" and so on */
     ty_trie trie;          /* from a token's text to its id */
     double unknown_score;
-    ty_buffer merges;               /* a ty_merge for each rank */
-    ty_pair_table ranks;            /* by the ids that a merge joins */
+    ty_buffer merges;      /* a ty_merge for each rank */
+    ty_ranked_pair *ranks; /* a hash table */
+    size_t rank_mask;
     uint8_t joinable[256][256 / 8]; /* bits for the bytes that meet where some merge joins two tokens */
 } ty_token_model;
 
@@ -40,9 +47,10 @@ typedef struct {
     ty_buffer nodes, heap;
 } ty_model_scratch;
 
-/* After the vocabulary is indexed. */
-ty_status ty_model_prepare(ty_token_model *model);
+/* Cuts "left right" at its space. False if it has none. */
+bool ty_split_merge(ty_string merge, ty_string *left, ty_string *right);
 ty_status ty_model_add_merge(ty_token_model *model, ty_string left, ty_string right);
+ty_status ty_model_prepare(ty_token_model *model);
 void ty_model_free(ty_token_model *model);
 
 /* Adds an int32_t to `ids` for each token of a word that is not empty. */
@@ -50,6 +58,7 @@ ty_status ty_model_encode(const ty_token_model *model, ty_string word, ty_model_
                           ty_buffer *ids);
 
 /* Between the files of the models. */
+ty_status ty_rank_merges(ty_token_model *model);
 ty_status ty_encode_bpe(const ty_token_model *model, ty_string word, ty_model_scratch *scratch,
                         ty_buffer *ids);
 ty_status ty_encode_unigram(const ty_token_model *model, ty_string word, ty_model_scratch *scratch,

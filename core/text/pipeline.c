@@ -25,8 +25,10 @@ typedef struct {
     int step;      /* the one that it goes through next */
 } piece;
 
-ty_status ty_step_prepare(const ty_text_step *step)
+ty_status ty_step_prepare(ty_text_step *step)
 {
+    if (step->kind == TY_STEP_ADDED_TOKENS)
+        TY_TRY(ty_vocabulary_trie(&step->added_texts, &step->trie));
     if (step->kind == TY_STEP_MAP)
         TY_TRY(ty_check_character_map(ty_buffer_string(&step->text)));
     else if (step->text.length)
@@ -38,19 +40,15 @@ ty_status ty_step_prepare(const ty_text_step *step)
 
 ty_status ty_step_add_token(ty_text_step *step, ty_string text, ty_added_token token)
 {
-    TY_TRY(ty_check_token(text));
-    if (step->trie.children.count > TY_MAX_TOKEN_IDS)
-        return ty_fail(TY_ERR_ARGUMENT, "the added tokens have more than %d MiB", TY_MAX_TOKEN_IDS >> 20);
-    if (text.length)
-        step->starts_token[(uint8_t)text.data[0]] = true;
-    TY_TRY(ty_trie_put(&step->trie, text, (int32_t)(step->added.length / sizeof token)));
+    TY_TRY(ty_vocabulary_add(&step->added_texts, text, step->added_texts.count, 0));
     return ty_buffer_add(&step->added, &token, sizeof token);
 }
 
 void ty_step_free(ty_text_step *step)
 {
     ty_pattern_free(step->pattern);
-    ty_trie_free(&step->trie);
+    ty_vocabulary_free(&step->added_texts);
+    free(step->trie.data);
     free(step->text.data);
     free(step->added.data);
 }
@@ -86,9 +84,8 @@ static ty_status take_added_tokens(encoding *e, const ty_text_step *step, piece 
     size_t done = 0, stripped = 0; /* the second is where the last white space that was taken ends */
     for (size_t at = 0, length = 1; at < text.length; at += length) {
         length = 1;
-        int32_t place = step->starts_token[(uint8_t)text.data[at]]
-                            ? ty_trie_longest(&step->trie, 0, ty_substring(text, at, text.length), &length)
-                            : TY_NOT_FOUND;
+        int32_t place = ty_trie_longest(&step->trie, ty_trie_root(&step->trie),
+                                        ty_substring(text, at, text.length), &length);
         if (place == TY_NOT_FOUND)
             continue;
         const ty_added_token *token = (const ty_added_token *)step->added.data + place;

@@ -42,9 +42,9 @@ typedef struct {
     bool invert;
     bool unless_present, only_first; /* of prepending: not twice, and only where the whole text starts */
     bool compose, compatible;
-    ty_buffer added; /* of ty_added_token */
-    ty_trie trie;    /* to places in `added` */
-    bool starts_token[256];
+    ty_buffer added;           /* of ty_added_token */
+    ty_vocabulary added_texts; /* whose ids are places in `added` */
+    ty_trie trie;
 } ty_text_step;
 
 typedef struct {
@@ -52,8 +52,8 @@ typedef struct {
     ty_text_step steps[];
 } ty_pipeline;
 
-/* Checks a step whose fields are set, and opens the library that it needs. */
-ty_status ty_step_prepare(const ty_text_step *step);
+/* Checks a step whose fields are set and whose tokens are added, and opens the library that it needs. */
+ty_status ty_step_prepare(ty_text_step *step);
 ty_status ty_step_add_token(ty_text_step *step, ty_string text, ty_added_token token);
 void ty_step_free(ty_text_step *step);
 

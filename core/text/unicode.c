@@ -67,6 +67,17 @@ static ty_status normalize_run(ty_string run, int options, ty_buffer *scratch, t
     return TY_OK;
 }
 
+/* Before the next ASCII, or before the one jamo that some versions of utf8proc lose after a syllable. */
+static size_t run_end(ty_string text, size_t start)
+{
+    enum { JUNGSEONG_O_YAE = 0x11A7 };
+    size_t end = start;
+    while (end < text.length && !is_ascii(text.data[end]) &&
+           (end == start || ty_code_point(text.data + end) != JUNGSEONG_O_YAE))
+        end += ty_character_length(text.data[end]);
+    return end;
+}
+
 ty_status ty_normalize(ty_string text, bool compose, bool compatible, ty_buffer *out)
 {
     int options = STABLE | (compose ? COMPOSE : DECOMPOSE) | (compatible ? COMPAT : 0);
@@ -77,8 +88,7 @@ ty_status ty_normalize(ty_string text, bool compose, bool compatible, ty_buffer 
             end++;
         /* ASCII stays as it is, but for the last letter, which marks may follow. */
         size_t start = end > done && end < text.length ? end - 1 : end;
-        while (end < text.length && !is_ascii(text.data[end]))
-            end++;
+        end = run_end(text, end);
         status = ty_buffer_add(out, text.data + done, start - done);
         if (!status && start < end)
             status = normalize_run(ty_substring(text, start, end), options, &scratch, out);

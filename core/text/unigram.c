@@ -19,12 +19,12 @@ static void find_paths(const ty_token_model *model, ty_string word, path *paths)
     for (size_t start = 0, next = 0; start < word.length; start = next) {
         next = start + ty_character_length(word.data[start]);
         bool is_known = false;
-        int32_t node = 0;
-        for (size_t end = start;
-             end < word.length && (node = ty_trie_child(&model->trie, node, word.data[end++])) > 0;) {
-            int32_t id = ty_trie_value(&model->trie, node);
-            if (id != TY_NOT_FOUND) {
-                consider(paths, start, end, id, ty_vocabulary_token(&model->vocabulary, id)->score);
+        const ty_trie_node *node = ty_trie_root(&model->trie);
+        for (size_t end = start + 1; node && end <= word.length; end++) {
+            node = ty_trie_child(&model->trie, node, word.data[end - 1]);
+            if (node && node->value != TY_NOT_FOUND) {
+                consider(paths, start, end, node->value,
+                         ty_vocabulary_token(&model->vocabulary, node->value)->score);
                 is_known |= end == next;
             }
         }

@@ -15,10 +15,10 @@ ty_status ty_check_token(ty_string text)
     return TY_OK;
 }
 
-ty_status ty_vocabulary_add(ty_vocabulary *vocabulary, ty_string text, int64_t id, double score)
+ty_status ty_vocabulary_add(ty_vocabulary *vocabulary, ty_string text, double id, double score)
 {
     TY_TRY(ty_check_token(text));
-    if (id < 0 || id >= TY_MAX_TOKEN_IDS)
+    if (!(id >= 0 && id < TY_MAX_TOKEN_IDS) || id != (int32_t)id)
         return ty_fail(TY_ERR_ARGUMENT, "the id of the token \"%.*s\" must be an integer from 0 to %d",
                        (int)text.length, text.data, TY_MAX_TOKEN_IDS - 1);
     if (vocabulary->count == TY_MAX_TOKEN_IDS || vocabulary->text.length > TY_MAX_VOCABULARY_BYTES)
@@ -60,6 +60,20 @@ ty_status ty_vocabulary_index(ty_vocabulary *vocabulary)
         *slot = vocabulary->by_id[token->id] = (uint32_t)i + 1;
     }
     return TY_OK;
+}
+
+ty_status ty_vocabulary_trie(const ty_vocabulary *vocabulary, ty_trie *trie)
+{
+    ty_trie_key *keys = ty_calloc((size_t)vocabulary->count + 1, sizeof *keys);
+    if (!keys)
+        return TY_ERR_MEMORY;
+    for (int i = 0; i < vocabulary->count; i++) {
+        const ty_token *token = &vocabulary->tokens[i];
+        keys[i] = (ty_trie_key){vocabulary->text.data + token->start, token->length, token->id};
+    }
+    ty_status status = ty_trie_build(trie, keys, (size_t)vocabulary->count);
+    free(keys);
+    return status;
 }
 
 void ty_vocabulary_free(ty_vocabulary *vocabulary)

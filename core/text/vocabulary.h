@@ -4,7 +4,7 @@
 
 #include "text/trie.h"
 
-enum { TY_MAX_TOKEN_IDS = 1 << 22, TY_MAX_TOKEN_BYTES = 1 << 12, TY_MAX_VOCABULARY_BYTES = 1 << 26 };
+enum { TY_MAX_TOKEN_IDS = 1 << 22, TY_MAX_TOKEN_BYTES = 1 << 12, TY_MAX_VOCABULARY_BYTES = 1 << 24 };
 
 typedef struct {
     uint32_t start, length; /* in the vocabulary's text */
@@ -23,7 +23,8 @@ typedef struct {
     size_t mask;
 } ty_vocabulary;
 
-ty_status ty_vocabulary_add(ty_vocabulary *vocabulary, ty_string text, int64_t id, double score);
+/* The id is as a file gives it, and is checked. */
+ty_status ty_vocabulary_add(ty_vocabulary *vocabulary, ty_string text, double id, double score);
 /* Of tokens with one text, the last is the one that is found. */
 ty_status ty_vocabulary_index(ty_vocabulary *vocabulary);
 void ty_vocabulary_free(ty_vocabulary *vocabulary);
@@ -37,6 +38,9 @@ static inline ty_string ty_token_text(const ty_vocabulary *vocabulary, const ty_
 {
     return (ty_string){vocabulary->text.data + token->start, token->length};
 }
+
+/* Builds a trie from the tokens' texts to their ids. */
+ty_status ty_vocabulary_trie(const ty_vocabulary *vocabulary, ty_trie *trie);
 
 /* Refuses a token that is too long, or not UTF-8. */
 ty_status ty_check_token(ty_string text);

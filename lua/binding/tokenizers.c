@@ -2,6 +2,7 @@
  * Ids count from 0 in a vocabulary, as files have them, and from 1 everywhere else. */
 #include "binding.h"
 
+#include "text/model_json.h"
 #include "text/pipeline.h"
 
 #include <math.h>
@@ -102,24 +103,20 @@ static void read_vocabulary(lua_State *L, ty_vocabulary *vocabulary)
     for (lua_pushnil(L); !count && lua_next(L, table); lua_pop(L, 1)) {
         if (lua_type(L, -2) != LUA_TSTRING)
             tyl_error(L, "the tokens of the vocabulary must be text");
-        raise_if(L, ty_vocabulary_add(vocabulary, to_string(L, -2), to_natural(L, -1), 0));
+        raise_if(L, ty_vocabulary_add(vocabulary, to_string(L, -2), (double)to_natural(L, -1), 0));
     }
     lua_settop(L, table);
-    raise_if(L, ty_vocabulary_index(vocabulary));
 }
 
 /* From the list on top: "left right", or { left, right }. */
 static void read_merges(lua_State *L, ty_token_model *model)
 {
     int table = lua_gettop(L), count = (int)lua_objlen(L, table);
-    raise_if(L, ty_pair_table_reserve(&model->ranks, (size_t)count));
     for (int i = 1; i <= count; i++, lua_settop(L, table)) {
         lua_rawgeti(L, table, i);
         ty_string whole = to_string(L, -1), left = {0}, right = {0};
-        const char *space = whole.data ? memchr(whole.data, ' ', whole.length) : NULL;
-        if (space) {
-            left = ty_substring(whole, 0, (size_t)(space - whole.data));
-            right = ty_substring(whole, left.length + 1, whole.length);
+        if (whole.data) {
+            ty_split_merge(whole, &left, &right);
         } else if (lua_istable(L, -1) && lua_objlen(L, -1) == 2) {
             lua_rawgeti(L, table + 1, 1);
             lua_rawgeti(L, table + 1, 2);
@@ -127,7 +124,7 @@ static void read_merges(lua_State *L, ty_token_model *model)
             right = to_string(L, -1);
         }
         if (!left.data || !right.data)
-            tyl_error(L, "merge %d must be two tokens", i);
+            tyl_error(L, "entry %d of the merges must be two tokens", i);
         raise_if(L, ty_model_add_merge(model, left, right));
     }
 }
@@ -143,18 +140,23 @@ static void read_affix(lua_State *L, const char *name, ty_affix *affix)
     }
 }
 
-/* token_model(settings, vocab, merges), with the names of tokenizer.json's "model". */
+/* token_model(settings, vocab, merges), with the names of tokenizer.json's "model". The last two are tables
+ * or JSON. */
 static int token_model(lua_State *L)
 {
     static const char *const kinds[] = {"BPE", "WordPiece", "Unigram", "WordLevel", NULL};
     for (int i = 1; i <= 3; i++)
-        luaL_checktype(L, i, LUA_TTABLE);
+        luaL_checktype(L, i, i > 1 && lua_type(L, i) == LUA_TSTRING ? LUA_TSTRING : LUA_TTABLE);
     ty_clear_failure();
     ty_token_model *model = new_object(L, sizeof *model, MODEL);
     int result = lua_gettop(L);
     model->kind = (ty_model_kind)choice_field(L, 1, "type", kinds);
     lua_pushvalue(L, 2);
-    read_vocabulary(L, &model->vocabulary);
+    if (lua_istable(L, 2))
+        read_vocabulary(L, &model->vocabulary);
+    else
+        raise_if(L, ty_read_vocabulary_json(&model->vocabulary, to_string(L, 2)));
+    raise_if(L, ty_vocabulary_index(&model->vocabulary));
     ty_string unknown = text_field(L, 1, "unk_token");
     int64_t id = unknown.data ? ty_vocabulary_id(&model->vocabulary, unknown) : natural_field(L, 1, "unk_id");
     if (id >= 0 && !ty_vocabulary_token(&model->vocabulary, id))
@@ -167,10 +169,33 @@ static int token_model(lua_State *L)
     model->max_word_characters = (size_t)natural_field(L, 1, "max_input_chars_per_word");
     read_affix(L, "continuing_subword_prefix", &model->prefix);
     read_affix(L, "end_of_word_suffix", &model->suffix);
-    raise_if(L, ty_model_prepare(model));
     lua_pushvalue(L, 3);
-    read_merges(L, model);
+    if (lua_istable(L, 3))
+        read_merges(L, model);
+    else
+        raise_if(L, ty_read_merges_json(model, to_string(L, 3)));
+    raise_if(L, ty_model_prepare(model));
     lua_settop(L, result);
+    return 1;
+}
+
+/* find_model_json(text) gives a table with the first and last byte of "vocab" and of "merges". */
+static int find_model_json(lua_State *L)
+{
+    ty_string file = check_string(L, 1);
+    ty_model_json found = ty_find_model_json(file);
+    lua_newtable(L);
+    for (int i = 0; i < 2; i++) {
+        ty_string member = i ? found.merges : found.vocab;
+        if (!member.data)
+            continue;
+        lua_createtable(L, 2, 0);
+        lua_pushinteger(L, member.data - file.data + 1);
+        lua_rawseti(L, -2, 1);
+        lua_pushinteger(L, member.data + member.length - file.data);
+        lua_rawseti(L, -2, 2);
+        lua_setfield(L, -2, i ? "merges" : "vocab");
+    }
     return 1;
 }
 
@@ -267,10 +292,10 @@ static void read_step(lua_State *L, ty_text_step *step)
     if (pattern.data && !(step->pattern = ty_pattern_new(pattern)))
         raise_if(L, ty_failure());
     raise_if(L, ty_buffer_add(&step->text, text.data, text.length));
-    raise_if(L, ty_step_prepare(step));
     lua_getfield(L, -1, "tokens");
     read_added_tokens(L, step);
     lua_pop(L, 1);
+    raise_if(L, ty_step_prepare(step));
 }
 
 /* text_pipeline(steps) */
@@ -343,6 +368,8 @@ void tyl_open_tokenizers(lua_State *L)
                                          {"__gc", free_model},
                                          {NULL, NULL}});
     tyl_register_type(L, PIPELINE, (const luaL_Reg[]){{"run", run}, {"__gc", free_pipeline}, {NULL, NULL}});
-    tyl_register(
-        L, (const luaL_Reg[]){{"token_model", token_model}, {"text_pipeline", text_pipeline}, {NULL, NULL}});
+    tyl_register(L, (const luaL_Reg[]){{"find_model_json", find_model_json},
+                                       {"token_model", token_model},
+                                       {"text_pipeline", text_pipeline},
+                                       {NULL, NULL}});
 }

@@ -47,6 +47,10 @@ local function model_settings(model)
   return settings
 end
 
+local function table_or_json(model, name)
+  return type(model[name]) == "string" and model[name] or fields.required(model, name, "table")
+end
+
 local function with_defaults(config, defaults)
   local whole = {}
   for _, source in ipairs({ defaults, config }) do
@@ -199,8 +203,8 @@ return function(file, given, rebuild)
       nil, { normalizer = file.normalizer, pre_tokenizer = file.pre_tokenizer, decoder = decoder }
   end
   parts.model = settings
-  local merges = settings.type == "BPE" and fields.required(model, "merges", "table") or {}
-  local vocabulary = native.token_model(settings, fields.required(model, "vocab", "table"), merges)
+  local merges = settings.type == "BPE" and table_or_json(model, "merges") or {}
+  local vocabulary = native.token_model(settings, table_or_json(model, "vocab"), merges)
 
   local added = AddedTokens.new(vocabulary, steps.of_normalizer(parts))
   local in_file = fields.optional(file, "added_tokens", "table", {})

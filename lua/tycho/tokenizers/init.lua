@@ -21,10 +21,9 @@ function tokenizers.from_pretrained(...)
   return reading.open(args.source, args) --[[@as tycho.Tokenizer]]
 end
 
-local function decoded(name, value)
+local function decoded(name, value, decode)
   check.that(type(value) == "table" or type(value) == "string", name, "a table or JSON text", value)
-  return type(value) == "string" and reading.naming(name, reading.decode, (value:gsub("^\239\187\191", "")))
-    or value
+  return type(value) == "string" and reading.naming(name, decode, (value:gsub("^\239\187\191", ""))) or value
 end
 
 ---Makes a tokenizer from what tokenizer.json and tokenizer_config.json hold, as tables or as JSON text. The ids in
@@ -36,8 +35,13 @@ end
 ---@param config? table|string
 ---@return tycho.Tokenizer
 function tokenizers.new(description, config)
-  local file = decoded("ty.tokenizers.new: description", description)
-  return reading.naming("ty.tokenizers.new", build, file, decoded("ty.tokenizers.new: config", config or {}))
+  local file = decoded("ty.tokenizers.new: description", description, reading.decode_description)
+  return reading.naming(
+    "ty.tokenizers.new",
+    build,
+    file,
+    decoded("ty.tokenizers.new: config", config or {}, reading.decode)
+  )
 end
 
 return tokenizers

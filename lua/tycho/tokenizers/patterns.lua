@@ -8,11 +8,13 @@ local MAX_BYTES = 8192
 
 ---Unicode's white space, to go between brackets. PCRE2's own \s adds a Mongolian separator.
 patterns.SPACE = [[\t-\r\x85\p{Z}]]
----Unicode's word characters, likewise. The ranges are circled and squared letters.
-patterns.WORD = [[\p{L}\p{M}\p{Nd}\p{Nl}\p{Pc}\x{200C}\x{200D}\x{24B6}-\x{24E9}]]
+-- The ranges are circled and squared letters.
+local LETTERS = [[\p{L}\p{M}\p{Nd}\p{Nl}\p{Pc}\x{24B6}-\x{24E9}]]
   .. [[\x{1F130}-\x{1F149}\x{1F150}-\x{1F169}\x{1F170}-\x{1F189}]]
+---Unicode's word characters, likewise.
+patterns.WORD = LETTERS .. [[\x{200C}\x{200D}]]
 
-local classes = { s = patterns.SPACE, w = patterns.WORD, h = "0-9A-Fa-f" }
+local classes = { s = patterns.SPACE, w = LETTERS .. [[\xB2\xB3\xB9\xBC-\xBE]], h = "0-9A-Fa-f" }
 
 ---@param text string
 ---@return string
@@ -34,7 +36,7 @@ local function escape(source, at, in_brackets)
   local class, opposite = classes[letter], classes[letter:lower()]
   local code = source:match("^u(%x%x%x%x)", at + 1)
   if class then
-    return in_brackets and class or "[" .. class .. "]", 2
+    return in_brackets and (letter == "w" and LETTERS or class) or "[" .. class .. "]", 2
   elseif opposite and not in_brackets then
     return "[^" .. opposite .. "]", 2
   elseif code then

@@ -34,6 +34,25 @@ function reading.decode(text)
   return type(value) == "table" and value or check.fail("not a JSON object (%s)", why or type(value))
 end
 
+---Decodes a tokenizer.json, but leaves its vocabulary and merges as JSON, which the core reads much faster.
+---@param text string
+---@return table
+function reading.decode_description(text)
+  local places, rest, done = native.find_model_json(text), {}, 0
+  local vocab, merges = places.vocab, places.merges
+  for _, place in ipairs(vocab and merges and merges[1] < vocab[1] and { merges, vocab } or { vocab, merges }) do
+    rest[#rest + 1], done = text:sub(done + 1, place[1] - 1) .. "0", place[2]
+  end
+  local file = json.decode(table.concat(rest) .. text:sub(done + 1))
+  if not (vocab and type(file) == "table" and type(file.model) == "table") then
+    return reading.decode(text)
+  end
+  for name, place in pairs(places) do
+    file.model[name] = text:sub(place[1], place[2])
+  end
+  return file
+end
+
 ---@class tycho.tokenizers.Folder
 ---@field source string
 ---@field options table For the hub.
@@ -48,9 +67,9 @@ function Folder:text(name)
   return hub.read_text(self.source, name, self.options)
 end
 
-function Folder:json(name)
+function Folder:json(name, decode)
   local text, path = self:text(name)
-  return text and reading.naming(path, reading.decode, text)
+  return text and reading.naming(path, decode or reading.decode, text)
 end
 
 local function read_merges(folder)
@@ -141,7 +160,8 @@ end
 local function open(source, options)
   local folder =
     setmetatable({ source = source, options = { revision = options.revision, optional = true } }, Folder)
-  local file, rebuild, usual_class = folder:json("tokenizer.json"), nil, options.usual_class
+  local file, rebuild, usual_class =
+    folder:json("tokenizer.json", reading.decode_description), nil, options.usual_class
   local has_file = file ~= nil
   if not has_file then
     file, rebuild = {}, true

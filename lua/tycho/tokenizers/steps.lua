@@ -1,5 +1,7 @@
 ---The normalisers and pre-tokenizers of tokenizer.json, each as a few of the steps in core/text/pipeline.h.
+local bit = require("bit")
 local check = require("tycho.check")
+local ffi = require("ffi")
 local fields = require("tycho.tokenizers.fields")
 local patterns = require("tycho.tokenizers.patterns")
 
@@ -34,24 +36,24 @@ local function normal_form(compose, compatible)
   end
 end
 
-local digit_values = {}
+local digit_values = ffi.new("int8_t[256]") -- plus one, and 0 for what is no digit
 for value, digit in ("ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/"):gmatch("()(.)") do
-  digit_values[digit:byte()] = value - 1
+  digit_values[digit:byte()] = value
 end
 
 local function from_base64(text)
-  local bytes, bits, held = {}, 0, 0
+  local bytes, count, bits, held = ffi.new("uint8_t[?]", #text + 1), 0, 0, 0
   for i = 1, #text do
     local value = digit_values[text:byte(i)]
-    if value then
-      held, bits = held % 256 * 64 + value, bits + 6
+    if value > 0 then
+      held, bits = bit.lshift(held, 6) + value - 1, bits + 6
       if bits >= 8 then
         bits = bits - 8
-        bytes[#bytes + 1] = string.char(math.floor(held / 2 ^ bits) % 256)
+        bytes[count], count = bit.band(bit.rshift(held, bits), 255), count + 1
       end
     end
   end
-  return table.concat(bytes)
+  return ffi.string(bytes, count)
 end
 
 -- Each gives its steps, with false for one that its settings leave out.

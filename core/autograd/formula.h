@@ -11,6 +11,7 @@
  * - the primitives in backend/primitives.h, and the helpers at the top of backend/parser.c;
  * - sum, mean, prod, amax and amin over the reduced dimensions, whose size is `count`;
  * - real(v) and int(v), which convert, and detach(v), which stops gradients;
+ * - float16(v) and bfloat16(v), which round as a store in that dtype would, for work outside the tape;
  * - uniform(state, position) in [0, 1), normal(state, position) and random_bits(state, position);
  * - position(i, size, origin), label(...) and id(...): i counted from 0, or a fault if it is out of range.
  *   Only `position` counts negative numbers from the end;

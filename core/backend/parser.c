@@ -317,6 +317,9 @@ static ty_term parse_call(parser *p, word name)
     if (count == 1 && (is(name, "real") || is(name, "int")))
         return (ty_term){typed(scope, terms[0], is(name, "int") ? TY_INT64 : ty_promote(type, scope->real)),
                          0};
+    if (count == 1 && (is(name, "float16") || is(name, "bfloat16")))
+        return emit(scope, TY_NARROW, ty_promote(type, scope->real),
+                    is(name, "float16") ? TY_FLOAT16 : TY_BFLOAT16, terms, 1);
     if (count == 2 && is(name, "random_bits"))
         return emit(scope, TY_RANDOM, TY_INT64, 0, terms, 2);
     if (count == 2 && is(name, "uniform"))

@@ -163,3 +163,13 @@ ty_status ty_check_number_fits(ty_value number, ty_dtype dtype)
         return TY_OK;
     return ty_fail(TY_ERR_ARGUMENT, "%.17g does not fit in %s", ty_as_real(number), ty_dtype_name(dtype));
 }
+
+ty_status ty_require_whole(ty_value number, const char *what, ty_dtype result)
+{
+    double real = ty_as_real(number);
+    if (ty_is_float(result) || real == trunc(real))
+        return TY_OK;
+    return ty_fail(TY_ERR_DTYPE,
+                   "%s must be whole for a result in %s, got %g; compute in floats, and then convert", what,
+                   ty_dtype_name(result), real);
+}

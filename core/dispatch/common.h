@@ -39,4 +39,23 @@ ty_status ty_check_number_fits(ty_value number, ty_dtype dtype);
 /* Refuses a tensor that overlaps itself or is read-only, or a leaf whose gradient is being recorded. */
 ty_status ty_require_writable(const ty_tensor *x);
 
+/* Refuses a fraction where the result is an integer: whether to cut it before or after the arithmetic is a
+ * guess. */
+ty_status ty_require_whole(ty_value number, const char *what, ty_dtype result);
+
+/* Whether a number is whole, as an id or a count is, and float32 would change it. Beyond 2^53 every double is
+ * whole, so there only the numbers that no double can hold count. */
+static inline bool ty_float32_changes(ty_value number)
+{
+    if (number.kind != TY_INTEGER)
+        return false;
+    double real = (double)number.integer;
+    bool is_double = ty_real_to_integer(real) == number.integer;
+    return !is_double || (real >= -0x1p53 && real <= 0x1p53 && (float)real != real);
+}
+
+#define TY_FLOAT32_CHANGES \
+    "the default dtype, float32, would change the whole number %lld; give { dtype = \"int64\" } or " \
+    "\"float64\" to keep it, or \"float32\" to round it"
+
 #endif

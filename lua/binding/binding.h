@@ -52,6 +52,9 @@ void tyl_free_tensor(lua_State *L, int index);
 /* A number, boolean or 64-bit integer cdata. False for anything else. */
 bool tyl_to_number(lua_State *L, int index, ty_value *number);
 int64_t tyl_check_whole(lua_State *L, int index);
+/* The length of the table at `index`. Raises an error that starts with `owner` if it has a hole or a stray
+ * key. */
+int tyl_check_list(lua_State *L, int index, const char *owner);
 /* Reads a list of at most TY_MAX_RANK sizes or strides, and returns their number. */
 int tyl_check_sizes(lua_State *L, int index, int64_t *sizes);
 /* A Lua number or boolean, or cdata for an integer beyond 2^53. */

@@ -284,6 +284,8 @@ static void create_state(lua_State *L)
     lua_getglobal(L, "require");
     lua_pushliteral(L, "tycho.check");
     lua_call(L, 1, 1);
+    lua_getfield(L, -1, "list");
+    lua_setfield(L, LUA_REGISTRYINDEX, "tycho.check_list");
     lua_getfield(L, -1, "user_line");
     lua_setfield(L, LUA_REGISTRYINDEX, "tycho.user_line");
 

@@ -48,10 +48,32 @@ int64_t tyl_check_whole(lua_State *L, int index)
     return ty_real_to_integer(luaL_checknumber(L, index));
 }
 
-int tyl_check_sizes(lua_State *L, int index, int64_t *sizes)
+/* The key of a pair from lua_next as a position in a list of `length`, or 0. */
+static int64_t list_position(lua_State *L, int64_t length)
+{
+    double key = lua_type(L, -2) == LUA_TNUMBER ? lua_tonumber(L, -2) : 0;
+    return key >= 1 && key <= (double)length && key == (double)(int64_t)key ? (int64_t)key : 0;
+}
+
+int tyl_check_list(lua_State *L, int index, const char *owner)
 {
     luaL_checktype(L, index, LUA_TTABLE);
-    int count = (int)lua_objlen(L, index);
+    index = index < 0 ? lua_gettop(L) + 1 + index : index;
+    int length = (int)lua_objlen(L, index), items = 0, strays = 0;
+    for (lua_pushnil(L); lua_next(L, index); lua_pop(L, 1))
+        ++*(list_position(L, length) ? &items : &strays);
+    if (items < length || strays > 0) { /* check.list has the last word, and words the error */
+        lua_getfield(L, LUA_REGISTRYINDEX, "tycho.check_list");
+        lua_pushfstring(L, "%s: each table", owner);
+        lua_pushvalue(L, index);
+        lua_call(L, 2, 0);
+    }
+    return length;
+}
+
+int tyl_check_sizes(lua_State *L, int index, int64_t *sizes)
+{
+    int count = tyl_check_list(L, index, "sizes");
     luaL_argcheck(L, count <= TY_MAX_RANK, index, "too many dimensions");
     for (int d = 0; d < count; d++) {
         lua_rawgeti(L, index, d + 1);
@@ -109,6 +131,8 @@ static void read_element(lua_State *L, ty_dtype dtype, char *element)
         return;
     }
     ty_store_element(element, dtype, number);
+    if (dtype == TY_FLOAT32 && ty_float32_changes(number) && lua_isnil(L, DTYPE))
+        tyl_error(L, "tensor: " TY_FLOAT32_CHANGES, (long long)number.integer);
     if (ty_is_float(dtype))
         return;
     double given = ty_as_real(number), kept = ty_as_real(ty_load_element(element, dtype));
@@ -119,27 +143,34 @@ static void read_element(lua_State *L, ty_dtype dtype, char *element)
         tyl_error(L, "tensor: %.17g does not fit in %s", given, ty_dtype_name(dtype));
 }
 
-/* Reads the value on top of the stack and returns where the next element goes. */
-static char *read_nested(lua_State *L, const ty_view *shape, int depth, char *next)
+static void check_length(lua_State *L, const ty_view *shape, int depth)
+{
+    if (lua_istable(L, -1) && tyl_check_list(L, -1, "tensor") == shape->size[depth])
+        return;
+    tyl_error(L, "tensor: the lists are ragged: each at depth %d needs %lld items, like the first", depth + 1,
+              (long long)shape->size[depth]);
+}
+
+/* Reads the value on top of the stack into `bytes` at `place`. One walk over a list's keys both reads it and
+ * shows that it has no others. */
+static void read_nested(lua_State *L, const ty_view *shape, int depth, char *place, size_t bytes)
 {
     if (depth == shape->rank) {
-        read_element(L, shape->dtype, next);
-        return next + ty_dtype_size(shape->dtype);
+        read_element(L, shape->dtype, place);
+        return;
     }
-    if (!lua_istable(L, -1) || (int64_t)lua_objlen(L, -1) != shape->size[depth])
-        tyl_error(L, "tensor: the lists are ragged: each at depth %d needs %lld items, like the first",
-                  depth + 1, (long long)shape->size[depth]);
-    lua_pushnil(L);
-    if (shape->size[depth] > 0)
-        lua_pop(L, 1);
-    else if (lua_next(L, -2))
-        tyl_error(L, "tensor: expected a list, got a table with other keys");
-    for (int i = 1; i <= shape->size[depth]; i++) {
-        lua_rawgeti(L, -1, i);
-        next = read_nested(L, shape, depth + 1, next);
-        lua_pop(L, 1);
+    int64_t length = shape->size[depth], items = 0, strays = 0;
+    if (!lua_istable(L, -1))
+        check_length(L, shape, depth);
+    bytes /= (size_t)TY_MAX(length, 1);
+    for (lua_pushnil(L); lua_next(L, -2); lua_pop(L, 1)) {
+        int64_t position = list_position(L, length);
+        ++*(position ? &items : &strays);
+        if (position)
+            read_nested(L, shape, depth + 1, place + (size_t)(position - 1) * bytes, bytes);
     }
-    return next;
+    if (items < length || strays > 0)
+        check_length(L, shape, depth);
 }
 
 static int from_lists(lua_State *L)
@@ -155,7 +186,8 @@ static int from_lists(lua_State *L)
         return tyl_error(L, "tensor: the lists hold more than 2 GiB; fill a tensor in pieces instead");
     char *elements = lua_newuserdata(L, (size_t)bytes);
     lua_pushvalue(L, LISTS);
-    read_nested(L, &shape, 0, elements);
+    luaL_checkstack(L, 2 * TY_MAX_RANK + LUA_MINSTACK, "lists");
+    read_nested(L, &shape, 0, elements, (size_t)bytes);
     tyl_call call = tyl_enter(L);
     return tyl_return(L, &call,
                       ty_tensor_value(ty_from_host(device, shape.dtype, shape.size, shape.rank, elements)));

@@ -26,7 +26,7 @@ static void *list_memory(lua_State *L, reader *r, size_t count)
 
 static ty_value read_list(lua_State *L, reader *r, int index)
 {
-    int count = (int)lua_objlen(L, index);
+    int count = tyl_check_list(L, index, r->name);
     union {
         int64_t integer;
         double real;
@@ -56,13 +56,6 @@ static ty_value read_list(lua_State *L, reader *r, int index)
         else
             items[i].integer = number.integer;
     }
-    lua_pushnil(L);
-    for (int seen = 0; lua_next(L, index); seen++) {
-        if (seen == count)
-            tyl_error(L, "%s: got a table that is not a plain list; options go in a table of their own, last",
-                      r->name);
-        lua_pop(L, 1);
-    }
     return (ty_value){kind, count, .integers = &items->integer};
 }
 
@@ -88,8 +81,9 @@ static bool is_options(lua_State *L, int index)
         return false;
     lua_pushnil(L);
     bool has_keys = lua_next(L, index);
+    bool has_names = has_keys && lua_type(L, -2) != LUA_TNUMBER;
     lua_pop(L, has_keys ? 2 : 0);
-    return has_keys;
+    return has_names;
 }
 
 static int read_options(lua_State *L, reader *r, int index)

@@ -42,7 +42,7 @@ ty_tensor **tyl_to_tensors(lua_State *L, int index, int count)
 
 ty_tensor **tyl_check_tensors(lua_State *L, int index, int *count)
 {
-    *count = (int)lua_objlen(L, index);
+    *count = tyl_check_list(L, index, "tensors");
     ty_tensor **tensors = tyl_to_tensors(L, index, *count);
     for (int i = 0; i < *count; i++)
         if (!tensors[i])
@@ -137,12 +137,33 @@ static int is_freed(lua_State *L)
     return 1;
 }
 
+static const ty_tensor *live_tensor(lua_State *L, int index)
+{
+    const tyl_handle *handle = to_handle(L, index);
+    return handle ? handle->tensor : NULL;
+}
+
+/* Whether two values are handles of one tensor, as two readings of x.grad are. */
+static int same_tensor(lua_State *L)
+{
+    const ty_tensor *a = live_tensor(L, 1);
+    lua_pushboolean(L, a && a == live_tensor(L, 2));
+    return 1;
+}
+
+static bool looks_like_number(const ty_tensor *x)
+{
+    return x && x->role != TY_PARAMETER && ty_numel(x) == 1;
+}
+
 static int equal(lua_State *L)
 {
-    const tyl_handle *a = to_handle(L, 1);
-    const tyl_handle *b = to_handle(L, 2);
-    lua_pushboolean(L, a && b && a->tensor && a->tensor == b->tensor);
-    return 1;
+    const ty_tensor *a = live_tensor(L, 1), *b = live_tensor(L, 2);
+    if (a != b && looks_like_number(a) && looks_like_number(b))
+        return tyl_error(L,
+                         "Lua's == and ~= ask whether two tensors are the same object; compare their values "
+                         "with x:item() == y:item() or x:equal(y), or objects with rawequal(x, y)");
+    return same_tensor(L);
 }
 
 /* ---- Geometry ---- */
@@ -274,6 +295,7 @@ void tyl_open_tensor(lua_State *L)
                                        {"expose", expose},
                                        {"role", role},
                                        {"is_freed", is_freed},
+                                       {"same_tensor", same_tensor},
                                        {NULL, NULL}});
     lua_newtable(L);
     tyl_register(L, (const luaL_Reg[]){{"size", size},

@@ -45,9 +45,10 @@ local function tensors_on(self, device)
   if not old or old.scale.device ~= device then
     self.tensors = recording.outside(function()
       return {
-        scale = old and old.scale:to(device) or ty.full({}, self.init_scale, { device = device }),
+        scale = old and old.scale:to(device)
+          or ty.full({}, self.init_scale, { device = device, dtype = "float32" }),
         clean_steps = old and old.clean_steps:to(device)
-          or ty.full({}, self.clean_steps, { device = device }),
+          or ty.full({}, self.clean_steps, { device = device, dtype = "float32" }),
         overflow = old and old.overflow:to(device) or ty.zeros({}, { device = device }),
       }
     end)

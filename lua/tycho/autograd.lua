@@ -18,8 +18,19 @@ local ty = {}
 local function as_list(name, value, has_gaps)
   local list = check.is_tensor(value) and { value } or value
   check.that(type(list) == "table" and (has_gaps or list[1]), name, "a tensor or a list of tensors", value)
-  for _, item in pairs(list) do
-    check.that(check.is_tensor(item) or (has_gaps and not item), name, "a list of tensors", item)
+  if not has_gaps then
+    check.list(name, list)
+  end
+  for key, item in pairs(list) do
+    if has_gaps then
+      check.positive_integer(name .. ": a position", key)
+    end
+    check.that(
+      key == "n" or check.is_tensor(item) or (has_gaps and not item),
+      name,
+      "a list of tensors",
+      item
+    )
   end
   return list
 end
@@ -62,6 +73,9 @@ function ty.grad(...)
   local args = read_grad(...)
   local outputs, inputs = as_list("grad: outputs", args.outputs), as_list("grad: inputs", args.inputs)
   local seeds = as_list("grad: grad_outputs", args.grad_outputs or {}, true)
+  if table.maxn(seeds) > #outputs then
+    check.fail("grad: got %d grad_outputs for %d outputs", table.maxn(seeds), #outputs)
+  end
   local grads = native.backward(outputs, seeds, inputs, graph_options(args))
   for i = 1, args.allow_unused and 0 or #inputs do
     if not grads[i] then

@@ -144,13 +144,28 @@ function check.colon(ok, call)
   end
 end
 
----Refuses named entries, which a loop over the list would pass over. A count in `n` and text labels may stay.
+---Refuses what a loop over the list would pass over: a hole, or a key that is no position. A count in `n`, as
+---`table.pack` leaves it, may stay.
 ---@param name string
----@param list table
-function check.no_names(name, list)
-  for key, value in pairs(list) do
-    if type(key) ~= "number" and key ~= "n" and type(value) ~= "string" then
-      check.fail("%s must be a plain list, but has the key %s", name, check.describe(key))
+---@param list any
+function check.list(name, list)
+  check.that(type(list) == "table", name, "a list", list)
+  local items, last = 0, 0
+  for key, value in next, list do
+    local is_count = key == "n" and type(value) == "number"
+    if type(key) == "number" and key >= 1 and key % 1 == 0 then
+      items, last = items + 1, math.max(last, key)
+    elseif is_count and value >= table.maxn(list) then
+      last = math.max(last, value)
+    else
+      local hint = key == 0 and "; counting starts at 1"
+        or type(key) == "string" and "; options go in a table of their own, last"
+      check.fail("%s must be a plain list, but has the key %s%s", name, check.describe(key), hint or "")
+    end
+  end
+  for position = 1, items < last and last or 0 do
+    if rawequal(rawget(list, position), nil) then
+      check.fail("%s must be a plain list, but item %d of %.0f is nil", name, position, last)
     end
   end
 end

@@ -124,7 +124,8 @@ local read_normal = check.signature("Normal", "loc scale")
 ---@return tycho.Tensor
 local function parameter(name, value, other)
   if type(value) == "number" then
-    return ty.full({}, value, check.is_tensor(other) and { dtype = other.dtype, device = other.device } or {})
+    local like = check.is_tensor(other) and other or { dtype = "float32" }
+    return ty.full({}, value, { dtype = like.dtype, device = like.device })
   end
   check.that(check.is_tensor(value) and value.dtype:find("float"), name, "a number or a float tensor", value)
   return value

@@ -74,6 +74,7 @@ local function check_counts(name, list)
     "a list of at most 8 integers",
     list
   )
+  check.list(name, list)
   for _, count in ipairs(list) do
     check.that(Source.is_count(count), name, "of integers of 0 or more", count)
   end

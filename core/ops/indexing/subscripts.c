@@ -43,6 +43,10 @@ static ty_status add_subscript(subscripts *all, const ty_tensor *x, int dim, ty_
 {
     if (dim < (all->count ? all->dim[all->count - 1] + 1 : 0) || dim + dims_covered(index) > x->rank)
         return ty_fail(TY_ERR_INDEX, "too many subscripts for %s", ty_describe(x).text);
+    if (index->dtype == TY_UINT8)
+        return ty_fail(TY_ERR_DTYPE,
+                       "the index %s could be a mask or positions; say which with :bool() or :long()",
+                       ty_describe(index).text);
     if (index->dtype == TY_BOOL && index->rank == 0)
         return ty_fail(TY_ERR_INDEX, "a mask of no dimensions must be the only tensor among the subscripts");
     TY_TRY(index->dtype == TY_BOOL ? check_mask(x, dim, index) : ty_require_integer(index, "an index"));

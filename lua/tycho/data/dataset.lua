@@ -193,7 +193,7 @@ local split_options = check.signature("data.split", "* shuffle? seed?", { shuffl
 function Dataset.split(set, lengths, options)
   local size, args = Dataset.measure("data.split", set), split_options(options)
   check.type("data.split: lengths", lengths, "table")
-  check.no_names("data.split: lengths", lengths)
+  check.list("data.split: lengths", lengths)
   local sizes, parts, first = part_sizes(lengths, size), {}, 1
   local order = not args.shuffle and ty.arange(1, size + 1)
     or sampling.apart(function(seed)

@@ -65,7 +65,7 @@ end
 function transforms.Compose(list, ...)
   local is_list = type(list) == "table" and not getmetatable(list) and select("#", ...) == 0
   check.that(is_list, "Compose: the argument", "one list of transforms", list)
-  check.no_names("Compose: the argument", list)
+  check.list("Compose: the argument", list)
   local parts, recipe = {}, "" ---@type table, string?
   for i = 1, table.maxn(list) do
     check.callable("Compose: item " .. i, list[i])

@@ -21,8 +21,8 @@ local ModuleList = Module:extend("ModuleList")
 function ModuleList:init(...)
   local modules, count = { ... }, select("#", ...)
   if count == 1 and type(...) == "table" and not getmetatable(...) then
-    modules, count = ..., table.maxn(...)
-    check.no_names(("nn.%s: modules"):format(self.class_name), modules)
+    modules, count = ..., #(...)
+    check.list(("nn.%s: modules"):format(self.class_name), modules)
   end
   for i = 1, count do
     self:append(modules[i])
@@ -48,6 +48,21 @@ function ModuleList:append(module)
   return self:insert(#self + 1, module)
 end
 
+-- `#` may stop at a hole, and the layers after it would be passed over.
+local function length_of(list)
+  local count = table.maxn(list)
+  for position = 1, count do
+    if not list[position] then
+      check.fail(
+        "item %d of %d is nil; take a layer out with table.remove, or replace it with nn.Identity()",
+        position,
+        count
+      )
+    end
+  end
+  return count
+end
+
 ---Runs its modules in turn, each on the first result of the one before.
 ---
 ---    nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 1))(ty.randn(2, 4))
@@ -58,7 +73,7 @@ local Sequential = ModuleList:extend("Sequential")
 ---@param ... any Further arguments for the first module.
 ---@return any ... All the results of the last module.
 function Sequential:forward(x, ...)
-  local count = #self
+  local count = length_of(self)
   if count <= 1 then
     if count == 0 then
       return x, ...
@@ -91,8 +106,8 @@ end
 ---@return tycho.Tensor
 function Concat:forward(...)
   local results = {}
-  for i, branch in ipairs(self) do
-    results[i] = branch(...)
+  for i = 1, length_of(self) do
+    results[i] = self[i](...)
   end
   return ty.cat(results, self.dim)
 end

@@ -34,7 +34,7 @@ local function add_field(module, key, value)
     end
     fields[#fields + 1], fields[key] = key, true
   end
-  fields[tree.BUFFERS][key] = ty.is_buffer(value) or nil
+  tree.note_role(module, key, value)
   rawset(module, key, value)
 end
 
@@ -70,6 +70,7 @@ local function call(module, ...)
   if select("#", ...) > 1 then
     refuse_surplus(module, ...)
   end
+  tree.check_parameters(module)
   return finish_call(module, pcall(rawget(module, "_hooks") and hooks.run or module.forward, module, ...))
 end
 
@@ -94,8 +95,9 @@ end
 
 local function construct(class, ...)
   local module = setmetatable({ training = true }, class)
-  tree.fields[module] = { [tree.BUFFERS] = {} }
+  tree.fields[module] = {}
   deferred.init(module, ...)
+  tree.members(module) -- notes the parameters and buffers in its lists
   return module
 end
 
@@ -258,8 +260,8 @@ function Module:register_buffer(...)
   local args = read_buffer(...)
   check.type("register_buffer: name", args.name, "string")
   self[args.name] = ty.buffer(args.tensor)
-  local fields = tree.fields[self]
-  fields[args.name], fields[tree.BUFFERS][args.name] = args.persistent, true
+  tree.fields[self][args.name] = args.persistent
+  tree.note_role(self, args.name, self[args.name])
 end
 
 ---Calls `fn` on every module, each after those below it.

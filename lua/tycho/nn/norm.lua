@@ -1,5 +1,6 @@
 ---Normalisation layers.
 local check = require("tycho.check")
+local compensation = require("tycho.support.compensation")
 local F = require("tycho.nn.functional")
 local Module = require("tycho.nn.module")
 local stateless = require("tycho.nn.stateless")
@@ -33,7 +34,9 @@ end
 
 local function set_up_trailing(self, args, has_bias)
   local given = args.normalized_shape
-  self.normalized_shape = type(given) == "table" and { unpack(given) } or { given }
+  given = type(given) == "table" and given or { given }
+  check.list(("nn.%s: normalized_shape"):format(self.class_name), given)
+  self.normalized_shape = { unpack(given) }
   for d = 1, math.max(#self.normalized_shape, 1) do
     check.positive_integer(
       ("nn.%s: a size in normalized_shape"):format(self.class_name),
@@ -147,6 +150,9 @@ end
 ---@field input_layout string
 local RunningNorm = Norm:extend("RunningNorm")
 
+-- Half precision would round their small steps away.
+RunningNorm._float32_buffers = { running_mean = true, running_var = true }
+
 local function set_up_running(self, args)
   local owner = "nn." .. self.class_name
   check.positive_integer(owner .. ": num_features", args.num_features)
@@ -155,7 +161,8 @@ local function set_up_running(self, args)
   self.num_features, self.momentum = args.num_features, args.momentum
   set_up(self, args, { args.num_features }, args.affine, true)
   if args.track_running_stats then
-    local options = { device = args.device, dtype = args.dtype }
+    local options =
+      { device = args.device, dtype = compensation.is_half(args.dtype) and "float32" or args.dtype }
     self.running_mean = ty.buffer(ty.zeros({ args.num_features }, options))
     self.running_var = ty.buffer(ty.ones({ args.num_features }, options))
     self.num_batches_tracked = ty.buffer(ty.zeros({}, { device = args.device, dtype = "int64" }))

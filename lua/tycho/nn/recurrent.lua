@@ -86,6 +86,7 @@ local function read_state(self, state, shape, batched)
     return nil, nil
   elseif self.cell == "lstm" then
     check.that(type(state) == "table" and #state == 2, "an LSTM's state", "{ h, c }", state)
+    check.list("an LSTM's state", state)
   end
   if not batched then
     table.remove(shape, #shape - 1)

@@ -10,6 +10,9 @@ local spatial = {}
 ---@return integer[]
 function spatial.list(name, value, dims, least)
   local is_list = type(value) == "table"
+  if is_list then
+    check.list(name, value)
+  end
   check.that(not is_list or #value == dims, name, ("a number or a list of %d"):format(dims), value)
   local check_entry, list = least == 0 and check.natural or check.positive_integer, {}
   for d = 1, dims do

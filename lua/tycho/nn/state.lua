@@ -1,5 +1,6 @@
 ---Saving, loading, moving and copying what a module holds.
 local check = require("tycho.check")
+local compensation = require("tycho.support.compensation")
 local tree = require("tycho.nn.tree")
 local ty = require("tycho")
 
@@ -32,6 +33,11 @@ local function abridge(list, separator)
   return table.concat(list, separator, 1, math.min(#list, 5)) .. more
 end
 
+-- An AveragedModel has these only in half precision, and its state loads into one of any dtype.
+local function is_compensation(name)
+  return ("." .. tostring(name)):find("%._compensation%.%d+$") ~= nil
+end
+
 local function compare(members, tensors)
   local missing, unexpected, misfits, known = {}, {}, {}, {}
   for _, member in ipairs(members) do
@@ -39,7 +45,8 @@ local function compare(members, tensors)
     known[name] = true
     if given == nil then
       -- PyTorch too does without this counter, which older files lack.
-      missing[#missing + 1] = not name:find("num_batches_tracked$") and name or nil
+      local is_optional = name:find("num_batches_tracked$") or is_compensation(name)
+      missing[#missing + 1] = not is_optional and name or nil
     elseif
       not check.is_tensor(given) or table.concat(given.shape, ",") ~= table.concat(member.value.shape, ",")
     then
@@ -51,7 +58,7 @@ local function compare(members, tensors)
     end
   end
   for name in pairs(tensors) do
-    unexpected[#unexpected + 1] = not known[name] and tostring(name) or nil
+    unexpected[#unexpected + 1] = not known[name] and not is_compensation(name) and tostring(name) or nil
   end
   table.sort(unexpected)
   return missing, unexpected, misfits
@@ -81,6 +88,8 @@ function state.load(module, tensors, strict)
   for i, member in ipairs(members) do
     if sources[i] then
       member.value:detach():copy_(sources[i])
+    elseif is_compensation(member.name) then
+      member.value:zero_()
     end
   end
   return { missing_keys = missing, unexpected_keys = unexpected }
@@ -106,13 +115,20 @@ end
 ---@param device? string
 ---@param dtype? string For floating-point tensors only.
 function state.move(module, device, dtype)
-  for _, member in ipairs(tree.all(module)) do
+  local members = tree.all(module)
+  for _, member in ipairs(members) do
     if member.kind ~= "module" then
       if not member.value.is_leaf then -- a computed tensor that replaced a buffer
         member.value = ty.buffer(member.value)
         member.holder[member.key] = member.value
       end
-      move(member.value, device, dtype)
+      local stays_wide = compensation.is_half(dtype) and (member.holder._float32_buffers or {})[member.key]
+      move(member.value, device, stays_wide and "float32" or dtype)
+    end
+  end
+  for _, member in ipairs(members) do
+    if member.kind == "module" and member.value._after_move then
+      member.value:_after_move()
     end
   end
 end
@@ -144,6 +160,7 @@ function state.copy(value, copies)
     copy[key] = state.copy(item, copies)
   end
   tree.fields[copy] = state.copy(tree.fields[value], copies)
+  tree.roles[copy] = state.copy(tree.roles[value], copies)
   return setmetatable(copy, getmetatable(value))
 end
 

@@ -16,9 +16,12 @@ function tree.is_module(value)
   return tree.fields[value] ~= nil
 end
 
----The key, in a module's `fields`, of the set of those that were made as buffers. As in PyTorch, any tensor that is
----later assigned to one is a buffer.
-tree.BUFFERS = true
+---For each module, and each plain table in one: "parameter" or "buffer" under the keys that were last seen to hold
+---one. Lua gives no notice when a field is overwritten, so this is how a plain tensor in such a place is found.
+---@type table<table, table<any, string>>
+tree.roles = setmetatable({}, { __mode = "k" })
+
+local seen_parameters = setmetatable({}, { __mode = "k" })
 
 ---@param value any What a method got as `self`.
 function tree.check_module(value)
@@ -48,10 +51,16 @@ end
 
 -- Names first, then positions. A plain table has no order of assignment, so its names are sorted.
 local function keys_of(holder)
-  local names, positions = { unpack(tree.fields[holder] or {}) }, {}
+  local names, positions, roles = {}, {}, tree.roles[holder] or {}
+  for i, name in ipairs(tree.fields[holder] or {}) do
+    names[i] = name
+  end
+  for key in pairs(roles) do
+    roles[key] = not rawequal(rawget(holder, key), nil) and roles[key] or nil
+  end
   local plain = not tree.is_module(holder)
   for key, value in next, holder do
-    if kind_of(value) then
+    if kind_of(value) or roles[key] then
       if type(key) == "number" then
         positions[#positions + 1] = key
       elseif plain and type(key) == "string" then
@@ -69,12 +78,44 @@ local function keys_of(holder)
   return names
 end
 
+---Notes what a place holds from now on, whatever it held before.
+---@param holder table
+---@param key any
+---@param value any
+---@return string? kind
+function tree.note_role(holder, key, value)
+  local kind, roles = kind_of(value), tree.roles[holder]
+  local role = (kind == "parameter" or kind == "buffer") and kind or nil
+  if role or roles then
+    roles = roles or {}
+    tree.roles[holder], roles[key] = roles, role
+  end
+  if role == "parameter" then
+    seen_parameters[value] = true
+  end
+  return kind
+end
+
+-- As in PyTorch, a plain tensor may replace a buffer, and is then one, but may not replace a parameter.
+local function kind_at(holder, key, value, path)
+  local role = tree.roles[holder] and tree.roles[holder][key]
+  if not role or not check.is_tensor(value) or kind_of(value) then
+    return tree.note_role(holder, key, value)
+  elseif role == "parameter" then
+    check.fail(
+      "a plain tensor has replaced the parameter model%s, and would be neither trained nor saved; assign "
+        .. "ty.parameter(t), write into the parameter with .data = t, or set the field to nil first",
+      (type(key) == "number" and "%s[%s]" or "%s.%s"):format(path, key)
+    )
+  end
+  return role
+end
+
 local function gather(holder, name, path, members, open)
-  local buffers = tree.fields[holder] and tree.fields[holder][tree.BUFFERS] or {}
   open[holder] = true
   for _, key in ipairs(keys_of(holder)) do
     local value = rawget(holder, key)
-    local kind = kind_of(value) or buffers[key] and check.is_tensor(value) and "buffer"
+    local kind = kind_at(holder, key, value, path)
     if kind and not open[value] then
       local counted = type(key) == "number"
       local inner_name = name .. (counted and key - 1 or key)
@@ -97,6 +138,20 @@ end
 function tree.members(module)
   tree.check_module(module)
   return gather(module, "", "", {}, {})
+end
+
+---Fails if a plain tensor has replaced one of the module's own parameters. It is cheap enough for every call.
+---@param module table
+function tree.check_parameters(module)
+  local roles = tree.roles[module]
+  if roles then
+    for key, role in next, roles do
+      local value = rawget(module, key)
+      if role == "parameter" and not seen_parameters[value] then
+        kind_at(module, key, value, "")
+      end
+    end
+  end
 end
 
 local function descend(node, list, open)

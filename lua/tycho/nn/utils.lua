@@ -12,7 +12,7 @@ local function tensor_list(owner, parameters)
   local list = check.is_tensor(parameters) and { parameters } or parameters
   local fits = type(list) == "table" and not getmetatable(list) and check.is_tensor(list[1])
   check.that(fits, owner .. ": parameters", "a list of tensors, such as model:parameters()", parameters)
-  check.no_names(owner .. ": parameters", list)
+  check.list(owner .. ": parameters", list)
   return list
 end
 

@@ -1,5 +1,6 @@
 ---A parameter group: its options, and the kernels that update its parameters.
 local check = require("tycho.check")
+local compensation = require("tycho.support.compensation")
 local native = require("tycho.native")
 local recording = require("tycho.recording")
 local ty = require("tycho")
@@ -11,7 +12,8 @@ local update_each, parameter_census = native.operators.update_each, native.opera
 ---@field options table<string, any>
 ---@field view table What users see in `param_groups`: the options, with assignments checked.
 ---@field algorithm tycho.optim.Algorithm
----@field state table<tycho.Tensor, table<string, tycho.Tensor>> The optimiser's.
+---@field optimizer tycho.optim.Optimizer
+---@field watched any[] Table, key and value, in turn, of each place that `plan` was made from.
 ---@field clocks table<string, tycho.Tensor> By device: rows of step, rate and correction, a column a parameter.
 ---@field counted_on string[] The device whose clock holds each parameter's step.
 ---@field rule? tycho.optim.Rule
@@ -38,6 +40,8 @@ function Group.check_option(algorithm, key, value)
   end
   check.type(name, value, type(example))
   if key == "betas" then
+    check.list(name, value)
+    check.that(#value == 2, name, "two numbers, 0 or more and below 1", value)
     for i = 1, 2 do
       local beta = value[i]
       check.that(
@@ -86,12 +90,12 @@ function Group:get(key)
   return self.options[key]
 end
 
----@param algorithm tycho.optim.Algorithm
+---@param optimizer tycho.optim.Optimizer
 ---@param params tycho.Tensor[]
----@param state table
 ---@return tycho.optim.Group
-function Group.new(algorithm, params, state)
-  local self = setmetatable({ algorithm = algorithm, params = params, state = state, options = {} }, Group)
+function Group.new(optimizer, params)
+  local self = { optimizer = optimizer, algorithm = optimizer.algorithm, params = params, options = {} }
+  setmetatable(self, Group)
   self:reset()
   self.view = setmetatable({}, {
     __index = function(_, key)
@@ -107,7 +111,37 @@ end
 
 ---Forgets what was derived from the state, after that has been replaced.
 function Group:reset()
-  self.clocks, self.counted_on, self.plan, self.rule = {}, {}, nil, nil
+  self.clocks, self.counted_on, self.watched, self.plan, self.rule = {}, {}, {}, nil, nil
+end
+
+---Whether the user has replaced a parameter or some state since the last step. The tables are plain, so that `pairs`
+---lists them, and give no notice.
+---@return boolean
+function Group:was_edited()
+  local watched = self.watched
+  for i = 1, watched.count or 0, 3 do
+    if not rawequal(watched[i][watched[i + 1]], watched[i + 2]) then
+      return true
+    end
+  end
+  return false
+end
+
+local function watch_state(self)
+  local watched, count, states = {}, 0, self.optimizer.state
+  local function watch(holder, key)
+    watched[count + 1], watched[count + 2], watched[count + 3], count = holder, key, holder[key], count + 3
+  end
+  watch(self.optimizer, "state")
+  watch(self.params, #self.params + 1)
+  for i, p in ipairs(self.params) do
+    watch(self.params, i)
+    watch(states, p)
+    for name in pairs(states[p] or {}) do
+      watch(states[p], name)
+    end
+  end
+  self.watched, watched.count = watched, count
 end
 
 ---@return tycho.optim.Rule
@@ -121,24 +155,59 @@ function Group:current_rule()
   return self.rule
 end
 
--- Makes a parameter's state, or brings it to the parameter's device, dtype and strides.
+-- The state that each tensor was made for. Any other tensor is copied first: it may be shared, or overlap itself.
+local owners = setmetatable({}, { __mode = "kv" })
+
+---A tensor for `state`, laid out as its parameter is.
+---@param state table
+---@param p tycho.Tensor
+---@param values tycho.Tensor|number
+---@param dtype string
+---@return tycho.Tensor
+function Group.own_copy(state, p, values, dtype)
+  local x = ty.empty_like(p:detach(), { dtype = dtype })
+  owners[x] = state
+  return type(values) == "number" and x:fill_(values) or x:copy_(values:detach())
+end
+
+-- The dtype of each tensor that is kept for `p`. Half precision would lose small updates to the averages.
+local function state_dtypes(p, rule)
+  local dtypes = { compensation = compensation.is_half(p.dtype) and compensation.DTYPE or nil }
+  for _, name in ipairs(rule.state) do
+    dtypes[name] = p.dtype == "float64" and "float64" or "float32"
+  end
+  return dtypes
+end
+
+local function check_state(self, position, name, value, shape)
+  if
+    value and not (check.is_tensor(value) and table.concat(value.shape, ", ") == table.concat(shape, ", "))
+  then
+    local format = "optim.%s: the %s of parameter %d must be a tensor of shape [%s], got %s"
+    check.fail(format, self.algorithm.name, name, position, table.concat(shape, ", "), check.describe(value))
+  end
+end
+
+-- Makes a parameter's state, or brings it to the parameter's device and to its own dtype.
 local function place_state(self, position, rule)
-  local p = self.params[position]
+  local p, states = self.params[position], self.optimizer.state
   local clock = self.clocks[p.device]
     or ty.zeros({ 3, #self.params }, { dtype = "float64", device = p.device })
-  local state = self.state[p] or {}
-  self.clocks[p.device], self.state[p] = clock, state
+  local state = states[p] or {}
+  self.clocks[p.device], states[p] = clock, state
   if self.counted_on[position] ~= p.device then
+    local steps = type(state.step) == "number" and ty.tensor(state.step, { dtype = "float64" }) or state.step
+    check_state(self, position, "step", steps, {})
     local step = clock[1][position]
-    state.step, self.counted_on[position] = state.step and step:copy_(state.step) or step, p.device
+    state.step, self.counted_on[position] = steps and step:copy_(steps:detach()) or step, p.device
   end
-  -- Half precision would lose small updates to the averages.
-  local dtype = p.dtype == "float64" and "float64" or "float32"
-  for _, name in ipairs(rule.state) do
+  local dtypes = state_dtypes(p, rule)
+  state.compensation = dtypes.compensation and state.compensation
+  for name, dtype in pairs(dtypes) do
     local old = state[name]
-    if not old or old.device ~= p.device or old.dtype ~= dtype then
-      local new = ty.empty_like(p:detach(), { dtype = dtype })
-      state[name] = old and new:copy_(old) or new:fill_(rule.start or 0)
+    check_state(self, position, name, old, p.shape)
+    if not (old and owners[old] == state and old.device == p.device and old.dtype == dtype) then
+      state[name] = Group.own_copy(state, p, old or name ~= "compensation" and rule.start or 0, dtype)
     end
   end
 end
@@ -162,17 +231,21 @@ local function make_kernel(title, body, written, inputs, numbers, skippable)
   return { text = text, numbers = used }
 end
 
--- The work for those parameters, at `positions`, that have gradients and share a device.
+-- The work for those parameters, at `positions`, that have gradients and share a device and, if it is half precision, a dtype.
 local function make_batch(self, positions, rule, numbers, skippable)
-  local clock = self.clocks[self.params[positions[1]].device]
+  local first, states = self.params[positions[1]], self.optimizer.state
+  local clock, body = self.clocks[first.device], rule.body
   local title, taking_part = self.algorithm.name:lower(), {}
   for i = 1, #self.params do
     taking_part[i] = 0
   end
   local written, columns = { "p", unpack(rule.state) }, {}
+  if compensation.is_half(first.dtype) then
+    written[#written + 1], body = "compensation", compensation.around(body, "p", first.dtype)
+  end
   for _, name in ipairs(written) do
     for _, i in ipairs(positions) do
-      columns[#columns + 1] = name == "p" and self.params[i] or self.state[self.params[i]][name]
+      columns[#columns + 1] = name == "p" and self.params[i] or states[self.params[i]][name]
       taking_part[i] = 1
     end
   end
@@ -193,13 +266,13 @@ local function make_batch(self, positions, rule, numbers, skippable)
     make_kernel(title .. "_tick", ticking, hands, { "step rate correction active" }, numbers, skippable)
   local active = ty.tensor(taking_part, { dtype = "float64", device = clock.device })
   tick.columns = { clock[1], clock[2], clock[3], active }
-  local update = make_kernel(title, rule.body, written, inputs, numbers, skippable)
+  local update = make_kernel(title, body, written, inputs, numbers, skippable)
   update.columns = columns
   return { device = clock.device, rows = #positions, tick = tick, update = update }
 end
 
 local function make_plan(self, has_grad, rule, skippable)
-  local plan, by_device, devices = { numbers = {}, batches = {} }, {}, {}
+  local plan, by_kind, kinds = { numbers = {}, batches = {} }, {}, {}
   for name in pairs(rule.numbers) do
     plan.numbers[#plan.numbers + 1] = name
   end
@@ -207,14 +280,16 @@ local function make_plan(self, has_grad, rule, skippable)
   for i, p in ipairs(self.params) do
     if has_grad[i] then
       place_state(self, i, rule)
-      devices[#devices + 1] = not by_device[p.device] and p.device or nil
-      by_device[p.device] = by_device[p.device] or {}
-      table.insert(by_device[p.device], i)
+      local kind = p.device .. (compensation.is_half(p.dtype) and p.dtype or "")
+      kinds[#kinds + 1] = not by_kind[kind] and kind or nil
+      by_kind[kind] = by_kind[kind] or {}
+      table.insert(by_kind[kind], i)
     end
   end
-  for i, device in ipairs(devices) do
-    plan.batches[i] = make_batch(self, by_device[device], rule, plan.numbers, skippable)
+  for i, kind in ipairs(kinds) do
+    plan.batches[i] = make_batch(self, by_kind[kind], rule, plan.numbers, skippable)
   end
+  watch_state(self)
   return plan
 end
 

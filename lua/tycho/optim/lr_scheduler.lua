@@ -16,7 +16,7 @@ local function require_range(self, key, low, high)
 end
 
 local function require_milestones(self)
-  check.type(self.name .. ": milestones", self.milestones, "table")
+  check.list(self.name .. ": milestones", self.milestones)
   for _, milestone in ipairs(self.milestones) do
     check.natural(self.name .. ": a milestone", milestone)
   end
@@ -29,6 +29,9 @@ local function spread_over_groups(self, key, kind)
   end
   local given, list, count = self[key], {}, #self.optimizer.param_groups
   local name = ("%s: %s"):format(self.name, key)
+  if type(given) == "table" then
+    check.list(name, given)
+  end
   check.that(
     type(given) ~= "table" or #given == count,
     name,
@@ -338,7 +341,8 @@ local Sequence = {}
 
 function Sequence:prepare()
   require_milestones(self)
-  local fits = type(self.schedulers) == "table" and #self.schedulers == #self.milestones + 1
+  check.list("SequentialLR: schedulers", self.schedulers)
+  local fits = #self.schedulers == #self.milestones + 1
   check.that(fits, "SequentialLR: schedulers", "a list one longer than milestones", self.schedulers)
   for i, part in ipairs(self.schedulers) do
     fits = type(part) == "table" and part.optimizer == self.optimizer and part.base_lrs

@@ -3,7 +3,7 @@ local Group = require("tycho.optim.group")
 local recording = require("tycho.recording")
 local ty = require("tycho")
 
-local STATE_VERSION = 1
+local STATE_VERSION = 2 -- version 1 had no `compensation`, which then starts at 0
 
 ---@class tycho.optim.Algorithm
 ---@field name string
@@ -67,7 +67,7 @@ local function checked_parameters(self, params)
   local owner = "optim." .. self.algorithm.name
   params = check.is_tensor(params) and { params } or params
   check.that(is_plain(params), owner .. ": params", "a list of tensors, such as model:parameters()", params)
-  check.no_names(owner .. ": params", params)
+  check.list(owner .. ": params", params)
   local list, taken = {}, {}
   for _, group in ipairs(self.groups) do
     for _, p in ipairs(group.params) do
@@ -94,7 +94,7 @@ end
 
 -- A group of `params` with `fallbacks` overridden by the options in `given`.
 local function make_group(self, params, given, fallbacks)
-  local group = Group.new(self.algorithm, params, self.state)
+  local group = Group.new(self, params)
   for _, options in ipairs({ fallbacks, given }) do
     for key, value in pairs(options) do
       if key ~= "params" then
@@ -138,7 +138,7 @@ function Optimizer.define(algorithm)
       check.fail("%s: the list of parameters is empty", owner)
     end
     local groups = is_plain(params) and is_plain(params[1]) and params or { { params = params } }
-    check.no_names(owner .. ": params", groups)
+    check.list(owner .. ": params", groups)
     for _, given in ipairs(groups) do
       self:add_param_group(given)
     end
@@ -146,10 +146,29 @@ function Optimizer.define(algorithm)
   end
 end
 
+-- The revision, after taking in what the user has assigned to the state or to the lists of parameters.
+local function current_revision(self)
+  local groups, views = self.groups, self.param_groups
+  for i = 1, #groups + 1 do
+    local group = groups[i]
+    if not rawequal(views[i], group and group.view) then
+      check.fail(
+        "the optimiser's param_groups[%d] was replaced, added or removed; set its fields, or call opt:add_param_group",
+        i
+      )
+    elseif group and group:was_edited() then
+      group:reset()
+      self.revision = self.revision + 1
+    end
+  end
+  return self.revision
+end
+
 local function guard_revision(self)
+  current_revision(self)
   if recording.active() then
-    recording.guard("the optimiser's groups or loaded state", function()
-      return self.revision
+    recording.guard("the optimiser's groups or state", function()
+      return current_revision(self)
     end)
   end
 end
@@ -161,7 +180,9 @@ local read_zero_grad = check.signature("zero_grad", "set_to_none?")
 function Optimizer:zero_grad(...)
   check.colon(check.has(self, "algorithm"), "opt:zero_grad()")
   local keep = select("#", ...) > 0 and read_zero_grad(...).set_to_none == false
-  guard_revision(self)
+  if recording.active() then
+    guard_revision(self)
+  end
   for _, group in ipairs(self.groups) do
     for _, p in ipairs(group.params) do
       if not keep then
@@ -208,7 +229,7 @@ function Optimizer:state_dict(...)
     for k, p in ipairs(group.params) do
       local state = {}
       for name, x in pairs(self.state[p] or {}) do
-        state[name] = x:detach()
+        state[name] = check.is_tensor(x) and x:detach() or ty.tensor(x, { dtype = "float64" })
       end
       table.insert(saved.state, state)
       options.params[k] = #saved.state
@@ -229,8 +250,7 @@ local function copy_state(saved, p, number)
     if not check.is_tensor(x) or table.concat(x.shape, ",") ~= table.concat(shape, ",") then
       refuse("parameter %d is %s, but its %s is %s", number, check.describe(p), name, check.describe(x))
     end
-    state[name] = name == "step" and x:clone()
-      or ty.empty_like(p:detach(), { dtype = x.dtype }):copy_(x:detach())
+    state[name] = name == "step" and x:clone() or Group.own_copy(state, p, x, x.dtype)
   end
   return next(state) and state or nil
 end
@@ -243,8 +263,8 @@ function Optimizer:load_state_dict(saved, ...)
   check.no_more("load_state_dict", ...)
   if not (is_plain(saved) and is_plain(saved.state) and is_plain(saved.param_groups)) then
     refuse("expected an optimiser's state_dict, got %s", check.describe(saved))
-  elseif saved.version ~= STATE_VERSION then
-    refuse("the state has version %s, and this Tycho reads %d", tostring(saved.version), STATE_VERSION)
+  elseif saved.version ~= 1 and saved.version ~= STATE_VERSION then
+    refuse("the state has version %s, and this Tycho reads 1 to %d", tostring(saved.version), STATE_VERSION)
   elseif saved.algorithm ~= self.algorithm.name then
     refuse("the state is of %s, not of %s", tostring(saved.algorithm), self.algorithm.name)
   elseif #saved.param_groups ~= #self.groups then

@@ -83,7 +83,7 @@ local function are_equal(constants)
     local equal = first.numbers and same(first.numbers, other.numbers)
       or first.tensor
         and other.tensor
-        and (first.tensor == other.tensor or first.tensor:equal(other.tensor))
+        and (rawequal(first.tensor, other.tensor) or first.tensor:equal(other.tensor))
     if not equal then
       return false
     end

@@ -233,7 +233,7 @@ static void seed(pass *p, ty_tensor *output, ty_tensor *grad)
             TY_ERR_GRADIENT,
             "%s does not require a gradient: nothing it came from does, or it was made under no_grad",
             ty_describe(output).text);
-    else if (!grad && ty_numel(output) != 1)
+    else if (!grad && ty_numel(output) != 1 && !p->request->inputs)
         ty_note_failure(TY_ERR_GRADIENT,
                         "%s is not a single number; reduce it, as in loss:mean(), or pass its "
                         "gradient",

@@ -170,12 +170,14 @@ static bool take(const ty_parameter *parameter, bool from_c, ty_value *value, ty
     }
 }
 
-static bool is_required_list(const ty_parameter *parameter)
+/* Whether {} in the parameter's place is an empty list, and not a table of no options. */
+static bool takes_empty_list(const ty_parameter *parameter, bool is_last)
 {
     ty_parameter_type type = parameter->type;
-    return !parameter->is_optional &&
-           (type == TY_TAKES_SHAPE || type == TY_TAKES_DIMS || type == TY_TAKES_INTS ||
-            type == TY_TAKES_TENSORS || type == TY_TAKES_POSITIONS);
+    if (parameter->is_optional)
+        return is_last && type == TY_TAKES_DIMS;
+    return type == TY_TAKES_SHAPE || type == TY_TAKES_DIMS || type == TY_TAKES_INTS ||
+           type == TY_TAKES_TENSORS || type == TY_TAKES_POSITIONS;
 }
 
 /* Turns f(x, 2, 3) into f(x, {2, 3}). */
@@ -201,7 +203,7 @@ static bool place_positional(attempt *a)
     int limit = given->from_lua ? entry->positional : entry->count;
     const ty_value *last = count ? &given->positional[count - 1] : NULL;
     if (given->from_lua && last && last->kind == TY_INTEGERS && last->count == 0 && !given->named_count &&
-        (count > limit || !is_required_list(&entry->parameter[count - 1])))
+        (count > limit || !takes_empty_list(&entry->parameter[count - 1], count == limit)))
         count--; /* {} stood for no options */
     for (int i = 0; i < entry->count; i++)
         a->frame->arg[i] = i < count && i < limit ? given->positional[i] : TY_DEFAULT;

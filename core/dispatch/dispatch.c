@@ -239,7 +239,12 @@ static ty_dtype elementwise_dtype(const ty_entry *entry, const ty_value *arg)
 {
     ty_dtype dtype = ty_promote_values(arg, entry->count);
     ty_dtype_rule rule = entry->row->dtypes;
-    if (rule == TY_NUMBERS && dtype == TY_BOOL)
+    for (int i = 1; rule == TY_LIKE_X && i < entry->count; i++) {
+        dtype = arg[0].tensor->dtype;
+        if (!ty_require_whole(arg[i], entry->parameter[i].name, dtype))
+            ty_check_number_fits(arg[i], dtype);
+    }
+    if ((rule == TY_NUMBERS || rule == TY_LIKE_X) && dtype == TY_BOOL)
         ty_note_failure(TY_ERR_DTYPE,
                         "does not take bool tensors; convert with :long(), or use the logical_ operators");
     if (rule == TY_INTEGRAL && ty_is_float(dtype))

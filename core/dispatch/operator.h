@@ -46,6 +46,7 @@ typedef enum {
 typedef enum {
     TY_PROMOTED,  /* any; the result has the promoted dtype */
     TY_NUMBERS,   /* the same, but not bool */
+    TY_LIKE_X,    /* not bool; the result has the first argument's dtype, which must hold the others */
     TY_FLOATS,    /* integers and booleans become float32 */
     TY_INTEGRAL,  /* integers and booleans only */
     TY_PREDICATE, /* any; the result is bool */

@@ -25,17 +25,33 @@ static ty_tensor *fill(ty_tensor *x, ty_formula *formula, const ty_value *parame
     return target == x ? x : ty_assign(x, TY_VALUE(target));
 }
 
+static double rounded(double value, ty_dtype dtype)
+{
+    return ty_as_real(ty_round_to(ty_real_value(value), dtype));
+}
+
+/* The dtype's next value below `value`, which is one of its own. */
+static double next_below(double value, ty_dtype dtype)
+{
+    double gap = fmax(fabs(value) * 0x1p-54, dtype == TY_FLOAT64 ? 0x1p-1074 : 0x1p-149);
+    while (rounded(value - gap, dtype) == value)
+        gap *= 2;
+    return rounded(value - gap, dtype);
+}
+
 static ty_tensor *fill_uniform(ty_tensor *x, double low, double high, ty_generator *generator)
 {
-    /* Half precision draws on its own grid: rounding a finer draw could give 1. */
-    static ty_formula fine = DRAW("uniform", "low width steps", "y = low + width * uniform(state, place)");
-    static ty_formula coarse =
-        DRAW("uniform", "low width steps", "y = low + width * floor(uniform(state, place) * steps) / steps");
-    if (!(low <= high && isfinite(high - low)))
-        return ty_refuse(TY_ERR_ARGUMENT, "needs finite bounds in ascending order, got %g and %g", low, high);
-    ty_require_float(x, "the result");
-    return fill(x, ty_is_half(x->dtype) ? &coarse : &fine,
-                TY_VALUES(low, high - low, x->dtype == TY_FLOAT16 ? 2048 : 256), generator);
+    /* Rounding could otherwise reach the upper end, which is left out. */
+    static ty_formula formula =
+        DRAW("uniform", "low width highest", "y = min(low + width * uniform(state, place), highest)");
+    if (ty_require_float(x, "the result"))
+        return ty_placeholder();
+    double first = rounded(low, x->dtype), end = rounded(high, x->dtype);
+    if (!(low <= high && isfinite(rounded(end - first, ty_math_dtype(x->dtype)))))
+        return ty_refuse(TY_ERR_ARGUMENT,
+                         "needs finite bounds in ascending order, within the range of %s, got %g and %g",
+                         ty_dtype_name(x->dtype), low, high);
+    return fill(x, &formula, TY_VALUES(low, high - low, fmax(next_below(end, x->dtype), first)), generator);
 }
 
 static ty_tensor *fill_normal(ty_tensor *x, ty_value mean, ty_value std, ty_generator *generator)

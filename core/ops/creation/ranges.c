@@ -39,6 +39,9 @@ static ty_tensor *steps(const ty_value *arg, bool inclusive)
     if (!isfinite(first) || !isfinite(end) || !isfinite(step) || step == 0 ||
         (!inclusive && (end - first) * step < 0))
         return ty_refuse(TY_ERR_ARGUMENT, "cannot go from %g to %g in steps of %g", first, end, step);
+    for (int i = 0; i < 3 && arg[3].kind; i++)
+        if (ty_require_whole(arg[i], i < 2 ? "each bound" : "step", arg[3].dtype))
+            return ty_placeholder();
     ty_value given[] = {ty_unsigned_zero(arg[0]), ty_unsigned_zero(arg[1]), arg[2]};
     bool whole = given[0].kind != TY_REAL && given[1].kind != TY_REAL && given[2].kind != TY_REAL;
     int64_t count = whole ? whole_steps(given[0].integer, given[1].integer, given[2].integer, inclusive)
@@ -57,6 +60,12 @@ static ty_tensor *range(const ty_value *arg)
     return steps(arg, true);
 }
 
+static void require_whole_ends(const ty_value *arg, const ty_tensor *result)
+{
+    ty_require_whole(arg[0], "start", result->dtype);
+    ty_require_whole(arg[1], "stop", result->dtype);
+}
+
 static ty_tensor *linspace(const ty_value *arg)
 {
     /* Each half counts from its own end, so that both ends are exact. */
@@ -67,6 +76,7 @@ static ty_tensor *linspace(const ty_value *arg)
         .body = "step = (last - first) / max(gaps, 1);"
                 "y = where(2 * place <= gaps, first + place * step, last - (gaps - place) * step)"};
     ty_tensor *x = ty_make(TY_INTS(arg[2].integer), TY_FLOAT32, arg + 3);
+    require_whole_ends(arg, x);
     return ty_made(evaluate_into(x, &formula, TY_VALUES(arg[0], arg[1], ty_size(x, 0) - 1), TY_FLOAT64),
                    arg + 3);
 }
@@ -75,6 +85,7 @@ static ty_tensor *logspace(const ty_value *arg)
 {
     ty_tensor *exponents = TY_OP("linspace", arg[0], arg[1], arg[2], TY_FLOAT64, arg[5]);
     ty_tensor *x = ty_make(TY_INTS(arg[2].integer), TY_FLOAT32, arg + 4);
+    require_whole_ends(arg, x);
     return ty_made(ty_assign(x, TY_VALUE(TY_OP("pow", arg[3], exponents))), arg + 4);
 }
 

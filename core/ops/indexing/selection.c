@@ -49,11 +49,8 @@ TY_BOTH_FORMS(index_copy)
 
 static ty_tensor *index_add(const ty_value *arg, bool in_place)
 {
-    if (check_slices(arg))
+    if (check_slices(arg) || ty_require_whole(arg[4], "alpha", arg[0].tensor->dtype))
         return ty_placeholder();
-    if (ty_unsigned_zero(arg[4]).kind == TY_REAL && !ty_is_float(arg[0].tensor->dtype))
-        return ty_refuse(TY_ERR_DTYPE, "alpha must be whole for %s, got %g", ty_describe(arg[0].tensor).text,
-                         arg[4].real);
     ty_tensor *source = ty_as_real(arg[4]) == 1 ? arg[3].tensor : TY_OP("mul", arg[3], arg[4]);
     return write_slices(arg, TY_VALUE(source), true, in_place);
 }
@@ -63,7 +60,17 @@ static ty_tensor *index_fill(const ty_value *arg, bool in_place)
 {
     if (arg[3].kind == TY_TENSOR && ty_require_rank(arg[3].tensor, 0, "value"))
         return ty_placeholder();
-    return write_slices(arg, arg[3], false, in_place);
+    ty_tensor *x = arg[0].tensor;
+    if (arg[3].kind != TY_TENSOR || !ty_needs_grad(arg[3].tensor))
+        return write_slices(arg, arg[3], false, in_place);
+    /* Through a mask, so that a position that is named twice gives the value one gradient. */
+    int64_t size[TY_MAX_RANK];
+    for (int d = 0; d < x->rank; d++)
+        size[d] = d == arg[1].integer ? x->size[d] : 1;
+    ty_tensor *mask = ty_full(x->device, TY_BOOL, size, x->rank, ty_boolean_value(false));
+    write_slices(TY_VALUES(mask, arg[1], arg[2]), ty_boolean_value(true), false, true);
+    ty_tensor *y = TY_OP("where", mask, ty_cast(arg[3].tensor, x->dtype), x);
+    return in_place ? ty_assign(x, TY_VALUE(y)) : y;
 }
 TY_BOTH_FORMS(index_fill)
 

@@ -222,7 +222,8 @@ static ty_tensor *add_matmul(const ty_value *arg, int rank)
 {
     ty_tensor *addend = arg[0].tensor;
     ty_tensor *a = arg[1].tensor;
-    if (check_pair(a, arg[2].tensor, rank) || ty_require_same_dtype(addend, "x", a, "a factor"))
+    if (check_pair(a, arg[2].tensor, rank) || ty_require_same_dtype(addend, "x", a, "a factor") ||
+        ty_require_whole(arg[3], "beta", a->dtype) || ty_require_whole(arg[4], "alpha", a->dtype))
         return ty_placeholder();
     ty_view shape = a->view;
     shape.size[rank - 1] = ty_size(arg[2].tensor, -1);

@@ -107,8 +107,12 @@ static ty_tensor *pad(const ty_value *arg)
         return TY_OP("constant_pad", x, arg[1], arg[3]);
     if (check_amounts(x, arg[1]))
         return ty_placeholder();
-    for (int d = x->rank - arg[1].count / 2; d < x->rank; d++)
-        x = pad_along(x, d, margins_of(x, arg[1], d), mode);
+    if (mode == CIRCULAR) /* what is cropped does not come round again */
+        x = inside(x, arg[1], -1);
+    for (int d = x->rank - arg[1].count / 2; d < x->rank; d++) {
+        margins m = margins_of(x, arg[1], d);
+        x = pad_along(x, d, mode == CIRCULAR ? (margins){TY_MAX(m.before, 0), TY_MAX(m.after, 0)} : m, mode);
+    }
     return x;
 }
 

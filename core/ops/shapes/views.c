@@ -78,7 +78,7 @@ static ty_tensor *unsqueeze(const ty_value *arg)
 static ty_tensor *squeeze(const ty_value *arg)
 {
     ty_tensor *x = arg[0].tensor;
-    ty_dims dims = ty_dims_of(arg[1], x);
+    ty_dims dims = arg[1].kind == TY_INTEGERS && arg[1].count == 0 ? 0 : ty_dims_of(arg[1], x);
     for (int d = 0; d < x->rank; d++)
         dims &= ~((ty_dims)(x->size[d] != 1) << d);
     return dims ? ty_drop_dims(x, dims) : ty_reshape(x, x->size, x->rank);

@@ -13,7 +13,7 @@ description = {
 supported_platforms = { "linux" }
 
 -- LuaRocks may itself run on plain Lua 5.1: CMake finds LuaJIT's headers either way.
-dependencies = { "lua == 5.1", "argparse >= 0.7", "lua-cjson >= 2.1" }
+dependencies = { "lua == 5.1", "argparse >= 0.7", "lua-cjson >= 2.1", "lpeg >= 1.0" }
 
 build = {
   type = "command",

@@ -413,6 +413,8 @@ targets.checkpoint = {
 }
 
 targets.hub = require("spec.fuzz.hub")
+targets.chat_template = require("spec.fuzz.chat_template").template
+targets.chat_messages = require("spec.fuzz.chat_template").messages
 
 -- What the REPL and `help` read of Lua source. Nothing of it is run.
 targets.source = {

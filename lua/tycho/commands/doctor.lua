@@ -97,6 +97,11 @@ local function examine_features(note)
       note(feature[1], ("to get it, install %s (Debian: %s)"):format(feature[3], feature[2]), "missing")
     end
   end
+  if pcall(require, "lpeg") then
+    note("Chat templates", "available")
+  else
+    note("Chat templates", "to get them, install the lpeg rock (Debian: lua-lpeg)", "missing")
+  end
   for _, format in ipairs({ "jpeg", "png" }) do
     local ok, message = pcall(ty.image.encode, ty.zeros({ 1, 8, 8 }, { dtype = "uint8" }), format)
     note(

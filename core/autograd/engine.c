@@ -66,6 +66,9 @@ static ty_status plan(pass *p)
     qsort(p->visits, (size_t)p->count, sizeof(visit), latest_first);
     for (int i = 0; i < p->count; i++)
         ty_index_put(&p->numbers, p->visits[i].node, i);
+    ty_recorder *recorder = ty_this_thread()->recorder;
+    for (int i = 0; recorder && recorder->node_used && i < p->count; i++)
+        recorder->node_used(recorder, p->visits[i].node);
 
     for (int i = 0; i < request->input_count; i++) {
         visit *target = find(p, p->targets[i].node);

@@ -106,9 +106,15 @@ static void set_edge(ty_tensor *x, ty_edge edge)
     ty_release_node(old.node);
 }
 
+static _Atomic uint64_t last_sequence;
+
+uint64_t ty_last_sequence(void)
+{
+    return atomic_load_explicit(&last_sequence, memory_order_relaxed);
+}
+
 void ty_connect_output(ty_node *node, int index, ty_tensor *y)
 {
-    static _Atomic uint64_t last_sequence;
     if (node->type && !node->sequence)
         node->sequence = atomic_fetch_add_explicit(&last_sequence, 1, memory_order_relaxed) + 1;
     ty_slot *slot = &node->output[index];

@@ -89,6 +89,7 @@ static inline uint64_t ty_sequence_of(const ty_tensor *x)
     return x->history && x->history->edge.node ? x->history->edge.node->sequence : 0;
 }
 
+uint64_t ty_last_sequence(void); /* that of the newest node */
 bool ty_is_leaf(const ty_tensor *x);
 ty_history *ty_history_of(ty_tensor *x); /* made on first use; NULL on failure */
 ty_edge ty_edge_of(ty_tensor *x);        /* uncounted */

@@ -59,6 +59,7 @@ typedef struct ty_backend {
 } ty_backend;
 
 struct ty_entry;
+struct ty_node;
 typedef ty_value (*ty_operator_run)(ty_thread *, struct ty_entry *, ty_value *arg);
 
 /* Takes the place of execution while a step is being recorded. */
@@ -70,6 +71,8 @@ typedef struct ty_recorder {
     void (*grad_used)(struct ty_recorder *, ty_tensor *, bool replaced);
     /* A tensor is an argument of an operator. */
     void (*tensor_used)(struct ty_recorder *, ty_tensor *);
+    /* If set, is told of each node that a backward pass will visit. */
+    void (*node_used)(struct ty_recorder *, const struct ty_node *);
     /* If set, this makes each operator call, through `run`, and so sees its arguments and result. */
     ty_value (*around_operator)(struct ty_recorder *, struct ty_entry *, ty_value *arg, ty_operator_run run);
 } ty_recorder;

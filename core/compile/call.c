@@ -62,6 +62,19 @@ static ty_status clear_arena(ty_recording *r)
     return TY_OK;
 }
 
+ty_status ty_vacate_arena(ty_recording *r)
+{
+    for (int i = 0; i < r->gradients.count; i++)
+        if (is_shown(&r->gradients.at[i])) {
+            ty_release(r->gradients.at[i].after.tensor);
+            r->gradients.at[i].after.tensor = NULL;
+        }
+    for (int i = 0; i < r->exports.count; i++)
+        if (r->exports.at[i].shown)
+            TY_TRY(give_up(&r->exports.at[i]));
+    return TY_OK;
+}
+
 static ty_status upload_random_states(const ty_recording *r)
 {
     for (int i = 0; i < r->randoms.count; i++) {
@@ -83,8 +96,12 @@ static ty_status allocate_results(ty_recording *r)
         ty_storage *own = export->buffer->storage;
         if (!export->is_result)
             continue;
-        export->fresh = ty_storage_create(own->device, own->bytes);
-        if (!export->fresh || !ty_pool_add(export->fresh, ty_release_storage))
+        /* On the first call, other views of a result may have outlived the function. */
+        bool has_views = export->shown && ty_is_fresh(export);
+        export->fresh = has_views ? export->shown : ty_storage_create(own->device, own->bytes);
+        export->shown = has_views ? NULL : export->shown;
+        if (!export->fresh || !ty_pool_add(export->fresh, ty_release_storage) ||
+            (has_views && ty_storage_allocate(export->fresh)))
             return ty_failure();
         if (export->buffer->lent)
             own->data = export->fresh->data;
@@ -111,7 +128,7 @@ static void publish_exports(ty_recording *r)
 
 /* A new tensor, in the pool, unless it is one that exists already. */
 static ty_tensor *make_outcome(const ty_recording *r, const ty_outcome *outcome, ty_tensor *const *arguments,
-                               bool is_gradient)
+                               ty_tensor *base, bool is_gradient)
 {
     if (outcome->is_pattern)
         return ty_reshape(outcome->tensor, outcome->view.size, outcome->view.rank);
@@ -125,7 +142,7 @@ static ty_tensor *make_outcome(const ty_recording *r, const ty_outcome *outcome,
         view.storage =
             is_gradient ? r->exports.at[outcome->export].shown : r->exports.at[outcome->export].fresh;
     }
-    ty_tensor *made = ty_from_view(&view);
+    ty_tensor *made = base ? ty_restride(base, &view) : ty_from_view(&view);
     if (!ty_failure())
         made->is_copied_view = outcome->is_copied_view;
     return made;
@@ -138,7 +155,7 @@ static void assign_gradients(ty_recording *r, ty_tensor *const *arguments)
         if (!use->replaced)
             continue;
         ty_tensor *owner = use->owner ? use->owner : arguments[use->argument];
-        ty_tensor *grad = use->left ? make_outcome(r, &use->after, arguments, true) : NULL;
+        ty_tensor *grad = use->left ? make_outcome(r, &use->after, arguments, NULL, true) : NULL;
         if (ty_failure())
             return;
         if (grad && use->after.export >= 0 && !use->after.tensor)
@@ -163,35 +180,28 @@ void ty_drop_gradients(ty_recording *r)
     }
 }
 
-static void refuse_backward(ty_node *node, ty_tensor *const *grad, const bool *needs, ty_tensor **d)
+static ty_tensor *make_result(const ty_recording *r, int i, ty_tensor *const *arguments, ty_tensor **results)
 {
-    (void)node, (void)grad, (void)needs, (void)d;
-    ty_note_failure(TY_ERR_COMPILE, "a gradient cannot flow back into a compiled function; compile the whole "
-                                    "step, with its backward call, or :detach() the result");
-}
-
-/* Without this node, a gradient from outside would silently stop short. */
-static void bar_backward(const ty_recording *r, ty_tensor *result, ty_tensor *const *arguments)
-{
-    static const ty_node_type type = {refuse_backward};
-    ty_node *node = ty_new_node(&type, "ty.compile", r->arguments.count + 1, 1, 0, 0);
-    if (!node)
-        return;
-    for (int i = 0; i <= r->arguments.count; i++)
-        ty_connect_input(node, i, i < r->arguments.count ? arguments[i] : r->anchor);
-    ty_connect_output(node, 0, result);
+    const ty_outcome *outcome = &r->results.at[i];
+    if (outcome->twin >= 0)
+        return results[outcome->twin];
+    ty_tensor *base = outcome->base_argument >= 0 ? arguments[outcome->base_argument]
+                      : outcome->base_result >= 0 ? results[outcome->base_result]
+                                                  : NULL;
+    ty_tensor *result = make_outcome(r, outcome, arguments, base, false);
+    if (outcome->requires_grad && !ty_failure() && !ty_requires_grad(result))
+        ty_bar_backward(r, result, arguments);
+    return result;
 }
 
 static ty_value make_results(const ty_recording *r, ty_tensor *const *arguments)
 {
     ty_tensor **results = ty_pool_calloc((size_t)r->results.count + 1, sizeof(ty_tensor *));
-    for (int i = 0; i < r->results.count && !ty_failure(); i++) {
-        const ty_outcome *outcome = &r->results.at[i];
-        results[i] = outcome->twin >= 0 ? results[outcome->twin] : make_outcome(r, outcome, arguments, false);
-        if (outcome->requires_grad && outcome->twin < 0 && outcome->argument < 0 && !outcome->tensor)
-            bar_backward(r, results[i], arguments);
-    }
-    return ty_failure() ? TY_DEFAULT : ty_tensors_value(results, r->results.count);
+    for (int views = 0; views < 2; views++) /* bases come first */
+        for (int i = 0; i < r->results.count && !ty_failure(); i++)
+            if ((r->results.at[i].base_result >= 0) == views)
+                results[i] = make_result(r, i, arguments, results);
+    return ty_failure() ? TY_DEFAULT : ty_tensors_value(results, r->returned_count);
 }
 
 ty_value ty_call_recording(ty_recording *r, ty_tensor *const *arguments)
@@ -213,8 +223,6 @@ ty_value ty_call_recording(ty_recording *r, ty_tensor *const *arguments)
     assign_gradients(r, arguments);
     if (ty_failure())
         ty_drop_gradients(r);
-    for (int i = 0; i < r->guards.count; i++)
-        if (r->guards.at[i].gains_history)
-            bar_backward(r, ty_root_of(r->guards.at[i].tensor), arguments);
+    ty_bar_written(r, arguments);
     return make_results(r, arguments);
 }

@@ -1,4 +1,5 @@
 /* From the notes of a recording to something that can be called. */
+#include "autograd/views.h"
 #include "compile/parts.h"
 #include "graph/passes.h"
 
@@ -21,13 +22,23 @@ static void find_patterns(ty_recording *r)
     for (int i = 0; i < r->results.count; i++) {
         ty_outcome *outcome = &r->results.at[i];
         const ty_tensor *x = outcome->tensor;
-        if (!x)
+        int guard = x ? ty_index_get(&r->guard_numbers, x) : -1;
+        if (!x || (guard >= 0 && r->guards.at[guard].is_named))
             continue;
         int holders =
-            (ty_index_get(&r->guard_numbers, x) >= 0) + (ty_index_get(&r->gradient_numbers, x) >= 0);
+            1 + (guard >= 0) + (ty_index_get(&r->gradient_numbers, x) >= 0); /* the host's, and ours */
         for (int k = 0; k < r->results.count; k++)
             holders += r->results.at[k].tensor == x;
         outcome->is_pattern = x->references == holders;
+    }
+    /* The first caller gets the view that the function made, and may change it. */
+    for (int i = 0; i < r->results.count && !ty_failure(); i++) {
+        ty_tensor *x = r->results.at[i].tensor;
+        if (!r->results.at[i].is_pattern)
+            continue;
+        ty_tensor *own = ty_root_of(x) == x ? ty_from_view(&x->view) : ty_restride(ty_root_of(x), &x->view);
+        r->results.at[i].tensor = ty_retain(own);
+        ty_release(x);
     }
 }
 
@@ -57,7 +68,7 @@ static void drop_needless_notes(ty_recording *r)
     ty_index_free(&r->gradient_numbers);
 }
 
-static void settle_gradients(ty_recording *r)
+static void note_final_gradients(ty_recording *r)
 {
     for (int i = 0; i < r->gradients.count && !ty_failure(); i++) {
         ty_gradient_use *use = &r->gradients.at[i];
@@ -65,11 +76,6 @@ static void settle_gradients(ty_recording *r)
             continue;
         ty_tensor *grad = ty_peek_grad(use->owner ? use->owner : r->arguments.at[use->argument].tensor);
         use->left = grad != NULL;
-        if (grad && !use->owner && r->arguments.at[use->argument].requires_grad)
-            ty_note_failure(
-                TY_ERR_COMPILE,
-                "backward cannot go on past a compiled function's argument; compute that argument "
-                "inside the function, or pass it with :detach()");
         if (grad)
             use->after = ty_outcome_of(r, grad, true);
     }
@@ -145,48 +151,11 @@ static void list_written(ty_recording *r)
 {
     for (int i = 0; i < r->replay.graph.buffer_count; i++) {
         ty_buffer *buffer = r->replay.graph.buffers[i];
-        ty_storage **added = buffer->storage->data && ty_is_written(buffer) ? TY_ADD(r->written) : NULL;
+        ty_storage **added =
+            !buffer->planned && buffer->storage->data && ty_is_written(buffer) ? TY_ADD(r->written) : NULL;
         if (added)
             *added = buffer->storage;
     }
-}
-
-/* Never runs: the results' own nodes refuse first. */
-static void pass_nothing(ty_node *node, ty_tensor *const *grad, const bool *needs, ty_tensor **d)
-{
-    (void)node, (void)grad, (void)needs, (void)d;
-}
-
-/* The history that a recording leaves describes its own call, and no later one. A function with a backward
- * pass has used that history up. */
-static bool find_new_histories(ty_recording *r)
-{
-    bool found = false;
-    for (int i = 0; i < r->gradients.count; i++)
-        if (r->gradients.at[i].left || r->gradients.at[i].found)
-            return false;
-    for (int i = 0; i < r->guards.count; i++) {
-        ty_guard *guard = &r->guards.at[i];
-        guard->gains_history = ty_sequence_of(ty_root_of(guard->tensor)) > guard->sequence;
-        found |= guard->gains_history;
-    }
-    return found;
-}
-
-static void make_anchor(ty_recording *r)
-{
-    static const ty_node_type type = {pass_nothing};
-    bool is_needed = find_new_histories(r);
-    for (int i = 0; i < r->results.count; i++)
-        is_needed |= r->results.at[i].requires_grad;
-    ty_node *node = is_needed ? ty_new_node(&type, "ty.compile", r->guards.count, 1, 0, 0) : NULL;
-    ty_tensor *anchor = node ? ty_empty(ty_cpu(), TY_FLOAT32, NULL, 0) : NULL;
-    if (!anchor || ty_failure())
-        return;
-    for (int i = 0; i < r->guards.count; i++)
-        ty_connect_input(node, i, r->guards.at[i].tensor);
-    ty_connect_output(node, 0, anchor);
-    r->anchor = ty_retain(anchor);
 }
 
 static void show_exports(ty_recording *r)
@@ -194,16 +163,25 @@ static void show_exports(ty_recording *r)
     for (int i = 0; i < r->exports.count; i++) {
         const ty_export *export = &r->exports.at[i];
         const ty_storage *own = export->buffer->storage;
-        if (export->shown)
+        if (export->shown && !ty_is_fresh(export))
             ty_lend_memory(export->shown, r->replay.arena[own->device->slot], own->data);
     }
 }
 
-ty_status ty_finish_recording(ty_recording *r)
+static ty_status compile_graph(ty_recording *r)
+{
+    TY_TRY(ty_optimise_graph(&r->replay.graph));
+    r->replay.capturer = ty_capturer_of(&r->replay.graph);
+    for (int i = 0; r->replay.capturer && i < r->exports.count; i++)
+        r->exports.at[i].buffer->lent = false; /* a capture holds addresses */
+    return ty_prepare_replay(&r->replay);
+}
+
+int ty_finish_recording(ty_recording *r, ty_recording *const *donors, int donor_count)
 {
     find_patterns(r);
     drop_needless_notes(r);
-    settle_gradients(r);
+    note_final_gradients(r);
     for (int i = 0; i < r->arguments.count; i++)
         if (r->arguments.at[i].input >= 0) {
             ty_release(r->arguments.at[i].tensor);
@@ -214,19 +192,20 @@ ty_status ty_finish_recording(ty_recording *r)
     for (int i = 0; i < r->inputs.count && !ty_failure(); i++)
         if (ty_meets_captured(r, &r->inputs.at[i]))
             pin_input(r, &r->inputs.at[i]);
-    if (!ty_failure() && !ty_optimise_graph(&r->replay.graph)) {
+    for (int i = 0; i < r->exports.count; i++)
+        r->exports.at[i].buffer->lent = ty_is_fresh(&r->exports.at[i]);
+    ty_sign_recording(r);
+    int donor = -1;
+    for (int i = 0; i < donor_count && donor < 0 && !ty_failure(); i++)
+        donor = ty_can_take_over(r, donors[i]) ? i : -1;
+    if (!ty_failure() && !(donor < 0 ? compile_graph(r) : ty_take_over(r, donors[donor]))) {
         list_written(r);
-        make_anchor(r);
-        r->replay.capturer = ty_capturer_of(&r->replay.graph);
-        for (int i = 0; i < r->exports.count; i++) {
-            ty_export *export = &r->exports.at[i];
-            export->buffer->lent = !r->replay.capturer && !export->shown && !export->is_gradient;
-        }
+        ty_make_anchor(r);
     }
-    r->is_finished = !ty_failure() && !ty_prepare_replay(&r->replay);
+    r->is_finished = !ty_failure();
     if (!r->is_finished)
         ty_drop_gradients(r);
-    return ty_failure();
+    return donor;
 }
 
 ty_status ty_allocate_recording(ty_recording *r)

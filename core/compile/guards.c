@@ -16,17 +16,20 @@ void ty_group_arguments(ty_tensor *const *arguments, int count, ty_extent *exten
         const ty_tensor *x = arguments[i];
         int64_t size = (int64_t)ty_dtype_size(x->dtype);
         ty_extent *own = &extents[i];
-        *own = (ty_extent){x->offset * size, (x->offset + ty_span(&x->view)) * size, i};
+        *own = (ty_extent){x->offset * size, (x->offset + ty_span(&x->view)) * size, i, i};
         for (int k = 0; k < i; k++) {
+            own->twin = arguments[k] == x ? extents[k].twin : own->twin;
             const ty_extent other = extents[k];
             if (arguments[k]->storage != x->storage || other.first == own->first || other.end <= own->start ||
                 own->end <= other.start || ty_is_passed_itself(x) || ty_is_passed_itself(arguments[k]))
                 continue;
-            const ty_extent both = {TY_MIN(own->start, other.start), TY_MAX(own->end, other.end),
-                                    TY_MIN(own->first, other.first)};
+            ty_extent both = {TY_MIN(own->start, other.start), TY_MAX(own->end, other.end),
+                              TY_MIN(own->first, other.first)};
             for (int member = 0, first = own->first; member <= i; member++)
-                if (extents[member].first == first || extents[member].first == other.first)
+                if (extents[member].first == first || extents[member].first == other.first) {
+                    both.twin = extents[member].twin;
                     extents[member] = both;
+                }
         }
     }
 }
@@ -82,14 +85,15 @@ static bool argument_fits(ty_recording *r, ty_tensor *x, int i, ty_phrase *why)
         return differs(why, "tensor argument %d is another tensor that collects a gradient", i + 1);
     if (was->input < 0)
         return true;
-    if (extent->first != was->first ||
+    if (extent->first != was->first || extent->twin != was->twin ||
         x->offset - extent->start / (int64_t)ty_dtype_size(x->dtype) != was->view.offset)
         return differs(why, "tensor argument %d overlaps the others differently", i + 1);
     ty_input *input = &r->inputs.at[was->input];
     input->source = x->storage;
     input->start = extent->start;
-    return !input->written || !(x->storage->read_only || x->is_copied_view) ||
-           differs(why, "tensor argument %d cannot be written", i + 1);
+    bool is_refused = (input->written && (x->storage->read_only || x->is_copied_view)) ||
+                      (was->gains_history && (x->hides_base || ty_is_view_of_leaf(x)));
+    return !is_refused || differs(why, "tensor argument %d cannot be written", i + 1);
 }
 
 static bool has_moved(const ty_guard *guard)
@@ -98,12 +102,23 @@ static bool has_moved(const ty_guard *guard)
     return !ty_same_view(&x->view, &guard->view) || x->storage->data != guard->data;
 }
 
-static bool guard_fits(const ty_guard *guard, ty_phrase *why)
+static const char *change_of(const ty_recording *r, const ty_guard *guard)
 {
-    const char *change = has_moved(guard)                                       ? "was given other data"
-                         : guard->tensor->requires_grad == guard->required_grad ? NULL
-                         : guard->required_grad                                 ? "was frozen"
-                                                                                : "was unfrozen";
+    const ty_tensor *x = guard->tensor;
+    if (has_moved(guard))
+        return "was given other data";
+    if (x->requires_grad != guard->required_grad || ty_requires_grad(x) != guard->needed_grad)
+        return guard->needed_grad ? "was frozen" : "now needs a gradient";
+    /* A backward pass that stopped short of a tensor's history does so whatever that has become. */
+    uint64_t sequence = ty_sequence_of(ty_root_of(x));
+    bool has_same_history =
+        r->uses_older_history ? sequence == guard->sequence : !sequence == !guard->sequence;
+    return has_same_history ? NULL : "has another history";
+}
+
+static bool guard_fits(const ty_recording *r, const ty_guard *guard, ty_phrase *why)
+{
+    const char *change = change_of(r, guard);
     return !change || (why && differs(why, "a captured %s %s", ty_describe(guard->tensor).text, change));
 }
 
@@ -143,7 +158,8 @@ static bool inputs_stay_apart(const ty_recording *r, ty_phrase *why)
         const ty_input *input = &r->inputs.at[i];
         bool fits = input->pinned ? input->source == input->pinned && input->start == input->pinned_start
                                   : !ty_meets_captured(r, input);
-        for (int k = 0; fits && i >= of_arguments && k < of_arguments; k++)
+        int others = i < of_arguments ? 0 : input->pinned ? i : of_arguments;
+        for (int k = 0; fits && k < others; k++)
             fits = !overlap(input, &r->inputs.at[k]) || !(input->written || r->inputs.at[k].written);
         if (!fits)
             return differs(why, "an argument overlaps a captured tensor differently");
@@ -163,10 +179,15 @@ bool ty_recording_fits(ty_recording *r, ty_tensor *const *arguments, int count, 
     for (int i = 0; fits && i < count; i++)
         fits = argument_fits(r, arguments[i], i, why);
     for (int i = 0; fits && i < r->guards.count; i++)
-        fits = guard_fits(&r->guards.at[i], why);
+        fits = guard_fits(r, &r->guards.at[i], why);
     for (int i = 0; fits && i < r->gradients.count; i++)
         fits = gradient_fits(r, &r->gradients.at[i], why);
     return fits && inputs_stay_apart(r, why);
+}
+
+bool ty_recording_is_single_use(const ty_recording *recording)
+{
+    return recording->is_single_use;
 }
 
 bool ty_recording_is_stale(const ty_recording *recording)

@@ -5,7 +5,7 @@
 
 #include <string.h>
 
-#define SETTLED 32 /* calls at one address that make a new capture cheaper than more copies */
+#define STEADY_CALLS 32 /* calls at one address that make a new capture cheaper than more copies */
 
 void ty_release_storage(void *storage)
 {
@@ -34,7 +34,7 @@ static char *address_of(const ty_input *input)
 static ty_status exchange(const ty_recording *r, const ty_input *input, ty_tensor *const *arguments,
                           bool back)
 {
-    ty_storage *staging = input->staging;
+    ty_storage *staging = input->place.staging;
     ty_tensor *x = input->sole_argument < 0 ? NULL : arguments[input->sole_argument];
     if (!x || ty_span(&x->view) <= 2 * ty_numel(x) || ty_overlaps_itself(&x->view))
         return ty_copy_bytes(staging->device, back ? address_of(input) : staging->data,
@@ -45,15 +45,13 @@ static ty_status exchange(const ty_recording *r, const ty_input *input, ty_tenso
     return back ? ty_copy_elements(x, ty_from_view(&view)) : ty_copy_elements(ty_from_view(&view), x);
 }
 
-static void choose_staging(const ty_recording *r, ty_input *input)
+static void choose_staging(const ty_recording *r, ty_input_place *place, const char *address)
 {
-    const char *address = address_of(input);
-    bool moved = input->last_address && address != input->last_address;
-    bool is_restless =
-        moved ? input->calls_in_place < SETTLED : input->staged && input->calls_in_place < SETTLED;
-    input->calls_in_place = moved ? 0 : TY_MIN(input->calls_in_place + 1, SETTLED);
-    input->last_address = address;
-    input->staged = (r->replay.capturer && is_restless) || (uintptr_t)address % TY_BUFFER_ALIGNMENT != 0;
+    bool moved = place->last_address && address != place->last_address;
+    bool is_restless = (moved || place->staged) && place->calls_in_place < STEADY_CALLS;
+    place->calls_in_place = moved ? 0 : TY_MIN(place->calls_in_place + 1, STEADY_CALLS);
+    place->last_address = address;
+    place->staged = (r->replay.capturer && is_restless) || (uintptr_t)address % TY_BUFFER_ALIGNMENT != 0;
 }
 
 ty_status ty_bind_inputs(ty_recording *r, ty_tensor *const *arguments)
@@ -64,12 +62,12 @@ ty_status ty_bind_inputs(ty_recording *r, ty_tensor *const *arguments)
         if (input->buffer->use_count == 0)
             continue;
         if (!ty_is_cpu(own->device))
-            choose_staging(r, input);
-        if (input->staged && !input->staging)
-            input->staging = ty_storage_create(own->device, own->bytes);
-        if (input->staged && (!input->staging || exchange(r, input, arguments, false)))
+            choose_staging(r, &input->place, address_of(input));
+        if (input->place.staged && !input->place.staging)
+            input->place.staging = ty_storage_create(own->device, own->bytes);
+        if (input->place.staged && (!input->place.staging || exchange(r, input, arguments, false)))
             return ty_failure();
-        void *data = input->staged ? input->staging->data : address_of(input);
+        void *data = input->place.staged ? input->place.staging->data : address_of(input);
         if (data != own->data)
             ty_forget_capture(&r->replay);
         own->data = data;
@@ -84,7 +82,7 @@ ty_status ty_return_inputs(ty_recording *r, ty_tensor *const *arguments)
         const ty_input *input = &r->inputs.at[i];
         if (input->written)
             ty_storage_written(input->source);
-        if (input->written && input->staged && !ty_failure())
+        if (input->written && input->place.staged && !ty_failure())
             exchange(r, input, arguments, true);
     }
     return ty_failure();

@@ -14,19 +14,26 @@
     (ty_grow(&(list).at, (list).count, &(list).capacity, sizeof *(list).at) ? &(list).at[(list).count++] \
                                                                             : NULL)
 
-/* Memory that each call supplies: that of arguments, or of a gradient that the function finds in place. */
+/* Where a capture reads an input. */
+typedef struct {
+    ty_storage *staging; /* where a source that keeps moving is copied, so that the capture stays valid */
+    bool staged;
+    const void *last_address;
+    int calls_in_place;
+} ty_input_place;
+
+/* Memory that each call supplies: that of arguments, of a gradient that the function finds in place, or of a
+ * captured tensor where the graph was compiled for another. */
 typedef struct {
     ty_buffer *buffer;
     bool written;
     ty_storage *source; /* this call's; uncounted */
     int64_t start;      /* where the buffer begins in the source, in bytes */
-    /* The source is captured too and one of the two is written, so the graph names it directly. */
+    /* Counted: the only source that fits. If an argument's source is captured too and one of the two is
+     * written, the graph names it directly. */
     ty_storage *pinned;
     int64_t pinned_start;
-    ty_storage *staging; /* where a source that keeps moving is copied, so that the capture stays valid */
-    bool staged;
-    const void *last_address;
-    int calls_in_place;
+    ty_input_place place;
     int sole_argument; /* or -1 */
 } ty_input;
 
@@ -35,8 +42,10 @@ typedef struct {
     ty_device *device;
     bool requires_grad;
     int first;         /* the first argument whose elements lie among its own */
+    int twin;          /* the first argument that is the same tensor */
     int input;         /* -1 if the function is given the tensor itself */
-    ty_tensor *tensor; /* counted: that tensor; or until the recording is finished, the stand-in */
+    ty_tensor *tensor; /* counted: that tensor; or until the recording is finished, the proxy */
+    bool gains_history;
 } ty_argument;
 
 /* A captured tensor, as the function found it. */
@@ -45,6 +54,7 @@ typedef struct {
     ty_view view;      /* its storage is counted */
     const void *data;
     bool required_grad, requires_grad_after;
+    bool needed_grad;   /* itself, or as a view of a tensor that does */
     uint64_t sequence;  /* of the node that made its values */
     bool is_named;      /* the host can reach it by a name of its own */
     bool gains_history; /* the function writes into it values that a gradient could flow through */
@@ -63,9 +73,10 @@ typedef struct {
 typedef struct {
     ty_view view; /* no storage */
     bool requires_grad, is_copied_view;
-    int argument, input, export; /* it is this argument, or a view of this input or export; else -1 */
-    int twin;                    /* an earlier result that is the same tensor, or -1 */
-    ty_tensor *tensor;           /* counted: a captured tensor, or the gradient of the last call */
+    int argument, input, export;    /* it is this argument, or a view of this input or export; else -1 */
+    int twin;                       /* an earlier result that is the same tensor, or -1 */
+    int base_argument, base_result; /* it is a differentiable view of that one; else -1 */
+    ty_tensor *tensor;              /* counted: a captured tensor, or the gradient of the last call */
     bool is_pattern; /* `tensor` is a view that the function made and nothing else holds: each call makes its
                         like */
 } ty_outcome;
@@ -98,11 +109,16 @@ struct ty_recording {
     TY_LIST(ty_gradient_use) gradients;
     TY_LIST(ty_random_use) randoms;
     TY_LIST(ty_export) exports;
-    TY_LIST(ty_outcome) results;
+    TY_LIST(ty_outcome) results; /* those returned, then the bases that several of them share */
+    int returned_count;
     TY_LIST(ty_storage *) written;            /* captured storages that the graph writes; uncounted */
     ty_index guard_numbers, gradient_numbers; /* by tensor, while recording */
     ty_tensor *anchor;          /* counted: leads to every captured tensor that needs a gradient */
     TY_LIST(ty_storage *) held; /* counted: the first call's sources, which the function may drop */
+    uint64_t first_sequence;    /* nodes up to this one are older than the function's */
+    bool uses_older_history, is_single_use, writes_arguments;
+    TY_LIST(int64_t) signature;
+    int64_t recorded_traffic; /* the bytes that the tasks would move one by one */
     bool is_finished, is_ready, was_called;
     struct ty_extent *extents; /* room to group one call's arguments */
 };
@@ -110,7 +126,7 @@ struct ty_recording {
 /* The bytes that an argument spans, together with those that it overlaps. */
 typedef struct ty_extent {
     int64_t start, end;
-    int first;
+    int first, twin; /* as in ty_argument */
 } ty_extent;
 
 void ty_group_arguments(ty_tensor *const *arguments, int count, ty_extent *extents);
@@ -119,6 +135,8 @@ bool ty_is_passed_itself(const ty_tensor *x);
 /* Whether the graph names an input's source too, and writes one of the two. */
 bool ty_meets_captured(const ty_recording *recording, const ty_input *input);
 
+int ty_proxy_number(const ty_recording *recording, const ty_tensor *x);      /* an argument's, or -1 */
+int ty_input_number(const ty_recording *recording, const ty_buffer *buffer); /* or -1 */
 ty_outcome ty_outcome_of(ty_recording *recording, ty_tensor *x, bool is_gradient);
 /* Exports the planned buffers that something outside the graph still holds. */
 void ty_keep_leftovers(ty_recording *recording);
@@ -131,10 +149,42 @@ ty_status ty_return_inputs(ty_recording *recording, ty_tensor *const *arguments)
 /* Sets the gradients that the function replaces to nil, when a failure has left them without values. */
 void ty_drop_gradients(ty_recording *recording);
 
+/* Moves out of the arena the gradients that anything but the recording still holds. */
+ty_status ty_vacate_arena(ty_recording *recording);
+
+/* ---- history.c ---- */
+
+bool ty_is_view_of_leaf(const ty_tensor *argument);
+void ty_link_proxy(ty_tensor *proxy, ty_tensor *argument);
+/* A backward pass inside the function has come to this node. */
+void ty_note_node(ty_recorder *recorder, const ty_node *node);
+/* A task writes memory that the function did not make. */
+void ty_note_write(ty_recording *recording, const ty_storage *storage);
+/* Fails if x lacks history that it would have been given, eagerly, through an alias. */
+void ty_refuse_hidden_history(const ty_recording *recording, const ty_tensor *x);
+void ty_make_anchor(ty_recording *recording);
+/* Gives x a history in which backward fails. */
+void ty_bar_backward(const ty_recording *recording, ty_tensor *x, ty_tensor *const *arguments);
+/* The same for each argument and captured tensor that the function gives a history. */
+void ty_bar_written(const ty_recording *recording, ty_tensor *const *arguments);
+
+/* ---- reuse.c ---- */
+
+void ty_sign_recording(ty_recording *recording); /* before any pass has run */
+bool ty_can_take_over(const ty_recording *recording, const ty_recording *donor);
+/* Leaves the donor fit only to be freed. */
+ty_status ty_take_over(ty_recording *recording, ty_recording *donor);
+
 void ty_release_storage(void *storage); /* ty_storage_release, as a callback */
 /* Gives a storage without memory some that `owner` holds. */
 void ty_lend_memory(ty_storage *storage, ty_storage *owner, void *data);
 ty_status ty_copy_bytes(ty_device *device, void *to, const void *from, size_t bytes);
+
+/* Whether the export is seen only in memory that each call allocates, and never in the arena. */
+static inline bool ty_is_fresh(const ty_export *export)
+{
+    return export->is_result && !export->is_gradient;
+}
 
 static inline ty_generator *ty_generator_of(const ty_random_use *use)
 {

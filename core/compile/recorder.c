@@ -5,7 +5,13 @@
 
 static ty_status record(ty_recorder *recorder, const ty_task *task)
 {
-    return ty_append_task(&((ty_recording *)recorder)->replay.graph, task);
+    ty_recording *r = (ty_recording *)recorder;
+    TY_TRY(ty_append_task(&r->replay.graph, task));
+    const ty_step *step = r->replay.graph.order[r->replay.graph.count - 1];
+    for (int i = task->input_count; i < ty_operands_of(task); i++)
+        if (step->buffer[i] && !step->buffer[i]->planned)
+            ty_note_write(r, step->buffer[i]->storage);
+    return TY_OK;
 }
 
 static ty_tensor *random_state(ty_recorder *recorder, ty_generator *generator, ty_device *device,
@@ -33,7 +39,7 @@ static ty_tensor *random_state(ty_recorder *recorder, ty_generator *generator, t
     return use.state;
 }
 
-static int stand_in_number(const ty_recording *r, const ty_tensor *x)
+int ty_proxy_number(const ty_recording *r, const ty_tensor *x)
 {
     for (int i = 0; i < r->arguments.count; i++)
         if (r->arguments.at[i].tensor == x && r->arguments.at[i].input >= 0)
@@ -51,6 +57,7 @@ static ty_guard *guard_tensor(ty_recording *r, ty_tensor *x)
     ty_guard *guard = TY_ADD(r->guards);
     if (guard) {
         *guard = (ty_guard){ty_retain(x), x->view, x->storage->data, x->requires_grad};
+        guard->needed_grad = ty_requires_grad(x);
         guard->sequence = ty_sequence_of(ty_root_of(x));
         ty_storage_retain(x->storage);
         ty_index_put(&r->guard_numbers, x, r->guards.count - 1);
@@ -61,6 +68,7 @@ static ty_guard *guard_tensor(ty_recording *r, ty_tensor *x)
 static void tensor_used(ty_recorder *recorder, ty_tensor *x)
 {
     guard_tensor((ty_recording *)recorder, x);
+    ty_refuse_hidden_history((ty_recording *)recorder, x);
 }
 
 void ty_watch_tensor(ty_recording *recording, ty_tensor *x)
@@ -78,7 +86,7 @@ static void grad_used(ty_recorder *recorder, ty_tensor *x, bool replaced)
         r->gradients.at[number].replaced |= replaced;
         return;
     }
-    int argument = guard_tensor(r, x) ? -1 : stand_in_number(r, x);
+    int argument = guard_tensor(r, x) ? -1 : ty_proxy_number(r, x);
     if (argument < 0 && !(x->storage && x->storage->data))
         return;
     ty_gradient_use *use = TY_ADD(r->gradients);
@@ -114,11 +122,13 @@ static ty_tensor *add_argument(ty_recording *r, ty_tensor *const *arguments, int
 {
     ty_tensor *x = arguments[i];
     const ty_extent *extent = &r->extents[i];
-    ty_argument argument = {x->view, x->device, ty_requires_grad(x), extent->first, -1, x};
+    ty_argument argument = {x->view, x->device, ty_requires_grad(x), extent->first, extent->twin, -1, x};
     argument.view.storage = NULL;
     argument.view.offset -= extent->start / (int64_t)ty_dtype_size(x->dtype);
     if (ty_is_passed_itself(x)) {
         ty_watch_tensor(r, x);
+    } else if (extent->twin < i) {
+        argument = r->arguments.at[extent->twin];
     } else {
         argument.input =
             extent->first == i ? add_input(r, x, extent, i) : r->arguments.at[extent->first].input;
@@ -129,19 +139,20 @@ static ty_tensor *add_argument(ty_recording *r, ty_tensor *const *arguments, int
         ty_view view = argument.view;
         view.storage = input->buffer->storage;
         argument.tensor = ty_from_view(&view);
+        if (ty_failure())
+            return NULL;
+        argument.tensor->is_copied_view = x->is_copied_view;
+        argument.tensor->hides_base = x->hides_base;
+        ty_link_proxy(argument.tensor, x);
     }
     ty_argument *added = ty_failure() ? NULL : TY_ADD(r->arguments);
     if (!added)
         return NULL;
     *added = argument;
-    if (argument.tensor != x) {
-        argument.tensor->requires_grad = argument.requires_grad;
-        argument.tensor->is_copied_view = x->is_copied_view;
-    }
     return ty_retain(argument.tensor);
 }
 
-ty_recording *ty_start_recording(ty_tensor *const *arguments, int count, ty_tensor **stand_ins)
+ty_recording *ty_start_recording(ty_tensor *const *arguments, int count, ty_tensor **proxies)
 {
     ty_thread *thread = ty_this_thread();
     for (int i = 0; i < count; i++)
@@ -151,8 +162,11 @@ ty_recording *ty_start_recording(ty_tensor *const *arguments, int count, ty_tens
     ty_recording *r = ty_failure() ? NULL : ty_calloc(1, sizeof *r);
     if (!r)
         return NULL;
-    r->recorder = (ty_recorder){
-        .record = record, .random_state = random_state, .grad_used = grad_used, .tensor_used = tensor_used};
+    r->recorder = (ty_recorder){.record = record,
+                                .random_state = random_state,
+                                .grad_used = grad_used,
+                                .tensor_used = tensor_used,
+                                .node_used = ty_note_node};
     r->modes = thread->modes;
     r->tf32 = ty_settings.tf32;
     r->deterministic = ty_settings.deterministic;
@@ -160,11 +174,12 @@ ty_recording *ty_start_recording(ty_tensor *const *arguments, int count, ty_tens
     if (r->extents)
         ty_group_arguments(arguments, count, r->extents);
     for (int i = 0; i < count && !ty_failure(); i++)
-        stand_ins[i] = add_argument(r, arguments, i);
+        proxies[i] = add_argument(r, arguments, i);
     if (ty_failure()) {
         ty_free_recording(r);
         return NULL;
     }
+    r->first_sequence = ty_last_sequence();
     thread->recorder = &r->recorder;
     return r;
 }
@@ -183,7 +198,7 @@ static int export_of(ty_recording *r, ty_buffer *buffer)
     return export ? r->exports.count - 1 : -1;
 }
 
-static int input_of(const ty_recording *r, const ty_buffer *buffer)
+int ty_input_number(const ty_recording *r, const ty_buffer *buffer)
 {
     for (int i = 0; i < r->inputs.count; i++)
         if (r->inputs.at[i].buffer == buffer)
@@ -193,15 +208,17 @@ static int input_of(const ty_recording *r, const ty_buffer *buffer)
 
 ty_outcome ty_outcome_of(ty_recording *r, ty_tensor *x, bool is_gradient)
 {
-    ty_outcome outcome = {x->view, ty_requires_grad(x), x->is_copied_view, stand_in_number(r, x), -1, -1, -1};
+    ty_outcome outcome = {x->view, ty_requires_grad(x), x->is_copied_view, ty_proxy_number(r, x), -1, -1, -1};
     outcome.view.storage = NULL;
-    /* The argument itself will have none of the history that the function gave its stand-in. */
-    if (outcome.argument >= 0 && outcome.requires_grad != r->arguments.at[outcome.argument].requires_grad)
+    outcome.base_argument = is_gradient || ty_root_of(x) == x ? -1 : ty_proxy_number(r, ty_root_of(x));
+    outcome.base_result = -1;
+    /* requires_grad_() on a proxy does not reach the argument. */
+    if (outcome.argument >= 0 && outcome.requires_grad && ty_is_leaf(x))
         outcome.argument = -1;
     ty_buffer *buffer = ty_buffer_of(&r->replay.graph, x->storage);
     if (!buffer || outcome.argument >= 0)
         return outcome;
-    outcome.input = input_of(r, buffer);
+    outcome.input = ty_input_number(r, buffer);
     outcome.export = buffer->planned ? export_of(r, buffer) : -1;
     if (outcome.export >= 0) {
         r->exports.at[outcome.export].is_gradient |= is_gradient;
@@ -233,6 +250,43 @@ static void supply_gradient(ty_recording *r, ty_gradient_use *use)
     }
 }
 
+static void add_result(ty_recording *r, ty_tensor *x, ty_index *numbers)
+{
+    ty_outcome outcome = ty_outcome_of(r, x, false);
+    outcome.twin = ty_index_get(numbers, x);
+    ty_outcome *added = TY_ADD(r->results);
+    if (!added) {
+        ty_release(outcome.tensor);
+        return;
+    }
+    *added = outcome;
+    if (outcome.twin < 0)
+        ty_index_put(numbers, x, r->results.count - 1);
+}
+
+/* Results that are views of one tensor stay so, since a write through one gives history to all. */
+static void add_results(ty_recording *r, ty_tensor *const *results, int count)
+{
+    ty_index numbers = {0}, first_views = {0};
+    r->returned_count = count;
+    for (int i = 0; i < count && !ty_failure(); i++)
+        add_result(r, results[i], &numbers);
+    for (int i = 0; i < count && !ty_failure(); i++) {
+        ty_tensor *base = ty_root_of(results[i]);
+        if (base == results[i] || base->storage != results[i]->storage || r->results.at[i].export < 0)
+            continue;
+        int other = ty_index_get(&first_views, base);
+        if (other < 0)
+            ty_index_put(&first_views, base, i);
+        else if (ty_index_get(&numbers, base) < 0)
+            add_result(r, base, &numbers);
+        r->results.at[i].base_result = r->results.at[other < 0 ? i : other].base_result =
+            ty_index_get(&numbers, base);
+    }
+    ty_index_free(&numbers);
+    ty_index_free(&first_views);
+}
+
 ty_status ty_stop_recording(ty_recording *r, ty_tensor *const *results, int count)
 {
     ty_this_thread()->recorder = NULL;
@@ -243,16 +297,12 @@ ty_status ty_stop_recording(ty_recording *r, ty_tensor *const *results, int coun
     for (int i = 0; i < r->gradients.count; i++)
         if (r->gradients.at[i].found)
             supply_gradient(r, &r->gradients.at[i]);
-    for (int i = 0; i < count && !ty_failure(); i++) {
-        ty_outcome outcome = ty_outcome_of(r, results[i], false);
-        for (int earlier = i - 1; earlier >= 0; earlier--)
-            outcome.twin = results[earlier] == results[i] ? earlier : outcome.twin;
-        ty_outcome *added = TY_ADD(r->results);
-        if (added)
-            *added = outcome;
-        else
-            ty_release(outcome.tensor);
+    for (int i = 0; i < r->arguments.count; i++) {
+        ty_argument *argument = &r->arguments.at[i];
+        argument->gains_history =
+            argument->input >= 0 && ty_sequence_of(argument->tensor) > r->first_sequence;
     }
+    add_results(r, results, count);
     return ty_failure();
 }
 
@@ -279,7 +329,7 @@ void ty_free_recording(ty_recording *r)
     for (int i = 0; i < r->arguments.count; i++)
         ty_release(r->arguments.at[i].tensor);
     for (int i = 0; i < r->inputs.count; i++) {
-        ty_storage_release(r->inputs.at[i].staging);
+        ty_storage_release(r->inputs.at[i].place.staging);
         ty_storage_release(r->inputs.at[i].pinned);
     }
     for (int i = 0; i < r->guards.count; i++) {
@@ -303,17 +353,9 @@ void ty_free_recording(ty_recording *r)
     ty_free_replay(&r->replay);
     ty_index_free(&r->guard_numbers);
     ty_index_free(&r->gradient_numbers);
-    void *lists[] = {r->arguments.at,
-                     r->inputs.at,
-                     r->guards.at,
-                     r->gradients.at,
-                     r->randoms.at,
-                     r->exports.at,
-                     r->results.at,
-                     r->written.at,
-                     r->held.at,
-                     r->extents,
-                     r};
+    void *lists[] = {r->arguments.at, r->inputs.at,    r->guards.at,  r->gradients.at,
+                     r->randoms.at,   r->exports.at,   r->results.at, r->written.at,
+                     r->held.at,      r->signature.at, r->extents,    r};
     for (int i = 0; i < TY_COUNT(lists); i++)
         free(lists[i]);
 }

@@ -1,6 +1,6 @@
 /* A recorded function: its graph, and all that ties the graph to the tensors around it.
  *
- *     ty_start_recording(arguments -> stand-ins), the function runs, ty_stop_recording(its results),
+ *     ty_start_recording(arguments -> proxies), the function runs, ty_stop_recording(its results),
  *     the host drops its temporaries, ty_finish_recording, ty_allocate_recording, ty_call_recording;
  *     then for each later call: ty_recording_fits, ty_call_recording. */
 #ifndef TY_COMPILE_RECORDING_H
@@ -13,13 +13,14 @@
 
 typedef struct ty_recording ty_recording;
 
-/* Becomes the thread's recorder. The stand-ins, one for each argument, are in the pool. NULL on failure. */
-ty_recording *ty_start_recording(ty_tensor *const *arguments, int count, ty_tensor **stand_ins);
+/* Becomes the thread's recorder. The proxies, one for each argument, are in the pool. NULL on failure. */
+ty_recording *ty_start_recording(ty_tensor *const *arguments, int count, ty_tensor **proxies);
 /* Guards a tensor that the function can reach, as it is now. */
 void ty_watch_tensor(ty_recording *recording, ty_tensor *x);
 ty_status ty_stop_recording(ty_recording *recording, ty_tensor *const *results, int count);
-/* Whatever the function made and is still alive now gets its values from the first call. */
-ty_status ty_finish_recording(ty_recording *recording);
+/* Whatever the function made and is still alive now gets its values from the first call. If one of `donors`
+ * recorded the same tasks, its compiled graph is taken from it and its position is returned; else -1. */
+int ty_finish_recording(ty_recording *recording, ty_recording *const *donors, int donor_count);
 /* May be tried again, once there is more memory. */
 ty_status ty_allocate_recording(ty_recording *recording);
 void ty_free_recording(ty_recording *recording);
@@ -29,6 +30,10 @@ void ty_free_recording(ty_recording *recording);
 bool ty_recording_fits(ty_recording *recording, ty_tensor *const *arguments, int count, ty_phrase *why);
 /* Whether it holds memory that a tensor has since given up, and so cannot fit again. */
 bool ty_recording_is_stale(const ty_recording *recording);
+/* Whether its backward pass went into history from before the call, and so cannot be replayed. */
+bool ty_recording_is_single_use(const ty_recording *recording);
+/* A rough figure for the seconds of the host's time that a replay leaves to spare, against eager calls. */
+double ty_recording_gain(const ty_recording *recording);
 /* Needs the same arguments as the last ty_recording_fits, or ty_start_recording. Returns a list, in the pool.
  */
 ty_value ty_call_recording(ty_recording *recording, ty_tensor *const *arguments);

@@ -121,14 +121,9 @@ ty_status ty_require_writable(const ty_tensor *x)
     const ty_tensor *base = ty_root_of(x);
     if (!ty_needs_grad(base) || !ty_is_leaf(base))
         return ty_failure();
-    /* A recording's placeholder for an argument is a leaf without values, whatever the argument was. */
-    bool may_be_argument = base->storage && !base->storage->data;
-    return ty_fail(
-        TY_ERR_GRADIENT, "cannot change %s in place while its gradient is being recorded; %s",
-        ty_describe(x).text,
-        may_be_argument
-            ? "in a compiled function, write to a clone() of an argument, or pass it with :detach()"
-            : "do it inside ty.no_grad");
+    return ty_fail(TY_ERR_GRADIENT,
+                   "cannot change %s in place while its gradient is being recorded; do it inside ty.no_grad",
+                   ty_describe(x).text);
 }
 
 ty_tensor *ty_assign(ty_tensor *to, ty_value from)

@@ -11,12 +11,17 @@ typedef struct {
     ty_recording *recording;
 } box;
 
-static ty_recording *check_recording(lua_State *L)
+static ty_recording *recording_at(lua_State *L, int index)
 {
-    const box *held = luaL_checkudata(L, 1, RECORDING_KEY);
+    const box *held = luaL_checkudata(L, index, RECORDING_KEY);
     if (!held->recording)
         tyl_error(L, "ty.compile: this recording was dropped");
     return held->recording;
+}
+
+static ty_recording *check_recording(lua_State *L)
+{
+    return recording_at(L, 1);
 }
 
 static int collect_tensors(lua_State *L, int first, ty_tensor **tensors)
@@ -33,7 +38,7 @@ static int collect_tensors(lua_State *L, int first, ty_tensor **tensors)
     return count;
 }
 
-/* Returns the recording, then a stand-in for each tensor. */
+/* Returns the recording, then a proxy for each tensor. */
 static int start(lua_State *L)
 {
     ty_tensor *arguments[TY_MAX_RECORDED_TENSORS];
@@ -43,11 +48,11 @@ static int start(lua_State *L)
     luaL_setmetatable(L, RECORDING_KEY);
     luaL_checkstack(L, count + LUA_MINSTACK, "too many arguments");
     tyl_call call = tyl_enter(L);
-    ty_tensor **stand_ins = ty_pool_calloc((size_t)count + 1, sizeof(ty_tensor *));
+    ty_tensor **proxies = ty_pool_calloc((size_t)count + 1, sizeof(ty_tensor *));
     if (ty_this_thread()->recorder)
         ty_note_failure(TY_ERR_COMPILE, "ty.compile: another recording is in progress");
-    held->recording = ty_start_recording(arguments, count, stand_ins);
-    return 1 + tyl_return(L, &call, ty_tensors_value(stand_ins, held->recording ? count : 0));
+    held->recording = ty_start_recording(arguments, count, proxies);
+    return 1 + tyl_return(L, &call, ty_tensors_value(proxies, held->recording ? count : 0));
 }
 
 static int watch(lua_State *L)
@@ -70,13 +75,20 @@ static int stop(lua_State *L)
     return tyl_return(L, &call, TY_DEFAULT);
 }
 
+/* Takes the recording and those that may give it their graph. Returns the position of the one that did. */
 static int finish(lua_State *L)
 {
     ty_recording *recording = check_recording(L);
+    int count = lua_gettop(L) - 1;
+    ty_recording **donors = lua_newuserdata(L, (size_t)count * sizeof(ty_recording *));
+    for (int i = 0; i < count; i++)
+        donors[i] = recording_at(L, i + 2);
     tyl_call call = tyl_enter(L);
     ty_this_thread()->operator_name = "ty.compile";
-    ty_finish_recording(recording);
-    return tyl_return(L, &call, TY_DEFAULT);
+    int donor = ty_finish_recording(recording, donors, count);
+    tyl_leave(L, &call);
+    lua_pushinteger(L, donor + 1);
+    return donor >= 0;
 }
 
 static int allocate(lua_State *L)
@@ -116,6 +128,36 @@ static int is_stale(lua_State *L)
 {
     lua_pushboolean(L, ty_recording_is_stale(check_recording(L)));
     return 1;
+}
+
+static int is_single_use(lua_State *L)
+{
+    lua_pushboolean(L, ty_recording_is_single_use(check_recording(L)));
+    return 1;
+}
+
+static int gain(lua_State *L)
+{
+    lua_pushnumber(L, ty_recording_gain(check_recording(L)));
+    return 1;
+}
+
+/* Whether a tensor is one that a recording made, or a view of a proxy. */
+static int is_planned(lua_State *L)
+{
+    const ty_tensor *x = tyl_check_tensor(L, 1);
+    lua_pushboolean(L, x->storage && !x->storage->data);
+    return 1;
+}
+
+/* Makes each of two handles, freed or not, stand for the other's tensor. */
+static int exchange(lua_State *L)
+{
+    tyl_handle *a = luaL_checkudata(L, 1, TYL_TENSOR_KEY), *b = luaL_checkudata(L, 2, TYL_TENSOR_KEY);
+    ty_tensor *x = a->tensor;
+    a->tensor = b->tensor;
+    b->tensor = x;
+    return 0;
 }
 
 static int call_recording(lua_State *L)
@@ -164,14 +206,6 @@ static int must_run_eagerly(lua_State *L)
     return 1;
 }
 
-/* pcall, across which nothing can yield. */
-static int call_unbroken(lua_State *L)
-{
-    lua_pushboolean(L, lua_pcall(L, lua_gettop(L) - 1, LUA_MULTRET, 0) == 0);
-    lua_insert(L, 1);
-    return lua_gettop(L);
-}
-
 void tyl_open_recordings(lua_State *L)
 {
     tyl_register_type(L, RECORDING_KEY, (const luaL_Reg[]){{"__gc", drop}, {NULL, NULL}});
@@ -184,12 +218,16 @@ void tyl_open_recordings(lua_State *L)
                                        {"fits", fits},
                                        {"misfit", misfit},
                                        {"is_stale", is_stale},
+                                       {"is_single_use", is_single_use},
+                                       {"gain", gain},
+                                       {"is_planned", is_planned},
+                                       {"exchange", exchange},
                                        {"call", call_recording},
                                        {"explain", explain},
                                        {"drop", drop},
                                        {"swap_recorder", swap_recorder},
                                        {"must_run_eagerly", must_run_eagerly},
-                                       {"call_unbroken", call_unbroken},
+                                       {"call_watched", tyl_call_watched},
                                        {NULL, NULL}});
     lua_setfield(L, -2, "recordings");
 }

@@ -42,4 +42,7 @@ void tyl_push_result(lua_State *L, tyl_state *state, ty_tensor *x);
 /* The same, taking over the caller's reference. */
 void tyl_push_owned_result(lua_State *L, tyl_state *state, ty_tensor *x);
 
+/* call_watched(watcher, fn, ...): see watching.c. */
+int tyl_call_watched(lua_State *L);
+
 #endif

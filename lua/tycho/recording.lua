@@ -14,8 +14,8 @@ local recording = {}
 ---@type tycho.RecordingNotes?
 recording.notes = nil
 
----Tables, or their classes, that look after their own changes or have no bearing on a step, so `ty.compile`
----does not guard their fields.
+---Objects whose methods declare what they depend on and change, through the calls below. `ty.compile` guards
+---only the fields that the user's own code names.
 ---@type table<table, true>
 recording.self_guarded = setmetatable({}, { __mode = "k" })
 

@@ -81,6 +81,38 @@ devices.each("ty.compile's guards", function(device)
     end
   end)
 
+  it("give the eager gradients when one tensor is passed twice and written", function()
+    local weight = tensor({ 1 }):requires_grad_()
+    local step = ty.compile(function(a, b)
+      weight.grad = nil
+      b:add_(weight)
+      local _ = (a * 3 + weight):sum():backward()
+    end)
+    for _ = 1, 2 do
+      local x = tensor({ 1 })
+      step(x, x)
+      assert.equal(4, weight.grad:item())
+      step(tensor({ 1 }), tensor({ 1 }))
+      assert.equal(1, weight.grad:item())
+    end
+  end)
+
+  it("return views that share their history with their bases", function()
+    local weight = tensor({ 1 }):requires_grad_()
+    local step = ty.compile(function(x)
+      local y = x * 2
+      return x:narrow(1, 1, 1), y:narrow(1, 1, 2), y:narrow(1, 2, 1)
+    end)
+    for call = 1, 2 do
+      local x = tensor({ 1, 2, 3 })
+      local of_x, wide, narrow = step(x)
+      of_x:add_(weight)
+      narrow:add_(weight * 10)
+      local _ = (x:sum() + wide:sum()):backward()
+      assert.equal(11 * call, weight.grad:item())
+    end
+  end)
+
   it("write through to arguments wherever they lie", function()
     local step = ty.compile(function(x)
       x:sub_(x:cumsum(1):cumsum(1):amax())
@@ -123,7 +155,7 @@ devices.each("ty.compile's guards", function(device)
     assert.equal(1119, step(x):item())
     offset:add_(1)
     assert.equal(1120, step(x):item())
-    assert.equal(6, step:recording_count())
+    assert.equal(5, step:recording_count()) -- another `offset` needs no other kernels
     assert.truthy(step:explain():find("layer.factor changed from 2 to 1", 1, true))
   end)
 
@@ -240,18 +272,6 @@ devices.each("ty.compile's guards", function(device)
     assert.equal(2, add:recording_count())
   end)
 
-  it("run other side effects only while recording", function()
-    local log = {}
-    local step = ty.compile(function(x)
-      log[#log + 1] = x.dtype
-      return x * 2
-    end)
-    for i = 1, 3 do
-      assert.equal(2 * i, step(tensor({ i })):item())
-    end
-    assert.same({ "float32" }, log)
-  end)
-
   it("follow the user's Lua modules and classes, however they are named", function()
     local settings, Class = { a = 1, b = 1 }, {}
     Class.__index = Class
@@ -327,27 +347,6 @@ devices.each("ty.compile's guards", function(device)
       assert.equal(3, tensor({ 1, 2 }):sum():item())
     end
 
-    it("a counter in an upvalue or a field", function()
-      local calls, layer = 0, nn.Identity()
-      refuses(function()
-        calls = calls + 1
-      end, "calls changed from 0 to 1")
-      refuses(function()
-        layer:eval()
-      end, "layer.training changed from true to false")
-    end)
-
-    it("math.random, by any name", function()
-      local random = math.random
-      refuses(function(x)
-        return x * math.random()
-      end, "math.random", "guards_spec.lua")
-      refuses(function(x)
-        return x * random()
-      end, "math.random")
-      assert.equal(math.random, random)
-    end)
-
     it("files and loaders", function()
       local path = os.tmpname()
       finally(function()
@@ -393,15 +392,6 @@ devices.each("ty.compile's guards", function(device)
       end, "inside a compiled function")
     end)
 
-    it("changes to a table that was passed", function()
-      local step = ty.compile(function(state)
-        state.h = state.h + 1
-      end)
-      expect.error(function()
-        step({ h = tensor({ 1 }) })
-      end, "changed a table")
-    end)
-
     it("a gradient that would cross its boundary", function()
       local weight = tensor({ 1, 2 }):requires_grad_()
       local scale = ty.compile(function(x)
@@ -432,6 +422,43 @@ devices.each("ty.compile's guards", function(device)
           end, "cannot flow back into a compiled function")
         end
       end
+    end)
+
+    it("a gradient that would come back through an argument that it wrote into", function()
+      local weight, total = tensor({ 2 }):requires_grad_(), tensor({ 0, 0 })
+      local add = ty.compile(function(sum, x)
+        sum:add_(x * weight)
+      end)
+      for i = 1, 4 do
+        add(total:narrow(1, 1, 1), tensor({ 1 }))
+        assert.equal(2 * i, total:sum():item())
+        expect.error(function()
+          (total + weight):sum():backward()
+        end, "cannot flow back into a compiled function")
+      end
+    end)
+
+    it("history that an alias would hide, before any gradient is made", function()
+      local weight, x = tensor({ 2 }):requires_grad_(), tensor({ 1, 1, 1 })
+      local function step(a, b)
+        b:add_(weight)
+        local _ = (a * 3 + weight):sum():backward()
+      end
+      expect.error(function()
+        ty.compile(step)(x:narrow(1, 1, 2), x:narrow(1, 2, 2))
+      end, "overlaps", ":clone()")
+      assert.is_nil(weight.grad)
+    end)
+
+    it("a gradient from a value that was overwritten through an alias", function()
+      local weight, state = tensor({ 2 }):requires_grad_(), tensor({ 1 })
+      expect.error(function()
+        ty.compile(function(x)
+          local y = x * weight
+          state:add_(1)
+          y:sum():backward()
+        end)(state:view(1))
+      end, "changed in place")
     end)
 
     it("a write into a returned view that had to be a copy", function()

@@ -58,4 +58,62 @@ devices.each("compiled random programs", function(device)
       assert.is_true(step:recording_count() <= (other and 3 or 2), step:explain())
     end)
   end
+
+  local aliasings = { false, "overlapping", "the second", "captured", "a captured view" }
+
+  -- The gradient, from outside, of all that a call left.
+  local function gradient_after(instance, seen)
+    local total = instance.weight:sum()
+    for _, x in ipairs(seen) do
+      total = total + x:sum()
+    end
+    return { ty.grad(total, { instance.weight }, { retain_graph = true })[1] }
+  end
+
+  for seed = tonumber(first) or 1, tonumber(last) or count do
+    it("give eager gradients or an error through writes and aliases for seed " .. seed, function()
+      local program = random_program.new(seed, "tracked")
+      local eager, compiled = program:instance(device), program:instance(device)
+      local step, other = ty.compile(compiled.run), aliasings[seed % #aliasings + 1]
+      for call = 1, 5 do
+        local aliasing = (call > 2 or seed % 2 == 0) and other
+        ty.manual_seed(seed + call)
+        local ok, wanted = pcall(observe_call, eager, eager.run, program:arguments(device, aliasing, eager))
+        ty.manual_seed(seed + call)
+        local ran, got = pcall(observe_call, compiled, step, program:arguments(device, aliasing, compiled))
+        if not ran then
+          return assert.truthy(not ok or got:find("compiled function"), got)
+        end
+        assert.is_true(ok, ("call %d should fail, as eagerly: %s\n%s"):format(call, wanted, program.source))
+        compare(wanted, got, program, call)
+        local has_eager, eager_gradient = pcall(gradient_after, eager, wanted)
+        local has_compiled, gradient = pcall(gradient_after, compiled, got)
+        if has_eager and has_compiled then
+          compare(eager_gradient, gradient, program, call)
+        end
+      end
+    end)
+  end
+
+  for seed = tonumber(first) or 1, tonumber(last) or count / 4 do
+    it("follow changing Lua state for seed " .. seed, function()
+      local program = random_program.new(seed, "stateful")
+      local eager, compiled = program:instance(device), program:instance(device)
+      local step = ty.compile(compiled.run)
+      for call = 1, 10 do
+        local aliasing = call % 4 == 0 and "captured"
+        ty.manual_seed(seed + call)
+        local ok, wanted = pcall(observe_call, eager, eager.run, program:arguments(device, aliasing, eager))
+        ty.manual_seed(seed + call)
+        local ran, got = pcall(observe_call, compiled, step, program:arguments(device, aliasing, compiled))
+        if not (ok and ran) then
+          return assert.truthy(aliasing and (not ok or got:find("pass a :clone() of it", 1, true)), got)
+        end
+        compare(wanted, got, program, call)
+        for _ = 1, call % 2 == 0 and 3 or 0 do
+          random_program.disturb(eager, compiled)
+        end
+      end
+    end)
+  end
 end)

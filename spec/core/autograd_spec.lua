@@ -191,13 +191,17 @@ devices.each("the tape", function(device)
     assert.is_true(x.is_leaf)
   end)
 
-  it("suggests a copy for a write to a compiled function's argument that has a history", function()
-    local y = leaf({ -1, 2 }) * 2
-    expect.error(function()
-      ty.compile(function(x)
-        return x:relu_()
-      end)(y)
-    end, "clone() of an argument")
+  it("lets a compiled function write to an argument with a history, but not to a view of a leaf", function()
+    local x, rectify = leaf({ -1, 2 }), ty.compile(function(y)
+      return y:relu_()
+    end)
+    for _ = 1, 2 do
+      expect.close({ 0, 4 }, rectify(x * 2))
+      expect.error(function()
+        rectify(x:view(2))
+      end, "in place", "no_grad")
+    end
+    assert.is_true(x.is_leaf)
   end)
 
   it("follows values that are written into a plain tensor", function()

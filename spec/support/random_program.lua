@@ -108,9 +108,78 @@ local writes = {
   "W:index_copy_(D, positions(P), Y:detach():narrow(D, 1, 1) * 2)",
   "v[#v + 1] = track(Y:detach(), W, D)",
 }
+-- Writes that give history to an argument, a captured tensor, a result, or a view of one.
+local tracked_writes = {
+  "X:add_(Y:sin())",
+  "X:add_(weight[1][1])",
+  "X:mul_(weight[2][1])",
+  "X:copy_(project(Y))",
+  "X:select(D, P):copy_(Y:mean(D))",
+  "X:narrow(D, P, 1):add_(weight[3][2])",
+  "X:zero_()",
+}
+-- `lua` is changed between calls, by `disturb`.
+local lua_state = {
+  "v[#v + 1] = X * lua.scale",
+  "v[#v + 1] = lua.nested.deep.flag and X:tanh() or X",
+  "v[#v + 1] = X + lua.long[P]",
+  "v[#v + 1] = X * lua.struct.value",
+  "v[#v + 1] = X * lua.proxy.scale",
+  "v[#v + 1] = X + lua.next_number() % 2",
+  "v[#v + 1] = X * (lua.optional or 1)",
+  "v[#v + 1] = X * (lua.by_tensor[a] or 1)",
+  "v[#v + 1] = lua.layer(X)",
+  "v[#v + 1] = X + lua.kept:mean()",
+  "v[#v + 1] = X + ty.tensor(lua.rows, { device = weight.device }):sum()",
+  "v[#v + 1] = X + #lua.log % 2",
+  "lua.kept = X:detach() * 0.5",
+  "lua.calls = lua.calls + 1",
+  "lua.log[#lua.log + 1] = N",
+  "if lua.calls % 2 == 1 then lua.long[#lua.long] = X:detach() + 1 end",
+}
+
+local LONG = 100001 -- more entries than are guarded
+
+local function new_lua_state(memory)
+  local lua =
+    { scale = 1, nested = { deep = {} }, long = {}, calls = 0, log = {}, rows = { { 1, 2 }, { 3, 4 } } }
+  lua.struct, lua.proxy = require("ffi").new("struct { double value; }", 1), newproxy(true)
+  lua.by_tensor, lua.kept, lua.layer = { [memory] = 2 }, memory:clone(), ty.nn.Dropout(0.5)
+  getmetatable(lua.proxy).__index = lua
+  for i = 1, LONG do
+    lua.long[i] = 0
+  end
+  lua.next_number = coroutine.wrap(function()
+    for i = 1, math.huge do
+      coroutine.yield(i)
+    end
+  end)
+  return lua
+end
+
+local disturbances = {
+  "lua.scale = 3 - lua.scale",
+  "lua.nested.deep = { flag = not lua.nested.deep.flag }",
+  "for i = 1, 96 do lua.long[i] = 1 - lua.long[i] end",
+  "lua.struct.value = -lua.struct.value",
+  "lua.optional = not lua.optional and 2 or nil",
+  "lua.layer:train(not lua.layer.training)",
+  "lua.kept = lua.kept + 1",
+  "lua.rows[2][1] = -lua.rows[2][1]",
+  "lua.calls = lua.calls + 1",
+  "lua.log = {}",
+}
+
+---Makes the same change to each instance.
+function random_program.disturb(...)
+  local change = assert(loadstring("local lua = ...; " .. pick(disturbances)))
+  for _, instance in ipairs({ ... }) do
+    change(instance.lua)
+  end
+end
 
 local prelude = [[
-local ty, weight, state, memory, moments = ...
+local ty, weight, state, memory, moments, lua = ...
 local F = ty.nn.functional
 local function positions(...)
   return ty.tensor({ ... }, { dtype = "int64", device = weight.device })
@@ -145,9 +214,16 @@ local function instantiate(self, source, device)
   local state, moments, memory =
     ty.eye(4, options), ty.ones({ 2, 96 }, options), ty.empty(self.shape, options)
   memory:copy_(ty.arange(0, memory:numel()):sin():reshape(self.shape))
-  local instance = { run = assert(loadstring(source))(ty, weight, state, memory, moments), memory = memory }
+  local instance = { memory = memory, weight = weight }
+  instance.lua = self.kind == "stateful" and new_lua_state(memory)
+  instance.run = assert(loadstring(source))(ty, weight, state, memory, moments, instance.lua)
   function instance.observe(...)
-    return { state, memory, moments, weight.grad or state, ... }
+    local seen, lua = { state, memory, moments, weight.grad or state, ... }, instance.lua
+    if lua then
+      seen[#seen + 1], seen[#seen + 2] = lua.kept, ty.tensor({ lua.calls, #lua.log })
+      seen[#seen + 1] = ty.is_tensor(lua.long[LONG]) and lua.long[LONG] or nil
+    end
+    return seen
   end
   return instance
 end
@@ -166,18 +242,26 @@ local function random_line(self, values)
   form = self.dtype == "float64" and math.random() < 0.1 and pick(jumping) or form
   form = math.random() < 0.08 and pick(statements) or "v[#v + 1] = " .. form
   form, names.W = math.random() < self.write_rate and pick(writes) or form, names.X .. ":detach()"
+  local special = ({ tracked = tracked_writes, stateful = lua_state })[self.kind]
+  if special and math.random() < 0.3 then
+    form = pick(special)
+    names.X = self.kind == "tracked" and math.random() < 0.5 and pick({ "a", "b", "memory" }) or names.X
+  end
   return "  " .. form:gsub("%f[%w][WXYZDENP]%f[%W]", names) .. "\n"
 end
 
--- The first argument lies apart, or as `aliasing` says: among the second, or in the instance's memory.
+-- The first argument lies apart, or as `aliasing` says.
 function random_program:arguments(device, aliasing, instance)
   local options = { dtype = self.dtype, device = device }
   local first = ty.randn(self.shape, options)
   local wider = ty.randn({ self.shape[1] + 2, unpack(self.shape, 2) }, options)
+  local second = wider:narrow(1, 2, self.shape[1])
   first = aliasing == "overlapping" and wider:narrow(1, 1, self.shape[1])
+    or aliasing == "the second" and second
     or aliasing == "captured" and instance.memory
+    or aliasing == "a captured view" and instance.memory:view(self.shape)
     or first
-  return first, wider:narrow(1, 2, self.shape[1]), ty.randn({ self.shape[#self.shape] }, options)
+  return first, second, ty.randn({ self.shape[#self.shape] }, options)
 end
 
 function random_program:instance(device)
@@ -189,10 +273,11 @@ local function dry_run(self, body)
   return pcall(instantiate(self, prelude .. body .. "end", "cpu").run, self:arguments("cpu"))
 end
 
-function random_program.new(seed)
+---`kind` may be "tracked", for writes with gradients, or "stateful", for Lua state.
+function random_program.new(seed, kind)
   math.randomseed(seed)
   local shapes = { { 4, 6 }, { 3, 4, 5 }, { 6, 6 }, { 2, 1, 8 }, { 96, 64 }, { 8, 24, 32 }, { 7 } }
-  local self, body = setmetatable({ shape = pick(shapes) }, random_program), ""
+  local self, body = setmetatable({ shape = pick(shapes), kind = kind }, random_program), ""
   self.dtype, self.write_rate = pick({ "float64", "float64", "float32" }), pick({ 0, 0.15, 0.4 })
   local _, values = dry_run(self, "return v\n")
   for _ = 1, math.random(4, 16) do

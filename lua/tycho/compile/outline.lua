@@ -1,4 +1,5 @@
 ---The form of a function's arguments or results: its tables and plain values, with holes for the tensors.
+local Guards = require("tycho.compile.guards")
 local check = require("tycho.check")
 
 local is_tensor = check.is_tensor
@@ -10,27 +11,18 @@ local outline = {}
 ---@field keys? any[] Of a table that is taken apart.
 ---@field parts? tycho.compile.Outline[] One for each key.
 ---@field metatable? table
+---@field identity? any The tensor or table that it must be, because the function has other ways to that one.
 ---@field value? any Anything else, which counts as itself.
 
 local DEEPEST = 32
 local MOST_TENSORS = 4096 -- as in the core; many more would not fit on Lua's stack
-local HOLE = { is_tensor = true }
 
----Whether two values are the same to a program: NaN is NaN, and 0 is not -0.
+---Whether two values are the same to a program.
 ---@param a any
 ---@param b any
 ---@return boolean
 function outline.same(a, b)
-  if rawequal(a, b) then
-    return a ~= 0 or 1 / a == 1 / b
-  end
-  local kind = type(a)
-  if kind ~= type(b) then
-    return false
-  elseif kind == "number" then
-    return a ~= a and b ~= b
-  end
-  return (kind == "cdata" or is_tensor(a)) and a == b
+  return Guards.is_same(a, b) or (type(a) == "cdata" and type(b) == "cdata" and a == b)
 end
 
 local same = outline.same
@@ -47,7 +39,7 @@ function outline.of(value, is_whole, tensors, depth)
       check.fail("ty.compile: a function takes, and returns, at most %d tensors", MOST_TENSORS)
     end
     tensors[#tensors + 1] = value
-    return HOLE
+    return { is_tensor = true }
   elseif type(value) ~= "table" or is_whole(value) then
     return { value = value }
   elseif depth == DEEPEST then
@@ -61,41 +53,55 @@ function outline.of(value, is_whole, tensors, depth)
   return { keys = keys, parts = parts, metatable = getmetatable(value) }
 end
 
----The number of entries in a table. Counting stops once it is past `limit`.
----@param t table
----@param limit integer
----@return integer
-function outline.size_of(t, limit)
-  local count = 0
+local function has_size(t, size)
   for _ in next, t do
-    count = count + 1
-    if count > limit then
+    size = size - 1
+    if size < 0 then
       break
     end
   end
-  return count
+  return size == 0
 end
 
----Whether `value` has this outline. Its tensors are added to `tensors`.
+---Fixes the identity of each tensor and table of `value` that is among `objects`.
 ---@param form tycho.compile.Outline
 ---@param value any
----@param tensors tycho.Tensor[]
+---@param objects table<any, true>
+function outline.pin(form, value, objects)
+  form.identity = (form.is_tensor or form.keys) and objects[value] and value or nil
+  for i, key in ipairs(form.keys or {}) do
+    outline.pin(form.parts[i], rawget(value, key), objects)
+  end
+end
+
+---Whether `value` has this outline, and holds no table twice.
+---@param form tycho.compile.Outline
+---@param value any
+---@param objects table<any, true> What it may be only where the outline says so.
+---@param found? table Gets the tensors as a list, and the tables as keys. Not needed for a tensor or plain value.
 ---@return boolean
-function outline.fits(form, value, tensors)
-  if form.is_tensor then
-    tensors[#tensors + 1] = value
-    return is_tensor(value)
-  elseif not form.keys then
+function outline.fits(form, value, objects, found)
+  if not (form.is_tensor or form.keys) then
     return same(form.value, value)
+  elseif not rawequal(form.identity, objects[value] and value) then
+    return false
+  elseif form.is_tensor then
+    if found then
+      found[#found + 1] = value
+    end
+    return is_tensor(value)
   elseif
     type(value) ~= "table"
-    or getmetatable(value) ~= form.metatable
-    or outline.size_of(value, #form.keys) ~= #form.keys
+    or not found
+    or found[value]
+    or not rawequal(getmetatable(value), form.metatable)
+    or not has_size(value, #form.keys)
   then
     return false
   end
+  found[value] = true
   for i, key in ipairs(form.keys) do
-    if not outline.fits(form.parts[i], rawget(value, key), tensors) then
+    if not outline.fits(form.parts[i], rawget(value, key), objects, found) then
       return false
     end
   end
@@ -126,8 +132,9 @@ end
 ---@param fn fun(value: any)
 function outline.each_whole(form, fn)
   fn(form.value)
-  for _, part in ipairs(form.parts or {}) do
-    outline.each_whole(part, fn)
+  for i, key in ipairs(form.keys or {}) do
+    fn(key)
+    outline.each_whole(form.parts[i], fn)
   end
 end
 

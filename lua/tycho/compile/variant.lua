@@ -1,5 +1,5 @@
 ---One recording of a compiled function, with the Lua values that it holds for.
-local Reach = require("tycho.compile.reach")
+local Watcher = require("tycho.compile.watcher")
 local check = require("tycho.check")
 local native = require("tycho.native")
 local outline = require("tycho.compile.outline")
@@ -11,14 +11,16 @@ local core, is_tensor, same = native.recordings, check.is_tensor, outline.same
 ---@class tycho.compile.Variant
 ---@field core userdata
 ---@field arguments tycho.compile.Outline
----@field results tycho.compile.Outline
 ---@field flat_arguments? tycho.compile.Outline[] By position, when none is a table to take apart.
+---@field results tycho.compile.Outline
 ---@field returns_tensors boolean Whether it returns those alone.
----@field reach tycho.compile.Reach
+---@field guards? tycho.compile.Guards Without them it is not replayed, but can pass its kernels on.
+---@field cause? string Why a watched recording has no guards.
 ---@field notes tycho.RecordingNotes
 ---@field generators userdata[]
----@field rebound? string What the function assigned to. A replay would not, so there is none.
----@field number integer Counts a step's recordings.
+---@field donor_number? integer That of the recording whose kernels it took over.
+---@field heap_kb number The size of Lua's heap, after the collection that it needed.
+---@field number integer Counts a function's compilations.
 local Variant = {}
 Variant.__index = Variant
 
@@ -26,151 +28,195 @@ local function has_metatable(t)
   return getmetatable(t) ~= nil
 end
 
-local function refuse_math_random()
-  check.fail(
-    "math.random would be drawn once, while the compiled function is recorded; use ty.rand or ty.randint, "
-      .. "or pass the number as a tensor"
-  )
-end
+-- ---- Recording ----
 
-local function run_recorded(self, fn, arguments)
-  local random = math.random
-  self.reach:substitute(random, refuse_math_random)
-  recording.notes = self.notes
-  rawset(math, "random", refuse_math_random)
-  local results = pack(core.call_unbroken(fn, unpack(arguments, 1, arguments.n)))
-  rawset(math, "random", random)
-  recording.notes = nil
-  self.reach:substitute(refuse_math_random, random)
-  if results[1] then
-    return pack(unpack(results, 2, results.n))
-  elseif type(results[2]) == "string" and results[2]:find("attempt to yield") then
-    check.fail("a compiled function cannot yield; yield between its calls")
+-- Why the function's arguments and results rule out a replay, if they do.
+local function boundary_cause(self, arguments, tensors, watcher)
+  local found = {}
+  local is_unchanged = outline.fits(self.arguments, arguments, {}, found)
+  for i, x in ipairs(tensors) do
+    is_unchanged = is_unchanged and rawequal(x, found[i])
   end
-  error(results[2], 0)
-end
-
-local function outline_results(self, results, tensors)
-  local seen = self.reach.seen
-  self.results = outline.of(results, function(t)
-    return seen[t] ~= nil
-  end, tensors)
-  outline.each_whole(self.results, function(value)
-    if type(value) == "function" and not seen[value] then
-      check.fail(
-        "a compiled function cannot return a function that it made; return tensors, or tables of them"
-      )
+  if not is_unchanged then
+    return "it changes a table that it is passed, or is passed one twice"
+  elseif core.is_single_use(self.core) then
+    return "its backward pass goes into history from before the call"
+  end
+  local cause = not self.results and "it returns a table that holds itself, or too many tensors" or nil
+  outline.each_whole(self.results or {}, function(value)
+    local is_plain = value == nil or type(value) == "string" or type(value) == "boolean" or tonumber(value)
+    if not is_plain and watcher.parent[value] == nil then
+      cause = ("it returns a %s that is not the same on each call"):format(type(value))
     end
   end)
-  self.returns_tensors = #tensors == results.n
-  for i = 1, results.n do
-    self.returns_tensors = self.returns_tensors and is_tensor(results[i]) and rawequal(tensors[i], results[i])
+  return cause
+end
+
+local function add_guards(self, arguments, tensors, watcher)
+  local is_argument = {}
+  for _, x in ipairs(tensors) do
+    is_argument[x] = true
+  end
+  self.cause = watcher.cause or boundary_cause(self, arguments, tensors, watcher)
+  if not self.cause then
+    self.guards, self.cause = watcher:finish(is_argument)
+  end
+  if self.guards then
+    outline.pin(self.arguments, arguments, self.guards.objects)
   end
 end
 
-local function refuse_changed_tables(form, arguments, stand_ins)
-  local tensors = {}
-  local unchanged = outline.fits(form, arguments, tensors)
-  for i, x in ipairs(stand_ins) do
-    unchanged = unchanged and x == tensors[i]
-  end
-  if not unchanged then
-    check.fail("a compiled function changed a table that it was passed; return the new values, or use :copy_")
-  end
-end
-
--- Everything that holds the function's temporaries ends with this call.
-local function take_notes(self, fn, stand_ins)
-  for _, x in ipairs(self.reach.tensors) do
-    if not native.is_freed(x) then
-      core.watch(self.core, x)
+local function start_watching(self, fn, tensors)
+  local watcher = Watcher.new(self.core, fn)
+  outline.each_whole(self.arguments, function(value)
+    watcher:discover(value, false, "argument")
+  end)
+  for _, x in ipairs(tensors) do
+    if not core.is_planned(x) then -- the function gets these themselves
+      watcher:discover(x, false, "argument")
     end
   end
-  local arguments, tensors = outline.fill(self.arguments, stand_ins, 0), {}
-  local results = run_recorded(self, fn, arguments)
-  refuse_changed_tables(self.arguments, arguments, stand_ins)
-  outline_results(self, results, tensors)
-  local change = self.reach:settle()
-  if change then
-    check.fail(
-      "%s inside a compiled function, whose Lua runs only while it is recorded; change it between calls, "
-        .. "or keep it in a tensor",
-      change
-    )
-  end
-  self.rebound = self.reach:change()
-  return tensors
+  return watcher
 end
 
-local function trace(self, fn, tensors)
-  local stand_ins = { core.start(unpack(tensors)) }
-  self.core = table.remove(stand_ins, 1)
-  local ok, outcome = pcall(take_notes, self, fn, stand_ins)
-  local stopped, message = pcall(core.stop, self.core, unpack(ok and outcome or {}))
-  if not ok then
-    return false, outcome
+-- Returns the function's results, and the tensors among them.
+local function run_recorded(self, fn, is_watched, arguments, tensors)
+  local watcher, passed = is_watched and start_watching(self, fn, tensors), {}
+  outline.fits(self.arguments, arguments, {}, passed)
+  recording.notes = self.notes
+  local outcome = watcher and watcher:call(fn, unpack(arguments, 1, arguments.n))
+    or pack(core.call_watched(nil, fn, unpack(arguments, 1, arguments.n)))
+  recording.notes = nil
+  if not outcome[1] and type(outcome[2]) == "string" and outcome[2]:find("attempt to yield") then
+    check.fail("a compiled function cannot yield; yield between its calls")
+  elseif not outcome[1] then
+    error(outcome[2], 0)
   end
-  return stopped, message
+  local results, returned = pack(unpack(outcome, 2, outcome.n)), {}
+  local is_outlined, form = pcall(outline.of, results, function(t)
+    return passed[t] or watcher and watcher.parent[t] ~= nil
+  end, returned)
+  self.results, self.returns_tensors = is_outlined and form or nil, #returned == results.n
+  for i = 1, results.n do
+    self.returns_tensors = self.returns_tensors
+      and is_tensor(results[i])
+      and rawequal(returned[i], results[i])
+  end
+  if watcher then
+    add_guards(self, arguments, tensors, watcher)
+  end
+  return results, returned
 end
 
-local function run_first(self, tensors, others)
+-- While the function runs, the very handles that it was passed stand for proxies, so that it can use them as keys.
+-- Returns handles of the true arguments, and then what pcall does.
+local function trace(self, fn, is_watched, arguments, tensors)
+  local proxies, keepers, originals = { core.start(unpack(tensors)) }, {}, {}
+  self.core = table.remove(proxies, 1)
+  for i, x in ipairs(tensors) do
+    if not keepers[x] then
+      keepers[x] = proxies[i]
+      core.exchange(x, proxies[i])
+    end
+  end
+  local ok, results, returned = pcall(run_recorded, self, fn, is_watched, arguments, tensors)
+  recording.notes = nil
+  local stopped, message = pcall(core.stop, self.core, unpack(ok and returned or {}))
+  for x, keeper in pairs(keepers) do
+    if not native.is_freed(x) then
+      core.exchange(x, keeper)
+    end
+  end
+  for i, x in ipairs(tensors) do
+    originals[i] = native.is_freed(x) and keepers[x] or x
+  end
+  if ok and not stopped then
+    return originals, false, message
+  end
+  return originals, ok, results, returned
+end
+
+local function finish(self, others, donors)
+  local cores = {}
+  for i, donor in ipairs(donors) do
+    cores[i] = donor.core
+  end
   collectgarbage() -- what survives has escaped from the function, and must get its values
-  core.finish(self.core)
+  self.heap_kb = collectgarbage("count")
+  local ok, outcome = pcall(core.finish, self.core, unpack(cores))
+  local donor = ok and donors[outcome]
+  self.donor_number = donor and donor.number or nil
+  for i = #others, 1, -1 do
+    local other = others[i]
+    local only_made_state = self.guards and not other.guards and not other.donor_number
+    if rawequal(other, donor) or only_made_state then
+      table.remove(others, i):drop()
+    end
+  end
+  if not ok then
+    error(outcome, 0)
+  end
+  return donor
+end
+
+-- The handles of results let go of their tensors, and with them of the tape, and then get those of the call.
+local function run_first(self, arguments, returned, others, donors)
+  local is_planned = {}
+  for _, x in ipairs(returned) do
+    is_planned[x] = is_planned[x] or core.is_planned(x)
+    if is_planned[x] then
+      x:free()
+    end
+  end
+  local donor = finish(self, others, donors)
   if not pcall(core.allocate, self.core) then
     while others[1] do
       table.remove(others):drop()
     end
     core.allocate(self.core)
   end
-  return self:results_of(core.call(self.core, unpack(tensors)))
-end
-
-local function conclude(self, ok, ...)
-  if not ok then
-    self:drop()
-    error((...), 0)
+  for i, made in ipairs({ core.call(self.core, unpack(arguments)) }) do
+    if is_planned[returned[i]] and native.is_freed(returned[i]) then
+      core.exchange(returned[i], made)
+    end
   end
-  return self, ...
+  return donor
 end
 
 ---Records `fn` and runs it once. After an error, what was recorded until then has run, as it would eagerly.
 ---@param fn any
----@param others tycho.compile.Variant[] Given up if memory is short.
+---@param is_watched boolean Whether to make guards.
+---@param others tycho.compile.Variant[] Those that are given up are removed: all of them, if memory is short.
+---@param donors tycho.compile.Variant[] Those among them whose kernels it may take over.
 ---@param ... any
 ---@return tycho.compile.Variant
----@return any ... The function's results.
-function Variant.record(fn, others, ...)
-  local self, tensors = setmetatable({ notes = { effects = {}, guards = {} }, generators = {} }, Variant), {}
-  self.arguments = outline.of(pack(...), has_metatable, tensors)
-  self.flat_arguments = {}
-  for i = 1, select("#", ...) do
-    local form = outline.of(select(i, ...), has_metatable, {})
+---@return tycho.compile.Variant? donor
+---@return { n: integer, [integer]: any } results
+function Variant.record(fn, is_watched, others, donors, ...)
+  local self = setmetatable({ notes = { effects = {}, guards = {} }, generators = {} }, Variant)
+  local arguments, tensors = pack(...), {}
+  self.arguments, self.flat_arguments = outline.of(arguments, has_metatable, tensors), {}
+  for i, key in ipairs(self.arguments.keys) do
+    local form = self.arguments.parts[i]
     self.flat_arguments = not form.keys and self.flat_arguments or nil
     if self.flat_arguments then
-      self.flat_arguments[i] = form
+      self.flat_arguments[key] = form
     end
   end
-  self.reach = Reach.new(fn, self.arguments, tensors)
   for generator in pairs(recording.generators) do
     self.generators[#self.generators + 1] = generator
   end
-  local ok, message = trace(self, fn, tensors)
-  if not ok then
-    pcall(run_first, self, tensors, others)
-    return conclude(self, false, message)
+  local originals, ok, results, returned = trace(self, fn, is_watched, arguments, tensors)
+  local ran, outcome = pcall(run_first, self, originals, ok and returned or {}, others, ok and donors or {})
+  if not (ok and ran) then
+    self:drop()
+    error(ok and outcome or results, 0)
   end
-  return conclude(self, pcall(run_first, self, tensors, others))
+  self.results = self.guards and self.results
+  return self, outcome, results
 end
 
----@param ... tycho.Tensor
----@return any ...
-function Variant:results_of(...)
-  if self.returns_tensors then
-    return ...
-  end
-  local results = outline.fill(self.results, { ... }, 0)
-  return unpack(results, 1, results.n)
-end
+-- ---- Replaying ----
 
 local function failed_guard(self)
   local guards = self.notes.guards
@@ -181,19 +227,23 @@ local function failed_guard(self)
   end
 end
 
-local function fits_flat(forms, i, value, ...)
-  local form = forms[i]
-  if not form then
-    return true
-  elseif form.is_tensor then
-    return is_tensor(value) and fits_flat(forms, i + 1, ...)
-  end
-  return same(form.value, value) and fits_flat(forms, i + 1, ...)
+local NIL = {}
+
+local function fits_flat(forms, objects, i, value, ...)
+  return i > forms.n.value
+    or outline.fits(forms[i] or NIL, value, objects) and fits_flat(forms, objects, i + 1, ...)
 end
 
 local function tensors_in(self, ...)
-  local tensors = {}
-  return outline.fits(self.arguments, pack(...), tensors) and tensors
+  local found = {}
+  return outline.fits(self.arguments, pack(...), self.guards and self.guards.objects or NIL, found) and found
+end
+
+---Whether the Lua values that it depends on are as they were. It may have been dropped.
+---@param ... any
+---@return boolean
+function Variant:fits_lua(...)
+  return self.guards ~= nil and tensors_in(self, ...) and self.guards:hold() and not failed_guard(self)
 end
 
 ---Whether the recording holds for these arguments. Unless they are flat, their tensors come second.
@@ -201,16 +251,24 @@ end
 ---@return boolean
 ---@return tycho.Tensor[]?
 function Variant:fits(...)
-  local flat = self.flat_arguments
-  if self.rebound then
+  local flat, guards = self.flat_arguments, self.guards
+  if not guards then
     return false
   elseif flat then
-    local fits = select("#", ...) == #flat and fits_flat(flat, 1, ...) and core.fits(self.core, ...)
-    return fits and self.reach:is_unchanged() and not failed_guard(self)
+    local fits = select("#", ...) == flat.n.value and fits_flat(flat, guards.objects, 1, ...)
+    return fits and core.fits(self.core, ...) and guards:hold() and not failed_guard(self)
   end
   local tensors = tensors_in(self, ...)
   local fits = tensors and core.fits(self.core, unpack(tensors))
-  return fits and self.reach:is_unchanged() and not failed_guard(self), tensors or nil
+  return fits and guards:hold() and not failed_guard(self), tensors or nil
+end
+
+local function results_of(self, ...)
+  if self.returns_tensors then
+    return ...
+  end
+  local results = outline.fill(self.results, { ... }, 0)
+  return unpack(results, 1, results.n)
 end
 
 ---Replays. Call it straight after `fits`, with the arguments or the tensors that `fits` gave.
@@ -221,7 +279,7 @@ function Variant:run(...)
   for i = 1, #effects do
     recording.outside(effects[i])
   end
-  return self:results_of(core.call(self.core, ...))
+  return results_of(self, core.call(self.core, ...))
 end
 
 local function argument_change(self, ...)
@@ -230,35 +288,45 @@ local function argument_change(self, ...)
     before[key] = self.arguments.parts[i]
   end
   for i = 1, math.max(select("#", ...), before.n.value) do
-    local form, value = before[i] or {}, (select(i, ...))
-    if not outline.fits(form, value, {}) then
+    local form, value = before[i] or NIL, (select(i, ...))
+    if not outline.fits(form, value, self.guards and self.guards.objects or NIL, {}) then
+      if form.is_tensor and is_tensor(value) then
+        return ("argument %d is, or was, a tensor that the function also finds elsewhere"):format(i)
+      elseif form.keys and type(value) == "table" then
+        return ("the table in argument %d changed"):format(i)
+      end
       local was = form.is_tensor and "a tensor" or form.keys and "a table" or check.describe(form.value)
-      local is_other_table = form.keys and type(value) == "table"
-      return is_other_table and ("the table in argument %d changed"):format(i)
-        or ("argument %d changed from %s to %s"):format(i, was, check.describe(value))
+      return ("argument %d changed from %s to %s"):format(i, was, check.describe(value))
     end
   end
-  return "the number of arguments changed"
+  return "the arguments changed"
 end
 
----Why the recording does not hold for these arguments.
+---Why the recording does not hold for these arguments, if that is known.
 ---@param ... any
----@return string
+---@return string?
 function Variant:misfit(...)
   local tensors, guard = tensors_in(self, ...), failed_guard(self)
-  if self.rebound then
-    return "inside the function, " .. self.rebound
+  if self.cause then
+    return self.cause
   elseif not tensors then
     return argument_change(self, ...)
   end
   return core.misfit(self.core, unpack(tensors))
-    or self.reach:change()
-    or (guard and guard.name or "something") .. " changed"
+    or self.guards and self.guards:change()
+    or guard and guard.name .. " changed"
 end
 
+---Whether it holds memory that a tensor has since given up.
 ---@return boolean
 function Variant:is_stale()
-  return self.rebound ~= nil or core.is_stale(self.core)
+  return core.is_stale(self.core)
+end
+
+---A rough figure for the seconds that its kernels leave to spare, against eager calls.
+---@return number
+function Variant:gain()
+  return core.gain(self.core)
 end
 
 ---@return string

@@ -34,7 +34,6 @@ local ty = require("tycho")
 ---@field private current? tycho.data.Epoch
 ---@overload fun(set: tycho.data.Dataset, options?: tycho.data.LoaderOptions): tycho.data.Loader
 local Loader = class()
-recording.self_guarded[Loader] = true
 
 local STATE_VERSION = 1
 local MAX_WORKERS = 256

@@ -3,9 +3,9 @@
 ---Plain values go as they are. Each table, function and tensor becomes a numbered node, and `{ number }` stands
 ---for it, so that cycles and sharing survive. The bytecode in a payload comes from this process, never from a file.
 local buffer = require("string.buffer")
+local bytecode = require("tycho.support.bytecode")
 local check = require("tycho.check")
 local ffi = require("ffi")
-local globals_read_by = require("tycho.data.globals")
 local native = require("tycho.native")
 local ty = require("tycho")
 
@@ -99,7 +99,7 @@ function Packer:function_node(fn, trail)
     node.upvalues[i] = { cell = cell, value = self:refer(value, trail, " -> variable '%s'", name) }
   end
   local environment = getfenv(fn)
-  for name in pairs(globals_read_by(fn)) do
+  for name in pairs(bytecode.names(fn).globals) do
     if not standard[name] then
       local defined, value = pcall(function()
         return environment[name]

@@ -24,7 +24,6 @@ local ty = require("tycho")
 ---@field private mode "min"|"max"
 ---@overload fun(folder: string, objects: table<string, any>, options?: { keep?: integer, mode?: "min"|"max" }): self
 local Checkpoints = class()
-require("tycho.recording").self_guarded[Checkpoints] = true
 
 local VERSION = 1
 

@@ -21,7 +21,6 @@ local HEADER = "step,time,name,value\n"
 ---@field private closed? boolean
 local Metrics = {}
 Metrics.__index = Metrics
-require("tycho.recording").self_guarded[Metrics] = true
 
 ---@param value number
 ---@return string

@@ -26,7 +26,6 @@ local timer = require("tycho.monitor.timer")
 ---@field private closed boolean
 local Progress = {}
 Progress.__index = Progress
-require("tycho.recording").self_guarded[Progress] = true
 
 local BAR_WIDTH = 20
 

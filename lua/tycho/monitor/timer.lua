@@ -12,7 +12,6 @@ local native = require("tycho.native")
 ---@field private started? number
 local Timer = {}
 Timer.__index = Timer
-require("tycho.recording").self_guarded[Timer] = true
 
 ---@return number
 local function synchronized_now()

@@ -26,7 +26,6 @@ local ty = require("tycho")
 ---@field _ table What it was built into.
 ---@field [string] any
 local Tokenizer = {}
-require("tycho.recording").self_guarded[Tokenizer] = true
 
 local function special_tokens_map(self)
   local map = {}

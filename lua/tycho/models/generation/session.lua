@@ -26,9 +26,6 @@ end
 local Session = {}
 Session.__index = Session
 
--- No step that a user compiles depends on it, though it can be reached from the model.
-require("tycho.recording").self_guarded[Session] = true
-
 ---@return tycho.models.Session
 function Session.new()
   return setmetatable({}, Session)

@@ -1,0 +1,154 @@
+/* Where the tape meets the edge of a compiled function. A replay makes no tape, so a gradient that would
+ * cross that edge, or that an alias would hide, is an error. */
+#include "autograd/views.h"
+#include "compile/parts.h"
+
+/* ---- Arguments ---- */
+
+static void refuse_leaving(ty_node *node, ty_tensor *const *grad, const bool *needs, ty_tensor **d)
+{
+    (void)node, (void)grad, (void)needs, (void)d;
+    ty_note_failure(TY_ERR_COMPILE, "backward cannot go on past a compiled function's argument; compute that "
+                                    "argument inside the function, or pass it with :detach()");
+}
+
+static const ty_node_type argument_node = {refuse_leaving};
+
+bool ty_is_view_of_leaf(const ty_tensor *argument)
+{
+    return ty_requires_grad(argument) && ty_is_leaf(ty_root_of(argument));
+}
+
+void ty_link_proxy(ty_tensor *proxy, ty_tensor *argument)
+{
+    if (!ty_requires_grad(argument) || !ty_connect(&argument_node, "ty.compile", argument, proxy, 0))
+        return;
+    if (ty_is_view_of_leaf(argument)) { /* the proxy must refuse the same writes */
+        ty_tensor *leaf = ty_from_view(&proxy->view);
+        if (!ty_failure() && !ty_set_requires_grad(leaf, true))
+            proxy->history->base = ty_retain(leaf);
+    }
+}
+
+static bool has_hooks(const ty_node *node)
+{
+    for (int i = 0; i < node->output_count; i++)
+        if (node->output[i].hooks)
+            return true;
+    return false;
+}
+
+void ty_note_node(ty_recorder *recorder, const ty_node *node)
+{
+    ty_recording *r = (ty_recording *)recorder;
+    if (!node->type || node->sequence > r->first_sequence)
+        return;
+    r->uses_older_history = true;
+    /* A view's node is the same for as long as its base's is. Any other can be used up or spoiled. */
+    r->is_single_use |= node->type == &argument_node || node->saved_count > 0 || has_hooks(node);
+}
+
+/* ---- Aliases: a proxy has a storage and a history of its own, though the argument may share both ---- */
+
+static bool has_new_history(const ty_recording *r, const ty_tensor *x)
+{
+    return ty_sequence_of(ty_root_of(x)) > r->first_sequence;
+}
+
+static bool overlaps(const ty_input *input, const ty_view *view)
+{
+    int64_t size = (int64_t)ty_dtype_size(view->dtype), start = view->offset * size;
+    return view->storage == input->source && start < input->start + (int64_t)input->buffer->storage->bytes &&
+           input->start < start + ty_span(view) * size;
+}
+
+void ty_note_write(ty_recording *r, const ty_storage *storage)
+{
+    const ty_storage *source = storage;
+    for (int i = 0; i < r->inputs.count; i++)
+        if (r->inputs.at[i].buffer->storage == storage)
+            source = r->inputs.at[i].source;
+    /* Backward must see that a value it saved was overwritten, under whichever name. */
+    for (int i = 0; i < r->inputs.count; i++)
+        if (r->inputs.at[i].source == source) {
+            r->writes_arguments = true;
+            ty_storage_written(r->inputs.at[i].source);
+            ty_storage_written(r->inputs.at[i].buffer->storage);
+        }
+}
+
+static bool misses_history(const ty_recording *r, const ty_tensor *x)
+{
+    int number = ty_proxy_number(r, ty_root_of(x));
+    int own = number < 0 ? -1 : r->arguments.at[number].input;
+    for (int i = 0; i < r->arguments.count; i++) {
+        const ty_argument *other = &r->arguments.at[i];
+        if (other->input >= 0 && other->tensor != ty_root_of(x) && has_new_history(r, other->tensor) &&
+            (other->input == own || overlaps(&r->inputs.at[other->input], &x->view)))
+            return true;
+    }
+    for (int i = 0; own >= 0 && i < r->guards.count; i++)
+        if (overlaps(&r->inputs.at[own], &r->guards.at[i].view) && has_new_history(r, r->guards.at[i].tensor))
+            return true;
+    return false;
+}
+
+void ty_refuse_hidden_history(const ty_recording *r, const ty_tensor *x)
+{
+    if (r->writes_arguments && misses_history(r, x))
+        ty_note_failure(
+            TY_ERR_COMPILE,
+            "an argument of the compiled function overlaps another tensor, and one of them was "
+            "given values that need a gradient; pass a :clone() of it, or write them with :detach()");
+}
+
+/* ---- Barriers: without them, a gradient from outside would silently stop short ---- */
+
+static void refuse_entering(ty_node *node, ty_tensor *const *grad, const bool *needs, ty_tensor **d)
+{
+    (void)node, (void)grad, (void)needs, (void)d;
+    ty_note_failure(TY_ERR_COMPILE,
+                    "a gradient cannot flow back into a compiled function; compile the whole step, with its "
+                    "backward call, and :detach() what it returns or carries from call to call");
+}
+
+static const ty_node_type barrier_node = {refuse_entering};
+
+void ty_make_anchor(ty_recording *r)
+{
+    bool is_needed = false;
+    for (int i = 0; i < r->guards.count; i++)
+        is_needed |= r->guards.at[i].gains_history = has_new_history(r, r->guards.at[i].tensor);
+    for (int i = 0; i < r->arguments.count; i++)
+        is_needed |= r->arguments.at[i].gains_history;
+    for (int i = 0; i < r->results.count; i++)
+        is_needed |= r->results.at[i].requires_grad;
+    ty_node *node = is_needed ? ty_new_node(&barrier_node, "ty.compile", r->guards.count, 1, 0, 0) : NULL;
+    ty_tensor *anchor = node ? ty_empty(ty_cpu(), TY_FLOAT32, NULL, 0) : NULL;
+    if (!anchor || ty_failure())
+        return;
+    for (int i = 0; i < r->guards.count; i++)
+        ty_connect_input(node, i, r->guards.at[i].tensor);
+    ty_connect_output(node, 0, anchor);
+    r->anchor = ty_retain(anchor);
+}
+
+void ty_bar_backward(const ty_recording *r, ty_tensor *x, ty_tensor *const *arguments)
+{
+    ty_node *node = ty_new_node(&barrier_node, "ty.compile", r->arguments.count + 1, 1, 0, 0);
+    if (!node)
+        return;
+    for (int i = 0; i <= r->arguments.count; i++)
+        ty_connect_input(node, i, i < r->arguments.count ? arguments[i] : r->anchor);
+    ty_connect_output(node, 0, x);
+}
+
+void ty_bar_written(const ty_recording *r, ty_tensor *const *arguments)
+{
+    for (int i = 0; i < r->guards.count; i++)
+        if (r->guards.at[i].gains_history)
+            ty_bar_backward(r, ty_root_of(r->guards.at[i].tensor), arguments);
+    for (int i = 0; i < r->arguments.count; i++)
+        if (r->arguments.at[i].gains_history)
+            ty_bar_backward(r, ty_root_of(arguments[i]), arguments);
+}

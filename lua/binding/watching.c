@@ -1,0 +1,144 @@
+/* Runs a function that is being recorded, and tells tycho/compile/watcher.lua what its Lua gets hold of.
+ *
+ * Lua code can only read a value that is in one of its registers, and inside a hook the stack holds just
+ * those. So a hook on every instruction sees all that the function reads, and a little more. */
+#include "backend/task.h"
+#include "state.h"
+
+#include <string.h>
+
+#define REMEMBERED 1024 /* values, so that one is not reported at every instruction */
+#define WIPED_SLOTS 4000
+
+typedef struct {
+    /* Holds the watcher, and runs its methods. What they left on the function's own stack would look like
+     * something that it had read. */
+    lua_State *aside;
+    const void *function; /* the Lua function that ran last */
+    bool is_users, has_run, is_over;
+    const void *reported[2][REMEMBERED]; /* by Tycho's functions, and by the user's */
+} watch;
+
+static _Thread_local watch *current;
+
+/* Calls a method of the watcher with the `count` values on top of L, and `is_users`. An error ends the watch.
+ */
+static bool report(lua_State *L, watch *w, const char *method, int count)
+{
+    lua_getfield(w->aside, 1, method);
+    lua_pushvalue(w->aside, 1);
+    lua_xmove(L, w->aside, count);
+    lua_pushboolean(w->aside, w->is_users);
+    w->is_over = lua_pcall(w->aside, count + 2, 1, 0) != 0;
+    bool answer = lua_toboolean(w->aside, -1);
+    lua_settop(w->aside, w->is_over ? 2 : 1);
+    return answer;
+}
+
+static void forget_reported(watch *w)
+{
+    memset((void *)w->reported, 0, sizeof w->reported);
+}
+
+static const void *identity_of(lua_State *L, int index)
+{
+    switch (lua_type(L, index)) {
+    case LUA_TSTRING: return lua_tostring(L, index);
+    case LUA_TNIL:
+    case LUA_TBOOLEAN:
+    case LUA_TNUMBER:
+    case LUA_TLIGHTUSERDATA:
+    case LUA_TFUNCTION: /* matters only once it is called */ return NULL;
+    default: return lua_topointer(L, index);
+    }
+}
+
+static void before_instruction(lua_State *L, watch *w, lua_Debug *frame)
+{
+    lua_getinfo(L, "f", frame);
+    if (lua_topointer(L, -1) == w->function) {
+        lua_pop(L, 1);
+    } else {
+        w->function = lua_topointer(L, -1);
+        w->is_users = report(L, w, "enter", 1);
+        w->has_run = true;
+    }
+    for (int i = 1, top = lua_gettop(L); i <= top && !w->is_over; i++) {
+        const void *value = identity_of(L, i);
+        const void **slot = &w->reported[w->is_users][((uintptr_t)value >> 4) % REMEMBERED];
+        if (!value || *slot == value)
+            continue;
+        lua_pushvalue(L, i);
+        if (report(L, w, "touch", 1))
+            forget_reported(w); /* one that meant nothing may now be known to the watcher */
+        *slot = value;
+    }
+}
+
+static void before_call(lua_State *L, watch *w, lua_Debug *frame)
+{
+    int top = lua_gettop(L);
+    lua_getinfo(L, "f", frame);
+    if (!lua_iscfunction(L, -1)) {
+        lua_pop(L, 1);
+        return;
+    }
+    bool reads_tables = report(L, w, "call_c", 1);
+    for (int i = 1; reads_tables && i <= top && !w->is_over; i++)
+        if (lua_istable(L, i)) {
+            lua_pushvalue(L, i);
+            report(L, w, "read_whole", 1);
+        }
+}
+
+static void hook(lua_State *L, lua_Debug *frame)
+{
+    watch *w = current;
+    /* What runs outside the recording runs again on each call, and needs no guard. */
+    if (!w || w->is_over || !ty_this_thread()->recorder)
+        return;
+    if (frame->event == LUA_HOOKCALL)
+        before_call(L, w, frame);
+    else
+        before_instruction(L, w, frame);
+}
+
+static void wipe_stack(lua_State *L)
+{
+    int top = lua_gettop(L);
+    if (lua_checkstack(L, WIPED_SLOTS))
+        lua_settop(L, top + WIPED_SLOTS);
+    lua_settop(L, top);
+}
+
+/* Returns what pcall does; nothing can yield across it. The watcher may be nil. Otherwise its field `verdict`
+ * becomes true if the watch was whole, or else the error that ended it. Compiled traces must be off. */
+int tyl_call_watched(lua_State *L)
+{
+    if (lua_isnil(L, 1)) {
+        lua_pushboolean(L, lua_pcall(L, lua_gettop(L) - 2, LUA_MULTRET, 0) == 0);
+        lua_replace(L, 1);
+        return lua_gettop(L);
+    }
+    watch w = {.aside = lua_newthread(L)}, *outer = current;
+    lua_insert(L, 1);
+    lua_pushvalue(L, 2);
+    lua_xmove(L, w.aside, 1);
+    lua_Hook earlier = lua_gethook(L);
+    int mask = lua_gethookmask(L), count = lua_gethookcount(L);
+    wipe_stack(L);
+    current = &w;
+    lua_sethook(L, hook, LUA_MASKCALL | LUA_MASKCOUNT, 1);
+    bool ok = lua_pcall(L, lua_gettop(L) - 3, LUA_MULTRET, 0) == 0;
+    bool is_ours = lua_gethook(L) == hook; /* a debugger or Ctrl-C may have set another */
+    if (is_ours)
+        lua_sethook(L, earlier, mask, count);
+    current = outer;
+    if (!w.is_over)
+        lua_pushboolean(w.aside, is_ours && w.has_run);
+    lua_setfield(w.aside, 1, "verdict");
+    luaL_checkstack(L, 1, "too many results");
+    lua_pushboolean(L, ok);
+    lua_replace(L, 2);
+    return lua_gettop(L) - 1;
+}

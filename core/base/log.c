@@ -1,14 +1,18 @@
 #include "base/log.h"
 
 #include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
 #include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
+#include <unistd.h>
 
 #define CORE_CHANNEL "tycho"
+#define APPEND_FLAGS (O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC)
 
 const char *const ty_log_level_names[] = {"debug", "info", "warning", "error", "off", NULL};
 
@@ -18,7 +22,8 @@ typedef struct log_channel {
     bool has_threshold, has_stderr, has_file;
     ty_log_level threshold;
     bool to_stderr;
-    FILE *file;
+    char *path; /* absolute. It is opened for each line, so that no channel holds a descriptor */
+    bool is_failing;
 } log_channel;
 
 static log_channel defaults = {.name = "", .to_stderr = true};
@@ -72,28 +77,51 @@ bool ty_log_enabled(const char *channel, ty_log_level level)
     return enabled;
 }
 
-static void write_dated(FILE *file, const char *channel, ty_log_level level, const char *message)
+/* Returns a value of errno, or 0. A line that fits only in part is taken back. */
+static int append_line(const char *path, const char *channel, ty_log_level level, const char *message)
 {
-    char date[32];
+    char date[32], *line = NULL;
     struct tm parts;
     time_t now = time(NULL);
     strftime(date, sizeof date, "%Y-%m-%dT%H:%M:%SZ", gmtime_r(&now, &parts));
-    fprintf(file, "%s %s %s: %s\n", date, channel, ty_log_level_names[level], message);
-    fflush(file);
+    int length = asprintf(&line, "%s %s %s: %s\n", date, channel, ty_log_level_names[level], message);
+    if (length < 0)
+        return ENOMEM;
+    int descriptor = open(path, APPEND_FLAGS, 0666);
+    int error = descriptor < 0 ? errno : ty_append_whole(descriptor, line, (size_t)length);
+    if (descriptor >= 0 && close(descriptor) && !error)
+        error = errno;
+    free(line);
+    return error;
 }
 
 void ty_log_write(const char *channel, ty_log_level level, const char *message)
 {
     pthread_mutex_lock(&lock);
     if (level >= threshold_of(channel)) {
-        const log_channel *own = find(channel);
-        FILE *file = (own->has_file ? own : &defaults)->file;
-        if ((own->has_stderr ? own : &defaults)->to_stderr)
+        log_channel *own = find(channel), *filed = own->has_file ? own : &defaults;
+        int error = filed->path ? append_line(filed->path, channel, level, message) : 0;
+        if (error && !filed->is_failing)
+            fprintf(stderr, "tycho error: cannot write the log file %s: %s; its lines come here meanwhile\n",
+                    filed->path, strerror(error));
+        filed->is_failing = error;
+        if (error || (own->has_stderr ? own : &defaults)->to_stderr)
             fprintf(stderr, "%s %s: %s\n", channel, ty_log_level_names[level], message);
-        if (file)
-            write_dated(file, channel, level, message);
     }
     pthread_mutex_unlock(&lock);
+}
+
+int ty_append_whole(int descriptor, const void *bytes, size_t length)
+{
+    int error = 0;
+    size_t done = 0;
+    while (done < length && !error) {
+        ssize_t count = write(descriptor, (const char *)bytes + done, length - done);
+        done += (size_t)TY_MAX(count, 0);
+        error = count < 0 && errno != EINTR ? errno : 0;
+    }
+    off_t end = error && done ? lseek(descriptor, 0, SEEK_CUR) : -1;
+    return end >= 0 && ftruncate(descriptor, end - (off_t)done) ? errno : error;
 }
 
 void ty_log(ty_log_level level, const char *format, ...)
@@ -130,23 +158,33 @@ ty_status ty_log_set_stderr(const char *channel, bool wanted)
     return TY_OK;
 }
 
+/* Makes the file, and gives a path to it that outlasts a change of folder. NULL on failure. */
+static char *prepare_file(const char *path)
+{
+    char folder[PATH_MAX] = "", *absolute = NULL;
+    int descriptor = open(path, APPEND_FLAGS, 0666);
+    if (descriptor < 0 || close(descriptor) || (*path != '/' && !getcwd(folder, sizeof folder)) ||
+        asprintf(&absolute, "%s%s%s", folder, *folder ? "/" : "", path) < 0) {
+        ty_note_failure(TY_ERR_FILE, "cannot open the log file %s: %s", path, strerror(errno));
+        return NULL;
+    }
+    return absolute;
+}
+
 ty_status ty_log_set_file(const char *channel, const char *path)
 {
-    log_channel *own = begin_change(channel);
-    if (!own)
-        return TY_ERR_MEMORY;
-    ty_status status = TY_OK;
-    FILE *file = path ? fopen(path, "ae") : NULL;
-    if (path && !file) {
-        status = ty_fail(TY_ERR_FILE, "cannot open the log file %s: %s", path, strerror(errno));
-    } else {
-        if (own->file)
-            fclose(own->file);
-        own->has_file = true;
-        own->file = file;
+    char *absolute = path ? prepare_file(path) : NULL;
+    log_channel *own = absolute || !path ? begin_change(channel) : NULL;
+    if (!own) {
+        free(absolute);
+        return ty_failure();
     }
+    free(own->path);
+    own->has_file = true;
+    own->path = absolute;
+    own->is_failing = false;
     pthread_mutex_unlock(&lock);
-    return status;
+    return TY_OK;
 }
 
 double ty_now(void)

@@ -19,8 +19,11 @@ void ty_log_write(const char *channel, ty_log_level level, const char *message);
  * file, and the threshold in TYCHO_LOG; without one, warning for the core and info for other channels. */
 ty_status ty_log_set_threshold(const char *channel, ty_log_level level);
 ty_status ty_log_set_stderr(const char *channel, bool wanted);
-/* Appends to `path`, or to no file if it is NULL. */
+/* Appends to `path`, or to no file if it is NULL. Lines that cannot be written go to standard error. */
 ty_status ty_log_set_file(const char *channel, const char *path);
+
+/* Appends all of the bytes to a file or, on a full disk, none. Returns a value of errno, or 0. */
+int ty_append_whole(int descriptor, const void *bytes, size_t length);
 
 /* Seconds on a monotonic clock. */
 double ty_now(void);

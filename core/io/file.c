@@ -1,5 +1,6 @@
 #include "io/file.h"
 
+#include "base/log.h"
 #include "io/deflate.h"
 
 #include <errno.h>
@@ -260,18 +261,9 @@ ty_tensor *ty_read_file(const char *path, int64_t limit)
 
 ty_status ty_file_append(const ty_file *file, const void *bytes, size_t length)
 {
-    int descriptor = -1, error = 0;
+    int descriptor = -1;
     TY_TRY(begin_use(file, &descriptor));
-    size_t done = 0;
-    while (done < length && !error) {
-        ssize_t count = write(descriptor, (const char *)bytes + done, length - done);
-        done += (size_t)TY_MAX(count, 0);
-        error = count < 0 && errno != EINTR ? errno : 0;
-    }
-    off_t end = error && done ? lseek(descriptor, 0, SEEK_CUR) : -1;
-    if (end >= 0 && ftruncate(descriptor, end - (off_t)done))
-        error = errno;
-    return end_use(file, descriptor, error);
+    return end_use(file, descriptor, ty_append_whole(descriptor, bytes, length));
 }
 
 ty_status ty_file_sync(const ty_file *file)

@@ -72,11 +72,13 @@ static bool replace_target(ty_new_file *file)
     if (!file->temporary[0]) {
         char unnamed[64];
         (void)snprintf(unnamed, sizeof unnamed, "/proc/self/fd/%d", fileno(file->stream));
-        name_temporary(file);
-        if (linkat(AT_FDCWD, unnamed, AT_FDCWD, file->temporary, AT_SYMLINK_FOLLOW))
-            return false;
+        if (linkat(AT_FDCWD, unnamed, AT_FDCWD, file->target, AT_SYMLINK_FOLLOW)) { /* as a file is there */
+            name_temporary(file);
+            if (linkat(AT_FDCWD, unnamed, AT_FDCWD, file->temporary, AT_SYMLINK_FOLLOW))
+                return false;
+        }
     }
-    if (rename(file->temporary, file->target))
+    if (file->temporary[0] && rename(file->temporary, file->target))
         return false;
     file->temporary[0] = '\0';
     int folder = open_folder_of(file->target, O_RDONLY);

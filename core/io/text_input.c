@@ -89,7 +89,7 @@ ty_status ty_text_input_read(ty_text_input *input, char *to, size_t room, size_t
     iconv(input->converter, is_at_end ? NULL : &from, &left, &next, &room);
     input->offset += from - piece;
     *length = (size_t)(next - to);
-    if (memchr(to, 0, *length))
+    if (!input->may_have_zeros && memchr(to, 0, *length))
         return ty_fail(TY_ERR_FILE,
                        "%s: it has zero bytes: it is not a text file, or needs the option `encoding`",
                        input->path);
@@ -129,6 +129,7 @@ ty_tensor *ty_read_text(const char *path, const char *encoding)
     enum { LEAST_ROOM = 16 };
     ty_text_input input;
     ty_text_input_open(&input, path, encoding);
+    input.may_have_zeros = encoding;
     int64_t capacity = 0, size = 0;
     ty_tensor *text = NULL;
     for (size_t length = 1; length && !ty_failure(); size += (int64_t)length) {

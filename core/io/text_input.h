@@ -13,6 +13,7 @@ typedef struct {
     ty_file_facts facts;
     int64_t offset; /* in the file's own bytes */
     iconv_t converter;
+    bool may_have_zeros;
 } ty_text_input;
 
 /* Without an `encoding`, which is one of iconv's names, it is what a byte-order mark declares, or else UTF-8.
@@ -23,7 +24,7 @@ ty_status ty_text_input_read(ty_text_input *input, char *to, size_t room, size_t
 ty_status ty_text_input_rewind(ty_text_input *input);
 void ty_text_input_close(ty_text_input *input);
 
-/* All of such a file, as a byte tensor. */
+/* All of such a file, as a byte tensor. With an `encoding` it may have zero bytes. */
 ty_tensor *ty_read_text(const char *path, const char *encoding);
 
 /* How many of the bytes, from the first, are whole and valid UTF-8 characters. */

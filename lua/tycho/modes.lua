@@ -1,5 +1,6 @@
 ---Modes that last for one call of a function and belong to the calling coroutine.
 local check = require("tycho.check")
+local class = require("tycho.support.class")
 local native = require("tycho.native")
 
 local ty = {}
@@ -110,6 +111,8 @@ local function hand_out(value, scope, seen)
       hand_out(key, scope, seen)
       hand_out(item, scope, seen)
     end
+  elseif class.fields(value) then
+    hand_out(class.fields(value), scope, seen)
   end
 end
 

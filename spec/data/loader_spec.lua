@@ -122,6 +122,116 @@ describe("data.Loader", function()
     assert.near(3000, drawn:eq(3):sum():item(), 140) -- five deviations
   end)
 
+  it("saved on an epoch's last batch, still ends that epoch", function()
+    local function wrapped(next_batch)
+      return function()
+        local x = next_batch()
+        return x
+      end
+    end
+    for _, options in ipairs({ { batch_size = 2 }, { batch_size = 2, drop_last = true } }) do
+      local loader, inside, through = data.Loader(numbers(5), options), nil, nil
+      for _ in loader:iter() do
+        inside = loader:state_dict()
+      end
+      local after = loader:state_dict()
+      for _ in wrapped(loader:iter()) do
+        through = loader:state_dict()
+      end
+      for state, wanted in pairs({ [inside] = { 1, 0 }, [after] = { 2, #loader }, [through] = { 2, 0 } }) do
+        local resumed = data.Loader(numbers(5), options)
+        resumed:load_state_dict(state)
+        assert.same(wanted, { resumed.epoch, #epoch(resumed) })
+        assert.equal(#loader, #epoch(resumed))
+      end
+    end
+  end)
+
+  it("takes over the saved run's unseeded split, or refuses samples that were chosen otherwise", function()
+    local function start(seed, options)
+      ty.manual_seed(seed)
+      local train, valid = data.split(numbers(20), { 0.5, 0.5 }, options)
+      return data.Loader(train:map(ty.clone)), data.Loader(valid)
+    end
+    local train, valid = start(1)
+    local state, wanted = train:state_dict(), { epoch(train), epoch(valid) }
+    train, valid = start(2)
+    train:load_state_dict(state)
+    assert.same(wanted, { epoch(train), epoch(valid) })
+    train = start(3)
+    train.set:get(1)
+    local seed = select(2, pcall(train.load_state_dict, train, state)):match("{ seed = (%d+) }")
+    train = start(3, { seed = tonumber(seed) })
+    train:load_state_dict(state)
+    assert.same(wanted[1], epoch(train))
+    expect.error(function()
+      data.Loader(numbers(20):subset(ty.range(1, 10))):load_state_dict(state)
+    end, "another subset")
+  end)
+
+  it("and Tycho's data sets have a length, and refuse to be taken for lists", function()
+    local set = ty.scope(numbers, 10)
+    local loader = data.Loader(set, { batch_size = 4 })
+    assert.same({ 10, 3, 20, 10 }, { #set, #loader, #data.concat(set, set:map(print)), set:get(10):item() })
+    assert.equal(7, #data.WeightedRandomSampler({ 1, 2 }, 7))
+    assert.is_false(pcall(ipairs, loader))
+    expect.error(function()
+      return set[2]
+    end, "set:get(2)")
+  end)
+
+  it("keeps a field's dtype for the whole run, or says how to", function()
+    local values = { 0.5, 2, 3, 4, 5, 6 }
+    local set = set_of(6, function(i)
+      return values[i], i
+    end)
+    for workers = 0, 1 do
+      local loader, resumed = data.Loader(set, { workers = workers }), data.Loader(set)
+      for y, label in loader:iter() do
+        assert.same({ "float32", "int64" }, { y.dtype, label.dtype })
+        if label:item() == 2 then
+          resumed:load_state_dict(loader:state_dict())
+        end
+      end
+      assert.equal("float32", resumed:iter()().dtype)
+      expect.error(function()
+        epoch(data.Loader(data.subset(set, { 2, 1 }), { workers = workers }))
+      end, "sample[1] has fractions", "ty.tensor(number)")
+    end
+  end)
+
+  local folder = shell.folder()
+
+  it("gives workers the program's modules as they are now", function()
+    shell.write(
+      folder .. "/settings.lua",
+      [[local ffi, offset, M = require("ffi"), 0, { scale = 1, gone = 1, nested = { shift = 0 } }
+      local cell = ffi.new("double[1]", 1000)
+      function M.set_offset(value) offset = value end
+      function M.apply(i) return i * M.scale + offset + M.nested.shift + (M.gone or 0) + cell[0] end
+      return M]]
+    )
+    shell.write(folder .. "/late.lua", "return { value = 0 }")
+    shell.write(
+      folder .. "/old.lua",
+      "module(..., package.seeall) value = 0 function read() return value end"
+    )
+    local script = ([[
+      package.path = %q .. "/?.lua;" .. package.path
+      local data, settings, old = require("tycho").data, require("settings"), require("old")
+      settings.scale, settings.gone, settings.nested.shift, require("late").value, old.value = 5, nil, 20, 7, 8
+      settings.set_offset(300)
+      package.loaded.made, GLOBAL = { value = 6 }, 9
+      local set = { size = function() return 1 end }
+      function set.get(_, i)
+        return { settings.apply(i), require("late").value, old.read(), _G["GLO" .. "BAL"], require("made").value }
+      end
+      for _, x in ipairs(data.Loader(set, { workers = 1 }):iter()()) do io.write(x:item(), " ") end]]):format(
+      folder
+    )
+    assert.equal("1325 7 8 9 6 ", (shell.lua(script)))
+  end)
+
   it("goes on from its state, with another batch size too", function()
     local loader = data.Loader(numbers(10), { batch_size = 3, shuffle = true })
     epoch(loader)

@@ -15,6 +15,15 @@ describe("ty.dist without MPI", function()
     )
   end)
 
+  it("does not believe itself alone under torchrun's variables", function()
+    local script = " luajit -e 'print(require(\"tycho\").dist.size())'"
+    assert.matches(
+      "one of 4 processes of torchrun.*mpirun %-n 4",
+      (shell.run("RANK=1 WORLD_SIZE=4" .. script))
+    )
+    assert.equal("1\n", (shell.run("RANK=0 WORLD_SIZE=1 LOCAL_WORLD_SIZE=1" .. script)))
+  end)
+
   it("says what to install if there is one", function()
     local output = shell.run(missing .. "PMI_SIZE=2 luajit -e 'require(\"tycho\").dist.init()'")
     assert.matches("cannot load the MPI plug%-in.*libopenmpi%-dev", output)

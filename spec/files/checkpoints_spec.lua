@@ -29,15 +29,61 @@ describe("ty.Checkpoints", function()
     end)
   end)
 
-  it("goes on from a checkpoint of version 1", function()
-    local objects, step = saved.run()
-    local progress = ty.Checkpoints(folder, objects):restore("spec/files/saved/checkpoint-1.safetensors")
-    assert.same({ step = 2 }, progress)
-    local got = { step(), step(), objects.model.weight:item(), objects.optimizer.lr }
-    objects, step = saved.run()
-    step()
-    step()
-    expect.close({ step(), step(), objects.model.weight:item(), objects.optimizer.lr }, got)
+  for version = 1, 2 do
+    it("goes on from a checkpoint of version " .. version, function()
+      local objects, step = saved.run()
+      local path = ("spec/files/saved/checkpoint-%d.safetensors"):format(version)
+      assert.same({ step = 2 }, (ty.Checkpoints(folder, objects):restore(path)))
+      local got = { step(), step(), objects.model.weight:item(), objects.optimizer.lr }
+      objects, step = saved.run()
+      step()
+      step()
+      expect.close({ step(), step(), objects.model.weight:item(), objects.optimizer.lr }, got)
+    end)
+  end
+
+  it("refuses a checkpoint with any byte damaged, and restores nothing of it", function()
+    local model = ty.nn.Linear(2, 1)
+    local checkpoints = ty.Checkpoints(folder, { model = model })
+    local path = checkpoints:save({ step = 1 })
+    local whole = shell.read(path)
+    model.weight.data:zero_()
+    for at = 1, #whole do
+      shell.write(
+        path,
+        whole:sub(1, at - 1) .. string.char(bit.bxor(whole:byte(at), 2 ^ (at % 8))) .. whole:sub(at + 1)
+      )
+      expect.error(function()
+        checkpoints:restore()
+      end, path)
+    end
+    assert.same({ { 0, 0 } }, model.weight:totable())
+  end)
+
+  it("removes what a kill left behind", function()
+    local checkpoints = ty.Checkpoints(folder, {}, { keep = 1 })
+    local first = checkpoints:save()
+    local content = shell.read(first)
+    checkpoints:save()
+    shell.write(first, content)
+    shell.write(folder .. "/checkpoint-000003.safetensors.77-0.partial", "")
+    checkpoints = ty.Checkpoints(folder, {}, { keep = 1 })
+    checkpoints:restore()
+    checkpoints:save()
+    assert.equal("3 ", listing())
+  end)
+
+  it("puts an unseeded split back, with no loader among its objects", function()
+    local function start(seed)
+      ty.manual_seed(seed)
+      local _, valid = ty.data.split(ty.data.TensorDataset(ty.range(1, 1000)), { 999, 1 })
+      return valid, ty.Checkpoints(folder, {})
+    end
+    local valid, checkpoints = start(1)
+    checkpoints:save()
+    local resumed, again = start(2)
+    again:restore()
+    assert.equal(valid:get(1):item(), resumed:get(1):item())
   end)
 
   it("keeps the last few and the best, also across runs", function()

@@ -26,6 +26,25 @@ describe("ty.logging", function()
     assert.matches("^%d%d%d%d%-%d%d%-%d%dT[%d:]+Z both info: one\n%S+ quiet debug: two\n$", shell.read(path))
   end)
 
+  it("sends lines that the file cannot take to standard error, and says why once", function()
+    local output = run([[
+      local log = logging.channel("quiet", { file = "/dev/full", stderr = false })
+      log:info("one"); log:info("two")]])
+    assert.matches(
+      "^tycho error: [^\n]*/dev/full: No space[^\n]*\nquiet info: one\nquiet info: two\n$",
+      output
+    )
+  end)
+
+  it("holds no descriptor for a channel", function()
+    local script =
+      "for i = 1, 100 do require('tycho').logging.channel('c' .. i, { file = %q, stderr = false }):info('x') end"
+    assert.equal(
+      "",
+      (shell.run("ulimit -n 32; luajit -e " .. shell.quote(script:format(folder .. "/many.log"))))
+    )
+  end)
+
   it("carries the core's messages", function()
     local path = folder .. "/core.log"
     local output = run(([[

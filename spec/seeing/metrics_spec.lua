@@ -66,4 +66,43 @@ run = EventAccumulator(folder).Reload()
     assert.same({ { 0, 2.5 }, { 2 ^ 40, -math.huge } }, loss)
     assert.equal(0.5, other)
   end)
+
+  torch.it("has a resumed run replace the steps that it repeats, name by name", function()
+    if not torch.eval("import importlib.util; importlib.util.find_spec('tensorboard') is not None") then
+      return pending("TensorBoard is not installed")
+    end
+    local folder = base .. "/resumed"
+    for run, steps in ipairs({ { 1, 6 }, { 4, 7 }, { 7, 8 } }) do
+      local metrics = ty.metrics(folder)
+      metrics:log(run, { epoch = run })
+      for step = steps[1], steps[2] do
+        metrics:log(step, { loss = run, rate = run })
+      end
+      metrics:close()
+    end
+    local loss, rate, epoch = torch.eval(
+      [[
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+run = EventAccumulator(folder).Reload()
+tuple([e.tensor_proto.float_val[0] for e in run.Tensors(name)] for name in ("loss", "rate", "epoch"))]],
+      { folder = folder }
+    )
+    assert.same({ { 1, 1, 1, 2, 2, 2, 3, 3 }, loss, { 1, 2, 3 } }, { loss, rate, epoch })
+  end)
+
+  it(
+    "says so when the disk is full, leaves no part of a line, and holds no descriptor once dropped",
+    function()
+      local script = ([[
+      local ty = require("tycho")
+      collectgarbage("stop")
+      for i = 1, 100 do ty.metrics(%q .. i):log(1, { a = 1 }) end
+      local metrics = ty.metrics(%q, { tensorboard = false })
+      print(pcall(metrics.log, metrics, 1, { [("x"):rep(1e4)] = 1 }))
+      metrics:log(2, { a = 1 })]]):format(base .. "/dropped", base .. "/full")
+      local printed = shell.run("trap '' XFSZ; ulimit -f 8; ulimit -n 64; luajit -e " .. shell.quote(script))
+      assert.matches("^false.*cannot write .*full/metrics.csv", printed)
+      assert.equal("step,time,name,value\n2,a,1\n", csv_without_times(base .. "/full"))
+    end
+  )
 end)

@@ -1,4 +1,5 @@
 ---Making one batch from a data set's `get`: the same code on the main thread and in workers.
+local check = require("tycho.check")
 local collate = require("tycho.data.collate")
 local native = require("tycho.native")
 local pack = require("tycho.support.pack")
@@ -13,9 +14,11 @@ local batch = {}
 ---@field epoch integer
 ---@field collate? function
 ---@field device? string
+---@field dtypes table<string, string> What each field of numbers has become in earlier batches.
 
 ---@class tycho.data.Batch The results of `collate`.
 ---@field n integer
+---@field dtypes? table<string, string> What its fields of numbers became.
 
 local function sample_from(position, ok, ...)
   if not ok then
@@ -48,7 +51,10 @@ local function make(plan, first, count)
     samples[i] = sample_from(position, pcall(plan.set.get, plan.set, position))
   end
   sampling.seed(plan.seed, plan.epoch, -first)
-  return batch_from(positions, pcall(plan.collate or collate.default_collate, samples))
+  local results, dtypes = collate.run(plan.collate or collate.default_collate, samples, plan.dtypes)
+  local made = batch_from(positions, unpack(results, 1, results.n))
+  made.dtypes = dtypes
+  return made
 end
 
 ---The batch of the `count` places from `first`.
@@ -58,6 +64,26 @@ end
 ---@return tycho.data.Batch
 function batch.make(plan, first, count)
   return sampling.apart(make, plan, first, count)
+end
+
+---Notes a batch's dtypes in the plan. False if it must be made again: a worker gave int64 where float32 is due.
+---@param plan tycho.data.Plan
+---@param made tycho.data.Batch
+---@return boolean
+function batch.note_dtypes(plan, made)
+  local fits = true
+  for field, dtype in pairs(made.dtypes) do
+    if plan.dtypes[field] == "int64" and dtype ~= "int64" then
+      check.fail(
+        "data.Loader: %s has fractions, but its earlier batches were whole numbers and so int64; "
+          .. "have `get` return ty.tensor(number), which is always float32",
+        field
+      )
+    end
+    plan.dtypes[field] = plan.dtypes[field] or dtype
+    fits = fits and plan.dtypes[field] == dtype
+  end
+  return fits
 end
 
 return batch

@@ -1,6 +1,7 @@
 ---Joining samples into a batch.
 local check = require("tycho.check")
 local ffi = require("ffi")
+local pack = require("tycho.support.pack")
 local structure = require("tycho.files.structure")
 local ty = require("tycho")
 
@@ -41,13 +42,22 @@ local function stack(items, field)
   return ty.stack(pixels):permute(1, 4, 2, 3)
 end
 
-local function join_numbers(items)
+---While a loader's batch is made: the dtypes that its fields of numbers have had, and those they get now.
+---@type { earlier: table<string, string>, chosen: table<string, string>, calls: integer }?
+local loading
+
+local function join_numbers(items, field)
+  local key = loading and (loading.calls > 1 and ("%s in call %d"):format(field, loading.calls) or field)
+  local dtype = loading and loading.earlier[key] or "int64"
   for _, value in ipairs(items) do
     if type(value) == "number" and not (value % 1 == 0 and math.abs(value) <= 2 ^ 53) then
-      return ty.tensor(items)
+      dtype = "float32"
     end
   end
-  return ty.tensor(items, { dtype = "int64" })
+  if loading then
+    loading.chosen[key] = dtype
+  end
+  return ty.tensor(items, { dtype = dtype })
 end
 
 local function join(items, count, field, join_tensors)
@@ -60,7 +70,7 @@ local function join(items, count, field, join_tensors)
   if kind == "tensor" then
     return join_tensors(items, field)
   elseif kind == "number" then
-    return join_numbers(items)
+    return join_numbers(items, field)
   elseif kind == "boolean" then
     return ty.tensor(items)
   elseif kind ~= "table" then
@@ -84,11 +94,29 @@ end
 
 local function join_samples(samples, join_tensors)
   check.that(type(samples) == "table", "collate: the samples", "a list", samples)
+  if loading then
+    loading.calls = loading.calls + 1
+  end
   local batch = join(samples, #samples, "sample", join_tensors)
   if type(samples[1]) == "table" and getmetatable(samples[1]) == collate.Several then
     return unpack(batch, 1, table.maxn(batch))
   end
   return batch
+end
+
+---Runs a loader's `collate`. A field of numbers that was float32 `earlier` stays so, even where all are whole.
+---@param fn function
+---@param samples any[]
+---@param earlier table<string, string>
+---@return table results Those of `pcall`, packed.
+---@return table<string, string> dtypes
+---@nodoc
+function collate.run(fn, samples, earlier)
+  local outer, own = loading, { earlier = earlier, chosen = {}, calls = 0 }
+  loading = own
+  local results = pack(pcall(fn, samples))
+  loading = outer
+  return results, own.chosen
 end
 
 ---Marks a list as the several results of one `get`.

@@ -1,6 +1,8 @@
 local check = require("tycho.check")
 local class = require("tycho.support.class")
+local job = require("tycho.support.job")
 local native = require("tycho.native")
+local random_splits = require("tycho.support.random_splits")
 local sampling = require("tycho.data.sampling")
 local ty = require("tycho")
 
@@ -9,7 +11,11 @@ local ty = require("tycho")
 ---@class tycho.data.Dataset
 ---@field size fun(self: tycho.data.Dataset): integer
 ---@field get fun(self: tycho.data.Dataset, i: integer): ...
-local Dataset = class()
+---@operator len: integer
+local Dataset = class(function(_, key)
+  return type(key) == "number" and check.fail("a data set's sample is set:get(%s), not set[%s]", key, key)
+    or nil
+end)
 
 ---Checks that `set` is a data set, and returns its size.
 ---@param owner string
@@ -17,7 +23,7 @@ local Dataset = class()
 ---@return integer
 ---@nodoc
 function Dataset.measure(owner, set)
-  local is_set = type(set) == "table" and set.size and set.get
+  local is_set = (type(set) == "table" or class.fields(set)) and set.size and set.get
   check.that(is_set, owner .. ": the data set", "a table with the methods size() and get(i)", set)
   local size = set:size()
   check.natural(owner .. ": the data set's size()", size)
@@ -51,8 +57,8 @@ end
 
 local Subset = class(Dataset)
 
-function Subset:init(base, positions)
-  self.base, self.positions = base, positions
+function Subset:init(base, positions, split)
+  self.base, self.positions, self.split_from = base, positions, split or {}
 end
 
 function Subset:size()
@@ -61,6 +67,7 @@ end
 
 function Subset:get(i)
   self:check_position(i)
+  self.split_from.was_read = true
   return self.base:get(self.positions[i]:item())
 end
 
@@ -119,9 +126,24 @@ end
 function Dataset.resolve(set, positions)
   while getmetatable(set) == Subset do
     ---@cast set any
+    set.split_from.was_read = true
     set, positions = set.base, native.upload_rows(set.positions, positions, 1, #positions)
   end
   return set, positions
+end
+
+---A checksum of the positions of every subset that `set` is made of.
+---@param set any
+---@param so_far? integer
+---@return integer
+---@nodoc
+function Dataset.selection(set, so_far)
+  local own = getmetatable(set)
+  so_far = own == Subset and native.crc32(set.positions, so_far) or so_far or 0
+  for _, part in ipairs(own == Joined and set.sets or (own == Subset or own == Mapped) and { set.base } or {}) do
+    so_far = Dataset.selection(part, so_far)
+  end
+  return so_far
 end
 
 ---The samples `fn(set:get(i))`, each made when it is asked for.
@@ -181,9 +203,17 @@ local function part_sizes(lengths, size)
   return sizes
 end
 
+local function shuffle(size, seed)
+  return sampling.apart(function()
+    sampling.seed(seed, 0, 0)
+    return ty.randperm(size)
+  end)
+end
+
 local split_options = check.signature("data.split", "* shuffle? seed?", { shuffle = true })
 
----Splits a set at random, or in order with `shuffle = false`, into parts that share no sample.
+---Splits a set at random, or in order with `shuffle = false`, into parts that share no sample. Without a seed,
+---all ranks take rank 0's split, and a restored run that of the saved one.
 ---
 ---    local train, valid = data.split(set, { 0.9, 0.1 }, { seed = 1 })
 ---@param set tycho.data.Dataset
@@ -195,14 +225,15 @@ function Dataset.split(set, lengths, options)
   check.type("data.split: lengths", lengths, "table")
   check.list("data.split: lengths", lengths)
   local sizes, parts, first = part_sizes(lengths, size), {}, 1
-  local order = not args.shuffle and ty.arange(1, size + 1)
-    or sampling.apart(function(seed)
-      check.natural("data.split: seed", seed)
-      sampling.seed(seed, 0, 0)
-      return ty.randperm(size)
-    end, args.seed or sampling.new_seed())
+  check.natural("data.split: seed", args.seed or 0)
+  local seed = args.shuffle and (args.seed or job.all_gather(sampling.new_seed())[1])
+  local split = { order = seed and shuffle(size, seed) or ty.arange(1, size + 1), shuffle = shuffle }
+  if seed then
+    random_splits.add(split, seed, args.seed ~= nil)
+  end
   for i, count in ipairs(sizes) do
-    parts[i] = count > 0 and Subset(set, order:narrow(1, first, count)) or Dataset.subset(set, {})
+    parts[i] = count > 0 and Subset(set, split.order:narrow(1, first, count), split)
+      or Dataset.subset(set, {})
     first = first + count
   end
   return unpack(parts)

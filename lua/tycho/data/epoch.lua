@@ -6,9 +6,10 @@ local ty = require("tycho")
 ---One pass of a loader over its samples.
 ---@class tycho.data.Epoch
 ---@field position integer How many places are behind, on all ranks together.
+---@field total integer
+---@field is_over? boolean Whether its loop has ended.
 ---@field private loader tycho.data.Loader
 ---@field private plan tycho.data.Plan
----@field private total integer
 ---@field private step integer
 ---@field private feed? tycho.data.Feed
 ---@field private asked integer

@@ -37,7 +37,9 @@ local function on_this_thread(plan)
     return native.start_upload(x, plan.device)
   end
   local function take(first, count)
-    return map_tensors(batch.make(plan, first, count), upload)
+    local made = batch.make(plan, first, count)
+    batch.note_dtypes(plan, made)
+    return map_tensors(made, upload)
   end
   return { ask = nothing, take = take, stop = nothing }
 end
@@ -66,8 +68,11 @@ local function on_lua_workers(plan, count)
   local workers =
     native.start_lua_workers(count, package.path .. "\0" .. package.cpath .. "\0" .. bytes, tensors)
   return on_workers(plan, workers, function(first, size)
-    return ("%d %d"):format(first, size)
-  end, serializer.unpack)
+    return require("string.buffer").encode({ first = first, count = size, dtypes = plan.dtypes })
+  end, function(made_bytes, made_tensors, first, size)
+    local made = serializer.unpack(made_bytes, made_tensors)
+    return batch.note_dtypes(plan, made) and made or on_this_thread(plan).take(first, size)
+  end)
 end
 
 local function on_image_workers(plan, count, recipe)

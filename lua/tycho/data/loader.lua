@@ -3,6 +3,7 @@ local Epoch = require("tycho.data.epoch")
 local check = require("tycho.check")
 local class = require("tycho.support.class")
 local job = require("tycho.support.job")
+local random_splits = require("tycho.support.random_splits")
 local recording = require("tycho.recording")
 local sampling = require("tycho.data.sampling")
 local ty = require("tycho")
@@ -32,10 +33,14 @@ local ty = require("tycho")
 ---@field epoch integer The epoch in progress or, before `iter`, the one to come. Counts from 1.
 ---@field private start integer Where in its epoch the first `iter` starts.
 ---@field private current? tycho.data.Epoch
+---@field private is_drained_by_hand? boolean Whether a loop other than `for` has run to an epoch's end.
+---@field private splits tycho.SplitRecord[]
+---@field private dtypes table<string, string> What each field of numbers has become.
+---@operator len: integer
 ---@overload fun(set: tycho.data.Dataset, options?: tycho.data.LoaderOptions): tycho.data.Loader
 local Loader = class()
 
-local STATE_VERSION = 1
+local STATE_VERSION = 2 -- 1 had no splits, selection or dtypes
 local MAX_WORKERS = 256
 
 local function refuse_while_recording()
@@ -72,7 +77,7 @@ local function check_options(options)
   end
   local sampler = options.sampler
   if sampler then
-    local fits = type(sampler) == "table" and sampler.size and sampler.positions
+    local fits = (type(sampler) == "table" or class.fields(sampler)) and sampler.size and sampler.positions
     check.that(fits, "data.Loader: sampler", "a table with the methods size() and positions(epoch)", sampler)
     check.that(not options.shuffle, "data.Loader: shuffle", "false when a sampler sets the order", true)
   end
@@ -97,6 +102,7 @@ function Loader:init(set, ...)
     self[name] = value
   end
   self.set, self.epoch, self.start = set, 1, 0
+  self.splits, self.dtypes = random_splits.so_far(), {}
 end
 
 ---@private
@@ -129,6 +135,17 @@ function Loader:order()
   return self.shuffle and ty.randperm(size) or ty.arange(1, size + 1)
 end
 
+---Whether a `for` statement called the iterator that calls this, directly or through a few others.
+local function is_called_by_for()
+  for level = 2, 6 do
+    local frame = debug.getinfo(level, "n")
+    if not frame or frame.name == "(for generator)" then
+      return frame ~= nil
+    end
+  end
+  return false
+end
+
 ---Starts an epoch or, after `load_state_dict`, goes on with one.
 ---@return fun(): ...
 function Loader:iter(...)
@@ -141,7 +158,7 @@ function Loader:iter(...)
   end
   local set, order = Dataset.resolve(self.set, sampling.apart(self.order, self))
   local plan = { set = set, order = order, seed = self.seed, epoch = self.epoch }
-  plan.collate, plan.device = self.collate, self.device
+  plan.collate, plan.device, plan.dtypes = self.collate, self.device, self.dtypes
   local epoch = Epoch(self, plan, self.start)
   if epoch:span(self.start) then
     epoch:fill()
@@ -150,6 +167,11 @@ function Loader:iter(...)
   return function()
     refuse_while_recording()
     local batch = epoch:next()
+    if not batch then
+      epoch.is_over, self.is_drained_by_hand = true, self.is_drained_by_hand or not is_called_by_for()
+    elseif not epoch:span(epoch.position) then -- the last: will its caller come back to find the end?
+      epoch.is_over = not (self.is_drained_by_hand or is_called_by_for())
+    end
     if batch then
       return unpack(batch, 1, batch.n)
     end
@@ -174,16 +196,21 @@ function Loader:close(...)
   end
 end
 
----The place after the last batch handed out; after an epoch's last, the start of the next.
+---The place after the last batch handed out. A loop's epoch is over only once it has found no further batch, so
+---a run that is saved on the last one still does what follows the loop.
 ---@return table
 function Loader:state_dict(...)
   check.no_more("state_dict", ...)
   local state = { version = STATE_VERSION, seed = self.seed, epoch = self.epoch, position = self.start }
-  state.samples = self:sample_count()
-  if self.current and self.current:span(self.current.position) then
-    state.position = self.current.position
-  elseif self.current then
+  state.samples, state.selection = self:sample_count(), Dataset.selection(self.set)
+  state.splits, state.dtypes = random_splits.state(self.splits), {}
+  for field, dtype in pairs(self.dtypes) do
+    state.dtypes[field] = dtype
+  end
+  if self.current and self.current.is_over then
     state.epoch, state.position = self.epoch + 1, 0
+  elseif self.current then
+    state.position = self.current:span(self.current.position) and self.current.position or self.current.total
   end
   return state
 end
@@ -194,19 +221,35 @@ function Loader:load_state_dict(state)
   local name = "data.Loader:load_state_dict: "
   check.type(name .. "the state", state, "table")
   check.that(
-    state.version == STATE_VERSION,
+    state.version == 1 or state.version == STATE_VERSION,
     name .. "the state's version",
-    tostring(STATE_VERSION),
+    "1 or 2",
     state.version
   )
   for _, field in ipairs({ "seed", "epoch", "position", "samples" }) do
     check.natural(name .. field, state[field])
   end
-  if state.position > 0 and state.samples ~= self:sample_count() then
+  local dtypes = {}
+  check.type(name .. "dtypes", state.dtypes or {}, "table")
+  for field, dtype in pairs(state.dtypes or {}) do
+    check.one_of(name .. "each dtype", dtype, { "int64", "float32" })
+    dtypes[field] = dtype
+  end
+  local is_as_long = state.samples == self:sample_count()
+  if state.position > 0 and not is_as_long then
     check.fail("%sthe state is from an epoch of %d samples, not %d", name, state.samples, self:sample_count())
+  end
+  random_splits.restore(self.splits, state.splits or {})
+  local selection = Dataset.selection(self.set)
+  if is_as_long and selection > 0 and (state.selection or 0) ~= 0 and state.selection ~= selection then
+    check.fail(
+      "%sthe state is from another subset of the samples; choose them with the same seed as then",
+      name
+    )
   end
   self:close()
   self.seed, self.epoch, self.start, self.current = state.seed, state.epoch, state.position, nil
+  self.dtypes = dtypes
 end
 
 return Loader

@@ -2,9 +2,13 @@
 ---
 ---Plain values go as they are. Each table, function and tensor becomes a numbered node, and `{ number }` stands
 ---for it, so that cycles and sharing survive. The bytecode in a payload comes from this process, never from a file.
+---
+---A program's own module is loaded in the other state, and then given the fields that it has here. What it holds
+---that cannot be copied, such as FFI data, is looked up at the same place in the other state's module.
 local buffer = require("string.buffer")
 local bytecode = require("tycho.support.bytecode")
 local check = require("tycho.check")
+local class = require("tycho.support.class")
 local ffi = require("ffi")
 local native = require("tycho.native")
 local ty = require("tycho")
@@ -22,17 +26,24 @@ end
 
 local function is_native(value)
   local kind = type(value)
-  return kind == "userdata" and not check.is_tensor(value)
+  return kind == "userdata" and not check.is_tensor(value) and not class.fields(value)
     or kind == "function" and debug.getinfo(value, "S").what == "C"
+end
+
+---Whether a module is the same in every state: Tycho's or LuaJIT's.
+local function is_fixed(name)
+  local root = name:match("^[^.]*")
+  return root == "tycho" or standard[root] and root ~= "_G"
 end
 
 ---Users' modules may change their fields, so only those that cannot be copied go by name.
 local function name_fields(names, name, module)
-  local is_fixed = name:find("^tycho%f[.%z]") or (standard[name] and name ~= "package")
+  local has_fixed_fields = is_fixed(name) and name ~= "package"
   for key, field in next, module do
     local has_identity = type(field) == "table" or type(field) == "function" or type(field) == "userdata"
     if has_identity and not names[field] and type(key) == "string" then
-      local goes_by_name = name == "_G" and standard[key] or name ~= "_G" and (is_fixed or is_native(field))
+      local goes_by_name = name == "_G" and standard[key]
+        or name ~= "_G" and (has_fixed_fields or is_native(field))
       names[field] = goes_by_name and not check.is_tensor(field) and { name, key } or nil
     end
   end
@@ -61,89 +72,149 @@ end
 local Packer = {}
 Packer.__index = Packer
 
+local steps = {
+  field = ".%s",
+  item = "[%s]",
+  upvalue = " -> variable '%s'",
+  global = " -> global '%s'",
+  metatable = " (metatable)",
+  key = " (a key)",
+  fields = "",
+  module = " -> module '%s'",
+}
+
 local function spell(trail)
-  return trail.parent and spell(trail.parent) .. trail.step:format(tostring(trail.key)) or trail.key
+  return trail.parent and spell(trail.parent) .. steps[trail.step]:format(tostring(trail.key)) or trail.key
+end
+
+---The way to a value from the nearest module that holds it, or nil.
+local function path_from_module(trail)
+  local path = not trail.module and trail.parent and path_from_module(trail.parent)
+  if path then
+    local key = trail.index or trail.key
+    path[#path + 1] = { step = trail.step, key = (type(key) == "string" or type(key) == "number") and key }
+  end
+  return path or trail.module and { module = trail.module } or nil
 end
 
 ---What stands for `value`, which is reached from `parent` by `step` with `key`.
-function Packer:refer(value, parent, step, key)
+function Packer:refer(value, parent, step, key, index)
   local kind = type(value)
-  if kind == "nil" or kind == "boolean" or kind == "number" or kind == "string" then
+  if kind == "nil" or kind == "boolean" or kind == "number" then
+    return value
+  elseif kind == "string" then
+    self.strings[value] = true
     return value
   elseif ffi.istype("int64_t", value) or ffi.istype("uint64_t", value) then
     return value
   elseif not self.references[value] then
-    self.queue[#self.queue + 1] = { value = value, parent = parent, step = step, key = key }
+    self.queue[#self.queue + 1] = { value = value, parent = parent, step = step, key = key, index = index }
     self.references[value] = { #self.queue }
   end
   return self.references[value]
 end
 
 function Packer:table_node(value, trail)
-  local node =
-    { keys = {}, items = {}, metatable = self:refer(debug.getmetatable(value), trail, " (%s)", "metatable") }
+  local node = { keys = {}, items = {} }
+  node.metatable = trail.module ~= "_G" and self:refer(debug.getmetatable(value), trail, "metatable") or nil
   local tree = package.loaded["tycho.nn.tree"] -- which alone knows that a table is a module
-  node.module_fields = tree and self:refer(tree.fields[value], trail, " (%s)", "fields")
+  node.module_fields = tree and self:refer(tree.fields[value], trail, "fields")
   for key, item in next, value do
-    node.keys[#node.keys + 1] = self:refer(key, trail, " (%s)", "a key")
-    node.items[#node.keys] = self:refer(item, trail, type(key) == "string" and ".%s" or "[%s]", key)
+    if not (trail.module == "_G" and standard[key]) then
+      node.keys[#node.keys + 1] = self:refer(key, trail, "key")
+      node.items[#node.keys] = self:refer(item, trail, type(key) == "string" and "field" or "item", key)
+    end
   end
   return node
 end
 
 function Packer:function_node(fn, trail)
-  local node = { code = string.dump(fn), upvalues = {}, globals = {} }
+  local node, used = { code = string.dump(fn), upvalues = {}, globals = {} }, bytecode.names(fn)
   for i = 1, debug.getinfo(fn, "u").nups do
     local name, value = debug.getupvalue(fn, i)
     local cell = tostring(debug.upvalueid(fn, i))
-    node.upvalues[i] = { cell = cell, value = self:refer(value, trail, " -> variable '%s'", name) }
+    node.upvalues[i] = { cell = cell, value = self:refer(value, trail, "upvalue", name, i) }
+    self.uses_require = self.uses_require or rawequal(value, require)
+  end
+  self.uses_require = self.uses_require or used.globals.require or used.globals.package
+  for text in pairs(used.strings) do
+    self.strings[text] = true
   end
   local environment = getfenv(fn)
-  for name in pairs(bytecode.names(fn).globals) do
-    if not standard[name] then
+  local is_in_module = environment ~= _G and self:own_module(environment) -- as `module(...)` makes
+  node.environment = is_in_module and self:refer(environment, trail, "module", is_in_module) or nil
+  for name in pairs(used.globals) do
+    if name == "_G" or not standard[name] and not (is_in_module and rawget(environment, name) ~= nil) then
       local defined, value = pcall(function()
         return environment[name]
       end)
       if defined then
-        node.globals[name] = self:refer(value, trail, " -> global '%s'", name)
+        node.globals[name] = self:refer(value, trail, "global", name)
       end
     end
   end
   return node
 end
 
+---The name of a module whose present fields must go along.
+function Packer:own_module(value)
+  local name = self.copies_modules and self.names[value]
+  return name and #name == 1 and not is_fixed(name[1]) and not is_native(value) and name[1] or nil
+end
+
 function Packer:node(trail)
   local value = trail.value
-  if check.is_tensor(value) then
+  trail.module = self:own_module(value)
+  if check.is_tensor(value) and not native.is_freed(value) then
     self.tensors[#self.tensors + 1] = value
     local is_member = ty.is_parameter(value) or ty.is_buffer(value)
     return { tensor = #self.tensors, role = is_member and native.role(value) or nil }
-  elseif self.names[value] then
+  elseif self.names[value] and not trail.module then
     return { name = self.names[value] }
-  elseif type(value) == "table" then
-    return self:table_node(value, trail)
-  elseif type(value) == "function" and not is_native(value) then
-    return self:function_node(value, trail)
+  elseif class.fields(value) then
+    return { object = self:refer(class.fields(value), trail, "fields") }
+  elseif type(value) == "table" or type(value) == "function" and not is_native(value) then
+    local node = (type(value) == "table" and self.table_node or self.function_node)(self, value, trail)
+    node.module = trail.module
+    return node
+  elseif path_from_module(trail) then
+    return { path = path_from_module(trail) }
   end
   local kinds = { thread = "a coroutine", cdata = "FFI data", ["function"] = "a C function of no module" }
   check.fail(
     "data.Loader: %s is %s, which cannot go to another thread; make it inside the function, or use workers = 0",
     spell(trail),
-    kinds[type(value)] or io.type(value) and "an open file" or "a userdata"
+    kinds[type(value)]
+      or check.is_tensor(value) and "a freed tensor"
+      or io.type(value) and "an open file"
+      or "a userdata"
   )
+end
+
+---Adds the modules that a function may `require` as it runs: those whose name, or folder, is a string in reach.
+function Packer:add_required_modules()
+  for name, module in pairs(self.uses_require and package.loaded or {}) do
+    if self:own_module(module) and (self.strings[name] or self.strings[name:match("^.*%.") or name]) then
+      self:refer(module, self.queue[1], "module", name)
+    end
+  end
 end
 
 ---@param value table
 ---@param name string What to call the value in messages.
----@param names? table From `name_modules`, which takes longer than packing a small batch does.
+---@param names? table From `name_modules`, which takes longer than packing a small batch does. With it, modules go
+---by name alone.
 ---@return string, tycho.Tensor[]
 function serializer.pack(value, name, names)
-  names = names or serializer.name_modules()
-  local packer = setmetatable({ names = names, references = {}, queue = {}, tensors = {} }, Packer)
+  local packer = setmetatable({ references = {}, queue = {}, tensors = {}, strings = {} }, Packer)
+  packer.names, packer.copies_modules = names or serializer.name_modules(), not names
   local nodes = {}
   packer:refer(value, nil, nil, name)
   while packer.queue[#nodes + 1] do
     nodes[#nodes + 1] = packer:node(packer.queue[#nodes + 1])
+    if #nodes == #packer.queue then
+      packer:add_required_modules()
+    end
   end
   return buffer.encode(nodes), packer.tensors
 end
@@ -159,9 +230,49 @@ local function find_by_name(name)
   return value
 end
 
+---A module that has no file, as the program put it in `package.loaded` or `preload`, starts empty.
+local function load_module(name)
+  local ok, module = pcall(require, name)
+  if not ok and not tostring(module):find(("module '%s' not found"):format(name), 1, true) then
+    error(module, 0)
+  end
+  return ok and module or {}
+end
+
+---Nil where the module, freshly loaded, has nothing yet.
+local function find_by_path(path)
+  local value = load_module(path.module)
+  for _, hop in ipairs(path) do
+    if hop.step == "metatable" then
+      value = debug.getmetatable(value)
+    elseif hop.step == "fields" then
+      value = class.fields(value)
+    elseif type(value) == "function" and hop.step == "upvalue" then
+      value = select(2, debug.getupvalue(value, hop.key))
+    else
+      local holder = type(value) == "function" and getfenv(value) or value
+      value = type(holder) == "table" and hop.key and rawget(holder, hop.key) or nil
+    end
+  end
+  return value
+end
+
 ---Other workers hold the same tensor, so a role goes on a view of it.
 local function with_role(x, role)
   return role == "parameter" and ty.parameter(x, false) or role == "buffer" and ty.buffer(x) or x
+end
+
+local function create(node, tensors)
+  if node.path then
+    return find_by_path(node.path)
+  end
+  local loaded = node.module and load_module(node.module)
+  return node.tensor and with_role(tensors[node.tensor], node.role)
+    or node.name and find_by_name(node.name)
+    or node.code and assert(loadstring(node.code))
+    or node.object and newproxy(true)
+    or type(loaded) == "table" and loaded
+    or {}
 end
 
 local function fill_function(fn, node, resolve, cells)
@@ -177,6 +288,22 @@ local function fill_function(fn, node, resolve, cells)
   for name, value in pairs(node.globals) do
     rawset(_G, name, resolve(value))
   end
+  setfenv(fn, resolve(node.environment) or _G)
+end
+
+local function fill_table(t, node, resolve)
+  if node.module_fields then
+    require("tycho.nn.tree").fields[t] = resolve(node.module_fields)
+  end
+  for key in next, t ~= _G and t or {} do
+    rawset(t, key, nil)
+  end
+  for k, key in ipairs(node.keys) do
+    if not rawequal(resolve(key), nil) then
+      rawset(t, resolve(key), resolve(node.items[k]))
+    end
+  end
+  debug.setmetatable(t, resolve(node.metatable))
 end
 
 ---@param bytes string
@@ -185,25 +312,27 @@ end
 function serializer.unpack(bytes, tensors)
   local nodes, made, cells = buffer.decode(bytes), {}, {} ---@cast nodes table[]
   local function resolve(value)
-    return type(value) == "table" and made[value[1]] or value
+    if type(value) == "table" then
+      return made[value[1]]
+    end
+    return value
   end
   for i, node in ipairs(nodes) do
-    made[i] = node.tensor and with_role(tensors[node.tensor], node.role)
-      or node.name and find_by_name(node.name)
-      or node.code and assert(loadstring(node.code))
-      or {}
+    made[i] = create(node, tensors)
   end
   for i, node in ipairs(nodes) do
     if node.code then
       fill_function(made[i], node, resolve, cells)
     elseif node.keys then
-      if node.module_fields then
-        require("tycho.nn.tree").fields[made[i]] = resolve(node.module_fields)
-      end
-      for k, key in ipairs(node.keys) do
-        made[i][resolve(key)] = resolve(node.items[k])
-      end
-      debug.setmetatable(made[i], resolve(node.metatable))
+      fill_table(made[i], node, resolve)
+    end
+    if node.module then
+      package.loaded[node.module] = made[i]
+    end
+  end
+  for i, node in ipairs(nodes) do
+    if node.object then
+      class.bind(made[i], resolve(node.object))
     end
   end
   return made[1]

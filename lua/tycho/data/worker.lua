@@ -1,5 +1,6 @@
 ---The Lua side of a loader's thread; lua/binding/loading.c calls it.
 local batch = require("tycho.data.batch")
+local buffer = require("string.buffer")
 local serializer = require("tycho.data.serializer")
 
 ---@param setup string Two module paths, each ended by a zero byte, then the packed plan.
@@ -9,8 +10,9 @@ return function(setup, tensors)
   local plan = serializer.unpack(setup:sub(setup:match("^%Z*%z%Z*%z()")), tensors)
   local names
   return function(job)
-    local first, count = job:match("(%d+) (%d+)")
-    local values = batch.make(plan, tonumber(first) --[[@as integer]], tonumber(count) --[[@as integer]])
+    local asked = buffer.decode(job) --[[@as table]]
+    plan.dtypes = asked.dtypes
+    local values = batch.make(plan, asked.first, asked.count)
     names = names or serializer.name_modules()
     local bytes, made = serializer.pack(values, "batch", names)
     return bytes, made, plan.device

@@ -24,6 +24,21 @@ local function launched_size()
   return not (step and size == 1) and size or nil
 end
 
+---Launchers for PyTorch, such as torchrun, set these variables but do not connect their processes by MPI.
+local function refuse_other_launchers(connected)
+  local size = (os.getenv("RANK") or os.getenv("LOCAL_RANK")) and number_in("WORLD_SIZE")
+    or number_in("LOCAL_WORLD_SIZE")
+    or 1
+  if size > connected then
+    check.fail(
+      "ty.dist: this is one of %d processes of torchrun or its like, which cannot connect them for Tycho; start "
+        .. "them with `mpirun -n %d` or `srun --mpi=pmix`, or unset WORLD_SIZE and LOCAL_WORLD_SIZE to run alone",
+      size,
+      size
+    )
+  end
+end
+
 ---Gives every rank a list of all ranks' payloads, or fails on every rank unless all give the same `activity`.
 ---@param activity string One line.
 ---@param payload? string
@@ -98,6 +113,9 @@ function world.join()
     if is_first then -- and not a loader's worker
       share_cores()
     end
+  end
+  if not world.is_initialized then
+    refuse_other_launchers(world.size)
   end
   world.is_initialized = true
 end

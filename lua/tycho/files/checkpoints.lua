@@ -6,6 +6,8 @@ local job = require("tycho.support.job")
 local native = require("tycho.native")
 local output = require("tycho.files.output")
 local math_random = require("tycho.support.math_random")
+local random_splits = require("tycho.support.random_splits")
+local safetensors = require("tycho.files.safetensors")
 local structure = require("tycho.files.structure")
 local ty = require("tycho")
 
@@ -20,12 +22,13 @@ local ty = require("tycho")
 ---@field best? { number: integer, score: number } Of this run, and of the one that it was restored from.
 ---@field private own table<integer, true> The numbers of the same runs' checkpoints, which alone are ever removed.
 ---@field private objects table<string, any>
+---@field private splits tycho.SplitRecord[]
 ---@field private keep integer
 ---@field private mode "min"|"max"
 ---@overload fun(folder: string, objects: table<string, any>, options?: { keep?: integer, mode?: "min"|"max" }): self
 local Checkpoints = class()
 
-local VERSION = 1
+local VERSION = 2 -- 1 had no checksums, `dropped` or `splits`
 
 ---@return any
 local function method_of(object, module_name, generator_name)
@@ -56,7 +59,7 @@ function Checkpoints:init(folder, objects, ...)
   check.positive_integer("ty.Checkpoints: keep", options.keep)
   check.one_of("ty.Checkpoints: mode", options.mode, { "min", "max" })
   self.folder, self.objects, self.keep, self.mode = folder, objects, options.keep, options.mode
-  self.own = {}
+  self.own, self.splits = {}, random_splits.so_far()
 end
 
 ---@private
@@ -80,7 +83,7 @@ local function random_state()
 end
 
 local function is_whole(saved)
-  for _, part in ipairs({ "objects", "random", "progress", "kept" }) do
+  for _, part in ipairs({ "objects", "random", "progress", "kept", "dropped", "splits" }) do
     if type(saved[part]) ~= "table" then
       return false
     end
@@ -90,22 +93,36 @@ local function is_whole(saved)
   for number in pairs(saved.kept) do
     fits = fits and Source.is_count(number)
   end
+  for number in pairs(saved.dropped) do
+    fits = fits and Source.is_count(number)
+  end
   for _, state in pairs(saved.random) do
     fits = fits and type(state) == "string" and #state == #random_state()
   end
   return fits
 end
 
-local function read(path)
-  local saved = files.load(path)
+local function read_source(source)
+  local file = safetensors.recognises(source:check_content()) and safetensors.parse(source)
+  local saved = file and file:value() or files.read(source)
   if type(saved) ~= "table" or not saved.checkpoint_version then
-    check.fail("%s: not a checkpoint; read it with ty.load", path)
+    source:fail("not a checkpoint; read it with ty.load")
+  elseif saved.checkpoint_version == 1 then
+    saved.dropped, saved.splits = {}, {}
   elseif saved.checkpoint_version ~= VERSION then
-    local text = "%s: it has checkpoint version %s, and this Tycho reads %d; upgrade Tycho"
-    check.fail(text, path, check.describe(saved.checkpoint_version), VERSION)
-  elseif not is_whole(saved) then
-    check.fail("%s: damaged: a part of the checkpoint is missing or wrong", path)
+    local text = "it has checkpoint version %s, and this Tycho reads up to %d; upgrade Tycho"
+    source:fail(text, check.describe(saved.checkpoint_version), VERSION)
+  else
+    source:expect(file and file.has_checksums, "its checksums are missing")
   end
+  source:expect(is_whole(saved), "a part of the checkpoint is missing or wrong")
+  return saved
+end
+
+local function read(path)
+  local source = Source.on_disk(path)
+  local saved = source:attempt(read_source)
+  source:close()
   return saved
 end
 
@@ -131,9 +148,13 @@ function Checkpoints:write(saved, number)
   end
   output.make_folder(self.folder)
   files.save(path_of(self.folder, number), saved)
-  for earlier in pairs(self.own) do
-    if not saved.kept[earlier] then
-      os.remove(path_of(self.folder, earlier))
+  for earlier in pairs(saved.dropped) do
+    os.remove(path_of(self.folder, earlier))
+  end
+  for _, name in ipairs(native.list_folder(self.folder)) do -- what a kill leaves where files cannot be nameless
+    local of = tonumber(name:match("^checkpoint%-(%d+)%.safetensors%.%d+%-%d+%.partial$"))
+    if of and of <= number then
+      os.remove(self.folder .. "/" .. name)
     end
   end
 end
@@ -166,6 +187,11 @@ function Checkpoints:save(progress, score)
   end
   local saved = { checkpoint_version = VERSION, objects = {}, progress = progress or {}, best = best }
   saved.random, saved.kept = job.all_gather(random_state()), self:kept_with(number, best)
+  -- A run that goes on from here removes these again, in case a kill comes first.
+  saved.dropped, saved.splits = {}, random_splits.state(self.splits)
+  for earlier in pairs(self.own) do
+    saved.dropped[earlier] = not saved.kept[earlier] or nil
+  end
   local ok, reason = true, nil
   if job.rank() == 0 then
     ok, reason = pcall(self.write, self, saved, number)
@@ -195,6 +221,7 @@ function Checkpoints:restore(which)
       check.fail("%s: nothing was restored: it has no %s, only %s", path, check.describe(name), held)
     end
   end
+  random_splits.restore(self.splits, saved.splits)
   for _, name in ipairs(names) do
     local object = self.objects[name]
     local ok, reason = pcall(method_of(object, "load_state_dict", "set_state"), object, saved.objects[name])
@@ -212,6 +239,9 @@ function Checkpoints:restore(which)
   self.best = is_here and saved.best or nil
   for number in pairs(is_here and saved.kept or {}) do
     self.own[number] = true
+  end
+  for number in pairs(is_here and saved.dropped or {}) do
+    self.own[number] = native.describe_path(path_of(self.folder, number)) and true
   end
   return saved.progress, path
 end

@@ -61,21 +61,34 @@ local function record(time, fields)
   return length .. checksum(length) .. event .. checksum(event)
 end
 
----The record that starts a file.
+---The record that starts a file. In version 1 an event whose step is below the last one's replaces its own names'
+---values from there on. Version 2 could only drop those of all names, whose steps may count different things.
 ---@param time number
 ---@return string
 function events.header(time)
-  return record(time, field(3, DELIMITED, "brain.Event:2"))
+  return record(time, field(3, DELIMITED, "brain.Event:1"))
 end
 
 ---@param time number
 ---@param step integer
----@param name string
----@param value number
+---@param names string[]
+---@param values table<string, number>
 ---@return string
-function events.scalar(time, step, name, value)
-  local entry = field(1, DELIMITED, name) .. field(2, FIXED32, bytes_of("float[1]", value))
-  return record(time, field(2, VARINT, varint(step)) .. field(5, DELIMITED, field(1, DELIMITED, entry)))
+function events.scalars(time, step, names, values)
+  local entries = {}
+  for i, name in ipairs(names) do
+    local entry = field(1, DELIMITED, name) .. field(2, FIXED32, bytes_of("float[1]", values[name]))
+    entries[i] = field(1, DELIMITED, entry)
+  end
+  return record(time, field(2, VARINT, varint(step)) .. field(5, DELIMITED, table.concat(entries)))
+end
+
+---An empty event, after which the one at `step` replaces what an earlier run wrote for that step and later ones.
+---@param time number
+---@param step integer
+---@return string
+function events.rewind(time, step)
+  return events.scalars(time, step + 1, {}, {})
 end
 
 return events

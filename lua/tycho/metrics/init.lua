@@ -4,6 +4,7 @@
 ---    local metrics = ty.metrics("runs/first")
 ---    metrics:log(step, { loss = loss, ["test/accuracy"] = accuracy })
 ---    metrics:close()
+local Source = require("tycho.files.source")
 local check = require("tycho.check")
 local events = require("tycho.metrics.events")
 local job = require("tycho.support.job")
@@ -15,8 +16,9 @@ local HEADER = "step,time,name,value\n"
 
 ---@class tycho.Metrics
 ---@field folder string
----@field private csv? file*
----@field private events? file*
+---@field private csv? tycho.Tensor The handle of an open file.
+---@field private events? tycho.Tensor
+---@field private last_steps table<string, integer> By name.
 ---@field private epoch number What to add to the monotonic clock to get seconds since 1970.
 ---@field private closed? boolean
 local Metrics = {}
@@ -27,22 +29,6 @@ Metrics.__index = Metrics
 local function csv_number(value)
   local short = ("%.15g"):format(value)
   return tonumber(short) == value and short or ("%.17g"):format(value)
-end
-
----@private
----@param file? file*
----@param data string
-function Metrics:append(file, data)
-  if not file then
-    return
-  end
-  local ok, message = file:write(data)
-  if ok then
-    ok, message = file:flush()
-  end
-  if not ok then
-    check.fail("ty.metrics: cannot write in %s: %s", self.folder, message)
-  end
 end
 
 ---Records numbers, or tensors of one element, by name. They are written when it returns. Under `ty.dist` every
@@ -69,60 +55,57 @@ function Metrics:log(step, values)
     names[#names + 1], numbers[name] = name, number
   end
   table.sort(names)
-  local time, lines, records = self.epoch + native.now(), {}, {}
+  local time, lines, rewinds = self.epoch + native.now(), {}, false
   for i, name in ipairs(names) do
     numbers[name] = job.mean(numbers[name])
     lines[i] = ("%d,%.3f,%s,%s\n"):format(step, time, text_cell(name), csv_number(numbers[name]))
-    records[i] = events.scalar(time, step, name, numbers[name])
+    rewinds, self.last_steps[name] = rewinds or step <= (self.last_steps[name] or step), step
   end
-  self:append(self.csv, table.concat(lines))
-  self:append(self.events, table.concat(records))
+  if self.csv then
+    native.append_to_file(self.csv, table.concat(lines))
+  end
+  if self.events then
+    local start = rewinds and events.rewind(time, step) or ""
+    native.append_to_file(self.events, start .. events.scalars(time, step, names, numbers))
+  end
 end
 
 ---Closes the files.
 function Metrics:close(...)
   check.no_more("close", ...)
   for _, file in pairs({ self.csv, self.events }) do
-    file:close()
+    file:free()
   end
   self.csv, self.events, self.closed = nil, nil, true
-end
-
----@param path string
----@return file*
-local function open(path)
-  local file, message = io.open(path, "a+b")
-  if not file then
-    check.fail("ty.metrics: cannot open %s", message)
-  end
-  return file --[[@as file*]]
 end
 
 ---@package
 function Metrics:open_csv()
   local path = self.folder .. "/metrics.csv"
-  local file = open(path)
-  local first = file:read("*l")
-  if first and first:gsub("^\239\187\191", ""):gsub("\r$", "") .. "\n" ~= HEADER then
-    file:close()
+  local first, is_ended = nil, true
+  if native.describe_path(path) == "file" then
+    local source = Source.on_disk(path)
+    first = source.size > 0 and source:string(0, math.min(source.size, 64)):match("^[^\r\n]*")
+    is_ended = source:has(source.size - 1, "\n")
+    source:close()
+  end
+  if first and first:gsub("^\239\187\191", "") .. "\n" ~= HEADER then
     check.fail(
       "ty.metrics: %s has other columns than %s; move it, or use another folder",
       path,
       HEADER:sub(1, -2)
     )
   end
-  local cut_short = first and file:seek("end", -1) and file:read(1) ~= "\n"
-  file:seek("end")
-  self.csv = file
-  self:append(file, not first and HEADER or cut_short and "\n" or "")
+  self.csv = output.open_to_append(path)
+  native.append_to_file(self.csv, not first and HEADER or is_ended and "" or "\n")
 end
 
 ---TensorBoard reads a folder's files in the order of their names, so each run starts a later one.
 ---@package
 function Metrics:open_events()
   local name = ("%s/events.out.tfevents.%d.tycho.%017.0f"):format(self.folder, os.time(), native.now() * 1e6)
-  self.events = open(name)
-  self:append(self.events, events.header(self.epoch + native.now()))
+  self.events = output.open_to_append(name)
+  native.append_to_file(self.events, events.header(self.epoch + native.now()))
 end
 
 local read = check.signature("ty.metrics", "folder * csv? tensorboard?", { csv = true, tensorboard = true })
@@ -133,7 +116,8 @@ local read = check.signature("ty.metrics", "folder * csv? tensorboard?", { csv =
 return function(folder, options, ...)
   local args = read(folder, options, ...)
   check.that(type(args.folder) == "string" and args.folder ~= "", "ty.metrics: folder", "a path", args.folder)
-  local metrics = setmetatable({ folder = args.folder, epoch = os.time() - native.now() }, Metrics)
+  local metrics =
+    setmetatable({ folder = args.folder, epoch = os.time() - native.now(), last_steps = {} }, Metrics)
   if job.rank() > 0 then
     return metrics
   end

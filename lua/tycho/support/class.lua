@@ -1,20 +1,53 @@
----Makes a class: calling it makes an object and runs `init` on it.
----@param parent? table
----@return any
-return function(parent)
-  local class = {}
-  class.__index = class
-  return setmetatable(class, {
-    __index = parent,
-    __call = function(_, ...)
-      if not class.init then
-        require("tycho.check").fail(
-          "this class is only a base for others; a data set needs size() and get(i)"
-        )
-      end
-      local object = setmetatable({}, class)
-      object:init(...)
-      return object
-    end,
-  })
+---Classes: calling one makes an object and runs `init` on it.
+---
+---LuaJIT's `#` ignores a table's metatable, and would give 0. So an object with a `size` method is a userdata in
+---front of the table of its fields.
+local check = require("tycho.check")
+
+---@class tycho.support.class
+---@overload fun(parent?: table|function): any
+local class = {}
+
+local function length(object)
+  return object:size()
 end
+
+---The table of an object's fields, or nil for any other value.
+---@param value any
+---@return table?
+function class.fields(value)
+  local metatable = type(value) == "userdata" and debug.getmetatable(value)
+  return metatable and rawget(metatable, "__len") == length and metatable.__index or nil
+end
+
+---Makes a `newproxy(true)` stand for a table of fields.
+---@param proxy userdata
+---@param fields table Its metatable is the class.
+---@return any proxy
+function class.bind(proxy, fields)
+  local metatable, own = debug.getmetatable(proxy), getmetatable(fields)
+  metatable.__index, metatable.__newindex, metatable.__len, metatable.__metatable =
+    fields, fields, length, own
+  metatable.__call, metatable.__tostring = rawget(own, "__call"), rawget(own, "__tostring")
+  return proxy
+end
+
+local function new_object(self, ...)
+  if not self.init then
+    check.fail("this class is only a base for others; a data set needs size() and get(i)")
+  end
+  local object = setmetatable({}, self)
+  object = self.size and class.bind(newproxy(true), object) or object
+  object:init(...)
+  return object
+end
+
+local function new_class(_, parent)
+  local own = {}
+  own.__index = own
+  return setmetatable(own, { __index = parent, __call = new_object })
+end
+
+setmetatable(class --[[@as table]], { __call = new_class })
+
+return class

@@ -30,7 +30,6 @@ local ok, message = pcall(function()
     top_k = options.top_k,
     top_p = options.top_p,
     stop = tokenizer.end_of_text,
-    compile = true,
     on_token = function(id)
       io.stdout:write(text_of(id))
       io.stdout:flush()

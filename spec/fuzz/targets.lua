@@ -382,6 +382,29 @@ for name, file in pairs({
   }
 end
 
+for name, file in pairs({
+  decoder_config = "config.json",
+  generation_config = "generation_config.json",
+  shard_index = "model.safetensors.index.json",
+}) do
+  targets[name] = {
+    file = file,
+    anonymous = true,
+    seeds = function(folder)
+      local rope = { rope_type = "yarn", factor = 2, original_max_position_embeddings = 8 }
+      local model =
+        require("spec.models.small_llama")({ model_type = "qwen3", head_dim = 4, rope_scaling = rope })
+      model.generation_config =
+        { do_sample = true, top_k = 5, top_p = 0.9, eos_token_id = { 1, 2 }, suppress_tokens = { 3 } }
+      model:save_pretrained(folder, { max_shard_size = 50000 })
+      return { shell.read(folder .. "/" .. file) }
+    end,
+    run = function(_, folder)
+      ty.models.from_pretrained(folder):generate({ 1, 2 }, { max_new_tokens = 2, compile = false })
+    end,
+  }
+end
+
 targets.checkpoint = {
   file = "checkpoint-000001.safetensors",
   anonymous = true,

@@ -19,6 +19,23 @@ end
 
 local function skip() end
 
+---A row-major parameter that, inside `build`, does not take its memory even for a moment.
+---@param shape integer[]
+---@param options? table
+---@param value? number What `reset_parameters` would fill it with; without one it is left empty.
+---@return tycho.Tensor
+function deferred.parameter(shape, options, value)
+  if not building[this_thread()] then
+    return ty.parameter(value and ty.full(shape, value, options) or ty.empty(shape, options))
+  end
+  local x, row_major = ty.parameter(ty.zeros({}, options):expand(shape)), { [#shape] = 1 }
+  for d = #shape - 1, 1, -1 do
+    row_major[d] = row_major[d + 1] * shape[d + 1]
+  end
+  strides[x] = row_major
+  return x
+end
+
 ---Runs a new module's `init`.
 ---@param module tycho.nn.Module
 ---@param ... any

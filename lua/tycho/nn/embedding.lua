@@ -1,4 +1,5 @@
 local check = require("tycho.check")
+local deferred = require("tycho.nn.deferred")
 local F = require("tycho.nn.functional")
 local Module = require("tycho.nn.module")
 local ty = require("tycho")
@@ -28,8 +29,10 @@ function Embedding:init(...)
     self.padding_idx = padding < 0 and count + padding + 1 or padding
   end
   self.num_embeddings, self.embedding_dim = count, args.embedding_dim
-  self.weight =
-    ty.parameter(ty.empty({ count, args.embedding_dim }, { device = args.device, dtype = args.dtype }))
+  self.weight = deferred.parameter(
+    { count, args.embedding_dim },
+    { device = args.device, dtype = args.dtype }
+  )
   self:reset_parameters()
 end
 

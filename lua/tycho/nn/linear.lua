@@ -1,7 +1,7 @@
 local check = require("tycho.check")
+local deferred = require("tycho.nn.deferred")
 local F = require("tycho.nn.functional")
 local Module = require("tycho.nn.module")
-local ty = require("tycho")
 
 ---`x W' + b` over the last dimension.
 ---
@@ -21,8 +21,8 @@ function Linear:init(...)
   check.type("nn.Linear: bias", args.bias, "boolean")
   local options = { device = args.device, dtype = args.dtype }
   self.in_features, self.out_features = args.in_features, args.out_features
-  self.weight = ty.parameter(ty.empty({ args.out_features, args.in_features }, options))
-  self.bias = args.bias and ty.parameter(ty.empty({ args.out_features }, options)) or nil
+  self.weight = deferred.parameter({ args.out_features, args.in_features }, options)
+  self.bias = args.bias and deferred.parameter({ args.out_features }, options) or nil
   self:reset_parameters()
 end
 

@@ -380,7 +380,8 @@ for method, target in pairs({
 }) do
   Module[method] = function(self, ...)
     check.no_more(method, ...)
-    return Module.to(self, target)
+    tree.check_module(self)
+    return self:to(target)
   end
 end
 

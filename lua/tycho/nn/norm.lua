@@ -1,6 +1,7 @@
 ---Normalisation layers.
 local check = require("tycho.check")
 local compensation = require("tycho.support.compensation")
+local deferred = require("tycho.nn.deferred")
 local F = require("tycho.nn.functional")
 local Module = require("tycho.nn.module")
 local stateless = require("tycho.nn.stateless")
@@ -17,8 +18,8 @@ local function set_up(self, args, shape, has_weight, has_bias)
   check.range(owner .. ": eps", args.eps or 0, 0)
   check.type(owner .. ": the switch for a weight", has_weight, "boolean")
   self.eps = args.eps
-  self.weight = has_weight and ty.parameter(ty.ones(shape, options)) or nil
-  self.bias = has_weight and has_bias and ty.parameter(ty.zeros(shape, options)) or nil
+  self.weight = has_weight and deferred.parameter(shape, options, 1) or nil
+  self.bias = has_weight and has_bias and deferred.parameter(shape, options, 0) or nil
 end
 
 function Norm:reset_parameters()

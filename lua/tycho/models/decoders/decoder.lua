@@ -1,6 +1,7 @@
 local check = require("tycho.check")
 local Context = require("tycho.models.decoders.context")
 local options = require("tycho.models.generation.options")
+local Pool = require("tycho.models.generation.pool")
 local Pretrained = require("tycho.models.pretrained")
 local Session = require("tycho.models.generation.session")
 local ty = require("tycho")
@@ -16,7 +17,7 @@ local IGNORED = -100
 ---@class tycho.models.Decoder: tycho.models.Pretrained
 ---@field Body any The class of its layers.
 ---@field lm_head tycho.nn.Linear|function
----@field session tycho.models.Session What `generate` keeps between calls.
+---@field sessions tycho.models.SessionPool What `generate` keeps between calls.
 local Decoder = Pretrained:extend("Decoder")
 
 Decoder.generation_settings = options.settings
@@ -42,7 +43,7 @@ function Decoder:init(config)
   if self.config.tie_word_embeddings then
     self.lm_head.weight = embedding
   end
-  self.session = Session.new()
+  self.sessions = Pool.new()
 end
 
 ---@return tycho.models.Body|function
@@ -162,7 +163,7 @@ end
 ---@nodoc
 function Decoder:load_processor(source, given)
   local tokenizer = Pretrained.load_processor(self, source, given)
-  self.session.tokenizer = tokenizer
+  self.sessions.tokenizer = tokenizer
   return tokenizer
 end
 
@@ -172,8 +173,14 @@ end
 ---@nodoc
 function Decoder:to(...)
   nn.Module.to(self, ...)
-  self.session:release()
+  self.sessions.idle = {}
   return self
+end
+
+---@return table
+---@nodoc
+function Decoder:generation_defaults()
+  return self.generation_config or { eos_token_id = self.config.eos_token_id }
 end
 
 local read_generate = check.signature("generate", options.signature, { max_new_tokens = 50 })

@@ -1,6 +1,7 @@
 ---Gemma 3, for text. Most of its layers see a short window, and each branch is normalised on its way out too.
 local check = require("tycho.check")
 local Decoder = require("tycho.models.decoders.decoder")
+local deferred = require("tycho.nn.deferred")
 local llama = require("tycho.models.decoders.llama")
 local Rotary = require("tycho.models.decoders.rotary")
 local S = require("tycho.models.pretrained.settings")
@@ -12,7 +13,11 @@ local nn, F = ty.nn, ty.nn.functional
 local Norm = nn.Module:extend("Gemma3RMSNorm")
 
 function Norm:init(width, eps)
-  self.eps, self.weight = eps, ty.parameter(ty.zeros(width))
+  self.eps, self.weight = eps, deferred.parameter({ width }, {}, 0)
+end
+
+function Norm:reset_parameters()
+  self.weight:detach():zero_()
 end
 
 function Norm:forward(x)

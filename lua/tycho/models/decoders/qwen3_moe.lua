@@ -2,6 +2,7 @@
 local activations = require("tycho.models.activations")
 local check = require("tycho.check")
 local Decoder = require("tycho.models.decoders.decoder")
+local deferred = require("tycho.nn.deferred")
 local qwen3 = require("tycho.models.decoders.qwen3")
 local S = require("tycho.models.pretrained.settings")
 local ty = require("tycho")
@@ -13,8 +14,8 @@ local Experts = nn.Module:extend("Experts")
 function Experts:init(config)
   local count, width, inner = config.num_experts, config.hidden_size, config.moe_intermediate_size
   self.activation, self.std = config.hidden_act, config.initializer_range
-  self.gate_up_proj = ty.parameter(ty.empty(count, 2 * inner, width))
-  self.down_proj = ty.parameter(ty.empty(count, width, inner))
+  self.gate_up_proj = deferred.parameter({ count, 2 * inner, width })
+  self.down_proj = deferred.parameter({ count, width, inner })
   self:reset_parameters()
 end
 
@@ -26,14 +27,19 @@ end
 ---The output [tokens, k, width] of the experts that were chosen, [tokens, k], for x [tokens, width].
 function Experts:forward(x, chosen)
   local experts, order = chosen:flatten():sort()
-  local sizes = experts:bincount():totable() -- reading these is what keeps the model out of ty.compile
+  local used, sizes = {}, {}
+  for _, expert in ipairs(experts:totable()) do -- reading these is what keeps the model out of ty.compile
+    used[#used + 1] = used[#used] ~= expert and expert or nil
+    sizes[#used] = (sizes[#used] or 0) + 1
+  end
   local groups = x:index_select(1, (order - 1):floor_divide(chosen:size(2)) + 1):split(sizes)
-  local outputs = {}
-  for expert, size in ipairs(sizes) do
-    if size > 0 then
-      local gate, up = unpack(F.linear(groups[expert], self.gate_up_proj[expert]):chunk(2, 2))
-      outputs[#outputs + 1] = F.linear(activations[self.activation](gate) * up, self.down_proj[expert])
-    end
+  local gate_up, down, outputs = self.gate_up_proj, self.down_proj, {}
+  if ty.is_grad_enabled() then -- so that backward makes one gradient of the whole, not one for each expert
+    gate_up, down = gate_up:unbind(1), down:unbind(1)
+  end
+  for i, expert in ipairs(used) do
+    local gate, up = unpack(F.linear(groups[i], gate_up[expert]):chunk(2, 2))
+    outputs[i] = F.linear(activations[self.activation](gate) * up, down[expert])
   end
   return ty.cat(outputs):index_select(1, order:argsort()):unflatten(1, chosen.shape)
 end
@@ -43,6 +49,7 @@ local Mixture = nn.Module:extend("Mixture")
 function Mixture:init(config)
   self.top_k, self.normalises = config.num_experts_per_tok, config.norm_topk_prob
   check.that(self.top_k <= config.num_experts, "num_experts_per_tok", "at most num_experts", self.top_k)
+  check.range("num_experts", config.num_experts, 1, 4096)
   self.experts = Experts(config)
   self.gate = nn.Linear(config.hidden_size, config.num_experts, false)
 end

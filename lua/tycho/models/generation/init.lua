@@ -1,5 +1,7 @@
 ---The loop of `generate`. The prompt runs eagerly, whatever its length; each further token is one compiled step.
+local check = require("tycho.check")
 local Picker = require("tycho.models.generation.picker")
+local Pool = require("tycho.models.generation.pool")
 local Row = require("tycho.models.generation.row")
 local Session = require("tycho.models.generation.session")
 local ty = require("tycho")
@@ -120,21 +122,26 @@ end
 ---@param options tycho.models.GenerateOptions
 ---@param rows tycho.models.Row[]
 local function run(model, options, rows)
-  local session = Session.of(model, #rows, options.cache)
+  local session = options.cache and Session.of(options.cache, model, #rows) or Pool.take(model, #rows)
   local self = setmetatable({ options = options, session = session, rows = rows, count = 0 }, Generation)
   self.device, self.max_positions = model:placement().device, model:body().max_positions or math.huge
   local held = session.ids
-  session.ids = nil -- an error would leave the cache half written
+  session.user, session.ids = rows, nil -- an error would leave the cache half written
 
   local logits = self:prefill(self.max_positions, held)
   session.picker = Picker.reuse(session.picker, options, logits)
   session.picker.module:start(options.prompts)
   local tokens = self:pick(logits)
   while self:deliver(tokens) do
+    if session.user ~= rows then
+      check.fail("generate: another call has taken this cache; give each conversation its own")
+    end
     tokens = self:advance()
   end
 
-  if options.cache then
+  if not options.cache then
+    table.insert(model.sessions.idle, session)
+  elseif session.user == rows then
     session.ids = self:padded_rows()
     for _, ids in ipairs(session.ids) do
       ids[#ids] = nil -- the last token was never fed back

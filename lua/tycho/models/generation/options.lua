@@ -89,7 +89,7 @@ end
 local function read_stops(args, file)
   local ids, strings = {}, {}
   for _, id in ipairs(args.eos_token_id == nil and as_list(file.eos_token_id) or {}) do
-    check.type("generate: the model's eos_token_id", id, "number")
+    check.that(type(id) == "number" and id % 1 == 0, "generate: the model's eos_token_id", "an id", id)
     ids[id + 1] = true
   end
   local given =
@@ -124,7 +124,7 @@ end
 ---@param has_limit boolean Whether the call itself gave `max_new_tokens`.
 ---@return tycho.models.GenerateOptions
 function options.resolve(model, args, has_limit)
-  local stated = model.generation_config or { eos_token_id = model.config.eos_token_id }
+  local stated = model:generation_defaults()
   local file = S.read(options.settings, stated, "generate: model.generation_config.")
   file.states_top_k = stated.top_k ~= nil
   local prompts, is_batch, longest = read_prompts(args.prompt, model.config.vocab_size)
@@ -138,7 +138,7 @@ function options.resolve(model, args, has_limit)
     sampling = read_sampling(args, file),
     repetition_penalty = args.repetition_penalty or file.repetition_penalty,
     suppressed = {},
-    tokenizer = args.tokenizer or model.session.tokenizer,
+    tokenizer = args.tokenizer or model.sessions.tokenizer,
     on_token = args.on_token,
     cache = args.cache,
     compile = args.compile ~= false,

@@ -1,9 +1,8 @@
----What `generate` keeps between calls: a KV cache, and the compiled steps that use it. A model has one, and so has each
----cache that a caller passes, which also remembers the ids that it holds.
+---What `generate` keeps between calls: a KV cache, and the compiled steps that use it.
 local check = require("tycho.check")
 local ty = require("tycho")
 
----One more token for each row. As a module, it shows `ty.compile` all that the step depends on.
+---One more token for each row.
 local Step = ty.nn.Module:extend("Step")
 
 function Step:init(model, cache, device)
@@ -16,19 +15,53 @@ function Step:forward(tokens)
 end
 
 ---@class tycho.models.Session
----@field tokenizer? any The model's own.
----@field model? tycho.models.Decoder
----@field layers? tycho.models.Cache
----@field ids? integer[][] What each row of a caller's cache holds.
+---@field model tycho.models.Decoder
+---@field layers tycho.models.Cache
+---@field ids? integer[][] What each row holds, if the cache is a caller's.
+---@field user? table The call that took it last.
 ---@field picker? table
----@field private step? any
+---@field private step any
 ---@field private compiled? any
 local Session = {}
 Session.__index = Session
 
+---@param model tycho.models.Decoder
+---@param cache tycho.models.Cache
 ---@return tycho.models.Session
-function Session.new()
-  return setmetatable({}, Session)
+function Session.new(model, cache)
+  local layers, keys = { unpack(cache) }, cache[1].keys
+  layers.padding = #keys > 1 and keys:new_zeros({ #keys, 1 }, { dtype = "int64" }) or nil
+  return setmetatable({ model = model, layers = layers, step = Step(model, layers, keys.device) }, Session)
+end
+
+---Whether a cache is one that the model, where it is now, can use for that many rows.
+---@param cache any
+---@param model tycho.models.Decoder
+---@param batch integer
+---@return boolean
+function Session.fits(cache, model, batch)
+  local keys = type(cache) == "table" and type(cache[1]) == "table" and cache[1].keys
+  local like, shape = model:placement(), model:body().cache_shape
+  local is_placed = ty.is_tensor(keys) and keys.dtype == like.dtype and keys.device == like.device
+  return is_placed
+    and #cache == shape.layers
+    and #keys == batch
+    and keys:size(2) == shape.heads
+    and keys:size(4) == shape.width
+end
+
+---The session that goes with a caller's cache.
+---@param cache table
+---@param model tycho.models.Decoder
+---@param batch integer
+---@return tycho.models.Session
+function Session.of(cache, model, batch)
+  local wanted = ("a result of this model's new_cache(%d), made after it was moved"):format(batch)
+  check.that(Session.fits(cache, model, batch), "generate: cache", wanted, cache)
+  if not (cache.session and cache.session.model == model and cache.session.layers[1] == cache[1]) then
+    cache.session = Session.new(model, cache)
+  end
+  return cache.session
 end
 
 ---Notes that something other than `generate` writes to a cache.
@@ -37,49 +70,6 @@ function Session.forget(cache)
   if cache and cache.session then
     cache.session.ids = nil
   end
-end
-
-function Session:release()
-  self.model, self.layers, self.ids, self.step, self.compiled, self.picker = nil, nil, nil, nil, nil, nil
-end
-
-local function fits(layers, model, batch)
-  local first, like, shape =
-    type(layers) == "table" and layers[1], model:placement(), model:body().cache_shape
-  local keys = type(first) == "table" and first.keys
-  return ty.is_tensor(keys)
-    and keys.dtype == like.dtype
-    and keys.device == like.device
-    and (
-      #layers == shape.layers
-      and #keys == batch
-      and keys:size(2) == shape.heads
-      and keys:size(4) == shape.width
-    )
-end
-
----The session for a call: that of the given cache, or else the model's own.
----@param model tycho.models.Decoder
----@param batch integer
----@param cache? table
----@return tycho.models.Session
-function Session.of(model, batch, cache)
-  if cache then
-    local wanted = ("a result of this model's new_cache(%d), made after it was moved"):format(batch)
-    check.that(fits(cache, model, batch), "generate: cache", wanted, cache)
-    cache.session = cache.session or Session.new()
-  elseif model.session.model and model.session.model ~= model then -- a clone starts with its original's
-    model.session = setmetatable({ tokenizer = model.session.tokenizer }, Session)
-  end
-  local self = (cache or model).session
-  if self.model ~= model or not fits(self.layers, model, batch) or cache and cache[1] ~= self.layers[1] then
-    self:release()
-    self.model, self.layers = model, { unpack(cache or model:new_cache(batch, 1)) }
-    self.layers.padding = batch > 1
-        and ty.zeros({ batch, 1 }, { dtype = "int64", device = model:placement().device })
-      or nil
-  end
-  return self
 end
 
 local LEAST_SLOTS, MOST_GROWTH = 256, 8192
@@ -108,7 +98,6 @@ end
 function Session:prefill(ids, first)
   local model, last = self.model, first + ids:size(2) - 1
   self:reserve(last)
-  self.step = self.step or Step(model, self.layers, ids.device)
   self.step.slot:fill_(last)
   return model:logits(
     model:features(ids, self.layers, ty.range(first, last, { device = ids.device })):select(2, -1)

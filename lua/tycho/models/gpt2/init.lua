@@ -1,7 +1,7 @@
 local check = require("tycho.check")
 local Decoder = require("tycho.models.decoders.decoder")
 local Model = require("tycho.models.decoders.gpt2").Model
-local Session = require("tycho.models.generation.session")
+local Pool = require("tycho.models.generation.pool")
 local ty = require("tycho")
 
 ---GPT-2 of any size, from ids to logits, as one module with the weights' names of transformers' `GPT2Model`.
@@ -18,7 +18,7 @@ GPT2.features, GPT2.forward, GPT2.generate = Decoder.features, Decoder.forward, 
 
 local function build(model, config)
   Model.init(model, config)
-  model.session, model.generation_config = Session.new(), { do_sample = true, top_k = 0 }
+  model.sessions = Pool.new()
 end
 
 local read_config = check.signature(
@@ -59,6 +59,11 @@ end
 ---@nodoc
 function GPT2:logits(features)
   return ty.nn.functional.linear(features, self.wte.weight)
+end
+
+---@nodoc
+function GPT2:generation_defaults() -- luacheck: no self
+  return { do_sample = true, top_k = 0 }
 end
 
 ---@nodoc
@@ -103,8 +108,8 @@ function Loaded:init(config)
 end
 
 function Loaded:load_processor(source, options)
-  self.session.tokenizer = gpt2.tokenizer(source, options)
-  return self.session.tokenizer
+  self.sessions.tokenizer = gpt2.tokenizer(source, options)
+  return self.sessions.tokenizer
 end
 
 local read = check.signature("gpt2.from_pretrained", "name * revision?")
@@ -118,7 +123,7 @@ function gpt2.from_pretrained(...)
   local open = require("tycho.models.pretrained.open")
   local model, tokenizer =
     open.load({ source = args.name, revision = args.revision, dtype = "float32" }, Loaded)
-  model.lm_head, model.generation_config = nil, { do_sample = true, top_k = 0 }
+  model.lm_head = nil
   return setmetatable(model, GPT2), tokenizer
 end
 

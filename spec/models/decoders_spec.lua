@@ -92,3 +92,19 @@ for _, name in ipairs(names) do
     end)
   end)
 end
+
+describe("a Gemma 3 that also reads images", function()
+  it("opens and is saved as its text model", function()
+    local folder, copy = shell.folder(), shell.folder()
+    local logits =
+      torch.eval('kept["small"].write_gemma_with_images(folder, ids)', { folder = folder, ids = ids })
+    local model = ty.models.from_pretrained(folder)
+    expect.close(logits, model(ids), 1e-4)
+    model:save_pretrained(copy)
+    expect.close(
+      logits,
+      torch.eval('kept["small"].reopened_logits(copy, ids)', { copy = copy, ids = ids }),
+      1e-5
+    )
+  end)
+end)

@@ -74,6 +74,13 @@ devices.each("generate", function(device)
     assert.equal(1, model.sessions.idle[1].compiled:recording_count())
   end)
 
+  it("calls a model's hooks for every token", function()
+    local lengths = lengths_during(function()
+      return model:generate(prompt, { max_new_tokens = 4 })
+    end)
+    assert.same({ 4, 1, 1, 1 }, lengths)
+  end)
+
   it("notices new weights and layers", function()
     local own = model:clone()
     assert.same(greedy, own:generate(prompt, { max_new_tokens = 12 }))

@@ -225,6 +225,17 @@ describe("save_pretrained", function()
     assert.equal("config.json\nmodel.safetensors\n", (shell.run("ls " .. folder)))
   end)
 
+  it("leaves an earlier save whole when a shard cannot be written", function()
+    local model, sharded = small_llama(), { max_shard_size = 60000 }
+    local folder = saved(model, sharded)
+    local wanted, files = model(ids), shell.run("ls " .. folder)
+    shell.run(("mkdir %s/model.safetensors.index.json.new"):format(folder))
+    model.lm_head.weight:detach():add_(1)
+    assert.is_false(pcall(model.save_pretrained, model, folder, sharded))
+    expect.close(wanted, from_pretrained(folder)(ids), 0)
+    assert.equal(files, (shell.run("ls " .. folder)))
+  end)
+
   it("writes nothing that would not load again", function()
     local folder = shell.folder()
     local model, tied = small_llama(), small_llama({ tie_word_embeddings = true })

@@ -107,3 +107,13 @@ def reopened_logits(folder: str, ids: torch.Tensor) -> torch.Tensor:
     model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
     assert not any(report.values()), report
     return model(ids - 1).logits
+
+
+def write_gemma_with_images(folder: str, ids: torch.Tensor) -> torch.Tensor:
+    """Saves a Gemma 3 that also reads images, and returns its logits for text."""
+    vision = SIZES | {"intermediate_size": 8, "image_size": 8, "patch_size": 4}
+    text = ROTARY | GEMMA | {"sliding_window_pattern": 2, "initializer_range": 0.2}
+    config = transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    model = transformers.Gemma3ForConditionalGeneration(config).eval()
+    model.save_pretrained(folder)
+    return model(ids - 1).logits

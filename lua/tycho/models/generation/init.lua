@@ -159,9 +159,12 @@ return function(model, options)
     results[i] = rows[i].fresh
   end
   if options.limit > 0 then
+    local has_hooks = false -- which a replay would not call
     for _, module in ipairs(model:modules()) do
+      has_hooks = has_hooks or rawget(module, "_hooks") ~= nil
       training[#training + 1], module.training = module.training and module or nil, false
     end
+    options.compile = options.compile or options.compile == nil and not has_hooks
     local ok, message = pcall(ty.scope, false, ty.no_grad, run, model, options, rows)
     for _, module in ipairs(training) do
       module.training = true

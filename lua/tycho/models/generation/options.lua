@@ -11,7 +11,7 @@ options.signature = "prompt * max_new_tokens? temperature? top_k? top_p? stop? o
 options.settings = {
   do_sample = S.flag(false),
   temperature = S.number(1),
-  top_k = S.nullable(S.natural(50)),
+  top_k = S.natural(50),
   top_p = S.probability(1),
   min_p = S.probability(0),
   repetition_penalty = S.positive(1),
@@ -52,7 +52,7 @@ end
 ---@field tokenizer? any
 ---@field on_token? fun(id: integer, row: integer): boolean?
 ---@field cache? tycho.models.Cache
----@field compile boolean
+---@field compile? boolean
 
 local function as_list(value)
   return type(value) == "table" and value or { value or nil }
@@ -141,7 +141,7 @@ function options.resolve(model, args, has_limit)
     tokenizer = args.tokenizer or model.sessions.tokenizer,
     on_token = args.on_token,
     cache = args.cache,
-    compile = args.compile ~= false,
+    compile = args.compile,
   }
   for i, id in ipairs(file.suppress_tokens) do
     resolved.suppressed[i] = id + 1

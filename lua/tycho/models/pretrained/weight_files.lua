@@ -8,7 +8,7 @@ local ty = require("tycho")
 
 local weight_files = {}
 
-local SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+local SINGLE, INDEX, STAGED = "model.safetensors", "model.safetensors.index.json", ".new"
 
 ---One tensor of a file.
 ---@class tycho.models.StoredWeight
@@ -112,31 +112,53 @@ local function into_shards(tensors, max_bytes)
   return shards, total
 end
 
----Writes the tensors to a folder, and then removes the files of an earlier save, which a reader might prefer.
+local function is_weight_file(name)
+  return name == SINGLE or name == INDEX or name:find("^model%-%d+%-of%-%d+%.safetensors$")
+end
+
+local function remove_files(folder, is_unwanted)
+  for _, name in ipairs(native.list_folder(folder)) do
+    if is_unwanted(name) then
+      os.remove(folder .. "/" .. name)
+    end
+  end
+end
+
+local function write_staged(folder, shards, total)
+  local names, weight_map = {}, {}
+  for i, shard in ipairs(shards) do
+    names[i] = #shards == 1 and SINGLE or ("model-%05d-of-%05d.safetensors"):format(i, #shards)
+    safetensors.write(folder .. "/" .. names[i] .. STAGED, shard)
+    for key in pairs(shard) do
+      weight_map[key] = names[i]
+    end
+  end
+  if #shards > 1 then
+    names[#names + 1] = INDEX
+    output.write(
+      folder .. "/" .. INDEX .. STAGED,
+      { json.encode({ metadata = { total_size = total }, weight_map = weight_map }) }
+    )
+  end
+  return names
+end
+
+---Writes the tensors to a folder. The files of an earlier save stay until all the new ones are whole.
 ---@param folder string
 ---@param tensors table<string, tycho.Tensor>
 ---@param max_bytes number Of a shard, unless one tensor is larger.
 function weight_files.write(folder, tensors, max_bytes)
-  local shards, total = into_shards(tensors, max_bytes)
-  local written, weight_map = {}, {}
-  for i, shard in ipairs(shards) do
-    local name = #shards == 1 and SINGLE or ("model-%05d-of-%05d.safetensors"):format(i, #shards)
-    ty.save(folder .. "/" .. name, shard)
-    written[name] = true
-    for key in pairs(shard) do
-      weight_map[key] = name
-    end
+  local ok, names = pcall(write_staged, folder, into_shards(tensors, max_bytes))
+  local kept = {}
+  for _, name in ipairs(ok and names or {}) do
+    kept[name] = assert(os.rename(folder .. "/" .. name .. STAGED, folder .. "/" .. name))
   end
-  if #shards > 1 then
-    local index = { metadata = { total_size = total }, weight_map = weight_map }
-    output.write(folder .. "/" .. INDEX, { json.encode(index) })
-    written[INDEX] = true
-  end
-  for _, name in ipairs(native.list_folder(folder)) do
-    local holds_weights = name == SINGLE or name == INDEX or name:find("^model%-%d+%-of%-%d+%.safetensors$")
-    if holds_weights and not written[name] then
-      assert(os.remove(folder .. "/" .. name))
-    end
+  remove_files(folder, function(name)
+    local staged = name:sub(-#STAGED) == STAGED and is_weight_file(name:sub(1, -#STAGED - 1))
+    return staged or ok and is_weight_file(name) and not kept[name]
+  end)
+  if not ok then
+    error(names, 0)
   end
 end
 

@@ -42,16 +42,14 @@ static int open_flags(ty_file_mode mode)
     return O_CLOEXEC | (mode == TY_FILE_READ ? O_RDONLY | O_NONBLOCK : O_WRONLY | O_APPEND);
 }
 
-/* The collector cannot see descriptors, so it gets a turn whenever their number has doubled. */
-static void collect_dropped_files(void)
+void ty_collect_if_doubled(const atomic_int *held, int *after_collection)
 {
     enum { ALLOWANCE = 16 };
-    static _Thread_local int after_collection;
-    after_collection = TY_MIN(after_collection, held_descriptors);
+    *after_collection = TY_MIN(*after_collection, *held);
     ty_collector collector = ty_this_thread()->collector;
-    if (held_descriptors >= 2 * after_collection + ALLOWANCE && collector.collect) {
+    if (*held >= 2 * *after_collection + ALLOWANCE && collector.collect) {
         collector.collect(collector.context);
-        after_collection = held_descriptors;
+        *after_collection = *held;
     }
 }
 
@@ -83,7 +81,8 @@ static ty_status identify(ty_file *file)
 
 ty_status ty_file_open(const char *path, ty_file_mode mode, ty_file **out)
 {
-    collect_dropped_files();
+    static _Thread_local int after_collection;
+    ty_collect_if_doubled(&held_descriptors, &after_collection);
     size_t length = strlen(path) + 1;
     ty_file *file = *out = ty_calloc(1, sizeof *file + length);
     if (!file)
@@ -270,8 +269,12 @@ ty_status ty_file_sync(const ty_file *file)
 {
     int descriptor = -1;
     TY_TRY(begin_use(file, &descriptor));
+    struct stat facts;
+    bool is_gone = !fstat(descriptor, &facts) && S_ISREG(facts.st_mode) && facts.st_nlink == 0;
     /* EINVAL is from a pipe or terminal, which has no disk. */
-    return end_use(file, descriptor, fsync(descriptor) && errno != EINVAL ? errno : 0);
+    TY_TRY(end_use(file, descriptor, fsync(descriptor) && errno != EINVAL ? errno : 0));
+    return is_gone ? ty_fail(TY_ERR_FILE, "%s: removed or replaced while it was being written", file->path)
+                   : TY_OK;
 }
 
 /* ---- Tensors over what something else owns ---- */

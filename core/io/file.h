@@ -9,6 +9,10 @@
 /* Records that `path` cannot be read, written or listed (the `verb`), with errno's reason. */
 ty_status ty_fail_on_file(const char *verb, const char *path);
 
+/* The collector cannot see descriptors or threads, so it gets a turn whenever the number `held` has doubled.
+ */
+void ty_collect_if_doubled(const atomic_int *held, int *after_collection);
+
 /* Any number of files may be open, and any number of threads may read one. */
 typedef struct ty_file ty_file;
 
@@ -33,7 +37,7 @@ ty_status ty_file_read(const ty_file *file, int64_t offset, int64_t length, void
 ty_status ty_file_crc32(const ty_file *file, int64_t offset, int64_t length, uint32_t *crc);
 /* Adds all of the bytes or, on a full disk, none. */
 ty_status ty_file_append(const ty_file *file, const void *bytes, size_t length);
-/* Waits until what was appended is on disk. */
+/* Waits until what was appended is on disk. Fails if it is lost, as the file has been removed. */
 ty_status ty_file_sync(const ty_file *file);
 
 /* An empty tensor that owns an open file, in which form worker threads can share it. */

@@ -1,5 +1,7 @@
 #include "io/workers.h"
 
+#include "io/file.h"
+
 #include <pthread.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -27,6 +29,7 @@ struct ty_workers {
 };
 
 static _Thread_local const ty_workers *employer;
+static atomic_int running_threads;
 
 ty_status ty_payload_set_bytes(ty_payload *payload, const void *bytes, size_t length)
 {
@@ -112,6 +115,7 @@ static int start_threads(ty_workers *workers, int count)
     while (workers->thread_count < count && !error) {
         error = pthread_create(&workers->threads[workers->thread_count], NULL, run_worker, workers);
         workers->thread_count += !error;
+        running_threads += !error;
     }
     pthread_sigmask(SIG_SETMASK, &earlier, NULL);
     return error;
@@ -119,6 +123,8 @@ static int start_threads(ty_workers *workers, int count)
 
 ty_status ty_workers_start(const ty_worker_kind *kind, ty_payload *setup, int thread_count, ty_workers **out)
 {
+    static _Thread_local int after_collection;
+    ty_collect_if_doubled(&running_threads, &after_collection);
     *out = NULL;
     ty_workers *workers = ty_calloc(1, sizeof *workers + (size_t)thread_count * sizeof(pthread_t));
     if (!workers) {
@@ -204,6 +210,7 @@ void ty_workers_stop(ty_workers *workers)
     pthread_mutex_unlock(&workers->lock);
     for (int i = 0; i < workers->thread_count; i++)
         pthread_join(workers->threads[i], NULL);
+    running_threads -= workers->thread_count;
     while (workers->oldest) {
         job *dropped = workers->oldest;
         workers->oldest = dropped->next;

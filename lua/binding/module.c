@@ -35,10 +35,10 @@
 PARTS(DECLARE)
 
 /* These move data between tensors and the outside, which a recording has none of and could not repeat. */
-static const char *const need_values[] = {"read_file",    "decode_file",  "read_tensor",  "tensor_in_bytes",
-                                          "inflate",      "write_file",   "open_csv",     "load_transformed",
-                                          "decode_image", "encode_image", "start_upload", "upload_rows",
-                                          "decode_onnx"};
+static const char *const need_values[] = {
+    "read_file",    "append_to_file", "decode_file", "read_tensor",      "tensor_in_bytes",
+    "inflate",      "write_file",     "open_csv",    "load_transformed", "decode_image",
+    "encode_image", "start_upload",   "upload_rows", "decode_onnx"};
 
 static int call_unless_recording(lua_State *L)
 {

@@ -200,6 +200,18 @@ describe("data.Loader", function()
     end
   end)
 
+  it("ends the workers of loaders that were dropped, with no call of the collector", function()
+    local script = [[
+      local data, most = require("tycho").data, 0
+      collectgarbage("stop")
+      for _ = 1, 12 do
+        data.Loader({ size = function() return 99 end, get = function() return 1 end }, { workers = 4 }):iter()
+        most = math.max(most, #require("tycho.native").list_folder("/proc/self/task"))
+      end
+      print(most)]]
+    assert.is_true(tonumber((shell.run("OMP_NUM_THREADS=1 luajit -e " .. shell.quote(script)))) < 36)
+  end)
+
   local folder = shell.folder()
 
   it("gives workers the program's modules as they are now", function()

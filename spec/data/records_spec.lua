@@ -92,6 +92,15 @@ describe("record files", function()
     assert.equal("two", data.RecordReader(path):get(2))
   end)
 
+  it("say so when a second writer has replaced the first one's file", function()
+    local first = data.RecordWriter(path)
+    write({ "second" })
+    first:write("lost")
+    expect.error(function()
+      first:close()
+    end, path, "replaced")
+  end)
+
   it("stay whole when the disk fills", function()
     write({ "one" })
     local script = ([[

@@ -66,6 +66,27 @@ describe("on several ranks", function()
     expect.close(alone.weight, together.weight)
   end)
 
+  it(
+    "an unseeded split is rank 0's, each rank gets its own generator back, and mistakes are refused",
+    function()
+      local source = [[
+      local folder = %q
+      ty.manual_seed(rank)
+      local part = ty.data.split(ty.data.TensorDataset(ty.range(1, 1000)), { 1, 999 })
+      local noise = ty.Generator(rank)
+      local checkpoints = ty.Checkpoints(folder, { noise = noise })
+      checkpoints:save()
+      local draw = ty.rand(1, { generator = noise })
+      checkpoints:restore()
+      local firsts, metrics = dist.all_gather(part:get(1):item()), ty.metrics(folder)
+      dist.print(firsts[1] == firsts[2], unpack(dist.all_gather(draw:equal(ty.rand(1, { generator = noise })))))
+      dist.print(select(2, pcall(metrics.log, metrics, 1, { ["loss" .. rank] = 1 })))
+    ]]
+      local output = succeeding(launcher.lua(2, source:format(folder .. "/own")))
+      assert.matches('^true\ttrue\ttrue\n.*"loss0", but rank 1 gives "loss1"', output)
+    end
+  )
+
   it("metrics are averaged, and rank 0 alone writes and prints", function()
     local source = [[
       local metrics = ty.metrics(%q, { tensorboard = false })

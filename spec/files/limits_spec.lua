@@ -108,6 +108,14 @@ describe("a file past a limit is refused cheaply:", function()
     refused("ty.image.load(path)", "more than 256 scans")
   end)
 
+  it("a file larger than memory", function()
+    local header = ('{"x":{"dtype":"U8","shape":[%.0f],"data_offsets":[0,%.0f]}}'):format(2 ^ 43, 2 ^ 43)
+    if not pcall(sparse, unsigned(#header, 8) .. header, 8 + #header + 2 ^ 43) then
+      return pending("the file system has no files of 8 TiB")
+    end
+    refused("ty.load(path)", "pass mmap = true")
+  end)
+
   it("a record", function()
     local header = "\243R\138C" .. unsigned(0, 4) .. unsigned(2 ^ 30 + 1, 8) .. unsigned(0, 4)
     sparse("\137TYREC\r\n" .. unsigned(1, 8) .. header .. unsigned(native.crc32(header), 4), 2 ^ 31)

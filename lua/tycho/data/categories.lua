@@ -50,14 +50,10 @@ end
 local function categories(column, levels, ...)
   local is_column = type(column) == "table" or check.is_tensor(column) and column:dim() == 1
   check.that(is_column, NAME .. ": column", "a list or a tensor of one dimension", column)
+  check.list(NAME .. ": column", check.is_tensor(column) and {} or column)
   check.that(select("#", ...) == 0, NAME .. ": a third argument", "absent", (...))
   levels = levels or sorted_levels(column)
-  check.that(
-    type(levels) == "table" and (levels[1] ~= nil or not next(levels)),
-    NAME .. ": levels",
-    "a list",
-    levels
-  )
+  check.list(NAME .. ": levels", levels)
   local code_of, codes = {}, ty.empty({ #column }, { dtype = "int64" })
   for i, level in ipairs(levels) do
     check_value("level", i, level)

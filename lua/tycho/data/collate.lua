@@ -93,7 +93,7 @@ local function join(items, count, field, join_tensors)
 end
 
 local function join_samples(samples, join_tensors)
-  check.that(type(samples) == "table", "collate: the samples", "a list", samples)
+  check.list("collate: the samples", samples)
   if loading then
     loading.calls = loading.calls + 1
   end
@@ -148,6 +148,7 @@ function collate.pad_sequence(...)
     "a list",
     sequences
   )
+  check.list("data.pad_sequence: sequences", sequences)
   for i, x in ipairs(sequences) do
     check.that(
       check.is_tensor(x) and x:dim() > 0,

@@ -30,6 +30,11 @@ function Dataset.measure(owner, set)
   return size
 end
 
+---@private
+function Dataset:__tostring()
+  return ("Dataset: %d samples"):format(self:size())
+end
+
 ---@param i any
 function Dataset:check_position(i)
   if not (type(i) == "number" and i >= 1 and i <= self:size() and i % 1 == 0) then
@@ -74,6 +79,7 @@ end
 local Joined = class(Dataset)
 
 function Joined:init(sets)
+  check.list("data.concat: the sets", sets)
   self.sets, self.ends = {}, { [0] = 0 }
   for i, set in ipairs(sets) do
     self.sets[i], self.ends[i] = set, self.ends[i - 1] + Dataset.measure("data.concat", set)
@@ -245,7 +251,7 @@ end
 function Dataset.concat(...)
   local first = ...
   local is_list = select("#", ...) == 1 and type(first) == "table" and not first.get
-  return Joined(is_list and first or { ... })
+  return Joined(is_list and first or { n = select("#", ...), ... })
 end
 
 return Dataset

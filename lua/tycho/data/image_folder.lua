@@ -16,10 +16,11 @@ local ty = require("tycho")
 ---@field labels tycho.Tensor
 ---@field channels integer
 ---@field transform? function
----@overload fun(root: string, options?: { transform?: function, channels?: integer }): tycho.data.ImageFolder
+---@overload fun(root: string, options?: { transform?: function, channels?: integer, skip_unsupported?: boolean }): self
 local ImageFolder = class(Dataset)
 
 local endings = { jpg = true, jpeg = true, jpe = true, jfif = true, png = true }
+local unsupported_endings = { bmp = true, pgm = true, ppm = true, tif = true, tiff = true, webp = true }
 
 local function sorted_names(folder)
   local names = native.list_folder(folder)
@@ -28,25 +29,32 @@ local function sorted_names(folder)
 end
 
 ---`above` holds the folders that lead here, since a link may lead back to one of them.
-local function add_images(folder, identity, above, paths)
+local function add_images(folder, identity, above, paths, unsupported)
   above[identity] = true
   for _, name in ipairs(sorted_names(folder)) do
     local path = folder .. "/" .. name
     local kind, _, inner = native.describe_path(path)
     if kind == "folder" and not above[inner] then
-      add_images(path, inner, above, paths)
+      add_images(path, inner, above, paths, unsupported)
     elseif kind ~= "folder" and endings[name:lower():match("%.(%w+)$")] then
       paths[#paths + 1] = path
+    elseif kind ~= "folder" and unsupported_endings[name:lower():match("%.(%w+)$")] then
+      unsupported[#unsupported + 1] = path
     end
   end
   above[identity] = nil
 end
 
-local read = check.signature("data.ImageFolder", "root transform? * channels?", { channels = 3 })
+local read = check.signature(
+  "data.ImageFolder",
+  "root transform? * channels? skip_unsupported?",
+  { channels = 3, skip_unsupported = false }
+)
 
 ---@param ... any
 function ImageFolder:init(...)
-  local args, labels = read(...), {}
+  local args, labels, unsupported = read(...), {}, {}
+  check.type("data.ImageFolder: skip_unsupported", args.skip_unsupported, "boolean")
   check.positive_integer("data.ImageFolder: channels", args.channels)
   check.range("data.ImageFolder: channels", args.channels, 1, 4)
   if args.transform then
@@ -60,13 +68,22 @@ function ImageFolder:init(...)
     if kind == "folder" and name ~= "__MACOSX" then
       table.insert(self.classes, name)
       self.class_to_idx[name] = #self.classes
-      add_images(folder, identity, { [select(3, native.describe_path(args.root))] = true }, self.paths)
+      add_images(
+        folder,
+        identity,
+        { [select(3, native.describe_path(args.root))] = true },
+        self.paths,
+        unsupported
+      )
       for i = #labels + 1, #self.paths do
         labels[i] = #self.classes
       end
     end
   end
-  if #self.paths == 0 then
+  if #unsupported > 0 and not args.skip_unsupported then
+    local text = "data.ImageFolder: %d images, such as %s, are neither JPEG nor PNG; convert them, or pass %s"
+    check.fail(text, #unsupported, unsupported[1], "skip_unsupported = true")
+  elseif #self.paths == 0 then
     check.fail(
       "data.ImageFolder: found no images in %s; they go in a subfolder for each class, as in cat/1.jpg",
       args.root

@@ -34,6 +34,7 @@ local ty = require("tycho")
 ---@field private start integer Where in its epoch the first `iter` starts.
 ---@field private current? tycho.data.Epoch
 ---@field private is_drained_by_hand? boolean Whether a loop other than `for` has run to an epoch's end.
+---@field private assumed_ranks? integer
 ---@field private splits tycho.SplitRecord[]
 ---@field private dtypes table<string, string> What each field of numbers has become.
 ---@operator len: integer
@@ -94,6 +95,7 @@ function Loader:init(set, ...)
     options.seed = sampling.new_seed()
     options.seed = ranks > 1 and is_own_cluster and ty.dist.broadcast(options.seed) or options.seed
   end
+  self.assumed_ranks = not options.world_size and ranks or nil
   options.world_size = options.world_size or ranks
   options.rank = options.rank or options.world_size == 1 and 0 or rank
   options.device = options.device and ty.empty({ 0 }, { device = options.device }).device
@@ -152,7 +154,9 @@ function Loader:iter(...)
   check.no_more("iter", ...)
   check.that(getmetatable(self) == Loader, "iter: self", "a loader, as in loader:iter()", self)
   refuse_while_recording()
-  if self.current then
+  if (self.assumed_ranks or job.size()) ~= job.size() then
+    check.fail("data.Loader: it was made before ty.dist.init(); make it after, or give it world_size = 1")
+  elseif self.current then
     self:close()
     self.epoch, self.start, self.current = self.epoch + 1, 0, nil
   end

@@ -28,7 +28,7 @@ local ty = require("tycho")
 ---@overload fun(folder: string, objects: table<string, any>, options?: { keep?: integer, mode?: "min"|"max" }): self
 local Checkpoints = class()
 
-local VERSION = 2 -- 1 had no checksums, `dropped` or `splits`
+local VERSION = 2 -- 1 had no checksums, `dropped`, `splits` or `generators`
 
 ---@return any
 local function method_of(object, module_name, generator_name)
@@ -83,7 +83,7 @@ local function random_state()
 end
 
 local function is_whole(saved)
-  for _, part in ipairs({ "objects", "random", "progress", "kept", "dropped", "splits" }) do
+  for _, part in ipairs({ "objects", "random", "progress", "kept", "dropped", "splits", "generators" }) do
     if type(saved[part]) ~= "table" then
       return false
     end
@@ -108,7 +108,7 @@ local function read_source(source)
   if type(saved) ~= "table" or not saved.checkpoint_version then
     source:fail("not a checkpoint; read it with ty.load")
   elseif saved.checkpoint_version == 1 then
-    saved.dropped, saved.splits = {}, {}
+    saved.dropped, saved.splits, saved.generators = {}, {}, {}
   elseif saved.checkpoint_version ~= VERSION then
     local text = "it has checkpoint version %s, and this Tycho reads up to %d; upgrade Tycho"
     source:fail(text, check.describe(saved.checkpoint_version), VERSION)
@@ -172,6 +172,18 @@ function Checkpoints:kept_with(number, best)
   return kept
 end
 
+---Ranks often seed their generators apart, so each rank's state is kept.
+---@private
+---@return table<string, string[]>
+function Checkpoints:gather_generators()
+  local states = {}
+  for _, name in ipairs(job.size() > 1 and structure.sorted_keys(self.objects) or {}) do
+    local object = self.objects[name]
+    states[name] = require("tycho.recording").generators[object] and job.all_gather(object:get_state()) or nil
+  end
+  return states
+end
+
 ---Writes a checkpoint, then removes those of this run that are neither recent nor the best. In a cluster every rank calls it.
 ---@param progress? table Anything that `ty.save` takes, for `restore` to return.
 ---@param score? number|tycho.Tensor Decides which checkpoint is the best.
@@ -187,6 +199,7 @@ function Checkpoints:save(progress, score)
   end
   local saved = { checkpoint_version = VERSION, objects = {}, progress = progress or {}, best = best }
   saved.random, saved.kept = job.all_gather(random_state()), self:kept_with(number, best)
+  saved.generators = self:gather_generators()
   -- A run that goes on from here removes these again, in case a kill comes first.
   saved.dropped, saved.splits = {}, random_splits.state(self.splits)
   for earlier in pairs(self.own) do
@@ -224,7 +237,9 @@ function Checkpoints:restore(which)
   random_splits.restore(self.splits, saved.splits)
   for _, name in ipairs(names) do
     local object = self.objects[name]
-    local ok, reason = pcall(method_of(object, "load_state_dict", "set_state"), object, saved.objects[name])
+    local by_rank = saved.generators[name]
+    local state = type(by_rank) == "table" and by_rank[job.rank() + 1] or saved.objects[name]
+    local ok, reason = pcall(method_of(object, "load_state_dict", "set_state"), object, state)
     if not ok then
       check.fail("%s: cannot restore %s: %s", path, name, (tostring(reason):gsub("^[^\n]-:%d+: ", "")))
     end

@@ -3,6 +3,7 @@ local Source = require("tycho.files.source")
 local check = require("tycho.check")
 local map_tensors = require("tycho.support.map_tensors")
 local output = require("tycho.files.output")
+local ty = require("tycho")
 
 local files = {}
 
@@ -44,6 +45,17 @@ local function fail_foreign(source)
   source:fail("not a safetensors, NumPy, PyTorch or Torch7 file: it starts with %q", start)
 end
 
+---The system would end the process before an allocation failed.
+local function check_fits(source)
+  local is_large = source.file and source.size > 2 ^ 30 and (source.device or "cpu") == "cpu"
+  if is_large and source.size > ty.device_info("cpu").total then
+    source:fail(
+      "too large: it has %.1f GiB, more than this machine's memory; pass mmap = true",
+      source.size / 2 ^ 30
+    )
+  end
+end
+
 ---The value of a file of any format, wherever its bytes are.
 ---@param source tycho.files.Source
 ---@return any
@@ -52,6 +64,7 @@ function files.read(source)
   for _, name in ipairs(readers) do
     local reader = require(name) --[[@as tycho.files.Reader]]
     if reader.recognises(source) then
+      check_fits(source)
       local value = reader.read(source)
       source:check_unchanged()
       return not source.device and value

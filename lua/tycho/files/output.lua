@@ -3,6 +3,7 @@ local Source = require("tycho.files.source")
 local check = require("tycho.check")
 local ffi = require("ffi")
 local native = require("tycho.native")
+local recording = require("tycho.recording")
 local ty = require("tycho")
 
 local output = {}
@@ -51,6 +52,9 @@ end
 ---@param pieces tycho.files.Piece[]
 ---@return fun(): (string|tycho.Tensor)?
 local function chunks(pieces)
+  if recording.active() then
+    check.fail("cannot save inside a compiled function; do that outside, on what it returns")
+  end
   local number, flat, done, chunk = 0, nil, 0, nil
   return function()
     if chunk then

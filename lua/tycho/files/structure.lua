@@ -1,6 +1,7 @@
 ---Nested Lua values as JSON beside a list of named tensors. docs/files.md describes the encoding.
 local Source = require("tycho.files.source")
 local check = require("tycho.check")
+local class = require("tycho.support.class")
 local ffi = require("ffi")
 local native = require("tycho.native")
 
@@ -74,7 +75,9 @@ end
 local function encode(value, path, tensors, open)
   if check.is_tensor(value) then
     return add_tensor(value, path, tensors)
-  elseif type(value) ~= "table" then
+  end
+  value = class.fields(value) or value
+  if type(value) ~= "table" then
     return encode_plain(value)
       or refuse(
         path,

@@ -55,13 +55,26 @@ function Metrics:log(step, values)
     names[#names + 1], numbers[name] = name, number
   end
   table.sort(names)
+  local ranks_names = job.all_gather(table.concat(names, ", "))
+  for i, listed in ipairs(ranks_names) do
+    if listed ~= ranks_names[1] then
+      check.fail(
+        "metrics:log: rank 0 gives the names %q, but rank %d gives %q",
+        ranks_names[1],
+        i - 1,
+        listed
+      )
+    end
+  end
   local time, lines, rewinds = self.epoch + native.now(), {}, false
   for i, name in ipairs(names) do
     numbers[name] = job.mean(numbers[name])
     lines[i] = ("%d,%.3f,%s,%s\n"):format(step, time, text_cell(name), csv_number(numbers[name]))
     rewinds, self.last_steps[name] = rewinds or step <= (self.last_steps[name] or step), step
   end
-  if self.csv then
+  if job.rank() > 0 then -- which has files if it made them before ty.dist.init
+    return
+  elseif self.csv then
     native.append_to_file(self.csv, table.concat(lines))
   end
   if self.events then

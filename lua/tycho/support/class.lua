@@ -28,7 +28,7 @@ function class.bind(proxy, fields)
   local metatable, own = debug.getmetatable(proxy), getmetatable(fields)
   metatable.__index, metatable.__newindex, metatable.__len, metatable.__metatable =
     fields, fields, length, own
-  metatable.__call, metatable.__tostring = rawget(own, "__call"), rawget(own, "__tostring")
+  metatable.__call, metatable.__tostring = own.__call, own.__tostring
   return proxy
 end
 

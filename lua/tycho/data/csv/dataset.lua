@@ -57,7 +57,7 @@ function CsvDataset:init(path, ...)
   local features, label, target, classes = options.features, options.label, options.target, options.classes
   options.features, options.label, options.target, options.classes = nil, nil, nil, nil
   check.that(not (label and target), NAME .. ": target", "absent when there is a label", target)
-  check.type(NAME .. ": features", features or {}, "table")
+  check.list(NAME .. ": features", features or {})
   local answer = label or target
   if features then
     options.columns = { unpack(features) }

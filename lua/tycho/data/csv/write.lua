@@ -116,7 +116,7 @@ local read_arguments =
 local function write_csv(path, columns, ...)
   local options = read_arguments(...)
   check.type(NAME .. ": columns", columns, "table")
-  check.type(NAME .. ": names", options.names or {}, "table")
+  check.list(NAME .. ": names", options.names or {})
   check.one_of(NAME .. ": decimal", options.decimal, { ".", "," })
   options.delimiter = options.delimiter or options.decimal == "," and ";" or ","
   check.one_of(

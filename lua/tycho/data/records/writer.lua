@@ -30,6 +30,7 @@ local function prepare_append(writer, source)
   if format == "binary" then
     local length = layout.whole_length(source)
     if length < source.size then
+      source:check_unchanged() -- or the torn record is one that another writer is still at
       native.truncate_file(writer.path, length)
     end
     return ""
@@ -97,9 +98,10 @@ end
 function RecordWriter:close(...)
   check.no_more("close", ...)
   if self.file then
-    self:flush()
-    self.file:free()
+    local file = self.file --[[@as tycho.Tensor]]
     self.file = nil
+    native.sync_file(file)
+    file:free()
   end
 end
 

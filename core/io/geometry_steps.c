@@ -39,7 +39,13 @@ ty_tensor *ty_resize_step(ty_tensor *x, const ty_transform *step)
         width = height * x->size[3] / shorter;
         height = height * x->size[2] / shorter;
     }
-    return resize(x, height, width, (int)step->arg[2]);
+    int filter = (int)step->arg[2];
+    if (step->arg[3] == 0 || x->dtype != TY_UINT8 || filter == NEAREST)
+        return resize(x, height, width, filter);
+    if (!ty_is_host_pixels(x)) /* the same two passes, with weights that are not rounded */
+        return resize(resize(x, x->size[2], width, filter), height, width, filter);
+    x = ty_resample_fixed_point(x, 3, width, filter == BICUBIC);
+    return ty_failure() ? x : ty_resample_fixed_point(x, 2, height, filter == BICUBIC);
 }
 
 /* The box of each image, as torchvision chooses it: the first of ten tries that fits, else a central one. */

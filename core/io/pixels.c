@@ -146,6 +146,63 @@ static const uint8_t *row_of(const ty_tensor *x, int64_t row)
            row % x->size[2] * x->stride[2];
 }
 
+/* The filter's weights in double precision, and then as multiples of the finest 2^-bits at which all fit 16
+ * bits. */
+static int16_t *fixed_point_weights(const filter *made, int64_t from, int64_t to, bool cubic, int *bits)
+{
+    double scale = (double)from / (double)to, largest = 0;
+    double *exact = ty_pool_calloc((size_t)(to * made->taps), sizeof *exact);
+    int16_t *rounded = ty_pool_calloc((size_t)(to * made->taps), sizeof *rounded);
+    if (!exact || !rounded || !made->first)
+        return NULL;
+    for (int64_t i = 0; i < to; i++) {
+        double *weight = exact + i * made->taps, centre = ((double)i + 0.5) * scale - 0.5, total = 0;
+        for (int64_t k = 0; k < made->taps; k++)
+            total += weight[k] =
+                kernel_at(fabs((double)(made->first[i] + k) - centre) / fmax(scale, 1), cubic);
+        for (int64_t k = 0; k < made->taps; k++)
+            largest = fmax(largest, weight[k] /= total);
+    }
+    for (*bits = 22; round(ldexp(largest, *bits)) > INT16_MAX;)
+        --*bits;
+    for (int64_t i = 0; i < to * made->taps; i++)
+        rounded[i] = (int16_t)round(ldexp(exact[i], *bits));
+    return rounded;
+}
+
+/* Each of `count` bytes is the weighted sum of `taps` that lie `stride` apart. */
+static inline void blend_bytes(uint8_t *restrict to, const uint8_t *restrict from, int64_t count,
+                               int64_t stride, const int16_t *weight, int64_t taps, int bits)
+{
+    for (int64_t i = 0; i < count; i++) {
+        int32_t sum = 1 << (bits - 1);
+        for (int64_t k = 0; k < taps; k++)
+            sum += weight[k] * from[i + k * stride];
+        to[i] = (uint8_t)TY_MIN(TY_MAX(sum, 0) >> bits, 255);
+    }
+}
+
+ty_tensor *ty_resample_fixed_point(ty_tensor *x, int dim, int64_t length, bool cubic)
+{
+    x = ty_channels_last(x);
+    int64_t size[] = {x->size[0], x->size[1], x->size[2], x->size[3]}, before = size[dim];
+    int64_t runs = size[0] * (dim == 3 ? size[2] : 1), inner = size[1] * (dim == 3 ? 1 : size[3]);
+    size[dim] = length;
+    ty_tensor *y = ty_empty_channels_last(ty_cpu(), TY_UINT8, size, 4);
+    filter made = make_filter(before, length, cubic);
+    int bits = 0;
+    const int16_t *weight = fixed_point_weights(&made, before, length, cubic, &bits);
+    if (!weight || ty_failure())
+        return ty_placeholder();
+    const uint8_t *from = ty_view_data(&x->view);
+    uint8_t *to = ty_view_data(&y->view);
+    for (int64_t run = 0; run < runs; run++, from += before * inner)
+        for (int64_t i = 0; i < length; i++, to += inner)
+            blend_bytes(to, from + made.first[i] * inner, inner, inner, weight + i * made.taps, made.taps,
+                        bits);
+    return y;
+}
+
 static inline void mirror_row(uint8_t *restrict to, const uint8_t *restrict from, int64_t width,
                               int64_t channels)
 {

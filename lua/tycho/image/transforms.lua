@@ -75,15 +75,22 @@ function transforms.Compose(list, ...)
   return setmetatable(recipe and { recipe = recipe } or { parts = parts }, Transform)
 end
 
-local read_resize = check.signature("Resize", "size interpolation?", { interpolation = "bilinear" })
+local read_resize = check.signature(
+  "Resize",
+  "size interpolation? * fixed_point?",
+  { interpolation = "bilinear", fixed_point = false }
+)
 
----Resizes with antialiasing: to { height, width }, or so that the shorter side is `size`.
----@overload fun(size: integer|integer[], interpolation?: "bilinear"|"bicubic"|"nearest"|table): tycho.image.Transform
+---Resizes with antialiasing: to { height, width }, or so that the shorter side is `size`. With `fixed_point`, bytes
+---are rounded as transformers and torchvision's v2 round them: across and then down, with weights of 16 bits.
+---@overload fun(size: integer|integer[], interpolation?: "bilinear"|"bicubic"|"nearest"|table, options?: { fixed_point?: boolean }): tycho.image.Transform
 function transforms.Resize(...)
   local args = read_resize(...)
   local height, width = read_size("Resize", args.size)
   check.one_of("Resize: interpolation", args.interpolation, { "bilinear", "bicubic", "nearest" })
-  return step("Resize", height, type(args.size) == "table" and width or 0, filters[args.interpolation])
+  check.type("Resize: fixed_point", args.fixed_point, "boolean")
+  width = type(args.size) == "table" and width or 0
+  return step("Resize", height, width, filters[args.interpolation], args.fixed_point and 1 or 0)
 end
 
 local read_resized_crop = check.signature(

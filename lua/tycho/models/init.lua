@@ -2,6 +2,8 @@
 ---@class tycho.models
 ---@field from_pretrained fun(source: string, options?: table): any, any
 ---@field from_config fun(config: table, options?: table): any
+---@field embedder fun(source: string, options?: table): tycho.models.Embedder
+---@field reranker fun(source: string, options?: table): tycho.models.Reranker
 ---@field register fun(model_type: string, classes: table[])
 ---@field Pretrained tycho.models.Pretrained
 ---@field Decoder tycho.models.Decoder
@@ -16,10 +18,12 @@ local files = {
   Characters = "tokenizers.characters",
   Decoder = "models.decoders.decoder",
   Pretrained = "models.pretrained",
+  embedder = "models.sentences.embedder",
   from_config = "models.pretrained.open:from_config",
   from_pretrained = "models.pretrained.open:from_pretrained",
   gpt2 = "models.gpt2",
   register = "models.pretrained.open:register",
+  reranker = "models.sentences.reranker",
   resnet = "models.resnet",
   sampler = "models.generation.sampler",
 }

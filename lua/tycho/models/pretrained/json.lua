@@ -25,6 +25,20 @@ function json.read(source, file, options)
   return fields, text, path
 end
 
+---Calls `fn`, and puts the path of the file that it is reading before any error.
+---@param path string
+---@param fn function
+---@param ... any
+---@return any
+function json.naming(path, fn, ...)
+  local ok, result = pcall(fn, ...)
+  if not ok then
+    local line = check.user_line()
+    check.fail("%s: %s", path, result:sub(1, #line) == line and result:sub(#line + 1) or result)
+  end
+  return result
+end
+
 local function number_text(value, spelling)
   if value % 1 == 0 and math.abs(value) < 2 ^ 53 then
     return (spelling == "float" and "%.1f" or "%.0f"):format(value)

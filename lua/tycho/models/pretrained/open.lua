@@ -56,6 +56,28 @@ local function build(class, config)
   return deferred.build(class or open.class_of(config), config)
 end
 
+---New labels ask for a classifier: the one that the file has, or else the family's first.
+local function classifier_of(config)
+  local stated, found = type(config.architectures) == "table" and config.architectures[1], nil
+  for _, class in ipairs((family_of(config))) do
+    found = class.classifies and (not found or class.class_name == stated) and { class.class_name } or found
+  end
+  return found
+end
+
+---The class of a configuration's family that has no head.
+---@param config table
+---@return any
+---@nodoc
+function open.base_class_of(config)
+  for _, class in ipairs((family_of(config))) do
+    if class.class_name:find("Model$") and not class.class_name:find("HeadModel$") then
+      return class
+    end
+  end
+  return open.class_of(config)
+end
+
 local function with_changes(config, changes)
   check.type("from_pretrained: config", changes, "table")
   for key, value in pairs(changes) do
@@ -63,6 +85,9 @@ local function with_changes(config, changes)
   end
   if changes.num_labels and not changes.id2label then
     config.id2label, config.label2id = nil, nil
+  end
+  if (changes.num_labels or changes.id2label) and not changes.architectures then
+    config.architectures = classifier_of(config) or config.architectures
   end
   return (changes.architectures or changes.num_labels or changes.id2label) ~= nil
 end
@@ -73,11 +98,7 @@ local function load(args, class)
   ---@cast config table
   ---@cast path string
   local new_head = args.config and with_changes(config, args.config)
-  local ok, model = pcall(build, class, config)
-  if not ok then
-    local line = check.user_line()
-    check.fail("%s: %s", path, model:sub(1, #line) == line and model:sub(#line + 1) or model)
-  end
+  local model = json.naming(path, build, class, config)
   model.config_text = text
 
   local revision = args.revision
@@ -107,18 +128,29 @@ function open.load(args, class)
   end)
 end
 
-local read_pretrained = check.signature("from_pretrained", "source * dtype? device? revision? config?")
+local read_pretrained =
+  check.signature("from_pretrained", "source * dtype? device? revision? config? num_labels? id2label?")
 
 ---Opens a model on the hub or in a folder, in evaluation mode, with its tokenizer or image settings if it has any.
 ---`dtype` is the file's if absent. `config` holds settings that replace those of config.json; if it has
----`architectures`, `num_labels` or `id2label`, a head that the file lacks starts from random values.
+---`architectures`, `num_labels` or `id2label`, a head that the file lacks starts from random values. The last two, which
+---may also stand outside `config`, put a classifier on an encoder.
 ---
 ---    local model, tokenizer = ty.models.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
 ---@param ... any source, { dtype, device, revision, config }
 ---@return any model
 ---@return any processor
 function open.from_pretrained(...)
-  return open.load(read_pretrained(...))
+  local args = read_pretrained(...)
+  if args.num_labels or args.id2label then
+    check.type("from_pretrained: config", args.config or {}, "table")
+    local changes = { num_labels = args.num_labels, id2label = args.id2label }
+    for key, value in pairs(args.config or {}) do
+      changes[key] = changes[key] or value
+    end
+    args.config = changes
+  end
+  return open.load(args)
 end
 
 local read_config = check.signature("from_config", "config * dtype? device?")

@@ -1,0 +1,1 @@
+return require("tycho.models.encoders.roberta").xlm

@@ -1,0 +1,338 @@
+---Transcribes a recording of any length by Whisper's sequential algorithm: each window of 30 seconds starts where the
+---last whole sentence of the one before it ended.
+local check = require("tycho.check")
+local ffi = require("ffi")
+local prompt = require("tycho.models.whisper.prompt")
+local S = require("tycho.models.pretrained.settings")
+local Session = require("tycho.models.whisper.session")
+local spectrogram = require("tycho.models.whisper.spectrogram")
+local ty = require("tycho")
+
+---@class tycho.models.Chunk
+---@field text string
+---@field timestamp number[] Its start and end, in seconds.
+---@field ids integer[] With the timestamps' tokens.
+
+---@class tycho.models.Transcript
+---@field language? string A code such as "en".
+---@field ids integer[]
+---@field chunks tycho.models.Chunk[]
+
+local transcription = {}
+
+local function of_type(kind)
+  return {
+    verify = function(name, value)
+      check.type(name, value, kind)
+    end,
+  }
+end
+
+---What generation_config.json may say, and for some of it the options of `transcribe`. Its ids count from 0.
+transcription.settings = {
+  decoder_start_token_id = S.natural(),
+  eos_token_id = S.natural(50256),
+  no_timestamps_token_id = S.natural(),
+  prev_sot_token_id = S.natural(),
+  suppress_tokens = S.list(S.natural(), {}),
+  begin_suppress_tokens = S.list(S.natural(), {}),
+  forced_decoder_ids = S.table(),
+  lang_to_id = S.table(),
+  task_to_id = S.table(),
+  language = of_type("string"),
+  task = of_type("string"),
+  return_timestamps = of_type("boolean"),
+  max_initial_timestamp_index = S.natural(),
+  max_length = S.count(),
+  max_new_tokens = S.count(),
+  condition_on_prev_tokens = S.flag(false),
+  compression_ratio_threshold = S.number(),
+  logprob_threshold = of_type("number"),
+  no_speech_threshold = S.probability(),
+  num_beams = S.only(1),
+  repetition_penalty = S.only(1),
+  no_repeat_ngram_size = S.only(0),
+  min_length = S.only(0),
+  min_new_tokens = S.only(0),
+  bad_words_ids = S.only(),
+  sequence_bias = S.only(),
+}
+
+local OVERRIDES = "language? task? return_timestamps? max_new_tokens? condition_on_prev_tokens? "
+  .. "compression_ratio_threshold? logprob_threshold? no_speech_threshold?"
+local read = check.signature(
+  "transcribe",
+  "samples sample_rate? * prompt? temperature? on_chunk? compile? " .. OVERRIDES,
+  { temperature = 0, compile = true }
+)
+
+local function read_settings(model, args)
+  local given = S.read({}, model.generation_config or model.config)
+  given.decoder_start_token_id = given.decoder_start_token_id or model.config.decoder_start_token_id
+  given.eos_token_id = type(given.eos_token_id) == "table"
+      and #given.eos_token_id == 1
+      and given.eos_token_id[1]
+    or given.eos_token_id
+  for name in OVERRIDES:gmatch("[%w_]+") do
+    if args[name] ~= nil then
+      given[name] = args[name]
+    end
+  end
+  local settings = S.read(transcription.settings, given, "transcribe: ")
+  settings.temperatures = type(args.temperature) == "table" and args.temperature or { args.temperature }
+  check.that(
+    settings.temperatures[1],
+    "transcribe: temperature",
+    "a number or a list of them",
+    args.temperature
+  )
+  S.list(S.number()).verify("transcribe: temperature", settings.temperatures)
+  check.type("transcribe: compile", args.compile, "boolean")
+  check.type("transcribe: prompt", args.prompt or "", "string")
+  check.callable("transcribe: on_chunk", args.on_chunk or print)
+  if
+    settings.no_speech_threshold and not (settings.logprob_threshold and settings.no_timestamps_token_id)
+  then
+    check.fail("transcribe: no_speech_threshold needs logprob_threshold, and a model with timestamps")
+  elseif (args.prompt or settings.condition_on_prev_tokens) and not settings.prev_sot_token_id then
+    local id = model.tokenizer:convert_tokens_to_ids("<|startofprev|>")
+    settings.prev_sot_token_id = (
+      id or check.fail("transcribe: the model has no token to start a prompt with")
+    ) - 1
+  end
+  return settings
+end
+
+local function read_samples(model, args)
+  local x, rate = args.samples, model.preprocessor_config.sampling_rate
+  local fits = check.is_tensor(x)
+    and x:is_floating_point()
+    and (x:dim() == 1 or x:dim() == 2 and #x >= 1 and #x <= 64)
+  check.that(
+    fits,
+    "transcribe: samples",
+    "floats [samples] or [channels, samples], as ty.audio.load gives",
+    x
+  )
+  x = x:dim() == 2 and x:float():mean(1) or x
+  if not x:isfinite():all():item() then
+    check.fail("transcribe: the samples hold NaN or infinity")
+  end
+  check.range("transcribe: sample_rate", args.sample_rate or rate, 1)
+  return ty.audio.resample(x, args.sample_rate or rate, rate)
+end
+
+---@return tycho.models.WhisperRules
+local function make_rules(model, settings, compile)
+  local size = model.config.vocab_size
+  local function mask(...)
+    local suppressed = ty.zeros({ size }, { dtype = "bool" })
+    for _, list in ipairs({
+      settings.suppress_tokens,
+      { settings.return_timestamps and settings.no_timestamps_token_id or nil },
+      ...,
+    }) do
+      for _, id in ipairs(list) do
+        if id < size then
+          suppressed[id + 1] = true
+        end
+      end
+    end
+    return suppressed:to(model.proj_out.weight.device)
+  end
+  local first_time = (settings.no_timestamps_token_id or size) + 2
+  if settings.return_timestamps and first_time > size then
+    check.fail(
+      "transcribe: timestamps, which a long recording needs, need no_timestamps_token_id in generation_config.json"
+    )
+  end
+  return {
+    suppressed = mask(),
+    suppressed_first = mask(settings.begin_suppress_tokens),
+    first_time = first_time,
+    timestamps = settings.return_timestamps,
+    max_initial = settings.max_initial_timestamp_index,
+    end_of_text = settings.eos_token_id + 1,
+    temperature = 0,
+    compile = compile,
+  }
+end
+
+local function append(list, items, first, last)
+  for i = math.max(first or 1, 1), last or #items do
+    list[#list + 1] = items[i]
+  end
+  return list
+end
+
+local zlib
+
+---How well the ids compress: text that repeats itself scores high.
+local function compression_ratio(tokens, vocab_size)
+  zlib = zlib
+    or assert(
+      require("tycho.support.foreign").open(
+        { "libz.so.1" },
+        "int compress(void *, size_t *, const void *, size_t);"
+      )
+    )
+  local pieces, width = {}, math.floor(math.log(vocab_size, 2) / 8) + 1
+  for i, id in ipairs(tokens) do
+    pieces[i] = require("tycho.files.output").unsigned(id - 1, width)
+  end
+  local bytes = table.concat(pieces)
+  local length = ffi.new("size_t[1]", 2 * #bytes + 64)
+  assert(zlib.compress(ffi.new("char[?]", length[0]), length, bytes, #bytes) == 0)
+  return #bytes / tonumber(length[0])
+end
+
+---Tries each temperature until the text looks sound. Gives no tokens for a window without speech.
+---@param session tycho.models.WhisperSession
+local function decode_window(session, tokens, start_place, limit, settings, rules)
+  local logits, after_start = session:read(tokens, start_place)
+  local written
+  for _, temperature in ipairs(settings.temperatures) do
+    local logprob
+    rules.temperature = temperature
+    written, logprob = session:write(tokens, logits, limit, rules)
+    local is_unsure = logprob < (settings.logprob_threshold or -math.huge)
+    local threshold = settings.compression_ratio_threshold
+    if is_unsure and settings.no_speech_threshold then -- the token for no speech is the one before that for no timestamps
+      if
+        after_start:float():softmax(1)[settings.no_timestamps_token_id]:item() > settings.no_speech_threshold
+      then
+        return nil
+      end
+    end
+    if not is_unsure and not (threshold and compression_ratio(written, #session.ids) > threshold) then
+      break
+    end
+  end
+  written[#written] = written[#written] ~= rules.end_of_text and written[#written] or nil
+  return written
+end
+
+---Cuts a window's tokens between each two timestamps. What follows the last pair is dropped, to be heard again, unless
+---a timestamp closes it. Times count the encoder's positions from the window's start.
+---@return { ids: integer[], from: integer, to: integer }[] pieces
+---@return integer? resume Where the next window starts, if before this one's end.
+local function split(tokens, first_time, length)
+  local pieces, from, count, latest = {}, 1, #tokens, first_time
+  local function cut(last)
+    pieces[#pieces + 1] = {
+      ids = append({}, tokens, from, last),
+      from = tokens[from] - first_time,
+      to = tokens[last] - first_time,
+    }
+    from = last + 1
+  end
+  for i, id in ipairs(tokens) do
+    latest = id >= first_time and id or latest
+    if id >= first_time and i < count and tokens[i + 1] >= first_time then
+      cut(i)
+    end
+  end
+  if #pieces == 0 then
+    return { { ids = tokens, from = 0, to = latest > first_time and latest - first_time or length } }
+  elseif tokens[count] >= first_time and tokens[count - 1] < first_time then
+    cut(count)
+    return pieces
+  end
+  local last = pieces[#pieces]
+  table.insert(last.ids, tokens[from])
+  return pieces, last.to > 0 and last.to or nil
+end
+
+---The tokens that stand before a window's own: the user's prompt, or the end of what was written so far.
+local function earlier_text(hint, chunks, conditions, room, rules)
+  local ids = append({}, hint)
+  for _, chunk in ipairs(conditions and chunks or {}) do
+    local ends_in_pair = #chunk.ids > 2 and chunk.ids[#chunk.ids - 1] >= rules.first_time
+    append(ids, chunk.ids, 1, #chunk.ids - (ends_in_pair and 1 or 0))
+  end
+  return append({}, ids, #ids - room + 1)
+end
+
+local function run(model, args)
+  local settings, samples, tokenizer = read_settings(model, args), read_samples(model, args), model.tokenizer
+  local mels, window = spectrogram.of(model, samples), 2 * model.config.max_source_positions
+  local frames, room = mels:size(2), model.config.max_target_positions
+  if frames > window then
+    local wanted = "true or absent for a recording of more than one window"
+    check.that(args.return_timestamps ~= false, "transcribe: return_timestamps", wanted, false)
+    settings.return_timestamps = true
+  end
+  local make_prompt, rules = prompt.maker(settings), make_rules(model, settings, args.compile)
+  local hint = args.prompt
+      and tokenizer:encode(" " .. args.prompt:match("^%s*(.*%S)"), { add_special_tokens = false })
+    or {}
+  local frame_seconds = model.preprocessor_config.hop_length / model.preprocessor_config.sampling_rate
+  local details, start = { ids = {}, chunks = {} }, nil
+  local seek, max_length, half = 0, settings.max_length or room, math.floor(room / 2) - 1
+
+  while seek < frames and #samples > 0 do
+    local length = math.min(window, frames - seek)
+    local session = Session.hear(model, mels:narrow(2, seek + 1, length):pad({ 0, window - length }))
+    if not start then
+      start, details.language = make_prompt(function(first)
+        return (session:read({ first }, 1))
+      end)
+    end
+    local earlier = earlier_text(
+      hint,
+      details.chunks,
+      settings.condition_on_prev_tokens and rules.temperature < 0.5,
+      half,
+      rules
+    )
+    local tokens = append(append({ earlier[1] and settings.prev_sot_token_id + 1 }, earlier), start)
+    check.that(
+      #tokens < room,
+      "the setting max_target_positions",
+      ("above the prompt's %d tokens"):format(#tokens),
+      room
+    )
+    max_length = math.min(max_length + math.min(half, #tokens), room)
+    local limit = math.min(settings.max_new_tokens or max_length - #tokens, room - #tokens)
+
+    local written = decode_window(session, tokens, #tokens - #start + 1, limit, settings, rules)
+    local pieces, resume = {}, nil
+    if written then
+      pieces, resume = split(written, rules.first_time, math.floor(length / 2))
+    end
+    for _, piece in ipairs(pieces) do
+      local chunk = { ids = piece.ids, text = tokenizer:decode(piece.ids, { skip_special_tokens = true }) }
+      chunk.timestamp = { (seek + 2 * piece.from) * frame_seconds, (seek + 2 * piece.to) * frame_seconds }
+      details.chunks[#details.chunks + 1] = chunk
+      append(details.ids, piece.ids)
+      if args.on_chunk and args.on_chunk(chunk) == false then
+        resume = math.huge
+        break
+      end
+    end
+    seek = seek + (resume and 2 * resume or length)
+  end
+  return tokenizer:decode(details.ids, { skip_special_tokens = true }), details
+end
+
+---@param model tycho.models.Whisper
+---@param ... any
+---@return string
+---@return tycho.models.Transcript
+function transcription.run(model, ...)
+  check.colon(ty.nn.Module.is_module(model), "model:transcribe(samples)")
+  local args, training = read(...), model.training
+  if not model.tokenizer then
+    check.fail(
+      "transcribe: the model came without a tokenizer; save one into its folder, or set model.tokenizer"
+    )
+  end
+  args.prompt = not (type(args.prompt) == "string" and not args.prompt:find("%S")) and args.prompt or nil
+  local ok, text, details = pcall(ty.no_grad, run, training and model:eval() or model, args)
+  if training then
+    model:train()
+  end
+  return ok and text or error(text, 0), details
+end
+
+return transcription

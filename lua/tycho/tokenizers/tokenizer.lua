@@ -223,7 +223,7 @@ end
 function Tokenizer:batch(texts, options)
   state_of(self, "batch(texts)")
   check.that(type(texts) == "table", "batch: texts", "a list", texts)
-  check.no_names("batch: texts", texts)
+  check.list("batch: texts", texts)
   local args = resolve_truncation(self, "batch", read_batch(options))
   local side, seconds = or_field(self, args, "padding_side"), args.text_pair
   check.one_of("batch: padding_side", side, { "left", "right" })

@@ -42,8 +42,7 @@ local function read_passages(path, passages, places)
   local function finish()
     passages[#passages + 1], words = words[1] and table.concat(words, " "), {}
   end
-  local text = assert(ty.hub.read_text(path:match("(.*)/"), path:match("[^/]*$")))
-  for line in (text:gsub("\r\n?", "\n") .. "\n\n"):gmatch("(.-)\n") do
+  for line in ty.data.RecordReader(path):iter() do
     number = number + 1
     for word in line:gmatch("[^%s%c]+") do
       places[#passages + 1] = words[1] and places[#passages + 1] or ("%s:%d"):format(path, number)
@@ -56,6 +55,7 @@ local function read_passages(path, passages, places)
       finish()
     end
   end
+  finish()
 end
 
 local function main()

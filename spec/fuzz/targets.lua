@@ -344,6 +344,60 @@ targets.resnet_config = {
   end,
 }
 
+local function transcribe(folder)
+  ty.models.from_pretrained(folder):transcribe(ty.ones(20000), { max_new_tokens = 3, compile = false })
+end
+
+local function embed(folder)
+  ty.models.embedder(folder):encode("the cat")
+end
+
+local function classify(folder)
+  local model, about = ty.models.from_pretrained(folder)
+  model(about.preprocess({ ty.ones(3, 9, 9):byte() }))
+end
+
+-- The settings of the encoders: the model, its file, and what uses it.
+for name, case in pairs({
+  bert_config = { "bert", "config.json", embed },
+  modules_config = { "bert", "modules.json", embed },
+  vit_config = { "vit", "config.json", classify },
+  image_config = { "vit", "preprocessor_config.json", classify },
+  whisper_config = { "whisper", "config.json", transcribe },
+  spectrogram_config = { "whisper", "preprocessor_config.json", transcribe },
+  transcription_config = { "whisper", "generation_config.json", transcribe },
+}) do
+  local family, file, use = unpack(case)
+  targets[name] = {
+    file = file,
+    anonymous = true,
+    seeds = function(folder)
+      local image =
+        '{"size": {"shortest_edge": 9}, "do_center_crop": true, "crop_size": 8, "image_std": [1, 2, 3]}'
+      require("spec.models.tiny_encoders")[family](folder, ({ vit = image, whisper = 0.1 })[family])
+      shell.write(
+        folder .. "/modules.json",
+        [[[{"path": "", "type": "sentence_transformers.models.Transformer"},
+        {"path": "pool", "type": "sentence_transformers.models.Pooling"}] ]]
+      )
+      native.make_folder(folder .. "/pool")
+      shell.write(folder .. "/pool/config.json", "{}")
+      return { shell.read(folder .. "/" .. file) }
+    end,
+    mutate = function(bytes, other, random)
+      local ok, value = pcall(require("cjson").decode, bytes)
+      if not ok or type(value) ~= "table" or not next(value) or random(4) == 1 then
+        return mutate.bytes(bytes, other, random)
+      end
+      mutate.tree(value, random, {})
+      return require("cjson.safe").encode(value) or bytes
+    end,
+    run = function(_, folder)
+      use(folder)
+    end,
+  }
+end
+
 targets.text = {
   anonymous = true,
   seeds = function()

@@ -37,7 +37,8 @@ describe("the preprocessing of ViT and DINOv2", function()
       end
       about:save_pretrained(copy)
       local wanted = torch.eval(
-        "import transformers\nprepare = transformers.AutoImageProcessor.from_pretrained(copy)\n" .. "prepare(images, return_tensors='pt').pixel_values",
+        "import transformers\nprepare = transformers.AutoImageProcessor.from_pretrained(copy)\n"
+          .. "prepare(images, return_tensors='pt').pixel_values",
         { copy = copy, images = images }
       )
       expect.close(wanted, about.preprocess(images), 1e-4)

@@ -110,6 +110,10 @@ local rerankers = {
   reranker_folder({ num_labels = 3 }),
 }
 
+local with_types = ty.hub.read_json(rerankers[1], "tokenizer_config.json")
+with_types.model_input_names = { "input_ids", "token_type_ids", "attention_mask" }
+shell.write(rerankers[1] .. "/tokenizer_config.json", cjson.encode(with_types))
+
 devices.each("sentences", function(device)
   for name, case in pairs(cases) do
     with_reference("are embedded as by sentence-transformers, for " .. name, function()
@@ -144,7 +148,8 @@ devices.each("sentences", function(device)
     end
     for _, folder in ipairs(rerankers) do
       local wanted = torch.eval(
-        "import sentence_transformers as s\n" .. "s.CrossEncoder(folder, device='cpu').predict(pairs, convert_to_tensor=True)",
+        "import sentence_transformers as s\n"
+          .. "s.CrossEncoder(folder, device='cpu').predict(pairs, convert_to_tensor=True)",
         { folder = folder, pairs = list }
       )
       local reranker = ty.models.reranker(folder, { device = device })

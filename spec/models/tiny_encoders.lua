@@ -30,7 +30,6 @@ end
 function tiny.bert(folder, changes, spread)
   local pairs_of_texts =
     { post_processor = { type = "BertProcessing", cls = { "[CLS]", 2 }, sep = { "[SEP]", 3 } } }
-  local names = { "input_ids", "token_type_ids", "attention_mask" }
   local config = {
     model_type = "bert",
     vocab_size = write_tokenizer(
@@ -38,7 +37,7 @@ function tiny.bert(folder, changes, spread)
       "[PAD] [UNK] [CLS] [SEP]",
       "",
       pairs_of_texts,
-      { pad_token = "[PAD]", model_input_names = names }
+      { pad_token = "[PAD]", sep_token = "[SEP]" }
     ),
     hidden_size = 16,
     num_hidden_layers = 1,

@@ -1,6 +1,7 @@
 ---What embedders and rerankers share: a model with its tokenizer, run on any number of texts.
 local check = require("tycho.check")
 local open = require("tycho.models.pretrained.open")
+local S = require("tycho.models.pretrained.settings")
 local ty = require("tycho")
 
 ---@class tycho.models.TextModel: tycho.nn.Module
@@ -10,7 +11,21 @@ local ty = require("tycho")
 ---@field prompts table<string, string>
 ---@field default_prompt_name? string
 ---@field do_lower_case boolean
+---@field uses_token_types boolean
 local TextModel = ty.nn.Module:extend("TextModel")
+
+---In transformers, a tokenizer of no particular class gives them only if it lists them.
+local function gives_token_types(folder)
+  local config = folder:read("tokenizer_config.json", { model_input_names = S.table() })
+  for _, name in ipairs(config.model_input_names or {}) do
+    if name == "token_type_ids" then
+      return true
+    end
+  end
+  local is_generic = config.tokenizer_class == "PreTrainedTokenizerFast"
+    or config.tokenizer_class == "TokenizersBackend"
+  return not (config.model_input_names or is_generic)
+end
 
 ---@param folder tycho.models.SentenceFolder
 ---@param args table For `from_pretrained`.
@@ -26,6 +41,7 @@ function TextModel:init(folder, args, class)
     or math.huge
   self.max_seq_length =
     math.min(folder.transformer.max_seq_length or tokenizer.model_max_length or 2 ^ 31, positions)
+  self.uses_token_types = (model.config.type_vocab_size or 0) > 1 and gives_token_types(folder)
   self.do_lower_case = folder.transformer.do_lower_case
   self.prompts, self.default_prompt_name = folder.settings.prompts or {}, folder.settings.default_prompt_name
 end
@@ -86,7 +102,6 @@ function TextModel:map(items, batch_size, fn)
   table.sort(order, function(a, b)
     return lengths[a] > lengths[b] or lengths[a] == lengths[b] and a < b
   end)
-  local has_types = (self.model.config.type_vocab_size or 0) > 1
   local function run()
     local rows = {}
     for first = 1, #items, batch_size do
@@ -98,7 +113,8 @@ function TextModel:map(items, batch_size, fn)
         batch,
         { max_length = self.max_seq_length, padding_side = "right", device = device }
       )
-      rows[#rows + 1] = fn(ids, { attention_mask = mask, token_type_ids = has_types and types or nil })
+      rows[#rows + 1] =
+        fn(ids, { attention_mask = mask, token_type_ids = self.uses_token_types and types or nil })
     end
     return ty.cat(rows)[ty.tensor(order, { dtype = "int64", device = device }):argsort()]
   end

@@ -178,6 +178,8 @@ describe("record files", function()
       write({ "three" }, { append = true })
       assert.same({ "one", "two" }, data.Loader(large, { batch_size = 2, workers = 1 }):iter()())
       for content, cause in pairs({ [other] = "has changed record 2", [whole:sub(1, -3)] = "truncated" }) do
+        shell.write(path, whole)
+        large = data.RecordReader(path)
         shell.write(path, content)
         assert.equal("two", small:get(2))
         expect.error(function()

@@ -109,7 +109,10 @@ local function comments_in_modules(value, key)
     local holds = type(module) == "table" and rawequal(rawget(module, key), value)
     if module_name:find("^tycho") and (holds or rawequal(module, value)) then
       local lines = annotation.lines(package.searchpath(module_name, package.path) or "")
-      own = own or above_definition(lines, key) or parent and above_definition(lines, parent.class_name)
+      own = own
+        or above_definition(lines, key)
+        or type(parent) == "table" and above_definition(lines, parent.class_name)
+        or nil
       header = header or rawequal(module, value) and annotation.header(lines) or nil
     end
   end

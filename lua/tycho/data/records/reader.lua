@@ -28,6 +28,9 @@ local MAX_RESIDENT = 2 ^ 28
 
 local resident = setmetatable({}, { __mode = "k" })
 
+---FFI pointers cannot go to a worker with the reader, so each Lua state makes its own.
+local cursors = setmetatable({}, { __mode = "k" })
+
 local function fits_in_memory(size)
   for _, held in pairs(resident) do
     size = size + held
@@ -54,7 +57,12 @@ local read_arguments = check.signature("data.RecordReader", "path * encoding?")
 
 ---@param ... any The path, and options. A text file's `encoding` is one of iconv's names, or "bytes" for none.
 function RecordReader:init(...)
-  local args = read_arguments(...)
+  ty.scope(false, self.open, self, read_arguments(...))
+end
+
+---@private
+---@param args { path: string, encoding?: string }
+function RecordReader:open(args)
   local on_disk = Source.on_disk(args.path)
   self.path, self.position, self.any_bytes = args.path, 1, args.encoding == "bytes"
   local source = on_disk:attempt(function(source)
@@ -83,8 +91,12 @@ end
 ---@return any
 function RecordReader:get(i)
   self:check_position(i)
-  local source = self.bytes and Source.new(self.path, self.bytes) or Source.on_disk(self.path, self.file)
-  local entry, format = self.index:data_ptr() + 2 * (i - 1), self.format == "binary" and layout or lines
+  if not cursors[self] then
+    local source = self.bytes and Source.new(self.path, self.bytes) or Source.on_disk(self.path, self.file)
+    cursors[self] = { source = source, index = self.index, entries = self.index:data_ptr() }
+  end
+  local source = cursors[self].source
+  local entry, format = cursors[self].entries + 2 * (i - 1), self.format == "binary" and layout or lines
   local record = format.decode(source, entry[0], entry[2], entry[1], i)
   if rawequal(record, nil) then
     source:fail("another program has changed record %d since the file was opened", i)

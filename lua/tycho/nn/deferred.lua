@@ -37,7 +37,7 @@ function deferred.parameter(shape, options, value)
 end
 
 ---Runs a new module's `init`.
----@param module tycho.nn.Module
+---@param module any
 ---@param ... any
 function deferred.init(module, ...)
   if not (building[this_thread()] and module.reset_parameters) then

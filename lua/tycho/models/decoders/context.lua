@@ -35,7 +35,7 @@ end
 
 ---@private
 function Context:use_cache(cache, slots, mask)
-  local keys = type(cache) == "table" and type(cache[1]) == "table" and cache[1].keys
+  local keys = type(cache) == "table" and type(cache[1]) == "table" and cache[1].keys ---@type any
   check.that(ty.is_tensor(keys), "cache", "a result of new_cache", cache)
   local batch, length, capacity = self.ids:size(1), self.ids:size(2), keys:size(3)
   check.that(#keys == batch, "ids", ("a batch of %d, as the cache is"):format(#keys), self.ids)

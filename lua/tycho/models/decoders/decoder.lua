@@ -17,10 +17,11 @@ local IGNORED = -100
 ---@class tycho.models.Decoder: tycho.models.Pretrained
 ---@field Body any The class of its layers.
 ---@field lm_head tycho.nn.Linear|function
+---@field compiles boolean Whether `ty.compile` can record it.
 ---@field sessions tycho.models.SessionPool What `generate` keeps between calls.
 local Decoder = Pretrained:extend("Decoder")
 
-Decoder.generation_settings = options.settings
+Decoder.generation_settings, Decoder.compiles = options.settings, true
 
 ---Makes the class of a family's whole model from that of its body.
 ---@param name string

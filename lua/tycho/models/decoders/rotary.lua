@@ -79,6 +79,7 @@ end
 local ONE = 2 ^ 56
 
 ---@class tycho.models.Rotary: tycho.nn.Module
+---@field frequencies tycho.Tensor
 local Rotary = ty.nn.Module:extend("Rotary")
 
 ---The settings that a family with rotary embedding adds to its own.

@@ -19,7 +19,7 @@ end
 ---@field layers tycho.models.Cache
 ---@field ids? integer[][] What each row holds, if the cache is a caller's.
 ---@field user? table The call that took it last.
----@field picker? table
+---@field picker any
 ---@field private step any
 ---@field private compiled? any
 local Session = {}
@@ -40,7 +40,7 @@ end
 ---@param batch integer
 ---@return boolean
 function Session.fits(cache, model, batch)
-  local keys = type(cache) == "table" and type(cache[1]) == "table" and cache[1].keys
+  local keys = type(cache) == "table" and type(cache[1]) == "table" and cache[1].keys ---@type any
   local like, shape = model:placement(), model:body().cache_shape
   local is_placed = ty.is_tensor(keys) and keys.dtype == like.dtype and keys.device == like.device
   return is_placed
@@ -109,7 +109,7 @@ end
 ---@param compile boolean
 ---@return tycho.Tensor
 function Session:decode(tokens, compile)
-  if not compile or self.model.compiles == false then
+  if not compile or not self.model.compiles then
     return self.step(tokens)
   end
   self.compiled = self.compiled or ty.compile(self.step)

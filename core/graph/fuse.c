@@ -126,9 +126,12 @@ static bool fuse_with_sibling(ty_graph *graph, ty_step *late)
         const ty_buffer *buffer = late->buffer[i];
         if (!is_link(late, i) || (positions > TY_SMALL_LOOP && ty_operand_bytes(&late->task, i) < positions))
             continue;
-        for (int k = 0; k < buffer->use_count; k++) {
-            ty_step *other = buffer->uses[k].step;
-            int distance = late->position - other->position;
+        bool by_position = buffer->use_count > NEARBY;
+        for (int k = 0; k < (by_position ? TY_MIN(NEARBY, late->position) : buffer->use_count); k++) {
+            const ty_use *use =
+                by_position ? ty_use_by(buffer, graph->order[late->position - 1 - k]) : &buffer->uses[k];
+            ty_step *other = use ? use->step : NULL;
+            int distance = other ? late->position - other->position : 0;
             if (distance > 0 && distance <= NEARBY && ty_is_loop(other) &&
                 ty_loop_positions(&other->task) == positions && fuse_through(graph, other, late, i, false))
                 return true;

@@ -1,7 +1,6 @@
 /* Steps, buffers, and who uses what. */
 #include "graph/graph.h"
 
-#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -11,6 +10,7 @@ static void free_step(ty_step *step)
 {
     free(step->task.operand);
     free(step->buffer);
+    free(step->use_number);
     free(step->parts);
     free(step);
 }
@@ -24,6 +24,7 @@ void ty_free_graph(ty_graph *graph)
     for (int i = 0; i < graph->buffer_count; i++) {
         ty_storage_release(graph->buffers[i]->storage);
         free(graph->buffers[i]->uses);
+        free(graph->buffers[i]->writers);
         free(graph->buffers[i]);
     }
     free(graph->buffers);
@@ -57,17 +58,83 @@ ty_buffer *ty_buffer_of(ty_graph *graph, ty_storage *storage)
     return buffer;
 }
 
-static void note_use(ty_buffer *buffer, ty_use use)
+/* ---- Uses. A buffer may have very many, so none of these goes through them all ---- */
+
+const ty_use *ty_use_by(const ty_buffer *buffer, const ty_step *step)
 {
-    buffer->ever_written |= use.writes;
-    for (int i = buffer->use_count - 1; i >= 0; i--)
-        if (buffer->uses[i].step == use.step) {
-            buffer->uses[i].reads |= use.reads;
-            buffer->uses[i].writes |= use.writes;
-            return;
-        }
-    if (ty_grow(&buffer->uses, buffer->use_count, &buffer->use_capacity, sizeof use))
-        buffer->uses[buffer->use_count++] = use;
+    for (int i = 0; step && step->position >= 0 && i < ty_operands_of(&step->task); i++)
+        if (step->buffer[i] == buffer)
+            return step->use_number[i] < 0 ? NULL : &buffer->uses[step->use_number[i]];
+    return NULL;
+}
+
+int ty_writers_before(const ty_buffer *buffer, int position)
+{
+    int low = 0;
+    for (int high = buffer->writer_count; low < high;) {
+        int middle = (low + high) / 2;
+        if (buffer->writers[middle]->position < position)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+static void number_use(const ty_buffer *buffer, ty_step *step, int number)
+{
+    for (int i = 0; i < ty_operands_of(&step->task); i++)
+        if (step->buffer[i] == buffer)
+            step->use_number[i] = number;
+}
+
+/* A step notes all its uses of a buffer in a row. */
+static void note_use(ty_step *step, int operand, bool reads, bool writes)
+{
+    ty_buffer *buffer = step->buffer[operand];
+    if (!ty_grow(&buffer->uses, buffer->use_count, &buffer->use_capacity, sizeof(ty_use)) ||
+        (writes &&
+         !ty_grow(&buffer->writers, buffer->writer_count, &buffer->writer_capacity, sizeof(ty_step *))))
+        return;
+    if (buffer->use_count == 0 || buffer->uses[buffer->use_count - 1].step != step)
+        buffer->uses[buffer->use_count++] = (ty_use){step};
+    ty_use *use = &buffer->uses[step->use_number[operand] = buffer->use_count - 1];
+    if (writes && !use->writes) {
+        int at = ty_writers_before(buffer, step->position);
+        memmove(buffer->writers + at + 1, buffer->writers + at,
+                (size_t)(buffer->writer_count++ - at) * sizeof(ty_step *));
+        buffer->writers[at] = step;
+    }
+    buffer->reader_count += reads && !use->reads;
+    use->reads |= reads;
+    use->writes |= writes;
+}
+
+/* Of the one buffer, or of all for NULL. */
+static void note_uses(ty_step *step, const ty_buffer *only)
+{
+    const ty_task *task = &step->task;
+    for (int i = 0; i < ty_operands_of(task); i++) {
+        int output = i - task->input_count;
+        bool is_put =
+            output >= 0 && ty_is_loop(step) && task->as.loop.program->indirect_outputs >> output & 1;
+        if (step->buffer[i] && (!only || step->buffer[i] == only))
+            note_use(step, i, output < 0 || is_put, output >= 0);
+    }
+}
+
+static void drop_use(ty_buffer *buffer, int number)
+{
+    ty_use use = buffer->uses[number];
+    if (use.writes) {
+        int at = ty_writers_before(buffer, use.step->position);
+        memmove(buffer->writers + at, buffer->writers + at + 1,
+                (size_t)(--buffer->writer_count - at) * sizeof(ty_step *));
+    }
+    buffer->reader_count -= use.reads;
+    buffer->uses[number] = buffer->uses[--buffer->use_count];
+    number_use(buffer, buffer->uses[number].step, number);
+    number_use(buffer, use.step, -1);
 }
 
 static void point_operands(ty_step *step, const ty_buffer *from, ty_buffer *to, ty_storage *storage,
@@ -96,38 +163,30 @@ ty_status ty_rehouse_buffer(ty_graph *graph, ty_buffer *buffer, ty_storage *stor
 ty_status ty_redirect(ty_buffer *from, ty_buffer *to, int64_t shift, int position)
 {
     for (int i = from->use_count - 1; i >= 0; i--) {
-        ty_use use = from->uses[i];
-        if (use.step->position < position)
+        ty_step *step = from->uses[i].step;
+        if (step->position < position)
             continue;
-        point_operands(use.step, from, to, to->storage, shift);
-        note_use(to, use);
-        from->uses[i] = from->uses[--from->use_count];
+        const ty_use *earlier = ty_use_by(to, step);
+        if (earlier)
+            drop_use(to, (int)(earlier - to->uses));
+        drop_use(from, i);
+        point_operands(step, from, to, to->storage, shift);
+        note_uses(step, to);
     }
     return ty_failure();
 }
 
 ty_step *ty_writer_before(const ty_buffer *buffer, int position)
 {
-    ty_step *last = NULL;
-    for (int i = 0; i < buffer->use_count; i++) {
-        ty_step *step = buffer->uses[i].step;
-        if (buffer->uses[i].writes && step->position < position && (!last || step->position > last->position))
-            last = step;
-    }
-    return last;
+    int count = ty_writers_before(buffer, position);
+    return count ? buffer->writers[count - 1] : NULL;
 }
 
 ty_step *ty_only_writer(const ty_buffer *buffer)
 {
-    ty_step *writer = NULL;
-    for (int i = 0; i < buffer->use_count; i++) {
-        if (!buffer->uses[i].writes)
-            continue;
-        if (writer || buffer->uses[i].reads)
-            return NULL;
-        writer = buffer->uses[i].step;
-    }
-    return buffer->planned ? writer : NULL;
+    const ty_use *use =
+        buffer->planned && buffer->writer_count == 1 ? ty_use_by(buffer, buffer->writers[0]) : NULL;
+    return use && !use->reads ? use->step : NULL;
 }
 
 bool ty_written_between(const ty_buffer *buffer, int first, int last)
@@ -138,15 +197,19 @@ bool ty_written_between(const ty_buffer *buffer, int first, int last)
 
 bool ty_is_written(const ty_buffer *buffer)
 {
-    return ty_writer_before(buffer, INT_MAX) != NULL;
+    return buffer->writer_count > 0;
+}
+
+static bool is_read_by(const ty_buffer *buffer, const ty_step *step)
+{
+    const ty_use *use = ty_use_by(buffer, step);
+    return use && use->reads;
 }
 
 bool ty_seen_elsewhere(const ty_buffer *buffer, const ty_step *a, const ty_step *b)
 {
-    for (int i = 0; i < buffer->use_count; i++)
-        if (buffer->uses[i].reads && buffer->uses[i].step != a && buffer->uses[i].step != b)
-            return true;
-    return !ty_is_temporary(buffer);
+    return !ty_is_temporary(buffer) ||
+           buffer->reader_count > is_read_by(buffer, a) + (b != a && is_read_by(buffer, b));
 }
 
 /* ---- Steps ---- */
@@ -178,12 +241,14 @@ ty_step *ty_new_step(ty_graph *graph, const ty_task *task, const ty_step *first,
     ty_text parts = {0};
     add_names(&parts, first ? first->parts : task->name);
     add_names(&parts, second ? second->parts : "");
-    *step =
-        (ty_step){*task, ty_calloc(count + 1, sizeof(ty_buffer *)), parts.data, -1, .older = graph->newest};
+    *step = (ty_step){*task, .parts = parts.data, .position = -1, .older = graph->newest};
+    step->buffer = ty_calloc(count + 1, sizeof(ty_buffer *));
+    step->use_number = ty_calloc(count + 1, sizeof(int));
     step->task.operand = ty_calloc(count + 1, sizeof(ty_operand));
     graph->newest = step;
     for (size_t i = 0; i < count && !ty_failure(); i++) {
         step->task.operand[i] = task->operand[i];
+        step->use_number[i] = -1;
         if (task->operand[i].kind == TY_MEMORY)
             step->buffer[i] = ty_buffer_of(graph, task->operand[i].storage);
     }
@@ -192,16 +257,9 @@ ty_step *ty_new_step(ty_graph *graph, const ty_task *task, const ty_step *first,
 
 static void place_step(ty_graph *graph, ty_step *step, int position)
 {
-    const ty_task *task = &step->task;
     graph->order[position] = step;
     step->position = position;
-    for (int i = 0; i < ty_operands_of(task); i++) {
-        int output = i - task->input_count;
-        bool is_put =
-            output >= 0 && ty_is_loop(step) && task->as.loop.program->indirect_outputs >> output & 1;
-        if (step->buffer[i])
-            note_use(step->buffer[i], (ty_use){step, output < 0 || is_put, output >= 0});
-    }
+    note_uses(step, NULL);
 }
 
 ty_status ty_append_task(ty_graph *graph, const ty_task *task)
@@ -225,14 +283,9 @@ ty_status ty_append_task(ty_graph *graph, const ty_task *task)
 
 void ty_remove_step(ty_graph *graph, ty_step *step)
 {
-    for (int i = 0; i < ty_operands_of(&step->task); i++) {
-        ty_buffer *buffer = step->buffer[i];
-        for (int k = buffer ? buffer->use_count - 1 : -1; k >= 0; k--)
-            if (buffer->uses[k].step == step) {
-                buffer->uses[k] = buffer->uses[--buffer->use_count];
-                break;
-            }
-    }
+    for (int i = 0; i < ty_operands_of(&step->task); i++)
+        if (step->use_number[i] >= 0)
+            drop_use(step->buffer[i], step->use_number[i]);
     graph->order[step->position] = NULL;
     step->position = -1;
 }

@@ -13,6 +13,7 @@ typedef struct ty_buffer ty_buffer;
 typedef struct ty_step {
     ty_task task;
     ty_buffer **buffer; /* for each operand; NULL where it is not memory */
+    int *use_number;    /* for each operand, the place of this step among its buffer's uses */
     char *parts;        /* the names of the recorded tasks that it stands for */
     int position;       /* in the graph's order, or -1 once it is removed */
     int mark;           /* see ty_new_mark */
@@ -34,8 +35,10 @@ struct ty_buffer {
     bool lent;           /* planned, but each run is given its memory */
     ty_use *uses;        /* in no order */
     int use_count, use_capacity;
-    bool ever_written; /* spares searches through the many uses of a constant */
-    int64_t offset;    /* in its device's arena, or -1 */
+    int reader_count;
+    ty_step **writers; /* in the graph's order */
+    int writer_count, writer_capacity;
+    int64_t offset; /* in its device's arena, or -1 */
 };
 
 /* Starts zeroed. */
@@ -74,6 +77,10 @@ bool ty_can_join(ty_graph *graph, const ty_step *early, ty_step *late);
 /* Puts `joined` in their place, moving other steps as little as it can. Does nothing with NULL. */
 void ty_join(ty_graph *graph, ty_step *early, ty_step *late, ty_step *joined);
 
+/* NULL if the step does not use the buffer. */
+const ty_use *ty_use_by(const ty_buffer *buffer, const ty_step *step);
+/* How many steps in front of `position` write the buffer. */
+int ty_writers_before(const ty_buffer *buffer, int position);
 /* The last step in front of `position` that writes the buffer, or NULL. */
 ty_step *ty_writer_before(const ty_buffer *buffer, int position);
 /* The step that alone writes a planned buffer, and does not read it; or NULL. */

@@ -53,8 +53,8 @@ void ty_overwrite_in_place(ty_graph *graph, bool concurrent)
         for (int o = step->task.input_count; ty_is_loop(step) && o < ty_operands_of(&step->task); o++) {
             ty_buffer *to = step->buffer[o];
             /* Overwriting waits for every other reader, which is not worth it for little memory. */
-            if (!to->planned || life_of(to).first != at || !ty_covers_storage(&step->task, o) ||
-                (concurrent && to->storage->bytes < SMALL_BUFFER))
+            if (!to->planned || to->writers[0] != step || !ty_covers_storage(&step->task, o) ||
+                life_of(to).first != at || (concurrent && to->storage->bytes < SMALL_BUFFER))
                 continue;
             for (int i = 0; i < step->task.input_count; i++)
                 if (can_overwrite(step, i, o)) {

@@ -25,21 +25,33 @@ static void reach(search *s, ty_step *step)
     }
 }
 
+/* Calls `reach` for the steps from `first` on, and in front of `step`, that only read the buffer. */
+static void reach_readers(search *s, const ty_buffer *buffer, int first, const ty_step *step)
+{
+    bool by_position = step->position - first < buffer->use_count;
+    int count = buffer->use_count == buffer->writer_count ? 0
+                : by_position                             ? step->position - first
+                                                          : buffer->use_count;
+    s->effort += count;
+    for (int k = 0; k < count && s->effort <= PATIENCE; k++) {
+        const ty_use *use = by_position ? ty_use_by(buffer, s->graph->order[first + k]) : &buffer->uses[k];
+        if (use && !use->writes && use->step->position >= first && use->step->position < step->position)
+            reach(s, use->step);
+    }
+}
+
 static void reach_from(search *s, const ty_step *step, bool is_start)
 {
     int first = s->early->position + is_start;
     for (int i = 0; i < ty_operands_of(&step->task); i++) {
         const ty_buffer *buffer = step->buffer[i];
-        if (!buffer || !buffer->ever_written)
-            continue;
-        s->effort += buffer->use_count;
-        s->blocked |= s->effort > PATIENCE;
-        for (int k = 0; k < buffer->use_count; k++) {
-            ty_step *other = buffer->uses[k].step;
-            bool conflicts = buffer->uses[k].writes || i >= step->task.input_count;
-            if (conflicts && other->position >= first && other->position < step->position)
-                reach(s, other);
-        }
+        /* Those before the last writer are reached through it. */
+        ty_step *writer = buffer ? ty_writer_before(buffer, step->position) : NULL;
+        if (writer && writer->position >= first)
+            reach(s, writer);
+        if (buffer && i >= step->task.input_count)
+            reach_readers(s, buffer, writer ? TY_MAX(first, writer->position) : first, step);
+        s->blocked |= ++s->effort > PATIENCE;
     }
     /* Collectives keep their order. */
     for (int at = first; step->task.kernel == TY_KERNEL_EXTERNAL && at < step->position; at++)
@@ -67,12 +79,11 @@ static bool is_awaited_before(const ty_step *step, int position)
 {
     for (int i = 0; i < ty_operands_of(&step->task); i++) {
         const ty_buffer *buffer = step->buffer[i];
-        for (int k = 0; buffer && k < buffer->use_count; k++) {
-            int at = buffer->uses[k].step->position;
-            if ((buffer->uses[k].writes || i >= step->task.input_count) && at > step->position &&
-                at < position)
+        if (buffer && ty_written_between(buffer, step->position, position))
+            return true;
+        for (int k = 0; buffer && i >= step->task.input_count && k < buffer->use_count; k++)
+            if (buffer->uses[k].step->position > step->position && buffer->uses[k].step->position < position)
                 return true;
-        }
     }
     return false;
 }
@@ -105,8 +116,10 @@ void ty_join(ty_graph *graph, ty_step *early, ty_step *late, ty_step *joined)
         return;
     search s = find_ancestors(graph, early, late);
     bool rises = s.count == 1;
-    if (!rises && is_awaited_before(early, late->position))
-        hoist_marked(graph, early->position, late->position, s.mark);
+    bool hoists = !rises && is_awaited_before(early, late->position);
+    int first = early->position;
     ty_remove_step(graph, rises ? late : early);
+    if (hoists)
+        hoist_marked(graph, first, late->position, s.mark);
     ty_replace_step(graph, rises ? early : late, joined);
 }

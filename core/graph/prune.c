@@ -1,15 +1,21 @@
 /* Removing steps whose results nobody reads, or that another step already has. */
+#include "base/hash.h"
 #include "graph/passes.h"
 
 #include <limits.h>
+#include <stdlib.h>
 #include <string.h>
+
+#define MOST_NAMESAKES 16 /* earlier steps with the same key that one is compared with */
 
 static bool is_read_after(const ty_buffer *buffer, int position)
 {
-    for (int i = 0; i < buffer->use_count; i++)
+    if (!ty_is_temporary(buffer))
+        return true;
+    for (int i = buffer->use_count - 1; buffer->reader_count && i >= 0; i--)
         if (buffer->uses[i].reads && buffer->uses[i].step->position > position)
             return true;
-    return !ty_is_temporary(buffer);
+    return false;
 }
 
 static void prune_step(ty_graph *graph, ty_step *step)
@@ -89,23 +95,43 @@ static bool repeats(const ty_step *early, const ty_step *late)
     return true;
 }
 
-/* An earlier twin reads the same buffers, so it is among the users of the least used one. */
-static ty_step *find_twin(const ty_step *step)
+/* Equal for steps that repeat each other, and seldom for others. NULL if the step reads no memory. */
+static const void *key_of(const ty_step *step)
 {
-    const ty_buffer *rarest = NULL;
-    for (int i = 0; i < step->task.input_count; i++)
-        if (step->buffer[i] && (!rarest || step->buffer[i]->use_count < rarest->use_count))
-            rarest = step->buffer[i];
-    for (int i = 0; rarest && i < rarest->use_count; i++)
-        if (repeats(rarest->uses[i].step, step))
-            return rarest->uses[i].step;
+    const ty_task *task = &step->task;
+    uintptr_t what = ty_is_loop(step) ? (uintptr_t)ty_program_of(task) : task->kernel;
+    uint64_t hash = ty_hash(&what, sizeof what, 0);
+    hash = ty_is_loop(step) ? ty_hash(task->as.loop.size, (size_t)task->as.loop.rank * sizeof(int64_t), hash)
+                            : hash;
+    bool reads_memory = false;
+    for (int i = 0; i < task->input_count; i++) {
+        const ty_operand *x = &task->operand[i];
+        const int64_t words[] = {(intptr_t)step->buffer[i], x->kind == TY_NUMBER ? x->integer : x->offset};
+        hash = x->kind == TY_ABSENT ? hash : ty_hash(words, sizeof words, hash);
+        reads_memory |= step->buffer[i] != NULL;
+    }
+    return reads_memory ? (const void *)(uintptr_t)(hash | 1) : NULL; // NOLINT(performance-no-int-to-ptr)
+}
+
+/* `earlier` leads from each step to the last one before it with the same key. */
+static ty_step *find_twin(const ty_graph *graph, const ty_step *step, ty_index *latest, int *earlier)
+{
+    const void *key = key_of(step);
+    int at = earlier[step->position] = key ? ty_index_get(latest, key) : -1;
+    for (int tries = 0; at >= 0 && tries < MOST_NAMESAKES; at = earlier[at], tries++)
+        if (repeats(graph->order[at], step))
+            return graph->order[at];
+    if (key)
+        ty_index_put(latest, key, step->position);
     return NULL;
 }
 
 void ty_remove_repeated_work(ty_graph *graph)
 {
+    ty_index latest = {0};
+    int *earlier = ty_calloc((size_t)graph->count + 1, sizeof *earlier);
     for (int at = 0; at < graph->count && !ty_failure(); at++) {
-        ty_step *step = graph->order[at], *twin = step ? find_twin(step) : NULL;
+        ty_step *step = graph->order[at], *twin = step ? find_twin(graph, step, &latest, earlier) : NULL;
         if (!twin)
             continue;
         ty_remove_step(graph, step);
@@ -113,6 +139,8 @@ void ty_remove_repeated_work(ty_graph *graph)
             if (step->buffer[i])
                 ty_redirect(step->buffer[i], twin->buffer[i], 0, 0);
     }
+    free(earlier);
+    ty_index_free(&latest);
 }
 
 /* ---- Copies ---- */

@@ -1,6 +1,6 @@
 local check = require("tycho.check")
 local Context = require("tycho.models.decoders.context")
-local options = require("tycho.models.generation.options")
+local generate_options = require("tycho.models.generation.options")
 local Pool = require("tycho.models.generation.pool")
 local Pretrained = require("tycho.models.pretrained")
 local Session = require("tycho.models.generation.session")
@@ -21,7 +21,7 @@ local IGNORED = -100
 ---@field sessions tycho.models.SessionPool What `generate` keeps between calls.
 local Decoder = Pretrained:extend("Decoder")
 
-Decoder.generation_settings, Decoder.compiles = options.settings, true
+Decoder.generation_settings, Decoder.compiles = generate_options.settings, true
 
 ---Makes the class of a family's whole model from that of its body.
 ---@param name string
@@ -92,10 +92,13 @@ end
 ---The logits [batch, length, vocabulary] for ids [batch, length]. With a cache, the ids stand at `positions`: they are
 ---written to the cache there and attend to all before. `attention_mask` is false or 0 at padding. `position_ids` count
 ---from 1, and start again at each of the sequences that are packed into a row.
----@param ... any ids, cache, positions, { attention_mask, position_ids }
+---@param ids tycho.Tensor
+---@param cache? tycho.models.Cache|table Or the options.
+---@param positions? tycho.Tensor Shape [length].
+---@param options? { attention_mask?: tycho.Tensor, position_ids?: tycho.Tensor }
 ---@return tycho.Tensor
-function Decoder:forward(...)
-  return self:logits(self:features(read_call(...)))
+function Decoder:forward(ids, cache, positions, options)
+  return self:logits(self:features(ids, cache, positions, options))
 end
 
 ---The ids as their own labels, without those that have no token of their sequence right before them.
@@ -174,8 +177,16 @@ end
 ---@nodoc
 function Decoder:to(...)
   nn.Module.to(self, ...)
-  self.sessions.idle = {}
+  self.sessions = Pool.new(self.sessions.tokenizer)
   return self
+end
+
+---@return self
+---@nodoc
+function Decoder:clone(...)
+  local copy = nn.Module.clone(self, ...)
+  copy.sessions = Pool.new(self.sessions.tokenizer) -- the original's would keep the original alive
+  return copy
 end
 
 ---@return table
@@ -184,7 +195,7 @@ function Decoder:generation_defaults()
   return self.generation_config or { eos_token_id = self.config.eos_token_id }
 end
 
-local read_generate = check.signature("generate", options.signature, { max_new_tokens = 50 })
+local read_generate = check.signature("generate", generate_options.signature, { max_new_tokens = 50 })
 
 ---Continues a list of ids, or each of a list of lists, and returns the new ids. An option that is absent comes from the
 ---model's generation_config.json.
@@ -196,7 +207,7 @@ local read_generate = check.signature("generate", options.signature, { max_new_t
 function Decoder:generate(...)
   local args, given = read_generate(...), select(select("#", ...), ...)
   local has_limit = type(given) == "table" and given.max_new_tokens ~= nil
-  return require("tycho.models.generation")(self, options.resolve(self, args, has_limit))
+  return require("tycho.models.generation")(self, generate_options.resolve(self, args, has_limit))
 end
 
 return Decoder

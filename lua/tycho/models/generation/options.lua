@@ -69,6 +69,7 @@ local function read_prompts(prompt, vocabulary)
   prompt = check.is_tensor(prompt) and prompt:totable() or prompt
   local is_batch, longest = type(prompt) == "table" and type(prompt[1]) == "table", 0
   local prompts = is_batch and prompt or { prompt }
+  check.list("generate: prompt", prompts)
   for _, ids in ipairs(prompts) do
     check.that(
       type(ids) == "table" and #ids > 0,
@@ -76,6 +77,7 @@ local function read_prompts(prompt, vocabulary)
       "a list of one id or more, or a list of those",
       ids
     )
+    check.list("generate: prompt", ids)
     for i = 1, #ids do
       if not is_id(ids[i], vocabulary) then
         check.that(false, "generate: each id of the prompt", ("from 1 to %d"):format(vocabulary), ids[i])

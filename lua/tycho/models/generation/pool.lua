@@ -19,7 +19,7 @@ end
 ---@param batch integer
 ---@return tycho.models.Session
 function Pool.take(model, batch)
-  if model.sessions.model and model.sessions.model ~= model then -- a clone starts with its original's
+  if model.sessions.model and model.sessions.model ~= model then -- it was cloned as part of a larger module
     model.sessions = Pool.new(model.sessions.tokenizer)
   end
   local self = model.sessions

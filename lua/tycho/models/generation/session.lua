@@ -2,6 +2,10 @@
 local check = require("tycho.check")
 local ty = require("tycho")
 
+local function last_logits(model, ids, cache, positions)
+  return model:logits(model:features(ids, cache, positions):select(2, -1))
+end
+
 ---One more token for each row.
 local Step = ty.nn.Module:extend("Step")
 
@@ -11,7 +15,7 @@ function Step:init(model, cache, device)
 end
 
 function Step:forward(tokens)
-  return self.model(tokens, self.cache, self.slot:add_(1)):select(2, 1)
+  return last_logits(self.model, tokens, self.cache, self.slot:add_(1))
 end
 
 ---@class tycho.models.Session
@@ -96,12 +100,10 @@ end
 ---@param first integer
 ---@return tycho.Tensor
 function Session:prefill(ids, first)
-  local model, last = self.model, first + ids:size(2) - 1
+  local last = first + ids:size(2) - 1
   self:reserve(last)
   self.step.slot:fill_(last)
-  return model:logits(
-    model:features(ids, self.layers, ty.range(first, last, { device = ids.device })):select(2, -1)
-  )
+  return last_logits(self.model, ids, self.layers, ty.range(first, last, { device = ids.device }))
 end
 
 ---The logits after one more token for each row, for which there must be room.

@@ -5,7 +5,7 @@ local limits = {
   line = 1, -- of the tag in hand, for messages
 }
 
-local STEPS, STEPS_PER_INPUT_BYTE = 2e7, 4
+local STEPS, STEPS_PER_INPUT_BYTE = 1e7, 4
 local TEXT_BYTES, MEMORY_BYTES, DEPTH = 2 ^ 26, 2 ^ 28, 500
 local STEPS_BETWEEN_MEMORY_CHECKS, BYTES_COPIED_PER_STEP = 1e5, 32
 

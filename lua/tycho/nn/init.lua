@@ -5,6 +5,7 @@ local check = require("tycho.check")
 ---@field Module tycho.nn.Module
 ---@field functional tycho.nn.functional
 ---@field init tycho.nn.init
+---@field lora tycho.nn.lora
 ---@field utils tycho.nn.utils
 ---@field [string] any
 local nn = { Module = require("tycho.nn.module") }
@@ -29,7 +30,7 @@ local layer_files = {
   shape = "Identity Flatten Unflatten Slice ZeroPad2d ReflectionPad2d ReplicationPad2d",
 }
 
-local tool_files = { functional = "functional", init = "initializers", utils = "utils" }
+local tool_files = { functional = "functional", init = "initializers", lora = "lora", utils = "utils" }
 
 ---@type table<string, string>
 local file_of = {}

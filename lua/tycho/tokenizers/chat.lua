@@ -13,9 +13,6 @@ local REASONING_FIELDS = { "reasoning_content", "thinking", "reasoning" }
 local FOR_IDS = "tokenize padding truncation max_length return_tensors return_dict return_assistant_tokens_mask"
   .. " sanitize_control_tokens"
 
----Reads JSON into tables that keep the order of their keys when a chat template writes them out.
----
----    local tools = ty.tokenizers.parse_json('[{"name": "now", "parameters": {}}]')
 ---@param text string
 ---@return any
 function chat.parse_json(text)

@@ -22,6 +22,8 @@ end
 ---A linear layer with its weight as [inputs, outputs], the shape that GPT-2's checkpoints have.
 local Projection = nn.Module:extend("Projection")
 
+Projection.fan_in_fan_out = true -- for nn.lora
+
 function Projection:init(inputs, outputs, std)
   self.std = std
   self.weight = ty.parameter(ty.empty(outputs, inputs):t())

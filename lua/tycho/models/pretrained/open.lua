@@ -99,7 +99,7 @@ local function load(args, class)
   ---@cast path string
   local new_head = args.config and with_changes(config, args.config)
   local model = json.naming(path, build, class, config)
-  model.config_text = text
+  model.config_text, model.name_or_path = text, args.source
 
   local revision = args.revision
   if model.generation_settings then

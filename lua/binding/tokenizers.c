@@ -75,12 +75,86 @@ static void raise_if(lua_State *L, ty_status status)
     tyl_error(L, "%s", ty_this_thread()->message);
 }
 
-static void *new_object(lua_State *L, size_t size, const char *type)
+/* Both kinds never change once they are made, so the Lua states of a loader's workers can share one. A
+ * userdata holds a reference to an empty storage, whose owner is the object. */
+static void free_model(void *model)
 {
-    void *object = memset(lua_newuserdata(L, size), 0, size);
-    luaL_getmetatable(L, type);
+    ty_model_free(model);
+    free(model);
+}
+
+static void free_pipeline(void *object)
+{
+    ty_pipeline *pipeline = object;
+    for (int i = 0; i < pipeline->count; i++)
+        ty_step_free(&pipeline->steps[i]);
+    free(pipeline);
+}
+
+static ty_storage **new_handle(lua_State *L, void (*release)(void *))
+{
+    ty_storage **handle = lua_newuserdata(L, sizeof(ty_storage *));
+    *handle = NULL;
+    luaL_getmetatable(L, release == free_model ? MODEL : PIPELINE);
     lua_setmetatable(L, -2);
+    return handle;
+}
+
+static void *new_object(lua_State *L, size_t size, void (*release)(void *))
+{
+    ty_storage **handle = new_handle(L, release);
+    ty_clear_failure();
+    void *object = ty_calloc(1, size);
+    *handle = object ? ty_storage_wrap(ty_cpu(), NULL, 0, release, object) : NULL;
+    raise_if(L, ty_failure());
     return object;
+}
+
+static void *check_object(lua_State *L, int index, const char *type)
+{
+    const ty_storage *storage = *(ty_storage **)luaL_checkudata(L, index, type);
+    if (!storage) /* a finalizer can reach a value after its own has run */
+        tyl_error(L, "the tokenizer has been collected");
+    return storage ? storage->owner : NULL;
+}
+
+/* NULL for any other value. */
+static ty_storage **to_handle(lua_State *L, int index)
+{
+    ty_storage **handle = luaL_testudata(L, index, MODEL);
+    return handle ? handle : luaL_testudata(L, index, PIPELINE);
+}
+
+static int collect(lua_State *L)
+{
+    ty_storage **handle = to_handle(L, 1);
+    if (handle && *handle) {
+        ty_storage_release(*handle);
+        *handle = NULL;
+    }
+    return 0;
+}
+
+/* share(value) gives a tensor that carries a model or pipeline to another Lua state, or else nothing. */
+static int share(lua_State *L)
+{
+    ty_storage **handle = to_handle(L, 1);
+    if (!handle || !*handle)
+        return 0;
+    tyl_call call = tyl_enter(L);
+    ty_view view = {.storage = *handle, .dtype = TY_UINT8, .rank = 1, .stride = {1}};
+    return tyl_return(L, &call, ty_tensor_value(ty_from_view(&view)));
+}
+
+/* from_shared(tensor) undoes that. */
+static int from_shared(lua_State *L)
+{
+    ty_storage *storage = tyl_check_tensor(L, 1)->storage;
+    luaL_argcheck(L, storage->release == free_model || storage->release == free_pipeline, 1,
+                  "it carries nothing");
+    ty_storage **handle = new_handle(L, storage->release);
+    *handle = ty_storage_retain(storage);
+    return 1;
 }
 
 /* From the table on top: ids by token, or a list of tokens or of { token, score }. */
@@ -147,8 +221,7 @@ static int token_model(lua_State *L)
     static const char *const kinds[] = {"BPE", "WordPiece", "Unigram", "WordLevel", NULL};
     for (int i = 1; i <= 3; i++)
         luaL_checktype(L, i, i > 1 && lua_type(L, i) == LUA_TSTRING ? LUA_TSTRING : LUA_TTABLE);
-    ty_clear_failure();
-    ty_token_model *model = new_object(L, sizeof *model, MODEL);
+    ty_token_model *model = new_object(L, sizeof *model, free_model);
     int result = lua_gettop(L);
     model->kind = (ty_model_kind)choice_field(L, 1, "type", kinds);
     lua_pushvalue(L, 2);
@@ -199,20 +272,9 @@ static int find_model_json(lua_State *L)
     return 1;
 }
 
-static ty_token_model *check_model(lua_State *L, int index)
+static const ty_token_model *check_model(lua_State *L, int index)
 {
-    ty_token_model *model = luaL_checkudata(L, index, MODEL);
-    if (!model->vocabulary.by_text) /* a finalizer can reach an object after its own has run */
-        tyl_error(L, "the tokenizer has been collected");
-    return model;
-}
-
-static int free_model(lua_State *L)
-{
-    ty_token_model *model = luaL_checkudata(L, 1, MODEL);
-    ty_model_free(model);
-    memset(model, 0, sizeof *model);
-    return 0;
+    return check_object(L, index, MODEL);
 }
 
 static void push_token(lua_State *L, const ty_vocabulary *vocabulary, const ty_token *token)
@@ -305,21 +367,12 @@ static int text_pipeline(lua_State *L)
     size_t count = lua_objlen(L, 1);
     if (count > TY_MAX_TEXT_STEPS)
         tyl_error(L, "it has %zu steps, and the limit is %d", count, TY_MAX_TEXT_STEPS);
-    ty_clear_failure();
-    ty_pipeline *pipeline = new_object(L, sizeof *pipeline + count * sizeof(ty_text_step), PIPELINE);
+    ty_pipeline *pipeline = new_object(L, sizeof *pipeline + count * sizeof(ty_text_step), free_pipeline);
     for (; pipeline->count < (int)count; lua_pop(L, 1)) {
         lua_rawgeti(L, 1, ++pipeline->count);
         read_step(L, &pipeline->steps[pipeline->count - 1]);
     }
     return 1;
-}
-
-static int free_pipeline(lua_State *L)
-{
-    ty_pipeline *pipeline = luaL_checkudata(L, 1, PIPELINE);
-    while (pipeline->count > 0)
-        ty_step_free(&pipeline->steps[--pipeline->count]);
-    return 0;
 }
 
 static int push_ids(lua_State *L)
@@ -344,7 +397,7 @@ static int push_text(lua_State *L)
 /* pipeline:run(text, model) gives the list of ids, and pipeline:run(text) the rewritten text. */
 static int run(lua_State *L)
 {
-    const ty_pipeline *pipeline = luaL_checkudata(L, 1, PIPELINE);
+    const ty_pipeline *pipeline = check_object(L, 1, PIPELINE);
     ty_string text = check_string(L, 2);
     const ty_token_model *model = lua_isnoneornil(L, 3) ? NULL : check_model(L, 3);
     lua_pushcfunction(L, model ? push_ids : push_text);
@@ -365,10 +418,12 @@ void tyl_open_tokenizers(lua_State *L)
                                          {"token", token_of},
                                          {"sizes", sizes},
                                          {"merge", merge_of},
-                                         {"__gc", free_model},
+                                         {"__gc", collect},
                                          {NULL, NULL}});
-    tyl_register_type(L, PIPELINE, (const luaL_Reg[]){{"run", run}, {"__gc", free_pipeline}, {NULL, NULL}});
+    tyl_register_type(L, PIPELINE, (const luaL_Reg[]){{"run", run}, {"__gc", collect}, {NULL, NULL}});
     tyl_register(L, (const luaL_Reg[]){{"find_model_json", find_model_json},
+                                       {"share", share},
+                                       {"from_shared", from_shared},
                                        {"token_model", token_model},
                                        {"text_pipeline", text_pipeline},
                                        {NULL, NULL}});

@@ -7,6 +7,9 @@
 #include "io/csv.h"
 #include "io/deflate.h"
 #include "io/numerals.h"
+#include "text/libraries.h"
+#include "text/model_json.h"
+#include "text/unicode.h"
 
 #include <fcntl.h>
 #include <stdio.h>
@@ -154,14 +157,41 @@ static void search_path(const uint8_t *bytes, size_t length)
     free(found.folder);
 }
 
+/* The length chooses the kind of model. */
+static void vocabulary(const uint8_t *bytes, size_t length)
+{
+    static const char text[] = "abcab a\xC3\xA9\xF0\x9F\x8E\x89\r\naaaa";
+    ty_string file = {(const char *)bytes, length}, word = {text, sizeof text - 1};
+    ty_model_json json = ty_find_model_json(file);
+    ty_token_model model = {.kind = (ty_model_kind)(length % 4),
+                            .unknown = TY_NOT_FOUND,
+                            .drop_unknown = true,
+                            .max_word_characters = 100};
+    ty_model_scratch scratch = {0};
+    ty_buffer out = {0};
+    if (json.vocab.data && !ty_read_vocabulary_json(&model.vocabulary, json.vocab) &&
+        !ty_vocabulary_index(&model.vocabulary) &&
+        !(json.merges.data && ty_read_merges_json(&model, json.merges)) && !ty_model_prepare(&model)) {
+        model.unknown = ty_vocabulary_token(&model.vocabulary, 0) ? 0 : TY_NOT_FOUND;
+        ty_model_encode(&model, word, &scratch, &out);
+    }
+    if (!ty_open_utf8proc() && !ty_check_character_map(file))
+        ty_map_characters(word, file, 1000, &out);
+    ty_model_free(&model);
+    free(scratch.nodes.data);
+    free(scratch.heap.data);
+    free(out.data);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t length)
 {
     static const struct {
         const char *name;
         void (*run)(const uint8_t *, size_t);
-    } targets[] = {{"image", image},     {"exif", exif},       {"csv", csv},
-                   {"numeral", numeral}, {"inflate", inflate}, {"einsum", einsum},
-                   {"formula", formula}, {"cache", cache},     {"search_path", search_path}};
+    } targets[] = {{"image", image},          {"exif", exif},       {"csv", csv},
+                   {"numeral", numeral},      {"inflate", inflate}, {"einsum", einsum},
+                   {"formula", formula},      {"cache", cache},     {"search_path", search_path},
+                   {"vocabulary", vocabulary}};
     const char *wanted = getenv("TYCHO_FUZZ_TARGET");
     int chosen = 0;
     while (chosen < TY_COUNT(targets) && strcmp(targets[chosen].name, wanted ? wanted : "") != 0)

@@ -413,20 +413,13 @@ for name, file in pairs({
   gpt2_config = "config.json",
   gpt2_vocabulary = "vocab.json",
   gpt2_merges = "merges.txt",
-  gpt2_tokenizer = "tokenizer.json",
 }) do
   targets[name] = {
     file = file,
     anonymous = true,
     seeds = function(folder)
       require("spec.models.tiny_gpt2").write(folder)
-      local whole = [[{"added_tokens": [{"id": 262, "content": "<pad>"}, {"id": 263, "content": "he"}],
-        "normalizer": null, "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": true},
-        "model": {"vocab": %s, "merges": [["h", "e"], "l l"]}}]]
-      return {
-        file == "tokenizer.json" and whole:format(shell.read(folder .. "/vocab.json"))
-          or shell.read(folder .. "/" .. file),
-      }
+      return { shell.read(folder .. "/" .. file) }
     end,
     run = function(path, folder)
       local tokenizer = file == "config.json" and select(2, ty.models.gpt2.from_pretrained(folder))
@@ -458,6 +451,10 @@ for name, file in pairs({
     end,
   }
 end
+
+targets.tokenizer = require("spec.fuzz.tokenizers").description
+targets.tokenizer_parts = require("spec.fuzz.tokenizers").parts
+targets.tokenizer_settings = require("spec.fuzz.tokenizers").settings
 
 targets.checkpoint = {
   file = "checkpoint-000001.safetensors",

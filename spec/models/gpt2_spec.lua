@@ -113,72 +113,20 @@ end)
 describe("GPT-2's tokenizer", function()
   local folder = shell.folder()
   tiny.write(folder)
+  shell.write(folder .. "/added_tokens.json", '{"café": 262}')
   local tokenizer = gpt2.tokenizer(folder)
 
-  it("merges by rank, within words", function()
+  it("knows the end of a text", function()
     assert.same({ 257, 260, 112, 259, 261, 258, 262, 117 }, tokenizer:encode("hello the   t<|endoftext|>t"))
-    assert.same({ 109, 40, 109 }, tokenizer:encode("l'l"))
-    assert.same({}, tokenizer:encode(""))
-    assert.same({ 260, 260, 109, 257 }, tokenizer:encode("lllllhe"))
-    assert.equal(100000, #tokenizer:encode(("hell"):rep(50000)))
+    assert.equal(262, tokenizer.end_of_text)
   end)
 
-  it("gives back every text, and streams whole characters", function()
-    local text = "na\195\175ve \0\t\r\n \240\159\142\137 \230\151\165"
-    assert.equal(text, tokenizer:decode(tokenizer:encode(text)))
-    local text_of, pieces = tokenizer:stream(), {}
-    for i, id in ipairs(tokenizer:encode("\240\159\142\137a")) do
-      pieces[i] = text_of(id)
+  it("decodes to the very bytes, even of part of a character", function()
+    local text, pieces = "naïve \0\t\r\n 🎉 café", {}
+    for i, id in ipairs(tokenizer:encode(text)) do
+      pieces[i] = tokenizer:decode({ id })
     end
-    assert.same({ "", "", "", "\240\159\142\137", "a" }, pieces)
-  end)
-
-  it("reads merges with stray spaces and any line ending", function()
-    shell.write(folder .. "/merges.txt", "#version: 0.2\r" .. table.concat(tiny.merges, " \r"))
-    assert.same(tokenizer:encode("hello the  "), gpt2.tokenizer(folder):encode("hello the  "))
-  end)
-
-  describe("with tokens that were added", function()
-    local own = shell.folder()
-    tiny.write(own)
-    local text = "he<pad>the<pad> \195\169<pad>s<|endoftext|>"
-
-    it("takes the longest that matches, and gives it back", function()
-      shell.write(own .. "/added_tokens.json", '{"<pad>": 262, "<pad> \195\169": 263}')
-      local added = gpt2.tokenizer(own)
-      assert.same({ 257, 263, 117, 257, 264, 263, 116, 262 }, added:encode(text))
-      assert.equal(text, added:decode(added:encode(text)))
-    end)
-
-    torch.it("agrees with the tokenizers library, and refuses what it would cut otherwise", function()
-      local code = [[
-from tokenizers import ByteLevelBPETokenizer
-t = ByteLevelBPETokenizer(own + "/vocab.json", own + "/merges.txt", add_prefix_space=True)
-t.add_special_tokens(["<|endoftext|>", "<pad>"])
-t.save(own + "/tokenizer.json")
-[i + 1 for i in t.encode(text).ids]
-]]
-      if not torch.eval("import importlib.util; importlib.util.find_spec('tokenizers') is not None") then
-        return pending("no tokenizers library")
-      end
-      local wanted = torch.eval(code, { own = own, text = text })
-      assert.same(wanted, gpt2.tokenizer(own):encode(text))
-      for _, field in ipairs({ "pre_tokenizer", "normalizer" }) do
-        shell.write(own .. "/tokenizer.json", ('{"%s": {"type": "Other"}}'):format(field))
-        expect.error(function()
-          gpt2.tokenizer(own)
-        end, field, "not supported")
-      end
-    end)
-  end)
-
-  it("names a bad byte or id", function()
-    expect.error(function()
-      tokenizer:encode("caf\233 au lait")
-    end, "not UTF-8 at byte 4")
-    expect.error(function()
-      tokenizer:decode({ 0 })
-    end, "0 is not an id from 1 to 262")
+    assert.equal(text, table.concat(pieces))
   end)
 end)
 

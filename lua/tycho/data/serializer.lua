@@ -177,6 +177,9 @@ function Packer:node(trail)
     local node = (type(value) == "table" and self.table_node or self.function_node)(self, value, trail)
     node.module = trail.module
     return node
+  elseif native.share(value) then -- part of a tokenizer
+    self.tensors[#self.tensors + 1] = native.share(value)
+    return { shared = #self.tensors }
   elseif path_from_module(trail) then
     return { path = path_from_module(trail) }
   end
@@ -268,6 +271,7 @@ local function create(node, tensors)
   end
   local loaded = node.module and load_module(node.module)
   return node.tensor and with_role(tensors[node.tensor], node.role)
+    or node.shared and native.from_shared(tensors[node.shared])
     or node.name and find_by_name(node.name)
     or node.code and assert(loadstring(node.code))
     or node.object and newproxy(true)

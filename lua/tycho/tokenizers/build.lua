@@ -97,15 +97,15 @@ local function special_tokens(config, class)
   return tokens, by_name, unnamed
 end
 
-local function add_tokens(added, lists, special, by_name, resets_flags)
+local function add_tokens(added, lists, special, by_name)
   for _, list in ipairs(lists) do
     for _, token in ipairs(AddedTokens.read_all(list)) do
       added:add(token)
     end
   end
   for _, token in ipairs(special) do
-    if resets_flags or not added.by_content[token.content] then
-      added:add(resets_flags and AddedTokens.read(token.content, true) or token)
+    if not added.by_content[token.content] then
+      added:add(token)
     end
   end
   for _, content in pairs(by_name) do
@@ -209,13 +209,10 @@ return function(file, given, rebuild)
   local added = AddedTokens.new(vocabulary, steps.of_normalizer(parts))
   local in_file = fields.optional(file, "added_tokens", "table", {})
   local in_config = fields.optional(config, "added_tokens_decoder", "table")
-  add_tokens(
-    added,
-    { class and in_config and {} or in_file, in_config },
-    special,
-    by_name,
-    class and class.resets_flags
-  )
+  add_tokens(added, { class and in_config and {} or in_file, in_config }, special, by_name)
+  if class and class.adjust then
+    class.adjust(added, special, with_defaults(by_name, config))
+  end
 
   local limit = fields.optional(config, "model_max_length", "number")
     or fields.optional(config, "max_len", "number")

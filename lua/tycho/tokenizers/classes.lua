@@ -1,7 +1,8 @@
 ---The tokenizer classes of transformers 5. Most take only the vocabulary from tokenizer.json and build the other
 ---parts themselves, from tokenizer_config.json; the two can disagree, and the class wins.
+local check = require("tycho.check")
 local fields = require("tycho.tokenizers.fields")
-local streams = require("tycho.tokenizers.streams")
+local whisper = require("tycho.tokenizers.whisper")
 
 local classes = {}
 
@@ -12,7 +13,7 @@ local classes = {}
 ---@field parts fun(config: table, file: table): table Like tokenizer.json, without a vocabulary or post-processor.
 ---@field template? fun(tokens: table<string, string>, config: table): string[], string[], integer?
 ---@field extra_tokens? fun(config: table): string[] Special ones, if the configuration lists none.
----@field resets_flags? boolean Whether special tokens lose the flags that the files give them.
+---@field adjust? fun(added: tycho.tokenizers.AddedTokens, special: tycho.tokenizers.AddedToken[], config: table) Changes flags.
 ---@field stage? tycho.tokenizers.Stage Follows the decoder.
 ---@field prompt? string[] The tokens around a prompt, which `skip_special_tokens` leaves out too.
 
@@ -117,24 +118,8 @@ known.BartTokenizer = known.RobertaTokenizer
 
 known.WhisperTokenizer = like(known.GPT2Tokenizer, {
   prompt = { "<|startofprev|>", "<|startoftranscript|>" },
-  template = function(tokens, config)
-    local single = { "<|startoftranscript|>" }
-    for _, name in ipairs({ "language", "task" }) do
-      local choice = fields.optional(config, name, "string")
-      single[#single + 1] = choice and ("<|%s|>"):format(choice:lower())
-    end
-    single[#single + 1] = not flag(config, "predict_timestamps") and "<|notimestamps|>" or nil
-    single[#single + 1] = "$A"
-    local pair = { unpack(single) }
-    single[#single + 1], pair[#pair + 1], pair[#pair + 2] = tokens.eos_token, "$B", tokens.eos_token
-    return single, pair, #pair - 1
-  end,
-  stage = function(emit) -- leaves out timestamps, such as <|1.50|>
-    return streams.holding(emit, function(text)
-      local at = text:find("<|?$") or text:find("<|%d[%d.|]*$") or #text + 1
-      return text:sub(1, at - 1):gsub("<|%d+%.%d+|>", ""), text:sub(at)
-    end)
-  end,
+  template = whisper.template,
+  stage = whisper.without_timestamps,
 })
 
 local QWEN_WORD = [[(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*]]
@@ -142,7 +127,11 @@ local QWEN_WORD = [[(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}|
 
 known.Qwen2Tokenizer = like(known.GPT2Tokenizer, {
   defaults = { eos_token = END, unk_token = END, pad_token = END },
-  resets_flags = true,
+  adjust = function(added, special)
+    for _, token in ipairs(special) do
+      added:add(added.read(token.content, true)) -- without the flags that the files give it
+    end
+  end,
   parts = function(config)
     local parts = gpt2_parts(config)
     local words = { type = "Split", pattern = { Regex = QWEN_WORD }, behavior = "Isolated", invert = false }
@@ -250,6 +239,45 @@ known.T5Tokenizer = {
   end,
 }
 
+known.Wav2Vec2CTCTokenizer = {
+  model = "WordLevel",
+  defaults = {
+    bos_token = "<s>",
+    eos_token = "</s>",
+    unk_token = "<unk>",
+    pad_token = "<pad>",
+    word_delimiter_token = "|",
+  },
+  parts = function(config)
+    if flag(config, "do_lower_case") or fields.optional(config, "target_lang", "string") then
+      check.fail("do_lower_case and target_lang are not supported for Wav2Vec2CTCTokenizer")
+    end
+    local space = config.word_delimiter_token
+    local letters =
+      { type = "CTC", pad_token = config.pad_token, word_delimiter_token = space, cleanup = false }
+    local spaces = { type = "Replace", pattern = { String = space }, content = " " }
+    local trim = { type = "Strip", content = " ", start = 2 ^ 30, stop = 2 ^ 30 }
+    return {
+      model = { type = "WordLevel", unk_token = config.unk_token },
+      normalizer = { type = "Replace", pattern = { String = " " }, content = space },
+      pre_tokenizer = {
+        type = "Split",
+        pattern = { Regex = "(?m:.)" },
+        behavior = "Isolated",
+        invert = false,
+      },
+      decoder = { type = "Sequence", decoders = { letters, spaces, { type = "Fuse" }, trim } },
+    }
+  end,
+  adjust = function(added, _, config)
+    for _, token in ipairs(added:list()) do
+      local is_space = token.content == config.word_delimiter_token
+      token.lstrip, token.rstrip = not is_space, not is_space
+      token.special = token.special and not is_space
+    end
+  end,
+}
+
 classes.GENERIC = "PreTrainedTokenizerFast" -- takes tokenizer.json as it is
 
 local by_model_type = {}
@@ -263,6 +291,7 @@ for class, model_types in pairs({
   GemmaTokenizer = "gemma gemma2 gemma3 gemma3_text",
   XLMRobertaTokenizer = "xlm-roberta",
   T5Tokenizer = "t5 mt5",
+  Wav2Vec2CTCTokenizer = "wav2vec2 hubert",
   [classes.GENERIC] = "mistral mixtral ministral phi3 modernbert",
 }) do
   for model_type in model_types:gmatch("%S+") do

@@ -10,7 +10,8 @@ local decoders = {}
 
 ---@class tycho.tokenizers.DecodeMode
 ---@field streaming? boolean Whether text is wanted as early as it is known.
----@field keep_bytes? boolean Whether broken characters stay as they are.
+---@field keep_bytes? boolean Whether broken characters stay as they are, and added tokens are not read as bytes.
+---@field is_added fun(token: string): boolean
 
 ---@alias tycho.tokenizers.Stage fun(emit: tycho.tokenizers.Sink, mode: tycho.tokenizers.DecodeMode): tycho.tokenizers.Sink
 
@@ -98,7 +99,11 @@ end
 
 function known.ByteLevel()
   return function(emit, mode)
-    return each_token(bytes_of)(known.Fuse()(streams.characters(emit, mode.keep_bytes), mode), mode)
+    local function exact(token)
+      return mode.is_added(token) and token or bytes_of(token)
+    end
+    local join = known.Fuse()(streams.characters(emit, mode.keep_bytes), mode)
+    return each_token(mode.keep_bytes and exact or bytes_of)(join, mode)
   end
 end
 

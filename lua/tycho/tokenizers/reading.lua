@@ -89,8 +89,8 @@ end
 local function read_vocabulary(folder)
   local vocab = folder:json("vocab.json")
   if vocab then
-    local merges = read_merges(folder) or check.fail("%s has vocab.json, but no merges.txt", folder.source)
-    return { type = "BPE", vocab = vocab, merges = merges }, "GPT2Tokenizer"
+    local merges = read_merges(folder)
+    return { type = merges and "BPE" or "WordLevel", vocab = vocab, merges = merges }, "GPT2Tokenizer"
   end
   local text = folder:text("vocab.txt")
   if text then
@@ -185,11 +185,15 @@ local function open(source, options)
   config.tokenizer_class = options.tokenizer_class
     or classes.choose(config, folder:json("config.json") or {})
     or usual_class
-  if not has_file and (classes.find(config.tokenizer_class) or {}).model ~= file.model.type then
+  local wanted = (classes.find(config.tokenizer_class) or {}).model
+  if not has_file and wanted == "BPE" and file.model.type == "WordLevel" then
+    check.fail("%s has vocab.json, but no merges.txt", source)
+  elseif not has_file and wanted ~= file.model.type then
+    local name = check.describe(config.tokenizer_class)
     check.fail(
       "%s has no tokenizer.json, and the tokenizer_class %s is not supported without one",
       source,
-      check.describe(config.tokenizer_class)
+      name
     )
   end
   return reading.naming(source .. (has_file and "/tokenizer.json" or ""), build, file, config, rebuild)

@@ -100,6 +100,7 @@ local function files_of(tokenizer)
 
   local files =
     { ["tokenizer.json"] = encoded(file) .. "\n", ["tokenizer_config.json"] = encoded(config) .. "\n" }
+  files["vocab.json"] = state.class.model == "WordLevel" and encoded(file.model.vocab) or nil -- all that its class reads
   local templates = tokenizer.chat_template
   for name, text in pairs(type(templates) == "table" and templates or { default = templates }) do
     check.that(

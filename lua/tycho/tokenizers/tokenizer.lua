@@ -271,6 +271,9 @@ local function decoder(self, owner, args, emit)
   local state, errors = self._, or_field(self, args, "errors")
   check.one_of(owner .. ": errors", errors, { "replace", "keep" })
   local mode = { streaming = owner == "stream", keep_bytes = errors == "keep" }
+  function mode.is_added(token)
+    return state.added.by_content[token] and not state.model:id(token)
+  end
   emit = state.class.stage and state.class.stage(emit, mode) or emit
   emit = or_field(self, args, "clean_up_tokenization_spaces") and decoders.clean_up(emit, mode) or emit
   for i = #state.stages, 1, -1 do
@@ -294,12 +297,14 @@ end
 ---The text that the ids stand for. Ids past the vocabulary, which some models have rows for, give nothing.
 ---
 ---    print(tokenizer:decode(ids, { skip_special_tokens = true }))
----@param ids integer[]|tycho.Tensor
+---@param ids integer|integer[]|tycho.Tensor
 ---@param options? { skip_special_tokens?: boolean, clean_up_tokenization_spaces?: boolean, errors?: string }
 ---@return string
 function Tokenizer:decode(ids, options)
   state_of(self, "decode(ids)")
-  local list = check.is_tensor(ids) and ids.ndim == 1 and ids:totable() or ids
+  local list = check.is_tensor(ids) and ids.ndim == 1 and ids:totable()
+    or type(ids) == "number" and { ids }
+    or ids
   check.that(type(list) == "table", "decode: ids", "a list or a tensor of one dimension", ids)
   local pieces = {}
   local feed = decoder(self, "decode", read_decoding(options), function(piece)

@@ -1,4 +1,4 @@
-"""The work of tokenizers.lua, which sends the sources and texts as JSON, in the tokenizers package on one thread."""
+"""The work of tokenizers.lua, which sends it as JSON, in the tokenizers package on one thread."""
 
 import json
 import os

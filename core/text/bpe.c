@@ -7,9 +7,33 @@ typedef struct {
     int32_t before, after;
 } symbol;
 
+enum { ENDS_CHAIN = -1, TAKEN = -2 };
+
+/* Two neighbours that a merge could join, by the place of the left one. */
+typedef struct {
+    int32_t rank, place, next;
+} pair;
+
+/* Pairs of one rank, from left to right. */
+typedef struct {
+    uint64_t order; /* the first one's rank, then its place */
+    int32_t first;
+} chain;
+
+/* A heap of chains rather than of pairs: a long run of one letter makes only a few, and so takes linear time.
+ */
+typedef struct {
+    pair *pairs;
+    chain *heap;
+    int32_t *last_pairs; /* where a chain of each rank may end */
+    int32_t pair_count;
+    size_t chain_count;
+} queue;
+
 typedef struct {
     const ty_token_model *model;
-    ty_buffer *symbols, *heap, *ids;
+    ty_model_scratch *scratch; /* whose nodes are the symbols */
+    ty_buffer *ids;
     uint8_t last_byte; /* of the last symbol's token */
 } merger;
 
@@ -71,67 +95,82 @@ ty_status ty_rank_merges(ty_token_model *model)
     return TY_OK;
 }
 
-/* Queues the pair that starts at `place`. Entries order by rank and then by place. */
-static void offer(const ty_token_model *model, const symbol *symbols, int32_t place, uint64_t *heap,
-                  size_t *count)
+static chain chain_from(const queue *q, int32_t first)
+{
+    return (chain){(uint64_t)q->pairs[first].rank << 32 | (uint32_t)q->pairs[first].place, first};
+}
+
+static void offer(queue *q, const ty_token_model *model, const symbol *symbols, int32_t place)
 {
     if (place < 0 || symbols[place].after < 0)
         return;
     int32_t rank = slot_of(model, symbols[place].id, symbols[symbols[place].after].id)->rank;
     if (!rank)
         return;
-    uint64_t entry = (uint64_t)(rank - 1) << 32 | (uint32_t)place;
-    size_t at = (*count)++;
-    for (; at > 0 && heap[(at - 1) / 2] > entry; at = (at - 1) / 2)
-        heap[at] = heap[(at - 1) / 2];
-    heap[at] = entry;
+    int32_t added = q->pair_count++, *last = &q->last_pairs[rank & 0xFF], before = *last;
+    q->pairs[added] = (pair){rank, place, ENDS_CHAIN};
+    *last = added;
+    if (before < added && q->pairs[before].next == ENDS_CHAIN && q->pairs[before].rank == rank &&
+        q->pairs[before].place < place) {
+        q->pairs[before].next = added;
+        return;
+    }
+    chain fresh = chain_from(q, added);
+    size_t at = q->chain_count++;
+    for (; at > 0 && q->heap[(at - 1) / 2].order > fresh.order; at = (at - 1) / 2)
+        q->heap[at] = q->heap[(at - 1) / 2];
+    q->heap[at] = fresh;
 }
 
-static uint64_t take_best(uint64_t *heap, size_t *count)
+/* The pair of the best rank, and of those the leftmost. */
+static pair take_best(queue *q)
 {
-    uint64_t best = heap[0], moved = heap[--*count];
+    pair best = q->pairs[q->heap[0].first];
+    q->pairs[q->heap[0].first].next = TAKEN;
+    chain moved = best.next == ENDS_CHAIN ? q->heap[--q->chain_count] : chain_from(q, best.next);
     size_t at = 0;
-    for (size_t child = 1; child < *count; at = child, child = 2 * at + 1) {
-        child += child + 1 < *count && heap[child + 1] < heap[child];
-        if (heap[child] >= moved)
+    for (size_t child = 1; child < q->chain_count; at = child, child = 2 * at + 1) {
+        child += child + 1 < q->chain_count && q->heap[child + 1].order < q->heap[child].order;
+        if (q->heap[child].order >= moved.order)
             break;
-        heap[at] = heap[child];
+        q->heap[at] = q->heap[child];
     }
-    heap[at] = moved;
+    q->heap[at] = moved;
     return best;
 }
 
 /* Merges the symbols so far, and moves them to the ids. */
 static ty_status flush(merger *m)
 {
-    symbol *symbols = (symbol *)m->symbols->data;
-    size_t count = m->symbols->length / sizeof *symbols, queued = 0;
+    ty_model_scratch *scratch = m->scratch;
+    symbol *symbols = (symbol *)scratch->nodes.data;
+    size_t count = scratch->nodes.length / sizeof *symbols;
     if (!count)
         return TY_OK;
-    TY_TRY(
-        ty_buffer_reserve(m->heap, 2 * count * sizeof(uint64_t))); /* a merge takes one entry and adds two */
-    uint64_t *heap = (uint64_t *)m->heap->data;
+    /* A merge takes one pair and adds two. */
+    TY_TRY(ty_buffer_reserve(&scratch->pairs, 3 * count * sizeof(pair)));
+    TY_TRY(ty_buffer_reserve(&scratch->heap, 2 * count * sizeof(chain)));
+    queue q = {(pair *)scratch->pairs.data, (chain *)scratch->heap.data, scratch->last_pairs};
     symbols[count - 1].after = -1;
     for (size_t place = 0; place < count; place++)
-        offer(m->model, symbols, (int32_t)place, heap, &queued);
-    while (queued) {
-        uint64_t entry = take_best(heap, &queued);
-        const ty_merge *merge = (const ty_merge *)m->model->merges.data + (entry >> 32);
-        int32_t place = (int32_t)(entry & UINT32_MAX);
-        symbol *left = &symbols[place];
+        offer(&q, m->model, symbols, (int32_t)place);
+    while (q.chain_count) {
+        pair best = take_best(&q);
+        const ty_merge *merge = (const ty_merge *)m->model->merges.data + best.rank - 1;
+        symbol *left = &symbols[best.place];
         if (left->id != merge->left || left->after < 0 || symbols[left->after].id != merge->right)
             continue; /* one of the two has been joined to another since */
         symbols[left->after].id = TY_NOT_FOUND;
         left->id = merge->joined;
         left->after = symbols[left->after].after;
         if (left->after >= 0)
-            symbols[left->after].before = place;
-        offer(m->model, symbols, left->before, heap, &queued);
-        offer(m->model, symbols, place, heap, &queued);
+            symbols[left->after].before = best.place;
+        offer(&q, m->model, symbols, left->before);
+        offer(&q, m->model, symbols, best.place);
     }
     for (int32_t place = 0; place >= 0; place = symbols[place].after)
         TY_TRY(ty_buffer_add_id(m->ids, symbols[place].id));
-    m->symbols->length = 0;
+    scratch->nodes.length = 0;
     return TY_OK;
 }
 
@@ -141,8 +180,10 @@ static ty_status add_symbol(merger *m, int32_t id, ty_string token)
     if (!(m->model->joinable[m->last_byte][first / 8] >> first % 8 & 1))
         TY_TRY(flush(m));
     m->last_byte = token.length ? (uint8_t)token.data[token.length - 1] : 0;
-    int32_t place = (int32_t)(m->symbols->length / sizeof(symbol));
-    return ty_buffer_add(m->symbols, &(symbol){id, place - 1, place + 1}, sizeof(symbol));
+    if (m->scratch->nodes.length > TY_MAX_TEXT_BYTES * sizeof(symbol))
+        return ty_fail(TY_ERR_ARGUMENT, "a word is too long");
+    int32_t place = (int32_t)(m->scratch->nodes.length / sizeof(symbol));
+    return ty_buffer_add(&m->scratch->nodes, &(symbol){id, place - 1, place + 1}, sizeof(symbol));
 }
 
 static ty_status add_by_id(merger *m, int32_t id)
@@ -167,7 +208,7 @@ static ty_string spell(const ty_token_model *model, ty_string word, size_t start
 ty_status ty_encode_bpe(const ty_token_model *model, ty_string word, ty_model_scratch *scratch,
                         ty_buffer *ids)
 {
-    merger m = {model, &scratch->nodes, &scratch->heap, ids};
+    merger m = {model, scratch, ids};
     bool owes_unknown = false;
     scratch->nodes.length = 0;
     for (size_t at = 0, end = 0; at < word.length; at = end) {

@@ -31,6 +31,13 @@ void ty_model_free(ty_token_model *model)
     free(model->ranks);
 }
 
+void ty_model_scratch_free(ty_model_scratch *scratch)
+{
+    free(scratch->nodes.data);
+    free(scratch->pairs.data);
+    free(scratch->heap.data);
+}
+
 bool ty_falls_back_to_bytes(const ty_token_model *model, ty_string text)
 {
     for (size_t i = 0; model->byte_fallback && i < text.length; i++)

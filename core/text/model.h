@@ -4,7 +4,7 @@
 
 #include "text/vocabulary.h"
 
-enum { TY_MAX_AFFIX_BYTES = 64 };
+enum { TY_MAX_AFFIX_BYTES = 64, TY_MAX_TEXT_BYTES = 1 << 29 };
 
 typedef enum { TY_BPE, TY_WORD_PIECE, TY_UNIGRAM, TY_WORD_LEVEL } ty_model_kind;
 
@@ -42,10 +42,13 @@ typedef struct {
     uint8_t joinable[256][256 / 8]; /* bits for the bytes that meet where some merge joins two tokens */
 } ty_token_model;
 
-/* Memory that one thread's words share. Starts zeroed; free both when done. */
+/* Memory that one thread's words share. Starts zeroed. */
 typedef struct {
-    ty_buffer nodes, heap;
+    ty_buffer nodes, pairs, heap;
+    int32_t last_pairs[256]; /* by a rank's last byte */
 } ty_model_scratch;
+
+void ty_model_scratch_free(ty_model_scratch *scratch);
 
 /* Cuts "left right" at its space. False if it has none. */
 bool ty_split_merge(ty_string merge, ty_string *left, ty_string *right);

@@ -208,7 +208,7 @@ static ty_status rewrite(encoding *e, const ty_text_step *step, piece *whole, ty
 
 static ty_status process(encoding *e, piece whole)
 {
-    if (whole.text.length > TY_MIN(e->work_left, INT32_MAX / 2))
+    if (whole.text.length > TY_MIN(e->work_left, INT32_MAX))
         return ty_fail(TY_ERR_ARGUMENT, "the tokenizer's steps make the text too long");
     e->work_left -= whole.text.length;
     if (whole.step == e->pipeline->count)
@@ -239,8 +239,7 @@ ty_status ty_pipeline_run(const ty_pipeline *pipeline, const ty_token_model *mod
     encoding e = {pipeline, model, out, BASE_WORK + WORK_PER_BYTE * text.length};
     ty_status status = pass_on(&e, (piece){text, true, -1}, 0, text.length);
     ty_searcher_free(&e.searcher);
-    free(e.scratch.nodes.data);
-    free(e.scratch.heap.data);
+    ty_model_scratch_free(&e.scratch);
     for (int i = 0; i < pipeline->count; i++)
         free(e.rewritten[i].data);
     return status;

@@ -6,7 +6,7 @@
 #include "text/model.h"
 #include "text/pattern.h"
 
-enum { TY_MAX_TEXT_STEPS = 64, TY_MAX_TEXT_BYTES = 1 << 29 };
+enum { TY_MAX_TEXT_STEPS = 64 };
 
 typedef enum {
     TY_STEP_ADDED_TOKENS, /* takes them out; `pattern` matches a character of a word */

@@ -178,8 +178,7 @@ static void vocabulary(const uint8_t *bytes, size_t length)
     if (!ty_open_utf8proc() && !ty_check_character_map(file))
         ty_map_characters(word, file, 1000, &out);
     ty_model_free(&model);
-    free(scratch.nodes.data);
-    free(scratch.heap.data);
+    ty_model_scratch_free(&scratch);
     free(out.data);
 }
 

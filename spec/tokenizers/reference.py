@@ -61,6 +61,7 @@ def observe(source: str, count: int) -> str:
     seen = {
         "size": len(tokenizer),
         "fields": {name: getattr(tokenizer, name) for name in ["padding_side", "special_tokens_map"]},
+        "inputs": tokenizer.model_input_names,
         "texts": texts,
         "ids": from_one(encoded),
         "bare": from_one([tokenizer.encode(text, add_special_tokens=False) for text in texts]),
@@ -273,7 +274,11 @@ def families() -> dict[str, tuple[Tokenizer, str, dict]]:
             "bert",
             {"do_lower_case": False, "strip_accents": True, "tokenize_chinese_chars": False},
         ),
-        "BERT, as it is": (bert, "bert", as_it_is),
+        "BERT, as it is": (
+            bert,
+            "bert",
+            {**as_it_is, "model_input_names": ["input_ids", "token_type_ids", "attention_mask"]},
+        ),
         "RoBERTa": (roberta, "roberta", {"add_prefix_space": True}),
         "RoBERTa, as it is": (roberta, "roberta", as_it_is),
         "GPT-2": (roberta, "gpt2", {}),

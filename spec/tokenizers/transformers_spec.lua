@@ -14,7 +14,9 @@ local function it_agrees(title, source)
     comparison.check(tokenizer, seen)
     tokenizer:save_pretrained(folder)
     comparison.check(ty.tokenizers.from_pretrained(folder), seen)
-    comparison.check(tokenizer, comparison.observe(folder, 0))
+    local reopened = comparison.observe(folder, 0)
+    comparison.check(tokenizer, reopened)
+    assert.same(seen.inputs, reopened.inputs)
   end)
 end
 

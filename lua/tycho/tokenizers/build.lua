@@ -173,7 +173,13 @@ local function saved_settings(config, class)
       settings[key] = value
     end
   end
-  settings.tokenizer_class = class and config.tokenizer_class or classes.GENERIC
+  if
+    not class and classes.find(fields.optional(config, "tokenizer_class", "string"))
+    or type(config.tokenizer_class) ~= "string"
+  then
+    settings.tokenizer_class = classes.GENERIC -- or the class would replace the parts that were kept
+  end
+  settings.model_input_names = fields.optional(config, "model_input_names", "table")
   settings.name_or_path, settings.chat_template = nil, nil
   return settings
 end

@@ -81,22 +81,27 @@ local function roberta_tokens(unknown)
   }
 end
 
-known.BertTokenizer = {
-  model = "WordPiece",
-  defaults = {
+local function bert_tokens(inputs)
+  return {
     unk_token = "[UNK]",
     sep_token = "[SEP]",
     pad_token = "[PAD]",
     cls_token = "[CLS]",
     mask_token = "[MASK]",
-  },
+    model_input_names = inputs,
+  }
+end
+
+known.BertTokenizer = {
+  model = "WordPiece",
+  defaults = bert_tokens({ "input_ids", "token_type_ids", "attention_mask" }),
   parts = bert_parts,
   template = function(tokens)
     local start, stop = tokens.cls_token, tokens.sep_token
     return { start, "$A", stop }, { start, "$A", stop, "$B", stop }, 4
   end,
 }
-known.DistilBertTokenizer = known.BertTokenizer
+known.DistilBertTokenizer = like(known.BertTokenizer, { defaults = bert_tokens() })
 known.MPNetTokenizer = like(
   known.BertTokenizer,
   { defaults = roberta_tokens("[UNK]"), template = doubly_separated("cls_token", "sep_token") }
@@ -282,7 +287,8 @@ classes.GENERIC = "PreTrainedTokenizerFast" -- takes tokenizer.json as it is
 
 local by_model_type = {}
 for class, model_types in pairs({
-  BertTokenizer = "bert distilbert electra ernie convbert nomic_bert",
+  DistilBertTokenizer = "distilbert",
+  BertTokenizer = "bert electra ernie convbert nomic_bert",
   MPNetTokenizer = "mpnet",
   GPT2Tokenizer = "gpt2 gpt_neo gptj opt phi starcoder2",
   RobertaTokenizer = "roberta bart longformer",

@@ -44,4 +44,13 @@ function tokenizers.new(description, config)
   )
 end
 
+---Reads JSON into tables that keep the order of their keys when a chat template writes them out.
+---
+---    local tools = ty.tokenizers.parse_json('[{"name": "now", "parameters": {}}]')
+---@param text string
+---@return any
+function tokenizers.parse_json(text)
+  return require("tycho.tokenizers.chat").parse_json(text)
+end
+
 return tokenizers

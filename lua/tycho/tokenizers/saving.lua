@@ -13,7 +13,7 @@ local LISTS = {
   pair = true,
   ids = true,
   tokens = true,
-  extra_special_tokens = true,
+  model_input_names = true,
 }
 
 ---JSON that is already written.

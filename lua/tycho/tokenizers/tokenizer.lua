@@ -137,7 +137,7 @@ local read_adding = check.signature("add_tokens", "* special_tokens?")
 ---@return integer
 function Tokenizer:add_tokens(tokens, options)
   local state, special = state_of(self, "add_tokens(tokens)"), read_adding(options).special_tokens
-  check.type("add_tokens: tokens", tokens, "table")
+  check.list("add_tokens: tokens", tokens)
   local before, trial = state.added.last_id, state.added:copy()
   for _, token in ipairs(tokens) do
     trial:add(AddedTokens.read(token, special))
@@ -222,7 +222,6 @@ end
 ---@return tycho.Tensor token_type_ids int64, from 1.
 function Tokenizer:batch(texts, options)
   state_of(self, "batch(texts)")
-  check.that(type(texts) == "table", "batch: texts", "a list", texts)
   check.list("batch: texts", texts)
   local args = resolve_truncation(self, "batch", read_batch(options))
   local side, seconds = or_field(self, args, "padding_side"), args.text_pair
@@ -240,7 +239,7 @@ function Tokenizer:batch(texts, options)
     seconds
   )
   local rows, types = {}, {}
-  for i = 1, table.maxn(texts) do
+  for i = 1, #texts do
     local text, second = texts[i], seconds and seconds[i]
     if type(text) == "table" and #text == 2 and not seconds then
       text, second = text[1], text[2]
@@ -306,6 +305,7 @@ function Tokenizer:decode(ids, options)
     or type(ids) == "number" and { ids }
     or ids
   check.that(type(list) == "table", "decode: ids", "a list or a tensor of one dimension", ids)
+  check.list("decode: ids", list)
   local pieces = {}
   local feed = decoder(self, "decode", read_decoding(options), function(piece)
     pieces[#pieces + 1] = piece

@@ -108,3 +108,17 @@ describe("a Gemma 3 that also reads images", function()
     )
   end)
 end)
+
+describe("a folder in PyTorch's format", function()
+  it("opens, with both names of a tied weight in it", function()
+    local folder = shell.folder()
+    local code = [[
+model = kept["small"].write("llama with biases, tied", folder)
+torch.save(model.state_dict(), folder + "/pytorch_model.bin")
+model(ids - 1).logits
+]]
+    local logits = torch.eval(code, { folder = folder, ids = ids })
+    assert(os.remove(folder .. "/model.safetensors"))
+    expect.close(logits, ty.models.from_pretrained(folder)(ids), 1e-4)
+  end)
+end)

@@ -139,7 +139,7 @@ describe("from_pretrained", function()
     expect.close(small_llama():features(ids), body(ids), 0)
   end)
 
-  it("reads shards in PyTorch's format, and refuses an index that points elsewhere", function()
+  it("follows the index of pytorch_model.bin, and refuses one that points elsewhere", function()
     local model = small_llama()
     local folder = saved(model, { max_shard_size = 40000 })
     local index = shell.read(folder .. "/model.safetensors.index.json")

@@ -52,7 +52,7 @@ local function make(plan, first, count)
   end
   sampling.seed(plan.seed, plan.epoch, -first)
   local results, dtypes = collate.run(plan.collate or collate.default_collate, samples, plan.dtypes)
-  local made = batch_from(positions, unpack(results, 1, results.n))
+  local made = batch_from(positions, unpack(results, 1, results.n)) --[[@as tycho.data.Batch]]
   made.dtypes = dtypes
   return made
 end

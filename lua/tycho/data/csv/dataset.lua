@@ -44,6 +44,7 @@ local function numbers(path, columns, names)
         '%s: column %s holds text; leave it out of `features`, or make it a "number" in `types` to find the cell'
       check.fail(text, path, check.describe(name))
     end
+    ---@cast column tycho.Tensor
     list[i] = column:to("float32")
   end
   check.that(#list > 0, NAME .. ": features", "at least one column", names)

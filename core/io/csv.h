@@ -1,6 +1,6 @@
-/* The rows of a CSV file, one at a time, in memory that does not grow with the file. libcsv would save
- * little of this: it gives no line numbers, knows no runs of spaces as a delimiter, and splitting twice at
- * its 350 MB/s would alone take as long as all of bench/csv.lua does. */
+/* The rows of a CSV file, one at a time, in memory that does not grow with the file. libcsv gives no line
+ * numbers and knows no runs of spaces as a delimiter, and our two passes at its 350 MB/s would alone take
+ * three quarters of the time of all of read_csv, which reads the numbers of bench/csv.lua at 130 MB/s. */
 #ifndef TY_IO_CSV_H
 #define TY_IO_CSV_H
 

@@ -81,7 +81,7 @@ ty_status ty_text_input_read(ty_text_input *input, char *to, size_t room, size_t
     size_t left = (size_t)TY_MIN(input->facts.size - input->offset, PIECE);
     bool is_first = input->offset == 0;
     TY_TRY(ty_file_read(input->file, input->offset, (int64_t)left, piece));
-    /* ASCII is UTF-8 already, and a CSV file takes 40% longer if that too goes through iconv. */
+    /* ASCII is UTF-8 already, and a CSV file takes a third longer if that too goes through iconv. */
     size_t ascii = strcmp(input->encoding, "UTF-8") ? 0 : ascii_prefix(piece, TY_MIN(left, room));
     memcpy(to, piece, ascii);
     from += ascii, next += ascii, left -= ascii, room -= ascii;

@@ -117,7 +117,8 @@ shell.write(rerankers[1] .. "/tokenizer_config.json", cjson.encode(with_types))
 devices.each("sentences", function(device)
   for name, case in pairs(cases) do
     with_reference("are embedded as by sentence-transformers, for " .. name, function()
-      local copy = shell.folder()
+      local copy, ours = shell.folder(), shell.folder()
+      ty.models.embedder(case[1]):save_pretrained(ours)
       local wanted, likeness = torch.eval(
         [[
         import sentence_transformers, transformers
@@ -126,11 +127,13 @@ devices.each("sentences", function(device)
         model = sentence_transformers.SentenceTransformer(folder, device="cpu")
         model.save(copy, create_model_card=False)
         vectors = model.encode(texts, convert_to_tensor=True, **dict(options))
+        reopened = sentence_transformers.SentenceTransformer(ours, device="cpu")
+        assert torch.equal(vectors, reopened.encode(texts, convert_to_tensor=True, **dict(options)))
         vectors, model.similarity(vectors[:2], vectors)
         ]],
-        { folder = case[1], copy = copy, texts = texts, options = case[2] }
+        { folder = case[1], copy = copy, ours = ours, texts = texts, options = case[2] }
       )
-      for _, folder in ipairs({ case[1], copy }) do
+      for _, folder in ipairs({ case[1], copy, ours }) do
         local embedder = ty.models.embedder(folder, { device = device })
         local vectors = embedder:encode(texts, case[2])
         expect.close(wanted, vectors)

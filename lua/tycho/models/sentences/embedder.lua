@@ -1,7 +1,8 @@
 local check = require("tycho.check")
 local Folder = require("tycho.models.sentences.folder")
-local pooling = require("tycho.models.sentences.pooling")
-local S = require("tycho.models.pretrained.settings")
+local json = require("tycho.models.pretrained.json")
+local output = require("tycho.files.output")
+local modules = require("tycho.models.sentences.modules")
 local TextModel = require("tycho.models.sentences.text_model")
 local ty = require("tycho")
 
@@ -14,94 +15,35 @@ local nn, F = ty.nn, ty.nn.functional
 ---    print(embedder:similarity(vectors, vectors))
 ---@class tycho.models.Embedder: tycho.models.TextModel
 ---@overload fun(...: any): any
----@field pooling_modes string[]
----@field include_prompt boolean
----@field layers any[] What follows the pooling.
----@field truncate_dim? integer
----@field similarity_fn_name string
+---@field settings table From config_sentence_transformers.json.
+---@field layers any[] The pooling, and what follows it.
 local Embedder = TextModel:extend("Embedder")
-
-local wiring =
-  { module_input_name = S.only("sentence_embedding"), module_output_name = S.only("sentence_embedding") }
-
-local Normalize = nn.Module:extend("Normalize")
-
-function Normalize:init(folder, path) -- luacheck: no self
-  if path ~= "" then
-    folder:read(path .. "/config.json", wiring)
-  end
-end
-
-function Normalize:forward(x) -- luacheck: no self
-  return F.normalize(x, 2, -1)
-end
-
-local Dense = nn.Module:extend("Dense")
-
-function Dense:init(folder, path)
-  local declared =
-    { in_features = S.count(1), out_features = S.count(1), bias = S.flag(true), use_residual = S.only(false) }
-  local config = folder:read(path .. "/config.json", S.extend(wiring, declared), true)
-  local file = ty.hub.download(
-    folder.source,
-    path .. "/model.safetensors",
-    { revision = folder.revision, optional = true }
-  ) or assert(ty.hub.download(folder.source, path .. "/pytorch_model.bin", { revision = folder.revision }))
-  local tensors = ty.load(file)
-  local weight = type(tensors) == "table" and tensors["linear.weight"]
-  local fits = check.is_tensor(weight) and weight:numel() == config.in_features * config.out_features
-  check.that(fits, file .. ": linear.weight", "of the size that its config.json gives", weight)
-  self.activation =
-    Folder.activation(path .. ": activation_function", config.activation_function or "torch.nn.Tanh")
-  self.linear = nn.Linear(config.in_features, config.out_features, config.bias)
-  self:load_state_dict(tensors)
-end
-
-function Dense:forward(x)
-  return self.activation(self.linear(x:to(self.linear.weight.dtype))):to(x.dtype)
-end
-
--- Older files have a flag for each mode, and join those that are set in this order.
-local FLAGS =
-  { "cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens", "lasttoken" }
-local MODES = { "cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken" }
-
-local function read_pooling(folder, path)
-  local config = folder:read(path .. "/config.json", { include_prompt = S.flag(true) }, true)
-  local modes = type(config.pooling_mode) == "table" and config.pooling_mode or { config.pooling_mode }
-  for i, flag in ipairs(config.pooling_mode and {} or FLAGS) do
-    modes[#modes + 1] = config["pooling_mode_" .. flag] and MODES[i] or nil
-  end
-  for _, mode in ipairs(modes) do
-    check.one_of(("%s: pooling_mode in %s"):format(folder.source, path), mode, MODES)
-  end
-  return modes[1] and modes or { "mean" }, config.include_prompt
-end
-
-local kinds = { Pooling = true, Dense = Dense, Normalize = Normalize }
 
 ---@param args { source: string, dtype?: string, device?: string, revision?: string, config?: table }
 function Embedder:init(args)
   local stated =
     assert(ty.hub.read_json(args.source, "config.json", { revision = args.revision })).architectures
-  local folder = Folder.open(args, "feature-extraction", kinds)
+  local folder = Folder.open(args, "feature-extraction", modules)
   args.config = { architectures = {} } -- so that the file may have any head, and need have no pooler
   TextModel.init(self, folder, args, function(config)
     return require("tycho.models.pretrained.open").base_class_of(config)(config)
   end)
-  local is_causal = type(stated) == "table" and tostring(stated[1]):find("ForCausalLM$")
-  self.pooling_modes, self.include_prompt, self.layers = { is_causal and "lasttoken" or "mean" }, true, {}
+  self.settings, self.layers = folder.settings, {}
   for i, module in ipairs(folder.modules and #folder.modules == 0 and { {} } or folder.modules or {}) do
     if (module.kind == "Pooling") ~= (i == 1) then
       check.fail("%s: modules.json must have one Pooling, right after the Transformer", args.source)
-    elseif i == 1 then
-      self.pooling_modes, self.include_prompt = read_pooling(folder, module.path)
-    else
-      self.layers[i - 1] = kinds[module.kind](folder, module.path):to(self.model:parameters()[1])
     end
+    self.layers[i] = modules[module.kind](folder, module.path):to(self.model:parameters()[1])
   end
-  self.truncate_dim, self.similarity_fn_name =
-    folder.settings.truncate_dim, folder.settings.similarity_fn_name
+  local is_causal = type(stated) == "table" and tostring(stated[1]):find("ForCausalLM$")
+  self.layers[1] = self.layers[1]
+    or modules.Pooling(folder, nil, {
+      pooling_mode = is_causal and "lasttoken" or "mean",
+      include_prompt = true,
+      embedding_dimension = self.model.config.hidden_size
+        or self.model.config.dim
+        or self.model.config.n_embd,
+    })
 end
 
 local read_call =
@@ -118,13 +60,9 @@ function Embedder:forward(...)
   if args.prompt_length then
     mask = mask:logical_and(ty.range(1, x:size(2), { device = x.device }):gt(args.prompt_length))
   end
-  local parts = {}
-  for i, mode in ipairs(self.pooling_modes) do
-    parts[i] = pooling[mode](x.dtype == "float64" and x or x:float(), mask:unsqueeze(3))
-  end
-  x = ty.cat(parts, 2)
-  for _, layer in ipairs(self.layers) do
-    x = layer(x)
+  x = self.layers[1](x, mask)
+  for i = 2, #self.layers do
+    x = self.layers[i](x)
   end
   return x
 end
@@ -160,12 +98,13 @@ function Embedder:encode(...)
     check.type("encode: text " .. i, texts[i], "string")
     items[i] = self:cased(prompt .. texts[i])
   end
-  local skipped = not self.include_prompt and prompt ~= "" and prompt_length(self, prompt) or nil
+  local skipped = not self.layers[1].config.include_prompt and prompt ~= "" and prompt_length(self, prompt)
+    or nil
   local vectors = self:map(items[1] and items or { "." }, args.batch_size, function(ids, options)
     options.prompt_length = skipped
     return self(ids, options)
   end)
-  local width = args.truncate_dim or self.truncate_dim or vectors:size(2)
+  local width = args.truncate_dim or self.settings.truncate_dim or vectors:size(2)
   check.positive_integer("encode: truncate_dim", width)
   vectors = vectors:narrow(1, 1, #items):narrow(2, 1, math.min(width, vectors:size(2))):contiguous()
   vectors = args.normalize_embeddings and F.normalize(vectors) or vectors
@@ -183,11 +122,45 @@ function Embedder:similarity(a, b, ...)
   check.tensor("similarity: a", a)
   check.tensor("similarity: b", b)
   a, b = a:dim() == 1 and a:unsqueeze(1) or a, b:dim() == 1 and b:unsqueeze(1) or b
-  local measure = self.similarity_fn_name
+  local measure = self.settings.similarity_fn_name
   if measure == "euclidean" or measure == "manhattan" then
     return -ty.cdist(a, b, measure == "euclidean" and 2 or 1)
   end
   return measure == "dot" and F.linear(a, b) or F.linear(F.normalize(a), F.normalize(b))
+end
+
+---Writes a folder that Tycho and sentence-transformers open.
+---
+---    embedder:save_pretrained("my-embedder")
+---@param path string
+function Embedder:save_pretrained(path, ...)
+  check.no_more("save_pretrained", ...)
+  check.colon(ty.nn.Module.is_module(self), "embedder:save_pretrained(path)")
+  self.model:save_pretrained(path)
+  self.tokenizer:save_pretrained(path)
+  local function write(name, fields)
+    output.write(("%s/%s.json"):format(path, name), { json.encode(fields) })
+  end
+  local list = { { idx = 0, name = "0", path = "", type = "sentence_transformers.models.Transformer" } }
+  for i, layer in ipairs(self.layers) do
+    local inner = ("%d_%s"):format(i, layer.class_name)
+    list[i + 1] = {
+      idx = i,
+      name = tostring(i),
+      path = inner,
+      type = "sentence_transformers.models." .. layer.class_name,
+    }
+    output.make_folder(path .. "/" .. inner)
+    write(inner .. "/config", layer.config)
+    if layer:parameters()[1] then
+      ty.save(("%s/%s/model.safetensors"):format(path, inner), layer:state_dict())
+    end
+  end
+  local settings = require("tycho.models.pretrained.settings").read({}, self.settings)
+  settings.prompts, settings.default_prompt_name = self.prompts, self.default_prompt_name
+  write("config_sentence_transformers", settings)
+  write("sentence_bert_config", { max_seq_length = self.max_seq_length, do_lower_case = self.do_lower_case })
+  output.write(path .. "/modules.json", { require("cjson").encode(list) })
 end
 
 local read = check.signature("ty.models.embedder", "source * dtype? device? revision?")

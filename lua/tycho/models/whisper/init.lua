@@ -272,6 +272,8 @@ function Transcriber:log_mels(samples, ...)
   return spectrogram.batch(self, samples)
 end
 
+local read_transcribe = transcription.read
+
 ---The text of a recording of any length, [samples] or [channels, samples] at 16 kHz or `sample_rate`, and details:
 ---the `language`, the `ids`, and `chunks` with a `text` and a `timestamp` of { start, end } in seconds.
 ---
@@ -280,7 +282,8 @@ end
 ---@return string text
 ---@return tycho.models.Transcript details
 function Transcriber:transcribe(...)
-  return transcription.run(self, ...)
+  check.colon(nn.Module.is_module(self), "model:transcribe(samples)")
+  return transcription.run(self, read_transcribe(...))
 end
 
 ---@param source string

@@ -60,7 +60,7 @@ transcription.settings = {
 
 local OVERRIDES = "language? task? return_timestamps? max_new_tokens? condition_on_prev_tokens? "
   .. "compression_ratio_threshold? logprob_threshold? no_speech_threshold?"
-local read = check.signature(
+transcription.read = check.signature(
   "transcribe",
   "samples sample_rate? * prompt? temperature? on_chunk? compile? " .. OVERRIDES,
   { temperature = 0, compile = true }
@@ -316,12 +316,11 @@ local function run(model, args)
 end
 
 ---@param model tycho.models.Whisper
----@param ... any
+---@param args table What `read` gave.
 ---@return string
 ---@return tycho.models.Transcript
-function transcription.run(model, ...)
-  check.colon(ty.nn.Module.is_module(model), "model:transcribe(samples)")
-  local args, training = read(...), model.training
+function transcription.run(model, args)
+  local training = model.training
   if not model.tokenizer then
     check.fail(
       "transcribe: the model came without a tokenizer; save one into its folder, or set model.tokenizer"

@@ -222,7 +222,7 @@ static void run(pass *p, visit *v)
     v->node->hooks_running--;
     if (v->node->type)
         propagate(p, v);
-    /* A hook that refers to its own tensor would otherwise keep it forever. */
+    /* At once, since a hook may hold large tensors. */
     if (v->node->type && v->wanted && !p->request->retain_graph && !v->node->hooks_running)
         ty_free_hooks(v->node);
     drop_grads(v);

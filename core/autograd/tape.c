@@ -1,5 +1,6 @@
 #include "autograd/tape.h"
 
+#include "autograd/recompute.h"
 #include "autograd/views.h"
 #include "backend/observer.h"
 
@@ -214,12 +215,16 @@ void ty_save(ty_node *node, int index, ty_tensor *x, bool keep)
         saved->edge = ty_edge_of(x);
         if (saved->edge.node != node)
             retain_edge(saved->edge);
+        if (ty_this_thread()->task_log)
+            ty_note_saved(node, index);
     }
 }
 
 ty_tensor *ty_unpack(ty_node *node, int index)
 {
-    const ty_saved *saved = &node->saved[index];
+    ty_saved *saved = &node->saved[index];
+    if (saved->region && ty_recompute(saved))
+        return ty_placeholder();
     ty_tensor *x = ty_from_view(&saved->view);
     x->device = saved->device;
     x->is_positions = saved->is_positions;
@@ -243,6 +248,8 @@ ty_tensor *ty_unpack(ty_node *node, int index)
 void ty_free_saved(ty_node *node)
 {
     for (int i = 0; i < node->saved_count; i++) {
+        if (node->saved[i].region)
+            ty_leave_region(&node->saved[i]);
         ty_storage_release(node->saved[i].view.storage);
         node->saved[i].view.storage = NULL;
     }

@@ -35,6 +35,8 @@ typedef struct {
     uint64_t version;
     ty_edge edge; /* counted unless it points to the saving node */
     bool is_positions, kept;
+    int buffer;               /* its number in `region` */
+    struct ty_region *region; /* counted; set while the storage waits to be recomputed */
 } ty_saved;
 
 typedef struct {

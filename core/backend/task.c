@@ -67,6 +67,8 @@ ty_status ty_run(ty_task *task)
     if (thread->status || writes_nothing(task))
         return thread->status;
     TY_TRY(check_memory(task, thread->recorder != NULL));
+    if (thread->task_log)
+        TY_TRY(thread->task_log->log(thread->task_log, task));
     if (task->kernel == TY_KERNEL_LOOP)
         ty_simplify_loop(task);
     const ty_operand *output = task->operand + task->input_count;

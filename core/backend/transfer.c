@@ -87,6 +87,7 @@ ty_tensor *ty_from_host(ty_device *device, ty_dtype dtype, const int64_t *size, 
     size_t bytes = (size_t)ty_numel(x) * ty_dtype_size(dtype);
     if (ty_failure() || bytes == 0)
         return x;
+    ty_storage_written(x->storage);
     if (ty_is_cpu(device))
         memcpy(x->storage->data, data, bytes);
     else

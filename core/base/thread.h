@@ -34,6 +34,7 @@ typedef struct {
     ty_collector collector;
     struct ty_recorder *recorder; /* set while a step is being recorded */
     struct ty_observer *observer; /* set while a profile or the anomaly mode is on */
+    struct ty_task_log *task_log; /* set inside a checkpointed function */
     size_t allocated;             /* a running total of bytes, on all devices */
     ty_pooled *pool;
     int pool_count, pool_capacity;

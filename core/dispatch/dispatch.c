@@ -204,7 +204,8 @@ ty_value ty_dispatch(ty_entry *entry, const ty_arguments *given)
     if (!outer && !(entry->row->flags & TY_INTERNAL))
         thread->operator_name = entry->name;
     int mark = thread->pool_count;
-    ty_tensor *y = thread->recorder || thread->observer ? NULL : ty_try_shortcut(entry, given);
+    ty_tensor *y =
+        thread->recorder || thread->observer || thread->task_log ? NULL : ty_try_shortcut(entry, given);
     ty_value result = keep_only(mark, y ? ty_tensor_value(y) : bind_and_run(thread, entry, given, !outer));
     thread->operator_name = outer;
     return result;

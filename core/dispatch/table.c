@@ -46,7 +46,6 @@
     X(losses) \
     X(classification) \
     X(updates) \
-    X(recompute) \
     /* one family a line */
 // clang-format on
 

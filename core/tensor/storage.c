@@ -9,10 +9,16 @@
 #define MOST_INLINE_BYTES ((TY_SPARE_SIZES - 1 - OWN_LINES) * TY_SPARE_LINE)
 #endif
 
+static _Atomic uint64_t last_id;
+
 static uint64_t next_id(void)
 {
-    static _Atomic uint64_t last;
-    return atomic_fetch_add_explicit(&last, 1, memory_order_relaxed) + 1;
+    return atomic_fetch_add_explicit(&last_id, 1, memory_order_relaxed) + 1;
+}
+
+uint64_t ty_last_storage_id(void)
+{
+    return atomic_load_explicit(&last_id, memory_order_relaxed);
 }
 
 ty_storage *ty_storage_wrap(ty_device *device, void *data, size_t bytes, void (*release)(void *), void *owner)

@@ -28,6 +28,8 @@ ty_storage *ty_storage_wrap(ty_device *device, void *data, size_t bytes, void (*
 /* Gives memory to a storage that has none. */
 ty_status ty_storage_allocate(ty_storage *storage);
 void ty_storage_release(ty_storage *storage);
+/* Storages that are made from now on have larger ids. */
+uint64_t ty_last_storage_id(void);
 
 /* Whether that was the last. A sole owner has nobody to race with, and skips the locked instruction. */
 static inline bool ty_drop_reference(atomic_int *references)

@@ -1,5 +1,7 @@
 /* Gradients, hooks and operators written in Lua. tycho/autograd.lua checks the arguments. */
-#include "binding.h"
+#include "state.h"
+
+#include "autograd/recompute.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -23,7 +25,10 @@ static int set_requires_grad(lua_State *L)
     ty_tensor *x = tyl_check_tensor(L, 1);
     tyl_call call = tyl_enter(L);
     ty_set_requires_grad(x, lua_toboolean(L, 2));
-    return tyl_return(L, &call, TY_DEFAULT);
+    tyl_leave(L, &call);
+    if (x->requires_grad)
+        tyl_note_handle(L, call.state, 1);
+    return 0;
 }
 
 static int get_grad(lua_State *L)
@@ -42,7 +47,10 @@ static int set_grad(lua_State *L)
     ty_tensor *grad = lua_isnoneornil(L, 2) ? NULL : tyl_check_tensor(L, 2);
     tyl_call call = tyl_enter(L);
     ty_set_grad(x, grad);
-    return tyl_return(L, &call, TY_DEFAULT);
+    tyl_leave(L, &call);
+    if (grad)
+        tyl_note_handle(L, call.state, 1);
+    return 0;
 }
 
 static int set_data(lua_State *L)
@@ -110,6 +118,11 @@ static void release_hook(ty_hook *hook)
 {
     tyl_release_callback(((lua_hook *)hook)->callback);
     free(hook);
+}
+
+tyl_callback *tyl_callback_of_hook(const ty_hook *hook)
+{
+    return hook->run == run_hook ? ((const lua_hook *)hook)->callback : NULL;
 }
 
 /* add_hook(x, function(create_graph, grad), after_accumulation) */
@@ -187,6 +200,11 @@ static void release_custom(ty_node *node)
     tyl_release_callback(((custom *)node->payload)->callback);
 }
 
+tyl_callback *tyl_callback_of_node(const ty_node *node)
+{
+    return node->type && node->type->backward == custom_backward ? ((custom *)node->payload)->callback : NULL;
+}
+
 /* record_custom(name, inputs, input count, outputs, saved, saved count, function(create_graph, saved, grads))
  * gives the outputs, now on the tape. */
 static int record_custom(lua_State *L)
@@ -230,8 +248,41 @@ static int record_custom(lua_State *L)
     return tyl_return(L, &call, ty_tensors_value(outputs, output_count));
 }
 
+/* ---- Checkpointing ---- */
+
+#define REGION_KEY "tycho.Region"
+
+static int open_region(lua_State *L)
+{
+    ty_task_log **region = lua_newuserdata(L, sizeof(ty_task_log *));
+    *region = NULL;
+    luaL_setmetatable(L, REGION_KEY);
+    tyl_call call = tyl_enter(L);
+    *region = ty_open_region();
+    tyl_leave(L, &call);
+    return 1;
+}
+
+static int release_region(lua_State *L)
+{
+    ty_task_log **region = luaL_checkudata(L, 1, REGION_KEY);
+    ty_release_region(*region);
+    *region = NULL;
+    return 0;
+}
+
+static int close_region(lua_State *L)
+{
+    ty_task_log **region = luaL_checkudata(L, 1, REGION_KEY);
+    if (*region)
+        ty_close_region(*region);
+    return release_region(L);
+}
+
 void tyl_open_autograd(lua_State *L)
 {
+    tyl_register_type(L, REGION_KEY,
+                      (const luaL_Reg[]){{"close", close_region}, {"__gc", release_region}, {NULL, NULL}});
     tyl_register(L, (const luaL_Reg[]){{"requires_grad", requires_grad},
                                        {"set_requires_grad", set_requires_grad},
                                        {"is_leaf", is_leaf},
@@ -242,5 +293,6 @@ void tyl_open_autograd(lua_State *L)
                                        {"backward", backward},
                                        {"add_hook", add_hook},
                                        {"record_custom", record_custom},
+                                       {"open_region", open_region},
                                        {NULL, NULL}});
 }

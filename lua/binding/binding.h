@@ -19,6 +19,8 @@ typedef struct {
     ty_modes outer_modes;
     ty_collector outer_collector;
     const char *outer_operator;
+    struct ty_observer *outer_observer;
+    ty_task_log *outer_log;
     int mark;
 } tyl_call;
 
@@ -32,6 +34,10 @@ int tyl_return(lua_State *L, tyl_call *call, ty_value value);
 int tyl_return_list(lua_State *L, tyl_call *call, ty_value list);
 /* Raises an error at the first line on the stack that is not Tycho's own. Formats as printf does. */
 int tyl_error(lua_State *L, const char *format, ...) TY_PRINTF(2, 3);
+
+/* Whether the calling coroutine is in the anomaly mode or in a checkpointed function, so that a compiled
+ * function must run eagerly. */
+bool tyl_needs_each_operator(lua_State *L);
 
 /* Adds functions to the table on top of the stack. */
 void tyl_register(lua_State *L, const luaL_Reg *functions);

@@ -5,13 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-struct tyl_callback {
-    tyl_state *state;
-    int reference;
-    tyl_callback *next;
-};
-
-static tyl_state *find_state(lua_State *L)
+tyl_state *tyl_find_state(lua_State *L)
 {
     lua_getfield(L, LUA_REGISTRYINDEX, TYL_STATE_KEY);
     tyl_state **box = lua_touserdata(L, -1);
@@ -57,8 +51,10 @@ static void raise_failure(lua_State *L, tyl_state *state)
 /* ---- Callbacks ---- */
 
 /* L is NULL once the Lua state has closed. */
-static void forget_released(lua_State *L, tyl_state *state)
+void tyl_forget_released(lua_State *L, tyl_state *state)
 {
+    if (L && atomic_load(&state->released))
+        tyl_reclaim_callbacks(L, state); /* before their references are reused */
     for (tyl_callback *callback = atomic_exchange(&state->released, NULL), *next = NULL; callback;
          callback = next) {
         next = callback->next;
@@ -71,7 +67,7 @@ static void forget_released(lua_State *L, tyl_state *state)
 static void release_state(tyl_state *state)
 {
     if (atomic_fetch_sub(&state->references, 1) == 1) {
-        forget_released(NULL, state);
+        tyl_forget_released(NULL, state);
         free(state);
     }
 }
@@ -79,6 +75,7 @@ static void release_state(tyl_state *state)
 tyl_callback *tyl_new_callback(lua_State *L, int index)
 {
     lua_pushvalue(L, index);
+    tyl_watch_for_cycles(L, tyl_find_state(L));
     int reference = luaL_ref(L, LUA_REGISTRYINDEX);
     tyl_callback *callback = malloc(sizeof *callback);
     if (!callback) {
@@ -86,7 +83,7 @@ tyl_callback *tyl_new_callback(lua_State *L, int index)
         tyl_error(L, "out of host memory");
         return NULL;
     }
-    *callback = (tyl_callback){find_state(L), reference};
+    *callback = (tyl_callback){tyl_find_state(L), reference};
     callback->state->references++;
     return callback;
 }
@@ -109,10 +106,11 @@ typedef struct {
 static int invoke(lua_State *L)
 {
     invocation *call = lua_touserdata(L, 1);
-    call->is_foreign = find_state(L) != call->callback->state;
+    call->is_foreign = tyl_find_state(L) != call->callback->state;
     if (call->is_foreign)
         return 0;
     lua_settop(L, 0);
+    tyl_reclaim_callbacks(L, call->callback->state);
     lua_rawgeti(L, LUA_REGISTRYINDEX, call->callback->reference);
     lua_pushlightuserdata(L, call->context);
     return call->body(L);
@@ -138,7 +136,12 @@ ty_status tyl_call_back(tyl_callback *callback, lua_CFunction body, void *contex
 
 static int collect_protected(lua_State *L)
 {
-    forget_released(L, find_state(L));
+    tyl_state *state = tyl_find_state(L);
+    tyl_forget_released(L, state);
+    if (state->references > 1) {
+        lua_gc(L, LUA_GCSTOP, 0); /* until the collection */
+        tyl_lend_callbacks(L, state);
+    }
     lua_gc(L, LUA_GCCOLLECT, 0);
     return 0;
 }
@@ -165,16 +168,56 @@ bool tyl_push_modes(lua_State *L, const tyl_state *state)
     return false;
 }
 
+/* From the modes on top of the stack. */
+static void read_watchers(lua_State *L, const tyl_state *state, ty_observer **observer, ty_task_log **log)
+{
+    lua_rawgeti(L, -1, TYL_ANOMALY);
+    lua_rawgeti(L, -2, TYL_PROFILE);
+    lua_rawgeti(L, -3, TYL_CHECKPOINT);
+    tyl_observers *profile = lua_touserdata(L, -2);
+    ty_task_log **region = lua_touserdata(L, -1);
+    if (lua_isnil(L, -3) ? state->finds_anomalies : lua_toboolean(L, -3))
+        *observer = &(profile ? profile : state->observers)->finding_anomalies;
+    else
+        *observer = profile ? &profile->plain : NULL;
+    *log = region ? *region : NULL;
+    lua_pop(L, 3);
+}
+
+bool tyl_needs_each_operator(lua_State *L)
+{
+    const tyl_state *state = *(tyl_state **)lua_touserdata(L, TYL_STATE);
+    if (!state->watched_coroutines || !tyl_push_modes(L, state))
+        return state->finds_anomalies;
+    ty_observer *observer = NULL;
+    ty_task_log *log = NULL;
+    read_watchers(L, state, &observer, &log);
+    lua_pop(L, 1);
+    return log || (observer && observer->finds_anomalies);
+}
+
 tyl_call tyl_enter(lua_State *L)
 {
     tyl_state *state = *(tyl_state **)lua_touserdata(L, TYL_STATE);
     ty_thread *thread = ty_this_thread();
-    tyl_call call = {state, thread->modes, thread->collector, thread->operator_name, thread->pool_count};
+    tyl_call call = {state,
+                     thread->modes,
+                     thread->collector,
+                     thread->operator_name,
+                     thread->observer,
+                     thread->task_log,
+                     thread->pool_count};
     thread->status = TY_OK;
     thread->operator_name = NULL;
     thread->collector = (ty_collector){collect, L};
     thread->modes = (ty_modes){.grad = true, .origin = 1};
+    thread->observer = state->finds_anomalies ? &state->observers->finding_anomalies : NULL;
+    thread->task_log = NULL;
     if (tyl_push_modes(L, state)) {
+        if (state->watched_coroutines)
+            read_watchers(L, state, &thread->observer, &thread->task_log);
+        if (thread->task_log)
+            thread->task_log->last_old_storage = ty_last_storage_id();
         lua_rawgeti(L, -1, TYL_GRAD);
         lua_rawgeti(L, -2, TYL_AUTOCAST);
         thread->modes.grad = lua_toboolean(L, -2);
@@ -191,8 +234,12 @@ static void step_out(lua_State *L, const tyl_call *call)
     thread->modes = call->outer_modes;
     thread->collector = call->outer_collector;
     thread->operator_name = call->outer_operator;
+    thread->observer = call->outer_observer;
+    thread->task_log = call->outer_log;
+    if (call->state->cycles.is_lending)
+        tyl_reclaim_callbacks(L, call->state);
     if (atomic_load_explicit(&call->state->released, memory_order_relaxed))
-        forget_released(L, call->state);
+        tyl_forget_released(L, call->state);
     if (thread->status) {
         ty_pool_drain(call->mark);
         raise_failure(L, call->state);
@@ -246,21 +293,34 @@ void tyl_register_type(lua_State *L, const char *name, const luaL_Reg *methods)
 
 static int get_modes(lua_State *L)
 {
-    return tyl_push_modes(L, find_state(L));
+    return tyl_push_modes(L, tyl_find_state(L));
+}
+
+static bool is_watched(lua_State *L, int modes)
+{
+    bool found = false;
+    for (int mode = TYL_ANOMALY; mode <= TYL_CHECKPOINT && lua_istable(L, modes); mode++) {
+        lua_rawgeti(L, modes, mode);
+        found |= !lua_isnil(L, -1);
+        lua_pop(L, 1);
+    }
+    return found;
 }
 
 static int set_modes(lua_State *L)
 {
-    tyl_state *state = find_state(L);
+    tyl_state *state = tyl_find_state(L);
     lua_settop(L, 1);
     if (!lua_isnil(L, 1))
         luaL_checktype(L, 1, LUA_TTABLE);
     int change = !lua_isnil(L, 1) - tyl_push_modes(L, state);
+    int watched_change = is_watched(L, 1) - is_watched(L, 2);
     lua_rawgeti(L, LUA_REGISTRYINDEX, state->modes_table);
     lua_pushthread(L);
     lua_pushvalue(L, 1);
     lua_rawset(L, -3);
     state->coroutines_with_modes += change;
+    state->watched_coroutines += watched_change;
     return 0;
 }
 
@@ -272,11 +332,24 @@ typedef struct {
 static int close_state(lua_State *L)
 {
     state_box *box = lua_touserdata(L, 1);
-    box->closing =
-        (tyl_state){.references = 1, .modes_table = box->state->modes_table, .pending_error = LUA_NOREF};
+    box->closing = (tyl_state){.references = 1,
+                               .modes_table = box->state->modes_table,
+                               .pending_error = LUA_NOREF,
+                               .observers = box->state->observers,
+                               .cycles = box->state->cycles};
     release_state(box->state);
     box->state = &box->closing;
     return 0;
+}
+
+static int new_weak_table(lua_State *L, const char *mode)
+{
+    lua_newtable(L);
+    lua_newtable(L);
+    lua_pushstring(L, mode);
+    lua_setfield(L, -2, "__mode");
+    lua_setmetatable(L, -2);
+    return luaL_ref(L, LUA_REGISTRYINDEX);
 }
 
 static void create_state(lua_State *L)
@@ -289,12 +362,8 @@ static void create_state(lua_State *L)
     lua_getfield(L, -1, "user_line");
     lua_setfield(L, LUA_REGISTRYINDEX, "tycho.user_line");
 
-    lua_newtable(L);
-    lua_newtable(L);
-    lua_pushliteral(L, "k");
-    lua_setfield(L, -2, "__mode");
-    lua_setmetatable(L, -2);
-    int modes_table = luaL_ref(L, LUA_REGISTRYINDEX);
+    int modes_table = new_weak_table(L, "k");
+    tyl_cycles cycles = {new_weak_table(L, "k"), new_weak_table(L, "v"), new_weak_table(L, "v")};
 
     tyl_state **box = lua_newuserdata(L, sizeof(state_box));
     *box = malloc(sizeof(tyl_state));
@@ -302,7 +371,8 @@ static void create_state(lua_State *L)
         luaL_error(L, "out of host memory");
         return;
     }
-    **box = (tyl_state){.references = 1, .modes_table = modes_table, .pending_error = LUA_NOREF};
+    **box = (tyl_state){
+        .references = 1, .modes_table = modes_table, .pending_error = LUA_NOREF, .cycles = cycles};
     lua_newtable(L);
     lua_pushcfunction(L, close_state);
     lua_setfield(L, -2, "__gc");

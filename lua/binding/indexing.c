@@ -1,5 +1,5 @@
 /* x[key] and x[key] = value, for every key that is not a name. */
-#include "binding.h"
+#include "state.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -188,6 +188,8 @@ static int write_indexed(lua_State *L)
     apply_key(x, &key, &rest);
     assign(&rest, value);
     tyl_leave(L, &call);
+    if (x->history)
+        tyl_note_handle(L, call.state, 1);
     return 0;
 }
 

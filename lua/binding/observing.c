@@ -1,21 +1,18 @@
 /* Profiles, the anomaly mode and NVTX ranges, for tycho.profile and tycho.watch. */
-#include "binding.h"
+#include "state.h"
 
-#include "backend/observer.h"
 #include "base/hash.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#define WATCHER_KEY "tycho.watcher"
+#define PROFILE_KEY "tycho.Profile"
 
-/* A Lua state has one, made on first use. */
 typedef struct {
-    ty_observer observer; /* first, so that the thread's observer leads here */
+    tyl_observers observers; /* first, as tyl_enter expects */
     ty_profile profile;
-    char own_source[]; /* how the names of Tycho's own chunks start */
-} watcher;
+} profiler;
 
 /* The tape keeps a line for as long as its node lives, so each is stored once, for good. */
 static const char *intern(const char *text)
@@ -30,11 +27,14 @@ static const char *intern(const char *text)
 
 static const char *locate(void)
 {
-    const ty_thread *thread = ty_this_thread();
-    const char *own = ((const watcher *)thread->observer)->own_source;
-    lua_State *L = thread->collector.context;
+    lua_State *L = ty_this_thread()->collector.context;
+    if (!L)
+        return NULL;
+    lua_getfield(L, LUA_REGISTRYINDEX, "tycho.own_source");
+    const char *own = lua_tostring(L, -1);
+    lua_pop(L, 1);
     lua_Debug frame;
-    for (int level = 1; L && lua_getstack(L, level, &frame); level++) {
+    for (int level = 1; lua_getstack(L, level, &frame); level++) {
         if (!lua_getinfo(L, "Sl", &frame) || frame.currentline <= 0 ||
             strstr(frame.source, own) == frame.source)
             continue;
@@ -45,51 +45,24 @@ static const char *locate(void)
     return NULL;
 }
 
-static void attach_if_needed(watcher *w)
+static tyl_observers observers_for(ty_profile *profile)
 {
-    ty_this_thread()->observer = w->observer.profile || w->observer.finds_anomalies ? &w->observer : NULL;
+    return (tyl_observers){{locate, profile}, {locate, profile, .finds_anomalies = true}};
 }
 
-static int close_watcher(lua_State *L)
+/* Kernels are added to it while it is a coroutine's profile mode. */
+static int new_profile(lua_State *L)
 {
-    watcher *w = lua_touserdata(L, 1);
-    ty_free_profile(&w->profile);
-    if (ty_this_thread()->observer == &w->observer)
-        ty_this_thread()->observer = NULL;
-    return 0;
+    profiler *p = lua_newuserdata(L, sizeof *p);
+    *p = (profiler){observers_for(&p->profile)};
+    luaL_setmetatable(L, PROFILE_KEY);
+    ty_begin_profile(&p->profile);
+    return 1;
 }
 
-static watcher *find_watcher(lua_State *L)
+static int free_profile(lua_State *L)
 {
-    lua_getfield(L, LUA_REGISTRYINDEX, WATCHER_KEY);
-    watcher *w = lua_touserdata(L, -1);
-    lua_pop(L, 1);
-    if (w)
-        return w;
-    lua_Debug check;
-    lua_getfield(L, LUA_REGISTRYINDEX, "tycho.user_line");
-    lua_getinfo(L, ">S", &check);
-    size_t length = strlen(check.source) - strlen("check.lua");
-    w = lua_newuserdata(L, sizeof *w + length + 1);
-    *w = (watcher){.observer.locate = locate};
-    snprintf(w->own_source, length + 1, "%s", check.source);
-    lua_newtable(L);
-    lua_pushcfunction(L, close_watcher);
-    lua_setfield(L, -2, "__gc");
-    lua_setmetatable(L, -2);
-    lua_setfield(L, LUA_REGISTRYINDEX, WATCHER_KEY);
-    return w;
-}
-
-static int begin_profile(lua_State *L)
-{
-    watcher *w = find_watcher(L);
-    if (w->observer.profile)
-        return tyl_error(L, "ty.profile: a profile is already being taken");
-    ty_free_profile(&w->profile);
-    ty_begin_profile(&w->profile);
-    w->observer.profile = &w->profile;
-    attach_if_needed(w);
+    ty_free_profile(&((profiler *)luaL_checkudata(L, 1, PROFILE_KEY))->profile);
     return 0;
 }
 
@@ -117,35 +90,26 @@ static void push_event(lua_State *L, const ty_profile_entry *entry)
     lua_setfield(L, -2, "device");
 }
 
-static int end_profile(lua_State *L)
+static int take_events(lua_State *L)
 {
-    watcher *w = find_watcher(L);
-    w->observer.profile = NULL;
-    attach_if_needed(w);
+    ty_profile *profile = &((profiler *)luaL_checkudata(L, 1, PROFILE_KEY))->profile;
     tyl_call call = tyl_enter(L);
-    ty_read_profile_times(&w->profile);
+    ty_read_profile_times(profile);
     tyl_leave(L, &call);
-    lua_createtable(L, w->profile.count, 0);
-    for (int i = 0; i < w->profile.count; i++) {
-        push_event(L, &w->profile.entries[i]);
+    lua_createtable(L, profile->count, 0);
+    for (int i = 0; i < profile->count; i++) {
+        push_event(L, &profile->entries[i]);
         lua_rawseti(L, -2, i + 1);
     }
-    ty_free_profile(&w->profile);
+    ty_free_profile(profile);
     return 1;
 }
 
-/* Says whether the mode was on, and sets it if there is an argument. */
+/* For the coroutines whose modes do not say. */
 static int find_anomalies(lua_State *L)
 {
-    const ty_observer *before = ty_this_thread()->observer;
-    bool was_on = before && before->finds_anomalies;
-    if (lua_gettop(L) > 0) {
-        watcher *w = find_watcher(L);
-        w->observer.finds_anomalies = lua_toboolean(L, 1);
-        attach_if_needed(w);
-    }
-    lua_pushboolean(L, was_on);
-    return 1;
+    tyl_find_state(L)->finds_anomalies = lua_toboolean(L, 1);
+    return 0;
 }
 
 /* Opens a range, or with no name closes the last. */
@@ -157,8 +121,20 @@ static int mark_range(lua_State *L)
 
 void tyl_open_observing(lua_State *L)
 {
-    tyl_register(L, (const luaL_Reg[]){{"begin_profile", begin_profile},
-                                       {"end_profile", end_profile},
+    tyl_state *state = tyl_find_state(L);
+    if (!state->observers) {
+        state->observers = lua_newuserdata(L, sizeof(tyl_observers));
+        *state->observers = observers_for(NULL);
+        lua_setfield(L, LUA_REGISTRYINDEX, "tycho.observers");
+    }
+    lua_Debug check;
+    lua_getfield(L, LUA_REGISTRYINDEX, "tycho.user_line");
+    lua_getinfo(L, ">S", &check);
+    lua_pushlstring(L, check.source, strlen(check.source) - strlen("check.lua"));
+    lua_setfield(L, LUA_REGISTRYINDEX, "tycho.own_source"); /* how the names of Tycho's own chunks start */
+    tyl_register_type(L, PROFILE_KEY,
+                      (const luaL_Reg[]){{"take_events", take_events}, {"__gc", free_profile}, {NULL, NULL}});
+    tyl_register(L, (const luaL_Reg[]){{"new_profile", new_profile},
                                        {"find_anomalies", find_anomalies},
                                        {"mark_range", mark_range},
                                        {NULL, NULL}});

@@ -144,6 +144,8 @@ static int call_operator(lua_State *L)
         result.tensor == r.positional[0].tensor) {
         tyl_leave(L, &call);
         lua_settop(L, 1);
+        if (result.tensor->history)
+            tyl_note_handle(L, call.state, 1);
         return 1;
     }
     return tyl_return(L, &call, result);
@@ -154,7 +156,8 @@ static int call_elementwise(lua_State *L)
 {
     ty_entry *entry = lua_touserdata(L, ENTRY);
     ty_value arg[TY_MAX_ARGS];
-    if (lua_gettop(L) != entry->count)
+    tyl_state *state = *(tyl_state **)lua_touserdata(L, TYL_STATE);
+    if (lua_gettop(L) != entry->count || state->watched_coroutines || state->finds_anomalies)
         return call_operator(L);
     for (int i = 0; i < entry->count; i++) {
         arg[i] = ty_tensor_value(tyl_to_tensor(L, i + 1));
@@ -166,7 +169,7 @@ static int call_elementwise(lua_State *L)
     ty_tensor *y = ty_try_small_call(entry, arg);
     if (!y)
         return call_operator(L);
-    tyl_push_owned_result(L, *(tyl_state **)lua_touserdata(L, TYL_STATE), y);
+    tyl_push_owned_result(L, state, y);
     return 1;
 }
 

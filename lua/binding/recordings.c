@@ -201,8 +201,7 @@ static int swap_recorder(lua_State *L)
 
 static int must_run_eagerly(lua_State *L)
 {
-    const ty_observer *observer = ty_this_thread()->observer;
-    lua_pushboolean(L, ty_this_thread()->recorder || (observer && observer->finds_anomalies));
+    lua_pushboolean(L, ty_this_thread()->recorder || tyl_needs_each_operator(L));
     return 1;
 }
 

@@ -4,6 +4,8 @@
 
 #include "binding.h"
 
+#include "backend/observer.h"
+
 /* The upvalues of every registered function. */
 #define TYL_STATE lua_upvalueindex(1)
 #define TYL_METATABLE lua_upvalueindex(2)
@@ -12,19 +14,42 @@
 #define TYL_STATE_KEY "tycho.state"
 #define TYL_TENSOR_KEY "tycho.Tensor"
 
-/* A coroutine with other than the default modes has a list of these, which tycho/modes.lua makes. */
-enum { TYL_GRAD = 1, TYL_AUTOCAST, TYL_SCOPE };
+/* A coroutine with other than the default modes has a table of these, which tycho/support/modes.lua makes. */
+enum {
+    TYL_GRAD = 1,
+    TYL_AUTOCAST,
+    TYL_SCOPE,
+    TYL_ANOMALY,    /* a boolean, or nil for the state's own setting */
+    TYL_PROFILE,    /* a userdata that starts with a tyl_observers */
+    TYL_CHECKPOINT, /* a userdata that holds a ty_task_log * */
+};
+
+typedef struct {
+    ty_observer plain, finding_anomalies;
+} tyl_observers;
 
 /* Where a tensor's memory was, for prefetching alone. */
 typedef struct {
     const char *tensor, *storage;
 } tyl_hint;
 
+/* See cycles.c. */
+typedef struct {
+    int handles, recent, lent; /* references in the registry, to weak tables */
+    unsigned recent_count;
+    bool is_lending, has_sentinel, is_idle;
+    int last_size, new_handles; /* of the tape when it was last mapped, and since then */
+} tyl_cycles;
+
 typedef struct tyl_state {
     atomic_int references; /* the Lua state's, and one for each callback */
     int coroutines_with_modes;
+    int watched_coroutines; /* those of them with a mode from TYL_ANOMALY on */
+    bool finds_anomalies;
+    tyl_observers *observers;       /* for calls outside a profile */
     int modes_table, pending_error; /* references in the registry */
     _Atomic(tyl_callback *) released;
+    tyl_cycles cycles;
     tyl_hint recent[4]; /* of the last results */
     unsigned results;
 } tyl_state;
@@ -34,6 +59,29 @@ typedef struct {
     ty_tensor *tensor; /* NULL once freed */
     tyl_hint earlier;  /* Lua finalizes the newest first, so this tensor's turn probably comes soon after */
 } tyl_handle;
+
+struct tyl_callback {
+    tyl_state *state;
+    int reference; /* in the registry */
+    tyl_callback *next;
+};
+
+/* For code that has no upvalues at hand. */
+tyl_state *tyl_find_state(lua_State *L);
+/* Lets go of the Lua functions of the callbacks that the core has released. */
+void tyl_forget_released(lua_State *L, tyl_state *state);
+
+/* Starts looking for cycles through callbacks, for as long as there are any. */
+void tyl_watch_for_cycles(lua_State *L, tyl_state *state);
+/* Tells that search of a handle whose tensor has a history, or may get one without another call for it. */
+void tyl_note_handle(lua_State *L, tyl_state *state, int index);
+/* Leaves the tape's callbacks to the handles that lead to them. No finalizer may run meanwhile. */
+void tyl_lend_callbacks(lua_State *L, tyl_state *state);
+/* Ends that. It must follow whatever may have changed who holds the tape. */
+void tyl_reclaim_callbacks(lua_State *L, tyl_state *state);
+/* NULL unless Lua made the hook, or the node. */
+tyl_callback *tyl_callback_of_hook(const ty_hook *hook);
+tyl_callback *tyl_callback_of_node(const ty_node *node);
 
 /* Pushes the calling coroutine's modes, or returns false and pushes nothing. */
 bool tyl_push_modes(lua_State *L, const tyl_state *state);

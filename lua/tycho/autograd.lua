@@ -114,27 +114,22 @@ end
 ---@return { remove: fun() }
 local function add_hook(x, hook, after_accumulation)
   check.type("hook", hook, "function")
-  local weak = setmetatable({ x }, { __mode = "v" })
+  local leaf = after_accumulation and x
   native.add_hook(x, function(create_graph, grad)
-    local argument = after_accumulation and weak[1] or grad
-    if not rawequal(argument, grad) then
+    if leaf then
       grad:free() -- or this handle would hold the gradient until the next collection
     end
-    local changed = hook and in_backward(create_graph, hook, argument)
-    check.that(
-      after_accumulation or not changed or check.is_tensor(changed),
-      "a hook's result",
-      "a tensor or nil",
-      changed
-    )
+    local changed = hook and in_backward(create_graph, hook, leaf or grad)
+    check.that(leaf or not changed or check.is_tensor(changed), "a hook's result", "a tensor or nil", changed)
     return changed
   end, after_accumulation)
-  local handle, listed = {}, recording.gradient_hooks[x] or {}
-  listed[handle], recording.gradient_hooks[x] = hook, x.is_leaf and listed or nil
-  function handle.remove()
-    hook, listed[handle] = nil, nil
-  end
-  return handle
+  local key, listed = {}, recording.gradient_hooks[x] or setmetatable({}, { __mode = "v" })
+  listed[key], recording.gradient_hooks[x] = hook, x.is_leaf and listed or nil
+  return {
+    remove = function()
+      hook, listed[key] = nil, nil
+    end,
+  }
 end
 
 ---Calls `hook` with this tensor's gradient in each backward pass; a tensor that it returns replaces the gradient.

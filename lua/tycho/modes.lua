@@ -1,42 +1,13 @@
----Modes that last for one call of a function and belong to the calling coroutine.
+---The modes that users set: gradients, autocast and scopes.
 local check = require("tycho.check")
 local class = require("tycho.support.class")
+local modes = require("tycho.support.modes")
 local native = require("tycho.native")
 
 local ty = {}
 
--- The binding reads a coroutine's modes from a list in this order.
-local GRAD, AUTOCAST, SCOPE = 1, 2, 3
-local defaults = { true, false, false }
-
-local function restore(outer, ok, ...)
-  native.set_modes(outer)
-  if not ok then
-    error((...), 0)
-  end
-  return ...
-end
-
----@param mode integer
----@return any
-local function current(mode)
-  return (native.get_modes() or defaults)[mode]
-end
-
----@param name string
----@param mode integer
----@param value any
----@param fn function
-local function with(name, mode, value, fn, ...)
-  if type(fn) ~= "function" then
-    check.callable(name .. ": fn", fn)
-  end
-  local outer = native.get_modes()
-  local inner = { unpack(outer or defaults) }
-  inner[mode] = value
-  native.set_modes(inner)
-  return restore(outer, pcall(fn, ...))
-end
+local GRAD, AUTOCAST, SCOPE, current, with =
+  modes.GRAD, modes.AUTOCAST, modes.SCOPE, modes.current, modes.with
 
 ---Calls `fn` without recording gradients and returns its results.
 ---
@@ -123,7 +94,10 @@ local function close_scope(scope, ok, ...)
       x:free()
     end
   end
-  return restore(native.get_modes(), ok, ...)
+  if not ok then
+    error((...), 0)
+  end
+  return ...
 end
 
 ---Calls `fn`, then frees the tensors that it made. Those that it returns, also inside tables, survive; so do

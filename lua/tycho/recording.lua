@@ -23,7 +23,7 @@ recording.self_guarded = setmetatable({}, { __mode = "k" })
 ---@type table<userdata, true>
 recording.generators = setmetatable({}, { __mode = "k" })
 
----The hooks on each leaf's gradient, by handle, where `ty.compile` can see them change.
+---The hooks on each leaf's gradient, held weakly, where `ty.compile` can see them change.
 ---@type table<tycho.Tensor, table<table, function>>
 recording.gradient_hooks = setmetatable({}, { __mode = "k" })
 

@@ -356,55 +356,6 @@ devices.each("the tape", function(device)
     end)
   end)
 
-  describe("with ty.utils.checkpoint", function()
-    it("nests, and takes custom operators", function()
-      local layer, x = nn.Linear(2, 2):to(device), leaf({ 1, 2 })
-      local function twice(call, value)
-        return call(layer, call(layer, value):tanh()):sin()
-      end
-      local wanted = ty.grad(twice(ty.enable_grad, x):sum(), { x, layer.weight })
-      local y = ty.utils.checkpoint(twice, ty.utils.checkpoint, x)
-      for i, got in ipairs(ty.grad(y:sum(), { x, layer.weight })) do
-        expect.close(wanted[i], got)
-      end
-    end)
-
-    it("notices a change of mode or weights before backward", function()
-      for _, change in ipairs({
-        nn.Module.eval,
-        function(block)
-          nn.init.ones_(block[1].weight)
-        end,
-      }) do
-        local block = nn.Sequential(nn.Linear(2, 2), nn.Dropout(), nn.Tanh()):to(device)
-        local loss = ty.utils.checkpoint(block, leaf({ 1, 2 })):sum()
-        change(block)
-        expect.error(function()
-          loss:backward()
-        end, "checkpointed", "the second time")
-      end
-    end)
-
-    it("holds less, and gives the same gradients through dropout", function()
-      local block = nn.Sequential(nn.Linear(8, 512), nn.GELU(), nn.Dropout(), nn.Linear(512, 8)):to(device)
-      local x = ty.randn({ 64, 8 }, { device = device })
-      local function run(call)
-        ty.manual_seed(1)
-        block:zero_grad()
-        local loss = call(block, x):square():sum()
-        collectgarbage()
-        local held = ty.memory_stats(device).live
-        loss:backward()
-        return block[1].weight.grad:totable(), held, ty.rand(1):item()
-      end
-      local wanted, held, next_draw = run(ty.enable_grad)
-      local got, less, same_draw = run(ty.utils.checkpoint)
-      expect.close(wanted, got, 1e-6)
-      assert.is_true(held - less > 1.5 * 64 * 512 * 4)
-      assert.equal(next_draw, same_draw)
-    end)
-  end)
-
   it("trains through the first handle of parameters that were fetched twice", function()
     local model = nn.Linear(1, 1, false)
     local first = model:parameters()

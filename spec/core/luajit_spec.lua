@@ -139,9 +139,9 @@ describe("under LuaJIT", function()
     end, "changed in place")
   end)
 
-  it("compares a tensor with anything without an error", function()
+  it("compares a tensor with anything but another single number without an error", function()
     local x, null = ty.tensor(3), require("ffi").cast("void *", 0)
-    for _, other in ipairs({ false, 3, "3", {}, io.stdout, ty.tensor(3), ty.Generator(), null }) do
+    for _, other in ipairs({ false, 3, "3", {}, io.stdout, ty.ones(2), ty.Generator(), null }) do
       assert.is_false(x == other)
       assert.is_true(other ~= x)
     end

@@ -1,4 +1,5 @@
 local expect = require("spec.support.expect")
+local shell = require("spec.support.shell")
 local ty = require("tycho")
 
 local weight = ty.ones({ 2, 2 }, { requires_grad = true })
@@ -108,5 +109,82 @@ describe("modes", function()
     end)
     ty.autocast("bfloat16", ty.no_grad, loss.backward, loss)
     assert.equal(2 + 2 ^ -11, x.grad:item())
+  end)
+end)
+
+describe("the anomaly mode", function()
+  local function is_on()
+    return not pcall(ty.div, ty.zeros(1), 0)
+  end
+
+  local function report()
+    while coroutine.yield(is_on()) do
+    end
+  end
+
+  it("belongs to its coroutine", function()
+    local a, b = coroutine.wrap(ty.detect_anomaly), coroutine.wrap(ty.detect_anomaly)
+    assert.same({ true, false, true }, { a(report), is_on(), b(report) })
+    a(false)
+    assert.same({ true, false }, { b(true), is_on() })
+    b(false)
+    assert.is_false(is_on())
+  end)
+
+  it("can be set for one coroutine, for the rest of a call, or for all", function()
+    local resume = coroutine.wrap(function()
+      ty.no_grad(ty.set_detect_anomaly, true)
+      coroutine.yield(is_on(), ty.is_grad_enabled())
+      return ty.detect_anomaly(function()
+        ty.set_detect_anomaly(false)
+        return is_on()
+      end),
+        is_on()
+    end)
+    assert.same({ true, true }, { resume() })
+    assert.is_false(is_on())
+    assert.same({ false, true }, { resume() })
+    ty.set_detect_anomaly(true)
+    local everywhere = { is_on(), coroutine.wrap(is_on)() }
+    ty.set_detect_anomaly(false)
+    assert.same({ true, true }, everywhere)
+  end)
+end)
+
+describe("a profile", function()
+  it("holds the kernels of its coroutine alone", function()
+    local x = ty.ones(2)
+    local function around_yield(fn)
+      fn(x)
+      coroutine.yield()
+      fn(x)
+    end
+    local a, b = coroutine.wrap(ty.profile), coroutine.wrap(ty.profile)
+    a(around_yield, ty.exp)
+    b(around_yield, ty.sin)
+    coroutine.wrap(ty.profile)(coroutine.yield) -- dropped
+    for name, profile in pairs({ cos = ty.profile(ty.cos, x), exp = a(), sin = b() }) do
+      local rows = profile:rows()
+      assert.same({ 1, name, name == "cos" and 1 or 2 }, { #rows, rows[1].name, rows[1].calls })
+    end
+  end)
+end)
+
+describe("deferred interrupts", function()
+  local function printed(source)
+    local preamble = 'local ffi, ty = require("ffi"), require("tycho"); ffi.cdef("int raise(int)"); '
+      .. 'io.stdout:setvbuf("no"); local resume = coroutine.wrap(ty.defer_interrupts); '
+      .. "resume(function() coroutine.yield(); return ty.interrupted() end); "
+    return (shell.run("{ luajit -e " .. shell.quote(preamble .. source) .. "; true; } 2>/dev/null"))
+  end
+
+  it("are told to the coroutine that asked, when it goes on", function()
+    assert.equal("false\ttrue\n", printed("ffi.C.raise(15); print(ty.interrupted(), resume())"))
+  end)
+
+  it("end with a coroutine that is dropped, which does not swallow one", function()
+    local drop = "resume = nil; collectgarbage(); collectgarbage(); "
+    assert.equal("alive\n", printed(drop .. 'print("alive"); ffi.C.raise(15); print("still")'))
+    assert.equal("alive\n", printed('ffi.C.raise(15); print("alive"); ' .. drop .. 'print("still")'))
   end)
 end)

@@ -4,8 +4,12 @@ local native = require("tycho.native")
 
 local interrupts = {}
 
-local function finish(ok, ...)
-  native.defer_interrupts(false)
+-- The coroutine of each open deferral. Only that coroutine's stack holds the deferral, which so ends with it.
+local owners = setmetatable({}, { __mode = "kv" })
+
+local function finish(deferral, ok, ...)
+  owners[deferral] = nil
+  deferral:close()
   if not ok then
     error((...), 0)
   end
@@ -19,15 +23,22 @@ end
 ---@return any ...
 function interrupts.defer_interrupts(fn, ...)
   check.callable("ty.defer_interrupts: fn", fn)
-  native.defer_interrupts(true)
-  return finish(pcall(fn, ...))
+  local deferral = native.defer_interrupts()
+  owners[deferral] = coroutine.running() or "main"
+  return finish(deferral, pcall(fn, ...))
 end
 
 ---Whether Ctrl-C or SIGTERM has come during the enclosing `ty.defer_interrupts`.
 ---@return boolean
 function interrupts.interrupted(...)
   check.no_more("ty.interrupted", ...)
-  return native.interrupted()
+  for _, owner in pairs(owners) do
+    local status = owner == "main" and "normal" or coroutine.status(owner)
+    if status == "running" or status == "normal" then
+      return native.interrupted()
+    end
+  end
+  return false
 end
 
 return interrupts

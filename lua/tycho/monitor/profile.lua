@@ -6,6 +6,7 @@
 ---    print(profile:table({ by = "line" }))
 ---    profile:save_trace("step.json")
 local check = require("tycho.check")
+local modes = require("tycho.support.modes")
 local native = require("tycho.native")
 local text = require("tycho.support.text")
 local timer = require("tycho.monitor.timer")
@@ -129,13 +130,14 @@ function Profile:save_trace(path)
 end
 
 ---@param watch tycho.Timer
+---@param profile any The binding's.
 ---@param ok boolean
 ---@param ... any
 ---@return tycho.Profile
 ---@return any ...
-local function finish(watch, ok, ...)
+local function finish(watch, profile, ok, ...)
   local waited, seconds = pcall(watch.stop, watch)
-  local events = native.end_profile()
+  local events = profile:take_events()
   if not ok or not waited then
     error(not ok and (...) or seconds, 0)
   end
@@ -148,7 +150,9 @@ end
 ---@return any ... What `fn` returned.
 return function(fn, ...)
   check.callable("ty.profile: fn", fn)
-  local watch = timer.new()
-  native.begin_profile()
-  return finish(watch, pcall(fn, ...))
+  if modes.current(modes.PROFILE) then
+    check.fail("ty.profile: a profile is already being taken")
+  end
+  local watch, profile = timer.new(), native.new_profile()
+  return finish(watch, profile, pcall(modes.with, "ty.profile", modes.PROFILE, profile, fn, ...))
 end

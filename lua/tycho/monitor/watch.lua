@@ -1,15 +1,15 @@
 ---The anomaly mode, and named ranges for NVIDIA's profilers.
 local check = require("tycho.check")
+local modes = require("tycho.support.modes")
 local native = require("tycho.native")
 
 local watch = {}
 
----@param undo fun()
 ---@param ok boolean
 ---@param ... any
 ---@return any ...
-local function finish(undo, ok, ...)
-  undo()
+local function close_range(ok, ...)
+  native.mark_range()
   if not ok then
     error((...), 0)
   end
@@ -18,12 +18,18 @@ end
 
 ---Turns the anomaly mode on or off. While it is on, the first operator or gradient that gives a NaN raises an
 ---error that names it and its line. Every check waits for the device, so the program is much slower.
+---Called in a coroutine it holds for that one; called in the main program, for all.
 ---
 ---    ty.set_detect_anomaly(true)
 ---@param enabled boolean
 function watch.set_detect_anomaly(enabled)
   check.type("ty.set_detect_anomaly: enabled", enabled, "boolean")
-  native.find_anomalies(enabled)
+  local thread, is_main = coroutine.running()
+  if thread and not is_main or modes.current(modes.ANOMALY) ~= nil then
+    modes.set(modes.ANOMALY, enabled)
+  else
+    native.find_anomalies(enabled)
+  end
 end
 
 ---Calls `fn` in the anomaly mode: the first operator or gradient that gives a NaN raises an error.
@@ -33,11 +39,7 @@ end
 ---@param ... any
 ---@return any ...
 function watch.detect_anomaly(fn, ...)
-  check.callable("ty.detect_anomaly: fn", fn)
-  local before = native.find_anomalies(true)
-  return finish(function()
-    native.find_anomalies(before)
-  end, pcall(fn, ...))
+  return modes.with("ty.detect_anomaly", modes.ANOMALY, true, fn, ...)
 end
 
 ---Calls `fn` inside an NVTX range, which Nsight Systems shows and `ncu --nvtx-include` selects.
@@ -51,7 +53,7 @@ function watch.nvtx_range(name, fn, ...)
   check.type("ty.nvtx_range: name", name, "string")
   check.callable("ty.nvtx_range: fn", fn)
   native.mark_range(name)
-  return finish(native.mark_range, pcall(fn, ...))
+  return close_range(pcall(fn, ...))
 end
 
 return watch

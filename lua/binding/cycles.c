@@ -1,0 +1,281 @@
+/* Cycles through the tape. A hook, or a custom operator's backward, is a Lua function that the tape holds
+ * from the registry. If it leads to a tensor that holds that part of the tape, as a hook that names its own
+ * model does, the collector sees a root and frees neither.
+ *
+ * So after each collection, and before those that the allocator starts, the tape is mapped from the handles.
+ * A part whose reference counts are all explained by handles is mirrored in Lua tables, which hang from those
+ * handles, and its callbacks are lent: the registry holds them only weakly. Anything that could change who
+ * holds the tape reclaims them first. A holder that the map does not know makes its part a root, so a mistake
+ * can only be a leak. */
+#include "state.h"
+
+#include "base/index.h"
+
+#include <stdlib.h>
+
+typedef struct {
+    void *object; /* a ty_node or a ty_tensor */
+    bool is_node, is_root;
+    int unexplained; /* references */
+    int first_edge, end_edge;
+} vertex;
+
+typedef struct {
+    tyl_state *state;
+    ty_index numbers;
+    vertex *vertices;
+    int *edges; /* to vertices */
+    int count, capacity, edge_count, edge_capacity;
+} tape_map;
+
+/* ---- Mapping ---- */
+
+/* Accounts for one reference to the object, and returns its number or -1. */
+static int explain(tape_map *map, void *object, bool is_node)
+{
+    if (!object || (!is_node && !((ty_tensor *)object)->history))
+        return -1;
+    int number = ty_index_get(&map->numbers, object);
+    if (number < 0) {
+        if (!ty_grow(&map->vertices, map->count, &map->capacity, sizeof(vertex)) ||
+            !ty_index_put(&map->numbers, object, map->count))
+            return -1;
+        number = map->count++;
+        int references = is_node ? ((ty_node *)object)->references : ((ty_tensor *)object)->references;
+        map->vertices[number] = (vertex){object, is_node, .unexplained = references};
+    }
+    map->vertices[number].unexplained--;
+    return number;
+}
+
+static void add_edge(tape_map *map, void *to, bool is_node)
+{
+    int number = explain(map, to, is_node);
+    if (number >= 0 && ty_grow(&map->edges, map->edge_count, &map->edge_capacity, sizeof(int)))
+        map->edges[map->edge_count++] = number;
+}
+
+static void add_edges(tape_map *map, int number)
+{
+    map->vertices[number].first_edge = map->edge_count;
+    if (map->vertices[number].is_node) {
+        const ty_node *node = map->vertices[number].object;
+        for (int i = 0; i < node->input_count; i++)
+            add_edge(map, node->input[i].node, true);
+        for (int i = 0; i < node->saved_count; i++)
+            add_edge(map, node->saved[i].edge.node == node ? NULL : node->saved[i].edge.node, true);
+    } else {
+        const ty_history *history = ((ty_tensor *)map->vertices[number].object)->history;
+        add_edge(map, history->edge.node, true);
+        add_edge(map, history->grad, false);
+        add_edge(map, history->base, false);
+    }
+    map->vertices[number].end_edge = map->edge_count;
+}
+
+static void find_roots(tape_map *map)
+{
+    int *pending = ty_calloc((size_t)map->count + 1, sizeof(int)), count = 0;
+    for (int i = 0; pending && i < map->count; i++)
+        if (map->vertices[i].unexplained != 0)
+            map->vertices[pending[count++] = i].is_root = true;
+    while (count > 0) {
+        const vertex *v = &map->vertices[pending[--count]];
+        for (int k = v->first_edge; k < v->end_edge; k++)
+            if (!map->vertices[map->edges[k]].is_root)
+                map->vertices[pending[count++] = map->edges[k]].is_root = true;
+    }
+    free(pending);
+}
+
+/* ---- Lending ---- */
+
+enum { HANDLES = 1, LENT, MIRRORS }; /* on the stack */
+
+static void append(lua_State *L, int list)
+{
+    lua_rawseti(L, list, (int)lua_objlen(L, list) + 1);
+}
+
+static void share_callback(lua_State *L, const tape_map *map, const tyl_callback *callback, int mirror)
+{
+    if (!callback || callback->state != map->state)
+        return;
+    lua_rawgeti(L, LUA_REGISTRYINDEX, callback->reference);
+    lua_pushvalue(L, -1);
+    lua_rawseti(L, LENT, callback->reference);
+    append(L, mirror);
+}
+
+/* Fills a vertex's table with its neighbours' tables and its callbacks. */
+static void fill_mirror(lua_State *L, const tape_map *map, int number)
+{
+    const vertex *v = &map->vertices[number];
+    lua_rawgeti(L, MIRRORS, number + 1);
+    int mirror = lua_gettop(L);
+    for (int k = v->first_edge; k < v->end_edge; k++) {
+        lua_rawgeti(L, MIRRORS, map->edges[k] + 1);
+        append(L, mirror);
+    }
+    const ty_node *node = v->is_node ? v->object : NULL;
+    if (node)
+        share_callback(L, map, tyl_callback_of_node(node), mirror);
+    for (int i = 0; node && i < node->output_count; i++)
+        for (const ty_hook *hook = node->output[i].hooks; hook; hook = hook->next)
+            share_callback(L, map, tyl_callback_of_hook(hook), mirror);
+    lua_pop(L, 1);
+}
+
+static ty_tensor *tensor_of_key(lua_State *L)
+{
+    return ((const tyl_handle *)lua_touserdata(L, -2))->tensor;
+}
+
+static int lend_protected(lua_State *L)
+{
+    tape_map *map = lua_touserdata(L, 1);
+    lua_settop(L, 0);
+    lua_rawgeti(L, LUA_REGISTRYINDEX, map->state->cycles.handles);
+    lua_rawgeti(L, LUA_REGISTRYINDEX, map->state->cycles.lent);
+    for (lua_pushnil(L); lua_next(L, HANDLES); lua_pop(L, 1))
+        explain(map, map->state->references > 1 ? tensor_of_key(L) : NULL, false);
+    for (int i = 0; i < map->count; i++)
+        add_edges(map, i);
+    find_roots(map);
+    if (ty_failure())
+        return 0;
+
+    lua_createtable(L, map->count, 0);
+    for (int i = 0; i < map->count; i++)
+        if (!map->vertices[i].is_root) {
+            lua_createtable(L, map->vertices[i].end_edge - map->vertices[i].first_edge, 0);
+            lua_rawseti(L, MIRRORS, i + 1);
+        }
+    map->state->cycles.is_lending = true;
+    for (int i = 0; i < map->count; i++)
+        if (!map->vertices[i].is_root)
+            fill_mirror(L, map, i);
+    for (lua_pushnil(L); lua_next(L, HANDLES); lua_pop(L, 1)) {
+        const ty_tensor *x = tensor_of_key(L);
+        lua_rawgeti(L, MIRRORS, x ? ty_index_get(&map->numbers, x) + 1 : 0);
+        lua_pushvalue(L, lua_isnil(L, -1) ? LUA_GLOBALSINDEX : -1);
+        lua_setfenv(L, -4);
+        lua_pop(L, 1);
+    }
+    for (lua_pushnil(L); lua_next(L, LENT); lua_pop(L, 1)) { /* last, when nothing can fail any more */
+        lua_pushboolean(L, false);
+        lua_rawseti(L, LUA_REGISTRYINDEX, (int)lua_tointeger(L, -3));
+    }
+    return 0;
+}
+
+void tyl_lend_callbacks(lua_State *L, tyl_state *state)
+{
+    if (ty_failure())
+        return;
+    tyl_reclaim_callbacks(L, state);
+    tape_map map = {state};
+    if (lua_cpcall(L, lend_protected, &map))
+        lua_pop(L, 1);
+    ty_clear_failure(); /* with no memory for the map, the callbacks stay where they are */
+    state->cycles.last_size = map.count;
+    state->cycles.new_handles = 0;
+    ty_index_free(&map.numbers);
+    free(map.vertices);
+    free(map.edges);
+}
+
+void tyl_reclaim_callbacks(lua_State *L, tyl_state *state)
+{
+    if (!state->cycles.is_lending)
+        return;
+    state->cycles.is_lending = false;
+    lua_rawgeti(L, LUA_REGISTRYINDEX, state->cycles.lent);
+    for (lua_pushnil(L); lua_next(L, -2);) {
+        int reference = (int)lua_tointeger(L, -2);
+        lua_rawseti(L, LUA_REGISTRYINDEX, reference);
+        lua_pushnil(L);
+        lua_rawseti(L, -3, reference);
+    }
+    lua_pop(L, 1);
+}
+
+/* ---- When ---- */
+
+enum { RECENT_HANDLES = 4096 };
+
+/* Pops a handle. */
+static void add_handle(lua_State *L, const tyl_state *state)
+{
+    lua_rawgeti(L, LUA_REGISTRYINDEX, state->cycles.handles);
+    lua_insert(L, -2);
+    lua_pushboolean(L, true);
+    lua_rawset(L, -3);
+    lua_pop(L, 1);
+}
+
+/* A table of all results would slow every program. While there is no callback, a ring of the latest is enough
+ * for the first hook on a graph that has just been built. */
+void tyl_note_handle(lua_State *L, tyl_state *state, int index)
+{
+    const ty_tensor *x = ((const tyl_handle *)lua_touserdata(L, index))->tensor;
+    tyl_reclaim_callbacks(L, state);
+    lua_pushvalue(L, index);
+    if (atomic_load_explicit(&state->references, memory_order_relaxed) == 1 && !ty_is_leaf(x)) {
+        lua_rawgeti(L, LUA_REGISTRYINDEX, state->cycles.recent);
+        lua_insert(L, -2);
+        lua_rawseti(L, -2, (int)(state->cycles.recent_count++ % RECENT_HANDLES) + 1);
+        lua_pop(L, 1);
+        return;
+    }
+    add_handle(L, state);
+    state->cycles.new_handles += state->cycles.new_handles < state->cycles.last_size;
+    state->cycles.is_idle = false;
+}
+
+/* A large tape is mapped again only after work in proportion to it, or once when the work has stopped. */
+static bool is_worth_mapping(const tyl_cycles *cycles)
+{
+    return cycles->last_size / 4 <= 1024 + cycles->new_handles || (cycles->is_idle && !cycles->is_lending);
+}
+
+static int after_collection(lua_State *L)
+{
+    tyl_state *state = tyl_find_state(L);
+    bool is_in_core = ty_this_thread()->collector.context != NULL;
+    state->cycles.has_sentinel = false;
+    if (!is_in_core) {
+        tyl_forget_released(L, state);
+        if (state->references == 1 ||
+            is_worth_mapping(&state->cycles)) /* with none left, it clears the mirrors */
+            tyl_lend_callbacks(L, state);
+    }
+    state->cycles.is_idle = true;
+    if (state->references > 1 || is_in_core)
+        tyl_watch_for_cycles(L, state);
+    return 0;
+}
+
+void tyl_watch_for_cycles(lua_State *L, tyl_state *state)
+{
+    lua_rawgeti(L, LUA_REGISTRYINDEX, state->cycles.recent);
+    for (int i = (int)TY_MIN(state->cycles.recent_count, RECENT_HANDLES); i > 0; i--) {
+        lua_rawgeti(L, -1, i);
+        if (lua_isnil(L, -1))
+            lua_pop(L, 1);
+        else
+            add_handle(L, state);
+    }
+    lua_pop(L, 1);
+    state->cycles.recent_count = 0;
+    if (state->cycles.has_sentinel)
+        return;
+    lua_newuserdata(L, 0); /* garbage at once, so each collection finalizes one */
+    if (luaL_newmetatable(L, "tycho.sentinel")) {
+        lua_pushcfunction(L, after_collection);
+        lua_setfield(L, -2, "__gc");
+    }
+    lua_setmetatable(L, -2);
+    lua_pop(L, 1);
+    state->cycles.has_sentinel = true;
+}

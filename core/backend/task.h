@@ -40,11 +40,20 @@ typedef struct {
      * no operand: addresses have their final alignment and nothing more. Only devices that can capture are
      * warmed up, and the run that follows, under capture, must not allocate or wait. */
     bool warm_up;
-    bool replayed; /* the task will run often with these shapes and numbers: specialising on them pays */
+    bool replayed; /* the task is part of a graph that will run often */
+    /* Other graphs will do the same work at other sizes, so nothing should be compiled or timed for these
+     * alone. */
+    bool sizes_vary;
     char *scratch;
     size_t scratch_capacity, scratch_used;
     ty_block *borrowed;
 } ty_execution;
+
+/* Whether it pays to build kernels for the task's very shapes and numbers. */
+static inline bool ty_specialises(const ty_execution *execution)
+{
+    return execution->replayed && !execution->sizes_vary;
+}
 
 typedef struct ty_backend {
     ty_status (*run[TY_KERNEL_COUNT])(const ty_task *, ty_execution *);

@@ -62,16 +62,48 @@ static ty_status clear_arena(ty_recording *r)
     return TY_OK;
 }
 
-ty_status ty_vacate_arena(ty_recording *r)
+static void release_shown_gradients(ty_recording *r)
 {
     for (int i = 0; i < r->gradients.count; i++)
         if (is_shown(&r->gradients.at[i])) {
             ty_release(r->gradients.at[i].after.tensor);
             r->gradients.at[i].after.tensor = NULL;
         }
+}
+
+ty_status ty_vacate_arena(ty_recording *r)
+{
+    release_shown_gradients(r);
     for (int i = 0; i < r->exports.count; i++)
         if (r->exports.at[i].shown)
             TY_TRY(give_up(&r->exports.at[i]));
+    if (r->replay.arena->tenant == r)
+        r->replay.arena->tenant = NULL;
+    return TY_OK;
+}
+
+void ty_leave_arena(ty_recording *r)
+{
+    ty_arena *arena = r->replay.arena;
+    if (!arena || arena->tenant != r)
+        return;
+    arena->tenant = NULL;
+    release_shown_gradients(r);
+    for (int i = 0; i < r->exports.count; i++)
+        if (r->exports.at[i].shown && r->exports.at[i].shown->references > 1)
+            ty_abandon_arena_memory(arena);
+}
+
+ty_status ty_occupy_arena(ty_recording *r)
+{
+    ty_arena *arena = r->replay.arena;
+    if (arena->tenant && arena->tenant != r) {
+        if (r->was_called) /* gradients that are about to be replaced are not worth moving out */
+            ty_drop_gradients(r, true);
+        TY_TRY(ty_vacate_arena(arena->tenant));
+    }
+    TY_TRY(ty_allocate_replay(&r->replay));
+    arena->tenant = r;
     return TY_OK;
 }
 
@@ -119,7 +151,7 @@ static void publish_exports(ty_recording *r)
         if (export->is_gradient && !export->shown) {
             export->shown = ty_storage_wrap(own->device, NULL, own->bytes, NULL, NULL);
             if (export->shown)
-                ty_lend_memory(export->shown, r->replay.arena[own->device->slot], own->data);
+                ty_lend_memory(export->shown, r->replay.arena->memory[own->device->slot], own->data);
         } else if (export->shown && !export->is_gradient) {
             give_up(export);
         }
@@ -169,11 +201,11 @@ static void assign_gradients(ty_recording *r, ty_tensor *const *arguments)
         r->guards.at[i].tensor->requires_grad = r->guards.at[i].requires_grad_after;
 }
 
-void ty_drop_gradients(ty_recording *r)
+void ty_drop_gradients(ty_recording *r, bool only_unread)
 {
     for (int i = 0; i < r->gradients.count; i++) {
         ty_tensor *owner = r->gradients.at[i].owner, *grad = owner ? ty_peek_grad(owner) : NULL;
-        if (grad && r->gradients.at[i].replaced) {
+        if (grad && r->gradients.at[i].replaced && !(only_unread && r->gradients.at[i].read)) {
             owner->history->grad = NULL;
             ty_release(grad);
         }
@@ -207,7 +239,7 @@ static ty_value make_results(const ty_recording *r, ty_tensor *const *arguments)
 ty_value ty_call_recording(ty_recording *r, ty_tensor *const *arguments)
 {
     /* The first call fills what the recording itself left behind. */
-    if (r->was_called && clear_arena(r))
+    if (r->was_called && (ty_occupy_arena(r) || clear_arena(r)))
         return TY_DEFAULT;
     for (int i = 0; i < r->inputs.count; i++)
         ty_pool_add(ty_storage_retain(r->inputs.at[i].source), ty_release_storage);
@@ -222,7 +254,7 @@ ty_value ty_call_recording(ty_recording *r, ty_tensor *const *arguments)
     publish_exports(r);
     assign_gradients(r, arguments);
     if (ty_failure())
-        ty_drop_gradients(r);
+        ty_drop_gradients(r, false);
     ty_bar_written(r, arguments);
     return make_results(r, arguments);
 }

@@ -164,7 +164,7 @@ static void show_exports(ty_recording *r)
         const ty_export *export = &r->exports.at[i];
         const ty_storage *own = export->buffer->storage;
         if (export->shown && !ty_is_fresh(export))
-            ty_lend_memory(export->shown, r->replay.arena[own->device->slot], own->data);
+            ty_lend_memory(export->shown, r->replay.arena->memory[own->device->slot], own->data);
     }
 }
 
@@ -177,8 +177,11 @@ static ty_status compile_graph(ty_recording *r)
     return ty_prepare_replay(&r->replay);
 }
 
-int ty_finish_recording(ty_recording *r, ty_recording *const *donors, int donor_count)
+int ty_finish_recording(ty_recording *r, bool sizes_vary, ty_recording *const *donors, int donor_count)
 {
+    /* Which kernels a shape gets would depend on the shapes before it, and so would the last bits of results.
+     */
+    r->replay.graph.sizes_vary = sizes_vary && !r->deterministic;
     find_patterns(r);
     drop_needless_notes(r);
     note_final_gradients(r);
@@ -204,16 +207,30 @@ int ty_finish_recording(ty_recording *r, ty_recording *const *donors, int donor_
     }
     r->is_finished = !ty_failure();
     if (!r->is_finished)
-        ty_drop_gradients(r);
+        ty_drop_gradients(r, false);
     return donor;
 }
 
-ty_status ty_allocate_recording(ty_recording *r)
+static bool adds_to_gradients(const ty_recording *r)
 {
-    r->is_ready = r->is_finished && !ty_allocate_replay(&r->replay);
+    for (int i = 0; i < r->gradients.count; i++)
+        if (r->gradients.at[i].found)
+            return true;
+    return false;
+}
+
+ty_status ty_allocate_recording(ty_recording *r, ty_recording *const *siblings, int count)
+{
+    /* One that adds to the gradients of another would have to move them out of a shared arena first. */
+    for (int i = 0; i < count && !r->replay.arena; i++)
+        if (siblings[i]->replay.arena && adds_to_gradients(siblings[i]) == adds_to_gradients(r))
+            r->replay.arena = ty_share_arena(siblings[i]->replay.arena);
+    if (!r->replay.arena)
+        r->replay.arena = ty_share_arena(NULL);
+    r->is_ready = r->is_finished && r->replay.arena && !ty_occupy_arena(r);
     if (r->is_ready)
         show_exports(r);
     else
-        ty_drop_gradients(r); /* a later first call assigns them again */
+        ty_drop_gradients(r, false); /* a later first call assigns them again */
     return ty_failure();
 }

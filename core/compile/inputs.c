@@ -6,6 +6,7 @@
 #include <string.h>
 
 #define STEADY_CALLS 32 /* calls at one address that make a new capture cheaper than more copies */
+#define SMALL_INPUT (4 << 20)
 
 void ty_release_storage(void *storage)
 {
@@ -45,8 +46,15 @@ static ty_status exchange(const ty_recording *r, const ty_input *input, ty_tenso
     return back ? ty_copy_elements(x, ty_from_view(&view)) : ty_copy_elements(ty_from_view(&view), x);
 }
 
-static void choose_staging(const ty_recording *r, ty_input_place *place, const char *address)
+static void choose_staging(const ty_recording *r, ty_input *input)
 {
+    ty_input_place *place = &input->place;
+    const char *address = address_of(input);
+    /* Batches of many shapes each lie elsewhere, and finding that out would cost each shape a second capture.
+     */
+    if (!place->last_address)
+        place->staged = r->replay.graph.sizes_vary && input->sole_argument >= 0 &&
+                        input->buffer->storage->bytes <= SMALL_INPUT;
     bool moved = place->last_address && address != place->last_address;
     bool is_restless = (moved || place->staged) && place->calls_in_place < STEADY_CALLS;
     place->calls_in_place = moved ? 0 : TY_MIN(place->calls_in_place + 1, STEADY_CALLS);
@@ -62,7 +70,7 @@ ty_status ty_bind_inputs(ty_recording *r, ty_tensor *const *arguments)
         if (input->buffer->use_count == 0)
             continue;
         if (!ty_is_cpu(own->device))
-            choose_staging(r, &input->place, address_of(input));
+            choose_staging(r, input);
         if (input->place.staged && !input->place.staging)
             input->place.staging = ty_storage_create(own->device, own->bytes);
         if (input->place.staged && (!input->place.staging || exchange(r, input, arguments, false)))

@@ -146,11 +146,15 @@ ty_status ty_bind_inputs(ty_recording *recording, ty_tensor *const *arguments);
 /* Brings what the graph wrote back to the inputs' sources. */
 ty_status ty_return_inputs(ty_recording *recording, ty_tensor *const *arguments);
 
-/* Sets the gradients that the function replaces to nil, when a failure has left them without values. */
-void ty_drop_gradients(ty_recording *recording);
+/* Sets the gradients that the function replaces to nil, as when a failure has left them without values. */
+void ty_drop_gradients(ty_recording *recording, bool only_unread);
 
+/* Readies the arena for a run, after moving out what another recording left in it. */
+ty_status ty_occupy_arena(ty_recording *recording);
 /* Moves out of the arena the gradients that anything but the recording still holds. */
 ty_status ty_vacate_arena(ty_recording *recording);
+/* For a recording that is being freed: those gradients keep the memory that they are in. */
+void ty_leave_arena(ty_recording *recording);
 
 /* ---- history.c ---- */
 

@@ -326,6 +326,7 @@ void ty_free_recording(ty_recording *r)
         return;
     if (ty_this_thread()->recorder == &r->recorder)
         ty_this_thread()->recorder = NULL;
+    ty_leave_arena(r);
     for (int i = 0; i < r->arguments.count; i++)
         ty_release(r->arguments.at[i].tensor);
     for (int i = 0; i < r->inputs.count; i++) {

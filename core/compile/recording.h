@@ -20,9 +20,11 @@ void ty_watch_tensor(ty_recording *recording, ty_tensor *x);
 ty_status ty_stop_recording(ty_recording *recording, ty_tensor *const *results, int count);
 /* Whatever the function made and is still alive now gets its values from the first call. If one of `donors`
  * recorded the same tasks, its compiled graph is taken from it and its position is returned; else -1. */
-int ty_finish_recording(ty_recording *recording, ty_recording *const *donors, int donor_count);
-/* May be tried again, once there is more memory. */
-ty_status ty_allocate_recording(ty_recording *recording);
+int ty_finish_recording(ty_recording *recording, bool sizes_vary, ty_recording *const *donors,
+                        int donor_count);
+/* Takes turns in the memory of `siblings`, which never run at the same time. May be tried again, once there
+ * is more memory. */
+ty_status ty_allocate_recording(ty_recording *recording, ty_recording *const *siblings, int count);
 void ty_free_recording(ty_recording *recording);
 
 /* Whether a call with these arguments would record the same. If not, `why` (which may be NULL) says what
@@ -34,6 +36,10 @@ bool ty_recording_is_stale(const ty_recording *recording);
 bool ty_recording_is_single_use(const ty_recording *recording);
 /* A rough figure for the seconds of the host's time that a replay leaves to spare, against eager calls. */
 double ty_recording_gain(const ty_recording *recording);
+/* Whether kernels that are built for its very sizes would be faster. */
+bool ty_recording_is_general(const ty_recording *recording);
+/* Roughly the memory that it takes, apart from its arena. */
+size_t ty_recording_bytes(const ty_recording *recording);
 /* Needs the same arguments as the last ty_recording_fits, or ty_start_recording. Returns a list, in the pool.
  */
 ty_value ty_call_recording(ty_recording *recording, ty_tensor *const *arguments);

@@ -157,3 +157,31 @@ double ty_recording_gain(const ty_recording *r)
         saved -= ty_traffic(&graph->order[at]->task);
     return (double)saved / 2e10;
 }
+
+bool ty_recording_is_general(const ty_recording *r)
+{
+    return r->replay.capturer && r->replay.graph.sizes_vary;
+}
+
+size_t ty_recording_bytes(const ty_recording *r)
+{
+    const ty_graph *graph = &r->replay.graph;
+    const size_t captured_step = 4096; /* the driver's */
+    size_t bytes = (size_t)r->signature.capacity * sizeof(int64_t) +
+                   (size_t)r->guards.count * sizeof(ty_guard) +
+                   (size_t)graph->buffer_count * (sizeof(ty_buffer) + sizeof(ty_storage));
+    for (int at = 0; at < graph->count; at++)
+        bytes += sizeof(ty_step) + (size_t)ty_operands_of(&graph->order[at]->task) * sizeof(ty_operand) +
+                 (r->replay.capturer ? captured_step : 0);
+    /* Constants that the function made, such as a mask from a Lua table. */
+    for (int i = 0; i < graph->buffer_count; i++) {
+        const ty_storage *storage = graph->buffers[i]->storage;
+        bytes +=
+            !graph->buffers[i]->planned && storage->block && storage->references == 1 ? storage->bytes : 0;
+    }
+    for (int i = 0; i < r->inputs.count; i++) /* a staging copy */
+        bytes += r->replay.capturer && r->inputs.at[i].sole_argument >= 0
+                     ? r->inputs.at[i].buffer->storage->bytes
+                     : 0;
+    return bytes;
+}

@@ -1,5 +1,6 @@
 /* Memory, streams, events and graphs on a GPU. */
 #include "cuda/gpu.h"
+#include "cuda/launch.h"
 
 #include <pthread.h>
 #include <stdio.h>
@@ -13,6 +14,8 @@ struct ty_captured_work {
     CUgraphExec graph;
     unsigned *counters;
     const ty_stream *branch[MAX_CAPTURED_STREAMS];
+    ty_cuda_kernel **kernels; /* held */
+    int kernel_count, kernel_capacity;
 };
 
 static _Thread_local ty_captured_work *capturing;
@@ -24,6 +27,19 @@ static pthread_rwlock_t capture_lock = PTHREAD_RWLOCK_INITIALIZER;
 static bool enter_quietly(const ty_device *device)
 {
     return ty_cu.cuCtxSetCurrent(ty_gpu_of(device)->context) == CUDA_SUCCESS;
+}
+
+static CUresult wait_for_context(void)
+{
+    pthread_rwlock_wrlock(&capture_lock);
+    CUresult result = ty_cu.cuCtxSynchronize();
+    pthread_rwlock_unlock(&capture_lock);
+    return result;
+}
+
+bool ty_cuda_wait_quietly(const ty_device *device)
+{
+    return !capturing && enter_quietly(device) && wait_for_context() == CUDA_SUCCESS;
 }
 
 /* ---- Memory ---- */
@@ -44,6 +60,40 @@ static void release(ty_device *device, void *data, size_t bytes)
     (void)bytes;
     if (data && enter_quietly(device))
         ty_cu.cuMemFree_v2(ty_cuda_address(data));
+}
+
+static void *reserve(ty_device *device, size_t bytes)
+{
+    CUdeviceptr address = 0;
+    bool is_reserved =
+        enter_quietly(device) && ty_cu.cuMemAddressReserve(&address, bytes, 0, 0, 0) == CUDA_SUCCESS;
+    return is_reserved ? (void *)(uintptr_t)address : NULL;
+}
+
+static bool commit(ty_device *device, void *data, size_t bytes)
+{
+    const CUmemAccessDesc access = {{CU_MEM_LOCATION_TYPE_DEVICE, device->slot - 1},
+                                    CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    const CUmemAllocationProp how = {.type = CU_MEM_ALLOCATION_TYPE_PINNED, .location = access.location};
+    CUmemGenericAllocationHandle memory = 0;
+    if (!enter_quietly(device) || ty_cu.cuMemCreate(&memory, bytes, &how, 0))
+        return false;
+    bool is_mapped = ty_cu.cuMemMap(ty_cuda_address(data), bytes, 0, memory, 0) == CUDA_SUCCESS;
+    ty_cu.cuMemRelease(memory); /* the mapping keeps it */
+    if (is_mapped && ty_cu.cuMemSetAccess(ty_cuda_address(data), bytes, &access, 1) == CUDA_SUCCESS)
+        return true;
+    if (is_mapped)
+        ty_cu.cuMemUnmap(ty_cuda_address(data), bytes);
+    return false;
+}
+
+static void release_reserved(ty_device *device, void *data, size_t committed, size_t reserved)
+{
+    if (!ty_cuda_wait_quietly(device))
+        return;
+    if (committed)
+        ty_cu.cuMemUnmap(ty_cuda_address(data), committed);
+    ty_cu.cuMemAddressFree(ty_cuda_address(data), reserved);
 }
 
 static ty_status describe(ty_device *device, ty_device_facts *facts)
@@ -145,10 +195,7 @@ static ty_status wait_for_all_streams(void)
 {
     if (capturing)
         return ty_fail(TY_ERR_COMPILE, "this thread cannot wait for the GPU while it captures work");
-    pthread_rwlock_wrlock(&capture_lock);
-    CUresult result = ty_cu.cuCtxSynchronize();
-    pthread_rwlock_unlock(&capture_lock);
-    return ty_cuda_status(result, "cuCtxSynchronize");
+    return ty_cuda_status(wait_for_context(), "cuCtxSynchronize");
 }
 
 static ty_status synchronize(ty_device *device, ty_stream *stream)
@@ -210,6 +257,15 @@ bool ty_cuda_is_capturing(void)
     return capturing != NULL;
 }
 
+bool ty_cuda_add_to_capture(ty_cuda_kernel *kernel)
+{
+    if (!ty_grow((void *)&capturing->kernels, capturing->kernel_count, &capturing->kernel_capacity,
+                 sizeof(ty_cuda_kernel *)))
+        return false;
+    capturing->kernels[capturing->kernel_count++] = kernel;
+    return true;
+}
+
 static void destroy_capture(ty_device *device, ty_captured_work *work)
 {
     if (!work)
@@ -217,6 +273,9 @@ static void destroy_capture(ty_device *device, ty_captured_work *work)
     if (work->graph && enter_quietly(device))
         ty_cu.cuGraphExecDestroy(work->graph);
     release(device, work->counters, MAX_CAPTURED_STREAMS * COUNTER_BYTES);
+    for (int i = 0; i < work->kernel_count; i++)
+        ty_cuda_release_kernel(work->kernels[i]);
+    free((void *)work->kernels);
     free(work);
 }
 
@@ -273,6 +332,9 @@ const ty_driver ty_cuda_driver = {
     .release = release,
     .describe = describe,
     .copy = copy,
+    .reserve = reserve,
+    .commit = commit,
+    .release_reserved = release_reserved,
     .allocate_pinned = allocate_pinned,
     .release_pinned = release_pinned,
     .create_stream = create_stream,

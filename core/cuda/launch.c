@@ -14,6 +14,9 @@
 
 struct ty_cuda_kernel {
     _Atomic(CUfunction) code; /* NULL until it is built */
+    CUmodule module;
+    int captured;         /* launches of it that captures hold */
+    atomic_bool is_eager; /* it has been launched outside a capture, and so stays loaded */
     atomic_size_t shared_limit;
     pthread_mutex_t lock;
     const ty_device *device;
@@ -36,6 +39,7 @@ static ty_status build_unlocked(ty_cuda_kernel *kernel)
     free(source);
     TY_TRY(status);
     TY_TRY(TY_CU(cuModuleGetFunction, &code, module, kernel->entry));
+    kernel->module = module;
     kernel->code = code;
     return TY_OK;
 }
@@ -69,6 +73,35 @@ ty_cuda_kernel *ty_cuda_kernel_from(ty_device *device, const char *text, const c
     free(fresh);
     free(key.data);
     return kernel;
+}
+
+/* ---- Unloading: most kernels of a capture serve no other, and each module takes memory on the GPU ---- */
+
+static ty_status hold(ty_cuda_kernel *kernel)
+{
+    bool is_captured = ty_cuda_is_capturing();
+    if (!is_captured && kernel->is_eager)
+        return TY_OK;
+    if (is_captured && !ty_cuda_add_to_capture(kernel))
+        return ty_failure();
+    pthread_mutex_lock(&kernel->lock);
+    kernel->captured += is_captured;
+    kernel->is_eager = kernel->is_eager || !is_captured;
+    pthread_mutex_unlock(&kernel->lock);
+    return TY_OK;
+}
+
+void ty_cuda_release_kernel(ty_cuda_kernel *kernel)
+{
+    pthread_mutex_lock(&kernel->lock);
+    CUmodule unused = --kernel->captured == 0 && !kernel->is_eager && kernel->code ? kernel->module : NULL;
+    if (unused) {
+        kernel->code = NULL;
+        kernel->shared_limit = 0;
+    }
+    pthread_mutex_unlock(&kernel->lock);
+    if (unused && ty_cuda_wait_quietly(kernel->device))
+        ty_cu.cuModuleUnload(unused);
 }
 
 /* ---- Warm-ups ---- */
@@ -154,6 +187,7 @@ ty_status ty_cuda_launch_kernel(ty_execution *execution, ty_cuda_kernel *kernel,
                        kernel->function, ty_format_shape(blocks, 3).text);
     if (execution->warm_up)
         return kernel->code ? TY_OK : note_missing(kernel);
+    TY_TRY(hold(kernel));
     if (!kernel->code)
         TY_TRY(build(kernel));
     TY_TRY(ty_cuda_enter(execution->device));

@@ -106,14 +106,26 @@ static ty_block *take_cached(ty_allocator *allocator, int list, size_t bytes, ty
     return block;
 }
 
+static ty_memory_stats block_stats(ty_allocator *allocator)
+{
+    pthread_mutex_lock(&allocator->lock);
+    ty_memory_stats stats = allocator->stats;
+    pthread_mutex_unlock(&allocator->lock);
+    return stats;
+}
+
+static bool passes_limit(ty_allocator *allocator, size_t bytes)
+{
+    ty_memory_stats stats = block_stats(allocator);
+    size_t limit = allocator->limit;
+    return limit && stats.live + stats.cached + bytes > limit;
+}
+
 static ty_block *take_new(ty_device *device, size_t bytes, ty_stream *stream)
 {
     ty_allocator *allocator = device->allocator;
-    pthread_mutex_lock(&allocator->lock);
-    ty_memory_stats stats = allocator->stats;
-    size_t limit = allocator->limit;
-    pthread_mutex_unlock(&allocator->lock);
-    if (limit && stats.live + stats.cached + bytes > limit)
+    ty_memory_stats stats = block_stats(allocator);
+    if (passes_limit(allocator, bytes))
         return NULL;
     /* Ever-changing sizes would otherwise fill every class. */
     if (stats.cached > 2 * stats.peak + 256 * MIB)
@@ -234,6 +246,59 @@ ty_status ty_allocate(ty_device *device, size_t bytes, ty_block **out)
     return TY_OK;
 }
 
+static bool commit(ty_device *device, ty_block *block, size_t bytes)
+{
+    return !passes_limit(device->allocator, bytes) &&
+           device->driver->commit(device, (char *)block->data + block->bytes, bytes);
+}
+
+bool ty_grow_block(ty_device *device, ty_block *block, size_t bytes)
+{
+    if (bytes > block->reserved)
+        return false;
+    if (bytes <= block->bytes)
+        return true;
+    size_t more = ((bytes - 1) | (TY_COMMIT_BYTES - 1)) + 1 - block->bytes;
+    if (would_crowd_libraries(device, more) || !commit(device, block, more)) {
+        collect(device);
+        ty_empty_cache(device);
+        if (!commit(device, block, more))
+            return false;
+    }
+    block->bytes += more;
+    pthread_mutex_lock(&device->allocator->lock);
+    count_live(device->allocator, more);
+    pthread_mutex_unlock(&device->allocator->lock);
+    return true;
+}
+
+bool ty_allocate_growable(ty_device *device, size_t bytes, ty_block **out)
+{
+    ty_device_facts facts;
+    ty_block *block = device->driver->reserve ? calloc(1, sizeof *block) : NULL;
+    if (block && device->driver->describe(device, &facts) == TY_OK) {
+        block->reserved = facts.total_bytes & ~(TY_COMMIT_BYTES - 1);
+        block->stream = ty_current_stream(device);
+        block->data = device->driver->reserve(device, block->reserved);
+    }
+    bool is_made = block && block->data && ty_grow_block(device, block, bytes);
+    if (!is_made && block && block->data)
+        ty_deallocate(device, block);
+    else if (!is_made)
+        free(block);
+    *out = is_made ? block : NULL;
+    return is_made;
+}
+
+static void release_growable(ty_device *device, ty_block *block)
+{
+    device->driver->release_reserved(device, block->data, block->bytes, block->reserved);
+    pthread_mutex_lock(&device->allocator->lock);
+    device->allocator->stats.live -= block->bytes;
+    pthread_mutex_unlock(&device->allocator->lock);
+    free(block);
+}
+
 /* Marks the point after which the other stream no longer touches the block. */
 static void note_other_stream_done(ty_device *device, ty_block *block)
 {
@@ -250,6 +315,10 @@ static void note_other_stream_done(ty_device *device, ty_block *block)
 
 void ty_deallocate(ty_device *device, ty_block *block)
 {
+    if (block->reserved) {
+        release_growable(device, block);
+        return;
+    }
     if (block->other_stream)
         note_other_stream_done(device, block);
     mark_used(device, block, 0);

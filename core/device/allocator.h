@@ -7,6 +7,7 @@
 typedef struct ty_block {
     void *data;
     size_t bytes;            /* rounded up to the size class */
+    size_t reserved;         /* the bytes that it can grow to where it lies, or 0 */
     ty_stream *stream;       /* where it was last handed out */
     ty_stream *other_stream; /* see ty_block_used_on */
     ty_event *other_done;
@@ -20,6 +21,10 @@ typedef struct {
 ty_status ty_allocator_create(ty_device *device);
 /* A block for use on the calling thread's current stream. May run the collector. */
 ty_status ty_allocate(ty_device *device, size_t bytes, ty_block **out);
+/* The same for a block that can grow without moving, and is not cached. These fail quietly, returning false.
+ */
+bool ty_allocate_growable(ty_device *device, size_t bytes, ty_block **out);
+bool ty_grow_block(ty_device *device, ty_block *block, size_t bytes);
 /* Work already queued on the block's stream may still use it. */
 void ty_deallocate(ty_device *device, ty_block *block);
 /* Says that another stream uses the block too, so that reuse waits for that stream. */

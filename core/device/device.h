@@ -8,6 +8,8 @@ typedef struct ty_stream ty_stream;               /* a queue of work; NULL on th
 typedef struct ty_event ty_event;                 /* a point in a stream */
 typedef struct ty_captured_work ty_captured_work; /* a stream's work, kept for replay */
 
+#define TY_COMMIT_BYTES ((size_t)2 << 20)
+
 typedef enum { TY_TO_DEVICE, TY_TO_HOST, TY_BETWEEN_DEVICES } ty_direction;
 
 typedef struct {
@@ -24,6 +26,12 @@ typedef struct {
     ty_status (*describe)(ty_device *, ty_device_facts *);
     /* Queues a copy. Pageable host memory may be reused on return; TY_TO_HOST needs a synchronisation. */
     ty_status (*copy)(ty_device *, void *to, const void *from, size_t bytes, ty_direction, ty_stream *);
+
+    /* Addresses without memory; memory for the next part of them; and the end of both. All sizes are
+     * multiples of TY_COMMIT_BYTES. Like `allocate`, the first two leave no failure pending. */
+    void *(*reserve)(ty_device *, size_t bytes);
+    bool (*commit)(ty_device *, void *data, size_t bytes);
+    void (*release_reserved)(ty_device *, void *data, size_t committed, size_t reserved);
 
     void *(*allocate_pinned)(ty_device *, size_t bytes);
     void (*release_pinned)(ty_device *, void *data);

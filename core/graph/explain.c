@@ -22,16 +22,16 @@ static void describe_shape(const ty_task *task, ty_text *text)
 void ty_explain_replay(const ty_replay *replay, ty_text *text)
 {
     const ty_graph *graph = &replay->graph;
-    size_t planned = 0, scratch = 0;
+    size_t planned = 0, scratch = replay->scratch_start[TY_STREAMS] - replay->scratch_start[0];
     for (int slot = 0; slot < TY_MAX_DEVICES; slot++)
         planned += replay->arena_bytes[slot];
-    for (int stream = 0; stream < TY_STREAMS; stream++)
-        scratch += replay->scratch[stream] ? replay->scratch[stream]->bytes : 0;
     ty_append(text, "%d kernel%s from %d recorded", graph->count, graph->count == 1 ? "" : "s",
               graph->recorded);
     if (replay->capturer)
         ty_append(text, ", as one %s", replay->capturer->driver->capture_name);
-    ty_append(text, "; planned memory %s", ty_format_bytes(planned).text);
+    if (replay->capturer && graph->sizes_vary)
+        ty_append(text, " of kernels that take any size");
+    ty_append(text, "; planned memory %s", ty_format_bytes(planned - scratch).text);
     if (scratch)
         ty_append(text, " and %s of workspace", ty_format_bytes(scratch).text);
     for (int at = 0; at < graph->count; at++) {

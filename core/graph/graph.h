@@ -51,6 +51,7 @@ typedef struct {
     ty_index numbers; /* of the buffers, by storage */
     ty_step *newest;
     int last_mark;
+    bool sizes_vary; /* as in ty_execution */
 } ty_graph;
 
 void ty_free_graph(ty_graph *graph);

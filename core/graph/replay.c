@@ -19,7 +19,8 @@ static ty_status warm_up(ty_replay *replay)
     ty_device *device = replay->capturer;
     for (int at = 0; at < replay->graph.count; at++) {
         ty_step *step = replay->graph.order[at];
-        ty_execution execution = {device, ty_current_stream(device), .warm_up = true, .replayed = true};
+        ty_execution execution = {device, ty_current_stream(device), .warm_up = true, .replayed = true,
+                                  .sizes_vary = replay->graph.sizes_vary};
         if (ty_execute(&step->task, &execution))
             break;
         step->scratch_bytes = execution.scratch_used;
@@ -29,29 +30,16 @@ static ty_status warm_up(ty_replay *replay)
     return ty_failure();
 }
 
-static ty_status make_arena(ty_replay *replay, ty_device *device)
+static void plan_scratch(ty_replay *replay)
 {
-    ty_storage *arena = replay->arena[device->slot] =
-        ty_storage_create(device, replay->arena_bytes[device->slot]);
-    for (int i = 0; arena && i < replay->graph.buffer_count; i++) {
-        ty_buffer *buffer = replay->graph.buffers[i];
-        if (buffer->offset >= 0 && buffer->storage->device == device)
-            buffer->storage->data = (char *)arena->data + buffer->offset;
-    }
-    return ty_failure();
-}
-
-static ty_status make_scratch(ty_replay *replay)
-{
-    size_t bytes[TY_STREAMS] = {0};
+    size_t bytes[TY_STREAMS] = {0}, *total = &replay->arena_bytes[replay->capturer->slot];
     for (int at = 0; at < replay->graph.count; at++) {
         const ty_step *step = replay->graph.order[at];
         bytes[step->stream] = TY_MAX(bytes[step->stream], step->scratch_bytes);
     }
-    for (int stream = 0; stream < TY_STREAMS && !ty_failure(); stream++)
-        if (bytes[stream] && !replay->scratch[stream])
-            replay->scratch[stream] = ty_storage_create(replay->capturer, bytes[stream]);
-    return ty_failure();
+    replay->scratch_start[0] = *total;
+    for (int stream = 0; stream < TY_STREAMS; stream++)
+        replay->scratch_start[stream + 1] = *total += bytes[stream];
 }
 
 ty_status ty_prepare_replay(ty_replay *replay)
@@ -63,24 +51,41 @@ ty_status ty_prepare_replay(ty_replay *replay)
         if (ty_opened_device(slot))
             replay->arena_bytes[slot] =
                 ty_plan_memory(&replay->graph, ty_opened_device(slot), replay->capturer != NULL);
-    return replay->capturer && !ty_failure() ? ty_assign_streams(replay) : ty_failure();
+    if (replay->capturer && !ty_failure() && !ty_assign_streams(replay))
+        plan_scratch(replay);
+    return ty_failure();
+}
+
+static void point_into_arena(ty_replay *replay, const ty_storage *memory)
+{
+    ty_forget_capture(replay);
+    replay->base[memory->device->slot] = memory->data;
+    for (int i = 0; i < replay->graph.buffer_count; i++) {
+        ty_buffer *buffer = replay->graph.buffers[i];
+        if (buffer->offset >= 0 && buffer->storage->device == memory->device)
+            buffer->storage->data = (char *)memory->data + buffer->offset;
+    }
 }
 
 ty_status ty_allocate_replay(ty_replay *replay)
 {
-    for (int slot = 0; slot < TY_MAX_DEVICES; slot++)
-        if (replay->arena_bytes[slot] && !replay->arena[slot])
-            TY_TRY(make_arena(replay, ty_opened_device(slot)));
-    return make_scratch(replay);
+    for (int slot = 0; slot < TY_MAX_DEVICES; slot++) {
+        if (!replay->arena_bytes[slot])
+            continue;
+        TY_TRY(ty_fit_arena(replay->arena, ty_opened_device(slot), replay->arena_bytes[slot]));
+        if (replay->arena->memory[slot]->data != replay->base[slot])
+            point_into_arena(replay, replay->arena->memory[slot]);
+    }
+    return TY_OK;
 }
 
 static ty_status run_step(const ty_replay *replay, const ty_step *step, ty_stream *stream)
 {
-    const ty_storage *scratch = replay->scratch[step->stream];
-    ty_execution execution = {step->task.device, stream};
-    execution.replayed = replay->capturer || !step->task.device->driver->begin_capture;
-    execution.scratch = scratch ? scratch->data : NULL;
-    execution.scratch_capacity = scratch ? scratch->bytes : 0;
+    const size_t *start = &replay->scratch_start[step->stream];
+    ty_execution execution = {step->task.device, stream, .sizes_vary = replay->graph.sizes_vary};
+    execution.replayed = replay->capturer || ty_is_cpu(step->task.device);
+    execution.scratch_capacity = start[1] - start[0];
+    execution.scratch = execution.scratch_capacity ? replay->base[step->task.device->slot] + start[0] : NULL;
     return ty_execute(&step->task, &execution);
 }
 
@@ -165,17 +170,26 @@ static ty_status queue_steps(const capture *c)
     return TY_OK;
 }
 
+static void destroy_work(const ty_replay *replay, ty_captured_work *work)
+{
+    if (work)
+        replay->capturer->driver->destroy_capture(replay->capturer, work);
+}
+
+/* The old capture goes last, so that its kernels stay loaded for the new one. */
 static ty_status capture_steps(ty_replay *replay)
 {
     capture c = {replay, replay->capturer};
     const ty_driver *driver = c.device->driver;
+    ty_captured_work *old = replay->work;
+    replay->work = NULL;
     if (!open_capture(&c) && !driver->begin_capture(c.device, c.streams[0])) {
         queue_steps(&c);
         driver->end_capture(c.device, c.streams[0], &replay->work);
     }
     close_capture(&c);
-    if (ty_failure())
-        ty_forget_capture(replay);
+    destroy_work(replay, old);
+    replay->is_captured = !ty_failure();
     return ty_failure();
 }
 
@@ -184,26 +198,21 @@ ty_status ty_run_replay(ty_replay *replay)
     ty_device *device = replay->capturer;
     if (!device || ty_this_thread()->observer) /* a profile times each kernel */
         return run_in_turn(replay);
-    if (!replay->work)
+    if (!replay->is_captured)
         TY_TRY(capture_steps(replay));
     return device->driver->replay(device, replay->work, ty_current_stream(device));
 }
 
 void ty_forget_capture(ty_replay *replay)
 {
-    if (replay->work)
-        replay->capturer->driver->destroy_capture(replay->capturer, replay->work);
-    replay->work = NULL;
+    replay->is_captured = false;
 }
 
 void ty_free_replay(ty_replay *replay)
 {
-    ty_forget_capture(replay);
+    destroy_work(replay, replay->work);
     ty_free_graph(&replay->graph);
-    for (int slot = 0; slot < TY_MAX_DEVICES; slot++)
-        ty_storage_release(replay->arena[slot]);
-    for (int stream = 0; stream < TY_STREAMS; stream++)
-        ty_storage_release(replay->scratch[stream]);
+    ty_release_arena(replay->arena);
     free(replay->awaited);
     *replay = (ty_replay){0};
 }

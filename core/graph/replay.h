@@ -2,6 +2,7 @@
 #ifndef TY_GRAPH_REPLAY_H
 #define TY_GRAPH_REPLAY_H
 
+#include "graph/arena.h"
 #include "graph/graph.h"
 
 #define TY_STREAMS 4 /* streams that a capture spreads independent steps over */
@@ -9,20 +10,23 @@
 /* Starts zeroed, but for the graph. */
 typedef struct {
     ty_graph graph;
-    ty_device *capturer; /* the device that replays a capture, or NULL for the flat loop */
-    ty_storage *arena[TY_MAX_DEVICES];
-    size_t arena_bytes[TY_MAX_DEVICES];
-    ty_storage *scratch[TY_STREAMS];
+    ty_device *capturer;                /* the device that replays a capture, or NULL for the flat loop */
+    ty_arena *arena;                    /* counted */
+    size_t arena_bytes[TY_MAX_DEVICES]; /* on the capturer, each stream's scratch comes last */
+    char *base[TY_MAX_DEVICES];         /* where the arena lay when the buffers were pointed into it */
+    size_t scratch_start[TY_STREAMS + 1];
     /* For each step and stream, the last step of that stream that it must wait for; or -1. */
     int (*awaited)[TY_STREAMS];
     ty_captured_work *work;
+    bool is_captured; /* `work` has the present addresses */
 } ty_replay;
 
 /* The device that would capture the graph, or NULL. */
 ty_device *ty_capturer_of(const ty_graph *graph);
 /* Builds the kernels, and plans memory and streams. */
 ty_status ty_prepare_replay(ty_replay *replay);
-/* Gives memory to every planned buffer that is not lent. After a failure it can be tried again. */
+/* Gives memory in the arena to every planned buffer that is not lent. Call it before each run, since another
+ * replay may have moved the arena. After a failure it can be tried again. */
 ty_status ty_allocate_replay(ty_replay *replay);
 /* Queues the steps. A capture holds the addresses that buffers had when it was made. */
 ty_status ty_run_replay(ty_replay *replay);

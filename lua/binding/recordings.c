@@ -1,5 +1,6 @@
 /* Recordings, for tycho/compile.lua. Arguments and results that are not tensors are passed over. */
 #include "backend/observer.h"
+#include "base/hash.h"
 #include "compile/recording.h"
 #include "state.h"
 
@@ -75,17 +76,29 @@ static int stop(lua_State *L)
     return tyl_return(L, &call, TY_DEFAULT);
 }
 
-/* Takes the recording and those that may give it their graph. Returns the position of the one that did. */
+/* The recordings of the list at `index`, in a userdata left on the stack. */
+static ty_recording **check_recordings(lua_State *L, int index, int *count)
+{
+    luaL_checktype(L, index, LUA_TTABLE);
+    *count = (int)lua_objlen(L, index);
+    ty_recording **list = lua_newuserdata(L, (size_t)*count * sizeof(ty_recording *));
+    for (int i = 0; i < *count; i++) {
+        lua_rawgeti(L, index, i + 1);
+        list[i] = recording_at(L, -1);
+        lua_pop(L, 1);
+    }
+    return list;
+}
+
+/* finish(recording, sizes_vary, donors) returns the position of the donor that gave its graph, if one did. */
 static int finish(lua_State *L)
 {
     ty_recording *recording = check_recording(L);
-    int count = lua_gettop(L) - 1;
-    ty_recording **donors = lua_newuserdata(L, (size_t)count * sizeof(ty_recording *));
-    for (int i = 0; i < count; i++)
-        donors[i] = recording_at(L, i + 2);
+    int count = 0;
+    ty_recording **donors = check_recordings(L, 3, &count);
     tyl_call call = tyl_enter(L);
     ty_this_thread()->operator_name = "ty.compile";
-    int donor = ty_finish_recording(recording, donors, count);
+    int donor = ty_finish_recording(recording, lua_toboolean(L, 2), donors, count);
     tyl_leave(L, &call);
     lua_pushinteger(L, donor + 1);
     return donor >= 0;
@@ -94,9 +107,11 @@ static int finish(lua_State *L)
 static int allocate(lua_State *L)
 {
     ty_recording *recording = check_recording(L);
+    int count = 0;
+    ty_recording **siblings = check_recordings(L, 2, &count);
     tyl_call call = tyl_enter(L);
     ty_this_thread()->operator_name = "ty.compile";
-    ty_allocate_recording(recording);
+    ty_allocate_recording(recording, siblings, count);
     return tyl_return(L, &call, TY_DEFAULT);
 }
 
@@ -136,9 +151,21 @@ static int is_single_use(lua_State *L)
     return 1;
 }
 
-static int gain(lua_State *L)
+/* Of a finished recording: its gain, its bytes, and whether it is general. */
+static int weigh(lua_State *L)
 {
-    lua_pushnumber(L, ty_recording_gain(check_recording(L)));
+    const ty_recording *recording = check_recording(L);
+    lua_pushnumber(L, ty_recording_gain(recording));
+    lua_pushnumber(L, (lua_Number)ty_recording_bytes(recording));
+    lua_pushboolean(L, ty_recording_is_general(recording));
+    return 3;
+}
+
+/* A number that tensors of one shape share. */
+static int shape_hash(lua_State *L)
+{
+    const ty_tensor *x = tyl_check_tensor(L, 1);
+    lua_pushnumber(L, (uint32_t)ty_hash(x->size, (size_t)x->rank * sizeof *x->size, 0));
     return 1;
 }
 
@@ -218,7 +245,8 @@ void tyl_open_recordings(lua_State *L)
                                        {"misfit", misfit},
                                        {"is_stale", is_stale},
                                        {"is_single_use", is_single_use},
-                                       {"gain", gain},
+                                       {"weigh", weigh},
+                                       {"shape_hash", shape_hash},
                                        {"is_planned", is_planned},
                                        {"exchange", exchange},
                                        {"call", call_recording},

@@ -61,7 +61,6 @@ static void before_instruction(lua_State *L, watch *w, lua_Debug *frame)
     } else {
         w->function = lua_topointer(L, -1);
         w->is_users = report(L, w, "enter", 1);
-        w->has_run = true;
     }
     for (int i = 1, top = lua_gettop(L); i <= top && !w->is_over; i++) {
         const void *value = identity_of(L, i);
@@ -97,6 +96,7 @@ static void hook(lua_State *L, lua_Debug *frame)
     /* What runs outside the recording runs again on each call, and needs no guard. */
     if (!w || w->is_over || !ty_this_thread()->recorder)
         return;
+    w->has_run = true;
     if (frame->event == LUA_HOOKCALL)
         before_call(L, w, frame);
     else

@@ -106,8 +106,8 @@ devices.each("compiled random programs", function(device)
         local ok, wanted = pcall(observe_call, eager, eager.run, program:arguments(device, aliasing, eager))
         ty.manual_seed(seed + call)
         local ran, got = pcall(observe_call, compiled, step, program:arguments(device, aliasing, compiled))
-        if not (ok and ran) then
-          return assert.truthy(aliasing and (not ok or got:find("pass a :clone() of it", 1, true)), got)
+        if not (ok and ran) then -- a write has reached a tensor that backward needs
+          return assert.truthy(not ran and (not ok or aliasing and got:find("a :clone() of it", 1, true)), got)
         end
         compare(wanted, got, program, call)
         for _ = 1, call % 2 == 0 and 3 or 0 do

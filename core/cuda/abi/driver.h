@@ -7,6 +7,7 @@
 typedef int CUresult;
 typedef int CUdevice;
 typedef unsigned long long CUdeviceptr;
+typedef unsigned long long CUmemGenericAllocationHandle;
 typedef struct CUctx_st *CUcontext;
 typedef struct CUstream_st *CUstream;
 typedef struct CUevent_st *CUevent;
@@ -42,7 +43,26 @@ enum {
     CU_EVENT_DISABLE_TIMING = 2,
     CU_MEMHOSTALLOC_PORTABLE = 1,
     CU_MEMHOSTALLOC_DEVICEMAP = 2,
+    CU_MEM_ALLOCATION_TYPE_PINNED = 1,
+    CU_MEM_LOCATION_TYPE_DEVICE = 1,
+    CU_MEM_ACCESS_FLAGS_PROT_READWRITE = 3,
 };
+
+typedef struct {
+    int type, id;
+} CUmemLocation;
+
+typedef struct {
+    int type, requestedHandleTypes;
+    CUmemLocation location;
+    void *win32HandleMetaData;
+    unsigned char allocFlags[8];
+} CUmemAllocationProp;
+
+typedef struct {
+    CUmemLocation location;
+    int flags;
+} CUmemAccessDesc;
 
 typedef struct {
     int id;
@@ -79,6 +99,13 @@ typedef struct {
     X(CUresult, cuMemGetInfo_v2, (size_t *, size_t *)) \
     X(CUresult, cuMemAlloc_v2, (CUdeviceptr *, size_t)) \
     X(CUresult, cuMemFree_v2, (CUdeviceptr)) \
+    X(CUresult, cuMemAddressReserve, (CUdeviceptr *, size_t, size_t, CUdeviceptr, unsigned long long)) \
+    X(CUresult, cuMemAddressFree, (CUdeviceptr, size_t)) \
+    X(CUresult, cuMemCreate, (CUmemGenericAllocationHandle *, size_t, const CUmemAllocationProp *, unsigned long long)) \
+    X(CUresult, cuMemRelease, (CUmemGenericAllocationHandle)) \
+    X(CUresult, cuMemMap, (CUdeviceptr, size_t, size_t, CUmemGenericAllocationHandle, unsigned long long)) \
+    X(CUresult, cuMemUnmap, (CUdeviceptr, size_t)) \
+    X(CUresult, cuMemSetAccess, (CUdeviceptr, size_t, const CUmemAccessDesc *, size_t)) \
     X(CUresult, cuMemHostAlloc, (void **, size_t, unsigned)) \
     X(CUresult, cuMemFreeHost, (void *)) \
     X(CUresult, cuMemcpyAsync, (CUdeviceptr, CUdeviceptr, size_t, CUstream)) \
@@ -99,6 +126,7 @@ typedef struct {
     X(CUresult, cuGraphDestroy, (CUgraph)) \
     X(CUresult, cuGraphExecDestroy, (CUgraphExec)) \
     X(CUresult, cuModuleLoadData, (CUmodule *, const void *)) \
+    X(CUresult, cuModuleUnload, (CUmodule)) \
     X(CUresult, cuModuleGetFunction, (CUfunction *, CUmodule, const char *)) \
     X(CUresult, cuFuncSetAttribute, (CUfunction, int, int)) \
     X(CUresult, cuTensorMapEncodeTiled, (void *, int, unsigned, void *, const unsigned long *, \

@@ -349,7 +349,7 @@ ty_status ty_cublaslt_run(const ty_task *task, ty_execution *execution)
             TY_ERR_UNSUPPORTED,
             "cuBLASLt has no algorithm for %s%s times %s on this GPU; try another dtype or smaller pieces",
             ty_dtype_name(a->dtype), ty_format_shape(a->size, 3).text, ty_format_shape(b->size, 3).text);
-    if (execution->replayed && !p->problem.deterministic && !atomic_exchange(&p->timed, true))
+    if (ty_specialises(execution) && !p->problem.deterministic && !atomic_exchange(&p->timed, true))
         choose_fastest(p, task, execution);
     TY_TRY(ty_failure());
 

@@ -70,7 +70,7 @@ ty_status ty_cuda_matmul(const ty_task *task, ty_execution *execution)
 {
     if (ty_matvec_suits(task))
         return ty_run_matvec(task, execution);
-    if (ty_small_matmul_suits(task) && (execution->replayed || !is_plain(task)))
+    if (ty_small_matmul_suits(task) && (ty_specialises(execution) || !is_plain(task)))
         return ty_run_small_matmul(task, execution);
     if (ty_large_matmul_suits(task))
         return ty_run_large_matmul(task, execution);

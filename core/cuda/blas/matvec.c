@@ -78,7 +78,7 @@ ty_status ty_run_matvec(const ty_task *task, ty_execution *execution)
         "matvec.cu", "matvec", "DTYPE OUT_DTYPE ROWS LENGTH LANES DEPTH COLUMNS ACTIVATION NORM READ_ONLY"};
     const ty_operand *a = &task->operand[TY_MATMUL_A], *out = &task->operand[task->input_count];
     const ty_matmul_parameters *how = &task->as.matmul;
-    bool specialised = execution->replayed || is_normed(task);
+    bool specialised = ty_specialises(execution) || is_normed(task);
     /* One block for each multiprocessor, where that can hold all of b. */
     int64_t share = ty_ceil_div(out->size[0] * out->size[2], ty_gpu_of(task->device)->multiprocessors);
     int64_t depth = 4, columns = 1, warps = share < 32 ? 2 : MOST_WARPS;

@@ -78,7 +78,7 @@ static ty_status run_cudnn(const ty_task *task, ty_execution *execution)
     ty_conv_roles roles = ty_roles_of(task);
     double work =
         (double)ty_element_count(roles.y) * (double)ty_product(roles.weight->size + 1, key.rank - 1);
-    problem.tries = execution->replayed || work >= WORTH_TIMING ? TRIES : 1;
+    problem.tries = !execution->sizes_vary && (execution->replayed || work >= WORTH_TIMING) ? TRIES : 1;
     void *addresses[4] = {0};
     for (int role = 0; role < ROLES; role++)
         addresses[key.slot[role]] = ty_operand_data(&task->operand[key.slot[role]]);

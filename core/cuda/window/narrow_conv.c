@@ -37,7 +37,7 @@ bool ty_narrow_conv_suits(const ty_task *task, const ty_execution *execution)
     const ty_gpu *gpu = ty_gpu_of(task->device);
     ty_conv_roles roles = ty_roles_of(task);
     const int64_t *weight = roles.weight->size;
-    bool fits = execution->replayed && gpu->architecture >= 80 && ty_uses_tensor_cores(task) &&
+    bool fits = ty_specialises(execution) && gpu->architecture >= 80 && ty_uses_tensor_cores(task) &&
                 roles.x->rank == 4 && how->groups == 1 && how->dilation[0] == 1 && how->dilation[1] == 1 &&
                 weight[1] <= MOST_INPUTS && weight[1] % 4 == 0 && weight[0] <= MOST_OUTPUTS &&
                 weight[0] % 8 == 0 && how->pad_before[0] < weight[2] && how->pad_before[1] < weight[3] &&

@@ -3,6 +3,8 @@ local check = require("tycho.check")
 
 local getupvalue = debug.getupvalue
 
+local KINDS = { "fields", "upvalues", "metatables", "entries", "tables" }
+
 ---Place `i` held `value[i]` under `key[i]` of `holder[i]`.
 ---@class tycho.compile.Places
 ---@field count integer
@@ -28,7 +30,7 @@ local UNREAD = Guards.UNREAD
 ---@return tycho.compile.Guards
 function Guards.new()
   local self = setmetatable({ names = {}, objects = {} }, Guards)
-  for _, kind in ipairs({ "fields", "upvalues", "metatables", "entries", "tables" }) do
+  for _, kind in ipairs(KINDS) do
     self[kind] = { count = 0, holder = {}, key = {}, value = {} }
   end
   return self
@@ -115,6 +117,32 @@ function Guards:hold()
     or changed_place(self.fields, rawget)
     or changed_place(self.metatables, getmetatable)
   )
+end
+
+local function are_same(a, b)
+  for i = 1, a.count do
+    if
+      not (
+        rawequal(a.holder[i], b.holder[i])
+        and rawequal(a.key[i], b.key[i])
+        and is_same(a.value[i], b.value[i])
+      )
+    then
+      return false
+    end
+  end
+  return a.count == b.count
+end
+
+---@param other tycho.compile.Guards
+---@return boolean
+function Guards:equals(other)
+  for _, kind in ipairs(KINDS) do
+    if not are_same(self[kind], other[kind]) then
+      return false
+    end
+  end
+  return true
 end
 
 ---The name of an entry of the table `name`, as in "model.layers[2]". Globals have the table name "".

@@ -1,8 +1,9 @@
 ---The form of a function's arguments or results: its tables and plain values, with holes for the tensors.
 local Guards = require("tycho.compile.guards")
 local check = require("tycho.check")
+local native = require("tycho.native")
 
-local is_tensor = check.is_tensor
+local is_tensor, shape_hash = check.is_tensor, native.recordings.shape_hash
 
 local outline = {}
 
@@ -15,6 +16,7 @@ local outline = {}
 ---@field value? any Anything else, which counts as itself.
 
 local DEEPEST = 32
+local SHAPES_DEPTH = 3 -- of the tables in which `shapes` looks for tensors
 local MOST_TENSORS = 4096 -- as in the core; many more would not fit on Lua's stack
 
 ---Whether two values are the same to a program.
@@ -51,6 +53,23 @@ function outline.of(value, is_whole, tensors, depth)
     parts[#keys] = outline.of(item, is_whole, tensors, depth + 1)
   end
   return { keys = keys, parts = parts, metatable = getmetatable(value) }
+end
+
+---A number that is the same for values whose tensors have the same shapes.
+---@param value any
+---@param depth? integer
+---@return number
+function outline.shapes(value, depth)
+  if is_tensor(value) then
+    return shape_hash(value)
+  end
+  local sum = 0
+  if type(value) == "table" and not getmetatable(value) and (depth or 0) < SHAPES_DEPTH then
+    for _, item in next, value do
+      sum = sum + outline.shapes(item, (depth or 0) + 1)
+    end
+  end
+  return sum
 end
 
 local function has_size(t, size)

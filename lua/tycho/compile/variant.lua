@@ -20,6 +20,11 @@ local core, is_tensor, same = native.recordings, check.is_tensor, outline.same
 ---@field generators userdata[]
 ---@field donor_number? integer That of the recording whose kernels it took over.
 ---@field heap_kb number The size of Lua's heap, after the collection that it needed.
+---@field gain number Roughly, the seconds that its kernels leave to spare against eager calls.
+---@field bytes number Roughly, the memory that it does not share with others.
+---@field is_general boolean Whether kernels for its very sizes would be faster.
+---@field shapes number The same for calls whose tensors have the same shapes.
+---@field replays integer
 ---@field number integer Counts a function's compilations.
 local Variant = {}
 Variant.__index = Variant
@@ -136,14 +141,19 @@ local function trace(self, fn, is_watched, arguments, tensors)
   return originals, ok, results, returned
 end
 
-local function finish(self, others, donors)
+local function cores_of(variants)
   local cores = {}
-  for i, donor in ipairs(donors) do
-    cores[i] = donor.core
+  for i, variant in ipairs(variants) do
+    cores[i] = variant.core
   end
+  return cores
+end
+
+local function finish(self, plan, donors)
+  local others = plan.others
   collectgarbage() -- what survives has escaped from the function, and must get its values
   self.heap_kb = collectgarbage("count")
-  local ok, outcome = pcall(core.finish, self.core, unpack(cores))
+  local ok, outcome = pcall(core.finish, self.core, plan.sizes_vary, cores_of(donors))
   local donor = ok and donors[outcome]
   self.donor_number = donor and donor.number or nil
   for i = #others, 1, -1 do
@@ -156,11 +166,12 @@ local function finish(self, others, donors)
   if not ok then
     error(outcome, 0)
   end
+  self.gain, self.bytes, self.is_general = core.weigh(self.core)
   return donor
 end
 
 -- The handles of results let go of their tensors, and with them of the tape, and then get those of the call.
-local function run_first(self, arguments, returned, others, donors)
+local function run_first(self, arguments, returned, plan, donors)
   local is_planned = {}
   for _, x in ipairs(returned) do
     is_planned[x] = is_planned[x] or core.is_planned(x)
@@ -168,12 +179,12 @@ local function run_first(self, arguments, returned, others, donors)
       x:free()
     end
   end
-  local donor = finish(self, others, donors)
-  if not pcall(core.allocate, self.core) then
+  local donor, others = finish(self, plan, donors), plan.others
+  if not pcall(core.allocate, self.core, cores_of(others)) then
     while others[1] do
       table.remove(others):drop()
     end
-    core.allocate(self.core)
+    core.allocate(self.core, {})
   end
   for i, made in ipairs({ core.call(self.core, unpack(arguments)) }) do
     if is_planned[returned[i]] and native.is_freed(returned[i]) then
@@ -183,17 +194,21 @@ local function run_first(self, arguments, returned, others, donors)
   return donor
 end
 
+---@class tycho.compile.Plan
+---@field is_watched boolean Whether to make guards.
+---@field sizes_vary boolean Whether to prefer kernels that serve other shapes too.
+---@field others tycho.compile.Variant[] Those that are given up are removed: all of them, if memory is short.
+---@field donors tycho.compile.Variant[] Those among them whose kernels it may take over.
+
 ---Records `fn` and runs it once. After an error, what was recorded until then has run, as it would eagerly.
 ---@param fn any
----@param is_watched boolean Whether to make guards.
----@param others tycho.compile.Variant[] Those that are given up are removed: all of them, if memory is short.
----@param donors tycho.compile.Variant[] Those among them whose kernels it may take over.
+---@param plan tycho.compile.Plan
 ---@param ... any
 ---@return tycho.compile.Variant
 ---@return tycho.compile.Variant? donor
 ---@return { n: integer, [integer]: any } results
-function Variant.record(fn, is_watched, others, donors, ...)
-  local self = setmetatable({ notes = { effects = {}, guards = {} }, generators = {} }, Variant)
+function Variant.record(fn, plan, ...)
+  local self = setmetatable({ notes = { effects = {}, guards = {} }, generators = {}, replays = 0 }, Variant)
   local arguments, tensors = pack(...), {}
   self.arguments, self.flat_arguments = outline.of(arguments, has_metatable, tensors), {}
   for i, key in ipairs(self.arguments.keys) do
@@ -206,8 +221,9 @@ function Variant.record(fn, is_watched, others, donors, ...)
   for generator in pairs(recording.generators) do
     self.generators[#self.generators + 1] = generator
   end
-  local originals, ok, results, returned = trace(self, fn, is_watched, arguments, tensors)
-  local ran, outcome = pcall(run_first, self, originals, ok and returned or {}, others, ok and donors or {})
+  local originals, ok, results, returned = trace(self, fn, plan.is_watched, arguments, tensors)
+  local ran, outcome =
+    pcall(run_first, self, originals, ok and returned or {}, plan, ok and plan.donors or {})
   if not (ok and ran) then
     self:drop()
     error(ok and outcome or results, 0)
@@ -321,12 +337,6 @@ end
 ---@return boolean
 function Variant:is_stale()
   return core.is_stale(self.core)
-end
-
----A rough figure for the seconds that its kernels leave to spare, against eager calls.
----@return number
-function Variant:gain()
-  return core.gain(self.core)
 end
 
 ---@return string

@@ -165,6 +165,48 @@ CUresult cuMemFree_v2(CUdeviceptr address)
     return CUDA_SUCCESS;
 }
 
+CUresult cuMemAddressReserve(CUdeviceptr *out, size_t bytes, size_t alignment, CUdeviceptr hint,
+                             unsigned long long flags)
+{
+    void *pages = mmap(NULL, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    CHECK(pages != MAP_FAILED && !alignment && !hint && !flags);
+    *out = (CUdeviceptr)pages;
+    return CUDA_SUCCESS;
+}
+
+/* A handle is its size. */
+CUresult cuMemCreate(CUmemGenericAllocationHandle *out, size_t bytes, const CUmemAllocationProp *how,
+                     unsigned long long flags)
+{
+    NOT_UNDER_CAPTURE();
+    CHECK(bytes && bytes % (2 << 20) == 0 && how->type == CU_MEM_ALLOCATION_TYPE_PINNED && !flags);
+    *out = bytes;
+    return bytes > TOTAL_BYTES - allocated ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_SUCCESS;
+}
+
+CUresult cuMemMap(CUdeviceptr address, size_t bytes, size_t offset, CUmemGenericAllocationHandle handle,
+                  unsigned long long flags)
+{
+    CHECK(address && bytes == handle && !offset && !flags);
+    allocated += bytes;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemSetAccess(CUdeviceptr address, size_t bytes, const CUmemAccessDesc *access, size_t count)
+{
+    CHECK(count == 1 && access->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
+    CHECK(mprotect((void *)address, bytes, PROT_READ | PROT_WRITE) == 0);
+    memset((void *)address, 0xff, bytes);
+    return CUDA_SUCCESS;
+}
+
+// clang-format off
+CUresult cuMemRelease(CUmemGenericAllocationHandle handle) { return !handle; }
+CUresult cuMemUnmap(CUdeviceptr address, size_t bytes) { allocated -= bytes; return mprotect((void *)address, bytes, PROT_NONE) != 0; }
+CUresult cuMemAddressFree(CUdeviceptr address, size_t bytes) { return munmap((void *)address, bytes) != 0; }
+CUresult cuModuleUnload(CUmodule module) { NOT_UNDER_CAPTURE(); return module && dlclose(module); }
+// clang-format on
+
 CUresult cuMemHostAlloc(void **out, size_t bytes, unsigned flags)
 {
     NOT_UNDER_CAPTURE();

@@ -119,12 +119,12 @@ static void deliver(pass *p, ty_edge edge, ty_tensor *grad, const char *source)
     replace(place, *place ? add(*place, grad, NULL) : grad);
 }
 
-/* Whether nothing else can see the gradient's memory, so that it can become `grad` without a copy. */
-static bool is_private(const ty_tensor *grad)
+bool ty_is_private(const ty_tensor *grad)
 {
     const ty_storage *storage = grad->storage;
     int holders = storage->data ? 1 : 2; /* a recording holds what it plans */
     return grad->references == 1 && storage->references == holders && !grad->is_copied_view &&
+           !storage->release && !storage->read_only &&
            storage->bytes == (size_t)ty_numel(grad) * ty_dtype_size(grad->dtype);
 }
 
@@ -138,7 +138,7 @@ static void accumulate(ty_tensor *keeper, ty_tensor *grad)
     } else {
         int64_t stride[TY_MAX_RANK];
         ty_ordered_strides(keeper->size, keeper->rank, keeper->stride, stride);
-        if (!is_private(grad) || !ty_has_strides(&grad->view, stride))
+        if (!ty_is_private(grad) || !ty_has_strides(&grad->view, stride))
             grad = ty_copy(grad, grad->device, grad->dtype, stride);
         if (!ty_failure())
             ty_set_grad(keeper, grad);
@@ -188,6 +188,16 @@ static void drop_grads(visit *v)
         replace(&v->grad[output], NULL);
 }
 
+/* The gradient so far of the node's input, if the node may add to it. A recording's passes choose for
+ * themselves. */
+static ty_tensor *open_total(const pass *p, const ty_node *node)
+{
+    if (!node->type->adds_in_place || p->request->create_graph || ty_this_thread()->recorder)
+        return NULL;
+    ty_tensor *total = find(p, node->input->node)->grad[node->input->output];
+    return total && ty_is_private(total) && ty_is_dense(&total->view) ? total : NULL;
+}
+
 static void propagate(pass *p, visit *v)
 {
     ty_node *node = v->node;
@@ -203,10 +213,13 @@ static void propagate(pass *p, visit *v)
         is_needed |= needs[i] = leads_to_wanted(p, node->input[i]);
     if (has_grad && is_needed) {
         ty_this_thread()->modes.origin = node->origin;
+        ty_tensor *total = d[0] = open_total(p, node);
         if (ty_this_thread()->observer)
             ty_observe_backward(node, v->grad, needs, d);
         else
             node->type->backward(node, v->grad, needs, d);
+        if (d[0] == total)
+            d[0] = NULL;
         if (!p->request->retain_graph)
             ty_free_saved(node);
     }

@@ -43,6 +43,9 @@ typedef struct {
     /* Sets d[i], in the pool, where needs[i]; NULL is zero. Of several grads, some may be NULL. */
     void (*backward)(ty_node *, ty_tensor *const *grad, const bool *needs, ty_tensor **d);
     void (*release)(ty_node *); /* of the payload; may be NULL */
+    /* For a node of one input, whose gradient is mostly zeros: d[0] may start as that input's gradient so
+     * far. To leave it there, `backward` must add to it in place. */
+    bool adds_in_place;
 } ty_node_type;
 
 struct ty_node {
@@ -136,6 +139,9 @@ typedef struct {
     int input_count;
     bool retain_graph, create_graph;
 } ty_backward_request;
+
+/* Whether nothing else can see a gradient's memory, so that it may be taken over or written. */
+bool ty_is_private(const ty_tensor *grad);
 
 ty_status ty_run_backward(const ty_backward_request *request);
 

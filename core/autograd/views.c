@@ -25,16 +25,49 @@ typedef struct {
 
 static ty_tensor *map_region(ty_tensor *x, const region *where, region_map map);
 
+static bool surely_contains(const ty_view *whole, const ty_view *part)
+{
+    return ty_is_dense(whole) && part->offset >= whole->offset &&
+           part->offset + ty_span(part) <= whole->offset + ty_span(whole);
+}
+
+/* The part of x, which is laid out as the whole; or NULL if it is not, or the part is no plain piece of it.
+ */
+static ty_tensor *part_of(const ty_tensor *x, const region *where)
+{
+    if (!ty_has_strides(&x->view, where->whole.stride) || !surely_contains(&where->whole, &where->part) ||
+        ty_overlaps_itself(&where->part))
+        return NULL;
+    ty_view view = where->part;
+    view.storage = x->storage;
+    view.dtype = x->dtype;
+    view.offset += x->offset - where->whole.offset;
+    return ty_from_view(&view);
+}
+
+/* A part's gradient as one of the whole. Added to `total` where that can be done, it costs only the part's
+ * size. */
+static ty_tensor *place(ty_tensor *grad, const region *where, ty_tensor *total)
+{
+    static ty_formula sum = {.name = "accumulate", .inputs = "a b", .outputs = "y", .body = "y = a + b"};
+    ty_tensor *part = total ? part_of(total, where) : NULL;
+    if (!part)
+        return map_region(grad, where, PLACE);
+    ty_evaluate(&sum, &(ty_evaluation){TY_INPUTS(part, grad), .dtype = part->dtype, .into = {part}}, NULL);
+    return total;
+}
+
 static void region_backward(ty_node *node, ty_tensor *const *grad, const bool *needs, ty_tensor **d)
 {
     (void)needs;
     const region_payload *p = node->payload;
-    d[0] = map_region(grad[0], &p->where, p->map == TAKE ? PLACE : p->map == PLACE ? TAKE : CLEAR);
+    d[0] = p->map == TAKE ? place(grad[0], &p->where, d[0])
+                          : map_region(grad[0], &p->where, p->map == PLACE ? TAKE : CLEAR);
 }
 
 static void record_region(ty_tensor *x, ty_tensor *y, const region *where, region_map map)
 {
-    static const ty_node_type type = {region_backward};
+    static const ty_node_type type = {region_backward, .adds_in_place = true};
     ty_node *node = ty_connect(&type, "a view", x, y, sizeof(region_payload));
     if (node)
         *(region_payload *)node->payload = (region_payload){*where, map};
@@ -116,6 +149,14 @@ static void write_backward(ty_node *node, ty_tensor *const *grad, const bool *ne
 {
     const region *where = node->payload;
     bool covers_all = ty_same_view(&where->whole, &where->part);
+    bool is_final = !ty_this_thread()->modes.grad && !ty_this_thread()->recorder;
+    ty_tensor *part = !covers_all && is_final && ty_is_private(grad[0]) ? part_of(grad[0], where) : NULL;
+    if (part) { /* so that many small writes cost only their own size */
+        d[0] = needs[0] ? ty_copy(part, part->device, part->dtype, part->stride) : NULL;
+        ty_fill(part, ty_integer_value(0));
+        d[1] = grad[0];
+        return;
+    }
     if (needs[0])
         d[0] = covers_all ? grad[0] : map_region(grad[0], where, TAKE);
     if (needs[1])
@@ -145,12 +186,6 @@ static ty_tensor *view_of(const ty_tensor *x, const ty_view *view)
     y->device = x->device;
     y->is_positions = x->is_positions;
     return y;
-}
-
-static bool surely_contains(const ty_view *whole, const ty_view *part)
-{
-    return ty_is_dense(whole) && part->offset >= whole->offset &&
-           part->offset + ty_span(part) <= whole->offset + ty_span(whole);
 }
 
 ty_tensor *ty_restride(ty_tensor *x, const ty_view *view)
@@ -229,14 +264,15 @@ static void selection_backward(ty_node *node, ty_tensor *const *grad, const bool
     }
     region where = {p.source};
     where.whole.offset = 0;
-    ty_ordered_strides(p.source.size, p.source.rank, p.source.stride, where.whole.stride);
+    ty_ordered_strides(p.source.size, p.source.rank, d[0] ? d[0]->stride : p.source.stride,
+                       where.whole.stride);
     where.part = selected_view(&where.whole, &p.selection);
-    d[0] = map_region(g, &where, PLACE);
+    d[0] = place(g, &where, d[0]);
 }
 
 ty_tensor *ty_select(ty_tensor *x, const ty_selection *selection)
 {
-    static const ty_node_type type = {selection_backward};
+    static const ty_node_type type = {selection_backward, .adds_in_place = true};
     ty_view view = selected_view(&x->view, selection);
     ty_tensor *y = view_of(x, &view);
     ty_node *node = ty_needs_grad(x) ? ty_connect(&type, "a view", x, y, sizeof(selection_payload)) : NULL;

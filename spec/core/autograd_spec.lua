@@ -356,6 +356,26 @@ devices.each("the tape", function(device)
     end)
   end)
 
+  it("takes rows that are read or written one at a time back at a cost that follows their number", function()
+    local function loss(x)
+      local rows, total = ty.zeros_like(x), 0
+      for i = 1, #x do
+        rows[i] = x[i]:sin() * (i > 1 and rows[i - 1]:clone() + 1 or 1)
+        total = total + (x[{ i, i % 4 + 1 }] * rows[i]:clone()):sum()
+      end
+      return total + rows:sum()
+    end
+    local function bytes_allocated(count)
+      local y, bytes = loss(ty.rand({ 4, count }, { device = device }):t():requires_grad_()), 0
+      for _, event in ipairs(ty.profile(y.backward, y).events) do
+        bytes = bytes + event.allocated
+      end
+      return bytes
+    end
+    expect.gradients(loss, { ty.rand({ 5, 4 }, { dtype = "float64", device = device }) })
+    assert.is_true(bytes_allocated(400) < 5 * bytes_allocated(100))
+  end)
+
   it("trains through the first handle of parameters that were fetched twice", function()
     local model = nn.Linear(1, 1, false)
     local first = model:parameters()

@@ -121,7 +121,7 @@ static bool take_number(cursor *c, locale_t plain, double *number)
     *number = 0;
     for (skip_space(c); c->at < c->end && length < MAX_NUMERAL; c->at++) {
         bool is_digit = *c->at >= '0' && *c->at <= '9';
-        if (!is_digit && !memchr("+-.eE", *c->at, 5))
+        if (!is_digit && (!*c->at || !strchr("+-.eE", *c->at)))
             break;
         is_natural &= is_digit;
         *number = *number * 10 + (*c->at - '0');

@@ -57,13 +57,13 @@ local function described_model(state)
   for id = 1, last_id do
     local token, score = state.model:token(id)
     if model.type == "Unigram" then
-      vocab[id] = encoded({ token or "", score or 0 })
+      vocab[id] = ("[%s, %.17g]"):format(json.encode(token or ""), score or 0)
     elseif token and state.model:id(token) == id then
-      vocab[#vocab + 1] = encoded(token) .. ": " .. id - 1
+      vocab[#vocab + 1] = json.encode(token) .. ": " .. id - 1
     end
   end
   for rank = 1, merge_count do
-    merges[rank] = encoded({ state.model:merge(rank) })
+    merges[rank] = json.encode({ state.model:merge(rank) })
   end
   model.vocab = model.type == "Unigram" and written("[", vocab, "]") or written("{", vocab, "}")
   model.merges = model.type == "BPE" and written("[", merges, "]") or nil

@@ -1,26 +1,8 @@
 ---The tokens that tell Whisper the language and the task. Ids in the settings count from 0.
 local check = require("tycho.check")
+local language_token = require("tycho.tokenizers.whisper").language_token
 
 local prompt = {}
-
-local NAMES = [[
-afrikaans=af albanian=sq amharic=am arabic=ar armenian=hy assamese=as azerbaijani=az bashkir=ba basque=eu
-belarusian=be bengali=bn bosnian=bs breton=br bulgarian=bg burmese=my cantonese=yue castilian=es catalan=ca chinese=zh
-croatian=hr czech=cs danish=da dutch=nl english=en estonian=et faroese=fo finnish=fi flemish=nl french=fr galician=gl
-georgian=ka german=de greek=el gujarati=gu haitian=ht haitian_creole=ht hausa=ha hawaiian=haw hebrew=he hindi=hi
-hungarian=hu icelandic=is indonesian=id italian=it japanese=ja javanese=jw kannada=kn kazakh=kk khmer=km korean=ko
-lao=lo latin=la latvian=lv letzeburgesch=lb lingala=ln lithuanian=lt luxembourgish=lb macedonian=mk malagasy=mg
-malay=ms malayalam=ml maltese=mt mandarin=zh maori=mi marathi=mr moldavian=ro moldovan=ro mongolian=mn myanmar=my
-nepali=ne norwegian=no nynorsk=nn occitan=oc panjabi=pa pashto=ps persian=fa polish=pl portuguese=pt punjabi=pa
-pushto=ps romanian=ro russian=ru sanskrit=sa serbian=sr shona=sn sindhi=sd sinhala=si sinhalese=si slovak=sk
-slovenian=sl somali=so spanish=es sundanese=su swahili=sw swedish=sv tagalog=tl tajik=tg tamil=ta tatar=tt telugu=te
-thai=th tibetan=bo turkish=tr turkmen=tk ukrainian=uk urdu=ur uzbek=uz valencian=ca vietnamese=vi welsh=cy yiddish=yi
-yoruba=yo]]
-
-local codes = {}
-for name, code in NAMES:gmatch("(%S+)=(%S+)") do
-  codes[name:gsub("_", " ")] = code
-end
 
 local function id_in(settings, field, key)
   local id = (settings[field] or {})[key]
@@ -30,8 +12,7 @@ end
 
 local function language_id(settings)
   local name = settings.language:lower()
-  local id = id_in(settings, "lang_to_id", name)
-    or id_in(settings, "lang_to_id", ("<|%s|>"):format(codes[name] or name))
+  local id = id_in(settings, "lang_to_id", name) or id_in(settings, "lang_to_id", language_token(name))
   local wanted =
     'one in the model\'s generation_config.json, by a code such as "fr" or a name such as "french"'
   check.that(id, "transcribe: language", wanted, settings.language)
@@ -70,7 +51,7 @@ end
 function prompt.maker(settings)
   if settings.is_multilingual == false then -- asking for what it does anyway is no fault
     local language = (settings.language or "en"):lower()
-    check.that((codes[language] or language) == "en", "transcribe: language", '"en" for this model', language)
+    check.that(language_token(language) == "<|en|>", "transcribe: language", '"en" for this model', language)
     check.that(settings.task ~= "translate", "transcribe: task", '"transcribe" for this model', settings.task)
     settings.language, settings.task = nil, nil
   end

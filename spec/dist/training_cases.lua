@@ -128,6 +128,15 @@ eager_and_compiled("no_sync accumulates without an exchange", function(device, c
   end
 end)
 
+eager_and_compiled("no_sync belongs to its coroutine", function(device, compile)
+  local model = dist.DataParallel(nn.Linear(1, 1):to(device))
+  coroutine.wrap(model.no_sync)(model, coroutine.yield)
+  compile(function(x)
+    model(x):sum():backward()
+  end)(ty.full({ 1 }, dist.rank(), { dtype = "float32", device = device }))
+  expect.close({ { (dist.size() - 1) / 2 } }, model.module.weight.grad)
+end)
+
 eager_and_compiled("no_sync works inside a step", function(device, compile)
   local alone, together = twins(device)
   local whole, optimizer = step_of(alone, optimizer_of(alone)), optimizer_of(together)

@@ -93,6 +93,21 @@ describe("ty.save and ty.load", function()
     assert.same({ 2 ^ 20, 0 }, { second:sum():item(), ty.load(path):sum():item() })
   end)
 
+  it("read and check tensors of odd sizes on several threads", function()
+    local threads, tensors = ty.get_num_threads(), {}
+    finally(function()
+      ty.set_num_threads(threads)
+    end)
+    ty.set_num_threads(3)
+    for _, bytes in ipairs({ 1, 4097, 2 ^ 17 + 1, 2 ^ 21 - 1, 2 ^ 21, 3 * 2 ^ 21 + 5 }) do
+      tensors["x" .. bytes] = ty.randint(0, 255, { bytes }):to("uint8")
+    end
+    ty.save(path, tensors)
+    for name, x in pairs(ty.load(path)) do
+      assert.is_true(x:equal(tensors[name]), name)
+    end
+  end)
+
   it("hold only the tensors that are kept, and no descriptor", function()
     ty.save(path, { large = ty.ones(2 ^ 20), small = ty.ones(2 ^ 8) })
     collectgarbage()

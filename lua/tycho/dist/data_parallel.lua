@@ -2,6 +2,7 @@ local Averaging = require("tycho.dist.averaging")
 local backward_pass = require("tycho.support.backward_pass")
 local check = require("tycho.check")
 local Module = require("tycho.nn.module")
+local modes = require("tycho.support.modes")
 local recording = require("tycho.recording")
 local replica = require("tycho.dist.replica")
 local world = require("tycho.dist.world")
@@ -18,8 +19,6 @@ local world = require("tycho.dist.world")
 ---@field title string
 ---@field options tycho.dist.DataParallelOptions
 ---@field hooked table<tycho.Tensor, { remove: fun() }>
----@field pauses integer Running calls of `no_sync`.
----@field outer_pauses integer Those of them that are not inside a compiled function.
 ---@field guarded? table The last recording that was told of `no_sync`.
 ---@field averaging? tycho.dist.Averaging That of the running backward pass.
 local Watcher = {}
@@ -68,10 +67,10 @@ function Watcher:arrive(x)
   if recording.active() and self.guarded ~= recording.notes then
     self.guarded = recording.notes
     recording.guard("no_sync", function()
-      return self.outer_pauses > 0
+      return modes.current(self) == "around"
     end)
   end
-  if self.pauses == 0 then
+  if not modes.current(self) then
     if not self.averaging then
       self:start_averaging()
     end
@@ -140,8 +139,7 @@ function DataParallel:init(...)
 
   wrapped_models = wrapped_models + 1
   local title = wrapped_models == 1 and "DataParallel" or "DataParallel no. " .. wrapped_models
-  local watcher =
-    { module = module, title = title, options = options, hooked = {}, pauses = 0, outer_pauses = 0 }
+  local watcher = { module = module, title = title, options = options, hooked = {} }
   local own = setmetatable(watcher, Watcher):replica(true)
   replica.agree(own, "the making of " .. title)
   replica.start_broadcast(own.parameters)()
@@ -161,26 +159,24 @@ function DataParallel:forward(...)
   return self.module(...)
 end
 
-local function resume(watcher, outer, ok, ...)
-  watcher.pauses, watcher.outer_pauses = watcher.pauses - 1, watcher.outer_pauses - outer
-  if not ok then
-    error((...), 0)
-  end
-  return ...
-end
-
 ---Calls `fn`, whose backward passes only add to this rank's gradients. The next pass outside exchanges their total.
 ---@param fn function
 ---@param ... any Arguments for `fn`.
 ---@return any ... Its results.
 function DataParallel:no_sync(fn, ...)
   check.callable("no_sync: fn", fn)
-  local watcher, outer = watcher_of(self.module), recording.active() and 0 or 1
+  local watcher = watcher_of(self.module)
   if not watcher then
     return fn(...)
   end
-  watcher.pauses, watcher.outer_pauses = watcher.pauses + 1, watcher.outer_pauses + outer
-  return resume(watcher, outer, pcall(fn, ...))
+  -- Only a call around a compiled function can differ from one replay to the next.
+  return modes.with(
+    "no_sync",
+    watcher,
+    modes.current(watcher) or recording.active() and "inside" or "around",
+    fn,
+    ...
+  )
 end
 
 ---The model's own, so that a checkpoint also loads without the wrapper.

@@ -1,21 +1,14 @@
 ---Builds modules whose weights have a shape but no memory yet, so that loading one draws no random numbers and makes
 ---no copy. It applies to each layer that has a `reset_parameters` method: that call is skipped.
+local modes = require("tycho.support.modes")
 local tree = require("tycho.nn.tree")
 local ty = require("tycho")
 
 local deferred = {}
 
----The coroutines inside `build`.
----@type table<thread|string, boolean>
-local building = setmetatable({}, { __mode = "k" })
-
 ---The strides that each waiting parameter is to have.
 ---@type table<tycho.Tensor, integer[]>
 local strides = setmetatable({}, { __mode = "k" })
-
-local function this_thread()
-  return coroutine.running() or "main"
-end
 
 local function skip() end
 
@@ -25,7 +18,7 @@ local function skip() end
 ---@param value? number What `reset_parameters` would fill it with; without one it is left empty.
 ---@return tycho.Tensor
 function deferred.parameter(shape, options, value)
-  if not building[this_thread()] then
+  if not modes.current(deferred) then
     return ty.parameter(value and ty.full(shape, value, options) or ty.empty(shape, options))
   end
   local x, row_major = ty.parameter(ty.zeros({}, options):expand(shape)), { [#shape] = 1 }
@@ -40,7 +33,7 @@ end
 ---@param module any
 ---@param ... any
 function deferred.init(module, ...)
-  if not (building[this_thread()] and module.reset_parameters) then
+  if not (modes.current(deferred) and module.reset_parameters) then
     module:init(...)
     return
   end
@@ -62,12 +55,7 @@ end
 ---@param ... any
 ---@return T
 function deferred.build(make, ...)
-  local thread = this_thread()
-  local outer = building[thread]
-  building[thread] = true
-  local ok, result = pcall(make, ...)
-  building[thread] = outer
-  return ok and result or error(result, 0)
+  return modes.with("build", deferred, true, make, ...)
 end
 
 ---@param x tycho.Tensor

@@ -14,7 +14,6 @@ import onnx
 from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
-LAST_OPSET = 21
 
 
 def encoded(value: Any, stated: onnx.ValueInfoProto) -> bytes:
@@ -27,20 +26,12 @@ def encoded(value: Any, stated: onnx.ValueInfoProto) -> bytes:
     return bytes(numpy_helper.from_array(np.asarray(value)).SerializeToString())
 
 
-def fits(model: onnx.ModelProto) -> bool:
-    for opset in model.opset_import:
-        opset.version = min(opset.version, LAST_OPSET)
-    try:
-        onnx.checker.check_model(model)
-    except onnx.checker.ValidationError:
-        return False
-    return True
 
 
 def main(root: Path) -> None:
     warnings.simplefilter("ignore")
     for case in collect_testcases():
-        if case.model is None or not case.data_sets or not fits(case.model):
+        if case.model is None or not case.data_sets:
             continue
         data = root / "node" / case.name / "test_data_set_0"
         data.mkdir(parents=True, exist_ok=True)

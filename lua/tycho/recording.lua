@@ -6,6 +6,7 @@ local native = require("tycho.native")
 local recording = {}
 
 ---@class tycho.RecordingNotes
+---@field is_export? boolean
 ---@field effects fun()[]
 ---@field guards { read: (fun(): any), value: any, name: string }[]
 ---@field random_states? table<string, true> Those that the function read, and so may return to.
@@ -30,6 +31,12 @@ recording.gradient_hooks = setmetatable({}, { __mode = "k" })
 ---@return boolean
 function recording.active()
   return recording.notes ~= nil
+end
+
+---Whether the trace is for an ONNX file, which must take the same steps at every size.
+---@return boolean
+function recording.is_export()
+  return recording.notes ~= nil and recording.notes.is_export == true
 end
 
 local function resume(notes, recorder, ok, ...)

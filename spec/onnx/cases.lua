@@ -99,10 +99,10 @@ function cases.run(folder, device, wrap)
 end
 
 -- The folders of the cases, sorted; none if the data is not installed.
-function cases.list()
+function cases.list(root)
   local folders = {}
   for _, group in ipairs({ "node", "pytorch-converted", "pytorch-operator" }) do
-    local path = cases.root .. "/" .. group
+    local path = (root or cases.root) .. "/" .. group
     for _, name in ipairs(native.describe_path(path) and native.list_folder(path) or {}) do
       folders[#folders + 1] = path .. "/" .. name
     end

@@ -210,19 +210,19 @@ g = onnx.load(path).graph
   end)
 
   it("refuses what does not scale with the batch, and exports it for one size on request", function()
-    local function squares(x)
-      return x:sum() * x:size(1) ^ 2
+    local function root(x)
+      return x:sum() * x:size(1) ^ 0.5
     end
-    refused(squares, ty.ones(4), "not a multiple of the batch size", "batch_dim = false")
+    refused(root, ty.ones(4), "not a multiple of sizes", "batch_dim = false")
     refused(function(x)
       return x:size(1) > 20 and x:exp() or x:log()
-    end, ty.ones(32), "other steps for a batch of 32")
+    end, ty.ones(32), "other steps for a batch of 1 than for a batch of 32")
     refused(function(x)
       return x:reshape(4, 2)
     end, ty.ones(8), "batch of 2")
     refused(ty.squeeze, ty.ones(1, 3), "for a batch of 1")
-    ty.onnx.export(squares, { ty.ones(4) }, path, { batch_dim = false })
-    assert.equal(64, ty.onnx.load(path)(ty.ones(4)):item())
+    ty.onnx.export(root, { ty.ones(4) }, path, { batch_dim = false })
+    assert.equal(8, ty.onnx.load(path)(ty.ones(4)):item())
   end)
 end)
 

@@ -236,12 +236,24 @@ describe("an imported model's errors", function()
       ["got int64[1, 1, 4]"] = { ty.ones(1, 1, 4):long() },
       ["got float32[1, 4]"] = { ty.ones(1, 4) },
       ["takes 1 inputs (x), got 2"] = { ty.ones(1, 1, 4), 2 },
-      ['node "z"'] = { ty.ones(1, 1, 5) },
+      ["the file was made for [batch, length, 4]"] = { ty.ones(1, 1, 5) },
     }) do
       expect.error(function()
         model(unpack(inputs))
       end, "import_spec.lua", "model.onnx", text)
     end
+    expect.error(function()
+      ty.onnx.load(written(11, pieces), { check_sizes = false })(ty.ones(1, 1, 5))
+    end, 'node "z"')
+  end)
+
+  runtime.it("refuse another batch size only where the graph may have it built in", function()
+    local mean = "g (float[2] x) => (float[1] y) { n = Constant<value_float = 2.0>() s = ReduceSum(x) y = Div(s, n) }"
+    expect.error(function()
+      ty.onnx.load(written(18, mean))(ty.ones(3))
+    end, "made for [2]", "check_sizes")
+    local plain = ty.onnx.load(written(18, "g (float[2] x) => (float[2] y) { y = Neg(x) }"))
+    assert.same({ -1, -1, -1 }, plain(ty.ones(3)):totable())
   end)
 
   runtime.it("list everything that is unsupported, at load", function()
@@ -264,8 +276,8 @@ describe("an imported model's errors", function()
       'DFT, Det, Pad with mode "fancy", Relu with the attribute strength, com.example.Magic, string tensors'
     )
     expect.error(function()
-      ty.onnx.load(written(22, "g (float[1] x) => (float[1] y) { y = Relu(x) }"))
-    end, "opset 22", "up to 21")
+      ty.onnx.load(written(30, "g (float[1] x) => (float[1] y) { y = Relu(x) }"))
+    end, "opset 30", "up to 29")
   end)
 end)
 

@@ -1,9 +1,10 @@
-"""Writes the installed onnx package's node cases into a folder, as far as they fit opset 21.
+"""Writes the installed onnx package's node cases into a folder. Debian's cases stop at opset 17.
 
-Debian's cases stop at opset 17. A case of a later opset is relabelled if the checker then accepts it: most
-operators have only gained element types since.
+Usage: newer_cases.py FOLDER [OPERATOR]...
 """
 
+import importlib
+import pkgutil
 import sys
 import warnings
 from pathlib import Path
@@ -12,8 +13,7 @@ from typing import Any
 import numpy as np
 import onnx
 from onnx import numpy_helper
-from onnx.backend.test.case.node import collect_testcases
-
+from onnx.backend.test.case import node
 
 
 def encoded(value: Any, stated: onnx.ValueInfoProto) -> bytes:
@@ -26,12 +26,14 @@ def encoded(value: Any, stated: onnx.ValueInfoProto) -> bytes:
     return bytes(numpy_helper.from_array(np.asarray(value)).SerializeToString())
 
 
-
-
-def main(root: Path) -> None:
+def main(root: Path, operators: list[str]) -> None:
     warnings.simplefilter("ignore")
-    for case in collect_testcases():
-        if case.model is None or not case.data_sets:
+    wanted = {name.lower() for name in operators}
+    for module in pkgutil.walk_packages(node.__path__, node.__name__ + "."):
+        if not wanted or module.name.split(".")[-1].replace("_", "") in wanted:
+            importlib.import_module(module.name)  # which makes its cases
+    for case in node._NodeTestCases:
+        if case.model is None or not case.data_sets or (wanted and "_expanded" in case.name):
             continue
         data = root / "node" / case.name / "test_data_set_0"
         data.mkdir(parents=True, exist_ok=True)
@@ -43,4 +45,4 @@ def main(root: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2:])

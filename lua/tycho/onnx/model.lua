@@ -28,7 +28,8 @@ local function free_field(self, name)
 end
 
 ---@param source tycho.files.Source
-function Model:init(source)
+---@param checks_sizes boolean
+function Model:init(source, checks_sizes)
   local graph, constants, metadata = read_plan(source)
   local plan = setmetatable({ graph = graph, file = source.name, known = {}, fields = {} }, Plan)
   recording.self_guarded[plan] = true
@@ -48,6 +49,7 @@ function Model:init(source)
       self:register_buffer(plan.fields[slot], constant.value, role == "buffer")
     end
   end
+  plan.checks_sizes, plan.takes_any_batch = checks_sizes, next(plan.known) == nil
   fuse(graph, constants)
   analysis.mark_last_uses(graph)
 end
@@ -65,7 +67,22 @@ local function names_of(values)
   return table.concat(names, ", ")
 end
 
--- A stated size binds only through the operators, as many files state sizes that their graphs do not need.
+-- An exporter writes the sizes that it fixed into the graph as numbers, which are wrong for other sizes. Many files fix
+-- a batch size needlessly, though, and a graph with no small constants cannot have it built in.
+local function check_sizes(input, x, plan)
+  for d, size in ipairs(plan.checks_sizes and input.shape or {}) do
+    if type(size) == "number" and size ~= x:size(d) and not (d == 1 and plan.takes_any_batch) then
+      check.fail(
+        'the input "%s" is %s, but the file was made for [%s]; export it with open sizes, '
+          .. "or load it with { check_sizes = false } if its graph does not depend on them",
+        shown(input.name),
+        check.describe(x),
+        table.concat(input.shape, ", ")
+      )
+    end
+  end
+end
+
 local function check_tensor(input, x, call)
   local dtype = input.dtype == "float32" and call.float or input.dtype
   local shape = not input.sequence and input.shape or nil
@@ -138,6 +155,9 @@ function Model:forward(...)
   end
   for i, input in ipairs(graph.inputs) do
     check_input(input, inputs[i], call)
+    if ty.is_tensor(inputs[i]) then
+      check_sizes(input, inputs[i], plan)
+    end
   end
   for slot, value in pairs(plan.known) do
     slots[slot] = value

@@ -6,7 +6,7 @@ local ty = require("tycho")
 
 local shown = messages.shown
 
-local FIRST_OPSET, LAST_OPSET = 1, 21
+local FIRST_OPSET, LAST_OPSET = 1, 29
 local MAX_DEPTH, MAX_NODES, MAX_VALUES_OF_A_NODE = 32, 500000, 4096
 
 ---@class tycho.onnx.Value An input or output of a graph.

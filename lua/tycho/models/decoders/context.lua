@@ -1,5 +1,6 @@
 ---What all layers of a decoder share in one call: where the tokens stand, which keys each sees, and the KV cache.
 local check = require("tycho.check")
+local recording = require("tycho.recording")
 local ty = require("tycho")
 
 local F = ty.nn.functional
@@ -107,7 +108,7 @@ function Context.new(args)
   if mask then
     self:move_padding(mask)
   end
-  if args.position_ids and ids:size(2) > 1 then
+  if args.position_ids and (ids:size(2) > 1 or recording.is_export()) then
     self:separate_sequences()
   end
   return self
@@ -140,7 +141,9 @@ function Context:attend(layer, q, k, v, options)
     k, v =
       keys:index_copy_(3, self.slots, k:to(keys.dtype)), values:index_copy_(3, self.slots, v:to(values.dtype))
   end
-  local first = options.window and options.window < k:size(3) and self:window_start(options.window)
+  local first = options.window
+      and (options.window < k:size(3) or recording.is_export())
+      and self:window_start(options.window)
     or self.first_key
   local y = F.scaled_dot_product_attention(q, k, v, {
     attn_mask = self.key_mask,

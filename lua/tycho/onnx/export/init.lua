@@ -1,20 +1,19 @@
 ---`ty.onnx.export`.
 local Module = require("tycho.nn.module")
-local batch = require("tycho.onnx.export.batch")
+local axes = require("tycho.onnx.export.axes")
 local check = require("tycho.check")
 local map_tensors = require("tycho.support.map_tensors")
 local native = require("tycho.native")
-local op = require("tycho.onnx.export.values").op
+local open_sizes = require("tycho.onnx.export.open_sizes")
 local trace = require("tycho.onnx.export.trace")
 local ty = require("tycho")
+local values = require("tycho.onnx.export.values")
 local write = require("tycho.onnx.export.writer")
 
-local TRACED_SIZES = { 2, 3, 7 } -- not 1, which broadcasts and squeezes as no other size does
-
--- The tensors in nested tables: lists in order, then named fields by name.
-local function flatten(value, list, depth)
+---The tensors in nested tables: lists in order, then named fields by name. `paths` gets the keys to each.
+local function flatten(value, list, paths, path, depth)
   if ty.is_tensor(value) then
-    list[#list + 1] = value
+    list[#list + 1], paths[#list + 1] = value, path
   elseif type(value) == "table" and not getmetatable(value) then
     check.that(depth < 32, "ty.onnx.export: an input or output", "nested less than 32 deep", value)
     local keys = {}
@@ -25,45 +24,23 @@ local function flatten(value, list, depth)
       return type(a) == type(b) and a < b or type(a) < type(b)
     end)
     for _, key in ipairs(keys) do
-      flatten(value[key], list, depth + 1)
+      local inner = path and path .. "." .. key or type(key) == "string" and key or nil
+      flatten(value[key], list, paths, inner, depth + 1)
     end
   end
   return list
 end
 
--- For each input, the dimension that holds the batch, or false; and the example's batch size.
-local function batch_dims(examples, given, model)
-  local dims, size = {}, nil
-  local usual = given == nil and (Module.is_module(model) and model.batch_first == false and 2 or 1) or given
-  for i, x in ipairs(examples) do
-    local dim = usual
-    if type(given) == "table" then
-      check.that(
-        #given == #examples,
-        "ty.onnx.export: batch_dim",
-        "a list with an item for each input",
-        given
-      )
-      dim = given[i]
-    end
-    check.that(
-      dim == false or type(dim) == "number" and dim >= 1 and dim % 1 == 0,
-      "ty.onnx.export: batch_dim",
-      "a dimension or false",
-      dim
-    )
-    dims[i] = dim and dim <= x:dim() and x:size(dim) == (size or x:size(dim)) and dim
-    if dim and not dims[i] and type(given) == "table" then
-      check.fail(
-        "ty.onnx.export: input %d, %s, does not have the batch in dimension %d",
-        i,
-        check.describe(x),
-        dim
-      )
-    end
-    size = size or dims[i] and x:size(dim) or nil
+---A copy in which a tensor that is given twice is two inputs.
+local function separated(value)
+  if ty.is_tensor(value) or type(value) ~= "table" or getmetatable(value) then
+    return ty.is_tensor(value) and value:detach() or value
   end
-  return dims, size
+  local copy = {}
+  for key, item in pairs(value) do
+    copy[key] = separated(item)
+  end
+  return copy
 end
 
 local function tensor_names(model)
@@ -88,61 +65,31 @@ local function fail_on_faults(nodes)
   end
 end
 
-local function trace_at(size, job)
+local function trace_at(job, sizes)
   local outlines, places = {}, {}
   for i, x in ipairs(job.examples) do
     outlines[i], places[x] = { shape = x.shape, dtype = x.dtype, device = x.device }, i
-    if job.dims[i] then
-      outlines[i].shape[job.dims[i]] = size
+    for dim, label in pairs(job.open.labels[i]) do
+      outlines[i].shape[dim] = axes.size_of(label, sizes)
     end
   end
+  local paths = {}
   local inputs, outputs = trace(function(tensors)
     local arguments = map_tensors(job.arguments, function(x)
       return tensors[places[x]]
     end)
-    return flatten({ job.model(unpack(arguments, 1, table.maxn(job.arguments))) }, {}, 0)
+    return flatten({ job.model(unpack(arguments, 1, table.maxn(job.arguments))) }, {}, paths, nil, 0)
   end, outlines, job.names)
   if #outputs == 0 then
     check.fail("ty.onnx.export: the model returns no tensor")
   end
   for i, value in ipairs(outputs) do -- an output needs a name of its own, and may be an input, a constant or a twin
-    outputs[i] = op.Identity(value)
+    outputs[i] = values.op.Identity(value)
     outputs[i].shape = value.shape
   end
-  return { size = size, inputs = inputs, outputs = outputs, nodes = batch.nodes_behind(outputs) }
-end
-
-local function trace_all(job)
-  local example = trace_at(job.size, job)
-  fail_on_faults(example.nodes)
-  if not job.size then
-    return { example }
-  end
-  local traces = {}
-  for k, size in ipairs(TRACED_SIZES) do
-    local ok, traced = pcall(trace_at, size, job)
-    if not ok then
-      error(
-        ("%s\n(in a trace with a batch of %d; { batch_dim = false } exports for the example's sizes alone)"):format(
-          tostring(traced),
-          size
-        ),
-        0
-      )
-    end
-    traces[k] = traced
-  end
-  if job.size > 1 then
-    traces[#traces + 1] = example
-  else
-    batch.check_single(example, traces[1])
-  end
-  local first = 1
-  while not job.dims[first] do
-    first = first + 1
-  end
-  batch.generalise(traces, batch.size_of(traces[1].inputs[first], job.dims[first]))
-  return traces
+  local nodes = values.nodes_behind(outputs)
+  fail_on_faults(nodes)
+  return { sizes = sizes, inputs = inputs, outputs = outputs, nodes = nodes, paths = paths }
 end
 
 local function in_evaluation_mode(model, fn, ...)
@@ -150,38 +97,50 @@ local function in_evaluation_mode(model, fn, ...)
   for _, module in ipairs(Module.is_module(model) and model:modules() or {}) do
     modes[module], module.training = module.training, false
   end
-  local ok, result = pcall(ty.scope, false, ty.no_grad, ty.autocast, false, fn, ...)
+  local ok, graph, shapes = pcall(ty.scope, false, ty.no_grad, ty.autocast, false, fn, ...)
   for module, training in pairs(modes) do
     module.training = training
   end
-  return ok and result or error(result, 0)
+  if not ok then
+    error(graph, 0)
+  end
+  return graph, shapes
 end
 
-local function ends(traces, side, names, taken)
-  local list, stem = {}, side:sub(1, -2)
-  local count, option = #traces[1][side], ("ty.onnx.export: %s_names"):format(stem)
+---@param stem "input"|"output"
+---@param paths table<integer, string> The fields that hold them, which name them if the user has not.
+local function names_of(stem, count, given, paths, taken)
+  local names, option = {}, ("ty.onnx.export: %s_names"):format(stem)
   check.that(
-    not names or type(names) == "table" and #names == count,
+    not given or type(given) == "table" and #given == count,
     option,
     ("a list of %d"):format(count),
-    names
+    given
   )
-  for i, value in ipairs(traces[1][side]) do
-    local name = names and names[i] or count == 1 and stem or stem .. i
+  for i = 1, count do
+    local name = given and given[i] or not taken[paths[i]] and paths[i] or count == 1 and stem or stem .. i
     check.that(
       type(name) == "string" and name ~= "" and not taken[name],
       option,
       "strings that all differ",
       name
     )
-    list[i], taken[name] = { name = name, value = value, shape = batch.stated_shape(traces, side, i) }, true
+    names[i], taken[name] = name, true
+  end
+  return names
+end
+
+local function ends(symbols, names, shapes)
+  local list = {}
+  for i, value in ipairs(symbols) do
+    list[i] = { name = names[i], value = value, shape = shapes[value] }
   end
   return list
 end
 
 local read_arguments = check.signature(
   "ty.onnx.export",
-  "model inputs path * batch_dim? input_names? output_names? external_data?"
+  "model inputs path * batch_dim? dynamic_axes? ranges? input_names? output_names? external_data?"
 )
 
 return function(...)
@@ -196,17 +155,28 @@ return function(...)
   )
   check.type("ty.onnx.export: external_data", args.external_data or false, "boolean")
   local job = { model = args.model, names = tensor_names(args.model) }
-  job.arguments = {}
-  for i = 1, table.maxn(args.inputs) do -- one by one, so that a tensor given twice is two inputs
-    job.arguments[i] = map_tensors(args.inputs[i], ty.detach)
+  flatten(args.inputs, {}, {}, nil, 0) -- which refuses a table that holds itself
+  job.arguments = separated(args.inputs)
+  local paths, taken = {}, {}
+  job.examples = flatten(job.arguments, {}, paths, nil, 0)
+  local input_names =
+    names_of("input", #job.examples, args.input_names, args.dynamic_axes and paths or {}, taken)
+  job.open = axes.read(job.examples, input_names, args)
+  local graph, shapes = in_evaluation_mode(args.model, open_sizes.generalise, job.open, function(sizes)
+    return trace_at(job, sizes)
+  end)
+  local output_names =
+    names_of("output", #graph.outputs, args.output_names, args.dynamic_axes and graph.paths or {}, taken)
+  for name in pairs(args.dynamic_axes or {}) do
+    if not taken[name] then
+      local format = "ty.onnx.export: dynamic_axes has %s, but the inputs are %s; see input_names"
+      check.fail(format, check.describe(name), table.concat(input_names, ", "))
+    end
   end
-  job.examples = flatten(job.arguments, {}, 0)
-  job.dims, job.size = batch_dims(job.examples, args.batch_dim, args.model)
-  local traces, taken = in_evaluation_mode(args.model, trace_all, job), {}
   write(args.path, {
     name = Module.is_module(args.model) and args.model.class_name or "function",
-    nodes = traces[1].nodes,
-    inputs = ends(traces, "inputs", args.input_names, taken),
-    outputs = ends(traces, "outputs", args.output_names, taken),
+    nodes = graph.nodes,
+    inputs = ends(graph.inputs, input_names, shapes),
+    outputs = ends(graph.outputs, output_names, shapes),
   }, args.external_data)
 end

@@ -173,7 +173,7 @@ return function(run, outlines, names)
     end
   end
   local outer = recording.notes
-  recording.notes = { effects = {}, guards = {} }
+  recording.notes = { effects = {}, guards = {}, is_export = true }
   local ok, message = pcall(native.trace_operators, listen, body)
   recording.notes = outer
   if not ok then

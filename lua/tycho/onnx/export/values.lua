@@ -10,7 +10,7 @@ local values = {}
 ---@class tycho.onnx.Symbol
 ---@field dtype string
 ---@field shape? integer[] Known for the tensors of the trace, not for steps in between.
----@field node? { type: string, inputs: table, attributes: table, outputs: tycho.onnx.Symbol[], order: integer, fault?: string }
+---@field node? { type: string, inputs: table, attributes: table, outputs: tycho.onnx.Symbol[], order: integer, fault?: string, name?: string }
 ---@field numbers? any[] The elements of a small constant.
 ---@field tensor? tycho.Tensor A constant of the model.
 ---@field name? string
@@ -160,11 +160,29 @@ end
 ---@param shape integer[]
 ---@return tycho.onnx.Symbol
 function values.reshape(x, shape)
-  local has_zero = false
-  for _, size in ipairs(shape) do
-    has_zero = has_zero or size == 0
+  return op.Reshape(x, shape, { allowzero = 1 })
+end
+
+---The nodes that the outputs lead to, in the order of their making.
+---@param outputs tycho.onnx.Symbol[]
+---@return table[]
+function values.nodes_behind(outputs)
+  local nodes, seen = {}, {}
+  local function add(list)
+    for _, value in ipairs(list) do
+      if value and value.node and not seen[value.node] then
+        nodes[#nodes + 1], seen[value.node] = value.node, true
+      end
+    end
   end
-  return op.Reshape(x, shape, { allowzero = has_zero and 1 or 0 })
+  add(outputs)
+  for _, node in ipairs(nodes) do -- which grows as it is walked
+    add(node.inputs)
+  end
+  table.sort(nodes, function(a, b)
+    return a.order < b.order
+  end)
+  return nodes
 end
 
 ---Says, from within a rule, that ONNX has no form for this call.

@@ -71,11 +71,16 @@ function Writer:add_constant(value)
 end
 
 function Writer:add_node(node)
-  local message =
-    { op_type = node.type, name = self:new_name(node.type), inputs = {}, outputs = {}, attributes = {} }
+  local message = {
+    op_type = node.type,
+    name = self:new_name(node.name or node.type),
+    inputs = {},
+    outputs = {},
+    attributes = {},
+  }
   for i, input in ipairs(node.inputs) do
     if input and not self.names[input] then
-      if input.node then -- arithmetic on the batch size, made after the trace
+      if input.node then -- arithmetic on open sizes, made after the trace
         self:add_node(input.node)
       else
         self:add_constant(input)

@@ -6,8 +6,8 @@ local ty = require("tycho")
 
 local unary = { Not = ty.logical_not, BitwiseNot = ty.bitwise_not, HardSwish = F.hardswish }
 for name in
-  ([[Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Exp Floor IsNaN Log Mish Neg Reciprocal Relu
-  Round Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Tan Tanh]]):gmatch("%S+")
+  ([[Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Exp Expm1 Floor IsNaN Log Log1p Mish Neg
+  Reciprocal Relu Round Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Tan Tanh]]):gmatch("%S+")
 do
   unary[name] = ty[name:lower()] or F[name:lower()]
 end
@@ -139,11 +139,11 @@ define("PRelu", "X slope", "", function(node, x, slope)
   return ty.where(x:lt(0), x * slope, x)
 end)
 
-define("Cast", "input", "to:dtype! saturate:flag", function(node, x)
+define("Cast", "input", "to:dtype! saturate:flag round_mode:text", function(node, x)
   return x:to(node.to == "float32" and node.float or node.to)
 end)
 
-define("CastLike", "input target_type", "saturate:flag", function(_, x, like)
+define("CastLike", "input target_type", "saturate:flag round_mode:text", function(_, x, like)
   return x:to(like.dtype)
 end)
 

@@ -10,6 +10,7 @@ for _, family in ipairs({
   "reductions",
   "resampling",
   "shapes",
+  "transformers",
   "windows",
 }) do
   require("tycho.onnx.operators." .. family)

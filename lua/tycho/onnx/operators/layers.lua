@@ -13,8 +13,11 @@ define(
   "A B C?",
   "alpha:float=1 beta:float=1 transA:flag transB:flag broadcast:flag",
   function(node, a, b, c)
-    a, b = node.transA and a:t() or a, node.transB and b:t() or b
-    if not c then
+    a, b = node.transA and a:dim() > 1 and a:transpose(-2, -1) or a, node.transB and b:t() or b
+    if a:dim() ~= 2 then
+      local product = a:matmul(b) * node.alpha
+      return (c and node.beta ~= 0 and product + c * node.beta or product):type_as(a)
+    elseif not c then
       return node.alpha == 1 and a:mm(b) or a:mm(b) * node.alpha
     elseif node.alpha == 1 and node.beta == 1 and c:dim() == 1 and #c == b:size(2) then
       return F.linear(a, b:t(), c)
@@ -94,9 +97,11 @@ define(
   end
 )
 
-define("MeanVarianceNormalization", "X", "axes:ints", function(node, x)
-  local deviation, mean = x:std_mean(define.dims(node.axes or { 0, 2, 3 }, x:dim()), false, true)
-  return (x - mean) / (deviation + 1e-9)
+define("MeanVarianceNormalization", "X", "axes:ints epsilon:float=1e-9", function(node, x)
+  local dims = define.dims(node.axes or { 0, 2, 3 }, x:dim())
+  local wide = x.dtype == "float64" and x or x:float()
+  local deviation, mean = wide:std_mean(dims[1] and dims or dims_from(1, x:dim()), false, true)
+  return ((wide - mean) / (deviation + node.epsilon)):type_as(x)
 end)
 
 define("LpNormalization", "input", "axis:int=-1 p:int=2", function(node, x)

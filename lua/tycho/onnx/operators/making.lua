@@ -17,7 +17,7 @@ define("ConstantOfShape", "#input", "value:tensor", function(node, shape)
   return value:reshape({}):expand(shape)
 end)
 
-define("Range", "start $limit $delta", "", function(node, start, limit, delta)
+define("Range", "start $limit $delta", "stash_type:int", function(node, start, limit, delta)
   local first = define.counted("start", host.numbers(start), 1)[1]
   check.that(delta ~= 0, "delta", "other than 0", delta)
   local count = math.max(math.ceil((limit - first) / delta), 0)
@@ -35,12 +35,19 @@ for name, terms in pairs({
   HammingWindow = { 25 / 46, 21 / 46, 0 },
   HannWindow = { 0.5, 0.5, 0 },
 }) do
-  define(name, "$size", "output_datatype:dtype=float32 periodic:flag=1", function(node, size)
-    local angle = ty.arange(0, size, options(node, "float64"))
-      * (2 * math.pi / (size - (node.periodic and 0 or 1)))
-    local window = terms[1] - terms[2] * angle:cos() + terms[3] * (2 * angle):cos()
-    return window:to(options(node, node.output_datatype).dtype)
-  end)
+  define(
+    name,
+    "$size",
+    "output_datatype:dtype=float32 periodic:flag=1 alpha:float beta:float",
+    function(node, size)
+      local is_adjustable = name == "HammingWindow" and node.opset >= 29
+      local level, swing = unpack(is_adjustable and { node.alpha or 0.54, node.beta or 0.46 } or terms)
+      local angle = ty.arange(0, size, options(node, "float64"))
+        * (2 * math.pi / (size - (node.periodic and 0 or 1)))
+      local window = level - swing * angle:cos() + terms[3] * (2 * angle):cos()
+      return window:to(options(node, node.output_datatype).dtype)
+    end
+  )
 end
 
 -- ONNX leaves the stream of a `seed` to the implementation; these all draw from Tycho's generator.

@@ -35,10 +35,11 @@ fixed(
   define(
     "QuantizeLinear",
     "x y_scale y_zero_point?",
-    layout .. " output_dtype:dtype saturate:flag",
+    layout .. " output_dtype:dtype saturate:flag precision:dtype",
     function(node, x, scale, zero)
+      local precision = node.precision or scale.dtype
       return saturate(
-        x / spread(scale, x, node),
+        x:to(precision) / spread(scale, x, node):to(precision),
         spread(zero, x, node),
         zero and zero.dtype or node.output_dtype or "uint8"
       )
@@ -46,9 +47,17 @@ fixed(
   )
 )
 
-fixed(define("DequantizeLinear", "x x_scale x_zero_point?", layout, function(node, x, scale, zero)
-  return (x:int() - (spread(zero, x, node) or 0)):type_as(scale) * spread(scale, x, node)
-end))
+fixed(
+  define(
+    "DequantizeLinear",
+    "x x_scale x_zero_point?",
+    layout .. " output_dtype:dtype",
+    function(node, x, scale, zero)
+      local dtype = node.output_dtype == "float32" and node.float or node.output_dtype or scale.dtype
+      return (x:int() - (spread(zero, x, node) or 0)):to(dtype) * spread(scale, x, node):to(dtype)
+    end
+  )
+)
 
 define("DynamicQuantizeLinear", "x", "", function(_, x)
   local low, high = x:amin():clamp_max(0), x:amax():clamp_min(0)

@@ -64,13 +64,27 @@ for name, find in pairs({ ArgMax = ty.argmax, ArgMin = ty.argmin }) do
   end)
 end
 
-define("CumSum", "x $axis", "exclusive:flag reverse:flag", function(node, x, axis)
-  local dim = define.dim(axis, x:dim())
-  local sums = (node.reverse and x:flip(dim) or x):cumsum(dim, { dtype = x.dtype })
-  if node.exclusive and x:size(dim) > 0 then
-    sums = ty.cat({ ty.zeros_like(sums:narrow(dim, 1, 1)), sums:narrow(dim, 1, x:size(dim) - 1) }, dim)
+for name, start in pairs({ CumSum = 0, CumProd = 1 }) do
+  define(name, "x $axis", "exclusive:flag reverse:flag", function(node, x, axis)
+    local dim = define.dim(axis, x:dim())
+    local totals = ty[name:lower()](node.reverse and x:flip(dim) or x, dim, { dtype = x.dtype })
+    if node.exclusive and x:size(dim) > 0 then
+      totals =
+        ty.cat({ ty.full_like(totals:narrow(dim, 1, 1), start), totals:narrow(dim, 1, x:size(dim) - 1) }, dim)
+    end
+    return node.reverse and totals:flip(dim) or totals
+  end)
+end
+
+-- Each pass doubles the number of elements that a position has taken in.
+define("LogCumSumExp", "X", "axis:int=0", function(node, x)
+  local dim, span = define.dim(node.axis, x:dim()), 1
+  local totals, size = x.dtype == "float64" and x or x:float(), x:size(dim)
+  while span < size do
+    local done, rest = unpack(totals:split({ span, size - span }, dim))
+    totals, span = ty.cat({ done, rest:logaddexp(totals:narrow(dim, 1, size - span)) }, dim), 2 * span
   end
-  return node.reverse and sums:flip(dim) or sums
+  return totals:type_as(x)
 end)
 
 local function hardmax(x, dim)

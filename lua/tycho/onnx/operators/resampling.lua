@@ -1,4 +1,4 @@
----Resize, Upsample and GridSample.
+---Resize, Upsample and sampling by a grid.
 local F = require("tycho.nn.functional")
 local check = require("tycho.check")
 local define = require("tycho.onnx.operators.define")
@@ -172,6 +172,10 @@ define(
     return (node.opset < 11 and upsample or resize)(node, ...)
   end
 )
+
+define("AffineGrid", "theta #size", "align_corners:flag", function(node, theta, size)
+  return F.affine_grid(theta, size, node.align_corners or false)
+end)
 
 define(
   "GridSample",

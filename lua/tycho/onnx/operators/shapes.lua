@@ -161,14 +161,15 @@ end
 
 ---Pads, or with negative amounts crops, with a number or a tensor of one element.
 local function pad_constant(x, before, after, value)
-  local amounts = {}
+  local added, cut, crops = {}, {}, false
   for d = x:dim(), 1, -1 do
-    amounts[#amounts + 1], amounts[#amounts + 2] = before[d] or 0, after[d] or 0
+    for _, amount in ipairs({ before[d] or 0, after[d] or 0 }) do
+      added[#added + 1], cut[#cut + 1], crops = math.max(amount, 0), math.min(amount, 0), crops or amount < 0
+    end
   end
-  if not ty.is_tensor(value) then
-    return x:pad(amounts, "constant", value)
-  end
-  return ty.where(ty.ones_like(x, { dtype = "bool" }):pad(amounts), x:pad(amounts), value)
+  local y = not ty.is_tensor(value) and x:pad(added, "constant", value)
+    or ty.where(ty.ones_like(x, { dtype = "bool" }):pad(added), x:pad(added), value)
+  return crops and y:pad(cut) or y -- last, since a cut may reach into the padding at the other end
 end
 
 define(
@@ -214,11 +215,12 @@ define("DepthToSpace", "input", "blocksize:int! mode:DCR|CRD=DCR", function(node
   return x:reshape(n, c, h * block, w * block)
 end)
 
-define("SpaceToDepth", "input", "blocksize:int!", function(node, x)
+define("SpaceToDepth", "input", "blocksize:int! mode:DCR|CRD=DCR", function(node, x)
   local n, c, h, w = unpack(define.counted("the input's shape", x.shape, 4))
   local block = node.blocksize
   h, w = h / block, w / block
-  return x:reshape(n, c, h, block, w, block):permute(1, 4, 6, 2, 3, 5):reshape(n, c * block ^ 2, h, w)
+  local order = node.mode == "DCR" and { 1, 4, 6, 2, 3, 5 } or { 1, 2, 4, 6, 3, 5 }
+  return x:reshape(n, c, h, block, w, block):permute(order):reshape(n, c * block ^ 2, h, w)
 end)
 
 define("Trilu", "input $k?", "upper:flag=1", function(node, x, k)

@@ -233,8 +233,10 @@ local function indices(positions)
   return positions - cast(op.Greater(positions, 0), "int64")
 end
 
+-- An id of 0, as from a tokenizer that counts from there, must fail. Gather would take it for the last.
 function rules.embedding(a)
-  return op.Gather(a.weight, cast(a.input, "int64") - 1)
+  local ids = cast(a.input, "int64")
+  return op.Gather(a.weight, op.Where(op.Greater(ids, 0), ids - 1, a.weight.shape[1]))
 end
 
 function rules.index_select(a)
@@ -268,14 +270,40 @@ function rules.scatter_add(a)
   return scattered(a, "add")
 end
 
-function rules.index_add(a)
-  values.require(#a.x.shape > 0 and #a.source.shape == #a.x.shape, "of a single number")
-  local source, along = cast(a.source, a.x.dtype), {}
+local function scattered_slices(a, source, reduction)
+  values.require(#a.x.shape > 0 and #source.shape == #a.x.shape, "of a single number")
+  local along = {}
   for d = 1, #a.x.shape do
     along[d] = d == a.dim + 1 and -1 or 1
   end
   local index = op.Expand(op.Reshape(indices(a.index), along), source.shape)
-  return op.ScatterElements(a.x, index, source * a.alpha, { axis = a.dim, reduction = "add" })
+  source = a.alpha and source * a.alpha or source
+  return op.ScatterElements(a.x, index, source, { axis = a.dim, reduction = reduction })
+end
+
+function rules.index_add(a)
+  return scattered_slices(a, cast(a.source, a.x.dtype), "add")
+end
+
+function rules.index_copy(a)
+  return scattered_slices(a, cast(a.source, a.x.dtype), "none")
+end
+
+function rules.diff(a, y)
+  local x = cast(a.x, y.dtype == "bool" and "int32" or y.dtype)
+  values.require(y.dtype ~= "bool" or a.n < 2, "of booleans, repeated")
+  for _ = 1, a.n do
+    x = slice(x, a.dim, 1, 2 ^ 62) - slice(x, a.dim, 0, -1)
+  end
+  return x
+end
+
+-- Each value is compared with the whole of its row.
+function rules.searchsorted(a)
+  values.require(a.values.dtype == a.sorted_sequence.dtype, "of two dtypes")
+  local row = #a.sorted_sequence.shape > 1 and op.Unsqueeze(a.sorted_sequence, { -2 }) or a.sorted_sequence
+  local is_after = op[a.right and "Less" or "LessOrEqual"](op.Unsqueeze(a.values, { -1 }), row)
+  return op.ReduceSum(cast(op.Not(is_after), "int64"), { -1 }, { keepdims = 0 }) + 1
 end
 
 -- x's elements at paired positions. Their dimensions replace those indexed if these are neighbours, or else lead.

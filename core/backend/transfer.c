@@ -103,6 +103,8 @@ ty_tensor *ty_on_host(ty_tensor *x)
             TY_ERR_COMPILE,
             "cannot read a tensor's values inside a compiled function, where nothing has run yet; "
             "return the tensor and read it after the call, and choose between values with ty.where");
+    if (ty_require_current(x))
+        return ty_placeholder();
     if (ty_is_cpu(x->device) && x->storage && ty_is_contiguous(&x->view))
         return x;
     ty_tensor *ordered = x;

@@ -189,6 +189,10 @@ static ty_value bind_and_run(ty_thread *thread, ty_entry *entry, const ty_argume
 {
     ty_frame frame;
     entry = ty_bind_arguments(entry, given, &frame);
+    for (int i = 0; entry && outermost && i < entry->count; i++)
+        for (int k = 0; k < tensor_count(&frame.arg[i]); k++)
+            if (tensor_at(&frame.arg[i], k)->is_copied_view)
+                ty_require_current(tensor_at(&frame.arg[i], k));
     bool checked = thread->observer && outermost && ty_finds_anomalies() && !thread->observer->backward_name;
     return !entry    ? TY_DEFAULT
            : checked ? run_and_check_for_nan(thread, entry, frame.arg)

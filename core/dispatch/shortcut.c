@@ -6,7 +6,7 @@
 
 static inline bool has_values_off_the_tape(const ty_tensor *x, bool taping)
 {
-    return x->storage && x->storage->data && !(taping && ty_requires_grad(x));
+    return x->storage && x->storage->data && !x->is_copied_view && !(taping && ty_requires_grad(x));
 }
 
 static bool is_flat_and_real(const ty_tensor *x)

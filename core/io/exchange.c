@@ -1,6 +1,7 @@
 /* Tensors over memory that a host program owns. */
 #include "tycho/exchange.h"
 
+#include "io/foreign_memory.h"
 #include "tensor/tensor.h"
 
 #include <inttypes.h>
@@ -33,6 +34,12 @@ static void give_back(void *owner)
     if (lent->release)
         lent->release(lent->owner);
     free(lent);
+}
+
+void *ty_foreign_owner(const ty_storage *storage, void (*release)(void *))
+{
+    const loan *lent = storage->release == give_back ? storage->owner : NULL;
+    return lent && lent->release == release ? lent->owner : NULL;
 }
 
 static ty_status read_view(const ty_memory *memory, ty_view *view)

@@ -84,6 +84,8 @@ void ty_storage_release(ty_storage *storage)
 {
     if (!storage || !ty_drop_reference(&storage->references))
         return;
+    if (storage->original)
+        ty_storage_release(storage->original);
     if (storage->is_inline) {
         size_t lines = ty_spare_lines(storage->bytes);
         ty_discount_inline(storage->device, lines * TY_SPARE_LINE);

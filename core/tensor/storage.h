@@ -16,6 +16,10 @@ typedef struct ty_storage {
     ty_block *block;              /* the allocator's, or NULL */
     void (*release)(void *owner); /* for memory that something else owns */
     void *owner;
+    /* Of a copy that stands for a view: the storage that it was copied from, counted, and its version then.
+     */
+    struct ty_storage *original;
+    uint64_t original_version;
 } ty_storage;
 
 /* Uninitialised. While the thread records a step, the storage gets no memory yet. NULL on failure. */

@@ -189,3 +189,15 @@ ty_phrase ty_describe(const ty_tensor *x)
              ty_format_shape(x->size, x->rank).text);
     return phrase;
 }
+
+ty_status ty_require_current(const ty_tensor *x)
+{
+    const ty_storage *original = x->is_copied_view && x->storage ? x->storage->original : NULL;
+    if (!original || ty_storage_version(original) == x->storage->original_version)
+        return TY_OK;
+    return ty_fail(
+        TY_ERR_ARGUMENT,
+        "%s is a view of a channels-last image that had to be a copy, and the image has changed since; "
+        "take the view again, or use reshape() if a copy will do",
+        ty_describe(x).text);
+}

@@ -139,6 +139,9 @@ bool ty_may_overlap(const ty_view *a, const ty_view *b);
 /* Strides that give `view`'s elements the new shape without a copy. False if there are none. */
 bool ty_reshaped_strides(const ty_view *view, const int64_t *size, int rank, int64_t *stride);
 
+/* Fails for a copy that stands for a view, once the original has changed. */
+ty_status ty_require_current(const ty_tensor *x);
+
 ty_phrase ty_describe(const ty_tensor *x); /* "float32[64, 8]" */
 
 #endif

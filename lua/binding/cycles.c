@@ -13,9 +13,12 @@
 
 #include <stdlib.h>
 
+typedef enum { TENSOR, NODE, STORAGE } vertex_kind;
+
 typedef struct {
-    void *object; /* a ty_node or a ty_tensor */
-    bool is_node, is_root;
+    void *object;
+    vertex_kind kind;
+    bool is_root;
     int unexplained; /* references */
     int first_edge, end_edge;
 } vertex;
@@ -30,10 +33,19 @@ typedef struct {
 
 /* ---- Mapping ---- */
 
-/* Accounts for one reference to the object, and returns its number or -1. */
-static int explain(tape_map *map, void *object, bool is_node)
+static bool may_lead_to_callback(const void *object, vertex_kind kind)
 {
-    if (!object || (!is_node && !((ty_tensor *)object)->history))
+    const ty_tensor *x = object;
+    if (!object || kind == NODE)
+        return object;
+    return kind == STORAGE ? tyl_callback_of_storage(object) != NULL
+                           : x->history || tyl_callback_of_storage(x->storage);
+}
+
+/* Accounts for one reference to the object, and returns its number or -1. */
+static int explain(tape_map *map, void *object, vertex_kind kind)
+{
+    if (!may_lead_to_callback(object, kind))
         return -1;
     int number = ty_index_get(&map->numbers, object);
     if (number < 0) {
@@ -41,16 +53,18 @@ static int explain(tape_map *map, void *object, bool is_node)
             !ty_index_put(&map->numbers, object, map->count))
             return -1;
         number = map->count++;
-        int references = is_node ? ((ty_node *)object)->references : ((ty_tensor *)object)->references;
-        map->vertices[number] = (vertex){object, is_node, .unexplained = references};
+        int references = kind == NODE     ? ((ty_node *)object)->references
+                         : kind == TENSOR ? ((ty_tensor *)object)->references
+                                          : ((ty_storage *)object)->references;
+        map->vertices[number] = (vertex){object, kind, .unexplained = references};
     }
     map->vertices[number].unexplained--;
     return number;
 }
 
-static void add_edge(tape_map *map, void *to, bool is_node)
+static void add_edge(tape_map *map, void *to, vertex_kind kind)
 {
-    int number = explain(map, to, is_node);
+    int number = explain(map, to, kind);
     if (number >= 0 && ty_grow(&map->edges, map->edge_count, &map->edge_capacity, sizeof(int)))
         map->edges[map->edge_count++] = number;
 }
@@ -58,17 +72,20 @@ static void add_edge(tape_map *map, void *to, bool is_node)
 static void add_edges(tape_map *map, int number)
 {
     map->vertices[number].first_edge = map->edge_count;
-    if (map->vertices[number].is_node) {
-        const ty_node *node = map->vertices[number].object;
-        for (int i = 0; i < node->input_count; i++)
-            add_edge(map, node->input[i].node, true);
-        for (int i = 0; i < node->saved_count; i++)
-            add_edge(map, node->saved[i].edge.node == node ? NULL : node->saved[i].edge.node, true);
-    } else {
-        const ty_history *history = ((ty_tensor *)map->vertices[number].object)->history;
-        add_edge(map, history->edge.node, true);
-        add_edge(map, history->grad, false);
-        add_edge(map, history->base, false);
+    const ty_node *node = map->vertices[number].kind == NODE ? map->vertices[number].object : NULL;
+    const ty_tensor *x = map->vertices[number].kind == TENSOR ? map->vertices[number].object : NULL;
+    for (int i = 0; node && i < node->input_count; i++)
+        add_edge(map, node->input[i].node, NODE);
+    for (int i = 0; node && i < node->saved_count; i++) {
+        add_edge(map, node->saved[i].edge.node == node ? NULL : node->saved[i].edge.node, NODE);
+        add_edge(map, node->saved[i].view.storage, STORAGE);
+    }
+    if (x)
+        add_edge(map, x->storage, STORAGE);
+    if (x && x->history) {
+        add_edge(map, x->history->edge.node, NODE);
+        add_edge(map, x->history->grad, TENSOR);
+        add_edge(map, x->history->base, TENSOR);
     }
     map->vertices[number].end_edge = map->edge_count;
 }
@@ -117,7 +134,9 @@ static void fill_mirror(lua_State *L, const tape_map *map, int number)
         lua_rawgeti(L, MIRRORS, map->edges[k] + 1);
         append(L, mirror);
     }
-    const ty_node *node = v->is_node ? v->object : NULL;
+    if (v->kind == STORAGE)
+        share_callback(L, map, tyl_callback_of_storage(v->object), mirror);
+    const ty_node *node = v->kind == NODE ? v->object : NULL;
     if (node)
         share_callback(L, map, tyl_callback_of_node(node), mirror);
     for (int i = 0; node && i < node->output_count; i++)
@@ -138,7 +157,7 @@ static int lend_protected(lua_State *L)
     lua_rawgeti(L, LUA_REGISTRYINDEX, map->state->cycles.handles);
     lua_rawgeti(L, LUA_REGISTRYINDEX, map->state->cycles.lent);
     for (lua_pushnil(L); lua_next(L, HANDLES); lua_pop(L, 1))
-        explain(map, map->state->references > 1 ? tensor_of_key(L) : NULL, false);
+        explain(map, map->state->references > 1 ? tensor_of_key(L) : NULL, TENSOR);
     for (int i = 0; i < map->count; i++)
         add_edges(map, i);
     find_roots(map);

@@ -1,6 +1,7 @@
 /* DLPack and foreign memory. Addresses cross as 64-bit integers; tycho/exchange.lua has the pointers. */
-#include "binding.h"
+#include "state.h"
 
+#include "io/foreign_memory.h"
 #include "tycho/exchange.h"
 
 static void *check_address(lua_State *L, int index)
@@ -39,6 +40,14 @@ static int from_dlpack(lua_State *L)
 static void release_owner(void *owner)
 {
     tyl_release_callback(owner);
+}
+
+/* A GPU's owner must outlast the queued work, which only the storage's release waits for. */
+tyl_callback *tyl_callback_of_storage(const ty_storage *storage)
+{
+    return storage && storage->release && ty_is_cpu(storage->device)
+               ? ty_foreign_owner(storage, release_owner)
+               : NULL;
 }
 
 /* wrap_memory(address, dtype, shape, strides or nil, device, read_only, owner) */

@@ -117,6 +117,13 @@ int tyl_return_list(lua_State *L, tyl_call *call, ty_value list)
     return 1;
 }
 
+/* Whether its last arguments are numbers, one by one, with no options that a nil could stand for. */
+static bool ends_in_sizes(const ty_entry *entry)
+{
+    return entry->count > 0 && entry->count == entry->positional && !entry->overload &&
+           entry->parameter[entry->count - 1].type == TY_TAKES_SHAPE;
+}
+
 static int call_operator(lua_State *L)
 {
     ty_entry *entry = lua_touserdata(L, ENTRY);
@@ -129,6 +136,10 @@ static int call_operator(lua_State *L)
         r.positional[tensors++] = ty_tensor_value(x);
     while (given.count > tensors && lua_isnil(L, given.count))
         given.count--;
+    if (given.count < lua_gettop(L) && lua_type(L, given.count) == LUA_TNUMBER && ends_in_sizes(entry))
+        return tyl_error(L,
+                         "%s: argument %d is nil; for a size from the end write x:size(-1), not x.shape[-1]",
+                         entry->name, given.count + 1);
     if (given.count > tensors && is_options(L, given.count))
         given.named_count = read_options(L, &r, given.count--);
     if (given.count > MAX_POSITIONAL)

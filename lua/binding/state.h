@@ -73,13 +73,14 @@ void tyl_forget_released(lua_State *L, tyl_state *state);
 
 /* Starts looking for cycles through callbacks, for as long as there are any. */
 void tyl_watch_for_cycles(lua_State *L, tyl_state *state);
-/* Tells that search of a handle whose tensor has a history, or may get one without another call for it. */
+/* Tells that search of a handle whose tensor may lead to a callback. */
 void tyl_note_handle(lua_State *L, tyl_state *state, int index);
 /* Leaves the tape's callbacks to the handles that lead to them. No finalizer may run meanwhile. */
 void tyl_lend_callbacks(lua_State *L, tyl_state *state);
 /* Ends that. It must follow whatever may have changed who holds the tape. */
 void tyl_reclaim_callbacks(lua_State *L, tyl_state *state);
-/* NULL unless Lua made the hook, or the node. */
+/* NULL unless Lua made the hook, the node or the storage. */
+tyl_callback *tyl_callback_of_storage(const ty_storage *storage);
 tyl_callback *tyl_callback_of_hook(const ty_hook *hook);
 tyl_callback *tyl_callback_of_node(const ty_node *node);
 

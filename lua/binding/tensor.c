@@ -70,7 +70,7 @@ void tyl_push_tensor(lua_State *L, ty_tensor *x)
         ty_retain(wrap(L, 0, x)->tensor);
     else
         lua_pushnil(L);
-    if (x && (x->history || x->requires_grad))
+    if (x && (x->history || x->requires_grad || (x->storage && x->storage->release)))
         tyl_note_handle(L, tyl_find_state(L), -1);
 }
 
@@ -81,7 +81,7 @@ static inline void push_result(lua_State *L, tyl_state *state, ty_tensor *x, boo
     if (!is_owned)
         ty_retain(x);
     *hint = (tyl_hint){(const char *)x, (const char *)x->storage};
-    if (ty_requires_grad(x))
+    if (ty_requires_grad(x) || (x->storage && x->storage->release))
         tyl_note_handle(L, state, -1);
     if (!state->coroutines_with_modes || !tyl_push_modes(L, state))
         return;

@@ -89,11 +89,8 @@ local function enter(progress, stage)
   end)
 end
 
----Divides the optimiser's gradients by the scale. `step` does this itself; call it first to clip them.
----@param optimizer tycho.optim.Optimizer
-function GradScaler:unscale_(optimizer, ...)
-  check.colon(check.has(self, "init_scale"), "scaler:unscale_(opt)")
-  check.no_more("unscale_", ...)
+-- A float16 gradient can stay scaled, for the optimiser to divide in float32, where it does not vanish.
+local function unscale(self, optimizer, leaves_float16)
   local progress = progress_of(self, optimizer)
   if not self.enabled then
     return
@@ -102,16 +99,17 @@ function GradScaler:unscale_(optimizer, ...)
   elseif not self.tensors then
     check.fail("GradScaler: no loss was scaled; call scaler:scale(loss):backward() first")
   end
-  local tensors, parameters = tensors_on(self, self.tensors.scale.device), {}
+  local tensors, parameters, divided = tensors_on(self, self.tensors.scale.device), {}, {}
   for _, group in ipairs(optimizer.groups) do
     for _, p in ipairs(group.params) do
       parameters[#parameters + 1] = p
+      divided[#divided + 1] = not (leaves_float16 and p.dtype == "float16") and p or nil
     end
   end
   if not progress.overflow or progress.overflow.device ~= tensors.scale.device then
     progress.overflow = recording.outside(ty.zeros, {}, { device = tensors.scale.device })
   end
-  operators.scale_gradients(parameters, 1 / tensors.scale)
+  operators.scale_gradients(divided, 1 / tensors.scale)
   local rule = "find_overflow|own any largest|own any|own = !isfinite(largest); any = any || own"
   operators.update_each(
     rule,
@@ -122,6 +120,14 @@ function GradScaler:unscale_(optimizer, ...)
   enter(progress, "unscaled")
 end
 
+---Divides the optimiser's gradients by the scale. `step` does this itself; call it first to clip them.
+---@param optimizer tycho.optim.Optimizer
+function GradScaler:unscale_(optimizer, ...)
+  check.colon(check.has(self, "init_scale"), "scaler:unscale_(opt)")
+  check.no_more("unscale_", ...)
+  unscale(self, optimizer, false)
+end
+
 ---Steps the optimiser, unless one of its gradients is infinite or NaN.
 ---@param optimizer tycho.optim.Optimizer
 function GradScaler:step(optimizer, ...)
@@ -130,10 +136,12 @@ function GradScaler:step(optimizer, ...)
   local progress = progress_of(self, optimizer)
   if not self.enabled then
     return optimizer:step_unless(nil)
-  elseif progress.stage ~= "unscaled" then
-    self:unscale_(optimizer)
   end
-  optimizer:step_unless(progress.overflow)
+  local is_scaled = progress.stage ~= "unscaled"
+  if is_scaled then
+    unscale(self, optimizer, true)
+  end
+  optimizer:step_unless(progress.overflow, is_scaled and assert(self.tensors).scale or nil)
   enter(progress, "stepped")
 end
 

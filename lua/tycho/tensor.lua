@@ -1,5 +1,6 @@
 ---A tensor's fields and Lua operators, and the functions that make and classify tensors.
 local check = require("tycho.check")
+local modes = require("tycho.support.modes")
 local native = require("tycho.native")
 
 local operators, metatable = native.operators, native.tensor_metatable
@@ -183,6 +184,10 @@ function ty.parameter(data, requires_grad, ...)
   local x = data:detach()
   x.requires_grad = read_parameter(data, requires_grad, ...).requires_grad
   native.role(x, "parameter")
+  local made = modes.current("new parameters") -- by the constructor of a module
+  if made then
+    made.count, made[x] = made.count + 1, true
+  end
   return x
 end
 

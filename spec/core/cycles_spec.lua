@@ -135,3 +135,21 @@ devices.each("a function on the tape", function(device)
     assert.same({ 300, 1 }, { calls, x.grad:item() })
   end)
 end)
+
+describe("the owner of foreign memory", function()
+  it("lives as long as a view, and no longer, although it holds the tensor", function()
+    local weak = setmetatable({}, { __mode = "v" })
+    local function view_of_new()
+      local image = { pixels = require("ffi").new("float[4]", { 1, 2, 3, 4 }) }
+      image.tensor, weak.image = ty.from_blob(image.pixels, { 2, 2 }, { owner = image }), image
+      collect()
+      return image.tensor[2]
+    end
+    local row = view_of_new()
+    collect()
+    assert.same({ { 3, 4 }, "table" }, { row:totable(), type(weak.image) })
+    row:free()
+    collect()
+    assert.is_nil(weak.image)
+  end)
+end)

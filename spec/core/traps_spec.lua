@@ -122,6 +122,29 @@ devices.each("a uint8 index", function(device)
   end)
 end)
 
+describe("a view", function()
+  it("refuses the nil of x.shape[-1]", function()
+    local x = ty.ones(2, 3)
+    expect.error(function()
+      x:view(-1, x.shape[-1])
+    end, "argument 3 is nil", "x:size(-1)")
+  end)
+
+  it("that had to be a copy is refused once its image has changed", function()
+    local image = ty.ones(1, 2, 2, 2):contiguous({ memory_format = "channels_last" })
+    local flat, copy = image:view(-1), image:reshape(-1)
+    local half = flat:narrow(1, 1, 4)
+    assert.equal(8, flat:sum():item())
+    image:zero_()
+    for _, use in ipairs({ ty.exp, ty.sum, flat.totable }) do
+      expect.error(function()
+        use(half)
+      end, "the image has changed", "reshape()")
+    end
+    assert.same({ 8, 0 }, { copy:sum():item(), image:view(-1):sum():item() })
+  end)
+end)
+
 describe("a plain tensor", function()
   local Lists = nn.Module:extend("Lists")
   function Lists:init()
@@ -142,6 +165,16 @@ describe("a plain tensor", function()
     expect.error(function()
       lists:parameters()
     end, "model.gains[1]")
+  end)
+
+  it("that a constructor computes from a new parameter is refused, unless the module keeps that too", function()
+    local Scaled = nn.Module:extend("Scaled")
+    function Scaled:init(keeps)
+      local gain = ty.parameter(ty.ones(2))
+      self.scaled, self.gain = gain * 0.1, keeps and gain or nil
+    end
+    expect.error(Scaled, "Scaled: scaled", "ty.parameter outermost")
+    assert.equal(1, #Scaled(true):parameters())
   end)
 
   it("may take the place of a parameter that was removed, and be replaced by one", function()

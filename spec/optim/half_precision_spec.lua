@@ -125,6 +125,30 @@ devices.each("half precision", function(device)
     end)
   end
 
+  it("learns from float16 gradients that only the loss scale keeps from vanishing", function()
+    for _, wrap in ipairs({ assert, ty.compile }) do
+      local p = ty.parameter(ty.ones({ 1 }, { dtype = "float16", device = device }))
+      local opt, scaler = optim.SGD({ p }, 2 ^ 24), ty.amp.GradScaler()
+      local function train(unscales, gradient)
+        opt:zero_grad()
+        scaler:scale(p:float():sum() * gradient):backward()
+        if unscales then
+          scaler:unscale_(opt)
+        end
+        scaler:step(opt)
+        scaler:update()
+      end
+      local step = wrap(train)
+      run(function()
+        step(false, 2 ^ -28)
+      end, 4)
+      assert.equal(0.75, p:item())
+      step(true, 2 ^ -24)
+      step(false, 1e9)
+      assert.equal(-0.25, p:item())
+    end
+  end)
+
   it("leaves float32 weights in the same group without compensation", function()
     local half, single =
       ty.parameter(ty.ones({ 1 }, { device = device }):bfloat16()), ty.parameter(ty.ones(1))

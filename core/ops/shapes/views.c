@@ -15,7 +15,11 @@ static ty_tensor *view_with_shape(ty_tensor *x, const int64_t *size, int rank)
         return ty_refuse(TY_ERR_SHAPE,
                          "the strides of %s allow no view of shape %s; use reshape, which may copy",
                          ty_describe(x).text, ty_format_shape(size, rank).text);
-    y->is_copied_view = true; /* channels-last was our choice, not the user's */
+    y->is_copied_view = true;          /* channels-last was our choice, not the user's */
+    if (!ty_this_thread()->recorder) { /* which would take the reference for a tensor that escapes */
+        y->storage->original = ty_storage_retain(x->storage);
+        y->storage->original_version = ty_storage_version(x->storage);
+    }
     return y;
 }
 

@@ -2,6 +2,7 @@ local check = require("tycho.check")
 local deferred = require("tycho.nn.deferred")
 local failure = require("tycho.nn.failure")
 local hooks = require("tycho.nn.hooks")
+local modes = require("tycho.support.modes")
 local running_layer = require("tycho.support.running_layer")
 local state = require("tycho.nn.state")
 local tree = require("tycho.nn.tree")
@@ -93,10 +94,32 @@ local function describe(module)
   return outline(module, "", {})
 end
 
+-- Catches `self.w = ty.parameter(t) * 0.1`: a field is computed, and a parameter that `init` made is in none.
+local function refuse_lost_parameter(module, made)
+  for _, name in ipairs(tree.fields[module]) do
+    local x = rawget(module, name)
+    if check.is_tensor(x) and x.requires_grad and not x.is_leaf then
+      local lost = made.count
+      for _, member in ipairs(tree.distinct(tree.all(module), "parameter")) do
+        lost = lost - (made[member.value] and 1 or 0)
+      end
+      if lost > 0 then
+        check.fail(
+          "%s: %s is computed from a parameter, and so would be neither trained nor saved; put ty.parameter outermost",
+          module.class_name,
+          name
+        )
+      end
+    end
+  end
+end
+
 local function construct(class, ...)
   local module = setmetatable({ training = true }, class)
   tree.fields[module] = {}
-  deferred.init(module, ...)
+  local made = setmetatable({ count = 0 }, { __mode = "k" })
+  modes.with(class.class_name, "new parameters", made, deferred.init, module, ...)
+  refuse_lost_parameter(module, made)
   tree.members(module) -- notes the parameters and buffers in its lists
   return module
 end

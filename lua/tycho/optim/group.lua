@@ -243,6 +243,7 @@ local function make_batch(self, positions, rule, numbers, skippable)
   if compensation.is_half(first.dtype) then
     written[#written + 1], body = "compensation", compensation.around(body, "p", first.dtype)
   end
+  local is_scaled = skippable and first.dtype == "float16"
   for _, name in ipairs(written) do
     for _, i in ipairs(positions) do
       columns[#columns + 1] = name == "p" and self.params[i] or states[self.params[i]][name]
@@ -259,6 +260,9 @@ local function make_batch(self, positions, rule, numbers, skippable)
     end
   end
   inputs[#inputs + 1] = "grad"
+  if is_scaled then
+    inputs[#inputs + 1], body = "loss_scale", "grad = grad / loss_scale; " .. body
+  end
 
   local hands = { "step", "rate", "correction" }
   local ticking = "step = step + active; " .. (rule.tick or "rate = 0")
@@ -268,7 +272,7 @@ local function make_batch(self, positions, rule, numbers, skippable)
   tick.columns = { clock[1], clock[2], clock[3], active }
   local update = make_kernel(title, body, written, inputs, numbers, skippable)
   update.columns = columns
-  return { device = clock.device, rows = #positions, tick = tick, update = update }
+  return { device = clock.device, rows = #positions, tick = tick, update = update, is_scaled = is_scaled }
 end
 
 local function make_plan(self, has_grad, rule, skippable)
@@ -365,7 +369,8 @@ end
 
 ---Updates the parameters that have gradients: two kernels for each device, however many they are.
 ---@param skip? tycho.Tensor Where its one element is not zero, nothing changes.
-function Group:step(skip)
+---@param scale? tycho.Tensor With `skip`: what the float16 gradients are still multiplied by.
+function Group:step(skip, scale)
   if #self.params == 0 then
     return
   end
@@ -374,7 +379,11 @@ function Group:step(skip)
     local settings, tick, update = current_settings(self, plan, batch), batch.tick, batch.update
     local flag = skip and skip:to(batch.device)
     update_each(tick.text, tick.columns, 1, shared_tensors(settings.tick, flag))
-    update_each(update.text, update.columns, batch.rows, shared_tensors(settings.update, flag), nil, true)
+    local shared = shared_tensors(settings.update, flag)
+    if batch.is_scaled then
+      table.insert(shared, 1, scale and scale:to(batch.device) or ty.ones_like(flag))
+    end
+    update_each(update.text, update.columns, batch.rows, shared, nil, true)
   end
 end
 

@@ -196,11 +196,12 @@ end
 
 ---As `step`, but nothing changes if the one element of `skip` is not zero. That is decided on the device.
 ---@param skip? tycho.Tensor
+---@param scale? tycho.Tensor With `skip`: what the float16 gradients are still multiplied by.
 ---@nodoc
-function Optimizer:step_unless(skip)
+function Optimizer:step_unless(skip, scale)
   guard_revision(self)
   for _, group in ipairs(self.groups) do
-    group:step(skip)
+    group:step(skip, scale)
   end
 end
 

@@ -8,7 +8,7 @@
 
 /* ---- Nodes ---- */
 
-static ty_edge retain_edge(ty_edge edge)
+ty_edge ty_retain_edge(ty_edge edge)
 {
     if (edge.node)
         atomic_fetch_add_explicit(&edge.node->references, 1, memory_order_relaxed);
@@ -52,7 +52,7 @@ void ty_release_node(ty_node *node)
     }
 }
 
-static void release_pooled(void *node)
+void ty_release_pooled_node(void *node)
 {
     ty_release_node(node);
 }
@@ -77,13 +77,13 @@ ty_node *ty_new_node(const ty_node_type *type, const char *name, int inputs, int
     node->output = (ty_slot *)(node->input + inputs);
     node->saved = (ty_saved *)(node->output + outputs);
     node->payload = node->saved + saved;
-    return ty_pool_add(node, release_pooled) ? node : NULL;
+    return ty_pool_add(node, ty_release_pooled_node) ? node : NULL;
 }
 
 void ty_connect_input(ty_node *node, int index, ty_tensor *x)
 {
     if (x)
-        node->input[index] = retain_edge(ty_edge_of(x));
+        node->input[index] = ty_retain_edge(ty_edge_of(x));
 }
 
 static ty_slot *slot_at(ty_edge edge)
@@ -102,7 +102,7 @@ static void set_edge(ty_tensor *x, ty_edge edge)
         if (edge.node && old.node->type)
             slot_at(edge)->keeper = x;
     }
-    history->edge = retain_edge(edge);
+    history->edge = ty_retain_edge(edge);
     x->requires_grad = edge.node != NULL;
     ty_release_node(old.node);
 }
@@ -214,9 +214,12 @@ void ty_save(ty_node *node, int index, ty_tensor *x, bool keep)
         saved->version = ty_storage_version(x->storage);
         saved->edge = ty_edge_of(x);
         if (saved->edge.node != node)
-            retain_edge(saved->edge);
+            ty_retain_edge(saved->edge);
         if (ty_this_thread()->task_log)
             ty_note_saved(node, index);
+        ty_recorder *recorder = ty_this_thread()->recorder;
+        if (recorder && recorder->tensor_saved)
+            recorder->tensor_saved(recorder, node, index);
     }
 }
 

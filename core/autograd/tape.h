@@ -98,7 +98,9 @@ uint64_t ty_last_sequence(void); /* that of the newest node */
 bool ty_is_leaf(const ty_tensor *x);
 ty_history *ty_history_of(ty_tensor *x); /* made on first use; NULL on failure */
 ty_edge ty_edge_of(ty_tensor *x);        /* uncounted */
+ty_edge ty_retain_edge(ty_edge edge);
 void ty_release_node(ty_node *node);
+void ty_release_pooled_node(void *node); /* the same, as a callback */
 
 /* A zeroed node that the pool owns, or NULL after a failure. Connect inputs, then outputs, then save. */
 ty_node *ty_new_node(const ty_node_type *type, const char *name, int inputs, int outputs, int saved,

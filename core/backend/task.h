@@ -82,6 +82,8 @@ typedef struct ty_recorder {
     void (*tensor_used)(struct ty_recorder *, ty_tensor *);
     /* If set, is told of each node that a backward pass will visit. */
     void (*node_used)(struct ty_recorder *, const struct ty_node *);
+    /* If set, is told that a node has saved a tensor's values. */
+    void (*tensor_saved)(struct ty_recorder *, struct ty_node *, int index);
     /* If set, this makes each operator call, through `run`, and so sees its arguments and result. */
     ty_value (*around_operator)(struct ty_recorder *, struct ty_entry *, ty_value *arg, ty_operator_run run);
 } ty_recorder;

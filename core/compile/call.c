@@ -1,7 +1,7 @@
 /* One call of a recording. Results get memory of their own. Gradients stay in the arena, and move out only
  * if something still holds them when the next call is about to overwrite them. */
 #include "autograd/views.h"
-#include "compile/parts.h"
+#include "compile/backward.h"
 
 static ty_status move_out(ty_storage *shown)
 {
@@ -148,11 +148,11 @@ static void publish_exports(ty_recording *r)
         const ty_storage *own = export->buffer->storage;
         if (export->is_result && !export->buffer->lent)
             ty_copy_bytes(own->device, export->fresh->data, own->data, own->bytes);
-        if (export->is_gradient && !export->shown) {
+        if (export->stays && !export->shown) {
             export->shown = ty_storage_wrap(own->device, NULL, own->bytes, NULL, NULL);
             if (export->shown)
                 ty_lend_memory(export->shown, r->replay.arena->memory[own->device->slot], own->data);
-        } else if (export->shown && !export->is_gradient) {
+        } else if (export->shown && !export->stays) {
             give_up(export);
         }
     }
@@ -220,19 +220,22 @@ static ty_tensor *make_result(const ty_recording *r, int i, ty_tensor *const *ar
     ty_tensor *base = outcome->base_argument >= 0 ? arguments[outcome->base_argument]
                       : outcome->base_result >= 0 ? results[outcome->base_result]
                                                   : NULL;
-    ty_tensor *result = make_outcome(r, outcome, arguments, base, false);
-    if (outcome->requires_grad && !ty_failure() && !ty_requires_grad(result))
-        ty_bar_backward(r, result, arguments);
-    return result;
+    return make_outcome(r, outcome, arguments, base, false);
 }
 
-static ty_value make_results(const ty_recording *r, ty_tensor *const *arguments)
+static ty_value make_results(const ty_recording *r, ty_tensor *const *arguments, ty_node *node)
 {
     ty_tensor **results = ty_pool_calloc((size_t)r->results.count + 1, sizeof(ty_tensor *));
-    for (int views = 0; views < 2; views++) /* bases come first */
-        for (int i = 0; i < r->results.count && !ty_failure(); i++)
-            if ((r->results.at[i].base_result >= 0) == views)
-                results[i] = make_result(r, i, arguments, results);
+    for (int views = 0, output = 0; views < 2; views++) /* bases come first */
+        for (int i = 0; i < r->results.count && !ty_failure(); i++) {
+            if ((r->results.at[i].base_result >= 0) != views)
+                continue;
+            results[i] = make_result(r, i, arguments, results);
+            if (node && output < node->output_count && r->template->outputs.at[output].result == i)
+                ty_connect_output(node, output++, results[i]);
+            else if (r->results.at[i].requires_grad && !ty_failure() && !ty_requires_grad(results[i]))
+                ty_bar_backward(r, results[i], arguments);
+        }
     return ty_failure() ? TY_DEFAULT : ty_tensors_value(results, r->returned_count);
 }
 
@@ -255,6 +258,7 @@ ty_value ty_call_recording(ty_recording *r, ty_tensor *const *arguments)
     assign_gradients(r, arguments);
     if (ty_failure())
         ty_drop_gradients(r, false);
+    ty_node *node = ty_node_of_call(r, arguments);
     ty_bar_written(r, arguments);
-    return make_results(r, arguments);
+    return make_results(r, arguments, node);
 }

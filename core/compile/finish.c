@@ -1,6 +1,6 @@
 /* From the notes of a recording to something that can be called. */
 #include "autograd/views.h"
-#include "compile/parts.h"
+#include "compile/backward.h"
 #include "graph/passes.h"
 
 static bool is_supplied_gradient(const ty_recording *r, const ty_storage *storage)
@@ -227,7 +227,13 @@ ty_status ty_allocate_recording(ty_recording *r, ty_recording *const *siblings, 
             r->replay.arena = ty_share_arena(siblings[i]->replay.arena);
     if (!r->replay.arena)
         r->replay.arena = ty_share_arena(NULL);
-    r->is_ready = r->is_finished && r->replay.arena && !ty_occupy_arena(r);
+    if (r->template && r->replay.arena && !r->template->arena) {
+        ty_arena **companion = &r->replay.arena->companion;
+        *companion = *companion ? *companion : ty_share_arena(NULL);
+        r->template->arena = *companion ? ty_share_arena(*companion) : NULL;
+        r->template->sizes_vary = r->replay.graph.sizes_vary;
+    }
+    r->is_ready = r->is_finished && !ty_failure() && !ty_occupy_arena(r);
     if (r->is_ready)
         show_exports(r);
     else

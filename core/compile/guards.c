@@ -5,6 +5,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#define FEW_ARGUMENTS 64
+
 bool ty_is_passed_itself(const ty_tensor *x)
 {
     return x->role == TY_PARAMETER || ty_peek_grad(x) || (ty_requires_grad(x) && ty_is_leaf(x));
@@ -12,12 +14,16 @@ bool ty_is_passed_itself(const ty_tensor *x)
 
 void ty_group_arguments(ty_tensor *const *arguments, int count, ty_extent *extents)
 {
+    ty_index firsts = {0}; /* of many arguments, the first with each storage */
     for (int i = 0; i < count; i++) {
         const ty_tensor *x = arguments[i];
+        int first_alike = count > FEW_ARGUMENTS ? ty_index_get(&firsts, x->storage) : 0;
+        if (first_alike < 0)
+            ty_index_put(&firsts, x->storage, first_alike = i);
         int64_t size = (int64_t)ty_dtype_size(x->dtype);
         ty_extent *own = &extents[i];
         *own = (ty_extent){x->offset * size, (x->offset + ty_span(&x->view)) * size, i, i};
-        for (int k = 0; k < i; k++) {
+        for (int k = first_alike; k < i; k++) {
             own->twin = arguments[k] == x ? extents[k].twin : own->twin;
             const ty_extent other = extents[k];
             if (arguments[k]->storage != x->storage || other.first == own->first || other.end <= own->start ||
@@ -32,6 +38,7 @@ void ty_group_arguments(ty_tensor *const *arguments, int count, ty_extent *exten
                 }
         }
     }
+    ty_index_free(&firsts);
 }
 
 bool ty_meets_captured(const ty_recording *recording, const ty_input *input)
@@ -188,6 +195,11 @@ bool ty_recording_fits(ty_recording *r, ty_tensor *const *arguments, int count, 
 bool ty_recording_is_single_use(const ty_recording *recording)
 {
     return recording->is_single_use;
+}
+
+bool ty_recording_keeps_tape(const ty_recording *recording)
+{
+    return recording->keeps_tape;
 }
 
 bool ty_recording_is_stale(const ty_recording *recording)

@@ -1,32 +1,58 @@
-/* Where the tape meets the edge of a compiled function. A replay makes no tape, so a gradient that would
- * cross that edge, or that an alias would hide, is an error. */
+/* Where the tape meets the edge of a compiled function. A replay gives history only to results, so a gradient
+ * that would enter through anything else that it wrote, or that an alias would hide, is an error. */
 #include "autograd/views.h"
 #include "compile/parts.h"
 
 /* ---- Arguments ---- */
 
-static void refuse_leaving(ty_node *node, ty_tensor *const *grad, const bool *needs, ty_tensor **d)
+static void pass_on(ty_node *node, ty_tensor *const *grad, const bool *needs, ty_tensor **d)
 {
-    (void)node, (void)grad, (void)needs, (void)d;
-    ty_note_failure(TY_ERR_COMPILE, "backward cannot go on past a compiled function's argument; compute that "
-                                    "argument inside the function, or pass it with :detach()");
+    (void)node, (void)needs;
+    d[0] = grad[0];
 }
 
-static const ty_node_type argument_node = {refuse_leaving};
+const ty_node_type ty_passing_node = {pass_on};
 
 bool ty_is_view_of_leaf(const ty_tensor *argument)
 {
     return ty_requires_grad(argument) && ty_is_leaf(ty_root_of(argument));
 }
 
-void ty_link_proxy(ty_tensor *proxy, ty_tensor *argument)
+const ty_node *ty_link_proxy(ty_tensor *proxy, ty_tensor *argument)
 {
-    if (!ty_requires_grad(argument) || !ty_connect(&argument_node, "ty.compile", argument, proxy, 0))
-        return;
-    if (ty_is_view_of_leaf(argument)) { /* the proxy must refuse the same writes */
+    ty_node *node =
+        ty_requires_grad(argument) ? ty_connect(&ty_passing_node, "ty.compile", argument, proxy, 0) : NULL;
+    if (node && ty_is_view_of_leaf(argument)) { /* the proxy must refuse the same writes */
         ty_tensor *leaf = ty_from_view(&proxy->view);
         if (!ty_failure() && !ty_set_requires_grad(leaf, true))
             proxy->history->base = ty_retain(leaf);
+    }
+    return node;
+}
+
+void ty_note_saved_tensor(ty_recorder *recorder, ty_node *node, int index)
+{
+    ty_recording *r = (ty_recording *)recorder;
+    const ty_buffer *buffer = ty_find_buffer(&r->replay.graph, node->saved[index].view.storage);
+    int input = buffer && !buffer->planned && !buffer->storage->data ? ty_input_number(r, buffer) : -1;
+    ty_saved_argument *added = input < 0 ? NULL : TY_ADD(r->saved_arguments);
+    if (added)
+        *added = (ty_saved_argument){ty_retain_edge((ty_edge){node}).node, index, input};
+}
+
+void ty_redirect_saved_arguments(ty_recording *r)
+{
+    for (; r->saved_arguments.count > 0; r->saved_arguments.count--) {
+        const ty_saved_argument *use = &r->saved_arguments.at[r->saved_arguments.count - 1];
+        const ty_input *input = &r->inputs.at[use->input];
+        ty_saved *saved = &use->node->saved[use->index];
+        if (saved->view.storage && saved->version == ty_storage_version(saved->view.storage)) {
+            ty_storage_release(saved->view.storage);
+            saved->view.storage = ty_storage_retain(input->source);
+            saved->view.offset += input->start / (int64_t)ty_dtype_size(saved->view.dtype);
+            saved->version = ty_storage_version(input->source);
+        }
+        ty_release_node(use->node);
     }
 }
 
@@ -45,7 +71,7 @@ void ty_note_node(ty_recorder *recorder, const ty_node *node)
         return;
     r->uses_older_history = true;
     /* A view's node is the same for as long as its base's is. Any other can be used up or spoiled. */
-    r->is_single_use |= node->type == &argument_node || node->saved_count > 0 || has_hooks(node);
+    r->is_single_use |= node->type == &ty_passing_node || node->saved_count > 0 || has_hooks(node);
 }
 
 /* ---- Aliases: a proxy has a storage and a history of its own, though the argument may share both ---- */
@@ -107,9 +133,10 @@ void ty_refuse_hidden_history(const ty_recording *r, const ty_tensor *x)
 static void refuse_entering(ty_node *node, ty_tensor *const *grad, const bool *needs, ty_tensor **d)
 {
     (void)node, (void)grad, (void)needs, (void)d;
-    ty_note_failure(TY_ERR_COMPILE,
-                    "a gradient cannot flow back into a compiled function; compile the whole step, with its "
-                    "backward call, and :detach() what it returns or carries from call to call");
+    ty_note_failure(
+        TY_ERR_COMPILE,
+        "a gradient cannot flow back into a compiled function through a tensor that it wrote into, or "
+        "after its own backward pass; :detach() what it carries from call to call, or return the value");
 }
 
 static const ty_node_type barrier_node = {refuse_entering};

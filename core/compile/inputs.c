@@ -53,7 +53,7 @@ static void choose_staging(const ty_recording *r, ty_input *input)
     /* Batches of many shapes each lie elsewhere, and finding that out would cost each shape a second capture.
      */
     if (!place->last_address)
-        place->staged = r->replay.graph.sizes_vary && input->sole_argument >= 0 &&
+        place->staged = r->replay.graph.sizes_vary && input->sole_argument >= 0 && !input->is_steady &&
                         input->buffer->storage->bytes <= SMALL_INPUT;
     bool moved = place->last_address && address != place->last_address;
     bool is_restless = (moved || place->staged) && place->calls_in_place < STEADY_CALLS;
@@ -88,7 +88,7 @@ ty_status ty_return_inputs(ty_recording *r, ty_tensor *const *arguments)
 {
     for (int i = 0; i < r->inputs.count; i++) {
         const ty_input *input = &r->inputs.at[i];
-        if (input->written)
+        if (input->written && r->was_called) /* the recording has done so for the first call */
             ty_storage_written(input->source);
         if (input->written && input->place.staged && !ty_failure())
             exchange(r, input, arguments, true);

@@ -34,6 +34,7 @@ typedef struct {
     ty_storage *pinned;
     int64_t pinned_start;
     ty_input_place place;
+    bool is_steady;    /* its source is expected to stay where it is */
     int sole_argument; /* or -1 */
 } ty_input;
 
@@ -41,10 +42,11 @@ typedef struct {
     ty_view view; /* no storage; the offset counts from the input's start */
     ty_device *device;
     bool requires_grad;
-    int first;         /* the first argument whose elements lie among its own */
-    int twin;          /* the first argument that is the same tensor */
-    int input;         /* -1 if the function is given the tensor itself */
-    ty_tensor *tensor; /* counted: that tensor; or until the recording is finished, the proxy */
+    int first;           /* the first argument whose elements lie among its own */
+    int twin;            /* the first argument that is the same tensor */
+    int input;           /* -1 if the function is given the tensor itself */
+    ty_tensor *tensor;   /* counted: that tensor; or until the recording is finished, the proxy */
+    const ty_node *node; /* uncounted, while recording: leads from the proxy to the argument */
     bool gains_history;
 } ty_argument;
 
@@ -63,7 +65,8 @@ typedef struct {
 /* A planned buffer whose values leave the graph. */
 typedef struct {
     ty_buffer *buffer;
-    bool is_result, is_gradient;
+    bool is_result;
+    bool stays;        /* in the arena after a call: a gradient, or a value that backward needs */
     ty_storage *shown; /* counted: the buffer's memory, as gradients and leftovers of the first call see it */
     int own_references; /* those of `shown` that the next call may disregard */
     ty_storage *fresh;  /* the memory of this call's results */
@@ -98,6 +101,12 @@ typedef struct {
     uint64_t start, drawn;
 } ty_random_use;
 
+/* A tensor that a node has saved, and that is an argument or a view of one. */
+typedef struct {
+    ty_node *node; /* counted */
+    int index, input;
+} ty_saved_argument;
+
 struct ty_recording {
     ty_recorder recorder; /* first, so that callbacks find the rest */
     ty_replay replay;
@@ -116,6 +125,9 @@ struct ty_recording {
     ty_tensor *anchor;          /* counted: leads to every captured tensor that needs a gradient */
     TY_LIST(ty_storage *) held; /* counted: the first call's sources, which the function may drop */
     uint64_t first_sequence;    /* nodes up to this one are older than the function's */
+    TY_LIST(ty_saved_argument) saved_arguments; /* while recording */
+    struct ty_template *template;               /* counted */
+    bool keeps_tape;                            /* its results keep the history that the function gave them */
     bool uses_older_history, is_single_use, writes_arguments;
     TY_LIST(int64_t) signature;
     int64_t recorded_traffic; /* the bytes that the tasks would move one by one */
@@ -137,6 +149,7 @@ bool ty_meets_captured(const ty_recording *recording, const ty_input *input);
 
 int ty_proxy_number(const ty_recording *recording, const ty_tensor *x);      /* an argument's, or -1 */
 int ty_input_number(const ty_recording *recording, const ty_buffer *buffer); /* or -1 */
+int ty_export_number(ty_recording *recording, ty_buffer *buffer); /* added if need be; -1 on failure */
 ty_outcome ty_outcome_of(ty_recording *recording, ty_tensor *x, bool is_gradient);
 /* Exports the planned buffers that something outside the graph still holds. */
 void ty_keep_leftovers(ty_recording *recording);
@@ -158,8 +171,13 @@ void ty_leave_arena(ty_recording *recording);
 
 /* ---- history.c ---- */
 
+extern const ty_node_type ty_passing_node; /* passes its gradient on as it is */
 bool ty_is_view_of_leaf(const ty_tensor *argument);
-void ty_link_proxy(ty_tensor *proxy, ty_tensor *argument);
+/* Returns the node between the two, if the argument needs a gradient. */
+const ty_node *ty_link_proxy(ty_tensor *proxy, ty_tensor *argument);
+void ty_note_saved_tensor(ty_recorder *recorder, ty_node *node, int index);
+/* Points what nodes saved of proxies at the arguments, whose later changes backward must see. */
+void ty_redirect_saved_arguments(ty_recording *recording);
 /* A backward pass inside the function has come to this node. */
 void ty_note_node(ty_recorder *recorder, const ty_node *node);
 /* A task writes memory that the function did not make. */
@@ -187,7 +205,7 @@ ty_status ty_copy_bytes(ty_device *device, void *to, const void *from, size_t by
 /* Whether the export is seen only in memory that each call allocates, and never in the arena. */
 static inline bool ty_is_fresh(const ty_export *export)
 {
-    return export->is_result && !export->is_gradient;
+    return export->is_result && !export->stays;
 }
 
 static inline ty_generator *ty_generator_of(const ty_random_use *use)

@@ -1,5 +1,5 @@
 /* Taking notes while the function runs. */
-#include "compile/parts.h"
+#include "compile/backward.h"
 
 #include <stdlib.h>
 
@@ -143,7 +143,7 @@ static ty_tensor *add_argument(ty_recording *r, ty_tensor *const *arguments, int
             return NULL;
         argument.tensor->is_copied_view = x->is_copied_view;
         argument.tensor->hides_base = x->hides_base;
-        ty_link_proxy(argument.tensor, x);
+        argument.node = ty_link_proxy(argument.tensor, x);
     }
     ty_argument *added = ty_failure() ? NULL : TY_ADD(r->arguments);
     if (!added)
@@ -166,7 +166,8 @@ ty_recording *ty_start_recording(ty_tensor *const *arguments, int count, ty_tens
                                 .random_state = random_state,
                                 .grad_used = grad_used,
                                 .tensor_used = tensor_used,
-                                .node_used = ty_note_node};
+                                .node_used = ty_note_node,
+                                .tensor_saved = ty_note_saved_tensor};
     r->modes = thread->modes;
     r->tf32 = ty_settings.tf32;
     r->deterministic = ty_settings.deterministic;
@@ -186,7 +187,7 @@ ty_recording *ty_start_recording(ty_tensor *const *arguments, int count, ty_tens
 
 /* ---- Stopping ---- */
 
-static int export_of(ty_recording *r, ty_buffer *buffer)
+int ty_export_number(ty_recording *r, ty_buffer *buffer)
 {
     for (int i = r->exports.count - 1; buffer->kept && i >= 0; i--)
         if (r->exports.at[i].buffer == buffer)
@@ -219,9 +220,9 @@ ty_outcome ty_outcome_of(ty_recording *r, ty_tensor *x, bool is_gradient)
     if (!buffer || outcome.argument >= 0)
         return outcome;
     outcome.input = ty_input_number(r, buffer);
-    outcome.export = buffer->planned ? export_of(r, buffer) : -1;
+    outcome.export = buffer->planned ? ty_export_number(r, buffer) : -1;
     if (outcome.export >= 0) {
-        r->exports.at[outcome.export].is_gradient |= is_gradient;
+        r->exports.at[outcome.export].stays |= is_gradient;
         r->exports.at[outcome.export].is_result |= !is_gradient;
     } else if (outcome.input < 0) {
         outcome.tensor = ty_retain(x);
@@ -250,8 +251,9 @@ static void supply_gradient(ty_recording *r, ty_gradient_use *use)
     }
 }
 
-static void add_result(ty_recording *r, ty_tensor *x, ty_index *numbers)
+static void add_result(ty_recording *r, ty_tensor *x, ty_tensor **all, ty_index *numbers)
 {
+    all[r->results.count] = x;
     ty_outcome outcome = ty_outcome_of(r, x, false);
     outcome.twin = ty_index_get(numbers, x);
     ty_outcome *added = TY_ADD(r->results);
@@ -265,12 +267,13 @@ static void add_result(ty_recording *r, ty_tensor *x, ty_index *numbers)
 }
 
 /* Results that are views of one tensor stay so, since a write through one gives history to all. */
-static void add_results(ty_recording *r, ty_tensor *const *results, int count)
+static void add_results(ty_recording *r, ty_tensor *const *results, int count, bool will_replay)
 {
+    ty_tensor **all = ty_pool_calloc(2 * (size_t)count + 1, sizeof(ty_tensor *));
     ty_index numbers = {0}, first_views = {0};
     r->returned_count = count;
     for (int i = 0; i < count && !ty_failure(); i++)
-        add_result(r, results[i], &numbers);
+        add_result(r, results[i], all, &numbers);
     for (int i = 0; i < count && !ty_failure(); i++) {
         ty_tensor *base = ty_root_of(results[i]);
         if (base == results[i] || base->storage != results[i]->storage || r->results.at[i].export < 0)
@@ -279,15 +282,17 @@ static void add_results(ty_recording *r, ty_tensor *const *results, int count)
         if (other < 0)
             ty_index_put(&first_views, base, i);
         else if (ty_index_get(&numbers, base) < 0)
-            add_result(r, base, &numbers);
+            add_result(r, base, all, &numbers);
         r->results.at[i].base_result = r->results.at[other < 0 ? i : other].base_result =
             ty_index_get(&numbers, base);
     }
     ty_index_free(&numbers);
     ty_index_free(&first_views);
+    if (!ty_failure())
+        ty_keep_tape(r, all, will_replay && !r->is_single_use);
 }
 
-ty_status ty_stop_recording(ty_recording *r, ty_tensor *const *results, int count)
+ty_status ty_stop_recording(ty_recording *r, ty_tensor *const *results, int count, bool will_replay)
 {
     ty_this_thread()->recorder = NULL;
     for (int i = 0; i < r->randoms.count; i++)
@@ -302,7 +307,8 @@ ty_status ty_stop_recording(ty_recording *r, ty_tensor *const *results, int coun
         argument->gains_history =
             argument->input >= 0 && ty_sequence_of(argument->tensor) > r->first_sequence;
     }
-    add_results(r, results, count);
+    add_results(r, results, count, will_replay);
+    ty_redirect_saved_arguments(r);
     return ty_failure();
 }
 
@@ -310,7 +316,7 @@ void ty_keep_leftovers(ty_recording *r)
 {
     for (int i = 0; i < r->replay.graph.buffer_count && !ty_failure(); i++) {
         ty_buffer *buffer = r->replay.graph.buffers[i];
-        int export = buffer->planned && buffer->storage->references > 1 ? export_of(r, buffer) : -1;
+        int export = buffer->planned && buffer->storage->references > 1 ? ty_export_number(r, buffer) : -1;
         if (export < 0)
             continue;
         ty_storage *own = ty_storage_wrap(buffer->storage->device, NULL, buffer->storage->bytes, NULL, NULL);
@@ -350,13 +356,26 @@ void ty_free_recording(ty_recording *r)
         ty_release(r->results.at[i].tensor);
     for (int i = 0; i < r->held.count; i++)
         ty_storage_release(r->held.at[i]);
+    for (int i = 0; i < r->saved_arguments.count; i++)
+        ty_release_node(r->saved_arguments.at[i].node);
+    ty_release_template(r->template);
     ty_release(r->anchor);
     ty_free_replay(&r->replay);
     ty_index_free(&r->guard_numbers);
     ty_index_free(&r->gradient_numbers);
-    void *lists[] = {r->arguments.at, r->inputs.at,    r->guards.at,  r->gradients.at,
-                     r->randoms.at,   r->exports.at,   r->results.at, r->written.at,
-                     r->held.at,      r->signature.at, r->extents,    r};
+    void *lists[] = {r->arguments.at,
+                     r->inputs.at,
+                     r->guards.at,
+                     r->gradients.at,
+                     r->randoms.at,
+                     r->exports.at,
+                     r->results.at,
+                     r->written.at,
+                     r->held.at,
+                     r->signature.at,
+                     r->saved_arguments.at,
+                     r->extents,
+                     r};
     for (int i = 0; i < TY_COUNT(lists); i++)
         free(lists[i]);
 }

@@ -17,7 +17,11 @@ typedef struct ty_recording ty_recording;
 ty_recording *ty_start_recording(ty_tensor *const *arguments, int count, ty_tensor **proxies);
 /* Guards a tensor that the function can reach, as it is now. */
 void ty_watch_tensor(ty_recording *recording, ty_tensor *x);
-ty_status ty_stop_recording(ty_recording *recording, ty_tensor *const *results, int count);
+/* `will_replay` is false if the host knows that only the first call will be made. */
+ty_status ty_stop_recording(ty_recording *recording, ty_tensor *const *results, int count, bool will_replay);
+/* Whether the function's own results, with their history, are to be used and not those of the call. Such a
+ * recording cannot be replayed. */
+bool ty_recording_keeps_tape(const ty_recording *recording);
 /* Whatever the function made and is still alive now gets its values from the first call. If one of `donors`
  * recorded the same tasks, its compiled graph is taken from it and its position is returned; else -1. */
 int ty_finish_recording(ty_recording *recording, bool sizes_vary, ty_recording *const *donors,

@@ -22,6 +22,7 @@ void ty_release_arena(ty_arena *arena)
 {
     if (arena && --arena->references == 0) {
         ty_abandon_arena_memory(arena);
+        ty_release_arena(arena->companion);
         free(arena);
     }
 }

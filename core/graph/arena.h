@@ -4,10 +4,12 @@
 
 #include "tensor/storage.h"
 
-typedef struct {
+typedef struct ty_arena {
     atomic_int references;
     ty_storage *memory[TY_MAX_DEVICES];
-    void *tenant; /* whoever has values in it that outlast a run; uncounted */
+    struct ty_arena
+        *companion; /* counted: for replays that read what the tenant left, as backward passes do */
+    void *tenant;   /* whoever has values in it that outlast a run; uncounted */
 } ty_arena;
 
 /* Another reference to `arena`, or a new one for NULL. NULL on failure. */

@@ -65,15 +65,18 @@ static int watch(lua_State *L)
     return tyl_return(L, &call, TY_DEFAULT);
 }
 
+/* stop(recording, will_replay, results...) returns whether the results keep their own history. */
 static int stop(lua_State *L)
 {
     ty_tensor *results[TY_MAX_RECORDED_TENSORS];
     ty_recording *recording = check_recording(L);
     ty_this_thread()->recorder = NULL;
-    int count = collect_tensors(L, 2, results);
+    int count = collect_tensors(L, 3, results);
     tyl_call call = tyl_enter(L);
-    ty_stop_recording(recording, results, count);
-    return tyl_return(L, &call, TY_DEFAULT);
+    ty_stop_recording(recording, results, count, lua_toboolean(L, 2));
+    tyl_leave(L, &call);
+    lua_pushboolean(L, ty_recording_keeps_tape(recording));
+    return 1;
 }
 
 /* The recordings of the list at `index`, in a userdata left on the stack. */

@@ -88,9 +88,38 @@ devices.each("compiled random programs", function(device)
         compare(wanted, got, program, call)
         local has_eager, eager_gradient = pcall(gradient_after, eager, wanted)
         local has_compiled, gradient = pcall(gradient_after, compiled, got)
+        assert.is_true(has_compiled or not has_eager or gradient:find("cannot flow back") ~= nil, gradient)
         if has_eager and has_compiled then
           compare(eager_gradient, gradient, program, call)
         end
+      end
+    end)
+  end
+
+  for seed = tonumber(first) or 1, tonumber(last) or count / 2 do
+    it("pass gradients through several calls for seed " .. seed, function()
+      local program = random_program.new(seed, "forward")
+      local function gradients(wrap)
+        local instance, found = program:instance(device), {}
+        local run = wrap(instance.run)
+        for round = 1, 3 do
+          ty.manual_seed(seed + round)
+          local leaf, total = ty.ones({}, { dtype = program.dtype, device = device }):requires_grad_(), 0
+          for call = 1, round do
+            local a, b, c = program:arguments(device)
+            local x, y = run(a, b, c * leaf)
+            total = total + x:sin():mean() + (call == 2 and y:sum() or 0)
+          end
+          local _ = (total + leaf + instance.weight:sum()):backward()
+          found[2 * round - 1], found[2 * round] = leaf.grad, instance.weight.grad:clone()
+        end
+        return found
+      end
+      local ok, wanted = pcall(gradients, function(fn)
+        return fn
+      end)
+      if ok then -- or a later call has written to a tensor that backward needs
+        compare(wanted, gradients(ty.compile), program, 0)
       end
     end)
   end
@@ -107,7 +136,10 @@ devices.each("compiled random programs", function(device)
         ty.manual_seed(seed + call)
         local ran, got = pcall(observe_call, compiled, step, program:arguments(device, aliasing, compiled))
         if not (ok and ran) then -- a write has reached a tensor that backward needs
-          return assert.truthy(not ran and (not ok or aliasing and got:find("a :clone() of it", 1, true)), got)
+          return assert.truthy(
+            not ran and (not ok or aliasing and got:find("a :clone() of it", 1, true)),
+            got
+          )
         end
         compare(wanted, got, program, call)
         for _ = 1, call % 2 == 0 and 3 or 0 do

@@ -273,7 +273,7 @@ local function dry_run(self, body)
   return pcall(instantiate(self, prelude .. body .. "end", "cpu").run, self:arguments("cpu"))
 end
 
----`kind` may be "tracked", for writes with gradients, or "stateful", for Lua state.
+---`kind` may be "tracked", for writes with gradients; "stateful", for Lua state; or "forward", for no backward pass.
 function random_program.new(seed, kind)
   math.randomseed(seed)
   local shapes = { { 4, 6 }, { 3, 4, 5 }, { 6, 6 }, { 2, 1, 8 }, { 96, 64 }, { 8, 24, 32 }, { 7 } }
@@ -293,7 +293,8 @@ function random_program.new(seed, kind)
     last,
     other
   )
-  body = body .. (math.random() < 0.7 and dry_run(self, body .. backward) and backward or "")
+  body = body
+    .. (math.random() < 0.7 and kind ~= "forward" and dry_run(self, body .. backward) and backward or "")
   self.source = ("%s%s  return v[%d], v[%d], b\nend"):format(prelude, body, last, other)
   return self
 end

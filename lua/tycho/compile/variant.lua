@@ -16,6 +16,7 @@ local core, is_tensor, same = native.recordings, check.is_tensor, outline.same
 ---@field returns_tensors boolean Whether it returns those alone.
 ---@field guards? tycho.compile.Guards Without them it is not replayed, but can pass its kernels on.
 ---@field cause? string Why a watched recording has no guards.
+---@field keeps_tape boolean Whether its results keep the history that the function gave them.
 ---@field notes tycho.RecordingNotes
 ---@field generators userdata[]
 ---@field donor_number? integer That of the recording whose kernels it took over.
@@ -126,7 +127,11 @@ local function trace(self, fn, is_watched, arguments, tensors)
   end
   local ok, results, returned = pcall(run_recorded, self, fn, is_watched, arguments, tensors)
   recording.notes = nil
-  local stopped, message = pcall(core.stop, self.core, unpack(ok and returned or {}))
+  local stopped, message = pcall(core.stop, self.core, self.guards ~= nil, unpack(ok and returned or {}))
+  self.keeps_tape = stopped and message
+  if self.keeps_tape and self.guards then
+    self.guards, self.cause = nil, "its results' history has a hook, a custom operator or a checkpoint"
+  end
   for x, keeper in pairs(keepers) do
     if not native.is_freed(x) then
       core.exchange(x, keeper)
@@ -174,7 +179,7 @@ end
 local function run_first(self, arguments, returned, plan, donors)
   local is_planned = {}
   for _, x in ipairs(returned) do
-    is_planned[x] = is_planned[x] or core.is_planned(x)
+    is_planned[x] = is_planned[x] or core.is_planned(x) and not (self.keeps_tape and x.requires_grad)
     if is_planned[x] then
       x:free()
     end

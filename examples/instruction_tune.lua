@@ -103,7 +103,7 @@ local function read_chats(tokenizer)
     )
   end
   print(("%d samples; %d were cut at --max-length"):format(#samples, cut))
-  return samples, first_chat
+  return samples, assert(first_chat)
 end
 
 ---Padding at the end needs no mask: no token looks ahead, and its labels are ignored.

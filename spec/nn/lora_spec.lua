@@ -13,6 +13,9 @@ LLAMA.num_attention_heads, LLAMA.tie_word_embeddings, LLAMA.initializer_range, L
   2, true, 0.2, true
 local GPT2 = { model_type = "gpt2", vocab_size = 50, n_embd = 16, n_layer = 2, n_head = 2, n_positions = 16 }
 GPT2.embd_pdrop, GPT2.attn_pdrop, GPT2.resid_pdrop, GPT2.initializer_range = 0, 0, 0, 0.2
+local GEMMA =
+  { model_type = "gemma3_text", vocab_size = 50, hidden_size = 16, intermediate_size = 24, head_dim = 8 }
+GEMMA.num_hidden_layers, GEMMA.initializer_range = 2, 0.2
 
 ty.manual_seed(1)
 local ids = ty.randint(1, 50, { 3, 10 })
@@ -60,6 +63,8 @@ local has_peft = torch.available()
   and torch.eval("import importlib.util; bool(importlib.util.find_spec('peft'))")
 
 devices.each("nn.lora", function(device)
+  local with_peft = has_peft and it or pending
+
   for title, case in pairs({
     ["its defaults"] = { LLAMA, {} },
     ["every linear layer"] = {
@@ -78,6 +83,7 @@ devices.each("nn.lora", function(device)
       LLAMA,
       { modules_to_save = { "lm_head", "norm" }, init_lora_weights = "gaussian" },
     },
+    ["scaled embeddings"] = { GEMMA, { target_modules = { "embed_tokens", "o_proj" } } },
     ["chosen layers"] = { LLAMA, { layers_to_transform = { 2 }, layers_pattern = "layers", bias = "all" } },
     ["patterns"] = {
       LLAMA,
@@ -89,7 +95,7 @@ devices.each("nn.lora", function(device)
       },
     },
   }) do
-    (has_peft and it or pending)("trains, saves, loads and merges as peft does, with " .. title, function()
+    with_peft("trains, saves, loads and merges as peft does, with " .. title, function()
       local folder, x = shell.folder(), ids:to(device)
       ty.manual_seed(2)
       ty.models.from_config(case[1]):save_pretrained(folder .. "/base")
@@ -114,6 +120,31 @@ devices.each("nn.lora", function(device)
       expect.close(our_logits, ty.models.from_pretrained(folder .. "/merged")(ids), 1e-4, "merged")
     end)
   end
+
+  with_peft("trains a classifier's head too, which peft then has", function()
+    local folder, config =
+      shell.folder(), { model_type = "bert", vocab_size = 50, hidden_size = 24, num_hidden_layers = 1 }
+    config.architectures, config.intermediate_size = { "BertForSequenceClassification" }, 24
+    ty.models.from_config(config):save_pretrained(folder .. "/base")
+    local model =
+      lora.add(ty.models.from_pretrained(folder .. "/base", { device = device }), { task_type = "SEQ_CLS" })
+    model(ids:to(device)):sum():backward()
+    ty.optim.SGD(model:parameters(), { lr = 0.5 }):step()
+    lora.save(model, folder .. "/ours")
+    local code = [[
+import peft
+model = peft.AutoPeftModelForSequenceClassification.from_pretrained(folder + "/ours")
+model.save_pretrained(folder + "/theirs")
+model(input_ids=ids - 1).logits]]
+    local wanted = torch.eval(code, { folder = folder, ids = ids })
+    expect.close(wanted, model(ids:to(device)), 1e-4)
+    expect.close(
+      wanted,
+      lora.load(ty.models.from_pretrained(folder .. "/base"), folder .. "/theirs")(ids),
+      1e-4
+    )
+    expect.close({ -1.5, -1.5 }, model.classifier.bias)
+  end)
 
   local function adapted(options, dtype)
     ty.manual_seed(3)

@@ -66,7 +66,7 @@ end
 ---@param scope table
 ---@param caller? table The body of a `call` block.
 ---@return any
-function rules.call(node, scope, caller)
+function expressions.call(node, scope, caller)
   local callee = evaluate(node.subject, scope)
   if values.kind(callee) ~= "function" then
     values.refuse(callee, "cannot be called")
@@ -77,7 +77,7 @@ function rules.call(node, scope, caller)
   end
   return callee.run(arguments, named)
 end
-expressions.call = rules.call
+rules.call = expressions.call
 
 function rules.constant(node)
   return node.value

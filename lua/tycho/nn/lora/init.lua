@@ -148,7 +148,7 @@ end
 ---Writes the adapters, and whatever else is being trained, to a folder that `load` and peft open.
 ---
 ---    nn.lora.save(nn.lora.add(nn.Sequential(nn.Linear(4, 4)), { target_modules = "all-linear" }), "adapter")
----@param model tycho.nn.Module
+---@param model any A module.
 ---@param folder string
 function lora.save(model, folder, ...)
   check.no_more("nn.lora.save", ...)

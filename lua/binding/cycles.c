@@ -1,6 +1,6 @@
 /* Cycles through the tape. A hook, or a custom operator's backward, is a Lua function that the tape holds
  * from the registry. If it leads to a tensor that holds that part of the tape, as a hook that names its own
- * model does, the collector sees a root and frees neither.
+ * model does, the collector sees a root and frees neither. The same goes for the owner of foreign memory.
  *
  * So after each collection, and before those that the allocator starts, the tape is mapped from the handles.
  * A part whose reference counts are all explained by handles is mirrored in Lua tables, which hang from those

@@ -57,6 +57,7 @@ STORES(bf16, uint16_t, round_to_bfloat((float)v), round_to_bfloat((float)v))
 LOADS(f16, uint16_t, ty_half_to_float(v), ty_real_to_integer(ty_half_to_float(v)))
 STORES(f16, uint16_t, ty_float_to_half((float)v), ty_float_to_half((float)v))
 CONVERTER(small_f32_to_i64, int64_t, float, (int32_t)v)
+CONVERTER(small_f32_to_i16, int16_t, float, (int32_t)v)
 CONVERTER(small_i64_to_f32, float, int64_t, (int32_t)v)
 
 static void widen_halves(void *to, const void *from, size_t count)
@@ -89,12 +90,22 @@ static void integers_to_f32(void *to, const void *from, size_t count)
     (high >> 32 ? i64_to_f32 : small_i64_to_f32)(to, from, count);
 }
 
-static void f32_to_integers(void *to, const void *from, size_t count)
+static bool fit_32_bits(const float *values, size_t count)
 {
     int large = 0;
     for (size_t i = 0; i < count; i++)
-        large |= !(fabsf(((const float *)from)[i]) < 0x1p31F);
-    (large ? f32_to_i64 : small_f32_to_i64)(to, from, count);
+        large |= !(fabsf(values[i]) < 0x1p31F);
+    return !large;
+}
+
+static void f32_to_integers(void *to, const void *from, size_t count)
+{
+    (fit_32_bits(from, count) ? small_f32_to_i64 : f32_to_i64)(to, from, count);
+}
+
+static void f32_to_shorts(void *to, const void *from, size_t count)
+{
+    (fit_32_bits(from, count) ? small_f32_to_i16 : f32_to_i16)(to, from, count);
 }
 
 #define FROM(name) \
@@ -122,7 +133,7 @@ void TY_SIMD(ty_install_conversions)(ty_tile_kernels *table)
     };
     static ty_converter *const stores[TY_DTYPE_COUNT][3] = {
         [TY_BOOL] = TO(flag),     [TY_UINT8] = TO(u8),
-        [TY_INT8] = TO(i8),       [TY_INT16] = TO(i16),
+        [TY_INT8] = TO(i8),       [TY_INT16] = {f32_to_shorts, f64_to_i16, i64_to_i16},
         [TY_INT32] = TO(i32),     [TY_INT64] = TO(i64),
         [TY_BFLOAT16] = TO(bf16), [TY_FLOAT16] = {narrow_to_halves, f64_to_f16, i64_to_f16},
         [TY_FLOAT32] = TO(f32),   [TY_FLOAT64] = TO(f64),

@@ -22,12 +22,11 @@ end
 ---@param dtype string Its dtype.
 ---@return string
 function compensation.around(body, name, dtype)
-  local unit = "(clamp(abs($value), $smallest, 3e38) / 8388608)"
-  local text = ("$value = $value + compensation * %s; $body; exact = $value; $value = $dtype(exact); "):format(
-    unit
-  ) .. ("compensation = where(isfinite($value), clamp(round((exact - $value) / %s), -32767, 32767), 0)"):format(
-    unit
-  )
+  local unit = "(min(max(abs($value), $smallest), 3e38) * 1.1920928955078125e-7)"
+  local text = (
+    "$value = $value + compensation * UNIT; $body; exact = $value; $value = $dtype(exact); "
+    .. "compensation = min(max(round((exact - $value) / UNIT), -32767), 32767)"
+  ):gsub("UNIT", unit)
   return (text:gsub("%$(%a+)", { value = name, body = body, dtype = dtype, smallest = smallest[dtype] }))
 end
 

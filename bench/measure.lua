@@ -36,18 +36,54 @@ local function seconds_for(count)
   return now() - start
 end
 
-local first = seconds_for(1)
-seconds_for(3)
-local count = math.max(3, math.floor(0.2 / (seconds_for(3) / 3)))
-count = options.data_parallel and ty.dist.broadcast(count) or count
-local windows = {}
-for i = 1, 7 do
-  windows[i] = seconds_for(count) / count * 1e6
+local function peak_mib()
+  return device ~= "cpu" and math.floor(ty.memory_stats(device).peak / 2 ^ 20) or nil
 end
 
-local row = results.row(options.workload, device, options.mode, windows)
-row.first_step_s, row.system = first, "tycho"
-row.peak_mib = device ~= "cpu" and math.floor(ty.memory_stats(device).peak / 2 ^ 20) or nil
+local function time_windows()
+  local first = seconds_for(1)
+  seconds_for(3)
+  local count = math.max(3, math.floor(0.2 / (seconds_for(3) / 3)))
+  count = options.data_parallel and ty.dist.broadcast(count) or count
+  local windows = {}
+  for i = 1, 7 do
+    windows[i] = seconds_for(count) / count * 1e6
+  end
+  local row = results.row(options.workload, device, options.mode, windows)
+  row.first_step_s, row.peak_mib = first, peak_mib()
+  return row
+end
+
+-- Three passes over the lengths. Then some of them again, each as the only shape of a function of its own.
+local function time_lengths()
+  local ids, batches, passes = x, {}, {}
+  for i = 1, 100 do
+    batches[i] = ids:narrow(2, 1, 20 + i * 37 % 100):contiguous()
+  end
+  for pass = 1, 3 do
+    local start = now()
+    for _, batch in ipairs(batches) do
+      step(batch, y)
+    end
+    ty.synchronize(device)
+    passes[pass] = (now() - start) / #batches * 1e6
+  end
+  local row = results.row(options.workload, device, options.mode, { unpack(passes) })
+  row.us, row.later_us = (passes[1] + passes[2] + passes[3]) / 3, (passes[2] + passes[3]) / 2
+  row.peak_mib = peak_mib()
+  for _, length in ipairs(options.mode == "compile" and { 36, 70, 103, 119 } or {}) do
+    x, step = ids:narrow(2, 1, length):contiguous(), ty.compile(eager)
+    collectgarbage()
+    ty.reset_peak_memory_stats(device)
+    seconds_for(3)
+    row.alone_us = (row.alone_us or 0) + (length < 119 and seconds_for(30) / 90 * 1e6 or 0)
+    row.alone_mib = peak_mib()
+  end
+  return row
+end
+
+local row = options.workload == "ragged" and time_lengths() or time_windows()
+row.system = "tycho"
 local result = step(x, y):sum():item()
 assert(math.abs(result) < math.huge, "the step's result is not finite")
 local report = options.data_parallel and ty.dist.print or print

@@ -12,10 +12,12 @@ import gc
 import json
 import time
 from collections.abc import Callable
+from itertools import cycle
 
 import torch
 import torch.nn.functional as F
 from peer_common import Scale, argument_parser, time_windows
+from peer_transformers import Bert, Llama, ViT, llama_shape, padded_batch
 from torch import Tensor, nn
 
 Step = Callable[[], Tensor]
@@ -25,6 +27,7 @@ COMPILERS: dict[str, Compiler] = {
     "compile": torch.compile,
     "autotune": lambda function: torch.compile(function, mode="max-autotune-no-cudagraphs"),
 }
+CLIPPED = {"llama", "lora", "bert", "vit", "ragged"}
 
 
 class Block(nn.Module):
@@ -95,7 +98,13 @@ def gpt2(heads: int) -> GPT:
     return GPT(50304, 1024, 12, 64 * heads, heads)
 
 
-def training_task(name: str, batch: Scale, width: Scale) -> tuple[nn.Module, Tensor, Tensor, bool]:
+def inference_dtype(device: str) -> torch.dtype:
+    return torch.bfloat16 if device == "cuda" else torch.float32
+
+
+def training_task(
+    name: str, device: str, batch: Scale, width: Scale
+) -> tuple[nn.Module, Tensor, Tensor, bool]:
     """Return the model, one batch, its labels, and whether a GPU runs it under bf16 autocast."""
     if name == "mlp":
         hidden = width(512)
@@ -124,20 +133,38 @@ def training_task(name: str, batch: Scale, width: Scale) -> tuple[nn.Module, Ten
     if name == "gpt2":
         shape = (batch(16), 1024)
         return gpt2(width(12)), torch.randint(50257, shape), torch.randint(50257, shape), True
+    if name in ("llama", "lora"):
+        sizes = (
+            llama_shape("llama", width, 2048) if name == "llama" else llama_shape("1b", width, 512, rank=16)
+        )
+        with torch.device(device):
+            model = Llama(sizes)
+        for weight in model.parameters():
+            if name == "lora" and not (weight.dim() == 2 and 16 in weight.shape):
+                weight.requires_grad_(False).data = weight.data.to(inference_dtype(device))
+        shape = (batch(4), sizes.context)
+        return model, torch.randint(sizes.vocab, shape), torch.randint(sizes.vocab, shape), True
+    if name == "bert":
+        return Bert(12, width(12), 64), *padded_batch(batch(32), 128), True
+    if name == "ragged":
+        return Bert(6, width(12), 32), *padded_batch(batch(16), 119), True
+    if name == "vit":
+        return ViT(width(6)), torch.randn(batch(128), 3, 224, 224), torch.randint(1000, (batch(128),)), True
     raise SystemExit(f"unknown workload {name!r}")
 
 
 def training_step(
     name: str, device: str, compiler: Compiler, graphed: bool, batch: Scale, width: Scale
 ) -> Step:
-    model, x, y, mixed = training_task(name, batch, width)
+    model, x, y, mixed = training_task(name, device, batch, width)
     model, x, y = model.to(device), x.to(device), y.to(device)
     if x.dim() == 4:
         model, x = model.to(memory_format=torch.channels_last), x.to(memory_format=torch.channels_last)
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
     if name == "resnet50":
-        optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9, weight_decay=1e-4, fused=True)
+        optimizer = torch.optim.SGD(trained, 0.01, momentum=0.9, weight_decay=1e-4, fused=True)
     else:
-        optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True, capturable=graphed)
+        optimizer = torch.optim.AdamW(trained, 1e-4, fused=True, capturable=graphed)
 
     def loss_of(x: Tensor, y: Tensor) -> Tensor:
         with torch.autocast(
@@ -146,11 +173,16 @@ def training_step(
             return F.cross_entropy(model(x).flatten(0, -2), y.flatten())
 
     forward = compiler(loss_of)
+    batches = cycle(
+        [x[:, : 20 + i * 37 % 100].contiguous() for i in range(1, 101)] if name == "ragged" else [x]
+    )
 
     def step() -> Tensor:
         optimizer.zero_grad()
-        loss = forward(x, y)
+        loss = forward(next(batches), y)
         loss.backward()
+        if name in CLIPPED:
+            nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         return loss.detach()
 
@@ -158,7 +190,7 @@ def training_step(
 
 
 def decode_step(device: str, compiler: Compiler, batch: int, heads: int) -> Step:
-    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    dtype = inference_dtype(device)
     model = gpt2(heads).to(device, dtype).requires_grad_(False)
     caches = [
         [torch.randn(batch, heads, 256, 64, device=device, dtype=dtype) for _ in "kv"] for _ in model.blocks
@@ -177,12 +209,24 @@ def decode_step(device: str, compiler: Compiler, batch: int, heads: int) -> Step
     return compiler(step)
 
 
+def chat_step(size: str, device: str, compiler: Compiler, batch: int, width: Scale) -> Step:
+    shape, dtype = llama_shape(size, width, 1024), inference_dtype(device)
+    with torch.device(device):
+        model = Llama(shape).to(dtype).requires_grad_(False)
+        cache_size = (batch, shape.kv_heads, shape.context, shape.head_width)
+        caches = [[torch.randn(cache_size, dtype=dtype) for _ in "kv"] for _ in model.blocks]
+        token, position = torch.zeros(batch, 1, dtype=torch.long), torch.tensor([shape.context - 1])
+    return compiler(lambda: token.copy_(model(token, caches, position).argmax(-1)))
+
+
 def make_step(name: str, device: str, compiler: Compiler, graphed: bool, batch: Scale, width: Scale) -> Step:
     if name == "dispatch":
         a, b = torch.randn(batch(16), device=device), torch.randn(batch(16), device=device)
         return lambda: a + b
     if name == "decode":
         return decode_step(device, compiler, batch(1), width(12))
+    if name in ("chat", "chat8b"):
+        return chat_step("1b" if name == "chat" else "8b", device, compiler, batch(1), width)
     return training_step(name, device, compiler, graphed, batch, width)
 
 
@@ -214,12 +258,21 @@ def measure(name: str, device: str, mode: str, batch: Scale, width: Scale) -> di
             torch.cuda.synchronize()
         return time.perf_counter() - start
 
-    start = time.perf_counter()
-    run = as_graph(step) if "graph" in mode else step
-    seconds_for(run, 1)
-    first = time.perf_counter() - start
-    times = time_windows(lambda count: seconds_for(run, count))
-    row = {"workload": name, "device": device, "mode": mode, **times, "first_step_s": round(first, 2)}
+    row: dict[str, object] = {"workload": name, "device": device, "mode": mode}
+    if name == "ragged":
+        passes = [seconds_for(step, 100) / 100 * 1e6 for _ in range(3)]
+        row |= {
+            "us": sum(passes) / 3,
+            "min_us": min(passes),
+            "max_us": max(passes),
+            "later_us": sum(passes[1:]) / 2,
+        }
+    else:
+        start = time.perf_counter()
+        run = as_graph(step) if "graph" in mode else step
+        seconds_for(run, 1)
+        row["first_step_s"] = round(time.perf_counter() - start, 2)
+        row |= time_windows(lambda count: seconds_for(run, count))
     if on_gpu:
         row["peak_mib"] = torch.cuda.max_memory_allocated() >> 20
     return {**row, "system": "pytorch"}
@@ -233,7 +286,7 @@ def main() -> None:
     torch.backends.cudnn.benchmark = True
     for name in args.workloads:
         for mode in args.modes.split(","):
-            if "graph" in mode and args.device == "cpu":
+            if "graph" in mode and (args.device == "cpu" or name == "ragged"):  # a graph has one shape
                 continue
             if (name == "dispatch" and mode != "eager") or (
                 name == "lstm" and mode not in ("eager", "graph")

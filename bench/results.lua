@@ -12,13 +12,16 @@ local results = {}
 ---@field max_us number
 ---@field first_step_s? number
 ---@field peak_mib? integer
+---@field later_us? number Of `ragged`: the mean step after the first pass.
+---@field alone_us? number The same for steps that are compiled for one length.
+---@field alone_mib? integer The peak of one compiled for the longest.
 ---@field system? string "tycho", "pytorch" or "jax"
 ---@field batch_scale? number
 ---@field width_scale? number
 ---@field ranks? integer Each has a whole batch.
 
-local FIELDS =
-  "workload device mode us min_us max_us first_step_s peak_mib system batch_scale width_scale ranks"
+local FIELDS = "workload device mode us min_us max_us first_step_s peak_mib later_us alone_us alone_mib "
+  .. "system batch_scale width_scale ranks"
 
 ---@param workload string
 ---@param device string

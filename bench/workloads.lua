@@ -1,4 +1,5 @@
 ---The workloads of README.md. Each matches its namesake in peer_torch.py.
+local transformers = require("bench.transformers")
 local ty = require("tycho")
 
 local nn, optim = ty.nn, ty.optim
@@ -8,9 +9,13 @@ local workloads = {}
 
 workloads.names = { "startup", "dispatch", "mlp", "convnet", "lstm", "minigpt", "gpt2", "resnet50", "decode" }
 workloads.gpu_only = { gpt2 = true, resnet50 = true }
+local clips = {}
+for name in ("llama lora bert vit ragged chat chat8b"):gmatch("%S+") do
+  workloads.names[#workloads.names + 1], workloads.gpu_only[name], clips[name] = name, true, true
+end
 
 ---@alias tycho.bench.Scale fun(size: integer): integer
----@alias tycho.bench.Task fun(batch: tycho.bench.Scale, width: tycho.bench.Scale): any, any, any, boolean
+---@alias tycho.bench.Task fun(batch: tycho.bench.Scale, width: tycho.bench.Scale, device: string): any, any, any, boolean
 
 ---Each returns a model, one batch, its labels, and whether a GPU runs it under autocast.
 ---@type table<string, tycho.bench.Task>
@@ -87,6 +92,44 @@ function tasks.gpt2(batch, width)
   return gpt2(width(12)), ty.randint(1, 50257, shape), ty.randint(1, 50257, shape), true
 end
 
+local function language_task(shape, batch)
+  local size = { batch, shape.context }
+  return transformers.Llama(shape), ty.randint(1, shape.vocab, size), ty.randint(1, shape.vocab, size), true
+end
+
+function tasks.llama(batch, width, device)
+  return language_task(transformers.shape("llama", width, { context = 2048, device = device }), batch(4))
+end
+
+function tasks.lora(batch, width, device)
+  local dtype = device == "cpu" and "float32" or "bfloat16"
+  local shape = transformers.shape("1b", width, { context = 512, rank = 16, device = device, dtype = dtype })
+  local model, inputs, labels = language_task(shape, batch(4))
+  for _, weight in ipairs(model:parameters()) do
+    local is_adapter = weight:dim() == 2 and (weight:size(1) == 16 or weight:size(2) == 16)
+    weight.requires_grad = is_adapter
+    weight.data = is_adapter and weight.data or weight.data:to(dtype)
+  end
+  return model, inputs, labels, true
+end
+
+function tasks.bert(batch, width)
+  local inputs, labels = transformers.padded_batch(batch(32), 128)
+  return transformers.Bert(12, width(12), 64), inputs, labels, true
+end
+
+function tasks.ragged(batch, width)
+  local inputs, labels = transformers.padded_batch(batch(16), 119)
+  return transformers.Bert(6, width(12), 32), inputs, labels, true
+end
+
+function tasks.vit(batch, width)
+  return transformers.ViT(width(6)),
+    ty.randn(batch(128), 3, 224, 224),
+    ty.randint(1, 1000, { batch(128) }),
+    true
+end
+
 ---@param name string
 ---@param device string
 ---@param batch tycho.bench.Scale
@@ -95,15 +138,19 @@ end
 ---@return tycho.Tensor inputs
 ---@return tycho.Tensor labels
 local function training_step(name, device, batch, width)
-  local model, inputs, labels, mixed = tasks[name](batch, width)
+  local model, inputs, labels, mixed = tasks[name](batch, width, device)
   model, inputs, labels = model:to(device), inputs:to(device), labels:to(device)
   model = ty.dist.is_initialized() and ty.dist.DataParallel(model) or model
   if inputs:dim() == 4 then -- as a loader delivers images
     inputs = inputs:contiguous({ memory_format = "channels_last" })
   end
+  local trained = {}
+  for _, weight in ipairs(model:parameters()) do
+    trained[#trained + 1] = weight.requires_grad and weight or nil
+  end
   local optimizer = name == "resnet50"
-      and optim.SGD(model:parameters(), { lr = 0.01, momentum = 0.9, weight_decay = 1e-4 })
-    or optim.AdamW(model:parameters(), { lr = 1e-4 })
+      and optim.SGD(trained, { lr = 0.01, momentum = 0.9, weight_decay = 1e-4 })
+    or optim.AdamW(trained, { lr = 1e-4 })
   local autocast = mixed and device ~= "cpu"
 
   local function loss_of(x, y)
@@ -113,6 +160,9 @@ local function training_step(name, device, batch, width)
     optimizer:zero_grad()
     local loss = autocast and ty.autocast("bfloat16", loss_of, x, y) or loss_of(x, y)
     loss:backward()
+    if clips[name] then
+      nn.utils.clip_grad_norm_(trained, 1)
+    end
     optimizer:step()
     return loss:detach()
   end
@@ -139,6 +189,26 @@ local function decode_step(device, batch, heads)
   end
 end
 
+---@param size string
+---@param device string
+---@param batch integer
+---@param width tycho.bench.Scale
+---@return fun(): tycho.Tensor
+local function chat_step(size, device, batch, width)
+  local options = { device = device, dtype = device == "cpu" and "float32" or "bfloat16" }
+  local shape = transformers.shape(size, width, { context = 1024, device = device, dtype = options.dtype })
+  local model, caches = transformers.Llama(shape):to(device):to(options.dtype):requires_grad_(false), {}
+  for i = 1, shape.layers do
+    local cache_size = { batch, shape.kv_heads, shape.context, shape.head_width }
+    caches[i] = { ty.randn(cache_size, options), ty.randn(cache_size, options) }
+  end
+  local token = ty.ones({ batch, 1 }, { dtype = "int64", device = device })
+  local position = ty.full({ 1 }, shape.context, { dtype = "int64", device = device })
+  return function()
+    return token:copy_(model(token, caches, position):argmax(-1))
+  end
+end
+
 ---@param factor? number
 ---@return tycho.bench.Scale
 local function scale_by(factor)
@@ -161,6 +231,8 @@ function workloads.make(name, options)
     return add, ty.randn(batch(16)):to(device), ty.randn(batch(16)):to(device)
   elseif name == "decode" then
     return decode_step(device, batch(1), width(12))
+  elseif name == "chat" or name == "chat8b" then
+    return chat_step(name == "chat" and "1b" or "8b", device, batch(1), width)
   end
   return training_step(name, device, batch, width)
 end

@@ -28,7 +28,7 @@ devices.each("gradients through a compiled function", function(device)
   end
 
   local function is_replayed(step, recordings)
-    return step:recording_count() == recordings and not step:explain():find("runs again")
+    return step:recording_count() == recordings and not step:explain():find("again because")
   end
 
   local function weights_of(model)

@@ -15,7 +15,7 @@ local function list_of(count, value)
 end
 
 local function is_replayed(step)
-  return step:recording_count() == 1 and not step:explain():find("runs again")
+  return step:recording_count() == 1 and not step:explain():find("again because")
 end
 
 devices.each("a compiled function", function(device)

@@ -63,11 +63,11 @@ describe("the workloads", function()
     return { run(x, y):sum():item(), run(x, y):sum():item(), run(x, y):sum():item() }
   end
 
-  for _, name in ipairs({ "mlp", "convnet", "lstm", "minigpt", "decode" }) do
+  for _, name in ipairs({ "mlp", "convnet", "lstm", "minigpt", "decode", "ragged", "chat" }) do
     it(name .. " does the same work eager and compiled", function()
       local eager = results_of(name, false)
       require("spec.support.expect").close(eager, results_of(name, true), 1e-4)
-      assert.is_true(name == "decode" or eager[3] < eager[1])
+      assert.is_true(name == "decode" or name == "ragged" or name == "chat" or eager[3] < eager[1])
     end)
   end
 end)

@@ -240,8 +240,14 @@ end
 ---@return string
 function Cache:explain()
   local lines = { unpack(self.reasons) }
-  if self.reruns > 0 or self.variants[1] and self.variants[1].cause then
-    lines[#lines + 1] = ("its Lua runs again because %s (%d calls so far)"):format(self.reason, self.reruns)
+  local latest = self.variants[1]
+  if self.reruns > 0 or latest and latest.cause then
+    local verb = latest and latest.guards and self.pause == 0 and "ran" or "runs"
+    lines[#lines + 1] = ("its Lua %s again because %s (%d calls so far)"):format(
+      verb,
+      self.reason,
+      self.reruns
+    )
   end
   for i, variant in ipairs(self.variants) do
     if i > KEPT_ALIKE then

@@ -125,6 +125,14 @@ describe("an added token", function()
     assert.same({ 261 }, ids_with({}, "<m>", { split_special_tokens = true }))
   end)
 
+  it("takes the next id, unless the vocabulary leaves a gap for it", function()
+    for last, wanted in pairs({ [1] = { 3, 2 }, [9] = { 6, 10 } }) do
+      local description = { model = { vocab = { a = 0, b = last }, merges = {} } }
+      description.added_tokens = { { id = 5, content = "<m>" } }
+      assert.same(wanted, new(description):encode("<m>b"))
+    end
+  end)
+
   it("can be added later, all or none", function()
     local tokenizer = new(samples.byte_level())
     expect.error(function()

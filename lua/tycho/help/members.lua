@@ -50,6 +50,11 @@ function members.names(value, methods)
       add(keys)
     end
     value = rawget(meta, "__index")
+    if type(value) == "function" then -- which computes some fields, while the methods are beside it
+      for key, member in next, meta do
+        add({ [key] = not tostring(key):find("^__") and member or nil }, true)
+      end
+    end
   end
   table.sort(names)
   return names

@@ -71,7 +71,7 @@ function AddedTokens.read_all(listed)
     local token = AddedTokens.read(given ~= json.null and given or nil)
     token.id = type(key) == "string" and tonumber(key) or given.id
     check.natural("the id of the added token " .. check.describe(token.content), token.id)
-    tokens[#tokens + 1] = token
+    token.id, tokens[#tokens + 1] = token.id + 1, token
   end
   table.sort(tokens, function(a, b)
     return a.id < b.id or a.id == b.id and a.content < b.content
@@ -79,14 +79,25 @@ function AddedTokens.read_all(listed)
   return tokens
 end
 
----Adds a token, or changes its flags. As in transformers, a new one takes the next id whatever its file says.
+---As in transformers, a new token takes the next id whatever its file says. Only in a vocabulary with gaps, where
+---transformers would reuse another token's id, does the file decide.
+---@private
+---@param stated? integer
+---@return integer
+function AddedTokens:new_id(stated)
+  local last_id, count = self.model:sizes()
+  local is_free = stated and not (self.by_id[stated] or self.model:token(stated))
+  return count < last_id and is_free and stated or self.last_id + 1
+end
+
+---Adds a token, or changes its flags.
 ---@param token tycho.tokenizers.AddedToken
 function AddedTokens:add(token)
   if token.content == "" then
     return
   end
   local known = self.by_content[token.content]
-  token.id = known and known.id or self.model:id(token.content) or self.last_id + 1
+  token.id = known and known.id or self.model:id(token.content) or self:new_id(token.id)
   if token.id - self.model:sizes() > MAX_TOKENS then
     check.fail("there are more than %d added tokens", MAX_TOKENS)
   end

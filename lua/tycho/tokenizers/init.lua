@@ -18,6 +18,7 @@ local read = check.signature("ty.tokenizers.from_pretrained", "source * revision
 function tokenizers.from_pretrained(...)
   local args = read(...)
   check.type("ty.tokenizers.from_pretrained: source", args.source, "string")
+  check.type("ty.tokenizers.from_pretrained: tokenizer_class", args.tokenizer_class or "", "string")
   return reading.open(args.source, args) --[[@as tycho.Tokenizer]]
 end
 

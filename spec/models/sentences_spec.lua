@@ -188,6 +188,10 @@ describe("an embedder", function()
       ["sentence_transformers.models.LSTM"] = write({ mean, { "LSTM" } }),
       ["median"] = write({ pooling({ pooling_mode = "median" }) }),
       ["mine.Swish"] = write({ mean, { "Dense", custom } }),
+      ["modality message"] = write(
+        { mean },
+        { sentence_bert_config = { modality_config = { message = {} } } }
+      ),
       ["one Pooling"] = write({ { "Normalize" } }),
       ["query_length"] = write({ mean }, { sentence_bert_config = { query_length = 8 } }),
     }) do

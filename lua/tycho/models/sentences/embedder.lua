@@ -21,8 +21,6 @@ local Embedder = TextModel:extend("Embedder")
 
 ---@param args { source: string, dtype?: string, device?: string, revision?: string, config?: table }
 function Embedder:init(args)
-  local stated =
-    assert(ty.hub.read_json(args.source, "config.json", { revision = args.revision })).architectures
   local folder = Folder.open(args, "feature-extraction", modules)
   args.config = { architectures = {} } -- so that the file may have any head, and need have no pooler
   TextModel.init(self, folder, args, function(config)
@@ -35,15 +33,17 @@ function Embedder:init(args)
     end
     self.layers[i] = modules[module.kind](folder, module.path):to(self.model:parameters()[1])
   end
-  local is_causal = type(stated) == "table" and tostring(stated[1]):find("ForCausalLM$")
-  self.layers[1] = self.layers[1]
-    or modules.Pooling(folder, nil, {
-      pooling_mode = is_causal and "lasttoken" or "mean",
-      include_prompt = true,
-      embedding_dimension = self.model.config.hidden_size
-        or self.model.config.dim
-        or self.model.config.n_embd,
-    })
+  if not folder.modules then
+    local words = self.model.embeddings and self.model.embeddings.word_embeddings
+    check.that(
+      words,
+      args.source,
+      "an encoder, or have a modules.json that says how to pool",
+      self.model.class_name
+    )
+    self.layers[1] =
+      modules.Pooling(folder, nil, { include_prompt = true, embedding_dimension = words.embedding_dim })
+  end
 end
 
 local read_call =

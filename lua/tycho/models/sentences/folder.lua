@@ -74,6 +74,7 @@ end
 ---@return tycho.models.SentenceFolder
 function Folder.open(args, task, kinds)
   local self = setmetatable({ source = args.source, revision = args.revision }, Folder)
+  ty.hub.download(args.source, "config.json", { revision = args.revision }) -- first, to say so if there is no such model
   self.modules = read_modules(self, kinds)
   self.settings = self:read("config_sentence_transformers.json", {
     prompts = S.table(),
@@ -84,11 +85,23 @@ function Folder.open(args, task, kinds)
     max_seq_length = S.count(),
     do_lower_case = S.flag(false),
     transformer_task = S.only(task),
+    modality_config = S.table(),
     processing_kwargs = S.only(),
     query_length = S.only(),
     document_length = S.only(),
     query_expansion = S.only(),
   })
+  for modality, how in pairs(self.transformer.modality_config or {}) do
+    local result = check.has(how, "method_output_name") and how.method_output_name
+    if modality ~= "text" or result ~= "last_hidden_state" and result ~= "logits" then
+      check.fail(
+        "%s: the modality %s with the result %s is not supported",
+        args.source,
+        tostring(modality),
+        tostring(result)
+      )
+    end
+  end
   return self
 end
 

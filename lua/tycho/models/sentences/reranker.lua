@@ -13,7 +13,6 @@ local Reranker = TextModel:extend("Reranker")
 
 ---@param args { source: string, dtype?: string, device?: string, revision?: string }
 function Reranker:init(args)
-  assert(ty.hub.download(args.source, "config.json", { revision = args.revision }))
   local folder = Folder.open(args, "sequence-classification", {})
   TextModel.init(self, folder, args)
   local config, class = self.model.config, self.model.class_name

@@ -10,6 +10,21 @@ local function furthest(a, b)
   return (a:to("cpu"):float() - b:to("cpu"):float()):abs():amax():item()
 end
 
+describe("Resize with fixed_point", function()
+  torch.it("gives the very bytes of torchvision's v2", function()
+    local x = ty.randint(0, 255, { 2, 3, 37, 150 }):to("uint8")
+    for _, size in ipairs({ { 5, 7 }, { 90, 150 }, { 1, 333 } }) do
+      for code, filter in pairs({ [2] = "bilinear", [3] = "bicubic" }) do
+        local wanted = torch.eval(
+          "from torchvision.transforms.v2.functional import resize; resize(x, size, code)",
+          { x = x, size = size, code = code }
+        )
+        assert.equal(0, furthest(wanted, T.Resize(size, filter, { fixed_point = true })(x)))
+      end
+    end
+  end)
+end)
+
 devices.each("transforms", function(device)
   ty.manual_seed(1)
   local bytes = ty.randint(0, 255, { 2, 3, 13, 17 }):to("uint8")

@@ -15,7 +15,7 @@ local mpg = require("tycho.support.foreign").open(
   int mpg123_read(void *, void *, size_t, size_t *);
   const char *mpg123_strerror(void *);
 ]]
-)
+) --[[@as table]]
 
 local ADD_FLAGS, RESYNC_LIMIT = 2, 14
 local QUIET, GAPLESS, FORCE_FLOAT, NO_PEEK_END = 0x20, 0x40, 0x400, 0x20000

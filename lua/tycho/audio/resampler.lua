@@ -10,7 +10,7 @@ local soxr = require("tycho.support.foreign").open(
   const char *soxr_process(void *, const void *, size_t, size_t *, void *, size_t, size_t *);
   void soxr_delete(void *);
 ]]
-)
+) --[[@as table]]
 
 local MAX_RATIO = 1000
 

@@ -13,7 +13,7 @@ local sf = require("tycho.support.foreign").open(
   int64_t sf_readf_float(void *, float *, int64_t);
   int64_t sf_writef_float(void *, const float *, int64_t);
 ]]
-)
+) --[[@as table]]
 
 local Info = ffi.typeof("struct { int64_t frames; int rate, channels, format, sections, seekable; }")
 local READ, WRITE, UNRECOGNISED, BAD_MPEG = 0x10, 0x20, 1, 7

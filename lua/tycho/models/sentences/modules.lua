@@ -60,7 +60,7 @@ function Dense:init(folder, path)
     { revision = folder.revision, optional = true }
   ) or assert(ty.hub.download(folder.source, path .. "/pytorch_model.bin", { revision = folder.revision }))
   local tensors = ty.load(file)
-  local weight = type(tensors) == "table" and tensors["linear.weight"]
+  local weight = type(tensors) == "table" and tensors["linear.weight"] --[[@as any]]
   local fits = check.is_tensor(weight) and weight:numel() == config.in_features * config.out_features
   check.that(fits, file .. ": linear.weight", "of the size that its config.json gives", weight)
   self.activation =

@@ -98,6 +98,7 @@ function Embeddings:forward(pixels, any_size)
 end
 
 ---@class tycho.models.PatchAttention: tycho.nn.Module
+---@field [string] any
 local Attention = nn.Module:extend("Attention")
 layers.Attention = Attention
 

@@ -4,6 +4,7 @@ local check = require("tycho.check")
 local Encoder = require("tycho.models.encoders.encoder")
 local S = require("tycho.models.pretrained.settings")
 local spectrogram = require("tycho.models.whisper.spectrogram")
+local transcribe_options = require("tycho.models.whisper.options")
 local transcription = require("tycho.models.whisper.transcription")
 local ty = require("tycho")
 
@@ -91,7 +92,7 @@ function Sinusoids:reset_parameters()
   local half = self.weight:size(2) / 2
   local angles =
     ty.outer(ty.arange(0, #self.weight):double(), 10000 ^ (ty.arange(0, half):double() / (1 - half)))
-  self.weight:copy_(ty.cat({ angles:sin(), angles:cos() }, 2))
+  self.weight:detach():copy_(ty.cat({ angles:sin(), angles:cos() }, 2))
 end
 
 local AudioEncoder = nn.Module:extend("AudioEncoder")
@@ -220,7 +221,7 @@ end
 ---@field session? tycho.models.WhisperSession What `transcribe` keeps between calls.
 local Transcriber = Whisper:extend("WhisperForConditionalGeneration")
 
-Transcriber.generation_settings = transcription.settings
+Transcriber.generation_settings = transcribe_options.settings
 
 ---@param config table
 function Transcriber:init(config)
@@ -272,7 +273,7 @@ function Transcriber:log_mels(samples, ...)
   return spectrogram.batch(self, samples)
 end
 
-local read_transcribe = transcription.read
+local read_transcribe = transcribe_options.read
 
 ---The text of a recording of any length, [samples] or [channels, samples] at 16 kHz or `sample_rate`, and details:
 ---the `language`, the `ids`, and `chunks` with a `text` and a `timestamp` of { start, end } in seconds.
@@ -283,7 +284,7 @@ local read_transcribe = transcription.read
 ---@return tycho.models.Transcript details
 function Transcriber:transcribe(...)
   check.colon(nn.Module.is_module(self), "model:transcribe(samples)")
-  return transcription.run(self, read_transcribe(...))
+  return transcription(self, read_transcribe(...))
 end
 
 ---@param source string

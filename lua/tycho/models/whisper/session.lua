@@ -2,7 +2,8 @@
 local ty = require("tycho")
 
 ---@class tycho.models.WhisperSession
----@field model tycho.models.Whisper
+---@field decoder any
+---@field head any
 ---@field heard { keys: tycho.Tensor, values: tycho.Tensor }[] Each layer's, for the sound.
 ---@field cache { keys: tycho.Tensor, values: tycho.Tensor }[] Each layer's, for the tokens so far.
 ---@field ids tycho.Tensor The whole vocabulary.
@@ -44,12 +45,13 @@ end
 ---@param mels tycho.Tensor Shape [mel bins, frames].
 ---@return tycho.models.WhisperSession
 function Session.hear(model, mels)
-  local decoder, self = model.model.decoder, model.session
+  local decoder, head, self = model.model.decoder, model.proj_out, model.session
   local heard = decoder:listen(model.model.encoder(mels:unsqueeze(1)))
   local like = heard[1].keys
   if
     self
-    and self.model == model
+    and self.decoder == decoder
+    and self.head == head
     and self.cache[1].keys.device == like.device
     and self.cache[1].keys.dtype == like.dtype
   then
@@ -65,19 +67,27 @@ function Session.hear(model, mels)
     heard[i] = { keys = ty.keep(layer.keys:contiguous()), values = ty.keep(layer.values:contiguous()) }
     cache[i] = { keys = ty.keep(like:new_zeros(shape)), values = ty.keep(like:new_zeros(shape)) }
   end
-  local ids, head = ty.keep(ty.range(1, model.config.vocab_size, { device = like.device })), model.proj_out
+  local ids = ty.keep(ty.range(1, model.config.vocab_size, { device = like.device }))
   local function step(state, ...) -- the last token, its position, and the three of `allowed`
     local features = decoder(state:narrow(1, 1, 1):unsqueeze(1), heard, cache, state:narrow(1, 2, 1))
     return choose(ids, head(features)[1][1], state:narrow(1, 3, 3), ...)
   end
   model.session = setmetatable(
-    { model = model, heard = heard, cache = cache, ids = ids, step = step, compiled = ty.compile(step) },
+    {
+      decoder = decoder,
+      head = head,
+      heard = heard,
+      cache = cache,
+      ids = ids,
+      step = step,
+      compiled = ty.compile(step),
+    },
     Session
   )
   return model.session
 end
 
----@param list integer[]
+---@param list integer[]|integer[][]
 ---@return tycho.Tensor
 function Session:integers(list)
   return ty.tensor(list, { dtype = "int64", device = self.ids.device })
@@ -90,8 +100,8 @@ end
 ---@return tycho.Tensor at_place
 function Session:read(prompt, place)
   local positions = ty.range(1, #prompt, { device = self.ids.device })
-  local features = self.model.model.decoder(self:integers({ prompt }), self.heard, self.cache, positions)[1]
-  local logits = self.model.proj_out(ty.stack({ features[-1], features[place] }))
+  local features = self.decoder(self:integers({ prompt }), self.heard, self.cache, positions)[1]
+  local logits = self.head(ty.stack({ features[-1], features[place] }))
   return logits[1], logits[2]
 end
 

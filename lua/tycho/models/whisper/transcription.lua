@@ -2,8 +2,8 @@
 ---last whole sentence of the one before it ended.
 local check = require("tycho.check")
 local ffi = require("ffi")
+local options = require("tycho.models.whisper.options")
 local prompt = require("tycho.models.whisper.prompt")
-local S = require("tycho.models.pretrained.settings")
 local Session = require("tycho.models.whisper.session")
 local spectrogram = require("tycho.models.whisper.spectrogram")
 local ty = require("tycho")
@@ -17,146 +17,6 @@ local ty = require("tycho")
 ---@field language? string A code such as "en".
 ---@field ids integer[]
 ---@field chunks tycho.models.Chunk[]
-
-local transcription = {}
-
-local function of_type(kind)
-  return {
-    verify = function(name, value)
-      check.type(name, value, kind)
-    end,
-  }
-end
-
----What generation_config.json may say, and for some of it the options of `transcribe`. Its ids count from 0.
-transcription.settings = {
-  decoder_start_token_id = S.natural(),
-  eos_token_id = S.natural(50256),
-  no_timestamps_token_id = S.natural(),
-  prev_sot_token_id = S.natural(),
-  suppress_tokens = S.list(S.natural(), {}),
-  begin_suppress_tokens = S.list(S.natural(), {}),
-  forced_decoder_ids = S.table(),
-  lang_to_id = S.table(),
-  task_to_id = S.table(),
-  language = of_type("string"),
-  task = of_type("string"),
-  return_timestamps = of_type("boolean"),
-  max_initial_timestamp_index = S.natural(),
-  max_length = S.count(),
-  max_new_tokens = S.count(),
-  condition_on_prev_tokens = S.flag(false),
-  compression_ratio_threshold = S.number(),
-  logprob_threshold = of_type("number"),
-  no_speech_threshold = S.probability(),
-  num_beams = S.only(1),
-  repetition_penalty = S.only(1),
-  no_repeat_ngram_size = S.only(0),
-  min_length = S.only(0),
-  min_new_tokens = S.only(0),
-  bad_words_ids = S.only(),
-  sequence_bias = S.only(),
-}
-
-local OVERRIDES = "language? task? return_timestamps? max_new_tokens? condition_on_prev_tokens? "
-  .. "compression_ratio_threshold? logprob_threshold? no_speech_threshold?"
-transcription.read = check.signature(
-  "transcribe",
-  "samples sample_rate? * prompt? temperature? on_chunk? compile? " .. OVERRIDES,
-  { temperature = 0, compile = true }
-)
-
-local function read_settings(model, args)
-  local given = S.read({}, model.generation_config or model.config)
-  given.decoder_start_token_id = given.decoder_start_token_id or model.config.decoder_start_token_id
-  given.eos_token_id = type(given.eos_token_id) == "table"
-      and #given.eos_token_id == 1
-      and given.eos_token_id[1]
-    or given.eos_token_id
-  for name in OVERRIDES:gmatch("[%w_]+") do
-    if args[name] ~= nil then
-      given[name] = args[name]
-    end
-  end
-  local settings = S.read(transcription.settings, given, "transcribe: ")
-  settings.temperatures = type(args.temperature) == "table" and args.temperature or { args.temperature }
-  check.that(
-    settings.temperatures[1],
-    "transcribe: temperature",
-    "a number or a list of them",
-    args.temperature
-  )
-  S.list(S.number()).verify("transcribe: temperature", settings.temperatures)
-  check.type("transcribe: compile", args.compile, "boolean")
-  check.type("transcribe: prompt", args.prompt or "", "string")
-  check.callable("transcribe: on_chunk", args.on_chunk or print)
-  if
-    settings.no_speech_threshold and not (settings.logprob_threshold and settings.no_timestamps_token_id)
-  then
-    check.fail("transcribe: no_speech_threshold needs logprob_threshold, and a model with timestamps")
-  elseif (args.prompt or settings.condition_on_prev_tokens) and not settings.prev_sot_token_id then
-    local id = model.tokenizer:convert_tokens_to_ids("<|startofprev|>")
-    settings.prev_sot_token_id = (
-      id or check.fail("transcribe: the model has no token to start a prompt with")
-    ) - 1
-  end
-  return settings
-end
-
-local function read_samples(model, args)
-  local x, rate = args.samples, model.preprocessor_config.sampling_rate
-  local fits = check.is_tensor(x)
-    and x:is_floating_point()
-    and (x:dim() == 1 or x:dim() == 2 and #x >= 1 and #x <= 64)
-  check.that(
-    fits,
-    "transcribe: samples",
-    "floats [samples] or [channels, samples], as ty.audio.load gives",
-    x
-  )
-  x = x:dim() == 2 and x:float():mean(1) or x
-  if not x:isfinite():all():item() then
-    check.fail("transcribe: the samples hold NaN or infinity")
-  end
-  check.range("transcribe: sample_rate", args.sample_rate or rate, 1)
-  return ty.audio.resample(x, args.sample_rate or rate, rate)
-end
-
----@return tycho.models.WhisperRules
-local function make_rules(model, settings, compile)
-  local size = model.config.vocab_size
-  local function mask(...)
-    local suppressed = ty.zeros({ size }, { dtype = "bool" })
-    for _, list in ipairs({
-      settings.suppress_tokens,
-      { settings.return_timestamps and settings.no_timestamps_token_id or nil },
-      ...,
-    }) do
-      for _, id in ipairs(list) do
-        if id < size then
-          suppressed[id + 1] = true
-        end
-      end
-    end
-    return suppressed:to(model.proj_out.weight.device)
-  end
-  local first_time = (settings.no_timestamps_token_id or size) + 2
-  if settings.return_timestamps and first_time > size then
-    check.fail(
-      "transcribe: timestamps, which a long recording needs, need no_timestamps_token_id in generation_config.json"
-    )
-  end
-  return {
-    suppressed = mask(),
-    suppressed_first = mask(settings.begin_suppress_tokens),
-    first_time = first_time,
-    timestamps = settings.return_timestamps,
-    max_initial = settings.max_initial_timestamp_index,
-    end_of_text = settings.eos_token_id + 1,
-    temperature = 0,
-    compile = compile,
-  }
-end
 
 local function append(list, items, first, last)
   for i = math.max(first or 1, 1), last or #items do
@@ -254,7 +114,8 @@ local function earlier_text(hint, chunks, conditions, room, rules)
 end
 
 local function run(model, args)
-  local settings, samples, tokenizer = read_settings(model, args), read_samples(model, args), model.tokenizer
+  local settings, samples, tokenizer =
+    options.merge(model, args), options.samples(model, args), model.tokenizer
   local mels, window = spectrogram.of(model, samples), 2 * model.config.max_source_positions
   local frames, room = mels:size(2), model.config.max_target_positions
   if frames > window then
@@ -262,10 +123,9 @@ local function run(model, args)
     check.that(args.return_timestamps ~= false, "transcribe: return_timestamps", wanted, false)
     settings.return_timestamps = true
   end
-  local make_prompt, rules = prompt.maker(settings), make_rules(model, settings, args.compile)
-  local hint = args.prompt
-      and tokenizer:encode(" " .. args.prompt:match("^%s*(.*%S)"), { add_special_tokens = false })
-    or {}
+  local make_prompt, rules = prompt.maker(settings), options.rules(model, settings, args.compile)
+  local words = (args.prompt or ""):match("%S.*%S") or (args.prompt or ""):match("%S")
+  local hint = words and tokenizer:encode(" " .. words, { add_special_tokens = false }) or {}
   local frame_seconds = model.preprocessor_config.hop_length / model.preprocessor_config.sampling_rate
   local details, start = { ids = {}, chunks = {} }, nil
   local seek, max_length, half = 0, settings.max_length or room, math.floor(room / 2) - 1
@@ -316,22 +176,19 @@ local function run(model, args)
 end
 
 ---@param model tycho.models.Whisper
----@param args table What `read` gave.
+---@param args table What `options.read` gave.
 ---@return string
 ---@return tycho.models.Transcript
-function transcription.run(model, args)
+return function(model, args)
   local training = model.training
   if not model.tokenizer then
     check.fail(
       "transcribe: the model came without a tokenizer; save one into its folder, or set model.tokenizer"
     )
   end
-  args.prompt = not (type(args.prompt) == "string" and not args.prompt:find("%S")) and args.prompt or nil
   local ok, text, details = pcall(ty.no_grad, run, training and model:eval() or model, args)
   if training then
     model:train()
   end
   return ok and text or error(text, 0), details
 end
-
-return transcription

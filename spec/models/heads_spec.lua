@@ -33,6 +33,7 @@ describe("an encoder", function()
     )
     assert.same({ "other", "name", "place" }, ty.models.from_pretrained(copy).labels)
     assert.same({ 1, 4, 5 }, ty.models.from_pretrained(copy, { num_labels = 5 })(ids).shape)
+    refuses(tiny.whisper(shell.folder(), 0), { num_labels = 2 }, "takes no labels")
     refuses(copy, { num_labels = 2, id2label = { "one" } }, "num_labels must be 1, as in id2label")
   end)
 

@@ -21,6 +21,7 @@ local short, long = warble(0.6), warble(9.3)
 local GENERATE = [[
 import transformers
 transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
 model = transformers.WhisperForConditionalGeneration.from_pretrained(folder)
 extract = transformers.AutoFeatureExtractor.from_pretrained(folder)
 options, is_long = dict(options), len(samples) > 16000

@@ -139,7 +139,8 @@ end
 
 ---transformers' `pooler_output`, from the last hidden state.
 function Model:pool(hidden)
-  return self.pooler.dense(hidden:select(2, 1)):tanh()
+  local first = Encoder.first_token(hidden)
+  return self.pooler.dense(first):tanh()
 end
 
 local Classifier = Bert:extend("BertForSequenceClassification")

@@ -72,6 +72,20 @@ function Encoder:features(...)
   return (self[self.base_prefix] or self)(...)
 end
 
+---The vector of the first token, which stands for the whole input.
+---@param hidden tycho.Tensor Shape [batch, length, width].
+---@return tycho.Tensor
+---@nodoc
+function Encoder.first_token(hidden)
+  check.that(
+    check.is_tensor(hidden) and hidden:dim() == 3,
+    "pool: hidden",
+    "a tensor [batch, length, width]",
+    hidden
+  )
+  return hidden:select(2, 1)
+end
+
 ---Fails unless the heads divide the width.
 ---@param config table
 ---@param width string The settings' names.

@@ -99,6 +99,12 @@ local function load(args, class)
   ---@cast path string
   local new_head = args.config and with_changes(config, args.config)
   local model = json.naming(path, build, class, config)
+  if (args.num_labels or args.id2label) and not model.labels then
+    check.fail(
+      "from_pretrained: %s takes no labels; they are for the classifiers of encoders",
+      model.class_name
+    )
+  end
   model.config_text, model.name_or_path = text, args.source
 
   local revision = args.revision

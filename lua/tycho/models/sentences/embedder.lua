@@ -6,7 +6,7 @@ local modules = require("tycho.models.sentences.modules")
 local TextModel = require("tycho.models.sentences.text_model")
 local ty = require("tycho")
 
-local nn, F = ty.nn, ty.nn.functional
+local F = ty.nn.functional
 
 ---Turns texts into vectors that are close where their meanings are, as sentence-transformers does.
 ---
@@ -87,7 +87,7 @@ local read_encode = check.signature(
 ---@param ... any texts, { prompt, prompt_name, batch_size, normalize_embeddings, truncate_dim }
 ---@return tycho.Tensor
 function Embedder:encode(...)
-  check.colon(nn.Module.is_module(self), "embedder:encode(texts)")
+  check.colon(check.has(self, "encode"), "embedder:encode(texts)")
   local args = read_encode(...)
   local texts, prompt, items =
     type(args.texts) == "string" and { args.texts } or args.texts, self:prompt_of("encode", args), {}
@@ -118,6 +118,7 @@ end
 ---@param b tycho.Tensor
 ---@return tycho.Tensor
 function Embedder:similarity(a, b, ...)
+  check.colon(check.has(self, "encode"), "embedder:similarity(a, b)")
   check.no_more("similarity", ...)
   check.tensor("similarity: a", a)
   check.tensor("similarity: b", b)
@@ -135,7 +136,7 @@ end
 ---@param path string
 function Embedder:save_pretrained(path, ...)
   check.no_more("save_pretrained", ...)
-  check.colon(ty.nn.Module.is_module(self), "embedder:save_pretrained(path)")
+  check.colon(check.has(self, "encode"), "embedder:save_pretrained(path)")
   self.model:save_pretrained(path)
   self.tokenizer:save_pretrained(path)
   local function write(name, fields)

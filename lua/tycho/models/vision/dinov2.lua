@@ -88,7 +88,7 @@ end
 
 ---transformers' `pooler_output`, from the last hidden state.
 function Model:pool(hidden) -- luacheck: no self
-  return hidden:select(2, 1)
+  return Dinov2.first_token(hidden)
 end
 
 local Classifier = Dinov2:extend("Dinov2ForImageClassification")

@@ -71,7 +71,8 @@ end
 
 ---transformers' `pooler_output`, from the last hidden state.
 function Model:pool(hidden)
-  return activations[self.config.pooler_act](self.pooler.dense(hidden:select(2, 1)))
+  local first = ViT.first_token(hidden)
+  return activations[self.config.pooler_act](self.pooler.dense(first))
 end
 
 local Classifier = ViT:extend("ViTForImageClassification")

@@ -78,7 +78,7 @@ function options.merge(model, args)
   S.list(S.number()).verify("transcribe: temperature", settings.temperatures)
   check.type("transcribe: compile", args.compile, "boolean")
   check.type("transcribe: prompt", args.prompt or "", "string")
-  check.callable("transcribe: on_chunk", args.on_chunk or print)
+  check.type("transcribe: on_chunk", args.on_chunk or print, "function")
   if
     settings.no_speech_threshold and not (settings.logprob_threshold and settings.no_timestamps_token_id)
   then

@@ -72,18 +72,15 @@ function Session.hear(model, mels)
     local features = decoder(state:narrow(1, 1, 1):unsqueeze(1), heard, cache, state:narrow(1, 2, 1))
     return choose(ids, head(features)[1][1], state:narrow(1, 3, 3), ...)
   end
-  model.session = setmetatable(
-    {
-      decoder = decoder,
-      head = head,
-      heard = heard,
-      cache = cache,
-      ids = ids,
-      step = step,
-      compiled = ty.compile(step),
-    },
-    Session
-  )
+  model.session = setmetatable({
+    decoder = decoder,
+    head = head,
+    heard = heard,
+    cache = cache,
+    ids = ids,
+    step = step,
+    compiled = ty.compile(step),
+  }, Session)
   return model.session
 end
 

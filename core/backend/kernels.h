@@ -13,6 +13,7 @@ typedef enum {
     TY_KERNEL_MATMUL,
     TY_KERNEL_NORMED_MATMUL,
     TY_KERNEL_SUMMED_MATMUL,
+    TY_KERNEL_GROUPED_MATMUL,
     TY_KERNEL_SCAN,
     TY_KERNEL_SORT,
     TY_KERNEL_CONV,
@@ -93,6 +94,17 @@ enum { TY_NORMED_WEIGHT = TY_MATMUL_ADDEND + 1, TY_NORMED_BIAS, TY_NORMED_OUT, T
  * dense [n] of any float dtype, or [2, n] with the sums of their squares next. Ask ty_supports. */
 enum { TY_SUMMED_COLUMNS = TY_MATMUL_A_SUMS };
 
+/* GROUPED_MATMUL: a matmul for each group, where group g runs from ends[g - 1], or 0, up to ends[g].
+ * - Groups of rows: out[1, m, n] = a[1, m, k] x b[g, k, n]. Rows after the last group give zeros.
+ * - With `splits_sums`, groups of k: out[g, m, n] = a[1, m, k] x b[1, k, n].
+ * Layouts are as in MATMUL, and `ends` is dense int64 [groups]. An end that is below the one before it, or
+ * too large, is a TY_FAULT_GROUP_END. Ask ty_supports about half precision. */
+enum { TY_GROUPED_A, TY_GROUPED_B, TY_GROUPED_ENDS, TY_GROUPED_OUT };
+
+typedef struct {
+    bool splits_sums, tf32;
+} ty_grouped_parameters;
+
 /* SCAN: x -> running sums or products along dimension 1. Both are dense [outer, length, inner] of one dtype:
  * float32, float64 or int64. */
 typedef struct {
@@ -119,6 +131,7 @@ typedef union {
     ty_loop_parameters loop;
     ty_each_parameters each;
     ty_matmul_parameters matmul;
+    ty_grouped_parameters grouped;
     ty_scan_parameters scan;
     ty_sort_parameters sort;
     ty_conv_parameters conv;

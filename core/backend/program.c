@@ -32,6 +32,10 @@ ty_status ty_report_fault(ty_fault fault, int64_t value, int64_t limit)
                        "%lld draws without replacement need as many positive weights, not %lld", count, got);
     case TY_FAULT_PROBABILITY: return ty_fail(TY_ERR_ARGUMENT, "a probability is outside 0..1");
     case TY_FAULT_LENGTH: return ty_fail(TY_ERR_INDEX, "sequence length %lld is outside 1..%lld", got, count);
+    case TY_FAULT_GROUP_END:
+        return ty_fail(TY_ERR_INDEX,
+                       "offs holds %lld, but the groups' ends must be in order and within 0..%lld", got,
+                       count);
     case TY_FAULT_MISMATCH:
         return ty_fail(TY_ERR_SHAPE, "there are %lld places to fill, but %lld values", got, count);
     default: return ty_fail(TY_ERR_ARGUMENT, "got %lld where a negative number is not allowed", got);

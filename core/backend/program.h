@@ -59,6 +59,7 @@ typedef enum {
     TY_FAULT_LENGTH,      /* a sequence length outside 1..limit */
     TY_FAULT_NEGATIVE,
     TY_FAULT_MISMATCH, /* `value` places for `limit` values */
+    TY_FAULT_GROUP_END,
 } ty_fault;
 
 /* Records the failure that a check's fault, value and limit describe. */

@@ -6,6 +6,7 @@
 #include "cuda/ordering.h"
 
 #include "cuda/blas/cublaslt.h"
+#include "cuda/blas/grouped.h"
 #include "cuda/blas/large.h"
 #include "cuda/blas/matmul.h"
 #include "cuda/blas/matvec.h"
@@ -23,6 +24,7 @@ const ty_backend ty_cuda_backend = {
     .run[TY_KERNEL_MATMUL] = ty_cuda_matmul,
     .run[TY_KERNEL_NORMED_MATMUL] = ty_run_matvec,
     .run[TY_KERNEL_SUMMED_MATMUL] = ty_run_large_matmul,
+    .run[TY_KERNEL_GROUPED_MATMUL] = ty_cuda_grouped_matmul,
     .run[TY_KERNEL_CONV] = ty_cuda_conv,
     .run[TY_KERNEL_CONV_INPUT_GRAD] = ty_cuda_conv,
     .run[TY_KERNEL_CONV_WEIGHT_GRAD] = ty_cuda_conv,
@@ -38,6 +40,7 @@ const ty_backend ty_cuda_backend = {
     .supports[TY_KERNEL_MATMUL] = ty_cuda_matmul_supports,
     .supports[TY_KERNEL_NORMED_MATMUL] = ty_matvec_suits,
     .supports[TY_KERNEL_SUMMED_MATMUL] = ty_large_matmul_suits,
+    .supports[TY_KERNEL_GROUPED_MATMUL] = ty_cuda_grouped_matmul_supports,
     .supports[TY_KERNEL_CONV] = ty_cuda_conv_supports,
     .supports[TY_KERNEL_ATTENTION] = ty_cuda_attention_supports,
     .supports[TY_KERNEL_ATTENTION_GRAD] = ty_cuda_attention_supports,

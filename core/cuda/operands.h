@@ -34,6 +34,21 @@ static inline int ty_cuda_lanes(const ty_operand *operand, int64_t step, int lan
     return lanes;
 }
 
+typedef struct {
+    int64_t by_rows; /* the sums run along neighbouring elements */
+    int64_t step;    /* the stride that is not 1 */
+    int64_t lanes;
+} ty_factor_layout;
+
+/* Of x[batch, rows, columns] in a matmul whose sums run along dimension `inner`. */
+static inline ty_factor_layout ty_layout_of_factor(const ty_operand *x, int inner)
+{
+    int dense = x->stride[inner] == 1 ? inner : 3 - inner;
+    int64_t step = x->size[3 - dense] > 1 ? x->stride[3 - dense] : 0;
+    return (ty_factor_layout){dense == inner, step,
+                              ty_cuda_lanes(x, step | x->size[dense], 16 / (int)ty_dtype_size(x->dtype))};
+}
+
 /* Points the operand, which has its new sizes, at scratch for that many elements. `storage` stands for it. */
 static inline ty_status ty_cuda_move_to_scratch(ty_operand *operand, ty_storage *storage,
                                                 ty_execution *execution)

@@ -19,6 +19,7 @@
     X(joins) \
     X(sums) \
     X(matmul) \
+    X(grouped_matmul) \
     X(convolution) \
     X(pooling) \
     X(interpolation) \

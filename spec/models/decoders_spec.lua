@@ -67,6 +67,21 @@ for _, name in ipairs(names) do
       expect.close(wanted.grad, model:parameters()[1].grad, 1e-4)
     end)
 
+    if name == "qwen3_moe" then
+      it("has them compiled too, whichever experts are chosen", function()
+        local first = model:parameters()[1]
+        local step = ty.compile(function(tokens, real)
+          local loss = model:loss(tokens, { attention_mask = real })
+          return loss:detach(), ty.grad(loss, { first })[1]
+        end)
+        step(x:flip(2), mask:to(device))
+        local loss, grad = step(x, mask:to(device))
+        expect.close(wanted.loss, loss, 1e-5)
+        expect.close(wanted.grad, grad, 1e-4)
+        assert.equal(1, step:recording_count())
+      end)
+    end
+
     it("writes its greedy text, alone and in a batch", function()
       local prompt, greedy = ids[1]:narrow(1, 1, 5):totable(), { max_new_tokens = 14 }
       assert.same(wanted.greedy, model:generate(prompt, greedy))

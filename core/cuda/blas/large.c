@@ -47,6 +47,15 @@ static CUresult map_boxes(ty_box_map *map, const ty_operand *x, void *data, int 
         CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
+bool ty_cuda_has_wgmma(const ty_device *device)
+{
+    const ty_gpu *gpu = ty_gpu_of(device);
+    const ty_operand tile = {.view = {.rank = 3, .size = {1, TILE, TILE}, .stride = {0, TILE, 1}}};
+    ty_box_map probe;
+    return gpu->architecture == 90 && !ty_cuda_enter(device) &&
+           map_boxes(&probe, &tile, gpu->faults, TILE) == CUDA_SUCCESS;
+}
+
 bool ty_large_matmul_suits(const ty_task *task)
 {
     const ty_operand *operand = task->operand, *a = &operand[TY_MATMUL_A], *b = &operand[TY_MATMUL_B],
@@ -59,10 +68,9 @@ bool ty_large_matmul_suits(const ty_task *task)
                 b->size[2] >= LINE && b->size[1] * b->size[2] <= LARGEST_B &&
                 (sums_of(task) < 2 || b->size[2] <= (int64_t)gpu->multiprocessors / 8 * TILE) &&
                 out->size[1] * out->size[2] >= (int64_t)gpu->multiprocessors * TILE * TILE * 3 / 2;
-    ty_box_map probe;
     return fits && has_aligned_lines(a) && has_aligned_lines(b) && has_aligned_lines(out) &&
            has_aligned_lines(&operand[TY_MATMUL_GRAD_AT]) && has_aligned_lines(&operand[TY_MATMUL_BEFORE]) &&
-           !ty_cuda_enter(task->device) && map_boxes(&probe, a, gpu->faults, TILE) == CUDA_SUCCESS;
+           ty_cuda_has_wgmma(task->device);
 }
 
 static ty_status map_operand(ty_box_map *map, const ty_operand *x, int lines)

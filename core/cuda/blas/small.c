@@ -66,19 +66,6 @@ static sharing choose_sharing(const ty_task *task)
     return shared;
 }
 
-typedef struct {
-    int64_t by_rows, step, lanes;
-} layout;
-
-/* `inner` is the dimension that the sums run along. */
-static layout layout_of(const ty_operand *x, int inner)
-{
-    int dense = x->stride[inner] == 1 ? inner : 3 - inner;
-    int64_t step = x->size[3 - dense] > 1 ? x->stride[3 - dense] : 0;
-    return (layout){dense == inner, step,
-                    ty_cuda_lanes(x, step | x->size[dense], 16 / (int)ty_dtype_size(x->dtype))};
-}
-
 static int parts_of(const ty_task *task)
 {
     static const int bits[TY_MATMUL_OPERANDS] = {[TY_MATMUL_BIAS] = TY_WITH_BIAS,
@@ -123,7 +110,8 @@ ty_status ty_run_small_matmul(const ty_task *task, ty_execution *execution)
         TY_TRY(ty_scratch(execution, bytes, (void **)&arguments.shares));
         TY_TRY(ty_cuda_counters(execution, &arguments.counters));
     }
-    layout a = layout_of(&operand[TY_MATMUL_A], 2), b = layout_of(&operand[TY_MATMUL_B], 1);
+    ty_factor_layout a = ty_layout_of_factor(&operand[TY_MATMUL_A], 2),
+                     b = ty_layout_of_factor(&operand[TY_MATMUL_B], 1);
     const int64_t defines[] = {operand[TY_MATMUL_A].dtype,
                                out->dtype,
                                out->size[1],

@@ -122,8 +122,9 @@ DEVICE uint64_t describe_factor(unsigned address, int box_bytes)
     EIGHT(x, 0), EIGHT(x, 8), EIGHT(x, 16), EIGHT(x, 24), EIGHT(x, 32), EIGHT(x, 40), EIGHT(x, 48), \
         EIGHT(x, 56)
 
-// Starts a matmul of 64 x 16 by 16 x 128. ACROSS: b's sums run across its lines, not along them.
-template <class T, bool ACROSS> DEVICE void start_wgmma(float (&sums)[64], uint64_t a, uint64_t b, int adds)
+// Starts a matmul of 64 x 16 by 16 x 128. ACROSS: the factor's sums run across its lines, not along them.
+template <class T, bool B_ACROSS, bool A_ACROSS = false>
+DEVICE void start_wgmma(float (&sums)[64], uint64_t a, uint64_t b, int adds)
 {
 #define WGMMA(type) \
     asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %66, 0;" \
@@ -131,9 +132,9 @@ template <class T, bool ACROSS> DEVICE void start_wgmma(float (&sums)[64], uint6
                  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, " \
                  "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, " \
                  "%36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, " \
-                 "%53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, %64, %65, adds, 1, 1, 0, %67; }" \
+                 "%53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, %64, %65, adds, 1, 1, %68, %67; }" \
                  : ALL_OF(sums) \
-                 : "l"(a), "l"(b), "r"(adds), "n"((int)ACROSS))
+                 : "l"(a), "l"(b), "r"(adds), "n"((int)B_ACROSS), "n"((int)A_ACROSS))
     if constexpr (is_same<T, float16>)
         WGMMA("f16");
     else

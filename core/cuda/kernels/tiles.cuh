@@ -74,6 +74,16 @@ template <int LANES, class T> DEVICE Columns<T> load_columns(const T *corner, in
     return tile;
 }
 
+// The tile at `row` and `k` of a factor whose sums run along its rows, if ROWS, or else across them.
+template <bool ROWS, int LANES, class T, class Index>
+DEVICE auto load_tile(const T *x, Index step, int row, int rows, int k, int length)
+{
+    if constexpr (ROWS)
+        return load_rows<LANES>(x + (row * step + k), step, rows - row, length - k);
+    else
+        return load_columns<LANES>(x + (k * step + row), step, rows - row, length - k);
+}
+
 template <class T> DEVICE Factor<T> as_factor(const Factor<T> &tile)
 {
     return tile;

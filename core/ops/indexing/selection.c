@@ -179,7 +179,8 @@ static ty_tensor *bincount(const ty_value *arg)
                          ty_describe(labels).text);
     if (arg[2].integer < 0)
         return ty_refuse(TY_ERR_ARGUMENT, "minlength must not be negative, got %" PRId64, arg[2].integer);
-    int64_t classes = classes_in(labels);
+    /* A compiled function cannot look for the largest label, so there a larger one is an error. */
+    int64_t classes = ty_this_thread()->recorder && arg[2].integer ? 0 : classes_in(labels);
     classes = TY_MAX(classes, arg[2].integer);
     ty_dtype dtype = !weights ? TY_INT64 : weights->dtype == TY_FLOAT32 ? TY_FLOAT32 : TY_FLOAT64;
     ty_tensor *index = ty_evaluate(
@@ -236,7 +237,7 @@ const ty_operator ty_selection_operators[] = {
      .args = "tensor x, tensor weights=none, int minlength=0",
      .run = bincount,
      .doc = "How often each label occurs, or the sum of its weights: element i is for label i. Waits for the "
-            "device.",
+            "device, except in a compiled function, where `minlength` must be given and is the length.",
      .example = "ty.tensor({ 3, 1, 3 }):long():bincount()"},
     {0},
 };

@@ -1,4 +1,6 @@
 /* Matrix multiplication. */
+#include "ops/math/matmul.h"
+
 #include "ops/geometry.h"
 
 enum { A, B, BIAS, ADDEND, ALPHA, BETA };
@@ -26,7 +28,7 @@ static bool as_operand(const ty_tensor *x, ty_operand *operand)
     return (across == 1 && down >= columns) || (down == 1 && across >= rows);
 }
 
-static ty_operand matrix_operand(ty_tensor *x)
+ty_operand ty_matrix_operand(ty_tensor *x)
 {
     ty_operand operand;
     /* Some BLAS kernels count a few rows' strides in 32 bits, which rows this far apart would overflow. */
@@ -36,9 +38,9 @@ static ty_operand matrix_operand(ty_tensor *x)
     return operand;
 }
 
-static ty_operand dense_operand(ty_tensor *x)
+ty_operand ty_dense_matrix_operand(ty_tensor *x)
 {
-    ty_operand operand = matrix_operand(ty_contiguous(x));
+    ty_operand operand = ty_matrix_operand(ty_contiguous(x));
     ty_row_major_strides(operand.size, 3, operand.stride);
     return operand;
 }
@@ -67,13 +69,13 @@ static ty_tensor *batched_matmul(const ty_value *arg)
         return matmul_by_formula(arg);
     int64_t size[] = {ty_size(a, -3), ty_size(a, -2), ty_size(b, -1)};
     ty_tensor *y = ty_empty(a->device, a->dtype, size + 3 - a->rank, a->rank);
-    ty_operand operand[TY_MATMUL_OPERANDS] = {[TY_MATMUL_A] = matrix_operand(a),
-                                              [TY_MATMUL_B] = matrix_operand(b),
-                                              [TY_MATMUL_OUT] = dense_operand(y)};
+    ty_operand operand[TY_MATMUL_OPERANDS] = {[TY_MATMUL_A] = ty_matrix_operand(a),
+                                              [TY_MATMUL_B] = ty_matrix_operand(b),
+                                              [TY_MATMUL_OUT] = ty_dense_matrix_operand(y)};
     if (arg[BIAS].tensor)
         operand[TY_MATMUL_BIAS] = ty_operand_of(ty_contiguous(arg[BIAS].tensor));
     if (arg[ADDEND].tensor)
-        operand[TY_MATMUL_ADDEND] = dense_operand(TY_OP("expand", arg[ADDEND], ty_shape_value(y)));
+        operand[TY_MATMUL_ADDEND] = ty_dense_matrix_operand(TY_OP("expand", arg[ADDEND], ty_shape_value(y)));
     ty_task task = {
         TY_KERNEL_MATMUL, a->device, "matmul", TY_MATMUL_INPUTS, TY_MATMUL_OPERANDS - TY_MATMUL_INPUTS,
         operand};
@@ -93,7 +95,7 @@ static ty_tensor *batched_matmul(const ty_value *arg)
 /* alpha * left x right, lying in memory as `like` does, so that a weight's gradient needs no copy. */
 static ty_tensor *matmul_like(const ty_tensor *like, ty_tensor *left, ty_tensor *right, ty_value alpha)
 {
-    if (like->stride[like->rank - 2] != 1 || like->stride[like->rank - 1] == 1)
+    if (!ty_is_column_major(like))
         return TY_OP("batched_matmul", left, right, NULL, NULL, alpha);
     ty_tensor *flipped =
         TY_OP("batched_matmul", ty_transpose(right, -2, -1), ty_transpose(left, -2, -1), NULL, NULL, alpha);
@@ -113,7 +115,7 @@ static void batched_matmul_backward(const ty_backward *step)
         step->d[ADDEND] = ty_as_real(arg[BETA]) == 1 ? g : TY_OP("mul", g, arg[BETA]);
 }
 
-static ty_status check_factors(const ty_tensor *a, const ty_tensor *b, int64_t inner)
+ty_status ty_check_factors(const ty_tensor *a, const ty_tensor *b, int64_t inner)
 {
     if (a->rank == 0 || b->rank == 0)
         return ty_fail(TY_ERR_SHAPE, "cannot multiply %s by %s as matrices; use * for single numbers",
@@ -186,7 +188,7 @@ static ty_tensor *matmul(const ty_value *arg)
 {
     ty_tensor *a = arg[0].tensor;
     ty_tensor *b = arg[1].tensor;
-    if (check_factors(a, b, ty_size(b, b->rank == 1 ? -1 : -2)))
+    if (ty_check_factors(a, b, ty_size(b, b->rank == 1 ? -1 : -2)))
         return ty_placeholder();
     if (b->rank == 1)
         return ty_drop_dims(rows_times(a, TY_RESHAPE(b, b->size[0], 1), NULL), 1U << (a->rank - 1));
@@ -203,7 +205,7 @@ static ty_status check_pair(const ty_tensor *a, const ty_tensor *b, int rank)
     if (ty_size(a, -3) != ty_size(b, -3))
         return ty_fail(TY_ERR_SHAPE, "cannot multiply %s by %s: the batch sizes differ", ty_describe(a).text,
                        ty_describe(b).text);
-    return check_factors(a, b, ty_size(b, -2));
+    return ty_check_factors(a, b, ty_size(b, -2));
 }
 
 static ty_tensor *mm(const ty_value *arg)

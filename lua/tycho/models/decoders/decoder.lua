@@ -17,11 +17,10 @@ local IGNORED = -100
 ---@class tycho.models.Decoder: tycho.models.Pretrained
 ---@field Body any The class of its layers.
 ---@field lm_head tycho.nn.Linear|function
----@field compiles boolean Whether `ty.compile` can record it.
 ---@field sessions tycho.models.SessionPool What `generate` keeps between calls.
 local Decoder = Pretrained:extend("Decoder")
 
-Decoder.generation_settings, Decoder.compiles = generate_options.settings, true
+Decoder.generation_settings = generate_options.settings
 
 ---Makes the class of a family's whole model from that of its body.
 ---@param name string

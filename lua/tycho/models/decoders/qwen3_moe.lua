@@ -27,21 +27,12 @@ end
 ---The output [tokens, k, width] of the experts that were chosen, [tokens, k], for x [tokens, width].
 function Experts:forward(x, chosen)
   local experts, order = chosen:flatten():sort()
-  local used, sizes = {}, {}
-  for _, expert in ipairs(experts:totable()) do -- reading these is what keeps the model out of ty.compile
-    used[#used + 1] = used[#used] ~= expert and expert or nil
-    sizes[#used] = (sizes[#used] or 0) + 1
-  end
-  local groups = x:index_select(1, (order - 1):floor_divide(chosen:size(2)) + 1):split(sizes)
-  local gate_up, down, outputs = self.gate_up_proj, self.down_proj, {}
-  if ty.is_grad_enabled() then -- so that backward makes one gradient of the whole, not one for each expert
-    gate_up, down = gate_up:unbind(1), down:unbind(1)
-  end
-  for i, expert in ipairs(used) do
-    local gate, up = unpack(F.linear(groups[i], gate_up[expert]):chunk(2, 2))
-    outputs[i] = F.linear(activations[self.activation](gate) * up, down[expert])
-  end
-  return ty.cat(outputs):index_select(1, order:argsort()):unflatten(1, chosen.shape)
+  local ends = { offs = experts:le(ty.range(1, #self.down_proj, { device = x.device }):unsqueeze(2)):sum(2) }
+  local grouped = x:index_select(1, (order - 1):floor_divide(chosen:size(2)) + 1)
+  local gate, up = unpack(F.grouped_mm(grouped, self.gate_up_proj:transpose(2, 3), ends):chunk(2, 2))
+  local y = F.grouped_mm(activations[self.activation](gate) * up, self.down_proj:transpose(2, 3), ends)
+  local places = ty.zeros_like(order):scatter_(1, order, ty.range(1, #order, { device = x.device }))
+  return y:index_select(1, places):unflatten(1, chosen.shape)
 end
 
 local Mixture = nn.Module:extend("Mixture")
@@ -114,8 +105,6 @@ end
 
 local ForCausalLM = Decoder:around("Qwen3MoeForCausalLM", Model)
 
-ForCausalLM.compiles = false
-
 ---With `output_router_logits`, the loss also asks for an even load on the experts (Fedus et al., 2021).
 function ForCausalLM:loss_of(context, targets)
   local config = self.config
@@ -125,12 +114,14 @@ function ForCausalLM:loss_of(context, targets)
     return loss
   end
   local probabilities = ty.stack(context.routing):transpose(1, 2) -- [tokens, layers, experts]
-  if context.counts then
-    probabilities = probabilities[context:places():le(context.counts:narrow(2, -1, 1)):flatten()]
-  end
+  local device, tokens = probabilities.device, #probabilities
+  local real = context.counts and context:places():le(context.counts:narrow(2, -1, 1))
+  local weights = real and real:float():view(tokens, 1, 1) or ty.ones({ tokens, 1, 1 }, { device = device })
+  weights = weights / (weights:sum() * #context.routing)
   local _, chosen = probabilities:topk(config.num_experts_per_tok)
-  local load = chosen:flatten():bincount({ minlength = config.num_experts }) / (#chosen * #context.routing)
-  return loss + config.router_aux_loss_coef * config.num_experts * (load * probabilities:mean({ 1, 2 })):sum()
+  local load = (ty.zeros_like(probabilities):scatter_(3, chosen, 1) * weights):sum({ 1, 2 })
+  local balance = (load * (probabilities * weights):sum({ 1, 2 })):sum()
+  return loss + config.router_aux_loss_coef * config.num_experts * balance
 end
 
 return { ForCausalLM, Model }

@@ -111,7 +111,7 @@ end
 ---@param compile boolean
 ---@return tycho.Tensor
 function Session:decode(tokens, compile)
-  if not compile or not self.model.compiles then
+  if not compile then
     return self.step(tokens)
   end
   self.compiled = self.compiled or ty.compile(self.step)

@@ -1,0 +1,62 @@
+#include "cuda/blas/grouped.h"
+
+#include "cuda/blas/large.h"
+#include "cuda/kernels/grouped_matmul.h"
+#include "cuda/launch.h"
+#include "cuda/operands.h"
+
+enum { TILE = TY_GROUPED_TILE, THREADS = 256, LONGEST_SIDE = 1 << 30, LONGEST_STEP = 1 << 25 };
+
+bool ty_cuda_grouped_matmul_supports(const ty_task *task)
+{
+    return !ty_is_half(task->operand[TY_GROUPED_A].dtype) || ty_gpu_of(task->device)->architecture >= 80;
+}
+
+/* `inner` is the dimension that the sums run along, and `divided` the one that groups divide, or 0. */
+static ty_factor_layout layout_of(const ty_operand *x, int inner, int divided)
+{
+    ty_factor_layout layout = ty_layout_of_factor(x, inner);
+    bool starts_anywhere = divided == (layout.by_rows ? inner : 3 - inner);
+    layout.lanes = starts_anywhere ? 1 : ty_cuda_lanes(x, x->stride[0], (int)layout.lanes);
+    return layout;
+}
+
+ty_status ty_cuda_grouped_matmul(const ty_task *task, ty_execution *execution)
+{
+    static const ty_cuda_source general = {"grouped_matmul.cu", "grouped_matmul",
+                                           "DTYPE SPLITS_SUMS A_ROWS B_ROWS A_LANES B_LANES EXACT"};
+    static const ty_cuda_source aligned = {"grouped_wgmma.cu", "grouped_wgmma",
+                                           "DTYPE SPLITS_SUMS A_ROWS B_ROWS"};
+    const ty_operand *operand = task->operand, *a = &operand[TY_GROUPED_A], *b = &operand[TY_GROUPED_B];
+    const ty_gpu *gpu = ty_gpu_of(task->device);
+    bool splits_sums = task->as.grouped.splits_sums;
+    int64_t groups = operand[TY_GROUPED_ENDS].size[0], m = a->size[1], k = a->size[2], n = b->size[2];
+    ty_factor_layout left = layout_of(a, 2, splits_sums ? 2 : 1), right = layout_of(b, 1, splits_sums);
+    if (TY_MAX(TY_MAX(m, k), TY_MAX(n, groups)) > LONGEST_SIDE ||
+        TY_MAX(left.step, right.step) > LONGEST_STEP)
+        return ty_fail(TY_ERR_UNSUPPORTED,
+                       "the GPU takes groups of up to %d rows in all, of up to %d elements", LONGEST_SIDE,
+                       LONGEST_STEP);
+    ty_groups ends = {ty_operand_data(&operand[TY_GROUPED_ENDS]), gpu->faults, (int32_t)groups,
+                      (int32_t)(splits_sums ? k : m), TY_FAULT_GROUP_END};
+    ty_grouped_matmul_arguments arguments = {.a = ty_operand_data(a),
+                                             .b = ty_operand_data(b),
+                                             .out = ty_operand_data(&operand[TY_GROUPED_OUT]),
+                                             .a_step = left.step,
+                                             .b_step = right.step,
+                                             .b_group = b->stride[0],
+                                             .groups = ends,
+                                             .rows = (int32_t)m,
+                                             .columns = (int32_t)n,
+                                             .length = (int32_t)k};
+    /* Each group, and the rows after the last, may end in a tile that is not full. A block more than there
+     * can be tiles looks at every end, and so finds a bad one. */
+    int64_t bands = splits_sums ? groups * ty_ceil_div(m, TILE) : m / TILE + TY_MIN(groups + 1, m) + 1;
+    ty_cuda_grid grid = {{bands * ty_ceil_div(n, TILE)}, THREADS};
+    bool exact = !ty_is_half(a->dtype) && !(task->as.grouped.tf32 && gpu->architecture >= 80);
+    const int64_t defines[] = {a->dtype,   splits_sums, left.by_rows, right.by_rows,
+                               left.lanes, right.lanes, exact};
+    bool is_aligned = left.lanes == 8 && right.lanes == 8 && n % 8 == 0 && ty_cuda_has_wgmma(task->device);
+    grid.shared_bytes = is_aligned ? TY_GROUPED_SHARED_BYTES : 0;
+    return ty_cuda_launch(execution, is_aligned ? &aligned : &general, defines, &grid, &arguments);
+}

@@ -3,7 +3,7 @@ local check = require("tycho.check")
 
 local getupvalue = debug.getupvalue
 
-local KINDS = { "fields", "upvalues", "metatables", "entries", "tables" }
+local KINDS = { "fields", "upvalues", "metatables", "unread", "sizes" }
 
 ---Place `i` held `value[i]` under `key[i]` of `holder[i]`.
 ---@class tycho.compile.Places
@@ -16,16 +16,12 @@ local KINDS = { "fields", "upvalues", "metatables", "entries", "tables" }
 ---@field fields tycho.compile.Places
 ---@field upvalues tycho.compile.Places Key 0 is the function's environment.
 ---@field metatables tycho.compile.Places
----@field entries tycho.compile.Places Whole tables, in the order of `next`.
----@field tables tycho.compile.Places The holders of `entries`. The key is the position of the last entry.
+---@field unread tycho.compile.Places Keys that must still be there, whatever their values.
+---@field sizes tycho.compile.Places The number of entries of each holder.
 ---@field names table<any, string> Of the holders.
 ---@field objects table<any, true> The tables and tensors among the keys and values.
 local Guards = {}
 Guards.__index = Guards
-
----Stands for the value of an entry that the function did not read.
-Guards.UNREAD = {}
-local UNREAD = Guards.UNREAD
 
 ---@return tycho.compile.Guards
 function Guards.new()
@@ -48,17 +44,6 @@ function Guards:add(places, holder, key, value)
       self.objects[object] = true
     end
   end
-end
-
----Guards the set of a table's keys, and their values.
----@param t table
----@param keys any[] In the order of `next`.
----@param values any[]
-function Guards:add_table(t, keys, values)
-  for i = 1, #keys do
-    self:add(self.entries, nil, keys[i], values[i])
-  end
-  self:add(self.tables, t, self.entries.count)
 end
 
 -- NaN is NaN here, and 0 is not -0.
@@ -91,30 +76,38 @@ local function changed_place(places, read)
   end
 end
 
-local function changed_entry(tables, entries)
-  local holder, last, keys, values, at = tables.holder, tables.key, entries.key, entries.value, 0
-  for i = 1, tables.count do
-    for key, now in next, holder[i] do
-      at = at + 1
-      local was = values[at]
-      if not rawequal(key, keys[at]) then
-        return holder[i]
-      elseif not (rawequal(was, UNREAD) or is_same(now, was)) then
-        return holder[i], key, was, now
-      end
-    end
-    if at ~= last[i] then
+local function lost_key(places)
+  local holder, key = places.holder, places.key
+  for i = 1, places.count do
+    if rawequal(rawget(holder[i], key[i]), nil) then
       return holder[i]
     end
   end
 end
 
+local function changed_size(places)
+  local holder, value = places.holder, places.value
+  for i = 1, places.count do
+    local size = 0
+    for _ in next, holder[i] do
+      size = size + 1
+    end
+    if size ~= value[i] then
+      return holder[i]
+    end
+  end
+end
+
+-- LuaJIT before April 2022, as in Debian 12, now and then compiles `next` into code that crashes.
+jit.off(changed_size)
+
 ---@return boolean
 function Guards:hold()
   return not (
     changed_place(self.upvalues, read_upvalue)
-    or changed_entry(self.tables, self.entries)
     or changed_place(self.fields, rawget)
+    or lost_key(self.unread)
+    or changed_size(self.sizes)
     or changed_place(self.metatables, getmetatable)
   )
 end
@@ -171,12 +164,12 @@ function Guards:change()
     return describe(key == 0 and "a function's environment" or getupvalue(holder, key), was, now)
   end
   holder, key, was, now = changed_place(self.fields, rawget)
-  if not holder then
-    holder, key, was, now = changed_entry(self.tables, self.entries)
-  end
   if holder then
-    return key == nil and ("the table %s has other entries"):format(self.names[holder])
-      or describe(Guards.path(self.names[holder], key), was, now)
+    return describe(Guards.path(self.names[holder], key), was, now)
+  end
+  holder = lost_key(self.unread) or changed_size(self.sizes)
+  if holder then
+    return ("the table %s has other entries"):format(self.names[holder])
   end
   holder = changed_place(self.metatables, getmetatable)
   return holder and ("%s has another metatable"):format(self.names[holder])

@@ -55,6 +55,14 @@ function outline.of(value, is_whole, tensors, depth)
   return { keys = keys, parts = parts, metatable = getmetatable(value) }
 end
 
+local function sum_of_shapes(t, depth)
+  local sum = 0
+  for _, item in next, t do
+    sum = sum + outline.shapes(item, depth)
+  end
+  return sum
+end
+
 ---A number that is the same for values whose tensors have the same shapes.
 ---@param value any
 ---@param depth? integer
@@ -63,13 +71,8 @@ function outline.shapes(value, depth)
   if is_tensor(value) then
     return shape_hash(value)
   end
-  local sum = 0
-  if type(value) == "table" and not getmetatable(value) and (depth or 0) < SHAPES_DEPTH then
-    for _, item in next, value do
-      sum = sum + outline.shapes(item, (depth or 0) + 1)
-    end
-  end
-  return sum
+  local is_searched = type(value) == "table" and not getmetatable(value) and (depth or 0) < SHAPES_DEPTH
+  return is_searched and sum_of_shapes(value, (depth or 0) + 1) or 0
 end
 
 local function has_size(t, size)
@@ -155,6 +158,11 @@ function outline.each_whole(form, fn)
     fn(key)
     outline.each_whole(form.parts[i], fn)
   end
+end
+
+-- These use `next`: see guards.lua.
+for _, fn in ipairs({ outline.of, sum_of_shapes, has_size }) do
+  jit.off(fn)
 end
 
 return outline

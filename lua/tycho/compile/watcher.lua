@@ -14,6 +14,8 @@ local recording = require("tycho.recording")
 
 local core, is_tensor, self_guarded = native.recordings, check.is_tensor, recording.self_guarded
 
+jit.off(true, true) -- see guards.lua
+
 local MOST_ENTRIES = 100000 -- checking more would take longer than running the function's Lua
 
 ---A table as it was when it was opened.
@@ -313,15 +315,15 @@ function Watcher:guard_by_name(snapshot)
 end
 
 function Watcher:guard_whole(snapshot)
-  local values = {}
-  for i, key in ipairs(snapshot.keys) do
+  local guards, t = self.guards, snapshot.holder
+  for _, key in ipairs(snapshot.keys) do
     if type(key) ~= "string" or self.strings[key] or key:sub(1, 2) == "__" then
-      values[i] = snapshot.values[key]
+      guards:add(guards.fields, t, key, snapshot.values[key])
     else
-      values[i] = Guards.UNREAD
+      guards:add(guards.unread, t, key)
     end
   end
-  self.guards:add_table(snapshot.holder, snapshot.keys, values)
+  guards:add(guards.sizes, t, nil, #snapshot.keys)
 end
 
 -- Self-guarded objects use their tensors unwatched, and must not be handed another call's argument for them.

@@ -148,11 +148,11 @@ static ty_status compile_program(nvrtcProgram program, int architecture, const c
 {
     int target = nearest_architecture(architecture), count = 4;
     if (!target)
-        return ty_fail(
-            TY_ERR_LIBRARY,
-            "%s is too new for a GPU of compute capability %d.%d; install the libraries of CUDA 12 and "
-            "name their folders in TYCHO_CUDA_PATH",
-            ty_nvrtc_library.path, architecture / 10, architecture % 10);
+        return ty_fail(TY_ERR_LIBRARY,
+                       "%s is too new for a GPU of compute capability %d.%d; install the libraries of CUDA "
+                       "12, with a cuDNN before 9.11, and "
+                       "name their folders in TYCHO_CUDA_PATH",
+                       ty_nvrtc_library.path, architecture / 10, architecture % 10);
     bool native = target == architecture;
     char flag[48];
     snprintf(flag, sizeof flag, "--gpu-architecture=%s_%d%s", native ? "sm" : "compute", target,

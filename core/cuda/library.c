@@ -47,9 +47,16 @@ static bool next_candidate(const ty_cuda_library *library, int *cursor, candidat
 }
 
 /* With no driver at all, a library can still be asked its version or made to compile. */
-static bool driver_supports(const candidate *file)
+static bool driver_supports(int cuda)
 {
-    return !ty_driver_library.loaded || file->cuda <= ty_driver_library.version.major;
+    return !ty_driver_library.loaded || cuda <= ty_driver_library.version.major;
+}
+
+static bool suits_driver(int cuda, const char *path, ty_text *refused)
+{
+    if (!driver_supports(cuda) && strchr(path, '/'))
+        ty_append(refused, "; %s needs a driver for CUDA %d", path, cuda);
+    return driver_supports(cuda);
 }
 
 static bool is_older(ty_cuda_version a, ty_cuda_version b)
@@ -87,11 +94,8 @@ static bool is_recent_enough(ty_cuda_library *library, const char *path, ty_text
 
 static bool try_file(ty_cuda_library *library, const candidate *file, ty_text *refused)
 {
-    if (!driver_supports(file)) {
-        if (file->in_folder)
-            ty_append(refused, "; %s needs a driver for CUDA %d", file->path, file->cuda);
+    if (!suits_driver(file->cuda, file->path, refused))
         return false;
-    }
     void *handle = dlopen(file->path, RTLD_LAZY | RTLD_LOCAL);
     if (!handle) {
         if (file->in_folder)
@@ -100,7 +104,8 @@ static bool try_file(ty_cuda_library *library, const candidate *file, ty_text *r
     }
     struct link_map *map = NULL;
     const char *path = dlinfo(handle, RTLD_DI_LINKMAP, (void *)&map) == 0 ? map->l_name : file->path;
-    if (!bind_symbols(library, handle, path, refused) || !is_recent_enough(library, path, refused)) {
+    if ((library->read_cuda && !suits_driver(library->read_cuda(path), path, refused)) ||
+        !bind_symbols(library, handle, path, refused) || !is_recent_enough(library, path, refused)) {
         dlclose(handle);
         return false;
     }
@@ -175,7 +180,7 @@ uint64_t ty_cuda_library_stamp(const ty_cuda_library *library)
 {
     candidate file;
     for (int cursor = 0; next_candidate(library, &cursor, &file);)
-        if (file.in_folder && driver_supports(&file))
+        if (file.in_folder && driver_supports(file.cuda))
             return ty_hash(file.path, strlen(file.path), (uint64_t)file.facts.st_size);
     return 0;
 }

@@ -35,6 +35,9 @@ typedef struct ty_cuda_library {
     void *table;                           /* gets the symbols' addresses, in order */
     ty_cuda_version (*read_version)(void); /* called with the table filled */
     ty_cuda_version oldest;
+    /* For a library whose name does not tell: the major version of CUDA that this file was built for, or 0.
+     */
+    int (*read_cuda)(const char *path);
     void (*prepare)(const struct ty_cuda_library *); /* optional; called once it is open */
 
     /* Set by ty_cuda_load. */

@@ -4,6 +4,7 @@
 #include "backend/network.h"
 #include "cuda/gpu.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -18,6 +19,21 @@ static ty_cuda_version nccl_version(void)
     return ty_cuda_version_from(code);
 }
 
+/* NCCL has no call for this. Its banner, such as "2.28.9+cuda13.0", lies ahead of its kernels. */
+static int read_cuda(const char *path)
+{
+    enum { SEARCHED_BYTES = 8 << 20 };
+    static const char mark[] = "+cuda";
+    FILE *file = fopen(path, "rb");
+    char *bytes = file ? calloc(SEARCHED_BYTES + 1, 1) : NULL;
+    const char *at = bytes ? memmem(bytes, fread(bytes, 1, SEARCHED_BYTES, file), mark, strlen(mark)) : NULL;
+    int major = at ? (int)strtol(at + strlen(mark), NULL, 10) : 0;
+    free(bytes);
+    if (file)
+        fclose(file);
+    return major;
+}
+
 static ty_cuda_library library = {
     .title = "NCCL",
     .files = {{"libnccl.so.2", 0}},
@@ -26,6 +42,7 @@ static ty_cuda_library library = {
     .table = &nccl,
     .read_version = nccl_version,
     .oldest = {2, 18, 0},
+    .read_cuda = read_cuda,
 };
 
 static ty_status status_of(ncclResult_t result)
@@ -111,6 +128,7 @@ ty_status ty_cuda_network_address(ty_network_address *out)
 {
     /* Buffers can be registered only if all ranks capture together, and one may record a new shape alone. */
     setenv("NCCL_GRAPH_REGISTER", "0", 0);
+    TY_TRY(ty_cuda_load(&ty_driver_library)); /* which decides what NCCL can run */
     return ty_cuda_load(&library) ? ty_failure()
            : out                  ? status_of(nccl.ncclGetUniqueId((ncclUniqueId *)out))
                                   : TY_OK;

@@ -128,6 +128,43 @@ describe("finding CUDA", function()
     assert.matches("pip install.*Looked in .*\n1024\n$", output)
   end)
 
+  it("passes over a cuDNN or NCCL that was built for a newer CUDA than the driver's", function()
+    local marks = {
+      ["libcudnn.so.9"] = "unsigned long cudnnGetCudartVersion(void) { return %d000; }",
+      ["libnccl.so.2"] = 'const char banner[] = "NCCL version 2.28.9+cuda%d.0";',
+    }
+    local function built_for(cuda)
+      local folder = nvrtc_in("", "libnvrtc.so.12")
+      shell.write(folder .. "/libcublasLt.so.12", shell.read("build/emulator/libcublasLt.so.13"))
+      for name, mark in pairs(marks) do
+        local command = "cc -D_GNU_SOURCE -shared -fPIC -Icore -Icore/include spec/support/emulator/%s.c %s -o %s"
+          .. " build/emulator/libcuda.so.1 -Wl,-rpath,$PWD/build/emulator"
+        local source = shell.write(root .. "/mark.c", mark:format(cuda))
+        assert.same(
+          { "", 0 },
+          { shell.run(command:format(name, source, shell.quote(folder .. "/" .. name))) }
+        )
+      end
+      return folder
+    end
+    local newer, older = built_for(13), built_for(12)
+    local path = shell.quote(table.concat({ driver, newer, older }, ":"))
+    for version, folder in pairs({ [12040] = older, [13000] = newer }) do
+      local command = "tool/emulate env TYCHO_EMULATOR_DRIVER=%d TYCHO_CUDA_PATH=%s tool/run doctor"
+      local output = shell.run(command:format(version, path))
+      for name in pairs(marks) do
+        assert.matches(", " .. folder .. "/" .. name .. "\n", output, 1, true)
+      end
+    end
+  end)
+
+  it("asks for an older cuDNN when it has dropped the GPU", function()
+    local output = shell.run("tool/emulate env TYCHO_EMULATOR_CAPABILITY=7" .. gpu_process.lua([[
+      local x = ty.empty({ 1, 64, 1, 1 }, { device = "cuda" })
+      print(pcall(ty.nn.functional.conv2d, x, x))]]))
+    assert.matches("is cuDNN 9.19, and 9.11 dropped .* 'nvidia%-cudnn%-cu12<9.11'", output)
+  end)
+
   it("asks for CUDA 12 when the compiler has dropped the GPU", function()
     local output = run("TYCHO_EMULATOR_CAPABILITY=7", (nvrtc_in("", "libnvrtc.so.13")))
     assert.matches(

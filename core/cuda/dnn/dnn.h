@@ -37,6 +37,8 @@ typedef struct {
     const ty_task *task; /* for timing only: slot i is its operand i */
 } ty_dnn_problem;
 
+/* Loads cuDNN, for work that can do without it. Leaves no failure of its own. */
+bool ty_dnn_is_present(void);
 /* Whether cuDNN has a plan. If the library is missing or fails, false with a failure pending. */
 bool ty_dnn_supports(ty_device *device, const ty_dnn_problem *problem);
 /* Queues the plan, with its workspace from ty_scratch; in a warm-up it only prepares. `addresses` has an
@@ -63,9 +65,6 @@ ty_dnn_tensor ty_dnn_pointwise(ty_dnn_graph *graph, ty_dnn_elementwise how, ty_d
 ty_dnn_tensor ty_dnn_matmul(ty_dnn_graph *graph, ty_dnn_tensor a, ty_dnn_tensor b, ty_dnn_tensor c);
 ty_dnn_tensor ty_dnn_reduce(ty_dnn_graph *graph, int mode, ty_dnn_tensor x, ty_dnn_tensor y);
 ty_dnn_tensor ty_dnn_reshape(ty_dnn_graph *graph, ty_dnn_tensor x, ty_dnn_tensor y);
-/* Ones with that probability, else zeros. `seed` and `offset` hold one int64 each. */
-ty_dnn_tensor ty_dnn_bernoulli(ty_dnn_graph *graph, double probability, ty_dnn_tensor seed,
-                               ty_dnn_tensor offset, ty_dnn_tensor y);
 /* One of the three convolution kernels. The tensors are in their forward roles, whichever is written. */
 void ty_dnn_convolution(ty_dnn_graph *graph, ty_kernel kernel, const ty_conv_parameters *how, ty_dtype math,
                         ty_dnn_tensor x, ty_dnn_tensor weight, ty_dnn_tensor y);

@@ -2,6 +2,7 @@
 #include "cuda/blas/cublaslt.h"
 #include "cuda/dnn/graph.h"
 
+#include <dlfcn.h>
 #include <pthread.h>
 
 ty_cudnn_calls ty_cudnn;
@@ -11,19 +12,46 @@ static ty_cuda_version read_version(void)
     return ty_cuda_version_from((int)ty_cudnn.cudnnGetVersion());
 }
 
+/* Any question makes cuDNN open its other files, which never unload and would then serve the next copy that
+ * we try. So under a driver that is likely to be too old, it is asked in a namespace of its own. */
+static int read_cuda(const char *path)
+{
+    bool is_doubtful = ty_driver_library.loaded && ty_driver_library.version.major < 13;
+    void *handle = is_doubtful ? dlmopen(LM_ID_NEWLM, path, RTLD_LAZY) : NULL;
+    handle = handle ? handle : dlopen(path, RTLD_LAZY | RTLD_LOCAL);
+    if (!handle)
+        return 0;
+    size_t (*ask)(void);
+    *(void **)&ask = dlsym(handle, "cudnnGetCudartVersion");
+    int major = ask ? (int)(ask() / 1000) : 0;
+    dlclose(handle);
+    return major;
+}
+
 ty_cuda_library ty_cudnn_library = {.title = "cuDNN",
                                     .files = {{"libcudnn.so.9"}},
                                     .remedy = "pip install nvidia-cudnn-cu13 (nvidia-cudnn-cu12 for CUDA 12)",
                                     .symbols = TY_CUDNN_CALLS(TY_CUDA_SYMBOL),
                                     .table = &ty_cudnn,
                                     .read_version = read_version,
-                                    .oldest = {9, 0, 0}};
+                                    .oldest = {9, 0, 0},
+                                    .read_cuda = read_cuda};
 
 ty_status ty_dnn_load(void)
 {
     TY_TRY(ty_cuda_load(&ty_nvrtc_library));
     TY_TRY(ty_cuda_load(&ty_cublaslt_library));
     return ty_cuda_load(&ty_cudnn_library);
+}
+
+bool ty_dnn_is_present(void)
+{
+    static atomic_bool missing;
+    if (missing || ty_failure())
+        return false;
+    missing = ty_dnn_load() != TY_OK;
+    ty_clear_failure();
+    return !missing;
 }
 
 ty_status ty_dnn_check(int status, const char *what)
@@ -90,6 +118,11 @@ static handles *this_threads_handles(void)
 ty_status ty_dnn_handle(ty_device *device, ty_stream *stream, void **handle)
 {
     TY_TRY(ty_dnn_load());
+    if (ty_gpu_of(device)->architecture < 75 && ty_cuda_is_at_least(&ty_cudnn_library, 9, 11))
+        return ty_fail(TY_ERR_LIBRARY,
+                       "%s is cuDNN %d.%d, and 9.11 dropped GPUs of compute capability 7.0; pip install "
+                       "'nvidia-cudnn-cu12<9.11', or name such a folder in TYCHO_CUDA_PATH",
+                       ty_cudnn_library.path, ty_cudnn_library.version.major, ty_cudnn_library.version.minor);
     TY_TRY(ty_cuda_enter(device));
     handles *own = this_threads_handles();
     if (!own)

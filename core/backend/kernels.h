@@ -91,7 +91,8 @@ enum { TY_NORMED_WEIGHT = TY_MATMUL_ADDEND + 1, TY_NORMED_BIAS, TY_NORMED_OUT, T
 #define TY_RMS_NORM_TASK "rms_norm"
 
 /* SUMMED_MATMUL: a MATMUL of one batch that gives, in place of a_sums, the sums of the result's columns:
- * dense [n] of any float dtype, or [2, n] with the sums of their squares next. Ask ty_supports. */
+ * dense [n] of up to float32, or float64[2, n] with the sums of their squares next, which have the digits to
+ * give a variance. Ask ty_supports. */
 enum { TY_SUMMED_COLUMNS = TY_MATMUL_A_SUMS };
 
 /* GROUPED_MATMUL: a matmul for each group, where group g runs from ends[g - 1], or 0, up to ends[g].

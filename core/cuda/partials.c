@@ -3,7 +3,7 @@
 #include "cuda/kernels/add_partials.h"
 #include "cuda/launch.h"
 
-ty_status ty_add_partials(const ty_operand *total, const float *partials, int64_t blocks,
+ty_status ty_add_partials(const ty_operand *total, const void *partials, int64_t blocks,
                           ty_execution *execution)
 {
     static const ty_cuda_source source = {"add_partials.cu", "add_partials", "DTYPE LANES"};

@@ -4,8 +4,9 @@
 
 #include "backend/task.h"
 
-/* Sets `total`, which is dense, to the sum of as many floats from each of `blocks`. */
-ty_status ty_add_partials(const ty_operand *total, const float *partials, int64_t blocks,
+/* Sets `total`, which is dense, to the sum of as many floats from each of `blocks`; doubles if it is
+ * float64. */
+ty_status ty_add_partials(const ty_operand *total, const void *partials, int64_t blocks,
                           ty_execution *execution);
 
 #endif

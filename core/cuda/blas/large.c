@@ -26,6 +26,8 @@ static bool has_epilogue_for(const ty_task *task)
     if (how->alpha != 1 || ty_has_operand(task, TY_MATMUL_ADDEND) ||
         (!sums_of(task) && ty_has_operand(task, TY_MATMUL_A_SUMS)))
         return false;
+    if (sums_of(task) && (sums_of(task) == 2) != (task->operand[TY_SUMMED_COLUMNS].dtype == TY_FLOAT64))
+        return false;
     if (sums_of(task) == 2)
         return bare && !how->activation;
     return how->activation && (ty_has_operand(task, TY_MATMUL_GRAD_AT) ? bare : !sums_of(task));
@@ -97,8 +99,10 @@ ty_status ty_run_large_matmul(const ty_task *task, ty_execution *execution)
     clusters -= sums == 2 ? clusters % across : 0;
     int64_t partials = sums == 2 ? clusters / across * 16 : down * 8;
     if (sums)
-        TY_TRY(ty_scratch(execution, (size_t)(partials * sums * arguments.columns) * sizeof(float),
-                          (void **)&arguments.partials));
+        TY_TRY(ty_scratch(execution,
+                          (size_t)(partials * sums * arguments.columns) *
+                              (sums == 2 ? sizeof(double) : sizeof(float)),
+                          &arguments.partials));
     if (!execution->warm_up) {
         TY_TRY(ty_cuda_enter(task->device));
         TY_TRY(map_operand(&arguments.a, a, TILE));

@@ -2,23 +2,24 @@
 // sample: add_partials THREADS=256 DTYPE=TY_BFLOAT16 LANES=4
 #include "add_partials.h"
 
-#define BLOCKS_PER_MULTIPROCESSOR 2
+#define BLOCKS_PER_MULTIPROCESSOR (DTYPE == TY_FLOAT64 ? 1 : 2)
 
 using Element = element_of<DTYPE>;
+using Number = math_of<DTYPE>;
 
 constexpr int ACROSS = 8, DOWN = THREADS / ACROSS; // threads along the numbers, and along the blocks
 
 DEVICE void add_partials(const ty_partials_arguments &a)
 {
-    __shared__ float of_warp[THREADS / 32][ACROSS * LANES];
+    __shared__ Number of_warp[THREADS / 32][ACROSS * LANES];
     int first = (blockIdx.x * ACROSS + threadIdx.x % ACROSS) * LANES;
-    float sum[LANES] = {};
+    Number sum[LANES] = {};
     for (int start = threadIdx.x / ACROSS; start < a.blocks; start += 8 * DOWN) {
-        float part[8][LANES] = {};
+        Number part[8][LANES] = {};
 #pragma unroll
         for (int i = 0; i < 8; i++)
             if (start + i * DOWN < a.blocks && first < a.count)
-                load(part[i], a.partials + (int64_t)(start + i * DOWN) * a.count + first);
+                load(part[i], (const Number *)a.partials + (int64_t)(start + i * DOWN) * a.count + first);
 #pragma unroll
         for (int i = 0; i < 8 * LANES; i++)
             sum[i % LANES] += part[i / LANES][i % LANES];
@@ -35,7 +36,7 @@ DEVICE void add_partials(const ty_partials_arguments &a)
     int own = blockIdx.x * ACROSS * LANES + threadIdx.x;
     if (threadIdx.x >= ACROSS * LANES || own >= a.count)
         return;
-    float total = 0;
+    Number total = 0;
 #pragma unroll
     for (int warp = 0; warp < THREADS / 32; warp++)
         total += of_warp[warp][threadIdx.x];

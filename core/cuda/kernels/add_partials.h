@@ -3,7 +3,7 @@
 #define TY_CUDA_KERNELS_ADD_PARTIALS_H
 
 typedef struct {
-    const float *partials; /* [blocks, count] */
+    const void *partials; /* [blocks, count] */
     void *total;
     int32_t blocks, count;
 } ty_partials_arguments;

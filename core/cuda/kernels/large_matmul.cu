@@ -163,44 +163,109 @@ DEVICE float trade(float lower, float upper, int distance)
     return (is_upper ? upper : lower) + __shfl_xor_sync(ALL_LANES, is_upper ? lower : upper, distance);
 }
 
-// A warp's sums of the columns of tiles, or of their squares.
-template <bool SQUARED> struct ColumnSums {
-    float total[16] = {};
+// In the lane's row number `r` and column number `i`.
+DEVICE float result_at(const Sums &sums, int r, int i)
+{
+    return sums[r / 2][i / 2 * 4 + r % 2 * 2 + i % 2];
+}
 
-    // Over the lane's four rows, in its column number `i`.
-    static DEVICE float of_lane(const Sums &sums, int i)
-    {
-        float sum = 0;
-#pragma unroll
-        for (int r = 0; r < 4; r++) {
-            float x = sums[r / 2][i / 2 * 4 + r % 2 * 2 + i % 2];
-            sum += SQUARED ? x * x : x;
-        }
-        return sum;
-    }
+// A warp's sums down the columns of tiles. The lane has columns 2 * part and the next of each eight.
+struct ColumnSums {
+    float total[16] = {};
 
     // Half of the columns.
     DEVICE void add(const Sums &sums, int half)
     {
-#pragma unroll
-        for (int i = 0; i < 8; i++)
-            total[8 * half + i] += trade(of_lane(sums, 16 * half + i), of_lane(sums, 16 * half + 8 + i), 16);
+        auto of_lane = [&](int i) {
+            return result_at(sums, 0, i) + result_at(sums, 1, i) + result_at(sums, 2, i) +
+                   result_at(sums, 3, i);
+        };
+        EACH_OF (i, 8)
+            total[8 * half + i] += trade(of_lane(16 * half + i), of_lane(16 * half + 8 + i), 16);
     }
 
-    DEVICE void write(float *row, int column, int columns)
+    // Leaves the first four totals, which are the lane's pairs in two neighbouring eights of columns.
+    DEVICE void gather()
     {
 #pragma unroll
         for (int n = 0; n < 8 + 4; n++) {
             int kept = n < 8 ? 8 : 4;
             total[n % kept] = trade(total[n % kept], total[kept + n % kept], kept);
         }
-#pragma unroll
-        for (int i = 0; i < 2; i++) {
-            int lane = threadIdx.x,
-                at = column + (lane & 8) * 8 + (lane & 16) * 2 + (lane & 4) * 4 + i * 8 + lane % 4 * 2;
-            const float pair[] = {total[2 * i], total[2 * i + 1]};
-            if (at < columns)
-                store(row + at, pair);
+    }
+
+    static DEVICE int eight_of(int pair)
+    {
+        return (threadIdx.x & 8) + (threadIdx.x & 16) / 4 + (threadIdx.x & 4) / 2 + pair;
+    }
+
+    static DEVICE int column_of(int pair)
+    {
+        return 8 * eight_of(pair) + threadIdx.x % 4 * 2;
+    }
+};
+
+DEVICE void write_sums(const Arguments &a, ColumnSums totals, Tile tile, int warp)
+{
+    float *row = (float *)a.partials + (int64_t)(tile.row / TILE * 4 + warp % 4) * a.columns + tile.column;
+    totals.gather();
+    EACH_OF (i, 2) {
+        const float pair[] = {totals.total[2 * i], totals.total[2 * i + 1]};
+        if (tile.column + totals.column_of(i) < a.columns)
+            store(row + totals.column_of(i), pair);
+    }
+}
+
+// Sums and sums of squares are taken about the warp's first row, so that a large mean costs them no digits.
+struct Moments {
+    ColumnSums totals, squares;
+    vector<Element, 2> pivot[TILE / 8] = {};
+    int count = 0;
+
+    // `row` is the warp's first in the tile.
+    DEVICE void add(const Arguments &a, const Sums &sums, int row, int half, bool is_first)
+    {
+        if (is_first)
+            EACH_OF (i, 8) {
+                int eight = 8 * half + i;
+                const float pair[] = {result_at(sums, 0, 2 * eight), result_at(sums, 0, 2 * eight + 1)};
+                pivot[eight].part[0] = __shfl_sync(ALL_LANES, pack<Element>(pair).part[0], threadIdx.x % 4);
+            }
+        float exists[4]; // rows past the last hold zeros
+        EACH_OF (r, 4)
+            exists[r] = row + r / 2 * TILE / 2 + r % 2 * 8 + threadIdx.x % 32 / 4 < a.rows;
+        count += min(max(a.rows - row - half * TILE / 2, 0), STRIP);
+        auto apart = [&](int r, int i) {
+            return result_at(sums, r, i) - exists[r] * pivot[i / 2].as<float>(i % 2);
+        };
+        EACH_OF (i, 8) {
+            float sum[2] = {}, square[2] = {};
+            EACH_OF (k, 8) {
+                float x = apart(k % 4, 16 * half + k / 4 * 8 + i);
+                sum[k / 4] = k % 4 ? sum[k / 4] + x : x;
+                square[k / 4] += x * x;
+            }
+            totals.total[8 * half + i] += trade(sum[0], sum[1], 16);
+            squares.total[8 * half + i] += trade(square[0], square[1], 16);
+        }
+    }
+
+    DEVICE void write(const Arguments &a, Tile tile, int warp)
+    {
+        double *row = (double *)a.partials + (tile.row / TILE * 8 + warp) * 2 * a.columns + tile.column;
+        totals.gather();
+        squares.gather();
+        EACH_OF (i, 4) {
+            int column = totals.column_of(i / 2) + i % 2;
+            vector<Element, 2> own = {};
+            EACH_OF (eight, TILE / 8) // an index would put them all in local memory
+                own.part[0] |= pivot[eight].part[0] & -(eight == totals.eight_of(i / 2));
+            float about = own.as<float>(i % 2);
+            double sum = totals.total[i] + (double)count * about;
+            if (tile.column + column >= a.columns)
+                continue;
+            row[column] = sum;
+            row[a.columns + column] = squares.total[i] + about * (sum + totals.total[i]);
         }
     }
 };
@@ -208,8 +273,7 @@ template <bool SQUARED> struct ColumnSums {
 DEVICE void take_tiles(const Arguments &a, Shared shared, int warp)
 {
     int group = warp / 4, steps = (a.length + LINE - 1) / LINE;
-    ColumnSums<false> totals;
-    ColumnSums<true> squares;
+    Moments moments;
     for (int turn = group; Tile(a, turn).exists; turn += 2) {
         Epilogue epilogue(a, shared, Tile(a, turn), warp);
         Sums sums = {};
@@ -224,27 +288,20 @@ DEVICE void take_tiles(const Arguments &a, Shared shared, int warp)
         __syncwarp();
         if (GRAD)
             shared.grad_inputs(warp).wait(turn / 2);
+        ColumnSums totals;
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             epilogue.write_box(a, shared, sums, i);
-            if (SUMS && i % 2)
+            if (SUMS == 1 && i % 2)
                 totals.add(sums, i / 2);
             if (SUMS == 2 && i % 2)
-                squares.add(sums, i / 2);
+                moments.add(a, sums, epilogue.row, i / 2, turn == group);
         }
-        if (SUMS == 1) {
-            Tile tile(a, turn);
-            totals.write(a.partials + (int64_t)(tile.row / TILE * 4 + warp % 4) * a.columns, tile.column,
-                         a.columns);
-            totals = {};
-        }
+        if (SUMS == 1)
+            write_sums(a, totals, Tile(a, turn), warp);
     }
-    if (SUMS == 2) {
-        Tile tile(a, 0);
-        float *row = a.partials + (tile.row / TILE * 8 + warp) * 2 * a.columns;
-        totals.write(row, tile.column, a.columns);
-        squares.write(row + a.columns, tile.column, a.columns);
-    }
+    if (SUMS == 2)
+        moments.write(a, Tile(a, 0), warp);
     finish_stores();
 }
 

@@ -17,7 +17,8 @@ typedef struct {
 typedef struct {
     ty_box_map a, b, out, extra; /* the last is `before` or `grad_at` */
     const void *bias;            /* may be null */
-    float *partials; /* of the columns' sums: four for each row of tiles, or with squares one for each warp */
+    void *partials; /* of the columns' sums: four for each row of tiles, or with squares doubles for each warp
+                     */
     int rows, columns, length;
 } ty_large_matmul_arguments;
 

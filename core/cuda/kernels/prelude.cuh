@@ -15,6 +15,7 @@ typedef unsigned long long uint64_t;
 #define INT64_MAX 0x7fffffffffffffffLL
 #define INT64_MIN (-INT64_MAX - 1)
 #define ALL_LANES 0xffffffffU
+#define EACH_OF(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
 
 // ---- Elements ----
 

@@ -7,8 +7,6 @@
 
 constexpr int TILE = 32;
 
-#define EACH_OF(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
-
 // TILE rows of 64 bytes, which are DEPTH elements.
 template <class T> struct Factor {
     static constexpr int EACH = 16 / sizeof(T), DEPTH = 4 * EACH;

@@ -38,7 +38,7 @@ static int varying_input(const ty_task *task)
     int found = -1, count = 0;
     if (task->as.loop.rank != 2 || task->as.loop.reduced != 1 || program->stages != 1 || program->checks ||
         program->indirect_inputs || program->indirect_outputs || program->summed_outputs ||
-        ty_operands_of(task) == TY_MAX_LOOP_OPERANDS || program->count + 16 > TY_MAX_INSTRUCTIONS)
+        ty_operands_of(task) == TY_MAX_LOOP_OPERANDS || program->count + 24 > TY_MAX_INSTRUCTIONS)
         return -1;
     for (int i = 0; i < ty_operands_of(task); i++)
         if (task->operand[i].stride[0])
@@ -60,7 +60,7 @@ static int pivot_of(const ty_program *program, const ty_instruction *sum, int x,
 
 static int emit(ty_builder *builder, int opcode, int a, int b)
 {
-    return ty_emit(builder, opcode, TY_FLOAT32, 0, a, b, -1);
+    return ty_emit(builder, opcode, TY_FLOAT64, 0, a, b, -1);
 }
 
 /* The program that takes the sum of x as input x, and the sum of its squares as a new last input. NULL if it
@@ -69,9 +69,9 @@ static const ty_program *from_moments(const ty_task *task, int x, ty_builder *bu
 {
     const ty_program *program = ty_program_of(task);
     builder->count = 0;
-    int renamed[TY_MAX_INSTRUCTIONS], sum = ty_emit_load(builder, TY_FLOAT32, x);
-    int squares = ty_emit_load(builder, TY_FLOAT32, task->input_count);
-    int rows = ty_emit_constant(builder, TY_FLOAT32, ty_real_value((double)task->as.loop.size[0]));
+    int renamed[TY_MAX_INSTRUCTIONS], sum = ty_emit_load(builder, TY_FLOAT64, x);
+    int squares = ty_emit_load(builder, TY_FLOAT64, task->input_count);
+    int rows = ty_emit_constant(builder, TY_FLOAT64, ty_real_value((double)task->as.loop.size[0]));
     for (int i = 0; i < program->count; i++) {
         const ty_instruction *at = &program->code[i];
         if (!ty_is_reduction(at->opcode)) {
@@ -82,9 +82,11 @@ static const ty_program *from_moments(const ty_task *task, int x, ty_builder *bu
         int pivot = pivot_of(program, at, x, &squared);
         if (pivot < 0)
             return NULL;
-        int apart = emit(builder, TY_SUB, sum, emit(builder, TY_MUL, rows, renamed[pivot]));
-        int excess = emit(builder, TY_MUL, renamed[pivot], emit(builder, TY_ADD, sum, apart));
-        renamed[i] = squared ? emit(builder, TY_SUB, squares, excess) : apart;
+        pivot = ty_emit_convert(builder, TY_FLOAT64, renamed[pivot]);
+        int apart = emit(builder, TY_SUB, sum, emit(builder, TY_MUL, rows, pivot));
+        int excess = emit(builder, TY_MUL, pivot, emit(builder, TY_ADD, sum, apart));
+        renamed[i] =
+            ty_emit_convert(builder, TY_FLOAT32, squared ? emit(builder, TY_SUB, squares, excess) : apart);
     }
     return ty_finish_program(builder, task->input_count + 1, task->output_count);
 }
@@ -118,9 +120,9 @@ static void fold(ty_graph *graph, ty_step *step, ty_builder *builder)
         size[1] != out->size[2] || read->stride[0] != size[1] || read->stride[1] != 1)
         return;
     ty_device *device = conv->task.device;
-    ty_storage *storage = ty_storage_wrap(device, NULL, 2 * (size_t)size[1] * sizeof(float), NULL, NULL);
+    ty_storage *storage = ty_storage_wrap(device, NULL, 2 * (size_t)size[1] * sizeof(double), NULL, NULL);
     *moments =
-        (ty_operand){.view = {storage, 0, TY_FLOAT32, 2, {2, size[1]}, {size[1], 1}}, .kind = TY_MEMORY};
+        (ty_operand){.view = {storage, 0, TY_FLOAT64, 2, {2, size[1]}, {size[1], 1}}, .kind = TY_MEMORY};
     ty_task matmul = {TY_KERNEL_SUMMED_MATMUL,
                       device,
                       conv->task.name,

@@ -7,10 +7,11 @@
 enum { X, RUNNING_MEAN, RUNNING_VAR, WEIGHT, BIAS, FROM_INPUT, MOMENTUM, EPS };
 enum { CENTER, SCALE, GAIN, OFFSET, NEW_MEAN, NEW_VAR, STATISTICS };
 
-/* Both moments come from one pass. Taken about a sample of the data, they do not cancel when the mean is
- * large. `folded` moves the mean into the offset. */
+/* Both moments come from one pass. Taken about the median of three samples, they do not cancel when the mean
+ * is large, or one sample is far out. `folded` moves the mean into the offset. */
 #define MOMENTS \
-    "apart = x - first; drift = mean(apart); center = first + drift; " \
+    "pivot = max(min(early, middle), min(max(early, middle), late)); " \
+    "apart = x - pivot; drift = mean(apart); center = pivot + drift; " \
     "variance = max(mean(apart * apart) - drift * drift, 0); " COEFFICIENTS
 #define COEFFICIENTS \
     "scale = rsqrt(variance + eps); gain = scale * weight; offset = bias - folded * center * gain"
@@ -26,11 +27,15 @@ static ty_dims all_but_channels(const ty_tensor *x)
     return ty_all_dims(x->rank) & ~(1U << 1);
 }
 
-static ty_tensor *first_of_each_channel(const ty_tensor *x)
+/* So many quarters of the way along every other dimension. */
+static ty_tensor *sample_of_each_channel(const ty_tensor *x, int quarters)
 {
     ty_view view = x->view;
     for (int d = 0; d < view.rank; d++)
-        view.size[d] = d == 1 ? view.size[d] : 1;
+        if (d != 1) {
+            view.offset += view.size[d] * quarters / 4 * view.stride[d];
+            view.size[d] = 1;
+        }
     return ty_from_view(&view);
 }
 
@@ -43,11 +48,12 @@ static bool folds_mean(const ty_tensor *x)
 static void measure(const ty_value *arg, bool track, ty_tensor **statistics)
 {
     static ty_formula plain = {.name = "batch_norm_statistics",
-                               .inputs = "x first weight bias eps folded",
+                               .inputs = "x early middle late weight bias eps folded",
                                .outputs = "center' scale' gain' offset'",
                                .body = MOMENTS};
     static ty_formula tracking = {.name = "batch_norm_statistics",
-                                  .inputs = "x first weight bias eps folded momentum old_mean old_var",
+                                  .inputs =
+                                      "x early middle late weight bias eps folded momentum old_mean old_var",
                                   .outputs = "center' scale' gain' offset' new_mean' new_var'",
                                   .body = MOMENTS "; " BLEND("new_mean", "old_mean", "center") "; " BLEND(
                                       "new_var", "old_var", "variance * count / (count - 1)")};
@@ -55,8 +61,9 @@ static void measure(const ty_value *arg, bool track, ty_tensor **statistics)
     ty_tensor *mean = track ? per_channel(arg, RUNNING_MEAN) : NULL;
     ty_tensor *var = track ? per_channel(arg, RUNNING_VAR) : NULL;
     ty_evaluation evaluation = {
-        TY_INPUTS(x, first_of_each_channel(x), ty_tensor_or(per_channel(arg, WEIGHT), 1),
-                  ty_tensor_or(per_channel(arg, BIAS), 0), arg[EPS], folds_mean(x), arg[MOMENTUM], mean, var),
+        TY_INPUTS(x, sample_of_each_channel(x, 1), sample_of_each_channel(x, 2), sample_of_each_channel(x, 3),
+                  ty_tensor_or(per_channel(arg, WEIGHT), 1), ty_tensor_or(per_channel(arg, BIAS), 0),
+                  arg[EPS], folds_mean(x), arg[MOMENTUM], mean, var),
         .dtype = ty_math_dtype(x->dtype), .reduced = all_but_channels(x),
         .into = {[NEW_MEAN] = mean, [NEW_VAR] = var}};
     evaluation.input_count -= track ? 0 : 3;

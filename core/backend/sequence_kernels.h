@@ -7,19 +7,28 @@
 
 /* ATTENTION: out = dropout(softmax(scale * q x k' + mask)) x v. A query that sees no key gives zeros.
  *     q        [batch, heads, queries, width]
- *     k, v     [batch, key heads, keys, width], where each key head serves a run of neighbouring heads
+ *     k, v     [batch, key heads, keys, width], where each key head serves a run of neighbouring heads.
+ *              They have q's dtype, or may be of half precision when no gradient will follow
  *     mask     [batch, heads, queries, keys] or absent: bool (true to see), or of q's dtype
- *     seed     int64[2], random and not negative; present when there is dropout
+ *     first, last   int64[batch, heads, queries, 1] or absent: the range of keys that a query sees, counted
+ *              from `origin`. Any values are allowed. Keys before or after all ranges may hold NaN
+ *     seed     int64[2], random and not negative; present when there is dropout. Query number i of all
+ *              draws d = ty_random_bits(seed[0] << 24 ^ seed[1], i). In 32 bits, z = d + key * 0x9e3779b9;
+ *              z = (z ^ z >> 16) * 0x7feb352d; a weight stays if (z ^ z >> 15) * 0x846ca68b >= dropout * 2^32
  *     out      shaped like q, with v's width
- *     log_sum  float32[batch, heads, queries, 1], dense, and only wanted when a gradient will follow
+ *     log_sum  float32[batch, heads, queries, 1], dense, and only wanted when a gradient will follow. With a
+ *              float mask or a float32 q it has two terms, the top score and the rest, which one float would
+ *              round away
  * ATTENTION_GRAD reads all of those and d_out. The last stride of q, k and v is 1. `out` and the gradients
  * are dense in the order [batch, position, head, width], but see `packed`. ty_supports needs no operands
- * past the mask, and its answer for ATTENTION_GRAD covers ATTENTION with log_sum too. */
+ * past `last`, and its answer for ATTENTION_GRAD covers ATTENTION with log_sum too. */
 enum {
     TY_ATTENTION_Q,
     TY_ATTENTION_K,
     TY_ATTENTION_V,
     TY_ATTENTION_MASK,
+    TY_ATTENTION_FIRST,
+    TY_ATTENTION_LAST,
     TY_ATTENTION_SEED,
     TY_ATTENTION_OUT, /* the first output of ATTENTION */
     TY_ATTENTION_LOG_SUM,
@@ -31,11 +40,11 @@ enum {
 };
 
 /* APPENDING_ATTENTION: writes one position of k and v, as into a cache, and then runs an ATTENTION with no
- * dropout or log_sum. The first four operands are ATTENTION's.
+ * dropout or log_sum. The operands up to `last` are ATTENTION's.
  *     new_k, new_v  [batch, key heads, 1, width]
  *     position      one int64, counted from `origin`, or from the end if negative; checked as any position */
 enum {
-    TY_APPENDING_NEW_K = TY_ATTENTION_MASK + 1,
+    TY_APPENDING_NEW_K = TY_ATTENTION_LAST + 1,
     TY_APPENDING_NEW_V,
     TY_APPENDING_POSITION,
     TY_APPENDING_OUT, /* the first output */
@@ -49,12 +58,17 @@ enum {
 typedef struct {
     double scale, dropout;
     int64_t diagonal; /* when causal, query i sees the keys up to i + diagonal */
-    bool causal, deterministic;
-    bool all_see;   /* a promise that the mask leaves every query a key */
+    bool causal, deterministic, tf32;
     bool packed;    /* d_q, d_k and d_v have the strides of q, k and v */
     bool read_only; /* a promise that no other task of the replayed step writes k or v */
     int origin;
 } ty_attention_parameters;
+
+/* `mask` is TY_NO_DTYPE if there is none. */
+static inline int ty_log_sum_terms(ty_dtype q, ty_dtype mask)
+{
+    return q == TY_FLOAT32 || q == mask ? 2 : 1;
+}
 
 typedef enum { TY_CELL_RELU, TY_CELL_TANH, TY_CELL_LSTM, TY_CELL_GRU } ty_cell;
 

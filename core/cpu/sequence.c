@@ -14,7 +14,9 @@ ty_status ty_cpu_attention(const ty_task *task, ty_execution *execution)
 
 bool ty_cpu_attention_supports(const ty_task *task)
 {
-    return task->operand[TY_ATTENTION_Q].dtype == TY_FLOAT32;
+    const ty_operand *x = task->operand;
+    return x[TY_ATTENTION_Q].dtype == TY_FLOAT32 && x[TY_ATTENTION_K].size[2] <= INT32_MAX &&
+           (task->kernel == TY_KERNEL_ATTENTION || x[TY_ATTENTION_K].dtype == TY_FLOAT32);
 }
 
 ty_status ty_cpu_recurrence(const ty_task *task, ty_execution *execution)

@@ -1,7 +1,7 @@
 /* Asks the real cuDNN, with no GPU, whether an H100 has plans for our graphs. tool/check-cudnn runs it.
  * Acceptance says nothing about the numbers: the specs check those on a GPU. */
 #include "cuda/dnn/dnn.h"
-#include "cuda/sequence/sequence.h"
+#include "cuda/sequence/attention.h"
 #include "cuda/window/window.h"
 
 #include <stdio.h>
@@ -96,7 +96,6 @@ typedef struct {
     const char *name;
     int64_t batch, heads, key_heads, queries, keys, width;
     ty_attention_parameters how;
-    bool masked, mask_by_query;
 } attention;
 
 static ty_operand heads_of(const attention *a, ty_dtype dtype, int64_t heads, int64_t length)
@@ -111,39 +110,29 @@ static bool takes_attention(const attention *a, ty_kernel kernel, ty_dtype dtype
 {
     ty_operand keys = heads_of(a, dtype, a->key_heads, a->keys);
     ty_operand operand[TY_ATTENTION_OPERANDS] = {heads_of(a, dtype, a->heads, a->queries), keys, keys};
-    int64_t rows = a->mask_by_query ? a->queries : 1;
-    ty_view mask = {&nowhere,
-                    0,
-                    dtype,
-                    4,
-                    {a->batch, a->heads, a->queries, a->keys},
-                    {rows * a->keys, 0, rows > 1 ? a->keys : 0, 1}};
-    operand[TY_ATTENTION_MASK] = (ty_operand){.view = mask, .kind = a->masked ? TY_MEMORY : TY_ABSENT};
     ty_task task = {.kernel = kernel, .operand = operand, .as.attention = a->how};
     task.as.attention.scale = 0.125;
-    task.as.attention.all_see = true;
     task.as.attention.deterministic = deterministic;
-    return ty_cuda_flash_attention_supports(&task);
+    return ty_cudnn_attention_suits(&task);
 }
 
 static void check_attention(void)
 {
     static const attention cases[] = {
         {"packed causal attention", 16, 12, 12, 1024, 1024, 64, {.causal = true, .packed = true}},
-        {"ragged attention", 2, 3, 3, 77, 131, 32},
-        {"one narrow head", 1, 1, 1, 16, 16, 8},
-        {"grouped queries", 2, 8, 2, 66, 66, 128, {.causal = true}},
-        {"attention dropout", 64, 6, 6, 256, 256, 64, {.dropout = 0.2, .causal = true, .packed = true}},
-        {"masked attention", 2, 2, 2, 33, 141, 16, .masked = true, .mask_by_query = true},
-        {"padded attention with dropout", 4, 8, 8, 40, 200, 64, {.dropout = 0.1}, .masked = true},
+        {"cross attention", 2, 3, 3, 256, 1024, 32},
+        {"grouped queries", 2, 8, 2, 512, 512, 128, {.causal = true}},
     };
     for (int i = 0; i < TY_COUNT(cases); i++) {
         expect(true, takes_attention(&cases[i], TY_KERNEL_ATTENTION, TY_FLOAT16, false), cases[i].name,
                "inference");
         for (int fixed = 0; fixed < 2; fixed++)
-            expect(true, takes_attention(&cases[i], TY_KERNEL_ATTENTION_GRAD, TY_BFLOAT16, fixed),
+            expect(!fixed, takes_attention(&cases[i], TY_KERNEL_ATTENTION_GRAD, TY_BFLOAT16, fixed),
                    cases[i].name, fixed ? "deterministic training" : "training");
     }
+    static const attention padded = {"a padded last tile", 2, 4, 4, 192, 192, 64};
+    expect(false, takes_attention(&padded, TY_KERNEL_ATTENTION_GRAD, TY_BFLOAT16, false), padded.name,
+           "training");
 }
 
 int main(void)

@@ -98,7 +98,7 @@ devices.gpu("our own kernels", function(device)
     return { { 1, 2, 1, 64 }, { 1, 2, keys, 64 }, { 1, 2, keys, 64 } }
   end
   agrees("decode in one block", "float32", cache_of(70), F.scaled_dot_product_attention)
-  agrees("decode in blocks that meet in memory", "float16", cache_of(1500), F.scaled_dot_product_attention)
+  agrees("decode in blocks that meet in memory", "float16", cache_of(2500), F.scaled_dot_product_attention)
   compiled("decode in a cluster", "bfloat16", cache_of(300), F.scaled_dot_product_attention)
   compiled(
     "attend over a short sequence",
@@ -108,6 +108,17 @@ devices.gpu("our own kernels", function(device)
       x = leaf(x)
       local y = F.scaled_dot_product_attention(x[1], x[2], x[3], { is_causal = true })
       return y:detach(), gradients(y, upstream, x)
+    end
+  )
+
+  compiled(
+    "attend in tiles, under a bias, with heads that share keys",
+    "bfloat16",
+    { { 1, 2, 70, 24 }, { 2, 1, 1, 150, 24 }, { 70, 150 }, { 1, 2, 70, 24 } },
+    function(q, cache, bias, upstream)
+      q, cache = leaf(q), leaf(cache)
+      local y = F.scaled_dot_product_attention(q, cache[1], cache[2], bias, { enable_gqa = true })
+      return y:detach(), gradients(y, upstream, q, cache)
     end
   )
 
@@ -152,4 +163,17 @@ devices.gpu("our own kernels", function(device)
       return F.batch_norm(F.conv2d(x, weight), nil, nil, nil, nil, true)
     end
   )
+
+  it("keep the digits of that norm's variance when the mean is a thousand times the spread", function()
+    local x, weight = random(image(9, 72, 53, 55), "float16"), random(image(136, 72, 1, 1), "float16") / 8
+    x[{ {}, 1 }], weight[{ {}, 1 }] = 1, 1000
+    local mean, variance = ty.zeros({ 136 }, { device = device }), ty.zeros({ 136 }, { device = device })
+    local step = ty.compile(function(input, w)
+      local y = F.conv2d(input, w)
+      return y, F.batch_norm(y, mean, variance, { training = true, momentum = 1 })
+    end)
+    local y = step(x:to(device), weight:to(device)):double()
+    support.near(y:mean({ 1, 3, 4 }), mean, 1e-6)
+    support.near(y:var({ 1, 3, 4 }), variance, 1e-5)
+  end)
 end)

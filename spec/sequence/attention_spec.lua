@@ -172,6 +172,59 @@ devices.each("scaled_dot_product_attention", function(device)
     support.near(wanted, ty.grad(support.loss({ run(x) }), { x.q })[1], tolerances.bfloat16)
   end)
 
+  it("has the gradients of equal weights under a mask that swamps the scores", function()
+    local x = inputs_for({ "", { 1, 1, 1, 16, 32, 16, 16 } }, "bfloat16")
+    x.mask = ty.full({ 16, 32 }, -3e38, { device = device, dtype = "bfloat16" })
+    support.near(ty.full(x.v.shape, 16 / 32), ty.grad(run(x):sum(), { x.v })[1], 1e-6)
+  end)
+
+  -- cuDNN takes 1,024, but gives NaN if its last tile of 128 keys is half full.
+  local sizes = { { 2, 192 }, { 2, 320 } }
+  if device ~= "cpu" and not os.getenv("TYCHO_EMULATED") then
+    sizes = { { 2, 192 }, { 2, 200 }, { 16, 1088 }, { 16, 1024 } }
+  end
+  for _, size in ipairs(sizes) do
+    it(("has the right gradients when all %d scores are far below zero"):format(size[2]), function()
+      local inputs, precise = {}, {}
+      for i, centre in ipairs({ 4, -4, 0 }) do
+        local x = (ty.randn(1, size[1], size[2], 64) * 0.05 + centre):to(device):bfloat16()
+        inputs[i], precise[i] = x:requires_grad_(), x:detach():double():requires_grad_()
+      end
+      local grads = ty.grad(support.loss({ attention(unpack(inputs)) }), inputs)
+      for i, grad in ipairs(ty.grad(support.loss({ attention(unpack(precise)) }), precise)) do
+        support.near(grad, grads[i], tolerances.bfloat16, "gradient " .. i)
+      end
+    end)
+  end
+
+  for _, queries in ipairs({ 1, 16 }) do
+    it(("keeps many small weights beside a dominant one, for %d queries"):format(queries), function()
+      local keys = os.getenv("TYCHO_EMULATED") and 4096 or 65536
+      local k, v = ty.full({ 1, 1, keys, 16 }, -20 / 4), ty.full({ 1, 1, keys, 16 }, 3)
+      k[{ 1, 1, 1 }], v[{ 1, 1, 1 }] = 0, 1
+      local rest = (keys - 1) * math.exp(-20)
+      local got = attention(ty.ones(1, 1, queries, 16):to(device), k:to(device), v:to(device))
+      support.near(ty.full(got.shape, (1 + 3 * rest) / (1 + rest)), got, 1e-5)
+    end)
+  end
+
+  if device ~= "cpu" and not os.getenv("TYCHO_EMULATED") then
+    it("agrees with float64 on long grouped, causal sequences, with and without cuDNN's gradient", function()
+      finally(function()
+        ty.set_deterministic(false)
+      end)
+      local x = inputs_for({ "", { 1, 4, 2, 4096, 4096, 128, 128 }, align = "start" }, "bfloat16")
+      local precise = { q = x.q:double(), k = x.k:double(), v = x.v:double(), align = x.align }
+      local wanted = ty.grad(support.loss({ run(precise) }), { x.q, x.k, x.v })
+      for _, deterministic in ipairs({ false, true }) do
+        ty.set_deterministic(deterministic)
+        for i, grad in ipairs(ty.grad(support.loss({ run(x) }), { x.q, x.k, x.v })) do
+          support.near(wanted[i], grad, tolerances.bfloat16, "gradient " .. i)
+        end
+      end
+    end)
+  end
+
   it("passes NaN on", function()
     local x = inputs_for({ "", { 1, 1, 1, 2, 9, 8, 8 } }, "float32")
     x.k.data[{ 1, 1, 4, 2 }] = 0 / 0
@@ -185,6 +238,24 @@ devices.each("scaled_dot_product_attention", function(device)
       local y = attention(q, k, v, { is_causal = true })
       return ty.grad(support.loss({ y }), { q }, { create_graph = true })[1]
     end, { x.q, x.k, x.v })
+  end)
+
+  it("has a second derivative through the fused kernels, with their dropout", function()
+    local x = inputs_for({ "", { 2, 4, 2, 20, 16, 8, 16 } }, "float32")
+    local v = ty.eye(16, { device = device }):expand(2, 2, 16, 16):clone():requires_grad_()
+    local last = ty.range(1, 20):long():to(device)
+    local got = attention(x.q, x.k, v, { dropout_p = 0.25, last_key = last, enable_gqa = true })
+    local identity = ty.eye(16, { device = device, dtype = "float64" }):expand(2, 2, 16, 16)
+    local weights = attention(x.q:double(), x.k:double(), identity, { last_key = last, enable_gqa = true })
+    local wanted = (weights * got:detach():ne(0) / 0.75):matmul(v:double():repeat_interleave(2, 2))
+    local function penalty_gradients(y)
+      local first = ty.grad(support.loss({ y:square() }), { x.q, x.k, v }, { create_graph = true })
+      return ty.grad(support.loss(first), { x.q, x.k, v })
+    end
+    local grads = penalty_gradients(got)
+    for i, grad in ipairs(penalty_gradients(wanted)) do
+      support.near(grad, grads[i], tolerances.float32, "gradient " .. i)
+    end
   end)
 
   it("follows autocast", function()

@@ -1,17 +1,18 @@
 /* Attention in tiles that stay in the cache. A tile has a row for each key and a column for each query, so
  * softmax runs down the columns and never combines the lanes of a vector. */
 #include "base/random.h"
-#include "cpu/gemm.h"
 #include "cpu/parallel.h"
 #include "cpu/sequence.h"
+#include "cpu/simd/attention_keys.h"
 #include "cpu/simd/vector_math.h"
-#include "cpu/tile_kernels.h"
 
 enum { COLUMNS = 64, ROWS = 64 };
 enum { STAIR = 2 * TY_LANES }; /* the diagonal of a causal tile is followed in steps of this many queries */
+enum { RUN = 16 * ROWS }; /* keys that are summed apart from earlier ones, so that small terms are not lost */
 
 typedef struct {
     const ty_task *task;
+    ty_visibility visibility;
     int64_t heads, group, queries, keys, width, value_width, query_blocks;
     char *scratch;
     size_t scratch_each;
@@ -24,27 +25,44 @@ typedef struct {
     float *tile, *d_tile;       /* [ROWS, COLUMNS] */
     float *q, *d_q;             /* [width, COLUMNS] */
     float *out;                 /* [value width, COLUMNS]: the output, or its gradient */
+    float *earlier;             /* the output or d_q, summed over earlier runs */
     float *q_rows, *d_out_rows; /* backwards, dense copies with a row for each query */
-    float *top, *total;         /* [COLUMNS]; backwards, the log-sum and the mean of the weights' gradient */
+    float *widened;             /* ROWS keys or values of half precision */
+    float *top, *total;         /* [COLUMNS]; backwards, the two terms of the log-sum */
+    float *earlier_top, *earlier_total;
+    float *mean; /* of the weights' gradient */
+    /* The keys that each query sees, and the end of those that it or an earlier one sees. */
+    int32_t from[COLUMNS], to[COLUMNS], end[COLUMNS];
+    ty_key_span keys; /* what any query sees */
+    uint32_t draw[COLUMNS];
 } block;
 
 static size_t block_bytes(const attention *all)
 {
-    return (size_t)(2 * ROWS + 3 * all->width + 2 * all->value_width + 2) * COLUMNS * sizeof(float);
+    int64_t widest = TY_MAX(all->width, all->value_width);
+    return (size_t)(2 * ROWS + 3 * all->width + 2 * all->value_width + 2 * widest + 5) * COLUMNS *
+           sizeof(float);
 }
 
 static block block_for(const attention *all, int worker)
 {
+    int64_t widest = TY_MAX(all->width, all->value_width);
     block b = {all, .tile = (float *)(all->scratch + (size_t)worker * all->scratch_each)};
-    memset(b.tile, 0, block_bytes(all)); /* lanes past the last query must hold harmless numbers */
     b.d_tile = b.tile + (int64_t)ROWS * COLUMNS;
     b.q = b.d_tile + (int64_t)ROWS * COLUMNS;
     b.d_q = b.q + all->width * COLUMNS;
     b.out = b.d_q + all->width * COLUMNS;
     b.top = b.out + all->value_width * COLUMNS;
     b.total = b.top + COLUMNS;
-    b.q_rows = b.total + COLUMNS;
+    b.earlier_top = b.total + COLUMNS;
+    b.earlier_total = b.earlier_top + COLUMNS;
+    b.mean = b.earlier_total + COLUMNS;
+    b.q_rows = b.mean + COLUMNS;
     b.d_out_rows = b.q_rows + all->width * COLUMNS;
+    b.earlier = b.d_out_rows + all->value_width * COLUMNS;
+    b.widened = b.earlier + widest * COLUMNS;
+    /* Lanes past the last query must hold harmless numbers. */
+    memset(b.tile, 0, (size_t)(b.q_rows - b.tile) * sizeof(float));
     return b;
 }
 
@@ -53,9 +71,12 @@ static ty_matrix rows_of(const block *b, int operand, int64_t position)
 {
     const ty_operand *x = &b->all->task->operand[operand];
     int64_t head = x->size[1] == b->all->heads ? b->head : b->head / b->all->group;
-    int64_t offset = b->batch * x->stride[0] + head * x->stride[1] + position * x->stride[2];
-    return (ty_matrix){(const char *)ty_operand_data(x) + offset * (int64_t)ty_dtype_size(x->dtype),
-                       x->size[2] > 1 ? x->stride[2] : x->size[3], 1};
+    return ty_rows_from(x, b->batch, head, position);
+}
+
+static ty_matrix floats_of(const block *b, int operand, int64_t key, int64_t rows)
+{
+    return ty_as_floats(&b->all->task->operand[operand], rows_of(b, operand, key), rows, b->widened);
 }
 
 static ty_matrix transposed(ty_matrix x)
@@ -87,7 +108,8 @@ static void prefetch_rows(const block *b, int operand, int64_t first, int64_t co
 {
     ty_matrix x = rows_of(b, operand, first);
     int64_t width = b->all->task->operand[operand].size[3];
-    for (int64_t i = 0; x.row_stride > width && i < count; i++)
+    bool are_floats = b->all->task->operand[operand].dtype == TY_FLOAT32;
+    for (int64_t i = 0; are_floats && x.row_stride > width && i < count; i++)
         for (int64_t j = 0; j < width; j += 16)
             __builtin_prefetch((const float *)x.data + i * x.row_stride + j, 0, 2);
 }
@@ -95,9 +117,7 @@ static void prefetch_rows(const block *b, int operand, int64_t first, int64_t co
 /* How many of the tile's `rows` keys, from `key` on, the queries on the stair of `column` can see. */
 static int64_t visible_rows(const block *b, int64_t key, int64_t rows, int column)
 {
-    const ty_attention_parameters *how = &b->all->task->as.attention;
-    int64_t end = b->first + (column / STAIR + 1L) * STAIR + how->diagonal;
-    return how->causal ? TY_MAX(1, TY_MIN(rows, end - key)) : rows;
+    return TY_MAX(1, TY_MIN(rows, b->end[column / STAIR * STAIR + STAIR - 1] - key));
 }
 
 /* The columns from `column` on that see as many rows as it does. */
@@ -111,24 +131,49 @@ static int stair_width(const block *b, int64_t key, int64_t rows, int column)
 static void fill_tile(const block *b, float *tile, int operand, const float *by_width, int64_t key,
                       int64_t rows)
 {
+    ty_matrix keys = floats_of(b, operand, key, rows);
     for (int column = 0, width = 0; column < b->count; column += width) {
         width = stair_width(b, key, rows, column);
-        multiply(by_query(tile + column), rows_of(b, operand, key), by_query(by_width + column),
+        multiply(by_query(tile + column), keys, by_query(by_width + column),
                  visible_rows(b, key, rows, column), ty_round_up(width, TY_LANES),
                  b->all->task->operand[operand].size[3], false);
     }
 }
 
-/* by_width = the keys' rows of `operand`, transposed, x the visible part of the tile; added after the first.
- */
+static bool starts_run(const block *b, int64_t key)
+{
+    return (key - b->keys.from) % RUN == 0;
+}
+
+/* Whether the sums must be joined with those of earlier runs, once the tile of `key` is in them. */
+static bool ends_run(const block *b, int64_t key)
+{
+    return b->keys.to - b->keys.from > RUN && (starts_run(b, key + ROWS) || key + ROWS >= b->keys.to);
+}
+
+/* by_width = the keys' rows of `operand`, transposed, x the visible part of the tile; added within a run. */
 static void sum_over_keys(const block *b, float *by_width, int operand, const float *tile, int64_t key,
                           int64_t rows)
 {
+    ty_matrix keys = transposed(floats_of(b, operand, key, rows));
     for (int column = 0, width = 0; column < b->count; column += width) {
         width = stair_width(b, key, rows, column);
-        multiply(by_query(by_width + column), transposed(rows_of(b, operand, key)), by_query(tile + column),
+        multiply(by_query(by_width + column), keys, by_query(tile + column),
                  b->all->task->operand[operand].size[3], ty_round_up(width, TY_LANES),
-                 visible_rows(b, key, rows, column), key > 0);
+                 visible_rows(b, key, rows, column), !starts_run(b, key));
+    }
+}
+
+/* Makes both `run` and `earlier` their sum, in which `earlier` counts `factor` times. */
+static void join_runs(const block *b, int64_t key, float *run, float *earlier, int64_t width,
+                      ty_floats factor)
+{
+    bool is_first = key - b->keys.from < RUN;
+    for (int64_t at = 0; at < width * COLUMNS; at += COLUMNS) {
+        ty_floats sum =
+            is_first ? ty_load(run + at) : ty_fma(ty_load(earlier + at), factor, ty_load(run + at));
+        ty_store(run + at, sum);
+        ty_store(earlier + at, sum);
     }
 }
 
@@ -138,17 +183,36 @@ static void scale_columns(float *by_width, int64_t width, int column, ty_floats 
         ty_store(at, ty_load(at) * factor);
 }
 
-/* Moves the block to the queries from `first` on, and returns how many keys they see. */
-static int64_t start_queries(block *b, int64_t first)
+static void find_keys(block *b)
 {
-    const ty_attention_parameters *how = &b->all->task->as.attention;
+    ty_key_span all = {INT32_MAX, 0, true}, seen = all;
+    for (int column = 0; column < ty_round_up(b->count, STAIR); column++) {
+        if (column < b->count)
+            seen = ty_keys_seen(&b->all->visibility, b->batch, b->head, b->first + column);
+        if (seen.from < seen.to)
+            all =
+                (ty_key_span){TY_MIN(all.from, seen.from), TY_MAX(all.to, seen.to), all.plain && seen.plain};
+        b->from[column] = seen.from;
+        b->to[column] = seen.to;
+        b->end[column] = all.to;
+    }
+    b->keys = all;
+}
+
+/* Moves the block to the queries from `first` on. */
+static void start_queries(block *b, int64_t first)
+{
     b->first = first;
     b->count = TY_MIN(COLUMNS, b->all->queries - first);
     prefetch_rows(b, TY_ATTENTION_Q, first, b->count);
+    find_keys(b);
+    const uint64_t *seed = ty_operand_data(&b->all->task->operand[TY_ATTENTION_SEED]);
+    int64_t row = (b->batch * b->all->heads + b->head) * b->all->queries + first;
+    for (int column = 0; seed && column < b->count; column++)
+        b->draw[column] = (uint32_t)ty_random_bits(seed[0] << 24 ^ seed[1], (uint64_t)(row + column));
     copy_matrix(transposed(by_query(b->q)), rows_of(b, TY_ATTENTION_Q, first), b->count, b->all->width);
     for (int column = 0; column < b->count; column += TY_LANES)
-        scale_columns(b->q, b->all->width, column, ty_splat((float)how->scale));
-    return how->causal ? TY_MIN(b->all->keys, first + b->count + how->diagonal) : b->all->keys;
+        scale_columns(b->q, b->all->width, column, ty_splat((float)b->all->task->as.attention.scale));
 }
 
 static void apply_mask(const block *b, int64_t key, int64_t rows)
@@ -156,51 +220,62 @@ static void apply_mask(const block *b, int64_t key, int64_t rows)
     const ty_operand *mask = &b->all->task->operand[TY_ATTENTION_MASK];
     const void *corner = rows_of(b, TY_ATTENTION_MASK, b->first).data;
     for (int64_t row = 0; row < rows; row++)
-        for (int64_t column = 0; column < b->count; column++) {
+        for (int column = 0; column < b->count; column += TY_LANES) {
             int64_t at = column * mask->stride[2] + (key + row) * mask->stride[3];
-            float bias = mask->dtype != TY_BOOL       ? ((const float *)corner)[at]
-                         : ((const bool *)corner)[at] ? 0
-                                                      : -INFINITY;
-            float *score = &b->tile[row * COLUMNS + column];
-            *score = bias == -INFINITY ? bias : *score + bias;
+            ty_floats bias = ty_splat(ty_bias_at(mask, corner, at));
+            for (int lane = 1; mask->stride[2] && lane < TY_MIN(TY_LANES, b->count - column); lane++)
+                bias[lane] = ty_bias_at(mask, corner, at + lane * mask->stride[2]);
+            float *scores = b->tile + row * COLUMNS + column;
+            ty_store(scores, ty_select(bias == -INFINITY, bias, ty_load(scores) + bias));
         }
+}
+
+static void hide_outside_spans(const block *b, int64_t key, int64_t rows, int column)
+{
+    int32_t latest_from = 0, earliest_to = INT32_MAX;
+    for (int lane = 0; lane < TY_LANES; lane++) {
+        latest_from = TY_MAX(latest_from, b->from[column + lane]);
+        earliest_to = TY_MIN(earliest_to, b->to[column + lane]);
+    }
+    ty_ints from, to;
+    memcpy(&from, b->from + column, sizeof from);
+    memcpy(&to, b->to + column, sizeof to);
+    for (int64_t row = latest_from > key ? 0 : TY_MAX(earliest_to - key, 0); row < rows; row++) {
+        float *scores = b->tile + row * COLUMNS + column;
+        int32_t position = (int32_t)(key + row);
+        ty_store(scores,
+                 ty_select((from > position) | (to <= position), ty_splat(-INFINITY), ty_load(scores)));
+    }
 }
 
 /* Fills the tile with the scores of `rows` keys from `key` on. */
 static void score(const block *b, int64_t key, int64_t rows)
 {
-    const ty_task *task = b->all->task;
     prefetch_rows(b, TY_ATTENTION_K, key, rows);
     prefetch_rows(b, TY_ATTENTION_V, key, rows);
     fill_tile(b, b->tile, TY_ATTENTION_K, b->q, key, rows);
-    if (task->operand[TY_ATTENTION_MASK].kind != TY_ABSENT)
+    if (!b->keys.plain)
         apply_mask(b, key, rows);
-    for (int column = 0; task->as.attention.causal && column < b->count; column += TY_LANES) {
-        int64_t seen_by_all = b->first + column + task->as.attention.diagonal + 1 - key;
-        for (int64_t row = TY_MAX(seen_by_all, 0), end = visible_rows(b, key, rows, column); row < end;
-             row++) {
-            float *scores = b->tile + row * COLUMNS + column;
-            ty_ints hidden = ty_first_lanes((int)TY_MIN(row - seen_by_all + 1, TY_LANES));
-            ty_store(scores, ty_select(hidden, ty_splat(-INFINITY), ty_load(scores)));
-        }
-    }
+    for (int column = 0; column < b->count; column += TY_LANES)
+        hide_outside_spans(b, key, visible_rows(b, key, rows, column), column);
 }
 
-/* What dropout multiplies a key's weights by: one draw for the key, hashed with each query's position. */
+/* What dropout multiplies a key's weights by: each query's draw, hashed with the key's position. */
 static ty_floats dropout_factors(const block *b, int64_t key, int column)
 {
-    static const float lanes[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    const attention *all = b->all;
-    const uint64_t *seed = ty_operand_data(&all->task->operand[TY_ATTENTION_SEED]);
-    uint64_t draw = ty_random_bits(seed[0] << 24 ^ seed[1],
-                                   (uint64_t)((b->batch * all->heads + b->head) * all->keys + key));
-    ty_words z =
-        __builtin_convertvector(ty_load(lanes), ty_words) + (uint32_t)(b->first + column) + (uint32_t)draw;
+    ty_words z;
+    memcpy(&z, b->draw + column, sizeof z);
+    z += (uint32_t)key * 0x9e3779b9U;
     z = (z ^ z >> 16) * 0x7feb352dU;
-    z = (z ^ z >> 15 ^ (uint32_t)(draw >> 32)) * 0x846ca68bU;
-    z = (z ^ z >> 16) * 0x9e3779b1U;
-    double dropout = all->task->as.attention.dropout;
+    z = (z ^ z >> 15) * 0x846ca68bU;
+    double dropout = b->all->task->as.attention.dropout;
     return ty_select(z >= (uint32_t)(dropout * 0x1p32), ty_splat((float)(1 / (1 - dropout))), ty_splat(0));
+}
+
+/* What is taken from scores before the exponential. */
+static ty_floats base_for(ty_floats top)
+{
+    return ty_select(top == -INFINITY, ty_splat(0), top);
 }
 
 /* Turns scores into weights that are not yet divided by their total, and rescales the sums so far. */
@@ -213,32 +288,47 @@ static void weigh_scores(const block *b, int64_t key, int64_t all_rows)
         ty_floats before = ty_load(b->top + column), top = before;
         for (int64_t row = 0; row < rows; row++)
             top = ty_larger(ty_load(scores + row * COLUMNS), top);
-        ty_floats base = ty_select(top == -INFINITY, ty_splat(0), top), shrink = ty_exp(before - base);
-        ty_floats total = ty_load(b->total + column) * shrink;
+        ty_floats base = base_for(top), shrink = ty_exp(before - base), total = {0};
         for (int64_t row = 0; row < rows; row++) {
             ty_floats weight = ty_exp(ty_load(scores + row * COLUMNS) - base);
             total += weight;
             ty_store(scores + row * COLUMNS, drops ? weight * dropout_factors(b, key + row, column) : weight);
         }
         ty_store(b->top + column, top);
-        ty_store(b->total + column, total);
-        if (key > 0)
+        if (!starts_run(b, key)) {
+            total = ty_fma(ty_load(b->total + column), shrink, total);
             scale_columns(b->out, b->all->value_width, column, shrink);
+        }
+        ty_store(b->total + column, total);
+    }
+}
+
+static void join_outputs(const block *b, int64_t key)
+{
+    for (int column = 0; column < b->count; column += TY_LANES) {
+        ty_floats top = ty_load(b->top + column);
+        ty_floats shrink = ty_exp(ty_load(b->earlier_top + column) - base_for(top));
+        join_runs(b, key, b->out + column, b->earlier + column, b->all->value_width, shrink);
+        join_runs(b, key, b->total + column, b->earlier_total + column, 1, shrink);
+        ty_store(b->earlier_top + column, top);
     }
 }
 
 static void attend(block *b, int64_t first)
 {
-    int64_t seen = start_queries(b, first), width = b->all->value_width;
+    int64_t width = b->all->value_width;
+    start_queries(b, first);
     for (int column = 0; column < COLUMNS; column++) {
         b->top[column] = -INFINITY;
         b->total[column] = 0;
     }
-    for (int64_t key = 0; key < seen; key += ROWS) {
-        int64_t rows = TY_MIN(ROWS, seen - key);
+    for (int64_t key = b->keys.from; key < b->keys.to; key += ROWS) {
+        int64_t rows = TY_MIN(ROWS, b->keys.to - key);
         score(b, key, rows);
         weigh_scores(b, key, rows);
         sum_over_keys(b, b->out, TY_ATTENTION_V, b->tile, key, rows);
+        if (ends_run(b, key))
+            join_outputs(b, key);
     }
     for (int column = 0; column < b->count; column += TY_LANES)
         scale_columns(b->out, width, column, 1 / ty_larger(ty_splat(1), ty_load(b->total + column)));
@@ -247,11 +337,10 @@ static void attend(block *b, int64_t first)
     bool wants_log_sum = b->all->task->operand[TY_ATTENTION_LOG_SUM].kind != TY_ABSENT;
     float *log_sum = wants_log_sum ? (float *)rows_of(b, TY_ATTENTION_LOG_SUM, first).data : NULL;
     for (int64_t column = 0; column < b->count; column++) {
-        float total = b->total[column];
-        if (total == 0)
+        if (b->total[column] == 0)
             memset((float *)out.data + column * out.row_stride, 0, (size_t)width * sizeof(float));
         if (log_sum)
-            log_sum[column] = total == 0 ? 0 : b->top[column] + logf(total);
+            ty_write_log_sum(log_sum + 2 * column, b->top[column], b->total[column]);
     }
 }
 
@@ -274,7 +363,8 @@ static void differentiate_softmax(const block *b, int64_t key, int64_t rows)
     bool drops = b->all->task->as.attention.dropout > 0;
     float scale = (float)b->all->task->as.attention.scale;
     for (int column = 0; column < b->count; column += TY_LANES) {
-        ty_floats log_sum = ty_load(b->top + column), mean = ty_load(b->total + column);
+        ty_floats top = ty_load(b->top + column), rest = ty_load(b->total + column),
+                  mean = ty_load(b->mean + column);
         int64_t visible = visible_rows(b, key, rows, column);
         for (int64_t row = visible; row < rows; row++) {
             ty_store(b->tile + row * COLUMNS + column, ty_splat(0));
@@ -282,7 +372,7 @@ static void differentiate_softmax(const block *b, int64_t key, int64_t rows)
         }
         for (int64_t row = 0; row < visible; row++) {
             float *scores = b->tile + row * COLUMNS + column, *d = b->d_tile + row * COLUMNS + column;
-            ty_floats weight = ty_exp(ty_load(scores) - log_sum);
+            ty_floats weight = ty_exp(ty_load(scores) - top - rest);
             ty_floats factor = drops ? dropout_factors(b, key + row, column) : ty_splat(1);
             ty_store(scores, weight * factor);
             ty_store(d, weight * (ty_load(d) * factor - mean) * scale);
@@ -294,11 +384,11 @@ static void differentiate_softmax(const block *b, int64_t key, int64_t rows)
 static void sum_over_queries(const block *b, int operand, const float *tile, const float *queries,
                              int64_t key, int64_t rows)
 {
-    const ty_attention_parameters *how = &b->all->task->as.attention;
-    int64_t width = b->all->task->operand[operand].size[3], unseen = key - how->diagonal - b->first;
-    int64_t step = how->causal && unseen + rows > STAIR ? 18 : rows;
+    int64_t width = b->all->task->operand[operand].size[3], first = 0;
+    int64_t step = b->end[TY_MIN(STAIR, b->count) - 1] < key + rows ? 18 : rows;
     for (int64_t row = 0; row < rows; row += step) {
-        int64_t first = how->causal ? TY_MAX(0, unseen + row) : 0;
+        while (b->end[first] <= key + row)
+            first++;
         multiply(rows_of(b, operand, key + row), by_query(tile + row * COLUMNS + first),
                  (ty_matrix){queries + first * width, width, 1}, TY_MIN(step, rows - row), width,
                  b->count - first, true);
@@ -308,28 +398,33 @@ static void sum_over_queries(const block *b, int operand, const float *tile, con
 /* Writes the block's rows of d_q, and adds its share to d_k and d_v. */
 static void differentiate(block *b, int64_t first)
 {
-    int64_t seen = start_queries(b, first), width = b->all->width, value_width = b->all->value_width,
-            count = b->count;
+    start_queries(b, first);
+    int64_t width = b->all->width, value_width = b->all->value_width, count = b->count;
     prefetch_rows(b, TY_ATTENTION_D_OUT, first, count);
     prefetch_rows(b, TY_ATTENTION_OUT, first, count);
     ty_matrix d_out = {b->d_out_rows, value_width, 1}, out = rows_of(b, TY_ATTENTION_OUT, first);
     copy_matrix((ty_matrix){b->q_rows, width, 1}, rows_of(b, TY_ATTENTION_Q, first), count, width);
     copy_matrix(d_out, rows_of(b, TY_ATTENTION_D_OUT, first), count, value_width);
     copy_matrix(transposed(by_query(b->out)), d_out, count, value_width);
-    memcpy(b->top, rows_of(b, TY_ATTENTION_LOG_SUM, first).data, (size_t)count * sizeof(float));
-    for (int64_t column = 0; column < count; column++)
-        b->total[column] = ty_dot((const float *)out.data + column * out.row_stride,
-                                  b->d_out_rows + column * value_width, value_width);
-    if (seen <= 0)
+    const float *log_sum = rows_of(b, TY_ATTENTION_LOG_SUM, first).data;
+    for (int64_t column = 0; column < count; column++) {
+        b->top[column] = log_sum[2 * column];
+        b->total[column] = log_sum[2 * column + 1];
+        b->mean[column] = ty_dot((const float *)out.data + column * out.row_stride,
+                                 b->d_out_rows + column * value_width, value_width);
+    }
+    if (b->keys.from >= b->keys.to)
         memset(b->d_q, 0, (size_t)width * COLUMNS * sizeof(float));
-    for (int64_t key = 0; key < seen; key += ROWS) {
-        int64_t rows = TY_MIN(ROWS, seen - key);
+    for (int64_t key = b->keys.from; key < b->keys.to; key += ROWS) {
+        int64_t rows = TY_MIN(ROWS, b->keys.to - key);
         score(b, key, rows);
         fill_tile(b, b->d_tile, TY_ATTENTION_V, b->out, key, rows);
         differentiate_softmax(b, key, rows);
         sum_over_queries(b, TY_ATTENTION_D_V, b->tile, b->d_out_rows, key, rows);
         sum_over_queries(b, TY_ATTENTION_D_K, b->d_tile, b->q_rows, key, rows);
         sum_over_keys(b, b->d_q, TY_ATTENTION_K, b->d_tile, key, rows);
+        for (int column = 0; column < count && ends_run(b, key); column += TY_LANES)
+            join_runs(b, key, b->d_q + column, b->earlier + column, width, ty_splat(1));
     }
     copy_matrix(rows_of(b, TY_ATTENTION_D_Q, first), transposed(by_query(b->d_q)), count, width);
 }
@@ -363,10 +458,12 @@ static void differentiate_items(void *context, int64_t first, int64_t end, int w
 ty_status TY_SIMD(ty_attention_tiles)(const ty_task *task, ty_execution *execution)
 {
     const int64_t *q = task->operand[TY_ATTENTION_Q].size, *v = task->operand[TY_ATTENTION_V].size;
-    attention all = {task, q[1], q[1] / v[1], q[2], v[2], q[3], v[3], ty_divide_up(q[2], COLUMNS)};
+    attention all = {task, {0}, q[1], q[1] / v[1], q[2], v[2], q[3], v[3], ty_divide_up(q[2], COLUMNS)};
+    TY_TRY(TY_SIMD(ty_find_visibility)(task, execution, &all.visibility));
     bool forward = task->kernel == TY_KERNEL_ATTENTION;
     int64_t items = forward ? q[0] * q[1] * all.query_blocks : v[0] * v[1];
-    double products = (double)(q[0] * q[1]) * (double)TY_MAX(q[2], TY_LANES) * (double)(v[2] * (q[3] + v[3]));
+    double products = (double)(q[0] * q[1]) * (double)TY_MAX(q[2], TY_LANES) *
+                      (double)(all.visibility.typical * (q[3] + v[3]));
     double nanoseconds = products * (forward ? 0.02 : 0.05) / (double)items;
     all.scratch_each = block_bytes(&all);
     TY_TRY(ty_scratch(execution, all.scratch_each * (size_t)ty_workers_for(items, nanoseconds),

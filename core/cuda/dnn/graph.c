@@ -164,20 +164,6 @@ ty_dnn_tensor ty_dnn_reshape(ty_dnn_graph *graph, ty_dnn_tensor x, ty_dnn_tensor
     return y;
 }
 
-ty_dnn_tensor ty_dnn_bernoulli(ty_dnn_graph *graph, double probability, ty_dnn_tensor seed,
-                               ty_dnn_tensor offset, ty_dnn_tensor y)
-{
-    ty_descriptor how = TY_DNN_NEW(graph, RNG), operation = TY_DNN_NEW(graph, OPERATION_RNG);
-    TY_DNN_SET(graph, how, RNG_DISTRIBUTION, RNG_DISTRIBUTION, 1, &(int){CUDNN_RNG_DISTRIBUTION_BERNOULLI});
-    TY_DNN_SET(graph, how, RNG_BERNOULLI_DIST_PROBABILITY, DOUBLE, 1, &probability);
-    TY_DNN_LINK(graph, operation, OPERATION_RNG_DESC, ty_dnn_finalize(graph, how, "a distribution"));
-    TY_DNN_LINK(graph, operation, OPERATION_RNG_SEED, seed.descriptor);
-    TY_DNN_LINK(graph, operation, OPERATION_RNG_OFFSET_DESC, offset.descriptor);
-    TY_DNN_LINK(graph, operation, OPERATION_RNG_YDESC, y.descriptor);
-    add_operation(graph, operation, "a random draw");
-    return y;
-}
-
 static ty_descriptor convolution_mode(ty_dnn_graph *graph, const ty_conv_parameters *how, ty_dtype math,
                                       int64_t dims)
 {

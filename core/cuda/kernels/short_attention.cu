@@ -7,17 +7,16 @@
 // sample: short_attention_grad THREADS=64 DTYPE=TY_BFLOAT16 COLUMNS=32 OLDEST=80
 // sample: short_attention THREADS=128 DTYPE=TY_FLOAT16 COLUMNS=24 OLDEST=80
 // sample: short_attention_grad THREADS=64 DTYPE=TY_FLOAT16 COLUMNS=64 OLDEST=80
-#include "short_attention.h"
+#include "attention.cuh"
 
 #include "tiles.cuh"
 
 #define BLOCKS_PER_MULTIPROCESSOR 1
 
 using Element = element_of<DTYPE>;
-using Arguments = ty_short_attention_arguments;
+using Arguments = ty_flash_arguments;
 
 constexpr int SPAN = THREADS / 32, WIDE = (COLUMNS + TILE - 1) / TILE; // in tiles
-constexpr float LOG2_E = 1.4426950408889634F;
 
 // Up to TILE positions of the block's head.
 struct Strip {
@@ -25,10 +24,10 @@ struct Strip {
     int step, count;
 
     DEVICE Strip(const Arguments &a, const ty_heads &x, int tile, int length)
-        : step(x.position), count(length - tile * TILE)
+        : step((int)x.stride[2]), count(length - tile * TILE)
     {
-        corner = (Element *)x.data + blockIdx.x / a.heads * x.batch + blockIdx.x % a.heads * x.head +
-                 tile * TILE * step;
+        corner =
+            row_of<Element>(x, blockIdx.x / a.call.heads, blockIdx.x % a.call.heads, 0) + tile * TILE * step;
     }
 
     // sums += weights times these positions' rows.
@@ -93,23 +92,23 @@ DEVICE int column_in(int tile, int c)
 
 DEVICE bool sees(const Arguments &a, int query, int key)
 {
-    return key <= minimum(a.keys - 1, query + a.diagonal);
+    return key <= minimum(a.call.keys - 1, query + a.call.diagonal);
 }
 
 DEVICE void short_attention(const Arguments &a)
 {
     int own = threadIdx.x / 32;
-    Rows q(Strip(a, a.q, own, a.queries));
+    Rows q(Strip(a, a.call.q, own, a.call.queries));
     Sums scores[SPAN], out[WIDE] = {};
     EACH_OF (t, SPAN)
-        scores[t] = q.times(Strip(a, a.k, t, a.keys));
+        scores[t] = q.times(Strip(a, a.call.k, t, a.call.keys));
     float factor[4], log_sum = 0; // of row `part`
     EACH_OF (r, 4) {
         int query = row_in(own, r);
         float top = -INFINITY, total = 0;
         EACH_OF (i, 8 * SPAN) {
             float &score = scores[i / 8].row[r][i % 8];
-            score = sees(a, query, column_in(i / 8, i % 8)) ? score * (a.scale * LOG2_E) : -INFINITY;
+            score = sees(a, query, column_in(i / 8, i % 8)) ? score * (a.call.scale * LOG2_E) : -INFINITY;
             top = maximum(top, score);
         }
         top = warp_reduce<Max, 4>(top);
@@ -125,10 +124,10 @@ DEVICE void short_attention(const Arguments &a)
         log_sum = lane_part() == r ? top * (1 / LOG2_E) + __logf(total) : log_sum;
     }
     EACH_OF (t, SPAN)
-        Strip(a, a.v, t, a.keys).add_weighted(out, scores[t]);
-    Strip(a, a.out, own, a.queries).write(out, factor);
-    if (a.log_sum && row_in(own, lane_part()) < a.queries)
-        a.log_sum[(int64_t)blockIdx.x * a.queries + row_in(own, lane_part())] = log_sum;
+        Strip(a, a.call.v, t, a.call.keys).add_weighted(out, scores[t]);
+    Strip(a, a.call.out, own, a.call.queries).write(out, factor);
+    if (a.log_sum && row_in(own, lane_part()) < a.call.queries)
+        a.log_sum[(int64_t)blockIdx.x * a.call.queries + row_in(own, lane_part())] = log_sum;
 }
 
 // ---- Gradients ----
@@ -136,27 +135,28 @@ DEVICE void short_attention(const Arguments &a)
 // In base 2. Infinite past the last query, which then weighs nothing.
 DEVICE float log_sum_of(const Arguments &a, int query)
 {
-    return query < a.queries ? a.log_sum[(int64_t)blockIdx.x * a.queries + query] * LOG2_E : INFINITY;
+    return query < a.call.queries ? a.log_sum[(int64_t)blockIdx.x * a.call.queries + query] * LOG2_E
+                                  : INFINITY;
 }
 
 DEVICE float weight_of(const Arguments &a, float score, float log_sum, int query, int key)
 {
-    return sees(a, query, key) ? fast_exp2(score * (a.scale * LOG2_E) - log_sum) : 0;
+    return sees(a, query, key) ? fast_exp2(score * (a.call.scale * LOG2_E) - log_sum) : 0;
 }
 
 #define EACH_TILE(t) _Pragma("unroll 1") for (int t = 0; t < SPAN; t++)
 
 DEVICE void query_gradient(const Arguments &a, int own)
 {
-    Rows q(Strip(a, a.q, own, a.queries)), d_out(Strip(a, a.d_out, own, a.queries));
-    Rows out(Strip(a, a.out, own, a.queries));
+    Rows q(Strip(a, a.call.q, own, a.call.queries)), d_out(Strip(a, a.d_out, own, a.call.queries));
+    Rows out(Strip(a, a.call.out, own, a.call.queries));
     float log_sum[4], mean[4];
     EACH_OF (r, 4)
         log_sum[r] = log_sum_of(a, row_in(own, r)), mean[r] = d_out.dot(out, r);
     Sums d_q[WIDE] = {};
     EACH_TILE (t) {
-        Strip k(a, a.k, t, a.keys);
-        Sums scores = q.times(k), d = d_out.times(Strip(a, a.v, t, a.keys));
+        Strip k(a, a.call.k, t, a.call.keys);
+        Sums scores = q.times(k), d = d_out.times(Strip(a, a.call.v, t, a.call.keys));
         EACH_OF (i, 32) {
             int r = i / 8, c = i % 8;
             float weight = weight_of(a, scores.row[r][c], log_sum[r], row_in(own, r), column_in(t, c));
@@ -164,13 +164,13 @@ DEVICE void query_gradient(const Arguments &a, int own)
         }
         k.add_weighted(d_q, d);
     }
-    Strip(a, a.d_q, own, a.queries).write(d_q, {a.scale, a.scale, a.scale, a.scale});
+    Strip(a, a.d_q, own, a.call.queries).write(d_q, {a.call.scale, a.call.scale, a.call.scale, a.call.scale});
 }
 
 // With a row for each key.
 DEVICE Sums weights_by_key(const Arguments &a, const Rows &k, int own, int t)
 {
-    Sums weights = k.times(Strip(a, a.q, t, a.queries));
+    Sums weights = k.times(Strip(a, a.call.q, t, a.call.queries));
     EACH_OF (c, 8) {
         float log_sum = log_sum_of(a, column_in(t, c));
         EACH_OF (r, 4)
@@ -181,10 +181,10 @@ DEVICE Sums weights_by_key(const Arguments &a, const Rows &k, int own, int t)
 
 DEVICE void key_gradient(const Arguments &a, int own)
 {
-    Rows k(Strip(a, a.k, own, a.keys)), v(Strip(a, a.v, own, a.keys));
+    Rows k(Strip(a, a.call.k, own, a.call.keys)), v(Strip(a, a.call.v, own, a.call.keys));
     Sums d_k[WIDE] = {};
     EACH_TILE (t) {
-        Rows d_out(Strip(a, a.d_out, t, a.queries)), out(Strip(a, a.out, t, a.queries));
+        Rows d_out(Strip(a, a.d_out, t, a.call.queries)), out(Strip(a, a.call.out, t, a.call.queries));
         Sums d = v.times(d_out);
         EACH_OF (r, 4) {
             float of_row = d_out.dot(out, r);
@@ -197,18 +197,18 @@ DEVICE void key_gradient(const Arguments &a, int own)
         Sums weights = weights_by_key(a, k, own, t);
         EACH_OF (i, 32)
             d.row[i / 8][i % 8] *= weights.row[i / 8][i % 8];
-        Strip(a, a.q, t, a.queries).add_weighted(d_k, d);
+        Strip(a, a.call.q, t, a.call.queries).add_weighted(d_k, d);
     }
-    Strip(a, a.d_k, own, a.keys).write(d_k, {a.scale, a.scale, a.scale, a.scale});
+    Strip(a, a.d_k, own, a.call.keys).write(d_k, {a.call.scale, a.call.scale, a.call.scale, a.call.scale});
 }
 
 DEVICE void value_gradient(const Arguments &a, int own)
 {
-    Rows k(Strip(a, a.k, own, a.keys));
+    Rows k(Strip(a, a.call.k, own, a.call.keys));
     Sums d_v[WIDE] = {};
     EACH_TILE (t)
-        Strip(a, a.d_out, t, a.queries).add_weighted(d_v, weights_by_key(a, k, own, t));
-    Strip(a, a.d_v, own, a.keys).write(d_v, {1, 1, 1, 1});
+        Strip(a, a.d_out, t, a.call.queries).add_weighted(d_v, weights_by_key(a, k, own, t));
+    Strip(a, a.d_v, own, a.call.keys).write(d_v, {1, 1, 1, 1});
 }
 
 DEVICE void short_attention_grad(const Arguments &a)

@@ -138,7 +138,8 @@ static void fold_appending(ty_graph *graph, ty_step *attention)
         return;
     const ty_operand *of_k = k->task.operand, *of_v = v->task.operand;
     if (k->buffer[POSITION] != v->buffer[POSITION] || of_k[POSITION].offset != of_v[POSITION].offset ||
-        of_k[ORIGIN].integer != of_v[ORIGIN].integer)
+        of_k[ORIGIN].integer != of_v[ORIGIN].integer ||
+        of_k[ORIGIN].integer != attention->task.as.attention.origin)
         return;
     ty_operand *position = &operand[TY_APPENDING_POSITION];
     *position = of_k[POSITION];
@@ -150,7 +151,6 @@ static void fold_appending(ty_graph *graph, ty_step *attention)
                     TY_APPENDING_OPERANDS - TY_APPENDING_OUT,
                     operand,
                     attention->task.as};
-    task.as.attention.origin = (int)of_k[ORIGIN].integer;
     ty_step *joined = ty_supports(&task) ? ty_new_step(graph, &task, k, attention) : NULL;
     if (!joined)
         return;

@@ -1,15 +1,20 @@
 /* Launches kernels/decoding.cu: attention for a few queries, without gradients. */
 #include "cuda/launch.h"
-#include "cuda/sequence/sequence.h"
+#include "cuda/sequence/attention.h"
 
-#include "cuda/kernels/decoding.h"
-
-#include <string.h>
-
-enum { THREADS = 256, MOST_QUERIES = 8, MOST_AT_ONCE = 8, MOST_SPLITS = 32, LARGEST_CLUSTER = 8 };
+enum {
+    THREADS = 256,
+    MOST_QUERIES = 8,
+    MOST_HEADS = 4,
+    AT_ONCE = 4,
+    MOST_AT_ONCE = 8,
+    MOST_SPLITS = 32,
+    LARGEST_CLUSTER = 8
+};
 
 static const ty_cuda_source decoding = {
-    "decoding.cu", "attend_to_cache", "DTYPE MASK COLUMNS LANES APPENDS READ_ONLY AT_ONCE SPLITS CLUSTERED"};
+    "decoding.cu", "attend_to_cache",
+    "DTYPE MASK COLUMNS LANES HEADS APPENDS READ_ONLY AT_ONCE SPLITS CLUSTERED ONE_ROUND"};
 
 /* How many threads share a key, each with 16 bytes of it. */
 static int lanes_for(const ty_operand *q)
@@ -28,69 +33,68 @@ bool ty_decoding_suits(const ty_task *task)
             ? ty_has_aligned_rows(&x[TY_APPENDING_NEW_K]) && ty_has_aligned_rows(&x[TY_APPENDING_NEW_V])
             : task->kernel == TY_KERNEL_ATTENTION && x[TY_ATTENTION_LOG_SUM].kind == TY_ABSENT;
     return fits && task->as.attention.dropout == 0 && q->dtype != TY_FLOAT64 && q->size[2] <= MOST_QUERIES &&
-           q->size[3] == v->size[3] && lanes_for(q) <= 32 && ty_has_aligned_heads(task) &&
-           ty_product(q->size, 3) <= INT32_MAX && v->size[2] <= INT32_MAX / 2;
-}
-
-static ty_decoding_operand decoding_operand(const ty_operand *x)
-{
-    ty_decoding_operand operand = {ty_operand_data(x)};
-    memcpy(operand.stride, x->stride, sizeof operand.stride);
-    return operand;
+           v->dtype == q->dtype && q->size[3] == v->size[3] && lanes_for(q) <= 32 &&
+           ty_has_aligned_heads(task);
 }
 
 typedef struct {
     int threads, at_once;
-    int64_t splits, keys_per_block;
+    int64_t heads, splits;
     bool clustered;
 } division;
+
+/* The most heads that can read their keys together, and still leave work for half of the multiprocessors. */
+static int64_t heads_per_block(const ty_task *task)
+{
+    const ty_operand *x = task->operand;
+    for (int i = TY_ATTENTION_MASK; i <= TY_ATTENTION_LAST; i++)
+        if (x[i].kind != TY_ABSENT && x[i].stride[1] != 0)
+            return 1;
+    int64_t group = x[TY_ATTENTION_Q].size[1] / x[TY_ATTENTION_K].size[1];
+    int64_t heads = ty_product(x[TY_ATTENTION_Q].size, 3) * (2 * LARGEST_CLUSTER + 1) /
+                    ty_gpu_of(task->device)->multiprocessors;
+    heads = TY_MAX(TY_MIN(heads, MOST_HEADS), 1);
+    while (group % heads)
+        heads--;
+    return heads;
+}
 
 static division divide(const ty_task *task, const ty_execution *execution)
 {
     const ty_operand *q = &task->operand[TY_ATTENTION_Q];
     const ty_gpu *gpu = ty_gpu_of(task->device);
-    int64_t keys = task->operand[TY_ATTENTION_K].size[2],
-            room = gpu->multiprocessors / ty_product(q->size, 3);
-    int64_t groups = THREADS / lanes_for(q), trip = MOST_AT_ONCE * groups;
+    int64_t keys = task->operand[TY_ATTENTION_K].size[2], heads = heads_per_block(task);
+    int64_t room = gpu->multiprocessors * heads / ty_product(q->size, 3), groups = THREADS / lanes_for(q);
+    /* The largest clusters do not pack tightly, and blocks of several heads take a multiprocessor each. */
+    int64_t trip = AT_ONCE * groups, cluster = room >= LARGEST_CLUSTER + (heads > 1) ? LARGEST_CLUSTER
+                                               : room >= 4                           ? 4
+                                                                                     : 2;
+    bool has_clusters = gpu->architecture >= 90 && room >= 2;
     /* A cluster meets cheaply, so even a short cache is split, among blocks of half the size. */
-    int64_t splits = room >= LARGEST_CLUSTER ? LARGEST_CLUSTER : room >= 4 ? 4 : 1;
-    if (execution->replayed && gpu->architecture >= 90 && splits > 1 && keys > 2 * groups &&
-        2 * keys <= splits * trip && q->size[3] <= THREADS / 2) {
-        int64_t at_once = ty_ceil_div(keys, splits * groups / 2);
-        return (division){THREADS / 2, (int)at_once, splits, at_once * groups / 2, true};
-    }
+    int64_t at_once = ty_ceil_div(keys, cluster * groups / 2);
+    if (execution->replayed && has_clusters && keys > 2 * groups && at_once * heads <= MOST_AT_ONCE)
+        return (division){THREADS / 2, (int)at_once, heads, cluster, true};
     /* Meeting through memory costs about as much as two trips there. */
-    splits = keys <= 2 * trip ? 1 : TY_MAX(TY_MIN(room, MOST_SPLITS), 1);
-    int64_t keys_per_block = ty_ceil_div(keys, splits * trip) * trip;
-    return (division){THREADS, MOST_AT_ONCE, ty_ceil_div(keys, keys_per_block), keys_per_block};
+    if (keys <= 2 * trip)
+        return (division){THREADS, AT_ONCE, heads, 1};
+    if (has_clusters && (room < MOST_SPLITS * 3 / 2 || keys <= 2 * cluster * trip))
+        return (division){THREADS, AT_ONCE, heads, cluster, true};
+    return (division){THREADS, AT_ONCE, heads, TY_MAX(TY_MIN(TY_MIN(room, MOST_SPLITS), keys / trip), 1)};
 }
 
 ty_status ty_run_decoding(const ty_task *task, ty_execution *execution)
 {
-    const ty_operand *operand = task->operand, *q = &operand[TY_ATTENTION_Q], *k = &operand[TY_ATTENTION_K];
-    const ty_attention_parameters *how = &task->as.attention;
+    const ty_operand *q = &task->operand[TY_ATTENTION_Q];
     int lanes = lanes_for(q);
-    int64_t rows = ty_product(q->size, 3), keys = k->size[2];
+    int64_t rows = ty_product(q->size, 3);
     division d = divide(task, execution);
 
-    ty_decoding_arguments arguments = {.q = decoding_operand(q),
-                                       .k = decoding_operand(k),
-                                       .v = decoding_operand(&operand[TY_ATTENTION_V]),
-                                       .mask = decoding_operand(&operand[TY_ATTENTION_MASK]),
-                                       .out = decoding_operand(&operand[task->input_count]),
-                                       .heads = (int)q->size[1],
-                                       .group = (int)(q->size[1] / k->size[1]),
-                                       .queries = (int)q->size[2],
-                                       .keys = (int)keys,
-                                       .keys_per_block = (int)d.keys_per_block,
-                                       .diagonal = (int)(how->causal ? how->diagonal : keys),
-                                       .scale = (float)how->scale};
+    ty_decoding_arguments arguments = {ty_attention_arguments_of(task)};
     bool appends = task->kernel == TY_KERNEL_APPENDING_ATTENTION;
     if (appends) {
-        arguments.new_k = decoding_operand(&operand[TY_APPENDING_NEW_K]);
-        arguments.new_v = decoding_operand(&operand[TY_APPENDING_NEW_V]);
-        arguments.position = ty_operand_data(&operand[TY_APPENDING_POSITION]);
-        arguments.origin = how->origin;
+        arguments.new_k = ty_heads_of(task, TY_APPENDING_NEW_K);
+        arguments.new_v = ty_heads_of(task, TY_APPENDING_NEW_V);
+        arguments.position = ty_operand_data(&task->operand[TY_APPENDING_POSITION]);
         arguments.fault = TY_FAULT_POSITION;
         arguments.faults = ty_gpu_of(task->device)->faults;
     }
@@ -99,12 +103,18 @@ ty_status ty_run_decoding(const ty_task *task, ty_execution *execution)
         TY_TRY(ty_scratch(execution, bytes, (void **)&arguments.partial));
         TY_TRY(ty_cuda_counters(execution, &arguments.counters));
     }
-    const ty_operand *mask = &operand[TY_ATTENTION_MASK];
-    const int64_t defines[] = {q->dtype,   mask->kind == TY_ABSENT ? 0 : mask->dtype,
-                               q->size[3], lanes,
-                               appends,    how->read_only && execution->replayed,
-                               d.at_once,  d.clustered ? d.splits : d.splits == 1,
-                               d.clustered};
-    ty_cuda_grid grid = {{rows, 1, d.splits}, d.threads, .clustered = d.clustered};
+    bool one_round = execution->replayed && arguments.call.keys <= d.splits * d.at_once * d.threads / lanes;
+    const int64_t defines[] = {q->dtype,
+                               ty_mask_dtype(task),
+                               q->size[3],
+                               lanes,
+                               d.heads,
+                               appends,
+                               task->as.attention.read_only && execution->replayed,
+                               d.at_once,
+                               d.clustered ? d.splits : d.splits == 1,
+                               d.clustered,
+                               one_round};
+    ty_cuda_grid grid = {{rows / d.heads, 1, d.splits}, d.threads, .clustered = d.clustered};
     return ty_cuda_launch(execution, &decoding, defines, &grid, &arguments);
 }

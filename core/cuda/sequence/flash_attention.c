@@ -1,284 +1,158 @@
-/* cuDNN's flash attention. It recognises the kernel from a graph of small operations, and only from one that
- * has them in just this order. */
-#include "cuda/dnn/dnn.h"
-#include "cuda/gpu.h"
-#include "cuda/sequence/sequence.h"
+/* Launches kernels/flash_attention.cu, which takes any lengths, masks and ranges without compiling again. */
+#include "cuda/launch.h"
+#include "cuda/sequence/attention.h"
 
-#include <math.h>
-#include <string.h>
+enum { WIDEST = 256, STRIP = 16, HEADS_AT_ONCE = 32, STATIC_SHARED_BYTES = 256 };
 
-/* A task's operands are the first slots. */
-enum {
-    SCALE = TY_ATTENTION_OPERANDS,
-    HIDDEN_SCORE,
-    KEPT_SHARE,
-    KEPT_FACTOR,
-    OFFSET,
-    ROW_DOT,
-    D_Q_SUM,
-    SLOTS
-};
+typedef enum { FORWARD, QUERY_GRAD, KEY_GRAD } pass;
+enum { KEY_SIDE = 1, VALUE_SIDE = 2 };
 
+/* A block's threads, the positions that it streams at a time, and how many blocks share a multiprocessor. */
 typedef struct {
-    ty_dnn_shape q, k, v, mask; /* the mask has rank 0 if there is none */
-    double dropout;
-    ty_dtype dtype;
-    bool causal, packed, training, direct;
-} problem_key;
+    int threads, step, blocks;
+} tiling;
 
-typedef struct {
-    ty_dnn_graph *graph;
-    const problem_key *key;
-    ty_dnn_shape scores, rows;
-} builder;
-
-static ty_dnn_shape row_major(int64_t a, int64_t b, int64_t c, int64_t d)
+static int64_t widest_of(const ty_task *task)
 {
-    return (ty_dnn_shape){4, {a, b, c, d}, {b * c * d, c * d, d, 1}};
+    return TY_MAX(task->operand[TY_ATTENTION_Q].size[3], task->operand[TY_ATTENTION_V].size[3]);
 }
 
-static ty_dnn_shape side_by_side(ty_dnn_shape x, int64_t width)
+static int rows_of(tiling t)
 {
-    const int64_t *n = x.size;
-    return (ty_dnn_shape){4, {n[0], n[1], n[2], width}, {n[1] * n[2] * width, width, n[1] * width, 1}};
+    return t.threads / 32 * STRIP;
 }
 
-static ty_dnn_shape swapped(ty_dnn_shape x)
+static size_t shared_bytes(const ty_task *task, pass which, tiling t)
 {
-    return (ty_dnn_shape){4,
-                          {x.size[0], x.size[1], x.size[3], x.size[2]},
-                          {x.stride[0], x.stride[1], x.stride[3], x.stride[2]}};
+    int64_t line = ty_ceil_div(widest_of(task) * (int64_t)ty_dtype_size(task->operand[0].dtype), 128) * 128;
+    int kept = which == FORWARD ? 1 : 2;
+    return 1024 + (size_t)(line * (kept * rows_of(t) + 4 * t.step)) +
+           (which == KEY_GRAD ? 2 * sizeof(int) * TY_NOTES * (size_t)t.step : 0);
 }
 
-static builder builder_for(ty_dnn_graph *graph, const problem_key *key)
+/* No threads if the GPU has too little shared memory. */
+static tiling tiling_for(const ty_task *task, pass which)
 {
-    const int64_t *n = key->q.size;
-    return (builder){graph, key, row_major(n[0], n[1], n[2], key->k.size[2]), row_major(n[0], n[1], n[2], 1)};
-}
-
-static ty_dnn_tensor operand(const builder *b, int slot, ty_dnn_shape shape)
-{
-    return ty_dnn_real(b->graph, slot, b->key->dtype, shape, 16);
-}
-
-static ty_dnn_tensor floats(const builder *b, int slot, ty_dnn_shape shape)
-{
-    return ty_dnn_real(b->graph, slot, TY_FLOAT32, shape, 16);
-}
-
-static ty_dnn_tensor temporary(const builder *b, ty_dnn_shape shape)
-{
-    return ty_dnn_virtual(b->graph, TY_FLOAT32, shape);
-}
-
-static ty_dnn_tensor into(const builder *b, int mode, ty_dnn_tensor x, ty_dnn_tensor other, ty_dnn_tensor y)
-{
-    return ty_dnn_pointwise(b->graph, (ty_dnn_elementwise){.mode = mode, .x = x, .b = other}, y);
-}
-
-static ty_dnn_tensor map(const builder *b, int mode, ty_dnn_tensor x, ty_dnn_tensor other)
-{
-    return into(b, mode, x, other, temporary(b, x.shape));
-}
-
-static ty_dnn_tensor transpose(const builder *b, ty_dnn_tensor x)
-{
-    return ty_dnn_reshape(b->graph, x, ty_dnn_virtual(b->graph, b->key->dtype, swapped(x.shape)));
-}
-
-static ty_dnn_tensor scores_of(const builder *b, ty_dnn_tensor q, ty_dnn_tensor k_swapped,
-                               ty_dnn_tensor scale)
-{
-    ty_dnn_tensor s =
-        map(b, CUDNN_POINTWISE_MUL, ty_dnn_matmul(b->graph, q, k_swapped, temporary(b, b->scores)), scale);
-    return b->key->mask.rank ? map(b, CUDNN_POINTWISE_ADD, s, operand(b, TY_ATTENTION_MASK, b->key->mask))
-                             : s;
-}
-
-static ty_dnn_tensor hide_future(const builder *b, ty_dnn_tensor s)
-{
-    if (!b->key->causal)
-        return s;
-    ty_dnn_tensor index[2];
-    for (int i = 0; i < 2; i++)
-        index[i] = ty_dnn_pointwise(
-            b->graph, (ty_dnn_elementwise){.mode = CUDNN_POINTWISE_GEN_INDEX, .axis = 2 + i, .x = s},
-            ty_dnn_virtual(b->graph, TY_INT32, s.shape));
-    ty_dnn_elementwise test = {.mode = CUDNN_POINTWISE_CMP_GE, .math = TY_BOOL, .x = index[0], .b = index[1]};
-    ty_dnn_elementwise choice = {.mode = CUDNN_POINTWISE_BINARY_SELECT, .x = s};
-    choice.condition = ty_dnn_pointwise(b->graph, test, ty_dnn_virtual(b->graph, TY_BOOL, s.shape));
-    choice.b = ty_dnn_scalar(b->graph, HIDDEN_SCORE);
-    return ty_dnn_pointwise(b->graph, choice, temporary(b, s.shape));
-}
-
-/* 1 for each weight that dropout keeps. */
-static ty_dnn_tensor draw_kept(const builder *b)
-{
-    ty_dnn_tensor seed = ty_dnn_real(b->graph, TY_ATTENTION_SEED, TY_INT64, row_major(1, 1, 1, 1), 8);
-    ty_dnn_tensor offset = ty_dnn_real(b->graph, OFFSET, TY_INT64, row_major(1, 1, 1, 1), 8);
-    return ty_dnn_bernoulli(b->graph, 1 - b->key->dropout, seed, offset, temporary(b, b->scores));
-}
-
-static void build_forward(ty_dnn_graph *graph, const void *problem)
-{
-    const problem_key *key = problem;
-    const builder *b = (builder[]){builder_for(graph, key)};
-    ty_dnn_tensor q = operand(b, TY_ATTENTION_Q, key->q), k = operand(b, TY_ATTENTION_K, swapped(key->k));
-    ty_dnn_tensor s = hide_future(b, scores_of(b, q, k, ty_dnn_scalar(graph, SCALE)));
-    ty_dnn_tensor top = ty_dnn_reduce(graph, CUDNN_REDUCE_TENSOR_MAX, s, temporary(b, b->rows));
-    ty_dnn_tensor e = map(b, CUDNN_POINTWISE_EXP, map(b, CUDNN_POINTWISE_SUB, s, top), TY_DNN_NONE);
-    ty_dnn_tensor total = ty_dnn_reduce(graph, CUDNN_REDUCE_TENSOR_ADD, e, temporary(b, b->rows));
-    ty_dnn_tensor log_total = map(b, CUDNN_POINTWISE_LOG, total, TY_DNN_NONE);
-    into(b, CUDNN_POINTWISE_ADD, top, log_total,
-         key->training ? floats(b, TY_ATTENTION_LOG_SUM, b->rows) : temporary(b, b->rows));
-
-    ty_dnn_tensor p = ty_dnn_virtual(graph, key->dtype, b->scores);
-    if (key->dropout > 0) {
-        ty_dnn_tensor all = map(b, CUDNN_POINTWISE_DIV, e, total);
-        ty_dnn_tensor kept = map(b, CUDNN_POINTWISE_MUL, all, draw_kept(b));
-        into(b, CUDNN_POINTWISE_MUL, kept, ty_dnn_scalar(graph, KEPT_FACTOR), p);
-    } else {
-        into(b, CUDNN_POINTWISE_DIV, e, total, p);
+    /* For widths up to 64, 128 and 256. */
+    static const tiling of_halves[3][3] = {{{128, 64, 4}, {128, 64, 3}, {128, 64, 3}},
+                                           {{256, 64, 2}, {128, 64, 2}, {128, 64, 2}},
+                                           {{256, 64, 1}, {128, 64, 1}, {128, 64, 1}}};
+    static const tiling of_floats[3][3] = {{{128, 64, 2}, {128, 32, 2}, {128, 32, 2}},
+                                           {{128, 32, 2}, {128, 16, 2}, {128, 16, 2}},
+                                           {{128, 32, 1}, {128, 16, 1}, {128, 16, 1}}};
+    const ty_gpu *gpu = ty_gpu_of(task->device);
+    bool is_half = ty_is_half(task->operand[TY_ATTENTION_Q].dtype);
+    tiling t = (is_half ? of_halves : of_floats)[(widest_of(task) > 64) + (widest_of(task) > 128)][which];
+    if (is_half && widest_of(task) <= 64 && which == QUERY_GRAD && !ty_mask_dtype(task) &&
+        task->as.attention.dropout == 0)
+        t.blocks++;
+    while (t.threads && shared_bytes(task, which, t) + STATIC_SHARED_BYTES > (size_t)gpu->shared_bytes) {
+        if (t.step > 32 || (t.threads == 128 && t.step > 16 && gpu->architecture != 90))
+            t.step /= 2;
+        else
+            t.threads -= 128;
     }
-    ty_dnn_tensor v = operand(b, TY_ATTENTION_V, key->v);
-    ty_dnn_matmul(graph, p, v, operand(b, TY_ATTENTION_OUT, side_by_side(key->q, key->v.size[3])));
+    return t;
 }
 
-static ty_dnn_tensor gradient_operand(const builder *b, int slot, ty_dnn_shape of)
+bool ty_flash_attention_suits(const ty_task *task)
 {
-    return operand(b, slot, b->key->packed ? of : side_by_side(of, of.size[3]));
+    const ty_operand *q = &task->operand[TY_ATTENTION_Q], *k = &task->operand[TY_ATTENTION_K];
+    bool scales_early = ty_log_sum_terms(q->dtype, ty_mask_dtype(task)) == 2;
+    return ty_gpu_of(task->device)->architecture >= 80 && q->dtype != TY_FLOAT64 && k->dtype == q->dtype &&
+           widest_of(task) <= WIDEST && ty_has_aligned_heads(task) &&
+           (scales_early || task->as.attention.scale > 0) &&
+           TY_MAX(q->size[2], k->size[2]) <= (int64_t)UINT16_MAX * 4 * STRIP &&
+           q->size[0] * q->size[1] <= (int64_t)UINT16_MAX * HEADS_AT_ONCE &&
+           tiling_for(task, FORWARD).threads &&
+           (task->kernel == TY_KERNEL_ATTENTION || tiling_for(task, KEY_GRAD).threads);
 }
 
-/* d = weights' x rows, summed over the heads that share a key head. */
-static void gradient_by_key(const builder *b, ty_dnn_tensor weights, ty_dnn_tensor rows, ty_dnn_tensor d)
+static ty_status find_mask_spans(const ty_task *task, ty_execution *execution, ty_flash_arguments *flash)
 {
-    const int64_t *n = d.shape.size, heads = b->key->q.size[1];
-    ty_dnn_tensor by_key = transpose(b, weights);
-    if (heads == n[1]) {
-        ty_dnn_matmul(b->graph, by_key, rows, d);
-        return;
+    static const ty_cuda_source source = {"mask_spans.cu", "mask_spans", "DTYPE MASK"};
+    const ty_operand *mask = &task->operand[TY_ATTENTION_MASK];
+    ty_dtype dtype = task->operand[TY_ATTENTION_Q].dtype;
+    ty_heads *spans = &flash->mask_spans;
+    int64_t rows = 1, size[3], length = ty_ceil_div(mask->size[3], STRIP) * STRIP + TY_BIAS_MARGIN;
+    for (int d = 2; d >= 0; d--) {
+        size[d] = mask->stride[d] ? mask->size[d] : 1;
+        spans->stride[d] = mask->stride[d] ? rows : 0;
+        rows *= size[d];
     }
-    ty_dnn_tensor each = ty_dnn_virtual(b->graph, b->key->dtype, row_major(n[0], heads, n[2], n[3]));
-    ty_dnn_reduce(b->graph, CUDNN_REDUCE_TENSOR_ADD, ty_dnn_matmul(b->graph, by_key, rows, each), d);
+    TY_TRY(ty_scratch(execution, (size_t)rows * sizeof(ty_mask_span), &spans->data));
+    flash->biases.length = (int)length;
+    TY_TRY(ty_scratch(execution, (size_t)((rows + 1) * length) * ty_dtype_size(dtype), &flash->biases.data));
+    ty_mask_spans_arguments arguments = {ty_heads_of(task, TY_ATTENTION_MASK),
+                                         spans->data,
+                                         flash->biases,
+                                         (int)size[1],
+                                         (int)size[2],
+                                         (int)mask->size[3]};
+    ty_cuda_grid grid = {{rows}, mask->size[3] > 4096 ? 1024 : 128};
+    return ty_cuda_launch(execution, &source, (const int64_t[]){dtype, mask->dtype}, &grid, &arguments);
 }
 
-static void build_backward(ty_dnn_graph *graph, const void *problem)
+static ty_status launch(const ty_task *task, ty_execution *execution, pass which, int sides,
+                        const ty_flash_arguments *arguments)
 {
-    const problem_key *key = problem;
-    const builder *b = (builder[]){builder_for(graph, key)};
-    const int64_t *n = key->q.size, width = key->v.size[3];
-    bool drops = key->dropout > 0;
-    ty_dnn_tensor q = operand(b, TY_ATTENTION_Q, key->q), k = operand(b, TY_ATTENTION_K, swapped(key->k));
-    ty_dnn_tensor out = operand(b, TY_ATTENTION_OUT, side_by_side(key->q, width));
-    ty_dnn_tensor d_out = operand(b, TY_ATTENTION_D_OUT, out.shape), scale = ty_dnn_scalar(graph, SCALE);
-    ty_dnn_tensor kept = drops ? draw_kept(b) : TY_DNN_NONE;
-    ty_dnn_tensor factor = drops ? ty_dnn_scalar(graph, KEPT_FACTOR) : TY_DNN_NONE;
-
-    ty_dnn_tensor dot =
-        into(b, CUDNN_POINTWISE_MUL, d_out, out, temporary(b, row_major(n[0], n[1], n[2], width)));
-    dot = ty_dnn_reduce(graph, CUDNN_REDUCE_TENSOR_ADD, dot, temporary(b, b->rows));
-    dot = into(b, CUDNN_POINTWISE_MUL, dot, ty_dnn_scalar(graph, KEPT_SHARE), floats(b, ROW_DOT, b->rows));
-
-    ty_dnn_tensor s = scores_of(b, q, k, scale);
-    s = map(b, CUDNN_POINTWISE_SUB, s, floats(b, TY_ATTENTION_LOG_SUM, b->rows));
-    ty_dnn_tensor p = map(b, CUDNN_POINTWISE_EXP, hide_future(b, s), TY_DNN_NONE);
-    ty_dnn_tensor used =
-        drops ? map(b, CUDNN_POINTWISE_MUL, map(b, CUDNN_POINTWISE_MUL, p, kept), factor) : p;
-    gradient_by_key(b, used, d_out, gradient_operand(b, TY_ATTENTION_D_V, key->v));
-
-    ty_dnn_tensor v = operand(b, TY_ATTENTION_V, swapped(key->v));
-    ty_dnn_tensor d_s = ty_dnn_matmul(graph, d_out, v, temporary(b, b->scores));
-    d_s = drops ? map(b, CUDNN_POINTWISE_MUL, d_s, kept) : d_s;
-    d_s = map(b, CUDNN_POINTWISE_MUL, map(b, CUDNN_POINTWISE_SUB, d_s, dot), p);
-    d_s = map(b, CUDNN_POINTWISE_MUL, drops ? map(b, CUDNN_POINTWISE_MUL, d_s, factor) : d_s, scale);
-    gradient_by_key(b, d_s, q, gradient_operand(b, TY_ATTENTION_D_K, key->k));
-
-    /* Adding up d_q in float32 memory is faster, but its order varies from run to run. */
-    ty_dnn_tensor d_q = gradient_operand(b, TY_ATTENTION_D_Q, key->q);
-    ty_dnn_tensor sum = key->direct ? d_q : floats(b, D_Q_SUM, row_major(n[0], n[1], n[2], n[3]));
-    ty_dnn_matmul(graph, d_s, transpose(b, k), sum);
-    if (!key->direct)
-        into(b, CUDNN_POINTWISE_IDENTITY, sum, TY_DNN_NONE, d_q);
+    static const char defines[] = "DTYPE WIDTH VALUE_WIDTH MASK DROPS TF32 STEP BLOCKS SIDES";
+    static const ty_cuda_source sources[] = {{"flash_attention.cu", "flash_attention", defines},
+                                             {"flash_attention.cu", "flash_query_grad", defines},
+                                             {"flash_attention.cu", "flash_key_grad", defines}};
+    const ty_operand *q = &task->operand[TY_ATTENTION_Q], *v = &task->operand[TY_ATTENTION_V];
+    const int64_t *kept = which == KEY_GRAD ? v->size : q->size;
+    tiling t = tiling_for(task, which);
+    int64_t heads = kept[0] * kept[1] * (which == KEY_GRAD ? arguments->shares : 1),
+            handfuls = ty_ceil_div(heads, HEADS_AT_ONCE);
+    ty_cuda_grid grid = {{ty_ceil_div(heads, handfuls), ty_ceil_div(kept[2], rows_of(t)), handfuls},
+                         t.threads,
+                         shared_bytes(task, which, t)};
+    const int64_t values[] = {q->dtype,
+                              q->size[3],
+                              v->size[3],
+                              ty_mask_dtype(task),
+                              task->as.attention.dropout > 0,
+                              task->as.attention.tf32,
+                              t.step,
+                              t.blocks,
+                              sides};
+    return ty_cuda_launch(execution, &sources[which], values, &grid, arguments);
 }
 
-/* Broadcast dimensions get size 1, and dimensions of size 1 a stride that cuDNN accepts. */
-static void read_shape(const ty_operand *x, ty_dnn_shape *shape)
+/* Few key heads would leave most of the GPU idle, so the heads that share each are divided among blocks. */
+static ty_status share_groups(const ty_task *task, ty_execution *execution, int sides, ty_flash_arguments *a)
 {
-    shape->rank = 4;
-    int64_t span = 1;
-    for (int d = 3; d >= 0; d--) {
-        shape->size[d] = x->stride[d] == 0 ? 1 : x->size[d];
-        shape->stride[d] = shape->size[d] == 1 ? span : x->stride[d];
-        span = TY_MAX(span, shape->size[d] * shape->stride[d]);
-    }
+    const int64_t *size = task->operand[TY_ATTENTION_K].size;
+    tiling t = tiling_for(task, KEY_GRAD);
+    int64_t blocks = size[0] * size[1] * ty_ceil_div(size[2], rows_of(t));
+    int64_t room = TY_MIN(ty_gpu_of(task->device)->multiprocessors * t.blocks * 3 / 2, TY_CUDA_COUNTERS);
+    a->shares = 1;
+    while (a->call.group % a->shares || (a->shares < a->call.group && blocks * a->shares < room))
+        a->shares++;
+    if (a->shares == 1)
+        return TY_OK;
+    int64_t sums = (sides == KEY_SIDE ? 1 : 2) * ty_ceil_div(widest_of(task), 64) * 64 * rows_of(t);
+    TY_TRY(ty_cuda_counters(execution, &a->counters));
+    return ty_scratch(execution, (size_t)(blocks * a->shares * sums) * sizeof(float), (void **)&a->partial);
 }
 
-static ty_dnn_problem problem_for(const ty_task *task, bool backward, problem_key *key)
+ty_status ty_run_flash_attention(const ty_task *task, ty_execution *execution)
 {
-    const ty_operand *x = task->operand;
-    const ty_attention_parameters *how = &task->as.attention;
-    memset(key, 0, sizeof *key);
-    read_shape(&x[TY_ATTENTION_Q], &key->q);
-    read_shape(&x[TY_ATTENTION_K], &key->k);
-    read_shape(&x[TY_ATTENTION_V], &key->v);
-    if (x[TY_ATTENTION_MASK].kind != TY_ABSENT)
-        read_shape(&x[TY_ATTENTION_MASK], &key->mask);
-    key->dropout = how->dropout;
-    key->dtype = x[TY_ATTENTION_Q].dtype;
-    key->causal = how->causal;
-    key->packed = backward && how->packed;
-    key->training = task->kernel == TY_KERNEL_ATTENTION_GRAD || x[TY_ATTENTION_LOG_SUM].kind != TY_ABSENT;
-    key->direct = backward && how->deterministic;
-    return (ty_dnn_problem){.name = backward ? "attention gradient 1" : "attention 1",
-                            .build = backward ? build_backward : build_forward,
-                            .key = key,
-                            .key_bytes = sizeof *key,
-                            .deterministic = key->direct};
-}
+    ty_flash_arguments arguments = ty_flash_arguments_of(task);
+    if (ty_mask_dtype(task))
+        TY_TRY(find_mask_spans(task, execution, &arguments));
+    if (task->kernel == TY_KERNEL_ATTENTION)
+        return launch(task, execution, FORWARD, 0, &arguments);
 
-static bool has_flash_kernel(const ty_task *task)
-{
-    const ty_operand *x = task->operand, *mask = &x[TY_ATTENTION_MASK];
-    const ty_attention_parameters *how = &task->as.attention;
-    bool fits = ty_is_half(x[TY_ATTENTION_Q].dtype) && ty_has_aligned_heads(task) && how->diagonal == 0 &&
-                how->scale > 0 && x[TY_ATTENTION_Q].size[2] > 1 && x[TY_ATTENTION_K].size[2] > 1;
-    for (int i = TY_ATTENTION_Q; i <= TY_ATTENTION_V; i++)
-        fits &= x[i].size[3] <= 128 && !ty_overlaps_itself(&x[i].view);
-    return fits && (mask->kind == TY_ABSENT || (how->all_see && mask->stride[3] == 1));
-}
-
-bool ty_cuda_flash_attention_supports(const ty_task *task)
-{
-    if (!has_flash_kernel(task))
-        return false;
-    problem_key key;
-    for (int backward = 0; backward <= (task->kernel == TY_KERNEL_ATTENTION_GRAD); backward++) {
-        ty_dnn_problem problem = problem_for(task, backward, &key);
-        if (!ty_dnn_supports(task->device, &problem))
-            return false;
-    }
-    return true;
-}
-
-ty_status ty_cuda_flash_attention(const ty_task *task, ty_execution *execution)
-{
-    const ty_attention_parameters *how = &task->as.attention;
-    float scale = (float)how->scale, hidden = -INFINITY, share = (float)(1 - how->dropout),
-          factor = 1 / share;
-    void *address[SLOTS] = {
-        [SCALE] = &scale, [HIDDEN_SCORE] = &hidden, [KEPT_SHARE] = &share, [KEPT_FACTOR] = &factor};
-    for (int i = 0; i < task->input_count + task->output_count; i++)
-        address[i] = ty_operand_data(&task->operand[i]);
-    if (address[TY_ATTENTION_SEED])
-        address[OFFSET] = (int64_t *)address[TY_ATTENTION_SEED] + 1;
-
-    bool backward = task->kernel == TY_KERNEL_ATTENTION_GRAD;
-    problem_key key;
-    ty_dnn_problem problem = problem_for(task, backward, &key);
-    size_t row_bytes = (size_t)ty_product(key.q.size, 3) * sizeof(float);
-    if (backward)
-        TY_TRY(ty_scratch(execution, row_bytes, &address[ROW_DOT]));
-    if (backward && !key.direct)
-        TY_TRY(ty_scratch(execution, row_bytes * (size_t)key.q.size[3], &address[D_Q_SUM]));
-    return ty_dnn_run(&problem, address, execution);
+    const int64_t *size = task->operand[TY_ATTENTION_Q].size, rows = rows_of(tiling_for(task, QUERY_GRAD));
+    arguments.padded_queries = (int)(ty_ceil_div(size[2], rows) * rows);
+    size_t words = (size_t)(size[0] * size[1] * arguments.padded_queries);
+    TY_TRY(ty_scratch(execution, words * TY_NOTES * sizeof(int), (void **)&arguments.notes));
+    TY_TRY(ty_scratch(execution, words / STRIP * 2 * sizeof(int), (void **)&arguments.strip_spans));
+    TY_TRY(launch(task, execution, QUERY_GRAD, 0, &arguments));
+    int sides = widest_of(task) <= 128 ? KEY_SIDE | VALUE_SIDE : KEY_SIDE;
+    TY_TRY(share_groups(task, execution, sides, &arguments));
+    TY_TRY(launch(task, execution, KEY_GRAD, sides, &arguments));
+    return sides == KEY_SIDE ? launch(task, execution, KEY_GRAD, VALUE_SIDE, &arguments) : TY_OK;
 }

@@ -24,14 +24,6 @@ static ty_formula masked_softmax = {
             "e = exp(s - where(top == -inf, 0, top)); total = sum(e); p = e / where(total == 0, 1, total)",
     .grad = "d_scores = p * (g - sum(g * p)); d_bias = d_scores"};
 
-/* Also lifts rows that lie wholly far below zero, on which cuDNN's gradient overflows. */
-static ty_formula open_blind_rows = {
-    .name = "attention_blind_rows",
-    .inputs = "bias",
-    .outputs = "opened blind'",
-    .body =
-        "top = amax(bias); blind = top == -inf; opened = where(blind, 0, bias - where(top < -16, top, 0))"};
-
 static bool has_ranges(const ty_attention *call)
 {
     return call->first_key || call->last_key;
@@ -42,7 +34,7 @@ static ty_tensor *keys_in_range(const ty_attention *call)
 {
     ty_value first = call->first_key ? ty_tensor_value(call->first_key) : ty_integer_value(INT64_MIN);
     ty_value last = call->last_key ? ty_tensor_value(call->last_key) : ty_integer_value(INT64_MAX);
-    ty_tensor *key = ty_positions_along(ty_origin(), ty_size(call->k, -2), 1, 2);
+    ty_tensor *key = ty_positions_along(call->how.origin, ty_size(call->k, -2), 1, 2);
     return ty_evaluate(
         &within_range,
         &(ty_evaluation){TY_INPUTS(first, last, key), .dtype = TY_INT64, .output_dtype = {TY_BOOL}}, NULL);
@@ -76,22 +68,22 @@ static ty_tensor *with_query_heads(ty_tensor *x, const ty_tensor *q)
     return TY_OP("repeat_interleave", x, group, x->rank - 3);
 }
 
-/* A weight of zero does not hide NaN, so the rows that lie in no range are cleared. */
-static ty_tensor *used_rows(const ty_attention *call, ty_tensor *x)
+/* A weight of zero does not hide NaN, so the rows that no query sees are cleared. */
+static ty_tensor *used_rows(const ty_attention *call, ty_tensor *x, ty_tensor *mask)
 {
     x = with_query_heads(x, call->q);
-    if (!has_ranges(call))
+    if (!call->mask && !has_ranges(call))
         return x;
-    ty_tensor *used = TY_OP("any", keys_in_range(call), TY_INTS(-2));
+    ty_tensor *used = TY_OP("ne", mask, -INFINITY);
+    used = used->rank < 2 ? used : TY_OP("any", used, TY_INTS(-2));
     return TY_OP("where", TY_OP("unsqueeze", used, -1), x, 0);
 }
 
-static ty_tensor *weights_of(const ty_attention *call)
+static ty_tensor *weights_of(const ty_attention *call, ty_tensor *mask)
 {
     /* Scaling first keeps half-precision scores in range. */
-    ty_tensor *keys = TY_OP("transpose", used_rows(call, call->k), -1, -2);
+    ty_tensor *keys = TY_OP("transpose", used_rows(call, call->k, mask), -1, -2);
     ty_tensor *scores = TY_OP("matmul", TY_OP("mul", call->q, call->how.scale), keys);
-    ty_tensor *mask = additive_mask(call);
     ty_value bias = mask ? ty_tensor_value(mask) : ty_real_value(0);
     if (ty_failure())
         return ty_placeholder();
@@ -103,49 +95,81 @@ static ty_tensor *weights_of(const ty_attention *call)
 
 static ty_tensor *composed(const ty_attention *call)
 {
-    ty_tensor *weights = weights_of(call);
+    ty_tensor *mask = additive_mask(call), *weights = weights_of(call, mask);
     if (call->how.dropout > 0)
         weights = TY_OP("dropout", weights, call->how.dropout, true);
-    return TY_OP("matmul", weights, used_rows(call, call->v));
+    return TY_OP("matmul", weights, used_rows(call, call->v, mask));
 }
 
-/* For kernels that want an additive mask that leaves each query a key: blind queries see everything, and
- * their results are cleared afterwards. NULL if that does not help. */
-static ty_tensor *fused_with_opened_mask(const ty_attention *call)
+/* What the kernels' dropout multiplied the weights by; see ATTENTION in backend/sequence_kernels.h. */
+static ty_tensor *dropout_factors(const ty_attention *call, ty_tensor *seed)
 {
-    ty_tensor *bias = additive_mask(call), *outputs[2];
-    if (bias->rank == 0)
-        return NULL;
-    if (ty_size(bias, -2) == 1 &&
-        (ty_needs_grad(call->q) || ty_needs_grad(call->k) || ty_needs_grad(call->v))) {
-        ty_view rows = bias->view; /* cuDNN's gradient is wrong for a mask that the queries share */
-        rows.rank = TY_MAX(rows.rank, 2);
-        rows.size[rows.rank - 1] = ty_size(bias, -1);
-        rows.size[rows.rank - 2] = ty_size(call->q, -2);
-        bias = TY_OP("expand", bias, ty_integers_value(rows.size, rows.rank));
+    static ty_formula formula = {
+        .name = "attention_dropout",
+        .inputs = "#high #low #query #key #dropped factor",
+        .outputs = "y",
+        .body = "word = int(4294967295); draw = random_bits(bit_xor(shift_left(high, 24), low), query);"
+                "a = bit_and(draw + key * 2654435769, word);"
+                "b = bit_and(bit_xor(a, shift_right(a, 16)) * 2146121005, word);"
+                "c = bit_and(bit_xor(b, shift_right(b, 15)) * 2221713035, word); y = real(c >= dropped) * "
+                "factor"};
+    const int64_t *size = call->q->size;
+    ty_tensor *query = ty_positions(0, (const int64_t[]){size[0], size[1], size[2], 1}, NULL, 4);
+    double dropout = call->how.dropout;
+    return ty_evaluate(&formula,
+                       &(ty_evaluation){TY_INPUTS(TY_OP("select", seed, 0, 0), TY_OP("select", seed, 0, 1),
+                                                  query, ty_positions_along(0, call->k->size[2], 1, 2),
+                                                  (int64_t)(dropout * 0x1p32), 1 / (1 - dropout)),
+                                        .dtype = call->q->dtype},
+                       NULL);
+}
+
+/* weights' x rows, summed over the heads that share each of `like`. */
+static ty_tensor *sum_over_queries(ty_tensor *weights, ty_tensor *rows, const ty_tensor *like)
+{
+    const int64_t *size = like->size, queries = rows->size[1] / size[1] * rows->size[2];
+    weights = TY_OP("transpose", TY_RESHAPE(weights, size[0], size[1], queries, size[2]), -1, -2);
+    return TY_OP("matmul", weights, TY_RESHAPE(rows, size[0], size[1], queries, size[3]));
+}
+
+void ty_composed_attention_grads(const ty_attention *call, ty_tensor *seed, ty_tensor *d_out, ty_tensor **d)
+{
+    static ty_formula softmax_grad = {.name = "attention_softmax_grad",
+                                      .inputs = "p d_used factor scale",
+                                      .outputs = "d_scores",
+                                      .body = "h = d_used * factor; d_scores = p * (h - sum(h * p)) * scale"};
+    ty_tensor *mask = additive_mask(call), *weights = weights_of(call, mask);
+    ty_tensor *d_used = TY_OP("matmul", d_out, TY_OP("transpose", used_rows(call, call->v, mask), -1, -2));
+    ty_value factor = seed ? ty_tensor_value(dropout_factors(call, seed)) : ty_real_value(1);
+    ty_evaluation evaluation = {TY_INPUTS(weights, d_used, factor, call->how.scale), .dtype = call->q->dtype,
+                                .reduced = 1U << 3};
+    ty_tensor *d_scores = ty_failure() ? ty_placeholder() : ty_evaluate(&softmax_grad, &evaluation, NULL);
+    d[0] = TY_OP("matmul", d_scores, used_rows(call, call->k, mask));
+    d[1] = sum_over_queries(d_scores, call->q, call->k);
+    d[2] = sum_over_queries(seed ? TY_OP("mul", weights, factor) : weights, d_out, call->v);
+}
+
+static void widen(ty_tensor **x)
+{
+    if (*x && ty_is_half((*x)->dtype))
+        *x = ty_cast(*x, TY_FLOAT32);
+}
+
+/* The CPU works in float32. Its kernels widen keys and values as they read them, which spares the unused part
+ * of a cache, but have no gradient for that. */
+static ty_tensor *attend(ty_attention call)
+{
+    if (ty_is_cpu(call.q->device) && ty_is_half(call.q->dtype)) {
+        widen(&call.q);
+        widen(&call.mask);
+        ty_tensor *out = ty_fused_attention(&call);
+        if (out)
+            return out;
+        widen(&call.k);
+        widen(&call.v);
     }
-    ty_evaluate(&open_blind_rows,
-                &(ty_evaluation){TY_INPUTS(ty_contiguous(bias)), .dtype = bias->dtype,
-                                 .reduced = 1U << (bias->rank - 1), .output_dtype = {[1] = TY_BOOL}},
-                outputs);
-    ty_attention opened = *call;
-    opened.mask = outputs[0];
-    opened.how.causal = false;
-    opened.how.diagonal = 0;
-    opened.how.all_see = true;
-    ty_tensor *out = ty_failure() ? ty_placeholder() : ty_fused_attention(&opened);
-    return out ? TY_OP("masked_fill", out, outputs[1], 0) : NULL;
-}
-
-static ty_tensor *attend(const ty_attention *call)
-{
-    if (has_ranges(call))
-        return composed(call);
-    ty_tensor *out = ty_fused_attention(call);
-    bool irregular = call->mask || call->how.diagonal != 0;
-    if (!out && irregular && ty_is_half(call->q->dtype) && !ty_needs_grad(call->mask))
-        out = fused_with_opened_mask(call);
-    return out ? out : composed(call);
+    ty_tensor *out = ty_fused_attention(&call);
+    return out ? out : composed(&call);
 }
 
 /* ---- Arguments ---- */
@@ -240,6 +264,7 @@ static ty_status read_call(const ty_value *arg, ty_attention *call)
         call->mask = ty_cast(call->mask, call->q->dtype);
 
     ty_attention_parameters *how = &call->how;
+    how->origin = ty_origin();
     how->dropout = arg[DROPOUT].real;
     if (!(how->dropout >= 0 && how->dropout <= 1))
         return ty_fail(TY_ERR_ARGUMENT, "dropout_p must be from 0 to 1, got %g", how->dropout);
@@ -264,24 +289,14 @@ static ty_status read_call(const ty_value *arg, ty_attention *call)
 static ty_tensor *scaled_dot_product_attention(const ty_value *arg)
 {
     ty_attention call;
-    if (read_call(arg, &call))
-        return ty_placeholder();
-    ty_dtype dtype = call.q->dtype;
-    if (ty_is_cpu(call.q->device) && ty_is_half(dtype)) {
-        call.q = ty_cast(call.q, TY_FLOAT32);
-        call.k = ty_cast(call.k, TY_FLOAT32);
-        call.v = ty_cast(call.v, TY_FLOAT32);
-        if (call.mask && call.mask->dtype != TY_BOOL)
-            call.mask = ty_cast(call.mask, TY_FLOAT32);
-    }
-    return ty_failure() ? ty_placeholder() : ty_cast(attend(&call), dtype);
+    return read_call(arg, &call) ? ty_placeholder() : ty_cast(attend(call), call.q->dtype);
 }
 
 static ty_tensor *attention_weights(const ty_value *arg)
 {
     const ty_value whole[] = {arg[0], arg[1], arg[1], arg[2], ty_real_value(0), arg[3], [LAST_KEY] = {0}};
     ty_attention call;
-    return read_call(whole, &call) ? ty_placeholder() : weights_of(&call);
+    return read_call(whole, &call) ? ty_placeholder() : weights_of(&call, additive_mask(&call));
 }
 
 const ty_operator ty_attention_operators[] = {
@@ -293,8 +308,7 @@ const ty_operator ty_attention_operators[] = {
          "softmax(scale * query x key' + attn_mask) x value, over the last two dimensions. A bool mask is "
          "true where a query may attend, and a query that may attend nowhere gives zeros. `is_causal` with "
          "unequal lengths needs `causal_align`. `first_key` and `last_key` broadcast to [..., queries], and "
-         "limit each query to that range of keys, ends included. The fused kernels have no second "
-         "derivative; float64 has.",
+         "limit each query to that range of keys, ends included.",
      .example = "F.scaled_dot_product_attention(ty.randn(5, 8), ty.randn(5, 8), ty.randn(5, 8), { is_causal "
                 "= true })",
      .flags = TY_FUNCTIONAL | TY_AUTOCAST_LOW,

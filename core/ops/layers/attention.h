@@ -13,5 +13,7 @@ typedef struct {
 
 /* The differentiable result of the backend's own kernel, or NULL if it has none for this call. */
 ty_tensor *ty_fused_attention(const ty_attention *call);
+/* The gradients of that kernel's q, k and v, made of operators so that they have gradients themselves. */
+void ty_composed_attention_grads(const ty_attention *call, ty_tensor *seed, ty_tensor *d_out, ty_tensor **d);
 
 #endif

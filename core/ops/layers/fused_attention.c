@@ -2,7 +2,7 @@
 #include "dispatch/private.h"
 #include "ops/layers/attention.h"
 
-enum { SCALE = TY_ATTENTION_OUT, DROPOUT, CAUSAL, DIAGONAL, ALL_SEE, TRAINING }; /* after the tensors */
+enum { SCALE = TY_ATTENTION_OUT, DROPOUT, CAUSAL, DIAGONAL, ORIGIN, TRAINING }; /* after the tensors */
 
 static ty_formula draw_seed = {.name = "attention_seed",
                                .inputs = "#state #position",
@@ -26,6 +26,7 @@ static ty_task attention_task(ty_kernel kernel, ty_operand *operand, ty_attentio
 {
     bool forward = kernel == TY_KERNEL_ATTENTION;
     how.deterministic = ty_settings.deterministic;
+    how.tf32 = ty_settings.tf32 && operand[TY_ATTENTION_Q].dtype == TY_FLOAT32;
     how.packed = are_packed(&operand[TY_ATTENTION_Q].view, &operand[TY_ATTENTION_K].view,
                             &operand[TY_ATTENTION_V].view);
     return (ty_task){.kernel = kernel,
@@ -50,13 +51,14 @@ static ty_attention_parameters parameters_of(const ty_value *arg)
                                      .dropout = arg[DROPOUT].real,
                                      .diagonal = arg[DIAGONAL].integer,
                                      .causal = arg[CAUSAL].integer,
-                                     .all_see = arg[ALL_SEE].integer};
+                                     .origin = (int)arg[ORIGIN].integer};
 }
 
 static ty_value fused_attention(const ty_value *arg)
 {
-    const ty_tensor *q = arg[TY_ATTENTION_Q].tensor;
-    const int64_t rows[] = {q->size[0], q->size[1], q->size[2], 1};
+    const ty_tensor *q = arg[TY_ATTENTION_Q].tensor, *mask = arg[TY_ATTENTION_MASK].tensor;
+    const int64_t rows[] = {q->size[0], q->size[1], q->size[2],
+                            ty_log_sum_terms(q->dtype, mask ? mask->dtype : TY_NO_DTYPE)};
     ty_tensor *out = empty_heads(q, arg[TY_ATTENTION_V].tensor->size[3]);
     ty_tensor *log_sum = arg[TRAINING].integer ? ty_empty(q->device, TY_FLOAT32, rows, 4) : NULL;
     ty_operand operand[] = {[TY_ATTENTION_OUT] = ty_operand_of(out), ty_operand_of(log_sum)};
@@ -82,12 +84,15 @@ static void allocate_gradients(const ty_value *arg, ty_tensor **d)
     }
 }
 
-static void fused_attention_backward(const ty_backward *back)
+static bool any_needs_grad(const ty_attention *call)
+{
+    return ty_needs_grad(call->q) || ty_needs_grad(call->k) || ty_needs_grad(call->v);
+}
+
+static void run_gradient(const ty_backward *back, ty_tensor **d)
 {
     const ty_tensor *out = back->result[0];
-    ty_tensor *d_out = back->grad[0], *d[3];
-    if (!d_out)
-        return;
+    ty_tensor *d_out = back->grad[0];
     if (d_out->offset != 0 || !ty_has_strides(&d_out->view, out->stride))
         d_out = ty_assign(ty_empty_like(out, out->dtype), ty_tensor_value(d_out));
     allocate_gradients(back->arg, d);
@@ -95,29 +100,51 @@ static void fused_attention_backward(const ty_backward *back)
         [TY_ATTENTION_OUT] = ty_operand_of(out), ty_operand_of(back->result[1]), ty_operand_of(d_out)};
     for (int i = 0; i < TY_ATTENTION_OUT; i++)
         operand[i] = ty_operand_of(back->arg[i].tensor);
-    for (int i = 0; i < 3; i++) {
+    for (int i = 0; i < 3; i++)
         operand[TY_ATTENTION_D_Q + i] = ty_operand_of(d[i]);
-        back->d[i] = back->needs[i] ? d[i] : NULL;
-    }
     ty_task task = attention_task(TY_KERNEL_ATTENTION_GRAD, operand, parameters_of(back->arg));
     ty_run(&task);
+}
+
+static void fused_attention_backward(const ty_backward *back)
+{
+    const ty_value *arg = back->arg;
+    ty_attention call = {arg[TY_ATTENTION_Q].tensor,   arg[TY_ATTENTION_K].tensor,
+                         arg[TY_ATTENTION_V].tensor,   arg[TY_ATTENTION_MASK].tensor,
+                         parameters_of(arg),           arg[TY_ATTENTION_FIRST].tensor,
+                         arg[TY_ATTENTION_LAST].tensor};
+    ty_tensor *d[3];
+    if (!back->grad[0])
+        return;
+    if (any_needs_grad(&call) || ty_needs_grad(back->grad[0])) /* a second derivative will follow */
+        ty_composed_attention_grads(&call, arg[TY_ATTENTION_SEED].tensor, back->grad[0], d);
+    else
+        run_gradient(back, d);
+    for (int i = 0; i < 3; i++)
+        back->d[i] = back->needs[i] ? d[i] : NULL;
 }
 
 static ty_private_operator kernel_row = {
     {.name = "attention",
      .args =
-         "tensor q, tensor k, tensor v, tensor mask=none, tensor seed=none, real scale=1, real dropout=0, "
-         "bool causal=false, int diagonal=0, bool all_see=false, bool training=false",
-     .flags = TY_INTERNAL | TY_ONCE_DIFFERENTIABLE,
+         "tensor q, tensor k, tensor v, tensor mask=none, tensor first=none, tensor last=none, tensor "
+         "seed=none, "
+         "real scale=1, real dropout=0, bool causal=false, int diagonal=0, int origin=0, bool training=false",
+     .flags = TY_INTERNAL,
      .run_many = fused_attention,
      .backward = fused_attention_backward,
-     .saves = "q k v mask seed result result2"}};
+     .saves = "q k v mask first last seed result result2"}};
 
 static ty_tensor *as_heads(ty_tensor *x)
 {
     if (ty_size(x, -1) > 1 && x->stride[x->rank - 1] != 1)
         x = ty_contiguous(x);
     return x->rank == 4 ? x : TY_RESHAPE(x, 1, ty_size(x, -3), ty_size(x, -2), ty_size(x, -1));
+}
+
+static ty_tensor *for_each_query(ty_tensor *x, const ty_tensor *q, int64_t columns)
+{
+    return x ? TY_OP("expand", x, TY_INTS(q->size[0], q->size[1], q->size[2], columns)) : NULL;
 }
 
 static bool fits_a_kernel(const ty_attention *call)
@@ -131,8 +158,9 @@ static bool fits_a_kernel(const ty_attention *call)
 
 static bool is_supported(const ty_attention *call, bool training)
 {
-    ty_operand operand[TY_ATTENTION_OPERANDS] = {ty_operand_of(call->q), ty_operand_of(call->k),
-                                                 ty_operand_of(call->v), ty_operand_of(call->mask)};
+    ty_operand operand[TY_ATTENTION_OPERANDS] = {
+        ty_operand_of(call->q),    ty_operand_of(call->k),         ty_operand_of(call->v),
+        ty_operand_of(call->mask), ty_operand_of(call->first_key), ty_operand_of(call->last_key)};
     ty_task task =
         attention_task(training ? TY_KERNEL_ATTENTION_GRAD : TY_KERNEL_ATTENTION, operand, call->how);
     return ty_supports(&task);
@@ -142,11 +170,11 @@ ty_tensor *ty_fused_attention(const ty_attention *call)
 {
     if (!fits_a_kernel(call))
         return NULL;
-    ty_attention heads = {as_heads(call->q), as_heads(call->k), as_heads(call->v), call->mask, call->how};
-    const int64_t *size = heads.q->size;
-    if (heads.mask)
-        heads.mask = TY_OP("expand", heads.mask, TY_INTS(size[0], size[1], size[2], heads.k->size[2]));
-    bool training = ty_needs_grad(call->q) || ty_needs_grad(call->k) || ty_needs_grad(call->v);
+    ty_attention heads = {as_heads(call->q), as_heads(call->k), as_heads(call->v), .how = call->how};
+    heads.mask = for_each_query(call->mask, heads.q, heads.k->size[2]);
+    heads.first_key = for_each_query(call->first_key, heads.q, 1);
+    heads.last_key = for_each_query(call->last_key, heads.q, 1);
+    bool training = any_needs_grad(call);
     if (ty_failure() || !is_supported(&heads, training))
         return NULL;
 
@@ -159,8 +187,9 @@ ty_tensor *ty_fused_attention(const ty_attention *call)
             &draw_seed,
             &(ty_evaluation){TY_INPUTS(draws.state, draws.position), .dtype = TY_INT64, .like = like}, NULL);
     }
-    ty_value results = TY_PRIVATE_OP(kernel_row, heads.q, heads.k, heads.v, heads.mask, seed, how->scale,
-                                     how->dropout, how->causal, how->diagonal, how->all_see, training);
+    ty_value results =
+        TY_PRIVATE_OP(kernel_row, heads.q, heads.k, heads.v, heads.mask, heads.first_key, heads.last_key,
+                      seed, how->scale, how->dropout, how->causal, how->diagonal, how->origin, training);
     ty_tensor *out = ty_result(results, 0);
     return call->q->rank == 4 ? out : ty_drop_dims(out, ty_all_dims(4 - call->q->rank));
 }

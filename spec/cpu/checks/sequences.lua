@@ -11,6 +11,7 @@ for _, sizes in ipairs({ -- queries, keys, width, the values' width
   { 64, 64, 32, 32 },
   { 67, 150, 24, 17 },
   { 131, 45, 16, 16 },
+  { 5, 1100, 8, 8 },
 }) do
   local queries, keys, width, value_width = unpack(sizes)
   local inputs = {
@@ -23,6 +24,7 @@ for _, sizes in ipairs({ -- queries, keys, width, the values' width
     { is_causal = true, causal_align = "start" },
     { is_causal = true, causal_align = "end" },
     { attn_mask = ty.rand(queries, keys):gt(0.6) },
+    { first_key = ty.randint(1, keys, { queries }), last_key = ty.randint(1, keys, { 2, 1, 1 }) },
   }
   for i, options in ipairs(masks) do
     options.enable_gqa = true

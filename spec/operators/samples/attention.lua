@@ -17,7 +17,6 @@ return {
         .. " & (key <= options['last_key'][..., None])))(torch.arange(1, 6))",
       empty = false,
     },
-    grad = 1,
     tolerance = 10,
   },
   attention_weights = {

@@ -7,6 +7,9 @@ source = { url = "git+file://." }
 
 description = {
   summary = "A neural network framework with a C core, scripted from LuaJIT",
+  detailed = [[Further libraries are optional, and are opened on first use: among them PCRE2 and utf8proc for
+    tokenizers, libcurl for downloads, and libsndfile, libmpg123 and soxr for audio. `tycho doctor` names each one that
+    is missing.]],
   license = "MIT",
 }
 

@@ -65,7 +65,9 @@ for _, name in ipairs(torch.eval('list(kept["small_encoders"].CONFIGS)')) do
         keys[#keys + 1] = key
       end
       table.sort(keys)
-      assert.same(is_renamed and keys or wanted.keys, keys)
+      if not is_renamed then
+        assert.same(wanted.keys, keys)
+      end
       for i, call in ipairs(calls) do
         all_close(wanted.outputs[i], run(model, call, device), 1e-4)
       end

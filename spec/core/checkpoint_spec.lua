@@ -167,6 +167,7 @@ devices.each("ty.utils.checkpoint", function(device)
   end)
 
   local function live()
+    jit.flush() -- a trace holds the closures that it was specialised on
     collectgarbage()
     collectgarbage()
     return ty.memory_stats(device).live

@@ -4,6 +4,7 @@ local ty = require("tycho")
 local nn = ty.nn
 
 local function collect()
+  jit.flush() -- a trace holds the closures that it was specialised on
   for _ = 1, 3 do
     collectgarbage()
   end

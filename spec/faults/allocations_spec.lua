@@ -22,6 +22,7 @@ devices.each("when an allocation fails, the error can be caught and training goe
     "convnet eager later lasting 1",
     ("convnet eager %s once %d"):format(device == "cpu" and "cold" or "first", stride(7)),
     "convnet compiled first once " .. stride(11),
+    "checkpointed eager later once " .. stride(1),
     "lstm eager later once " .. stride(5),
     "lstm compiled first lasting " .. stride(23),
     "transformer eager first lasting " .. stride(17),

@@ -24,6 +24,12 @@ function Last.forward(_, output)
   return output:select(2, -1)
 end
 
+local Checkpointed = nn.Sequential:extend("Checkpointed")
+
+function Checkpointed:forward(x)
+  return ty.utils.checkpoint(nn.Sequential.forward, self, x)
+end
+
 -- stylua: ignore
 local designs = {
   convnet = function()
@@ -33,6 +39,9 @@ local designs = {
   transformer = function()
     return nn.Sequential(nn.Embedding(9, 8), nn.TransformerEncoderLayer(8, 2, 8, { batch_first = true }), Last()),
       ty.randint(1, 9, { 4, 5 })
+  end,
+  checkpointed = function()
+    return Checkpointed(nn.Linear(2, 4), Checkpointed(nn.BatchNorm1d(4), nn.Tanh()), nn.Linear(4, 3)), ty.randn(4, 2)
   end,
   lstm = function()
     return nn.Sequential(nn.LSTM(2, 3, { batch_first = true }), Last()), ty.randn(4, 5, 2)

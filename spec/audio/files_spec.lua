@@ -141,6 +141,9 @@ describe("sound files", function()
         audio.save(path, unpack(arguments))
       end, cause)
     end
+    expect.error(function()
+      audio.encode(stereo, 4410, "mp3")
+    end, "MP3 cannot hold 4410 Hz")
     assert.equal("old", shell.read(path))
   end)
 

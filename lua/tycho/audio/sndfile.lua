@@ -21,6 +21,8 @@ local GET_LOG, ADD_PEAK_CHUNK, SET_CLIPPING = 0x1001, 0x1050, 0x10C0
 local WAV, FLAC, OGG, RF64, MPEG = 0x010000, 0x170000, 0x200000, 0x220000, 0x230000
 local PCM_16, PCM_24, FLOAT, VORBIS, OPUS, LAYER_III = 2, 3, 6, 0x60, 0x64, 0x82
 
+local MP3_RATES = " 8000 11025 12000 16000 22050 24000 32000 44100 48000 "
+
 local sndfile = {}
 
 ---The code of each format that can be written, by bits a sample or, if it is lossy, as `lossy`.
@@ -138,6 +140,8 @@ end
 function sndfile.write(file, frames, rate, format)
   if format < WAV + 0x10000 and frames:numel() * math.min(format - WAV, 4) >= 2 ^ 32 - 2 ^ 16 then
     format = format - WAV + RF64 -- WAV counts its bytes in 32 bits
+  elseif format == MPEG + LAYER_III and not MP3_RATES:find(" " .. rate .. " ") then -- libsndfile would leak its encoder
+    file:fail("MP3 cannot hold %d Hz; resample to one of%sHz", rate, MP3_RATES)
   end
   local handle = open(file, WRITE, Info(0, rate, frames:size(2), format))
   if not handle then

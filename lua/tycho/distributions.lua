@@ -21,7 +21,7 @@ end
 ---@param sample_shape any
 ---@return integer[]
 local function leading_shape(sample_shape)
-  check.that(sample_shape == nil or type(sample_shape) == "table", "sample_shape", "a list", sample_shape)
+  check.list("sample_shape", sample_shape or {})
   return sample_shape or {}
 end
 

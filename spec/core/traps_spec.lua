@@ -45,6 +45,9 @@ describe("a list with a hole or a stray key", function()
     milestones = "optim.lr_scheduler.MultiStepLR(optim.SGD({ p }), list)",
     inputs = "ty.grad((p * q):sum(), list)",
     outputs = "ty.grad(list, { p })",
+    sample = "ty.distributions.Normal(0, 1):sample(list)",
+    plot = "ty.plot.line(list)",
+    Normalize = "ty.image.transforms.Normalize(list, 1)",
     clip = "nn.utils.clip_grad_norm_(list, 1)",
   }) do
     local names = { ty = ty, nn = nn, F = F, optim = optim, p = p, q = q, image = image }

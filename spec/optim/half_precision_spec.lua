@@ -125,6 +125,18 @@ devices.each("half precision", function(device)
     end)
   end
 
+  it("widens running statistics that were assigned in half precision", function()
+    for _, wrap in ipairs({ assert, ty.compile }) do
+      local norm = nn.BatchNorm1d(1, { momentum = 0.001, affine = false }):to(device)
+      norm.running_mean, norm.running_var = norm.running_var:bfloat16(), norm.running_var:bfloat16()
+      local forward, x = wrap(norm), ty.full({ 2, 1 }, 2, { dtype = "bfloat16", device = device })
+      run(function()
+        forward(x)
+      end, 10)
+      expect.close({ 2 - 0.999 ^ 10 }, norm.running_mean)
+    end
+  end)
+
   it("learns from float16 gradients that only the loss scale keeps from vanishing", function()
     for _, wrap in ipairs({ assert, ty.compile }) do
       local p = ty.parameter(ty.ones({ 1 }, { dtype = "float16", device = device }))

@@ -36,6 +36,7 @@ local filters = { bilinear = 0, bicubic = 1, nearest = 2 }
 
 local function read_size(name, size)
   local sides = type(size) == "table" and size or { size, size }
+  check.list(name .. ": size", sides)
   check.that(#sides == 2, name .. ": size", "a number or { height, width }", size)
   for _, side in ipairs(sides) do
     check.positive_integer(name .. ": size", side)
@@ -46,6 +47,7 @@ end
 
 local function read_interval(name, interval, low, high)
   check.that(type(interval) == "table" and #interval == 2, name, "{ least, most }", interval)
+  check.list(name, interval)
   check.range(name, interval[1], low, high)
   check.range(name, interval[2], interval[1], high)
   return interval[1], interval[2]
@@ -184,6 +186,8 @@ function transforms.Normalize(...)
   local args, numbers = read_normalize(...), {}
   local mean = type(args.mean) == "table" and args.mean or { args.mean }
   local std = type(args.std) == "table" and args.std or { args.std }
+  check.list("Normalize: mean", mean)
+  check.list("Normalize: std", std)
   local count = math.max(#mean, #std)
   if count > 16 or (#mean ~= count and #mean ~= 1) or (#std ~= count and #std ~= 1) then
     check.fail(

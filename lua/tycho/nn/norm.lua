@@ -4,6 +4,7 @@ local compensation = require("tycho.support.compensation")
 local deferred = require("tycho.nn.deferred")
 local F = require("tycho.nn.functional")
 local Module = require("tycho.nn.module")
+local recording = require("tycho.recording")
 local stateless = require("tycho.nn.stateless")
 local ty = require("tycho")
 
@@ -188,6 +189,21 @@ function RunningNorm:extra_repr()
   return tostring(self.num_features)
 end
 
+-- Statistics can also become half precision by assignment, or when a model is loaded into that dtype.
+local function widen_statistics(self)
+  for name in pairs(self._float32_buffers) do
+    self[name].data = self[name]:detach():float()
+  end
+end
+
+local function running_mean_of(self)
+  local mean = self.running_mean
+  if mean and self.training and compensation.is_half(mean.dtype) then
+    recording.outside(widen_statistics, self)
+  end
+  return mean
+end
+
 local function checked_rank(self, x, lowest, highest)
   check.tensor("the input", x)
   local rank = x:dim()
@@ -215,7 +231,7 @@ local function batch_norm(name, input_layout, lowest, highest)
   local class = running_norm(name, input_layout, true)
   function class:forward(x)
     checked_rank(self, x, lowest, highest)
-    local mean, counter = self.running_mean, self.training and self.num_batches_tracked
+    local mean, counter = running_mean_of(self), self.training and self.num_batches_tracked
     local momentum = self.momentum or counter and 1 / (counter + 1):to("float64") or 0
     local y = F.batch_norm(
       x,
@@ -241,7 +257,7 @@ local function instance_norm(name, input_layout, rank)
     if checked_rank(self, x, rank - 1, rank) < rank then
       return class.forward(self, x:unsqueeze(1)):squeeze(1)
     end
-    local mean, momentum = self.running_mean, self.momentum or 0
+    local mean, momentum = running_mean_of(self), self.momentum or 0
     return F.instance_norm(
       x,
       mean,

@@ -13,7 +13,7 @@ local update_each, parameter_census = native.operators.update_each, native.opera
 ---@field view table What users see in `param_groups`: the options, with assignments checked.
 ---@field algorithm tycho.optim.Algorithm
 ---@field optimizer tycho.optim.Optimizer
----@field watched any[] Table, key and value, in turn, of each place that `plan` was made from.
+---@field watched table<integer|"count", any> Table, key and value, in turn, of each place that `plan` was made from.
 ---@field clocks table<string, tycho.Tensor> By device: rows of step, rate and correction, a column a parameter.
 ---@field counted_on string[] The device whose clock holds each parameter's step.
 ---@field rule? tycho.optim.Rule

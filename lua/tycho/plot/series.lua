@@ -19,6 +19,7 @@ function series.numbers(name, values)
     return values:detach():to("cpu"):to("float64"):reshape(values:numel()):totable()
   end
   check.that(type(values) == "table", name, "a tensor or a list of numbers", values)
+  check.list(name, values)
   local numbers = {}
   for i, value in ipairs(values) do
     numbers[i] = check.is_tensor(value) and tonumber(value:item()) or value

@@ -66,7 +66,7 @@ end
 ---@param ids integer[]
 ---@return string
 function Characters:decode(ids)
-  check.type("decode: ids", ids, "table")
+  check.list("decode: ids", ids)
   local symbols = {}
   for i, id in ipairs(ids) do
     symbols[i] = self.symbols[id]

@@ -10,10 +10,11 @@
 #include "state.h"
 
 #include "base/index.h"
+#include "compile/holdings.h"
 
 #include <stdlib.h>
 
-typedef enum { TENSOR, NODE, STORAGE } vertex_kind;
+typedef enum { TENSOR, NODE, STORAGE, RECORDING } vertex_kind;
 
 typedef struct {
     void *object;
@@ -36,10 +37,20 @@ typedef struct {
 static bool may_lead_to_callback(const void *object, vertex_kind kind)
 {
     const ty_tensor *x = object;
-    if (!object || kind == NODE)
+    if (!object || kind == NODE || kind == RECORDING)
         return object;
     return kind == STORAGE ? tyl_callback_of_storage(object) != NULL
                            : x->history || tyl_callback_of_storage(x->storage);
+}
+
+static int references_to(void *object, vertex_kind kind)
+{
+    switch (kind) {
+    case TENSOR: return ((ty_tensor *)object)->references;
+    case NODE: return ((ty_node *)object)->references;
+    case STORAGE: return ((ty_storage *)object)->references;
+    default: return 1;
+    }
 }
 
 /* Accounts for one reference to the object, and returns its number or -1. */
@@ -53,10 +64,7 @@ static int explain(tape_map *map, void *object, vertex_kind kind)
             !ty_index_put(&map->numbers, object, map->count))
             return -1;
         number = map->count++;
-        int references = kind == NODE     ? ((ty_node *)object)->references
-                         : kind == TENSOR ? ((ty_tensor *)object)->references
-                                          : ((ty_storage *)object)->references;
-        map->vertices[number] = (vertex){object, kind, .unexplained = references};
+        map->vertices[number] = (vertex){object, kind, .unexplained = references_to(object, kind)};
     }
     map->vertices[number].unexplained--;
     return number;
@@ -67,6 +75,11 @@ static void add_edge(tape_map *map, void *to, vertex_kind kind)
     int number = explain(map, to, kind);
     if (number >= 0 && ty_grow(&map->edges, map->edge_count, &map->edge_capacity, sizeof(int)))
         map->edges[map->edge_count++] = number;
+}
+
+static void add_tensor_edge(void *map, ty_tensor *x)
+{
+    add_edge(map, x, TENSOR);
 }
 
 static void add_edges(tape_map *map, int number)
@@ -80,6 +93,8 @@ static void add_edges(tape_map *map, int number)
         add_edge(map, node->saved[i].edge.node == node ? NULL : node->saved[i].edge.node, NODE);
         add_edge(map, node->saved[i].view.storage, STORAGE);
     }
+    if (map->vertices[number].kind == RECORDING)
+        ty_each_held_tensor(map->vertices[number].object, add_tensor_edge, map);
     if (x)
         add_edge(map, x->storage, STORAGE);
     if (x && x->history) {
@@ -145,9 +160,12 @@ static void fill_mirror(lua_State *L, const tape_map *map, int number)
     lua_pop(L, 1);
 }
 
-static ty_tensor *tensor_of_key(lua_State *L)
+/* For a pair from the table of handles, whose values are kinds. NULL once the handle is freed. */
+static void *object_of_key(lua_State *L)
 {
-    return ((const tyl_handle *)lua_touserdata(L, -2))->tensor;
+    const void *handle = lua_touserdata(L, -2);
+    return lua_tointeger(L, -1) == TENSOR ? (void *)((const tyl_handle *)handle)->tensor
+                                          : *(void *const *)handle;
 }
 
 static int lend_protected(lua_State *L)
@@ -157,7 +175,7 @@ static int lend_protected(lua_State *L)
     lua_rawgeti(L, LUA_REGISTRYINDEX, map->state->cycles.handles);
     lua_rawgeti(L, LUA_REGISTRYINDEX, map->state->cycles.lent);
     for (lua_pushnil(L); lua_next(L, HANDLES); lua_pop(L, 1))
-        explain(map, map->state->references > 1 ? tensor_of_key(L) : NULL, TENSOR);
+        explain(map, map->state->references > 1 ? object_of_key(L) : NULL, (vertex_kind)lua_tointeger(L, -1));
     for (int i = 0; i < map->count; i++)
         add_edges(map, i);
     find_roots(map);
@@ -175,8 +193,8 @@ static int lend_protected(lua_State *L)
         if (!map->vertices[i].is_root)
             fill_mirror(L, map, i);
     for (lua_pushnil(L); lua_next(L, HANDLES); lua_pop(L, 1)) {
-        const ty_tensor *x = tensor_of_key(L);
-        lua_rawgeti(L, MIRRORS, x ? ty_index_get(&map->numbers, x) + 1 : 0);
+        const void *object = object_of_key(L);
+        lua_rawgeti(L, MIRRORS, object ? ty_index_get(&map->numbers, object) + 1 : 0);
         lua_pushvalue(L, lua_isnil(L, -1) ? LUA_GLOBALSINDEX : -1);
         lua_setfenv(L, -4);
         lua_pop(L, 1);
@@ -224,11 +242,11 @@ void tyl_reclaim_callbacks(lua_State *L, tyl_state *state)
 enum { RECENT_HANDLES = 4096 };
 
 /* Pops a handle. */
-static void add_handle(lua_State *L, const tyl_state *state)
+static void add_handle(lua_State *L, const tyl_state *state, vertex_kind kind)
 {
     lua_rawgeti(L, LUA_REGISTRYINDEX, state->cycles.handles);
     lua_insert(L, -2);
-    lua_pushboolean(L, true);
+    lua_pushinteger(L, kind);
     lua_rawset(L, -3);
     lua_pop(L, 1);
 }
@@ -247,9 +265,15 @@ void tyl_note_handle(lua_State *L, tyl_state *state, int index)
         lua_pop(L, 1);
         return;
     }
-    add_handle(L, state);
+    add_handle(L, state, TENSOR);
     state->cycles.new_handles += state->cycles.new_handles < state->cycles.last_size;
     state->cycles.is_idle = false;
+}
+
+void tyl_note_recording(lua_State *L, int index)
+{
+    lua_pushvalue(L, index);
+    add_handle(L, tyl_find_state(L), RECORDING);
 }
 
 /* A large tape is mapped again only after work in proportion to it, or once when the work has stopped. */
@@ -283,7 +307,7 @@ void tyl_watch_for_cycles(lua_State *L, tyl_state *state)
         if (lua_isnil(L, -1))
             lua_pop(L, 1);
         else
-            add_handle(L, state);
+            add_handle(L, state, TENSOR);
     }
     lua_pop(L, 1);
     state->cycles.recent_count = 0;

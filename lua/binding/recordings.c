@@ -47,6 +47,7 @@ static int start(lua_State *L)
     box *held = lua_newuserdata(L, sizeof *held);
     held->recording = NULL;
     luaL_setmetatable(L, RECORDING_KEY);
+    tyl_note_recording(L, -1);
     luaL_checkstack(L, count + LUA_MINSTACK, "too many arguments");
     tyl_call call = tyl_enter(L);
     ty_tensor **proxies = ty_pool_calloc((size_t)count + 1, sizeof(ty_tensor *));

@@ -75,6 +75,8 @@ void tyl_forget_released(lua_State *L, tyl_state *state);
 void tyl_watch_for_cycles(lua_State *L, tyl_state *state);
 /* Tells that search of a handle whose tensor may lead to a callback. */
 void tyl_note_handle(lua_State *L, tyl_state *state, int index);
+/* The same for a userdata that starts with a pointer to the recording that it owns, or NULL. */
+void tyl_note_recording(lua_State *L, int index);
 /* Leaves the tape's callbacks to the handles that lead to them. No finalizer may run meanwhile. */
 void tyl_lend_callbacks(lua_State *L, tyl_state *state);
 /* Ends that. It must follow whatever may have changed who holds the tape. */

@@ -31,6 +31,14 @@ devices.each("a function on the tape", function(device)
     layer.loss = forward(layer):sum()
   end
 
+  knots["a hook on a parameter of a layer that keeps its compiled step"] = function(layer)
+    layer.step = ty.compile(function()
+      forward(layer):sum():backward()
+    end)
+    layer.step()
+    knots["a hook on a parameter"](layer)
+  end
+
   knots["a hook after accumulation"] = function(layer)
     layer.weight:register_post_accumulate_grad_hook(function(weight)
       layer.calls = layer.calls + (rawequal(weight, layer.weight) and 1 or 0)

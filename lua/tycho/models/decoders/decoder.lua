@@ -36,6 +36,9 @@ end
 
 ---@param config table
 function Decoder:init(config)
+  if not self.Body then
+    check.fail("%s is a base class; make a model with ty.models.from_config", self.class_name)
+  end
   local body = self.Body(config)
   local embedding = body[body.embedding].weight
   self.config, self[self.base_prefix] = body.config, body

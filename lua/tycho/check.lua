@@ -169,6 +169,7 @@ function check.list(name, list)
     end
   end
 end
+jit.off(check.list) -- Debian 12's LuaJIT can miscompile `next`
 
 ---Refuses what follows a function's last argument. Nils and `{}`, which is no options, pass.
 ---@param owner string

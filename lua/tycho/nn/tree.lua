@@ -49,23 +49,22 @@ local function kind_of(value)
   end
 end
 
+local none = {}
+
 -- Names first, then positions. A plain table has no order of assignment, so its names are sorted.
 local function keys_of(holder)
-  local names, positions, roles = {}, {}, tree.roles[holder] or {}
+  local names, positions, roles = {}, {}, tree.roles[holder] or none
   for i, name in ipairs(tree.fields[holder] or {}) do
     names[i] = name
   end
-  for key in pairs(roles) do
+  local plain = not tree.is_module(holder)
+  for key in next, plain and roles or none do -- a module hears of it when an emptied field is set again
     roles[key] = not rawequal(rawget(holder, key), nil) and roles[key] or nil
   end
-  local plain = not tree.is_module(holder)
   for key, value in next, holder do
-    if kind_of(value) or roles[key] then
-      if type(key) == "number" then
-        positions[#positions + 1] = key
-      elseif plain and type(key) == "string" then
-        names[#names + 1] = key
-      end
+    local list = type(key) == "number" and positions or plain and type(key) == "string" and names
+    if list and (roles[key] or kind_of(value)) then
+      list[#list + 1] = key
     end
   end
   if plain then
@@ -77,6 +76,7 @@ local function keys_of(holder)
   end
   return names
 end
+jit.off(keys_of) -- Debian 12's LuaJIT can miscompile `next`
 
 ---Notes what a place holds from now on, whatever it held before.
 ---@param holder table
@@ -99,7 +99,9 @@ end
 -- As in PyTorch, a plain tensor may replace a buffer, and is then one, but may not replace a parameter.
 local function kind_at(holder, key, value, path)
   local role = tree.roles[holder] and tree.roles[holder][key]
-  if not role or not check.is_tensor(value) or kind_of(value) then
+  if role == "parameter" and seen_parameters[value] then
+    return role
+  elseif not role or not check.is_tensor(value) or kind_of(value) then
     return tree.note_role(holder, key, value)
   elseif role == "parameter" then
     check.fail(
@@ -143,13 +145,11 @@ end
 ---Fails if a plain tensor has replaced one of the module's own parameters. It is cheap enough for every call.
 ---@param module table
 function tree.check_parameters(module)
-  local roles = tree.roles[module]
-  if roles then
-    for key, role in next, roles do
-      local value = rawget(module, key)
-      if role == "parameter" and not seen_parameters[value] then
-        kind_at(module, key, value, "")
-      end
+  local roles, names = tree.roles[module], tree.fields[module]
+  for i = 1, roles and #names or 0 do
+    local name = names[i]
+    if roles[name] == "parameter" and not seen_parameters[rawget(module, name)] then
+      kind_at(module, name, rawget(module, name), "")
     end
   end
 end

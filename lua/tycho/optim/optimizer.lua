@@ -164,9 +164,12 @@ local function current_revision(self)
   return self.revision
 end
 
+local guarded_in = setmetatable({}, { __mode = "kv" }) -- the last recording that each optimiser has guarded
+
 local function guard_revision(self)
   current_revision(self)
-  if recording.active() then
+  if recording.active() and guarded_in[self] ~= recording.notes then
+    guarded_in[self] = recording.notes
     recording.guard("the optimiser's groups or state", function()
       return current_revision(self)
     end)

@@ -1,30 +1,43 @@
----Values that last for one call of a function, and belong to the calling coroutine. A mode is any key.
+---Values that last for one call of a function, and belong to the calling coroutine. A mode is any string or object.
 local check = require("tycho.check")
 local native = require("tycho.native")
 
 ---The binding reads those that are numbered; see state.h.
 local modes = { GRAD = 1, AUTOCAST = 2, SCOPE = 3, ANOMALY = 4, PROFILE = 5, CHECKPOINT = 6 }
 
+local OTHERS = 7 -- a chain of { mode, value, next }, so that no call needs `pairs`, which is slow and can be miscompiled
 local defaults = { true }
 
-local function changed(values, mode, value)
-  local copy = { true, nil, nil } -- with room for the commonest
-  for key, item in pairs(values) do
-    copy[key] = item
+local function read(values, mode)
+  if type(mode) == "number" then
+    return values[mode]
   end
-  copy[mode] = value
+  local link = values[OTHERS]
+  while link and not rawequal(link[1], mode) do
+    link = link[3]
+  end
+  return link and link[2]
+end
+
+local function changed(values, mode, value)
+  local copy = { values[1], values[2], values[3], values[4], values[5], values[6], values[OTHERS] }
+  if type(mode) == "number" then
+    copy[mode] = value
+  else
+    copy[OTHERS] = { mode, value, values[OTHERS] }
+  end
   return copy
 end
 
 ---@param mode any
 ---@return any
 function modes.current(mode)
-  return (native.get_modes() or defaults)[mode]
+  return read(native.get_modes() or defaults, mode)
 end
 
 local function restore(outer, inner, mode, ok, ...)
   local now = native.get_modes()
-  native.set_modes(now ~= inner and changed(now, mode, (outer or defaults)[mode]) or outer)
+  native.set_modes(now ~= inner and changed(now, mode, read(outer or defaults, mode)) or outer)
   if not ok then
     error((...), 0)
   end

@@ -5,39 +5,61 @@
 #include "backend/task.h"
 #include "state.h"
 
-#include <string.h>
-
 #define REMEMBERED 1024 /* values, so that one is not reported at every instruction */
 #define WIPED_SLOTS 4000
+
+/* What the watcher may answer. */
+enum {
+    NOTHING,
+    OPENED,       /* values that meant nothing to it may now be known */
+    NOTED,        /* of a value, or a C function: it has no need to hear of it again */
+    READS_TABLES, /* of a C function, likewise */
+    OWN_LUA,
+    USERS_LUA
+};
+
+/* The last answer about a value. The watcher keeps alive those that it does not want to hear of again. */
+typedef struct {
+    const void *value;
+    const char *method;   /* another kind of value may come to have the same address */
+    int answer, openings; /* how many there had been */
+} memo;
 
 typedef struct {
     /* Holds the watcher, and runs its methods. What they left on the function's own stack would look like
      * something that it had read. */
     lua_State *aside;
-    const void *function; /* the Lua function that ran last */
     bool is_users, has_run, is_over;
-    const void *reported[2][REMEMBERED]; /* by Tycho's functions, and by the user's */
+    int openings;
+    memo memos[2][REMEMBERED]; /* of values in the hands of Tycho's functions, and of the user's */
 } watch;
 
 static _Thread_local watch *current;
 
-/* Calls a method of the watcher with the `count` values on top of L, and `is_users`. An error ends the watch.
- */
-static bool report(lua_State *L, watch *w, const char *method, int count)
+/* Calls a method of the watcher with the value at `index`, and `is_users`. An error ends the watch. */
+static int report(lua_State *L, watch *w, const char *method, int index)
 {
     lua_getfield(w->aside, 1, method);
     lua_pushvalue(w->aside, 1);
-    lua_xmove(L, w->aside, count);
+    lua_pushvalue(L, index);
+    lua_xmove(L, w->aside, 1);
     lua_pushboolean(w->aside, w->is_users);
-    w->is_over = lua_pcall(w->aside, count + 2, 1, 0) != 0;
-    bool answer = lua_toboolean(w->aside, -1);
+    w->is_over = lua_pcall(w->aside, 3, 1, 0) != 0;
+    int answer = (int)lua_tointeger(w->aside, -1);
     lua_settop(w->aside, w->is_over ? 2 : 1);
     return answer;
 }
 
-static void forget_reported(watch *w)
+static int report_once(lua_State *L, watch *w, const char *method, int index, const void *value)
 {
-    memset((void *)w->reported, 0, sizeof w->reported);
+    memo *last = &w->memos[w->is_users][((uintptr_t)value >> 4) % REMEMBERED];
+    if (last->value != value || last->method != method ||
+        (last->answer == NOTHING && last->openings != w->openings)) {
+        int answer = w->is_over ? NOTHING : report(L, w, method, index);
+        w->openings += answer == OPENED || answer == USERS_LUA || (w->is_users && answer == NOTED);
+        *last = (memo){value, method, answer, w->openings};
+    }
+    return last->answer;
 }
 
 static const void *identity_of(lua_State *L, int index)
@@ -56,38 +78,24 @@ static const void *identity_of(lua_State *L, int index)
 static void before_instruction(lua_State *L, watch *w, lua_Debug *frame)
 {
     lua_getinfo(L, "f", frame);
-    if (lua_topointer(L, -1) == w->function) {
-        lua_pop(L, 1);
-    } else {
-        w->function = lua_topointer(L, -1);
-        w->is_users = report(L, w, "enter", 1);
-    }
-    for (int i = 1, top = lua_gettop(L); i <= top && !w->is_over; i++) {
+    w->is_users = report_once(L, w, "enter", -1, lua_topointer(L, -1)) == USERS_LUA;
+    lua_pop(L, 1);
+    for (int i = 1, top = lua_gettop(L); i <= top; i++) {
         const void *value = identity_of(L, i);
-        const void **slot = &w->reported[w->is_users][((uintptr_t)value >> 4) % REMEMBERED];
-        if (!value || *slot == value)
-            continue;
-        lua_pushvalue(L, i);
-        if (report(L, w, "touch", 1))
-            forget_reported(w); /* one that meant nothing may now be known to the watcher */
-        *slot = value;
+        if (value)
+            report_once(L, w, lua_type(L, i) == LUA_TSTRING ? "touch_string" : "touch", i, value);
     }
 }
 
 static void before_call(lua_State *L, watch *w, lua_Debug *frame)
 {
-    int top = lua_gettop(L);
     lua_getinfo(L, "f", frame);
-    if (!lua_iscfunction(L, -1)) {
-        lua_pop(L, 1);
-        return;
-    }
-    bool reads_tables = report(L, w, "call_c", 1);
-    for (int i = 1; reads_tables && i <= top && !w->is_over; i++)
-        if (lua_istable(L, i)) {
-            lua_pushvalue(L, i);
-            report(L, w, "read_whole", 1);
-        }
+    bool reads_tables =
+        lua_iscfunction(L, -1) && report_once(L, w, "call_c", -1, lua_topointer(L, -1)) == READS_TABLES;
+    lua_pop(L, 1);
+    for (int i = 1, top = lua_gettop(L); reads_tables && i <= top && !w->is_over; i++)
+        if (lua_istable(L, i))
+            w->openings += report(L, w, "read_whole", i) == OPENED;
 }
 
 static void hook(lua_State *L, lua_Debug *frame)

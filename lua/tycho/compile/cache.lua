@@ -160,7 +160,8 @@ local function is_likely_to_recur(self, shapes)
 end
 
 local function miss(self, fn, shapes, is_hot, ...)
-  local is_watched, alike = is_hot or self.pause == 0, latest_with(self.variants, shapes)
+  local alike, latest = latest_with(self.variants, shapes), self.variants[1]
+  local is_watched = is_hot or self.pause == 0 or (not alike and latest ~= nil and latest.guards ~= nil)
   self.replays, self.pause = 0, math.max(self.pause - 1, 0)
   if
     not (is_watched or self.is_worth_recording) or not (alike or is_hot or is_likely_to_recur(self, shapes))
@@ -169,8 +170,8 @@ local function miss(self, fn, shapes, is_hot, ...)
     return fn(...)
   elseif is_hot then
     self.reason = "these shapes came often enough to get kernels of their own"
-  elseif is_watched and self.variants[1] then
-    self.reason = (alike or self.variants[1]):misfit(...) or self.reason
+  elseif is_watched and latest then
+    self.reason = (alike or latest):misfit(...) or self.reason
   end
   make_room(self.variants, shapes)
   local plan = { is_watched = is_watched, others = self.variants, donors = donors_for(self, shapes, ...) }
@@ -179,7 +180,7 @@ local function miss(self, fn, shapes, is_hot, ...)
   variant.shapes = shapes
   keep(self, variant, donor, not alike)
   self.reason = variant.cause or self.reason
-  if is_watched and (variant.cause or donor or self.unused >= MANY_RECORDINGS) then
+  if is_watched and (variant.cause or donor and donor.guards or self.unused >= MANY_RECORDINGS) then
     self.pause, self.next_pause = self.next_pause, math.min(math.max(8 * self.next_pause, 8), LONGEST_PAUSE)
   end
   return unpack(results, 1, results.n)

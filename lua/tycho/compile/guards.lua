@@ -3,6 +3,7 @@ local check = require("tycho.check")
 
 local getupvalue = debug.getupvalue
 
+local is_object = { table = true, userdata = true }
 local KINDS = { "fields", "upvalues", "metatables", "unread", "sizes" }
 
 ---Place `i` held `value[i]` under `key[i]` of `holder[i]`.
@@ -39,10 +40,11 @@ end
 function Guards:add(places, holder, key, value)
   local i = places.count + 1
   places.count, places.holder[i], places.key[i], places.value[i] = i, holder, key, value
-  for _, object in ipairs({ key or false, value }) do
-    if type(object) == "table" or type(object) == "userdata" then
-      self.objects[object] = true
-    end
+  if is_object[type(key)] then
+    self.objects[key] = true
+  end
+  if is_object[type(value)] then
+    self.objects[value] = true
   end
 end
 

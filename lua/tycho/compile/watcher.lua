@@ -2,7 +2,7 @@
 ---
 ---An object is *known* if it was there before the call: the function, an argument, or a value in something opened.
 ---When the code first gets hold of a known object it is *opened*: its contents are noted, and so become known.
----`lua/binding/watching.c` calls `enter`, `touch`, `call_c` and `read_whole`.
+---`lua/binding/watching.c` calls `enter`, `touch`, `touch_string`, `call_c` and `read_whole`.
 local Guards = require("tycho.compile.guards")
 local bytecode = require("tycho.support.bytecode")
 local check = require("tycho.check")
@@ -17,6 +17,9 @@ local core, is_tensor, self_guarded = native.recordings, check.is_tensor, record
 jit.off(true, true) -- see guards.lua
 
 local MOST_ENTRIES = 100000 -- checking more would take longer than running the function's Lua
+
+-- The answers of watching.c.
+local OPENED, NOTED, READS_TABLES, OWN_LUA, USERS_LUA = 1, 2, 3, 4, 5
 
 ---A table as it was when it was opened.
 ---@class tycho.compile.Snapshot
@@ -73,7 +76,7 @@ function Watcher:give_up(format, value)
   self.cause = self.cause or format:format(self.parent[value] ~= nil and self:name_of(value) or value)
 end
 
-function Watcher:add_string(text, is_users)
+function Watcher:touch_string(text, is_users)
   self.strings[text] = true
   if is_users and not self.users_strings[text] then
     self.users_strings[text] = true
@@ -81,6 +84,7 @@ function Watcher:add_string(text, is_users)
       self:discover(snapshot.values[text], snapshot.holder, text)
     end
   end
+  return NOTED
 end
 
 -- ---- Opening ----
@@ -181,13 +185,13 @@ end
 
 ---A Lua function runs.
 ---@param fn function
----@return boolean is_users
+---@return integer
 function Watcher:enter(fn)
-  if self.is_users[fn] == nil and not self.cause then
+  if self.is_users[fn] == nil then
     local names, is_users = bytecode.names(fn), not check.is_own_source(debug.getinfo(fn, "S").source)
     self.is_users[fn] = is_users
     for text in pairs(names.strings) do
-      self:add_string(text, is_users)
+      self:touch_string(text, is_users)
     end
     -- Tycho's functions declare what they depend on, through tycho.recording.
     if is_users and (self.parent[fn] ~= nil or not self.nested[bytecode.prototype(fn)]) then
@@ -200,16 +204,16 @@ function Watcher:enter(fn)
       self:give_up("it calls %s", libraries.volatile[fn])
     end
   end
-  return self.is_users[fn]
+  return self.is_users[fn] and USERS_LUA or OWN_LUA
 end
 
 ---A value is in a register.
 ---@param value any
 ---@param is_users boolean Whose function runs.
----@return boolean? opened
+---@return integer?
 function Watcher:touch(value, is_users)
   if type(value) == "string" then
-    return self:add_string(value, is_users)
+    return self:touch_string(value, is_users)
   end
   local is_new = value ~= nil and self.parent[value] ~= nil and not self.opened[value] and not self.cause
   if is_new and type(value) ~= "function" then
@@ -219,38 +223,36 @@ function Watcher:touch(value, is_users)
   if is_users and type(snapshot) == "table" then
     snapshot.is_held_by_user = true
   end
-  return is_new
+  return is_new and OPENED or snapshot and NOTED or nil
 end
 
 ---A C function is called.
 ---@param fn function
 ---@param is_users boolean Whose function calls it.
----@return boolean reads_tables
+---@return integer?
 function Watcher:call_c(fn, is_users)
   local impure_name = libraries.standard[fn]
-  if impure_name == nil and libraries.is_native(fn) then
-    return true
+  if (impure_name == nil and libraries.is_native(fn)) or fn == string.gsub then
+    return READS_TABLES
   elseif impure_name and is_users then
     self:give_up("it calls %s", impure_name)
   elseif impure_name == nil and self.parent[fn] ~= nil then
     self:give_up("it calls the C function %s", fn)
   elseif fn == require and is_users then
     self:discover(package.loaded, false, "package.loaded")
-    self:touch(package.loaded, true)
+    return self:touch(package.loaded, true)
   end
-  return fn == string.gsub
+  return impure_name ~= nil and NOTED or nil
 end
 
 ---A C function was passed this table, and may read all of it.
 ---@param t table
+---@return integer?
 function Watcher:read_whole(t)
-  local queue, queued = { t }, { [t] = true }
+  local queue, queued, before = { t }, { [t] = true }, #self.snapshots
   for _, holder in ipairs(queue) do
     self:touch(holder, false)
-    if self.cause then
-      return
-    end
-    for key, value in next, holder do
+    for key, value in next, self.cause and {} or holder do
       self:touch(key, false)
       if type(value) ~= "table" then
         self:touch(value, false)
@@ -259,6 +261,7 @@ function Watcher:read_whole(t)
       end
     end
   end
+  return #self.snapshots > before and OPENED or nil
 end
 
 -- ---- Beginning and end ----

@@ -26,6 +26,7 @@ local function wav(sound, claimed, rate)
 end
 
 describe("sound files", function()
+  ty.manual_seed(1)
   local folder = shell.folder()
   local stereo = ty.stack({ tone(440, 48000, 96000), tone(1000, 48000, 96000) })
 
@@ -165,7 +166,7 @@ describe("sound files", function()
       assert.equal(0, status, output)
       local wanted, got = audio.load(folder .. "/back.wav"), audio.load(folder .. "/made")
       assert.near(wanted:size(2), got:size(2), format:find("mp3") and 1152 or 0, format) -- it drops the last frame
-      assert.near(0, distance(wanted, got:narrow(2, 1, wanted:size(2))), 1e-4, format)
+      assert.near(0, distance(wanted, got:narrow(2, 1, wanted:size(2)):clamp(-1, 1)), 1e-4, format) -- SoX clips
     end
   end)
 end)

@@ -32,7 +32,8 @@ describe("the preprocessing of ViT and DINOv2", function()
       ty.manual_seed(1)
       local about, copy = settings(json), tiny.vit(shell.folder(), "")
       local images = { noise(3, 37, 53), noise(3, 211, 90), noise(3, 16, 16) }
-      if json:find("Bit") then
+      local minor = torch.eval("import transformers; int(transformers.__version__.split('.')[1])")
+      if json:find("Bit") and minor >= 27 then -- earlier versions take only RGB tensors
         images[4], images[5] = noise(1, 40, 40), noise(4, 40, 40)
       end
       about:save_pretrained(copy)

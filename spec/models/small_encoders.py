@@ -1,5 +1,7 @@
 """Small random encoders of text, images and sound, saved by transformers, and what it computes with them."""
 
+import re
+
 import torch
 import transformers
 
@@ -76,14 +78,22 @@ def outputs(model, x, options):
     return [result[key] for key in RESULTS if key in result] or [result.last_hidden_state], result
 
 
+def dinov2_key(key):
+    """Earlier versions of transformers 5 keep the names that DINOv2's attention has in files."""
+    return re.sub(r"attention\.attention\.(.)\w+", r"attention.\1_proj", key).replace(
+        "output.dense", "o_proj"
+    )
+
+
 def write(name, folder, calls):
     model = make(name.split()[0], CONFIGS[name])
     model.save_pretrained(folder)
     first, whole = outputs(model, *calls[0])
     first[0].sin().sum().backward()
-    parameters = model.named_parameters(remove_duplicate=False)
+    current = dinov2_key if name.startswith("Dinov2") else str
+    parameters = [(current(key), value) for key, value in model.named_parameters(remove_duplicate=False)]
     return dict(
-        keys=sorted(model.state_dict()),
+        keys=sorted(map(current, model.state_dict())),
         outputs=[outputs(model, *call)[0] for call in calls],
         pooled=whole.get("pooler_output"),
         grads={key: value.grad for key, value in parameters if value.grad is not None},

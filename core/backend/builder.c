@@ -111,6 +111,18 @@ void ty_emit_store(ty_builder *builder, int output, int a)
     ty_emit(builder, TY_STORE, ty_type_of(builder, a), output, a, -1, -1);
 }
 
+int ty_through_memory(ty_builder *builder, int value, ty_dtype dtype, ty_dtype type)
+{
+    ty_dtype own = ty_type_of(builder, value), math = ty_math_dtype(dtype);
+    int opcode = builder->code[value].opcode;
+    if (dtype != TY_BOOL)
+        value = ty_emit(builder, TY_NARROW, math, (int)dtype, ty_emit_convert(builder, math, value), -1, -1);
+    else if (opcode < TY_EQ || opcode > TY_LE)
+        value =
+            ty_emit(builder, TY_NE, own, 0, value, ty_emit_constant(builder, own, ty_integer_value(0)), -1);
+    return ty_emit_convert(builder, type, value);
+}
+
 static int renamed_operand(const int *renamed, int operand)
 {
     return operand < 0 ? -1 : renamed[operand];

@@ -31,6 +31,8 @@ int ty_emit_constant(ty_builder *builder, ty_dtype type, ty_value number);
 int ty_emit_load(ty_builder *builder, ty_dtype type, int input);
 int ty_emit_convert(ty_builder *builder, ty_dtype type, int a);
 void ty_emit_store(ty_builder *builder, int output, int a);
+/* The value as a load would find it after a store, so that results do not depend on what was fused. */
+int ty_through_memory(ty_builder *builder, int value, ty_dtype dtype, ty_dtype type);
 /* Adds an instruction of other code, whose earlier values became `renamed`, with a new `index`. */
 int ty_emit_copy(ty_builder *builder, const ty_instruction *instruction, const int *renamed, int index);
 

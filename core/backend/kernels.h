@@ -11,8 +11,6 @@ typedef enum {
     TY_KERNEL_LOOP,
     TY_KERNEL_EACH,
     TY_KERNEL_MATMUL,
-    TY_KERNEL_NORMED_MATMUL,
-    TY_KERNEL_SUMMED_MATMUL,
     TY_KERNEL_GROUPED_MATMUL,
     TY_KERNEL_SCAN,
     TY_KERNEL_SORT,
@@ -54,46 +52,41 @@ typedef struct {
     int groups;
 } ty_each_parameters;
 
-/* MATMUL: out[batch, m, n] = activation(alpha * a[batch, m, k] x b[batch, k, n] + bias[n] + beta * addend).
+/* MATMUL: out[batch, m, n] = alpha * a[batch, m, k] x b[batch, k, n] + bias[n] + beta * addend.
  * a and b have one float dtype and k > 0. In each, one of the last two strides is 1 and the other is at least
  * that dimension's size; a batch stride may be 0. `out` is row-major and dense, `addend` is laid out like it,
  * `bias` is dense, and all three have a's dtype. Backends take that much for float32 and float64.
  * Ask ty_supports about half precision and about these:
- * - an activation, and with it the output `before`, which keeps the activation's argument;
- * - the input `grad_at`: multiply by the activation's derivative there, instead of applying it;
+ * - a float32 `out`, `addend` and `a_sums` for half-precision a and b;
  * - the output `a_sums`[m], the sums of a's rows, which is a bias gradient;
- * - a float32 `out`, `addend` and `a_sums` for half-precision a and b. */
-enum { TY_MATMUL_A, TY_MATMUL_B, TY_MATMUL_BIAS, TY_MATMUL_ADDEND, TY_MATMUL_GRAD_AT, TY_MATMUL_INPUTS };
-enum { TY_MATMUL_OUT = TY_MATMUL_INPUTS, TY_MATMUL_BEFORE, TY_MATMUL_A_SUMS, TY_MATMUL_OPERANDS };
+ * - the output `moments`, float64[2, n]: the sums of out's columns, and of their squares;
+ * - an epilogue, a program that runs at each place of the result and may use TY_STORE_SUM. Its first inputs
+ *   are products: the value of `out`, and then a times each further factor, which is laid out like b. `out`
+ *   may be absent, and then keeps its shape and dtype, and the epilogue gets it unrounded;
+ * - a prologue, a program that may reduce along rows, and whose one output stands for an absent a.
+ * The programs' other operands are matrices, [batch * m, n] or [m, k], of any kind and dtype; memory has a
+ * last stride of 1, or 0 for an input. No output shares a storage with an input. backend/matmul.h has the
+ * order. */
+enum { TY_MATMUL_A, TY_MATMUL_B, TY_MATMUL_BIAS, TY_MATMUL_ADDEND, TY_MATMUL_INPUTS };
+enum { TY_MATMUL_OUT = TY_MATMUL_INPUTS, TY_MATMUL_A_SUMS, TY_MATMUL_MOMENTS, TY_MATMUL_OPERANDS };
 
-typedef enum { TY_NO_ACTIVATION, TY_RELU, TY_GELU_TANH } ty_activation; /* both must keep NaN */
-/* The names of the loops that an activation can replace; those of their gradients end in "_grad". */
-#define TY_RELU_TASK "relu"
-#define TY_GELU_TANH_TASK "gelu_tanh"
+#define TY_MOST_PRODUCTS 12
 
 typedef struct {
     double alpha, beta;
-    ty_activation activation;
+    const ty_program *prologue, *epilogue; /* may be NULL */
+    uint64_t read_only;                    /* bit i: no task of the replayed step writes input i */
+    int further_factors;
     bool tf32;
-    bool
-        read_only; /* a promise that no task of the replayed step writes b, the bias or a norm's parameters */
-    bool centers;  /* NORMED_MATMUL only, as is `eps` */
-    double eps;
 } ty_matmul_parameters;
 
-/* NORMED_MATMUL: a MATMUL of one batch whose rows of a first pass through a layer norm or, unless it
- * `centers`, an RMS norm. The first four operands are MATMUL's. The norm's weight[k] and bias[k] are dense,
- * of a's dtype, and may be absent. Ask ty_supports. */
-enum { TY_NORMED_WEIGHT = TY_MATMUL_ADDEND + 1, TY_NORMED_BIAS, TY_NORMED_OUT, TY_NORMED_OPERANDS };
-/* The loops that it can replace. Their inputs are a row's length, x, the weight, the former's bias, and eps.
- */
-#define TY_LAYER_NORM_TASK "standardize"
-#define TY_RMS_NORM_TASK "rms_norm"
-
-/* SUMMED_MATMUL: a MATMUL of one batch that gives, in place of a_sums, the sums of the result's columns:
- * dense [n] of up to float32, or float64[2, n] with the sums of their squares next, which have the digits to
- * give a variance. Ask ty_supports. */
-enum { TY_SUMMED_COLUMNS = TY_MATMUL_A_SUMS };
+/* The formulas of tanh-GELU and its gradient, by which a backend knows an epilogue that a library has.
+ * (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper. The gradient avoids x * s, or it would load y. */
+#define TY_GELU_TANH \
+    "z = x * (-1.5957691216057308 - 0.07135481627260025 * (x * x)); y = x * (1 / (1 + exp(z)))"
+#define TY_GELU_TANH_GRAD \
+    "s = sigmoid(-z); d_x = g * (s * (1 + x * (1 - s) * (1.5957691216057308 + 0.21406444881780073 * (x * " \
+    "x))))"
 
 /* GROUPED_MATMUL: a matmul for each group, where group g runs from ends[g - 1], or 0, up to ends[g].
  * - Groups of rows: out[1, m, n] = a[1, m, k] x b[g, k, n]. Rows after the last group give zeros.

@@ -94,7 +94,8 @@ typedef enum {
     TY_PUT,     /* `b` (int64) elements further on */
     TY_PUT_ADD, /* the same, but added; many positions may add to one element */
     /* GPUs only: stores the sum of `a` over the rows, in a loop of rank 2 that reduces along each row and has
-     * at most TY_LONGEST_SUMMED_ROW columns. The output has stride 0 from row to row. */
+     * at most TY_LONGEST_SUMMED_ROW columns. The output has stride 0 from row to row. A matmul's epilogue may
+     * have these too. */
     TY_STORE_SUM,
 } ty_opcode;
 

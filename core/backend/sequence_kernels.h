@@ -52,8 +52,6 @@ enum {
     TY_APPENDING_V,
     TY_APPENDING_OPERANDS,
 };
-/* The name of the loops that it can replace. Their inputs are source, position, size, stride and origin. */
-#define TY_SCATTER_TASK "scatter"
 
 typedef struct {
     double scale, dropout;

@@ -42,16 +42,11 @@ static ty_gemm part_of(const ty_gemm *whole, int64_t row, int64_t m, int64_t col
     part.packed_b = ty_element_after(part.packed_b, column * part.k, part.dtype);
     part.bias = ty_element_after(part.bias, column, part.dtype);
     part.a_sums = column ? NULL : ty_element_after(part.a_sums, row, part.dtype);
-    ty_gemm_shift_result(&part, row * part.c_stride + column);
+    part.c = ty_element_after(part.c, row * part.c_stride + column, part.dtype);
+    part.addend = ty_element_after(part.addend, row * part.c_stride + column, part.dtype);
+    part.row += row;
+    part.column += column;
     return part;
-}
-
-void ty_gemm_shift_result(ty_gemm *p, int64_t elements)
-{
-    p->c = ty_element_after(p->c, elements, p->dtype);
-    p->addend = ty_element_after(p->addend, elements, p->dtype);
-    p->before = ty_element_after(p->before, elements, p->dtype);
-    p->grad_at = ty_element_after(p->grad_at, elements, p->dtype);
 }
 
 /* OpenBLAS only adds to what c holds, so the addend and the bias go there first. */
@@ -174,7 +169,7 @@ void ty_gemm_run(const ty_gemm *matmul)
     ty_gemm p = *matmul;
     if (!p.addend)
         p.addend = p.c;
-    if (p.n == 1 && p.c_stride == 1 && !p.bias && !p.packed_b && !ty_is_half(p.half_b) &&
+    if (p.n == 1 && p.c_stride == 1 && !p.bias && !p.packed_b && !ty_is_half(p.half_b) && !p.ending &&
         !p.a_sums) { /* one column lies just as one row does */
         p.a = (ty_matrix){matmul->b.data, matmul->b.column_stride, matmul->b.row_stride};
         p.b = (ty_matrix){matmul->a.data, matmul->a.column_stride, matmul->a.row_stride};

@@ -10,6 +10,12 @@ typedef struct {
     int64_t row_stride, column_stride;
 } ty_matrix;
 
+/* What is done to each part of c once it is complete, by the thread that has it in its cache. */
+typedef struct ty_gemm_ending {
+    void (*run)(const struct ty_gemm_ending *, int64_t row, int64_t rows, int64_t column, int64_t columns);
+    const float *beside; /* optional: a matrix laid out like c that it will touch */
+} ty_gemm_ending;
+
 /* c[m, n] = alpha * a[m, k] x b[k, n] + beta * c + bias[n]. With beta = 0, c is not read. */
 typedef struct {
     ty_dtype dtype;
@@ -22,12 +28,11 @@ typedef struct {
     double alpha, beta;
     const void *bias;   /* optional */
     const void *addend; /* optional: what beta multiplies in place of c, laid out like it */
-    /* As in MATMUL, and only where ty_gemm_is_own. */
-    ty_activation activation;
-    float *before;
-    const float *grad_at;
+    /* These are optional, and only for where ty_gemm_is_own. */
     float *a_sums;
-    ty_dtype half_b; /* optional: b alone is of this dtype, and is widened as it is read */
+    const ty_gemm_ending *ending;
+    int64_t row, column; /* of c's first element, as `ending` counts them */
+    ty_dtype half_b;     /* optional: b alone is of this dtype, and is widened as it is read */
 } ty_gemm;
 
 static inline ty_dtype ty_gemm_b_dtype(const ty_gemm *p)
@@ -43,8 +48,6 @@ ty_status ty_gemm_prepare(ty_dtype dtype);
 void ty_gemm_run(const ty_gemm *matmul);
 /* Roughly, on one thread. */
 double ty_gemm_nanoseconds(const ty_gemm *matmul);
-/* Moves c, and all that is laid out like it, `elements` further on. */
-void ty_gemm_shift_result(ty_gemm *matmul, int64_t elements);
 
 /* NULL stays NULL. */
 static inline void *ty_element_after(const void *data, int64_t elements, ty_dtype dtype)

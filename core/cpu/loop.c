@@ -338,6 +338,37 @@ ty_status ty_cpu_loop(const ty_task *task, ty_execution *execution)
     return ty_run_single_instruction(task) ? TY_OK : run_in_tiles(task, execution);
 }
 
+/* ---- Parts of a loop ---- */
+
+bool ty_prepare_loop_parts(const ty_task *task, ty_loop_in_parts *loop)
+{
+    const ty_loop_parameters *shape = &task->as.loop;
+    loop->tiling = (ty_tiling){task->operand, task->operand + task->input_count,           shape->size,
+                               .rank = 2,     .tile_rows = (int)TY_MIN(shape->size[0], 2), .tile_columns = 1};
+    ty_plan_key key;
+    describe(&loop->tiling, shape->program, &key);
+    loop->plan = ty_plan_for(&key);
+    return loop->plan && loop->plan->workspace_bytes <= STACK_WORKSPACE_BYTES;
+}
+
+void ty_run_loop_part(const ty_loop_in_parts *loop, int64_t row, int64_t rows, int64_t column,
+                      int64_t columns)
+{
+    _Alignas(64) char workspace[STACK_WORKSPACE_BYTES];
+    const int64_t end[] = {row + rows, column + columns};
+    ty_tiling tiling = loop->tiling;
+    tiling.size = end;
+    tiling.tile_columns = (int)TY_MIN(columns, TY_TILE);
+    tiling.tile_rows = TY_TILE / tiling.tile_columns;
+    ty_tile_cursor own,
+        *cursor = start(&(job){.plan = loop->plan, .workspaces = workspace, .cursors = &own}, &tiling, 0);
+    for (cursor->at[1] = column; cursor->at[1] < end[1]; cursor->at[1] += tiling.tile_columns)
+        for (cursor->at[0] = row; cursor->at[0] < end[0]; cursor->at[0] += tiling.tile_rows) {
+            int changed = measure(cursor);
+            ty_run_pass(cursor, 1, cursor->at[0] == row ? TY_EVERYTHING : changed | TY_ROWS);
+        }
+}
+
 /* ---- EACH ---- */
 
 static ty_tiling group_tiling(const ty_task *task, int group)

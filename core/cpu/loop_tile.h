@@ -39,6 +39,18 @@ typedef struct {
     ty_failed_check failed; /* once set, no more steps run */
 } ty_tile_cursor;
 
+/* A loop of rank 2, with no reductions or checks, that other kernels run on parts of its positions. */
+typedef struct {
+    ty_tiling tiling;
+    const ty_tile_plan *plan;
+} ty_loop_in_parts;
+
+/* False if it needs too much room, or on failure. The task must outlast `loop`. */
+bool ty_prepare_loop_parts(const ty_task *task, ty_loop_in_parts *loop);
+/* On the calling thread, which may be inside a parallel loop. */
+void ty_run_loop_part(const ty_loop_in_parts *loop, int64_t row, int64_t rows, int64_t column,
+                      int64_t columns);
+
 /* Runs those steps of a pass that depend on the axes in `moved`. */
 void ty_run_pass(ty_tile_cursor *cursor, int pass, int moved);
 

@@ -1,22 +1,82 @@
 /* MATMUL. */
+#include "backend/matmul.h"
 #include "cpu/blas.h"
 #include "cpu/kernels.h"
+#include "cpu/loop_tile.h"
 #include "cpu/parallel.h"
-#include "cpu/tile_kernels.h"
+
+#include <string.h>
+
+/* ---- An epilogue, as a loop over parts of the result ---- */
+
+typedef struct {
+    ty_gemm_ending ending;
+    ty_operand operand[TY_MAX_LOOP_OPERANDS]; /* the first is where the product goes */
+    ty_task task;
+    ty_loop_in_parts loop;
+} epilogue;
+
+static bool is_dense_floats(const ty_operand *x)
+{
+    return x->kind == TY_MEMORY && x->dtype == TY_FLOAT32 && x->stride[1] == 1 &&
+           (x->size[0] == 1 || x->stride[0] == x->size[1]);
+}
+
+static void run_epilogue(const ty_gemm_ending *ending, int64_t row, int64_t rows, int64_t column,
+                         int64_t columns)
+{
+    ty_run_loop_part(&((const epilogue *)ending)->loop, row, rows, column, columns);
+}
+
+/* The product goes to `out`, or else to an output that the loop then overwrites. False if there is neither.
+ */
+static bool prepare_epilogue(const ty_task *task, epilogue *e)
+{
+    const ty_program *program = task->as.matmul.epilogue;
+    ty_operands inputs = ty_matmul_operands(task, TY_EPILOGUE_INPUTS),
+                outputs = ty_matmul_operands(task, TY_EPILOGUE_OUTPUTS);
+    ty_operand *product = e->operand;
+    int64_t rows = ty_matmul_rows(task), columns = task->operand[TY_MATMUL_B].size[2];
+    *product = *ty_matmul_operand(task, TY_MATMUL_OUT);
+    product->view = (ty_view){product->storage,           product->offset, TY_FLOAT32, 2, {rows, columns},
+                              {rows > 1 ? columns : 0, 1}};
+    for (int i = 0; i < outputs.count && product->kind == TY_ABSENT; i++)
+        *product = is_dense_floats(&outputs.at[i]) ? outputs.at[i] : *product;
+    memcpy(e->operand + 1, inputs.at, (size_t)inputs.count * sizeof(ty_operand));
+    memcpy(e->operand + 1 + inputs.count, outputs.at, (size_t)outputs.count * sizeof(ty_operand));
+    e->ending = (ty_gemm_ending){run_epilogue};
+    for (int i = inputs.count + outputs.count; i > 0; i--)
+        if (is_dense_floats(&e->operand[i]) && e->operand[i].storage != product->storage)
+            e->ending.beside = ty_operand_data(&e->operand[i]);
+    e->task = (ty_task){TY_KERNEL_LOOP,
+                        task->device,
+                        task->name,
+                        program->input_count,
+                        program->output_count,
+                        e->operand,
+                        .as.loop = {program, 2, 0, {rows, columns}}};
+    return product->kind == TY_MEMORY && !program->summed_outputs &&
+           ty_prepare_loop_parts(&e->task, &e->loop);
+}
 
 bool ty_cpu_supports_matmul(const ty_task *task)
 {
-    ty_dtype dtype = task->operand[TY_MATMUL_A].dtype;
-    bool sums = task->operand[TY_MATMUL_A_SUMS].kind != TY_ABSENT;
-    if (ty_is_half(dtype)) /* what a linear layer and its input's gradient need */
-        return ty_gemm_is_own(TY_FLOAT32) && !sums && !task->as.matmul.activation &&
-               task->operand[TY_MATMUL_A].stride[2] == 1 && task->operand[TY_MATMUL_OUT].size[0] == 1 &&
-               task->operand[TY_MATMUL_OUT].dtype == dtype;
+    const ty_operand *a = &task->operand[TY_MATMUL_A], *out = ty_matmul_operand(task, TY_MATMUL_OUT);
+    if (ty_is_half(a->dtype)) /* what a linear layer and its input's gradient need */
+        return ty_gemm_is_own(TY_FLOAT32) && ty_is_plain_matmul(task) && a->stride[2] == 1 &&
+               out->size[0] == 1 && out->dtype == a->dtype;
+    if (ty_is_plain_matmul(task))
+        return true;
     /* The sums are cheap while a transposed a, such as a layer's gradient, is being packed. */
-    if (sums && (task->operand[TY_MATMUL_A].stride[1] != 1 || task->operand[TY_MATMUL_OUT].size[0] != 1))
+    if (ty_matmul_has(task, TY_MATMUL_A_SUMS) && (a->stride[1] != 1 || out->size[0] != 1))
         return false;
-    return ty_gemm_is_own(dtype) || (!sums && !task->as.matmul.activation);
+    epilogue e;
+    return ty_gemm_is_own(a->dtype) && !task->as.matmul.prologue && ty_product_count(task) == 1 &&
+           !ty_matmul_has(task, TY_MATMUL_MOMENTS) &&
+           (!task->as.matmul.epilogue || prepare_epilogue(task, &e));
 }
+
+/* ---- Batches ---- */
 
 static ty_matrix matrix_of(const ty_operand *x, int64_t batch)
 {
@@ -24,34 +84,41 @@ static ty_matrix matrix_of(const ty_operand *x, int64_t batch)
                        x->stride[2]};
 }
 
-static ty_gemm matmul_of(const ty_task *task, int64_t batch)
+typedef struct {
+    const ty_task *task;
+    const epilogue *epilogue; /* may be NULL */
+} batches;
+
+static ty_gemm matmul_of(const batches *all, int64_t batch)
 {
-    const ty_operand *operand = task->operand, *a = &operand[TY_MATMUL_A], *out = &operand[TY_MATMUL_OUT];
-    ty_gemm matmul = {a->dtype,
-                      out->size[1],
-                      out->size[2],
-                      a->size[2],
-                      matrix_of(a, batch),
-                      matrix_of(&operand[TY_MATMUL_B], batch),
-                      .c = ty_operand_data(out),
-                      .c_stride = out->size[2],
-                      .alpha = task->as.matmul.alpha,
-                      .beta = operand[TY_MATMUL_ADDEND].kind ? task->as.matmul.beta : 0,
-                      .bias = ty_operand_data(&operand[TY_MATMUL_BIAS]),
-                      .addend = ty_operand_data(&operand[TY_MATMUL_ADDEND]),
-                      .activation = task->as.matmul.activation,
-                      .before = ty_operand_data(&operand[TY_MATMUL_BEFORE]),
-                      .grad_at = ty_operand_data(&operand[TY_MATMUL_GRAD_AT]),
-                      .a_sums = ty_operand_data(&operand[TY_MATMUL_A_SUMS])};
-    ty_gemm_shift_result(&matmul, batch * matmul.m * matmul.n);
-    return matmul;
+    const ty_task *task = all->task;
+    const ty_operand *operand = task->operand, *a = &operand[TY_MATMUL_A],
+                     *out = ty_matmul_operand(task, TY_MATMUL_OUT);
+    int64_t m = out->size[1], n = out->size[2];
+    return (ty_gemm){
+        a->dtype,
+        m,
+        n,
+        a->size[2],
+        matrix_of(a, batch),
+        matrix_of(&operand[TY_MATMUL_B], batch),
+        .c = ty_element_after(ty_operand_data(all->epilogue ? all->epilogue->operand : out), batch * m * n,
+                              a->dtype),
+        .c_stride = n,
+        .alpha = task->as.matmul.alpha,
+        .beta = operand[TY_MATMUL_ADDEND].kind ? task->as.matmul.beta : 0,
+        .bias = ty_operand_data(&operand[TY_MATMUL_BIAS]),
+        .addend = ty_element_after(ty_operand_data(&operand[TY_MATMUL_ADDEND]), batch * m * n, a->dtype),
+        .a_sums = ty_operand_data(ty_matmul_operand(task, TY_MATMUL_A_SUMS)),
+        .ending = all->epilogue ? &all->epilogue->ending : NULL,
+        .row = batch * m};
 }
 
-static void multiply_batches(void *task, int64_t first, int64_t end, int worker)
+static void multiply_batches(void *all, int64_t first, int64_t end, int worker)
 {
     (void)worker;
     for (int64_t batch = first; batch < end; batch++) {
-        ty_gemm matmul = matmul_of(task, batch);
+        ty_gemm matmul = matmul_of(all, batch);
         ty_gemm_run(&matmul);
     }
 }
@@ -108,17 +175,21 @@ static ty_status multiply_halves(ty_gemm p, ty_execution *execution)
 
 ty_status ty_cpu_matmul(const ty_task *task, ty_execution *execution)
 {
-    ty_gemm first = matmul_of(task, 0);
+    epilogue e;
+    batches all = {task, task->as.matmul.epilogue ? &e : NULL};
+    if (all.epilogue && !prepare_epilogue(task, &e))
+        return ty_fail(TY_ERR_UNSUPPORTED, "the CPU cannot run the epilogue of %s", task->name);
+    ty_gemm first = matmul_of(&all, 0);
     if (ty_is_half(first.dtype))
         return multiply_halves(first, execution);
     TY_TRY(ty_gemm_prepare(first.dtype));
     if (!ty_gemm_is_own(first.dtype))
         TY_TRY(ty_blas_check(&first));
     /* Threads take whole matmuls while there is one for each, and share those that remain. */
-    int64_t batches = task->operand[TY_MATMUL_OUT].size[0];
+    int64_t count = task->operand[TY_MATMUL_A].size[0];
     double cost = ty_gemm_nanoseconds(&first);
-    int64_t whole = batches - batches % ty_workers_for_time((double)batches * cost);
-    ty_parallel_for(whole, cost, multiply_batches, (void *)task);
-    multiply_batches((void *)task, whole, batches, 0);
+    int64_t whole = count - count % ty_workers_for_time((double)count * cost);
+    ty_parallel_for(whole, cost, multiply_batches, &all);
+    multiply_batches(&all, whole, count, 0);
     return TY_OK;
 }

@@ -7,9 +7,7 @@
 
 #include "cuda/blas/cublaslt.h"
 #include "cuda/blas/grouped.h"
-#include "cuda/blas/large.h"
 #include "cuda/blas/matmul.h"
-#include "cuda/blas/matvec.h"
 #include "cuda/blas/padded.h"
 #include "cuda/dnn/dnn.h"
 #include "cuda/passes/passes.h"
@@ -22,8 +20,6 @@ const ty_backend ty_cuda_backend = {
     .run[TY_KERNEL_SCAN] = ty_cuda_scan,
     .run[TY_KERNEL_SORT] = ty_cuda_sort,
     .run[TY_KERNEL_MATMUL] = ty_cuda_matmul,
-    .run[TY_KERNEL_NORMED_MATMUL] = ty_run_matvec,
-    .run[TY_KERNEL_SUMMED_MATMUL] = ty_run_large_matmul,
     .run[TY_KERNEL_GROUPED_MATMUL] = ty_cuda_grouped_matmul,
     .run[TY_KERNEL_CONV] = ty_cuda_conv,
     .run[TY_KERNEL_CONV_INPUT_GRAD] = ty_cuda_conv,
@@ -38,8 +34,6 @@ const ty_backend ty_cuda_backend = {
     .run[TY_KERNEL_RNN] = ty_cuda_rnn,
     .run[TY_KERNEL_RNN_GRAD] = ty_cuda_rnn,
     .supports[TY_KERNEL_MATMUL] = ty_cuda_matmul_supports,
-    .supports[TY_KERNEL_NORMED_MATMUL] = ty_matvec_suits,
-    .supports[TY_KERNEL_SUMMED_MATMUL] = ty_large_matmul_suits,
     .supports[TY_KERNEL_GROUPED_MATMUL] = ty_cuda_grouped_matmul_supports,
     .supports[TY_KERNEL_CONV] = ty_cuda_conv_supports,
     .supports[TY_KERNEL_ATTENTION] = ty_cuda_attention_supports,

@@ -220,26 +220,27 @@ ty_status ty_cuda_launch_kernel(ty_execution *execution, ty_cuda_kernel *kernel,
 
 /* ---- The files of kernels/ ---- */
 
-static int count_words(const char *words)
+int ty_cuda_define_count(const ty_cuda_source *source)
 {
+    const char *words = source->defines;
     int count = 0;
     for (const char *at = words; at && *at; at++)
         count += *at != ' ' && (at == words || at[-1] == ' ');
     return count;
 }
 
-static ty_cuda_kernel *specialise(ty_device *device, const ty_cuda_source *source, const int64_t *values,
-                                  int count, int threads)
+ty_cuda_kernel *ty_cuda_specialise(ty_device *device, const ty_cuda_source *source, const int64_t *values,
+                                   int threads, const char *preamble)
 {
     ty_text text = {0};
     const char *name = source->defines;
-    for (int i = 0; i < count; i++) {
+    for (int i = 0, count = ty_cuda_define_count(source); i < count; i++) {
         name += strspn(name, " ");
         int length = (int)strcspn(name, " ");
         ty_append(&text, "#define %.*s %" PRId64 "\n", length, name, values[i]);
         name += length;
     }
-    ty_append(&text, "#include \"%s\"\n", source->file);
+    ty_append(&text, "%s#include \"%s\"\n", preamble, source->file);
     ty_cuda_kernel *kernel =
         ty_failure() ? NULL : ty_cuda_kernel_from(device, text.data, source->function, threads);
     free(text.data);
@@ -250,7 +251,7 @@ ty_status ty_cuda_launch(ty_execution *execution, const ty_cuda_source *source, 
                          const ty_cuda_grid *grid, const void *arguments)
 {
     static ty_table variants = TY_TABLE_INIT;
-    int count = count_words(source->defines);
+    int count = ty_cuda_define_count(source);
     if (count > TY_CUDA_MAX_DEFINES)
         return ty_fail(TY_ERR_ARGUMENT, "the kernel %s has too many defines", source->function);
     int64_t key[3 + TY_CUDA_MAX_DEFINES] = {(intptr_t)source, execution->device->slot, grid->threads};
@@ -259,7 +260,7 @@ ty_status ty_cuda_launch(ty_execution *execution, const ty_cuda_source *source, 
     size_t length = (size_t)(3 + count) * sizeof *key;
     ty_cuda_kernel *kernel = ty_table_get(&variants, key, length);
     if (!kernel) {
-        kernel = specialise(execution->device, source, values, count, grid->threads);
+        kernel = ty_cuda_specialise(execution->device, source, values, grid->threads, "");
         if (!kernel || !ty_table_put(&variants, key, length, kernel))
             return ty_failure();
     }

@@ -38,6 +38,10 @@ typedef struct ty_cuda_kernel ty_cuda_kernel;
 
 /* The kernel `function` of `text`, not yet compiled; it lives as long as the process. NULL on failure. */
 ty_cuda_kernel *ty_cuda_kernel_from(ty_device *device, const char *text, const char *function, int threads);
+/* The same for a variant of a file, with generated text in front of it. */
+ty_cuda_kernel *ty_cuda_specialise(ty_device *device, const ty_cuda_source *source, const int64_t *values,
+                                   int threads, const char *preamble);
+int ty_cuda_define_count(const ty_cuda_source *source);
 ty_status ty_cuda_launch_kernel(ty_execution *execution, ty_cuda_kernel *kernel, const ty_cuda_grid *grid,
                                 const void *arguments);
 /* For a capture that ends, once for each launch in it. The kernel's code may be unloaded until it is next

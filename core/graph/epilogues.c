@@ -1,134 +1,12 @@
 /* Work that a matmul can do as it writes its result. Backends take only what pays. */
+#include "graph/matmuls.h"
 #include "graph/passes.h"
 
-#include <string.h>
+#define MOST_HOPS 3    /* element-wise loops between one and a reduction that could take it along */
+#define MOST_READERS 8 /* of a buffer, that are looked at */
 
-typedef struct {
-    ty_step *step;
-    ty_task task; /* a copy to try changes on */
-    ty_operand operand[TY_MATMUL_OPERANDS];
-} matmul;
-
-static bool has(const matmul *p, int operand)
-{
-    return p->operand[operand].kind != TY_ABSENT;
-}
-
-static void open_matmul(matmul *p, ty_step *step)
-{
-    p->step = step;
-    p->task = step->task;
-    p->task.operand = memcpy(p->operand, step->task.operand, sizeof p->operand);
-}
-
-/* Whether the loop goes through whole storages, all in step. */
-static bool is_flat(const ty_step *step, int inputs)
-{
-    if (!ty_is_loop(step) || step->task.as.loop.rank != 1 || ty_loop_reduces(&step->task) ||
-        step->task.output_count != 1 || step->task.input_count != inputs)
-        return false;
-    for (int i = 0; i <= inputs; i++)
-        if (!ty_covers_storage(&step->task, i) || step->task.operand[i].stride[0] != 1)
-            return false;
-    return true;
-}
-
-/* Finds the matmul that makes an input of the loop. */
-static bool find_matmul(const ty_step *loop, int input, matmul *p)
-{
-    ty_step *writer = ty_only_writer(loop->buffer[input]);
-    if (!writer || writer->task.kernel != TY_KERNEL_MATMUL ||
-        writer->buffer[TY_MATMUL_OUT] != loop->buffer[input])
-        return false;
-    open_matmul(p, writer);
-    return ty_covers_storage(&p->task, TY_MATMUL_OUT) &&
-           p->operand[TY_MATMUL_OUT].dtype == loop->task.operand[input].dtype;
-}
-
-/* An operand of the loop, laid out as the matmul's result. */
-static ty_operand like_result(const matmul *p, const ty_step *loop, int operand)
-{
-    ty_operand like = p->step->task.operand[TY_MATMUL_OUT];
-    like.storage = loop->task.operand[operand].storage;
-    like.dtype = loop->task.operand[operand].dtype;
-    return like;
-}
-
-/* Makes the changed matmul write what the loop would. */
-static bool absorb(ty_graph *graph, matmul *p, ty_step *loop)
-{
-    int output = loop->task.input_count;
-    if (ty_only_writer(loop->buffer[output]) != loop)
-        return false;
-    p->operand[TY_MATMUL_OUT] = like_result(p, loop, output);
-    if (!ty_supports(&p->task) || !ty_can_join(graph, p->step, loop))
-        return false;
-    ty_join(graph, p->step, loop, ty_new_step(graph, &p->task, p->step, loop));
-    return true;
-}
-
-static bool has_one_dtype(const ty_task *task)
-{
-    for (int i = 1; i < ty_operands_of(task); i++)
-        if (task->operand[i].dtype != task->operand[0].dtype)
-            return false;
-    return true;
-}
-
-static ty_activation activation_named(const ty_step *step, const char *relu, const char *gelu)
-{
-    if (!ty_is_loop(step) || !has_one_dtype(&step->task))
-        return TY_NO_ACTIVATION;
-    return !strcmp(step->task.name, relu)   ? TY_RELU
-           : !strcmp(step->task.name, gelu) ? TY_GELU_TANH
-                                            : TY_NO_ACTIVATION;
-}
-
-static void fold_activation(ty_graph *graph, ty_step *loop)
-{
-    matmul p;
-    ty_activation activation = activation_named(loop, TY_RELU_TASK, TY_GELU_TANH_TASK);
-    if (!activation || !is_flat(loop, 1) || !find_matmul(loop, 0, &p) || p.task.as.matmul.activation)
-        return;
-    p.task.as.matmul.activation = activation;
-    if (ty_seen_elsewhere(loop->buffer[0], loop, NULL))
-        p.operand[TY_MATMUL_BEFORE] = p.operand[TY_MATMUL_OUT];
-    absorb(graph, &p, loop);
-}
-
-/* In an activation's gradient, the input that the last instruction scales or passes on; or -1. */
-static int incoming_gradient(const ty_program *program)
-{
-    const ty_instruction *result = &program->code[program->code[program->count - 1].a];
-    const int operands[] = {result->a, result->b, result->c};
-    for (int i = 0; i < TY_COUNT(operands); i++)
-        if (operands[i] >= 0 && program->code[operands[i]].opcode == TY_LOAD)
-            return program->code[operands[i]].index;
-    return -1;
-}
-
-static void fold_activation_grad(ty_graph *graph, ty_step *loop)
-{
-    matmul p;
-    ty_activation activation = activation_named(loop, TY_RELU_TASK "_grad", TY_GELU_TANH_TASK "_grad");
-    int grad = activation && is_flat(loop, 2) ? incoming_gradient(ty_program_of(&loop->task)) : -1;
-    if (grad < 0 || loop->buffer[0] == loop->buffer[1] || !find_matmul(loop, grad, &p) ||
-        p.task.as.matmul.activation || ty_seen_elsewhere(loop->buffer[grad], loop, NULL))
-        return;
-    p.task.as.matmul.activation = activation;
-    p.operand[TY_MATMUL_GRAD_AT] = like_result(&p, loop, 1 - grad);
-    absorb(graph, &p, loop);
-}
-
-void ty_fold_activations(ty_graph *graph)
-{
-    for (int at = 0; at < graph->count && !ty_failure(); at++) {
-        fold_activation(graph, graph->order[at]);
-        fold_activation_grad(graph, graph->order[at]);
-    }
-}
-
-/* ---- Sums and casts ---- */
+/* ---- What a matmul does with no epilogue, and so in any library: an addend, a wider result, a's sums ----
+ */
 
 /* The program's one instruction between its loads and its store: TY_LOAD if there is none, else -1. */
 static int only_opcode(const ty_program *program)
@@ -141,30 +19,52 @@ static int only_opcode(const ty_program *program)
     return is_short ? program->code[store->a].opcode : -1;
 }
 
-static bool is_unfinished(const matmul *p, const ty_step *loop, int input)
+/* Whether the loop goes through whole storages, all in step. */
+static bool is_flat(const ty_task *loop)
 {
-    return !p->task.as.matmul.activation && !ty_seen_elsewhere(loop->buffer[input], loop, NULL);
+    for (int i = 0; i < ty_operands_of(loop); i++)
+        if (!ty_covers_storage(loop, i) || loop->operand[i].stride[0] != 1)
+            return false;
+    return loop->as.loop.rank == 1 && !ty_loop_reduces(loop) && loop->output_count == 1;
 }
 
-static bool fold_addend(ty_graph *graph, ty_step *loop, int input)
+static bool add_or_widen(ty_matmul_draft *draft, const ty_step *matmul, const ty_step *loop, int input)
 {
-    matmul p;
-    if (only_opcode(ty_program_of(&loop->task)) != TY_ADD || loop->buffer[0] == loop->buffer[1] ||
-        !find_matmul(loop, input, &p) || !is_unfinished(&p, loop, input) || has(&p, TY_MATMUL_ADDEND) ||
-        !has_one_dtype(&loop->task))
+    const ty_task *task = &loop->task;
+    ty_draft_matmul(draft, &matmul->task);
+    ty_operand *out = &draft->named[TY_MATMUL_OUT], *addend = &draft->named[TY_MATMUL_ADDEND];
+    const ty_operand *x = &task->operand[input], *y = &task->operand[task->input_count];
+    if (!is_flat(task) || matmul->task.as.matmul.epilogue || addend->kind != TY_ABSENT ||
+        x->storage != out->storage || x->dtype != out->dtype ||
+        !ty_covers_storage(&matmul->task, matmul->task.input_count) ||
+        ty_seen_elsewhere(loop->buffer[input], loop, NULL))
         return false;
-    p.task.as.matmul.beta = 1;
-    p.operand[TY_MATMUL_ADDEND] = like_result(&p, loop, 1 - input);
-    return absorb(graph, &p, loop);
+    int opcode = only_opcode(ty_program_of(task));
+    if (opcode == TY_ADD && task->input_count == 2 && loop->buffer[0] != loop->buffer[1] &&
+        task->operand[1 - input].dtype == x->dtype && y->dtype == x->dtype) {
+        *addend = *out;
+        addend->storage = task->operand[1 - input].storage;
+        draft->task.as.matmul.beta = 1;
+    } else if (opcode != TY_LOAD || !ty_is_half(x->dtype) || y->dtype != TY_FLOAT32 ||
+               ty_matmul_has(&matmul->task, TY_MATMUL_BIAS) ||
+               ty_matmul_has(&matmul->task, TY_MATMUL_A_SUMS)) {
+        return false;
+    }
+    out->storage = y->storage;
+    out->dtype = y->dtype;
+    return ty_draft_is_supported(draft);
 }
 
-static void fold_widening(ty_graph *graph, ty_step *loop)
+static bool is_sum(const ty_step *step)
 {
-    matmul p;
-    if (only_opcode(ty_program_of(&loop->task)) == TY_LOAD && ty_is_half(loop->task.operand[0].dtype) &&
-        loop->task.operand[1].dtype == TY_FLOAT32 && find_matmul(loop, 0, &p) && is_unfinished(&p, loop, 0) &&
-        !has(&p, TY_MATMUL_ADDEND) && !has(&p, TY_MATMUL_BIAS))
-        absorb(graph, &p, loop);
+    if (!ty_is_loop(step) || step->task.input_count != 1 || step->task.output_count != 1 || !step->buffer[0])
+        return false;
+    const ty_loop_parameters *loop = &step->task.as.loop;
+    const ty_instruction *code = loop->program->code;
+    /* Rounding the sum on its way to a wider result may be left out. */
+    bool is_short = loop->program->count == 3 || (loop->program->count == 4 && code[2].opcode == TY_NARROW);
+    return is_short && code[0].opcode == TY_LOAD && code[1].opcode == TY_REDUCE_SUM && loop->rank == 2 &&
+           (loop->reduced == 1 || loop->reduced == 2) && ty_only_writer(step->buffer[1]) == step;
 }
 
 static bool sums_rows_of(const ty_task *sum, const ty_operand *a)
@@ -179,74 +79,116 @@ static bool sums_rows_of(const ty_task *sum, const ty_operand *a)
 }
 
 /* A bias's gradient is the sum of the rows that the weight's gradient multiplies. */
-static bool is_row_sum(const ty_step *step)
-{
-    if (!ty_is_loop(step) || step->task.input_count != 1 || step->task.output_count != 1 || !step->buffer[0])
-        return false;
-    const ty_loop_parameters *loop = &step->task.as.loop;
-    const ty_instruction *code = loop->program->code;
-    /* Rounding the sum on its way to a wider result may be left out. */
-    bool is_sum = loop->program->count == 3 || (loop->program->count == 4 && code[2].opcode == TY_NARROW);
-    return is_sum && code[0].opcode == TY_LOAD && code[1].opcode == TY_REDUCE_SUM && loop->rank == 2 &&
-           (loop->reduced == 1 || loop->reduced == 2) && ty_only_writer(step->buffer[1]) == step;
-}
-
-static void fold_row_sums(ty_graph *graph, ty_step *sum)
+static void fold_row_sums(ty_graph *graph, ty_step *sum, ty_matmul_draft *draft)
 {
     const ty_buffer *buffer = sum->buffer[0];
+    const ty_operand *y = &sum->task.operand[1];
     for (int i = 0; i < buffer->use_count; i++) {
         ty_step *step = buffer->uses[i].step;
-        if (step->task.kernel != TY_KERNEL_MATMUL)
+        if (!ty_is_matmul(step) || buffer->uses[i].writes || ty_matmul_has(&step->task, TY_MATMUL_A_SUMS) ||
+            !sums_rows_of(&sum->task, &step->task.operand[TY_MATMUL_A]) ||
+            y->dtype != ty_matmul_operand(&step->task, TY_MATMUL_OUT)->dtype)
             continue;
-        matmul p;
-        open_matmul(&p, step);
-        ty_operand *sums = &p.operand[TY_MATMUL_A_SUMS];
+        ty_draft_matmul(draft, &step->task);
+        draft->named[TY_MATMUL_A_SUMS] = (ty_operand){
+            .view = {y->storage, y->offset, y->dtype, 1, {draft->named[TY_MATMUL_A].size[1]}, {1}},
+            .kind = TY_MEMORY};
         ty_step *early = step->position < sum->position ? step : sum, *late = early == sum ? step : sum;
-        if (has(&p, TY_MATMUL_A_SUMS) || !sums_rows_of(&sum->task, &p.operand[TY_MATMUL_A]) ||
-            sum->task.operand[1].dtype != p.operand[TY_MATMUL_OUT].dtype || buffer->uses[i].writes)
-            continue;
-        *sums = sum->task.operand[1];
-        sums->view =
-            (ty_view){sums->storage, sums->offset, sums->dtype, 1, {p.operand[TY_MATMUL_A].size[1]}, {1}};
-        bool is_read = false;
-        for (int k = 0; k < TY_MATMUL_INPUTS; k++)
-            is_read |= step->buffer[k] == sum->buffer[1];
-        if (!is_read && ty_supports(&p.task) && ty_can_join(graph, early, late)) {
-            ty_join(graph, early, late, ty_new_step(graph, &p.task, step, sum));
+        if (ty_draft_is_supported(draft) && ty_can_join(graph, early, late)) {
+            ty_join(graph, early, late, ty_new_step(graph, &draft->task, step, sum));
             return;
         }
     }
 }
 
-/* The same sums, from the matmul that writes those rows. */
-static bool fold_result_sums(ty_graph *graph, ty_step *sum)
+/* ---- Any other loop, as an epilogue ---- */
+
+static bool write_epilogue(ty_matmul_draft *draft, const ty_graph *graph, const ty_step *matmul,
+                           const ty_step *loop)
 {
-    matmul p;
-    if (!find_matmul(sum, 0, &p) || has(&p, TY_MATMUL_A_SUMS))
+    const ty_task *task = &matmul->task;
+    int64_t width = ty_loop_positions(&loop->task) / ty_matmul_rows(task);
+    if (width == 0)
         return false;
-    ty_operand turned = p.operand[TY_MATMUL_OUT], *sums = &p.operand[TY_SUMMED_COLUMNS];
-    turned.size[1] = turned.size[2], turned.size[2] = p.operand[TY_MATMUL_OUT].size[1];
-    turned.stride[2] = turned.stride[1], turned.stride[1] = 1;
-    *sums = sum->task.operand[1];
-    sums->view = (ty_view){sums->storage, sums->offset, sums->dtype, 1, {turned.size[1]}, {1}};
-    p.task.kernel = TY_KERNEL_SUMMED_MATMUL;
-    if (!sums_rows_of(&sum->task, &turned) || !ty_is_float(sums->dtype) || !ty_supports(&p.task) ||
-        !ty_can_join(graph, p.step, sum))
+    /* A loop may bring several parts of each row together, as a gate does. */
+    if (width == task->operand[TY_MATMUL_B].size[2])
+        ty_continue_epilogue(draft, task);
+    else
+        ty_slice_matmuls(draft, &task, 1, width);
+    ty_add_to_epilogue(draft, &loop->task);
+    return ty_finish_epilogue(draft, graph, loop);
+}
+
+static bool reduces_rows(const ty_step *step)
+{
+    return ty_is_loop(step) && step->task.as.loop.reduced >> (step->task.as.loop.rank - 1) & 1;
+}
+
+static bool feeds_reduction(const ty_step *loop, int hops)
+{
+    for (int i = loop->task.input_count; i < ty_operands_of(&loop->task); i++)
+        for (int k = 0; k < TY_MIN(loop->buffer[i]->use_count, MOST_READERS); k++) {
+            const ty_step *reader = loop->buffer[i]->uses[k].step;
+            if (reader->position > loop->position && ty_is_loop(reader) &&
+                (reduces_rows(reader) || (hops > 0 && feeds_reduction(reader, hops - 1))))
+                return true;
+        }
+    return false;
+}
+
+/* Whether a loop over rows, such as a norm, is likely to take this one along at no cost. */
+static bool is_beside_reduction(const ty_step *loop)
+{
+    for (int i = 0; i < loop->task.input_count; i++)
+        if (loop->buffer[i] && reduces_rows(ty_writer_before(loop->buffer[i], loop->position)))
+            return true;
+    return feeds_reduction(loop, MOST_HOPS);
+}
+
+static bool absorb(ty_graph *graph, ty_step *matmul, ty_step *loop, int input, ty_matmul_draft *draft,
+                   bool is_last_chance)
+{
+    /* A norm over a few rows may itself become the next matmul's prologue. */
+    bool is_decoding =
+        ty_matmul_rows(&matmul->task) <= TY_FEW_ROWS && !ty_seen_elsewhere(loop->buffer[input], loop, NULL);
+    /* A sum of columns may yet take in the cast after it. */
+    bool can_wait = ty_loop_reduces(&loop->task) || (!is_decoding && is_beside_reduction(loop));
+    if ((can_wait && !is_last_chance) || !ty_can_join(graph, matmul, loop) ||
+        !(add_or_widen(draft, matmul, loop, input) || write_epilogue(draft, graph, matmul, loop)))
         return false;
-    ty_join(graph, p.step, sum, ty_new_step(graph, &p.task, p.step, sum));
+    ty_join(graph, matmul, loop, ty_new_step(graph, &draft->task, matmul, loop));
     return true;
 }
 
-void ty_fold_leftovers(ty_graph *graph)
+/* The latest matmul goes first, since the others have ended by then. */
+static void offer(ty_graph *graph, ty_step *loop, ty_matmul_draft *draft, bool is_last_chance)
 {
-    for (int at = 0; at < graph->count && !ty_failure(); at++) {
-        ty_step *step = graph->order[at];
-        if (is_flat(step, 1))
-            fold_widening(graph, step);
-        else if (is_flat(step, 2) && !fold_addend(graph, step, 1))
-            fold_addend(graph, step, 0);
+    for (int before = loop->position, link = 0; link >= 0;) {
+        ty_step *latest = NULL;
+        link = -1;
+        for (int i = 0; i < loop->task.input_count; i++) {
+            ty_step *writer = loop->buffer[i] ? ty_only_writer(loop->buffer[i]) : NULL;
+            if (ty_is_matmul(writer) && writer->position < before &&
+                (!latest || writer->position > latest->position))
+                latest = writer, link = i;
+        }
+        before = latest ? latest->position : 0;
+        if (latest && absorb(graph, latest, loop, link, draft, is_last_chance))
+            return;
     }
+}
+
+void ty_fold_epilogues(ty_graph *graph, bool is_last_chance)
+{
+    int mark = ty_pool_mark();
+    ty_matmul_draft *draft = ty_pool_calloc(1, sizeof *draft);
     for (int at = 0; at < graph->count && !ty_failure(); at++)
-        if (is_row_sum(graph->order[at]) && !fold_result_sums(graph, graph->order[at]))
-            fold_row_sums(graph, graph->order[at]);
+        if (ty_is_loop(graph->order[at]) && !reduces_rows(graph->order[at]) &&
+            ty_is_direct(&graph->order[at]->task))
+            offer(graph, graph->order[at], draft, is_last_chance);
+    for (int at = 0; is_last_chance && at < graph->count && !ty_failure(); at++)
+        if (is_sum(graph->order[at]))
+            fold_row_sums(graph, graph->order[at], draft);
+    ty_pool_drain(mark);
+    ty_compact_graph(graph);
 }

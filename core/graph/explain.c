@@ -11,6 +11,12 @@ static void describe_shape(const ty_task *task, ty_text *text)
                       loop->reduced >> d & 1 ? " reduced" : "");
     } else if (task->kernel == TY_KERNEL_EACH) {
         ty_append(text, "%d tensor%s", task->as.each.groups, task->as.each.groups == 1 ? "" : "s");
+    } else if (task->kernel == TY_KERNEL_MATMUL) {
+        const ty_operand *a = &task->operand[TY_MATMUL_A], *b = &task->operand[TY_MATMUL_B];
+        ty_append(text, "%s%s, ", ty_dtype_name(a->dtype), ty_format_shape(a->size, 3).text);
+        if (task->as.matmul.further_factors)
+            ty_append(text, "%d x ", 1 + task->as.matmul.further_factors);
+        ty_append(text, "%s%s", ty_dtype_name(b->dtype), ty_format_shape(b->size, 3).text);
     } else {
         for (int i = 0, shown = 0; i < task->input_count && shown < 2; i++)
             if (task->operand[i].kind == TY_MEMORY)

@@ -93,19 +93,6 @@ static int input_number(merge *m, const ty_operand *operand, bool scattered)
     return m->input_count++;
 }
 
-/* The value as a load would find it after a store, so that results do not depend on what was fused. */
-static int through_memory(ty_builder *builder, int value, ty_dtype dtype, ty_dtype type)
-{
-    ty_dtype own = ty_type_of(builder, value), math = ty_math_dtype(dtype);
-    int opcode = builder->code[value].opcode;
-    if (dtype != TY_BOOL)
-        value = ty_emit(builder, TY_NARROW, math, (int)dtype, ty_emit_convert(builder, math, value), -1, -1);
-    else if (opcode < TY_EQ || opcode > TY_LE)
-        value =
-            ty_emit(builder, TY_NE, own, 0, value, ty_emit_constant(builder, own, ty_integer_value(0)), -1);
-    return ty_emit_convert(builder, type, value);
-}
-
 static void emit_side(merge *m, int side)
 {
     const ty_program *program = ty_program_of(m->task[side]);
@@ -116,7 +103,7 @@ static void emit_side(merge *m, int side)
         int index = at->index;
         if (at->opcode == TY_LOAD && side == LATE && m->source[index] >= 0) {
             renamed[i] =
-                through_memory(m->builder, m->stored[m->source[index]], operand[index].dtype, at->type);
+                ty_through_memory(m->builder, m->stored[m->source[index]], operand[index].dtype, at->type);
             continue;
         }
         if (ty_is_load(at->opcode))

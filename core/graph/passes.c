@@ -34,18 +34,17 @@ ty_status ty_optimise_graph(ty_graph *graph)
     ty_remove_dead_work(graph);
     ty_remove_copies(graph);
     ty_remove_repeated_work(graph);
-    run_offered_passes(graph, TY_BEFORE_EPILOGUES);
-    ty_fold_activations(graph);
     run_offered_passes(graph, TY_BEFORE_FUSION);
     ty_remove_dead_work(graph);
-    /* Element-wise chains come first, so that inlining weighs whole chains. */
+    /* Element-wise chains come first, so that epilogues and inlining weigh whole chains. */
     ty_fuse_loops(graph, false);
+    ty_fold_epilogues(graph, false);
     ty_inline_loops(graph);
     ty_remove_dead_work(graph);
     ty_fuse_loops(graph, true);
     ty_remove_dead_work(graph);
     run_offered_passes(graph, TY_AFTER_FUSION);
-    ty_fold_leftovers(graph);
+    ty_fold_epilogues(graph, true);
     run_offered_passes(graph, TY_AFTER_EPILOGUES);
     ty_compact_graph(graph);
     run_offered_passes(graph, TY_ONCE_FINAL);

@@ -6,8 +6,7 @@
 
 /* Where, among the passes below, one that a backend offers runs. */
 typedef enum {
-    TY_BEFORE_EPILOGUES, /* dead and repeated work is gone */
-    TY_BEFORE_FUSION,    /* matmuls have their activations; each loop is still one operator's */
+    TY_BEFORE_FUSION, /* dead and repeated work is gone; each loop is still one operator's */
     TY_AFTER_FUSION,
     TY_AFTER_EPILOGUES, /* matmuls have taken all that they can */
     TY_ONCE_FINAL,      /* to annotate steps, not to change what they read or write */
@@ -25,10 +24,9 @@ ty_status ty_optimise_graph(ty_graph *graph);
 void ty_remove_dead_work(ty_graph *graph);
 void ty_remove_repeated_work(ty_graph *graph);
 void ty_remove_copies(ty_graph *graph);
-/* Hands matmuls the activations beside them, and their gradients. */
-void ty_fold_activations(ty_graph *graph);
-/* Hands matmuls the sums and casts that no loop took. */
-void ty_fold_leftovers(ty_graph *graph);
+/* Hands matmuls the element-wise loops and the sums of columns that read their results. Until the last
+ * chance, loops that a norm or another loop over rows could take along are left for that. */
+void ty_fold_epilogues(ty_graph *graph, bool is_last_chance);
 /* Repeats cheap loops inside their readers where that moves fewer bytes. */
 void ty_inline_loops(ty_graph *graph);
 /* Joins loops that pass data on or read the same data. */

@@ -80,19 +80,29 @@ local function source_of(file, sample)
   return ffi.string(core.ty_cuda_whole_source(table.concat(text), name, "ty_" .. name, threads))
 end
 
+local kinds = {}
+
+---@param kind string
+---@return boolean
+local function seen_before(kind)
+  local seen = kinds[kind]
+  kinds[kind] = true
+  return seen
+end
+
 ---@param path string
 local function check_file(path)
   local text, file = shell.read(path), path:match("[^/]+$")
   if text:find("\nENTRY(", 1, true) then
+    if text:find("struct Epilogue", 1, true) and not seen_before(text:match("\nENTRY%(([%w_]+)")) then
+      check(file, text, text:find("wgmma", 1, true) and 90 or 75)
+    end
     return check(file, text, 90)
   end
-  assert(text:find("// sample: ", 1, true), file .. " names no sample to compile")
-  local seen = {}
+  assert(text:find("// samples?: "), file .. " names no sample to compile")
   for sample in text:gmatch("// sample: ([^\n]+)") do
     check(file .. ": " .. sample, source_of(file, sample), 90)
-    local kind = sample:match("%S+") .. (sample:match("OLDEST=%d+") or "")
-    if not seen[kind] then
-      seen[kind] = true
+    if not seen_before(sample:match("%S+") .. (sample:match("OLDEST=%d+") or "")) then
       check(file .. ": " .. sample, source_of(file, sample), tonumber(sample:match("OLDEST=(%d+)")) or 75)
     end
   end

@@ -3,11 +3,11 @@
 
 #include "cpu/parallel.h"
 #include "cpu/simd/microkernel.h"
-#include "cpu/simd/vector_math.h"
 
 #define MOST_DEPTH 512
 #define SLAB_FLOATS (TY_VECTOR_BYTES == 64 ? 128 << 10 : 64 << 10)
-#define BAND_ROWS (8L * TY_BLOCK_ROWS) /* of a transposed a, packed together to use whole cache lines */
+#define BAND_ROWS (8L * TY_BLOCK_ROWS)   /* of a transposed a, packed together to use whole cache lines */
+#define ENDING_ROWS (4L * TY_BLOCK_ROWS) /* enough to repay starting an epilogue */
 /* An a of so few rows stays in the cache instead, and narrow slabs pass through. */
 #define SHORT_ROWS (32L * TY_BLOCK_ROWS)
 #define NARROW_COLUMNS (TY_VECTOR_BYTES == 64 ? 128 : 64)
@@ -57,52 +57,10 @@ void TY_SIMD(ty_pack_floats)(int64_t k, int64_t n, const ty_matrix *b, float *pa
     TY_SIMD(ty_pack_panels)(packed, k * TY_BLOCK_COLUMNS, b, k, n);
 }
 
-/* ---- Activations ---- */
-
-#define GELU_SCALE 0.7978845608028654F
-#define GELU_CUBIC 0.044715F
-
-TY_INLINE ty_floats gelu_gate(ty_floats x)
+static void end_part(const ty_gemm *p, int64_t row, int64_t rows, int64_t column, int64_t columns)
 {
-    return ty_sigmoid(x * ty_fma(x * x, ty_splat(2 * GELU_SCALE * GELU_CUBIC), ty_splat(2 * GELU_SCALE)));
-}
-
-TY_INLINE ty_floats activated(ty_activation activation, ty_floats x)
-{
-    return activation == TY_RELU ? ty_larger(ty_splat(0), x) : x * gelu_gate(x);
-}
-
-TY_INLINE ty_floats activation_grad(ty_activation activation, ty_floats g, ty_floats x)
-{
-    if (activation == TY_RELU)
-        return ty_select(x <= 0, ty_splat(0), g);
-    ty_floats gate = gelu_gate(x);
-    ty_floats rate = ty_fma(x * x, ty_splat(6 * GELU_SCALE * GELU_CUBIC), ty_splat(2 * GELU_SCALE));
-    return g * ty_fma(gate * (1 - gate) * x, rate, gate);
-}
-
-TY_INLINE void activate_vector(const ty_gemm *p, int64_t at, int64_t count)
-{
-    float *c = (float *)p->c + at;
-    ty_floats x = ty_load_up_to(c, count);
-    if (p->before)
-        ty_store_up_to(p->before + at, x, count);
-    ty_store_up_to(c,
-                   p->grad_at ? activation_grad(p->activation, x, ty_load_up_to(p->grad_at + at, count))
-                              : activated(p->activation, x),
-                   count);
-}
-
-static void activate(const ty_gemm *matmul, int64_t row, int64_t rows, int64_t column, int64_t columns)
-{
-    const ty_gemm p = *matmul;
-    for (int64_t i = row; i < row + rows; i++) {
-        int64_t at = i * p.c_stride + column, j = 0;
-        for (; j + TY_LANES <= columns; j += TY_LANES)
-            activate_vector(&p, at + j, TY_LANES);
-        if (j < columns)
-            activate_vector(&p, at + j, columns - j);
-    }
+    if (p->ending)
+        p->ending->run(p->ending, p->row + row, rows, p->column + column, columns);
 }
 
 /* ---- A few rows times a transposed matrix: dot products, at the speed of memory ---- */
@@ -156,8 +114,7 @@ TY_INLINE void multiply_by_dots(const ty_gemm *p, ty_dtype dtype)
                 write_element(p, i, j, dots[r]);
         }
     }
-    if (p->activation)
-        activate(p, 0, p->m, 0, p->n);
+    end_part(p, 0, p->m, 0, p->n);
 }
 
 /* ---- One row times a matrix: a weighted sum of its rows ---- */
@@ -202,8 +159,7 @@ TY_INLINE void multiply_by_rows(const ty_gemm *p, ty_dtype dtype)
         for (int64_t j = 0; j < count; j++)
             write_element(p, 0, first + j, sums[j]);
     }
-    if (p->activation)
-        activate(p, 0, 1, 0, p->n);
+    end_part(p, 0, 1, 0, p->n);
 }
 
 /* ---- The general case ---- */
@@ -309,7 +265,10 @@ static void multiply_strip(const ty_gemm *p, slab *s, int64_t row, ty_matrix a)
     bool first = s->depth_at == 0;
     int64_t at = row * p->c_stride + s->column;
     const float *addend = !first ? p->c : p->beta != 0 ? p->addend : NULL;
-    const float *beside = p->grad_at ? p->grad_at : p->before ? p->before : addend != p->c ? addend : NULL;
+    bool last = s->depth_at + s->depth == p->k;
+    const float *beside = addend != p->c ? addend : NULL;
+    if (last && p->ending && p->ending->beside)
+        beside = p->ending->beside + p->row * p->c_stride + p->column;
     ty_gemm_block block = {.a = a.data,
                            .b = s->data,
                            .a_step = a.column_stride,
@@ -342,8 +301,9 @@ static void multiply_strip(const ty_gemm *p, slab *s, int64_t row, ty_matrix a)
     }
     if (p->a_sums && s->column == 0)
         sum_rows(p->a_sums + row, a, block.rows, s->depth, first);
-    if (p->activation && s->depth_at + s->depth == p->k)
-        activate(p, row, block.rows, s->column, s->columns);
+    int64_t end = row + block.rows, start = row / ENDING_ROWS * ENDING_ROWS;
+    if (last && (end == start + ENDING_ROWS || end == p->m))
+        end_part(p, start, end - start, s->column, s->columns);
 }
 
 /* Gathers strips of six rows from a matrix whose columns are contiguous. `spare` rows follow them. */

@@ -1,6 +1,8 @@
 /* cuBLASLt is column-major, so it is asked for the transposed result: its A is our b, and its B our a. */
 #include "cuda/blas/cublaslt.h"
 
+#include "backend/match.h"
+#include "backend/matmul.h"
 #include "base/hash.h"
 #include "cuda/abi/cublaslt.h"
 #include "cuda/cache.h"
@@ -75,44 +77,70 @@ typedef struct {
     int64_t batch, compute, epilogue, deterministic;
 } problem;
 
-/* The operand that the epilogue reads or writes as a vector, and the one it does as a matrix. */
+/* What the library writes as its D, and the operands that its epilogues read or write as a vector and a
+ * matrix. */
+static const ty_operand *result_of(const ty_task *task)
+{
+    return task->as.matmul.epilogue ? ty_matmul_operands(task, TY_EPILOGUE_OUTPUTS).at
+                                    : &task->operand[TY_MATMUL_OUT];
+}
+
 static const ty_operand *epilogue_vector(const ty_task *task)
 {
-    return &task->operand[ty_has_operand(task, TY_MATMUL_A_SUMS) ? TY_MATMUL_A_SUMS : TY_MATMUL_BIAS];
+    return ty_matmul_operand(task, ty_matmul_has(task, TY_MATMUL_A_SUMS) ? TY_MATMUL_A_SUMS : TY_MATMUL_BIAS);
 }
 
 static const ty_operand *epilogue_matrix(const ty_task *task)
 {
-    return &task->operand[ty_has_operand(task, TY_MATMUL_GRAD_AT) ? TY_MATMUL_GRAD_AT : TY_MATMUL_BEFORE];
+    ty_operands inputs = ty_matmul_operands(task, TY_EPILOGUE_INPUTS);
+    return inputs.count ? inputs.at : ty_matmul_operand(task, TY_MATMUL_OUT);
+}
+
+static bool is_like_out(const ty_operand *x, ty_dtype dtype)
+{
+    return x->kind == TY_MEMORY && x->dtype == dtype && x->stride[1] == 1 && x->stride[0] == x->size[1];
+}
+
+/* The library's epilogue that does what the task's program does, or 0. Its ReLU drops NaN, so is of no use.
+ */
+static int recognise_epilogue(const ty_task *task)
+{
+    const ty_program *program = task->as.matmul.epilogue;
+    const ty_instruction *store = &program->code[program->count - 1];
+    const ty_operand *out = ty_matmul_operand(task, TY_MATMUL_OUT);
+    ty_dtype dtype = task->operand[TY_MATMUL_A].dtype;
+    /* Its tanh is an approximation, fit only for matmuls that are rounded anyway. */
+    bool rounded = ty_is_half(dtype) || (dtype == TY_FLOAT32 && task->as.matmul.tf32);
+    bool has_matrix = epilogue_matrix(task)->kind != TY_ABSENT;
+    if (!rounded || out->dtype != dtype || out->size[0] != 1 || ty_matmul_has(task, TY_MATMUL_ADDEND) ||
+        program->output_count != 1 || store->opcode != TY_STORE || !is_like_out(result_of(task), dtype) ||
+        (has_matrix && out->size[2] % 8 != 0)) /* as its manual demands */
+        return 0;
+    if (program->input_count == 1 && ty_computes(program, store->a, "x", TY_GELU_TANH))
+        return has_matrix ? CUBLASLT_EPILOGUE_GELU_AUX : CUBLASLT_EPILOGUE_GELU;
+    bool is_grad = program->input_count == 2 && out->kind == TY_ABSENT &&
+                   !ty_matmul_has(task, TY_MATMUL_BIAS) && is_like_out(epilogue_matrix(task), dtype) &&
+                   ty_computes(program, store->a, "g x", TY_GELU_TANH "; " TY_GELU_TANH_GRAD);
+    return is_grad ? CUBLASLT_EPILOGUE_DGELU : 0;
 }
 
 /* 0 if there is none, or none that is both right and worth it. */
 static int choose_epilogue(const ty_task *task)
 {
-    const ty_operand *a = &task->operand[TY_MATMUL_A], *out = &task->operand[TY_MATMUL_OUT];
-    ty_activation activation = task->as.matmul.activation;
-    bool widens = out->dtype != a->dtype,
-         plain = activation == TY_NO_ACTIVATION && epilogue_matrix(task)->kind == TY_ABSENT;
-    int bias = ty_has_operand(task, TY_MATMUL_BIAS) ? CUBLASLT_EPILOGUE_BIAS : 0;
-    if (ty_has_operand(task, TY_MATMUL_A_SUMS)) {
-        bool simple = plain && !bias && out->size[0] == 1 && task->as.matmul.alpha == 1 &&
+    const ty_operand *a = &task->operand[TY_MATMUL_A], *out = ty_matmul_operand(task, TY_MATMUL_OUT);
+    const ty_matmul_parameters *how = &task->as.matmul;
+    int bias = ty_matmul_has(task, TY_MATMUL_BIAS) ? CUBLASLT_EPILOGUE_BIAS : 0;
+    if (how->prologue || how->further_factors || ty_matmul_has(task, TY_MATMUL_MOMENTS))
+        return 0;
+    if (ty_matmul_has(task, TY_MATMUL_A_SUMS)) {
+        bool simple = !how->epilogue && !bias && out->size[0] == 1 && how->alpha == 1 &&
                       epilogue_vector(task)->dtype == out->dtype;
         return simple && a->size[1] * a->size[2] <= MOST_SUMMED ? CUBLASLT_EPILOGUE_BGRADB : 0;
     }
-    if (widens && (bias || !plain))
-        return 0;
-    if (plain)
-        return bias ? bias : CUBLASLT_EPILOGUE_DEFAULT;
-    /* Its tanh is an approximation, fit only for matmuls that are rounded anyway. */
-    bool rounded = ty_is_half(a->dtype) || (a->dtype == TY_FLOAT32 && task->as.matmul.tf32);
-    if (activation != TY_GELU_TANH || !rounded || out->size[0] != 1 || ty_has_operand(task, TY_MATMUL_ADDEND))
-        return 0;
-    if (epilogue_matrix(task)->kind != TY_ABSENT && out->size[2] % 8 != 0) /* as its manual demands */
-        return 0;
-    if (ty_has_operand(task, TY_MATMUL_GRAD_AT))
-        return bias || ty_has_operand(task, TY_MATMUL_BEFORE) ? 0 : CUBLASLT_EPILOGUE_DGELU;
-    return bias |
-           (ty_has_operand(task, TY_MATMUL_BEFORE) ? CUBLASLT_EPILOGUE_GELU_AUX : CUBLASLT_EPILOGUE_GELU);
+    if (!how->epilogue)
+        return !bias ? CUBLASLT_EPILOGUE_DEFAULT : out->dtype == a->dtype ? bias : 0;
+    int recognised = recognise_epilogue(task);
+    return recognised ? recognised | bias : 0;
 }
 
 static matrix transpose_of(const ty_operand *x, int64_t batch)
@@ -137,20 +165,20 @@ static problem describe(const ty_task *task)
 {
     const ty_operand *operand = task->operand;
     ty_dtype dtype = operand[TY_MATMUL_A].dtype;
-    int64_t batch = operand[TY_MATMUL_OUT].size[0];
+    const ty_operand *out = ty_matmul_operand(task, TY_MATMUL_OUT);
+    int64_t batch = out->size[0];
     problem p = {.device_slot = task->device->slot,
                  .format = RECORD_FORMAT,
                  .version = (int64_t)lt.cublasLtGetVersion(),
                  .matrix = {transpose_of(&operand[TY_MATMUL_B], batch),
-                            transpose_of(&operand[TY_MATMUL_A], batch),
-                            transpose_of(&operand[TY_MATMUL_OUT], batch)},
+                            transpose_of(&operand[TY_MATMUL_A], batch), transpose_of(out, batch)},
                  .batch = batch,
                  .compute = dtype == TY_FLOAT64                           ? CUBLAS_COMPUTE_64F
                             : dtype == TY_FLOAT32 && task->as.matmul.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32
                                                                           : CUBLAS_COMPUTE_32F,
                  .epilogue = choose_epilogue(task),
                  .deterministic = ty_settings.deterministic};
-    for (int i = TY_MATMUL_BIAS; i < TY_MATMUL_OPERANDS; i++)
+    for (int i = TY_MATMUL_BIAS; i < task->input_count + task->output_count; i++)
         p.matrix[D].alignment = TY_MIN(p.matrix[D].alignment, ty_cuda_alignment(&operand[i]));
     return p;
 }
@@ -290,8 +318,8 @@ static ty_status multiply(plan *p, const cublasLtMatmulHeuristicResult_t *algori
         status = LT(cublasLtMatmul, p->handle, p->description, wide ? (void *)&alpha : &narrow_alpha,
                     ty_operand_data(&operand[TY_MATMUL_B]), p->layout[A],
                     ty_operand_data(&operand[TY_MATMUL_A]), p->layout[B], wide ? (void *)&beta : &narrow_beta,
-                    ty_operand_data(&operand[adds ? TY_MATMUL_ADDEND : TY_MATMUL_OUT]), p->layout[D],
-                    ty_operand_data(&operand[TY_MATMUL_OUT]), p->layout[D], &algorithm->algo, workspace,
+                    ty_operand_data(adds ? &operand[TY_MATMUL_ADDEND] : result_of(task)), p->layout[D],
+                    ty_operand_data(result_of(task)), p->layout[D], &algorithm->algo, workspace,
                     algorithm->workspaceSize, ty_cuda_stream(execution));
     pthread_mutex_unlock(&p->lock);
     return status;
@@ -334,7 +362,7 @@ static void choose_fastest(plan *p, const ty_task *task, const ty_execution *exe
 
 bool ty_cublaslt_supports(const ty_task *task)
 {
-    const plan *p = find_plan(task);
+    const plan *p = choose_epilogue(task) ? find_plan(task) : NULL;
     return p && p->supported;
 }
 

@@ -1,7 +1,7 @@
 #include "cuda/blas/grouped.h"
 
 #include "cuda/blas/large.h"
-#include "cuda/kernels/grouped_matmul.h"
+#include "cuda/blas/matvec.h"
 #include "cuda/launch.h"
 #include "cuda/operands.h"
 
@@ -19,6 +19,23 @@ static ty_factor_layout layout_of(const ty_operand *x, int inner, int divided)
     bool starts_anywhere = divided == (layout.by_rows ? inner : 3 - inner);
     layout.lanes = starts_anywhere ? 1 : ty_cuda_lanes(x, x->stride[0], (int)layout.lanes);
     return layout;
+}
+
+/* The task as a MATMUL that has a batch for each row. */
+static ty_task row_by_row(const ty_task *task, ty_operand *operand)
+{
+    operand[TY_MATMUL_A] = task->operand[TY_GROUPED_A];
+    operand[TY_MATMUL_B] = task->operand[TY_GROUPED_B];
+    operand[TY_MATMUL_OUT] = task->operand[TY_GROUPED_OUT];
+    for (ty_operand *x = operand; x <= operand + TY_MATMUL_OUT; x += TY_MATMUL_OUT - TY_MATMUL_A)
+        x->size[0] = x->size[1], x->stride[0] = x->stride[1], x->size[1] = 1;
+    return (ty_task){TY_KERNEL_MATMUL,
+                     task->device,
+                     task->name,
+                     TY_MATMUL_INPUTS,
+                     TY_MATMUL_OPERANDS - TY_MATMUL_INPUTS,
+                     operand,
+                     .as.matmul.alpha = 1};
 }
 
 ty_status ty_cuda_grouped_matmul(const ty_task *task, ty_execution *execution)
@@ -39,6 +56,12 @@ ty_status ty_cuda_grouped_matmul(const ty_task *task, ty_execution *execution)
                        LONGEST_STEP);
     ty_groups ends = {ty_operand_data(&operand[TY_GROUPED_ENDS]), gpu->faults, (int32_t)groups,
                       (int32_t)(splits_sums ? k : m), TY_FAULT_GROUP_END};
+    ty_operand of_rows[TY_MATMUL_OPERANDS] = {0};
+    ty_task rows = row_by_row(task, of_rows);
+    /* Few rows share a matrix, and their tiles would leave much of the GPU idle. */
+    if (!splits_sums && m <= groups && m * ty_ceil_div(n, TILE) <= INT64_C(2) * gpu->multiprocessors &&
+        ty_matvec_suits(&rows))
+        return ty_run_matvec(&rows, &ends, execution);
     ty_grouped_matmul_arguments arguments = {.a = ty_operand_data(a),
                                              .b = ty_operand_data(b),
                                              .out = ty_operand_data(&operand[TY_GROUPED_OUT]),

@@ -1,6 +1,6 @@
 #include "cuda/blas/large.h"
 
-#include "cuda/launch.h"
+#include "cuda/blas/programs.h"
 #include "cuda/operands.h"
 #include "cuda/partials.h"
 
@@ -9,34 +9,79 @@
 #include "cuda/kernels/large_matmul.h"
 
 enum { TILE = TY_LARGE_TILE, LINE = TY_LARGE_LINE, THREADS = 384 };
-/* With longer sums the epilogue hardly counts, and cuBLASLt's larger tiles win. b should stay in the cache.
- */
-enum { LONGEST_SUM = 2048, LARGEST_B = 12 << 20 };
+/* cuBLASLt's larger tiles gain a little with each term of the sums. So many terms make up for each byte of a
+ * result that a loop of its own would move. */
+enum { TERMS_A_BYTE = 512, SHORTEST_SUM = 8 };
+/* b should stay in the cache. Only so much arithmetic hides behind the other warps' matmul, and only so many
+ * bytes of a result's inputs fit in registers. */
+enum { LARGEST_B = 12 << 20, MOST_INSTRUCTIONS = 64, MOST_HELD_BYTES = 6 };
 
-/* 0, 1 for the sums of the columns, or 2 for those and the sums of their squares. */
-static int sums_of(const ty_task *task)
+/* A matrix of the epilogue as [1, rows, columns]. */
+static ty_operand as_batch(ty_operand x)
 {
-    return task->kernel == TY_KERNEL_SUMMED_MATMUL ? task->operand[TY_SUMMED_COLUMNS].rank : 0;
+    if (x.rank == 2)
+        x.view = (ty_view){x.storage, x.offset, x.dtype, 3, {1, x.size[0], x.size[1]}, {0, x.stride[0], 1}};
+    return x;
 }
 
-static bool has_epilogue_for(const ty_task *task)
+static bool has_aligned_lines(ty_operand x)
 {
-    const ty_matmul_parameters *how = &task->as.matmul;
-    bool bare = !ty_has_operand(task, TY_MATMUL_BIAS) && !ty_has_operand(task, TY_MATMUL_BEFORE);
-    if (how->alpha != 1 || ty_has_operand(task, TY_MATMUL_ADDEND) ||
-        (!sums_of(task) && ty_has_operand(task, TY_MATMUL_A_SUMS)))
-        return false;
-    if (sums_of(task) && (sums_of(task) == 2) != (task->operand[TY_SUMMED_COLUMNS].dtype == TY_FLOAT64))
-        return false;
-    if (sums_of(task) == 2)
-        return bare && !how->activation;
-    return how->activation && (ty_has_operand(task, TY_MATMUL_GRAD_AT) ? bare : !sums_of(task));
+    return ty_cuda_lanes(&x, x.size[ty_dense_dim(&x)] | x.stride[3 - ty_dense_dim(&x)], 8) == 8;
 }
 
-static bool has_aligned_lines(const ty_operand *x)
+/* How the kernel reaches what it does not multiply. */
+typedef struct {
+    const ty_operand *boxed, *second_boxed, *summed;
+    bool boxes_input, is_possible;
+    int saved_bytes, held_bytes; /* for each result */
+} ending;
+
+static void add_operand(ending *e, const ty_operand *x, bool is_output, bool saves)
 {
-    return x->kind == TY_ABSENT ||
-           ty_cuda_lanes(x, x->size[ty_dense_dim(x)] | x->stride[3 - ty_dense_dim(x)], 8) == 8;
+    if (x->kind != TY_MEMORY || !x->stride[x->rank - 1])
+        return;
+    bool down = x->rank > 1 && x->stride[x->rank - 2];
+    int size = (int)ty_dtype_size(x->dtype);
+    bool can_box = down && size == 2 && has_aligned_lines(as_batch(*x));
+    if (can_box && is_output && !e->boxed) {
+        e->boxed = x;
+    } else if (can_box && !e->second_boxed) {
+        e->second_boxed = x;
+        e->boxes_input = !is_output;
+    } else {
+        e->is_possible &= ty_cuda_lanes(x, down ? x->stride[x->rank - 2] : 0, 2) == 2;
+        e->held_bytes += is_output ? 0 : size;
+        size = is_output ? 0 : size / 2; /* threads move it less well than a loop would */
+    }
+    e->saved_bytes += down && saves ? size : 0;
+}
+
+static ending plan_ending(const ty_task *task)
+{
+    const ty_program *program = task->as.matmul.epilogue;
+    ty_operands inputs = ty_matmul_operands(task, TY_EPILOGUE_INPUTS),
+                outputs = ty_matmul_operands(task, TY_EPILOGUE_OUTPUTS);
+    bool has_moments = ty_matmul_has(task, TY_MATMUL_MOMENTS);
+    ending e = {.is_possible = true, .saved_bytes = 2};
+    for (int i = 0; i < outputs.count; i++) {
+        bool is_summed = program->summed_outputs >> i & 1;
+        e.is_possible &= !is_summed ||
+                         (!e.summed && outputs.at[i].dtype != TY_FLOAT64 && ty_is_float(outputs.at[i].dtype));
+        if (is_summed)
+            e.summed = &outputs.at[i];
+        else
+            add_operand(&e, &outputs.at[i], true, true);
+    }
+    e.is_possible &= has_moments ? !program && !ty_matmul_has(task, TY_MATMUL_BIAS) : e.boxed != NULL;
+    add_operand(&e, ty_matmul_operand(task, TY_MATMUL_OUT), true, has_moments);
+    for (int i = 0; i < inputs.count; i++)
+        add_operand(&e, &inputs.at[i], false, true);
+    add_operand(&e, &task->operand[TY_MATMUL_ADDEND], false, false);
+    add_operand(&e, &task->operand[TY_MATMUL_BIAS], false, false);
+    e.summed = has_moments ? ty_matmul_operand(task, TY_MATMUL_MOMENTS) : e.summed;
+    e.is_possible &= e.boxed && e.held_bytes <= MOST_HELD_BYTES &&
+                     (!program || ty_instructions_for(program) <= MOST_INSTRUCTIONS);
+    return e;
 }
 
 static CUresult map_boxes(ty_box_map *map, const ty_operand *x, void *data, int lines)
@@ -60,65 +105,65 @@ bool ty_cuda_has_wgmma(const ty_device *device)
 
 bool ty_large_matmul_suits(const ty_task *task)
 {
-    const ty_operand *operand = task->operand, *a = &operand[TY_MATMUL_A], *b = &operand[TY_MATMUL_B],
-                     *out = &operand[TY_MATMUL_OUT];
+    const ty_operand *a = &task->operand[TY_MATMUL_A], *b = &task->operand[TY_MATMUL_B];
     const ty_gpu *gpu = ty_gpu_of(task->device);
-    bool fits = gpu->architecture == 90 && ty_is_half(a->dtype) && has_epilogue_for(task) &&
-                out->dtype == a->dtype && out->size[0] == 1 && a->stride[2] == 1 &&
-                ty_cuda_alignment(&operand[TY_MATMUL_BIAS]) >= 4 && a->size[1] >= TILE &&
-                a->size[1] < INT32_MAX / 2 && a->size[2] >= LINE && a->size[2] <= LONGEST_SUM &&
-                b->size[2] >= LINE && b->size[1] * b->size[2] <= LARGEST_B &&
-                (sums_of(task) < 2 || b->size[2] <= (int64_t)gpu->multiprocessors / 8 * TILE) &&
-                out->size[1] * out->size[2] >= (int64_t)gpu->multiprocessors * TILE * TILE * 3 / 2;
-    return fits && has_aligned_lines(a) && has_aligned_lines(b) && has_aligned_lines(out) &&
-           has_aligned_lines(&operand[TY_MATMUL_GRAD_AT]) && has_aligned_lines(&operand[TY_MATMUL_BEFORE]) &&
-           ty_cuda_has_wgmma(task->device);
+    int64_t m = a->size[1], k = a->size[2], n = b->size[2];
+    if (ty_is_plain_matmul(task) || a->kind == TY_ABSENT || ty_product_count(task) > 1 ||
+        ty_matmul_has(task, TY_MATMUL_A_SUMS) || !ty_is_half(a->dtype) || a->size[0] != 1 ||
+        a->stride[2] != 1 || m < TILE || m >= INT32_MAX / 2 || k < SHORTEST_SUM || n < LINE ||
+        k * n > ty_tuning("LARGEST_B", LARGEST_B) ||
+        m * n < (int64_t)gpu->multiprocessors * TILE * TILE * 3 / 2 ||
+        (ty_matmul_has(task, TY_MATMUL_MOMENTS) &&
+         (k < LINE || n > (int64_t)gpu->multiprocessors / 8 * TILE)))
+        return false;
+    ending e = plan_ending(task);
+    return e.is_possible && k <= ty_tuning("TERMS", TERMS_A_BYTE) * e.saved_bytes && has_aligned_lines(*a) &&
+           has_aligned_lines(*b) && ty_cuda_has_wgmma(task->device);
 }
 
 static ty_status map_operand(ty_box_map *map, const ty_operand *x, int lines)
 {
-    return x->kind == TY_ABSENT
-               ? TY_OK
-               : ty_cuda_status(map_boxes(map, x, ty_operand_data(x), lines), "cuTensorMapEncodeTiled");
+    if (!x)
+        return TY_OK;
+    ty_operand matrix = as_batch(*x);
+    return ty_cuda_status(map_boxes(map, &matrix, ty_operand_data(x), lines), "cuTensorMapEncodeTiled");
 }
 
 ty_status ty_run_large_matmul(const ty_task *task, ty_execution *execution)
 {
     static const ty_cuda_source source = {"large_matmul.cu", "large_matmul",
-                                          "DTYPE B_ROWS ACTIVATION BEFORE GRAD SUMS"};
-    const ty_operand *operand = task->operand, *a = &operand[TY_MATMUL_A], *b = &operand[TY_MATMUL_B];
-    bool is_grad = ty_has_operand(task, TY_MATMUL_GRAD_AT);
-    int sums = sums_of(task);
-    ty_large_matmul_arguments arguments = {.bias = ty_operand_data(&operand[TY_MATMUL_BIAS]),
-                                           .rows = (int)a->size[1],
-                                           .columns = (int)b->size[2],
-                                           .length = (int)a->size[2]};
+                                          "DTYPE B_ROWS BOXED SECOND_BOXED BOXES_INPUT SUMS"};
+    const ty_operand *a = &task->operand[TY_MATMUL_A], *b = &task->operand[TY_MATMUL_B];
+    ending e = plan_ending(task);
+    int sums = ty_matmul_has(task, TY_MATMUL_MOMENTS) ? 2 : e.summed != NULL;
+    ty_large_matmul_arguments arguments = {
+        .rows = (int)a->size[1], .columns = (int)b->size[2], .length = (int)a->size[2]};
     int64_t down = ty_ceil_div(arguments.rows, INT64_C(2) * TILE),
             across = ty_ceil_div(arguments.columns, TILE);
     int64_t clusters = TY_MIN(down * across, ty_gpu_of(task->device)->multiprocessors / 2);
     clusters -= sums == 2 ? clusters % across : 0;
     int64_t partials = sums == 2 ? clusters / across * 16 : down * 8;
+    size_t bytes = sums == 2 ? 2 * sizeof(double) : sizeof(float);
     if (sums)
-        TY_TRY(ty_scratch(execution,
-                          (size_t)(partials * sums * arguments.columns) *
-                              (sums == 2 ? sizeof(double) : sizeof(float)),
-                          &arguments.partials));
+        TY_TRY(ty_scratch(execution, (size_t)(partials * arguments.columns) * bytes, &arguments.partials));
     if (!execution->warm_up) {
         TY_TRY(ty_cuda_enter(task->device));
         TY_TRY(map_operand(&arguments.a, a, TILE));
         TY_TRY(map_operand(&arguments.b, b, LINE));
-        TY_TRY(map_operand(&arguments.out, &operand[TY_MATMUL_OUT], TY_LARGE_STRIP));
-        TY_TRY(map_operand(&arguments.extra, &operand[is_grad ? TY_MATMUL_GRAD_AT : TY_MATMUL_BEFORE],
-                           TY_LARGE_STRIP));
+        TY_TRY(map_operand(&arguments.boxed, e.boxed, TY_LARGE_STRIP));
+        TY_TRY(map_operand(&arguments.second_boxed, e.second_boxed, TY_LARGE_STRIP));
     }
     ty_cuda_grid grid = {{clusters, 1, 2}, THREADS, TY_LARGE_SHARED_BYTES, .clustered = true};
     const int64_t defines[] = {a->dtype,
                                ty_dense_dim(b) == 1,
-                               task->as.matmul.activation,
-                               ty_has_operand(task, TY_MATMUL_BEFORE),
-                               is_grad,
+                               ty_operand_number(task, e.boxed),
+                               e.second_boxed ? ty_operand_number(task, e.second_boxed) : -1,
+                               e.boxes_input,
                                sums};
-    TY_TRY(ty_cuda_launch(execution, &source, defines, &grid, &arguments));
-    return sums ? ty_add_partials(&operand[TY_SUMMED_COLUMNS], arguments.partials, partials, execution)
-                : TY_OK;
+    TY_TRY(ty_launch_matmul(task, execution, &source, defines, &grid, &arguments, arguments.operand));
+    if (!sums)
+        return TY_OK;
+    ty_operand total = *e.summed;
+    total.size[0] = sums;
+    return ty_add_partials(&total, arguments.partials, partials, execution);
 }

@@ -2,6 +2,7 @@
 #include "cuda/blas/matmul.h"
 
 #include "backend/builder.h"
+#include "backend/matmul.h"
 #include "base/pool.h"
 #include "cuda/blas/cublaslt.h"
 #include "cuda/blas/large.h"
@@ -46,18 +47,7 @@ static ty_status run_with_separate_bias(const ty_task *task, ty_execution *execu
 
 static bool only_adds_bias(const ty_task *task)
 {
-    const ty_operand *operand = task->operand;
-    return operand[TY_MATMUL_BIAS].kind == TY_MEMORY && task->as.matmul.activation == TY_NO_ACTIVATION &&
-           operand[TY_MATMUL_BEFORE].kind == TY_ABSENT && operand[TY_MATMUL_A_SUMS].kind == TY_ABSENT;
-}
-
-/* Whether an operator could have made the task, rather than fusion. */
-static bool is_plain(const ty_task *task)
-{
-    const ty_operand *operand = task->operand;
-    return task->as.matmul.activation == TY_NO_ACTIVATION && operand[TY_MATMUL_BEFORE].kind == TY_ABSENT &&
-           operand[TY_MATMUL_A_SUMS].kind == TY_ABSENT &&
-           operand[TY_MATMUL_OUT].dtype == operand[TY_MATMUL_A].dtype;
+    return ty_is_plain_matmul(task) && ty_matmul_has(task, TY_MATMUL_BIAS);
 }
 
 bool ty_cuda_matmul_supports(const ty_task *task)
@@ -69,8 +59,10 @@ bool ty_cuda_matmul_supports(const ty_task *task)
 ty_status ty_cuda_matmul(const ty_task *task, ty_execution *execution)
 {
     if (ty_matvec_suits(task))
-        return ty_run_matvec(task, execution);
-    if (ty_small_matmul_suits(task) && (ty_specialises(execution) || !is_plain(task)))
+        return ty_run_matvec(task, NULL, execution);
+    bool is_fused =
+        !ty_is_plain_matmul(task) || task->operand[TY_MATMUL_OUT].dtype != task->operand[TY_MATMUL_A].dtype;
+    if (ty_small_matmul_suits(task) && (execution->replayed || is_fused))
         return ty_run_small_matmul(task, execution);
     if (ty_large_matmul_suits(task))
         return ty_run_large_matmul(task, execution);

@@ -3,9 +3,11 @@
 #define TY_CUDA_BLAS_MATVEC_H
 
 #include "backend/task.h"
+#include "cuda/kernels/grouped_matmul.h"
 
 /* Both take MATMUL and NORMED_MATMUL. */
 bool ty_matvec_suits(const ty_task *task);
-ty_status ty_run_matvec(const ty_task *task, ty_execution *execution);
+/* With `groups`, each batch of a is one row of a grouped matmul, and meets its group's batch of b. */
+ty_status ty_run_matvec(const ty_task *task, const ty_groups *groups, ty_execution *execution);
 
 #endif

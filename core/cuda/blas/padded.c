@@ -1,5 +1,6 @@
 #include "cuda/blas/padded.h"
 
+#include "backend/matmul.h"
 #include "cuda/blas/matmul.h"
 #include "cuda/kernels/repack.h"
 #include "cuda/launch.h"
@@ -28,10 +29,8 @@ bool ty_padded_matmul_suits(const ty_task *task)
 {
     const ty_operand *operand = task->operand, *a = &operand[TY_MATMUL_A], *out = &operand[TY_MATMUL_OUT];
     int64_t m = a->size[1], k = a->size[2], n = out->size[2];
-    return ty_is_half(a->dtype) && TY_MIN(m, TY_MIN(n, k)) >= SHORTEST_SIDE &&
+    return ty_is_plain_matmul(task) && ty_is_half(a->dtype) && TY_MIN(m, TY_MIN(n, k)) >= SHORTEST_SIDE &&
            (double)ty_product(out->size, 3) * (double)k >= LEAST_WORK &&
-           task->as.matmul.activation == TY_NO_ACTIVATION && operand[TY_MATMUL_BEFORE].kind == TY_ABSENT &&
-           operand[TY_MATMUL_A_SUMS].kind == TY_ABSENT &&
            !(is_aligned(a) && is_aligned(&operand[TY_MATMUL_B]) && is_aligned(out));
 }
 

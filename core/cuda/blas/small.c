@@ -1,7 +1,7 @@
 #include "cuda/blas/small.h"
 
+#include "cuda/blas/programs.h"
 #include "cuda/kernels/small_matmul.h"
-#include "cuda/launch.h"
 #include "cuda/operands.h"
 
 enum { TILE = 32, STEP_BYTES = 64, MOST_WARPS = 8, MOST_SPLITS = 8 };
@@ -10,7 +10,7 @@ enum { MOST_STEPS = 64, MOST_STEPS_IN_A_ROW = 16 };
 
 static int64_t tiles_of(const ty_task *task)
 {
-    const int64_t *size = task->operand[TY_MATMUL_OUT].size;
+    const int64_t *size = ty_matmul_operand(task, TY_MATMUL_OUT)->size;
     return ty_ceil_div(size[1], TILE) * ty_ceil_div(size[2], TILE);
 }
 
@@ -31,12 +31,26 @@ static bool is_compact(const ty_operand *x)
     return TY_MAX(x->stride[1], x->stride[2]) < 1 << 16 && TY_MAX(x->size[1], x->size[2]) < 1 << 14;
 }
 
+/* A thread holds the epilogue's inputs for several results while it multiplies. */
+static bool has_room_for_epilogue(const ty_task *task)
+{
+    enum { MOST_BYTES = 16 };
+    ty_operands inputs = ty_matmul_operands(task, TY_EPILOGUE_INPUTS);
+    size_t bytes = 0;
+    for (int i = 0; i < inputs.count; i++)
+        bytes +=
+            inputs.at[i].kind == TY_MEMORY && inputs.at[i].stride[1] ? ty_dtype_size(inputs.at[i].dtype) : 0;
+    return bytes <= MOST_BYTES && !(task->as.matmul.epilogue && task->as.matmul.epilogue->summed_outputs);
+}
+
 bool ty_small_matmul_suits(const ty_task *task)
 {
     const ty_operand *a = &task->operand[TY_MATMUL_A], *b = &task->operand[TY_MATMUL_B];
     const ty_gpu *gpu = ty_gpu_of(task->device);
-    return a->dtype != TY_FLOAT64 && gpu->architecture >= 80 && task->operand[TY_MATMUL_OUT].size[0] == 1 &&
-           is_compact(a) && is_compact(b) &&
+    return a->dtype != TY_FLOAT64 && gpu->architecture >= 80 && a->size[0] == 1 &&
+           !task->as.matmul.prologue && ty_product_count(task) == 1 &&
+           !ty_matmul_has(task, TY_MATMUL_MOMENTS) && has_room_for_epilogue(task) && is_compact(a) &&
+           is_compact(b) &&
            steps_of_a_tile(task) <= (int64_t)MOST_STEPS_IN_A_ROW * MOST_WARPS * MOST_SPLITS &&
            tiles_of(task) * TY_MAX(steps_of_a_tile(task), 4) <= (int64_t)MOST_STEPS * gpu->multiprocessors;
 }
@@ -47,7 +61,7 @@ typedef struct {
     bool clustered;
 } sharing;
 
-static sharing choose_sharing(const ty_task *task)
+static sharing choose_sharing(const ty_task *task, bool specialised)
 {
     const ty_gpu *gpu = ty_gpu_of(task->device);
     int64_t tiles = tiles_of(task), steps = steps_of_a_tile(task);
@@ -62,47 +76,33 @@ static sharing choose_sharing(const ty_task *task)
         shared.splits *= 2;
     if (shared.splits >= 4 && !is_exact(task)) /* large clusters of large blocks would wait for room */
         shared.sharers /= 2;
+    if (!specialised) /* two kernels serve all sizes */
+        shared = (sharing){4, shared.splits >= 4 ? 4 : 1};
     shared.clustered = shared.splits > 1 && gpu->architecture >= 90;
     return shared;
 }
 
-static int parts_of(const ty_task *task)
-{
-    static const int bits[TY_MATMUL_OPERANDS] = {[TY_MATMUL_BIAS] = TY_WITH_BIAS,
-                                                 [TY_MATMUL_ADDEND] = TY_WITH_ADDEND,
-                                                 [TY_MATMUL_GRAD_AT] = TY_WITH_GRAD,
-                                                 [TY_MATMUL_BEFORE] = TY_WITH_BEFORE,
-                                                 [TY_MATMUL_A_SUMS] = TY_WITH_A_SUMS};
-    int parts = 0;
-    for (int i = 0; i < TY_MATMUL_OPERANDS; i++)
-        parts |= task->operand[i].kind == TY_MEMORY ? bits[i] : 0;
-    return task->as.matmul.beta == 0 ? parts & ~TY_WITH_ADDEND : parts;
-}
-
 ty_status ty_run_small_matmul(const ty_task *task, ty_execution *execution)
 {
-    static const ty_cuda_source source = {
-        "small_matmul.cu", "small_matmul",
-        "DTYPE OUT_DTYPE SIZE_M SIZE_N SIZE_K A_ROWS A_STEP A_LANES B_ROWS B_STEP B_LANES "
-        "OUT_LANES PARTS ACTIVATION SPLITS CLUSTERED EXACT"};
-    const ty_operand *operand = task->operand, *out = &operand[TY_MATMUL_OUT];
-    const ty_matmul_parameters *how = &task->as.matmul;
-    ty_small_matmul_arguments arguments = {.a = ty_operand_data(&operand[TY_MATMUL_A]),
-                                           .b = ty_operand_data(&operand[TY_MATMUL_B]),
-                                           .bias = ty_operand_data(&operand[TY_MATMUL_BIAS]),
-                                           .addend = ty_operand_data(&operand[TY_MATMUL_ADDEND]),
-                                           .grad_at = ty_operand_data(&operand[TY_MATMUL_GRAD_AT]),
-                                           .out = ty_operand_data(out),
-                                           .before = ty_operand_data(&operand[TY_MATMUL_BEFORE]),
-                                           .a_sums = ty_operand_data(&operand[TY_MATMUL_A_SUMS]),
-                                           .alpha = (float)how->alpha,
-                                           .beta = (float)how->beta};
-    int parts = parts_of(task), lanes = 4;
-    sharing shared = choose_sharing(task);
-    for (int i = TY_MATMUL_BIAS; i <= TY_MATMUL_BEFORE; i++)
-        lanes = ty_cuda_lanes(&operand[i], out->size[2], lanes);
-    ty_cuda_grid grid = {{ty_ceil_div(out->size[2], TILE) + !!(parts & TY_WITH_A_SUMS),
-                          ty_ceil_div(out->size[1], TILE), shared.splits},
+    static const ty_cuda_source source = {"small_matmul.cu", "small_matmul",
+                                          "SIZE_M SIZE_N SIZE_K A_STEP B_STEP DTYPE OUT_DTYPE A_ROWS A_LANES "
+                                          "B_ROWS B_LANES A_SUMS SPLITS CLUSTERED EXACT"};
+    enum { SIZES = 5 };
+    const ty_operand *a = &task->operand[TY_MATMUL_A], *out = ty_matmul_operand(task, TY_MATMUL_OUT);
+    ty_factor_layout left = ty_layout_of_factor(a, 2),
+                     right = ty_layout_of_factor(&task->operand[TY_MATMUL_B], 1);
+    int64_t m = out->size[1], n = out->size[2], k = a->size[2];
+    ty_small_matmul_arguments arguments = {.a = ty_operand_data(a),
+                                           .a_sums =
+                                               ty_operand_data(ty_matmul_operand(task, TY_MATMUL_A_SUMS)),
+                                           .m = (int32_t)m,
+                                           .n = (int32_t)n,
+                                           .k = (int32_t)k,
+                                           .a_step = (int32_t)left.step,
+                                           .b_step = (int32_t)right.step};
+    bool sums = ty_matmul_has(task, TY_MATMUL_A_SUMS);
+    sharing shared = choose_sharing(task, !execution->sizes_vary);
+    ty_cuda_grid grid = {{ty_ceil_div(n, TILE) + sums, ty_ceil_div(m, TILE), shared.splits},
                          32 * shared.sharers,
                          .clustered = shared.clustered};
     if (shared.splits > 1) {
@@ -110,24 +110,22 @@ ty_status ty_run_small_matmul(const ty_task *task, ty_execution *execution)
         TY_TRY(ty_scratch(execution, bytes, (void **)&arguments.shares));
         TY_TRY(ty_cuda_counters(execution, &arguments.counters));
     }
-    ty_factor_layout a = ty_layout_of_factor(&operand[TY_MATMUL_A], 2),
-                     b = ty_layout_of_factor(&operand[TY_MATMUL_B], 1);
-    const int64_t defines[] = {operand[TY_MATMUL_A].dtype,
-                               out->dtype,
-                               out->size[1],
-                               out->size[2],
-                               operand[TY_MATMUL_A].size[2],
-                               a.by_rows,
-                               a.step,
-                               a.lanes,
-                               b.by_rows,
-                               b.step,
-                               b.lanes,
-                               lanes,
-                               parts,
-                               how->activation,
-                               shared.splits,
-                               shared.clustered,
-                               is_exact(task)};
-    return ty_cuda_launch(execution, &source, defines, &grid, &arguments);
+    int64_t defines[] = {m,
+                         n,
+                         k,
+                         left.step,
+                         right.step,
+                         a->dtype,
+                         out->dtype,
+                         left.by_rows,
+                         left.lanes,
+                         right.by_rows,
+                         right.lanes,
+                         sums,
+                         shared.splits,
+                         shared.clustered,
+                         is_exact(task)};
+    for (int i = 0; execution->sizes_vary && i < SIZES; i++)
+        defines[i] = 0;
+    return ty_launch_matmul(task, execution, &source, defines, &grid, &arguments, arguments.operand);
 }

@@ -3,16 +3,16 @@
 // One thread of a block streams the factors into shared memory, sharing b with the other block of its
 // cluster. Two groups of warps take tiles in turn, so that one works through its epilogue while the other
 // multiplies. B_ROWS says that b's transpose is row-major.
-// SUMS is 1 for the sums of the results' columns, or 2 for those of the rounded results and their squares;
-// with 2 the grid keeps each block in the same columns.
+// The copy engine moves the epilogue's operands BOXED and SECOND_BOXED: an output, and then either another or
+// an input, whose boxes the first takes over. Threads load and store the rest themselves.
+// SUMS is 1 for an output that sums columns, or 2 for the moments of `out`; with 2 the grid keeps each block
+// in the same columns.
 //
-// sample: large_matmul THREADS=384 DTYPE=TY_BFLOAT16 B_ROWS=1 ACTIVATION=2 BEFORE=1 GRAD=0 SUMS=0 OLDEST=90
-// sample: large_matmul THREADS=384 DTYPE=TY_FLOAT16 B_ROWS=0 ACTIVATION=2 BEFORE=0 GRAD=1 SUMS=1 OLDEST=90
-// sample: large_matmul THREADS=384 DTYPE=TY_BFLOAT16 B_ROWS=1 ACTIVATION=0 BEFORE=0 GRAD=0 SUMS=2 OLDEST=90
+// samples: spec/cuda/fused_matmuls.lua
 #include "large_matmul.h"
 
-#include "activation.cuh"
 #include "hopper.cuh"
+#include "programs.cuh"
 
 #define BLOCKS_PER_MULTIPROCESSOR 1
 
@@ -46,7 +46,7 @@ struct Shared {
         return {box(8, 0) + (STAGES + step % STAGES) * 8};
     }
 
-    DEVICE Barrier grad_inputs(int warp) const
+    DEVICE Barrier boxed_inputs(int warp) const
     {
         return {box(8, 0) + (2 * STAGES + warp) * 8};
     }
@@ -104,54 +104,184 @@ DEVICE void multiply(Sums &sums, Shared shared, int first, int steps)
 
 // ---- The epilogue. A warp's box i is in half i % 2 of the rows and half i / 2 of the columns. ----
 
-struct Epilogue {
-    int warp, row, column;
-    vector<Element, 2> bias[TILE / 8] = {};
+// A lane has 32 results in each box, 8 in each square; `e` numbers them through the tile.
+DEVICE int row_of(int e)
+{
+    return e / 32 % 2 * TILE / 2 + e / 2 % 2 * 8 + threadIdx.x % 32 / 4;
+}
 
-    DEVICE Epilogue(const Arguments &a, Shared shared, Tile tile, int own_warp)
-        : warp(own_warp), row(tile.row + own_warp % 4 * STRIP), column(tile.column)
+DEVICE int column_of(int e)
+{
+    return e / 64 * LINE + e % 32 / 4 * 8 + threadIdx.x % 4 * 2 + e % 2;
+}
+
+// Where a warp's part of a tile starts.
+struct Corner {
+    const Arguments &a;
+    int row, column;
+
+    DEVICE bool has_row(int e) const
     {
-#pragma unroll
-        for (int i = 0; i < TILE / 8; i++)
-            if (!GRAD && !SUMS && a.bias && column + 8 * i < a.columns)
-                bias[i] = load_vector<2>((const Element *)a.bias + column + 8 * i + threadIdx.x % 4 * 2);
-        if (!GRAD)
+        return row + row_of(e) < a.rows;
+    }
+
+    // How many columns from this one on exist.
+    DEVICE int columns_from(int e) const
+    {
+        return a.columns - column - column_of(e);
+    }
+
+    template <class O> DEVICE auto address(int e) const
+    {
+        return O::at(a.operand, row + row_of(e), column + column_of(e));
+    }
+};
+
+template <class O> struct Input : O {
+    using T = typename O::Element;
+    static constexpr bool IS_BOXED = BOXES_INPUT && O::NUMBER == SECOND_BOXED;
+    static constexpr bool IS_BIAS = !O::DOWN && O::ALIGNED && sizeof(T) == 2; // held for the whole tile
+    static constexpr int EACH = O::ALIGNED ? 2 : 1, HEIGHT = O::DOWN ? 2 : 1,
+                         WIDTH = IS_BIAS      ? 16
+                                 : O::ALIGNED ? 8
+                                              : 1;
+    vector<T, EACH> pair[HEIGHT][WIDTH];
+    vector<T, 8> square;
+
+    // From element `first` on.
+    DEVICE void load(Corner corner, int first)
+    {
+        EACH_OF (down, HEIGHT) {
+            const T *from = corner.address<O>(first + 2 * down);
+            int count = O::DOWN && !corner.has_row(first + 2 * down) ? 0
+                        : O::ALIGNED                                 ? corner.columns_from(first)
+                                                                     : 1;
+            EACH_OF (i, WIDTH) {
+                pair[down][i] = {};
+                if (8 * i < count)
+                    pair[down][i] = load_vector<EACH>(from + 8 * i);
+            }
+        }
+    }
+
+    DEVICE void start_tile(Corner corner)
+    {
+        int row = corner.row + threadIdx.x % 32 / STRIP * TILE / 2 + threadIdx.x % STRIP;
+        if (IS_BIAS)
+            load(corner, 0);
+        else if (!IS_BOXED && O::DOWN && O::ALIGNED)
+            EACH_OF (line, (int)sizeof(T))
+                if (row < corner.a.rows && corner.column + line * 128 / (int)sizeof(T) < corner.a.columns)
+                    prefetch(O::at(corner.a.operand, row, corner.column + line * 128 / sizeof(T)));
+    }
+
+    DEVICE void start_box(Corner corner, int i)
+    {
+        if (!IS_BIAS && !IS_BOXED)
+            load(corner, 32 * i);
+    }
+
+    DEVICE void start_square(unsigned box, int i)
+    {
+        if constexpr (IS_BOXED)
+            square = read_square<T>(box, i);
+    }
+
+    template <class To> DEVICE To as(int e) const
+    {
+        if constexpr (IS_BOXED)
+            return square.template as<To>(e % 8);
+        else
+            return pair[e / 2 % HEIGHT][(e / 64 * 8 + e % 32 / 4) % WIDTH].template as<To>(e % EACH);
+    }
+};
+
+template <class O, class Value> struct Output : O {
+    using T = typename O::Element;
+    Value value[8];
+
+    DEVICE void set(int e, Value x)
+    {
+        value[e % 8] = x;
+    }
+
+    DEVICE Value rounded(int e) const
+    {
+        return pack<T>(value).template as<Value>(e % 8);
+    }
+
+    // Leaves in `terms` what is to be summed.
+    DEVICE void end_square(Corner corner, unsigned box, int first, float *terms) const
+    {
+        if constexpr (O::SUMMED) {
+            EACH_OF (k, 8)
+                terms[k] = corner.has_row(first + k) ? value[k] : 0;
+        } else if constexpr (O::NUMBER == BOXED || O::NUMBER == SECOND_BOXED) {
+            write_square(O::NUMBER == BOXED ? box : box + BOX_BYTES, first % 32 / 8, pack<T>(value));
+            EACH_OF (k, SUMS == 2 ? 8 : 0)
+                terms[k] = rounded(k);
+        } else {
+            EACH_OF (k, 4) {
+                int start = first / 32 * 32 + k % 2 * 2, along = column_of(first + 2 * k) - column_of(start);
+                T *to = corner.address<O>(start);
+                const Value both[] = {value[2 * k], value[2 * k + 1]};
+                vector<T, 2> pair = pack<T>(both);
+                if (along < (corner.has_row(start) ? corner.columns_from(start) : 0))
+                    *(vector<T, 2> *)(to + along) = pair;
+            }
+        }
+    }
+};
+
+struct Ending {
+    static constexpr bool BOXES_TWO = SECOND_BOXED >= 0 && !BOXES_INPUT;
+    Corner corner;
+    int warp;
+    Epilogue<Input, Output> epilogue;
+
+    DEVICE Ending(const Arguments &a, Shared shared, Tile tile, int own_warp)
+        : corner{a, tile.row + own_warp % 4 * STRIP, tile.column}, warp(own_warp)
+    {
+        epilogue.each_input([&](auto &x) { x.start_tile(corner); });
+        if (!BOXES_INPUT)
             return;
         wait_for_boxes<0>();
         if (threadIdx.x % 32 == 0) {
-            shared.grad_inputs(warp).arrive_expecting(4 * BOX_BYTES);
+            shared.boxed_inputs(warp).arrive_expecting(4 * BOX_BYTES);
             for (int i = 0; i < 4; i++)
-                load_box(shared.box(warp, i), &a.extra, column + i / 2 * LINE, row + i % 2 * TILE / 2,
-                         shared.grad_inputs(warp));
+                load_box(shared.box(warp, i), &a.second_boxed, corner.column + i / 2 * LINE,
+                         corner.row + i % 2 * TILE / 2, shared.boxed_inputs(warp));
         }
         __syncwarp();
     }
 
-    // Leaves the results in `sums` too.
-    DEVICE void write_box(const Arguments &a, Shared shared, Sums &sums, int i) const
+    // Leaves in `sums` what is to be summed.
+    DEVICE void write_box(const Arguments &a, Shared shared, Sums &sums, int i)
     {
-        unsigned box = shared.box(warp, BEFORE ? i % 2 * 2 : i), before_box = box + BOX_BYTES;
-        if (!GRAD)
-            wait_for_boxes<BEFORE ? 2 : 3>();
-#pragma unroll
-        for (int square = 0; square < 4; square++) {
-            int first = i / 2 * 32 + square * 8;
-            float(&x)[8] = *(float(*)[8])(sums[i % 2] + first);
-#pragma unroll
-            for (int k = 0; k < 8 && !GRAD && !SUMS; k++)
-                x[k] += bias[(first + k) / 4].template as<float>(k % 2);
-            vector<Element, 8> argument = GRAD ? read_square<Element>(box, square) : pack<Element>(x);
-            if (BEFORE)
-                write_square(before_box, square, argument);
-#pragma unroll
-            for (int k = 0; k < 8; k++)
-                x[k] = GRAD ? activation_grad<true>(x[k], argument.template as<float>(k))
-                            : activate<true>(BEFORE || SUMS ? argument.template as<float>(k) : x[k]);
-            write_square(box, square, SUMS == 2 ? argument : pack<Element>(x));
+        unsigned box = shared.box(warp, BOXES_TWO ? i % 2 * 2 : i);
+        epilogue.each_input([&](auto &x) { x.start_box(corner, i); });
+        if (!BOXES_INPUT)
+            wait_for_boxes<BOXES_TWO ? 2 : 3>();
+        // The branch also keeps the compiler from working on all boxes at once, for which registers are too
+        // few.
+        bool exists = corner.row + i % 2 * TILE / 2 < a.rows;
+        EACH_OF (square, 4) {
+            if (!exists)
+                break;
+            int first = 32 * i + 8 * square;
+            float *x = sums[i % 2] + i / 2 * 32 + square * 8;
+            epilogue.each_input([&](auto &input) { input.start_square(box, square); });
+            EACH_OF (k, 8)
+                epilogue.begin(a.operand, x + k, first + k);
+            EACH_OF (k, 8)
+                epilogue.run(a.operand, x + k, corner.row + row_of(first + k),
+                             corner.column + column_of(first + k), first + k);
+            epilogue.each_output([&](auto &y) { y.end_square(corner, box, first, x); });
         }
-        store_box(&a.out, column + i / 2 * LINE, row + i % 2 * TILE / 2, box);
-        if (BEFORE)
-            store_box(&a.extra, column + i / 2 * LINE, row + i % 2 * TILE / 2, before_box);
+        store_box(&a.boxed, corner.column + i / 2 * LINE, corner.row + i % 2 * TILE / 2, box);
+        if (BOXES_TWO)
+            store_box(&a.second_boxed, corner.column + i / 2 * LINE, corner.row + i % 2 * TILE / 2,
+                      box + BOX_BYTES);
     }
 };
 
@@ -275,7 +405,7 @@ DEVICE void take_tiles(const Arguments &a, Shared shared, int warp)
     int group = warp / 4, steps = (a.length + LINE - 1) / LINE;
     Moments moments;
     for (int turn = group; Tile(a, turn).exists; turn += 2) {
-        Epilogue epilogue(a, shared, Tile(a, turn), warp);
+        Ending ending(a, shared, Tile(a, turn), warp);
         Sums sums = {};
         if (turn > 0)
             asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory");
@@ -286,16 +416,16 @@ DEVICE void take_tiles(const Arguments &a, Shared shared, int warp)
         if (threadIdx.x % 32 < 2)
             shared.emptied((turn + 1) * steps - 1).arrive_in_block(threadIdx.x % 32);
         __syncwarp();
-        if (GRAD)
-            shared.grad_inputs(warp).wait(turn / 2);
+        if (BOXES_INPUT)
+            shared.boxed_inputs(warp).wait(turn / 2);
         ColumnSums totals;
 #pragma unroll
         for (int i = 0; i < 4; i++) {
-            epilogue.write_box(a, shared, sums, i);
+            ending.write_box(a, shared, sums, i);
             if (SUMS == 1 && i % 2)
                 totals.add(sums, i / 2);
             if (SUMS == 2 && i % 2)
-                moments.add(a, sums, epilogue.row, i / 2, turn == group);
+                moments.add(a, sums, ending.corner.row, i / 2, turn == group);
         }
         if (SUMS == 1)
             write_sums(a, totals, Tile(a, turn), warp);
@@ -310,7 +440,7 @@ DEVICE void large_matmul(const Arguments &a)
     Shared shared;
     int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); // so that the compiler knows it to be uniform
     if (threadIdx.x < 8) {
-        shared.grad_inputs(threadIdx.x).set_up(1);
+        shared.boxed_inputs(threadIdx.x).set_up(1);
         if (threadIdx.x < STAGES)
             shared.filled(threadIdx.x).set_up(1), shared.emptied(threadIdx.x).set_up(8);
         asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");

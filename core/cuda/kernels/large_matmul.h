@@ -2,6 +2,8 @@
 #ifndef TY_CUDA_KERNELS_LARGE_MATMUL_H
 #define TY_CUDA_KERNELS_LARGE_MATMUL_H
 
+#include "programs.h"
+
 enum {
     TY_LARGE_TILE = 128, /* rows and columns of the result that a group of four warps takes at a time */
     TY_LARGE_LINE = 64,  /* elements in a line of shared memory, and so the width of every box */
@@ -15,11 +17,11 @@ typedef struct {
 } ty_box_map;
 
 typedef struct {
-    ty_box_map a, b, out, extra; /* the last is `before` or `grad_at` */
-    const void *bias;            /* may be null */
-    void *partials; /* of the columns' sums: four for each row of tiles, or with squares doubles for each warp
-                     */
+    ty_box_map a, b, boxed, second_boxed;
+    /* Of the columns' sums: four for each row of tiles, or for moments doubles for each warp. */
+    void *partials;
     int rows, columns, length;
+    ty_program_operand operand[TY_PROGRAM_OPERANDS];
 } ty_large_matmul_arguments;
 
 #endif

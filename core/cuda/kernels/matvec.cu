@@ -1,25 +1,23 @@
 // Matmuls with so few rows that reading b is all the work.
 //
-// A warp takes COLUMNS columns of b, and each lane has DEPTH loads of each under way before it needs the
-// first. READ_ONLY weights load while earlier kernels still run. A NORM needs whole rows in those DEPTH
-// loads.
+// A warp takes COLUMNS columns of one product's b, and each lane has DEPTH loads of each under way before it
+// needs the first. READ_ONLY weights load while earlier kernels still run. Each block works out a prologue
+// for itself. With GROUPED, the batches are the rows of a grouped matmul.
 //
-// sample: matvec THREADS=192 DTYPE=TY_BFLOAT16 OUT_DTYPE=TY_BFLOAT16 ROWS=1 LENGTH=3072 LANES=8 DEPTH=12 COLUMNS=1 ACTIVATION=0 NORM=0 READ_ONLY=1
-// sample: matvec THREADS=256 DTYPE=TY_BFLOAT16 OUT_DTYPE=TY_BFLOAT16 ROWS=1 LENGTH=768 LANES=8 DEPTH=3 COLUMNS=3 ACTIVATION=2 NORM=1 READ_ONLY=1
-// sample: matvec THREADS=256 DTYPE=TY_FLOAT32 OUT_DTYPE=TY_FLOAT32 ROWS=4 LENGTH=768 LANES=4 DEPTH=6 COLUMNS=1 ACTIVATION=0 NORM=2 READ_ONLY=1
-// sample: matvec THREADS=256 DTYPE=TY_FLOAT64 OUT_DTYPE=TY_FLOAT64 ROWS=4 LENGTH=0 LANES=1 DEPTH=4 COLUMNS=1 ACTIVATION=1 NORM=0 READ_ONLY=0
+// samples: spec/cuda/fused_matmuls.lua
 #include "matvec.h"
 
-#include "activation.cuh"
+#include "groups.cuh"
+#include "programs.cuh"
 #include "tensor_cores.cuh"
 
 #define WAITS_ITSELF READ_ONLY
 // Left to itself, the compiler saves registers by waiting for each load in turn.
-#define BLOCKS_PER_MULTIPROCESSOR (ROWS == 1 && DEPTH <= 4 ? 2 : 1)
+#define BLOCKS_PER_MULTIPROCESSOR (ROWS == 1 && DEPTH <= 4 && THREADS <= 256 ? 2 : 1)
 
 using Element = element_of<DTYPE>;
-using Result = element_of<OUT_DTYPE>;
 using Real = math_of<DTYPE>;
+using Arguments = ty_matvec_arguments;
 
 constexpr int HELD = DEPTH * LANES, STRETCH = 32 * HELD; // elements, by a lane and by a warp
 
@@ -48,16 +46,6 @@ struct Stretch {
     }
 };
 
-// Of term(i) over the lane's elements, in four chains so that few additions wait for each other.
-template <class Term> DEVICE Real sum_of(Term term)
-{
-    Real sum[4] = {};
-#pragma unroll
-    for (int i = 0; i < HELD; i++)
-        sum[i % 4] += term(i);
-    return (sum[0] + sum[1]) + (sum[2] + sum[3]);
-}
-
 #if HAS_TENSOR_CORES && LANES == 8
 // The lane's share of a dot product. Tensor cores need a sixth of the instructions, even though only the
 // diagonal of their result is of use.
@@ -75,85 +63,166 @@ DEVICE float dot(const Stretch &x, const Stretch &y)
     return lane_part() != line / 2 ? 0 : line % 2 ? sum[0][1] + sum[1][3] : sum[0][0] + sum[1][2];
 }
 #else
+// In four chains, so that few additions wait for each other.
 DEVICE Real dot(const Stretch &x, const Stretch &y)
 {
-    return sum_of([&](int i) { return x[i] * y[i]; });
+    Real sum[4] = {};
+    EACH_OF (i, HELD)
+        sum[i % 4] += x[i] * y[i];
+    return (sum[0] + sum[1]) + (sum[2] + sum[3]);
 }
 #endif
 
-struct Norm {
-    Stretch weight, bias;
+// Loads the inputs that no earlier kernel writes, or the others.
+template <bool EARLY, class Program>
+DEVICE void load_inputs(Program &program, const Arguments &a, int64_t row, int column, int count)
+{
+    program.each_input([&](auto &x) {
+        if (x.EARLY == EARLY)
+            x.load(a.operand, row, column, count);
+    });
+}
 
-    DEVICE void load(const ty_matvec_arguments &a)
+#if HAS_PROLOGUE
+template <class O> using PrologueInput = RowInput<O, LANES>;
+
+// The rows of a, as the whole block works them out. A thread has SLOTS vectors of each.
+struct Rows {
+    static constexpr int SLOTS = (LENGTH + THREADS * LANES - 1) / (THREADS * LANES);
+    static constexpr int BUSY_WARPS = SLOTS > 1 ? THREADS / 32 : (LENGTH + 32 * LANES - 1) / (32 * LANES);
+    Prologue<PrologueInput> part[ROWS][SLOTS];
+    float total[ROWS][TOTALS] = {};
+
+    static DEVICE int column_of(int slot)
     {
-        if (a.norm_weight)
-            weight.load((const Element *)a.norm_weight, LENGTH);
-        if (NORM == TY_LAYER_NORM && a.norm_bias)
-            bias.load((const Element *)a.norm_bias, LENGTH);
+        return (slot * THREADS + threadIdx.x) * LANES;
     }
 
-    // Rounds its results, as a norm that stored them would.
-    DEVICE void apply(Stretch &x, const ty_matvec_arguments &a) const
+    static DEVICE Element *at(const Arguments &, int row)
     {
-        constexpr float SHARE = 1.0F / (LENGTH ? LENGTH : 1);
-        float center =
-            NORM == TY_LAYER_NORM ? SHARE * warp_reduce<Sum>(sum_of([&](int i) { return x[i]; })) : 0;
-        float apart[HELD];
-#pragma unroll
-        for (int i = 0; i < HELD; i++)
-            apart[i] = x.holds(i / LANES, LENGTH) ? x[i] - center : 0;
-        float scale =
-            rsqrtf(SHARE * warp_reduce<Sum>(sum_of([&](int i) { return apart[i] * apart[i]; })) + a.eps);
-#pragma unroll
-        for (int first = 0; first < HELD; first += LANES) {
-            float y[LANES];
-#pragma unroll
-            for (int i = first; i < first + LANES; i++)
-                y[i - first] =
-                    a.norm_weight ? apart[i] * scale * weight[i] + bias[i] : apart[i] * scale + bias[i];
-            x.piece[first / LANES] = pack<Element>(y);
-        }
+        __shared__ vector<Element, LANES> rows[ROWS][LENGTH / LANES];
+        return (Element *)rows[row];
+    }
+
+    template <bool EARLY> DEVICE void load(const Arguments &a)
+    {
+        EACH_OF (row, ROWS)
+            EACH_OF (slot, SLOTS)
+                load_inputs<EARLY>(part[row][slot], a, row, column_of(slot), LENGTH - column_of(slot));
+    }
+
+    template <int STAGE, class F> static DEVICE void each_total(F f)
+    {
+        EACH_OF (row, ROWS)
+            Prologue<PrologueInput>::each_reduction([&](auto op, int i, int stage) {
+                if (stage == STAGE)
+                    f(op, row, i);
+            });
+    }
+
+    template <int STAGE = 0> DEVICE void work_out(const Arguments &a)
+    {
+        each_total<STAGE>([&](auto op, int row, int i) { total[row][i] = op.template identity<float>(); });
+        EACH_OF (row, ROWS)
+            EACH_OF (slot, SLOTS)
+                if (column_of(slot) < LENGTH) {
+                    float y[LANES];
+                    EACH_OF (e, LANES)
+                        y[e] = part[row][slot].template run<STAGE>(a.operand, total[row], row,
+                                                                   column_of(slot) + e, e);
+                    if (STAGE == STAGES)
+                        store(at(a, row) + column_of(slot), y);
+                }
+        share_totals<STAGE>();
+        if constexpr (STAGE < STAGES)
+            work_out<STAGE + 1>(a);
+    }
+
+    template <int STAGE> DEVICE void share_totals()
+    {
+        __shared__ float shares[ROWS][TOTALS][THREADS / 32];
+        each_total<STAGE>([&](auto op, int row, int i) {
+            float of_warp = warp_reduce<decltype(op)>(total[row][i]);
+            if (threadIdx.x % 32 == 0)
+                shares[row][i][threadIdx.x / 32] = of_warp;
+        });
+        __syncthreads();
+        each_total<STAGE>([&](auto op, int row, int i) {
+            total[row][i] = shares[row][i][0];
+            EACH_OF (warp, BUSY_WARPS - 1)
+                total[row][i] = op.combine(total[row][i], shares[row][i][1 + warp]);
+        });
     }
 };
+#else
+struct Rows {
+    static DEVICE const Element *at(const Arguments &a, int row)
+    {
+        return (const Element *)a.a + blockIdx.y * a.a_batch + row * a.a_row;
+    }
 
-DEVICE void matvec(const ty_matvec_arguments &a)
+    template <bool EARLY> DEVICE void load(const Arguments &)
+    {
+    }
+
+    DEVICE void work_out(const Arguments &)
+    {
+    }
+};
+#endif
+
+// The batch of b that the block multiplies by, or -1 for a row after the last group.
+DEVICE int batch_of_b(const Arguments &a)
 {
-    int lane = threadIdx.x % 32, first_column = (blockIdx.x * (THREADS / 32) + threadIdx.x / 32) * COLUMNS;
-    int length = LENGTH ? LENGTH : a.length;
+    if (!GROUPED)
+        return blockIdx.y;
+    if (blockIdx.x + blockIdx.y == 0) // looks at every end, and so finds a bad one
+        find_piece<1>(a.groups, a.groups.limit);
+    int group = find_piece<1>(a.groups, blockIdx.y).group;
+    return group < a.groups.count ? group : -1;
+}
+
+template <class O> using Input = RowInput<O, 1>;
+template <class O, class Value> using Output = RowOutput<O, Value, 1>;
+
+DEVICE void matvec(const Arguments &a)
+{
+    constexpr int TEAMS = THREADS / 32 / PRODUCTS; // of warps that have the same columns
+    int lane = threadIdx.x % 32, team = threadIdx.x / 32 / PRODUCTS, product = threadIdx.x / 32 % PRODUCTS;
+    int first_column = (blockIdx.x * TEAMS + team) * COLUMNS, length = LENGTH ? LENGTH : a.length;
+    int batch = batch_of_b(a);
+    const Element *b =
+        (const Element *)a.operand[product].data + (GROUPED && batch < 0 ? 0 : batch) * a.b_batch;
     Stretch weights[COLUMNS];
     auto load_weights = [&](int k) {
-#pragma unroll
-        for (int c = 0; c < COLUMNS; c++)
-            weights[c].load((const Element *)a.b + blockIdx.y * a.b_batch +
-                                minimum(first_column + c, a.columns - 1) * a.b_column + k,
+        EACH_OF (c, COLUMNS)
+            weights[c].load(b + minimum(first_column + c, a.columns - 1) * a.operand[product].down + k,
                             length - k);
     };
-    // Each of the first lanes will write one result.
+    // Each of the first lanes of a team will finish one result.
     int own_column = first_column + lane % COLUMNS;
-    bool writes = lane < ROWS * COLUMNS && own_column < a.columns;
-    int64_t place = ((int64_t)blockIdx.y * ROWS + lane / COLUMNS) * a.columns + own_column;
+    int64_t own_row = (int64_t)blockIdx.y * ROWS + lane / COLUMNS;
+    bool finishes = product == 0 && lane < ROWS * COLUMNS && own_column < a.columns;
 
     if (READ_ONLY)
         start_next_kernel();
     load_weights(0);
-    Element bias = a.bias && writes ? ((const Element *)a.bias)[own_column] : Element{};
-    Norm norm;
-    if (NORM)
-        norm.load(a);
+    Rows rows;
+    Epilogue<Input, Output> epilogue;
+    rows.load<true>(a);
+    load_inputs<true>(epilogue, a, own_row, own_column, finishes);
     if (READ_ONLY)
         wait_for_earlier_kernels();
-    Result addend = a.addend && writes ? ((const Result *)a.addend)[place] : Result{};
+    rows.load<false>(a);
+    load_inputs<false>(epilogue, a, own_row, own_column, finishes);
+    rows.work_out(a);
 
     Real sum[ROWS * COLUMNS] = {};
     for (int k = 0;;) {
-#pragma unroll
-        for (int row = 0; row < ROWS; row++) {
+        EACH_OF (row, ROWS) {
             Stretch x;
-            x.load((const Element *)a.a + blockIdx.y * a.a_batch + row * a.a_row + k, length - k);
-            if (NORM)
-                norm.apply(x, a);
-#pragma unroll
-            for (int c = 0; c < COLUMNS; c++)
+            x.load(rows.at(a, row) + k, length - k);
+            EACH_OF (c, COLUMNS)
                 sum[row * COLUMNS + c] += dot(weights[c], x);
         }
         k += STRETCH;
@@ -162,13 +231,22 @@ DEVICE void matvec(const ty_matvec_arguments &a)
         load_weights(k);
     }
 
-    Real own = 0;
-#pragma unroll
-    for (int i = 0; i < ROWS * COLUMNS; i++) {
+    Real own[PRODUCTS] = {};
+    EACH_OF (i, ROWS * COLUMNS) {
         Real total = warp_reduce<Sum>(sum[i]);
-        own = lane == i ? total : own;
+        own[0] = lane == i && (!GROUPED || batch >= 0) ? total : own[0];
     }
-    own = (Real)a.alpha * own + convert<Real>(bias) + (Real)a.beta * convert<Real>(addend);
-    if (writes)
-        ((Result *)a.out)[place] = convert<Result>(activate<is_half<Result>>(own));
+    if (PRODUCTS > 1) {
+        __shared__ Real of_team[TEAMS][PRODUCTS][ROWS * COLUMNS];
+        if (lane < ROWS * COLUMNS)
+            of_team[team][product][lane] = own[0];
+        __syncthreads();
+        EACH_OF (i, PRODUCTS)
+            own[i] = of_team[team][i][lane % (ROWS * COLUMNS)];
+    }
+    if (!finishes)
+        return;
+    epilogue.begin(a.operand, own, 0);
+    epilogue.run(a.operand, own, own_row, own_column, 0);
+    epilogue.each_output([&](auto &y) { y.write(a.operand, own_row, own_column, 1); });
 }

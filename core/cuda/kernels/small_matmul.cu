@@ -1,17 +1,14 @@
-// Matmuls so small that latency is all their cost, with any epilogue, for one set of sizes.
+// Matmuls so small that latency is all their cost, with any epilogue.
 //
 // The warps of SPLITS blocks share the sums of one tile of the result, so that all loads are under way at
 // once. Their shares are added in a fixed order. A_STEP is the stride that is not 1: between rows if A_ROWS,
 // else between columns; likewise for b's transpose. EXACT is for floats that must not be rounded to TF32.
 //
-// sample: small_matmul THREADS=256 DTYPE=TY_FLOAT32 OUT_DTYPE=TY_FLOAT32 SIZE_M=128 SIZE_N=512 SIZE_K=784 A_ROWS=1 A_STEP=784 A_LANES=4 B_ROWS=1 B_STEP=784 B_LANES=4 OUT_LANES=4 PARTS=9 ACTIVATION=1 SPLITS=2 CLUSTERED=1 EXACT=0
-// sample: small_matmul THREADS=256 DTYPE=TY_BFLOAT16 OUT_DTYPE=TY_FLOAT32 SIZE_M=65 SIZE_N=128 SIZE_K=768 A_ROWS=0 A_STEP=65 A_LANES=1 B_ROWS=0 B_STEP=128 B_LANES=8 OUT_LANES=4 PARTS=18 ACTIVATION=0 SPLITS=4 CLUSTERED=0 EXACT=0
-// sample: small_matmul THREADS=256 DTYPE=TY_FLOAT16 OUT_DTYPE=TY_FLOAT16 SIZE_M=768 SIZE_N=511 SIZE_K=128 A_ROWS=1 A_STEP=128 A_LANES=8 B_ROWS=0 B_STEP=512 B_LANES=1 OUT_LANES=1 PARTS=4 ACTIVATION=2 SPLITS=1 CLUSTERED=0 EXACT=0
-// sample: small_matmul THREADS=256 DTYPE=TY_FLOAT32 OUT_DTYPE=TY_FLOAT32 SIZE_M=128 SIZE_N=512 SIZE_K=784 A_ROWS=1 A_STEP=784 A_LANES=4 B_ROWS=0 B_STEP=512 B_LANES=4 OUT_LANES=4 PARTS=1 ACTIVATION=1 SPLITS=2 CLUSTERED=1 EXACT=1
+// samples: spec/cuda/fused_matmuls.lua
 #include "small_matmul.h"
 
-#include "activation.cuh"
 #include "cluster.cuh"
+#include "programs.cuh"
 #include "tiles.cuh"
 
 #define BLOCKS_PER_MULTIPROCESSOR (THREADS > 128 ? 1 : 384 / THREADS)
@@ -21,36 +18,49 @@ using Result = element_of<OUT_DTYPE>;
 using Arguments = ty_small_matmul_arguments;
 
 constexpr int SHARERS = THREADS / 32, DEPTH = Factor<Element>::DEPTH;
-constexpr int STRIDE = SPLITS * SHARERS * DEPTH, STEPS = (SIZE_K + STRIDE - 1) / STRIDE; // of a warp
-constexpr int AHEAD = STEPS < 2 ? STEPS : 2;
+constexpr int STRIDE = SPLITS * SHARERS * DEPTH,
+              STEPS = (SIZE_K + STRIDE - 1) / STRIDE; // of a warp, if known
+constexpr int AHEAD = STEPS == 1 ? 1 : 2;
 constexpr int QUADS = TILE * TILE / 4; // runs of four results
 constexpr int OWN_QUADS = IN_CLUSTER ? QUADS / SPLITS : QUADS, PASSES = (OWN_QUADS + THREADS - 1) / THREADS;
 
-// An extra column of blocks takes the sums of a's rows.
-DEVICE bool sums_rows()
+struct Sizes {
+    int m, n, k, a_step, b_step, steps;
+};
+
+DEVICE Sizes sizes_of(const Arguments &a)
 {
-    return PARTS & TY_WITH_A_SUMS && blockIdx.x * TILE >= SIZE_N;
+    if (SIZE_K)
+        return {SIZE_M, SIZE_N, SIZE_K, A_STEP, B_STEP, STEPS};
+    return {a.m, a.n, a.k, a.a_step, a.b_step, (a.k + STRIDE - 1) / STRIDE};
+}
+
+// An extra column of blocks takes the sums of a's rows.
+DEVICE bool sums_rows(const Arguments &a)
+{
+    return A_SUMS && blockIdx.x * TILE >= sizes_of(a).n;
 }
 
 // ---- A warp's share of a tile ----
 
-template <bool ROWS, int STEP, int LANES, int SIZE> DEVICE auto load_tile(const void *x, int row, int k)
+// Where sizes are known to be whole tiles, the compiler drops the tests.
+template <bool ROWS, int LANES, int SIZE>
+DEVICE auto tile_of(const Arguments &a, const void *x, int step, int row, int rows, int k)
 {
-    int rows = SIZE % TILE ? SIZE - row : TILE, depth = SIZE_K % STRIDE ? SIZE_K - k : DEPTH;
-    if constexpr (ROWS)
-        return load_rows<LANES>((const Element *)x + (row * STEP + k), STEP, rows, depth);
-    else
-        return load_columns<LANES>((const Element *)x + (k * STEP + row), STEP, rows, depth);
+    return load_tile<ROWS, LANES>((const Element *)x, step, row,
+                                  SIZE_K && SIZE % TILE == 0 ? row + TILE : rows, k,
+                                  SIZE_K && SIZE_K % STRIDE == 0 ? k + DEPTH : sizes_of(a).k);
 }
 
 DEVICE auto tile_of_a(const Arguments &a, int k)
 {
-    return load_tile<A_ROWS, A_STEP, A_LANES, SIZE_M>(a.a, blockIdx.y * TILE, k);
+    return tile_of<A_ROWS, A_LANES, SIZE_M>(a, a.a, sizes_of(a).a_step, blockIdx.y * TILE, sizes_of(a).m, k);
 }
 
 DEVICE auto tile_of_b(const Arguments &a, int k)
 {
-    return load_tile<B_ROWS, B_STEP, B_LANES, SIZE_N>(a.b, blockIdx.x * TILE, k);
+    return tile_of<B_ROWS, B_LANES, SIZE_N>(a, a.operand[0].data, sizes_of(a).b_step, blockIdx.x * TILE,
+                                            sizes_of(a).n, k);
 }
 
 DEVICE Sums multiply(const Arguments &a, int k, void *spare)
@@ -61,17 +71,18 @@ DEVICE Sums multiply(const Arguments &a, int k, void *spare)
     for (int i = 0; i < AHEAD; i++)
         left[i] = tile_of_a(a, k + i * STRIDE), right[i] = tile_of_b(a, k + i * STRIDE);
     Sums sums = {};
-#pragma unroll(STEPS <= 8 && !EXACT ? 4 : 1)
-    for (int first = 0; first < STEPS; first += AHEAD) {
+    int steps = sizes_of(a).steps;
+#pragma unroll(SIZE_K &&STEPS <= 8 && !EXACT ? 4 : 1)
+    for (int first = 0; first < steps; first += AHEAD) {
 #pragma unroll
         for (int i = 0; i < AHEAD; i++) {
             int later = k + (first + i + AHEAD) * STRIDE;
-            if (first + i < STEPS && EXACT)
+            if (first + i < steps && EXACT)
                 multiply_add_exactly(sums, as_factor(left[i]), as_factor(right[i]),
                                      (Staging<Element> *)spare);
-            else if (first + i < STEPS)
+            else if (first + i < steps)
                 multiply_add(sums, as_factor(left[i]), as_factor(right[i]));
-            if (first + i + AHEAD < STEPS)
+            if (first + i + AHEAD < steps)
                 left[i] = tile_of_a(a, later), right[i] = tile_of_b(a, later);
         }
     }
@@ -83,7 +94,7 @@ DEVICE Sums add_up_rows(const Arguments &a, int k)
 {
     Sums sums = {};
 #pragma unroll 4
-    for (int step = 0; step < STEPS; step++) {
+    for (int step = 0; step < sizes_of(a).steps; step++) {
         Factor<Element> part = as_factor(tile_of_a(a, k + step * STRIDE));
 #pragma unroll
         for (int i = 0; i < DEPTH; i++)
@@ -166,55 +177,32 @@ DEVICE bool meet_other_blocks(const Arguments &a, Shares &shares)
 
 // ---- The epilogue ----
 
+template <class O> using Input = RowInput<O, 4>;
+template <class O, class Value> using Output = RowOutput<O, Value, 4>;
+
 // Four results, and what they need besides their sums. That is loaded first, and arrives during the matmul.
 struct Ending {
     int quad, row, column, count;
-    vector<Element, 4> bias, grad_at;
-    vector<Result, 4> addend;
+    Epilogue<Input, Output> epilogue;
 
     DEVICE void prepare(const Arguments &a, int number)
     {
         quad = (IN_CLUSTER ? blockIdx.z * OWN_QUADS : 0) + number;
         row = blockIdx.y * TILE + quad / 8 % 8 * 4 + quad / 64;
         column = blockIdx.x * TILE + quad % 8 * 4;
-        count = number >= OWN_QUADS || row >= SIZE_M ? 0 : SIZE_N - column;
-        if (PARTS & TY_WITH_BIAS)
-            bias = load_some<OUT_LANES, 4>((const Element *)a.bias + column, count);
-        if (PARTS & TY_WITH_ADDEND)
-            addend = load_some<OUT_LANES, 4>((const Result *)a.addend + (row * SIZE_N + column), count);
-        if (PARTS & TY_WITH_GRAD)
-            grad_at = load_some<OUT_LANES, 4>((const Element *)a.grad_at + (row * SIZE_N + column), count);
+        count = number >= OWN_QUADS || row >= sizes_of(a).m ? 0 : sizes_of(a).n - column;
+        epilogue.each_input([&](auto &x) { x.load(a.operand, row, column, count); });
     }
 
-    DEVICE void write(void *matrix, const float (&values)[4]) const
+    DEVICE void finish(const Arguments &a, Quad sum)
     {
-        Result *to = (Result *)matrix + (row * SIZE_N + column);
-        if (OUT_LANES == 4 && count > 0)
-            store(to, values);
-#pragma unroll
-        for (int i = 0; i < 4; i++)
-            if (OUT_LANES < 4 && i < count)
-                to[i] = convert<Result>(values[i]);
-    }
-
-    DEVICE void finish(const Arguments &a, const Quad &sum) const
-    {
-        if (sums_rows() && row < SIZE_M && quad % 8 == 0)
+        if (sums_rows(a) && row < sizes_of(a).m && quad % 8 == 0)
             ((Result *)a.a_sums)[row] = convert<Result>(sum[0]);
-        float before[4], out[4];
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-            float x = a.alpha * sum[i];
-            x += PARTS & TY_WITH_BIAS ? bias.template as<float>(i) : 0;
-            x += PARTS & TY_WITH_ADDEND ? a.beta * addend.template as<float>(i) : 0;
-            // The gradient will see the rounded argument.
-            before[i] = PARTS & TY_WITH_BEFORE ? convert<float>(convert<Result>(x)) : x;
-            out[i] = PARTS & TY_WITH_GRAD ? activation_grad<is_half<Result>>(x, grad_at.template as<float>(i))
-                                          : activate<is_half<Result>>(before[i]);
-        }
-        if (PARTS & TY_WITH_BEFORE)
-            write(a.before, before);
-        write(a.out, out);
+        EACH_OF (i, 4)
+            epilogue.begin(a.operand, &sum.part[i], i);
+        EACH_OF (i, 4)
+            epilogue.run(a.operand, &sum.part[i], row, column + i, i);
+        epilogue.each_output([&](auto &y) { y.write(a.operand, row, column, count); });
     }
 };
 
@@ -227,7 +215,7 @@ DEVICE void small_matmul(const Arguments &a)
 #pragma unroll
     for (int pass = 0; pass < PASSES; pass++)
         ending[pass].prepare(a, pass * THREADS + threadIdx.x);
-    shares.put(sums_rows() ? add_up_rows(a, k) : multiply(a, k, shares.of[sharer]), sharer);
+    shares.put(sums_rows(a) ? add_up_rows(a, k) : multiply(a, k, shares.of[sharer]), sharer);
     __syncthreads();
     if (SPLITS > 1 && !meet_other_blocks(a, shares))
         return;

@@ -2,15 +2,15 @@
 #ifndef TY_CUDA_KERNELS_SMALL_MATMUL_H
 #define TY_CUDA_KERNELS_SMALL_MATMUL_H
 
-/* The bits of PARTS: what the epilogue has. */
-enum { TY_WITH_BIAS = 1, TY_WITH_ADDEND = 2, TY_WITH_GRAD = 4, TY_WITH_BEFORE = 8, TY_WITH_A_SUMS = 16 };
+#include "programs.h"
 
 typedef struct {
-    const void *a, *b, *bias, *addend, *grad_at;
-    void *out, *before, *a_sums;
+    const void *a;
+    void *a_sums;
     float *shares; /* when sums are split among blocks that form no cluster: [places, splits, outputs] */
     unsigned *counters;
-    float alpha, beta;
+    int32_t m, n, k, a_step, b_step; /* where SIZE_K is 0; otherwise the defines stand for them */
+    ty_program_operand operand[TY_PROGRAM_OPERANDS];
 } ty_small_matmul_arguments;
 
 #endif

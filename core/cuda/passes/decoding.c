@@ -1,15 +1,10 @@
 /* Passes for steps that decode a token at a time, where each kernel costs more to start than to run. */
+#include "backend/match.h"
 #include "cuda/passes/passes.h"
 
 #include <string.h>
 
-static bool is_named(const ty_step *step, const char *name, int inputs)
-{
-    return ty_is_loop(step) && step->task.input_count == inputs && strcmp(step->task.name, name) == 0;
-}
-
-/* Whether `late` would find in the inputs of `early` what that found. */
-static bool inputs_last_until(const ty_step *early, const ty_step *late)
+bool ty_inputs_last_until(const ty_step *early, const ty_step *late)
 {
     for (int i = 0; i < early->task.input_count; i++)
         if (early->buffer[i] && ty_written_between(early->buffer[i], early->position - 1, late->position + 1))
@@ -17,68 +12,20 @@ static bool inputs_last_until(const ty_step *early, const ty_step *late)
     return true;
 }
 
-/* ---- A norm inside the matmuls that read it ---- */
-
-enum { COUNT, ROWS, WEIGHT, BIAS }; /* then eps */
-
-/* A norm's weight or bias as a dense vector, or absent if it is the number that changes nothing. */
-static bool as_parameter(const ty_task *norm, int input, double neutral, ty_operand *out)
-{
-    const ty_operand *x = &norm->operand[input];
-    int last = norm->as.loop.rank - 1;
-    if (x->kind == TY_NUMBER)
-        return (x->dtype == TY_INT64 ? (double)x->integer : x->real) == neutral;
-    *out = *x;
-    out->view = (ty_view){x->storage, x->offset, x->dtype, 1, {norm->as.loop.size[last]}, {1}};
-    return x->kind == TY_MEMORY && x->dtype == norm->operand[ROWS].dtype && x->stride[last] == 1 &&
-           (last == 0 || x->stride[0] == 0);
-}
-
-/* Whether the loop goes along the rows of `a`, and writes just those. */
-static bool writes_rows_of(const ty_task *norm, const ty_operand *a)
-{
-    const ty_loop_parameters *loop = &norm->as.loop;
-    const ty_operand *x = &norm->operand[ROWS], *y = &norm->operand[norm->input_count];
-    int last = loop->rank - 1;
-    bool same_rows = last == 0 ? a->size[1] == 1
-                               : last == 1 && a->size[1] == loop->size[0] && a->stride[1] == y->stride[0];
-    return same_rows && loop->reduced == 1U << last && a->size[0] == 1 && a->size[2] == loop->size[last] &&
-           a->stride[2] == 1 && y->stride[last] == 1 && x->stride[last] == 1 && y->storage == a->storage &&
-           y->offset == a->offset && x->kind == TY_MEMORY && x->dtype == a->dtype && y->dtype == a->dtype;
-}
-
-static void fold_norm(ty_graph *graph, ty_step *matmul)
-{
-    const ty_operand *old = matmul->task.operand;
-    ty_step *step = ty_only_writer(matmul->buffer[TY_MATMUL_A]);
-    bool centers = is_named(step, TY_LAYER_NORM_TASK, BIAS + 2);
-    if ((!centers && !is_named(step, TY_RMS_NORM_TASK, WEIGHT + 2)) || step->task.output_count != 1 ||
-        old[TY_MATMUL_GRAD_AT].kind || old[TY_MATMUL_BEFORE].kind || old[TY_MATMUL_A_SUMS].kind)
-        return;
-    const ty_task *norm = &step->task;
-    const ty_operand *x = &norm->operand[ROWS], *eps = &norm->operand[norm->input_count - 1];
-    ty_operand operand[TY_NORMED_OPERANDS] = {old[TY_MATMUL_A], old[TY_MATMUL_B], old[TY_MATMUL_BIAS],
-                                              old[TY_MATMUL_ADDEND], [TY_NORMED_OUT] = old[TY_MATMUL_OUT]};
-    if (!writes_rows_of(norm, &old[TY_MATMUL_A]) || eps->kind != TY_NUMBER || eps->dtype != TY_FLOAT64 ||
-        !as_parameter(norm, WEIGHT, 1, &operand[TY_NORMED_WEIGHT]) ||
-        (centers && !as_parameter(norm, BIAS, 0, &operand[TY_NORMED_BIAS])) ||
-        !inputs_last_until(step, matmul))
-        return;
-    ty_operand *a = &operand[TY_MATMUL_A];
-    a->storage = x->storage;
-    a->offset = x->offset;
-    a->stride[1] = a->size[1] > 1 ? x->stride[0] : a->size[2];
-    ty_task task = {TY_KERNEL_NORMED_MATMUL, norm->device, matmul->task.name, TY_NORMED_OUT, 1, operand,
-                    matmul->task.as};
-    task.as.matmul.centers = centers;
-    task.as.matmul.eps = eps->real;
-    if (ty_supports(&task))
-        ty_replace_step(graph, matmul, ty_new_step(graph, &task, step, matmul));
-}
-
 /* ---- A cache's new position inside the attention that reads it ---- */
 
 enum { SOURCE, POSITION, SIZE, STRIDE, ORIGIN, TARGET };
+
+static bool is_scatter(const ty_step *step)
+{
+    if (!ty_is_loop(step) || step->task.input_count != TARGET || step->task.output_count != 1)
+        return false;
+    const ty_program *program = ty_program_of(&step->task);
+    const ty_instruction *put = &program->code[program->count - 1];
+    const char *inputs = "source index size stride origin";
+    return put->opcode == TY_PUT && ty_computes(program, put->a, inputs, "source") &&
+           ty_computes(program, put->b, inputs, "position(index, size, origin) * stride");
+}
 
 /* Whether the loop writes all of one position of the cache. If so, `fresh` is what it writes there. */
 static bool fills_a_position(const ty_task *scatter, const ty_operand *cache, ty_operand *fresh)
@@ -112,7 +59,7 @@ static ty_step *find_appending(const ty_step *attention, int cache, ty_operand *
 {
     const ty_buffer *buffer = attention->buffer[cache];
     ty_step *step = ty_writer_before(buffer, attention->position);
-    if (!is_named(step, TY_SCATTER_TASK, TARGET) || !inputs_last_until(step, attention) ||
+    if (!is_scatter(step) || !ty_inputs_last_until(step, attention) ||
         !fills_a_position(&step->task, &attention->task.operand[cache], fresh))
         return NULL;
     for (int i = 0; i < buffer->use_count; i++)
@@ -159,20 +106,18 @@ static void fold_appending(ty_graph *graph, ty_step *attention)
     ty_replace_step(graph, attention, joined);
 }
 
-void ty_fold_decoding(ty_graph *graph)
+void ty_fold_appending(ty_graph *graph)
 {
     for (int at = 0; at < graph->count && !ty_failure(); at++) {
         ty_step *step = graph->order[at];
-        if (step && step->task.kernel == TY_KERNEL_MATMUL)
-            fold_norm(graph, step);
-        else if (step && step->task.kernel == TY_KERNEL_ATTENTION)
+        if (step && step->task.kernel == TY_KERNEL_ATTENTION)
             fold_appending(graph, step);
     }
 }
 
 /* ---- Operands that a kernel may load before earlier ones have ended ---- */
 
-static bool is_read_only(const ty_step *step, int operand)
+bool ty_is_read_only(const ty_step *step, int operand)
 {
     const ty_buffer *buffer = step->buffer[operand];
     for (int i = 0; buffer && i < buffer->use_count; i++)
@@ -186,13 +131,10 @@ void ty_mark_read_only(ty_graph *graph)
     for (int at = 0; at < graph->count; at++) {
         ty_step *step = graph->order[at];
         ty_kernel kernel = step ? step->task.kernel : TY_KERNEL_LOOP;
-        if (kernel == TY_KERNEL_MATMUL || kernel == TY_KERNEL_NORMED_MATMUL)
-            step->task.as.matmul.read_only =
-                is_read_only(step, TY_MATMUL_B) && is_read_only(step, TY_MATMUL_BIAS) &&
-                (kernel == TY_KERNEL_MATMUL ||
-                 (is_read_only(step, TY_NORMED_WEIGHT) && is_read_only(step, TY_NORMED_BIAS)));
-        else if (kernel == TY_KERNEL_ATTENTION || kernel == TY_KERNEL_APPENDING_ATTENTION)
+        for (int i = 0; kernel == TY_KERNEL_MATMUL && i < TY_MIN(step->task.input_count, 64); i++)
+            step->task.as.matmul.read_only |= (uint64_t)ty_is_read_only(step, i) << i;
+        if (kernel == TY_KERNEL_ATTENTION || kernel == TY_KERNEL_APPENDING_ATTENTION)
             step->task.as.attention.read_only =
-                is_read_only(step, TY_ATTENTION_K) && is_read_only(step, TY_ATTENTION_V);
+                ty_is_read_only(step, TY_ATTENTION_K) && ty_is_read_only(step, TY_ATTENTION_V);
     }
 }

@@ -111,7 +111,7 @@ static void fold(ty_graph *graph, ty_step *step, ty_builder *builder)
 {
     int x = varying_input(&step->task);
     ty_step *conv = x >= 0 && step->buffer[x] ? ty_only_writer(step->buffer[x]) : NULL;
-    ty_operand operand[TY_MATMUL_OPERANDS] = {0}, *moments = &operand[TY_SUMMED_COLUMNS];
+    ty_operand operand[TY_MATMUL_OPERANDS] = {0}, *moments = &operand[TY_MATMUL_MOMENTS];
     if (!conv || !as_matmul(&conv->task, operand))
         return;
     const ty_operand *out = &operand[TY_MATMUL_OUT], *read = &step->task.operand[x];
@@ -123,7 +123,7 @@ static void fold(ty_graph *graph, ty_step *step, ty_builder *builder)
     ty_storage *storage = ty_storage_wrap(device, NULL, 2 * (size_t)size[1] * sizeof(double), NULL, NULL);
     *moments =
         (ty_operand){.view = {storage, 0, TY_FLOAT64, 2, {2, size[1]}, {size[1], 1}}, .kind = TY_MEMORY};
-    ty_task matmul = {TY_KERNEL_SUMMED_MATMUL,
+    ty_task matmul = {TY_KERNEL_MATMUL,
                       device,
                       conv->task.name,
                       TY_MATMUL_INPUTS,

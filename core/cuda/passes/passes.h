@@ -9,8 +9,12 @@ extern const ty_pass ty_cuda_passes[];
 
 /* Turns pooling into loops where it can. */
 void ty_restate_pools(ty_graph *graph);
-/* Hands matmuls of a few rows the norm in front, and attention the writes to its KV cache. */
-void ty_fold_decoding(ty_graph *graph);
+/* Hands attention the writes to its KV cache. */
+void ty_fold_appending(ty_graph *graph);
+/* Makes one of the matmuls of a few rows that share an input. */
+void ty_join_matvecs(ty_graph *graph);
+/* Hands matmuls of a few rows the loop in front, such as a norm. */
+void ty_fold_prologues(ty_graph *graph);
 /* Hands loops over rows the sums of their columns. */
 void ty_fold_column_sums(ty_graph *graph);
 /* Hands pointwise convolutions the sums that a batch norm takes of their results. */
@@ -21,6 +25,11 @@ void ty_pack_masks(ty_graph *graph);
 void ty_batch_loops(ty_graph *graph);
 /* Tells matmuls and attention which operands no other step writes. */
 void ty_mark_read_only(ty_graph *graph);
+
+/* Whether `late` would find in the inputs of `early` what that found. */
+bool ty_inputs_last_until(const ty_step *early, const ty_step *late);
+/* Whether the operand holds what it held before the graph ran, whenever other steps run. */
+bool ty_is_read_only(const ty_step *step, int operand);
 
 /* A graph may hold other devices' steps too. */
 static inline bool ty_is_cuda_step(const ty_step *step)

@@ -71,7 +71,7 @@ static ty_tensor *apart_from(const ty_tensor *x, ty_tensor *other)
 static void write_elements(ty_tensor *x, ty_scattering what)
 {
     static ty_formula formulas[] = {
-        {.name = TY_SCATTER_TASK,
+        {.name = "scatter",
          .inputs = "source " PLACE,
          .outputs = "y",
          .body = "put(y, position(index, size, origin) * stride, source)"},

@@ -7,20 +7,15 @@ static ty_tensor *gelu(const ty_value *arg)
 {
     static ty_formula exact = {"gelu", "x", "y", "cdf = 0.5 * erfc(x * -0.7071067811865476); y = x * cdf",
                                "d_x = g * (cdf + x * 0.3989422804014327 * exp(-0.5 * x * x))"};
-    /* (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper. The gradient avoids x * s, or it would load y. */
-    static ty_formula approximate = {
-        TY_GELU_TANH_TASK, "x", "y",
-        "z = x * (-1.5957691216057308 - 0.07135481627260025 * (x * x)); y = x * (1 / (1 + exp(z)))",
-        "s = sigmoid(-z); d_x = g * (s * (1 + x * (1 - s) * (1.5957691216057308 + 0.21406444881780073 * (x * "
-        "x))))"};
+    static ty_formula approximate = {"gelu_tanh", "x", "y", TY_GELU_TANH, TY_GELU_TANH_GRAD};
     ty_require_float(arg[0].tensor, "x");
     return ty_evaluate(arg[1].integer ? &approximate : &exact, &(ty_evaluation){arg, 1, arg[0].tensor->dtype},
                        NULL);
 }
 
 const ty_operator ty_activations_operators[] = {
-    {TY_RELU_TASK, "tensor x", "max(x, 0).", .flags = TY_EVERYWHERE, .dtypes = TY_NUMBERS,
-     .value = "max(x, 0)", .grad = "d_x = where(y <= 0, 0, g)"},
+    {"relu", "tensor x", "max(x, 0).", .flags = TY_EVERYWHERE, .dtypes = TY_NUMBERS, .value = "max(x, 0)",
+     .grad = "d_x = where(y <= 0, 0, g)"},
     {"sigmoid", "tensor x", "1 / (1 + exp(-x)).", .flags = TY_EVERYWHERE, .dtypes = TY_FLOATS,
      .value = "1 / (1 + exp(-x))", .grad = "d_x = g * y * (1 - y)"},
     {"relu6", "tensor x", "x, held between 0 and 6.", .flags = TY_FUNCTIONAL, .dtypes = TY_LIKE_X,

@@ -6,7 +6,7 @@ ty_tensor *ty_standardize(ty_tensor *x, ty_dims reduced, ty_tensor *weight, ty_t
                           ty_dtype dtype)
 {
     static ty_formula formula = {
-        .name = TY_LAYER_NORM_TASK,
+        .name = "standardize",
         .inputs = "x weight bias eps",
         .outputs = "y center' scale'",
         .body = "center = mean(x); apart = x - center; scale = rsqrt(mean(apart * apart) + eps); "
@@ -47,7 +47,7 @@ static ty_tensor *layer_norm(const ty_value *arg)
 static ty_tensor *rms_norm(const ty_value *arg)
 {
     static ty_formula formula = {
-        .name = TY_RMS_NORM_TASK,
+        .name = "rms_norm",
         .inputs = "x weight eps",
         .outputs = "y scale'",
         .body = "scale = rsqrt(mean(x * x) + eps); unit = x * scale; y = unit * weight",

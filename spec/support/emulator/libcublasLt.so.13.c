@@ -143,6 +143,8 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t how,
     if (!handle || c_layout != d_layout ||
         (algorithm->data[0] && (!workspace || workspace_bytes < WORKSPACE)))
         return CUBLAS_STATUS_INVALID_VALUE;
+    if (getenv("TYCHO_EMULATOR_DRY"))
+        return CUBLAS_STATUS_SUCCESS;
     product p = {*how,
                  {*a_layout, *b_layout, *d_layout},
                  {a, b},

@@ -353,14 +353,14 @@ static void run_launch(void *data)
     emulator_run_grid(&((launch *)data)->grid, ((launch *)data)->arguments);
 }
 
-/* There is no copy engine, so the kernels that need one stay unused. */
+/* There is no copy engine, so the kernels that need one stay unused, unless none are run. */
 CUresult cuTensorMapEncodeTiled(void *map, int type, unsigned rank, void *data, const unsigned long *size,
                                 const unsigned long *stride, const unsigned *box, const unsigned *step,
                                 int interleave, int swizzle, int promotion, int fill)
 {
     (void)map, (void)type, (void)rank, (void)data, (void)size, (void)stride, (void)box, (void)step;
     (void)interleave, (void)swizzle, (void)promotion, (void)fill;
-    return CUDA_ERROR_INVALID_VALUE;
+    return getenv("TYCHO_EMULATOR_DRY") ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **parameters, void **extra)

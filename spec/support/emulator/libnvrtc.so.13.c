@@ -41,7 +41,9 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char *con
     char draft[PATH_MAX + 8];
     snprintf(program->library, PATH_MAX, "%s/%016llx.so", getenv("TYCHO_EMULATOR_KERNELS"),
              hash_of(program->source));
-    if (access(program->library, R_OK) == 0)
+    if (getenv("TYCHO_EMULATOR_DRY")) /* the driver takes this for real code, and skips it */
+        strcpy(program->library, "\177ELF");
+    if (getenv("TYCHO_EMULATOR_DRY") || access(program->library, R_OK) == 0)
         return NVRTC_SUCCESS;
     snprintf(draft, sizeof draft, "%s.XXXXXX", program->library);
     FILE *file = fdopen(mkstemp(draft), "w");

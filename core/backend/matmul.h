@@ -1,0 +1,61 @@
+/* Finding a MATMUL's operands, whose places depend on its programs. */
+#ifndef TY_BACKEND_MATMUL_H
+#define TY_BACKEND_MATMUL_H
+
+#include "backend/task.h"
+
+/* The runs of operands that follow a MATMUL's named inputs, and the one that follows its named outputs. */
+typedef enum {
+    TY_FURTHER_FACTORS,
+    TY_PROLOGUE_INPUTS,
+    TY_EPILOGUE_INPUTS, /* after the products */
+    TY_EPILOGUE_OUTPUTS,
+    TY_MATMUL_RUNS
+} ty_matmul_run;
+
+typedef struct {
+    ty_operand *at;
+    int count;
+} ty_operands;
+
+/* `name` is one of TY_MATMUL_A to TY_MATMUL_MOMENTS. */
+static inline ty_operand *ty_matmul_operand(const ty_task *task, int name)
+{
+    return &task->operand[name < TY_MATMUL_INPUTS ? name : name - TY_MATMUL_INPUTS + task->input_count];
+}
+
+static inline bool ty_matmul_has(const ty_task *task, int name)
+{
+    return ty_matmul_operand(task, name)->kind != TY_ABSENT;
+}
+
+static inline int ty_product_count(const ty_task *task)
+{
+    return 1 + task->as.matmul.further_factors;
+}
+
+static inline ty_operands ty_matmul_operands(const ty_task *task, ty_matmul_run run)
+{
+    const ty_matmul_parameters *how = &task->as.matmul;
+    int prologue = TY_MATMUL_INPUTS + how->further_factors;
+    const int start[] = {TY_MATMUL_INPUTS, prologue,
+                         prologue + (how->prologue ? how->prologue->input_count : 0),
+                         task->input_count + TY_MATMUL_OPERANDS - TY_MATMUL_INPUTS};
+    const int end[] = {start[1], start[2], task->input_count, task->input_count + task->output_count};
+    return (ty_operands){task->operand + start[run], end[run] - start[run]};
+}
+
+/* Whether it has no programs and no sums. Then the operands' names are their numbers. */
+static inline bool ty_is_plain_matmul(const ty_task *task)
+{
+    return !task->as.matmul.prologue && !task->as.matmul.epilogue && !ty_matmul_has(task, TY_MATMUL_A_SUMS) &&
+           !ty_matmul_has(task, TY_MATMUL_MOMENTS);
+}
+
+/* The batches' rows count as one series, as they do for the programs. */
+static inline int64_t ty_matmul_rows(const ty_task *task)
+{
+    return ty_product(ty_matmul_operand(task, TY_MATMUL_OUT)->size, 2);
+}
+
+#endif

@@ -1,0 +1,30 @@
+/* Prints all that a MATMUL does besides multiplying into the source of one of our kernels, as
+ * kernels/programs.cuh describes. */
+#ifndef TY_CUDA_BLAS_PROGRAMS_H
+#define TY_CUDA_BLAS_PROGRAMS_H
+
+#include "backend/matmul.h"
+#include "cuda/kernels/programs.h"
+#include "cuda/launch.h"
+
+/* An operand's place among the kernel's. Each product's b comes first, in order. */
+int ty_operand_number(const ty_task *matmul, const ty_operand *operand);
+
+/* As ty_cuda_launch. Fills in `operands`, which lies within `arguments`. */
+ty_status ty_launch_matmul(const ty_task *matmul, ty_execution *execution, const ty_cuda_source *source,
+                           const int64_t *defines, const ty_cuda_grid *grid, const void *arguments,
+                           ty_program_operand *operands);
+
+#include <stdio.h>
+#include <stdlib.h>
+static inline int64_t ty_tuning(const char *name, int64_t usual)
+{
+    char variable[64];
+    snprintf(variable, sizeof variable, "TYCHO_TUNE_%s", name);
+    return getenv(variable) ? atoll(getenv(variable)) : usual;
+}
+
+/* Roughly how many of the GPU's instructions the program takes at each position. */
+int ty_instructions_for(const ty_program *program);
+
+#endif

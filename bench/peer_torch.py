@@ -17,7 +17,7 @@ from itertools import cycle
 import torch
 import torch.nn.functional as F
 from peer_common import Scale, argument_parser, time_windows
-from peer_transformers import Bert, Llama, ViT, llama_shape, padded_batch
+from peer_transformers import Bert, Llama, LlamaBlock, MixtureBlock, ViT, llama_shape, padded_batch
 from torch import Tensor, nn
 
 Step = Callable[[], Tensor]
@@ -27,7 +27,7 @@ COMPILERS: dict[str, Compiler] = {
     "compile": torch.compile,
     "autotune": lambda function: torch.compile(function, mode="max-autotune-no-cudagraphs"),
 }
-CLIPPED = {"llama", "lora", "bert", "vit", "ragged"}
+CLIPPED = {"llama", "lora", "bert", "vit", "moe", "ragged"}
 
 
 class Block(nn.Module):
@@ -133,12 +133,10 @@ def training_task(
     if name == "gpt2":
         shape = (batch(16), 1024)
         return gpt2(width(12)), torch.randint(50257, shape), torch.randint(50257, shape), True
-    if name in ("llama", "lora"):
-        sizes = (
-            llama_shape("llama", width, 2048) if name == "llama" else llama_shape("1b", width, 512, rank=16)
-        )
+    if name in ("llama", "lora", "moe"):
+        sizes = llama_shape("1b", width, 512, rank=16) if name == "lora" else llama_shape(name, width, 2048)
         with torch.device(device):
-            model = Llama(sizes)
+            model = Llama(sizes, MixtureBlock if name == "moe" else LlamaBlock)
         for weight in model.parameters():
             if name == "lora" and not (weight.dim() == 2 and 16 in weight.shape):
                 weight.requires_grad_(False).data = weight.data.to(inference_dtype(device))

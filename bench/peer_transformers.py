@@ -22,6 +22,7 @@ class LlamaShape:
 
 SHAPES = {
     "llama": (12, 16, 4, 64, 2816, 32000),
+    "moe": (8, 16, 4, 64, 1024, 32000),
     "1b": (16, 32, 8, 64, 8192, 128256),
     "8b": (32, 32, 8, 128, 14336, 128256),
 }
@@ -88,6 +89,35 @@ class LlamaBlock(nn.Module):
 
     def feed_forward(self, h: Tensor) -> Tensor:
         return self.down(F.silu(self.gate(h)) * self.up(h))
+
+
+EXPERTS, CHOSEN = 16, 2
+
+
+def grouped_linear(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    """PyTorch's autocast leaves grouped_mm alone, so this does its casts."""
+    dtype = torch.bfloat16 if torch.is_autocast_enabled(x.device.type) else x.dtype
+    return F.grouped_mm(x.to(dtype), weights.to(dtype).mT, offs=ends)
+
+
+class MixtureBlock(LlamaBlock):
+    def __init__(self, shape: LlamaShape) -> None:
+        super().__init__(shape)
+        width = shape.heads * shape.head_width
+        del self.gate, self.up, self.down
+        self.router = nn.Linear(width, EXPERTS, bias=False)
+        self.gates_ups = nn.Parameter(torch.randn(EXPERTS, 2 * shape.hidden, width) * 0.02)
+        self.downs = nn.Parameter(torch.randn(EXPERTS, width, shape.hidden) * 0.02)
+
+    def feed_forward(self, h: Tensor) -> Tensor:
+        tokens = h.flatten(0, 1)
+        shares, chosen = self.router(tokens).softmax(-1).topk(CHOSEN)
+        experts, order = chosen.flatten().sort()
+        ends = (experts <= torch.arange(EXPERTS, device=h.device).unsqueeze(1)).sum(1, dtype=torch.int32)
+        gate, up = grouped_linear(tokens[order // CHOSEN], self.gates_ups, ends).chunk(2, -1)
+        y = grouped_linear(F.silu(gate) * up, self.downs, ends)
+        places = torch.zeros_like(order).scatter_(0, order, torch.arange(len(order), device=h.device))
+        return (y[places].unflatten(0, chosen.shape) * shares.unsqueeze(2)).sum(1).view_as(h)
 
 
 class Llama(nn.Module):

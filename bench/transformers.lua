@@ -85,6 +85,35 @@ function LlamaBlock:feed_forward(h)
   return self.down(F.silu(self.gate(h)) * self.up(h))
 end
 
+local EXPERTS, CHOSEN = 16, 2
+
+local MixtureBlock = LlamaBlock:extend("MixtureBlock")
+transformers.MixtureBlock = MixtureBlock
+
+---@param shape tycho.bench.LlamaShape
+function MixtureBlock:init(shape)
+  LlamaBlock.init(self, shape)
+  local width, options = shape.heads * shape.head_width, { device = shape.device }
+  self.gate, self.up, self.down = nil, nil, nil
+  self.router = dense(width, EXPERTS, shape)
+  self.gates_ups = ty.parameter(ty.randn({ EXPERTS, 2 * shape.hidden, width }, options) * 0.02)
+  self.downs = ty.parameter(ty.randn({ EXPERTS, width, shape.hidden }, options) * 0.02)
+end
+
+---@param h tycho.Tensor
+---@return tycho.Tensor
+function MixtureBlock:feed_forward(h)
+  local tokens, options = h:flatten(1, 2), { device = h.device }
+  local shares, chosen = self.router(tokens):softmax(-1):topk(CHOSEN)
+  local experts, order = chosen:flatten():sort()
+  local ends = { offs = experts:le(ty.range(1, EXPERTS, options):unsqueeze(2)):sum(2) }
+  local grouped = tokens:index_select(1, (order - 1):floor_divide(CHOSEN) + 1)
+  local gate, up = unpack(F.grouped_mm(grouped, self.gates_ups:transpose(2, 3), ends):chunk(2, -1))
+  local y = F.grouped_mm(F.silu(gate) * up, self.downs:transpose(2, 3), ends)
+  local places = ty.zeros_like(order):scatter_(1, order, ty.range(1, #order, options))
+  return (y:index_select(1, places):unflatten(1, chosen.shape) * shares:unsqueeze(3)):sum(2):view_as(h)
+end
+
 local Llama = nn.Module:extend("Llama")
 transformers.Llama = Llama
 
@@ -122,6 +151,7 @@ end
 
 local shapes = {
   llama = { layers = 12, heads = 16, kv_heads = 4, head_width = 64, hidden = 2816, vocab = 32000 },
+  moe = { layers = 8, heads = 16, kv_heads = 4, head_width = 64, hidden = 1024, vocab = 32000 },
   ["1b"] = { layers = 16, heads = 32, kv_heads = 8, head_width = 64, hidden = 8192, vocab = 128256 },
   ["8b"] = { layers = 32, heads = 32, kv_heads = 8, head_width = 128, hidden = 14336, vocab = 128256 },
 }

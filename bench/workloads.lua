@@ -10,7 +10,7 @@ local workloads = {}
 workloads.names = { "startup", "dispatch", "mlp", "convnet", "lstm", "minigpt", "gpt2", "resnet50", "decode" }
 workloads.gpu_only = { gpt2 = true, resnet50 = true }
 local clips = {}
-for name in ("llama lora bert vit ragged chat chat8b"):gmatch("%S+") do
+for name in ("llama lora bert vit moe ragged chat chat8b"):gmatch("%S+") do
   workloads.names[#workloads.names + 1], workloads.gpu_only[name], clips[name] = name, true, true
 end
 
@@ -92,13 +92,21 @@ function tasks.gpt2(batch, width)
   return gpt2(width(12)), ty.randint(1, 50257, shape), ty.randint(1, 50257, shape), true
 end
 
-local function language_task(shape, batch)
+local function language_task(shape, batch, block)
   local size = { batch, shape.context }
-  return transformers.Llama(shape), ty.randint(1, shape.vocab, size), ty.randint(1, shape.vocab, size), true
+  return transformers.Llama(shape, block),
+    ty.randint(1, shape.vocab, size),
+    ty.randint(1, shape.vocab, size),
+    true
 end
 
 function tasks.llama(batch, width, device)
   return language_task(transformers.shape("llama", width, { context = 2048, device = device }), batch(4))
+end
+
+function tasks.moe(batch, width, device)
+  local shape = transformers.shape("moe", width, { context = 2048, device = device })
+  return language_task(shape, batch(4), transformers.MixtureBlock)
 end
 
 function tasks.lora(batch, width, device)

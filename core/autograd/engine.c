@@ -292,7 +292,7 @@ ty_status ty_run_backward(const ty_backward_request *request)
             ty_note_failure(TY_ERR_GRADIENT, "input %d, %s, does not require a gradient", i + ty_origin(),
                             ty_describe(request->inputs[i]).text);
         if (p.targets)
-            p.targets[i] = ty_edge_of(request->inputs[i]);
+            p.targets[i] = ty_observed_edge(request->inputs[i]);
     }
     thread->modes.grad = request->create_graph;
     thread->modes.autocast = TY_NO_DTYPE;

@@ -62,11 +62,23 @@ ty_status ty_set_grad(ty_tensor *x, ty_tensor *grad)
     return TY_OK;
 }
 
-static ty_slot *slot_of(ty_tensor *x)
+ty_edge ty_observed_edge(ty_tensor *x)
 {
     ty_edge edge = ty_edge_of(x);
     if (!edge.node)
         ty_note_failure(TY_ERR_GRADIENT, "%s does not require a gradient", ty_describe(x).text);
+    else if (edge.node->output[edge.output].is_partial)
+        ty_note_failure(
+            TY_ERR_COMPILE,
+            "the gradient of %s cannot be seen, since a compiled function returned it and computed "
+            "another result from it; compile the parts before and after it as two functions",
+            ty_describe(x).text);
+    return ty_failure() ? (ty_edge){0} : edge;
+}
+
+static ty_slot *slot_of(ty_tensor *x)
+{
+    ty_edge edge = ty_observed_edge(x);
     return edge.node ? &edge.node->output[edge.output] : NULL;
 }
 

@@ -26,6 +26,7 @@ typedef struct {
     ty_device *device;
     ty_tensor *keeper; /* uncounted: the live tensor whose `grad` collects this output's gradient */
     ty_hook *hooks;
+    bool is_partial; /* some of its gradient arises inside a compiled function, and never comes here */
 } ty_slot;
 
 /* Holds no tensor, so a node and its outputs never form a cycle. */
@@ -124,6 +125,8 @@ ty_status ty_set_requires_grad(ty_tensor *x, bool required);
 ty_tensor *ty_grad_of(ty_tensor *x); /* uncounted; NULL if none */
 ty_status ty_set_grad(ty_tensor *x, ty_tensor *grad);
 ty_status ty_retain_grad(ty_tensor *x);
+/* The edge at which all of x's gradient arrives, for one who wants to see it; or none, and a failure. */
+ty_edge ty_observed_edge(ty_tensor *x);
 /* The tape owns the hook from here on, even on failure. */
 ty_status ty_add_hook(ty_tensor *x, ty_hook *hook);
 /* Points x at `data`'s elements. A gradient of another shape, dtype or device is dropped. */

@@ -84,6 +84,8 @@ typedef struct ty_recorder {
     void (*node_used)(struct ty_recorder *, const struct ty_node *);
     /* If set, is told that a node has saved a tensor's values. */
     void (*tensor_saved)(struct ty_recorder *, struct ty_node *, int index);
+    /* If set, gives the byte of an argument's storage at which that of its proxy begins; 0 for any other. */
+    int64_t (*start_used)(struct ty_recorder *, const ty_storage *);
     /* If set, this makes each operator call, through `run`, and so sees its arguments and result. */
     ty_value (*around_operator)(struct ty_recorder *, struct ty_entry *, ty_value *arg, ty_operator_run run);
 } ty_recorder;
@@ -102,6 +104,15 @@ ty_operand ty_operand_of(const ty_tensor *x);
 static inline void *ty_operand_data(const ty_operand *operand)
 {
     return operand->kind == TY_MEMORY ? ty_view_data(&operand->view) : NULL;
+}
+
+/* What to add to x's offset to get the one that the user knows: a proxy's storage is a part of the true one.
+ */
+static inline int64_t ty_hidden_offset(const ty_tensor *x)
+{
+    ty_recorder *recorder = ty_this_thread()->recorder;
+    int64_t start = recorder && recorder->start_used ? recorder->start_used(recorder, x->storage) : 0;
+    return start / (int64_t)ty_dtype_size(x->dtype);
 }
 
 bool ty_supports(const ty_task *task);

@@ -235,6 +235,10 @@ static ty_value make_results(const ty_recording *r, ty_tensor *const *arguments,
                 ty_connect_output(node, output++, results[i]);
             else if (r->results.at[i].requires_grad && !ty_failure() && !ty_requires_grad(results[i]))
                 ty_bar_backward(r, results[i], arguments);
+            ty_edge edge =
+                r->results.at[i].feeds_others && !ty_failure() ? ty_edge_of(results[i]) : (ty_edge){0};
+            if (edge.node && edge.node->type)
+                edge.node->output[edge.output].is_partial = true;
         }
     return ty_failure() ? TY_DEFAULT : ty_tensors_value(results, r->returned_count);
 }

@@ -74,7 +74,7 @@ static void note_final_gradients(ty_recording *r)
         ty_gradient_use *use = &r->gradients.at[i];
         if (!use->replaced)
             continue;
-        ty_tensor *grad = ty_peek_grad(use->owner ? use->owner : r->arguments.at[use->argument].tensor);
+        ty_tensor *grad = ty_gradient_left(r, use);
         use->left = grad != NULL;
         if (grad)
             use->after = ty_outcome_of(r, grad, true);

@@ -95,7 +95,11 @@ static bool argument_fits(ty_recording *r, ty_tensor *x, int i, ty_phrase *why)
     if (extent->first != was->first || extent->twin != was->twin ||
         x->offset - extent->start / (int64_t)ty_dtype_size(x->dtype) != was->view.offset)
         return differs(why, "tensor argument %d overlaps the others differently", i + 1);
+    if ((x->role == TY_BUFFER) != was->is_buffer)
+        return differs(why, "tensor argument %d is, or was, a buffer", i + 1);
     ty_input *input = &r->inputs.at[was->input];
+    if (input->is_start_used && extent->start != input->pinned_start)
+        return differs(why, "the storage offset of tensor argument %d changed", i + 1);
     input->source = x->storage;
     input->start = extent->start;
     bool is_refused = (input->written && (x->storage->read_only || x->is_copied_view)) ||

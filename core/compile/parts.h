@@ -33,6 +33,7 @@ typedef struct {
      * written, the graph names it directly. */
     ty_storage *pinned;
     int64_t pinned_start;
+    bool is_start_used; /* then only `pinned_start` fits, in whatever source */
     ty_input_place place;
     bool is_steady;    /* its source is expected to stay where it is */
     int sole_argument; /* or -1 */
@@ -41,7 +42,7 @@ typedef struct {
 typedef struct {
     ty_view view; /* no storage; the offset counts from the input's start */
     ty_device *device;
-    bool requires_grad;
+    bool requires_grad, is_buffer;
     int first;           /* the first argument whose elements lie among its own */
     int twin;            /* the first argument that is the same tensor */
     int input;           /* -1 if the function is given the tensor itself */
@@ -82,6 +83,7 @@ typedef struct {
     ty_tensor *tensor;              /* counted: a captured tensor, or the gradient of the last call */
     bool is_pattern; /* `tensor` is a view that the function made and nothing else holds: each call makes its
                         like */
+    bool feeds_others; /* the template leads from another result to this one */
 } ty_outcome;
 
 /* What the function does with one tensor's `grad`. */
@@ -216,6 +218,12 @@ static inline ty_generator *ty_generator_of(const ty_random_use *use)
 static inline ty_tensor *ty_peek_grad(const ty_tensor *x)
 {
     return x->history ? x->history->grad : NULL;
+}
+
+/* The gradient as the function has left it. Valid until the recording is finished. */
+static inline ty_tensor *ty_gradient_left(const ty_recording *r, const ty_gradient_use *use)
+{
+    return ty_peek_grad(use->owner ? use->owner : r->arguments.at[use->argument].tensor);
 }
 
 #endif

@@ -102,6 +102,17 @@ static void grad_used(ty_recorder *recorder, ty_tensor *x, bool replaced)
     ty_index_put(&r->gradient_numbers, x, r->gradients.count - 1);
 }
 
+static int64_t start_used(ty_recorder *recorder, const ty_storage *storage)
+{
+    ty_recording *r = (ty_recording *)recorder;
+    int number = storage ? ty_input_number(r, ty_find_buffer(&r->replay.graph, storage)) : -1;
+    if (number < 0)
+        return 0;
+    ty_input *input = &r->inputs.at[number];
+    input->is_start_used = true;
+    return input->pinned_start = input->start;
+}
+
 /* ---- Starting ---- */
 
 static int add_input(ty_recording *r, ty_tensor *x, const ty_extent *extent, int argument)
@@ -122,7 +133,8 @@ static ty_tensor *add_argument(ty_recording *r, ty_tensor *const *arguments, int
 {
     ty_tensor *x = arguments[i];
     const ty_extent *extent = &r->extents[i];
-    ty_argument argument = {x->view, x->device, ty_requires_grad(x), extent->first, extent->twin, -1, x};
+    ty_argument argument = {
+        x->view, x->device, ty_requires_grad(x), x->role == TY_BUFFER, extent->first, extent->twin, -1, x};
     argument.view.storage = NULL;
     argument.view.offset -= extent->start / (int64_t)ty_dtype_size(x->dtype);
     if (ty_is_passed_itself(x)) {
@@ -143,6 +155,7 @@ static ty_tensor *add_argument(ty_recording *r, ty_tensor *const *arguments, int
             return NULL;
         argument.tensor->is_copied_view = x->is_copied_view;
         argument.tensor->hides_base = x->hides_base;
+        argument.tensor->role = x->role;
         argument.node = ty_link_proxy(argument.tensor, x);
     }
     ty_argument *added = ty_failure() ? NULL : TY_ADD(r->arguments);
@@ -166,6 +179,7 @@ ty_recording *ty_start_recording(ty_tensor *const *arguments, int count, ty_tens
                                 .random_state = random_state,
                                 .grad_used = grad_used,
                                 .tensor_used = tensor_used,
+                                .start_used = start_used,
                                 .node_used = ty_note_node,
                                 .tensor_saved = ty_note_saved_tensor};
     r->modes = thread->modes;

@@ -132,6 +132,24 @@ static void detach_node(ty_recording *r, ty_node *node, ty_index *numbers)
     }
 }
 
+static void find_feeding_results(const walk *w, ty_tensor *const *results)
+{
+    ty_recording *r = w->recording;
+    ty_index fed_from = {0}; /* slots */
+    for (int i = 0; i < w->nodes.count; i++)
+        for (int k = 0; k < w->nodes.at[i]->input_count; k++) {
+            ty_edge edge = w->nodes.at[i]->input[k];
+            if (is_inside(r, edge.node) && ty_index_get(&fed_from, &edge.node->output[edge.output]) < 0)
+                ty_index_put(&fed_from, &edge.node->output[edge.output], 0);
+        }
+    for (int i = 0; i < r->results.count; i++) {
+        ty_edge edge = ty_edge_of(results[i]);
+        r->results.at[i].feeds_others =
+            edge.node && ty_index_get(&fed_from, &edge.node->output[edge.output]) >= 0;
+    }
+    ty_index_free(&fed_from);
+}
+
 static void make_template(const walk *w, ty_tensor *const *results)
 {
     ty_recording *r = w->recording;
@@ -139,6 +157,7 @@ static void make_template(const walk *w, ty_tensor *const *results)
     if (!t)
         return;
     t->references = 1;
+    find_feeding_results(w, results);
     for (int i = 0; i < r->results.count && !ty_failure(); i++) {
         if (!is_output(&r->results.at[i]))
             continue;
@@ -158,8 +177,10 @@ void ty_keep_tape(ty_recording *r, ty_tensor *const *results, bool will_replay)
 {
     walk w = {r};
     bool has_outputs = false;
-    for (int i = 0; i < r->gradients.count; i++)
-        w.is_spent |= r->gradients.at[i].replaced || r->gradients.at[i].found;
+    for (int i = 0; i < r->gradients.count; i++) { /* dropping gradients spends nothing */
+        const ty_gradient_use *use = &r->gradients.at[i];
+        w.is_spent |= use->found || (use->replaced && ty_gradient_left(r, use));
+    }
     for (int i = 0; i < r->results.count && !w.is_spent; i++)
         if (is_output(&r->results.at[i])) {
             has_outputs = true;

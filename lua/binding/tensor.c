@@ -1,4 +1,5 @@
 /* Tensor handles, and what can be read from one without running anything. */
+#include "backend/task.h"
 #include "state.h"
 
 static const char tag; /* its address marks a userdata as ours */
@@ -238,7 +239,8 @@ static int numel(lua_State *L)
 
 static int storage_offset(lua_State *L)
 {
-    return push_number(L, only_tensor(L, "storage_offset")->offset);
+    const ty_tensor *x = only_tensor(L, "storage_offset");
+    return push_number(L, x->offset + ty_hidden_offset(x));
 }
 
 static int element_size(lua_State *L)

@@ -40,6 +40,15 @@ local function check_scale(name, scale)
   )
 end
 
+local function setting(self, key)
+  if recording.active() then
+    recording.guard("the loss scaler's " .. key, function()
+      return self[key]
+    end)
+  end
+  return self[key]
+end
+
 local function tensors_on(self, device)
   local old = self.tensors
   if not old or old.scale.device ~= device then
@@ -66,7 +75,7 @@ function GradScaler:scale(loss, ...)
   check.colon(check.has(self, "init_scale"), "scaler:scale(loss)")
   check.no_more("scale", ...)
   check.tensor("GradScaler: the loss", loss)
-  return self.enabled and loss * tensors_on(self, loss.device).scale or loss
+  return self:is_enabled() and loss * tensors_on(self, loss.device).scale or loss
 end
 
 -- An optimiser's stage is "scaled", then "unscaled", then "stepped". A recording depends on the stage it found.
@@ -92,7 +101,7 @@ end
 -- A float16 gradient can stay scaled, for the optimiser to divide in float32, where it does not vanish.
 local function unscale(self, optimizer, leaves_float16)
   local progress = progress_of(self, optimizer)
-  if not self.enabled then
+  if not self:is_enabled() then
     return
   elseif progress.stage ~= "scaled" then
     check.fail("GradScaler: the gradients are already %s; call update() first", progress.stage)
@@ -134,7 +143,7 @@ function GradScaler:step(optimizer, ...)
   check.colon(check.has(self, "init_scale"), "scaler:step(opt)")
   check.no_more("step", ...)
   local progress = progress_of(self, optimizer)
-  if not self.enabled then
+  if not self:is_enabled() then
     return optimizer:step_unless(nil)
   end
   local is_scaled = progress.stage ~= "unscaled"
@@ -155,7 +164,7 @@ local ADAPT = "adapt_loss_scale|scale clean overflow growth backoff interval|sca
 function GradScaler:update(new_scale, ...)
   check.colon(check.has(self, "init_scale"), "scaler:update()")
   check.no_more("update", ...)
-  if not self.enabled then
+  if not self:is_enabled() then
     return
   elseif not self.tensors then
     check.fail("GradScaler: update() comes after scale(loss) and step(optimizer)")
@@ -166,7 +175,8 @@ function GradScaler:update(new_scale, ...)
     tensors.scale:fill_(new_scale)
     tensors.overflow:zero_()
   else
-    local numbers = { self.growth_factor, self.backoff_factor, self.growth_interval }
+    local numbers =
+      { setting(self, "growth_factor"), setting(self, "backoff_factor"), setting(self, "growth_interval") }
     operators.update_each(ADAPT, { tensors.scale, tensors.clean_steps, tensors.overflow }, 1, nil, numbers)
   end
   for optimizer in pairs(self.progress) do
@@ -179,13 +189,14 @@ end
 function GradScaler:get_scale(...)
   check.colon(check.has(self, "init_scale"), "scaler:get_scale()")
   check.no_more("get_scale", ...)
+  recording.forbid_replay("scaler:get_scale")
   return not self.enabled and 1 or self.tensors and self.tensors.scale:item() or self.init_scale
 end
 
 ---Whether it scales at all.
 ---@return boolean
 function GradScaler:is_enabled()
-  return self.enabled
+  return setting(self, "enabled")
 end
 
 ---The scale and the settings, as a plain table.
@@ -208,6 +219,7 @@ end
 function GradScaler:load_state_dict(saved, ...)
   check.colon(check.has(self, "init_scale"), "scaler:load_state_dict(saved)")
   check.no_more("load_state_dict", ...)
+  recording.forbid_replay("scaler:load_state_dict")
   local fits = type(saved) == "table" and saved.version == STATE_VERSION
   check.that(
     fits,

@@ -23,13 +23,16 @@ local function get_state(generator)
   local state, notes = native.get_random_state(generator), recording.notes
   if notes then
     notes.random_states = notes.random_states or {}
-    notes.random_states[state] = true
+    notes.random_states[state] = notes.random_states[state] or false
   end
   return state
 end
 
 local function set_state(generator, state)
-  if not (recording.notes and recording.notes.random_states or {})[state] then
+  local read = recording.notes and recording.notes.random_states
+  if read and read[state] ~= nil then
+    read[state] = true
+  else
     refuse_while_recording()
   end
   native.set_random_state(generator, state)

@@ -9,7 +9,9 @@ local recording = {}
 ---@field is_export? boolean
 ---@field effects fun()[]
 ---@field guards { read: (fun(): any), value: any, name: string }[]
----@field random_states? table<string, true> Those that the function read, and so may return to.
+---@field random_states? table<string, boolean> Those that the function read, and whether it returned to each.
+---@field watch? fun(t: table, name: string)
+---@field cause? string Why the function cannot be replayed.
 
 ---The notes of the recording in progress. Only `ty.compile` sets it.
 ---@type tycho.RecordingNotes?
@@ -81,6 +83,25 @@ function recording.guard(name, read)
   local notes = recording.notes
   if notes then
     notes.guards[#notes.guards + 1] = { name = name, read = read, value = read() }
+  end
+end
+
+---Shows `ty.compile` a table from before the call that only Tycho's own code can reach, and is about to hand out.
+---@param t table
+---@param name string For `explain`.
+function recording.watch(t, name)
+  local notes = recording.notes
+  if notes and notes.watch then
+    recording.outside(notes.watch, t, name)
+  end
+end
+
+---Makes the Lua of the function that is being recorded, if any, run on every call.
+---@param name string What it called, which reads or changes state that has no guard.
+function recording.forbid_replay(name)
+  local notes = recording.notes
+  if notes then
+    notes.cause = notes.cause or "it calls " .. name
   end
 end
 

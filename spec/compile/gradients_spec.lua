@@ -169,6 +169,47 @@ devices.each("gradients through a compiled function", function(device)
     assert.truthy(run:explain():find("history has a hook", 1, true), run:explain())
   end)
 
+  it("cannot be seen in part, at a result that feeds another", function()
+    local weight = tensor({ 1, 2 }):requires_grad_()
+    local run = ty.compile(function(x)
+      local features = x * weight
+      return features:square(), features
+    end)
+    for _ = 1, 2 do
+      local y, features = run(tensor({ 1, 1 }))
+      for _, look in ipairs({
+        features.retain_grad,
+        function(x)
+          x:register_hook(ty.neg)
+        end,
+        function(x)
+          ty.grad(y + features, { x })
+        end,
+      }) do
+        assert.error_matches(function()
+          look(features)
+        end, "as two functions")
+      end
+      weight.grad = nil
+      y:register_hook(ty.neg)
+      y:add(features):sum():backward()
+      assert.same({ -1, -3 }, weight.grad:totable())
+    end
+  end)
+
+  it("start afresh if it drops the old ones", function()
+    local layer = nn.Linear(2, 1):to(device)
+    local run = ty.compile(function(x)
+      layer:zero_grad()
+      return layer(x):sum()
+    end)
+    for i = 1, 3 do
+      run(tensor({ i, 2 })):backward()
+      assert.same({ { i, 2 } }, layer.weight.grad:totable())
+    end
+    assert.is_true(is_replayed(run, 1), run:explain())
+  end)
+
   it("go on past an argument, from a backward pass inside it", function()
     local weight = tensor({ 1, 2 }):requires_grad_()
     local scale = ty.compile(function(x)

@@ -83,6 +83,37 @@ devices.each("a compiled function", function(device)
       "1 + 4 * schedule.last_epoch",
       "schedule:step()",
     },
+    ["a list among an optimiser's options"] = {
+      "local opt = ty.optim.Adam({ ty.parameter(ty.ones(1)) }, { betas = { 0.125, 0.5 } })",
+      "8 * opt.betas[1]",
+      "opt.betas[1] = 0.625",
+    },
+    ["a group's parameters"] = {
+      "local opt = ty.optim.SGD({ ty.parameter(ty.ones(1)) }, { lr = 1 })",
+      "4 * #opt.param_groups[1].params - 3",
+      "table.insert(opt.param_groups[1].params, ty.parameter(ty.ones(1)))",
+    },
+    ["an optimiser's state_dict"] = {
+      "local opt = ty.optim.SGD({ ty.parameter(ty.ones(1)) }, { lr = 1 })",
+      "opt:state_dict().param_groups[1].lr",
+      "opt.lr = 5",
+    },
+    ["a loss scaler that is turned on"] = {
+      "local scaler = ty.amp.GradScaler({ init_scale = 5, enabled = false })",
+      "scaler:scale(one)",
+      "scaler.enabled = true",
+    },
+    ["a custom operator whose like it also makes"] = {
+      "local function make(t) return ty.custom_op({ forward = function(_, x) return x * t[1] end,"
+        .. "backward = print }) end; local t = { 1 }; local op = make(t)",
+      "op(make({ 1 })(one))",
+      "t[1] = 5",
+    },
+    ["a generator's state"] = {
+      "local generator = ty.Generator(1); local first = generator:get_state()",
+      "generator:get_state() == first and 1 or 5",
+      "generator:manual_seed(2)",
+    },
     ["a loader's epoch"] = {
       "local loader = ty.data.Loader(ty.data.TensorDataset(ty.ones(2, 1)))",
       "4 * loader.epoch - 3",
@@ -181,6 +212,45 @@ devices.each("a compiled function", function(device)
         assert.equal(({ 101, 102, 103, 101 })[i], step(x, batch):item())
       end
     end
+  end)
+
+  it("sees where an argument lies in its storage, and whether it is a buffer", function()
+    local whole = tensor({ 1, 2, 3, 4, 5 })
+    local step = ty.compile(function(x)
+      return x:as_strided({ 1 }, { 1 }, 2) + 10 * x:storage_offset() + (ty.is_buffer(x) and 100 or 0)
+    end)
+    for first = 1, 3 do
+      assert.equal(10 * first - 7, step(whole:narrow(1, first, 3)):item())
+    end
+    assert.equal(103, step(ty.buffer(whole:narrow(1, 1, 3))):item())
+  end)
+
+  it("returns tables that share, and that hide tensors in their metatables", function()
+    local hiding = ty.compile(function(x)
+      return setmetatable({}, { __index = { y = x * 2 } })
+    end)
+    local sharing = ty.compile(function(x)
+      local t = { x * 2 }
+      return t, t
+    end)
+    for i = 1, 3 do
+      assert.equal(2 * i, hiding(tensor({ i })).y:item())
+      local a, b = sharing(tensor({ i }))
+      assert.same({ true, 2 * i }, { a == b, b[1]:item() })
+    end
+  end)
+
+  it("is replayed when it returns the table that it was passed", function()
+    local step = ty.compile(function(state)
+      state.count:add_(1)
+      return state
+    end)
+    local state, other = { count = tensor({ 0 }) }, { count = tensor({ 0 }) }
+    for i = 1, 3 do
+      assert.same({ true, i }, { step(state) == state, state.count:item() })
+    end
+    assert.is_true(is_replayed(step), step:explain())
+    assert.equal(other, step(other))
   end)
 
   it("counts, logs and changes its arguments as it would eagerly", function()

@@ -224,7 +224,8 @@ static ty_tensor *as_strided(const ty_value *arg)
         return ty_refuse(TY_ERR_SHAPE, "got %d sizes but %d strides", arg[1].count, arg[2].count);
     if (ty_check_shape(arg[1].integers, arg[1].count))
         return ty_placeholder();
-    ty_view wanted = {x->storage, arg[3].kind ? arg[3].integer : x->offset, x->dtype, arg[1].count};
+    int64_t offset = arg[3].kind ? TY_MAX(arg[3].integer, -1) - ty_hidden_offset(x) : x->offset;
+    ty_view wanted = {x->storage, offset, x->dtype, arg[1].count};
     int64_t held = x->storage ? (int64_t)(x->storage->bytes / ty_dtype_size(x->dtype)) : INT64_MAX;
     bool fits = wanted.offset >= 0 && wanted.offset <= held;
     for (int d = 0; d < wanted.rank; d++) {

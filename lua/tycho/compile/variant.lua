@@ -38,6 +38,11 @@ end
 
 -- Why the function's arguments and results rule out a replay, if they do.
 local function boundary_cause(self, arguments, tensors, watcher)
+  for _, is_restored in pairs(self.notes.random_states or {}) do
+    if not is_restored then
+      return "it reads a generator's state"
+    end
+  end
   local found = {}
   local is_unchanged = outline.fits(self.arguments, arguments, {}, found)
   for i, x in ipairs(tensors) do
@@ -48,10 +53,12 @@ local function boundary_cause(self, arguments, tensors, watcher)
   elseif core.is_single_use(self.core) then
     return "its backward pass goes into history from before the call"
   end
-  local cause = not self.results and "it returns a table that holds itself, or too many tensors" or nil
+  local cause = not self.results and "it returns tables too deep, or too many tensors" or nil
   outline.each_whole(self.results or {}, function(value)
     local is_plain = value == nil or type(value) == "string" or type(value) == "boolean" or tonumber(value)
-    if not is_plain and watcher.parent[value] == nil then
+    if found[value] and type(value) == "table" then
+      watcher.guards.objects[value] = true -- an argument: a replay needs that very one
+    elseif not is_plain and watcher.parent[value] == nil then
       cause = ("it returns a %s that is not the same on each call"):format(type(value))
     end
   end)
@@ -63,7 +70,7 @@ local function add_guards(self, arguments, tensors, watcher)
   for _, x in ipairs(tensors) do
     is_argument[x] = true
   end
-  self.cause = watcher.cause or boundary_cause(self, arguments, tensors, watcher)
+  self.cause = watcher.cause or self.notes.cause or boundary_cause(self, arguments, tensors, watcher)
   if not self.cause then
     self.guards, self.cause = watcher:finish(is_argument)
   end
@@ -82,7 +89,27 @@ local function start_watching(self, fn, tensors)
       watcher:discover(x, false, "argument")
     end
   end
+  function self.notes.watch(t, name)
+    watcher:discover(t, false, name)
+    watcher:touch(t, true)
+  end
   return watcher
+end
+
+local function is_tychos_class(metatable)
+  for _, value in next, metatable do
+    if type(value) == "function" and check.is_own_source(debug.getinfo(value, "S").source) then
+      return true
+    end
+  end
+  return false
+end
+
+-- Whether a replay could make a result's table anew. A metatable that the call made may hold its tensors.
+local function can_be_remade(t, watcher)
+  local metatable = debug.getmetatable(t)
+  return watcher.parent[t] == nil
+    and (not metatable or watcher.parent[metatable] ~= nil or is_tychos_class(metatable))
 end
 
 -- Returns the function's results, and the tensors among them.
@@ -92,7 +119,7 @@ local function run_recorded(self, fn, is_watched, arguments, tensors)
   recording.notes = self.notes
   local outcome = watcher and watcher:call(fn, unpack(arguments, 1, arguments.n))
     or pack(core.call_watched(nil, fn, unpack(arguments, 1, arguments.n)))
-  recording.notes = nil
+  recording.notes, self.notes.watch = nil, nil
   if not outcome[1] and type(outcome[2]) == "string" and outcome[2]:find("attempt to yield") then
     check.fail("a compiled function cannot yield; yield between its calls")
   elseif not outcome[1] then
@@ -100,7 +127,9 @@ local function run_recorded(self, fn, is_watched, arguments, tensors)
   end
   local results, returned = pack(unpack(outcome, 2, outcome.n)), {}
   local is_outlined, form = pcall(outline.of, results, function(t)
-    return passed[t] or watcher and watcher.parent[t] ~= nil
+    local is_whole = passed[t] or watcher and not can_be_remade(t, watcher)
+    passed[t] = true -- or one that comes twice would be made twice
+    return is_whole
   end, returned)
   self.results, self.returns_tensors = is_outlined and form or nil, #returned == results.n
   for i = 1, results.n do

@@ -75,6 +75,7 @@ end
 ---@return any
 function Group:get(key)
   if key == "params" then
+    recording.watch(self.params, "the optimiser's params")
     return self.params
   elseif recording.active() then
     if self.scheduled_in == recording.notes then
@@ -86,6 +87,9 @@ function Group:get(key)
     recording.guard("the optimiser's " .. tostring(key), function()
       return self.options[key]
     end)
+    if type(self.options[key]) == "table" then
+      recording.watch(self.options[key], "the optimiser's " .. key)
+    end
   end
   return self.options[key]
 end

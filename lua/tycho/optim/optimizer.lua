@@ -224,6 +224,7 @@ end
 function Optimizer:state_dict(...)
   check.colon(check.has(self, "algorithm"), "opt:state_dict()")
   check.no_more("state_dict", ...)
+  recording.forbid_replay("opt:state_dict")
   local saved = { version = STATE_VERSION, algorithm = self.algorithm.name, state = {}, param_groups = {} }
   for i, group in ipairs(self.groups) do
     local options = { params = {} }

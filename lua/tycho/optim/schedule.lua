@@ -101,6 +101,7 @@ end
 function Schedule:state_dict(...)
   check.colon(check.has(self, "optimizer"), "schedule:state_dict()")
   check.no_more("state_dict", ...)
+  recording.forbid_replay("schedule:state_dict")
   local saved = { version = STATE_VERSION, schedule = self.name, last_lr = self:get_last_lr(), fields = {} }
   for key, value in pairs(self) do
     if is_saved(value) then

@@ -75,6 +75,8 @@ ty_status ty_cuda_attention(const ty_task *task, ty_execution *execution)
 {
     if (ty_decoding_suits(task))
         return ty_run_decoding(task, execution);
+    if (execution->sizes_vary)
+        return ty_run_flash_attention(task, execution);
     if (ty_short_attention_suits(task))
         return ty_run_short_attention(task, execution);
     if (is_worth_a_plan(task) && ty_cudnn_attention_suits(task))

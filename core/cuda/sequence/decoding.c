@@ -72,7 +72,7 @@ static division divide(const ty_task *task, const ty_execution *execution)
     bool has_clusters = gpu->architecture >= 90 && room >= 2;
     /* A cluster meets cheaply, so even a short cache is split, among blocks of half the size. */
     int64_t at_once = ty_ceil_div(keys, cluster * groups / 2);
-    if (execution->replayed && has_clusters && keys > 2 * groups && at_once * heads <= MOST_AT_ONCE)
+    if (ty_specialises(execution) && has_clusters && keys > 2 * groups && at_once * heads <= MOST_AT_ONCE)
         return (division){THREADS / 2, (int)at_once, heads, cluster, true};
     /* Meeting through memory costs about as much as two trips there. */
     if (keys <= 2 * trip)
@@ -103,7 +103,8 @@ ty_status ty_run_decoding(const ty_task *task, ty_execution *execution)
         TY_TRY(ty_scratch(execution, bytes, (void **)&arguments.partial));
         TY_TRY(ty_cuda_counters(execution, &arguments.counters));
     }
-    bool one_round = execution->replayed && arguments.call.keys <= d.splits * d.at_once * d.threads / lanes;
+    bool one_round =
+        ty_specialises(execution) && arguments.call.keys <= d.splits * d.at_once * d.threads / lanes;
     const int64_t defines[] = {q->dtype,
                                ty_mask_dtype(task),
                                q->size[3],

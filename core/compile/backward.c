@@ -64,8 +64,8 @@ static ty_recording *record(ty_template *t, bool *pattern, ty_tensor *const *arg
     }
     ty_pool_drain(mark);
     if (!ty_failure())
-        ty_finish_recording(r, t->sizes_vary, NULL, 0);
-    if (!ty_failure() && !ty_allocate_recording(r, NULL, 0))
+        ty_finish_recording(r, t->sizes_vary, &(ty_siblings){0});
+    if (!ty_failure() && !ty_allocate_recording(r))
         return r;
     ty_free_recording(r);
     return NULL;

@@ -168,8 +168,23 @@ static void show_exports(ty_recording *r)
     }
 }
 
-static ty_status compile_graph(ty_recording *r)
+static bool adds_to_gradients(const ty_recording *r)
 {
+    for (int i = 0; i < r->gradients.count; i++)
+        if (r->gradients.at[i].found)
+            return true;
+    return false;
+}
+
+static ty_status compile_graph(ty_recording *r, const ty_siblings *siblings)
+{
+    /* One that adds to the gradients of another would have to move them out of a shared arena first. */
+    for (int i = 0; i < siblings->count && !r->replay.arena; i++)
+        if (siblings->all[i]->replay.arena && adds_to_gradients(siblings->all[i]) == adds_to_gradients(r))
+            r->replay.arena = ty_share_arena(siblings->all[i]->replay.arena);
+    if (!r->replay.arena)
+        r->replay.arena = ty_share_arena(NULL);
+    TY_TRY(ty_failure());
     TY_TRY(ty_optimise_graph(&r->replay.graph));
     r->replay.capturer = ty_capturer_of(&r->replay.graph);
     for (int i = 0; r->replay.capturer && i < r->exports.count; i++)
@@ -177,7 +192,7 @@ static ty_status compile_graph(ty_recording *r)
     return ty_prepare_replay(&r->replay);
 }
 
-int ty_finish_recording(ty_recording *r, bool sizes_vary, ty_recording *const *donors, int donor_count)
+int ty_finish_recording(ty_recording *r, bool sizes_vary, const ty_siblings *siblings)
 {
     /* Which kernels a shape gets would depend on the shapes before it, and so would the last bits of results.
      */
@@ -195,13 +210,16 @@ int ty_finish_recording(ty_recording *r, bool sizes_vary, ty_recording *const *d
     for (int i = 0; i < r->inputs.count && !ty_failure(); i++)
         if (ty_meets_captured(r, &r->inputs.at[i]))
             pin_input(r, &r->inputs.at[i]);
-    for (int i = 0; i < r->exports.count; i++)
+    for (int i = 0; i < r->exports.count; i++) {
+        r->exports.at[i].buffer->is_result = r->exports.at[i].is_result;
         r->exports.at[i].buffer->lent = ty_is_fresh(&r->exports.at[i]);
+    }
     ty_sign_recording(r);
     int donor = -1;
-    for (int i = 0; i < donor_count && donor < 0 && !ty_failure(); i++)
-        donor = ty_can_take_over(r, donors[i]) ? i : -1;
-    if (!ty_failure() && !(donor < 0 ? compile_graph(r) : ty_take_over(r, donors[donor]))) {
+    for (int i = 0; i < siblings->donor_count && donor < 0 && !ty_failure(); i++)
+        donor = ty_can_take_over(r, siblings->donors[i]) ? i : -1;
+    if (!ty_failure() &&
+        !(donor < 0 ? compile_graph(r, siblings) : ty_take_over(r, siblings->donors[donor]))) {
         list_written(r);
         ty_make_anchor(r);
     }
@@ -211,22 +229,8 @@ int ty_finish_recording(ty_recording *r, bool sizes_vary, ty_recording *const *d
     return donor;
 }
 
-static bool adds_to_gradients(const ty_recording *r)
+ty_status ty_allocate_recording(ty_recording *r)
 {
-    for (int i = 0; i < r->gradients.count; i++)
-        if (r->gradients.at[i].found)
-            return true;
-    return false;
-}
-
-ty_status ty_allocate_recording(ty_recording *r, ty_recording *const *siblings, int count)
-{
-    /* One that adds to the gradients of another would have to move them out of a shared arena first. */
-    for (int i = 0; i < count && !r->replay.arena; i++)
-        if (siblings[i]->replay.arena && adds_to_gradients(siblings[i]) == adds_to_gradients(r))
-            r->replay.arena = ty_share_arena(siblings[i]->replay.arena);
-    if (!r->replay.arena)
-        r->replay.arena = ty_share_arena(NULL);
     if (r->template && r->replay.arena && !r->template->arena) {
         ty_arena **companion = &r->replay.arena->companion;
         *companion = *companion ? *companion : ty_share_arena(NULL);

@@ -22,13 +22,17 @@ ty_status ty_stop_recording(ty_recording *recording, ty_tensor *const *results, 
 /* Whether the function's own results, with their history, are to be used and not those of the call. Such a
  * recording cannot be replayed. */
 bool ty_recording_keeps_tape(const ty_recording *recording);
-/* Whatever the function made and is still alive now gets its values from the first call. If one of `donors`
- * recorded the same tasks, its compiled graph is taken from it and its position is returned; else -1. */
-int ty_finish_recording(ty_recording *recording, bool sizes_vary, ty_recording *const *donors,
-                        int donor_count);
-/* Takes turns in the memory of `siblings`, which never run at the same time. May be tried again, once there
- * is more memory. */
-ty_status ty_allocate_recording(ty_recording *recording, ty_recording *const *siblings, int count);
+/* Other recordings of the function. They never run at the same time, and so take turns in one arena. */
+typedef struct {
+    ty_recording *const *all, *const *donors; /* the latter may give their compiled graphs away */
+    int count, donor_count;
+} ty_siblings;
+
+/* Whatever the function made and is still alive now gets its values from the first call. If a donor recorded
+ * the same tasks, its compiled graph is taken from it and its position is returned; else -1. */
+int ty_finish_recording(ty_recording *recording, bool sizes_vary, const ty_siblings *siblings);
+/* May be tried again, once there is more memory. */
+ty_status ty_allocate_recording(ty_recording *recording);
 void ty_free_recording(ty_recording *recording);
 
 /* Whether a call with these arguments would record the same. If not, `why` (which may be NULL) says what

@@ -367,6 +367,16 @@ void ty_empty_cache(ty_device *device)
     }
 }
 
+size_t ty_available_memory(ty_device *device)
+{
+    ty_device_facts facts = {.free_bytes = SIZE_MAX / 2};
+    ty_memory_stats stats = block_stats(device->allocator);
+    device->driver->describe(device, &facts);
+    size_t spare = facts.free_bytes + stats.cached, limit = device->allocator->limit;
+    spare -= TY_MIN(spare, HEADROOM);
+    return limit ? TY_MIN(spare, limit - TY_MIN(limit, stats.live)) : spare;
+}
+
 ty_memory_stats ty_read_memory_stats(ty_device *device)
 {
     pthread_mutex_lock(&device->allocator->lock);

@@ -37,6 +37,8 @@ void ty_discount_inline(ty_device *device, size_t bytes);
 /* For a thread that drops tensors which others allocate: gives its collector the turn a cache miss would. */
 void ty_collect_if_due(ty_device *device);
 
+/* The bytes that could be allocated, within the limit, once the cache is emptied. */
+size_t ty_available_memory(ty_device *device);
 void ty_empty_cache(ty_device *device);
 ty_memory_stats ty_read_memory_stats(ty_device *device);
 void ty_reset_peak_memory(ty_device *device);

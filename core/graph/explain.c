@@ -40,6 +40,9 @@ void ty_explain_replay(const ty_replay *replay, ty_text *text)
     ty_append(text, "; planned memory %s", ty_format_bytes(planned - scratch).text);
     if (scratch)
         ty_append(text, " and %s of workspace", ty_format_bytes(scratch).text);
+    if (replay->bytes_without_recomputing)
+        ty_append(text, "\nit would have needed %s, so it recomputes activations, at about %.0f%% more work",
+                  ty_format_bytes(replay->bytes_without_recomputing).text, 100 * replay->recomputed_share);
     for (int at = 0; at < graph->count; at++) {
         const ty_step *step = graph->order[at];
         ty_append(text, "\n%5d  ", at + 1);

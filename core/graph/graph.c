@@ -290,6 +290,18 @@ void ty_remove_step(ty_graph *graph, ty_step *step)
     step->position = -1;
 }
 
+void ty_insert_step(ty_graph *graph, ty_step *step, int position)
+{
+    if (!step || !ty_grow(&graph->order, graph->count, &graph->capacity, sizeof(ty_step *)))
+        return;
+    for (int at = graph->count++; at > position; at--) {
+        graph->order[at] = graph->order[at - 1];
+        if (graph->order[at])
+            graph->order[at]->position = at;
+    }
+    place_step(graph, step, position);
+}
+
 void ty_replace_step(ty_graph *graph, ty_step *old, ty_step *step)
 {
     if (!step)

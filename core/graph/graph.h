@@ -32,6 +32,7 @@ struct ty_buffer {
     ty_storage *storage; /* counted */
     bool planned;        /* made in the recording, so it holds nothing before its first write */
     bool kept;           /* read after the last step */
+    bool is_result;      /* each run also needs memory outside the arena for it */
     bool lent;           /* planned, but each run is given its memory */
     ty_use *uses;        /* in no order */
     int use_count, use_capacity;
@@ -67,6 +68,8 @@ ty_status ty_redirect(ty_buffer *from, ty_buffer *to, int64_t shift, int positio
  * which may be NULL. NULL on failure. */
 ty_step *ty_new_step(ty_graph *graph, const ty_task *task, const ty_step *first, const ty_step *second);
 ty_status ty_append_task(ty_graph *graph, const ty_task *task);
+/* Puts a new step in front of the one at `position`. Does nothing with NULL. */
+void ty_insert_step(ty_graph *graph, ty_step *step, int position);
 /* Puts a new step where `old` is. Does nothing with NULL. */
 void ty_replace_step(ty_graph *graph, ty_step *old, ty_step *step);
 void ty_remove_step(ty_graph *graph, ty_step *step);

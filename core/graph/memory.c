@@ -98,6 +98,7 @@ size_t ty_plan_memory(ty_graph *graph, const ty_device *device, bool concurrent)
     int64_t unshared = 0;
     for (int i = 0; i < graph->buffer_count; i++) {
         ty_buffer *buffer = graph->buffers[i];
+        buffer->offset = buffer->storage->device == device ? -1 : buffer->offset;
         if (!buffer->planned || buffer->lent || buffer->storage->device != device ||
             !(buffer->kept || buffer->use_count))
             continue;

@@ -3,6 +3,8 @@
 #include <stdlib.h>
 
 #define FEWEST_CAPTURED 3 /* fewer steps start sooner one by one than through staged copies */
+#define WORTH_FITTING ((size_t)1 << 20)
+#define LIKELY_SCRATCH ((size_t)2 << 30)
 
 ty_device *ty_capturer_of(const ty_graph *graph)
 {
@@ -42,8 +44,54 @@ static void plan_scratch(ty_replay *replay)
         replay->scratch_start[stream + 1] = *total += bytes[stream];
 }
 
+/* At most what the streams' scratch can come to: that of the steps that need most. */
+static size_t most_scratch(const ty_graph *graph)
+{
+    size_t largest[TY_STREAMS] = {0}, total = 0;
+    for (int at = 0; at < graph->count; at++) {
+        size_t bytes = graph->order[at]->scratch_bytes;
+        for (int i = 0; i < TY_STREAMS; i++) {
+            size_t larger = TY_MAX(bytes, largest[i]);
+            bytes = TY_MIN(bytes, largest[i]);
+            largest[i] = larger;
+        }
+    }
+    for (int i = 0; i < TY_STREAMS; i++)
+        total += largest[i];
+    return total;
+}
+
+static void fit_into_memory(ty_replay *replay, ty_device *device)
+{
+    const ty_graph *graph = &replay->graph;
+    const ty_storage *arena = replay->arena->memory[device->slot];
+    size_t unshared = 0, results = 0;
+    for (int i = 0; i < graph->buffer_count; i++) {
+        const ty_buffer *buffer = graph->buffers[i];
+        size_t bytes = buffer->planned && buffer->storage->device == device ? buffer->storage->bytes : 0;
+        unshared += buffer->use_count ? bytes : 0;
+        results += buffer->is_result ? bytes : 0;
+    }
+    if (unshared < TY_MAX(arena ? arena->bytes : 0, WORTH_FITTING))
+        return;
+    size_t room = ty_available_memory(device) + (arena ? arena->bytes : 0);
+    room -= TY_MIN(room, results + TY_MIN(room / 8, TY_COMMIT_BYTES)); /* allocations are rounded up */
+    if (ty_plan_memory(&replay->graph, device, device == replay->capturer) +
+            (device == replay->capturer ? LIKELY_SCRATCH : 0) <=
+        room)
+        return;
+    if (device == replay->capturer && !warm_up(replay))
+        room -= TY_MIN(room, most_scratch(graph));
+    if (!ty_failure())
+        ty_recompute_to_fit(replay, device, room);
+}
+
 ty_status ty_prepare_replay(ty_replay *replay)
 {
+    for (int slot = 0; slot < TY_MAX_DEVICES && !ty_failure(); slot++)
+        if (ty_opened_device(slot))
+            fit_into_memory(replay, ty_opened_device(slot));
+    TY_TRY(ty_failure());
     ty_overwrite_in_place(&replay->graph, replay->capturer != NULL);
     if (replay->capturer)
         TY_TRY(warm_up(replay));

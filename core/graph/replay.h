@@ -17,13 +17,15 @@ typedef struct {
     size_t scratch_start[TY_STREAMS + 1];
     /* For each step and stream, the last step of that stream that it must wait for; or -1. */
     int (*awaited)[TY_STREAMS];
+    size_t bytes_without_recomputing; /* 0 if nothing is computed twice */
+    double recomputed_share;          /* of the work, by a rough estimate */
     ty_captured_work *work;
     bool is_captured; /* `work` has the present addresses */
 } ty_replay;
 
 /* The device that would capture the graph, or NULL. */
 ty_device *ty_capturer_of(const ty_graph *graph);
-/* Builds the kernels, and plans memory and streams. */
+/* Builds the kernels, and plans memory and streams. The replay has its arena, which may be in use. */
 ty_status ty_prepare_replay(ty_replay *replay);
 /* Gives memory in the arena to every planned buffer that is not lent. Call it before each run, since another
  * replay may have moved the arena. After a failure it can be tried again. */
@@ -37,6 +39,8 @@ void ty_explain_replay(const ty_replay *replay, ty_text *text);
 
 /* ---- Parts of the preparation ---- */
 
+/* Repeats steps until the device's planned buffers fit into `room` bytes, or nothing more helps. */
+void ty_recompute_to_fit(ty_replay *replay, ty_device *device, size_t room);
 /* Lets loops write over inputs that nothing reads again. */
 void ty_overwrite_in_place(ty_graph *graph, bool concurrent);
 /* Sets the offsets of one device's planned buffers, and returns the size of their arena. With `concurrent`,

@@ -94,15 +94,17 @@ static ty_recording **check_recordings(lua_State *L, int index, int *count)
     return list;
 }
 
-/* finish(recording, sizes_vary, donors) returns the position of the donor that gave its graph, if one did. */
+/* finish(recording, sizes_vary, siblings, donors) returns the position of the donor that gave its graph, if
+ * one did. */
 static int finish(lua_State *L)
 {
     ty_recording *recording = check_recording(L);
-    int count = 0;
-    ty_recording **donors = check_recordings(L, 3, &count);
+    ty_siblings siblings = {0};
+    siblings.all = check_recordings(L, 3, &siblings.count);
+    siblings.donors = check_recordings(L, 4, &siblings.donor_count);
     tyl_call call = tyl_enter(L);
     ty_this_thread()->operator_name = "ty.compile";
-    int donor = ty_finish_recording(recording, lua_toboolean(L, 2), donors, count);
+    int donor = ty_finish_recording(recording, lua_toboolean(L, 2), &siblings);
     tyl_leave(L, &call);
     lua_pushinteger(L, donor + 1);
     return donor >= 0;
@@ -111,11 +113,9 @@ static int finish(lua_State *L)
 static int allocate(lua_State *L)
 {
     ty_recording *recording = check_recording(L);
-    int count = 0;
-    ty_recording **siblings = check_recordings(L, 2, &count);
     tyl_call call = tyl_enter(L);
     ty_this_thread()->operator_name = "ty.compile";
-    ty_allocate_recording(recording, siblings, count);
+    ty_allocate_recording(recording);
     return tyl_return(L, &call, TY_DEFAULT);
 }
 

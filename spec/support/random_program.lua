@@ -273,14 +273,16 @@ local function dry_run(self, body)
   return pcall(instantiate(self, prelude .. body .. "end", "cpu").run, self:arguments("cpu"))
 end
 
----`kind` may be "tracked", for writes with gradients; "stateful", for Lua state; or "forward", for no backward pass.
+---`kind` may be "tracked", for writes with gradients; "stateful", for Lua state; "forward", for no backward pass; or "large".
 function random_program.new(seed, kind)
   math.randomseed(seed)
   local shapes = { { 4, 6 }, { 3, 4, 5 }, { 6, 6 }, { 2, 1, 8 }, { 96, 64 }, { 8, 24, 32 }, { 7 } }
-  local self, body = setmetatable({ shape = pick(shapes), kind = kind }, random_program), ""
+  local self, body =
+    setmetatable({ shape = kind == "large" and { 6, 64, 64 } or pick(shapes), kind = kind }, random_program),
+    ""
   self.dtype, self.write_rate = pick({ "float64", "float64", "float32" }), pick({ 0, 0.15, 0.4 })
   local _, values = dry_run(self, "return v\n")
-  for _ = 1, math.random(4, 16) do
+  for _ = 1, kind == "large" and 40 or math.random(4, 16) do
     local line = random_line(self, values)
     local ok, more = dry_run(self, body .. line .. "return v\n")
     if ok and more[#more]:numel() < 50000 then
@@ -293,6 +295,10 @@ function random_program.new(seed, kind)
     last,
     other
   )
+  if kind == "large" then -- so that backward needs the values of the whole program
+    backward = "  local total = 0\n  for _, x in ipairs(v) do total = total + (x * weight[1][1]):sin():mean() end\n"
+      .. "  total:backward()\n"
+  end
   body = body
     .. (math.random() < 0.7 and kind ~= "forward" and dry_run(self, body .. backward) and backward or "")
   self.source = ("%s%s  return v[%d], v[%d], b\nend"):format(prelude, body, last, other)

@@ -187,7 +187,7 @@ local function finish(self, plan, donors)
   local others = plan.others
   collectgarbage() -- what survives has escaped from the function, and must get its values
   self.heap_kb = collectgarbage("count")
-  local ok, outcome = pcall(core.finish, self.core, plan.sizes_vary, cores_of(donors))
+  local ok, outcome = pcall(core.finish, self.core, plan.sizes_vary, cores_of(others), cores_of(donors))
   local donor = ok and donors[outcome]
   self.donor_number = donor and donor.number or nil
   for i = #others, 1, -1 do
@@ -214,11 +214,11 @@ local function run_first(self, arguments, returned, plan, donors)
     end
   end
   local donor, others = finish(self, plan, donors), plan.others
-  if not pcall(core.allocate, self.core, cores_of(others)) then
+  if not pcall(core.allocate, self.core) then
     while others[1] do
       table.remove(others):drop()
     end
-    core.allocate(self.core, {})
+    core.allocate(self.core)
   end
   for i, made in ipairs({ core.call(self.core, unpack(arguments)) }) do
     if is_planned[returned[i]] and native.is_freed(returned[i]) then

@@ -56,7 +56,7 @@ end
 
 -- Three passes over the lengths. Then some of them again, each as the only shape of a function of its own.
 local function time_lengths()
-  local ids, batches, passes = x, {}, {}
+  local ids, batches, passes = assert(x), {}, {}
   for i = 1, 100 do
     batches[i] = ids:narrow(2, 1, 20 + i * 37 % 100):contiguous()
   end

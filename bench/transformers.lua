@@ -39,8 +39,9 @@ function Lora:forward(x)
   return self.base(x) + self.up(self.down(x)) * 2
 end
 
+---@return tycho.Tensor
 local function rotate(x, cos, sin)
-  local halves = x:chunk(2, -1)
+  local halves = x:chunk(2, -1) ---@type any
   return x * cos + ty.cat({ -halves[2], halves[1] }, -1) * sin
 end
 

@@ -58,6 +58,7 @@ ty_status ty_set_grad(ty_tensor *x, ty_tensor *grad)
     tell_recorder(x, true);
     ty_tensor *old = history->grad;
     history->grad = ty_retain(grad);
+    ty_storage_is_for(grad ? grad->storage : NULL, TY_GRADIENTS);
     ty_release(old);
     return TY_OK;
 }
@@ -119,6 +120,8 @@ ty_status ty_set_data(ty_tensor *x, const ty_tensor *data)
     x->is_copied_view = x->hides_base = false;
     ty_storage_retain(x->storage);
     ty_storage_release(old);
+    if (x->role != TY_PLAIN)
+        ty_storage_is_for(x->storage, TY_WEIGHTS);
     forget_base(x);
     ty_history *history = x->history;
     if (history && history->edge.node) {

@@ -32,7 +32,8 @@ typedef struct ty_allocator {
     ty_block *cached[CLASS_COUNT];
     ty_memory_stats stats;
     _Atomic size_t limit;
-    _Atomic size_t inline_bytes; /* live too, but counted without the lock */
+    _Atomic size_t inline_bytes;                 /* live too, but counted without the lock */
+    _Atomic size_t by_purpose[TY_PURPOSE_COUNT]; /* activations are what the others leave of the live bytes */
 } ty_allocator;
 
 /* Each thread has its own collector, and so its own account of the last collection. */
@@ -216,6 +217,44 @@ static void forget_other_stream(ty_device *device, ty_block *block)
     block->other_done = NULL;
 }
 
+void ty_set_purpose(ty_device *device, ty_block *block, ty_purpose purpose)
+{
+    if (!block || block->purpose == purpose)
+        return;
+    atomic_fetch_sub_explicit(&device->allocator->by_purpose[block->purpose], block->bytes,
+                              memory_order_relaxed);
+    atomic_fetch_add_explicit(&device->allocator->by_purpose[purpose], block->bytes, memory_order_relaxed);
+    block->purpose = purpose;
+}
+
+static ty_status report_shortage(ty_device *device, size_t bytes)
+{
+    static const char *const remedies[TY_PURPOSE_COUNT] = {
+        [TY_ACTIVATIONS] =
+            "a smaller batch, ty.autocast, ty.no_grad for inference, ty.compile or ty.utils.checkpoint for "
+            "training, or dropping tensors that are no longer needed",
+        [TY_WEIGHTS] = "bfloat16 weights, or a smaller model",
+        [TY_GRADIENTS] = "nn.lora, or freezing layers",
+        [TY_OPTIMISER_STATE] = "nn.lora, freezing layers, or an optimiser with less state, such as SGD"};
+    ty_memory_stats stats = ty_read_memory_stats(device);
+    size_t held[TY_PURPOSE_COUNT] = {[TY_ACTIVATIONS] = stats.live};
+    int largest = TY_ACTIVATIONS;
+    for (int purpose = TY_WEIGHTS; purpose < TY_PURPOSE_COUNT; purpose++) {
+        held[purpose] = device->allocator->by_purpose[purpose];
+        held[TY_ACTIVATIONS] -= TY_MIN(held[TY_ACTIVATIONS], held[purpose]);
+    }
+    for (int purpose = TY_WEIGHTS; purpose < TY_PURPOSE_COUNT; purpose++)
+        largest = held[purpose] > held[largest] + (largest == TY_ACTIVATIONS ? bytes : 0) ? purpose : largest;
+    return ty_fail(
+        TY_ERR_MEMORY,
+        "out of memory on %s: asked for %s, with %s live (%s of weights, %s of gradients, %s of optimiser "
+        "state, %s of activations and other tensors) and %s cached; try %s",
+        device->name, ty_format_bytes(bytes).text, ty_format_bytes(stats.live).text,
+        ty_format_bytes(held[TY_WEIGHTS]).text, ty_format_bytes(held[TY_GRADIENTS]).text,
+        ty_format_bytes(held[TY_OPTIMISER_STATE]).text, ty_format_bytes(held[TY_ACTIVATIONS]).text,
+        ty_format_bytes(stats.cached).text, remedies[largest]);
+}
+
 ty_status ty_allocate(ty_device *device, size_t bytes, ty_block **out)
 {
     size_t rounded = TY_MIN(bytes, SIZE_MAX / 4);
@@ -225,14 +264,8 @@ ty_status ty_allocate(ty_device *device, size_t bytes, ty_block **out)
     if (!block)
         block = take_after_miss(device, list, rounded, stream);
     *out = block;
-    if (!block) {
-        ty_memory_stats stats = ty_read_memory_stats(device);
-        return ty_fail(TY_ERR_MEMORY,
-                       "out of memory on %s: asked for %s, with %s live and %s cached; try a smaller batch, "
-                       "or drop tensors that are no longer needed",
-                       device->name, ty_format_bytes(bytes).text, ty_format_bytes(stats.live).text,
-                       ty_format_bytes(stats.cached).text);
-    }
+    if (!block)
+        return report_shortage(device, bytes);
     mark_used(device, block, bytes);
     if (block->other_done) {
         ty_status status = device->driver->stream_wait(device, stream, block->other_done);
@@ -315,6 +348,7 @@ static void note_other_stream_done(ty_device *device, ty_block *block)
 
 void ty_deallocate(ty_device *device, ty_block *block)
 {
+    ty_set_purpose(device, block, TY_ACTIVATIONS);
     if (block->reserved) {
         release_growable(device, block);
         return;

@@ -4,6 +4,9 @@
 
 #include "device/device.h"
 
+/* What a block holds, for the message when memory runs out. */
+typedef enum { TY_ACTIVATIONS, TY_WEIGHTS, TY_GRADIENTS, TY_OPTIMISER_STATE, TY_PURPOSE_COUNT } ty_purpose;
+
 typedef struct ty_block {
     void *data;
     size_t bytes;            /* rounded up to the size class */
@@ -11,6 +14,7 @@ typedef struct ty_block {
     ty_stream *stream;       /* where it was last handed out */
     ty_stream *other_stream; /* see ty_block_used_on */
     ty_event *other_done;
+    ty_purpose purpose;
     struct ty_block *next;
 } ty_block;
 
@@ -27,6 +31,7 @@ bool ty_allocate_growable(ty_device *device, size_t bytes, ty_block **out);
 bool ty_grow_block(ty_device *device, ty_block *block, size_t bytes);
 /* Work already queued on the block's stream may still use it. */
 void ty_deallocate(ty_device *device, ty_block *block);
+void ty_set_purpose(ty_device *device, ty_block *block, ty_purpose purpose); /* accepts no block */
 /* Says that another stream uses the block too, so that reuse waits for that stream. */
 void ty_block_used_on(ty_device *device, ty_block *block, ty_stream *stream);
 

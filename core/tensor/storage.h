@@ -35,6 +35,12 @@ void ty_storage_release(ty_storage *storage);
 /* Storages that are made from now on have larger ids. */
 uint64_t ty_last_storage_id(void);
 
+static inline void ty_storage_is_for(const ty_storage *storage, ty_purpose purpose)
+{
+    if (storage)
+        ty_set_purpose(storage->device, storage->block, purpose);
+}
+
 /* Whether that was the last. A sole owner has nobody to race with, and skips the locked instruction. */
 static inline bool ty_drop_reference(atomic_int *references)
 {

@@ -288,10 +288,19 @@ static const char *const roles[] = {"plain", "parameter", "buffer", NULL};
 static int role(lua_State *L)
 {
     const tyl_handle *handle = to_handle(L, 1);
-    if (handle && handle->tensor && lua_gettop(L) > 1)
+    if (handle && handle->tensor && lua_gettop(L) > 1) {
         handle->tensor->role = (ty_role)luaL_checkoption(L, 2, NULL, roles);
+        ty_storage_is_for(handle->tensor->storage,
+                          handle->tensor->role == TY_PLAIN ? TY_ACTIVATIONS : TY_WEIGHTS);
+    }
     lua_pushstring(L, handle && handle->tensor ? roles[handle->tensor->role] : NULL);
     return 1;
+}
+
+static int count_as_optimiser_state(lua_State *L)
+{
+    ty_storage_is_for(tyl_check_tensor(L, 1)->storage, TY_OPTIMISER_STATE);
+    return 0;
 }
 
 void tyl_open_tensor(lua_State *L)
@@ -300,6 +309,7 @@ void tyl_open_tensor(lua_State *L)
                                        {"device", device},
                                        {"expose", expose},
                                        {"role", role},
+                                       {"count_as_optimiser_state", count_as_optimiser_state},
                                        {"is_freed", is_freed},
                                        {"same_tensor", same_tensor},
                                        {NULL, NULL}});

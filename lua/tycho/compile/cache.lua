@@ -38,6 +38,7 @@ Cache.__index = Cache
 
 ---@return tycho.compile.Cache
 function Cache.new()
+  ---@type table<string, any>
   local self = { variants = {}, superseded = {}, seen = {}, reasons = {}, reason = "the first call" }
   for count in ("recordings calls reruns replays new_shapes unused pause next_pause"):gmatch("%S+") do
     self[count] = 0

@@ -11,7 +11,7 @@ local core, is_tensor, same = native.recordings, check.is_tensor, outline.same
 ---@class tycho.compile.Variant
 ---@field core userdata
 ---@field arguments tycho.compile.Outline
----@field flat_arguments? tycho.compile.Outline[] By position, when none is a table to take apart.
+---@field flat_arguments? table<integer|"n", tycho.compile.Outline> By position, when none is a table to take apart.
 ---@field results tycho.compile.Outline
 ---@field returns_tensors boolean Whether it returns those alone.
 ---@field guards? tycho.compile.Guards Without them it is not replayed, but can pass its kernels on.
@@ -263,7 +263,7 @@ function Variant.record(fn, plan, ...)
     error(ok and outcome or results, 0)
   end
   self.results = self.guards and self.results
-  return self, outcome, results
+  return self, outcome or nil, results
 end
 
 -- ---- Replaying ----

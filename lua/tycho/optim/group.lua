@@ -171,6 +171,7 @@ local owners = setmetatable({}, { __mode = "kv" })
 function Group.own_copy(state, p, values, dtype)
   local x = ty.empty_like(p:detach(), { dtype = dtype })
   owners[x] = state
+  native.count_as_optimiser_state(x)
   return type(values) == "number" and x:fill_(values) or x:copy_(values:detach())
 end
 

@@ -186,7 +186,7 @@ end
 ---@return self
 ---@nodoc
 function Decoder:clone(...)
-  local copy = nn.Module.clone(self, ...)
+  local copy = nn.Module.clone(self, ...) --[[@as tycho.models.Decoder]]
   copy.sessions = Pool.new(self.sessions.tokenizer) -- the original's would keep the original alive
   return copy
 end

@@ -80,7 +80,7 @@ typedef struct {
     bool tf32;
 } ty_matmul_parameters;
 
-/* The formulas of tanh-GELU and its gradient, by which a backend knows an epilogue that a library has.
+/* The formulas of tanh-GELU and its gradient, by which a backend knows the work that it has special code for.
  * (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper. The gradient avoids x * s, or it would load y. */
 #define TY_GELU_TANH \
     "z = x * (-1.5957691216057308 - 0.07135481627260025 * (x * x)); y = x * (1 / (1 + exp(z)))"

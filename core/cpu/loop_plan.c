@@ -1,5 +1,7 @@
 #include "cpu/loop_plan.h"
 
+#include "backend/kernels.h"
+#include "backend/match.h"
 #include "base/hash.h"
 
 #include <stdlib.h>
@@ -54,6 +56,30 @@ static int variation_of(const planner *p, const ty_instruction *in)
     return varies;
 }
 
+/* Common activations take one step, whose operation goes in `index`, in place of one for each instruction. */
+static void find_whole_formulas(const ty_program *program, ty_instruction *code)
+{
+    static const struct {
+        int operation, last, needed; /* opcodes: the formula's last, and one that it cannot do without */
+        const char *names, *text;
+    } formulas[] = {
+        {TY_WHOLE_GELU, TY_MUL, TY_EXP, "x", TY_GELU_TANH},
+        {TY_WHOLE_GELU_GRAD, TY_MUL, TY_EXP, "g x", TY_GELU_TANH "; " TY_GELU_TANH_GRAD},
+        {TY_WHOLE_LOGISTIC, TY_DIV, TY_EXP, "x top", "top / (1 + exp(x))"},
+        {TY_WHOLE_RELU_GRAD, TY_WHERE, TY_LE, "x g", "where(x <= 0, 0, g)"},
+    };
+    bool seen[UINT8_MAX + 1] = {false};
+    for (int i = 0, found[TY_MOST_MATCHED]; i < program->count; seen[code[i++].opcode] = true)
+        for (int k = 0; k < TY_COUNT(formulas) && code[i].type == TY_FLOAT32 && !code[i].index; k++)
+            if (code[i].opcode == formulas[k].last && seen[formulas[k].needed] &&
+                ty_matches(program, i, formulas[k].names, formulas[k].text, found)) {
+                code[i].index = (uint8_t)formulas[k].operation;
+                code[i].a = (int16_t)found[0];
+                code[i].b = (int16_t)found[1];
+                code[i].c = NONE;
+            }
+}
+
 static void study(planner *p)
 {
     for (int i = 0; i < p->count; i++) {
@@ -72,7 +98,8 @@ static void study(planner *p)
         for (int k = 0; k < 2 && !p->facts[in->a].absorbed; k++) {
             fact *term = &p->facts[terms[k]];
             bool as_often = term->varies == p->facts[i].varies || varies_everywhere(p, term->varies);
-            term->absorbed = p->code[terms[k]].opcode == TY_MUL && term->uses == 1 && as_often;
+            term->absorbed =
+                p->code[terms[k]].opcode == TY_MUL && !p->code[terms[k]].index && term->uses == 1 && as_often;
         }
     }
 }
@@ -133,6 +160,7 @@ static void describe_arithmetic(planner *p, ty_tile_step *step)
 {
     const ty_instruction *in = step->instruction;
     int operation = in->opcode == TY_RANDOM ? TY_DRAW : in->opcode == TY_DETACH ? TY_COPY : in->opcode;
+    operation = in->index ? in->index : operation;
     int a = in->a, b = in->b, c = in->c;
     bool first = p->facts[a].absorbed;
     if (first || (b != NONE && p->facts[b].absorbed)) {
@@ -337,6 +365,7 @@ static double cost_of(const ty_tile_step *step)
 {
     int opcode = step->instruction->opcode;
     bool slow = opcode == TY_POW || opcode == TY_FMOD || opcode == TY_RANDOM || opcode == TY_LOAD_AT ||
+                (step->kind == TY_STEP_ARITHMETIC && step->instruction->index > TY_WHOLE_RELU_GRAD) ||
                 (opcode >= TY_EXP && opcode < TY_ARITHMETIC_COUNT);
     return !(step->shape & TY_COLUMNS) ? 0.01 : slow ? 0.8 : 0.06;
 }
@@ -372,11 +401,13 @@ static const ty_tile_plan *find_or_build(const ty_plan_key *key)
 {
     static ty_table plans = TY_TABLE_INIT;
     const ty_tile_plan *found = ty_table_get(&plans, key, sizeof *key);
-    ty_tile_plan *plan = found ? NULL : ty_calloc(1, sizeof *plan);
+    size_t code_bytes = (size_t)key->program->count * sizeof(ty_instruction);
+    ty_tile_plan *plan = found ? NULL : ty_calloc(1, sizeof *plan + code_bytes);
     if (!plan)
         return found;
     plan->key = *key;
-    if (!build(&(planner){key, key->program->code, key->program->count, .plan = plan}))
+    find_whole_formulas(key->program, memcpy(plan->code, key->program->code, code_bytes));
+    if (!build(&(planner){key, plan->code, key->program->count, .plan = plan}))
         found = ty_table_put(&plans, key, sizeof *key, plan);
     if (found != plan) {
         free(plan->steps);

@@ -66,6 +66,7 @@ typedef struct {
     int passes;
     size_t values_at, workspace_bytes; /* the workspace ends with a ty_strips for each step */
     double nanoseconds;                /* a position, roughly */
+    ty_instruction code[];             /* the program's, with whole formulas as single instructions */
 } ty_tile_plan;
 
 /* Plans live as long as the process. NULL on failure. */

@@ -16,7 +16,18 @@ typedef struct {
 } ty_strips;
 
 /* Instructions beyond TY_ARITHMETIC that plans use. */
-enum { TY_COPY = TY_ARITHMETIC_COUNT, TY_DRAW, TY_MUL_ADD, TY_MUL_SUB, TY_SUB_MUL, TY_TILE_OPERATIONS };
+enum {
+    TY_COPY = TY_ARITHMETIC_COUNT,
+    TY_DRAW,
+    TY_MUL_ADD,
+    TY_MUL_SUB,
+    TY_SUB_MUL,
+    TY_WHOLE_RELU_GRAD,
+    TY_WHOLE_LOGISTIC,
+    TY_WHOLE_GELU,
+    TY_WHOLE_GELU_GRAD,
+    TY_TILE_OPERATIONS
+};
 
 /* Elements of any size in two dimensions; strides count elements. */
 typedef struct {

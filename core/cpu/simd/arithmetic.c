@@ -135,6 +135,21 @@ LIBRARY32(erf, u10, a) LIBRARY32(erfc, u15, a)
 LIBRARY64(erf, u10, a) LIBRARY64(erfc, u15, a)
 SCALAR(lgamma, f32, log_gamma(a)) SCALAR(lgamma, f64, log_gamma(a))
 
+/* Whole formulas, as loop_plan.c finds them. */
+TY_INLINE ty_floats gelu_gate(ty_floats x)
+{
+    return ty_sigmoid(x * ty_fma(x * x, ty_splat(0.07135481627260025F), ty_splat(1.5957691216057308F)));
+}
+
+TY_INLINE ty_floats gelu_grad(ty_floats g, ty_floats x)
+{
+    ty_floats gate = gelu_gate(x), rate = ty_fma(x * x, ty_splat(0.21406444881780073F), ty_splat(1.5957691216057308F));
+    return g * ty_fma(gate * (1 - gate) * x, rate, gate);
+}
+
+PLAIN(relu_grad, f32, a <= 0 ? 0 : b) VECTOR(logistic, f32, b / (1 + ty_exp(a)))
+VECTOR(gelu, f32, a * gelu_gate(a)) VECTOR(gelu_grad, f32, gelu_grad(a, b))
+
 /* Squares and cubes are the commonest powers, and many times cheaper than the rest. */
 #define POWER(T) \
     PLAIN(cube, T, a * a * a) \
@@ -164,6 +179,8 @@ static ty_arithmetic *const kernels[TY_TILE_OPERATIONS][3] = {
     [TY_ASINH] = FLOAT(asinh), [TY_ACOSH] = FLOAT(acosh), [TY_ATANH] = FLOAT(atanh), [TY_ERF] = FLOAT(erf),
     [TY_ERFC] = FLOAT(erfc), [TY_LGAMMA] = FLOAT(lgamma), [TY_COPY] = ANY(copy), [TY_DRAW] = INTEGER(random),
     [TY_MUL_ADD] = FLOAT(mul_add), [TY_MUL_SUB] = FLOAT(mul_sub), [TY_SUB_MUL] = FLOAT(sub_mul),
+    [TY_WHOLE_RELU_GRAD] = {relu_grad_f32}, [TY_WHOLE_LOGISTIC] = {logistic_f32},
+    [TY_WHOLE_GELU] = {gelu_f32}, [TY_WHOLE_GELU_GRAD] = {gelu_grad_f32},
 };
 // clang-format on
 

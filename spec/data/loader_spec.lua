@@ -178,6 +178,9 @@ describe("data.Loader", function()
     expect.error(function()
       return set[2]
     end, "set:get(2)")
+    expect.error(function()
+      set:subset(ty.ones(10):to("uint8"))
+    end, "mask", ":long()")
   end)
 
   it("keeps a field's dtype for the whole run, or says how to", function()

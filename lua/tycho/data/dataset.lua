@@ -115,6 +115,12 @@ function Dataset.read_positions(name, positions, size)
   )
   ---@cast given tycho.Tensor
   check.that(given.dtype ~= "bool", name, "whole numbers", given)
+  check.that(
+    given.dtype ~= "uint8",
+    name,
+    "int64, as :long() gives, since uint8 may be meant as a mask",
+    given
+  )
   local numbers = given:detach():to("cpu"):to("float64")
   local fits = numbers:eq(numbers:clamp(1, math.max(size, 1)):floor())
   if #numbers > 0 and (size == 0 or not fits:all():item()) then

@@ -139,6 +139,8 @@ describe("CSV", function()
         { "a;b\nx;1,5\ny;2.5\n", "line 3, column 2", "types", "text", { "b", "1,5", "2.5" } },
         { "a;b,c\nx;y,z\n", "line 2, column 1", "delimiter", ";", { "b,c", "y,z" } },
         { "1,2\n3,4\n", "line 1, column 1", "header", false, { "column2", 2, 4 } },
+        { "Ann,NA\nBo,4\n", "line 1, column 1", "header", false, { "column2", "NaN", 4 } },
+        { "5,Ann\n", "line 1, column 1", "header", false, { "column2", "Ann" } },
         { "Sizes, 2024\na,b\n1,2\n3,4\n", "line 2, column 1", "skip", 1, { "b", 2, 4 } },
         { "a,b\n1,2\n3\n", "line 3, column 2", "ragged", "pad", { "b", 2, "NaN" } },
         { "a,b\n1,2\n# note\n3,4\n", "line 3, column 2", "ragged", "skip", { "b", 2, 4 } },

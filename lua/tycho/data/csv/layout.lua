@@ -168,14 +168,15 @@ local function header_score(file, sample, place, least)
   local has_years = names_years(row)
   for column = 1, math.min(#row, MAX_SCORED_COLUMNS) do
     local shape, values, numbers, alike = shape_of(row[column], has_years), 0, 0, 0
-    for i = place + 1, (row[column] == "" or file.options.missing[row[column]]) and 0 or #sample do
+    local is_missing = file.options.missing[row[column]] or row[column] == "?"
+    for i = place + 1, row[column] == "" and 0 or #sample do
       local cell = sample[i][column] or ""
       if cell ~= "" and not file.options.missing[cell] then
         values, numbers = values + 1, numbers + (is_number(cell) and 1 or 0)
         alike = alike + (shape_of(cell, has_years) == shape and 1 or 0)
       end
     end
-    if alike > values / 20 then
+    if alike > values / 20 or is_missing and numbers > values / 2 then
       score = score - 1
     elseif numbers >= least and numbers > values / 2 and shape:find("[%a\128-\255]") then
       score = score + 1
@@ -236,7 +237,8 @@ end
 local function check_header(file, sample, first)
   local header, above, below = sample[first], sample[first - 1], sample[first + 1]
   local score = header_score(file, sample, first, 1)
-  if score < 0 or score == 0 and count_numbers(header) == header.filled then
+  local is_lone_data = not below and count_numbers(header) > 0 and not names_years(header)
+  if score < 0 or score == 0 and count_numbers(header) == header.filled or is_lone_data then
     local text = "%s: line %d, column 1: the row looks like data, not names; pass header = false, or true"
     check.fail(text, file.path, header.line)
   elseif below and count_numbers(below) == 0 and header_score(file, sample, first + 1, 2) > 0 then

@@ -217,6 +217,22 @@ describe("data.Loader", function()
 
   local folder = shell.folder()
 
+  it("gives workers the program's own layers, and what it has added to libraries", function()
+    local script = [[
+      local ty = require("tycho")
+      local Gain = ty.nn.Module:extend("Gain")
+      function Gain:forward(x) return x * ty.gain end
+      function ty.nn.Identity:forward(x) return x + 100 end
+      function string.twice(text) return text .. text end
+      ty.gain, math.shift = 3, 20
+      local model, twice = ty.nn.Sequential(Gain(), ty.nn.Identity()), string.twice
+      local set = { size = function() return 1 end }
+      function set.get() return model(ty.ones(1)) + math.shift + #twice(("a"):twice()) end
+      io.write(ty.data.Loader(set, { workers = 1 }):iter()():item(), " ")
+    ]]
+    assert.equal("127 ", (shell.lua(script)))
+  end)
+
   it("gives workers the program's modules as they are now", function()
     shell.write(
       folder .. "/settings.lua",

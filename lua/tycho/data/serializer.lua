@@ -24,6 +24,13 @@ do
   standard[name] = true
 end
 
+local libraries = { [ty] = true, [native.functional] = true, [native.tensor_methods] = true }
+for _, library in ipairs({ coroutine, io, math, os, string, table }) do
+  libraries[library] = true
+end
+
+local is_plain = { boolean = true, number = true, string = true }
+
 local function is_native(value)
   local kind = type(value)
   return kind == "userdata" and not check.is_tensor(value) and not class.fields(value)
@@ -36,6 +43,11 @@ local function is_fixed(name)
   return root == "tycho" or standard[root] and root ~= "_G"
 end
 
+local function is_users_function(value)
+  local info = type(value) == "function" and debug.getinfo(value, "S")
+  return info and info.linedefined >= 0 and not check.is_own_source(info.source)
+end
+
 ---Users' modules may change their fields, so only those that cannot be copied go by name.
 local function name_fields(names, name, module)
   local has_fixed_fields = is_fixed(name) and name ~= "package"
@@ -43,7 +55,7 @@ local function name_fields(names, name, module)
     local has_identity = type(field) == "table" or type(field) == "function" or type(field) == "userdata"
     if has_identity and not names[field] and type(key) == "string" then
       local goes_by_name = name == "_G" and standard[key]
-        or name ~= "_G" and (has_fixed_fields or is_native(field))
+        or name ~= "_G" and (has_fixed_fields and not is_users_function(field) or is_native(field))
       names[field] = goes_by_name and not check.is_tensor(field) and { name, key } or nil
     end
   end
@@ -203,13 +215,31 @@ function Packer:add_required_modules()
   end
 end
 
+---Adds what the program has put in Lua's libraries and Tycho's tables, as far as the code in reach names it.
+---A function in a layer's class counts in any case, since Tycho's own code may call it.
+function Packer:add_patches()
+  local Module = package.loaded["tycho.nn.module"]
+  for holder, name in pairs(self.copies_modules and self.names or {}) do
+    local is_class = Module and Module.is_class(holder) and is_fixed(name[1])
+    for key, item in pairs((is_class or libraries[holder]) and holder or {}) do
+      local is_named = self.strings[key]
+      if is_named and is_plain[type(item)] or (is_named or is_class) and is_users_function(item) then
+        local trail = { key = table.concat(name, ".") }
+        self.patches[("%p %s"):format(holder, tostring(key))] =
+          { self:refer(holder, trail, "fields"), key, self:refer(item, trail, "field", key) }
+      end
+    end
+  end
+end
+
 ---@param value table
 ---@param name string What to call the value in messages.
 ---@param names? table From `name_modules`, which takes longer than packing a small batch does. With it, modules go
 ---by name alone.
 ---@return string, tycho.Tensor[]
 function serializer.pack(value, name, names)
-  local packer = setmetatable({ references = {}, queue = {}, tensors = {}, strings = {} }, Packer)
+  local packer =
+    setmetatable({ references = {}, queue = {}, tensors = {}, strings = {}, patches = {} }, Packer)
   packer.names, packer.copies_modules = names or serializer.name_modules(), not names
   local nodes = {}
   packer:refer(value, nil, nil, name)
@@ -217,8 +247,10 @@ function serializer.pack(value, name, names)
     nodes[#nodes + 1] = packer:node(packer.queue[#nodes + 1])
     if #nodes == #packer.queue then
       packer:add_required_modules()
+      packer:add_patches()
     end
   end
+  nodes[1].patches = packer.patches
   return buffer.encode(nodes), packer.tensors
 end
 
@@ -338,6 +370,9 @@ function serializer.unpack(bytes, tensors)
     if node.object then
       class.bind(made[i], resolve(node.object))
     end
+  end
+  for _, patch in pairs(nodes[1].patches) do
+    rawset(resolve(patch[1]), patch[2], resolve(patch[3]))
   end
   return made[1]
 end

@@ -75,7 +75,7 @@ local function call(module, ...)
   return finish_call(module, pcall(rawget(module, "_hooks") and hooks.run or module.forward, module, ...))
 end
 
-running_layer.caller = call
+running_layer.set_caller(call)
 
 local function outline(module, indent, open)
   local lines = {}

@@ -148,7 +148,7 @@ static void accumulate(ty_tensor *keeper, ty_tensor *grad)
 static void run_hooks(ty_hook *first, bool after_accumulation, ty_tensor **grad)
 {
     for (ty_hook *hook = first; hook && *grad && !ty_failure(); hook = hook->next) {
-        if (hook->after_accumulation != after_accumulation)
+        if (hook->is_removed || hook->after_accumulation != after_accumulation)
             continue;
         ty_tensor *changed = hook->run(hook, *grad);
         if (!changed || after_accumulation || ty_failure())

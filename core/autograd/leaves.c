@@ -91,18 +91,35 @@ ty_status ty_retain_grad(ty_tensor *x)
     return ty_failure();
 }
 
-ty_status ty_add_hook(ty_tensor *x, ty_hook *hook)
+uint64_t ty_add_hook(ty_tensor *x, ty_hook *hook)
 {
+    static _Atomic uint64_t last_number;
     ty_slot *slot = slot_of(x);
     if (!slot) {
         hook->release(hook);
-        return ty_failure();
+        return 0;
     }
+    ty_remove_hook(x, 0); /* frees those that were removed while they ran */
     ty_hook **end = &slot->hooks;
     while (*end)
         end = &(*end)->next;
     *end = hook;
-    return TY_OK;
+    return hook->number = ++last_number;
+}
+
+void ty_remove_hook(ty_tensor *x, uint64_t number)
+{
+    ty_edge edge = x->history ? x->history->edge : (ty_edge){0};
+    for (ty_hook **link = edge.node ? &edge.node->output[edge.output].hooks : NULL; link && *link;) {
+        ty_hook *hook = *link;
+        hook->is_removed |= hook->number == number;
+        if (hook->is_removed && !edge.node->hooks_running) {
+            *link = hook->next;
+            hook->release(hook);
+        } else {
+            link = &hook->next;
+        }
+    }
 }
 
 ty_status ty_set_data(ty_tensor *x, const ty_tensor *data)

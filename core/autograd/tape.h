@@ -18,6 +18,8 @@ typedef struct ty_hook {
     void (*release)(struct ty_hook *);
     bool
         after_accumulation; /* sees the tensor's `grad` once backward has added to it, and replaces nothing */
+    uint64_t number;        /* given by ty_add_hook */
+    bool is_removed;
     struct ty_hook *next;
 } ty_hook;
 
@@ -127,8 +129,10 @@ ty_status ty_set_grad(ty_tensor *x, ty_tensor *grad);
 ty_status ty_retain_grad(ty_tensor *x);
 /* The edge at which all of x's gradient arrives, for one who wants to see it; or none, and a failure. */
 ty_edge ty_observed_edge(ty_tensor *x);
-/* The tape owns the hook from here on, even on failure. */
-ty_status ty_add_hook(ty_tensor *x, ty_hook *hook);
+/* The tape owns the hook from here on, even on failure. Returns its number, or 0. */
+uint64_t ty_add_hook(ty_tensor *x, ty_hook *hook);
+/* Takes the number that ty_add_hook gave. Does nothing if x has had another history since. */
+void ty_remove_hook(ty_tensor *x, uint64_t number);
 /* Points x at `data`'s elements. A gradient of another shape, dtype or device is dropped. */
 ty_status ty_set_data(ty_tensor *x, const ty_tensor *data);
 

@@ -129,6 +129,8 @@ static void release(ty_node *node)
     ty_release_template(*(ty_template **)node->payload);
 }
 
+const ty_node_type ty_call_node = {backward, release};
+
 /* All of the storage as this call has it. */
 static ty_tensor *values_of(const ty_recording *r, const ty_saved_storage *saved)
 {
@@ -145,9 +147,8 @@ static ty_tensor *values_of(const ty_recording *r, const ty_saved_storage *saved
 
 ty_node *ty_node_of_call(const ty_recording *r, ty_tensor *const *arguments)
 {
-    static const ty_node_type type = {backward, release};
     ty_template *t = r->template;
-    ty_node *node = t ? ty_new_node(&type, "a compiled function", t->inputs.count, t->outputs.count,
+    ty_node *node = t ? ty_new_node(&ty_call_node, "a compiled function", t->inputs.count, t->outputs.count,
                                     t->storages.count, sizeof(ty_template *))
                       : NULL;
     if (!node)

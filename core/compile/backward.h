@@ -53,6 +53,8 @@ typedef struct ty_template {
     bool sizes_vary;
 } ty_template;
 
+extern const ty_node_type ty_call_node; /* its payload is a counted template */
+
 /* Sets the recording's `template`, or its `keeps_tape`, if gradients can pass through its results. */
 void ty_keep_tape(ty_recording *recording, ty_tensor *const *results, bool will_replay);
 void ty_release_template(ty_template *template);

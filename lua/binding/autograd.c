@@ -125,19 +125,31 @@ tyl_callback *tyl_callback_of_hook(const ty_hook *hook)
     return hook->run == run_hook ? ((const lua_hook *)hook)->callback : NULL;
 }
 
-/* add_hook(x, function(create_graph, grad), after_accumulation) */
+/* add_hook(x, function(create_graph, grad), after_accumulation) returns a number for remove_hook. */
 static int add_hook(lua_State *L)
 {
     ty_tensor *x = tyl_check_tensor(L, 1);
     tyl_callback *callback = tyl_new_callback(L, 2);
     tyl_call call = tyl_enter(L);
     lua_hook *hook = ty_calloc(1, sizeof *hook);
+    uint64_t number = 0;
     if (hook) {
         *hook = (lua_hook){{run_hook, release_hook, lua_toboolean(L, 3)}, callback};
-        ty_add_hook(x, &hook->hook);
+        number = ty_add_hook(x, &hook->hook);
     } else {
         tyl_release_callback(callback);
     }
+    tyl_leave(L, &call);
+    lua_pushnumber(L, (lua_Number)number);
+    return 1;
+}
+
+static int remove_hook(lua_State *L)
+{
+    ty_tensor *x = tyl_check_tensor(L, 1);
+    uint64_t number = (uint64_t)luaL_checknumber(L, 2);
+    tyl_call call = tyl_enter(L);
+    ty_remove_hook(x, number);
     return tyl_return(L, &call, TY_DEFAULT);
 }
 
@@ -292,6 +304,7 @@ void tyl_open_autograd(lua_State *L)
                                        {"retain_grad", retain_grad},
                                        {"backward", backward},
                                        {"add_hook", add_hook},
+                                       {"remove_hook", remove_hook},
                                        {"record_custom", record_custom},
                                        {"open_region", open_region},
                                        {NULL, NULL}});

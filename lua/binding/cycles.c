@@ -14,7 +14,7 @@
 
 #include <stdlib.h>
 
-typedef enum { TENSOR, NODE, STORAGE, RECORDING } vertex_kind;
+typedef enum { TENSOR, NODE, STORAGE, RECORDING, TEMPLATE } vertex_kind;
 
 typedef struct {
     void *object;
@@ -37,7 +37,7 @@ typedef struct {
 static bool may_lead_to_callback(const void *object, vertex_kind kind)
 {
     const ty_tensor *x = object;
-    if (!object || kind == NODE || kind == RECORDING)
+    if (!object || (kind != TENSOR && kind != STORAGE))
         return object;
     return kind == STORAGE ? tyl_callback_of_storage(object) != NULL
                            : x->history || tyl_callback_of_storage(x->storage);
@@ -49,6 +49,7 @@ static int references_to(void *object, vertex_kind kind)
     case TENSOR: return ((ty_tensor *)object)->references;
     case NODE: return ((ty_node *)object)->references;
     case STORAGE: return ((ty_storage *)object)->references;
+    case TEMPLATE: return ty_template_references(object);
     default: return 1;
     }
 }
@@ -82,6 +83,11 @@ static void add_tensor_edge(void *map, ty_tensor *x)
     add_edge(map, x, TENSOR);
 }
 
+static void add_node_edge(void *map, ty_node *node)
+{
+    add_edge(map, node, NODE);
+}
+
 static void add_edges(tape_map *map, int number)
 {
     map->vertices[number].first_edge = map->edge_count;
@@ -93,8 +99,14 @@ static void add_edges(tape_map *map, int number)
         add_edge(map, node->saved[i].edge.node == node ? NULL : node->saved[i].edge.node, NODE);
         add_edge(map, node->saved[i].view.storage, STORAGE);
     }
-    if (map->vertices[number].kind == RECORDING)
+    if (node)
+        add_edge(map, ty_template_of_node(node), TEMPLATE);
+    if (map->vertices[number].kind == RECORDING) {
         ty_each_held_tensor(map->vertices[number].object, add_tensor_edge, map);
+        add_edge(map, ty_template_of_recording(map->vertices[number].object), TEMPLATE);
+    }
+    if (map->vertices[number].kind == TEMPLATE)
+        ty_each_held_node(map->vertices[number].object, add_node_edge, map);
     if (x)
         add_edge(map, x->storage, STORAGE);
     if (x && x->history) {

@@ -115,7 +115,7 @@ end
 local function add_hook(x, hook, after_accumulation)
   check.type("hook", hook, "function")
   local leaf = after_accumulation and x
-  native.add_hook(x, function(create_graph, grad)
+  local number = native.add_hook(x, function(create_graph, grad)
     if leaf then
       grad:free() -- or this handle would hold the gradient until the next collection
     end
@@ -123,11 +123,16 @@ local function add_hook(x, hook, after_accumulation)
     check.that(leaf or not changed or check.is_tensor(changed), "a hook's result", "a tensor or nil", changed)
     return changed
   end, after_accumulation)
-  local key, listed = {}, recording.gradient_hooks[x] or setmetatable({}, { __mode = "v" })
+  local key, listed =
+    setmetatable({ x }, { __mode = "v" }), recording.gradient_hooks[x] or setmetatable({}, { __mode = "v" })
   listed[key], recording.gradient_hooks[x] = hook, x.is_leaf and listed or nil
   return {
     remove = function()
       hook, listed[key] = nil, nil
+      local owner = key[1]
+      if owner and not native.is_freed(owner) then
+        native.remove_hook(owner, number)
+      end
     end,
   }
 end

@@ -126,6 +126,43 @@ devices.each("a function on the tape", function(device)
     end)
   end
 
+  it("lets a layer go that keeps its compiled forward pass, and a result of it", function()
+    local function run()
+      local layer = knotted(knots["a hook on a parameter"])
+      layer.compiled = ty.compile(function()
+        return forward(layer):sum()
+      end)
+      layer.compiled()
+      layer.loss = layer.compiled()
+      collect()
+      layer.loss:backward()
+      assert.equal(1, layer.calls)
+    end
+    local before = live()
+    run()
+    assert.equal(before, live())
+  end)
+
+  it("leaves nothing behind once it is removed, by itself too", function()
+    local x, calls = ty.ones({}, { device = device, requires_grad = true }), 0
+    local function churn()
+      for _ = 1, 2000 do
+        x:register_hook(error):remove()
+        local handle
+        handle = x:register_hook(function()
+          calls = calls + 1
+          handle:remove()
+        end)
+        x:backward()
+      end
+      collect()
+      return collectgarbage("count")
+    end
+    local before = churn()
+    assert.is_true(churn() - before < 200)
+    assert.equal(4000, calls)
+  end)
+
   it("is called under a collector that never rests", function()
     local pause = collectgarbage("setpause", 0)
     finally(function()

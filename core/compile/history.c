@@ -18,7 +18,7 @@ bool ty_is_view_of_leaf(const ty_tensor *argument)
     return ty_requires_grad(argument) && ty_is_leaf(ty_root_of(argument));
 }
 
-const ty_node *ty_link_proxy(ty_tensor *proxy, ty_tensor *argument)
+ty_node *ty_link_proxy(ty_tensor *proxy, ty_tensor *argument)
 {
     ty_node *node =
         ty_requires_grad(argument) ? ty_connect(&ty_passing_node, "ty.compile", argument, proxy, 0) : NULL;
@@ -28,6 +28,28 @@ const ty_node *ty_link_proxy(ty_tensor *proxy, ty_tensor *argument)
             proxy->history->base = ty_retain(leaf);
     }
     return node;
+}
+
+bool ty_hand_over_hooks(const ty_recording *r)
+{
+    bool found = false;
+    for (int i = 0; i < r->arguments.count; i++) {
+        const ty_argument *argument = &r->arguments.at[i];
+        ty_slot *own = argument->node ? argument->node->output : NULL;
+        if (!own || !(own->hooks || own->keeper))
+            continue;
+        ty_edge edge = argument->node->input[0];
+        ty_hook **end = &edge.node->output[edge.output].hooks;
+        while (*end)
+            end = &(*end)->next;
+        *end = own->hooks;
+        if (own->keeper)
+            ty_retain_grad(argument->original);
+        own->hooks = NULL;
+        own->keeper = NULL;
+        found = true;
+    }
+    return found;
 }
 
 void ty_note_saved_tensor(ty_recorder *recorder, ty_node *node, int index)

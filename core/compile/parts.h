@@ -47,7 +47,8 @@ typedef struct {
     int twin;            /* the first argument that is the same tensor */
     int input;           /* -1 if the function is given the tensor itself */
     ty_tensor *tensor;   /* counted: that tensor; or until the recording is finished, the proxy */
-    const ty_node *node; /* uncounted, while recording: leads from the proxy to the argument */
+    ty_node *node;       /* counted, while recording: leads from the proxy to the argument */
+    ty_tensor *original; /* uncounted, while recording */
     bool gains_history;
 } ty_argument;
 
@@ -176,7 +177,10 @@ void ty_leave_arena(ty_recording *recording);
 extern const ty_node_type ty_passing_node; /* passes its gradient on as it is */
 bool ty_is_view_of_leaf(const ty_tensor *argument);
 /* Returns the node between the two, if the argument needs a gradient. */
-const ty_node *ty_link_proxy(ty_tensor *proxy, ty_tensor *argument);
+ty_node *ty_link_proxy(ty_tensor *proxy, ty_tensor *argument);
+/* Moves the hooks and `retain_grad` that the function left on proxies to the arguments. False if there were
+ * none. */
+bool ty_hand_over_hooks(const ty_recording *recording);
 void ty_note_saved_tensor(ty_recorder *recorder, ty_node *node, int index);
 /* Points what nodes saved of proxies at the arguments, whose later changes backward must see. */
 void ty_redirect_saved_arguments(ty_recording *recording);

@@ -157,11 +157,13 @@ static ty_tensor *add_argument(ty_recording *r, ty_tensor *const *arguments, int
         argument.tensor->hides_base = x->hides_base;
         argument.tensor->role = x->role;
         argument.node = ty_link_proxy(argument.tensor, x);
+        argument.original = x;
     }
     ty_argument *added = ty_failure() ? NULL : TY_ADD(r->arguments);
     if (!added)
         return NULL;
     *added = argument;
+    ty_retain_edge((ty_edge){argument.node});
     return ty_retain(argument.tensor);
 }
 
@@ -323,6 +325,10 @@ ty_status ty_stop_recording(ty_recording *r, ty_tensor *const *results, int coun
     }
     add_results(r, results, count, will_replay);
     ty_redirect_saved_arguments(r);
+    for (int i = 0; i < r->arguments.count; i++) {
+        ty_release_node(r->arguments.at[i].node);
+        r->arguments.at[i].node = NULL;
+    }
     return ty_failure();
 }
 
@@ -347,8 +353,10 @@ void ty_free_recording(ty_recording *r)
     if (ty_this_thread()->recorder == &r->recorder)
         ty_this_thread()->recorder = NULL;
     ty_leave_arena(r);
-    for (int i = 0; i < r->arguments.count; i++)
+    for (int i = 0; i < r->arguments.count; i++) {
         ty_release(r->arguments.at[i].tensor);
+        ty_release_node(r->arguments.at[i].node);
+    }
     for (int i = 0; i < r->inputs.count; i++) {
         ty_storage_release(r->inputs.at[i].place.staging);
         ty_storage_release(r->inputs.at[i].pinned);

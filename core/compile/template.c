@@ -175,6 +175,11 @@ static void make_template(const walk *w, ty_tensor *const *results)
 
 void ty_keep_tape(ty_recording *r, ty_tensor *const *results, bool will_replay)
 {
+    r->keeps_tape = ty_hand_over_hooks(r);
+    for (int i = 0; i < r->results.count; i++) /* a result that a call made anew would have no `grad` */
+        r->keeps_tape |= r->results.at[i].export >= 0 && ty_peek_grad(results[i]);
+    if (r->keeps_tape)
+        return;
     walk w = {r};
     bool has_outputs = false;
     for (int i = 0; i < r->gradients.count; i++) { /* dropping gradients spends nothing */

@@ -197,6 +197,43 @@ devices.each("gradients through a compiled function", function(device)
     end
   end)
 
+  it("reach the hooks and retain_grad that it puts on an argument", function()
+    agrees(function(wrap)
+      local weight, seen = randn(3):requires_grad_(), {}
+      local run = wrap(function(hooked, retained)
+        hooked:register_hook(ty.neg)
+        retained:retain_grad()
+        return hooked * retained
+      end)
+      for i = 1, 3 do
+        local a, b = weight * i, weight:sin()
+        run(a, b):add(a:square() + b):sum():backward()
+        seen[i] = b.grad
+      end
+      return ty.cat({ weight.grad, ty.cat(seen) })
+    end)
+  end)
+
+  it("stay on the results and arguments that a backward pass inside it gave them to", function()
+    agrees(function(wrap)
+      local weight, seen = randn(3):requires_grad_(), {}
+      local run = wrap(function(x)
+        local leaf = x:detach():clone():requires_grad_()
+        local inner = leaf * x
+        inner:retain_grad()
+        inner:square():sum():backward()
+        return leaf, inner, x.grad
+      end)
+      for i = 1, 3 do
+        local x = weight * i
+        x:retain_grad()
+        local leaf, inner, x_grad = run(x)
+        seen[i] = ty.cat({ leaf.grad, inner.grad, x_grad, x.grad })
+      end
+      return ty.cat(seen)
+    end)
+  end)
+
   it("start afresh if it drops the old ones", function()
     local layer = nn.Linear(2, 1):to(device)
     local run = ty.compile(function(x)

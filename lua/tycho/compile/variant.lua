@@ -159,7 +159,8 @@ local function trace(self, fn, is_watched, arguments, tensors)
   local stopped, message = pcall(core.stop, self.core, self.guards ~= nil, unpack(ok and returned or {}))
   self.keeps_tape = stopped and message
   if self.keeps_tape and self.guards then
-    self.guards, self.cause = nil, "its results' history has a hook, a custom operator or a checkpoint"
+    self.guards, self.cause =
+      nil, "its results' history has a hook, a custom operator, a checkpoint or a grad"
   end
   for x, keeper in pairs(keepers) do
     if not native.is_freed(x) then

@@ -5,6 +5,7 @@ typedef struct {
     ty_formula *formula;
     const ty_value *inputs, *outputs;
     int input_count, output_count;
+    bool reduces;
 } lists;
 
 /* Operand `index`, counting inputs and then outputs, of one group. */
@@ -16,7 +17,7 @@ static ty_value member(const lists *l, int group, int index)
 
 static const ty_tensor *leader(const lists *l, int group)
 {
-    return l->outputs[0].tensors[group];
+    return (l->reduces ? l->inputs : l->outputs)[0].tensors[group];
 }
 
 static bool is_repeated(const lists *l, int group, int index)
@@ -75,14 +76,14 @@ static ty_operand flat_operand(const lists *l, int group, int index)
     ty_value value = member(l, group, index);
     ty_operand operand = value.kind == TY_TENSOR ? ty_operand_of(value.tensor) : ty_number_operand(value);
     operand.rank = 1;
-    operand.size[0] = ty_numel(leader(l, group));
+    operand.size[0] = ty_numel(index < l->input_count ? leader(l, group) : value.tensor);
     operand.stride[0] = !is_repeated(l, group, index);
     return operand;
 }
 
 static void run_together(const lists *l, const int *groups, int count)
 {
-    const ty_tensor *first = leader(l, groups[0]);
+    const ty_tensor *first = l->outputs[0].tensors[groups[0]];
     const ty_function *function = ty_compile_formula(l->formula, ty_math_dtype(first->dtype));
     ty_operand *operand =
         ty_pool_calloc((size_t)count * (size_t)(l->input_count + l->output_count), sizeof *operand);
@@ -105,36 +106,60 @@ static void run_together(const lists *l, const int *groups, int count)
     ty_run(&task);
 }
 
-ty_status ty_evaluate_each(ty_formula *formula, const ty_value *inputs, int input_count,
-                           const ty_value *outputs, int output_count)
+static ty_status run_all(const lists *l, int count)
 {
-    lists l = {formula, inputs, outputs, input_count, output_count};
-    int count = outputs[0].count;
-    for (int i = 0; i < input_count + output_count; i++) {
-        const ty_value *list = i < input_count ? &inputs[i] : &outputs[i - input_count];
-        if (list->kind == TY_TENSORS && list->count != count)
-            return ty_fail(TY_ERR_ARGUMENT, "lists of %d and %d tensors do not pair up", list->count, count);
-    }
     int *left = ty_pool_calloc(2 * (size_t)count, sizeof(int));
     if (!left)
         return ty_failure();
     int *taken = left + count;
     int left_count = 0;
     for (int group = 0; group < count; group++)
-        if (!is_flat(&l, group))
-            run_alone(&l, group);
-        else if (ty_numel(leader(&l, group)) > 0)
+        if (!l->reduces && !is_flat(l, group))
+            run_alone(l, group);
+        else if (ty_numel(leader(l, group)) > 0)
             left[left_count++] = group;
     while (left_count > 0 && !ty_failure()) {
         int taken_count = 0;
         int kept = 0;
         for (int i = 0, first = left[0]; i < left_count; i++)
-            if (alike(&l, first, left[i]))
+            if (alike(l, first, left[i]))
                 taken[taken_count++] = left[i];
             else
                 left[kept++] = left[i];
         left_count = kept;
-        run_together(&l, taken, taken_count);
+        run_together(l, taken, taken_count);
     }
     return ty_failure();
+}
+
+ty_status ty_evaluate_each(ty_formula *formula, const ty_value *inputs, int input_count,
+                           const ty_value *outputs, int output_count)
+{
+    int count = outputs[0].count;
+    for (int i = 0; i < input_count + output_count; i++) {
+        const ty_value *list = i < input_count ? &inputs[i] : &outputs[i - input_count];
+        if (list->kind == TY_TENSORS && list->count != count)
+            return ty_fail(TY_ERR_ARGUMENT, "lists of %d and %d tensors do not pair up", list->count, count);
+    }
+    return run_all(&(lists){formula, inputs, outputs, input_count, output_count}, count);
+}
+
+ty_tensor *ty_reduce_each(ty_formula *formula, const ty_value *inputs, int input_count, ty_device *device,
+                          ty_dtype dtype)
+{
+    int count = inputs[0].count;
+    int64_t length = 0;
+    for (int group = 0; group < count; group++)
+        length += ty_ceil_div(ty_numel(inputs[0].tensors[group]), TY_EACH_RUN);
+    ty_tensor *all = ty_empty(device, dtype, &length, 1);
+    ty_tensor **parts = ty_pool_calloc((size_t)count + 1, sizeof(ty_tensor *));
+    ty_view part = all->view;
+    for (int group = 0; parts && group < count; group++) {
+        part.size[0] = ty_ceil_div(ty_numel(inputs[0].tensors[group]), TY_EACH_RUN);
+        parts[group] = ty_from_view(&part);
+        part.offset += part.size[0];
+    }
+    if (!ty_failure())
+        run_all(&(lists){formula, inputs, TY_VALUES(ty_tensors_value(parts, count)), input_count, 1, true}, count);
+    return ty_failure() ? ty_placeholder() : all;
 }

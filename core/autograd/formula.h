@@ -62,6 +62,11 @@ ty_tensor *ty_evaluate(ty_formula *formula, const ty_evaluation *evaluation, ty_
 ty_status ty_evaluate_each(ty_formula *formula, const ty_value *inputs, int input_count,
                            const ty_value *outputs, int output_count);
 
+/* Runs a formula with one stage of reductions and one output over a list of dense tensors, which is its first
+ * input; the others are numbers. The result is a vector with an element for each run of TY_EACH_RUN. */
+ty_tensor *ty_reduce_each(ty_formula *formula, const ty_value *inputs, int input_count, ty_device *device,
+                          ty_dtype dtype);
+
 /* The `#state` and `#position` inputs for one draw at each position of `size`; advances the generator, or
  * the thread's default one if NULL. */
 typedef struct {

@@ -43,10 +43,14 @@ typedef struct {
     int64_t size[TY_MAX_RANK];
 } ty_loop_parameters;
 
-/* EACH runs one program, with no reductions, checks or indirect access, over many independent groups of
+/* EACH runs one program, with no checks or indirect access, over many independent groups of
  * operands, as an optimiser does. Inputs are group 0's, then group 1's, and so on; outputs likewise. Every
  * operand has rank 1 and its group's length; memory has stride 1, or 0 for an input. The same operand of
- * each group has the same kind, dtype and stride, and a number has the same value. */
+ * each group has the same kind, dtype and stride, and a number has the same value.
+ * A program may have one stage of reductions, which cover each run of TY_EACH_RUN elements; the last may be
+ * shorter. Every output then has an element for each run. */
+#define TY_EACH_RUN 8192
+
 typedef struct {
     const ty_program *program;
     int groups;

@@ -10,6 +10,11 @@
 #define TY_MIN(a, b) ((a) < (b) ? (a) : (b))
 #define TY_MAX(a, b) ((a) > (b) ? (a) : (b))
 
+static inline int64_t ty_ceil_div(int64_t a, int64_t b)
+{
+    return (a + b - 1) / b;
+}
+
 #define TY_TRY(call) \
     do { \
         ty_status status_ = (call); \

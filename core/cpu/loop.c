@@ -422,8 +422,39 @@ static ty_status gather_groups(job *work)
     return TY_OK;
 }
 
+/* Reduces a group's runs from `first` on, as the rows of a loop. */
+static ty_status reduce_runs(const ty_task *task, int group, int64_t first, int64_t runs, int64_t length,
+                             ty_execution *execution)
+{
+    const ty_program *program = task->as.each.program;
+    int inputs = program->input_count, outputs = program->output_count;
+    ty_operand operand[TY_MAX_LOOP_OPERANDS];
+    for (int i = 0; i < inputs + outputs; i++) {
+        operand[i] = task->operand[i < inputs ? group * inputs + i : task->input_count + group * outputs + i - inputs];
+        operand[i].stride[1] = i < inputs ? operand[i].stride[0] : 0;
+        operand[i].stride[0] *= i < inputs ? TY_EACH_RUN : 1;
+        operand[i].offset += first * operand[i].stride[0];
+    }
+    ty_task rows = {TY_KERNEL_LOOP, task->device, task->name, inputs, outputs, operand};
+    rows.as.loop = (ty_loop_parameters){program, 2, 2, {runs, length}};
+    ty_simplify_loop(&rows);
+    return runs && length ? ty_cpu_loop(&rows, execution) : TY_OK;
+}
+
+static ty_status reduce_each(const ty_task *task, ty_execution *execution)
+{
+    for (int group = 0; group < task->as.each.groups; group++) {
+        int64_t length = task->operand[(ptrdiff_t)group * task->as.each.program->input_count].size[0];
+        TY_TRY(reduce_runs(task, group, 0, length / TY_EACH_RUN, TY_EACH_RUN, execution));
+        TY_TRY(reduce_runs(task, group, length / TY_EACH_RUN, 1, length % TY_EACH_RUN, execution));
+    }
+    return TY_OK;
+}
+
 ty_status ty_cpu_each(const ty_task *task, ty_execution *execution)
 {
+    if (task->as.each.program->stages)
+        return reduce_each(task, execution);
     for (job work = {task}; work.end_group < task->as.each.groups;) {
         TY_TRY(gather_groups(&work));
         int workers = ty_workers_for(work.tiles, work.plan->nanoseconds * TY_TILE);

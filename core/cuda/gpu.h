@@ -71,9 +71,4 @@ static inline CUdeviceptr ty_cuda_address(const void *data)
     return (uintptr_t)data;
 }
 
-static inline int64_t ty_ceil_div(int64_t a, int64_t b)
-{
-    return (a + b - 1) / b;
-}
-
 #endif

@@ -311,6 +311,22 @@ void ty_replace_step(ty_graph *graph, ty_step *old, ty_step *step)
     place_step(graph, step, position);
 }
 
+void ty_squeeze_in_step(ty_graph *graph, const ty_step *next, ty_step *step)
+{
+    int gap = next->position;
+    while (gap >= 0 && graph->order[gap])
+        gap--;
+    if (!step || gap < 0) {
+        ty_insert_step(graph, step, next->position);
+        return;
+    }
+    for (; gap + 1 < next->position; gap++) {
+        graph->order[gap] = graph->order[gap + 1];
+        graph->order[gap]->position = gap;
+    }
+    place_step(graph, step, gap);
+}
+
 void ty_compact_graph(ty_graph *graph)
 {
     int count = 0;

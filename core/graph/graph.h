@@ -72,6 +72,8 @@ ty_status ty_append_task(ty_graph *graph, const ty_task *task);
 void ty_insert_step(ty_graph *graph, ty_step *step, int position);
 /* Puts a new step where `old` is. Does nothing with NULL. */
 void ty_replace_step(ty_graph *graph, ty_step *old, ty_step *step);
+/* As ty_insert_step, but moves earlier steps into a removed one's place if it can, which is seldom far. */
+void ty_squeeze_in_step(ty_graph *graph, const ty_step *next, ty_step *step);
 void ty_remove_step(ty_graph *graph, ty_step *step);
 /* Closes the gaps in the order, and frees the steps that are not in it. */
 void ty_compact_graph(ty_graph *graph);

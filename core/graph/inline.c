@@ -2,30 +2,6 @@
 #include "graph/passes.h"
 
 #define MOST_READERS 4
-#define CHEAP 12         /* arithmetic that hides behind a loop's loads */
-#define COSTLY_OPCODE 6  /* what a division or an exponential counts for */
-#define LAUNCH (1 << 20) /* the bytes that could be moved in the time it takes to start a kernel */
-
-static int arithmetic_of(const ty_program *program)
-{
-    int cost = 0;
-    for (int i = 0; i < program->count; i++) {
-        int opcode = program->code[i].opcode;
-        bool is_costly = (opcode >= TY_DIV && opcode <= TY_POW) ||
-                         (opcode >= TY_SQRT && opcode <= TY_LGAMMA) || opcode == TY_RANDOM ||
-                         opcode == TY_LOAD_AT;
-        cost += is_costly ? COSTLY_OPCODE : opcode < TY_ARITHMETIC_COUNT;
-    }
-    return cost;
-}
-
-static bool can_repeat(const ty_step *step)
-{
-    if (!ty_is_loop(step) || ty_loop_reduces(&step->task))
-        return false;
-    const ty_program *program = ty_program_of(&step->task);
-    return !program->checks && !program->indirect_outputs;
-}
 
 /* Scattered loads are too slow to make several times over. */
 static bool transposes(const ty_task *task)
@@ -48,7 +24,7 @@ static int find_operand(const ty_task *task, int first, int end, const ty_storag
 static bool compute_instead(const ty_buffer *buffer, ty_loop *reader, int position)
 {
     const ty_step *writer = ty_writer_before(buffer, position);
-    if (!can_repeat(writer))
+    if (!ty_can_repeat(writer))
         return false;
     const ty_task *task = &writer->task;
     for (int i = 0; i < task->input_count; i++)
@@ -63,7 +39,7 @@ static bool compute_instead(const ty_buffer *buffer, ty_loop *reader, int positi
             return true;
         if (!ty_merge_loops(&merger, &merged))
             return false;
-        if (arithmetic_of(ty_program_of(task)) > CHEAP && ty_loop_positions(&merged.task) > TY_SMALL_LOOP)
+        if (!ty_is_cheap(ty_program_of(task)) && ty_loop_positions(&merged.task) > TY_SMALL_LOOP)
             return false;
         if (transposes(task) && ty_loop_positions(&merged.task) > ty_loop_positions(task))
             return false;
@@ -103,7 +79,7 @@ static int64_t saved_by_fusing(const ty_step *writer, const ty_step *reader, con
     ty_loop joined;
     if (!ty_merge_loops(&merger, &joined))
         return 0;
-    return ty_traffic(early) + ty_traffic(late) - ty_traffic(&joined.task) + LAUNCH;
+    return ty_traffic(early) + ty_traffic(late) - ty_traffic(&joined.task) + TY_LAUNCH_BYTES;
 }
 
 static void inline_into_readers(ty_graph *graph, ty_step *writer, ty_loop *loops)
@@ -111,7 +87,7 @@ static void inline_into_readers(ty_graph *graph, ty_step *writer, ty_loop *loops
     const ty_buffer *buffer = writer->buffer[writer->task.input_count];
     ty_step *readers[MOST_READERS];
     int count = 0;
-    int64_t stored = ty_traffic(&writer->task) + LAUNCH, inlined = 0, saved = 0;
+    int64_t stored = ty_traffic(&writer->task) + TY_LAUNCH_BYTES, inlined = 0, saved = 0;
     for (int i = 0; i < buffer->use_count; i++) {
         ty_step *reader = buffer->uses[i].step;
         if (reader == writer)
@@ -148,7 +124,7 @@ void ty_inline_loops(ty_graph *graph)
     ty_loop *loops = ty_pool_calloc(MOST_READERS, sizeof *loops);
     for (int at = 0; loops && at < graph->count && !ty_failure(); at++) {
         ty_step *step = graph->order[at];
-        if (!can_repeat(step) || step->task.output_count != 1)
+        if (!ty_can_repeat(step) || step->task.output_count != 1)
             continue;
         const ty_buffer *buffer = step->buffer[step->task.input_count];
         if (ty_is_temporary(buffer) && ty_only_writer(buffer) == step)

@@ -5,6 +5,9 @@
 
 #include <string.h>
 
+#define CHEAP 12
+#define COSTLY_OPCODE 6 /* what a division or an exponential counts for */
+
 void ty_copy_loop(ty_loop *to, const ty_task *from)
 {
     to->task = *from;
@@ -41,6 +44,27 @@ bool ty_trim_loop(const ty_task *task, ty_outputs kept, ty_loop *out)
     if (!ty_failure())
         ty_simplify_loop(&out->task);
     return !ty_failure();
+}
+
+bool ty_is_cheap(const ty_program *program)
+{
+    int cost = 0;
+    for (int i = 0; i < program->count; i++) {
+        int opcode = program->code[i].opcode;
+        bool is_costly = (opcode >= TY_DIV && opcode <= TY_POW) ||
+                         (opcode >= TY_SQRT && opcode <= TY_LGAMMA) || opcode == TY_RANDOM ||
+                         opcode == TY_LOAD_AT;
+        cost += is_costly ? COSTLY_OPCODE : opcode < TY_ARITHMETIC_COUNT;
+    }
+    return cost <= CHEAP;
+}
+
+bool ty_can_repeat(const ty_step *step)
+{
+    if (!ty_is_loop(step) || ty_loop_reduces(&step->task))
+        return false;
+    const ty_program *program = ty_program_of(&step->task);
+    return !program->checks && !program->indirect_outputs;
 }
 
 int64_t ty_loop_positions(const ty_task *task)
@@ -87,6 +111,12 @@ static ty_view distinct_part(const ty_task *task, int operand)
     for (int d = 0; d < view.rank; d++)
         view.size[d] = view.stride[d] ? view.size[d] : TY_MIN(view.size[d], 1);
     return view;
+}
+
+bool ty_may_meet(const ty_task *a, int a_operand, const ty_task *b, int b_operand)
+{
+    ty_view first = distinct_part(a, a_operand), second = distinct_part(b, b_operand);
+    return ty_may_overlap(&first, &second);
 }
 
 int64_t ty_operand_bytes(const ty_task *task, int operand)

@@ -7,6 +7,8 @@
 /* Positions that one block, or one core's cache, handles at once. Their arithmetic is free beside a launch.
  */
 #define TY_SMALL_LOOP 4096
+/* The bytes that could be moved in the time it takes to start a kernel. */
+#define TY_LAUNCH_BYTES (1 << 20)
 
 /* A loop that holds its own operands. */
 typedef struct {
@@ -26,18 +28,30 @@ typedef struct {
     const ty_task *early, *late;
     int early_link, late_link; /* operands that name the same elements, and so line the loops up */
     ty_outputs early_kept;     /* the outputs of `early` that something else reads */
-    /* `early` also runs where it is. `late` gets a copy of its arithmetic, and none of its writes. */
+    /* `early` also runs where it is. `late` gets a copy of its arithmetic, and none of its writes. It
+     * may read just a part of what `early` writes. */
     bool repeats;
+    bool side_by_side; /* the links start at different elements, and only step alike */
 } ty_merger;
 
 /* One loop that does what the two do in turn. False if there is none. */
 bool ty_merge_loops(const ty_merger *merger, ty_loop *out);
+/* The loop at just the positions where `link`, which repeats no element, names one that the operand of `part`
+ * does. False if those are no box, or cut through a group. */
+bool ty_restrict_loop(const ty_task *task, int link, const ty_task *part, int part_link, ty_loop *out);
+
+/* Whether a step is a loop whose values another could compute for itself. */
+bool ty_can_repeat(const ty_step *step);
+/* Whether a program's arithmetic hides behind a loop's loads. */
+bool ty_is_cheap(const ty_program *program);
 
 int64_t ty_loop_positions(const ty_task *task);
 /* The positions in each group; 1 for a loop that reduces nothing. */
 int64_t ty_loop_group_size(const ty_task *task);
 /* Whether two operands of a loop name the same element at each position. */
 bool ty_same_elements(const ty_task *task, const ty_operand *a, const ty_operand *b);
+/* Whether operands of two loops may name one element. */
+bool ty_may_meet(const ty_task *a, int a_operand, const ty_task *b, int b_operand);
 /* Whether an operand is reached by offsets that the program computes. */
 bool ty_is_scattered(const ty_task *task, int operand);
 /* The bytes that a loop touches through one operand. */

@@ -80,22 +80,72 @@ static unsigned reduced_by(const ty_space *space, int side, const ty_task *task)
     return reduced;
 }
 
-/* A flat element-wise loop can be evaluated at whichever of its elements the other one reads. */
-static bool follow_reader(const ty_merger *merger, ty_space *space)
+/* The dimension with the longest stride that is at most `stride`, or -1. */
+static int dim_within(const queue *q, int64_t stride)
 {
-    const ty_operand *made = &merger->early->operand[merger->early_link];
-    const ty_operand *read = &merger->late->operand[merger->late_link];
-    if (merger->early->as.loop.rank != 1 || ty_loop_reduces(merger->early) || made->stride[0] != 1)
-        return false;
-    *space = (ty_space){.loop = merger->late->as.loop};
-    int64_t last = space->side[0].shift = read->offset - made->offset;
-    for (int d = 0; d < space->loop.rank; d++) {
-        space->side[0].scale[d] = read->stride[d];
-        space->side[1].dim[d] = d;
-        space->side[1].scale[d] = 1;
-        last += (space->loop.size[d] - 1) * read->stride[d];
+    int at = q->count - 1;
+    while (at >= 0 && q->link->stride[q->dim[at]] > stride)
+        at--;
+    return at < 0 ? -1 : q->dim[at];
+}
+
+/* Adds dimension d of the late loop, in parts that each run along one dimension of the early loop. `last` is
+ * how far along those the space goes. */
+static bool follow_dim(const queue *early, const ty_task *late, int64_t stride, int d, ty_space *space,
+                       int64_t *last)
+{
+    for (int64_t taken = 1, size = 0; taken < late->as.loop.size[d]; taken *= size) {
+        int at = space->loop.rank, along = stride ? dim_within(early, stride * taken) : 0;
+        if (at == TY_MAX_RANK || along < 0 || (stride && stride * taken % early->link->stride[along]))
+            return false;
+        int64_t scale = stride ? stride * taken / early->link->stride[along] : 0;
+        int64_t left = late->as.loop.size[d] / taken, room = early->loop->size[along];
+        size = (left - 1) * scale < room ? left : room / scale;
+        if (size < 2 || left % size)
+            return false;
+        last[along] += (size - 1) * scale;
+        space->side[0].dim[at] = along;
+        space->side[0].scale[at] = scale;
+        space->side[1].dim[at] = d;
+        space->side[1].scale[at] = taken;
+        space->loop.size[space->loop.rank++] = size;
     }
-    return space->side[0].shift >= 0 && last < merger->early->as.loop.size[0];
+    return true;
+}
+
+/* The late loop's positions, if its link names only elements that the early one's does. */
+static bool follow_late(const ty_merger *merger, ty_space *space)
+{
+    const queue early = line_up(merger->early, merger->early_link, true);
+    const ty_operand *read = &merger->late->operand[merger->late_link];
+    int64_t last[TY_MAX_RANK] = {0}, offset = read->offset - early.link->offset;
+    *space = (ty_space){0};
+    for (int d = dim_within(&early, offset); d >= 0; d = dim_within(&early, offset)) {
+        last[d] = space->side[0].start[d] = offset / early.link->stride[d];
+        offset %= early.link->stride[d];
+    }
+    bool fits = offset == 0 && read->dtype == early.link->dtype;
+    for (int d = merger->late->as.loop.rank - 1; fits && d >= 0; d--)
+        fits = follow_dim(&early, merger->late, read->stride[d], d, space, last);
+    for (int d = 0; d < early.loop->rank; d++)
+        fits &= last[d] < early.loop->size[d];
+    put_outermost_first(space);
+    space->loop.reduced = reduced_by(space, 0, merger->early) | reduced_by(space, 1, merger->late);
+    return fits;
+}
+
+bool ty_restrict_loop(const ty_task *task, int link, const ty_task *part, int part_link, ty_loop *out)
+{
+    ty_space space;
+    if (!follow_late(&(ty_merger){task, part, link, part_link}, &space))
+        return false;
+    ty_copy_loop(out, task);
+    out->task.as.loop = space.loop;
+    out->task.as.loop.program = ty_program_of(task);
+    for (int i = 0; i < ty_operands_of(task); i++)
+        out->operand[i] = ty_in_space(&space, 0, &task->operand[i]);
+    ty_simplify_loop(&out->task);
+    return ty_loop_group_size(&out->task) == ty_loop_group_size(task);
 }
 
 bool ty_find_space(const ty_merger *merger, ty_space *space)
@@ -103,7 +153,7 @@ bool ty_find_space(const ty_merger *merger, ty_space *space)
     const ty_task *early = merger->early, *late = merger->late;
     if (ty_loop_positions(early) == 0 || ty_loop_positions(late) == 0)
         return false;
-    if (merger->repeats && follow_reader(merger, space))
+    if (merger->repeats && follow_late(merger, space))
         return true;
     *space = (ty_space){0};
     for (int moving = 1; moving >= 0; moving--)
@@ -116,6 +166,7 @@ bool ty_find_space(const ty_merger *merger, ty_space *space)
     ty_task joint = {.as.loop = space->loop};
     ty_operand a = ty_in_space(space, 0, &early->operand[merger->early_link]);
     ty_operand b = ty_in_space(space, 1, &late->operand[merger->late_link]);
+    a.offset = merger->side_by_side ? b.offset : a.offset;
     return ty_same_elements(&joint, &a, &b) &&
            (!ty_loop_reduces(early) || !ty_loop_reduces(late) || by_early == by_late);
 }
@@ -131,7 +182,10 @@ ty_operand ty_in_space(const ty_space *space, int side, const ty_operand *operan
         return moved;
     }
     moved.storage = operand->kind == TY_MEMORY ? operand->storage : NULL;
-    moved.offset = operand->offset + space->side[side].shift * operand->stride[0];
+    moved.offset = operand->offset;
+    for (int d = 0; d < TY_MAX_RANK; d++)
+        if (space->side[side].start[d])
+            moved.offset += space->side[side].start[d] * operand->stride[d];
     for (int d = 0; d < space->loop.rank; d++)
         if (space->side[side].scale[d])
             moved.stride[d] = operand->stride[space->side[side].dim[d]] * space->side[side].scale[d];

@@ -60,6 +60,12 @@ local with_dims = {
   "X:flatten()",
   "X:narrow(D, P, 1):expand(X.shape) + Y",
   "ty.cat({ X:narrow(D, P, 1), Y:tanh() }, D)",
+  "X * Y + ty.cat({ -X:chunk(2, D)[2], X:chunk(2, D)[1] }, D) * Y:sin()",
+  "ty.cat({ X:narrow(D, P, N - P + 1) * 2, Y:narrow(D, 1, P - 1):sin() }, D) * X",
+  "ty.stack({ X:sin(), Y, -X }, D):tanh():mean(E)",
+  "X:narrow(D, 2, N - 1) - (X * Y):narrow(D, 1, N - 1)",
+  "F.dropout(F.pad(X, { P, 1 }, 'constant', 0.5), 0.3):softmax(1)",
+  "X:transpose(D, E):sin():chunk(2, D)[2] * 2",
   "X:index_select(D, positions(P, 1, P))",
   "F.layer_norm(X, { X:size(-1) }, { eps = 0.1 })",
   "X:transpose(D, -1):matmul(weight:narrow(1, 1, N):narrow(2, 1, 6))",
@@ -89,6 +95,7 @@ local statements = {
   "state[1]:copy_(state[2] + X:detach():mean())",
   "state:copy_(state:t() + 1)",
   "v[2]:detach()[1]:add_(0.25)",
+  "v[#v + 1] = X * clipped(X:detach():sin(), Y:detach():gt(0.3):to(Y.dtype))",
 }
 -- W is X without its gradient: an argument, a captured tensor, a result, or a view of one.
 local writes = {
@@ -100,6 +107,7 @@ local writes = {
   "W:sub_(W:mean(D, { keepdim = true }))",
   "W:copy_(W:softmax(D))",
   "W:copy_(W:flip(D))",
+  "W:copy_(W:roll(P, D) * 0.5)",
   "W:copy_(project(W):detach())",
   "W:add_(project(Y):detach())",
   "W:select(D, P):copy_(Y:detach():mean(D))",
@@ -198,6 +206,20 @@ local function track(x, holder, d)
   local y = (x - mean) * running
   running:lerp_(mean, 0.5)
   return y
+end
+-- Clips tensors as gradients. Returns a number that depends on all that this changes.
+local function clipped(...)
+  local parameters, total = {}, 0
+  for i, grad in ipairs({ ... }) do
+    parameters[i] = ty.ones_like(grad):requires_grad_()
+    parameters[i].grad = grad
+  end
+  local norm = ty.nn.utils.clip_grad_norm_(parameters, 1)
+  ty.nn.utils.clip_grad_value_(parameters, 0.1)
+  for _, parameter in ipairs(parameters) do
+    total = total + parameter.grad:mean()
+  end
+  return total + norm:tanh()
 end
 local function overwrite(x, d, p, y)
   x:narrow(d, p, 1):copy_(y:narrow(d, 1, 1):cos())

@@ -35,7 +35,7 @@ static const ty_operand *operand_of(const ty_task *task, int group, int i)
 
 static int64_t length_of(const ty_task *task, int group)
 {
-    return operand_of(task, group, task->as.each.program->input_count)->size[0];
+    return operand_of(task, group, 0)->size[0];
 }
 
 static bool has_address(const each_plan *plan, int i)
@@ -49,6 +49,8 @@ static void make_plan(const ty_task *task, bool replayed, each_plan *plan)
     size_t widest = 1;
     for (int i = 0; i < ty_operand_count(program); i++) {
         plan->operand[i] = *operand_of(task, 0, i);
+        if (program->stages && i >= program->input_count)
+            plan->operand[i].stride[0] = 0;
         if (plan->operand[i].kind == TY_MEMORY && plan->operand[i].stride[0])
             widest = TY_MAX(widest, ty_dtype_size(plan->operand[i].dtype));
     }
@@ -56,8 +58,8 @@ static void make_plan(const ty_task *task, bool replayed, each_plan *plan)
     plan->first = (ty_task){TY_KERNEL_LOOP,       task->device,          task->name,
                             program->input_count, program->output_count, plan->operand};
     plan->first.as.loop = (ty_loop_parameters){.program = program, .rank = 1};
-    ty_plan_run(&plan->first, ty_slot_width(widest), program->input_count > 3 ? 1 : 2, THREADS,
-                &plan->vectors);
+    int unroll = program->input_count > 3 ? 1 : program->stages ? 4 : 2;
+    ty_plan_run(&plan->first, ty_slot_width(widest), unroll, THREADS, &plan->vectors);
     ty_plan_run(&plan->first, 1, 1, THREADS, &plan->elements);
 
     plan->addresses = 0;
@@ -90,18 +92,18 @@ static void print_run(ty_printer *p, const each_plan *plan, const ty_kernel_plan
 static void print_body(ty_printer *p, const each_plan *plan)
 {
     const ty_schedule *schedule = &plan->vectors.schedule;
-    ty_print(p, "constexpr int LANES = THREADS, split = 0, splits = 1;");
-    ty_print(p, "constexpr bool live = true;");
+    ty_print(p, "constexpr int LANES = THREADS, SIDE = 1, split = 0, splits = 1;");
+    ty_print(p, "constexpr bool live = true, COLUMNS = false;");
     ty_print(p, "const int lane = threadIdx.x, group = last_not_above(a.first_block, blockIdx.x);");
-    ty_print(p, "const int64_t start = (blockIdx.x - a.first_block[group]) * a.chunk;");
+    ty_print(p, "const int64_t chunk = blockIdx.x - a.first_block[group], start = chunk * a.chunk;");
     ty_print(p, "const int length = min(a.chunk, a.group[group].length - start);");
     ty_print(p, "bool aligned = true;");
     for (int i = 0, address = 0; i < ty_operand_count(schedule->program); i++) {
         if (!has_address(plan, i))
             continue;
-        bool swept = ty_is_swept(schedule, i);
+        bool swept = ty_is_swept(schedule, i), is_output = i >= schedule->program->input_count;
         ty_print(p, "const auto %c%d = (%s *)a.group[group].address[%d]%s;", swept ? 'q' : 'p', i,
-                 ty_type_text(schedule->operand[i].dtype), address++, swept ? " + start" : "");
+                 ty_type_text(schedule->operand[i].dtype), address++, swept ? " + start" : is_output ? " + chunk" : "");
         if (swept)
             ty_print(p, "aligned &= is_aligned<%d>(q%d);", schedule->width, i);
     }
@@ -110,8 +112,11 @@ static void print_body(ty_printer *p, const each_plan *plan)
     ty_print(p, "wait_for_earlier_kernels();");
     ty_print_group_values(p, 0, true);
     ty_print_group_values(p, 0, false);
+    ty_print_accumulators(p, 0);
     print_run(p, plan, &plan->vectors, "0", "whole");
     print_run(p, plan, &plan->elements, "whole", "length");
+    ty_print_totals(p, 0);
+    ty_print_group_writes(p);
     ty_append(&p->text, "#define WAITS_ITSELF 1\n");
 }
 
@@ -157,6 +162,8 @@ static const each_kernel *kernel_for(const each_plan *plan)
 static int64_t chunk_length(const each_plan *plan)
 {
     const ty_schedule *schedule = &plan->vectors.schedule;
+    if (schedule->reduces)
+        return TY_EACH_RUN;
     int64_t total = 0, trip = (int64_t)THREADS * schedule->width * schedule->unroll;
     for (int group = 0; group < plan->task->as.each.groups; group++)
         total += length_of(plan->task, group);

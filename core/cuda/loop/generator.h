@@ -105,6 +105,10 @@ void ty_print_pass(ty_printer *printer, int pass, bool writes);
 void ty_print_resident_loads(ty_printer *printer);
 
 /* kernel.c */
+/* What comes before a pass that reduces, and after it if one block holds the group. */
+void ty_print_accumulators(ty_printer *printer, int pass);
+void ty_print_totals(ty_printer *printer, int pass);
+
 typedef struct {
     int launches;
     int partials, carried; /* values in a split reduction's scratch */

@@ -113,9 +113,20 @@ static void print_combining(ty_printer *p, int value, int number)
              value, value);
 }
 
-static void print_reducing_pass(ty_printer *p, int pass, int passes)
+void ty_print_accumulators(ty_printer *p, int pass)
 {
     print_for_reductions(p, pass, print_accumulator);
+}
+
+void ty_print_totals(ty_printer *p, int pass)
+{
+    print_for_reductions(p, pass, print_combining);
+    ty_print_group_values(p, pass + 1, false);
+}
+
+static void print_reducing_pass(ty_printer *p, int pass, int passes)
+{
+    ty_print_accumulators(p, pass);
     if (!p->schedule->empty)
         ty_print_pass(p, pass, pass == passes - 1);
 }
@@ -217,8 +228,7 @@ static void print_whole_loop(ty_printer *p)
             print_dealt_ending(p);
             return;
         }
-        print_for_reductions(p, pass, print_combining);
-        ty_print_group_values(p, pass + 1, false);
+        ty_print_totals(p, pass);
         p->backward = !p->backward; /* what was read last is the likeliest to be in the cache */
     }
     /* A group's output may be an input, which every lane must have read by now. */

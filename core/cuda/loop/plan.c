@@ -270,6 +270,7 @@ void ty_plan_run(const ty_task *task, int width, int unroll, int threads, ty_ker
     start_plan(task, 1, width, true, plan);
     plan->schedule.threads = plan->schedule.lanes = (uint16_t)threads;
     plan->schedule.unroll = (uint8_t)unroll;
+    plan->schedule.reduces = task->as.loop.program->stages > 0;
     plan->schedule.looped = true;
     plan->schedule.long_index = plan->schedule.empty = false;
     plan->tiles = plan->blocks = plan->splits = plan->spread = 1;

@@ -90,7 +90,7 @@ static ty_value parameter_census(const ty_value *arg)
     return ty_integer_value((int64_t)(ty_mix(digest) >> 12));
 }
 
-static ty_tensor *whole_norm(ty_tensor *x, double p, ty_dtype dtype, ty_tensor *into)
+static ty_formula *norm_formula(double p)
 {
     static ty_formula square = {
         .name = "gradient_norm", .inputs = "x p", .outputs = "y'", .body = "y = sqrt(sum(x * x))"};
@@ -100,58 +100,26 @@ static ty_tensor *whole_norm(ty_tensor *x, double p, ty_dtype dtype, ty_tensor *
                              .inputs = "x p",
                              .outputs = "y'",
                              .body = "y = pow(sum(pow(abs(x), p)), 1 / p)"};
-    ty_formula *formula = p == 2 ? &square : isinf(p) ? &largest : &any;
-    ty_evaluation evaluation = {TY_INPUTS(ty_detach(x), p), .dtype = dtype, .reduced = ty_all_dims(x->rank),
-                                .into = {into}};
-    return ty_evaluate(formula, &evaluation, NULL);
+    return p == 2 ? &square : isinf(p) ? &largest : &any;
 }
 
-/* Below this size, copying a gradient costs less than starting a kernel for it. */
-static bool is_gathered(const ty_tensor *grad)
-{
-    return ty_numel(grad) <= 1 << 18 && ty_is_dense(&grad->view);
-}
-
-/* One vector gets the small gradients' elements, by one kernel, and each large gradient's norm. Its norm is
- * the answer. */
+/* One kernel takes the norms of short runs of all the gradients, and another the norm of those. */
 static ty_tensor *gradient_norm(const ty_value *arg)
 {
-    static ty_formula copy = {.name = "gather_gradients", .inputs = "x", .outputs = "y", .body = "y = x"};
     double p = arg[1].real;
     if (!(p > 0))
         return ty_refuse(TY_ERR_ARGUMENT, "norm_type must be above 0, got %g", p);
     ty_value grads = gradients_of(arg[0]);
     ty_dtype dtype = TY_FLOAT32;
-    int64_t length = 0;
     for (int i = 0; i < grads.count; i++) {
         dtype = ty_promote(dtype, grads.tensors[i]->dtype);
-        length += is_gathered(grads.tensors[i]) ? ty_numel(grads.tensors[i]) : 1;
+        if (!ty_is_dense(&grads.tensors[i]->view))
+            ((ty_tensor **)grads.tensors)[i] = ty_contiguous(ty_detach(grads.tensors[i]));
     }
-    ty_tensor *all = ty_empty(arg[0].count ? arg[0].tensors[0]->device : ty_cpu(), dtype, &length, 1);
-    ty_tensor **from = ty_pool_calloc(2 * (size_t)grads.count + 1, sizeof(ty_tensor *));
-    if (!from || ty_failure())
-        return ty_placeholder();
-    ty_tensor **to = from + grads.count;
-    int gathered = 0;
-    for (int64_t i = 0, offset = 0; i < grads.count; i++) {
-        ty_tensor *grad = grads.tensors[i];
-        ty_view place = grad->view;
-        place.storage = all->storage;
-        place.dtype = dtype;
-        place.offset = offset;
-        place.rank = is_gathered(grad) ? grad->rank : 0;
-        offset += ty_product(place.size, place.rank);
-        if (is_gathered(grad)) {
-            from[gathered] = grad;
-            to[gathered++] = ty_from_view(&place);
-        } else {
-            whole_norm(grad, p, dtype, ty_from_view(&place));
-        }
-    }
-    if (!ty_failure())
-        ty_evaluate_each(&copy, TY_VALUES(ty_tensors_value(from, gathered)), 1,
-                         TY_VALUES(ty_tensors_value(to, gathered)), 1);
-    return ty_drop_dims(whole_norm(all, p, dtype, NULL), 1U);
+    ty_device *device = arg[0].count ? arg[0].tensors[0]->device : ty_cpu();
+    ty_tensor *norms = ty_reduce_each(norm_formula(p), TY_VALUES(grads, p), 2, device, dtype);
+    ty_evaluation evaluation = {TY_INPUTS(norms, p), .dtype = dtype, .reduced = 1U};
+    return ty_drop_dims(ty_evaluate(norm_formula(p), &evaluation, NULL), 1U);
 }
 
 static ty_value rewrite_gradients(ty_formula *formula, const ty_value *arg)

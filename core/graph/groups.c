@@ -1,0 +1,254 @@
+/* Fusing into EACH tasks, group by group: an optimiser's update takes in the scaling of its gradients, and that
+ * the cast that made them. Groups that end with the same program form one task again. */
+#include "graph/passes.h"
+
+#include <stdlib.h>
+
+#define MOST_GROUPS 1024 /* a step's operands are searched one by one */
+
+typedef struct {
+    ty_loop loop;
+    ty_step *source;  /* the step whose work it took in, or NULL */
+    int source_group; /* of which that step is relieved, or -1 if it still does the work too */
+    bool placed;
+} group;
+
+static int group_count(const ty_task *task)
+{
+    return task->kernel == TY_KERNEL_EACH ? task->as.each.groups : 1;
+}
+
+static int group_of(const ty_task *task, int operand)
+{
+    int groups = group_count(task), output = operand - task->input_count;
+    return output < 0 ? operand / (task->input_count / groups) : output / (task->output_count / groups);
+}
+
+static void as_loop(const ty_task *task, int number, ty_loop *out)
+{
+    if (task->kernel == TY_KERNEL_LOOP) {
+        ty_copy_loop(out, task);
+        return;
+    }
+    const ty_program *program = task->as.each.program;
+    int inputs = program->input_count, outputs = program->output_count;
+    for (int i = 0; i < inputs + outputs; i++) {
+        out->operand[i] = task->operand[i < inputs ? number * inputs + i : task->input_count + number * outputs + i - inputs];
+        out->operand[i].stride[0] *= i < inputs || !program->stages;
+    }
+    out->task = (ty_task){TY_KERNEL_LOOP, task->device, task->name, inputs, outputs, out->operand};
+    out->task.as.loop = (ty_loop_parameters){program, 1, program->stages > 0, {out->operand[0].size[0]}};
+}
+
+static bool alike(const ty_task *a, const ty_task *b)
+{
+    if (ty_program_of(a) != ty_program_of(b))
+        return false;
+    for (int i = 0; i < ty_operands_of(a); i++) {
+        const ty_operand *x = &a->operand[i], *y = &b->operand[i];
+        if (x->kind != y->kind || x->dtype != y->dtype || x->stride[0] != y->stride[0] ||
+            (x->kind == TY_NUMBER && x->integer != y->integer))
+            return false;
+    }
+    return true;
+}
+
+/* Marks the first group that is not placed, and those like it, as placed. Returns how many, with their numbers. */
+static int take_alike(group *groups, int count, int *numbers)
+{
+    int taken = 0;
+    for (int g = 0; g < count; g++)
+        if (!groups[g].placed && (!taken || alike(&groups[numbers[0]].loop.task, &groups[g].loop.task))) {
+            groups[g].placed = true;
+            numbers[taken++] = g;
+        }
+    return taken;
+}
+
+/* One step for these groups of `old`. NULL on failure. */
+static ty_step *step_for(ty_graph *graph, const group *groups, const int *numbers, int count, const ty_step *old)
+{
+    const ty_task *first = &groups[numbers[0]].loop.task;
+    const ty_program *program = ty_program_of(first);
+    ty_task each = {TY_KERNEL_EACH, first->device, old->task.name, count * first->input_count,
+                    count * first->output_count, .as.each = {program, count}};
+    ty_operand *next = each.operand = ty_calloc((size_t)ty_operands_of(&each), sizeof(ty_operand));
+    for (int outputs = 0; next && outputs < 2; outputs++)
+        for (int g = 0; g < count; g++) {
+            const ty_task *task = &groups[numbers[g]].loop.task;
+            int64_t length = task->as.loop.size[0];
+            for (int i = outputs ? task->input_count : 0; i < (outputs ? ty_operands_of(task) : task->input_count); i++) {
+                *next = task->operand[i];
+                next->rank = 1;
+                next->size[0] = outputs && program->stages ? ty_ceil_div(length, TY_EACH_RUN) : length;
+                next++->stride[0] |= outputs;
+            }
+        }
+    const ty_step *source = groups[numbers[0]].source;
+    ty_step *step = ty_new_step(graph, &each, source ? source : old, source ? old : NULL);
+    free(each.operand);
+    return step;
+}
+
+/* Puts the groups that are not placed where `old` is. */
+static void place_groups(ty_graph *graph, group *groups, int count, ty_step *old)
+{
+    int numbers[MOST_GROUPS];
+    ty_step *last = NULL;
+    for (int taken = 0; (taken = take_alike(groups, count, numbers)) > 0;) {
+        ty_squeeze_in_step(graph, old, last);
+        last = step_for(graph, groups, numbers, taken, old);
+    }
+    if (last)
+        ty_replace_step(graph, old, last);
+    else
+        ty_remove_step(graph, old);
+}
+
+/* ---- What a group can take in ---- */
+
+/* A flat loop that reads fewer bytes than it writes, so that putting it off holds less memory. */
+static bool widens(const ty_step *step)
+{
+    const ty_task *task = &step->task;
+    if (!ty_can_repeat(step) || task->as.loop.rank != 1 || task->output_count != 1 ||
+        ty_program_of(task)->indirect_inputs || !ty_is_cheap(ty_program_of(task)))
+        return false;
+    for (int i = 0; i < ty_operands_of(task); i++)
+        if (task->operand[i].kind == TY_POSITION || (step->buffer[i] && task->operand[i].stride[0] > 1))
+            return false;
+    return ty_traffic(task) < 2 * ty_operand_bytes(task, task->input_count);
+}
+
+static bool is_fusible_each(const ty_step *step)
+{
+    return step && step->task.kernel == TY_KERNEL_EACH && step->task.as.each.groups <= MOST_GROUPS;
+}
+
+/* Whether another group of the step has the buffer among its operands from `first` on. */
+static bool is_shared(const ty_step *step, int number, const ty_buffer *buffer, int first)
+{
+    for (int i = first; i < ty_operands_of(&step->task); i++)
+        if (step->buffer[i] == buffer && group_of(&step->task, i) != number)
+            return true;
+    return false;
+}
+
+static bool is_used_between(const ty_buffer *buffer, int first, int last)
+{
+    for (int i = 0; i < buffer->use_count; i++)
+        if (buffer->uses[i].step->position > first && buffer->uses[i].step->position < last)
+            return true;
+    return false;
+}
+
+/* Joins group `from` of the writer to a group of the step, through that one's `input`. */
+static bool take_in(const ty_graph *graph, ty_step *writer, int from, const ty_step *step, int number, int input,
+                    group *into)
+{
+    ty_loop early, late, joined;
+    as_loop(&writer->task, from, &early);
+    ty_copy_loop(&late, &into->loop.task);
+    int64_t length = late.task.as.loop.size[0];
+    ty_merger merger = {&early.task, &late.task, -1, input, .repeats = ty_loop_reduces(&late.task)};
+    bool overwrites = false;
+    for (int i = 0; i < ty_operands_of(&early.task); i++) {
+        const ty_buffer *buffer = early.operand[i].kind == TY_MEMORY ? ty_find_buffer(graph, early.operand[i].storage) : NULL;
+        if (!buffer)
+            continue;
+        if (i < early.task.input_count) {
+            if (ty_written_between(buffer, writer->position, step->position) ||
+                is_shared(step, number, buffer, step->task.input_count))
+                return false;
+            overwrites |= ty_writer_before(buffer, step->position) == writer;
+            continue;
+        }
+        merger.repeats |= is_used_between(buffer, writer->position, step->position) || is_shared(step, number, buffer, 0);
+        if (!ty_is_temporary(buffer) || is_used_between(buffer, step->position, graph->count))
+            merger.early_kept |= 1U << (i - early.task.input_count);
+        if (buffer->storage == late.operand[input].storage)
+            merger.early_link = i;
+    }
+    if (early.task.as.loop.size[0] != length || early.operand[merger.early_link].offset != late.operand[input].offset ||
+        (merger.repeats && (overwrites || !widens(writer))))
+        return false;
+    /* A single position would lose its strides, and with them its likeness to the other groups. */
+    early.task.as.loop.size[0] = late.task.as.loop.size[0] = TY_MAX(length, 2);
+    if (!ty_merge_loops(&merger, &joined))
+        return false;
+    joined.task.as.loop.size[0] = length;
+    ty_copy_loop(&into->loop, &joined.task);
+    into->source = writer;
+    into->source_group = merger.repeats ? -1 : from;
+    return true;
+}
+
+/* Returns the bytes that this saves. */
+static int64_t fuse_group(const ty_graph *graph, const ty_step *step, int number, group *into)
+{
+    const ty_task *task = &into->loop.task;
+    as_loop(&step->task, number, &into->loop);
+    for (int i = 0; i < task->input_count; i++) {
+        const ty_buffer *buffer = step->buffer[number * task->input_count + i];
+        ty_step *writer = buffer && task->operand[i].stride[0] ? ty_writer_before(buffer, step->position) : NULL;
+        if (!writer || !(widens(writer) || (is_fusible_each(writer) && !writer->task.as.each.program->stages)))
+            continue;
+        int output = writer->task.input_count;
+        while (writer->buffer[output] != buffer)
+            output++;
+        int64_t bytes = ty_operand_bytes(task, i);
+        if (take_in(graph, writer, group_of(&writer->task, output), step, number, i, into))
+            return into->source_group < 0 ? bytes / 2 : bytes;
+    }
+    return 0;
+}
+
+/* Takes from a source the groups that have moved. */
+static void relieve(ty_graph *graph, ty_step *source, group *groups, int count)
+{
+    int source_count = group_count(&source->task);
+    group *left = ty_calloc((size_t)source_count, sizeof *left);
+    for (int g = 0; left && g < count; g++)
+        if (groups[g].source == source && groups[g].source_group >= 0) {
+            left[groups[g].source_group].placed = true;
+            groups[g].source_group = -1;
+        }
+    for (int g = 0; left && g < source_count; g++)
+        as_loop(&source->task, g, &left[g].loop);
+    if (left)
+        place_groups(graph, left, source_count, source);
+    free(left);
+}
+
+static void fuse_groups_of(ty_graph *graph, ty_step *step, group *groups)
+{
+    int count = step->task.as.each.groups, numbers[MOST_GROUPS];
+    int64_t saved = TY_LAUNCH_BYTES;
+    for (int g = 0; g < count; g++)
+        saved += fuse_group(graph, step, g, &groups[g]);
+    while (take_alike(groups, count, numbers))
+        saved -= TY_LAUNCH_BYTES;
+    if (saved <= 0)
+        return;
+    for (int g = 0; g < count && !ty_failure(); g++) {
+        groups[g].placed = false;
+        if (groups[g].source && groups[g].source_group >= 0)
+            relieve(graph, groups[g].source, groups, count);
+    }
+    if (!ty_failure())
+        place_groups(graph, groups, count, step);
+}
+
+void ty_fuse_groups(ty_graph *graph)
+{
+    for (int at = 0; at < graph->count && !ty_failure(); at++) {
+        ty_step *step = graph->order[at];
+        group *groups = is_fusible_each(step) ? ty_calloc((size_t)step->task.as.each.groups, sizeof *groups) : NULL;
+        int count = graph->count;
+        if (groups)
+            fuse_groups_of(graph, step, groups);
+        free(groups);
+        at += graph->count - count; /* past the steps that were put in */
+    }
+    ty_remove_dead_work(graph);
+}

@@ -160,6 +160,7 @@ ty_tensor *ty_reduce_each(ty_formula *formula, const ty_value *inputs, int input
         part.offset += part.size[0];
     }
     if (!ty_failure())
-        run_all(&(lists){formula, inputs, TY_VALUES(ty_tensors_value(parts, count)), input_count, 1, true}, count);
+        run_all(&(lists){formula, inputs, TY_VALUES(ty_tensors_value(parts, count)), input_count, 1, true},
+                count);
     return ty_failure() ? ty_placeholder() : all;
 }

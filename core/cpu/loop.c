@@ -430,7 +430,8 @@ static ty_status reduce_runs(const ty_task *task, int group, int64_t first, int6
     int inputs = program->input_count, outputs = program->output_count;
     ty_operand operand[TY_MAX_LOOP_OPERANDS];
     for (int i = 0; i < inputs + outputs; i++) {
-        operand[i] = task->operand[i < inputs ? group * inputs + i : task->input_count + group * outputs + i - inputs];
+        operand[i] =
+            task->operand[i < inputs ? group * inputs + i : task->input_count + group * outputs + i - inputs];
         operand[i].stride[1] = i < inputs ? operand[i].stride[0] : 0;
         operand[i].stride[0] *= i < inputs ? TY_EACH_RUN : 1;
         operand[i].offset += first * operand[i].stride[0];

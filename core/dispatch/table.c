@@ -44,6 +44,7 @@
     X(dropout) \
     X(norms) \
     X(batch_norm) \
+    X(group_norm) \
     X(losses) \
     X(classification) \
     X(updates) \

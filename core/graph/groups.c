@@ -1,5 +1,5 @@
-/* Fusing into EACH tasks, group by group: an optimiser's update takes in the scaling of its gradients, and that
- * the cast that made them. Groups that end with the same program form one task again. */
+/* Fusing into EACH tasks, group by group: an optimiser's update takes in the scaling of its gradients, and
+ * that the cast that made them. Groups that end with the same program form one task again. */
 #include "graph/passes.h"
 
 #include <stdlib.h>
@@ -33,7 +33,8 @@ static void as_loop(const ty_task *task, int number, ty_loop *out)
     const ty_program *program = task->as.each.program;
     int inputs = program->input_count, outputs = program->output_count;
     for (int i = 0; i < inputs + outputs; i++) {
-        out->operand[i] = task->operand[i < inputs ? number * inputs + i : task->input_count + number * outputs + i - inputs];
+        out->operand[i] = task->operand[i < inputs ? number * inputs + i
+                                                   : task->input_count + number * outputs + i - inputs];
         out->operand[i].stride[0] *= i < inputs || !program->stages;
     }
     out->task = (ty_task){TY_KERNEL_LOOP, task->device, task->name, inputs, outputs, out->operand};
@@ -53,7 +54,8 @@ static bool alike(const ty_task *a, const ty_task *b)
     return true;
 }
 
-/* Marks the first group that is not placed, and those like it, as placed. Returns how many, with their numbers. */
+/* Marks the first group that is not placed, and those like it, as placed. Returns how many, with their
+ * numbers. */
 static int take_alike(group *groups, int count, int *numbers)
 {
     int taken = 0;
@@ -66,18 +68,24 @@ static int take_alike(group *groups, int count, int *numbers)
 }
 
 /* One step for these groups of `old`. NULL on failure. */
-static ty_step *step_for(ty_graph *graph, const group *groups, const int *numbers, int count, const ty_step *old)
+static ty_step *step_for(ty_graph *graph, const group *groups, const int *numbers, int count,
+                         const ty_step *old)
 {
     const ty_task *first = &groups[numbers[0]].loop.task;
     const ty_program *program = ty_program_of(first);
-    ty_task each = {TY_KERNEL_EACH, first->device, old->task.name, count * first->input_count,
-                    count * first->output_count, .as.each = {program, count}};
+    ty_task each = {TY_KERNEL_EACH,
+                    first->device,
+                    old->task.name,
+                    count * first->input_count,
+                    count * first->output_count,
+                    .as.each = {program, count}};
     ty_operand *next = each.operand = ty_calloc((size_t)ty_operands_of(&each), sizeof(ty_operand));
     for (int outputs = 0; next && outputs < 2; outputs++)
         for (int g = 0; g < count; g++) {
             const ty_task *task = &groups[numbers[g]].loop.task;
             int64_t length = task->as.loop.size[0];
-            for (int i = outputs ? task->input_count : 0; i < (outputs ? ty_operands_of(task) : task->input_count); i++) {
+            for (int i = outputs ? task->input_count : 0;
+                 i < (outputs ? ty_operands_of(task) : task->input_count); i++) {
                 *next = task->operand[i];
                 next->rank = 1;
                 next->size[0] = outputs && program->stages ? ty_ceil_div(length, TY_EACH_RUN) : length;
@@ -143,8 +151,8 @@ static bool is_used_between(const ty_buffer *buffer, int first, int last)
 }
 
 /* Joins group `from` of the writer to a group of the step, through that one's `input`. */
-static bool take_in(const ty_graph *graph, ty_step *writer, int from, const ty_step *step, int number, int input,
-                    group *into)
+static bool take_in(const ty_graph *graph, ty_step *writer, int from, const ty_step *step, int number,
+                    int input, group *into)
 {
     ty_loop early, late, joined;
     as_loop(&writer->task, from, &early);
@@ -153,7 +161,8 @@ static bool take_in(const ty_graph *graph, ty_step *writer, int from, const ty_s
     ty_merger merger = {&early.task, &late.task, -1, input, .repeats = ty_loop_reduces(&late.task)};
     bool overwrites = false;
     for (int i = 0; i < ty_operands_of(&early.task); i++) {
-        const ty_buffer *buffer = early.operand[i].kind == TY_MEMORY ? ty_find_buffer(graph, early.operand[i].storage) : NULL;
+        const ty_buffer *buffer =
+            early.operand[i].kind == TY_MEMORY ? ty_find_buffer(graph, early.operand[i].storage) : NULL;
         if (!buffer)
             continue;
         if (i < early.task.input_count) {
@@ -163,13 +172,15 @@ static bool take_in(const ty_graph *graph, ty_step *writer, int from, const ty_s
             overwrites |= ty_writer_before(buffer, step->position) == writer;
             continue;
         }
-        merger.repeats |= is_used_between(buffer, writer->position, step->position) || is_shared(step, number, buffer, 0);
+        merger.repeats |=
+            is_used_between(buffer, writer->position, step->position) || is_shared(step, number, buffer, 0);
         if (!ty_is_temporary(buffer) || is_used_between(buffer, step->position, graph->count))
             merger.early_kept |= 1U << (i - early.task.input_count);
         if (buffer->storage == late.operand[input].storage)
             merger.early_link = i;
     }
-    if (early.task.as.loop.size[0] != length || early.operand[merger.early_link].offset != late.operand[input].offset ||
+    if (early.task.as.loop.size[0] != length ||
+        early.operand[merger.early_link].offset != late.operand[input].offset ||
         (merger.repeats && (overwrites || !widens(writer))))
         return false;
     /* A single position would lose its strides, and with them its likeness to the other groups. */
@@ -190,8 +201,10 @@ static int64_t fuse_group(const ty_graph *graph, const ty_step *step, int number
     as_loop(&step->task, number, &into->loop);
     for (int i = 0; i < task->input_count; i++) {
         const ty_buffer *buffer = step->buffer[number * task->input_count + i];
-        ty_step *writer = buffer && task->operand[i].stride[0] ? ty_writer_before(buffer, step->position) : NULL;
-        if (!writer || !(widens(writer) || (is_fusible_each(writer) && !writer->task.as.each.program->stages)))
+        ty_step *writer =
+            buffer && task->operand[i].stride[0] ? ty_writer_before(buffer, step->position) : NULL;
+        if (!writer ||
+            !(widens(writer) || (is_fusible_each(writer) && !writer->task.as.each.program->stages)))
             continue;
         int output = writer->task.input_count;
         while (writer->buffer[output] != buffer)
@@ -243,7 +256,8 @@ void ty_fuse_groups(ty_graph *graph)
 {
     for (int at = 0; at < graph->count && !ty_failure(); at++) {
         ty_step *step = graph->order[at];
-        group *groups = is_fusible_each(step) ? ty_calloc((size_t)step->task.as.each.groups, sizeof *groups) : NULL;
+        group *groups =
+            is_fusible_each(step) ? ty_calloc((size_t)step->task.as.each.groups, sizeof *groups) : NULL;
         int count = graph->count;
         if (groups)
             fuse_groups_of(graph, step, groups);

@@ -1,7 +1,7 @@
 /* Buffers that are written in pieces, as by `cat`, padding and the gradients of slices.
  *
- * A reader is cut at the seams, each part computes what it would load, and parts of one size run side by side in
- * one loop. So no position has to test which piece it is in, and every load stays a vector. */
+ * A reader is cut at the seams, each part computes what it would load, and parts of one size run side by side
+ * in one loop. So no position has to test which piece it is in, and every load stays a vector. */
 #include "backend/transfer.h"
 #include "graph/passes.h"
 
@@ -96,9 +96,10 @@ static void copy_in_place(const pieces *p, int first, int end, ty_loop *out)
     ty_operand part = {.kind = TY_MEMORY};
     part.view = (ty_view){p->buffer->storage, p->seam[first], p->dtype, .stride = {p->period, 1}};
     out->operand[0] = out->operand[1] = part;
-    out->task = (ty_task){TY_KERNEL_LOOP, part.storage->device, last_writer(p->buffer)->task.name, 1, 1, out->operand};
-    out->task.as.loop = (ty_loop_parameters){ty_copy_program(p->dtype), 2, 0,
-                                             {p->length / p->period, p->seam[end] - p->seam[first]}};
+    out->task = (ty_task){TY_KERNEL_LOOP, part.storage->device, last_writer(p->buffer)->task.name, 1, 1,
+                          out->operand};
+    out->task.as.loop = (ty_loop_parameters){
+        ty_copy_program(p->dtype), 2, 0, {p->length / p->period, p->seam[end] - p->seam[first]}};
 }
 
 /* ---- Computing pieces where they are read ---- */
@@ -153,7 +154,8 @@ static void add_part(replacement *r, const ty_task *part)
     ty_loop both;
     for (int i = 0; i < r->count && !ty_loop_reduces(part) && part->output_count; i++) {
         const ty_task *other = &r->loop[i].task;
-        ty_merger merger = {other, part, other->input_count, part->input_count, TY_ALL_OUTPUTS, .side_by_side = true};
+        ty_merger merger = {
+            other, part, other->input_count, part->input_count, TY_ALL_OUTPUTS, .side_by_side = true};
         if (ty_loop_positions(other) == ty_loop_positions(part) && ty_merge_loops(&merger, &both)) {
             ty_copy_loop(&r->loop[i], &both.task);
             return;
@@ -175,8 +177,8 @@ static bool plan_replacement(const pieces *p, const ty_task *reader, replacement
     ty_loop piece, part;
     for (int i = 0; i < p->count; i++) {
         copy_in_place(p, i, i + 1, &piece);
-        if (ty_failure() || ty_program_of(reader)->indirect_outputs || !ty_restrict_loop(reader, link, &piece.task, 0, &part) ||
-            !compute_from_writers(p->buffer, &part))
+        if (ty_failure() || ty_program_of(reader)->indirect_outputs ||
+            !ty_restrict_loop(reader, link, &piece.task, 0, &part) || !compute_from_writers(p->buffer, &part))
             return false;
         add_part(r, &part.task);
     }

@@ -8,7 +8,8 @@
 typedef struct {
     ty_loop_parameters loop; /* without a program */
     /* For the early loop and the late: a step along dimension d is `scale[d]` steps along its own `dim[d]`,
-     * and the first position is `start[k]` steps along its dimension k. A scale of 0 means that it repeats. */
+     * and the first position is `start[k]` steps along its dimension k. A scale of 0 means that it repeats.
+     */
     struct {
         int dim[TY_MAX_RANK];
         int64_t scale[TY_MAX_RANK], start[TY_MAX_RANK];

@@ -103,7 +103,10 @@ static void print_body(ty_printer *p, const each_plan *plan)
             continue;
         bool swept = ty_is_swept(schedule, i), is_output = i >= schedule->program->input_count;
         ty_print(p, "const auto %c%d = (%s *)a.group[group].address[%d]%s;", swept ? 'q' : 'p', i,
-                 ty_type_text(schedule->operand[i].dtype), address++, swept ? " + start" : is_output ? " + chunk" : "");
+                 ty_type_text(schedule->operand[i].dtype), address++,
+                 swept       ? " + start"
+                 : is_output ? " + chunk"
+                             : "");
         if (swept)
             ty_print(p, "aligned &= is_aligned<%d>(q%d);", schedule->width, i);
     }

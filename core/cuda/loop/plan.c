@@ -89,15 +89,25 @@ static int transposed_dim(const ty_task *task)
     return -1;
 }
 
-/* As in a batch norm: worth loading and combining once for many rows. */
-static bool has_column_parameters(const ty_task *task)
+/* As in a batch norm: worth loading and combining once for many rows, which lie along `rows`. */
+static bool has_column_parameters(const ty_task *task, ty_dims rows)
 {
     const ty_loop_parameters *loop = &task->as.loop;
     int count = 0;
+    int64_t row_count = 1;
     for (int i = 0; i < task->input_count; i++)
-        count += is_memory(task, i) && still_dims(task, i) == ty_all_dims(loop->rank - 1) &&
-                 !ty_is_indirect(loop->program, i);
-    return count >= 2 && ty_product(loop->size, loop->rank - 1) >= 256;
+        count += is_memory(task, i) && still_dims(task, i) == rows && !ty_is_indirect(loop->program, i);
+    for (int d = 0; d < loop->rank; d++)
+        row_count *= rows >> d & 1 ? loop->size[d] : 1;
+    return count >= 2 && row_count >= 256;
+}
+
+/* All rows may share parameters, or those of each sample, as in a group norm. 0 if none do. */
+static ty_dims rows_with_parameters(const ty_task *task)
+{
+    int rank = task->as.loop.rank;
+    ty_dims of_sample = 1U << (rank - 2), all = ty_all_dims(rank - 1);
+    return has_column_parameters(task, of_sample) ? of_sample : has_column_parameters(task, all) ? all : 0;
 }
 
 static ty_status choose_sweep(const ty_task *task, ty_sweep *sweep, ty_dims *swept)
@@ -122,8 +132,9 @@ static ty_status choose_sweep(const ty_task *task, ty_sweep *sweep, ty_dims *swe
         *sweep = TY_SWEEP_TRANSPOSED;
         *swept = 1U << transposed;
     } else {
-        *sweep = large && has_column_parameters(task) ? TY_SWEEP_ROWS : TY_SWEEP_ALL;
-        *swept = ty_all_dims(loop->rank - (*sweep == TY_SWEEP_ROWS));
+        ty_dims rows = large ? rows_with_parameters(task) : 0;
+        *sweep = rows ? TY_SWEEP_ROWS : TY_SWEEP_ALL;
+        *swept = rows ? rows : ty_all_dims(loop->rank);
     }
     return TY_OK;
 }

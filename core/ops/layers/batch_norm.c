@@ -7,12 +7,8 @@
 enum { X, RUNNING_MEAN, RUNNING_VAR, WEIGHT, BIAS, FROM_INPUT, MOMENTUM, EPS };
 enum { CENTER, SCALE, GAIN, OFFSET, NEW_MEAN, NEW_VAR, STATISTICS };
 
-/* Both moments come from one pass. Taken about the median of three samples, they do not cancel when the mean
- * is large, or one sample is far out. `folded` moves the mean into the offset. */
-#define MOMENTS \
-    "pivot = max(min(early, middle), min(max(early, middle), late)); " \
-    "apart = x - pivot; drift = mean(apart); center = pivot + drift; " \
-    "variance = max(mean(apart * apart) - drift * drift, 0); " COEFFICIENTS
+/* `folded` moves the mean into the offset. */
+#define MOMENTS TY_MOMENTS "; " COEFFICIENTS
 #define COEFFICIENTS \
     "scale = rsqrt(variance + eps); gain = scale * weight; offset = bias - folded * center * gain"
 #define BLEND(new, old, value) new " = " old " + momentum * (" value " - " old ")"
@@ -25,18 +21,6 @@ static ty_tensor *per_channel(const ty_value *arg, int which)
 static ty_dims all_but_channels(const ty_tensor *x)
 {
     return ty_all_dims(x->rank) & ~(1U << 1);
-}
-
-/* So many quarters of the way along every other dimension. */
-static ty_tensor *sample_of_each_channel(const ty_tensor *x, int quarters)
-{
-    ty_view view = x->view;
-    for (int d = 0; d < view.rank; d++)
-        if (d != 1) {
-            view.offset += view.size[d] * quarters / 4 * view.stride[d];
-            view.size[d] = 1;
-        }
-    return ty_from_view(&view);
 }
 
 /* Half precision is too coarse to notice the cancellation that folding costs, and saves a load. */
@@ -61,9 +45,8 @@ static void measure(const ty_value *arg, bool track, ty_tensor **statistics)
     ty_tensor *mean = track ? per_channel(arg, RUNNING_MEAN) : NULL;
     ty_tensor *var = track ? per_channel(arg, RUNNING_VAR) : NULL;
     ty_evaluation evaluation = {
-        TY_INPUTS(x, sample_of_each_channel(x, 1), sample_of_each_channel(x, 2), sample_of_each_channel(x, 3),
-                  ty_tensor_or(per_channel(arg, WEIGHT), 1), ty_tensor_or(per_channel(arg, BIAS), 0),
-                  arg[EPS], folds_mean(x), arg[MOMENTUM], mean, var),
+        TY_INPUTS(x, TY_SAMPLES(x, all_but_channels(x)), ty_tensor_or(per_channel(arg, WEIGHT), 1),
+                  ty_tensor_or(per_channel(arg, BIAS), 0), arg[EPS], folds_mean(x), arg[MOMENTUM], mean, var),
         .dtype = ty_math_dtype(x->dtype), .reduced = all_but_channels(x),
         .into = {[NEW_MEAN] = mean, [NEW_VAR] = var}};
     evaluation.input_count -= track ? 0 : 3;

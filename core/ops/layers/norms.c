@@ -1,6 +1,17 @@
-/* Norms whose statistics come from one sample: layer, RMS, group, local response, and unit length. */
+/* Norms whose statistics come from one sample: layer, RMS, local response, and unit length. */
 #include "ops/layers/norms.h"
 #include "ops/geometry.h"
+
+ty_tensor *ty_sample_along(const ty_tensor *x, ty_dims dims, int quarters)
+{
+    ty_view view = x->view;
+    for (int d = 0; d < view.rank; d++)
+        if (dims >> d & 1) {
+            view.offset += view.size[d] * quarters / 4 * view.stride[d];
+            view.size[d] = 1;
+        }
+    return ty_from_view(&view);
+}
 
 ty_tensor *ty_standardize(ty_tensor *x, ty_dims reduced, ty_tensor *weight, ty_tensor *bias, double eps,
                           ty_dtype dtype)
@@ -61,24 +72,6 @@ static ty_tensor *rms_norm(const ty_value *arg)
     ty_evaluation evaluation = {TY_INPUTS(x, ty_tensor_or(weight, 1), eps), .dtype = math, .reduced = reduced,
                                 .output_dtype = {x->dtype}};
     return ty_evaluate(&formula, &evaluation, NULL);
-}
-
-static ty_tensor *group_norm(const ty_value *arg)
-{
-    ty_tensor *x = arg[0].tensor, *weight = arg[2].tensor, *bias = arg[3].tensor;
-    int64_t groups = arg[1].integer;
-    if (ty_require_channels(x, weight, bias))
-        return ty_placeholder();
-    if (groups < 1 || x->size[1] % groups)
-        return ty_refuse(TY_ERR_SHAPE, "the %lld channels of %s cannot form %lld equal groups",
-                         (long long)x->size[1], ty_describe(x).text, (long long)groups);
-    int64_t members = x->size[1] / groups;
-    ty_tensor *grouped = TY_RESHAPE(x, x->size[0], groups, members, ty_product(x->size + 2, x->rank - 2));
-    weight = weight ? TY_RESHAPE(weight, groups, members, 1) : NULL;
-    bias = bias ? TY_RESHAPE(bias, groups, members, 1) : NULL;
-    return ty_reshape(
-        ty_standardize(grouped, 1U << 2 | 1U << 3, weight, bias, arg[4].real, ty_precise_dtype(x)), x->size,
-        x->rank);
 }
 
 static ty_tensor *local_response_norm(const ty_value *arg)
@@ -151,12 +144,6 @@ const ty_operator ty_norms_operators[] = {
          "Divides by the root mean square of the last dimensions, then multiplies by weight. The default eps "
          "is the spacing of float32 at 1, or of float64 for such an input.",
      .example = "F.rms_norm(ty.randn(2, 8), { 8 })"},
-    {.name = "group_norm",
-     .args = "tensor x, int num_groups, tensor weight=none, tensor bias=none, real eps=1e-5",
-     .flags = TY_FUNCTIONAL,
-     .run = group_norm,
-     .doc = "Standardises each group of channels in each sample of [batch, channels, ...].",
-     .example = "F.group_norm(ty.randn(2, 6, 4, 4), 3)"},
     {.name = "local_response_norm",
      .args = "tensor x, int size, real alpha=1e-4, real beta=0.75, real k=1",
      .flags = TY_FUNCTIONAL,

@@ -48,6 +48,8 @@ double ty_recording_gain(const ty_recording *recording);
 bool ty_recording_is_general(const ty_recording *recording);
 /* Roughly the memory that it takes, apart from its arena. */
 size_t ty_recording_bytes(const ty_recording *recording);
+/* Those of the captured tensors, and their gradients, that it keeps alive and none of the others does. */
+size_t ty_captured_bytes(const ty_recording *recording, ty_recording *const *others, int count);
 /* Needs the same arguments as the last ty_recording_fits, or ty_start_recording. Returns a list, in the pool.
  */
 ty_value ty_call_recording(ty_recording *recording, ty_tensor *const *arguments);

@@ -185,3 +185,25 @@ size_t ty_recording_bytes(const ty_recording *r)
                      : 0;
     return bytes;
 }
+
+/* Returns the bytes of the storages that were not yet in `seen`. */
+static size_t note_captured(const ty_recording *r, ty_index *seen)
+{
+    size_t bytes = 0;
+    for (int i = 0; i < r->guards.count; i++) {
+        const ty_guard *guard = &r->guards.at[i];
+        if (ty_index_get(seen, guard->view.storage) < 0 && ty_index_put(seen, guard->view.storage, 0))
+            bytes += guard->view.storage->bytes * (guard->required_grad ? 2 : 1);
+    }
+    return bytes;
+}
+
+size_t ty_captured_bytes(const ty_recording *r, ty_recording *const *others, int count)
+{
+    ty_index seen = {0};
+    for (int i = 0; i < count; i++)
+        note_captured(others[i], &seen);
+    size_t bytes = note_captured(r, &seen);
+    ty_index_free(&seen);
+    return bytes;
+}

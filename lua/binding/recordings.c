@@ -155,14 +155,21 @@ static int is_single_use(lua_State *L)
     return 1;
 }
 
-/* Of a finished recording: its gain, its bytes, and whether it is general. */
+/* weigh(recording, others) returns its gain, its bytes, whether it is general, and the bytes that it alone
+ * captures. */
 static int weigh(lua_State *L)
 {
     const ty_recording *recording = check_recording(L);
+    int count = 0;
+    ty_recording **others = check_recordings(L, 2, &count);
+    tyl_call call = tyl_enter(L);
+    size_t captured = ty_captured_bytes(recording, others, count);
+    tyl_leave(L, &call);
     lua_pushnumber(L, ty_recording_gain(recording));
     lua_pushnumber(L, (lua_Number)ty_recording_bytes(recording));
     lua_pushboolean(L, ty_recording_is_general(recording));
-    return 3;
+    lua_pushnumber(L, (lua_Number)captured);
+    return 4;
 }
 
 /* A number that tensors of one shape share. */

@@ -103,6 +103,21 @@ devices.each("a compiled function with changing shapes", function(device)
 end)
 
 describe("a compiled function whose shapes never recur", function()
+  it("lets go of the tensors that it captured for them", function()
+    local table_of_call
+    local step = ty.compile(function(x)
+      return x + table_of_call[1]:fill_(1)
+    end)
+    collectgarbage()
+    local before = ty.memory_stats("cpu").live
+    for length = 1, 60 do
+      table_of_call = ty.empty({ 2 ^ 20 })
+      assert.equal(2 * length, step(ty.ones(length)):sum():item())
+    end
+    collectgarbage()
+    assert.is_true(ty.memory_stats("cpu").live - before < 30 * 2 ^ 22)
+  end)
+
   it("stops recording them, until one does", function()
     local step = ty.compile(ty.sum)
     for length = 1, 300 do

@@ -8,6 +8,7 @@ local check = require("tycho.check")
 local outline = require("tycho.compile.outline")
 
 local KEPT_BYTES = 2 ^ 30
+local KEPT_CAPTURED_BYTES = 2 ^ 26 -- of tensors, such as past batches, that older recordings alone keep alive
 local KEPT_ALIKE = 8 -- recordings for the same shapes
 local MANY_RECORDINGS, MANY_RERUNS = 12, 100
 local MANY_NEW_SHAPES = 256 -- in a row, after which a shape must come twice to be recorded
@@ -90,19 +91,21 @@ local function count_recording(self, has_new_shapes)
 end
 
 local function make_room(variants, shapes)
-  local kept, bytes, alike = 0, 0, 0
+  local kept, bytes, captured, alike = 0, 0, 0, 0
   for i = 1, #variants do
     local variant = variants[i]
     bytes, alike = bytes + variant.bytes, alike + (variant.shapes == shapes and 1 or 0)
     variants[i] = nil
+    local own = kept >= KEPT_ALIKE and variant.replays == 0 and variant.captured_bytes or 0
     if
-      (kept > 0 and bytes > KEPT_BYTES)
+      captured + own > KEPT_CAPTURED_BYTES
+      or (kept > 0 and bytes > KEPT_BYTES)
       or (variant.shapes == shapes and alike >= KEPT_ALIKE)
       or variant:is_stale()
     then
       variant:drop()
     else
-      kept = kept + 1
+      kept, captured = kept + 1, captured + own
       variants[kept] = variant
     end
   end

@@ -8,6 +8,8 @@ local recording = require("tycho.recording")
 
 local core, is_tensor, same = native.recordings, check.is_tensor, outline.same
 
+local COMPARED = 8 -- recent recordings, to find the tensors that a new one alone captures
+
 ---@class tycho.compile.Variant
 ---@field core userdata
 ---@field arguments tycho.compile.Outline
@@ -23,6 +25,7 @@ local core, is_tensor, same = native.recordings, check.is_tensor, outline.same
 ---@field heap_kb number The size of Lua's heap, after the collection that it needed.
 ---@field gain number Roughly, the seconds that its kernels leave to spare against eager calls.
 ---@field bytes number Roughly, the memory that it does not share with others.
+---@field captured_bytes number Those of the tensors that it was the first to capture.
 ---@field is_general boolean Whether kernels for its very sizes would be faster.
 ---@field shapes number The same for calls whose tensors have the same shapes.
 ---@field replays integer
@@ -201,7 +204,8 @@ local function finish(self, plan, donors)
   if not ok then
     error(outcome, 0)
   end
-  self.gain, self.bytes, self.is_general = core.weigh(self.core)
+  local recent = cores_of({ unpack(others, 1, math.min(#others, COMPARED)) })
+  self.gain, self.bytes, self.is_general, self.captured_bytes = core.weigh(self.core, recent)
   return donor
 end
 
@@ -342,7 +346,11 @@ local function argument_change(self, ...)
     local form, value = before[i] or NIL, (select(i, ...))
     if not outline.fits(form, value, self.guards and self.guards.objects or NIL, {}) then
       if form.is_tensor and is_tensor(value) then
-        return ("argument %d is, or was, a tensor that the function also finds elsewhere"):format(i)
+        local format = value.requires_grad
+            and value.is_leaf
+            and "argument %d is another tensor that collects a gradient"
+          or "argument %d is, or was, a tensor that the function also finds elsewhere"
+        return format:format(i)
       elseif form.keys and type(value) == "table" then
         return ("the table in argument %d changed"):format(i)
       end

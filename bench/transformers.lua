@@ -42,7 +42,7 @@ end
 ---@return tycho.Tensor
 local function rotate(x, cos, sin)
   local halves = x:chunk(2, -1) ---@type any
-  return x * cos + ty.cat({ -halves[2], halves[1] }, -1) * sin
+  return x * cos + ty.cat({ halves[2]:neg(), halves[1] }, -1) * sin
 end
 
 local LlamaBlock = nn.Module:extend("LlamaBlock")

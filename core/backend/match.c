@@ -45,3 +45,11 @@ bool ty_computes(const ty_program *program, int value, const char *names, const 
             found[i] < 0 || (program->code[found[i]].opcode == TY_LOAD && program->code[found[i]].index == i);
     return same;
 }
+
+int ty_summand(const ty_program *program, int value)
+{
+    const ty_instruction *at = &program->code[value];
+    if (at->opcode == TY_NARROW && ty_is_float(at->type))
+        return ty_summand(program, at->a);
+    return at->opcode == TY_REDUCE_SUM && at->stage == 1 ? at->a : -1;
+}

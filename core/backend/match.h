@@ -11,5 +11,7 @@
 bool ty_matches(const ty_program *program, int value, const char *names, const char *formula, int *found);
 /* The same, where the names are those of the program's inputs, in order. */
 bool ty_computes(const ty_program *program, int value, const char *names, const char *formula);
+/* What a first reduction sums to give the value, or -1. Rounding the sum is left out. */
+int ty_summand(const ty_program *program, int value);
 
 #endif

@@ -153,8 +153,9 @@ static bool absorb(ty_graph *graph, ty_step *matmul, ty_step *loop, int input, t
         ty_matmul_rows(&matmul->task) <= TY_FEW_ROWS && !ty_seen_elsewhere(loop->buffer[input], loop, NULL);
     /* A sum of columns may yet take in the cast after it. */
     bool can_wait = ty_loop_reduces(&loop->task) || (!is_decoding && is_beside_reduction(loop));
-    if ((can_wait && !is_last_chance) || !ty_can_join(graph, matmul, loop) ||
-        !(add_or_widen(draft, matmul, loop, input) || write_epilogue(draft, graph, matmul, loop)))
+    if ((can_wait && !is_last_chance) ||
+        !(add_or_widen(draft, matmul, loop, input) || write_epilogue(draft, graph, matmul, loop)) ||
+        !ty_can_join(graph, matmul, loop))
         return false;
     ty_join(graph, matmul, loop, ty_new_step(graph, &draft->task, matmul, loop));
     return true;

@@ -1,5 +1,7 @@
 #include "graph/matmuls.h"
 
+#include "backend/match.h"
+
 #include <string.h>
 
 void ty_draft_matmul(ty_matmul_draft *draft, const ty_task *matmul)
@@ -138,15 +140,6 @@ static int read_operand(ty_matmul_draft *draft, const ty_operand *x, ty_dtype ty
     return ty_emit_load(builder, type, TY_MOST_PRODUCTS + input);
 }
 
-/* The instruction whose sum down the columns is the value, or -1. Rounding the sum may be left out. */
-static int summand(const ty_program *program, int value)
-{
-    const ty_instruction *at = &program->code[value];
-    if (at->opcode == TY_NARROW && ty_is_float(at->type))
-        return summand(program, at->a);
-    return at->opcode == TY_REDUCE_SUM && at->stage == 1 ? at->a : -1;
-}
-
 /* The first `known` inputs are the values in `value`, and the program's other operands are in `operand`. */
 static void add_program(ty_matmul_draft *draft, const ty_program *program, const int *value, int known,
                         const ty_operand *operand)
@@ -165,7 +158,7 @@ static void add_program(ty_matmul_draft *draft, const ty_program *program, const
                                                                     : ty_integer_value(x->integer));
         if (ty_is_write(at->opcode)) {
             const ty_operand *to = &operand[program->input_count - known + at->index];
-            int stored = at->stage ? summand(program, at->a) : at->a;
+            int stored = at->stage ? ty_summand(program, at->a) : at->a;
             bool summed = at->stage || at->opcode == TY_STORE_SUM;
             draft->is_impossible |= stored < 0 || summed != (to->size[0] > 1 && !to->stride[0]);
             write_output(draft, to, renamed[TY_MAX(stored, 0)], summed);

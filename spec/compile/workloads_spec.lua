@@ -13,11 +13,13 @@ local sizes = {
   decode = { width_scale = 1 / 12 },
   llama = { batch_scale = 1 / 4, width_scale = 1 / 4 },
   lora = { batch_scale = 1 / 4, width_scale = 1 / 8 },
+  moe = { batch_scale = 1 / 4, width_scale = 1 / 4 },
   bert = { batch_scale = 1 / 8, width_scale = 1 / 6 },
   vit = { batch_scale = 1 / 32, width_scale = 1 / 3 },
 }
 -- Fusion changes the order of sums. In bfloat16 that moves roundings, and training carries them on.
-local in_half_precision = { minigpt = true, gpt2 = true, llama = true, lora = true, bert = true, vit = true }
+local in_half_precision =
+  { minigpt = true, gpt2 = true, llama = true, lora = true, moe = true, bert = true, vit = true }
 
 devices.each("compiled workloads", function(device)
   local function losses(name, compile)

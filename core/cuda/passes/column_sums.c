@@ -1,6 +1,7 @@
 /* Handing the sums of columns to a loop over the rows of the same data, as a layer norm's gradient does with
  * those of its weight and bias. */
 #include "backend/builder.h"
+#include "backend/match.h"
 #include "cuda/passes/passes.h"
 
 /* A smaller loop finds its data in the cache, and can run beside other work. */
@@ -17,15 +18,6 @@ static bool is_matrix_loop(const ty_step *step, ty_dims reduced)
            ty_loop_positions(&step->task) >= LARGE_LOOP;
 }
 
-/* What is summed to give the value, or -1. Rounding on the way to the store is left out. */
-static int summand(const ty_program *program, int value)
-{
-    const ty_instruction *at = &program->code[value];
-    if (at->opcode == TY_NARROW && ty_is_float(at->type))
-        return summand(program, at->a);
-    return at->opcode == TY_REDUCE_SUM && at->stage == 1 ? at->a : -1;
-}
-
 /* The loop with each stored sum as a TY_STORE_SUM. False if it does more with its reductions. */
 static bool restate(const ty_task *task, ty_loop *out)
 {
@@ -37,7 +29,7 @@ static bool restate(const ty_task *task, ty_loop *out)
         ty_instruction at = program->code[i];
         if (at.opcode == TY_STORE && task->operand[task->input_count + at.index].stride[0] == 0) {
             at.opcode = TY_STORE_SUM;
-            at.a = (int16_t)summand(program, at.a);
+            at.a = (int16_t)ty_summand(program, at.a);
             possible = at.a >= 0;
         } else if (at.opcode == TY_STORE) {
             possible = at.stage == 0;

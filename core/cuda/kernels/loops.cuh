@@ -205,16 +205,18 @@ DEVICE void accumulate_cell(char *scratch, index_t cell, index_t groups, index_t
     UNROLLED(e, N) accumulate<Op>(total[e], values[e]);
 }
 
-// Sum number `which` gets a matrix, with a row for each LANES threads of the grid and room for 8-byte
-// elements.
+// Sum number `which` gets a matrix, with a row for each block and room for 8-byte elements.
 template <int LANES, class T, int UNROLL, int N>
-DEVICE void store_sums(char *scratch, int which, int slots, const T (&sums)[UNROLL][N])
+DEVICE void store_sums(char *scratch, int which, int slots, T (&sums)[UNROLL][N])
 {
-    int64_t rows = gridDim.x * (THREADS / LANES), row = (blockIdx.x * THREADS + threadIdx.x) / LANES;
+    int64_t rows = gridDim.x, row = blockIdx.x;
     T *start = (T *)(scratch + which * ((rows * slots * N + 1) / 2 * 16)) + row * slots * N;
     UNROLLED(u, UNROLL)
-    if (u * LANES + threadIdx.x % LANES < slots)
-        store(start + (u * LANES + threadIdx.x % LANES) * N, sums[u]);
+    {
+        combine_columns<reduce_sum, THREADS / LANES>(sums[u]);
+        if (threadIdx.x < LANES && u * LANES + threadIdx.x < slots)
+            store(start + (u * LANES + threadIdx.x) * N, sums[u]);
+    }
 }
 
 #include "primitives.cuh"

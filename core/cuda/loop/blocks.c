@@ -184,12 +184,13 @@ static void shape_rows(const problem *p)
         stash_inputs(p);
 }
 
-/* A thread's sums stay in registers, so one trip must cover a row. */
+/* A thread's sums stay in registers, so one trip must cover a row. Larger blocks leave fewer sums to add up,
+ * but rows of several warps would wait for each other at every barrier. */
 static void shape_summed_rows(const problem *p)
 {
     int64_t slots = p->plan->slots, most = TY_MAX(12 / p->schedule->width, 1);
     int64_t lanes = TY_MIN(power_of_two_above(ty_ceil_div(slots, most)), 512);
-    set_block(p, TY_MAX(lanes, 128), lanes, ty_ceil_div(slots, lanes));
+    set_block(p, TY_MAX(lanes, lanes > 32 ? 128 : 256), lanes, ty_ceil_div(slots, lanes));
     p->schedule->residents = (uint8_t)(512 / p->schedule->threads);
 }
 

@@ -37,14 +37,9 @@ static ty_status find_split_memory(const ty_kernel_plan *plan, const ty_loop_ker
 
 /* ---- Summed columns, whose parts lie as store_sums() leaves them ---- */
 
-static int64_t rows_of_parts(const ty_kernel_plan *plan)
-{
-    return plan->blocks * plan->schedule.threads / plan->schedule.lanes;
-}
-
 static size_t bytes_of_parts(const ty_kernel_plan *plan)
 {
-    return (size_t)ty_ceil_div(rows_of_parts(plan) * plan->slots * plan->schedule.width, 2) * 16;
+    return (size_t)ty_ceil_div(plan->blocks * plan->slots * plan->schedule.width, 2) * 16;
 }
 
 static ty_status add_up_parts(const ty_kernel_plan *plan, void *parts, ty_execution *execution)
@@ -69,7 +64,7 @@ static ty_status add_up_parts(const ty_kernel_plan *plan, void *parts, ty_execut
     }
     ty_task sums = {TY_KERNEL_LOOP, task->device, "column_sums", count, count, operand};
     sums.as.loop = (ty_loop_parameters){
-        builder ? ty_finish_program(builder, count, count) : NULL, 2, 1, {rows_of_parts(plan), columns}};
+        builder ? ty_finish_program(builder, count, count) : NULL, 2, 1, {plan->blocks, columns}};
     ty_pool_drain(mark);
     return ty_failure() ? ty_failure() : ty_cuda_loop(&sums, execution);
 }

@@ -195,7 +195,8 @@ static bool take_in(const ty_graph *graph, ty_step *writer, int from, const ty_s
 }
 
 /* Returns the bytes that this saves. */
-static int64_t fuse_group(const ty_graph *graph, const ty_step *step, int number, group *into)
+static int64_t fuse_group(const ty_graph *graph, const ty_step *step, int number, group *into,
+                          bool is_last_chance)
 {
     const ty_task *task = &into->loop.task;
     as_loop(&step->task, number, &into->loop);
@@ -205,6 +206,9 @@ static int64_t fuse_group(const ty_graph *graph, const ty_step *step, int number
             buffer && task->operand[i].stride[0] ? ty_writer_before(buffer, step->position) : NULL;
         if (!writer ||
             !(widens(writer) || (is_fusible_each(writer) && !writer->task.as.each.program->stages)))
+            continue;
+        /* What is read just once costs no more if a matmul writes it at its full width. */
+        if (!is_last_chance && ty_is_loop(writer) && buffer->reader_count == 1)
             continue;
         int output = writer->task.input_count;
         while (writer->buffer[output] != buffer)
@@ -233,12 +237,12 @@ static void relieve(ty_graph *graph, ty_step *source, group *groups, int count)
     free(left);
 }
 
-static void fuse_groups_of(ty_graph *graph, ty_step *step, group *groups)
+static void fuse_groups_of(ty_graph *graph, ty_step *step, group *groups, bool is_last_chance)
 {
     int count = step->task.as.each.groups, numbers[MOST_GROUPS];
     int64_t saved = TY_LAUNCH_BYTES;
     for (int g = 0; g < count; g++)
-        saved += fuse_group(graph, step, g, &groups[g]);
+        saved += fuse_group(graph, step, g, &groups[g], is_last_chance);
     while (take_alike(groups, count, numbers))
         saved -= TY_LAUNCH_BYTES;
     if (saved <= 0)
@@ -252,7 +256,7 @@ static void fuse_groups_of(ty_graph *graph, ty_step *step, group *groups)
         place_groups(graph, groups, count, step);
 }
 
-void ty_fuse_groups(ty_graph *graph)
+void ty_fuse_groups(ty_graph *graph, bool is_last_chance)
 {
     for (int at = 0; at < graph->count && !ty_failure(); at++) {
         ty_step *step = graph->order[at];
@@ -260,7 +264,7 @@ void ty_fuse_groups(ty_graph *graph)
             is_fusible_each(step) ? ty_calloc((size_t)step->task.as.each.groups, sizeof *groups) : NULL;
         int count = graph->count;
         if (groups)
-            fuse_groups_of(graph, step, groups);
+            fuse_groups_of(graph, step, groups, is_last_chance);
         free(groups);
         at += graph->count - count; /* past the steps that were put in */
     }

@@ -39,6 +39,7 @@ ty_status ty_optimise_graph(ty_graph *graph)
     /* Element-wise chains come first, so that epilogues and inlining weigh whole chains. */
     ty_fuse_loops(graph, false);
     ty_fuse_pieces(graph, false);
+    ty_fuse_groups(graph, false);
     ty_fold_epilogues(graph, false);
     ty_inline_loops(graph);
     ty_remove_dead_work(graph);
@@ -47,7 +48,7 @@ ty_status ty_optimise_graph(ty_graph *graph)
     ty_remove_dead_work(graph);
     run_offered_passes(graph, TY_AFTER_FUSION);
     ty_fold_epilogues(graph, true);
-    ty_fuse_groups(graph);
+    ty_fuse_groups(graph, true);
     run_offered_passes(graph, TY_AFTER_EPILOGUES);
     ty_compact_graph(graph);
     run_offered_passes(graph, TY_ONCE_FINAL);

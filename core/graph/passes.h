@@ -33,7 +33,7 @@ void ty_inline_loops(ty_graph *graph);
  * Until loops are `fused`, a piece that is written once stays free to join its source. */
 void ty_fuse_pieces(ty_graph *graph, bool fused);
 /* Moves work on parameters or gradients into the EACH task that reads its results. */
-void ty_fuse_groups(ty_graph *graph);
+void ty_fuse_groups(ty_graph *graph, bool is_last_chance);
 /* Joins loops that pass data on or read the same data. */
 void ty_fuse_loops(ty_graph *graph, bool across_reductions);
 

@@ -113,6 +113,38 @@ devices.each("generate", function(device)
     local stop = ("%d><%d"):format(greedy[5], greedy[6])
     local options = { stop = { "<31>", stop }, tokenizer = numerals, max_new_tokens = 12 }
     assert.same({ unpack(greedy, 1, 6) }, model:generate(prompt, options))
+    options.stop = ("200><31><7><%d"):format(greedy[1])
+    assert.same({ greedy[1] }, model:generate(prompt, options))
+  end)
+
+  it("leaves out the padding of a tensor, by its mask or its id", function()
+    local padded = as_tensor({ { 1, 1, 9, 8, 1 }, joined(prompt, { 1 }) })
+    local function after(ids, options)
+      options.max_new_tokens = 12
+      return model:generate(ids, options)
+    end
+    local wanted = { by_definition({ 9, 8 }, 12), greedy }
+    assert.same(wanted, after(padded, { attention_mask = padded:ne(1) }))
+    assert.same(wanted[1], after(padded[1], { attention_mask = { 0, 0, 1, 1, 0 } }))
+    assert.same(wanted, after(padded, { pad_token_id = 1 }))
+
+    local other = model:clone()
+    other.generation_config = { pad_token_id = 0, max_new_tokens = 12 }
+    assert.same(wanted, other:generate(padded))
+    other.generation_config.eos_token_id = 0 -- then it may be part of the text
+    assert.same(other:generate(padded:totable()), other:generate(padded))
+    assert.are_not.same(wanted, other:generate(padded))
+  end)
+
+  it("takes the settings of generation_config.json as options, with ids from 1", function()
+    assert.same({ unpack(greedy, 1, 3) }, model:generate(prompt, { max_length = 7 }))
+    local without_first = by_definition(prompt, 5, function(logits)
+      logits[greedy[1]] = -math.huge
+    end)
+    assert.same(
+      without_first,
+      model:generate(prompt, { max_new_tokens = 5, suppress_tokens = { greedy[1], 999 } })
+    )
   end)
 
   it("penalises the ids that a row has had", function()
@@ -153,6 +185,7 @@ devices.each("generate", function(device)
     expect.error(function()
       model:generate(prompt)
     end, "num_beams is 4, which is not supported")
+    assert.same(greedy, model:generate(prompt, { num_beams = 1, max_new_tokens = 12 }))
   end)
 
   it("draws anew on each call and step, and the same after a seed", function()
@@ -258,6 +291,13 @@ describe("generate", function()
       ["repetition_penalty must be"] = { { 1 }, { repetition_penalty = 0 } },
       ["given to stop at a text"] = { { 1 }, { stop = "." } },
       ["each stop must be"] = { { 1 }, { stop = 1.5 } },
+      ["each eos_token_id must be an id"] = { { 1 }, { eos_token_id = "</s>" } },
+      ["each stop_strings must be a text"] = { { 1 }, { stop_strings = { 3 } } },
+      ["stop must be a plain list"] = { { 1 }, { stop = { [3] = true } } },
+      ["num_beams is 2, which is not supported"] = { { 1 }, { num_beams = 2 } },
+      ["more than the prompt's 2 ids"] = { { 1, 2 }, { max_length = 2 } },
+      ["in the shape of the prompt"] = { { 1, 2 }, { attention_mask = { 1 } } },
+      ["prompt 2 is all padding"] = { { { 1 }, { 2 } }, { attention_mask = { { 1 }, { 0 } } } },
       ["new_cache(2)"] = { { { 1 }, { 2 } }, { cache = model:new_cache() } },
     }) do
       expect.error(function()

@@ -4,21 +4,8 @@ local S = require("tycho.models.pretrained.settings")
 
 local options = {}
 
-options.signature = "prompt * max_new_tokens? temperature? top_k? top_p? stop? on_token? compile? min_p? do_sample? "
-  .. "repetition_penalty? min_new_tokens? eos_token_id? stop_strings? tokenizer? cache?"
-
----What generation_config.json may say.
-options.settings = {
-  do_sample = S.flag(false),
-  temperature = S.number(1),
-  top_k = S.natural(50),
-  top_p = S.probability(1),
-  min_p = S.probability(0),
-  repetition_penalty = S.positive(1),
-  max_new_tokens = S.natural(),
-  max_length = S.natural(),
-  min_new_tokens = S.natural(0),
-  suppress_tokens = S.list(S.natural(), {}),
+---What transformers has and Tycho lacks. A call may still turn one off.
+local unsupported = {
   min_length = S.only(0),
   num_beams = S.only(1),
   num_return_sequences = S.only(1),
@@ -36,8 +23,31 @@ for name in
     "%S+"
   )
 do
-  options.settings[name] = S.only()
+  unsupported[name] = S.only()
 end
+
+---What generation_config.json may say.
+options.settings = S.extend(unsupported, {
+  do_sample = S.flag(false),
+  temperature = S.number(1),
+  top_k = S.natural(50),
+  top_p = S.probability(1),
+  min_p = S.probability(0),
+  repetition_penalty = S.positive(1),
+  max_new_tokens = S.natural(),
+  max_length = S.natural(),
+  min_new_tokens = S.natural(0),
+  suppress_tokens = S.list(S.natural(), {}),
+})
+
+local names = {}
+for name in pairs(options.settings) do
+  names[#names + 1] = name .. "?"
+end
+table.sort(names)
+options.signature = "prompt * stop? on_token? compile? tokenizer? cache? attention_mask? eos_token_id? pad_token_id? "
+  .. "stop_strings? "
+  .. table.concat(names, " ")
 
 ---@class tycho.models.GenerateOptions
 ---@field prompts integer[][]
@@ -62,11 +72,15 @@ local function is_id(id, vocabulary)
   return type(id) == "number" and id % 1 == 0 and id >= 1 and id <= vocabulary
 end
 
+local function as_table(value)
+  return check.is_tensor(value) and value:totable() or value
+end
+
 ---@return integer[][] prompts
 ---@return boolean is_batch
 ---@return integer longest
 local function read_prompts(prompt, vocabulary)
-  prompt = check.is_tensor(prompt) and prompt:totable() or prompt
+  prompt = as_table(prompt)
   local is_batch, longest = type(prompt) == "table" and type(prompt[1]) == "table", 0
   local prompts = is_batch and prompt or { prompt }
   check.list("generate: prompt", prompts)
@@ -88,20 +102,64 @@ local function read_prompts(prompt, vocabulary)
   return prompts, is_batch, longest
 end
 
+---The prompts without their padding, which a mask marks. Without one, transformers takes the padding id in a tensor
+---for padding, unless that id also ends a text.
+local function without_padding(prompts, args, file, is_batch)
+  local mask, kept = as_table(args.attention_mask), {}
+  local padding = args.pad_token_id or type(file.pad_token_id) == "number" and file.pad_token_id + 1
+  for _, id in ipairs(as_list(args.eos_token_id or file.eos_token_id)) do
+    padding = (args.eos_token_id and id or id + 1) ~= padding and padding
+  end
+  if not (mask or padding and check.is_tensor(args.prompt)) then
+    return prompts
+  end
+  mask = mask and (is_batch and mask or { mask })
+  for i, ids in ipairs(prompts) do
+    local fits = not mask
+      or type(mask) == "table" and #mask == #prompts and type(mask[i]) == "table" and #mask[i] == #ids
+    check.that(fits, "generate: attention_mask", "in the shape of the prompt", args.attention_mask)
+    kept[i] = {}
+    for j, id in ipairs(ids) do
+      if mask and mask[i][j] and mask[i][j] ~= 0 or not mask and id ~= padding then
+        table.insert(kept[i], id)
+      end
+    end
+    if not kept[i][1] then
+      check.fail("generate: prompt %d is all padding", i)
+    end
+  end
+  return kept
+end
+
+local function read_suppressed(args, file, vocabulary)
+  local given, ids = args.suppress_tokens, {}
+  check.list("generate: suppress_tokens", given or {})
+  for _, id in ipairs(given or file.suppress_tokens) do
+    check.that(not given or is_id(id, math.huge), "generate: each of suppress_tokens", "an id", id)
+    id = given and id or id + 1
+    ids[#ids + 1] = id <= vocabulary and id or nil
+  end
+  return ids
+end
+
 local function read_stops(args, file)
   local ids, strings = {}, {}
   for _, id in ipairs(args.eos_token_id == nil and as_list(file.eos_token_id) or {}) do
     check.that(type(id) == "number" and id % 1 == 0, "generate: the model's eos_token_id", "an id", id)
     ids[id + 1] = true
   end
-  local given =
-    { as_list(args.eos_token_id), as_list(args.stop), as_list(args.stop_strings or file.stop_strings) }
-  for _, list in ipairs(given) do
+  for _, kind in ipairs({
+    { name = "eos_token_id", wanted = "an id", ids = true },
+    { name = "stop", wanted = "an id or a text", ids = true, texts = true },
+    { name = "stop_strings", wanted = "a text", texts = true, default = file.stop_strings },
+  }) do
+    local list = as_list(args[kind.name] or kind.default)
+    check.list("generate: " .. kind.name, list)
     for _, stop in ipairs(list) do
-      if type(stop) == "string" and stop ~= "" then
+      if kind.texts and type(stop) == "string" and stop ~= "" then
         strings[#strings + 1] = stop
       else
-        check.that(is_id(stop, math.huge), "generate: each stop", "an id or a text", stop)
+        check.that(kind.ids and is_id(stop, math.huge), "generate: each " .. kind.name, kind.wanted, stop)
         ids[stop] = true
       end
     end
@@ -121,34 +179,57 @@ local function read_sampling(args, file)
   }
 end
 
+local function read_file(model, args)
+  local stated = S.read({}, model:generation_defaults())
+  for name, setting in pairs(unsupported) do
+    if args[name] ~= nil then
+      setting.verify("generate: " .. name, args[name])
+      stated[name] = nil
+    end
+  end
+  local file = S.read(options.settings, stated, "generate: the model's ")
+  file.states_top_k = stated.top_k ~= nil
+  return file
+end
+
+local function read_limit(args, file, longest)
+  if args.max_length then
+    local fits = is_id(args.max_length, math.huge) and args.max_length > longest
+    check.that(
+      fits,
+      "generate: max_length",
+      ("more than the prompt's %d ids"):format(longest),
+      args.max_length
+    )
+    return args.max_length - longest
+  end
+  return file.max_new_tokens or (file.max_length or 0) > longest and file.max_length - longest
+end
+
 ---@param model tycho.models.Decoder
 ---@param args table
 ---@param has_limit boolean Whether the call itself gave `max_new_tokens`.
 ---@return tycho.models.GenerateOptions
 function options.resolve(model, args, has_limit)
-  local stated = model:generation_defaults()
-  local file = S.read(options.settings, stated, "generate: model.generation_config.")
-  file.states_top_k = stated.top_k ~= nil
-  local prompts, is_batch, longest = read_prompts(args.prompt, model.config.vocab_size)
-  local limit = not has_limit
-    and (file.max_new_tokens or (file.max_length or 0) > longest and file.max_length - longest)
+  local file, vocabulary = read_file(model, args), model.config.vocab_size
+  local prompts, is_batch, longest = read_prompts(args.prompt, vocabulary)
+  local stop_ids, stop_strings = read_stops(args, file)
   local resolved = {
-    prompts = prompts,
+    prompts = without_padding(prompts, args, file, is_batch),
     is_batch = is_batch,
-    limit = limit or args.max_new_tokens,
+    limit = not has_limit and read_limit(args, file, longest) or args.max_new_tokens,
     min_new_tokens = args.min_new_tokens or file.min_new_tokens,
     sampling = read_sampling(args, file),
     repetition_penalty = args.repetition_penalty or file.repetition_penalty,
-    suppressed = {},
+    suppressed = read_suppressed(args, file, vocabulary),
+    stop_ids = stop_ids,
+    stop_strings = stop_strings,
     tokenizer = args.tokenizer or model.sessions.tokenizer,
     on_token = args.on_token,
     cache = args.cache,
     compile = args.compile,
   }
-  for i, id in ipairs(file.suppress_tokens) do
-    resolved.suppressed[i] = id + 1
-  end
-  resolved.stop_ids, resolved.stop_strings = read_stops(args, file)
+  check.positive_integer("generate: pad_token_id", args.pad_token_id or 1)
   check.natural("generate: max_new_tokens", resolved.limit)
   check.natural("generate: min_new_tokens", resolved.min_new_tokens)
   options.settings.repetition_penalty.verify("generate: repetition_penalty", resolved.repetition_penalty)

@@ -7,6 +7,7 @@
 ---@field private number integer
 ---@field private options tycho.models.GenerateOptions
 ---@field private text_of? fun(id: integer): string
+---@field private longest integer The bytes of the longest stop string.
 ---@field private tail string As much of the text's end as could begin a stop string.
 local Row = {}
 Row.__index = Row
@@ -20,9 +21,13 @@ function Row.new(options, number)
     setmetatable({ options = options, number = number, fresh = {}, first = 1, done = false, tail = "" }, Row)
   self.ids = table.move(prompt, 1, #prompt, 1, {})
   if options.stop_strings[1] then
-    self.text_of = options.tokenizer:stream()
-    for i = math.max(#prompt - 3, 1), #prompt do -- so that a leading space, or a character that was begun, is kept
-      self.text_of(prompt[i])
+    self.text_of, self.longest = options.tokenizer:stream(), 0
+    for _, stop in ipairs(options.stop_strings) do
+      self.longest = math.max(self.longest, #stop)
+    end
+    -- A stop string may begin in the prompt. The few ids more settle a leading space or a character that was begun.
+    for i = math.max(#prompt - self.longest - 3, 1), #prompt do
+      self.tail = self.tail .. self.text_of(prompt[i])
     end
   end
   return self
@@ -32,14 +37,13 @@ end
 ---@param id integer
 ---@return boolean
 function Row:completes_stop_string(id)
-  local text, longest = self.tail .. self.text_of(id), 0
+  local text = self.tail .. self.text_of(id)
   for _, stop in ipairs(self.options.stop_strings) do
     if text:find(stop, math.max(#self.tail - #stop + 2, 1), true) then
       return true
     end
-    longest = math.max(longest, #stop)
   end
-  self.tail = text:sub(-longest)
+  self.tail = text:sub(-self.longest)
   return false
 end
 

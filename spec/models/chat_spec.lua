@@ -73,6 +73,16 @@ describe("tycho chat", function()
       assert.matches(wanted, output, 1, true)
       assert.equal(1, status)
     end
+    assert.matches("the message is not UTF-8", (chat("caf\233\n", folder, true)), 1, true)
+  end)
+
+  it("ends the line and says no more when Ctrl-C comes to a pipe", function()
+    local endless = write_model(1e6)
+    local script = "mkfifo %s/out; "
+      .. "echo Hi | luajit lua/bin/tycho chat --device cpu --max-new-tokens 900000 %s >%s/out 2>&1 & "
+      .. "{ head -c 5; kill -INT $!; cat; } <%s/out"
+    local output = shell.run(("(%s)"):format(script:format(endless, endless, endless, endless)))
+    assert.matches("^%l+\n$", output)
   end)
 
   local has_terminal = select(2, shell.run("command -v tmux")) == 0 and require("tycho.repl.editor").available

@@ -33,6 +33,10 @@ local function warn(message)
   io.stderr:write("tycho chat: ", line, "\n")
 end
 
+local function is_interrupt(message)
+  return tostring(message):find("interrupted!?$") ~= nil
+end
+
 ---@class tycho.commands.Chat
 ---@field model tycho.models.Decoder
 ---@field tokenizer any
@@ -92,6 +96,9 @@ end
 ---Prints the answer as it comes. What was printed stays in the conversation, even if it is cut short.
 ---@param question string
 function Chat:answer(question)
+  if not native.is_utf8(question) then
+    error("the message is not UTF-8; convert it first, as iconv does", 0)
+  end
   local ids, room = self:prompt(question)
   local reply, text_of =
     { role = "assistant", content = "" }, self.tokenizer:stream({ skip_special_tokens = true })
@@ -130,7 +137,7 @@ function Chat:answer_until_interrupted(question)
   native.catch_interrupts(false)
   if not ok then
     self.cache = nil -- it may be half written
-    if not tostring(message):find("interrupted$") then
+    if not is_interrupt(message) then
       warn(message)
     end
     if #self.turns > 0 and self.turns[#self.turns].content == "" then
@@ -183,7 +190,9 @@ return function(...)
     check.range("--temperature", options.temperature or 0, 0)
     Chat.open(options):loop(native.terminal_size(io.stdin) ~= nil)
   end)
-  if not ok then
+  if not ok and is_interrupt(message) then
+    show("\n")
+  elseif not ok then
     warn(message)
   end
   return ok

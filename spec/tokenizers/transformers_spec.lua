@@ -17,6 +17,7 @@ local function it_agrees(title, source)
     local reopened = comparison.observe(folder, 0)
     comparison.check(tokenizer, reopened)
     assert.same(seen.inputs, reopened.inputs)
+    assert.same(seen.inputs, tokenizer.model_input_names)
   end)
 end
 

@@ -165,6 +165,17 @@ local function chat_template(config)
   return by_name
 end
 
+---Nil for a class of transformers that Tycho does not know.
+local function input_names(config)
+  local name = fields.optional(config, "tokenizer_class", "string", classes.GENERIC)
+  local class = classes.find(name)
+  local names =
+    fields.optional(config, "model_input_names", "table", class and class.defaults.model_input_names)
+  if names or class or name == classes.GENERIC or name == "TokenizersBackend" then
+    return { unpack(names or { "input_ids", "attention_mask" }) }
+  end
+end
+
 ---What a class needs to build the same parts again.
 local function saved_settings(config, class)
   local settings = {}
@@ -179,7 +190,6 @@ local function saved_settings(config, class)
   then
     settings.tokenizer_class = classes.GENERIC -- or the class would replace the parts that were kept
   end
-  settings.model_input_names = fields.optional(config, "model_input_names", "table")
   settings.name_or_path, settings.chat_template = nil, nil
   return settings
 end
@@ -225,6 +235,7 @@ return function(file, given, rebuild)
   local cleans = fields.optional(config, "clean_up_tokenization_spaces", "boolean", false)
   local self = with_defaults(by_name, {
     model_max_length = limit and limit < NO_LIMIT and limit or nil,
+    model_input_names = input_names(given),
     padding_side = side(config, "padding_side", padding),
     truncation_side = side(config, "truncation_side", fields.optional(file, "truncation", "table", {})),
     chat_template = chat_template(config),

@@ -16,6 +16,9 @@ local LISTS = {
   model_input_names = true,
 }
 
+local FIELDS = "model_max_length model_input_names padding_side truncation_side clean_up_tokenization_spaces "
+  .. "split_special_tokens"
+
 ---JSON that is already written.
 local Written = {}
 
@@ -89,11 +92,7 @@ local function files_of(tokenizer)
   for name, token in pairs(tokenizer.special_tokens_map) do
     config[name] = token
   end
-  for name in
-    ("model_max_length padding_side truncation_side clean_up_tokenization_spaces split_special_tokens"):gmatch(
-      "%S+"
-    )
-  do
+  for name in FIELDS:gmatch("%S+") do
     config[name] = tokenizer[name]
   end
   config.additional_special_tokens, config.extra_special_tokens = state.unnamed[1] and state.unnamed, nil

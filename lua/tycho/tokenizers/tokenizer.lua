@@ -17,6 +17,7 @@ local ty = require("tycho")
 ---@field pad_token_id? integer
 ---@field special_tokens_map table<string, string> The special tokens by their fields' names.
 ---@field model_max_length? integer
+---@field model_input_names? string[] Which results of `batch` the model was trained with.
 ---@field padding_side "left"|"right"
 ---@field truncation_side "left"|"right"
 ---@field chat_template? string|table<string, string>

@@ -1,7 +1,6 @@
 ---What embedders and rerankers share: a model with its tokenizer, run on any number of texts.
 local check = require("tycho.check")
 local open = require("tycho.models.pretrained.open")
-local S = require("tycho.models.pretrained.settings")
 local ty = require("tycho")
 
 ---@class tycho.models.TextModel: tycho.nn.Module
@@ -14,17 +13,13 @@ local ty = require("tycho")
 ---@field uses_token_types boolean
 local TextModel = ty.nn.Module:extend("TextModel")
 
----In transformers, a tokenizer of no particular class gives them only if it lists them.
-local function gives_token_types(folder)
-  local config = folder:read("tokenizer_config.json", { model_input_names = S.table() })
-  for _, name in ipairs(config.model_input_names or {}) do
+local function gives_token_types(tokenizer)
+  for _, name in ipairs(tokenizer.model_input_names or {}) do
     if name == "token_type_ids" then
       return true
     end
   end
-  local is_generic = config.tokenizer_class == "PreTrainedTokenizerFast"
-    or config.tokenizer_class == "TokenizersBackend"
-  return not (config.model_input_names or is_generic)
+  return not tokenizer.model_input_names
 end
 
 ---@param folder tycho.models.SentenceFolder
@@ -41,7 +36,7 @@ function TextModel:init(folder, args, class)
     or math.huge
   self.max_seq_length =
     math.min(folder.transformer.max_seq_length or tokenizer.model_max_length or 2 ^ 31, positions)
-  self.uses_token_types = (model.config.type_vocab_size or 0) > 1 and gives_token_types(folder)
+  self.uses_token_types = (model.config.type_vocab_size or 0) > 1 and gives_token_types(tokenizer)
   self.do_lower_case = folder.transformer.do_lower_case
   self.prompts, self.default_prompt_name = folder.settings.prompts or {}, folder.settings.default_prompt_name
 end

@@ -52,6 +52,16 @@ describe("an export with several open sizes", function()
     agrees(model, { { 1, 1, 3, 4 }, { 3, 1, 37, 10 } })
   end)
 
+  runtime.it("multiplies groups of rows, with empty groups and rows left over", function()
+    local weights = ty.randn(4, 3, 2)
+    local function model(x)
+      local ends = (x:select(2, 1):gt(0):sum() * ty.tensor({ 0, 1, 1, 2 }):long()):floor_divide(2)
+      return F.grouped_mm(x, weights, { offs = ends })
+    end
+    ty.onnx.export(model, { ty.ones(2, 3) }, path)
+    agrees(model, { { 1, 3 }, { 37, 3 } })
+  end)
+
   runtime.it("serves attention and recurrent layers at any length", function()
     local layer, lstm = nn.TransformerEncoderLayer(8, 2, 16, { batch_first = true }):eval(), nn.LSTM(8, 4)
     local function model(x)
@@ -198,6 +208,12 @@ describe("ty.onnx.export_pretrained", function()
   for model_type, settings in pairs({
     gpt2 = {},
     llama = { num_key_value_heads = 1 },
+    qwen3_moe = {
+      num_key_value_heads = 1,
+      num_experts = 8,
+      num_experts_per_tok = 2,
+      moe_intermediate_size = 6,
+    },
     gemma3_text = { num_key_value_heads = 1, head_dim = 8, sliding_window = 6, sliding_window_pattern = 2 },
   }) do
     runtime.it("decodes a padded batch of " .. model_type .. " from its cache", function()
@@ -228,6 +244,14 @@ describe("ty.onnx.export_pretrained", function()
       )
     end)
   end
+
+  runtime.it("writes a bfloat16 model in float32, and leaves it as it was", function()
+    local model = small("bert", { dtype = "bfloat16" })
+    ty.onnx.export_pretrained(model, path)
+    assert.equal("bfloat16", model:parameters()[1].dtype)
+    local ids, ones = ty.randint(1, 50, { 2, 5 }), ty.ones(2, 5):long()
+    expect.close(model:float()(ids), runtime.run(path, { ids - 1, ones, ones - 1 })[1], 1e-4)
+  end)
 
   runtime.it("leaves the plain export of a decoder with a mask and packed rows to ty.onnx.export", function()
     local model, rows =

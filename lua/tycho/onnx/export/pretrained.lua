@@ -88,6 +88,12 @@ return function(...)
     "a text encoder, an embedder or a decoder of ty.models; others go through ty.onnx.export",
     model
   )
+  for _, weight in ipairs(model:parameters()) do
+    if weight.dtype == "bfloat16" then -- for which ONNX Runtime lacks most operators
+      model = model:clone():float()
+      break
+    end
+  end
   local job = (model.new_cache and decoder_job or encoder_job)(model, model:parameters()[1])
   export(Served(model, job.call), job.inputs, args.path, {
     input_names = job.input_names,

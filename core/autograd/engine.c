@@ -188,11 +188,10 @@ static void drop_grads(visit *v)
         replace(&v->grad[output], NULL);
 }
 
-/* The gradient so far of the node's input, if the node may add to it. A recording's passes choose for
- * themselves. */
+/* The gradient so far of the node's input, if the node may add to it. */
 static ty_tensor *open_total(const pass *p, const ty_node *node)
 {
-    if (!node->type->adds_in_place || p->request->create_graph || ty_this_thread()->recorder)
+    if (!node->type->adds_in_place || p->request->create_graph)
         return NULL;
     ty_tensor *total = find(p, node->input->node)->grad[node->input->output];
     return total && ty_is_private(total) && ty_is_dense(&total->view) ? total : NULL;

@@ -36,15 +36,16 @@ ty_status ty_optimise_graph(ty_graph *graph)
     ty_remove_repeated_work(graph);
     run_offered_passes(graph, TY_BEFORE_FUSION);
     ty_remove_dead_work(graph);
+    ty_fuse_pieces(graph, TY_OVERWRITTEN_PIECES);
     /* Element-wise chains come first, so that epilogues and inlining weigh whole chains. */
     ty_fuse_loops(graph, false);
-    ty_fuse_pieces(graph, false);
+    ty_fuse_pieces(graph, TY_READ_PIECES);
     ty_fuse_groups(graph, false);
     ty_fold_epilogues(graph, false);
     ty_inline_loops(graph);
     ty_remove_dead_work(graph);
     ty_fuse_loops(graph, true);
-    ty_fuse_pieces(graph, true);
+    ty_fuse_pieces(graph, TY_ALL_PIECES);
     ty_remove_dead_work(graph);
     run_offered_passes(graph, TY_AFTER_FUSION);
     ty_fold_epilogues(graph, true);

@@ -29,9 +29,14 @@ void ty_remove_copies(ty_graph *graph);
 void ty_fold_epilogues(ty_graph *graph, bool is_last_chance);
 /* Repeats cheap loops inside their readers where that moves fewer bytes. */
 void ty_inline_loops(ty_graph *graph);
-/* Computes the pieces of a buffer, as of a `cat`, where they are read, or else in as few loops as it can.
- * Until loops are `fused`, a piece that is written once stays free to join its source. */
-void ty_fuse_pieces(ty_graph *graph, bool fused);
+typedef enum {
+    TY_OVERWRITTEN_PIECES, /* only in a buffer that is filled first, or added to */
+    TY_READ_PIECES,        /* a piece that no loop reads stays free to join its source */
+    TY_ALL_PIECES,
+} ty_pieces_scope;
+
+/* Computes the pieces of a buffer, as of a `cat`, where they are read, or else in as few loops as it can. */
+void ty_fuse_pieces(ty_graph *graph, ty_pieces_scope scope);
 /* Moves work on parameters or gradients into the EACH task that reads its results. */
 void ty_fuse_groups(ty_graph *graph, bool is_last_chance);
 /* Joins loops that pass data on or read the same data. */

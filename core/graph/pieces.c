@@ -276,7 +276,7 @@ static bool regroup_writers(ty_graph *graph, const pieces *p, replacement *r)
            plan_replacement(p, &whole.task, r) && replace_if_cheaper(graph, p, r, 1, 0);
 }
 
-void ty_fuse_pieces(ty_graph *graph, bool fused)
+void ty_fuse_pieces(ty_graph *graph, ty_pieces_scope scope)
 {
     int mark = ty_pool_mark();
     replacement *r = NULL;
@@ -287,9 +287,12 @@ void ty_fuse_pieces(ty_graph *graph, bool fused)
         if (!ty_can_repeat(step) || last_writer(step->buffer[output]) != step ||
             !find_pieces(step->buffer[output], step->task.operand[output].dtype, &p))
             continue;
+        bool is_overwritten = p.written > p.length;
+        if (scope == TY_OVERWRITTEN_PIECES && !is_overwritten)
+            continue;
         r = r ? r : ty_pool_calloc(MOST_READERS, sizeof *r);
         if (r && ((ty_is_temporary(p.buffer) && move_into_readers(graph, &p, r)) ||
-                  ((fused || p.written > p.length) && regroup_writers(graph, &p, r))))
+                  ((scope == TY_ALL_PIECES || is_overwritten) && regroup_writers(graph, &p, r))))
             at = TY_MAX(at - MOST_READERS * MOST_PIECES, -1); /* steps have moved up to make room */
     }
     ty_pool_drain(mark);

@@ -54,6 +54,18 @@ devices.each("ty.compile", function(device)
     end)
   end
 
+  for count = 2, 4 do
+    it(("writes the gradients of %d slices straight to their places"):format(count), function()
+      assert_kernels(1, function(x, grad)
+        local leaf, y = x:detach():requires_grad_(), 1
+        for i = 1, count do
+          y = y * leaf:narrow(2, 32 * i - 31, 32)
+        end
+        return ty.grad(y, { leaf }, { grad_outputs = { grad } })[1]
+      end, randn(200, 32 * count), randn(200, 32))
+    end)
+  end
+
   it("cuts a reader at the seams of unequal pieces", function()
     assert_kernels(2, function(a, b)
       return F.dropout(ty.cat({ a:sin(), b }, 2) * 2, 0.5):softmax(3)

@@ -12,6 +12,9 @@ typedef enum {
     TY_KERNEL_EACH,
     TY_KERNEL_MATMUL,
     TY_KERNEL_GROUPED_MATMUL,
+    TY_KERNEL_QUANTIZED_MATMUL,
+    TY_KERNEL_QUANTIZE,
+    TY_KERNEL_DEQUANTIZE,
     TY_KERNEL_SCAN,
     TY_KERNEL_SORT,
     TY_KERNEL_CONV,
@@ -103,6 +106,17 @@ typedef struct {
     bool splits_sums, tf32;
 } ty_grouped_parameters;
 
+/* QUANTIZED_MATMUL: out[m, n] = a[m, k] x the transpose of w[n, k], or `for_gradient`, a[m, k] x w[k, n].
+ * `blocks` is w, as uint8 [rows, bytes of a row]. All are dense, k > 0, and a and out are both float32; ask
+ * ty_supports about half precision. Unless it is for a gradient, a few rows of a may be rounded to int8.
+ * QUANTIZE: dense float32 -> blocks. DEQUANTIZE is the reverse. */
+enum { TY_QUANTIZED_A, TY_QUANTIZED_BLOCKS, TY_QUANTIZED_OUT };
+
+typedef struct {
+    ty_dtype dtype;
+    bool for_gradient, tf32;
+} ty_quantized_parameters;
+
 /* SCAN: x -> running sums or products along dimension 1. Both are dense [outer, length, inner] of one dtype:
  * float32, float64 or int64. */
 typedef struct {
@@ -130,6 +144,7 @@ typedef union {
     ty_each_parameters each;
     ty_matmul_parameters matmul;
     ty_grouped_parameters grouped;
+    ty_quantized_parameters quantized;
     ty_scan_parameters scan;
     ty_sort_parameters sort;
     ty_conv_parameters conv;

@@ -47,6 +47,8 @@ static ty_status check_memory(const ty_task *task, bool planned)
     for (int i = 0; i < task->input_count + task->output_count; i++) {
         if (task->operand[i].kind != TY_MEMORY)
             continue;
+        if (ty_is_quantized(task->operand[i].dtype))
+            return ty_require_unquantized(task->operand[i].dtype);
         const ty_storage *storage = task->operand[i].storage;
         if (!storage)
             return ty_fail(TY_ERR_ARGUMENT, "a tensor's memory was freed");

@@ -1,6 +1,7 @@
 #include "backend/transfer.h"
 
 #include "backend/builder.h"
+#include "backend/quantized.h"
 
 #include <string.h>
 
@@ -58,6 +59,8 @@ ty_status ty_copy_elements(ty_tensor *to, ty_tensor *from)
 {
     if (ty_failure() || ty_numel(to) == 0)
         return ty_failure();
+    if (ty_is_quantized(to->dtype) || ty_is_quantized(from->dtype))
+        return ty_copy_quantized(to, from);
     if (to->device == from->device || from->is_positions) {
         if (ty_may_overlap(&to->view, &from->view) && !ty_same_view(&to->view, &from->view))
             from = copy_like(from, from, from->dtype);
@@ -103,7 +106,7 @@ ty_tensor *ty_on_host(ty_tensor *x)
             TY_ERR_COMPILE,
             "cannot read a tensor's values inside a compiled function, where nothing has run yet; "
             "return the tensor and read it after the call, and choose between values with ty.where");
-    if (ty_require_current(x))
+    if (ty_require_current(x) || ty_require_unquantized(x->dtype))
         return ty_placeholder();
     if (ty_is_cpu(x->device) && x->storage && ty_is_contiguous(&x->view))
         return x;

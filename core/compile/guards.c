@@ -25,7 +25,8 @@ void ty_group_arguments(ty_tensor *const *arguments, int count, ty_extent *exten
             ty_index_put(&firsts, x->storage, first_alike = i);
         int64_t size = (int64_t)ty_dtype_size(x->dtype);
         ty_extent *own = &extents[i];
-        *own = (ty_extent){x->offset * size, (x->offset + ty_span(&x->view)) * size, i, i};
+        *own =
+            (ty_extent){x->offset * size, x->offset * size + ty_bytes_for(x->dtype, ty_span(&x->view)), i, i};
         for (int k = first_alike; k < i; k++) {
             own->twin = arguments[k] == x ? extents[k].twin : own->twin;
             const ty_extent other = extents[k];

@@ -94,6 +94,9 @@ static const ty_backend backend = {
             [TY_KERNEL_EACH] = ty_cpu_each,
             [TY_KERNEL_MATMUL] = ty_cpu_matmul,
             [TY_KERNEL_GROUPED_MATMUL] = ty_cpu_grouped_matmul,
+            [TY_KERNEL_QUANTIZED_MATMUL] = ty_cpu_quantized_matmul,
+            [TY_KERNEL_QUANTIZE] = ty_cpu_convert_blocks,
+            [TY_KERNEL_DEQUANTIZE] = ty_cpu_convert_blocks,
             [TY_KERNEL_ATTENTION] = ty_cpu_attention,
             [TY_KERNEL_ATTENTION_GRAD] = ty_cpu_attention,
             [TY_KERNEL_RECURRENCE] = ty_cpu_recurrence,
@@ -110,6 +113,7 @@ static const ty_backend backend = {
         {
             [TY_KERNEL_MATMUL] = ty_cpu_supports_matmul,
             [TY_KERNEL_GROUPED_MATMUL] = ty_cpu_supports_grouped_matmul,
+            [TY_KERNEL_QUANTIZED_MATMUL] = ty_cpu_supports_quantized_matmul,
             [TY_KERNEL_ATTENTION] = ty_cpu_attention_supports,
             [TY_KERNEL_ATTENTION_GRAD] = ty_cpu_attention_supports,
             [TY_KERNEL_CONV] = ty_cpu_supports_conv,

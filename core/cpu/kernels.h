@@ -12,6 +12,9 @@ ty_status ty_cpu_matmul(const ty_task *task, ty_execution *execution);
 bool ty_cpu_supports_matmul(const ty_task *task);
 ty_status ty_cpu_grouped_matmul(const ty_task *task, ty_execution *execution);
 bool ty_cpu_supports_grouped_matmul(const ty_task *task);
+ty_status ty_cpu_quantized_matmul(const ty_task *task, ty_execution *execution);
+bool ty_cpu_supports_quantized_matmul(const ty_task *task);
+ty_status ty_cpu_convert_blocks(const ty_task *task, ty_execution *execution);
 ty_status ty_cpu_scan(const ty_task *task, ty_execution *execution);
 ty_status ty_cpu_sort(const ty_task *task, ty_execution *execution);
 /* These run the gradients too. */

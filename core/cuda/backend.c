@@ -9,6 +9,7 @@
 #include "cuda/blas/grouped.h"
 #include "cuda/blas/matmul.h"
 #include "cuda/blas/padded.h"
+#include "cuda/blas/quantized.h"
 #include "cuda/dnn/dnn.h"
 #include "cuda/passes/passes.h"
 #include "cuda/sequence/sequence.h"
@@ -21,6 +22,9 @@ const ty_backend ty_cuda_backend = {
     .run[TY_KERNEL_SORT] = ty_cuda_sort,
     .run[TY_KERNEL_MATMUL] = ty_cuda_matmul,
     .run[TY_KERNEL_GROUPED_MATMUL] = ty_cuda_grouped_matmul,
+    .run[TY_KERNEL_QUANTIZED_MATMUL] = ty_cuda_quantized_matmul,
+    .run[TY_KERNEL_QUANTIZE] = ty_cuda_quantize,
+    .run[TY_KERNEL_DEQUANTIZE] = ty_cuda_dequantize,
     .run[TY_KERNEL_CONV] = ty_cuda_conv,
     .run[TY_KERNEL_CONV_INPUT_GRAD] = ty_cuda_conv,
     .run[TY_KERNEL_CONV_WEIGHT_GRAD] = ty_cuda_conv,

@@ -1,8 +1,8 @@
-# Writes the files of FOLDER to OUTPUT as the C array ty_cuda_files: name, text, name, text, ..., NULL.
-file(GLOB names RELATIVE ${FOLDER} ${FOLDER}/*)
+# Writes FILES to OUTPUT as the C array ty_cuda_files: name, text, name, text, ..., NULL.
 set(entries "")
-foreach(name ${names})
-  file(READ ${FOLDER}/${name} hex HEX)
+foreach(path ${FILES})
+  get_filename_component(name ${path} NAME)
+  file(READ ${path} hex HEX)
   string(REGEX REPLACE "(..)" "\\\\x\\1" escaped "${hex}")
   string(APPEND entries "    \"${name}\", \"${escaped}\",\n")
 endforeach()

@@ -120,13 +120,14 @@ static bool take_reals(ty_value *value, ty_value *single)
 
 static bool take_dtype(bool from_c, ty_value *value)
 {
-    TY_EACH_DTYPE (dtype)
+    for (ty_dtype dtype = TY_NO_DTYPE + 1; dtype < TY_DTYPE_COUNT; dtype++)
         if (value->kind == TY_TEXT ? strcmp(value->text, ty_dtype_name(dtype)) == 0
                                    : from_c && value->kind == TY_INTEGER && value->integer == dtype)
             *value = ty_dtype_value(dtype);
     if (from_c && value->kind == TY_INTEGER && value->integer == TY_NO_DTYPE)
         *value = TY_DEFAULT;
-    return value->kind == TY_NONE || (value->kind == TY_DTYPE && ty_is_dtype(value->dtype));
+    return value->kind == TY_NONE ||
+           (value->kind == TY_DTYPE && (ty_is_dtype(value->dtype) || ty_is_quantized(value->dtype)));
 }
 
 /* Gives a value the kind that its parameter promises. Dimensions and devices are resolved later. */

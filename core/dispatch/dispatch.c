@@ -185,10 +185,26 @@ static ty_value keep_only(int mark, ty_value result)
     return result;
 }
 
+static ty_status refuse_quantized(const ty_entry *entry, const ty_value *arg)
+{
+    for (int i = 0; !(entry->row->flags & TY_TAKES_QUANTIZED) && i < entry->count; i++) {
+        if (arg[i].kind == TY_DTYPE && ty_is_quantized(arg[i].dtype))
+            return ty_fail(TY_ERR_DTYPE,
+                           "cannot make a quantised tensor; make a float one, and call :to(\"%s\")",
+                           ty_dtype_name(arg[i].dtype));
+        for (int k = 0; k < tensor_count(&arg[i]); k++)
+            if (ty_is_quantized(tensor_at(&arg[i], k)->dtype))
+                return ty_require_unquantized(tensor_at(&arg[i], k)->dtype);
+    }
+    return TY_OK;
+}
+
 static ty_value bind_and_run(ty_thread *thread, ty_entry *entry, const ty_arguments *given, bool outermost)
 {
     ty_frame frame;
     entry = ty_bind_arguments(entry, given, &frame);
+    if (entry && refuse_quantized(entry, frame.arg))
+        return TY_DEFAULT;
     for (int i = 0; entry && outermost && i < entry->count; i++)
         for (int k = 0; k < tensor_count(&frame.arg[i]); k++)
             if (tensor_at(&frame.arg[i], k)->is_copied_view)

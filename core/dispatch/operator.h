@@ -40,6 +40,7 @@ typedef enum {
     TY_ONCE_DIFFERENTIABLE = 1 << 8, /* `backward` runs kernels directly: a second derivative is refused */
     TY_IN_PLACE_TOO = 1 << 9,        /* also makes NAME_; element-wise rows have it unless functional */
     TY_AUTOCAST_WIDEST = 1 << 10, /* under autocast, float tensor arguments take the dtype they promote to */
+    TY_TAKES_QUANTIZED = 1 << 11, /* otherwise quantised tensors and dtypes are refused */
 } ty_operator_flag;
 
 /* The dtypes an element-wise row takes and gives. */

@@ -85,7 +85,7 @@ ty_status ty_tensor_read(ty_tensor *tensor, void *data, size_t bytes)
     int mark = enter();
     if (!is_given(tensor, "the tensor") || (bytes && !is_given(data, "the destination")))
         return leave(mark);
-    if (bytes != (size_t)ty_numel(tensor) * ty_dtype_size(tensor->dtype))
+    if (bytes != (size_t)ty_numel(tensor) * ty_dtype_size(tensor->dtype) && !ty_is_quantized(tensor->dtype))
         return ty_fail(TY_ERR_SHAPE, "%s does not take up %zu bytes", ty_describe(tensor).text, bytes);
     const ty_tensor *host = ty_on_host(tensor);
     if (!ty_failure() && bytes)

@@ -20,6 +20,7 @@
     X(sums) \
     X(matmul) \
     X(grouped_matmul) \
+    X(quantized) \
     X(convolution) \
     X(pooling) \
     X(interpolation) \

@@ -89,6 +89,7 @@ ty_status ty_tensor_to_dlpack(ty_tensor *tensor, DLManagedTensor **out)
                        "a tensor has no values inside a compiled function; share it after the call");
     if (tensor->storage->read_only || tensor->is_copied_view)
         return ty_fail(TY_ERR_ARGUMENT, "this tensor is read-only, which DLPack cannot say; share a clone");
+    TY_TRY(ty_require_unquantized(tensor->dtype));
     TY_TRY(ty_wait_for(tensor->device));
     lent_view *own = ty_calloc(1, sizeof *own);
     if (!own)

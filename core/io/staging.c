@@ -151,6 +151,8 @@ ty_tensor *ty_stage_rows(ty_tensor *x, const int64_t *positions, int64_t count, 
     if (x->rank == 0 || !ty_is_cpu(x->device) || !ty_is_contiguous(&x->view))
         return ty_refuse(TY_ERR_ARGUMENT, "cannot take rows of %s on %s", ty_describe(x).text,
                          x->device->name);
+    if (ty_require_unquantized(x->dtype))
+        return ty_placeholder();
     int64_t size[TY_MAX_RANK], order[TY_MAX_RANK];
     memcpy(size, x->size, sizeof size);
     size[0] = count;
@@ -191,7 +193,7 @@ static ty_status queue_copy(ty_tensor *to, ty_tensor *staged, ty_stream *stream)
     if (!buffer->copied)
         TY_TRY(device->driver->create_event(device, false, &buffer->copied));
     TY_TRY(device->driver->copy(device, ty_view_data(&to->view), ty_view_data(&staged->view),
-                                (size_t)ty_numel(to) * ty_dtype_size(to->dtype), TY_TO_DEVICE, stream));
+                                (size_t)ty_bytes_for(to->dtype, ty_numel(to)), TY_TO_DEVICE, stream));
     ty_storage_written(to->storage);
     ty_block_used_on(device, to->storage->block, ty_current_stream(device));
     return device->driver->record_event(device, buffer->copied, stream);

@@ -3,6 +3,7 @@
 #define TY_TENSOR_DTYPE_H
 
 #include "base/status.h"
+#include "tensor/block_formats.h"
 
 #include <float.h>
 
@@ -20,6 +21,9 @@ typedef struct {
     double largest; /* finite value */
 } ty_dtype_traits;
 
+#define TY_QUANTIZED_TRAITS(dtype, name, length, bytes, ...) \
+    [dtype] = {name, TY_NO_CATEGORY, TY_FLOAT32, bytes, length, 0, true, FLT_MAX},
+
 /* All that the core knows of a dtype's nature. The order of ty_dtype, which is promised, means nothing. */
 static inline const ty_dtype_traits *ty_traits_of(ty_dtype dtype)
 {
@@ -36,23 +40,37 @@ static inline const ty_dtype_traits *ty_traits_of(ty_dtype dtype)
         [TY_BFLOAT16] = {"bfloat16", TY_REAL_NUMBERS,  TY_FLOAT32, 2, 1,  8, true,  0x1.fep127},
         [TY_FLOAT32]  = {"float32",  TY_REAL_NUMBERS,  TY_FLOAT32, 4, 1, 24, true,  FLT_MAX},
         [TY_FLOAT64]  = {"float64",  TY_REAL_NUMBERS,  TY_FLOAT64, 8, 1, 53, true,  DBL_MAX},
+        TY_BLOCK_FORMATS(TY_QUANTIZED_TRAITS)
     };
     // clang-format on
     return &traits[dtype];
 }
 
-/* Whether a number from outside names a dtype. */
-static inline bool ty_is_dtype(int64_t number)
+static inline bool ty_is_quantized(ty_dtype dtype)
 {
-    return number > TY_NO_DTYPE && number < TY_DTYPE_COUNT;
+    return dtype >= TY_Q8_0 && dtype < TY_DTYPE_COUNT;
 }
 
-#define TY_EACH_DTYPE(dtype) for (ty_dtype dtype = TY_NO_DTYPE + 1; (dtype) < TY_DTYPE_COUNT; (dtype)++)
+/* Whether a number from outside names a dtype. This, TY_EACH_DTYPE and ty_find_dtype leave out the quantised.
+ */
+static inline bool ty_is_dtype(int64_t number)
+{
+    return number > TY_NO_DTYPE && number < TY_Q8_0;
+}
 
-/* The bytes of one element, for a dtype whose blocks have one. */
+#define TY_EACH_DTYPE(dtype) for (ty_dtype dtype = TY_NO_DTYPE + 1; (dtype) < TY_Q8_0; (dtype)++)
+
+/* The bytes of one element, or of a block if it is quantised: what a view's offset counts. */
 static inline size_t ty_dtype_size(ty_dtype dtype)
 {
     return ty_traits_of(dtype)->block_bytes;
+}
+
+/* `count` is of elements, in whole blocks. */
+static inline int64_t ty_bytes_for(ty_dtype dtype, int64_t count)
+{
+    const ty_dtype_traits *traits = ty_traits_of(dtype);
+    return (ty_is_quantized(dtype) ? count / traits->block_length : count) * traits->block_bytes;
 }
 
 static inline bool ty_is_float(ty_dtype dtype)

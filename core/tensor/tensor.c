@@ -91,13 +91,17 @@ ty_tensor *ty_empty_ordered(ty_device *device, ty_dtype dtype, const int64_t *si
 {
     if (ty_failure() || ty_check_shape(size, rank))
         return ty_placeholder();
-    ty_storage *storage = ty_storage_create(device, (size_t)ty_product(size, rank) * ty_dtype_size(dtype));
+    if (ty_is_quantized(dtype) && (rank == 0 || size[rank - 1] % ty_traits_of(dtype)->block_length))
+        return ty_refuse(TY_ERR_SHAPE, "%s needs a last size that is a multiple of %d, but the shape is %s",
+                         ty_dtype_name(dtype), ty_traits_of(dtype)->block_length,
+                         ty_format_shape(size, rank).text);
+    ty_storage *storage = ty_storage_create(device, (size_t)ty_bytes_for(dtype, ty_product(size, rank)));
     if (!storage)
         return ty_placeholder();
     ty_tensor *x = new_tensor(storage, device, dtype, rank);
     for (int d = 0; d < rank; d++)
         x->size[d] = size[d];
-    if (order && rank > 1)
+    if (order && rank > 1 && !ty_is_quantized(dtype))
         ty_ordered_strides(size, rank, order, x->stride);
     else
         ty_row_major_strides(size, rank, x->stride);
@@ -188,6 +192,16 @@ ty_phrase ty_describe(const ty_tensor *x)
     snprintf(phrase.text, sizeof phrase.text, "%s%.180s", ty_dtype_name(x->dtype),
              ty_format_shape(x->size, x->rank).text);
     return phrase;
+}
+
+ty_status ty_require_unquantized(ty_dtype dtype)
+{
+    if (!ty_is_quantized(dtype))
+        return TY_OK;
+    return ty_fail(TY_ERR_DTYPE,
+                   "cannot take a quantised tensor (%s), which serves as the weight of linear and embedding; "
+                   "convert it with :float() first",
+                   ty_dtype_name(dtype));
 }
 
 ty_status ty_require_current(const ty_tensor *x)

@@ -142,6 +142,9 @@ bool ty_reshaped_strides(const ty_view *view, const int64_t *size, int rank, int
 /* Fails for a copy that stands for a view, once the original has changed. */
 ty_status ty_require_current(const ty_tensor *x);
 
+/* Fails for a quantised dtype, with the remedy. */
+ty_status ty_require_unquantized(ty_dtype dtype);
+
 ty_phrase ty_describe(const ty_tensor *x); /* "float32[64, 8]" */
 
 #endif

@@ -245,7 +245,9 @@ static int storage_offset(lua_State *L)
 
 static int element_size(lua_State *L)
 {
-    return push_number(L, (int64_t)ty_dtype_size(only_tensor(L, "element_size")->dtype));
+    const ty_dtype_traits *traits = ty_traits_of(only_tensor(L, "element_size")->dtype);
+    lua_pushnumber(L, (lua_Number)traits->block_bytes / traits->block_length);
+    return 1;
 }
 
 static int is_contiguous(lua_State *L)
@@ -279,6 +281,9 @@ static int expose(lua_State *L)
     if (ty_this_thread()->recorder || !x->storage->data)
         return tyl_error(
             L, "data_ptr: a tensor has no values inside a compiled function; use it after the call");
+    if (ty_is_quantized(x->dtype))
+        return tyl_error(
+            L, "data_ptr: a quantised tensor has no elements to point to; convert it with :float()");
     ty_storage_written(x->storage);
     return push_number(L, (int64_t)(uintptr_t)ty_view_data(&x->view));
 }
@@ -303,8 +308,24 @@ static int count_as_optimiser_state(lua_State *L)
     return 0;
 }
 
+/* By name, the `length` and `bytes` of a block of each quantised dtype. */
+static void push_block_formats(lua_State *L)
+{
+    lua_newtable(L);
+    for (ty_dtype format = TY_Q8_0; format < TY_DTYPE_COUNT; format++) {
+        lua_newtable(L);
+        push_number(L, ty_traits_of(format)->block_length);
+        lua_setfield(L, -2, "length");
+        push_number(L, ty_traits_of(format)->block_bytes);
+        lua_setfield(L, -2, "bytes");
+        lua_setfield(L, -2, ty_dtype_name(format));
+    }
+}
+
 void tyl_open_tensor(lua_State *L)
 {
+    push_block_formats(L);
+    lua_setfield(L, -2, "block_formats");
     tyl_register(L, (const luaL_Reg[]){{"dtype", dtype},
                                        {"device", device},
                                        {"expose", expose},

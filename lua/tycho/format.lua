@@ -1,4 +1,5 @@
 ---Tensors as readable text. Of a large one, only the edges are read and shown.
+local native = require("tycho.native")
 local ty = require("tycho")
 
 local MOST_IN_FULL = 1000
@@ -119,6 +120,7 @@ return function(x)
     x.device == "cpu" and "" or " on " .. x.device,
     x.requires_grad and ", requires_grad" or ""
   )
+  x = native.block_formats[x.dtype] and x:float() or x
   local values = x:numel() == 0 and "{}" or x:dim() == 0 and cells_of(x:detach())[1] or nested(x:detach())
   return ("%s%s(%s)"):format(values, values:find("\n") and "\n" or " ", summary)
 end

@@ -46,6 +46,7 @@ local lazy = {
   plot = "tycho.plot",
   profile = "tycho.monitor.profile",
   progress = "tycho.monitor.progress",
+  quantize = "tycho.nn.quantization:quantize",
   save = "tycho.files:save",
   set_detect_anomaly = "tycho.monitor.watch:set_detect_anomaly",
   t7 = "tycho.t7",

@@ -171,9 +171,10 @@ function ty.is_tensor(value)
   return check.is_tensor(value)
 end
 
-local read_parameter = check.signature("parameter", "data requires_grad?", { requires_grad = true })
+local read_parameter = check.signature("parameter", "data requires_grad?")
 
----A tensor over the same elements that a module registers as a parameter, and that requires a gradient.
+---A tensor over the same elements that a module registers as a parameter, and that requires a gradient unless it
+---is quantised.
 ---
 ---    self.gain = ty.parameter(ty.ones(16))
 ---@param data tycho.Tensor
@@ -182,7 +183,11 @@ local read_parameter = check.signature("parameter", "data requires_grad?", { req
 function ty.parameter(data, requires_grad, ...)
   check.tensor("parameter: data", data)
   local x = data:detach()
-  x.requires_grad = read_parameter(data, requires_grad, ...).requires_grad
+  local required = read_parameter(data, requires_grad, ...).requires_grad
+  if required == nil then
+    required = not native.block_formats[x.dtype]
+  end
+  x.requires_grad = required
   native.role(x, "parameter")
   local made = modes.current("new parameters") -- by the constructor of a module
   if made then

@@ -45,6 +45,7 @@ end
 -- Reads the ends of every tensor, where a wrong size or offset would show.
 local function touch(value, seen)
   if ty.is_tensor(value) and value:numel() > 0 then
+    value = native.block_formats[value.dtype] and value:float() or value
     local first, last = value, value
     while first:dim() > 0 do
       first, last = first[1], last[-1]

@@ -44,6 +44,15 @@ typedef enum {
     TY_BFLOAT16,
     TY_FLOAT32,
     TY_FLOAT64,
+    /* Quantised, in GGUF's block formats. Only the operator "to" makes them. */
+    TY_Q8_0,
+    TY_Q4_0,
+    TY_Q4_1,
+    TY_Q5_0,
+    TY_Q5_1,
+    TY_Q4_K,
+    TY_Q5_K,
+    TY_Q6_K,
     TY_DTYPE_COUNT,
 } ty_dtype;
 

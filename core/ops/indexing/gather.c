@@ -1,6 +1,7 @@
 /* Gather, scatter and embedding: the indirect loops on which all other indexing is built. */
 #include "ops/geometry.h"
 #include "ops/indexing/indirect.h"
+#include "ops/math/quantized.h"
 
 #define PLACE "#index #size #stride #origin"
 
@@ -195,6 +196,8 @@ static ty_tensor *embedding(const ty_value *arg)
         return ty_placeholder();
     if (weight->size[0] == 0 && ty_numel(ids) > 0)
         return ty_refuse(TY_ERR_INDEX, "weight %s has no rows to look up", ty_describe(weight).text);
+    if (ty_is_quantized(weight->dtype))
+        return ty_quantized_rows(ids, weight);
 
     ty_view row = weight->view;
     row.rank = 1, row.size[0] = weight->size[1], row.stride[0] = weight->stride[1];
@@ -243,7 +246,7 @@ const ty_operator ty_gather_operators[] = {
                  "(1, ty.tensor({ 3, 1 }):long(), ty.tensor({ 5, 6 }))"),
     {.name = "embedding",
      .args = "tensor input, tensor weight, position padding_idx=none",
-     .flags = TY_FUNCTIONAL,
+     .flags = TY_FUNCTIONAL | TY_TAKES_QUANTIZED,
      .run = embedding,
      .backward = embedding_backward,
      .saves = "input",

@@ -2,6 +2,7 @@
 #include "ops/math/matmul.h"
 
 #include "ops/geometry.h"
+#include "ops/math/quantized.h"
 
 enum { A, B, BIAS, ADDEND, ALPHA, BETA };
 
@@ -273,6 +274,10 @@ static ty_tensor *linear(const ty_value *arg)
     if (bias && (bias->rank != 1 || bias->size[0] != weight->size[0]))
         return ty_refuse(TY_ERR_SHAPE, "bias %s does not go with weight %s", ty_describe(bias).text,
                          ty_describe(weight).text);
+    if (ty_require_unquantized(x->dtype) || (bias && ty_require_unquantized(bias->dtype)))
+        return ty_placeholder();
+    if (ty_is_quantized(weight->dtype))
+        return ty_quantized_linear(x, weight, bias);
     if (ty_require_same_dtype(x, "input", weight, "weight") ||
         (bias && ty_require_same_dtype(bias, "bias", weight, "weight")))
         return ty_placeholder();
@@ -300,7 +305,7 @@ const ty_operator ty_matmul_operators[] = {
      .flags = TY_AUTOCAST_LOW | TY_IN_PLACE_TOO, .run = baddbmm,
      .example = "ty.ones(5, 2, 4):baddbmm(ty.randn(5, 2, 3), ty.randn(5, 3, 4))"},
     {"linear", "tensor x, tensor weight, tensor bias=none", "x times the transpose of weight, plus bias.",
-     .flags = TY_FUNCTIONAL | TY_AUTOCAST_LOW, .run = linear,
+     .flags = TY_FUNCTIONAL | TY_AUTOCAST_LOW | TY_TAKES_QUANTIZED, .run = linear,
      .example = "F.linear(ty.randn(2, 3), ty.randn(4, 3), ty.zeros(4))"},
     {0},
 };

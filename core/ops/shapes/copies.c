@@ -54,7 +54,12 @@ static ty_tensor *to_gpu(const ty_value *arg)
         return ty_cast(arg[0].tensor, dtype); \
     }
 #define CAST_ROW(name, dtype, text) \
-    {#name, "tensor x", "x as " text ".", .example = "ty.ones(2):" #name "()", .run = as_##name},
+    {#name, \
+     "tensor x", \
+     "x as " text ".", \
+     .example = "ty.ones(2):" #name "()", \
+     .flags = TY_TAKES_QUANTIZED, \
+     .run = as_##name},
 CASTS(CAST_FUNCTION)
 
 static ty_tensor *clone_tensor(const ty_value *arg)
@@ -69,7 +74,14 @@ static ty_tensor *contiguous(const ty_value *arg)
 
 static ty_tensor *copy_into(const ty_value *arg)
 {
-    return ty_assign(arg[0].tensor, arg[1]);
+    ty_tensor *x = arg[0].tensor, *source = arg[1].tensor;
+    if (!ty_is_quantized(x->dtype))
+        return ty_assign(x, ty_is_quantized(source->dtype) ? ty_tensor_value(ty_cast(source, TY_FLOAT32))
+                                                           : arg[1]);
+    if (!ty_same_shape(&x->view, &source->view))
+        return ty_refuse(TY_ERR_SHAPE, "%s can only be overwritten in its own shape, not by %s",
+                         ty_describe(x).text, ty_describe(source).text);
+    return ty_require_writable(x) || ty_copy_elements(x, source) ? ty_placeholder() : x;
 }
 
 static ty_tensor *fill(const ty_value *arg)
@@ -89,23 +101,27 @@ static ty_tensor *zero(const ty_value *arg)
 const ty_operator ty_copies_operators[] = {
     {"to", "tensor x, dtype dtype, *, device device=none, " TO_OPTIONS,
      "x in another dtype, or x itself if it has that one.", .example = "ty.ones(2):to(\"float16\")",
-     .run = to_dtype},
+     .flags = TY_TAKES_QUANTIZED, .run = to_dtype},
     {"to", "tensor x, device device=none, dtype dtype=none, *, " TO_OPTIONS,
-     "x on another device, or x itself if it is there.", .run = to_device},
+     "x on another device, or x itself if it is there.", .flags = TY_TAKES_QUANTIZED, .run = to_device},
     {"to", "tensor x, tensor other", "x with other's dtype and device.", .flags = TY_MIXES_DEVICES,
      .run = to_other},
     {"type_as", "tensor x, tensor other", "x with other's dtype and device.", .flags = TY_MIXES_DEVICES,
      .run = to_other, .example = "ty.range(1, 6):view(2, 3):type_as(ty.randn(2, 3))"},
-    {"cpu", "tensor x", "x on the CPU.", .run = to_cpu, .example = "ty.tensor({ 3, 1, 2 }):cpu()"},
-    {"cuda", "tensor x", "x on a GPU.", .run = to_gpu, .example = "ty.tensor({ 3, 1, 2 }):cuda()"},
+    {"cpu", "tensor x", "x on the CPU.", .flags = TY_TAKES_QUANTIZED, .run = to_cpu,
+     .example = "ty.tensor({ 3, 1, 2 }):cpu()"},
+    {"cuda", "tensor x", "x on a GPU.", .flags = TY_TAKES_QUANTIZED, .run = to_gpu,
+     .example = "ty.tensor({ 3, 1, 2 }):cuda()"},
     CASTS(CAST_ROW){"clone", "tensor x", "A copy with its own memory, through which gradients pass.",
-                    .run = clone_tensor, .example = "ty.tensor({ 3, 1, 2 }):clone():add_(1)"},
+                    .flags = TY_TAKES_QUANTIZED, .run = clone_tensor,
+                    .example = "ty.tensor({ 3, 1, 2 }):clone():add_(1)"},
     {"contiguous", "tensor x, *, contiguous_format|channels_last memory_format=contiguous_format",
      "x laid out row by row in memory, or x itself if it is.", .run = contiguous,
      .example = "ty.range(1, 6):view(2, 3):t():contiguous()"},
     {"copy_", "tensor x, tensor source, bool non_blocking=false",
-     "Overwrites x with source, which may have another dtype or device.", .flags = TY_MIXES_DEVICES,
-     .run = copy_into, .example = "ty.zeros(2, 3):copy_(ty.tensor({ 3, 1, 2 }))"},
+     "Overwrites x with source, which may have another dtype or device.",
+     .flags = TY_MIXES_DEVICES | TY_TAKES_QUANTIZED, .run = copy_into,
+     .example = "ty.zeros(2, 3):copy_(ty.tensor({ 3, 1, 2 }))"},
     {"fill_", "tensor x, operand value", "Sets every element to one value.", .run = fill,
      .example = "ty.empty(3):fill_(7)"},
     {"zero_", "tensor x", "Sets every element to 0.", .run = zero, .example = "ty.empty(3):zero_()"},

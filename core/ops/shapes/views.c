@@ -291,7 +291,7 @@ const ty_operator ty_views_operators[] = {
      .run = unfold, .example = "ty.range(1, 6):unfold(1, 3, 1)"},
     {"as_strided", "tensor x, ints size, ints stride, int storage_offset=none", "Any view of x's storage.",
      .run = as_strided, .example = "ty.range(1, 6):as_strided({ 2, 2 }, { 3, 1 })"},
-    {"detach", "tensor x", "The same elements, with no gradient recorded.", .run = detach,
-     .example = "ty.ones({ 2 }, { requires_grad = true }):detach()"},
+    {"detach", "tensor x", "The same elements, with no gradient recorded.", .flags = TY_TAKES_QUANTIZED,
+     .run = detach, .example = "ty.ones({ 2 }, { requires_grad = true }):detach()"},
     {0},
 };

@@ -11,6 +11,7 @@ json.decode_max_depth(Source.MAX_DEPTH + 1)
 local safetensors = {}
 
 local VERSION = 2 -- 1 had no checksums, and is still the form inside records, which have their own
+local QUANTIZED_VERSION = 3 -- only for files that need it, so that older releases open the others
 local MAX_HEADER = 100e6 -- the format's own limit
 
 ---How a header with checksums starts, before the CRC-32 of the rest of it. No writer of JSON puts a space before a
@@ -60,7 +61,24 @@ local function hexadecimal(crc)
   return ("%08x"):format(crc or 0)
 end
 
+---Quantised tensors are stored as their bytes, and the metadata has their dtypes.
+local function as_stored(tensors, metadata)
+  local stored, formats = {}, {}
+  for _, name in ipairs(structure.sorted_keys(tensors)) do
+    local x = tensors[name]
+    local is_quantized = native.block_formats[x.dtype]
+    stored[name] = is_quantized and native.operators.blocks_of(x) or x
+    formats[#formats + 1] = is_quantized and json.encode(name) .. ":" .. json.encode(x.dtype) or nil
+  end
+  if formats[1] then
+    metadata["tycho.version"] = tostring(QUANTIZED_VERSION)
+    metadata["tycho.quantized"] = "{" .. table.concat(formats, ",") .. "}"
+  end
+  return stored
+end
+
 local function lay_out(tensors, metadata, has_checksums)
+  tensors = as_stored(tensors, metadata)
   local pieces = { "" } ---@type tycho.files.Piece[]
   local entries, crcs, fields, offset = { "" }, {}, {}, 0
   for i, name in ipairs(names_in_file_order(tensors)) do
@@ -158,6 +176,7 @@ end
 ---@field names string[] In the file's order, which is the quickest to read them in.
 ---@field entries table<string, { dtype: string, shape: integer[], first: integer, last: integer, crc?: string }>
 ---@field metadata table<string, string>
+---@field formats table<string, string> The quantised dtypes of the tensors that are stored as bytes.
 ---@field has_checksums boolean
 ---@field source tycho.files.Source
 ---@field start integer Where the tensors' bytes begin.
@@ -172,12 +191,14 @@ function File:read(name, options)
   if not entry then
     source:fail("it has no tensor %s", check.describe(name))
   end
-  local offset = self.start + entry.first
+  local offset, format, wanted = self.start + entry.first, self.formats[name], options and options.dtype
+  options = format and { device = options and options.device } or options
   local is_whole = not entry.crc
     or source.is_mapped
     or entry.crc == hexadecimal(source:crc32(offset, entry.last - entry.first))
   local x = is_whole and source:tensor(offset, entry.dtype, entry.shape, options)
   source:check_unchanged()
+  x = x and format and native.operators.from_blocks(x, format):to(wanted or format) or x
   return x or source:fail("damaged: the checksum of tensor %s is wrong", check.describe(name))
 end
 
@@ -216,6 +237,18 @@ local function list_tensors(file, header)
   end
 end
 
+local function list_formats(file)
+  local source, text = file.source, file.metadata["tycho.quantized"] or "{}"
+  file.formats = type(text) == "string" and parse(source, text, "list of quantised tensors")
+  source:expect(type(file.formats) == "table", "its list of quantised tensors is not a table")
+  for name, dtype in pairs(file.formats) do
+    local entry, format = file.entries[name], native.block_formats[dtype]
+    local row = entry and entry.dtype == "uint8" and entry.shape[#entry.shape]
+    local fits = format and row and row % format.bytes == 0
+    source:expect(fits, "tensor %s is not blocks of %s", check.describe(name), check.describe(dtype))
+  end
+end
+
 ---@param source tycho.files.Source
 ---@return tycho.files.Safetensors
 function safetensors.parse(source)
@@ -235,11 +268,16 @@ function safetensors.parse(source)
   local header = parse(source, text, "header")
   file.metadata = type(header.__metadata__) == "table" and header.__metadata__ or {}
   local version = file.metadata["tycho.version"]
-  if version and version ~= "1" and version ~= tostring(VERSION) then
+  if version and not (type(version) == "string" and version:find("^[1-" .. QUANTIZED_VERSION .. "]$")) then
     local shown = check.describe(version)
-    source:fail("it has format version %s, and this Tycho reads up to %d; upgrade Tycho", shown, VERSION)
+    source:fail(
+      "it has format version %s, and this Tycho reads up to %d; upgrade Tycho",
+      shown,
+      QUANTIZED_VERSION
+    )
   end
   list_tensors(file, header)
+  list_formats(file)
   return setmetatable(file, File)
 end
 

@@ -348,7 +348,7 @@ function Module:requires_grad_(required, ...)
     required
   )
   for _, parameter in ipairs(self:parameters()) do
-    parameter.requires_grad = required ~= false
+    parameter.requires_grad = required ~= false and parameter:is_floating_point()
   end
   return self
 end

@@ -135,7 +135,7 @@ end
 
 local function copy_tensor(x)
   local copy = x:detach():clone()
-  copy = ty.is_parameter(x) and ty.parameter(copy) or ty.is_buffer(x) and ty.buffer(copy) or copy
+  copy = ty.is_parameter(x) and ty.parameter(copy, false) or ty.is_buffer(x) and ty.buffer(copy) or copy
   copy.requires_grad = x.requires_grad
   return copy
 end

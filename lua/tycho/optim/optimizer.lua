@@ -1,4 +1,5 @@
 local check = require("tycho.check")
+local native = require("tycho.native")
 local Group = require("tycho.optim.group")
 local recording = require("tycho.recording")
 local ty = require("tycho")
@@ -77,7 +78,9 @@ local function checked_parameters(self, params)
   for i = 1, table.maxn(params) do
     local p = params[i]
     check.tensor(("%s: parameter %d"):format(owner, i), p)
-    if not p.is_leaf or not p.dtype:find("float") then
+    if native.block_formats[p.dtype] then -- frozen for good, as the base of QLoRA is
+      taken[p] = true
+    elseif not p.is_leaf or not p.dtype:find("float") then
       check.fail(
         "%s: parameter %d, %s, is not a float leaf; make one with ty.parameter",
         owner,

@@ -8,6 +8,7 @@ local Pretrained = require("tycho.models.pretrained")
 ---@field cache_shape { layers: integer, heads: integer, width: integer }
 ---@field max_positions? integer For a model that cannot go beyond some position.
 ---@field embedding string The field that holds the tokens' vectors.
+---@field last_norm string
 ---@field run fun(self: any, context: tycho.models.Context): tycho.Tensor
 local Body = Pretrained:extend("Body")
 
@@ -18,6 +19,25 @@ local read = check.signature("the model", "ids cache? positions? * attention_mas
 function Body:forward(...)
   local context = getmetatable((...)) == Context and (...) or Context.new(read(...))
   return context:restore_order(self:run(context))
+end
+
+---The dtype of the activations: the embedding's or, if that is quantised, the last norm's.
+---@return string
+---@nodoc
+function Body:float_dtype()
+  local weight = self[self.embedding]:parameters()[1]
+  return (weight:is_floating_point() and weight or self[self.last_norm].weight).dtype
+end
+
+---The tokens' vectors.
+---@param ids tycho.Tensor
+---@return tycho.Tensor
+---@nodoc
+function Body:embed(ids)
+  local embedding = self[self.embedding]
+  local x = embedding(ids)
+  return (embedding.base_layer or embedding).weight:is_floating_point() and x
+    or x:to(self[self.last_norm].weight.dtype)
 end
 
 Body.features = Body.forward

@@ -163,7 +163,7 @@ end
 function Decoder:placement()
   local body = self:body()
   local weight = body[body.embedding]:parameters()[1]
-  return { dtype = weight.dtype, device = weight.device }
+  return { dtype = body:float_dtype(), device = weight.device }
 end
 
 ---@nodoc

@@ -72,6 +72,7 @@ end
 local Model = Body:extend("LlamaModel")
 
 Model.base_prefix, Model.embedding, Model.Norm = "model", "embed_tokens", nn.RMSNorm
+Model.last_norm = "norm"
 Model.ignored_weights = { "rotary_emb%.inv_freq$" }
 Model.settings = S.extend(Rotary.settings, {
   vocab_size = S.count(32000),
@@ -126,7 +127,7 @@ function Model:add_rotary(config)
 end
 
 function Model:run(context)
-  local x = self.embed_tokens(context.ids)
+  local x = self:embed(context.ids)
   local rotate = self.rotary_emb(context, x.dtype)
   for _, block in ipairs(self.layers) do
     x = block(x, context, rotate)

@@ -114,6 +114,14 @@ function Pretrained:save_pretrained(...)
   )
   check.that(not args.path:find("%.gguf$"), "save_pretrained: path", "a folder, not a GGUF file", args.path)
   check.range("save_pretrained: max_shard_size", args.max_shard_size, 1)
+  for _, weight in ipairs(self:parameters()) do
+    check.that(
+      weight:is_floating_point(),
+      "save_pretrained: each weight in a folder",
+      "of a float dtype",
+      weight
+    )
+  end
   local config, tensors = self:saved_config(), weights.collect(self)
   local faults =
     weights.misfits(deferred.build(require("tycho.models.pretrained.open").class_of(config), config), tensors)

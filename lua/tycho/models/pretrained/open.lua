@@ -3,6 +3,7 @@ local check = require("tycho.check")
 local deferred = require("tycho.nn.deferred")
 local families = require("tycho.models.families")
 local json = require("tycho.models.pretrained.json")
+local quantization = require("tycho.nn.quantization")
 local S = require("tycho.models.pretrained.settings")
 local ty = require("tycho")
 local weight_files = require("tycho.models.pretrained.weight_files")
@@ -94,6 +95,9 @@ end
 
 local function load(args, class)
   local target = read_target("from_pretrained", args)
+  if args.quantize ~= nil then
+    quantization.check_dtype("from_pretrained: quantize", args.quantize)
+  end
   local config, text, path = json.read(args.source, "config.json", { revision = args.revision })
   ---@cast config table
   ---@cast path string
@@ -119,6 +123,9 @@ local function load(args, class)
   target.dtype = target.dtype or weights.dtype_of(files)
   weights.load(model, files, target, new_head)
   weight_files.close(files)
+  if args.quantize then
+    ty.quantize(model, args.quantize)
+  end
   return model:eval(), processor
 end
 
@@ -134,8 +141,10 @@ function open.load(args, class)
   end)
 end
 
-local read_pretrained =
-  check.signature("from_pretrained", "source * dtype? device? revision? config? num_labels? id2label?")
+local read_pretrained = check.signature(
+  "from_pretrained",
+  "source * dtype? device? revision? quantize? config? num_labels? id2label?"
+)
 
 ---Opens a model on the hub or in a folder, in evaluation mode, with its tokenizer or image settings if it has any.
 ---`dtype` is the file's if absent. `config` holds settings that replace those of config.json; if it has
@@ -143,7 +152,7 @@ local read_pretrained =
 ---may also stand outside `config`, put a classifier on an encoder.
 ---
 ---    local model, tokenizer = ty.models.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
----@param ... any source, { dtype, device, revision, config }
+---@param ... any source, { dtype, device, revision, quantize, config }
 ---@return any model
 ---@return any processor
 function open.from_pretrained(...)

@@ -1,0 +1,29 @@
+/* Rows of quantised weights, on one thread. Lengths count elements, and are whole blocks. */
+#ifndef TY_CPU_SIMD_QUANTIZED_H
+#define TY_CPU_SIMD_QUANTIZED_H
+
+#include "cpu/isa.h"
+#include "tensor/dtype.h"
+
+/* A tile of a row of activations, rounded to int8 in the weight's groups. Past the row's end it is zero. */
+typedef struct {
+    _Alignas(64) int8_t codes[TY_LONGEST_BLOCK];
+    float scale[TY_MOST_GROUPS], sum[TY_MOST_GROUPS];
+} ty_rounded_tile;
+
+/* out[i * n + j] = the dot product of row i of `a`, of m, and row j of `blocks`, of n. */
+typedef struct {
+    ty_dtype dtype;
+    int64_t m, n, k;
+    const ty_rounded_tile *a;
+    const uint8_t *blocks;
+    float *out;
+} ty_integer_dots;
+
+TY_SIMD_DECLARE(void, ty_quantize_run, (ty_dtype dtype, const float *x, int64_t length, uint8_t *blocks));
+TY_SIMD_DECLARE(void, ty_dequantize_run, (ty_dtype dtype, const uint8_t *blocks, int64_t length, float *x));
+/* These two need AVX2 or better. The second takes the j from `first` up to `end`. */
+TY_SIMD_DECLARE(void, ty_round_row, (ty_dtype dtype, const float *x, int64_t length, ty_rounded_tile *tiles));
+TY_SIMD_DECLARE(void, ty_multiply_rounded, (const ty_integer_dots *dots, int64_t first, int64_t end));
+
+#endif

@@ -95,7 +95,7 @@ static void multiply_piece(const shared_pieces *work, int64_t piece, float *pane
                                 ty_bytes_for(how.dtype, how.for_gradient ? column : at);
         for (int64_t i = 0; i < (how.for_gradient ? depth : columns); i++)
             TY_SIMD_BEST(ty_dequantize_run)
-            (how.dtype, corner + i * weight->size[1], width, panel + i * width);
+        (how.dtype, corner + i * weight->size[1], width, panel + i * width);
         ty_gemm_run(
             &(ty_gemm){TY_FLOAT32, rows, columns, depth,
                        .a = {(const float *)ty_operand_data(&operand[TY_QUANTIZED_A]) + row * k + at, k, 1},

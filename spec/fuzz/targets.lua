@@ -86,6 +86,21 @@ targets.safetensors = {
   run = load,
 }
 
+targets.gguf = {
+  seeds = function(folder)
+    local sizes = { vocab_size = 5, intermediate_size = 32, num_hidden_layers = 1 }
+    local model = ty.quantize(require("spec.models.small_llama")(sizes), "q4_0")
+    local vocabulary = { type = "BPE", vocab = { a = 0, b = 1, ab = 2 }, merges = { "a b" } }
+    model.sessions.tokenizer = ty.tokenizers.new({ model = vocabulary })
+    model:save_pretrained(folder .. "/seed.gguf")
+    return { shell.read(folder .. "/seed.gguf") }
+  end,
+  run = function(path)
+    load(path)
+    ty.models.from_pretrained(path)
+  end,
+}
+
 targets.npy = {
   seeds = function(folder)
     return public(

@@ -7,7 +7,9 @@ local ty = require("tycho")
 local function parse(words)
   local parser =
     require("argparse")("tycho chat", "Talks with a language model. Each line of the input is a message.")
-  parser:argument("source", "A model on the Hugging Face hub, or a folder.")
+  parser:argument("source", "A model on the Hugging Face hub, a folder, or a GGUF file.")
+  parser:option("--file", "Which of the source's GGUF files to open.")
+  parser:option("--quantize", "A format such as q8_0 or q4_k for the linear layers.")
   parser:option("--system", "A message that tells the model how to behave.")
   parser:option(
     "--temperature",
@@ -51,6 +53,7 @@ Chat.__index = Chat
 function Chat.open(options)
   local request =
     { device = options.device or ty.best_device(), dtype = options.dtype, revision = options.revision }
+  request.file, request.quantize = options.file, options.quantize
   local model, tokenizer = ty.hub.snapshot(function()
     return ty.models.from_pretrained(options.source, request)
   end, { refresh = false })

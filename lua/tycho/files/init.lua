@@ -9,11 +9,12 @@ local files = {}
 
 ---@class tycho.files.Reader
 ---@field recognises fun(source: tycho.files.Source): boolean
----@field read fun(source: tycho.files.Source): any
+---@field read fun(source: tycho.files.Source): any, table?
 
 ---The modules that read formats, asked in this order whether a file is theirs.
 ---@type string[]
 local readers = {
+  "tycho.files.gguf",
   "tycho.files.safetensors",
   "tycho.files.npy",
   "tycho.files.pytorch",
@@ -42,7 +43,7 @@ local function fail_foreign(source)
     source:fail("truncated: it has only %d bytes", source.size)
   end
   local start = source:string(0, math.min(source.size, 16)):gsub("[^ -~]", ".")
-  source:fail("not a safetensors, NumPy, PyTorch or Torch7 file: it starts with %q", start)
+  source:fail("not a safetensors, GGUF, NumPy, PyTorch or Torch7 file: it starts with %q", start)
 end
 
 ---The system would end the process before an allocation failed.
@@ -59,18 +60,20 @@ end
 ---The value of a file of any format, wherever its bytes are.
 ---@param source tycho.files.Source
 ---@return any
+---@return table? metadata Of a GGUF file.
 function files.read(source)
   source:check_content()
   for _, name in ipairs(readers) do
     local reader = require(name) --[[@as tycho.files.Reader]]
     if reader.recognises(source) then
       check_fits(source)
-      local value = reader.read(source)
+      local value, metadata = reader.read(source)
       source:check_unchanged()
-      return not source.device and value
+      value = not source.device and value
         or map_tensors(value, function(x)
           return x:to(source.device)
         end)
+      return value, metadata
     end
   end
   fail_foreign(source)
@@ -80,17 +83,20 @@ local load_arguments = check.signature("ty.load", "path * device? mmap?", { mmap
 
 ---Loads a file of any format that Tycho knows, which it tells from the content. Nothing in the file is run.
 ---Tensors come on the CPU unless `device` is given. `mmap = true` maps a file that is too large to read, which
----no other program may then change.
----@overload fun(path: string, options?: { device?: string, mmap?: boolean }): any
+---no other program may then change. A GGUF file gives its metadata too.
+---@overload fun(path: string, options?: { device?: string, mmap?: boolean }): any, table?
 function files.load(...)
   local args = load_arguments(...)
   check.type("ty.load: mmap", args.mmap, "boolean")
   local source = Source.on_disk(args.path)
   source.device = args.device
-  local value = source:attempt(function()
+  local value, metadata = source:attempt(function()
     return files.read(args.mmap and source:mapped() or source)
   end)
   source:close()
+  if metadata then
+    return value, metadata
+  end
   return value
 end
 

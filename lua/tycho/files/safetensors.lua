@@ -285,7 +285,7 @@ end
 ---@param path string
 ---@return tycho.files.Safetensors
 function safetensors.open(path)
-  return Source.on_disk(path):attempt(safetensors.parse)
+  return (Source.on_disk(path):attempt(safetensors.parse))
 end
 
 ---@param source tycho.files.Source

@@ -121,15 +121,15 @@ function Source:close()
 end
 
 ---Calls `read(source)`, and closes the file if that fails.
----@param read fun(source: tycho.files.Source): any
----@return any
+---@param read fun(source: tycho.files.Source): any, any
+---@return any, any
 function Source:attempt(read)
-  local ok, value = pcall(read, self)
+  local ok, value, second = pcall(read, self)
   if not ok then
     self:close()
     error(value, 0)
   end
-  return value
+  return value, second
 end
 
 ---@param format string

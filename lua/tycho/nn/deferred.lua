@@ -77,6 +77,7 @@ end
 ---@param values tycho.Tensor
 function deferred.assign(x, values)
   if table.concat(values:stride(), " ") == table.concat(strides[x] or x:stride(), " ") then
+    x.requires_grad = x.requires_grad and values:is_floating_point()
     x.data, strides[x] = values, nil
   else
     deferred.allocate(x, { dtype = values.dtype, device = values.device })

@@ -127,6 +127,7 @@ function Rotary:init(width, config, parameters, theta)
     "below 100",
     frequencies:max():item()
   )
+  self.rope = rope
   self.kind, self.factor, self.magnitude = rope.rope_type, rope.factor, magnitude or 1
   self.trained_length = self.kind == "dynamic" and longest or rope.original_max_position_embeddings
   self:register_buffer("frequencies", (frequencies * ONE):long(), false)

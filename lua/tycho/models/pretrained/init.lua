@@ -1,6 +1,7 @@
 local check = require("tycho.check")
 local deferred = require("tycho.nn.deferred")
 local json = require("tycho.models.pretrained.json")
+local native = require("tycho.native")
 local output = require("tycho.files.output")
 local S = require("tycho.models.pretrained.settings")
 local ty = require("tycho")
@@ -99,7 +100,8 @@ end
 local read_save = check.signature("save_pretrained", "path * max_shard_size?", { max_shard_size = 50e9 })
 
 ---Writes the configuration and the weights to a folder that `from_pretrained` and transformers open. Weights of more
----than `max_shard_size` bytes go into several files.
+---than `max_shard_size` bytes go into several files. A decoder's path that ends in ".gguf" gives one file that llama.cpp
+---runs, with the tokenizer that came with the model.
 ---
 ---    local model = ty.models.from_config({ model_type = "gpt2", n_layer = 1, n_embd = 24, vocab_size = 99 })
 ---    model:save_pretrained("tiny-gpt2")
@@ -112,22 +114,24 @@ function Pretrained:save_pretrained(...)
     "a folder's name",
     args.path
   )
-  check.that(not args.path:find("%.gguf$"), "save_pretrained: path", "a folder, not a GGUF file", args.path)
   check.range("save_pretrained: max_shard_size", args.max_shard_size, 1)
-  for _, weight in ipairs(self:parameters()) do
-    check.that(
-      weight:is_floating_point(),
-      "save_pretrained: each weight in a folder",
-      "of a float dtype",
-      weight
-    )
-  end
   local config, tensors = self:saved_config(), weights.collect(self)
   local faults =
     weights.misfits(deferred.build(require("tycho.models.pretrained.open").class_of(config), config), tensors)
   if faults then
     local remedy = "merge any LoRA adapters, and bring model.config up to date with changed layers"
     check.fail("save_pretrained: the weights would not fit config.json (%s); %s", faults, remedy)
+  end
+  if args.path:lower():find("%.gguf$") then
+    return require("tycho.models.gguf.save")(self, tensors, args.path)
+  end
+  for name, x in pairs(tensors) do
+    if native.block_formats[x.dtype] then
+      check.fail(
+        'save_pretrained: %s is quantised, which a folder cannot hold; give a path that ends in ".gguf"',
+        name
+      )
+    end
   end
   local texts = { ["config.json"] = json.encode(config, self.config_text, self.settings) }
   if self.generation_config then

@@ -3,6 +3,7 @@ local check = require("tycho.check")
 local deferred = require("tycho.nn.deferred")
 local families = require("tycho.models.families")
 local json = require("tycho.models.pretrained.json")
+local native = require("tycho.native")
 local quantization = require("tycho.nn.quantization")
 local S = require("tycho.models.pretrained.settings")
 local ty = require("tycho")
@@ -93,11 +94,7 @@ local function with_changes(config, changes)
   return (changes.architectures or changes.num_labels or changes.id2label) ~= nil
 end
 
-local function load(args, class)
-  local target = read_target("from_pretrained", args)
-  if args.quantize ~= nil then
-    quantization.check_dtype("from_pretrained: quantize", args.quantize)
-  end
+local function load_folder(args, class, target)
   local config, text, path = json.read(args.source, "config.json", { revision = args.revision })
   ---@cast config table
   ---@cast path string
@@ -123,10 +120,54 @@ local function load(args, class)
   target.dtype = target.dtype or weights.dtype_of(files)
   weights.load(model, files, target, new_head)
   weight_files.close(files)
-  if args.quantize then
-    ty.quantize(model, args.quantize)
+  return model, processor
+end
+
+local function load_gguf(path, args, class, target)
+  return require("tycho.files.gguf").with_file(path, function(file)
+    local config = json.naming(path, require("tycho.models.gguf.config"), file)
+    local new_head = args.config and with_changes(config, args.config)
+    local model = json.naming(path, build, class, config)
+    local tokenizer = json.naming(path, require("tycho.tokenizers.gguf").read, file.metadata)
+    local files = require("tycho.models.gguf.tensors").list(file, config)
+    target.dtype = target.dtype or weights.dtype_of(files)
+    weights.load(model, files, target, new_head)
+    model.name_or_path = args.source
+    if model.sessions then
+      model.sessions.tokenizer = tokenizer
+    end
+    return model, tokenizer
+  end)
+end
+
+---The GGUF file that the arguments name, if any, with all its parts on disk.
+local function gguf_path(args)
+  if args.file == nil then
+    local kind = type(args.source) == "string" and native.describe_path(args.source)
+    return (kind == "file" or not kind and tostring(args.source):lower():find("%.gguf$")) and args.source
+      or nil
   end
-  return model:eval(), processor
+  check.type("from_pretrained: file", args.file, "string")
+  local paths = {}
+  for i, name in ipairs(require("tycho.files.gguf").part_names(args.file)) do
+    paths[i] = ty.hub.download(args.source, name, { revision = args.revision })
+  end
+  return paths[1]
+end
+
+local function load(args, class)
+  local target = read_target("from_pretrained", args)
+  if args.quantize ~= nil then
+    quantization.check_dtype("from_pretrained: quantize", args.quantize)
+  end
+  local path = gguf_path(args)
+  local model, processor
+  if path then
+    model, processor = load_gguf(path, args, class, target)
+  else
+    model, processor = load_folder(args, class, target)
+  end
+  return (args.quantize and ty.quantize(model, args.quantize) or model):eval(), processor
 end
 
 ---Loads a model as `from_pretrained` does, but of a given class if there is one.
@@ -143,16 +184,17 @@ end
 
 local read_pretrained = check.signature(
   "from_pretrained",
-  "source * dtype? device? revision? quantize? config? num_labels? id2label?"
+  "source * dtype? device? revision? file? quantize? config? num_labels? id2label?"
 )
 
----Opens a model on the hub or in a folder, in evaluation mode, with its tokenizer or image settings if it has any.
+---Opens a model on the hub, in a folder or in a GGUF file, in evaluation mode, with its tokenizer or image settings if
+---it has any. `file` picks a GGUF file of the source, and `quantize` is a dtype for `ty.quantize`.
 ---`dtype` is the file's if absent. `config` holds settings that replace those of config.json; if it has
 ---`architectures`, `num_labels` or `id2label`, a head that the file lacks starts from random values. The last two, which
 ---may also stand outside `config`, put a classifier on an encoder.
 ---
 ---    local model, tokenizer = ty.models.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
----@param ... any source, { dtype, device, revision, quantize, config }
+---@param ... any source, { dtype, device, revision, file, quantize, config }
 ---@return any model
 ---@return any processor
 function open.from_pretrained(...)

@@ -19,6 +19,7 @@ local SINGLE, INDEX, STAGED = "model.safetensors", "model.safetensors.index.json
 
 ---@class tycho.models.WeightFiles
 ---@field path string The file, or the index, for messages.
+---@field misfit? string What they fail to fit, for messages, if it is not config.json.
 ---@field opened { close: function }[]
 ---@field [integer] tycho.models.StoredWeight
 

@@ -1,6 +1,7 @@
 ---Matches a model's parameters and buffers with the tensors of its files, and fills them one at a time.
 local check = require("tycho.check")
 local deferred = require("tycho.nn.deferred")
+local native = require("tycho.native")
 local tree = require("tycho.nn.tree")
 
 local weights = {}
@@ -48,7 +49,7 @@ local function starts_with(name, prefix)
 end
 
 local function is_float(x)
-  return x.dtype:find("float") ~= nil
+  return x.dtype:find("float") ~= nil or native.block_formats[x.dtype] ~= nil
 end
 
 local function shape_text(x)
@@ -239,7 +240,8 @@ end
 function weights.load(model, files, target, new_head)
   local list, faults = match(model, files, new_head)
   if faults then
-    check.fail("%s does not fit its config.json; take both from the same model: %s", files.path, faults)
+    local misfit = files.misfit or "its config.json; take both from the same model"
+    check.fail("%s does not fit %s: %s", files.path, misfit, faults)
   end
   start(model, list, target)
   for _, weight in ipairs(list) do

@@ -13,7 +13,9 @@ local ty = require("tycho")
 ---@field wpe { weight: tycho.Tensor }|function The positions' vectors.
 local GPT2 = Decoder:around("GPT2", Model)
 
-GPT2.embedding, GPT2.initialize, GPT2.stored_parts = Model.embedding, Model.initialize, Model.stored_parts
+-- It is its own body.
+GPT2.embedding, GPT2.last_norm, GPT2.embed = Model.embedding, Model.last_norm, Model.embed
+GPT2.float_dtype, GPT2.initialize, GPT2.stored_parts = Model.float_dtype, Model.initialize, Model.stored_parts
 GPT2.features, GPT2.forward, GPT2.generate = Decoder.features, Decoder.forward, Decoder.generate
 
 local function build(model, config)

@@ -312,8 +312,9 @@ static ty_status multiply(plan *p, const cublasLtMatmulHeuristicResult_t *algori
     double alpha = task->as.matmul.alpha, beta = adds ? task->as.matmul.beta : 0;
     float narrow_alpha = (float)alpha, narrow_beta = (float)beta;
     pthread_mutex_lock(&p->lock);
-    ty_status status =
-        bind_epilogue(p, ty_operand_data(epilogue_vector(task)), ty_operand_data(epilogue_matrix(task)));
+    /* Given an auxiliary matrix that a bias does not need, the library's float32 kernels return NaN. */
+    void *auxiliary = task->as.matmul.epilogue ? ty_operand_data(epilogue_matrix(task)) : NULL;
+    ty_status status = bind_epilogue(p, ty_operand_data(epilogue_vector(task)), auxiliary);
     if (status == TY_OK)
         status = LT(cublasLtMatmul, p->handle, p->description, wide ? (void *)&alpha : &narrow_alpha,
                     ty_operand_data(&operand[TY_MATMUL_B]), p->layout[A],

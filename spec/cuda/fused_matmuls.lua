@@ -80,7 +80,14 @@ for _, size in ipairs({ { "small", 37, 48, 68 }, { "large", 2130, 200, 1608 } })
   add_sized("tanh GELU", "float16", is_large and 2 or 3, layer(tanh_gelu), of_layer)
   add_sized("a gate", "bfloat16", 3, gated, { { m, k }, { n, k }, { n, k }, { k, n }, { m, k } })
   add_sized("a low-rank sum", "bfloat16", 2, low_rank, { { m, k }, { n, k }, { m, 16 }, { n, 16 } })
-  add_sized("dropout and a residual", "bfloat16", 1, dropped, { { m, k }, { n, k }, { m, n } }, true)
+  add_sized(
+    "dropout and a residual",
+    "bfloat16",
+    is_large and 2 or 1,
+    dropped,
+    { { m, k }, { n, k }, { m, n } },
+    true
+  )
   add_sized("vectors and other dtypes", "bfloat16", 1, mixed, { { m, k }, { n, k }, { m, 1 }, { n } })
   add_sized("GELU written out", "bfloat16", 1, function(x, weight, bias)
     return cubic_gelu(F.linear(x, weight, bias))

@@ -14,7 +14,7 @@ enum { TILE = TY_LARGE_TILE, LINE = TY_LARGE_LINE, THREADS = 384 };
 enum { TERMS_A_BYTE = 512, SHORTEST_SUM = 8 };
 /* b should stay in the cache. Only so much arithmetic hides behind the other warps' matmul, and only so many
  * bytes of a result's inputs fit in registers. */
-enum { LARGEST_B = 12 << 20, MOST_INSTRUCTIONS = 64, MOST_HELD_BYTES = 6 };
+enum { LARGEST_B = 12 << 20, MOST_INSTRUCTIONS = 48, MOST_HELD_BYTES = 6 };
 
 /* A matrix of the epilogue as [1, rows, columns]. */
 static ty_operand as_batch(ty_operand x)
@@ -51,7 +51,7 @@ static void add_operand(ending *e, const ty_operand *x, bool is_output, bool sav
     } else {
         e->is_possible &= ty_cuda_lanes(x, down ? x->stride[x->rank - 2] : 0, 2) == 2;
         e->held_bytes += is_output ? 0 : size;
-        size = is_output ? 0 : size / 2; /* threads move it less well than a loop would */
+        size = is_output ? 0 : -size / 2; /* threads wait for it, as the copy engine would not */
     }
     e->saved_bytes += down && saves ? size : 0;
 }
@@ -111,13 +111,12 @@ bool ty_large_matmul_suits(const ty_task *task)
     if (ty_is_plain_matmul(task) || a->kind == TY_ABSENT || ty_product_count(task) > 1 ||
         ty_matmul_has(task, TY_MATMUL_A_SUMS) || !ty_is_half(a->dtype) || a->size[0] != 1 ||
         a->stride[2] != 1 || m < TILE || m >= INT32_MAX / 2 || k < SHORTEST_SUM || n < LINE ||
-        k * n > ty_tuning("LARGEST_B", LARGEST_B) ||
-        m * n < (int64_t)gpu->multiprocessors * TILE * TILE * 3 / 2 ||
+        k * n > LARGEST_B || m * n < (int64_t)gpu->multiprocessors * TILE * TILE * 3 / 2 ||
         (ty_matmul_has(task, TY_MATMUL_MOMENTS) &&
          (k < LINE || n > (int64_t)gpu->multiprocessors / 8 * TILE)))
         return false;
     ending e = plan_ending(task);
-    return e.is_possible && k <= ty_tuning("TERMS", TERMS_A_BYTE) * e.saved_bytes && has_aligned_lines(*a) &&
+    return e.is_possible && k <= TERMS_A_BYTE * e.saved_bytes && has_aligned_lines(*a) &&
            has_aligned_lines(*b) && ty_cuda_has_wgmma(task->device);
 }
 

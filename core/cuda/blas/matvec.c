@@ -16,7 +16,6 @@ enum {
     MOST_PROLOGUE_WORK = 640,
     MOST_STAGED_BYTES = 32 << 10
 };
-enum { LARGEST_B_WITH_PROLOGUE = 96 << 20 };
 
 static int64_t stride_if_used(const ty_operand *x, int dim)
 {
@@ -61,12 +60,10 @@ static bool prologue_pays(const ty_task *task)
     for (int i = 0; i < program->count; i++)
         if (ty_is_reduction(program->code[i].opcode) && program->code[i].type != TY_FLOAT32)
             return false;
-    int64_t b_bytes = ty_product_count(task) * ty_product(task->operand[TY_MATMUL_B].size, 3) * size;
     return a->dtype != TY_FLOAT64 && inputs.count <= MOST_PROLOGUE_INPUTS &&
            elements * bytes <= MOST_HELD_BYTES &&
            elements * ty_instructions_for(program) <= MOST_PROLOGUE_WORK &&
-           a->size[1] * a->size[2] * size <= MOST_STAGED_BYTES &&
-           b_bytes <= ty_tuning("PROLOGUE", LARGEST_B_WITH_PROLOGUE);
+           a->size[1] * a->size[2] * size <= MOST_STAGED_BYTES;
 }
 
 /* A warp sums each column of b, so columns must be dense and neither very short nor very long. */
@@ -80,8 +77,6 @@ bool ty_matvec_suits(const ty_task *task)
     for (int i = 0; i < ty_product_count(task); i++)
         if (factor(task, i)->stride[1] != 1 || factor(task, i)->stride[0] != b->stride[0])
             return false;
-    if (ty_product_count(task) > ty_tuning("PRODUCTS", 12))
-        return false;
     return !ty_matmul_has(task, TY_MATMUL_A_SUMS) && !ty_matmul_has(task, TY_MATMUL_MOMENTS) &&
            !(how->epilogue && how->epilogue->summed_outputs) && (!how->prologue || prologue_pays(task));
 }

@@ -309,7 +309,7 @@ int ty_instructions_for(const ty_program *program)
     enum { LIBRARY_CALL = 100 };
     static const uint8_t known[] = {
         [TY_DIV] = 4,   [TY_SQRT] = 8, [TY_RSQRT] = 4, [TY_EXP] = 2,    [TY_LOG] = 20,
-        [TY_TANH] = 16, [TY_ERF] = 24, [TY_ERFC] = 14, [TY_RANDOM] = 24};
+        [TY_TANH] = 16, [TY_ERF] = 24, [TY_ERFC] = 14, [TY_RANDOM] = 48};
     int count = 0;
     for (int i = 0; i < program->count; i++) {
         const ty_instruction *at = &program->code[i];

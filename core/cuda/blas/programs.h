@@ -15,15 +15,6 @@ ty_status ty_launch_matmul(const ty_task *matmul, ty_execution *execution, const
                            const int64_t *defines, const ty_cuda_grid *grid, const void *arguments,
                            ty_program_operand *operands);
 
-#include <stdio.h>
-#include <stdlib.h>
-static inline int64_t ty_tuning(const char *name, int64_t usual)
-{
-    char variable[64];
-    snprintf(variable, sizeof variable, "TYCHO_TUNE_%s", name);
-    return getenv(variable) ? atoll(getenv(variable)) : usual;
-}
-
 /* Roughly how many of the GPU's instructions the program takes at each position. */
 int ty_instructions_for(const ty_program *program);
 

@@ -143,6 +143,10 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t how,
     if (!handle || c_layout != d_layout ||
         (algorithm->data[0] && (!workspace || workspace_bytes < WORKSPACE)))
         return CUBLAS_STATUS_INVALID_VALUE;
+    /* The library takes an auxiliary matrix beside a plain bias, and then gives NaN. */
+    if (how->value[CUBLASLT_MATMUL_DESC_EPILOGUE].integer == CUBLASLT_EPILOGUE_BIAS &&
+        how->value[CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER].address)
+        return CUBLAS_STATUS_INVALID_VALUE;
     if (getenv("TYCHO_EMULATOR_DRY"))
         return CUBLAS_STATUS_SUCCESS;
     product p = {*how,

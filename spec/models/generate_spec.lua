@@ -278,8 +278,23 @@ devices.each("generate", function(device)
 end)
 
 describe("generate", function()
+  it("follows config.json where there is no generation_config.json", function()
+    local options, plain = { repetition_penalty = 0.4, max_new_tokens = 9 }, small_llama()
+    local ids = small_llama(options):generate({ 5, 6 })
+    assert.same(plain:generate({ 5, 6 }, options), ids)
+    assert.are_not.same(plain:generate({ 5, 6 }, { max_new_tokens = 9 }), ids)
+    expect.error(function()
+      small_llama({ num_beams = 4 }):generate({ 5, 6 })
+    end, "num_beams is 4")
+  end)
+
   it("says what is wrong with a call", function()
     local model = small_llama()
+    for _, method in ipairs({ "generate", "loss", "features", "new_cache", "save_pretrained" }) do
+      expect.error(function()
+        model[method]({ 1 }, { 1 })
+      end, "needs a colon, as in model:" .. method)
+    end
     for wanted, call in pairs({
       ["a list of one id or more"] = { {} },
       ["or a list of those, got 3"] = { { { 1 }, 3 } },

@@ -214,6 +214,14 @@ describe("save_pretrained", function()
     assert.equal(1 / 3, from_pretrained(copy).config.third)
   end)
 
+  it("leaves no generation settings of an earlier save", function()
+    local earlier, later = small_llama(), small_llama(nil, { dtype = "bfloat16" })
+    earlier.generation_config = { max_new_tokens = 1 }
+    local folder = saved(earlier)
+    later:save_pretrained(folder)
+    assert.same(later:generate({ 3, 1 }), from_pretrained(folder, { dtype = "auto" }):generate({ 3, 1 }))
+  end)
+
   it("replaces an earlier save, sharded or not, also in the folder that the model came from", function()
     local folder = saved(small_llama())
     for _, options in ipairs({ { max_shard_size = 30000 }, { max_shard_size = 60000 }, {} }) do

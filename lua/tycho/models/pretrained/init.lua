@@ -107,6 +107,7 @@ local read_save = check.signature("save_pretrained", "path * max_shard_size?", {
 ---    model:save_pretrained("tiny-gpt2")
 ---@param ... any path, { max_shard_size }
 function Pretrained:save_pretrained(...)
+  check.colon(nn.Module.is_module(self), "model:save_pretrained(path)")
   local args = read_save(...)
   check.that(
     type(args.path) == "string" and args.path ~= "",
@@ -142,6 +143,9 @@ function Pretrained:save_pretrained(...)
   weight_files.write(args.path, tensors, args.max_shard_size)
   for name, text in pairs(texts) do
     output.write(args.path .. "/" .. name, { text })
+  end
+  if self.generation_settings and not self.generation_config then
+    os.remove(args.path .. "/generation_config.json") -- an earlier model's would overrule config.json
   end
 end
 

@@ -50,8 +50,9 @@ function open.class_of(config)
 end
 
 local function read_target(owner, args)
-  check.one_of(owner .. ": dtype", args.dtype or "float32", FLOATS)
-  return { dtype = args.dtype, device = ty.empty({ 0 }, { device = args.device }).device }
+  local dtype = args.dtype ~= "auto" and args.dtype or nil
+  check.one_of(owner .. ": dtype", dtype or "float32", FLOATS)
+  return { dtype = dtype, device = ty.empty({ 0 }, { device = args.device }).device }
 end
 
 local function build(class, config)
@@ -221,7 +222,7 @@ function open.from_config(...)
   local args = read_config(...)
   check.type("from_config: config", args.config, "table")
   local stated = S.read({}, args.config)
-  args.dtype = args.dtype or stated.dtype or stated.torch_dtype or "float32"
+  args.dtype = args.dtype ~= "auto" and args.dtype or stated.dtype or stated.torch_dtype or "float32"
   local target = read_target("from_config", args)
   local model = build(nil, args.config)
   weights.initialize(model, target)

@@ -168,7 +168,10 @@ local function load(args, class)
   else
     model, processor = load_folder(args, class, target)
   end
-  return (args.quantize and ty.quantize(model, args.quantize) or model):eval(), processor
+  if args.quantize then
+    ty.quantize(model, args.quantize)
+  end
+  return model:eval(), processor
 end
 
 ---Loads a model as `from_pretrained` does, but of a given class if there is one.

@@ -36,6 +36,21 @@ devices.gpu("a compiled gradient", function(device)
     assert.matches("has 1 kernel from", kernels)
   end)
 
+  it("sums a layer norm's columns over rows that vary in number", function()
+    local function gradients(x, weight)
+      x, weight = x:detach():requires_grad_(), weight:detach():requires_grad_()
+      return unpack(ty.grad(F.layer_norm(x, { 24 }, weight):sin():sum(), { x, weight }))
+    end
+    local step, weight = ty.compile(gradients), ty.randn(24)
+    for _, rows in ipairs({ 40, 257, 1000, 2048, 2049, 4500 }) do
+      local x = ty.randn(rows, 24)
+      local got = { step(x:to(device), weight:to(device)) }
+      for i, wanted in ipairs({ gradients(x:double(), weight:double()) }) do
+        assert.is_true((got[i]:to("cpu") - wanted):abs():amax():item() < 2e-5 * wanted:abs():amax():item())
+      end
+    end
+  end)
+
   it("is the eager one for a residual block in half precision", function()
     ty.manual_seed(1)
     local function gradients(x, skipped, weight, projection)

@@ -15,6 +15,7 @@ typedef struct {
     int64_t slot_bytes;   /* that a thread loads for one slot */
     int64_t vector_bytes; /* of the widest streamed operand in one slot */
     bool replayed;
+    bool sizes_vary; /* so each schedule should serve a wide range of sizes */
 } problem;
 
 static int64_t clamp(int64_t x, int64_t low, int64_t high)
@@ -158,6 +159,7 @@ static void shape_rows(const problem *p)
 {
     int64_t slots = p->plan->slots, most = unroll_for(p, RESIDENT_BYTES, MAX_UNROLL);
     int64_t wanted = clamp(share_of_slots(p), 1, TY_MIN(most, 4));
+    wanted = p->sizes_vary && share_of_slots(p) < 4 ? 1 : wanted;
     int64_t lanes = TY_MIN(power_of_two_above(ty_ceil_div(slots, wanted)), 512);
     if (lanes == 64 && wanted > 1 && slots <= 32 * most)
         lanes = 32; /* a warp needs no barrier */
@@ -203,6 +205,11 @@ static bool shape_short_columns(const problem *p)
     int64_t wanted = clamp(share_of_slots(p), TY_MIN(most, 2), most);
     int64_t lanes = TY_MIN(power_of_two_above(ty_ceil_div(slots, wanted)), 512 / narrowest);
     bool fills = share_of_slots(p) >= most;
+    if (p->sizes_vary && slots >= 256 && share_of_slots(p) < 2 * most) {
+        set_block(p, 512, 512 / narrowest, most);
+        p->schedule->looped = true;
+        return trips_of(p->plan) <= 2;
+    }
     if (slots > 2 * lanes * most || (fills && lanes * LINE_BYTES > 256 * p->vector_bytes))
         return false;
     set_block(p, TY_MAX(lanes * narrowest, fills ? 256 : 128), lanes,
@@ -240,11 +247,17 @@ static void shape_columns(const problem *p)
     split_if_idle(p, blocks_each);
 }
 
-void ty_shape_blocks(ty_kernel_plan *plan, ty_sweep sweep, bool replayed, size_t element_bytes)
+void ty_shape_blocks(ty_kernel_plan *plan, ty_sweep sweep, const ty_execution *execution,
+                     size_t element_bytes)
 {
     ty_schedule *schedule = &plan->schedule;
-    problem p = {
-        plan, schedule, ty_gpu_of(plan->task->device), 0, (int64_t)element_bytes * schedule->width, replayed};
+    problem p = {plan,
+                 schedule,
+                 ty_gpu_of(plan->task->device),
+                 0,
+                 (int64_t)element_bytes * schedule->width,
+                 ty_specialises(execution),
+                 execution->sizes_vary};
     for (int i = 0; i < schedule->program->input_count; i++)
         p.slot_bytes += bytes_in_slot(schedule, i);
     switch (sweep) {

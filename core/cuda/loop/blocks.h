@@ -15,6 +15,7 @@ typedef enum {
 } ty_sweep;
 
 /* `element_bytes` is that of the widest streamed operand. */
-void ty_shape_blocks(ty_kernel_plan *plan, ty_sweep sweep, bool replayed, size_t element_bytes);
+void ty_shape_blocks(ty_kernel_plan *plan, ty_sweep sweep, const ty_execution *execution,
+                     size_t element_bytes);
 
 #endif

@@ -96,7 +96,7 @@ static ty_status launch(const ty_kernel_plan *plan, const ty_loop_kernels *kerne
 ty_status ty_cuda_loop(const ty_task *task, ty_execution *execution)
 {
     ty_kernel_plan plan;
-    TY_TRY(ty_plan_loop(task, ty_specialises(execution), &plan));
+    TY_TRY(ty_plan_loop(task, execution, &plan));
     if (plan.groups == 0 || (plan.schedule.empty && !plan.schedule.reduces))
         return TY_OK;
     if (ty_specialises(execution)) {

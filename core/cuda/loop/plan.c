@@ -264,15 +264,15 @@ static void start_plan(const ty_task *task, ty_dims swept, int width, bool assum
             classify_operand(plan, i, assume_aligned);
 }
 
-ty_status ty_plan_loop(const ty_task *task, bool replayed, ty_kernel_plan *plan)
+ty_status ty_plan_loop(const ty_task *task, const ty_execution *execution, ty_kernel_plan *plan)
 {
     ty_sweep sweep;
     ty_dims swept;
     TY_TRY(choose_sweep(task, &sweep, &swept));
     bool columns = !(swept >> (task->as.loop.rank - 1) & 1);
-    start_plan(task, swept, choose_width(task, sweep, columns, replayed), false, plan);
+    start_plan(task, swept, choose_width(task, sweep, columns, ty_specialises(execution)), false, plan);
     plan->schedule.reduces = sweep == TY_SWEEP_REDUCED || sweep == TY_SWEEP_SUMMED;
-    ty_shape_blocks(plan, sweep, replayed, widest_streamed(task));
+    ty_shape_blocks(plan, sweep, execution, widest_streamed(task));
     return TY_OK;
 }
 

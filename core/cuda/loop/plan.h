@@ -58,7 +58,7 @@ typedef struct {
     ty_schedule schedule;
 } ty_kernel_plan;
 
-ty_status ty_plan_loop(const ty_task *task, bool replayed, ty_kernel_plan *plan);
+ty_status ty_plan_loop(const ty_task *task, const ty_execution *execution, ty_kernel_plan *plan);
 /* One group of rank 1, in slots of `width` elements. Operands are taken to be aligned. */
 void ty_plan_run(const ty_task *task, int width, int unroll, int threads, ty_kernel_plan *plan);
 

@@ -52,7 +52,7 @@ static ty_status multiply_rounded(const ty_task *task, ty_execution *execution)
 {
     const ty_operand *a = &task->operand[TY_QUANTIZED_A], *out = &task->operand[TY_QUANTIZED_OUT];
     ty_dtype dtype = task->as.quantized.dtype;
-    int64_t m = a->size[0], k = a->size[1], n = out->size[1], tiles = ty_divide_up(k, TY_LONGEST_BLOCK);
+    int64_t m = a->size[0], k = a->size[1], n = out->size[1], tiles = ty_rounded_tiles(k);
     void *scratch = NULL;
     TY_TRY(ty_scratch(execution, (size_t)(m * tiles) * sizeof(ty_rounded_tile), &scratch));
     ty_rounded_tile *rounded = scratch;

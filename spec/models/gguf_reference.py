@@ -13,7 +13,7 @@ HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
 
 
 def write_model(model_type: str, path: str, ids: torch.Tensor, most_tensors: int) -> torch.Tensor:
-    """Writes a random model in Q5_1, and gives the logits of transformers for the values that the file holds."""
+    """Writes a model in Q5_1, and gives the logits of transformers for the values in the file."""
     extra = {"sliding_window": 5, "query_pre_attn_scalar": 16} if model_type == "gemma3_text" else {}
     config = transformers.AutoConfig.for_model(model_type, **SIZES, **HEADS, **extra)
     torch.manual_seed(1)

@@ -80,7 +80,8 @@ describe("a model saved as GGUF", function()
       moe_intermediate_size = 8,
       norm_topk_prob = true,
     },
-    ["Gemma 3"] = { model_type = "gemma3_text", head_dim = 8, query_pre_attn_scalar = 8, sliding_window = 3, sliding_window_pattern = 2 },
+    ["Gemma 3"] = {
+model_type = "gemma3_text", head_dim = 8, query_pre_attn_scalar = 8, sliding_window = 3, sliding_window_pattern = 2 },
     ["GPT-2"] = { model_type = "gpt2" },
   }) do
     it("opens again with the same logits: " .. name, function()
@@ -152,7 +153,7 @@ describe("the tokenizer of a GGUF file", function()
     for _, tokenizer in ipairs({ first, saved_and_read(first) }) do
       assert.same({ 2, 4, 8, 7, 3 }, tokenizer:encode("ab a!"))
       assert.equal("ab a!", tokenizer:decode({ 4, 8, 7, 3 }))
-      assert.equal("<s>b", tokenizer:apply_chat_template({ { role = "user", content = "b" } }, { tokenize = false }))
+      assert.equal("<s>b", tokenizer:apply_chat_template({ { role = "user", content = "b" } }))
     end
   end)
 

@@ -77,7 +77,7 @@ TY_INLINE ty_words spread_bits(const void *first, const void *second)
     memcpy(&bits[0], first, sizeof *bits);
     memcpy(&bits[1], second, sizeof *bits);
 #ifdef TY_BUILD_AVX512
-    return (ty_words)_mm512_maskz_set1_epi8(bits[0] | (uint64_t)bits[1] << 32, 16);
+    return (ty_words)_mm512_maskz_set1_epi8(_mm512_kunpackd(bits[1], bits[0]), 16);
 #else
     const int64_t ones = 0x0101010101010101;
     __m256i own = _mm256_set1_epi64x((int64_t)0x8040201008040201);
@@ -132,6 +132,20 @@ TY_INLINE int16_t bits_at(const uint8_t *at)
 /* The float16 at one place in each chunk's block. */
 TY_INLINE __m256 halves_of(ty_block_format f, tile t, int at)
 {
+#ifdef TY_BUILD_AVX512
+    if (f.length == CHUNK && __builtin_constant_p(t.chunks) && t.chunks == CHUNKS) {
+        /* Two stretches of 128 bytes hold four blocks each. */
+        int later = TY_MIN(4 * f.bytes, CHUNKS * f.bytes - 128);
+#define OF(chunk) (int16_t)(((chunk) * f.bytes + at - ((chunk) < 4 ? 0 : later)) / 2)
+        bytes places =
+            _mm512_castsi128_si512(_mm_setr_epi16(OF(0), OF(1), OF(2), OF(3), OF(4), OF(5), OF(6), OF(7)));
+#undef OF
+        bytes first = _mm512_permutex2var_epi16(_mm512_loadu_si512(t.data), places, _mm512_loadu_si512(t.data + 64));
+        bytes second = _mm512_permutex2var_epi16(_mm512_loadu_si512(t.data + later), places,
+                                                 _mm512_loadu_si512(t.data + later + 64));
+        return _mm256_cvtph_ps(_mm_blend_epi32(_mm512_castsi512_si128(first), _mm512_castsi512_si128(second), 0xc));
+    }
+#endif
 #define OF(chunk) bits_at(block_of(f, t, chunk) + at)
     return _mm256_cvtph_ps(_mm_setr_epi16(OF(0), OF(1), OF(2), OF(3), OF(4), OF(5), OF(6), OF(7)));
 #undef OF
@@ -271,8 +285,10 @@ TY_INLINE float dot_product(ty_block_format f, const uint8_t *row, const ty_roun
             break;
         add_tile(f, (tile){row, CHUNKS}, a, &sums);
     }
+    for (; f.length < TILE && k >= TY_SHORT_TILE; k -= TY_SHORT_TILE, row += 2L * f.bytes)
+        add_tile(f, (tile){row, 2}, a++, &sums);
     if (f.length < TILE && k > 0)
-        add_tile(f, (tile){row, (int)k / CHUNK}, a, &sums);
+        add_tile(f, (tile){row, 1}, a, &sums);
 #ifdef TY_BUILD_AVX512
     return ty_lane_sum(sums.products[0] + sums.products[1] + _mm512_zextps256_ps512(sums.offsets));
 #else
@@ -282,7 +298,7 @@ TY_INLINE float dot_product(ty_block_format f, const uint8_t *row, const ty_roun
 
 TY_INLINE void multiply_rounded(ty_block_format f, ty_integer_dots p, int64_t first, int64_t end)
 {
-    int64_t row_bytes = p.k / f.length * f.bytes, tiles = (p.k + TILE - 1) / TILE;
+    int64_t row_bytes = p.k / f.length * f.bytes, tiles = ty_rounded_tiles(p.k);
     for (int64_t j = first; j < end; j++)
         for (int64_t i = 0; i < p.m; i++)
             p.out[i * p.n + j] = dot_product(f, p.blocks + j * row_bytes, p.a + i * tiles, p.k);
@@ -312,10 +328,10 @@ void TY_SIMD(ty_round_row)(ty_dtype dtype, const float *x, int64_t length, ty_ro
 {
     typedef int8_t narrow __attribute__((vector_size(TY_LANES)));
     int group = ty_numbered_format((int)dtype - TY_Q8_0).group;
-    if (length % TILE)
-        memset(&tiles[length / TILE], 0, sizeof *tiles);
-    for (int64_t first = 0; first < length; first += TILE, tiles++)
-        for (int at = 0, g = 0; at < TY_MIN(TILE, length - first); at += group, g++) {
+    memset(&tiles[length / TILE], 0, (size_t)(ty_rounded_tiles(length) - length / TILE) * sizeof *tiles);
+    for (int64_t first = 0, count = 0; first < length; first += count, tiles++) {
+        count = length - first >= TILE ? TILE : TY_MIN(TY_SHORT_TILE, length - first);
+        for (int at = 0, g = 0; at < count; at += group, g++) {
             ty_floats largest = {0}, sum = {0};
             for (int i = at; i < at + group; i += TY_LANES)
                 largest = ty_larger(ty_magnitude(ty_load(x + first + i)), largest);
@@ -331,4 +347,5 @@ void TY_SIMD(ty_round_row)(ty_dtype dtype, const float *x, int64_t length, ty_ro
             tiles->scale[g] = isnan(total) ? total : scale;
             tiles->sum[g] = total * scale;
         }
+    }
 }

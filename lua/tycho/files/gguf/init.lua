@@ -29,7 +29,8 @@ end
 ---@param options? { device?: string, dtype?: string } A quantised tensor keeps its dtype.
 ---@return tycho.Tensor
 function gguf.tensor(entry, options)
-  local source, block, x = entry.source, native.block_formats[entry.dtype], nil
+  local source, block = entry.source, native.block_formats[entry.dtype]
+  local x
   if block then
     local shape = { unpack(entry.shape) }
     shape[#shape] = shape[#shape] / block.length * block.bytes

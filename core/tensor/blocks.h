@@ -7,11 +7,15 @@
 #define TY_BLOCK_FUNCTION DEVICE
 #define ty_half_to_float float16_to_float
 #define ty_float_to_half float_to_float16
+typedef float16 ty_stored_half; /* never stored byte by byte: on an H100 that lost the low byte */
 #else
 #include "tensor/dtype.h"
 
 #include <math.h>
 #define TY_BLOCK_FUNCTION static inline __attribute__((always_inline))
+typedef struct __attribute__((packed, may_alias)) {
+    uint16_t bits;
+} ty_stored_half;
 #endif
 
 /* `number` counts the formats from 0: it is the dtype less TY_Q8_0. */
@@ -49,7 +53,7 @@ TY_BLOCK_FUNCTION int ty_block_code(ty_block_format f, const uint8_t *block, int
 
 TY_BLOCK_FUNCTION float ty_block_half(const uint8_t *at)
 {
-    return ty_half_to_float((uint16_t)(at[0] | at[1] << 8));
+    return ty_half_to_float(((const ty_stored_half *)at)->bits);
 }
 
 /* Twelve bytes hold eight factors of scales, then with `kind` 1 eight of offsets. */
@@ -168,8 +172,7 @@ TY_BLOCK_FUNCTION ty_group_fit ty_search_fit(ty_block_format f, const float *x)
 
 TY_BLOCK_FUNCTION void ty_put_half(uint8_t *at, float value)
 {
-    uint16_t bits = ty_float_to_half(value);
-    at[0] = (uint8_t)bits, at[1] = (uint8_t)(bits >> 8);
+    ((ty_stored_half *)at)->bits = ty_float_to_half(value);
 }
 
 /* Stores the groups' scales, or with `kind` 1 their offsets, as one float16 and a factor for each. */

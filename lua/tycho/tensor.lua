@@ -171,7 +171,7 @@ function ty.is_tensor(value)
   return check.is_tensor(value)
 end
 
-local read_parameter = check.signature("parameter", "data requires_grad?")
+local read_parameter = check.signature("parameter", "data requires_grad?", { requires_grad = true })
 
 ---A tensor over the same elements that a module registers as a parameter, and that requires a gradient unless it
 ---is quantised.
@@ -183,11 +183,8 @@ local read_parameter = check.signature("parameter", "data requires_grad?")
 function ty.parameter(data, requires_grad, ...)
   check.tensor("parameter: data", data)
   local x = data:detach()
-  local required = read_parameter(data, requires_grad, ...).requires_grad
-  if required == nil then
-    required = not native.block_formats[x.dtype]
-  end
-  x.requires_grad = required
+  x.requires_grad = read_parameter(data, requires_grad, ...).requires_grad
+    and not native.block_formats[x.dtype]
   native.role(x, "parameter")
   local made = modes.current("new parameters") -- by the constructor of a module
   if made then

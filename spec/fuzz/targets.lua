@@ -90,10 +90,22 @@ targets.gguf = {
   seeds = function(folder)
     local sizes = { vocab_size = 5, intermediate_size = 32, num_hidden_layers = 1 }
     local model = ty.quantize(require("spec.models.small_llama")(sizes), "q4_0")
-    local vocabulary = { type = "BPE", vocab = { a = 0, b = 1, ab = 2 }, merges = { "a b" } }
-    model.sessions.tokenizer = ty.tokenizers.new({ model = vocabulary })
+    model.sessions.tokenizer = require("tycho.tokenizers.gguf").read({
+      ["tokenizer.ggml.model"] = "gpt2",
+      ["tokenizer.ggml.pre"] = "qwen2",
+      ["tokenizer.ggml.tokens"] = { "a", "b", "ab" },
+      ["tokenizer.ggml.merges"] = { "a b" },
+    })
     model:save_pretrained(folder .. "/seed.gguf")
     return { shell.read(folder .. "/seed.gguf") }
+  end,
+  -- Half of the time only the header changes, and no byte moves.
+  mutate = function(bytes, other, random)
+    if #bytes < 2 or random(2) == 1 then
+      return mutate.bytes(bytes, other, random)
+    end
+    local at = random(math.min(#bytes, 1700))
+    return bytes:sub(1, at - 1) .. string.char(random(256) - 1) .. bytes:sub(at + 1)
   end,
   run = function(path)
     load(path)

@@ -23,6 +23,9 @@ local function width_for(format)
 end
 
 describe("quantised tensors against the gguf package", function()
+  if not require("spec.models.transformers").has("gguf") then
+    return pending("no gguf package; set TYCHO_PYTHON to an interpreter that has it")
+  end
   local CONVERT =
     "import gguf; torch.from_numpy(gguf.quants.%s(x.numpy(), gguf.GGMLQuantizationType.%s).copy())"
 
@@ -59,6 +62,7 @@ devices.each("quantised tensors", function(device)
         local x = ty.randn({ 4, 512 }, on) * size
         local q = x:to(format)
         assert.same({ format, { 4, 512 }, x.device }, { q.dtype, q.shape, q.device })
+        assert.is_true(q:float():cpu():equal(q:cpu():float()), format)
         assert.is_true(
           distance(x, q:float()) < 1.4 * 4 / 2 ^ tonumber(format:sub(2, 2)) / math.sqrt(12),
           format

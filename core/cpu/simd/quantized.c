@@ -136,14 +136,16 @@ TY_INLINE __m256 halves_of(ty_block_format f, tile t, int at)
     if (f.length == CHUNK && __builtin_constant_p(t.chunks) && t.chunks == CHUNKS) {
         /* Two stretches of 128 bytes hold four blocks each. */
         int later = TY_MIN(4 * f.bytes, CHUNKS * f.bytes - 128);
-#define OF(chunk) (int16_t)(((chunk) * f.bytes + at - ((chunk) < 4 ? 0 : later)) / 2)
+#define OF(chunk) (int16_t)(((chunk)*f.bytes + at - ((chunk) < 4 ? 0 : later)) / 2)
         bytes places =
             _mm512_castsi128_si512(_mm_setr_epi16(OF(0), OF(1), OF(2), OF(3), OF(4), OF(5), OF(6), OF(7)));
 #undef OF
-        bytes first = _mm512_permutex2var_epi16(_mm512_loadu_si512(t.data), places, _mm512_loadu_si512(t.data + 64));
+        bytes first =
+            _mm512_permutex2var_epi16(_mm512_loadu_si512(t.data), places, _mm512_loadu_si512(t.data + 64));
         bytes second = _mm512_permutex2var_epi16(_mm512_loadu_si512(t.data + later), places,
                                                  _mm512_loadu_si512(t.data + later + 64));
-        return _mm256_cvtph_ps(_mm_blend_epi32(_mm512_castsi512_si128(first), _mm512_castsi512_si128(second), 0xc));
+        return _mm256_cvtph_ps(
+            _mm_blend_epi32(_mm512_castsi512_si128(first), _mm512_castsi512_si128(second), 0xc));
     }
 #endif
 #define OF(chunk) bits_at(block_of(f, t, chunk) + at)

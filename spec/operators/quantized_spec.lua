@@ -211,6 +211,22 @@ describe("quantised tensors", function()
     assert.is_true(ty.memory_stats("cpu").live - before < 3 * 4 * y:numel())
   end)
 
+  it("give the same results on any number of threads", function()
+    local values, threads = ty.randn(1100, 1280), ty.get_num_threads()
+    finally(function()
+      ty.set_num_threads(threads)
+    end)
+    for _, rows in ipairs({ 2, 150 }) do
+      local x, results = ty.parameter(ty.randn(rows, 1280)), {}
+      for i, count in ipairs({ 1, 5 }) do
+        ty.set_num_threads(count)
+        local y = F.linear(x, values:to("q4_1"))
+        results[i] = ty.cat({ y:detach(), ty.grad(y:pow(2):sum(), { x })[1] }, 2)
+      end
+      assert.is_true(distance(results[1], results[2]) < 1e-5)
+    end
+  end)
+
   it("are refused with the remedy by what cannot take them", function()
     local q = ty.randn(32, 32):to("q8_0")
     for _, misuse in ipairs({

@@ -175,11 +175,11 @@ local function token_lists(state, size)
   end
   for id = 1, size do
     local added = state.added.by_id[id]
-    local token = added and added.content or id <= last_id and state.model:token(id)
+    local token = added and added.content or id <= last_id and state.model:token(id) ---@type any
     tokens[id], scores[id] = token or ("[PAD%d]"):format(id - 1), scores[id] or -1e9
     kinds[id] = added and (added.special and CONTROL or USER_DEFINED)
       or not token and UNUSED
-      or state.parts.model.byte_fallback and token:find("^<0x%x%x>$") and BYTE
+      or state.parts.model.byte_fallback and tokens[id]:find("^<0x%x%x>$") and BYTE
       or NORMAL
   end
   return tokens, kinds, scores, merges
@@ -225,7 +225,7 @@ function gguf.describe(tokenizer, size)
     metadata[name == "default" and TEMPLATE or TEMPLATE .. "." .. name] = { "string", text }
   end
   for _, choice in ipairs(is_sentencepiece and { true, false } or pre_tokenizers) do
-    if is_sentencepiece then
+    if type(choice) == "boolean" then
       metadata[KEY .. "add_space_prefix"] = { "bool", choice }
     else
       metadata[KEY .. "pre"] = { "string", choice.names:match("%S+") }

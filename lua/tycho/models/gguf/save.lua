@@ -56,17 +56,18 @@ local function add_rotation(put, stored, config, rotary)
   end
 end
 
+---@return string name
+---@return tycho.models.GgufArchitecture
 local function architecture_of(model)
   local model_type = model.config.model_type == "mistral" and "llama" or model.config.model_type
+  local found = ""
   for name, architecture in pairs(architectures) do
-    if architecture.model_type == model_type and model:is_a(ty.models.Decoder) then
-      return name, architecture
-    end
+    found = architecture.model_type == model_type and name or found
   end
-  return check.fail(
-    "save_pretrained: GGUF is for Tycho's own decoder families, not for a %s",
-    model.class_name
-  )
+  if found == "" or not model:is_a(ty.models.Decoder) then
+    check.fail("save_pretrained: GGUF is for Tycho's own decoder families, not for a %s", model.class_name)
+  end
+  return found, architectures[found]
 end
 
 ---@param model any

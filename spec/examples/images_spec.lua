@@ -17,8 +17,9 @@ devices.each("the image examples", function(device)
         ty.image.save(("%s/photos/%s/%d.jpg"):format(folder, colour, i), image)
       end
     end
-    local trained =
-      run("resnet_finetune", (("@/photos --model @ --output @/new/tuned --epochs 12"):gsub("@", folder)))
+    -- Batch norm's running statistics take some 30 steps to forget their start.
+    local options = "@/photos --model @ --output @/new/tuned --epochs 15 --batch-size 8"
+    local trained = run("resnet_finetune", (options:gsub("@", folder)))
     assert.matches("accuracy 100.0%%[^\n]*\nSaved", trained)
     local output =
       run("classify", (("--model @/new/tuned @/photos/red/1.jpg @/photos/green/1.jpg"):gsub("@", folder)))

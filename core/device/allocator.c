@@ -231,8 +231,8 @@ static ty_status report_shortage(ty_device *device, size_t bytes)
 {
     static const char *const remedies[TY_PURPOSE_COUNT] = {
         [TY_ACTIVATIONS] =
-            "a smaller batch, ty.autocast, ty.no_grad for inference, ty.compile or ty.utils.checkpoint for "
-            "training, or dropping tensors that are no longer needed",
+            ("a smaller batch, ty.autocast, ty.no_grad for inference, ty.compile or ty.utils.checkpoint for "
+             "training, or dropping tensors that are no longer needed"),
         [TY_WEIGHTS] = "bfloat16 weights, or a smaller model",
         [TY_GRADIENTS] = "nn.lora, or freezing layers",
         [TY_OPTIMISER_STATE] = "nn.lora, freezing layers, or an optimiser with less state, such as SGD"};

@@ -176,10 +176,11 @@ local function token_lists(state, size)
   for id = 1, size do
     local added = state.added.by_id[id]
     local token = added and added.content or id <= last_id and state.model:token(id) ---@type any
-    tokens[id], scores[id] = token or ("[PAD%d]"):format(id - 1), scores[id] or -1e9
+    local text = token or ("[PAD%d]"):format(id - 1) ---@type string
+    tokens[id], scores[id] = text, scores[id] or -1e9
     kinds[id] = added and (added.special and CONTROL or USER_DEFINED)
       or not token and UNUSED
-      or state.parts.model.byte_fallback and tokens[id]:find("^<0x%x%x>$") and BYTE
+      or state.parts.model.byte_fallback and text:find("^<0x%x%x>$") and BYTE
       or NORMAL
   end
   return tokens, kinds, scores, merges
@@ -224,7 +225,8 @@ function gguf.describe(tokenizer, size)
   for name, text in pairs(type(templates) == "table" and templates or { default = templates }) do
     metadata[name == "default" and TEMPLATE or TEMPLATE .. "." .. name] = { "string", text }
   end
-  for _, choice in ipairs(is_sentencepiece and { true, false } or pre_tokenizers) do
+  local choices = is_sentencepiece and { true, false } or pre_tokenizers ---@type any[]
+  for _, choice in ipairs(choices) do
     if type(choice) == "boolean" then
       metadata[KEY .. "add_space_prefix"] = { "bool", choice }
     else

@@ -67,7 +67,7 @@ local function architecture_of(model)
   if found == "" or not model:is_a(ty.models.Decoder) then
     check.fail("save_pretrained: GGUF is for Tycho's own decoder families, not for a %s", model.class_name)
   end
-  return found, architectures[found]
+  return found, assert(architectures[found])
 end
 
 ---@param model any

@@ -254,8 +254,9 @@ typedef struct {
 TY_INLINE void add_tile(ty_block_format f, tile t, const ty_rounded_tile *a, dot_sums *sums)
 {
     __m256 scales[TY_MOST_GROUPS / 8];
+    int groups = TILE / f.group;
     TY_UNROLL
-    for (int group = 0; group < TILE / f.group; group += 8) {
+    for (int group = 0; group < groups; group += 8) {
         __m256 own = scales_of(f, t, group);
         scales[group / 8] = own * _mm256_loadu_ps(a->scale + group);
         __m256 sum = _mm256_loadu_ps(a->sum + group);

@@ -1,4 +1,4 @@
--- PyTorch as a reference: one Python process for the whole run, which evaluates snippets on its CPU.
+-- PyTorch as a reference: one Python process for each spec file, which evaluates snippets on its CPU.
 --
 --     torch.it("agrees with PyTorch", function()
 --       local y, dx = torch.eval("y = F.gelu(x); y.sum().backward(); y, x.grad", { x = x })
@@ -17,7 +17,22 @@ local function quoted(word)
   return "'" .. word:gsub("'", "'\\''") .. "'"
 end
 
-local function start()
+-- tool/test keeps a Python with its imports done, which forks a server for each line in this pipe.
+local function fork_server(queue)
+  local pipes = os.tmpname()
+  os.execute(("mkfifo %s.requests %s.replies"):format(quoted(pipes), quoted(pipes)))
+  local asking = assert(io.open(queue, "w"))
+  asking:write(pipes, "\n")
+  asking:close()
+  local requests = assert(io.open(pipes .. ".requests", "wb"))
+  local replies = assert(io.open(pipes .. ".replies", "rb"))
+  for _, suffix in ipairs({ "", ".requests", ".replies" }) do
+    os.remove(pipes .. suffix)
+  end
+  return { requests = requests, replies = replies }
+end
+
+local function start_server()
   local python, fifo = os.getenv("TYCHO_PYTHON") or "python3", os.tmpname()
   os.remove(fifo)
   os.execute("mkfifo " .. quoted(fifo))
@@ -25,6 +40,12 @@ local function start()
   local command = script:format(quoted(fifo), quoted(python), quoted(server_script))
   local server = { requests = assert(io.popen(command, "w")), replies = assert(io.open(fifo, "rb")) }
   os.remove(fifo)
+  return server
+end
+
+local function start()
+  local queue = os.getenv("TYCHO_TEST_PYTHON_QUEUE")
+  local server = queue and fork_server(queue) or start_server()
   server.ready = server.replies:read("*l") == "ready"
   return server
 end

@@ -14,7 +14,7 @@ from types import ModuleType
 
 
 def import_all() -> ModuleType | None:
-    """The server's module, which exits where there is no PyTorch. Specs report any other module that is missing."""
+    """The server, or None without PyTorch. Specs report any other module that is missing."""
     server = None
     with contextlib.suppress(SystemExit):
         server = importlib.import_module("torch_server")

@@ -48,6 +48,10 @@ struct CUfunc_st {
     char name[80];
     int argument_bytes, thread_limit, shared_limit;
 };
+struct CUmod_st {
+    void *library; /* NULL for real machine code */
+    struct CUfunc_st function;
+};
 
 static _Thread_local CUgraph capture;
 static _Thread_local CUcontext context;
@@ -204,7 +208,6 @@ CUresult cuMemSetAccess(CUdeviceptr address, size_t bytes, const CUmemAccessDesc
 CUresult cuMemRelease(CUmemGenericAllocationHandle handle) { return !handle; }
 CUresult cuMemUnmap(CUdeviceptr address, size_t bytes) { allocated -= bytes; return mprotect((void *)address, bytes, PROT_NONE) != 0; }
 CUresult cuMemAddressFree(CUdeviceptr address, size_t bytes) { return munmap((void *)address, bytes) != 0; }
-CUresult cuModuleUnload(CUmodule module) { NOT_UNDER_CAPTURE(); return module && dlclose(module); }
 // clang-format on
 
 CUresult cuMemHostAlloc(void **out, size_t bytes, unsigned flags)
@@ -316,22 +319,33 @@ CUresult cuGraphDestroy(CUgraph graph)
 
 CUresult cuModuleLoadData(CUmodule *out, const void *image)
 {
+    bool is_real = strncmp(image, "\177ELF", 4) == 0;
+    void *library = is_real ? NULL : dlopen(image, RTLD_NOW);
     *out = NULL;
-    if (strncmp(image, "\177ELF", 4) == 0)
-        return CUDA_SUCCESS;
-    *out = dlopen(image, RTLD_NOW);
-    return *out ? CUDA_SUCCESS : CUDA_ERROR_INVALID_IMAGE;
+    if (!is_real && !library)
+        return CUDA_ERROR_INVALID_IMAGE;
+    *out = calloc(1, sizeof **out);
+    (*out)->library = library;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuModuleUnload(CUmodule module)
+{
+    NOT_UNDER_CAPTURE();
+    CHECK(!module->library || dlclose(module->library) == 0);
+    free(module);
+    return CUDA_SUCCESS;
 }
 
 CUresult cuModuleGetFunction(CUfunction *out, CUmodule module, const char *name)
 {
-    CUfunction function = *out = calloc(1, sizeof **out);
-    if (!module)
+    CUfunction function = *out = &module->function;
+    if (!module->library)
         return CUDA_SUCCESS;
     snprintf(function->name, sizeof function->name, "%s", name);
-    *(void **)&function->entry = dlsym(module, name);
-    function->argument_bytes = *(int *)dlsym(module, "argument_bytes");
-    function->thread_limit = *(int *)dlsym(module, "thread_limit");
+    *(void **)&function->entry = dlsym(module->library, name);
+    function->argument_bytes = *(int *)dlsym(module->library, "argument_bytes");
+    function->thread_limit = *(int *)dlsym(module->library, "thread_limit");
     function->shared_limit = 48 << 10;
     return function->entry ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }

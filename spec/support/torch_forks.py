@@ -1,6 +1,6 @@
 """Forks a torch_server.py for each spec file that asks, so that a run imports PyTorch only once.
 
-A line of input names two pipes, with ".requests" and ".replies" after it. Arguments are more modules to import.
+A line of input names two pipes, less ".requests" and ".replies". Arguments are more modules to import.
 """
 
 import contextlib

@@ -100,7 +100,8 @@ static void build_table(void)
     for (int i = 0; i < TY_COUNT(families); i++)
         for (const ty_operator *row = families[i].rows; row->name; row++) {
             add_entry(families[i].name, row, false);
-            if (row->flags & TY_IN_PLACE_TOO || (row->value && !(row->flags & (TY_FUNCTIONAL | TY_INTERNAL))))
+            bool is_in_ty = !(row->flags & (TY_FUNCTIONAL | TY_INTERNAL)) && !strchr(row->name, '.');
+            if (row->flags & TY_IN_PLACE_TOO || (row->value && is_in_ty))
                 add_entry(families[i].name, row, true);
         }
     ty_this_thread()->status = pending;

@@ -2,6 +2,8 @@
 #include "dispatch/table.h"
 #include "state.h"
 
+#include <string.h>
+
 #define ENTRY lua_upvalueindex(3)
 
 enum { MAX_POSITIONAL = TY_MAX_ARGS + TY_MAX_RANK };
@@ -199,6 +201,7 @@ static void set_flag(lua_State *L, const char *key, bool flag)
 static bool is_method(const ty_entry *entry)
 {
     return entry->count > 0 && !(entry->row->flags & (TY_FUNCTIONAL | TY_INTERNAL | TY_NO_METHOD)) &&
+           !strchr(entry->name, '.') &&
            (entry->parameter->type == TY_TAKES_TENSOR || entry->parameter->type == TY_TAKES_OPERAND);
 }
 
@@ -252,12 +255,24 @@ static void add_to(lua_State *L, int module, const char *group, const char *name
     lua_pop(L, 1);
 }
 
+/* The same for a name such as "special.ndtr", which goes into `namespaces.special`. */
+static void add_to_namespace(lua_State *L, int module, const char *name)
+{
+    const char *dot = strchr(name, '.');
+    lua_getfield(L, module, "namespaces");
+    lua_pushlstring(L, name, (size_t)(dot - name));
+    luaL_findtable(L, -2, lua_tostring(L, -1), 0);
+    lua_pushvalue(L, -4);
+    lua_setfield(L, -2, dot + 1);
+    lua_pop(L, 3);
+}
+
 void tyl_open_operators(lua_State *L)
 {
     int module = lua_gettop(L);
     tyl_register(L, (const luaL_Reg[]){
                         {"operator_rows", operator_rows}, {"nearest_name", nearest_name}, {NULL, NULL}});
-    static const char *const groups[] = {"operators", "tensor_functions", "functional"};
+    static const char *const groups[] = {"operators", "tensor_functions", "functional", "namespaces"};
     for (int i = 0; i < TY_COUNT(groups); i++) {
         lua_newtable(L);
         lua_setfield(L, module, groups[i]);
@@ -272,7 +287,9 @@ void tyl_open_operators(lua_State *L)
         lua_pushcclosure(L, ty_has_shortcut(ty_find_entry(entry->name)) ? call_elementwise : call_operator,
                          3);
         add_to(L, module, "operators", entry->name);
-        if (!(flags & (TY_FUNCTIONAL | TY_INTERNAL)))
+        if (strchr(entry->name, '.'))
+            add_to_namespace(L, module, entry->name);
+        else if (!(flags & (TY_FUNCTIONAL | TY_INTERNAL)))
             add_to(L, module, "tensor_functions", entry->name);
         if (flags & (TY_FUNCTIONAL | TY_EVERYWHERE))
             add_to(L, module, "functional", entry->name);

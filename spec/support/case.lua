@@ -257,6 +257,8 @@ local reference = [[
       args[0] = args[0].clone()
   if code:
       results = eval(code, {**globals(), **dict(zip("abcdefgh", args))})
+  elif "." in name:
+      results = eval("torch." + name)(*args, **options)
   else:
       homes = [F, torch] if functional else [torch.Tensor] if name.endswith("_") else [torch, torch.Tensor, F]
       results = next(getattr(home, name) for home in homes if callable(getattr(home, name, None)))(*args, **options)

@@ -46,6 +46,9 @@ libraries.standard[require("table.new")], libraries.standard[require("table.clea
 for t in pairs(libraries.ever_present) do
   libraries.namespaces[t] = true
 end
+for _, t in pairs(native.namespaces) do
+  libraries.namespaces[t] = true
+end
 
 ---Tycho's functions that read or change what no guard covers.
 ---@type table<function, string>

@@ -182,6 +182,9 @@ static ty_tensor *make_outcome(const ty_recording *r, const ty_outcome *outcome,
 
 static void assign_gradients(ty_recording *r, ty_tensor *const *arguments)
 {
+    for (int i = 0; i < r->arguments.count; i++)
+        if (r->arguments.at[i].becomes_leaf)
+            ty_set_requires_grad(arguments[i], true);
     for (int i = 0; i < r->gradients.count && !ty_failure(); i++) {
         ty_gradient_use *use = &r->gradients.at[i];
         if (!use->replaced)
@@ -192,8 +195,6 @@ static void assign_gradients(ty_recording *r, ty_tensor *const *arguments)
             return;
         if (grad && use->after.export >= 0 && !use->after.tensor)
             use->after.tensor = ty_retain(grad);
-        if (grad && !use->owner)
-            owner->requires_grad = true;
         if (grad != ty_peek_grad(owner))
             ty_set_grad(owner, grad);
     }

@@ -10,9 +10,8 @@
 bool ty_is_passed_itself(const ty_tensor *x)
 {
     ty_edge edge = x->history ? x->history->edge : (ty_edge){0};
-    bool retains_grad = edge.node && edge.node->type && edge.node->output[edge.output].keeper == x;
-    return x->role == TY_PARAMETER || ty_peek_grad(x) || retains_grad ||
-           (ty_requires_grad(x) && ty_is_leaf(x));
+    bool keeps_grad = edge.node && edge.node->output[edge.output].keeper == x;
+    return x->role == TY_PARAMETER || ty_peek_grad(x) || keeps_grad || (ty_requires_grad(x) && ty_is_leaf(x));
 }
 
 void ty_group_arguments(ty_tensor *const *arguments, int count, ty_extent *extents)

@@ -30,13 +30,31 @@ ty_node *ty_link_proxy(ty_tensor *proxy, ty_tensor *argument)
     return node;
 }
 
+void ty_hand_over_leaves(ty_recording *r)
+{
+    for (int i = 0; i < r->arguments.count && !ty_failure(); i++) {
+        ty_argument *argument = &r->arguments.at[i];
+        ty_tensor *proxy = argument->tensor;
+        if (argument->input < 0 || argument->twin < i || argument->requires_grad || !proxy->requires_grad ||
+            !ty_is_leaf(proxy))
+            continue;
+        argument->becomes_leaf = true;
+        argument->node = ty_retain_edge(ty_edge_of(proxy)).node;
+        if (!argument->node || ty_set_requires_grad(argument->original, true))
+            continue;
+        ty_connect_output(argument->node, 0, argument->original);
+        argument->node->output->keeper = ty_failure() ? NULL : argument->original;
+    }
+}
+
 bool ty_hand_over_hooks(const ty_recording *r)
 {
     bool found = false;
     for (int i = 0; i < r->arguments.count; i++) {
         const ty_argument *argument = &r->arguments.at[i];
         ty_slot *own = argument->node ? argument->node->output : NULL;
-        if (!own || !(own->hooks || own->keeper))
+        found |= argument->becomes_leaf && own && own->hooks;
+        if (!own || argument->becomes_leaf || !(own->hooks || own->keeper))
             continue;
         ty_edge edge = argument->node->input[0];
         ty_hook **end = &edge.node->output[edge.output].hooks;

@@ -50,6 +50,7 @@ typedef struct {
     ty_node *node;       /* counted, while recording: leads from the proxy to the argument */
     ty_tensor *original; /* uncounted, while recording */
     bool gains_history;
+    bool becomes_leaf; /* the function calls requires_grad_() on it */
 } ty_argument;
 
 /* A captured tensor, as the function found it. */
@@ -178,6 +179,8 @@ extern const ty_node_type ty_passing_node; /* passes its gradient on as it is */
 bool ty_is_view_of_leaf(const ty_tensor *argument);
 /* Returns the node between the two, if the argument needs a gradient. */
 ty_node *ty_link_proxy(ty_tensor *proxy, ty_tensor *argument);
+/* Gives each argument the leaf's node that requires_grad_() gave its proxy. */
+void ty_hand_over_leaves(ty_recording *recording);
 /* Moves the hooks and `retain_grad` that the function left on proxies to the arguments. False if there were
  * none. */
 bool ty_hand_over_hooks(const ty_recording *recording);

@@ -229,9 +229,6 @@ ty_outcome ty_outcome_of(ty_recording *r, ty_tensor *x, bool is_gradient)
     outcome.view.storage = NULL;
     outcome.base_argument = is_gradient || ty_root_of(x) == x ? -1 : ty_proxy_number(r, ty_root_of(x));
     outcome.base_result = -1;
-    /* requires_grad_() on a proxy does not reach the argument. */
-    if (outcome.argument >= 0 && outcome.requires_grad && ty_is_leaf(x))
-        outcome.argument = -1;
     ty_buffer *buffer = ty_buffer_of(&r->replay.graph, x->storage);
     if (!buffer || outcome.argument >= 0)
         return outcome;
@@ -323,6 +320,7 @@ ty_status ty_stop_recording(ty_recording *r, ty_tensor *const *results, int coun
         argument->gains_history =
             argument->input >= 0 && ty_sequence_of(argument->tensor) > r->first_sequence;
     }
+    ty_hand_over_leaves(r);
     add_results(r, results, count, will_replay);
     ty_redirect_saved_arguments(r);
     for (int i = 0; i < r->arguments.count; i++) {

@@ -148,6 +148,36 @@ devices.each("gradients through a compiled function", function(device)
     end)
   end)
 
+  it("reach an argument that the function calls requires_grad_ on", function()
+    local bodies = {
+      function(x)
+        return x * x
+      end,
+      function(x)
+        return x
+      end,
+      function(x)
+        x:register_hook(ty.neg)
+        return x:sin()
+      end,
+    }
+    for _, body in ipairs(bodies) do
+      agrees(function(wrap)
+        local run, grads, reused, frozen =
+          wrap(function(x)
+            return body(x:requires_grad_())
+          end), {}, randn(3), randn(3):requires_grad_()
+        frozen:exp()
+        frozen:requires_grad_(false)
+        for i, x in ipairs({ randn(3), randn(5):narrow(1, 2, 3), randn(3), reused, reused, frozen }) do
+          (run(x) + x:cos()):sum():backward()
+          grads[i] = x.grad:clone()
+        end
+        return ty.stack(grads)
+      end)
+    end
+  end)
+
   it("pass through hooks and checkpoints inside it, and a checkpoint around it", function()
     local run = agrees(function(wrap)
       local layer, factor = nn.Linear(4, 4):to(device), 1

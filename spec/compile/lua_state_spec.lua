@@ -72,6 +72,16 @@ devices.each("a compiled function", function(device)
       "v = 5",
     },
     ["an iterator written in C"] = { "local digit = ('11155'):gmatch('.')", "tonumber(digit())", "" },
+    ["an iterator of Tycho's"] = {
+      "local P = ty.nn.PReLU; local next_one = ty.nn.Sequential(P(1), P(1), P(1), P(5), P(5)):named_parameters()",
+      "#select(2, next_one())",
+      "",
+    },
+    ["an optimiser as text"] = {
+      "local opt = ty.optim.SGD({ ty.parameter(ty.ones(1)) }, { lr = 1 })",
+      "tonumber(tostring(opt):match('lr = (%d)'))",
+      "opt.lr = 5",
+    },
     ["a field of a subclass"] = {
       "local Base = ty.nn.Module:extend('Base'); Base.gain = 1; local Sub = Base:extend('Sub'); local m = Sub()",
       "m.gain",

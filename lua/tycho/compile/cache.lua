@@ -51,7 +51,7 @@ local remedies = {
   { "^inside the function", "return the new value, or write it into a tensor with :copy_" },
   { "^its ", "compile the whole step, with its backward call" },
   { "^it ", "do that before the call, and pass the result as a tensor" },
-  { "collects a gradient", "pass it with :detach(), and call :requires_grad_() inside" },
+  { "collects a gradient", "pass a :detach() of it, and call :requires_grad_() inside" },
   { "overlaps", "pass a :clone() of it" },
   { "is another tensor", "pass it as an argument, or write into it with :copy_" },
   { "is another [ft]", "make it once, before the loop" },

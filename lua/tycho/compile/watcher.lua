@@ -196,6 +196,10 @@ function Watcher:enter(fn)
     -- Tycho's functions declare what they depend on, through tycho.recording.
     if is_users and (self.parent[fn] ~= nil or not self.nested[bytecode.prototype(fn)]) then
       self:open_function(fn, names)
+    elseif not is_users and self.parent[fn] ~= nil and not libraries.namespaces[self.parent[fn]] then
+      for i in pairs(names.assigned) do -- it may be an iterator
+        self.guards:add(self.guards.upvalues, fn, i, (select(2, debug.getupvalue(fn, i))))
+      end
     end
     for prototype in pairs(is_users and names.nested or {}) do
       self.nested[prototype] = true

@@ -41,6 +41,7 @@ function metatable.__newindex(self, key, value)
 end
 
 function metatable.__tostring(self)
+  recording.forbid_replay("tostring(opt)")
   local lines = { self.algorithm.name }
   for i, group in ipairs(self.groups) do
     local parts = {}

@@ -13,6 +13,8 @@ typedef enum {
     TY_KERNEL_MATMUL,
     TY_KERNEL_GROUPED_MATMUL,
     TY_KERNEL_QUANTIZED_MATMUL,
+    TY_KERNEL_GROUPED_QUANTIZED_MATMUL,
+    TY_KERNEL_INTEGER_MATMUL,
     TY_KERNEL_QUANTIZE,
     TY_KERNEL_DEQUANTIZE,
     TY_KERNEL_SCAN,
@@ -108,7 +110,9 @@ typedef struct {
 
 /* QUANTIZED_MATMUL: out[m, n] = a[m, k] x the transpose of w[n, k], or `for_gradient`, a[m, k] x w[k, n].
  * `blocks` is w, as uint8 [rows, bytes of a row]. All are dense, k > 0, and a and out are both float32; ask
- * ty_supports about half precision. Unless it is for a gradient, a few rows of a may be rounded to int8.
+ * ty_supports about half precision. Unless it is for a gradient, a may be rounded to int8 in groups.
+ * GROUPED_QUANTIZED_MATMUL: the same for groups of rows, each with its own matrix of `blocks`, which is
+ * [groups, rows, bytes of a row]. Its operands and `ends` are GROUPED_MATMUL's. Ask ty_supports.
  * QUANTIZE: dense float32 -> blocks. DEQUANTIZE is the reverse. */
 enum { TY_QUANTIZED_A, TY_QUANTIZED_BLOCKS, TY_QUANTIZED_OUT };
 
@@ -116,6 +120,11 @@ typedef struct {
     ty_dtype dtype;
     bool for_gradient, tf32;
 } ty_quantized_parameters;
+
+/* INTEGER_MATMUL: out[m, n] = (a[m, k] - a_zeros[m, 1]) x the transpose of (w[n, k] - w_zeros[n, 1]), in
+ * int32 that wraps. a and w are each int8 or uint8, and the zero points, which may have any stride, are of
+ * the same dtypes. The others are dense, and k > 0. Ask ty_supports. */
+enum { TY_INTEGER_A, TY_INTEGER_W, TY_INTEGER_A_ZEROS, TY_INTEGER_W_ZEROS, TY_INTEGER_OUT };
 
 /* SCAN: x -> running sums or products along dimension 1. Both are dense [outer, length, inner] of one dtype:
  * float32, float64 or int64. */

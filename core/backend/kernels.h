@@ -19,6 +19,7 @@ typedef enum {
     TY_KERNEL_DEQUANTIZE,
     TY_KERNEL_SCAN,
     TY_KERNEL_SORT,
+    TY_KERNEL_LINALG,
     TY_KERNEL_CONV,
     TY_KERNEL_CONV_INPUT_GRAD,
     TY_KERNEL_CONV_WEIGHT_GRAD,
@@ -140,6 +141,12 @@ typedef struct {
     int origin;
 } ty_sort_parameters;
 
+/* LINALG factors matrices and solves with the factors. backend/linalg.h has the routines and options. */
+typedef struct {
+    int routine;
+    unsigned options;
+} ty_linalg_parameters;
+
 /* EXTERNAL calls out to a library that queues its own work, such as a collective. A recording keeps these
  * tasks and their order. `task` and `execution` are a ty_task and a ty_execution. */
 typedef struct {
@@ -156,6 +163,7 @@ typedef union {
     ty_quantized_parameters quantized;
     ty_scan_parameters scan;
     ty_sort_parameters sort;
+    ty_linalg_parameters linalg;
     ty_conv_parameters conv;
     ty_pool_parameters pool;
     ty_attention_parameters attention;

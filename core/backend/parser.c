@@ -44,6 +44,13 @@ static const char *const fault_names[] = {
     [TY_FAULT_LENGTH] = "length",
     [TY_FAULT_NEGATIVE] = "negative",
     [TY_FAULT_MISMATCH] = "mismatch",
+    [TY_FAULT_GROUP_END] = "group_end",
+    [TY_FAULT_SINGULAR] = "singular",
+    [TY_FAULT_INDEFINITE] = "indefinite",
+    [TY_FAULT_NOT_FINITE] = "not_finite",
+    [TY_FAULT_UNCONVERGED] = "unconverged",
+    [TY_FAULT_PIVOT] = "pivot",
+    [TY_FAULT_PHASE] = "phase",
 };
 
 typedef struct {

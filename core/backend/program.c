@@ -1,4 +1,7 @@
 #include "backend/builder.h"
+#include "base/text.h"
+
+#include <stdio.h>
 
 const char *ty_opcode_name(int opcode)
 {
@@ -7,6 +10,14 @@ const char *ty_opcode_name(int opcode)
                                          "store",    "put",   "put_add", "store_sum"};
     _Static_assert(TY_COUNT(others) == TY_STORE_SUM + 1 - TY_ARITHMETIC_COUNT, "one name an opcode");
     return opcode < TY_ARITHMETIC_COUNT ? ty_primitives[opcode].name : others[opcode - TY_ARITHMETIC_COUNT];
+}
+
+static ty_phrase name_matrix(int64_t place)
+{
+    ty_phrase phrase = {"the matrix"};
+    if (place >= 0)
+        snprintf(phrase.text, sizeof phrase.text, "matrix %lld of the batch", (long long)place + ty_origin());
+    return phrase;
 }
 
 ty_status ty_report_fault(ty_fault fault, int64_t value, int64_t limit)
@@ -38,6 +49,29 @@ ty_status ty_report_fault(ty_fault fault, int64_t value, int64_t limit)
                        count);
     case TY_FAULT_MISMATCH:
         return ty_fail(TY_ERR_SHAPE, "there are %lld places to fill, but %lld values", got, count);
+    case TY_FAULT_SINGULAR:
+        return ty_fail(TY_ERR_ARGUMENT, "%s is singular: element %lld on its factor's diagonal is zero",
+                       name_matrix(limit).text, got);
+    case TY_FAULT_INDEFINITE:
+        return ty_fail(TY_ERR_ARGUMENT,
+                       "%s is not positive definite: Cholesky's factorisation fails at row %lld; if rounding "
+                       "is the cause, add a little to the diagonal or use float64",
+                       name_matrix(limit).text, got);
+    case TY_FAULT_NOT_FINITE:
+        return ty_fail(TY_ERR_ARGUMENT, "%s holds NaN or an infinity, so it cannot be decomposed",
+                       name_matrix(limit).text);
+    case TY_FAULT_UNCONVERGED:
+        return ty_fail(TY_ERR_ARGUMENT, "the decomposition of %s did not converge; try float64",
+                       name_matrix(limit).text);
+    case TY_FAULT_PIVOT:
+        return ty_fail(TY_ERR_INDEX, "the pivots of %s hold %lld where no factorisation would",
+                       name_matrix(limit).text, got);
+    case TY_FAULT_PHASE:
+        return ty_fail(
+            TY_ERR_GRADIENT,
+            "the loss depends on the phase of a complex eigenvector or singular vector of %s, which "
+            "is arbitrary, so it has no gradient",
+            name_matrix(limit).text);
     default: return ty_fail(TY_ERR_ARGUMENT, "got %lld where a negative number is not allowed", got);
     }
 }

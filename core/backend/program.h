@@ -60,6 +60,13 @@ typedef enum {
     TY_FAULT_NEGATIVE,
     TY_FAULT_MISMATCH, /* `value` places for `limit` values */
     TY_FAULT_GROUP_END,
+    /* In these, `limit` is the matrix's place in its flattened batch, or -1. */
+    TY_FAULT_SINGULAR,   /* pivot `value`, counted from 1, is zero */
+    TY_FAULT_INDEFINITE, /* in its first `value` rows and columns */
+    TY_FAULT_NOT_FINITE,
+    TY_FAULT_UNCONVERGED,
+    TY_FAULT_PIVOT, /* `value` is not from a factorisation */
+    TY_FAULT_PHASE, /* a loss depends on the phase of a complex eigenvector or singular vector */
 } ty_fault;
 
 /* Records the failure that a check's fault, value and limit describe. */

@@ -47,6 +47,7 @@ typedef struct {
     char *scratch;
     size_t scratch_capacity, scratch_used;
     ty_block *borrowed;
+    bool waits; /* set by a warm-up: the run will wait for the device after all, and must not be captured */
 } ty_execution;
 
 /* Whether it pays to build kernels for the task's very shapes and numbers. */

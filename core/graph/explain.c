@@ -33,7 +33,13 @@ void ty_explain_replay(const ty_replay *replay, ty_text *text)
         planned += replay->arena_bytes[slot];
     ty_append(text, "%d kernel%s from %d recorded", graph->count, graph->count == 1 ? "" : "s",
               graph->recorded);
-    if (replay->capturer)
+    int waiting = 0;
+    for (int at = 0; at < graph->count; at++)
+        waiting += graph->order[at]->waits;
+    if (waiting)
+        ty_append(text, ", of which %d wait%s for the GPU between %ss", waiting, waiting == 1 ? "s" : "",
+                  replay->capturer->driver->capture_name);
+    else if (replay->capturer)
         ty_append(text, ", as one %s", replay->capturer->driver->capture_name);
     if (replay->capturer && graph->sizes_vary)
         ty_append(text, " of kernels that take any size");
@@ -46,7 +52,9 @@ void ty_explain_replay(const ty_replay *replay, ty_text *text)
     for (int at = 0; at < graph->count; at++) {
         const ty_step *step = graph->order[at];
         ty_append(text, "\n%5d  ", at + 1);
-        if (replay->capturer)
+        if (step->waits)
+            ty_append(text, "waits     ");
+        else if (replay->capturer)
             ty_append(text, "stream %d  ", step->stream + 1);
         for (const char *letter = step->parts; *letter; letter++)
             ty_append(text, *letter == ' ' ? " +%c" : "%c", *letter);

@@ -18,6 +18,7 @@ typedef struct ty_step {
     int position;       /* in the graph's order, or -1 once it is removed */
     int mark;           /* see ty_new_mark */
     int stream;
+    bool waits; /* as in ty_execution */
     size_t scratch_bytes;
     struct ty_step *older; /* the graph's list of all that it owns */
 } ty_step;

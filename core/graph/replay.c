@@ -26,6 +26,7 @@ static ty_status warm_up(ty_replay *replay)
         if (ty_execute(&step->task, &execution))
             break;
         step->scratch_bytes = execution.scratch_used;
+        step->waits = execution.waits;
     }
     if (device->backend->finish_warm_up)
         device->backend->finish_warm_up(device);
@@ -198,16 +199,17 @@ static ty_status link_streams(const capture *c, int from, int to)
     return c->device->driver->stream_wait(c->device, c->streams[to], c->edge);
 }
 
-static ty_status queue_steps(const capture *c)
+/* Steps in front of `first` have finished by the time these start. */
+static ty_status queue_steps(const capture *c, int first, int end)
 {
     const ty_driver *driver = c->device->driver;
     for (int stream = 1; stream < TY_STREAMS; stream++)
         TY_TRY(link_streams(c, 0, stream));
-    for (int at = 0; at < c->replay->graph.count; at++) {
+    for (int at = first; at < end; at++) {
         const ty_step *step = c->replay->graph.order[at];
         ty_stream *own = c->streams[step->stream];
         for (int stream = 0; stream < TY_STREAMS; stream++)
-            if (c->replay->awaited[at][stream] >= 0)
+            if (c->replay->awaited[at][stream] >= first)
                 TY_TRY(driver->stream_wait(c->device, own, c->after[c->replay->awaited[at][stream]]));
         TY_TRY(run_step(c->replay, step, own));
         if (c->after[at])
@@ -218,25 +220,51 @@ static ty_status queue_steps(const capture *c)
     return TY_OK;
 }
 
-static void destroy_work(const ty_replay *replay, ty_captured_work *work)
+static void destroy_captures(ty_device *device, ty_captured_work **captures, int count)
 {
-    if (work)
-        replay->capturer->driver->destroy_capture(replay->capturer, work);
+    for (int i = 0; i < count; i++)
+        device->driver->destroy_capture(device, captures[i]);
+    free((void *)captures);
 }
 
-/* The old capture goes last, so that its kernels stay loaded for the new one. */
+/* The first step from `at` on that waits for the device, or the number of steps. */
+static int next_wait(const ty_graph *graph, int at)
+{
+    while (at < graph->count && !graph->order[at]->waits)
+        at++;
+    return at;
+}
+
+static ty_status capture_runs(const capture *c)
+{
+    ty_replay *replay = c->replay;
+    const ty_driver *driver = c->device->driver;
+    for (int first = 0, end = 0, capacity = 0; first < replay->graph.count; first = end + 1) {
+        end = next_wait(&replay->graph, first);
+        if (end == first)
+            continue;
+        if (!ty_grow((void *)&replay->captures, replay->capture_count, &capacity, sizeof(ty_captured_work *)))
+            return ty_failure();
+        TY_TRY(driver->begin_capture(c->device, c->streams[0]));
+        queue_steps(c, first, end);
+        driver->end_capture(c->device, c->streams[0], &replay->captures[replay->capture_count++]);
+        TY_TRY(ty_failure());
+    }
+    return TY_OK;
+}
+
+/* The old captures go last, so that their kernels stay loaded for the new ones. */
 static ty_status capture_steps(ty_replay *replay)
 {
     capture c = {replay, replay->capturer};
-    const ty_driver *driver = c.device->driver;
-    ty_captured_work *old = replay->work;
-    replay->work = NULL;
-    if (!open_capture(&c) && !driver->begin_capture(c.device, c.streams[0])) {
-        queue_steps(&c);
-        driver->end_capture(c.device, c.streams[0], &replay->work);
-    }
+    ty_captured_work **old = replay->captures;
+    int old_count = replay->capture_count;
+    replay->captures = NULL;
+    replay->capture_count = 0;
+    if (!open_capture(&c))
+        capture_runs(&c);
     close_capture(&c);
-    destroy_work(replay, old);
+    destroy_captures(c.device, old, old_count);
     replay->is_captured = !ty_failure();
     return ty_failure();
 }
@@ -248,7 +276,16 @@ ty_status ty_run_replay(ty_replay *replay)
         return run_in_turn(replay);
     if (!replay->is_captured)
         TY_TRY(capture_steps(replay));
-    return device->driver->replay(device, replay->work, ty_current_stream(device));
+    ty_stream *stream = ty_current_stream(device);
+    ty_captured_work **work = replay->captures;
+    for (int first = 0, end = 0; first < replay->graph.count; first = end + 1) {
+        end = next_wait(&replay->graph, first);
+        if (end > first)
+            TY_TRY(device->driver->replay(device, *work++, stream));
+        if (end < replay->graph.count)
+            TY_TRY(run_step(replay, replay->graph.order[end], stream));
+    }
+    return TY_OK;
 }
 
 void ty_forget_capture(ty_replay *replay)
@@ -258,7 +295,7 @@ void ty_forget_capture(ty_replay *replay)
 
 void ty_free_replay(ty_replay *replay)
 {
-    destroy_work(replay, replay->work);
+    destroy_captures(replay->capturer, replay->captures, replay->capture_count);
     ty_free_graph(&replay->graph);
     ty_release_arena(replay->arena);
     free(replay->awaited);

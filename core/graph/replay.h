@@ -19,8 +19,10 @@ typedef struct {
     int (*awaited)[TY_STREAMS];
     size_t bytes_without_recomputing; /* 0 if nothing is computed twice */
     double recomputed_share;          /* of the work, by a rough estimate */
-    ty_captured_work *work;
-    bool is_captured; /* `work` has the present addresses */
+    /* A capture for each run of steps between those that wait for the device. Most graphs are one run. */
+    ty_captured_work **captures;
+    int capture_count;
+    bool is_captured; /* the captures have the present addresses */
 } ty_replay;
 
 /* The device that would capture the graph, or NULL. */

@@ -101,7 +101,9 @@ static void place_in_stream(ty_replay *replay, standing *all, int *tail, int pos
     for (int stream = 0; stream < TY_STREAMS; stream++)
         for (int other = 0; awaited[stream] >= 0 && other < TY_STREAMS; other++)
             seen[other] = TY_MAX(seen[other], all[awaited[stream]].seen[other]);
-    step->stream = step->task.kernel == TY_KERNEL_EXTERNAL ? 0 : choose_stream(all, tail, awaited, position);
+    /* Calls of one library handle must not overlap. */
+    bool is_serial = step->task.kernel == TY_KERNEL_EXTERNAL || step->task.kernel == TY_KERNEL_LINALG;
+    step->stream = is_serial ? 0 : choose_stream(all, tail, awaited, position);
 
     /* Waits that others imply are dropped. */
     int last = tail[step->stream];

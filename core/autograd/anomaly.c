@@ -7,14 +7,14 @@ static bool tensor_holds_nan(const ty_tensor *x)
 {
     static ty_formula any_nan = {
         .name = "any_nan", .inputs = "x", .outputs = "y'", .body = "y = sum(real(x != x))"};
-    if (!x || ty_failure() || !ty_is_float(x->dtype) || !x->storage || ty_numel(x) == 0)
+    if (!x || ty_failure() || !ty_is_inexact(x->dtype) || !x->storage || ty_numel(x) == 0)
         return false;
     ty_thread *thread = ty_this_thread();
     ty_observer *observer = thread->observer;
     thread->observer = NULL; /* the check is no part of a profile */
     int mark = ty_pool_mark();
-    ty_evaluation evaluation = {TY_INPUTS(ty_detach(x)), .dtype = TY_FLOAT32,
-                                .reduced = ty_all_dims(x->rank)};
+    ty_evaluation evaluation = {TY_INPUTS(ty_detach(x)), .dtype = x->dtype, .reduced = ty_all_dims(x->rank),
+                                .output_dtype = {TY_FLOAT32}};
     bool found = ty_item(ty_evaluate(&any_nan, &evaluation, NULL)).real > 0;
     ty_pool_drain(mark);
     thread->observer = observer;

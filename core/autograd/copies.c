@@ -1,5 +1,6 @@
 #include "autograd/copies.h"
 
+#include "autograd/complex.h"
 #include "autograd/views.h"
 #include "backend/transfer.h"
 
@@ -24,7 +25,7 @@ ty_tensor *ty_copy(ty_tensor *x, ty_device *device, ty_dtype dtype, const int64_
     static const ty_node_type type = {pass_on};
     ty_tensor *y = ty_empty_ordered(device, dtype, x->size, x->rank, order);
     ty_copy_elements(y, x);
-    if (ty_needs_grad(x) && ty_is_float(dtype))
+    if (ty_needs_grad(x) && ty_is_inexact(dtype))
         ty_connect(&type, "copy", x, y, 0);
     return ty_failure() ? ty_placeholder() : y;
 }
@@ -57,7 +58,8 @@ ty_tensor *ty_fill(ty_tensor *x, ty_value number)
 {
     static ty_formula fill = {.name = "fill", .inputs = "value", .outputs = "y", .body = "y = value"};
     /* Rounded here, so that the kernel needs no wider type than x's. */
-    number = ty_round_to(number, x->dtype);
+    if (number.kind != TY_COMPLEX)
+        number = ty_round_to(number, ty_part_dtype(x->dtype));
     return ty_evaluate(&fill, &(ty_evaluation){TY_INPUTS(number), .dtype = x->dtype, .into = {x}}, NULL);
 }
 
@@ -77,6 +79,11 @@ ty_tensor *ty_sum_over(ty_tensor *x, ty_dims dims, ty_dtype dtype, ty_value divi
         .name = "sum", .inputs = "x", .outputs = "y'", .body = "y = sum(x)", .grad = "d_x = g"};
     static ty_formula mean = {
         .name = "mean", .inputs = "x n", .outputs = "y'", .body = "y = sum(x) / n", .grad = "d_x = g / n"};
+    if (ty_is_complex(x->dtype)) { /* part by part, which keeps the written gradients */
+        ty_parts z = ty_parts_of(ty_cast(x, dtype));
+        return ty_complex_of(ty_sum_over(z.re, dims, z.re->dtype, divisor),
+                             ty_sum_over(z.im, dims, z.im->dtype, divisor));
+    }
     bool divides = divisor.kind != TY_NONE;
     ty_evaluation evaluation = {TY_VALUES(x, divisor), 1 + divides, dtype, dims};
     return ty_evaluate(divides ? &mean : &sum, &evaluation, NULL);

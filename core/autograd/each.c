@@ -1,5 +1,8 @@
 /* One formula over many groups of tensors. */
-#include "autograd/function.h"
+#include "autograd/complex.h"
+#include "autograd/copies.h"
+
+#include <string.h>
 
 typedef struct {
     ty_formula *formula;
@@ -132,16 +135,33 @@ static ty_status run_all(const lists *l, int count)
     return ty_failure();
 }
 
+/* A list in which each complex tensor has become its real view. */
+static ty_value as_real(ty_value list)
+{
+    ty_tensor **own = NULL;
+    for (int i = 0; list.kind == TY_TENSORS && i < list.count; i++) {
+        if (!ty_is_complex(list.tensors[i]->dtype))
+            continue;
+        if (!own && (own = ty_pool_calloc((size_t)list.count, sizeof(ty_tensor *))))
+            list.tensors = memcpy(own, list.tensors, (size_t)list.count * sizeof(ty_tensor *));
+        if (own)
+            own[i] = ty_view_as_real(ty_detach(own[i]));
+    }
+    return list;
+}
+
 ty_status ty_evaluate_each(ty_formula *formula, const ty_value *inputs, int input_count,
                            const ty_value *outputs, int output_count)
 {
     int count = outputs[0].count;
+    ty_value list[TY_MAX_LOOP_OPERANDS];
     for (int i = 0; i < input_count + output_count; i++) {
-        const ty_value *list = i < input_count ? &inputs[i] : &outputs[i - input_count];
-        if (list->kind == TY_TENSORS && list->count != count)
-            return ty_fail(TY_ERR_ARGUMENT, "lists of %d and %d tensors do not pair up", list->count, count);
+        list[i] = as_real(i < input_count ? inputs[i] : outputs[i - input_count]);
+        if (list[i].kind == TY_TENSORS && list[i].count != count)
+            return ty_fail(TY_ERR_ARGUMENT, "lists of %d and %d tensors do not pair up", list[i].count,
+                           count);
     }
-    return run_all(&(lists){formula, inputs, outputs, input_count, output_count}, count);
+    return run_all(&(lists){formula, list, list + input_count, input_count, output_count}, count);
 }
 
 ty_tensor *ty_reduce_each(ty_formula *formula, const ty_value *inputs, int input_count, ty_device *device,

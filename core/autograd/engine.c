@@ -1,5 +1,6 @@
 /* The backward pass. */
 #include "autograd/anomaly.h"
+#include "autograd/complex.h"
 #include "autograd/copies.h"
 #include "autograd/views.h"
 #include "base/index.h"
@@ -103,6 +104,8 @@ static ty_tensor *conform(ty_tensor *grad, const ty_slot *slot, const char *sour
     if (!ty_broadcasts_to(&slot->view, &grad->view))
         return ty_refuse(TY_ERR_GRADIENT, "%s gave the gradient %s for a tensor of shape %s", source,
                          ty_describe(grad).text, ty_format_shape(slot->view.size, slot->view.rank).text);
+    if (ty_is_complex(grad->dtype) && !ty_is_complex(slot->view.dtype))
+        grad = ty_parts_of(grad).re;
     return ty_convert(ty_sum_to(grad, slot->view.size, slot->view.rank), slot->device, slot->view.dtype);
 }
 

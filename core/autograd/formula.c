@@ -1,4 +1,5 @@
 /* Running formulas over tensors. */
+#include "autograd/complex.h"
 #include "autograd/copies.h"
 #include "autograd/function.h"
 
@@ -85,6 +86,8 @@ static void set_tensor_operand(ty_operand *operand, const ty_tensor *x, int rank
 
 ty_operand ty_number_operand(ty_value number)
 {
+    if (number.kind == TY_COMPLEX)
+        ty_note_failure(TY_ERR_DTYPE, "needs a real number here, not a complex one");
     ty_operand operand = {.kind = TY_NUMBER, .integer = number.integer};
     operand.dtype = number.kind == TY_REAL ? TY_FLOAT64 : TY_INT64;
     return operand;
@@ -140,10 +143,14 @@ void ty_apply_function(ty_function *function, const ty_evaluation *evaluation, t
     ty_device *device = e.placed ? e.placed->device : ty_cpu();
     int rank = e.shape.rank;
     bool writes_in_place = false;
+    ty_tensor *made = NULL;
     ty_operand operand[TY_MAX_LOOP_OPERANDS];
     for (int i = 0; i < program->output_count; i++) {
         writes_in_place |= evaluation->into[i] != NULL;
-        outputs[i] = make_output(function, evaluation, i, &e, device);
+        bool is_imaginary = i > 0 && ty_is_complex(evaluation->output_dtype[i - 1]);
+        made = is_imaginary ? made : make_output(function, evaluation, i, &e, device);
+        outputs[i] =
+            ty_is_complex(made->dtype) && !evaluation->into[i] ? ty_part_of(made, is_imaginary) : made;
         set_tensor_operand(&operand[program->input_count + i], outputs[i], rank);
     }
     if (ty_failure())
@@ -186,9 +193,11 @@ ty_tensor *ty_evaluate(ty_formula *formula, const ty_evaluation *evaluation, ty_
 {
     ty_tensor *own[TY_MAX_FORMULA_OUTPUTS];
     ty_tensor **results = outputs ? outputs : own;
-    ty_function *function = ty_compile_formula(formula, ty_math_dtype(evaluation->dtype));
+    ty_function *function = ty_compile_formula(formula, ty_math_dtype(ty_part_dtype(evaluation->dtype)));
+    bool is_complex = ty_is_complex(evaluation->dtype) ||
+                      (evaluation->into[0] && ty_is_complex(evaluation->into[0]->dtype));
     if (function && !ty_failure())
-        ty_apply_function(function, evaluation, results);
+        (is_complex ? ty_apply_to_parts : ty_apply_function)(function, evaluation, results);
     if (!ty_failure())
         return results[0];
     int count = 1;

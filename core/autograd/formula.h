@@ -18,7 +18,8 @@
  * - check(fault, ok, value, limit), which is `ok` and must be used, with a fault such as `division`;
  * - at(input, offset), and the statements put(output, offset, v) and put_add(output, offset, v). Offsets
  *   count elements from the operand's place at this position. No gradient passes through these.
- * Mixed operands promote to float; a number takes the type of what it meets.
+ * Mixed operands promote to float; a number takes the type of what it meets. With a complex `dtype`, inputs
+ * may be complex, and the body may do with them what backend/complex.c lists; `.grad` is then not used.
  *
  * `.grad` is optional: without it the body is differentiated. It may use every name of the body, and `g`, the
  * first output's gradient, and it sets d_NAME for each input that has a gradient, at the loop's full shape:
@@ -58,7 +59,8 @@ ty_tensor *ty_evaluate(ty_formula *formula, const ty_evaluation *evaluation, ty_
 /* Runs a formula without reductions over many groups of tensors as one task, outside the tape. An input is a
  * number, a one-element tensor, or a list with a tensor for each group; an output is such a list, written in
  * place. A group's tensors have one shape, but an input may have one element. Groups may differ in dtype and
- * strides, at the cost of more tasks. Arithmetic follows the dtype of a group's first output. */
+ * strides, at the cost of more tasks. Arithmetic follows the dtype of a group's first output. Each
+ * part of a complex number is an element of its own. */
 ty_status ty_evaluate_each(ty_formula *formula, const ty_value *inputs, int input_count,
                            const ty_value *outputs, int output_count);
 

@@ -57,7 +57,8 @@ static void run_group(ty_node *node, const group *g, ty_tensor *const *grad, ty_
     for (int i = node->input_count - 1, count = gradient->program->output_count; i >= 0; i--)
         if (g->request.wanted >> i & 1) {
             const ty_view *input = &node->saved[i].view;
-            evaluation.output_dtype[--count] = input->dtype;
+            bool is_pair = (p->function->paired_inputs & g->request.wanted >> 1) >> i & 1;
+            evaluation.output_dtype[--count] = is_pair ? ty_complex_dtype(input->dtype) : input->dtype;
             if (ty_same_shape(input, &p->loop))
                 order = *input;
         }

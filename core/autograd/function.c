@@ -1,7 +1,9 @@
 /* Compiling formulas and differentiating programs. */
 #include "autograd/function.h"
 
+#include "backend/complex.h"
 #include "backend/parser.h"
+#include "base/hash.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -65,12 +67,11 @@ static void read_body(ty_scope *scope, const ty_formula *formula, ty_dtype type,
         b->result[i] = ty_lookup(scope, b->output[i].text, b->output[i].length, type);
 }
 
-static void finish(ty_function *function, const ty_builder *builder, int input_count, int output_count)
+static const ty_program *without_detach(const ty_program *source)
 {
-    const ty_program *source = ty_finish_program(builder, input_count, output_count);
     ty_builder *plain = source ? ty_new_builder() : NULL;
     if (!plain)
-        return;
+        return NULL;
     int renamed[TY_MAX_INSTRUCTIONS];
     for (int i = 0; i < source->count; i++) {
         const ty_instruction *instruction = &source->code[i];
@@ -78,8 +79,13 @@ static void finish(ty_function *function, const ty_builder *builder, int input_c
                          ? renamed[instruction->a]
                          : ty_emit_copy(plain, instruction, renamed, instruction->index);
     }
-    function->source = source;
-    function->program = ty_finish_program(plain, input_count, output_count);
+    return ty_finish_program(plain, source->input_count, source->output_count);
+}
+
+static void finish(ty_function *function, const ty_builder *builder, int input_count, int output_count)
+{
+    function->source = ty_finish_program(builder, input_count, output_count);
+    function->program = without_detach(function->source);
 }
 
 static void compile(ty_function *function)
@@ -125,6 +131,38 @@ ty_function *ty_compile_formula(ty_formula *formula, ty_dtype type)
         return earlier;
     }
     return function;
+}
+
+/* A set of operands once those in `doubled` take two places, of which `pattern` says which belong to it. */
+static uint32_t widened(uint32_t set, uint32_t doubled, uint32_t pattern)
+{
+    uint32_t wide = 0;
+    for (int i = 0, at = 0; at < 32; at += 1 + (doubled >> i++ & 1))
+        wide |= (set >> i & 1) * (doubled >> i & 1 ? pattern : 1) << at;
+    return wide;
+}
+
+ty_function *ty_lower_function(const ty_function *function, uint32_t complex_inputs, uint32_t complex_outputs)
+{
+    static ty_table lowered = TY_TABLE_INIT;
+    const uintptr_t key[] = {(uintptr_t)function, complex_inputs, complex_outputs};
+    ty_function *own = ty_table_get(&lowered, key, sizeof key);
+    if (own)
+        return own;
+    own = ty_calloc(1, sizeof *own);
+    if (!own)
+        return NULL;
+    *own = (ty_function){.name = function->name,
+                         .type = function->type,
+                         .source = ty_lower_program(function->source, complex_inputs, complex_outputs),
+                         .reduced_outputs = widened(function->reduced_outputs, complex_outputs, 3),
+                         .paired_inputs = widened(complex_inputs, complex_inputs, 1),
+                         .counts = function->counts};
+    own->program = without_detach(own->source);
+    ty_function *kept = ty_failure() ? NULL : ty_table_put(&lowered, key, sizeof key, own);
+    if (kept != own)
+        free(own);
+    return kept;
 }
 
 /* ---- Gradients ---- */

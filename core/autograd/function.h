@@ -18,7 +18,8 @@ typedef struct ty_function {
     const ty_program *source;  /* the same with its `detach` marks */
     const ty_formula *formula; /* NULL for a gradient */
     uint32_t reduced_outputs;
-    bool counts; /* the last input is `count`, which callers do not supply */
+    uint32_t paired_inputs; /* bit i: inputs i and i + 1 are the parts of one complex number */
+    bool counts;            /* the last input is `count`, which callers do not supply */
 
     ty_gradient_request request;
     /* What each of a gradient's inputs is, numbered through the parent's inputs, then its outputs, then their
@@ -31,8 +32,12 @@ typedef struct ty_function {
 /* Each returns NULL with a failure pending if it cannot be made. */
 ty_function *ty_compile_formula(ty_formula *formula, ty_dtype type);
 ty_function *ty_gradient_of(ty_function *function, ty_gradient_request request);
+/* The function of real parts that backend/complex.h makes of this one. */
+ty_function *ty_lower_function(const ty_function *function, uint32_t complex_inputs,
+                               uint32_t complex_outputs);
 
-/* ty_evaluate for a function. `outputs` has room for them all. */
+/* ty_evaluate for a function. `outputs` has room for them all. A complex `output_dtype` makes that output and
+ * the next the parts of one new tensor. */
 void ty_apply_function(ty_function *function, const ty_evaluation *evaluation, ty_tensor **outputs);
 /* Puts a finished evaluation on the tape. `loop` is the broadcast shape, and `inputs` include `count`. */
 void ty_record_function(ty_function *function, const ty_value *inputs, ty_tensor **outputs,

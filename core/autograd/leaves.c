@@ -12,8 +12,9 @@ static void forget_base(ty_tensor *x)
 
 ty_status ty_set_requires_grad(ty_tensor *x, bool required)
 {
-    if (required && !ty_is_float(x->dtype))
-        return ty_fail(TY_ERR_DTYPE, "only float tensors can require gradients, not %s", ty_describe(x).text);
+    if (required && !ty_is_inexact(x->dtype))
+        return ty_fail(TY_ERR_DTYPE, "only float and complex tensors can require gradients, not %s",
+                       ty_describe(x).text);
     if (ty_is_leaf(x)) {
         if (required)
             forget_base(x);
@@ -128,7 +129,7 @@ ty_status ty_set_data(ty_tensor *x, const ty_tensor *data)
         return ty_fail(TY_ERR_COMPILE,
                        "cannot replace a tensor's data inside a compiled function; write into "
                        "it with :copy_(value)");
-    if (!ty_is_leaf(x) || (x->requires_grad && !ty_is_float(data->dtype)))
+    if (!ty_is_leaf(x) || (x->requires_grad && !ty_is_inexact(data->dtype)))
         return ty_fail(TY_ERR_GRADIENT, "cannot give %s the data %s: its gradient is being recorded",
                        ty_describe(x).text, ty_describe(data).text);
     ty_storage *old = x->storage;

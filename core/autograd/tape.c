@@ -122,7 +122,7 @@ void ty_connect_output(ty_node *node, int index, ty_tensor *y)
     slot->view = y->view;
     slot->view.storage = NULL;
     slot->device = y->device;
-    if (ty_is_float(y->dtype))
+    if (ty_is_inexact(y->dtype))
         set_edge(y, (ty_edge){node, index});
 }
 

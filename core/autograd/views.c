@@ -7,7 +7,8 @@
 
 /* ---- Regions: the general gradient of a view ---- */
 
-/* Two views of one stretch of memory, with offsets from its start. Neither has storage. */
+/* Two views of one stretch of memory, with offsets from its start. Neither has storage. One may be complex
+ * and the other real. */
 typedef struct {
     ty_view whole, part;
 } region;
@@ -27,8 +28,8 @@ static ty_tensor *map_region(ty_tensor *x, const region *where, region_map map);
 
 static bool surely_contains(const ty_view *whole, const ty_view *part)
 {
-    return ty_is_dense(whole) && part->offset >= whole->offset &&
-           part->offset + ty_span(part) <= whole->offset + ty_span(whole);
+    return ty_part_count(whole->dtype) == ty_part_count(part->dtype) && ty_is_dense(whole) &&
+           part->offset >= whole->offset && part->offset + ty_span(part) <= whole->offset + ty_span(whole);
 }
 
 /* The part of x, which is laid out as the whole; or NULL if it is not, or the part is no plain piece of it.
@@ -76,9 +77,11 @@ static void record_region(ty_tensor *x, ty_tensor *y, const region *where, regio
 static region region_of(const ty_view *whole, const ty_view *part)
 {
     region where = {*whole, *part};
-    int64_t first = TY_MIN(whole->offset, part->offset);
-    where.whole.offset -= first;
-    where.part.offset -= first;
+    int whole_unit = ty_part_count(whole->dtype), part_unit = ty_part_count(part->dtype);
+    int64_t first = TY_MIN(whole->offset * whole_unit, part->offset * part_unit);
+    first -= first % TY_MAX(whole_unit, part_unit);
+    where.whole.offset -= first / whole_unit;
+    where.part.offset -= first / part_unit;
     where.whole.storage = where.part.storage = NULL;
     return where;
 }
@@ -86,8 +89,14 @@ static region region_of(const ty_view *whole, const ty_view *part)
 static ty_tensor *view_into(const ty_tensor *buffer, ty_view view)
 {
     view.storage = buffer->storage;
-    view.dtype = buffer->dtype;
+    view.dtype = ty_is_complex(view.dtype) ? ty_complex_dtype(buffer->dtype) : buffer->dtype;
     return ty_from_view(&view);
+}
+
+/* In real numbers. */
+static int64_t end_of(const ty_view *view)
+{
+    return (view->offset + ty_span(view)) * ty_part_count(view->dtype);
 }
 
 static ty_tensor *map_region(ty_tensor *x, const region *where, region_map map)
@@ -96,12 +105,11 @@ static ty_tensor *map_region(ty_tensor *x, const region *where, region_map map)
         .name = "add_into", .inputs = "x", .outputs = "y", .body = "put_add(y, 0, x)"};
     if (ty_overlaps_itself(&where->whole))
         return ty_refuse(TY_ERR_GRADIENT, "cannot differentiate this view of a tensor that overlaps itself");
-    int64_t length =
-        TY_MAX(where->whole.offset + ty_span(&where->whole), where->part.offset + ty_span(&where->part));
-    ty_tensor *buffer = ty_empty(x->device, x->dtype, &length, 1);
+    int64_t length = TY_MAX(end_of(&where->whole), end_of(&where->part));
+    ty_tensor *buffer = ty_empty(x->device, ty_part_dtype(x->dtype), &length, 1);
     ty_tensor *whole = view_into(buffer, where->whole);
     ty_tensor *part = view_into(buffer, where->part);
-    if (map == PLACE || ty_numel(whole) != length)
+    if (map == PLACE || ty_numel(whole) * ty_part_count(whole->dtype) != length)
         ty_fill(buffer, ty_integer_value(0));
     if (map == PLACE && ty_overlaps_itself(&where->part))
         ty_evaluate(&add_into, &(ty_evaluation){TY_INPUTS(x), .dtype = x->dtype, .into = {part}}, NULL);
@@ -127,7 +135,7 @@ void ty_link_view(ty_tensor *y, ty_tensor *x)
 {
     y->is_copied_view = x->is_copied_view;
     y->hides_base = x->hides_base || (!ty_this_thread()->modes.grad && ty_requires_grad(x));
-    ty_history *history = ty_this_thread()->modes.grad && ty_is_float(y->dtype) ? ty_history_of(y) : NULL;
+    ty_history *history = ty_this_thread()->modes.grad && ty_is_inexact(y->dtype) ? ty_history_of(y) : NULL;
     if (history) {
         history->base = ty_retain(base_of(x) ? base_of(x) : x);
         history->base_sequence = ty_sequence_of(history->base);
@@ -166,7 +174,7 @@ static void write_backward(ty_node *node, ty_tensor *const *grad, const bool *ne
 void ty_record_write(ty_tensor *to, ty_tensor *from)
 {
     static const ty_node_type type = {write_backward};
-    if (!ty_is_float(to->dtype) || !(ty_needs_grad(to) || ty_needs_grad(from)))
+    if (!ty_is_inexact(to->dtype) || !(ty_needs_grad(to) || ty_needs_grad(from)))
         return;
     ty_tensor *base = base_of(to) ? base_of(to) : to;
     ty_node *node = ty_new_node(&type, "an in-place write", 2, 1, 0, sizeof(region));

@@ -20,6 +20,7 @@ typedef enum {
     TY_KERNEL_SCAN,
     TY_KERNEL_SORT,
     TY_KERNEL_LINALG,
+    TY_KERNEL_FFT,
     TY_KERNEL_CONV,
     TY_KERNEL_CONV_INPUT_GRAD,
     TY_KERNEL_CONV_WEIGHT_GRAD,
@@ -147,6 +148,20 @@ typedef struct {
     unsigned options;
 } ty_linalg_parameters;
 
+/* FFT: x -> the unscaled discrete Fourier transform of each row, which is a row-major signal of `rank`
+ * dimensions. Both are dense matrices of float32 or float64, in which a complex number is two elements. Of a
+ * real signal's spectrum, the last dimension has only the first length / 2 + 1 numbers. In one dimension,
+ * TO_REALS needs those that are their own mirror image to be real; in more, to mirror each other. */
+typedef enum { TY_FFT_FORWARD, TY_FFT_INVERSE, TY_FFT_OF_REALS, TY_FFT_TO_REALS } ty_fft_kind;
+
+#define TY_MAX_FFT_RANK 3
+
+typedef struct {
+    ty_fft_kind kind;
+    int rank;
+    int64_t length[TY_MAX_FFT_RANK];
+} ty_fft_parameters;
+
 /* EXTERNAL calls out to a library that queues its own work, such as a collective. A recording keeps these
  * tasks and their order. `task` and `execution` are a ty_task and a ty_execution. */
 typedef struct {
@@ -164,6 +179,7 @@ typedef union {
     ty_scan_parameters scan;
     ty_sort_parameters sort;
     ty_linalg_parameters linalg;
+    ty_fft_parameters fft;
     ty_conv_parameters conv;
     ty_pool_parameters pool;
     ty_attention_parameters attention;

@@ -49,6 +49,9 @@ static ty_status check_memory(const ty_task *task, bool planned)
             continue;
         if (ty_is_quantized(task->operand[i].dtype))
             return ty_require_unquantized(task->operand[i].dtype);
+        if (ty_is_complex(task->operand[i].dtype))
+            return ty_fail(TY_ERR_DTYPE, "needs real numbers here, not %s",
+                           ty_dtype_name(task->operand[i].dtype));
         const ty_storage *storage = task->operand[i].storage;
         if (!storage)
             return ty_fail(TY_ERR_ARGUMENT, "a tensor's memory was freed");

@@ -1,6 +1,7 @@
 #include "backend/transfer.h"
 
 #include "backend/builder.h"
+#include "backend/complex.h"
 #include "backend/quantized.h"
 
 #include <string.h>
@@ -17,11 +18,26 @@ const ty_program *ty_copy_program(ty_dtype source)
     return programs[type];
 }
 
+/* Adds x, or its two parts, and returns how many that is. */
+static int add_operands(ty_operand *operand, const ty_tensor *x)
+{
+    for (int part = 0; part < ty_part_count(x->dtype); part++)
+        operand[part] = ty_operand_of(ty_is_complex(x->dtype) ? ty_part_of(x, part) : x);
+    return ty_part_count(x->dtype);
+}
+
 static ty_status copy_on_device(ty_tensor *to, const ty_tensor *from)
 {
-    ty_operand operand[] = {ty_operand_of(from), ty_operand_of(to)};
-    ty_task task = {TY_KERNEL_LOOP, to->device, "copy", 1, 1, operand};
-    task.as.loop = (ty_loop_parameters){.program = ty_copy_program(from->dtype), .rank = to->rank};
+    if (ty_is_complex(to->dtype) && ty_is_complex(from->dtype) && ty_is_dense(&to->view) &&
+        ty_has_strides(&to->view, from->stride))
+        return copy_on_device(ty_all_parts(to), ty_all_parts(from));
+    ty_operand operand[4];
+    int inputs = add_operands(operand, from), outputs = add_operands(operand + inputs, to);
+    const ty_program *program = ty_copy_program(ty_part_dtype(from->dtype));
+    if (outputs > 1 && program)
+        program = ty_lower_program(program, inputs > 1, 1);
+    ty_task task = {TY_KERNEL_LOOP, to->device, "copy", inputs, outputs, operand};
+    task.as.loop = (ty_loop_parameters){.program = program, .rank = to->rank};
     memcpy(task.as.loop.size, to->size, (size_t)to->rank * sizeof(int64_t));
     return ty_run(&task);
 }
@@ -57,6 +73,10 @@ static ty_status copy_bytes(ty_tensor *to, const ty_tensor *from)
 
 ty_status ty_copy_elements(ty_tensor *to, ty_tensor *from)
 {
+    if (ty_is_complex(from->dtype) && !ty_is_complex(to->dtype))
+        return ty_fail(TY_ERR_DTYPE,
+                       "%s would lose its imaginary part in %s; take its .real, .imag or :abs()",
+                       ty_describe(from).text, ty_dtype_name(to->dtype));
     if (ty_failure() || ty_numel(to) == 0)
         return ty_failure();
     if (ty_is_quantized(to->dtype) || ty_is_quantized(from->dtype))
@@ -125,6 +145,8 @@ ty_value ty_item(ty_tensor *x)
 {
     if (ty_numel(x) != 1)
         x = ty_refuse(TY_ERR_SHAPE, "%s does not hold exactly one element", ty_describe(x).text);
+    if (ty_is_complex(x->dtype))
+        x = ty_refuse(TY_ERR_DTYPE, "%s is no real number", ty_describe(x).text);
     ty_tensor *host = ty_on_host(x);
     return ty_load_element(ty_view_data(&host->view), host->dtype);
 }

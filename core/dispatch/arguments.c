@@ -20,12 +20,13 @@ enum { TYPES_MATCH = 1000 };
 static ty_phrase describe_value(ty_value value)
 {
     ty_phrase phrase = {"nil"};
-    const char *simple[TY_GENERATOR + 1] = {[TY_INTEGERS] = "a list of integers",
-                                            [TY_REALS] = "a list of numbers",
-                                            [TY_TENSORS] = "a list of tensors",
-                                            [TY_DTYPE] = "a dtype",
-                                            [TY_DEVICE] = "a device",
-                                            [TY_GENERATOR] = "a generator"};
+    const char *simple[TY_COMPLEX + 1] = {[TY_INTEGERS] = "a list of integers",
+                                          [TY_REALS] = "a list of numbers",
+                                          [TY_TENSORS] = "a list of tensors",
+                                          [TY_DTYPE] = "a dtype",
+                                          [TY_DEVICE] = "a device",
+                                          [TY_GENERATOR] = "a generator",
+                                          [TY_COMPLEX] = "a complex number"};
     if (value.kind == TY_TENSOR)
         phrase = ty_describe(value.tensor);
     else if (value.kind == TY_BOOLEAN)
@@ -133,7 +134,8 @@ static bool take_dtype(bool from_c, ty_value *value)
 /* Gives a value the kind that its parameter promises. Dimensions and devices are resolved later. */
 static bool take(const ty_parameter *parameter, bool from_c, ty_value *value, ty_value *single)
 {
-    bool is_number = value->kind == TY_INTEGER || value->kind == TY_REAL || value->kind == TY_BOOLEAN;
+    bool is_number = value->kind == TY_INTEGER || value->kind == TY_REAL || value->kind == TY_BOOLEAN ||
+                     value->kind == TY_COMPLEX;
     switch (parameter->type) {
     case TY_TAKES_TENSOR: return value->kind == TY_TENSOR;
     case TY_TAKES_TENSORS:

@@ -4,6 +4,8 @@
 
 static ty_dtype dtype_of_number(ty_value number)
 {
+    if (number.kind == TY_COMPLEX)
+        return TY_COMPLEX64;
     if (number.kind == TY_REAL) /* Lua's -0 is whole, but must travel as a real to keep its sign */
         return number.real == 0 && signbit(number.real) ? TY_INT64 : TY_FLOAT32;
     return number.kind == TY_INTEGER ? TY_INT64 : number.kind == TY_BOOLEAN ? TY_BOOL : TY_NO_DTYPE;
@@ -21,7 +23,7 @@ ty_dtype ty_promote_values(const ty_value *values, int count)
     ty_dtype dtype = tier[0];
     for (int at = 1; at < 3; at++)
         if (ty_traits_of(tier[at])->category > ty_traits_of(dtype)->category)
-            dtype = tier[at];
+            dtype = ty_is_float(dtype) ? ty_complex_dtype(dtype) : tier[at];
     return dtype;
 }
 
@@ -51,8 +53,8 @@ ty_status ty_require_float(const ty_tensor *x, const char *what)
 {
     if (ty_is_float(x->dtype))
         return TY_OK;
-    return ty_fail(TY_ERR_DTYPE, "%s must be a float tensor, got %s; convert it with :float()", what,
-                   ty_describe(x).text);
+    return ty_fail(TY_ERR_DTYPE, "%s must be a float tensor, got %s; %s", what, ty_describe(x).text,
+                   ty_is_complex(x->dtype) ? "take its .real, .imag or :abs()" : "convert it with :float()");
 }
 
 ty_status ty_require_integer(const ty_tensor *x, const char *what)
@@ -153,6 +155,8 @@ ty_tensor *ty_assign(ty_tensor *to, ty_value from)
 
 ty_status ty_check_number_fits(ty_value number, ty_dtype dtype)
 {
+    if (number.kind == TY_COMPLEX && !ty_is_complex(dtype))
+        return ty_fail(TY_ERR_DTYPE, "a complex number does not fit in %s", ty_dtype_name(dtype));
     double wanted = trunc(ty_as_real(number));
     if (!ty_is_integer(dtype) || ty_as_real(ty_round_to(number, dtype)) == wanted)
         return TY_OK;
@@ -162,7 +166,9 @@ ty_status ty_check_number_fits(ty_value number, ty_dtype dtype)
 ty_status ty_require_whole(ty_value number, const char *what, ty_dtype result)
 {
     double real = ty_as_real(number);
-    if (ty_is_float(result) || real == trunc(real))
+    if (number.kind == TY_COMPLEX)
+        return ty_check_number_fits(number, result);
+    if (ty_is_inexact(result) || real == trunc(real))
         return TY_OK;
     return ty_fail(TY_ERR_DTYPE,
                    "%s must be whole for a result in %s, got %g; compute in floats, and then convert", what,

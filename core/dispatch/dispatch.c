@@ -87,8 +87,28 @@ static bool any_needs_grad(const ty_entry *entry, const ty_value *arg)
     return false;
 }
 
+/* The first argument that is complex or holds a complex tensor, or -1. */
+static int find_complex(const ty_entry *entry, const ty_value *arg)
+{
+    for (int i = 0; i < entry->count; i++) {
+        if (arg[i].kind == TY_COMPLEX || (arg[i].kind == TY_DTYPE && ty_is_complex(arg[i].dtype)))
+            return i;
+        for (int k = 0; k < tensor_count(&arg[i]); k++)
+            if (ty_is_complex(tensor_at(&arg[i], k)->dtype))
+                return i;
+    }
+    return -1;
+}
+
+static bool runs_complex_form(const ty_entry *entry, const ty_value *arg)
+{
+    return entry->complex_form && entry->complex_form->run && find_complex(entry, arg) >= 0;
+}
+
 static ty_value run(ty_entry *entry, const ty_value *arg)
 {
+    if (runs_complex_form(entry, arg))
+        return entry->complex_form->run(entry, arg);
     if (entry->row->backward && any_needs_grad(entry, arg))
         return ty_run_primitive(entry, arg);
     return ty_run_row(entry, arg);
@@ -102,7 +122,7 @@ static ty_tensor *run_in_place(ty_entry *entry, ty_value *arg)
     if (ty_require_writable(x))
         return ty_placeholder();
     bool recorded = any_needs_grad(entry, arg);
-    if (entry->row->value && !recorded)
+    if (entry->row->value && !recorded && !runs_complex_form(entry, arg))
         return ty_run_elementwise(entry, arg, x);
     /* The gradient may need the values that are about to be overwritten. */
     for (int i = 0; recorded && i < entry->count; i++)
@@ -128,11 +148,12 @@ static ty_value move_cast_and_run(ty_thread *thread, ty_entry *entry, ty_value *
     if (!(flags & TY_MIXES_DEVICES))
         gather_on_one_device(entry, arg);
     ty_dtype low = thread->modes.autocast;
-    ty_dtype target = low ? autocast_target(entry, arg, low) : TY_NO_DTYPE;
-    if (target) {
+    bool is_exempt = low && find_complex(entry, arg) >= 0; /* no complex dtype has half precision */
+    ty_dtype target = low && !is_exempt ? autocast_target(entry, arg, low) : TY_NO_DTYPE;
+    if (target)
         autocast(entry, arg, target);
+    if (target || is_exempt)
         thread->modes.autocast = TY_NO_DTYPE;
-    }
     ty_value result = TY_DEFAULT;
     if (!thread->status)
         result = entry->in_place ? ty_tensor_value(run_in_place(entry, arg)) : run(entry, arg);
@@ -199,11 +220,20 @@ static ty_status refuse_quantized(const ty_entry *entry, const ty_value *arg)
     return TY_OK;
 }
 
+static ty_status refuse_complex(const ty_entry *entry, const ty_value *arg)
+{
+    int at = entry->row->flags & TY_TAKES_COMPLEX || entry->complex_form ? -1 : find_complex(entry, arg);
+    if (at < 0)
+        return TY_OK;
+    return ty_fail(TY_ERR_DTYPE, "is for real numbers only, but %s is complex%s", entry->parameter[at].name,
+                   tensor_count(&arg[at]) ? "; take its .real, .imag or :abs()" : "");
+}
+
 static ty_value bind_and_run(ty_thread *thread, ty_entry *entry, const ty_arguments *given, bool outermost)
 {
     ty_frame frame;
     entry = ty_bind_arguments(entry, given, &frame);
-    if (entry && refuse_quantized(entry, frame.arg))
+    if (entry && (refuse_quantized(entry, frame.arg) || refuse_complex(entry, frame.arg)))
         return TY_DEFAULT;
     for (int i = 0; entry && outermost && i < entry->count; i++)
         for (int k = 0; k < tensor_count(&frame.arg[i]); k++)
@@ -270,7 +300,7 @@ static ty_dtype elementwise_dtype(const ty_entry *entry, const ty_value *arg)
                         "does not take bool tensors; convert with :long(), or use the logical_ operators");
     if (rule == TY_INTEGRAL && ty_is_float(dtype))
         ty_note_failure(TY_ERR_DTYPE, "takes integers and booleans, not %s", ty_dtype_name(dtype));
-    return rule == TY_FLOATS && !ty_is_float(dtype) ? TY_FLOAT32 : dtype;
+    return rule == TY_FLOATS && !ty_is_inexact(dtype) ? TY_FLOAT32 : dtype;
 }
 
 ty_tensor *ty_run_elementwise(ty_entry *entry, const ty_value *arg, ty_tensor *into)

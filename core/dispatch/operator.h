@@ -5,8 +5,8 @@
  * A default of `none` leaves the argument TY_NONE, with every field zero.
  *     tensor                  .tensor
  *     tensors                 .tensors and .count
- *     operand                 a tensor, or a TY_BOOLEAN, TY_INTEGER or TY_REAL
- *     number                  one of those three; pass it on whole, or read it with ty_as_real
+ *     operand                 a tensor, or a TY_BOOLEAN, TY_INTEGER, TY_REAL or TY_COMPLEX
+ *     number                  one of those four; pass it on whole, or read it with ty_as_real
  *     real, int, bool, text   .real, .integer, .integer, .text
  *     ints, reals             one number or a list: .integers or .reals, and .count
  *     shape                   a list of integers; in Lua, as the last positional argument, also one by one
@@ -41,6 +41,8 @@ typedef enum {
     TY_IN_PLACE_TOO = 1 << 9,        /* also makes NAME_; element-wise rows have it unless functional */
     TY_AUTOCAST_WIDEST = 1 << 10, /* under autocast, float tensor arguments take the dtype they promote to */
     TY_TAKES_QUANTIZED = 1 << 11, /* otherwise quantised tensors and dtypes are refused */
+    /* Otherwise complex tensors, numbers and dtypes are refused, unless ops/complex/forms.c names the row. */
+    TY_TAKES_COMPLEX = 1 << 16,
 } ty_operator_flag;
 
 /* The dtypes an element-wise row takes and gives. */

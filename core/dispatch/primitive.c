@@ -19,6 +19,8 @@ static size_t borrowed_bytes(ty_value value)
 {
     if (value.kind == TY_TEXT)
         return strlen(value.text) + 1;
+    if (value.kind == TY_COMPLEX)
+        return 2 * sizeof(double);
     return value.kind == TY_INTEGERS || value.kind == TY_REALS ? (size_t)value.count * sizeof(int64_t) : 0;
 }
 

@@ -28,7 +28,7 @@ static bool are_usable(const ty_value *args, int count)
     for (int i = 0; i < count && is_given(args, "the list of arguments"); i++) {
         ty_kind kind = args[i].kind;
         bool is_list = kind == TY_INTEGERS || kind == TY_REALS || kind == TY_TENSORS;
-        if (kind > TY_GENERATOR || (is_list && args[i].count < 0))
+        if (kind > TY_COMPLEX || (is_list && args[i].count < 0))
             ty_note_failure(TY_ERR_ARGUMENT, "argument %d is not a valid ty_value", i);
         else if (is_list ? args[i].count > 0 : kind == TY_TENSOR || kind == TY_TEXT || kind >= TY_DEVICE)
             is_given(args[i].text, "an argument");

@@ -49,6 +49,7 @@
     X(losses) \
     X(classification) \
     X(updates) \
+    X(complex) \
     /* one family a line */
 // clang-format on
 
@@ -93,6 +94,21 @@ static void add_entry(const char *family, const ty_operator *row, bool in_place)
     *place = entry;
 }
 
+static void attach_complex_form(const ty_complex_form *form)
+{
+    char name[64];
+    int length = 0;
+    for (const char *at = form->names; sscanf(at, "%62s%n", name, &length) == 1; at += length) {
+        if (!*place_of(name))
+            ty_log(TY_LOG_ERROR, "there is no operator %s to take complex numbers", name);
+        for (ty_entry *entry = *place_of(name); entry; entry = entry->overload)
+            entry->complex_form = form;
+        memcpy(name + strlen(name), "_", 2);
+        for (ty_entry *entry = *place_of(name); entry; entry = entry->overload)
+            entry->complex_form = form;
+    }
+}
+
 static void build_table(void)
 {
     ty_status pending = ty_failure();
@@ -104,6 +120,8 @@ static void build_table(void)
             if (row->flags & TY_IN_PLACE_TOO || (row->value && is_in_ty))
                 add_entry(families[i].name, row, true);
         }
+    for (const ty_complex_form *form = ty_complex_forms; form->names; form++)
+        attach_complex_form(form);
     ty_this_thread()->status = pending;
 }
 

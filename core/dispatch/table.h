@@ -45,7 +45,18 @@ typedef struct ty_entry {
     unsigned saved_results;
     ty_formula formula; /* of an element-wise row */
     struct ty_entry *overload;
+    const struct ty_complex_form *complex_form;
 } ty_entry;
+
+/* How rows that were written for real numbers take complex ones. */
+typedef struct ty_complex_form {
+    const char *names; /* of rows, separated by spaces */
+    /* Runs instead of the row, as a composite, when an argument is complex. NULL if the row serves as it is.
+     */
+    ty_value (*run)(const ty_entry *entry, const ty_value *arg);
+} ty_complex_form;
+
+extern const ty_complex_form ty_complex_forms[];
 
 /* Every row, and every in-place form made from one. */
 ty_entry *ty_entries(int *count);

@@ -16,6 +16,7 @@ static DLDataType element_type(ty_dtype dtype)
     int code = dtype == TY_BOOL       ? BOOL_CODE
                : dtype == TY_UINT8    ? kDLUInt
                : dtype == TY_BFLOAT16 ? kDLBfloat
+               : ty_is_complex(dtype) ? kDLComplex
                : ty_is_float(dtype)   ? kDLFloat
                                       : kDLInt;
     return (DLDataType){(uint8_t)code, (uint8_t)(8 * ty_dtype_size(dtype)), 1};

@@ -16,7 +16,7 @@ ty_status ty_find_dtype(const char *name, ty_dtype *out)
     return ty_fail(
         TY_ERR_DTYPE,
         "unknown dtype \"%.40s\"; the dtypes are float32, float64, float16, bfloat16, int64, int32, "
-        "int16, int8, uint8 and bool",
+        "int16, int8, uint8, bool, complex64 and complex128",
         name);
 }
 
@@ -30,6 +30,8 @@ static bool holds(const ty_dtype_traits *wide, const ty_dtype_traits *narrow)
 ty_dtype ty_promote(ty_dtype a, ty_dtype b)
 {
     const ty_dtype_traits *left = ty_traits_of(a), *right = ty_traits_of(b);
+    if (ty_is_complex(a) || ty_is_complex(b))
+        return ty_complex_dtype(ty_promote(ty_part_dtype(a), ty_part_dtype(b)));
     if (a == b || left->category != right->category)
         return left->category > right->category ? a : b;
     if (holds(left, right) || holds(right, left))

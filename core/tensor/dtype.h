@@ -7,8 +7,14 @@
 
 #include <float.h>
 
-/* In promotion, a later category holds the values of an earlier one: complex numbers would come last. */
-typedef enum { TY_NO_CATEGORY, TY_BOOLEANS, TY_WHOLE_NUMBERS, TY_REAL_NUMBERS } ty_dtype_category;
+/* In promotion, a later category holds the values of an earlier one. */
+typedef enum {
+    TY_NO_CATEGORY,
+    TY_BOOLEANS,
+    TY_WHOLE_NUMBERS,
+    TY_REAL_NUMBERS,
+    TY_COMPLEX_NUMBERS
+} ty_dtype_category;
 
 typedef struct {
     char name[12];
@@ -40,6 +46,8 @@ static inline const ty_dtype_traits *ty_traits_of(ty_dtype dtype)
         [TY_BFLOAT16] = {"bfloat16", TY_REAL_NUMBERS,  TY_FLOAT32, 2, 1,  8, true,  0x1.fep127},
         [TY_FLOAT32]  = {"float32",  TY_REAL_NUMBERS,  TY_FLOAT32, 4, 1, 24, true,  FLT_MAX},
         [TY_FLOAT64]  = {"float64",  TY_REAL_NUMBERS,  TY_FLOAT64, 8, 1, 53, true,  DBL_MAX},
+        [TY_COMPLEX64]  = {"complex64",  TY_COMPLEX_NUMBERS, TY_COMPLEX64,   8, 1, 24, true, FLT_MAX},
+        [TY_COMPLEX128] = {"complex128", TY_COMPLEX_NUMBERS, TY_COMPLEX128, 16, 1, 53, true, DBL_MAX},
         TY_BLOCK_FORMATS(TY_QUANTIZED_TRAITS)
     };
     // clang-format on
@@ -88,7 +96,34 @@ static inline bool ty_is_integer(ty_dtype dtype)
     return ty_traits_of(dtype)->category == TY_WHOLE_NUMBERS;
 }
 
-/* float32, float64 or int64. */
+static inline bool ty_is_complex(ty_dtype dtype)
+{
+    return ty_traits_of(dtype)->category == TY_COMPLEX_NUMBERS;
+}
+
+/* Float or complex: what can have a gradient. */
+static inline bool ty_is_inexact(ty_dtype dtype)
+{
+    return ty_traits_of(dtype)->category >= TY_REAL_NUMBERS;
+}
+
+static inline int ty_part_count(ty_dtype dtype)
+{
+    return ty_is_complex(dtype) ? 2 : 1;
+}
+
+/* That of a complex number's two parts. Any other dtype gives itself. */
+static inline ty_dtype ty_part_dtype(ty_dtype dtype)
+{
+    return dtype == TY_COMPLEX64 ? TY_FLOAT32 : dtype == TY_COMPLEX128 ? TY_FLOAT64 : dtype;
+}
+
+static inline ty_dtype ty_complex_dtype(ty_dtype dtype)
+{
+    return ty_part_dtype(dtype) == TY_FLOAT64 ? TY_COMPLEX128 : TY_COMPLEX64;
+}
+
+/* float32, float64 or int64. A complex dtype gives itself. */
 static inline ty_dtype ty_math_dtype(ty_dtype dtype)
 {
     return ty_traits_of(dtype)->math;
@@ -116,16 +151,19 @@ static inline int64_t ty_real_to_integer(double value)
     return value > -0x1p63 ? (int64_t)value : value < 0 ? INT64_MIN : 0;
 }
 
-/* One element in host memory, as a TY_BOOLEAN, TY_INTEGER or TY_REAL. */
+/* One element in host memory, not a complex one, as a TY_BOOLEAN, TY_INTEGER or TY_REAL. */
 ty_value ty_load_element(const void *element, ty_dtype dtype);
 void ty_store_element(void *element, ty_dtype dtype, ty_value number);
 
 /* The number as it would read back from an element of `dtype`. */
 ty_value ty_round_to(ty_value number, ty_dtype dtype);
 
+/* NaN for a complex number, which so equals no real one. */
 static inline double ty_as_real(ty_value number)
 {
-    return number.kind == TY_REAL ? number.real : (double)number.integer;
+    return number.kind == TY_REAL      ? number.real
+           : number.kind == TY_COMPLEX ? __builtin_nan("")
+                                       : (double)number.integer;
 }
 
 #endif

@@ -2,10 +2,12 @@
 #include "binding.h"
 
 #include <math.h>
+#include <string.h>
 
 enum { LUA_CDATA = 10 };
 
-/* The C API cannot make or read cdata, so 64-bit integers cross as two halves. */
+/* The C API cannot make or read cdata, so 64-bit integers cross as two halves, and complex numbers as
+ * two parts. */
 static const char cdata_helpers[] =
     "local ffi = require('ffi')\n"
     "local function split(v)\n"
@@ -13,20 +15,22 @@ static const char cdata_helpers[] =
     "    v = ffi.cast('uint64_t', v)\n"
     "    return tonumber(v / 0x100000000ULL), tonumber(v % 0x100000000ULL)\n"
     "  end\n"
+    "  return nil, nil, ffi.istype('complex', v)\n"
     "end\n"
-    "return split, function(high, low) return ffi.cast('int64_t', high * 0x100000000ULL + low) end";
+    "return split, function(high, low) return ffi.cast('int64_t', high * 0x100000000ULL + low) end,\n"
+    "  ffi.typeof('complex')";
 
 static bool read_cdata(lua_State *L, int index, ty_value *number)
 {
     lua_pushvalue(L, index);
     lua_getfield(L, LUA_REGISTRYINDEX, "tycho.split_integer");
     lua_insert(L, -2);
-    lua_call(L, 1, 2);
-    bool is_integer = !lua_isnil(L, -1);
-    *number =
-        ty_integer_value((int64_t)((uint64_t)lua_tonumber(L, -2) << 32 | (uint64_t)lua_tonumber(L, -1)));
-    lua_pop(L, 2);
-    return is_integer;
+    lua_call(L, 1, 3);
+    bool is_integer = !lua_isnil(L, -2), is_complex = lua_toboolean(L, -1);
+    uint64_t bits = (uint64_t)lua_tonumber(L, -3) << 32 | (uint64_t)lua_tonumber(L, -2);
+    lua_pop(L, 3);
+    *number = is_complex ? ty_complex_value(lua_topointer(L, index)) : ty_integer_value((int64_t)bits);
+    return is_integer || is_complex;
 }
 
 bool tyl_to_number(lua_State *L, int index, ty_value *number)
@@ -101,11 +105,36 @@ void tyl_push_number(lua_State *L, ty_value number)
     }
 }
 
+static void push_element(lua_State *L, const char *element, ty_dtype dtype)
+{
+    ty_dtype part = ty_part_dtype(dtype);
+    if (part != dtype)
+        lua_getfield(L, LUA_REGISTRYINDEX, "tycho.complex");
+    for (int i = 0; i < ty_part_count(dtype); i++)
+        tyl_push_number(L, ty_load_element(element + (size_t)i * ty_dtype_size(part), part));
+    if (part != dtype)
+        lua_call(L, 2, 1);
+}
+
 /* ---- Lists to tensors ---- */
 
 enum { LISTS = 1, DTYPE, DEVICE }; /* the arguments of from_lists */
 
-/* Takes the shape from the first item at each depth, and the dtype, unless given, from the first element. */
+/* Looks into the value on top of the stack, but no deeper than `depth`. */
+static bool holds_complex(lua_State *L, int depth)
+{
+    ty_value number;
+    bool found = lua_type(L, -1) == LUA_CDATA && read_cdata(L, -1, &number) && number.kind == TY_COMPLEX;
+    for (int i = depth && lua_istable(L, -1) ? (int)lua_objlen(L, -1) : 0; i > 0 && !found; i--) {
+        lua_rawgeti(L, -1, i);
+        found = holds_complex(L, depth - 1);
+        lua_pop(L, 1);
+    }
+    return found;
+}
+
+/* Takes the shape from the first item at each depth. The dtype, unless given, follows the first element, or
+ * any complex one. */
 static void measure(lua_State *L, ty_view *shape)
 {
     int top = lua_gettop(L);
@@ -117,6 +146,9 @@ static void measure(lua_State *L, ty_view *shape)
         lua_rawgeti(L, -1, 1);
     }
     int type = lua_type(L, -1);
+    lua_pushvalue(L, LISTS);
+    if (!shape->dtype && holds_complex(L, shape->rank))
+        shape->dtype = TY_COMPLEX64;
     if (!shape->dtype)
         shape->dtype = type == LUA_TBOOLEAN ? TY_BOOL : type == LUA_CDATA ? TY_INT64 : TY_FLOAT32;
     lua_settop(L, top);
@@ -130,6 +162,16 @@ static void read_element(lua_State *L, ty_dtype dtype, char *element)
                   tyl_to_tensor(L, -1) ? "a tensor; join tensors with ty.stack" : luaL_typename(L, -1));
         return;
     }
+    bool is_complex = number.kind == TY_COMPLEX;
+    if (ty_is_complex(dtype)) {
+        ty_dtype part = ty_part_dtype(dtype);
+        ty_store_element(element, part, is_complex ? ty_real_value(number.reals[0]) : number);
+        ty_store_element(element + ty_dtype_size(part), part,
+                         ty_real_value(is_complex ? number.reals[1] : 0));
+        return;
+    }
+    if (is_complex)
+        tyl_error(L, "tensor: a complex number does not fit in %s", ty_dtype_name(dtype));
     ty_store_element(element, dtype, number);
     if (dtype == TY_FLOAT32 && ty_float32_changes(number) && lua_isnil(L, DTYPE))
         tyl_error(L, "tensor: " TY_FLOAT32_CHANGES, (long long)number.integer);
@@ -178,6 +220,7 @@ static int from_lists(lua_State *L)
     lua_settop(L, DEVICE);
     ty_view shape = {.dtype = tyl_check_dtype(L, DTYPE, TY_NO_DTYPE)};
     ty_device *device = tyl_check_device(L, DEVICE, ty_cpu());
+    luaL_checkstack(L, 2 * TY_MAX_RANK + LUA_MINSTACK, "lists");
     measure(L, &shape);
     double bytes = (double)ty_dtype_size(shape.dtype);
     for (int d = 0; d < shape.rank; d++)
@@ -186,7 +229,6 @@ static int from_lists(lua_State *L)
         return tyl_error(L, "tensor: the lists hold more than 2 GiB; fill a tensor in pieces instead");
     char *elements = lua_newuserdata(L, (size_t)bytes);
     lua_pushvalue(L, LISTS);
-    luaL_checkstack(L, 2 * TY_MAX_RANK + LUA_MINSTACK, "lists");
     read_nested(L, &shape, 0, elements, (size_t)bytes);
     tyl_call call = tyl_enter(L);
     return tyl_return(L, &call,
@@ -198,7 +240,7 @@ static int from_lists(lua_State *L)
 static const char *push_nested(lua_State *L, const ty_tensor *x, int depth, const char *next)
 {
     if (depth == x->rank) {
-        tyl_push_number(L, ty_load_element(next, x->dtype));
+        push_element(L, next, x->dtype);
         return next + ty_dtype_size(x->dtype);
     }
     lua_createtable(L, (int)x->size[depth], 0);
@@ -233,14 +275,20 @@ static int item(lua_State *L)
     if (ty_numel(x) != 1)
         return tyl_error(L, "item: %s does not hold exactly one element; use totable()", ty_describe(x).text);
     tyl_call call = tyl_enter(L);
-    return tyl_return(L, &call, ty_item(x));
+    const ty_tensor *host = ty_on_host(x);
+    _Alignas(double) char element[2 * sizeof(double)];
+    memcpy(element, ty_view_data(&host->view), ty_dtype_size(host->dtype));
+    tyl_leave(L, &call);
+    push_element(L, element, x->dtype);
+    return 1;
 }
 
 void tyl_open_numbers(lua_State *L)
 {
     if (luaL_loadbuffer(L, cdata_helpers, sizeof cdata_helpers - 1, "=tycho"))
         lua_error(L);
-    lua_call(L, 0, 2);
+    lua_call(L, 0, 3);
+    lua_setfield(L, LUA_REGISTRYINDEX, "tycho.complex");
     lua_setfield(L, LUA_REGISTRYINDEX, "tycho.join_integer");
     lua_setfield(L, LUA_REGISTRYINDEX, "tycho.split_integer");
 

@@ -40,7 +40,9 @@ static ty_value read_list(lua_State *L, reader *r, int index)
         ty_tensor *x = tyl_to_tensor(L, -1);
         ty_value number = TY_DEFAULT;
         kind = i == 0 && x ? TY_TENSORS : kind;
-        if (kind == TY_TENSORS ? !x : !tyl_to_number(L, -1, &number) || number.kind == TY_BOOLEAN)
+        if (kind == TY_TENSORS
+                ? !x
+                : !tyl_to_number(L, -1, &number) || number.kind == TY_BOOLEAN || number.kind == TY_COMPLEX)
             tyl_error(L, "%s: a list must hold only tensors or only numbers, but item %d is %s", r->name,
                       i + 1,
                       x                    ? "a tensor"

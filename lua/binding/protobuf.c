@@ -189,7 +189,7 @@ static void read_item(lua_State *L, const ProtobufCFieldDescriptor *field, void 
         *(ProtobufCMessage **)item = read_message(L, field->descriptor);
     else if (field->type == PROTOBUF_C_TYPE_BYTES)
         bytes->data = (uint8_t *)tyl_check_bytes(L, lua_gettop(L), &bytes->len);
-    else if (!tyl_to_number(L, -1, &number))
+    else if (!tyl_to_number(L, -1, &number) || number.kind == TY_COMPLEX)
         tyl_error(L, "the field %s takes numbers", field->name);
     else
         ty_store_element(item,

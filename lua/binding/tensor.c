@@ -262,6 +262,12 @@ static int is_floating_point(lua_State *L)
     return 1;
 }
 
+static int is_complex(lua_State *L)
+{
+    lua_pushboolean(L, ty_is_complex(only_tensor(L, "is_complex")->dtype));
+    return 1;
+}
+
 static int dtype(lua_State *L)
 {
     lua_pushstring(L, ty_dtype_name(tyl_check_tensor(L, 1)->dtype));
@@ -343,6 +349,7 @@ void tyl_open_tensor(lua_State *L)
                                        {"element_size", element_size},
                                        {"is_contiguous", is_contiguous},
                                        {"is_floating_point", is_floating_point},
+                                       {"is_complex", is_complex},
                                        {"free", free_now},
                                        {NULL, NULL}});
     lua_setfield(L, -2, "tensor_methods");

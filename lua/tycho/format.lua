@@ -65,11 +65,15 @@ end
 ---@param x tycho.Tensor
 ---@return string[]
 local function cells_of(x)
-  local values = x:reshape(-1):totable()
-  local format = x.dtype:find("float") and float_format(values) or "%.0f"
+  local is_complex, flat = x:is_complex(), x:reshape(-1)
+  local values = (is_complex and flat:view_as_real():reshape(-1) or flat):totable()
+  local format = (is_complex or x:is_floating_point()) and float_format(values) or "%.0f"
   local cells, width = {}, 0
-  for i, value in ipairs(values) do
-    cells[i] = number_text(value, format)
+  for i = 1, #flat do
+    cells[i] = number_text(values[is_complex and 2 * i - 1 or i], format)
+    if is_complex then
+      cells[i] = cells[i] .. number_text(values[2 * i], format):gsub("^[^-]", "+%0") .. "i"
+    end
     width = math.max(width, #cells[i])
   end
   for i, cell in ipairs(cells) do

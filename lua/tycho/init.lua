@@ -58,7 +58,7 @@ local lazy = {
 
 -- PyTorch's habit of `dtype = ty.float16` would otherwise give nil, and with it silently the default.
 local dtypes = {}
-for name in ("float16 float32 float64 int8 int16 int32 int64 uint8"):gmatch("%w+") do
+for name in ("complex64 complex128 float16 float32 float64 int8 int16 int32 int64 uint8"):gmatch("%w+") do
   dtypes[name] = name
 end
 

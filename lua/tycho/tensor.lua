@@ -22,6 +22,12 @@ local readers = {
   mT = function(x)
     return x:transpose(-2, -1)
   end,
+  H = function(x)
+    return x:t():conj()
+  end,
+  mH = operators.adjoint,
+  real = operators.real,
+  imag = operators.imag,
   is_cuda = function(x)
     return x.device ~= "cpu"
   end,
@@ -31,6 +37,12 @@ local readers = {
 local writers = {
   grad = native.set_grad,
   data = native.set_data,
+  real = function(x, value)
+    x.real[{}] = value
+  end,
+  imag = function(x, value)
+    x.imag[{}] = value
+  end,
   requires_grad = function(x, required)
     check.type("requires_grad", required, "boolean")
     native.set_requires_grad(x, required)
@@ -54,7 +66,7 @@ function metatable.__newindex(x, key, value)
   elseif writers[key] then
     writers[key](x, value)
   else
-    check.fail("a tensor has no field %q to set; only grad, data and requires_grad can be", key)
+    check.fail("a tensor has no field %q to set; only grad, data, real, imag and requires_grad can be", key)
   end
 end
 
@@ -82,7 +94,7 @@ function metatable.__concat(a, b)
 end
 
 methods.tolist = methods.totable
-ty.numel, ty.is_floating_point = methods.numel, methods.is_floating_point
+ty.numel, ty.is_floating_point, ty.is_complex = methods.numel, methods.is_floating_point, methods.is_complex
 
 ---x where the condition holds, else `other`.
 ---
@@ -100,6 +112,8 @@ local pointer_types = {
   bfloat16 = "uint16_t *",
   float32 = "float *",
   float64 = "double *",
+  complex64 = "complex float *",
+  complex128 = "complex double *",
 }
 local pointed_to = setmetatable({}, { __mode = "k" })
 
@@ -117,8 +131,8 @@ end
 
 local read_tensor = check.signature("tensor", "data * dtype? device? requires_grad?")
 
----A new tensor holding a number, a boolean, nested lists of them, or a copy of a tensor. Numbers give float32
----and booleans bool, unless `dtype` says otherwise.
+---A new tensor holding a number, a boolean, nested lists of them, or a copy of a tensor. Numbers give float32,
+---complex ones such as `2i` complex64, and booleans bool, unless `dtype` says otherwise.
 ---
 ---    ty.tensor({ { 1, 2 }, { 3, 4 } }, { dtype = "int64" })
 ---@param data number|boolean|table|tycho.Tensor|ffi.cdata*
@@ -149,8 +163,9 @@ end
 
 ---The bits of a float dtype's exponent and fraction.
 local layouts = { float16 = { 5, 10 }, bfloat16 = { 8, 7 }, float32 = { 8, 23 }, float64 = { 11, 52 } }
+layouts.complex64, layouts.complex128 = layouts.float32, layouts.float64
 
----The limits of a float dtype: `eps` is its spacing at 1, and `tiny` its smallest normal number above 0.
+---The limits of a float dtype, or of a complex one's parts: `eps` is its spacing at 1, and `tiny` its smallest normal number above 0.
 ---
 ---    ty.finfo("float16").max
 ---@param dtype? string "float32" by default.

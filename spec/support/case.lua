@@ -150,7 +150,8 @@ local function flatten(results, list)
     if type(results[i]) == "table" then
       flatten(results[i], list)
     elseif results[i] ~= nil then
-      list[#list + 1] = ty.is_tensor(results[i]) and results[i] or ty.tensor(results[i])
+      local y = ty.is_tensor(results[i]) and results[i] or ty.tensor(results[i])
+      list[#list + 1] = y:is_complex() and y:view_as_real() or y
     end
   end
   return list
@@ -158,7 +159,8 @@ end
 
 function Case:arguments(tensors)
   local function replace(input)
-    return tensors[self.inputs[input]]
+    local x = tensors[self.inputs[input]]
+    return input.is_complex and ty.complex(x:select(-1, 1), x:select(-1, 2)) or x
   end
   return copy(self.args, replace), copy(self.options, replace)
 end
@@ -263,8 +265,10 @@ local reference = [[
       homes = [F, torch] if functional else [torch.Tensor] if name.endswith("_") else [torch, torch.Tensor, F]
       results = next(getattr(home, name) for home in homes if callable(getattr(home, name, None)))(*args, **options)
   results = tensors_in(torch.tensor(results) if isinstance(results, (bool, int, float)) else results)
+  as_real = lambda x: torch.view_as_real(x.resolve_conj()) if x.is_complex() else x.resolve_neg()
+  results = [as_real(y) for y in results]
   terms = [(y * w).sum() for y, w in zip(results, weights) if y.requires_grad]
-  results, torch.autograd.grad(sum(terms), leaves, materialize_grads=True) if terms else []
+  results, [as_real(d) for d in torch.autograd.grad(sum(terms), leaves, materialize_grads=True)] if terms else []
 ]]
 
 -- PyTorch's results and, if there are weights, the gradients of the inputs that take one.

@@ -28,7 +28,7 @@ end
 
 local function numbers(value)
   if ty.is_tensor(value) then
-    value = value:totable()
+    value = (value:is_complex() and value:view_as_real() or value):totable()
   end
   return flatten(value, {})
 end

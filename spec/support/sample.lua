@@ -54,6 +54,13 @@ function sample.distinct(count, ...)
   return input({ count = count, distinct = true, dtype = "int64", shape = { ... } })
 end
 
+-- Complex numbers. The checks see their parts, as they do a complex result's: a last dimension of 2.
+function sample.complex(...)
+  local described = sample.within(-3, 3, ...)
+  described.is_complex, described.shape[#described.shape + 1] = true, 2
+  return described
+end
+
 function sample.mask(...)
   return input({ low = 0, high = 1, dtype = "bool", shape = { ... } })
 end

@@ -10,6 +10,7 @@ local operator_sections = {
   { "Converting and copying", "copies" },
   { "Arithmetic", "arithmetic" },
   { "Mathematical functions", "functions" },
+  { "Complex numbers", "complex" },
   { "Comparing and choosing", "logic closeness" },
   { "Reducing and sorting", "sums reductions scans sorting" },
   { "Shapes and views", "views joins rearrange diagonals padding" },

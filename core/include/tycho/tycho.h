@@ -44,6 +44,8 @@ typedef enum {
     TY_BFLOAT16,
     TY_FLOAT32,
     TY_FLOAT64,
+    TY_COMPLEX64, /* a real part and then an imaginary one, both float32 */
+    TY_COMPLEX128,
     /* Quantised, in GGUF's block formats. Only the operator "to" makes them. */
     TY_Q8_0,
     TY_Q4_0,
@@ -78,6 +80,7 @@ typedef enum {
     TY_DTYPE,
     TY_DEVICE,
     TY_GENERATOR,
+    TY_COMPLEX, /* `reals` points to the real and the imaginary part */
 } ty_kind;
 
 /* An operator's argument or result. It borrows what it points to. */
@@ -160,6 +163,12 @@ static inline ty_value ty_real_value(double real)
 {
     ty_value value = {TY_REAL, 0, {NULL}};
     value.real = real;
+    return value;
+}
+static inline ty_value ty_complex_value(const double *parts)
+{
+    ty_value value = {TY_COMPLEX, 2, {NULL}};
+    value.reals = parts;
     return value;
 }
 static inline ty_value ty_text_value(const char *text)

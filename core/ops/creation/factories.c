@@ -15,7 +15,10 @@ static ty_tensor *make(ty_value shape, ty_value number, const ty_value *option)
 {
     if (!option[0].kind && ty_float32_changes(number))
         return ty_refuse(TY_ERR_DTYPE, TY_FLOAT32_CHANGES, (long long)number.integer);
-    return finish(ty_make(shape, number.kind == TY_BOOLEAN ? TY_BOOL : TY_FLOAT32, option), number, option);
+    ty_dtype dtype = number.kind == TY_BOOLEAN   ? TY_BOOL
+                     : number.kind == TY_COMPLEX ? TY_COMPLEX64
+                                                 : TY_FLOAT32;
+    return finish(ty_make(shape, dtype, option), number, option);
 }
 
 static ty_tensor *make_like(const ty_tensor *x, ty_value number, const ty_value *option)

@@ -1,4 +1,5 @@
 /* Random tensors. A draw follows from the generator and the element's row-major position, on any device. */
+#include "autograd/complex.h"
 #include "ops/creation/creation.h"
 #include "ops/geometry.h"
 
@@ -44,6 +45,8 @@ static ty_tensor *fill_uniform(ty_tensor *x, double low, double high, ty_generat
     /* Rounding could otherwise reach the upper end, which is left out. */
     static ty_formula formula =
         DRAW("uniform", "low width highest", "y = min(low + width * uniform(state, place), highest)");
+    if (ty_is_complex(x->dtype))
+        return fill_uniform(ty_view_as_real(x), low, high, generator), x;
     if (ty_require_float(x, "the result"))
         return ty_placeholder();
     double first = rounded(low, x->dtype), end = rounded(high, x->dtype);
@@ -60,6 +63,8 @@ static ty_tensor *fill_normal(ty_tensor *x, ty_value mean, ty_value std, ty_gene
         DRAW("normal", "centre scale unused", "y = centre + scale * normal(state, place)");
     if (std.kind != TY_TENSOR && !(ty_as_real(std) >= 0))
         return ty_refuse(TY_ERR_ARGUMENT, "std must be 0 or more, got %g", ty_as_real(std));
+    if (ty_is_complex(x->dtype)) /* the two parts share the variance */
+        return fill_normal(ty_view_as_real(x), mean, TY_VALUE(ty_as_real(std) * M_SQRT1_2), generator), x;
     ty_require_float(x, "the result");
     return fill(x, &formula, TY_VALUES(mean, std, 0), generator);
 }

@@ -74,7 +74,7 @@ static ty_tensor *power(const ty_value *arg)
         evaluation.dtype = TY_FLOAT32;
     if (arg[1].kind == TY_TENSOR)
         return ty_evaluate(&general, &evaluation, NULL);
-    if (!ty_is_float(evaluation.dtype) && ty_as_real(arg[1]) < 0)
+    if (!ty_is_inexact(evaluation.dtype) && ty_as_real(arg[1]) < 0)
         return ty_refuse(TY_ERR_DTYPE,
                          "integers cannot be raised to a negative power; convert with :float()");
     for (int i = 0; i < TY_COUNT(quick); i++)

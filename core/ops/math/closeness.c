@@ -14,12 +14,12 @@ static ty_tensor *isclose(const ty_value *arg)
         return ty_refuse(TY_ERR_ARGUMENT, "rtol and atol must be 0 or more, got %g and %g", arg[2].real,
                          arg[3].real);
     ty_dtype dtype = ty_promote_values(arg, 2);
-    if (!ty_is_float(dtype) && arg[2].real == 0 && arg[3].real < 1)
+    if (!ty_is_inexact(dtype) && arg[2].real == 0 && arg[3].real < 1)
         return TY_OP("eq", arg[0], arg[1]);
     return ty_evaluate(&formula,
                        &(ty_evaluation){TY_INPUTS(ty_detach(arg[0].tensor), ty_detach(arg[1].tensor), arg[2],
                                                   arg[3], arg[4]),
-                                        .dtype = ty_is_float(dtype) ? dtype : TY_FLOAT64,
+                                        .dtype = ty_is_inexact(dtype) ? dtype : TY_FLOAT64,
                                         .output_dtype = {TY_BOOL}},
                        NULL);
 }

@@ -19,17 +19,17 @@ static ty_tensor *sum(const ty_value *arg)
 {
     const ty_tensor *x = arg[0].tensor;
     return reduce(arg,
-                  arg[3].dtype            ? arg[3].dtype
-                  : ty_is_float(x->dtype) ? ty_precise_dtype(x)
-                                          : TY_INT64,
+                  arg[3].dtype              ? arg[3].dtype
+                  : ty_is_inexact(x->dtype) ? ty_precise_dtype(x)
+                                            : TY_INT64,
                   false);
 }
 
 static ty_tensor *mean(const ty_value *arg)
 {
-    if (arg[3].dtype && !ty_is_float(arg[3].dtype))
+    if (arg[3].dtype && !ty_is_inexact(arg[3].dtype))
         return ty_refuse(TY_ERR_DTYPE, "dtype must be a float type, not %s", ty_dtype_name(arg[3].dtype));
-    if (!arg[3].dtype && ty_require_float(arg[0].tensor, "x"))
+    if (!arg[3].dtype && !ty_is_complex(arg[0].tensor->dtype) && ty_require_float(arg[0].tensor, "x"))
         return ty_placeholder();
     return reduce(arg, arg[3].dtype ? arg[3].dtype : arg[0].tensor->dtype, true);
 }

@@ -28,7 +28,7 @@ static ty_status plan_join(ty_tensor *const *parts, int count, int dim, ty_view 
             return ty_fail(TY_ERR_SHAPE, "tensor %d is %s, which does not go with %s along dimension %d",
                            i + ty_origin(), ty_describe(part).text, ty_describe(first).text,
                            dim + ty_origin());
-        if (ty_is_float(part->dtype) != ty_is_float(first->dtype))
+        if (ty_is_inexact(part->dtype) != ty_is_inexact(first->dtype))
             return ty_require_same_dtype(part, "one tensor", first, "the first");
         joined->dtype = ty_promote(joined->dtype, part->dtype);
         joined->size[dim] += part->size[dim];

@@ -112,6 +112,9 @@ static ty_tensor *gradient_norm(const ty_value *arg)
     ty_value grads = gradients_of(arg[0]);
     ty_dtype dtype = TY_FLOAT32;
     for (int i = 0; i < grads.count; i++) {
+        if (ty_is_complex(grads.tensors[i]->dtype))
+            ((ty_tensor **)grads.tensors)[i] =
+                TY_OP(p == 2 ? "view_as_real" : "abs", ty_detach(grads.tensors[i]));
         dtype = ty_promote(dtype, grads.tensors[i]->dtype);
         if (!ty_is_dense(&grads.tensors[i]->view))
             ((ty_tensor **)grads.tensors)[i] = ty_contiguous(ty_detach(grads.tensors[i]));

@@ -1,7 +1,7 @@
 ---@meta
 -- What the C binding defines besides the operators, for editors and `help`. This file is never run.
 
----@alias tycho.Dtype "float32"|"float64"|"float16"|"bfloat16"|"int64"|"int32"|"int16"|"int8"|"uint8"|"bool"
+---@alias tycho.Dtype "float32"|"float64"|"float16"|"bfloat16"|"int64"|"int32"|"int16"|"int8"|"uint8"|"bool"|"complex64"|"complex128"
 
 ---An array of numbers of one dtype, on one device. `+ - * / % ^` work element by element, and `x[i]` is a view.
 ---
@@ -18,6 +18,10 @@
 ---@field data tycho.Tensor A view that is cut off from gradients.
 ---@field T tycho.Tensor A matrix, transposed.
 ---@field mT tycho.Tensor With the last two dimensions swapped.
+---@field H tycho.Tensor A matrix, transposed and conjugated.
+---@field mH tycho.Tensor With the last two dimensions swapped, and conjugated.
+---@field real tycho.Tensor A view of the real parts.
+---@field imag tycho.Tensor A view of the imaginary parts of a complex tensor.
 ---@field [integer|table|tycho.Tensor] any
 ---@operator add(tycho.Tensor|number): tycho.Tensor
 ---@operator sub(tycho.Tensor|number): tycho.Tensor
@@ -81,12 +85,19 @@ function Tensor:is_contiguous() end
 ---@return boolean
 function Tensor:is_floating_point() end
 
+---Whether the dtype is complex64 or complex128.
+---
+---    ty.tensor({ 2i }):is_complex()
+---@return boolean
+function Tensor:is_complex() end
+
 ---Lets go of the memory now, without waiting for the collector. Any later use is an error.
 ---
 ---    ty.zeros(2, 3):free()
 function Tensor:free() end
 
----The only element, as a Lua number or boolean; an int64 beyond 2^53 is cdata. It waits for the device.
+---The only element, as a Lua number or boolean; a complex number, or an int64 beyond 2^53, is cdata. It
+---waits for the device.
 ---
 ---    ty.ones(2, 3):sum():item()
 ---@return any

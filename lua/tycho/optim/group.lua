@@ -179,7 +179,7 @@ end
 local function state_dtypes(p, rule)
   local dtypes = { compensation = compensation.is_half(p.dtype) and compensation.DTYPE or nil }
   for _, name in ipairs(rule.state) do
-    dtypes[name] = p.dtype == "float64" and "float64" or "float32"
+    dtypes[name] = compensation.is_half(p.dtype) and "float32" or p.dtype
   end
   return dtypes
 end

@@ -20,6 +20,8 @@ typedef struct {
 typedef struct {
     size_t (*collect)(void *context); /* returns the size of the heap that is left */
     void *context;
+    /* Frees only recent tensors, and returns how many slots of the heap it read. May be NULL. */
+    size_t (*collect_young)(void *context);
 } ty_collector;
 
 typedef struct {

@@ -1,7 +1,7 @@
 #include "device/allocator.h"
 
-#include "base/log.h"
 #include "base/text.h"
+#include "device/collector.h"
 
 #include <pthread.h>
 #include <stdlib.h>
@@ -21,6 +21,7 @@ static void mark_used(ty_device *device, const ty_block *block, size_t bytes)
 #endif
 
 #define MIB ((size_t)1 << 20)
+#define SMALL_BLOCK (MIB / 8)
 #define LARGE_BLOCK (32 * MIB)
 #define HEADROOM (256 * MIB)
 
@@ -35,13 +36,6 @@ typedef struct ty_allocator {
     _Atomic size_t inline_bytes;                 /* live too, but counted without the lock */
     _Atomic size_t by_purpose[TY_PURPOSE_COUNT]; /* activations are what the others leave of the live bytes */
 } ty_allocator;
-
-/* Each thread has its own collector, and so its own account of the last collection. */
-static _Thread_local struct {
-    size_t live[TY_MAX_DEVICES];
-    size_t heap;
-    double next_timely;
-} last_collection;
 
 ty_status ty_allocator_create(ty_device *device)
 {
@@ -145,40 +139,6 @@ static ty_block *take_new(ty_device *device, size_t bytes, ty_stream *stream)
     return block;
 }
 
-/* The host's collector cannot see tensor bytes. Run it when that costs under 5% of the time, and in any case
- * before garbage could outgrow both the live data and an allowance that follows the collector's cost. */
-static bool collection_is_due(ty_device *device, size_t bytes)
-{
-    size_t live = ty_read_memory_stats(device).live;
-    size_t survived = TY_MIN(last_collection.live[device->slot], live);
-    last_collection.live[device->slot] = survived;
-    size_t growth = live - survived;
-    size_t allowance = TY_MIN(TY_MAX(16 * last_collection.heap, 128 * MIB), 1024 * MIB);
-    return growth + bytes >= 4 * MIB &&
-           (growth > TY_MAX(allowance, survived) || ty_now() >= last_collection.next_timely);
-}
-
-static void collect(ty_device *device)
-{
-    ty_thread *thread = ty_this_thread();
-    ty_collector collector = thread->collector;
-    if (!collector.collect || thread->status)
-        return;
-    thread->collector.collect = NULL; /* finalizers may allocate */
-    double start = ty_now();
-    last_collection.heap = collector.collect(collector.context);
-    double end = ty_now();
-    thread->collector = collector;
-    last_collection.live[device->slot] = ty_read_memory_stats(device).live;
-    last_collection.next_timely = end + 19 * (end - start);
-}
-
-void ty_collect_if_due(ty_device *device)
-{
-    if (collection_is_due(device, 0))
-        collect(device);
-}
-
 /* A GPU's driver and libraries need memory for kernels, graphs and handles, and cannot ask the cache for it.
  * So only live tensors may take the last of it. */
 static bool would_crowd_libraries(ty_device *device, size_t bytes)
@@ -188,19 +148,27 @@ static bool would_crowd_libraries(ty_device *device, size_t bytes)
            facts.free_bytes < bytes + HEADROOM;
 }
 
+/* Garbage in blocks of other sizes would count towards it. */
+static void collect_before_new_peak(ty_device *device, size_t bytes)
+{
+    ty_memory_stats stats = block_stats(device->allocator);
+    if (stats.live + bytes > stats.peak)
+        ty_collect_young_if_due(stats.live, bytes);
+}
+
 static ty_block *take_after_miss(ty_device *device, int list, size_t bytes, ty_stream *stream)
 {
     ty_allocator *allocator = device->allocator;
     ty_block *block = NULL;
-    if (collection_is_due(device, bytes)) {
-        collect(device);
+    if (ty_collect_young_if_due(block_stats(allocator).live, bytes))
         block = take_cached(allocator, list, bytes, stream);
-    }
+    if (!block && ty_collect_if_due(device, bytes))
+        block = take_cached(allocator, list, bytes, stream);
     if (!block && !would_crowd_libraries(device, bytes))
         block = take_new(device, bytes, stream);
     /* Twice, as finalizers can leave more garbage behind. */
     for (int attempt = 0; attempt < 2 && !block; attempt++) {
-        collect(device);
+        ty_collect(device);
         block = take_cached(allocator, list, bytes, stream);
         if (!block) {
             ty_empty_cache(device);
@@ -260,6 +228,8 @@ ty_status ty_allocate(ty_device *device, size_t bytes, ty_block **out)
     size_t rounded = TY_MIN(bytes, SIZE_MAX / 4);
     int list = size_class(&rounded);
     ty_stream *stream = ty_current_stream(device);
+    if (rounded >= SMALL_BLOCK)
+        collect_before_new_peak(device, rounded);
     ty_block *block = take_cached(device->allocator, list, rounded, stream);
     if (!block)
         block = take_after_miss(device, list, rounded, stream);
@@ -293,7 +263,7 @@ bool ty_grow_block(ty_device *device, ty_block *block, size_t bytes)
         return true;
     size_t more = ((bytes - 1) | (TY_COMMIT_BYTES - 1)) + 1 - block->bytes;
     if (would_crowd_libraries(device, more) || !commit(device, block, more)) {
-        collect(device);
+        ty_collect(device);
         ty_empty_cache(device);
         if (!commit(device, block, more))
             return false;

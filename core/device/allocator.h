@@ -1,4 +1,4 @@
-/* The caching allocator, one a device, and the policy for running the host's garbage collector. */
+/* The caching allocator, one a device. */
 #ifndef TY_DEVICE_ALLOCATOR_H
 #define TY_DEVICE_ALLOCATOR_H
 
@@ -38,9 +38,6 @@ void ty_block_used_on(ty_device *device, ty_block *block, ty_stream *stream);
 /* Counts as live a few bytes that a storage holds within itself. False, counting nothing, under a limit. */
 bool ty_count_inline(ty_device *device, size_t bytes);
 void ty_discount_inline(ty_device *device, size_t bytes);
-
-/* For a thread that drops tensors which others allocate: gives its collector the turn a cache miss would. */
-void ty_collect_if_due(ty_device *device);
 
 /* The bytes that could be allocated, within the limit, once the cache is emptied. */
 size_t ty_available_memory(ty_device *device);

@@ -68,6 +68,7 @@ static void release_state(tyl_state *state)
 {
     if (atomic_fetch_sub(&state->references, 1) == 1) {
         tyl_forget_released(NULL, state);
+        tyl_free_young(state->young);
         free(state);
     }
 }
@@ -209,7 +210,7 @@ tyl_call tyl_enter(lua_State *L)
                      thread->pool_count};
     thread->status = TY_OK;
     thread->operator_name = NULL;
-    thread->collector = (ty_collector){collect, L};
+    thread->collector = (ty_collector){collect, L, tyl_free_young_tensors};
     thread->modes = (ty_modes){.grad = true, .origin = 1};
     thread->observer = state->finds_anomalies ? &state->observers->finding_anomalies : NULL;
     thread->task_log = NULL;

@@ -1,6 +1,7 @@
 /* What data.Loader needs: seeding by sample, uploads, and worker threads. */
 #include "io.h"
 
+#include "device/collector.h"
 #include "io/staging.h"
 #include "io/workers.h"
 
@@ -269,12 +270,12 @@ static int take(lua_State *L)
     ty_payload result = {0};
     ty_payload_clear(&handle->taken);
     tyl_call call = tyl_enter(L);
-    /* Earlier batches die in this Lua state, which may allocate nothing itself. */
-    ty_collect_if_due(ty_cpu());
     if (!ty_workers_take(handle->workers, &result))
         ty_payload_set_bytes(&handle->taken, result.bytes ? result.bytes : "", result.length);
-    for (int i = 0; i < result.count; i++)
+    for (int i = 0; i < result.count; i++) {
+        ty_collect_on_receipt(result.tensors[i]->device, result.tensors[i]->storage->bytes);
         ty_payload_add(&handle->taken, send(result.tensors[i], device));
+    }
     ty_payload_clear(&result);
     tyl_leave(L, &call);
     int pushed = push_payload(L, &handle->taken);

@@ -50,7 +50,8 @@ typedef struct tyl_state {
     int modes_table, pending_error; /* references in the registry */
     _Atomic(tyl_callback *) released;
     tyl_cycles cycles;
-    tyl_hint recent[4]; /* of the last results */
+    struct tyl_young *young; /* see young.c */
+    tyl_hint recent[4];      /* of the last results */
     unsigned results;
 } tyl_state;
 
@@ -85,6 +86,12 @@ void tyl_reclaim_callbacks(lua_State *L, tyl_state *state);
 tyl_callback *tyl_callback_of_storage(const ty_storage *storage);
 tyl_callback *tyl_callback_of_hook(const ty_hook *hook);
 tyl_callback *tyl_callback_of_node(const ty_node *node);
+
+/* NULL unless a userdata with these contents is a handle. */
+tyl_handle *tyl_as_handle(void *data, size_t bytes);
+/* A ty_collector's `collect_young`, for a Lua state. */
+size_t tyl_free_young_tensors(void *context);
+void tyl_free_young(struct tyl_young *young);
 
 /* Pushes the calling coroutine's modes, or returns false and pushes nothing. */
 bool tyl_push_modes(lua_State *L, const tyl_state *state);

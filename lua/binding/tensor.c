@@ -4,10 +4,16 @@
 
 static const char tag; /* its address marks a userdata as ours */
 
+tyl_handle *tyl_as_handle(void *data, size_t bytes)
+{
+    tyl_handle *handle = data;
+    return bytes == sizeof *handle && handle->tag == &tag ? handle : NULL;
+}
+
 static tyl_handle *to_handle(lua_State *L, int index)
 {
-    tyl_handle *handle = lua_touserdata(L, index);
-    return handle && lua_objlen(L, index) == sizeof *handle && handle->tag == &tag ? handle : NULL;
+    void *data = lua_touserdata(L, index);
+    return data ? tyl_as_handle(data, lua_objlen(L, index)) : NULL;
 }
 
 ty_tensor *tyl_to_tensor(lua_State *L, int index)

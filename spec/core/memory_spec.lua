@@ -42,17 +42,17 @@ devices.each("memory", function(device)
     ty.set_memory_limit(device)
   end)
 
-  it("levels off below 256 MiB over 100,000 dropped tensors of 4 MB", function()
+  it("levels off below 16 MiB over 100,000 dropped tensors of 4 MB", function()
     local held = measured(
       device,
       [[for _ = 1, 1e5 do megabytes(4) end
         local stats = ty.memory_stats(device)
         print(math.max(stats.peak, stats.live + stats.cached))]]
     )
-    assert.is_true(held < 256 * MiB, held)
+    assert.is_true(held < 16 * MiB, held)
   end)
 
-  it("stays below 4 GiB beside a million Lua rows, and collects rarely", function()
+  it("stays below 16 MiB beside a million Lua rows, and collects rarely", function()
     local peak, collections = measured(
       device,
       [[local rows = {}
@@ -61,7 +61,7 @@ devices.each("memory", function(device)
         for _ = 1, 2000 do megabytes(4) end
         print(ty.memory_stats(device).peak, collections() - before, #rows)]]
     )
-    assert.is_true(peak < 4096 * MiB, peak)
+    assert.is_true(peak < 16 * MiB, peak)
     assert.is_true(collections <= 2000 / 50, collections)
   end)
 

@@ -142,6 +142,12 @@ static size_t round_up(size_t bytes, size_t step)
     return (bytes + step - 1) / step * step;
 }
 
+/* A dry run leaves large blocks untouched, so that it can plan more memory than the host has. */
+static void *fill(void *data, int value, size_t bytes)
+{
+    return bytes > 65536 && getenv("TYCHO_EMULATOR_DRY") ? data : memset(data, value, bytes);
+}
+
 CUresult cuMemAlloc_v2(CUdeviceptr *out, size_t bytes)
 {
     NOT_UNDER_CAPTURE();
@@ -149,11 +155,12 @@ CUresult cuMemAlloc_v2(CUdeviceptr *out, size_t bytes)
     if (bytes > TOTAL_BYTES - allocated)
         return CUDA_ERROR_OUT_OF_MEMORY;
     size_t page = (size_t)getpagesize(), usable = round_up(bytes + 512, page);
-    char *pages = mmap(NULL, usable + page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    char *pages =
+        mmap(NULL, usable + page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (pages == MAP_FAILED)
         return CUDA_ERROR_OUT_OF_MEMORY;
     mprotect(pages + usable, page, PROT_NONE);
-    size_t *block = memset(pages + usable - round_up(bytes, 256), 0xff, bytes);
+    size_t *block = fill(pages + usable - round_up(bytes, 256), 0xff, bytes);
     allocated += block[-1] = bytes;
     *out = (CUdeviceptr)block;
     return CUDA_SUCCESS;
@@ -200,7 +207,7 @@ CUresult cuMemSetAccess(CUdeviceptr address, size_t bytes, const CUmemAccessDesc
 {
     CHECK(count == 1 && access->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
     CHECK(mprotect((void *)address, bytes, PROT_READ | PROT_WRITE) == 0);
-    memset((void *)address, 0xff, bytes);
+    fill((void *)address, 0xff, bytes);
     return CUDA_SUCCESS;
 }
 
@@ -230,7 +237,7 @@ static void run_transfer(void *data)
     if (t->from)
         memmove((void *)t->to, (void *)t->from, t->bytes);
     else
-        memset((void *)t->to, t->value, t->bytes);
+        fill((void *)t->to, t->value, t->bytes);
 }
 
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream)

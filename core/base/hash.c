@@ -1,5 +1,7 @@
 #include "base/hash.h"
 
+#include "base/fork.h"
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -59,10 +61,19 @@ static bool make_room(ty_table *table)
     return true;
 }
 
+static void lock(ty_table *table)
+{
+    if (!atomic_load_explicit(&table->is_held_across_forks, memory_order_acquire)) {
+        ty_hold_across_forks(&table->lock);
+        table->is_held_across_forks = true;
+    }
+    pthread_mutex_lock(&table->lock);
+}
+
 void *ty_table_get(ty_table *table, const void *key, size_t length)
 {
     uint64_t hash = ty_hash(key, length, 0);
-    pthread_mutex_lock(&table->lock);
+    lock(table);
     entry *found = find(table, key, length, hash);
     pthread_mutex_unlock(&table->lock);
     return found ? found->value : NULL;
@@ -71,7 +82,7 @@ void *ty_table_get(ty_table *table, const void *key, size_t length)
 void *ty_table_put(ty_table *table, const void *key, size_t length, void *value)
 {
     uint64_t hash = ty_hash(key, length, 0);
-    pthread_mutex_lock(&table->lock);
+    lock(table);
     entry *item = find(table, key, length, hash);
     if (!item && make_room(table)) {
         item = ty_calloc(1, sizeof *item + length);

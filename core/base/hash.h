@@ -1,4 +1,4 @@
-/* Hashing, and a thread-safe table from byte strings to pointers for caches that only grow. */
+/* Hashing, and a thread-safe table from byte strings to pointers for static caches that only grow. */
 #ifndef TY_BASE_HASH_H
 #define TY_BASE_HASH_H
 
@@ -10,6 +10,7 @@ uint64_t ty_hash(const void *bytes, size_t length, uint64_t seed);
 
 typedef struct {
     pthread_mutex_t lock;
+    atomic_bool is_held_across_forks;
     struct ty_table_entry **buckets;
     size_t bucket_count, count;
 } ty_table;

@@ -1,5 +1,7 @@
 #include "base/log.h"
 
+#include "base/fork.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
@@ -27,7 +29,7 @@ typedef struct log_channel {
 } log_channel;
 
 static log_channel defaults = {.name = "", .to_stderr = true};
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+TY_STATIC_LOCK(lock);
 
 /* The defaults, for a channel with no settings of its own. */
 static log_channel *find(const char *name)

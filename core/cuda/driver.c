@@ -23,12 +23,6 @@ static _Thread_local ty_captured_work *capturing;
  */
 static pthread_rwlock_t capture_lock = PTHREAD_RWLOCK_INITIALIZER;
 
-/* For calls whose failure has no one to tell: releases, which also run while the process ends. */
-static bool enter_quietly(const ty_device *device)
-{
-    return ty_cu.cuCtxSetCurrent(ty_gpu_of(device)->context) == CUDA_SUCCESS;
-}
-
 static CUresult wait_for_context(void)
 {
     pthread_rwlock_wrlock(&capture_lock);
@@ -39,7 +33,7 @@ static CUresult wait_for_context(void)
 
 bool ty_cuda_wait_quietly(const ty_device *device)
 {
-    return !capturing && enter_quietly(device) && wait_for_context() == CUDA_SUCCESS;
+    return !capturing && ty_cuda_enter_quietly(device) && wait_for_context() == CUDA_SUCCESS;
 }
 
 /* ---- Memory ---- */
@@ -58,7 +52,7 @@ static void *allocate(ty_device *device, size_t bytes)
 static void release(ty_device *device, void *data, size_t bytes)
 {
     (void)bytes;
-    if (data && enter_quietly(device))
+    if (data && ty_cuda_enter_quietly(device))
         ty_cu.cuMemFree_v2(ty_cuda_address(data));
 }
 
@@ -66,7 +60,7 @@ static void *reserve(ty_device *device, size_t bytes)
 {
     CUdeviceptr address = 0;
     bool is_reserved =
-        enter_quietly(device) && ty_cu.cuMemAddressReserve(&address, bytes, 0, 0, 0) == CUDA_SUCCESS;
+        ty_cuda_enter_quietly(device) && ty_cu.cuMemAddressReserve(&address, bytes, 0, 0, 0) == CUDA_SUCCESS;
     return is_reserved ? (void *)(uintptr_t)address : NULL;
 }
 
@@ -76,7 +70,7 @@ static bool commit(ty_device *device, void *data, size_t bytes)
                                     CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
     const CUmemAllocationProp how = {.type = CU_MEM_ALLOCATION_TYPE_PINNED, .location = access.location};
     CUmemGenericAllocationHandle memory = 0;
-    if (!enter_quietly(device) || ty_cu.cuMemCreate(&memory, bytes, &how, 0))
+    if (!ty_cuda_enter_quietly(device) || ty_cu.cuMemCreate(&memory, bytes, &how, 0))
         return false;
     bool is_mapped = ty_cu.cuMemMap(ty_cuda_address(data), bytes, 0, memory, 0) == CUDA_SUCCESS;
     ty_cu.cuMemRelease(memory); /* the mapping keeps it */
@@ -116,14 +110,15 @@ static ty_status copy(ty_device *device, void *to, const void *from, size_t byte
 static void *allocate_pinned(ty_device *device, size_t bytes)
 {
     void *data;
-    if (!enter_quietly(device) || ty_cu.cuMemHostAlloc(&data, TY_MAX(bytes, 1), CU_MEMHOSTALLOC_PORTABLE))
+    if (!ty_cuda_enter_quietly(device) ||
+        ty_cu.cuMemHostAlloc(&data, TY_MAX(bytes, 1), CU_MEMHOSTALLOC_PORTABLE))
         return NULL;
     return data;
 }
 
 static void release_pinned(ty_device *device, void *data)
 {
-    if (data && enter_quietly(device))
+    if (data && ty_cuda_enter_quietly(device))
         ty_cu.cuMemFreeHost(data);
 }
 
@@ -154,7 +149,7 @@ ty_status ty_cuda_counters(const ty_execution *execution, unsigned **out)
 
 static void destroy_stream(ty_device *device, ty_stream *stream)
 {
-    if (stream->handle && enter_quietly(device)) {
+    if (stream->handle && ty_cuda_enter_quietly(device)) {
         ty_cu.cuStreamSynchronize(stream->handle);
         ty_cu.cuStreamDestroy_v2(stream->handle);
     }
@@ -219,7 +214,7 @@ static ty_status create_event(ty_device *device, bool timed, ty_event **out)
 
 static void destroy_event(ty_device *device, ty_event *event)
 {
-    if (event && enter_quietly(device))
+    if (event && ty_cuda_enter_quietly(device))
         ty_cu.cuEventDestroy_v2((CUevent)event);
 }
 
@@ -270,7 +265,7 @@ static void destroy_capture(ty_device *device, ty_captured_work *work)
 {
     if (!work)
         return;
-    if (work->graph && enter_quietly(device))
+    if (work->graph && ty_cuda_enter_quietly(device))
         ty_cu.cuGraphExecDestroy(work->graph);
     release(device, work->counters, MAX_CAPTURED_STREAMS * COUNTER_BYTES);
     for (int i = 0; i < work->kernel_count; i++)
@@ -307,7 +302,7 @@ static ty_status end_capture(ty_device *device, ty_stream *stream, ty_captured_w
     capturing = *out = NULL;
     if (!work)
         return ty_fail(TY_ERR_COMPILE, "this thread is not capturing GPU work");
-    enter_quietly(device);
+    ty_cuda_enter_quietly(device);
     ty_status status = TY_CU(cuStreamEndCapture, stream->handle, &graph);
     pthread_rwlock_unlock(&capture_lock);
     if (!status)

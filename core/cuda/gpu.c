@@ -3,6 +3,7 @@
 
 #include "cuda/backend.h"
 
+#include <pthread.h>
 #include <stdlib.h>
 
 ty_driver_calls ty_cu;
@@ -34,16 +35,47 @@ ty_status ty_cuda_failure(CUresult result, const char *call)
                    name ? name : "CUDA error", result);
 }
 
+/* The driver does not work in a process that was forked after it had started, and may hang there. */
+static bool is_forked;
+
+static void note_fork(void)
+{
+    is_forked = true;
+}
+
+static void watch_forks(void)
+{
+    pthread_atfork(NULL, NULL, note_fork);
+}
+
+static ty_status refuse_fork(void)
+{
+    return ty_fail(TY_ERR_DEVICE,
+                   "this process was forked from one that had used the GPU, and CUDA does not work "
+                   "after a fork; first use the GPU, or ask for one, in the child");
+}
+
+bool ty_cuda_enter_quietly(const ty_device *device)
+{
+    return !is_forked && ty_cu.cuCtxSetCurrent(ty_gpu_of(device)->context) == CUDA_SUCCESS;
+}
+
 ty_status ty_cuda_enter(const ty_device *device)
 {
+    if (is_forked)
+        return refuse_fork();
     return TY_CU(cuCtxSetCurrent, ty_gpu_of(device)->context);
 }
 
 ty_status ty_cuda_count(int *count)
 {
-    *count = 0;
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    *count = is_forked; /* there is a GPU, which is worth a warning */
+    if (is_forked)
+        return refuse_fork();
     TY_TRY(ty_cuda_load(&ty_driver_library));
     TY_TRY(TY_CU(cuInit, 0));
+    pthread_once(&once, watch_forks);
     TY_TRY(TY_CU(cuDeviceGetCount, count));
     return *count > 0 ? TY_OK : ty_fail(TY_ERR_DEVICE, "the CUDA driver sees no GPU");
 }

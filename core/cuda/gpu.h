@@ -39,6 +39,8 @@ static inline ty_gpu *ty_gpu_of(const ty_device *device)
 
 /* Makes the GPU current on this thread. Call it before using a vendor library; ty_cuda_launch does. */
 ty_status ty_cuda_enter(const ty_device *device);
+/* For calls whose failure has no one to tell: releases, which also run while the process ends. */
+bool ty_cuda_enter_quietly(const ty_device *device);
 
 #define TY_CUDA_COUNTERS 4096
 

@@ -1,5 +1,6 @@
 #include "device/allocator.h"
 
+#include "base/fork.h"
 #include "base/text.h"
 #include "device/collector.h"
 
@@ -42,6 +43,7 @@ ty_status ty_allocator_create(ty_device *device)
     static ty_allocator allocators[TY_MAX_DEVICES];
     device->allocator = &allocators[device->slot];
     pthread_mutex_init(&device->allocator->lock, NULL);
+    ty_hold_across_forks(&device->allocator->lock);
     return TY_OK;
 }
 

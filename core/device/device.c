@@ -1,3 +1,4 @@
+#include "base/fork.h"
 #include "base/log.h"
 #include "device/allocator.h"
 
@@ -8,7 +9,7 @@
 
 static ty_device devices[TY_MAX_DEVICES];
 static atomic_bool opened[TY_MAX_DEVICES];
-static pthread_mutex_t opening = PTHREAD_MUTEX_INITIALIZER;
+TY_STATIC_LOCK(opening);
 
 static ty_status open_slot(int slot)
 {

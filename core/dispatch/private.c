@@ -1,10 +1,11 @@
 #include "dispatch/private.h"
 
-#include <pthread.h>
+#include "base/fork.h"
+
+TY_STATIC_LOCK(lock);
 
 ty_value ty_invoke_private(ty_private_operator *private_row, const ty_value *args, int count)
 {
-    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     if (!private_row->ready && !ty_failure()) {
         pthread_mutex_lock(&lock);
         if (!private_row->ready) {

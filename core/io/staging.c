@@ -1,6 +1,7 @@
 #include "io/staging.h"
 
 #include "backend/transfer.h"
+#include "base/fork.h"
 
 #include <inttypes.h>
 #include <pthread.h>
@@ -25,7 +26,7 @@ static struct {
     ty_event *uploaded;
 } uploads[TY_MAX_DEVICES];
 
-static pthread_mutex_t uploads_lock = PTHREAD_MUTEX_INITIALIZER;
+TY_STATIC_LOCK(uploads_lock);
 
 static void wait_until_copied(pinned *buffer)
 {

@@ -44,6 +44,7 @@ static void raise_failure(lua_State *L, tyl_state *state)
         lua_rawgeti(L, LUA_REGISTRYINDEX, state->pending_error);
         luaL_unref(L, LUA_REGISTRYINDEX, state->pending_error);
         state->pending_error = LUA_NOREF;
+        luaL_callmeta(L, -1, "__rethrow"); /* see errors.carry */
     }
     lua_error(L);
 }
@@ -155,20 +156,6 @@ static size_t collect(void *context)
     return (size_t)lua_gc(L, LUA_GCCOUNT, 0) * 1024;
 }
 
-bool tyl_push_modes(lua_State *L, const tyl_state *state)
-{
-    if (state->coroutines_with_modes == 0)
-        return false;
-    lua_rawgeti(L, LUA_REGISTRYINDEX, state->modes_table);
-    lua_pushthread(L);
-    lua_rawget(L, -2);
-    lua_replace(L, -2);
-    if (!lua_isnil(L, -1))
-        return true;
-    lua_pop(L, 1);
-    return false;
-}
-
 /* From the modes on top of the stack. */
 static void read_watchers(lua_State *L, const tyl_state *state, ty_observer **observer, ty_task_log **log)
 {
@@ -187,8 +174,8 @@ static void read_watchers(lua_State *L, const tyl_state *state, ty_observer **ob
 
 bool tyl_needs_each_operator(lua_State *L)
 {
-    const tyl_state *state = *(tyl_state **)lua_touserdata(L, TYL_STATE);
-    if (!state->watched_coroutines || !tyl_push_modes(L, state))
+    tyl_state *state = *(tyl_state **)lua_touserdata(L, TYL_STATE);
+    if (!state->modes.watched_coroutines || !tyl_push_modes(L, state))
         return state->finds_anomalies;
     ty_observer *observer = NULL;
     ty_task_log *log = NULL;
@@ -215,7 +202,7 @@ tyl_call tyl_enter(lua_State *L)
     thread->observer = state->finds_anomalies ? &state->observers->finding_anomalies : NULL;
     thread->task_log = NULL;
     if (tyl_push_modes(L, state)) {
-        if (state->watched_coroutines)
+        if (state->modes.watched_coroutines)
             read_watchers(L, state, &thread->observer, &thread->task_log);
         if (thread->task_log)
             thread->task_log->last_old_storage = ty_last_storage_id();
@@ -292,39 +279,6 @@ void tyl_register_type(lua_State *L, const char *name, const luaL_Reg *methods)
     lua_pop(L, 1);
 }
 
-static int get_modes(lua_State *L)
-{
-    return tyl_push_modes(L, tyl_find_state(L));
-}
-
-static bool is_watched(lua_State *L, int modes)
-{
-    bool found = false;
-    for (int mode = TYL_ANOMALY; mode <= TYL_CHECKPOINT && lua_istable(L, modes); mode++) {
-        lua_rawgeti(L, modes, mode);
-        found |= !lua_isnil(L, -1);
-        lua_pop(L, 1);
-    }
-    return found;
-}
-
-static int set_modes(lua_State *L)
-{
-    tyl_state *state = tyl_find_state(L);
-    lua_settop(L, 1);
-    if (!lua_isnil(L, 1))
-        luaL_checktype(L, 1, LUA_TTABLE);
-    int change = !lua_isnil(L, 1) - tyl_push_modes(L, state);
-    int watched_change = is_watched(L, 1) - is_watched(L, 2);
-    lua_rawgeti(L, LUA_REGISTRYINDEX, state->modes_table);
-    lua_pushthread(L);
-    lua_pushvalue(L, 1);
-    lua_rawset(L, -3);
-    state->coroutines_with_modes += change;
-    state->watched_coroutines += watched_change;
-    return 0;
-}
-
 typedef struct {
     tyl_state *state;
     tyl_state closing; /* for finalizers that run after the box's own */
@@ -334,7 +288,8 @@ static int close_state(lua_State *L)
 {
     state_box *box = lua_touserdata(L, 1);
     box->closing = (tyl_state){.references = 1,
-                               .modes_table = box->state->modes_table,
+                               .modes = box->state->modes,
+                               .sizes_metatable = box->state->sizes_metatable,
                                .pending_error = LUA_NOREF,
                                .observers = box->state->observers,
                                .cycles = box->state->cycles};
@@ -343,7 +298,7 @@ static int close_state(lua_State *L)
     return 0;
 }
 
-static int new_weak_table(lua_State *L, const char *mode)
+int tyl_new_weak_table(lua_State *L, const char *mode)
 {
     lua_newtable(L);
     lua_newtable(L);
@@ -363,8 +318,9 @@ static void create_state(lua_State *L)
     lua_getfield(L, -1, "user_line");
     lua_setfield(L, LUA_REGISTRYINDEX, "tycho.user_line");
 
-    int modes_table = new_weak_table(L, "k");
-    tyl_cycles cycles = {new_weak_table(L, "k"), new_weak_table(L, "v"), new_weak_table(L, "v")};
+    lua_getfield(L, -1, "Sizes");
+    int sizes_metatable = luaL_ref(L, LUA_REGISTRYINDEX);
+    tyl_cycles cycles = {tyl_new_weak_table(L, "k"), tyl_new_weak_table(L, "v"), tyl_new_weak_table(L, "v")};
 
     tyl_state **box = lua_newuserdata(L, sizeof(state_box));
     *box = malloc(sizeof(tyl_state));
@@ -373,7 +329,7 @@ static void create_state(lua_State *L)
         return;
     }
     **box = (tyl_state){
-        .references = 1, .modes_table = modes_table, .pending_error = LUA_NOREF, .cycles = cycles};
+        .references = 1, .sizes_metatable = sizes_metatable, .pending_error = LUA_NOREF, .cycles = cycles};
     lua_newtable(L);
     lua_pushcfunction(L, close_state);
     lua_setfield(L, -2, "__gc");
@@ -387,5 +343,4 @@ void tyl_open_call(lua_State *L)
     if (luaL_newmetatable(L, TYL_TENSOR_KEY))
         create_state(L);
     lua_pop(L, 1);
-    tyl_register(L, (const luaL_Reg[]){{"get_modes", get_modes}, {"set_modes", set_modes}, {NULL, NULL}});
 }

@@ -64,11 +64,11 @@ static subscript read_subscript(lua_State *L, int index)
     int length = list_length(L, index);
     if (length == 0)
         return (subscript){.kind = EVERYTHING};
-    if (length != 2)
+    if (length != 1 && length != 2)
         tyl_error(L, "index: an inner table must be {} for everything or { first, last } for a range; "
                      "to pick several positions, use an integer tensor");
     lua_rawgeti(L, index, 1);
-    lua_rawgeti(L, index, 2);
+    lua_rawgeti(L, index, length);
     subscript range = {.kind = RANGE, .first = read_position(L, -2), .last = read_position(L, -1)};
     lua_pop(L, 2);
     return range;

@@ -5,6 +5,7 @@
 // clang-format off
 #define PARTS(X) \
     X(call) \
+    X(modes) \
     X(tensor) \
     X(numbers) \
     X(indexing) \

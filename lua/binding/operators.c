@@ -2,6 +2,7 @@
 #include "dispatch/table.h"
 #include "state.h"
 
+#include <stdio.h>
 #include <string.h>
 
 #define ENTRY lua_upvalueindex(3)
@@ -128,6 +129,30 @@ static bool ends_in_sizes(const ty_entry *entry)
            entry->parameter[entry->count - 1].type == TY_TAKES_SHAPE;
 }
 
+static bool is_method(const ty_entry *entry)
+{
+    return entry->count > 0 && !(entry->row->flags & (TY_FUNCTIONAL | TY_INTERNAL | TY_NO_METHOD)) &&
+           !strchr(entry->name, '.') &&
+           (entry->parameter->type == TY_TAKES_TENSOR || entry->parameter->type == TY_TAKES_OPERAND);
+}
+
+/* Adds to the failure of a call that lacks its first tensor, as x.sum() does. */
+static void suggest_colon(lua_State *L, const ty_entry *entry, const ty_arguments *given)
+{
+    int required = 0;
+    for (int i = 0; i < entry->count; i++)
+        required += !entry->parameter[i].is_optional;
+    bool starts_well = given->count > 0 && given->positional[0].kind == TY_TENSOR;
+    lua_Debug frame;
+    if (!is_method(entry) || (starts_well && given->count + given->named_count >= required) ||
+        !lua_getstack(L, 0, &frame) || !lua_getinfo(L, "n", &frame) || strstr(frame.namewhat, "method"))
+        return;
+    ty_thread *thread = ty_this_thread();
+    size_t used = strlen(thread->message);
+    snprintf(thread->message + used, sizeof thread->message - used,
+             "; as a method it needs a colon: x:%s(...)", entry->name);
+}
+
 static int call_operator(lua_State *L)
 {
     ty_entry *entry = lua_touserdata(L, ENTRY);
@@ -153,6 +178,8 @@ static int call_operator(lua_State *L)
 
     tyl_call call = tyl_enter(L);
     ty_value result = ty_dispatch(entry, &given);
+    if (ty_failure())
+        suggest_colon(L, entry, &given);
     if (entry->row->flags & TY_RETURNS_LIST && result.kind == TY_TENSORS)
         return tyl_return_list(L, &call, result);
     if (result.kind == TY_TENSOR && given.count > 0 && r.positional[0].kind == TY_TENSOR &&
@@ -172,7 +199,7 @@ static int call_elementwise(lua_State *L)
     ty_entry *entry = lua_touserdata(L, ENTRY);
     ty_value arg[TY_MAX_ARGS];
     tyl_state *state = *(tyl_state **)lua_touserdata(L, TYL_STATE);
-    if (lua_gettop(L) != entry->count || state->watched_coroutines || state->finds_anomalies)
+    if (lua_gettop(L) != entry->count || state->modes.watched_coroutines || state->finds_anomalies)
         return call_operator(L);
     for (int i = 0; i < entry->count; i++) {
         arg[i] = ty_tensor_value(tyl_to_tensor(L, i + 1));
@@ -198,13 +225,6 @@ static void set_flag(lua_State *L, const char *key, bool flag)
 {
     lua_pushboolean(L, flag);
     lua_setfield(L, -2, key);
-}
-
-static bool is_method(const ty_entry *entry)
-{
-    return entry->count > 0 && !(entry->row->flags & (TY_FUNCTIONAL | TY_INTERNAL | TY_NO_METHOD)) &&
-           !strchr(entry->name, '.') &&
-           (entry->parameter->type == TY_TAKES_TENSOR || entry->parameter->type == TY_TAKES_OPERAND);
 }
 
 static int operator_rows(lua_State *L)

@@ -33,6 +33,16 @@ typedef struct {
     const char *tensor, *storage;
 } tyl_hint;
 
+/* See modes.c. */
+typedef struct {
+    int table, marked_globals; /* references in the registry */
+    const void *globals;       /* NULL unless the host can reset a coroutine */
+    lua_State *main_thread;    /* once it has had modes */
+    int coroutines;            /* how many have modes, or a few more */
+    int watched_coroutines;    /* those of them with a mode from TYL_ANOMALY on */
+    int64_t lookups;           /* since they were counted */
+} tyl_modes;
+
 /* See cycles.c. */
 typedef struct {
     int handles, recent, lent; /* references in the registry, to weak tables */
@@ -43,11 +53,10 @@ typedef struct {
 
 typedef struct tyl_state {
     atomic_int references; /* the Lua state's, and one for each callback */
-    int coroutines_with_modes;
-    int watched_coroutines; /* those of them with a mode from TYL_ANOMALY on */
+    tyl_modes modes;
     bool finds_anomalies;
-    tyl_observers *observers;       /* for calls outside a profile */
-    int modes_table, pending_error; /* references in the registry */
+    tyl_observers *observers;           /* for calls outside a profile */
+    int sizes_metatable, pending_error; /* references in the registry */
     _Atomic(tyl_callback *) released;
     tyl_cycles cycles;
     struct tyl_young *young; /* see young.c */
@@ -67,6 +76,8 @@ struct tyl_callback {
     tyl_callback *next;
 };
 
+/* A reference in the registry to a new table whose keys ("k") or values ("v") are weak. */
+int tyl_new_weak_table(lua_State *L, const char *mode);
 /* For code that has no upvalues at hand. */
 tyl_state *tyl_find_state(lua_State *L);
 /* Lets go of the Lua functions of the callbacks that the core has released. */
@@ -94,7 +105,7 @@ size_t tyl_free_young_tensors(void *context);
 void tyl_free_young(struct tyl_young *young);
 
 /* Pushes the calling coroutine's modes, or returns false and pushes nothing. */
-bool tyl_push_modes(lua_State *L, const tyl_state *state);
+bool tyl_push_modes(lua_State *L, tyl_state *state);
 /* tyl_push_tensor for a registered function, which has the metatable at hand. */
 void tyl_push_result(lua_State *L, tyl_state *state, ty_tensor *x);
 /* The same, taking over the caller's reference. */

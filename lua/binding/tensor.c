@@ -2,6 +2,8 @@
 #include "backend/task.h"
 #include "state.h"
 
+#include <string.h>
+
 static const char tag; /* its address marks a userdata as ours */
 
 tyl_handle *tyl_as_handle(void *data, size_t bytes)
@@ -90,7 +92,7 @@ static inline void push_result(lua_State *L, tyl_state *state, ty_tensor *x, boo
     *hint = (tyl_hint){(const char *)x, (const char *)x->storage};
     if (ty_requires_grad(x) || (x->storage && x->storage->release))
         tyl_note_handle(L, state, -1);
-    if (!state->coroutines_with_modes || !tyl_push_modes(L, state))
+    if (!state->modes.coroutines || !tyl_push_modes(L, state))
         return;
     lua_rawgeti(L, -1, TYL_SCOPE);
     if (lua_istable(L, -1)) {
@@ -177,6 +179,22 @@ static int equal(lua_State *L)
     return same_tensor(L);
 }
 
+/* For a field that x lacks. If the function that asks has x as `self`, it is a user's method that was called
+ * with a dot. */
+static int refuse_as_self(lua_State *L)
+{
+    enum { ASKER = 3 }; /* above this function, find_missing and __index */
+    lua_Debug frame;
+    const char *first = lua_getstack(L, ASKER, &frame) ? lua_getlocal(L, &frame, 1) : NULL;
+    if (!first || strcmp(first, "self") != 0 || !lua_rawequal(L, 1, -1))
+        return 0;
+    lua_getinfo(L, "n", &frame);
+    if (frame.name && strcmp(frame.namewhat, "method") == 0)
+        return 0;
+    return tyl_error(L, "self is a tensor here; a method needs a colon, as in model:%s(x)",
+                     frame.name ? frame.name : "forward");
+}
+
 /* ---- Geometry ---- */
 
 static int push_number(lua_State *L, int64_t number)
@@ -203,6 +221,8 @@ static int push_by_dim(lua_State *L, const char *name, const ty_tensor *x, const
             push_number(L, list[d]);
             lua_rawseti(L, -2, d + 1);
         }
+        lua_rawgeti(L, LUA_REGISTRYINDEX, (*(tyl_state **)lua_touserdata(L, TYL_STATE))->sizes_metatable);
+        lua_setmetatable(L, -2);
         return 1;
     }
     lua_Number dim = lua_type(L, 2) == LUA_TNUMBER ? lua_tonumber(L, 2) : 0;
@@ -345,6 +365,7 @@ void tyl_open_tensor(lua_State *L)
                                        {"count_as_optimiser_state", count_as_optimiser_state},
                                        {"is_freed", is_freed},
                                        {"same_tensor", same_tensor},
+                                       {"refuse_as_self", refuse_as_self},
                                        {NULL, NULL}});
     lua_newtable(L);
     tyl_register(L, (const luaL_Reg[]){{"size", size},

@@ -1,6 +1,7 @@
 ---Loss scaling, which keeps small float16 gradients from vanishing. Scale, overflow and skipping are all
 ---handled on the device: no step reads a value on the host.
 local check = require("tycho.check")
+local methods = require("tycho.support.methods")
 local native = require("tycho.native")
 local Optimizer = require("tycho.optim.optimizer")
 local recording = require("tycho.recording")
@@ -20,7 +21,7 @@ local STATE_VERSION = 1
 ---@field tensors? { scale: tycho.Tensor, clean_steps: tycho.Tensor, overflow: tycho.Tensor }
 ---@field progress table<tycho.optim.Optimizer, table> What each optimiser has done since `update`.
 ---@field revision integer Counts the changes that outdate a compiled step.
-local GradScaler = {}
+local GradScaler = methods.of("scaler")
 GradScaler.__index = GradScaler
 
 local function check_settings(owner, settings)
@@ -72,7 +73,6 @@ end
 ---@param loss tycho.Tensor
 ---@return tycho.Tensor
 function GradScaler:scale(loss, ...)
-  check.colon(check.has(self, "init_scale"), "scaler:scale(loss)")
   check.no_more("scale", ...)
   check.tensor("GradScaler: the loss", loss)
   return self:is_enabled() and loss * tensors_on(self, loss.device).scale or loss
@@ -132,7 +132,6 @@ end
 ---Divides the optimiser's gradients by the scale. `step` does this itself; call it first to clip them.
 ---@param optimizer tycho.optim.Optimizer
 function GradScaler:unscale_(optimizer, ...)
-  check.colon(check.has(self, "init_scale"), "scaler:unscale_(opt)")
   check.no_more("unscale_", ...)
   unscale(self, optimizer, false)
 end
@@ -140,7 +139,6 @@ end
 ---Steps the optimiser, unless one of its gradients is infinite or NaN.
 ---@param optimizer tycho.optim.Optimizer
 function GradScaler:step(optimizer, ...)
-  check.colon(check.has(self, "init_scale"), "scaler:step(opt)")
   check.no_more("step", ...)
   local progress = progress_of(self, optimizer)
   if not self:is_enabled() then
@@ -162,7 +160,6 @@ local ADAPT = "adapt_loss_scale|scale clean overflow growth backoff interval|sca
 ---Ends a step: shrinks the scale after an overflow, and grows it after `growth_interval` steps without one.
 ---@param new_scale? number Sets the scale instead.
 function GradScaler:update(new_scale, ...)
-  check.colon(check.has(self, "init_scale"), "scaler:update()")
   check.no_more("update", ...)
   if not self:is_enabled() then
     return
@@ -187,7 +184,6 @@ end
 ---The present scale. This waits for the device.
 ---@return number
 function GradScaler:get_scale(...)
-  check.colon(check.has(self, "init_scale"), "scaler:get_scale()")
   check.no_more("get_scale", ...)
   recording.forbid_replay("scaler:get_scale")
   return not self.enabled and 1 or self.tensors and self.tensors.scale:item() or self.init_scale
@@ -202,7 +198,6 @@ end
 ---The scale and the settings, as a plain table.
 ---@return table
 function GradScaler:state_dict(...)
-  check.colon(check.has(self, "init_scale"), "scaler:state_dict()")
   check.no_more("state_dict", ...)
   return {
     version = STATE_VERSION,
@@ -217,7 +212,6 @@ end
 ---Restores what `state_dict` gave.
 ---@param saved table
 function GradScaler:load_state_dict(saved, ...)
-  check.colon(check.has(self, "init_scale"), "scaler:load_state_dict(saved)")
   check.no_more("load_state_dict", ...)
   recording.forbid_replay("scaler:load_state_dict")
   local fits = type(saved) == "table" and saved.version == STATE_VERSION

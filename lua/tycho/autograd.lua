@@ -1,6 +1,7 @@
 ---Backward passes, hooks on gradients, and operators whose gradient is written in Lua.
 local backward_pass = require("tycho.support.backward_pass")
 local check = require("tycho.check")
+local errors = require("tycho.support.errors")
 local modes = require("tycho.modes")
 local native = require("tycho.native")
 local pack = require("tycho.support.pack")
@@ -92,6 +93,7 @@ end
 ---@param required? boolean True by default.
 ---@return tycho.Tensor self
 function methods:requires_grad_(required, ...)
+  check.colon(check.is_tensor(self), "x:requires_grad_()")
   check.no_more("requires_grad_", ...)
   self.requires_grad = required == nil or required
   return self
@@ -105,7 +107,7 @@ end
 
 ---Calls `fn` in the modes of a backward pass.
 local function in_backward(create_graph, fn, ...)
-  return modes.autocast(false, create_graph and modes.enable_grad or modes.no_grad, fn, ...)
+  return errors.carry(modes.autocast, false, create_graph and modes.enable_grad or modes.no_grad, fn, ...)
 end
 
 ---@param x tycho.Tensor
@@ -144,6 +146,7 @@ end
 ---@param hook fun(grad: tycho.Tensor): tycho.Tensor?
 ---@return { remove: fun() } handle
 function methods:register_hook(hook, ...)
+  check.colon(check.is_tensor(self), "x:register_hook(hook)")
   check.no_more("register_hook", ...)
   return add_hook(self, hook, false)
 end
@@ -152,6 +155,7 @@ end
 ---@param hook fun(x: tycho.Tensor)
 ---@return { remove: fun() } handle
 function methods:register_post_accumulate_grad_hook(hook, ...)
+  check.colon(check.is_tensor(self), "x:register_post_accumulate_grad_hook(hook)")
   check.no_more("register_post_accumulate_grad_hook", ...)
   return add_hook(self, hook, true)
 end
@@ -160,7 +164,7 @@ end
 ---@class tycho.CustomContext
 ---@field needs_input_grad boolean[]
 ---@field saved_tensors tycho.Tensor[] In `backward`: what `save_for_backward` got.
-local Context = {}
+local Context = require("tycho.support.methods").of("context")
 Context.__index = Context
 
 ---Keeps tensors for `backward`, which fails if one is changed in place meanwhile.

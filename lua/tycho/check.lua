@@ -1,6 +1,13 @@
 ---Argument checks whose errors point at the user's line.
 local check = {}
 
+if not package.loaded.jit then
+  error(
+    ("Tycho needs LuaJIT 2.1, and this is %s; run the program with `luajit` or `tycho`"):format(_VERSION),
+    0
+  )
+end
+
 local package_folder = debug.getinfo(1, "S").source:match("^(.*[/\\])") or "\0"
 
 ---Whether a chunk's source, as `debug.getinfo` gives it, is one of Tycho's files.
@@ -37,6 +44,16 @@ end
 ---@return boolean
 function check.is_tensor(value)
   return type(value) == "userdata" and getmetatable(value) == "tycho.Tensor"
+end
+
+---The metatable of `x.shape` and `x:stride()`, which are otherwise plain lists. tycho/tensor.lua fills it.
+check.Sizes = {}
+
+---Whether a value is a table that is only data, and no object of a class.
+---@param value any
+---@return boolean
+function check.is_plain_table(value)
+  return type(value) == "table" and (getmetatable(value) or check.Sizes) == check.Sizes
 end
 
 ---A value in a few words, for messages.
@@ -257,7 +274,7 @@ function check.signature(owner, signature, defaults)
       if not rawequal(value, nil) then
         if not rawequal(args[names[i]], nil) then
           check.fail("%s: %s is given both by position and by name", owner, names[i])
-        elseif type(value) == "table" and not getmetatable(value) and not rawequal(value[1], nil) then
+        elseif check.is_plain_table(value) and not rawequal(value[1], nil) then
           refuse_options_in(owner, value, names)
         end
         args[names[i]] = value

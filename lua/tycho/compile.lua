@@ -1,6 +1,7 @@
 ---`ty.compile`: records a function's kernels once, and replays them on later calls.
 local Cache = require("tycho.compile.cache")
 local check = require("tycho.check")
+local methods = require("tycho.support.methods")
 local native = require("tycho.native")
 
 local must_run_eagerly = native.recordings.must_run_eagerly
@@ -10,7 +11,7 @@ local must_run_eagerly = native.recordings.must_run_eagerly
 ---@field package fn any
 ---@field package cache tycho.compile.Cache
 ---@overload fun(...: any): ...
-local Compiled = {}
+local Compiled = methods.of("compiled")
 Compiled.__index = Compiled
 
 ---@private

@@ -1,5 +1,6 @@
 ---Probability distributions over batches of parameters. Log-probabilities and entropies have gradients.
 local check = require("tycho.check")
+local methods = require("tycho.support.methods")
 local ty = require("tycho")
 
 local distributions = {}
@@ -32,7 +33,7 @@ local read_sample = check.signature("sample", "sample_shape? * generator?")
 ---@field probs tycho.Tensor Sums to 1 along the last dimension.
 ---@field logits tycho.Tensor The logarithms of `probs`.
 ---@field batch_shape integer[]
-local Categorical = {}
+local Categorical = methods.of("distribution")
 Categorical.__index = Categorical
 
 local read_categorical = check.signature("Categorical", "probs? logits?")
@@ -71,7 +72,6 @@ end
 ---@param ... any sample_shape, generator
 ---@return tycho.Tensor
 function Categorical:sample(...)
-  check.colon(check.has(self, "logits"), "distribution:sample()")
   local args = read_sample(...)
   local leading, count = leading_shape(args.sample_shape), 1
   for _, size in ipairs(leading) do
@@ -85,7 +85,6 @@ end
 ---@param value tycho.Tensor
 ---@return tycho.Tensor
 function Categorical:log_prob(value, ...)
-  check.colon(check.has(self, "logits"), "distribution:log_prob(value)")
   check.no_more("log_prob", ...)
   check.tensor("value", value)
   local logits, classes = self.logits, value:unsqueeze(-1)
@@ -101,7 +100,6 @@ end
 ---The entropy of each distribution in the batch.
 ---@return tycho.Tensor
 function Categorical:entropy(...)
-  check.colon(check.has(self, "logits"), "distribution:entropy()")
   check.no_more("entropy", ...)
   return -(self.probs * self.logits:masked_fill(self.probs:eq(0), 0)):sum(-1)
 end
@@ -113,7 +111,7 @@ end
 ---@field mean tycho.Tensor
 ---@field stddev tycho.Tensor
 ---@field batch_shape integer[]
-local Normal = {}
+local Normal = methods.of("distribution")
 Normal.__index = Normal
 
 local read_normal = check.signature("Normal", "loc scale")
@@ -149,7 +147,6 @@ end
 ---@param ... any sample_shape, generator
 ---@return tycho.Tensor
 function Normal:rsample(...)
-  check.colon(check.has(self, "loc"), "distribution:rsample()")
   local args = read_sample(...)
   local options = { dtype = self.loc.dtype, device = self.loc.device, generator = args.generator }
   return self.loc + self.scale * ty.randn(joined(leading_shape(args.sample_shape), self.batch_shape), options)
@@ -159,7 +156,6 @@ end
 ---@param ... any sample_shape, generator
 ---@return tycho.Tensor
 function Normal:sample(...)
-  check.colon(check.has(self, "loc"), "distribution:sample()")
   return ty.no_grad(self.rsample, self, ...)
 end
 
@@ -167,7 +163,6 @@ end
 ---@param value tycho.Tensor|number
 ---@return tycho.Tensor
 function Normal:log_prob(value, ...)
-  check.colon(check.has(self, "loc"), "distribution:log_prob(value)")
   check.no_more("log_prob", ...)
   return -0.5 * ((value - self.loc) / self.scale):square() - self.scale:log() - LOG_ROOT_TWO_PI
 end
@@ -176,7 +171,6 @@ end
 ---@param value tycho.Tensor|number
 ---@return tycho.Tensor
 function Normal:cdf(value, ...)
-  check.colon(check.has(self, "loc"), "distribution:cdf(value)")
   check.no_more("cdf", ...)
   return 0.5 * ((self.loc - value) / (self.scale * math.sqrt(2))):erfc()
 end
@@ -184,7 +178,6 @@ end
 ---The entropy of each distribution in the batch.
 ---@return tycho.Tensor
 function Normal:entropy(...)
-  check.colon(check.has(self, "loc"), "distribution:entropy()")
   check.no_more("entropy", ...)
   return self.scale:log() + (0.5 + LOG_ROOT_TWO_PI)
 end

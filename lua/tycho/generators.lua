@@ -1,5 +1,6 @@
 ---Seeds and generators. One generator serves every device, and gives the same draws on each.
 local check = require("tycho.check")
+local methods = require("tycho.support.methods")
 local native = require("tycho.native")
 local recording = require("tycho.recording")
 
@@ -40,7 +41,7 @@ end
 
 ---A stream of random numbers, for the `generator` option of random operators.
 ---@class tycho.Generator
-local Generator = {}
+local Generator = methods.of("generator")
 native.generator_metatable.__index = Generator
 
 ---Starts the stream again from a seed.
@@ -55,7 +56,6 @@ end
 ---The latest seed.
 ---@return integer
 function Generator:initial_seed(...)
-  check.colon(self, "generator:initial_seed()")
   check.no_more("initial_seed", ...)
   return native.seed(self)
 end
@@ -63,7 +63,6 @@ end
 ---The stream's position, as a string that `ty.save` takes.
 ---@return string
 function Generator:get_state(...)
-  check.colon(self, "generator:get_state()")
   check.no_more("get_state", ...)
   return get_state(self)
 end

@@ -1,4 +1,5 @@
 ---Tycho: tensors, gradients and neural networks. The operators come from the core's table.
+require("tycho.check") -- first, as it refuses any Lua but LuaJIT
 local native = require("tycho.native")
 
 ---@class tycho
@@ -66,7 +67,7 @@ return setmetatable(ty, {
   lazy = { lazy }, -- for tycho.help.members
   __index = function(_, name)
     if not lazy[name] then
-      return dtypes[name]
+      return dtypes[name] or require("tycho.support.torch7_names").find("ty", name)
     end
     local module, field = lazy[name]:match("([^:]+):?(.*)")
     local value = require(module)

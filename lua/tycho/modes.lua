@@ -1,6 +1,7 @@
 ---The modes that users set: gradients, autocast and scopes.
 local check = require("tycho.check")
 local class = require("tycho.support.class")
+local errors = require("tycho.support.errors")
 local modes = require("tycho.support.modes")
 local native = require("tycho.native")
 
@@ -87,17 +88,14 @@ local function hand_out(value, scope, seen)
   end
 end
 
-local function close_scope(scope, ok, ...)
+local function close_scope(scope, ...)
   hand_out({ ... }, scope, {})
   for x in pairs(scope) do
     if native.role(x) == "plain" and not (x.requires_grad and x.is_leaf) then
       x:free()
     end
   end
-  if not ok then
-    error((...), 0)
-  end
-  return ...
+  return errors.pass(...)
 end
 
 ---Calls `fn`, then frees the tensors that it made. Those that it returns, also inside tables, survive; so do
@@ -112,7 +110,7 @@ function ty.scope(fn, ...)
     return with("scope", SCOPE, false, ...)
   end
   local scope = setmetatable({}, { __mode = "k", outer = current(SCOPE) })
-  return close_scope(scope, pcall(with, "scope", SCOPE, scope, fn, ...))
+  return close_scope(scope, errors.catch(with, "scope", SCOPE, scope, fn, ...))
 end
 
 return ty

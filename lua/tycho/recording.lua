@@ -1,5 +1,6 @@
 ---How Tycho's stateful objects (optimisers, schedules, scalers) stay right inside `ty.compile`.
 ---A recorded function's Lua runs once; these calls say what must still happen on every later call.
+local errors = require("tycho.support.errors")
 local modes = require("tycho.modes")
 local native = require("tycho.native")
 
@@ -41,13 +42,10 @@ function recording.is_export()
   return recording.notes ~= nil and recording.notes.is_export == true
 end
 
-local function resume(notes, recorder, ok, ...)
+local function resume(notes, recorder, ...)
   recording.notes = notes
   native.recordings.swap_recorder(recorder)
-  if not ok then
-    error((...), 0)
-  end
-  return ...
+  return errors.pass(...)
 end
 
 ---Runs `fn` for real even during a recording, and outside any `ty.scope`, to make state on first use. It must
@@ -62,7 +60,7 @@ function recording.outside(fn, ...)
   end
   recording.notes = nil
   local recorder = native.recordings.swap_recorder(nil)
-  return resume(notes, recorder, pcall(modes.scope, false, fn, ...))
+  return resume(notes, recorder, errors.catch(modes.scope, false, fn, ...))
 end
 
 ---Runs `fn` now and, if this is a recording, again on each later call. A call's effects all run, in order,

@@ -49,6 +49,13 @@ local writers = {
   end,
 }
 
+local function find_missing(x, key)
+  if key:sub(1, 2) ~= "__" then
+    native.refuse_as_self(x)
+  end
+  return require("tycho.support.torch7_names").find("tensor", key)
+end
+
 function metatable.__index(x, key)
   if type(key) ~= "string" then
     return native.index(x, key)
@@ -57,7 +64,7 @@ function metatable.__index(x, key)
   if reader then
     return reader(x)
   end
-  return methods[key]
+  return methods[key] or (find_missing(x, key)) -- no tail call: `refuse_as_self` counts frames
 end
 
 function metatable.__newindex(x, key, value)
@@ -93,6 +100,21 @@ function metatable.__concat(a, b)
   return tostring(a) .. tostring(b)
 end
 
+local Sizes = check.Sizes
+Sizes.__concat = metatable.__concat
+
+function Sizes.__tostring(sizes)
+  local items = {}
+  for i, size in ipairs(sizes) do
+    items[i] = tostring(size)
+  end
+  return #items == 0 and "{}" or "{ " .. table.concat(items, ", ") .. " }"
+end
+
+function Sizes.__eq(a, b)
+  return tostring(a) == tostring(b)
+end
+
 methods.tolist = methods.totable
 ty.numel, ty.is_floating_point, ty.is_complex = methods.numel, methods.is_floating_point, methods.is_complex
 
@@ -103,6 +125,7 @@ ty.numel, ty.is_floating_point, ty.is_complex = methods.numel, methods.is_floati
 ---@param other tycho.Tensor|number
 ---@return tycho.Tensor
 function methods:where(condition, other, ...)
+  check.colon(check.is_tensor(self), "x:where(condition, other)")
   return operators.where(condition, self, other, ...)
 end
 
@@ -121,6 +144,7 @@ local pointed_to = setmetatable({}, { __mode = "k" })
 ---as the tensor or this very pointer does, but not for the sake of pointers derived from it.
 ---@return ffi.cdata*
 function methods:data_ptr(...)
+  check.colon(check.is_tensor(self), "x:data_ptr()")
   check.no_more("data_ptr", ...)
   local ffi = require("ffi")
   local pointer =
@@ -155,7 +179,7 @@ end
 ---@param options? { dtype?: string, device?: string, requires_grad?: boolean }
 ---@return tycho.Tensor
 function methods:new_tensor(data, options, ...)
-  check.tensor("new_tensor: x", self)
+  check.colon(check.is_tensor(self), "x:new_tensor(data)")
   local args = read_tensor(data, options, ...)
   args.dtype, args.device = args.dtype or self.dtype, args.device or self.device
   return ty.tensor(args)

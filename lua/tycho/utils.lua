@@ -1,14 +1,12 @@
 ---`ty.utils`: activation checkpointing.
 local check = require("tycho.check")
+local errors = require("tycho.support.errors")
 local modes = require("tycho.support.modes")
 local native = require("tycho.native")
 
-local function finish(region, ok, ...)
+local function finish(region, ...)
   region:close()
-  if not ok then
-    error((...), 0)
-  end
-  return ...
+  return errors.pass(...)
 end
 
 ---@class tycho.utils
@@ -27,7 +25,7 @@ function utils.checkpoint(fn, ...)
     return fn(...)
   end
   local region = native.open_region()
-  return finish(region, pcall(modes.with, "checkpoint", modes.CHECKPOINT, region, fn, ...))
+  return finish(region, errors.catch(modes.with, "checkpoint", modes.CHECKPOINT, region, fn, ...))
 end
 
 return utils

@@ -2,6 +2,7 @@
 local annotation = require("tycho.help.annotation")
 local description = require("tycho.help.description")
 local members = require("tycho.help.members")
+local methods = require("tycho.support.methods")
 local signature = require("tycho.help.signature")
 
 -- Objects that functions return: what the reference calls one, and the module and local name of its class.
@@ -22,6 +23,7 @@ local objects = {
   { "figure", "plot", "Figure" },
   { "profile", "monitor.profile", "Profile" },
   { "metrics", "metrics", "Metrics" },
+  { "task", "workers", "Task" },
   { "timer", "monitor.timer", "Timer" },
   { "channel", "monitor.logging", "Channel" },
 }
@@ -105,8 +107,10 @@ local function add_class_methods(list, name, class)
       local lines, line = annotation.source_of(method)
       local has_comment = (lines[line] or ""):find("[.:]" .. key) and annotation.above(lines, line).text[1]
       if has_comment and not is_hidden(lines, line) then
-        list[#list + 1] =
-          entry_of(name .. (debug.getlocal(method, 1) == "self" and ":" or ".") .. key, method)
+        list[#list + 1] = entry_of(
+          name .. (debug.getlocal(methods.bodies[method] or method, 1) == "self" and ":" or ".") .. key,
+          method
+        )
         list[#list].kind = "method"
       end
     end

@@ -9,7 +9,7 @@ static ty_status check_vector_index(const ty_tensor *x, const ty_tensor *index)
     if (index->rank > 1 || (x->rank == 0 && ty_numel(index) != 1))
         return ty_fail(TY_ERR_SHAPE, "index must be a vector of positions in %s, got %s", ty_describe(x).text,
                        ty_describe(index).text);
-    return TY_OK;
+    return ty_require_integer(index, "index");
 }
 
 static ty_tensor *index_select(const ty_value *arg)

@@ -1,6 +1,7 @@
 ---One recording of a compiled function, with the Lua values that it holds for.
 local Watcher = require("tycho.compile.watcher")
 local check = require("tycho.check")
+local errors = require("tycho.support.errors")
 local native = require("tycho.native")
 local outline = require("tycho.compile.outline")
 local pack = require("tycho.support.pack")
@@ -34,7 +35,7 @@ local Variant = {}
 Variant.__index = Variant
 
 local function has_metatable(t)
-  return getmetatable(t) ~= nil
+  return not check.is_plain_table(t)
 end
 
 -- ---- Recording ----
@@ -120,10 +121,10 @@ local function run_recorded(self, fn, is_watched, arguments, tensors)
   local watcher, passed = is_watched and start_watching(self, fn, tensors), {}
   outline.fits(self.arguments, arguments, {}, passed)
   recording.notes = self.notes
-  local outcome = watcher and watcher:call(fn, unpack(arguments, 1, arguments.n))
-    or pack(core.call_watched(nil, fn, unpack(arguments, 1, arguments.n)))
+  local outcome = watcher and watcher:call(errors.carry, fn, unpack(arguments, 1, arguments.n))
+    or pack(core.call_watched(nil, errors.carry, fn, unpack(arguments, 1, arguments.n)))
   recording.notes, self.notes.watch = nil, nil
-  if not outcome[1] and type(outcome[2]) == "string" and outcome[2]:find("attempt to yield") then
+  if not outcome[1] and tostring(outcome[2].value):find("attempt to yield") then
     check.fail("a compiled function cannot yield; yield between its calls")
   elseif not outcome[1] then
     error(outcome[2], 0)
@@ -147,7 +148,7 @@ local function run_recorded(self, fn, is_watched, arguments, tensors)
 end
 
 -- While the function runs, the very handles that it was passed stand for proxies, so that it can use them as keys.
--- Returns handles of the true arguments, and then what pcall does.
+-- Returns handles of the true arguments, and then what `errors.catch` does.
 local function trace(self, fn, is_watched, arguments, tensors)
   local proxies, keepers, originals = { core.start(unpack(tensors)) }, {}, {}
   self.core = table.remove(proxies, 1)
@@ -157,7 +158,7 @@ local function trace(self, fn, is_watched, arguments, tensors)
       core.exchange(x, proxies[i])
     end
   end
-  local ok, results, returned = pcall(run_recorded, self, fn, is_watched, arguments, tensors)
+  local ok, results, returned = errors.catch(run_recorded, self, fn, is_watched, arguments, tensors)
   recording.notes = nil
   local stopped, message = pcall(core.stop, self.core, self.guards ~= nil, unpack(ok and returned or {}))
   self.keeps_tape = stopped and message
@@ -265,7 +266,7 @@ function Variant.record(fn, plan, ...)
     pcall(run_first, self, originals, ok and returned or {}, plan, ok and plan.donors or {})
   if not (ok and ran) then
     self:drop()
-    error(ok and outcome or results, 0)
+    errors.rethrow(ok and { value = outcome } or results)
   end
   self.results = self.guards and self.results
   return self, outcome or nil, results

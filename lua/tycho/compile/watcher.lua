@@ -59,7 +59,7 @@ function Watcher:discover(value, parent, key)
   end
   local is_internal = parent and (self_guarded[parent] or self.is_internal[parent])
   if is_internal and type(value) == "table" and not self_guarded[value] then
-    if getmetatable(value) then
+    if not check.is_plain_table(value) then
       return -- a part of its machinery
     end
     self.is_internal[value] = true

@@ -1,6 +1,7 @@
 ---Making one batch from a data set's `get`: the same code on the main thread and in workers.
 local check = require("tycho.check")
 local collate = require("tycho.data.collate")
+local errors = require("tycho.support.errors")
 local native = require("tycho.native")
 local pack = require("tycho.support.pack")
 local sampling = require("tycho.data.sampling")
@@ -20,11 +21,15 @@ local batch = {}
 ---@field n integer
 ---@field dtypes? table<string, string> What its fields of numbers became.
 
+---@param caught tycho.Caught
+local function fail_at(samples, caught)
+  caught.value = ("data.Loader: %s: %s"):format(samples, tostring(caught.value))
+  errors.rethrow(caught)
+end
+
 local function sample_from(position, ok, ...)
-  if not ok then
-    error(("data.Loader: sample %d: %s"):format(position, tostring((...))), 0)
-  elseif rawequal((...), nil) then
-    error(("data.Loader: sample %d: get returned nothing"):format(position), 0)
+  if not ok or rawequal((...), nil) then
+    fail_at(("sample %d"):format(position), ok and { value = "get returned nothing" } or ...)
   end
   return select("#", ...) > 1 and setmetatable({ ... }, collate.Several) or ...
 end
@@ -33,10 +38,7 @@ local function batch_from(positions, ok, ...)
   if not ok or rawequal((...), nil) then
     local shown = table.concat(positions, ", ", 1, math.min(#positions, 8))
       .. (#positions > 8 and ", ..." or "")
-    error(
-      ("data.Loader: samples %s: %s"):format(shown, ok and "collate returned nothing" or tostring((...))),
-      0
-    )
+    fail_at("samples " .. shown, ok and { value = "collate returned nothing" } or ...)
   end
   return pack(...)
 end
@@ -48,7 +50,7 @@ local function make(plan, first, count)
       return { n = 0 }
     end
     sampling.seed(plan.seed, plan.epoch, first + i - 1)
-    samples[i] = sample_from(position, pcall(plan.set.get, plan.set, position))
+    samples[i] = sample_from(position, errors.catch(plan.set.get, plan.set, position))
   end
   sampling.seed(plan.seed, plan.epoch, -first)
   local results, dtypes = collate.run(plan.collate or collate.default_collate, samples, plan.dtypes)

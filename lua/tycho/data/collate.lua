@@ -1,5 +1,6 @@
 ---Joining samples into a batch.
 local check = require("tycho.check")
+local errors = require("tycho.support.errors")
 local ffi = require("ffi")
 local pack = require("tycho.support.pack")
 local structure = require("tycho.files.structure")
@@ -108,13 +109,13 @@ end
 ---@param fn function
 ---@param samples any[]
 ---@param earlier table<string, string>
----@return table results Those of `pcall`, packed.
+---@return table results Those of `errors.catch`, packed.
 ---@return table<string, string> dtypes
 ---@nodoc
 function collate.run(fn, samples, earlier)
   local outer, own = loading, { earlier = earlier, chosen = {}, calls = 0 }
   loading = own
-  local results = pack(pcall(fn, samples))
+  local results = pack(errors.catch(fn, samples))
   loading = outer
   return results, own.chosen
 end

@@ -15,7 +15,7 @@ local ty = require("tycho")
 local Dataset = class(function(_, key)
   return type(key) == "number" and check.fail("a data set's sample is set:get(%s), not set[%s]", key, key)
     or nil
-end)
+end, "set")
 
 ---Checks that `set` is a data set, and returns its size.
 ---@param owner string
@@ -24,7 +24,8 @@ end)
 ---@nodoc
 function Dataset.measure(owner, set)
   local is_set = (type(set) == "table" or class.fields(set)) and set.size and set.get
-  check.that(is_set, owner .. ": the data set", "a table with the methods size() and get(i)", set)
+  local wanted = "a table with the methods size() and get(i) (a method needs a colon, as in set:map(fn))"
+  check.that(is_set, owner .. ": the data set", wanted, set)
   local size = set:size()
   check.natural(owner .. ": the data set's size()", size)
   return size

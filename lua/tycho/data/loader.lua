@@ -39,7 +39,7 @@ local ty = require("tycho")
 ---@field private dtypes table<string, string> What each field of numbers has become.
 ---@operator len: integer
 ---@overload fun(set: tycho.data.Dataset, options?: tycho.data.LoaderOptions): tycho.data.Loader
-local Loader = class()
+local Loader = class(nil, "loader")
 
 local STATE_VERSION = 2 -- 1 had no splits, selection or dtypes
 local MAX_WORKERS = 256
@@ -152,7 +152,6 @@ end
 ---@return fun(): ...
 function Loader:iter(...)
   check.no_more("iter", ...)
-  check.that(getmetatable(self) == Loader, "iter: self", "a loader, as in loader:iter()", self)
   refuse_while_recording()
   if (self.assumed_ranks or job.size()) ~= job.size() then
     check.fail("data.Loader: it was made before ty.dist.init(); make it after, or give it world_size = 1")

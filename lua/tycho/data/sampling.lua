@@ -1,4 +1,5 @@
 ---Random numbers that depend on a seed, an epoch and a place in it, and leave the program's own alone.
+local errors = require("tycho.support.errors")
 local math_random = require("tycho.support.math_random")
 local native = require("tycho.native")
 local ty = require("tycho")
@@ -21,13 +22,10 @@ function sampling.new_seed()
   return math.floor(ty.rand({ 1 }, { dtype = "float64" }):item() * 2 ^ 53)
 end
 
-local function restore(outer, outer_random, ok, ...)
+local function restore(outer, outer_random, ...)
   native.leave_sampling(outer)
   math_random.set_state(outer_random)
-  if not ok then
-    error((...), 0)
-  end
-  return ...
+  return errors.pass(...)
 end
 
 ---Calls `fn` as a worker would, on one core and outside every mode, then puts both generators back.
@@ -38,7 +36,7 @@ function sampling.apart(fn, ...)
   return restore(
     native.enter_sampling(),
     math_random.state(),
-    pcall(ty.scope, false, ty.autocast, false, ty.no_grad, fn, ...)
+    errors.catch(ty.scope, false, ty.autocast, false, ty.no_grad, fn, ...)
   )
 end
 

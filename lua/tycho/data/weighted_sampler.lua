@@ -10,7 +10,7 @@ local ty = require("tycho")
 ---@field num_samples integer
 ---@field replacement boolean
 ---@overload fun(weights: number[]|tycho.Tensor, num_samples?: integer, replacement?: boolean): self
-local WeightedRandomSampler = class()
+local WeightedRandomSampler = class(nil, "sampler")
 
 local NAME = "data.WeightedRandomSampler"
 local read = check.signature(NAME, "weights num_samples? replacement?", { replacement = true })

@@ -26,7 +26,7 @@ local ty = require("tycho")
 ---@field private keep integer
 ---@field private mode "min"|"max"
 ---@overload fun(folder: string, objects: table<string, any>, options?: { keep?: integer, mode?: "min"|"max" }): self
-local Checkpoints = class()
+local Checkpoints = class(nil, "checkpoints")
 
 local VERSION = 2 -- 1 had no checksums, `dropped`, `splits` or `generators`
 

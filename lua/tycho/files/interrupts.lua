@@ -1,5 +1,6 @@
 ---Lets a training loop finish its step, and save, before Ctrl-C ends it.
 local check = require("tycho.check")
+local errors = require("tycho.support.errors")
 local native = require("tycho.native")
 
 local interrupts = {}
@@ -7,13 +8,10 @@ local interrupts = {}
 -- The coroutine of each open deferral. Only that coroutine's stack holds the deferral, which so ends with it.
 local owners = setmetatable({}, { __mode = "kv" })
 
-local function finish(deferral, ok, ...)
+local function finish(deferral, ...)
   owners[deferral] = nil
   deferral:close()
-  if not ok then
-    error((...), 0)
-  end
-  return ...
+  return errors.pass(...)
 end
 
 ---Calls `fn` and returns its results. Meanwhile Ctrl-C or SIGTERM only makes `ty.interrupted()` true; a second
@@ -25,10 +23,11 @@ function interrupts.defer_interrupts(fn, ...)
   check.callable("ty.defer_interrupts: fn", fn)
   local deferral = native.defer_interrupts()
   owners[deferral] = coroutine.running() or "main"
-  return finish(deferral, pcall(fn, ...))
+  return finish(deferral, errors.catch(fn, ...))
 end
 
----Whether Ctrl-C or SIGTERM has come during the enclosing `ty.defer_interrupts`.
+---Whether Ctrl-C or SIGTERM has come during the enclosing `ty.defer_interrupts`; on a worker's thread,
+---whether the worker is being closed.
 ---@return boolean
 function interrupts.interrupted(...)
   check.no_more("ty.interrupted", ...)
@@ -38,7 +37,7 @@ function interrupts.interrupted(...)
       return native.interrupted()
     end
   end
-  return false
+  return native.worker_is_stopping()
 end
 
 return interrupts

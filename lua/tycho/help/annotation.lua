@@ -1,4 +1,6 @@
 ---Reads the LuaCATS comments of Lua source, for `help` and the reference page.
+local methods = require("tycho.support.methods")
+
 local annotation = {}
 
 ---@class tycho.Annotation
@@ -68,7 +70,7 @@ end
 ---@return string[] lines None for a C function or typed input.
 ---@return integer line
 function annotation.source_of(fn)
-  local info = debug.getinfo(fn, "S")
+  local info = debug.getinfo(methods.bodies[fn] or fn, "S")
   return info.source:sub(1, 1) == "@" and annotation.lines(info.source:sub(2)) or {}, info.linedefined
 end
 

@@ -1,6 +1,7 @@
 ---What the operator table and the source's comments say of a value, for `help`, editors and the reference page.
 local annotation = require("tycho.help.annotation")
 local members = require("tycho.help.members")
+local methods = require("tycho.support.methods")
 local native = require("tycho.native")
 local signature = require("tycho.help.signature")
 
@@ -143,7 +144,7 @@ local function body_of(value)
     body = members.is_class(value) and (value.init or value.new)
       or rawget(debug.getmetatable(value), "__call")
   end
-  return type(body) == "function" and body or nil
+  return type(body) == "function" and (methods.bodies[body] or body) or nil
 end
 
 ---@param value any A function or a table.

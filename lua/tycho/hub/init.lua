@@ -4,6 +4,7 @@
 local cache = require("tycho.hub.cache")
 local check = require("tycho.check")
 local json = require("cjson.safe")
+local modes = require("tycho.support.modes")
 local native = require("tycho.native")
 local settings = require("tycho.hub.settings")
 
@@ -28,14 +29,6 @@ end
 ---@field served? string The commit of the files given so far.
 ---@field failed? boolean A request got no answer of use, so what the cache knows is taken without another.
 ---@field unreachable? boolean Not even repeated requests got through.
-
----The running `hub.snapshot` of each coroutine.
----@type table<any, { refresh: boolean, lookups: table<string, tycho.hub.Lookup> }>
-local snapshots = setmetatable({}, { __mode = "k" })
-
-local function this_thread()
-  return coroutine.running() or "main"
-end
 
 ---@param known string|false|nil What the cache says of the file.
 ---@param lookup tycho.hub.Lookup
@@ -73,7 +66,7 @@ local function from_hub(args, repository, known, lookup)
 end
 
 local function from_cache_or_hub(args)
-  local repository, snapshot, lookup = cache.repository(args.name), snapshots[this_thread()], {}
+  local repository, snapshot, lookup = cache.repository(args.name), modes.current("hub snapshot"), {}
   if snapshot then
     local key = repository.folder .. "@" .. args.revision
     lookup = snapshot.lookups[key] or lookup
@@ -141,14 +134,6 @@ end
 
 local read_snapshot = check.signature("ty.hub.snapshot", "fn * refresh?", { refresh = true })
 
-local function leave_snapshot(thread, ok, ...)
-  snapshots[thread] = nil
-  if not ok then
-    error((...), 0)
-  end
-  return ...
-end
-
 ---Calls `fn` and gives its results. Meanwhile the hub is asked only once where a model's branch points, so the
 ---files of a cached model cost one request together, or with `refresh = false` none.
 ---
@@ -158,13 +143,10 @@ end
 ---@param ... any fn, { refresh }
 ---@return any ...
 function hub.snapshot(...)
-  local args, thread = read_snapshot(...), this_thread()
+  local args = read_snapshot(...)
   check.callable("ty.hub.snapshot: fn", args.fn)
-  if snapshots[thread] then
-    return args.fn()
-  end
-  snapshots[thread] = { refresh = args.refresh, lookups = {} }
-  return leave_snapshot(thread, pcall(args.fn))
+  local snapshot = modes.current("hub snapshot") or { refresh = args.refresh, lookups = {} }
+  return modes.with("ty.hub.snapshot", "hub snapshot", snapshot, args.fn)
 end
 
 ---The text of one of a model's files, without any byte-order mark, and its path. Arguments as for `download`.

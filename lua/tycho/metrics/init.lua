@@ -8,6 +8,7 @@ local Source = require("tycho.files.source")
 local check = require("tycho.check")
 local events = require("tycho.metrics.events")
 local job = require("tycho.support.job")
+local methods = require("tycho.support.methods")
 local native = require("tycho.native")
 local output = require("tycho.files.output")
 local text_cell = require("tycho.data.csv.text_cell")
@@ -21,7 +22,7 @@ local HEADER = "step,time,name,value\n"
 ---@field private last_steps table<string, integer> By name.
 ---@field private epoch number What to add to the monotonic clock to get seconds since 1970.
 ---@field private closed? boolean
-local Metrics = {}
+local Metrics = methods.of("metrics")
 Metrics.__index = Metrics
 
 ---@param value number

@@ -5,6 +5,7 @@
 ---    log:info("epoch %d: loss %.3f", epoch, loss)
 local check = require("tycho.check")
 local job = require("tycho.support.job")
+local methods = require("tycho.support.methods")
 local native = require("tycho.native")
 
 ---@alias tycho.LogLevel "debug"|"info"|"warning"|"error"|"off"
@@ -23,7 +24,7 @@ local read_settings = check.signature("ty.logging", "* level? stderr? file?")
 ---@field info fun(self: tycho.LogChannel, format: any, ...: any)
 ---@field warning fun(self: tycho.LogChannel, format: any, ...: any)
 ---@field error fun(self: tycho.LogChannel, format: any, ...: any)
-local Channel = {}
+local Channel = methods.of("log")
 Channel.__index = Channel
 
 ---Whether a message of this level would be written.
@@ -96,12 +97,6 @@ end
 local main = logging.channel("main")
 for _, level in ipairs({ "debug", "info", "warning", "error" }) do
   Channel[level] = function(self, format, ...)
-    check.that(
-      getmetatable(self) == Channel,
-      "ty.logging: self",
-      ("a channel, as in log:%s(...)"):format(level),
-      self
-    )
     local rank = job.rank()
     if native.log_enabled(self.name, level) and (rank == 0 or level ~= "info") then
       native.log_write(

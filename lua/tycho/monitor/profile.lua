@@ -6,6 +6,8 @@
 ---    print(profile:table({ by = "line" }))
 ---    profile:save_trace("step.json")
 local check = require("tycho.check")
+local errors = require("tycho.support.errors")
+local methods = require("tycho.support.methods")
 local modes = require("tycho.support.modes")
 local native = require("tycho.native")
 local text = require("tycho.support.text")
@@ -24,7 +26,7 @@ local timer = require("tycho.monitor.timer")
 ---@class tycho.Profile
 ---@field events tycho.ProfileEvent[]
 ---@field seconds number The whole call, Lua and waiting included.
-local Profile = {}
+local Profile = methods.of("profile")
 Profile.__index = Profile
 
 ---@class tycho.ProfileRow
@@ -136,11 +138,10 @@ end
 ---@return tycho.Profile
 ---@return any ...
 local function finish(watch, profile, ok, ...)
-  local waited, seconds = pcall(watch.stop, watch)
+  local waited, seconds = errors.catch(watch.stop, watch)
   local events = profile:take_events()
-  if not ok or not waited then
-    error(not ok and (...) or seconds, 0)
-  end
+  errors.pass(ok, ...)
+  errors.pass(waited, seconds)
   return setmetatable({ events = events, seconds = seconds }, Profile), ...
 end
 
@@ -154,5 +155,5 @@ return function(fn, ...)
     check.fail("ty.profile: a profile is already being taken")
   end
   local watch, profile = timer.new(), native.new_profile()
-  return finish(watch, profile, pcall(modes.with, "ty.profile", modes.PROFILE, profile, fn, ...))
+  return finish(watch, profile, errors.catch(modes.with, "ty.profile", modes.PROFILE, profile, fn, ...))
 end

@@ -6,6 +6,7 @@
 ---    bar:close()
 local check = require("tycho.check")
 local job = require("tycho.support.job")
+local methods = require("tycho.support.methods")
 local native = require("tycho.native")
 local text = require("tycho.support.text")
 local timer = require("tycho.monitor.timer")
@@ -24,7 +25,7 @@ local timer = require("tycho.monitor.timer")
 ---@field private shown number
 ---@field private values table<string, any>
 ---@field private closed boolean
-local Progress = {}
+local Progress = methods.of("bar")
 Progress.__index = Progress
 
 local BAR_WIDTH = 20

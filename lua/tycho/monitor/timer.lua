@@ -5,12 +5,13 @@
 ---    print(timer:elapsed())
 local check = require("tycho.check")
 local devices = require("tycho.devices")
+local methods = require("tycho.support.methods")
 local native = require("tycho.native")
 
 ---@class tycho.Timer
 ---@field private total number Seconds before the last start.
 ---@field private started? number
-local Timer = {}
+local Timer = methods.of("timer")
 Timer.__index = Timer
 
 ---@return number

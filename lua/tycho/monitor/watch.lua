@@ -1,19 +1,14 @@
 ---The anomaly mode, and named ranges for NVIDIA's profilers.
 local check = require("tycho.check")
+local errors = require("tycho.support.errors")
 local modes = require("tycho.support.modes")
 local native = require("tycho.native")
 
 local watch = {}
 
----@param ok boolean
----@param ... any
----@return any ...
-local function close_range(ok, ...)
+local function close_range(...)
   native.mark_range()
-  if not ok then
-    error((...), 0)
-  end
-  return ...
+  return errors.pass(...)
 end
 
 ---Turns the anomaly mode on or off. While it is on, the first operator or gradient that gives a NaN raises an
@@ -53,7 +48,7 @@ function watch.nvtx_range(name, fn, ...)
   check.type("ty.nvtx_range: name", name, "string")
   check.callable("ty.nvtx_range: fn", fn)
   native.mark_range(name)
-  return close_range(pcall(fn, ...))
+  return close_range(errors.catch(fn, ...))
 end
 
 return watch

@@ -1,5 +1,6 @@
 ---Adds the failing layer to an error as it passes out through the modules that were running.
 local check = require("tycho.check")
+local errors = require("tycho.support.errors")
 local tree = require("tycho.nn.tree")
 
 local failure = {}
@@ -25,15 +26,16 @@ local function lengthen(module, message)
   return message
 end
 
----Raises `message` again, naming the layer it came from.
+---Raises an error again, naming the layer it came from.
 ---@param module tycho.nn.Module The module whose call failed.
----@param message any
-function failure.raise(module, message)
+---@param caught tycho.Caught
+function failure.raise(module, caught)
+  local message = caught.value
   if type(message) == "string" then
-    message = message == latest.message and lengthen(module, message) or start(module, message)
-    latest.message = message
+    caught.value = message == latest.message and lengthen(module, message) or start(module, message)
+    latest.message = caught.value
   end
-  error(message, 0)
+  errors.rethrow(caught)
 end
 
 return failure

@@ -89,7 +89,7 @@ return setmetatable(nn, {
   __index = function(_, name)
     local file = file_of[name] or tool_files[name]
     if not file then
-      return nil
+      return require("tycho.support.torch7_names").find("nn", name)
     end
     local loaded = require("tycho.nn." .. file)
     nn[name] = (tool_files[name] or nn.Module.is_class(loaded)) and loaded or assert(loaded[name])

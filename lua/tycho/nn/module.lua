@@ -1,10 +1,13 @@
 local check = require("tycho.check")
 local deferred = require("tycho.nn.deferred")
+local errors = require("tycho.support.errors")
 local failure = require("tycho.nn.failure")
 local hooks = require("tycho.nn.hooks")
+local methods = require("tycho.support.methods")
 local modes = require("tycho.support.modes")
 local running_layer = require("tycho.support.running_layer")
 local state = require("tycho.nn.state")
+local torch7_names = require("tycho.support.torch7_names")
 local tree = require("tycho.nn.tree")
 local ty = require("tycho")
 
@@ -26,7 +29,7 @@ local classes = setmetatable({}, { __mode = "k" })
 local function add_field(module, key, value)
   local fields = tree.fields[module]
   if type(key) == "string" and fields[key] == nil then
-    if type(module[key]) == "function" then
+    if type(module[key]) == "function" and not torch7_names.has("module", key) then
       check.fail(
         "%s: the field %q would hide the method of that name; choose another",
         module.class_name,
@@ -52,7 +55,7 @@ local input_limits = setmetatable({}, { __mode = "k" })
 local function refuse_surplus(module, ...)
   local forward = module.forward
   if not input_limits[forward] then
-    local info = type(forward) == "function" and debug.getinfo(forward, "Su")
+    local info = type(forward) == "function" and debug.getinfo(methods.bodies[forward] or forward, "Su")
     input_limits[forward] = info
         and not info.isvararg
         and check.is_own_source(info.source)
@@ -72,7 +75,10 @@ local function call(module, ...)
     refuse_surplus(module, ...)
   end
   tree.check_parameters(module)
-  return finish_call(module, pcall(rawget(module, "_hooks") and hooks.run or module.forward, module, ...))
+  return finish_call(
+    module,
+    errors.catch(rawget(module, "_hooks") and hooks.run or module.forward, module, ...)
+  )
 end
 
 running_layer.set_caller(call)
@@ -125,12 +131,14 @@ local function construct(class, ...)
 end
 
 local function make_class(class, name, parent)
-  class.class_name, classes[class] = name, true
+  class.class_name, class.__noun, classes[class] = name, "model", true
   class.__index, class.__newindex, class.__call, class.__tostring = class, add_field, call, describe
-  return setmetatable(class, { __index = parent, __call = construct })
+  return setmetatable(class, { __index = parent, __newindex = methods.define, __call = construct })
 end
 
-make_class(Module, "Module", nil)
+make_class(Module, "Module", function(_, name)
+  return torch7_names.find("module", name)
+end)
 
 ---Makes a subclass. To run the parent's method from an override, name the parent: `Parent.init(self, ...)`.
 ---@param name string
@@ -156,10 +164,10 @@ Module.is_module = tree.is_module
 function Module:is_a(class)
   check.colon(not classes[self] or class, "module:is_a(class)")
   local own = getmetatable(self)
-  while own and own ~= class do
+  while classes[own] and own ~= class do
     own = getmetatable(own).__index
   end
-  return own ~= nil
+  return own == class
 end
 
 ---Sets up a new module's fields.
@@ -313,7 +321,6 @@ local switching = {} -- modules inside `train`, which a child may refer back to
 ---@param mode? boolean
 ---@return self
 function Module:train(mode, ...)
-  tree.check_module(self)
   check.no_more("train", ...)
   check.that(mode == nil or type(mode) == "boolean", "train: mode", "true or false", mode)
   self.training, switching[self] = mode ~= false, true
@@ -331,7 +338,6 @@ end
 ---The same as `train(false)`.
 ---@return self
 function Module:eval(...)
-  tree.check_module(self)
   check.no_more("eval", ...)
   return self:train(false)
 end
@@ -375,7 +381,6 @@ local read_target = check.signature("to", "device? dtype?")
 ---@param ... any device, dtype
 ---@return self
 function Module:to(...)
-  tree.check_module(self)
   local args = read_target(...)
   local device, dtype = args.device, args.dtype
   if check.is_tensor(device) and not dtype then
@@ -403,7 +408,6 @@ for method, target in pairs({
 }) do
   Module[method] = function(self, ...)
     check.no_more(method, ...)
-    tree.check_module(self)
     return self:to(target)
   end
 end
@@ -429,7 +433,6 @@ end
 ---A copy with tensors of its own. Weights shared within the module are shared within the copy.
 ---@return self
 function Module:clone(...)
-  tree.check_module(self)
   check.no_more("clone", ...)
   return state.copy(self, {})
 end

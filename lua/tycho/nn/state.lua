@@ -151,7 +151,7 @@ function state.copy(value, copies)
   elseif check.is_tensor(value) then
     copies[value] = copy_tensor(value)
     return copies[value]
-  elseif type(value) ~= "table" or (getmetatable(value) and not tree.is_module(value)) then
+  elseif not (check.is_plain_table(value) or tree.is_module(value)) then
     return value
   end
   local copy = {}

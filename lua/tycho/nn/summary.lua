@@ -1,5 +1,6 @@
 ---The table behind `model:summary(input)`.
 local check = require("tycho.check")
+local errors = require("tycho.support.errors")
 local text = require("tycho.support.text")
 local tree = require("tycho.nn.tree")
 local ty = require("tycho")
@@ -47,14 +48,14 @@ local function observe(model, layers, ...)
       }
     end)
   end
-  local ok, message = pcall(ty.no_grad, function(...)
+  local ok, caught = errors.catch(ty.no_grad, function(...)
     model:eval()(...)
   end, ...)
   for i, layer in ipairs(layers) do
     layer.value.training = modes[i]
     handles[i]:remove()
   end
-  return ok and seen or error(message, 0)
+  return ok and seen or errors.rethrow(caught)
 end
 
 ---@param model tycho.nn.Module

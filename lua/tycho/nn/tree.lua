@@ -23,13 +23,10 @@ tree.roles = setmetatable({}, { __mode = "k" })
 
 local seen_parameters = setmetatable({}, { __mode = "k" })
 
----@param value any What a method got as `self`.
+---@param value any
 function tree.check_module(value)
   if not tree.is_module(value) then
-    check.fail(
-      "expected a module, got %s; a method needs a colon, as in model:parameters()",
-      check.describe(value)
-    )
+    check.fail("expected a module, got %s", check.describe(value))
   end
 end
 

@@ -1,6 +1,7 @@
 ---Learning-rate schedules. Most work from the last step's rate, so several can drive one optimiser.
 local check = require("tycho.check")
 local Schedule = require("tycho.optim.schedule")
+local methods = require("tycho.support.methods")
 
 ---@class tycho.optim.lr_scheduler
 local lr_scheduler = {}
@@ -192,7 +193,7 @@ lr_scheduler.CosineAnnealingWarmRestarts = define(
   }
 )
 
-local OneCycle = {}
+local OneCycle = methods.of("schedule")
 
 function OneCycle:prepare()
   if not self.total_steps and self.epochs and self.steps_per_epoch then
@@ -271,7 +272,8 @@ lr_scheduler.OneCycleLR = define(
   OneCycle
 )
 
-local Plateau = { unset = "best" }
+local Plateau = methods.of("schedule")
+Plateau.unset = "best"
 
 function Plateau:prepare()
   check.one_of("ReduceLROnPlateau: mode", self.mode, { "min", "max" })
@@ -337,7 +339,7 @@ lr_scheduler.ReduceLROnPlateau =
     eps = 1e-8,
   }, Plateau)
 
-local Sequence = {}
+local Sequence = methods.of("schedule")
 
 function Sequence:prepare()
   require_milestones(self)

@@ -1,4 +1,5 @@
 local check = require("tycho.check")
+local methods = require("tycho.support.methods")
 local native = require("tycho.native")
 local Group = require("tycho.optim.group")
 local recording = require("tycho.recording")
@@ -22,7 +23,7 @@ local STATE_VERSION = 2 -- version 1 had no `compensation`, which then starts at
 ---@field groups tycho.optim.Group[]
 ---@field algorithm tycho.optim.Algorithm
 ---@field revision integer Counts the changes that outdate a compiled step.
-local Optimizer = {}
+local Optimizer = methods.of("opt")
 
 local metatable = {}
 
@@ -115,7 +116,6 @@ end
 ---Adds parameters with options of their own: `opt:add_param_group({ params = head:parameters(), lr = 0.1 })`.
 ---@param given table
 function Optimizer:add_param_group(given, ...)
-  check.colon(check.has(self, "algorithm"), "opt:add_param_group(group)")
   check.no_more("add_param_group", ...)
   check.that(is_plain(given) and given.params, "a parameter group", "a table with the field params", given)
   local group = make_group(self, checked_parameters(self, given.params), given, self.defaults)
@@ -185,7 +185,6 @@ local read_zero_grad = check.signature("zero_grad", "set_to_none?")
 ---Drops the gradients, or with `false` fills them with zeros.
 ---@param ... any set_to_none
 function Optimizer:zero_grad(...)
-  check.colon(check.has(self, "algorithm"), "opt:zero_grad()")
   local keep = select("#", ...) > 0 and read_zero_grad(...).set_to_none == false
   if recording.active() then
     guard_revision(self)
@@ -216,7 +215,6 @@ end
 ---@param closure? fun(): tycho.Tensor Runs first, to compute the gradients.
 ---@return tycho.Tensor? loss What `closure` returned.
 function Optimizer:step(closure, ...)
-  check.colon(check.has(self, "algorithm"), "opt:step()")
   check.no_more("step", ...)
   local loss = closure and ty.enable_grad(closure)
   self:step_unless(nil)
@@ -226,7 +224,6 @@ end
 ---The options and each parameter's state, in order, as plain tables. The tensors are the optimiser's own.
 ---@return table
 function Optimizer:state_dict(...)
-  check.colon(check.has(self, "algorithm"), "opt:state_dict()")
   check.no_more("state_dict", ...)
   recording.forbid_replay("opt:state_dict")
   local saved = { version = STATE_VERSION, algorithm = self.algorithm.name, state = {}, param_groups = {} }
@@ -268,7 +265,6 @@ end
 ---changes.
 ---@param saved table From `state_dict` of the same kind of optimiser, over parameters in the same order.
 function Optimizer:load_state_dict(saved, ...)
-  check.colon(check.has(self, "algorithm"), "opt:load_state_dict(saved)")
   check.no_more("load_state_dict", ...)
   if not (is_plain(saved) and is_plain(saved.state) and is_plain(saved.param_groups)) then
     refuse("expected an optimiser's state_dict, got %s", check.describe(saved))

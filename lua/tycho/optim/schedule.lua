@@ -1,5 +1,6 @@
 local check = require("tycho.check")
 local Optimizer = require("tycho.optim.optimizer")
+local methods = require("tycho.support.methods")
 local recording = require("tycho.recording")
 
 local STATE_VERSION = 1
@@ -15,12 +16,11 @@ local STATE_VERSION = 1
 ---@field unset? string The field that is false until it has a number.
 ---@field rate fun(self: any, lr: number, base: number, group: integer): number From the last step's rate.
 ---@field [string] any
-local Schedule = {}
+local Schedule = methods.of("schedule")
 
 ---Moves on by one step, whatever the schedule measures its time in.
 ---@param ... any What the schedule watches, if anything.
 function Schedule:step(...)
-  check.colon(check.has(self, "optimizer"), "schedule:step()")
   local watched = self:observe(...)
   if not recording.active() then
     return self:advance(watched)
@@ -77,7 +77,6 @@ end
 ---Each group's learning rate.
 ---@return number[]
 function Schedule:get_last_lr(...)
-  check.colon(check.has(self, "optimizer"), "schedule:get_last_lr()")
   check.no_more("get_last_lr", ...)
   local rates = {}
   for i, group in ipairs(self.optimizer.param_groups) do
@@ -99,7 +98,6 @@ end
 ---The arguments and the progress, as a plain table.
 ---@return table
 function Schedule:state_dict(...)
-  check.colon(check.has(self, "optimizer"), "schedule:state_dict()")
   check.no_more("state_dict", ...)
   recording.forbid_replay("schedule:state_dict")
   local saved = { version = STATE_VERSION, schedule = self.name, last_lr = self:get_last_lr(), fields = {} }
@@ -162,7 +160,6 @@ end
 ---Restores the schedule and the optimiser's learning rates, so the two may be loaded in either order.
 ---@param saved table
 function Schedule:load_state_dict(saved, ...)
-  check.colon(check.has(self, "optimizer"), "schedule:load_state_dict(saved)")
   check.no_more("load_state_dict", ...)
   check_state(self, saved)
   for key, value in pairs(self) do

@@ -5,6 +5,7 @@
 ---    print(figure)
 ---    figure:save("loss.svg")
 local check = require("tycho.check")
+local methods = require("tycho.support.methods")
 local native = require("tycho.native")
 local raster = require("tycho.plot.raster")
 local series = require("tycho.plot.series")
@@ -23,7 +24,7 @@ local text = require("tycho.support.text")
 ---@class tycho.plot.Figure: tycho.plot.Options
 ---@field series tycho.plot.Series[]
 ---@field raster? tycho.plot.Raster
-local Figure = {}
+local Figure = methods.of("figure")
 Figure.__index = Figure
 
 local TEXTS = " title? xlabel? ylabel?"

@@ -1,4 +1,6 @@
 ---Lets a gradient hook leave work for the end of the `backward` call that runs it.
+local errors = require("tycho.support.errors")
+
 local backward_pass = {}
 
 ---@alias tycho.BackwardEnding fun(succeeded: boolean)
@@ -28,18 +30,16 @@ function backward_pass.run(backward, ...)
     return
   end
   endings = {}
-  local ok, message = pcall(backward, ...)
+  local ok, caught = errors.catch(backward, ...)
   local due = endings
   endings = nil
   for _, ending in ipairs(due) do
-    local ended, why = pcall(ending, ok)
+    local ended, why = errors.catch(ending, ok)
     if ok then
-      ok, message = ended, why
+      ok, caught = ended, why
     end
   end
-  if not ok then
-    error(message, 0)
-  end
+  errors.pass(ok, caught)
 end
 
 return backward_pass

@@ -1,11 +1,12 @@
----Classes: calling one makes an object and runs `init` on it.
+---Classes: calling one makes an object and runs `init` on it. The noun, which is inherited, is as for `methods.of`.
 ---
 ---LuaJIT's `#` ignores a table's metatable, and would give 0. So an object with a `size` method is a userdata in
 ---front of the table of its fields.
 local check = require("tycho.check")
+local methods = require("tycho.support.methods")
 
 ---@class tycho.support.class
----@overload fun(parent?: table|function): any
+---@overload fun(parent?: table|function, noun?: string): any
 local class = {}
 
 local function length(object)
@@ -42,10 +43,10 @@ local function new_object(self, ...)
   return object
 end
 
-local function new_class(_, parent)
-  local own = {}
+local function new_class(_, parent, noun)
+  local own = { __noun = noun }
   own.__index = own
-  return setmetatable(own, { __index = parent, __call = new_object })
+  return setmetatable(own, { __index = parent, __newindex = methods.define, __call = new_object })
 end
 
 setmetatable(class --[[@as table]], { __call = new_class })

@@ -1,5 +1,6 @@
 ---Values that last for one call of a function, and belong to the calling coroutine. A mode is any string or object.
 local check = require("tycho.check")
+local errors = require("tycho.support.errors")
 local native = require("tycho.native")
 
 ---The binding reads those that are numbered; see state.h.
@@ -35,13 +36,10 @@ function modes.current(mode)
   return read(native.get_modes() or defaults, mode)
 end
 
-local function restore(outer, inner, mode, ok, ...)
+local function restore(outer, inner, mode, ...)
   local now = native.get_modes()
   native.set_modes(now ~= inner and changed(now, mode, read(outer or defaults, mode)) or outer)
-  if not ok then
-    error((...), 0)
-  end
-  return ...
+  return errors.pass(...)
 end
 
 ---Calls `fn` with the mode set to `value`, which must not lead to the coroutine: that would keep it alive.
@@ -58,7 +56,7 @@ function modes.with(name, mode, value, fn, ...)
   local outer = native.get_modes()
   local inner = changed(outer or defaults, mode, value)
   native.set_modes(inner)
-  return restore(outer, inner, mode, pcall(fn, ...))
+  return restore(outer, inner, mode, errors.catch(fn, ...))
 end
 
 ---Sets the mode until the enclosing `with` of that mode ends, or else for the rest of the coroutine.

@@ -12,7 +12,7 @@ end
 ---The layer, if its `forward` is within a few calls of here.
 ---@return tycho.nn.Module?
 function running_layer.find()
-  for level = 2, caller and 8 or 0 do
+  for level = 2, caller and 9 or 0 do
     local frame = debug.getinfo(level, "f")
     if not frame or frame.func == caller then
       return frame and select(2, debug.getlocal(level, 1))

@@ -2,6 +2,7 @@ local AddedTokens = require("tycho.tokenizers.added_tokens")
 local check = require("tycho.check")
 local decoders = require("tycho.tokenizers.decoders")
 local ffi = require("ffi")
+local methods = require("tycho.support.methods")
 local post_processors = require("tycho.tokenizers.post_processors")
 local ty = require("tycho")
 
@@ -26,7 +27,7 @@ local ty = require("tycho")
 ---@field errors "replace"|"keep" What `decode` does with bytes that are no whole character.
 ---@field _ table What it was built into.
 ---@field [string] any
-local Tokenizer = {}
+local Tokenizer = methods.of("tokenizer")
 
 local function special_tokens_map(self)
   local map = {}
@@ -63,11 +64,6 @@ function Tokenizer:__tostring()
   return ("Tokenizer(%s, %d ids)"):format(self._.parts.model.type, self:size())
 end
 
-local function state_of(self, call)
-  check.colon(check.has(self, "_"), "tokenizer:" .. call)
-  return self._
-end
-
 local function or_field(self, options, name)
   if options[name] == nil then
     return self[name]
@@ -80,7 +76,7 @@ end
 ---    local embedding = nn.Embedding(tokenizer:size(), 64)
 ---@return integer
 function Tokenizer:size()
-  return state_of(self, "size()").added.last_id
+  return self._.added.last_id
 end
 
 local function each(values, convert)
@@ -97,7 +93,7 @@ end
 ---@param tokens string|string[]
 ---@return any
 function Tokenizer:convert_tokens_to_ids(tokens)
-  local state = state_of(self, "convert_tokens_to_ids(token)")
+  local state = self._
   local function id_of(token)
     check.type("convert_tokens_to_ids: a token", token, "string")
     local added = state.added.by_content[token]
@@ -120,7 +116,7 @@ end
 ---@param ids integer|integer[]|tycho.Tensor
 ---@return any
 function Tokenizer:convert_ids_to_tokens(ids)
-  local state = state_of(self, "convert_ids_to_tokens(ids)")
+  local state = self._
   local function convert(id)
     return token_of(state, id, "convert_ids_to_tokens")
   end
@@ -137,7 +133,7 @@ local read_adding = check.signature("add_tokens", "* special_tokens?")
 ---@param options? { special_tokens?: boolean }
 ---@return integer
 function Tokenizer:add_tokens(tokens, options)
-  local state, special = state_of(self, "add_tokens(tokens)"), read_adding(options).special_tokens
+  local state, special = self._, read_adding(options).special_tokens
   check.list("add_tokens: tokens", tokens)
   local before, trial = state.added.last_id, state.added:copy()
   for _, token in ipairs(tokens) do
@@ -190,7 +186,6 @@ end
 ---@param options? { text_pair?: string, add_special_tokens?: boolean, split_special_tokens?: boolean, max_length?: integer, truncation?: boolean|string, truncation_side?: string }
 ---@return integer[]
 function Tokenizer:encode(text, options)
-  state_of(self, "encode(text)")
   local args = resolve_truncation(self, "encode", read_encoding(options))
   return (encode(self, "encode", text, args.text_pair, args))
 end
@@ -222,7 +217,6 @@ end
 ---@return tycho.Tensor attention_mask bool, and false for padding.
 ---@return tycho.Tensor token_type_ids int64, from 1.
 function Tokenizer:batch(texts, options)
-  state_of(self, "batch(texts)")
   check.list("batch: texts", texts)
   local args = resolve_truncation(self, "batch", read_batch(options))
   local side, seconds = or_field(self, args, "padding_side"), args.text_pair
@@ -301,7 +295,6 @@ end
 ---@param options? { skip_special_tokens?: boolean, clean_up_tokenization_spaces?: boolean, errors?: string }
 ---@return string
 function Tokenizer:decode(ids, options)
-  state_of(self, "decode(ids)")
   local list = check.is_tensor(ids) and ids.ndim == 1 and ids:totable()
     or type(ids) == "number" and { ids }
     or ids
@@ -327,7 +320,6 @@ end
 ---@param options? table Those of `decode`.
 ---@return fun(id?: integer): string
 function Tokenizer:stream(options)
-  state_of(self, "stream()")
   local args, text = read_streaming(options), ""
   local function collect(piece)
     text = text .. (piece or "")
@@ -348,7 +340,6 @@ end
 ---@param options? table
 ---@return string
 function Tokenizer:apply_chat_template(messages, options)
-  state_of(self, "apply_chat_template(messages)")
   return require("tycho.tokenizers.chat").apply(self, messages, options)
 end
 
@@ -357,7 +348,6 @@ end
 ---    tokenizer:save_pretrained("tuned")
 ---@param path string
 function Tokenizer:save_pretrained(path)
-  state_of(self, "save_pretrained(path)")
   require("tycho.tokenizers.saving")(self, path)
 end
 

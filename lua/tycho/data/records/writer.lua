@@ -15,7 +15,7 @@ local output = require("tycho.files.output")
 ---@field format "binary"|"text" Default: that of the file appended to, else "binary".
 ---@field private file? tycho.Tensor Its handle.
 ---@overload fun(path: string, options?: { format?: "binary"|"text", append?: boolean }): tycho.data.RecordWriter
-local RecordWriter = class()
+local RecordWriter = class(nil, "writer")
 
 local NAME = "data.RecordWriter"
 local read_arguments = check.signature(NAME, "path * format? append?", { append = false })

@@ -85,7 +85,6 @@ local read_call = check.signature("the model", "ids cache? positions? * attentio
 ---@param ... any ids, cache, positions, { attention_mask, position_ids }
 ---@return tycho.Tensor
 function Decoder:features(...)
-  check.colon(nn.Module.is_module(self), "model:features(ids)")
   local args = read_call(...)
   local context = Context.new(args)
   Session.forget(args.cache)
@@ -124,7 +123,6 @@ local read_loss = check.signature("loss", "ids labels? * attention_mask? positio
 ---@param ... any ids, labels, { attention_mask, position_ids }
 ---@return tycho.Tensor
 function Decoder:loss(...)
-  check.colon(nn.Module.is_module(self), "model:loss(ids, labels)")
   local args = read_loss(...)
   local context = Context.new(args)
   local labels = args.labels or own_labels(args)
@@ -149,7 +147,6 @@ local read_cache = check.signature("new_cache", "batch? length?", { batch = 1, l
 ---@param ... any batch, length
 ---@return tycho.models.Cache
 function Decoder:new_cache(...)
-  check.colon(nn.Module.is_module(self), "model:new_cache()")
   local args, body, cache = read_cache(...), self:body(), {}
   check.positive_integer("new_cache: batch", args.batch)
   check.positive_integer("new_cache: length", args.length)
@@ -210,7 +207,6 @@ local read_generate = check.signature("generate", generate_options.signature, { 
 ---@param ... any prompt, options
 ---@return integer[]|integer[][]
 function Decoder:generate(...)
-  check.colon(nn.Module.is_module(self), "model:generate(prompt)")
   local args, given = read_generate(...), select(select("#", ...), ...)
   local has_limit = type(given) == "table" and given.max_new_tokens ~= nil
   return require("tycho.models.generation")(self, generate_options.resolve(self, args, has_limit))

@@ -68,7 +68,6 @@ end
 ---@param ... any
 ---@return tycho.Tensor
 function Encoder:features(...)
-  check.colon(ty.nn.Module.is_module(self), "model:features(input)")
   return (self[self.base_prefix] or self)(...)
 end
 

@@ -4,6 +4,7 @@ local Picker = require("tycho.models.generation.picker")
 local Pool = require("tycho.models.generation.pool")
 local Row = require("tycho.models.generation.row")
 local Session = require("tycho.models.generation.session")
+local errors = require("tycho.support.errors")
 local ty = require("tycho")
 
 -- A GPU is given up to this many steps before their tokens are read, so that it seldom waits for the host.
@@ -165,13 +166,11 @@ return function(model, options)
       training[#training + 1], module.training = module.training and module or nil, false
     end
     options.compile = options.compile or options.compile == nil and not has_hooks
-    local ok, message = pcall(ty.scope, false, ty.no_grad, run, model, options, rows)
+    local ok, caught = errors.catch(ty.scope, false, ty.no_grad, run, model, options, rows)
     for _, module in ipairs(training) do
       module.training = true
     end
-    if not ok then
-      error(message, 0)
-    end
+    errors.pass(ok, caught)
   end
   return options.is_batch and results or results[1]
 end

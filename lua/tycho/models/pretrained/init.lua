@@ -107,7 +107,6 @@ local read_save = check.signature("save_pretrained", "path * max_shard_size?", {
 ---    model:save_pretrained("tiny-gpt2")
 ---@param ... any path, { max_shard_size }
 function Pretrained:save_pretrained(...)
-  check.colon(nn.Module.is_module(self), "model:save_pretrained(path)")
   local args = read_save(...)
   check.that(
     type(args.path) == "string" and args.path ~= "",

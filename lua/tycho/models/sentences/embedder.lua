@@ -87,7 +87,6 @@ local read_encode = check.signature(
 ---@param ... any texts, { prompt, prompt_name, batch_size, normalize_embeddings, truncate_dim }
 ---@return tycho.Tensor
 function Embedder:encode(...)
-  check.colon(check.has(self, "encode"), "embedder:encode(texts)")
   local args = read_encode(...)
   local texts, prompt, items =
     type(args.texts) == "string" and { args.texts } or args.texts, self:prompt_of("encode", args), {}
@@ -118,7 +117,6 @@ end
 ---@param b tycho.Tensor
 ---@return tycho.Tensor
 function Embedder:similarity(a, b, ...)
-  check.colon(check.has(self, "encode"), "embedder:similarity(a, b)")
   check.no_more("similarity", ...)
   check.tensor("similarity: a", a)
   check.tensor("similarity: b", b)
@@ -136,7 +134,6 @@ end
 ---@param path string
 function Embedder:save_pretrained(path, ...)
   check.no_more("save_pretrained", ...)
-  check.colon(check.has(self, "encode"), "embedder:save_pretrained(path)")
   self.model:save_pretrained(path)
   self.tokenizer:save_pretrained(path)
   local function write(name, fields)

@@ -38,7 +38,6 @@ local read_predict =
 ---@param ... any pairs, { prompt, prompt_name, batch_size }
 ---@return tycho.Tensor
 function Reranker:predict(...)
-  check.colon(check.has(self, "predict"), "reranker:predict(pairs)")
   local args, items = read_predict(...), {}
   check.type("predict: pairs", args.pairs, "table")
   check.positive_integer("predict: batch_size", args.batch_size)
@@ -67,7 +66,6 @@ local read_rank = check.signature("rank", "query documents top_k? * prompt? prom
 ---@param ... any query, documents, top_k, { prompt, prompt_name, batch_size }
 ---@return { corpus_id: integer, score: number, text: string }[]
 function Reranker:rank(...)
-  check.colon(check.has(self, "predict"), "reranker:rank(query, documents)")
   local args, list, ranked = read_rank(...), {}, {}
   check.type("rank: documents", args.documents, "table")
   check.natural("rank: top_k", args.top_k or 0)

@@ -1,5 +1,6 @@
 ---What embedders and rerankers share: a model with its tokenizer, run on any number of texts.
 local check = require("tycho.check")
+local errors = require("tycho.support.errors")
 local open = require("tycho.models.pretrained.open")
 local ty = require("tycho")
 
@@ -115,9 +116,9 @@ function TextModel:map(items, batch_size, fn)
   end
   local training = self.model.training
   self.model:eval()
-  local ok, result = pcall(ty.no_grad, run)
+  local ok, result = errors.catch(ty.no_grad, run)
   self.model:train(training)
-  return ok and result or error(result, 0)
+  return errors.pass(ok, result)
 end
 
 return TextModel

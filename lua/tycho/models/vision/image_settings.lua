@@ -1,6 +1,7 @@
 ---Prepares images as a model's preprocessor_config.json says.
 local check = require("tycho.check")
 local json = require("tycho.models.pretrained.json")
+local methods = require("tycho.support.methods")
 local output = require("tycho.files.output")
 local S = require("tycho.models.pretrained.settings")
 local ty = require("tycho")
@@ -12,7 +13,7 @@ local FILE = "preprocessor_config.json"
 ---@field classes? string[] The model's labels.
 ---@field config table What the file holds, with the defaults filled in.
 ---@field private text string
-local ImageSettings = {}
+local ImageSettings = methods.of("about")
 ImageSettings.__index = ImageSettings
 
 ---A setting whose forms the code below tells apart.
@@ -161,7 +162,6 @@ end
 ---@param path string
 function ImageSettings:save_pretrained(path, ...)
   check.no_more("save_pretrained", ...)
-  check.colon(getmetatable(self) == ImageSettings, "about:save_pretrained(path)")
   check.type("save_pretrained: path", path, "string")
   output.make_folder(path)
   output.write(path .. "/" .. FILE, { self.text })

@@ -248,7 +248,6 @@ local read_loss = check.signature("loss", "input_features labels")
 ---@param ... any input_features, labels
 ---@return tycho.Tensor
 function Transcriber:loss(...)
-  check.colon(check.has(self, "proj_out"), "model:loss(input_features, labels)")
   local args, config = read_loss(...), self.config
   local labels = args.labels
   check.that(
@@ -270,7 +269,6 @@ end
 ---@param samples tycho.Tensor|tycho.Tensor[]
 ---@return tycho.Tensor
 function Transcriber:log_mels(samples, ...)
-  check.colon(check.has(self, "proj_out"), "model:log_mels(samples)")
   check.no_more("log_mels", ...)
   return spectrogram.batch(self, samples)
 end
@@ -285,7 +283,6 @@ local read_transcribe = transcribe_options.read
 ---@return string text
 ---@return tycho.models.Transcript details
 function Transcriber:transcribe(...)
-  check.colon(check.has(self, "proj_out"), "model:transcribe(samples)")
   return transcription(self, read_transcribe(...))
 end
 

@@ -1,6 +1,7 @@
 ---Transcribes a recording of any length by Whisper's sequential algorithm: each window of 30 seconds starts where the
 ---last whole sentence of the one before it ended.
 local check = require("tycho.check")
+local errors = require("tycho.support.errors")
 local ffi = require("ffi")
 local options = require("tycho.models.whisper.options")
 local prompt = require("tycho.models.whisper.prompt")
@@ -186,9 +187,9 @@ return function(model, args)
       "transcribe: the model came without a tokenizer; save one into its folder, or set model.tokenizer"
     )
   end
-  local ok, text, details = pcall(ty.no_grad, run, training and model:eval() or model, args)
+  local ok, text, details = errors.catch(ty.no_grad, run, training and model:eval() or model, args)
   if training then
     model:train()
   end
-  return ok and text or error(text, 0), details
+  return errors.pass(ok, text, details)
 end

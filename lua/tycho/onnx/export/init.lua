@@ -2,6 +2,7 @@
 local Module = require("tycho.nn.module")
 local axes = require("tycho.onnx.export.axes")
 local check = require("tycho.check")
+local errors = require("tycho.support.errors")
 local map_tensors = require("tycho.support.map_tensors")
 local native = require("tycho.native")
 local open_sizes = require("tycho.onnx.export.open_sizes")
@@ -14,7 +15,7 @@ local write = require("tycho.onnx.export.writer")
 local function flatten(value, list, paths, path, depth)
   if ty.is_tensor(value) then
     list[#list + 1], paths[#list + 1] = value, path
-  elseif type(value) == "table" and not getmetatable(value) then
+  elseif check.is_plain_table(value) then
     check.that(depth < 32, "ty.onnx.export: an input or output", "nested less than 32 deep", value)
     local keys = {}
     for key in pairs(value) do
@@ -33,7 +34,7 @@ end
 
 ---A copy in which a tensor that is given twice is two inputs.
 local function separated(value)
-  if ty.is_tensor(value) or type(value) ~= "table" or getmetatable(value) then
+  if not check.is_plain_table(value) then
     return ty.is_tensor(value) and value:detach() or value
   end
   local copy = {}
@@ -97,14 +98,11 @@ local function in_evaluation_mode(model, fn, ...)
   for _, module in ipairs(Module.is_module(model) and model:modules() or {}) do
     modes[module], module.training = module.training, false
   end
-  local ok, graph, shapes = pcall(ty.scope, false, ty.no_grad, ty.autocast, false, fn, ...)
+  local ok, graph, shapes = errors.catch(ty.scope, false, ty.no_grad, ty.autocast, false, fn, ...)
   for module, training in pairs(modes) do
     module.training = training
   end
-  if not ok then
-    error(graph, 0)
-  end
-  return graph, shapes
+  return errors.pass(ok, graph, shapes)
 end
 
 ---@param stem "input"|"output"

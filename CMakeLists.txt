@@ -58,7 +58,7 @@ set_target_properties(binding PROPERTIES POSITION_INDEPENDENT_CODE ON)
 target_include_directories(binding PRIVATE core core/include)
 target_include_directories(binding SYSTEM PRIVATE ${LUAJIT_INCLUDE_DIRS})
 add_library(native MODULE)
-target_link_libraries(native PRIVATE binding tycho m)
+target_link_libraries(native PRIVATE binding tycho m ${CMAKE_DL_LIBS})
 # A closing Lua state unloads its modules before it finalizes tensors that other finalizers made.
 target_link_options(native PRIVATE -Wl,-z,nodelete)
 set_target_properties(native PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY lua/tycho)

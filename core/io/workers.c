@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
+#include <unistd.h>
 
 typedef struct job {
     ty_payload given, result;
@@ -21,14 +22,22 @@ struct ty_workers {
     ty_payload setup;
     ty_modes modes;
     pthread_mutex_t lock;
-    pthread_cond_t submitted, finished;
+    pthread_cond_t submitted, finished, answered;
+    const char *question; /* one at a time */
+    ty_payload *answer;   /* where its asker wants that */
+    pid_t process;
     job *oldest, *newest, *unclaimed;
     atomic_bool stopping;
     int thread_count;
     pthread_t threads[];
 };
 
-static _Thread_local const ty_workers *employer;
+typedef struct {
+    ty_workers *workers;
+    ty_payload answer;
+} worker;
+
+static _Thread_local worker *this_worker;
 static atomic_int running_threads;
 
 ty_status ty_payload_set_bytes(ty_payload *payload, const void *bytes, size_t length)
@@ -83,8 +92,9 @@ static job *claim_job(ty_workers *workers)
 static void *run_worker(void *argument)
 {
     ty_workers *workers = argument;
-    employer = workers;
-    ty_this_thread()->max_threads = 1;
+    worker self = {workers};
+    this_worker = &self;
+    ty_this_thread()->max_threads = workers->kind->uses_all_cores ? 0 : 1;
     ty_this_thread()->modes = workers->modes;
     void *own = NULL;
     for (job *claimed = claim_job(workers); claimed; claimed = claim_job(workers)) {
@@ -101,6 +111,8 @@ static void *run_worker(void *argument)
     }
     if (own)
         workers->kind->finish(own);
+    ty_payload_clear(&self.answer);
+    this_worker = NULL;
     return NULL;
 }
 
@@ -132,12 +144,14 @@ ty_status ty_workers_start(const ty_worker_kind *kind, ty_payload *setup, int th
         return TY_ERR_MEMORY;
     }
     workers->kind = kind;
+    workers->process = getpid();
     workers->setup = *setup;
     *setup = (ty_payload){0};
     workers->modes = (ty_modes){.origin = ty_origin()};
     pthread_mutex_init(&workers->lock, NULL);
     pthread_cond_init(&workers->submitted, NULL);
     pthread_cond_init(&workers->finished, NULL);
+    pthread_cond_init(&workers->answered, NULL);
     int error = start_threads(workers, thread_count);
     if (error) {
         ty_workers_stop(workers);
@@ -176,8 +190,8 @@ bool ty_workers_wait(ty_workers *workers, double seconds)
     deadline.tv_nsec = nanoseconds % billion;
 
     pthread_mutex_lock(&workers->lock);
-    int late = 0;
-    while (workers->oldest && !workers->oldest->done && !late)
+    int late = seconds <= 0;
+    while (workers->oldest && !workers->oldest->done && !workers->question && !late)
         late = pthread_cond_timedwait(&workers->finished, &workers->lock, &deadline);
     bool done = workers->oldest && workers->oldest->done;
     pthread_mutex_unlock(&workers->lock);
@@ -202,11 +216,55 @@ ty_status ty_workers_take(ty_workers *workers, ty_payload *result)
     return status;
 }
 
+const char *ty_workers_question(ty_workers *workers)
+{
+    pthread_mutex_lock(&workers->lock);
+    const char *question = workers->question;
+    pthread_mutex_unlock(&workers->lock);
+    return question;
+}
+
+void ty_workers_answer(ty_workers *workers, ty_payload *answer)
+{
+    pthread_mutex_lock(&workers->lock);
+    *workers->answer = *answer;
+    *answer = (ty_payload){0};
+    workers->question = NULL;
+    pthread_cond_broadcast(&workers->answered);
+    pthread_mutex_unlock(&workers->lock);
+}
+
+const ty_payload *ty_worker_ask(const char *question)
+{
+    ty_workers *workers = this_worker->workers;
+    ty_payload *answer = &this_worker->answer;
+    ty_payload_clear(answer);
+    pthread_mutex_lock(&workers->lock);
+    while (!answer->bytes && !workers->stopping) {
+        if (!workers->question) {
+            workers->question = question;
+            workers->answer = answer;
+            pthread_cond_signal(&workers->finished);
+        }
+        pthread_cond_wait(&workers->answered, &workers->lock);
+    }
+    pthread_mutex_unlock(&workers->lock);
+    return answer->bytes ? answer : NULL;
+}
+
+bool ty_workers_are_parents(const ty_workers *workers)
+{
+    return workers->process != getpid();
+}
+
 void ty_workers_stop(ty_workers *workers)
 {
+    if (ty_workers_are_parents(workers))
+        return; /* the fork may have caught its lock and jobs in any state */
     pthread_mutex_lock(&workers->lock);
     workers->stopping = true;
     pthread_cond_broadcast(&workers->submitted);
+    pthread_cond_broadcast(&workers->answered);
     pthread_mutex_unlock(&workers->lock);
     for (int i = 0; i < workers->thread_count; i++)
         pthread_join(workers->threads[i], NULL);
@@ -217,6 +275,7 @@ void ty_workers_stop(ty_workers *workers)
         free_job(dropped);
     }
     ty_payload_clear(&workers->setup);
+    pthread_cond_destroy(&workers->answered);
     pthread_cond_destroy(&workers->finished);
     pthread_cond_destroy(&workers->submitted);
     pthread_mutex_destroy(&workers->lock);
@@ -225,5 +284,5 @@ void ty_workers_stop(ty_workers *workers)
 
 bool ty_worker_is_stopping(void)
 {
-    return employer && employer->stopping;
+    return this_worker && this_worker->workers->stopping;
 }

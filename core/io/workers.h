@@ -20,6 +20,7 @@ void ty_payload_clear(ty_payload *payload);
 typedef struct {
     ty_status (*work)(const ty_payload *setup, void **own, const ty_payload *job, ty_payload *result);
     void (*finish)(void *own); /* as a thread with something in `own` ends */
+    bool uses_all_cores;       /* otherwise a job's kernels stay on its thread */
 } ty_worker_kind;
 
 typedef struct ty_workers ty_workers;
@@ -28,13 +29,22 @@ typedef struct ty_workers ty_workers;
 ty_status ty_workers_start(const ty_worker_kind *kind, ty_payload *setup, int thread_count, ty_workers **out);
 /* Takes over what `job` holds, even on failure. */
 ty_status ty_workers_submit(ty_workers *workers, ty_payload *job);
-/* Whether the oldest job is done, after waiting up to `seconds` for it. */
+/* Whether the oldest job is done, after waiting up to `seconds` for that or for a question. */
 bool ty_workers_wait(ty_workers *workers, double seconds);
 /* Moves the result of the oldest job, which must be done, into `result`, or fails as that job did. */
 ty_status ty_workers_take(ty_workers *workers, ty_payload *result);
+/* What a worker is waiting to be told, or NULL. */
+const char *ty_workers_question(ty_workers *workers);
+/* Takes over what `answer` holds. */
+void ty_workers_answer(ty_workers *workers, ty_payload *answer);
+/* Whether this process was forked since they started. It has none of their threads, and may only stop them.
+ */
+bool ty_workers_are_parents(const ty_workers *workers);
 /* Drops waiting jobs, waits for running ones, and frees everything. */
 void ty_workers_stop(ty_workers *workers);
 
+/* On a worker's thread: waits for the owner's answer, which lasts until the next. NULL if it is stopping. */
+const ty_payload *ty_worker_ask(const char *question);
 /* Whether the calling thread is a worker whose result nobody wants any more. */
 bool ty_worker_is_stopping(void);
 

@@ -26,6 +26,7 @@
     X(tracing) \
     X(exchange) \
     X(loading) \
+    X(workers) \
     X(signals) \
     X(dist) \
     /* one part a line */

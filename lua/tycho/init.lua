@@ -22,6 +22,7 @@ end
 ---@type table<string, string>
 local lazy = {
   Checkpoints = "tycho.files.checkpoints",
+  Worker = "tycho.workers",
   amp = "tycho.amp",
   audio = "tycho.audio",
   compile = "tycho.compile",

@@ -32,6 +32,7 @@ local name_sections = {
   { "Optimisers and schedules", "^optim%.", "^opt:", "^schedule:", "^ty%.amp", "^scaler:" },
   { "Distributions", "^ty%.distributions", "^categorical:", "^normal:" },
   { "Data and checkpoints", "^data%.", "^ty%.Checkpoints" },
+  { "Workers", "^ty%.Worker", "^task:" },
   { "Images", "^ty%.image" },
   { "Audio", "^ty%.audio" },
   {

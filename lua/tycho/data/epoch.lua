@@ -1,4 +1,5 @@
 local class = require("tycho.support.class")
+local errors = require("tycho.support.errors")
 local native = require("tycho.native")
 local open_feed = require("tycho.data.feeds")
 local ty = require("tycho")
@@ -53,6 +54,9 @@ end
 
 ---Starts the feed, if it is not running, and keeps it `prefetch_factor` batches a worker ahead.
 function Epoch:fill()
+  if self.feed and self.feed.is_parents and self.feed.is_parents() then
+    self:stop()
+  end
   if not self.feed then
     self.feed, self.asked = open_feed(self.plan, self.loader.workers), self.position
   end
@@ -68,7 +72,7 @@ end
 ---@return { ok: boolean, result: any }?
 function Epoch:take(position)
   if self:span(position) then
-    local ok, result = pcall(ty.scope, false, self.feed.take, self:span(position))
+    local ok, result = errors.catch(ty.scope, false, self.feed.take, self:span(position))
     return { ok = ok, result = result }
   end
 end
@@ -83,7 +87,7 @@ function Epoch:next()
   local taken = self.ahead or assert(self:take(self.position))
   if not taken.ok then
     self:stop()
-    error(taken.result, 0)
+    errors.rethrow(taken.result)
   end
   local device = self.plan.device
   if device and device ~= "cpu" then

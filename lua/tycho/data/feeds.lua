@@ -2,6 +2,7 @@
 ---the same order, with their uploads started.
 local TensorDataset = require("tycho.data.tensor_dataset")
 local batch = require("tycho.data.batch")
+local errors = require("tycho.support.errors")
 local map_tensors = require("tycho.support.map_tensors")
 local native = require("tycho.native")
 
@@ -9,6 +10,7 @@ local native = require("tycho.native")
 ---@field ask fun(first: integer, count: integer) Announces a span, well before it is taken.
 ---@field take fun(first: integer, count: integer): tycho.data.Batch
 ---@field stop fun()
+---@field is_parents? fun(): boolean Whether its threads stayed behind when this process was forked.
 
 local function nothing() end
 
@@ -50,27 +52,33 @@ local function on_workers(plan, workers, describe_job, finish)
       workers:submit(describe_job(first, count))
     end,
     take = function(first, count)
-      local bytes, tensors
       repeat -- in short waits, which lets Ctrl-C through
-        bytes, tensors = workers:take(0.1, plan.device)
-      until bytes
+      until workers:wait(0.1)
+      local bytes, tensors = workers:take(plan.device)
       return finish(bytes, tensors, first, count)
     end,
     stop = function()
       workers:stop()
     end,
+    is_parents = function()
+      return workers:is_parents()
+    end,
   }
 end
 
 local function on_lua_workers(plan, count)
-  local serializer = require("tycho.data.serializer")
-  local bytes, tensors = serializer.pack(plan, "loader")
-  local workers =
-    native.start_lua_workers(count, package.path .. "\0" .. package.cpath .. "\0" .. bytes, tensors)
+  local workers = require("tycho.workers.threads").start(count, {
+    value = plan,
+    root = { owner = "data.Loader", name = "loader", remedy = "use workers = 0" },
+    runner = "tycho.data.worker",
+  })
   return on_workers(plan, workers, function(first, size)
     return require("string.buffer").encode({ first = first, count = size, dtypes = plan.dtypes })
   end, function(made_bytes, made_tensors, first, size)
-    local made = serializer.unpack(made_bytes, made_tensors)
+    local made = require("tycho.workers.serializer").unpack(made_bytes, made_tensors)
+    if made.caught then
+      errors.rethrow(made.caught)
+    end
     return batch.note_dtypes(plan, made) and made or on_this_thread(plan).take(first, size)
   end)
 end

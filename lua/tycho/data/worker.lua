@@ -1,20 +1,19 @@
----The Lua side of a loader's thread; lua/binding/loading.c calls it.
+---What a loader's thread does.
 local batch = require("tycho.data.batch")
 local buffer = require("string.buffer")
-local serializer = require("tycho.data.serializer")
+local errors = require("tycho.support.errors")
+local serializer = require("tycho.workers.serializer")
 
----@param setup string Two module paths, each ended by a zero byte, then the packed plan.
----@param tensors tycho.Tensor[]
+local BATCH = { owner = "data.Loader", name = "batch", remedy = "use workers = 0", modules_by_name = true }
+
+---@param plan tycho.data.Plan
 ---@return fun(job: string): string, tycho.Tensor[], string?
-return function(setup, tensors)
-  local plan = serializer.unpack(setup:sub(setup:match("^%Z*%z%Z*%z()")), tensors)
-  local names
+return function(plan)
   return function(job)
     local asked = buffer.decode(job) --[[@as table]]
     plan.dtypes = asked.dtypes
-    local values = batch.make(plan, asked.first, asked.count)
-    names = names or serializer.name_modules()
-    local bytes, made = serializer.pack(values, "batch", names)
-    return bytes, made, plan.device
+    local ok, made = errors.catch(batch.make, plan, asked.first, asked.count)
+    local bytes, tensors = serializer.pack(ok and made or { caught = made }, BATCH)
+    return bytes, tensors, plan.device
   end
 end

@@ -63,7 +63,7 @@ end
 
 ---The way to each value that the other state can get with `require`.
 ---@return table<any, string[]>
-function serializer.name_modules()
+local function name_modules()
   local names = {}
   for name, module in pairs(package.loaded) do
     if type(module) == "table" or type(module) == "function" then
@@ -79,6 +79,20 @@ function serializer.name_modules()
     names[operator] = names[operator] or { "tycho.native", "operators", key }
   end
   return names
+end
+
+local known_names, known_count
+
+---That takes longer than packing a small batch does, so its result serves until another module is loaded.
+local function cached_names()
+  local count = 0
+  for _ in pairs(package.loaded) do
+    count = count + 1
+  end
+  if count ~= known_count then
+    known_names, known_count = setmetatable(name_modules(), { __mode = "k" }), count
+  end
+  return known_names
 end
 
 local Packer = {}
@@ -152,6 +166,7 @@ function Packer:function_node(fn, trail)
   for text in pairs(used.strings) do
     self.strings[text] = true
   end
+  node.keeps_globals = self.root.modules_by_name
   local environment = getfenv(fn)
   local is_in_module = environment ~= _G and self:own_module(environment) -- as `module(...)` makes
   node.environment = is_in_module and self:refer(environment, trail, "module", is_in_module) or nil
@@ -180,7 +195,12 @@ function Packer:node(trail)
   if check.is_tensor(value) and not native.is_freed(value) then
     self.tensors[#self.tensors + 1] = value
     local is_member = ty.is_parameter(value) or ty.is_buffer(value)
-    return { tensor = #self.tensors, role = is_member and native.role(value) or nil }
+    local requires_grad = value.requires_grad and value.is_leaf or nil
+    return {
+      tensor = #self.tensors,
+      role = is_member and native.role(value) or nil,
+      requires_grad = requires_grad,
+    }
   elseif self.names[value] and not trail.module then
     return { name = self.names[value] }
   elseif class.fields(value) then
@@ -197,12 +217,14 @@ function Packer:node(trail)
   end
   local kinds = { thread = "a coroutine", cdata = "FFI data", ["function"] = "a C function of no module" }
   check.fail(
-    "data.Loader: %s is %s, which cannot go to another thread; make it inside the function, or use workers = 0",
+    "%s: %s is %s, which cannot go to another thread; make it inside the function%s",
+    self.root.owner,
     spell(trail),
     kinds[type(value)]
       or check.is_tensor(value) and "a freed tensor"
       or io.type(value) and "an open file"
-      or "a userdata"
+      or "a userdata",
+    self.root.remedy and ", or " .. self.root.remedy or ""
   )
 end
 
@@ -232,17 +254,24 @@ function Packer:add_patches()
   end
 end
 
+---@class tycho.workers.Root What is packed.
+---@field owner string Starts each message.
+---@field name string What messages call the value.
+---@field remedy? string What else helps when a part cannot be copied.
+---@field modules_by_name? boolean Whether the other state keeps its modules and globals as they are.
+
 ---@param value table
----@param name string What to call the value in messages.
----@param names? table From `name_modules`, which takes longer than packing a small batch does. With it, modules go
----by name alone.
+---@param root tycho.workers.Root
 ---@return string, tycho.Tensor[]
-function serializer.pack(value, name, names)
-  local packer =
-    setmetatable({ references = {}, queue = {}, tensors = {}, strings = {}, patches = {} }, Packer)
-  packer.names, packer.copies_modules = names or serializer.name_modules(), not names
+function serializer.pack(value, root)
+  local packer = setmetatable(
+    { root = root, references = {}, queue = {}, tensors = {}, strings = {}, patches = {} },
+    Packer
+  )
+  packer.copies_modules = not root.modules_by_name
+  packer.names = packer.copies_modules and name_modules() or cached_names()
   local nodes = {}
-  packer:refer(value, nil, nil, name)
+  packer:refer(value, nil, nil, root.name)
   while packer.queue[#nodes + 1] do
     nodes[#nodes + 1] = packer:node(packer.queue[#nodes + 1])
     if #nodes == #packer.queue then
@@ -260,15 +289,16 @@ local function find_by_name(name)
     value = value[name[i]]
   end
   if rawequal(value, nil) then
-    error(("data.Loader: a worker's own copy of the module has no %s"):format(table.concat(name, ".")), 0)
+    error(("the other thread's own copy of the module has no %s"):format(table.concat(name, ".")), 0)
   end
   return value
 end
 
----A module that has no file, as the program put it in `package.loaded` or `preload`, starts empty.
+---A module that has no file starts empty if it cannot be loaded here: it may be in `package.loaded` alone, or use its
+---host's globals.
 local function load_module(name)
   local ok, module = pcall(require, name)
-  if not ok and not tostring(module):find(("module '%s' not found"):format(name), 1, true) then
+  if not ok and package.searchpath(name, package.path) then
     error(module, 0)
   end
   return ok and module or {}
@@ -293,8 +323,12 @@ local function find_by_path(path)
 end
 
 ---Other workers hold the same tensor, so a role goes on a view of it.
-local function with_role(x, role)
-  return role == "parameter" and ty.parameter(x, false) or role == "buffer" and ty.buffer(x) or x
+local function with_role(x, node)
+  if node.role == "parameter" then
+    return ty.parameter(x, node.requires_grad or false)
+  end
+  x = node.role == "buffer" and ty.buffer(x) or x
+  return node.requires_grad and x:detach():requires_grad_() or x
 end
 
 local function create(node, tensors)
@@ -302,7 +336,7 @@ local function create(node, tensors)
     return find_by_path(node.path)
   end
   local loaded = node.module and load_module(node.module)
-  return node.tensor and with_role(tensors[node.tensor], node.role)
+  return node.tensor and with_role(tensors[node.tensor], node)
     or node.shared and native.from_shared(tensors[node.shared])
     or node.name and find_by_name(node.name)
     or node.code and assert(loadstring(node.code))
@@ -322,7 +356,9 @@ local function fill_function(fn, node, resolve, cells)
     end
   end
   for name, value in pairs(node.globals) do
-    rawset(_G, name, resolve(value))
+    if not node.keeps_globals or rawequal(rawget(_G, name), nil) then
+      rawset(_G, name, resolve(value))
+    end
   end
   setfenv(fn, resolve(node.environment) or _G)
 end

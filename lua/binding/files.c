@@ -20,7 +20,8 @@ const char *tyl_check_path(lua_State *L, int index)
     if (!path)
         tyl_error(L, "a path must be a string, got %s", luaL_typename(L, index));
     else if (length == 0 || strlen(path) != length)
-        tyl_error(L, "the path \"%s\" %s", path, length ? "goes on after a zero byte" : "is empty");
+        tyl_error(L, "the path \"%s\" %s", path,
+                  length ? "goes on after a zero byte; to read a file's content, use decode" : "is empty");
     return path;
 }
 

@@ -278,3 +278,37 @@ describe("ty.save and ty.load", function()
     end
   end)
 end)
+
+describe("strings of bytes", function()
+  local place = shell.folder()
+
+  it("are what the files hold", function()
+    local x = ty.range(1, 6):view(2, 3):t()
+    for format, value in pairs({ safetensors = { x = x, step = 7 }, npy = x, npz = { x = x } }) do
+      ty.save(place .. "/saved." .. format, value)
+      local bytes = shell.read(place .. "/saved." .. format)
+      assert.equal(bytes, ty.encode(value, format))
+      local read = ty.decode(bytes)
+      assert.same(x:totable(), (format == "npy" and read or read.x):totable())
+    end
+  end)
+
+  it("are read in every format that files are", function()
+    for _, path in ipairs({ "spec/fuzz/seeds/zipped.pt", "spec/files/saved/quantized-3.safetensors" }) do
+      assert.equal(ty.encode(ty.load(path)), ty.encode(ty.decode(shell.read(path))))
+    end
+  end)
+
+  it("are refused when damaged, or given as a path", function()
+    local bytes = ty.encode(ty.ones(9))
+    for message, call in pairs({
+      ["ty.decode: truncated"] = { ty.decode, bytes:sub(1, -2) },
+      empty = { ty.decode, "" },
+      ["use decode"] = { ty.load, bytes },
+    }) do
+      expect.error(function()
+        call[1](call[2])
+      end, message)
+    end
+  end)
+end)

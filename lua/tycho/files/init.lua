@@ -1,4 +1,4 @@
----`ty.save` and `ty.load`.
+---`ty.save` and `ty.load`, and their forms for strings of bytes.
 local Source = require("tycho.files.source")
 local check = require("tycho.check")
 local map_tensors = require("tycho.support.map_tensors")
@@ -36,6 +36,19 @@ function files.save(path, value, ...)
   end
   local writer = writers[path:lower():match("%.(%w+)$")] or "tycho.files.safetensors"
   output.write(path, require(writer).pieces(value))
+end
+
+---The content of the file that `ty.save` would write: "safetensors", "npy" or "npz".
+---
+---    local bytes = ty.encode({ x = ty.ones(2), step = 7 })
+---@param value any
+---@param format? "safetensors"|"npy"|"npz"
+---@return string
+function files.encode(value, format, ...)
+  check.no_more("ty.encode", ...)
+  check.that(not rawequal(value, nil), "ty.encode: the value", "something that ty.save takes", value)
+  check.one_of("ty.encode: format", format or "safetensors", { "safetensors", "npy", "npz" })
+  return output.string(require(writers[format] or "tycho.files.safetensors").pieces(value))
 end
 
 local function fail_foreign(source)
@@ -94,6 +107,24 @@ function files.load(...)
     return files.read(args.mmap and source:mapped() or source)
   end)
   source:close()
+  if metadata then
+    return value, metadata
+  end
+  return value
+end
+
+local read_decode = check.signature("ty.decode", "bytes * device?")
+
+---As `ty.load`, from the content of a file.
+---
+---    local saved = ty.decode(ty.encode({ x = ty.ones(2), step = 7 }))
+---@overload fun(bytes: string, options?: { device?: string }): any, table?
+function files.decode(...)
+  local args = read_decode(...)
+  check.type("ty.decode: bytes", args.bytes, "string")
+  local source = Source.from_string("ty.decode", args.bytes)
+  source.device = args.device
+  local value, metadata = files.read(source)
   if metadata then
     return value, metadata
   end

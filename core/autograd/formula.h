@@ -16,8 +16,8 @@
  * - position(i, size, origin), label(...) and id(...): i counted from 0, or a fault if it is out of range.
  *   Only `position` counts negative numbers from the end;
  * - check(fault, ok, value, limit), which is `ok` and must be used, with a fault such as `division`;
- * - at(input, offset), and the statements put(output, offset, v) and put_add(output, offset, v). Offsets
- *   count elements from the operand's place at this position. No gradient passes through these.
+ * - at(input, offset), and the statements put(output, offset, v), put_add, put_mul, put_max and put_min.
+ *   Offsets count elements from the operand's place at this position. No gradient passes through these.
  * Mixed operands promote to float; a number takes the type of what it meets. With a complex `dtype`, inputs
  * may be complex, and the body may do with them what backend/complex.c lists; `.grad` is then not used.
  *

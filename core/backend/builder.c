@@ -183,7 +183,7 @@ static void append(ty_program *program, ty_instruction instruction)
             instruction.inputs |= program->code[operands[k]].inputs;
     if (instruction.opcode == TY_LOAD_AT)
         program->indirect_inputs |= bit;
-    if (instruction.opcode == TY_PUT || instruction.opcode == TY_PUT_ADD)
+    if (ty_is_put(instruction.opcode))
         program->indirect_outputs |= bit;
     if (instruction.opcode == TY_STORE_SUM)
         program->summed_outputs |= bit;

@@ -19,6 +19,7 @@ typedef enum {
     TY_KERNEL_DEQUANTIZE,
     TY_KERNEL_SCAN,
     TY_KERNEL_SORT,
+    TY_KERNEL_CTC,
     TY_KERNEL_LINALG,
     TY_KERNEL_FFT,
     TY_KERNEL_CONV,
@@ -128,10 +129,12 @@ typedef struct {
  * the same dtypes. The others are dense, and k > 0. Ask ty_supports. */
 enum { TY_INTEGER_A, TY_INTEGER_W, TY_INTEGER_A_ZEROS, TY_INTEGER_W_ZEROS, TY_INTEGER_OUT };
 
-/* SCAN: x -> running sums or products along dimension 1. Both are dense [outer, length, inner] of one dtype:
- * float32, float64 or int64. */
+/* SCAN: x -> its running totals along dimension 1. Both are dense [outer, length, inner] of one dtype:
+ * float32, float64 or, except for LOGSUMEXP, int64. Maximum and minimum keep NaN. */
+typedef enum { TY_SCAN_SUM, TY_SCAN_PRODUCT, TY_SCAN_MAX, TY_SCAN_MIN, TY_SCAN_LOGSUMEXP } ty_scan_kind;
+
 typedef struct {
-    bool product;
+    ty_scan_kind kind;
 } ty_scan_parameters;
 
 /* SORT: x -> values, positions (int64, counted from `origin`). x is dense [rows, length] of float32, float64
@@ -141,6 +144,13 @@ typedef struct {
     bool descending;
     int origin;
 } ty_sort_parameters;
+
+/* CTC: the lattices of connectionist temporal classification, [directions, batch, time, states]. The first
+ * holds the log-probability of all paths from the start up to each frame and state, both included; a second
+ * that of the paths from there to the end. Outside a sequence's frames and states they hold minus infinity.
+ * `scores` is [time, batch, classes], float32 or float64. `labels` [batch, states] has each state's class,
+ * from 0: blanks, with the targets between. `frames` and `states` are [batch]. All are dense and in range. */
+enum { TY_CTC_SCORES, TY_CTC_LABELS, TY_CTC_FRAMES, TY_CTC_STATES, TY_CTC_LATTICES };
 
 /* LINALG factors matrices and solves with the factors. backend/linalg.h has the routines and options. */
 typedef struct {

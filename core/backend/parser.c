@@ -23,6 +23,8 @@ static const struct {
     {"isinf", 1, "abs(real(a)) == inf"},
     {"isfinite", 1, "abs(real(a)) < inf"},
     {"remainder", 2, "r = fmod(a, b); where(r != 0 && (r < 0) != (b < 0), r + b, r)"},
+    {"gamma_density", 2, "exp(where(a == 1 && b == 0, 0, (a - 1) * log(b)) - b - lgamma(a))"},
+    {"unknown", 1, "a * check(derivative, a == 0, 0, 0)"}, /* a gradient that fails if it is needed */
     {"mean", 1, "sum(real(a)) / count"},
     {"position", 3, "i = where(a < 0, a + b, a - c); where(check(position, i >= 0 && i < b, a, b), i, 0)"},
     {"label", 3, "i = a - c; where(check(label, i >= 0 && i < b, a, b), i, 0)"},
@@ -45,6 +47,8 @@ static const char *const fault_names[] = {
     [TY_FAULT_NEGATIVE] = "negative",
     [TY_FAULT_MISMATCH] = "mismatch",
     [TY_FAULT_GROUP_END] = "group_end",
+    [TY_FAULT_DERIVATIVE] = "derivative",
+    [TY_FAULT_COUNT] = "count",
     [TY_FAULT_SINGULAR] = "singular",
     [TY_FAULT_INDEFINITE] = "indefinite",
     [TY_FAULT_NOT_FINITE] = "not_finite",
@@ -272,7 +276,7 @@ static ty_term call_helper(ty_scope *scope, const char *text, const ty_term *ter
     return result;
 }
 
-/* at, put, put_add and check, whose first argument is a name rather than a value. */
+/* at, the puts and check, whose first argument is a name rather than a value. */
 static ty_term parse_naming_call(parser *p, int opcode)
 {
     ty_scope *scope = p->scope;
@@ -304,7 +308,8 @@ static ty_term parse_naming_call(parser *p, int opcode)
 static ty_term parse_call(parser *p, word name)
 {
     ty_scope *scope = p->scope;
-    static const int naming[] = {TY_LOAD_AT, TY_CHECK, TY_PUT, TY_PUT_ADD};
+    static const int naming[] = {TY_LOAD_AT, TY_CHECK,   TY_PUT,    TY_PUT_ADD,
+                                 TY_PUT_MUL, TY_PUT_MAX, TY_PUT_MIN};
     for (int i = 0; i < TY_COUNT(naming); i++)
         if (is(name, ty_opcode_name(naming[i])))
             return parse_naming_call(p, naming[i]);

@@ -9,7 +9,8 @@
  * - Tests give 1 or 0, and `where` takes any non-zero condition, NaN included, as true.
  * - `max` and `min` give NaN if either operand is NaN. `round` takes halves to even.
  * - Integer arithmetic wraps and never traps: `div` truncates, and `div` and `fmod` by 0 give 0. An integer
- *   `pow` with a negative exponent truncates. Shifts by less than 0 or more than 63 shift everything out. */
+ *   `pow` with a negative exponent truncates. Shifts by less than 0 or more than 63 shift everything out.
+ * - `polygamma` takes its order second. `igamma_by_shape` is igamma's derivative by its first operand. */
 #define TY_ARITHMETIC(X) \
     X(ADD, "add", 2, ANY, "g", "g", 0) \
     X(SUB, "sub", 2, ANY, "g", "-g", 0) \
@@ -34,6 +35,7 @@
     X(BIT_XOR, "bit_xor", 2, INTEGER, 0, 0, 0) \
     X(SHIFT_LEFT, "shift_left", 2, INTEGER, 0, 0, 0) \
     X(SHIFT_RIGHT, "shift_right", 2, INTEGER, 0, 0, 0) \
+    X(GCD, "gcd", 2, INTEGER, 0, 0, 0) \
     X(FLOOR, "floor", 1, FLOAT, 0, 0, 0) \
     X(CEIL, "ceil", 1, FLOAT, 0, 0, 0) \
     X(TRUNC, "trunc", 1, FLOAT, 0, 0, 0) \
@@ -61,7 +63,16 @@
     X(ATANH, "atanh", 1, FLOAT, "g / (1 - a * a)", 0, 0) \
     X(ERF, "erf", 1, FLOAT, "g * 1.1283791670955126 * exp(-a * a)", 0, 0) \
     X(ERFC, "erfc", 1, FLOAT, "g * -1.1283791670955126 * exp(-a * a)", 0, 0) \
-    X(LGAMMA, "lgamma", 1, FLOAT, 0, 0, 0)
+    X(ERFCX, "erfcx", 1, FLOAT, "g * (2 * a * y - 1.1283791670955126)", 0, 0) \
+    X(I0E, "i0e", 1, FLOAT, "g * (i1e(a) - sign(a) * y)", 0, 0) \
+    X(I1E, "i1e", 1, FLOAT, "g * where(a == 0, 0.5, i0e(a) - sign(a) * y - y / where(a == 0, 1, a))", 0, 0) \
+    X(ZETA, "zeta", 2, FLOAT, "unknown(g)", "-g * a * zeta(a + 1, b)", 0) \
+    X(POLYGAMMA, "polygamma", 2, FLOAT, "g * polygamma(a, b + 1)", 0, 0) \
+    X(IGAMMA, "igamma", 2, FLOAT, "g * igamma_by_shape(a, b)", "g * gamma_density(a, b)", 0) \
+    X(IGAMMAC, "igammac", 2, FLOAT, "-g * igamma_by_shape(a, b)", "-g * gamma_density(a, b)", 0) \
+    X(IGAMMA_BY_SHAPE, "igamma_by_shape", 2, FLOAT, "unknown(g)", \
+      "g * gamma_density(a, b) * (log(b) - polygamma(a, 0))", 0) \
+    X(LGAMMA, "lgamma", 1, FLOAT, "g * polygamma(a, 0)", 0, 0)
 
 #define TY_OPCODE(opcode, ...) TY_##opcode,
 
@@ -93,6 +104,10 @@ typedef enum {
     TY_STORE,
     TY_PUT,     /* `b` (int64) elements further on */
     TY_PUT_ADD, /* the same, but added; many positions may add to one element */
+    /* The same with a product, a maximum and a minimum, for an output of the instruction's own type. */
+    TY_PUT_MUL,
+    TY_PUT_MAX,
+    TY_PUT_MIN,
     /* GPUs only: stores the sum of `a` over the rows, in a loop of rank 2 that reduces along each row and has
      * at most TY_LONGEST_SUMMED_ROW columns. The output has stride 0 from row to row. A matmul's epilogue may
      * have these too. */

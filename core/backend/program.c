@@ -5,9 +5,10 @@
 
 const char *ty_opcode_name(int opcode)
 {
-    static const char *const others[] = {"constant", "load",  "at",      "convert",  "narrow", "detach",
-                                         "random",   "check", "sum",     "prod",     "amax",   "amin",
-                                         "store",    "put",   "put_add", "store_sum"};
+    static const char *const others[] = {"constant", "load",    "at",      "convert",  "narrow",
+                                         "detach",   "random",  "check",   "sum",      "prod",
+                                         "amax",     "amin",    "store",   "put",      "put_add",
+                                         "put_mul",  "put_max", "put_min", "store_sum"};
     _Static_assert(TY_COUNT(others) == TY_STORE_SUM + 1 - TY_ARITHMETIC_COUNT, "one name an opcode");
     return opcode < TY_ARITHMETIC_COUNT ? ty_primitives[opcode].name : others[opcode - TY_ARITHMETIC_COUNT];
 }
@@ -47,6 +48,10 @@ ty_status ty_report_fault(ty_fault fault, int64_t value, int64_t limit)
         return ty_fail(TY_ERR_INDEX,
                        "offs holds %lld, but the groups' ends must be in order and within 0..%lld", got,
                        count);
+    case TY_FAULT_DERIVATIVE:
+        return ty_fail(TY_ERR_GRADIENT,
+                       "zeta has no derivative by its exponent, and igamma only one by its shape");
+    case TY_FAULT_COUNT: return ty_fail(TY_ERR_INDEX, "the length %lld is outside 0..%lld", got, count);
     case TY_FAULT_MISMATCH:
         return ty_fail(TY_ERR_SHAPE, "there are %lld places to fill, but %lld values", got, count);
     case TY_FAULT_SINGULAR:

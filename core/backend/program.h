@@ -44,6 +44,11 @@ static inline bool ty_is_write(int opcode)
     return opcode >= TY_STORE;
 }
 
+static inline bool ty_is_put(int opcode)
+{
+    return opcode >= TY_PUT && opcode <= TY_PUT_MIN;
+}
+
 const char *ty_opcode_name(int opcode);
 
 /* What a failed TY_CHECK means. */
@@ -60,6 +65,8 @@ typedef enum {
     TY_FAULT_NEGATIVE,
     TY_FAULT_MISMATCH, /* `value` places for `limit` values */
     TY_FAULT_GROUP_END,
+    TY_FAULT_DERIVATIVE, /* one that is not known was needed */
+    TY_FAULT_COUNT,      /* a length or an offset outside 0..limit */
     /* In these, `limit` is the matrix's place in its flattened batch, or -1. */
     TY_FAULT_SINGULAR,   /* pivot `value`, counted from 1, is zero */
     TY_FAULT_INDEFINITE, /* in its first `value` rows and columns */

@@ -222,6 +222,38 @@ static void put_floats(float *row, int64_t stride, const float *values, const in
     }
 }
 
+// NOLINTBEGIN(bugprone-macro-parentheses): T is a type
+#define COMBINE_ROW(T, combined) \
+    for (int j = 0; j < part->columns; j++) { \
+        T *target = (T *)row + j * part->column_stride + ty_integer_at(offsets, i, j); \
+        T a = *target, b = ((const T *)values->data)[i * values->row_stride + j * values->column_stride]; \
+        *target = (T)(combined); \
+    }
+#define COMBINE_AS(T, Factor) \
+    if (opcode == TY_PUT_MUL) \
+        COMBINE_ROW(T, (Factor)a *(Factor)b) \
+    else if (opcode == TY_PUT_MAX) \
+        COMBINE_ROW(T, a != a ? a : a > b ? a : b) \
+    else \
+        COMBINE_ROW(T, a != a ? a : a < b ? a : b)
+// NOLINTEND(bugprone-macro-parentheses)
+
+// NOLINTNEXTLINE(readability-function-cognitive-complexity): nine plain loops
+static void combine_rows(int opcode, const ty_operand *output, const region *part, const ty_grid *values,
+                         const ty_grid *offsets)
+{
+    for (int i = 0; i < part->rows; i++) {
+        char *row = address_of(output, part->first + i * part->row_stride);
+        if (output->dtype == TY_FLOAT32) {
+            COMBINE_AS(float, float)
+        } else if (output->dtype == TY_FLOAT64) {
+            COMBINE_AS(double, double)
+        } else {
+            COMBINE_AS(int64_t, uint64_t)
+        }
+    }
+}
+
 void ty_put_tile(const ty_tile_cursor *cursor, const ty_tile_step *step)
 {
     _Alignas(64) char buffer[TY_TILE * 8];
@@ -230,6 +262,10 @@ void ty_put_tile(const ty_tile_cursor *cursor, const ty_tile_step *step)
     int type = adding ? cursor->plan->steps[step->a].type : (int)output->dtype;
     region part = region_of(cursor, output, step->shape);
     ty_grid values = as_stored(cursor, step, type, buffer), offsets = ty_value_grid(cursor, step->b);
+    if (step->instruction->opcode > TY_PUT_ADD) {
+        combine_rows(step->instruction->opcode, output, &part, &values, &offsets);
+        return;
+    }
     int64_t size = (int64_t)ty_dtype_size(type);
     bool whole_rows = !offsets.column_stride && part.column_stride == 1 && part.columns >= TY_STRIP;
     bool plain_floats =

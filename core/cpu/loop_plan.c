@@ -187,7 +187,10 @@ static ty_step_kind kind_of(int opcode)
     case TY_CHECK: return TY_STEP_CHECK;
     case TY_STORE: return TY_STEP_STORE;
     case TY_PUT:
-    case TY_PUT_ADD: return TY_STEP_PUT;
+    case TY_PUT_ADD:
+    case TY_PUT_MUL:
+    case TY_PUT_MAX:
+    case TY_PUT_MIN: return TY_STEP_PUT;
     default: return ty_is_reduction(opcode) ? TY_STEP_REDUCE : TY_STEP_ARITHMETIC;
     }
 }

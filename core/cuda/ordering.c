@@ -5,9 +5,9 @@
 
 /* ---- Scans. Lines too few to fill the GPU are cut into chunks, whose totals are scanned first. ---- */
 
-static ty_status scan(ty_execution *execution, ty_scan_arguments a, ty_dtype dtype, bool product)
+static ty_status scan(ty_execution *execution, ty_scan_arguments a, ty_dtype dtype, ty_scan_kind kind)
 {
-    static const ty_cuda_source source = {"scan.cu", "scan_chunks", "DTYPE PRODUCT LANES"};
+    static const ty_cuda_source source = {"scan.cu", "scan_chunks", "DTYPE KIND LANES"};
     const int threads = 128;
     int64_t lanes = a.inner == 1 && a.length > 16 ? 32 : 1, lines = a.outer * a.inner;
     int64_t filling = (int64_t)1024 * ty_gpu_of(execution->device)->multiprocessors / (lines * lanes);
@@ -15,7 +15,7 @@ static ty_status scan(ty_execution *execution, ty_scan_arguments a, ty_dtype dty
     a.chunk =
         filling < 4 || a.length <= 2 * shortest ? a.length : TY_MAX(ty_ceil_div(a.length, filling), shortest);
     a.chunks = ty_ceil_div(a.length, a.chunk);
-    const int64_t defines[] = {dtype, product, lanes};
+    const int64_t defines[] = {dtype, kind, lanes};
     ty_cuda_grid grid = {{ty_ceil_div(lines * a.chunks * lanes, threads)}, threads};
     if (a.chunks > 1) {
         TY_TRY(ty_scratch(execution, (size_t)(lines * a.chunks) * sizeof(double), &a.totals));
@@ -23,7 +23,7 @@ static ty_status scan(ty_execution *execution, ty_scan_arguments a, ty_dtype dty
         totals.y = NULL;
         TY_TRY(ty_cuda_launch(execution, &source, defines, &grid, &totals));
         totals = (ty_scan_arguments){a.totals, a.totals, NULL, a.outer, a.chunks, a.inner};
-        TY_TRY(scan(execution, totals, dtype == TY_INT64 ? TY_INT64 : TY_FLOAT64, product));
+        TY_TRY(scan(execution, totals, dtype == TY_INT64 ? TY_INT64 : TY_FLOAT64, kind));
     }
     return ty_cuda_launch(execution, &source, defines, &grid, &a);
 }
@@ -32,7 +32,7 @@ ty_status ty_cuda_scan(const ty_task *task, ty_execution *execution)
 {
     const ty_operand *x = &task->operand[0], *y = &task->operand[1];
     ty_scan_arguments a = {ty_operand_data(x), ty_operand_data(y), NULL, x->size[0], x->size[1], x->size[2]};
-    return scan(execution, a, x->dtype, task->as.scan.product);
+    return scan(execution, a, x->dtype, task->as.scan.kind);
 }
 
 /* ---- Sorting ---- */

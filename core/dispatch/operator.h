@@ -1,5 +1,6 @@
 /* The operator table. A row declares an operator once, for the C API, the Lua binding, help, the reference
- * page and the generic specs. Rows that share a name are overloads, tried in order.
+ * page and the generic specs. Rows that share a name are overloads, tried in order. A name such as
+ * "special.ndtr" puts the function in that table of `ty`.
  *
  * `args` is a list of "type name" or "type name=default"; those after a lone `*` are by name only in Lua.
  * A default of `none` leaves the argument TY_NONE, with every field zero.

@@ -11,6 +11,7 @@
 #define FAMILIES(X) \
     X(arithmetic) \
     X(functions) \
+    X(special) \
     X(logic) \
     X(activations) \
     X(factories) \

@@ -53,6 +53,7 @@ local lazy = {
   quantize = "tycho.nn.quantization:quantize",
   save = "tycho.files:save",
   set_detect_anomaly = "tycho.monitor.watch:set_detect_anomaly",
+  special = "tycho.special",
   t7 = "tycho.t7",
   timer = "tycho.monitor.timer",
   to_dlpack = "tycho.exchange:to_dlpack",

@@ -26,7 +26,7 @@ local function grid(case, values, dtype)
 end
 
 local function differences(tensors, wanted, got, counts)
-  local a, b = wanted:double():totable(), got:double():totable()
+  local a, b = wanted:to(got.dtype):double():totable(), got:double():totable()
   local faults = {}
   for k, x in ipairs(a) do
     local y = b[k]
@@ -51,7 +51,22 @@ local function quotient_overflows(x, other)
   return math.abs(x / other) > 1e38 and is_finite(x / other)
 end
 
+local function has_nan(x, other)
+  return x ~= x or other ~= other -- PyTorch's limits at 0 and infinity overlook it
+end
+
+-- PyTorch's own float32 gradients of these lose most of their digits somewhere.
+local in_float64 = { sinc = true, ["special.erfcx"] = true, ["special.log_ndtr"] = true }
+
 local exceptions = {
+  igamma = has_nan,
+  igammac = has_nan,
+  digamma = function(x)
+    return x < 0 and x % 1 == 0 -- PyTorch's gradient at a pole is a large number
+  end,
+  ["special.zeta"] = function(x, other)
+    return has_nan(x, other) or x >= 1e30 or other == math.huge
+  end,
   fmod = quotient_overflows, -- PyTorch's vector kernels give NaN there, and Tycho the remainder
   remainder = quotient_overflows,
   gelu = function(x)
@@ -69,6 +84,9 @@ local function compare(case, device, values, dtype, with_gradients)
     wanting[#wanting + 1] = inputs[i].requires_grad and inputs[i] or nil
   end
   local y = case:results(inputs, device)[1]
+  if with_gradients and in_float64[case.name] then
+    tensors[1] = tensors[1]:double()
+  end
   local ok, wanted, grads =
     pcall(case.reference, case, tensors, y.requires_grad and { ty.ones_like(y) } or nil)
   if not ok then
@@ -78,15 +96,22 @@ local function compare(case, device, values, dtype, with_gradients)
     local exception = exceptions[case.name]
     return not (exception and exception(tensors[1][k]:item(), tensors[#tensors][k]:item()))
   end
+  local function has_promised_gradient(x, k)
+    return is_finite(x) and (case.name ~= "digamma" or is_promised(x, k))
+  end
   assert.is_nil(differences(tensors, wanted[1], y, is_promised), dtype .. " result")
   for i, grad in ipairs(y.requires_grad and ty.grad(y:sum(), wanting, { allow_unused = true }) or {}) do
-    assert.is_nil(differences(tensors, grads[i], grad, is_finite), "gradient " .. i)
+    assert.is_nil(differences(tensors, grads[i], grad, has_promised_gradient), "gradient " .. i)
   end
 end
 
 local function compare_curvature(case, device)
   local x = ty.tensor({ 0.25, -0.25, 50.5, -50.5, 200.5, -200.5, 9999.5, -9999.5 }, { requires_grad = true })
-  local args, options = case:arguments({ x })
+  if case.name == "special.log_ndtr" then
+    x = x:detach():clamp_min(-300):requires_grad_() -- further out, PyTorch has no digits left in float64 either
+  end
+  local args, options =
+    case:arguments({ in_float64[case.name] and x:detach():double():requires_grad_() or x })
   if not case:results({ x }, "cpu")[1].requires_grad or case.name == "hardsigmoid" then
     return -- PyTorch has no second derivative of that one
   end
@@ -95,6 +120,8 @@ local function compare_curvature(case, device)
     options = dict(options)
     if code:
         y = eval(code, {**globals(), **dict(zip("abcdefgh", args))})
+    elif "." in name:
+        y = eval("torch." + name)(*args, **options)
     else:
         y = getattr(F if hasattr(F, name) else torch, name)(*args, **options)
     first = torch.autograd.grad(y.sum(), args[0], create_graph=True)[0]

@@ -11,6 +11,7 @@ local operator_sections = {
   { "Arithmetic", "arithmetic" },
   { "Mathematical functions", "functions" },
   { "Complex numbers", "complex" },
+  { "Special functions", "special" },
   { "Comparing and choosing", "logic closeness" },
   { "Reducing and sorting", "sums reductions scans sorting" },
   { "Shapes and views", "views joins rearrange diagonals padding" },

@@ -1,4 +1,5 @@
 /* A loop for each arithmetic instruction and type. */
+#include "backend/special.h"
 #include "cpu/simd/vector_math.h"
 #include "cpu/tile_kernels.h"
 
@@ -80,6 +81,10 @@ typedef int64_t i64;
 /* SLEEF's versions of these are wrong for very large arguments. */
 #define LIBM(name, ...) SCALAR(name, f32, name##f(__VA_ARGS__)) SCALAR(name, f64, name(__VA_ARGS__))
 
+#define SERIES(name, function, ...) \
+    SCALAR(name, f32, function(__VA_ARGS__, TY_FLOAT_TOLERANCE)) \
+    SCALAR(name, f64, function(__VA_ARGS__, TY_DOUBLE_TOLERANCE))
+
 #ifdef TY_INTRINSIC
 #define FUSED(name, a, b, c) PLAIN(name, f32, fmaf(a, b, c)) PLAIN(name, f64, fma(a, b, c))
 #else
@@ -97,10 +102,15 @@ static int64_t integer_power(int64_t base, int64_t exponent)
     return (int64_t)result;
 }
 
-static double log_gamma(double x)
+/* What rounding takes from the square is put back. From 20 on, the asymptotic series is exact enough. */
+static double scaled_erfc(double x)
 {
-    int sign; /* lgamma() would write it to a global */
-    return lgamma_r(x, &sign);
+    if (x < 20)
+        return x < -27 ? INFINITY : exp(x * x) * erfc(x) * (1 + fma(x, x, -x * x));
+    double r = -0.5 / (x * x), series = 1;
+    for (int k = 15; k > 0; k -= 2)
+        series = 1 + k * r * series;
+    return series * 0.5641895835477563 / x;
 }
 
 // clang-format off
@@ -128,12 +138,16 @@ LIBRARY(sin, u10, a) LIBRARY(cos, u10, a) LIBRARY(tan, u10, a)
 LIBRARY(asin, u10, a) LIBRARY(acos, u10, a) LIBRARY(atan, u10, a) LIBRARY(atan2, u10, a, b)
 LIBM(sinh, a) LIBM(cosh, a) LIBM(asinh, a) LIBM(acosh, a) LIBRARY(atanh, u10, a)
 #ifdef TY_INTRINSIC /* their accuracy rests on fused multiplications */
-VECTOR(erf, f32, ty_erf(a)) VECTOR(erfc, f32, ty_erfc(a))
+VECTOR(erf, f32, ty_erf(a)) VECTOR(erfc, f32, ty_erfc(a)) VECTOR(erfcx, f32, ty_erfcx(a))
 #else
-LIBRARY32(erf, u10, a) LIBRARY32(erfc, u15, a)
+LIBRARY32(erf, u10, a) LIBRARY32(erfc, u15, a) SCALAR(erfcx, f32, scaled_erfc(a))
 #endif
 LIBRARY64(erf, u10, a) LIBRARY64(erfc, u15, a)
-SCALAR(lgamma, f32, log_gamma(a)) SCALAR(lgamma, f64, log_gamma(a))
+SCALAR(erfcx, f64, scaled_erfc(a)) SCALAR(lgamma, f32, ty_log_gamma(a)) SCALAR(lgamma, f64, ty_log_gamma(a))
+SERIES(i0e, ty_scaled_bessel, a, 0) SERIES(i1e, ty_scaled_bessel, a, 1)
+SERIES(zeta, ty_zeta, a, b) SERIES(polygamma, ty_polygamma, a, b)
+SERIES(igamma, ty_incomplete_gamma, a, b, TY_GAMMA_LOWER) SERIES(igammac, ty_incomplete_gamma, a, b, TY_GAMMA_UPPER)
+SERIES(igamma_by_shape, ty_incomplete_gamma, a, b, TY_GAMMA_LOWER_BY_SHAPE) SCALAR(gcd, i64, ty_gcd(a, b))
 
 /* Whole formulas, as loop_plan.c finds them. */
 TY_INLINE ty_floats gelu_gate(ty_floats x)
@@ -178,6 +192,9 @@ static ty_arithmetic *const kernels[TY_TILE_OPERATIONS][3] = {
     [TY_ATAN2] = FLOAT(atan2), [TY_SINH] = FLOAT(sinh), [TY_COSH] = FLOAT(cosh), [TY_TANH] = FLOAT(tanh),
     [TY_ASINH] = FLOAT(asinh), [TY_ACOSH] = FLOAT(acosh), [TY_ATANH] = FLOAT(atanh), [TY_ERF] = FLOAT(erf),
     [TY_ERFC] = FLOAT(erfc), [TY_LGAMMA] = FLOAT(lgamma), [TY_COPY] = ANY(copy), [TY_DRAW] = INTEGER(random),
+    [TY_ERFCX] = FLOAT(erfcx), [TY_I0E] = FLOAT(i0e), [TY_I1E] = FLOAT(i1e), [TY_ZETA] = FLOAT(zeta),
+    [TY_POLYGAMMA] = FLOAT(polygamma), [TY_IGAMMA] = FLOAT(igamma), [TY_IGAMMAC] = FLOAT(igammac),
+    [TY_IGAMMA_BY_SHAPE] = FLOAT(igamma_by_shape), [TY_GCD] = INTEGER(gcd),
     [TY_MUL_ADD] = FLOAT(mul_add), [TY_MUL_SUB] = FLOAT(mul_sub), [TY_SUB_MUL] = FLOAT(sub_mul),
     [TY_WHOLE_RELU_GRAD] = {relu_grad_f32}, [TY_WHOLE_LOGISTIC] = {logistic_f32},
     [TY_WHOLE_GELU] = {gelu_f32}, [TY_WHOLE_GELU_GRAD] = {gelu_grad_f32},

@@ -66,15 +66,31 @@ TY_INLINE ty_floats ty_polynomial(ty_floats x, const float *highest_first, int c
     return y;
 }
 
-/* With t = 2 / (2 + |x|), erfc |x| is t exp(-x^2) times a polynomial in t, fitted to 2e-8 up to 10.2. */
-TY_INLINE ty_floats ty_erfc(ty_floats x)
+/* With t = 2 / (2 + z), exp(z^2) erfc z is t times a polynomial in t, fitted to 2e-8 from 0 to 10.2. */
+TY_INLINE ty_floats ty_fitted_erfcx(ty_floats z)
 {
     static const float fit[] = {0.0116910248F, -0.0674951607F, 0.0465092794F, 0.0973234385F, -0.102960688F,
                                 -0.172019144F, 0.145743375F,   0.558942964F,  0.687160928F,  0.510791357F};
-    ty_floats z = ty_smaller(ty_splat(11), ty_magnitude(x)), t = 2 / (2 + z), square = z * z;
-    ty_floats y = ty_polynomial(t - 0.5F, fit, sizeof fit / sizeof *fit) * t;
+    ty_floats t = 2 / (2 + z);
+    return ty_polynomial(t - 0.5F, fit, sizeof fit / sizeof *fit) * t;
+}
+
+TY_INLINE ty_floats ty_erfc(ty_floats x)
+{
+    ty_floats z = ty_smaller(ty_splat(11), ty_magnitude(x)), square = z * z, y = ty_fitted_erfcx(z);
     y = ty_fma(y, ty_fma(-z, z, square), y) * ty_exp(-square); /* with what rounding took from the square */
     return ty_select(x < 0, 2 - y, y);
+}
+
+TY_INLINE ty_floats ty_erfcx(ty_floats x)
+{
+    static const float asymptotic[] = {6.5625F, -1.875F, 0.75F, -0.5F, 1};
+    ty_floats z = ty_smaller(ty_splat(11), ty_magnitude(x)), square = z * z, y = ty_fitted_erfcx(z),
+              v = 1 / x;
+    ty_floats far =
+        0.5641895835F * v * ty_polynomial(v * v, asymptotic, sizeof asymptotic / sizeof *asymptotic);
+    ty_floats reflected = 2 * (1 + ty_fma(z, z, -square)) * ty_exp(square) - y;
+    return ty_select(x < 0, reflected, ty_select(x > 10, far, y));
 }
 
 TY_INLINE ty_floats ty_erf(ty_floats x)

@@ -71,23 +71,43 @@ DEVICE void store_strided(T *address, index_t stride, const From (&values)[N])
     UNROLLED(e, N) address[e * stride] = convert<T>(values[e]);
 }
 
-template <bool ADDS, class T, class From> DEVICE void put(T *address, From value)
+// A maximum or minimum that changes nothing, as most do, needs no atomic.
+template <class Op, class Bits, class T> DEVICE void atomic_combine(Bits *address, T value)
 {
-    if constexpr (ADDS)
-        atomic_add(address, value);
-    else
-        *address = convert<T>(value);
+    union {
+        Bits bits;
+        T value;
+    } seen = {*(volatile Bits *)address}, wanted;
+    for (;;) {
+        Bits expected = seen.bits;
+        wanted.value = Op::combine(seen.value, value);
+        if (wanted.bits == expected || (seen.bits = atomicCAS(address, expected, wanted.bits)) == expected)
+            return;
+    }
 }
 
-template <bool ADDS, int N, class T, class From> DEVICE void put_slot(T *address, const From (&values)[N])
+// Op is a reduction, or void to overwrite.
+template <class Op, class T, class From> DEVICE void put(T *address, From value)
+{
+    if constexpr (is_same<Op, void>)
+        *address = convert<T>(value);
+    else if constexpr (is_same<Op, Sum>)
+        atomic_add(address, value);
+    else if constexpr (sizeof(T) == 4)
+        atomic_combine<Op>((unsigned *)address, value);
+    else
+        atomic_combine<Op>((uint64_t *)address, value);
+}
+
+template <class Op, int N, class T, class From> DEVICE void put_slot(T *address, const From (&values)[N])
 {
     if (is_aligned<N>(address)) {
-        if constexpr (!ADDS)
+        if constexpr (is_same<Op, void>)
             return store(address, values);
-        else if constexpr (is_same<T, float> && N == 4)
+        else if constexpr (is_same<Op, Sum> && is_same<T, float> && N == 4)
             return atomic_add4(address, pack<float>(values).part);
     }
-    UNROLLED(e, N) put<ADDS>(address + e, values[e]);
+    UNROLLED(e, N) put<Op>(address + e, values[e]);
 }
 
 // ---- Reductions ----

@@ -1,4 +1,5 @@
 // The instructions of backend/primitives.h, for float, double and int64_t.
+#include "special.h"
 
 // clang-format off
 #define FOR_REALS(name, parameters, of_float, of_double) \
@@ -7,13 +8,20 @@
 #define ONE(T) (T a)
 #define TWO(T) (T a, T b)
 #define LIBRARY_UNARY(name) FOR_REALS(name, ONE, name##f(a), name(a))
+#define SERIES(name, parameters, function, ...) \
+    FOR_REALS(name, parameters, function(__VA_ARGS__, TY_FLOAT_TOLERANCE), function(__VA_ARGS__, TY_DOUBLE_TOLERANCE))
 
 LIBRARY_UNARY(floor) LIBRARY_UNARY(ceil) LIBRARY_UNARY(trunc) LIBRARY_UNARY(sqrt) LIBRARY_UNARY(rsqrt)
 LIBRARY_UNARY(exp) LIBRARY_UNARY(expm1) LIBRARY_UNARY(log) LIBRARY_UNARY(log1p) LIBRARY_UNARY(log2)
 LIBRARY_UNARY(log10) LIBRARY_UNARY(sin) LIBRARY_UNARY(cos) LIBRARY_UNARY(tan) LIBRARY_UNARY(asin)
 LIBRARY_UNARY(acos) LIBRARY_UNARY(atan) LIBRARY_UNARY(sinh) LIBRARY_UNARY(cosh) LIBRARY_UNARY(tanh)
 LIBRARY_UNARY(asinh) LIBRARY_UNARY(acosh) LIBRARY_UNARY(atanh) LIBRARY_UNARY(erf) LIBRARY_UNARY(erfc)
-LIBRARY_UNARY(lgamma)
+LIBRARY_UNARY(lgamma) LIBRARY_UNARY(erfcx)
+SERIES(i0e, ONE, ty_scaled_bessel, a, 0) SERIES(i1e, ONE, ty_scaled_bessel, a, 1)
+SERIES(zeta, TWO, ty_zeta, a, b) SERIES(polygamma, TWO, ty_polygamma, a, b)
+SERIES(igamma, TWO, ty_incomplete_gamma, a, b, TY_GAMMA_LOWER)
+SERIES(igammac, TWO, ty_incomplete_gamma, a, b, TY_GAMMA_UPPER)
+SERIES(igamma_by_shape, TWO, ty_incomplete_gamma, a, b, TY_GAMMA_LOWER_BY_SHAPE)
 FOR_REALS(round, ONE, rintf(a), rint(a))
 FOR_REALS(abs, ONE, fabsf(a), fabs(a))
 FOR_REALS(fmod, TWO, fmodf(a, b), fmod(a, b))
@@ -46,6 +54,7 @@ DEVICE int64_t op_bit_or(int64_t a, int64_t b) { return a | b; }
 DEVICE int64_t op_bit_xor(int64_t a, int64_t b) { return a ^ b; }
 DEVICE int64_t op_shift_left(int64_t a, int64_t b) { return (uint64_t)b < 64 ? (uint64_t)a << b : 0; }
 DEVICE int64_t op_shift_right(int64_t a, int64_t b) { return a >> ((uint64_t)b < 64 ? b : 63); }
+DEVICE int64_t op_gcd(int64_t a, int64_t b) { return ty_gcd(a, b); }
 DEVICE int64_t op_random(int64_t a, int64_t b) { return random_bits(a, b); }
 
 // Products that the compiler may not fuse with an addition.

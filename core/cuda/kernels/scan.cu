@@ -1,18 +1,35 @@
-// Running sums and products. LANES threads, one or a warp, take each chunk.
-// sample: scan_chunks THREADS=128 DTYPE=TY_FLOAT32 PRODUCT=0 LANES=32
-// sample: scan_chunks THREADS=128 DTYPE=TY_INT64 PRODUCT=1 LANES=1
+// Running totals of each ty_scan_kind. LANES threads, one or a warp, take each chunk.
+// sample: scan_chunks THREADS=128 DTYPE=TY_FLOAT32 KIND=0 LANES=32
+// sample: scan_chunks THREADS=128 DTYPE=TY_INT64 KIND=1 LANES=1
+// sample: scan_chunks THREADS=128 DTYPE=TY_FLOAT32 KIND=4 LANES=32
 #include "ordering.h"
 
 typedef element_of<DTYPE> Element;
-#if DTYPE == TY_INT64
-typedef uint64_t Total;
-#else
+#if DTYPE != TY_INT64
 typedef double Total;
-#endif
-#if PRODUCT
-typedef Product Op;
+#elif KIND < 2
+typedef uint64_t Total; // which wraps
 #else
+typedef int64_t Total;
+#endif
+
+// Only the small term has the elements' precision, so long sums do not drift.
+REDUCTION(LogSumExp,
+          a == b && fabs(a) == INFINITY ? a
+                                        : maximum(a, b) + (sizeof(Element) == 4 ? log1pf(expf(-fabs(a - b)))
+                                                                                : log1p(exp(-fabs(a - b)))),
+          -INFINITY, 0)
+
+#if KIND == 0
 typedef Sum Op;
+#elif KIND == 1
+typedef Product Op;
+#elif KIND == 2
+typedef Max Op;
+#elif KIND == 3
+typedef Min Op;
+#else
+typedef LogSumExp Op;
 #endif
 
 constexpr int AHEAD = 4; // loads in flight

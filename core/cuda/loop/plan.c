@@ -71,7 +71,8 @@ static ty_dims order_dependent_dims(const ty_task *task)
     ty_dims dims = 0;
     for (int i = program->count - 1; i >= 0 && ty_is_write(program->code[i].opcode); i--) {
         int opcode = program->code[i].opcode, operand = task->input_count + program->code[i].index;
-        if (opcode == TY_PUT || (opcode == TY_PUT_ADD && ty_is_float(task->operand[operand].dtype)))
+        bool rounds = opcode == TY_PUT_ADD || opcode == TY_PUT_MUL;
+        if (opcode == TY_PUT || (rounds && ty_is_float(task->operand[operand].dtype)))
             dims |= still_dims(task, operand);
     }
     return dims;
@@ -158,9 +159,10 @@ static int widest_for_atomics(const ty_task *task)
     const ty_program *program = task->as.loop.program;
     int width = 8;
     for (int i = program->count - 1; program->indirect_outputs && ty_is_write(program->code[i].opcode); i--)
-        if (program->code[i].opcode == TY_PUT_ADD) {
+        if (program->code[i].opcode > TY_PUT && ty_is_put(program->code[i].opcode)) {
             const ty_operand *target = &task->operand[task->input_count + program->code[i].index];
-            bool by_fours = target->dtype == TY_FLOAT32 && target->stride[task->as.loop.rank - 1] == 1 &&
+            bool by_fours = program->code[i].opcode == TY_PUT_ADD && target->dtype == TY_FLOAT32 &&
+                            target->stride[task->as.loop.rank - 1] == 1 &&
                             ty_gpu_of(task->device)->architecture >= 90;
             width = TY_MIN(width, by_fours ? 4 : 1);
         }

@@ -255,11 +255,12 @@ static bool has_wide_check(const ty_printer *p)
 
 static void print_writes(ty_printer *p, const bool *writes)
 {
+    static const char *const combiners[] = {"void", "Sum", "Product", "Max", "Min"};
     for (int i = 0; i < p->count; i++) {
         if (!writes[i] || p->code[i].opcode == TY_STORE_SUM)
             continue;
         const ty_instruction *at = &p->code[i];
-        const char *adds = at->opcode == TY_PUT_ADD ? "true" : "false";
+        const char *how = ty_is_put(at->opcode) ? combiners[at->opcode - TY_PUT] : NULL;
         int target = target_of(p, at);
         ty_phrase where = place(p, target);
         if (at->opcode == TY_STORE && is_vector(p, target))
@@ -267,9 +268,9 @@ static void print_writes(ty_printer *p, const bool *writes)
         else if (at->opcode == TY_STORE)
             ty_print(p, "store_strided(%s, %s, w%d);", where.text, inner_stride(p, target).text, i);
         else if (is_vector(p, target) && !p->trait[at->b].wide && !has_wide_check(p))
-            ty_print(p, "if (ok%d[0]) put_slot<%s>(%s + at%d[0], w%d);", i, adds, where.text, i, i);
+            ty_print(p, "if (ok%d[0]) put_slot<%s>(%s + at%d[0], w%d);", i, how, where.text, i, i);
         else
-            ty_print(p, "UNROLLED(e, WIDTH) if (ok%d[e]) put<%s>(%s + e * %s + at%d[e], w%d[e]);", i, adds,
+            ty_print(p, "UNROLLED(e, WIDTH) if (ok%d[e]) put<%s>(%s + e * %s + at%d[e], w%d[e]);", i, how,
                      where.text, inner_stride(p, target).text, i, i);
     }
 }

@@ -11,12 +11,6 @@
 #name, "tensor x", (doc), .flags = TY_AUTOCAST_FLOAT, .dtypes = TY_FLOATS, .value = #name "(x)" \
     }
 
-/* Winitzki's estimate, good to 2e-3, then Halley's method, which triples the digits at each turn. Near 1 the
- * residual comes from erfc, as erf has no digits left there. */
-#define HALLEY_TURN(from, to) \
-    "r" to " = where(size < 0.5, erf(" from ") - size, 1 - size - erfc(" from ")) * 0.886226925452758 * " \
-    "exp(" from " * " from "); " to " = " from " - r" to " / (1 + " from " * r" to "); "
-
 const ty_operator ty_functions_operators[] = {
     FUNCTION(sqrt, "The square root."),
     PRECISE(rsqrt, "1 / sqrt(x)."),
@@ -34,9 +28,6 @@ const ty_operator ty_functions_operators[] = {
      .dtypes = TY_FLOATS,
      .value = "where(isinf(x) && x == other, x, max(x, other) + log1p(exp(-abs(x - other))))",
      .grad = "d_x = g * sigmoid(x - other); d_other = g * sigmoid(other - x)"},
-    {"xlogy", "operand x, operand other", "x * log(other), and 0 where x is 0.", .dtypes = TY_FLOATS,
-     .value = "where(x == 0 && !isnan(other), 0, x * log(other))",
-     .grad = "d_x = where(x == 0 && other <= 0, 0, g * log(other)); d_other = g * x / other"},
     {"hypot", "operand x, operand other", "sqrt(x * x + other * other), without overflow.",
      .dtypes = TY_FLOATS,
      .value =
@@ -62,26 +53,5 @@ const ty_operator ty_functions_operators[] = {
     FUNCTION(asinh, "The inverse hyperbolic sine."),
     FUNCTION(acosh, "The inverse hyperbolic cosine."),
     FUNCTION(atanh, "The inverse hyperbolic tangent."),
-    FUNCTION(erf, "The error function."),
-    FUNCTION(erfc, "1 - erf(x), accurate for large x."),
-    {.name = "erfinv",
-     .args = "operand x",
-     .flags = TY_AUTOCAST_FLOAT,
-     .dtypes = TY_FLOATS,
-     .value = "size = abs(x); l = log1p(-size) + log1p(size); t = 4.3307467508 + l / 2; q = -l / 0.147; "
-              "v0 = where(size < 0.001, size * 0.886226925452758, sqrt(q / (sqrt(t * t + q) + t))); " //
-     HALLEY_TURN("v0", "v1") HALLEY_TURN("v1", "v2") "y = where(size == 1, x * inf, where(x < 0, -v2, v2))",
-     .grad = "d_x = g * 0.886226925452758 * exp(y * y)",
-     .doc = "The inverse of erf.",
-     .example = "ty.tensor({ 0, 0.5 }):erfinv()"},
-    /* The digamma function: reflected below 1/2, moved up by six, then its asymptotic series. */
-    {"lgamma", "tensor x", "The logarithm of the gamma function's absolute value.", .dtypes = TY_FLOATS,
-     .value = "lgamma(x)",
-     .grad = "z = where(x < 0.5, 1 - x, x); w = z + 6; r = 1 / (w * w);"
-             "series = r * (1 / 12 - r * (1 / 120 - r * (1 / 252 - r * (1 / 240 - r * (1 / 132 - r * 691 / "
-             "32760)))));"
-             "steps = 1 / z + 1 / (z + 1) + 1 / (z + 2) + 1 / (z + 3) + 1 / (z + 4) + 1 / (z + 5);"
-             "turn = tan(3.141592653589793 * where(x < 0.5, x - round(x), 0.25));"
-             "d_x = g * (log(w) - 0.5 / w - series - steps - where(x < 0.5, 3.141592653589793 / turn, 0))"},
     {0},
 };

@@ -16,7 +16,7 @@ static ty_tensor *scan(const ty_value *arg, bool product)
                       .input_count = 1,
                       .output_count = 1,
                       .operand = operands,
-                      .as.scan = {product}});
+                      .as.scan = {product ? TY_SCAN_PRODUCT : TY_SCAN_SUM}});
     return ty_cast(result, dtype);
 }
 

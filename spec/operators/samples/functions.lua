@@ -5,16 +5,7 @@ local special = T.of({ 0 / 0, -inf, -1, 0, 1, inf })
 
 local samples = {
   logaddexp = { { T(3, 4), T(3, 4) }, { T.of({ -inf, inf, 1000 }), T.of({ -inf, 1, 1000 }), grad = false } },
-  xlogy = { { T(3, 4), T.positive(3, 4) }, { T.of({ 0, 0, 1 }), T.of({ 0, 0 / 0, 0 }), grad = false } },
   hypot = { { T(3, 4), T(3, 4) }, { T.of({ 0, 3e30, inf }), T.of({ 0, 4e30, 0 / 0 }), grad = false } },
-  erfinv = {
-    { T.within(-0.9, 0.9, 3, 4) },
-    {
-      T.of({ -1, -0.999999, -1e-4, 0, 1e-20, 0.0011, 0.5, 0.9999, 1, 1.5 }),
-      gradcheck = false,
-      grad = false,
-    },
-  },
   atan2 = {
     { T(3, 4), T(3, 4) },
     { special, T.of({ 1, -1, 0, 0, 0, inf }), grad = false },
@@ -23,8 +14,8 @@ local samples = {
 }
 
 for input, names in pairs({
-  [T(3, 4)] = "exp expm1 exp2 sin cos atan sinh cosh tanh asinh erf erfc deg2rad rad2deg",
-  [T.positive(3, 4)] = "sqrt rsqrt log log1p log2 log10 acosh lgamma",
+  [T(3, 4)] = "exp expm1 exp2 sin cos atan sinh cosh tanh asinh deg2rad rad2deg",
+  [T.positive(3, 4)] = "sqrt rsqrt log log1p log2 log10 acosh",
   [T.within(-0.9, 0.9, 3, 4)] = "tan asin acos atanh",
   [T.within(0.05, 0.95, 3, 4)] = "logit",
 }) do
@@ -32,6 +23,5 @@ for input, names in pairs({
     samples[name] = { { input }, { special, grad = false }, dtypes = "all" }
   end
 end
-table.insert(samples.lgamma, { T.of({ -2.5, -0.3, 0.2, 40 }) })
 
 return samples

@@ -45,7 +45,10 @@ MATH1(log) MATH1(log1p) MATH1(log2) MATH1(log10) MATH1(sin) MATH1(cos) MATH1(tan
 MATH1(atan) MATH1(sinh) MATH1(cosh) MATH1(tanh) MATH1(asinh) MATH1(acosh) MATH1(atanh) MATH1(erf) MATH1(erfc)
 MATH1(lgamma) MATH2(fmod) MATH2(pow) MATH2(atan2)
 int printf(const char *, ...);
+long double expl(long double), erfcl(long double);
 }
+inline double erfcx(double x) { return x > 100 ? 0.5641895835477563 / (x + 0.5 / (x + 1 / (x + 1.5 / x))) : expl((long double)x * x) * erfcl(x); }
+inline float erfcxf(float x) { return erfcx(x); }
 inline unsigned __byte_perm(unsigned x, unsigned y, unsigned selector)
 {
     unsigned long long both = x | (unsigned long long)y << 32;

@@ -8,7 +8,8 @@ source = { url = "git+file://." }
 description = {
   summary = "A neural network framework with a C core, scripted from LuaJIT",
   detailed = [[Further libraries are optional, and are opened on first use: among them PCRE2 and utf8proc for
-    tokenizers, libcurl for downloads, and libsndfile, libmpg123 and soxr for audio. `tycho doctor` names each one that
+    tokenizers, libcurl for downloads, ZeroMQ for the Jupyter kernel,
+    and libsndfile, libmpg123 and soxr for audio. `tycho doctor` names each one that
     is missing.]],
   license = "MIT",
 }

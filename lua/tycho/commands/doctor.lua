@@ -79,6 +79,7 @@ end
 ---Libraries that are opened when a feature is first used: the feature, the Debian package, and the files to try.
 local OPTIONAL = {
   { "REPL editing", "libedit2", "libedit.so.2", "libedit.so.0" },
+  { "Notebooks", "libzmq5", "libzmq.so.5" },
   { "PNG plots", "libcairo2", "libcairo.so.2" },
   { "Sound files", "libsndfile1", "libsndfile.so.1" },
   { "MP3", "libmpg123-0", "libmpg123.so.0" },

@@ -1,5 +1,5 @@
----A progress bar with rate and time left. On a terminal it redraws one line; elsewhere it prints a plain line
----every few seconds.
+---A progress bar with rate and time left. On a terminal or in a notebook it redraws one line; elsewhere it prints a
+---plain line every few seconds.
 ---
 ---    local bar = ty.progress(#batches, { label = "epoch 1" })
 ---    for _, batch in ipairs(batches) do bar:update(1, { loss = step(batch) }) end
@@ -18,6 +18,7 @@ local timer = require("tycho.monitor.timer")
 ---@field private unit string
 ---@field private file file*
 ---@field private terminal boolean
+---@field private draw? fun(line?: string, share?: number) In a notebook.
 ---@field private interval number
 ---@field private leave boolean
 ---@field private started number
@@ -63,8 +64,8 @@ end
 function Progress:show()
   local head, status = self.label, self:status()
   local columns = native.terminal_size(self.file)
-  if self.total then
-    local share = self.total > 0 and math.min(self.count / self.total, 1) or 1
+  local share = self.total and (self.total > 0 and math.min(self.count / self.total, 1) or 1)
+  if share then
     head = ("%s%3d%% "):format(head, share * 100)
     local width = columns and math.min(BAR_WIDTH, columns - text.width(head .. status) - 2) or 0
     if width >= 5 then
@@ -73,8 +74,12 @@ function Progress:show()
     end
   end
   local line = text.printable(head .. status)
-  self.file:write(columns and "\r" .. text.clip(line, columns - 1) .. "\27[K" or line .. "\n")
-  self.file:flush()
+  if self.draw then
+    self.draw(line, share)
+  else
+    self.file:write(columns and "\r" .. text.clip(line, columns - 1) .. "\27[K" or line .. "\n")
+    self.file:flush()
+  end
   self.shown = timer.now()
 end
 
@@ -99,6 +104,8 @@ function Progress:close()
   self.closed = true
   if self.leave then
     self:show()
+  elseif self.draw then
+    self.draw()
   end
   if self.terminal then
     self.file:write(self.leave and "\n" or "\r\27[K")
@@ -117,7 +124,7 @@ local read = check.signature(
 ---@field unit? string What is counted.
 ---@field initial? number Work done earlier, which does not count towards the rate.
 ---@field file? file* Standard error if absent.
----@field interval? number Seconds between lines: 0.1 on a terminal, otherwise 5.
+---@field interval? number Seconds between lines: 0.1 on a terminal or in a notebook, otherwise 5.
 ---@field leave? boolean Whether the last line stays after `close`.
 
 ---Starts a bar. Without a total it only counts.
@@ -129,7 +136,9 @@ local function progress(total, options, ...)
   bar.file = bar.file or io.stderr
   check.that(io.type(bar.file) == "file", "file", "an open file", bar.file)
   bar.terminal = native.terminal_size(bar.file) ~= nil
-  bar.interval = bar.interval or bar.terminal and 0.1 or 5
+  local notebook = package.loaded["tycho.notebook.display"]
+  bar.draw = notebook and (bar.file == io.stderr or bar.file == io.stdout) and notebook.new_bar() or nil
+  bar.interval = bar.interval or (bar.terminal or bar.draw) and 0.1 or 5
   for _, name in ipairs({ "total", "initial", "interval" }) do
     check.range(name, bar[name] or 0, 0)
   end

@@ -162,7 +162,27 @@ function Figure:__tostring()
   return self:render()
 end
 
-local read_page = check.signature("figure:save", "path * width? height?", { width = 720, height = 440 })
+local PAGE = { width = 720, height = 440 }
+local read_page = check.signature("figure:save", "path * width? height?", PAGE)
+
+---@param figure tycho.plot.Figure
+---@param format "svg"|"png"
+---@param size { width: integer, height: integer }
+---@return string
+local function draw(figure, format, size)
+  local canvas = require("tycho.plot." .. format)(size.width, size.height)
+  return require("tycho.plot.page")(figure, canvas, size.width, size.height)
+end
+
+---What a notebook shows. SVG is sharper, but browsers are slow with many points; PNG needs Cairo.
+---@return table<string, string>
+function Figure:__display()
+  local svg, has_png, png = draw(self, "svg", PAGE), pcall(draw, self, "png", PAGE)
+  return {
+    ["image/svg+xml"] = (#svg < 2 ^ 20 or not has_png) and svg or nil,
+    ["image/png"] = has_png and png or nil,
+  }
+end
 
 ---Writes the figure as SVG or PNG, by the path's ending.
 ---@param path string
@@ -177,11 +197,7 @@ function Figure:save(path, options)
     path
   )
   check_size("figure:save: ", args, { "width", "height" }, 240)
-  local canvas = require("tycho.plot." .. format)(args.width, args.height)
-  require("tycho.files.output").write(
-    path,
-    { require("tycho.plot.page")(self, canvas, args.width, args.height) }
-  )
+  require("tycho.files.output").write(path, { draw(self, format, args) })
 end
 
 ---@class tycho.plot

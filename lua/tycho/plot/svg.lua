@@ -1,26 +1,10 @@
 ---A canvas that writes SVG.
+local base64 = require("tycho.support.base64")
 local colors = require("tycho.plot.colors")
 local raster = require("tycho.plot.raster")
 local ty = require("tycho")
 
 local ENTITIES = { ["&"] = "&amp;", ["<"] = "&lt;", [">"] = "&gt;" }
-local BASE64 = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/"
-
----@param bytes string
----@return string
-local function base64(bytes)
-  return (
-    bytes:gsub("..?.?", function(group)
-      local a, b, c = group:byte(1, 3)
-      local number, digits = a * 65536 + (b or 0) * 256 + (c or 0), ""
-      for i = 1, 4 do
-        local digit = math.floor(number / 64 ^ (4 - i)) % 64 + 1
-        digits = digits .. (i > #group + 1 and "=" or BASE64:sub(digit, digit))
-      end
-      return digits
-    end)
-  )
-end
 
 ---@param color tycho.plot.Color
 ---@return string

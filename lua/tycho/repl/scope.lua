@@ -1,7 +1,9 @@
 ---Keeps top-level locals alive from one input to the next, as true upvalues.
 ---
 ---An input is compiled inside a function that declares the earlier locals it names, and those are then joined
----to the real ones. After its last line come closures that capture whichever names turn out to be locals.
+---to the real ones. After each statement come closures that capture whichever names turn out to be locals, so an
+---error loses none that was declared before it.
+local statements = require("tycho.repl.statements")
 
 ---@class tycho.repl.Scope
 ---@field private cells table<string, fun(): any> For each local, a function whose one upvalue it is.
@@ -26,6 +28,22 @@ local function words_in(source)
     end
   end
   return words
+end
+
+---Every line keeps its number.
+---@param source string
+---@return string
+local function with_captures(source)
+  local parts, list = {}, statements.split(source)
+  for i, statement in ipairs(list) do
+    parts[#parts + 1] = i == #list and statement .. "\n" or statement
+    if statement:find("%f[%w_]local%f[^%w_]") and load(statement .. "\ndo end") then -- nothing follows a `return`
+      for _, word in ipairs(words_in(statement)) do
+        parts[#parts + 1] = (" keep_local_(function() return %s end);"):format(word)
+      end
+    end
+  end
+  return table.concat(parts)
 end
 
 ---@return tycho.repl.Scope
@@ -54,16 +72,16 @@ function Scope:load(source, name)
   if not valid then
     return nil, message
   end
-  local earlier, captures = { "keep_local_" }, {}
-  for i, word in ipairs(words_in(source)) do
+  local earlier = { "keep_local_" }
+  for _, word in ipairs(words_in(source)) do
     earlier[#earlier + 1] = self.cells[word] and word or nil
-    captures[i] = ("keep_local_(function() return %s end)"):format(word)
   end
-  local head = ("local %s = ... return function(...) %s\n"):format(table.concat(earlier, ", "), source)
-  -- Nothing may follow a `return`.
-  local maker = source:find("local") and load(head .. table.concat(captures, " ") .. " end", name)
-  if not maker then
-    maker, message = load(head .. "end", name)
+  local function wrap(body)
+    return load(("local %s = ... return function(...) %s\nend"):format(table.concat(earlier, ", "), body), name)
+  end
+  local maker = wrap(with_captures(source))
+  if not maker then -- a `goto` can jump over a local only to the very end
+    maker, message = wrap(source)
   end
   if not maker then
     return nil, message

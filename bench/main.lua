@@ -52,6 +52,7 @@ parser:option(
   nil,
   positive
 )
+parser:flag("--sharded", "With --ranks: use ShardedDataParallel.")
 parser:flag("--cold", "Start each process with empty kernel caches.")
 parser:flag("--explain", "Print each of Tycho's steps: its plan, and the time of each kernel.")
 parser
@@ -95,6 +96,7 @@ local function report(row)
   row.batch_scale = options.batch_scale ~= 1 and options.batch_scale or nil
   row.width_scale = options.width_scale ~= 1 and options.width_scale or nil
   row.ranks = row.system == "tycho" and row.workload ~= "startup" and options.ranks or nil
+  row.sharded = row.ranks and options.sharded
   rows[#rows + 1] = row
   print(results.encode(row))
   io.stdout:flush()
@@ -192,7 +194,9 @@ local function tycho_command(mode)
     words[#words + 1] = word
   end
   words[#words + 1] = options.explain and "--explain" or nil
-  words[#words + 1] = options.ranks and "--data-parallel" or nil
+  words[#words + 1] = options.ranks
+      and (options.sharded and "--wrapper=ShardedDataParallel" or "--wrapper=DataParallel")
+    or nil
   return words
 end
 

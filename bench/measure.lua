@@ -12,11 +12,11 @@ parser:option("--mode", nil, "eager")
 parser:option("--batch-scale", nil, "1", tonumber)
 parser:option("--width-scale", nil, "1", tonumber)
 parser:flag("--explain")
-parser:flag("--data-parallel")
+parser:option("--wrapper")
 local options = parser:parse()
 
 local device, now = options.device, timer.now
-if options.data_parallel then
+if options.wrapper then
   ty.dist.init()
 end
 ty.manual_seed(1)
@@ -44,7 +44,7 @@ local function time_windows()
   local first = seconds_for(1)
   seconds_for(3)
   local count = math.max(3, math.floor(0.2 / (seconds_for(3) / 3)))
-  count = options.data_parallel and ty.dist.broadcast(count) or count
+  count = options.wrapper and ty.dist.broadcast(count) or count
   local windows = {}
   for i = 1, 7 do
     windows[i] = seconds_for(count) / count * 1e6
@@ -86,7 +86,7 @@ local row = options.workload == "ragged" and time_lengths() or time_windows()
 row.system = "tycho"
 local result = step(x, y):sum():item()
 assert(math.abs(result) < math.huge, "the step's result is not finite")
-local report = options.data_parallel and ty.dist.print or print
+local report = options.wrapper and ty.dist.print or print
 report(results.encode(row))
 
 if options.explain then

@@ -19,9 +19,10 @@ local results = {}
 ---@field batch_scale? number
 ---@field width_scale? number
 ---@field ranks? integer Each has a whole batch.
+---@field sharded? boolean
 
 local FIELDS = "workload device mode us min_us max_us first_step_s peak_mib later_us alone_us alone_mib "
-  .. "system batch_scale width_scale ranks"
+  .. "system batch_scale width_scale ranks sharded"
 
 ---@param workload string
 ---@param device string
@@ -97,7 +98,7 @@ end
 local function work_of(row)
   local batch = row.batch_scale and (", batch x%g"):format(row.batch_scale) or ""
   local width = row.width_scale and (", width x%g"):format(row.width_scale) or ""
-  local ranks = row.ranks and (", %d ranks"):format(row.ranks) or ""
+  local ranks = row.ranks and (", %d%s ranks"):format(row.ranks, row.sharded and " sharded" or "") or ""
   return ("%s on %s%s%s%s"):format(row.workload, row.device, batch, width, ranks)
 end
 

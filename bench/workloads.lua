@@ -142,13 +142,14 @@ end
 ---@param device string
 ---@param batch tycho.bench.Scale
 ---@param width tycho.bench.Scale
+---@param wrapper? string A class of `ty.dist`.
 ---@return fun(x: tycho.Tensor, y: tycho.Tensor): tycho.Tensor step
 ---@return tycho.Tensor inputs
 ---@return tycho.Tensor labels
-local function training_step(name, device, batch, width)
+local function training_step(name, device, batch, width, wrapper)
   local model, inputs, labels, mixed = tasks[name](batch, width, device)
   model, inputs, labels = model:to(device), inputs:to(device), labels:to(device)
-  model = ty.dist.is_initialized() and ty.dist.DataParallel(model) or model
+  model = wrapper and ty.dist[wrapper](model) or model
   if inputs:dim() == 4 then -- as a loader delivers images
     inputs = inputs:contiguous({ memory_format = "channels_last" })
   end
@@ -227,7 +228,7 @@ end
 
 ---Builds a workload. Its step gives the loss, the sum or the next token.
 ---@param name string
----@param options { device: string, batch_scale?: number, width_scale?: number }
+---@param options { device: string, batch_scale?: number, width_scale?: number, wrapper?: string }
 ---@return fun(...: tycho.Tensor): tycho.Tensor step
 ---@return tycho.Tensor? ... The step's arguments.
 function workloads.make(name, options)
@@ -242,7 +243,7 @@ function workloads.make(name, options)
   elseif name == "chat" or name == "chat8b" then
     return chat_step(name == "chat" and "1b" or "8b", device, batch(1), width)
   end
-  return training_step(name, device, batch, width)
+  return training_step(name, device, batch, width, options.wrapper)
 end
 
 return workloads

@@ -20,14 +20,19 @@ static void pass_on(ty_node *node, ty_tensor *const *grad, const bool *needs, ty
     d[0] = grad[0];
 }
 
-ty_tensor *ty_copy(ty_tensor *x, ty_device *device, ty_dtype dtype, const int64_t *order)
+ty_tensor *ty_note_copy(ty_tensor *x, ty_tensor *y)
 {
     static const ty_node_type type = {pass_on};
-    ty_tensor *y = ty_empty_ordered(device, dtype, x->size, x->rank, order);
-    ty_copy_elements(y, x);
-    if (ty_needs_grad(x) && ty_is_inexact(dtype))
+    if (ty_needs_grad(x) && ty_is_inexact(y->dtype))
         ty_connect(&type, "copy", x, y, 0);
     return ty_failure() ? ty_placeholder() : y;
+}
+
+ty_tensor *ty_copy(ty_tensor *x, ty_device *device, ty_dtype dtype, const int64_t *order)
+{
+    ty_tensor *y = ty_empty_ordered(device, dtype, x->size, x->rank, order);
+    ty_copy_elements(y, x);
+    return ty_note_copy(x, y);
 }
 
 ty_tensor *ty_convert(ty_tensor *x, ty_device *device, ty_dtype dtype)

@@ -10,6 +10,8 @@
 ty_tensor *ty_detach(const ty_tensor *x);
 /* Always a new dense tensor, ordered as the strides `order` are, or row-major for NULL. */
 ty_tensor *ty_copy(ty_tensor *x, ty_device *device, ty_dtype dtype, const int64_t *order);
+/* Gives y, which has x's values, the history of a copy, and returns it. */
+ty_tensor *ty_note_copy(ty_tensor *x, ty_tensor *y);
 ty_tensor *ty_convert(ty_tensor *x, ty_device *device, ty_dtype dtype);
 ty_tensor *ty_cast(ty_tensor *x, ty_dtype dtype);
 ty_tensor *ty_contiguous(ty_tensor *x);

@@ -5,6 +5,7 @@
 #include "tycho/tycho.h"
 
 typedef enum { TY_ALL_REDUCE, TY_BROADCAST, TY_ALL_GATHER, TY_REDUCE_SCATTER } ty_collective_kind;
+enum { TY_COLLECTIVE_KINDS = TY_REDUCE_SCATTER + 1 };
 
 typedef enum {
     TY_COMBINE_SUM,

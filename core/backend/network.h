@@ -7,10 +7,11 @@
 
 typedef struct ty_network {
     bool averages; /* takes TY_COMBINE_AVERAGE */
-    /* Begins collectives that follow the execution's earlier work and run beside its later work. */
+    /* Begins collectives of one kind, which follow the execution's earlier work and run beside its later
+     * work. */
     ty_status (*start)(struct ty_network *, const ty_collective *list, int count, const ty_execution *);
-    /* Makes the execution's later work follow all that was started. */
-    ty_status (*wait)(struct ty_network *, const ty_execution *);
+    /* Makes the execution's later work follow all that was started of this kind. */
+    ty_status (*wait)(struct ty_network *, ty_collective_kind, const ty_execution *);
 } ty_network;
 
 /* One process makes an address, and all bring it to ty_cuda_open_network at the same time. */

@@ -1,6 +1,7 @@
 #include "backend/task.h"
 
 #include "backend/observer.h"
+#include "backend/on_demand.h"
 
 ty_operand ty_operand_of(const ty_tensor *x)
 {
@@ -42,7 +43,7 @@ static bool writes_nothing(const ty_task *task)
 }
 
 /* The last guard against a crash: operators check first, and with better messages. */
-static ty_status check_memory(const ty_task *task, bool planned)
+static ty_status check_memory(const ty_task *task, bool planned, bool *on_demand)
 {
     for (int i = 0; i < task->input_count + task->output_count; i++) {
         if (task->operand[i].kind != TY_MEMORY)
@@ -58,7 +59,8 @@ static ty_status check_memory(const ty_task *task, bool planned)
         if (storage->device != task->device)
             return ty_fail(TY_ERR_DEVICE, "tensors are on both %s and %s; move one with :to(device)",
                            task->device->name, storage->device->name);
-        if (!storage->data && !planned)
+        *on_demand |= storage->is_on_demand;
+        if (ty_is_planned(storage) && !planned)
             return ty_fail(TY_ERR_COMPILE, "a tensor made inside a compiled function has no value here");
         if (storage->read_only && i >= task->input_count)
             return ty_fail(TY_ERR_ARGUMENT, "cannot write to a read-only tensor; use :clone() first");
@@ -71,9 +73,12 @@ ty_status ty_run(ty_task *task)
     ty_thread *thread = ty_this_thread();
     if (thread->status || writes_nothing(task))
         return thread->status;
-    TY_TRY(check_memory(task, thread->recorder != NULL));
+    bool on_demand = false;
+    TY_TRY(check_memory(task, thread->recorder != NULL, &on_demand));
     if (thread->task_log)
         TY_TRY(thread->task_log->log(thread->task_log, task));
+    if (on_demand)
+        return ty_run_on_demand(task);
     if (task->kernel == TY_KERNEL_LOOP)
         ty_simplify_loop(task);
     const ty_operand *output = task->operand + task->input_count;

@@ -2,6 +2,7 @@
 
 #include "backend/builder.h"
 #include "backend/complex.h"
+#include "backend/on_demand.h"
 #include "backend/quantized.h"
 
 #include <string.h>
@@ -91,9 +92,9 @@ ty_status ty_copy_elements(ty_tensor *to, ty_tensor *from)
                        "cannot copy from %s to %s inside a compiled function; move the tensor before the "
                        "call, or make it with { device = ... }",
                        from->device->name, to->device->name);
-    if (!ty_is_dense(&from->view))
+    if (!ty_is_dense(&from->view) || ty_is_on_demand(from))
         from = copy_like(from, to, from->dtype);
-    if (to->dtype == from->dtype && ty_has_strides(&to->view, from->stride))
+    if (to->dtype == from->dtype && ty_has_strides(&to->view, from->stride) && !ty_is_on_demand(to))
         return copy_bytes(to, from);
     ty_tensor *arrived = ty_empty_ordered(to->device, from->dtype, from->size, from->rank, from->stride);
     TY_TRY(copy_bytes(arrived, from));
@@ -121,17 +122,15 @@ ty_tensor *ty_from_host(ty_device *device, ty_dtype dtype, const int64_t *size, 
 
 ty_tensor *ty_on_host(ty_tensor *x)
 {
-    if (ty_this_thread()->recorder || (x->storage && !x->storage->data))
+    if (ty_this_thread()->recorder || (x->storage && ty_is_planned(x->storage)))
         return ty_refuse(
             TY_ERR_COMPILE,
             "cannot read a tensor's values inside a compiled function, where nothing has run yet; "
             "return the tensor and read it after the call, and choose between values with ty.where");
     if (ty_require_current(x) || ty_require_unquantized(x->dtype))
         return ty_placeholder();
-    if (ty_is_cpu(x->device) && x->storage && ty_is_contiguous(&x->view))
-        return x;
     ty_tensor *ordered = x;
-    if (!x->storage || !ty_is_contiguous(&x->view)) {
+    if (!x->storage || !ty_is_contiguous(&x->view) || ty_is_on_demand(x)) {
         ordered = ty_empty(x->device, x->dtype, x->size, x->rank);
         ty_copy_elements(ordered, x);
     }

@@ -49,7 +49,7 @@ int ty_proxy_number(const ty_recording *r, const ty_tensor *x)
 
 static ty_guard *guard_tensor(ty_recording *r, ty_tensor *x)
 {
-    if (!x->storage || !x->storage->data)
+    if (!x->storage || ty_is_planned(x->storage))
         return NULL;
     int number = ty_index_get(&r->guard_numbers, x);
     if (number >= 0)

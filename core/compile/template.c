@@ -31,7 +31,7 @@ static void inspect(walk *w, const ty_node *node)
         w->is_unusual |= node->output[i].hooks || node->output[i].keeper;
     for (int i = 0; i < node->saved_count; i++) {
         const ty_saved *saved = &node->saved[i];
-        w->is_unusual |= saved->region != NULL;
+        w->is_unusual |= saved->region || (saved->view.storage && saved->view.storage->is_on_demand);
         if (saved->kept && !saved->region)
             w->is_spent |= !saved->view.storage || ty_storage_version(saved->view.storage) != saved->version;
     }
@@ -71,7 +71,7 @@ static ty_tensor *leaf_for(ty_recording *r, ty_edge edge, ty_index *numbers)
     int number = ty_index_get(numbers, slot);
     if (number >= 0)
         return t->inputs.at[number].leaf;
-    if (!edge.node->type && !(slot->keeper && slot->keeper->storage && slot->keeper->storage->data))
+    if (!edge.node->type && !(slot->keeper && slot->keeper->storage && !ty_is_planned(slot->keeper->storage)))
         return NULL;
     ty_tensor *leaf = outline_of(slot->view, slot->device);
     ty_tape_input *input = ty_failure() || ty_set_requires_grad(leaf, true) ? NULL : TY_ADD(t->inputs);

@@ -53,13 +53,19 @@ static ty_status status_of(ncclResult_t result)
                    nccl.ncclGetLastError(NULL));
 }
 
+/* The last collectives of one kind. */
+typedef struct {
+    ty_event *done;
+    bool is_busy; /* they were started and not waited for */
+} milestone;
+
 typedef struct {
     ty_network network;
     ty_device *device;
     ncclComm_t communicator;
     ty_stream *stream;
-    ty_event *ready, *done;
-    bool is_busy; /* something was started and not waited for */
+    ty_event *ready;
+    milestone last[2][TY_COLLECTIVE_KINDS]; /* eager and replayed: a capture's events serve it alone */
 } nccl_network;
 
 static ncclResult_t queue(const nccl_network *self, const ty_collective *c)
@@ -88,39 +94,39 @@ static ncclResult_t queue(const nccl_network *self, const ty_collective *c)
     }
 }
 
-static ty_status follow(ty_device *device, ty_stream *later, ty_event *event, ty_stream *earlier)
-{
-    TY_TRY(device->driver->record_event(device, event, earlier));
-    return device->driver->stream_wait(device, later, event);
-}
-
 /* NCCL runs a group as one kernel, so small tensors need no packing. */
 static ty_status start(ty_network *network, const ty_collective *list, int count,
                        const ty_execution *execution)
 {
     nccl_network *self = (nccl_network *)network;
-    TY_TRY(follow(self->device, self->stream, self->ready, execution->stream));
-    self->is_busy = true;
+    ty_device *device = self->device;
+    milestone *last = &self->last[execution->replayed][list->kind];
+    TY_TRY(device->driver->record_event(device, self->ready, execution->stream));
+    TY_TRY(device->driver->stream_wait(device, self->stream, self->ready));
+    last->is_busy = true;
     ncclResult_t result = nccl.ncclGroupStart();
     for (int i = 0; i < count && result == ncclSuccess; i++)
         result = queue(self, &list[i]);
     ncclResult_t ending = nccl.ncclGroupEnd();
-    return status_of(result == ncclSuccess ? ending : result);
+    TY_TRY(status_of(result == ncclSuccess ? ending : result));
+    return device->driver->record_event(device, last->done, self->stream);
 }
 
-static ty_status wait(ty_network *network, const ty_execution *execution)
+static ty_status wait(ty_network *network, ty_collective_kind kind, const ty_execution *execution)
 {
     nccl_network *self = (nccl_network *)network;
-    bool was_busy = self->is_busy;
-    self->is_busy = false;
-    return was_busy ? follow(self->device, execution->stream, self->done, self->stream) : TY_OK;
+    milestone *last = &self->last[execution->replayed][kind];
+    bool was_busy = last->is_busy;
+    last->is_busy = false;
+    return was_busy ? self->device->driver->stream_wait(self->device, execution->stream, last->done) : TY_OK;
 }
 
-/* The other processes may still need this one's part of a collective. */
+/* The other processes may still need this one's part of a collective. An all-reduce that nothing waited for
+ * is from a backward pass that failed, and they may never start it. */
 static void finish_at_exit(int status, void *network)
 {
     const nccl_network *self = network;
-    if (status == 0 && !self->is_busy)
+    if (status == 0 && !self->last[false][TY_ALL_REDUCE].is_busy)
         self->device->driver->synchronize(self->device, NULL);
 }
 
@@ -142,7 +148,8 @@ static ty_status join(nccl_network *self, const ty_network_address *address, int
     TY_TRY(ty_cuda_load(&library));
     TY_TRY(device->driver->create_stream(device, &self->stream));
     TY_TRY(device->driver->create_event(device, false, &self->ready));
-    TY_TRY(device->driver->create_event(device, false, &self->done));
+    for (int i = 0; i < 2 * TY_COLLECTIVE_KINDS; i++)
+        TY_TRY(device->driver->create_event(device, false, &self->last[i % 2][i / 2].done));
     ncclResult_t result = nccl.ncclCommInitRank(&self->communicator, size, id, rank);
     if (result == ncclInvalidUsage)
         return ty_fail(TY_ERR_DEVICE, "NCCL refused %s; each rank needs a GPU of its own. %s", device->name,
@@ -159,7 +166,8 @@ ty_status ty_cuda_open_network(ty_device *device, const ty_network_address *addr
         return ty_failure();
     *self = (nccl_network){{.averages = true, .start = start, .wait = wait}, device};
     if (join(self, address, rank, size)) {
-        device->driver->destroy_event(device, self->done);
+        for (int i = 0; i < 2 * TY_COLLECTIVE_KINDS; i++)
+            device->driver->destroy_event(device, self->last[i % 2][i / 2].done);
         device->driver->destroy_event(device, self->ready);
         if (self->stream)
             device->driver->destroy_stream(device, self->stream);

@@ -1,5 +1,6 @@
 /* The one path of every operator call: bind, check devices, autocast, run. */
 #include "autograd/anomaly.h"
+#include "backend/on_demand.h"
 #include "dispatch/common.h"
 #include "dispatch/table.h"
 
@@ -44,6 +45,9 @@ static void gather_on_one_device(const ty_entry *entry, ty_value *arg)
 
 static ty_tensor *autocast_one(ty_tensor *x, ty_dtype target)
 {
+    /* The tape would keep a copy of a sharded matrix whole until the backward pass. */
+    if (ty_is_on_demand(x) && x->rank > 1 && x->dtype == TY_FLOAT32 && ty_is_half(target))
+        return ty_note_copy(x, ty_converted_on_demand(x, target));
     return ty_is_float(x->dtype) && x->dtype != TY_FLOAT64 ? ty_cast(x, target) : x;
 }
 

@@ -5,6 +5,12 @@
 #include <stdlib.h>
 
 static ty_network *networks[TY_MAX_DEVICES];
+static bool is_abandoned;
+
+void ty_abandon_collectives(void)
+{
+    is_abandoned = true;
+}
 
 static ty_network *network_of(const ty_device *device)
 {
@@ -49,6 +55,8 @@ static ty_status run_start(const void *given_task, void *given_execution)
 {
     const ty_task *task = given_task;
     const ty_execution *execution = given_execution;
+    if (is_abandoned)
+        return ty_fail(TY_ERR_LIBRARY, "the ranks cannot go on together; restart from a checkpoint");
     if (execution->warm_up)
         return TY_OK;
     ty_collective *list = ty_calloc((size_t)task->output_count, sizeof *list);
@@ -60,15 +68,18 @@ static ty_status run_start(const void *given_task, void *given_execution)
         count += list[count].count > 0;
     }
     ty_network *network = task->as.external.context;
-    ty_status status = network->start(network, list, count, execution);
+    ty_status status = count ? network->start(network, list, count, execution) : TY_OK;
     free(list);
     return status;
 }
 
 static ty_status run_wait(const void *task, void *execution)
 {
-    ty_network *network = ((const ty_task *)task)->as.external.context;
-    return ((const ty_execution *)execution)->warm_up ? TY_OK : network->wait(network, execution);
+    const ty_external_parameters *external = &((const ty_task *)task)->as.external;
+    ty_network *network = external->context;
+    if (((const ty_execution *)execution)->warm_up)
+        return TY_OK;
+    return network->wait(network, (ty_collective_kind)external->argument[KIND], execution);
 }
 
 static bool works_in_place(const ty_collective_group *group)

@@ -21,8 +21,12 @@ typedef struct {
 /* All ranks call this together, once, before their first collective on a GPU. */
 ty_status ty_connect_device(ty_device *device, const ty_network_address *address);
 
-/* The tensors must stay alive and untouched from the first of these until the second has had them. */
+/* The tensors must stay alive and untouched from the first of these until the second has had them. A wait
+ * covers all that was started of its kind. */
 ty_status ty_start_collectives(const ty_collective_group *group);
 ty_status ty_wait_for_collectives(const ty_collective_group *group);
+
+/* Makes every later start fail, those already recorded too: the other ranks would never join them. */
+void ty_abandon_collectives(void);
 
 #endif

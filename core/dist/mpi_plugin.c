@@ -19,8 +19,12 @@ static MPI_Comm control, data;
 static int own_rank;
 static bool owns_mpi; /* or else a host program has initialised it */
 
-static MPI_Request *requests;
-static int request_count, request_capacity;
+typedef struct {
+    MPI_Request *at;
+    int count, capacity;
+} request_list;
+
+static request_list started[TY_COLLECTIVE_KINDS];
 
 /* MPI tells a user's operation only the type, so each pair of a dtype and a combination has a type. */
 enum { COMBINATIONS = TY_COMBINE_MIN + 1 };
@@ -123,31 +127,34 @@ static int begin(const ty_collective *c, MPI_Request *request)
 
 static int start(const ty_collective *collective)
 {
-    if (request_count == request_capacity) {
-        MPI_Request *grown = realloc(requests, ((size_t)request_capacity + 256) * sizeof(MPI_Request));
+    request_list *list = &started[collective->kind];
+    if (list->count == list->capacity) {
+        MPI_Request *grown = realloc(list->at, ((size_t)list->capacity + 256) * sizeof(MPI_Request));
         if (!grown)
             return MPI_ERR_NO_MEM;
-        requests = grown;
-        request_capacity += 256;
+        list->at = grown;
+        list->capacity += 256;
     }
-    TRY(begin(collective, &requests[request_count]));
-    request_count++;
+    TRY(begin(collective, &list->at[list->count]));
+    list->count++;
     return MPI_SUCCESS;
 }
 
 static int progress(void)
 {
-    int done = 0;
-    int code = request_count ? MPI_Testall(request_count, requests, &done, MPI_STATUSES_IGNORE) : MPI_SUCCESS;
-    request_count = done ? 0 : request_count;
-    return code;
+    for (request_list *list = started; list < started + TY_COLLECTIVE_KINDS; list++) {
+        int done = 0;
+        TRY(list->count ? MPI_Testall(list->count, list->at, &done, MPI_STATUSES_IGNORE) : MPI_SUCCESS);
+        list->count = done ? 0 : list->count;
+    }
+    return MPI_SUCCESS;
 }
 
-static int wait(void)
+static int wait(ty_collective_kind kind)
 {
-    int count = request_count;
-    request_count = 0;
-    return count ? MPI_Waitall(count, requests, MPI_STATUSES_IGNORE) : MPI_SUCCESS;
+    int count = started[kind].count;
+    started[kind].count = 0;
+    return count ? MPI_Waitall(count, started[kind].at, MPI_STATUSES_IGNORE) : MPI_SUCCESS;
 }
 
 static bool is_running(void)
@@ -159,6 +166,7 @@ static bool is_running(void)
 
 static void leave(void)
 {
+    wait(TY_ALL_GATHER); /* of weights that were fetched ahead, and never used */
     if (owns_mpi)
         MPI_Finalize();
 }

@@ -5,7 +5,7 @@
 
 #include "backend/collective.h"
 
-#define TY_MPI_PLUGIN_VERSION 1
+#define TY_MPI_PLUGIN_VERSION 2
 
 typedef struct {
     int rank, size, local_rank;
@@ -25,7 +25,7 @@ typedef struct {
     int (*gather_sizes)(int own, int *all);
     int (*start)(const ty_collective *); /* its count fits an int, and it does not average */
     int (*progress)(void);
-    int (*wait)(void);
+    int (*wait)(ty_collective_kind);
     bool (*is_running)(void); /* false once a host program has finalised MPI */
     void (*leave)(void);
     void (*end_job)(int status);

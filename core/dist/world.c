@@ -214,10 +214,10 @@ static ty_status start(ty_network *network, const ty_collective *list, int count
     return status_of(mpi->progress());
 }
 
-static ty_status wait(ty_network *network, const ty_execution *execution)
+static ty_status wait(ty_network *network, ty_collective_kind kind, const ty_execution *execution)
 {
     (void)network, (void)execution;
-    return status_of(mpi->wait());
+    return status_of(mpi->wait(kind));
 }
 
 ty_network *ty_host_network(void)

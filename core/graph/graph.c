@@ -53,7 +53,8 @@ ty_buffer *ty_buffer_of(ty_graph *graph, ty_storage *storage)
         free(buffer);
         return NULL;
     }
-    *buffer = (ty_buffer){.storage = ty_storage_retain(storage), .planned = !storage->data, .offset = -1};
+    *buffer =
+        (ty_buffer){.storage = ty_storage_retain(storage), .planned = ty_is_planned(storage), .offset = -1};
     graph->buffers[graph->buffer_count++] = buffer;
     return buffer;
 }

@@ -7,8 +7,9 @@
 typedef struct ty_storage {
     atomic_int references;
     bool read_only;
-    bool is_inline; /* `data` follows the storage itself, in one piece of memory */
-    void *data;     /* NULL while a recording only plans it */
+    bool is_inline;    /* `data` follows the storage itself, in one piece of memory */
+    bool is_on_demand; /* it never has `data`, and has the version of `original`: see backend/on_demand.h */
+    void *data;        /* NULL while a recording only plans it */
     size_t bytes;
     ty_device *device;
     uint64_t id;                  /* never reused, unlike the address */
@@ -57,7 +58,15 @@ static inline ty_storage *ty_storage_retain(ty_storage *storage)
 
 static inline uint64_t ty_storage_version(const ty_storage *storage)
 {
+    while (storage->is_on_demand)
+        storage = storage->original;
     return atomic_load_explicit(&storage->version, memory_order_relaxed);
+}
+
+/* Whether it gets its memory only when the recording that made it runs. */
+static inline bool ty_is_planned(const ty_storage *storage)
+{
+    return !storage->data && !storage->is_on_demand;
 }
 
 static inline void ty_storage_written(ty_storage *storage)

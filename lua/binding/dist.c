@@ -108,6 +108,13 @@ static int wait_for_collectives(lua_State *L)
     return with_group(L, ty_wait_for_collectives);
 }
 
+static int abandon_collectives(lua_State *L)
+{
+    (void)L;
+    ty_abandon_collectives();
+    return 0;
+}
+
 static int progress_collectives(lua_State *L)
 {
     tyl_call call = tyl_enter(L);
@@ -145,6 +152,7 @@ void tyl_open_dist(lua_State *L)
                                        {"connect_device", connect_device},
                                        {"start_collectives", start_collectives},
                                        {"wait_for_collectives", wait_for_collectives},
+                                       {"abandon_collectives", abandon_collectives},
                                        {"progress_collectives", progress_collectives},
                                        {"dimension_order", dimension_order},
                                        {NULL, NULL}});

@@ -29,6 +29,7 @@
     X(workers) \
     X(signals) \
     X(dist) \
+    X(on_demand) \
     /* one part a line */
 // clang-format on
 

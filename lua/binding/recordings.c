@@ -184,7 +184,7 @@ static int shape_hash(lua_State *L)
 static int is_planned(lua_State *L)
 {
     const ty_tensor *x = tyl_check_tensor(L, 1);
-    lua_pushboolean(L, x->storage && !x->storage->data);
+    lua_pushboolean(L, x->storage && ty_is_planned(x->storage));
     return 1;
 }
 

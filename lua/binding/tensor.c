@@ -310,6 +310,8 @@ static int device(lua_State *L)
 static int expose(lua_State *L)
 {
     const ty_tensor *x = tyl_check_tensor(L, 1);
+    if (x->storage->is_on_demand)
+        return tyl_error(L, "data_ptr: a sharded weight has no memory of its own; point to a :clone() of it");
     if (ty_this_thread()->recorder || !x->storage->data)
         return tyl_error(
             L, "data_ptr: a tensor has no values inside a compiled function; use it after the call");

@@ -5,6 +5,7 @@ local methods = require("tycho.support.methods")
 local native = require("tycho.native")
 local Optimizer = require("tycho.optim.optimizer")
 local recording = require("tycho.recording")
+local shards = require("tycho.support.shards")
 local ty = require("tycho")
 
 local operators = native.operators
@@ -124,7 +125,7 @@ local function unscale(self, optimizer, leaves_float16)
     rule,
     { progress.overflow, tensors.overflow },
     1,
-    { operators.gradient_norm(parameters, math.huge) }
+    { shards.gradient_norm(parameters, math.huge) }
   )
   enter(progress, "unscaled")
 end

@@ -12,6 +12,8 @@ local recording = {}
 ---@field guards { read: (fun(): any), value: any, name: string }[]
 ---@field random_states? table<string, boolean> Those that the function read, and whether it returned to each.
 ---@field watch? fun(t: table, name: string)
+---@field endings? fun(succeeded: boolean)[]
+---@field is_never_eager? boolean
 ---@field cause? string Why the function cannot be replayed.
 
 ---The notes of the recording in progress. Only `ty.compile` sets it.
@@ -100,6 +102,22 @@ function recording.forbid_replay(name)
   local notes = recording.notes
   if notes then
     notes.cause = notes.cause or "it calls " .. name
+  end
+end
+
+---Has `fn` called, and recorded, when the function that is being recorded has returned or failed.
+---@param fn fun(succeeded: boolean)
+function recording.at_end(fn)
+  local notes = assert(recording.notes)
+  notes.endings = notes.endings or {}
+  table.insert(notes.endings, fn)
+end
+
+---Makes every call of the function that is being recorded, if any, run its effects before its kernels. One rank could
+---otherwise wait in a collective while another waits in a later effect.
+function recording.forbid_eager()
+  if recording.notes then
+    recording.notes.is_never_eager = true
   end
 end
 

@@ -2,6 +2,7 @@
 local check = require("tycho.check")
 local modes = require("tycho.support.modes")
 local native = require("tycho.native")
+local shards = require("tycho.support.shards")
 
 local operators, metatable = native.operators, native.tensor_metatable
 ---@class tycho.Tensor
@@ -70,6 +71,8 @@ end
 function metatable.__newindex(x, key, value)
   if type(key) ~= "string" then
     native.assign_index(x, key, value)
+  elseif writers[key] and shards.is_active then
+    shards.set_field(x, key, value, writers[key])
   elseif writers[key] then
     writers[key](x, value)
   else

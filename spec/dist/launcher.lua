@@ -36,16 +36,22 @@ function launcher.lua(ranks, source)
   return launcher.run(ranks, "luajit -e " .. shell.quote(start .. source))
 end
 
--- Makes a spec of each case in `module`, a list of { title, function(device) }. One job runs them all, since
--- starting it takes longer than they do.
-function launcher.cases(module, ranks, device)
+-- Makes a spec of each case in `module`, a list of { title, function(device) }, or of those whose titles have `pattern`.
+-- One job runs them all, since starting it takes longer than they do.
+function launcher.cases(module, ranks, device, pattern)
+  local command = ("luajit spec/dist/run_cases.lua %s %s %s"):format(
+    module,
+    device:match("%a+"),
+    shell.quote(pattern or "")
+  )
   local output
   for _, case in ipairs(require(module)) do
-    busted.it(("%s, on %d ranks"):format(case[1], ranks), function()
-      output = output
-        or launcher.run(ranks, ("luajit spec/dist/run_cases.lua %s %s"):format(module, device:match("%a+")))
-      assert(output:find(("passed: %s\n"):format(case[1]), 1, true), output)
-    end)
+    if case[1]:find(pattern or "") then
+      busted.it(("%s, on %d ranks"):format(case[1], ranks), function()
+        output = output or launcher.run(ranks, command)
+        assert(output:find(("passed: %s\n"):format(case[1]), 1, true), output)
+      end)
+    end
   end
 end
 

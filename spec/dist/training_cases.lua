@@ -1,24 +1,11 @@
 -- Each rank trains a wrapped model on its share of the batches, and an unwrapped one on the whole of them.
 local assert = require("luassert")
 local expect = require("spec.support.expect")
+local ranks = require("spec.dist.ranks")
 local ty = require("tycho")
 
-local dist, nn, F, cases = ty.dist, ty.nn, ty.nn.functional, {}
-
-local function case(title, body)
-  cases[#cases + 1] = { title, body }
-end
-
-local function eager_and_compiled(title, body)
-  case(title, function(device)
-    body(device, function(step)
-      return step
-    end)
-  end)
-  case(title .. ", compiled", function(device)
-    body(device, ty.compile)
-  end)
-end
+local dist, nn, F, share = ty.dist, ty.nn, ty.nn.functional, ranks.share
+local cases, case, eager_and_compiled = ranks.cases()
 
 local Net = nn.Module:extend("Net")
 
@@ -43,10 +30,6 @@ end
 
 local function batch(device)
   return ty.randn(12, 2, 4, 4):to(device), ty.randint(1, 5, { 12 }):to(device)
-end
-
-local function share(x, rank)
-  return x:chunk(dist.size())[(rank or dist.rank()) + 1]:clone()
 end
 
 local function optimizer_of(model)
@@ -172,6 +155,80 @@ eager_and_compiled("all ranks keep the buffers of rank 0", function(device, comp
   end
   expect.close({ 2.9, 2.9, 2.9 }, norm.running_mean)
 end)
+
+eager_and_compiled(
+  "SyncBatchNorm gives the results of the joined batch, however it is shared out",
+  function(device, compile)
+    ty.manual_seed(0)
+    local alone = nn.Sequential(
+      nn.Conv2d(2, 3, 1),
+      nn.BatchNorm2d(3),
+      nn.Tanh(),
+      nn.Flatten(),
+      nn.Linear(48, 4),
+      nn.BatchNorm1d(4, { momentum = false })
+    )
+      :double()
+      :to(device)
+    local together =
+      dist.DataParallel(nn.SyncBatchNorm.convert_sync_batchnorm(alone:clone()), { bucket_cap_mb = 0 })
+    local function learner(model, weight)
+      local optimizer = optimizer_of(model)
+      return function(x)
+        optimizer:zero_grad();
+        (model(x):sin():sum() * weight):backward()
+        optimizer:step()
+      end
+    end
+    local whole, part = learner(alone, 1), compile(learner(together, dist.size()))
+    for _, first_share in ipairs({ 1, 0, 1 }) do
+      local x = batch(device):double() + 1e4
+      local sizes = dist.size() == 1 and { 12 }
+        or { first_share, 12 - first_share - 4 * (dist.size() - 2), 4 }
+      whole(x)
+      part(x:split({ unpack(sizes, 1, dist.size()) })[dist.rank() + 1]:clone())
+    end
+    expect_alike(alone, together, 1e-6)
+    local x = batch(device):double()
+    expect.close(alone:eval()(x), together:eval()(x), 1e-6)
+  end
+)
+
+case("SyncBatchNorm has second derivatives, and takes half precision", function(device)
+  ty.manual_seed(0)
+  local x = ty.randn({ 12, 3 }):double():to(device)
+  local function curvature(layer, input)
+    input = input:clone():requires_grad_()
+    local grad = ty.grad(layer:double():to(device)(input):sin():sum(), input, { create_graph = true })[1]
+    return ty.grad(grad:square():sum(), input)[1]
+  end
+  expect.close(share(curvature(nn.BatchNorm1d(3), x)), curvature(nn.SyncBatchNorm(3), share(x)), 1e-9)
+  local y = nn.SyncBatchNorm(3):to(device)(share(x:bfloat16()))
+  assert.equal("bfloat16", y.dtype)
+  expect.close(share(nn.BatchNorm1d(3):to(device)(x:bfloat16():float())), y, 1e-2)
+end)
+
+-- The layer leaves a job of one rank, which is all that one GPU allows, to the ordinary kernel.
+eager_and_compiled(
+  "SyncBatchNorm's own steps give batch norm's results, on any number of ranks",
+  function(device, compile)
+    ty.manual_seed(0)
+    local x, layer = batch(device), nn.BatchNorm2d(2):to(device)
+    local mean, var = layer.running_mean:clone(), layer.running_var:clone()
+    local function gradient(normalize, input)
+      input = input:detach():requires_grad_()
+      return ty.grad(normalize(input):sin():sum(), input)[1]
+    end
+    local got = compile(function(input)
+      return gradient(function(y)
+        return require("tycho.nn.sync_batch_norm")(y, mean, var, nil, nil, 0.1, 1e-5)
+      end, input)
+    end)(share(x))
+    expect.close(share(gradient(layer, x)), got, 1e-4)
+    expect.close(layer.running_mean, mean)
+    expect.close(layer.running_var, var)
+  end
+)
 
 case("two models in one pass, a thawed layer, and a dropped wrapper", function(device)
   local first, second = nn.Linear(2, 2):to(device), nn.Linear(2, 1):to(device)

@@ -33,6 +33,7 @@ local COLLECTION_SECONDS_PER_KB = 5e-7 -- a recording ends with a full collectio
 ---@field pause integer Misses that are still to go unwatched.
 ---@field next_pause integer
 ---@field is_worth_recording? boolean Whether such a miss is recorded, rather than run eagerly.
+---@field is_never_eager? boolean
 ---@field has_warned? boolean
 local Cache = {}
 Cache.__index = Cache
@@ -167,9 +168,9 @@ local function miss(self, fn, shapes, is_hot, ...)
   local alike, latest = latest_with(self.variants, shapes), self.variants[1]
   local is_watched = is_hot or self.pause == 0 or (not alike and latest ~= nil and latest.guards ~= nil)
   self.replays, self.pause = 0, math.max(self.pause - 1, 0)
-  if
-    not (is_watched or self.is_worth_recording) or not (alike or is_hot or is_likely_to_recur(self, shapes))
-  then
+  local is_recorded = self.is_never_eager
+    or (is_watched or self.is_worth_recording) and (alike or is_hot or is_likely_to_recur(self, shapes))
+  if not is_recorded then
     count_rerun(self)
     return fn(...)
   elseif is_hot then
@@ -181,7 +182,7 @@ local function miss(self, fn, shapes, is_hot, ...)
   local plan = { is_watched = is_watched, others = self.variants, donors = donors_for(self, shapes, ...) }
   plan.sizes_vary = not is_hot and (alike and alike.is_general or not alike and self.variants[1] ~= nil)
   local variant, donor, results = Variant.record(fn, plan, ...)
-  variant.shapes = shapes
+  variant.shapes, self.is_never_eager = shapes, self.is_never_eager or variant.notes.is_never_eager
   keep(self, variant, donor, not alike)
   self.reason = variant.cause or self.reason
   if is_watched and (variant.cause or donor and donor.guards or self.unused >= MANY_RECORDINGS) then

@@ -123,6 +123,9 @@ local function run_recorded(self, fn, is_watched, arguments, tensors)
   recording.notes = self.notes
   local outcome = watcher and watcher:call(errors.carry, fn, unpack(arguments, 1, arguments.n))
     or pack(core.call_watched(nil, errors.carry, fn, unpack(arguments, 1, arguments.n)))
+  for _, ending in ipairs(self.notes.endings or {}) do
+    ending(outcome[1])
+  end
   recording.notes, self.notes.watch = nil, nil
   if not outcome[1] and tostring(outcome[2].value):find("attempt to yield") then
     check.fail("a compiled function cannot yield; yield between its calls")

@@ -91,7 +91,7 @@ function Averaging:send_next()
     staged[i] = transfer.staged(grads[i], x, self.options.exchange_dtype)
     self.handles[grad], self.handles[grads[i]], self.handles[staged[i]] = true, true, true
   end
-  bucket.is_sent = true
+  bucket.is_sent, world.buckets_sent = true, world.buckets_sent + 1
   table.insert(self.finishes, transfer.start_in_place({ kind = "all_reduce", op = "avg" }, grads, staged))
 end
 
@@ -158,6 +158,7 @@ function Averaging:finish()
   while #self.finishes < #self.buckets do
     self:send_next()
   end
+  world.buckets_sent = 0
   table.insert(self.finishes, replica.start_broadcast(self.own.buffers))
   local used = self:find_used()
   for _, finish in ipairs(self.finishes) do
@@ -175,8 +176,8 @@ end
 
 ---After a failure, the ranks may have sent different numbers of buckets.
 function Averaging:abandon()
-  if self.has_begun and world.size > 1 then
-    world.broken_by = "an error in the backward pass of " .. self.title
+  if self.has_begun then
+    world.abandon("an error in the backward pass of " .. self.title)
   end
 end
 

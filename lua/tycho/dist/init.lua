@@ -7,7 +7,10 @@ local ty = require("tycho")
 local world = require("tycho.dist.world")
 
 ---@class tycho.dist
-local dist = { DataParallel = require("tycho.dist.data_parallel") }
+local dist = {
+  DataParallel = require("tycho.dist.data_parallel"),
+  ShardedDataParallel = require("tycho.dist.sharded_data_parallel"),
+}
 
 ---Joins the job, and makes "cuda" mean the GPU of this rank. Without a launcher, the job is this process alone.
 ---Call it before making devices, loaders and logs; the other functions here call it if nothing has.
@@ -128,7 +131,9 @@ end
 
 local function check_op(owner, x, op)
   check.one_of(owner .. ": op", op, { "sum", "avg", "product", "max", "min" })
-  if op == "avg" and check.is_tensor(x) then
+  if check.is_tensor(x) and x:is_complex() then
+    check.one_of(owner .. ": op for complex numbers", op, { "sum", "avg" })
+  elseif op == "avg" and check.is_tensor(x) then
     check.that(x.dtype:find("float"), owner .. ": x", 'a float tensor when op is "avg"', x)
   end
 end

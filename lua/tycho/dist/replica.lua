@@ -15,10 +15,17 @@ local replica = {}
 ---@field description string A line for each tensor, with all that must be the same on every rank.
 
 ---@param module tycho.nn.Module
----@param settings string
----@param with_buffers boolean
+---@param options tycho.dist.DataParallelOptions
+---@param with_buffers? boolean Even if the options do not ask for them.
 ---@return tycho.dist.Replica
-function replica.of(module, settings, with_buffers)
+function replica.of(module, options, with_buffers)
+  local settings = ("bucket_cap_mb = %g, exchange_dtype = %s, broadcast_buffers = %s, zero_unused = %s"):format(
+    options.bucket_cap_mb,
+    options.exchange_dtype,
+    options.broadcast_buffers,
+    options.zero_unused
+  )
+  with_buffers = with_buffers or options.broadcast_buffers
   local members, lines = tree.all(module), { settings }
   local parameters, buffers =
     tree.distinct(members, "parameter"), with_buffers and tree.distinct(members, "buffer") or {}
@@ -53,7 +60,7 @@ local function fail_with_difference(description, rank)
   for line in (descriptions[1] .. "nothing more\n"):gmatch("[^\n]*\n") do
     local theirs = next_theirs() or "nothing more\n"
     if theirs ~= line then
-      local format = "DataParallel: the ranks' models differ: rank 0 has %s, but rank %d has %s"
+      local format = "ty.dist: the ranks' models differ: rank 0 has %s, but rank %d has %s"
       check.fail(format, line:sub(1, -2), rank, theirs:sub(1, -2))
     end
   end
@@ -73,6 +80,29 @@ function replica.agree(own, activity)
       end
     end
   end)
+end
+
+---@param title string
+---@param member tycho.nn.Member A parameter.
+---@param is_wrapped any Whether its gradient is exchanged.
+function replica.require_wrapped(title, member, is_wrapped)
+  if member.value.requires_grad and not is_wrapped then
+    check.fail("%s: %s was added after the model was wrapped; wrap it again", title, member.name)
+  end
+end
+
+---Calls `hook` when a parameter's gradient is whole. A frozen one gets it too, since it may be thawed.
+---@param x tycho.Tensor
+---@param hook fun(x: tycho.Tensor)
+---@return { remove: fun() }? handle Nothing unless it can have a gradient.
+function replica.on_gradient(x, hook)
+  if not (x:is_floating_point() or x:is_complex()) then
+    return nil
+  end
+  local required = x.requires_grad
+  local handle = x:requires_grad_():register_post_accumulate_grad_hook(hook)
+  x.requires_grad = required
+  return handle
 end
 
 ---Starts to give every rank the values that rank 0 has.

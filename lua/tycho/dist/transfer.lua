@@ -14,11 +14,11 @@ local transfer = {}
 ---What the libraries may still write to, even if an error has made the caller drop it.
 local in_flight = {} -- luacheck: ignore 241
 
----@param collective tycho.dist.Collective
----@param from tycho.Tensor[] Dense, and on one device.
----@param to tycho.Tensor[]
----@return fun() wait
-function transfer.start(collective, from, to)
+local function as_real(x)
+  return x:is_complex() and ty.view_as_real(x) or x
+end
+
+local function start_on_device(collective, from, to)
   recording.outside(world.connect, to[1].device)
   in_flight[to] = from
   native.start_collectives(collective.kind, collective.op, collective.src, from, to)
@@ -28,36 +28,50 @@ function transfer.start(collective, from, to)
   end
 end
 
+---@param collective tycho.dist.Collective
+---@param from tycho.Tensor[] Dense, on the CPU or this rank's GPU.
+---@param to tycho.Tensor[]
+---@return fun() wait
+function transfer.start(collective, from, to)
+  local on_host, on_gpu, waits = { from = {}, to = {} }, { from = {}, to = {} }, {}
+  for i, x in ipairs(to) do
+    local group = x.device == "cpu" and on_host or on_gpu
+    table.insert(group.from, as_real(from[i]))
+    table.insert(group.to, as_real(x))
+  end
+  for _, group in ipairs({ on_gpu, on_host }) do
+    waits[#waits + 1] = group.to[1] and start_on_device(collective, group.from, group.to)
+  end
+  return function()
+    for _, wait in ipairs(waits) do
+      wait()
+    end
+  end
+end
+
 ---`x` if it is dense, of `dtype` and lies in memory as `like` does; otherwise a copy that is.
 ---@param x tycho.Tensor
 ---@param like tycho.Tensor
----@param dtype? string
+---@param dtype? string Complex numbers keep their own.
 ---@return tycho.Tensor
 function transfer.staged(x, like, dtype)
   local order, is_dense = native.dimension_order(x)
+  dtype = not x:is_complex() and dtype or nil
   if is_dense and order == native.dimension_order(like) and (dtype or x.dtype) == x.dtype then
     return x
   end
   return ty.empty_like(like, { dtype = dtype or x.dtype, device = x.device }):copy_(x)
 end
 
----An all-reduce or a broadcast of tensors on any devices, by way of their staged forms.
+---An all-reduce or a broadcast of tensors, by way of their staged forms.
 ---@param collective tycho.dist.Collective
 ---@param tensors tycho.Tensor[]
 ---@param staged tycho.Tensor[]
 ---@return fun() finish Waits, and brings the results back to `tensors`.
 function transfer.start_in_place(collective, tensors, staged)
-  local on_host, on_gpu, waits = {}, {}, {}
-  for _, x in ipairs(staged) do
-    table.insert(x.device == "cpu" and on_host or on_gpu, x)
-  end
-  for _, group in ipairs({ on_gpu, on_host }) do
-    waits[#waits + 1] = group[1] and transfer.start(collective, group, group)
-  end
+  local wait = transfer.start(collective, staged, staged)
   return function()
-    for _, wait in ipairs(waits) do
-      wait()
-    end
+    wait()
     for i, x in ipairs(tensors) do
       if not rawequal(x, staged[i]) then
         x:copy_(staged[i])

@@ -7,7 +7,20 @@ local world = { rank = 0, size = 1, local_rank = 0, is_initialized = false, is_l
 
 ---Why the ranks can exchange no more, once some have started collectives that others never will.
 ---@type string?
-world.broken_by = nil
+local broken_by
+
+---In the running backward pass. Buckets leave without a check, so a collective among them must check its place.
+world.buckets_sent = 0
+
+---The activity of a rank that wants sharded weights. It never puts the ranks out of step: all answer through `serve`, and
+---the others then say again what they are doing.
+world.REQUEST = "a request for sharded weights, which all ranks must make, or wait for at a dist.barrier()"
+
+-- Those of `run_on_first`. Ranks that are waiting elsewhere pass over the second.
+local AWAITING, FINISHED = "a wait for rank 0 to save a sharded model", "the end of saving a sharded model"
+
+---@type fun(requests: string[], own?: string)
+world.serve = nil
 
 local function number_in(variable)
   return tonumber(os.getenv(variable) or "")
@@ -44,17 +57,24 @@ end
 ---@param payload? string
 ---@return string[]
 function world.exchange(activity, payload)
-  if world.broken_by then
-    check.fail(
-      "ty.dist: the ranks cannot go on together after %s; restart from a checkpoint",
-      world.broken_by
-    )
+  if broken_by then
+    check.fail("ty.dist: the ranks cannot go on together after %s; restart from a checkpoint", broken_by)
   elseif not world.is_launched then
     return { payload or "" }
   end
-  local messages, activities = native.exchange_messages(activity .. "\n" .. (payload or "")), {}
+  local messages, activities, requests = native.exchange_messages(activity .. "\n" .. (payload or "")), {}, {}
   for i, message in ipairs(messages) do
     activities[i], messages[i] = message:match("^([^\n]*)\n(.*)$")
+    requests[#requests + 1] = activities[i] == world.REQUEST and messages[i] or nil
+  end
+  if requests[1] then
+    local is_own = activity == world.REQUEST
+    world.serve(requests, is_own and payload or nil)
+    return is_own and requests or world.exchange(activity, payload)
+  elseif activities[1] == FINISHED then
+    return (activity == FINISHED or activity == AWAITING) and messages or world.exchange(activity, payload)
+  end
+  for i = 2, #activities do
     if activities[i] ~= activities[1] then
       check.fail(
         "ty.dist: the ranks are out of step: rank 0 is at %s, but rank %d is at %s",
@@ -67,9 +87,37 @@ function world.exchange(activity, payload)
   return messages
 end
 
+---Calls `fn` on rank 0. The other ranks may call this too, and then wait for its outcome, or may wait anywhere else.
+---@param fn function
+---@param ... any
+function world.run_on_first(fn, ...)
+  local ok, reason = true, nil
+  if world.rank == 0 then
+    ok, reason = pcall(fn, ...)
+  end
+  local outcome =
+    world.exchange(world.rank == 0 and FINISHED or AWAITING, not ok and tostring(reason) or nil)[1]
+  if outcome ~= "" then
+    error(outcome, 0)
+  end
+end
+
+---Ends this rank's exchanges, since it may have started or recorded collectives that the others never will.
+---@param cause string
+function world.abandon(cause)
+  if world.size > 1 then
+    broken_by = broken_by or cause
+    native.abandon_collectives()
+  end
+end
+
 ---Checks that all ranks are at the same activity: now and, in a compiled function, on every call.
 ---@param activity string
 function world.agree(activity)
+  activity = world.buckets_sent > 0
+      and ("%s, after %d buckets of gradients"):format(activity, world.buckets_sent)
+    or activity
+  recording.forbid_eager()
   recording.on_each_call(function()
     world.exchange(activity)
   end)

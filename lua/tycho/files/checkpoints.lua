@@ -6,8 +6,11 @@ local job = require("tycho.support.job")
 local native = require("tycho.native")
 local output = require("tycho.files.output")
 local math_random = require("tycho.support.math_random")
+local modes = require("tycho.support.modes")
+local parts = require("tycho.files.checkpoint_parts")
 local random_splits = require("tycho.support.random_splits")
 local safetensors = require("tycho.files.safetensors")
+local shards = require("tycho.support.shards")
 local structure = require("tycho.files.structure")
 local ty = require("tycho")
 
@@ -29,6 +32,7 @@ local ty = require("tycho")
 local Checkpoints = class(nil, "checkpoints")
 
 local VERSION = 2 -- 1 had no checksums, `dropped`, `splits` or `generators`
+local PARTS_VERSION = 3 -- only for those with sharded tensors, so that older releases open the others
 
 ---@return any
 local function method_of(object, module_name, generator_name)
@@ -109,21 +113,23 @@ local function read_source(source)
     source:fail("not a checkpoint; read it with ty.load")
   elseif saved.checkpoint_version == 1 then
     saved.dropped, saved.splits, saved.generators = {}, {}, {}
-  elseif saved.checkpoint_version ~= VERSION then
+  elseif saved.checkpoint_version ~= VERSION and saved.checkpoint_version ~= PARTS_VERSION then
     local text = "it has checkpoint version %s, and this Tycho reads up to %d; upgrade Tycho"
-    source:fail(text, check.describe(saved.checkpoint_version), VERSION)
+    source:fail(text, check.describe(saved.checkpoint_version), PARTS_VERSION)
   else
     source:expect(file and file.has_checksums, "its checksums are missing")
   end
   source:expect(is_whole(saved), "a part of the checkpoint is missing or wrong")
-  return saved
+  return saved, saved.checkpoint_version == PARTS_VERSION and parts.open(source, saved.parts) or nil
 end
 
+---@return table saved
+---@return tycho.files.Parts? parts
 local function read(path)
   local source = Source.on_disk(path)
-  local saved = source:attempt(read_source)
+  local saved, its_parts = source:attempt(read_source)
   source:close()
-  return saved
+  return saved, its_parts
 end
 
 ---The file of a checkpoint, or nil if there is none.
@@ -139,21 +145,75 @@ function Checkpoints:path(which)
   return best and path_of(self.folder, best.number)
 end
 
+---Calls `fn`, and fails on every rank if that has failed on any.
+local function together(what, fn, ...)
+  local ok, result = pcall(fn, ...)
+  for rank, reason in ipairs(job.all_gather(ok or tostring(result))) do
+    if not ok then
+      error(result, 0)
+    elseif reason ~= true then
+      check.fail("%s: on rank %d: %s", what, rank - 1, (reason:gsub("^[^\n]-:%d+: ", "")))
+    end
+  end
+  return result
+end
+
+---@private
+---@return table<string, any>
+function Checkpoints:states()
+  local states = {}
+  for _, name in ipairs(structure.sorted_keys(self.objects)) do
+    local object = self.objects[name]
+    states[name] =
+      modes.with("save", shards.SAVING, true, method_of(object, "state_dict", "get_state"), object)
+  end
+  return states
+end
+
+---Has each rank write the tensors that only it has, if there are any, and leaves the rest of the states in `saved`.
 ---@private
 ---@param saved table
 ---@param number integer
-function Checkpoints:write(saved, number)
-  for name, object in pairs(self.objects) do
-    saved.objects[name] = method_of(object, "state_dict", "get_state")(object)
+function Checkpoints:write_parts(saved, number)
+  local states, tensors
+  local summary = together("checkpoints:save", function()
+    states = self:states()
+    return parts.summarize(states)
+  end)
+  saved.objects, tensors = parts.extract(states, job.all_gather(summary))
+  if next(tensors) then
+    local checksum = together("checkpoints:save", function()
+      output.make_folder(self.folder)
+      return parts.write(path_of(self.folder, number), tensors)
+    end)
+    saved.checkpoint_version, saved.parts = PARTS_VERSION, job.all_gather(checksum)
   end
+end
+
+---Whether a file is one that a kill has left of this checkpoint or an earlier one, or a part of one that was removed.
+local function is_left_over(folder, name, saved, number)
+  local partial = name:match("^(checkpoint%-%d+[%w.-]*%.safetensors)%.%d+%-%d+%.partial$")
+  if partial then
+    return tonumber(partial:match("%d+")) <= number
+  end
+  local of, rank = parts.parse_name(name)
+  return of == number and rank >= #(saved.parts or {})
+    or of and of < number and not native.describe_path(path_of(folder, of))
+end
+
+---Writing this file is what makes a checkpoint exist.
+---@private
+---@param saved table
+---@param number integer
+function Checkpoints:commit(saved, number)
+  saved.objects = saved.objects or self:states()
   output.make_folder(self.folder)
   files.save(path_of(self.folder, number), saved)
   for earlier in pairs(saved.dropped) do
     os.remove(path_of(self.folder, earlier))
   end
-  for _, name in ipairs(native.list_folder(self.folder)) do -- what a kill leaves where files cannot be nameless
-    local of = tonumber(name:match("^checkpoint%-(%d+)%.safetensors%.%d+%-%d+%.partial$"))
-    if of and of <= number then
+  for _, name in ipairs(native.list_folder(self.folder)) do
+    if is_left_over(self.folder, name, saved, number) then
       os.remove(self.folder .. "/" .. name)
     end
   end
@@ -193,11 +253,11 @@ function Checkpoints:save(progress, score)
   local value = check.is_tensor(score) and (score --[[@as tycho.Tensor]]):item() or score --[[@as number?]]
   check.type("checkpoints:save: score", value or 0, "number")
   local number, best, sign =
-    (table.remove(self:numbers()) or 0) + 1, self.best, self.mode == "min" and 1 or -1
+    job.all_gather((table.remove(self:numbers()) or 0) + 1)[1], self.best, self.mode == "min" and 1 or -1
   if value and sign * value < (best and sign * best.score or math.huge) then
     best = { number = number, score = value }
   end
-  local saved = { checkpoint_version = VERSION, objects = {}, progress = progress or {}, best = best }
+  local saved = { checkpoint_version = VERSION, progress = progress or {}, best = best }
   saved.random, saved.kept = job.all_gather(random_state()), self:kept_with(number, best)
   saved.generators = self:gather_generators()
   -- A run that goes on from here removes these again, in case a kill comes first.
@@ -205,13 +265,12 @@ function Checkpoints:save(progress, score)
   for earlier in pairs(self.own) do
     saved.dropped[earlier] = not saved.kept[earlier] or nil
   end
-  local ok, reason = true, nil
-  if job.rank() == 0 then
-    ok, reason = pcall(self.write, self, saved, number)
+  if shards.is_active then
+    self:write_parts(saved, number)
   end
-  if not job.all_gather(ok)[1] then
-    error(reason or check.user_line() .. "checkpoints:save: rank 0 could not write the checkpoint", 0)
-  end
+  together("checkpoints:save", function()
+    return job.rank() == 0 and self:commit(saved, number)
+  end)
   self.best, self.own = best, saved.kept
   return path_of(self.folder, number)
 end
@@ -227,12 +286,21 @@ function Checkpoints:restore(which)
   if not path then
     return nil
   end
-  local saved, names = read(path), structure.sorted_keys(self.objects)
+  local names, saved, its_parts = structure.sorted_keys(self.objects), read(path)
   for _, name in ipairs(names) do
     if rawequal(saved.objects[name], nil) then
       local held = table.concat(structure.sorted_keys(saved.objects), ", ")
       check.fail("%s: nothing was restored: it has no %s, only %s", path, check.describe(name), held)
     end
+  end
+  if its_parts then
+    together("checkpoints:restore", function()
+      for _, name in ipairs(names) do
+        local is_module = method_of(self.objects[name], "named_buffers", "named_buffers")
+        saved.objects[name] = its_parts:resolve(saved.objects[name], is_module)
+      end
+      its_parts:verify()
+    end)
   end
   random_splits.restore(self.splits, saved.splits)
   for _, name in ipairs(names) do
@@ -243,6 +311,9 @@ function Checkpoints:restore(which)
     if not ok then
       check.fail("%s: cannot restore %s: %s", path, name, (tostring(reason):gsub("^[^\n]-:%d+: ", "")))
     end
+  end
+  if its_parts then
+    its_parts:close()
   end
   local random = saved.random[job.rank() + 1] -- a rank that the saving run lacked keeps its own
   if random then

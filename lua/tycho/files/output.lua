@@ -70,6 +70,7 @@ local function chunks(pieces)
       flat, done = x:detach():reshape(x:numel()), 0
     end
     chunk = flat:narrow(1, done + 1, math.min(CHUNK, #flat - done)):to("cpu"):contiguous()
+    chunk = native.is_on_demand(chunk) and chunk:clone() or chunk
     done = done + #chunk
     return chunk
   end

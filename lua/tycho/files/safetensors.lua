@@ -183,6 +183,17 @@ end
 local File = {}
 File.__index = File
 
+---Fails if a tensor has a checksum, and its bytes do not match that.
+---@param name string
+function File:verify(name)
+  local source, entry = self.source, self.entries[name]
+  local is_whole = not entry.crc
+    or source.is_mapped
+    or entry.crc == hexadecimal(source:crc32(self.start + entry.first, entry.last - entry.first))
+  source:check_unchanged()
+  source:expect(is_whole, "the checksum of tensor %s is wrong", check.describe(name))
+end
+
 ---@param name string
 ---@param options? { device?: string, dtype?: string } Default: the CPU, and the file's dtype.
 ---@return tycho.Tensor
@@ -193,13 +204,10 @@ function File:read(name, options)
   end
   local offset, format, wanted = self.start + entry.first, self.formats[name], options and options.dtype
   options = format and { device = options and options.device } or options
-  local is_whole = not entry.crc
-    or source.is_mapped
-    or entry.crc == hexadecimal(source:crc32(offset, entry.last - entry.first))
-  local x = is_whole and source:tensor(offset, entry.dtype, entry.shape, options)
+  self:verify(name)
+  local x = source:tensor(offset, entry.dtype, entry.shape, options)
   source:check_unchanged()
-  x = x and format and native.operators.from_blocks(x, format):to(wanted or format) or x
-  return x or source:fail("damaged: the checksum of tensor %s is wrong", check.describe(name))
+  return format and native.operators.from_blocks(x, format):to(wanted or format) or x
 end
 
 ---What `ty.load` gives.

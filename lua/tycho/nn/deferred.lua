@@ -68,7 +68,9 @@ end
 ---@param x tycho.Tensor
 ---@param options { dtype: string, device: string }
 function deferred.allocate(x, options)
-  x.data = ty.empty({ x:numel() }, options):as_strided(x.shape, strides[x] or x:stride())
+  ty.scope(function() -- a sharded weight does not keep it
+    x.data = ty.empty({ x:numel() }, options):as_strided(x.shape, strides[x] or x:stride())
+  end)
   strides[x] = nil
 end
 

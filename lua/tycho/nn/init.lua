@@ -26,7 +26,7 @@ local layer_files = {
   linear = "Linear",
   loss = "CrossEntropyLoss NLLLoss MSELoss L1Loss SmoothL1Loss HuberLoss BCELoss BCEWithLogitsLoss KLDivLoss",
   norm = "LayerNorm RMSNorm GroupNorm LocalResponseNorm BatchNorm1d BatchNorm2d BatchNorm3d "
-    .. "InstanceNorm1d InstanceNorm2d InstanceNorm3d",
+    .. "SyncBatchNorm InstanceNorm1d InstanceNorm2d InstanceNorm3d",
   shape = "Identity Flatten Unflatten Slice ZeroPad2d ReflectionPad2d ReplicationPad2d",
 }
 

@@ -1,5 +1,6 @@
 ---`nn.init`: ways to fill a weight. Each works in place, outside the tape, and returns its tensor.
 local check = require("tycho.check")
+local shards = require("tycho.support.shards")
 local ty = require("tycho")
 
 ---@class tycho.nn.init
@@ -53,7 +54,8 @@ local function initializer(name, signature, defaults, fill)
     for key, default in pairs(defaults) do
       check.type(("nn.init.%s: %s"):format(name, key), args[key], type(default))
     end
-    fill(args.tensor:detach(), args, { generator = args.generator })
+    local whole = shards.wholes[args.tensor] or args.tensor -- a part has other fans, and would repeat on each rank
+    fill(whole:detach(), args, { generator = args.generator })
     return args.tensor
   end
 end

@@ -6,6 +6,7 @@ local hooks = require("tycho.nn.hooks")
 local methods = require("tycho.support.methods")
 local modes = require("tycho.support.modes")
 local running_layer = require("tycho.support.running_layer")
+local shards = require("tycho.support.shards")
 local state = require("tycho.nn.state")
 local torch7_names = require("tycho.support.torch7_names")
 local tree = require("tycho.nn.tree")
@@ -126,7 +127,10 @@ local function construct(class, ...)
   local made = setmetatable({ count = 0 }, { __mode = "k" })
   modes.with(class.class_name, "new parameters", made, deferred.init, module, ...)
   refuse_lost_parameter(module, made)
-  tree.members(module) -- notes the parameters and buffers in its lists
+  local members, divide = tree.members(module), modes.current(shards.BUILDING) -- notes what its lists hold
+  for _, member in ipairs(divide and tree.distinct(members, "parameter") or {}) do
+    divide(member.value)
+  end
   return module
 end
 
@@ -209,10 +213,15 @@ local function tensors_of(module, args)
   return args.recurse and tree.all(module) or tree.members(module)
 end
 
+-- A sharded weight is trained as this rank's part, but its starting values are drawn for the whole.
+local function listed(member)
+  return shards.is_active and not modes.current(shards.BUILDING) and shards.part(member.value) or member.value
+end
+
 local function values(members, kind)
   local list = {}
   for i, member in ipairs(tree.distinct(members, kind)) do
-    list[i] = member.value
+    list[i] = listed(member)
   end
   return list
 end
@@ -222,7 +231,7 @@ local function named(members, kind)
   return function()
     i = i + 1
     if list[i] then
-      return list[i].name, list[i].value
+      return list[i].name, listed(list[i])
     end
   end
 end
@@ -434,7 +443,7 @@ end
 ---@return self
 function Module:clone(...)
   check.no_more("clone", ...)
-  return state.copy(self, {})
+  return state.clone(self)
 end
 
 ---A table of the layers, with their output shapes, parameters and memory, to print. The model runs once on the

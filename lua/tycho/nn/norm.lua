@@ -3,6 +3,7 @@ local check = require("tycho.check")
 local compensation = require("tycho.support.compensation")
 local deferred = require("tycho.nn.deferred")
 local F = require("tycho.nn.functional")
+local job = require("tycho.support.job")
 local Module = require("tycho.nn.module")
 local recording = require("tycho.recording")
 local stateless = require("tycho.nn.stateless")
@@ -150,6 +151,7 @@ end
 ---@field running_var? tycho.Tensor
 ---@field num_batches_tracked? tycho.Tensor
 ---@field input_layout string
+---@field _is_synchronized? boolean
 local RunningNorm = Norm:extend("RunningNorm")
 
 -- Half precision would round their small steps away.
@@ -233,16 +235,12 @@ local function batch_norm(name, input_layout, lowest, highest)
     checked_rank(self, x, lowest, highest)
     local mean, counter = running_mean_of(self), self.training and self.num_batches_tracked
     local momentum = self.momentum or counter and 1 / (counter + 1):to("float64") or 0
-    local y = F.batch_norm(
-      x,
-      mean,
-      self.running_var,
-      self.weight,
-      self.bias,
-      self.training or not mean,
-      momentum,
-      self.eps
-    )
+    local var, weight, bias, eps = self.running_var, self.weight, self.bias, self.eps
+    local y = self._is_synchronized
+        and self.training
+        and job.size() > 1
+        and require("tycho.nn.sync_batch_norm")(x, mean, var, weight, bias, momentum, eps)
+      or F.batch_norm(x, mean, var, weight, bias, self.training or not mean, momentum, eps)
     if counter then
       counter:add_(1)
     end
@@ -288,6 +286,33 @@ layers.BatchNorm2d = batch_norm("BatchNorm2d", "[batch, channels, height, width]
 ---
 ---    nn.BatchNorm3d(3)(ty.randn(8, 3, 2, 4, 4))
 layers.BatchNorm3d = batch_norm("BatchNorm3d", "[batch, channels, depth, height, width]", 5, 5)
+
+---Batch norm of any number of dimensions that, in training, takes its statistics over the batches of all ranks of
+---`ty.dist`. Their sizes may differ.
+---
+---    nn.SyncBatchNorm(3)(ty.randn(8, 3, 4, 4))
+layers.SyncBatchNorm = batch_norm("SyncBatchNorm", "[batch, channels, ...]", 2, math.huge)
+layers.SyncBatchNorm._is_synchronized = true
+
+---Makes each batch norm of a module a `SyncBatchNorm`, in place.
+---
+---    nn.SyncBatchNorm.convert_sync_batchnorm(nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8)))
+---@param module any
+---@return any module
+function layers.SyncBatchNorm.convert_sync_batchnorm(module, ...)
+  check.that(Module.is_module(module), "convert_sync_batchnorm: module", "a module", module)
+  check.no_more("convert_sync_batchnorm", ...)
+  for _, layer in ipairs(module:modules()) do
+    for _, class in ipairs({ layers.BatchNorm1d, layers.BatchNorm2d, layers.BatchNorm3d }) do
+      if getmetatable(layer) == class then
+        setmetatable(layer, layers.SyncBatchNorm)
+      elseif layer:is_a(class) then -- a subclass keeps its own methods
+        layer._is_synchronized = true
+      end
+    end
+  end
+  return module
+end
 
 ---Instance norm of sequences; see `InstanceNorm2d`.
 ---

@@ -1,6 +1,8 @@
 ---Saving, loading, moving and copying what a module holds.
 local check = require("tycho.check")
 local compensation = require("tycho.support.compensation")
+local modes = require("tycho.support.modes")
+local shards = require("tycho.support.shards")
 local tree = require("tycho.nn.tree")
 local ty = require("tycho")
 
@@ -21,9 +23,10 @@ end
 ---@param module tycho.nn.Module
 ---@return table<string, tycho.Tensor>
 function state.collect(module)
-  local tensors = {}
+  local tensors, gives_parts = {}, modes.current(shards.SAVING)
   for _, member in ipairs(saved_members(module)) do
-    tensors[member.name] = member.value:detach()
+    local x, part = member.value, shards.part(member.value)
+    tensors[member.name] = gives_parts and shards.layout(part) and part or shards.gather(x, x:detach())
   end
   return tensors
 end
@@ -48,7 +51,8 @@ local function compare(members, tensors)
       local is_optional = name:find("num_batches_tracked$") or is_compensation(name)
       missing[#missing + 1] = not is_optional and name or nil
     elseif
-      not check.is_tensor(given) or table.concat(given.shape, ",") ~= table.concat(member.value.shape, ",")
+      not check.is_tensor(given)
+      or table.concat(given.shape, ",") ~= table.concat(shards.whole_shape(member.value), ",")
     then
       misfits[#misfits + 1] = ("%s is %s, but the model has %s"):format(
         name,
@@ -62,6 +66,10 @@ local function compare(members, tensors)
   end
   table.sort(unexpected)
   return missing, unexpected, misfits
+end
+
+local function copy_into(x, values)
+  x:detach():copy_(shards.own_rows(x, values):detach())
 end
 
 ---@param module tycho.nn.Module
@@ -80,14 +88,10 @@ function state.load(module, tensors, strict)
   if #faults > 0 then
     check.fail("load_state_dict: nothing was loaded: %s", table.concat(faults, "; "))
   end
-  local sources = {}
-  for i, member in ipairs(members) do
-    local given = tensors[member.name]
-    sources[i] = given and given:detach() -- a freed tensor fails here, before any write
-  end
-  for i, member in ipairs(members) do
-    if sources[i] then
-      member.value:detach():copy_(sources[i])
+  shards.note_update()
+  for _, member in ipairs(members) do
+    if tensors[member.name] then
+      ty.scope(copy_into, shards.part(member.value), tensors[member.name])
     elseif is_compensation(member.name) then
       member.value:zero_()
     end
@@ -137,7 +141,10 @@ local function copy_tensor(x)
   local copy = x:detach():clone()
   copy = ty.is_parameter(x) and ty.parameter(copy, false) or ty.is_buffer(x) and ty.buffer(copy) or copy
   copy.requires_grad = x.requires_grad
-  return copy
+  if shards.of[x] then
+    shards.of[x].divide(copy)
+  end
+  return shards.mark(copy, shards.layout(x))
 end
 
 ---Copies tensors, modules and plain tables, each once. Functions and other objects are shared.
@@ -145,7 +152,7 @@ end
 ---@param value T
 ---@param copies table
 ---@return T
-function state.copy(value, copies)
+local function copy_of(value, copies)
   if copies[value] then
     return copies[value]
   elseif check.is_tensor(value) then
@@ -157,11 +164,23 @@ function state.copy(value, copies)
   local copy = {}
   copies[value] = copy
   for key, item in next, value do
-    copy[key] = state.copy(item, copies)
+    copy[key] = copy_of(item, copies)
   end
-  tree.fields[copy] = state.copy(tree.fields[value], copies)
-  tree.roles[copy] = state.copy(tree.roles[value], copies)
+  tree.fields[copy] = copy_of(tree.fields[value], copies)
+  tree.roles[copy] = copy_of(tree.roles[value], copies)
   return setmetatable(copy, getmetatable(value))
+end
+
+---@generic T: tycho.nn.Module
+---@param module T
+---@return T
+function state.clone(module)
+  local copies = {}
+  -- The ranks copy sharded weights together, and `next` has another order on each.
+  for _, member in ipairs(shards.is_active and tree.distinct(tree.all(module), "parameter") or {}) do
+    copies[member.value] = shards.of[member.value] and ty.scope(copy_tensor, member.value)
+  end
+  return copy_of(module, copies)
 end
 
 return state

@@ -3,6 +3,7 @@ local check = require("tycho.check")
 local F = require("tycho.nn.functional")
 local Module = require("tycho.nn.module")
 local operators = require("tycho.native").operators
+local shards = require("tycho.support.shards")
 local ty = require("tycho")
 
 ---@class tycho.nn.utils
@@ -13,7 +14,11 @@ local function tensor_list(owner, parameters)
   local fits = type(list) == "table" and not getmetatable(list) and check.is_tensor(list[1])
   check.that(fits, owner .. ": parameters", "a list of tensors, such as model:parameters()", parameters)
   check.list(owner .. ": parameters", list)
-  return list
+  local parts = {}
+  for i, x in ipairs(shards.is_active and list or {}) do
+    parts[i] = shards.part(x)
+  end
+  return parts[1] and parts or list
 end
 
 local read_norm =
@@ -29,7 +34,7 @@ function utils.clip_grad_norm_(...)
   local args = read_norm(...)
   local parameters = tensor_list("clip_grad_norm_", args.parameters)
   check.range("clip_grad_norm_: max_norm", args.max_norm, 0)
-  local norm = operators.gradient_norm(parameters, args.norm_type == "inf" and math.huge or args.norm_type)
+  local norm = shards.gradient_norm(parameters, args.norm_type == "inf" and math.huge or args.norm_type)
   if args.error_if_nonfinite and norm:item() * 0 ~= 0 then
     check.fail("clip_grad_norm_: the gradients' norm is %s, so they cannot be clipped", tostring(norm:item()))
   end

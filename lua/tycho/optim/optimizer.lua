@@ -2,10 +2,14 @@ local check = require("tycho.check")
 local methods = require("tycho.support.methods")
 local native = require("tycho.native")
 local Group = require("tycho.optim.group")
+local job = require("tycho.support.job")
+local modes = require("tycho.support.modes")
 local recording = require("tycho.recording")
+local shards = require("tycho.support.shards")
 local ty = require("tycho")
 
 local STATE_VERSION = 2 -- version 1 had no `compensation`, which then starts at 0
+local PARTS_VERSION = 3 -- only for the state of one rank's parts, which has its `rank` and `ranks`
 
 ---@class tycho.optim.Algorithm
 ---@field name string
@@ -78,7 +82,7 @@ local function checked_parameters(self, params)
     end
   end
   for i = 1, table.maxn(params) do
-    local p = params[i]
+    local p = shards.part(params[i])
     check.tensor(("%s: parameter %d"):format(owner, i), p)
     if native.block_formats[p.dtype] then -- frozen for good, as the base of QLoRA is
       taken[p] = true
@@ -122,6 +126,22 @@ function Optimizer:add_param_group(given, ...)
   table.insert(self.groups, group)
   table.insert(self.param_groups, group.view)
   self.revision = self.revision + 1
+end
+
+---Replaces the parameters that have been sharded since it got them, and their state, with this rank's parts.
+---@nodoc
+function Optimizer:take_parts()
+  for _, group in ipairs(self.groups) do
+    for i, p in ipairs(group.params) do
+      local part, state = shards.part(p), self.state[p]
+      if not rawequal(part, p) then
+        for name, x in pairs(state or {}) do
+          state[name] = name ~= "step" and shards.own_rows(part, x):clone() or x
+        end
+        group.params[i], self.state[p], self.state[part] = part, nil, state
+      end
+    end
+  end
 end
 
 ---Makes an optimiser's constructor.
@@ -209,6 +229,9 @@ function Optimizer:step_unless(skip, scale)
   for _, group in ipairs(self.groups) do
     group:step(skip, scale)
   end
+  if shards.is_active then
+    recording.on_each_call(shards.note_update)
+  end
 end
 
 ---Updates every parameter that has a gradient.
@@ -221,7 +244,12 @@ function Optimizer:step(closure, ...)
   return loss
 end
 
----The options and each parameter's state, in order, as plain tables. The tensors are the optimiser's own.
+local function has_shape(x, shape)
+  return check.is_tensor(x) and table.concat(x.shape, ",") == table.concat(shape, ",")
+end
+
+---The options and each parameter's state, in order, as plain tables. The tensors are the optimiser's own: under
+---`ShardedDataParallel`, this rank's parts.
 ---@return table
 function Optimizer:state_dict(...)
   check.no_more("state_dict", ...)
@@ -236,6 +264,12 @@ function Optimizer:state_dict(...)
       local state = {}
       for name, x in pairs(self.state[p] or {}) do
         state[name] = check.is_tensor(x) and x:detach() or ty.tensor(x, { dtype = "float64" })
+        if shards.layout(p) and has_shape(state[name], p.shape) then
+          shards.mark(state[name], shards.layout(p))
+          if not modes.current(shards.SAVING) then -- a checkpoint joins the parts again
+            saved.version, saved.rank, saved.ranks = PARTS_VERSION, job.rank(), job.size()
+          end
+        end
       end
       table.insert(saved.state, state)
       options.params[k] = #saved.state
@@ -249,14 +283,17 @@ local function refuse(format, ...)
   check.fail("load_state_dict: nothing was loaded: " .. format, ...)
 end
 
-local function copy_state(saved, p, number)
+local function copy_state(saved, p, number, are_parts)
   local state = {}
   for name, x in pairs(saved) do
-    local shape = name == "step" and {} or p.shape
-    if not check.is_tensor(x) or table.concat(x.shape, ",") ~= table.concat(shape, ",") then
+    local shape = name == "step" and {} or are_parts and p.shape or shards.whole_shape(p)
+    if not has_shape(x, shape) then
       refuse("parameter %d is %s, but its %s is %s", number, check.describe(p), name, check.describe(x))
     end
-    state[name] = name == "step" and x:clone() or Group.own_copy(state, p, x, x.dtype)
+    state[name] = name == "step" and x:clone()
+      or ty.scope(function()
+        return Group.own_copy(state, p, are_parts and x or shards.own_rows(p, x), x.dtype)
+      end)
   end
   return next(state) and state or nil
 end
@@ -268,8 +305,11 @@ function Optimizer:load_state_dict(saved, ...)
   check.no_more("load_state_dict", ...)
   if not (is_plain(saved) and is_plain(saved.state) and is_plain(saved.param_groups)) then
     refuse("expected an optimiser's state_dict, got %s", check.describe(saved))
-  elseif saved.version ~= 1 and saved.version ~= STATE_VERSION then
-    refuse("the state has version %s, and this Tycho reads 1 to %d", tostring(saved.version), STATE_VERSION)
+  elseif saved.version ~= 1 and saved.version ~= STATE_VERSION and saved.version ~= PARTS_VERSION then
+    refuse("the state has version %s, and this Tycho reads 1 to %d", tostring(saved.version), PARTS_VERSION)
+  elseif saved.version == PARTS_VERSION and (saved.rank ~= job.rank() or saved.ranks ~= job.size()) then
+    local format = "the state is the part of rank %s of %s; ty.Checkpoints saves all, for any number of ranks"
+    refuse(format, tostring(saved.rank), tostring(saved.ranks))
   elseif saved.algorithm ~= self.algorithm.name then
     refuse("the state is of %s, not of %s", tostring(saved.algorithm), self.algorithm.name)
   elseif #saved.param_groups ~= #self.groups then
@@ -286,7 +326,7 @@ function Optimizer:load_state_dict(saved, ...)
     for _, p in ipairs(group.params) do
       number = number + 1
       states[p] = is_plain(saved.state[number])
-          and recording.outside(copy_state, saved.state[number], p, number)
+          and recording.outside(copy_state, saved.state[number], p, number, saved.version == PARTS_VERSION)
         or nil
     end
   end

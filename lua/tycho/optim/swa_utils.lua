@@ -4,6 +4,7 @@ local compensation = require("tycho.support.compensation")
 local Module = require("tycho.nn.module")
 local native = require("tycho.native")
 local recording = require("tycho.recording")
+local shards = require("tycho.support.shards")
 local ty = require("tycho")
 
 ---A copy of a model whose weights follow the average of the original's. With `decay` the average is an
@@ -50,7 +51,8 @@ function AveragedModel:_after_move()
     if not compensation.is_half(x.dtype) then
       self._compensation[i] = nil
     elseif not kept or kept.device ~= x.device then
-      self._compensation[i] = ty.buffer(ty.zeros_like(x, { dtype = compensation.DTYPE }))
+      kept = ty.buffer(ty.zeros_like(x, { dtype = compensation.DTYPE }))
+      self._compensation[i] = shards.mark(kept, shards.layout(x))
     end
   end
 end

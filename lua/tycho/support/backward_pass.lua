@@ -3,7 +3,7 @@ local errors = require("tycho.support.errors")
 
 local backward_pass = {}
 
----@alias tycho.BackwardEnding fun(succeeded: boolean)
+---@alias tycho.BackwardEnding { finish: fun(), abandon: fun() }
 
 ---@type tycho.BackwardEnding[]?
 local endings
@@ -14,11 +14,18 @@ function backward_pass.watch()
   is_watched = true
 end
 
----Has `ending` called when the outermost running pass is over, whether or not it failed.
----@param ending tycho.BackwardEnding
+---An object that stands for the running pass, if there is one.
+---@return table?
+function backward_pass.running()
+  return endings
+end
+
+---Has `finish` called when the outermost running pass is over, and `abandon` if that or the pass has failed.
+---@param finish fun()
+---@param abandon fun()
 ---@return integer place 1 for the pass's first ending.
-function backward_pass.at_end(ending)
-  table.insert(assert(endings, "no backward pass is running"), ending)
+function backward_pass.at_end(finish, abandon)
+  table.insert(assert(endings, "no backward pass is running"), { finish = finish, abandon = abandon })
   return #endings
 end
 
@@ -34,9 +41,11 @@ function backward_pass.run(backward, ...)
   local due = endings
   endings = nil
   for _, ending in ipairs(due) do
-    local ended, why = errors.catch(ending, ok)
     if ok then
-      ok, caught = ended, why
+      ok, caught = errors.catch(ending.finish)
+    end
+    if not ok then
+      ending.abandon()
     end
   end
   errors.pass(ok, caught)

@@ -35,4 +35,20 @@ function job.all_gather(value)
   return dist and dist.size() > 1 and dist.all_gather(value) or { value }
 end
 
+---All ranks' tensors, joined along the first dimension.
+---@param x tycho.Tensor
+---@return tycho.Tensor
+function job.concatenate(x)
+  local dist = running()
+  return dist and dist.all_gather(x) or x
+end
+
+---Replaces `x` with its sum over all ranks.
+---@param x tycho.Tensor
+---@return tycho.Tensor x
+function job.sum_(x)
+  local dist = running()
+  return dist and dist.all_reduce(x) or x
+end
+
 return job

@@ -5,6 +5,7 @@ local Pool = require("tycho.models.generation.pool")
 local Row = require("tycho.models.generation.row")
 local Session = require("tycho.models.generation.session")
 local errors = require("tycho.support.errors")
+local shards = require("tycho.support.shards")
 local ty = require("tycho")
 
 -- A GPU is given up to this many steps before their tokens are read, so that it seldom waits for the host.
@@ -165,7 +166,8 @@ return function(model, options)
       has_hooks = has_hooks or rawget(module, "_hooks") ~= nil
       training[#training + 1], module.training = module.training and module or nil, false
     end
-    options.compile = options.compile or options.compile == nil and not has_hooks
+    -- Ranks with a sharded model would have to take equally many compiled steps.
+    options.compile = options.compile or options.compile == nil and not (has_hooks or shards.any_in(model))
     local ok, caught = errors.catch(ty.scope, false, ty.no_grad, run, model, options, rows)
     for _, module in ipairs(training) do
       module.training = true

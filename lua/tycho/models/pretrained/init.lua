@@ -4,6 +4,7 @@ local json = require("tycho.models.pretrained.json")
 local native = require("tycho.native")
 local output = require("tycho.files.output")
 local S = require("tycho.models.pretrained.settings")
+local shards = require("tycho.support.shards")
 local ty = require("tycho")
 local weight_files = require("tycho.models.pretrained.weight_files")
 local weights = require("tycho.models.pretrained.weights")
@@ -97,6 +98,40 @@ function Pretrained:saved_config()
   return config
 end
 
+local function save(model, path, max_shard_size)
+  local config, tensors = model:saved_config(), weights.collect(model)
+  local faults =
+    weights.misfits(deferred.build(require("tycho.models.pretrained.open").class_of(config), config), tensors)
+  if faults then
+    local remedy = "merge any LoRA adapters, and bring model.config up to date with changed layers"
+    check.fail("save_pretrained: the weights would not fit config.json (%s); %s", faults, remedy)
+  end
+  if path:lower():find("%.gguf$") then
+    return require("tycho.models.gguf.save")(model, tensors, path)
+  end
+  for name, x in pairs(tensors) do
+    if native.block_formats[x.dtype] then
+      check.fail(
+        'save_pretrained: %s is quantised, which a folder cannot hold; give a path that ends in ".gguf"',
+        name
+      )
+    end
+  end
+  local texts = { ["config.json"] = json.encode(config, model.config_text, model.settings) }
+  if model.generation_config then
+    texts["generation_config.json"] =
+      json.encode(model.generation_config, model.generation_text, model.generation_settings)
+  end
+  output.make_folder(path)
+  weight_files.write(path, tensors, max_shard_size)
+  for name, text in pairs(texts) do
+    output.write(path .. "/" .. name, { text })
+  end
+  if model.generation_settings and not model.generation_config then
+    os.remove(path .. "/generation_config.json") -- an earlier model's would overrule config.json
+  end
+end
+
 local read_save = check.signature("save_pretrained", "path * max_shard_size?", { max_shard_size = 50e9 })
 
 ---Writes the configuration and the weights to a folder that `from_pretrained` and transformers open. Weights of more
@@ -115,37 +150,10 @@ function Pretrained:save_pretrained(...)
     args.path
   )
   check.range("save_pretrained: max_shard_size", args.max_shard_size, 1)
-  local config, tensors = self:saved_config(), weights.collect(self)
-  local faults =
-    weights.misfits(deferred.build(require("tycho.models.pretrained.open").class_of(config), config), tensors)
-  if faults then
-    local remedy = "merge any LoRA adapters, and bring model.config up to date with changed layers"
-    check.fail("save_pretrained: the weights would not fit config.json (%s); %s", faults, remedy)
+  if shards.any_in(self) then
+    return require("tycho.dist.world").run_on_first(save, self, args.path, args.max_shard_size)
   end
-  if args.path:lower():find("%.gguf$") then
-    return require("tycho.models.gguf.save")(self, tensors, args.path)
-  end
-  for name, x in pairs(tensors) do
-    if native.block_formats[x.dtype] then
-      check.fail(
-        'save_pretrained: %s is quantised, which a folder cannot hold; give a path that ends in ".gguf"',
-        name
-      )
-    end
-  end
-  local texts = { ["config.json"] = json.encode(config, self.config_text, self.settings) }
-  if self.generation_config then
-    texts["generation_config.json"] =
-      json.encode(self.generation_config, self.generation_text, self.generation_settings)
-  end
-  output.make_folder(args.path)
-  weight_files.write(args.path, tensors, args.max_shard_size)
-  for name, text in pairs(texts) do
-    output.write(args.path .. "/" .. name, { text })
-  end
-  if self.generation_settings and not self.generation_config then
-    os.remove(args.path .. "/generation_config.json") -- an earlier model's would overrule config.json
-  end
+  save(self, args.path, args.max_shard_size)
 end
 
 return Pretrained

@@ -3,6 +3,7 @@ local check = require("tycho.check")
 local deferred = require("tycho.nn.deferred")
 local native = require("tycho.native")
 local tree = require("tycho.nn.tree")
+local ty = require("tycho")
 
 local weights = {}
 
@@ -210,12 +211,15 @@ end
 local function fill(model, weight, path, target)
   local x, options = weight.tensor, options_for(weight.tensor, target)
   if weight.parts then
-    deferred.allocate(x, options)
-    for name, view in pairs(model:stored_parts(weight.names[1], x:detach())) do
-      local values = weight.parts[name].read(options)
-      view:copy_(values)
-      values:free()
-    end
+    ty.scope(function()
+      local whole = ty.empty(x.shape, options)
+      for name, view in pairs(model:stored_parts(weight.names[1], whole)) do
+        local values = weight.parts[name].read(options)
+        view:copy_(values)
+        values:free()
+      end
+      deferred.assign(x, whole)
+    end)
     return
   end
   local first, values = weight.copies[1], weight.copies[1].read(options)

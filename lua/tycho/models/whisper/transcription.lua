@@ -6,6 +6,7 @@ local ffi = require("ffi")
 local options = require("tycho.models.whisper.options")
 local prompt = require("tycho.models.whisper.prompt")
 local Session = require("tycho.models.whisper.session")
+local shards = require("tycho.support.shards")
 local spectrogram = require("tycho.models.whisper.spectrogram")
 local ty = require("tycho")
 
@@ -124,7 +125,8 @@ local function run(model, args)
     check.that(args.return_timestamps ~= false, "transcribe: return_timestamps", wanted, false)
     settings.return_timestamps = true
   end
-  local make_prompt, rules = prompt.maker(settings), options.rules(model, settings, args.compile)
+  local compile = args.compile and not shards.any_in(model) -- ranks take different numbers of steps
+  local make_prompt, rules = prompt.maker(settings), options.rules(model, settings, compile)
   local words = (args.prompt or ""):match("%S.*%S") or (args.prompt or ""):match("%S")
   local hint = words and tokenizer:encode(" " .. words, { add_special_tokens = false }) or {}
   local frame_seconds = model.preprocessor_config.hop_length / model.preprocessor_config.sampling_rate

@@ -1,0 +1,62 @@
+local Shard = require("tycho.dist.shard")
+local backward_pass = require("tycho.support.backward_pass")
+local replica = require("tycho.dist.replica")
+local shards = require("tycho.support.shards")
+local tree = require("tycho.nn.tree")
+local ty = require("tycho")
+
+---A wrapped model, as its weights know it. They hold this, so it must not keep the module alive.
+---@class tycho.dist.ShardedModel
+---@field number integer The same on every rank.
+---@field title string
+---@field options tycho.dist.DataParallelOptions
+---@field private weak { module?: tycho.nn.Module, pass?: table }
+local ShardedModel = {}
+ShardedModel.__index = ShardedModel
+
+---@type table<integer, tycho.dist.ShardedModel>
+ShardedModel.by_number = setmetatable({}, { __mode = "v" })
+
+local count = 0
+
+---@param module tycho.nn.Module
+---@param title string
+---@param options tycho.dist.DataParallelOptions
+---@return tycho.dist.ShardedModel
+function ShardedModel.new(module, title, options)
+  count = count + 1
+  local weak = setmetatable({ module = module }, { __mode = "v" })
+  local self = setmetatable({ number = count, title = title, options = options, weak = weak }, ShardedModel)
+  ShardedModel.by_number[count] = self
+  return self
+end
+
+---Fails if the model has gained a parameter that would be trained on each rank apart. It looks once in a backward pass.
+function ShardedModel:check()
+  local module, pass = self.weak.module, backward_pass.running()
+  if module and self.weak.pass ~= pass then
+    self.weak.pass = pass
+    for _, member in ipairs(tree.distinct(tree.all(module), "parameter")) do
+      replica.require_wrapped(self.title, member, shards.of[member.value] or not Shard.can_hold(member.value))
+    end
+  end
+end
+
+---What follows the exchange of gradients, on every rank.
+function ShardedModel:finish_pass()
+  local module, options = self.weak.module, self.options
+  local members = module and tree.all(module) or {}
+  for _, member in ipairs(options.zero_unused and tree.distinct(members, "parameter") or {}) do
+    local shard = shards.of[member.value]
+    if shard and shard.part.requires_grad and not shard.part.grad then
+      shard:add_gradient(ty.zeros_like(shard.memory))
+    end
+  end
+  if module and options.broadcast_buffers and tree.distinct(members, "buffer")[1] then
+    local own = replica.of(module, options)
+    replica.agree(own, "the end of the backward pass of " .. self.title)
+    replica.start_broadcast(own.buffers)()
+  end
+end
+
+return ShardedModel

@@ -1,5 +1,4 @@
 local Averaging = require("tycho.dist.averaging")
-local Wrapper = require("tycho.dist.wrapper")
 local backward_pass = require("tycho.support.backward_pass")
 local check = require("tycho.check")
 local modes = require("tycho.support.modes")
@@ -7,6 +6,7 @@ local recording = require("tycho.recording")
 local replica = require("tycho.dist.replica")
 local shards = require("tycho.support.shards")
 local world = require("tycho.dist.world")
+local wrapper = require("tycho.dist.wrapper")
 
 ---Follows the gradients of a wrapped module. The module holds it and the hooks do not, so that a dropped model is freed.
 ---@class tycho.dist.Watcher
@@ -74,7 +74,7 @@ end
 ---    local model = ty.dist.DataParallel(nn.Linear(4, 2):to(ty.best_device()))
 ---@class tycho.dist.DataParallel: tycho.dist.Wrapper
 ---@overload fun(...: any): any
-local DataParallel = Wrapper:extend("DataParallel")
+local DataParallel = wrapper.Wrapper:extend("DataParallel")
 
 ---@param module tycho.nn.Module
 ---@return tycho.dist.Watcher?
@@ -83,17 +83,19 @@ local function watcher_of(module)
   return watcher and watcher.module == module and watcher or nil -- a clone has its original's
 end
 
+local read = wrapper.signature("DataParallel")
+
 ---@param ... any module, { bucket_cap_mb, exchange_dtype, broadcast_buffers, zero_unused }
 function DataParallel:init(...)
-  local options = self:read_options(...)
+  local options = wrapper.checked("DataParallel", read(...))
   local module = options.module
-  self:hold(module)
+  wrapper.hold(self, module)
   world.join()
   if not world.is_launched then
     return
   end
 
-  local title, own = self:next_title(), replica.of(module, options, true)
+  local title, own = wrapper.next_title("DataParallel"), replica.of(module, options, true)
   for _, member in ipairs(own.parameters) do
     if shards.of[member.value] then
       check.fail("DataParallel: %s is sharded; wrap the model in ShardedDataParallel", member.name)

@@ -1,7 +1,6 @@
 local Optimizer = require("tycho.optim.optimizer")
 local Shard = require("tycho.dist.shard")
 local ShardedModel = require("tycho.dist.sharded_model")
-local Wrapper = require("tycho.dist.wrapper")
 local blocks = require("tycho.dist.blocks")
 local check = require("tycho.check")
 local division = require("tycho.dist.division")
@@ -14,6 +13,7 @@ local shards = require("tycho.support.shards")
 local structure = require("tycho.files.structure")
 local ty = require("tycho")
 local world = require("tycho.dist.world")
+local wrapper = require("tycho.dist.wrapper")
 
 local NAME = "ShardedDataParallel"
 local WORTH_COLLECTING = 2 ^ 18 -- elements
@@ -26,7 +26,7 @@ local WORTH_COLLECTING = 2 ^ 18 -- elements
 ---    local opt = optim.AdamW(model:parameters())
 ---@class tycho.dist.ShardedDataParallel: tycho.dist.Wrapper
 ---@overload fun(...: any): any
-local ShardedDataParallel = Wrapper:extend(NAME)
+local ShardedDataParallel = wrapper.Wrapper:extend(NAME)
 
 ---A parameter that waits for a file's values is one element, repeated.
 local function divide_new(x)
@@ -46,13 +46,15 @@ local function build(make)
   return (modes.with(NAME, shards.BUILDING, divide_new, make))
 end
 
+local read = wrapper.signature(NAME)
+
 ---@param ... any module or a function that returns one, { bucket_cap_mb, exchange_dtype, broadcast_buffers, zero_unused }
 function ShardedDataParallel:init(...)
-  local options = self:read_options(...)
+  local options = wrapper.checked(NAME, read(...))
   world.join()
   local module = type(options.module) == "function" and build(options.module) or options.module
   options.module = nil
-  self:hold(module)
+  wrapper.hold(self, module)
   if not world.is_launched then
     return
   end
@@ -62,7 +64,7 @@ function ShardedDataParallel:init(...)
     end
   end
 
-  local title = self:next_title()
+  local title = wrapper.next_title(NAME)
   local own = replica.of(module, options, true)
   replica.agree(own, "the making of " .. title)
   replica.start_broadcast(own.buffers)()

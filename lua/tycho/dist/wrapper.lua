@@ -12,15 +12,21 @@ local Module = require("tycho.nn.module")
 ---@field module any The model.
 local Wrapper = Module:extend("Wrapper")
 
+local wrapper = { Wrapper = Wrapper }
+
 local SIGNATURE = "module * bucket_cap_mb? exchange_dtype? broadcast_buffers? zero_unused?"
 local DEFAULTS = { bucket_cap_mb = 25, broadcast_buffers = true, zero_unused = false }
 
----@param ... any
----@return table
----@nodoc
-function Wrapper:read_options(...)
-  local name = self.class_name
-  local options = check.signature(name, SIGNATURE, DEFAULTS)(...)
+---@param name string Of a class.
+---@return fun(...: any): table read Reads its constructor's arguments.
+function wrapper.signature(name)
+  return check.signature(name, SIGNATURE, DEFAULTS)
+end
+
+---@param name string
+---@param options table
+---@return table options
+function wrapper.checked(name, options)
   check.range(name .. ": bucket_cap_mb", options.bucket_cap_mb, 0)
   check.one_of(name .. ": exchange_dtype", options.exchange_dtype or "float16", { "bfloat16", "float16" })
   check.type(name .. ": broadcast_buffers", options.broadcast_buffers, "boolean")
@@ -28,9 +34,9 @@ function Wrapper:read_options(...)
   return options
 end
 
+---@param self tycho.dist.Wrapper
 ---@param module any
----@nodoc
-function Wrapper:hold(module)
+function wrapper.hold(self, module)
   local fits = Module.is_module(module) and not module:is_a(Wrapper)
   check.that(fits, self.class_name .. ": module", "a module other than a DataParallel", module)
   self.module, self.training = module, module.training
@@ -39,11 +45,11 @@ end
 local count = 0
 
 ---A name for messages that tells this model from those wrapped before it.
+---@param name string
 ---@return string
----@nodoc
-function Wrapper:next_title()
+function wrapper.next_title(name)
   count = count + 1
-  return count == 1 and self.class_name or self.class_name .. " no. " .. count
+  return count == 1 and name or name .. " no. " .. count
 end
 
 ---@param ... any
@@ -64,4 +70,4 @@ function Wrapper:load_state_dict(...)
   return self.module:load_state_dict(...)
 end
 
-return Wrapper
+return wrapper

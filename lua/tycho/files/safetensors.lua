@@ -190,8 +190,10 @@ function File:verify(name)
   local is_whole = not entry.crc
     or source.is_mapped
     or entry.crc == hexadecimal(source:crc32(self.start + entry.first, entry.last - entry.first))
-  source:check_unchanged()
-  source:expect(is_whole, "the checksum of tensor %s is wrong", check.describe(name))
+  if not is_whole then
+    source:check_unchanged()
+    source:fail("damaged: the checksum of tensor %s is wrong", check.describe(name))
+  end
 end
 
 ---@param name string

@@ -14,7 +14,8 @@ local ty = require("tycho")
 local GPT2 = Decoder:around("GPT2", Model)
 
 -- It is its own body.
-GPT2.embedding, GPT2.last_norm, GPT2.embed = Model.embedding, Model.last_norm, Model.embed
+GPT2.embedding, GPT2.last_norm, GPT2.embed, GPT2.run =
+  Model.embedding, Model.last_norm, Model.embed, Model.run
 GPT2.float_dtype, GPT2.initialize, GPT2.stored_parts = Model.float_dtype, Model.initialize, Model.stored_parts
 GPT2.features, GPT2.forward, GPT2.generate = Decoder.features, Decoder.forward, Decoder.generate
 
@@ -55,7 +56,7 @@ end
 
 ---@nodoc
 function GPT2:features_of(context)
-  return context:restore_order(Model.run(self, context))
+  return context:restore_order(self:run(context))
 end
 
 ---@nodoc

@@ -230,6 +230,27 @@ eager_and_compiled(
   end
 )
 
+case("LoRA takes a wrapper for its model, and refuses to train adapters that came after it", function(device)
+  local function net()
+    return nn.Sequential(nn.Linear(4, 3)):to(device)
+  end
+  for _, wrap in ipairs({ dist.DataParallel, dist.ShardedDataParallel }) do
+    local x, model = ty.ones({ 4 }, { device = device }), wrap(net())
+    nn.lora.add(model, { r = 2, target_modules = "all-linear", init_lora_weights = false })
+    expect.error(function()
+      model(x):sum():backward()
+    end, "was added after the model was wrapped")
+    model = wrap(model.module)
+    model(x):sum():backward()
+    local folder = os.tmpname()
+    os.remove(folder)
+    nn.lora.save(model, folder)
+    local name = "0.lora_B.weight"
+    expect.close(model:state_dict()[name], nn.lora.load(net(), folder):state_dict()[name], 0)
+    os.execute("rm -r " .. folder)
+  end
+end)
+
 case("two models in one pass, a thawed layer, and a dropped wrapper", function(device)
   local first, second = nn.Linear(2, 2):to(device), nn.Linear(2, 1):to(device)
   dist.DataParallel(first:requires_grad_(false))

@@ -55,6 +55,17 @@ function Watcher:arrive(x)
   end
 end
 
+---For a change that freezes all that was wrapped, after which no gradient would come to show what is new.
+function Watcher:refuse_new_parameters()
+  local title = self.title
+  for name, x in self.module:named_parameters() do
+    local function refuse(new)
+      replica.require_wrapped(title, { name = name, value = new }, false)
+    end
+    self.hooked[x] = self.hooked[x] or replica.on_gradient(x, refuse)
+  end
+end
+
 ---@param members tycho.nn.Member[]
 function Watcher:hook(members)
   local weak = setmetatable({ self }, { __mode = "v" })

@@ -1,5 +1,6 @@
 local Shard = require("tycho.dist.shard")
 local backward_pass = require("tycho.support.backward_pass")
+local recording = require("tycho.recording")
 local replica = require("tycho.dist.replica")
 local shards = require("tycho.support.shards")
 local tree = require("tycho.nn.tree")
@@ -27,7 +28,8 @@ function ShardedModel.new(module, title, options)
   count = count + 1
   local weak = setmetatable({ module = module }, { __mode = "v" })
   local self = setmetatable({ number = count, title = title, options = options, weak = weak }, ShardedModel)
-  ShardedModel.by_number[count] = self
+  ShardedModel.by_number[count], recording.self_guarded[self] = self, true
+  rawset(module, "_watcher", self)
   return self
 end
 
@@ -38,6 +40,19 @@ function ShardedModel:check()
     self.weak.pass = pass
     for _, member in ipairs(tree.distinct(tree.all(module), "parameter")) do
       replica.require_wrapped(self.title, member, shards.of[member.value] or not Shard.can_hold(member.value))
+    end
+  end
+end
+
+---For a change that freezes all that was wrapped, after which a backward pass may touch none of that.
+function ShardedModel:refuse_new_parameters()
+  local function check_latest()
+    local module = self.weak.module
+    return module and module._watcher:check()
+  end
+  for _, x in ipairs(self.weak.module and self.weak.module:parameters() or {}) do
+    if not shards.layout(x) then
+      replica.on_gradient(x, check_latest)
     end
   end
 end

@@ -11,6 +11,7 @@ local Module = require("tycho.nn.module")
 ---@class tycho.dist.Wrapper: tycho.nn.Module
 ---@field module any The model.
 local Wrapper = Module:extend("Wrapper")
+Wrapper._is_parallel = true
 
 local wrapper = { Wrapper = Wrapper }
 

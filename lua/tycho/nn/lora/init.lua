@@ -17,8 +17,10 @@ local lora = {}
 
 local CONFIG, WEIGHTS, PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
 
-local function check_model(owner, model)
+---The model itself, also if it is given in one of `ty.dist`'s wrappers, whose field is no part of its names.
+local function checked_model(owner, model)
   check.that(tree.is_module(model), owner .. ": model", "a module", model)
+  return model._is_parallel and model.module or model
 end
 
 ---@return tycho.nn.Member[] places Each place that holds an adapter.
@@ -35,7 +37,6 @@ local function adapters_in(model)
 end
 
 local function existing_adapters(owner, model)
-  check_model(owner, model)
   local places = adapters_in(model)
   return places[1] and places or check.fail("%s: the model has no adapters; see nn.lora.add", owner)
 end
@@ -91,6 +92,9 @@ local function freeze_the_rest(model, given)
     parameter.grad = nil
     parameter.requires_grad = belongs_to_adapter(given, name) and true or false
   end
+  if rawget(model, "_watcher") then
+    model._watcher:refuse_new_parameters()
+  end
 end
 
 local read_add = check.signature("nn.lora.add", "model * " .. settings.signature, settings.defaults)
@@ -103,15 +107,14 @@ local read_add = check.signature("nn.lora.add", "model * " .. settings.signature
 ---@return any model
 function lora.add(...)
   local args = read_add(...)
-  local model = args.model
-  check_model("nn.lora.add", model)
+  local model = checked_model("nn.lora.add", args.model)
   if adapters_in(model)[1] then
     check.fail("nn.lora.add: the model has adapters already; merge them first")
   end
   local given = settings.read(args, "nn.lora.add")
   attach(model, targets.adapters(model, given, true))
   freeze_the_rest(model, given)
-  return model
+  return args.model
 end
 
 ---Adds each adapter into its layer's weight and takes it out, in place. What was frozen stays so.
@@ -121,7 +124,8 @@ end
 ---@return any model
 function lora.merge(model, ...)
   check.no_more("nn.lora.merge", ...)
-  local places, members = existing_adapters("nn.lora.merge", model), tree.all(model)
+  local bare = checked_model("nn.lora.merge", model)
+  local places, members = existing_adapters("nn.lora.merge", bare), tree.all(bare)
   for _, place in ipairs(places) do
     local weight = place.value.base_layer.weight
     check.that(
@@ -134,7 +138,7 @@ function lora.merge(model, ...)
   ty.no_grad(function()
     for _, place in ipairs(tree.distinct(places, "module")) do
       local adapter = place.value
-      untie(model, members, adapter.base_layer, "weight")
+      untie(bare, members, adapter.base_layer, "weight")
       ty.scope(function()
         local weight = adapter.base_layer.weight:detach()
         weight:copy_(weight + adapter:delta())
@@ -152,6 +156,7 @@ end
 ---@param folder string
 function lora.save(model, folder, ...)
   check.no_more("nn.lora.save", ...)
+  model = checked_model("nn.lora.save", model)
   local places = existing_adapters("nn.lora.save", model)
   check.that(type(folder) == "string" and folder ~= "", "nn.lora.save: folder", "a folder's name", folder)
   local given, state, tensors = places[1].value.settings, model:state_dict(), {}
@@ -234,8 +239,7 @@ local read_load = check.signature("nn.lora.load", "model source * revision?")
 ---@return any model
 function lora.load(...)
   local args = read_load(...)
-  local model = args.model
-  check_model("nn.lora.load", model)
+  local model = checked_model("nn.lora.load", args.model)
   check.type("nn.lora.load: source", args.source, "string")
   local given, tensors, path = ty.hub.snapshot(function()
     return read_files(args.source, args.revision)
@@ -273,7 +277,7 @@ function lora.load(...)
   for name in pairs(tensors) do
     given.loaded[name] = true
   end
-  return model
+  return args.model
 end
 
 return lora

@@ -46,7 +46,7 @@ static void run(void *data)
     ty_collective collective = *(ty_collective *)data;
     bool averages = collective.combination == TY_COMBINE_AVERAGE;
     collective.combination = averages ? TY_COMBINE_SUM : collective.combination;
-    if (mpi->start(&collective) || mpi->wait())
+    if (mpi->start(&collective) || mpi->wait(collective.kind))
         abort();
     if (averages)
         divide(collective.to, collective.dtype, collective.count);

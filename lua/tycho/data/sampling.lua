@@ -22,9 +22,33 @@ function sampling.new_seed()
   return math.floor(ty.rand({ 1 }, { dtype = "float64" }):item() * 2 ^ 53)
 end
 
-local function restore(outer, outer_random, ...)
-  native.leave_sampling(outer)
-  math_random.set_state(outer_random)
+---What each running `apart` has to put back, oldest first. A `get` that yields lets them end in any order, or never.
+---@type { thread: string, random: string }[]
+local open = {}
+
+local function leave(saved)
+  for i = #open, 1, -1 do
+    if open[i] == saved then
+      local later = open[i + 1]
+      table.remove(open, i)
+      if later then
+        later.thread, later.random = saved.thread, saved.random
+      else
+        native.leave_sampling(saved.thread)
+        math_random.set_state(saved.random)
+      end
+    end
+  end
+end
+
+---Only the caller's stack holds a guard, so it is collected with a coroutine that is dropped or reset.
+local first_guard = newproxy(true)
+getmetatable(first_guard).__gc = function(guard)
+  leave(debug.getfenv(guard))
+end
+
+local function finish(guard, ...)
+  leave(debug.getfenv(guard))
   return errors.pass(...)
 end
 
@@ -33,11 +57,10 @@ end
 ---@param ... any
 ---@return any ...
 function sampling.apart(fn, ...)
-  return restore(
-    native.enter_sampling(),
-    math_random.state(),
-    errors.catch(ty.scope, false, ty.autocast, false, ty.no_grad, fn, ...)
-  )
+  local saved = { thread = native.enter_sampling(), random = math_random.state() }
+  local guard = debug.setfenv(newproxy(first_guard), saved)
+  open[#open + 1] = saved
+  return finish(guard, errors.catch(ty.scope, false, ty.autocast, false, ty.no_grad, fn, ...))
 end
 
 return sampling

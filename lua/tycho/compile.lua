@@ -43,6 +43,16 @@ function Compiled:__tostring()
   return ("compiled function (recorded %d time%s)"):format(count, count == 1 and "" or "s")
 end
 
+---What a worker gets: a function that is compiled there.
+---@private
+function Compiled:__stand_in()
+  local fn, compiled = self.fn, nil
+  return function(...)
+    compiled = compiled or require("tycho").compile(fn)
+    return compiled(...)
+  end
+end
+
 ---Makes a function, or a module, fast: its kernels are recorded on the first call, fused, and replayed on later
 ---ones. Its Lua runs again only when something that it reads has changed, or cannot be guarded.
 ---

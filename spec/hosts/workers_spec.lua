@@ -31,6 +31,19 @@ devices.each("a worker", function(device)
     assert.same({ x.device, false }, { y.device, y.requires_grad })
   end)
 
+  it("runs a compiled function, and a model that has generated before", function()
+    local x, config = ty.randn(3):to(device), { n_layer = 1, n_embd = 8, n_head = 1, vocab_size = 9 }
+    config.model_type = "gpt2"
+    local compiled, model = ty.compile(nn.Linear(3, 2):to(device)), ty.models.from_config(config):to(device)
+    local function run()
+      return compiled(x), model:generate({ 1, 2 }, { max_new_tokens = 4 })
+    end
+    local y, ids = run()
+    local task = ty.Worker(run):submit()
+    expect.close(y, (task:wait()))
+    assert.same(ids, select(2, task:wait()))
+  end)
+
   it("trains, and keeps its variables from call to call", function()
     local w, steps = ty.zeros({ 1 }, { device = device, requires_grad = true }), 0
     local worker = ty.Worker(function()
@@ -127,6 +140,36 @@ describe("a worker", function()
     ty.Worker(load("tally = tally + 1; return function() return tally end")):submit():wait()
     assert.equal(1, rawget(_G, "tally"))
   end)
+end)
+
+describe("a data set that yields", function()
+  it(
+    "leaves the program its threads and generators, in whatever order its callers end or are dropped",
+    function()
+      local function start()
+        local set = { size = load("return 1"), get = load("coroutine.yield() return 1") }
+        local resume = coroutine.wrap(ty.data.Loader(set, { seed = 1 }):iter())
+        resume()
+        return resume
+      end
+      local function state()
+        return { ty.get_num_threads(), ty.rand(1):item(), math.random() }
+      end
+      ty.set_num_threads(3)
+      ty.manual_seed(1)
+      math.randomseed(1)
+      local wanted = state()
+      ty.manual_seed(1)
+      math.randomseed(1)
+      local callers = { start(), start(), start() }
+      callers[1]()
+      callers[3]()
+      table.remove(callers, 2)
+      collectgarbage()
+      collectgarbage()
+      assert.same(wanted, state())
+    end
+  )
 end)
 
 describe("the modules of a host", function()

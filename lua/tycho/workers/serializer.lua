@@ -134,7 +134,14 @@ function Packer:refer(value, parent, step, key, index)
   elseif ffi.istype("int64_t", value) or ffi.istype("uint64_t", value) then
     return value
   elseif not self.references[value] then
-    self.queue[#self.queue + 1] = { value = value, parent = parent, step = step, key = key, index = index }
+    local sent, stand_in = value, rawget(debug.getmetatable(value) or {}, "__stand_in")
+    if stand_in then -- the value holds recordings or caches that only this thread may use
+      sent = stand_in(value)
+      if not sent then
+        return false
+      end
+    end
+    self.queue[#self.queue + 1] = { value = sent, parent = parent, step = step, key = key, index = index }
     self.references[value] = { #self.queue }
   end
   return self.references[value]

@@ -14,6 +14,12 @@ function Pool.new(tokenizer)
   return setmetatable({ idle = {}, tokenizer = tokenizer }, Pool)
 end
 
+---What a worker's copy of the model gets.
+---@private
+function Pool:__stand_in()
+  return Pool.new(self.tokenizer)
+end
+
 ---An idle session for a batch of that size, or a new one. Those that no longer fit are dropped.
 ---@param model tycho.models.Decoder
 ---@param batch integer

@@ -84,6 +84,12 @@ function Session.hear(model, mels)
   return model.session
 end
 
+---A worker's copy of the model starts without a session.
+---@private
+function Session.__stand_in()
+  return false
+end
+
 ---@param list integer[]|integer[][]
 ---@return tycho.Tensor
 function Session:integers(list)

@@ -6,3 +6,6 @@ self = false
 exclude_files = { "build*/", "dist/" }
 files["lua/tycho/meta"] = { unused = false, unused_args = false, ignore = { "241" } }
 files["spec"] = { std = "+busted" }
+files["examples/love"] = { globals = { "love" } }
+files["examples/neovim"] = { globals = { "vim" } }
+files["examples/nginx"] = { globals = { "ngx" } }

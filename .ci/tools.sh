@@ -36,6 +36,17 @@ install_linters() {
   fi
 }
 
+# Unpacked, not installed: that would start a server, and replace Debian's LuaJIT with OpenResty's.
+install_nginx() {
+  export TYCHO_TEST_NGINX=$tools/nginx
+  [[ ! -d $TYCHO_TEST_NGINX ]] || return 0
+  local packages=(nginx libnginx-mod-http-{lua,ndk} lua-resty-{core,lrucache} libluajit2-5.1-2 libpcre3) file folder
+  mkdir -p "$tools" && folder=$(mktemp -dp "$tools")
+  (cd "$folder" && { apt-get -qq download "${packages[@]}" || { apt_get update && apt-get -qq download "${packages[@]}"; }; })
+  for file in "$folder"/*.deb; do dpkg -x "$file" "$folder"; done
+  mv "$folder" "$TYCHO_TEST_NGINX"
+}
+
 # Without a CUDA toolkit, NVIDIA's wheel has the compiler; Tycho finds it through VIRTUAL_ENV.
 install_nvrtc() {
   [[ ! -e ${CUDA_HOME:-/usr/local/cuda}/lib64/libnvrtc.so ]] || return 0

@@ -1,48 +1,15 @@
-/* The CPU as a device: its memory, and its table of kernels. */
+/* The CPU as a device: its driver, and its table of kernels. */
 #include "cpu/kernels.h"
+#include "cpu/memory.h"
 #include "cpu/sequence.h"
 #include "cpu/tile_kernels.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
-#define HUGE_PAGE ((size_t)2 << 20)
-
 ty_tile_kernels ty_tile;
-
-static void *allocate(ty_device *device, size_t bytes)
-{
-    (void)device;
-    void *data = NULL;
-    if (bytes < HUGE_PAGE)
-        return posix_memalign(&data, 64, TY_MAX(bytes, 1)) ? NULL : data;
-    /* Mapped directly, since malloc may keep what is freed. Spare address space lets it start at a huge page.
-     */
-    if (bytes > SIZE_MAX / 2)
-        return NULL;
-    size_t page = (size_t)sysconf(_SC_PAGESIZE), length = (bytes + page - 1) / page * page;
-    char *mapped = mmap(NULL, length + HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (mapped == MAP_FAILED)
-        return NULL;
-    size_t lead = -(uintptr_t)mapped % HUGE_PAGE;
-    if (lead)
-        munmap(mapped, lead);
-    munmap(mapped + lead + length, HUGE_PAGE - lead);
-    madvise(mapped + lead, length, MADV_HUGEPAGE);
-    return mapped + lead;
-}
-
-static void release(ty_device *device, void *data, size_t bytes)
-{
-    (void)device;
-    if (bytes < HUGE_PAGE)
-        free(data);
-    else
-        munmap(data, bytes);
-}
 
 /* The text after "name :" in one of the kernel's tables, or "" if there is none. */
 static void read_field(const char *path, const char *name, char *text, size_t capacity)
@@ -85,7 +52,7 @@ static ty_status copy(ty_device *device, void *to, const void *from, size_t byte
     return TY_OK;
 }
 
-static const ty_driver driver = {allocate, release, describe, copy};
+static const ty_driver driver = {ty_cpu_allocate, ty_cpu_release, describe, copy};
 
 static const ty_backend backend = {
     .run =

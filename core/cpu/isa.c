@@ -5,6 +5,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
 const char *ty_isa_name(ty_isa isa)
 {
     static const char *const names[] = {"baseline", "avx2", "avx512"};
@@ -48,4 +52,34 @@ ty_isa ty_cpu_isa(void)
         atomic_store_explicit(&known, isa, memory_order_relaxed);
     }
     return (ty_isa)isa;
+}
+
+static int detect_extensions(void)
+{
+    const char *wanted = getenv("TYCHO_CPU_EXTENSIONS");
+    if (wanted && !strcmp(wanted, "none"))
+        return 0;
+#ifdef __x86_64__
+    /* Older compilers have no names for these in __builtin_cpu_supports. */
+    unsigned first = 0, second = 0, unused = 0;
+    __get_cpuid_count(7, 0, &unused, &unused, &first, &unused);
+    __get_cpuid_count(7, 1, &second, &unused, &unused, &unused);
+    bool avx512_vnni = first >> 11 & 1, avx_vnni = second >> 4 & 1, avx512_bf16 = second >> 5 & 1;
+    if (ty_cpu_isa() == TY_ISA_AVX512)
+        return avx512_vnni * TY_INTEGER_DOTS | avx512_bf16 * TY_BFLOAT16_DOTS;
+    if (ty_cpu_isa() == TY_ISA_AVX2)
+        return avx_vnni * TY_INTEGER_DOTS;
+#endif
+    return 0;
+}
+
+bool ty_cpu_has(ty_cpu_extension extension)
+{
+    static atomic_int known = -1;
+    int extensions = atomic_load_explicit(&known, memory_order_relaxed);
+    if (extensions < 0) {
+        extensions = detect_extensions();
+        atomic_store_explicit(&known, extensions, memory_order_relaxed);
+    }
+    return extensions & (int)extension;
 }

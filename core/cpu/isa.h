@@ -6,11 +6,19 @@
 #ifndef TY_CPU_ISA_H
 #define TY_CPU_ISA_H
 
+#include <stdbool.h>
+
 typedef enum { TY_ISA_BASELINE, TY_ISA_AVX2, TY_ISA_AVX512 } ty_isa;
 
 /* The best that the processor has; TYCHO_CPU_ISA=baseline or avx2 lowers it. */
 ty_isa ty_cpu_isa(void);
 const char *ty_isa_name(ty_isa isa);
+
+/* Instructions that only some processors of an instruction set have. Kernels choose them at run time, and
+ * TYCHO_CPU_EXTENSIONS=none turns them off. */
+typedef enum { TY_INTEGER_DOTS = 1, TY_BFLOAT16_DOTS = 2 } ty_cpu_extension;
+
+bool ty_cpu_has(ty_cpu_extension extension);
 
 #if defined(TY_BUILD_AVX512)
 #define TY_SIMD(name) name##_avx512

@@ -1,10 +1,15 @@
-/* QUANTIZE, DEQUANTIZE and QUANTIZED_MATMUL, divided among threads. */
+/* The tasks on quantised weights and on 8-bit integers, divided among threads. */
 #include "cpu/simd/quantized.h"
 #include "cpu/gemm.h"
 #include "cpu/kernels.h"
+#include "cpu/narrow_gemm.h"
 #include "cpu/parallel.h"
 
-enum { MOST_ROUNDED_ROWS = 8, PANEL_FLOATS = 64 << 10, LEAST_BAND_ROWS = 48 };
+#include <string.h>
+
+enum { PANEL_FLOATS = 64 << 10, LEAST_BAND_ROWS = 48 };
+/* More rows than this are rounded only where that saves over a few microseconds. */
+enum { FEW_ROWS = 8, LEAST_ROUNDED_PRODUCTS = 1 << 21 };
 
 static void convert_share(void *context, int worker, int workers)
 {
@@ -33,6 +38,15 @@ ty_status ty_cpu_convert_blocks(const ty_task *task, ty_execution *execution)
     return TY_OK;
 }
 
+/* out[m, n] = a[m, k] x the transpose of the weight or, for a gradient, x the weight. */
+typedef struct {
+    ty_quantized_parameters how;
+    int64_t m, n, k, row_bytes;
+    const float *a;
+    const uint8_t *blocks;
+    float *out;
+} product;
+
 /* ---- A few rows: integer dot products, at the speed of memory ---- */
 
 typedef struct {
@@ -48,31 +62,27 @@ static void take_dots(void *context, int worker, int workers)
         TY_SIMD_BEST(ty_multiply_rounded)(&work->dots, first, end);
 }
 
-static ty_status multiply_rounded(const ty_task *task, ty_execution *execution)
+static ty_status multiply_by_dots(const product *p, ty_execution *execution)
 {
-    const ty_operand *a = &task->operand[TY_QUANTIZED_A], *out = &task->operand[TY_QUANTIZED_OUT];
-    ty_dtype dtype = task->as.quantized.dtype;
-    int64_t m = a->size[0], k = a->size[1], n = out->size[1], tiles = ty_rounded_tiles(k);
+    int64_t tiles = ty_rounded_tiles(p->k);
     void *scratch = NULL;
-    TY_TRY(ty_scratch(execution, (size_t)(m * tiles) * sizeof(ty_rounded_tile), &scratch));
+    TY_TRY(ty_scratch(execution, (size_t)(p->m * tiles) * sizeof(ty_rounded_tile), &scratch));
     ty_rounded_tile *rounded = scratch;
-    for (int64_t i = 0; i < m; i++)
-        TY_SIMD_BEST(ty_round_row)(dtype, (const float *)ty_operand_data(a) + i * k, k, rounded + i * tiles);
-    double each = 0.03 * (double)(m * k);
-    int workers = ty_workers_for(n, each);
+    for (int64_t i = 0; i < p->m; i++)
+        TY_SIMD_BEST(ty_round_row)(p->how.dtype, p->a + i * p->k, p->k, rounded + i * tiles);
+    int workers = ty_workers_for(p->n, 0.03 * (double)(p->m * p->k));
     ty_work_queue queue;
-    ty_fill_queue(&queue, workers, n, ty_round_up(n / workers / 4 + 1, 16));
-    const uint8_t *blocks = ty_operand_data(&task->operand[TY_QUANTIZED_BLOCKS]);
+    ty_fill_queue(&queue, workers, p->n, ty_round_up(p->n / workers / 4 + 1, 16));
     ty_parallel_shares(workers, take_dots,
-                       &(shared_dots){{dtype, m, n, k, rounded, blocks, ty_operand_data(out)}, &queue});
+                       &(shared_dots){{p->how.dtype, p->m, p->n, p->k, rounded, p->blocks, p->out}, &queue});
     return TY_OK;
 }
 
-/* ---- More rows: panels of the weight, unpacked in the cache for the float32 matmul ---- */
+/* ---- With no rounding: panels of the weight, unpacked in the cache for the float32 matmul ---- */
 
 /* A piece of the result is a band of its rows by `columns` columns. */
 typedef struct {
-    const ty_task *task;
+    const product *whole;
     int64_t columns, bands;
     float *panels;
     ty_work_queue *queue;
@@ -80,28 +90,21 @@ typedef struct {
 
 static void multiply_piece(const shared_pieces *work, int64_t piece, float *panel)
 {
-    const ty_operand *operand = work->task->operand, *weight = &operand[TY_QUANTIZED_BLOCKS];
-    ty_quantized_parameters how = work->task->as.quantized;
-    int64_t m = operand[TY_QUANTIZED_A].size[0], k = operand[TY_QUANTIZED_A].size[1];
-    int64_t n = operand[TY_QUANTIZED_OUT].size[1], most_depth = PANEL_FLOATS / work->columns;
-    int64_t row = ty_share_start(m, piece % work->bands, work->bands),
-            column = piece / work->bands * work->columns;
-    int64_t rows = ty_share_start(m, piece % work->bands + 1, work->bands) - row;
-    int64_t columns = TY_MIN(work->columns, n - column);
-    for (int64_t at = 0; at < k; at += most_depth) {
-        int64_t depth = TY_MIN(most_depth, k - at), width = how.for_gradient ? columns : depth;
-        const uint8_t *corner = (const uint8_t *)ty_operand_data(weight) +
-                                (how.for_gradient ? at : column) * weight->size[1] +
-                                ty_bytes_for(how.dtype, how.for_gradient ? column : at);
-        for (int64_t i = 0; i < (how.for_gradient ? depth : columns); i++)
-            TY_SIMD_BEST(ty_dequantize_run)
-        (how.dtype, corner + i * weight->size[1], width, panel + i * width);
-        ty_gemm_run(
-            &(ty_gemm){TY_FLOAT32, rows, columns, depth,
-                       .a = {(const float *)ty_operand_data(&operand[TY_QUANTIZED_A]) + row * k + at, k, 1},
-                       .b = {panel, how.for_gradient ? width : 1, how.for_gradient ? 1 : width},
-                       .c = (float *)ty_operand_data(&operand[TY_QUANTIZED_OUT]) + row * n + column,
-                       .c_stride = n, .alpha = 1, .beta = at > 0});
+    const product *p = work->whole;
+    bool for_gradient = p->how.for_gradient;
+    int64_t row = ty_share_start(p->m, piece % work->bands, work->bands);
+    int64_t rows = ty_share_start(p->m, piece % work->bands + 1, work->bands) - row;
+    int64_t column = piece / work->bands * work->columns, columns = TY_MIN(work->columns, p->n - column);
+    for (int64_t at = 0, most_depth = PANEL_FLOATS / work->columns; at < p->k; at += most_depth) {
+        int64_t depth = TY_MIN(most_depth, p->k - at), width = for_gradient ? columns : depth;
+        const uint8_t *blocks = p->blocks + (for_gradient ? at : column) * p->row_bytes +
+                                ty_bytes_for(p->how.dtype, for_gradient ? column : at);
+        for (int64_t i = 0; i < (for_gradient ? depth : columns); i++, blocks += p->row_bytes)
+            TY_SIMD_BEST(ty_dequantize_run)(p->how.dtype, blocks, width, panel + i * width);
+        ty_gemm_run(&(ty_gemm){TY_FLOAT32, rows, columns, depth, .a = {p->a + row * p->k + at, p->k, 1},
+                               .b = {panel, for_gradient ? width : 1, for_gradient ? 1 : width},
+                               .c = p->out + row * p->n + column, .c_stride = p->n, .alpha = 1,
+                               .beta = at > 0});
     }
 }
 
@@ -114,6 +117,50 @@ static void take_pieces(void *context, int worker, int workers)
             multiply_piece(work, first, work->panels + (ptrdiff_t)worker * PANEL_FLOATS);
 }
 
+/* `panels` is NULL, or what an earlier product of the task took from its scratch. */
+static ty_status multiply_unrounded(const product *p, void **panels, ty_execution *execution)
+{
+    TY_TRY(ty_gemm_prepare(TY_FLOAT32));
+    int workers = ty_workers_for_time(ty_gemm_nanoseconds(&(ty_gemm){TY_FLOAT32, p->m + 8, p->n, p->k}));
+    int64_t columns = p->how.for_gradient ? TY_LONGEST_BLOCK : 128, across = ty_divide_up(p->n, columns);
+    int64_t bands = TY_MIN(ty_divide_up(4L * workers - 3, across), ty_divide_up(p->m, LEAST_BAND_ROWS));
+    workers = (int)TY_MIN(workers, across * bands);
+    if (!*panels)
+        TY_TRY(ty_scratch(execution, (size_t)ty_cpu_threads() * PANEL_FLOATS * sizeof(float), panels));
+    ty_work_queue queue;
+    ty_fill_queue(&queue, workers, across * bands, 1);
+    ty_parallel_shares(workers, take_pieces, &(shared_pieces){p, columns, bands, *panels, &queue});
+    return TY_OK;
+}
+
+/* ---- The tasks ---- */
+
+static ty_status multiply(const product *p, void **panels, ty_execution *execution)
+{
+    bool is_small = p->m > FEW_ROWS && (double)p->m * (double)(p->n * p->k) < LEAST_ROUNDED_PRODUCTS;
+    if (p->how.for_gradient || is_small || !ty_narrow_gemm_takes(p->how.dtype))
+        return multiply_unrounded(p, panels, execution);
+    if (p->m <= TY_MOST_DOT_ROWS)
+        return multiply_by_dots(p, execution);
+    ty_narrow_rows a = {TY_FLOAT32, (const uint8_t *)p->a, p->k * (int64_t)sizeof(float)};
+    return ty_narrow_gemm_run(
+        (ty_narrow_gemm){p->m, p->n, p->k, a, {p->how.dtype, p->blocks, p->row_bytes}, p->out}, execution);
+}
+
+static product product_of(const ty_task *task)
+{
+    const ty_operand *a = &task->operand[TY_QUANTIZED_A], *blocks = &task->operand[TY_QUANTIZED_BLOCKS];
+    const ty_operand *out = &task->operand[task->input_count];
+    return (product){task->as.quantized,
+                     .m = a->size[a->rank - 2],
+                     .n = out->size[out->rank - 1],
+                     .k = a->size[a->rank - 1],
+                     .row_bytes = blocks->size[blocks->rank - 1],
+                     .a = ty_operand_data(a),
+                     .blocks = ty_operand_data(blocks),
+                     .out = ty_operand_data(out)};
+}
+
 bool ty_cpu_supports_quantized_matmul(const ty_task *task)
 {
     return task->operand[TY_QUANTIZED_A].dtype == TY_FLOAT32;
@@ -121,20 +168,46 @@ bool ty_cpu_supports_quantized_matmul(const ty_task *task)
 
 ty_status ty_cpu_quantized_matmul(const ty_task *task, ty_execution *execution)
 {
-    const ty_operand *a = &task->operand[TY_QUANTIZED_A];
-    bool for_gradient = task->as.quantized.for_gradient;
-    int64_t m = a->size[0], n = task->operand[TY_QUANTIZED_OUT].size[1];
-    if (m <= MOST_ROUNDED_ROWS && !for_gradient && ty_cpu_isa() != TY_ISA_BASELINE)
-        return multiply_rounded(task, execution);
-    TY_TRY(ty_gemm_prepare(TY_FLOAT32));
-    int workers = ty_workers_for_time(ty_gemm_nanoseconds(&(ty_gemm){TY_FLOAT32, m + 8, n, a->size[1]}));
-    int64_t columns = for_gradient ? TY_LONGEST_BLOCK : 128, across = ty_divide_up(n, columns);
-    int64_t bands = TY_MIN(ty_divide_up(4L * workers - 3, across), ty_divide_up(m, LEAST_BAND_ROWS));
-    workers = (int)TY_MIN(workers, across * bands);
+    product whole = product_of(task);
+    return multiply(&whole, &(void *){NULL}, execution);
+}
+
+ty_status ty_cpu_grouped_quantized_matmul(const ty_task *task, ty_execution *execution)
+{
+    const ty_operand *blocks = &task->operand[TY_GROUPED_B];
+    const int64_t *ends = ty_operand_data(&task->operand[TY_GROUPED_ENDS]);
+    product whole = product_of(task), part = whole;
     void *panels = NULL;
-    TY_TRY(ty_scratch(execution, (size_t)workers * PANEL_FLOATS * sizeof(float), &panels));
-    ty_work_queue queue;
-    ty_fill_queue(&queue, workers, across * bands, 1);
-    ty_parallel_shares(workers, take_pieces, &(shared_pieces){task, columns, bands, panels, &queue});
+    int64_t first = 0;
+    for (int64_t group = 0; group < blocks->size[0]; first = ends[group++]) {
+        if (ends[group] < first || ends[group] > whole.m)
+            return ty_report_fault(TY_FAULT_GROUP_END, ends[group], whole.m);
+        part.m = ends[group] - first;
+        part.a = whole.a + first * whole.k;
+        part.blocks = whole.blocks + group * blocks->size[1] * whole.row_bytes;
+        part.out = whole.out + first * whole.n;
+        if (part.m > 0)
+            TY_TRY(multiply(&part, &panels, execution));
+    }
+    memset(whole.out + first * whole.n, 0, (size_t)((whole.m - first) * whole.n) * sizeof(float));
     return TY_OK;
+}
+
+bool ty_cpu_supports_integer_matmul(const ty_task *task)
+{
+    return ty_narrow_gemm_takes(task->operand[TY_INTEGER_W].dtype);
+}
+
+ty_status ty_cpu_integer_matmul(const ty_task *task, ty_execution *execution)
+{
+    const ty_operand *x = task->operand;
+    ty_narrow_rows rows[2];
+    for (int i = 0; i < 2; i++)
+        rows[i] = (ty_narrow_rows){x[i].dtype, ty_operand_data(&x[i]), x[i].size[1],
+                                   ty_operand_data(&x[TY_INTEGER_A_ZEROS + i]),
+                                   x[TY_INTEGER_A_ZEROS + i].stride[0]};
+    return ty_narrow_gemm_run((ty_narrow_gemm){x[TY_INTEGER_A].size[0], x[TY_INTEGER_W].size[0],
+                                               x[TY_INTEGER_A].size[1], rows[0], rows[1],
+                                               ty_operand_data(&x[TY_INTEGER_OUT])},
+                              execution);
 }

@@ -20,6 +20,14 @@ describe("the CPU's kernels", function()
         passes(check, settings)
       end)
     end
+    for _, extensions in ipairs({ "all", isa ~= "baseline" and "none" or nil }) do
+      with_isa(
+        ("multiply narrow numbers with %s and %s of its extensions"):format(isa, extensions),
+        function()
+          passes("narrow_matmuls", settings .. " TYCHO_CPU_EXTENSIONS=" .. extensions)
+        end
+      )
+    end
     with_isa(("convolve with %s and without oneDNN"):format(isa), function()
       passes("convolutions", settings .. " TYCHO_ONEDNN=none")
     end)
@@ -33,8 +41,8 @@ describe("the CPU's kernels", function()
     end)
   end
 
-  it("compute matmuls on one thread", function()
-    passes("matmul", "OMP_NUM_THREADS=1")
+  it("compute matmuls on one thread, and without extensions", function()
+    passes("matmul", "OMP_NUM_THREADS=1 TYCHO_CPU_EXTENSIONS=none")
   end)
 
   it("say why a library named as oneDNN is not used, and convolve without it", function()

@@ -5,20 +5,16 @@
 #include "cpu/isa.h"
 #include "tensor/dtype.h"
 
-/* A tile of a row of activations, rounded to int8 in the weight's groups. What the row leaves empty is zero.
- */
+/* A tile of a row of activations, rounded to int8 in the weight's groups. The codes are in the order in which
+ * the weight's are unpacked, and `scale` and `sum` are what its factors are multiplied by. */
 typedef struct {
     _Alignas(64) int8_t codes[TY_LONGEST_BLOCK];
     float scale[TY_MOST_GROUPS], sum[TY_MOST_GROUPS];
 } ty_rounded_tile;
 
-/* A row's last part goes into tiles of this many elements, so that the kernel's sizes are constants there
- * too. */
-enum { TY_SHORT_TILE = 64 };
-
 static inline int64_t ty_rounded_tiles(int64_t length)
 {
-    return length / TY_LONGEST_BLOCK + (length % TY_LONGEST_BLOCK + TY_SHORT_TILE - 1) / TY_SHORT_TILE;
+    return (length + TY_LONGEST_BLOCK - 1) / TY_LONGEST_BLOCK;
 }
 
 /* out[i * n + j] = the dot product of row i of `a`, of m, and row j of `blocks`, of n. */

@@ -1,0 +1,55 @@
+/* Matmuls on the processor's dot products of narrow numbers: quantised weights, 8-bit integers and bfloat16.
+ */
+#ifndef TY_CPU_NARROW_GEMM_H
+#define TY_CPU_NARROW_GEMM_H
+
+#include "backend/task.h"
+#include "cpu/isa.h"
+
+/* A matrix whose rows are contiguous. Integers have a zero point for each row, of their own dtype. */
+typedef struct {
+    ty_dtype dtype;
+    const uint8_t *data;
+    int64_t row_bytes;
+    const uint8_t *zeros;
+    int64_t zero_stride;
+} ty_narrow_rows;
+
+/* out[m, n] = a[m, k] x the transpose of w[n, k], for k > 0.
+ *
+ *     w                 a                                             out
+ *     a block format    float32, rounded to int8 in w's groups        float32
+ *     int8 or uint8     int8 or uint8                                 int32
+ *     bfloat16          bfloat16                                      float32 */
+typedef struct ty_narrow_gemm {
+    int64_t m, n, k;
+    ty_narrow_rows a, w;
+    void *out; /* dense */
+    /* Optional, in place of `out`: takes each finished part of a row, which it may overwrite. */
+    void (*finish)(const struct ty_narrow_gemm *, int64_t row, int64_t column, int64_t count, float *sums);
+    const void *context;
+    void *packed_a; /* set by ty_narrow_gemm_run */
+} ty_narrow_gemm;
+
+/* Up to this many rows of a leave so many lanes idle that a dot product for each is faster. */
+enum { TY_MOST_DOT_ROWS = 4 };
+
+bool ty_narrow_gemm_takes(ty_dtype w);
+ty_status ty_narrow_gemm_run(ty_narrow_gemm matmul, ty_execution *execution);
+
+/* ---- On one thread ---- */
+
+/* The rows of a are packed in panels, and a piece of the result has whole panels and strips. */
+enum { TY_NARROW_DEPTH = 512, TY_MOST_PIECE_ROWS = 512, TY_MOST_PIECE_COLUMNS = 128, TY_STRIP_COLUMNS = 8 };
+
+typedef struct {
+    int64_t row, rows, column, columns;
+} ty_narrow_piece;
+
+TY_SIMD_DECLARE(int64_t, ty_narrow_panel_rows, (void));
+TY_SIMD_DECLARE(int64_t, ty_narrow_panel_bytes, (const ty_narrow_gemm *matmul));
+/* Packs up to TY_NARROW_DEPTH elements of a panel's rows, from `depth_at` on. */
+TY_SIMD_DECLARE(void, ty_pack_narrow, (const ty_narrow_gemm *matmul, int64_t panel, int64_t depth_at));
+TY_SIMD_DECLARE(void, ty_multiply_narrow, (const ty_narrow_gemm *matmul, ty_narrow_piece piece));
+
+#endif

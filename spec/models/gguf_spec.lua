@@ -77,7 +77,7 @@ describe("a model saved as GGUF", function()
       model_type = "qwen3_moe",
       num_experts = 3,
       num_experts_per_tok = 2,
-      moe_intermediate_size = 8,
+      moe_intermediate_size = 32,
       norm_topk_prob = true,
     },
     ["Gemma 3"] = {
@@ -85,15 +85,35 @@ model_type = "gemma3_text", head_dim = 8, query_pre_attn_scalar = 8, sliding_win
     ["GPT-2"] = { model_type = "gpt2" },
   }) do
     it("opens again with the same logits: " .. name, function()
-      local model = small_llama(changes)
-      if not changes.num_experts then
-        ty.quantize(model, "q8_0")
-      end
+      local model = ty.quantize(small_llama(changes), "q8_0")
       model:save_pretrained(path)
       ty.models.from_pretrained(path):save_pretrained(path)
       expect.close(model(ids), ty.models.from_pretrained(path)(ids), 1e-4)
     end)
   end
+
+  it("keeps experts quantised, and their router in floats", function()
+    local model = small_llama({
+      model_type = "qwen3_moe",
+      num_experts = 3,
+      num_experts_per_tok = 3,
+      moe_intermediate_size = 32,
+      norm_topk_prob = true,
+    })
+    local plain = model:clone()
+    ty.quantize(model, "q5_0"):save_pretrained(path)
+    for name, weight in pairs(plain:state_dict()) do
+      weight:detach():copy_(model:state_dict()[name])
+    end
+    local opened = ty.models.from_pretrained(path)
+    local mixture = opened.model.layers[2].mlp
+    assert.same(
+      { "q5_0", "q5_0", "float32" },
+      { mixture.experts.gate_up_proj.dtype, mixture.experts.down_proj.dtype, mixture.gate.weight.dtype }
+    )
+    expect.close(plain(ids), opened(ids), 1e-4)
+    assert.same({ 3, 32, model.config.hidden_size }, ty.load(path)["blk.0.ffn_up_exps.weight"].shape)
+  end)
 
   it("is refused if the format cannot state its settings, as a quantised one is in a folder", function()
     expect.error(function()

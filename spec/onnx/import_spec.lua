@@ -67,6 +67,21 @@ devices.each("an imported model", function(device)
     agrees(written(11, pieces), device, { ty.randn(2, 3, 4) }, { ty.randn(5, 1, 4) }, { ty.randn(2, 3, 4) })
   end)
 
+  runtime.it("multiplies integers as a dynamically quantized layer does", function()
+    local graph = [[
+      layer (float[batch, length, 3] x) => (float[batch, length, 2] y, int32[batch, length, 2] sums)
+      <int8[3, 2] w = {-60, 3, 17, 63, 0, -5}, int8[2] w_zero = {1, -2}, float[2] w_scale = {0.01, 0.5},
+       float[2] bias = {1, -1}> {
+        codes, x_scale, x_zero = DynamicQuantizeLinear(x)
+        sums = MatMulInteger(codes, w, x_zero, w_zero)
+        floats = Cast<to = 1>(sums)
+        scale = Mul(x_scale, w_scale)
+        scaled = Mul(floats, scale)
+        y = Add(bias, scaled)
+      }]]
+    agrees(written(13, graph), device, { ty.randn(2, 19, 3) }, { ty.randn(1, 1, 3) })
+  end)
+
   runtime.it("shrinks by the nearest element as opset 10 did", function()
     local graph = [[
       shrink (float[2, 4] x) => (float[3, 2] y) <float[2] scales = {1.5, 0.6}> { y = Resize(x, scales) }]]

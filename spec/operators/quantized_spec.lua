@@ -141,6 +141,26 @@ devices.each("quantised tensors", function(device)
     end
   end)
 
+  it("serve groups of rows from a stack, with gradients, eagerly and compiled", function()
+    local offs = ty.tensor({ 1, 1, 7, 40 }, on):long() -- an empty group, and rows after the last
+    local weight, g = ty.randn({ 4, 40, 256 }, on):to("q4_k"), ty.randn({ 42, 40 }, on)
+    local function step(x, stack)
+      local y = F.grouped_linear(x, stack, { offs = offs })
+      return y:detach(), ty.grad((y * g):sum(), { x })[1]
+    end
+    local x = ty.randn({ 42, 256 }, on)
+    local wanted = { step(x:double():requires_grad_(), weight:double()) }
+    for _, run in ipairs({ step, ty.compile(step) }) do
+      local y, gradient = run(x:detach():requires_grad_(), weight)
+      assert.is_true(distance(wanted[1], y) < 0.01 and distance(wanted[2], gradient) < 2e-3)
+      assert.equal(0, y:narrow(1, 41, 2):abs():sum():item())
+    end
+    assert.is_true(distance(wanted[1], F.grouped_linear(x:bfloat16(), weight, { offs = offs })) < 0.015)
+    expect.error(function()
+      return F.grouped_linear(x, weight, { offs = offs + 3 }):sum():item()
+    end, "43")
+  end)
+
   it("serve as arguments of a compiled function", function()
     local ids = ty.tensor({ 2, 4 }, on):long()
     local function run(weight)

@@ -1,6 +1,7 @@
 /* Matmuls over groups whose sizes only the device knows, as in a mixture of experts. */
 #include "ops/geometry.h"
 #include "ops/math/matmul.h"
+#include "ops/math/quantized.h"
 
 enum { A, B, ENDS };
 
@@ -49,6 +50,19 @@ static void grouped_matmul_backward(const ty_backward *step)
         step->d[B] = TY_OP("grouped_matmul", transposed(a), g, ends);
 }
 
+static ty_status check_ends(const ty_tensor *offs, const ty_tensor *stack)
+{
+    if (!offs)
+        return ty_fail(TY_ERR_ARGUMENT,
+                       "needs offs, the end of each group, as in { offs = sizes:cumsum(1) }");
+    TY_TRY(ty_require_integer(offs, "offs"));
+    TY_TRY(ty_require_rank(offs, 1, "offs"));
+    if (stack->rank == 3 && stack->size[0] != offs->size[0])
+        return ty_fail(TY_ERR_SHAPE, "offs %s must have an end for each of the %lld matrices of %s",
+                       ty_describe(offs).text, (long long)stack->size[0], ty_describe(stack).text);
+    return TY_OK;
+}
+
 static ty_status check_groups(const ty_tensor *a, const ty_tensor *b, const ty_tensor *offs)
 {
     if (a->rank < 2 || a->rank > 3 || b->rank < 2 || b->rank > 3)
@@ -59,16 +73,7 @@ static ty_status check_groups(const ty_tensor *a, const ty_tensor *b, const ty_t
     if (a->rank == 3 && b->rank == 3)
         return offs ? ty_fail(TY_ERR_ARGUMENT, "offs divides a factor of 2 dimensions, but both have 3")
                     : TY_OK;
-    if (!offs)
-        return ty_fail(TY_ERR_ARGUMENT,
-                       "needs offs, the end of each group, as in { offs = sizes:cumsum(1) }");
-    TY_TRY(ty_require_integer(offs, "offs"));
-    TY_TRY(ty_require_rank(offs, 1, "offs"));
-    const ty_tensor *stack = a->rank == 3 ? a : b;
-    if (stack->rank == 3 && stack->size[0] != offs->size[0])
-        return ty_fail(TY_ERR_SHAPE, "offs %s must have an end for each of the %lld matrices of %s",
-                       ty_describe(offs).text, (long long)stack->size[0], ty_describe(stack).text);
-    return TY_OK;
+    return check_ends(offs, a->rank == 3 ? a : b);
 }
 
 static ty_tensor *grouped_mm(const ty_value *arg)
@@ -80,6 +85,22 @@ static ty_tensor *grouped_mm(const ty_value *arg)
         return TY_OP("bmm", a, b);
     ty_tensor *ends = ty_contiguous(ty_cast(offs, TY_INT64));
     return a->rank == 3 ? by_columns(a, b, ends) : TY_OP("grouped_matmul", a, b, ends);
+}
+
+static ty_tensor *grouped_linear(const ty_value *arg)
+{
+    ty_tensor *x = arg[A].tensor, *weight = arg[B].tensor;
+    if (ty_require_unquantized(x->dtype) || ty_require_float(x, "input") || ty_require_rank(x, 2, "input") ||
+        ty_require_rank(weight, 3, "weight") || check_ends(arg[ENDS].tensor, weight))
+        return ty_placeholder();
+    if (x->size[1] != weight->size[2])
+        return ty_refuse(TY_ERR_SHAPE, "input %s has %lld features, expected %lld", ty_describe(x).text,
+                         (long long)x->size[1], (long long)weight->size[2]);
+    ty_tensor *ends = ty_contiguous(ty_cast(arg[ENDS].tensor, TY_INT64));
+    if (ty_is_quantized(weight->dtype))
+        return ty_quantized_grouped_linear(x, weight, ends);
+    ty_require_same_dtype(x, "input", weight, "weight");
+    return TY_OP("grouped_matmul", x, transposed(weight), ends);
 }
 
 const ty_operator ty_grouped_matmul_operators[] = {
@@ -95,5 +116,12 @@ const ty_operator ty_grouped_matmul_operators[] = {
      "mat_b. If neither is, it divides k, and the result is [groups, m, n].",
      .flags = TY_FUNCTIONAL | TY_AUTOCAST_LOW, .run = grouped_mm,
      .example = "F.grouped_mm(ty.randn(5, 4), ty.randn(3, 4, 2), { offs = ty.tensor({ 2, 2, 5 }):long() })"},
+    {"grouped_linear", "tensor x, tensor weight, *, tensor offs=none",
+     "`linear` for groups of the rows of x [m, k], each with its own matrix of weight [groups, n, k], which "
+     "may "
+     "be quantised. `offs` is as for `grouped_mm`.",
+     .flags = TY_FUNCTIONAL | TY_AUTOCAST_LOW | TY_TAKES_QUANTIZED, .run = grouped_linear,
+     .example =
+         "F.grouped_linear(ty.randn(5, 4), ty.randn(3, 2, 4), { offs = ty.tensor({ 2, 2, 5 }):long() })"},
     {0},
 };

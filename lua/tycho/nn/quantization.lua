@@ -1,6 +1,5 @@
 ---`ty.quantize`.
 local check = require("tycho.check")
-local Linear = require("tycho.nn.linear")
 local native = require("tycho.native")
 local tree = require("tycho.nn.tree")
 local ty = require("tycho")
@@ -32,21 +31,39 @@ function quantization.format_for(dtype, length)
   end
 end
 
----The float weights of the linear layers, without those of LoRA's adapters, which are there to be trained.
+---Rearranges whole rows of tensors that may be quantised, all in one format: `change` then gets their bytes.
+---@param change fun(...: tycho.Tensor): tycho.Tensor
+---@param ... tycho.Tensor
+---@return tycho.Tensor
+---@nodoc
+function quantization.by_rows(change, ...)
+  local all, dtype = { ... }, (...).dtype
+  if not native.block_formats[dtype] then
+    return change(...)
+  end
+  for i, x in ipairs(all) do
+    all[i] = native.operators.blocks_of(x)
+  end
+  return native.operators.from_blocks(change(unpack(all)), dtype)
+end
+
+---The weights that layers name as `quantizable`, without those of LoRA's adapters, which are there to be trained.
 local function weights_of(module)
   local weights, is_passed_over = {}, {}
   for _, layer in ipairs(module:modules()) do
     if layer.lora_A then
       is_passed_over[layer.lora_A], is_passed_over[layer.lora_B] = true, true
-    elseif layer:is_a(Linear) and not is_passed_over[layer] then
-      weights[#weights + 1] = layer.weight
+    elseif layer.quantizable and not is_passed_over[layer] then
+      for name in layer.quantizable:gmatch("%S+") do
+        weights[#weights + 1] = layer[name]
+      end
     end
   end
   return weights
 end
 
----Converts the weights of a module's linear layers, or of that one layer, in place, and freezes them. An embedding
----that is tied to one goes with it. Rows that 256 does not divide take q5_0, q5_1 or q8_0 in place of q4_k, q5_k or
+---Converts the weights of a module's linear layers and experts, or of that one layer, in place, and freezes them. An
+---embedding that is tied to one goes with it. Rows that 256 does not divide take q5_0, q5_1 or q8_0 in place of q4_k, q5_k or
 ---q6_k, and those that 32 does not divide stay as they are.
 ---
 ---    local layer = ty.quantize(nn.Linear(256, 4), "q4_k")
@@ -64,7 +81,7 @@ function quantization.quantize(module, dtype, ...)
   quantization.check_dtype("quantize: dtype", dtype)
   local found = false
   for _, weight in ipairs(weights_of(module)) do
-    local format = quantization.format_for(dtype, weight:size(2))
+    local format = quantization.format_for(dtype, weight:size(-1))
     if format then
       ty.scope(function()
         local blocks = weight:detach():to(format)

@@ -93,6 +93,20 @@ function analysis.roles(graph, constants)
   return roles
 end
 
+---Lays out constant matrices in memory as their operators want them.
+---@param graph tycho.onnx.Graph
+---@param constants tycho.onnx.Constant[]
+function analysis.lay_out(graph, constants)
+  local by_columns = {}
+  analysis.each_step(graph, function(step)
+    by_columns[step.inputs[step.operator.by_columns] or 0] = true
+  end)
+  for _, constant in ipairs(constants) do
+    local x = constant.value
+    constant.value = by_columns[constant.slot] and x:dim() == 2 and x:t():contiguous():t() or x
+  end
+end
+
 ---Gives each step of the main graph `last_uses`, the slots that no later step reads.
 ---@param graph tycho.onnx.Graph
 function analysis.mark_last_uses(graph)

@@ -46,9 +46,24 @@ local function gelu(pattern)
   }
 end
 
+---What follows the matmul of a quantized layer.
+local function rescale()
+  return {
+    pattern = { "Add", { "Mul", { "Cast", "sums" }, "scale" }, "bias" },
+    inputs = { "sums", "scale", "bias" },
+    fits = function(c, makers)
+      return c.bias and c.bias.dtype == "float32" and makers.sums and makers.sums.type == "MatMulInteger"
+    end,
+    run = function(_, sums, scale, bias)
+      return bias:addcmul(sums, scale)
+    end,
+  }
+end
+
 local gate = { "Add", { "Erf", { "Div", "x", math.sqrt(2) } }, 1 }
 local fusions = {
   { "Linear", linear() },
+  { "Rescale", rescale() },
   { "LayerNorm", layer_norm() },
   { "Gelu", gelu({ "Mul", { "Mul", "x", gate }, 0.5 }) },
   { "Gelu", gelu({ "Mul", { "Mul", "x", 0.5 }, gate }) },
@@ -105,14 +120,21 @@ local function is_closed(graph, steps, last)
   return true
 end
 
-local function fuse(graph, step, name, fusion)
-  local found = match(graph, fusion.pattern, step.outputs[1], { steps = {} })
-  local constants = setmetatable({}, {
-    __index = function(_, key)
-      return found and graph.constants[found[key]]
+local function by_name(found, by_slot)
+  return setmetatable({}, {
+    __index = function(_, name)
+      return by_slot[found[name]]
     end,
   })
-  if not (found and is_closed(graph, found.steps, step) and (not fusion.fits or fusion.fits(constants))) then
+end
+
+local function fuse(graph, step, name, fusion)
+  local found = match(graph, fusion.pattern, step.outputs[1], { steps = {} })
+  if not (found and is_closed(graph, found.steps, step)) then
+    return
+  end
+  local constants = by_name(found, graph.constants)
+  if fusion.fits and not fusion.fits(constants, by_name(found, graph.makers)) then
     return
   end
   for _, part in ipairs(found.steps) do

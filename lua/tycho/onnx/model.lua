@@ -35,6 +35,7 @@ function Model:init(source, checks_sizes)
   recording.self_guarded[plan] = true
   self._plan, self.inputs, self.outputs, self.metadata = plan, graph.inputs, graph.outputs, metadata
   self:register_buffer("_anchor", ty.zeros(0), false)
+  analysis.lay_out(graph, constants)
   local roles = analysis.roles(graph, constants)
   for _, constant in ipairs(constants) do
     local slot, role = constant.slot, roles[constant.slot]

@@ -14,6 +14,12 @@ return {
     strided = false,
     tolerance = 2,
   },
+  grouped_linear = {
+    { T(5, 4), T(3, 2, 4), offs = ends(2, 2, 5) },
+    torch = "torch.cat([x @ w.T for x, w in zip(a.tensor_split([2, 2]), b)])",
+    empty = false,
+    tolerance = 2,
+  },
   grouped_mm = {
     { T(5, 4), T(3, 4, 2), offs = ends(2, 2, 5), torch = by_rows:format("[2, 2]") },
     {

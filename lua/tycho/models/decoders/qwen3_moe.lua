@@ -4,12 +4,15 @@ local check = require("tycho.check")
 local Decoder = require("tycho.models.decoders.decoder")
 local deferred = require("tycho.nn.deferred")
 local qwen3 = require("tycho.models.decoders.qwen3")
+local quantization = require("tycho.nn.quantization")
 local S = require("tycho.models.pretrained.settings")
 local ty = require("tycho")
 
 local nn, F = ty.nn, ty.nn.functional
 
 local Experts = nn.Module:extend("Experts")
+
+Experts.quantizable = "gate_up_proj down_proj"
 
 function Experts:init(config)
   local count, width, inner = config.num_experts, config.hidden_size, config.moe_intermediate_size
@@ -29,8 +32,8 @@ function Experts:forward(x, chosen)
   local experts, order = chosen:flatten():sort()
   local ends = { offs = experts:le(ty.range(1, #self.down_proj, { device = x.device }):unsqueeze(2)):sum(2) }
   local grouped = x:index_select(1, (order - 1):floor_divide(chosen:size(2)) + 1)
-  local gate, up = unpack(F.grouped_mm(grouped, self.gate_up_proj:transpose(2, 3), ends):chunk(2, 2))
-  local y = F.grouped_mm(activations[self.activation](gate) * up, self.down_proj:transpose(2, 3), ends)
+  local gate, up = unpack(F.grouped_linear(grouped, self.gate_up_proj, ends):chunk(2, 2))
+  local y = F.grouped_linear(activations[self.activation](gate) * up, self.down_proj, ends)
   local places = ty.zeros_like(order):scatter_(1, order, ty.range(1, #order, { device = x.device }))
   return y:index_select(1, places):unflatten(1, chosen.shape)
 end
@@ -43,6 +46,7 @@ function Mixture:init(config)
   check.range("num_experts", config.num_experts, 1, 4096)
   self.experts = Experts(config)
   self.gate = nn.Linear(config.hidden_size, config.num_experts, false)
+  self.gate.quantizable = false -- it is small, and its errors change the choice of experts
 end
 
 function Mixture:forward(x, context)
@@ -92,12 +96,12 @@ end
 function Model:stored_parts(name, weight) -- luacheck: no self
   local experts, kind = name:match("^(.*%.experts)%.([%w_]+)$")
   local parts = { [name] = not experts and weight or nil }
+  local names = kind == "down_proj" and { "down" } or { "gate", "up" }
   for i = 1, experts and #weight or 0 do
-    local format, matrix = ("%s.%d.%%s_proj.weight"):format(experts, i - 1), weight[i]
-    if kind == "down_proj" then
-      parts[format:format("down")] = matrix
-    else
-      parts[format:format("gate")], parts[format:format("up")] = unpack(matrix:chunk(2))
+    for j, matrix in ipairs(names) do
+      parts[("%s.%d.%s_proj.weight"):format(experts, i - 1, matrix)] = quantization.by_rows(function(stack)
+        return stack[i]:chunk(#names)[j]
+      end, weight)
     end
   end
   return parts

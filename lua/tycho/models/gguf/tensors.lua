@@ -3,6 +3,7 @@ local architectures = require("tycho.models.gguf.architectures")
 local check = require("tycho.check")
 local gguf = require("tycho.files.gguf")
 local native = require("tycho.native")
+local quantization = require("tycho.nn.quantization")
 local ty = require("tycho")
 
 local tensors = {}
@@ -17,10 +18,13 @@ end
 
 ---Takes each head's rows as a matrix of the given shape, and transposes that.
 local function shuffle_rows(x, heads, rows, columns)
-  local is_quantized = native.block_formats[x.dtype]
-  local stored = is_quantized and native.operators.blocks_of(x) or x
-  local moved = stored:unflatten(1, { heads, rows, columns }):transpose(2, 3):contiguous():view(stored.shape)
-  return is_quantized and native.operators.from_blocks(moved, x.dtype) or moved
+  return quantization.by_rows(function(stored)
+    return stored:unflatten(1, { heads, rows, columns }):transpose(2, 3):contiguous():view(stored.shape)
+  end, x)
+end
+
+local function stack(...)
+  return ty.stack({ ... })
 end
 
 local function is_norm(architecture, stem)
@@ -46,6 +50,7 @@ local function stored_weight(architecture, config, entry, stem, key)
   return {
     key = key,
     dtype = native.block_formats[entry.dtype] and "float32" or entry.dtype,
+    format = may_stay_quantized and native.block_formats[entry.dtype] and entry.dtype or nil,
     shape = transposed and { entry.shape[2], entry.shape[1] } or entry.shape,
     read = function(options)
       return ty.scope(read, options)
@@ -113,7 +118,7 @@ function tensors.for_file(weights, architecture, config)
     end
   end
   for name, matrices in pairs(stacks) do
-    stored[name] = as_stored(architecture, config, name, ty.stack(matrices))
+    stored[name] = as_stored(architecture, config, name, quantization.by_rows(stack, unpack(matrices)))
   end
   return stored
 end

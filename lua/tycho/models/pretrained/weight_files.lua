@@ -14,6 +14,7 @@ local SINGLE, INDEX, STAGED = "model.safetensors", "model.safetensors.index.json
 ---@class tycho.models.StoredWeight
 ---@field key string Its name there.
 ---@field dtype string
+---@field format? string The dtype that `read` gives instead, if it is a quantised one.
 ---@field shape integer[]
 ---@field read fun(options: { dtype: string, device: string }): tycho.Tensor In memory that nothing else uses.
 

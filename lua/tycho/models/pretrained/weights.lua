@@ -208,11 +208,26 @@ local function start(model, list, target)
   end
 end
 
+---A weight whose parts are all quantised alike stays so.
+local function room_for(weight, options)
+  local format = select(2, next(weight.parts)).format
+  for _, part in pairs(weight.parts) do
+    format = part.format == format and format
+  end
+  if not format then
+    return ty.empty(weight.tensor.shape, options)
+  end
+  local shape, block = weight.tensor.shape, native.block_formats[format]
+  shape[#shape] = shape[#shape] / block.length * block.bytes
+  local bytes = ty.empty(shape, { dtype = "uint8", device = options.device })
+  return native.operators.from_blocks(bytes, format)
+end
+
 local function fill(model, weight, path, target)
   local x, options = weight.tensor, options_for(weight.tensor, target)
   if weight.parts then
     ty.scope(function()
-      local whole = ty.empty(x.shape, options)
+      local whole = room_for(weight, options)
       for name, view in pairs(model:stored_parts(weight.names[1], whole)) do
         local values = weight.parts[name].read(options)
         view:copy_(values)

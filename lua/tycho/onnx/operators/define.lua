@@ -18,6 +18,7 @@ local check = require("tycho.check")
 ---@field run fun(node: table, ...: any): ...
 ---@field impure? boolean Draws random numbers or runs a graph, so its results cannot be remembered.
 ---@field statistics? table<integer, true> The inputs that are not trained.
+---@field by_columns? integer The input that is fastest as a matrix whose columns are contiguous.
 ---@field unsupported? fun(node: table): string? Says, at load, what is wrong with a node's attributes.
 
 local define = {

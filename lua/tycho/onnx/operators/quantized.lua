@@ -1,12 +1,17 @@
----Quantized models run, on exact sums in float64: they give the standard's numbers and gain no speed.
+---Quantized models. Matrices are multiplied as integers; convolutions take exact sums in float64.
 local check = require("tycho.check")
 local define = require("tycho.onnx.operators.define")
+local native = require("tycho.native")
 local ty = require("tycho")
 local windows = require("tycho.onnx.operators.windows")
 
-local function saturate(x, zero, dtype)
+---round(x / scale) + zero, within the dtype's range.
+local function saturate(x, scale, zero, dtype)
   local range = define.integer_bounds[dtype] or check.fail("cannot quantize to %s", dtype)
-  return (x:round() + (zero or 0)):clamp(range[1], tonumber(range[2])):to(dtype)
+  if x:element_size() == 2 then -- the quotient is in that precision too
+    x, scale = x / scale, 1
+  end
+  return native.operators.round_to_integers(x, scale, zero or 0, range[1], tonumber(range[2]), dtype)
 end
 
 -- A scale or zero point for the whole of x, for each position along an axis, or for each block along it.
@@ -39,7 +44,8 @@ fixed(
     function(node, x, scale, zero)
       local precision = node.precision or scale.dtype
       return saturate(
-        x:to(precision) / spread(scale, x, node):to(precision),
+        x:to(precision),
+        spread(scale, x, node):to(precision),
         spread(zero, x, node),
         zero and zero.dtype or node.output_dtype or "uint8"
       )
@@ -62,8 +68,8 @@ fixed(
 define("DynamicQuantizeLinear", "x", "", function(_, x)
   local low, high = x:amin():clamp_max(0), x:amax():clamp_min(0)
   local scale = (high - low):masked_fill(high:eq(low), 255) / 255
-  local zero = saturate(-low / scale, nil, "uint8")
-  return saturate(x / scale, zero, "uint8"), scale, zero
+  local zero = saturate(-low, scale, nil, "uint8")
+  return saturate(x, scale, zero, "uint8"), scale, zero
 end)
 
 -- A vector of settings runs along `dim`.
@@ -75,8 +81,19 @@ local function centred(x, zero, dim)
   return zero and x:double() - by(zero, dim, x:dim()) or x:double()
 end
 
+local IS_BYTE = { int8 = true, uint8 = true }
+
 local function multiply(a, b, a_zero, b_zero)
-  return centred(a, a_zero, a:dim() - 1):matmul(centred(b, b_zero, b:dim()))
+  local by_rows = not a_zero or a_zero:numel() == 1 or a:dim() == 2
+  if not (IS_BYTE[a.dtype] and IS_BYTE[b.dtype] and a:dim() > 0 and b:dim() == 2 and by_rows) then
+    return centred(a, a_zero, a:dim() - 1):matmul(centred(b, b_zero, b:dim())):long():int()
+  end
+  local shape = a.shape
+  local rows = a:reshape(define.product(shape, 1, #shape - 1), shape[#shape])
+  shape[#shape] = b:size(2)
+  return native.operators
+    .integer_matmul(rows, b:t(), a_zero or a:new_zeros({}), b_zero or b:new_zeros({}))
+    :view(shape)
 end
 
 local function convolve(node, x, w, x_zero, w_zero, bias)
@@ -84,8 +101,9 @@ local function convolve(node, x, w, x_zero, w_zero, bias)
 end
 
 define("MatMulInteger", "A B a_zero_point? b_zero_point?", "", function(_, ...)
-  return ty.int(multiply(...))
-end)
+  return multiply(...)
+end).by_columns =
+  2
 
 define("ConvInteger", "x w x_zero_point? w_zero_point?", windows.convolution_attributes, function(...)
   return ty.int(convolve(...))
@@ -101,11 +119,12 @@ fixed(
     (quantized_inputs("a", "b")),
     "",
     function(_, a, a_scale, a_zero, b, b_scale, b_zero, scale, zero)
-      local sums = multiply(a, b, a_zero, b_zero)
-      return saturate(sums * (by(a_scale, 1, 2) * b_scale / scale), zero, zero.dtype)
+      local sums = multiply(a, b, a_zero, b_zero):double()
+      return saturate(sums * (by(a_scale, 1, 2) * b_scale / scale), 1, zero, zero.dtype)
     end
   )
 )
+define.all.QLinearMatMul.by_columns = 4
 
 fixed(
   define(
@@ -114,7 +133,7 @@ fixed(
     windows.convolution_attributes,
     function(node, x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, bias)
       local sums = convolve(node, x, w, x_zero, w_zero, bias)
-      return saturate(sums * (x_scale * by(w_scale, 2, sums:dim()) / scale), zero, zero.dtype)
+      return saturate(sums * (x_scale * by(w_scale, 2, sums:dim()) / scale), 1, zero, zero.dtype)
     end
   )
 )

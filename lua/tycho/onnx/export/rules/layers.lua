@@ -29,20 +29,28 @@ end
 rules.baddbmm, rules.addmv = rules.addmm, rules.addmm
 
 -- One matmul for each group, so that a runtime does only the work of the rows that the group has.
+local function multiply_groups(x, stack, groups, offs, y)
+  local ends = cast(offs, "int64")
+  local sizes = op.Concat(ends, { x.shape[1] }, { axis = 0 }) - op.Concat({ 0 }, ends, { axis = 0 })
+  local parts = { op.Split(x, sizes, { axis = 0, outputs = groups + 1 }) }
+  for i = 1, groups do
+    parts[i] = multiply(parts[i], op.Gather(stack, values.constant(i - 1, "int64"), { axis = 0 }), y)
+  end
+  parts[groups + 1] = { axis = 0 } -- in place of the rows after the last group, which give zeros
+  local pads = op.Concat({ 0, 0 }, op.Gather(sizes, { groups }, { axis = 0 }), { 0 }, { axis = 0 })
+  return op.Pad(op.Concat(unpack(parts)), pads)
+end
+
 function rules.grouped_mm(a, y)
   if not a.offs then
     return multiply(a.mat_a, a.mat_b, y)
   end
   values.require(#a.mat_a.shape == 2 and #a.mat_b.shape == 3, "whose groups are not rows")
-  local ends, groups, rows = cast(a.offs, "int64"), a.mat_b.shape[1], a.mat_a.shape[1]
-  local sizes = op.Concat(ends, { rows }, { axis = 0 }) - op.Concat({ 0 }, ends, { axis = 0 })
-  local parts = { op.Split(a.mat_a, sizes, { axis = 0, outputs = groups + 1 }) }
-  for i = 1, groups do
-    parts[i] = multiply(parts[i], op.Gather(a.mat_b, values.constant(i - 1, "int64"), { axis = 0 }), y)
-  end
-  parts[groups + 1] = { axis = 0 } -- in place of the rows after the last group, which give zeros
-  local pads = op.Concat({ 0, 0 }, op.Gather(sizes, { groups }, { axis = 0 }), { 0 }, { axis = 0 })
-  return op.Pad(op.Concat(unpack(parts)), pads)
+  return multiply_groups(a.mat_a, a.mat_b, a.mat_b.shape[1], a.offs, y)
+end
+
+function rules.grouped_linear(a, y)
+  return multiply_groups(a.x, values.transpose(a.weight, { 0, 2, 1 }), a.weight.shape[1], a.offs, y)
 end
 
 function rules.linear(a, y)

@@ -139,6 +139,8 @@ static bool is_method(const ty_entry *entry)
 /* Adds to the failure of a call that lacks its first tensor, as x.sum() does. */
 static void suggest_colon(lua_State *L, const ty_entry *entry, const ty_arguments *given)
 {
+    while (!is_method(entry) && entry->overload)
+        entry = entry->overload;
     int required = 0;
     for (int i = 0; i < entry->count; i++)
         required += !entry->parameter[i].is_optional;

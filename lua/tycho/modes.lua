@@ -13,7 +13,7 @@ local GRAD, AUTOCAST, SCOPE, current, with =
 ---Calls `fn` without recording gradients and returns its results.
 ---
 ---    ty.no_grad(function() return ty.ones(2) * 2 end)
----@param fn function
+---@param fn function|table
 ---@param ... any Arguments for `fn`.
 ---@return any ...
 function ty.no_grad(fn, ...)

@@ -14,6 +14,7 @@ local json = require("tycho.notebook.json")
 return function(path)
   local source = Source.text(path)
   local fields = json.decode(source:string(0, source.size)) or source:fail("not a JSON object")
+  ---@cast fields -?
   local transport, ip, scheme = fields.transport or "tcp", fields.ip, fields.signature_scheme or "hmac-sha256"
   source:expect(transport == "tcp" or transport == "ipc", 'transport must be "tcp" or "ipc"')
   source:expect(type(ip) == "string" and ip:find("^[^%z;]+$"), "ip must say where to listen")

@@ -90,7 +90,7 @@ end
 
 -- ---- Requests that need no Lua state ----
 
----@type table<string, fun(self: tycho.notebook.Relay, content: table): table>
+---Each takes the relay and the request's content, and gives the reply's.
 local own_requests = {}
 
 function own_requests.kernel_info_request()
@@ -110,8 +110,8 @@ function own_requests.interrupt_request()
   return { status = "ok" }
 end
 
-function own_requests.shutdown_request(self, content)
-  self:stop()
+function own_requests.shutdown_request(relay, content)
+  relay:stop()
   return { status = "ok", restart = content.restart == true }
 end
 
@@ -128,35 +128,34 @@ end
 
 -- ---- The main thread's questions ----
 
----@type table<string, fun(self: tycho.notebook.Relay, ...: any)>
 local questions = {}
 
 function questions.next() end -- see `hand_over`
 
-function questions.begin(self)
-  self:publish_state("busy", self.current)
-  self:answer()
+function questions.begin(relay)
+  relay:publish_state("busy", relay.current)
+  relay:answer()
 end
 
-function questions.publish(self, kind, content)
-  self:publish_streams()
-  self:publish(kind, content, self.current)
-  self:answer()
+function questions.publish(relay, kind, content)
+  relay:publish_streams()
+  relay:publish(kind, content, relay.current)
+  relay:answer()
 end
 
-function questions.input(self, content)
-  self:publish_streams()
-  self.sockets.stdin:send(self.wire:pack(self.current.route, "input_request", content, self.current))
+function questions.input(relay, content)
+  relay:publish_streams()
+  relay.sockets.stdin:send(relay.wire:pack(relay.current.route, "input_request", content, relay.current))
 end
 
-function questions.reply(self, content, aborts_others)
-  self:publish_streams(true)
-  self:receive("shell", Relay.enqueue) -- before the reply, after which a client's requests are meant to run
-  for _, request in ipairs(aborts_others and self.queue or {}) do
+function questions.reply(relay, content, aborts_others)
+  relay:publish_streams(true)
+  relay:receive("shell", Relay.enqueue) -- before the reply, after which a client's requests are meant to run
+  for _, request in ipairs(aborts_others and relay.queue or {}) do
     request.is_aborted = request.type == "execute_request"
   end
-  self:finish(self.current, content)
-  self:answer()
+  relay:finish(relay.current, content)
+  relay:answer()
 end
 
 ---@param request tycho.notebook.Request
@@ -187,7 +186,8 @@ function Relay:hand_over()
 end
 
 function Relay:run()
-  local sockets, sources = self.sockets, { unpack(self.streams.pipes) }
+  local sockets = self.sockets
+  local sources = { unpack(self.streams.pipes) } ---@type (tycho.notebook.Socket|integer)[]
   for name, socket in pairs(sockets) do
     sources[#sources + 1] = name ~= "iopub" and socket or nil
   end

@@ -156,8 +156,9 @@ function Task:await(pause, ...)
   elseif not running or is_main then
     check.fail("task:await: this is no coroutine, so it cannot yield; use task:wait() or task:done()")
   end
+  pause = pause or default_pause --[[@as function]]
   while not self:done() do
-    (pause or default_pause)(...)
+    pause(...)
   end
   return self:wait()
 end

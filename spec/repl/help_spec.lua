@@ -63,7 +63,7 @@ describe("help", function()
     local x = ty.ones(2, 2):requires_grad_()
     x:sum():backward()
     for _, field in ipairs(members.names(x)) do
-      assert.is_not_nil(x[field], field)
+      assert.is_not_nil((field == "imag" and x:cfloat() or x)[field], field)
     end
   end)
 end)

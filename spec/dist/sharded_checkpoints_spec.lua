@@ -11,8 +11,9 @@ describe("a checkpoint in parts", function()
   local root = shell.folder()
 
   -- This process has no launcher, so its model is not sharded.
-  local function expect_to_end_as_one_process(run)
-    local wanted, got = start(root, "cpu").train_to(6).model:state_dict(), run.train_to(6).model:state_dict()
+  local function expect_to_end_as_one_process(run, device)
+    local wanted, got =
+      start(root, device or "cpu").train_to(6).model:state_dict(), run.train_to(6).model:state_dict()
     for name, x in pairs(wanted) do
       expect.close(x:float(), got[name]:float(), 1e-4, name)
     end
@@ -84,9 +85,9 @@ describe("a checkpoint in parts", function()
       local source = "dist.print(run.progress.step); run.train_to(4).save()"
       assert.same({ "2\n", 0 }, { launch(sizes[1], folder, device, source) })
       assert.equal(sizes[1] == 1 and "2.part-0 2 " or "2.part-0 2.part-1 2 ", listing(folder))
-      local run = start(folder, "cpu").restore()
+      local run = start(folder, device).restore()
       assert.equal(4, run.progress.step)
-      expect_to_end_as_one_process(run)
+      expect_to_end_as_one_process(run, device)
     end)
   end)
 

@@ -5,6 +5,7 @@ local modes = require("tycho.support.modes")
 local recording = require("tycho.recording")
 local replica = require("tycho.dist.replica")
 local shards = require("tycho.support.shards")
+local tree = require("tycho.nn.tree")
 local world = require("tycho.dist.world")
 local wrapper = require("tycho.dist.wrapper")
 
@@ -20,7 +21,7 @@ local Watcher = {}
 Watcher.__index = Watcher
 
 function Watcher:start_averaging()
-  local own = replica.of(self.module, self.options)
+  local own = replica.of(tree.all(self.module), self.options)
   for _, member in ipairs(own.parameters) do
     replica.require_wrapped(self.title, member, self.hooked[member.value])
   end
@@ -106,7 +107,7 @@ function DataParallel:init(...)
     return
   end
 
-  local title, own = wrapper.next_title("DataParallel"), replica.of(module, options, true)
+  local title, own = wrapper.next_title("DataParallel"), replica.of(tree.all(module), options, true)
   for _, member in ipairs(own.parameters) do
     if shards.of[member.value] then
       check.fail("DataParallel: %s is sharded; wrap the model in ShardedDataParallel", member.name)

@@ -23,7 +23,7 @@ local gathering = {}
 ---@field has_arrived? boolean
 
 ---@class tycho.dist.Gathered
----@field copies table<string, tycho.dist.Copy> By key.
+---@field copies table<integer, tycho.dist.Copy> By key.
 ---@field block? tycho.dist.Block The one in use.
 ---@field is_backward? boolean
 ---@field half? string The dtype that autocast asks for in this pass.
@@ -36,26 +36,33 @@ local eager = { copies = {} }
 ---@type table<tycho.RecordingNotes, tycho.dist.Gathered>
 local recorded = setmetatable({}, { __mode = "k" })
 
+-- A key is a number that names a weight and the dtype in which it is wanted.
+local CODES, DTYPES = { bfloat16 = 1, float16 = 2 }, { "bfloat16", "float16" }
+
 local function key_of(shard, dtype)
-  return shard.id .. ":" .. (dtype or "")
+  return 3 * shard.id + (dtype and CODES[dtype] or 0)
 end
 
 local function parse(key)
-  local id, dtype = key:match("(%d+):(.*)")
-  local shard = Shard.by_id[tonumber(id)]
+  local shard = Shard.by_id[math.floor(key / 3)]
     or check.fail("ShardedDataParallel: another rank uses a model that this one has dropped")
-  return shard, dtype ~= "" and dtype or nil
+  return shard, DTYPES[key % 3]
 end
+
+local function all_versions()
+  local sum = 0
+  for _, shard in pairs(Shard.by_id) do
+    sum = sum + native.storage_version(shard.memory)
+  end
+  return sum
+end
+jit.off(all_versions) -- Debian 12's LuaJIT can miscompile `next`
 
 ---Changes when the weight does. A write to an empty part leaves no trace, so then one to any part counts.
 local function stamp_of(shard)
-  local stamp = native.storage_version(shard.memory) + shards.updates
-  for _, other in pairs(shard.layout.count == 0 and not recording.active() and Shard.by_id or {}) do
-    stamp = stamp + native.storage_version(other.memory)
-  end
-  return stamp
+  local is_blind = shard.layout.count == 0 and not recording.active()
+  return (is_blind and all_versions() or native.storage_version(shard.memory)) + shards.updates
 end
-jit.off(stamp_of) -- Debian 12's LuaJIT can miscompile `next`
 
 local function current_copy(gathered, key)
   local copy = gathered.copies[key]
@@ -117,9 +124,8 @@ local function start(gathered, keys, wanted)
   end
   for i, key in ipairs(keys) do
     local shard, dtype = parse(key)
-    local memory = shard.memory
-    from[i] = dtype and memory:to(dtype) or memory:detach()
-    to[i] = from[i]:new_empty({ #memory * world.size })
+    from[i] = dtype and shard.memory:to(dtype) or shard.memory
+    to[i] = from[i]:new_empty(shard.whole_shape)
     copies[i] = is_wanted[key] and { shard = shard, values = to[i], stamp = stamp_of(shard) }
   end
   local wait = transfer.start({ kind = "all_gather" }, from, to)
@@ -132,7 +138,9 @@ local function start(gathered, keys, wanted)
   function gathered.finish()
     wait()
     for i, copy in ipairs(copies) do
-      from[i]:free()
+      if DTYPES[keys[i] % 3] then
+        from[i]:free()
+      end
       if copy then
         copy.has_arrived = true
       else
@@ -147,12 +155,12 @@ end
 
 ---A rank that is waiting elsewhere may be a step ahead, and its part would not belong with the others.
 local function check_parts_match(keys)
-  local flags = {}
+  local flags, versions = {}, {}
   for i, key in ipairs(keys) do
     local shard = parse(key)
-    local version = native.storage_version(shard.memory)
+    versions[i] = native.storage_version(shard.memory)
     local cannot_tell = shard.layout.count == 0 and not current_copy(eager, key)
-    flags[i] = cannot_tell and "-" or version == shard.gathered_version and "0" or "1"
+    flags[i] = cannot_tell and "-" or versions[i] == shard.gathered_version and "0" or "1"
   end
   local all = world.exchange("a comparison of a sharded model's parts", table.concat(flags))
   for rank, theirs in ipairs(all) do
@@ -166,9 +174,8 @@ local function check_parts_match(keys)
       end
     end
   end
-  for _, key in ipairs(keys) do
-    local shard = parse(key)
-    shard.gathered_version = native.storage_version(shard.memory)
+  for i, key in ipairs(keys) do
+    parse(key).gathered_version = versions[i]
   end
 end
 
@@ -178,20 +185,20 @@ end
 function world.serve(requests, own)
   local keys = negotiation.union(requests)
   check_parts_match(keys)
-  ty.scope(false, start, eager, keys, negotiation.union({ own }))
+  ty.scope(false, start, eager, keys, own == table.concat(keys, " ") and keys or negotiation.union({ own }))
 end
 
 ---Holds rounds until one is about something other than the weights that other ranks want.
 ---@param wish tycho.dist.Wish
----@param words string[]
+---@param numbers integer[]
 ---@return tycho.dist.Wish chosen
----@return string[] words
-function gathering.negotiate(wish, words)
+---@return integer[] numbers
+function gathering.negotiate(wish, numbers)
   local gathered = gathered_here()
-  local chosen, all = negotiation.round(wish, words)
+  local chosen, all = negotiation.round(wish, numbers)
   while chosen == "gather" and wish ~= "gather" do
     start(gathered, all, {})
-    chosen, all = negotiation.round(wish, words)
+    chosen, all = negotiation.round(wish, numbers)
   end
   return chosen, all
 end
@@ -200,6 +207,7 @@ local function request(gathered, keys)
   if not keys[1] then
     return
   elseif gathered == eager then
+    table.sort(keys)
     world.exchange(world.REQUEST, table.concat(keys, " "))
   else
     start(gathered, select(2, gathering.negotiate("gather", keys)), keys)
@@ -213,8 +221,7 @@ local function missing_keys(gathered, block, but)
   local keys = {}
   for i, shard in ipairs(block) do
     local is_looked_up = block.is_looked_up[i]
-    local is_cast = not is_looked_up and shard.memory.dtype == "float32" and shard.strides[2]
-    local key = key_of(shard, is_cast and gathered.half)
+    local key = key_of(shard, shard.is_autocast and not is_looked_up and gathered.half)
     if not (shard == but or is_looked_up and gathered.is_backward or current_copy(gathered, key)) then
       keys[#keys + 1] = key
     end

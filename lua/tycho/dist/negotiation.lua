@@ -10,18 +10,18 @@ local negotiation = {}
 
 local URGENCY = { gather = 4, begin = 3, reduce = 2, ["end"] = 1 }
 
----The words of all the texts, each once.
+---The numbers in all the texts, each once, rising.
 ---@param texts string[]
----@return string[]
+---@return integer[]
 function negotiation.union(texts)
-  local words, seen = {}, {}
+  local numbers, seen = {}, {}
   for i, text in ipairs(texts) do
-    for word in (text ~= texts[i - 1] and text or ""):gmatch("%S+") do
-      words[#words + 1], seen[word] = not seen[word] and word or nil, true
+    for word in (text ~= texts[i - 1] and text or ""):gmatch("%d+") do
+      numbers[#numbers + 1], seen[word] = not seen[word] and tonumber(word) or nil, true
     end
   end
-  table.sort(words)
-  return words
+  table.sort(numbers)
+  return numbers
 end
 
 local function decide(messages)
@@ -46,13 +46,13 @@ end
 
 ---One round. In a compiled function it is held on each call, and must end as it did when that was recorded.
 ---@param wish tycho.dist.Wish
----@param words string[]
+---@param numbers integer[]
 ---@return tycho.dist.Wish chosen
----@return string[] words Of all who wished for that.
-function negotiation.round(wish, words)
+---@return integer[] numbers Of all who wished for that.
+function negotiation.round(wish, numbers)
   local activity = recording.active() and "a compiled pass through a sharded model"
     or "the backward pass of a sharded model"
-  local message, chosen, all, outcome = wish .. " " .. table.concat(words, " "), nil, nil, nil
+  local message, chosen, all, outcome = wish .. " " .. table.concat(numbers, " "), nil, nil, nil
   recording.forbid_eager()
   recording.on_each_call(function()
     chosen, all = decide(world.exchange(activity, message))

@@ -14,11 +14,11 @@ local replica = {}
 ---@field buffers tycho.nn.Member[]
 ---@field description string A line for each tensor, with all that must be the same on every rank.
 
----@param module tycho.nn.Module
+---@param members tycho.nn.Member[] Of a model.
 ---@param options tycho.dist.DataParallelOptions
 ---@param with_buffers? boolean Even if the options do not ask for them.
 ---@return tycho.dist.Replica
-function replica.of(module, options, with_buffers)
+function replica.of(members, options, with_buffers)
   local settings = ("bucket_cap_mb = %g, exchange_dtype = %s, broadcast_buffers = %s, zero_unused = %s"):format(
     options.bucket_cap_mb,
     options.exchange_dtype,
@@ -26,7 +26,7 @@ function replica.of(module, options, with_buffers)
     options.zero_unused
   )
   with_buffers = with_buffers or options.broadcast_buffers
-  local members, lines = tree.all(module), { settings }
+  local lines = { settings }
   local parameters, buffers =
     tree.distinct(members, "parameter"), with_buffers and tree.distinct(members, "buffer") or {}
   for _, list in ipairs({ parameters, buffers }) do

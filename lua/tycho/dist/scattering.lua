@@ -13,10 +13,11 @@ local world = require("tycho.dist.world")
 local scattering = {}
 
 ---@class tycho.dist.Pass
+---@field backward table What `backward_pass.running` gave.
 ---@field grads table<tycho.dist.Shard, tycho.Tensor> Those that have not been sent.
----@field ids string[] Of those that are to go next.
----@field last_ids string[] Of those that go at the end.
----@field numbers string[] Of the models that it has been through.
+---@field ids integer[] Of those that are to go next.
+---@field last_ids integer[] Of those that go at the end.
+---@field numbers integer[] Of the models that it has been through.
 ---@field block? tycho.dist.Block That of the last gradient.
 ---@field finish? fun() Waits for what is on its way.
 
@@ -36,11 +37,11 @@ local function start(pass, ids)
   finish(pass)
   local sent, from, to = {}, {}, {}
   for i, id in ipairs(ids) do
-    local shard = Shard.by_id[tonumber(id)]
+    local shard = Shard.by_id[id]
     local narrow = shard.model and not shard.memory:is_complex() and shard.model.options.exchange_dtype
     local grad, dtype = pass.grads[shard], narrow or shard.memory.dtype
     sent[i], from[i], pass.grads[shard] = shard, ty.scope(shard.padded, shard, grad, dtype), nil
-    to[i] = from[i]:new_empty({ #shard.memory })
+    to[i] = from[i]:new_empty(shard.memory_shape)
     if grad then
       grad:free()
     end
@@ -66,27 +67,27 @@ end
 local function note_unused(ids, block)
   for _, shard in ipairs(block) do
     local counts = shard.model and shard.model.options.zero_unused and shard.part.requires_grad
-    ids[#ids + 1] = counts and shard.blocks[1] == block and tostring(shard.id) or nil
+    ids[#ids + 1] = counts and shard.blocks[1] == block and shard.id or nil
   end
 end
 
 local function finish_pass(pass)
   send(pass, pass.ids)
   send(pass, pass.last_ids)
-  local chosen, words = gathering.negotiate("end", pass.numbers)
+  local chosen, numbers = gathering.negotiate("end", pass.numbers)
   while chosen == "reduce" do
-    start(pass, words)
-    chosen, words = gathering.negotiate("end", pass.numbers)
+    start(pass, numbers)
+    chosen, numbers = gathering.negotiate("end", pass.numbers)
   end
   finish(pass)
   gathering.release()
-  for _, number in ipairs(words) do
-    ShardedModel.by_number[tonumber(number)]:finish_pass()
+  for _, number in ipairs(numbers) do
+    ShardedModel.by_number[number]:finish_pass(pass.backward)
   end
 end
 
 local function begin_pass()
-  local pass = { grads = {}, ids = {}, last_ids = {}, numbers = {} }
+  local pass = { grads = {}, ids = {}, last_ids = {}, numbers = {}, backward = backward_pass.running() }
   gathering.negotiate("begin", {})
   backward_pass.at_end(function()
     running = nil
@@ -116,9 +117,9 @@ local function arrive(x)
     note_unused(ids, block)
   end
   local earlier = pass.grads[shard] -- from a backward pass inside this one
-  ids[#ids + 1], pass.grads[shard] = tostring(shard.id), earlier and earlier:add_(grad) or grad
+  ids[#ids + 1], pass.grads[shard] = shard.id, earlier and earlier:add_(grad) or grad
   if shard.model and not pass.numbers[shard.model] then
-    pass.numbers[#pass.numbers + 1], pass.numbers[shard.model] = tostring(shard.model.number), true
+    pass.numbers[#pass.numbers + 1], pass.numbers[shard.model] = shard.model.number, true
   end
   if x.device == "cpu" then
     native.progress_collectives()

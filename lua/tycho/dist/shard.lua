@@ -11,6 +11,9 @@ local world = require("tycho.dist.world")
 ---@field layout tycho.shards.Layout A quantised weight is divided as its bytes.
 ---@field strides integer[]
 ---@field memory tycho.Tensor The part's elements in one dimension, and then the padding.
+---@field memory_shape integer[]
+---@field whole_shape integer[] That of all ranks' `memory`, end to end.
+---@field is_autocast boolean Whether it is a float32 matrix, or has more dimensions.
 ---@field part tycho.Tensor
 ---@field blocks tycho.dist.Block[] Several if the weight is tied.
 ---@field model? tycho.dist.ShardedModel
@@ -50,11 +53,15 @@ end
 function Shard.new(values, dim)
   last_id, dim = last_id + 1, dim or outermost_dim(values)
   local rows = values.shape[dim] or 1
+  local length = math.ceil(rows / world.size) * (values:numel() / rows)
   local self = setmetatable({
     id = last_id,
     layout = shards.layout_for(values.shape, dim, world.rank, world.size),
     strides = values:stride(),
-    memory = ty.keep(values:new_zeros({ math.ceil(rows / world.size) * values:numel() / rows })),
+    memory = ty.keep(values:new_zeros({ length })),
+    memory_shape = { length },
+    whole_shape = { length * world.size },
+    is_autocast = values.dtype == "float32" and values:dim() > 1,
   }, Shard)
   Shard.by_id[self.id] = self
   return self
@@ -81,7 +88,7 @@ end
 ---@param dtype string
 ---@return tycho.Tensor
 function Shard:padded(grad, dtype)
-  local length = #self.memory * world.size
+  local length = self.whole_shape[1]
   if not grad then
     return self.memory:new_zeros({ length }, { dtype = dtype })
   end

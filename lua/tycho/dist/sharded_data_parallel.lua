@@ -11,6 +11,7 @@ local recording = require("tycho.recording")
 local replica = require("tycho.dist.replica")
 local shards = require("tycho.support.shards")
 local structure = require("tycho.files.structure")
+local tree = require("tycho.nn.tree")
 local ty = require("tycho")
 local world = require("tycho.dist.world")
 local wrapper = require("tycho.dist.wrapper")
@@ -65,7 +66,7 @@ function ShardedDataParallel:init(...)
   end
 
   local title = wrapper.next_title(NAME)
-  local own = replica.of(module, options, true)
+  local own = replica.of(tree.all(module), options, true)
   replica.agree(own, "the making of " .. title)
   replica.start_broadcast(own.buffers)()
   local model, devices = ShardedModel.new(module, title, options), {}

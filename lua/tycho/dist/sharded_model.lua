@@ -11,7 +11,7 @@ local ty = require("tycho")
 ---@field number integer The same on every rank.
 ---@field title string
 ---@field options tycho.dist.DataParallelOptions
----@field private weak { module?: tycho.nn.Module, pass?: table }
+---@field private weak { module?: tycho.nn.Module }
 local ShardedModel = {}
 ShardedModel.__index = ShardedModel
 
@@ -33,13 +33,21 @@ function ShardedModel.new(module, title, options)
   return self
 end
 
----Fails if the model has gained a parameter that would be trained on each rank apart. It looks once in a backward pass.
+---Its members, which are listed once in a backward pass.
+---@private
+---@param pass table
+---@return tycho.nn.Member[]
+function ShardedModel:members_in(pass)
+  pass[self] = pass[self] or self.weak.module and tree.all(self.weak.module) or {}
+  return pass[self]
+end
+
+---Fails if the model has gained a parameter that would be trained on each rank apart.
 function ShardedModel:check()
-  local module, pass = self.weak.module, backward_pass.running()
-  if module and self.weak.pass ~= pass then
-    self.weak.pass = pass
-    for _, member in ipairs(tree.distinct(tree.all(module), "parameter")) do
-      replica.require_wrapped(self.title, member, shards.of[member.value] or not Shard.can_hold(member.value))
+  local pass = backward_pass.running()
+  for _, member in ipairs(pass and not pass[self] and self:members_in(pass) or {}) do
+    if member.kind == "parameter" and not shards.of[member.value] then
+      replica.require_wrapped(self.title, member, not Shard.can_hold(member.value))
     end
   end
 end
@@ -58,17 +66,18 @@ function ShardedModel:refuse_new_parameters()
 end
 
 ---What follows the exchange of gradients, on every rank.
-function ShardedModel:finish_pass()
-  local module, options = self.weak.module, self.options
-  local members = module and tree.all(module) or {}
+---@param pass table
+function ShardedModel:finish_pass(pass)
+  local members, options = self:members_in(pass), self.options
   for _, member in ipairs(options.zero_unused and tree.distinct(members, "parameter") or {}) do
     local shard = shards.of[member.value]
     if shard and shard.part.requires_grad and not shard.part.grad then
       shard:add_gradient(ty.zeros_like(shard.memory))
     end
   end
-  if module and options.broadcast_buffers and tree.distinct(members, "buffer")[1] then
-    local own = replica.of(module, options)
+  local buffers = options.broadcast_buffers and tree.distinct(members, "buffer") or {}
+  if buffers[1] then
+    local own = replica.of(buffers, options)
     replica.agree(own, "the end of the backward pass of " .. self.title)
     replica.start_broadcast(own.buffers)()
   end

@@ -14,10 +14,6 @@ local transfer = {}
 ---What the libraries may still write to, even if an error has made the caller drop it.
 local in_flight = {} -- luacheck: ignore 241
 
-local function as_real(x)
-  return x:is_complex() and ty.view_as_real(x) or x
-end
-
 local function start_on_device(collective, from, to)
   recording.outside(world.connect, to[1].device)
   in_flight[to] = from
@@ -36,8 +32,9 @@ function transfer.start(collective, from, to)
   local on_host, on_gpu, waits = { from = {}, to = {} }, { from = {}, to = {} }, {}
   for i, x in ipairs(to) do
     local group = x.device == "cpu" and on_host or on_gpu
-    table.insert(group.from, as_real(from[i]))
-    table.insert(group.to, as_real(x))
+    local is_complex = x:is_complex()
+    table.insert(group.from, is_complex and ty.view_as_real(from[i]) or from[i])
+    table.insert(group.to, is_complex and ty.view_as_real(x) or x)
   end
   for _, group in ipairs({ on_gpu, on_host }) do
     waits[#waits + 1] = group.to[1] and start_on_device(collective, group.from, group.to)

@@ -14,7 +14,7 @@ function backward_pass.watch()
   is_watched = true
 end
 
----An object that stands for the running pass, if there is one.
+---A table that stands for the running pass, if there is one. Objects may keep notes in it, under themselves.
 ---@return table?
 function backward_pass.running()
   return endings

@@ -256,6 +256,10 @@ static void seed(pass *p, ty_tensor *output, ty_tensor *grad)
                         "%s is not a single number; reduce it, as in loss:mean(), or pass its "
                         "gradient",
                         ty_describe(output).text);
+    else if (!grad && ty_is_complex(output->dtype))
+        ty_note_failure(TY_ERR_GRADIENT,
+                        "a loss must be real, not %s; take its .real or :abs(), or pass its gradient",
+                        ty_describe(output).text);
     else if (grad && !ty_same_shape(&grad->view, &output->view))
         ty_note_failure(TY_ERR_SHAPE, "the gradient %s does not have the shape of %s", ty_describe(grad).text,
                         ty_describe(output).text);

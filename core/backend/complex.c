@@ -51,7 +51,9 @@ ty_tensor *ty_all_parts(const ty_tensor *z)
                                   " = where(p < 0, s * u, t);" to "i = where(p < 0, s * t, u);"
 
 #define LOGARITHM MAGNITUDE("m", "a", "ai") "y = log(m); yi = atan2(ai, a);"
-#define EXPONENTIAL "e = exp(a); y = e * cos(ai); yi = where(e == inf && ai == 0, 0, e) * sin(ai);"
+#define EXPONENTIAL \
+    "e = exp(a); ai = where(a == -inf, 0, ai); y = e * cos(ai); yi = where(e == inf && ai == 0, 0, e) * " \
+    "sin(ai);"
 #define PRODUCT "y = a * b - ai * bi; yi = a * bi + ai * b;"
 #define AGAIN "a = y; ai = yi;"
 
@@ -66,8 +68,13 @@ ty_tensor *ty_all_parts(const ty_tensor *z)
     ROOT("v", "1 - a", "-ai") \
     ROOT("w", "1 + a", "ai") "y = atan2(a, v * w - vi * wi); yi = asinh(v * wi - vi * w);"
 #define ATANH \
-    "s = where(a < 0, -1, 1); p = s * a; y = s * log1p(4 * p / (square(1 - p) + ai * ai)) / 4;" \
-    "yi = atan2(2 * ai, (1 - p) * (1 + p) - ai * ai) / 2;"
+    "s = where(a < 0, -1, 1); p = s * a; gap = 1 - p;" MAGNITUDE( \
+        "m", "gap", \
+        "ai") "near = m < 0.5; far = where(near, 1, m); other = square(1 + where(near, p, 0)) + " \
+              "square(where(near, ai, 0));" \
+              "y = s * where(near, log(other) / 4 - log(m) / 2, log1p(4 * (p / far) / far) / 4); unit = " \
+              "detach(far);" \
+              "yi = atan2(2 * (ai / unit) / unit, (gap / unit) * ((1 + p) / unit) - square(ai / unit)) / 2;"
 
 static const struct {
     const char *text;

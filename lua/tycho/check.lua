@@ -46,6 +46,13 @@ function check.is_tensor(value)
   return type(value) == "userdata" and getmetatable(value) == "tycho.Tensor"
 end
 
+---Whether a tensor is float or complex, and so can have a gradient.
+---@param x tycho.Tensor
+---@return boolean
+function check.is_inexact(x)
+  return x:is_floating_point() or x:is_complex()
+end
+
 ---The metatable of `x.shape` and `x:stride()`, which are otherwise plain lists. tycho/tensor.lua fills it.
 check.Sizes = {}
 

@@ -65,6 +65,8 @@ local dtypes = {
   int64_t = "int64",
   float = "float32",
   double = "float64",
+  ["complex float"] = "complex64",
+  complex = "complex128",
 }
 
 local function check_counts(name, list)

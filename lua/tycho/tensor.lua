@@ -4,6 +4,8 @@ local modes = require("tycho.support.modes")
 local native = require("tycho.native")
 local shards = require("tycho.support.shards")
 
+require("tycho.support.complex_numbers")
+
 local operators, metatable = native.operators, native.tensor_metatable
 ---@class tycho.Tensor
 local methods = native.tensor_methods

@@ -47,7 +47,6 @@ describe("NumPy files", function()
   end)
 
   public_data.it("of types that Tycho lacks are refused by name", function()
-    refuses(shell.read(public_data.path("npy/example_c64_little_endian_standard.npy")), "complex128")
     refuses(shell.read(public_data.path("npy/structured.npy")), "structured")
   end)
 

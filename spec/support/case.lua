@@ -78,6 +78,28 @@ function Case:with(fields)
   return setmetatable(fields, { __index = self })
 end
 
+-- The same call with complex numbers in each input of the dtype under test, or nil if it has no such input.
+function Case:on_complex_numbers()
+  local fields, changed = {}, false
+  local function widen(input)
+    if input.dtype or not input.shape or input.is_complex then
+      return input
+    end
+    local wide = T.complex(unpack(input.shape))
+    changed, wide.low, wide.high, wide.constant = true, input.low, input.high, input.constant
+    return wide
+  end
+  for _, values in ipairs({ copy(self.args, widen), copy(self.options, widen) }) do
+    for key, value in pairs(values) do
+      fields[key] = value
+    end
+  end
+  for key in pairs(settings) do
+    fields[key] = self[key]
+  end
+  return changed and Case.new(self.name, { [self.index] = fields }, self.index) or nil
+end
+
 -- ---- Inputs ----
 
 local function numbers_from(seed)

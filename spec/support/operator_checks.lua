@@ -318,6 +318,22 @@ function checks.torch_dtype(case, device, dtype)
   end
 end
 
+-- `case` has complex inputs. Where PyTorch refuses them and Tycho does not, finite differences speak alone.
+function checks.complex(case, device)
+  local tensors = case:tensors("float64")
+  local ok, results, grads = pcall(evaluate, case, tensors, device)
+  if not ok then
+    return assert(tostring(results):find("complex"), results)
+  elseif case.torch ~= false and pcall(case.reference, case, tensors, map(results, Case.weights)) then
+    agree_with_torch(case, results, grads, tensors, "float64")
+  elseif case.grad ~= false and case.gradcheck ~= false then
+    checks.first_derivative(case, device)
+  end
+  if case.index == 1 and case.strided ~= false and not case.random then
+    checks.compiled(case, device, "float32")
+  end
+end
+
 -- With the inputs that take gradients far out, or all zero, whatever is finite in PyTorch is finite.
 function checks.finite(case, device)
   for _, factor in ipairs({ 1000, 0 }) do

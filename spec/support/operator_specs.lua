@@ -128,6 +128,13 @@ local function describe_operator(name, device, turn)
   check("has PyTorch's results in every dtype", first.torch ~= false and dtypes or {}, function(dtype)
     checks.torch_dtype(first, device, dtype)
   end, torch.it)
+  local complex = {}
+  for _, case in ipairs(device == "cpu" and cases or { first }) do
+    complex[#complex + 1] = usual_dtype(case):find("float") and case:on_complex_numbers() or nil
+  end
+  check("is right on complex numbers, or refuses them", complex, function(case)
+    checks.complex(case, device)
+  end, torch.it)
   check(
     "stays finite where PyTorch does",
     filtered(smooth, function(case)

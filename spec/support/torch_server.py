@@ -46,7 +46,7 @@ def read(pipe: BinaryIO) -> Any:
 
 def encode(value: Any) -> bytes:
     if isinstance(value, torch.Tensor):
-        x = value.detach().to_dense().contiguous()
+        x = value.detach().to_dense().resolve_conj().resolve_neg().contiguous()
         header = ["tensor", str(x.dtype).removeprefix("torch."), "false", *map(str, x.shape)]
         return " ".join(header).encode() + b"\n" + ctypes.string_at(x.data_ptr(), x.nbytes)
     if value is None or isinstance(value, bool):

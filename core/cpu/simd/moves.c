@@ -24,6 +24,31 @@ TY_INLINE void copy_bytes(char *to, const char *from, size_t bytes)
         copy_in_pieces(to, from, bytes, 16);
 }
 
+/* To every other element, as to one part of complex numbers. Those between may be another thread's, and are
+ * left unwritten. Returns how many it has copied. */
+TY_INLINE int store_apart(char *to, const char *from, int count, int64_t size)
+{
+    int done = 0;
+#ifdef TY_INTRINSIC
+    const __m256i twice =
+        size == 4 ? _mm256_setr_epi32(0, 0, 1, 1, 2, 2, 3, 3) : _mm256_setr_epi32(0, 1, 0, 1, 2, 3, 2, 3);
+    for (int step = 16 / (int)size; done + step <= count; done += step) {
+        __m256 spread = _mm256_permutevar8x32_ps(
+            _mm256_castps128_ps256(_mm_loadu_ps((const float *)(from + done * size))), twice);
+#ifdef TY_BUILD_AVX512
+        _mm256_mask_storeu_ps(to + 2 * size * done, size == 4 ? 0x55 : 0x33, spread);
+#else
+        _mm256_maskstore_ps((float *)(to + 2 * size * done),
+                            size == 4 ? _mm256_set1_epi64x(UINT32_MAX) : _mm256_setr_epi64x(-1, 0, -1, 0),
+                            spread);
+#endif
+    }
+#else
+    (void)to, (void)from, (void)count, (void)size;
+#endif
+    return done;
+}
+
 /* `size` is a constant wherever this is inlined, so each memcpy is one instruction. */
 TY_INLINE void move_sized(ty_grid to, ty_grid from, int rows, int columns, int64_t size)
 {
@@ -37,8 +62,12 @@ TY_INLINE void move_sized(ty_grid to, ty_grid from, int rows, int columns, int64
             memcpy(&element, source, (size_t)size);
             for (int j = 0; j < columns; j++)
                 memcpy(target + j * size, &element, (size_t)size);
+        } else if (size >= 4 && to.column_stride == 1 && from.column_stride == 2) {
+            TY_INDEPENDENT for (int j = 0; j < columns; j++)
+                memcpy(target + j * size, source + 2 * size * j, (size_t)size);
         } else {
-            for (int j = 0; j < columns; j++)
+            bool spreads = size >= 4 && to.column_stride == 2 && from.column_stride == 1;
+            for (int j = spreads ? store_apart(target, source, columns, size) : 0; j < columns; j++)
                 memcpy(target + j * to.column_stride * size, source + j * from.column_stride * size,
                        (size_t)size);
         }

@@ -69,6 +69,15 @@ static ty_value sigmoid(const ty_entry *entry, const ty_value *arg)
     return TY_VALUE(ty_evaluate(&formula, &(ty_evaluation){TY_INPUTS(x, ty_part_of(x, 0)), x->dtype}, NULL));
 }
 
+static ty_value absolute_error(const ty_entry *entry, const ty_value *arg)
+{
+    ty_value own[TY_MAX_ARGS];
+    memcpy(own, arg, (size_t)entry->count * sizeof *own);
+    own[1] = TY_VALUE(TY_OP("zeros_like", arg[1], ty_part_dtype(arg[1].tensor->dtype)));
+    bool fits = ty_same_shape(&arg[0].tensor->view, &arg[1].tensor->view); /* if not, the row says so */
+    return call_with(entry, own, TY_OP("abs", fits ? TY_OP("sub", arg[0], arg[1]) : arg[0].tensor));
+}
+
 /* ---- Reductions ---- */
 
 /* var, std, var_mean and std_mean. */
@@ -232,6 +241,7 @@ const ty_complex_form ty_complex_forms[] = {
     {"gather scattered scatter scatter_add embedding index_select index_copy index_add index_fill take "
      "take_along_dim index "
      "index_put masked_select masked_scatter"},
+    {"pixel_shuffle pixel_unshuffle softsign tanhshrink"},
     {"sum mean any all count_nonzero diff"},
     {"matmul mm bmm addmm baddbmm linear dot mv outer addmv tensordot cross einsum"},
     {"update_each parameter_census gradient_norm scale_gradients"},
@@ -239,6 +249,7 @@ const ty_complex_form ty_complex_forms[] = {
     {"norm", of_magnitudes},
     {"bool nonzero", of_truth},
     {"abs", magnitude},
+    {"l1_loss", absolute_error},
     {"sigmoid", sigmoid},
     {"var std var_mean std_mean", spread},
     {"prod", product},

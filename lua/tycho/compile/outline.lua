@@ -1,6 +1,7 @@
 ---The form of a function's arguments or results: its tables and plain values, with holes for the tensors.
 local Guards = require("tycho.compile.guards")
 local check = require("tycho.check")
+local ffi = require("ffi")
 local native = require("tycho.native")
 
 local is_tensor, shape_hash = check.is_tensor, native.recordings.shape_hash
@@ -24,7 +25,10 @@ local MOST_TENSORS = 4096 -- as in the core; many more would not fit on Lua's st
 ---@param b any
 ---@return boolean
 function outline.same(a, b)
-  return Guards.is_same(a, b) or (type(a) == "cdata" and type(b) == "cdata" and a == b)
+  if type(a) == "cdata" and type(b) == "cdata" and a == b then
+    return not ffi.istype("complex", a) or tostring(a) == tostring(b) -- the sign of a zero part tells
+  end
+  return Guards.is_same(a, b)
 end
 
 local same = outline.same

@@ -17,6 +17,8 @@ local codes = {
   float16 = "f2",
   float32 = "f4",
   float64 = "f8",
+  complex64 = "c8",
+  complex128 = "c16",
 }
 local dtypes = { u2 = "uint16", u4 = "uint32", u8 = "uint64" }
 for dtype, code in pairs(codes) do
@@ -24,8 +26,7 @@ for dtype, code in pairs(codes) do
 end
 
 local refused = {
-  c8 = "complex64",
-  c16 = "complex128",
+  c32 = "complex256",
   f16 = "float128",
   O = "Python objects",
   S = "bytes",

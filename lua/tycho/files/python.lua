@@ -70,23 +70,27 @@ local function define(names, call)
   end
 end
 
-local function refuse_flags(python, flags)
+---PyTorch saves a conjugate or a negated view as the original and a flag.
+local function with_flags(tensor, flags)
+  local make = tensor.make
   if is_container(flags) and (flags.neg or flags.conj) then
-    python.source:fail("a tensor is a lazily negated view; call resolve_neg() on it before saving")
+    function tensor.make()
+      local x = flags.conj and make():conj() or make()
+      return flags.neg and -x or x
+    end
   end
+  return tensor
 end
 
 define("torch._utils._rebuild_tensor torch._utils._rebuild_tensor_v2", function(python, ...)
   local storage, offset, shape, strides, _, _, flags = ...
-  refuse_flags(python, flags)
-  return python:tensor(storage, offset, shape, strides)
+  return with_flags(python:tensor(storage, offset, shape, strides), flags)
 end)
 
 define(
   "torch._utils._rebuild_tensor_v3",
   function(python, storage, offset, shape, strides, _, _, dtype, flags)
-    refuse_flags(python, flags)
-    return python:tensor(storage, offset, shape, strides, python:dtype(dtype))
+    return with_flags(python:tensor(storage, offset, shape, strides, python:dtype(dtype)), flags)
   end
 )
 
@@ -133,6 +137,11 @@ define("argparse.Namespace types.SimpleNamespace", function(python)
     namespace.value = state
   end
   return namespace
+end)
+
+define("builtins.complex", function(python, re, im)
+  python:expect(type(re) == "number" and type(im) == "number", "a complex number")
+  return require("ffi").new("complex", re, im)
 end)
 
 define("torch.device", function(python, kind, index)
@@ -207,6 +216,8 @@ local storage_dtypes = {
   BFloat16 = "bfloat16",
   Float = "float32",
   Double = "float64",
+  ComplexFloat = "complex64",
+  ComplexDouble = "complex128",
 }
 
 ---Classes that are named, but never called.
@@ -220,7 +231,10 @@ end
 local function refuse_import(source, name)
   local shown = check.describe(name)
   if name:find("^torch.*Storage$") or name:find("^torch%._utils%.") or name:find("^torch%.[%l%d_]+$") then
-    source:fail("it holds a kind of tensor that Tycho lacks (%s); save dense tensors of real numbers", shown)
+    source:fail(
+      "it holds a kind of tensor that Tycho lacks (%s); save dense tensors of the usual dtypes",
+      shown
+    )
   end
   source:fail(
     "it needs the Python code %s, and Tycho reads only tensors and containers; in Python, save model.state_dict()",

@@ -11,7 +11,7 @@ json.decode_max_depth(Source.MAX_DEPTH + 1)
 local safetensors = {}
 
 local VERSION = 2 -- 1 had no checksums, and is still the form inside records, which have their own
-local QUANTIZED_VERSION = 3 -- only for files that need it, so that older releases open the others
+local QUANTIZED_VERSION, COMPLEX_VERSION = 3, 4 -- only for files that need them, so that older releases open the others
 local MAX_HEADER = 100e6 -- the format's own limit
 
 ---How a header with checksums starts, before the CRC-32 of the rest of it. No writer of JSON puts a space before a
@@ -29,6 +29,7 @@ local codes = {
   bfloat16 = "BF16",
   float32 = "F32",
   float64 = "F64",
+  complex64 = "C64",
 }
 local dtypes = { U16 = "uint16", U32 = "uint32", U64 = "uint64" }
 for dtype, code in pairs(codes) do
@@ -77,15 +78,31 @@ local function as_stored(tensors, metadata)
   return stored
 end
 
+---The format has no complex128. That is stored as float64 with a last dimension of 2, and named in the metadata.
+local function note_complex(tensors, metadata)
+  local wide, any = {}, (metadata["tycho.structure"] or ""):find('"c:')
+  for _, name in ipairs(structure.sorted_keys(tensors)) do
+    any = any or tensors[name].dtype:find("^complex")
+    wide[#wide + 1] = tensors[name].dtype == "complex128" and name or nil
+  end
+  metadata["tycho.version"] = any and tostring(COMPLEX_VERSION) or metadata["tycho.version"]
+  metadata["tycho.complex128"] = wide[1] and json.encode(wide)
+end
+
 local function lay_out(tensors, metadata, has_checksums)
   tensors = as_stored(tensors, metadata)
+  note_complex(tensors, metadata)
   local pieces = { "" } ---@type tycho.files.Piece[]
   local entries, crcs, fields, offset = { "" }, {}, {}, 0
   for i, name in ipairs(names_in_file_order(tensors)) do
     local x = tensors[name]
     local last = offset + output.length(x)
     local entry = '%s:{"dtype":"%s","shape":[%s],"data_offsets":[%.0f,%.0f]}'
-    entries[i + 1] = entry:format(json.encode(name), codes[x.dtype], table.concat(x.shape, ","), offset, last)
+    local code, shape = codes[x.dtype], { unpack(x.shape) }
+    if x.dtype == "complex128" then
+      code, shape[#shape + 1] = codes.float64, 2
+    end
+    entries[i + 1] = entry:format(json.encode(name), code, table.concat(shape, ","), offset, last)
     crcs[#crcs + 1] = has_checksums and last > offset and hexadecimal(output.crc32(x)) or nil
     pieces[i + 1], offset = x, last
   end
@@ -158,12 +175,17 @@ local function parse(source, text, what)
   return value
 end
 
-local function check_entry(source, name, entry)
+local function check_entry(source, name, entry, is_complex128)
   local shown = check.describe(name)
   source:expect(type(entry) == "table" and type(entry.data_offsets) == "table", "%s has no offsets", shown)
   local dtype, first, last = dtypes[entry.dtype], entry.data_offsets[1], entry.data_offsets[2]
   if not dtype then
     source:fail("tensor %s has the unsupported dtype %s", shown, check.describe(entry.dtype))
+  end
+  if is_complex128 then
+    local has_pairs = dtype == "float64" and type(entry.shape) == "table" and table.remove(entry.shape) == 2
+    source:expect(has_pairs, "tensor %s is not pairs of float64", shown)
+    dtype = "complex128"
   end
   local bytes = source:count(entry.shape) * Source.widths[dtype]
   local fits = Source.is_count(first) and Source.is_count(last) and last - first == bytes
@@ -230,10 +252,22 @@ function File:close()
   self.source:close()
 end
 
+---The table that a field of the metadata holds as JSON.
+local function listed(file, key, what)
+  local text = file.metadata[key] or "{}"
+  local list = type(text) == "string" and parse(file.source, text, what)
+  file.source:expect(type(list) == "table", "its %s is not a table", what)
+  return list
+end
+
 local function list_tensors(file, header)
-  local source, entries, reached = file.source, {}, 0
+  local source, entries, reached, is_complex128 = file.source, {}, 0, {}
+  for _, name in ipairs(listed(file, "tycho.complex128", "list of complex tensors")) do
+    is_complex128[tostring(name)] = true
+  end
   for name, entry in pairs(header) do
-    entries[#entries + 1] = name ~= "__metadata__" and check_entry(source, name, entry) or nil
+    entries[#entries + 1] = name ~= "__metadata__" and check_entry(source, name, entry, is_complex128[name])
+      or nil
   end
   table.sort(entries, function(a, b)
     return a.first < b.first or (a.first == b.first and a.last < b.last)
@@ -248,9 +282,8 @@ local function list_tensors(file, header)
 end
 
 local function list_formats(file)
-  local source, text = file.source, file.metadata["tycho.quantized"] or "{}"
-  file.formats = type(text) == "string" and parse(source, text, "list of quantised tensors")
-  source:expect(type(file.formats) == "table", "its list of quantised tensors is not a table")
+  local source = file.source
+  file.formats = listed(file, "tycho.quantized", "list of quantised tensors")
   for name, dtype in pairs(file.formats) do
     local entry, format = file.entries[name], native.block_formats[dtype]
     local row = entry and entry.dtype == "uint8" and entry.shape[#entry.shape]
@@ -278,12 +311,12 @@ function safetensors.parse(source)
   local header = parse(source, text, "header")
   file.metadata = type(header.__metadata__) == "table" and header.__metadata__ or {}
   local version = file.metadata["tycho.version"]
-  if version and not (type(version) == "string" and version:find("^[1-" .. QUANTIZED_VERSION .. "]$")) then
+  if version and not (type(version) == "string" and version:find("^[1-" .. COMPLEX_VERSION .. "]$")) then
     local shown = check.describe(version)
     source:fail(
       "it has format version %s, and this Tycho reads up to %d; upgrade Tycho",
       shown,
-      QUANTIZED_VERSION
+      COMPLEX_VERSION
     )
   end
   list_tensors(file, header)

@@ -44,6 +44,8 @@ Source.widths = {
   bfloat16 = 2,
   float32 = 4,
   float64 = 8,
+  complex64 = 8,
+  complex128 = 16,
 }
 
 ---@param name string
@@ -287,7 +289,8 @@ local function decode(source, offset, dtype, shape, big_endian)
   elseif dtype:find("^uint") and width > 1 then
     return widen(source, decode(source, offset, dtype:sub(2), shape, big_endian), dtype)
   elseif big_endian and width > 1 then
-    local swapped = raw(source, offset, "uint8", { source:count(shape), width }):flip(2)
+    local parts = dtype:find("^complex") and 2 or 1
+    local swapped = raw(source, offset, "uint8", { source:count(shape) * parts, width / parts }):flip(2)
     return native.tensor_in_bytes(swapped:contiguous(), 0, dtype, shape)
   end
   return raw(source, offset, dtype, shape)

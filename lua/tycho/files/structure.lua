@@ -59,6 +59,8 @@ local function encode_plain(value)
     return '"s:' .. escape(value) .. '"'
   elseif ffi.istype("int64_t", value) or ffi.istype("uint64_t", value) then
     return ('"%s:%s"'):format(ffi.istype("int64_t", value) and "i" or "u", tostring(value):match("^-?%d+"))
+  elseif ffi.istype("complex", value) then
+    return ('"c:%.17g,%.17g"'):format(value.re, value.im)
   end
 end
 
@@ -130,6 +132,9 @@ local function decode_leaf(node, tensors)
     return tensors[unescape(text)]
   elseif kind == "i:" or kind == "u:" then
     return parse_integer(kind == "i:" and "int64_t" or "uint64_t", text)
+  elseif kind == "c:" then
+    local re, im = tonumber(text:match("^[^,]*")), tonumber(text:match("[^,]*$"))
+    return re and im and ffi.new("complex", re, im)
   end
 end
 

@@ -1,5 +1,6 @@
 ---Builds modules whose weights have a shape but no memory yet, so that loading one draws no random numbers and makes
 ---no copy. It applies to each layer that has a `reset_parameters` method: that call is skipped.
+local check = require("tycho.check")
 local modes = require("tycho.support.modes")
 local tree = require("tycho.nn.tree")
 local ty = require("tycho")
@@ -79,7 +80,7 @@ end
 ---@param values tycho.Tensor
 function deferred.assign(x, values)
   if table.concat(values:stride(), " ") == table.concat(strides[x] or x:stride(), " ") then
-    x.requires_grad = x.requires_grad and values:is_floating_point()
+    x.requires_grad = x.requires_grad and check.is_inexact(values)
     x.data, strides[x] = values, nil
   else
     deferred.allocate(x, { dtype = values.dtype, device = values.device })

@@ -363,7 +363,7 @@ function Module:requires_grad_(required, ...)
     required
   )
   for _, parameter in ipairs(self:parameters()) do
-    parameter.requires_grad = required ~= false and parameter:is_floating_point()
+    parameter.requires_grad = required ~= false and check.is_inexact(parameter)
   end
   return self
 end
@@ -383,6 +383,8 @@ function Module:zero_grad(...)
   end
 end
 
+local INEXACT =
+  { float32 = true, float64 = true, float16 = true, bfloat16 = true, complex64 = true, complex128 = true }
 local read_target = check.signature("to", "device? dtype?")
 
 ---Moves the module to a device, casts its floating-point tensors, or both, in place. A tensor stands for its own.
@@ -400,7 +402,7 @@ function Module:to(...)
     device, dtype = nil, device
   end
   if dtype or not device then
-    local known = ({ float32 = true, float64 = true, float16 = true, bfloat16 = true })[dtype]
+    local known = INEXACT[dtype]
     check.that(known, "to: the target", 'a device such as "cuda" or a float dtype such as "bfloat16"', dtype)
   end
   state.move(self, device, dtype)

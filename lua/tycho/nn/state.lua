@@ -53,6 +53,7 @@ local function compare(members, tensors)
     elseif
       not check.is_tensor(given)
       or table.concat(given.shape, ",") ~= table.concat(shards.whole_shape(member.value), ",")
+      or given:is_complex() and not member.value:is_complex()
     then
       misfits[#misfits + 1] = ("%s is %s, but the model has %s"):format(
         name,
@@ -104,7 +105,10 @@ end
 ---@param dtype? string
 local function move(x, device, dtype)
   local moved = x:detach()
-  moved = dtype and x.dtype:find("float") and moved:to(dtype) or moved
+  if dtype and x:is_complex() then -- it takes only the precision
+    dtype = (dtype == "float64" or dtype == "complex128") and "complex128" or "complex64"
+  end
+  moved = dtype and check.is_inexact(x) and moved:to(dtype) or moved
   moved = device and moved:to(device) or moved
   if moved.device ~= x.device or moved.dtype ~= x.dtype then
     local grad = x.grad and x.grad:detach():to(moved.dtype):to(moved.device)
@@ -117,7 +121,7 @@ end
 ---Changes parameters and buffers in place, so that handles to them, and sharing, survive.
 ---@param module tycho.nn.Module
 ---@param device? string
----@param dtype? string For floating-point tensors only.
+---@param dtype? string For float and complex tensors only.
 function state.move(module, device, dtype)
   local members = tree.all(module)
   for _, member in ipairs(members) do

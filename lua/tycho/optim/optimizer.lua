@@ -86,7 +86,7 @@ local function checked_parameters(self, params)
     check.tensor(("%s: parameter %d"):format(owner, i), p)
     if native.block_formats[p.dtype] then -- frozen for good, as the base of QLoRA is
       taken[p] = true
-    elseif not p.is_leaf or not p.dtype:find("float") then
+    elseif not p.is_leaf or not check.is_inexact(p) then
       check.fail(
         "%s: parameter %d, %s, is not a float leaf; make one with ty.parameter",
         owner,

@@ -39,7 +39,7 @@ end
 local function averages(self, model)
   local averaged, copied = model:parameters(), {}
   for _, x in ipairs(model:buffers()) do
-    table.insert(self.use_buffers and x:is_floating_point() and averaged or copied, x)
+    table.insert(self.use_buffers and check.is_inexact(x) and averaged or copied, x)
   end
   return averaged, copied
 end

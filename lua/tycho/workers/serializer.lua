@@ -131,7 +131,7 @@ function Packer:refer(value, parent, step, key, index)
   elseif kind == "string" then
     self.strings[value] = true
     return value
-  elseif ffi.istype("int64_t", value) or ffi.istype("uint64_t", value) then
+  elseif ffi.istype("int64_t", value) or ffi.istype("uint64_t", value) or ffi.istype("complex", value) then
     return value
   elseif not self.references[value] then
     local sent, stand_in = value, rawget(debug.getmetatable(value) or {}, "__stand_in")

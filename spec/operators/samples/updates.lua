@@ -50,7 +50,7 @@ return {
     { T(3, 4), T(5), 2 },
     { T(3, 4), T(5), 3 },
     call = function(x, y, p)
-      return operators.gradient_norm(holding(x, y), p):to(x.dtype)
+      return operators.gradient_norm(holding(x, y), p):to(x:abs().dtype)
     end,
     torch = "torch.cat([a.flatten(), b]).norm(c)",
     grad = false,

@@ -84,13 +84,26 @@ function Trace:symbols(args)
   return symbols
 end
 
+local function has_complex(list)
+  for _, item in pairs(list) do
+    if type(item) == "table" and tostring(item.dtype):find("^complex") then
+      return true
+    end
+  end
+  return false
+end
+
 -- A value for each result. Those of a call that ONNX cannot express carry the fault, in case an output needs them.
 local function apply(name, symbols, results)
   local rule, outlines = rules[name] or rules[name:gsub("_$", "")], {}
   for i, y in ipairs(results) do
     outlines[i] = { shape = y.shape, dtype = y.dtype }
   end
-  local made = rule and { pcall(rule, symbols, unpack(outlines)) } or { false, {} }
+  local made = rule
+      and (has_complex(symbols) or has_complex(outlines))
+      and { false, { case = "on complex numbers" } }
+    or rule and { pcall(rule, symbols, unpack(outlines)) }
+    or { false, {} }
   if not table.remove(made, 1) then
     ---@type any
     local fault = type(made[1]) == "table" and made[1] or error(made[1], 0)

@@ -10,7 +10,7 @@ description = {
   detailed = [[Further libraries are optional, and are opened on first use: among them PCRE2 and utf8proc for
     tokenizers, libcurl for downloads, ZeroMQ for the Jupyter kernel,
     and libsndfile, libmpg123 and soxr for audio. `tycho doctor` names each one that
-    is missing.]],
+    is missing. Fourier transforms on the CPU need a C++ compiler and pocketfft's header when the rock is built.]],
   license = "MIT",
 }
 

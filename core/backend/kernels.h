@@ -161,7 +161,8 @@ typedef struct {
 /* FFT: x -> the unscaled discrete Fourier transform of each row, which is a row-major signal of `rank`
  * dimensions. Both are dense matrices of float32 or float64, in which a complex number is two elements. Of a
  * real signal's spectrum, the last dimension has only the first length / 2 + 1 numbers. In one dimension,
- * TO_REALS needs those that are their own mirror image to be real; in more, to mirror each other. */
+ * TO_REALS needs those that are their own mirror image to be real; in more, to mirror each other. It spoils
+ * x, which is therefore its second output. */
 typedef enum { TY_FFT_FORWARD, TY_FFT_INVERSE, TY_FFT_OF_REALS, TY_FFT_TO_REALS } ty_fft_kind;
 
 #define TY_MAX_FFT_RANK 3

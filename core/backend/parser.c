@@ -54,6 +54,7 @@ static const char *const fault_names[] = {
     [TY_FAULT_NOT_FINITE] = "not_finite",
     [TY_FAULT_UNCONVERGED] = "unconverged",
     [TY_FAULT_PIVOT] = "pivot",
+    [TY_FAULT_GAP] = "gap",
     [TY_FAULT_PHASE] = "phase",
 };
 

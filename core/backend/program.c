@@ -71,6 +71,11 @@ ty_status ty_report_fault(ty_fault fault, int64_t value, int64_t limit)
     case TY_FAULT_PIVOT:
         return ty_fail(TY_ERR_INDEX, "the pivots of %s hold %lld where no factorisation would",
                        name_matrix(limit).text, got);
+    case TY_FAULT_GAP:
+        return ty_fail(TY_ERR_ARGUMENT,
+                       "every window is zero at sample %lld, so it cannot be restored; use center = true, a "
+                       "shorter hop_length or another window",
+                       got);
     case TY_FAULT_PHASE:
         return ty_fail(
             TY_ERR_GRADIENT,

@@ -73,6 +73,7 @@ typedef enum {
     TY_FAULT_NOT_FINITE,
     TY_FAULT_UNCONVERGED,
     TY_FAULT_PIVOT, /* `value` is not from a factorisation */
+    TY_FAULT_GAP,   /* no window covers the sample `value` */
     TY_FAULT_PHASE, /* a loss depends on the phase of a complex eigenvector or singular vector */
 } ty_fault;
 

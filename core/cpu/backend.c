@@ -1,4 +1,5 @@
 /* The CPU as a device: its driver, and its table of kernels. */
+#include "cpu/fft.h"
 #include "cpu/kernels.h"
 #include "cpu/memory.h"
 #include "cpu/sequence.h"
@@ -72,6 +73,7 @@ static const ty_backend backend = {
             [TY_KERNEL_RECURRENCE_GRAD] = ty_cpu_recurrence,
             [TY_KERNEL_SCAN] = ty_cpu_scan,
             [TY_KERNEL_SORT] = ty_cpu_sort,
+            [TY_KERNEL_FFT] = ty_cpu_fft,
             [TY_KERNEL_CONV] = ty_cpu_conv,
             [TY_KERNEL_CONV_INPUT_GRAD] = ty_cpu_conv,
             [TY_KERNEL_CONV_WEIGHT_GRAD] = ty_cpu_conv,

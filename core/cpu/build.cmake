@@ -30,3 +30,28 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(AVX2)
   add_instruction_set(AVX512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mprefer-vector-width=512)
 endif()
+
+# The plug-ins of pocketfft.h. Debian 12 has pocketfft's header only as a part of gemmi's.
+find_path(POCKETFFT_INCLUDE_DIR pocketfft_hdronly.h PATH_SUFFIXES pocketfft gemmi/third_party)
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  unset(CMAKE_CXX_COMPILER CACHE) # so that one installed later is found
+elseif(POCKETFFT_INCLUDE_DIR)
+  enable_language(CXX)
+  include(GNUInstallDirs)
+  function(add_fft_plugin name)
+    add_library(${name} MODULE ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/pocketfft.cpp)
+    target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/core)
+    target_include_directories(${name} SYSTEM PRIVATE ${POCKETFFT_INCLUDE_DIR})
+    # Without contraction, a line gives the same bits alone as in a vector, and so on any number of threads.
+    target_compile_options(${name} PRIVATE -O2 -g0 -ffp-contract=off -fno-sanitize=all ${ARGN})
+    set_target_properties(${name} PROPERTIES CXX_VISIBILITY_PRESET hidden CXX_COMPILER_LAUNCHER
+                                                                          "${CMAKE_C_COMPILER_LAUNCHER}")
+    install(TARGETS ${name} LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
+  endfunction()
+  add_fft_plugin(tycho_fft)
+  if(TARGET simd_AVX2)
+    add_fft_plugin(tycho_fft_avx2 -mavx2)
+  endif()
+endif()

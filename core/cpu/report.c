@@ -1,6 +1,7 @@
 /* The CPU's part of `tycho doctor`. */
 #include "cpu/blas.h"
 #include "cpu/dnnl.h"
+#include "cpu/fft.h"
 #include "cpu/isa.h"
 #include "device/device.h"
 
@@ -16,4 +17,5 @@ void ty_cpu_report(ty_text *report)
 #endif
     ty_blas_report(report);
     ty_dnnl_report(report);
+    ty_cpu_fft_report(report);
 }

@@ -1,6 +1,7 @@
 /* What the GPU backend runs, and the libraries it may open. */
 #include "cuda/backend.h"
 
+#include "cuda/fft.h"
 #include "cuda/launch.h"
 #include "cuda/loop/loop.h"
 #include "cuda/ordering.h"
@@ -37,6 +38,7 @@ const ty_backend ty_cuda_backend = {
     .run[TY_KERNEL_RECURRENCE_GRAD] = ty_cuda_recurrence,
     .run[TY_KERNEL_RNN] = ty_cuda_rnn,
     .run[TY_KERNEL_RNN_GRAD] = ty_cuda_rnn,
+    .run[TY_KERNEL_FFT] = ty_cuda_fft,
     .supports[TY_KERNEL_MATMUL] = ty_cuda_matmul_supports,
     .supports[TY_KERNEL_GROUPED_MATMUL] = ty_cuda_grouped_matmul_supports,
     .supports[TY_KERNEL_CONV] = ty_cuda_conv_supports,

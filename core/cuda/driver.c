@@ -14,8 +14,11 @@ struct ty_captured_work {
     CUgraphExec graph;
     unsigned *counters;
     const ty_stream *branch[MAX_CAPTURED_STREAMS];
-    ty_cuda_kernel **kernels; /* held */
-    int kernel_count, kernel_capacity;
+    struct holding {
+        void (*let_go)(void *held);
+        void *held;
+    } * holdings;
+    int holding_count, holding_capacity;
 };
 
 static _Thread_local ty_captured_work *capturing;
@@ -252,12 +255,12 @@ bool ty_cuda_is_capturing(void)
     return capturing != NULL;
 }
 
-bool ty_cuda_add_to_capture(ty_cuda_kernel *kernel)
+bool ty_cuda_add_to_capture(void (*let_go)(void *held), void *held)
 {
-    if (!ty_grow((void *)&capturing->kernels, capturing->kernel_count, &capturing->kernel_capacity,
-                 sizeof(ty_cuda_kernel *)))
+    if (!ty_grow(&capturing->holdings, capturing->holding_count, &capturing->holding_capacity,
+                 sizeof(struct holding)))
         return false;
-    capturing->kernels[capturing->kernel_count++] = kernel;
+    capturing->holdings[capturing->holding_count++] = (struct holding){let_go, held};
     return true;
 }
 
@@ -268,9 +271,9 @@ static void destroy_capture(ty_device *device, ty_captured_work *work)
     if (work->graph && ty_cuda_enter_quietly(device))
         ty_cu.cuGraphExecDestroy(work->graph);
     release(device, work->counters, MAX_CAPTURED_STREAMS * COUNTER_BYTES);
-    for (int i = 0; i < work->kernel_count; i++)
-        ty_cuda_release_kernel(work->kernels[i]);
-    free((void *)work->kernels);
+    for (int i = 0; i < work->holding_count; i++)
+        work->holdings[i].let_go(work->holdings[i].held);
+    free(work->holdings);
     free(work);
 }
 

@@ -59,9 +59,8 @@ static inline CUstream ty_cuda_stream(const ty_execution *execution)
 ty_status ty_cuda_counters(const ty_execution *execution, unsigned **out);
 
 bool ty_cuda_is_capturing(void); /* on this thread */
-/* Has this thread's capture release the kernel when it is destroyed. False with a failure pending. */
-struct ty_cuda_kernel;
-bool ty_cuda_add_to_capture(struct ty_cuda_kernel *kernel);
+/* Has this thread's capture call `let_go` when it is destroyed. False with a failure pending. */
+bool ty_cuda_add_to_capture(void (*let_go)(void *held), void *held);
 /* Waits for all the GPU's work before something is given back, where a failure has no one to tell. */
 bool ty_cuda_wait_quietly(const ty_device *device);
 

@@ -77,22 +77,10 @@ ty_cuda_kernel *ty_cuda_kernel_from(ty_device *device, const char *text, const c
 
 /* ---- Unloading: most kernels of a capture serve no other, and each module takes memory on the GPU ---- */
 
-static ty_status hold(ty_cuda_kernel *kernel)
+/* For a capture that ends, once for each launch in it. */
+static void release_kernel(void *held)
 {
-    bool is_captured = ty_cuda_is_capturing();
-    if (!is_captured && kernel->is_eager)
-        return TY_OK;
-    if (is_captured && !ty_cuda_add_to_capture(kernel))
-        return ty_failure();
-    pthread_mutex_lock(&kernel->lock);
-    kernel->captured += is_captured;
-    kernel->is_eager = kernel->is_eager || !is_captured;
-    pthread_mutex_unlock(&kernel->lock);
-    return TY_OK;
-}
-
-void ty_cuda_release_kernel(ty_cuda_kernel *kernel)
-{
+    ty_cuda_kernel *kernel = held;
     pthread_mutex_lock(&kernel->lock);
     CUmodule unused = --kernel->captured == 0 && !kernel->is_eager && kernel->code ? kernel->module : NULL;
     if (unused) {
@@ -102,6 +90,20 @@ void ty_cuda_release_kernel(ty_cuda_kernel *kernel)
     pthread_mutex_unlock(&kernel->lock);
     if (unused && ty_cuda_wait_quietly(kernel->device))
         ty_cu.cuModuleUnload(unused);
+}
+
+static ty_status hold(ty_cuda_kernel *kernel)
+{
+    bool is_captured = ty_cuda_is_capturing();
+    if (!is_captured && kernel->is_eager)
+        return TY_OK;
+    if (is_captured && !ty_cuda_add_to_capture(release_kernel, kernel))
+        return ty_failure();
+    pthread_mutex_lock(&kernel->lock);
+    kernel->captured += is_captured;
+    kernel->is_eager = kernel->is_eager || !is_captured;
+    pthread_mutex_unlock(&kernel->lock);
+    return TY_OK;
 }
 
 /* ---- Warm-ups ---- */

@@ -44,9 +44,6 @@ ty_cuda_kernel *ty_cuda_specialise(ty_device *device, const ty_cuda_source *sour
 int ty_cuda_define_count(const ty_cuda_source *source);
 ty_status ty_cuda_launch_kernel(ty_execution *execution, ty_cuda_kernel *kernel, const ty_cuda_grid *grid,
                                 const void *arguments);
-/* For a capture that ends, once for each launch in it. The kernel's code may be unloaded until it is next
- * used. */
-void ty_cuda_release_kernel(ty_cuda_kernel *kernel);
 
 ty_status ty_cuda_finish_warm_up(ty_device *device);
 

@@ -2,6 +2,7 @@
 #include "base/text.h"
 #include "cuda/backend.h"
 #include "cuda/cache.h"
+#include "cuda/fft.h"
 #include "cuda/nvtx.h"
 
 #include <fts.h>
@@ -23,13 +24,13 @@ static void report_library(ty_text *report, const char *name, ty_cuda_library *l
                   library->version.patch, library->path);
 }
 
-/* Only profilers miss it, so its absence is no fault. */
-static void report_nvtx(ty_text *report)
+/* Most programs never need it, so its absence is no fault. */
+static void report_optional(ty_text *report, ty_cuda_library *library, const char *purpose)
 {
-    if (ty_cuda_load(&ty_nvtx_library))
-        ty_append(report, "?NVTX\tfor named ranges in NVIDIA's profilers, %s\n", ty_nvtx_library.remedy);
+    if (ty_cuda_load(library))
+        ty_append(report, "?%s\tfor %s, %s\n", library->title, purpose, library->remedy);
     else
-        ty_append(report, "NVTX\t%s\n", ty_nvtx_library.path);
+        ty_append(report, "%s\t%s\n", library->title, library->path);
     ty_clear_failure();
 }
 
@@ -60,6 +61,7 @@ void ty_cuda_report(ty_text *report)
     report_library(report, "CUDA driver", &ty_driver_library);
     for (ty_cuda_library *const *library = ty_cuda_libraries; *library; library++)
         report_library(report, (*library)->title, *library);
-    report_nvtx(report);
+    report_optional(report, &ty_cufft_library, "Fourier transforms");
+    report_optional(report, &ty_nvtx_library, "named ranges in NVIDIA's profilers");
     report_cache(report);
 }

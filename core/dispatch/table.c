@@ -51,6 +51,9 @@
     X(classification) \
     X(updates) \
     X(complex) \
+    X(fft) \
+    X(stft) \
+    X(windows) \
     /* one family a line */
 // clang-format on
 

@@ -1,5 +1,6 @@
 #include "dist/world.h"
 
+#include "base/plugins.h"
 #include "base/pool.h"
 
 #include <dlfcn.h>
@@ -28,13 +29,10 @@ static ty_status status_of(int code)
 static void find_plugin(char *path, size_t size)
 {
     const char *chosen = getenv("TYCHO_MPI_PLUGIN");
-    Dl_info core;
-    const char *slash = dladdr(&world, &core) ? strrchr(core.dli_fname, '/') : NULL;
     if (chosen && *chosen)
         snprintf(path, size, "%s", chosen);
     else
-        snprintf(path, size, "%.*slibtycho_mpi.so", slash ? (int)(slash + 1 - core.dli_fname) : 0,
-                 slash ? core.dli_fname : "");
+        ty_path_beside_core("libtycho_mpi.so", path, size);
 }
 
 static ty_status load_plugin(void)

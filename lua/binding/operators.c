@@ -282,7 +282,7 @@ static void add_to(lua_State *L, int module, const char *group, const char *name
 /* The same for a name such as "special.ndtr", which goes into `namespaces.special`. */
 static void add_to_namespace(lua_State *L, int module, const char *name)
 {
-    const char *dot = strchr(name, '.');
+    const char *dot = strrchr(name, '.');
     lua_getfield(L, module, "namespaces");
     lua_pushlstring(L, name, (size_t)(dot - name));
     luaL_findtable(L, -2, lua_tostring(L, -1), 0);

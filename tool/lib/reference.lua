@@ -19,6 +19,7 @@ local operator_sections = {
   { "Products", "matmul products einsum" },
   { "Activations and dropout", "activations gates dropout" },
   { "Convolution, pooling and resizing", "convolution pooling interpolation warping" },
+  { "Fourier transforms and windows", "fft stft windows" },
   { "Norms and attention", "norms batch_norm attention" },
   { "Losses and metrics", "losses classification" },
 }

@@ -246,7 +246,7 @@ function audio.mel_spectrogram(...)
   local x = args.samples
   check_samples(owner, x)
   check.range(owner .. ": sample_rate", args.sample_rate, 1, MAX_RATE)
-  check_count(owner .. ": n_fft", args.n_fft, 8192)
+  check_count(owner .. ": n_fft", args.n_fft, 65536)
   check_count(owner .. ": n_mels", args.n_mels, 16384)
   args.win_length, args.f_max = args.win_length or args.n_fft, args.f_max or args.sample_rate / 2
   check_count(owner .. ": win_length", args.win_length, args.n_fft)

@@ -1,7 +1,7 @@
----Mel spectrograms. The Fourier transform is a matrix product, so it runs on every device and has gradients.
+---Mel spectrograms.
 local ty = require("tycho")
 
-local FRAMES_AT_ONCE = 8192 -- bounds the temporaries of a long recording
+local FRAMED_AT_ONCE = 2 ^ 22 -- samples, which bounds the temporaries of a long recording
 local SLANEY_STEP = math.log(6.4) / 27
 
 local scales = {
@@ -33,27 +33,21 @@ local function filter_bank(args, bins, exact)
   return args.norm and filters * 2 / (high - low) or filters
 end
 
----Each bin's cosine and then each bin's sine, [2 * bins, n_fft], under a centred periodic Hann window.
-local function fourier_basis(args, bins, exact)
-  local n, spare = args.n_fft, args.n_fft - args.win_length
-  local window = (ty.arange(0, args.win_length, exact) * (math.pi / args.win_length)):sin():square()
-  local angles = ty.outer(ty.arange(0, bins, exact), ty.arange(0, n, exact)):remainder(n) * (2 * math.pi / n)
-  return ty.cat({ angles:cos(), angles:sin() }) * window:pad({ math.floor(spare / 2), math.ceil(spare / 2) })
-end
-
 ---@param x tycho.Tensor Float32 or float64 [rows, samples].
 ---@param args table The checked options of `ty.audio.mel_spectrogram`.
 ---@return tycho.Tensor powers Shape [rows, n_mels, frames].
 return function(x, args)
   local half, exact = math.floor(args.n_fft / 2), { dtype = "float64", device = x.device }
-  local basis = fourier_basis(args, half + 1, exact):to(x.dtype)
   local filters = filter_bank(args, half + 1, exact):to(x.dtype)
   x = args.center and x:pad({ half, half }, args.pad_mode) or x
-  local parts = {}
-  for i, frames in ipairs(x:unfold(2, args.n_fft, args.hop_length):split(FRAMES_AT_ONCE, 2)) do
-    local spectrum = ty.nn.functional.linear(frames, basis):unflatten(3, { 2, half + 1 })
-    local power = args.power == 2 and spectrum:square():sum(3) or spectrum:norm(2, 3) ^ args.power
-    parts[i] = ty.nn.functional.linear(power, filters)
+  local window = ty.hann_window(args.win_length, { dtype = x.dtype, device = x.device })
+  local parts, stride = {}, math.ceil(FRAMED_AT_ONCE / args.n_fft) * args.hop_length
+  for first = 1, x:size(2) - args.n_fft + 1, stride do
+    local samples = x:narrow(2, first, math.min(stride - args.hop_length + args.n_fft, x:size(2) - first + 1))
+    local spectra = samples:stft(args.n_fft, args.hop_length, args.win_length, window, false).mT
+    local power = args.power == 2 and spectra.real:square() + spectra.imag:square()
+      or spectra:abs() ^ args.power
+    parts[#parts + 1] = ty.nn.functional.linear(power, filters)
   end
   return ty.cat(parts, 2):transpose(2, 3)
 end

@@ -49,6 +49,7 @@ end
 for _, t in pairs(native.namespaces) do
   libraries.namespaces[t] = true
 end
+libraries.namespaces[native.namespaces.signal.windows] = true
 
 ---Tycho's functions that read or change what no guard covers.
 ---@type table<function, string>

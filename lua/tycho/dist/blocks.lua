@@ -25,6 +25,7 @@ function blocks.alone(shard)
   return { shard, is_looked_up = {}, position = 0 }
 end
 
+---@return { [integer]: tycho.nn.Member, bytes: integer }
 local function sharded(members)
   local list = { bytes = 0 }
   for _, member in ipairs(tree.distinct(members, "parameter")) do

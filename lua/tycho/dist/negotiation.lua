@@ -52,7 +52,7 @@ end
 function negotiation.round(wish, numbers)
   local activity = recording.active() and "a compiled pass through a sharded model"
     or "the backward pass of a sharded model"
-  local message, chosen, all, outcome = wish .. " " .. table.concat(numbers, " "), nil, nil, nil
+  local message, chosen, all, outcome = wish .. " " .. table.concat(numbers, " "), wish, numbers, nil
   recording.forbid_eager()
   recording.on_each_call(function()
     chosen, all = decide(world.exchange(activity, message))

@@ -118,8 +118,8 @@ local function arrive(x)
   end
   local earlier = pass.grads[shard] -- from a backward pass inside this one
   ids[#ids + 1], pass.grads[shard] = shard.id, earlier and earlier:add_(grad) or grad
-  if shard.model and not pass.numbers[shard.model] then
-    pass.numbers[#pass.numbers + 1], pass.numbers[shard.model] = shard.model.number, true
+  if shard.model and pass.numbers[#pass.numbers] ~= shard.model.number then
+    pass.numbers[#pass.numbers + 1] = shard.model.number
   end
   if x.device == "cpu" then
     native.progress_collectives()

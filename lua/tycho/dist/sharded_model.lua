@@ -56,7 +56,7 @@ end
 function ShardedModel:refuse_new_parameters()
   local function check_latest()
     local module = self.weak.module
-    return module and module._watcher:check()
+    return module and rawget(module, "_watcher"):check()
   end
   for _, x in ipairs(self.weak.module and self.weak.module:parameters() or {}) do
     if not shards.layout(x) then

@@ -62,16 +62,28 @@ static ty_status nvrtc_status(nvrtcResult result, const char *call)
 
 extern const char *const ty_cuda_files[]; /* name, text, name, text, ..., NULL */
 
+static int find_file(const char *name, int length)
+{
+    int file = 0;
+    while (ty_cuda_files[file] &&
+           (strncmp(ty_cuda_files[file], name, (size_t)length) != 0 || ty_cuda_files[file][length]))
+        file += 2;
+    return file;
+}
+
+const char *ty_cuda_file(const char *name)
+{
+    int file = find_file(name, (int)strlen(name));
+    return ty_cuda_files[file] ? ty_cuda_files[file + 1] : NULL;
+}
+
 /* `seen` has a flag for each entry of ty_cuda_files: a file is written out once. */
 static void append_expanded(ty_text *out, const char *text, bool *seen)
 {
     static const char directive[] = "#include \"";
     for (const char *at; (at = strstr(text, directive));) {
         const char *name = at + strlen(directive);
-        int length = (int)strcspn(name, "\"\n"), file = 0;
-        while (ty_cuda_files[file] &&
-               (strncmp(ty_cuda_files[file], name, (size_t)length) != 0 || ty_cuda_files[file][length]))
-            file += 2;
+        int length = (int)strcspn(name, "\"\n"), file = find_file(name, length);
         ty_append(out, "%.*s", (int)(at - text), text);
         if (!ty_cuda_files[file]) {
             ty_append(out, "#error there is no kernel file %.*s", length, name);
@@ -141,12 +153,39 @@ static ty_status explain_refusal(nvrtcProgram program, nvrtcResult result, const
 typedef struct {
     char *data;
     size_t size;
+    char *symbol; /* of a user's entry */
 } image;
 
-/* A GPU that is newer than NVRTC gets PTX, which its driver finishes. */
-static ty_status compile_program(nvrtcProgram program, int architecture, const char *entry, image *out)
+/* Where the toolkit, conda and pip put headers such as cuda_fp16.h, from NVRTC's own folder. */
+static int add_header_folders(const char **options)
 {
-    int target = nearest_architecture(architecture), count = 4;
+    static const char *const folders[] = {"../include", "../targets/x86_64-linux/include",
+                                          "../targets/sbsa-linux/include", "../../cuda_runtime/include"};
+    const char *path = ty_nvrtc_library.path, *slash = path ? strrchr(path, '/') : NULL;
+    int count = 0;
+    for (char *option; slash && count < TY_COUNT(folders) && (option = ty_pool_calloc(PATH_MAX, 1));
+         count++) {
+        snprintf(option, PATH_MAX, "-I%.*s/%s", (int)(slash - path), path, folders[count]);
+        options[count] = option;
+    }
+    return count;
+}
+
+static ty_status find_symbol(nvrtcProgram program, const char *entry, image *out)
+{
+    const char *symbol;
+    TY_TRY(NVRTC(nvrtcGetLoweredName, program, entry, &symbol));
+    out->symbol = ty_calloc(strlen(symbol) + 1, 1);
+    if (out->symbol)
+        memcpy(out->symbol, symbol, strlen(symbol));
+    return ty_failure();
+}
+
+/* A GPU that is newer than NVRTC gets PTX, which its driver finishes. */
+static ty_status compile_program(nvrtcProgram program, int architecture, const ty_cuda_request *request,
+                                 image *out)
+{
+    int target = nearest_architecture(architecture), count = 3;
     if (!target)
         return ty_fail(TY_ERR_LIBRARY,
                        "%s is too new for a GPU of compute capability %d.%d; install the libraries of CUDA "
@@ -157,16 +196,28 @@ static ty_status compile_program(nvrtcProgram program, int architecture, const c
     char flag[48];
     snprintf(flag, sizeof flag, "--gpu-architecture=%s_%d%s", native ? "sm" : "compute", target,
              native && target == 90 ? "a" : ""); /* with that chip's own instructions */
-    const char *options[7] = {flag, "--std=c++17", "--device-as-default-execution-space", "-w"};
-    if (ty_cuda_is_at_least(&ty_nvrtc_library, 12, 4))
+    const char *options[10 + TY_CUDA_MAX_OPTIONS] = {flag, "--device-as-default-execution-space", "-w"};
+    bool has_standard = false;
+    for (int i = 0; i < request->option_count; i++) {
+        options[count++] = request->options[i];
+        has_standard |= strstr(request->options[i], "-std=") != NULL;
+    }
+    if (!has_standard)
+        options[count++] = "--std=c++17";
+    if (request->is_users) {
+        count += add_header_folders(options + count);
+        TY_TRY(NVRTC(nvrtcAddNameExpression, program, request->entry));
+    } else if (ty_cuda_is_at_least(&ty_nvrtc_library, 12, 4)) {
         options[count++] = "--minimal";
+    }
     if (ty_cuda_is_at_least(&ty_nvrtc_library, 12, 9))
         options[count++] = "--no-cache";
     if (wants_line_info())
         options[count++] = "--generate-line-info";
     nvrtcResult result = nvrtc.nvrtcCompileProgram(program, count, options);
     if (result != NVRTC_SUCCESS)
-        return explain_refusal(program, result, entry);
+        return explain_refusal(program, result, request->entry);
+    TY_TRY(request->is_users ? find_symbol(program, request->entry, out) : TY_OK);
     TY_TRY(native ? NVRTC(nvrtcGetCUBINSize, program, &out->size)
                   : NVRTC(nvrtcGetPTXSize, program, &out->size));
     out->data = ty_calloc(out->size + 1, 1);
@@ -175,8 +226,9 @@ static ty_status compile_program(nvrtcProgram program, int architecture, const c
     return native ? NVRTC(nvrtcGetCUBIN, program, out->data) : NVRTC(nvrtcGetPTX, program, out->data);
 }
 
-static ty_status compile(int architecture, const char *source, const char *entry, image *out)
+static ty_status compile(int architecture, const ty_cuda_request *request, image *out)
 {
+    const char *source = request->source, *entry = request->is_users ? "source" : request->entry;
     double start = ty_now();
     char path[PATH_MAX];
     snprintf(path, sizeof path, "%s.cu", entry);
@@ -188,9 +240,9 @@ static ty_status compile(int architecture, const char *source, const char *entry
     nvrtcProgram program;
     TY_TRY(ty_cuda_load(&ty_nvrtc_library));
     TY_TRY(NVRTC(nvrtcCreateProgram, &program, source, path, 0, NULL, NULL));
-    ty_status status = compile_program(program, architecture, entry, out);
+    ty_status status = compile_program(program, architecture, request, out);
     nvrtc.nvrtcDestroyProgram(&program);
-    ty_log(TY_LOG_DEBUG, "compiled %s in %.0f ms", entry, 1e3 * (ty_now() - start));
+    ty_log(TY_LOG_DEBUG, "compiled %s in %.0f ms", request->entry, 1e3 * (ty_now() - start));
     return status;
 }
 
@@ -208,26 +260,35 @@ static ty_status identify_compiler(uint64_t *out)
     return TY_OK;
 }
 
-ty_status ty_cuda_build(const ty_device *device, const char *source, const char *entry, CUmodule *out)
+ty_status ty_cuda_build(const ty_device *device, const ty_cuda_request *request, CUmodule *module,
+                        CUfunction *entry)
 {
+    const char *source = request->source;
     int architecture = ty_gpu_of(device)->architecture;
     uint64_t identity[5] = {0, (uint64_t)architecture, wants_line_info(), ty_hash(source, strlen(source), 1),
                             ty_hash(source, strlen(source), 2)};
+    if (request->option_count > TY_CUDA_MAX_OPTIONS)
+        return ty_fail(TY_ERR_ARGUMENT, "got more than %d options", TY_CUDA_MAX_OPTIONS);
     TY_TRY(identify_compiler(&identity[0]));
     ty_cache_key key = {device, "kernels", identity, sizeof identity};
+    ty_cache_key symbol_key = {device, "symbols", identity, sizeof identity};
     image code = {0};
-    code.data = ty_cache_read(&key, &code.size);
-    bool cached = code.data && ty_cu.cuModuleLoadData(out, code.data) == CUDA_SUCCESS;
+    code.symbol = request->is_users && !request->skips_cache ? ty_cache_read(&symbol_key, &code.size) : NULL;
+    code.data = code.symbol || !request->is_users ? ty_cache_read(&key, &code.size) : NULL;
+    if (!code.data || ty_cu.cuModuleLoadData(module, code.data) != CUDA_SUCCESS) {
+        free(code.data);
+        free(code.symbol);
+        code = (image){0};
+        if (!compile(architecture, request, &code) && !TY_CU(cuModuleLoadData, module, code.data) &&
+            !request->skips_cache) {
+            ty_cache_write(&key, code.data, code.size);
+            if (code.symbol)
+                ty_cache_write(&symbol_key, code.symbol, strlen(code.symbol));
+        }
+    }
+    if (!ty_failure())
+        TY_CU(cuModuleGetFunction, entry, *module, code.symbol ? code.symbol : request->entry);
     free(code.data);
-    if (cached)
-        return TY_OK;
-
-    code = (image){0};
-    ty_status status = compile(architecture, source, entry, &code);
-    if (!status)
-        status = TY_CU(cuModuleLoadData, out, code.data);
-    if (!status)
-        ty_cache_write(&key, code.data, code.size);
-    free(code.data);
-    return status;
+    free(code.symbol);
+    return ty_failure();
 }

@@ -35,10 +35,10 @@ static ty_status build_unlocked(ty_cuda_kernel *kernel)
     char *source = ty_cuda_whole_source(kernel->text, kernel->function, kernel->entry, kernel->threads);
     if (!source)
         return ty_failure();
-    ty_status status = ty_cuda_build(kernel->device, source, kernel->entry, &module);
+    ty_status status =
+        ty_cuda_build(kernel->device, &(ty_cuda_request){source, kernel->entry}, &module, &code);
     free(source);
     TY_TRY(status);
-    TY_TRY(TY_CU(cuModuleGetFunction, &code, module, kernel->entry));
     kernel->module = module;
     kernel->code = code;
     return TY_OK;

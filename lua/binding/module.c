@@ -30,6 +30,7 @@
     X(signals) \
     X(dist) \
     X(on_demand) \
+    X(user_kernels) \
     /* one part a line */
 // clang-format on
 

@@ -26,6 +26,7 @@ local lazy = {
   amp = "tycho.amp",
   audio = "tycho.audio",
   compile = "tycho.compile",
+  cuda = "tycho.cuda",
   data = "tycho.data",
   decode = "tycho.files:decode",
   defer_interrupts = "tycho.files.interrupts:defer_interrupts",
@@ -62,6 +63,8 @@ local lazy = {
   tokenizers = "tycho.tokenizers",
   utils = "tycho.utils",
 }
+
+ty.cuda = nil -- the module stands for the operator too
 
 -- PyTorch's habit of `dtype = ty.float16` would otherwise give nil, and with it silently the default.
 local dtypes = {}

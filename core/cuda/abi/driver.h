@@ -27,6 +27,8 @@ enum {
     CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75,
     CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76,
     CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97,
+    CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK = 0,
+    CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES = 1,
     CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8,
     CU_LAUNCH_ATTRIBUTE_COOPERATIVE = 2,
     CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION = 4,
@@ -128,6 +130,8 @@ typedef struct {
     X(CUresult, cuModuleLoadData, (CUmodule *, const void *)) \
     X(CUresult, cuModuleUnload, (CUmodule)) \
     X(CUresult, cuModuleGetFunction, (CUfunction *, CUmodule, const char *)) \
+    X(CUresult, cuModuleGetGlobal_v2, (CUdeviceptr *, size_t *, CUmodule, const char *)) \
+    X(CUresult, cuFuncGetAttribute, (int *, int, CUfunction)) \
     X(CUresult, cuFuncSetAttribute, (CUfunction, int, int)) \
     X(CUresult, cuTensorMapEncodeTiled, (void *, int, unsigned, void *, const unsigned long *, \
                                          const unsigned long *, const unsigned *, const unsigned *, int, int, int, int)) \

@@ -21,6 +21,8 @@ enum {
     X(nvrtcResult, nvrtcCreateProgram, \
       (nvrtcProgram *, const char *, const char *, int, const char *const *, const char *const *)) \
     X(nvrtcResult, nvrtcDestroyProgram, (nvrtcProgram *)) \
+    X(nvrtcResult, nvrtcAddNameExpression, (nvrtcProgram, const char *)) \
+    X(nvrtcResult, nvrtcGetLoweredName, (nvrtcProgram, const char *, const char **)) \
     X(nvrtcResult, nvrtcCompileProgram, (nvrtcProgram, int, const char *const *)) \
     X(nvrtcResult, nvrtcGetProgramLogSize, (nvrtcProgram, size_t *)) \
     X(nvrtcResult, nvrtcGetProgramLog, (nvrtcProgram, char *)) \

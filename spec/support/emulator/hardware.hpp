@@ -4,11 +4,13 @@
 #define TY_HARDWARE_CUH
 #define DEVICE inline
 #define __device__
+#define __global__
 #define __forceinline__ inline
 #define __shared__ static __thread
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define threadIdx emulator_here.thread
 #define blockIdx emulator_here.block
+#define blockDim emulator_here.threads
 #define gridDim emulator_here.blocks
 #define ENTRY(name, function) \
     extern "C" { \
@@ -16,6 +18,26 @@
     void name(const decltype(arguments_of(function)) *arguments) \
     { \
         function(*arguments); \
+    } \
+    }
+
+// A user's kernel has parameters of its own, each of which the driver puts into 8 bytes.
+template <class... T> constexpr int count_parameters(void (*)(T...))
+{
+    return sizeof...(T);
+}
+template <class... T> void call_with(void (*function)(T...), const long long *arguments)
+{
+    struct in_order {
+        in_order(void (*function)(T...), T... values) { function(values...); }
+    } call{function, *(T *)arguments++...};
+}
+#define USERS_ENTRY(function) \
+    extern "C" { \
+    int argument_bytes = 8 * count_parameters(&function), thread_limit = 1024; \
+    void users_entry(const long long *arguments) \
+    { \
+        call_with(&function, arguments); \
     } \
     }
 

@@ -3,6 +3,7 @@
 #include "emulator.h"
 
 #include <dlfcn.h>
+#include <link.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -357,6 +358,23 @@ CUresult cuModuleGetFunction(CUfunction *out, CUmodule module, const char *name)
     return function->entry ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
+CUresult cuModuleGetGlobal_v2(CUdeviceptr *address, size_t *bytes, CUmodule module, const char *name)
+{
+    void *found = module->library ? dlsym(module->library, name) : NULL;
+    Dl_info place;
+    const ElfW(Sym) * symbol;
+    CHECK(found && dladdr1(found, &place, (void **)&symbol, RTLD_DL_SYMENT));
+    *address = (CUdeviceptr)found;
+    *bytes = symbol->st_size;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuFuncGetAttribute(int *value, int attribute, CUfunction function)
+{
+    *value = attribute == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK ? function->thread_limit : 0;
+    return CUDA_SUCCESS;
+}
+
 CUresult cuFuncSetAttribute(CUfunction function, int attribute, int value)
 {
     CHECK(attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES && value <= SHARED_BYTES);
@@ -399,7 +417,10 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
                                 config->blockDimX,
                                 config->sharedMemBytes,
                                 config->numAttrs && config->attrs->id == CU_LAUNCH_ATTRIBUTE_COOPERATIVE};
-    memcpy(work.arguments, parameters[0], function->argument_bytes);
+    CHECK(config->blockDimY == 1 && config->blockDimZ == 1);
+    int each = strcmp(function->name, "users_entry") == 0 ? 8 : function->argument_bytes;
+    for (int at = 0; at < function->argument_bytes; at += each)
+        memcpy(work.arguments + at, parameters[at / each], each);
     return emulator_enqueue(config->hStream, run_launch, &work,
                             offsetof(launch, arguments) + function->argument_bytes);
 }

@@ -3,6 +3,7 @@
 
 #include <limits.h>
 #include <spawn.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -14,6 +15,7 @@ TY_NVRTC_CALLS(DECLARE)
 
 struct nvrtc_program {
     const char *source;
+    bool is_users;
     char library[PATH_MAX], log[4096];
 };
 
@@ -36,8 +38,6 @@ static unsigned long long hash_of(const char *text)
 
 nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char *const *options)
 {
-    (void)count;
-    (void)options;
     char draft[PATH_MAX + 8];
     snprintf(program->library, PATH_MAX, "%s/%016llx.so", getenv("TYCHO_EMULATOR_KERNELS"),
              hash_of(program->source));
@@ -49,7 +49,11 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char *con
     FILE *file = fdopen(mkstemp(draft), "w");
     if (!file)
         return NVRTC_ERROR_COMPILATION;
-    fputs(program->source, file);
+    for (int i = 0; i < count; i++)
+        if (strncmp(options[i], "-D", 2) == 0 && strchr(options[i], '='))
+            fprintf(file, "#define %.*s %s\n", (int)strcspn(options[i] + 2, "="), options[i] + 2,
+                    strchr(options[i], '=') + 1);
+    fprintf(file, "#line 1\n%s%s", program->source, program->is_users ? "\nUSERS_ENTRY(TYCHO_KERNEL)\n" : "");
     fclose(file);
 
     pid_t child;
@@ -77,6 +81,8 @@ nvrtcResult nvrtcVersion(int *major, int *minor) { *major = 13; *minor = 0; retu
 const char *nvrtcGetErrorString(nvrtcResult result) { return result ? "NVRTC_ERROR_COMPILATION" : "NVRTC_SUCCESS"; }
 nvrtcResult nvrtcGetNumSupportedArchs(int *count) { *count = 3; return 0; }
 nvrtcResult nvrtcGetSupportedArchs(int *architectures) { memcpy(architectures, (int[]){75, 80, 90}, 3 * sizeof(int)); return 0; }
+nvrtcResult nvrtcAddNameExpression(nvrtcProgram program, const char *name) { program->is_users = true; return !name; }
+nvrtcResult nvrtcGetLoweredName(nvrtcProgram program, const char *name, const char **out) { *out = "users_entry"; return !name || !program->is_users; }
 nvrtcResult nvrtcDestroyProgram(nvrtcProgram *program) { free(*program); return 0; }
 nvrtcResult nvrtcGetProgramLogSize(nvrtcProgram program, size_t *size) { *size = strlen(program->log) + 1; return 0; }
 nvrtcResult nvrtcGetProgramLog(nvrtcProgram program, char *log) { memcpy(log, program->log, strlen(program->log) + 1); return 0; }

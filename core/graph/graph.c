@@ -82,13 +82,6 @@ int ty_writers_before(const ty_buffer *buffer, int position)
     return low;
 }
 
-static void number_use(const ty_buffer *buffer, ty_step *step, int number)
-{
-    for (int i = 0; i < ty_operands_of(&step->task); i++)
-        if (step->buffer[i] == buffer)
-            step->use_number[i] = number;
-}
-
 /* A step notes all its uses of a buffer in a row. */
 static void note_use(ty_step *step, int operand, bool reads, bool writes)
 {
@@ -97,9 +90,11 @@ static void note_use(ty_step *step, int operand, bool reads, bool writes)
         (writes &&
          !ty_grow(&buffer->writers, buffer->writer_count, &buffer->writer_capacity, sizeof(ty_step *))))
         return;
-    if (buffer->use_count == 0 || buffer->uses[buffer->use_count - 1].step != step)
-        buffer->uses[buffer->use_count++] = (ty_use){step};
-    ty_use *use = &buffer->uses[step->use_number[operand] = buffer->use_count - 1];
+    if (buffer->use_count == 0 || buffer->uses[buffer->use_count - 1].step != step) {
+        step->use_number[operand] = buffer->use_count;
+        buffer->uses[buffer->use_count++] = (ty_use){step, operand};
+    }
+    ty_use *use = &buffer->uses[buffer->use_count - 1];
     if (writes && !use->writes) {
         int at = ty_writers_before(buffer, step->position);
         memmove(buffer->writers + at + 1, buffer->writers + at,
@@ -133,9 +128,9 @@ static void drop_use(ty_buffer *buffer, int number)
                 (size_t)(--buffer->writer_count - at) * sizeof(ty_step *));
     }
     buffer->reader_count -= use.reads;
-    buffer->uses[number] = buffer->uses[--buffer->use_count];
-    number_use(buffer, buffer->uses[number].step, number);
-    number_use(buffer, use.step, -1);
+    ty_use moved = buffer->uses[number] = buffer->uses[--buffer->use_count];
+    moved.step->use_number[moved.operand] = number;
+    use.step->use_number[use.operand] = -1;
 }
 
 static void point_operands(ty_step *step, const ty_buffer *from, ty_buffer *to, ty_storage *storage,

@@ -13,7 +13,7 @@ typedef struct ty_buffer ty_buffer;
 typedef struct ty_step {
     ty_task task;
     ty_buffer **buffer; /* for each operand; NULL where it is not memory */
-    int *use_number;    /* for each operand, the place of this step among its buffer's uses */
+    int *use_number;    /* at a buffer's first operand, the place of this step among its uses; else -1 */
     char *parts;        /* the names of the recorded tasks that it stands for */
     int position;       /* in the graph's order, or -1 once it is removed */
     int mark;           /* see ty_new_mark */
@@ -25,6 +25,7 @@ typedef struct ty_step {
 
 typedef struct {
     ty_step *step;
+    int operand; /* the first that names the buffer */
     bool reads, writes;
 } ty_use;
 

@@ -143,19 +143,19 @@ static bool assemble(merge *m, ty_loop *out)
 
 bool ty_merge_loops(const ty_merger *merger, ty_loop *out)
 {
-    int mark = ty_pool_mark();
-    merge *m = ty_pool_calloc(1, sizeof *m);
-    bool merged = m && ty_find_space(merger, &m->space);
-    if (merged) {
-        m->request = merger;
-        m->task[EARLY] = merger->early;
-        m->task[LATE] = merger->late;
-        m->joint.as.loop = m->space.loop;
-        m->kept[EARLY] = merger->repeats ? 0 : merger->early_kept;
-        m->kept[LATE] = TY_ALL_OUTPUTS;
-        m->builder = can_merge(m) ? ty_new_builder() : NULL;
-        merged = m->builder && assemble(m, out);
-    }
-    ty_pool_drain(mark);
-    return merged;
+    merge m; /* zeroing it would take longer than most attempts do */
+    ty_builder builder;
+    m.space = (ty_space){0};
+    if (ty_failure() || !ty_find_space(merger, &m.space))
+        return false;
+    m.request = merger;
+    m.task[EARLY] = merger->early;
+    m.task[LATE] = merger->late;
+    m.joint = (ty_task){.as.loop = m.space.loop};
+    m.kept[EARLY] = merger->repeats ? 0 : merger->early_kept;
+    m.kept[LATE] = TY_ALL_OUTPUTS;
+    m.builder = &builder;
+    m.input_count = m.output_count = builder.count = 0;
+    builder.overflowed = false;
+    return can_merge(&m) && assemble(&m, out);
 }

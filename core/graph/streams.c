@@ -3,6 +3,7 @@
 #include "graph/replay.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #define MOST_STEPS 8192 /* finding what waits for reused memory takes quadratic time */
 /* What could be moved while one kernel of a chain hands over to the next. */
@@ -47,23 +48,46 @@ static void await(const ty_step *before, const ty_step *step, void *context)
     awaited[before->stream] = TY_MAX(awaited[before->stream], before->position);
 }
 
-static bool share_memory(const ty_buffer *a, const ty_buffer *b)
+/* A buffer's place in the arena, and each stream's last step so far that uses it. */
+typedef struct {
+    int64_t start, end;
+    int last_use[TY_STREAMS];
+} tenant;
+
+static tenant *list_tenants(const ty_graph *graph)
 {
-    return a != b && b->offset >= 0 && a->offset < b->offset + (int64_t)b->storage->bytes &&
-           b->offset < a->offset + (int64_t)a->storage->bytes;
+    tenant *tenants = ty_calloc((size_t)graph->buffer_count + 1, sizeof *tenants);
+    for (int i = 0; tenants && i < graph->buffer_count; i++)
+        memset(tenants[i].last_use, -1, sizeof tenants[i].last_use);
+    return tenants;
 }
 
 /* A write must also wait for those who used the same bytes as another buffer. */
-static void await_earlier_tenants(const ty_graph *graph, const ty_step *step, int *awaited)
+static void await_earlier_tenants(const ty_graph *graph, const tenant *tenants, const ty_step *step,
+                                  int *awaited)
 {
     for (int i = step->task.input_count; i < ty_operands_of(&step->task); i++) {
         const ty_buffer *buffer = step->buffer[i];
-        for (int c = 0; buffer && buffer->offset >= 0 && c < graph->buffer_count; c++) {
-            const ty_buffer *other = graph->buffers[c];
-            for (int k = share_memory(buffer, other) ? other->use_count - 1 : -1; k >= 0; k--)
-                if (other->uses[k].step->position < step->position)
-                    await(other->uses[k].step, step, awaited);
-        }
+        if (!buffer || buffer->offset < 0)
+            continue;
+        int64_t start = buffer->offset, end = start + (int64_t)buffer->storage->bytes;
+        for (const tenant *other = tenants; other < tenants + graph->buffer_count; other++)
+            if (start < other->end && other->start < end)
+                for (int stream = 0; stream < TY_STREAMS; stream++)
+                    awaited[stream] = TY_MAX(awaited[stream], other->last_use[stream]);
+    }
+}
+
+static void note_tenants(const ty_graph *graph, tenant *tenants, const ty_step *step)
+{
+    for (int i = 0; i < ty_operands_of(&step->task); i++) {
+        const ty_buffer *buffer = step->buffer[i];
+        if (!buffer || buffer->offset < 0)
+            continue;
+        tenant *own = &tenants[ty_index_get(&graph->numbers, buffer->storage)];
+        own->start = buffer->offset;
+        own->end = own->start + (int64_t)buffer->storage->bytes;
+        own->last_use[step->stream] = step->position;
     }
 }
 
@@ -88,12 +112,12 @@ static int choose_stream(const standing *all, const int *tail, const int *awaite
     return best;
 }
 
-static void place_in_stream(ty_replay *replay, standing *all, int *tail, int position)
+static void place_in_stream(ty_replay *replay, standing *all, tenant *tenants, int *tail, int position)
 {
     ty_step *step = replay->graph.order[position];
     int *awaited = replay->awaited[position], *seen = all[position].seen;
     each_predecessor(step, await, awaited);
-    await_earlier_tenants(&replay->graph, step, awaited);
+    await_earlier_tenants(&replay->graph, tenants, step, awaited);
     for (int stream = 0; stream < TY_STREAMS; stream++)
         all[position].depth =
             TY_MAX(all[position].depth, awaited[stream] < 0 ? 0 : all[awaited[stream]].depth);
@@ -104,6 +128,7 @@ static void place_in_stream(ty_replay *replay, standing *all, int *tail, int pos
     /* Calls of one library handle must not overlap. */
     bool is_serial = step->task.kernel == TY_KERNEL_EXTERNAL || step->task.kernel == TY_KERNEL_LINALG;
     step->stream = is_serial ? 0 : choose_stream(all, tail, awaited, position);
+    note_tenants(&replay->graph, tenants, step);
 
     /* Waits that others imply are dropped. */
     int last = tail[step->stream];
@@ -123,8 +148,11 @@ ty_status ty_assign_streams(ty_replay *replay)
     const ty_graph *graph = &replay->graph;
     replay->awaited = ty_calloc((size_t)graph->count, sizeof *replay->awaited);
     standing *all = replay->awaited ? ty_calloc((size_t)graph->count, sizeof *all) : NULL;
-    if (!all)
+    tenant *tenants = all ? list_tenants(graph) : NULL;
+    if (!tenants) {
+        free(all);
         return ty_failure();
+    }
     int tail[TY_STREAMS];
     for (int stream = 0; stream < TY_STREAMS; stream++)
         for (int at = 0; at < graph->count; at++)
@@ -136,8 +164,8 @@ ty_status ty_assign_streams(ty_replay *replay)
             each_predecessor(graph->order[at], raise_height, all);
         }
         for (int at = 0; at < graph->count; at++)
-            place_in_stream(replay, all, tail, at);
+            place_in_stream(replay, all, tenants, tail, at);
     }
-    free(all);
+    free(all), free(tenants);
     return TY_OK;
 }

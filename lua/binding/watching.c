@@ -5,7 +5,10 @@
 #include "backend/task.h"
 #include "state.h"
 
-#define REMEMBERED 1024 /* values, so that one is not reported at every instruction */
+#include <stdlib.h>
+
+#define REMEMBERED 8192 /* values, so that one is not reported at every instruction */
+#define REGISTERS 256
 #define WIPED_SLOTS 4000
 
 /* What the watcher may answer. */
@@ -31,6 +34,9 @@ typedef struct {
     lua_State *aside;
     bool is_users, has_run, is_over;
     int openings;
+    /* What the instruction before had. Most instructions change one register. */
+    const void *function, *held[REGISTERS];
+    int held_count, held_openings;
     memo memos[2][REMEMBERED]; /* of values in the hands of Tycho's functions, and of the user's */
 } watch;
 
@@ -62,33 +68,31 @@ static int report_once(lua_State *L, watch *w, const char *method, int index, co
     return last->answer;
 }
 
-static const void *identity_of(lua_State *L, int index)
-{
-    switch (lua_type(L, index)) {
-    case LUA_TSTRING: return lua_tostring(L, index);
-    case LUA_TNIL:
-    case LUA_TBOOLEAN:
-    case LUA_TNUMBER:
-    case LUA_TLIGHTUSERDATA:
-    case LUA_TFUNCTION: /* matters only once it is called */ return NULL;
-    default: return lua_topointer(L, index);
-    }
-}
-
 static void before_instruction(lua_State *L, watch *w, lua_Debug *frame)
 {
     lua_getinfo(L, "f", frame);
-    w->is_users = report_once(L, w, "enter", -1, lua_topointer(L, -1)) == USERS_LUA;
+    const void *function = lua_topointer(L, -1);
+    if (function != w->function)
+        w->is_users = report_once(L, w, "enter", -1, function) == USERS_LUA;
     lua_pop(L, 1);
-    for (int i = 1, top = lua_gettop(L); i <= top; i++) {
-        const void *value = identity_of(L, i);
-        if (value)
-            report_once(L, w, lua_type(L, i) == LUA_TSTRING ? "touch_string" : "touch", i, value);
+    int top = lua_gettop(L);
+    int known = function == w->function && w->openings == w->held_openings ? w->held_count : 0;
+    w->function = function, w->held_openings = w->openings, w->held_count = TY_MIN(top, REGISTERS);
+    for (int i = 0; i < top; i++) {
+        const void *value = lua_topointer(L, i + 1);
+        bool is_new = value && (i >= known || value != w->held[i] || w->openings != w->held_openings);
+        int type = is_new ? lua_type(L, i + 1) : LUA_TNIL;
+        if (i < REGISTERS)
+            w->held[i] = value;
+        /* A function matters only once it is called. */
+        if (type != LUA_TNIL && type != LUA_TFUNCTION && type != LUA_TLIGHTUSERDATA)
+            report_once(L, w, type == LUA_TSTRING ? "touch_string" : "touch", i + 1, value);
     }
 }
 
 static void before_call(lua_State *L, watch *w, lua_Debug *frame)
 {
+    w->function = NULL; /* a call may free a value, and put another at its address */
     lua_getinfo(L, "f", frame);
     bool reads_tables =
         lua_iscfunction(L, -1) && report_once(L, w, "call_c", -1, lua_topointer(L, -1)) == READS_TABLES;
@@ -128,23 +132,28 @@ int tyl_call_watched(lua_State *L)
         lua_replace(L, 1);
         return lua_gettop(L);
     }
-    watch w = {.aside = lua_newthread(L)}, *outer = current;
+    lua_State *aside = lua_newthread(L);
+    watch *w = calloc(1, sizeof *w), *outer = current;
+    if (!w)
+        return luaL_error(L, "out of memory");
+    w->aside = aside;
     lua_insert(L, 1);
     lua_pushvalue(L, 2);
-    lua_xmove(L, w.aside, 1);
+    lua_xmove(L, aside, 1);
     lua_Hook earlier = lua_gethook(L);
     int mask = lua_gethookmask(L), count = lua_gethookcount(L);
     wipe_stack(L);
-    current = &w;
+    current = w;
     lua_sethook(L, hook, LUA_MASKCALL | LUA_MASKCOUNT, 1);
     bool ok = lua_pcall(L, lua_gettop(L) - 3, LUA_MULTRET, 0) == 0;
     bool is_ours = lua_gethook(L) == hook; /* a debugger or Ctrl-C may have set another */
     if (is_ours)
         lua_sethook(L, earlier, mask, count);
     current = outer;
-    if (!w.is_over)
-        lua_pushboolean(w.aside, is_ours && w.has_run);
-    lua_setfield(w.aside, 1, "verdict");
+    if (!w->is_over)
+        lua_pushboolean(aside, is_ours && w->has_run);
+    free(w);
+    lua_setfield(aside, 1, "verdict");
     luaL_checkstack(L, 1, "too many results");
     lua_pushboolean(L, ok);
     lua_replace(L, 2);

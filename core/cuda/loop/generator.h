@@ -16,9 +16,9 @@ typedef enum {
     TY_ARGUMENT_COUNTERS, /* these three serve split reductions */
     TY_ARGUMENT_PARTIAL,
     TY_ARGUMENT_CARRIED,
+    TY_ARGUMENT_FIRST, /* a position's first value, by which alone the layers' dropouts differ */
     /* The rest are baked into a replayed kernel. */
     TY_ARGUMENT_NUMBER, /* `detail` is the type it is loaded as */
-    TY_ARGUMENT_FIRST,  /* a position's first value */
     TY_ARGUMENT_STRIDE, /* `detail` is the plan's dimension, here and for the next two */
     TY_ARGUMENT_SIZE,
     TY_ARGUMENT_DIVISOR,

@@ -164,7 +164,7 @@ static void declare_argument(ty_text *text, const ty_schedule *schedule, ty_kern
     case TY_ARGUMENT_DIVISOR: type = "divisor"; break;
     default: break;
     }
-    ty_append(text, "  alignas(8) %s %sw%d;\n", type, argument.kind < TY_ARGUMENT_NUMBER ? "*" : "", at);
+    ty_append(text, "  alignas(8) %s %sw%d;\n", type, argument.kind < TY_ARGUMENT_FIRST ? "*" : "", at);
 }
 
 /* ---- Kernels ---- */

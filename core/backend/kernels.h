@@ -75,6 +75,7 @@ typedef struct {
  * - an epilogue, a program that runs at each place of the result and may use TY_STORE_SUM. Its first inputs
  *   are products: the value of `out`, and then a times each further factor, which is laid out like b. `out`
  *   may be absent, and then keeps its shape and dtype, and the epilogue gets it unrounded;
+ * - further terms: pairs like a and b, with a k of their own, whose products are added to a x b;
  * - a prologue, a program that may reduce along rows, and whose one output stands for an absent a.
  * The programs' other operands are matrices, [batch * m, n] or [m, k], of any kind and dtype; memory has a
  * last stride of 1, or 0 for an input. No output shares a storage with an input. backend/matmul.h has the
@@ -83,12 +84,14 @@ enum { TY_MATMUL_A, TY_MATMUL_B, TY_MATMUL_BIAS, TY_MATMUL_ADDEND, TY_MATMUL_INP
 enum { TY_MATMUL_OUT = TY_MATMUL_INPUTS, TY_MATMUL_A_SUMS, TY_MATMUL_MOMENTS, TY_MATMUL_OPERANDS };
 
 #define TY_MOST_PRODUCTS 12
+#define TY_MOST_FURTHER_TERMS 5
 
 typedef struct {
     double alpha, beta;
     const ty_program *prologue, *epilogue; /* may be NULL */
     uint64_t read_only;                    /* bit i: no task of the replayed step writes input i */
-    int further_factors;
+    int further_factors, further_terms;
+    float term_scale[TY_MOST_FURTHER_TERMS]; /* besides alpha */
     bool tf32;
 } ty_matmul_parameters;
 

@@ -9,6 +9,7 @@ typedef enum {
     TY_FURTHER_FACTORS,
     TY_PROLOGUE_INPUTS,
     TY_EPILOGUE_INPUTS, /* after the products */
+    TY_FURTHER_TERMS,   /* each one's a, then its b */
     TY_EPILOGUE_OUTPUTS,
     TY_MATMUL_RUNS
 } ty_matmul_run;
@@ -40,16 +41,28 @@ static inline ty_operands ty_matmul_operands(const ty_task *task, ty_matmul_run 
     int prologue = TY_MATMUL_INPUTS + how->further_factors;
     const int start[] = {TY_MATMUL_INPUTS, prologue,
                          prologue + (how->prologue ? how->prologue->input_count : 0),
+                         task->input_count - 2 * how->further_terms,
                          task->input_count + TY_MATMUL_OPERANDS - TY_MATMUL_INPUTS};
-    const int end[] = {start[1], start[2], task->input_count, task->input_count + task->output_count};
+    const int end[] = {start[1], start[2], start[3], task->input_count,
+                       task->input_count + task->output_count};
     return (ty_operands){task->operand + start[run], end[run] - start[run]};
 }
 
 /* Whether it has no programs and no sums. Then the operands' names are their numbers. */
 static inline bool ty_is_plain_matmul(const ty_task *task)
 {
-    return !task->as.matmul.prologue && !task->as.matmul.epilogue && !ty_matmul_has(task, TY_MATMUL_A_SUMS) &&
-           !ty_matmul_has(task, TY_MATMUL_MOMENTS);
+    return !task->as.matmul.prologue && !task->as.matmul.epilogue && !task->as.matmul.further_terms &&
+           !ty_matmul_has(task, TY_MATMUL_A_SUMS) && !ty_matmul_has(task, TY_MATMUL_MOMENTS);
+}
+
+/* The terms of each result's sum. */
+static inline int64_t ty_matmul_length(const ty_task *task)
+{
+    ty_operands terms = ty_matmul_operands(task, TY_FURTHER_TERMS);
+    int64_t length = task->operand[TY_MATMUL_A].size[2];
+    for (int i = 0; i < terms.count; i += 2)
+        length += terms.at[i].size[2];
+    return length;
 }
 
 /* The batches' rows count as one series, as they do for the programs. */

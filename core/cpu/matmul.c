@@ -73,7 +73,7 @@ bool ty_cpu_supports_matmul(const ty_task *task)
         return false;
     epilogue e;
     return ty_gemm_is_own(a->dtype) && !task->as.matmul.prologue && ty_product_count(task) == 1 &&
-           !ty_matmul_has(task, TY_MATMUL_MOMENTS) &&
+           !task->as.matmul.further_terms && !ty_matmul_has(task, TY_MATMUL_MOMENTS) &&
            (!task->as.matmul.epilogue || prepare_epilogue(task, &e));
 }
 

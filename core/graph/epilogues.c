@@ -8,40 +8,21 @@
 /* ---- What a matmul does with no epilogue, and so in any library: an addend, a wider result, a's sums ----
  */
 
-/* The program's one instruction between its loads and its store: TY_LOAD if there is none, else -1. */
-static int only_opcode(const ty_program *program)
-{
-    int loads = 0;
-    for (int i = 0; i < program->count; i++)
-        loads += program->code[i].opcode == TY_LOAD;
-    const ty_instruction *store = &program->code[program->count - 1];
-    bool is_short = loads == program->input_count && program->count <= loads + 2 && store->opcode == TY_STORE;
-    return is_short ? program->code[store->a].opcode : -1;
-}
-
-/* Whether the loop goes through whole storages, all in step. */
-static bool is_flat(const ty_task *loop)
-{
-    for (int i = 0; i < ty_operands_of(loop); i++)
-        if (!ty_covers_storage(loop, i) || loop->operand[i].stride[0] != 1)
-            return false;
-    return loop->as.loop.rank == 1 && !ty_loop_reduces(loop) && loop->output_count == 1;
-}
-
 static bool add_or_widen(ty_matmul_draft *draft, const ty_step *matmul, const ty_step *loop, int input)
 {
     const ty_task *task = &loop->task;
     ty_draft_matmul(draft, &matmul->task);
     ty_operand *out = &draft->named[TY_MATMUL_OUT], *addend = &draft->named[TY_MATMUL_ADDEND];
     const ty_operand *x = &task->operand[input], *y = &task->operand[task->input_count];
-    if (!is_flat(task) || matmul->task.as.matmul.epilogue || addend->kind != TY_ABSENT ||
+    int opcode = ty_flat_opcode(task);
+    if (opcode < 0 || matmul->task.as.matmul.epilogue || addend->kind != TY_ABSENT ||
         x->storage != out->storage || x->dtype != out->dtype ||
         !ty_covers_storage(&matmul->task, matmul->task.input_count) ||
         ty_seen_elsewhere(loop->buffer[input], loop, NULL))
         return false;
-    int opcode = only_opcode(ty_program_of(task));
-    if (opcode == TY_ADD && task->input_count == 2 && loop->buffer[0] != loop->buffer[1] &&
-        task->operand[1 - input].dtype == x->dtype && y->dtype == x->dtype) {
+    if (opcode == TY_ADD && task->input_count == 2 && loop->buffer[1 - input] &&
+        loop->buffer[0] != loop->buffer[1] && task->operand[1 - input].dtype == x->dtype &&
+        y->dtype == x->dtype) {
         *addend = *out;
         addend->storage = task->operand[1 - input].storage;
         draft->task.as.matmul.beta = 1;

@@ -17,6 +17,8 @@ static void describe_shape(const ty_task *task, ty_text *text)
         if (task->as.matmul.further_factors)
             ty_append(text, "%d x ", 1 + task->as.matmul.further_factors);
         ty_append(text, "%s%s", ty_dtype_name(b->dtype), ty_format_shape(b->size, 3).text);
+        if (task->as.matmul.further_terms)
+            ty_append(text, ", and %d more summed with it", task->as.matmul.further_terms);
     } else {
         for (int i = 0, shown = 0; i < task->input_count && shown < 2; i++)
             if (task->operand[i].kind == TY_MEMORY)

@@ -120,7 +120,7 @@ static bool widens(const ty_step *step)
 {
     const ty_task *task = &step->task;
     if (!ty_can_repeat(step) || task->as.loop.rank != 1 || task->output_count != 1 ||
-        ty_program_of(task)->indirect_inputs || !ty_is_cheap(ty_program_of(task)))
+        ty_program_of(task)->indirect_inputs || !ty_is_cheap(task))
         return false;
     for (int i = 0; i < ty_operands_of(task); i++)
         if (task->operand[i].kind == TY_POSITION || (step->buffer[i] && task->operand[i].stride[0] > 1))

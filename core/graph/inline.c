@@ -39,7 +39,7 @@ static bool compute_instead(const ty_buffer *buffer, ty_loop *reader, int positi
             return true;
         if (!ty_merge_loops(&merger, &merged))
             return false;
-        if (!ty_is_cheap(ty_program_of(task)) && ty_loop_positions(&merged.task) > TY_SMALL_LOOP)
+        if (!ty_is_cheap(task) && ty_loop_positions(&merged.task) > TY_SMALL_LOOP)
             return false;
         if (transposes(task) && ty_loop_positions(&merged.task) > ty_loop_positions(task))
             return false;

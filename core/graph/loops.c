@@ -5,7 +5,7 @@
 
 #include <string.h>
 
-#define CHEAP 12
+#define CHEAP 12        /* instructions that hide behind a loop's loads on the CPU; twice that on a GPU */
 #define COSTLY_OPCODE 6 /* what a division or an exponential counts for */
 
 void ty_copy_loop(ty_loop *to, const ty_task *from)
@@ -46,8 +46,9 @@ bool ty_trim_loop(const ty_task *task, ty_outputs kept, ty_loop *out)
     return !ty_failure();
 }
 
-bool ty_is_cheap(const ty_program *program)
+bool ty_is_cheap(const ty_task *loop)
 {
+    const ty_program *program = ty_program_of(loop);
     int cost = 0;
     for (int i = 0; i < program->count; i++) {
         int opcode = program->code[i].opcode;
@@ -56,7 +57,7 @@ bool ty_is_cheap(const ty_program *program)
                          opcode == TY_LOAD_AT;
         cost += is_costly ? COSTLY_OPCODE : opcode < TY_ARITHMETIC_COUNT;
     }
-    return cost <= CHEAP;
+    return cost <= (ty_is_cpu(loop->device) ? CHEAP : 2 * CHEAP);
 }
 
 bool ty_can_repeat(const ty_step *step)
@@ -144,4 +145,23 @@ bool ty_covers_storage(const ty_task *task, int operand)
     ty_view view = distinct_part(task, operand);
     return at->offset == 0 && ty_is_dense(&view) &&
            ty_operand_bytes(task, operand) == (int64_t)at->storage->bytes;
+}
+
+int ty_flat_opcode(const ty_task *task)
+{
+    if (task->kernel != TY_KERNEL_LOOP || task->as.loop.rank != 1 || ty_loop_reduces(task) ||
+        task->output_count != 1)
+        return -1;
+    const ty_program *program = ty_program_of(task);
+    const ty_instruction *store = &program->code[program->count - 1];
+    int loads = 0;
+    for (int i = 0; i < program->count; i++)
+        loads += program->code[i].opcode == TY_LOAD;
+    if (loads != program->input_count || program->count > loads + 2 || store->opcode != TY_STORE)
+        return -1;
+    for (int i = 0; i < ty_operands_of(task); i++)
+        if (task->operand[i].kind != TY_NUMBER &&
+            (!ty_covers_storage(task, i) || task->operand[i].stride[0] != 1))
+            return -1;
+    return program->code[store->a].opcode;
 }

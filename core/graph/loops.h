@@ -43,7 +43,7 @@ bool ty_restrict_loop(const ty_task *task, int link, const ty_task *part, int pa
 /* Whether a step is a loop whose values another could compute for itself. */
 bool ty_can_repeat(const ty_step *step);
 /* Whether a program's arithmetic hides behind a loop's loads. */
-bool ty_is_cheap(const ty_program *program);
+bool ty_is_cheap(const ty_task *loop);
 
 int64_t ty_loop_positions(const ty_task *task);
 /* The positions in each group; 1 for a loop that reduces nothing. */
@@ -60,6 +60,9 @@ int64_t ty_operand_bytes(const ty_task *task, int operand);
 int64_t ty_traffic(const ty_task *task);
 /* Whether an operand takes each element of its storage once. */
 bool ty_covers_storage(const ty_task *task, int operand);
+/* Of a loop that goes through whole storages in step, the one instruction between its loads and its store:
+ * TY_LOAD if there is none. -1 for any other task. */
+int ty_flat_opcode(const ty_task *task);
 
 static inline const ty_program *ty_program_of(const ty_task *task)
 {

@@ -34,6 +34,7 @@ bool ty_draft_is_supported(ty_matmul_draft *draft)
     count = pack(draft, count, draft->named + TY_MATMUL_INPUTS, TY_MATMUL_OPERANDS - TY_MATMUL_INPUTS);
     task->output_count = pack(draft, count, outputs->at, outputs->count) - task->input_count;
     task->as.matmul.further_factors = draft->run[TY_FURTHER_FACTORS].count;
+    task->as.matmul.further_terms = draft->run[TY_FURTHER_TERMS].count / 2;
     /* Parts of the result are written while others are still being worked out. */
     for (int i = task->input_count; i < ty_operands_of(task); i++)
         for (int k = 0; task->operand[i].kind == TY_MEMORY && k < task->input_count; k++)
@@ -184,8 +185,8 @@ static void repeat_epilogue(ty_matmul_draft *draft, const ty_task *matmul, const
 {
     ty_operand operand[TY_MAX_LOOP_OPERANDS];
     int count = 0;
-    for (int run = TY_EPILOGUE_INPUTS; run <= TY_EPILOGUE_OUTPUTS; run++) {
-        ty_operands operands = ty_matmul_operands(matmul, run);
+    for (int outputs = 0; outputs < 2; outputs++) {
+        ty_operands operands = ty_matmul_operands(matmul, outputs ? TY_EPILOGUE_OUTPUTS : TY_EPILOGUE_INPUTS);
         for (int i = 0; i < operands.count; i++)
             operand[count++] = columns_of(operands.at[i], first, width);
     }
@@ -254,9 +255,10 @@ void ty_slice_matmuls(ty_matmul_draft *draft, const ty_task *const *matmuls, int
         const ty_task *matmul = matmuls[i];
         int64_t columns = matmul->operand[TY_MATMUL_B].size[2];
         draft->is_impossible |=
-            matmul->as.matmul.alpha != 1 || ty_matmul_has(matmul, TY_MATMUL_ADDEND) ||
-            ty_matmul_has(matmul, TY_MATMUL_A_SUMS) || ty_matmul_has(matmul, TY_MATMUL_MOMENTS) ||
-            columns % width || columns / width * ty_product_count(matmul) > TY_MOST_PRODUCTS - factors->count;
+            matmul->as.matmul.alpha != 1 || matmul->as.matmul.further_terms ||
+            ty_matmul_has(matmul, TY_MATMUL_ADDEND) || ty_matmul_has(matmul, TY_MATMUL_A_SUMS) ||
+            ty_matmul_has(matmul, TY_MATMUL_MOMENTS) || columns % width ||
+            columns / width * ty_product_count(matmul) > TY_MOST_PRODUCTS - factors->count;
         for (int64_t first = 0; first < columns && !draft->is_impossible; first += width)
             add_slice(draft, matmul, first, width);
     }

@@ -34,6 +34,7 @@ ty_status ty_optimise_graph(ty_graph *graph)
     ty_remove_dead_work(graph);
     ty_remove_copies(graph);
     ty_remove_repeated_work(graph);
+    ty_use_linearity(graph);
     run_offered_passes(graph, TY_BEFORE_FUSION);
     ty_remove_dead_work(graph);
     ty_fuse_pieces(graph, TY_OVERWRITTEN_PIECES);
@@ -41,8 +42,8 @@ ty_status ty_optimise_graph(ty_graph *graph)
     ty_fuse_loops(graph, false);
     ty_fuse_pieces(graph, TY_READ_PIECES);
     ty_fuse_groups(graph, false);
-    ty_fold_epilogues(graph, false);
     ty_inline_loops(graph);
+    ty_fold_epilogues(graph, false);
     ty_remove_dead_work(graph);
     ty_fuse_loops(graph, true);
     ty_fuse_pieces(graph, TY_ALL_PIECES);

@@ -24,6 +24,8 @@ ty_status ty_optimise_graph(ty_graph *graph);
 void ty_remove_dead_work(ty_graph *graph);
 void ty_remove_repeated_work(ty_graph *graph);
 void ty_remove_copies(ty_graph *graph);
+/* Moves scalings and sums of matmuls into them. */
+void ty_use_linearity(ty_graph *graph);
 /* Hands matmuls the element-wise loops and the sums of columns that read their results. Until the last
  * chance, loops that a norm or another loop over rows could take along are left for that. */
 void ty_fold_epilogues(ty_graph *graph, bool is_last_chance);

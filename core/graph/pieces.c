@@ -261,7 +261,7 @@ static bool move_into_readers(ty_graph *graph, const pieces *p, replacement *r)
         positions += ty_loop_positions(&reader->task);
     }
     for (int w = 0; positions > TY_MAX(p->length, TY_SMALL_LOOP) && w < buffer->writer_count; w++)
-        if (!ty_is_cheap(ty_program_of(&buffer->writers[w]->task)))
+        if (!ty_is_cheap(&buffer->writers[w]->task))
             return false;
     return count > 0 && replace_if_cheaper(graph, p, r, count, cost);
 }

@@ -1,6 +1,7 @@
 /* Fitting a graph into less memory by computing values a second time. While the fullest moment is too full,
  * the value that idles through it and is cheapest to make again, for its size, is dropped, and made again
  * before its next use. Steps are repeated as they are, so they draw the same random numbers. */
+#include "backend/matmul.h"
 #include "graph/passes.h"
 #include "graph/replay.h"
 
@@ -40,6 +41,7 @@ static double multiplications(const ty_task *task)
     const ty_operand *out = &task->operand[task->input_count];
     switch (task->kernel) {
     case TY_KERNEL_MATMUL:
+        return (double)(ty_matmul_rows(task) * b->size[2]) * (double)ty_matmul_length(task);
     case TY_KERNEL_GROUPED_MATMUL: return elements(a) * (double)b->size[2];
     case TY_KERNEL_ATTENTION: return 3 * elements(a) * (double)b->size[2]; /* slower than a matmul's */
     case TY_KERNEL_ATTENTION_GRAD: return 8 * elements(a) * (double)b->size[2];

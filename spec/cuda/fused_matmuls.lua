@@ -79,7 +79,13 @@ for _, size in ipairs({ { "small", 37, 48, 68 }, { "large", 2130, 200, 1608 } })
   add_sized("exact GELU", "bfloat16", is_large and 2 or 3, layer(F.gelu), of_layer)
   add_sized("tanh GELU", "float16", is_large and 2 or 3, layer(tanh_gelu), of_layer)
   add_sized("a gate", "bfloat16", 3, gated, { { m, k }, { n, k }, { n, k }, { k, n }, { m, k } })
-  add_sized("a low-rank sum", "bfloat16", 2, low_rank, { { m, k }, { n, k }, { m, 16 }, { n, 16 } })
+  add_sized(
+    "a low-rank sum",
+    "bfloat16",
+    is_large and 1 or 2,
+    low_rank,
+    { { m, k }, { n, k }, { m, 16 }, { n, 16 } }
+  )
   add_sized(
     "dropout and a residual",
     "bfloat16",
@@ -93,6 +99,32 @@ for _, size in ipairs({ { "small", 37, 48, 68 }, { "large", 2130, 200, 1608 } })
     return cubic_gelu(F.linear(x, weight, bias))
   end, { { m, k }, { n, k }, { n } })
 end
+
+-- Sums this long take two tiles at once.
+local function add_long(name, dtype, kernels, fn, shapes)
+  add(name .. ", with long sums", dtype, kernels, fn, shapes, { is_large = true })
+end
+
+add_long(
+  "a gate",
+  "bfloat16",
+  3,
+  gated,
+  { { 2040, 2056 }, { 2024, 2056 }, { 2024, 2056 }, { 2056, 2024 }, { 2040, 2056 } }
+)
+add_long(
+  "a low-rank sum",
+  "float16",
+  1,
+  low_rank,
+  { { 2040, 1096 }, { 2024, 1096 }, { 2040, 24 }, { 2024, 24 } }
+)
+add_long("the gradient of a shared input", "bfloat16", 1, function(first, q, second, k, third, v)
+  local x = ty.zeros({ first:size(1), q:size(2) }, { dtype = q.dtype, device = q.device }):requires_grad_()
+  return unpack(
+    ty.grad({ F.linear(x, q), F.linear(x, k) * 0.5, F.linear(x, v) }, { x }, { first, second, third })
+  )
+end, { { 2040, 904 }, { 904, 2024 }, { 2040, 264 }, { 264, 2024 }, { 2040, 40 }, { 40, 2024 } })
 
 add(
   "SiLU at odd sizes",

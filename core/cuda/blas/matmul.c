@@ -52,12 +52,16 @@ static bool only_adds_bias(const ty_task *task)
 
 bool ty_cuda_matmul_supports(const ty_task *task)
 {
+    if (task->as.matmul.further_terms)
+        return ty_large_matmul_suits(task);
     return ty_matvec_suits(task) || ty_small_matmul_suits(task) || ty_large_matmul_suits(task) ||
            only_adds_bias(task) || ty_cublaslt_supports(task);
 }
 
 ty_status ty_cuda_matmul(const ty_task *task, ty_execution *execution)
 {
+    if (task->as.matmul.further_terms)
+        return ty_run_large_matmul(task, execution);
     if (ty_matvec_suits(task))
         return ty_run_matvec(task, NULL, execution);
     bool is_fused =

@@ -58,6 +58,13 @@ DEVICE void load_box_twice(unsigned to, const void *map, int column, int row, Ba
                  : "memory");
 }
 
+// Brings a box into the L2 cache.
+DEVICE void prefetch_box(const void *map, int column, int row)
+{
+    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(map), "r"(column),
+                 "r"(row));
+}
+
 // The whole warp calls it, once it has written the box.
 DEVICE void store_box(const void *map, int column, int row, unsigned from)
 {

@@ -1,10 +1,12 @@
-// Large half-precision matmuls with an epilogue, for compute capability 9.0.
+// Large half-precision matmuls, and sums of TERMS of them, with an epilogue, for compute capability 9.0.
 //
 // One thread of a block streams the factors into shared memory, sharing b with the other block of its
 // cluster. Two groups of warps take tiles in turn, so that one works through its epilogue while the other
-// multiplies. B_ROWS says that b's transpose is row-major.
-// The copy engine moves the epilogue's operands BOXED and SECOND_BOXED: an output, and then either another or
-// an input, whose boxes the first takes over. Threads load and store the rest themselves.
+// multiplies. If PAIRED they take neighbouring tiles at once and share a, which suits long sums.
+// B_ROWS has a bit for each term whose b's transpose is row-major, and RESCALED for each that needs
+// `rescale`. SLICES has two for each: how many of a step's four slices a very short term leaves out.
+// The copy engine moves the epilogue's operands numbered INPUT_0 to OUTPUT_1, where those are not -1; an
+// output takes over its input's boxes. Threads load and store the rest themselves.
 // SUMS is 1 for an output that sums columns, or 2 for the moments of `out`; with 2 the grid keeps each block
 // in the same columns.
 //
@@ -19,10 +21,15 @@
 using Element = element_of<DTYPE>;
 using Arguments = ty_large_matmul_arguments;
 
-constexpr int TILE = TY_LARGE_TILE, LINE = TY_LARGE_LINE, STRIP = TY_LARGE_STRIP, STAGES = 5;
-constexpr int HALF_BYTES = TILE / 2 * 128, STAGE_BYTES = 4 * HALF_BYTES, BOX_BYTES = STRIP * 128;
+constexpr int TILE = TY_LARGE_TILE, LINE = TY_LARGE_LINE, STRIP = TY_LARGE_STRIP;
+constexpr int HALF_BYTES = TILE / 2 * 128, STAGE_BYTES = (4 + 2 * PAIRED) * HALF_BYTES,
+              BOX_BYTES = STRIP * 128;
+constexpr int INPUTS = (INPUT_0 >= 0) + (INPUT_1 >= 0), OUTPUTS = (OUTPUT_0 >= 0) + (OUTPUT_1 >= 0);
+// A warp has room for SLOTS of its four places in a tile at once, with SLOT_BOXES boxes in each.
+constexpr int STAGES = PAIRED ? 4 : 5, WARP_BOXES = PAIRED ? 2 : 4;
+constexpr int SLOT_BOXES = INPUTS > OUTPUTS ? INPUTS : OUTPUTS, SLOTS = WARP_BOXES / SLOT_BOXES;
 
-// The stages, each a's two halves and b's; four boxes for each of eight warps; the barriers.
+// The stages, each a's two halves and then b's; the boxes of eight warps; the barriers.
 struct Shared {
     unsigned start = (shared_address(dynamic_shared()) + 1023) & ~1023;
 
@@ -31,78 +38,109 @@ struct Shared {
         return start + step % STAGES * STAGE_BYTES + i * HALF_BYTES;
     }
 
-    DEVICE unsigned box(int warp, int i) const
+    DEVICE unsigned boxes(int warp, int place) const
     {
-        return start + STAGES * STAGE_BYTES + (4 * warp + i) * BOX_BYTES;
+        return start + STAGES * STAGE_BYTES + (WARP_BOXES * warp + place % SLOTS * SLOT_BOXES) * BOX_BYTES;
     }
 
     DEVICE Barrier filled(int step) const
     {
-        return {box(8, 0) + step % STAGES * 8};
+        return {boxes(8, 0) + step % STAGES * 8};
     }
 
     DEVICE Barrier emptied(int step) const
     {
-        return {box(8, 0) + (STAGES + step % STAGES) * 8};
+        return {boxes(8, 0) + (STAGES + step % STAGES) * 8};
     }
 
-    DEVICE Barrier boxed_inputs(int warp) const
+    DEVICE Barrier boxed_inputs(int warp, int place) const
     {
-        return {box(8, 0) + (2 * STAGES + warp) * 8};
+        return {boxes(8, 0) + (2 * STAGES + 4 * warp + place % SLOTS) * 8};
+    }
+
+    // The whole warp calls it, when it has finished with the step's factors.
+    DEVICE void release(int step) const
+    {
+        if (threadIdx.x % 32 < 2)
+            emptied(step).arrive_in_block(threadIdx.x % 32);
     }
 };
 
-// The block's tile number `turn`. That of the cluster's other block is next to it in the same columns.
+// The block's tile, or pair, number `turn`. That of the cluster's other block is next to it in the same
+// columns. Clusters go down a band of rows before they go across, so that both factors stay in the cache.
 struct Tile {
     int row, column;
     bool exists;
 
-    DEVICE Tile(const Arguments &a, int turn)
+    DEVICE Tile(const Arguments &a, int turn, int group = 0)
     {
-        unsigned across = (a.columns + TILE - 1) / TILE, number = blockIdx.x + turn * gridDim.x;
-        exists = number / across * 2 * TILE < a.rows;
-        row = (number / across * 2 + blockIdx.z) * TILE;
-        column = number % across * TILE;
+        constexpr unsigned WIDTH = TILE << PAIRED, BAND = SUMS == 2 ? 1 : 8;
+        unsigned down = (a.rows + 2 * TILE - 1) / (2 * TILE), across = (a.columns + WIDTH - 1) / WIDTH;
+        unsigned number = blockIdx.x + turn * gridDim.x, top = number / (BAND * across) * BAND;
+        exists = number < down * across;
+        unsigned height = exists ? min(BAND, down - top) : 1, within = number - top * across;
+        row = ((top + within % height) * 2 + blockIdx.z) * TILE;
+        column = within / height * WIDTH + PAIRED * group * TILE;
     }
 };
 
 DEVICE void stream_factors(const Arguments &a, Shared shared)
 {
-    for (int turn = 0, step = 0; Tile(a, turn).exists; turn++) {
+    for (int turn = 0, step = 0;; turn++) {
         Tile tile(a, turn);
-        int column = tile.column + blockIdx.z * LINE;
-        for (int k = 0; k < a.length; k += LINE, step++) {
-            shared.emptied(step).wait(step / STAGES - 1);
-            shared.filled(step).arrive_expecting(STAGE_BYTES);
-            load_box(shared.half(step, 0), &a.a, k, tile.row, shared.filled(step));
-            load_box_twice(shared.half(step, 2 + blockIdx.z), &a.b, B_ROWS ? k : column, B_ROWS ? column : k,
-                           shared.filled(step));
-        }
+        if (!tile.exists)
+            return;
+#pragma unroll 1
+        for (int term = 0; term < TERMS; term++)
+            for (int k = 0; k < a.length[term]; k += LINE, step++) {
+                shared.emptied(step).wait(step / STAGES - 1);
+                shared.filled(step).arrive_expecting(STAGE_BYTES);
+                load_box(shared.half(step, 0), &a.a[term], k, tile.row, shared.filled(step));
+                EACH_OF (i, 1 + PAIRED) {
+                    int half = (blockIdx.z << PAIRED) + i, column = tile.column + half * LINE;
+                    bool by_rows = B_ROWS >> term & 1;
+                    load_box_twice(shared.half(step, 2 + half), &a.b[term], by_rows ? k : column,
+                                   by_rows ? column : k, shared.filled(step));
+                }
+            }
     }
 }
 
 // Each warp has a strip of the tile's upper half and one of the lower.
 using Sums = float[2][64];
 
-DEVICE void multiply(Sums &sums, Shared shared, int first, int steps)
+// Adds the terms from TERM on, which start at `step`. The tile's first step was `first`.
+template <int TERM>
+DEVICE void multiply(const Arguments &arguments, Sums &sums, Shared shared, int group, int first, int step)
 {
+    constexpr bool BY_ROWS = B_ROWS >> TERM & 1;
 #pragma unroll 1
-    for (int step = first; step < first + steps; step++) {
+    for (int k = 0; k < arguments.length[TERM]; k += LINE, step++) {
         shared.filled(step).wait(step / STAGES);
         uint64_t a = describe_factor(shared.half(step, 0), 16);
-        uint64_t b = describe_factor(shared.half(step, 2), B_ROWS ? 16 : HALF_BYTES);
+        uint64_t b = describe_factor(shared.half(step, 2 + 2 * PAIRED * group), BY_ROWS ? 16 : HALF_BYTES);
         open_wgmmas();
-#pragma unroll
-        for (int i = 0; i < 8; i++)
-            start_wgmma<Element, !B_ROWS>(sums[i % 2], a + (i % 2 * HALF_BYTES + i / 2 * 32) / 16,
-                                          b + i / 2 * (B_ROWS ? 32 : 16 * 128) / 16, i > 1 || step > first);
+        EACH_OF (i, 8 - 2 * (SLICES >> 2 * TERM & 3))
+            start_wgmma<Element, !BY_ROWS>(sums[i % 2], a + (i % 2 * HALF_BYTES + i / 2 * 32) / 16,
+                                           b + i / 2 * (BY_ROWS ? 32 : 16 * 128) / 16, i > 1 || step > first);
         close_wgmmas();
-        if (step > first && threadIdx.x % 32 < 2)
-            shared.emptied(step - 1).arrive_in_block(threadIdx.x % 32);
+        if (PAIRED) { // the other group keeps the tensor cores busy
+            finish_wgmmas(sums);
+            shared.release(step);
+        } else if (step > first) {
+            shared.release(step - 1);
+        }
     }
+    if constexpr (RESCALED >> TERM & 1) {
+        finish_wgmmas(sums);
+        EACH_OF (i, 128)
+            sums[i / 64][i % 64] *= arguments.rescale[TERM];
+    }
+    if constexpr (TERM + 1 < TERMS)
+        multiply<TERM + 1>(arguments, sums, shared, group, first, step);
 }
 
-// ---- The epilogue. A warp's box i is in half i % 2 of the rows and half i / 2 of the columns. ----
+// ---- The epilogue. A warp's place i is in half i % 2 of the rows and half i / 2 of the columns. ----
 
 // A lane has 32 results in each box, 8 in each square; `e` numbers them through the tile.
 DEVICE int row_of(int e)
@@ -139,7 +177,7 @@ struct Corner {
 
 template <class O> struct Input : O {
     using T = typename O::Element;
-    static constexpr bool IS_BOXED = BOXES_INPUT && O::NUMBER == SECOND_BOXED;
+    static constexpr bool IS_BOXED = O::NUMBER == INPUT_0 || O::NUMBER == INPUT_1;
     static constexpr bool IS_BIAS = !O::DOWN && O::ALIGNED && sizeof(T) == 2; // held for the whole tile
     static constexpr int EACH = O::ALIGNED ? 2 : 1, HEIGHT = O::DOWN ? 2 : 1,
                          WIDTH = IS_BIAS      ? 16
@@ -184,7 +222,7 @@ template <class O> struct Input : O {
     DEVICE void start_square(unsigned box, int i)
     {
         if constexpr (IS_BOXED)
-            square = read_square<T>(box, i);
+            square = read_square<T>(box + (O::NUMBER == INPUT_1) * BOX_BYTES, i);
     }
 
     template <class To> DEVICE To as(int e) const
@@ -216,8 +254,8 @@ template <class O, class Value> struct Output : O {
         if constexpr (O::SUMMED) {
             EACH_OF (k, 8)
                 terms[k] = corner.has_row(first + k) ? value[k] : 0;
-        } else if constexpr (O::NUMBER == BOXED || O::NUMBER == SECOND_BOXED) {
-            write_square(O::NUMBER == BOXED ? box : box + BOX_BYTES, first % 32 / 8, pack<T>(value));
+        } else if constexpr (O::NUMBER == OUTPUT_0 || O::NUMBER == OUTPUT_1) {
+            write_square(box + (O::NUMBER == OUTPUT_1) * BOX_BYTES, first % 32 / 8, pack<T>(value));
             EACH_OF (k, SUMS == 2 ? 8 : 0)
                 terms[k] = rounded(k);
         } else {
@@ -234,37 +272,56 @@ template <class O, class Value> struct Output : O {
 };
 
 struct Ending {
-    static constexpr bool BOXES_TWO = SECOND_BOXED >= 0 && !BOXES_INPUT;
     Corner corner;
     int warp;
     Epilogue<Input, Output> epilogue;
+
+    DEVICE int column_of_place(int i) const
+    {
+        return corner.column + i / 2 * LINE;
+    }
+
+    DEVICE int row_of_place(int i) const
+    {
+        return corner.row + i % 2 * TILE / 2;
+    }
+
+    // For the places from `first` up to `end`, once the stores have left their slots.
+    DEVICE void load_inputs(const Arguments &a, Shared shared, int first, int end) const
+    {
+        wait_for_boxes<0>();
+        for (int i = first; i < end && threadIdx.x % 32 == 0; i++) {
+            shared.boxed_inputs(warp, i).arrive_expecting(INPUTS * BOX_BYTES);
+            EACH_OF (k, INPUTS)
+                load_box(shared.boxes(warp, i) + k * BOX_BYTES, &a.input[k], column_of_place(i),
+                         row_of_place(i), shared.boxed_inputs(warp, i));
+        }
+        __syncwarp();
+    }
 
     DEVICE Ending(const Arguments &a, Shared shared, Tile tile, int own_warp)
         : corner{a, tile.row + own_warp % 4 * STRIP, tile.column}, warp(own_warp)
     {
         epilogue.each_input([&](auto &x) { x.start_tile(corner); });
-        if (!BOXES_INPUT)
-            return;
-        wait_for_boxes<0>();
-        if (threadIdx.x % 32 == 0) {
-            shared.boxed_inputs(warp).arrive_expecting(4 * BOX_BYTES);
-            for (int i = 0; i < 4; i++)
-                load_box(shared.box(warp, i), &a.second_boxed, corner.column + i / 2 * LINE,
-                         corner.row + i % 2 * TILE / 2, shared.boxed_inputs(warp));
-        }
-        __syncwarp();
+        for (int i = SLOTS; i < 4 && threadIdx.x % 32 == 0; i++)
+            EACH_OF (k, INPUTS)
+                prefetch_box(&a.input[k], column_of_place(i), row_of_place(i));
+        if (INPUTS)
+            load_inputs(a, shared, 0, SLOTS);
     }
 
-    // Leaves in `sums` what is to be summed.
-    DEVICE void write_box(const Arguments &a, Shared shared, Sums &sums, int i)
+    // Leaves in `sums` what is to be summed. The group has had `tiles` before this one.
+    DEVICE void write_place(const Arguments &a, Shared shared, Sums &sums, int tiles, int i)
     {
-        unsigned box = shared.box(warp, BOXES_TWO ? i % 2 * 2 : i);
+        unsigned box = shared.boxes(warp, i);
         epilogue.each_input([&](auto &x) { x.start_box(corner, i); });
-        if (!BOXES_INPUT)
-            wait_for_boxes<BOXES_TWO ? 2 : 3>();
+        if (INPUTS)
+            shared.boxed_inputs(warp, i).wait((4 * tiles + i) / SLOTS);
+        else
+            wait_for_boxes<(SLOTS - 1) * OUTPUTS>();
         // The branch also keeps the compiler from working on all boxes at once, for which registers are too
         // few.
-        bool exists = corner.row + i % 2 * TILE / 2 < a.rows;
+        bool exists = row_of_place(i) < a.rows;
         EACH_OF (square, 4) {
             if (!exists)
                 break;
@@ -278,10 +335,10 @@ struct Ending {
                              corner.column + column_of(first + k), first + k);
             epilogue.each_output([&](auto &y) { y.end_square(corner, box, first, x); });
         }
-        store_box(&a.boxed, corner.column + i / 2 * LINE, corner.row + i % 2 * TILE / 2, box);
-        if (BOXES_TWO)
-            store_box(&a.second_boxed, corner.column + i / 2 * LINE, corner.row + i % 2 * TILE / 2,
-                      box + BOX_BYTES);
+        EACH_OF (k, OUTPUTS)
+            store_box(&a.output[k], column_of_place(i), row_of_place(i), box + k * BOX_BYTES);
+        if (INPUTS && i + SLOTS < 4)
+            load_inputs(a, shared, i + SLOTS, i + SLOTS + 1);
     }
 };
 
@@ -402,33 +459,37 @@ struct Moments {
 
 DEVICE void take_tiles(const Arguments &a, Shared shared, int warp)
 {
-    int group = warp / 4, steps = (a.length + LINE - 1) / LINE;
+    int group = warp / 4, steps = 0;
+    EACH_OF (term, TERMS)
+        steps += (a.length[term] + LINE - 1) / LINE;
     Moments moments;
-    for (int turn = group; Tile(a, turn).exists; turn += 2) {
-        Ending ending(a, shared, Tile(a, turn), warp);
+    for (int tiles = 0;; tiles++) {
+        int turn = PAIRED ? tiles : 2 * tiles + group;
+        Tile tile(a, turn, group);
+        if (!tile.exists)
+            break;
+        Ending ending(a, shared, tile, warp);
         Sums sums = {};
-        if (turn > 0)
+        if (!PAIRED && turn > 0)
             asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory");
-        multiply(sums, shared, turn * steps, steps);
-        if (Tile(a, turn + 1).exists)
+        multiply<0>(a, sums, shared, group, turn * steps, turn * steps);
+        if (!PAIRED && Tile(a, turn + 1).exists)
             asm volatile("bar.arrive %0, 256;" ::"r"(2 - group) : "memory");
         finish_wgmmas(sums);
-        if (threadIdx.x % 32 < 2)
-            shared.emptied((turn + 1) * steps - 1).arrive_in_block(threadIdx.x % 32);
+        if (!PAIRED)
+            shared.release((turn + 1) * steps - 1);
         __syncwarp();
-        if (BOXES_INPUT)
-            shared.boxed_inputs(warp).wait(turn / 2);
         ColumnSums totals;
 #pragma unroll
         for (int i = 0; i < 4; i++) {
-            ending.write_box(a, shared, sums, i);
+            ending.write_place(a, shared, sums, tiles, i);
             if (SUMS == 1 && i % 2)
                 totals.add(sums, i / 2);
             if (SUMS == 2 && i % 2)
-                moments.add(a, sums, ending.corner.row, i / 2, turn == group);
+                moments.add(a, sums, ending.corner.row, i / 2, tiles == 0);
         }
         if (SUMS == 1)
-            write_sums(a, totals, Tile(a, turn), warp);
+            write_sums(a, totals, tile, warp);
     }
     if (SUMS == 2)
         moments.write(a, Tile(a, 0), warp);
@@ -439,10 +500,10 @@ DEVICE void large_matmul(const Arguments &a)
 {
     Shared shared;
     int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); // so that the compiler knows it to be uniform
-    if (threadIdx.x < 8) {
-        shared.boxed_inputs(threadIdx.x).set_up(1);
+    if (threadIdx.x < 8 * SLOTS) {
+        shared.boxed_inputs(threadIdx.x / SLOTS, threadIdx.x).set_up(1);
         if (threadIdx.x < STAGES)
-            shared.filled(threadIdx.x).set_up(1), shared.emptied(threadIdx.x).set_up(8);
+            shared.filled(threadIdx.x).set_up(1), shared.emptied(threadIdx.x).set_up(8 << PAIRED);
         asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }
     asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");

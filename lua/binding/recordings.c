@@ -266,6 +266,9 @@ void tyl_open_recordings(lua_State *L)
                                        {"swap_recorder", swap_recorder},
                                        {"must_run_eagerly", must_run_eagerly},
                                        {"call_watched", tyl_call_watched},
+                                       {"table_bytes", tyl_table_bytes},
+                                       {"take_snapshot", tyl_take_snapshot},
+                                       {"next_changed", tyl_next_changed},
                                        {NULL, NULL}});
     lua_setfield(L, -2, "recordings");
 }

@@ -114,4 +114,11 @@ void tyl_push_owned_result(lua_State *L, tyl_state *state, ty_tensor *x);
 /* call_watched(watcher, fn, ...): see watching.c. */
 int tyl_call_watched(lua_State *L);
 
+/* table_bytes(value): how much a snapshot would copy, or nothing if it cannot take the value. */
+int tyl_table_bytes(lua_State *L);
+/* take_snapshot(tables), of a list of such values, which the caller must keep alive. It may give nothing. */
+int tyl_take_snapshot(lua_State *L);
+/* next_changed(snapshot, after): the next position in that list of a table that may have changed, if any. */
+int tyl_next_changed(lua_State *L);
+
 #endif

@@ -28,7 +28,7 @@ devices.each("a compiled function", function(device)
     local step = ty.compile(function(x)
       return x * read()
     end)
-    for _ = 1, 3 do
+    for _ = 1, 6 do -- by when the guards have taken their snapshot
       assert.equal(2, step(tensor({ 2 })):item())
     end
     change()
@@ -55,6 +55,11 @@ devices.each("a compiled function", function(device)
       "t.gain or 1",
       "t.unused, t.gain = nil, 5",
     },
+    ["a metatable that comes to be hidden"] = {
+      "local meta = {}; local t = setmetatable({}, meta)",
+      "getmetatable(t) == meta and 1 or 5",
+      "meta.__metatable = false",
+    },
     ["an FFI struct"] = { "local s = ffi.new('struct { double v; }', 1)", "s.v", "s.v = 5" },
     ["a proxy's metamethod"] = {
       "local v, p = 1, newproxy(true); getmetatable(p).__index = function() return v end",
@@ -71,9 +76,9 @@ devices.each("a compiled function", function(device)
       "select(2, coroutine.resume(co))",
       "v = 5",
     },
-    ["an iterator written in C"] = { "local digit = ('11155'):gmatch('.')", "tonumber(digit())", "" },
+    ["an iterator written in C"] = { "local digit = ('11111155'):gmatch('.')", "tonumber(digit())", "" },
     ["an iterator of Tycho's"] = {
-      "local P = ty.nn.PReLU; local next_one = ty.nn.Sequential(P(1), P(1), P(1), P(5), P(5)):named_parameters()",
+      "local P = ty.nn.PReLU; local next_one = ty.nn.Sequential(P(), P(), P(), P(), P(), P(), P(5), P(5)):named_parameters()",
       "#select(2, next_one())",
       "",
     },
@@ -320,6 +325,18 @@ devices.each("a compiled function", function(device)
     expect.close(wanted, got, 1e-3)
     assert.equal(1, step:recording_count())
     assert.truthy(step:explain():find("the FFI data config", 1, true), step:explain())
+  end)
+
+  it("follows a field of a table whose other fields keep changing", function()
+    local state = { gain = 1 }
+    local step = ty.compile(function(x)
+      return x * state.gain
+    end)
+    for call = 1, 12 do
+      state.calls, state.gain = call > 6 and call or nil, call > 10 and 5 or 1
+      assert.equal(2 * state.gain, step(tensor({ 2 })):item())
+    end
+    assert.equal(2, step:recording_count())
   end)
 
   it("gives states that take turns kernels of their own", function()

@@ -1,10 +1,13 @@
 ---The Lua values that a recording depends on, and the check on each call that they are as they were.
 local check = require("tycho.check")
+local core = require("tycho.native").recordings
 
 local getupvalue = debug.getupvalue
 
 local is_object = { table = true, userdata = true }
 local KINDS = { "fields", "upvalues", "metatables", "unread", "sizes" }
+local BYTES_PER_PLACE = 400 -- of a table, that a snapshot compares in the time of one lookup that misses the cache
+local HOLDS_BEFORE_SNAPSHOT = 3
 
 ---Place `i` held `value[i]` under `key[i]` of `holder[i]`.
 ---@class tycho.compile.Places
@@ -21,12 +24,15 @@ local KINDS = { "fields", "upvalues", "metatables", "unread", "sizes" }
 ---@field sizes tycho.compile.Places The number of entries of each holder.
 ---@field names table<any, string> Of the holders.
 ---@field objects table<any, true> The tables and tensors among the keys and values.
+---@field private holds integer How often all places were looked up, and were as before.
+---@field private restless table<any, true> Holders that change in other places than the guarded ones.
+---@field private steady? { tables: table[], snapshot: userdata, others: tycho.compile.Guards }
 local Guards = {}
 Guards.__index = Guards
 
 ---@return tycho.compile.Guards
 function Guards.new()
-  local self = setmetatable({ names = {}, objects = {} }, Guards)
+  local self = setmetatable({ names = {}, objects = {}, holds = 0, restless = {} }, Guards)
   for _, kind in ipairs(KINDS) do
     self[kind] = { count = 0, holder = {}, key = {}, value = {} }
   end
@@ -103,8 +109,7 @@ end
 -- LuaJIT before April 2022, as in Debian 12, now and then compiles `next` into code that crashes.
 jit.off(changed_size)
 
----@return boolean
-function Guards:hold()
+local function places_hold(self)
   return not (
     changed_place(self.upvalues, read_upvalue)
     or changed_place(self.fields, rawget)
@@ -112,6 +117,61 @@ function Guards:hold()
     or changed_size(self.sizes)
     or changed_place(self.metatables, getmetatable)
   )
+end
+
+---Divides the holders into tables that a snapshot vouches for, and others whose places are still looked up.
+---@private
+function Guards:take_snapshot()
+  local counts, tables, others = {}, {}, Guards.new()
+  for _, kind in ipairs(KINDS) do
+    for _, holder in ipairs(self[kind].holder) do
+      counts[holder] = (counts[holder] or 0) + 1
+    end
+  end
+  local is_steady, is_noted = {}, {}
+  for _, kind in ipairs(KINDS) do
+    local places = self[kind]
+    for i, holder in ipairs(places.holder) do
+      if is_steady[holder] == nil then
+        local bytes = core.table_bytes(holder) or math.huge
+        is_steady[holder] = not self.restless[holder] and bytes <= BYTES_PER_PLACE * counts[holder]
+        tables[#tables + 1] = is_steady[holder] and holder or nil
+      end
+      if not is_steady[holder] then
+        others:add(others[kind], holder, places.key[i], places.value[i])
+      elseif kind == "metatables" then
+        local metatable = debug.getmetatable(holder)
+        if metatable and not is_noted[metatable] then -- it can still change what getmetatable gives
+          is_noted[metatable] = true
+          others:add(others.fields, metatable, "__metatable", rawget(metatable, "__metatable"))
+        end
+      end
+    end
+  end
+  local snapshot = core.take_snapshot(tables)
+  self.steady = snapshot and { tables = tables, snapshot = snapshot, others = others }
+end
+
+---@return boolean
+function Guards:hold()
+  local steady = self.steady
+  local changed = steady and core.next_changed(steady.snapshot, 0)
+  if steady and not changed then
+    return places_hold(steady.others)
+  end
+  if not places_hold(self) then
+    return false
+  end
+  while steady and changed do
+    self.restless[steady.tables[changed]] = true
+    changed = core.next_changed(steady.snapshot, changed)
+  end
+  self.holds = self.holds + 1
+  if self.holds >= HOLDS_BEFORE_SNAPSHOT then
+    self:take_snapshot()
+    self.steady = places_hold(self) and self.steady or nil -- finalizers may have run meanwhile
+  end
+  return true
 end
 
 local function are_same(a, b)

@@ -18,7 +18,8 @@ typedef struct {
 
 /* The host language's garbage collector, which the allocator runs to get dead tensors back. */
 typedef struct {
-    size_t (*collect)(void *context); /* returns the size of the heap that is left */
+    /* Returns the size of the heap that is left. As a last resort, the host drops its caches first. */
+    size_t (*collect)(void *context, bool is_last_resort);
     void *context;
     /* Frees only recent tensors, and returns how many slots of the heap it read. May be NULL. */
     size_t (*collect_young)(void *context);

@@ -170,7 +170,7 @@ static ty_block *take_after_miss(ty_device *device, int list, size_t bytes, ty_s
         block = take_new(device, bytes, stream);
     /* Twice, as finalizers can leave more garbage behind. */
     for (int attempt = 0; attempt < 2 && !block; attempt++) {
-        ty_collect(device);
+        ty_collect(device, attempt > 0);
         block = take_cached(allocator, list, bytes, stream);
         if (!block) {
             ty_empty_cache(device);
@@ -265,7 +265,7 @@ bool ty_grow_block(ty_device *device, ty_block *block, size_t bytes)
         return true;
     size_t more = ((bytes - 1) | (TY_COMMIT_BYTES - 1)) + 1 - block->bytes;
     if (would_crowd_libraries(device, more) || !commit(device, block, more)) {
-        ty_collect(device);
+        ty_collect(device, true);
         ty_empty_cache(device);
         if (!commit(device, block, more))
             return false;

@@ -33,7 +33,7 @@ bool ty_collect_young_if_due(size_t live, size_t bytes)
     return true;
 }
 
-void ty_collect(ty_device *device)
+void ty_collect(ty_device *device, bool is_last_resort)
 {
     ty_thread *thread = ty_this_thread();
     ty_collector collector = thread->collector;
@@ -42,7 +42,7 @@ void ty_collect(ty_device *device)
     thread->collector.collect = NULL; /* finalizers may allocate */
     thread->collector.collect_young = collector.collect_young = NULL;
     double start = ty_now();
-    last.heap = collector.collect(collector.context);
+    last.heap = collector.collect(collector.context, is_last_resort);
     double end = ty_now();
     thread->collector = collector;
     last.live[device->slot] = ty_read_memory_stats(device).live;
@@ -60,7 +60,7 @@ bool ty_collect_if_due(ty_device *device, size_t bytes)
     bool is_due =
         growth + bytes >= 4 * MIB && (growth > TY_MAX(allowance, survived) || ty_now() >= last.next_timely);
     if (is_due)
-        ty_collect(device);
+        ty_collect(device, false);
     return is_due;
 }
 

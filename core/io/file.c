@@ -48,7 +48,7 @@ void ty_collect_if_doubled(const atomic_int *held, int *after_collection)
     *after_collection = TY_MIN(*after_collection, *held);
     ty_collector collector = ty_this_thread()->collector;
     if (*held >= 2 * *after_collection + ALLOWANCE && collector.collect) {
-        collector.collect(collector.context);
+        collector.collect(collector.context, false);
         *after_collection = *held;
     }
 }

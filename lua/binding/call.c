@@ -1,6 +1,7 @@
 /* Crossing between Lua and the core: modes, errors, the collector and callbacks. */
 #include "state.h"
 
+#include <luajit.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -148,9 +149,18 @@ static int collect_protected(lua_State *L)
     return 0;
 }
 
-static size_t collect(void *context)
+/* A compiled trace holds the functions that it called, and through them whole models. */
+static int flush_traces(lua_State *L)
+{
+    luaJIT_setmode(L, 0, LUAJIT_MODE_ENGINE | LUAJIT_MODE_FLUSH);
+    return 0;
+}
+
+static size_t collect(void *context, bool is_last_resort)
 {
     lua_State *L = context;
+    if (is_last_resort && lua_cpcall(L, flush_traces, NULL))
+        lua_pop(L, 1); /* it cannot be done in a finalizer */
     if (lua_cpcall(L, collect_protected, NULL))
         lua_pop(L, 1); /* somebody's finalizer failed, which is no concern of this allocation */
     return (size_t)lua_gc(L, LUA_GCCOUNT, 0) * 1024;

@@ -79,7 +79,8 @@ static void add_to(tyl_object **gray_list, tyl_object *object)
     *gray_list = object;
 }
 
-/* Some releases' compiled code assigns to an upvalue without a barrier, so those stay white. */
+/* In some releases, a trace that was compiled while an upvalue was open assigns to it without a barrier even
+ * when it has closed. So variables stay white. */
 static void unmark_variables(tyl_heap *heap, tyl_object *function)
 {
     bool has_any = false;
@@ -406,12 +407,15 @@ size_t tyl_free_young_tensors(void *context)
     /* It is stopped in finalizers too. */
     if (!lua_gc(L, LUA_GCISRUNNING, 0))
         return 0;
-    if (!state->young && (state->young = calloc(1, sizeof(tyl_young))))
+    if (!state->young && (state->young = calloc(1, sizeof(tyl_young))) && !getenv("TYCHO_NO_YOUNG_SCAN"))
         state->young->heap = tyl_find_heap(L, &state->young->open_upvalues);
     tyl_young *y = state->young;
     if (!y || !y->heap)
         return 0;
     int mark = ty_pool_mark();
+    /* Once LuaJIT has taken a step of its own, variables may be black. */
+    if (y->threshold != y->heap->threshold && y->heap->estimate == HELD)
+        y->heap->estimate = 0;
     y->threshold = y->heap->threshold;
     y->work = y->spent = 0;
     bool has_raised = lua_cpcall(L, scan_protected, y); /* somebody's finalizer failed, or memory ran out */

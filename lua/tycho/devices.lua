@@ -60,10 +60,12 @@ function ty.reset_peak_memory_stats(device, ...)
   on_one_or_all(native.reset_peak_memory, device)
 end
 
----Gives cached memory back to the system.
+---Collects dead tensors, and gives cached memory back to the system.
 ---@param device? string Every device in use by default.
 function ty.empty_cache(device, ...)
   check.no_more("empty_cache", ...)
+  pcall(jit.flush) -- a compiled trace may hold a dropped model
+  collectgarbage()
   on_one_or_all(native.empty_cache, device)
 end
 

@@ -1,3 +1,5 @@
+local ffi = require("ffi")
+local shell = require("spec.support.shell")
 local ty = require("tycho")
 
 local MiB = 2 ^ 20
@@ -5,7 +7,7 @@ local MiB = 2 ^ 20
 -- Each of these finds the last one's block taken, and so looks for dead tensors.
 local function scan()
   for _ = 1, 2 do
-    ty.empty({ math.max(MiB, ty.memory_stats("cpu").live / 32) / 4 })
+    ty.empty({ math.ceil(math.max(MiB, ty.memory_stats("cpu").live / 32) / 4) })
   end
 end
 
@@ -65,6 +67,19 @@ function places.closed_upvalue()
     held = value
   end, function()
     return held
+  end
+end
+
+-- By then, the JIT has compiled the assignments.
+for name, new_place in pairs({ array = places.array, upvalue = places.closed_upvalue }) do
+  places[name .. " written in a hot loop"] = function()
+    local set, get = new_place()
+    return function(value)
+      for i = 1, 200 do
+        set(i == 199 and value or i < 199 and i or get())
+      end
+    end,
+      get
   end
 end
 
@@ -210,8 +225,31 @@ describe("the search for dead young tensors", function()
       getmetatable(newproxy(true)).__gc = finalizer
     end)
     scan()
+    arm(function(finalizer)
+      ffi.gc(ffi.new("int[1]"), finalizer)
+    end)
+    scan()
     start_afresh()
-    assert.same({ 3 }, sums)
+    assert.same({ 3, 3 }, sums)
+  end)
+
+  it("spares what only a C callback or a C type's metatable holds", function()
+    scan()
+    local function wrap(make)
+      local x = ty.ones(3)
+      return make(function()
+        return x:sum():item()
+      end)
+    end
+    local callback = wrap(function(fn)
+      return ffi.cast("int (*)(void)", fn)
+    end)
+    local Callable = wrap(function(fn)
+      return ffi.metatype("struct { int unused; }", { __call = fn })
+    end)
+    scan()
+    assert.same({ 3, 3 }, { callback(), Callable()() })
+    callback:free()
   end)
 
   it("takes a dead tensor out of weak tables, and leaves none there freed", function()
@@ -261,6 +299,14 @@ describe("the search for dead young tensors", function()
       assert.is_true(peak <= 5 * 4 * MiB, peak / MiB)
     end)
   end
+
+  it("gives way to full collections if it is turned off", function()
+    local output = shell.run([[TYCHO_NO_YOUNG_SCAN=1 luajit -e '
+      local ty = require("tycho")
+      for _ = 1, 500 do ty.empty({ 2 ^ 20 }) end
+      print(ty.memory_stats("cpu").peak / 2 ^ 20)']])
+    assert.is_true(tonumber(output) > 12 and tonumber(output) < 200, output)
+  end)
 
   it("leaves the collector's settings alone", function()
     local step_size = collectgarbage("setstepmul", 345)

@@ -44,7 +44,9 @@ static ty_status set_up(trial *t, const ty_task *task)
     TY_TRY(ty_cuda_driver.create_event(task->device, true, &t->end));
     for (int i = 0; i < count; i++) {
         t->task.operand[i] = task->operand[i];
-        if (task->operand[i].kind == TY_MEMORY)
+        const ty_operand *x = &task->operand[i];
+        /* A weight is read where it lies, or tuning could take more memory than the step. */
+        if (x->kind == TY_MEMORY && !(i < task->input_count && ty_is_float(x->dtype) && x->storage->data))
             TY_TRY(make_operand(t, i));
     }
     return TY_OK;

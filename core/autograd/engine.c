@@ -216,6 +216,7 @@ static void propagate(pass *p, visit *v)
     if (has_grad && is_needed) {
         ty_this_thread()->modes.origin = node->origin;
         ty_tensor *total = d[0] = open_total(p, node);
+        node->is_in_last_pass = !p->request->retain_graph;
         if (ty_this_thread()->observer)
             ty_observe_backward(node, v->grad, needs, d);
         else

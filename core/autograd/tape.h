@@ -57,6 +57,7 @@ struct ty_node {
     const char *name, *site;  /* the site is as from ty_site */
     uint64_t sequence;        /* larger than that of every node it reads; 0 for a leaf's */
     int origin;
+    bool is_in_last_pass;     /* a backward pass is running it, and will then free what it saved */
     atomic_int hooks_running; /* a hook may start a backward pass of its own, which must not free it */
     int input_count, output_count, saved_count;
     ty_edge *input;

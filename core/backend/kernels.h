@@ -67,8 +67,8 @@ typedef struct {
 /* MATMUL: out[batch, m, n] = alpha * a[batch, m, k] x b[batch, k, n] + bias[n] + beta * addend.
  * a and b have one float dtype and k > 0. In each, one of the last two strides is 1 and the other is at least
  * that dimension's size; a batch stride may be 0. `out` is row-major and dense, `addend` is laid out like it,
- * `bias` is dense, and all three have a's dtype. Backends take that much for float32 and float64.
- * Ask ty_supports about half precision and about these:
+ * and may be it, `bias` is dense, and all three have a's dtype. Backends take that much for float32 and
+ * float64. Ask ty_supports about half precision and about these:
  * - a float32 `out`, `addend` and `a_sums` for half-precision a and b;
  * - the output `a_sums`[m], the sums of a's rows, which is a bias gradient;
  * - the output `moments`, float64[2, n]: the sums of out's columns, and of their squares;

@@ -67,6 +67,7 @@ typedef struct {
     const bool *needs;
     /* To fill in where needed; NULL is zero. The tape sums over broadcast dimensions and converts dtypes. */
     ty_tensor **d;
+    bool is_last; /* no later pass needs the saved results */
 } ty_backward;
 
 /* A row is one of three kinds.

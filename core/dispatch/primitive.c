@@ -79,7 +79,8 @@ static void backward(ty_node *node, ty_tensor *const *grad, const bool *needs, t
             arg[i].tensors = saved + place;
     }
     if (!ty_failure())
-        row->backward(&(ty_backward){arg, saved + node->input_count, grad, node->output_count, needs, d});
+        row->backward(&(ty_backward){arg, saved + node->input_count, grad, node->output_count, needs, d,
+                                     node->is_in_last_pass});
     thread->modes.grad = records;
     if (is_last)
         forbid_second_derivative(node, grad, d);

@@ -49,6 +49,7 @@
     X(group_norm) \
     X(losses) \
     X(classification) \
+    X(linear_loss) \
     X(updates) \
     X(complex) \
     X(fft) \

@@ -34,6 +34,7 @@ ty_status ty_optimise_graph(ty_graph *graph)
     ty_remove_dead_work(graph);
     ty_remove_copies(graph);
     ty_remove_repeated_work(graph);
+    ty_take_in_chunks(graph);
     ty_use_linearity(graph);
     run_offered_passes(graph, TY_BEFORE_FUSION);
     ty_remove_dead_work(graph);

@@ -26,6 +26,8 @@ void ty_remove_repeated_work(ty_graph *graph);
 void ty_remove_copies(ty_graph *graph);
 /* Moves scalings and sums of matmuls into them. */
 void ty_use_linearity(ty_graph *graph);
+/* Makes and uses a wide product a chunk at a time, so that it never exists whole. */
+void ty_take_in_chunks(ty_graph *graph);
 /* Hands matmuls the element-wise loops and the sums of columns that read their results. Until the last
  * chance, loops that a norm or another loop over rows could take along are left for that. */
 void ty_fold_epilogues(ty_graph *graph, bool is_last_chance);

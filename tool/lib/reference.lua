@@ -21,7 +21,7 @@ local operator_sections = {
   { "Convolution, pooling and resizing", "convolution pooling interpolation warping" },
   { "Fourier transforms and windows", "fft stft windows" },
   { "Norms and attention", "norms batch_norm attention" },
-  { "Losses and metrics", "losses classification" },
+  { "Losses and metrics", "losses classification linear_loss" },
 }
 
 -- The other names, by the first pattern that they match. What matches none gets a section of its own module.

@@ -1,7 +1,7 @@
 /* Losses and metrics over class scores: [classes], [batch, classes] or [batch, classes, ...]. */
-#include "ops/layers/layers.h"
+#include "ops/layers/classification.h"
 
-enum { SCORES, TARGET, WEIGHT, IGNORED, REDUCTION, SMOOTHING };
+#include <string.h>
 
 /* Sets `skipped`, and `chosen`, the label counted from 0. Skipped positions choose the first class. */
 #define READ_LABEL \
@@ -64,12 +64,12 @@ static ty_value label_weights(const labelled *batch, const ty_value *arg)
                                  .inputs = LABEL_INPUTS "weights #stride",
                                  .outputs = "share",
                                  .body = READ_LABEL "share = at(weights, chosen * stride)"};
-    const ty_tensor *weight = arg[WEIGHT].tensor;
+    const ty_tensor *weight = arg[TY_CLASS_WEIGHT].tensor;
     if (!weight)
         return ty_real_value(1);
     ty_view first = weight->view;
     first.rank = 0;
-    ty_evaluation evaluation = {TY_INPUTS(batch->labels, arg[IGNORED], batch->classes, ty_origin(),
+    ty_evaluation evaluation = {TY_INPUTS(batch->labels, arg[TY_IGNORED], batch->classes, ty_origin(),
                                           ty_from_view(&first), weight->stride[0]),
                                 .dtype = ty_math_dtype(batch->scores->dtype)};
     return ty_tensor_value(ty_evaluate(&formula, &evaluation, NULL));
@@ -83,33 +83,42 @@ static ty_value label_divisor(const labelled *batch, const ty_value *arg, ty_val
                                  .inputs = "#target #ignored share",
                                  .outputs = "total'",
                                  .body = "total = sum(where(target == ignored, 0, share))"};
-    if (arg[REDUCTION].integer != TY_LOSS_MEAN)
+    if (arg[TY_REDUCTION].integer != TY_LOSS_MEAN)
         return ty_real_value(1);
-    ty_evaluation evaluation = {TY_INPUTS(batch->labels, arg[IGNORED], shares),
+    ty_evaluation evaluation = {TY_INPUTS(batch->labels, arg[TY_IGNORED], shares),
                                 .dtype = ty_math_dtype(batch->scores->dtype),
                                 .reduced = ty_all_dims(batch->scores->rank)};
     return ty_tensor_value(ty_evaluate(&formula, &evaluation, NULL));
 }
 
-/* `losses` has the scores' rank, with size 1 along the classes. */
-static ty_tensor *reduce_losses(ty_tensor *losses, const ty_value *arg, ty_value divisor)
+ty_value ty_loss_divisor(const ty_value *arg)
+{
+    labelled batch;
+    if (pair_up(arg[TY_SCORES].tensor, arg[TY_TARGET].tensor, arg[TY_CLASS_WEIGHT].tensor, &batch))
+        return ty_real_value(1);
+    bool is_mean = arg[TY_REDUCTION].integer == TY_LOSS_MEAN;
+    return is_mean ? label_divisor(&batch, arg, label_weights(&batch, arg)) : ty_real_value(1);
+}
+
+ty_tensor *ty_reduce_losses(ty_tensor *losses, const ty_value *arg, ty_value divisor, ty_dtype dtype)
 {
     static ty_formula formula = {
         .name = "total_loss", .inputs = "x divisor", .outputs = "y'", .body = "y = sum(x) / divisor"};
-    ty_dtype dtype = ty_precise_dtype(arg[SCORES].tensor);
-    if (arg[REDUCTION].integer == TY_LOSS_EACH)
+    if (arg[TY_REDUCTION].integer == TY_LOSS_EACH)
         return ty_cast(ty_drop_dims(losses, 1U << class_dim(losses)), dtype);
     ty_evaluation evaluation = {TY_INPUTS(losses, divisor), .dtype = dtype,
                                 .reduced = ty_all_dims(losses->rank)};
     return ty_drop_dims(ty_evaluate(&formula, &evaluation, NULL), evaluation.reduced);
 }
 
+static ty_tensor *reduce_losses(ty_tensor *losses, const ty_value *arg, ty_value divisor)
+{
+    return ty_reduce_losses(losses, arg, divisor, ty_precise_dtype(arg[TY_SCORES].tensor));
+}
+
 /* ---- Cross-entropy with labels ----
  *
- * A row of scores leaves behind four numbers, from which its gradient is
- *     exp(x - top) * factor - (the label's class ? pull : 0) - spread * weight.
  * No score is read out of turn, so a compiled step can write the gradient over the scores. */
-enum { LOSS, TOP, FACTOR, PULL, SPREAD, ROW_RESULTS };
 
 #define ROW_FORMULA(smoothed_loss, smoothed_mass) \
     { \
@@ -124,29 +133,35 @@ enum { LOSS, TOP, FACTOR, PULL, SPREAD, ROW_RESULTS };
 
 static ty_value class_weights(const ty_value *arg)
 {
-    const ty_tensor *scores = arg[SCORES].tensor;
-    return ty_tensor_or(ty_vector_along(arg[WEIGHT].tensor, class_dim(scores), scores->rank), 1);
+    const ty_tensor *scores = arg[TY_SCORES].tensor;
+    return ty_tensor_or(ty_vector_along(arg[TY_CLASS_WEIGHT].tensor, class_dim(scores), scores->rank), 1);
 }
 
-static ty_value labels_forward(const ty_value *arg)
+void ty_score_rows(const ty_value *arg, ty_value divisor, ty_tensor **row)
 {
     static ty_formula sharp = ROW_FORMULA("", "");
     static ty_formula smoothed = ROW_FORMULA(
         " + smoothing * (mean(weight) * log(z) + mean(weight * (top - x)))", " + smoothing * mean(weight)");
     labelled batch;
-    if (pair_up(arg[SCORES].tensor, arg[TARGET].tensor, arg[WEIGHT].tensor, &batch))
-        return TY_DEFAULT;
-    ty_tensor *x = batch.scores, *row[ROW_RESULTS] = {0};
-    ty_value shares = label_weights(&batch, arg), divisor = label_divisor(&batch, arg, shares);
-    ty_evaluation evaluation = {TY_INPUTS(x, batch.labels, arg[IGNORED], batch.classes, ty_origin(),
-                                          batch.class_numbers, shares, divisor, arg[SMOOTHING],
-                                          class_weights(arg)),
-                                .dtype = ty_math_dtype(x->dtype), .reduced = 1U << batch.dim};
-    ty_evaluate(arg[SMOOTHING].real > 0 ? &smoothed : &sharp, &evaluation, row);
+    if (pair_up(arg[TY_SCORES].tensor, arg[TY_TARGET].tensor, arg[TY_CLASS_WEIGHT].tensor, &batch))
+        return;
+    ty_evaluation evaluation = {TY_INPUTS(batch.scores, batch.labels, arg[TY_IGNORED], batch.classes,
+                                          ty_origin(), batch.class_numbers, label_weights(&batch, arg),
+                                          divisor, arg[TY_SMOOTHING], class_weights(arg)),
+                                .dtype = ty_math_dtype(batch.scores->dtype), .reduced = 1U << batch.dim};
+    memcpy((void *)evaluation.into, (void *)row, TY_ROW_RESULTS * sizeof(ty_tensor *));
+    ty_evaluate(arg[TY_SMOOTHING].real > 0 ? &smoothed : &sharp, &evaluation, row);
+}
+
+static ty_value labels_forward(const ty_value *arg)
+{
+    ty_tensor *row[TY_ROW_RESULTS] = {0};
+    ty_value divisor = ty_loss_divisor(arg);
+    ty_score_rows(arg, divisor, row);
     if (ty_failure())
         return TY_DEFAULT;
-    row[LOSS] = reduce_losses(row[LOSS], arg, divisor);
-    return ty_results(row, ROW_RESULTS);
+    row[TY_ROW_LOSS] = reduce_losses(row[TY_ROW_LOSS], arg, divisor);
+    return ty_results(row, TY_ROW_RESULTS);
 }
 
 /* The same values, but moving with the scores as 1 / z does, for a second derivative. */
@@ -169,25 +184,31 @@ static ty_tensor *moving_factor(const labelled *batch, ty_tensor *top, ty_tensor
             "d_x = exp(x - top) * (g * factor) - where(class == target - origin, g * pull, 0)" smoothed_part \
     }
 
-static void labels_backward(const ty_backward *call)
+ty_tensor *ty_scores_gradient(const ty_value *arg, int64_t first_class, ty_tensor *g, ty_tensor *const *row,
+                              ty_tensor *into)
 {
     static ty_formula sharp = ROW_GRADIENT("");
     static ty_formula smoothed = ROW_GRADIENT(" - g * spread * weight");
-    const ty_value *arg = call->arg;
-    ty_tensor *g = call->grad[LOSS];
     labelled batch;
-    if (!g || pair_up(arg[SCORES].tensor, arg[TARGET].tensor, NULL, &batch))
-        return;
-    ty_tensor *top = ty_detach(call->result[TOP]), *factor = ty_detach(call->result[FACTOR]);
+    if (pair_up(arg[TY_SCORES].tensor, arg[TY_TARGET].tensor, NULL, &batch))
+        return ty_placeholder();
+    ty_tensor *top = ty_detach(row[TY_ROW_TOP]), *factor = ty_detach(row[TY_ROW_FACTOR]);
     if (ty_needs_grad(batch.scores))
         factor = moving_factor(&batch, top, factor);
-    if (arg[REDUCTION].integer == TY_LOSS_EACH)
+    if (arg[TY_REDUCTION].integer == TY_LOSS_EACH)
         g = ty_reshape(g, top->size, top->rank);
-    ty_evaluation evaluation = {TY_INPUTS(batch.scores, g, top, factor, ty_detach(call->result[PULL]),
-                                          batch.class_numbers, batch.labels, ty_origin(),
-                                          ty_detach(call->result[SPREAD]), class_weights(arg)),
-                                .dtype = batch.scores->dtype};
-    call->d[SCORES] = ty_evaluate(arg[SMOOTHING].real > 0 ? &smoothed : &sharp, &evaluation, NULL);
+    ty_tensor *classes = ty_positions_along(first_class, batch.classes, batch.dim, batch.scores->rank);
+    ty_evaluation evaluation = {TY_INPUTS(batch.scores, g, top, factor, ty_detach(row[TY_ROW_PULL]), classes,
+                                          batch.labels, ty_origin(), ty_detach(row[TY_ROW_SPREAD]),
+                                          class_weights(arg)),
+                                .dtype = batch.scores->dtype, .into = {into}};
+    return ty_evaluate(arg[TY_SMOOTHING].real > 0 ? &smoothed : &sharp, &evaluation, NULL);
+}
+
+static void labels_backward(const ty_backward *call)
+{
+    if (call->grad[TY_ROW_LOSS])
+        call->d[TY_SCORES] = ty_scores_gradient(call->arg, 0, call->grad[TY_ROW_LOSS], call->result, NULL);
 }
 
 static ty_tensor *cross_entropy_with_probabilities(const ty_value *arg)
@@ -200,27 +221,28 @@ static ty_tensor *cross_entropy_with_probabilities(const ty_value *arg)
                 "wanted = weight * (t * (1 - smoothing) + smoothing / count); loss = sum(wanted * surprise)",
         .grad = "d_x = g * (exp(-surprise) * sum(wanted) - wanted); d_t = g * weight * (1 - smoothing) * "
                 "surprise"};
-    ty_tensor *x = arg[SCORES].tensor;
-    if (check_scores(x, arg[WEIGHT].tensor))
+    ty_tensor *x = arg[TY_SCORES].tensor;
+    if (check_scores(x, arg[TY_CLASS_WEIGHT].tensor))
         return ty_placeholder();
-    if (arg[IGNORED].integer >= 0)
+    if (arg[TY_IGNORED].integer >= 0)
         return ty_refuse(TY_ERR_ARGUMENT,
                          "ignore_index needs class labels, but the target holds probabilities");
-    ty_evaluation evaluation = {TY_INPUTS(x, arg[TARGET], class_weights(arg), arg[SMOOTHING]),
+    ty_evaluation evaluation = {TY_INPUTS(x, arg[TY_TARGET], class_weights(arg), arg[TY_SMOOTHING]),
                                 .dtype = ty_math_dtype(x->dtype), .reduced = 1U << class_dim(x)};
     ty_tensor *losses = ty_evaluate(&formula, &evaluation, NULL);
-    int64_t divisor = arg[REDUCTION].integer == TY_LOSS_MEAN ? ty_numel(losses) : 1;
+    int64_t divisor = arg[TY_REDUCTION].integer == TY_LOSS_MEAN ? ty_numel(losses) : 1;
     return reduce_losses(losses, arg, ty_real_value((double)divisor));
 }
 
 static ty_tensor *cross_entropy(const ty_value *arg)
 {
-    const ty_tensor *x = arg[SCORES].tensor, *target = arg[TARGET].tensor;
-    if (ty_require_fraction(arg[SMOOTHING].real, "label_smoothing") || check_scores(x, arg[WEIGHT].tensor))
+    const ty_tensor *x = arg[TY_SCORES].tensor, *target = arg[TY_TARGET].tensor;
+    if (ty_require_fraction(arg[TY_SMOOTHING].real, "label_smoothing") ||
+        check_scores(x, arg[TY_CLASS_WEIGHT].tensor))
         return ty_placeholder();
     if (ty_is_float(target->dtype) && ty_same_shape(&x->view, &target->view))
         return cross_entropy_with_probabilities(arg);
-    return ty_result(ty_invoke("cross_entropy_with_labels", arg, SMOOTHING + 1), LOSS);
+    return ty_result(ty_invoke("cross_entropy_with_labels", arg, TY_LABEL_ARGUMENTS), TY_ROW_LOSS);
 }
 
 static ty_tensor *nll_loss(const ty_value *arg)
@@ -232,10 +254,10 @@ static ty_tensor *nll_loss(const ty_value *arg)
                                                     "loss = sum(where(hit, -x * share, 0))",
                                  .grad = "d_x = where(class == target - origin && !skipped, -g * share, 0)"};
     labelled batch;
-    if (pair_up(arg[SCORES].tensor, arg[TARGET].tensor, arg[WEIGHT].tensor, &batch))
+    if (pair_up(arg[TY_SCORES].tensor, arg[TY_TARGET].tensor, arg[TY_CLASS_WEIGHT].tensor, &batch))
         return ty_placeholder();
     ty_value shares = label_weights(&batch, arg);
-    ty_evaluation evaluation = {TY_INPUTS(batch.scores, batch.labels, arg[IGNORED], batch.classes,
+    ty_evaluation evaluation = {TY_INPUTS(batch.scores, batch.labels, arg[TY_IGNORED], batch.classes,
                                           ty_origin(), batch.class_numbers, shares),
                                 .dtype = ty_math_dtype(batch.scores->dtype), .reduced = 1U << batch.dim};
     return reduce_losses(ty_evaluate(&formula, &evaluation, NULL), arg, label_divisor(&batch, arg, shares));
@@ -253,7 +275,7 @@ static ty_tensor *accuracy(const ty_value *arg)
                 "ahead = x > own || x != x || (x == own && class < chosen); "
                 "right = real(own == own && sum(int(ahead)) < k)"};
     labelled batch;
-    if (pair_up(ty_detach(arg[SCORES].tensor), arg[TARGET].tensor, NULL, &batch))
+    if (pair_up(ty_detach(arg[TY_SCORES].tensor), arg[TY_TARGET].tensor, NULL, &batch))
         return ty_placeholder();
     if (arg[2].integer < 1 || arg[2].integer > batch.classes)
         return ty_refuse(TY_ERR_ARGUMENT, "k must be from 1 to the %lld classes, got %lld",
@@ -272,7 +294,7 @@ static ty_tensor *confusion_matrix(const ty_value *arg)
         .outputs = "counts",
         .body =
             "put_add(counts, label(target, classes, origin) * classes + label(guess, classes, origin), 1)"};
-    ty_tensor *guess = arg[SCORES].tensor, *target = arg[TARGET].tensor;
+    ty_tensor *guess = arg[TY_SCORES].tensor, *target = arg[TY_TARGET].tensor;
     int64_t classes = arg[2].integer;
     labelled batch;
     if (ty_is_float(guess->dtype) && guess->rank > target->rank && !pair_up(guess, target, NULL, &batch)) {

@@ -1,12 +1,13 @@
 local check = require("tycho.check")
 local Context = require("tycho.models.decoders.context")
 local generate_options = require("tycho.models.generation.options")
+local head = require("tycho.models.head")
 local Pool = require("tycho.models.generation.pool")
 local Pretrained = require("tycho.models.pretrained")
 local Session = require("tycho.models.generation.session")
 local ty = require("tycho")
 
-local nn, F = ty.nn, ty.nn.functional
+local nn = ty.nn
 
 local IGNORED = -100
 
@@ -70,6 +71,12 @@ end
 ---@return tycho.Tensor
 function Decoder:logits(features)
   return self.lm_head(features)
+end
+
+---The weight and bias with which `logits` is F.linear, or nil if it does more.
+---@nodoc
+function Decoder:linear_head()
+  return self.logits == Decoder.logits and head.if_linear(self.lm_head) or nil
 end
 
 ---@param context tycho.models.Context
@@ -136,8 +143,9 @@ end
 ---@return tycho.Tensor
 ---@nodoc
 function Decoder:loss_of(context, targets)
-  local logits = self:logits(self:features_of(context)):flatten(1, 2)
-  return F.cross_entropy(logits.dtype == "float64" and logits or logits:float(), targets:flatten())
+  return head.loss(self:features_of(context), targets, self:linear_head(), function(features)
+    return self:logits(features)
+  end)
 end
 
 local read_cache = check.signature("new_cache", "batch? length?", { batch = 1, length = 256 })

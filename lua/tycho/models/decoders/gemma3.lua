@@ -2,6 +2,7 @@
 local check = require("tycho.check")
 local Decoder = require("tycho.models.decoders.decoder")
 local deferred = require("tycho.nn.deferred")
+local head = require("tycho.models.head")
 local llama = require("tycho.models.decoders.llama")
 local Rotary = require("tycho.models.decoders.rotary")
 local S = require("tycho.models.pretrained.settings")
@@ -112,6 +113,11 @@ local ForCausalLM = Decoder:around("Gemma3ForCausalLM", Model)
 function ForCausalLM:logits(features)
   local logits, cap = self.lm_head(features), self.config.final_logit_softcapping
   return cap and (logits / cap):tanh() * cap or logits
+end
+
+function ForCausalLM:linear_head()
+  local is_plain = self.logits == ForCausalLM.logits and not self.config.final_logit_softcapping
+  return is_plain and head.if_linear(self.lm_head) or nil
 end
 
 ---The larger models also read images. This is their text model alone, and it is saved as one.

@@ -65,6 +65,11 @@ function GPT2:logits(features)
 end
 
 ---@nodoc
+function GPT2:linear_head()
+  return self.logits == GPT2.logits and { weight = self.wte.weight } or nil
+end
+
+---@nodoc
 function GPT2:generation_defaults() -- luacheck: no self
   return { do_sample = true, top_k = 0 }
 end

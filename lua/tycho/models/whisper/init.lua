@@ -2,6 +2,7 @@
 local activations = require("tycho.models.activations")
 local check = require("tycho.check")
 local Encoder = require("tycho.models.encoders.encoder")
+local head = require("tycho.models.head")
 local S = require("tycho.models.pretrained.settings")
 local spectrogram = require("tycho.models.whisper.spectrogram")
 local transcribe_options = require("tycho.models.whisper.options")
@@ -257,9 +258,9 @@ function Transcriber:loss(...)
     labels
   )
   local ids = labels:long():pad({ 1, -1 }, "constant", config.decoder_start_token_id + 1)
-  local logits =
-    self(args.input_features, ids:masked_fill(ids:eq(IGNORED), (config.pad_token_id or 0) + 1)):flatten(1, 2)
-  return F.cross_entropy(logits.dtype == "float64" and logits or logits:float(), labels:long():flatten())
+  local features =
+    self.model(args.input_features, ids:masked_fill(ids:eq(IGNORED), (config.pad_token_id or 0) + 1))
+  return head.loss(features, labels:long(), head.if_linear(self.proj_out), self.proj_out)
 end
 
 ---The model's input [batch, mel bins, frames] for a batch or a list of recordings of one channel at 16 kHz. Each is

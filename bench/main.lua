@@ -53,6 +53,7 @@ parser:option(
   positive
 )
 parser:flag("--sharded", "With --ranks: use ShardedDataParallel.")
+parser:option("--memory-limit", "Give Tycho's step this many MiB of the device.", nil, positive)
 parser:flag("--cold", "Start each process with empty kernel caches.")
 parser:flag("--explain", "Print each of Tycho's steps: its plan, and the time of each kernel.")
 parser
@@ -97,6 +98,7 @@ local function report(row)
   row.width_scale = options.width_scale ~= 1 and options.width_scale or nil
   row.ranks = row.system == "tycho" and row.workload ~= "startup" and options.ranks or nil
   row.sharded = row.ranks and options.sharded
+  row.limit_mib = row.system == "tycho" and options.memory_limit or nil
   rows[#rows + 1] = row
   print(results.encode(row))
   io.stdout:flush()
@@ -194,6 +196,7 @@ local function tycho_command(mode)
     words[#words + 1] = word
   end
   words[#words + 1] = options.explain and "--explain" or nil
+  words[#words + 1] = options.memory_limit and "--memory-limit=" .. options.memory_limit or nil
   words[#words + 1] = options.ranks
       and (options.sharded and "--wrapper=ShardedDataParallel" or "--wrapper=DataParallel")
     or nil
@@ -217,7 +220,7 @@ local function run(workload)
       measure("tycho", workload, tycho_command(mode))
     end
   end
-  if options.peers then
+  if options.peers and not workloads.without_peer[workload] then
     run_peers(workload)
   end
 end
@@ -240,7 +243,10 @@ end
 
 local chosen = #options.workloads > 0
 for _, workload in ipairs(chosen and options.workloads or workloads.names) do
-  if chosen or options.device == "cuda" or not workloads.gpu_only[workload] then
+  if
+    chosen
+    or not workloads.on_request[workload] and (options.device == "cuda" or not workloads.gpu_only[workload])
+  then
     run(workload)
   end
 end

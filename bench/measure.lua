@@ -11,6 +11,7 @@ parser:option("--device", nil, "cpu")
 parser:option("--mode", nil, "eager")
 parser:option("--batch-scale", nil, "1", tonumber)
 parser:option("--width-scale", nil, "1", tonumber)
+parser:option("--memory-limit", nil, nil, tonumber)
 parser:flag("--explain")
 parser:option("--wrapper")
 local options = parser:parse()
@@ -23,6 +24,9 @@ ty.manual_seed(1)
 ty.set_tf32(device ~= "cpu")
 local eager, x, y = workloads.make(options.workload, options)
 local step = options.mode == "compile" and ty.compile(eager) or eager
+ty.empty_cache(device)
+ty.set_memory_limit(device, options.memory_limit and math.floor(options.memory_limit * 2 ^ 20))
+ty.reset_peak_memory_stats(device)
 ty.synchronize(device)
 
 ---@param count integer

@@ -27,7 +27,7 @@ COMPILERS: dict[str, Compiler] = {
     "compile": torch.compile,
     "autotune": lambda function: torch.compile(function, mode="max-autotune-no-cudagraphs"),
 }
-CLIPPED = {"llama", "lora", "bert", "vit", "moe", "ragged"}
+CLIPPED = {"llama", "lora", "bert", "vit", "moe", "ragged", "llama8b"}
 
 
 class Block(nn.Module):
@@ -142,6 +142,12 @@ def training_task(
                 weight.requires_grad_(False).data = weight.data.to(inference_dtype(device))
         shape = (batch(4), sizes.context)
         return model, torch.randint(sizes.vocab, shape), torch.randint(sizes.vocab, shape), True
+    if name == "llama8b":
+        sizes = llama_shape("8b", width, 2048)
+        with torch.device(device):
+            model = Llama(sizes).bfloat16()
+        shape = (batch(1), sizes.context)
+        return model, torch.randint(sizes.vocab, shape), torch.randint(sizes.vocab, shape), True
     if name == "bert":
         return Bert(12, width(12), 64), *padded_batch(batch(32), 128), True
     if name == "ragged":
@@ -217,12 +223,30 @@ def chat_step(size: str, device: str, compiler: Compiler, batch: int, width: Sca
     return compiler(lambda: token.copy_(model(token, caches, position).argmax(-1)))
 
 
+def logits_step(device: str, compiler: Compiler, tokens: int, width: Scale) -> Step:
+    with torch.device(device):
+        h = torch.randn(tokens, 64 * width(36), dtype=torch.bfloat16, requires_grad=True)
+        w = torch.empty(64 * width(4000), h.shape[1], dtype=torch.bfloat16).normal_(0, 0.02).requires_grad_()
+        y = torch.randint(len(w), (tokens,))
+    loss_of = compiler(lambda: F.cross_entropy(F.linear(h, w), y))
+
+    def step() -> Tensor:
+        h.grad, w.grad = None, None
+        loss = loss_of()
+        loss.backward()
+        return loss.detach()
+
+    return step
+
+
 def make_step(name: str, device: str, compiler: Compiler, graphed: bool, batch: Scale, width: Scale) -> Step:
     if name == "dispatch":
         a, b = torch.randn(batch(16), device=device), torch.randn(batch(16), device=device)
         return lambda: a + b
     if name == "decode":
         return decode_step(device, compiler, batch(1), width(12))
+    if name == "logits":
+        return logits_step(device, compiler, batch(8192), width)
     if name in ("chat", "chat8b"):
         return chat_step("1b" if name == "chat" else "8b", device, compiler, batch(1), width)
     return training_step(name, device, compiler, graphed, batch, width)
@@ -243,10 +267,10 @@ def as_graph(step: Step) -> Callable[[], None]:
 
 def measure(name: str, device: str, mode: str, batch: Scale, width: Scale) -> dict[str, object]:
     on_gpu = device == "cuda"
-    if on_gpu:
-        torch.cuda.reset_peak_memory_stats()
     compiler = COMPILERS.get(mode.split("+")[0], lambda function: function)
     step = make_step(name, device, compiler, "graph" in mode, batch, width)
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
 
     def seconds_for(run: Callable[[], object], count: int) -> float:
         start = time.perf_counter()

@@ -20,9 +20,10 @@ local results = {}
 ---@field width_scale? number
 ---@field ranks? integer Each has a whole batch.
 ---@field sharded? boolean
+---@field limit_mib? number
 
 local FIELDS = "workload device mode us min_us max_us first_step_s peak_mib later_us alone_us alone_mib "
-  .. "system batch_scale width_scale ranks sharded"
+  .. "system batch_scale width_scale ranks sharded limit_mib"
 
 ---@param workload string
 ---@param device string

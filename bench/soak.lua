@@ -1,4 +1,4 @@
----Shows that memory and time stay flat: `tool/run bench/soak.lua [--device cuda] [--steps N] [CASE]...`
+---Shows that memory and time stay flat: `tool/run bench/soak.lua [--device cuda] [--steps N] [--samples N] [CASE]...`
 local argparse = require("argparse")
 local ty = require("tycho")
 local nn, F = ty.nn, ty.nn.functional
@@ -22,15 +22,25 @@ local function training_step(device)
 end
 
 ---@param device string
----@param row_count integer
----@return fun(): integer
-local function garbage_step(device, row_count)
-  local x, rows = ty.ones({ 1e6 }, { device = device }), {}
-  for i = 1, row_count do
-    rows[i] = { i, i }
-  end
+---@return fun()
+local function convnet_step(device)
+  local model = nn.Sequential(nn.Conv2d(3, 32, 3), nn.ReLU(), nn.Conv2d(32, 32, 3), nn.ReLU())
+  model:append(nn.AdaptiveAvgPool2d(1)):append(nn.Flatten()):to(device)
+  local opt, options = ty.optim.SGD(model:parameters()), { device = device }
+  local x, y = ty.randn({ 32, 3, 128, 128 }, options), ty.randint(1, 32, { 32 }, options)
   return function()
-    return #(x + 1) + #rows
+    opt:zero_grad()
+    F.cross_entropy(model(x), y):backward()
+    opt:step()
+  end
+end
+
+---@param device string
+---@return fun(): tycho.Tensor
+local function garbage_step(device)
+  local x = ty.ones({ 1e6 }, { device = device })
+  return function()
+    return x + 1
   end
 end
 
@@ -43,18 +53,8 @@ local cases = {
       return ty.compile(training_step(device))
     end,
   },
-  garbage = {
-    steps = 1e4,
-    make = function(device)
-      return garbage_step(device, 0)
-    end,
-  },
-  garbage_and_heap = {
-    steps = 1e4,
-    make = function(device)
-      return garbage_step(device, 1e6)
-    end,
-  },
+  garbage = { steps = 1e4, make = garbage_step },
+  convnet = { steps = 200, make = convnet_step },
 }
 
 ---@return number
@@ -65,24 +65,29 @@ local function resident_bytes()
   return kibibytes * 1024
 end
 
-local names = { "eager", "compiled", "garbage", "garbage_and_heap" }
-local parser =
-  argparse("bench/soak.lua", "Runs small training steps, or drops 4 MB tensors, in ten equal parts.")
+local names = { "eager", "compiled", "garbage", "convnet" }
+local parser = argparse("bench/soak.lua", "Runs training steps, or drops 4 MB tensors, in ten equal parts.")
 parser:argument("cases", "What to run; all by default."):args("*"):choices(names)
 parser:option("--device", "Where to run.", "cpu")
-parser:option("--steps", "Instead of a million steps, or 10,000 tensors."):convert(tonumber)
+parser:option("--steps", "In place of each case's own number."):convert(tonumber)
+parser:option("--samples", "The length of a list in Lua's heap.", "0"):convert(tonumber)
 local args = parser:parse()
 io.stdout:setvbuf("line")
 
+local samples = {}
+for i = 1, args.samples do
+  samples[i] = { path = "images/" .. i .. ".jpg", label = i % 1000 }
+end
+
 for _, name in ipairs(args.cases[1] and args.cases or names) do
-  collectgarbage()
   ty.empty_cache()
   ty.reset_peak_memory_stats()
   local step, part = cases[name].make(args.device), math.ceil((args.steps or cases[name].steps) / 10)
   print(
-    ("%s on %s\n%10s %12s %14s %18s"):format(
+    ("%s on %s, beside %d samples\n%10s %12s %14s %18s"):format(
       name,
       args.device,
+      #samples,
       "steps",
       "us a step",
       "resident MiB",

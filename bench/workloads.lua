@@ -10,9 +10,11 @@ local workloads = {}
 workloads.names = { "startup", "dispatch", "mlp", "convnet", "lstm", "minigpt", "gpt2", "resnet50", "decode" }
 workloads.gpu_only = { gpt2 = true, resnet50 = true }
 local clips = {}
-for name in ("llama lora bert vit moe ragged chat chat8b"):gmatch("%S+") do
+for name in ("llama lora bert vit moe ragged chat chat8b logits qlora llama8b"):gmatch("%S+") do
   workloads.names[#workloads.names + 1], workloads.gpu_only[name], clips[name] = name, true, true
 end
+workloads.on_request = { logits = true, qlora = true, llama8b = true }
+workloads.without_peer = { qlora = true }
 
 ---@alias tycho.bench.Scale fun(size: integer): integer
 ---@alias tycho.bench.Task fun(batch: tycho.bench.Scale, width: tycho.bench.Scale, device: string): any, any, any, boolean
@@ -121,6 +123,30 @@ function tasks.lora(batch, width, device)
   return model, inputs, labels, true
 end
 
+function tasks.llama8b(batch, width, device)
+  local shape = transformers.shape("8b", width, { context = 2048, device = device, dtype = "bfloat16" })
+  return language_task(shape, batch(1))
+end
+
+-- The library's model, with its weights as a GGUF file has them.
+function tasks.qlora(batch, width, device)
+  local shape = transformers.shape("8b", width, {})
+  local model = ty.models.from_config({
+    model_type = "llama",
+    vocab_size = shape.vocab,
+    hidden_size = shape.heads * shape.head_width,
+    intermediate_size = shape.hidden,
+    num_hidden_layers = shape.layers,
+    num_attention_heads = shape.heads,
+    num_key_value_heads = shape.kv_heads,
+  }, { device = device, dtype = "bfloat16" }) ---@type any
+  local embedding = ty.quantize(model, "q4_k").model.embed_tokens.weight:requires_grad_(false)
+  embedding.data = embedding:to("q4_k")
+  nn.lora.add(model, { r = 16, target_modules = "all-linear" })
+  local ids = ty.randint(1, shape.vocab, { batch(1), 2048 })
+  return model:train(), ids, ids, true
+end
+
 function tasks.bert(batch, width)
   local inputs, labels = transformers.padded_batch(batch(32), 128)
   return transformers.Bert(12, width(12), 64), inputs, labels, true
@@ -163,7 +189,7 @@ local function training_step(name, device, batch, width, wrapper)
   local autocast = mixed and device ~= "cpu"
 
   local function loss_of(x, y)
-    return F.cross_entropy(model(x):flatten(1, -2), y:flatten())
+    return name == "qlora" and model:loss(x, y) or F.cross_entropy(model(x):flatten(1, -2), y:flatten())
   end
   local function step(x, y)
     optimizer:zero_grad()
@@ -176,6 +202,23 @@ local function training_step(name, device, batch, width, wrapper)
     return loss:detach()
   end
   return step, inputs, labels
+end
+
+---@param device string
+---@param tokens integer
+---@param width tycho.bench.Scale
+---@return fun(): tycho.Tensor
+local function logits_step(device, tokens, width)
+  local options, classes = { device = device, dtype = "bfloat16" }, 64 * width(4000)
+  local h = ty.randn({ tokens, 64 * width(36) }, options):requires_grad_()
+  local w = ty.empty({ classes, h:size(2) }, options):normal_(0, 0.02):requires_grad_()
+  local y = ty.randint(1, classes, { tokens }, { device = device })
+  return function()
+    h.grad, w.grad = nil, nil
+    local loss = F.linear_cross_entropy(h, w, y)
+    loss:backward()
+    return loss:detach()
+  end
 end
 
 ---@param device string
@@ -240,6 +283,8 @@ function workloads.make(name, options)
     return add, ty.randn(batch(16)):to(device), ty.randn(batch(16)):to(device)
   elseif name == "decode" then
     return decode_step(device, batch(1), width(12))
+  elseif name == "logits" then
+    return logits_step(device, batch(8192), width)
   elseif name == "chat" or name == "chat8b" then
     return chat_step(name == "chat" and "1b" or "8b", device, batch(1), width)
   end

@@ -78,7 +78,8 @@ devices.each("a compiled function", function(device)
     },
     ["an iterator written in C"] = { "local digit = ('11111155'):gmatch('.')", "tonumber(digit())", "" },
     ["an iterator of Tycho's"] = {
-      "local P = ty.nn.PReLU; local next_one = ty.nn.Sequential(P(), P(), P(), P(), P(), P(), P(5), P(5)):named_parameters()",
+      "local P = ty.nn.PReLU; local model = ty.nn.Sequential(P(), P(), P(), P(), P(), P(), P(5), P(5)); "
+        .. "local next_one = model:named_parameters()",
       "#select(2, next_one())",
       "",
     },

@@ -10,7 +10,8 @@ description = {
   detailed = [[Further libraries are optional, and are opened on first use: among them PCRE2 and utf8proc for
     tokenizers, libcurl for downloads, ZeroMQ for the Jupyter kernel,
     and libsndfile, libmpg123 and soxr for audio. `tycho doctor` names each one that
-    is missing. Fourier transforms on the CPU need a C++ compiler and pocketfft's header when the rock is built.]],
+    is missing. Fourier transforms on the CPU need a C++ compiler and pocketfft's header when the rock is built.
+    Linear algebra uses the LAPACK in OpenBLAS. On a GPU it needs cuSOLVER, and Fourier transforms need cuFFT.]],
   license = "MIT",
 }
 

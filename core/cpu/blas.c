@@ -1,7 +1,5 @@
 #include "cpu/blas.h"
 
-#include "cpu/library.h"
-
 #include <pthread.h>
 
 enum { ROW_MAJOR = 101, AS_IT_IS = 111, TRANSPOSED = 112, OPENMP_BUILD = 2 };
@@ -43,6 +41,11 @@ static bool is_open(void)
 ty_status ty_blas_open(void)
 {
     return is_open() ? TY_OK : ty_fail(TY_ERR_LIBRARY, "OpenBLAS " MISSING, blas.library.problem);
+}
+
+const ty_cpu_library *ty_blas_library(void)
+{
+    return &blas.library;
 }
 
 void ty_blas_report(ty_text *report)

@@ -4,8 +4,10 @@
 
 #include "base/text.h"
 #include "cpu/gemm.h"
+#include "cpu/library.h"
 
 ty_status ty_blas_open(void);
+const ty_cpu_library *ty_blas_library(void); /* once it is open */
 /* Refuses sizes beyond its 32-bit integers. */
 ty_status ty_blas_check(const ty_gemm *matmul);
 /* The matmul without its bias, on the calling thread. */

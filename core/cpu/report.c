@@ -3,6 +3,7 @@
 #include "cpu/dnnl.h"
 #include "cpu/fft.h"
 #include "cpu/isa.h"
+#include "cpu/lapack.h"
 #include "device/device.h"
 
 void ty_cpu_report(ty_text *report)
@@ -16,6 +17,7 @@ void ty_cpu_report(ty_text *report)
     ty_append(report, "!SLEEF\tfor faster exp, log, tanh and erf, build with SLEEF (Debian: libsleef-dev)\n");
 #endif
     ty_blas_report(report);
+    ty_lapack_report(report);
     ty_dnnl_report(report);
     ty_cpu_fft_report(report);
 }

@@ -12,6 +12,7 @@
 #include "cuda/blas/padded.h"
 #include "cuda/blas/quantized.h"
 #include "cuda/dnn/dnn.h"
+#include "cuda/linalg/linalg.h"
 #include "cuda/passes/passes.h"
 #include "cuda/sequence/sequence.h"
 #include "cuda/window/window.h"
@@ -21,6 +22,7 @@ const ty_backend ty_cuda_backend = {
     .run[TY_KERNEL_EACH] = ty_cuda_each,
     .run[TY_KERNEL_SCAN] = ty_cuda_scan,
     .run[TY_KERNEL_SORT] = ty_cuda_sort,
+    .run[TY_KERNEL_LINALG] = ty_cuda_linalg,
     .run[TY_KERNEL_MATMUL] = ty_cuda_matmul,
     .run[TY_KERNEL_GROUPED_MATMUL] = ty_cuda_grouped_matmul,
     .run[TY_KERNEL_QUANTIZED_MATMUL] = ty_cuda_quantized_matmul,

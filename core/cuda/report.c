@@ -3,6 +3,7 @@
 #include "cuda/backend.h"
 #include "cuda/cache.h"
 #include "cuda/fft.h"
+#include "cuda/linalg/linalg.h"
 #include "cuda/nvtx.h"
 
 #include <fts.h>
@@ -61,6 +62,8 @@ void ty_cuda_report(ty_text *report)
     report_library(report, "CUDA driver", &ty_driver_library);
     for (ty_cuda_library *const *library = ty_cuda_libraries; *library; library++)
         report_library(report, (*library)->title, *library);
+    report_optional(report, &ty_cublas_library, "ty.linalg");
+    report_optional(report, &ty_cusolver_library, "ty.linalg");
     report_optional(report, &ty_cufft_library, "Fourier transforms");
     report_optional(report, &ty_nvtx_library, "named ranges in NVIDIA's profilers");
     report_cache(report);

@@ -28,6 +28,14 @@
     X(warping) \
     X(products) \
     X(einsum) \
+    X(cholesky) \
+    X(lu) \
+    X(determinants) \
+    X(qr) \
+    X(spectral) \
+    X(least_squares) \
+    X(matrix_norms) \
+    X(powers) \
     X(reductions) \
     X(scans) \
     X(sorting) \

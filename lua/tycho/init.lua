@@ -41,6 +41,7 @@ local lazy = {
   hub = "tycho.hub",
   image = "tycho.image",
   interrupted = "tycho.files.interrupts:interrupted",
+  linalg = "tycho.linalg",
   load = "tycho.files:load",
   logging = "tycho.monitor.logging",
   metrics = "tycho.metrics",

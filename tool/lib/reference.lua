@@ -6,7 +6,7 @@ local signature = require("tycho.help.signature")
 
 -- The operator table's families, by section.
 local operator_sections = {
-  { "Making tensors", "factories ranges random" },
+  { "Making tensors", "factories ranges random distributions" },
   { "Converting and copying", "copies" },
   { "Arithmetic", "arithmetic" },
   { "Mathematical functions", "functions" },
@@ -17,6 +17,7 @@ local operator_sections = {
   { "Shapes and views", "views joins rearrange diagonals padding" },
   { "Indexing", "gather selection subscripts" },
   { "Products", "matmul products einsum" },
+  { "Linear algebra", "cholesky lu determinants qr spectral least_squares matrix_norms powers" },
   { "Activations and dropout", "activations gates dropout" },
   { "Convolution, pooling and resizing", "convolution pooling interpolation warping" },
   { "Fourier transforms and windows", "fft stft windows" },
@@ -32,7 +33,7 @@ local name_sections = {
   { "Layers", "^nn%.%u" },
   { "Starting values and tools for layers", "^nn%.", "^ty%.utils" },
   { "Optimisers and schedules", "^optim%.", "^opt:", "^schedule:", "^ty%.amp", "^scaler:" },
-  { "Distributions", "^ty%.distributions", "^categorical:", "^normal:" },
+  { "Distributions", "^ty%.distributions" },
   { "Data and checkpoints", "^data%.", "^ty%.Checkpoints" },
   { "Workers", "^ty%.Worker", "^task:" },
   { "Images", "^ty%.image" },

@@ -1,9 +1,9 @@
 /* Loads cuDNN, and gives each thread a handle for each GPU. */
 #include "cuda/blas/cublaslt.h"
 #include "cuda/dnn/graph.h"
+#include "cuda/handles.h"
 
 #include <dlfcn.h>
-#include <pthread.h>
 
 ty_cudnn_calls ty_cudnn;
 
@@ -76,43 +76,9 @@ int ty_dnn_data_type(ty_dtype dtype)
     return types[dtype];
 }
 
-/* A thread's handles. Plans outlive the thread that made them, so its handles pass to the next new thread. */
-typedef struct handles {
-    cudnnHandle_t of_device[TY_MAX_DEVICES];
-    struct handles *next;
-} handles;
-
-static pthread_key_t own_handles;
-static pthread_mutex_t spare_lock = PTHREAD_MUTEX_INITIALIZER;
-static handles *spare;
-
-static void give_up(void *own)
+static ty_status create_handle(void **handle)
 {
-    pthread_mutex_lock(&spare_lock);
-    ((handles *)own)->next = spare;
-    spare = own;
-    pthread_mutex_unlock(&spare_lock);
-}
-
-static void create_key(void)
-{
-    pthread_key_create(&own_handles, give_up);
-}
-
-static handles *this_threads_handles(void)
-{
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, create_key);
-    handles *own = pthread_getspecific(own_handles);
-    if (own)
-        return own;
-    pthread_mutex_lock(&spare_lock);
-    own = spare;
-    spare = own ? own->next : NULL;
-    pthread_mutex_unlock(&spare_lock);
-    own = own ? own : ty_calloc(1, sizeof *own);
-    pthread_setspecific(own_handles, own);
-    return own;
+    return ty_dnn_check(ty_cudnn.cudnnCreate((cudnnHandle_t *)handle), "cudnnCreate");
 }
 
 ty_status ty_dnn_handle(ty_device *device, ty_stream *stream, void **handle)
@@ -123,18 +89,6 @@ ty_status ty_dnn_handle(ty_device *device, ty_stream *stream, void **handle)
                        "%s is cuDNN %d.%d, and 9.11 dropped GPUs of compute capability 7.0; pip install "
                        "'nvidia-cudnn-cu12<9.11', or name such a folder in TYCHO_CUDA_PATH",
                        ty_cudnn_library.path, ty_cudnn_library.version.major, ty_cudnn_library.version.minor);
-    TY_TRY(ty_cuda_enter(device));
-    handles *own = this_threads_handles();
-    if (!own)
-        return TY_ERR_MEMORY;
-    if (!own->of_device[device->slot]) {
-        cudnnHandle_t created;
-        if (ty_cudnn.cudnnCreate(&created) != CUDNN_STATUS_SUCCESS) {
-            ty_empty_cache(device); /* it needs device memory of its own */
-            TY_TRY(ty_dnn_check(ty_cudnn.cudnnCreate(&created), "cudnnCreate"));
-        }
-        own->of_device[device->slot] = created;
-    }
-    *handle = own->of_device[device->slot];
+    TY_TRY(ty_cuda_own_handle(device, TY_CUDNN_HANDLE, create_handle, handle));
     return stream ? ty_dnn_check(ty_cudnn.cudnnSetStream(*handle, stream->handle), "cudnnSetStream") : TY_OK;
 }

@@ -6,6 +6,8 @@
 
 enum { A, B, BIAS, ADDEND, ALPHA, BETA };
 
+static _Thread_local bool forbids_tf32;
+
 /* x, a matrix or a batch of them, as [batch, rows, columns]. False if its strides do not suit the kernel. */
 static bool as_operand(const ty_tensor *x, ty_operand *operand)
 {
@@ -82,7 +84,7 @@ static ty_tensor *batched_matmul(const ty_value *arg)
         operand};
     task.as.matmul.alpha = ty_as_real(arg[ALPHA]);
     task.as.matmul.beta = arg[ADDEND].tensor ? ty_as_real(arg[BETA]) : 0;
-    task.as.matmul.tf32 = ty_settings.tf32 && a->dtype == TY_FLOAT32;
+    task.as.matmul.tf32 = ty_settings.tf32 && a->dtype == TY_FLOAT32 && !forbids_tf32;
     if (!ty_is_half(a->dtype) || ty_failure() || ty_supports(&task)) {
         ty_run(&task);
         return y;
@@ -197,6 +199,14 @@ static ty_tensor *matmul(const ty_value *arg)
         return rows_times(a, b, NULL);
     ty_tensor *y = broadcast_matmul(a->rank == 1 ? TY_RESHAPE(a, 1, a->size[0]) : a, b);
     return a->rank == 1 ? ty_drop_dims(y, 1U << (b->rank - 2)) : y;
+}
+
+ty_tensor *ty_matmul_without_tf32(ty_tensor *a, ty_tensor *b)
+{
+    forbids_tf32 = true;
+    ty_tensor *y = TY_OP("matmul", a, b);
+    forbids_tf32 = false;
+    return y;
 }
 
 static ty_status check_pair(const ty_tensor *a, const ty_tensor *b, int rank)

@@ -49,6 +49,7 @@ static const char *const fault_names[] = {
     [TY_FAULT_GROUP_END] = "group_end",
     [TY_FAULT_DERIVATIVE] = "derivative",
     [TY_FAULT_COUNT] = "count",
+    [TY_FAULT_ASSERTION] = "assertion",
     [TY_FAULT_SINGULAR] = "singular",
     [TY_FAULT_INDEFINITE] = "indefinite",
     [TY_FAULT_NOT_FINITE] = "not_finite",

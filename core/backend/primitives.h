@@ -10,7 +10,8 @@
  * - `max` and `min` give NaN if either operand is NaN. `round` takes halves to even.
  * - Integer arithmetic wraps and never traps: `div` truncates, and `div` and `fmod` by 0 give 0. An integer
  *   `pow` with a negative exponent truncates. Shifts by less than 0 or more than 63 shift everything out.
- * - `polygamma` takes its order second. `igamma_by_shape` is igamma's derivative by its first operand. */
+ * - `polygamma` takes its order second. `igamma_by_shape` is igamma's derivative by its first operand.
+ * - The draws of backend/draws.h take their seed last. */
 #define TY_ARITHMETIC(X) \
     X(ADD, "add", 2, ANY, "g", "g", 0) \
     X(SUB, "sub", 2, ANY, "g", "-g", 0) \
@@ -72,6 +73,9 @@
     X(IGAMMAC, "igammac", 2, FLOAT, "-g * igamma_by_shape(a, b)", "-g * gamma_density(a, b)", 0) \
     X(IGAMMA_BY_SHAPE, "igamma_by_shape", 2, FLOAT, "unknown(g)", \
       "g * gamma_density(a, b) * (log(b) - polygamma(a, 0))", 0) \
+    X(LOG_GAMMA_DRAW, "log_gamma_draw", 2, FLOAT, 0, 0, 0) \
+    X(POISSON_DRAW, "poisson_draw", 2, FLOAT, 0, 0, 0) \
+    X(BINOMIAL_DRAW, "binomial_draw", 3, FLOAT, 0, 0, 0) \
     X(LGAMMA, "lgamma", 1, FLOAT, "g * polygamma(a, 0)", 0, 0)
 
 #define TY_OPCODE(opcode, ...) TY_##opcode,

@@ -1,7 +1,9 @@
 #include "backend/builder.h"
+#include "base/hash.h"
 #include "base/text.h"
 
 #include <stdio.h>
+#include <string.h>
 
 const char *ty_opcode_name(int opcode)
 {
@@ -11,6 +13,16 @@ const char *ty_opcode_name(int opcode)
                                          "put_mul",  "put_max", "put_min", "store_sum"};
     _Static_assert(TY_COUNT(others) == TY_STORE_SUM + 1 - TY_ARITHMETIC_COUNT, "one name an opcode");
     return opcode < TY_ARITHMETIC_COUNT ? ty_primitives[opcode].name : others[opcode - TY_ARITHMETIC_COUNT];
+}
+
+static ty_table assertions = TY_TABLE_INIT;
+
+int64_t ty_assertion(const char *message)
+{
+    int64_t number = (int64_t)(ty_hash(message, strlen(message), 0) >> 11);
+    if (!ty_table_get(&assertions, &number, sizeof number))
+        ty_table_put(&assertions, &number, sizeof number, strdup(message));
+    return number;
 }
 
 static ty_phrase name_matrix(int64_t place)
@@ -54,6 +66,10 @@ ty_status ty_report_fault(ty_fault fault, int64_t value, int64_t limit)
     case TY_FAULT_COUNT: return ty_fail(TY_ERR_INDEX, "the length %lld is outside 0..%lld", got, count);
     case TY_FAULT_MISMATCH:
         return ty_fail(TY_ERR_SHAPE, "there are %lld places to fill, but %lld values", got, count);
+    case TY_FAULT_ASSERTION: {
+        const char *message = ty_table_get(&assertions, &value, sizeof value);
+        return ty_fail(TY_ERR_ARGUMENT, "%s", message ? message : "a check failed");
+    }
     case TY_FAULT_SINGULAR:
         return ty_fail(TY_ERR_ARGUMENT, "%s is singular: element %lld on its factor's diagonal is zero",
                        name_matrix(limit).text, got);

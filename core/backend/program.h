@@ -67,6 +67,7 @@ typedef enum {
     TY_FAULT_GROUP_END,
     TY_FAULT_DERIVATIVE, /* one that is not known was needed */
     TY_FAULT_COUNT,      /* a length or an offset outside 0..limit */
+    TY_FAULT_ASSERTION,  /* `value` is from ty_assertion */
     /* In these, `limit` is the matrix's place in its flattened batch, or -1. */
     TY_FAULT_SINGULAR,   /* pivot `value`, counted from 1, is zero */
     TY_FAULT_INDEFINITE, /* in its first `value` rows and columns */
@@ -77,6 +78,8 @@ typedef enum {
     TY_FAULT_PHASE, /* a loss depends on the phase of a complex eigenvector or singular vector */
 } ty_fault;
 
+/* The number that stands for a message, in every process alike. */
+int64_t ty_assertion(const char *message);
 /* Records the failure that a check's fault, value and limit describe. */
 ty_status ty_report_fault(ty_fault fault, int64_t value, int64_t limit);
 

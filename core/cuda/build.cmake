@@ -1,7 +1,8 @@
 # Embeds the kernels' sources in the library, which compiles them at run time.
 file(GLOB cuda_kernel_files CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/kernels/*)
 list(APPEND cuda_kernel_files ${CMAKE_CURRENT_LIST_DIR}/../tensor/block_formats.h
-     ${CMAKE_CURRENT_LIST_DIR}/../tensor/blocks.h ${CMAKE_CURRENT_LIST_DIR}/../backend/special.h)
+     ${CMAKE_CURRENT_LIST_DIR}/../tensor/blocks.h ${CMAKE_CURRENT_LIST_DIR}/../backend/special.h
+     ${CMAKE_CURRENT_LIST_DIR}/../backend/draws.h)
 set(cuda_embedded ${CMAKE_CURRENT_BINARY_DIR}/cuda_kernel_files.c)
 add_custom_command(
   OUTPUT ${cuda_embedded}

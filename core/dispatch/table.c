@@ -48,6 +48,7 @@
     X(padding) \
     X(ranges) \
     X(random) \
+    X(distributions) \
     X(attention) \
     X(recurrent) \
     X(gates) \

@@ -20,7 +20,9 @@ describe("the examples that help shows", function()
   it("exist and run, for every operator, layer, optimiser and schedule", function()
     local count = 0
     for _, entry in ipairs(members.public()) do
-      local is_class = entry.name:find("^nn%.%u") or entry.name:find("^optim.*%.%u")
+      local is_class = entry.name:find("^nn%.%u")
+        or entry.name:find("^optim.*%.%u")
+        or entry.name:find("^ty%.distributions")
       local found = members.is_callable(entry.value) and description(entry.value, entry.name)
       if found and (is_class or found.kind == "operator") and not entry.name:find("cuda$") then
         assert(found.notes.example[1], entry.name .. " has no example")

@@ -11,8 +11,6 @@ local objects = {
   { "ctx", "autograd", "Context" },
   { "compiled", "compile", "Compiled" },
   { "bar", "monitor.progress", "Progress" },
-  { "categorical", "distributions", "Categorical" },
-  { "normal", "distributions", "Normal" },
   { "opt", "optim.optimizer", "Optimizer" },
   { "schedule", "optim.schedule", "Schedule" },
   { "scaler", "amp", "GradScaler" },

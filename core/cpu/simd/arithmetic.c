@@ -1,4 +1,5 @@
 /* A loop for each arithmetic instruction and type. */
+#include "backend/draws.h"
 #include "backend/special.h"
 #include "cpu/simd/vector_math.h"
 #include "cpu/tile_kernels.h"
@@ -43,7 +44,7 @@ typedef int64_t i64;
 #define SCALAR(name, T, expression) \
     BEGIN_KERNEL(name, T) \
     for (size_t j = 0; j < TY_STRIP; j++) { \
-        __attribute__((unused)) T a = x[j], b = y[j]; \
+        __attribute__((unused)) T a = x[j], b = y[j], c = z[j]; \
         to[j] = i + j < count ? (T)(expression) : 0; \
     } \
     END_KERNEL
@@ -148,6 +149,8 @@ SERIES(i0e, ty_scaled_bessel, a, 0) SERIES(i1e, ty_scaled_bessel, a, 1)
 SERIES(zeta, ty_zeta, a, b) SERIES(polygamma, ty_polygamma, a, b)
 SERIES(igamma, ty_incomplete_gamma, a, b, TY_GAMMA_LOWER) SERIES(igammac, ty_incomplete_gamma, a, b, TY_GAMMA_UPPER)
 SERIES(igamma_by_shape, ty_incomplete_gamma, a, b, TY_GAMMA_LOWER_BY_SHAPE) SCALAR(gcd, i64, ty_gcd(a, b))
+#define DRAW(name, ...) SCALAR(name, f32, ty_##name(__VA_ARGS__)) SCALAR(name, f64, ty_##name(__VA_ARGS__))
+DRAW(log_gamma_draw, a, b) DRAW(poisson_draw, a, b) DRAW(binomial_draw, a, b, c)
 
 /* Whole formulas, as loop_plan.c finds them. */
 TY_INLINE ty_floats gelu_gate(ty_floats x)
@@ -195,6 +198,8 @@ static ty_arithmetic *const kernels[TY_TILE_OPERATIONS][3] = {
     [TY_ERFCX] = FLOAT(erfcx), [TY_I0E] = FLOAT(i0e), [TY_I1E] = FLOAT(i1e), [TY_ZETA] = FLOAT(zeta),
     [TY_POLYGAMMA] = FLOAT(polygamma), [TY_IGAMMA] = FLOAT(igamma), [TY_IGAMMAC] = FLOAT(igammac),
     [TY_IGAMMA_BY_SHAPE] = FLOAT(igamma_by_shape), [TY_GCD] = INTEGER(gcd),
+    [TY_LOG_GAMMA_DRAW] = FLOAT(log_gamma_draw), [TY_POISSON_DRAW] = FLOAT(poisson_draw),
+    [TY_BINOMIAL_DRAW] = FLOAT(binomial_draw),
     [TY_MUL_ADD] = FLOAT(mul_add), [TY_MUL_SUB] = FLOAT(mul_sub), [TY_SUB_MUL] = FLOAT(sub_mul),
     [TY_WHOLE_RELU_GRAD] = {relu_grad_f32}, [TY_WHOLE_LOGISTIC] = {logistic_f32},
     [TY_WHOLE_GELU] = {gelu_f32}, [TY_WHOLE_GELU_GRAD] = {gelu_grad_f32},

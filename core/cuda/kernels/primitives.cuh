@@ -1,6 +1,8 @@
 // The instructions of backend/primitives.h, for float, double and int64_t.
 #include "special.h"
 
+#include "draws.h"
+
 // clang-format off
 #define FOR_REALS(name, parameters, of_float, of_double) \
     DEVICE float op_##name parameters(float) { return of_float; } \
@@ -55,6 +57,9 @@ DEVICE int64_t op_bit_xor(int64_t a, int64_t b) { return a ^ b; }
 DEVICE int64_t op_shift_left(int64_t a, int64_t b) { return (uint64_t)b < 64 ? (uint64_t)a << b : 0; }
 DEVICE int64_t op_shift_right(int64_t a, int64_t b) { return a >> ((uint64_t)b < 64 ? b : 63); }
 DEVICE int64_t op_gcd(int64_t a, int64_t b) { return ty_gcd(a, b); }
+template <class T> DEVICE T op_log_gamma_draw(T a, T b) { return ty_log_gamma_draw(a, b); }
+template <class T> DEVICE T op_poisson_draw(T a, T b) { return ty_poisson_draw(a, b); }
+template <class T> DEVICE T op_binomial_draw(T a, T b, T c) { return ty_binomial_draw(a, b, c); }
 DEVICE int64_t op_random(int64_t a, int64_t b) { return random_bits(a, b); }
 
 // Products that the compiler may not fuse with an addition.

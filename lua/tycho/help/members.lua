@@ -54,6 +54,7 @@ function members.names(value, methods)
       for key, member in next, meta do
         add({ [key] = not tostring(key):find("^__") and member or nil }, true)
       end
+      value = members.is_class(rawget(meta, "__metatable")) and meta.__metatable or nil -- or in its class
     end
   end
   table.sort(names)

@@ -10,6 +10,10 @@ local optimizers = {
   RMSprop = { lr = 1e-4, centered = true, momentum = 0.1 },
   Adam = { lr = 1e-4, amsgrad = true },
   AdamW = { lr = 1e-4, weight_decay = 1 },
+  RAdam = { lr = 1e-3 },
+  NAdam = { lr = 2e-4 },
+  Adadelta = { lr = 0.03 },
+  Adafactor = { lr = 2e-4 },
 }
 local START = { 1, -1.5, 0.75, 2, 0 }
 

@@ -17,10 +17,27 @@ local optimisers = {
   { "Adam", lr = 0.1, betas = { 0.8, 0.5 }, eps = 0.01, weight_decay = 0.1, amsgrad = true },
   { "AdamW", lr = 0.1 },
   { "AdamW", lr = 0.1, weight_decay = 0.5, maximize = true },
+  { "RAdam", lr = 0.1, weight_decay = 0.1 },
+  { "RAdam", betas = { 0.8, 0.9 }, weight_decay = 0.5, decoupled_weight_decay = true },
+  { "NAdam", weight_decay = 0.1 },
+  { "NAdam", lr = 0.05, momentum_decay = 0.5, weight_decay = 0.5, decoupled_weight_decay = true },
+  { "Adadelta" },
+  { "Adadelta", rho = 0.5, eps = 1e-3, weight_decay = 0.1, maximize = true },
+  { "Adafactor" },
+  {
+    "Adafactor",
+    lr = 0.01,
+    beta2_decay = -0.5,
+    eps = { 0.1, 2 },
+    d = 1.1,
+    weight_decay = 0.1,
+    maximize = true,
+  },
 }
 
 -- The second tensor has a gradient only on every third step, and the third has a group of its own.
 local descent = [[
+torch.set_default_dtype(ps[0].dtype)  # NAdam keeps a product in it
 opt = getattr(torch.optim, name)([{"params": ps[:2]}, {"params": ps[2:], "lr": 0.03}], **dict(options))
 for step in range(1, 21):
     opt.zero_grad()
@@ -28,6 +45,7 @@ for step in range(1, 21):
     if step == 10:
         opt.param_groups[0]["lr"] *= 0.5
     opt.step()
+torch.set_default_dtype(torch.float32)
 ps]]
 
 local function descend(opt, ps)
@@ -101,6 +119,16 @@ local schedules = {
   { "LinearLR", start_factor = 0.1, total_iters = 6 },
   { "LinearLR", start_factor = 1, end_factor = 0, total_iters = 12 },
   { "ConstantLR" },
+  { "PolynomialLR", total_iters = 15, power = 0.9 },
+  {
+    "CyclicLR",
+    base_lr = 0.01,
+    max_lr = { 1, 2 },
+    step_size_up = 3,
+    step_size_down = 4,
+    mode = "triangular2",
+  },
+  { "CyclicLR", base_lr = { 0.01, 0.1 }, max_lr = 1, step_size_up = 4, mode = "exp_range", gamma = 0.9 },
   { "CosineAnnealingLR", T_max = 7, eta_min = 0.01 },
   { "CosineAnnealingWarmRestarts", T_0 = 3, T_mult = 2 },
   { "CosineAnnealingWarmRestarts", T_0 = 6, eta_min = 0.01 },
@@ -183,6 +211,24 @@ describe("schedules", function()
       return S.LambdaLR(opt, function(step)
         return 1 / (1 + step)
       end)
+    end)
+  end)
+
+  torch.it("MultiplicativeLR, and CyclicLR with a scale of its own, follow PyTorch", function()
+    local function factor(step)
+      return 1 - 1 / (2 + step)
+    end
+    follows("S.MultiplicativeLR(opt, lambda step: 1 - 1 / (2 + step))", {}, function(opt)
+      return S.MultiplicativeLR(opt, factor)
+    end)
+    follows("S.CyclicLR(opt, 0.1, 1, 2, scale_fn=lambda step: 1 - 1 / (2 + step))", {}, function(opt)
+      return S.CyclicLR(opt, 0.1, 1, 2, { scale_fn = factor })
+    end)
+  end)
+
+  torch.it("a chain of schedules follows PyTorch", function()
+    follows("S.ChainedScheduler([S.ConstantLR(opt, 0.1, 12), S.ExponentialLR(opt, 0.9)])", {}, function(opt)
+      return S.ChainedScheduler({ S.ConstantLR(opt, 0.1, 12), S.ExponentialLR(opt, 0.9) })
     end)
   end)
 

@@ -60,7 +60,7 @@ static ty_value update_each(const ty_value *arg)
     ty_value table = arg[1], shared = arg[3], numbers = arg[4];
     int64_t rows = arg[2].integer, columns = rows > 0 ? table.count / rows : 0;
     int outputs = count_words(formula->outputs), count = 0;
-    int64_t inputs = columns + arg[5].integer + shared.count + numbers.count;
+    int64_t inputs = columns + (arg[5].kind != TY_NONE) + shared.count + numbers.count;
     if (outputs < 1 || outputs > TY_MIN(columns, TY_MAX_FORMULA_OUTPUTS) || columns * rows != table.count ||
         inputs != count_words(formula->inputs) || inputs + outputs > TY_MAX_LOOP_OPERANDS) {
         ty_note_failure(TY_ERR_ARGUMENT, "the tensors do not fit the rule %s", formula->name);
@@ -69,8 +69,8 @@ static ty_value update_each(const ty_value *arg)
     ty_value input[TY_MAX_LOOP_OPERANDS];
     for (int i = 0; i < columns; i++)
         input[count++] = ty_tensors_value(table.tensors + i * rows, (int)rows);
-    if (arg[5].integer)
-        input[count++] = gradients_of(ty_tensors_value(table.tensors, (int)rows));
+    if (arg[5].kind)
+        input[count++] = gradients_of(arg[5]);
     for (int i = 0; i < shared.count; i++)
         input[count++] = ty_tensor_value(shared.tensors[i]);
     for (int i = 0; i < numbers.count; i++)
@@ -153,14 +153,14 @@ static ty_value clamp_gradients(const ty_value *arg)
 
 const ty_operator ty_updates_operators[] = {
     {.name = "update_each",
-     .args = "text rule, tensors columns, int rows, tensors shared=none, reals numbers=none, bool "
-             "with_grad=false",
+     .args = "text rule, tensors columns, int rows, tensors shared=none, reals numbers=none, "
+             "tensors parameters=none",
      .flags = TY_INTERNAL,
      .run_many = update_each,
      .returns = "",
      .doc =
          "Runs the formula \"name|inputs|outputs|body\" on each row of a table of tensors, given column by "
-         "column, as one task. Its inputs are the columns, the first column's gradient if asked for, the "
+         "column, as one task. Its inputs are the columns, the gradients of the parameters, the "
          "one-element shared tensors and the numbers. Its outputs overwrite the first columns."},
     {.name = "parameter_census",
      .args = "tensors parameters",

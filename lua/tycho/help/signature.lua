@@ -71,7 +71,11 @@ end
 ---@return string
 local function literal(value)
   if type(value) == "table" then
-    return #value > 0 and "{ " .. table.concat(value, ", ") .. " }" or "nil"
+    local items = {}
+    for i, item in ipairs(value) do
+      items[i] = tostring(item)
+    end
+    return items[1] and "{ " .. table.concat(items, ", ") .. " }" or "nil"
   end
   return type(value) == "string" and ("%q"):format(value)
     or type(value) == "function" and "nil"

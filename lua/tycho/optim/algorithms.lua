@@ -1,27 +1,9 @@
----The optimisers' arithmetic, as formulas of the core (core/autograd/formula.h). Terms that a group's options
----switch off are left out of its formula, so they cost nothing.
+---The optimisers that update each element on its own.
 local check = require("tycho.check")
 local Optimizer = require("tycho.optim.optimizer")
+local rules = require("tycho.optim.rules")
 
----What one step does, given a group's options.
----@class tycho.optim.Rule
----@field state string[] The tensors kept for each parameter.
----@field start? number Their first value; 0 if absent.
----@field numbers table<string, number> They reach the formulas through device memory.
----@field tick? string Sets `rate` and `correction` for each parameter from its `step`, in float64.
----@field body string Changes `p` and the state, from `grad`, the numbers, `rate` and `correction`.
-
-local function when(condition, text)
-  return condition and text or ""
-end
-
--- Sets `g`, the direction to descend against.
-local function gradient(options, decoupled)
-  local decays = options.weight_decay ~= 0
-  return (options.maximize and "g = -grad; " or "g = grad; ")
-    .. when(decays and decoupled, "p = p * retention; ")
-    .. when(decays and not decoupled, "g = g + weight_decay * p; ")
-end
+local gradient, when = rules.gradient, rules.when
 
 local function sgd(options)
   local has_momentum = options.momentum ~= 0
@@ -87,29 +69,81 @@ local function rmsprop(options)
   }
 end
 
+local function adadelta(options)
+  return {
+    state = { "square_avg", "acc_delta" },
+    numbers = {
+      lr = options.lr,
+      rho = options.rho,
+      intake = 1 - options.rho,
+      eps = options.eps,
+      weight_decay = options.weight_decay,
+    },
+    body = gradient(options)
+      .. "square_avg = rho * square_avg + intake * g * g; "
+      .. "delta = sqrt(acc_delta + eps) / sqrt(square_avg + eps) * g; "
+      .. "acc_delta = rho * acc_delta + intake * delta * delta; p = p - lr * delta",
+  }
+end
+
+-- What Adam and its kin share: the two moving averages, after which `descent` changes p.
+local function with_moments(options, decoupled, tick, descent)
+  local beta1, beta2 = options.betas[1], options.betas[2]
+  return {
+    state = { "exp_avg", "exp_avg_sq", options.amsgrad and "max_exp_avg_sq" or nil },
+    numbers = {
+      lr = options.lr,
+      beta1 = beta1,
+      beta2 = beta2,
+      intake1 = 1 - beta1,
+      intake2 = 1 - beta2,
+      eps = options.eps,
+      weight_decay = options.weight_decay,
+      retention = 1 - options.lr * options.weight_decay,
+      momentum_decay = options.momentum_decay,
+    },
+    tick = tick,
+    body = gradient(options, decoupled)
+      .. "exp_avg = exp_avg + intake1 * (g - exp_avg); "
+      .. "exp_avg_sq = beta2 * exp_avg_sq + intake2 * g * g; spread = exp_avg_sq; "
+      .. when(options.amsgrad, "max_exp_avg_sq = max(max_exp_avg_sq, spread); spread = max_exp_avg_sq; ")
+      .. descent,
+  }
+end
+
 local function adam(decoupled)
   return function(options)
-    local beta1, beta2 = options.betas[1], options.betas[2]
-    return {
-      state = { "exp_avg", "exp_avg_sq", options.amsgrad and "max_exp_avg_sq" or nil },
-      numbers = {
-        lr = options.lr,
-        beta1 = beta1,
-        beta2 = beta2,
-        intake1 = 1 - beta1,
-        intake2 = 1 - beta2,
-        eps = options.eps,
-        weight_decay = options.weight_decay,
-        retention = 1 - options.lr * options.weight_decay,
-      },
-      tick = "rate = lr / (1 - pow(beta1, step)); correction = 1 / sqrt(1 - pow(beta2, step))",
-      body = gradient(options, decoupled)
-        .. "exp_avg = exp_avg + intake1 * (g - exp_avg); "
-        .. "exp_avg_sq = beta2 * exp_avg_sq + intake2 * g * g; spread = exp_avg_sq; "
-        .. when(options.amsgrad, "max_exp_avg_sq = max(max_exp_avg_sq, spread); spread = max_exp_avg_sq; ")
-        .. "p = p - rate * (exp_avg / (sqrt(spread) * correction + eps))",
-    }
+    return with_moments(
+      options,
+      decoupled,
+      "rate = lr / (1 - pow(beta1, step)); correction = 1 / sqrt(1 - pow(beta2, step))",
+      "p = p - rate * (exp_avg / (sqrt(spread) * correction + eps))"
+    )
   end
+end
+
+-- The correction is 0 while too few steps have been taken to trust the variance.
+local function radam(options)
+  return with_moments(
+    options,
+    options.decoupled_weight_decay,
+    "rate = lr / (1 - pow(beta1, step)); seen = 1 - pow(beta2, step); limit = 2 / intake2 - 1; "
+      .. "length = limit - 2 * step * pow(beta2, step) / seen; correction = where(length > 5, "
+      .. "sqrt(seen * (length - 4) * (length - 2) * limit / ((limit - 4) * (limit - 2) * length)), 0)",
+    "p = p - rate * exp_avg * where(correction == 0, 1, correction / (sqrt(spread) + eps))"
+  )
+end
+
+local function nadam(options)
+  return with_moments(
+    options,
+    options.decoupled_weight_decay,
+    "mu = beta1 * (1 - pow(0.96, step * momentum_decay) / 2); "
+      .. "next_mu = beta1 * (1 - pow(0.96, (step + 1) * momentum_decay) / 2); "
+      .. "mu_product = mu_product * where(active, mu, 1); rate = lr * (1 - mu) / (1 - mu_product); "
+      .. "next_rate = lr * next_mu / (1 - mu_product * next_mu); correction = 1 / sqrt(1 - pow(beta2, step))",
+    "p = p - (rate * g + next_rate * exp_avg) / (sqrt(spread) * correction + eps)"
+  )
 end
 
 local function define_adam(name, weight_decay, decoupled)
@@ -167,5 +201,55 @@ algorithms.Adam = define_adam("Adam", 0, false)
 ---
 ---    local opt = optim.AdamW(model:parameters(), { lr = 1e-3 })
 algorithms.AdamW = define_adam("AdamW", 1e-2, true)
+
+---Adam without its large first steps: it uses the variance only as far as that can be trusted.
+---
+---    local opt = optim.RAdam(model:parameters(), { lr = 1e-3 })
+algorithms.RAdam = Optimizer.define({
+  name = "RAdam",
+  signature = "lr? betas? eps? weight_decay? decoupled_weight_decay?",
+  defaults = {
+    lr = 1e-3,
+    betas = { 0.9, 0.999 },
+    eps = 1e-8,
+    weight_decay = 0,
+    decoupled_weight_decay = false,
+  },
+  rule = radam,
+})
+
+---Adam with Nesterov's momentum.
+---
+---    local opt = optim.NAdam(model:parameters(), { lr = 2e-3 })
+algorithms.NAdam = Optimizer.define({
+  name = "NAdam",
+  signature = "lr? betas? eps? weight_decay? momentum_decay? decoupled_weight_decay?",
+  defaults = {
+    lr = 2e-3,
+    betas = { 0.9, 0.999 },
+    eps = 1e-8,
+    weight_decay = 0,
+    momentum_decay = 4e-3,
+    decoupled_weight_decay = false,
+  },
+  hands = { "step", "rate", "correction", "next_rate", "mu_product" },
+  counters = { step = 0, mu_product = 1 },
+  rule = nadam,
+})
+
+---Scales the gradient by the size of the last steps over that of the last gradients.
+---
+---    local opt = optim.Adadelta(model:parameters())
+algorithms.Adadelta = Optimizer.define({
+  name = "Adadelta",
+  signature = "lr? rho? eps? weight_decay?",
+  defaults = { lr = 1, rho = 0.9, eps = 1e-6, weight_decay = 0 },
+  checks = {
+    rho = function(name, value)
+      check.range(name, value, 0, 1)
+    end,
+  },
+  rule = adadelta,
+})
 
 return algorithms

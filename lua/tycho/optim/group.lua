@@ -3,6 +3,7 @@ local check = require("tycho.check")
 local compensation = require("tycho.support.compensation")
 local native = require("tycho.native")
 local recording = require("tycho.recording")
+local shards = require("tycho.support.shards")
 local ty = require("tycho")
 
 local update_each, parameter_census = native.operators.update_each, native.operators.parameter_census
@@ -14,14 +15,16 @@ local update_each, parameter_census = native.operators.update_each, native.opera
 ---@field algorithm tycho.optim.Algorithm
 ---@field optimizer tycho.optim.Optimizer
 ---@field watched table<integer|"count", any> Table, key and value, in turn, of each place that `plan` was made from.
----@field clocks table<string, tycho.Tensor> By device: rows of step, rate and correction, a column a parameter.
+---@field clocks table<string, tycho.Tensor> By device: a row for the step and for each hand, a column a parameter.
 ---@field counted_on string[] The device whose clock holds each parameter's step.
 ---@field rule? tycho.optim.Rule
----@field betas? number[] Those that `rule` was made from.
+---@field seen_list? any[] The option that is a list, as `rule` was made from it.
 ---@field plan? table
 ---@field scheduled_in? table The recording in which a schedule last stepped.
 local Group = {}
 Group.__index = Group
+
+local STACKED_AT_ONCE = 2 ^ 26 -- elements
 
 local unlisted = { initial_lr = 0, name = "" } -- options of any group, by example
 
@@ -37,6 +40,9 @@ function Group.check_option(algorithm, key, value)
       [tostring(key)] = true,
     })
     check.fail("%s cannot be set", name)
+  end
+  if algorithm.checks[key] then
+    return algorithm.checks[key](name, value)
   end
   check.type(name, value, type(example))
   if key == "betas" then
@@ -56,6 +62,17 @@ function Group.check_option(algorithm, key, value)
   end
 end
 
+---Refuses a parameter that the algorithm cannot update.
+---@param algorithm tycho.optim.Algorithm
+---@param p tycho.Tensor
+---@param position integer
+function Group.check_parameter(algorithm, p, position)
+  if algorithm.check_parameter then
+    shards.require_whole("optim." .. algorithm.name, p)
+    algorithm.check_parameter(("optim.%s: parameter %d"):format(algorithm.name, position), p)
+  end
+end
+
 ---@param key string
 ---@param value any
 function Group:set(key, value)
@@ -67,7 +84,8 @@ function Group:set(key, value)
   end
   Group.check_option(self.algorithm, key, value)
   if self.options[key] ~= value then
-    self.options[key], self.rule = key == "betas" and { value[1], value[2] } or value, nil
+    self.options[key], self.rule =
+      type(value) == "table" and { unpack(value, 1, table.maxn(value)) } or value, nil
   end
 end
 
@@ -150,10 +168,11 @@ end
 
 ---@return tycho.optim.Rule
 function Group:current_rule()
-  local betas, seen = self.options.betas, self.betas
-  if betas and not (seen and betas[1] == seen[1] and betas[2] == seen[2]) then
-    Group.check_option(self.algorithm, "betas", betas) -- a list can be changed without an assignment to it
-    self.betas, self.rule = { betas[1], betas[2] }, nil
+  local key, seen = self.algorithm.list_option, self.seen_list
+  local list = key and self.options[key]
+  if list and not (seen and list[1] == seen[1] and list[2] == seen[2] and list[3] == seen[3]) then
+    Group.check_option(self.algorithm, key, list) -- a list can be changed without an assignment to it
+    self.seen_list, self.rule = { unpack(list, 1, 3) }, nil
   end
   self.rule = self.rule or self.algorithm.rule(self.options)
   return self.rule
@@ -162,14 +181,16 @@ end
 -- The state that each tensor was made for. Any other tensor is copied first: it may be shared, or overlap itself.
 local owners = setmetatable({}, { __mode = "kv" })
 
----A tensor for `state`, laid out as its parameter is.
+---A tensor for `state`, laid out as its parameter is unless it has another shape.
 ---@param state table
 ---@param p tycho.Tensor
 ---@param values tycho.Tensor|number
 ---@param dtype string
+---@param shape? integer[]
 ---@return tycho.Tensor
-function Group.own_copy(state, p, values, dtype)
-  local x = ty.empty_like(p:detach(), { dtype = dtype })
+function Group.own_copy(state, p, values, dtype, shape)
+  local x = shape and ty.empty(shape, { dtype = dtype, device = p.device })
+    or ty.empty_like(p:detach(), { dtype = dtype })
   owners[x] = state
   native.count_as_optimiser_state(x)
   return type(values) == "number" and x:fill_(values) or x:copy_(values:detach())
@@ -178,7 +199,7 @@ end
 -- The dtype of each tensor that is kept for `p`. Half precision would lose small updates to the averages.
 local function state_dtypes(p, rule)
   local dtypes = { compensation = compensation.is_half(p.dtype) and compensation.DTYPE or nil }
-  for _, name in ipairs(rule.state) do
+  for _, name in ipairs(rule.staged_state and rule.staged_state(p) or rule.state) do
     dtypes[name] = compensation.is_half(p.dtype) and "float32" or p.dtype
   end
   return dtypes
@@ -196,23 +217,27 @@ end
 -- Makes a parameter's state, or brings it to the parameter's device and to its own dtype.
 local function place_state(self, position, rule)
   local p, states = self.params[position], self.optimizer.state
+  local algorithm = self.algorithm
   local clock = self.clocks[p.device]
-    or ty.zeros({ 3, #self.params }, { dtype = "float64", device = p.device })
+    or ty.zeros({ #algorithm.hands, #self.params }, { dtype = "float64", device = p.device })
   local state = states[p] or {}
   self.clocks[p.device], states[p] = clock, state
-  if self.counted_on[position] ~= p.device then
-    local steps = type(state.step) == "number" and ty.tensor(state.step, { dtype = "float64" }) or state.step
-    check_state(self, position, "step", steps, {})
-    local step = clock[1][position]
-    state.step, self.counted_on[position] = steps and step:copy_(steps:detach()) or step, p.device
+  for row, name in ipairs(self.counted_on[position] ~= p.device and algorithm.hands or {}) do
+    if algorithm.counters[name] then
+      local old = type(state[name]) == "number" and ty.tensor(state[name], { dtype = "float64" })
+        or state[name]
+      check_state(self, position, name, old, {})
+      state[name] = clock[row][position]:copy_(old and old:detach() or ty.tensor(algorithm.counters[name]))
+    end
   end
+  self.counted_on[position] = p.device
   local dtypes = state_dtypes(p, rule)
   state.compensation = dtypes.compensation and state.compensation
   for name, dtype in pairs(dtypes) do
-    local old = state[name]
-    check_state(self, position, name, old, p.shape)
+    local old, shape = state[name], algorithm.state_shape(name, p)
+    check_state(self, position, name, old, shape or p.shape)
     if not (old and owners[old] == state and old.device == p.device and old.dtype == dtype) then
-      state[name] = Group.own_copy(state, p, old or name ~= "compensation" and rule.start or 0, dtype)
+      state[name] = Group.own_copy(state, p, old or name ~= "compensation" and rule.start or 0, dtype, shape)
     end
   end
 end
@@ -222,74 +247,105 @@ local function mentions(text, name)
 end
 
 -- The arguments of one call of update_each. With `skippable`, a last shared tensor can cancel all its writes.
-local function make_kernel(title, body, written, inputs, numbers, skippable)
+local function make_kernel(title, body, written, inputs, numbers, skippable, scratch)
   local used = {}
   for _, name in ipairs(numbers) do
     used[#used + 1] = mentions(body, name) and name or nil
   end
   local names = table.concat(inputs, " ") .. " " .. table.concat(used, " ")
   for _, name in ipairs(skippable and written or {}) do
-    body = ("old_%s = %s; %s; %s = where(skip, old_%s, %s)"):format(name, name, body, name, name, name)
+    if not mentions(scratch or "", name) then
+      body = ("old_%s = %s; %s; %s = where(skip, old_%s, %s)"):format(name, name, body, name, name, name)
+    end
   end
   local text =
     table.concat({ title, names .. (skippable and " skip" or ""), table.concat(written, " "), body }, "|")
   return { text = text, numbers = used }
 end
 
--- The work for those parameters, at `positions`, that have gradients and share a device and, if it is half precision, a dtype.
-local function make_batch(self, positions, rule, numbers, skippable)
-  local first, states = self.params[positions[1]], self.optimizer.state
-  local clock, body = self.clocks[first.device], rule.body
-  local title, taking_part = self.algorithm.name:lower(), {}
-  for i = 1, #self.params do
-    taking_part[i] = 0
+-- A kernel over a batch. Its columns are lists that the batch has, and otherwise ones that come with each call.
+---@param step tycho.optim.Step
+local function make_update(batch, step, numbers, skippable)
+  local body, written = step.body, { unpack(step.writes) }
+  if written[1] == "p" and compensation.is_half(batch.dtype) then
+    written[#written + 1], body = "compensation", compensation.around(body, "p", batch.dtype)
   end
-  local written, columns = { "p", unpack(rule.state) }, {}
-  if compensation.is_half(first.dtype) then
-    written[#written + 1], body = "compensation", compensation.around(body, "p", first.dtype)
-  end
-  local is_scaled = skippable and first.dtype == "float16"
+  local names, scratch = { unpack(written) }, {}
   for _, name in ipairs(written) do
-    for _, i in ipairs(positions) do
-      columns[#columns + 1] = name == "p" and self.params[i] or states[self.params[i]][name]
-      taking_part[i] = 1
+    scratch[#scratch + 1] = not batch.lists[name] and name or nil
+  end
+  for _, candidates in ipairs({ step.reads or {}, batch.hands }) do
+    for _, name in ipairs(candidates) do
+      names[#names + 1] = mentions(body, name) and name or nil
     end
   end
-  local inputs = { unpack(written) }
-  for row, name in ipairs({ "rate", "correction" }) do
-    if mentions(rule.body, name) then
-      inputs[#inputs + 1] = name
-      for _, i in ipairs(positions) do
-        columns[#columns + 1] = clock[row + 1][i]
-      end
-    end
-  end
-  inputs[#inputs + 1] = "grad"
+  local inputs, has_grad = { unpack(names) }, mentions(body, "grad")
+  local is_scaled = has_grad and skippable and batch.dtype == "float16"
+  inputs[#inputs + 1] = has_grad and "grad" or nil
   if is_scaled then
     inputs[#inputs + 1], body = "loss_scale", "grad = grad / loss_scale; " .. body
   end
+  local kernel =
+    make_kernel(step.title, body, written, inputs, numbers, skippable, table.concat(scratch, " "))
+  kernel.names, kernel.has_grad, kernel.is_scaled = names, has_grad, is_scaled
+  return kernel
+end
 
-  local hands = { "step", "rate", "correction" }
+-- The work for those parameters, at `positions`, that have gradients and are of one kind.
+local function make_batch(self, positions, rule, numbers, skippable)
+  local first, hands = self.params[positions[1]], self.algorithm.hands
+  local clock, title, lists = self.clocks[first.device], self.algorithm.name:lower(), { p = {} }
+  local taking_part = ty.zeros({ #self.params }, { dtype = "float64" })
+  for k, i in ipairs(positions) do
+    local p = self.params[i]
+    lists.p[k], taking_part[i] = p, 1
+    for name in pairs(state_dtypes(p, rule)) do
+      lists[name] = lists[name] or {}
+      lists[name][k] = self.optimizer.state[p][name]
+    end
+    for row, name in ipairs(hands) do
+      lists[name] = lists[name] or {}
+      lists[name][k] = clock[row][i]
+    end
+  end
   local ticking = "step = step + active; " .. (rule.tick or "rate = 0")
   local tick =
-    make_kernel(title .. "_tick", ticking, hands, { "step rate correction active" }, numbers, skippable)
-  local active = ty.tensor(taking_part, { dtype = "float64", device = clock.device })
-  tick.columns = { clock[1], clock[2], clock[3], active }
-  local update = make_kernel(title, body, written, inputs, numbers, skippable)
-  update.columns = columns
-  return { device = clock.device, rows = #positions, tick = tick, update = update, is_scaled = is_scaled }
+    make_kernel(title .. "_tick", ticking, hands, { table.concat(hands, " "), "active" }, numbers, skippable)
+  tick.columns = clock:unbind()
+  table.insert(tick.columns, taking_part:to(clock.device))
+  return {
+    device = clock.device,
+    dtype = first.dtype,
+    hands = { unpack(hands, 2) },
+    lists = lists,
+    tick = tick,
+    main = { title = title, body = rule.body, writes = { "p", unpack(rule.state) }, reads = rule.reads },
+    kernels = {},
+  }
+end
+
+-- Parameters of one kind share a kernel. Those that are also stacked must be alike, and a stack is kept small.
+local function kind_of(p, rule, counts)
+  if not rule.stage then
+    return p.device .. (compensation.is_half(p.dtype) and p.dtype or "")
+  end
+  local kind = ("%s %s %s"):format(p.device, p.dtype, table.concat(p.shape, " "))
+  counts[kind] = (counts[kind] or 0) + 1
+  return kind .. " #" .. math.ceil(counts[kind] / math.ceil(STACKED_AT_ONCE / math.max(p:numel(), 1)))
 end
 
 local function make_plan(self, has_grad, rule, skippable)
-  local plan, by_kind, kinds = { numbers = {}, batches = {} }, {}, {}
+  local plan, by_kind, kinds = { numbers = {}, batches = {}, settings = {} }, {}, {}
+  local counts = {}
   for name in pairs(rule.numbers) do
     plan.numbers[#plan.numbers + 1] = name
   end
   table.sort(plan.numbers)
   for i, p in ipairs(self.params) do
     if has_grad[i] then
+      Group.check_parameter(self.algorithm, p, i)
       place_state(self, i, rule)
-      local kind = p.device .. (compensation.is_half(p.dtype) and p.dtype or "")
+      local kind = kind_of(p, rule, counts)
       kinds[#kinds + 1] = not by_kind[kind] and kind or nil
       by_kind[kind] = by_kind[kind] or {}
       table.insert(by_kind[kind], i)
@@ -302,19 +358,12 @@ local function make_plan(self, has_grad, rule, skippable)
   return plan
 end
 
--- Device memory for the rule's numbers, and each kernel's list of views of it.
-local function make_settings(plan, batch)
-  ---@type table<string, any>
-  local settings = { values = ty.empty({ #plan.numbers }, { dtype = "float64", device = batch.device }) }
-  local place = {}
+-- Device memory for the rule's numbers, and a view of each.
+local function make_settings(plan, device)
+  local settings =
+    { values = ty.empty({ #plan.numbers }, { dtype = "float64", device = device }), views = {} }
   for i, name in ipairs(plan.numbers) do
-    place[name] = settings.values[i]
-  end
-  for _, kernel in ipairs({ "tick", "update" }) do
-    settings[kernel] = {}
-    for i, name in ipairs(batch[kernel].numbers) do
-      settings[kernel][i] = place[name]
-    end
+    settings.views[name] = settings.values[i]
   end
   return settings
 end
@@ -332,63 +381,104 @@ local function upload(self, plan, settings)
 end
 
 -- A recording gets settings of its own, which it refreshes before each replay.
-local function current_settings(self, plan, batch)
+local function current_settings(self, plan, device)
   if not recording.active() then
-    batch.settings = batch.settings or recording.outside(make_settings, plan, batch)
-    upload(self, plan, batch.settings)
-    return batch.settings
+    plan.settings[device] = plan.settings[device] or recording.outside(make_settings, plan, device)
+    upload(self, plan, plan.settings[device])
+    return plan.settings[device]
   end
-  local settings = recording.outside(make_settings, plan, batch)
+  local settings = recording.outside(make_settings, plan, device)
   recording.on_each_call(function()
     upload(self, plan, settings)
   end)
   return settings
 end
 
+local function terms_of(rule)
+  return rule.terms or rule.body
+end
+
 local function current_plan(self, skippable)
   local rule, census, plan = self:current_rule(), parameter_census(self.params), self.plan
-  if not (plan and plan.census == census and plan.body == rule.body and plan.skippable == skippable) then
+  if
+    not (plan and plan.census == census and plan.terms == terms_of(rule) and plan.skippable == skippable)
+  then
     local has_grad = {}
     for i, p in ipairs(self.params) do
       has_grad[i] = p.grad ~= nil
     end
     plan = recording.outside(make_plan, self, has_grad, rule, skippable)
-    plan.census, plan.body, plan.skippable, self.plan = census, rule.body, skippable, plan
+    plan.census, plan.terms, plan.skippable, self.plan = census, terms_of(rule), skippable, plan
   end
   if recording.active() then
     recording.guard("the terms of the optimiser's update", function()
-      return self:current_rule().body
+      return terms_of(self:current_rule())
     end)
   end
   return plan
 end
 
-local function shared_tensors(views, skip)
-  if not skip then
-    return views[1] and views
+local function shared_tensors(kernel, settings, skip, scale)
+  local list = { kernel.is_scaled and (scale or ty.ones_like(skip)) or nil }
+  for _, name in ipairs(kernel.numbers) do
+    list[#list + 1] = settings.views[name]
   end
-  local list = { unpack(views) }
   list[#list + 1] = skip
-  return list
+  return list[1] and list
 end
 
----Updates the parameters that have gradients: two kernels for each device, however many they are.
+local function columns_of(kernel, batch, stacks)
+  if kernel.columns then
+    return kernel.columns
+  end
+  local columns = {}
+  for _, name in ipairs(kernel.names) do
+    for _, x in ipairs(batch.lists[name] or stacks[name]:unbind()) do
+      columns[#columns + 1] = x
+    end
+  end
+  kernel.columns = not stacks and columns or nil
+  return columns
+end
+
+local function run_batch(self, plan, batch, settings, skip, scale)
+  update_each(batch.tick.text, batch.tick.columns, 1, shared_tensors(batch.tick, settings, skip))
+  local function run(step, stacks)
+    local kernel = batch.kernels[step.title] or make_update(batch, step, plan.numbers, skip ~= nil)
+    batch.kernels[step.title] = kernel
+    local shared = shared_tensors(kernel, settings, skip, scale)
+    update_each(
+      kernel.text,
+      columns_of(kernel, batch, stacks),
+      #batch.lists.p,
+      shared,
+      nil,
+      kernel.has_grad and batch.lists.p or nil
+    )
+  end
+  local stage = self:current_rule().stage
+  if stage then
+    ty.scope(function()
+      run(batch.main, ty.autocast(false, stage, batch.lists.p, run, settings.views))
+    end)
+  else
+    run(batch.main)
+  end
+end
+
+---Updates the parameters that have gradients. That takes two kernels for each device, however many they are, unless
+---the rule has a `stage`.
 ---@param skip? tycho.Tensor Where its one element is not zero, nothing changes.
 ---@param scale? tycho.Tensor With `skip`: what the float16 gradients are still multiplied by.
 function Group:step(skip, scale)
   if #self.params == 0 then
     return
   end
-  local plan = current_plan(self, skip ~= nil)
+  local plan, settings = current_plan(self, skip ~= nil), {}
   for _, batch in ipairs(plan.batches) do
-    local settings, tick, update = current_settings(self, plan, batch), batch.tick, batch.update
-    local flag = skip and skip:to(batch.device)
-    update_each(tick.text, tick.columns, 1, shared_tensors(settings.tick, flag))
-    local shared = shared_tensors(settings.update, flag)
-    if batch.is_scaled then
-      table.insert(shared, 1, scale and scale:to(batch.device) or ty.ones_like(flag))
-    end
-    update_each(update.text, update.columns, batch.rows, shared, nil, true)
+    local device = batch.device
+    settings[device] = settings[device] or current_settings(self, plan, device)
+    run_batch(self, plan, batch, settings[device], skip and skip:to(device), scale and scale:to(device))
   end
 end
 

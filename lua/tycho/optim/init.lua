@@ -10,6 +10,12 @@ local optim = {
   RMSprop = algorithms.RMSprop,
   Adam = algorithms.Adam,
   AdamW = algorithms.AdamW,
+  RAdam = algorithms.RAdam,
+  NAdam = algorithms.NAdam,
+  Adadelta = algorithms.Adadelta,
+  Adafactor = require("tycho.optim.adafactor"),
+  Muon = require("tycho.optim.muon"),
+  LBFGS = require("tycho.optim.lbfgs"),
 }
 
 return setmetatable(optim, {

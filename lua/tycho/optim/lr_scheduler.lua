@@ -148,6 +148,36 @@ lr_scheduler.LambdaLR = define("LambdaLR", "lr_lambda", {}, {
   end,
 })
 
+---Multiplies the rate by `lr_lambda(steps taken)` at every step.
+---
+---    local schedule = optim.lr_scheduler.MultiplicativeLR(opt, function(step) return 0.95 end)
+lr_scheduler.MultiplicativeLR = define("MultiplicativeLR", "lr_lambda", {}, {
+  compounds = true,
+  prepare = function(self)
+    spread_over_groups(self, "lr_lambda", "function")
+  end,
+  rate = function(self, lr, _, group)
+    local factor = self.last_epoch == 0 and 1 or self.lr_lambda[group](self.last_epoch)
+    check.range("MultiplicativeLR: the result of lr_lambda", factor, 0)
+    return lr * factor
+  end,
+})
+
+---Lowers the rate to 0 over `total_iters` steps, as the share of them that is left, to the `power`.
+---
+---    local schedule = optim.lr_scheduler.PolynomialLR(opt, 1000, 0.9)
+lr_scheduler.PolynomialLR = define("PolynomialLR", "total_iters? power?", { total_iters = 5, power = 1 }, {
+  compounds = true,
+  prepare = function(self)
+    require_count(self, "total_iters")
+    require_range(self, "power", 0)
+  end,
+  rate = function(self, lr)
+    local left = self.total_iters - self.last_epoch
+    return (self.last_epoch == 0 or left < 0) and lr or lr * (left / (left + 1)) ^ self.power
+  end,
+})
+
 ---Lowers the rate to `eta_min` along half a cosine wave of `T_max` steps.
 ---
 ---    local schedule = optim.lr_scheduler.CosineAnnealingLR(opt, 1000)
@@ -193,6 +223,85 @@ lr_scheduler.CosineAnnealingWarmRestarts = define(
   }
 )
 
+local function prepare_momentum(self)
+  spread_over_groups(self, "base_momentum", "number")
+  spread_over_groups(self, "max_momentum", "number")
+  for _, group in ipairs(self.optimizer.param_groups) do
+    if self.cycle_momentum and not (group.betas or group.momentum) then
+      check.fail("%s: the optimiser has no momentum to cycle; pass cycle_momentum = false", self.name)
+    end
+  end
+end
+
+local function set_momentum(self, i, momentum)
+  local group = self.optimizer.param_groups[i]
+  if self.cycle_momentum and group.betas then
+    group.betas = { momentum, group.betas[2] }
+  elseif self.cycle_momentum then
+    group.momentum = momentum
+  end
+end
+
+local Cyclic = methods.of("schedule")
+
+function Cyclic:prepare()
+  spread_over_groups(self, "base_lr", "number")
+  spread_over_groups(self, "max_lr", "number")
+  self.step_size_down = self.step_size_down or self.step_size_up
+  require_range(self, "step_size_up", 0)
+  require_range(self, "step_size_down", 0)
+  check.that(self.step_size_up > 0, "CyclicLR: step_size_up", "above 0", self.step_size_up)
+  if self.scale_fn then
+    check.type("CyclicLR: scale_fn", self.scale_fn, "function")
+    check.one_of("CyclicLR: scale_mode", self.scale_mode, { "cycle", "iterations" })
+  else
+    check.one_of("CyclicLR: mode", self.mode, { "triangular", "triangular2", "exp_range" })
+  end
+  prepare_momentum(self)
+end
+
+function Cyclic:begin()
+  for i, group in ipairs(self.optimizer.param_groups) do
+    group.initial_lr = group.initial_lr or self.base_lr[i]
+  end
+  Schedule.begin(self)
+end
+
+function Cyclic:rate(_, _, i)
+  local step, up, down = self.last_epoch, self.step_size_up, self.step_size_down
+  local cycle, within = math.floor(step / (up + down)) + 1, step % (up + down)
+  local peak = self.mode == "triangular2" and 0.5 ^ (cycle - 1)
+    or self.mode == "exp_range" and self.gamma ^ step
+    or 1
+  if self.scale_fn then
+    peak = self.scale_fn(self.scale_mode == "cycle" and cycle or step)
+    check.range("CyclicLR: the result of scale_fn", peak, 0)
+  end
+  local height = peak * (within <= up and within / up or (up + down - within) / down)
+  set_momentum(self, i, self.max_momentum[i] - (self.max_momentum[i] - self.base_momentum[i]) * height)
+  return self.base_lr[i] + (self.max_lr[i] - self.base_lr[i]) * height
+end
+
+---Takes the rate from `base_lr` to `max_lr` and back, again and again, with the momentum doing the opposite. The
+---`mode` "triangular2" halves each peak, and "exp_range" shrinks them by `gamma` a step.
+---
+---    local schedule = optim.lr_scheduler.CyclicLR(opt, 0.01, 0.1, { step_size_up = 500 })
+lr_scheduler.CyclicLR = define(
+  "CyclicLR",
+  "base_lr max_lr step_size_up? step_size_down? mode? gamma? scale_fn? scale_mode? cycle_momentum? "
+    .. "base_momentum? max_momentum?",
+  {
+    step_size_up = 2000,
+    mode = "triangular",
+    gamma = 1,
+    scale_mode = "cycle",
+    cycle_momentum = true,
+    base_momentum = 0.8,
+    max_momentum = 0.9,
+  },
+  Cyclic
+)
+
 local OneCycle = methods.of("schedule")
 
 function OneCycle:prepare()
@@ -204,14 +313,8 @@ function OneCycle:prepare()
   require_count(self, "total_steps")
   require_range(self, "pct_start", 0, 1)
   check.one_of("OneCycleLR: anneal_strategy", self.anneal_strategy, { "cos", "linear" })
-  for _, key in ipairs({ "max_lr", "base_momentum", "max_momentum" }) do
-    spread_over_groups(self, key, "number")
-  end
-  for _, group in ipairs(self.optimizer.param_groups) do
-    if self.cycle_momentum and not (group.betas or group.momentum) then
-      check.fail("OneCycleLR: the optimiser has no momentum to cycle; pass cycle_momentum = false")
-    end
-  end
+  spread_over_groups(self, "max_lr", "number")
+  prepare_momentum(self)
 end
 
 function OneCycle:begin()
@@ -239,15 +342,7 @@ function OneCycle:rate(_, base, i)
   if self.last_epoch > self.total_steps then
     check.fail("OneCycleLR: stepped %d times, but total_steps is %d", self.last_epoch, self.total_steps)
   end
-  if self.cycle_momentum then
-    local group = self.optimizer.param_groups[i]
-    local momentum = self:along(self.max_momentum[i], self.base_momentum[i], self.max_momentum[i])
-    if group.betas then
-      group.betas = { momentum, group.betas[2] }
-    else
-      group.momentum = momentum
-    end
-  end
+  set_momentum(self, i, self:along(self.max_momentum[i], self.base_momentum[i], self.max_momentum[i]))
   -- After the last step a straight line has run past its end, perhaps below 0.
   return math.max(self:along(base, self.max_lr[i], base / self.final_div_factor), 0)
 end
@@ -339,6 +434,18 @@ lr_scheduler.ReduceLROnPlateau =
     eps = 1e-8,
   }, Plateau)
 
+local function require_parts(self)
+  for i, part in ipairs(self.schedulers) do
+    local fits = type(part) == "table" and part.optimizer == self.optimizer and part.base_lrs
+    check.that(
+      fits,
+      self.name .. ": schedule " .. i,
+      "one of the same optimiser, and no ReduceLROnPlateau",
+      part
+    )
+  end
+end
+
 local Sequence = methods.of("schedule")
 
 function Sequence:prepare()
@@ -346,15 +453,7 @@ function Sequence:prepare()
   check.list("SequentialLR: schedulers", self.schedulers)
   local fits = #self.schedulers == #self.milestones + 1
   check.that(fits, "SequentialLR: schedulers", "a list one longer than milestones", self.schedulers)
-  for i, part in ipairs(self.schedulers) do
-    fits = type(part) == "table" and part.optimizer == self.optimizer and part.base_lrs
-    check.that(
-      fits,
-      "SequentialLR: schedule " .. i,
-      "one of the same optimiser, and no ReduceLROnPlateau",
-      part
-    )
-  end
+  require_parts(self)
 end
 
 function Sequence:advance()
@@ -376,5 +475,32 @@ end
 ---    local warm_up = S.LinearLR(opt, { start_factor = 0.01, total_iters = 100 })
 ---    local schedule = S.SequentialLR(opt, { warm_up, S.CosineAnnealingLR(opt, 900) }, { 100 })
 lr_scheduler.SequentialLR = define("SequentialLR", "schedulers milestones", {}, Sequence)
+
+local Chain = methods.of("schedule")
+
+function Chain:prepare()
+  check.list("ChainedScheduler: schedulers", self.schedulers)
+  check.that(self.schedulers[1], "ChainedScheduler: schedulers", "a list of one or more", self.schedulers)
+  require_parts(self)
+end
+
+-- Its parts took their first step when they were made.
+function Chain:begin()
+  self.last_epoch, self.base_lrs = 0, self.schedulers[1].base_lrs
+end
+
+function Chain:advance()
+  self.last_epoch = self.last_epoch + 1
+  for _, part in ipairs(self.schedulers) do
+    part.last_epoch = self.last_epoch == 0 and -1 or part.last_epoch -- after a restart
+    part:advance()
+  end
+end
+
+---Steps all of `schedulers` at each step, in order, so that their factors multiply.
+---
+---    local S = optim.lr_scheduler
+---    local schedule = S.ChainedScheduler({ S.ConstantLR(opt, 0.1, 10), S.ExponentialLR(opt, 0.99) })
+lr_scheduler.ChainedScheduler = define("ChainedScheduler", "schedulers optimizer?", {}, Chain)
 
 return lr_scheduler

@@ -15,7 +15,15 @@ local PARTS_VERSION = 3 -- only for the state of one rank's parts, which has its
 ---@field name string
 ---@field signature string Its options, as for `check.signature`.
 ---@field defaults table<string, any>
----@field rule fun(options: table): tycho.optim.Rule
+---@field rule? fun(options: table): tycho.optim.Rule
+---@field step? fun(optimizer: tycho.optim.Optimizer, closure: function): any In place of a rule.
+---@field restore? fun(saved: table, p: tycho.Tensor, params: tycho.Tensor[]): table? Copies such a one's state.
+---@field hands? string[] The float64 numbers that a rule's `tick` sets for each parameter, `step` first.
+---@field counters? table<string, number> The hands that are state, with their first values.
+---@field state_shape? fun(name: string, p: tycho.Tensor): integer[]? Where it is not the parameter's.
+---@field list_option? string
+---@field checks? table<string, fun(name: string, value: any)> For options that are more than a plain number.
+---@field check_parameter? fun(name: string, p: tycho.Tensor) An algorithm that has it needs whole parameters.
 ---@field check? fun(options: table) Refuses options that do not go together.
 
 ---What all optimisers share. With one group, its options are also fields of the optimiser.
@@ -51,7 +59,11 @@ function metatable.__tostring(self)
   for i, group in ipairs(self.groups) do
     local parts = {}
     for key, value in pairs(group.options) do
-      local text = type(value) == "table" and "{" .. table.concat(value, ", ") .. "}" or tostring(value)
+      local items = {}
+      for k = 1, type(value) == "table" and table.maxn(value) or 0 do
+        items[k] = tostring(value[k])
+      end
+      local text = items[1] and "{" .. table.concat(items, ", ") .. "}" or tostring(value)
       parts[#parts + 1] = value and key .. " = " .. text or nil
     end
     table.sort(parts)
@@ -95,6 +107,8 @@ local function checked_parameters(self, params)
       )
     elseif taken[p] == "earlier" then
       check.fail("%s: parameter %d, %s, is already in another group", owner, i, check.describe(p))
+    else
+      Group.check_parameter(self.algorithm, p, i)
     end
     list[#list + 1], taken[p] = not taken[p] and p or nil, true
   end
@@ -122,6 +136,9 @@ end
 function Optimizer:add_param_group(given, ...)
   check.no_more("add_param_group", ...)
   check.that(is_plain(given) and given.params, "a parameter group", "a table with the field params", given)
+  if self.algorithm.step and self.groups[1] then
+    check.fail("optim.%s takes one group of parameters", self.algorithm.name)
+  end
   local group = make_group(self, checked_parameters(self, given.params), given, self.defaults)
   table.insert(self.groups, group)
   table.insert(self.param_groups, group.view)
@@ -136,7 +153,8 @@ function Optimizer:take_parts()
       local part, state = shards.part(p), self.state[p]
       if not rawequal(part, p) then
         for name, x in pairs(state or {}) do
-          state[name] = name ~= "step" and shards.own_rows(part, x):clone() or x
+          local is_divided = not (self.algorithm.counters[name] or self.algorithm.check_parameter)
+          state[name] = is_divided and shards.own_rows(part, x):clone() or x
         end
         group.params[i], self.state[p], self.state[part] = part, nil, state
       end
@@ -149,6 +167,12 @@ end
 ---@return fun(params: table, ...: any): tycho.optim.Optimizer
 function Optimizer.define(algorithm)
   algorithm.defaults.maximize = false
+  algorithm.hands = algorithm.hands or { "step", "rate", "correction" }
+  algorithm.counters, algorithm.checks = algorithm.counters or { step = 0 }, algorithm.checks or {}
+  algorithm.state_shape = algorithm.state_shape or function() end
+  for key, value in pairs(algorithm.defaults) do
+    algorithm.list_option = type(value) == "table" and key or algorithm.list_option
+  end
   local owner = "optim." .. algorithm.name
   local read = check.signature(owner, "params " .. algorithm.signature .. " * maximize?", algorithm.defaults)
   return function(...)
@@ -225,6 +249,12 @@ end
 ---@param scale? tycho.Tensor With `skip`: what the float16 gradients are still multiplied by.
 ---@nodoc
 function Optimizer:step_unless(skip, scale)
+  if self.algorithm.step then
+    check.fail(
+      "optim.%s needs a closure that returns the loss, as in opt:step(closure), and no GradScaler",
+      self.algorithm.name
+    )
+  end
   guard_revision(self)
   for _, group in ipairs(self.groups) do
     group:step(skip, scale)
@@ -235,10 +265,13 @@ function Optimizer:step_unless(skip, scale)
 end
 
 ---Updates every parameter that has a gradient.
----@param closure? fun(): tycho.Tensor Runs first, to compute the gradients.
+---@param closure? fun(): tycho.Tensor Runs first, to compute the gradients. `LBFGS` needs it, and calls it often.
 ---@return tycho.Tensor? loss What `closure` returned.
 function Optimizer:step(closure, ...)
   check.no_more("step", ...)
+  if closure and self.algorithm.step then
+    return self.algorithm.step(self, closure)
+  end
   local loss = closure and ty.enable_grad(closure)
   self:step_unless(nil)
   return loss
@@ -258,7 +291,7 @@ function Optimizer:state_dict(...)
   for i, group in ipairs(self.groups) do
     local options = { params = {} }
     for key, value in pairs(group.options) do
-      options[key] = type(value) == "table" and { unpack(value) } or value
+      options[key] = type(value) == "table" and { unpack(value, 1, table.maxn(value)) } or value
     end
     for k, p in ipairs(group.params) do
       local state = {}
@@ -283,16 +316,22 @@ local function refuse(format, ...)
   check.fail("load_state_dict: nothing was loaded: " .. format, ...)
 end
 
-local function copy_state(saved, p, number, are_parts)
+local function copy_state(algorithm, saved, p, number, are_parts)
   local state = {}
   for name, x in pairs(saved) do
-    local shape = name == "step" and {} or are_parts and p.shape or shards.whole_shape(p)
-    if not has_shape(x, shape) then
+    local own_shape = algorithm.counters[name] and {} or algorithm.state_shape(name, p)
+    if not has_shape(x, own_shape or are_parts and p.shape or shards.whole_shape(p)) then
       refuse("parameter %d is %s, but its %s is %s", number, check.describe(p), name, check.describe(x))
     end
-    state[name] = name == "step" and x:clone()
+    state[name] = algorithm.counters[name] and x:clone()
       or ty.scope(function()
-        return Group.own_copy(state, p, are_parts and x or shards.own_rows(p, x), x.dtype)
+        return Group.own_copy(
+          state,
+          p,
+          (are_parts or own_shape) and x or shards.own_rows(p, x),
+          x.dtype,
+          own_shape
+        )
       end)
   end
   return next(state) and state or nil
@@ -325,9 +364,14 @@ function Optimizer:load_state_dict(saved, ...)
     options[i] = make_group(self, group.params, given, group.options).options
     for _, p in ipairs(group.params) do
       number = number + 1
-      states[p] = is_plain(saved.state[number])
-          and recording.outside(copy_state, saved.state[number], p, number, saved.version == PARTS_VERSION)
-        or nil
+      local state, restore = saved.state[number], self.algorithm.restore
+      if is_plain(state) and restore then
+        states[p] = recording.outside(restore, state, p, group.params)
+          or refuse("the state of parameter %d does not fit these parameters", number)
+      elseif is_plain(state) then
+        states[p] =
+          recording.outside(copy_state, self.algorithm, state, p, number, saved.version == PARTS_VERSION)
+      end
     end
   end
   for i, group in ipairs(self.groups) do

@@ -193,16 +193,22 @@ end
 ---Makes a schedule's constructor. `class` has `rate` or an `advance` of its own, and `prepare`, which checks the
 ---arguments and changes nothing outside the schedule.
 ---@param name string
----@param signature string Without the optimiser.
+---@param signature string Without the optimiser, if that comes first.
 ---@param defaults table<string, any>
 ---@param class table
 ---@return fun(optimizer: tycho.optim.Optimizer, ...: any): tycho.optim.Schedule
 function Schedule.define(name, signature, defaults, class)
   defaults.last_epoch, class.name, class.__index = -1, name, class
   setmetatable(class, { __index = Schedule })
-  local read = check.signature(name, "optimizer " .. signature .. " last_epoch?", defaults)
+  local read = check.signature(
+    name,
+    signature:find("optimizer") and signature or "optimizer " .. signature .. " last_epoch?",
+    defaults
+  )
   return function(...)
     local self = setmetatable(read(...), class)
+    local first = type(self.schedulers) == "table" and self.schedulers[1]
+    self.optimizer = self.optimizer or type(first) == "table" and first.optimizer or nil
     check.that(Optimizer.is_optimizer(self.optimizer), name .. ": optimizer", "an optimiser", self.optimizer)
     for key, default in pairs(defaults) do
       if type(self[key]) ~= "table" then

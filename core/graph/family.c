@@ -33,7 +33,8 @@ static bool show_rows(ty_task *task, int link, int64_t pitch)
     ty_loop_parameters *loop = &task->as.loop;
     int last = loop->rank - 1;
     int64_t length = loop->size[last], columns = TY_MIN(length, pitch);
-    if (task->operand[link].stride[last] != 1 || length % columns || loop->rank == TY_MAX_RANK)
+    if (task->operand[link].stride[last] != 1 || !ty_loop_positions(task) || length % columns ||
+        loop->rank == TY_MAX_RANK)
         return false;
     if (length == columns && last > 0)
         return true;

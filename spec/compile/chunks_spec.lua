@@ -124,6 +124,11 @@ losses["a gradient that depends on the whole loss"] = function(p)
   return (each:view(2, -1):mean(2):diff():sigmoid() + 1):log():sum()
 end
 
+losses["an empty slice of the logits"] = function(p)
+  local logits = F.linear(p.h, p.w)
+  return F.cross_entropy(logits, p.y) + logits:narrow(2, 1, 0):exp():sum()
+end
+
 losses["two heads"] = function(p)
   return losses.plain(p) + F.cross_entropy(F.linear(p.h * 2, p.teacher, p.b), p.y)
 end
@@ -139,7 +144,10 @@ devices.each("a compiled step with wide logits", function(device)
         expect_same(wanted, outcome(compiled, p), tolerance)
         -- These gradients need whole rows, and so few rows would not pay for a float32 copy of the weight's.
         local stays_whole = dtype == "bfloat16" and (name:find("teacher") or name:find("penalty")) ~= nil
-        assert.is_true(stays_whole or count_matmuls(compiled) > 6, compiled:explain())
+        assert.is_true(
+          stays_whole or name:find("empty") ~= nil or count_matmuls(compiled) > 6,
+          compiled:explain()
+        )
       end)
     end
   end

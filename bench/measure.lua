@@ -88,8 +88,10 @@ end
 
 local row = options.workload == "ragged" and time_lengths() or time_windows()
 row.system = "tycho"
-local result = step(x, y):sum():item()
-assert(math.abs(result) < math.huge, "the step's result is not finite")
+local outcome = step(x, y)
+for _, result in pairs(ty.is_tensor(outcome) and { outcome } or outcome) do
+  assert(math.abs(result:sum():item()) < math.huge, "the step's result is not finite")
+end
 local report = options.wrapper and ty.dist.print or print
 report(results.encode(row))
 

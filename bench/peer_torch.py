@@ -239,10 +239,24 @@ def logits_step(device: str, compiler: Compiler, tokens: int, width: Scale) -> S
     return step
 
 
+def per_sample_step(device: str, compiler: Compiler, batch: Scale, width: Scale) -> Step:
+    model, x, y, _ = training_task("convnet", device, batch, width)
+    model, x, y = model.to(device).eval(), x.to(device), y.to(device)
+    parameters = {name: weight.detach() for name, weight in model.named_parameters()}
+
+    def loss_of(weights: dict[str, Tensor], x: Tensor, y: Tensor) -> Tensor:
+        return F.cross_entropy(torch.func.functional_call(model, weights, x.unsqueeze(0)), y.unsqueeze(0))
+
+    gradients = compiler(torch.func.vmap(torch.func.grad(loss_of), in_dims=(None, 0, 0)))
+    return lambda: gradients(parameters, x, y)
+
+
 def make_step(name: str, device: str, compiler: Compiler, graphed: bool, batch: Scale, width: Scale) -> Step:
     if name == "dispatch":
         a, b = torch.randn(batch(16), device=device), torch.randn(batch(16), device=device)
         return lambda: a + b
+    if name == "persample":
+        return per_sample_step(device, compiler, batch, width)
     if name == "decode":
         return decode_step(device, compiler, batch(1), width(12))
     if name == "logits":

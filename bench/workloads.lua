@@ -8,6 +8,7 @@ local F = nn.functional
 local workloads = {}
 
 workloads.names = { "startup", "dispatch", "mlp", "convnet", "lstm", "minigpt", "gpt2", "resnet50", "decode" }
+workloads.names[#workloads.names + 1] = "persample"
 workloads.gpu_only = { gpt2 = true, resnet50 = true }
 local clips = {}
 for name in ("llama lora bert vit moe ragged chat chat8b logits qlora llama8b"):gmatch("%S+") do
@@ -261,6 +262,27 @@ local function chat_step(size, device, batch, width)
   end
 end
 
+---@param device string
+---@param batch tycho.bench.Scale
+---@param width tycho.bench.Scale
+---@return fun(x: tycho.Tensor, y: tycho.Tensor): table<string, tycho.Tensor> step
+---@return tycho.Tensor inputs
+---@return tycho.Tensor labels
+local function per_sample_step(device, batch, width)
+  local model, inputs, labels = tasks.convnet(batch, width, device)
+  local parameters = {}
+  for name, weight in model:to(device):eval():named_parameters() do
+    parameters[name] = weight:detach()
+  end
+  local function loss_of(weights, x, y)
+    return F.cross_entropy(ty.func.functional_call(model, weights, x:unsqueeze(1)), y:unsqueeze(1))
+  end
+  local gradients = ty.func.vmap(ty.func.grad(loss_of), { in_dims = { false, 1, 1 } })
+  return function(x, y)
+    return gradients(parameters, x, y)
+  end, inputs:to(device), labels:to(device)
+end
+
 ---@param factor? number
 ---@return tycho.bench.Scale
 local function scale_by(factor)
@@ -269,7 +291,7 @@ local function scale_by(factor)
   end
 end
 
----Builds a workload. Its step gives the loss, the sum or the next token.
+---Builds a workload. Its step gives the loss, the sum, the next token or a table of gradients.
 ---@param name string
 ---@param options { device: string, batch_scale?: number, width_scale?: number, wrapper?: string }
 ---@return fun(...: tycho.Tensor): tycho.Tensor step
@@ -281,6 +303,8 @@ function workloads.make(name, options)
       return a + b
     end
     return add, ty.randn(batch(16)):to(device), ty.randn(batch(16)):to(device)
+  elseif name == "persample" then
+    return per_sample_step(device, batch, width)
   elseif name == "decode" then
     return decode_step(device, batch(1), width(12))
   elseif name == "logits" then

@@ -1,6 +1,7 @@
 #include "autograd/anomaly.h"
 
 #include "autograd/copies.h"
+#include "backend/samples.h"
 #include "backend/transfer.h"
 
 static bool tensor_holds_nan(const ty_tensor *x)
@@ -13,7 +14,8 @@ static bool tensor_holds_nan(const ty_tensor *x)
     ty_observer *observer = thread->observer;
     thread->observer = NULL; /* the check is no part of a profile */
     int mark = ty_pool_mark();
-    ty_evaluation evaluation = {TY_INPUTS(ty_detach(x)), .dtype = x->dtype, .reduced = ty_all_dims(x->rank),
+    x = ty_join_all_samples(ty_detach(x));
+    ty_evaluation evaluation = {TY_INPUTS(x), .dtype = x->dtype, .reduced = ty_all_dims(x->rank),
                                 .output_dtype = {TY_FLOAT32}};
     bool found = ty_item(ty_evaluate(&any_nan, &evaluation, NULL)).real > 0;
     ty_pool_drain(mark);

@@ -2,6 +2,7 @@
 #include "autograd/anomaly.h"
 #include "autograd/complex.h"
 #include "autograd/copies.h"
+#include "autograd/transforms.h"
 #include "autograd/views.h"
 #include "base/index.h"
 
@@ -106,7 +107,10 @@ static ty_tensor *conform(ty_tensor *grad, const ty_slot *slot, const char *sour
                          ty_describe(grad).text, ty_format_shape(slot->view.size, slot->view.rank).text);
     if (ty_is_complex(grad->dtype) && !ty_is_complex(slot->view.dtype))
         grad = ty_parts_of(grad).re;
-    return ty_convert(ty_sum_to(grad, slot->view.size, slot->view.rank), slot->device, slot->view.dtype);
+    grad = ty_sum_to(grad, slot->view.size, slot->view.rank);
+    if (ty_is_sample(grad) || slot->levels.count)
+        grad = ty_conform_levels(grad, &slot->levels);
+    return ty_convert(grad, slot->device, slot->view.dtype);
 }
 
 static void deliver(pass *p, ty_edge edge, ty_tensor *grad, const char *source)
@@ -125,8 +129,11 @@ static void deliver(pass *p, ty_edge edge, ty_tensor *grad, const char *source)
 bool ty_is_private(const ty_tensor *grad)
 {
     const ty_storage *storage = grad->storage;
-    int holders = storage->data ? 1 : 2; /* a recording holds what it plans */
-    return grad->references == 1 && storage->references == holders && !grad->is_copied_view &&
+    const ty_storage *memory = storage->batch ? storage->batch->memory : storage;
+    int holders = memory->data ? 1 : 2; /* a recording holds what it plans */
+    if (storage->batch && (storage->batch->is_borrowed || storage->references > 1))
+        return false;
+    return grad->references == 1 && memory->references == holders && !grad->is_copied_view &&
            !storage->release && !storage->read_only &&
            storage->bytes == (size_t)ty_numel(grad) * ty_dtype_size(grad->dtype);
 }
@@ -192,11 +199,14 @@ static void drop_grads(visit *v)
 }
 
 /* The gradient so far of the node's input, if the node may add to it. */
-static ty_tensor *open_total(const pass *p, const ty_node *node)
+static ty_tensor *open_total(const pass *p, const ty_node *node, ty_tensor *const *grad)
 {
     if (!node->type->adds_in_place || p->request->create_graph)
         return NULL;
     ty_tensor *total = find(p, node->input->node)->grad[node->input->output];
+    ty_levels levels = ty_levels_of(grad[0] ? grad[0]->storage : NULL);
+    for (int i = 0; total && i < levels.count; i++)
+        total = ty_has_level(total->storage, levels.at[i]) ? total : NULL;
     return total && ty_is_private(total) && ty_is_dense(&total->view) ? total : NULL;
 }
 
@@ -215,8 +225,11 @@ static void propagate(pass *p, visit *v)
         is_needed |= needs[i] = leads_to_wanted(p, node->input[i]);
     if (has_grad && is_needed) {
         ty_this_thread()->modes.origin = node->origin;
-        ty_tensor *total = d[0] = open_total(p, node);
-        node->is_in_last_pass = !p->request->retain_graph;
+        ty_this_thread()->pass_levels->node = node;
+        ty_tensor *total = d[0] = open_total(p, node, v->grad);
+        /* Under vmap, what it saved may have no room for each sample's gradient. */
+        node->is_in_last_pass =
+            !p->request->retain_graph && !node->output->levels.count && !ty_this_thread()->modes.mapping;
         if (ty_this_thread()->observer)
             ty_observe_backward(node, v->grad, needs, d);
         else
@@ -301,11 +314,20 @@ ty_status ty_run_backward(const ty_backward_request *request)
         if (p.targets)
             p.targets[i] = ty_observed_edge(request->inputs[i]);
     }
+    ty_pass_levels levels = {.last_old_storage = ty_last_storage_id()}, *outer_levels = thread->pass_levels;
+    for (int i = 0; i < request->output_count; i++) {
+        const ty_tensor *grad = request->output_grads ? request->output_grads[i] : NULL;
+        ty_add_levels(&levels.own, ty_levels_of(request->outputs[i]->storage));
+        ty_add_levels(&levels.own, ty_levels_of(grad ? grad->storage : NULL));
+    }
+    ty_require_running(levels.own);
+    thread->pass_levels = &levels;
     thread->modes.grad = request->create_graph;
     thread->modes.autocast = TY_NO_DTYPE;
     if (p.targets && !plan(&p))
         run_all(&p);
     thread->modes = outer;
+    thread->pass_levels = outer_levels;
 
     for (int i = 0; i < p.count; i++) {
         drop_grads(&p.visits[i]);

@@ -2,6 +2,7 @@
 #include "autograd/complex.h"
 #include "autograd/copies.h"
 #include "autograd/function.h"
+#include "backend/samples.h"
 
 #include <string.h>
 
@@ -208,6 +209,17 @@ ty_tensor *ty_evaluate(ty_formula *formula, const ty_evaluation *evaluation, ty_
     return results[0];
 }
 
+/* Each sample's stream starts from a draw of this one. */
+static ty_tensor *state_for_each(ty_value state, uint64_t drawn, ty_device *device, ty_level level)
+{
+    static ty_formula split = {"split_stream", "#state #position", "y", "y = random_bits(state, position)"};
+    int64_t size = level.size;
+    ty_tensor *states = ty_empty(device, TY_INT64, &size, 1),
+              *position = ty_positions((int64_t)drawn, &size, NULL, 1);
+    ty_evaluate(&split, &(ty_evaluation){TY_INPUTS(state, position), TY_INT64, .into = {states}}, NULL);
+    return ty_split_samples(&states->view, level);
+}
+
 ty_draws ty_draw(ty_generator *generator, ty_device *device, const int64_t *size, int rank)
 {
     ty_thread *thread = ty_this_thread();
@@ -216,6 +228,17 @@ ty_draws ty_draw(ty_generator *generator, ty_device *device, const int64_t *size
     uint64_t drawn = 0;
     if (thread->recorder && !thread->status)
         state = ty_tensor_value(thread->recorder->random_state(thread->recorder, generator, device, &drawn));
+    for (const ty_mapping *mapping = thread->modes.mapping; mapping; mapping = mapping->outer) {
+        if (mapping->randomness == TY_DRAWS_REFUSED)
+            ty_note_failure(TY_ERR_ARGUMENT,
+                            "draws random numbers under vmap; give that { randomness = "
+                            "\"different\" } or \"same\", or call eval() to turn dropout off");
+        if (mapping->randomness != TY_DRAWS_DIFFER || thread->status)
+            continue;
+        state = ty_tensor_value(state_for_each(state, drawn, device, mapping->level));
+        generator->counter += mapping->level.size;
+        drawn = 0;
+    }
     ty_tensor *position = ty_positions((int64_t)drawn, size, NULL, rank);
     if (!thread->status)
         generator->counter += (uint64_t)ty_numel(position);

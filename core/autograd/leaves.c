@@ -1,6 +1,6 @@
 /* What users do to a tensor's gradient. */
 #include "autograd/tape.h"
-#include "backend/task.h"
+#include "backend/samples.h"
 
 static void forget_base(ty_tensor *x)
 {
@@ -53,6 +53,8 @@ ty_status ty_set_grad(ty_tensor *x, ty_tensor *grad)
     if (grad && !fits(grad, x))
         return ty_fail(TY_ERR_GRADIENT, "%s on %s cannot be the gradient of %s on %s", ty_describe(grad).text,
                        grad->device->name, ty_describe(x).text, x->device->name);
+    if (grad && ty_is_sample(grad) && x->storage)
+        TY_TRY(ty_require_room(x->storage, ty_levels_of(grad->storage)));
     ty_history *history = ty_history_of(x);
     if (!history)
         return ty_failure();
@@ -132,6 +134,8 @@ ty_status ty_set_data(ty_tensor *x, const ty_tensor *data)
     if (!ty_is_leaf(x) || (x->requires_grad && !ty_is_inexact(data->dtype)))
         return ty_fail(TY_ERR_GRADIENT, "cannot give %s the data %s: its gradient is being recorded",
                        ty_describe(x).text, ty_describe(data).text);
+    if (ty_is_sample(data) && x->storage)
+        TY_TRY(ty_require_room(x->storage, ty_levels_of(data->storage)));
     ty_storage *old = x->storage;
     x->view = data->view;
     x->device = data->device;

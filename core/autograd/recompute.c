@@ -119,13 +119,14 @@ static bool overwrites_storage(const ty_task *task, int index)
     return bytes == view.storage->bytes && ty_is_dense(&view);
 }
 
-static int buffer_for(region *r, const ty_task *task, int index, uint64_t last_old_storage)
+static int buffer_for(region *r, const ty_task *task, int index)
 {
     const ty_operand *operand = &task->operand[index];
     bool writes = index >= task->input_count;
     int number = find_buffer(r, operand->storage);
     if (number < 0) {
-        bool is_blank = operand->storage->id > last_old_storage && ty_storage_version(operand->storage) == 0;
+        bool is_blank = operand->storage->id > ty_this_thread()->last_old_storage &&
+                        ty_storage_version(operand->storage) == 0;
         number =
             add_buffer(r, operand, writes && (is_blank || overwrites_storage(task, index)) ? MADE : INPUT);
     }
@@ -140,7 +141,7 @@ static int buffer_for(region *r, const ty_task *task, int index, uint64_t last_o
     return number;
 }
 
-static void log_step(region *r, const ty_task *task, uint64_t last_old_storage)
+static void log_step(region *r, const ty_task *task)
 {
     int count = operand_count(task);
     ty_operand *operand = ty_calloc((size_t)count, sizeof(ty_operand) + sizeof(int));
@@ -151,7 +152,7 @@ static void log_step(region *r, const ty_task *task, uint64_t last_old_storage)
     for (int i = 0; i < count && !ty_failure(); i++) {
         operand[i] = task->operand[i];
         operand[i].storage = NULL;
-        added.buffer[i] = operand[i].kind == TY_MEMORY ? buffer_for(r, task, i, last_old_storage) : -1;
+        added.buffer[i] = operand[i].kind == TY_MEMORY ? buffer_for(r, task, i) : -1;
     }
     if (ty_failure() || !ty_grow(&r->steps, r->step_count, &r->step_capacity, sizeof(step))) {
         free(operand);
@@ -171,7 +172,7 @@ static ty_status log_task(ty_task_log *log, const ty_task *task)
     thread->task_log = NULL;
     for (region *r = (region *)log; r && task->kernel != TY_KERNEL_EXTERNAL; r = r->outer)
         if (r->recorder == thread->recorder)
-            log_step(r, task, log->last_old_storage);
+            log_step(r, task);
     thread->task_log = log;
     return ty_failure();
 }

@@ -3,6 +3,7 @@
 #include "autograd/recompute.h"
 #include "autograd/views.h"
 #include "backend/observer.h"
+#include "backend/samples.h"
 
 #include <stdlib.h>
 
@@ -41,9 +42,12 @@ void ty_release_node(ty_node *node)
         dead = node->next_dead;
         for (int i = 0; i < node->input_count; i++)
             dead = unreference(node->input[i].node, dead);
-        for (int i = 0; i < node->saved_count; i++)
+        for (int i = 0; i < node->saved_count; i++) {
             if (node->saved[i].edge.node != node)
                 dead = unreference(node->saved[i].edge.node, dead);
+            if (node->saved[i].batch)
+                free(node->saved[i].batch);
+        }
         ty_free_hooks(node);
         ty_free_saved(node);
         if (node->type && node->type->release)
@@ -122,6 +126,8 @@ void ty_connect_output(ty_node *node, int index, ty_tensor *y)
     slot->view = y->view;
     slot->view.storage = NULL;
     slot->device = y->device;
+    if (ty_is_sample(y))
+        slot->levels = y->storage->batch->levels;
     if (ty_is_inexact(y->dtype))
         set_edge(y, (ty_edge){node, index});
 }
@@ -209,9 +215,14 @@ void ty_save(ty_node *node, int index, ty_tensor *x, bool keep)
     ty_saved *saved = &node->saved[index];
     *saved = (ty_saved){.view = x->view, .device = x->device, .is_positions = x->is_positions};
     saved->kept = keep && x->storage;
-    saved->view.storage = saved->kept ? ty_storage_retain(x->storage) : NULL;
-    if (saved->kept) {
-        saved->version = ty_storage_version(x->storage);
+    ty_storage *memory = saved->kept ? x->storage : NULL;
+    if (memory && memory->batch && (saved->batch = ty_calloc(1, sizeof(ty_batch)))) {
+        *saved->batch = *memory->batch;
+        memory = memory->batch->memory;
+    }
+    saved->view.storage = ty_storage_retain(memory);
+    if (memory) {
+        saved->version = ty_storage_version(memory);
         saved->edge = ty_edge_of(x);
         if (saved->edge.node != node)
             ty_retain_edge(saved->edge);
@@ -243,6 +254,11 @@ ty_tensor *ty_unpack(ty_node *node, int index)
                          "a %s that %s needs for its gradient was changed in place afterwards; use the "
                          "operator without the trailing _, or clone() the tensor first",
                          ty_describe(x).text, node->name);
+    if (saved->batch) {
+        ty_view sample = x->view;
+        sample.storage = ty_borrow_samples(saved->batch, x->storage, x->storage->bytes);
+        x = ty_from_view(&sample);
+    }
     if (saved->edge.node && ty_this_thread()->modes.grad)
         set_edge(x, saved->edge);
     return x;

@@ -28,12 +28,14 @@ typedef struct {
     ty_device *device;
     ty_tensor *keeper; /* uncounted: the live tensor whose `grad` collects this output's gradient */
     ty_hook *hooks;
-    bool is_partial; /* some of its gradient arises inside a compiled function, and never comes here */
+    ty_levels levels; /* of vmap */
+    bool is_partial;  /* some of its gradient arises inside a compiled function, and never comes here */
 } ty_slot;
 
 /* Holds no tensor, so a node and its outputs never form a cycle. */
 typedef struct {
-    ty_view view; /* has storage if kept */
+    ty_view view;    /* has storage if kept: of a sample, the memory of them all */
+    ty_batch *batch; /* owned; where the samples lie in that */
     ty_device *device;
     uint64_t version;
     ty_edge edge; /* counted unless it points to the saving node */

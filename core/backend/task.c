@@ -2,6 +2,7 @@
 
 #include "backend/observer.h"
 #include "backend/on_demand.h"
+#include "backend/samples.h"
 
 ty_operand ty_operand_of(const ty_tensor *x)
 {
@@ -11,9 +12,19 @@ ty_operand ty_operand_of(const ty_tensor *x)
     return operand;
 }
 
+/* Operators can compose these, and then they can be batched and differentiated twice. */
+static bool resists_transforms(const ty_task *task)
+{
+    bool is_attention = task->kernel == TY_KERNEL_ATTENTION || task->kernel == TY_KERNEL_ATTENTION_GRAD;
+    return is_attention ? task->as.attention.dropout > 0
+                        : task->kernel >= TY_KERNEL_RECURRENCE && task->kernel <= TY_KERNEL_RNN_GRAD;
+}
+
 bool ty_supports(const ty_task *task)
 {
     const ty_backend *backend = task->device->backend;
+    if (ty_this_thread()->modes.is_transformed && resists_transforms(task))
+        return false;
     return !ty_failure() && backend->run[task->kernel] &&
            (!backend->supports[task->kernel] || backend->supports[task->kernel](task));
 }
@@ -43,7 +54,7 @@ static bool writes_nothing(const ty_task *task)
 }
 
 /* The last guard against a crash: operators check first, and with better messages. */
-static ty_status check_memory(const ty_task *task, bool planned, bool *on_demand)
+static ty_status check_memory(const ty_task *task, bool planned, bool *on_demand, bool *has_samples)
 {
     for (int i = 0; i < task->input_count + task->output_count; i++) {
         if (task->operand[i].kind != TY_MEMORY)
@@ -60,7 +71,8 @@ static ty_status check_memory(const ty_task *task, bool planned, bool *on_demand
             return ty_fail(TY_ERR_DEVICE, "tensors are on both %s and %s; move one with :to(device)",
                            task->device->name, storage->device->name);
         *on_demand |= storage->is_on_demand;
-        if (ty_is_planned(storage) && !planned)
+        *has_samples |= storage->batch != NULL;
+        if (ty_is_planned(storage) && !planned && !storage->batch)
             return ty_fail(TY_ERR_COMPILE, "a tensor made inside a compiled function has no value here");
         if (storage->read_only && i >= task->input_count)
             return ty_fail(TY_ERR_ARGUMENT, "cannot write to a read-only tensor; use :clone() first");
@@ -73,8 +85,10 @@ ty_status ty_run(ty_task *task)
     ty_thread *thread = ty_this_thread();
     if (thread->status || writes_nothing(task))
         return thread->status;
-    bool on_demand = false;
-    TY_TRY(check_memory(task, thread->recorder != NULL, &on_demand));
+    bool on_demand = false, has_samples = false;
+    TY_TRY(check_memory(task, thread->recorder != NULL, &on_demand, &has_samples));
+    if (has_samples)
+        return ty_run_on_samples(task);
     if (thread->task_log)
         TY_TRY(thread->task_log->log(thread->task_log, task));
     if (on_demand)

@@ -94,9 +94,6 @@ typedef struct ty_recorder {
 /* Hears of each task before it runs or is recorded. */
 typedef struct ty_task_log {
     ty_status (*log)(struct ty_task_log *, const ty_task *);
-    /* ty_last_storage_id() when the running call into the core began. Only tasks can have filled a later
-     * storage. */
-    uint64_t last_old_storage;
 } ty_task_log;
 
 /* TY_ABSENT for NULL. */

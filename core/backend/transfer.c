@@ -4,6 +4,7 @@
 #include "backend/complex.h"
 #include "backend/on_demand.h"
 #include "backend/quantized.h"
+#include "backend/samples.h"
 
 #include <string.h>
 
@@ -92,6 +93,11 @@ ty_status ty_copy_elements(ty_tensor *to, ty_tensor *from)
                        "cannot copy from %s to %s inside a compiled function; move the tensor before the "
                        "call, or make it with { device = ... }",
                        from->device->name, to->device->name);
+    if (ty_is_sample(to) || ty_is_sample(from)) {
+        TY_TRY(ty_widen(&to->view, ty_levels_of(from->storage), 1));
+        ty_level level = to->storage->batch->levels.at[0];
+        return ty_copy_elements(ty_join_samples(&to->view, level), ty_join_samples(&from->view, level));
+    }
     if (!ty_is_dense(&from->view) || ty_is_on_demand(from))
         from = copy_like(from, to, from->dtype);
     if (to->dtype == from->dtype && ty_has_strides(&to->view, from->stride) && !ty_is_on_demand(to))
@@ -122,6 +128,11 @@ ty_tensor *ty_from_host(ty_device *device, ty_dtype dtype, const int64_t *size, 
 
 ty_tensor *ty_on_host(ty_tensor *x)
 {
+    if (ty_is_sample(x))
+        return ty_refuse(
+            TY_ERR_ARGUMENT,
+            "under vmap, values differ among the samples, so they cannot be read or decide a shape; "
+            "return the tensor, and choose between values with ty.where");
     if (ty_this_thread()->recorder || (x->storage && ty_is_planned(x->storage)))
         return ty_refuse(
             TY_ERR_COMPILE,

@@ -14,6 +14,9 @@ typedef struct {
     bool grad;
     ty_dtype autocast; /* TY_NO_DTYPE when off */
     int origin;        /* what the first position or label is called in tensors and messages: 0 or 1 */
+    /* What is recorded will be batched or differentiated twice, so layers keep to kernels that can be. */
+    bool is_transformed;
+    const struct ty_mapping *mapping; /* the innermost running vmap */
 } ty_modes;
 
 /* The host language's garbage collector, which the allocator runs to get dead tensors back. */
@@ -35,10 +38,14 @@ typedef struct {
     const char *operator_name; /* the outermost running operator, for messages */
     ty_modes modes;
     ty_collector collector;
-    struct ty_recorder *recorder; /* set while a step is being recorded */
-    struct ty_observer *observer; /* set while a profile or the anomaly mode is on */
-    struct ty_task_log *task_log; /* set inside a checkpointed function */
-    size_t allocated;             /* a running total of bytes, on all devices */
+    struct ty_recorder *recorder;       /* set while a step is being recorded */
+    struct ty_observer *observer;       /* set while a profile or the anomaly mode is on */
+    struct ty_task_log *task_log;       /* set inside a checkpointed function */
+    struct ty_pass_levels *pass_levels; /* set during a backward pass */
+    /* ty_last_storage_id() when the running call from Lua began. Only tasks can have filled a later storage.
+     */
+    uint64_t last_old_storage;
+    size_t allocated; /* a running total of bytes, on all devices */
     ty_pooled *pool;
     int pool_count, pool_capacity;
     int max_threads; /* caps this thread's parallel loops; 0 for no cap */

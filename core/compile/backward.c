@@ -3,6 +3,7 @@
 
 #include "autograd/copies.h"
 #include "backend/observer.h"
+#include "backend/samples.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -112,7 +113,10 @@ static void backward(ty_node *node, ty_tensor *const *grad, const bool *needs, t
         return;
     memcpy(pattern + t->outputs.count, needs, (size_t)t->inputs.count);
     const ty_thread *thread = ty_this_thread();
-    if (thread->recorder ||
+    bool has_samples = false;
+    for (int i = 0; i < count; i++)
+        has_samples |= ty_is_sample(arguments[i]);
+    if (thread->recorder || has_samples ||
         (thread->observer && thread->observer->finds_anomalies)) { /* these see each task */
         run_template(t, pattern, arguments, d);
         return;

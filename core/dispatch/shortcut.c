@@ -89,6 +89,7 @@ static inline void run(const ty_function *function, ty_operand *operand, int cou
     task.as.loop.rank = 1;
     task.as.loop.reduced = 0;
     task.as.loop.size[0] = ty_numel(y);
+    ty_storage_written(y->storage);
     ty_execute(&task, &(ty_execution){.device = y->device, .stream = ty_current_stream(y->device)});
 }
 

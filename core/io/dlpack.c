@@ -87,6 +87,9 @@ ty_status ty_tensor_to_dlpack(ty_tensor *tensor, DLManagedTensor **out)
         return ty_fail(TY_ERR_ARGUMENT, "%s is NULL", tensor ? "out" : "the tensor");
     if (tensor->storage && tensor->storage->is_on_demand)
         return ty_fail(TY_ERR_ARGUMENT, "a sharded weight has no memory of its own; share a clone");
+    if (tensor->storage && tensor->storage->batch)
+        return ty_fail(TY_ERR_ARGUMENT,
+                       "under vmap a tensor stands for many samples; share it after the call");
     if (ty_this_thread()->recorder || !tensor->storage || !tensor->storage->data)
         return ty_fail(TY_ERR_COMPILE,
                        "a tensor has no values inside a compiled function; share it after the call");

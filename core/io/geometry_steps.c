@@ -11,7 +11,8 @@ enum { TOP, LEFT, HEIGHT, WIDTH, BOX_FIELDS };
 /* One image's choices can be read on the host for nothing, which spares the work for the other outcomes. */
 static bool is_one_host_image(const ty_tensor *x)
 {
-    return x->size[0] == 1 && ty_is_cpu(x->device) && !ty_this_thread()->recorder;
+    return x->size[0] == 1 && ty_is_cpu(x->device) && !ty_this_thread()->recorder &&
+           !ty_this_thread()->modes.mapping;
 }
 
 static ty_tensor *as_floats(ty_tensor *x)

@@ -22,7 +22,8 @@ typedef struct {
 
 bool ty_is_host_pixels(const ty_tensor *x)
 {
-    return x->dtype == TY_UINT8 && ty_is_cpu(x->device) && x->size[1] <= LANES && !ty_this_thread()->recorder;
+    return x->dtype == TY_UINT8 && ty_is_cpu(x->device) && x->size[1] <= LANES &&
+           !ty_this_thread()->recorder && !ty_this_thread()->modes.mapping;
 }
 
 /* Rows may lie apart, as in a crop, but the samples of one row may not. */

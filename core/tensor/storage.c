@@ -2,6 +2,8 @@
 
 #include "base/spares.h"
 
+#include <stdlib.h>
+
 #define OWN_LINES ty_spare_lines(sizeof(ty_storage))
 #ifdef __SANITIZE_ADDRESS__
 #define MOST_INLINE_BYTES 0 /* the allocator tells the sanitizer where the elements end */
@@ -86,6 +88,10 @@ void ty_storage_release(ty_storage *storage)
         return;
     if (storage->original)
         ty_storage_release(storage->original);
+    if (storage->batch) {
+        ty_storage_release(storage->batch->memory);
+        free(storage->batch);
+    }
     if (storage->is_inline) {
         size_t lines = ty_spare_lines(storage->bytes);
         ty_discount_inline(storage->device, lines * TY_SPARE_LINE);

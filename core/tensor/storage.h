@@ -4,6 +4,26 @@
 
 #include "device/allocator.h"
 
+#define TY_MAX_LEVELS 6
+
+/* One call of vmap, and its number of samples. */
+typedef struct {
+    uint32_t id, size;
+} ty_level;
+
+typedef struct {
+    int count;
+    ty_level at[TY_MAX_LEVELS];
+} ty_levels;
+
+/* Where the samples lie that a storage stands for inside vmap: see backend/samples.h. */
+typedef struct {
+    struct ty_storage *memory; /* counted; the first sample starts where it does */
+    ty_levels levels;
+    int64_t step[TY_MAX_LEVELS]; /* bytes from one sample to the next */
+    bool is_borrowed;            /* another storage may stand for the same memory */
+} ty_batch;
+
 typedef struct ty_storage {
     atomic_int references;
     bool read_only;
@@ -21,6 +41,7 @@ typedef struct ty_storage {
      */
     struct ty_storage *original;
     uint64_t original_version;
+    ty_batch *batch; /* owned; a storage that has one has no `data` */
 } ty_storage;
 
 /* Uninitialised. While the thread records a step, the storage gets no memory yet. NULL on failure. */
@@ -58,9 +79,12 @@ static inline ty_storage *ty_storage_retain(ty_storage *storage)
 
 static inline uint64_t ty_storage_version(const ty_storage *storage)
 {
+    uint64_t before = 0;
+    for (; storage->batch; storage = storage->batch->memory)
+        before += atomic_load_explicit(&storage->version, memory_order_relaxed);
     while (storage->is_on_demand)
         storage = storage->original;
-    return atomic_load_explicit(&storage->version, memory_order_relaxed);
+    return before + atomic_load_explicit(&storage->version, memory_order_relaxed);
 }
 
 /* Whether it gets its memory only when the recording that made it runs. */

@@ -2,6 +2,7 @@
 #include "state.h"
 
 #include "autograd/recompute.h"
+#include "autograd/transforms.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -245,10 +246,13 @@ static int record_custom(lua_State *L)
         ty_connect_input(node, i, inputs[i]);
     for (int i = 0; i < output_count; i++) {
         ty_tensor *y = ty_detach(outputs[i]);
-        /* The tape would not know that a write to one changes the other. */
-        for (int k = 0; k < input_count; k++)
-            if (inputs[k] && inputs[k]->storage == y->storage)
-                y = ty_copy(y, y->device, y->dtype, y->stride);
+        /* The tape would not know that a write to one changes the other. And under vmap, backward may read
+         * samples that forward did not. */
+        for (int k = 0; k < input_count; k++) {
+            ty_tensor *spread = inputs[k] ? ty_repeat_for_samples(y, ty_levels_of(inputs[k]->storage)) : y;
+            if (spread != y || (inputs[k] && inputs[k]->storage == y->storage))
+                y = ty_copy(spread, y->device, y->dtype, y->stride);
+        }
         ty_connect_output(node, i, y);
         for (int k = 0; k < saved_count; k++)
             saved[k] = saved[k] == outputs[i] && !ty_requires_grad(saved[k]) ? y : saved[k];

@@ -35,8 +35,8 @@ int tyl_return_list(lua_State *L, tyl_call *call, ty_value list);
 /* Raises an error at the first line on the stack that is not Tycho's own. Formats as printf does. */
 int tyl_error(lua_State *L, const char *format, ...) TY_PRINTF(2, 3);
 
-/* Whether the calling coroutine is in the anomaly mode or in a checkpointed function, so that a compiled
- * function must run eagerly. */
+/* Whether the calling coroutine is in the anomaly mode, a checkpointed function or one of ty.func, so that a
+ * compiled function must run eagerly. */
 bool tyl_needs_each_operator(lua_State *L);
 
 /* Adds functions to the table on top of the stack. */

@@ -182,6 +182,18 @@ static void read_watchers(lua_State *L, const tyl_state *state, ty_observer **ob
     lua_pop(L, 3);
 }
 
+/* The same. Returns whether a function of ty.func is running. */
+static bool read_transforms(lua_State *L, ty_modes *modes)
+{
+    lua_rawgeti(L, -1, TYL_MAPPING);
+    lua_rawgeti(L, -2, TYL_ORDER);
+    lua_Number order = lua_tonumber(L, -1);
+    modes->mapping = lua_touserdata(L, -2);
+    modes->is_transformed = modes->mapping || order > 1;
+    lua_pop(L, 2);
+    return modes->mapping || order > 0;
+}
+
 bool tyl_needs_each_operator(lua_State *L)
 {
     tyl_state *state = *(tyl_state **)lua_touserdata(L, TYL_STATE);
@@ -190,8 +202,9 @@ bool tyl_needs_each_operator(lua_State *L)
     ty_observer *observer = NULL;
     ty_task_log *log = NULL;
     read_watchers(L, state, &observer, &log);
+    bool is_in_transform = read_transforms(L, &(ty_modes){0});
     lua_pop(L, 1);
-    return log || (observer && observer->finds_anomalies);
+    return log || is_in_transform || (observer && observer->finds_anomalies);
 }
 
 tyl_call tyl_enter(lua_State *L)
@@ -211,11 +224,12 @@ tyl_call tyl_enter(lua_State *L)
     thread->modes = (ty_modes){.grad = true, .origin = 1};
     thread->observer = state->finds_anomalies ? &state->observers->finding_anomalies : NULL;
     thread->task_log = NULL;
+    thread->last_old_storage = ty_last_storage_id();
     if (tyl_push_modes(L, state)) {
-        if (state->modes.watched_coroutines)
+        if (state->modes.watched_coroutines) {
             read_watchers(L, state, &thread->observer, &thread->task_log);
-        if (thread->task_log)
-            thread->task_log->last_old_storage = ty_last_storage_id();
+            read_transforms(L, &thread->modes);
+        }
         lua_rawgeti(L, -1, TYL_GRAD);
         lua_rawgeti(L, -2, TYL_AUTOCAST);
         thread->modes.grad = lua_toboolean(L, -2);

@@ -31,6 +31,8 @@ const uint8_t *tyl_check_bytes(lua_State *L, int index, size_t *length)
         return (const uint8_t *)lua_tolstring(L, index, length);
     ty_tensor *x = tyl_check_tensor(L, index);
     *length = (size_t)ty_bytes_for(x->dtype, ty_numel(x));
+    if (x->storage->batch)
+        tyl_error(L, "under vmap a tensor stands for many samples; return it, and save it after the call");
     if (!ty_is_cpu(x->device) || !ty_is_contiguous(&x->view) || (*length && !x->storage->data))
         tyl_error(L, "%s on %s is not contiguous host memory", ty_describe(x).text, x->device->name);
     return ty_view_data(&x->view);

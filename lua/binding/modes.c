@@ -25,7 +25,7 @@ static bool was_reset(lua_State *coroutine, const tyl_modes *modes)
 static bool is_watched(lua_State *L, int index)
 {
     bool found = false;
-    for (int mode = TYL_ANOMALY; mode <= TYL_CHECKPOINT && lua_istable(L, index); mode++) {
+    for (int mode = TYL_ANOMALY; mode <= TYL_ORDER && lua_istable(L, index); mode++) {
         lua_rawgeti(L, index, mode);
         found |= !lua_isnil(L, -1);
         lua_pop(L, 1);

@@ -31,6 +31,7 @@
     X(dist) \
     X(on_demand) \
     X(user_kernels) \
+    X(transforms) \
     /* one part a line */
 // clang-format on
 

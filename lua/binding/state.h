@@ -22,6 +22,8 @@ enum {
     TYL_ANOMALY,    /* a boolean, or nil for the state's own setting */
     TYL_PROFILE,    /* a userdata that starts with a tyl_observers */
     TYL_CHECKPOINT, /* a userdata that holds a ty_task_log * */
+    TYL_MAPPING,    /* a userdata that is a ty_mapping */
+    TYL_ORDER,      /* how many derivatives ty.func will take of what runs now */
 };
 
 typedef struct {

@@ -312,6 +312,8 @@ static int expose(lua_State *L)
     const ty_tensor *x = tyl_check_tensor(L, 1);
     if (x->storage->is_on_demand)
         return tyl_error(L, "data_ptr: a sharded weight has no memory of its own; point to a :clone() of it");
+    if (x->storage->batch)
+        return tyl_error(L, "data_ptr: under vmap a tensor stands for many samples; use it after the call");
     if (ty_this_thread()->recorder || !x->storage->data)
         return tyl_error(
             L, "data_ptr: a tensor has no values inside a compiled function; use it after the call");

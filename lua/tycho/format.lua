@@ -124,6 +124,8 @@ return function(x)
     x.device == "cpu" and "" or " on " .. x.device,
     x.requires_grad and ", requires_grad" or ""
   )
+  local samples = native.all_samples(x)
+  x, summary = samples or x, samples and "under vmap, each " .. summary or summary
   x = native.block_formats[x.dtype] and x:float() or x
   local values = x:numel() == 0 and "{}" or x:dim() == 0 and cells_of(x:detach())[1] or nested(x:detach())
   return ("%s%s(%s)"):format(values, values:find("\n") and "\n" or " ", summary)

@@ -37,6 +37,7 @@ local lazy = {
   fft = "tycho.fft",
   from_blob = "tycho.exchange:from_blob",
   from_dlpack = "tycho.exchange:from_dlpack",
+  func = "tycho.func",
   help = "tycho.help",
   hub = "tycho.hub",
   image = "tycho.image",

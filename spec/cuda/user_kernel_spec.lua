@@ -105,6 +105,13 @@ devices.gpu("ty.cuda.kernel", function(device)
     end
   end)
 
+  it("runs for each sample under vmap", function()
+    local slopes = ty.func.vmap(ty.func.grad(function(x)
+      return cube(x):sum()
+    end))(tensor({ { 1, 2, 3 }, { 4, 5, 6 } }))
+    expect.close({ { 3, 12, 27 }, { 48, 75, 108 } }, slopes)
+  end)
+
   it("keeps its place among a compiled step's reads and writes", function()
     local total = tensor({ 0, 0 })
     local step = ty.compile(function(x, a)

@@ -408,4 +408,122 @@ function checks.compiled(case, device, dtype)
   end
 end
 
+-- ---- Under ty.func ----
+
+local SAMPLES = 3
+
+-- `fn` of each sample's inputs, stacked: what vmap must give.
+local function looped(fn, inputs, dims)
+  local rows = {}
+  for sample = 1, SAMPLES do
+    rows[sample] = fn(map(inputs, function(x, i)
+      return dims[i] and x[sample] or x
+    end))
+  end
+  return map(rows[1], function(_, i)
+    return ty.stack(map(rows, function(row)
+      return row[i]
+    end))
+  end)
+end
+
+local function mapped(fn, inputs, dims)
+  return ty.func.vmap(fn, { in_dims = { dims, 1 }, randomness = "same" })(inputs, ty.zeros(SAMPLES))
+end
+
+-- With the inputs that `dims` names mapped: the results, each sample's gradients, and a backward pass through it all.
+local function check_mapping(case, device, dtype, dims)
+  local tensors = map(case:tensors(dtype), function(x, i)
+    return not dims[i] and x
+      or ty.stack(map({ 0, 100, 200 }, function(shift)
+        return case:with({ index = case.index + shift }):tensors(dtype)[i]
+      end))
+  end)
+  local function each_sample(inputs)
+    local results, grads = evaluate(case, inputs, device)
+    for _, y in ipairs(results) do
+      grads[#grads + 1] = y:detach()
+    end
+    return grads
+  end
+  local function through(batch)
+    local inputs, wanting = leaves(case, tensors, device)
+    local results = batch(function(sample)
+      return case:results(
+        map(sample, function(x)
+          return x:clone()
+        end),
+        device
+      )
+    end, inputs, dims)
+    return gradients(loss_of(results, true), wanting)
+  end
+  local ok, got = pcall(mapped, each_sample, tensors, dims)
+  if not ok then
+    return assert.truthy(reads_values[case.name] and got:find("under vmap", 1, true), got)
+  end
+  compare(looped(each_sample, tensors, dims), got, within(case, dtype), "mapped result or gradient")
+  compare(through(looped), through(mapped), within(case, dtype), "gradient through vmap")
+end
+
+-- All inputs are mapped; then, with `each_alone`, one at a time.
+function checks.batched(case, device, dtype, each_alone)
+  for alone = 0, each_alone and #case.inputs > 1 and #case.inputs or 0 do
+    check_mapping(
+      case,
+      device,
+      dtype,
+      map(case.inputs, function(_, i)
+        return (alone == 0 or alone == i) and 1
+      end)
+    )
+  end
+end
+
+-- Forward mode is the transpose of reverse mode, and a backward pass can be mapped on its own.
+function checks.transposed(case, device, dtype)
+  local inputs, wanting = leaves(case, case:tensors(dtype), device)
+  local function fn(variables)
+    local count = 0
+    return case:results(
+      map(inputs, function(x)
+        count = count + (x.requires_grad and 1 or 0)
+        return x.requires_grad and variables[count] or x:clone()
+      end),
+      device
+    )
+  end
+  local function dot(a, b)
+    local sum = 0
+    for i, x in ipairs(a) do
+      sum = sum + (x:double() * b[i]:double()):sum():item()
+    end
+    return sum
+  end
+  local results, pull_back = ty.func.vjp(fn, wanting)
+  local cotangents, tangents = map(results, Case.weights), map(wanting, Case.weights)
+  local ok, refusal, pushed = pcall(ty.func.jvp, fn, { wanting }, { tangents })
+  assert(ok or case.grad == 1 and refusal:find("cannot be differentiated twice"), refusal)
+  ty.no_grad(function()
+    if ok then
+      local tolerance = 50 * tolerances[dtype] * case.tolerance
+      expect.close(dot(pull_back(cotangents), tangents), dot(pushed, cotangents), tolerance)
+    end
+    local stacked = map(cotangents, function(y)
+      return ty.stack({ y, y * y, y + y })
+    end)
+    local dims = map(stacked, function()
+      return 1
+    end)
+    compare(
+      looped(pull_back, stacked, dims),
+      mapped(function(sample)
+        return pull_back(sample)
+      end, stacked, dims),
+      within(case, dtype),
+      "mapped backward pass"
+    )
+  end)
+end
+
 return checks

@@ -118,6 +118,12 @@ local function describe_operator(name, device, turn)
   check("can be compiled", device == "cpu" and cases or { first }, function(case)
     checks.compiled(case, device, usual_dtype(case))
   end)
+  check("can be mapped", device == "cpu" and cases or { first }, function(case)
+    checks.batched(case, device, usual_dtype(case), device == "cpu" and case == first)
+  end)
+  check("can be mapped in reverse and differentiated forwards", { smooth[1] }, function(case)
+    checks.transposed(case, device, usual_dtype(case))
+  end)
 
   local known = filtered(cases, function(case)
     return case.torch ~= false

@@ -32,6 +32,8 @@ local name_sections = {
   { "Modules", "^nn%.Module%f[^%w]", "^nn%.%l+$" },
   { "Layers", "^nn%.%u" },
   { "Starting values and tools for layers", "^nn%.", "^ty%.utils" },
+  { "Function transforms", "^ty%.func%f[^%w]" },
+  { "CUDA kernels", "^ty%.cuda%." },
   { "Optimisers and schedules", "^optim%.", "^opt:", "^schedule:", "^ty%.amp", "^scaler:" },
   { "Distributions", "^ty%.distributions" },
   { "Data and checkpoints", "^data%.", "^ty%.Checkpoints" },

@@ -1,4 +1,5 @@
 /* Gather, scatter and embedding: the indirect loops on which all other indexing is built. */
+#include "autograd/transforms.h"
 #include "ops/geometry.h"
 #include "ops/indexing/indirect.h"
 #include "ops/math/quantized.h"
@@ -61,7 +62,9 @@ static ty_tensor *gradient_of_reading(const ty_tensor *x, int dim, ty_tensor *in
 
 static void gather_backward(const ty_backward *b)
 {
+    ty_computes_gradient_of(0);
     b->d[0] = gradient_of_reading(b->arg[0].tensor, (int)b->arg[1].integer, b->arg[2].tensor, b->grad[0]);
+    ty_computes_gradient_of(-1);
 }
 
 static ty_tensor *apart_from(const ty_tensor *x, ty_tensor *other)
@@ -217,7 +220,9 @@ static void embedding_backward(const ty_backward *b)
     int64_t padding;
     if (b->arg[2].kind && !ty_check_position(b->arg[2].integer, weight->size[0], &padding))
         grad = TY_OP("masked_fill", grad, TY_OP("eq", ty_cast(ids, TY_INT64), padding + ty_origin()), 0);
+    ty_computes_gradient_of(1);
     b->d[1] = gradient_of_reading(weight, 0, ty_expanded(ids, ty_shape_of(grad)), grad);
+    ty_computes_gradient_of(-1);
 }
 
 #define SCATTER_ARGS "tensor x, dim dim, tensor index, operand src"

@@ -1,4 +1,5 @@
 /* Selecting and writing whole slices by their positions, and turning masks and labels into positions. */
+#include "backend/samples.h"
 #include "ops/geometry.h"
 #include "ops/indexing/indirect.h"
 
@@ -179,8 +180,9 @@ static ty_tensor *bincount(const ty_value *arg)
                          ty_describe(labels).text);
     if (arg[2].integer < 0)
         return ty_refuse(TY_ERR_ARGUMENT, "minlength must not be negative, got %" PRId64, arg[2].integer);
-    /* A compiled function cannot look for the largest label, so there a larger one is an error. */
-    int64_t classes = ty_this_thread()->recorder && arg[2].integer ? 0 : classes_in(labels);
+    /* A compiled or mapped function cannot look for the largest label, so there a larger one is an error. */
+    int64_t classes =
+        (ty_this_thread()->recorder || ty_is_sample(labels)) && arg[2].integer ? 0 : classes_in(labels);
     classes = TY_MAX(classes, arg[2].integer);
     ty_dtype dtype = !weights ? TY_INT64 : weights->dtype == TY_FLOAT32 ? TY_FLOAT32 : TY_FLOAT64;
     ty_tensor *index = ty_evaluate(

@@ -1,5 +1,6 @@
 /* Convolutions. The input, the weight and the output are tied by one sum of products, so each of them can be
  * computed from the other two, and those three forms are one another's gradients. */
+#include "autograd/transforms.h"
 #include "ops/geometry.h"
 #include "ops/layers/window.h"
 
@@ -161,6 +162,19 @@ static ty_tensor *convolution_form(const ty_value *arg)
     return ty_cast(result, first->dtype);
 }
 
+ty_tensor *ty_convolve(ty_kernel kernel, const ty_conv_parameters *parameters, ty_tensor *first,
+                       ty_tensor *second, ty_tensor *bias, ty_value shape)
+{
+    geometry how = {.groups = parameters->groups};
+    memcpy(how.stride, parameters->stride, sizeof how.stride);
+    memcpy(how.before, parameters->pad_before, sizeof how.before);
+    memcpy(how.after, parameters->pad_after, sizeof how.after);
+    memcpy(how.dilation, parameters->dilation, sizeof how.dilation);
+    role wanted = kernel == TY_KERNEL_CONV ? OUTPUT : kernel == TY_KERNEL_CONV_INPUT_GRAD ? INPUT : WEIGHT;
+    return TY_OP("convolution_form", first, second, bias, wanted, shape,
+                 ty_integers_value(how.list, GEOMETRY_LENGTH));
+}
+
 static void convolution_form_backward(const ty_backward *step)
 {
     role wanted = (role)step->arg[WANTED].integer;
@@ -169,10 +183,13 @@ static void convolution_form_backward(const ty_backward *step)
     known[from[0]] = step->arg[FIRST].tensor;
     known[from[1]] = step->arg[SECOND].tensor;
     known[wanted] = grad;
-    for (int i = FIRST; i <= SECOND; i++)
+    for (int i = FIRST; i <= SECOND; i++) {
+        ty_computes_gradient_of(i);
         if (step->needs[i])
             step->d[i] =
                 compute(from[i], known, NULL, ty_shape_value(known[from[i]]), step->arg[GEOMETRY].integers);
+    }
+    ty_computes_gradient_of(-1);
     if (step->needs[BIAS])
         step->d[BIAS] = TY_OP("sum", grad, ty_integers_value((const int64_t[]){0, 2, 3, 4}, grad->rank - 1));
 }

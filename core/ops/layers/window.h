@@ -31,4 +31,8 @@ ty_status ty_window_setting(ty_value given, int dims, const char *name, int64_t 
 /* The caller's own entries of such a setting, for messages. */
 ty_phrase ty_format_setting(const int64_t *setting, int dims);
 
+/* The work of one of the three kernels of convolution, for tensors of any layout. */
+ty_tensor *ty_convolve(ty_kernel kernel, const ty_conv_parameters *parameters, ty_tensor *first,
+                       ty_tensor *second, ty_tensor *bias, ty_value shape);
+
 #endif

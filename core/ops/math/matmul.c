@@ -1,6 +1,7 @@
 /* Matrix multiplication. */
 #include "ops/math/matmul.h"
 
+#include "autograd/transforms.h"
 #include "ops/geometry.h"
 #include "ops/math/quantized.h"
 
@@ -109,10 +110,13 @@ static void batched_matmul_backward(const ty_backward *step)
 {
     const ty_value *arg = step->arg;
     ty_tensor *g = step->grad[0];
+    ty_computes_gradient_of(A);
     if (step->needs[A])
         step->d[A] = matmul_like(arg[A].tensor, g, ty_transpose(arg[B].tensor, -2, -1), arg[ALPHA]);
+    ty_computes_gradient_of(B);
     if (step->needs[B])
         step->d[B] = matmul_like(arg[B].tensor, ty_transpose(arg[A].tensor, -2, -1), g, arg[ALPHA]);
+    ty_computes_gradient_of(-1);
     step->d[BIAS] = g;
     if (step->needs[ADDEND])
         step->d[ADDEND] = ty_as_real(arg[BETA]) == 1 ? g : TY_OP("mul", g, arg[BETA]);

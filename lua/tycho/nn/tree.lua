@@ -151,6 +151,15 @@ function tree.check_parameters(module)
   end
 end
 
+---Puts a plain tensor, or its own again, in the place of a parameter or buffer.
+---@param member tycho.nn.Member
+---@param x tycho.Tensor
+function tree.substitute(member, x)
+  seen_parameters[x] = seen_parameters[x] or member.kind == "parameter" or nil
+  rawset(member.holder, member.key, x)
+  tree.roles[member.holder][member.key] = member.kind
+end
+
 local function descend(node, list, open)
   list[#list + 1] = node
   local members = gather(node.value, node.name == "" and "" or node.name .. ".", node.path, {}, open)

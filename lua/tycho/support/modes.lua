@@ -4,9 +4,10 @@ local errors = require("tycho.support.errors")
 local native = require("tycho.native")
 
 ---The binding reads those that are numbered; see state.h.
-local modes = { GRAD = 1, AUTOCAST = 2, SCOPE = 3, ANOMALY = 4, PROFILE = 5, CHECKPOINT = 6 }
+local modes =
+  { GRAD = 1, AUTOCAST = 2, SCOPE = 3, ANOMALY = 4, PROFILE = 5, CHECKPOINT = 6, MAPPING = 7, ORDER = 8 }
 
-local OTHERS = 7 -- a chain of { mode, value, next }, so that no call needs `pairs`, which is slow and can be miscompiled
+local OTHERS = 9 -- a chain of { mode, value, next }, so that no call needs `pairs`, which is slow and can be miscompiled
 local defaults = { true }
 
 local function read(values, mode)
@@ -21,7 +22,8 @@ local function read(values, mode)
 end
 
 local function changed(values, mode, value)
-  local copy = { values[1], values[2], values[3], values[4], values[5], values[6], values[OTHERS] }
+  local copy =
+    { values[1], values[2], values[3], values[4], values[5], values[6], values[7], values[8], values[OTHERS] }
   if type(mode) == "number" then
     copy[mode] = value
   else

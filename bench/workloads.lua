@@ -186,7 +186,7 @@ local function training_step(name, device, batch, width, wrapper)
   end
   local optimizer = name == "resnet50"
       and optim.SGD(trained, { lr = 0.01, momentum = 0.9, weight_decay = 1e-4 })
-    or optim.AdamW(trained, { lr = 1e-4 })
+    or optim.AdamW(trained, { lr = 1e-4, bfloat16_state = name == "llama8b" }) -- as PyTorch's is
   local autocast = mixed and device ~= "cpu"
 
   local function loss_of(x, y)

@@ -203,3 +203,38 @@ devices.each("half precision", function(device)
     end)
   end
 end)
+
+devices.each("Adam's bfloat16_state", function(device)
+  it("follows averages that change by less than bfloat16's spacing, compiled or resumed too", function()
+    local sizes = ty.linspace(0.5, 3, 64, { device = device })
+    local function trainer(bfloat16_state)
+      local p = ty.parameter(ty.zeros({ 64 }, { dtype = "bfloat16", device = device }))
+      local opt = optim.AdamW({ p }, { bfloat16_state = bfloat16_state })
+      local function step(scale)
+        p.grad = (sizes * scale):to("bfloat16")
+        opt:step()
+      end
+      return { p = p, opt = opt, step = step }
+    end
+    local function run(step, first, last)
+      for i = first, last do
+        step(sizes:new_tensor(i <= 100 and 1 or 0.01))
+      end
+    end
+    local exact, narrow, resumed = trainer(false), trainer(true), trainer(true)
+    run(exact.step, 1, 800)
+    run(narrow.step, 1, 50)
+    resumed.p:detach():copy_(narrow.p:detach())
+    resumed.opt:load_state_dict(narrow.opt:state_dict())
+    run(narrow.step, 51, 800)
+    run(ty.compile(resumed.step), 51, 800)
+    -- The squares decay to half, where plain rounding would leave them as they were.
+    local wanted = exact.opt.state[exact.p].exp_avg_sq
+    for _, other in ipairs({ narrow, resumed }) do
+      local squares = other.opt.state[other.p].exp_avg_sq
+      assert.equal("bfloat16", squares.dtype)
+      assert.is_true((squares / wanted - 1):abs():max():item() < 0.05)
+      assert.is_true((other.p:float() / exact.p - 1):abs():max():item() < 0.02)
+    end
+  end)
+end)

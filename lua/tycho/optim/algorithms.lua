@@ -111,14 +111,25 @@ local function with_moments(options, decoupled, tick, descent)
   }
 end
 
+-- Rounding to the nearest bfloat16 would lose an average's slow changes. An offset that sweeps evenly over one spacing,
+-- from step to step, makes it right in the mean, and is the same on every rank and in a resumed run.
+local DITHER = "; dither = fmod(step * 0.6180339887498949, 1) - 0.5"
+local DITHERED =
+  "; near = bfloat16($); $ = where(abs($) < 1e38, $ + dither * (bfloat16(near * 1.005859375) - near), $)"
+
 local function adam(decoupled)
   return function(options)
-    return with_moments(
+    local is_narrow = options.bfloat16_state
+    local rule = with_moments(
       options,
       decoupled,
-      "rate = lr / (1 - pow(beta1, step)); correction = 1 / sqrt(1 - pow(beta2, step))",
+      "rate = lr / (1 - pow(beta1, step)); correction = 1 / sqrt(1 - pow(beta2, step))"
+        .. when(is_narrow, DITHER),
       "p = p - rate * (exp_avg / (sqrt(spread) * correction + eps))"
+        .. when(is_narrow, DITHERED:gsub("%$", "exp_avg") .. DITHERED:gsub("%$", "exp_avg_sq"))
     )
+    rule.state_dtype = is_narrow and "bfloat16" or nil
+    return rule
   end
 end
 
@@ -149,8 +160,16 @@ end
 local function define_adam(name, weight_decay, decoupled)
   return Optimizer.define({
     name = name,
-    signature = "lr? betas? eps? weight_decay? amsgrad?",
-    defaults = { lr = 1e-3, betas = { 0.9, 0.999 }, eps = 1e-8, weight_decay = weight_decay, amsgrad = false },
+    signature = "lr? betas? eps? weight_decay? amsgrad? bfloat16_state?",
+    hands = { "step", "rate", "correction", "dither" },
+    defaults = {
+      lr = 1e-3,
+      betas = { 0.9, 0.999 },
+      eps = 1e-8,
+      weight_decay = weight_decay,
+      amsgrad = false,
+      bfloat16_state = false,
+    },
     rule = adam(decoupled),
   })
 end

@@ -199,8 +199,9 @@ end
 -- The dtype of each tensor that is kept for `p`. Half precision would lose small updates to the averages.
 local function state_dtypes(p, rule)
   local dtypes = { compensation = compensation.is_half(p.dtype) and compensation.DTYPE or nil }
+  local dtype = compensation.is_half(p.dtype) and "float32" or p.dtype
   for _, name in ipairs(rule.staged_state and rule.staged_state(p) or rule.state) do
-    dtypes[name] = compensation.is_half(p.dtype) and "float32" or p.dtype
+    dtypes[name] = dtype == "float32" and rule.state_dtype or dtype
   end
   return dtypes
 end

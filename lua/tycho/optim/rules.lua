@@ -4,6 +4,7 @@
 ---What one step does, given a group's options.
 ---@class tycho.optim.Rule
 ---@field state string[] The tensors kept for each parameter, which `body` changes.
+---@field state_dtype? string Theirs, for parameters of float32 or less.
 ---@field start? number Their first value; 0 if absent.
 ---@field numbers table<string, number> They reach the formulas through device memory.
 ---@field tick? string Sets the algorithm's hands, such as `rate`, for each parameter from its `step`, in float64.

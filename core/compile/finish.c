@@ -185,7 +185,7 @@ static ty_status compile_graph(ty_recording *r, const ty_siblings *siblings)
     if (!r->replay.arena)
         r->replay.arena = ty_share_arena(NULL);
     TY_TRY(ty_failure());
-    TY_TRY(ty_optimise_graph(&r->replay.graph));
+    TY_TRY(ty_optimise_graph(&r->replay.graph, r->replay.arena));
     r->replay.capturer = ty_capturer_of(&r->replay.graph);
     for (int i = 0; r->replay.capturer && i < r->exports.count; i++)
         r->exports.at[i].buffer->lent = false; /* a capture holds addresses */

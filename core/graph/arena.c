@@ -27,6 +27,12 @@ void ty_release_arena(ty_arena *arena)
     }
 }
 
+size_t ty_room_for_arena(const ty_arena *arena, ty_device *device)
+{
+    const ty_storage *memory = arena->memory[device->slot];
+    return ty_available_memory(device) + (memory ? memory->bytes : 0);
+}
+
 /* Memory that has had to grow once will again, and each move costs every replay its capture. */
 static ty_storage *make_growable(ty_device *device, size_t bytes)
 {

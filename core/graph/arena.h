@@ -19,5 +19,7 @@ void ty_release_arena(ty_arena *arena);
 ty_status ty_fit_arena(ty_arena *arena, ty_device *device, size_t bytes);
 /* Leaves the present memory to those who still hold some of it. */
 void ty_abandon_arena_memory(ty_arena *arena);
+/* The most that it could grow to. */
+size_t ty_room_for_arena(const ty_arena *arena, ty_device *device);
 
 #endif

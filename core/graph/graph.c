@@ -59,6 +59,14 @@ ty_buffer *ty_buffer_of(ty_graph *graph, ty_storage *storage)
     return buffer;
 }
 
+ty_buffer *ty_new_buffer(ty_graph *graph, ty_device *device, size_t bytes)
+{
+    ty_storage *storage = ty_storage_wrap(device, NULL, bytes, NULL, NULL);
+    ty_buffer *buffer = storage ? ty_buffer_of(graph, storage) : NULL;
+    ty_storage_release(storage);
+    return buffer;
+}
+
 /* ---- Uses. A buffer may have very many, so none of these goes through them all ---- */
 
 const ty_use *ty_use_by(const ty_buffer *buffer, const ty_step *step)

@@ -61,6 +61,7 @@ void ty_free_graph(ty_graph *graph);
 
 ty_buffer *ty_find_buffer(const ty_graph *graph, const ty_storage *storage); /* NULL if there is none */
 ty_buffer *ty_buffer_of(ty_graph *graph, ty_storage *storage);               /* NULL on failure */
+ty_buffer *ty_new_buffer(ty_graph *graph, ty_device *device, size_t bytes);  /* planned; NULL on failure */
 /* Gives the buffer another storage, in which its elements lie `shift` bytes further on. */
 ty_status ty_rehouse_buffer(ty_graph *graph, ty_buffer *buffer, ty_storage *storage, int64_t shift);
 /* Moves the uses of `from`, from `position` on, to `to`, where the elements lie `shift` bytes further on. */

@@ -41,6 +41,11 @@ static void as_loop(const ty_task *task, int number, ty_loop *out)
     out->task.as.loop = (ty_loop_parameters){program, 1, program->stages > 0, {out->operand[0].size[0]}};
 }
 
+void ty_group_with(const ty_task *task, int operand, ty_loop *out)
+{
+    as_loop(task, group_of(task, operand), out);
+}
+
 static bool alike(const ty_task *a, const ty_task *b)
 {
     if (ty_program_of(a) != ty_program_of(b))
@@ -111,6 +116,20 @@ static void place_groups(ty_graph *graph, group *groups, int count, ty_step *old
         ty_replace_step(graph, old, last);
     else
         ty_remove_step(graph, old);
+}
+
+bool ty_halve_groups(ty_graph *graph, ty_step *step)
+{
+    int count = group_count(&step->task), half = count / 2, numbers[MOST_GROUPS];
+    group *groups = half && count <= MOST_GROUPS ? ty_calloc((size_t)count, sizeof *groups) : NULL;
+    if (!groups)
+        return false;
+    for (int g = 0; g < count; g++)
+        as_loop(&step->task, numbers[g] = g, &groups[g].loop);
+    ty_insert_step(graph, step_for(graph, groups, numbers, half, step), step->position);
+    ty_replace_step(graph, step, step_for(graph, groups, numbers + half, count - half, step));
+    free(groups);
+    return !ty_failure();
 }
 
 /* ---- What a group can take in ---- */

@@ -14,9 +14,54 @@ void ty_copy_loop(ty_loop *to, const ty_task *from)
     to->task.operand = memmove(to->operand, from->operand, (size_t)ty_operands_of(from) * sizeof(ty_operand));
 }
 
-bool ty_trim_loop(const ty_task *task, ty_outputs kept, ty_loop *out)
+/* For each instruction, the operand of the known output that holds exactly its value, or 0. */
+static void find_stored(const ty_task *task, ty_outputs known, uint8_t *stored)
 {
     const ty_program *program = ty_program_of(task);
+    const ty_instruction *code = program->code;
+    memset(stored, 0, (size_t)program->count);
+    for (const ty_instruction *store = code; known && store < code + program->count; store++) {
+        int operand = task->input_count + store->index;
+        if (store->opcode != TY_STORE || !(known >> store->index & 1))
+            continue;
+        ty_dtype dtype = task->operand[operand].dtype;
+        for (int i = store->a; i < program->count; i++)
+            if (i == store->a
+                    ? code[i].type == dtype
+                    : code[i].opcode == TY_NARROW && code[i].a == store->a && code[i].index == dtype)
+                stored[i] = (uint8_t)operand;
+    }
+}
+
+uint32_t ty_operands_to_resume(const ty_task *task, ty_outputs kept, ty_outputs known)
+{
+    const ty_program *program = ty_program_of(task);
+    uint8_t stored[TY_MAX_INSTRUCTIONS];
+    bool live[TY_MAX_INSTRUCTIONS + 1] = {0}; /* from -1 */
+    uint32_t operands = 0;
+    find_stored(task, known, stored);
+    for (int i = program->count - 1; i >= 0; i--) {
+        const ty_instruction *at = &program->code[i];
+        if (ty_is_write(at->opcode) ? !(kept >> at->index & 1) : !live[i + 1])
+            continue;
+        if (stored[i] || ty_is_load(at->opcode))
+            operands |= 1U << (stored[i] ? stored[i] : at->index);
+        if (!stored[i])
+            live[at->a + 1] = live[at->b + 1] = live[at->c + 1] = true;
+    }
+    return operands;
+}
+
+bool ty_trim_loop(const ty_task *task, ty_outputs kept, ty_loop *out)
+{
+    return ty_resume_loop(task, kept, 0, out);
+}
+
+bool ty_resume_loop(const ty_task *task, ty_outputs kept, ty_outputs known, ty_loop *out)
+{
+    const ty_program *program = ty_program_of(task);
+    uint8_t stored[TY_MAX_INSTRUCTIONS];
+    find_stored(task, known, stored);
     int mark = ty_pool_mark();
     ty_builder *builder = ty_new_builder();
     if (!builder)
@@ -25,7 +70,9 @@ bool ty_trim_loop(const ty_task *task, ty_outputs kept, ty_loop *out)
     ty_operand outputs[TY_MAX_LOOP_OPERANDS];
     for (int i = 0; i < program->count; i++) {
         const ty_instruction *at = &program->code[i];
-        if (!ty_is_write(at->opcode)) {
+        if (stored[i]) {
+            renamed[i] = ty_emit_load(builder, at->type, stored[i]);
+        } else if (!ty_is_write(at->opcode)) {
             renamed[i] = ty_emit_copy(builder, at, renamed, at->index);
         } else if (kept >> at->index & 1) {
             outputs[output_count] = task->operand[task->input_count + at->index];

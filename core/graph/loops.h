@@ -23,6 +23,16 @@ typedef uint32_t ty_outputs;
 void ty_copy_loop(ty_loop *to, const ty_task *from);
 /* The same loop with just these outputs. False on failure. */
 bool ty_trim_loop(const ty_task *task, ty_outputs kept, ty_loop *out);
+/* The same, but it loads the `known` outputs, which have an element for each position, instead of finding
+ * them. */
+bool ty_resume_loop(const ty_task *task, ty_outputs kept, ty_outputs known, ty_loop *out);
+/* The set of operands which that loop would read. */
+uint32_t ty_operands_to_resume(const ty_task *task, ty_outputs kept, ty_outputs known);
+
+/* The group of an EACH task that has this operand. */
+void ty_group_with(const ty_task *task, int operand, ty_loop *out);
+/* Makes two steps of an EACH task. False if it has only one group. */
+bool ty_halve_groups(ty_graph *graph, ty_step *step);
 
 typedef struct {
     const ty_task *early, *late;

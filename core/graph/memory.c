@@ -46,23 +46,69 @@ static bool can_overwrite(const ty_step *step, int input, int output)
     return true;
 }
 
+/* The input that a step can write an output over, or -1. */
+static int input_under(const ty_step *step, int output, bool concurrent)
+{
+    ty_buffer *to = step->buffer[output];
+    /* Overwriting waits for every other reader, which is not worth it for little memory. */
+    if (!ty_is_loop(step) || !to->planned || to->writers[0] != step ||
+        (concurrent && to->storage->bytes < SMALL_BUFFER) || !ty_covers_storage(&step->task, output) ||
+        life_of(to).first != step->position)
+        return -1;
+    for (int i = 0; i < step->task.input_count; i++)
+        if (can_overwrite(step, i, output))
+            return i;
+    return -1;
+}
+
 void ty_overwrite_in_place(ty_graph *graph, bool concurrent)
 {
     for (int at = 0; at < graph->count; at++) {
         ty_step *step = graph->order[at];
         for (int o = step->task.input_count; ty_is_loop(step) && o < ty_operands_of(&step->task); o++) {
-            ty_buffer *to = step->buffer[o];
-            /* Overwriting waits for every other reader, which is not worth it for little memory. */
-            if (!to->planned || to->writers[0] != step || !ty_covers_storage(&step->task, o) ||
-                life_of(to).first != at || (concurrent && to->storage->bytes < SMALL_BUFFER))
-                continue;
-            for (int i = 0; i < step->task.input_count; i++)
-                if (can_overwrite(step, i, o)) {
-                    ty_redirect(step->buffer[i], to, 0, 0);
-                    break;
-                }
+            int input = input_under(step, o, concurrent);
+            if (input >= 0)
+                ty_redirect(step->buffer[input], step->buffer[o], 0, 0);
         }
     }
+}
+
+/* Whether the buffer is to take the place of another. */
+static bool will_overwrite(const ty_buffer *buffer)
+{
+    const ty_step *step = buffer->writer_count ? buffer->writers[0] : NULL;
+    return ty_is_loop(step) && !ty_use_by(buffer, step)->reads &&
+           input_under(step, ty_use_by(buffer, step)->operand, false) >= 0;
+}
+
+static life life_under(ty_buffer *buffer, ty_packing packing)
+{
+    life l = life_of(buffer);
+    l.first += packing == TY_FORECAST && l.last > l.first && will_overwrite(buffer);
+    return l;
+}
+
+static bool takes_room(const ty_buffer *buffer, const ty_device *device)
+{
+    return buffer->planned && !buffer->lent && buffer->storage->device == device;
+}
+
+int ty_fullest_moment(const ty_graph *graph, const ty_device *device, ty_packing packing, int64_t *bytes)
+{
+    int64_t *change = ty_calloc((size_t)graph->count + 1, sizeof *change), live = 0;
+    int fullest = 0;
+    *bytes = 0;
+    for (int i = 0; change && i < graph->buffer_count; i++)
+        if (takes_room(graph->buffers[i], device) && graph->buffers[i]->use_count) {
+            life l = life_under(graph->buffers[i], packing);
+            change[TY_MIN(l.first, graph->count - 1)] += l.bytes;
+            change[TY_MIN(l.last, graph->count - 1) + 1] -= l.bytes;
+        }
+    for (int at = 0; change && at < graph->count; at++)
+        if ((live += change[at]) > *bytes)
+            *bytes = live, fullest = at;
+    free(change);
+    return fullest;
 }
 
 static int largest_first(const void *a, const void *b)
@@ -89,7 +135,7 @@ static int64_t place(life *lives, int count)
     return offset + next.bytes;
 }
 
-size_t ty_plan_memory(ty_graph *graph, const ty_device *device, bool concurrent)
+size_t ty_plan_memory(ty_graph *graph, const ty_device *device, ty_packing packing)
 {
     life *lives = ty_calloc((size_t)graph->buffer_count + 1, sizeof *lives);
     if (!lives)
@@ -99,13 +145,12 @@ size_t ty_plan_memory(ty_graph *graph, const ty_device *device, bool concurrent)
     for (int i = 0; i < graph->buffer_count; i++) {
         ty_buffer *buffer = graph->buffers[i];
         buffer->offset = buffer->storage->device == device ? -1 : buffer->offset;
-        if (!buffer->planned || buffer->lent || buffer->storage->device != device ||
-            !(buffer->kept || buffer->use_count))
+        if (!takes_room(buffer, device) || !(buffer->kept || buffer->use_count))
             continue;
-        lives[count] = life_of(buffer);
+        lives[count] = life_under(buffer, packing);
         unshared += lives[count++].bytes;
     }
-    for (int i = 0; concurrent && i < count; i++)
+    for (int i = 0; packing == TY_LOOSE && i < count; i++)
         if (unshared <= SMALL_ARENA)
             lives[i].last = INT_MAX;
         else if (!lives[i].buffer->kept && lives[i].bytes < SMALL_BUFFER)

@@ -29,7 +29,7 @@ static void run_offered_passes(ty_graph *graph, ty_pass_stage stage)
     }
 }
 
-ty_status ty_optimise_graph(ty_graph *graph)
+ty_status ty_optimise_graph(ty_graph *graph, const ty_arena *arena)
 {
     ty_remove_dead_work(graph);
     ty_remove_copies(graph);
@@ -43,6 +43,7 @@ ty_status ty_optimise_graph(ty_graph *graph)
     ty_fuse_loops(graph, false);
     ty_fuse_pieces(graph, TY_READ_PIECES);
     ty_fuse_groups(graph, false);
+    ty_derive_saved_values(graph, arena);
     ty_inline_loops(graph);
     ty_fold_epilogues(graph, false);
     ty_remove_dead_work(graph);

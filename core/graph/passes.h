@@ -2,6 +2,7 @@
 #ifndef TY_GRAPH_PASSES_H
 #define TY_GRAPH_PASSES_H
 
+#include "graph/arena.h"
 #include "graph/loops.h"
 
 /* Where, among the passes below, one that a backend offers runs. */
@@ -18,8 +19,8 @@ typedef struct ty_pass {
     void (*run)(ty_graph *);
 } ty_pass;
 
-/* Runs the passes below, and those that the graph's backends offer. */
-ty_status ty_optimise_graph(ty_graph *graph);
+/* Runs the passes below, and those that the graph's backends offer. It is to run in this arena. */
+ty_status ty_optimise_graph(ty_graph *graph, const ty_arena *arena);
 
 void ty_remove_dead_work(ty_graph *graph);
 void ty_remove_repeated_work(ty_graph *graph);
@@ -31,6 +32,8 @@ void ty_take_in_chunks(ty_graph *graph);
 /* Hands matmuls the element-wise loops and the sums of columns that read their results. Until the last
  * chance, loops that a norm or another loop over rows could take along are left for that. */
 void ty_fold_epilogues(ty_graph *graph, bool is_last_chance);
+/* Has loops of the backward pass make saved values again from what they read anyway. */
+void ty_derive_saved_values(ty_graph *graph, const ty_arena *arena);
 /* Repeats cheap loops inside their readers where that moves fewer bytes. */
 void ty_inline_loops(ty_graph *graph);
 typedef enum {

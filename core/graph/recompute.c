@@ -12,6 +12,7 @@
 #define MOST_WRITERS 4       /* of a value that is made in parts, as by cat */
 #define LAUNCH_BYTES 2000000 /* what a GPU could move in the time that it takes to start a kernel */
 #define NEVER 1e300
+#define ALIKE 1.1 /* a ratio of prices */
 
 /* What is known of a buffer. Copies of one value form a ring. */
 typedef struct {
@@ -26,6 +27,8 @@ typedef struct {
     int value_count, value_capacity;
     int mark;
     int near; /* steps that count as the same neighbourhood */
+    int tries, most_steps;
+    ty_loop group;
 } planner;
 
 /* ---- Costs, as the bytes that could be moved in the same time ---- */
@@ -52,11 +55,15 @@ static double multiplications(const ty_task *task)
     }
 }
 
+static double launch_cost(const ty_task *task)
+{
+    return ty_is_cpu(task->device) ? 0 : LAUNCH_BYTES;
+}
+
 static double cost_of(const ty_task *task)
 {
-    bool is_cpu = ty_is_cpu(task->device);
-    double arithmetic = multiplications(task) / (is_cpu ? 4 : 100);
-    return TY_MAX(arithmetic, (double)ty_traffic(task)) + (is_cpu ? 0 : LAUNCH_BYTES);
+    double arithmetic = multiplications(task) / (ty_is_cpu(task->device) ? 4 : 100);
+    return TY_MAX(arithmetic, (double)ty_traffic(task)) + launch_cost(task);
 }
 
 /* ---- Lives ---- */
@@ -71,13 +78,18 @@ static value *value_of(const planner *p, const ty_buffer *buffer)
     return &p->values[number_of(p, buffer)];
 }
 
-static void update_values(planner *p)
+static void add_values(planner *p)
 {
     for (; p->value_count < p->graph->buffer_count; p->value_count++) {
         if (!ty_grow(&p->values, p->value_count, &p->value_capacity, sizeof(value)))
             return;
-        p->values[p->value_count] = (value){.next_copy = p->value_count};
+        p->values[p->value_count] = (value){.last = INT_MAX, .next_copy = p->value_count};
     }
+}
+
+static void update_values(planner *p)
+{
+    add_values(p);
     for (int i = 0; i < p->value_count; i++) {
         const ty_buffer *buffer = p->graph->buffers[i];
         value *v = &p->values[i];
@@ -97,24 +109,6 @@ static bool takes_room(const planner *p, int number)
            p->values[number].last >= 0;
 }
 
-/* The position at which most bytes are live. */
-static int find_peak(const planner *p, int64_t *bytes)
-{
-    int64_t *change = ty_calloc((size_t)p->graph->count + 1, sizeof *change), live = 0;
-    int peak = 0;
-    *bytes = 0;
-    for (int i = 0; change && i < p->value_count; i++)
-        if (takes_room(p, i)) {
-            change[p->values[i].first] += (int64_t)p->graph->buffers[i]->storage->bytes;
-            change[p->values[i].last + 1] -= (int64_t)p->graph->buffers[i]->storage->bytes;
-        }
-    for (int at = 0; change && at < p->graph->count; at++)
-        if ((live += change[at]) > *bytes)
-            *bytes = live, peak = at;
-    free(change);
-    return peak;
-}
-
 /* The first use at or after `position`. */
 static int next_use(const ty_buffer *buffer, int position)
 {
@@ -132,30 +126,50 @@ static int last_write(const ty_buffer *buffer)
     return buffer->writers[buffer->writer_count - 1]->position;
 }
 
-static bool can_repeat(const ty_step *step, const ty_buffer *buffer, int position)
+static ty_buffer *buffer_at(const planner *p, const ty_task *task, int operand)
 {
-    const ty_task *task = &step->task;
-    if (task->kernel == TY_KERNEL_EXTERNAL || task->kernel == TY_KERNEL_EACH ||
-        ty_use_by(buffer, step)->reads)
+    const ty_operand *x = &task->operand[operand];
+    return x->kind == TY_MEMORY ? ty_find_buffer(p->graph, x->storage) : NULL;
+}
+
+/* What must be repeated of a step that writes the buffer. It lasts until the next call. */
+static const ty_task *work_for(planner *p, const ty_step *step, const ty_buffer *buffer)
+{
+    if (step->task.kernel != TY_KERNEL_EACH)
+        return &step->task;
+    ty_group_with(&step->task, ty_use_by(buffer, step)->operand, &p->group);
+    return &p->group.task;
+}
+
+static bool can_repeat(planner *p, const ty_step *step, const ty_buffer *buffer, int position)
+{
+    if (step->task.kernel == TY_KERNEL_EXTERNAL || ty_use_by(buffer, step)->reads ||
+        (step->task.kernel == TY_KERNEL_EACH && step->task.as.each.program->stages))
         return false;
+    const ty_task *task = work_for(p, step, buffer);
+    int writes = 0;
     for (int i = 0; i < ty_operands_of(task); i++) {
-        const ty_buffer *other = step->buffer[i];
+        const ty_buffer *other = task == &step->task ? step->buffer[i] : buffer_at(p, task, i);
         bool is_changed =
             other && i < task->input_count && ty_written_between(other, step->position - 1, position);
         /* A loop can leave out its other outputs. */
-        bool has_effect = other && i >= task->input_count && !ty_is_loop(step) && !ty_only_writer(other);
+        bool has_effect =
+            other && i >= task->input_count && task->kernel != TY_KERNEL_LOOP && !ty_only_writer(other);
         if (is_changed || has_effect)
             return false;
+        writes += other == buffer;
     }
-    return true;
+    for (int i = step->task.input_count; i < ty_operands_of(&step->task); i++)
+        writes -= step->buffer[i] == buffer; /* by other groups too */
+    return writes == 0;
 }
 
-static bool can_remake(const ty_buffer *buffer, int position)
+static bool can_remake(planner *p, const ty_buffer *buffer, int position)
 {
     bool can = ty_is_temporary(buffer) && buffer->writer_count > 0 && buffer->writer_count <= MOST_WRITERS &&
                last_write(buffer) < position;
     for (int i = 0; can && i < buffer->writer_count; i++)
-        can = can_repeat(buffer->writers[i], buffer, position);
+        can = can_repeat(p, buffer->writers[i], buffer, position);
     /* Its readers must all have seen it whole. */
     for (int k = 0; can && buffer->writer_count > 1 && k < buffer->use_count; k++)
         can = !buffer->uses[k].reads || buffer->uses[k].step->position > last_write(buffer);
@@ -185,26 +199,69 @@ typedef struct {
     size_t kept_bytes; /* of values that must now live through the peak */
 } estimate;
 
-static bool is_kept_for(const estimate *e, const ty_buffer *input, int depth)
+static bool is_kept_for(planner *p, const estimate *e, const ty_buffer *input, int depth)
 {
-    return input->storage->bytes <= e->small || depth == LONGEST_CHAIN || !can_remake(input, e->position);
+    return input->storage->bytes <= e->small || depth == LONGEST_CHAIN || !can_remake(p, input, e->position);
+}
+
+/* Which of a loop's outputs are to be made with the buffer, and which it can start from. */
+typedef struct {
+    ty_outputs wanted, known;
+} outputs;
+
+static outputs sort_outputs(const planner *p, const estimate *e, const ty_task *loop, const ty_buffer *buffer)
+{
+    outputs sorted = {0};
+    for (int i = 0; i < loop->output_count; i++) {
+        int operand = loop->input_count + i;
+        ty_buffer *output = buffer_at(p, loop, operand);
+        bool is_full = ty_only_writer(output) && ty_covers_storage(loop, operand) &&
+                       ty_operand_bytes(loop, operand) ==
+                           ty_loop_positions(loop) * (int64_t)ty_dtype_size(loop->operand[operand].dtype);
+        sorted.wanted |= (ty_outputs)(output == buffer) << i;
+        sorted.known |=
+            (ty_outputs)(output != buffer && is_full && copy_at_hand(p, output, e->peak, e->position)) << i;
+    }
+    return sorted;
+}
+
+static void add_cost(planner *p, estimate *e, const ty_buffer *buffer, int depth);
+
+static void add_input_cost(planner *p, estimate *e, ty_buffer *input, int depth)
+{
+    if (!input || value_of(p, input)->mark == p->mark || copy_at_hand(p, input, e->peak, e->position))
+        return;
+    value_of(p, input)->mark = p->mark;
+    if (!is_kept_for(p, e, input, depth))
+        add_cost(p, e, input, depth + 1);
+    else if (value_of(p, input)->last < e->peak)
+        e->kept_bytes += input->storage->bytes;
 }
 
 static void add_cost(planner *p, estimate *e, const ty_buffer *buffer, int depth)
 {
     for (int w = 0; w < buffer->writer_count; w++) {
         const ty_step *step = buffer->writers[w];
-        e->cost += cost_of(&step->task);
-        for (int i = 0; i < step->task.input_count; i++) {
-            ty_buffer *input = step->buffer[i];
-            if (!input || value_of(p, input)->mark == p->mark || copy_at_hand(p, input, e->peak, e->position))
-                continue;
-            value_of(p, input)->mark = p->mark;
-            if (!is_kept_for(e, input, depth))
-                add_cost(p, e, input, depth + 1);
-            else if (value_of(p, input)->last < e->peak)
-                e->kept_bytes += input->storage->bytes;
+        const ty_task *task = work_for(p, step, buffer);
+        if (task->kernel != TY_KERNEL_LOOP) {
+            e->cost += cost_of(task);
+            for (int i = 0; i < task->input_count; i++)
+                add_input_cost(p, e, step->buffer[i], depth);
+            continue;
         }
+        outputs sorted = sort_outputs(p, e, task, buffer);
+        uint32_t read = ty_operands_to_resume(task, sorted.wanted, sorted.known);
+        ty_buffer *inputs[TY_MAX_LOOP_OPERANDS];
+        int count = 0;
+        e->cost += launch_cost(task);
+        for (int i = 0; i < ty_operands_of(task); i++) {
+            if ((read | sorted.wanted << task->input_count) >> i & 1)
+                e->cost += (double)ty_operand_bytes(task, i);
+            if (read >> i & 1)
+                inputs[count++] = buffer_at(p, task, i);
+        }
+        while (count > 0)
+            add_input_cost(p, e, inputs[--count], depth);
     }
 }
 
@@ -212,11 +269,8 @@ static void add_cost(planner *p, estimate *e, const ty_buffer *buffer, int depth
 
 static ty_buffer *new_copy(planner *p, const ty_buffer *original)
 {
-    ty_storage *storage =
-        ty_storage_wrap(original->storage->device, NULL, original->storage->bytes, NULL, NULL);
-    ty_buffer *copy = storage ? ty_buffer_of(p->graph, storage) : NULL;
-    ty_storage_release(storage);
-    update_values(p);
+    ty_buffer *copy = ty_new_buffer(p->graph, original->storage->device, original->storage->bytes);
+    add_values(p);
     if (ty_failure())
         return NULL;
     value_of(p, copy)->next_copy = value_of(p, original)->next_copy;
@@ -237,32 +291,38 @@ static void prefer_copy(planner *p, ty_buffer *copy, int position)
 
 static ty_buffer *remake(planner *p, estimate *e, const ty_buffer *buffer, int depth);
 
+/* The loop for the buffer, and for those of its other outputs that come at no further reads and are still to
+ * be used. */
+static const ty_task *trim_for(planner *p, const estimate *e, const ty_task *loop, const ty_buffer *buffer)
+{
+    outputs sorted = sort_outputs(p, e, loop, buffer);
+    uint32_t read = ty_operands_to_resume(loop, sorted.wanted, sorted.known);
+    for (int i = 0; i < loop->output_count; i++) {
+        ty_buffer *output = buffer_at(p, loop, loop->input_count + i);
+        if (ty_is_temporary(output) && ty_only_writer(output) && !(sorted.known >> i & 1) &&
+            ty_operands_to_resume(loop, sorted.wanted | 1U << i, sorted.known) == read)
+            sorted.wanted |= 1U << i;
+    }
+    ty_loop *trimmed = ty_pool_calloc(1, sizeof *trimmed);
+    return trimmed && ty_resume_loop(loop, sorted.wanted, sorted.known, trimmed) ? &trimmed->task : loop;
+}
+
 /* Inserts a step that writes to `copy` what `step` wrote to `buffer`. */
 static void repeat_step(planner *p, estimate *e, const ty_step *step, const ty_buffer *buffer,
                         ty_buffer *copy, int depth)
 {
-    ty_task task = step->task;
-    ty_loop *trimmed = ty_is_loop(step) ? ty_pool_calloc(1, sizeof *trimmed) : NULL;
-    ty_outputs wanted = 0;
-    for (int i = task.input_count; trimmed && i < ty_operands_of(&task); i++) {
-        const ty_buffer *output = step->buffer[i];
-        bool is_useful =
-            ty_is_temporary(output) && ty_only_writer(output) && value_of(p, output)->last >= e->position;
-        wanted |= (ty_outputs)(output == buffer || is_useful) << (i - task.input_count);
-    }
-    if (trimmed && ty_trim_loop(&task, wanted, trimmed))
-        task = trimmed->task;
+    const ty_task *work = work_for(p, step, buffer);
+    ty_task task = *(work->kernel == TY_KERNEL_LOOP ? trim_for(p, e, work, buffer) : work);
     ty_operand *operand =
         ty_pool_calloc((size_t)ty_operands_of(&task), sizeof(ty_operand) + sizeof(ty_buffer *));
     ty_buffer **others = (ty_buffer **)(operand + ty_operands_of(&task));
     for (int i = 0; i < ty_operands_of(&task) && !ty_failure(); i++) {
         operand[i] = task.operand[i];
-        ty_buffer *old = operand[i].kind == TY_MEMORY ? ty_find_buffer(p->graph, operand[i].storage) : NULL,
-                  *now = old;
+        ty_buffer *old = buffer_at(p, &task, i), *now = old;
         if (old && i >= task.input_count)
             now = old == buffer ? copy : (others[i] = new_copy(p, old));
         else if (old && !(now = copy_at_hand(p, old, e->peak, e->position)))
-            now = is_kept_for(e, old, depth) ? old : remake(p, e, old, depth + 1);
+            now = is_kept_for(p, e, old, depth) ? old : remake(p, e, old, depth + 1);
         operand[i].storage = now ? now->storage : NULL;
     }
     task.operand = operand;
@@ -279,36 +339,75 @@ static ty_buffer *remake(planner *p, estimate *e, const ty_buffer *buffer, int d
         repeat_step(p, e, buffer->writers[w], buffer, copy, depth);
     if (!ty_failure())
         prefer_copy(p, copy, e->position);
-    update_values(p);
     return copy;
 }
 
-/* Drops the best of the values that idle through the peak. False if there is none. */
-static bool drop_one(planner *p, int peak)
+/* ---- Choosing ---- */
+
+typedef struct {
+    int number;
+    double price;
+} candidate;
+
+/* The cost of dropping a value, for the memory that this frees at the peak. */
+static double price_of(planner *p, int number, int peak, estimate *e)
 {
-    estimate best = {.cost = NEVER};
-    const ty_buffer *chosen = NULL;
-    for (int i = 0; i < p->value_count; i++) {
-        const ty_buffer *buffer = p->graph->buffers[i];
-        if (!takes_room(p, i) || p->values[i].first >= peak || p->values[i].last <= peak)
-            continue;
-        size_t bytes = buffer->storage->bytes;
-        estimate e = {peak, next_use(buffer, peak), bytes / 16};
-        if (e.position == peak || e.position == INT_MAX || !can_remake(buffer, peak) ||
-            !can_remake(buffer, e.position))
-            continue;
-        p->mark++;
-        add_cost(p, &e, buffer, 0);
-        /* One that is wanted again soon only puts the peak off. */
-        double relief = ((double)bytes - (double)e.kept_bytes) * TY_MIN(e.position - peak, 2 * p->near);
-        if (relief > 0 && (e.cost /= relief) < best.cost)
-            best = e, chosen = buffer;
+    const ty_buffer *buffer = p->graph->buffers[number];
+    if (p->values[number].first >= peak || p->values[number].last <= peak || !takes_room(p, number))
+        return NEVER;
+    size_t bytes = buffer->storage->bytes;
+    *e = (estimate){peak, next_use(buffer, peak), bytes / 16};
+    if (e->position == peak || e->position == INT_MAX || !can_remake(p, buffer, peak) ||
+        !can_remake(p, buffer, e->position))
+        return NEVER;
+    p->mark++;
+    add_cost(p, e, buffer, 0);
+    /* One that is wanted again soon only puts the peak off. */
+    double relief = ((double)bytes - (double)e->kept_bytes) * TY_MIN(e->position - peak, 2 * p->near);
+    return relief > 0 ? e->cost / relief : NEVER;
+}
+
+static int cheapest_first(const void *a, const void *b)
+{
+    const candidate *x = a, *y = b;
+    return x->price != y->price ? (x->price > y->price) - (x->price < y->price) : x->number - y->number;
+}
+
+/* Drops the cheapest of the values that idle through the peak, and others like it up to `excess` bytes. False
+ * if there is none. */
+static bool drop_some(planner *p, int peak, int64_t excess)
+{
+    int mark = ty_pool_mark(), count = 0;
+    candidate *all = ty_pool_calloc((size_t)p->value_count, sizeof *all);
+    estimate e;
+    for (int i = 0; all && i < p->value_count; i++) {
+        all[count] = (candidate){i, price_of(p, i, peak, &e)};
+        count += all[count].price < NEVER;
     }
-    int mark = ty_pool_mark();
-    if (chosen)
-        remake(p, &best, chosen, 0);
+    if (count)
+        qsort(all, (size_t)count, sizeof *all, cheapest_first);
+    for (int i = 0; i < count && excess > 0 && all[i].price <= ALIKE * all[0].price && !ty_failure(); i++) {
+        if (price_of(p, all[i].number, peak, &e) > ALIKE * all[0].price)
+            continue;
+        const ty_buffer *buffer = p->graph->buffers[all[i].number];
+        excess -= (int64_t)(buffer->storage->bytes - e.kept_bytes);
+        remake(p, &e, buffer, 0);
+        update_values(p);
+    }
     ty_pool_drain(mark);
-    return chosen && !ty_failure();
+    return count && !ty_failure();
+}
+
+/* Work on all parameters at once needs its inputs and its new outputs together, which parts of it do not. */
+static bool split_step(planner *p, int peak, int64_t live)
+{
+    ty_step *step = p->graph->order[peak];
+    int64_t born = 0;
+    for (int i = step->task.input_count;
+         step->task.kernel == TY_KERNEL_EACH && i < ty_operands_of(&step->task); i++)
+        if (step->buffer[i]->planned && value_of(p, step->buffer[i])->first == peak)
+            born += (int64_t)step->buffer[i]->storage->bytes;
+    return born > live / 16 && ty_halve_groups(p->graph, step);
 }
 
 static double total_cost(const ty_graph *graph)
@@ -319,29 +418,41 @@ static double total_cost(const ty_graph *graph)
     return cost;
 }
 
+/* Returns the size of the plan. */
+static size_t drop_until(planner *p, size_t room, ty_packing packing)
+{
+    ty_graph *graph = p->graph;
+    size_t planned = ty_plan_memory(graph, p->device, packing);
+    for (bool can_go_on = true; planned > room && can_go_on && !ty_failure();) {
+        int64_t live = 0;
+        int peak = ty_fullest_moment(graph, p->device, packing, &live);
+        /* A plan has gaps, which change as values go. So the goal is neared in steps. */
+        int64_t goal = live - TY_MIN((int64_t)(planned - room), live) / 2 - live / 128 - 1;
+        for (; live > goal && can_go_on; peak = ty_fullest_moment(graph, p->device, packing, &live)) {
+            update_values(p);
+            can_go_on = !ty_failure() && p->tries-- > 0 && graph->count < p->most_steps &&
+                        (split_step(p, peak, live) || drop_some(p, peak, live - goal));
+            ty_remove_dead_work(graph);
+        }
+        planned = ty_plan_memory(graph, p->device, packing);
+    }
+    return planned;
+}
+
 void ty_recompute_to_fit(ty_replay *replay, ty_device *device, size_t room)
 {
     ty_graph *graph = &replay->graph;
-    planner p = {graph, device, .near = TY_MAX(graph->count / 32, 4)};
-    int steps = graph->count, drops = 0;
+    planner p = {graph, device, .near = TY_MAX(graph->count / 32, 4), .tries = 2 * graph->count,
+                 .most_steps = 4 * graph->count};
     double cost = total_cost(graph);
-    size_t needed = ty_plan_memory(graph, device, replay->capturer != NULL), planned = needed;
-    for (bool can_go_on = true; planned > room && can_go_on && !ty_failure();) {
-        int64_t live = 0;
-        update_values(&p);
-        int peak = ty_failure() ? 0 : find_peak(&p, &live);
-        /* A plan has gaps, so it takes more than what is live. */
-        int64_t goal = (int64_t)((double)live * (double)room / (double)planned * 0.99);
-        for (; live > goal && can_go_on; peak = ty_failure() ? 0 : find_peak(&p, &live)) {
-            can_go_on = drops++ < 2 * steps && graph->count < 4 * steps && drop_one(&p, peak);
-            ty_remove_dead_work(graph);
-            update_values(&p);
-        }
-        planned = ty_plan_memory(graph, device, replay->capturer != NULL);
-    }
-    free(p.values);
-    if (planned < needed) {
+    size_t needed = ty_plan_memory(graph, device, TY_FORECAST);
+    /* What has been overwritten cannot be made again, so that comes late. */
+    drop_until(&p, room, TY_FORECAST);
+    ty_overwrite_in_place(graph, false);
+    p.value_count = 0; /* which were copies of which is forgotten */
+    if (drop_until(&p, room, TY_TIGHT) < needed && total_cost(graph) > cost) {
         replay->bytes_without_recomputing = needed;
         replay->recomputed_share = total_cost(graph) / cost - 1;
     }
+    free(p.values);
 }

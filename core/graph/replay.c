@@ -62,7 +62,8 @@ static size_t most_scratch(const ty_graph *graph)
     return total;
 }
 
-static void fit_into_memory(ty_replay *replay, ty_device *device)
+/* False if there was room anyway. */
+static bool fit_into_memory(ty_replay *replay, ty_device *device, ty_packing packing)
 {
     const ty_graph *graph = &replay->graph;
     const ty_storage *arena = replay->arena->memory[device->slot];
@@ -74,32 +75,34 @@ static void fit_into_memory(ty_replay *replay, ty_device *device)
         results += buffer->is_result ? bytes : 0;
     }
     if (unshared < TY_MAX(arena ? arena->bytes : 0, WORTH_FITTING))
-        return;
-    size_t room = ty_available_memory(device) + (arena ? arena->bytes : 0);
+        return false;
+    size_t room = ty_room_for_arena(replay->arena, device);
     room -= TY_MIN(room, results + TY_MIN(room / 8, TY_COMMIT_BYTES)); /* allocations are rounded up */
-    if (ty_plan_memory(&replay->graph, device, device == replay->capturer) +
-            (device == replay->capturer ? LIKELY_SCRATCH : 0) <=
-        room)
-        return;
+    size_t planned = ty_plan_memory(&replay->graph, device, packing);
+    if (planned + (device == replay->capturer ? LIKELY_SCRATCH : 0) <= room)
+        return false;
     if (device == replay->capturer && !warm_up(replay))
         room -= TY_MIN(room, most_scratch(graph));
-    if (!ty_failure())
+    if (!ty_failure() && planned > room)
         ty_recompute_to_fit(replay, device, room);
+    return planned > room;
 }
 
 ty_status ty_prepare_replay(ty_replay *replay)
 {
+    ty_packing packing = replay->capturer ? TY_LOOSE : TY_TIGHT;
+    bool was_short = false;
     for (int slot = 0; slot < TY_MAX_DEVICES && !ty_failure(); slot++)
-        if (ty_opened_device(slot))
-            fit_into_memory(replay, ty_opened_device(slot));
+        was_short |= ty_opened_device(slot) && fit_into_memory(replay, ty_opened_device(slot), packing);
     TY_TRY(ty_failure());
-    ty_overwrite_in_place(&replay->graph, replay->capturer != NULL);
+    if (!was_short)
+        ty_overwrite_in_place(&replay->graph, packing == TY_LOOSE);
     if (replay->capturer)
         TY_TRY(warm_up(replay));
     for (int slot = 0; slot < TY_MAX_DEVICES; slot++)
         if (ty_opened_device(slot))
             replay->arena_bytes[slot] =
-                ty_plan_memory(&replay->graph, ty_opened_device(slot), replay->capturer != NULL);
+                ty_plan_memory(&replay->graph, ty_opened_device(slot), was_short ? TY_TIGHT : packing);
     if (replay->capturer && !ty_failure() && !ty_assign_streams(replay))
         plan_scratch(replay);
     return ty_failure();

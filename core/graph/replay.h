@@ -41,13 +41,21 @@ void ty_explain_replay(const ty_replay *replay, ty_text *text);
 
 /* ---- Parts of the preparation ---- */
 
+typedef enum {
+    TY_TIGHT,
+    TY_LOOSE, /* small buffers keep their memory for longer, so that steps side by side seldom wait for each
+                 other's */
+    TY_FORECAST, /* not to be run: about what TY_TIGHT will be once loops overwrite their inputs */
+} ty_packing;
+
 /* Repeats steps until the device's planned buffers fit into `room` bytes, or nothing more helps. */
 void ty_recompute_to_fit(ty_replay *replay, ty_device *device, size_t room);
+/* The position at which the most bytes of the device's planned buffers are live. */
+int ty_fullest_moment(const ty_graph *graph, const ty_device *device, ty_packing packing, int64_t *bytes);
 /* Lets loops write over inputs that nothing reads again. */
 void ty_overwrite_in_place(ty_graph *graph, bool concurrent);
-/* Sets the offsets of one device's planned buffers, and returns the size of their arena. With `concurrent`,
- * small buffers keep their memory for longer, so that neighbouring steps seldom wait for each other's. */
-size_t ty_plan_memory(ty_graph *graph, const ty_device *device, bool concurrent);
+/* Sets the offsets of one device's planned buffers, and returns the size of their arena. */
+size_t ty_plan_memory(ty_graph *graph, const ty_device *device, ty_packing packing);
 /* Sets each step's stream, and what it waits for. Memory is planned already. */
 ty_status ty_assign_streams(ty_replay *replay);
 

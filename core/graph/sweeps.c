@@ -63,9 +63,8 @@ static void insert(const sweep *s, ty_task *task, const ty_step *original)
 static ty_view new_like(const sweep *s, ty_view x, ty_dtype dtype)
 {
     size_t bytes = (size_t)ty_product(x.size, x.rank) * ty_dtype_size(dtype);
-    ty_storage *storage = ty_storage_wrap(s->family->members->work.task.device, NULL, bytes, NULL, NULL);
-    x.storage = storage && ty_buffer_of(s->family->graph, storage) ? storage : NULL;
-    ty_storage_release(storage);
+    ty_buffer *buffer = ty_new_buffer(s->family->graph, s->family->members->work.task.device, bytes);
+    x.storage = buffer ? buffer->storage : NULL;
     x.offset = 0;
     x.dtype = dtype;
     return x;

@@ -84,7 +84,7 @@ describe("random programs under a memory limit", function()
       ty.set_memory_limit("cpu", nil)
     end)
     local recomputed = 0
-    for seed = 1, 12 do
+    for seed = 1, 16 do
       local program = random_program.new(seed, "large")
       local function results(wrap, room)
         ty.manual_seed(seed)

@@ -95,6 +95,18 @@ devices.each("distributions", function(device)
     assert.is_true(D.Beta(a, a):log_prob(D.Beta(a, a):sample({ 100 })):isfinite():all():item())
   end)
 
+  it("keeps float32's precision at large concentrations", function()
+    -- By Stirling's series. The distributions are all but normal.
+    local n, gamma = 1e6, D.Gamma(leaf(1e6), 1e6)
+    local beta = D.Beta(leaf(n), n)
+    expect.close(0.5 * math.log(n / (2 * math.pi)), gamma:log_prob(1), 1e-5)
+    expect.close(0.5 * math.log(4 * n / math.pi), beta:log_prob(0.5), 1e-5)
+    expect.close(0.5 - 0.5 * math.log(4 * n / math.pi), beta:entropy(), 1e-5)
+    local divergence = D.kl_divergence(gamma, D.Gamma(2 * n, 2 * n))
+    expect.close(0.5 - 0.5 * math.log(2), divergence, 1e-5)
+    assert.equal("float32", divergence.dtype)
+  end)
+
   it("stays finite where a probability is 0 or 1", function()
     for name, given in pairs({ logits = leaf({ -math.huge, math.huge }), probs = leaf({ 0, 1 }) }) do
       local p = D.Bernoulli({ [name] = given })

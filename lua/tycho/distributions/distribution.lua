@@ -58,11 +58,38 @@ function Distribution:_describe()
   )
 end
 
+---A family whose `_terms_cancel`, as logarithms of large gamma functions do, has its formulas computed in float64.
+---@return tycho.distributions.Distribution
+function Distribution:_for_formulas()
+  if not self._terms_cancel then
+    return self
+  end
+  local wide = object.copy(self)
+  wide.dtype = "float64"
+  for name in pairs(self._ranks) do
+    wide[name] = self[name]:double()
+  end
+  return wide
+end
+
+---Gives the result of such a formula the dtype of what went into it.
+---@param y tycho.Tensor
+---@param other { dtype: string }
+---@return tycho.Tensor
+function Distribution:_rounded(y, other)
+  local is_wide = self.dtype == "float64" or other.dtype == "float64"
+  return y:to(self.dtype == other.dtype and self.dtype or is_wide and "float64" or "float32")
+end
+
 ---@param name string
----@param ... any
----@return any
-function Distribution:_hand_to(name, ...)
-  return (self["_" .. name] or check.fail("%s has no %s", self.class_name, name))(self, ...)
+---@param x? tycho.Tensor
+---@return tycho.Tensor
+function Distribution:_hand_to(name, x)
+  local formula = self["_" .. name] or check.fail("%s has no %s", self.class_name, name)
+  if self._terms_cancel then
+    return self:_rounded(formula(self:_for_formulas(), x and x:double()), x or self)
+  end
+  return formula(self, x)
 end
 
 ---@return tycho.distributions.Range

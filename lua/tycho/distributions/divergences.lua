@@ -62,12 +62,13 @@ function divergences.kl_divergence(p, q, ...)
     end
   end
   p = p:_beside(q)
-  local divergence = best and best.rule(p, q:_beside(p))
+  q = q:_beside(p)
+  local divergence = best and best.rule(p:_for_formulas(), q:_for_formulas())
   if not divergence then
     local advice = "average p:log_prob(x) - q:log_prob(x) over draws x of p, or use register_kl"
     check.fail("kl_divergence: has no formula for this %s and %s; %s", p.class_name, q.class_name, advice)
   end
-  return divergence:expand(shape)
+  return ((p._terms_cancel or q._terms_cancel) and p:_rounded(divergence, q) or divergence):expand(shape)
 end
 
 ---@param classes table[]

@@ -240,7 +240,7 @@ local gamma = {
   Beta = Beta,
 }
 for _, class in pairs(gamma) do
-  class.has_rsample = true
+  class.has_rsample, class._terms_cancel = true, class ~= StudentT
 end
 
 return gamma

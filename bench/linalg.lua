@@ -1,4 +1,5 @@
----Times ty.linalg and a step of a Gaussian process: `tool/run bench/linalg.lua [DEVICE] [--peer]`.
+---Times ty.linalg, a Gaussian process and the optimisers of whole matrices:
+---`tool/run bench/linalg.lua [DEVICE] [--peer]`.
 local timer = require("tycho.monitor.timer")
 local ty = require("tycho")
 
@@ -21,11 +22,27 @@ local function gaussian_process(x)
   end
 end
 
+---A step of an optimiser, with each matrix as a parameter.
+---@return fun()
+local function update(name, x)
+  local params = {}
+  for i = 1, #x do
+    params[i] = ty.parameter(x[i]:clone())
+    params[i].grad = ty.randn_like(x[i])
+  end
+  local optimizer = ty.optim[name](params)
+  return function()
+    optimizer:step()
+  end
+end
+
 ---@return fun()
 local function work(name, count, n)
   local x = ty.randn(count == 1 and { n, n } or { count, n, n }, { device = device })
   if name:find("process") then
     return name == "process" and gaussian_process(x) or ty.compile(gaussian_process(x))
+  elseif name:find("^%u") then
+    return update(name, x)
   end
   local a = name == "cholesky" and x:matmul(x:adjoint()) / n + ty.eye(n, { device = device })
     or x / math.sqrt(n)
@@ -56,6 +73,10 @@ for name in ("cholesky solve inv qr eigh svd matrix_exp"):gmatch("%S+") do
   for _, sizes in ipairs({ "4096 4", "64 64", "1 1024" }) do
     cases[#cases + 1] = name .. " " .. sizes
   end
+end
+
+for _, name in ipairs({ "Muon", "Adafactor" }) do
+  cases[#cases + 1] = name .. (device == "cpu" and " 48 128" or " 48 768")
 end
 
 local peer = {}

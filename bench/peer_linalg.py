@@ -27,6 +27,12 @@ def work(name: str, count: int, n: int) -> Callable[[], object]:
     x = torch.randn(count, n, n, device=device).squeeze(0)
     if "process" in name:
         return gaussian_process(x)
+    if name[0].isupper():
+        parameters = [matrix.clone().requires_grad_() for matrix in x]
+        for parameter in parameters:
+            parameter.grad = torch.randn_like(parameter)
+        step: Callable[[], object] = getattr(torch.optim, name)(parameters).step
+        return step
     a = x @ x.mT / n + torch.eye(n, device=device) if name == "cholesky" else x / n**0.5
     arguments = (a, x[..., :1]) if name == "solve" else (a,)
     return lambda: getattr(torch.linalg, name)(*arguments)

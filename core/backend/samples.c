@@ -159,6 +159,7 @@ ty_status ty_require_room(const ty_storage *storage, ty_levels levels)
         bool is_own = storage->id > (mapping ? mapping->last_old_storage : pass->last_old_storage) &&
                       !storage->release && !storage->is_on_demand &&
                       !(storage->batch && storage->batch->is_borrowed);
+        is_own &= !(ty_this_thread()->recorder && storage->data); /* state that outlasts a compiled call */
         if (!is_own && !ty_has_level(storage, levels.at[i]))
             return ty_fail(
                 TY_ERR_ARGUMENT,

@@ -149,7 +149,7 @@ ty_tensor *ty_stage(ty_tensor *x, ty_device *destination)
 
 ty_tensor *ty_stage_rows(ty_tensor *x, const int64_t *positions, int64_t count, ty_device *destination)
 {
-    if (x->rank == 0 || !ty_is_cpu(x->device) || !ty_is_contiguous(&x->view))
+    if (x->rank == 0 || !ty_is_cpu(x->device) || !ty_is_contiguous(&x->view) || x->storage->batch)
         return ty_refuse(TY_ERR_ARGUMENT, "cannot take rows of %s on %s", ty_describe(x).text,
                          x->device->name);
     if (ty_require_unquantized(x->dtype))

@@ -7,6 +7,7 @@ local pack = require("tycho.support.pack")
 local recording = require("tycho.recording")
 local ty = require("tycho")
 
+---@class tycho.func
 local func = {}
 
 local function dims_at(dims, i)

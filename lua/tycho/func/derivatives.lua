@@ -6,6 +6,7 @@ local pack = require("tycho.support.pack")
 local recording = require("tycho.recording")
 local ty = require("tycho")
 
+---@class tycho.func
 local func = {}
 
 ---@param request tycho.func.Request

@@ -5,6 +5,7 @@ local recording = require("tycho.recording")
 local ty = require("tycho")
 local vmap = require("tycho.func.batching").vmap
 
+---@class tycho.func
 local func = {}
 
 local function joined(first, second)

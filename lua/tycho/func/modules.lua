@@ -5,6 +5,7 @@ local pack = require("tycho.support.pack")
 local tree = require("tycho.nn.tree")
 local ty = require("tycho")
 
+---@class tycho.func
 local func = {}
 
 ---What is to stand for each of the module's tensors. One that has several names is replaced under all.

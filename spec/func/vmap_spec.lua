@@ -81,6 +81,21 @@ devices.each("vmap", function(device)
     assert.equal(kernels(2), kernels(9))
   end)
 
+  it("folds packed, shared and masked attention into one longer batch, in half precision", function()
+    local mask = ty.rand({ 64, 64 }, { device = device }):gt(0.3)
+    for batch, options in ipairs({ { is_causal = true }, { attn_mask = mask } }) do
+      local shared = randn(batch, 2, 64, 64):bfloat16()
+      for _, keys in ipairs({ false, shared }) do
+        local slopes = grad(function(packed)
+          local q, k, v = unpack(packed:permute(3, 1, 4, 2, 5):unbind(1))
+          return F.scaled_dot_product_attention(q, keys or k, v, options):float():square():sum()
+        end)
+        local x = randn(3, batch, 64, 3, 2, 64):bfloat16()
+        expect.close(looped(slopes, x), vmap(slopes)(x), 3e-2)
+      end
+    end
+  end)
+
   it("writes into its arguments and into tensors that the function makes", function()
     local x = randn(3, 4)
     local wanted = x + 1

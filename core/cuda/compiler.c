@@ -260,6 +260,16 @@ static ty_status identify_compiler(uint64_t *out)
     return TY_OK;
 }
 
+pthread_mutex_t ty_cuda_loading = PTHREAD_MUTEX_INITIALIZER;
+
+static CUresult load(CUmodule *module, const image *code)
+{
+    pthread_mutex_lock(&ty_cuda_loading);
+    CUresult result = ty_cu.cuModuleLoadData(module, code->data);
+    pthread_mutex_unlock(&ty_cuda_loading);
+    return result;
+}
+
 ty_status ty_cuda_build(const ty_device *device, const ty_cuda_request *request, CUmodule *module,
                         CUfunction *entry)
 {
@@ -275,12 +285,12 @@ ty_status ty_cuda_build(const ty_device *device, const ty_cuda_request *request,
     image code = {0};
     code.symbol = request->is_users && !request->skips_cache ? ty_cache_read(&symbol_key, &code.size) : NULL;
     code.data = code.symbol || !request->is_users ? ty_cache_read(&key, &code.size) : NULL;
-    if (!code.data || ty_cu.cuModuleLoadData(module, code.data) != CUDA_SUCCESS) {
+    if (!code.data || load(module, &code) != CUDA_SUCCESS) {
         free(code.data);
         free(code.symbol);
         code = (image){0};
-        if (!compile(architecture, request, &code) && !TY_CU(cuModuleLoadData, module, code.data) &&
-            !request->skips_cache) {
+        if (!compile(architecture, request, &code) &&
+            !ty_cuda_status(load(module, &code), "cuModuleLoadData") && !request->skips_cache) {
             ty_cache_write(&key, code.data, code.size);
             if (code.symbol)
                 ty_cache_write(&symbol_key, code.symbol, strlen(code.symbol));

@@ -5,6 +5,8 @@
 #include "base/text.h"
 #include "cuda/gpu.h"
 
+#include <pthread.h>
+
 /* The whole source of the entry point `entry`, which calls `function` of `text`, with every #include of
  * kernels/ written out. For free(); NULL on failure. */
 char *ty_cuda_whole_source(const char *text, const char *function, const char *entry, int threads);
@@ -21,6 +23,9 @@ typedef struct {
     const char *const *options; /* the source must change with them, for the cache's sake */
     int option_count;
 } ty_cuda_request;
+
+/* Held while a module is loaded, which stalls other threads' launches. */
+extern pthread_mutex_t ty_cuda_loading;
 
 /* Makes a module in the current context. */
 ty_status ty_cuda_build(const ty_device *device, const ty_cuda_request *request, CUmodule *module,

@@ -10,7 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define MAX_COMPILERS 32
+#define MAX_BUILDERS 32
 
 struct ty_cuda_kernel {
     _Atomic(CUfunction) code; /* NULL until it is built */
@@ -18,6 +18,9 @@ struct ty_cuda_kernel {
     int captured;         /* launches of it that captures hold */
     atomic_bool is_eager; /* it has been launched outside a capture, and so stays loaded */
     atomic_size_t shared_limit;
+    bool is_wanted; /* by a warm-up */
+    bool is_handwritten;
+    ty_cuda_kernel *next_wanted;
     pthread_mutex_t lock;
     const ty_device *device;
     const char *text; /* its own, without the prelude */
@@ -64,6 +67,7 @@ ty_cuda_kernel *ty_cuda_kernel_from(ty_device *device, const char *text, const c
         fresh->device = device;
         fresh->text = strchr(key.data, '\n') + 1;
         fresh->threads = threads;
+        fresh->is_handwritten = strstr(text, ".cu\"") != NULL;
         snprintf(fresh->function, sizeof fresh->function, "%s", function);
         snprintf(fresh->entry, sizeof fresh->entry, "ty_%s", function);
         kernel = ty_table_put(&kernels, key.data, key.length, fresh);
@@ -108,52 +112,69 @@ static ty_status hold(ty_cuda_kernel *kernel)
 
 /* ---- Warm-ups ---- */
 
-typedef struct {
-    ty_cuda_kernel **kernel;
-    int count, capacity;
-    atomic_int next;
-} wish_list;
+/* Other threads build what a warm-up finds missing, while it goes on to plan and time the libraries' work.
+ * What they fail at fails again at its launch, where the message can be read. */
+static struct {
+    pthread_mutex_t lock;
+    pthread_cond_t idle;
+    ty_cuda_kernel *first, *last;
+    int builders;
+} wanted = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
 
-static _Thread_local wish_list missing;
-
-static ty_status note_missing(ty_cuda_kernel *kernel)
+/* The caller has counted itself among the builders. */
+static void *build_wanted(void *unused)
 {
-    for (int i = 0; i < missing.count; i++)
-        if (missing.kernel[i] == kernel)
-            return TY_OK;
-    if (!ty_grow((void *)&missing.kernel, missing.count, &missing.capacity, sizeof(ty_cuda_kernel *)))
-        return ty_failure();
-    missing.kernel[missing.count++] = kernel;
-    return TY_OK;
+    pthread_mutex_lock(&wanted.lock);
+    for (ty_cuda_kernel *kernel; (kernel = wanted.first);) {
+        wanted.first = kernel->next_wanted;
+        pthread_mutex_unlock(&wanted.lock);
+        build(kernel);
+        pthread_mutex_lock(&wanted.lock);
+        kernel->is_wanted = false;
+    }
+    if (--wanted.builders == 0)
+        pthread_cond_broadcast(&wanted.idle);
+    pthread_mutex_unlock(&wanted.lock);
+    return unused;
 }
 
-static void *build_some(void *shared)
+static void want(ty_cuda_kernel *kernel)
 {
-    wish_list *list = shared;
-    for (int i; (i = list->next++) < list->count && build(list->kernel[i]) == TY_OK;)
-        continue;
-    return NULL;
+    cpu_set_t cores;
+    pthread_t builder;
+    int spare = sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) - 1 : 0;
+    pthread_mutex_lock(&wanted.lock);
+    if (!kernel->is_wanted) {
+        kernel->is_wanted = true;
+        kernel->next_wanted = NULL;
+        /* NVRTC parses one source at a time, so those that take long to compile must start early. */
+        if (wanted.first && !kernel->is_handwritten)
+            wanted.last = wanted.last->next_wanted = kernel;
+        else if (wanted.first)
+            kernel->next_wanted = wanted.first, wanted.first = kernel;
+        else
+            wanted.first = wanted.last = kernel;
+        if (wanted.builders < TY_MIN(spare, MAX_BUILDERS) &&
+            !pthread_create(&builder, NULL, build_wanted, NULL)) {
+            wanted.builders++;
+            pthread_detach(builder);
+        }
+    }
+    pthread_mutex_unlock(&wanted.lock);
 }
 
 ty_status ty_cuda_finish_warm_up(ty_device *device)
 {
     (void)device;
-    cpu_set_t cores;
-    pthread_t helpers[MAX_COMPILERS];
-    int wanted = sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1, started = 0;
-    wanted = TY_MIN(TY_MIN(wanted, MAX_COMPILERS), missing.count);
-    while (started < wanted - 1 && pthread_create(&helpers[started], NULL, build_some, &missing) == 0)
-        started++;
-    build_some(&missing);
-    for (int i = 0; i < started; i++)
-        pthread_join(helpers[i], NULL);
-    /* What a helper failed at fails again here, where the message can be read. */
-    ty_status status = ty_failure();
-    for (int i = 0; i < missing.count && !status; i++)
-        status = build(missing.kernel[i]);
-    free((void *)missing.kernel);
-    missing = (wish_list){0};
-    return status;
+    pthread_mutex_lock(&wanted.lock);
+    wanted.builders++;
+    pthread_mutex_unlock(&wanted.lock);
+    build_wanted(NULL);
+    pthread_mutex_lock(&wanted.lock);
+    while (wanted.builders)
+        pthread_cond_wait(&wanted.idle, &wanted.lock);
+    pthread_mutex_unlock(&wanted.lock);
+    return ty_failure();
 }
 
 /* ---- Launching ---- */
@@ -187,8 +208,10 @@ ty_status ty_cuda_launch_kernel(ty_execution *execution, ty_cuda_kernel *kernel,
     if (blocks[0] > INT32_MAX || blocks[1] > UINT16_MAX || blocks[2] > UINT16_MAX)
         return ty_fail(TY_ERR_UNSUPPORTED, "the GPU kernel %s cannot be launched with %s blocks",
                        kernel->function, ty_format_shape(blocks, 3).text);
+    if (execution->warm_up && !kernel->code)
+        want(kernel);
     if (execution->warm_up)
-        return kernel->code ? TY_OK : note_missing(kernel);
+        return TY_OK;
     TY_TRY(hold(kernel));
     if (!kernel->code)
         TY_TRY(build(kernel));

@@ -1,5 +1,7 @@
 #include "cuda/tune.h"
 
+#include "cuda/compiler.h"
+
 #include <math.h>
 #include <stdlib.h>
 
@@ -105,8 +107,12 @@ static double time_candidate(trial *t, int candidate)
         execution.warm_up = false;
         execution.scratch = scratch->data;
         execution.scratch_capacity = execution.scratch_used;
-        if (capture(t, &execution, candidate, &work) || time_replays(t, work, &seconds))
-            seconds = INFINITY;
+        if (!capture(t, &execution, candidate, &work)) {
+            pthread_mutex_lock(&ty_cuda_loading);
+            if (time_replays(t, work, &seconds))
+                seconds = INFINITY;
+            pthread_mutex_unlock(&ty_cuda_loading);
+        }
         ty_cuda_driver.destroy_capture(device, work);
         ty_deallocate(device, scratch);
     }

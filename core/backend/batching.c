@@ -166,8 +166,6 @@ static bool run_folded(const ty_task *task, folding how, ty_level level)
                                 : fold_operand(&folded.operand[i].view, how.second >> i & 1,
                                                how.strided >> i & 1, level);
     }
-    if (task->kernel == TY_KERNEL_ATTENTION || task->kernel == TY_KERNEL_ATTENTION_GRAD)
-        folded.as.attention.packed = false;
     if (!ty_supports(&folded))
         return false;
     for (int i = 0; i < task->input_count; i++)

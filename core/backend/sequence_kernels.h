@@ -20,7 +20,7 @@
  *              float mask or a float32 q it has two terms, the top score and the rest, which one float would
  *              round away
  * ATTENTION_GRAD reads all of those and d_out. The last stride of q, k and v is 1. `out` and the gradients
- * are dense in the order [batch, position, head, width], but see `packed`. ty_supports needs no operands
+ * lie in the order [batch, position, head, width], and `out` is dense. ty_supports needs no operands
  * past `last`, and its answer for ATTENTION_GRAD covers ATTENTION with log_sum too. */
 enum {
     TY_ATTENTION_Q,
@@ -57,7 +57,6 @@ typedef struct {
     double scale, dropout;
     int64_t diagonal; /* when causal, query i sees the keys up to i + diagonal */
     bool causal, deterministic, tf32;
-    bool packed;    /* d_q, d_k and d_v have the strides of q, k and v */
     bool read_only; /* a promise that no other task of the replayed step writes k or v */
     int origin;
 } ty_attention_parameters;

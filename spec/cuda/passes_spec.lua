@@ -94,3 +94,65 @@ devices.gpu("a compiled gradient", function(device)
     assert.matches("relu_grad[^\n]*60001 reduced x 9 x 8", kernels)
   end)
 end)
+
+devices.gpu("compiled matmuls that share an input", function(device)
+  -- Returns the kernels of a step through three projections, after comparing it with the eager one.
+  local function check(widths, has_bias, use)
+    ty.manual_seed(1)
+    local x, layers, weights = ty.randn({ 2, 24, 32 }, { device = device }), {}, {}
+    for i, width in ipairs(widths) do
+      layers[i] = ty.nn.Linear(32, width, { bias = has_bias, device = device })
+      weights[#weights + 1] = layers[i].weight
+      weights[#weights + 1] = layers[i].bias or nil
+    end
+    local optimizer = ty.optim.SGD(weights, { lr = 0 })
+    local function gradients(input)
+      input = input:detach():requires_grad_()
+      local y = ty.autocast("bfloat16", function()
+        local h = F.layer_norm(input, { 32 })
+        return use(layers[1](h), layers[2](h), layers[3](h))
+      end)
+      local all = { y:detach() }
+      optimizer:zero_grad()
+      y:float():sin():sum():backward()
+      ty.nn.utils.clip_grad_norm_(weights, 100)
+      optimizer:step()
+      for i, leaf in ipairs({ input, unpack(weights) }) do
+        all[i + 1] = leaf.grad
+      end
+      return unpack(all)
+    end
+    local step = ty.compile(gradients)
+    local got = { step(x) }
+    for i, wanted in ipairs({ gradients(x) }) do
+      local worst = (got[i] - wanted):float():abs():amax():item()
+      assert.is_true(worst < 2e-2 * math.max(wanted:float():abs():amax():item(), 0.1), "result " .. i)
+    end
+    return step:explain()
+  end
+
+  local function attend(...)
+    local heads = {}
+    for i, x in ipairs({ ... }) do
+      heads[i] = x:view(2, 24, -1, 16):transpose(2, 3)
+    end
+    return F.scaled_dot_product_attention(heads[1], heads[2], heads[3], { enable_gqa = true })
+  end
+
+  it("are one, and so are their weights' gradients", function()
+    local kernels = check({ 128, 64, 64 }, true, attend)
+    assert.matches("bfloat16[1, 48, 32], bfloat16[1, 32, 256]", kernels, 1, true)
+    assert.matches("bfloat16[1, 256, 48], bfloat16[1, 48, 32]", kernels, 1, true)
+    assert.matches("and 2 more summed with it", kernels, 1, true)
+  end)
+
+  it("give the eager results to readers that go across rows, or look things up", function()
+    local positions = ty.tensor({ 7, 1, 1500 }, { dtype = "int64", device = device })
+    check({ 32, 32, 32 }, true, function(a, b, c)
+      return a:view(-1, 48):softmax(-1):view(-1):narrow(1, 5, 3) + b:take(positions) + c:view(3, -1):amax(2)
+    end)
+    check({ 64, 64, 64 }, false, function(a, b, c)
+      return a:softmax(-1) * b:flip(2):log_softmax(-1) + c:cumsum(2)
+    end)
+  end)
+end)

@@ -9,6 +9,7 @@
 #include "cuda/blas/matvec.h"
 #include "cuda/blas/padded.h"
 #include "cuda/blas/small.h"
+#include "cuda/blas/terms.h"
 #include "cuda/loop/loop.h"
 
 #include <string.h>
@@ -53,15 +54,18 @@ static bool only_adds_bias(const ty_task *task)
 bool ty_cuda_matmul_supports(const ty_task *task)
 {
     if (task->as.matmul.further_terms)
-        return ty_large_matmul_suits(task);
+        return ty_large_matmul_suits(task) || ty_plain_terms_suit(task);
     return ty_matvec_suits(task) || ty_small_matmul_suits(task) || ty_large_matmul_suits(task) ||
            only_adds_bias(task) || ty_cublaslt_supports(task);
 }
 
 ty_status ty_cuda_matmul(const ty_task *task, ty_execution *execution)
 {
-    if (task->as.matmul.further_terms)
-        return ty_run_large_matmul(task, execution);
+    if (task->as.matmul.further_terms) {
+        bool is_plain =
+            !ty_large_matmul_suits(task) || (ty_plain_term_count(task) == 1 && ty_plain_terms_suit(task));
+        return (is_plain ? ty_run_plain_terms : ty_run_large_matmul)(task, execution);
+    }
     if (ty_matvec_suits(task))
         return ty_run_matvec(task, NULL, execution);
     bool is_fused =

@@ -23,6 +23,8 @@ void ty_fold_moments(ty_graph *graph);
 void ty_pack_masks(ty_graph *graph);
 /* Runs like loops over many parameters, or their gradients, as one kernel. */
 void ty_batch_loops(ty_graph *graph);
+/* Makes one of the larger matmuls that share a factor. */
+void ty_join_siblings(ty_graph *graph);
 /* Tells matmuls and attention which operands no other step writes. */
 void ty_mark_read_only(ty_graph *graph);
 

@@ -11,9 +11,9 @@
 enum { SCALE = TY_ATTENTION_OPERANDS, HIDDEN_SCORE, ONE, ROW_DOT, D_Q_SUM, SLOTS };
 
 typedef struct {
-    ty_dnn_shape q, k, v;
+    ty_dnn_shape q, k, v, gradient[3];
     ty_dtype dtype;
-    bool causal, packed, training;
+    bool causal, training;
 } problem_key;
 
 typedef struct {
@@ -116,9 +116,9 @@ static void build_forward(ty_dnn_graph *graph, const void *problem)
     ty_dnn_matmul(graph, p, v, operand(b, TY_ATTENTION_OUT, side_by_side(key->q, key->v.size[3])));
 }
 
-static ty_dnn_tensor gradient_operand(const builder *b, int slot, ty_dnn_shape of)
+static ty_dnn_tensor gradient_operand(const builder *b, int slot)
 {
-    return operand(b, slot, b->key->packed ? of : side_by_side(of, of.size[3]));
+    return operand(b, slot, b->key->gradient[slot - TY_ATTENTION_D_Q]);
 }
 
 /* d = weights' x rows, summed over the heads that share a key head. */
@@ -151,16 +151,16 @@ static void build_backward(ty_dnn_graph *graph, const void *problem)
     ty_dnn_tensor s = scores_of(b, q, k, scale);
     s = map(b, CUDNN_POINTWISE_SUB, s, floats(b, TY_ATTENTION_LOG_SUM, b->rows));
     ty_dnn_tensor p = map(b, CUDNN_POINTWISE_EXP, hide_future(b, s), TY_DNN_NONE);
-    gradient_by_key(b, p, d_out, gradient_operand(b, TY_ATTENTION_D_V, key->v));
+    gradient_by_key(b, p, d_out, gradient_operand(b, TY_ATTENTION_D_V));
 
     ty_dnn_tensor v = operand(b, TY_ATTENTION_V, swapped(key->v));
     ty_dnn_tensor d_s = ty_dnn_matmul(graph, d_out, v, temporary(b, b->scores));
     d_s = map(b, CUDNN_POINTWISE_MUL, map(b, CUDNN_POINTWISE_SUB, d_s, dot), p);
     d_s = map(b, CUDNN_POINTWISE_MUL, d_s, scale);
-    gradient_by_key(b, d_s, q, gradient_operand(b, TY_ATTENTION_D_K, key->k));
+    gradient_by_key(b, d_s, q, gradient_operand(b, TY_ATTENTION_D_K));
 
     /* d_q is added up in float32 memory, in an order that varies from run to run. */
-    ty_dnn_tensor d_q = gradient_operand(b, TY_ATTENTION_D_Q, key->q);
+    ty_dnn_tensor d_q = gradient_operand(b, TY_ATTENTION_D_Q);
     ty_dnn_tensor sum = floats(b, D_Q_SUM, row_major(n[0], n[1], n[2], n[3]));
     ty_dnn_matmul(graph, d_s, transpose(b, k), sum);
     into(b, CUDNN_POINTWISE_IDENTITY, sum, TY_DNN_NONE, d_q);
@@ -188,7 +188,8 @@ static ty_dnn_problem problem_for(const ty_task *task, problem_key *key)
     read_shape(&x[TY_ATTENTION_V], &key->v);
     key->dtype = x[TY_ATTENTION_Q].dtype;
     key->causal = task->as.attention.causal;
-    key->packed = backward && task->as.attention.packed;
+    for (int i = 0; backward && i < 3; i++)
+        read_shape(&x[TY_ATTENTION_D_Q + i], &key->gradient[i]);
     key->training = backward || x[TY_ATTENTION_LOG_SUM].kind != TY_ABSENT;
     return (ty_dnn_problem){.name = backward ? "attention gradient 2" : "attention 2",
                             .build = backward ? build_backward : build_forward,

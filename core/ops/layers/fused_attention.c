@@ -27,8 +27,6 @@ static ty_task attention_task(ty_kernel kernel, ty_operand *operand, ty_attentio
     bool forward = kernel == TY_KERNEL_ATTENTION;
     how.deterministic = ty_settings.deterministic;
     how.tf32 = ty_settings.tf32 && operand[TY_ATTENTION_Q].dtype == TY_FLOAT32;
-    how.packed = are_packed(&operand[TY_ATTENTION_Q].view, &operand[TY_ATTENTION_K].view,
-                            &operand[TY_ATTENTION_V].view);
     return (ty_task){.kernel = kernel,
                      .device = operand[TY_ATTENTION_Q].storage->device,
                      .name = forward ? "attention" : "attention_grad",

@@ -93,6 +93,7 @@ typedef struct {
     int further_factors, further_terms;
     float term_scale[TY_MOST_FURTHER_TERMS]; /* besides alpha */
     bool tf32;
+    bool sizes_vary; /* as in ty_execution, for ty_supports */
 } ty_matmul_parameters;
 
 /* The formulas of tanh-GELU and its gradient, by which a backend knows the work that it has special code for.

@@ -243,7 +243,7 @@ ty_step *ty_new_step(ty_graph *graph, const ty_task *task, const ty_step *first,
     if (!step)
         return NULL;
     ty_text parts = {0};
-    add_names(&parts, first ? first->parts : task->name);
+    ty_append(&parts, "%s", first ? first->parts : task->name);
     add_names(&parts, second ? second->parts : "");
     *step = (ty_step){*task, .parts = parts.data, .position = -1, .older = graph->newest};
     step->buffer = ty_calloc(count + 1, sizeof(ty_buffer *));

@@ -31,6 +31,9 @@ static void run_offered_passes(ty_graph *graph, ty_pass_stage stage)
 
 ty_status ty_optimise_graph(ty_graph *graph, const ty_arena *arena)
 {
+    for (int at = 0; at < graph->count; at++)
+        if (graph->order[at] && graph->order[at]->task.kernel == TY_KERNEL_MATMUL)
+            graph->order[at]->task.as.matmul.sizes_vary = graph->sizes_vary;
     ty_remove_dead_work(graph);
     ty_remove_copies(graph);
     ty_remove_repeated_work(graph);

@@ -148,10 +148,13 @@ bool ty_large_matmul_suits(const ty_task *task)
     const ty_operand *a = &task->operand[TY_MATMUL_A];
     const ty_gpu *gpu = ty_gpu_of(task->device);
     int64_t m = a->size[1], k = ty_matmul_length(task), n = task->operand[TY_MATMUL_B].size[2];
+    /* It takes long to compile, and would serve only the larger of varying sizes, whose results stay in
+     * cache. */
+    int fewest_quarter_rounds = task->as.matmul.sizes_vary ? 8 : 3;
     if (ty_is_plain_matmul(task) || a->kind == TY_ABSENT || ty_product_count(task) > 1 ||
         ty_matmul_has(task, TY_MATMUL_A_SUMS) || !ty_is_half(a->dtype) || a->size[0] != 1 || m < TILE ||
         TY_MAX(m, TY_MAX(n, k)) >= INT32_MAX / 2 || n < LINE ||
-        m * n < (int64_t)gpu->multiprocessors * TILE * TILE * 3 / 4 ||
+        m * n < (int64_t)gpu->multiprocessors * TILE * TILE * fewest_quarter_rounds / 4 ||
         (ty_matmul_has(task, TY_MATMUL_MOMENTS) &&
          (k < LINE || n > (int64_t)gpu->multiprocessors / 8 * TILE)))
         return false;

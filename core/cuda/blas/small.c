@@ -1,12 +1,14 @@
 #include "cuda/blas/small.h"
 
+#include "base/hash.h"
 #include "cuda/blas/programs.h"
 #include "cuda/kernels/small_matmul.h"
 #include "cuda/operands.h"
 
 enum { TILE = 32, STEP_BYTES = 64, MOST_WARPS = 8, MOST_SPLITS = 8 };
-/* A step is one warp's matmul of two tiles. Beyond this many for each multiprocessor, cuBLASLt is faster. */
-enum { MOST_STEPS = 64, MOST_STEPS_IN_A_ROW = 16 };
+/* A step is one warp's matmul of two tiles. Beyond this many for each multiprocessor, cuBLASLt is faster;
+ * for long sums, sooner against a kernel that takes its sizes as arguments. */
+enum { MOST_STEPS = 64, MOST_GENERAL_STEPS = 8, MOST_STEPS_IN_A_ROW = 16 };
 
 static int64_t tiles_of(const ty_task *task)
 {
@@ -47,12 +49,14 @@ bool ty_small_matmul_suits(const ty_task *task)
 {
     const ty_operand *a = &task->operand[TY_MATMUL_A], *b = &task->operand[TY_MATMUL_B];
     const ty_gpu *gpu = ty_gpu_of(task->device);
+    bool is_long = task->as.matmul.sizes_vary && steps_of_a_tile(task) > MOST_WARPS;
+    int64_t most_steps = is_long ? MOST_GENERAL_STEPS : MOST_STEPS;
     return a->dtype != TY_FLOAT64 && gpu->architecture >= 80 && a->size[0] == 1 &&
            !task->as.matmul.prologue && ty_product_count(task) == 1 &&
            !ty_matmul_has(task, TY_MATMUL_MOMENTS) && has_room_for_epilogue(task) && is_compact(a) &&
            is_compact(b) &&
            steps_of_a_tile(task) <= (int64_t)MOST_STEPS_IN_A_ROW * MOST_WARPS * MOST_SPLITS &&
-           tiles_of(task) * TY_MAX(steps_of_a_tile(task), 4) <= (int64_t)MOST_STEPS * gpu->multiprocessors;
+           tiles_of(task) * TY_MAX(steps_of_a_tile(task), 4) <= most_steps * gpu->multiprocessors;
 }
 
 /* How the sums of a tile are divided. */
@@ -82,6 +86,16 @@ static sharing choose_sharing(const ty_task *task, bool specialised)
     return shared;
 }
 
+/* Sizes that stay while others vary, as a classifier's do, keep their kernel: a general one is slow to build.
+ */
+static bool has_own_kernel(const int64_t sizes[3], const ty_execution *execution)
+{
+    static ty_table specialised = TY_TABLE_INIT;
+    size_t bytes = 3 * sizeof *sizes;
+    return ty_table_get(&specialised, sizes, bytes) ||
+           (!execution->sizes_vary && ty_table_put(&specialised, sizes, bytes, &specialised));
+}
+
 ty_status ty_run_small_matmul(const ty_task *task, ty_execution *execution)
 {
     static const ty_cuda_source source = {"small_matmul.cu", "small_matmul",
@@ -101,7 +115,8 @@ ty_status ty_run_small_matmul(const ty_task *task, ty_execution *execution)
                                            .a_step = (int32_t)left.step,
                                            .b_step = (int32_t)right.step};
     bool sums = ty_matmul_has(task, TY_MATMUL_A_SUMS);
-    sharing shared = choose_sharing(task, !execution->sizes_vary);
+    bool specialised = has_own_kernel((const int64_t[]){m, n, k}, execution);
+    sharing shared = choose_sharing(task, specialised);
     ty_cuda_grid grid = {{ty_ceil_div(n, TILE) + sums, ty_ceil_div(m, TILE), shared.splits},
                          32 * shared.sharers,
                          .clustered = shared.clustered};
@@ -125,7 +140,7 @@ ty_status ty_run_small_matmul(const ty_task *task, ty_execution *execution)
                          shared.splits,
                          shared.clustered,
                          is_exact(task)};
-    for (int i = 0; execution->sizes_vary && i < SIZES; i++)
+    for (int i = 0; !specialised && i < SIZES; i++)
         defines[i] = 0;
     return ty_launch_matmul(task, execution, &source, defines, &grid, &arguments, arguments.operand);
 }

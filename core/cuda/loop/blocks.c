@@ -6,6 +6,7 @@
 /* What a thread may keep of its inputs between passes: 64 registers. */
 #define RESIDENT_BYTES 256
 #define MAX_UNROLL 8
+#define MOST_GENERAL_TRIPS 6     /* before a kernel for all sizes shares a column among blocks */
 #define STATIC_SHARED_BYTES 4096 /* for combining the warps' results */
 
 typedef struct {
@@ -208,7 +209,7 @@ static bool shape_short_columns(const problem *p)
     if (p->sizes_vary && slots >= 256 && share_of_slots(p) < 2 * most) {
         set_block(p, 512, 512 / narrowest, most);
         p->schedule->looped = true;
-        return trips_of(p->plan) <= 2;
+        return trips_of(p->plan) <= MOST_GENERAL_TRIPS;
     }
     if (slots > 2 * lanes * most || (fills && lanes * LINE_BYTES > 256 * p->vector_bytes))
         return false;

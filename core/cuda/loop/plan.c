@@ -192,16 +192,17 @@ static size_t widest_streamed(const ty_task *task)
 }
 
 /* Eager calls take full slots or single elements, so that they need few kernels. */
-static int choose_width(const ty_task *task, ty_sweep sweep, bool columns, bool replayed)
+static int choose_width(const ty_task *task, ty_sweep sweep, bool columns, const ty_execution *execution)
 {
     const ty_loop_parameters *loop = &task->as.loop;
     int width = TY_MIN(ty_slot_width(widest_streamed(task)), widest_for_atomics(task));
     if (sweep == TY_SWEEP_IN_ORDER)
         return 1;
-    if (sweep == TY_SWEEP_REDUCED && columns && ty_product(loop->size, loop->rank) < (int64_t)8 * LARGE_LOOP)
+    int64_t few = (int64_t)(execution->sizes_vary ? 32 : 8) * LARGE_LOOP;
+    if (sweep == TY_SWEEP_REDUCED && columns && ty_product(loop->size, loop->rank) < few)
         width = TY_MIN(width, 4);
     while (width > 1 && !suits(task, sweep, width))
-        width = replayed ? width / 2 : 1;
+        width = ty_specialises(execution) ? width / 2 : 1;
     return width;
 }
 
@@ -272,7 +273,7 @@ ty_status ty_plan_loop(const ty_task *task, const ty_execution *execution, ty_ke
     ty_dims swept;
     TY_TRY(choose_sweep(task, &sweep, &swept));
     bool columns = !(swept >> (task->as.loop.rank - 1) & 1);
-    start_plan(task, swept, choose_width(task, sweep, columns, ty_specialises(execution)), false, plan);
+    start_plan(task, swept, choose_width(task, sweep, columns, execution), false, plan);
     plan->schedule.reduces = sweep == TY_SWEEP_REDUCED || sweep == TY_SWEEP_SUMMED;
     ty_shape_blocks(plan, sweep, execution, widest_streamed(task));
     return TY_OK;

@@ -114,8 +114,18 @@ function Watcher:open_metatable(value)
   end
 end
 
+-- A member that loaded on first use would look like a change made by the function.
+function Watcher:load_named_members(t)
+  for _, names in ipairs(rawget(debug.getmetatable(t) or {}, "lazy") or {}) do
+    for name in pairs(self.users_strings) do
+      local _ = names[name] and t[name]
+    end
+  end
+end
+
 function Watcher:open_table(t)
   local keys, values = {}, {}
+  self:load_named_members(t)
   for key, value in next, t do
     if self.entries + #keys == MOST_ENTRIES then
       return self:give_up(("it reads %%s, and so tables of over %d entries in all"):format(MOST_ENTRIES), t)

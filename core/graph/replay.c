@@ -1,5 +1,7 @@
 #include "graph/replay.h"
 
+#include "base/prefetch.h"
+
 #include <stdlib.h>
 
 #define FEWEST_CAPTURED 3 /* fewer steps start sooner one by one than through staged copies */
@@ -141,13 +143,30 @@ static ty_status run_step(const ty_replay *replay, const ty_step *step, ty_strea
     return ty_execute(&step->task, &execution);
 }
 
+/* Large operands push the graph itself out of the cache. Each of the next steps gets one more link of the
+ * chain that leads to its memory. */
+static void prefetch_steps(const ty_graph *graph, int at)
+{
+    enum { MOST_OPERANDS = 12 };
+    ty_step *const *next = graph->order + at;
+    if (at + 3 >= graph->count)
+        return;
+    ty_prefetch(next[3], sizeof(ty_step), TY_FIRST_LEVEL);
+    ty_prefetch(next[2]->task.operand,
+                TY_MIN(ty_operands_of(&next[2]->task), MOST_OPERANDS) * (int64_t)sizeof(ty_operand),
+                TY_FIRST_LEVEL);
+    for (int i = 0; i < TY_MIN(ty_operands_of(&next[1]->task), MOST_OPERANDS); i++)
+        ty_prefetch(next[1]->task.operand[i].storage, 1, TY_FIRST_LEVEL);
+}
+
 static ty_status run_in_turn(const ty_replay *replay)
 {
     for (int at = 0; at < replay->graph.count; at++) {
         const ty_step *step = replay->graph.order[at];
+        prefetch_steps(&replay->graph, at);
         for (int i = step->task.input_count; i < ty_operands_of(&step->task); i++)
-            if (step->buffer[i])
-                ty_storage_written(step->buffer[i]->storage);
+            if (step->task.operand[i].kind == TY_MEMORY)
+                ty_storage_written(step->task.operand[i].storage);
         TY_TRY(run_step(replay, step, ty_current_stream(step->task.device)));
     }
     return TY_OK;

@@ -1,5 +1,6 @@
 /* Attention in tiles that stay in the cache. A tile has a row for each key and a column for each query, so
  * softmax runs down the columns and never combines the lanes of a vector. */
+#include "base/prefetch.h"
 #include "base/random.h"
 #include "cpu/parallel.h"
 #include "cpu/sequence.h"
@@ -110,8 +111,7 @@ static void prefetch_rows(const block *b, int operand, int64_t first, int64_t co
     int64_t width = b->all->task->operand[operand].size[3];
     bool are_floats = b->all->task->operand[operand].dtype == TY_FLOAT32;
     for (int64_t i = 0; are_floats && x.row_stride > width && i < count; i++)
-        for (int64_t j = 0; j < width; j += 16)
-            __builtin_prefetch((const float *)x.data + i * x.row_stride + j, 0, 2);
+        ty_prefetch((const float *)x.data + i * x.row_stride, 4 * width, TY_SECOND_LEVEL);
 }
 
 /* How many of the tile's `rows` keys, from `key` on, the queries on the stair of `column` can see. */

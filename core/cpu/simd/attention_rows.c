@@ -1,10 +1,11 @@
 /* Attention for a few queries, as in decoding: one query at a time, reading the keys and values once. */
+#include "base/prefetch.h"
 #include "cpu/parallel.h"
 #include "cpu/sequence.h"
 #include "cpu/simd/attention_keys.h"
 #include "cpu/simd/vector_math.h"
 
-enum { AHEAD = 8 /* keys */, VECTORS = 4 };
+enum { AHEAD = 16 /* keys */, KEYS = 4, VECTORS = 4 };
 /* Sums are taken over a chunk of keys in float32, and over the chunks in float64. */
 enum { CHUNK = 64 };
 
@@ -22,6 +23,7 @@ typedef struct {
     ty_key_span keys;
     double *sums;
     float *widened, *scores;
+    bool is_first_reader; /* of these keys and values, on this thread */
 } query;
 
 /* NULL if the operand is absent. */
@@ -31,17 +33,38 @@ static void *row_of(const query *at, int operand)
     return x->kind ? (void *)ty_rows_from(x, at->batch, at->head, at->position).data : NULL;
 }
 
+static int64_t key_head(const query *at)
+{
+    return at->head * at->task->operand[TY_ATTENTION_K].size[1] / at->task->operand[TY_ATTENTION_Q].size[1];
+}
+
 static ty_matrix chunk_of(const query *at, int operand, int64_t key, int64_t count)
 {
     const ty_operand *x = &at->task->operand[operand];
-    int64_t head = at->head * x->size[1] / at->task->operand[TY_ATTENTION_Q].size[1];
-    return ty_as_floats(x, ty_rows_from(x, at->batch, head, key), count, at->widened);
+    return ty_as_floats(x, ty_rows_from(x, at->batch, key_head(at), key), count, at->widened);
 }
 
 TY_INLINE void prefetch_row(const float *row, int64_t width)
 {
     for (int64_t j = 0; j < width; j += 16)
         __builtin_prefetch(row + j);
+}
+
+/* The dot products of q with KEYS rows. */
+TY_INLINE void take_dots(float *dots, const float *q, const float *const *k, int64_t width)
+{
+    ty_floats sum[KEYS] = {{0}};
+    int64_t j = 0;
+    for (; j + TY_LANES <= width; j += TY_LANES) {
+        TY_UNROLL
+        for (int i = 0; i < KEYS; i++)
+            sum[i] = ty_fma(ty_load(q + j), ty_load(k[i] + j), sum[i]);
+    }
+    TY_UNROLL
+    for (int i = 0; i < KEYS && j < width; i++)
+        sum[i] =
+            ty_fma(ty_load_part(q + j, (int)(width - j)), ty_load_part(k[i] + j, (int)(width - j)), sum[i]);
+    ty_four_lane_sums(dots, sum);
 }
 
 static void score(const query *at, int64_t first, int64_t count)
@@ -52,11 +75,22 @@ static void score(const query *at, int64_t first, int64_t count)
     ty_matrix keys = chunk_of(at, TY_ATTENTION_K, first, count);
     int64_t width = at->task->operand[TY_ATTENTION_K].size[3];
     float scale = (float)at->task->as.attention.scale, *scores = at->scores + (first - at->keys.from);
-    for (int64_t i = 0; i < count; i++) {
-        const float *k = (const float *)keys.data + i * keys.row_stride;
-        float bias = biases ? ty_bias_at(mask, biases, (first + i) * mask->stride[3]) : 0;
-        prefetch_row(k + AHEAD * keys.row_stride, width);
-        scores[i] = bias == -INFINITY ? bias : bias + scale * ty_dot(q, k, width);
+    for (int64_t i = 0; i < count; i += KEYS) {
+        const float *k[KEYS];
+        TY_UNROLL
+        for (int r = 0; r < KEYS; r++) {
+            k[r] = (const float *)keys.data + TY_MIN(i + r, count - 1) * keys.row_stride;
+            if (at->is_first_reader)
+                prefetch_row(k[r] + AHEAD * keys.row_stride, width);
+        }
+        take_dots(scores + i, q, k, width);
+    }
+    TY_INDEPENDENT
+    for (int64_t i = 0; i < count; i++)
+        scores[i] *= scale;
+    for (int64_t i = 0; biases && i < count; i++) {
+        float bias = ty_bias_at(mask, biases, (first + i) * mask->stride[3]);
+        scores[i] = bias == -INFINITY ? bias : bias + scores[i];
     }
 }
 
@@ -83,11 +117,12 @@ static float weigh(float *scores, int64_t count, float *largest)
 
 /* Adds to up to VECTORS vectors of the sums. */
 TY_INLINE void blend_columns(double *sums, const float *v, int64_t stride, int64_t width,
-                             const float *weights, int64_t count)
+                             const float *weights, int64_t count, bool prefetches)
 {
     ty_floats sum[VECTORS] = {{0}};
     for (int64_t key = 0; key < count; key++, v += stride) {
-        prefetch_row(v + 2L * AHEAD * stride, width);
+        if (prefetches)
+            prefetch_row(v + AHEAD * stride, width);
         TY_UNROLL
         for (int64_t i = 0; i < VECTORS; i++)
             sum[i] = ty_fma(ty_splat(weights[key]),
@@ -109,14 +144,29 @@ static void blend(const query *at, int64_t first, int64_t count)
     const int64_t width = at->task->operand[TY_ATTENTION_V].size[3], whole = (int64_t)VECTORS * TY_LANES;
     int64_t j = 0;
     for (; j + whole <= width; j += whole)
-        blend_columns(at->sums + j, v + j, values.row_stride, whole, weights, count);
+        blend_columns(at->sums + j, v + j, values.row_stride, whole, weights, count, at->is_first_reader);
     if (j < width)
-        blend_columns(at->sums + j, v + j, values.row_stride, width - j, weights, count);
+        blend_columns(at->sums + j, v + j, values.row_stride, width - j, weights, count, at->is_first_reader);
+}
+
+/* The rows that the loops' own prefetching starts beyond. */
+static void prefetch_start(const query *at, int operand)
+{
+    const ty_operand *x = &at->task->operand[operand];
+    ty_matrix rows = ty_rows_from(x, at->batch, key_head(at), at->keys.from);
+    int64_t size = (int64_t)ty_dtype_size(x->dtype);
+    for (int64_t i = 0; i < TY_MIN(AHEAD, at->keys.to - at->keys.from); i++)
+        ty_prefetch(ty_element_after(rows.data, i * rows.row_stride, x->dtype), x->size[3] * size,
+                    TY_FIRST_LEVEL);
 }
 
 static void attend(const query *at)
 {
     int64_t width = at->task->operand[TY_ATTENTION_V].size[3], from = at->keys.from, to = at->keys.to;
+    if (at->is_first_reader) {
+        prefetch_start(at, TY_ATTENTION_K);
+        prefetch_start(at, TY_ATTENTION_V);
+    }
     for (int64_t key = from; key < to; key += CHUNK)
         score(at, key, TY_MIN(CHUNK, to - key));
     float top = 0, total = weigh(at->scores, TY_MAX(to - from, 0), &top);
@@ -139,11 +189,13 @@ static void attend_queries(void *context, int64_t first, int64_t end, int worker
     float *scratch = work->scratch + worker * work->scratch_each;
     query at = {work->task, .sums = (double *)scratch, .widened = scratch + 2 * work->widest};
     at.scores = at.widened + CHUNK * work->widest;
+    int64_t readers = size[1] / work->task->operand[TY_ATTENTION_K].size[1] * size[2];
     for (int64_t item = first; item < end; item++) {
         at.batch = item / size[2] / size[1];
         at.head = item / size[2] % size[1];
         at.position = item % size[2];
         at.keys = ty_keys_seen(&work->visibility, at.batch, at.head, at.position);
+        at.is_first_reader = item == first || item % readers == 0;
         attend(&at);
     }
 }

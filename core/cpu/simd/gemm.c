@@ -86,9 +86,11 @@ TY_INLINE void dot_products(const float *a, const void *const *b, int64_t k, flo
         for (int r = 0; r < DOTS; r++)
             sum[r][0] = ty_fma(ty_load_up_to(a + i, k - i), load_as_floats(b[r], i, k - i, dtype), sum[r][0]);
     }
+    ty_floats totals[DOTS];
     TY_UNROLL
     for (int r = 0; r < DOTS; r++)
-        result[r] = ty_lane_sum(sum[r][0] + sum[r][1]);
+        totals[r] = sum[r][0] + sum[r][1];
+    ty_four_lane_sums(result, totals);
 }
 
 TY_INLINE void write_element(const ty_gemm *p, int64_t i, int64_t j, float sum)

@@ -153,6 +153,25 @@ TY_INLINE float ty_lane_sum(ty_floats v)
 #endif
 }
 
+/* sums[i] = ty_lane_sum(v[i]) for i below 4, though in another order. */
+TY_INLINE void ty_four_lane_sums(float *sums, const ty_floats *v)
+{
+#ifdef TY_INTRINSIC
+    ty_floats low = TY_INTRINSIC(unpacklo_ps)(v[0], v[1]) + TY_INTRINSIC(unpackhi_ps)(v[0], v[1]);
+    ty_floats high = TY_INTRINSIC(unpacklo_ps)(v[2], v[3]) + TY_INTRINSIC(unpackhi_ps)(v[2], v[3]);
+    ty_floats all = TY_INTRINSIC(shuffle_ps)(low, high, 0x44) + TY_INTRINSIC(shuffle_ps)(low, high, 0xee);
+#ifdef TY_BUILD_AVX512
+    __m256 half = _mm512_castps512_ps256(all) + _mm512_extractf32x8_ps(all, 1);
+#else
+    __m256 half = all;
+#endif
+    _mm_storeu_ps(sums, _mm256_castps256_ps128(half) + _mm256_extractf128_ps(half, 1));
+#else
+    for (int i = 0; i < 4; i++)
+        sums[i] = ty_lane_sum(v[i]);
+#endif
+}
+
 TY_INLINE float ty_dot(const float *x, const float *y, int64_t count)
 {
     ty_floats sum = {0};

@@ -115,7 +115,11 @@ function Generation:advance()
   self.filled = self.filled + steps
   session:reserve(self.filled)
   for i = 1, steps do
-    tokens[i] = self:pick(session:decode(session.picker.module.tokens, options.compile))
+    local logits = session:decode(session.picker.module.tokens, options.compile)
+    tokens[i] = self:pick(logits)
+    if options.compile then -- no hook can have kept them, and the next step finds their memory in the cache
+      logits:free()
+    end
   end
   return ty.cat(tokens, 2)
 end

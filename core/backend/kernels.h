@@ -15,6 +15,7 @@ typedef enum {
     TY_KERNEL_QUANTIZED_MATMUL,
     TY_KERNEL_GROUPED_QUANTIZED_MATMUL,
     TY_KERNEL_INTEGER_MATMUL,
+    TY_KERNEL_MATVECS,
     TY_KERNEL_QUANTIZE,
     TY_KERNEL_DEQUANTIZE,
     TY_KERNEL_SCAN,
@@ -133,6 +134,15 @@ typedef struct {
  * the same dtypes. The others are dense, and k > 0. Ask ty_supports. */
 enum { TY_INTEGER_A, TY_INTEGER_W, TY_INTEGER_A_ZEROS, TY_INTEGER_W_ZEROS, TY_INTEGER_OUT };
 
+/* MATVECS, which only a backend's own pass makes: several out[m, n] = a[m, k] x the transpose of w[n, k] +
+ * bias[n], for a few rows. The inputs are a, and then w and bias for each output. A quantised w is given as
+ * its blocks, and a bias may be absent. Rows are contiguous, and outputs are dense. */
+enum { TY_MOST_MATVECS = 4 };
+
+typedef struct {
+    ty_dtype dtype[TY_MOST_MATVECS]; /* of each w */
+} ty_matvecs_parameters;
+
 /* SCAN: x -> its running totals along dimension 1. Both are dense [outer, length, inner] of one dtype:
  * float32, float64 or, except for LOGSUMEXP, int64. Maximum and minimum keep NaN. */
 typedef enum { TY_SCAN_SUM, TY_SCAN_PRODUCT, TY_SCAN_MAX, TY_SCAN_MIN, TY_SCAN_LOGSUMEXP } ty_scan_kind;
@@ -191,6 +201,7 @@ typedef union {
     ty_matmul_parameters matmul;
     ty_grouped_parameters grouped;
     ty_quantized_parameters quantized;
+    ty_matvecs_parameters matvecs;
     ty_scan_parameters scan;
     ty_sort_parameters sort;
     ty_linalg_parameters linalg;

@@ -2,6 +2,7 @@
 #include "cpu/fft.h"
 #include "cpu/kernels.h"
 #include "cpu/memory.h"
+#include "cpu/passes.h"
 #include "cpu/sequence.h"
 #include "cpu/tile_kernels.h"
 
@@ -65,6 +66,7 @@ static const ty_backend backend = {
             [TY_KERNEL_QUANTIZED_MATMUL] = ty_cpu_quantized_matmul,
             [TY_KERNEL_GROUPED_QUANTIZED_MATMUL] = ty_cpu_grouped_quantized_matmul,
             [TY_KERNEL_INTEGER_MATMUL] = ty_cpu_integer_matmul,
+            [TY_KERNEL_MATVECS] = ty_cpu_matvecs,
             [TY_KERNEL_QUANTIZE] = ty_cpu_convert_blocks,
             [TY_KERNEL_DEQUANTIZE] = ty_cpu_convert_blocks,
             [TY_KERNEL_ATTENTION] = ty_cpu_attention,
@@ -94,6 +96,7 @@ static const ty_backend backend = {
             [TY_KERNEL_CONV_INPUT_GRAD] = ty_cpu_supports_conv,
             [TY_KERNEL_CONV_WEIGHT_GRAD] = ty_cpu_supports_conv,
         },
+    .passes = ty_cpu_passes,
 };
 
 ty_status ty_cpu_open(ty_device *device)

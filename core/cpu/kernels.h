@@ -17,6 +17,7 @@ ty_status ty_cpu_grouped_quantized_matmul(const ty_task *task, ty_execution *exe
 bool ty_cpu_supports_quantized_matmul(const ty_task *task);
 ty_status ty_cpu_integer_matmul(const ty_task *task, ty_execution *execution);
 bool ty_cpu_supports_integer_matmul(const ty_task *task);
+ty_status ty_cpu_matvecs(const ty_task *task, ty_execution *execution);
 ty_status ty_cpu_convert_blocks(const ty_task *task, ty_execution *execution);
 ty_status ty_cpu_scan(const ty_task *task, ty_execution *execution);
 ty_status ty_cpu_sort(const ty_task *task, ty_execution *execution);

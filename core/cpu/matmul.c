@@ -3,7 +3,7 @@
 #include "cpu/blas.h"
 #include "cpu/kernels.h"
 #include "cpu/loop_tile.h"
-#include "cpu/narrow_gemm.h"
+#include "cpu/matvecs.h"
 #include "cpu/parallel.h"
 
 #include <string.h>
@@ -153,37 +153,24 @@ static void narrow_result(void *context, int64_t first, int64_t end, int worker)
     narrow(ty_element_after(wide->half.c, first, wide->half.dtype), wide->c + first, (size_t)(end - first));
 }
 
-static void finish_bfloat16(const ty_narrow_gemm *matmul, int64_t row, int64_t column, int64_t count,
-                            float *sums)
+static ty_narrow_gemm as_narrow(const ty_gemm *p)
 {
-    const ty_gemm *p = matmul->context;
-    ty_converter *widen = ty_tile.load[TY_BFLOAT16][ty_type_slot(TY_FLOAT32)];
-    ty_converter *narrow = ty_tile.store[TY_BFLOAT16][ty_type_slot(TY_FLOAT32)];
-    _Alignas(64) float bias[TY_MOST_PIECE_COLUMNS], addend[TY_MOST_PIECE_COLUMNS];
-    bool adds = p->addend && p->beta != 0;
-    if (p->bias)
-        widen(bias, ty_element_after(p->bias, column, TY_BFLOAT16), (size_t)count);
-    if (adds)
-        widen(addend, ty_element_after(p->addend, row * p->n + column, TY_BFLOAT16), (size_t)count);
-    for (int64_t j = 0; (p->alpha != 1 || p->bias || adds) && j < count; j++)
-        sums[j] =
-            (float)p->alpha * sums[j] + (p->bias ? bias[j] : 0) + (adds ? (float)p->beta * addend[j] : 0);
-    narrow(ty_element_after(p->c, row * p->n + column, TY_BFLOAT16), sums, (size_t)count);
-}
-
-static ty_narrow_rows bfloat16_rows(const void *data, int64_t stride)
-{
-    return (ty_narrow_rows){TY_BFLOAT16, data, stride * (int64_t)sizeof(uint16_t)};
+    int64_t size = (int64_t)ty_dtype_size(p->dtype);
+    return (ty_narrow_gemm){p->m,
+                            p->n,
+                            p->k,
+                            {p->dtype, p->a.data, p->a.row_stride * size},
+                            {p->dtype, p->b.data, p->b.column_stride * size},
+                            {p->dtype, p->c, (float)p->alpha, (float)p->beta, p->bias, p->addend}};
 }
 
 static ty_status multiply_halves(ty_gemm p, ty_execution *execution)
 {
-    if (p.dtype == TY_BFLOAT16 && ty_narrow_gemm_takes(p.dtype) && p.m > TY_MOST_DOT_ROWS &&
-        p.b.row_stride == 1)
-        return ty_narrow_gemm_run((ty_narrow_gemm){p.m, p.n, p.k, bfloat16_rows(p.a.data, p.a.row_stride),
-                                                   bfloat16_rows(p.b.data, p.b.column_stride),
-                                                   .finish = finish_bfloat16, .context = &p},
-                                  execution);
+    ty_narrow_gemm narrow = as_narrow(&p);
+    if (p.b.row_stride == 1 && p.m <= TY_MOST_DOT_ROWS)
+        return ty_run_matvecs(&narrow, 1, execution);
+    if (p.b.row_stride == 1 && p.dtype == TY_BFLOAT16 && ty_narrow_gemm_takes(p.dtype))
+        return ty_narrow_gemm_run(narrow, execution);
     const double nanoseconds_each = 0.2;
     void *scratch = NULL;
     int64_t a_floats = ty_round_up(p.m * p.k, TY_STRIP);

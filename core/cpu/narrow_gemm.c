@@ -6,7 +6,6 @@
 typedef struct {
     ty_narrow_gemm matmul;
     int64_t piece_rows, piece_columns;
-    ty_work_queue *queue;
 } shared_work;
 
 bool ty_narrow_gemm_takes(ty_dtype w)
@@ -24,19 +23,17 @@ static void pack_parts(void *context, int64_t first, int64_t end, int worker)
 }
 
 /* A thread's pieces lie side by side, so that their rows of a stay in its cache. */
-static void take_pieces(void *context, int worker, int workers)
+static void multiply_pieces(void *context, int64_t first, int64_t end, int worker)
 {
-    (void)workers;
+    (void)worker;
     const shared_work *work = context;
     const ty_narrow_gemm *p = &work->matmul;
-    int64_t across = ty_divide_up(p->n, work->piece_columns);
-    for (int64_t first = 0, end = 0; ty_claim(work->queue, worker, &first, &end);)
-        for (; first < end; first++) {
-            int64_t row = first / across * work->piece_rows, column = first % across * work->piece_columns;
-            ty_narrow_piece piece = {row, TY_MIN(work->piece_rows, p->m - row), column,
-                                     TY_MIN(work->piece_columns, p->n - column)};
-            TY_SIMD_BEST(ty_multiply_narrow)(p, piece);
-        }
+    for (int64_t across = ty_divide_up(p->n, work->piece_columns); first < end; first++) {
+        int64_t row = first / across * work->piece_rows, column = first % across * work->piece_columns;
+        ty_narrow_piece piece = {row, TY_MIN(work->piece_rows, p->m - row), column,
+                                 TY_MIN(work->piece_columns, p->n - column)};
+        TY_SIMD_BEST(ty_multiply_narrow)(p, piece);
+    }
 }
 
 /* Halves the pieces until each worker has several, and gives their number. */
@@ -52,7 +49,7 @@ static int64_t cut_pieces(shared_work *work, int workers, int64_t panel_rows)
             return pieces;
         if (work->piece_rows > TY_MAX(2 * work->piece_columns, panel_rows))
             bands *= 2;
-        else if (work->piece_columns > 2L * TY_STRIP_COLUMNS)
+        else if (work->piece_columns > TY_COLUMN_UNIT)
             work->piece_columns /= 2;
         else
             return pieces;
@@ -66,12 +63,9 @@ ty_status ty_narrow_gemm_run(ty_narrow_gemm matmul, ty_execution *execution)
                       &matmul.packed_a));
     ty_parallel_for(panels * ty_divide_up(matmul.k, TY_NARROW_DEPTH),
                     0.25 * (double)(panel_rows * TY_MIN(matmul.k, TY_NARROW_DEPTH)), pack_parts, &matmul);
-    ty_work_queue queue;
-    shared_work work = {matmul, .queue = &queue};
+    shared_work work = {matmul};
     int workers = ty_workers_for_time(0.005 * (double)(matmul.m + 16) * (double)matmul.n * (double)matmul.k);
     int64_t pieces = cut_pieces(&work, workers, panel_rows);
-    workers = (int)TY_MAX(1, TY_MIN(workers, pieces));
-    ty_fill_queue(&queue, workers, pieces, 1);
-    ty_parallel_shares(workers, take_pieces, &work);
+    ty_parallel_pieces(pieces, (int)TY_MAX(1, TY_MIN(workers, pieces)), 1, multiply_pieces, &work);
     return TY_OK;
 }

@@ -15,32 +15,44 @@ typedef struct {
     int64_t zero_stride;
 } ty_narrow_rows;
 
+static inline ty_narrow_rows ty_rows_of(const ty_operand *matrix)
+{
+    return (ty_narrow_rows){matrix->dtype, ty_operand_data(matrix),
+                            matrix->stride[0] * (int64_t)ty_dtype_size(matrix->dtype)};
+}
+
+/* A dense result. Floats get alpha * the product + bias + beta * addend, of which those two may be NULL. */
+typedef struct {
+    ty_dtype dtype;
+    void *data;
+    float alpha, beta;
+    const void *bias, *addend;
+} ty_narrow_result;
+
 /* out[m, n] = a[m, k] x the transpose of w[n, k], for k > 0.
  *
- *     w                 a                                             out
- *     a block format    float32, rounded to int8 in w's groups        float32
- *     int8 or uint8     int8 or uint8                                 int32
- *     bfloat16          bfloat16                                      float32 */
-typedef struct ty_narrow_gemm {
+ *     w                 a                       out
+ *     a block format    float32, rounded        float32
+ *     int8 or uint8     int8 or uint8           int32
+ *     bfloat16          bfloat16                bfloat16, from sums in float32 */
+typedef struct {
     int64_t m, n, k;
     ty_narrow_rows a, w;
-    void *out; /* dense */
-    /* Optional, in place of `out`: takes each finished part of a row, which it may overwrite. */
-    void (*finish)(const struct ty_narrow_gemm *, int64_t row, int64_t column, int64_t count, float *sums);
-    const void *context;
-    void *packed_a; /* set by ty_narrow_gemm_run */
+    ty_narrow_result out;
+    void *packed_a; /* set when it runs */
 } ty_narrow_gemm;
-
-/* Up to this many rows of a leave so many lanes idle that a dot product for each is faster. */
-enum { TY_MOST_DOT_ROWS = 4 };
 
 bool ty_narrow_gemm_takes(ty_dtype w);
 ty_status ty_narrow_gemm_run(ty_narrow_gemm matmul, ty_execution *execution);
 
 /* ---- On one thread ---- */
 
-/* The rows of a are packed in panels, and a piece of the result has whole panels and strips. */
-enum { TY_NARROW_DEPTH = 512, TY_MOST_PIECE_ROWS = 512, TY_MOST_PIECE_COLUMNS = 128, TY_STRIP_COLUMNS = 8 };
+/* Finishes part of a row of the result from its sums, which it may overwrite. */
+TY_SIMD_DECLARE(void, ty_write_sums,
+                (const ty_narrow_gemm *matmul, int64_t row, int64_t column, int64_t count, float *sums));
+
+/* The rows of a are packed in panels, and a piece of the result has whole panels, and columns by the unit. */
+enum { TY_NARROW_DEPTH = 512, TY_MOST_PIECE_ROWS = 512, TY_MOST_PIECE_COLUMNS = 128, TY_COLUMN_UNIT = 32 };
 
 typedef struct {
     int64_t row, rows, column, columns;

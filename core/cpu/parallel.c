@@ -288,25 +288,32 @@ int64_t ty_grain_for(int64_t count, int workers, double nanoseconds)
 typedef struct {
     ty_range_body *body;
     void *context;
-    ty_work_queue *queue;
+    int64_t count;
+    ty_work_queue *queue; /* NULL if there is one piece for each worker */
 } range;
 
 static void run_pieces(void *context, int worker, int workers)
 {
-    (void)workers;
     const range *loop = context;
-    for (int64_t first = 0, end = 0; ty_claim(loop->queue, worker, &first, &end);)
+    if (!loop->queue)
+        loop->body(loop->context, ty_share_start(loop->count, worker, workers),
+                   ty_share_start(loop->count, worker + 1, workers), worker);
+    for (int64_t first = 0, end = 0; loop->queue && ty_claim(loop->queue, worker, &first, &end);)
         loop->body(loop->context, first, end, worker);
+}
+
+void ty_parallel_pieces(int64_t count, int workers, int64_t grain, ty_range_body *body, void *context)
+{
+    ty_work_queue queue;
+    bool has_spare = grain < ty_divide_up(count, workers);
+    if (has_spare)
+        ty_fill_queue(&queue, workers, count, grain);
+    if (count > 0)
+        ty_parallel_shares(workers, run_pieces, &(range){body, context, count, has_spare ? &queue : NULL});
 }
 
 void ty_parallel_for(int64_t count, double nanoseconds, ty_range_body *body, void *context)
 {
     int workers = ty_workers_for(count, nanoseconds);
-    if (workers > 1) {
-        ty_work_queue queue;
-        ty_fill_queue(&queue, workers, count, ty_grain_for(count, workers, nanoseconds));
-        ty_parallel_shares(workers, run_pieces, &(range){body, context, &queue});
-    } else if (count > 0) {
-        body(context, 0, count, 0);
-    }
+    ty_parallel_pieces(count, workers, ty_grain_for(count, workers, nanoseconds), body, context);
 }

@@ -33,6 +33,8 @@ void ty_fill_queue(ty_work_queue *queue, int workers, int64_t count, int64_t gra
 bool ty_claim(ty_work_queue *queue, int worker, int64_t *first, int64_t *end);
 /* A grain for items of about `nanoseconds` each, where starting a piece costs little. */
 int64_t ty_grain_for(int64_t count, int workers, double nanoseconds);
+/* ty_parallel_for with the division given. `workers` is at most `count`, or 1. */
+void ty_parallel_pieces(int64_t count, int workers, int64_t grain, ty_range_body *body, void *context);
 
 /* Where share `part` of `parts` begins, among `count` items. */
 static inline int64_t ty_share_start(int64_t count, int64_t part, int64_t parts)

@@ -2,7 +2,7 @@
 #include "cpu/simd/quantized.h"
 #include "cpu/gemm.h"
 #include "cpu/kernels.h"
-#include "cpu/narrow_gemm.h"
+#include "cpu/matvecs.h"
 #include "cpu/parallel.h"
 
 #include <string.h>
@@ -46,37 +46,6 @@ typedef struct {
     const uint8_t *blocks;
     float *out;
 } product;
-
-/* ---- A few rows: integer dot products, at the speed of memory ---- */
-
-typedef struct {
-    ty_integer_dots dots;
-    ty_work_queue *queue;
-} shared_dots;
-
-static void take_dots(void *context, int worker, int workers)
-{
-    (void)workers;
-    const shared_dots *work = context;
-    for (int64_t first = 0, end = 0; ty_claim(work->queue, worker, &first, &end);)
-        TY_SIMD_BEST(ty_multiply_rounded)(&work->dots, first, end);
-}
-
-static ty_status multiply_by_dots(const product *p, ty_execution *execution)
-{
-    int64_t tiles = ty_rounded_tiles(p->k);
-    void *scratch = NULL;
-    TY_TRY(ty_scratch(execution, (size_t)(p->m * tiles) * sizeof(ty_rounded_tile), &scratch));
-    ty_rounded_tile *rounded = scratch;
-    for (int64_t i = 0; i < p->m; i++)
-        TY_SIMD_BEST(ty_round_row)(p->how.dtype, p->a + i * p->k, p->k, rounded + i * tiles);
-    int workers = ty_workers_for(p->n, 0.03 * (double)(p->m * p->k));
-    ty_work_queue queue;
-    ty_fill_queue(&queue, workers, p->n, ty_round_up(p->n / workers / 4 + 1, 16));
-    ty_parallel_shares(workers, take_dots,
-                       &(shared_dots){{p->how.dtype, p->m, p->n, p->k, rounded, p->blocks, p->out}, &queue});
-    return TY_OK;
-}
 
 /* ---- With no rounding: panels of the weight, unpacked in the cache for the float32 matmul ---- */
 
@@ -140,11 +109,14 @@ static ty_status multiply(const product *p, void **panels, ty_execution *executi
     bool is_small = p->m > FEW_ROWS && (double)p->m * (double)(p->n * p->k) < LEAST_ROUNDED_PRODUCTS;
     if (p->how.for_gradient || is_small || !ty_narrow_gemm_takes(p->how.dtype))
         return multiply_unrounded(p, panels, execution);
-    if (p->m <= TY_MOST_DOT_ROWS)
-        return multiply_by_dots(p, execution);
-    ty_narrow_rows a = {TY_FLOAT32, (const uint8_t *)p->a, p->k * (int64_t)sizeof(float)};
-    return ty_narrow_gemm_run(
-        (ty_narrow_gemm){p->m, p->n, p->k, a, {p->how.dtype, p->blocks, p->row_bytes}, p->out}, execution);
+    ty_narrow_gemm narrow = {p->m,
+                             p->n,
+                             p->k,
+                             {TY_FLOAT32, (const uint8_t *)p->a, p->k * (int64_t)sizeof(float)},
+                             {p->how.dtype, p->blocks, p->row_bytes},
+                             {TY_FLOAT32, p->out, 1}};
+    return p->m <= TY_MOST_DOT_ROWS ? ty_run_matvecs(&narrow, 1, execution)
+                                    : ty_narrow_gemm_run(narrow, execution);
 }
 
 static product product_of(const ty_task *task)
@@ -198,16 +170,20 @@ bool ty_cpu_supports_integer_matmul(const ty_task *task)
     return ty_narrow_gemm_takes(task->operand[TY_INTEGER_W].dtype);
 }
 
+static ty_narrow_rows integer_rows(const ty_operand *x, const ty_operand *zeros)
+{
+    return (ty_narrow_rows){x->dtype, ty_operand_data(x), x->size[1], ty_operand_data(zeros),
+                            zeros->stride[0]};
+}
+
 ty_status ty_cpu_integer_matmul(const ty_task *task, ty_execution *execution)
 {
-    const ty_operand *x = task->operand;
-    ty_narrow_rows rows[2];
-    for (int i = 0; i < 2; i++)
-        rows[i] = (ty_narrow_rows){x[i].dtype, ty_operand_data(&x[i]), x[i].size[1],
-                                   ty_operand_data(&x[TY_INTEGER_A_ZEROS + i]),
-                                   x[TY_INTEGER_A_ZEROS + i].stride[0]};
-    return ty_narrow_gemm_run((ty_narrow_gemm){x[TY_INTEGER_A].size[0], x[TY_INTEGER_W].size[0],
-                                               x[TY_INTEGER_A].size[1], rows[0], rows[1],
-                                               ty_operand_data(&x[TY_INTEGER_OUT])},
-                              execution);
+    const ty_operand *x = task->operand, *a = &x[TY_INTEGER_A], *w = &x[TY_INTEGER_W];
+    ty_narrow_gemm matmul = {a->size[0],
+                             w->size[0],
+                             a->size[1],
+                             integer_rows(a, &x[TY_INTEGER_A_ZEROS]),
+                             integer_rows(w, &x[TY_INTEGER_W_ZEROS]),
+                             {TY_INT32, ty_operand_data(&x[TY_INTEGER_OUT]), 1}};
+    return ty_narrow_gemm_run(matmul, execution);
 }

@@ -2,9 +2,11 @@
  * transposed, once, and the weight, which is the larger, is only unpacked where it lies. */
 #include "cpu/narrow_gemm.h"
 
+#include "base/prefetch.h"
 #include "cpu/parallel.h"
 #include "cpu/simd/block_tiles.h"
 #include "cpu/simd/dots.h"
+#include "cpu/tile_kernels.h"
 
 enum { VECTORS = 2, PANEL_ROWS = VECTORS * TY_LANES, DEPTH = TY_NARROW_DEPTH };
 
@@ -30,10 +32,10 @@ static word_kind word_kind_for(ty_dtype w)
     return w == TY_BFLOAT16 ? BFLOAT16_PAIR : ty_cpu_has(TY_INTEGER_DOTS) ? SIGNED_BYTES : INT16_PAIR;
 }
 
-/* Padded to what is transposed at once. */
+/* Padded to whole vectors. */
 static int64_t words_for(word_kind kind, int64_t depth)
 {
-    return kind == ROUNDED_BYTES ? depth : ty_round_up(ty_divide_up(depth, kind == SIGNED_BYTES ? 4 : 2), 8);
+    return kind == ROUNDED_BYTES ? depth : ty_round_up(ty_divide_up(depth, kind == SIGNED_BYTES ? 4 : 2), 16);
 }
 
 /* The lines for the first `depth` elements. */
@@ -54,6 +56,38 @@ int64_t TY_SIMD(ty_narrow_panel_rows)(void)
 int64_t TY_SIMD(ty_narrow_panel_bytes)(const ty_narrow_gemm *p)
 {
     return lines_for(p->w.dtype, p->k) * VECTORS * TY_VECTOR_BYTES;
+}
+
+/* sums += factor * the `count` elements of x from element `at` on. */
+static void add_multiple(float *sums, float factor, const void *x, int64_t at, ty_dtype dtype, int64_t count)
+{
+    _Alignas(64) float wide[TY_TILE];
+    for (; count > 0; count -= TY_TILE, at += TY_TILE, sums += TY_TILE) {
+        size_t part = (size_t)TY_MIN(count, TY_TILE);
+        ty_tile.load[dtype][ty_type_slot(TY_FLOAT32)](wide, (const char *)x + ty_bytes_for(dtype, at), part);
+        TY_INDEPENDENT
+        for (size_t j = 0; j < part; j++)
+            sums[j] += factor * wide[j];
+    }
+}
+
+void TY_SIMD(ty_write_sums)(const ty_narrow_gemm *matmul, int64_t row, int64_t column, int64_t count,
+                            float *sums)
+{
+    const ty_narrow_result *out = &matmul->out;
+    int64_t at = row * matmul->n + column;
+    if (out->alpha != 1)
+        for (int64_t j = 0; j < count; j++)
+            sums[j] *= out->alpha;
+    if (out->bias)
+        add_multiple(sums, 1, out->bias, column, out->dtype, count);
+    if (out->addend && out->beta != 0)
+        add_multiple(sums, out->beta, out->addend, at, out->dtype, count);
+    void *to = (char *)out->data + ty_bytes_for(out->dtype, at);
+    if (ty_is_half(out->dtype))
+        ty_tile.store[out->dtype][ty_type_slot(TY_FLOAT32)](to, sums, (size_t)count);
+    else
+        memcpy(to, sums, (size_t)count * sizeof *sums);
 }
 
 #ifdef TY_INTRINSIC
@@ -86,13 +120,13 @@ static int unsigned_zero(const ty_narrow_rows *x, int64_t row)
     return x->zeros[row * x->zero_stride] ^ (x->dtype == TY_INT8 ? 128 : 0);
 }
 
-/* Part of a row as words, padded with zeros. Floats stay as they are, and int16 lose their zero point. Bytes
- * are made unsigned, and then have `flip` taken off. */
+/* Part of a row as words, padded with zeros. Integers in pairs lose their zero point. As bytes they are made
+ * unsigned, and then have `flip` taken off. Floats that are to be rounded to bytes stay as they are. */
 static void read_words(const ty_narrow_rows *x, word_kind kind, int64_t row, int64_t depth_at, int64_t depth,
                        uint8_t flip, void *to)
 {
-    int64_t size = (int64_t)ty_dtype_size(x->dtype), filled = depth * (kind == INT16_PAIR ? 2 : size);
-    const uint8_t *from = x->data + row * x->row_bytes + depth_at * size;
+    const uint8_t *from = x->data + row * x->row_bytes + ty_bytes_for(x->dtype, depth_at);
+    int64_t filled = depth * (kind == ROUNDED_BYTES ? 4 : kind == SIGNED_BYTES ? 1 : 2);
     flip ^= x->dtype == TY_INT8 ? 128 : 0;
     if (kind == SIGNED_BYTES) {
         TY_INDEPENDENT
@@ -106,7 +140,7 @@ static void read_words(const ty_narrow_rows *x, word_kind kind, int64_t row, int
     } else {
         memcpy(to, from, (size_t)filled);
     }
-    if (filled % 32)
+    if (filled % 64)
         memset((char *)to + filled, 0, (size_t)(4 * words_for(kind, depth) - filled));
 }
 
@@ -116,8 +150,7 @@ static void prefetch_rows(const ty_narrow_gemm *p, int64_t first, int64_t count,
     int64_t bytes = ty_bytes_for(p->w.dtype, TY_MIN(DEPTH, p->k - depth_at));
     const uint8_t *part = p->w.data + ty_bytes_for(p->w.dtype, depth_at);
     for (int64_t row = first; row < TY_MIN(first + count, p->n); row++)
-        for (int64_t at = 0; at < bytes + 63; at += 64)
-            __builtin_prefetch(part + row * p->w.row_bytes + at, 0, 2);
+        ty_prefetch(part + row * p->w.row_bytes, bytes, TY_SECOND_LEVEL);
 }
 
 /* ---- Packing a ---- */
@@ -235,29 +268,31 @@ TY_INLINE void unpack_blocks(ty_block_format f, const uint8_t *blocks, int depth
 
 static int32_t sum_of_codes(const weight_row *w, int depth)
 {
-    int32_t sum = 0;
-#pragma omp simd reduction(+ : sum)
-    for (int i = 0; i < depth; i++)
-        sum += w->codes[i];
-    return sum;
+    ty_ints sum = {0};
+    for (int v = 0; v * TY_VECTOR_BYTES < depth; v++)
+        sum = ty_add_byte_dots(TY_FUSED_DOTS, sum, ((const ty_ints *)w->codes)[v],
+                               (ty_ints)((ty_words){0} + EACH_BYTE));
+    return (int32_t)ty_lane_sum(ty_dots_as_floats(TY_FUSED_DOTS, sum));
 }
 
 /* A strip that passes the weight's end repeats its last row. */
 static void unpack_strip(const ty_narrow_gemm *p, int64_t column, int64_t depth_at, int depth, weight_row *to)
 {
-    int64_t first_byte = ty_bytes_for(p->w.dtype, depth_at);
+    const uint8_t *part = p->w.data + ty_bytes_for(p->w.dtype, depth_at);
     word_kind kind = word_kind_for(p->w.dtype);
-    for (int j = 0; j < STRIP; j++) {
-        int64_t row = TY_MIN(column + j, p->n - 1);
-        if (kind != ROUNDED_BYTES)
-            read_words(&p->w, kind, row, depth_at, depth, 0, to + j);
-        if (kind == SIGNED_BYTES) {
-            to[j].zero = unsigned_zero(&p->w, row);
-            to[j].sum = sum_of_codes(to + j, depth);
-        }
-#define CALL(format) unpack_blocks(format, p->w.data + row * p->w.row_bytes + first_byte, depth, to + j)
-        WITH_FORMAT(p->w.dtype)
+    for (int64_t end = column + STRIP; column < end; column++, to++) {
+        int64_t row = TY_MIN(column, p->n - 1);
+        if (kind == ROUNDED_BYTES) {
+#define CALL(format) unpack_blocks(format, part + row * p->w.row_bytes, depth, to)
+            WITH_FORMAT(p->w.dtype)
 #undef CALL
+        } else {
+            read_words(&p->w, kind, row, depth_at, depth, 0, to);
+        }
+        if (kind == SIGNED_BYTES) {
+            to->zero = unsigned_zero(&p->w, row);
+            to->sum = sum_of_codes(to, depth);
+        }
     }
 }
 
@@ -310,6 +345,12 @@ TY_INLINE ty_ints add_word_dots(word_kind kind, ty_ints sum, ty_ints w, ty_ints 
                                   : ty_add_int16_dots(sum, w, a);
 }
 
+/* What the zero points take off the dot products of bytes. `a` is past the words. */
+TY_INLINE ty_ints zero_terms(const line *a, int v, const weight_row *w)
+{
+    return a[ZERO_LINE][v] * w->sum + a[CENTRED_SUM_LINE][v] * w->zero;
+}
+
 TY_INLINE void add_words(line *sums, const line *a, const weight_row *w, int depth, int vectors,
                          word_kind kind)
 {
@@ -329,7 +370,7 @@ TY_INLINE void add_words(line *sums, const line *a, const weight_row *w, int dep
     EACH (j, STRIP)
         EACH (v, vectors) {
             if (kind == SIGNED_BYTES)
-                dots[j][v] -= a[ZERO_LINE][v] * w[j].sum + a[CENTRED_SUM_LINE][v] * w[j].zero;
+                dots[j][v] -= zero_terms(a, v, w + j);
             sums[j][v] = kind == BFLOAT16_PAIR ? (ty_ints)((ty_floats)sums[j][v] + (ty_floats)dots[j][v])
                                                : (ty_ints)((ty_words)sums[j][v] + (ty_words)dots[j][v]);
         }
@@ -380,12 +421,8 @@ static void write_panel(const ty_narrow_gemm *p, const line *sums, ty_narrow_pie
     for (int64_t first = 0; first < part.rows; first += 8) {
         for (int64_t j = 0; j < part.columns; j += 8)
             ty_transpose_8x8(rows[0] + j, TY_MOST_PIECE_COLUMNS, (const float *)sums[j] + first, PANEL_ROWS);
-        for (int64_t i = 0, row = part.row + first; i < TY_MIN(8, part.rows - first); i++, row++)
-            if (p->finish)
-                p->finish(p, row, part.column, part.columns, rows[i]);
-            else
-                memcpy((float *)p->out + row * p->n + part.column, rows[i],
-                       (size_t)part.columns * sizeof(float));
+        for (int64_t i = 0; i < TY_MIN(8, part.rows - first); i++)
+            TY_SIMD(ty_write_sums)(p, part.row + first + i, part.column, part.columns, rows[i]);
     }
 }
 
@@ -394,7 +431,7 @@ void TY_SIMD(ty_multiply_narrow)(const ty_narrow_gemm *p, ty_narrow_piece piece)
     weight_row w[TY_MOST_PIECE_COLUMNS];
     line all_sums[TY_MOST_PIECE_ROWS / PANEL_ROWS * TY_MOST_PIECE_COLUMNS];
     strip_kernel *const *kernels = kernels_for(p->w.dtype);
-    int64_t width = ty_round_up(piece.columns, TY_STRIP_COLUMNS);
+    int64_t width = ty_round_up(piece.columns, TY_COLUMN_UNIT);
     prefetch_rows(p, piece.column, piece.columns, 0);
     for (int64_t at = 0; at < p->k; at += DEPTH) {
         int depth = (int)TY_MIN(DEPTH, p->k - at);
@@ -409,8 +446,8 @@ void TY_SIMD(ty_multiply_narrow)(const ty_narrow_gemm *p, ty_narrow_piece piece)
             for (int64_t j = 0; j < piece.columns; j += STRIP) {
                 if (first == 0)
                     unpack_strip(p, piece.column + j, at, depth, w + j);
-                if (first + PANEL_ROWS >=
-                    piece.rows) /* after the last depth, the next piece is likely to follow */
+                /* After the last depth, the next piece is likely to follow. */
+                if (first + PANEL_ROWS >= piece.rows)
                     prefetch_rows(p, piece.column + j + (is_last ? piece.columns : 0), STRIP,
                                   is_last ? 0 : at + DEPTH);
                 kernels[vectors_for(part.rows) - 1](sums + j, a, w + j, depth);

@@ -28,8 +28,8 @@ typedef struct {
 
 TY_SIMD_DECLARE(void, ty_quantize_run, (ty_dtype dtype, const float *x, int64_t length, uint8_t *blocks));
 TY_SIMD_DECLARE(void, ty_dequantize_run, (ty_dtype dtype, const uint8_t *blocks, int64_t length, float *x));
-/* These two need AVX2 or better. The second takes the j from `first` up to `end`. */
+/* These two need AVX2 or better. */
 TY_SIMD_DECLARE(void, ty_round_row, (ty_dtype dtype, const float *x, int64_t length, ty_rounded_tile *tiles));
-TY_SIMD_DECLARE(void, ty_multiply_rounded, (const ty_integer_dots *dots, int64_t first, int64_t end));
+TY_SIMD_DECLARE(void, ty_multiply_rounded, (const ty_integer_dots *dots));
 
 #endif

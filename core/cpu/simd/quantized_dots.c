@@ -156,6 +156,9 @@ TY_INLINE void multiply_rows(ty_block_format f, ty_dot_kind kind, matvec p)
     const int64_t half = p.count / 2, apart = half * (p.k / f.length * f.bytes);
     const ty_rounded_tile *last = p.a + p.k / TILE;
     const uint8_t *tile = p.rows;
+    for (int64_t at = 0; at < TY_MIN(BYTES_AHEAD, apart); at += 64)
+        EACH (r, 2)
+            __builtin_prefetch(tile + r * apart + at);
     for (float *out = p.out; out < p.out + p.count - half; out++) {
         ty_floats sums[2] = {{0}};
         for (const ty_rounded_tile *a = p.a; a < last; a++, tile += tile_bytes(f))
@@ -186,15 +189,15 @@ static void multiply_in_format(ty_dtype dtype, matvec p)
 
 #endif
 
-void TY_SIMD(ty_multiply_rounded)(const ty_integer_dots *p, int64_t first, int64_t end)
+void TY_SIMD(ty_multiply_rounded)(const ty_integer_dots *p)
 {
 #ifdef TY_INTRINSIC
     /* A few rows at a time stay in the cache for all the activations, or are padded to a tile. */
     enum { FEW = 16 };
     spare_tile padded[FEW];
-    int64_t row_bytes = ty_bytes_for(p->dtype, p->k), step = p->m == 1 && p->k >= TILE ? end - first : FEW;
-    for (; first < end; first += step) {
-        matvec part = {p->blocks + first * row_bytes, TY_MIN(step, end - first), TY_MAX(p->k, TILE)};
+    int64_t row_bytes = ty_bytes_for(p->dtype, p->k), step = p->m == 1 && p->k >= TILE ? p->n : FEW;
+    for (int64_t first = 0; first < p->n; first += step) {
+        matvec part = {p->blocks + first * row_bytes, TY_MIN(step, p->n - first), TY_MAX(p->k, TILE)};
         if (p->k < TILE) {
             memset(padded, 0, sizeof padded);
             for (int64_t j = 0; j < part.count; j++)
@@ -209,7 +212,7 @@ void TY_SIMD(ty_multiply_rounded)(const ty_integer_dots *p, int64_t first, int64
         }
     }
 #else
-    (void)p, (void)first, (void)end;
+    (void)p;
 #endif
 }
 

@@ -5,9 +5,10 @@ local ty = require("tycho")
 
 local F = ty.nn.functional
 
-local function agree(wanted, got, what)
+local function agree(x, weight, what)
+  local wanted = F.linear(x:double(), weight:double())
   local largest = wanted:abs():amax():item()
-  support.agree(wanted / largest, got / largest, what, 2e-6)
+  support.agree(wanted / largest, F.linear(x, weight) / largest, what, 2e-6)
 end
 
 -- Each run of 32 has its own scale, a power of two.
@@ -28,7 +29,7 @@ for format, block in pairs(native.block_formats) do
     local m, n, k = unpack(shape)
     local x, weight = exact_rows(m, k), (ty.randn(n, k) + 0.5):to(format)
     local what = format .. " " .. table.concat(shape, " x ")
-    agree(F.linear(x:double(), weight:double()), F.linear(x, weight), what)
+    agree(x, weight, what)
     x[m][k - 1] = 0 / 0
     local spoiled = F.linear(x, weight):isnan()
     assert(spoiled[m]:all():item() and spoiled:sum():item() == n, what .. ": a NaN spoils just its row")
@@ -39,9 +40,34 @@ for format, block in pairs(native.block_formats) do
   weight:view(-1, 16):select(2, 1):fill_(1)
   for _, m in ipairs({ 1, 40 }) do
     for _, sign in ipairs({ 1, -1 }) do
-      local x, blocks = ty.ones(m, 512), (weight * sign):to(format)
-      agree(F.linear(x:double(), blocks:double()), F.linear(x, blocks), format .. " at its extremes")
+      agree(ty.ones(m, 512), (weight * sign):to(format), format .. " at its extremes")
     end
+  end
+end
+
+-- Compiled, the matmuls of a few rows that share an input run as one.
+for _, dtypes in ipairs({ "q4_0 q4_0 q6_k", "float32", "float16 float16 float16 float16 float16", "bfloat16" }) do
+  local layers, float = {}, dtypes:match("%w*float%d+") or "float32"
+  for dtype in (dtypes:find(" ") and dtypes or (dtypes .. " "):rep(2)):gmatch("%S+") do
+    local n = 150 * #layers + 7
+    layers[#layers + 1] =
+      { support.integers({ n, 512 }):to(dtype), #layers == 1 and support.integers({ n }, float) or nil }
+  end
+  local function run(x)
+    local results = {}
+    for i, layer in ipairs(layers) do
+      results[i] = F.linear(x, unpack(layer))
+    end
+    return unpack(results)
+  end
+  for _, m in ipairs({ 1, 3 }) do
+    local x, compiled = support.integers({ m, 512 }, float), ty.compile(run)
+    local got = { compiled(x) }
+    for i, wanted in ipairs({ run(x) }) do
+      support.agree(wanted, got[i], dtypes .. " joined")
+    end
+    local kernels = tonumber(compiled:explain():match("has (%d+) kernel"))
+    assert(kernels < #layers or native.cpu_report():find("baseline"), compiled:explain())
   end
 end
 

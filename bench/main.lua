@@ -6,6 +6,7 @@ local workloads = require("bench.workloads")
 
 local folder = arg[0]:match("^(.*)/") or "."
 local JAX_WORKLOADS = { mlp = true, minigpt = true, gpt2 = true }
+local GGUF_WORKLOADS = { gguf135m = true, gguf1b = true }
 local STARTUP_RUNS = 3
 
 ---@param choices string
@@ -34,10 +35,13 @@ local function positive(text)
 end
 
 local parser = argparse("tool/bench", "Prints one JSON line for each workload and mode.")
-parser:argument("workloads", "By default, all that suit the device."):args("*"):choices(workloads.names)
+parser
+  :argument("workloads", "By default, all that suit the device, except those of GGUF files.")
+  :args("*")
+  :choices({ "gguf135m", "gguf1b", unpack(workloads.names) })
 parser:option("--device", "Where to run.", "cpu"):choices({ "cpu", "cuda" })
 parser:option("--modes", "Tycho's modes.", "eager,compile", list_of("eager compile"))
-parser:flag("--peers", "Also run PyTorch and JAX, in $TYCHO_PYTHON or python3, and print ratios.")
+parser:flag("--peers", "Also run PyTorch and JAX, or for GGUF files llama.cpp, and print ratios.")
 parser:option(
   "--peer-modes",
   "The peers' modes.",
@@ -214,6 +218,13 @@ local function run(workload)
       measure_startup("pytorch", { python, folder .. "/peer_startup.py", options.device })
     end
     return
+  end
+  if GGUF_WORKLOADS[workload] then
+    return measure(
+      "tycho or llama.cpp",
+      workload,
+      { "luajit", folder .. "/gguf.lua", options.peers and "--peer" or nil }
+    )
   end
   for _, mode in ipairs(options.modes) do
     if mode == "eager" or workload ~= "dispatch" then

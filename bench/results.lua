@@ -15,7 +15,7 @@ local results = {}
 ---@field later_us? number Of `ragged`: the mean step after the first pass.
 ---@field alone_us? number The same for steps that are compiled for one length.
 ---@field alone_mib? integer The peak of one compiled for the longest.
----@field system? string "tycho", "pytorch" or "jax"
+---@field system? string "tycho", "pytorch", "jax" or "llama.cpp"
 ---@field batch_scale? number
 ---@field width_scale? number
 ---@field ranks? integer Each has a whole batch.

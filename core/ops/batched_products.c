@@ -124,12 +124,15 @@ static ty_tensor *convolution(const ty_task *task, ty_level level)
         return convolve(task, merged(first, 0, level), merged(second, 0, level), NULL, shape, 1);
     if (is_for_weight && shape.rank == 4 && task->as.conv.groups == 1)
         return weight_grads_by_matmul(task, first, second);
-    /* Each sample has groups of channels of its own. */
+    /* Each sample has channels of its own, and groups of its own unless all read the same input. */
     bool has_bias = task->kernel == TY_KERNEL_CONV && operand[2].kind == TY_MEMORY;
     ty_tensor *bias = has_bias ? merged(tensor_of(&operand[2]), 0, level) : NULL;
     int dim = !is_for_weight;
     int64_t length = shape.size[dim];
     shape.size[dim] *= level.size;
+    if (task->kernel == TY_KERNEL_CONV && task->as.conv.groups == 1 && !differs(first, level))
+        return samples_along(convolve(task, first, merged(second, 0, level), bias, shape, 1), 1, length,
+                             level);
     ty_tensor *y = convolve(task, merged(first, 1, level), merged(second, is_for_weight, level), bias, shape,
                             level.size);
     return samples_along(y, dim, length, level);

@@ -1,6 +1,7 @@
 ---Backward passes, hooks on gradients, and operators whose gradient is written in Lua.
 local backward_pass = require("tycho.support.backward_pass")
 local check = require("tycho.check")
+local current_mode = require("tycho.support.modes").current
 local errors = require("tycho.support.errors")
 local modes = require("tycho.modes")
 local native = require("tycho.native")
@@ -190,6 +191,10 @@ local function checked_backward(name, backward, context, shapes)
     context.saved_tensors = saved
     local results = { in_backward(create_graph, backward, context, unpack(grads)) }
     context.saved_tensors = nil
+    local is_transposed = create_graph and current_mode(backward_pass.TRANSPOSED)
+    for _, grad in ipairs(grads) do
+      is_transposed = is_transposed and grad.requires_grad
+    end
     for i, shape in pairs(shapes) do
       local d = results[i]
       if d and not (check.is_tensor(d) and table.concat(d.shape, ", ") == shape) then
@@ -199,6 +204,11 @@ local function checked_backward(name, backward, context, shapes)
           check.describe(d),
           i,
           shape
+        )
+      elseif d and is_transposed and not d.requires_grad then
+        check.fail(
+          "%s: forward mode needs a backward that is made of differentiable operators, or gives nil for zero",
+          name
         )
       end
     end

@@ -144,6 +144,24 @@ devices.each("ty.func", function(device)
     expect.close((fn(x + v * 0.01) - fn(x - v * 0.01)) / 0.02, slope, 2e-3)
   end)
 
+  it("takes a custom operator forwards, unless its backward leaves the tape", function()
+    local function slope(prepare)
+      local triple = ty.custom_op({
+        forward = function(_, x)
+          return x * 3
+        end,
+        backward = function(_, g)
+          return prepare(g) * 3
+        end,
+      })
+      return func.jacfwd(triple)(randn())
+    end
+    expect.close(3, slope(ty.clone))
+    expect.error(function()
+      slope(ty.detach)
+    end, "forward mode needs a backward that is made of differentiable operators")
+  end)
+
   local models = {
     ["a convolutional network"] = function()
       return nn.Sequential(

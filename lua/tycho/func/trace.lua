@@ -1,4 +1,5 @@
 ---Runs a function once, and keeps its tape, from which all the derivatives follow.
+local backward_pass = require("tycho.support.backward_pass")
 local check = require("tycho.check")
 local modes = require("tycho.support.modes")
 local native = require("tycho.native")
@@ -135,7 +136,7 @@ function Trace:transposed()
   end
   local request = { name = self.name, argnums = 1, order = 1 }
   function request.func(cotangents)
-    return self:pull_back(cotangents)
+    return modes.with(self.name, backward_pass.TRANSPOSED, true, self.pull_back, self, cotangents)
   end
   local transposed = Trace.run(request, ones)
   -- Tables give their items in no fixed order.

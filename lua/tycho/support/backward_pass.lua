@@ -3,6 +3,9 @@ local errors = require("tycho.support.errors")
 
 local backward_pass = {}
 
+---A mode, which is set while forward mode runs a backward pass in order to differentiate it.
+backward_pass.TRANSPOSED = "transposed"
+
 ---@alias tycho.BackwardEnding { finish: fun(), abandon: fun() }
 
 ---@type tycho.BackwardEnding[]?

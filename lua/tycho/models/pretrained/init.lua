@@ -61,12 +61,13 @@ end
 
 ---Gives one layer of a new model its starting values, as transformers does.
 ---@param layer any
+---@param spread? number In place of the configuration's `initializer_range`.
 ---@nodoc
-function Pretrained:initialize(layer)
+function Pretrained:initialize(layer, spread)
   if not (layer:is_a(nn.Linear) or layer:is_a(nn.Embedding) or layer.kernel_size) then
     return layer:reset_parameters()
   end
-  local weight = layer.weight:detach():normal_(0, self.config.initializer_range or 0.02)
+  local weight = layer.weight:detach():normal_(0, spread or self.config.initializer_range or 0.02)
   if layer.padding_idx then
     weight:select(1, layer.padding_idx):zero_()
   elseif layer.bias then

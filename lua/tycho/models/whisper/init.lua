@@ -187,7 +187,7 @@ local training_settings =
   { encoder_layerdrop = S.only(0), decoder_layerdrop = S.only(0), apply_spec_augment = S.only(false) }
 
 function Whisper:initialize(layer)
-  return Encoder.initialize({ config = { initializer_range = self.config.init_std } }, layer)
+  return Encoder.initialize(self, layer, self.config.init_std)
 end
 
 local Model = Whisper:extend("WhisperModel")

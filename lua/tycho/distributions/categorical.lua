@@ -218,7 +218,7 @@ local RelaxedOneHotCategorical =
 RelaxedOneHotCategorical.has_rsample = true
 
 function RelaxedOneHotCategorical:_draw(shape, generator)
-  local noise = -(-self:_uniform(shapes.joined(shape, self.event_shape), generator):log()):log()
+  local noise = -self:_uniform(shapes.joined(shape, self.event_shape), generator):log():neg():log()
   local is_impossible = self.logits:isinf() -- and kept from the temperature, whose gradient would be NaN
   local scores = ((self.logits:masked_fill(is_impossible, 0) + noise) / self.temperature:unsqueeze(-1)):masked_fill(
     is_impossible,

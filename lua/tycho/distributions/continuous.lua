@@ -200,7 +200,7 @@ function Exponential:_cdf(x)
 end
 
 function Exponential:_icdf(p)
-  return -(-p):log1p() / self.rate
+  return -p:neg():log1p() / self.rate
 end
 
 function Exponential:_entropy()
@@ -260,11 +260,11 @@ function Gumbel:_log_prob(x)
 end
 
 function Gumbel:_cdf(x)
-  return (-((self.loc - x) / self.scale):exp()):exp()
+  return ((self.loc - x) / self.scale):exp():neg():exp()
 end
 
 function Gumbel:_icdf(p)
-  return self.loc - self.scale * (-p:log()):log()
+  return self.loc - self.scale * p:log():neg():log()
 end
 
 function Gumbel:_entropy()
@@ -290,11 +290,11 @@ function Weibull:_log_prob(x)
 end
 
 function Weibull:_cdf(x)
-  return -(-(x / self.scale) ^ self.concentration):expm1()
+  return -(x / self.scale):pow(self.concentration):neg():expm1()
 end
 
 function Weibull:_icdf(p)
-  return self.scale * (-(-p):log1p()) ^ self.concentration:reciprocal()
+  return self.scale * (-p:neg():log1p()) ^ self.concentration:reciprocal()
 end
 
 function Weibull:_entropy()
@@ -331,7 +331,7 @@ function Pareto:_cdf(x)
 end
 
 function Pareto:_icdf(p)
-  return self.scale * (-(-p):log1p() / self.alpha):exp()
+  return self.scale * (-p:neg():log1p() / self.alpha):exp()
 end
 
 function Pareto:_entropy()

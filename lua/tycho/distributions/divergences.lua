@@ -64,11 +64,16 @@ function divergences.kl_divergence(p, q, ...)
   p = p:_beside(q)
   q = q:_beside(p)
   local divergence = best and best.rule(p:_for_formulas(), q:_for_formulas())
-  if not divergence then
-    local advice = "average p:log_prob(x) - q:log_prob(x) over draws x of p, or use register_kl"
-    check.fail("kl_divergence: has no formula for this %s and %s; %s", p.class_name, q.class_name, advice)
+  if divergence then
+    return ((p._terms_cancel or q._terms_cancel) and p:_rounded(divergence, q) or divergence):expand(shape)
   end
-  return ((p._terms_cancel or q._terms_cancel) and p:_rounded(divergence, q) or divergence):expand(shape)
+  local advice = "average p:log_prob(x) - q:log_prob(x) over draws x of p, or use register_kl"
+  return check.fail(
+    "kl_divergence: has no formula for this %s and %s; %s",
+    p.class_name,
+    q.class_name,
+    advice
+  )
 end
 
 ---@param classes table[]

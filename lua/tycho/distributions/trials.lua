@@ -42,14 +42,14 @@ end
 function Trials:_logs(dtype)
   local given, limits = (rawget(self, "logits") or self.probs):to(dtype or self.dtype), ty.finfo(self.dtype)
   if rawget(self, "logits") then
-    return F.logsigmoid(given), F.logsigmoid(-given)
+    return F.logsigmoid(given), F.logsigmoid(given:neg())
   end
-  return given:clamp_min(limits.tiny):log(), (-given:clamp_max(1 - limits.eps)):log1p()
+  return given:clamp_min(limits.tiny):log(), given:clamp_max(1 - limits.eps):neg():log1p()
 end
 
 ---@return tycho.Tensor probability That of a failure.
 function Trials:_failure()
-  return rawget(self, "logits") and (-self.logits):sigmoid() or 1 - self.probs
+  return rawget(self, "logits") and self.logits:neg():sigmoid() or 1 - self.probs
 end
 
 ---The log-probability of one sequence of trials.
@@ -165,7 +165,7 @@ end
 local Geometric = family("Geometric", CHANCE, ranges.count, { parent = Trials })
 
 function Geometric:_draw(shape, generator)
-  local failure = rawget(self, "logits") and F.logsigmoid(-self.logits) or (-self.probs):log1p()
+  local failure = rawget(self, "logits") and F.logsigmoid(self.logits:neg()) or self.probs:neg():log1p()
   return (self:_uniform(shape, generator):log() / failure):floor():to(self.dtype)
 end
 
@@ -235,7 +235,7 @@ end
 
 function RelaxedBernoulli:_log_prob(x)
   local gap = self.logits - self.temperature * x:logit()
-  return self.temperature:log() + F.logsigmoid(gap) + F.logsigmoid(-gap) - x:log() - (-x):log1p()
+  return self.temperature:log() + F.logsigmoid(gap) + F.logsigmoid(gap:neg()) - x:log() - x:neg():log1p()
 end
 
 ---The number of events in a unit of time, if they come independently at `rate`.

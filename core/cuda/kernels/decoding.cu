@@ -4,17 +4,18 @@
 // LANES neighbouring threads share a key, and request AT_ONCE keys and values together. Keys are dealt in
 // turn to SPLITS blocks, or any number if that is 0, so that each has its share of whatever part of the cache
 // is in use. ONE_ROUND of requests covers a short cache. The start of a READ_ONLY cache loads while earlier
-// kernels still run.
+// kernels still run. With BY_TILES, each warp takes 16 keys on the tensor cores, which makes LANES 2.
 //
-// sample: attend_to_cache THREADS=128 DTYPE=TY_BFLOAT16 MASK=TY_BOOL COLUMNS=64 LANES=8 HEADS=1 APPENDS=1 READ_ONLY=1 AT_ONCE=2 SPLITS=8 CLUSTERED=1 ONE_ROUND=1
-// sample: attend_to_cache THREADS=256 DTYPE=TY_BFLOAT16 MASK=0 COLUMNS=128 LANES=16 HEADS=4 APPENDS=1 READ_ONLY=1 AT_ONCE=4 SPLITS=8 CLUSTERED=1 ONE_ROUND=0
-// sample: attend_to_cache THREADS=256 DTYPE=TY_FLOAT32 MASK=TY_FLOAT32 COLUMNS=20 LANES=8 HEADS=1 APPENDS=0 READ_ONLY=0 AT_ONCE=4 SPLITS=0 CLUSTERED=0 ONE_ROUND=0
+// sample: attend_to_cache THREADS=128 DTYPE=TY_BFLOAT16 MASK=TY_BOOL COLUMNS=64 LANES=8 HEADS=1 APPENDS=1 READ_ONLY=1 AT_ONCE=2 SPLITS=8 CLUSTERED=1 ONE_ROUND=1 BY_TILES=0
+// sample: attend_to_cache THREADS=256 DTYPE=TY_BFLOAT16 MASK=0 COLUMNS=128 LANES=2 HEADS=4 APPENDS=1 READ_ONLY=1 AT_ONCE=1 SPLITS=8 CLUSTERED=1 ONE_ROUND=0 BY_TILES=1
+// sample: attend_to_cache THREADS=256 DTYPE=TY_FLOAT32 MASK=TY_FLOAT32 COLUMNS=20 LANES=8 HEADS=1 APPENDS=0 READ_ONLY=0 AT_ONCE=4 SPLITS=0 CLUSTERED=0 ONE_ROUND=0 BY_TILES=0
 #include "attention.cuh"
 
 #include "cluster.cuh"
+#include "tensor_cores.cuh"
 
 #define WAITS_ITSELF READ_ONLY
-#define BLOCKS_PER_MULTIPROCESSOR (HEADS == 1 ? 2 : 1)
+#define BLOCKS_PER_MULTIPROCESSOR (BY_TILES ? 1 + (COLUMNS <= 64) : 1 + (HEADS == 1))
 
 using Element = element_of<DTYPE>;
 using Arguments = ty_decoding_arguments;
@@ -61,11 +62,6 @@ struct Query {
 
 using Piece = vector<Element, EACH>; // a thread's columns of one position
 
-DEVICE bool has_columns()
-{
-    return threadIdx.x % LANES * EACH < COLUMNS;
-}
-
 // The position that is new, and the thread's piece of it. Until all blocks have ended, it is read from here.
 struct Newcomer {
     int position = -1;
@@ -81,6 +77,8 @@ struct Newcomer {
 
     DEVICE void append(const Arguments &a, Query query, int column) const
     {
+        if (threadIdx.x * EACH >= COLUMNS || blockIdx.z || query.position || query.head % a.call.group)
+            return;
         if (position < 0)
             return flag_fault(a.faults, a.fault, *a.position, a.call.keys);
         *(Piece *)(row_of<Element>(a.call.k, query.batch, query.key_head, position) + column) = k;
@@ -103,6 +101,14 @@ DEVICE Span narrow_by_mask(const ty_attention_arguments &a, Query query, Span se
          key < a.keys; key += LANES * turn_length())
         shown = query.bias(a, key) == -INFINITY ? shown : shown.joined({key, key + 1});
     return seen.within(over_block(shown));
+}
+
+#if BY_TILES
+#include "decoding_tiles.cuh"
+#else
+DEVICE bool has_columns()
+{
+    return threadIdx.x % LANES * EACH < COLUMNS;
 }
 
 // A thread's keys, values and biases for one round of AT_ONCE turns.
@@ -208,8 +214,7 @@ DEVICE void scan_keys(const Arguments &arguments, Query query, Part<EACH> (&part
             now.add_to(part, q, a.scale, seen, fresh);
         }
     }
-    if (APPENDS && threadIdx.x * EACH < COLUMNS && blockIdx.z == 0 && query.position == 0 &&
-        query.head % a.group == 0)
+    if (APPENDS)
         fresh.append(arguments, query, column);
 }
 
@@ -233,14 +238,25 @@ DEVICE void record_warp(Part<EACH> part, float *record)
     }
 }
 
-// Joins `count` lists of a record for each head, and calls `use` with each head's and column's result.
-template <class Lists, class Use> DEVICE void join(int count, Lists list, Use use)
+// Leaves a record for each head, of the warp's keys.
+DEVICE void record_keys(const Arguments &a, Query query, float *records)
 {
-    constexpr int BATCH = 8;
-    EACH_OF (turn, (HEADS * COLUMNS + THREADS - 1) / THREADS) {
-        int head = (turn * THREADS + threadIdx.x) / COLUMNS,
-            column = (turn * THREADS + threadIdx.x) % COLUMNS;
-        if (head >= HEADS)
+    Part<EACH> parts[HEADS];
+    scan_keys(a, query, parts);
+    EACH_OF (h, HEADS)
+        record_warp(parts[h], records + h * RECORD);
+}
+#endif
+
+// Joins `count` lists of a record for each head, and calls `use` with each head's and column's result.
+// SHARERS blocks can divide those among them.
+template <int SHARERS = 1, class Lists, class Use> DEVICE void join(int count, Lists list, Use use)
+{
+    constexpr int BATCH = SHARERS > 1 ? SHARERS : 8, SHARE = (HEADS * COLUMNS + SHARERS - 1) / SHARERS;
+    EACH_OF (turn, (SHARE + THREADS - 1) / THREADS) {
+        int own = turn * THREADS + threadIdx.x, number = own + (SHARERS > 1 ? blockIdx.z * SHARE : 0);
+        int head = number / COLUMNS, column = number % COLUMNS;
+        if (own >= SHARE || head >= HEADS)
             break;
         Part<1> part;
         for (int first = 0; first < count; first += BATCH) {
@@ -265,10 +281,7 @@ DEVICE void attend_to_cache(const Arguments &a)
 {
     __shared__ float of_warp[WARPS][HEADS * RECORD];
     Query query(a.call);
-    Part<EACH> parts[HEADS];
-    scan_keys(a, query, parts);
-    EACH_OF (h, HEADS)
-        record_warp(parts[h], of_warp[threadIdx.x / 32] + h * RECORD);
+    record_keys(a, query, of_warp[threadIdx.x / 32]);
     __syncthreads();
 
     auto write_result = [&](int head, int column, const Part<1> &part) {
@@ -289,9 +302,8 @@ DEVICE void attend_to_cache(const Arguments &a)
     __shared__ float of_block[HEADS * RECORD];
     record_block(of_block);
     meet_cluster();
-    if (blockIdx.z == 0)
-        join(
-            SPLITS, [&](int block) { return in_block(block, of_block); }, write_result);
+    join<SPLITS>(
+        SPLITS, [&](int block) { return in_block(block, of_block); }, write_result);
     leave_cluster();
 #else
     if (SPLITS == 1)

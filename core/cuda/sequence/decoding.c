@@ -7,6 +7,9 @@ enum {
     MOST_QUERIES = 8,
     MOST_HEADS = 4,
     AT_ONCE = 4,
+    MOST_TILE_HEADS = 8,
+    MOST_TILE_COLUMNS = 1024, /* of all those heads */
+    TILE_LANES = 2,
     MOST_AT_ONCE = 8,
     MOST_SPLITS = 32,
     LARGEST_CLUSTER = 8
@@ -14,7 +17,7 @@ enum {
 
 static const ty_cuda_source decoding = {
     "decoding.cu", "attend_to_cache",
-    "DTYPE MASK COLUMNS LANES HEADS APPENDS READ_ONLY AT_ONCE SPLITS CLUSTERED ONE_ROUND"};
+    "DTYPE MASK COLUMNS LANES HEADS APPENDS READ_ONLY AT_ONCE SPLITS CLUSTERED ONE_ROUND BY_TILES"};
 
 /* How many threads share a key, each with 16 bytes of it. */
 static int lanes_for(const ty_operand *q)
@@ -43,6 +46,11 @@ typedef struct {
     bool clustered;
 } division;
 
+static bool goes_by_tiles(const ty_task *task)
+{
+    return ty_is_half(task->operand[TY_ATTENTION_Q].dtype) && ty_gpu_of(task->device)->architecture >= 80;
+}
+
 /* The most heads that can read their keys together, and still leave work for half of the multiprocessors. */
 static int64_t heads_per_block(const ty_task *task)
 {
@@ -53,7 +61,10 @@ static int64_t heads_per_block(const ty_task *task)
     int64_t group = x[TY_ATTENTION_Q].size[1] / x[TY_ATTENTION_K].size[1];
     int64_t heads = ty_product(x[TY_ATTENTION_Q].size, 3) * (2 * LARGEST_CLUSTER + 1) /
                     ty_gpu_of(task->device)->multiprocessors;
-    heads = TY_MAX(TY_MIN(heads, MOST_HEADS), 1);
+    int64_t most = goes_by_tiles(task)
+                       ? TY_MIN(MOST_TILE_HEADS, MOST_TILE_COLUMNS / x[TY_ATTENTION_Q].size[3])
+                       : MOST_HEADS;
+    heads = TY_MAX(TY_MIN(heads, most), 1);
     while (group % heads)
         heads--;
     return heads;
@@ -70,6 +81,14 @@ static division divide(const ty_task *task, const ty_execution *execution)
                                                : room >= 4                           ? 4
                                                                                      : 2;
     bool has_clusters = gpu->architecture >= 90 && room >= 2;
+    if (goes_by_tiles(task)) {
+        int64_t turns = ty_ceil_div(keys, THREADS / TILE_LANES);
+        while (cluster > 2 && cluster >= 2 * turns)
+            cluster /= 2;
+        if (has_clusters && turns > 1 && (room < MOST_SPLITS / 2 || turns <= 4 * cluster))
+            return (division){THREADS, 1, heads, cluster, true};
+        return (division){THREADS, 1, heads, TY_MAX(TY_MIN(TY_MIN(room, MOST_SPLITS), turns / 2), 1)};
+    }
     /* A cluster meets cheaply, so even a short cache is split, among blocks of half the size. */
     int64_t at_once = ty_ceil_div(keys, cluster * groups / 2);
     if (ty_specialises(execution) && has_clusters && keys > 2 * groups && at_once * heads <= MOST_AT_ONCE)
@@ -85,7 +104,7 @@ static division divide(const ty_task *task, const ty_execution *execution)
 ty_status ty_run_decoding(const ty_task *task, ty_execution *execution)
 {
     const ty_operand *q = &task->operand[TY_ATTENTION_Q];
-    int lanes = lanes_for(q);
+    int lanes = goes_by_tiles(task) ? TILE_LANES : lanes_for(q);
     int64_t rows = ty_product(q->size, 3);
     division d = divide(task, execution);
 
@@ -115,7 +134,8 @@ ty_status ty_run_decoding(const ty_task *task, ty_execution *execution)
                                d.at_once,
                                d.clustered ? d.splits : d.splits == 1,
                                d.clustered,
-                               one_round};
+                               one_round,
+                               goes_by_tiles(task)};
     ty_cuda_grid grid = {{rows / d.heads, 1, d.splits}, d.threads, .clustered = d.clustered};
     return ty_cuda_launch(execution, &decoding, defines, &grid, &arguments);
 }

@@ -78,6 +78,7 @@ typedef struct {
  *   may be absent, and then keeps its shape and dtype, and the epilogue gets it unrounded;
  * - further terms: pairs like a and b, with a k of their own, whose products are added to a x b;
  * - a prologue, a program that may reduce along rows, and whose one output stands for an absent a.
+ * A backend's own pass may set `b_format`. Each factor is then quantised, as uint8 [1, bytes of a row, n].
  * The programs' other operands are matrices, [batch * m, n] or [m, k], of any kind and dtype; memory has a
  * last stride of 1, or 0 for an input. No output shares a storage with an input. backend/matmul.h has the
  * order. */
@@ -93,6 +94,7 @@ typedef struct {
     uint64_t read_only;                    /* bit i: no task of the replayed step writes input i */
     int further_factors, further_terms;
     float term_scale[TY_MOST_FURTHER_TERMS]; /* besides alpha */
+    ty_dtype b_format;                       /* 0 unless b is quantised */
     bool tf32;
     bool sizes_vary; /* as in ty_execution, for ty_supports */
 } ty_matmul_parameters;

@@ -35,6 +35,12 @@ static inline int ty_product_count(const ty_task *task)
     return 1 + task->as.matmul.further_factors;
 }
 
+/* The b of a product. */
+static inline const ty_operand *ty_matmul_factor(const ty_task *task, int product)
+{
+    return &task->operand[product ? TY_MATMUL_INPUTS + product - 1 : TY_MATMUL_B];
+}
+
 static inline ty_operands ty_matmul_operands(const ty_task *task, ty_matmul_run run)
 {
     const ty_matmul_parameters *how = &task->as.matmul;

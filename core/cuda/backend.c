@@ -8,6 +8,7 @@
 
 #include "cuda/blas/cublaslt.h"
 #include "cuda/blas/grouped.h"
+#include "cuda/blas/integer.h"
 #include "cuda/blas/matmul.h"
 #include "cuda/blas/padded.h"
 #include "cuda/blas/quantized.h"
@@ -26,6 +27,8 @@ const ty_backend ty_cuda_backend = {
     .run[TY_KERNEL_MATMUL] = ty_cuda_matmul,
     .run[TY_KERNEL_GROUPED_MATMUL] = ty_cuda_grouped_matmul,
     .run[TY_KERNEL_QUANTIZED_MATMUL] = ty_cuda_quantized_matmul,
+    .run[TY_KERNEL_GROUPED_QUANTIZED_MATMUL] = ty_cuda_quantized_matmul,
+    .run[TY_KERNEL_INTEGER_MATMUL] = ty_cuda_integer_matmul,
     .run[TY_KERNEL_QUANTIZE] = ty_cuda_quantize,
     .run[TY_KERNEL_DEQUANTIZE] = ty_cuda_dequantize,
     .run[TY_KERNEL_CONV] = ty_cuda_conv,
@@ -43,6 +46,8 @@ const ty_backend ty_cuda_backend = {
     .run[TY_KERNEL_FFT] = ty_cuda_fft,
     .supports[TY_KERNEL_MATMUL] = ty_cuda_matmul_supports,
     .supports[TY_KERNEL_GROUPED_MATMUL] = ty_cuda_grouped_matmul_supports,
+    .supports[TY_KERNEL_GROUPED_QUANTIZED_MATMUL] = ty_cuda_grouped_quantized_matmul_supports,
+    .supports[TY_KERNEL_INTEGER_MATMUL] = ty_cuda_integer_matmul_supports,
     .supports[TY_KERNEL_CONV] = ty_cuda_conv_supports,
     .supports[TY_KERNEL_ATTENTION] = ty_cuda_attention_supports,
     .supports[TY_KERNEL_ATTENTION_GRAD] = ty_cuda_attention_supports,

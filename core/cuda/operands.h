@@ -9,6 +9,11 @@ static inline bool ty_has_operand(const ty_task *task, int operand)
     return task->operand[operand].kind == TY_MEMORY;
 }
 
+static inline int64_t ty_last_size(const ty_operand *x)
+{
+    return x->size[x->rank - 1];
+}
+
 /* The dimension along which the elements of x[batch, rows, columns] are neighbours. */
 static inline int ty_dense_dim(const ty_operand *x)
 {

@@ -16,7 +16,9 @@ static void describe_shape(const ty_task *task, ty_text *text)
         ty_append(text, "%s%s, ", ty_dtype_name(a->dtype), ty_format_shape(a->size, 3).text);
         if (task->as.matmul.further_factors)
             ty_append(text, "%d x ", 1 + task->as.matmul.further_factors);
-        ty_append(text, "%s%s", ty_dtype_name(b->dtype), ty_format_shape(b->size, 3).text);
+        ty_dtype format = task->as.matmul.b_format;
+        ty_append(text, "%s%s", ty_dtype_name(format ? format : b->dtype),
+                  ty_format_shape((int64_t[]){b->size[0], a->size[2], b->size[2]}, 3).text);
         if (task->as.matmul.further_terms)
             ty_append(text, ", and %d more summed with it", task->as.matmul.further_terms);
     } else {

@@ -69,7 +69,7 @@ static bool cut_loop(ty_member *member, int link, int64_t pitch)
 bool ty_is_product(const ty_task *task)
 {
     return task->kernel == TY_KERNEL_QUANTIZED_MATMUL ||
-           (task->kernel == TY_KERNEL_MATMUL && ty_is_plain_matmul(task) &&
+           (task->kernel == TY_KERNEL_MATMUL && ty_is_plain_matmul(task) && !task->as.matmul.b_format &&
             !ty_matmul_has(task, TY_MATMUL_ADDEND) && task->operand[TY_MATMUL_A].size[0] == 1);
 }
 

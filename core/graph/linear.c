@@ -98,7 +98,8 @@ static bool draft_sum(ty_matmul_draft *draft, term host, term guest)
     ty_operand_list *terms = &draft->run[TY_FURTHER_TERMS];
     ty_operands further = ty_matmul_operands(second, TY_FURTHER_TERMS);
     const ty_operand *out = ty_matmul_operand(second, TY_MATMUL_OUT);
-    if (ty_matmul_has(second, TY_MATMUL_BIAS) || ty_matmul_has(second, TY_MATMUL_ADDEND) ||
+    if (second->as.matmul.b_format || ty_matmul_has(second, TY_MATMUL_BIAS) ||
+        ty_matmul_has(second, TY_MATMUL_ADDEND) ||
         terms->count + further.count >= 2 * TY_MOST_FURTHER_TERMS ||
         out->dtype != draft->named[TY_MATMUL_OUT].dtype ||
         !ty_same_shape(&out->view, &draft->named[TY_MATMUL_OUT].view))

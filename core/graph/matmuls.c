@@ -115,7 +115,7 @@ static void write_output(ty_matmul_draft *draft, const ty_operand *to, int value
 
 static int load_product(ty_matmul_draft *draft, int product)
 {
-    return ty_emit_load(&draft->builder, ty_math_dtype(draft->named[TY_MATMUL_B].dtype), product);
+    return ty_emit_load(&draft->builder, ty_math_dtype(draft->named[TY_MATMUL_A].dtype), product);
 }
 
 /* An operand that the matmul writes in some other pattern becomes an input, which no backend is offered. */

@@ -44,7 +44,7 @@ end)
 
 describe("a matmul on the CPU", function()
   for _, case in ipairs(fused.cases) do
-    if not case.is_large then
+    if not case.is_large and not case.formats then
       it("takes in " .. case.name, function()
         check(setmetatable({ dtype = "float32" }, { __index = case }), "cpu")
       end)

@@ -149,7 +149,7 @@ end, { { 9, 53, 55, 72 }, { 128, 72, 1, 1 } }, { is_large = true })
 
 add("a norm in front of q, k and v", "bfloat16", 1, function(x, scale, q, k, v, bias)
   x = rms_norm(x, scale)
-  return F.linear(x, q, bias), F.linear(x, k), F.linear(x, v):tanh()
+  return F.linear(x, q), F.linear(x, k), F.linear(x, v, bias):tanh()
 end, { { 1, 2304 }, { 2304 }, { 40, 2304 }, { 10, 2304 }, { 10, 2304 }, { 40 } })
 for _, rows in ipairs({ 1, 3 }) do
   add(("a gated block of %d rows"):format(rows), "bfloat16", 2, function(x, scale, gate, up, down)
@@ -168,12 +168,48 @@ add("batches of rows", "float64", 1, function(x, weight, shift)
   return (x:matmul(weight:transpose(2, 3)) + shift):sigmoid()
 end, { { 3, 2, 40 }, { 3, 9, 40 }, { 9 } })
 
+local function quantized_block(x, scale, gate, up, down)
+  local normed = F.rms_norm(x, { x:size(2) }, scale)
+  return x + F.linear(F.silu(F.linear(normed, gate)) * F.linear(normed, up), down)
+end
+
+-- `formats` are those of the weights. More than four rows leave the norm a kernel of its own.
+for _, case in ipairs({
+  { "q4_k", "q6_k", "bfloat16", 1, 2304, 256 },
+  { "q8_0", "q5_0", "float32", 1, 96, 160 },
+  { "q4_1", "q4_0", "float16", 3, 288, 96 },
+  { "q5_k", "q5_1", "bfloat16", 19, 256, 64 },
+}) do
+  local first, second, dtype, rows, width, hidden = unpack(case)
+  add(
+    ("a gated block of %d rows in %s and %s"):format(rows, first, second),
+    dtype,
+    rows > 4 and 3 or 2,
+    quantized_block,
+    { { rows, width }, { width }, { hidden, width }, { hidden, width }, { width, hidden } },
+    { formats = { [3] = first, [4] = first, [5] = second } }
+  )
+end
+add(
+  "a norm in front of q and k in one format, and v in another",
+  "bfloat16",
+  2,
+  function(x, scale, q, k, v, bias)
+    x = rms_norm(x, scale)
+    return F.linear(x, q), F.linear(x, k), F.linear(x, v, bias):tanh()
+  end,
+  { { 2, 512 }, { 512 }, { 40, 512 }, { 10, 512 }, { 10, 512 }, { 10 } },
+  {
+    formats = { [3] = "q4_0", [4] = "q4_0", [5] = "q4_k" }, -- whose rows have equally many bytes
+  }
+)
+
 -- Weights are scaled so that results are near 1.
 local function inputs_of(case, options)
   local inputs = {}
   for i, shape in ipairs(case.shapes) do
     inputs[i] = (ty.randn(shape, options) / (i > 1 and math.sqrt(math.min(shape[#shape], 100)) or 1)):to(
-      case.dtype
+      case.formats and case.formats[i] or case.dtype
     )
   end
   return inputs

@@ -1,6 +1,7 @@
 -- The matmuls, convolutions and sequence kernels that we wrote, against float64 on the CPU. tool/check-gpu-memory
 -- looks for races here, so no case may reach cuBLASLt or cuDNN: compiled steps drop what they do not need.
 local devices = require("spec.support.devices")
+local operators = require("tycho.native").operators
 local support = require("spec.sequence.support")
 local ty = require("tycho")
 
@@ -121,6 +122,38 @@ devices.gpu("our own kernels", function(device)
       return y:detach(), gradients(y, upstream, q, cache)
     end
   )
+
+  for _, case in ipairs({ { "q4_k", 1, 4352 }, { "q8_0", 13, 2080 }, { "q6_k", 3, 512 } }) do
+    local format, rows, width = unpack(case)
+    it(("multiply %d rows by %s, and by experts in it"):format(rows, format), function()
+      ty.manual_seed(1)
+      local x, ends = random({ rows, width }, "bfloat16"), ty.tensor({ 0, rows - 1, rows }):long()
+      local weight, stack = random({ 50, width }, format), random({ 3, 20, width }, format)
+      local function both(input, w, experts, offs)
+        return F.linear(input, w), F.grouped_linear(input, experts, { offs = offs })
+      end
+      local got = { both(x:to(device), weight:to(device), stack:to(device), ends:to(device)) }
+      for i, wanted in ipairs({ both(x:double(), weight:double(), stack:double(), ends) }) do
+        support.near(wanted, got[i], tolerances.bfloat16, "result " .. i)
+      end
+    end)
+  end
+
+  it("multiply bytes exactly", function()
+    local function bytes(dtype, shape)
+      return (ty.randint(0, 255, shape) - (dtype == "int8" and 128 or 0)):to(dtype)
+    end
+    local shapes = { { 1, 37, 600 }, { 70, 45, 131 }, { 5, 3, 64 } }
+    shapes[4] = not os.getenv("TYCHO_EMULATED") and { 700, 1100, 208 } or nil
+    for i, shape in ipairs(shapes) do
+      local m, n, k = unpack(shape)
+      local a_dtype, w_dtype = i % 2 == 0 and "uint8" or "int8", i > 2 and "uint8" or "int8"
+      local a, w = bytes(a_dtype, { m, k }), bytes(w_dtype, { n, k })
+      local a_zeros, w_zeros = bytes(a_dtype, { i % 2 == 0 and m or 1, 1 }), bytes(w_dtype, { n, 1 })
+      local got = operators.integer_matmul(a:to(device), w:to(device), a_zeros:to(device), w_zeros:to(device))
+      assert.is_true(F.linear(a:double() - a_zeros, w:double() - w_zeros):equal(got:to("cpu"):double()))
+    end
+  end)
 
   local function recurs(class, hidden)
     it(("run %s of %d units"):format(class, hidden), function()

@@ -208,14 +208,31 @@ devices.each("quantised tensors", function(device)
   end)
 end)
 
-devices.gpu("a quantised weight that is unpacked in pieces", function()
-  it("gives the whole product and gradient", function()
-    if not require("spec.support.gpu_process").is_real then
+devices.gpu("a quantised weight on a GPU", function()
+  local is_real = require("spec.support.gpu_process").is_real
+
+  it("multiplies any number of rows without rounding them", function()
+    local tolerances = { float32 = 1e-5, float16 = 4e-4, bfloat16 = 3e-3 }
+    local dtypes, counts = { "bfloat16", "float32", "float16" }, { 1, 2, 3, 4, 7, 16, 37 }
+    for i = 1, is_real and 24 or 8 do
+      local format, dtype, rows = FORMATS[i % 8 + 1], dtypes[i % 3 + 1], counts[i % 7 + 1]
+      local width = width_for(format) + (i % 5 < 2 and 4096 or 0)
+      local weight, x =
+        ty.randn({ is_real and 4500 or 35, width }, { device = "cuda" }):to(format),
+        ty.randn(rows * width + 1)
+      x = x:to("cuda"):to(dtype):narrow(1, i % 2 + 1, rows * width):view(rows, width)
+      local off = distance(F.linear(x:double(), weight:double()), F.linear(x, weight))
+      assert.is_true(off < tolerances[dtype], ("%s, %d rows of %s: %g"):format(format, rows, dtype, off))
+    end
+  end)
+
+  it("gives the whole product and gradient when it is unpacked in pieces", function()
+    if not is_real then
       return pending("too large to emulate")
     end
     local on = { device = "cuda" }
-    local weight, x = ty.randn({ 8300, 8448 }, on):to("q4_0"), ty.parameter(ty.randn({ 9, 8448 }, on))
-    local y, g = F.linear(x, weight), ty.randn({ 9, 8300 }, on)
+    local weight, x = ty.randn({ 8300, 8448 }, on):to("q4_0"), ty.parameter(ty.randn({ 70, 8448 }, on))
+    local y, g = F.linear(x, weight), ty.randn({ 70, 8300 }, on)
     y:backward(g)
     assert.is_true(distance(F.linear(x:detach(), weight:float()), y:detach()) < 2e-3)
     assert.is_true(distance(g:matmul(weight:float()), x.grad) < 2e-3)

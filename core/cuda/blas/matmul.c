@@ -8,6 +8,7 @@
 #include "cuda/blas/large.h"
 #include "cuda/blas/matvec.h"
 #include "cuda/blas/padded.h"
+#include "cuda/blas/quantized_matvec.h"
 #include "cuda/blas/small.h"
 #include "cuda/blas/terms.h"
 #include "cuda/loop/loop.h"
@@ -53,6 +54,8 @@ static bool only_adds_bias(const ty_task *task)
 
 bool ty_cuda_matmul_supports(const ty_task *task)
 {
+    if (task->as.matmul.b_format)
+        return !task->as.matmul.further_terms && ty_quantized_matvec_suits(task);
     if (task->as.matmul.further_terms)
         return ty_large_matmul_suits(task) || ty_plain_terms_suit(task);
     return ty_matvec_suits(task) || ty_small_matmul_suits(task) || ty_large_matmul_suits(task) ||
@@ -61,6 +64,8 @@ bool ty_cuda_matmul_supports(const ty_task *task)
 
 ty_status ty_cuda_matmul(const ty_task *task, ty_execution *execution)
 {
+    if (task->as.matmul.b_format)
+        return ty_run_quantized_matvec(task, NULL, execution);
     if (task->as.matmul.further_terms) {
         bool is_plain =
             !ty_large_matmul_suits(task) || (ty_plain_term_count(task) == 1 && ty_plain_terms_suit(task));

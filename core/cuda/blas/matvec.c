@@ -22,18 +22,13 @@ static int64_t stride_if_used(const ty_operand *x, int dim)
     return x->size[dim] > 1 ? x->stride[dim] : 0;
 }
 
-static const ty_operand *factor(const ty_task *task, int product)
-{
-    return &task->operand[product ? TY_MATMUL_INPUTS + product - 1 : TY_MATMUL_B];
-}
-
 static int lanes_of(const ty_task *task)
 {
     const ty_operand *a = &task->operand[TY_MATMUL_A];
     int lanes = 16 / (int)ty_dtype_size(a->dtype);
     lanes = ty_cuda_lanes(a, stride_if_used(a, 0) | stride_if_used(a, 1), lanes);
-    for (int i = 0; i < ty_product_count(task); i++) {
-        const ty_operand *b = factor(task, i);
+    for (int i = 0; i < ty_product_count(task) && !task->as.matmul.b_format; i++) {
+        const ty_operand *b = ty_matmul_factor(task, i);
         lanes = ty_cuda_lanes(b, b->stride[0] | b->size[1] | stride_if_used(b, 2), lanes);
     }
     return lanes;
@@ -66,26 +61,31 @@ static bool prologue_pays(const ty_task *task)
            a->size[1] * a->size[2] * size <= MOST_STAGED_BYTES;
 }
 
-/* A warp sums each column of b, so columns must be dense and neither very short nor very long. */
-bool ty_matvec_suits(const ty_task *task)
+bool ty_programs_suit_matvec(const ty_task *task)
 {
-    const ty_operand *a = &task->operand[TY_MATMUL_A], *b = &task->operand[TY_MATMUL_B];
     const ty_matmul_parameters *how = &task->as.matmul;
-    if (a->size[1] > MOST_ROWS || a->size[2] < SHORTEST_SUM || a->size[2] > LONGEST_SUM ||
-        a->stride[2] != 1 || b->size[2] > INT32_MAX / 2 || a->size[0] > MOST_BATCHES)
-        return false;
-    for (int i = 0; i < ty_product_count(task); i++)
-        if (factor(task, i)->stride[1] != 1 || factor(task, i)->stride[0] != b->stride[0])
-            return false;
     return !ty_matmul_has(task, TY_MATMUL_A_SUMS) && !ty_matmul_has(task, TY_MATMUL_MOMENTS) &&
            !(how->epilogue && how->epilogue->summed_outputs) && (!how->prologue || prologue_pays(task));
 }
 
-static bool has_read_only_factors(const ty_task *task)
+/* A warp sums each column of b, so columns must be dense and neither very short nor very long. */
+bool ty_matvec_suits(const ty_task *task)
 {
-    bool all = true;
+    const ty_operand *a = &task->operand[TY_MATMUL_A], *b = &task->operand[TY_MATMUL_B];
+    if (a->size[1] > MOST_ROWS || a->size[2] < SHORTEST_SUM || a->size[2] > LONGEST_SUM ||
+        a->stride[2] != 1 || b->size[2] > INT32_MAX / 2 || a->size[0] > MOST_BATCHES)
+        return false;
     for (int i = 0; i < ty_product_count(task); i++)
-        all &= task->as.matmul.read_only >> (factor(task, i) - task->operand) & 1;
+        if (ty_matmul_factor(task, i)->stride[1] != 1 || ty_matmul_factor(task, i)->stride[0] != b->stride[0])
+            return false;
+    return ty_programs_suit_matvec(task);
+}
+
+bool ty_has_read_only_factors(const ty_task *task, const ty_execution *execution)
+{
+    bool all = execution->replayed;
+    for (int i = 0; i < ty_product_count(task); i++)
+        all &= task->as.matmul.read_only >> (ty_matmul_factor(task, i) - task->operand) & 1;
     return all;
 }
 
@@ -95,7 +95,7 @@ ty_status ty_run_matvec(const ty_task *task, const ty_groups *groups, ty_executi
                                           "DTYPE ROWS LENGTH LANES DEPTH COLUMNS READ_ONLY GROUPED"};
     const ty_operand *a = &task->operand[TY_MATMUL_A], *b = &task->operand[TY_MATMUL_B];
     const ty_program *prologue = task->as.matmul.prologue;
-    bool read_only = execution->replayed && has_read_only_factors(task);
+    bool read_only = ty_has_read_only_factors(task, execution);
     /* A weight keeps its sizes, whatever else varies. */
     bool specialised = ty_specialises(execution) || read_only || prologue || groups;
     /* One block for each multiprocessor, where that can hold all of b. */

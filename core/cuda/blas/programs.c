@@ -156,7 +156,7 @@ static void print_program(printer *p, const ty_program *program, int products, c
     ty_schedule schedule = {program, .width = 1};
     ty_trait trait[TY_MAX_INSTRUCTIONS];
     for (int i = 0; i < ty_operand_count(program); i++) {
-        const ty_operand *x = i < products               ? &p->task->operand[TY_MATMUL_B]
+        const ty_operand *x = i < products               ? &p->task->operand[TY_MATMUL_A]
                               : i < program->input_count ? &inputs[i - products]
                                                          : &outputs[i - program->input_count];
         schedule.operand[i] = (ty_operand_class){TY_MEMORY, (uint8_t)x->dtype, .moves = 1};
@@ -257,7 +257,7 @@ static ty_cuda_kernel *generate(const ty_task *task, const variant *v, int opera
         print_struct(&p, &text, "template <template <class> class In> struct Prologue",
                      "static DEVICE void each_reduction");
     }
-    print_linear_part(&p, ty_math_dtype(task->operand[TY_MATMUL_B].dtype));
+    print_linear_part(&p, ty_math_dtype(task->operand[TY_MATMUL_A].dtype));
     if (v->epilogue)
         print_program(&p, v->epilogue, v->products, ty_matmul_operands(task, TY_EPILOGUE_INPUTS).at,
                       ty_matmul_operands(task, TY_EPILOGUE_OUTPUTS).at);

@@ -15,6 +15,11 @@ struct Barrier {
         asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
     }
 
+    DEVICE void arrive() const
+    {
+        asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address) : "memory");
+    }
+
     DEVICE void arrive_expecting(int bytes) const
     {
         asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
@@ -47,6 +52,17 @@ DEVICE void load_box(unsigned to, const void *map, int column, int row, Barrier 
 {
     asm volatile(LOAD_BOX " [%0], [%1, {%2, %3}], [%4];" ::"r"(to), "l"(map), "r"(column), "r"(row),
                  "r"(barrier.address)
+                 : "memory");
+}
+
+// A multiple of 16 aligned bytes, which will not be needed again: they are the first to leave the L2 cache.
+DEVICE void stream_bytes(unsigned to, const void *from, int bytes, Barrier barrier)
+{
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+                 "[%0], [%1], %2, [%3], %4;" ::"r"(to),
+                 "l"(from), "r"(bytes), "r"(barrier.address), "l"(policy)
                  : "memory");
 }
 

@@ -1,14 +1,13 @@
 // Matmuls with so few rows that reading b is all the work.
 //
 // A warp takes COLUMNS columns of one product's b, and each lane has DEPTH loads of each under way before it
-// needs the first. READ_ONLY weights load while earlier kernels still run. Each block works out a prologue
-// for itself. With GROUPED, the batches are the rows of a grouped matmul.
+// needs the first. READ_ONLY weights load while earlier kernels still run. With GROUPED, the batches are the
+// rows of a grouped matmul.
 //
 // samples: spec/cuda/fused_matmuls.lua
 #include "matvec.h"
 
 #include "groups.cuh"
-#include "programs.cuh"
 #include "tensor_cores.cuh"
 
 #define WAITS_ITSELF READ_ONLY
@@ -18,8 +17,28 @@
 using Element = element_of<DTYPE>;
 using Real = math_of<DTYPE>;
 using Arguments = ty_matvec_arguments;
+constexpr int WORKERS = THREADS;
+
+#include "matvec_rows.cuh"
 
 constexpr int HELD = DEPTH * LANES, STRETCH = 32 * HELD; // elements, by a lane and by a warp
+
+// What will not be needed again is the first to leave the caches.
+DEVICE vector<Element, LANES> load_once(const Element *from)
+{
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+    if constexpr (is_half<Element> && LANES == 8) {
+        uint64_t policy;
+        vector<unsigned, 4> words;
+        asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+        asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+                     : "=r"(words.part[0]), "=r"(words.part[1]), "=r"(words.part[2]), "=r"(words.part[3])
+                     : "l"(from), "l"(policy));
+        return (const vector<Element, LANES> &)words;
+    }
+#endif
+    return load_vector<LANES>(from);
+}
 
 // A lane's part of STRETCH elements of a row or column. Past the end it is zero.
 struct Stretch {
@@ -30,13 +49,14 @@ struct Stretch {
         return (LENGTH && LENGTH % STRETCH == 0) || (i * 32 + (int)threadIdx.x % 32) * LANES < left;
     }
 
-    DEVICE void load(const Element *from, int left)
+    template <bool ONCE = false> DEVICE void load(const Element *from, int left)
     {
 #pragma unroll
         for (int i = 0; i < DEPTH; i++) {
             piece[i] = {};
+            const Element *at = from + (i * 32 + threadIdx.x % 32) * LANES;
             if (holds(i, left))
-                piece[i] = load_vector<LANES>(from + (i * 32 + threadIdx.x % 32) * LANES);
+                piece[i] = ONCE ? load_once(at) : load_vector<LANES>(at);
         }
     }
 
@@ -73,104 +93,6 @@ DEVICE Real dot(const Stretch &x, const Stretch &y)
 }
 #endif
 
-// Loads the inputs that no earlier kernel writes, or the others.
-template <bool EARLY, class Program>
-DEVICE void load_inputs(Program &program, const Arguments &a, int64_t row, int column, int count)
-{
-    program.each_input([&](auto &x) {
-        if (x.EARLY == EARLY)
-            x.load(a.operand, row, column, count);
-    });
-}
-
-#if HAS_PROLOGUE
-template <class O> using PrologueInput = RowInput<O, LANES>;
-
-// The rows of a, as the whole block works them out. A thread has SLOTS vectors of each.
-struct Rows {
-    static constexpr int SLOTS = (LENGTH + THREADS * LANES - 1) / (THREADS * LANES);
-    static constexpr int BUSY_WARPS = SLOTS > 1 ? THREADS / 32 : (LENGTH + 32 * LANES - 1) / (32 * LANES);
-    Prologue<PrologueInput> part[ROWS][SLOTS];
-    float total[ROWS][TOTALS] = {};
-
-    static DEVICE int column_of(int slot)
-    {
-        return (slot * THREADS + threadIdx.x) * LANES;
-    }
-
-    static DEVICE Element *at(const Arguments &, int row)
-    {
-        __shared__ vector<Element, LANES> rows[ROWS][LENGTH / LANES];
-        return (Element *)rows[row];
-    }
-
-    template <bool EARLY> DEVICE void load(const Arguments &a)
-    {
-        EACH_OF (row, ROWS)
-            EACH_OF (slot, SLOTS)
-                load_inputs<EARLY>(part[row][slot], a, row, column_of(slot), LENGTH - column_of(slot));
-    }
-
-    template <int STAGE, class F> static DEVICE void each_total(F f)
-    {
-        EACH_OF (row, ROWS)
-            Prologue<PrologueInput>::each_reduction([&](auto op, int i, int stage) {
-                if (stage == STAGE)
-                    f(op, row, i);
-            });
-    }
-
-    template <int STAGE = 0> DEVICE void work_out(const Arguments &a)
-    {
-        each_total<STAGE>([&](auto op, int row, int i) { total[row][i] = op.template identity<float>(); });
-        EACH_OF (row, ROWS)
-            EACH_OF (slot, SLOTS)
-                if (column_of(slot) < LENGTH) {
-                    float y[LANES];
-                    EACH_OF (e, LANES)
-                        y[e] = part[row][slot].template run<STAGE>(a.operand, total[row], row,
-                                                                   column_of(slot) + e, e);
-                    if (STAGE == STAGES)
-                        store(at(a, row) + column_of(slot), y);
-                }
-        share_totals<STAGE>();
-        if constexpr (STAGE < STAGES)
-            work_out<STAGE + 1>(a);
-    }
-
-    template <int STAGE> DEVICE void share_totals()
-    {
-        __shared__ float shares[ROWS][TOTALS][THREADS / 32];
-        each_total<STAGE>([&](auto op, int row, int i) {
-            float of_warp = warp_reduce<decltype(op)>(total[row][i]);
-            if (threadIdx.x % 32 == 0)
-                shares[row][i][threadIdx.x / 32] = of_warp;
-        });
-        __syncthreads();
-        each_total<STAGE>([&](auto op, int row, int i) {
-            total[row][i] = shares[row][i][0];
-            EACH_OF (warp, BUSY_WARPS - 1)
-                total[row][i] = op.combine(total[row][i], shares[row][i][1 + warp]);
-        });
-    }
-};
-#else
-struct Rows {
-    static DEVICE const Element *at(const Arguments &a, int row)
-    {
-        return (const Element *)a.a + blockIdx.y * a.a_batch + row * a.a_row;
-    }
-
-    template <bool EARLY> DEVICE void load(const Arguments &)
-    {
-    }
-
-    DEVICE void work_out(const Arguments &)
-    {
-    }
-};
-#endif
-
 // The batch of b that the block multiplies by, or -1 for a row after the last group.
 DEVICE int batch_of_b(const Arguments &a)
 {
@@ -196,8 +118,8 @@ DEVICE void matvec(const Arguments &a)
     Stretch weights[COLUMNS];
     auto load_weights = [&](int k) {
         EACH_OF (c, COLUMNS)
-            weights[c].load(b + minimum(first_column + c, a.columns - 1) * a.operand[product].down + k,
-                            length - k);
+            weights[c].load<true>(b + minimum(first_column + c, a.columns - 1) * a.operand[product].down + k,
+                                  length - k);
     };
     // Each of the first lanes of a team will finish one result.
     int own_column = first_column + lane % COLUMNS;
@@ -221,7 +143,7 @@ DEVICE void matvec(const Arguments &a)
     for (int k = 0;;) {
         EACH_OF (row, ROWS) {
             Stretch x;
-            x.load(rows.at(a, row) + k, length - k);
+            x.load(rows.at(a, row) + (HAS_PROLOGUE ? 0 : blockIdx.y * a.a_batch) + k, length - k);
             EACH_OF (c, COLUMNS)
                 sum[row * COLUMNS + c] += dot(weights[c], x);
         }

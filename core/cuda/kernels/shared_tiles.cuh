@@ -3,6 +3,7 @@
 // Half precision runs on the asynchronous instructions of compute capability 9.0, where four warps work
 // together, and otherwise on those of one warp. A float32 matmul is three in TF32, of its factors' high and
 // low parts, or one if TF32 is set. Results may be read after `finish`.
+#include "async_copy.cuh"
 #include "tensor_cores.cuh"
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -13,21 +14,6 @@ template <class T> constexpr bool in_groups = false;
 #endif
 
 constexpr int STRIP = 16;
-
-// ---- Copies that run in the background ----
-
-// 16 bytes, or zeros without touching `from`.
-DEVICE void start_copy(void *shared, const void *from, bool exists)
-{
-#ifdef __CUDA_ARCH__
-    asm volatile(
-        "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"((unsigned)__cvta_generic_to_shared(shared)),
-        "l"(from), "r"(exists ? 16 : 0)
-        : "memory");
-#else // the emulator
-    *(float4 *)shared = exists ? *(const float4 *)from : float4{};
-#endif
-}
 
 // A barrier, after which the block's copies can be read.
 DEVICE void finish_copies()

@@ -56,4 +56,28 @@ DEVICE unsigned for_tensor_cores(float x)
 {
     return __float_as_uint(x);
 }
+
+// The same by shuffles, for half precision.
+template <class T>
+DEVICE void warp_mma(float &a, float &b, float &c, float &d, const unsigned (&left)[4],
+                     const unsigned (&right)[2])
+{
+    auto from = [](int line, int part, unsigned first, unsigned second) {
+        uint64_t both = __shfl_sync(ALL_LANES, first | (uint64_t)second << 32, 4 * line + part);
+        return vector<T, 4>{{(unsigned)both, (unsigned)(both >> 32)}};
+    };
+#pragma unroll 1
+    for (int part = 0; part < 4; part++) {
+        vector<T, 4> upper = from(lane_line(), part, left[0], left[2]),
+                     lower = from(lane_line(), part, left[1], left[3]),
+                     even = from(2 * lane_part(), part, right[0], right[1]),
+                     odd = from(2 * lane_part() + 1, part, right[0], right[1]);
+        EACH_OF (i, 4) {
+            a += upper.template as<float>(i) * even.template as<float>(i);
+            b += upper.template as<float>(i) * odd.template as<float>(i);
+            c += lower.template as<float>(i) * even.template as<float>(i);
+            d += lower.template as<float>(i) * odd.template as<float>(i);
+        }
+    }
+}
 #endif

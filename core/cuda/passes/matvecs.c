@@ -1,4 +1,5 @@
 /* Passes for matmuls of a few rows, as in decoding, where a kernel costs more to start than to run. */
+#include "cuda/blas/quantized_matvec.h"
 #include "cuda/passes/passes.h"
 #include "graph/matmuls.h"
 
@@ -6,8 +7,22 @@
 
 static bool is_matvec(const ty_step *step)
 {
-    return ty_is_cuda_step(step) && ty_is_matmul(step) && ty_matmul_rows(&step->task) <= TY_FEW_ROWS &&
-           step->buffer[TY_MATMUL_A];
+    return ty_is_cuda_step(step) && ty_is_matmul(step) && step->buffer[TY_MATMUL_A] &&
+           (ty_matmul_rows(&step->task) <= TY_FEW_ROWS || step->task.as.matmul.b_format);
+}
+
+/* ---- Quantised weights, in matmuls that the other passes know ---- */
+
+void ty_restate_quantized_matvecs(ty_graph *graph)
+{
+    for (int at = 0; at < graph->count && !ty_failure(); at++) {
+        ty_step *step = graph->order[at];
+        ty_operand operand[TY_MATMUL_OPERANDS];
+        ty_task matmul;
+        if (ty_is_cuda_step(step) && step->task.kernel == TY_KERNEL_QUANTIZED_MATMUL &&
+            ty_as_quantized_matvec(&step->task, &matmul, operand))
+            ty_replace_step(graph, step, ty_new_step(graph, &matmul, step, NULL));
+    }
 }
 
 /* ---- Matmuls that share an input, as one ---- */
@@ -21,7 +36,8 @@ static bool join_pair(ty_graph *graph, ty_step *early, ty_step *late, ty_matmul_
 {
     const ty_task *both[] = {&early->task, &late->task};
     const ty_operand *x = both[0]->operand, *y = both[1]->operand;
-    if (!ty_same_view(&x[TY_MATMUL_A].view, &y[TY_MATMUL_A].view) || !ty_can_join(graph, early, late))
+    if (both[0]->as.matmul.b_format != both[1]->as.matmul.b_format ||
+        !ty_same_view(&x[TY_MATMUL_A].view, &y[TY_MATMUL_A].view) || !ty_can_join(graph, early, late))
         return false;
     ty_slice_matmuls(draft, both, 2, common_divisor(x[TY_MATMUL_B].size[2], y[TY_MATMUL_B].size[2]));
     if (!ty_finish_epilogue(draft, graph, NULL))

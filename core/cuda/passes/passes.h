@@ -11,6 +11,8 @@ extern const ty_pass ty_cuda_passes[];
 void ty_restate_pools(ty_graph *graph);
 /* Hands attention the writes to its KV cache. */
 void ty_fold_appending(ty_graph *graph);
+/* Turns quantised matmuls of a few rows into MATMULs, which can be joined and take programs. */
+void ty_restate_quantized_matvecs(ty_graph *graph);
 /* Makes one of the matmuls of a few rows that share an input. */
 void ty_join_matvecs(ty_graph *graph);
 /* Hands matmuls of a few rows the loop in front, such as a norm. */

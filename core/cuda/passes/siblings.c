@@ -129,7 +129,7 @@ static bool is_joinable(const ty_step *step)
         return false;
     const ty_task *task = &step->task;
     const ty_matmul_parameters *how = &task->as.matmul;
-    return !how->prologue && !how->epilogue && !how->further_terms &&
+    return !how->prologue && !how->epilogue && !how->further_terms && !how->b_format &&
            !ty_matmul_has(task, TY_MATMUL_ADDEND) && !ty_matmul_has(task, TY_MATMUL_MOMENTS) &&
            task->operand[TY_MATMUL_A].size[0] == 1 &&
            TY_MIN(task->operand[TY_MATMUL_A].size[1], task->operand[TY_MATMUL_B].size[2]) > TY_FEW_ROWS;

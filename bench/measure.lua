@@ -55,6 +55,8 @@ local function time_windows()
   end
   local row = results.row(options.workload, device, options.mode, windows)
   row.first_step_s, row.peak_mib = first, peak_mib()
+  local bytes = workloads.weight_bytes[options.workload]
+  row.weights_gb_s = bytes and math.floor(bytes / row.us / 1e3)
   return row
 end
 

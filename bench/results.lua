@@ -12,6 +12,7 @@ local results = {}
 ---@field max_us number
 ---@field first_step_s? number
 ---@field peak_mib? integer
+---@field weights_gb_s? integer Of a decoding step: the bytes of its linear layers over its time.
 ---@field later_us? number Of `ragged`: the mean step after the first pass.
 ---@field alone_us? number The same for steps that are compiled for one length.
 ---@field alone_mib? integer The peak of one compiled for the longest.
@@ -22,8 +23,8 @@ local results = {}
 ---@field sharded? boolean
 ---@field limit_mib? number
 
-local FIELDS = "workload device mode us min_us max_us first_step_s peak_mib later_us alone_us alone_mib "
-  .. "system batch_scale width_scale ranks sharded limit_mib"
+local FIELDS = "workload device mode us min_us max_us first_step_s peak_mib weights_gb_s later_us "
+  .. "alone_us alone_mib system batch_scale width_scale ranks sharded limit_mib"
 
 ---@param workload string
 ---@param device string

@@ -11,11 +11,26 @@ workloads.names = { "startup", "dispatch", "mlp", "convnet", "lstm", "minigpt", 
 workloads.names[#workloads.names + 1] = "persample"
 workloads.gpu_only = { gpt2 = true, resnet50 = true }
 local clips = {}
-for name in ("llama lora bert vit moe ragged chat chat8b logits qlora llama8b"):gmatch("%S+") do
+for name in ("llama lora bert vit moe ragged chat logits qlora llama8b"):gmatch("%S+") do
   workloads.names[#workloads.names + 1], workloads.gpu_only[name], clips[name] = name, true, true
 end
 workloads.on_request = { logits = true, qlora = true, llama8b = true }
 workloads.without_peer = { qlora = true }
+
+---@type table<string, { size: string, format?: string, batch?: integer, prompt?: integer }>
+local inference = { chat = { size = "1b" } }
+for _, work in ipairs({ { "chat8b" }, { "batch8b", batch = 16 }, { "prompt8b", prompt = 2048 } }) do
+  for _, format in ipairs({ false, "q8_0", "q4_k" }) do
+    local name = work[1] .. (format and "-" .. format or "")
+    inference[name] = { size = "8b", format = format or nil, batch = work.batch, prompt = work.prompt }
+    workloads.names[#workloads.names + 1], workloads.gpu_only[name] = name, true
+    workloads.without_peer[name] = name ~= "chat8b"
+  end
+end
+
+---For each decoding workload that has been built, the bytes of weights that a step reads.
+---@type table<string, integer>
+workloads.weight_bytes = {}
 
 ---@alias tycho.bench.Scale fun(size: integer): integer
 ---@alias tycho.bench.Task fun(batch: tycho.bench.Scale, width: tycho.bench.Scale, device: string): any, any, any, boolean
@@ -242,20 +257,46 @@ local function decode_step(device, batch, heads)
   end
 end
 
----@param size string
+---Llama for inference, and the bytes of the weights that it multiplies by.
+---@param shape tycho.bench.LlamaShape
+---@param format? string That of its linear layers.
+---@return tycho.nn.Module
+---@return integer
+local function frozen_llama(shape, format)
+  local model, bytes = transformers.Llama(shape):to(shape.device):to(shape.dtype):requires_grad_(false), 0
+  for _, layer in ipairs(model:modules()) do
+    if layer:is_a(nn.Linear) then
+      local weight = (format and ty.quantize(layer, format) or layer).weight
+      bytes = bytes + weight:numel() * weight:element_size()
+    end
+  end
+  return model, bytes
+end
+
+---@param name string A key of `inference`.
 ---@param device string
----@param batch integer
+---@param batch tycho.bench.Scale
 ---@param width tycho.bench.Scale
 ---@return fun(): tycho.Tensor
-local function chat_step(size, device, batch, width)
+local function inference_step(name, device, batch, width)
+  local work = inference[name]
   local options = { device = device, dtype = device == "cpu" and "float32" or "bfloat16" }
-  local shape = transformers.shape(size, width, { context = 1024, device = device, dtype = options.dtype })
-  local model, caches = transformers.Llama(shape):to(device):to(options.dtype):requires_grad_(false), {}
+  local more = { context = work.prompt or 1024, device = device, dtype = options.dtype }
+  local shape, sequences = transformers.shape(work.size, width, more), batch(work.batch or 1)
+  local model, bytes = frozen_llama(shape, work.format)
+  if work.prompt then
+    local ids = ty.randint(1, shape.vocab, { sequences, work.prompt }):to(device)
+    return function()
+      return model(ids):select(2, -1):argmax(-1)
+    end
+  end
+  workloads.weight_bytes[name] = bytes
+  local caches = {}
   for i = 1, shape.layers do
-    local cache_size = { batch, shape.kv_heads, shape.context, shape.head_width }
+    local cache_size = { sequences, shape.kv_heads, shape.context, shape.head_width }
     caches[i] = { ty.randn(cache_size, options), ty.randn(cache_size, options) }
   end
-  local token = ty.ones({ batch, 1 }, { dtype = "int64", device = device })
+  local token = ty.ones({ sequences, 1 }, { dtype = "int64", device = device })
   local position = ty.full({ 1 }, shape.context, { dtype = "int64", device = device })
   return function()
     return token:copy_(model(token, caches, position):argmax(-1))
@@ -309,8 +350,8 @@ function workloads.make(name, options)
     return decode_step(device, batch(1), width(12))
   elseif name == "logits" then
     return logits_step(device, batch(8192), width)
-  elseif name == "chat" or name == "chat8b" then
-    return chat_step(name == "chat" and "1b" or "8b", device, batch(1), width)
+  elseif inference[name] then
+    return inference_step(name, device, batch, width)
   end
   return training_step(name, device, batch, width, options.wrapper)
 end

@@ -64,6 +64,10 @@ ty_status ty_report_fault(ty_fault fault, int64_t value, int64_t limit)
         return ty_fail(TY_ERR_GRADIENT,
                        "zeta has no derivative by its exponent, and igamma only one by its shape");
     case TY_FAULT_COUNT: return ty_fail(TY_ERR_INDEX, "the length %lld is outside 0..%lld", got, count);
+    case TY_FAULT_OFFSET:
+        return ty_fail(TY_ERR_INDEX, "offsets holds %lld, but must ascend from %d to at most %lld%s", got,
+                       first, last, hint);
+    case TY_FAULT_VARIANCE: return ty_fail(TY_ERR_ARGUMENT, "a variance is negative");
     case TY_FAULT_MISMATCH:
         return ty_fail(TY_ERR_SHAPE, "there are %lld places to fill, but %lld values", got, count);
     case TY_FAULT_ASSERTION: {

@@ -66,7 +66,9 @@ typedef enum {
     TY_FAULT_MISMATCH, /* `value` places for `limit` values */
     TY_FAULT_GROUP_END,
     TY_FAULT_DERIVATIVE, /* one that is not known was needed */
-    TY_FAULT_COUNT,      /* a length or an offset outside 0..limit */
+    TY_FAULT_COUNT,      /* a length outside 0..limit */
+    TY_FAULT_OFFSET,     /* the start of a run that is out of order, or not one of `limit` positions */
+    TY_FAULT_VARIANCE,   /* a negative one */
     TY_FAULT_ASSERTION,  /* `value` is from ty_assertion */
     /* In these, `limit` is the matrix's place in its flattened batch, or -1. */
     TY_FAULT_SINGULAR,   /* pivot `value`, counted from 1, is zero */

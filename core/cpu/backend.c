@@ -77,6 +77,7 @@ static const ty_backend backend = {
             [TY_KERNEL_SORT] = ty_cpu_sort,
             [TY_KERNEL_FFT] = ty_cpu_fft,
             [TY_KERNEL_LINALG] = ty_cpu_linalg,
+            [TY_KERNEL_CTC] = ty_cpu_ctc,
             [TY_KERNEL_CONV] = ty_cpu_conv,
             [TY_KERNEL_CONV_INPUT_GRAD] = ty_cpu_conv,
             [TY_KERNEL_CONV_WEIGHT_GRAD] = ty_cpu_conv,

@@ -198,6 +198,19 @@ static bool gather_sizes(attempt *a, int first, int count)
     return sizes != NULL;
 }
 
+/* Turns f(a, b) into f({a, b}). */
+static bool gather_tensors(attempt *a, int count)
+{
+    ty_tensor **tensors = ty_pool_calloc((size_t)count, sizeof(ty_tensor *));
+    for (int i = 0; tensors && i < count; i++) {
+        if (a->given->positional[i].kind != TY_TENSOR)
+            return wrong_type(a, a->entry->parameter, a->given->positional[i]);
+        tensors[i] = a->given->positional[i].tensor;
+    }
+    a->frame->arg[0] = ty_tensors_value(tensors, count);
+    return tensors != NULL;
+}
+
 static bool place_positional(attempt *a)
 {
     const ty_entry *entry = a->entry;
@@ -210,6 +223,9 @@ static bool place_positional(attempt *a)
         count--; /* {} stood for no options */
     for (int i = 0; i < entry->count; i++)
         a->frame->arg[i] = i < count && i < limit ? given->positional[i] : TY_DEFAULT;
+    if (given->from_lua && limit == 1 && entry->parameter->type == TY_TAKES_TENSORS &&
+        a->frame->arg[0].kind == TY_TENSOR)
+        return gather_tensors(a, count);
     if (count <= limit)
         return true;
     const ty_parameter *tail = limit ? &entry->parameter[limit - 1] : NULL;

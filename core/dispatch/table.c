@@ -18,15 +18,18 @@
     X(copies) \
     X(views) \
     X(joins) \
+    X(stacking) \
     X(sums) \
     X(matmul) \
     X(grouped_matmul) \
     X(quantized) \
     X(convolution) \
     X(pooling) \
+    X(patches) \
     X(interpolation) \
     X(warping) \
     X(products) \
+    X(distances) \
     X(einsum) \
     X(cholesky) \
     X(lu) \
@@ -37,11 +40,19 @@
     X(matrix_norms) \
     X(powers) \
     X(reductions) \
+    X(statistics) \
     X(scans) \
+    X(differences) \
     X(sorting) \
+    X(quantiles) \
+    X(distinct) \
+    X(histograms) \
     X(closeness) \
     X(gather) \
     X(selection) \
+    X(scatter_reduce) \
+    X(embedding_bag) \
+    X(positions) \
     X(subscripts) \
     X(rearrange) \
     X(diagonals) \
@@ -59,6 +70,8 @@
     X(losses) \
     X(classification) \
     X(linear_loss) \
+    X(margin_losses) \
+    X(ctc) \
     X(updates) \
     X(complex) \
     X(fft) \

@@ -311,12 +311,13 @@ void tyl_open_operators(lua_State *L)
         lua_pushcclosure(L, ty_has_shortcut(ty_find_entry(entry->name)) ? call_elementwise : call_operator,
                          3);
         add_to(L, module, "operators", entry->name);
-        if (strchr(entry->name, '.'))
+        const char *dot = strrchr(entry->name, '.');
+        if (dot && !(flags & TY_FUNCTIONAL))
             add_to_namespace(L, module, entry->name);
         else if (!(flags & (TY_FUNCTIONAL | TY_INTERNAL)))
             add_to(L, module, "tensor_functions", entry->name);
         if (flags & (TY_FUNCTIONAL | TY_EVERYWHERE))
-            add_to(L, module, "functional", entry->name);
+            add_to(L, module, "functional", dot ? dot + 1 : entry->name);
         if (is_method(entry))
             add_to(L, module, "tensor_methods", entry->name);
         lua_pop(L, 1);

@@ -190,6 +190,19 @@ function methods:new_tensor(data, options, ...)
   return ty.tensor(args)
 end
 
+---The shape that tensors of these shapes broadcast to.
+---
+---    ty.broadcast_shapes({ 3, 1 }, { 4 })
+---@param ... integer[]|integer
+---@return integer[]
+function ty.broadcast_shapes(...)
+  local point, views = operators.empty({}, { dtype = "bool" }), {}
+  for i = 1, select("#", ...) do
+    views[i] = point:expand((select(i, ...)))
+  end
+  return views[1] and operators.broadcast_tensors(views).shape or {}
+end
+
 ---The bits of a float dtype's exponent and fraction.
 local layouts = { float16 = { 5, 10 }, bfloat16 = { 8, 7 }, float32 = { 8, 23 }, float64 = { 11, 52 } }
 layouts.complex64, layouts.complex128 = layouts.float32, layouts.float64

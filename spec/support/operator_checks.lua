@@ -379,9 +379,8 @@ end
 -- In some of their forms, these bring values to the host: for a shape, a Lua value or a copy.
 local reads_values = {}
 for name in
-  ("allclose bincount cpu equal index index_put masked_select nonzero one_hot repeat_interleave unique"):gmatch(
-    "%S+"
-  )
+  ([[allclose argwhere bincount cpu equal index index_put masked_select nonzero one_hot repeat_interleave
+  tensor_split unique unique_consecutive]]):gmatch("%S+")
 do
   reads_values[name] = true
 end

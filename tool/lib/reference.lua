@@ -13,16 +13,17 @@ local operator_sections = {
   { "Complex numbers", "complex" },
   { "Special functions", "special" },
   { "Comparing and choosing", "logic closeness" },
-  { "Reducing and sorting", "sums reductions scans sorting" },
-  { "Shapes and views", "views joins rearrange diagonals padding" },
-  { "Indexing", "gather selection subscripts" },
-  { "Products", "matmul products einsum" },
+  { "Reducing and sorting", "sums reductions scans sorting distinct" },
+  { "Statistics and differences", "statistics quantiles histograms differences" },
+  { "Shapes and views", "views joins stacking rearrange diagonals padding" },
+  { "Indexing", "gather selection scatter_reduce embedding_bag positions subscripts" },
+  { "Products and distances", "matmul products einsum distances" },
   { "Linear algebra", "cholesky lu determinants qr spectral least_squares matrix_norms powers" },
   { "Activations and dropout", "activations gates dropout" },
-  { "Convolution, pooling and resizing", "convolution pooling interpolation warping" },
+  { "Convolution, pooling and resizing", "convolution pooling patches interpolation warping" },
   { "Fourier transforms and windows", "fft stft windows" },
   { "Norms and attention", "norms batch_norm attention" },
-  { "Losses and metrics", "losses classification linear_loss" },
+  { "Losses and metrics", "losses classification linear_loss margin_losses ctc" },
 }
 
 -- The other names, by the first pattern that they match. What matches none gets a section of its own module.

@@ -12,6 +12,7 @@ ty_status ty_run_decoding(const ty_task *task, ty_execution *execution);
 
 ty_status ty_cuda_recurrence(const ty_task *task, ty_execution *execution);
 bool ty_cuda_recurrence_supports(const ty_task *task);
+ty_status ty_cuda_ctc(const ty_task *task, ty_execution *execution);
 
 ty_status ty_cuda_rnn(const ty_task *task, ty_execution *execution);
 bool ty_cuda_rnn_supports(const ty_task *task);

@@ -242,7 +242,7 @@ const ty_complex_form ty_complex_forms[] = {
      "take_along_dim index "
      "index_put masked_select masked_scatter"},
     {"pixel_shuffle pixel_unshuffle softsign tanhshrink"},
-    {"sum mean any all count_nonzero diff"},
+    {"sum mean any all count_nonzero"},
     {"matmul mm bmm addmm baddbmm linear dot mv outer addmv tensordot cross einsum"},
     {"update_each parameter_census gradient_norm scale_gradients"},
     {"cumsum nan_to_num", part_by_part},

@@ -209,6 +209,38 @@ static ty_tensor *exponential_in_place(const ty_value *arg)
     return fill(arg[0].tensor, &formula, TY_VALUES(arg[1], 0, 0), arg[2].generator);
 }
 
+static ty_tensor *cauchy_in_place(const ty_value *arg)
+{
+    static ty_formula formula =
+        DRAW("cauchy", "median scale a",
+             "y = median + scale * tan(3.141592653589793 * (uniform(state, place) - 0.5))");
+    if (!(arg[2].real > 0))
+        return ty_refuse(TY_ERR_ARGUMENT, "sigma must be positive, got %g", arg[2].real);
+    ty_require_float(arg[0].tensor, "x");
+    return fill(arg[0].tensor, &formula, TY_VALUES(arg[1], arg[2], 0), arg[3].generator);
+}
+
+static ty_tensor *log_normal_in_place(const ty_value *arg)
+{
+    static ty_formula formula =
+        DRAW("log_normal", "centre scale a", "y = exp(centre + scale * normal(state, place))");
+    if (!(arg[2].real > 0))
+        return ty_refuse(TY_ERR_ARGUMENT, "std must be positive, got %g", arg[2].real);
+    ty_require_float(arg[0].tensor, "x");
+    return fill(arg[0].tensor, &formula, TY_VALUES(arg[1], arg[2], 0), arg[3].generator);
+}
+
+static ty_tensor *geometric_in_place(const ty_value *arg)
+{
+    static ty_formula formula =
+        DRAW("geometric", "rate a b", "y = floor(log1p(-uniform(state, place)) / rate) + 1");
+    if (!(arg[1].real > 0 && arg[1].real <= 1))
+        return ty_refuse(TY_ERR_ARGUMENT, "p must be above 0 and at most 1, got %g", arg[1].real);
+    ty_tensor *x = arg[0].tensor, *drawn = ty_is_float(x->dtype) ? x : ty_empty_like(x, TY_FLOAT64);
+    fill(drawn, &formula, TY_VALUES(log1p(-arg[1].real), 0, 0), arg[2].generator);
+    return drawn == x ? x : ty_assign(x, TY_VALUE(drawn));
+}
+
 /* ---- Sampling by weight ---- */
 
 #define CHECKED_WEIGHTS \
@@ -355,5 +387,14 @@ const ty_operator ty_random_operators[] = {
      .run = exponential_in_place,
      .doc = "Fills x with exponential draws of rate lambd.",
      .example = "ty.empty(3):exponential_()"},
+    {"cauchy_", "tensor x, real median=0, real sigma=1" BY_GENERATOR,
+     "Fills x with draws from Cauchy's distribution.", .run = cauchy_in_place,
+     .example = "ty.empty(3):cauchy_()"},
+    {"log_normal_", "tensor x, real mean=1, real std=2" BY_GENERATOR,
+     "Fills x with the exponentials of normal draws.", .run = log_normal_in_place,
+     .example = "ty.empty(3):log_normal_(0, 1)"},
+    {"geometric_", "tensor x, real p" BY_GENERATOR,
+     "Fills x with the numbers of trials up to a first success of probability p.", .run = geometric_in_place,
+     .example = "ty.empty(3):geometric_(0.25)"},
     {0},
 };

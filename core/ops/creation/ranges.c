@@ -60,10 +60,25 @@ static ty_tensor *range(const ty_value *arg)
     return steps(arg, true);
 }
 
-static void require_whole_ends(const ty_value *arg, const ty_tensor *result)
+/* An uninitialised vector of `steps`, on the device of an end that is a tensor unless the options name one.
+ */
+static ty_tensor *make_between(const ty_value *arg, const ty_value *options, ty_value ends[2])
 {
-    ty_require_whole(arg[0], "start", result->dtype);
-    ty_require_whole(arg[1], "stop", result->dtype);
+    ty_value own[] = {options[0], options[1], options[2]};
+    for (int i = 0; i < 2; i++)
+        if (arg[i].kind == TY_TENSOR && !own[1].kind)
+            own[1] = TY_VALUE(arg[i].tensor->device);
+    ty_tensor *x = ty_make(TY_INTS(arg[2].integer), TY_FLOAT32, own);
+    for (int i = 0; i < 2; i++) {
+        const char *what = i ? "stop" : "start";
+        ty_tensor *end = arg[i].kind == TY_TENSOR ? arg[i].tensor : NULL;
+        ends[i] = end ? TY_VALUE(ty_convert(ty_detach(end), x->device, end->dtype)) : arg[i];
+        if (!end)
+            ty_require_whole(arg[i], what, x->dtype);
+        else if (!ty_require_rank(end, 0, what) && ty_is_inexact(end->dtype))
+            (ty_is_inexact(x->dtype) ? ty_require_float : ty_require_integer)(end, what);
+    }
+    return x;
 }
 
 static ty_tensor *linspace(const ty_value *arg)
@@ -75,17 +90,17 @@ static ty_tensor *linspace(const ty_value *arg)
         .outputs = "y",
         .body = "step = (last - first) / max(gaps, 1);"
                 "y = where(2 * place <= gaps, first + place * step, last - (gaps - place) * step)"};
-    ty_tensor *x = ty_make(TY_INTS(arg[2].integer), TY_FLOAT32, arg + 3);
-    require_whole_ends(arg, x);
-    return ty_made(evaluate_into(x, &formula, TY_VALUES(arg[0], arg[1], ty_size(x, 0) - 1), TY_FLOAT64),
+    ty_value ends[2];
+    ty_tensor *x = make_between(arg, arg + 3, ends);
+    return ty_made(evaluate_into(x, &formula, TY_VALUES(ends[0], ends[1], ty_size(x, 0) - 1), TY_FLOAT64),
                    arg + 3);
 }
 
 static ty_tensor *logspace(const ty_value *arg)
 {
-    ty_tensor *exponents = TY_OP("linspace", arg[0], arg[1], arg[2], TY_FLOAT64, arg[5]);
-    ty_tensor *x = ty_make(TY_INTS(arg[2].integer), TY_FLOAT32, arg + 4);
-    require_whole_ends(arg, x);
+    ty_value ends[2];
+    ty_tensor *x = make_between(arg, arg + 4, ends);
+    ty_tensor *exponents = TY_OP("linspace", ends[0], ends[1], arg[2], TY_FLOAT64, x->device);
     return ty_made(ty_assign(x, TY_VALUE(TY_OP("pow", arg[3], exponents))), arg + 4);
 }
 
@@ -110,12 +125,14 @@ const ty_operator ty_ranges_operators[] = {
      .doc = "The numbers of Lua's `for i = first, last, step`. Whole numbers give int64.",
      .example = "ty.range(1, 9, 2)"},
     {.name = "linspace",
-     .args = "real start, real stop, int steps, *, " TY_FACTORY_OPTIONS,
+     .args = "operand start, operand stop, int steps, *, " TY_FACTORY_OPTIONS,
+     .flags = TY_NO_METHOD,
      .run = linspace,
      .doc = "`steps` evenly spaced numbers from start to stop, both included.",
      .example = "ty.linspace(0, 1, 5)"},
     {.name = "logspace",
-     .args = "real start, real stop, int steps, real base=10, *, " TY_FACTORY_OPTIONS,
+     .args = "operand start, operand stop, int steps, real base=10, *, " TY_FACTORY_OPTIONS,
+     .flags = TY_NO_METHOD,
      .run = logspace,
      .doc = "`base` to the powers that linspace gives.",
      .example = "ty.logspace(-3, 0, 4)"},

@@ -74,21 +74,18 @@ static ty_tensor *apart_from(const ty_tensor *x, ty_tensor *other)
 
 static void write_elements(ty_tensor *x, ty_scattering what)
 {
-    static ty_formula formulas[] = {
-        {.name = "scatter",
-         .inputs = "source " PLACE,
-         .outputs = "y",
-         .body = "put(y, position(index, size, origin) * stride, source)"},
-        {.name = "scatter_add",
-         .inputs = "source " PLACE,
-         .outputs = "y",
-         .body = "put_add(y, position(index, size, origin) * stride, source)"},
-    };
+#define WRITE(name, put) \
+    { \
+        (name), "source " PLACE, "y", put "(y, position(index, size, origin) * stride, source)" \
+    }
+    static ty_formula formulas[] = {WRITE("scatter", "put"), WRITE("scatter_add", "put_add"),
+                                    WRITE("scatter_prod", "put_mul"), WRITE("scatter_amax", "put_max"),
+                                    WRITE("scatter_amin", "put_min")};
     if (ty_failure() || ty_numel(what.index) == 0)
         return;
     if (what.source.kind == TY_TENSOR)
         what.source.tensor = apart_from(x, what.source.tensor);
-    ty_evaluate(&formulas[what.accumulate],
+    ty_evaluate(&formulas[what.how],
                 &(ty_evaluation){TY_INPUTS(what.source, apart_from(x, what.index), ty_size(x, what.dim),
                                            stride_along(x, what.dim), ty_origin()),
                                  .dtype = x->dtype, .into = {frame_of(x, what.dim, what.index)}},
@@ -96,20 +93,24 @@ static void write_elements(ty_tensor *x, ty_scattering what)
 }
 
 /* Narrow types would round or wrap after each addition. */
-static ty_dtype working_dtype(const ty_tensor *x, bool accumulate)
+static ty_dtype working_dtype(const ty_tensor *x, ty_combining how)
 {
-    return accumulate ? ty_math_dtype(x->dtype) : x->dtype;
+    return how == TY_OVERWRITE ? x->dtype : ty_math_dtype(x->dtype);
+}
+
+ty_tensor *ty_scattered_copy(ty_tensor *x, ty_scattering what)
+{
+    if (check_index(x, what.dim, what.index))
+        return ty_placeholder();
+    ty_tensor *result = ty_assign(ty_empty_like(x, working_dtype(x, what.how)), TY_VALUE(x));
+    write_elements(result, what);
+    return ty_cast(result, x->dtype);
 }
 
 static ty_tensor *scattered(const ty_value *arg)
 {
-    ty_tensor *x = arg[0].tensor;
-    ty_scattering what = {(int)arg[1].integer, arg[2].tensor, arg[3], arg[4].integer};
-    if (check_index(x, what.dim, what.index))
-        return ty_placeholder();
-    ty_tensor *result = ty_assign(ty_empty_like(x, working_dtype(x, what.accumulate)), arg[0]);
-    write_elements(result, what);
-    return ty_cast(result, x->dtype);
+    return ty_scattered_copy(arg[0].tensor,
+                             (ty_scattering){(int)arg[1].integer, arg[2].tensor, arg[3], arg[4].integer});
 }
 
 static void scattered_backward(const ty_backward *b)
@@ -127,12 +128,12 @@ ty_tensor *ty_scatter(ty_tensor *x, ty_scattering what, bool in_place)
         (what.source.kind != TY_TENSOR && ty_check_number_fits(what.source, x->dtype)))
         return ty_placeholder();
     bool recorded = ty_needs_grad(x) || (what.source.kind == TY_TENSOR && ty_needs_grad(what.source.tensor));
-    if (in_place && !recorded && working_dtype(x, what.accumulate) == x->dtype) {
+    if (in_place && !recorded && working_dtype(x, what.how) == x->dtype) {
         if (!check_index(x, what.dim, what.index))
             write_elements(x, what);
         return x;
     }
-    ty_tensor *result = TY_OP("scattered", x, what.dim, what.index, what.source, what.accumulate);
+    ty_tensor *result = TY_OP("scattered", x, what.dim, what.index, what.source, what.how);
     return in_place ? ty_assign(x, TY_VALUE(result)) : result;
 }
 
@@ -149,8 +150,7 @@ ty_tensor *ty_index_along(const ty_tensor *x, int dim, ty_tensor *index)
     return ty_from_view(&view);
 }
 
-/* The part of a scatter's source that `index` covers. */
-static ty_value covered_source(const ty_tensor *x, const ty_tensor *index, ty_value source)
+ty_value ty_covered_source(const ty_tensor *x, const ty_tensor *index, ty_value source)
 {
     if (source.kind != TY_TENSOR || ty_require_same_dtype(x, "x", source.tensor, "src"))
         return source;
@@ -169,7 +169,7 @@ static ty_value covered_source(const ty_tensor *x, const ty_tensor *index, ty_va
 
 static ty_tensor *scatter_arguments(const ty_value *arg, bool accumulate, bool in_place)
 {
-    ty_value source = covered_source(arg[0].tensor, arg[2].tensor, arg[3]);
+    ty_value source = ty_covered_source(arg[0].tensor, arg[2].tensor, arg[3]);
     return ty_scatter(arg[0].tensor, (ty_scattering){(int)arg[1].integer, arg[2].tensor, source, accumulate},
                       in_place);
 }
@@ -186,6 +186,14 @@ static ty_tensor *scatter_add(const ty_value *arg, bool in_place)
 }
 TY_BOTH_FORMS(scatter_add)
 
+void ty_limit_row_norms(ty_tensor *weight, ty_tensor *ids, const ty_value *limit)
+{
+    ty_tensor *table = ty_detach(weight), *rows = TY_OP("embedding", ty_flat(ids), table);
+    if (!ty_require_unquantized(table->dtype))
+        TY_OP("index_copy_", table, 0, ty_flat(ids),
+              ty_cast(TY_OP("renorm", rows, limit[1], 0, limit[0]), table->dtype));
+}
+
 static ty_tensor *embedding(const ty_value *arg)
 {
     static ty_formula formula = {.name = "embedding",
@@ -199,6 +207,8 @@ static ty_tensor *embedding(const ty_value *arg)
         return ty_placeholder();
     if (weight->size[0] == 0 && ty_numel(ids) > 0)
         return ty_refuse(TY_ERR_INDEX, "weight %s has no rows to look up", ty_describe(weight).text);
+    if (arg[3].kind)
+        ty_limit_row_norms(weight, ids, arg + 3);
     if (ty_is_quantized(weight->dtype))
         return ty_quantized_rows(ids, weight);
 
@@ -220,6 +230,11 @@ static void embedding_backward(const ty_backward *b)
     int64_t padding;
     if (b->arg[2].kind && !ty_check_position(b->arg[2].integer, weight->size[0], &padding))
         grad = TY_OP("masked_fill", grad, TY_OP("eq", ty_cast(ids, TY_INT64), padding + ty_origin()), 0);
+    if (b->arg[5].integer) {
+        ty_tensor *uses =
+            ty_full(ids->device, TY_INT64, (int64_t[]){weight->size[0], 1}, 2, ty_integer_value(0));
+        grad = TY_OP("div", grad, TY_OP("gather", TY_OP("scatter_add_", uses, 0, ids, 1), 0, ids));
+    }
     ty_computes_gradient_of(1);
     b->d[1] = gradient_of_reading(weight, 0, ty_expanded(ids, ty_shape_of(grad)), grad);
     ty_computes_gradient_of(-1);
@@ -250,12 +265,14 @@ const ty_operator ty_gather_operators[] = {
                  "Adds each element of src to the position along `dim` that `index` holds.",
                  "(1, ty.tensor({ 3, 1 }):long(), ty.tensor({ 5, 6 }))"),
     {.name = "embedding",
-     .args = "tensor input, tensor weight, position padding_idx=none",
+     .args = "tensor input, tensor weight, position padding_idx=none, real max_norm=none, real norm_type=2, "
+             "bool scale_grad_by_freq=false",
      .flags = TY_FUNCTIONAL | TY_TAKES_QUANTIZED,
      .run = embedding,
      .backward = embedding_backward,
      .saves = "input",
-     .doc = "The rows of `weight` that the ids in `input` name. Row `padding_idx` gets no gradient.",
+     .doc = "The rows of `weight` that the ids in `input` name. Row `padding_idx` gets no gradient. Rows "
+            "whose norm is above `max_norm` are first scaled down in place.",
      .example = "F.embedding(ty.tensor({ 3, 1 }):long(), ty.randn(3, 4))"},
     {0},
 };

@@ -5,16 +5,28 @@
 
 #include "dispatch/common.h"
 
+typedef enum { TY_OVERWRITE, TY_ACCUMULATE, TY_MULTIPLY, TY_KEEP_LARGER, TY_KEEP_SMALLER } ty_combining;
+
 /* What to write, as in scatter: `index` has the target's rank, and `source` broadcasts to `index`. */
 typedef struct {
     int dim;
     ty_tensor *index;
     ty_value source;
-    bool accumulate;
+    ty_combining how;
 } ty_scattering;
 
-/* Writes into x itself, at a cost that follows `index` unless the tape is recording, or else into a copy. */
+/* Writes into x itself, at a cost that follows `index` unless the tape is recording, or else into a copy.
+ * It overwrites or accumulates. */
 ty_tensor *ty_scatter(ty_tensor *x, ty_scattering what, bool in_place);
+/* A copy of x that has been written in any of the ways, outside the tape. */
+ty_tensor *ty_scattered_copy(ty_tensor *x, ty_scattering what);
+/* The part of a scatter's source that `index` covers. */
+ty_value ty_covered_source(const ty_tensor *x, const ty_tensor *index, ty_value source);
+/* Checks the arguments x, dim, index and source of an operator that writes whole slices. */
+ty_status ty_check_slices(const ty_value *arg);
+/* Scales down, in place, the rows of `weight` at `ids` that are too long. `limit` is max_norm and norm_type.
+ */
+void ty_limit_row_norms(ty_tensor *weight, ty_tensor *ids, const ty_value *limit);
 /* The vector `index` laid along `dim` and repeated over x's other dimensions. */
 ty_tensor *ty_index_along(const ty_tensor *x, int dim, ty_tensor *index);
 /* The row-major positions of x's non-zero elements. Waits for the device. */

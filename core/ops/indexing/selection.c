@@ -29,8 +29,9 @@ static ty_tensor *write_slices(const ty_value *arg, ty_value source, bool accumu
     return ty_scatter(arg[0].tensor, (ty_scattering){dim, index, source, accumulate}, in_place);
 }
 
-static ty_status check_slices(const ty_value *arg)
+ty_status ty_check_slices(const ty_value *arg)
 {
+    TY_TRY(check_vector_index(arg[0].tensor, arg[2].tensor));
     const ty_tensor *x = arg[0].tensor, *source = arg[3].tensor;
     ty_shape wanted = ty_resized(x, (int)arg[1].integer, ty_numel(arg[2].tensor));
     bool fits = source->rank == x->rank;
@@ -44,13 +45,13 @@ static ty_status check_slices(const ty_value *arg)
 
 static ty_tensor *index_copy(const ty_value *arg, bool in_place)
 {
-    return check_slices(arg) ? ty_placeholder() : write_slices(arg, arg[3], false, in_place);
+    return ty_check_slices(arg) ? ty_placeholder() : write_slices(arg, arg[3], false, in_place);
 }
 TY_BOTH_FORMS(index_copy)
 
 static ty_tensor *index_add(const ty_value *arg, bool in_place)
 {
-    if (check_slices(arg) || ty_require_whole(arg[4], "alpha", arg[0].tensor->dtype))
+    if (ty_check_slices(arg) || ty_require_whole(arg[4], "alpha", arg[0].tensor->dtype))
         return ty_placeholder();
     ty_tensor *source = ty_as_real(arg[4]) == 1 ? arg[3].tensor : TY_OP("mul", arg[3], arg[4]);
     return write_slices(arg, TY_VALUE(source), true, in_place);
@@ -79,6 +80,17 @@ static ty_tensor *take(const ty_value *arg)
 {
     ty_tensor *index = arg[1].tensor;
     return ty_with_shape(TY_OP("gather", ty_flat(arg[0].tensor), 0, ty_flat(index)), ty_shape_of(index));
+}
+
+static ty_tensor *put(const ty_value *arg)
+{
+    ty_tensor *x = arg[0].tensor, *index = arg[1].tensor, *source = arg[2].tensor;
+    if (ty_numel(index) != ty_numel(source))
+        return ty_refuse(TY_ERR_SHAPE, "index %s and source %s must have as many elements",
+                         ty_describe(index).text, ty_describe(source).text);
+    return ty_with_shape(
+        TY_OP(arg[3].integer ? "scatter_add" : "scatter", ty_flat(x), 0, ty_flat(index), ty_flat(source)),
+        ty_shape_of(x));
 }
 
 static ty_tensor *take_along_dim(const ty_value *arg)
@@ -214,6 +226,10 @@ const ty_operator ty_selection_operators[] = {
      .run = take,
      .doc = "The elements at row-major positions, in the shape of `index`.",
      .example = "ty.range(1, 6):view(2, 3):take(ty.tensor({ 3, 1 }):long())"},
+    {"put", "tensor x, tensor index, tensor source, bool accumulate=false",
+     "Writes the elements of `source`, or adds them, at row-major positions.",
+     .flags = TY_IN_PLACE_TOO | TY_AUTOCAST_WIDEST | TY_TAKES_COMPLEX, .run = put,
+     .example = "ty.zeros(2, 2):put(ty.tensor({ 4, 1 }):long(), ty.tensor({ 5, 6 }))"},
     {.name = "take_along_dim",
      .args = "tensor x, tensor indices, dim dim=none",
      .run = take_along_dim,

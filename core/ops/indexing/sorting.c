@@ -1,6 +1,5 @@
-/* Sorting, and what follows from order: top k, medians, distinct values and binary search. */
+/* Sorting, and what follows from order: top k, medians and binary search. */
 #include "ops/geometry.h"
-#include "ops/indexing/indirect.h"
 
 #include <inttypes.h>
 
@@ -53,6 +52,11 @@ static ty_value sort(const ty_value *arg)
 static ty_tensor *argsort(const ty_value *arg)
 {
     return ty_result(TY_OP_MANY("sort", ty_detach(arg[0].tensor), arg[1], arg[2]), 1);
+}
+
+static ty_tensor *msort(const ty_value *arg)
+{
+    return TY_OP("sort", arg[0], 0);
 }
 
 static ty_status check_k(const ty_tensor *x, int dim, int64_t k, int64_t least)
@@ -114,36 +118,6 @@ static ty_tensor *median_of_all(const ty_value *arg)
     return TY_OP("median", ty_flat(arg[0].tensor), 0);
 }
 
-/* True where a run of equal values starts in a sorted vector. */
-static ty_tensor *run_starts(ty_tensor *sorted)
-{
-    int64_t length = ty_numel(sorted);
-    ty_tensor *starts = ty_full(sorted->device, TY_BOOL, &length, 1, ty_boolean_value(true));
-    if (length > 1) {
-        ty_tensor *differs =
-            TY_OP("ne", TY_OP("slice", sorted, 0, 1, length, 1), TY_OP("slice", sorted, 0, 0, length - 1, 1));
-        ty_assign(TY_OP("slice", starts, 0, 1, length, 1), TY_VALUE(differs));
-    }
-    return starts;
-}
-
-static ty_value unique(const ty_value *arg)
-{
-    ty_tensor *x = ty_detach(arg[0].tensor), *results[3];
-    ranking sorted = rank_along(ty_flat(x), 0, ty_numel(x), false);
-    ty_tensor *starts = run_starts(sorted.values);
-    int count = 0;
-    results[count++] = TY_OP("masked_select", sorted.values, starts);
-    if (!arg[2].integer && !arg[3].integer)
-        return ty_results(results, count);
-    ty_tensor *runs = TY_OP("add", TY_OP("cumsum", starts, 0), ty_origin() - 1);
-    if (arg[2].integer)
-        results[count++] = ty_with_shape(TY_OP("scatter", runs, 0, sorted.positions, runs), ty_shape_of(x));
-    if (arg[3].integer)
-        results[count++] = TY_OP("bincount", runs);
-    return ty_results(results, count);
-}
-
 /* One pass for each bit of the answer. NaN sorts last, as it does in `sort`. */
 static ty_tensor *search(ty_tensor *sorted, ty_tensor *values, bool right)
 {
@@ -173,23 +147,42 @@ static ty_tensor *search(ty_tensor *sorted, ty_tensor *values, bool right)
     return found;
 }
 
+static ty_tensor *as_tensor_beside(const ty_tensor *sorted, ty_value values)
+{
+    if (values.kind == TY_TENSOR)
+        return values.tensor;
+    ty_dtype dtype = ty_is_float(sorted->dtype) ? sorted->dtype
+                     : values.kind == TY_REAL   ? TY_FLOAT64
+                                                : TY_INT64;
+    return ty_full(sorted->device, dtype, NULL, 0, values);
+}
+
 static ty_tensor *searchsorted(const ty_value *arg)
 {
-    ty_tensor *sorted = arg[0].tensor, *values = arg[1].tensor;
+    enum { RIGHT = 2, SIDE, SORTER, OUT_INT32 };
+    ty_tensor *sorted = arg[0].tensor, *values = as_tensor_beside(sorted, arg[1]),
+              *sorter = arg[SORTER].tensor;
     bool fits = sorted->rank == 1 || (sorted->rank > 1 && sorted->rank == values->rank);
     for (int d = 0; fits && d < sorted->rank - 1; d++)
         fits = sorted->size[d] == values->size[d];
     if (!fits)
         return ty_refuse(TY_ERR_SHAPE, "%s must be a vector, or match %s in all but the last dimension",
                          ty_describe(sorted).text, ty_describe(values).text);
-    return search(sorted, values, arg[2].integer);
+    if (arg[RIGHT].integer && arg[SIDE].kind && !arg[SIDE].integer)
+        return ty_refuse(TY_ERR_ARGUMENT, "right is true, but side is \"left\"");
+    if (sorter && !ty_same_shape(&sorter->view, &sorted->view))
+        return ty_refuse(TY_ERR_SHAPE, "sorter %s must have the shape of %s", ty_describe(sorter).text,
+                         ty_describe(sorted).text);
+    if (sorter)
+        sorted = TY_OP("gather", ty_detach(sorted), -1, sorter);
+    ty_tensor *found = search(sorted, values, arg[RIGHT].integer || arg[SIDE].integer);
+    return arg[OUT_INT32].integer ? ty_cast(found, TY_INT32) : found;
 }
 
 static ty_tensor *bucketize(const ty_value *arg)
 {
-    if (ty_require_rank(arg[1].tensor, 1, "boundaries"))
-        return ty_placeholder();
-    return search(arg[1].tensor, arg[0].tensor, arg[2].integer);
+    ty_require_rank(arg[1].tensor, 1, "boundaries");
+    return TY_OP("searchsorted", arg[1], arg[0], arg[2], TY_DEFAULT, TY_DEFAULT, arg[3]);
 }
 
 #define SORT_ARGS "tensor x, dim dim=-1, bool descending=false, *, bool stable=true"
@@ -208,6 +201,8 @@ const ty_operator ty_sorting_operators[] = {
      .returns = "tensor positions",
      .doc = "The positions that sort x along `dim`.",
      .example = "ty.tensor({ 3, 1, 2 }):argsort()"},
+    {"msort", "tensor x", "The values of x, sorted along the first dimension.", .run = msort,
+     .example = "ty.randn(3, 2):msort()"},
     {.name = "topk",
      .args = "tensor x, int k, dim dim=-1, bool largest=true, bool sorted=true",
      .run_many = topk,
@@ -230,24 +225,19 @@ const ty_operator ty_sorting_operators[] = {
      .run_many = median_along,
      .returns = RANKING,
      .doc = "The middle elements along `dim`."},
-    {.name = "unique",
-     .args = "tensor x, bool sorted=true, bool return_inverse=false, bool return_counts=false",
-     .run_many = unique,
-     .returns = "tensor values, tensor? inverse, tensor? counts",
-     .doc = "The distinct values, ascending; if asked for, each element's position among them and how often "
-            "each occurs. Waits for the device.",
-     .example = "ty.tensor({ 3, 1, 3 }):unique({ return_counts = true })"},
     {.name = "searchsorted",
-     .args = "tensor sorted_sequence, tensor values, *, bool right=false",
+     .args = "tensor sorted_sequence, operand values, *, bool right=false, left|right side=none, tensor "
+             "sorter=none, bool out_int32=false",
      .flags = TY_NO_METHOD,
      .run = searchsorted,
      .returns = "tensor positions",
      .doc =
          "The position at which each value would be inserted to keep the last dimension sorted: before its "
-         "equals, or after them if `right`.",
+         "equals, or after them if `right` or `side` says so. `sorter` is the argsort of a sequence that is "
+         "not sorted itself.",
      .example = "ty.searchsorted(ty.tensor({ 1, 3, 5 }), ty.tensor({ 0, 4 }))"},
     {.name = "bucketize",
-     .args = "tensor x, tensor boundaries, *, bool right=false",
+     .args = "operand x, tensor boundaries, *, bool right=false, bool out_int32=false",
      .run = bucketize,
      .returns = "tensor positions",
      .doc = "The bucket of each element, where the sorted `boundaries` separate the buckets.",

@@ -37,6 +37,35 @@ static ty_tensor *log_softmax(const ty_value *arg)
     return along_dimension(&log_softmax_formula, arg);
 }
 
+static ty_tensor *softmin(const ty_value *arg)
+{
+    static ty_formula formula = {"softmin", "x", "y", "e = exp(detach(amin(x)) - x); y = e * (1 / sum(e))",
+                                 "d_x = y * (sum(g * y) - g)"};
+    return along_dimension(&formula, arg);
+}
+
+static ty_tensor *gumbel_softmax(const ty_value *arg)
+{
+    /* A draw of 0 would be minus infinity. The gradient of a hard sample is the soft one's. */
+#define SOFT_SAMPLE \
+    "z = (x - log(-log(max(uniform(state, place), 1e-10)))) / tau; top = detach(amax(z)); e = exp(z - " \
+    "top); soft = e / sum(e);"
+#define GUMBEL(result) \
+    { \
+        "gumbel_softmax", "x tau #state #place", "y", SOFT_SAMPLE result, \
+            "d_x = soft * (g - sum(g * soft)) / tau" \
+    }
+    static ty_formula formulas[] = {GUMBEL("y = soft"),
+                                    GUMBEL("y = real(place == amin(where(z == top, place, amax(place))))")};
+    ty_tensor *x = arg[0].tensor;
+    if (ty_require_float(x, "logits") || !(arg[1].real > 0))
+        return ty_refuse(TY_ERR_ARGUMENT, "tau must be positive, got %g", arg[1].real);
+    ty_draws draws = ty_draw(NULL, x->device, x->size, x->rank);
+    ty_evaluation evaluation = {TY_INPUTS(x, arg[1], draws.state, draws.position), ty_precise_dtype(x),
+                                1U << arg[3].integer};
+    return ty_evaluate(&formulas[arg[2].integer], &evaluation, NULL);
+}
+
 static ty_tensor *prelu(const ty_value *arg)
 {
     static ty_formula formula = {
@@ -79,6 +108,13 @@ const ty_operator ty_gates_operators[] = {
      .run = log_softmax,
      .doc = "The logarithm of softmax, computed without overflow or underflow.",
      .example = "ty.randn(2, 5):log_softmax(-1)"},
+    {"softmin", "tensor x, dim dim, *, dtype dtype=none", "The softmax of -x.", .flags = TY_FUNCTIONAL,
+     .run = softmin, .example = "F.softmin(ty.randn(2, 5), -1)"},
+    {"gumbel_softmax", "tensor logits, real tau=1, bool hard=false, *, dim dim=-1",
+     "A differentiable draw from the categories: the softmax of the logits plus Gumbel noise, over tau. With "
+     "`hard` it is "
+     "one-hot, and keeps that gradient.",
+     .flags = TY_FUNCTIONAL, .run = gumbel_softmax, .example = "F.gumbel_softmax(ty.randn(2, 5), 0.5, true)"},
     {.name = "prelu",
      .args = "tensor x, tensor weight",
      .flags = TY_FUNCTIONAL,

@@ -131,6 +131,74 @@ static ty_tensor *kl_div(const ty_value *arg)
     return compare(arg[3].integer ? &logarithmic : &plain, arg, arg[2], TY_DEFAULT, TY_DEFAULT);
 }
 
+static ty_tensor *soft_margin_loss(const ty_value *arg)
+{
+    static loss_formulas formulas = LOSS("soft_margin_loss", "", "loss = softplus(-t * x)",
+                                         "s = h * sigmoid(-t * x); d_x = -s * t; d_t = -s * x");
+    return compare(&formulas, arg, arg[2], TY_DEFAULT, TY_DEFAULT);
+}
+
+static ty_tensor *multilabel_soft_margin_loss(const ty_value *arg)
+{
+    ty_tensor *x = arg[0].tensor;
+    bool averages_all = arg[3].integer == TY_LOSS_MEAN;
+    ty_tensor *y = TY_OP("binary_cross_entropy_with_logits", x, arg[1], arg[2],
+                         averages_all ? TY_LOSS_MEAN : TY_LOSS_EACH);
+    y = averages_all ? y : TY_OP("mean", y, -1);
+    return arg[3].integer == TY_LOSS_SUM ? TY_OP("sum", y) : y;
+}
+
+static ty_tensor *hinge_embedding_loss(const ty_value *arg)
+{
+    static loss_formulas formulas = LOSS("hinge_embedding_loss", "margin",
+                                         "loss = where(t == -1, 0, x) + where(t == 1, 0, max(margin - x, 0))",
+                                         "d_x = h * ((t != -1) - (t != 1 && x <= margin))");
+    return compare(&formulas, arg, arg[3], arg[2], TY_DEFAULT);
+}
+
+static ty_tensor *margin_ranking_loss(const ty_value *arg)
+{
+    static loss_formulas formulas =
+        LOSS("margin_ranking_loss", "order margin", "z = margin - order * (x - t); loss = max(z, 0)",
+             "active = where(z >= 0, h, 0); d_t = active * order; d_x = -d_t; d_order = active * (t - x)");
+    if (check_weight(arg[0].tensor, arg[2].tensor, "target"))
+        return ty_placeholder();
+    return compare(&formulas, arg, arg[4], arg[2], arg[3]);
+}
+
+static ty_tensor *poisson_nll_loss(const ty_value *arg)
+{
+#define STIRLING \
+    "; large = full && t > 1; n = where(large, t, 1); loss = loss + where(large, n * log(n) - n + 0.5 * " \
+    "log(6.283185307179586 * n), 0)"
+#define STIRLING_SLOPE " + where(large, log(n) + 0.5 / n, 0))"
+    static loss_formulas of_rate =
+        LOSS("poisson_nll_loss", "full eps", "loss = x - t * log(x + eps)" STIRLING,
+             "d_x = h * (1 - t / (x + eps)); d_t = h * (-log(x + eps)" STIRLING_SLOPE);
+    static loss_formulas of_logarithm = LOSS("poisson_nll_loss", "full eps", "loss = exp(x) - t * x" STIRLING,
+                                             "d_x = h * (exp(x) - t); d_t = h * (-x" STIRLING_SLOPE);
+    return compare(arg[2].integer ? &of_logarithm : &of_rate, arg, arg[5], arg[3], arg[4]);
+}
+
+static ty_tensor *gaussian_nll_loss(const ty_value *arg)
+{
+    /* The gradient takes no notice that the variance was raised to eps. */
+#define GAUSSIAN(constant) \
+    LOSS("gaussian_nll_loss", "variance eps", \
+         "v = where(variance < eps, variance - detach(variance) + eps, variance); gap = x - t;" \
+         "loss = where(check(variance, !(variance < 0), 0, 0), 0.5 * (log(v) + gap * gap / v)" constant \
+         ", nan)", \
+         "d_x = h * gap / v; d_t = -d_x; d_variance = 0.5 * h * (1 - gap * gap / v) / v")
+    static loss_formulas formulas[] = {GAUSSIAN(""), GAUSSIAN(" + 0.9189385332046728")};
+    ty_value variance = arg[2];
+    if (variance.kind == TY_TENSOR && variance.tensor->rank > 0 &&
+        variance.tensor->rank == arg[0].tensor->rank - 1)
+        variance = TY_VALUE(TY_OP("unsqueeze", variance, -1));
+    if (variance.kind == TY_TENSOR && check_weight(arg[0].tensor, variance.tensor, "var"))
+        return ty_placeholder();
+    return compare(&formulas[arg[3].integer], arg, arg[5], variance, arg[4]);
+}
+
 #define PAIR "tensor input, tensor target, "
 #define REDUCTION "*, mean|sum|none reduction=mean"
 
@@ -181,5 +249,32 @@ const ty_operator ty_losses_operators[] = {
          "the Kullback-Leibler divergence; mean divides by every element.",
      .example =
          "F.kl_div(ty.randn(2, 4):log_softmax(2), ty.full({ 2, 4 }, 0.25), { reduction = \"batchmean\" })"},
+    {"soft_margin_loss", PAIR REDUCTION, "log(1 + exp(-target * input)), for targets of 1 and -1.",
+     .flags = TY_FUNCTIONAL, .run = soft_margin_loss,
+     .example = "F.soft_margin_loss(ty.randn(2), ty.tensor({ 1, -1 }))"},
+    {"multilabel_soft_margin_loss", PAIR "tensor weight=none, " REDUCTION,
+     "binary_cross_entropy_with_logits, averaged over the classes in the last dimension.",
+     .flags = TY_FUNCTIONAL, .run = multilabel_soft_margin_loss,
+     .example = "F.multilabel_soft_margin_loss(ty.randn(1, 3), ty.tensor({ { 1, 0, 1 } }))"},
+    {"hinge_embedding_loss", PAIR "real margin=1, " REDUCTION,
+     "The input, a distance, where the target is 1, and what it lacks to `margin` where the target is -1.",
+     .flags = TY_FUNCTIONAL, .run = hinge_embedding_loss,
+     .example = "F.hinge_embedding_loss(ty.rand(2), ty.tensor({ 1, -1 }))"},
+    {"margin_ranking_loss", "tensor input1, tensor input2, tensor target, real margin=0, " REDUCTION,
+     "How far input1 fails to lead input2 by `margin` where the target is 1, and the reverse where it is -1.",
+     .flags = TY_FUNCTIONAL, .run = margin_ranking_loss,
+     .example = "F.margin_ranking_loss(ty.randn(2), ty.randn(2), ty.tensor({ 1, -1 }))"},
+    {"poisson_nll_loss",
+     PAIR "bool log_input=true, bool full=false, *, real eps=1e-8, mean|sum|none reduction=mean",
+     "Minus the log-likelihood of counts, given their rates or the rates' logarithms. `full` adds Stirling's "
+     "estimate of log(target!).",
+     .flags = TY_FUNCTIONAL, .run = poisson_nll_loss,
+     .example = "F.poisson_nll_loss(ty.randn(3), ty.tensor({ 0, 2, 5 }))"},
+    {"gaussian_nll_loss", PAIR "operand var, bool full=false, real eps=1e-6, mean|sum|none reduction=mean",
+     "Minus the log-likelihood of the target, given means and variances of at least eps. `var` may lack the "
+     "last dimension. "
+     "`full` adds the constant term.",
+     .flags = TY_FUNCTIONAL, .run = gaussian_nll_loss,
+     .example = "F.gaussian_nll_loss(ty.randn(4), ty.randn(4), ty.ones(4))"},
     {0},
 };

@@ -46,7 +46,7 @@ static ty_rnn_state step(const ty_rnn_layer *layer, ty_tensor *projected)
         TY_INPUTS(ty_result(all, 0), ty_result(all, 1), ty_result(all, 2), ty_result(all, 3), state.c),
         .dtype = state.c->dtype};
     ty_evaluate(&lstm_gates, &gates, next);
-    return (ty_rnn_state){next[0], next[1]};
+    return (ty_rnn_state){layer->weight_hr ? TY_OP("linear", next[0], layer->weight_hr) : next[0], next[1]};
 }
 
 static ty_tensor *step_by_step(ty_rnn_layer *layer)
@@ -81,7 +81,7 @@ static ty_tensor *without_padding(const ty_rnn_layer *layer, ty_tensor *x)
 
 /* ---- Arguments ---- */
 
-enum { CELL, X, WEIGHT_IH, WEIGHT_HH, BIAS_IH, BIAS_HH, H, C, LENGTHS, REVERSE };
+enum { CELL, X, WEIGHT_IH, WEIGHT_HH, BIAS_IH, BIAS_HH, H, C, LENGTHS, REVERSE, WEIGHT_HR };
 
 static ty_status require_shape(const ty_rnn_layer *layer, const ty_tensor *x, const char *what,
                                ty_value shape)
@@ -97,7 +97,7 @@ static ty_status require_shape(const ty_rnn_layer *layer, const ty_tensor *x, co
                           ty_format_shape(shape.integers, shape.count).text);
 }
 
-static ty_status read_layer(const ty_value *arg, int rank, ty_rnn_layer *layer)
+static ty_status read_layer(const ty_value *arg, int rank, ty_tensor *weight_hr, ty_rnn_layer *layer)
 {
     ty_cell cell = (ty_cell)arg[CELL].integer;
     *layer = (ty_rnn_layer){.x = arg[X].tensor,
@@ -105,34 +105,37 @@ static ty_status read_layer(const ty_value *arg, int rank, ty_rnn_layer *layer)
                             .weight_hh = arg[WEIGHT_HH].tensor,
                             .bias_ih = arg[BIAS_IH].tensor,
                             .bias_hh = arg[BIAS_HH].tensor,
+                            .weight_hr = weight_hr,
                             .state = {arg[H].tensor, arg[C].tensor},
                             .how.cell = cell};
     const ty_tensor *x = layer->x;
     TY_TRY(ty_require_float(x, "input"));
     TY_TRY(ty_require_rank(x, rank, "input"));
-    if (!layer->bias_ih != !layer->bias_hh || (layer->state.c && cell != TY_CELL_LSTM))
-        return ty_fail(TY_ERR_ARGUMENT, "give both biases or neither, and a cell state only to an LSTM");
-    int64_t batch = ty_size(x, -2), hidden = ty_size(layer->weight_hh, -1),
-            rows = ty_gate_count(cell) * hidden;
+    if (!layer->bias_ih != !layer->bias_hh || ((layer->state.c || weight_hr) && cell != TY_CELL_LSTM))
+        return ty_fail(TY_ERR_ARGUMENT,
+                       "give both biases or neither, and a cell state or a projection only to an LSTM");
+    int64_t batch = ty_size(x, -2), outputs = ty_size(layer->weight_hh, -1);
+    int64_t hidden = weight_hr ? ty_size(weight_hr, -1) : outputs, rows = ty_gate_count(cell) * hidden;
+    TY_TRY(require_shape(layer, weight_hr, "weight_hr", TY_INTS(outputs, hidden)));
     TY_TRY(require_shape(layer, layer->weight_ih, "weight_ih", TY_INTS(rows, ty_size(x, -1))));
-    TY_TRY(require_shape(layer, layer->weight_hh, "weight_hh", TY_INTS(rows, hidden)));
+    TY_TRY(require_shape(layer, layer->weight_hh, "weight_hh", TY_INTS(rows, outputs)));
     TY_TRY(require_shape(layer, layer->bias_ih, "bias_ih", TY_INTS(rows)));
     TY_TRY(require_shape(layer, layer->bias_hh, "bias_hh", TY_INTS(rows)));
-    TY_TRY(require_shape(layer, layer->state.h, "the hidden state", TY_INTS(batch, hidden)));
+    TY_TRY(require_shape(layer, layer->state.h, "the hidden state", TY_INTS(batch, outputs)));
     TY_TRY(require_shape(layer, layer->state.c, "the cell state", TY_INTS(batch, hidden)));
 
-    bool lacks_c = cell == TY_CELL_LSTM && !layer->state.c;
-    if (!layer->state.h || lacks_c) {
-        ty_tensor *zeros = ty_full(x->device, x->dtype, (const int64_t[]){batch, hidden}, 2, TY_VALUE(0));
-        layer->state =
-            (ty_rnn_state){layer->state.h ? layer->state.h : zeros, lacks_c ? zeros : layer->state.c};
-    }
+    if (!layer->state.h)
+        layer->state.h = ty_full(x->device, x->dtype, (const int64_t[]){batch, outputs}, 2, TY_VALUE(0));
+    if (cell == TY_CELL_LSTM && !layer->state.c)
+        layer->state.c = arg[H].tensor || weight_hr
+                             ? ty_full(x->device, x->dtype, (const int64_t[]){batch, hidden}, 2, TY_VALUE(0))
+                             : layer->state.h;
     return ty_failure();
 }
 
 static ty_status read_sequence(const ty_value *arg, ty_rnn_layer *layer)
 {
-    TY_TRY(read_layer(arg, 3, layer));
+    TY_TRY(read_layer(arg, 3, arg[WEIGHT_HR].tensor, layer));
     int64_t steps = layer->x->size[0], batch = layer->x->size[1];
     if (steps < 1 || steps > INT32_MAX)
         return ty_fail(TY_ERR_SHAPE, "a sequence must have 1 to %d steps, got %lld", INT32_MAX,
@@ -159,9 +162,9 @@ static ty_value recurrent_layer(const ty_value *arg)
     ty_dtype dtype = layer.x->dtype;
     layer.x =
         without_padding(&layer, layer.x); /* padding that holds NaN would spoil the weights' gradients */
-    bool empty = ty_numel(layer.x) == 0 || ty_numel(layer.weight_hh) == 0;
-    ty_tensor *y = empty ? NULL : ty_run_recurrence(&layer);
-    if (!y && !empty)
+    bool suits_kernels = ty_numel(layer.x) > 0 && ty_numel(layer.weight_hh) > 0 && !layer.weight_hr;
+    ty_tensor *y = suits_kernels ? ty_run_recurrence(&layer) : NULL;
+    if (!y && suits_kernels)
         y = ty_run_library_rnn(&layer);
     if (!y)
         y = step_by_step(&layer);
@@ -173,7 +176,7 @@ static ty_value recurrent_layer(const ty_value *arg)
 static ty_value recurrent_cell(const ty_value *arg)
 {
     ty_rnn_layer layer;
-    if (read_layer(arg, 2, &layer))
+    if (read_layer(arg, 2, NULL, &layer))
         return TY_DEFAULT;
     ty_rnn_state next = step(&layer, TY_OP("linear", layer.x, layer.weight_ih, layer.bias_ih));
     return next.c ? TY_RESULTS(next.h, next.c) : TY_RESULTS(next.h);
@@ -191,7 +194,7 @@ const ty_operator ty_recurrent_operators[] = {
      .flags = TY_INTERNAL | TY_AUTOCAST_LOW,
      .run_many = recurrent_cell},
     {.name = "recurrent_layer",
-     .args = CELL_ARGS ", tensor lengths=none, bool reverse=false",
+     .args = CELL_ARGS ", tensor lengths=none, bool reverse=false, tensor weight_hr=none",
      .doc = "A recurrent cell over x[steps, batch, inputs]: each step's h, and the last state.",
      .returns = "tensor output, tensor h, tensor c",
      .flags = TY_INTERNAL | TY_AUTOCAST_LOW,

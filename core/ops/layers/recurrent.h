@@ -12,6 +12,7 @@ typedef struct {
     ty_tensor *x; /* [steps, batch, inputs] */
     ty_tensor *weight_ih, *weight_hh;
     ty_tensor *bias_ih, *bias_hh; /* both or neither */
+    ty_tensor *weight_hr;         /* NULL, or what an LSTM projects its h with */
     ty_tensor *lengths;           /* NULL, or dense int64[batch] */
     ty_rnn_state state;
     ty_rnn_parameters how;

@@ -85,6 +85,14 @@ static ty_tensor *power(const ty_value *arg)
     return ty_evaluate(&general, &evaluation, NULL);
 }
 
+static ty_tensor *float_power(const ty_value *arg)
+{
+    ty_value wide[2];
+    for (int i = 0; i < 2; i++)
+        wide[i] = arg[i].kind == TY_TENSOR ? TY_VALUE(ty_cast(arg[i].tensor, TY_FLOAT64)) : arg[i];
+    return ty_cast(power(wide), TY_FLOAT64);
+}
+
 static ty_tensor *clamp(const ty_value *arg)
 {
     static ty_formula both = {
@@ -151,6 +159,8 @@ const ty_operator ty_arithmetic_operators[] = {
     {"div", PAIR ", *, trunc|floor rounding_mode", "x / other, rounded toward zero or down.",
      .flags = TY_IN_PLACE_TOO, .run = divide_rounding,
      .example = "ty.tensor({ 7, -7 }):div(2, { rounding_mode = \"floor\" })"},
+    {"true_divide", PAIR, "Another name for `div`.", .flags = TY_TAKES_COMPLEX, .dtypes = TY_FLOATS,
+     .value = "x / other", .grad = "d_x = g / other; d_other = -(g / other) * x / other"},
     {"floor_divide", PAIR, "x / other, rounded down.", .flags = TY_IN_PLACE_TOO, .run = floor_divide,
      .example = "ty.tensor({ 7, -7 }):floor_divide(2)"},
     {"fmod", PAIR, "The remainder with the sign of x.", .flags = TY_IN_PLACE_TOO, .run = truncated_remainder,
@@ -159,6 +169,12 @@ const ty_operator ty_arithmetic_operators[] = {
      .run = floored_remainder, .example = "ty.tensor({ 7, -7 }):remainder(3)"},
     {"pow", "operand x, operand exponent", "x to the power of exponent.", .flags = TY_IN_PLACE_TOO,
      .run = power, .example = "ty.tensor({ 3, 1, 2 }):pow(2)"},
+    {"float_power", "operand x, operand exponent", "`pow` in float64.", .run = float_power,
+     .example = "ty.tensor({ 3, 1, 2 }):long():float_power(-1)"},
+    {"ldexp", PAIR, "x times 2 to the power of other.", .dtypes = TY_FLOATS, .value = "x * pow(2, other)"},
+    {"gcd", PAIR, "The greatest common divisor.", .dtypes = TY_INTEGRAL, .value = "gcd(x, other)"},
+    {"lcm", PAIR, "The least common multiple.", .dtypes = TY_INTEGRAL,
+     .value = "abs(x / gcd(x, other) * other)"},
     {"neg", "tensor x", "-x.", .dtypes = TY_NUMBERS, .value = "-x"},
     {"abs", "tensor x", "The absolute value.", .dtypes = TY_NUMBERS, .value = "abs(x)"},
     {"sign", "tensor x", "-1, 0 or 1.", .value = "sign(x)", .grad = "d_x = 0"},
@@ -168,6 +184,13 @@ const ty_operator ty_arithmetic_operators[] = {
      .grad = "d_x = -g * y * y"},
     {"maximum", PAIR, "The larger of two values, or NaN if either is NaN.", .value = "max(x, other)"},
     {"minimum", PAIR, "The smaller of two values, or NaN if either is NaN.", .value = "min(x, other)"},
+    {"fmax", PAIR, "The larger of two values, or the one that is not NaN.",
+     .value = "where(x >= other || other != other, x, other)"},
+    {"fmin", PAIR, "The smaller of two values, or the one that is not NaN.",
+     .value = "where(x <= other || other != other, x, other)"},
+    {"heaviside", "tensor x, operand values",
+     "0 where x is negative, 1 where it is positive, and `values` at 0.",
+     .value = "where(x == 0, values, x > 0)"},
     {"clamp", "tensor x, operand min=none, operand max=none", "x, held between min and max.",
      .flags = TY_IN_PLACE_TOO, .run = clamp, .example = "ty.tensor({ -1.5, 0.5, 2.7 }):clamp({ min = 0 })"},
     {"clip", "tensor x, operand min=none, operand max=none", "Another name for `clamp`.",

@@ -24,10 +24,19 @@ const ty_operator ty_functions_operators[] = {
     PRECISE(log10, "The logarithm to base 10."),
     {"logit", "tensor x", "log(x / (1 - x)), the inverse of `sigmoid`.", .dtypes = TY_FLOATS,
      .value = "log(x / (1 - x))", .grad = "d_x = where(x < 0 || x > 1, nan, g / (x * (1 - x)))"},
+    {"logit", "tensor x, real eps", "The same, with x held between eps and 1 - eps.", .dtypes = TY_FLOATS,
+     .value = "p = where(x < eps, eps, where(x > 1 - eps, 1 - eps, x)); y = log(p / (1 - p))",
+     .grad = "d_x = where(x < eps || x > 1 - eps, 0, g / (p * (1 - p)))"},
     {"logaddexp", "operand x, operand other", "log(exp(x) + exp(other)), without overflow.",
      .dtypes = TY_FLOATS,
      .value = "where(isinf(x) && x == other, x, max(x, other) + log1p(exp(-abs(x - other))))",
      .grad = "d_x = g * sigmoid(x - other); d_other = g * sigmoid(other - x)"},
+    {"logaddexp2", "operand x, operand other", "log2(2 ^ x + 2 ^ other), without overflow.",
+     .dtypes = TY_FLOATS,
+     .value =
+         "gap = (x - other) * 0.6931471805599453;"
+         "y = where(isinf(x) && x == other, x, max(x, other) + log1p(exp(-abs(gap))) * 1.4426950408889634)",
+     .grad = "d_x = g * sigmoid(gap); d_other = g * sigmoid(-gap)"},
     {"hypot", "operand x, operand other", "sqrt(x * x + other * other), without overflow.",
      .dtypes = TY_FLOATS,
      .value =

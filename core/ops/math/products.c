@@ -66,6 +66,87 @@ static ty_tensor *tensordot(const ty_value *arg)
     return ty_with_shape(product, ty_spliced(ty_shape_of(a), rows, (int)count, b->size + count, columns));
 }
 
+/* x with the listed dimensions, in their order, at its end or else at its front. */
+static ty_tensor *gathered_at(ty_tensor *x, ty_value dims, bool at_end)
+{
+    int64_t places[TY_MAX_RANK];
+    for (int i = 0; i < TY_MIN(dims.count, TY_MAX_RANK); i++)
+        places[i] = at_end ? i - dims.count : i;
+    return TY_OP("movedim", x, dims, ty_integers_value(places, TY_MIN(dims.count, TY_MAX_RANK)));
+}
+
+static ty_tensor *tensordot_of_lists(const ty_value *arg)
+{
+    if (arg[2].count != arg[3].count)
+        return ty_refuse(TY_ERR_ARGUMENT, "got %d dimensions of x but %d of other", arg[2].count,
+                         arg[3].count);
+    return TY_OP("tensordot", gathered_at(arg[0].tensor, arg[2], true),
+                 gathered_at(arg[1].tensor, arg[3], false), arg[2].count);
+}
+
+/* beta * x + alpha * a:mm(b), with `arg` as for addmm. */
+static ty_tensor *add_product(const ty_value *arg, ty_tensor *a, ty_tensor *b)
+{
+    return TY_OP("addmm", arg[0], a, b, arg[3], arg[4]);
+}
+
+static ty_tensor *addr(const ty_value *arg)
+{
+    require_ranks(arg + 1, 1, 1);
+    return add_product(arg, TY_OP("unsqueeze", arg[1], 1), TY_OP("unsqueeze", arg[2], 0));
+}
+
+static ty_tensor *addbmm(const ty_value *arg)
+{
+    ty_tensor *a = arg[1].tensor, *b = arg[2].tensor;
+    if (require_ranks(arg + 1, 3, 3) || a->size[0] != b->size[0] || a->size[2] != b->size[1])
+        return ty_refuse(TY_ERR_SHAPE, "cannot multiply the batches %s and %s", ty_describe(a).text,
+                         ty_describe(b).text);
+    return add_product(arg, TY_OP("flatten", TY_OP("transpose", a, 0, 1), 1), TY_OP("flatten", b, 0, 1));
+}
+
+static ty_tensor *inner(const ty_value *arg)
+{
+    ty_tensor *a = arg[0].tensor, *b = arg[1].tensor;
+    if (a->rank == 0 || b->rank == 0)
+        return TY_OP("mul", a, b);
+    return TY_OP("tensordot", a, ty_move_dim(b, b->rank - 1, 0), 1);
+}
+
+static ty_tensor *kron(const ty_value *arg)
+{
+    ty_tensor *a = arg[0].tensor, *b = arg[1].tensor;
+    ty_shape shape = {TY_MAX(a->rank, b->rank)}, coarse = {0}, fine = {0};
+    for (int d = 0; d < shape.rank; d++) {
+        int64_t blocks = ty_size(a, d - shape.rank), within = ty_size(b, d - shape.rank);
+        if (blocks != 1)
+            coarse = ty_spliced(coarse, coarse.rank, 0, &blocks, 1),
+            fine = ty_spliced(fine, fine.rank, 0, &(int64_t){1}, 1);
+        if (within != 1)
+            coarse = ty_spliced(coarse, coarse.rank, 0, &(int64_t){1}, 1),
+            fine = ty_spliced(fine, fine.rank, 0, &within, 1);
+        if (__builtin_mul_overflow(blocks, within, &shape.size[d]))
+            return ty_refuse(TY_ERR_SHAPE, "the product of %s and %s is too large", ty_describe(a).text,
+                             ty_describe(b).text);
+    }
+    return ty_with_shape(TY_OP("mul", ty_with_shape(a, coarse), ty_with_shape(b, fine)), shape);
+}
+
+static ty_tensor *bilinear(const ty_value *arg)
+{
+    ty_tensor *a = arg[0].tensor, *b = arg[1].tensor, *weight = arg[2].tensor;
+    bool fits = weight->rank == 3 && a->rank > 0 && a->rank == b->rank && ty_size(a, -1) == weight->size[1] &&
+                ty_size(b, -1) == weight->size[2];
+    for (int d = 0; fits && d < a->rank - 1; d++)
+        fits = a->size[d] == b->size[d];
+    if (!fits)
+        return ty_refuse(TY_ERR_SHAPE,
+                         "needs inputs [..., m] and [..., n] and a weight [outputs, m, n], got %s, %s and %s",
+                         ty_describe(a).text, ty_describe(b).text, ty_describe(weight).text);
+    ty_tensor *pairs = TY_OP("mul", TY_OP("unsqueeze", a, -1), TY_OP("unsqueeze", b, -2));
+    return TY_OP("linear", TY_OP("flatten", pairs, -2), TY_OP("flatten", weight, 1), arg[3]);
+}
+
 static ty_tensor *cross(const ty_value *arg)
 {
     ty_tensor *a = arg[0].tensor, *b = arg[1].tensor;
@@ -146,6 +227,24 @@ const ty_operator ty_products_operators[] = {
      .doc = "Contracts the last `dims` dimensions of x with the first of `other`. einsum does the general "
             "case.",
      .example = "ty.tensordot(ty.ones(2, 3, 4), ty.ones(3, 4, 5))"},
+    {"tensordot", "tensor x, tensor other, positions dims, positions other_dims",
+     "Contracts the listed dimensions of x with those of `other`, in pairs.", .run = tensordot_of_lists},
+    {"addr", "tensor x, tensor vec1, tensor vec2, *, number beta=1, number alpha=1",
+     "beta * x + alpha * outer(vec1, vec2).", .flags = TY_TAKES_COMPLEX, .run = addr,
+     .example = "ty.zeros(2, 3):addr(ty.ones(2), ty.range(1, 3):float())"},
+    {"addbmm", "tensor x, tensor batch1, tensor batch2, *, number beta=1, number alpha=1",
+     "beta * x + alpha * the sum over the batch of bmm(batch1, batch2).", .flags = TY_TAKES_COMPLEX,
+     .run = addbmm, .example = "ty.zeros(2, 4):addbmm(ty.randn(5, 2, 3), ty.randn(5, 3, 4))"},
+    {"inner", "tensor x, tensor other",
+     "The dot product of each of x's vectors along the last dimension with each of other's.",
+     .flags = TY_TAKES_COMPLEX, .run = inner, .example = "ty.inner(ty.randn(2, 3), ty.randn(4, 3))"},
+    {"kron", "tensor x, tensor other",
+     "The Kronecker product: a block for each element of x, which is that times `other`.",
+     .flags = TY_TAKES_COMPLEX, .run = kron, .example = "ty.kron(ty.eye(2), ty.ones(2, 2))"},
+    {"bilinear", "tensor input1, tensor input2, tensor weight, tensor bias=none",
+     "For each matrix of `weight`, input1 times it times input2, plus bias.",
+     .flags = TY_FUNCTIONAL | TY_AUTOCAST_LOW, .run = bilinear,
+     .example = "F.bilinear(ty.randn(5, 2), ty.randn(5, 3), ty.randn(4, 2, 3))"},
     {.name = "cross",
      .args = "tensor x, tensor other, dim dim=-1",
      .run = cross,

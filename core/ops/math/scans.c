@@ -1,33 +1,38 @@
-/* Running sums and products, and differences between neighbours. */
+/* Running sums, products and extremes. */
 #include "ops/geometry.h"
 
-#include <inttypes.h>
-
-static ty_tensor *scan(const ty_value *arg, bool product)
+/* Outside the tape. */
+static ty_tensor *scan(ty_tensor *x, int dim, ty_scan_kind kind, ty_dtype dtype)
 {
-    ty_tensor *x = arg[2].kind ? ty_cast(arg[0].tensor, arg[2].dtype) : arg[0].tensor;
-    ty_dtype dtype = arg[2].kind ? x->dtype : ty_is_float(x->dtype) ? ty_precise_dtype(x) : TY_INT64;
-    ty_tensor *input = ty_around_dim(ty_contiguous(ty_cast(x, ty_math_dtype(dtype))), (int)arg[1].integer);
+    static const char *const names[] = {"cumsum", "cumprod", "cummax", "cummin", "logcumsumexp"};
+    ty_tensor *input = ty_around_dim(ty_contiguous(ty_cast(x, ty_math_dtype(dtype))), dim);
     ty_tensor *result = ty_empty(x->device, input->dtype, x->size, x->rank);
-    ty_operand operands[] = {ty_operand_of(input), ty_operand_of(ty_around_dim(result, (int)arg[1].integer))};
+    ty_operand operands[] = {ty_operand_of(input), ty_operand_of(ty_around_dim(result, dim))};
     ty_run(&(ty_task){.kernel = TY_KERNEL_SCAN,
                       .device = x->device,
-                      .name = product ? "cumprod" : "cumsum",
+                      .name = names[kind],
                       .input_count = 1,
                       .output_count = 1,
                       .operand = operands,
-                      .as.scan = {product ? TY_SCAN_PRODUCT : TY_SCAN_SUM}});
+                      .as.scan = {kind}});
     return ty_cast(result, dtype);
+}
+
+static ty_tensor *accumulate(const ty_value *arg, ty_scan_kind kind)
+{
+    ty_tensor *x = arg[2].kind ? ty_cast(arg[0].tensor, arg[2].dtype) : arg[0].tensor;
+    ty_dtype dtype = arg[2].kind ? x->dtype : ty_is_float(x->dtype) ? ty_precise_dtype(x) : TY_INT64;
+    return scan(x, (int)arg[1].integer, kind, dtype);
 }
 
 static ty_tensor *cumsum(const ty_value *arg)
 {
-    return scan(arg, false);
+    return accumulate(arg, TY_SCAN_SUM);
 }
 
 static ty_tensor *cumprod(const ty_value *arg)
 {
-    return scan(arg, true);
+    return accumulate(arg, TY_SCAN_PRODUCT);
 }
 
 static ty_tensor *sums_from_the_end(ty_tensor *x, ty_value dim)
@@ -72,19 +77,56 @@ static void cumprod_backward(const ty_backward *b)
                           NULL);
 }
 
-static ty_tensor *diff(const ty_value *arg)
+static ty_value running_extreme(const ty_value *arg, ty_scan_kind kind)
+{
+    static ty_formula records = {"running_records", "x best #place", "y",
+                                 "y = where(x == best || x != x, place, 0)"};
+    ty_tensor *x = ty_detach(arg[0].tensor);
+    int dim = (int)arg[1].integer;
+    ty_tensor *values = scan(x, dim, kind, x->dtype);
+    ty_evaluation evaluation = {
+        TY_INPUTS(x, values, ty_positions_along(ty_origin(), ty_size(x, dim), dim, x->rank)), x->dtype,
+        .output_dtype = {TY_INT64}};
+    ty_tensor *positions = scan(ty_evaluate(&records, &evaluation, NULL), dim, TY_SCAN_MAX, TY_INT64);
+    return TY_RESULTS(ty_needs_grad(arg[0].tensor) ? TY_OP("gather", arg[0], dim, positions) : values,
+                      positions);
+}
+
+static ty_value cummax(const ty_value *arg)
+{
+    return running_extreme(arg, TY_SCAN_MAX);
+}
+
+static ty_value cummin(const ty_value *arg)
+{
+    return running_extreme(arg, TY_SCAN_MIN);
+}
+
+static ty_tensor *logcumsumexp(const ty_value *arg)
 {
     ty_tensor *x = arg[0].tensor;
-    int dim = (int)arg[2].integer, mark = ty_pool_mark();
-    if (arg[1].integer < 0 || x->rank == 0)
-        return ty_refuse(TY_ERR_ARGUMENT, "needs a dimension and an n of 0 or more, got %s and %" PRId64,
-                         ty_describe(x).text, arg[1].integer);
-    for (int64_t i = 0; i < arg[1].integer && ty_size(x, dim) > 0 && !ty_failure(); i++) {
-        int64_t length = x->size[dim];
-        x = ty_pool_keep(mark, TY_OP(x->dtype == TY_BOOL ? "ne" : "sub", TY_OP("slice", x, dim, 1, length, 1),
-                                     TY_OP("slice", x, dim, 0, length - 1, 1)));
-    }
-    return x == arg[0].tensor ? TY_OP("clone", x) : x;
+    return scan(x, (int)arg[1].integer, TY_SCAN_LOGSUMEXP,
+                ty_is_float(x->dtype) ? ty_precise_dtype(x) : TY_FLOAT32);
+}
+
+/* The sums of grad * exp(x - y) from each position on, taken as logarithms, and so for the gradient's two
+ * signs apart. A little is added to both, which keeps the logarithm's derivative finite. */
+static void logcumsumexp_backward(const ty_backward *b)
+{
+    static ty_formula split = {"logcumsumexp_terms", "grad total", "gains losses",
+                               "shift = where(total == -inf, 0, total);"
+                               "gains = log(where(grad < 0, 0, grad) + 1e-30) - shift; losses = "
+                               "log(where(grad < 0, -grad, 0) + 1e-30) - shift"};
+    static ty_formula join = {"logcumsumexp_gradient", "x gains losses", "y",
+                              "y = exp(x + gains) - exp(x + losses)"};
+    ty_value dim = b->arg[1];
+    ty_tensor *x = b->arg[0].tensor, *y = b->result[0], *sums[2];
+    if (ty_is_half(y->dtype))
+        y = TY_OP("logcumsumexp", ty_cast(x, TY_FLOAT32), dim);
+    ty_evaluate(&split, &(ty_evaluation){TY_INPUTS(b->grad[0], y), y->dtype}, sums);
+    for (int i = 0; i < 2; i++)
+        sums[i] = TY_OP("flip", TY_OP("logcumsumexp", TY_OP("flip", sums[i], dim), dim), dim);
+    b->d[0] = ty_evaluate(&join, &(ty_evaluation){TY_INPUTS(x, sums[0], sums[1]), y->dtype}, NULL);
 }
 
 #define SCAN_ARGS "tensor x, dim dim, *, dtype dtype=none"
@@ -105,10 +147,14 @@ const ty_operator ty_scans_operators[] = {
      .saves = "x",
      .doc = "Running products along `dim`. Integers and booleans give int64.",
      .example = "ty.tensor({ 3, 1, 2 }):cumprod(1)"},
-    {.name = "diff",
-     .args = "tensor x, int n=1, dim dim=-1",
-     .run = diff,
-     .doc = "Each element less the one before it along `dim`, taken n times.",
-     .example = "ty.tensor({ 3, 1, 2 }):diff()"},
+    {"cummax", "tensor x, dim dim", "The largest element so far along `dim`, and its last position.",
+     .returns = "tensor values, tensor positions", .run_many = cummax,
+     .example = "ty.tensor({ 1, 3, 2 }):cummax(1)"},
+    {"cummin", "tensor x, dim dim", "The smallest element so far along `dim`, and its last position.",
+     .returns = "tensor values, tensor positions", .run_many = cummin,
+     .example = "ty.tensor({ 3, 1, 2 }):cummin(1)"},
+    {"logcumsumexp", "tensor x, dim dim", "log(cumsum(exp(x))), without overflow.", .run = logcumsumexp,
+     .backward = logcumsumexp_backward, .saves = "x result",
+     .example = "ty.tensor({ 0, 1000, 1000 }):logcumsumexp(1)"},
     {0},
 };

@@ -98,6 +98,30 @@ static ty_tensor *zero(const ty_value *arg)
     return ty_assign(arg[0].tensor, ty_integer_value(0));
 }
 
+/* `view` is the operator that finds the part, from x and the arguments after src. */
+static ty_tensor *with_part_replaced(const char *view, const ty_value *arg, int count)
+{
+    ty_value own[4] = {TY_VALUE(TY_OP("clone", arg[0]))};
+    for (int i = 2; i < count; i++)
+        own[i - 1] = arg[i];
+    ty_tensor *part = ty_result(ty_invoke(view, own, count - 1), 0);
+    if (!ty_same_shape(&part->view, &arg[1].tensor->view))
+        return ty_refuse(TY_ERR_SHAPE, "src %s must have the shape of the part that it replaces, %s",
+                         ty_describe(arg[1].tensor).text, ty_format_shape(part->size, part->rank).text);
+    ty_assign(part, arg[1]);
+    return own[0].tensor;
+}
+
+static ty_tensor *select_scatter(const ty_value *arg)
+{
+    return with_part_replaced("select", arg, 4);
+}
+
+static ty_tensor *diagonal_scatter(const ty_value *arg)
+{
+    return with_part_replaced("diagonal", arg, 5);
+}
+
 const ty_operator ty_copies_operators[] = {
     {"to", "tensor x, dtype dtype, *, device device=none, " TO_OPTIONS,
      "x in another dtype, or x itself if it has that one.", .example = "ty.ones(2):to(\"float16\")",
@@ -125,5 +149,11 @@ const ty_operator ty_copies_operators[] = {
     {"fill_", "tensor x, operand value", "Sets every element to one value.", .run = fill,
      .example = "ty.empty(3):fill_(7)"},
     {"zero_", "tensor x", "Sets every element to 0.", .run = zero, .example = "ty.empty(3):zero_()"},
+    {"select_scatter", "tensor x, tensor src, dim dim, position index",
+     "A copy of x with src in place of that `select`.", .flags = TY_TAKES_COMPLEX, .run = select_scatter,
+     .example = "ty.zeros(2, 3):select_scatter(ty.ones(3), 1, 2)"},
+    {"diagonal_scatter", "tensor x, tensor src, int offset=0, dim dim1=0, dim dim2=1",
+     "A copy of x with src in place of that `diagonal`.", .flags = TY_TAKES_COMPLEX, .run = diagonal_scatter,
+     .example = "ty.zeros(3, 3):diagonal_scatter(ty.ones(3))"},
     {0},
 };

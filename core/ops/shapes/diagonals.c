@@ -93,6 +93,11 @@ static ty_tensor *diag(const ty_value *arg)
     return TY_OP("clone", TY_OP("diagonal", arg[0], arg[1]));
 }
 
+static ty_tensor *diagflat(const ty_value *arg)
+{
+    return TY_OP("diag_embed", ty_flat(arg[0].tensor), arg[1]);
+}
+
 static ty_tensor *trace(const ty_value *arg)
 {
     ty_require_rank(arg[0].tensor, 2, "x");
@@ -128,6 +133,8 @@ const ty_operator ty_diagonals_operators[] = {
      .run = diag,
      .doc = "A matrix with the vector x on a diagonal, or a copy of that diagonal of the matrix x.",
      .example = "ty.tensor({ 3, 1, 2 }):diag()"},
+    {"diagflat", "tensor x, int offset=0", "A matrix with all of x's elements on a diagonal.",
+     .flags = TY_TAKES_COMPLEX, .run = diagflat, .example = "ty.ones(2, 2):diagflat()"},
     {.name = "trace",
      .args = "tensor x",
      .run = trace,

@@ -135,6 +135,86 @@ static ty_value chunk(const ty_value *arg)
     return split_evenly(TY_VALUES(arg[0], (size - 1) / arg[1].integer + 1, arg[2]));
 }
 
+static ty_value split_into_sections(const ty_value *arg)
+{
+    int64_t size = ty_size(arg[0].tensor, (int)arg[2].integer), count = arg[1].integer;
+    if (count < 1 || count > 1 << 24)
+        return TY_VALUE(
+            ty_refuse(TY_ERR_ARGUMENT, "can make 1 to %d pieces, not %lld", 1 << 24, (long long)count));
+    int64_t *lengths = ty_pool_calloc((size_t)count, sizeof *lengths);
+    for (int64_t i = 0; lengths && i < count; i++)
+        lengths[i] = size / count + (i < size % count);
+    return lengths ? TY_OP_MANY("split", arg[0], ty_integers_value(lengths, (int)count), arg[2]) : TY_DEFAULT;
+}
+
+static ty_value split_at_cuts(const ty_value *arg)
+{
+    int64_t size = ty_size(arg[0].tensor, (int)arg[2].integer);
+    int count = arg[1].count + 1;
+    int64_t *ends = ty_pool_calloc(2 * (size_t)count + 1, sizeof *ends);
+    ty_tensor **pieces = ty_pool_calloc((size_t)count, sizeof(ty_tensor *));
+    if (!ends || !pieces)
+        return TY_DEFAULT;
+    int64_t *lengths = ends + count + 1;
+    bool ascends = true;
+    for (int i = 0; i < count; i++) {
+        int64_t end = i < arg[1].count ? arg[1].integers[i] : size;
+        ends[i + 1] = end < 0 ? TY_MAX(end + size, 0) : TY_MIN(end, size);
+        lengths[i] = ends[i + 1] - ends[i];
+        ascends &= lengths[i] >= 0;
+    }
+    if (ascends) /* one gradient for all pieces */
+        return TY_OP_MANY("split", arg[0], ty_integers_value(lengths, count), arg[2]);
+    for (int i = 0; i < count; i++)
+        pieces[i] = TY_OP("slice", arg[0], arg[2], ends[i], ends[i + 1], 1);
+    return ty_tensors_value(pieces, count);
+}
+
+static ty_value tensor_split(const ty_value *arg)
+{
+    if (arg[1].kind != TY_TENSOR)
+        return arg[1].kind == TY_INTEGER ? split_into_sections(arg) : split_at_cuts(arg);
+    ty_tensor *given = arg[1].tensor;
+    if (ty_require_integer(given, "indices_or_sections") ||
+        (given->rank && ty_require_rank(given, 1, "indices_or_sections")))
+        return TY_DEFAULT;
+    if (given->rank == 0)
+        return TY_OP_MANY("tensor_split", arg[0], ty_item(given), arg[2]);
+    const ty_tensor *cuts = ty_on_host(ty_cast(given, TY_INT64));
+    if (ty_failure() || ty_numel(cuts) >= 1 << 24)
+        return TY_VALUE(ty_refuse(TY_ERR_ARGUMENT, "can make at most %d pieces", 1 << 24));
+    return split_at_cuts(
+        TY_VALUES(arg[0], ty_integers_value(ty_view_data(&cuts->view), (int)ty_numel(cuts)), arg[2]));
+}
+
+static ty_value split_equally(const ty_value *arg, int dim, int least_rank)
+{
+    ty_tensor *x = arg[0].tensor;
+    if (x->rank < least_rank)
+        return TY_VALUE(
+            ty_refuse(TY_ERR_SHAPE, "%s has no dimension %d", ty_describe(x).text, dim + ty_origin()));
+    if (arg[1].kind == TY_INTEGER && arg[1].integer > 0 && x->size[dim] % arg[1].integer)
+        return TY_VALUE(ty_refuse(TY_ERR_SHAPE,
+                                  "dimension %d of %s does not divide into %lld pieces; use tensor_split",
+                                  dim + ty_origin(), ty_describe(x).text, (long long)arg[1].integer));
+    return TY_OP_MANY("tensor_split", x, arg[1], dim);
+}
+
+static ty_value hsplit(const ty_value *arg)
+{
+    return split_equally(arg, arg[0].tensor->rank > 1, 1);
+}
+
+static ty_value vsplit(const ty_value *arg)
+{
+    return split_equally(arg, 0, 2);
+}
+
+static ty_value dsplit(const ty_value *arg)
+{
+    return split_equally(arg, 2, 3);
+}
+
 static ty_value unbind(const ty_value *arg)
 {
     int dim = (int)arg[1].integer;
@@ -189,6 +269,18 @@ static void unbind_backward(const ty_backward *step)
 }
 
 #define PIECES .returns = "tensors pieces", .flags = TY_RETURNS_LIST
+#define ANY_PIECES PIECES | TY_TAKES_COMPLEX
+#define EQUAL_SPLIT(name, along) \
+    {#name, \
+     "tensor x, int indices_or_sections", \
+     "`tensor_split` into equal pieces along " along ".", \
+     ANY_PIECES, \
+     .run_many = (name), \
+     .example = "ty.zeros(2, 4, 6):" #name "(2)[1]"}, \
+    { \
+#name, "tensor x, ints indices_or_sections", "The same, cut after the listed positions.", \
+            ANY_PIECES, .run_many = (name) \
+    }
 
 const ty_operator ty_joins_operators[] = {
     {"cat", "tensors tensors, dim dim=0", "Joins tensors along a dimension.",
@@ -205,5 +297,16 @@ const ty_operator ty_joins_operators[] = {
      .backward = split_backward, .example = "ty.range(1, 6):chunk(3)[2]"},
     {"unbind", "tensor x, dim dim=0", "A view of each position along a dimension, which goes.", PIECES,
      .run_many = unbind, .backward = unbind_backward, .example = "ty.range(1, 6):view(2, 3):unbind(2)[3]"},
+    {"tensor_split", "tensor x, int indices_or_sections, dim dim=0",
+     "Exactly so many views, whose sizes differ by at most one.", ANY_PIECES, .run_many = tensor_split,
+     .example = "ty.range(1, 7):tensor_split(3)[1]"},
+    {"tensor_split", "tensor x, ints indices_or_sections, dim dim=0",
+     "Views, cut after each of the listed positions.", ANY_PIECES, .run_many = tensor_split},
+    {"tensor_split", "tensor x, tensor indices_or_sections, dim dim=0",
+     "The same for a number or a list in a tensor. Waits for the device.", ANY_PIECES | TY_MIXES_DEVICES,
+     .run_many = tensor_split},
+    EQUAL_SPLIT(hsplit, "the second dimension, or a vector's only one"),
+    EQUAL_SPLIT(vsplit, "the first dimension"),
+    EQUAL_SPLIT(dsplit, "the third dimension"),
     {0},
 };

@@ -54,6 +54,28 @@ static void flip_backward(const ty_backward *b)
     b->d[0] = TY_OP("flip", b->grad[0], b->arg[1]);
 }
 
+static ty_tensor *flipud(const ty_value *arg)
+{
+    return TY_OP("flip", arg[0], 0);
+}
+
+static ty_tensor *fliplr(const ty_value *arg)
+{
+    return TY_OP("flip", arg[0], 1);
+}
+
+static ty_tensor *rot90(const ty_value *arg)
+{
+    ty_tensor *x = arg[0].tensor;
+    const int64_t *dims = arg[2].kind ? arg[2].integers : (const int64_t[]){0, 1};
+    if (x->rank < 2 || (arg[2].kind && arg[2].count != 2))
+        return ty_refuse(TY_ERR_ARGUMENT, "needs two dimensions of %s to turn", ty_describe(x).text);
+    int turns = (int)(arg[1].integer & 3);
+    if (turns % 2)
+        return TY_OP("transpose", TY_OP("flip", x, dims[turns == 1]), dims[0], dims[1]);
+    return turns ? TY_OP("flip", x, ty_integers_value(dims, 2)) : TY_OP("clone", x);
+}
+
 static ty_tensor *roll_along(ty_tensor *x, int dim, int64_t shift)
 {
     int64_t size = ty_size(x, dim);
@@ -176,6 +198,14 @@ const ty_operator ty_rearrange_operators[] = {
      .backward = flip_backward,
      .doc = "A copy with the order of elements reversed along `dims`.",
      .example = "ty.range(1, 6):view(2, 3):flip(2)"},
+    {"flipud", "tensor x", "`flip` along the first dimension.", .flags = TY_TAKES_COMPLEX, .run = flipud,
+     .example = "ty.range(1, 6):view(2, 3):flipud()"},
+    {"fliplr", "tensor x", "`flip` along the second dimension.", .flags = TY_TAKES_COMPLEX, .run = fliplr,
+     .example = "ty.range(1, 6):view(2, 3):fliplr()"},
+    {"rot90", "tensor x, int k=1, dims dims=none",
+     "A copy turned k quarter turns counter-clockwise, in the plane of two dimensions: by default the first "
+     "two.",
+     .flags = TY_TAKES_COMPLEX, .run = rot90, .example = "ty.range(1, 6):view(2, 3):rot90()"},
     {.name = "roll",
      .args = "tensor x, ints shifts, dims dims=none",
      .run = roll,

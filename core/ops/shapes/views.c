@@ -64,6 +64,11 @@ static ty_tensor *flatten(const ty_value *arg)
     return reshape_between(x, first, last, &merged, 1);
 }
 
+static ty_tensor *ravel(const ty_value *arg)
+{
+    return TY_OP("flatten", ty_contiguous(arg[0].tensor));
+}
+
 static ty_tensor *unflatten(const ty_value *arg)
 {
     ty_tensor *x = arg[0].tensor;
@@ -261,6 +266,8 @@ const ty_operator ty_views_operators[] = {
      .run = reshape_as, .example = "ty.range(1, 6):reshape_as(ty.randn(2, 3))"},
     {"flatten", "tensor x, dim start_dim=0, dim end_dim=-1", "Merges a run of dimensions into one.",
      .run = flatten, .example = "ty.zeros(2, 3, 4):flatten(2)"},
+    {"ravel", "tensor x", "The elements as a contiguous vector.", .flags = TY_TAKES_COMPLEX, .run = ravel,
+     .example = "ty.eye(2):ravel()"},
     {"unflatten", "tensor x, dim dim, shape sizes", "Splits one dimension into several.", .run = unflatten,
      .example = "ty.zeros(2, 6):unflatten(2, { 2, 3 })"},
     {"squeeze", "tensor x, dims dim=none", "Removes dimensions of size 1.", .run = squeeze,

@@ -34,7 +34,8 @@ local function sample_call(row)
   for _, parameter in ipairs(signature.parameters(row)) do
     if not parameter.default then
       local list = values[#arguments % #values + 1]
-      local whole = row.name:find("^bitwise") and ":long()"
+      local whole = (row.name:find("^bitwise") or row.name:find("^gcd") or row.name:find("^lcm"))
+          and ":long()"
         or parameter.name == "condition" and ":gt(1)"
         or ""
       local is_tensor = parameter.kind == "operand" or parameter.kind == "tensor"

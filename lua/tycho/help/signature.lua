@@ -159,7 +159,7 @@ function signature.names(row)
   local names = {}
   if not row.internal then
     names[#names + 1] = not row.functional and "ty." .. row.name or nil
-    names[#names + 1] = (row.functional or row.everywhere) and "F." .. row.name or nil
+    names[#names + 1] = (row.functional or row.everywhere) and "F." .. row.name:match("[^.]*$") or nil
     names[#names + 1] = row.method and "x:" .. row.name or nil
   end
   return names

@@ -80,4 +80,15 @@ return {
     on_kink(T.of({ 0 / 0, math.huge, -math.huge, 1 })),
     on_kink(T.of({ 0 / 0, math.huge, -math.huge, 1 }), 1, 2, 3)
   ),
+  true_divide = { { T(3, 4), T.positive(3, 4) }, dtypes = "all" },
+  float_power = { { T.positive(3, 4), T(3, 4) }, { T(3), 2 }, { 2, T(3) }, dtypes = "numbers" },
+  ldexp = { { T(3, 4), T(3, 4) } },
+  gcd = {
+    { T.within(-60, 60, 3, 4), T.within(-90, 90, 3, 4) },
+    dtypes = { "int64", "int32", "int8", "uint8" },
+  },
+  lcm = { { T.within(-9, 9, 3, 4), T.within(-12, 12, 3, 4) }, dtypes = { "int64", "int32", "int8", "uint8" } },
+  fmax = { { T(3, 4), T(3, 4) }, dtypes = "all" },
+  fmin = { { T(3, 4), T(3, 4) }, dtypes = "all" },
+  heaviside = { { T(3, 4), T(3, 4) }, { T.of({ -1, 0, 2 }), T.of(0.5) }, grad = false, dtypes = "all" },
 }

@@ -26,6 +26,8 @@ local samples = {
   copy_ = exact({ { T(3, 4), T(3, 4) }, { T(3, 4), T(4) } }),
   fill_ = exact({ { T(3, 4), 1 }, { T(3, 4), T() } }),
   zero_ = exact({ { T(3, 4) } }),
+  select_scatter = { { T(3, 4), T(3), 2, 2 }, dtypes = "all" },
+  diagonal_scatter = { { T(3, 4), T(3) }, { T(2, 3, 4), T(3, 2), 1, 1, 3 }, dtypes = "all" },
 }
 
 for name in ("bool byte char short int long half bfloat16 float double"):gmatch("%S+") do

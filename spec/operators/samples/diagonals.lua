@@ -11,4 +11,5 @@ return {
   diag_embed = { { T(2, 3) }, { T(2, 3), -1, 3, 1 }, dtypes = "all" },
   diag = { { T(3) }, { T(3), 2 }, { T(3, 4), -1 }, dtypes = "all" },
   trace = { { T(3, 4) }, dtypes = "numbers" },
+  diagflat = { { T(2, 2) }, { T(3), -1 } },
 }

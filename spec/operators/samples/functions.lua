@@ -11,6 +11,7 @@ local samples = {
     { special, T.of({ 1, -1, 0, 0, 0, inf }), grad = false },
     dtypes = "numbers",
   },
+  logaddexp2 = { { T(3, 4), T(3, 4) } },
 }
 
 for input, names in pairs({
@@ -23,5 +24,6 @@ for input, names in pairs({
     samples[name] = { { input }, { special, grad = false }, dtypes = "all" }
   end
 end
+table.insert(samples.logit, { T.within(0, 1, 3, 4), 0.2 })
 
 return samples

@@ -32,5 +32,6 @@ return {
     { T.positions(3, 9), T(3, 4), padding_idx = 2, gradcheck = false },
     { T.positions(3, 9), T(3, 4), -1, gradcheck = false },
     { T.positions(3), T(3, 4) },
+    { T.positions(3, 9), T(3, 4), scale_grad_by_freq = true, gradcheck = false },
   },
 }

@@ -11,6 +11,9 @@ local samples = {
     dtypes = "all",
   },
   masked_fill = { { T(3, 4), T.mask(3, 4), 1 }, { T(3, 4), T.mask(4), T() }, dtypes = "all" },
+  isposinf = { { T(3, 4) }, dtypes = "all" },
+  isneginf = { { T(3, 4) }, dtypes = "all" },
+  signbit = { { T(3, 4) }, dtypes = "all" },
 }
 
 for name in ("eq ne lt le gt ge logical_and logical_or logical_xor"):gmatch("%S+") do

@@ -26,4 +26,7 @@ return {
   },
   random_ = { { T(3, 4), 0, 9 }, random = true, grad = false, dtypes = "numbers" },
   exponential_ = drawn({ T(3, 4), 2 }),
+  cauchy_ = { { T(3, 4), 1, 2 }, random = true, grad = false, tolerance = 10 },
+  log_normal_ = { { T(3, 4), 0, 0.5 }, random = true, grad = false },
+  geometric_ = { { T(3, 4), 0.25 }, random = true, grad = false, dtypes = "numbers" },
 }

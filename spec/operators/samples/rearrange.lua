@@ -25,4 +25,7 @@ return {
     dtypes = "all",
   },
   meshgrid = { { { T(3), T(4) } }, { { T(2), T(3), T(4) }, indexing = "xy" }, dtypes = "all" },
+  flipud = { { T(3, 4) } },
+  fliplr = { { T(3, 4) } },
+  rot90 = { { T(3, 4) }, { T(2, 3, 4), -1, { 3, 1 } }, { T(3, 2), 6 }, { T(3, 2), 4 }, dtypes = "all" },
 }

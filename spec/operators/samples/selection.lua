@@ -41,4 +41,9 @@ return {
     dtypes = { "float32", "float64" },
     empty = false,
   },
+  put = {
+    { T(3, 4), T.distinct(12, 2, 2), T(4) },
+    { T(3, 2), T.positions(6, 9), T(9), true },
+    dtypes = "all",
+  },
 }

@@ -23,6 +23,7 @@ local samples = {
   unfold = { { T(2, 7), 2, 3, 2 }, { T(7, 2), 1, 2, 3 } },
   as_strided = { { T(3, 4), { 2, 3 }, { 2, 1 }, 3 }, strided = false },
   detach = { { T(3, 4) }, grad = false },
+  ravel = { { T(3, 4) }, { T() } },
 }
 
 for _, sample in pairs(samples) do

@@ -76,7 +76,10 @@ local formulas = {
   log1p = function(a) return log1p(a.x) end,
   log2 = function(a) return op.Log(a.x) / math.log(2) end,
   logaddexp = function(a) return logaddexp(a.x, a.other) end,
-  logit = function(a) return op.Log(a.x / (1 - a.x)) end,
+  logit = function(a)
+    values.require(not a.eps, "with eps")
+    return op.Log(a.x / (1 - a.x))
+  end,
   logsigmoid = function(a) return -op.Softplus(-a.x) end,
   masked_fill = function(a) return op.Where(a.mask, cast(a.value, a.x.dtype), a.x) end,
   maximum = function(a) return op.Max(a.x, a.other) end,

@@ -93,6 +93,7 @@ local function run_cell(a, x)
 end
 
 function rules.recurrent_layer(a, y)
+  values.require(not a.weight_hr, "with proj_size")
   return run_cell(a, cast(a.x, y.dtype))
 end
 

@@ -40,6 +40,10 @@ function rules.copy_(a, y)
 end
 
 each("arange range linspace", function(a, y)
+  values.require(
+    not (a.steps and (type(a.start) == "table" and a.start.shape or type(a.stop) == "table" and a.stop.shape)),
+    "between tensors"
+  )
   local step = a.step or (a.stop - a.start) / math.max(a.steps - 1, 1)
   local first = a.start or a.first
   local whole = tonumber(step) % 1 == 0 and tonumber(first) % 1 == 0
@@ -235,6 +239,7 @@ end
 
 -- An id of 0, as from a tokenizer that counts from there, must fail. Gather would take it for the last.
 function rules.embedding(a)
+  values.require(not a.max_norm, "with max_norm")
   local ids = cast(a.input, "int64")
   return op.Gather(a.weight, op.Where(op.Greater(ids, 0), ids - 1, a.weight.shape[1]))
 end
@@ -290,6 +295,7 @@ function rules.index_copy(a)
 end
 
 function rules.diff(a, y)
+  values.require(not a.prepend and not a.append, "with prepend or append")
   local x = cast(a.x, y.dtype == "bool" and "int32" or y.dtype)
   values.require(y.dtype ~= "bool" or a.n < 2, "of booleans, repeated")
   for _ = 1, a.n do
@@ -299,11 +305,13 @@ function rules.diff(a, y)
 end
 
 -- Each value is compared with the whole of its row.
-function rules.searchsorted(a)
+function rules.searchsorted(a, y)
+  values.require(type(a.values) == "table" and not a.sorter, "of a number, or with a sorter")
   values.require(a.values.dtype == a.sorted_sequence.dtype, "of two dtypes")
   local row = #a.sorted_sequence.shape > 1 and op.Unsqueeze(a.sorted_sequence, { -2 }) or a.sorted_sequence
-  local is_after = op[a.right and "Less" or "LessOrEqual"](op.Unsqueeze(a.values, { -1 }), row)
-  return op.ReduceSum(cast(op.Not(is_after), "int64"), { -1 }, { keepdims = 0 }) + 1
+  local is_right = a.right or a.side == "right"
+  local is_after = op[is_right and "Less" or "LessOrEqual"](op.Unsqueeze(a.values, { -1 }), row)
+  return cast(op.ReduceSum(cast(op.Not(is_after), "int64"), { -1 }, { keepdims = 0 }) + 1, y.dtype)
 end
 
 -- x's elements at paired positions. Their dimensions replace those indexed if these are neighbours, or else lead.

@@ -16,6 +16,8 @@ end
 
 ty.manual_seed(3)
 local labels = ty.tensor({ 2, 3, 1, 2 }):long()
+local signs, offsets = ty.tensor({ 1, -1, -1, 1 }):double(), ty.tensor({ 1, 2, 2 }):long()
+local triplets = { floats(4, 3), floats(4, 3), floats(4, 3) }
 
 -- The layer's name and arguments. `python` is PyTorch's layer, where its arguments differ.
 local cases = {
@@ -23,6 +25,10 @@ local cases = {
   { "Linear", 4, 3, options = { bias = false }, inputs = { floats(4) } },
   { "Embedding", 3, 2, inputs = { labels } },
   { "Embedding", 3, 2, 2, python = "nn.Embedding(3, 2, 1)", inputs = { labels } },
+  { "Embedding", 3, 2, options = { max_norm = 0.5, scale_grad_by_freq = true }, inputs = { labels } },
+  { "EmbeddingBag", 3, 2, inputs = { labels, offsets } },
+  { "EmbeddingBag", 3, 2, 0.5, 1, options = { mode = "sum" }, inputs = { labels, offsets, floats(4) } },
+  { "Bilinear", 4, 3, 2, inputs = { floats(5, 4), floats(5, 3) } },
   { "BatchNorm1d", 3, inputs = { floats(5, 3) } },
   { "BatchNorm1d", 3, 0.1, false, python = "nn.BatchNorm1d(3, 0.1, None)", inputs = { floats(2, 3, 4) } },
   { "BatchNorm2d", 3, options = { momentum = 0.3 }, inputs = { floats(2, 4, 5, 3):permute(1, 4, 2, 3) } },
@@ -73,6 +79,16 @@ local cases = {
   { "Upsample", options = { scale_factor = 2, mode = "bicubic", align_corners = true } },
   { "PixelShuffle", 2, inputs = { floats(2, 8, 2, 3) } },
   { "PixelUnshuffle", 2 },
+  { "ChannelShuffle", 3, inputs = { floats(2, 6, 2) } },
+  { "Unfold", 2, 1, 1, { 1, 2 } },
+  { "Fold", { 3, 4 }, 2, inputs = { floats(2, 8, 6) } },
+  { "MaxUnpool1d", 2, inputs = { floats(1, 3), ty.tensor({ { 2, 3, 6 } }):long() } },
+  { "MaxUnpool2d", 2, inputs = { floats(1, 1, 2), ty.tensor({ { { 6, 3 } } }):long() } },
+  { "MaxUnpool3d", 2, inputs = { floats(1, 1, 1, 2), ty.tensor({ { { { 14, 3 } } } }):long() } },
+  { "Softmin", -1 },
+  { "RReLU", 0.25, 0.25 },
+  { "AlphaDropout", 0 },
+  { "FeatureAlphaDropout", 1 },
   { "Flatten" },
   { "Unflatten", -1, { 2, 2 } },
   { "Identity", 7 },
@@ -93,6 +109,33 @@ local cases = {
     options = { pos_weight = fractions(3) },
     inputs = { floats(4, 3), fractions(4, 3) },
   },
+  { "PoissonNLLLoss", false, true, inputs = { fractions(4), fractions(4) * 3 } },
+  { "GaussianNLLLoss", options = { full = true }, inputs = { floats(4), floats(4), fractions(4) } },
+  { "SoftMarginLoss", inputs = { floats(4), signs }, constant = 2 },
+  { "MultiLabelSoftMarginLoss", fractions(3), inputs = { floats(4, 3), fractions(4, 3) } },
+  { "HingeEmbeddingLoss", 2, inputs = { floats(4), signs } },
+  { "MarginRankingLoss", 0.5, inputs = { floats(4), floats(4), signs } },
+  { "CosineEmbeddingLoss", -0.5, inputs = { floats(4, 3), floats(4, 3), signs } },
+  { "TripletMarginLoss", 2, 3, inputs = triplets },
+  {
+    "TripletMarginWithDistanceLoss",
+    options = { margin = 2, swap = true, reduction = "sum" },
+    inputs = triplets,
+  },
+  { "MultiMarginLoss", 2, 0.5, fractions(3), inputs = { floats(4, 3), labels } },
+  { "MultiLabelMarginLoss", inputs = { floats(4), ty.tensor({ 2, 4, -1, 1 }):long() } },
+  {
+    "CTCLoss",
+    python = "(lambda m: (m.register_forward_pre_hook(lambda _, a: (*a[:2], a[2] + 1, a[3] + 1)), m)[1])(nn.CTCLoss())",
+    inputs = {
+      floats(6, 2, 3):log_softmax(3),
+      ty.tensor({ { 2, 3 }, { 3, 3 } }):long(),
+      ty.tensor({ 6, 5 }):long(),
+      ty.tensor({ 1, 2 }):long(),
+    },
+  },
+  { "CosineSimilarity", inputs = { floats(4, 3), floats(4, 3) } },
+  { "PairwiseDistance", 3, inputs = { floats(4, 3), floats(4, 3) } },
   { "KLDivLoss", options = { reduction = "batchmean" }, inputs = { floats(4, 3), fractions(4, 3) } },
 }
 
@@ -107,7 +150,8 @@ end
 local reference = [[
 layer = eval(python).double()
 layer.load_state_dict(dict(state))
-inputs = [x.requires_grad_() if x.is_floating_point() else x - 1 for x in inputs]
+inputs = [x.requires_grad_(i != constant) if x.is_floating_point() else x - (x > 0).long()
+          for i, x in enumerate(inputs, 1)]
 outputs = []
 for training in (True, True, False):
     outputs.append(layer.train(training)(*inputs))
@@ -128,6 +172,7 @@ local function agree(layer, case, device)
     options = case.options or {},
     state = layer:state_dict(),
     inputs = given,
+    constant = case.constant or 0,
   })
   layer:to(device)
   local inputs = {}
@@ -164,6 +209,71 @@ devices.each("layers", function(device)
     agree(nn.utils.spectral_norm(nn.Linear(4, 3), { n_power_iterations = 2 }), case, device)
   end)
 
+  for _, dim in ipairs({ 1, 3, false }) do
+    torch.it("weight norm agrees with PyTorch for dim " .. tostring(dim), function()
+      local python = ("nn.utils.weight_norm(nn.Conv2d(3, 2, 2), dim=%s)"):format(dim and dim - 1 or "None")
+      agree(nn.utils.weight_norm(nn.Conv2d(3, 2, 2), "weight", dim), { python = python }, device)
+    end)
+  end
+
+  for _, norm in ipairs({ "weight_norm", "spectral_norm" }) do
+    it(norm .. " trains in a compiled step, and can be removed from a clone", function()
+      local layer, x = nn.utils[norm](nn.Linear(4, 3)):to(device), ty.randn(2, 4):to(device)
+      local opt = ty.optim.SGD(layer:parameters(), 0.01)
+      local step = ty.compile(function()
+        opt:zero_grad()
+        local loss = layer(x):square():sum()
+        loss:backward()
+        opt:step()
+        return loss:detach()
+      end)
+      local first = step():item()
+      for _ = 1, 20 do
+        step()
+      end
+      assert.is_true(step():item() < first)
+      local plain = nn.utils["remove_" .. norm](layer:clone())
+      expect.close(layer:eval()(x), plain(x), 1e-6)
+      local keys = {}
+      for key in pairs(plain:state_dict()) do
+        keys[key] = ty.is_parameter(plain[key])
+      end
+      assert.same({ weight = true, bias = true }, keys)
+      expect.error(function()
+        nn.utils["remove_" .. norm](plain)
+      end, "has no such norm")
+    end)
+  end
+
+  torch.it("sequences are padded as in PyTorch", function()
+    local sequences = { floats(2, 3), floats(4, 3), floats(0, 3) }
+    local placed =
+      { sequences[1]:to(device):requires_grad_(), sequences[2]:to(device), sequences[3]:to(device) }
+    for _, options in ipairs({ { padding_value = -1 }, { batch_first = true, padding_side = "left" } }) do
+      local wanted =
+        torch.eval("nn.utils.rnn.pad_sequence(x, **options)", { x = sequences, options = options })
+      expect.close(wanted, nn.utils.rnn.pad_sequence(placed, options), 0)
+    end
+    local again = nn.utils.rnn.unpad_sequence(nn.utils.rnn.pad_sequence(placed), { 2, 4, 0 })
+    expect.close(ty.cat(sequences), ty.cat(again), 0)
+    expect.close(ty.ones(2, 3), ty.grad(again[1]:sum(), { placed[1] })[1], 0)
+  end)
+
+  it("lists and dictionaries of parameters register them", function()
+    local kept = ty.parameter(ty.ones(2))
+    local model = nn.ModuleDict({
+      list = nn.ParameterList({ kept, ty.zeros(3) }):append(ty.ones(1)),
+      dict = nn.ParameterDict({ b = ty.ones(1), a = ty.ones(1) }),
+    }):to(device)
+    local names = {}
+    for name, parameter in model:named_parameters() do
+      names[#names + 1] = parameter.requires_grad and name
+    end
+    assert.same({ "dict.a", "dict.b", "list.0", "list.1", "list.2" }, names)
+    assert.same({ "a", "b" }, model.dict:keys())
+    assert.equal(kept, model.list[1])
+  end)
+
   torch.it("containers have PyTorch's keys", function()
     local case = { python = "nn.Sequential(nn.Linear(4, 3), nn.Sequential(nn.Tanh(), nn.LayerNorm(3)))" }
     agree(nn.Sequential(nn.Linear(4, 3), nn.Sequential({ nn.Tanh(), nn.LayerNorm(3) })), case, device)
@@ -173,6 +283,7 @@ end)
 describe("the layers", function()
   it("each have a case here, a spec of their own, or no counterpart in PyTorch", function()
     local covered = { Sequential = true, ModuleList = true, ModuleDict = true, Concat = true, Slice = true }
+    covered.ParameterList, covered.ParameterDict = true, true
     for _, case in ipairs(cases) do
       covered[case[1]] = true
     end

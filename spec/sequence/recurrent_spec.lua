@@ -50,8 +50,10 @@ local function compare(device, class, case, precision)
     table.insert(shape, module.batch_first and 1 or 2, case.batch)
     table.insert(state_shape, 2, case.batch)
   end
-  local x, h = support.leaf(shape, device, dtype), case.state and support.leaf(state_shape, device, dtype)
-  local c = h and class == "LSTM" and support.leaf(state_shape, device, dtype)
+  local x = support.leaf(shape, device, dtype)
+  local c = case.state and class == "LSTM" and support.leaf(state_shape, device, dtype)
+  state_shape[#state_shape] = options.proj_size or case.hidden
+  local h = case.state and support.leaf(state_shape, device, dtype)
   local function run()
     return flat(module(x, c and { h, c } or h, { lengths = case.lengths }))
   end
@@ -202,6 +204,25 @@ describe("an LSTM refuses", function()
       expect.error(function()
         nn.LSTM(3, 4)(unpack(case[1]))
       end, unpack(case, 2))
+    end)
+  end
+end)
+
+devices.each("an LSTM with a projection", function(device)
+  for _, case in ipairs({
+    { "from zeros", steps = 4, hidden = 6, options = { proj_size = 2 } },
+    {
+      "with a state and lengths in both directions",
+      steps = 5,
+      batch = 3,
+      hidden = 7,
+      state = true,
+      lengths = { 2, 5, 1 },
+      options = { proj_size = 3, num_layers = 2, bidirectional = true },
+    },
+  }) do
+    torch.it("agrees with PyTorch " .. case[1], function()
+      compare(device, "LSTM", case, "float32")
     end)
   end
 end)

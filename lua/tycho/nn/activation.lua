@@ -167,6 +167,11 @@ layers.Softmax = along("Softmax", F.softmax, "dim", {})
 ---    nn.LogSoftmax(-1)(ty.randn(2, 4))
 layers.LogSoftmax = along("LogSoftmax", F.log_softmax, "dim", {})
 
+---The softmax of `-x` along `dim`.
+---
+---    nn.Softmin(-1)(ty.randn(2, 4))
+layers.Softmin = along("Softmin", F.softmin, "dim", {})
+
 ---The first half of `dim` times the sigmoid of the second half.
 ---
 ---    nn.GLU()(ty.randn(2, 4))
@@ -199,6 +204,23 @@ layers.Dropout2d = dropping("Dropout2d", F.dropout2d)
 ---
 ---    nn.Dropout3d()(ty.ones(2, 4, 1, 2, 2))
 layers.Dropout3d = dropping("Dropout3d", F.dropout3d)
+
+---Dropout for SELU networks, which keeps a mean of 0 and a variance of 1.
+---
+---    nn.AlphaDropout(0.1)(ty.randn(2, 4))
+layers.AlphaDropout = dropping("AlphaDropout", F.alpha_dropout)
+
+---The same for whole channels.
+---
+---    nn.FeatureAlphaDropout(0.1)(ty.randn(2, 4, 3))
+layers.FeatureAlphaDropout = dropping("FeatureAlphaDropout", F.feature_alpha_dropout)
+
+---A leaky ReLU whose slopes are drawn from `lower` to `upper` in training.
+---
+---    nn.RReLU()(ty.randn(2, 4))
+layers.RReLU = layer("RReLU", "lower? upper? inplace?", { lower = 1 / 8, upper = 1 / 3 }, function(self, x)
+  return F.rrelu(x, self.lower, self.upper, self.training)
+end)
 
 ---A leaky ReLU that learns its slope: one in all, or one for each channel.
 ---

@@ -1,14 +1,20 @@
----Modules that hold other modules. Those in a row are their own list: `model[1]`, `#model`, `ipairs(model)`.
+---Modules that hold other modules, or parameters. Those in a row are their own list: `model[1]`, `#model`, `ipairs(model)`.
 local check = require("tycho.check")
 local Module = require("tycho.nn.module")
 local tree = require("tycho.nn.tree")
 local ty = require("tycho")
 
-local function check_module(owner, what, value)
+-- The value as its container keeps it.
+local function admitted(owner, what, value)
+  if owner._holds_parameters then
+    check.tensor(("nn.%s: %s"):format(owner.class_name, what), value)
+    return ty.is_parameter(value) and value or ty.parameter(value)
+  end
   if Module.is_class(value) then
     check.fail("nn.%s: %s is a class; build it first, as in %s()", owner.class_name, what, value.class_name)
   end
   check.that(Module.is_module(value), ("nn.%s: %s"):format(owner.class_name, what), "a module", value)
+  return value
 end
 
 ---A list of modules. A plain Lua list in a module's field does the same.
@@ -36,8 +42,7 @@ end
 function ModuleList:insert(position, module)
   check.positive_integer("insert: position", position)
   check.range("insert: position", position, 1, #self + 1)
-  check_module(self, "item " .. position, module)
-  table.insert(self, position, module)
+  table.insert(self, position, admitted(self, "item " .. position, module))
   return self
 end
 
@@ -125,16 +130,15 @@ local ModuleDict = Module:extend("ModuleDict")
 
 ---@param modules? table<string, tycho.nn.Module>
 function ModuleDict:init(modules)
-  check.type("nn.ModuleDict: modules", modules or {}, "table")
-  local names = {}
-  for name, module in pairs(modules or {}) do
-    check.type("nn.ModuleDict: a key", name, "string")
-    check_module(self, name, module)
+  local owner, names = "nn." .. self.class_name, {}
+  check.type(owner .. ": modules", modules or {}, "table")
+  for name in pairs(modules or {}) do
+    check.type(owner .. ": a key", name, "string")
     names[#names + 1] = name
   end
   table.sort(names)
   for _, name in ipairs(names) do
-    self[name] = assert(modules)[name]
+    self[name] = admitted(self, name, assert(modules)[name])
   end
 end
 
@@ -143,9 +147,31 @@ end
 function ModuleDict:keys()
   local names = {}
   for _, name in ipairs(tree.fields[self]) do
-    names[#names + 1] = Module.is_module(self[name]) and name or nil
+    names[#names + 1] = (self._holds_parameters and ty.is_parameter or Module.is_module)(self[name]) and name
+      or nil
   end
   return names
 end
 
-return { ModuleList = ModuleList, Sequential = Sequential, Concat = Concat, ModuleDict = ModuleDict }
+---A list of parameters, with the methods of `ModuleList`. It makes a parameter of any other tensor.
+---
+---    nn.ParameterList({ ty.randn(4, 4), ty.randn(4) })[2]
+---@class tycho.nn.ParameterList: tycho.nn.ModuleList
+local ParameterList = ModuleList:extend("ParameterList")
+ParameterList._holds_parameters = true
+
+---Parameters by name, as `ModuleDict` holds modules. It makes a parameter of any other tensor that it is built with.
+---
+---    nn.ParameterDict({ gain = ty.ones(4), shift = ty.zeros(4) }).gain
+---@class tycho.nn.ParameterDict: tycho.nn.ModuleDict
+local ParameterDict = ModuleDict:extend("ParameterDict")
+ParameterDict._holds_parameters = true
+
+return {
+  ModuleList = ModuleList,
+  Sequential = Sequential,
+  Concat = Concat,
+  ModuleDict = ModuleDict,
+  ParameterList = ParameterList,
+  ParameterDict = ParameterDict,
+}

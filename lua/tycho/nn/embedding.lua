@@ -12,28 +12,43 @@ local ty = require("tycho")
 ---@field padding_idx? integer An id whose vector starts at zero and gets no gradient.
 local Embedding = Module:extend("Embedding")
 
-local read = check.signature("nn.Embedding", "num_embeddings embedding_dim padding_idx? * device? dtype?")
+local read = check.signature(
+  "nn.Embedding",
+  "num_embeddings embedding_dim padding_idx? max_norm? norm_type? scale_grad_by_freq? * device? dtype?",
+  { norm_type = 2, scale_grad_by_freq = false }
+)
 
----@param ... any num_embeddings, embedding_dim, padding_idx
+---@param ... any num_embeddings, embedding_dim, padding_idx, max_norm, norm_type, scale_grad_by_freq
 function Embedding:init(...)
   local args = read(...)
-  local count, padding = args.num_embeddings, args.padding_idx
-  check.positive_integer("nn.Embedding: num_embeddings", count)
-  check.positive_integer("nn.Embedding: embedding_dim", args.embedding_dim)
+  check.type("nn.Embedding: scale_grad_by_freq", args.scale_grad_by_freq, "boolean")
+  self.scale_grad_by_freq = args.scale_grad_by_freq or nil
+  Embedding._make_table(self, args)
+end
+
+-- What nn.EmbeddingBag shares.
+function Embedding._make_table(layer, args)
+  local count, padding, owner = args.num_embeddings, args.padding_idx, "nn." .. layer.class_name .. ": "
+  check.positive_integer(owner .. "num_embeddings", count)
+  check.positive_integer(owner .. "embedding_dim", args.embedding_dim)
+  if args.max_norm ~= nil then
+    check.range(owner .. "max_norm", args.max_norm, 0)
+    layer.max_norm, layer.norm_type = args.max_norm, args.norm_type
+  end
   if padding ~= nil then
     local fits = type(padding) == "number"
       and padding % 1 == 0
       and padding ~= 0
       and math.abs(padding) <= count
-    check.that(fits, "nn.Embedding: padding_idx", ("an id from 1 to %d"):format(count), padding)
-    self.padding_idx = padding < 0 and count + padding + 1 or padding
+    check.that(fits, owner .. "padding_idx", ("an id from 1 to %d"):format(count), padding)
+    layer.padding_idx = padding < 0 and count + padding + 1 or padding
   end
-  self.num_embeddings, self.embedding_dim = count, args.embedding_dim
-  self.weight = deferred.parameter(
+  layer.num_embeddings, layer.embedding_dim = count, args.embedding_dim
+  layer.weight = deferred.parameter(
     { count, args.embedding_dim },
     { device = args.device, dtype = args.dtype }
   )
-  self:reset_parameters()
+  layer:reset_parameters()
 end
 
 local read_pretrained =
@@ -66,7 +81,14 @@ end
 ---@param ids tycho.Tensor Integers of any shape.
 ---@return tycho.Tensor vectors The same shape, and then `embedding_dim`.
 function Embedding:forward(ids)
-  return F.embedding(ids, self.weight, self.padding_idx)
+  return F.embedding(
+    ids,
+    self.weight,
+    self.padding_idx,
+    self.max_norm,
+    self.norm_type,
+    self.scale_grad_by_freq
+  )
 end
 
 ---@return string

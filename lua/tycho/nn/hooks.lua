@@ -8,26 +8,31 @@ local hooks = {}
 ---@class tycho.nn.HookHandle
 ---@field remove fun()
 
+---Lists are replaced, never changed, so that a running hook may remove itself.
+---@param module tycho.nn.Module
+---@param is_unwanted fun(hook: function, entry: table): any
+function hooks.remove(module, is_unwanted)
+  local list = {}
+  for _, entry in ipairs(rawget(module, "_hooks") or {}) do
+    list[#list + 1] = not is_unwanted(entry.run, entry) and entry or nil
+  end
+  rawset(module, "_hooks", list[1] and list)
+end
+
 ---@param module tycho.nn.Module
 ---@param kind "before"|"after"|"backward"
 ---@param fn function
 ---@return tycho.nn.HookHandle
 function hooks.add(module, kind, fn)
   check.type("a hook", fn, "function")
-  local entry = { kind = kind, run = fn }
-  -- Lists are replaced, never changed, so that a running hook may remove itself.
-  local function rebuild(added)
-    local list = {}
-    for _, other in ipairs(rawget(module, "_hooks") or {}) do
-      list[#list + 1] = other ~= entry and other or nil
-    end
-    list[#list + 1] = added
-    rawset(module, "_hooks", list[1] and list)
-  end
-  rebuild(entry)
+  local entry, list = { kind = kind, run = fn }, { unpack(rawget(module, "_hooks") or {}) }
+  list[#list + 1] = entry
+  rawset(module, "_hooks", list)
   return {
     remove = function()
-      rebuild(nil)
+      hooks.remove(module, function(_, other)
+        return other == entry
+      end)
     end,
   }
 end

@@ -13,18 +13,24 @@ local nn = { Module = require("tycho.nn.module") }
 ---The layers of each file in this folder. A file returns its one class, or a table of classes by name.
 local layer_files = {
   attention = "MultiheadAttention",
-  container = "Sequential ModuleList ModuleDict Concat",
+  container = "Sequential ModuleList ModuleDict ParameterList ParameterDict Concat",
   convolution = "Conv1d Conv2d Conv3d ConvTranspose1d ConvTranspose2d ConvTranspose3d",
   resizing = [[MaxPool1d MaxPool2d MaxPool3d AvgPool1d AvgPool2d AvgPool3d AdaptiveMaxPool1d AdaptiveMaxPool2d
-    AdaptiveMaxPool3d AdaptiveAvgPool1d AdaptiveAvgPool2d AdaptiveAvgPool3d Upsample PixelShuffle PixelUnshuffle]],
+    AdaptiveMaxPool3d AdaptiveAvgPool1d AdaptiveAvgPool2d AdaptiveAvgPool3d Upsample PixelShuffle PixelUnshuffle
+    MaxUnpool1d MaxUnpool2d MaxUnpool3d Unfold Fold ChannelShuffle]],
   recurrent = "RNN LSTM GRU RNNCell LSTMCell GRUCell",
   transformer = "TransformerEncoderLayer TransformerDecoderLayer TransformerEncoder TransformerDecoder Transformer",
   activation = [[ReLU ReLU6 LeakyReLU PReLU ELU SELU GELU SiLU Mish GLU Sigmoid LogSigmoid Tanh Hardtanh
     Hardsigmoid Hardswish Softplus Softsign Tanhshrink Hardshrink Softshrink Threshold CELU Softmax LogSoftmax
-    Dropout Dropout1d Dropout2d Dropout3d]],
+    Dropout Dropout1d Dropout2d Dropout3d AlphaDropout FeatureAlphaDropout RReLU Softmin]],
   embedding = "Embedding",
+  embedding_bag = "EmbeddingBag",
   linear = "Linear",
-  loss = "CrossEntropyLoss NLLLoss MSELoss L1Loss SmoothL1Loss HuberLoss BCELoss BCEWithLogitsLoss KLDivLoss",
+  bilinear = "Bilinear",
+  loss = [[CrossEntropyLoss NLLLoss MSELoss L1Loss SmoothL1Loss HuberLoss BCELoss BCEWithLogitsLoss KLDivLoss CTCLoss
+    PoissonNLLLoss GaussianNLLLoss SoftMarginLoss MultiLabelSoftMarginLoss HingeEmbeddingLoss MarginRankingLoss
+    CosineEmbeddingLoss TripletMarginLoss TripletMarginWithDistanceLoss MultiMarginLoss MultiLabelMarginLoss
+    CosineSimilarity PairwiseDistance]],
   norm = "LayerNorm RMSNorm GroupNorm LocalResponseNorm BatchNorm1d BatchNorm2d BatchNorm3d "
     .. "SyncBatchNorm InstanceNorm1d InstanceNorm2d InstanceNorm3d",
   shape = "Identity Flatten Unflatten Slice ZeroPad2d ReflectionPad2d ReplicationPad2d",

@@ -46,10 +46,13 @@ local function add_weights(self, args, suffix, inputs)
     self[name .. suffix] = ty.parameter(ty.empty(shape, { device = args.device, dtype = args.dtype }))
   end
   add("weight_ih", { rows, inputs })
-  add("weight_hh", { rows, self.hidden_size })
+  add("weight_hh", { rows, self.proj_size or self.hidden_size })
   if self.bias then
     add("bias_ih", { rows })
     add("bias_hh", { rows })
+  end
+  if self.proj_size then
+    add("weight_hr", { self.proj_size, self.hidden_size })
   end
 end
 
@@ -91,8 +94,10 @@ local function read_state(self, state, shape, batched)
   if not batched then
     table.remove(shape, #shape - 1)
   end
-  local wanted, parts = table.concat(shape, ", "), {}
+  local parts = {}
   for i, part in ipairs(self.cell == "lstm" and state or { state }) do
+    shape[#shape] = i == 1 and self.proj_size or self.hidden_size
+    local wanted = table.concat(shape, ", ")
     local fits = ty.is_tensor(part) and table.concat(part.shape, ", ") == wanted
     check.that(
       fits,
@@ -149,6 +154,7 @@ end
 ---@field batch_first boolean
 ---@field dropout number Applied between layers.
 ---@field bidirectional boolean
+---@field proj_size? integer The size to which an LSTM projects its h.
 local Layer = Recurrent:extend("RecurrentLayer")
 
 local function suffix_of(layer, direction)
@@ -157,8 +163,9 @@ end
 
 local function layer_init(name, cell)
   local signature =
-    "input_size hidden_size num_layers? %sbias? batch_first? dropout? bidirectional? * device? dtype?"
-  local read = check.signature(name, signature:format(cell and "" or "nonlinearity? "), defaults)
+    "input_size hidden_size num_layers? %sbias? batch_first? dropout? bidirectional? %s* device? dtype?"
+  signature = signature:format(cell and "" or "nonlinearity? ", cell == "lstm" and "proj_size? " or "")
+  local read = check.signature(name, signature, defaults)
   return function(self, ...)
     local args = read(...)
     set_up(self, args, cell)
@@ -168,6 +175,9 @@ local function layer_init(name, cell)
     check.type(name .. ": bidirectional", args.bidirectional, "boolean")
     self.num_layers, self.batch_first = args.num_layers, args.batch_first
     self.dropout, self.bidirectional = args.dropout, args.bidirectional
+    check.natural(name .. ": proj_size", args.proj_size or 0)
+    check.range(name .. ": proj_size", args.proj_size or 0, 0, self.hidden_size - 1)
+    self.proj_size = args.proj_size ~= 0 and args.proj_size or nil
     local directions = self.bidirectional and 2 or 1
     for layer = 1, self.num_layers do
       for direction = 1, directions do
@@ -175,7 +185,7 @@ local function layer_init(name, cell)
           self,
           args,
           suffix_of(layer, direction),
-          layer > 1 and directions * self.hidden_size or self.input_size
+          layer > 1 and directions * (self.proj_size or self.hidden_size) or self.input_size
         )
       end
     end
@@ -203,8 +213,17 @@ local function run_layers(self, x, h, c, lengths)
     local outputs = {}
     for direction = 1, self.bidirectional and 2 or 1 do
       local i, suffix = #last_h + 1, suffix_of(layer, direction)
-      outputs[direction], last_h[i], last_c[i] =
-        run(self, operators.recurrent_layer, suffix, x, h and h[i], c and c[i], lengths, direction == 2)
+      outputs[direction], last_h[i], last_c[i] = run(
+        self,
+        operators.recurrent_layer,
+        suffix,
+        x,
+        h and h[i],
+        c and c[i],
+        lengths,
+        direction == 2,
+        self["weight_hr" .. suffix]
+      )
     end
     x = self.bidirectional and ty.cat(outputs, 3) or outputs[1]
   end
@@ -241,7 +260,7 @@ end
 local RNN = Layer:extend("RNN")
 RNN.init = layer_init("nn.RNN")
 
----Long short-term memory over [steps, batch, input_size].
+---Long short-term memory over [steps, batch, input_size]. With `proj_size`, each h is projected to that size.
 ---
 ---    local lstm = nn.LSTM(8, 16, 2, { batch_first = true })
 ---    local output, state = lstm(ty.randn(2, 7, 8), { lengths = { 7, 3 } })

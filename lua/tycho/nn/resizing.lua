@@ -1,4 +1,4 @@
----Pooling and upsampling layers. Each keeps its settings as fields and hands them to one function.
+---Layers that pool, upsample or cut images into windows. Each keeps its settings as fields and hands them to one function.
 local check = require("tycho.check")
 local F = require("tycho.nn.functional")
 local Module = require("tycho.nn.module")
@@ -19,7 +19,7 @@ local function check_setting(owner, name, value, dims)
     spatial.list(owner .. name, value, dims, least_of[name])
   elseif is_switch[name] then
     check.type(owner .. name, value, "boolean")
-  elseif name == "upscale_factor" or name == "downscale_factor" then
+  elseif name == "upscale_factor" or name == "downscale_factor" or name == "groups" then
     check.positive_integer(owner .. name, value)
   end
 end
@@ -27,7 +27,7 @@ end
 ---@param name string
 ---@param signature string As for `check.signature`.
 ---@param defaults table<string, any>
----@param forward fun(self: table, x: tycho.Tensor): tycho.Tensor, tycho.Tensor?
+---@param forward fun(self: table, x: tycho.Tensor, ...: any): tycho.Tensor, tycho.Tensor?
 ---@param dims? integer
 ---@return tycho.nn.Module
 local function define(name, signature, defaults, forward, dims)
@@ -196,6 +196,60 @@ end)
 ---    nn.PixelUnshuffle(2)(ty.rand(1, 3, 4, 4))
 layers.PixelUnshuffle = define("PixelUnshuffle", "downscale_factor", {}, function(self, x)
   return F.pixel_unshuffle(x, self.downscale_factor)
+end)
+
+local function max_unpool(dims)
+  local unpool, read_call =
+    F["max_unpool" .. dims .. "d"], check.signature("forward", "input indices output_size?")
+  return define(
+    "MaxUnpool" .. dims .. "d",
+    "kernel_size stride? padding?",
+    { padding = 0 },
+    function(self, ...)
+      local args = read_call(...)
+      return unpool(args.input, args.indices, self.kernel_size, self.stride, self.padding, args.output_size)
+    end,
+    dims
+  )
+end
+
+---Puts what `MaxPool1d` gave back at its positions, among zeros.
+---
+---    nn.MaxUnpool1d(2)(nn.MaxPool1d(2, { return_indices = true })(ty.randn(1, 3, 4)))
+layers.MaxUnpool1d = max_unpool(1)
+
+---Puts what `MaxPool2d` gave back at its positions, among zeros.
+---
+---    nn.MaxUnpool2d(2)(nn.MaxPool2d(2, { return_indices = true })(ty.randn(1, 3, 4, 4)))
+layers.MaxUnpool2d = max_unpool(2)
+
+---Puts what `MaxPool3d` gave back at its positions, among zeros.
+---
+---    nn.MaxUnpool3d(2)(nn.MaxPool3d(2, { return_indices = true })(ty.randn(1, 3, 4, 4, 4)))
+layers.MaxUnpool3d = max_unpool(3)
+
+local patches, patch_defaults =
+  "kernel_size dilation? padding? stride?", { dilation = 1, padding = 0, stride = 1 }
+
+---The windows of images as columns, as `F.unfold` gives them.
+---
+---    nn.Unfold(4, { stride = 4 })(ty.randn(1, 3, 8, 8))
+layers.Unfold = define("Unfold", patches, patch_defaults, function(self, x)
+  return F.unfold(x, self.kernel_size, self.dilation, self.padding, self.stride)
+end, 2)
+
+---Adds such columns up into images.
+---
+---    nn.Fold(8, 4, { stride = 4 })(ty.randn(1, 48, 4))
+layers.Fold = define("Fold", "output_size " .. patches, patch_defaults, function(self, x)
+  return F.fold(x, self.output_size, self.kernel_size, self.dilation, self.padding, self.stride)
+end, 2)
+
+---Deals the channels out so that neighbours come from different groups.
+---
+---    nn.ChannelShuffle(2)(ty.rand(1, 6, 4, 4))
+layers.ChannelShuffle = define("ChannelShuffle", "groups", {}, function(self, x)
+  return F.channel_shuffle(x, self.groups)
 end)
 
 return layers

@@ -1,13 +1,13 @@
----`nn.utils`: gradient clipping and spectral norm.
+---`nn.utils`: gradient clipping, norms of weights, and padding.
 local check = require("tycho.check")
-local F = require("tycho.nn.functional")
-local Module = require("tycho.nn.module")
 local operators = require("tycho.native").operators
 local shards = require("tycho.support.shards")
-local ty = require("tycho")
 
----@class tycho.nn.utils
-local utils = {}
+---@class tycho.nn.utils: tycho.nn.weight_norms
+local utils = { rnn = require("tycho.nn.padded") }
+for name, fn in pairs(require("tycho.nn.weight_norms")) do
+  utils[name] = fn
+end
 
 local function tensor_list(owner, parameters)
   local list = check.is_tensor(parameters) and { parameters } or parameters
@@ -52,65 +52,6 @@ function utils.clip_grad_value_(...)
   local args = read_value(...)
   check.range("clip_grad_value_: clip_value", args.clip_value, 0)
   operators.clamp_gradients(tensor_list("clip_grad_value_", args.parameters), args.clip_value)
-end
-
--- The weight divided by its largest singular value, whose vectors are refined in training.
-local function spectrally_normalized(module, settings)
-  local name = settings.name
-  local weight, u, v = module[name .. "_orig"], module[name .. "_u"], module[name .. "_v"]
-  local matrix = weight:movedim(settings.dim, 1):reshape(#u, #v)
-  for _ = 1, module.training and settings.n_power_iterations or 0 do
-    v:copy_(F.normalize(u:matmul(matrix:detach()), 2, 1, settings.eps))
-    u:copy_(F.normalize(matrix:detach():matmul(v), 2, 1, settings.eps))
-  end
-  -- Copies, as a second call before backward overwrites the vectors.
-  return weight / (u:clone() * matrix:matmul(v:clone())):sum()
-end
-
-local read_spectral = check.signature(
-  "spectral_norm",
-  "module name? n_power_iterations? eps? dim?",
-  { name = "weight", n_power_iterations = 1, eps = 1e-12 }
-)
-
----Makes a layer divide its weight by the weight's largest singular value before each call. The parameter is then
----`weight_orig`, beside the buffers `weight_u` and `weight_v`.
----
----    local critic = nn.utils.spectral_norm(nn.Linear(16, 1))
----@param ... any module, name, n_power_iterations, eps, dim
----@return tycho.nn.Module module
-function utils.spectral_norm(...)
-  local settings = read_spectral(...)
-  local module, name = settings.module, settings.name
-  check.that(Module.is_module(module), "spectral_norm: module", "a module", module)
-  check.positive_integer("spectral_norm: n_power_iterations", settings.n_power_iterations)
-  local weight = module[name]
-  if not (check.is_tensor(weight) and ty.is_parameter(weight)) then
-    check.fail(
-      "spectral_norm: %s has no parameter %s, or it is normalised already",
-      module:title(),
-      check.describe(name)
-    )
-  end
-  settings.module, settings.dim = nil, settings.dim or module.class_name:find("^ConvTranspose") and 2 or 1
-  local rows, options = weight:size(settings.dim), { dtype = weight.dtype, device = weight.device }
-  local latest = name .. "_latest"
-  module[name .. "_orig"] = weight
-  module:register_buffer(latest, weight:detach():clone(), false)
-  module:register_buffer(name, module[latest], false)
-  module[name] = module[latest]
-  module[name .. "_u"] = ty.buffer(F.normalize(ty.randn({ rows }, options), 2, 1, settings.eps))
-  module[name .. "_v"] =
-    ty.buffer(F.normalize(ty.randn({ weight:numel() / rows }, options), 2, 1, settings.eps))
-  module:register_forward_pre_hook(function(called)
-    called[name] = spectrally_normalized(called, settings)
-    called[latest]:copy_(called[name]:detach())
-  end)
-  -- Between calls the field holds the same tensor and no tape, so `ty.compile` sees no change.
-  module:register_forward_hook(function(called)
-    called[name] = called[latest]
-  end)
-  return module
 end
 
 return utils

@@ -23,6 +23,7 @@ install_references() {
   has_modules onnx onnxruntime tensorboard timm transformers peft ||
     "$TYCHO_PYTHON" -m pip install --quiet 'onnx==1.24.*' 'onnxruntime==1.32.*' tensorboard timm 'transformers==5.27.*' 'peft==0.22.*'
   has_modules nbclient || "$TYCHO_PYTHON" -m pip install --quiet 'jupyter_client==8.10.*' 'nbclient==0.11.*'
+  has_modules expecttest || "$TYCHO_PYTHON" -m pip install --quiet 'expecttest==0.3.*' # for PyTorch's own samples
   has_modules gguf || "$TYCHO_PYTHON" -m pip install --quiet 'gguf==0.19.*'
   has_modules sentence_transformers || "$TYCHO_PYTHON" -m pip install --quiet 'sentence-transformers==6.3.*'
 }

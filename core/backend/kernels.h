@@ -20,6 +20,8 @@ typedef enum {
     TY_KERNEL_DEQUANTIZE,
     TY_KERNEL_SCAN,
     TY_KERNEL_SORT,
+    TY_KERNEL_NONZERO,
+    TY_KERNEL_BLEND,
     TY_KERNEL_CTC,
     TY_KERNEL_LINALG,
     TY_KERNEL_FFT,
@@ -161,6 +163,17 @@ typedef struct {
     int origin;
 } ty_sort_parameters;
 
+/* NONZERO: mask, dense bool of any shape -> a row for each true element, in order, which holds its position
+ * along each dimension, counted from `origin`. The result is dense int64, with just that many rows. */
+typedef struct {
+    int origin;
+} ty_nonzero_parameters;
+
+/* BLEND: y[b, i, :] = the sum over t of weight[b, i, t] * x[b, source[b, i, t], :], without the terms whose
+ * weight is 0. Sources are int64, count from 0 and are in range. All four are dense, except that the first
+ * stride of the two tables may be 0. Ask ty_supports. */
+enum { TY_BLEND_X, TY_BLEND_SOURCE, TY_BLEND_WEIGHT, TY_BLEND_Y };
+
 /* CTC: the lattices of connectionist temporal classification, [directions, batch, time, states]. The first
  * holds the log-probability of all paths from the start up to each frame and state, both included; a second
  * that of the paths from there to the end. Outside a sequence's frames and states they hold minus infinity.
@@ -206,6 +219,7 @@ typedef union {
     ty_matvecs_parameters matvecs;
     ty_scan_parameters scan;
     ty_sort_parameters sort;
+    ty_nonzero_parameters nonzero;
     ty_linalg_parameters linalg;
     ty_fft_parameters fft;
     ty_conv_parameters conv;

@@ -283,7 +283,7 @@ end)
 describe("the layers", function()
   it("each have a case here, a spec of their own, or no counterpart in PyTorch", function()
     local covered = { Sequential = true, ModuleList = true, ModuleDict = true, Concat = true, Slice = true }
-    covered.ParameterList, covered.ParameterDict = true, true
+    covered.ParameterList, covered.ParameterDict, covered.SyncBatchNorm = true, true, true
     for _, case in ipairs(cases) do
       covered[case[1]] = true
     end

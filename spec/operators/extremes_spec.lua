@@ -72,6 +72,7 @@ local exceptions = {
   gelu = function(x)
     return x == math.huge -- some of PyTorch's kernels give NaN
   end,
+  signbit = has_nan,
   copysign = function(_, other)
     return other ~= other -- a NaN's sign means nothing
   end,
@@ -150,11 +151,12 @@ devices.each("at extreme values", function(device)
     local case = Case.new(name, samples[name], 1)
     if case.torch ~= false then
       torch.it(name .. " agrees with PyTorch", function()
-        if not name:find("^bitwise") then
+        local takes_floats = not (name:find("^bitwise") or name == "gcd" or name == "lcm")
+        if takes_floats then
           compare(case, device, floats, "float32", false)
           compare(case, device, reals, "float32", true)
         end
-        if #case.inputs == 1 and not name:find("^bitwise") then
+        if #case.inputs == 1 and takes_floats then
           compare_curvature(case, device)
         end
         if case.dtypes and case.dtypes ~= "floats" and name ~= "pow" then

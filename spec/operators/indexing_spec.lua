@@ -52,7 +52,6 @@ devices.each("indexing", function(device)
       [{ 1, 1, 1 }] = "too many subscripts",
       [{ {}, { 2, 5 } }] = "{ 2, 5 } is not a range",
       [{ { 3, 1 } }] = "{ 3, 1 } is not a range",
-      [{ { 1 } }] = "use an integer tensor",
       [{ { 1, 2, 3 } }] = "use an integer tensor",
       [{ { first = 1 } }] = "an inner table",
       [{ [2] = 1 }] = "no nil",

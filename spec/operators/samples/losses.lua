@@ -31,7 +31,7 @@ return {
     pair({ log_target = true, reduction = "sum" }),
     { T(3), T.constant(T.of({ 0, 0.5, 0.5 })), reduction = "none" },
   },
-  soft_margin_loss = { pair({}), { T(6), signs, reduction = "none" } },
+  soft_margin_loss = { { T(3, 4), T.constant(T(3, 4)) }, { T(6), signs, reduction = "none" } },
   multilabel_soft_margin_loss = {
     { T(3, 4), probabilities(3, 4) },
     { T(3, 4), probabilities(3, 4), T.constant(T.positive(4)), reduction = "none" },

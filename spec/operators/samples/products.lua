@@ -8,8 +8,8 @@ return {
   tensordot = {
     { T(2, 3, 4), T(4, 5, 2), { 1, 3 }, { 3, 1 }, torch = "torch.tensordot(a, b, ([0, 2], [2, 0]))" },
     { T(2, 3, 4), T(3, 4, 5) },
-    { T(2, 3), T(3, 2), 1 },
-    { T(2), T(3), 0 },
+    { T(2, 3), T(3, 2), 1, torch = "torch.tensordot(a, b, 1)" },
+    { T(2), T(3), 0, torch = "torch.tensordot(a, b, 0)" },
   },
   cross = { { T(4, 3), T(4, 3), -1 }, { T(3, 2), T(3, 1), 1 }, dtypes = "numbers", tolerance = 2 },
   cdist = { { T(2, 3, 4), T(2, 5, 4) }, { T(3, 4), T(2, 4), 1 }, { T(3, 4), T(2, 2, 4), 3 } },

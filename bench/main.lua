@@ -35,6 +35,7 @@ local function positive(text)
 end
 
 local parser = argparse("tool/bench", "Prints one JSON line for each workload and mode.")
+parser:epilog("`tool/bench operators` times single operators instead, and has a --help of its own.")
 parser
   :argument("workloads", "By default, all that suit the device, except those of GGUF files.")
   :args("*")

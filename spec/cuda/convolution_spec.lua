@@ -48,13 +48,20 @@ devices.gpu("convolution", function(device)
     { { 2, 16, 9, 9 }, { 24, 4, 3, 3 } },
     { groups = 4, dilation = 2 }
   )
-  agrees(
-    "depthwise",
-    { "float32", "bfloat16" },
-    F.conv2d,
-    { { 2, 16, 9, 9 }, { 16, 1, 3, 3 } },
-    { groups = 16, padding = 1, stride = 2 }
-  )
+  for title, case in pairs({
+    ["3 x 3"] = { "bfloat16", { 2, 16, 9, 10 }, { 3, 3 }, { padding = 1 } },
+    ["strided"] = { "float32", { 2, 140, 9, 12 }, { 3, 5 }, { padding = { 1, 3 }, stride = { 2, 3 } } },
+    ["that skips pixels"] = { "float32", { 1, 6, 10, 7 }, { 1, 2 }, { stride = { 2, 4 } } },
+    ["7 x 7"] = { "float16", { 3, 6, 7, 7 }, { 7, 7 }, { padding = 3 } },
+    ["dilated"] = { "float32", { 2, 5, 13, 17 }, { 3, 2 }, { padding = "same", dilation = { 2, 3 } } },
+    ["of sequences"] = { "bfloat16", { 2, 264, 37 }, { 4 }, { padding = 3 } },
+    ["strided and dilated"] = { "float32", { 2, 8, 20 }, { 3 }, { stride = 2, dilation = 2 } },
+  }) do
+    local precision, shape, window, options = unpack(case)
+    options.groups = shape[2]
+    local shapes = { shape, { shape[2], 1, unpack(window) }, { shape[2] } }
+    agrees("depthwise, " .. title, { precision }, #window == 1 and F.conv1d or F.conv2d, shapes, options)
+  end
   agrees(
     "padded unevenly",
     { "float32", "bfloat16", "float64" },

@@ -4,6 +4,7 @@
 // sample: thin_conv THREADS=256 DTYPE=TY_FLOAT32 LANES=4 INPUTS=1 OUTPUTS=32 HEIGHT=3 WIDTH=3
 // sample: thin_conv_partials THREADS=256 DTYPE=TY_BFLOAT16 LANES=4 INPUTS=3 OUTPUTS=24 HEIGHT=3 WIDTH=3
 #include "window.cuh"
+#include "window_sums.cuh"
 
 constexpr int PATCH = HEIGHT * WIDTH * INPUTS;
 constexpr int COLUMNS = OUTPUTS / LANES;  // threads that share a pixel
@@ -52,29 +53,6 @@ DEVICE void thin_conv(const ty_thin_conv_arguments &a)
     }
 }
 
-// Adds up the sums of the threads that have the same channels, a few at a time through shared memory.
-DEVICE void write_partials(const ty_thin_conv_arguments &a, const float (&sum)[LANES * PATCH])
-{
-    constexpr int SUMS = LANES * PATCH, ROUND = SUMS < 40 ? SUMS : 40;
-    __shared__ float shared[ROUND][THREADS + 8];
-#pragma unroll
-    for (int first = 0; first < SUMS; first += ROUND) {
-        __syncthreads();
-#pragma unroll
-        for (int i = 0; i < ROUND; i++)
-            if (first + i < SUMS)
-                shared[i][threadIdx.x] = sum[first + i];
-        __syncthreads();
-        for (int item = threadIdx.x; item < minimum(ROUND, SUMS - first) * COLUMNS; item += THREADS) {
-            int i = item / COLUMNS, column = item % COLUMNS;
-            float total = 0;
-            for (int pixel = 0; pixel < PIXELS; pixel++)
-                total += shared[i][pixel * COLUMNS + column];
-            a.partials[blockIdx.x * OUTPUTS * PATCH + column * SUMS + first + i] = total;
-        }
-    }
-}
-
 // The weight gradient, by block.
 DEVICE void thin_conv_partials(const ty_thin_conv_arguments &a)
 {
@@ -88,5 +66,5 @@ DEVICE void thin_conv_partials(const ty_thin_conv_arguments &a)
         for (int i = 0; i < LANES * PATCH; i++)
             sum[i] += grad[i / PATCH] * patch[i % PATCH];
     }
-    write_partials(a, sum);
+    write_partials<COLUMNS>(a.partials + blockIdx.x * OUTPUTS * PATCH, sum, COLUMNS);
 }

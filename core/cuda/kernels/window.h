@@ -32,6 +32,14 @@ typedef struct {
 } ty_thin_conv_arguments;
 
 typedef struct {
+    void *source, *target, *weight, *bias;
+    float *partials; /* [blocks along y, weights] */
+    uint32_t tiles;
+    ty_divisor tiles_down, tiles_across;
+    int32_t source_size[2], target_size[2], pad[2], row_spacing;
+} ty_depthwise_conv_arguments;
+
+typedef struct {
     void *x, *weight, *y;
     float *partials; /* [blocks, weights] */
     int32_t run;     /* the pixels of a block */

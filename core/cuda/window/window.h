@@ -15,6 +15,8 @@ ty_status ty_cuda_pool(const ty_task *task, ty_execution *execution);
 
 /* ---- The ways to run a convolution, in the order of preference ---- */
 
+bool ty_depthwise_conv_suits(const ty_task *task);
+ty_status ty_run_depthwise_conv(const ty_task *task, ty_execution *execution);
 bool ty_thin_conv_suits(const ty_task *task);
 ty_status ty_run_thin_conv(const ty_task *task, ty_execution *execution);
 bool ty_space_to_depth_conv_suits(const ty_task *task);

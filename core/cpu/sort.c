@@ -6,7 +6,8 @@
 #include <string.h>
 
 #define SIGN (UINT64_C(1) << 63)
-#define FEW 48 /* up to here, insertion beats a radix sort */
+#define FEW 20 /* up to here, insertion beats buckets */
+#define MOST_BITS 11
 
 typedef struct {
     uint64_t key;
@@ -20,7 +21,8 @@ static inline uint64_t key_of(const void *row, int64_t i, ty_dtype dtype)
     double value = dtype == TY_FLOAT32 ? ((const float *)row)[i] : ((const double *)row)[i];
     uint64_t bits;
     memcpy(&bits, &value, sizeof bits);
-    return isnan(value) ? UINT64_MAX : value < 0 ? -bits : bits | SIGN;
+    uint64_t magnitude = bits & ~SIGN, negative = -(bits >> 63); /* the sign is too random for a branch */
+    return isnan(value) ? UINT64_MAX : SIGN + ((magnitude ^ negative) - negative);
 }
 
 /* Inserts into a sorted list of at most `room` entries, after its equals. */
@@ -34,48 +36,98 @@ static inline void insert(entry *list, int64_t count, int64_t room, entry added)
     list[at] = added;
 }
 
-/* Sorts a byte at a time, and returns whichever of the two arrays holds the result. */
-static entry *radix_sort(entry *list, entry *spare, int64_t count)
+/* Deals the entries into about as many buckets by the leading bits of their range, and sorts the large
+ * buckets in the same way. Insertion then moves nothing far. */
+static void bucket_sort(entry *list, entry *spare,
+                        int64_t count) // NOLINT(misc-no-recursion): 11 levels at most
 {
-    uint64_t differing = 0;
+    uint64_t least = UINT64_MAX, most = 0;
     for (int64_t i = 0; i < count; i++)
-        differing |= list[i].key ^ list[0].key;
-    for (int shift = 0; shift < 64; shift += 8) {
-        if (!(differing >> shift & 255))
-            continue;
-        int64_t next[257] = {0};
-        for (int64_t i = 0; i < count; i++)
-            next[(list[i].key >> shift & 255) + 1]++;
-        for (int digit = 0; digit < 256; digit++)
-            next[digit + 1] += next[digit];
-        for (int64_t i = 0; i < count; i++)
-            spare[next[list[i].key >> shift & 255]++] = list[i];
-        entry *sorted = spare;
-        spare = list;
-        list = sorted;
-    }
-    return list;
+        least = TY_MIN(least, list[i].key), most = TY_MAX(most, list[i].key);
+    if (least >= most)
+        return;
+    int bits = TY_MIN(MOST_BITS, TY_MAX(6, 64 - __builtin_clzll((uint64_t)count)));
+    int shift = TY_MAX(0, 64 - __builtin_clzll(most - least) - bits);
+    int64_t buckets = (int64_t)((most - least) >> shift) + 1, next[(1 << MOST_BITS) + 1], fullest = 0;
+    memset(next, 0, (size_t)(buckets + 1) * sizeof *next);
+    for (int64_t i = 0; i < count; i++)
+        next[((list[i].key - least) >> shift) + 1]++;
+    for (int64_t b = 0; b < buckets; b++)
+        fullest = TY_MAX(fullest, next[b + 1]), next[b + 1] += next[b];
+    for (int64_t i = 0; i < count; i++)
+        spare[next[(list[i].key - least) >> shift]++] = list[i];
+    for (int64_t b = 0, first = 0; shift && fullest > FEW && b < buckets; first = next[b++])
+        if (next[b] - first > FEW)
+            bucket_sort(spare + first, list + first, next[b] - first);
+    for (int64_t i = 0; i < count; i++)
+        insert(list, i, count, spare[i]);
 }
+
+// NOLINTBEGIN(bugprone-macro-parentheses): T is a type
+/* The first position from i on whose element may precede the one at `rival`. */
+#define NEXT_CANDIDATE(name, T, follows) \
+    static int64_t name##_##T(const void *row, int64_t i, int64_t length, int64_t rival) \
+    { \
+        const T *x = row, bound = x[rival]; \
+        for (; i + 16 <= length; i += 16) { \
+            int lost = 0; \
+            for (int j = 0; j < 16; j++) \
+                lost += x[i + j] follows bound; \
+            if (lost < 16) \
+                break; \
+        } \
+        while (i < length && x[i] follows bound) \
+            i++; \
+        return i; \
+    }
+#define BOTH_WAYS(T) NEXT_CANDIDATE(next_smaller, T, >=) NEXT_CANDIDATE(next_larger, T, <=)
+BOTH_WAYS(float)
+BOTH_WAYS(double)
+BOTH_WAYS(int64_t)
+// NOLINTEND(bugprone-macro-parentheses)
+
+static int64_t (*const next_candidates[2][3])(const void *, int64_t, int64_t, int64_t) = {
+    {next_smaller_float, next_smaller_double, next_smaller_int64_t},
+    {next_larger_float, next_larger_double, next_larger_int64_t}};
 
 typedef struct {
     const ty_task *task;
     int64_t length, kept, room;
-    entry *lists; /* `room` entries for each worker */
+    entry *lists; /* twice `room` entries for each worker */
 } job;
 
-static const entry *sort_row(const job *work, const void *row, entry *list)
+/* Once `kept` entries are in order, the last of them keeps most later elements out. */
+static void sort_row(const job *work, const void *row, entry *list)
 {
     ty_dtype dtype = work->task->operand[0].dtype;
-    uint64_t flip = work->task->as.sort.descending ? UINT64_MAX : 0;
-    bool few = work->kept <= FEW;
-    for (int64_t i = 0; i < work->length; i++) {
+    bool descending = work->task->as.sort.descending, few = work->kept <= FEW;
+    uint64_t flip = descending ? UINT64_MAX : 0;
+    int64_t count = 0, i = 0;
+    for (; i < work->room; i++) {
         entry next = {key_of(row, i, dtype) ^ flip, i};
         if (few)
-            insert(list, i, work->kept, next);
+            insert(list, count++, work->kept, next);
         else
-            list[i] = next;
+            list[count++] = next;
     }
-    return few ? list : radix_sort(list, list + work->length, work->length);
+    for (;; i++) {
+        if (!few && count == work->room) {
+            bucket_sort(list, list + work->room, count);
+            count = work->kept;
+        }
+        entry last = list[work->kept - 1];
+        i = next_candidates[descending][dtype == TY_INT64 ? 2 : dtype == TY_FLOAT64](row, i, work->length,
+                                                                                     last.position);
+        if (i == work->length)
+            break;
+        entry next = {key_of(row, i, dtype) ^ flip, i};
+        if (few)
+            insert(list, count, work->kept, next);
+        else if (next.key < last.key)
+            list[count++] = next;
+    }
+    if (count > work->kept)
+        bucket_sort(list, list + work->room, count);
 }
 
 static void sort_rows(void *context, int64_t first, int64_t end, int worker)
@@ -87,9 +139,13 @@ static void sort_rows(void *context, int64_t first, int64_t end, int worker)
     int64_t *positions = ty_operand_data(&operand[2]);
     for (int64_t r = first; r < end; r++) {
         const char *row = (const char *)ty_operand_data(&operand[0]) + r * work->length * size;
-        const entry *sorted = sort_row(work, row, work->lists + worker * work->room);
+        entry *sorted = work->lists + 2 * work->room * worker;
+        sort_row(work, row, sorted);
         for (int64_t i = 0; values && i < work->kept; i++)
-            memcpy(values + (r * work->kept + i) * size, row + sorted[i].position * size, (size_t)size);
+            if (size == 4)
+                memcpy(values + (r * work->kept + i) * 4, row + sorted[i].position * 4, 4);
+            else
+                memcpy(values + (r * work->kept + i) * 8, row + sorted[i].position * 8, 8);
         for (int64_t i = 0; positions && i < work->kept; i++)
             positions[r * work->kept + i] = sorted[i].position + work->task->as.sort.origin;
     }
@@ -99,10 +155,11 @@ ty_status ty_cpu_sort(const ty_task *task, ty_execution *execution)
 {
     int64_t rows = task->operand[0].size[0];
     job work = {task, task->operand[0].size[1], task->operand[task->operand[1].kind ? 1 : 2].size[1]};
-    work.room = work.kept <= FEW ? FEW : 2 * work.length;
-    double cost = (double)work.length * (work.kept <= FEW ? 4 : 20);
+    work.room = work.kept <= FEW ? work.kept : 4 * work.kept < work.length ? 2 * work.kept : work.length;
+    double cost = 0.3 * (double)work.length + 20 * (double)work.room;
     void *lists = NULL;
-    TY_TRY(ty_scratch(execution, (size_t)(ty_workers_for(rows, cost) * work.room) * sizeof(entry), &lists));
+    TY_TRY(
+        ty_scratch(execution, (size_t)(ty_workers_for(rows, cost) * 2 * work.room) * sizeof(entry), &lists));
     work.lists = lists;
     ty_parallel_for(rows, cost, sort_rows, &work);
     return TY_OK;

@@ -23,6 +23,7 @@ const ty_backend ty_cuda_backend = {
     .run[TY_KERNEL_EACH] = ty_cuda_each,
     .run[TY_KERNEL_SCAN] = ty_cuda_scan,
     .run[TY_KERNEL_SORT] = ty_cuda_sort,
+    .run[TY_KERNEL_NONZERO] = ty_cuda_nonzero,
     .run[TY_KERNEL_LINALG] = ty_cuda_linalg,
     .run[TY_KERNEL_CTC] = ty_cuda_ctc,
     .run[TY_KERNEL_MATMUL] = ty_cuda_matmul,

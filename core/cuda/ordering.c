@@ -35,10 +35,32 @@ ty_status ty_cuda_scan(const ty_task *task, ty_execution *execution)
     return scan(execution, a, x->dtype, task->as.scan.kind);
 }
 
+/* ---- Masks ---- */
+
+ty_status ty_cuda_nonzero(const ty_task *task, ty_execution *execution)
+{
+    static const ty_cuda_source count = {"nonzero.cu", "count_true", "RANK NARROW"};
+    static const ty_cuda_source list = {"nonzero.cu", "list_true", "RANK NARROW"};
+    const int warps = 8;
+    const ty_operand *mask = &task->operand[0], *positions = &task->operand[1];
+    ty_nonzero_arguments a = {ty_operand_data(mask), ty_operand_data(positions),
+                              .length = ty_product(mask->size, mask->rank), .rows = positions->size[0],
+                              .origin = task->as.nonzero.origin};
+    for (int d = 0; d < mask->rank; d++)
+        a.size[d] = mask->size[d];
+    a.run = 512 * ty_ceil_div(a.length, (int64_t)512 * 32 * ty_gpu_of(execution->device)->multiprocessors);
+    ty_cuda_grid grid = {{ty_ceil_div(a.length, warps * a.run)}, 32 * warps};
+    void *counts;
+    TY_TRY(ty_scratch(execution, (size_t)(warps * grid.blocks[0]) * sizeof *a.counts, &counts));
+    a.counts = counts;
+    TY_TRY(ty_cuda_launch(execution, &count, (const int64_t[]){1, true}, &grid, &a));
+    return ty_cuda_launch(execution, &list, (const int64_t[]){mask->rank, a.length <= UINT32_MAX}, &grid, &a);
+}
+
 /* ---- Sorting ---- */
 
-#define LONGEST_RUN 2048
-#define MOST_SELECTED 32
+#define LONGEST_IN_BLOCK 2048
+#define MOST_SELECTED 1024
 
 typedef struct {
     ty_execution *execution;
@@ -60,52 +82,70 @@ static ty_status choose_target(sorter *s, bool last, int64_t count)
     return TY_OK;
 }
 
-/* Sorts runs of the items. If few are wanted, only the first of each run go on. */
-static ty_status sort_runs(sorter *s)
+static int64_t power_of_two_from(int64_t least)
 {
-    static const ty_cuda_source source = {"sort.cu", "sort_runs", "DTYPE"};
-    ty_sort_arguments *a = &s->a;
-    for (a->run = 1; a->run < TY_MIN(a->count, LONGEST_RUN);)
-        a->run *= 2;
-    int64_t runs = ty_ceil_div(a->count, a->run);
-    a->take = runs > 1 && a->kept <= LONGEST_RUN / 4 ? a->kept : a->run;
-    int64_t left = a->take == a->run ? a->count : runs * a->take;
-    int threads = a->run > 256 ? LONGEST_RUN / 2 : 128;
-    ty_cuda_grid grid = {{ty_ceil_div(a->rows * runs * a->run, (int64_t)2 * threads)}, threads};
-    TY_TRY(choose_target(s, runs == 1, left));
-    TY_TRY(ty_cuda_launch(s->execution, &source, &s->dtype, &grid, a));
-    a->count = left;
-    return TY_OK;
+    int64_t power = 1;
+    while (power < least)
+        power *= 2;
+    return power;
 }
 
-/* A warp admits its items one by one, so where the GPU is far from full it beats sorting only for a few. */
-static bool is_worth_selecting(const ty_sort_arguments *a)
+static ty_status sort_in_blocks(sorter *s)
 {
-    int64_t most = a->rows * a->length >= 1 << 19 ? MOST_SELECTED : MOST_SELECTED / 4;
-    return a->kept <= most && a->length >= 16 * a->kept && a->length > 64;
+    static const ty_cuda_source source = {"sort.cu", "sort_rows", "DTYPE"};
+    s->a.run = power_of_two_from(s->a.count);
+    int threads = (int)TY_MAX(s->a.run / 2, 128);
+    ty_cuda_grid grid = {{ty_ceil_div(s->a.rows * s->a.run, (int64_t)2 * threads)}, threads};
+    return ty_cuda_launch(s->execution, &source, &s->dtype, &grid, &s->a);
 }
 
-/* Keeps the first few of each run. Runs are as long as they can be while they give every warp one. */
+/* Keeps the first few of each run, until one run is left. Runs are as long as they can be and still fill the
+ * GPU. */
 static ty_status select_from_runs(sorter *s)
 {
     static const ty_cuda_source source = {"sort.cu", "select_from_runs", "DTYPE"};
-    const int threads = 128;
     ty_sort_arguments *a = &s->a;
-    int64_t warps = (int64_t)32 * ty_gpu_of(s->execution->device)->multiprocessors;
-    for (a->run = 1024; a->run < a->count && a->rows * a->count >= a->run * warps;)
-        a->run *= 2;
-    int64_t runs = ty_ceil_div(a->count, a->run);
-    a->take = a->kept;
-    ty_cuda_grid grid = {{ty_ceil_div(a->rows * runs * 32, threads)}, threads};
-    TY_TRY(choose_target(s, runs == 1, runs * a->take));
-    TY_TRY(ty_cuda_launch(s->execution, &source, &s->dtype, &grid, a));
-    a->count = runs * a->take;
+    int64_t threads = power_of_two_from(TY_MAX(a->kept, a->count > LONGEST_IN_BLOCK ? 128 : 32));
+    int64_t blocks = 1024 / threads * ty_gpu_of(s->execution->device)->multiprocessors;
+    do {
+        a->runs =
+            a->count <= 64 * threads ? 1 : TY_MAX(TY_MIN(blocks / a->rows, a->count / (16 * threads)), 1);
+        a->run = ty_ceil_div(a->count, a->runs);
+        TY_TRY(choose_target(s, a->runs == 1, a->runs * a->kept));
+        TY_TRY(ty_cuda_launch(s->execution, &source, &s->dtype,
+                              &(ty_cuda_grid){{a->rows * a->runs}, (int)threads}, a));
+        a->count = a->runs * a->kept;
+    } while (a->to);
+    return TY_OK;
+}
+
+/* Every block reads the counts of its whole row, so a row has few blocks unless they have much else to do. */
+static ty_status sort_by_digits(sorter *s)
+{
+    static const ty_cuda_source count = {"sort.cu", "count_digits", "DTYPE"};
+    static const ty_cuda_source place = {"sort.cu", "place_by_digit", "DTYPE"};
+    ty_sort_arguments *a = &s->a;
+    int key_bytes = (int)ty_dtype_size((ty_dtype)s->dtype);
+    int64_t tile = TY_SORTED_TILE_BYTES / (2 * key_bytes), tiles = ty_ceil_div(a->count, tile);
+    int64_t multiprocessors = ty_gpu_of(s->execution->device)->multiprocessors;
+    int64_t most =
+        TY_MAX(multiprocessors * (a->rows > 1 || tiles >= 4 * multiprocessors ? 2 : 1) / a->rows, 1);
+    a->run = ty_ceil_div(tiles, most) * tile;
+    a->runs = ty_ceil_div(a->count, a->run);
+    void *counts;
+    TY_TRY(ty_scratch(s->execution, (size_t)(a->rows * a->runs) * 256 * sizeof *a->counts, &counts));
+    a->counts = counts;
+    ty_cuda_grid grid = {{a->rows * a->runs}, 512};
+    for (a->shift = 0; a->shift < 8 * key_bytes; a->shift += 8) {
+        TY_TRY(choose_target(s, a->shift == 8 * (key_bytes - 1), a->count));
+        TY_TRY(ty_cuda_launch(s->execution, &count, &s->dtype, &grid, a));
+        TY_TRY(ty_cuda_launch(s->execution, &place, &s->dtype, &grid, a));
+    }
     return TY_OK;
 }
 
 ty_status ty_cuda_sort(const ty_task *task, ty_execution *execution)
 {
-    static const ty_cuda_source merge = {"sort.cu", "merge_runs", "DTYPE"};
     const ty_operand *x = &task->operand[0], *values = &task->operand[1];
     sorter s = {execution,
                 {.x = ty_operand_data(x),
@@ -121,14 +161,8 @@ ty_status ty_cuda_sort(const ty_task *task, ty_execution *execution)
     if (s.a.length >= UINT32_MAX)
         return ty_fail(TY_ERR_UNSUPPORTED, "the GPU sorts fewer than 2^32 elements at a time, not %lld",
                        (long long)s.a.length);
-    bool selects = is_worth_selecting(&s.a);
-    do
-        TY_TRY(selects ? select_from_runs(&s) : sort_runs(&s));
-    while (s.a.to && s.a.take < s.a.run);
-    for (; s.a.to; s.a.run *= 2) {
-        TY_TRY(choose_target(&s, 2 * s.a.run >= s.a.count, s.a.count));
-        ty_cuda_grid grid = {{s.a.rows * ty_ceil_div(s.a.count, TY_MERGED_TILE)}, 256};
-        TY_TRY(ty_cuda_launch(execution, &merge, &s.dtype, &grid, &s.a));
-    }
-    return TY_OK;
+    bool is_short = s.a.length <= LONGEST_IN_BLOCK;
+    if (s.a.kept <= MOST_SELECTED && (!is_short || s.a.length > TY_MAX(4 * s.a.kept, 128)))
+        return select_from_runs(&s);
+    return is_short ? sort_in_blocks(&s) : sort_by_digits(&s);
 }

@@ -1,4 +1,4 @@
-/* The GPU's SCAN and SORT. */
+/* The GPU's SCAN, SORT and NONZERO. */
 #ifndef TY_CUDA_ORDERING_H
 #define TY_CUDA_ORDERING_H
 
@@ -6,5 +6,6 @@
 
 ty_status ty_cuda_scan(const ty_task *task, ty_execution *execution);
 ty_status ty_cuda_sort(const ty_task *task, ty_execution *execution);
+ty_status ty_cuda_nonzero(const ty_task *task, ty_execution *execution);
 
 #endif

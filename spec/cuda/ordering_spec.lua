@@ -50,11 +50,22 @@ devices.gpu("long rows", function(device)
         { long, 32 },
         { long, 33 },
         { 5000, 600 },
+        { 3000, 1025 },
       }) do
         same(rows(case[1], dtype), "topk", case[2], 2, { largest = case[2] % 2 == 1 })
       end
     end)
   end
+
+  it("give their first few when a few threads hold all of those", function()
+    local x = ty.rand(8192) - ty.arange(0, 8192) % 128
+    same(x, "topk", 100)
+  end)
+
+  it("keep the signs of their zeros", function()
+    local sorted = ty.tensor({ 0, -0.0, 1, -0.0 }, { device = device }):sort()
+    assert.same({ math.huge, -math.huge, -math.huge, 1 }, sorted:reciprocal():totable())
+  end)
 
   if not os.getenv("TYCHO_EMULATED") then
     it("give their first few when there are rows for every warp", function()

@@ -1,4 +1,4 @@
-/* The arguments of scan.cu and sort.cu. */
+/* The arguments of scan.cu, sort.cu and nonzero.cu. */
 #ifndef TY_CUDA_KERNELS_ORDERING_H
 #define TY_CUDA_KERNELS_ORDERING_H
 
@@ -10,8 +10,8 @@ typedef struct {
     int64_t outer, length, inner, chunk, chunks;
 } ty_scan_arguments;
 
-/* The items that a block merges. It divides the length of every run that is merged. */
-#define TY_MERGED_TILE 1024
+/* Of the items that a block orders by one digit at a time. */
+#define TY_SORTED_TILE_BYTES 32768
 
 /* An item is an element's key and position. Each row has `count` of them. */
 typedef struct {
@@ -21,9 +21,17 @@ typedef struct {
     void *values;
     int64_t *positions; /* both [rows, kept] */
     int64_t rows, length, kept, count;
-    int64_t run;  /* a power of two: the length of the runs to sort, select from or merge in pairs */
-    int64_t take; /* how many of each sorted run go on */
-    int descending, origin;
+    int64_t run, runs; /* the items that a block takes, and the blocks of a row */
+    uint32_t *counts;  /* [rows, runs, 256]: of the digits at bit `shift` of the keys */
+    int shift, descending, origin;
 } ty_sort_arguments;
+
+typedef struct {
+    const uint8_t *mask;
+    int64_t *positions; /* [rows, rank] */
+    uint32_t *counts;   /* for each warp */
+    int64_t length, run, rows, size[8];
+    int origin;
+} ty_nonzero_arguments;
 
 #endif

@@ -143,11 +143,12 @@ static ty_tensor *randint_like(const ty_value *arg)
 
 static ty_tensor *randperm(const ty_value *arg)
 {
+    static ty_formula formula = DRAW("randperm", "#bits a b", "y = bit_and(random_bits(state, place), bits)");
     ty_device *device = arg[2].kind ? arg[2].device : ty_cpu();
     if (arg[1].kind && ty_check_number_fits(ty_integer_value(arg[0].integer - 1 + ty_origin()), arg[1].dtype))
         return ty_placeholder();
     ty_tensor *keys = ty_empty(device, TY_INT64, &arg[0].integer, 1);
-    ty_tensor *order = TY_OP("argsort", fill_integers(keys, 1, INT64_MAX, GENERATOR(arg + 1)));
+    ty_tensor *order = TY_OP("argsort", fill(keys, &formula, TY_VALUES(INT64_MAX, 0, 0), GENERATOR(arg + 1)));
     return ty_made(arg[1].kind ? ty_cast(order, arg[1].dtype) : order, arg + 1);
 }
 

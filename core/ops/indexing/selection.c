@@ -108,42 +108,33 @@ static ty_tensor *take_along_dim(const ty_value *arg)
     return TY_OP("gather", ty_expanded(x, whole), dim, ty_expanded(index, picked));
 }
 
+/* A row of positions for each non-zero element of x, which has dimensions. */
+static ty_tensor *list_nonzero(ty_tensor *x)
+{
+    ty_tensor *mask = ty_contiguous(ty_cast(ty_detach(x), TY_BOOL));
+    int64_t count = ty_item(TY_OP("count_nonzero", mask)).integer;
+    ty_tensor *table = ty_empty(x->device, TY_INT64, (int64_t[]){ty_failure() ? 0 : count, x->rank}, 2);
+    ty_run(&(ty_task){.kernel = TY_KERNEL_NONZERO,
+                      .device = x->device,
+                      .name = "nonzero",
+                      .input_count = 1,
+                      .output_count = 1,
+                      .operand = (ty_operand[]){ty_operand_of(mask), ty_operand_of(table)},
+                      .as.nonzero = {ty_origin()}});
+    return table;
+}
+
 ty_tensor *ty_flat_nonzero(ty_tensor *x)
 {
-    /* Zeros all write to one spare place at the front. */
-    static ty_formula compact = {.name = "nonzero",
-                                 .inputs = "#chosen #rank #place",
-                                 .outputs = "y",
-                                 .body = "put(y, chosen * rank, place)"};
-    int64_t length = ty_numel(x);
-    ty_tensor *chosen = ty_flat(ty_cast(ty_detach(x), TY_BOOL)), *ranks = TY_OP("cumsum", chosen, 0);
-    int64_t count = length ? ty_item(TY_OP("select", ranks, 0, -1)).integer : 0;
-    ty_tensor *places = ty_empty(x->device, TY_INT64, (int64_t[]){ty_failure() ? 0 : count + 1}, 1);
-    ty_evaluate(&compact,
-                &(ty_evaluation){TY_INPUTS(chosen, ranks, ty_positions_along(ty_origin(), length, 0, 1)),
-                                 .dtype = TY_INT64, .into = {TY_OP("narrow", places, 0, 0, 1)}},
-                NULL);
-    return TY_OP("slice", places, 0, 1, count + 1, 1);
+    return ty_flat(list_nonzero(ty_flat(x)));
 }
 
 static ty_value nonzero(const ty_value *arg)
 {
-    static ty_formula coordinate = {.name = "nonzero",
-                                    .inputs = "#place #stride #size #origin",
-                                    .outputs = "y",
-                                    .body = "y = fmod(div(place - origin, stride), size) + origin"};
-    const ty_tensor *x = arg[1].integer ? ty_at_least_vector(arg[0].tensor) : arg[0].tensor;
-    ty_tensor *places = ty_flat_nonzero(arg[0].tensor), *columns[TY_MAX_RANK];
-    ty_tensor *table = ty_empty(x->device, TY_INT64, (int64_t[]){ty_numel(places), x->rank}, 2);
-    for (int d = 0; d < x->rank; d++) {
-        int64_t stride = ty_product(x->size + d + 1, x->rank - d - 1);
-        columns[d] = TY_OP("select", table, 1, d);
-        ty_evaluate(&coordinate,
-                    &(ty_evaluation){TY_INPUTS(places, stride, x->size[d], ty_origin()), .dtype = TY_INT64,
-                                     .into = {columns[d]}},
-                    NULL);
-    }
-    return arg[1].integer ? ty_results(columns, x->rank) : TY_RESULTS(table);
+    ty_tensor *x = arg[0].tensor, *table = list_nonzero(ty_at_least_vector(x));
+    if (arg[1].integer)
+        return TY_OP_MANY("unbind", table, 1);
+    return TY_RESULTS(x->rank ? table : TY_OP("narrow", table, 1, 0, 0));
 }
 
 /* How many classes the largest of the labels implies. Waits for the device. */

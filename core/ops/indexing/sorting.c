@@ -118,17 +118,21 @@ static ty_tensor *median_of_all(const ty_value *arg)
     return TY_OP("median", ty_flat(arg[0].tensor), 0);
 }
 
-/* One pass for each bit of the answer. NaN sorts last, as it does in `sort`. */
+#define HALVING \
+    "last = found + step - 1; edge = at(row, clamp(last, 0, size - 1) * stride);" \
+    "before = where(right, int(edge <= value || value != value), int(edge < value || (value != value && " \
+    "edge == edge)));" \
+    "found = found + step * before * (last < size); step = step / 2;"
+
+/* Each pass finds four bits of the answer. NaN sorts last, as it does in `sort`. */
 static ty_tensor *search(ty_tensor *sorted, ty_tensor *values, bool right)
 {
     static ty_formula pass = {
         .name = "searchsorted",
-        .inputs = "row value #found #step #size #stride #right #origin",
+        .inputs = "row value #so_far #first_step #size #stride #right #origin",
         .outputs = "y",
-        .body = "last = found - origin + step - 1; edge = at(row, min(last, size - 1) * stride);"
-                "tie = edge == value || (edge != edge && value != value);"
-                "before = where(int(tie), right, int(edge < value || value != value));"
-                "y = found + step * before * (last < size)"};
+        .body = "found = so_far - origin; step = first_step;" HALVING HALVING HALVING HALVING
+                "y = found + origin"};
     int64_t size = ty_size(sorted, -1), step = 1;
     ty_dtype dtype = ty_promote(sorted->dtype, values->dtype);
     ty_tensor *found = ty_full(values->device, TY_INT64, values->size, values->rank, TY_VALUE(ty_origin()));
@@ -138,7 +142,7 @@ static ty_tensor *search(ty_tensor *sorted, ty_tensor *values, bool right)
         ty_detach(sorted->rank > 1 ? TY_OP("narrow", sorted, -1, 0, 1) : TY_OP("select", sorted, 0, 0));
     while (step <= size / 2)
         step *= 2;
-    for (; step > 0; step /= 2)
+    for (; step > 0; step /= 16)
         ty_evaluate(&pass,
                     &(ty_evaluation){TY_INPUTS(row, ty_detach(values), found, step, size,
                                                sorted->stride[sorted->rank - 1], (int)right, ty_origin()),

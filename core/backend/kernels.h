@@ -169,9 +169,9 @@ typedef struct {
     int origin;
 } ty_nonzero_parameters;
 
-/* BLEND: y[b, i, :] = the sum over t of weight[b, i, t] * x[b, source[b, i, t], :], without the terms whose
- * weight is 0. Sources are int64, count from 0 and are in range. All four are dense, except that the first
- * stride of the two tables may be 0. Ask ty_supports. */
+/* BLEND: y[b, i, :] = the sum over t of weight[i, t] * x[b, source[i, t], :], without the terms whose weight
+ * is 0. Sources are int64, count from 0 and are in range; the others are float32. x and y are dense, and the
+ * two tables have the same strides. Ask ty_supports. */
 enum { TY_BLEND_X, TY_BLEND_SOURCE, TY_BLEND_WEIGHT, TY_BLEND_Y };
 
 /* CTC: the lattices of connectionist temporal classification, [directions, batch, time, states]. The first

@@ -1,4 +1,5 @@
 /* The CPU as a device: its driver, and its table of kernels. */
+#include "cpu/blend.h"
 #include "cpu/fft.h"
 #include "cpu/kernels.h"
 #include "cpu/memory.h"
@@ -56,6 +57,11 @@ static ty_status copy(ty_device *device, void *to, const void *from, size_t byte
 
 static const ty_driver driver = {ty_cpu_allocate, ty_cpu_release, describe, copy};
 
+static ty_status blend(const ty_task *task, ty_execution *execution)
+{
+    return TY_SIMD_BEST(ty_blend)(task, execution);
+}
+
 static const ty_backend backend = {
     .run =
         {
@@ -77,6 +83,8 @@ static const ty_backend backend = {
             [TY_KERNEL_SORT] = ty_cpu_sort,
             [TY_KERNEL_FFT] = ty_cpu_fft,
             [TY_KERNEL_LINALG] = ty_cpu_linalg,
+            [TY_KERNEL_NONZERO] = ty_cpu_nonzero,
+            [TY_KERNEL_BLEND] = blend,
             [TY_KERNEL_CTC] = ty_cpu_ctc,
             [TY_KERNEL_CONV] = ty_cpu_conv,
             [TY_KERNEL_CONV_INPUT_GRAD] = ty_cpu_conv,

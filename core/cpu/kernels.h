@@ -7,6 +7,8 @@
 ty_status ty_cpu_loop(const ty_task *task, ty_execution *execution);
 /* Runs the loop, and returns true, if it is short and has only one arithmetic instruction. */
 bool ty_run_single_instruction(const ty_task *task);
+/* The same if it makes a large mask from others. */
+bool ty_run_truth_table(const ty_task *task, ty_execution *execution);
 ty_status ty_cpu_each(const ty_task *task, ty_execution *execution);
 ty_status ty_cpu_matmul(const ty_task *task, ty_execution *execution);
 bool ty_cpu_supports_matmul(const ty_task *task);
@@ -22,6 +24,7 @@ ty_status ty_cpu_convert_blocks(const ty_task *task, ty_execution *execution);
 ty_status ty_cpu_scan(const ty_task *task, ty_execution *execution);
 ty_status ty_cpu_sort(const ty_task *task, ty_execution *execution);
 ty_status ty_cpu_linalg(const ty_task *task, ty_execution *execution);
+ty_status ty_cpu_nonzero(const ty_task *task, ty_execution *execution);
 ty_status ty_cpu_ctc(const ty_task *task, ty_execution *execution);
 /* These run the gradients too. */
 ty_status ty_cpu_conv(const ty_task *task, ty_execution *execution);

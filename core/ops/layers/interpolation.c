@@ -1,6 +1,7 @@
 /* Resizing. Interpolation is separable: along one dimension at a time, each output is a weighted sum of a few
  * inputs, which a table of sources and weights lists. The gradient is the same sum with the table transposed,
  * so it needs no atomic additions. */
+#include "ops/layers/blend.h"
 #include "ops/layers/window.h"
 
 #include <math.h>
@@ -18,10 +19,7 @@ typedef struct {
     bool align_corners, antialias;
 } axis;
 
-/* Both are [positions, taps]. Every source is in range; one that should not count has weight 0. */
-typedef struct {
-    ty_tensor *source, *weight;
-} table;
+typedef ty_blend_table table;
 
 /* ---- Tables ---- */
 
@@ -108,49 +106,6 @@ static table transposed_table(const axis *a)
 
 /* ---- The primitive ---- */
 
-/* Part of a table, in a loop of `rank` dimensions: its positions lie along `dim`, its taps along `tap_dim`.
- */
-static ty_tensor *along(const ty_tensor *column, int dim, int tap_dim, int rank)
-{
-    ty_view view = column->view;
-    view.rank = rank;
-    for (int d = 0; d < rank; d++) {
-        view.size[d] = d == dim ? column->size[0] : d == tap_dim ? column->size[1] : 1;
-        view.stride[d] = d == dim ? column->stride[0] : d == tap_dim ? column->stride[1] : 0;
-    }
-    return ty_from_view(&view);
-}
-
-static ty_tensor *apply_table(ty_tensor *x, int dim, table t, bool copies)
-{
-    static ty_formula copy = {
-        .name = "resample", .inputs = "x #source #step", .outputs = "y", .body = "y = at(x, source * step)"};
-    static ty_formula blend = {.name = "resample",
-                               .inputs = "x #source #step weight",
-                               .outputs = "y'",
-                               .body = "y = sum(where(weight != 0, weight * at(x, source * step), 0))"};
-    if (ty_failure())
-        return x;
-    ty_view first = x->view, result = x->view;
-    result.size[dim] = t.source->size[0];
-    ty_tensor *y = ty_empty_ordered(x->device, x->dtype, result.size, x->rank, x->stride);
-    if (ty_failure() || ty_numel(y) == 0)
-        return y;
-    first.size[dim] = 1;
-    result = y->view;
-    int rank = x->rank + !copies;
-    first.rank = result.rank = rank;
-    first.size[x->rank] = result.size[x->rank] = 1;
-    first.stride[x->rank] = result.stride[x->rank] = 0;
-    const ty_value *inputs = TY_VALUES(ty_from_view(&first), along(t.source, dim, x->rank, rank),
-                                       x->stride[dim], along(t.weight, dim, x->rank, rank));
-    ty_evaluate(copies ? &copy : &blend,
-                &(ty_evaluation){inputs, copies ? 3 : 4, .dtype = x->dtype,
-                                 .reduced = copies ? 0 : 1U << x->rank, .into = {ty_from_view(&result)}},
-                NULL);
-    return y;
-}
-
 enum { INPUT, DIM, FILTER, INPUTS, OUTPUTS, SCALE, ALIGN_CORNERS, ANTIALIAS, TRANSPOSED };
 
 static ty_tensor *resample(const ty_value *arg)
@@ -173,7 +128,7 @@ static ty_tensor *resample(const ty_value *arg)
         !(a.scale >= 0 && a.scale <= 2 * (double)a.inputs) ||
         x->size[dim] != (transposed ? a.outputs : a.inputs))
         return ty_refuse(TY_ERR_SHAPE, "%s does not fit the sizes and scale given", ty_describe(x).text);
-    return apply_table(x, dim, transposed ? transposed_table(&a) : forward_table(&a), copies);
+    return ty_blend_along(x, dim, transposed ? transposed_table(&a) : forward_table(&a), copies);
 }
 
 static void resample_backward(const ty_backward *step)

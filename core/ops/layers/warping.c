@@ -1,5 +1,7 @@
 /* Reading images at places that a grid gives. Each place has a few taps along each axis. Their products name
- * pixels and weigh them, so every gradient follows from those of gather and the formulas. */
+ * pixels and weigh them, so every gradient follows from those of blending rows and of the formulas. */
+#include "ops/geometry.h"
+#include "ops/layers/blend.h"
 #include "ops/layers/window.h"
 
 enum { INPUT, GRID, MODE, PADDING, ALIGN_CORNERS };
@@ -8,7 +10,7 @@ enum { ZEROS, BORDER, REFLECTION };
 
 static const int64_t tap_counts[] = {[BILINEAR] = 2, [NEAREST] = 1, [BICUBIC] = 4};
 
-/* Both are [batch, taps of each axis, places]. */
+/* Both are [taps of each axis, batch, places]. */
 typedef struct {
     ty_value pixel, weight;
 } taps;
@@ -35,12 +37,12 @@ static taps add_axis(taps so_far, const ty_value *arg, int axis, int margin, ty_
     int dims = x->rank - 2, mode = (int)arg[MODE].integer;
     ty_tensor *coordinate = TY_OP("select", arg[GRID], -1, dims - 1 - axis), *outputs[2];
     int64_t size = x->size[2 + axis];
-    int64_t shape[] = {x->size[0], 1, 1, 1, 1};
-    shape[dims + 1] = ty_product(arg[GRID].tensor->size + 1, dims);
+    int64_t shape[] = {1, 1, 1, 1, 1};
+    shape[dims] = x->size[0], shape[dims + 1] = ty_product(arg[GRID].tensor->size + 1, dims);
     ty_evaluate(
         &formula,
         &(ty_evaluation){TY_INPUTS(ty_reshape(coordinate, shape, x->rank), so_far.weight, so_far.pixel,
-                                   ty_positions_along(0, tap_counts[mode], 1 + axis, x->rank), size,
+                                   ty_positions_along(0, tap_counts[mode], axis, x->rank), size,
                                    arg[ALIGN_CORNERS].integer, mode == NEAREST, mode == BICUBIC,
                                    arg[PADDING].integer == REFLECTION, margin, size + 2 * margin,
                                    axis == dims - 1 ? ty_origin() : 0),
@@ -49,14 +51,32 @@ static taps add_axis(taps so_far, const ty_value *arg, int axis, int margin, ty_
     return ty_failure() ? so_far : (taps){ty_tensor_value(outputs[1]), ty_tensor_value(outputs[0])};
 }
 
-/* [batch, channels, pixels] at [batch, 1, count]. Many channels are read together, as runs in memory. */
-static ty_tensor *read_pixels(ty_tensor *image, ty_tensor *pixels)
+static ty_tensor *blend_rows(const ty_value *arg)
 {
-    pixels = TY_OP("expand", pixels, TY_INTS(-1, ty_size(image, 1), -1));
-    if (ty_size(image, 1) < 16)
-        return TY_OP("gather", image, 2, pixels);
-    ty_tensor *rows = ty_contiguous(TY_OP("transpose", image, 1, 2));
-    return TY_OP("transpose", TY_OP("gather", rows, 1, TY_OP("transpose", pixels, 1, 2)), 1, 2);
+    static ty_formula checked = {"blend_rows", "#source #rows #origin", "y", "y = id(source, rows, origin)"};
+    ty_tensor *rows = arg[0].tensor, *sources = arg[1].tensor, *weights = arg[2].tensor;
+    if (ty_require_float(rows, "rows") || ty_require_float(weights, "weights") ||
+        ty_require_integer(sources, "sources"))
+        return ty_placeholder();
+    if (rows->rank != 2 || sources->rank != 2 || !ty_same_shape(&sources->view, &weights->view) ||
+        (rows->size[0] == 0 && ty_numel(sources) > 0))
+        return ty_refuse(TY_ERR_SHAPE, "%s and %s cannot blend the rows of %s", ty_describe(sources).text,
+                         ty_describe(weights).text, ty_describe(rows).text);
+    sources = ty_evaluate(&checked,
+                          &(ty_evaluation){TY_INPUTS(sources, rows->size[0], ty_origin()), TY_INT64}, NULL);
+    return ty_blend_along(rows, 0, (ty_blend_table){sources, weights}, false);
+}
+
+static void blend_rows_backward(const ty_backward *b)
+{
+    ty_tensor *rows = b->arg[0].tensor, *sources = b->arg[1].tensor;
+    if (b->needs[0]) {
+        ty_tensor *own = TY_OP("clone", ty_positions(ty_origin(), sources->size, (int64_t[]){1, 0}, 2));
+        b->d[0] = TY_OP("add_rows", b->grad[0], own, sources, rows->size[0], b->arg[2]);
+    }
+    if (b->needs[2])
+        b->d[2] = TY_OP(
+            "sum", TY_OP("mul", TY_OP("embedding", sources, rows), TY_OP("unsqueeze", b->grad[0], 1)), -1);
 }
 
 static ty_status check_grid(const ty_tensor *x, const ty_tensor *grid)
@@ -73,15 +93,13 @@ static ty_status check_grid(const ty_tensor *x, const ty_tensor *grid)
 
 static ty_tensor *grid_sample(const ty_value *arg)
 {
-    static ty_formula blend = {
-        .name = "grid_sample", .inputs = "x weight", .outputs = "y'", .body = "y = sum(x * weight)"};
     ty_tensor *x = arg[INPUT].tensor, *grid = arg[GRID].tensor;
     if (check_grid(x, grid))
         return ty_placeholder();
     int dims = x->rank - 2, margin = arg[PADDING].integer == ZEROS;
     ty_dtype math = x->dtype == TY_FLOAT64 || grid->dtype == TY_FLOAT64 ? TY_FLOAT64 : TY_FLOAT32;
     int64_t batch = x->size[0], channels = x->size[1], places = ty_product(grid->size + 1, dims), count = 1;
-    taps all = {ty_integer_value(0), ty_integer_value(1)};
+    taps all = {TY_VALUE(ty_positions_along(0, batch, dims, x->rank)), ty_integer_value(1)};
     for (int axis = 0; axis < dims; axis++) {
         all = add_axis(all, arg, axis, margin, math);
         count *= tap_counts[arg[MODE].integer];
@@ -91,13 +109,12 @@ static ty_tensor *grid_sample(const ty_value *arg)
 
     ty_tensor *image =
         margin ? TY_OP("pad", x, ty_integers_value((const int64_t[]){1, 1, 1, 1, 1, 1}, 2 * dims)) : x;
-    ty_tensor *read =
-        read_pixels(TY_OP("flatten", image, 2), TY_RESHAPE(all.pixel.tensor, batch, 1, count * places));
-    read = TY_RESHAPE(read, batch, channels, count, places);
-    ty_tensor *weights = TY_RESHAPE(all.weight.tensor, batch, 1, count, places);
-    ty_tensor *y = ty_evaluate(
-        &blend, &(ty_evaluation){TY_INPUTS(read, weights), .dtype = x->dtype, .reduced = 1U << 2}, NULL);
-    return TY_OP("unflatten", TY_OP("select", y, 2, 0), 2, ty_integers_value(grid->size + 1, dims));
+    ty_tensor *rows = TY_RESHAPE(ty_contiguous(ty_move_dim(image, 1, dims + 1)),
+                                 batch * ty_product(image->size + 2, dims), channels);
+    ty_tensor *y = TY_OP("blend_rows", rows, TY_OP("t", TY_RESHAPE(all.pixel.tensor, count, batch * places)),
+                         TY_OP("t", TY_RESHAPE(all.weight.tensor, count, batch * places)));
+    y = ty_move_dim(ty_with_shape(y, ty_resized(grid, dims + 1, channels)), dims + 1, 1);
+    return channels < 16 ? ty_contiguous(y) : y;
 }
 
 static ty_tensor *affine_grid(const ty_value *arg)
@@ -146,6 +163,9 @@ const ty_operator ty_warping_operators[] = {
          "Reads [batch, channels, H, W] at the places in [batch, H', W', 2], each x and then y, where -1 and "
          "1 are the image's edges. Also in one or three dimensions.",
      .example = "F.grid_sample(ty.rand(1, 3, 8, 8), ty.rand(1, 4, 4, 2) * 2 - 1)"},
+    {"blend_rows", "tensor rows, tensor sources, tensor weights",
+     "For each row of `sources`, the weighted sum of the rows that it names.", .flags = TY_INTERNAL,
+     .run = blend_rows, .backward = blend_rows_backward, .saves = "rows sources weights"},
     {.name = "affine_grid",
      .args = "tensor theta, ints size, bool align_corners=false",
      .flags = TY_FUNCTIONAL,

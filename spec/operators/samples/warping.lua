@@ -5,6 +5,11 @@ local function grid(...)
 end
 
 return {
+  blend_rows = {
+    { T(5, 3), T.positions(5, 4, 2), T(4, 2) },
+    torch = "(a[b] * c[..., None]).sum(1)",
+    dtypes = { "float32", "float64" },
+  },
   grid_sample = {
     { T(2, 2, 3, 4), grid(2, 2, 3, 2) },
     { T(1, 2, 3, 4), grid(1, 3, 2, 2), "bicubic", "border", true },

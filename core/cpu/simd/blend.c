@@ -1,0 +1,99 @@
+/* Weighted sums of a few rows. Rows too narrow for a vector are transposed, several batches side by side. */
+#include "cpu/blend.h"
+
+#include "cpu/parallel.h"
+#include "cpu/simd/vector.h"
+#include "cpu/tile_kernels.h"
+
+#define SIDE_BY_SIDE 16
+#define LONGEST_TRANSPOSED (1 << 16)
+
+typedef struct {
+    const float *x, *weight;
+    const int64_t *source;
+    float *y, *scratch;
+    int64_t batch, inputs, outputs, width, taps, output_step, tap_step;
+} job;
+
+/* `vectors` is a constant. The last has `lanes` of them in use. */
+TY_INLINE void blend_band(const job *work, const float *x, float *y, int64_t width, int64_t entry,
+                          int vectors, int64_t lanes)
+{
+    ty_floats sum[4] = {{0}};
+    for (int64_t t = 0; t < work->taps; t++, entry += work->tap_step) {
+        if (work->weight[entry] == 0)
+            continue;
+        const float *row = x + work->source[entry] * width;
+        TY_UNROLL
+        for (ptrdiff_t v = 0; v < vectors; v++)
+            sum[v] = ty_fma(ty_splat(work->weight[entry]), ty_load_up_to(row + v * TY_LANES, lanes), sum[v]);
+    }
+    TY_UNROLL
+    for (ptrdiff_t v = 0; v < vectors; v++)
+        ty_store_up_to(y + v * TY_LANES, sum[v], lanes);
+}
+
+static void blend_rows(job work, const float *x, float *y, int64_t width, int64_t first, int64_t end)
+{
+    for (int64_t i = first; i < end; i++) {
+        int64_t j = 0, entry = i * work.output_step;
+        for (; j + 4 * TY_LANES <= width; j += 4 * TY_LANES)
+            blend_band(&work, x + j, y + i * width + j, width, entry, 4, TY_LANES);
+        for (; j + 2 * TY_LANES <= width; j += 2 * TY_LANES)
+            blend_band(&work, x + j, y + i * width + j, width, entry, 2, TY_LANES);
+        for (; j < width; j += TY_LANES)
+            blend_band(&work, x + j, y + i * width + j, width, entry, 1, width - j);
+    }
+}
+
+static void blend_directly(void *context, int64_t first, int64_t end, int worker)
+{
+    (void)worker;
+    const job *work = context;
+    for (int64_t b = first / work->outputs, start = b * work->outputs; start < end;
+         b++, start += work->outputs)
+        blend_rows(*work, work->x + b * work->inputs * work->width, work->y + start * work->width,
+                   work->width, TY_MAX(first - start, 0), TY_MIN(end - start, work->outputs));
+}
+
+static void blend_transposed(void *context, int64_t first, int64_t end, int worker)
+{
+    const job *work = context;
+    int64_t x_length = work->inputs * work->width, y_length = work->outputs * work->width;
+    float *x = work->scratch + worker * (x_length + y_length) * SIDE_BY_SIDE,
+          *y = x + x_length * SIDE_BY_SIDE;
+    for (int64_t b = first * SIDE_BY_SIDE; b < end * SIDE_BY_SIDE; b += SIDE_BY_SIDE) {
+        int count = (int)TY_MIN(SIDE_BY_SIDE, work->batch - b);
+        ty_tile.move(&(ty_grid){(char *)x, count, 1},
+                     &(ty_grid){(char *)(work->x + b * x_length), 1, x_length}, (int)x_length, count,
+                     sizeof(float));
+        blend_rows(*work, x, y, work->width * count, 0, work->outputs);
+        ty_tile.move(&(ty_grid){(char *)(work->y + b * y_length), y_length, 1},
+                     &(ty_grid){(char *)y, 1, count}, count, (int)y_length, sizeof(float));
+    }
+}
+
+ty_status TY_SIMD(ty_blend)(const ty_task *task, ty_execution *execution)
+{
+    const ty_operand *x = &task->operand[TY_BLEND_X], *source = &task->operand[TY_BLEND_SOURCE];
+    job work = {ty_operand_data(x),           ty_operand_data(&task->operand[TY_BLEND_WEIGHT]),
+                ty_operand_data(source),      ty_operand_data(&task->operand[TY_BLEND_Y]),
+                .batch = x->size[0],          .inputs = x->size[1],
+                .outputs = source->size[0],   .width = x->size[2],
+                .taps = source->size[1],      .output_step = source->stride[0],
+                .tap_step = source->stride[1]};
+    int64_t length = (work.inputs + work.outputs) * work.width;
+    if (work.width >= 8 || work.batch < 8 || length > LONGEST_TRANSPOSED) {
+        ty_parallel_for(work.batch * work.outputs, (double)work.taps * (1 + 0.05 * (double)work.width),
+                        blend_directly, &work);
+        return TY_OK;
+    }
+    int64_t blocks = ty_divide_up(work.batch, SIDE_BY_SIDE);
+    double cost = (double)length * (4 + (double)work.taps);
+    void *scratch;
+    TY_TRY(ty_scratch(
+        execution, (size_t)(ty_workers_for(blocks, cost) * length * SIDE_BY_SIDE) * sizeof(float), &scratch));
+    work.scratch = scratch;
+    ty_parallel_for(blocks, cost, blend_transposed, &work);
+    return TY_OK;
+}

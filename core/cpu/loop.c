@@ -335,7 +335,9 @@ static ty_status run_in_tiles(const ty_task *task, ty_execution *execution)
 
 ty_status ty_cpu_loop(const ty_task *task, ty_execution *execution)
 {
-    return ty_run_single_instruction(task) ? TY_OK : run_in_tiles(task, execution);
+    return ty_run_single_instruction(task) || ty_run_truth_table(task, execution)
+               ? TY_OK
+               : run_in_tiles(task, execution);
 }
 
 /* ---- Parts of a loop ---- */

@@ -56,13 +56,20 @@ static int variation_of(const planner *p, const ty_instruction *in)
     return varies;
 }
 
-/* Common activations take one step, whose operation goes in `index`, in place of one for each instruction. */
+/* Common activations, and the checks of positions, take one step, whose operation goes in `index`, in place
+ * of one for each instruction. */
 static void find_whole_formulas(const ty_program *program, ty_instruction *code)
 {
     static const struct {
         int operation, last, needed; /* opcodes: the formula's last, and one that it cannot do without */
         const char *names, *text;
+        bool of_integers;
     } formulas[] = {
+        {TY_WHOLE_FROM_END, TY_WHERE, TY_SUB, "a b c", "where(a < 0, a + b, a - c)", true},
+        {TY_WHOLE_IS_INSIDE, TY_MUL, TY_LE, "i size", "i >= 0 && i < size", true},
+        {TY_WHOLE_CLAMP, TY_WHERE, TY_LT, "x low high", "clamp(x, low, high)"},
+        {TY_WHOLE_SIGMOID, TY_DIV, TY_EXP, "x", "sigmoid(x)"},
+        {TY_WHOLE_EXACT_GELU, TY_MUL, TY_ERFC, "x", "x * (0.5 * erfc(x * -0.7071067811865476))"},
         {TY_WHOLE_GELU, TY_MUL, TY_EXP, "x", TY_GELU_TANH},
         {TY_WHOLE_GELU_GRAD, TY_MUL, TY_EXP, "g x", TY_GELU_TANH "; " TY_GELU_TANH_GRAD},
         {TY_WHOLE_LOGISTIC, TY_DIV, TY_EXP, "x top", "top / (1 + exp(x))"},
@@ -70,13 +77,14 @@ static void find_whole_formulas(const ty_program *program, ty_instruction *code)
     };
     bool seen[UINT8_MAX + 1] = {false};
     for (int i = 0, found[TY_MOST_MATCHED]; i < program->count; seen[code[i++].opcode] = true)
-        for (int k = 0; k < TY_COUNT(formulas) && code[i].type == TY_FLOAT32 && !code[i].index; k++)
+        for (int k = 0; k < TY_COUNT(formulas) && !code[i].index; k++)
             if (code[i].opcode == formulas[k].last && seen[formulas[k].needed] &&
+                code[i].type == (formulas[k].of_integers ? TY_INT64 : TY_FLOAT32) &&
                 ty_matches(program, i, formulas[k].names, formulas[k].text, found)) {
                 code[i].index = (uint8_t)formulas[k].operation;
                 code[i].a = (int16_t)found[0];
                 code[i].b = (int16_t)found[1];
-                code[i].c = NONE;
+                code[i].c = (int16_t)found[2];
             }
 }
 

@@ -77,19 +77,53 @@ static int reduction_of(const ty_tile_step *step)
     return step->instruction->opcode - TY_REDUCE_SUM;
 }
 
+static ty_dtype total_type(const ty_tile_step *step)
+{
+    return step->instruction->opcode >= TY_REDUCE_MAX ? step->type : widest_type(step);
+}
+
+static void clear_totals(const ty_tile_step *step, void *totals, size_t count)
+{
+    static const float floats[] = {0, 1, -INFINITY, INFINITY};
+    static const double doubles[] = {0, 1, -INFINITY, INFINITY};
+    static const int64_t integers[] = {0, 1, INT64_MIN, INT64_MAX};
+    int which = reduction_of(step);
+    const void *identity[] = {&floats[which], &doubles[which], &integers[which]};
+    ty_tile.spread(totals, identity[ty_type_slot(total_type(step))], 1, (int)count,
+                   ty_dtype_size(total_type(step)));
+}
+
 static void begin_reduction(const ty_tile_cursor *cursor, const ty_tile_step *step)
 {
-    static const double real[] = {0, 1, -INFINITY, INFINITY};
-    static const int64_t integer[] = {0, 1, INT64_MIN, INT64_MAX};
-    int which = reduction_of(step);
-    const void *identity = step->type == TY_INT64 ? (const void *)&integer[which] : &real[which];
-    ty_tile.spread(cursor->workspace + step->totals, identity, 1, (int)ty_count_in(cursor, step->shape), 8);
+    clear_totals(step, cursor->workspace + step->totals, ty_count_in(cursor, step->shape));
+}
+
+static ty_reducer *joiner_of(const ty_tile_step *step)
+{
+    return ty_tile.reduce_each_column[reduction_of(step)][ty_type_slot(total_type(step))];
+}
+
+/* Narrow rows are taken a strip of them at a time, as one row that fills whole vectors. */
+static void reduce_columns(const ty_tile_step *step, void *totals, const char *x, int rows, int columns)
+{
+    ty_reducer *fold = ty_tile.reduce_each_column[reduction_of(step)][ty_type_slot(step->type)];
+    int strips = columns < TY_STRIP ? rows / TY_STRIP : 0, done = strips * TY_STRIP;
+    if (strips) {
+        _Alignas(64) char wide[TY_STRIP * TY_STRIP * 8];
+        clear_totals(step, wide, (size_t)columns * TY_STRIP);
+        fold(wide, x, strips, columns * TY_STRIP);
+        for (int half = TY_STRIP / 2; half > 0; half /= 2)
+            joiner_of(step)(wide, wide + (size_t)(half * columns) * ty_dtype_size(total_type(step)), 1,
+                            half * columns);
+        joiner_of(step)(totals, wide, 1, columns);
+    }
+    fold(totals, x + (size_t)(done * columns) * ty_dtype_size(step->type), rows - done, columns);
 }
 
 static void finish_reduction(ty_tile_cursor *cursor, const ty_tile_step *step, const void *totals)
 {
     char *home = cursor->workspace + step->home;
-    ty_tile.load[widest_type(step)][ty_type_slot(step->type)](home, totals, ty_count_in(cursor, step->shape));
+    ty_tile.load[total_type(step)][ty_type_slot(step->type)](home, totals, ty_count_in(cursor, step->shape));
     cursor->values[step - cursor->plan->steps] = ty_padded(cursor, step, home);
 }
 
@@ -101,7 +135,7 @@ static void reduce(ty_tile_cursor *cursor, const ty_tile_step *step)
     if (!cursor->plan->key.swept)
         begin_reduction(cursor, step);
     if (step->shape == TY_COLUMNS)
-        ty_tile.reduce_each_column[which][slot](totals, x, cursor->rows, cursor->columns);
+        reduce_columns(step, totals, x, cursor->rows, cursor->columns);
     else if (step->shape == (TY_ROWS | TY_COLUMNS))
         ty_tile.reduce_each_column[which][slot](totals, x, 1, cursor->rows * cursor->columns);
     else if (step->shape == TY_ROWS)
@@ -129,10 +163,9 @@ void ty_finish_reductions(ty_tile_cursor *cursor, int pass, const char *first, i
             continue;
         _Alignas(64) char totals[TY_TILE * 8];
         size_t count = ty_count_in(cursor, step->shape);
-        ty_reducer *join = ty_tile.reduce_each_column[reduction_of(step)][ty_type_slot(widest_type(step))];
-        memcpy(totals, first + step->totals, count * 8);
+        memcpy(totals, first + step->totals, count * ty_dtype_size(total_type(step)));
         for (size_t worker = 1; worker < (size_t)workers; worker++)
-            join(totals, first + worker * plan->workspace_bytes + step->totals, 1, (int)count);
+            joiner_of(step)(totals, first + worker * plan->workspace_bytes + step->totals, 1, (int)count);
         finish_reduction(cursor, step, totals);
     }
 }

@@ -22,7 +22,12 @@ enum {
     TY_MUL_ADD,
     TY_MUL_SUB,
     TY_SUB_MUL,
+    TY_WHOLE_FROM_END,
+    TY_WHOLE_IS_INSIDE,
+    TY_WHOLE_CLAMP,
     TY_WHOLE_RELU_GRAD,
+    TY_WHOLE_SIGMOID,
+    TY_WHOLE_EXACT_GELU,
     TY_WHOLE_LOGISTIC,
     TY_WHOLE_GELU,
     TY_WHOLE_GELU_GRAD,
@@ -39,7 +44,7 @@ typedef struct {
 typedef void ty_arithmetic(void *out, const ty_strips *a, const ty_strips *b, const ty_strips *c,
                            size_t count);
 typedef void ty_converter(void *to, const void *from, size_t count);
-/* Folds dense x[rows, columns] into `totals`, which are float64 for both float types. */
+/* Folds dense x[rows, columns] into `totals`. Sums and products of float32 are float64. */
 typedef void ty_reducer(void *totals, const void *x, int rows, int columns);
 
 /* The last index of each table is the arithmetic type's ty_type_slot. */
@@ -49,6 +54,11 @@ typedef struct {
     ty_reducer *reduce_each_row[4][3], *reduce_each_column[4][3]; /* from TY_REDUCE_SUM on */
     /* Copies between grids that do not overlap. The source may have strides of 0. */
     void (*move)(const ty_grid *to, const ty_grid *from, int rows, int columns, size_t size);
+    /* Element (i, j) of dense to[rows, columns] is that of `from`, moved by that of the int64 `offsets`. */
+    void (*pick)(void *to, const ty_grid *from, const ty_grid *offsets, int rows, int columns, size_t size);
+    /* The reverse, in order, for each put from TY_PUT on, where the output has the arithmetic type. */
+    void (*put[5][3])(const ty_grid *to, const ty_grid *values, const ty_grid *offsets, int rows,
+                      int columns);
     /* Fills row i of dense to[rows, columns] with from[i]. May write up to a strip past the end. */
     void (*spread)(void *to, const void *from, int rows, int columns, size_t size);
     /* to[j] = first + j * step */

@@ -150,11 +150,12 @@ static bool would_crowd_libraries(ty_device *device, size_t bytes)
            facts.free_bytes < bytes + HEADROOM;
 }
 
-/* Garbage in blocks of other sizes would count towards it. */
-static void collect_before_new_peak(ty_device *device, size_t bytes)
+/* Garbage in blocks of other sizes would count towards a new peak. And on the CPU a block that has just died
+ * is still in the processor's cache, unlike one that has waited in ours. */
+static void collect_early(ty_device *device, size_t bytes)
 {
     ty_memory_stats stats = block_stats(device->allocator);
-    if (stats.live + bytes > stats.peak)
+    if (stats.live + bytes > stats.peak || ty_is_cpu(device))
         ty_collect_young_if_due(stats.live, bytes);
 }
 
@@ -231,7 +232,7 @@ ty_status ty_allocate(ty_device *device, size_t bytes, ty_block **out)
     int list = size_class(&rounded);
     ty_stream *stream = ty_current_stream(device);
     if (rounded >= SMALL_BLOCK)
-        collect_before_new_peak(device, rounded);
+        collect_early(device, rounded);
     ty_block *block = take_cached(device->allocator, list, rounded, stream);
     if (!block)
         block = take_after_miss(device, list, rounded, stream);

@@ -49,6 +49,28 @@ typedef int64_t i64;
     } \
     END_KERNEL
 
+/* One that it can vectorise as `quick`, in the strips where all elements are `ordinary`. */
+#define MOSTLY_PLAIN(name, T, ordinary, quick, general) \
+    BEGIN_KERNEL(name, T) \
+    int64_t unusual = 0; \
+    for (int j = 0; j < TY_STRIP; j++) { \
+        __attribute__((unused)) T a = x[j], b = y[j]; \
+        unusual |= !(ordinary); \
+    } \
+    if (unusual) { \
+        for (size_t j = 0; j < TY_STRIP; j++) { \
+            __attribute__((unused)) T a = x[j], b = y[j]; \
+            to[j] = i + j < count ? (T)(general) : 0; \
+        } \
+        continue; \
+    } \
+    TY_INDEPENDENT \
+    for (int j = 0; j < TY_STRIP; j++) { \
+        __attribute__((unused)) T a = x[j], b = y[j]; \
+        to[j] = (T)(quick); \
+    } \
+    END_KERNEL
+
 /* An expression of whole vectors a and b. */
 #define VECTOR(name, T, expression) \
     BEGIN_KERNEL(name, T) \
@@ -103,6 +125,21 @@ static int64_t integer_power(int64_t base, int64_t exponent)
     return (int64_t)result;
 }
 
+/* Of a quotient whose whole part is exact, but for rounding up. The fused product loses nothing. */
+#define REMAINDER(T, f, limit) \
+    TY_INLINE T short_remainder_##T(T a, T b) \
+    { \
+        T rest = fma##f(-trunc##f(a / b), b, a); \
+        return rest + (rest < 0 ? b : 0); \
+    } \
+    MOSTLY_PLAIN(fmod, T, (fabs##f(a) < fabs##f(b) * (limit)) & (fabs##f(b) < INFINITY), \
+                 copysign##f(short_remainder_##T(fabs##f(a), fabs##f(b)), a), fmod##f(a, b))
+
+/* No processor divides vectors of integers, but small ones are exact as doubles. */
+#define ARE_SMALL \
+    (((uint64_t)a + INT32_MAX <= 2U * INT32_MAX) & ((uint64_t)b + INT32_MAX <= 2U * INT32_MAX) & (b != 0))
+#define SMALL_QUOTIENT ((int32_t)((double)(int32_t)a / (int32_t)b))
+
 /* What rounding takes from the square is put back. From 20 on, the asymptotic series is exact enough. */
 static double scaled_erfc(double x)
 {
@@ -114,11 +151,55 @@ static double scaled_erfc(double x)
     return series * 0.5641895835477563 / x;
 }
 
+/* These three have no branches, and twice the digits that float32 needs, since their terms cancel. */
+TY_INLINE double positive_log(double x)
+{
+    uint64_t bits, rounder = 0x4330000000000000; /* 2^52, whose low bits count in ones */
+    memcpy(&bits, &x, sizeof bits);
+    uint64_t exponent =
+        (bits + 0x00095f619980c433) >> 52; /* leaves a fraction between the roots of 1/2 and 2 */
+    bits -= (exponent - 1023) << 52, rounder |= exponent;
+    double fraction, power;
+    memcpy(&fraction, &bits, sizeof bits), memcpy(&power, &rounder, sizeof bits);
+    double s = (fraction - 1) / (fraction + 1), r = s * s, series = 0;
+    TY_UNROLL
+    for (int k = 17; k > 0; k -= 2)
+        series = series * r + 2.0 / k;
+    return (power - (0x1p52 + 1023)) * M_LN2 + s * series;
+}
+
+/* Stirling's series at x + 10, and the ten factors between. */
+TY_INLINE double positive_lgamma(double x)
+{
+    double w = x + 10, v = 1 / w, r = v * v, factors = x;
+    TY_UNROLL
+    for (int k = 1; k < 10; k++)
+        factors *= x + k;
+    double series = v * (1.0 / 12 - r * (1.0 / 360 - r * (1.0 / 1260 - r * (1.0 / 1680 - r * (1.0 / 1188)))));
+    double y = (w - 0.5) * positive_log(w) - w + 0.9189385332046728 + series - positive_log(factors);
+    return (x == 1) | (x == 2) ? 0 : y;
+}
+
+TY_INLINE double positive_digamma(double x)
+{
+    double w = x + 10, v = 1 / w, r = v * v, steps = 1, factors = x;
+    TY_UNROLL
+    for (int k = 1; k < 10; k++)
+        steps = steps * (x + k) + factors, factors *= x + k;
+    double series = r * (1.0 / 12 - r * (1.0 / 120 - r * (1.0 / 252 - r * (1.0 / 240 - r * (1.0 / 132)))));
+    return positive_log(w) - 0.5 * v - series - steps / factors;
+}
+
 // clang-format off
 WRAPPING(add, +) WRAPPING(sub, -) WRAPPING(mul, *)
 FUSED(mul_add, a, b, c) FUSED(mul_sub, a, b, -c) FUSED(sub_mul, -a, b, c)
-FLOATS(div, a / b) SCALAR(div, i64, b == 0 ? 0 : b == -1 ? -(uint64_t)a : (uint64_t)(a / b))
-LIBM(fmod, a, b) SCALAR(fmod, i64, b == 0 || b == -1 ? 0 : a % b)
+FLOATS(div, a / b) MOSTLY_PLAIN(div, i64, ARE_SMALL, SMALL_QUOTIENT, b == 0 ? 0 : b == -1 ? -(uint64_t)a : (uint64_t)(a / b))
+MOSTLY_PLAIN(fmod, i64, ARE_SMALL, (int32_t)a - SMALL_QUOTIENT * (int32_t)b, b == 0 || b == -1 ? 0 : a % b)
+#ifdef TY_INTRINSIC
+REMAINDER(f32, f, 0x1p23F) REMAINDER(f64, , 0x1p52)
+#else
+LIBM(fmod, a, b)
+#endif
 LIBRARY(pow, u10, a, b) SCALAR(pow, i64, integer_power(a, b))
 FLOATS(max, isnan(a) ? a : a > b ? a : b) PLAIN(max, i64, a > b ? a : b)
 FLOATS(min, isnan(a) ? a : a < b ? a : b) PLAIN(min, i64, a < b ? a : b)
@@ -144,13 +225,17 @@ VECTOR(erf, f32, ty_erf(a)) VECTOR(erfc, f32, ty_erfc(a)) VECTOR(erfcx, f32, ty_
 LIBRARY32(erf, u10, a) LIBRARY32(erfc, u15, a) SCALAR(erfcx, f32, scaled_erfc(a))
 #endif
 LIBRARY64(erf, u10, a) LIBRARY64(erfc, u15, a)
-SCALAR(erfcx, f64, scaled_erfc(a)) SCALAR(lgamma, f32, ty_log_gamma(a)) SCALAR(lgamma, f64, ty_log_gamma(a))
+SCALAR(erfcx, f64, scaled_erfc(a)) SCALAR(lgamma, f64, ty_log_gamma(a))
 SERIES(i0e, ty_scaled_bessel, a, 0) SERIES(i1e, ty_scaled_bessel, a, 1)
-SERIES(zeta, ty_zeta, a, b) SERIES(polygamma, ty_polygamma, a, b)
+SERIES(zeta, ty_zeta, a, b) SCALAR(polygamma, f64, ty_polygamma(a, b, TY_DOUBLE_TOLERANCE))
 SERIES(igamma, ty_incomplete_gamma, a, b, TY_GAMMA_LOWER) SERIES(igammac, ty_incomplete_gamma, a, b, TY_GAMMA_UPPER)
 SERIES(igamma_by_shape, ty_incomplete_gamma, a, b, TY_GAMMA_LOWER_BY_SHAPE) SCALAR(gcd, i64, ty_gcd(a, b))
 #define DRAW(name, ...) SCALAR(name, f32, ty_##name(__VA_ARGS__)) SCALAR(name, f64, ty_##name(__VA_ARGS__))
 DRAW(log_gamma_draw, a, b) DRAW(poisson_draw, a, b) DRAW(binomial_draw, a, b, c)
+
+#define IS_MODERATE ((a >= 0x1p-100F) & (a < 0x1p30F))
+MOSTLY_PLAIN(lgamma, f32, IS_MODERATE, positive_lgamma(a), ty_log_gamma(a))
+MOSTLY_PLAIN(polygamma, f32, IS_MODERATE & (b == 0), positive_digamma(a), ty_polygamma(a, b, TY_FLOAT_TOLERANCE))
 
 /* Whole formulas, as loop_plan.c finds them. */
 TY_INLINE ty_floats gelu_gate(ty_floats x)
@@ -164,6 +249,13 @@ TY_INLINE ty_floats gelu_grad(ty_floats g, ty_floats x)
     return g * ty_fma(gate * (1 - gate) * x, rate, gate);
 }
 
+PLAIN(from_end, i64, a < 0 ? (uint64_t)a + (uint64_t)b : (uint64_t)a - (uint64_t)c) PLAIN(is_inside, i64, (a >= 0) & (a < b))
+PLAIN(clamp, f32, (a < b ? b : a) > c ? c : a < b ? b : a) VECTOR(sigmoid, f32, ty_sigmoid(a))
+#ifdef TY_INTRINSIC
+VECTOR(exact_gelu, f32, a * (0.5F * ty_erfc(a * -0.7071067811865476F)))
+#else
+SCALAR(exact_gelu, f32, a * (0.5F * erfcf(a * -0.7071067811865476F)))
+#endif
 PLAIN(relu_grad, f32, a <= 0 ? 0 : b) VECTOR(logistic, f32, b / (1 + ty_exp(a)))
 VECTOR(gelu, f32, a * gelu_gate(a)) VECTOR(gelu_grad, f32, gelu_grad(a, b))
 
@@ -201,6 +293,8 @@ static ty_arithmetic *const kernels[TY_TILE_OPERATIONS][3] = {
     [TY_LOG_GAMMA_DRAW] = FLOAT(log_gamma_draw), [TY_POISSON_DRAW] = FLOAT(poisson_draw),
     [TY_BINOMIAL_DRAW] = FLOAT(binomial_draw),
     [TY_MUL_ADD] = FLOAT(mul_add), [TY_MUL_SUB] = FLOAT(mul_sub), [TY_SUB_MUL] = FLOAT(sub_mul),
+    [TY_WHOLE_FROM_END] = INTEGER(from_end), [TY_WHOLE_IS_INSIDE] = INTEGER(is_inside), [TY_WHOLE_CLAMP] = {clamp_f32},
+    [TY_WHOLE_SIGMOID] = {sigmoid_f32}, [TY_WHOLE_EXACT_GELU] = {exact_gelu_f32},
     [TY_WHOLE_RELU_GRAD] = {relu_grad_f32}, [TY_WHOLE_LOGISTIC] = {logistic_f32},
     [TY_WHOLE_GELU] = {gelu_f32}, [TY_WHOLE_GELU_GRAD] = {gelu_grad_f32},
 };

@@ -1,4 +1,4 @@
-/* Copies of small two-dimensional blocks: strided, transposed and broadcast. */
+/* Copies of small two-dimensional blocks: strided, transposed, broadcast, gathered and scattered. */
 #include "cpu/simd/vector.h"
 #include "cpu/tile_kernels.h"
 
@@ -116,7 +116,69 @@ static void move(const ty_grid *to, const ty_grid *from, int rows, int columns, 
         move_sized(*to, *from, rows, columns, 1);
 }
 
+TY_INLINE void pick_sized(char *to, ty_grid from, ty_grid offsets, int rows, int columns, int64_t size)
+{
+    for (int i = 0; i < rows; i++, to += columns * size) {
+        char *row = from.data + i * from.row_stride * size;
+        const int64_t *offset = (const int64_t *)offsets.data + i * offsets.row_stride;
+        if (!offsets.column_stride)
+            move_sized((ty_grid){to, 0, 1}, (ty_grid){row + *offset * size, 0, from.column_stride}, 1,
+                       columns, size);
+        else
+            _Pragma("GCC unroll 4") for (int j = 0; j < columns; j++, row += from.column_stride * size)
+                memcpy(to + j * size, row + offset[j] * size, (size_t)size);
+    }
+}
+
+static void pick(void *to, const ty_grid *from, const ty_grid *offsets, int rows, int columns, size_t size)
+{
+    if (size == 4)
+        pick_sized(to, *from, *offsets, rows, columns, 4);
+    else if (size == 8)
+        pick_sized(to, *from, *offsets, rows, columns, 8);
+    else if (size == 2)
+        pick_sized(to, *from, *offsets, rows, columns, 2);
+    else
+        pick_sized(to, *from, *offsets, rows, columns, 1);
+}
+
 // NOLINTBEGIN(bugprone-macro-parentheses): T is a type
+/* `combined` joins the old element a and the new one b. */
+#define PUT(name, T, combined) \
+    static void name##_##T(const ty_grid *to, const ty_grid *values, const ty_grid *offsets, int rows, \
+                           int columns) \
+    { \
+        int64_t step = to->column_stride, value_step = values->column_stride, \
+                offset_step = offsets->column_stride; \
+        for (int i = 0; i < rows; i++) { \
+            T *row = (T *)to->data + i * to->row_stride; \
+            const T *value = (const T *)values->data + i * values->row_stride; \
+            const int64_t *offset = (const int64_t *)offsets->data + i * offsets->row_stride; \
+            if (!offset_step && step == 1 && value_step == 1) { \
+                row += *offset; \
+                TY_INDEPENDENT for (int j = 0; j < columns; j++) \
+                { \
+                    __attribute__((unused)) T a = row[j], b = value[j]; \
+                    row[j] = (T)(combined); \
+                } \
+                continue; \
+            } \
+            for (int j = 0; j < columns; j++, row += step, value += value_step, offset += offset_step) { \
+                __attribute__((unused)) T a = row[*offset], b = *value; \
+                row[*offset] = (T)(combined); \
+            } \
+        } \
+    }
+#define PUTS(T, Wrapping) \
+    PUT(put, T, b) \
+    PUT(add, T, (Wrapping)a + (Wrapping)b) \
+    PUT(mul, T, (Wrapping)a *(Wrapping)b) \
+    PUT(max, T, (a != a) | (a > b) ? a : b) \
+    PUT(min, T, (a != a) | (a < b) ? a : b)
+PUTS(float, float)
+PUTS(double, double)
+PUTS(int64_t, uint64_t)
+
 #define SPREAD(T) \
     for (ptrdiff_t i = 0; i < rows; i++) { \
         typedef T vector __attribute__((vector_size(TY_VECTOR_BYTES), aligned(sizeof(T)), may_alias)); \
@@ -145,7 +207,14 @@ static void count_from(int64_t *to, int64_t first, int64_t step, int count)
 
 void TY_SIMD(ty_install_moves)(ty_tile_kernels *table)
 {
+#define ANY(name) \
+    { \
+        name##_float, name##_double, name##_int64_t \
+    }
+    static const ty_tile_kernels own = {.put = {ANY(put), ANY(add), ANY(mul), ANY(max), ANY(min)}};
+    memcpy(table->put, own.put, sizeof own.put);
     table->move = move;
+    table->pick = pick;
     table->spread = spread;
     table->count_from = count_from;
 }

@@ -8,10 +8,19 @@
     { \
         for (int i = 0; i < rows; i++) { \
             const T *row = (const T *)x + (ptrdiff_t)i * columns; \
-            Total run = row[0]; \
-            for (int j = 1; j < columns; j++) \
+            Total run = ((Total *)totals)[i], lanes[TY_STRIP]; \
+            int done = columns < 2 * TY_STRIP ? 0 : columns / TY_STRIP * TY_STRIP; \
+            if (done) { \
+                TY_INDEPENDENT for (int j = 0; j < TY_STRIP; j++) lanes[j] = row[j]; \
+                for (int at = TY_STRIP; at < done; at += TY_STRIP) \
+                    TY_INDEPENDENT for (int j = 0; j < TY_STRIP; j++) lanes[j] = \
+                        combine(lanes[j], (Total)row[at + j]); \
+                for (int j = 0; j < TY_STRIP; j++) \
+                    run = combine(run, lanes[j]); \
+            } \
+            for (int j = done; j < columns; j++) \
                 run = combine(run, (Total)row[j]); \
-            ((Total *)totals)[i] = combine(((Total *)totals)[i], run); \
+            ((Total *)totals)[i] = run; \
         } \
     } \
     static void name##_each_column(void *totals, const void *x, int rows, int columns) \
@@ -29,13 +38,13 @@
 
 #define SUM(a, b) ((a) + (b))
 #define PRODUCT(a, b) ((a) * (b))
-#define LARGER(a, b) (isnan(a) || (a) > (b) ? (a) : (b))
-#define SMALLER(a, b) (isnan(a) || (a) < (b) ? (a) : (b))
+#define LARGER(a, b) ((isnan(a) != 0) | ((a) > (b)) ? (a) : (b))
+#define SMALLER(a, b) ((isnan(a) != 0) | ((a) < (b)) ? (a) : (b))
 
 REDUCERS(sum_f32, float, double, SUM)
 REDUCERS(product_f32, float, double, PRODUCT)
-REDUCERS(max_f32, float, double, LARGER)
-REDUCERS(min_f32, float, double, SMALLER)
+REDUCERS(max_f32, float, float, LARGER)
+REDUCERS(min_f32, float, float, SMALLER)
 REDUCERS(sum_f64, double, double, SUM)
 REDUCERS(product_f64, double, double, PRODUCT)
 REDUCERS(max_f64, double, double, LARGER)
@@ -95,14 +104,14 @@ TY_INLINE float signed_maximum(const float *row, int columns, float sign)
     return ty_lane_sum((ty_floats)~ordered) == 0 ? ty_lane_max(best) : NAN;
 }
 
-TY_INLINE void extreme_floats_each_row(double *totals, const float *x, int rows, int columns, bool largest)
+TY_INLINE void extreme_floats_each_row(float *totals, const float *x, int rows, int columns, bool largest)
 {
     if (columns < TY_LANES) {
         (largest ? max_f32_each_row : min_f32_each_row)(totals, x, rows, columns);
         return;
     }
     for (int i = 0; i < rows; i++) {
-        double best = signed_maximum(x + (ptrdiff_t)i * columns, columns, largest ? 1.0F : -1.0F);
+        float best = signed_maximum(x + (ptrdiff_t)i * columns, columns, largest ? 1.0F : -1.0F);
         totals[i] = largest ? LARGER(totals[i], best) : SMALLER(totals[i], -best);
     }
 }

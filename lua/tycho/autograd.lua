@@ -91,6 +91,8 @@ function ty.grad(...)
 end
 
 ---Sets whether gradients are recorded for this leaf.
+---
+---    ty.randn(3):requires_grad_()
 ---@param required? boolean True by default.
 ---@return tycho.Tensor self
 function methods:requires_grad_(required, ...)
@@ -101,6 +103,8 @@ function methods:requires_grad_(required, ...)
 end
 
 ---Makes `backward` fill in `grad` although this tensor is no leaf.
+---
+---    model(ty.randn(2)):retain_grad()
 function methods:retain_grad(...)
   check.no_more("retain_grad", ...)
   native.retain_grad(self)
@@ -153,6 +157,8 @@ function methods:register_hook(hook, ...)
 end
 
 ---Calls `hook` with this leaf each time a backward pass has added to its `grad`.
+---
+---    model.weight:register_post_accumulate_grad_hook(function(weight) weight.grad:clamp_(-1, 1) end)
 ---@param hook fun(x: tycho.Tensor)
 ---@return { remove: fun() } handle
 function methods:register_post_accumulate_grad_hook(hook, ...)

@@ -4,6 +4,8 @@ local devices = require("tycho.devices")
 local native = require("tycho.native")
 
 ---`ty.cuda(x)` is `x:cuda()`.
+---
+---    ty.cuda(ty.ones(3))
 ---@class tycho.cuda
 ---@overload fun(x: tycho.Tensor): tycho.Tensor
 local cuda = setmetatable({}, {

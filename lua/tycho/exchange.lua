@@ -22,6 +22,8 @@ end
 
 ---A `DLManagedTensor *`, as a `void *`, over the tensor's own elements. Whoever is given it must call its deleter
 ---once, as every `from_dlpack` does; until then the memory stays.
+---
+---    ty.from_dlpack(ty.to_dlpack(ty.ones(3)))
 ---@param x tycho.Tensor
 ---@param ... nil
 ---@return ffi.cdata*

@@ -90,6 +90,8 @@ function ty.Generator(seed, ...)
 end
 
 ---Seeds the default generator, which otherwise starts differently in each run.
+---
+---    ty.manual_seed(1)
 ---@param seed integer
 function ty.manual_seed(seed, ...)
   check.no_more("manual_seed", ...)
@@ -97,6 +99,8 @@ function ty.manual_seed(seed, ...)
 end
 
 ---The default generator's seed.
+---
+---    ty.initial_seed()
 ---@return integer
 function ty.initial_seed(...)
   check.no_more("initial_seed", ...)
@@ -104,6 +108,8 @@ function ty.initial_seed(...)
 end
 
 ---The default generator's position, as a string that `ty.save` takes.
+---
+---    local state = ty.get_rng_state()
 ---@return string
 function ty.get_rng_state(...)
   check.no_more("get_rng_state", ...)
@@ -111,6 +117,8 @@ function ty.get_rng_state(...)
 end
 
 ---Returns the default generator to a position.
+---
+---    ty.set_rng_state(ty.get_rng_state())
 ---@param state string From `ty.get_rng_state`.
 function ty.set_rng_state(state, ...)
   check.no_more("set_rng_state", ...)

@@ -21,6 +21,8 @@ function ty.no_grad(fn, ...)
 end
 
 ---Calls `fn` with gradients recorded, even inside `ty.no_grad`.
+---
+---    ty.no_grad(ty.enable_grad, model, ty.ones(2)).requires_grad
 ---@param fn function
 ---@param ... any Arguments for `fn`.
 ---@return any ...
@@ -29,6 +31,8 @@ function ty.enable_grad(fn, ...)
 end
 
 ---Whether operators record gradients here.
+---
+---    ty.no_grad(ty.is_grad_enabled)
 ---@return boolean
 function ty.is_grad_enabled(...)
   check.no_more("is_grad_enabled", ...)
@@ -50,6 +54,8 @@ function ty.autocast(dtype, fn, ...)
 end
 
 ---The dtype of the enclosing `ty.autocast`, or nil.
+---
+---    ty.autocast("bfloat16", ty.autocast_dtype)
 ---@return string?
 function ty.autocast_dtype(...)
   check.no_more("autocast_dtype", ...)

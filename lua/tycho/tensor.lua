@@ -147,6 +147,8 @@ local pointed_to = setmetatable({}, { __mode = "k" })
 
 ---A typed FFI pointer to the first element; half-precision elements are `uint16_t`. The memory lives as long
 ---as the tensor or this very pointer does, but not for the sake of pointers derived from it.
+---
+---    ty.ones(3):data_ptr()
 ---@return ffi.cdata*
 function methods:data_ptr(...)
   check.colon(check.is_tensor(self), "x:data_ptr()")
@@ -180,6 +182,8 @@ function ty.tensor(data, options, ...)
 end
 
 ---`ty.tensor`, with this tensor's dtype and device unless the options name others.
+---
+---    ty.ones(3):double():new_tensor({ 1, 2 })
 ---@param data number|boolean|table|tycho.Tensor
 ---@param options? { dtype?: string, device?: string, requires_grad?: boolean }
 ---@return tycho.Tensor
@@ -222,6 +226,8 @@ function ty.finfo(dtype, ...)
 end
 
 ---Whether the value is a tensor.
+---
+---    ty.is_tensor(ty.ones(2))
 ---@param value any
 ---@return boolean
 function ty.is_tensor(value)
@@ -264,6 +270,8 @@ function ty.buffer(data, ...)
 end
 
 ---Whether the value came from `ty.parameter`.
+---
+---    ty.is_parameter(model.weight)
 ---@param value any
 ---@return boolean
 function ty.is_parameter(value)
@@ -271,6 +279,8 @@ function ty.is_parameter(value)
 end
 
 ---Whether the value came from `ty.buffer`.
+---
+---    ty.is_buffer(nn.BatchNorm1d(4).running_mean)
 ---@param value any
 ---@return boolean
 function ty.is_buffer(value)

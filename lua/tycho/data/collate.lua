@@ -125,6 +125,8 @@ collate.Several = {}
 
 ---Joins a list of samples as a loader does by default: tensors are stacked, numbers become an int64 tensor if all
 ---are whole and otherwise a float32 one, tables are joined field by field, and strings stay a list.
+---
+---    data.default_collate({ ty.ones(3), ty.zeros(3) })
 ---@param samples any[]
 ---@return any ...
 function collate.default_collate(samples)
@@ -139,6 +141,8 @@ local read_padding = check.signature(
 
 ---Stacks tensors whose first sizes differ, filling the ends of the shorter ones. Returns the batch, which is
 ---[longest, count, ...] or with `batch_first` [count, longest, ...], and the int64 lengths.
+---
+---    data.pad_sequence({ ty.ones(3), ty.ones(5) }, true)
 ---@overload fun(sequences: tycho.Tensor[], batch_first?: boolean, padding_value?: number): tycho.Tensor, tycho.Tensor
 function collate.pad_sequence(...)
   local args = read_padding(...)

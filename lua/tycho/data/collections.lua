@@ -79,6 +79,8 @@ local function read_mnist(about, given)
 end
 
 ---Zalando's Fashion-MNIST: float32 [1, 28, 28] images in 0..1 and labels 1..10, named in the sets' `classes`.
+---
+---    local train, test = data.fashion_mnist()
 ---@param folder? string Default: fashion-mnist in TYCHO_DATA, else Debian's package.
 ---@return tycho.data.TensorDataset train, tycho.data.TensorDataset test
 function collections.fashion_mnist(folder)
@@ -93,6 +95,8 @@ function collections.fashion_mnist(folder)
 end
 
 ---MNIST, in the same form. The digit d has the label d + 1.
+---
+---    local train, test = data.mnist()
 ---@param folder? string Default: mnist in TYCHO_DATA.
 ---@return tycho.data.TensorDataset train, tycho.data.TensorDataset test
 function collections.mnist(folder)
@@ -130,6 +134,8 @@ local function read_cifar(about, given)
 end
 
 ---CIFAR-10, from its binary version: float32 [3, 32, 32] images in 0..1 and labels 1..10.
+---
+---    local train, test = data.cifar10()
 ---@param folder? string Default: cifar-10 in TYCHO_DATA.
 ---@return tycho.data.TensorDataset train, tycho.data.TensorDataset test
 function collections.cifar10(folder)
@@ -145,6 +151,8 @@ function collections.cifar10(folder)
 end
 
 ---CIFAR-100, in the same form, with its fine labels 1..100.
+---
+---    local train, test = data.cifar100()
 ---@param folder? string Default: cifar-100 in TYCHO_DATA.
 ---@return tycho.data.TensorDataset train, tycho.data.TensorDataset test
 function collections.cifar100(folder)

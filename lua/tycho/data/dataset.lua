@@ -8,6 +8,8 @@ local ty = require("tycho")
 
 ---Samples by position. Any table with `size` and `get` will do; Tycho's own also have the methods below, which
 ---are functions of `ty.data` too.
+---
+---    data.TensorDataset(ty.randn(8, 2)):map(ty.abs):get(1)
 ---@class tycho.data.Dataset
 ---@field size fun(self: tycho.data.Dataset): integer
 ---@field get fun(self: tycho.data.Dataset, i: integer): ...
@@ -160,6 +162,8 @@ function Dataset.selection(set, so_far)
 end
 
 ---The samples `fn(set:get(i))`, each made when it is asked for.
+---
+---    data.map(data.TensorDataset(ty.randn(8, 2)), ty.abs)
 ---@param set tycho.data.Dataset
 ---@param fn function
 ---@return tycho.data.Dataset
@@ -170,6 +174,8 @@ function Dataset.map(set, fn)
 end
 
 ---The samples at `positions`, in that order.
+---
+---    data.subset(data.TensorDataset(ty.randn(8, 2)), { 1, 5, 8 })
 ---@param set tycho.data.Dataset
 ---@param positions integer[]|tycho.Tensor
 ---@return tycho.data.Dataset
@@ -179,6 +185,8 @@ function Dataset.subset(set, positions)
 end
 
 ---The samples for which `keep(set:get(i))` is true. It reads every sample once, now.
+---
+---    data.filter(data.TensorDataset(ty.randn(8)), function(x) return x:item() > 0 end)
 ---@param set tycho.data.Dataset
 ---@param keep fun(...: any): boolean|tycho.Tensor
 ---@return tycho.data.Dataset
@@ -253,6 +261,8 @@ function Dataset.split(set, lengths, options)
 end
 
 ---The samples of several sets, one set after another. Takes the sets, or one list of them.
+---
+---    data.concat(data.TensorDataset(ty.ones(4)), data.TensorDataset(ty.zeros(2)))
 ---@param ... tycho.data.Dataset|tycho.data.Dataset[]
 ---@return tycho.data.Dataset
 function Dataset.concat(...)

@@ -114,6 +114,8 @@ function Loader:sample_count()
 end
 
 ---How many batches a whole epoch has.
+---
+---    local steps = 10 * loader:size()
 ---@return integer
 function Loader:size(...)
   check.no_more("size", ...)
@@ -149,6 +151,8 @@ local function is_called_by_for()
 end
 
 ---Starts an epoch or, after `load_state_dict`, goes on with one.
+---
+---    for x in loader:iter() do print(x.shape) end
 ---@return fun(): ...
 function Loader:iter(...)
   check.no_more("iter", ...)
@@ -192,6 +196,8 @@ function Loader:__tostring()
 end
 
 ---Ends the workers of an epoch that was left early. The next `iter`, or the collector, does so too.
+---
+---    loader:close()
 function Loader:close(...)
   check.no_more("close", ...)
   if self.current then
@@ -201,6 +207,8 @@ end
 
 ---The place after the last batch handed out. A loop's epoch is over only once it has found no further batch, so
 ---a run that is saved on the last one still does what follows the loop.
+---
+---    ty.save("loader.safetensors", loader:state_dict())
 ---@return table
 function Loader:state_dict(...)
   check.no_more("state_dict", ...)
@@ -219,6 +227,8 @@ function Loader:state_dict(...)
 end
 
 ---Makes the next `iter` go on from a saved place.
+---
+---    loader:load_state_dict(loader:state_dict())
 ---@param state table From `state_dict`, with any batch size and number of workers or ranks.
 function Loader:load_state_dict(state)
   local name = "data.Loader:load_state_dict: "

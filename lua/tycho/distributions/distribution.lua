@@ -42,6 +42,8 @@ function Distribution:init(...)
 end
 
 ---Makes a subclass, which defines `init` and such of `rsample`, `sample`, `log_prob` and `entropy` as it has.
+---
+---    local Mine = ty.distributions.Distribution:extend("Mine")
 ---@param name string
 ---@return any
 function Distribution:extend(name, ...)
@@ -193,6 +195,8 @@ end
 local read_sample = check.signature("sample", "sample_shape? * generator?")
 
 ---Draws values through which gradients reach the parameters. Only those with `has_rsample` can.
+---
+---    ty.distributions.Normal(ty.parameter(ty.zeros(2)), 1):rsample({ 4 })
 ---@param ... any sample_shape, generator
 ---@return tycho.Tensor
 function Distribution:rsample(...)
@@ -207,6 +211,8 @@ function Distribution:rsample(...)
 end
 
 ---Draws values, of shape `sample_shape` followed by the batch's and the event's, outside the tape.
+---
+---    ty.distributions.Normal(0, 1):sample({ 4 })
 ---@param ... any sample_shape, generator
 ---@return tycho.Tensor
 function Distribution:sample(...)
@@ -221,6 +227,8 @@ end
 -- ---- Measuring ----
 
 ---The logarithm of the density or probability of each value, which broadcasts with the batch.
+---
+---    ty.distributions.Normal(0, 1):log_prob(ty.randn(4))
 ---@param value tycho.Tensor|number
 ---@return tycho.Tensor
 function Distribution:log_prob(value, ...)
@@ -230,6 +238,8 @@ function Distribution:log_prob(value, ...)
 end
 
 ---The probability of a draw of at most `value`.
+---
+---    ty.distributions.Normal(0, 1):cdf(ty.tensor(1.96))
 ---@param value tycho.Tensor|number
 ---@return tycho.Tensor
 function Distribution:cdf(value, ...)
@@ -239,6 +249,8 @@ function Distribution:cdf(value, ...)
 end
 
 ---The inverse of `cdf`: the quantile of each probability.
+---
+---    ty.distributions.Normal(0, 1):icdf(ty.tensor(0.975))
 ---@param value tycho.Tensor|number
 ---@return tycho.Tensor
 function Distribution:icdf(value, ...)
@@ -248,6 +260,8 @@ function Distribution:icdf(value, ...)
 end
 
 ---The entropy of each distribution in the batch.
+---
+---    ty.distributions.Normal(0, 1):entropy()
 ---@return tycho.Tensor
 function Distribution:entropy(...)
   check.no_more("entropy", ...)
@@ -255,6 +269,8 @@ function Distribution:entropy(...)
 end
 
 ---The exponential of the entropy.
+---
+---    ty.distributions.Categorical(ty.ones(3)):perplexity()
 ---@return tycho.Tensor
 function Distribution:perplexity(...)
   return self:entropy(...):exp()
@@ -262,6 +278,8 @@ end
 
 ---All values of a distribution that has few, along a new first dimension. They are expanded over the batch unless
 ---`expand` is false.
+---
+---    ty.distributions.Categorical(ty.ones(3)):enumerate_support()
 ---@param expand? boolean
 ---@return tycho.Tensor
 function Distribution:enumerate_support(expand, ...)
@@ -285,6 +303,8 @@ function Distribution:_expand()
 end
 
 ---The same distributions, repeated without a copy to fill a larger batch.
+---
+---    ty.distributions.Normal(0, 1):expand({ 4 })
 ---@param batch_shape integer[]
 ---@return tycho.distributions.Distribution
 function Distribution:expand(batch_shape, ...)

@@ -38,6 +38,8 @@ function Transform:init(...)
 end
 
 ---Makes a subclass, which defines `forward(x)`, `inverse(y)` and `log_abs_det_jacobian(x, y)`.
+---
+---    local Mine = ty.distributions.Transform:extend("Mine")
 ---@param name string
 ---@return any
 function Transform:extend(name, ...)
@@ -46,6 +48,9 @@ function Transform:extend(name, ...)
 end
 
 ---The logarithm of the factor by which the transform stretches space at `x`, whose result is `y`.
+---
+---    local x = ty.randn(4)
+---    ty.distributions.ExpTransform():log_abs_det_jacobian(x, x:exp())
 ---@param x tycho.Tensor
 ---@param y tycho.Tensor
 ---@return tycho.Tensor

@@ -133,6 +133,8 @@ local function read(path)
 end
 
 ---The file of a checkpoint, or nil if there is none.
+---
+---    ty.Checkpoints("runs/a", { model = model }):path("last")
 ---@param which? "last"|"best" Default "last".
 ---@return string?
 function Checkpoints:path(which)
@@ -245,6 +247,8 @@ function Checkpoints:gather_generators()
 end
 
 ---Writes a checkpoint, then removes those of this run that are neither recent nor the best. In a cluster every rank calls it.
+---
+---    ty.Checkpoints("runs/a", { model = model }):save({ epoch = 3 })
 ---@param progress? table Anything that `ty.save` takes, for `restore` to return.
 ---@param score? number|tycho.Tensor Decides which checkpoint is the best.
 ---@return string path
@@ -276,6 +280,8 @@ function Checkpoints:save(progress, score)
 end
 
 ---Puts the objects and generators back as they were at a checkpoint.
+---
+---    local progress = ty.Checkpoints("runs/a", { model = model }):restore()
 ---@param which? "last"|"best"|string Or a checkpoint's file. Default "last".
 ---@return table? progress What `save` was given, or nil if there is no checkpoint.
 ---@return string? path

@@ -26,6 +26,8 @@ local writers = { npy = "tycho.files.npy", npz = "tycho.files.npz" }
 
 ---Saves a tensor, or nested tables of tensors, numbers, strings and booleans: as NumPy's format if the path
 ---ends in ".npy" or ".npz", otherwise as safetensors. An earlier file stays whole until the new one is on disk.
+---
+---    ty.save("model.safetensors", model:state_dict())
 ---@param path string
 ---@param value any
 ---@param ... nil
@@ -97,6 +99,8 @@ local load_arguments = check.signature("ty.load", "path * device? mmap?", { mmap
 ---Loads a file of any format that Tycho knows, which it tells from the content. Nothing in the file is run.
 ---Tensors come on the CPU unless `device` is given. `mmap = true` maps a file that is too large to read, which
 ---no other program may then change. A GGUF file gives its metadata too.
+---
+---    model:load_state_dict(ty.load("model.safetensors"))
 ---@overload fun(path: string, options?: { device?: string, mmap?: boolean }): any, table?
 function files.load(...)
   local args = load_arguments(...)

@@ -16,6 +16,8 @@ end
 
 ---Calls `fn` and returns its results. Meanwhile Ctrl-C or SIGTERM only makes `ty.interrupted()` true; a second
 ---one ends the process.
+---
+---    ty.defer_interrupts(ty.save, "model.safetensors", model:state_dict())
 ---@param fn function
 ---@param ... any Arguments for `fn`.
 ---@return any ...
@@ -28,6 +30,8 @@ end
 
 ---Whether Ctrl-C or SIGTERM has come during the enclosing `ty.defer_interrupts`; on a worker's thread,
 ---whether the worker is being closed.
+---
+---    if ty.interrupted() then ty.save("model.safetensors", model:state_dict()) end
 ---@return boolean
 function interrupts.interrupted(...)
   check.no_more("ty.interrupted", ...)

@@ -104,6 +104,8 @@ local read = check.signature(
 
 ---The path of one of a model's files, downloaded unless the cache has it. `name` is "owner/model" or a local
 ---folder. With `optional`, a file that the model lacks gives nil and not an error.
+---
+---    local path = ty.hub.download("openai-community/gpt2", "model.safetensors")
 ---@param ... any name, filename, { revision, retries, optional, token }
 ---@return string? path
 function hub.download(...)
@@ -150,6 +152,8 @@ function hub.snapshot(...)
 end
 
 ---The text of one of a model's files, without any byte-order mark, and its path. Arguments as for `download`.
+---
+---    ty.hub.read_text("openai-community/gpt2", "merges.txt")
 ---@param ... any name, filename, options
 ---@return string?, string?
 function hub.read_text(...)
@@ -167,6 +171,8 @@ function hub.read_text(...)
 end
 
 ---The table in one of a model's JSON files. Nulls at its top level are left out. Arguments as for `download`.
+---
+---    ty.hub.read_json("openai-community/gpt2", "config.json").n_layer
 ---@param ... any name, filename, options
 ---@return table?
 function hub.read_json(...)

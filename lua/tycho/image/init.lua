@@ -25,10 +25,14 @@ local function decoder(owner, source)
 end
 
 ---Reads a JPEG or PNG file, whatever its name, and turns it upright as its EXIF data says.
+---
+---    local pixels = ty.image.load("photo.png", 3)
 ---@type fun(path: string, options?: tycho.image.ReadOptions): tycho.Tensor
 image.load = decoder("ty.image.load", "path")
 
 ---As `load`, from the content of a file.
+---
+---    ty.image.decode(ty.image.encode(ty.rand(3, 8, 8)))
 ---@type fun(bytes: string|tycho.Tensor, options?: tycho.image.ReadOptions): tycho.Tensor
 image.decode = decoder("ty.image.decode", "bytes")
 
@@ -53,6 +57,8 @@ local read_encoding =
   check.signature("ty.image.encode", "x format? * quality?", { format = "png", quality = 90 })
 
 ---The content of a PNG or JPEG file of the image. Floats are clamped to 0..1.
+---
+---    local bytes = ty.image.encode(ty.rand(3, 8, 8), "jpeg", { quality = 80 })
 ---@overload fun(x: tycho.Tensor, format?: "png"|"jpeg", options?: { quality?: integer }): string
 function image.encode(...)
   local args = read_encoding(...)
@@ -64,6 +70,8 @@ function image.encode(...)
 end
 
 ---Saves an image, atomically, in the format that the path's ending names.
+---
+---    ty.image.save("noise.png", ty.rand(3, 8, 8))
 ---@param path string Ends in ".png", ".jpg" or ".jpeg".
 ---@param x tycho.Tensor
 ---@param options? { quality?: integer } For JPEG, from 1 to 100. Default 90.
@@ -81,6 +89,8 @@ local read_grid = check.signature(
 )
 
 ---One image of a batch or list of images, `nrow` in each row. `normalize` stretches their values to 0..1.
+---
+---    ty.image.grid(ty.rand(6, 3, 8, 8), 3)
 ---@overload fun(images: tycho.Tensor|tycho.Tensor[], options?: { nrow?: integer, padding?: integer, normalize?: boolean, pad_value?: number }): tycho.Tensor
 function image.grid(...)
   local args = read_grid(...)

@@ -62,6 +62,9 @@ function transforms.recipe_of(transform)
 end
 
 ---Applies transforms, or any functions from an image to an image, in turn.
+---
+---    local T = ty.image.transforms
+---    T.Compose({ T.Resize(6), T.CenterCrop(4) })(ty.rand(3, 8, 8))
 ---@param list (tycho.image.Transform|fun(x: tycho.Tensor): tycho.Tensor)[]
 ---@return tycho.image.Transform
 function transforms.Compose(list, ...)
@@ -85,6 +88,8 @@ local read_resize = check.signature(
 
 ---Resizes with antialiasing: to { height, width }, or so that the shorter side is `size`. With `fixed_point`, bytes
 ---are rounded as transformers and torchvision's v2 round them: across and then down, with weights of 16 bits.
+---
+---    ty.image.transforms.Resize({ 4, 6 })(ty.rand(3, 8, 8))
 ---@overload fun(size: integer|integer[], interpolation?: "bilinear"|"bicubic"|"nearest"|table, options?: { fixed_point?: boolean }): tycho.image.Transform
 function transforms.Resize(...)
   local args = read_resize(...)
@@ -102,6 +107,8 @@ local read_resized_crop = check.signature(
 )
 
 ---Resizes a random part, whose share of the area is within `scale` and whose shape is within `ratio`.
+---
+---    ty.image.transforms.RandomResizedCrop(4)(ty.rand(3, 8, 8))
 ---@overload fun(size: integer|integer[], options?: { scale?: number[], ratio?: number[], interpolation?: "bilinear"|"bicubic" }): tycho.image.Transform
 function transforms.RandomResizedCrop(...)
   local name, args = "RandomResizedCrop", read_resized_crop(...)
@@ -115,6 +122,8 @@ end
 local read_center_crop = check.signature("CenterCrop", "size")
 
 ---Takes the middle, after padding an image that is too small with zeros.
+---
+---    ty.image.transforms.CenterCrop(4)(ty.rand(3, 8, 8))
 ---@overload fun(size: integer|integer[]): tycho.image.Transform
 function transforms.CenterCrop(...)
   return step("CenterCrop", read_size("CenterCrop", read_center_crop(...).size))
@@ -124,6 +133,8 @@ local padding_defaults = { fill = 0, padding_mode = "constant" }
 local read_pad = check.signature("Pad", "padding fill? padding_mode?", padding_defaults)
 
 ---Pads by one width, by { sides, top and bottom }, or by { left, top, right, bottom }.
+---
+---    ty.image.transforms.Pad(2)(ty.rand(3, 8, 8))
 ---@overload fun(padding: integer|integer[], options?: { fill?: number, padding_mode?: "constant"|"reflect"|"edge" }): tycho.image.Transform
 function transforms.Pad(...)
   local args = read_pad(...)
@@ -144,6 +155,8 @@ local read_random_crop =
   check.signature("RandomCrop", "size padding? * fill? padding_mode?", padding_defaults)
 
 ---Takes a part at a random place, after padding as `Pad` does.
+---
+---    ty.image.transforms.RandomCrop(8, 2)(ty.rand(3, 8, 8))
 ---@overload fun(size: integer|integer[], options?: { padding?: integer|integer[], fill?: number, padding_mode?: string }): tycho.image.Transform
 function transforms.RandomCrop(...)
   local args = read_random_crop(...)
@@ -162,16 +175,22 @@ local function flipper(name, dim)
 end
 
 ---Swaps left and right with probability `p`, by default 0.5.
+---
+---    ty.image.transforms.RandomHorizontalFlip()(ty.rand(3, 8, 8))
 ---@type fun(p?: number|table): tycho.image.Transform
 transforms.RandomHorizontalFlip = flipper("RandomHorizontalFlip", 4)
 
 ---Swaps top and bottom with probability `p`, by default 0.5.
+---
+---    ty.image.transforms.RandomVerticalFlip()(ty.rand(3, 8, 8))
 ---@type fun(p?: number|table): tycho.image.Transform
 transforms.RandomVerticalFlip = flipper("RandomVerticalFlip", 3)
 
 local read_nothing = check.signature("ToTensor", "")
 
 ---Turns bytes into float32 in 0..1, and leaves floats as they are.
+---
+---    ty.image.transforms.ToTensor()(ty.randint(0, 255, { 3, 8, 8 }):byte())
 ---@overload fun(): tycho.image.Transform
 function transforms.ToTensor(...)
   read_nothing(...)
@@ -181,6 +200,8 @@ end
 local read_normalize = check.signature("Normalize", "mean std")
 
 ---(x - mean) / std, with one number or one for each channel. Bytes become floats in 0..1 first.
+---
+---    ty.image.transforms.Normalize({ 0.5, 0.5, 0.5 }, { 0.2, 0.2, 0.2 })(ty.rand(3, 8, 8))
 ---@overload fun(mean: number|number[], std: number|number[]): tycho.image.Transform
 function transforms.Normalize(...)
   local args, numbers = read_normalize(...), {}
@@ -213,6 +234,8 @@ local read_jitter = check.signature("ColorJitter", "brightness? contrast? satura
 
 ---Changes brightness, contrast, saturation and hue, in that order, by random amounts. Each is { least, most },
 ---or how far the factor may be from 1 or the hue, in turns, from 0.
+---
+---    ty.image.transforms.ColorJitter(0.4, 0.4)(ty.rand(3, 8, 8))
 ---@overload fun(brightness?: number|table, contrast?: number|table, saturation?: number|table, hue?: number|table): tycho.image.Transform
 function transforms.ColorJitter(...)
   local args, numbers = read_jitter(...), {}
@@ -231,6 +254,8 @@ end
 local read_cutout = check.signature("Cutout", "size p? * fill?", { p = 1, fill = 0 })
 
 ---With probability `p`, fills a patch whose middle is anywhere in the image.
+---
+---    ty.image.transforms.Cutout(4)(ty.rand(3, 8, 8))
 ---@overload fun(size: integer|integer[], options?: { p?: number, fill?: number }): tycho.image.Transform
 function transforms.Cutout(...)
   local args = read_cutout(...)

@@ -53,6 +53,8 @@ end
 local logging = {}
 
 ---The channel of this name. It follows `ty.logging.configure` in whatever was not set for it.
+---
+---    ty.logging.channel("loader"):debug("opened %d files", 3)
 ---@param name string
 ---@param settings? tycho.LogSettings
 ---@return tycho.LogChannel
@@ -71,6 +73,8 @@ function logging.channel(name, settings)
 end
 
 ---Sets the level, and where messages go, for all channels without settings of their own.
+---
+---    ty.logging.configure({ level = "info" })
 ---@param settings tycho.LogSettings
 function logging.configure(settings)
   setmetatable({ name = "" }, Channel):configure(settings)
@@ -107,6 +111,8 @@ for _, level in ipairs({ "debug", "info", "warning", "error" }) do
     end
   end
   ---Writes a message of this level to the main channel, formatted as by `string.format`.
+  ---
+  ---    ty.logging.info("epoch %d", 3)
   ---@param format string
   ---@param ... any
   logging[level] = function(format, ...)

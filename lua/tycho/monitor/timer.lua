@@ -56,10 +56,14 @@ end
 local timer = {}
 
 ---Seconds on a monotonic clock. It does not wait for the GPU.
+---
+---    local start = ty.timer.now()
 ---@type fun(): number
 timer.now = native.now
 
 ---A duration in the unit that suits it: "12.5 ms", "3:07".
+---
+---    ty.timer.format(3725)
 ---@param seconds number
 ---@return string
 function timer.format(seconds)
@@ -85,6 +89,8 @@ function Timer:__tostring()
 end
 
 ---Makes a running timer.
+---
+---    local timer = ty.timer.new()
 ---@return tycho.Timer
 function timer.new(...)
   check.no_more("ty.timer", ...)

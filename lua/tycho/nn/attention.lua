@@ -180,6 +180,9 @@ local read_call = check.signature(
 
 ---A bool mask is true where attention is forbidden. `is_causal` stands for the usual triangular `attn_mask`,
 ---which may then be left out; it must not go with any other. With `need_weights = false` the fused kernels run.
+---
+---    local x = ty.randn(5, 2, 8)
+---    local y, weights = nn.MultiheadAttention(8, 2)(x, x, x)
 ---@param ... any query, key, value, key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal
 ---@return tycho.Tensor output Shaped like the query.
 ---@return tycho.Tensor? weights Shape [batch, queries, keys], with heads second if not averaged.

@@ -36,6 +36,8 @@ function ModuleList:init(...)
 end
 
 ---Puts a module at a position, and moves the later ones along.
+---
+---    nn.Sequential(model):insert(1, nn.Dropout())
 ---@param position integer
 ---@param module tycho.nn.Module
 ---@return self
@@ -47,6 +49,8 @@ function ModuleList:insert(position, module)
 end
 
 ---Adds a module at the end.
+---
+---    nn.ModuleList():append(nn.ReLU())
 ---@param module tycho.nn.Module
 ---@return self
 function ModuleList:append(module)
@@ -143,6 +147,8 @@ function ModuleDict:init(modules)
 end
 
 ---The modules' names, in order.
+---
+---    nn.ModuleDict({ head = nn.Linear(4, 2) }):keys()
 ---@return string[]
 function ModuleDict:keys()
   local names = {}

@@ -55,6 +55,8 @@ local read_pretrained =
   check.signature("from_pretrained", "embeddings freeze? padding_idx?", { freeze = true })
 
 ---An embedding with a copy of the given vectors, which it does not train unless `freeze` is false.
+---
+---    nn.Embedding.from_pretrained(ty.randn(100, 16))
 ---@param ... any embeddings, freeze, padding_idx
 ---@return tycho.nn.Embedding
 function Embedding.from_pretrained(...)

@@ -35,6 +35,8 @@ local read_pretrained = check.signature(
 )
 
 ---A layer with a copy of the given vectors, which it does not train unless `freeze` is false.
+---
+---    nn.EmbeddingBag.from_pretrained(ty.randn(100, 16), { mode = "sum" })
 ---@param ... any embeddings, freeze
 ---@return tycho.nn.EmbeddingBag
 function EmbeddingBag.from_pretrained(...)

@@ -50,6 +50,8 @@ end
 local registered = {}
 
 ---The names that `nn.create` knows, sorted.
+---
+---    table.concat(nn.registered(), " ")
 ---@return string[]
 function nn.registered(...)
   check.no_more("nn.registered", ...)
@@ -64,6 +66,8 @@ function nn.registered(...)
 end
 
 ---Lets `nn.create` build a layer of your own.
+---
+---    nn.register("Head", function(classes) return nn.Linear(512, classes) end)
 ---@param name string
 ---@param maker any A class, or a function that returns a module.
 function nn.register(name, maker)
@@ -77,6 +81,8 @@ function nn.register(name, maker)
 end
 
 ---Builds a layer from its name, as read from a configuration: `nn.create("Linear", 4, 2)`.
+---
+---    nn.create("Linear", 4, 2)
 ---@param name string
 ---@param ... any The layer's arguments.
 ---@return tycho.nn.Module

@@ -12,6 +12,8 @@ for rank = 1, 3 do
 end
 
 ---The factor on a weight's spread that makes up for the activation after it.
+---
+---    nn.init.calculate_gain("leaky_relu", 0.2)
 ---@param nonlinearity string
 ---@param slope? number Of "leaky_relu"; 0.01 if absent.
 ---@return number

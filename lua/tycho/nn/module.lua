@@ -145,6 +145,8 @@ make_class(Module, "Module", function(_, name)
 end)
 
 ---Makes a subclass. To run the parent's method from an override, name the parent: `Parent.init(self, ...)`.
+---
+---    local Block = nn.Module:extend("Block")
 ---@param name string
 ---@return any
 function Module:extend(name, ...)
@@ -163,6 +165,8 @@ end
 Module.is_module = tree.is_module
 
 ---Whether the module is of `class` or of a subclass.
+---
+---    model:is_a(nn.Linear)
 ---@param class table
 ---@return boolean
 function Module:is_a(class)
@@ -189,18 +193,25 @@ function Module:init(...)
 end
 
 ---What calling the module computes.
+---
+---    local Twice = nn.Module:extend("Twice")
+---    function Twice:forward(x) return 2 * x end
 ---@type fun(self: any, ...: any): ...
 Module.forward = function(self)
   check.fail("there is no forward method; define function %s:forward(x)", self.class_name)
 end
 
 ---A few words on the module's settings, such as "512 -> 10", for printing and for errors.
+---
+---    model:extra_repr()
 ---@type fun(self: any): string
 Module.extra_repr = function(self) -- luacheck: no unused
   return ""
 end
 
 ---The class's name and `extra_repr`.
+---
+---    model:title()
 ---@return string
 function Module:title()
   local extra = self:extra_repr()
@@ -237,6 +248,8 @@ local function named(members, kind)
 end
 
 ---Every parameter, once, frozen ones included. `recurse = false` leaves out those of inner modules.
+---
+---    optim.SGD(model:parameters(), 0.1)
 ---@param ... any recurse
 ---@return tycho.Tensor[]
 function Module:parameters(...)
@@ -244,6 +257,8 @@ function Module:parameters(...)
 end
 
 ---Iterates over the name and tensor of each of `parameters`.
+---
+---    for name, parameter in model:named_parameters() do print(name, parameter.shape) end
 ---@param ... any recurse
 ---@return fun(): string, tycho.Tensor
 function Module:named_parameters(...)
@@ -251,6 +266,8 @@ function Module:named_parameters(...)
 end
 
 ---Every buffer, once.
+---
+---    nn.BatchNorm1d(4):buffers()[1]
 ---@param ... any recurse
 ---@return tycho.Tensor[]
 function Module:buffers(...)
@@ -258,6 +275,8 @@ function Module:buffers(...)
 end
 
 ---Iterates over the name and tensor of each of `buffers`.
+---
+---    for name, buffer in nn.BatchNorm1d(4):named_buffers() do print(name, buffer.shape) end
 ---@param ... any recurse
 ---@return fun(): string, tycho.Tensor
 function Module:named_buffers(...)
@@ -265,6 +284,8 @@ function Module:named_buffers(...)
 end
 
 ---This module and all those below it.
+---
+---    #nn.Sequential(model, nn.ReLU()):modules()
 ---@return tycho.nn.Module[]
 function Module:modules(...)
   check.no_more("modules", ...)
@@ -272,6 +293,8 @@ function Module:modules(...)
 end
 
 ---Iterates over the name and value of each of `modules`.
+---
+---    for name, module in nn.Sequential(model):named_modules() do print(name, module) end
 ---@return fun(): string, tycho.nn.Module
 function Module:named_modules(...)
   check.no_more("named_modules", ...)
@@ -279,6 +302,8 @@ function Module:named_modules(...)
 end
 
 ---The modules directly below this one.
+---
+---    nn.Sequential(model, nn.ReLU()):children()[2]
 ---@return tycho.nn.Module[]
 function Module:children(...)
   check.no_more("children", ...)
@@ -286,6 +311,8 @@ function Module:children(...)
 end
 
 ---Iterates over the name and value of each of `children`.
+---
+---    for name, child in nn.Sequential(model):named_children() do print(name, child) end
 ---@return fun(): string, tycho.nn.Module
 function Module:named_children(...)
   check.no_more("named_children", ...)
@@ -295,6 +322,8 @@ end
 local read_buffer = check.signature("register_buffer", "name tensor persistent?", { persistent = true })
 
 ---`self[name] = ty.buffer(tensor)`; with `{ persistent = false }` the buffer stays out of `state_dict`.
+---
+---    model:register_buffer("mask", ty.ones(2), false)
 ---@param ... any name, tensor, persistent
 function Module:register_buffer(...)
   local args = read_buffer(...)
@@ -305,6 +334,8 @@ function Module:register_buffer(...)
 end
 
 ---Calls `fn` on every module, each after those below it.
+---
+---    model:apply(function(module) print(module.class_name) end)
 ---@param fn fun(module: tycho.nn.Module)
 ---@return self
 function Module:apply(fn, ...)
@@ -327,6 +358,8 @@ end
 local switching = {} -- modules inside `train`, which a child may refer back to
 
 ---Switches dropout, batch norm and the like to training, or with `false` to evaluation.
+---
+---    model:train()
 ---@param mode? boolean
 ---@return self
 function Module:train(mode, ...)
@@ -345,6 +378,8 @@ function Module:train(mode, ...)
 end
 
 ---The same as `train(false)`.
+---
+---    model:eval()(ty.randn(2))
 ---@return self
 function Module:eval(...)
   check.no_more("eval", ...)
@@ -352,6 +387,8 @@ function Module:eval(...)
 end
 
 ---Freezes the parameters with `false`, and thaws them with `true`.
+---
+---    model:requires_grad_(false)
 ---@param required? boolean
 ---@return self
 function Module:requires_grad_(required, ...)
@@ -371,6 +408,8 @@ end
 local read_zero_grad = check.signature("zero_grad", "set_to_none?", { set_to_none = true })
 
 ---Drops the parameters' gradients, or with `false` fills them with zeros.
+---
+---    model:zero_grad()
 ---@param ... any set_to_none
 function Module:zero_grad(...)
   local drops = read_zero_grad(...).set_to_none
@@ -389,6 +428,8 @@ local read_target = check.signature("to", "device? dtype?")
 
 ---Moves the module to a device, casts its floating-point tensors, or both, in place. A tensor stands for its own.
 ---`cpu()`, `cuda()`, `float()`, `double()`, `half()` and `bfloat16()` are short for it.
+---
+---    model:to(ty.best_device(), "bfloat16")
 ---@param ... any device, dtype
 ---@return self
 function Module:to(...)
@@ -424,6 +465,8 @@ for method, target in pairs({
 end
 
 ---The parameters and buffers by PyTorch's names. The tensors share memory with the module.
+---
+---    ty.save("model.safetensors", model:state_dict())
 ---@return table<string, tycho.Tensor>
 function Module:state_dict(...)
   check.no_more("state_dict", ...)
@@ -433,6 +476,8 @@ end
 local read_state = check.signature("load_state_dict", "state_dict strict?", { strict = true })
 
 ---Copies values into the module's own tensors. If anything does not fit, nothing is copied.
+---
+---    model:clone():load_state_dict(model:state_dict())
 ---@param ... any state_dict, strict
 ---@return { missing_keys: string[], unexpected_keys: string[] }
 function Module:load_state_dict(...)
@@ -442,6 +487,8 @@ function Module:load_state_dict(...)
 end
 
 ---A copy with tensors of its own. Weights shared within the module are shared within the copy.
+---
+---    local teacher = model:clone()
 ---@return self
 function Module:clone(...)
   check.no_more("clone", ...)
@@ -450,6 +497,8 @@ end
 
 ---A table of the layers, with their output shapes, parameters and memory, to print. The model runs once on the
 ---inputs, in evaluation mode, and is left as it was.
+---
+---    print(model:summary(ty.randn(8, 2)))
 ---@param ... any
 ---@return string
 function Module:summary(...)
@@ -457,6 +506,8 @@ function Module:summary(...)
 end
 
 ---Runs `hook(module, inputs)` before each call. What it returns, if anything, replaces the inputs.
+---
+---    local handle = model:register_forward_pre_hook(function(module, inputs) print(inputs[1]) end)
 ---@param hook fun(module: tycho.nn.Module, inputs: any[]): ...
 ---@return tycho.nn.HookHandle
 function Module:register_forward_pre_hook(hook, ...)
@@ -465,6 +516,8 @@ function Module:register_forward_pre_hook(hook, ...)
 end
 
 ---Runs `hook(module, inputs, output...)` after each call. What it returns, if anything, replaces the outputs.
+---
+---    local handle = model:register_forward_hook(function(module, inputs, output) print(output) end)
 ---@param hook fun(module: tycho.nn.Module, inputs: any[], ...: any): ...
 ---@return tycho.nn.HookHandle
 function Module:register_forward_hook(hook, ...)
@@ -474,6 +527,8 @@ end
 
 ---Runs `hook(module, grad_input, grad_output)`, both lists, when a backward pass has crossed the module. It
 ---may return a list to replace `grad_input`.
+---
+---    model:register_full_backward_hook(function(module, grad_input, grad_output) print(grad_output[1]) end)
 ---@param hook fun(module: tycho.nn.Module, grad_input: tycho.Tensor[], grad_output: tycho.Tensor[]): tycho.Tensor[]?
 ---@return tycho.nn.HookHandle
 function Module:register_full_backward_hook(hook, ...)

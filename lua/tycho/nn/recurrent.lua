@@ -123,6 +123,9 @@ local defaults = {
 local Cell = Recurrent:extend("RecurrentCell")
 
 ---The state after one step.
+---
+---    local cell = nn.LSTMCell(4, 8)
+---    local state = cell(ty.randn(2, 4), cell(ty.randn(2, 4)))
 ---@param x tycho.Tensor Shape [batch, input_size] or [input_size].
 ---@param state? tycho.nn.RecurrentState Zeros if absent.
 ---@return tycho.nn.RecurrentState
@@ -234,6 +237,8 @@ local read_call = check.signature("forward", "input hx? * lengths?")
 
 ---With `lengths`, one for each sequence, the output is zero past a sequence's end and the state returned is
 ---the one at that end.
+---
+---    local output, state = nn.LSTM(4, 8)(ty.randn(7, 2, 4), { lengths = { 7, 3 } })
 ---@param ... any input, hx, { lengths = }
 ---@return tycho.Tensor output The last layer's h at every step, both directions side by side.
 ---@return tycho.nn.RecurrentState state Shape [num_layers * directions, batch, hidden_size].

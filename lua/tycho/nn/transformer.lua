@@ -92,6 +92,8 @@ end
 local read_encoder_layer_call = check.signature("forward", "src src_mask? src_key_padding_mask? is_causal?")
 
 ---Masks are as in `nn.MultiheadAttention`. The result has the shape of `src`.
+---
+---    nn.TransformerEncoderLayer(8, 2, 16)(ty.randn(5, 2, 8))
 ---@param ... any src, src_mask, src_key_padding_mask, is_causal
 ---@return tycho.Tensor
 function TransformerEncoderLayer:forward(...)
@@ -118,6 +120,8 @@ end
 local read_decoder_call = check.signature("forward", decoder_call)
 
 ---Masks are as in `nn.MultiheadAttention`. The result has the shape of `tgt`.
+---
+---    nn.TransformerDecoderLayer(8, 2, 16)(ty.randn(3, 2, 8), ty.randn(5, 2, 8))
 ---@param ... any tgt, memory, tgt_mask, memory_mask, tgt_key_padding_mask, memory_key_padding_mask, tgt_is_causal, memory_is_causal
 ---@return tycho.Tensor
 function TransformerDecoderLayer:forward(...)
@@ -166,6 +170,8 @@ end
 local read_encoder_call = check.signature("forward", "src mask? src_key_padding_mask? is_causal?")
 
 ---Masks are as in `nn.MultiheadAttention`. The result has the shape of `src`.
+---
+---    nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16), 2)(ty.randn(5, 2, 8))
 ---@param ... any src, mask, src_key_padding_mask, is_causal
 ---@return tycho.Tensor
 function TransformerEncoder:forward(...)
@@ -188,6 +194,8 @@ function TransformerDecoder:init(...)
 end
 
 ---Masks are as in `nn.MultiheadAttention`. The result has the shape of `tgt`.
+---
+---    nn.TransformerDecoder(nn.TransformerDecoderLayer(8, 2, 16), 2)(ty.randn(3, 2, 8), ty.randn(5, 2, 8))
 ---@param ... any As for a decoder layer.
 ---@return tycho.Tensor
 function TransformerDecoder:forward(...)
@@ -236,6 +244,8 @@ local read_transformer_call = check.signature(
 )
 
 ---Masks are as in `nn.MultiheadAttention`. The result has the shape of `tgt`.
+---
+---    nn.Transformer(8, 2, 1, 1, 16)(ty.randn(5, 2, 8), ty.randn(3, 2, 8))
 ---@param ... any src, tgt, src_mask, tgt_mask, memory_mask, src_key_padding_mask, tgt_key_padding_mask, memory_key_padding_mask, src_is_causal, tgt_is_causal, memory_is_causal
 ---@return tycho.Tensor
 function Transformer:forward(...)
@@ -250,6 +260,8 @@ end
 local read_mask = check.signature("generate_square_subsequent_mask", "sz device? dtype?")
 
 ---A mask that hides later positions: -inf above the diagonal and 0 elsewhere.
+---
+---    nn.Transformer.generate_square_subsequent_mask(4)
 ---@param ... any sz, device, dtype
 ---@return tycho.Tensor
 function Transformer.generate_square_subsequent_mask(...)

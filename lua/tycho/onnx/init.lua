@@ -8,6 +8,8 @@ local load_arguments = check.signature("ty.onnx.load", "path * device? check_siz
 
 ---Loads a model as a module in evaluation mode, which takes the graph's inputs and returns its outputs, in
 ---order. Indices in those tensors count from 0, as the graph's own do.
+---
+---    local model = ty.onnx.load("model.onnx")
 ---@overload fun(path: string, options?: { device?: string, check_sizes?: boolean }): tycho.onnx.Model
 function onnx.load(...)
   local args = load_arguments(...)
@@ -49,6 +51,8 @@ function onnx.is_in_onnx_export(...)
 end
 
 ---The names of the ONNX operators that `load` runs, sorted.
+---
+---    table.concat(ty.onnx.operators(), " ")
 ---@param ... nil
 ---@return string[]
 function onnx.operators(...)

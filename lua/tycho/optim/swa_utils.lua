@@ -89,6 +89,8 @@ local function run(rule, rows, ...)
 end
 
 ---Takes the model's present weights into the average, in one kernel for each dtype. The first call copies them.
+---
+---    optim.swa_utils.AveragedModel(model):update_parameters(model)
 ---@param model tycho.nn.Module
 function AveragedModel:update_parameters(model)
   check.that(Module.is_module(model), "update_parameters: model", "a module", model)

@@ -12,6 +12,8 @@ local t7 = {}
 local MAX_LAYERS = 100000
 
 ---The Torch7 class of an object that `ty.load` gave, such as "nn.Linear"; nil for any other value.
+---
+---    ty.t7.typename(ty.load("model.t7"))
 ---@param value any
 ---@return string?
 function t7.typename(value)
@@ -104,6 +106,8 @@ end
 local read_options = check.signature("ty.t7.load_model", "* layers? device?", { layers = {} })
 
 ---Turns a model saved by Torch7 into a module in evaluation mode, with the file's dtype.
+---
+---    local model = ty.t7.load_model("model.t7")
 ---@param path string|table A file, or an object from `ty.load`.
 ---@param options? { device?: string, layers?: table<string, fun(old: table, model: tycho.t7.Conversion): tycho.nn.Module> }
 ---@return tycho.nn.Module

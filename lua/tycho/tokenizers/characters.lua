@@ -22,6 +22,8 @@ end
 local read_options = check.signature("Characters.read", "* encoding?")
 
 ---Reads a text file of any size. Every line end becomes "\n".
+---
+---    local characters, ids = ty.models.Characters.read("input.txt")
 ---@param path string
 ---@param options? { encoding?: string } Default: what a byte-order mark declares, or else UTF-8.
 ---@return tycho.models.Characters tokenizer
@@ -50,6 +52,8 @@ function Characters.read(path, options)
 end
 
 ---The ids of a text's characters.
+---
+---    ty.models.Characters.read("input.txt"):encode("hello")
 ---@param text string
 ---@return integer[]
 function Characters:encode(text)
@@ -63,6 +67,8 @@ function Characters:encode(text)
 end
 
 ---The text that the ids stand for.
+---
+---    ty.models.Characters.read("input.txt"):decode({ 2, 1 })
 ---@param ids integer[]
 ---@return string
 function Characters:decode(ids)

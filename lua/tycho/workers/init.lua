@@ -79,6 +79,8 @@ end
 
 ---Queues a call with copies of these arguments, and returns at once. Calls run one at a time, in order. Leave the
 ---tensors among the arguments unchanged until the task is done.
+---
+---    local task = ty.Worker(function(x) return x * 2 end):submit(ty.ones(3))
 ---@param ... any
 ---@return tycho.Task
 function Worker:submit(...)
@@ -101,6 +103,8 @@ end
 
 ---Ends the thread, as the collector also does. It waits for the running call, in which `ty.interrupted()` is then
 ---true. The tasks that were not done fail.
+---
+---    ty.Worker(function(x) return x * 2 end):close()
 function Worker:close(...)
   check.no_more("close", ...)
   if self.thread then

@@ -107,6 +107,8 @@ function RecordReader:get(i)
 end
 
 ---The next record, or nil after the last. A damaged one is an error, and the next call goes on after it.
+---
+---    local first = data.RecordReader("train.records"):read()
 ---@return any
 function RecordReader:read()
   if self.position <= self:size() then
@@ -116,6 +118,8 @@ function RecordReader:read()
 end
 
 ---Iterates over the records from the current position.
+---
+---    for record in data.RecordReader("train.records"):iter() do print(record) end
 ---@return fun(): any
 function RecordReader:iter()
   return function()
@@ -124,6 +128,8 @@ function RecordReader:iter()
 end
 
 ---Makes record `i` the next to be read.
+---
+---    data.RecordReader("train.records"):seek(1)
 ---@param i integer
 function RecordReader:seek(i)
   check.positive_integer("seek: the position", i)

@@ -87,6 +87,8 @@ function RecordWriter:write(record, ...)
 end
 
 ---Waits until the records are on disk.
+---
+---    data.RecordWriter("train.records"):flush()
 function RecordWriter:flush(...)
   check.no_more("flush", ...)
   if self.file then
@@ -95,6 +97,8 @@ function RecordWriter:flush(...)
 end
 
 ---Flushes, and ends the writing.
+---
+---    data.RecordWriter("train.records"):close()
 function RecordWriter:close(...)
   check.no_more("close", ...)
   if self.file then

@@ -67,6 +67,8 @@ function Decoder:stored_parts(name, weight)
 end
 
 ---Scores the vocabulary for vectors that `features` gave.
+---
+---    decoder:logits(decoder:features(ty.tensor({ { 5, 7, 2 } }):long()))
 ---@param features tycho.Tensor
 ---@return tycho.Tensor
 function Decoder:logits(features)
@@ -89,6 +91,8 @@ end
 local read_call = check.signature("the model", "ids cache? positions? * attention_mask? position_ids?")
 
 ---The last layer's output, [batch, length, width]. Arguments as for `forward`.
+---
+---    local hidden = decoder:features(ty.tensor({ { 5, 7, 2 } }):long())
 ---@param ... any ids, cache, positions, { attention_mask, position_ids }
 ---@return tycho.Tensor
 function Decoder:features(...)
@@ -101,6 +105,8 @@ end
 ---The logits [batch, length, vocabulary] for ids [batch, length]. With a cache, the ids stand at `positions`: they are
 ---written to the cache there and attend to all before. `attention_mask` is false or 0 at padding. `position_ids` count
 ---from 1, and start again at each of the sequences that are packed into a row.
+---
+---    local logits = decoder(ty.tensor({ { 5, 7, 2 } }):long())
 ---@param ids tycho.Tensor
 ---@param cache? tycho.models.Cache|table Or the options.
 ---@param positions? tycho.Tensor Shape [length].
@@ -127,6 +133,8 @@ local read_loss = check.signature("loss", "ids labels? * attention_mask? positio
 
 ---The mean cross-entropy of predicting each label from the ids before its place. Labels have the shape of the ids, and
 ---those of -100 are ignored. Without labels, the ids are their own.
+---
+---    decoder:loss(ty.tensor({ { 5, 7, 2 } }):long()):backward()
 ---@param ... any ids, labels, { attention_mask, position_ids }
 ---@return tycho.Tensor
 function Decoder:loss(...)
@@ -152,6 +160,8 @@ local read_cache = check.signature("new_cache", "batch? length?", { batch = 1, l
 
 ---An empty KV cache, for `forward` or `generate`: a list with each layer's `keys` and `values`, which are
 ---[batch, key heads, length, head width].
+---
+---    local cache = decoder:new_cache(1, 16)
 ---@param ... any batch, length
 ---@return tycho.models.Cache
 function Decoder:new_cache(...)

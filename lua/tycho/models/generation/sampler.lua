@@ -10,6 +10,8 @@ local read =
   check.signature("sampler", "* temperature? top_k? top_p? min_p?", { temperature = 1, top_p = 1, min_p = 0 })
 
 ---Makes a function that draws ids [batch, 1] from logits [batch, vocabulary]. It is fit for `ty.compile`.
+---
+---    ty.models.sampler({ temperature = 0.8, top_k = 5 })(ty.randn(1, 20))
 ---@param options? tycho.models.Sampling
 ---@return fun(logits: tycho.Tensor): tycho.Tensor
 local function sampler(options)

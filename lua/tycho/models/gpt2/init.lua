@@ -91,6 +91,8 @@ local gpt2 = { GPT2 = GPT2 }
 local read_tokenizer = check.signature("gpt2.tokenizer", "name * revision?")
 
 ---Loads only the tokenizer of a model on the hub or in a folder.
+---
+---    ty.models.gpt2.tokenizer("openai-community/gpt2"):encode("Hello")
 ---@param ... any name, { revision }
 ---@return tycho.Tokenizer
 function gpt2.tokenizer(...)
@@ -123,6 +125,8 @@ end
 local read = check.signature("gpt2.from_pretrained", "name * revision?")
 
 ---Loads a model from the hub or from a folder, on the CPU, in float32 and in evaluation mode.
+---
+---    local model = ty.models.gpt2.from_pretrained("openai-community/gpt2")
 ---@param ... any name, { revision }
 ---@return tycho.models.GPT2
 ---@return tycho.Tokenizer

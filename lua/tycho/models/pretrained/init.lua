@@ -13,6 +13,8 @@ local nn = ty.nn
 
 ---The base of the models that `from_pretrained` opens. A subclass has the name of transformers' class, declares its
 ---`settings`, and starts its `init(config)` with `config = self:configure(config)`.
+---
+---    local Mine = ty.models.Pretrained:extend("Mine")
 ---@class tycho.models.Pretrained: tycho.nn.Module
 ---@field config table What config.json holds, with the defaults filled in. Ids in it count from 0, as there.
 ---@field generation_config? table Likewise for generation_config.json.

@@ -10,6 +10,8 @@ local ResNet = require("tycho.models.resnet.model")
 local resnet = {}
 
 ---An untrained network: `resnet.new(50, { num_classes = 10, in_chans = 3 })`.
+---
+---    ty.models.resnet.new(18, { num_classes = 10 })
 ---@param ... any depth, { num_classes, in_chans, width_per_group }
 ---@return tycho.models.ResNet
 function resnet.new(...)
@@ -19,6 +21,8 @@ end
 local read_name = check.signature("resnet.from_pretrained", "name * revision?")
 
 ---Loads one of timm's models from the hub or from a folder, on the CPU, in float32 and in evaluation mode.
+---
+---    local model = ty.models.resnet.from_pretrained("timm/resnet18.a1_in1k")
 ---@param ... any name, { revision }
 ---@return tycho.models.ResNet
 ---@return tycho.models.AboutResNet

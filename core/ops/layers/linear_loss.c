@@ -284,7 +284,7 @@ static void row_losses_backward(const ty_backward *call)
     /* A mean over no labels gives each an infinite share. */
     ty_tensor *g = TY_OP("masked_fill", ty_flat(call->grad[TY_ROW_LOSS]),
                          TY_OP("eq", arg[TY_TARGET], arg[TY_IGNORED]), 0);
-    if (ty_this_thread()->modes.grad || ty_this_thread()->recorder)
+    if (ty_this_thread()->modes.grad || ty_this_thread()->recorder || ty_numel(g) == 0)
         backward_at_once(call, g);
     else if (arg[KEEPS].integer == KEEPS_GRADIENT)
         call->d[X] = TY_OP("mul", call->result[KEPT], TY_OP("unsqueeze", g, 1));

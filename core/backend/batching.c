@@ -89,6 +89,7 @@ static folding folding_of(const ty_task *task)
     case TY_KERNEL_FFT:
     case TY_KERNEL_POOL:
     case TY_KERNEL_POOL_GRAD: return (folding){true};
+    case TY_KERNEL_BLEND: return (folding){true, BIT(TY_BLEND_SOURCE) | BIT(TY_BLEND_WEIGHT)};
     case TY_KERNEL_CONV: return (folding){true, BIT(1) | BIT(2)};
     case TY_KERNEL_CONV_INPUT_GRAD: return (folding){true, BIT(1)};
     case TY_KERNEL_QUANTIZED_MATMUL: return (folding){true, BIT(TY_QUANTIZED_BLOCKS)};

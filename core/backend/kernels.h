@@ -21,6 +21,7 @@ typedef enum {
     TY_KERNEL_SCAN,
     TY_KERNEL_SORT,
     TY_KERNEL_NONZERO,
+    TY_KERNEL_TALLY,
     TY_KERNEL_BLEND,
     TY_KERNEL_CTC,
     TY_KERNEL_LINALG,
@@ -148,19 +149,22 @@ typedef struct {
 } ty_matvecs_parameters;
 
 /* SCAN: x -> its running totals along dimension 1. Both are dense [outer, length, inner] of one dtype:
- * float32, float64 or, except for LOGSUMEXP, int64. Maximum and minimum keep NaN. */
+ * float32, float64 or, except for LOGSUMEXP, int64. Maximum and minimum keep NaN; ask ty_supports about a
+ * second output for them, with the last position, counted from `origin`, that holds each total. */
 typedef enum { TY_SCAN_SUM, TY_SCAN_PRODUCT, TY_SCAN_MAX, TY_SCAN_MIN, TY_SCAN_LOGSUMEXP } ty_scan_kind;
 
 typedef struct {
     ty_scan_kind kind;
+    int origin;
 } ty_scan_parameters;
 
 /* SORT: x -> values, positions (int64, counted from `origin`). x is dense [rows, length] of float32, float64
- * or int64; the outputs are dense [rows, kept], the first `kept` of each sorted row. The sort is stable, NaN
- * is the largest value, and -0 equals 0. */
+ * or int64; the outputs are dense [rows, kept], the `kept` after the `skipped` of each sorted row. The sort
+ * is stable, NaN is the largest value, and -0 equals 0. */
 typedef struct {
     bool descending;
     int origin;
+    int64_t skipped;
 } ty_sort_parameters;
 
 /* NONZERO: mask, dense bool of any shape -> a row for each true element, in order, which holds its position
@@ -168,6 +172,9 @@ typedef struct {
 typedef struct {
     int origin;
 } ty_nonzero_parameters;
+
+/* TALLY: bins, dense int32 [length] -> dense int64 [parts, count]: how often each number from 0 up to `count`
+ * occurs in each of some parts of `bins`. Other numbers are left out. Ask ty_supports. */
 
 /* BLEND: y[b, i, :] = the sum over t of weight[i, t] * x[b, source[i, t], :], without the terms whose weight
  * is 0. Sources are int64, count from 0 and are in range; the others are float32. x and y are dense, and the

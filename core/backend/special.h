@@ -23,6 +23,14 @@ static inline double ty_log_gamma(double x)
 #define TY_FLOAT_TOLERANCE 1e-9
 #define TY_DOUBLE_TOLERANCE 2e-16
 
+/* The base-2 logarithm of the standard normal distribution's probability above z, highest power first. Up to
+ * its limit it serves float32 without the division and the wide range that erfc needs. */
+#define TY_NORMAL_TAIL_LIMIT 5.5F
+#define TY_NORMAL_TAIL_FIT \
+    -2.47982435e-08F, 7.47011256e-07F, -9.68450695e-06F, 6.85428895e-05F, -0.00025113218F, -6.11543946e-05F, \
+        0.00702288188F, -0.0524923503F, -0.459204733F, -1.15110588F, -1
+#define TY_NORMAL_CDF "0.5 * erfc(x * -0.7071067811865476)"
+
 TY_SPECIAL int64_t ty_gcd(int64_t first, int64_t second)
 {
     uint64_t a = first < 0 ? -(uint64_t)first : (uint64_t)first;

@@ -35,7 +35,9 @@ static ty_status copy_on_device(ty_tensor *to, const ty_tensor *from)
         return copy_on_device(ty_all_parts(to), ty_all_parts(from));
     ty_operand operand[4];
     int inputs = add_operands(operand, from), outputs = add_operands(operand + inputs, to);
-    const ty_program *program = ty_copy_program(ty_part_dtype(from->dtype));
+    /* Small integers are exact as floats, whose vectors hold twice as many. */
+    bool as_floats = ty_dtype_size(from->dtype) <= 2 && ty_is_float(to->dtype);
+    const ty_program *program = ty_copy_program(as_floats ? TY_FLOAT32 : ty_part_dtype(from->dtype));
     if (outputs > 1 && program)
         program = ty_lower_program(program, inputs > 1, 1);
     ty_task task = {TY_KERNEL_LOOP, to->device, "copy", inputs, outputs, operand};

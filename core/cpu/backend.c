@@ -84,6 +84,7 @@ static const ty_backend backend = {
             [TY_KERNEL_FFT] = ty_cpu_fft,
             [TY_KERNEL_LINALG] = ty_cpu_linalg,
             [TY_KERNEL_NONZERO] = ty_cpu_nonzero,
+            [TY_KERNEL_TALLY] = ty_cpu_tally,
             [TY_KERNEL_BLEND] = blend,
             [TY_KERNEL_CTC] = ty_cpu_ctc,
             [TY_KERNEL_CONV] = ty_cpu_conv,

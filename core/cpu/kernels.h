@@ -25,6 +25,7 @@ ty_status ty_cpu_scan(const ty_task *task, ty_execution *execution);
 ty_status ty_cpu_sort(const ty_task *task, ty_execution *execution);
 ty_status ty_cpu_linalg(const ty_task *task, ty_execution *execution);
 ty_status ty_cpu_nonzero(const ty_task *task, ty_execution *execution);
+ty_status ty_cpu_tally(const ty_task *task, ty_execution *execution);
 ty_status ty_cpu_ctc(const ty_task *task, ty_execution *execution);
 /* These run the gradients too. */
 ty_status ty_cpu_conv(const ty_task *task, ty_execution *execution);

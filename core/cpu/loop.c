@@ -8,7 +8,8 @@
 #define STACK_WORKSPACE_BYTES (96 << 10)
 #define TILES_TO_PREFETCH 16L
 #define SMALL_TILE (TY_TILE / 8)
-#define TRANSPOSING_SIDE 32 /* of a square tile */
+#define TRANSPOSING_SIDE 64      /* the columns of a tile */
+#define LARGE_TILE (8 * TY_TILE) /* for loops that keep no tile in their workspace */
 
 /* ---- Tiling ---- */
 
@@ -53,9 +54,48 @@ static int longer_row_dim(const ty_tiling *tiling)
     return best;
 }
 
+static bool only_copies(const ty_task *task)
+{
+    const ty_program *program = task->as.loop.program;
+    const ty_operand *x = task->operand;
+    return program->count == 2 && task->input_count == 1 && !task->as.loop.reduced &&
+           program->code[0].opcode == TY_LOAD && program->code[1].opcode == TY_STORE &&
+           x[0].kind == TY_MEMORY && x[0].dtype == x[1].dtype &&
+           program->code[0].type == ty_math_dtype(x[0].dtype);
+}
+
+/* Whether whole strips of dense rows go straight into reductions, and all else is done once for a row. */
+static bool only_reduces_rows(const ty_task *task)
+{
+    const ty_loop_parameters *loop = &task->as.loop;
+    const ty_program *program = loop->program;
+    int last = loop->rank - 1;
+    if (loop->rank > 2 || loop->reduced != 1U << last || loop->size[last] % TY_STRIP || !loop->size[last] ||
+        program->stages != 1)
+        return false;
+    uint32_t swept = 0;
+    for (int i = 0; i < task->input_count + task->output_count; i++) {
+        const ty_operand *x = &task->operand[i];
+        if (x->kind == TY_NUMBER)
+            continue;
+        if (i >= task->input_count
+                ? x->stride[last] != 0
+                : x->kind != TY_MEMORY || x->stride[last] != 1 || (last && x->stride[0] != loop->size[1]))
+            return false;
+        swept |= (uint32_t)(i < task->input_count) << i;
+    }
+    for (const ty_instruction *in = program->code; in < program->code + program->count; in++)
+        if (in->inputs & swept ? in->opcode != TY_LOAD || in->type != task->operand[in->index].dtype
+                               : ty_is_reduction(in->opcode) && !(program->code[in->a].inputs & swept))
+            return false;
+    return !program->indirect_outputs;
+}
+
 static void cut_into_tiles(const ty_task *task, ty_tiling *tiling)
 {
-    int last = tiling->rank - 1, widest = TY_TILE;
+    tiling->only_copies = only_copies(task);
+    int capacity = tiling->only_copies || only_reduces_rows(task) ? LARGE_TILE : TY_TILE;
+    int last = tiling->rank - 1, widest = capacity;
     tiling->row_dim = last - 1;
     if (tiling->reduced && !is_reduced(tiling, last)) {
         while (!is_reduced(tiling, tiling->row_dim))
@@ -68,16 +108,16 @@ static void cut_into_tiles(const ty_task *task, ty_tiling *tiling)
         int across = transposed_dim(task);
         if (across >= 0) {
             tiling->row_dim = across;
-            widest = TY_MAX(TRANSPOSING_SIDE, (int)(TY_TILE / tiling->size[across]) & -TY_STRIP);
+            widest = TY_MAX(TRANSPOSING_SIDE, (int)(capacity / tiling->size[across]) & -TY_STRIP);
         }
     }
     tiling->tile_columns = (int)TY_MAX(1, TY_MIN(tiling->size[last], widest));
     tiling->tile_rows = 1;
     if (tiling->row_dim < 0)
         return;
-    if (widest == TY_TILE && !task->as.loop.program->indirect_outputs) /* puts keep their order */
+    if (widest == capacity && !task->as.loop.program->indirect_outputs) /* puts keep their order */
         tiling->row_dim = longer_row_dim(tiling);
-    int rows = TY_TILE / tiling->tile_columns, whole = rows;
+    int rows = TY_MIN(capacity / tiling->tile_columns, TY_TILE), whole = rows;
     while (whole > 0 && whole * tiling->tile_columns % TY_STRIP) /* whole strips are used where they lie */
         whole--;
     int64_t available = TY_MAX(1, tiling->size[tiling->row_dim]);
@@ -181,8 +221,13 @@ static void run_tiles(ty_tile_cursor *cursor, int pass, unsigned dims, int64_t f
 {
     int always = cursor->plan->key.swept ? 0 : TY_GROUPS;
     seek(cursor, dims, first);
-    for (int64_t tile = first; tile < end && !cursor->failed.fault; tile++)
-        ty_run_pass(cursor, pass, tile == first ? TY_EVERYTHING : advance(cursor, dims) | always);
+    for (int64_t tile = first; tile < end && !cursor->failed.fault; tile++) {
+        int moved = tile == first ? TY_EVERYTHING : advance(cursor, dims) | always;
+        if (cursor->tiling->only_copies)
+            ty_copy_tile(cursor);
+        else
+            ty_run_pass(cursor, pass, moved);
+    }
 }
 
 /* ---- Threads ---- */

@@ -36,6 +36,15 @@ static inline bool is_usable_in_place(const ty_operand *operand, const region *p
     return operand->dtype == step->type && is_dense(part) && part->rows * part->columns % TY_STRIP == 0;
 }
 
+/* The last strip of floats may run on into whatever follows, since nothing comes of those. */
+static inline bool is_readable_in_place(const ty_operand *input, const region *part, const ty_tile_step *step)
+{
+    int64_t end = part->first + (int64_t)part->rows * part->columns + TY_STRIP;
+    return is_usable_in_place(input, part, step) ||
+           (input->dtype == TY_FLOAT32 && step->type == TY_FLOAT32 && is_dense(part) && part->columns > 1 &&
+            (size_t)end * sizeof(float) <= input->storage->bytes);
+}
+
 static inline void copy_element(char *to, const char *from, size_t size)
 {
     switch (size) { /* a constant size makes memcpy one instruction */
@@ -117,7 +126,7 @@ void ty_load_tile(ty_tile_cursor *cursor, const ty_tile_step *step, ty_strips *v
 {
     const ty_operand *input = &cursor->tiling->inputs[step->instruction->index];
     region part = region_of(cursor, input, step->shape);
-    if (input->kind == TY_MEMORY && !step->must_copy && is_usable_in_place(input, &part, step))
+    if (input->kind == TY_MEMORY && !step->must_copy && is_readable_in_place(input, &part, step))
         *value = (ty_strips){follow(cursor, step, address_of(input, part.first)), SIZE_MAX};
     else
         *value = read_region(cursor, step, &part, NULL);
@@ -161,6 +170,17 @@ void ty_store_tile(const ty_tile_cursor *cursor, const ty_tile_step *step)
     ty_grid value = as_stored(cursor, step, output->dtype, buffer);
     ty_tile.move(&(ty_grid){target, part.row_stride, part.column_stride}, &value, part.rows, part.columns,
                  ty_dtype_size(output->dtype));
+}
+
+void ty_copy_tile(const ty_tile_cursor *cursor)
+{
+    const ty_operand *input = cursor->tiling->inputs, *output = cursor->tiling->outputs;
+    int shape = cursor->plan->key.shape;
+    region from = region_of(cursor, input, shape), to = region_of(cursor, output, shape);
+    ty_grid source = {address_of(input, from.first), from.row_stride, from.column_stride};
+    ty_grid target = {address_of(output, to.first), to.row_stride, to.column_stride};
+    if (memcmp(&source, &target, sizeof source) != 0)
+        ty_tile.move(&target, &source, to.rows, to.columns, ty_dtype_size(output->dtype));
 }
 
 /* Adds `count` values, which are one repeated if `stride` is 0, to neighbouring elements of another type. */

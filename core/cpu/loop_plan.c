@@ -2,6 +2,7 @@
 
 #include "backend/kernels.h"
 #include "backend/match.h"
+#include "backend/special.h"
 #include "base/hash.h"
 
 #include <stdlib.h>
@@ -56,20 +57,21 @@ static int variation_of(const planner *p, const ty_instruction *in)
     return varies;
 }
 
-/* Common activations, and the checks of positions, take one step, whose operation goes in `index`, in place
+/* Common activations take one step, whose operation goes in `index`, in place
  * of one for each instruction. */
 static void find_whole_formulas(const ty_program *program, ty_instruction *code)
 {
     static const struct {
         int operation, last, needed; /* opcodes: the formula's last, and one that it cannot do without */
         const char *names, *text;
-        bool of_integers;
     } formulas[] = {
-        {TY_WHOLE_FROM_END, TY_WHERE, TY_SUB, "a b c", "where(a < 0, a + b, a - c)", true},
-        {TY_WHOLE_IS_INSIDE, TY_MUL, TY_LE, "i size", "i >= 0 && i < size", true},
-        {TY_WHOLE_CLAMP, TY_WHERE, TY_LT, "x low high", "clamp(x, low, high)"},
+        {TY_WHOLE_CLAMP, TY_MIN, TY_MAX, "x low high", "min(max(x, low), high)"},
+        {TY_WHOLE_IF_NUMBER, TY_WHERE, TY_EQ, "x yes no", "where(x == x, yes, no)"},
+        {TY_WHOLE_SQUARED_GAP, TY_MUL, TY_SUB, "x y", "square(x - y)"},
+        {TY_WHOLE_HARDSWISH, TY_DIV, TY_MIN, "x", "x * min(max(x + 3, 0), 6) / 6"},
         {TY_WHOLE_SIGMOID, TY_DIV, TY_EXP, "x", "sigmoid(x)"},
-        {TY_WHOLE_EXACT_GELU, TY_MUL, TY_ERFC, "x", "x * (0.5 * erfc(x * -0.7071067811865476))"},
+        {TY_WHOLE_NORMAL_CDF, TY_MUL, TY_ERFC, "x", TY_NORMAL_CDF},
+        {TY_WHOLE_EXACT_GELU, TY_MUL, TY_ERFC, "x", "x * (" TY_NORMAL_CDF ")"},
         {TY_WHOLE_GELU, TY_MUL, TY_EXP, "x", TY_GELU_TANH},
         {TY_WHOLE_GELU_GRAD, TY_MUL, TY_EXP, "g x", TY_GELU_TANH "; " TY_GELU_TANH_GRAD},
         {TY_WHOLE_LOGISTIC, TY_DIV, TY_EXP, "x top", "top / (1 + exp(x))"},
@@ -79,13 +81,49 @@ static void find_whole_formulas(const ty_program *program, ty_instruction *code)
     for (int i = 0, found[TY_MOST_MATCHED]; i < program->count; seen[code[i++].opcode] = true)
         for (int k = 0; k < TY_COUNT(formulas) && !code[i].index; k++)
             if (code[i].opcode == formulas[k].last && seen[formulas[k].needed] &&
-                code[i].type == (formulas[k].of_integers ? TY_INT64 : TY_FLOAT32) &&
+                code[i].type == TY_FLOAT32 &&
                 ty_matches(program, i, formulas[k].names, formulas[k].text, found)) {
                 code[i].index = (uint8_t)formulas[k].operation;
                 code[i].a = (int16_t)found[0];
                 code[i].b = (int16_t)found[1];
                 code[i].c = (int16_t)found[2];
             }
+}
+
+/* Likewise the checks of positions, which become a `where` whose `index` is the fault. */
+static void find_places(const ty_program *program, ty_instruction *code)
+{
+    static const char *const texts[] = {[TY_FAULT_POSITION] = "position(a, b, c)",
+                                        [TY_FAULT_LABEL] = "label(a, b, c)",
+                                        [TY_FAULT_ID] = "id(a, b, c)"};
+    for (int i = 0, found[TY_MOST_MATCHED]; i < program->count; i++) {
+        if (code[i].opcode != TY_WHERE || code[i].type != TY_INT64 || code[code[i].a].opcode != TY_CHECK)
+            continue;
+        uint8_t fault = code[code[i].a].index;
+        if (fault < TY_COUNT(texts) && texts[fault] && ty_matches(program, i, "a b c", texts[fault], found)) {
+            code[i].index = fault;
+            code[i].a = (int16_t)found[0], code[i].b = (int16_t)found[1], code[i].c = (int16_t)found[2];
+        }
+    }
+}
+
+static bool is_place(const ty_instruction *in)
+{
+    return in->opcode == TY_WHERE && in->type == TY_INT64 && in->index;
+}
+
+static int shape_of(const planner *p, int instruction)
+{
+    return p->facts[instruction].varies & p->key->shape;
+}
+
+static bool sums_products_along_rows(const planner *p, const ty_instruction *in)
+{
+    if (in->opcode != TY_REDUCE_SUM || in->type != TY_FLOAT32 || !(p->key->reduced & TY_COLUMNS))
+        return false;
+    const ty_instruction *product = &p->code[in->a];
+    return product->opcode == TY_MUL && !product->index && p->facts[in->a].uses == 1 &&
+           shape_of(p, product->a) == p->key->shape && shape_of(p, product->b) == p->key->shape;
 }
 
 static void study(planner *p)
@@ -100,6 +138,8 @@ static void study(planner *p)
     }
     for (int i = 0; i < p->count; i++) {
         const ty_instruction *in = &p->code[i];
+        if (sums_products_along_rows(p, in))
+            p->facts[in->a].absorbed = true;
         if ((in->opcode != TY_ADD && in->opcode != TY_SUB) || in->type == TY_INT64)
             continue;
         const int terms[] = {in->a, in->b};
@@ -125,11 +165,6 @@ static int add_step(planner *p, ty_tile_step step)
     step.output = NONE;
     p->plan->steps[p->step_count] = step;
     return p->step_count++;
-}
-
-static int shape_of(const planner *p, int instruction)
-{
-    return p->facts[instruction].varies & p->key->shape;
 }
 
 static int step_of(const planner *p, int instruction)
@@ -218,7 +253,12 @@ static void translate(planner *p, int i)
                          .rerun = (uint8_t)(varies_everywhere(p, varies) ? TY_EVERYTHING : varies)};
     if (step.kind == TY_STEP_ARITHMETIC)
         describe_arithmetic(p, &step);
-    if (step.kind == TY_STEP_REDUCE)
+    if (is_place(in))
+        step.kind = TY_STEP_PLACE;
+    step.multiplies = step.kind == TY_STEP_REDUCE && p->facts[in->a].absorbed;
+    if (step.multiplies)
+        step.a = step_of(p, p->code[in->a].a), step.b = step_of(p, p->code[in->a].b);
+    else if (step.kind == TY_STEP_REDUCE)
         step.a = dense_operand(p, in->a);
     if (step.kind == TY_STEP_REDUCE || ty_is_write(in->opcode))
         step.rerun = TY_EVERYTHING;
@@ -418,6 +458,7 @@ static const ty_tile_plan *find_or_build(const ty_plan_key *key)
         return found;
     plan->key = *key;
     find_whole_formulas(key->program, memcpy(plan->code, key->program->code, code_bytes));
+    find_places(key->program, plan->code);
     if (!build(&(planner){key, plan->code, key->program->count, .plan = plan}))
         found = ty_table_put(&plans, key, sizeof *key, plan);
     if (found != plan) {

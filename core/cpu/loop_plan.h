@@ -38,6 +38,7 @@ typedef enum {
     TY_STEP_CONVERT,
     TY_STEP_NARROW,
     TY_STEP_CHECK,
+    TY_STEP_PLACE, /* all of position(), label() or id(), whose fault is its instruction's `index` */
     TY_STEP_REDUCE,
     TY_STEP_STORE,
     TY_STEP_PUT,
@@ -50,10 +51,11 @@ typedef struct {
     int home;    /* where its value is kept, in bytes from the start of the workspace */
     int totals;  /* likewise, a reduction's running totals */
     uint8_t kind, type, shape;
-    uint8_t rerun;  /* the axes whose movement makes it run */
-    bool is_busy;   /* it computes on every position of every tile */
-    bool must_copy; /* a load that may not point into its operand */
-    int8_t output;  /* an output that it may write at once, sparing the store, or -1 */
+    uint8_t rerun;   /* the axes whose movement makes it run */
+    bool is_busy;    /* it computes on every position of every tile */
+    bool must_copy;  /* a load that may not point into its operand */
+    bool multiplies; /* a sum of the products of a and b */
+    int8_t output;   /* an output that it may write at once, sparing the store, or -1 */
 } ty_tile_step;
 
 /* Pass 0 makes the values that never change. If groups are swept, a pass follows for each stage, and a last

@@ -70,6 +70,22 @@ static ty_strips check(ty_tile_cursor *cursor, const ty_tile_step *step)
     return ty_padded(cursor, step, (char *)home);
 }
 
+static ty_strips place(ty_tile_cursor *cursor, const ty_tile_step *step)
+{
+    const ty_strips *given = &cursor->values[step->a], *sizes = &cursor->values[step->b];
+    int64_t *home = (int64_t *)(cursor->workspace + step->home);
+    size_t count = ty_count_in(cursor, step->shape);
+    ty_fault fault = step->instruction->index;
+    bool are_inside =
+        ty_tile.place(home, given, sizes, &cursor->values[step->c], fault == TY_FAULT_POSITION, count);
+    for (size_t i = 0; !are_inside && i < count && !cursor->failed.fault; i++) {
+        int64_t size = ((const int64_t *)sizes->data)[i & sizes->mask];
+        if (home[i] < 0 || home[i] >= size)
+            cursor->failed = (ty_failed_check){fault, ((const int64_t *)given->data)[i & given->mask], size};
+    }
+    return ty_padded(cursor, step, (char *)home);
+}
+
 /* ---- Reductions ---- */
 
 static int reduction_of(const ty_tile_step *step)
@@ -134,7 +150,10 @@ static void reduce(ty_tile_cursor *cursor, const ty_tile_step *step)
     int which = reduction_of(step), slot = ty_type_slot(step->type);
     if (!cursor->plan->key.swept)
         begin_reduction(cursor, step);
-    if (step->shape == TY_COLUMNS)
+    if (step->multiplies)
+        ty_tile.dot_each_row(totals, x, cursor->values[step->b].data, ty_rows_in(cursor, step->shape),
+                             cursor->columns * (step->shape ? 1 : cursor->rows));
+    else if (step->shape == TY_COLUMNS)
         reduce_columns(step, totals, x, cursor->rows, cursor->columns);
     else if (step->shape == (TY_ROWS | TY_COLUMNS))
         ty_tile.reduce_each_column[which][slot](totals, x, 1, cursor->rows * cursor->columns);
@@ -177,6 +196,7 @@ static void run_rare_step(ty_tile_cursor *cursor, const ty_tile_step *step, ty_s
     case TY_STEP_LOAD_AT: ty_gather_tile(cursor, step, value); break;
     case TY_STEP_WIDEN: *value = widen(cursor, step); break;
     case TY_STEP_CHECK: *value = check(cursor, step); break;
+    case TY_STEP_PLACE: *value = place(cursor, step); break;
     case TY_STEP_REDUCE: reduce(cursor, step); break;
     case TY_STEP_PUT: ty_put_tile(cursor, step); break;
     default: *value = convert(cursor, step); break;

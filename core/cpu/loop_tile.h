@@ -14,6 +14,7 @@ typedef struct {
     int row_dim; /* or -1 */
     int tile_rows, tile_columns;
     bool outgrows_cache;
+    bool only_copies; /* from one operand to another of the same dtype, which needs no steps */
 } ty_tiling;
 
 typedef struct {
@@ -63,6 +64,7 @@ void ty_finish_reductions(ty_tile_cursor *cursor, int pass, const char *first, i
 void ty_load_tile(ty_tile_cursor *cursor, const ty_tile_step *step, ty_strips *value);
 void ty_gather_tile(ty_tile_cursor *cursor, const ty_tile_step *step, ty_strips *value);
 void ty_store_tile(const ty_tile_cursor *cursor, const ty_tile_step *step);
+void ty_copy_tile(const ty_tile_cursor *cursor);
 void ty_put_tile(const ty_tile_cursor *cursor, const ty_tile_step *step);
 /* The output's own memory if the step's result can be made there, or else NULL. */
 void *ty_output_tile(ty_tile_cursor *cursor, const ty_tile_step *step);

@@ -115,6 +115,32 @@ static ty_gemm matmul_of(const batches *all, int64_t batch)
         .row = batch * m};
 }
 
+/* Such as the rotations of many points, for which packing would take longer than the work. */
+static bool is_tiny(const ty_gemm *p)
+{
+    return p->dtype == TY_FLOAT32 && p->m * p->n <= 32 && p->k <= 8 && !p->bias && !p->addend && !p->a_sums &&
+           !p->ending;
+}
+
+static void multiply_tiny(void *all, int64_t first, int64_t end, int worker)
+{
+    (void)worker;
+    const ty_operand *operand = ((const batches *)all)->task->operand;
+    const ty_gemm p = matmul_of(all, first);
+    const float *a = p.a.data, *b = p.b.data;
+    float *c = p.c;
+    for (int64_t batch = first; batch < end;
+         batch++, a += operand[TY_MATMUL_A].stride[0], b += operand[TY_MATMUL_B].stride[0])
+        for (int64_t i = 0; i < p.m; i++)
+            for (int64_t j = 0; j < p.n; j++) {
+                float sum = 0;
+                for (int64_t k = 0; k < p.k; k++)
+                    sum += a[i * p.a.row_stride + k * p.a.column_stride] *
+                           b[k * p.b.row_stride + j * p.b.column_stride];
+                *c++ = (float)p.alpha * sum;
+            }
+}
+
 static void multiply_batches(void *all, int64_t first, int64_t end, int worker)
 {
     (void)worker;
@@ -204,6 +230,10 @@ ty_status ty_cpu_matmul(const ty_task *task, ty_execution *execution)
         TY_TRY(ty_blas_check(&first));
     /* Threads take whole matmuls while there is one for each, and share those that remain. */
     int64_t count = task->operand[TY_MATMUL_A].size[0];
+    if (count >= 16 && is_tiny(&first)) {
+        ty_parallel_for(count, (double)(first.m * first.n * first.k), multiply_tiny, &all);
+        return TY_OK;
+    }
     double cost = ty_gemm_nanoseconds(&first);
     int64_t whole = count - count % ty_workers_for_time((double)count * cost);
     ty_parallel_for(whole, cost, multiply_batches, &all);

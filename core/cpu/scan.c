@@ -14,13 +14,13 @@ typedef void band_scan(void *to, const void *from, int64_t length, int64_t inner
     static void name##_##T(void *to, const void *from, int64_t length, int64_t inner, int width) \
     { \
         Total totals[WIDTH]; \
-        for (int j = 0; j < width; j++) \
-            totals[j] = (Total)(((T *)to)[j] = ((const T *)from)[j]); \
-        Total total = totals[0]; /* alone, it stays in a register */ \
+        Total total = (Total)(*(T *)to = *(const T *)from); /* alone, it stays in a register */ \
         for (int64_t at = inner; width == 1 && at < length * inner; at += inner) { \
             Total a = total, b = (Total)((const T *)from)[at]; \
             ((T *)to)[at] = (T)(total = (combined)); \
         } \
+        for (int j = 0; width > 1 && j < width; j++) \
+            totals[j] = (Total)(((T *)to)[j] = ((const T *)from)[j]); \
         for (int64_t at = inner; width > 1 && at < length * inner; at += inner) \
             for (int j = 0; j < width; j++) { \
                 Total a = totals[j], b = (Total)((const T *)from)[at + j]; \
@@ -48,18 +48,54 @@ static band_scan *const scans[][3] = {
     [TY_SCAN_LOGSUMEXP] = {logsumexp_float, logsumexp_double}};
 // clang-format on
 
+// NOLINTBEGIN(bugprone-macro-parentheses): T is a type
+#define RECORDS(name, T, beats) \
+    static void name##_##T(void *to, int64_t *positions, const void *from, int64_t length, int64_t inner, \
+                           int width, int origin) \
+    { \
+        const T *x = from; \
+        T *y = to, best = *x; \
+        for (int64_t i = 0, holder = 0; width == 1 && i < length; i++) { \
+            if (x[i * inner] beats best || x[i * inner] != x[i * inner]) \
+                best = x[i * inner], holder = i; \
+            y[i * inner] = best, positions[i * inner] = holder + origin; \
+        } \
+        for (int64_t i = 0; width > 1 && i < length; i++) \
+            for (int64_t at = i * inner; at < i * inner + width; at++) { \
+                bool is_record = i == 0 || x[at] beats y[at - inner] || x[at] != x[at]; \
+                y[at] = is_record ? x[at] : y[at - inner]; \
+                positions[at] = is_record ? i + origin : positions[at - inner]; \
+            } \
+    }
+// NOLINTEND(bugprone-macro-parentheses)
+
+// clang-format off
+#define BOTH_WAYS(T) RECORDS(highest, T, >=) RECORDS(lowest, T, <=)
+BOTH_WAYS(float) BOTH_WAYS(double) BOTH_WAYS(int64_t)
+static void (*const records[2][3])(void *, int64_t *, const void *, int64_t, int64_t, int, int) = {ANY(highest), ANY(lowest)};
+// clang-format on
+
 static void scan_bands(void *context, int64_t first, int64_t end, int worker)
 {
     (void)worker;
     const ty_task *task = context;
     const ty_operand *x = &task->operand[0];
-    int64_t length = x->size[1], inner = x->size[2], bands = ty_divide_up(inner, WIDTH);
-    band_scan *scan = scans[task->as.scan.kind][x->dtype == TY_INT64 ? 2 : x->dtype == TY_FLOAT64];
-    for (int64_t band = first; band < end; band++) {
-        int64_t column = band % bands * WIDTH;
-        int64_t at = (band / bands * length * inner + column) * (int64_t)ty_dtype_size(x->dtype);
-        scan((char *)ty_operand_data(&task->operand[1]) + at, (char *)ty_operand_data(x) + at, length, inner,
-             (int)TY_MIN(WIDTH, inner - column));
+    int64_t length = x->size[1], inner = x->size[2], size = (int64_t)ty_dtype_size(x->dtype),
+            bands = ty_divide_up(inner, WIDTH);
+    int slot = x->dtype == TY_INT64 ? 2 : x->dtype == TY_FLOAT64;
+    char *from = ty_operand_data(x), *to = ty_operand_data(&task->operand[1]);
+    int64_t *positions = task->output_count > 1 ? ty_operand_data(&task->operand[2]) : NULL;
+    for (int64_t band = first, line = first / bands, column = first % bands * WIDTH; band < end; band++) {
+        int64_t at = line * length * inner + column;
+        int width = (int)TY_MIN(WIDTH, inner - column);
+        if (positions)
+            records[task->as.scan.kind == TY_SCAN_MIN][slot](to + at * size, positions + at, from + at * size,
+                                                             length, inner, width, task->as.scan.origin);
+        else
+            scans[task->as.scan.kind][slot](to + at * size, from + at * size, length, inner, width);
+        column += width;
+        if (column == inner)
+            column = 0, line++;
     }
 }
 

@@ -37,9 +37,10 @@ static inline void insert(entry *list, int64_t count, int64_t room, entry added)
 }
 
 /* Deals the entries into about as many buckets by the leading bits of their range, and sorts the large
- * buckets in the same way. Insertion then moves nothing far. */
-static void bucket_sort(entry *list, entry *spare,
-                        int64_t count) // NOLINT(misc-no-recursion): 11 levels at most
+ * buckets in the same way. Insertion then moves nothing far. Only the places from `from` up to `to` are set.
+ */
+static void bucket_sort(entry *list, entry *spare, int64_t count, int64_t from,
+                        int64_t to) // NOLINT(misc-no-recursion): 11 levels at most
 {
     uint64_t least = UINT64_MAX, most = 0;
     for (int64_t i = 0; i < count; i++)
@@ -56,11 +57,17 @@ static void bucket_sort(entry *list, entry *spare,
         fullest = TY_MAX(fullest, next[b + 1]), next[b + 1] += next[b];
     for (int64_t i = 0; i < count; i++)
         spare[next[(list[i].key - least) >> shift]++] = list[i];
-    for (int64_t b = 0, first = 0; shift && fullest > FEW && b < buckets; first = next[b++])
+    int64_t low = 0, high = buckets - 1; /* the buckets of those places */
+    while (next[low] <= from)
+        low++;
+    while (high > low && next[high - 1] >= to)
+        high--;
+    int64_t start = low ? next[low - 1] : 0;
+    for (int64_t b = low, first = start; shift && fullest > FEW && b <= high; first = next[b++])
         if (next[b] - first > FEW)
-            bucket_sort(spare + first, list + first, next[b] - first);
-    for (int64_t i = 0; i < count; i++)
-        insert(list, i, count, spare[i]);
+            bucket_sort(spare + first, list + first, next[b] - first, 0, next[b] - first);
+    for (int64_t i = start; i < next[high]; i++)
+        insert(list + start, i - start, count, spare[i]);
 }
 
 // NOLINTBEGIN(bugprone-macro-parentheses): T is a type
@@ -102,7 +109,7 @@ static void sort_row(const job *work, const void *row, entry *list)
     ty_dtype dtype = work->task->operand[0].dtype;
     bool descending = work->task->as.sort.descending, few = work->kept <= FEW;
     uint64_t flip = descending ? UINT64_MAX : 0;
-    int64_t count = 0, i = 0;
+    int64_t count = 0, i = 0, skipped = work->task->as.sort.skipped;
     for (; i < work->room; i++) {
         entry next = {key_of(row, i, dtype) ^ flip, i};
         if (few)
@@ -112,7 +119,7 @@ static void sort_row(const job *work, const void *row, entry *list)
     }
     for (;; i++) {
         if (!few && count == work->room) {
-            bucket_sort(list, list + work->room, count);
+            bucket_sort(list, list + work->room, count, count == work->length ? skipped : 0, work->kept);
             count = work->kept;
         }
         entry last = list[work->kept - 1];
@@ -127,7 +134,7 @@ static void sort_row(const job *work, const void *row, entry *list)
             list[count++] = next;
     }
     if (count > work->kept)
-        bucket_sort(list, list + work->room, count);
+        bucket_sort(list, list + work->room, count, skipped, work->kept);
 }
 
 static void sort_rows(void *context, int64_t first, int64_t end, int worker)
@@ -135,19 +142,21 @@ static void sort_rows(void *context, int64_t first, int64_t end, int worker)
     const job *work = context;
     const ty_operand *operand = work->task->operand;
     int64_t size = (int64_t)ty_dtype_size(operand[0].dtype);
+    int64_t kept = work->kept - work->task->as.sort.skipped;
     char *values = ty_operand_data(&operand[1]);
     int64_t *positions = ty_operand_data(&operand[2]);
     for (int64_t r = first; r < end; r++) {
         const char *row = (const char *)ty_operand_data(&operand[0]) + r * work->length * size;
         entry *sorted = work->lists + 2 * work->room * worker;
         sort_row(work, row, sorted);
-        for (int64_t i = 0; values && i < work->kept; i++)
+        sorted += work->task->as.sort.skipped;
+        for (int64_t i = 0; values && i < kept; i++)
             if (size == 4)
-                memcpy(values + (r * work->kept + i) * 4, row + sorted[i].position * 4, 4);
+                memcpy(values + (r * kept + i) * 4, row + sorted[i].position * 4, 4);
             else
-                memcpy(values + (r * work->kept + i) * 8, row + sorted[i].position * 8, 8);
-        for (int64_t i = 0; positions && i < work->kept; i++)
-            positions[r * work->kept + i] = sorted[i].position + work->task->as.sort.origin;
+                memcpy(values + (r * kept + i) * 8, row + sorted[i].position * 8, 8);
+        for (int64_t i = 0; positions && i < kept; i++)
+            positions[r * kept + i] = sorted[i].position + work->task->as.sort.origin;
     }
 }
 
@@ -155,6 +164,7 @@ ty_status ty_cpu_sort(const ty_task *task, ty_execution *execution)
 {
     int64_t rows = task->operand[0].size[0];
     job work = {task, task->operand[0].size[1], task->operand[task->operand[1].kind ? 1 : 2].size[1]};
+    work.kept += task->as.sort.skipped;
     work.room = work.kept <= FEW ? work.kept : 4 * work.kept < work.length ? 2 * work.kept : work.length;
     double cost = 0.3 * (double)work.length + 20 * (double)work.room;
     void *lists = NULL;

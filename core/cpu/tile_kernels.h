@@ -22,11 +22,13 @@ enum {
     TY_MUL_ADD,
     TY_MUL_SUB,
     TY_SUB_MUL,
-    TY_WHOLE_FROM_END,
-    TY_WHOLE_IS_INSIDE,
     TY_WHOLE_CLAMP,
+    TY_WHOLE_IF_NUMBER,
+    TY_WHOLE_SQUARED_GAP,
+    TY_WHOLE_HARDSWISH,
     TY_WHOLE_RELU_GRAD,
     TY_WHOLE_SIGMOID,
+    TY_WHOLE_NORMAL_CDF,
     TY_WHOLE_EXACT_GELU,
     TY_WHOLE_LOGISTIC,
     TY_WHOLE_GELU,
@@ -52,6 +54,12 @@ typedef struct {
     ty_arithmetic *arithmetic[TY_TILE_OPERATIONS][3];
     ty_converter *load[TY_DTYPE_COUNT][3], *store[TY_DTYPE_COUNT][3];
     ty_reducer *reduce_each_row[4][3], *reduce_each_column[4][3]; /* from TY_REDUCE_SUM on */
+    /* The sum of each row of the products of two float32 arrays. */
+    void (*dot_each_row)(double *totals, const float *x, const float *y, int rows, int columns);
+    /* Counts positions from 0 instead of `origins`, or negative ones `from_end`. False if one is then out of
+     * range. */
+    bool (*place)(int64_t *to, const ty_strips *given, const ty_strips *sizes, const ty_strips *origins,
+                  bool from_end, size_t count);
     /* Copies between grids that do not overlap. The source may have strides of 0. */
     void (*move)(const ty_grid *to, const ty_grid *from, int rows, int columns, size_t size);
     /* Element (i, j) of dense to[rows, columns] is that of `from`, moved by that of the int64 `offsets`. */

@@ -12,8 +12,8 @@ static ty_status scan(ty_execution *execution, ty_scan_arguments a, ty_dtype dty
     int64_t lanes = a.inner == 1 && a.length > 16 ? 32 : 1, lines = a.outer * a.inner;
     int64_t filling = (int64_t)1024 * ty_gpu_of(execution->device)->multiprocessors / (lines * lanes);
     int64_t shortest = 32 * lanes;
-    a.chunk =
-        filling < 4 || a.length <= 2 * shortest ? a.length : TY_MAX(ty_ceil_div(a.length, filling), shortest);
+    a.chunk = filling < 4 || a.length <= 2 * shortest ? a.length
+                                                      : ty_ceil_div(a.length, filling * shortest) * shortest;
     a.chunks = ty_ceil_div(a.length, a.chunk);
     const int64_t defines[] = {dtype, kind, lanes};
     ty_cuda_grid grid = {{ty_ceil_div(lines * a.chunks * lanes, threads)}, threads};
@@ -33,6 +33,29 @@ ty_status ty_cuda_scan(const ty_task *task, ty_execution *execution)
     const ty_operand *x = &task->operand[0], *y = &task->operand[1];
     ty_scan_arguments a = {ty_operand_data(x), ty_operand_data(y), NULL, x->size[0], x->size[1], x->size[2]};
     return scan(execution, a, x->dtype, task->as.scan.kind);
+}
+
+bool ty_cuda_scan_supports(const ty_task *task)
+{
+    return task->output_count == 1;
+}
+
+/* ---- Tallies ---- */
+
+bool ty_cuda_tally_supports(const ty_task *task)
+{
+    return (size_t)task->operand[1].size[1] * sizeof(uint32_t) <= 48 << 10 &&
+           task->operand[0].size[0] / task->operand[1].size[0] < INT32_MAX;
+}
+
+ty_status ty_cuda_tally(const ty_task *task, ty_execution *execution)
+{
+    static const ty_cuda_source source = {"tally.cu", "tally"};
+    const ty_operand *bins = &task->operand[0], *tallies = &task->operand[1];
+    ty_tally_arguments a = {ty_operand_data(bins), ty_operand_data(tallies), bins->size[0],
+                            (uint32_t)tallies->size[1]};
+    return ty_cuda_launch(execution, &source, NULL,
+                          &(ty_cuda_grid){{tallies->size[0]}, 512, a.count * sizeof(uint32_t)}, &a);
 }
 
 /* ---- Masks ---- */
@@ -153,7 +176,8 @@ ty_status ty_cuda_sort(const ty_task *task, ty_execution *execution)
                  .positions = ty_operand_data(&task->operand[2]),
                  .rows = x->size[0],
                  .length = x->size[1],
-                 .kept = values->size[1],
+                 .skipped = task->as.sort.skipped,
+                 .kept = task->as.sort.skipped + values->size[1],
                  .count = x->size[1],
                  .descending = task->as.sort.descending,
                  .origin = task->as.sort.origin},

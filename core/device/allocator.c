@@ -150,12 +150,13 @@ static bool would_crowd_libraries(ty_device *device, size_t bytes)
            facts.free_bytes < bytes + HEADROOM;
 }
 
-/* Garbage in blocks of other sizes would count towards a new peak. And on the CPU a block that has just died
- * is still in the processor's cache, unlike one that has waited in ours. */
+/* Garbage in blocks of other sizes would count towards a new peak. And a block that has just died is still in
+ * the processor's cache, which on a GPU is worth the host's time only for one that fills a good part of it.
+ */
 static void collect_early(ty_device *device, size_t bytes)
 {
     ty_memory_stats stats = block_stats(device->allocator);
-    if (stats.live + bytes > stats.peak || ty_is_cpu(device))
+    if (stats.live + bytes > stats.peak || ty_is_cpu(device) || (bytes >= 8 * MIB && bytes <= 32 * MIB))
         ty_collect_young_if_due(stats.live, bytes);
 }
 

@@ -62,6 +62,20 @@ devices.gpu("long rows", function(device)
     same(x, "topk", 100)
   end)
 
+  it("give their medians", function()
+    for _, length in ipairs({ 200, 2000, long }) do
+      same(rows(length, "int64"), "median", 2)
+    end
+  end)
+
+  it("are counted, and list their true elements", function()
+    local x = rows(long * 3, "int64")
+    same(x:flatten():abs() + 1, "bincount")
+    same(x:flatten():abs() * 20 + 1, "bincount")
+    same(x:float(), "histc", 64, -512, 512)
+    same(x:gt(300):view(3, 3, long), "nonzero")
+  end)
+
   it("keep the signs of their zeros", function()
     local sorted = ty.tensor({ 0, -0.0, 1, -0.0 }, { device = device }):sort()
     assert.same({ math.huge, -math.huge, -math.huge, 1 }, sorted:reciprocal():totable())

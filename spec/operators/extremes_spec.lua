@@ -73,6 +73,9 @@ local exceptions = {
     return x == math.huge -- some of PyTorch's kernels give NaN
   end,
   signbit = has_nan,
+  gcd = function(x, other)
+    return x == -128 or other == -128 -- PyTorch's absolute value of it wraps
+  end,
   copysign = function(_, other)
     return other ~= other -- a NaN's sign means nothing
   end,
@@ -140,7 +143,9 @@ for name in pairs(samples) do
   names[#names + 1] = Case.rows[name] and Case.rows[name][1].elementwise and name or nil
 end
 for name in
-  ("ceil clamp floor floor_divide fmod gelu isclose nan_to_num pow remainder round trunc"):gmatch("%S+")
+  ("ceil clamp erfinv floor floor_divide fmod gelu isclose nan_to_num pow remainder round trunc"):gmatch(
+    "%S+"
+  )
 do
   names[#names + 1] = name
 end

@@ -49,27 +49,27 @@ typedef int64_t i64;
     } \
     END_KERNEL
 
-/* One that it can vectorise as `quick`, in the strips where all elements are `ordinary`. */
+/* One that it can vectorise as `quick`, if all the elements are `ordinary`. */
 #define MOSTLY_PLAIN(name, T, ordinary, quick, general) \
-    BEGIN_KERNEL(name, T) \
-    int64_t unusual = 0; \
-    for (int j = 0; j < TY_STRIP; j++) { \
-        __attribute__((unused)) T a = x[j], b = y[j]; \
-        unusual |= !(ordinary); \
-    } \
-    if (unusual) { \
-        for (size_t j = 0; j < TY_STRIP; j++) { \
-            __attribute__((unused)) T a = x[j], b = y[j]; \
-            to[j] = i + j < count ? (T)(general) : 0; \
+    PLAIN(name##_quickly, T, quick) \
+    SCALAR(name##_in_general, T, general) \
+    static void name##_##T(void *out, const ty_strips *first, const ty_strips *second, \
+                           const ty_strips *third, size_t count) \
+    { \
+        T unusual[TY_STRIP] = {0}, any = 0; \
+        for (size_t i = 0; i < count; i += TY_STRIP) { \
+            const T *x = (const T *)first->data + (i & first->mask), \
+                    *y = (const T *)second->data + (i & second->mask); \
+            TY_INDEPENDENT \
+            for (int j = 0; j < TY_STRIP; j++) { \
+                __attribute__((unused)) T a = x[j], b = y[j]; \
+                unusual[j] = (ordinary) ? unusual[j] : 1; \
+            } \
         } \
-        continue; \
-    } \
-    TY_INDEPENDENT \
-    for (int j = 0; j < TY_STRIP; j++) { \
-        __attribute__((unused)) T a = x[j], b = y[j]; \
-        to[j] = (T)(quick); \
-    } \
-    END_KERNEL
+        for (int j = 0; j < TY_STRIP; j++) \
+            any += unusual[j]; \
+        (any ? name##_in_general_##T : name##_quickly_##T)(out, first, second, third, count); \
+    }
 
 /* An expression of whole vectors a and b. */
 #define VECTOR(name, T, expression) \
@@ -249,12 +249,12 @@ TY_INLINE ty_floats gelu_grad(ty_floats g, ty_floats x)
     return g * ty_fma(gate * (1 - gate) * x, rate, gate);
 }
 
-PLAIN(from_end, i64, a < 0 ? (uint64_t)a + (uint64_t)b : (uint64_t)a - (uint64_t)c) PLAIN(is_inside, i64, (a >= 0) & (a < b))
-PLAIN(clamp, f32, (a < b ? b : a) > c ? c : a < b ? b : a) VECTOR(sigmoid, f32, ty_sigmoid(a))
+PLAIN(clamp, f32, isunordered(a, b) ? a + b : (a > b ? a : b) < c ? (a > b ? a : b) : c) PLAIN(if_number, f32, isnan(a) ? c : b) PLAIN(squared_gap, f32, (a - b) * (a - b))
+VECTOR(hardswish, f32, a * ty_smaller(ty_splat(6), ty_larger(ty_splat(0), a + 3)) / 6) VECTOR(sigmoid, f32, ty_sigmoid(a))
 #ifdef TY_INTRINSIC
-VECTOR(exact_gelu, f32, a * (0.5F * ty_erfc(a * -0.7071067811865476F)))
+VECTOR(normal_cdf, f32, ty_normal_cdf(a)) VECTOR(exact_gelu, f32, a * ty_normal_cdf(a))
 #else
-SCALAR(exact_gelu, f32, a * (0.5F * erfcf(a * -0.7071067811865476F)))
+SCALAR(normal_cdf, f32, 0.5F * erfcf(a * -0.70710678F)) SCALAR(exact_gelu, f32, a * (0.5F * erfcf(a * -0.70710678F)))
 #endif
 PLAIN(relu_grad, f32, a <= 0 ? 0 : b) VECTOR(logistic, f32, b / (1 + ty_exp(a)))
 VECTOR(gelu, f32, a * gelu_gate(a)) VECTOR(gelu_grad, f32, gelu_grad(a, b))
@@ -293,14 +293,36 @@ static ty_arithmetic *const kernels[TY_TILE_OPERATIONS][3] = {
     [TY_LOG_GAMMA_DRAW] = FLOAT(log_gamma_draw), [TY_POISSON_DRAW] = FLOAT(poisson_draw),
     [TY_BINOMIAL_DRAW] = FLOAT(binomial_draw),
     [TY_MUL_ADD] = FLOAT(mul_add), [TY_MUL_SUB] = FLOAT(mul_sub), [TY_SUB_MUL] = FLOAT(sub_mul),
-    [TY_WHOLE_FROM_END] = INTEGER(from_end), [TY_WHOLE_IS_INSIDE] = INTEGER(is_inside), [TY_WHOLE_CLAMP] = {clamp_f32},
+    [TY_WHOLE_CLAMP] = {clamp_f32}, [TY_WHOLE_IF_NUMBER] = {if_number_f32}, [TY_WHOLE_SQUARED_GAP] = {squared_gap_f32},
+    [TY_WHOLE_HARDSWISH] = {hardswish_f32}, [TY_WHOLE_NORMAL_CDF] = {normal_cdf_f32},
     [TY_WHOLE_SIGMOID] = {sigmoid_f32}, [TY_WHOLE_EXACT_GELU] = {exact_gelu_f32},
     [TY_WHOLE_RELU_GRAD] = {relu_grad_f32}, [TY_WHOLE_LOGISTIC] = {logistic_f32},
     [TY_WHOLE_GELU] = {gelu_f32}, [TY_WHOLE_GELU_GRAD] = {gelu_grad_f32},
 };
 // clang-format on
 
+static bool place(int64_t *to, const ty_strips *given, const ty_strips *sizes, const ty_strips *origins,
+                  bool from_end, size_t count)
+{
+    typedef uint64_t words __attribute__((vector_size(TY_VECTOR_BYTES), aligned(8), may_alias));
+    const ty_strips xs = *given, ys = *sizes, zs = *origins;
+    const size_t lanes = sizeof(words) / sizeof *to;
+    words outside = {0}; /* in the sign bits */
+    for (size_t i = 0; i < (count + TY_STRIP - 1) / TY_STRIP * TY_STRIP; i += lanes) {
+        words a = *(const words *)((const int64_t *)xs.data + (i & xs.mask));
+        words size = *(const words *)((const int64_t *)ys.data + (i & ys.mask));
+        words origin = *(const words *)((const int64_t *)zs.data + (i & zs.mask));
+        words own = a - origin + (-(a >> 63 & (uint64_t)from_end) & (size + origin));
+        outside |= own | ~(own - size);
+        *(words *)(to + i) = own;
+    }
+    for (size_t j = 1; j < lanes; j++)
+        outside[0] |= outside[j];
+    return outside[0] >> 63 == 0;
+}
+
 void TY_SIMD(ty_install_arithmetic)(ty_tile_kernels *table)
 {
     memcpy(table->arithmetic, kernels, sizeof kernels);
+    table->place = place;
 }

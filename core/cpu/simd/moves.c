@@ -116,17 +116,42 @@ static void move(const ty_grid *to, const ty_grid *from, int rows, int columns, 
         move_sized(*to, *from, rows, columns, 1);
 }
 
+/* Offsets often run up or down, as they do for padding and mirroring. */
+TY_INLINE void pick_strip(char *to, const char *row, const int64_t *offset, int64_t size)
+{
+    int64_t span = offset[TY_STRIP - 1] - offset[0], step = span < 0 ? -1 : 1,
+            breaks = span != step * (TY_STRIP - 1);
+    if (!breaks) {
+        _Pragma("omp simd reduction(| : breaks)") for (int j = 0; j < TY_STRIP; j++) breaks |=
+            (offset[j] - offset[0]) ^ (span < 0 ? -j : j);
+    }
+    const char *first = row + offset[0] * size;
+    if (breaks) {
+        TY_UNROLL for (int j = 0; j < TY_STRIP; j++)
+            memcpy(to + j * size, row + offset[j] * size, (size_t)size);
+    } else if (step > 0) {
+        memcpy(to, first, (size_t)(TY_STRIP * size));
+    } else {
+        TY_INDEPENDENT for (int j = 0; j < TY_STRIP; j++)
+            memcpy(to + j * size, first - j * size, (size_t)size);
+    }
+}
+
 TY_INLINE void pick_sized(char *to, ty_grid from, ty_grid offsets, int rows, int columns, int64_t size)
 {
     for (int i = 0; i < rows; i++, to += columns * size) {
         char *row = from.data + i * from.row_stride * size;
         const int64_t *offset = (const int64_t *)offsets.data + i * offsets.row_stride;
-        if (!offsets.column_stride)
+        if (!offsets.column_stride) {
             move_sized((ty_grid){to, 0, 1}, (ty_grid){row + *offset * size, 0, from.column_stride}, 1,
                        columns, size);
-        else
-            _Pragma("GCC unroll 4") for (int j = 0; j < columns; j++, row += from.column_stride * size)
-                memcpy(to + j * size, row + offset[j] * size, (size_t)size);
+            continue;
+        }
+        int j = 0;
+        for (; !from.column_stride && j + TY_STRIP <= columns; j += TY_STRIP)
+            pick_strip(to + j * size, row, offset + j, size);
+        for (; j < columns; j++)
+            memcpy(to + j * size, row + (j * from.column_stride + offset[j]) * size, (size_t)size);
     }
 }
 
@@ -170,11 +195,19 @@ static void pick(void *to, const ty_grid *from, const ty_grid *offsets, int rows
         } \
     }
 #define PUTS(T, Wrapping) \
+    TY_INLINE T larger_##T(T a, T b) \
+    { \
+        return a > b ? a : b; \
+    } \
+    TY_INLINE T smaller_##T(T a, T b) \
+    { \
+        return a < b ? a : b; \
+    } \
     PUT(put, T, b) \
     PUT(add, T, (Wrapping)a + (Wrapping)b) \
     PUT(mul, T, (Wrapping)a *(Wrapping)b) \
-    PUT(max, T, (a != a) | (a > b) ? a : b) \
-    PUT(min, T, (a != a) | (a < b) ? a : b)
+    PUT(max, T, a != a ? a : larger_##T(a, b)) \
+    PUT(min, T, a != a ? a : smaller_##T(a, b))
 PUTS(float, float)
 PUTS(double, double)
 PUTS(int64_t, uint64_t)

@@ -54,22 +54,44 @@ REDUCERS(product_i64, uint64_t, uint64_t, PRODUCT)
 REDUCERS(max_i64, int64_t, int64_t, TY_MAX)
 REDUCERS(min_i64, int64_t, int64_t, TY_MIN)
 
+/* Of x or, if y is given, of its products with y. */
+TY_INLINE void add_up_rows(double *totals, const float *x, const float *y, int rows, int columns)
+{
+    for (ptrdiff_t i = 0; i < rows; i++)
+        for (ptrdiff_t j = i * columns, row_end = j + columns; j < row_end;) {
+            ty_floats sum[4] = {{0}};
+            ptrdiff_t end = TY_MIN(j + TY_TILE, row_end);
+            for (; j + 4L * TY_LANES <= end; j += 4L * TY_LANES)
+                TY_UNROLL for (ptrdiff_t v = 0; v < 4; v++) sum[v] = ty_fma(
+                    ty_load(x + j + v * TY_LANES), y ? ty_load(y + j + v * TY_LANES) : ty_splat(1), sum[v]);
+            for (; j < end; j += TY_LANES) {
+                int count = (int)TY_MIN(TY_LANES, end - j);
+                sum[0] =
+                    ty_fma(ty_load_part(x + j, count), y ? ty_load_part(y + j, count) : ty_splat(1), sum[0]);
+            }
+            totals[i] += ty_lane_sum((sum[0] + sum[1]) + (sum[2] + sum[3]));
+        }
+}
+
 static void sum_floats_each_row(void *totals, const void *x, int rows, int columns)
 {
-    if (columns < 4) {
+    if (columns < 8)
         sum_f32_each_row(totals, x, rows, columns);
-        return;
+    else
+        add_up_rows(totals, x, NULL, rows, columns);
+}
+
+__attribute__((nonnull)) static void dot_each_row(double *totals, const float *x, const float *y, int rows,
+                                                  int columns)
+{
+    for (ptrdiff_t i = 0; columns < 8 && i < rows; i++) {
+        float sum = 0;
+        for (ptrdiff_t j = i * columns; j < (i + 1) * columns; j++)
+            sum += x[j] * y[j];
+        totals[i] += sum;
     }
-    for (int i = 0; i < rows; i++) {
-        const float *row = (const float *)x + (ptrdiff_t)i * columns;
-        ty_floats sum[4] = {{0}};
-        int j = 0;
-        for (; j + 4 * TY_LANES <= columns; j += 4 * TY_LANES)
-            TY_UNROLL for (ptrdiff_t v = 0; v < 4; v++) sum[v] += ty_load(row + j + v * TY_LANES);
-        for (; j < columns; j += TY_LANES)
-            sum[0] += ty_load_part(row + j, TY_MIN(TY_LANES, columns - j));
-        ((double *)totals)[i] += ty_lane_sum((sum[0] + sum[1]) + (sum[2] + sum[3]));
-    }
+    if (columns >= 8)
+        add_up_rows(totals, x, y, rows, columns);
 }
 
 static void sum_floats_each_column(void *totals, const void *x, int rows, int columns)
@@ -140,6 +162,7 @@ void TY_SIMD(ty_install_reductions)(ty_tile_kernels *table)
         {max_f32_each_column, max_f64_each_column, max_i64_each_column},
         {min_f32_each_column, min_f64_each_column, min_i64_each_column},
     };
+    table->dot_each_row = dot_each_row;
     memcpy(table->reduce_each_row, each_row, sizeof each_row);
     memcpy(table->reduce_each_column, each_column, sizeof each_column);
 }

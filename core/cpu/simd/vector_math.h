@@ -3,6 +3,7 @@
 #ifndef TY_CPU_SIMD_VECTOR_MATH_H
 #define TY_CPU_SIMD_VECTOR_MATH_H
 
+#include "backend/special.h"
 #include "cpu/simd/vector.h"
 
 /* Splits x into n ln 2 + r, and returns exp(r) - 1. */
@@ -81,6 +82,30 @@ TY_INLINE ty_floats ty_erfc(ty_floats x)
     y = ty_fma(y, ty_fma(-z, z, square), y) * ty_exp(-square); /* with what rounding took from the square */
     return ty_select(x < 0, 2 - y, y);
 }
+
+#ifdef TY_INTRINSIC
+TY_INLINE ty_floats ty_normal_cdf(ty_floats x)
+{
+    static const float fit[] = {TY_NORMAL_TAIL_FIT};
+    static const float power_of_two[] = {
+        1.53533e-4F, 1.339887e-3F, 9.618437e-3F, 5.550332e-2F, 0.2402265F, 0.6931472F, 1};
+    const ty_floats rounder = ty_splat(0x1.8p23F);
+    ty_floats z = ty_smaller(ty_splat(TY_NORMAL_TAIL_LIMIT), ty_magnitude(x));
+    ty_floats exponent = ty_polynomial(z, fit, sizeof fit / sizeof *fit), shifted = exponent + rounder;
+    ty_floats tail = ty_polynomial(exponent - (shifted - rounder), power_of_two,
+                                   sizeof power_of_two / sizeof *power_of_two) *
+                     ty_power_of_two((ty_ints)shifted);
+    ty_floats y = ty_select(x < 0, tail, 1 - tail);
+#ifdef TY_BUILD_AVX512
+    bool is_far = _mm512_cmp_ps_mask(x, ty_splat(-TY_NORMAL_TAIL_LIMIT), _CMP_LT_OQ);
+#else
+    bool is_far = _mm256_movemask_ps((ty_floats)(x < -TY_NORMAL_TAIL_LIMIT));
+#endif
+    return __builtin_expect(is_far, 0)
+               ? ty_select(x < -TY_NORMAL_TAIL_LIMIT, 0.5F * ty_erfc(x * -0.70710678F), y)
+               : y;
+}
+#endif
 
 TY_INLINE ty_floats ty_erfcx(ty_floats x)
 {

@@ -1,4 +1,4 @@
-/* The arguments of scan.cu, sort.cu and nonzero.cu. */
+/* The arguments of scan.cu, sort.cu, nonzero.cu and tally.cu. */
 #ifndef TY_CUDA_KERNELS_ORDERING_H
 #define TY_CUDA_KERNELS_ORDERING_H
 
@@ -19,8 +19,8 @@ typedef struct {
     const void *from; /* items, or NULL to make them from x */
     void *to;         /* items, or NULL to write the results */
     void *values;
-    int64_t *positions; /* both [rows, kept] */
-    int64_t rows, length, kept, count;
+    int64_t *positions; /* both [rows, kept - skipped] */
+    int64_t rows, length, skipped, kept, count;
     int64_t run, runs; /* the items that a block takes, and the blocks of a row */
     uint32_t *counts;  /* [rows, runs, 256]: of the digits at bit `shift` of the keys */
     int shift, descending, origin;
@@ -33,5 +33,11 @@ typedef struct {
     int64_t length, run, rows, size[8];
     int origin;
 } ty_nonzero_arguments;
+
+typedef struct {
+    const uint32_t *bins;
+    int64_t *tallies, length;
+    uint32_t count;
+} ty_tally_arguments;
 
 #endif

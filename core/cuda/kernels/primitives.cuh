@@ -78,6 +78,25 @@ DEVICE int64_t op_pow(int64_t base, int64_t exponent)
     return power;
 }
 
+// ---- Whole formulas, as loop/values.c finds them ----
+
+DEVICE float normal_cdf(float x)
+{
+    constexpr float FIT[] = {TY_NORMAL_TAIL_FIT};
+    float z = minimum(fabsf(x), TY_NORMAL_TAIL_LIMIT), exponent = FIT[0];
+    EACH_OF (i, (int)(sizeof FIT / sizeof *FIT) - 1)
+        exponent = exponent * z + FIT[i + 1];
+    float tail = fast_exp2(exponent);
+    return x < -TY_NORMAL_TAIL_LIMIT ? 0.5F * erfcf(x * -0.70710678F) : x < 0 ? tail : 1 - tail;
+}
+
+// Of two uniform draws, to within 5e-6. The hardware's logarithm has no relative accuracy near 1.
+DEVICE float box_muller(float u, float v)
+{
+    float square = u < 0.03125F ? u * (2 + u * (1 + u * (2.0F / 3 + u * 0.5F))) : -2 * __logf(1 - u);
+    return -square * rsqrtf(square + 1e-30F) * __cosf(6.2831853F * (v - 0.5F));
+}
+
 template <class Stored, class T> DEVICE T narrow(T a)
 {
     if constexpr (is_same<Stored, bfloat16>)

@@ -32,7 +32,7 @@ typedef Min Op;
 typedef LogSumExp Op;
 #endif
 
-constexpr int AHEAD = 4; // loads in flight
+constexpr int AHEAD = 32 / sizeof(Element); // neighbours that a thread takes at a time
 
 DEVICE Total scan_lanes(Total x, int lane)
 {
@@ -54,24 +54,34 @@ DEVICE void scan_chunks(const ty_scan_arguments &a)
     int64_t first = line * a.length * a.inner + worker % a.inner, end = min((chunk + 1) * a.chunk, a.length);
     Total total = a.y && chunk > 0 ? ((Total *)a.totals)[worker - a.inner] : Op::identity<Total>();
     for (int64_t start = chunk * a.chunk; start < end; start += AHEAD * LANES) {
+        int64_t own = start + lane * AHEAD;
+        const Element *from = (const Element *)a.x + first + own * a.inner;
+        Element *to = (Element *)a.y + first + own * a.inner;
+        bool is_vector =
+            LANES > 1 && own + AHEAD <= end && ((uint64_t)from | (a.y ? (uint64_t)to : 0)) % 16 == 0;
         Total x[AHEAD];
-#pragma unroll
-        for (int k = 0; k < AHEAD; k++) {
-            int64_t at = start + k * LANES + lane;
-            x[k] = at < end ? (Total)((const Element *)a.x)[first + at * a.inner] : Op::identity<Total>();
+        if (is_vector)
+            load(x, from);
+        else
+            EACH_OF (k, AHEAD)
+                x[k] = own + k < end ? (Total)from[k * a.inner] : Op::identity<Total>();
+        EACH_OF (k, AHEAD - 1)
+            x[k + 1] = Op::combine(x[k], x[k + 1]);
+        if (!a.y) { // each lane keeps a total of its own until the end
+            total = Op::combine(total, x[AHEAD - 1]);
+            continue;
         }
-#pragma unroll
-        for (int k = 0; k < AHEAD; k++) {
-            if (!a.y) { // each lane keeps a total of its own until the end
-                total = Op::combine(total, x[k]);
-                continue;
-            }
-            int64_t at = start + k * LANES + lane;
-            Total running = Op::combine(total, scan_lanes(x[k], lane));
-            if (at < end)
-                ((Element *)a.y)[first + at * a.inner] = (Element)running;
-            total = LANES > 1 ? __shfl_sync(ALL_LANES, running, LANES - 1) : running;
-        }
+        Total through = Op::combine(total, scan_lanes(x[AHEAD - 1], lane));
+        Total before = LANES > 1 ? __shfl_up_sync(ALL_LANES, through, 1) : total;
+        EACH_OF (k, AHEAD)
+            x[k] = Op::combine(lane ? before : total, x[k]);
+        total = LANES > 1 ? __shfl_sync(ALL_LANES, through, LANES - 1) : through;
+        if (is_vector)
+            store(to, x);
+        else
+            EACH_OF (k, AHEAD)
+                if (own + k < end)
+                    to[k * a.inner] = (Element)x[k];
     }
     if (a.y)
         return;

@@ -74,10 +74,11 @@ DEVICE void deliver(const ty_sort_arguments &a, Item item, int64_t row, int64_t 
 {
     if (a.to) {
         ((Item *)a.to)[row * count + at] = item;
-    } else if (at < a.kept) {
-        ((Element *)a.values)[row * a.kept + at] = element_of_key(
-            a.descending ? ~item.key : item.key, (const Element *)a.x + row * a.length + item.position);
-        a.positions[row * a.kept + at] = item.position + a.origin;
+    } else if (at >= a.skipped && at < a.kept) {
+        int64_t place = row * (a.kept - a.skipped) + at - a.skipped;
+        ((Element *)a.values)[place] = element_of_key(a.descending ? ~item.key : item.key,
+                                                      (const Element *)a.x + row * a.length + item.position);
+        a.positions[place] = item.position + a.origin;
     }
 }
 
@@ -220,7 +221,7 @@ DEVICE unsigned sum_before(unsigned own)
 }
 
 // Where in the row the run's first item with this thread's digit goes.
-DEVICE unsigned first_place(const ty_sort_arguments &a, const Run &run)
+DEVICE unsigned first_place(const ty_sort_arguments &a, const Run &run, bool &is_one_digit)
 {
     __shared__ unsigned all[THREADS], earlier[THREADS];
     const unsigned *counts = a.counts + run.row * a.runs * DIGITS + threadIdx.x % DIGITS;
@@ -234,6 +235,8 @@ DEVICE unsigned first_place(const ty_sort_arguments &a, const Run &run)
     __syncthreads();
     for (int other = threadIdx.x + DIGITS; other < THREADS; other += DIGITS)
         total += all[other], before += earlier[other];
+    if (total == a.count)
+        is_one_digit = true;
     return sum_before(total) + before;
 }
 
@@ -262,12 +265,20 @@ DEVICE void place_by_digit(const ty_sort_arguments &a)
     __shared__ unsigned moved_by[DIGITS];
     Run run(a);
     int warp = threadIdx.x / 32;
-    unsigned place = first_place(a, run);
+    __shared__ bool is_one_digit; // as with the leading bytes of small integers
+    is_one_digit = false;
+    unsigned place = first_place(a, run, is_one_digit);
     for (int64_t start = run.first; start < run.end; start += TILE) {
         Item own[EACH];
         int rank[EACH];
         EACH_OF (i, EACH)
             own[i] = item_at(a, run.row, start + (warp * EACH + i) * 32 + threadIdx.x % 32, run.end);
+        if (is_one_digit) {
+            EACH_OF (i, EACH)
+                if (own[i].position != LAST)
+                    deliver(a, own[i], run.row, start + (warp * EACH + i) * 32 + threadIdx.x % 32, a.count);
+            continue;
+        }
         for (int digit = threadIdx.x % 32; digit < DIGITS; digit += 32)
             seen[warp][digit] = 0;
         __syncwarp();

@@ -1,5 +1,7 @@
 /* Prints a program's instructions: for a group, and for the slots of a pass. */
 #include "backend/builder.h"
+#include "backend/match.h"
+#include "backend/special.h"
 #include "cuda/loop/generator.h"
 
 #include <stdio.h>
@@ -138,6 +140,26 @@ static const char *function_prefix(const ty_printer *p, int value)
     return p->trait[value].rounded && opcode == TY_MUL ? "rounded_" : "op_";
 }
 
+/* A call that does all the work of a common float32 formula in a fraction of the instructions, or nothing. */
+static ty_phrase whole_formula(const ty_printer *p, int value)
+{
+    const ty_instruction *at = &p->code[value];
+    const ty_program *program = p->schedule->program;
+    ty_phrase phrase;
+    int found[TY_MOST_MATCHED];
+    if (at->opcode != TY_MUL || at->type != TY_FLOAT32 || program->stages)
+        return (ty_phrase){""};
+    if (p->code[at->b].opcode == TY_ERFC && ty_matches(program, value, "x", TY_NORMAL_CDF, found))
+        return PHRASE("normal_cdf(%.20s)", ty_value_text(p, found[0]).text);
+    if (p->code[at->b].opcode == TY_COS && ty_matches(program, value, "u v",
+                                                      "sqrt(-2 * log(1 - u * 5.9604644775390625e-8)) * "
+                                                      "cos(6.283185307179586 * (v * 5.9604644775390625e-8))",
+                                                      found))
+        return PHRASE("box_muller(%.20s * 0x1p-24F, %.20s * 0x1p-24F)", ty_value_text(p, found[0]).text,
+                      ty_value_text(p, found[1]).text);
+    return (ty_phrase){""};
+}
+
 static ty_phrase expression(ty_printer *p, int value)
 {
     const ty_instruction *at = &p->code[value];
@@ -147,7 +169,9 @@ static ty_phrase expression(ty_printer *p, int value)
     for (int k = 0; k < 3 && operand[k] >= 0; k++)
         snprintf(operands + strlen(operands), 20, "%s%.16s", k ? ", " : "",
                  ty_value_text(p, operand[k]).text);
-    ty_phrase phrase;
+    ty_phrase phrase = whole_formula(p, value);
+    if (phrase.text[0])
+        return phrase;
     switch (at->opcode) {
     case TY_CONSTANT:
         return ty_literal(at->type,

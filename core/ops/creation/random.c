@@ -73,6 +73,16 @@ static ty_tensor *fill_integers(ty_tensor *x, int64_t low, int64_t high, ty_gene
 {
     static ty_formula formula =
         DRAW("randint", "#low #span #bits", "y = low + fmod(bit_and(random_bits(state, place), bits), span)");
+    /* The same without a division: `inverse` is 2^63 / span, and the quotient that it gives is under 8 too
+     * small. */
+    static ty_formula by_inverse = DRAW("randint", "#low #span #inverse",
+                                        "x = bit_and(random_bits(state, place), bit_xor(shift_left(int(1), "
+                                        "63), -1)); a = shift_right(x, 32); b = shift_right(inverse, 32);"
+                                        "q = 2 * b * a + shift_right(a * bit_and(inverse, 4294967295), 31) + "
+                                        "shift_right(bit_and(x, 4294967295) * b, 31);"
+                                        "r = x - q * span; r = where(r < 4 * span, r, r - 4 * span); r = "
+                                        "where(r < 2 * span, r, r - 2 * span);"
+                                        "y = low + where(r < span, r, r - span)");
     int64_t width;
     if (low > high || __builtin_sub_overflow(high, low, &width) || width == INT64_MAX)
         return ty_refuse(TY_ERR_ARGUMENT,
@@ -82,6 +92,8 @@ static ty_tensor *fill_integers(ty_tensor *x, int64_t low, int64_t high, ty_gene
         if (ty_as_real(ty_round_to(ty_integer_value(bound), x->dtype)) != (double)bound)
             return ty_refuse(TY_ERR_DTYPE, "%s cannot hold %" PRId64, ty_dtype_name(x->dtype), bound);
     }
+    if (width < INT64_MAX / 8)
+        return fill(x, &by_inverse, TY_VALUES(low, width + 1, INT64_MAX / (width + 1)), generator);
     return fill(x, &formula, TY_VALUES(low, width + 1, INT64_MAX), generator);
 }
 

@@ -98,6 +98,13 @@ static ty_tensor *embedding_bag(const ty_value *arg)
         return ty_refuse(TY_ERR_ARGUMENT,
                          "per_sample_weights %s need the mode \"sum\" and the shape of input %s",
                          ty_describe(factors).text, ty_describe(ids).text);
+    if (ids->rank == 2 && ty_numel(ids) > 0 && weight->size[0] > 0 && arg[MODE].integer != MAX &&
+        !arg[OFFSETS].kind && !arg[PADDING].kind && !arg[MAX_NORM].kind) {
+        ty_value share = TY_VALUE(arg[MODE].integer == MEAN ? 1 / (double)ids->size[1] : 1);
+        return TY_OP("blend_rows", weight, ids,
+                     factors ? factors
+                             : ty_full(ids->device, ty_math_dtype(weight->dtype), ids->size, 2, share));
+    }
     int64_t bags = 0;
     ty_tensor *bag = assign_bags(arg, &bags);
     ids = ty_flat(ids);

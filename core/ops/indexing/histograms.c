@@ -1,5 +1,6 @@
 /* Counting values in bins. */
 #include "ops/geometry.h"
+#include "ops/indexing/indirect.h"
 
 #include <math.h>
 
@@ -34,14 +35,34 @@ static interval interval_of(ty_tensor *x, const double *ends, double slack)
     return (interval){found[0], found[1]};
 }
 
-/* Sums the weights by bin, counted from 0; others are left out. Neighbouring elements use different tallies,
- * because a GPU's additions to one place wait for each other. */
-static ty_tensor *tally(ty_tensor *bin, int64_t bins, ty_tensor *weights)
+/* NULL if the backend cannot count so many bins. */
+static ty_tensor *count_in_kernel(ty_tensor *bin, int64_t bins)
+{
+    int64_t parts = TY_MAX(TY_MIN(ty_numel(bin) / TY_MAX(8192, 8 * bins), 256), 1);
+    ty_tensor *tallies = ty_empty(bin->device, TY_INT64, (int64_t[]){parts, bins}, 2);
+    ty_task task = {TY_KERNEL_TALLY,
+                    bin->device,
+                    "histogram",
+                    1,
+                    1,
+                    (ty_operand[]){ty_operand_of(bin), ty_operand_of(tallies)}};
+    if (bin->dtype != TY_INT32 || ty_numel(bin) == 0 || !ty_supports(&task))
+        return NULL;
+    ty_run(&task);
+    return TY_OP("sum", tallies, 0);
+}
+
+/* Otherwise neighbouring elements use different tallies, because a GPU's additions to one place wait for each
+ * other. */
+ty_tensor *ty_tally(ty_tensor *bin, int64_t bins, ty_tensor *weights)
 {
     static ty_formula formula = {
         "histogram", "weight #bin #bins #place #mask", "y",
         "inside = bin >= 0 && bin < bins;"
         "put_add(y, bit_and(place, mask) * bins + where(inside, bin, 0), where(inside, weight, 0))"};
+    ty_tensor *counts = weights ? NULL : count_in_kernel(bin, bins);
+    if (counts)
+        return counts;
     int64_t tallies = 1, length = ty_numel(bin);
     while (tallies < MOST_TALLIES && tallies <= length / 16 / bins)
         tallies *= 2;
@@ -72,8 +93,8 @@ static ty_tensor *histc(const ty_value *arg)
     interval range =
         interval_of(x, arg[2].real == arg[3].real ? NULL : (double[]){arg[2].real, arg[3].real}, 1);
     ty_evaluation evaluation = {TY_INPUTS(x, range.low, range.high, arg[1]), range.low->dtype,
-                                .output_dtype = {TY_INT64}};
-    ty_tensor *counts = tally(ty_evaluate(&bin_of, &evaluation, NULL), arg[1].integer, NULL);
+                                .output_dtype = {TY_INT32}};
+    ty_tensor *counts = ty_tally(ty_evaluate(&bin_of, &evaluation, NULL), arg[1].integer, NULL);
     return ty_is_float(x->dtype) ? ty_cast(counts, x->dtype) : counts;
 }
 
@@ -92,9 +113,9 @@ static ty_value between_edges(ty_tensor *given, ty_tensor *edges, const ty_value
                                   ty_describe(weights).text, ty_describe(given).text));
     ty_evaluation evaluation = {
         TY_INPUTS(x, TY_OP("select", edges, 0, -1), TY_OP("searchsorted", edges, x, true), bins, ty_origin()),
-        ty_promote(x->dtype, edges->dtype), .output_dtype = {TY_INT64}};
+        ty_promote(x->dtype, edges->dtype), .output_dtype = {TY_INT32}};
     ty_tensor *y =
-        tally(ty_evaluate(&bin_of, &evaluation, NULL), bins, weights ? ty_flat(ty_detach(weights)) : NULL);
+        ty_tally(ty_evaluate(&bin_of, &evaluation, NULL), bins, weights ? ty_flat(ty_detach(weights)) : NULL);
     if (option[1].integer)
         y = ty_evaluate(&density, &(ty_evaluation){TY_INPUTS(y, TY_OP("diff", edges)), x->dtype, 1U}, NULL);
     return TY_RESULTS(ty_cast(y, x->dtype), edges);

@@ -29,6 +29,9 @@ ty_status ty_check_slices(const ty_value *arg);
 void ty_limit_row_norms(ty_tensor *weight, ty_tensor *ids, const ty_value *limit);
 /* The vector `index` laid along `dim` and repeated over x's other dimensions. */
 ty_tensor *ty_index_along(const ty_tensor *x, int dim, ty_tensor *index);
+/* How often each bin occurs in a dense vector of them, or the sums of their weights in float64. Bins count
+ * from 0, and those out of range are left out. */
+ty_tensor *ty_tally(ty_tensor *bin, int64_t bins, ty_tensor *weights);
 /* The row-major positions of x's non-zero elements. Waits for the device. */
 ty_tensor *ty_flat_nonzero(ty_tensor *x);
 

@@ -174,7 +174,7 @@ static ty_tensor *bincount(const ty_value *arg)
     static ty_formula checked = {.name = "bincount",
                                  .inputs = "#x #classes #origin",
                                  .outputs = "y",
-                                 .body = "y = label(x, classes, origin) + origin"};
+                                 .body = "y = label(x, classes, origin)"};
     ty_tensor *labels = arg[0].tensor, *weights = arg[1].tensor;
     if (ty_require_integer(labels, "x") || ty_require_rank(labels, 1, "x"))
         return ty_placeholder();
@@ -187,11 +187,16 @@ static ty_tensor *bincount(const ty_value *arg)
     int64_t classes =
         (ty_this_thread()->recorder || ty_is_sample(labels)) && arg[2].integer ? 0 : classes_in(labels);
     classes = TY_MAX(classes, arg[2].integer);
+    ty_evaluation evaluation = {TY_INPUTS(labels, classes, ty_origin()), TY_INT64,
+                                .output_dtype = {classes <= INT32_MAX ? TY_INT32 : TY_INT64}};
+    ty_tensor *bin = ty_evaluate(&checked, &evaluation, NULL);
+    if (!weights && classes > 0)
+        return ty_tally(bin, classes, NULL);
     ty_dtype dtype = !weights ? TY_INT64 : weights->dtype == TY_FLOAT32 ? TY_FLOAT32 : TY_FLOAT64;
-    ty_tensor *index = ty_evaluate(
-        &checked, &(ty_evaluation){TY_INPUTS(labels, classes, ty_origin()), .dtype = TY_INT64}, NULL);
     return ty_scatter(ty_full(labels->device, dtype, &classes, 1, ty_integer_value(0)),
-                      (ty_scattering){0, index, weights ? arg[1] : ty_integer_value(1), true}, true);
+                      (ty_scattering){0, TY_OP("add", ty_cast(bin, TY_INT64), ty_origin()),
+                                      weights ? arg[1] : ty_integer_value(1), true},
+                      true);
 }
 
 #define SLICES "tensor x, dim dim, tensor index"

@@ -12,7 +12,7 @@ static ty_value both(ranking r)
     return TY_RESULTS(r.values, r.positions);
 }
 
-static ranking sort_rows(ty_tensor *rows, int64_t kept, bool descending)
+static ranking sort_rows(ty_tensor *rows, int64_t skipped, int64_t kept, bool descending)
 {
     int64_t size[] = {ty_size(rows, 0), kept};
     ranking r = {ty_empty(rows->device, rows->dtype, size, 2), ty_empty(rows->device, TY_INT64, size, 2)};
@@ -23,17 +23,17 @@ static ranking sort_rows(ty_tensor *rows, int64_t kept, bool descending)
                       .input_count = 1,
                       .output_count = 2,
                       .operand = operands,
-                      .as.sort = {descending, ty_origin()}});
+                      .as.sort = {descending, ty_origin(), skipped}});
     return r;
 }
 
-/* The first `kept` in order along `dim`. */
-static ranking rank_along(ty_tensor *x, int dim, int64_t kept, bool descending)
+/* In order along `dim`, the `kept` that follow the `skipped`. */
+static ranking rank_along(ty_tensor *x, int dim, int64_t skipped, int64_t kept, bool descending)
 {
     int last = TY_MAX(x->rank - 1, 0);
     ty_tensor *moved = ty_contiguous(ty_cast(ty_move_dim(ty_detach(x), dim, last), ty_math_dtype(x->dtype)));
-    ranking r =
-        sort_rows(TY_RESHAPE(moved, ty_product(moved->size, last), ty_size(x, dim)), kept, descending);
+    ranking r = sort_rows(TY_RESHAPE(moved, ty_product(moved->size, last), ty_size(x, dim)), skipped, kept,
+                          descending);
     ty_shape shape = ty_resized(moved, last, kept);
     r.positions = ty_contiguous(ty_move_dim(ty_with_shape(r.positions, shape), last, dim));
     if (ty_needs_grad(x))
@@ -46,7 +46,7 @@ static ranking rank_along(ty_tensor *x, int dim, int64_t kept, bool descending)
 static ty_value sort(const ty_value *arg)
 {
     int dim = (int)arg[1].integer;
-    return both(rank_along(arg[0].tensor, dim, ty_size(arg[0].tensor, dim), arg[2].integer));
+    return both(rank_along(arg[0].tensor, dim, 0, ty_size(arg[0].tensor, dim), arg[2].integer));
 }
 
 static ty_tensor *argsort(const ty_value *arg)
@@ -73,13 +73,12 @@ static ty_value topk(const ty_value *arg)
     int dim = (int)arg[2].integer;
     if (check_k(arg[0].tensor, dim, arg[1].integer, arg[0].tensor->rank == 0))
         return TY_DEFAULT;
-    return both(rank_along(arg[0].tensor, dim, arg[1].integer, arg[3].integer));
+    return both(rank_along(arg[0].tensor, dim, 0, arg[1].integer, arg[3].integer));
 }
 
 static ty_tensor *kth_position(ty_tensor *x, int dim, int64_t k)
 {
-    ty_tensor *positions = rank_along(ty_detach(x), dim, k, false).positions;
-    return x->rank ? ty_contiguous(TY_OP("narrow", positions, dim, k - 1, 1)) : positions;
+    return rank_along(ty_detach(x), dim, k - 1, 1, false).positions;
 }
 
 static ty_value picked(ty_tensor *x, int dim, ty_tensor *positions, bool keepdim)
@@ -119,32 +118,32 @@ static ty_tensor *median_of_all(const ty_value *arg)
 }
 
 #define HALVING \
-    "last = found + step - 1; edge = at(row, clamp(last, 0, size - 1) * stride);" \
-    "before = where(right, int(edge <= value || value != value), int(edge < value || (value != value && " \
-    "edge == edge)));" \
-    "found = found + step * before * (last < size); step = step / 2;"
+    "next = found + step; edge = at(row, min(max(next, 1), size) * stride - stride);" \
+    "before = where(right, edge <= value || value != value, edge < value || (value != value && edge == " \
+    "edge));" \
+    "found = where(before && next <= size, next, found); step = shift_right(step, 1);"
 
-/* Each pass finds four bits of the answer. NaN sorts last, as it does in `sort`. */
+/* Each pass finds six bits of the answer. NaN sorts last, as it does in `sort`. */
 static ty_tensor *search(ty_tensor *sorted, ty_tensor *values, bool right)
 {
     static ty_formula pass = {
         .name = "searchsorted",
         .inputs = "row value #so_far #first_step #size #stride #right #origin",
         .outputs = "y",
-        .body = "found = so_far - origin; step = first_step;" HALVING HALVING HALVING HALVING
+        .body = "found = so_far - origin; step = first_step;" HALVING HALVING HALVING HALVING HALVING HALVING
                 "y = found + origin"};
     int64_t size = ty_size(sorted, -1), step = 1;
     ty_dtype dtype = ty_promote(sorted->dtype, values->dtype);
-    ty_tensor *found = ty_full(values->device, TY_INT64, values->size, values->rank, TY_VALUE(ty_origin()));
     if (size == 0)
-        return found;
+        return ty_full(values->device, TY_INT64, values->size, values->rank, TY_VALUE(ty_origin()));
+    ty_tensor *found = ty_empty(values->device, TY_INT64, values->size, values->rank);
     ty_tensor *row =
         ty_detach(sorted->rank > 1 ? TY_OP("narrow", sorted, -1, 0, 1) : TY_OP("select", sorted, 0, 0));
     while (step <= size / 2)
         step *= 2;
-    for (; step > 0; step /= 16)
+    for (ty_value so_far = TY_VALUE(ty_origin()); step > 0; step /= 64, so_far = TY_VALUE(found))
         ty_evaluate(&pass,
-                    &(ty_evaluation){TY_INPUTS(row, ty_detach(values), found, step, size,
+                    &(ty_evaluation){TY_INPUTS(row, ty_detach(values), so_far, step, size,
                                                sorted->stride[sorted->rank - 1], (int)right, ty_origin()),
                                      .dtype = dtype, .into = {found}},
                     NULL);

@@ -43,10 +43,30 @@ static bool try_kernel(const ty_tensor *x, int dim, ty_blend_table t, const ty_t
     return true;
 }
 
-ty_tensor *ty_blend_along(ty_tensor *x, int dim, ty_blend_table t, bool copies)
+#define TAP(i) "where(w" #i " != 0, w" #i " * at(x, s" #i " * step), 0)"
+
+/* The usual numbers of taps are written out, since so short a reduction is mostly overhead. */
+static bool try_written_out(const ty_tensor *x, int dim, ty_blend_table t, ty_tensor *y)
 {
-    static ty_formula copy = {
-        .name = "resample", .inputs = "x #source #step", .outputs = "y", .body = "y = at(x, source * step)"};
+    static ty_formula two = {"resample", "x #step #s0 w0 #s1 w1", "y", "y = " TAP(0) " + " TAP(1)};
+    static ty_formula four = {"resample", "x #step #s0 w0 #s1 w1 #s2 w2 #s3 w3", "y",
+                              "y = " TAP(0) " + " TAP(1) " + " TAP(2) " + " TAP(3)};
+    int taps = (int)TY_MIN(t.source->size[1], 5);
+    if (taps != 2 && taps != 4)
+        return false;
+    ty_view first = x->view;
+    first.size[dim] = 1;
+    ty_value inputs[10] = {TY_VALUE(ty_from_view(&first)), TY_VALUE(x->stride[dim])};
+    for (int i = 0; i < 2 * taps; i++)
+        inputs[2 + i] =
+            TY_VALUE(along(TY_OP("narrow", i % 2 ? t.weight : t.source, 1, i / 2, 1), dim, -1, x->rank));
+    ty_evaluate(taps == 2 ? &two : &four, &(ty_evaluation){inputs, 2 + 2 * taps, x->dtype, .into = {y}},
+                NULL);
+    return true;
+}
+
+ty_tensor *ty_blend_along(ty_tensor *x, int dim, ty_blend_table t)
+{
     static ty_formula blend = {.name = "resample",
                                .inputs = "x #source #step weight",
                                .outputs = "y'",
@@ -56,19 +76,19 @@ ty_tensor *ty_blend_along(ty_tensor *x, int dim, ty_blend_table t, bool copies)
     ty_view first = x->view, result = x->view;
     result.size[dim] = t.source->size[0];
     ty_tensor *y = ty_empty_ordered(x->device, x->dtype, result.size, x->rank, x->stride);
-    if (ty_failure() || ty_numel(y) == 0 || (!copies && try_kernel(x, dim, t, y)))
+    if (ty_failure() || ty_numel(y) == 0 || try_kernel(x, dim, t, y) || try_written_out(x, dim, t, y))
         return y;
     first.size[dim] = 1;
     result = y->view;
-    int rank = x->rank + !copies;
+    int rank = x->rank + 1;
     first.rank = result.rank = rank;
     first.size[x->rank] = result.size[x->rank] = 1;
     first.stride[x->rank] = result.stride[x->rank] = 0;
     const ty_value *inputs = TY_VALUES(ty_from_view(&first), along(t.source, dim, x->rank, rank),
                                        x->stride[dim], along(t.weight, dim, x->rank, rank));
-    ty_evaluate(copies ? &copy : &blend,
-                &(ty_evaluation){inputs, copies ? 3 : 4, .dtype = x->dtype,
-                                 .reduced = copies ? 0 : 1U << x->rank, .into = {ty_from_view(&result)}},
+    ty_evaluate(&blend,
+                &(ty_evaluation){inputs, 4, .dtype = x->dtype, .reduced = 1U << x->rank,
+                                 .into = {ty_from_view(&result)}},
                 NULL);
     return y;
 }

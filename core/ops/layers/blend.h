@@ -10,7 +10,7 @@ typedef struct {
     ty_tensor *source, *weight;
 } ty_blend_table;
 
-/* Outside the tape. If it `copies`, there is one tap, whose weight is 1, and x may have any dtype. */
-ty_tensor *ty_blend_along(ty_tensor *x, int dim, ty_blend_table t, bool copies);
+/* Outside the tape. */
+ty_tensor *ty_blend_along(ty_tensor *x, int dim, ty_blend_table t);
 
 #endif

@@ -1,5 +1,6 @@
 /* Connectionist temporal classification (Graves et al., 2006): the loss of a sequence of labels against
  * frames whose alignment with them is unknown. A path's states are the labels with a blank around each. */
+#include "backend/samples.h"
 #include "ops/geometry.h"
 #include "ops/layers/layers.h"
 
@@ -138,7 +139,7 @@ static ty_value longest_target(const ty_value *arg)
     if (arg[TARGETS].tensor->rank != 1)
         return TY_DEFAULT;
     if (lengths.kind == TY_TENSOR)
-        return ty_this_thread()->recorder || !ty_numel(lengths.tensor) ||
+        return ty_this_thread()->recorder || ty_is_sample(lengths.tensor) || !ty_numel(lengths.tensor) ||
                        !ty_is_integer(lengths.tensor->dtype)
                    ? TY_DEFAULT
                    : ty_item(TY_OP("amax", lengths));

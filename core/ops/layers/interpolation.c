@@ -2,6 +2,7 @@
  * inputs, which a table of sources and weights lists. The gradient is the same sum with the table transposed,
  * so it needs no atomic additions. */
 #include "ops/layers/blend.h"
+#include "ops/layers/layers.h"
 #include "ops/layers/window.h"
 
 #include <math.h>
@@ -29,15 +30,20 @@ static double support(const axis *a)
     return (a->filter == CUBIC ? 2 : 1) * (a->antialias ? fmax(a->scale, 1) : 1);
 }
 
+static double shift_of(const axis *a)
+{
+    return a->align_corners || a->filter == NEAREST ? 0 : 0.5;
+}
+
+#define NEAREST_SOURCE "min(int((real(i) + shift) * scale), last)"
 #define FILTER_AT_D "where(cubic, " TY_CUBIC_AT_D ", max(1 - d, 0))"
 
 static table forward_table(const axis *a)
 {
-    static ty_formula nearest = {
-        .name = "nearest_table",
-        .inputs = "#i shift scale #last",
-        .outputs = "source weight",
-        .body = "source = min(int((real(i) + shift) * scale), last); weight = real(i >= 0)"};
+    static ty_formula nearest = {.name = "nearest_table",
+                                 .inputs = "#i shift scale #last",
+                                 .outputs = "source weight",
+                                 .body = "source = " NEAREST_SOURCE "; weight = real(i >= 0)"};
     static ty_formula point = {
         .name = "interpolation_table",
         .inputs = "#i #tap shift scale #last cubic a",
@@ -60,7 +66,7 @@ static table forward_table(const axis *a)
     int64_t size[] = {a->outputs, a->antialias ? TY_MIN(taps, a->inputs) : taps};
     table t = {ty_empty(a->device, TY_INT64, size, 2), ty_empty(a->device, a->math, size, 2)};
     ty_tensor *i = ty_positions_along(0, size[0], 0, 2), *tap = ty_positions_along(0, size[1], 1, 2);
-    double shift = a->align_corners || a->filter == NEAREST ? 0 : 0.5;
+    double shift = shift_of(a);
     if (!blends) /* PyTorch rounds these positions in float32 whatever the dtype */
         ty_evaluate(&nearest,
                     &(ty_evaluation){TY_INPUTS(i, shift, a->scale, a->inputs - 1), .dtype = TY_FLOAT32,
@@ -106,6 +112,30 @@ static table transposed_table(const axis *a)
 
 /* ---- The primitive ---- */
 
+/* The nearest table's sources are worked out on the way. Other arithmetic than float32 would round them
+ * otherwise. */
+static ty_tensor *copy_nearest(ty_tensor *x, int dim, const axis *a)
+{
+    static ty_formula direct = {"resample", "x #i shift scale #last #step", "y",
+                                "y = at(x, " NEAREST_SOURCE " * step)"};
+    static ty_formula listed = {"resample", "x #source #step", "y", "y = at(x, source * step)"};
+    ty_view first = x->view, result = x->view;
+    first.size[dim] = 1, result.size[dim] = a->outputs;
+    ty_tensor *y = ty_empty_ordered(x->device, x->dtype, result.size, x->rank, x->stride);
+    if (ty_math_dtype(x->dtype) != TY_FLOAT32) {
+        ty_tensor *sources = ty_vector_along(TY_OP("select", forward_table(a).source, 1, 0), dim, x->rank);
+        return ty_evaluate(
+            &listed,
+            &(ty_evaluation){TY_INPUTS(ty_from_view(&first), sources, x->stride[dim]), x->dtype, .into = {y}},
+            NULL);
+    }
+    ty_evaluation evaluation = {TY_INPUTS(ty_from_view(&first),
+                                          ty_positions_along(0, a->outputs, dim, x->rank), shift_of(a),
+                                          a->scale, a->inputs - 1, x->stride[dim]),
+                                x->dtype, .into = {y}};
+    return ty_evaluate(&direct, &evaluation, NULL);
+}
+
 enum { INPUT, DIM, FILTER, INPUTS, OUTPUTS, SCALE, ALIGN_CORNERS, ANTIALIAS, TRANSPOSED };
 
 static ty_tensor *resample(const ty_value *arg)
@@ -128,7 +158,8 @@ static ty_tensor *resample(const ty_value *arg)
         !(a.scale >= 0 && a.scale <= 2 * (double)a.inputs) ||
         x->size[dim] != (transposed ? a.outputs : a.inputs))
         return ty_refuse(TY_ERR_SHAPE, "%s does not fit the sizes and scale given", ty_describe(x).text);
-    return ty_blend_along(x, dim, transposed ? transposed_table(&a) : forward_table(&a), copies);
+    return copies ? copy_nearest(x, dim, &a)
+                  : ty_blend_along(x, dim, transposed ? transposed_table(&a) : forward_table(&a));
 }
 
 static void resample_backward(const ty_backward *step)

@@ -216,6 +216,11 @@ static ty_value max_pool(const ty_value *arg, int dims)
     ty_window_setting(arg[DILATION], dims, "dilation", 1, how.dilation);
     ty_tensor *images = ty_as_images(arg[0].tensor, dims);
     place_windows(arg, images, dims, arg[CEIL_MODE].integer, &how);
+    /* Sequences that lie in rows would first be transposed, which takes longer than this. */
+    if (dims == 1 && !ty_failure() && images->stride[3] == 1 && !how.pad[1] && how.dilation[1] == 1 &&
+        how.window[1] <= 16 && !arg[CEIL_MODE].integer && !arg[RETURN_INDICES].integer &&
+        !ty_needs_grad(images))
+        return TY_RESULTS(TY_OP("amax", TY_OP("unfold", arg[0], -1, how.window[1], how.stride[1]), -1));
     return pool(arg[0].tensor, images, &how, dims, arg[RETURN_INDICES].integer);
 }
 

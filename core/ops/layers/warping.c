@@ -64,7 +64,7 @@ static ty_tensor *blend_rows(const ty_value *arg)
                          ty_describe(weights).text, ty_describe(rows).text);
     sources = ty_evaluate(&checked,
                           &(ty_evaluation){TY_INPUTS(sources, rows->size[0], ty_origin()), TY_INT64}, NULL);
-    return ty_blend_along(rows, 0, (ty_blend_table){sources, weights}, false);
+    return ty_blend_along(rows, 0, (ty_blend_table){sources, weights});
 }
 
 static void blend_rows_backward(const ty_backward *b)
@@ -91,6 +91,34 @@ static ty_status check_grid(const ty_tensor *x, const ty_tensor *grid)
     return ty_require_float(x, "input") ? ty_failure() : ty_require_float(grid, "grid");
 }
 
+#define PLACE(v) \
+    "place = clamp((aligned - 1) / 2 + (" #v " + 1) * (" #v "_size - aligned) / 2, -1e9, 1e9);" \
+    "j = floor(place); " #v "t = place - j; " #v "0 = min(max(j, 0), " #v "_size - 1); " #v \
+    "1 = min(max(j + 1, 0), " #v "_size - 1);" #v "0_counts = border || " #v "0 == j; " #v \
+    "1_counts = border || " #v "1 == j + 1;"
+#define CORNER(i, j, weight) \
+    "where(v" #i "_counts && u" #j "_counts, at(x, int(v" #i ") * down + int(u" #j \
+    ") * across), 0) * (" weight ")"
+
+/* The usual case in one loop, for when no gradient needs the taps. */
+static ty_tensor *sample_bilinearly(const ty_value *arg, ty_dtype math)
+{
+    static ty_formula formula = {
+        "grid_sample", "x u v u_size v_size aligned border #down #across", "y",
+        PLACE(u) PLACE(v) "y = " CORNER(0, 0, "(1 - vt) * (1 - ut)") " + " CORNER(
+            0, 1, "(1 - vt) * ut") " + " CORNER(1, 0, "vt * (1 - ut)") " + " CORNER(1, 1, "vt * ut")};
+    ty_tensor *x = arg[INPUT].tensor, *grid = TY_OP("unsqueeze", arg[GRID], 1);
+    ty_view corner = x->view;
+    corner.size[2] = corner.size[3] = 1;
+    ty_shape shape = ty_spliced(ty_shape_of(x), 2, 2, arg[GRID].tensor->size + 1, 2);
+    ty_evaluation evaluation = {TY_INPUTS(ty_from_view(&corner), TY_OP("select", grid, -1, 0),
+                                          TY_OP("select", grid, -1, 1), x->size[3], x->size[2],
+                                          arg[ALIGN_CORNERS].integer, arg[PADDING].integer == BORDER,
+                                          x->stride[2], x->stride[3]),
+                                math, .into = {ty_empty_as(x, shape)}};
+    return ty_evaluate(&formula, &evaluation, NULL);
+}
+
 static ty_tensor *grid_sample(const ty_value *arg)
 {
     ty_tensor *x = arg[INPUT].tensor, *grid = arg[GRID].tensor;
@@ -98,6 +126,9 @@ static ty_tensor *grid_sample(const ty_value *arg)
         return ty_placeholder();
     int dims = x->rank - 2, margin = arg[PADDING].integer == ZEROS;
     ty_dtype math = x->dtype == TY_FLOAT64 || grid->dtype == TY_FLOAT64 ? TY_FLOAT64 : TY_FLOAT32;
+    if (dims == 2 && arg[MODE].integer == BILINEAR && arg[PADDING].integer != REFLECTION &&
+        !ty_needs_grad(x) && !ty_needs_grad(grid))
+        return sample_bilinearly(arg, math);
     int64_t batch = x->size[0], channels = x->size[1], places = ty_product(grid->size + 1, dims), count = 1;
     taps all = {TY_VALUE(ty_positions_along(0, batch, dims, x->rank)), ty_integer_value(1)};
     for (int axis = 0; axis < dims; axis++) {

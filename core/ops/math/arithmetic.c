@@ -31,9 +31,8 @@ static ty_tensor *floor_divide(const ty_value *arg)
         FORMULA("floor_divide", "x other",
                 "r = fmod(x, other); q = round((x - r) / other) - (r != 0 && (r < 0) != (other < 0));"
                 "y = detach(where(other == 0, x / other, q))");
-    static ty_formula integers =
-        FORMULA("floor_divide", "x other",
-                NONZERO_DIVISOR "r = fmod(x, n); y = x / n - (r != 0 && (r < 0) != (n < 0))");
+    static ty_formula integers = FORMULA(
+        "floor_divide", "x other", NONZERO_DIVISOR "q = x / n; y = q - (q * n != x && bit_xor(x, n) < 0)");
     return divide_with(&floats, &integers, arg);
 }
 
@@ -138,13 +137,16 @@ static ty_tensor *nan_to_num(const ty_value *arg)
     static ty_formula formula =
         FORMULA("nan_to_num", "x for_nan above below",
                 "y = where(isnan(x), for_nan, where(x == inf, above, where(x == -inf, below, x)))");
+    static ty_formula to_extremes = {"nan_to_num", "x for_nan above below", "y",
+                                     "y = where(x == x, min(max(x, below), above), for_nan)",
+                                     "d_x = where(isfinite(x), g, 0)"};
     ty_tensor *x = arg[0].tensor;
     if (!ty_is_float(x->dtype))
         return ty_copy(x, x->device, x->dtype, x->stride);
     double largest = ty_traits_of(x->dtype)->largest;
     double above = arg[2].kind ? arg[2].real : largest;
     double below = arg[3].kind ? arg[3].real : -largest;
-    return apply(&formula, TY_VALUES(x, arg[1], above, below), 4);
+    return apply(arg[2].kind || arg[3].kind ? &formula : &to_extremes, TY_VALUES(x, arg[1], above, below), 4);
 }
 
 const ty_operator ty_arithmetic_operators[] = {
@@ -201,7 +203,8 @@ const ty_operator ty_arithmetic_operators[] = {
      .grad = "d_x = where(x <= max, g, 0); d_max = where(x > max, g, 0)"},
     {"lerp", "tensor x, operand other, operand weight", "x + weight * (other - x), exact at both ends.",
      .dtypes = TY_FLOATS,
-     .value = "where(abs(weight) < 0.5, x + weight * (other - x), other - (other - x) * (1 - weight))"},
+     .value = "near = abs(weight) < 0.5; y = where(near, x, other) + where(near, weight, weight - 1) * "
+              "(other - x)"},
     {"addcmul", "tensor x, tensor a, tensor b, *, number value=1", "x + value * a * b.", .dtypes = TY_NUMBERS,
      .value = "x + value * a * b"},
     {"addcdiv", "tensor x, tensor a, tensor b, *, number value=1", "x + value * a / b.", .dtypes = TY_FLOATS,

@@ -2,6 +2,7 @@
 #include "ops/geometry.h"
 
 #include <inttypes.h>
+#include <math.h>
 
 static ty_status require_ranks(const ty_value *arg, int first, int second)
 {
@@ -149,14 +150,57 @@ static ty_tensor *bilinear(const ty_value *arg)
 
 static ty_tensor *cross(const ty_value *arg)
 {
+    static ty_formula formula = {"cross", "a b c u v w", "x y z",
+                                 "x = b * w - c * v; y = c * u - a * w; z = a * v - b * u"};
     ty_tensor *a = arg[0].tensor, *b = arg[1].tensor;
     ty_value dim = arg[2];
     if (a->rank != b->rank || ty_size(a, (int)dim.integer) != 3 || ty_size(b, (int)dim.integer) != 3)
         return ty_refuse(TY_ERR_SHAPE, "%s and %s must both have size 3 in dimension %d", ty_describe(a).text,
                          ty_describe(b).text, (int)dim.integer + ty_origin());
-    ty_tensor *shifted =
-        TY_OP("sub", TY_OP("mul", a, TY_OP("roll", b, -1, dim)), TY_OP("mul", TY_OP("roll", a, -1, dim), b));
-    return TY_OP("roll", shifted, -1, dim);
+    ty_dtype dtype = ty_promote_values(arg, 2);
+    if (dtype == TY_BOOL)
+        return ty_refuse(TY_ERR_DTYPE, "bool tensors have no cross product; convert with :long()");
+    ty_shape shape = ty_common_shape((ty_tensor *[]){a, b}, 2);
+    ty_tensor *y = ty_empty(a->device, dtype, shape.size, shape.rank);
+    ty_value parts[6];
+    ty_evaluation evaluation = {parts, 6, dtype};
+    for (int i = 0; i < 3; i++) {
+        parts[i] = TY_VALUE(TY_OP("select", a, dim, i)), parts[3 + i] = TY_VALUE(TY_OP("select", b, dim, i));
+        evaluation.into[i] = TY_OP("select", y, dim, i);
+    }
+    ty_evaluate(&formula, &evaluation, NULL);
+    return y;
+}
+
+static void cross_backward(const ty_backward *b)
+{
+    if (b->needs[0])
+        b->d[0] = TY_OP("cross", TY_OP("conj", b->arg[1]), b->grad[0], b->arg[2]);
+    if (b->needs[1])
+        b->d[1] = TY_OP("cross", b->grad[0], TY_OP("conj", b->arg[0]), b->arg[2]);
+}
+
+/* From the rows' products, in float64, where cancellation costs no digit that float32 has unless two rows
+ * agree to five. What is left of equal rows is taken for 0. */
+static ty_tensor *distances_by_matmul(ty_tensor *a, ty_tensor *b)
+{
+    static ty_formula squares = {"cdist_lengths", "x", "y'", "y = sum(x * x)"};
+    static ty_formula distances = {"cdist", "product of_a of_b noise", "y",
+                                   "both = of_a + of_b; square = where(both == inf, inf, both - 2 * product);"
+                                   "length = sqrt(where(square < both * noise, 0, square)); y = length",
+                                   "d_of_a = where(length == 0, 0, g / (2 * where(length == 0, 1, length))); "
+                                   "d_of_b = d_of_a; d_product = -2 * d_of_a"};
+    ty_tensor *rows[2], *lengths[2];
+    for (int i = 0; i < 2; i++) {
+        rows[i] = ty_cast(i ? b : a, TY_FLOAT64);
+        lengths[i] = ty_evaluate(
+            &squares, &(ty_evaluation){TY_INPUTS(rows[i]), TY_FLOAT64, 1U << ((i ? b : a)->rank - 1)}, NULL);
+    }
+    ty_evaluation evaluation = {TY_INPUTS(TY_OP("matmul", rows[0], TY_OP("transpose", rows[1], -1, -2)),
+                                          lengths[0], TY_OP("transpose", lengths[1], -1, -2),
+                                          (4 + sqrt((double)ty_size(a, -1))) * 0x1p-52),
+                                TY_FLOAT64, .output_dtype = {ty_precise_dtype(a)}};
+    return ty_evaluate(&distances, &evaluation, NULL);
 }
 
 static ty_tensor *cdist(const ty_value *arg)
@@ -174,6 +218,8 @@ static ty_tensor *cdist(const ty_value *arg)
     if (a->rank < 2 || b->rank < 2 || ty_size(a, -1) != ty_size(b, -1) || !(arg[2].real >= 0))
         return ty_refuse(TY_ERR_SHAPE, "needs rows of one length and a p of 0 or more, got %s, %s and %g",
                          ty_describe(a).text, ty_describe(b).text, arg[2].real);
+    if (arg[2].real == 2 && a->dtype != TY_FLOAT64 && TY_MIN(ty_size(a, -2), ty_size(b, -2)) >= 32)
+        return distances_by_matmul(a, b);
     a = TY_OP("unsqueeze", a, -2), b = TY_OP("unsqueeze", b, -3);
     if (arg[2].real != 2)
         return TY_OP("norm", TY_OP("sub", a, b), arg[2], -1);
@@ -248,6 +294,8 @@ const ty_operator ty_products_operators[] = {
     {.name = "cross",
      .args = "tensor x, tensor other, dim dim=-1",
      .run = cross,
+     .backward = cross_backward,
+     .saves = "x other",
      .doc = "The cross products of the vectors of length 3 along `dim`.",
      .example = "ty.eye(3)[1]:cross(ty.eye(3)[2])"},
     {.name = "cdist",

@@ -1,21 +1,30 @@
 /* Running sums, products and extremes. */
 #include "ops/geometry.h"
 
-/* Outside the tape. */
-static ty_tensor *scan(ty_tensor *x, int dim, ty_scan_kind kind, ty_dtype dtype)
+/* Outside the tape. NULL if `positions` is given, and the backend cannot fill it in. */
+static ty_tensor *scan_with(ty_tensor *x, int dim, ty_scan_kind kind, ty_dtype dtype, ty_tensor *positions)
 {
     static const char *const names[] = {"cumsum", "cumprod", "cummax", "cummin", "logcumsumexp"};
     ty_tensor *input = ty_around_dim(ty_contiguous(ty_cast(x, ty_math_dtype(dtype))), dim);
     ty_tensor *result = ty_empty(x->device, input->dtype, x->size, x->rank);
-    ty_operand operands[] = {ty_operand_of(input), ty_operand_of(ty_around_dim(result, dim))};
-    ty_run(&(ty_task){.kernel = TY_KERNEL_SCAN,
-                      .device = x->device,
-                      .name = names[kind],
-                      .input_count = 1,
-                      .output_count = 1,
-                      .operand = operands,
-                      .as.scan = {kind}});
+    ty_operand operands[] = {ty_operand_of(input), ty_operand_of(ty_around_dim(result, dim)),
+                             ty_operand_of(positions ? ty_around_dim(positions, dim) : NULL)};
+    ty_task task = {TY_KERNEL_SCAN,
+                    x->device,
+                    names[kind],
+                    1,
+                    positions ? 2 : 1,
+                    operands,
+                    .as.scan = {kind, ty_origin()}};
+    if (positions && !ty_supports(&task))
+        return NULL;
+    ty_run(&task);
     return ty_cast(result, dtype);
+}
+
+static ty_tensor *scan(ty_tensor *x, int dim, ty_scan_kind kind, ty_dtype dtype)
+{
+    return scan_with(x, dim, kind, dtype, NULL);
 }
 
 static ty_tensor *accumulate(const ty_value *arg, ty_scan_kind kind)
@@ -83,11 +92,15 @@ static ty_value running_extreme(const ty_value *arg, ty_scan_kind kind)
                                  "y = where(x == best || x != x, place, 0)"};
     ty_tensor *x = ty_detach(arg[0].tensor);
     int dim = (int)arg[1].integer;
-    ty_tensor *values = scan(x, dim, kind, x->dtype);
-    ty_evaluation evaluation = {
-        TY_INPUTS(x, values, ty_positions_along(ty_origin(), ty_size(x, dim), dim, x->rank)), x->dtype,
-        .output_dtype = {TY_INT64}};
-    ty_tensor *positions = scan(ty_evaluate(&records, &evaluation, NULL), dim, TY_SCAN_MAX, TY_INT64);
+    ty_tensor *positions = ty_empty(x->device, TY_INT64, x->size, x->rank),
+              *values = scan_with(x, dim, kind, x->dtype, positions);
+    if (!values) {
+        values = scan(x, dim, kind, x->dtype);
+        ty_evaluation evaluation = {
+            TY_INPUTS(x, values, ty_positions_along(ty_origin(), ty_size(x, dim), dim, x->rank)), x->dtype,
+            .into = {positions}};
+        positions = scan(ty_evaluate(&records, &evaluation, NULL), dim, TY_SCAN_MAX, TY_INT64);
+    }
     return TY_RESULTS(ty_needs_grad(arg[0].tensor) ? TY_OP("gather", arg[0], dim, positions) : values,
                       positions);
 }

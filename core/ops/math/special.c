@@ -18,6 +18,30 @@
     "r = where(tail > 0.25, erf(u) - (1 - 2 * tail), 2 * tail - erfc(u)) * e * e * (" ROOT_TWO_PI " / 2);" \
     "v = v - r / (1 + v * r / 2);"
 
+static ty_tensor *erfinv(const ty_value *arg)
+{
+#define ERFINV_GRAD "d_x = g * 0.886226925452758 * exp(y * y)"
+    static ty_formula precise = {
+        "erfinv", "x", "y",
+        "size = abs(x); l = log1p(-size) + log1p(size); t = 4.3307467508 + l / 2; q = -l / 0.147; "
+        "v = where(size < 0.001, size * 0.886226925452758, sqrt(q / (sqrt(t * t + q) + t))); " //
+        ERFINV_TURN ERFINV_TURN "y = where(size == 1, x * inf, where(x < 0, -v, v))",
+        ERFINV_GRAD};
+    /* The polynomials of Giles, "Approximating the erfinv function" (2011). */
+    static ty_formula single = {
+        "erfinv", "x", "y",
+        "w = -log((1 - x) * (1 + x)); u = w - 2.5; v = sqrt(w) - 3;"
+        "near = 1.50140941 + u * (0.246640727 + u * (-0.00417768164 + u * (-0.00125372503 + u * "
+        "(0.00021858087 + "
+        "u * (-4.39150654e-06 + u * (-3.5233877e-06 + u * (3.43273939e-07 + u * 2.81022636e-08)))))));"
+        "far = 2.83297682 + v * (1.00167406 + v * (0.00943887047 + v * (-0.0076224613 + v * (0.00573950773 + "
+        "v * (-0.00367342844 + v * (0.00134934322 + v * (0.000100950558 + v * -0.000200214257)))))));"
+        "y = x * where(w < 5, near, where(w == inf, inf, far))",
+        ERFINV_GRAD};
+    ty_dtype dtype = ty_is_float(arg[0].tensor->dtype) ? arg[0].tensor->dtype : TY_FLOAT32;
+    return ty_evaluate(dtype == TY_FLOAT64 ? &precise : &single, &(ty_evaluation){arg, 1, dtype}, NULL);
+}
+
 static ty_tensor *polygamma(const ty_value *arg)
 {
     static ty_formula formula = {"polygamma", "x n", "y", "y = polygamma(x, n)"};
@@ -63,13 +87,9 @@ const ty_operator ty_special_operators[] = {
                  "(1 + 15 * r)))))));"
                  "d_x = g * where(x > 12, 1.1283791670955126 * far, 2 * x * y - 1.1283791670955126)"),
     {.name = "erfinv",
-     .args = "operand x",
-     .flags = TY_AUTOCAST_FLOAT,
-     .dtypes = TY_FLOATS,
-     .value = "size = abs(x); l = log1p(-size) + log1p(size); t = 4.3307467508 + l / 2; q = -l / 0.147; "
-              "v = where(size < 0.001, size * 0.886226925452758, sqrt(q / (sqrt(t * t + q) + t))); " //
-     ERFINV_TURN ERFINV_TURN "y = where(size == 1, x * inf, where(x < 0, -v, v))",
-     .grad = "d_x = g * 0.886226925452758 * exp(y * y)",
+     .args = "tensor x",
+     .flags = TY_AUTOCAST_FLOAT | TY_IN_PLACE_TOO,
+     .run = erfinv,
      .doc = "The inverse of erf.",
      .example = "ty.tensor({ 0, 0.5 }):erfinv()"},
     OF_X("special.ndtr", "The standard normal distribution's probability below x.",

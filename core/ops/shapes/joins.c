@@ -1,4 +1,6 @@
 /* Joining tensors along a dimension, and cutting them apart. */
+#include "backend/on_demand.h"
+#include "backend/samples.h"
 #include "ops/geometry.h"
 
 static ty_tensor *piece_of(ty_tensor *x, int dim, int64_t start, int64_t length)
@@ -37,6 +39,25 @@ static ty_status plan_join(ty_tensor *const *parts, int count, int dim, ty_view 
     return TY_OK;
 }
 
+/* Many whole runs of memory are copied by one task. A recording does better with each on its own. */
+static bool copy_together(ty_tensor *y, ty_tensor *const *parts, int count, int dim)
+{
+    static ty_formula copy = {"cat", "x", "y", "y = x"};
+    bool suits = count >= 4 && !ty_failure() && !ty_is_cpu(y->device) && !ty_this_thread()->recorder &&
+                 ty_product(y->size, dim) == 1 && !ty_is_quantized(y->dtype);
+    for (int i = 0; suits && i < count; i++)
+        suits = parts[i]->dtype == y->dtype && !parts[i]->is_positions && !ty_is_sample(parts[i]) &&
+                !ty_is_on_demand(parts[i]);
+    ty_tensor **pieces = suits ? ty_pool_calloc((size_t)count, sizeof(ty_tensor *)) : NULL;
+    if (!pieces)
+        return false;
+    for (int64_t i = 0, start = 0; i < count; start += parts[i++]->size[dim])
+        pieces[i] = piece_of(y, dim, start, parts[i]->size[dim]);
+    ty_evaluate_each(&copy, TY_VALUES(ty_tensors_value(parts, count)), 1,
+                     TY_VALUES(ty_tensors_value(pieces, count)), 1);
+    return true;
+}
+
 static ty_tensor *cat(const ty_value *arg)
 {
     ty_tensor *const *parts = arg[0].tensors;
@@ -49,6 +70,8 @@ static ty_tensor *cat(const ty_value *arg)
         are_images &= ty_prefers_channels_last(parts[i]);
     ty_tensor *y = (are_images ? ty_empty_channels_last : ty_empty)(parts[0]->device, joined.dtype,
                                                                     joined.size, joined.rank);
+    if (copy_together(y, parts, arg[0].count, dim))
+        return y;
     int64_t start = 0;
     for (int i = 0, mark = ty_pool_mark(); i < arg[0].count && !ty_failure(); i++) {
         ty_copy_elements(piece_of(y, dim, start, parts[i]->size[dim]), parts[i]);

@@ -71,10 +71,12 @@ static void constant_pad_backward(const ty_backward *b)
 
 #define SOURCE(value) \
     { \
-        .name = "pad", .inputs = "#i #last #origin", .outputs = "y", .body = "y = origin + " value \
+        .name = "pad", .inputs = "#before #i #last #origin", .outputs = "y", \
+        .body = "y = before * (last + 1) + origin + " value \
     }
 
-static ty_tensor *pad_along(ty_tensor *x, int dim, margins m, int mode)
+/* The row-major source of each position in the dimensions up to `dim`, given those of the ones `before`. */
+static ty_tensor *sources_along(const ty_tensor *x, int dim, margins m, int mode, ty_tensor *before)
 {
     static ty_formula sources[] = {[REFLECT] = SOURCE("last - abs(last - abs(i))"),
                                    [REPLICATE] = SOURCE("clamp(i, 0, last)"),
@@ -87,14 +89,12 @@ static ty_tensor *pad_along(ty_tensor *x, int dim, margins m, int mode)
                          "in this mode dimension %d of %s can gain at most %" PRId64
                          " on a side, got %" PRId64,
                          dim + ty_origin(), ty_describe(x).text, limit, TY_MAX(m.before, m.after));
-    int64_t length = m.before + size + m.after;
-    ty_tensor *index = ty_empty(x->device, TY_INT64, &length, 1);
-    ty_evaluate(
-        &sources[mode],
-        &(ty_evaluation){TY_INPUTS(ty_positions_along(-m.before, length, 0, 1), size - 1, ty_origin()),
-                         .dtype = TY_INT64, .into = {index}},
-        NULL);
-    return TY_OP("index_select", x, dim, index);
+    int64_t shape[] = {before ? ty_numel(before) : 1, m.before + size + m.after};
+    ty_evaluation evaluation = {TY_INPUTS(before ? TY_VALUE(TY_RESHAPE(before, shape[0], 1)) : TY_VALUE(0),
+                                          ty_positions_along(-m.before, shape[1], 1, 2), size - 1,
+                                          dim == x->rank - 1 ? ty_origin() : 0),
+                                TY_INT64, .into = {ty_empty(x->device, TY_INT64, shape, 2)}};
+    return ty_evaluate(&sources[mode], &evaluation, NULL);
 }
 
 static ty_tensor *pad(const ty_value *arg)
@@ -109,11 +109,18 @@ static ty_tensor *pad(const ty_value *arg)
         return ty_placeholder();
     if (mode == CIRCULAR) /* what is cropped does not come round again */
         x = inside(x, arg[1], -1);
-    for (int d = x->rank - arg[1].count / 2; d < x->rank; d++) {
+    int first = x->rank - arg[1].count / 2;
+    ty_shape shape = ty_shape_of(x);
+    ty_tensor *sources = NULL;
+    for (int d = first; d < x->rank && !ty_failure(); d++) {
         margins m = margins_of(x, arg[1], d);
-        x = pad_along(x, d, mode == CIRCULAR ? (margins){TY_MAX(m.before, 0), TY_MAX(m.after, 0)} : m, mode);
+        sources = sources_along(
+            x, d, mode == CIRCULAR ? (margins){TY_MAX(m.before, 0), TY_MAX(m.after, 0)} : m, mode, sources);
+        shape.size[d] = ty_size(sources, -1);
     }
-    return x;
+    if (!sources)
+        return ty_placeholder();
+    return ty_with_shape(TY_OP("index_select", TY_OP("flatten", x, first), first, ty_flat(sources)), shape);
 }
 
 const ty_operator ty_padding_operators[] = {

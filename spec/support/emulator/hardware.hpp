@@ -84,6 +84,7 @@ inline double rsqrt(double x) { return 1 / sqrt(x); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline double __dmul_rn(double a, double b) { return a * b; }
+#define __cosf cosf
 #define __logf logf
 
 #define __syncthreads emulator_sync_block

@@ -156,7 +156,8 @@ function tasks.qlora(batch, width, device)
     num_attention_heads = shape.heads,
     num_key_value_heads = shape.kv_heads,
   }, { device = device, dtype = "bfloat16" }) ---@type any
-  local embedding = ty.quantize(model, "q4_k").model.embed_tokens.weight:requires_grad_(false)
+  ty.quantize(model, "q4_k")
+  local embedding = model.model.embed_tokens.weight:requires_grad_(false)
   embedding.data = embedding:to("q4_k")
   nn.lora.add(model, { r = 16, target_modules = "all-linear" })
   local ids = ty.randint(1, shape.vocab, { batch(1), 2048 })

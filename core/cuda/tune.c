@@ -47,8 +47,9 @@ static ty_status set_up(trial *t, const ty_task *task)
     for (int i = 0; i < count; i++) {
         t->task.operand[i] = task->operand[i];
         const ty_operand *x = &task->operand[i];
-        /* A weight is read where it lies, or tuning could take more memory than the step. */
-        if (x->kind == TY_MEMORY && !(i < task->input_count && ty_is_float(x->dtype) && x->storage->data))
+        /* A weight is read where it lies, or tuning could take more memory than the step. Only the
+         * allocator's blocks are sure to be real: a warm-up's scratch has made-up addresses. */
+        if (x->kind == TY_MEMORY && !(i < task->input_count && ty_is_float(x->dtype) && x->storage->block))
             TY_TRY(make_operand(t, i));
     }
     return TY_OK;

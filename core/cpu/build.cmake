@@ -48,6 +48,8 @@ elseif(POCKETFFT_INCLUDE_DIR)
     target_compile_options(${name} PRIVATE -O2 -g0 -ffp-contract=off -fno-sanitize=all ${ARGN})
     set_target_properties(${name} PROPERTIES CXX_VISIBILITY_PRESET hidden CXX_COMPILER_LAUNCHER
                                                                           "${CMAKE_C_COMPILER_LAUNCHER}")
+    # From C++17 on, it gives aligned_alloc sizes that are no multiple of the alignment, which sanitizers refuse.
+    set_target_properties(${name} PROPERTIES CXX_STANDARD 14)
     install(TARGETS ${name} LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
   endfunction()
   add_fft_plugin(tycho_fft)

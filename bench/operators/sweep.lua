@@ -91,7 +91,6 @@ function sweep.tycho(device)
   return function(case, count)
     if case ~= prepared then
       prepared, step = case, make_step(case, device)
-      collectgarbage()
     end
     ty.synchronize(device)
     local start, result = timer.now(), nil

@@ -1,8 +1,8 @@
 /* Products of vectors and matrices beyond the matmul itself. */
+#include "backend/samples.h"
 #include "ops/geometry.h"
 
 #include <inttypes.h>
-#include <math.h>
 
 static ty_status require_ranks(const ty_value *arg, int first, int second)
 {
@@ -180,54 +180,73 @@ static void cross_backward(const ty_backward *b)
         b->d[1] = TY_OP("cross", b->grad[0], TY_OP("conj", b->arg[0]), b->arg[2]);
 }
 
-/* From the rows' products, in float64, where cancellation costs no digit that float32 has unless two rows
- * agree to five. What is left of equal rows is taken for 0. */
+/* Between the rows of a and b, which broadcast. The differences are never stored. */
+static ty_tensor *distances_by_gaps(ty_tensor *a, ty_tensor *b)
+{
+    static ty_formula euclidean = {"cdist", "a b", "y'", "y = sqrt(sum(square(a - b)))",
+                                   "d_a = where(y == 0, 0, g * (a - b) / where(y == 0, 1, y)); d_b = -d_a"};
+    ty_dims last = 1U << (TY_MAX(TY_MAX(a->rank, b->rank), 1) - 1);
+    return ty_drop_dims(
+        ty_evaluate(&euclidean, &(ty_evaluation){TY_INPUTS(a, b), ty_precise_dtype(a), last}, NULL), last);
+}
+
+/* The rows of x, broadcast to the batch of `table`, at the positions `along` and those of `pairs` in the
+ * batch. */
+static ty_tensor *rows_at(ty_tensor *x, const ty_tensor *table, ty_value pairs, ty_tensor *along)
+{
+    ty_tensor *positions[TY_MAX_RANK];
+    for (int d = 0; d < table->rank - 1; d++)
+        positions[d] = d < table->rank - 2 ? pairs.tensors[d] : along;
+    x = ty_expanded(x, ty_spliced(ty_shape_of(table), table->rank - 2, 2, x->size + x->rank - 2, 2));
+    return TY_OP("index", x, ty_tensors_value(positions, table->rank - 1));
+}
+
+/* From the rows' products, in float64. The pairs that lie so close that cancellation would cost float32 a
+ * digit are measured again, which waits for the device. NULL if those are many. */
 static ty_tensor *distances_by_matmul(ty_tensor *a, ty_tensor *b)
 {
     static ty_formula squares = {"cdist_lengths", "x", "y'", "y = sum(x * x)"};
-    static ty_formula distances = {"cdist", "product of_a of_b noise", "y",
-                                   "both = of_a + of_b; square = where(both == inf, inf, both - 2 * product);"
-                                   "length = sqrt(where(square < both * noise, 0, square)); y = length",
-                                   "d_of_a = where(length == 0, 0, g / (2 * where(length == 0, 1, length))); "
-                                   "d_of_b = d_of_a; d_product = -2 * d_of_a"};
-    ty_tensor *rows[2], *lengths[2];
+    static ty_formula distances = {
+        "cdist", "product of_a of_b", "y is_near",
+        "both = of_a + of_b; square = both - 2 * product; is_far = square > both * 1e-7;"
+        "y = sqrt(where(is_far, square, 1)); is_near = !is_far"};
+    ty_tensor *rows[2], *lengths[2], *found[2];
     for (int i = 0; i < 2; i++) {
         rows[i] = ty_cast(i ? b : a, TY_FLOAT64);
         lengths[i] = ty_evaluate(
             &squares, &(ty_evaluation){TY_INPUTS(rows[i]), TY_FLOAT64, 1U << ((i ? b : a)->rank - 1)}, NULL);
     }
     ty_evaluation evaluation = {TY_INPUTS(TY_OP("matmul", rows[0], TY_OP("transpose", rows[1], -1, -2)),
-                                          lengths[0], TY_OP("transpose", lengths[1], -1, -2),
-                                          (4 + sqrt((double)ty_size(a, -1))) * 0x1p-52),
-                                TY_FLOAT64, .output_dtype = {ty_precise_dtype(a)}};
-    return ty_evaluate(&distances, &evaluation, NULL);
+                                          lengths[0], TY_OP("transpose", lengths[1], -1, -2)),
+                                TY_FLOAT64, .output_dtype = {ty_precise_dtype(a), TY_BOOL}};
+    ty_tensor *y = ty_evaluate(&distances, &evaluation, found);
+    ty_value pairs = ty_failure() ? TY_DEFAULT : TY_OP_MANY("nonzero", found[1], true);
+    if (ty_failure() || ty_numel(pairs.tensors[0]) == 0)
+        return y;
+    if (ty_numel(pairs.tensors[0]) * ty_size(a, -1) > ty_numel(y) + ty_numel(a) + ty_numel(b))
+        return NULL;
+    ty_tensor *exact = distances_by_gaps(rows_at(a, y, pairs, pairs.tensors[y->rank - 2]),
+                                         rows_at(b, y, pairs, pairs.tensors[y->rank - 1]));
+    return TY_OP(ty_needs_grad(y) ? "index_put" : "index_put_", y, pairs, exact);
 }
 
 static ty_tensor *cdist(const ty_value *arg)
 {
-    /* The differences are never stored for the usual p. */
-    static ty_formula euclidean = {
-        .name = "cdist",
-        .inputs = "a b",
-        .outputs = "y'",
-        .body = "y = sqrt(sum(square(a - b)))",
-        .grad = "d_a = where(y == 0, 0, g * (a - b) / where(y == 0, 1, y)); d_b = -d_a"};
     ty_tensor *a = arg[0].tensor, *b = arg[1].tensor;
     if (ty_require_float(a, "x1") || ty_require_same_dtype(a, "x1", b, "x2"))
         return ty_placeholder();
     if (a->rank < 2 || b->rank < 2 || ty_size(a, -1) != ty_size(b, -1) || !(arg[2].real >= 0))
         return ty_refuse(TY_ERR_SHAPE, "needs rows of one length and a p of 0 or more, got %s, %s and %g",
                          ty_describe(a).text, ty_describe(b).text, arg[2].real);
-    if (arg[2].real == 2 && a->dtype != TY_FLOAT64 && TY_MIN(ty_size(a, -2), ty_size(b, -2)) >= 32)
-        return distances_by_matmul(a, b);
+    bool may_wait = !ty_this_thread()->recorder && !ty_is_sample(a) && !ty_is_sample(b);
+    ty_tensor *y =
+        arg[2].real == 2 && may_wait && a->dtype != TY_FLOAT64 && TY_MIN(ty_size(a, -2), ty_size(b, -2)) >= 32
+            ? distances_by_matmul(a, b)
+            : NULL;
+    if (y)
+        return y;
     a = TY_OP("unsqueeze", a, -2), b = TY_OP("unsqueeze", b, -3);
-    if (arg[2].real != 2)
-        return TY_OP("norm", TY_OP("sub", a, b), arg[2], -1);
-    ty_dims last = 1U << (TY_MAX(TY_MAX(a->rank, b->rank), 1) - 1);
-    return ty_drop_dims(
-        ty_evaluate(&euclidean,
-                    &(ty_evaluation){TY_INPUTS(a, b), .dtype = ty_precise_dtype(a), .reduced = last}, NULL),
-        last);
+    return arg[2].real == 2 ? distances_by_gaps(a, b) : TY_OP("norm", TY_OP("sub", a, b), arg[2], -1);
 }
 
 static ty_tensor *sparse_mv(const ty_value *arg)

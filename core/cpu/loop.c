@@ -165,6 +165,13 @@ static void describe(const ty_tiling *tiling, const ty_program *program, ty_plan
 
 /* ---- Walking. `dims` is the set of dimensions to move along. ---- */
 
+/* The dimension in place `i` of the walk's order, in which the last moves fastest. */
+static int walked_dim(const ty_tiling *tiling, int i)
+{
+    int last = tiling->rank - 1;
+    return !tiling->goes_down ? i : i == last ? tiling->row_dim : i == tiling->row_dim ? last : i;
+}
+
 static int64_t count_tiles(const ty_tiling *tiling, unsigned dims)
 {
     int64_t count = 1;
@@ -190,7 +197,8 @@ static int measure(ty_tile_cursor *cursor)
 static void seek(ty_tile_cursor *cursor, unsigned dims, int64_t tile)
 {
     const ty_tiling *tiling = cursor->tiling;
-    for (int d = tiling->rank - 1; d >= 0; d--) {
+    for (int i = tiling->rank - 1; i >= 0; i--) {
+        int d = walked_dim(tiling, i);
         if (!(dims >> d & 1))
             continue;
         int64_t count = tile ? count_tiles(tiling, 1U << d) : 0;
@@ -205,7 +213,8 @@ static int advance(ty_tile_cursor *cursor, unsigned dims)
 {
     const ty_tiling *tiling = cursor->tiling;
     int moved = 0;
-    for (int d = tiling->rank - 1; d >= 0; d--) {
+    for (int i = tiling->rank - 1; i >= 0; i--) {
+        int d = walked_dim(tiling, i);
         if (!(dims >> d & 1) || tiling->size[d] <= step_along(tiling, d))
             continue;
         moved |= axis_of(tiling, d);
@@ -359,6 +368,9 @@ static ty_status run_in_tiles(const ty_task *task, ty_execution *execution)
     work.plan = ty_plan_for(&key);
     if (!work.plan)
         return ty_failure();
+
+    tiling->goes_down = work.plan->column_steps >= 2 && tiling->row_dim >= 0 && !loop->reduced &&
+                        !loop->program->indirect_outputs;
 
     /* Puts may meet at one element: a single thread keeps their order, and so their result. */
     int64_t tiles = loop->program->indirect_outputs ? 1 : work.tiles * work.sweep_tiles;

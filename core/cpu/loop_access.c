@@ -90,6 +90,10 @@ static void collect(char *to, const ty_operand *input, const region *part, const
             ty_tile.move(&(ty_grid){to, part->columns, 1}, &from, part->rows, part->columns, size);
         return;
     }
+    if (part->columns == 1 && !offsets) {
+        ty_tile.count_from((int64_t *)to, part->first, part->row_stride, part->rows);
+        return;
+    }
     for (int i = 0; i < part->rows; i++, to += (size_t)part->columns * size) {
         ty_tile.count_from((int64_t *)to, part->first + i * part->row_stride, part->column_stride,
                            part->columns);

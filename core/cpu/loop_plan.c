@@ -443,8 +443,11 @@ static ty_status build(planner *p)
             plan->busy_steps[pass] += step->is_busy;
         }
     }
-    for (int s = 0; s < p->step_count; s++)
-        plan->nanoseconds += cost_of(&plan->steps[s]);
+    for (const ty_tile_step *step = plan->steps; step < plan->steps + p->step_count; step++) {
+        plan->nanoseconds += cost_of(step);
+        plan->column_steps += step->shape == TY_COLUMNS && !(step->rerun & TY_ROWS) &&
+                              (step->kind == TY_STEP_ARITHMETIC || step->kind == TY_STEP_PLACE);
+    }
     return assign_homes(plan, p->step_count);
 }
 

@@ -66,6 +66,7 @@ typedef struct {
     int *pass_start; /* and the end of the last */
     int *busy_steps; /* how many in each pass */
     int passes;
+    int column_steps;                  /* that compute for each column, and the same in every row */
     size_t values_at, workspace_bytes; /* the workspace ends with a ty_strips for each step */
     double nanoseconds;                /* a position, roughly */
     ty_instruction code[];             /* the program's, with whole formulas as single instructions */

@@ -14,6 +14,7 @@ typedef struct {
     int row_dim; /* or -1 */
     int tile_rows, tile_columns;
     bool outgrows_cache;
+    bool goes_down; /* to the next rows before the next columns, so that work on columns alone is done once */
     bool only_copies; /* from one operand to another of the same dtype, which needs no steps */
 } ty_tiling;
 

@@ -56,8 +56,11 @@ static band_scan *const scans[][3] = {
         const T *x = from; \
         T *y = to, best = *x; \
         for (int64_t i = 0, holder = 0; width == 1 && i < length; i++) { \
-            if (x[i * inner] beats best || x[i * inner] != x[i * inner]) \
+            if (x[i * inner] beats best || x[i * inner] != x[i * inner]) { \
                 best = x[i * inner], holder = i; \
+                __asm__ volatile( \
+                    ""); /* keeps the branch, which is far cheaper than a chain of selections */ \
+            } \
             y[i * inner] = best, positions[i * inner] = holder + origin; \
         } \
         for (int64_t i = 0; width > 1 && i < length; i++) \

@@ -3,7 +3,7 @@
 #include "cuda/kernels/ordering.h"
 #include "cuda/launch.h"
 
-/* ---- Scans. Lines too few to fill the GPU are cut into chunks, whose totals are scanned first. ---- */
+/* ---- Scans. Lines too few to fill the GPU are cut into chunks, whose totals are found first. ---- */
 
 static ty_status scan(ty_execution *execution, ty_scan_arguments a, ty_dtype dtype, ty_scan_kind kind)
 {
@@ -12,6 +12,8 @@ static ty_status scan(ty_execution *execution, ty_scan_arguments a, ty_dtype dty
     int64_t lanes = a.inner == 1 && a.length > 16 ? 32 : 1, lines = a.outer * a.inner;
     int64_t filling = (int64_t)1024 * ty_gpu_of(execution->device)->multiprocessors / (lines * lanes);
     int64_t shortest = 32 * lanes;
+    filling = kind == TY_SCAN_LOGSUMEXP && lanes > 1 ? TY_MIN(filling, 1024)
+                                                     : filling; /* its totals are slow to combine */
     a.chunk = filling < 4 || a.length <= 2 * shortest ? a.length
                                                       : ty_ceil_div(a.length, filling * shortest) * shortest;
     a.chunks = ty_ceil_div(a.length, a.chunk);
@@ -23,7 +25,8 @@ static ty_status scan(ty_execution *execution, ty_scan_arguments a, ty_dtype dty
         totals.y = NULL;
         TY_TRY(ty_cuda_launch(execution, &source, defines, &grid, &totals));
         totals = (ty_scan_arguments){a.totals, a.totals, NULL, a.outer, a.chunks, a.inner};
-        TY_TRY(scan(execution, totals, dtype == TY_INT64 ? TY_INT64 : TY_FLOAT64, kind));
+        if (lanes == 1)
+            TY_TRY(scan(execution, totals, dtype == TY_INT64 ? TY_INT64 : TY_FLOAT64, kind));
     }
     return ty_cuda_launch(execution, &source, defines, &grid, &a);
 }

@@ -249,7 +249,13 @@ TY_INLINE ty_floats gelu_grad(ty_floats g, ty_floats x)
     return g * ty_fma(gate * (1 - gate) * x, rate, gate);
 }
 
-PLAIN(clamp, f32, isunordered(a, b) ? a + b : (a > b ? a : b) < c ? (a > b ? a : b) : c) PLAIN(if_number, f32, isnan(a) ? c : b) PLAIN(squared_gap, f32, (a - b) * (a - b))
+BEGIN_KERNEL(clamp, f32)
+TY_UNROLL for (size_t j = 0; j < TY_STRIP; j += TY_LANES) {
+    ty_floats low = ty_load(y + j), high = ty_load(z + j), inside = ty_smaller(high, ty_larger(low, ty_load(x + j)));
+    ty_store(to + j, ty_select((low >= -INFINITY) & (high >= -INFINITY), inside, ty_splat(NAN)));
+}
+END_KERNEL
+PLAIN(if_number, f32, isnan(a) ? c : b) PLAIN(squared_gap, f32, (a - b) * (a - b))
 VECTOR(hardswish, f32, a * ty_smaller(ty_splat(6), ty_larger(ty_splat(0), a + 3)) / 6) VECTOR(sigmoid, f32, ty_sigmoid(a))
 #ifdef TY_INTRINSIC
 VECTOR(normal_cdf, f32, ty_normal_cdf(a)) VECTOR(exact_gelu, f32, a * ty_normal_cdf(a))

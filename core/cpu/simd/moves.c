@@ -116,25 +116,31 @@ static void move(const ty_grid *to, const ty_grid *from, int rows, int columns, 
         move_sized(*to, *from, rows, columns, 1);
 }
 
-/* Offsets often run up or down, as they do for padding and mirroring. */
-TY_INLINE void pick_strip(char *to, const char *row, const int64_t *offset, int64_t size)
+/* The offsets of a vector often lie between those of its ends, a vector apart at most, as they do for
+ * padding, mirroring and repeating. One load and a permutation then serve. */
+TY_INLINE bool pick_nearby(float *to, const float *row, const int64_t *offset)
 {
-    int64_t span = offset[TY_STRIP - 1] - offset[0], step = span < 0 ? -1 : 1,
-            breaks = span != step * (TY_STRIP - 1);
-    if (!breaks) {
-        _Pragma("omp simd reduction(| : breaks)") for (int j = 0; j < TY_STRIP; j++) breaks |=
-            (offset[j] - offset[0]) ^ (span < 0 ? -j : j);
-    }
-    const char *first = row + offset[0] * size;
-    if (breaks) {
-        TY_UNROLL for (int j = 0; j < TY_STRIP; j++)
-            memcpy(to + j * size, row + offset[j] * size, (size_t)size);
-    } else if (step > 0) {
-        memcpy(to, first, (size_t)(TY_STRIP * size));
-    } else {
-        TY_INDEPENDENT for (int j = 0; j < TY_STRIP; j++)
-            memcpy(to + j * size, first - j * size, (size_t)size);
-    }
+#ifdef TY_INTRINSIC
+    typedef int64_t longs __attribute__((vector_size(2 * TY_VECTOR_BYTES), aligned(8), may_alias));
+    int64_t low = TY_MIN(offset[0], offset[TY_LANES - 1]),
+            span = TY_MAX(offset[0], offset[TY_LANES - 1]) - low;
+    if (span >= TY_LANES)
+        return false;
+    longs apart = *(const longs *)offset - low;
+    ty_ints lane = __builtin_convertvector(apart, ty_ints);
+    ty_ints outside = __builtin_convertvector(apart >> 31, ty_ints) | (lane > (int32_t)span);
+    ty_floats near = ty_load_part(row + low, (int)span + 1);
+#ifdef TY_BUILD_AVX512
+    ty_store(to, _mm512_permutexvar_ps((__m512i)lane, near));
+    return !_mm512_test_epi32_mask((__m512i)outside, (__m512i)outside);
+#else
+    ty_store(to, _mm256_permutevar8x32_ps(near, (__m256i)lane));
+    return _mm256_testz_si256((__m256i)outside, (__m256i)outside);
+#endif
+#else
+    (void)to, (void)row, (void)offset;
+    return false;
+#endif
 }
 
 TY_INLINE void pick_sized(char *to, ty_grid from, ty_grid offsets, int rows, int columns, int64_t size)
@@ -148,8 +154,10 @@ TY_INLINE void pick_sized(char *to, ty_grid from, ty_grid offsets, int rows, int
             continue;
         }
         int j = 0;
-        for (; !from.column_stride && j + TY_STRIP <= columns; j += TY_STRIP)
-            pick_strip(to + j * size, row, offset + j, size);
+        for (; !from.column_stride && j + TY_LANES <= columns; j += TY_LANES)
+            if (size != 4 || !pick_nearby((float *)to + j, (const float *)row, offset + j))
+                TY_UNROLL for (int k = 0; k < TY_LANES; k++)
+                    memcpy(to + (j + k) * size, row + offset[j + k] * size, (size_t)size);
         for (; j < columns; j++)
             memcpy(to + j * size, row + (j * from.column_stride + offset[j]) * size, (size_t)size);
     }
@@ -194,23 +202,16 @@ static void pick(void *to, const ty_grid *from, const ty_grid *offsets, int rows
             } \
         } \
     }
-#define PUTS(T, Wrapping) \
-    TY_INLINE T larger_##T(T a, T b) \
-    { \
-        return a > b ? a : b; \
-    } \
-    TY_INLINE T smaller_##T(T a, T b) \
-    { \
-        return a < b ? a : b; \
-    } \
+#define PUTS(T, Wrapping, larger, smaller) \
     PUT(put, T, b) \
     PUT(add, T, (Wrapping)a + (Wrapping)b) \
     PUT(mul, T, (Wrapping)a *(Wrapping)b) \
-    PUT(max, T, a != a ? a : larger_##T(a, b)) \
-    PUT(min, T, a != a ? a : smaller_##T(a, b))
-PUTS(float, float)
-PUTS(double, double)
-PUTS(int64_t, uint64_t)
+    PUT(max, T, a != a ? a : (larger)) \
+    PUT(min, T, a != a ? a : (smaller))
+/* As vectors, or the compiler makes a branch of the comparison. */
+PUTS(float, float, ty_larger(ty_splat(a), ty_splat(b))[0], ty_smaller(ty_splat(a), ty_splat(b))[0])
+PUTS(double, double, a > b ? a : b, a < b ? a : b)
+PUTS(int64_t, uint64_t, TY_MAX(a, b), TY_MIN(a, b))
 
 #define SPREAD(T) \
     for (ptrdiff_t i = 0; i < rows; i++) { \

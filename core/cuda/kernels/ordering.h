@@ -6,7 +6,8 @@
 typedef struct {
     const void *x;
     void *y;      /* NULL to find only the totals */
-    void *totals; /* [outer, chunks, inner]: written if there is no y, else their running totals, or NULL */
+    void *totals; /* [outer, chunks, inner]: written if there is no y; else read, as running totals if LANES
+                     is 1 */
     int64_t outer, length, inner, chunk, chunks;
 } ty_scan_arguments;
 

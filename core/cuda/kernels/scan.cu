@@ -44,6 +44,19 @@ DEVICE Total scan_lanes(Total x, int lane)
     return x;
 }
 
+// A warp has few enough chunks before its own to combine their totals itself, which saves scanning those.
+DEVICE Total total_before(const ty_scan_arguments &a, int64_t worker, int chunk)
+{
+    const Total *totals = (const Total *)a.totals + worker;
+    if (LANES == 1)
+        return totals[-a.inner];
+    Total total = Op::identity<Total>();
+#pragma unroll 8
+    for (int earlier = threadIdx.x % LANES; earlier < chunk; earlier += LANES)
+        total = Op::combine(total, totals[earlier - chunk]);
+    return warp_reduce<Op, LANES>(total);
+}
+
 DEVICE void scan_chunks(const ty_scan_arguments &a)
 {
     int64_t worker = ((int64_t)blockIdx.x * THREADS + threadIdx.x) / LANES;
@@ -52,7 +65,7 @@ DEVICE void scan_chunks(const ty_scan_arguments &a)
         return;
     int lane = threadIdx.x % LANES;
     int64_t first = line * a.length * a.inner + worker % a.inner, end = min((chunk + 1) * a.chunk, a.length);
-    Total total = a.y && chunk > 0 ? ((Total *)a.totals)[worker - a.inner] : Op::identity<Total>();
+    Total total = a.y && chunk > 0 ? total_before(a, worker, chunk) : Op::identity<Total>();
     for (int64_t start = chunk * a.chunk; start < end; start += AHEAD * LANES) {
         int64_t own = start + lane * AHEAD;
         const Element *from = (const Element *)a.x + first + own * a.inner;

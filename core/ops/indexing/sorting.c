@@ -117,21 +117,23 @@ static ty_tensor *median_of_all(const ty_value *arg)
     return TY_OP("median", ty_flat(arg[0].tensor), 0);
 }
 
-#define HALVING \
-    "next = found + step; edge = at(row, min(max(next, 1), size) * stride - stride);" \
-    "before = where(right, edge <= value || value != value, edge < value || (value != value && edge == " \
-    "edge));" \
-    "found = where(before && next <= size, next, found); step = shift_right(step, 1);"
+/* Once the answer is found, further steps of 1 leave it alone. */
+#define HALVE \
+    "next = min(found + step, size); edge = at(row, next * stride - stride); step = max(shift_right(step, " \
+    "1), 1);" \
+    "before = where(value == value, where(right, edge <= value, edge < value), right || edge == edge);" \
+    "found = where(before, next, found);"
+#define FOUR_BITS HALVE HALVE HALVE HALVE
+#define SEARCH(bits) \
+    { \
+        "searchsorted", "row value #so_far #first_step #size #stride right #origin", "y", \
+            "found = so_far - origin; step = first_step;" bits "y = found + origin" \
+    }
 
-/* Each pass finds six bits of the answer. NaN sorts last, as it does in `sort`. */
+/* Each pass finds four or twelve bits of the answer. NaN sorts last, as it does in `sort`. */
 static ty_tensor *search(ty_tensor *sorted, ty_tensor *values, bool right)
 {
-    static ty_formula pass = {
-        .name = "searchsorted",
-        .inputs = "row value #so_far #first_step #size #stride #right #origin",
-        .outputs = "y",
-        .body = "found = so_far - origin; step = first_step;" HALVING HALVING HALVING HALVING HALVING HALVING
-                "y = found + origin"};
+    static ty_formula passes[] = {SEARCH(FOUR_BITS), SEARCH(FOUR_BITS FOUR_BITS FOUR_BITS)};
     int64_t size = ty_size(sorted, -1), step = 1;
     ty_dtype dtype = ty_promote(sorted->dtype, values->dtype);
     if (size == 0)
@@ -141,8 +143,9 @@ static ty_tensor *search(ty_tensor *sorted, ty_tensor *values, bool right)
         ty_detach(sorted->rank > 1 ? TY_OP("narrow", sorted, -1, 0, 1) : TY_OP("select", sorted, 0, 0));
     while (step <= size / 2)
         step *= 2;
-    for (ty_value so_far = TY_VALUE(ty_origin()); step > 0; step /= 64, so_far = TY_VALUE(found))
-        ty_evaluate(&pass,
+    for (ty_value so_far = TY_VALUE(ty_origin()); step > 0;
+         step /= step < 256 ? 16 : 4096, so_far = TY_VALUE(found))
+        ty_evaluate(&passes[step >= 256],
                     &(ty_evaluation){TY_INPUTS(row, ty_detach(values), so_far, step, size,
                                                sorted->stride[sorted->rank - 1], (int)right, ty_origin()),
                                      .dtype = dtype, .into = {found}},

@@ -208,19 +208,38 @@ static ty_status place_windows(const ty_value *arg, const ty_tensor *images, int
     return TY_OK;
 }
 
+/* Short windows over sequences that lie in rows: making those channels-last would take longer than the work.
+ */
+static bool suits_slices(const ty_value *arg)
+{
+    const ty_tensor *x = arg[0].tensor;
+    int64_t window = arg[1].count == 1 ? arg[1].integers[0] : 0;
+    return (x->rank == 2 || x->rank == 3) && x->stride[x->rank - 1] == 1 && !ty_needs_grad(x) &&
+           window >= 2 && window <= TY_MIN(3, ty_size(x, -1)) &&
+           (arg[2].count == 0 || (arg[2].count == 1 && arg[2].integers[0] >= 1 && arg[2].integers[0] <= 3)) &&
+           arg[3].count == 1 && arg[3].integers[0] == 0;
+}
+
+static ty_tensor *maximum_of_slices(ty_tensor *x, int64_t window, int64_t stride)
+{
+    ty_tensor *windows = TY_OP("unfold", x, -1, window, stride), *y = TY_OP("select", windows, -1, 0);
+    for (int i = 1; i < window; i++)
+        y = TY_OP("maximum", y, TY_OP("select", windows, -1, i));
+    return y;
+}
+
 static ty_value max_pool(const ty_value *arg, int dims)
 {
     enum { DILATION = 4, CEIL_MODE, RETURN_INDICES };
     geometry how = {.maximum = true};
     ty_require_float(arg[0].tensor, "input");
     ty_window_setting(arg[DILATION], dims, "dilation", 1, how.dilation);
+    if (dims == 1 && !ty_failure() && how.dilation[1] == 1 && !arg[CEIL_MODE].integer &&
+        !arg[RETURN_INDICES].integer && suits_slices(arg))
+        return TY_RESULTS(
+            maximum_of_slices(arg[0].tensor, arg[1].integers[0], arg[arg[2].count ? 2 : 1].integers[0]));
     ty_tensor *images = ty_as_images(arg[0].tensor, dims);
     place_windows(arg, images, dims, arg[CEIL_MODE].integer, &how);
-    /* Sequences that lie in rows would first be transposed, which takes longer than this. */
-    if (dims == 1 && !ty_failure() && images->stride[3] == 1 && !how.pad[1] && how.dilation[1] == 1 &&
-        how.window[1] <= 16 && !arg[CEIL_MODE].integer && !arg[RETURN_INDICES].integer &&
-        !ty_needs_grad(images))
-        return TY_RESULTS(TY_OP("amax", TY_OP("unfold", arg[0], -1, how.window[1], how.stride[1]), -1));
     return pool(arg[0].tensor, images, &how, dims, arg[RETURN_INDICES].integer);
 }
 

@@ -120,7 +120,12 @@ static ty_tensor *pad(const ty_value *arg)
     }
     if (!sources)
         return ty_placeholder();
-    return ty_with_shape(TY_OP("index_select", TY_OP("flatten", x, first), first, ty_flat(sources)), shape);
+    if (first < 2 || !ty_prefers_channels_last(x))
+        return ty_with_shape(TY_OP("index_select", TY_OP("flatten", x, first), first, ty_flat(sources)),
+                             shape);
+    ty_tensor *pixels = TY_OP("flatten", ty_move_dim(x, 1, x->rank - 1), first - 1, -2);
+    return ty_with_shape(ty_move_dim(TY_OP("index_select", pixels, first - 1, ty_flat(sources)), first, 1),
+                         shape);
 }
 
 const ty_operator ty_padding_operators[] = {

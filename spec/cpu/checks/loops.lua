@@ -117,3 +117,36 @@ for _, channels in ipairs({ 3, 32, 41 }) do
     end, { images }, "average pooling", 1e-6)
   end
 end
+
+-- Remainders are exact, whether or not their quotients are small enough for the vector loops.
+for _, scale in ipairs({ 1, 1e6, 1e12 }) do
+  for _, dtype in ipairs({ "float32", "float64" }) do
+    local a, b = ty.randn(3001):mul(scale):to(dtype), ty.rand(3001):add(0.1):to(dtype)
+    a[1], a[2] = b[1] * 3, b[2] * -7
+    support.agree(mapped(math.fmod, a, b), a:fmod(b), "fmod near " .. scale, 0)
+  end
+  local a, b = ty.randn(3001):mul(100 * scale):long(), ty.randint(-9, 9, { 3001 }) * 2 + 1
+  support.agree(mapped(math.fmod, a, b), a:fmod(b), "fmod of integers near " .. scale, 0)
+  assert((a:floor_divide(b) * b + a % b):equal(a))
+end
+
+-- float32's own forms of these, relative to float64's.
+local positive = ty.cat({ ty.linspace(0.001, 12, 20000), ty.logspace(-20, 9, 480) })
+for name, case in pairs({
+  lgamma = { ty.lgamma, positive, 2e-7 },
+  digamma = { ty.digamma, positive, 2e-7 },
+  erfinv = { ty.erfinv, ty.cat({ ty.linspace(-0.999, 0.999, 5000), 1 - ty.logspace(-7, -2, 500) }), 1e-6 },
+  gelu = { F.gelu, ty.linspace(-5.5, 9, 20000), 4e-6 },
+}) do
+  local exact = case[1](case[2]:double())
+  assert((case[1](case[2]) - exact):abs():le(exact:abs() * case[3] + 1e-12):all():item(), name)
+end
+
+-- Masks of masks, broadcast and in place.
+local p, q = ty.rand(70, 131):gt(0.5), ty.rand(70, 131):gt(0.3)
+for _, name in ipairs({ "logical_and", "logical_xor", "eq", "lt" }) do
+  for _, other in ipairs({ q, q[1], q:narrow(2, 1, 1), true }) do
+    assert(p[name](p, other):equal(p[name](p:float(), other)), name)
+  end
+end
+assert(p:clone():logical_not_():equal(p:float():eq(0)))

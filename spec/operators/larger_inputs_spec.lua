@@ -1,0 +1,82 @@
+-- Operators that take another way at larger sizes than their samples have, against simpler forms of themselves.
+local devices = require("spec.support.devices")
+local expect = require("spec.support.expect")
+local ty = require("tycho")
+
+local F = ty.nn.functional
+
+devices.each("larger inputs", function(device)
+  local function randn(...)
+    return ty.randn({ ... }, { device = device })
+  end
+
+  it("are sorted stably, and give any run of ranks", function()
+    for _, x in ipairs({ randn(3000), randn(3000):exp():pow(30), (randn(3000) * 3):long() }) do
+      local values, order = x:totable(), ty.range(1, #x):totable()
+      table.sort(order, function(i, j)
+        return values[i] < values[j] or values[i] == values[j] and i < j
+      end)
+      assert.same(order, x:argsort():totable())
+      for _, k in ipairs({ 7, 21, 300, 1500 }) do
+        assert.same({ unpack(order, 1, k) }, select(2, x:topk(k, 1, false)):totable())
+        assert.equal(order[k], select(2, x:kthvalue(k)):item())
+        assert.is_true(x:sort():topk(k):equal(x:sort(1, true):narrow(1, 1, k)))
+      end
+    end
+  end)
+
+  it("are searched", function()
+    local sorted, values = (randn(5000) * 100):round():sort(), (randn(60) * 150):round()
+    local column = values:unsqueeze(2)
+    assert.is_true(ty.searchsorted(sorted, values):equal(sorted:lt(column):sum(2) + 1))
+    assert.is_true(ty.searchsorted(sorted, values, { right = true }):equal(sorted:le(column):sum(2) + 1))
+  end)
+
+  it("have exact distances between rows that are near, and far from 0", function()
+    local a, b = randn(2, 40, 3), randn(33, 3)
+    a[{ {}, {}, 1 }], b[{ {}, 1 }] = a:select(3, 1) * 1e8, b:select(2, 1) * 1e8
+    b[5], b[6] = a[{ 1, 7 }], a[{ 2, 9 }] + ty.tensor({ 0, 0.01, 0 }, { device = device })
+    for _, offset in ipairs({ 0, 1e13 }) do
+      local x, y = (a + offset):requires_grad_(), b + offset
+      local wanted, got = ty.cdist(x:double(), y:double()), ty.cdist(x, y)
+      assert.is_true((got - wanted):abs():le(wanted * 3e-7):all():item())
+      assert.is_true(ty.grad(got, { x })[1]:allclose(ty.grad(wanted, { x })[1], 1e-4, 1e-4))
+    end
+  end)
+
+  it("are resized, warped and padded alike in float32 and float64, in either layout", function()
+    local image, grid = randn(2, 5, 33, 40), randn(2, 30, 50, 2) / 2
+    for _, x in ipairs({ image, image:contiguous({ memory_format = "channels_last" }) }) do
+      for _, mode in ipairs({ "nearest", "bilinear", "bicubic" }) do
+        local options = { size = { 50, 21 }, mode = mode }
+        assert.is_true(F.interpolate(x, options):allclose(F.interpolate(image:double(), options):float(), 0, 1e-4))
+      end
+      local by_taps = F.grid_sample(image:double():requires_grad_(), grid:double()):detach()
+      assert.is_true(F.grid_sample(x, grid):allclose(by_taps:float(), 0, 1e-4))
+      local mirrored = ty.cat({ image:narrow(4, 2, 20):flip(4), image }, 4)
+      mirrored = ty.cat({ mirrored, mirrored:narrow(3, 30, 3):flip(3) }, 3)
+      assert.is_true(F.pad(x, { 20, 0, 0, 3 }, "reflect"):equal(mirrored))
+    end
+  end)
+
+  it("are multiplied as many tiny matrices", function()
+    local a, b = randn(50, 3, 4), randn(50, 2, 4).mT
+    expect.close((a:unsqueeze(4) * b:unsqueeze(2)):sum(3):totable(), a:bmm(b))
+  end)
+
+  it("are stacked", function()
+    local x = randn(9, 5, 7)
+    assert.is_true(ty.stack(x:unbind()):equal(x))
+    assert.is_true(ty.cat(x.mT:long():split(2)):equal(x.mT:long()))
+  end)
+
+  it("draw whole numbers that are the remainders of the same bits", function()
+    local function draw(high)
+      return ty.randint(0, high, { 500 }, { device = device, generator = ty.Generator(3) })
+    end
+    local bits = draw(0x7ffffffffffffffeLL)
+    for _, span in ipairs({ 1, 3, 1000, 2 ^ 31 + 11, 2 ^ 52 + 1 }) do
+      assert.is_true(draw(span - 1):equal(bits % span))
+    end
+  end)
+end)

@@ -71,7 +71,8 @@ static void blend_rows_backward(const ty_backward *b)
 {
     ty_tensor *rows = b->arg[0].tensor, *sources = b->arg[1].tensor;
     if (b->needs[0]) {
-        ty_tensor *own = TY_OP("clone", ty_positions(ty_origin(), sources->size, (int64_t[]){1, 0}, 2));
+        ty_tensor *own = ty_copy(ty_positions(ty_origin(), sources->size, (int64_t[]){1, 0}, 2), rows->device,
+                                 TY_INT64, NULL);
         b->d[0] = TY_OP("add_rows", b->grad[0], own, sources, rows->size[0], b->arg[2]);
     }
     if (b->needs[2])

@@ -9,6 +9,7 @@ enum { TILE = TY_WEIGHT_TILE, SPAN = TY_WEIGHT_SPAN, MOST_WARPS = 16 };
 /* Up to MOST_ROWS for each matrix, several passes over the blocks are faster than unpacking them. */
 enum { MOST_ROWS = 64, MOST_EXACT_ROWS = 4, LONGEST_SIDE = 1 << 30, MOST_GROUPS = 4096 };
 enum { STATIC_SHARED_BYTES = 2 << 10, AMPLE_SHARED_BYTES = 160 << 10 };
+enum { MOST_RING_BYTES = 150 << 10 }; /* a larger ring measured slower */
 
 bool ty_as_quantized_matvec(const ty_task *quantized, ty_task *matmul, ty_operand *operand)
 {
@@ -63,14 +64,17 @@ static bool has_feeder(const ty_task *task)
     return ty_gpu_of(task->device)->architecture >= 90;
 }
 
-/* The ring must have room for several rounds, and many rows take many registers. */
+/* The ring must have room for several rounds, and many rows take many registers. A block of up to 8 warps,
+ * with the feeder, has the most for each thread. */
 static int64_t most_warps_for(const ty_task *task, int64_t rows)
 {
     if (ty_gpu_of(task->device)->shared_bytes < AMPLE_SHARED_BYTES)
         return MOST_WARPS / 4;
-    bool is_light = rows * (ty_is_half(task->operand[TY_MATMUL_A].dtype) ? 1 : 2) <= MOST_EXACT_ROWS &&
-                    ty_bytes_for(task->as.matmul.b_format, SPAN) <= SPAN;
-    return is_light ? MOST_WARPS : MOST_WARPS / 2;
+    bool is_half = ty_is_half(task->operand[TY_MATMUL_A].dtype),
+         has_offsets = task->as.matmul.b_format != TY_Q8_0;
+    if (has_offsets && rows * (is_half ? 1 : 2) > 8)
+        return MOST_WARPS / 2 - 1;
+    return has_offsets && rows <= (is_half ? MOST_EXACT_ROWS : 1) ? MOST_WARPS : MOST_WARPS / 2;
 }
 
 static division divide(const ty_task *task, bool is_grouped)
@@ -95,8 +99,8 @@ static division divide(const ty_task *task, bool is_grouped)
     int64_t spare = TY_MIN(room / (d.rows > MOST_EXACT_ROWS ? 2 : 4), room - 3 * TILE * d.pitch);
     tiles = ty_ceil_div(tiles, ty_ceil_div(tiles, TY_MAX(spare / tile_sums, 1)));
     d.block_columns = tiles * TILE / products;
-    d.depth =
-        TY_MAX(TY_MIN((room - tiles * tile_sums) / (TILE * d.pitch), tiles * rounds + !has_feeder(task)), 2);
+    int64_t stages = TY_MIN(room - tiles * tile_sums, MOST_RING_BYTES) / (TILE * d.pitch);
+    d.depth = TY_MAX(TY_MIN(stages, tiles * rounds + !has_feeder(task)), 2);
     d.shared_bytes = d.depth * TILE * d.pitch + tiles * tile_sums;
     return d;
 }

@@ -12,41 +12,6 @@
 constexpr int ROWS = TY_INTEGER_ROWS, COLUMNS = TY_INTEGER_COLUMNS, STEP = 64;
 constexpr int DOWN = SPLITS_SUMS ? 1 : 2, ACROSS = SPLITS_SUMS ? 1 : 4, SPLITS = THREADS / 32 / DOWN / ACROSS;
 
-// Adds the products of four signed bytes.
-DEVICE unsigned add_dot(unsigned sum, unsigned x, unsigned y)
-{
-#ifdef __CUDA_ARCH__
-    asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(x), "r"(y));
-#else // the emulator
-    EACH_OF (i, 4)
-        sum += (int8_t)(x >> 8 * i) * (int8_t)(y >> 8 * i);
-#endif
-    return sum;
-}
-
-// As warp_mma, for signed bytes. A lane's two words of a row are neighbours.
-DEVICE void add_product(unsigned (&sums)[4], const unsigned *upper, const unsigned *lower,
-                        const unsigned *right)
-{
-#if HAS_TENSOR_CORES
-    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
-        "{%0, %1, %2, %3};"
-        : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
-        : "r"(upper[0]), "r"(lower[0]), "r"(upper[1]), "r"(lower[1]), "r"(right[0]), "r"(right[1]));
-#else
-    auto from = [](int line, int part, const unsigned *words) {
-        return __shfl_sync(ALL_LANES, words[0] | (uint64_t)words[1] << 32, 4 * line + part);
-    };
-#pragma unroll 1
-    for (int part = 0; part < 4; part++) {
-        uint64_t x[] = {from(lane_line(), part, upper), from(lane_line(), part, lower)};
-        uint64_t y[] = {from(2 * lane_part(), part, right), from(2 * lane_part() + 1, part, right)};
-        EACH_OF (i, 4)
-            sums[i] = add_dot(add_dot(sums[i], x[i / 2], y[i % 2]), x[i / 2] >> 32, y[i % 2] >> 32);
-    }
-#endif
-}
-
 // The lane's 16 signed bytes of a step, in its row of every eight.
 template <int EIGHTS> struct Strip {
     const ty_integer_factor &factor;
@@ -77,7 +42,7 @@ template <int EIGHTS> struct Strip {
             }
             EACH_OF (i, 4) {
                 word[eight][i] = (LANES < 4 ? pack<uint8_t>(bytes).part[i] : word[eight][i]) ^ factor.flip;
-                sum[eight] = add_dot(sum[eight], word[eight][i], 0x01010101U);
+                sum[eight] = add_dot<true>(sum[eight], word[eight][i], 0x01010101U);
             }
         }
     }
@@ -111,9 +76,12 @@ DEVICE void integer_matmul(const ty_integer_matmul_arguments &all)
         a.load(k, all.length), w.load(k, all.length);
         EACH_OF (half, 2)
             EACH_OF (i, ROWS / 16)
-                EACH_OF (j, COLUMNS / 8)
-                    add_product(sums[i][j], a.word[2 * i] + 2 * half, a.word[2 * i + 1] + 2 * half,
-                                w.word[j] + 2 * half);
+                EACH_OF (j, COLUMNS / 8) {
+                    const unsigned *upper = a.word[2 * i] + 2 * half, *lower = a.word[2 * i + 1] + 2 * half,
+                                   *right = w.word[j] + 2 * half;
+                    warp_mma_bytes<true>(sums[i][j], {upper[0], lower[0], upper[1], lower[1]},
+                                         {right[0], right[1]});
+                }
     }
 
     auto write = [&](int row, int column, unsigned sum) {

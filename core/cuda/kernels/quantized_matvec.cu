@@ -2,9 +2,9 @@
 //
 // A block takes some tiles of the weights' rows. In each round, every warp multiplies one span of each tile.
 // The blocks' bytes come through a ring of DEPTH stages in shared memory, which for READ_ONLY weights fills
-// while earlier kernels still run. Tensor cores sum the activations times the codes, which are exact in half
-// precision, and each group's scale and offset are applied to those sums in float32. ALIGNMENT divides the
-// addresses of the weights' rows. With GROUPED, each group of rows has its own matrix.
+// while earlier kernels still run. Tensor cores sum the activations times the codes, and each group's scale
+// and offset are applied to those sums in float32. ALIGNMENT divides the addresses of the weights' rows. With
+// GROUPED, each group of rows has its own matrix.
 //
 // samples: spec/cuda/fused_matmuls.lua
 #include "quantized_matvec.h"
@@ -17,7 +17,6 @@
 #define BLOCKS_PER_MULTIPROCESSOR 1
 
 using Element = element_of<DTYPE>;
-using Half = element_of<DTYPE == TY_FLOAT16 ? TY_FLOAT16 : TY_BFLOAT16>;
 using Arguments = ty_quantized_matvec_arguments;
 constexpr int WORKERS = THREADS - 32 * FEEDER;
 
@@ -26,13 +25,13 @@ constexpr int WORKERS = THREADS - 32 * FEEDER;
 constexpr int TILE = TY_WEIGHT_TILE, SPAN = TY_WEIGHT_SPAN, WARPS = WORKERS / 32;
 constexpr int ROUNDS = (LENGTH + WARPS * SPAN - 1) / (WARPS * SPAN);
 
-// The tensor cores' result has 8 columns, and each row of a gets a TEAM of them. A float32 is the sum of two
-// TERMS in bfloat16, with a column each. Few rows leave room to SPREAD neighbouring groups over columns, by
-// zeroing all but one group's activations in each. A lane then has fewer scales to decode.
-constexpr int TERMS = is_half<Element> ? 1 : 2;
-constexpr int SPREAD = ROWS * TERMS <= 1 ? 8 : ROWS * TERMS <= 2 ? 4 : ROWS * TERMS <= 4 ? 2 : 1;
+// The tensor cores' result has 8 columns, and each row of a gets a TEAM of them. Few rows leave room to
+// SPREAD neighbouring groups over columns, by zeroing all but one group's activations in each. A lane then
+// has fewer scales to decode. Among many rows, a float32 is the sum of two TERMS in bfloat16, with a column
+// each.
+constexpr int SPREAD = ROWS <= 4 ? 8 / ROWS : 1, TERMS = is_half<Element> || SPREAD > 1 ? 1 : 2;
 constexpr int TEAM = TERMS * SPREAD, RESULTS = (ROWS * TEAM + 7) / 8;
-// One instruction sums a STEP of elements. A set is the groups that share a result.
+// A line of lanes holds a STEP of codes in a word each. A set is the groups that share a result.
 constexpr int STEP = 16, GROUP_STEPS = BLOCK.group / STEP, SET = SPREAD * BLOCK.group, SETS = SPAN / SET;
 
 // What column 2 * pair + odd of the results stands for.
@@ -40,9 +39,7 @@ struct Role {
     unsigned row, group, term;
 
     DEVICE Role(unsigned pair, int odd)
-        : row(TEAM > 1 ? 2 * pair / TEAM : 2 * pair + odd), group(TERMS == 2   ? pair % SPREAD
-                                                                  : SPREAD > 1 ? 2 * pair % SPREAD | odd
-                                                                               : 0),
+        : row(TEAM > 1 ? 2 * pair / TEAM : 2 * pair + odd), group(SPREAD > 1 ? 2 * pair % SPREAD | odd : 0),
           term(odd % TERMS)
     {
     }
@@ -82,15 +79,6 @@ struct Batch {
 
 // ---- Multiplying a span ----
 
-// A byte below 128 becomes BIAS more than that in half precision when EXPONENT is put in front of it.
-constexpr unsigned EXPONENT = is_same<Half, float16> ? 0x64 : 0x43, SIGN = 0x80;
-constexpr float BIAS = is_same<Half, float16> ? 1024 : 128;
-
-DEVICE void add_product(float (&sums)[4], const unsigned (&left)[4], const unsigned (&right)[2])
-{
-    warp_mma<Half>(sums[0], sums[1], sums[2], sums[3], left, right);
-}
-
 // The lane's activations for a span, as they lie in memory: a quarter of each step of its column's groups.
 struct Activations {
     static constexpr int WIDTH = LANES < 4 ? LANES : 4;
@@ -117,75 +105,34 @@ struct Activations {
         }
     }
 
-    DEVICE vector<Half, 4> term(int r, int set, int step) const
+    DEVICE float at(int r, int set, int step, int i) const
     {
-        if (is_half<Element> && WIDTH == 4)
-            return (const vector<Half, 4> &)piece[r][set][step][0];
-        float x[4];
-        EACH_OF (i, 4) {
-            x[i] = piece[r][set][step][i / WIDTH].template as<float>(i % WIDTH);
-            x[i] -= role(r).term ? narrow<Half>(x[i]) : 0;
-        }
-        return pack<Half>(x);
+        return piece[r][set][step][i / WIDTH].template as<float>(i % WIDTH);
     }
 };
 
-// The same as factors for the tensor cores, with the sum of each group.
-struct Factors {
-    unsigned word[RESULTS][SPAN / STEP][2];
-    float total[RESULTS][SETS][4] = {};
-
-    DEVICE Factors(const Activations &x)
-    {
-        constexpr unsigned ONES = is_same<Half, float16> ? 0x3c003c00 : 0x3f803f80;
-        EACH_OF (r, RESULTS)
-            EACH_OF (set, SETS)
-                EACH_OF (step, GROUP_STEPS) {
-                    vector<Half, 4> term = x.term(r, set, step);
-                    if (!HAS_SIGNED_CODES)
-                        add_product(total[r][set], {ONES, ONES, ONES, ONES}, term.part);
-                    EACH_OF (group, SPREAD)
-                        EACH_OF (i, 2)
-                            word[r][(set * SPREAD + group) * GROUP_STEPS + step][i] =
-                                held(group == x.role(r).group ? term.part[i] : 0);
-                }
-    }
-};
-
-// Adds the products of a step. A signed code is its low bits less its top bit, and the biases cancel.
-DEVICE void multiply_step(float (&sums)[RESULTS][4], const uint8_t *const (&span)[2], const Factors &x,
-                          int step)
-{
-    EACH_OF (is_top, 1 + HAS_SIGNED_CODES) {
-        unsigned left[4], front = (is_top ? EXPONENT | SIGN : EXPONENT) * 0x01010101U;
-        EACH_OF (i, 2) {
-            unsigned codes = four_codes<Ring::HAS_ALIGNED_WORDS>(span[i], step * STEP, lane_part());
-            codes &= !HAS_SIGNED_CODES ? ~0U : is_top ? 0x80808080U : 0x7f7f7f7fU;
-            left[i] = __byte_perm(codes, front, 0x4140), left[2 + i] = __byte_perm(codes, front, 0x4342);
-        }
-        EACH_OF (r, RESULTS)
-            add_product(sums[r], left, x.word[r][step]);
-    }
-}
+#if ROWS <= 4
+#include "byte_factors.cuh"
+#else
+#include "half_factors.cuh"
+#endif
 
 DEVICE void multiply_span(float (&sums)[RESULTS][4], const uint8_t *const (&span)[2], const Factors &x,
                           int first)
 {
     EACH_OF (set, SETS) {
-        constexpr int STEPS = SET / STEP, CHAINS = STEPS > 4 ? 2 : 1; // so that fewer wait for each other
-        float dots[CHAINS][RESULTS][4] = {};
-        EACH_OF (step, STEPS)
-            multiply_step(dots[step % CHAINS], span, x, set * STEPS + step);
+        float dots[RESULTS][4] = {};
+        x.multiply(dots, span, set);
         EACH_OF (i, 4) {
             constexpr int GROUPS = BLOCK.length / BLOCK.group;
             unsigned group = set * SPREAD + Role(lane_part(), i % 2).group;
             const uint8_t *block = span[i / 2] + group / GROUPS * BLOCK.bytes;
             ty_group_fit fit = fit_of_group<Ring::HAS_ALIGNED_WORDS>(block, group % GROUPS);
-            float scale = fit.scale, offset = fit.offset - (BIAS + BLOCK.zero) * scale;
+            float scale = fit.scale, offset = fit.offset - (Factors::BIAS + BLOCK.zero) * scale;
             if (LENGTH % SPAN && first + group * BLOCK.group >= LENGTH)
                 scale = offset = 0;
             EACH_OF (r, RESULTS) {
-                sums[r][i] += scale * (CHAINS > 1 ? dots[0][r][i] + dots[CHAINS - 1][r][i] : dots[0][r][i]);
+                sums[r][i] += scale * dots[r][i];
                 if (!HAS_SIGNED_CODES)
                     sums[r][i] += offset * x.total[r][set][i % 2];
             }

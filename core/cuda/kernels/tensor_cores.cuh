@@ -81,3 +81,48 @@ DEVICE void warp_mma(float &a, float &b, float &c, float &d, const unsigned (&le
     }
 }
 #endif
+
+// Adds the products of four signed bytes with four that may be SIGNED.
+template <bool SIGNED> DEVICE unsigned add_dot(unsigned sum, unsigned x, unsigned y)
+{
+#ifdef __CUDA_ARCH__
+    if constexpr (SIGNED)
+        asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(x), "r"(y));
+    else
+        asm("dp4a.s32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(x), "r"(y));
+#else // the emulator
+    EACH_OF (i, 4)
+        sum += (int8_t)(x >> 8 * i) * (SIGNED ? (int8_t)(y >> 8 * i) : (uint8_t)(y >> 8 * i));
+#endif
+    return sum;
+}
+
+// As warp_mma, for such bytes.
+template <bool SIGNED>
+DEVICE void warp_mma_bytes(unsigned (&sums)[4], const unsigned (&left)[4], const unsigned (&right)[2])
+{
+#if HAS_TENSOR_CORES
+#define BYTE_MMA(type) \
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8." type ".s32 " \
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+        : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3]) \
+        : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right[0]), "r"(right[1]))
+    if constexpr (SIGNED)
+        BYTE_MMA("s8");
+    else
+        BYTE_MMA("u8");
+#else
+    auto from = [](int line, int part, unsigned first, unsigned second) {
+        return __shfl_sync(ALL_LANES, first | (uint64_t)second << 32, 4 * line + part);
+    };
+#pragma unroll 1
+    for (int part = 0; part < 4; part++) {
+        uint64_t x[] = {from(lane_line(), part, left[0], left[2]), from(lane_line(), part, left[1], left[3])};
+        uint64_t y[] = {from(2 * lane_part(), part, right[0], right[1]),
+                        from(2 * lane_part() + 1, part, right[0], right[1])};
+        EACH_OF (i, 4)
+            sums[i] =
+                add_dot<SIGNED>(add_dot<SIGNED>(sums[i], x[i / 2], y[i % 2]), x[i / 2] >> 32, y[i % 2] >> 32);
+    }
+#endif
+}

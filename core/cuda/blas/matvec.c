@@ -5,6 +5,8 @@
 #include "cuda/operands.h"
 
 enum { MOST_ROWS = 4, SHORTEST_SUM = 32, LONGEST_SUM = 1 << 15, MOST_BATCHES = 65535, MOST_WARPS = 8 };
+/* Each column reads all the rows again, which with more than a pair only pays while b is small. */
+enum { MOST_ROWS_FOR_LARGE_B = 2, LARGE_B = 4 << 20 };
 /* Vectors of b that a lane has registers for: with one row, and with several. */
 enum { MOST_LOADS = 12, MOST_SHARED_LOADS = 8 };
 /* Every block repeats a prologue, which must fit its threads' registers and cost less than a kernel of its
@@ -72,8 +74,10 @@ bool ty_programs_suit_matvec(const ty_task *task)
 bool ty_matvec_suits(const ty_task *task)
 {
     const ty_operand *a = &task->operand[TY_MATMUL_A], *b = &task->operand[TY_MATMUL_B];
-    if (a->size[1] > MOST_ROWS || a->size[2] < SHORTEST_SUM || a->size[2] > LONGEST_SUM ||
-        a->stride[2] != 1 || b->size[2] > INT32_MAX / 2 || a->size[0] > MOST_BATCHES)
+    bool is_large = b->size[1] * b->size[2] * ty_product_count(task) >= LARGE_B;
+    if (a->size[1] > (is_large ? MOST_ROWS_FOR_LARGE_B : MOST_ROWS) || a->size[2] < SHORTEST_SUM ||
+        a->size[2] > LONGEST_SUM || a->stride[2] != 1 || b->size[2] > INT32_MAX / 2 ||
+        a->size[0] > MOST_BATCHES)
         return false;
     for (int i = 0; i < ty_product_count(task); i++)
         if (ty_matmul_factor(task, i)->stride[1] != 1 || ty_matmul_factor(task, i)->stride[0] != b->stride[0])

@@ -149,7 +149,7 @@ end, { { 9, 53, 55, 72 }, { 128, 72, 1, 1 } }, { is_large = true })
 
 add("a norm in front of q, k and v", "bfloat16", 1, function(x, scale, q, k, v, bias)
   x = rms_norm(x, scale)
-  return F.linear(x, q), F.linear(x, k), F.linear(x, v, bias):tanh()
+  return F.linear(x, q, bias), F.linear(x, k), F.linear(x, v):tanh()
 end, { { 1, 2304 }, { 2304 }, { 40, 2304 }, { 10, 2304 }, { 10, 2304 }, { 40 } })
 for _, rows in ipairs({ 1, 3 }) do
   add(("a gated block of %d rows"):format(rows), "bfloat16", 2, function(x, scale, gate, up, down)

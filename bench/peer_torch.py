@@ -16,6 +16,7 @@ from itertools import cycle
 
 import torch
 import torch.nn.functional as F
+from peer_architectures import Recommender, UNet, convnext, mobilenet
 from peer_common import Scale, argument_parser, time_windows
 from peer_transformers import Bert, Llama, LlamaBlock, MixtureBlock, ViT, llama_shape, padded_batch
 from torch import Tensor, nn
@@ -27,7 +28,19 @@ COMPILERS: dict[str, Compiler] = {
     "compile": torch.compile,
     "autotune": lambda function: torch.compile(function, mode="max-autotune-no-cudagraphs"),
 }
-CLIPPED = {"llama", "lora", "bert", "vit", "moe", "ragged", "llama8b"}
+CLIPPED = {
+    "llama",
+    "lora",
+    "bert",
+    "vit",
+    "moe",
+    "ragged",
+    "llama8b",
+    "convnext",
+    "mobilenet",
+    "unet",
+    "recommender",
+}
 
 
 class Block(nn.Module):
@@ -152,6 +165,21 @@ def training_task(
         return Bert(12, width(12), 64), *padded_batch(batch(32), 128), True
     if name == "ragged":
         return Bert(6, width(12), 32), *padded_batch(batch(16), 119), True
+    if name in ("convnext", "mobilenet"):
+        model, count = (
+            (convnext(8 * width(12)), batch(64)) if name == "convnext" else (mobilenet(width), batch(128))
+        )
+        return model, torch.randn(count, 3, 224, 224), torch.randint(1000, (count,)), True
+    if name == "unet":
+        return (
+            UNet(8 * width(16)),
+            torch.randn(batch(32), 3, 64, 64),
+            torch.randint(16, (batch(32), 64, 64)),
+            True,
+        )
+    if name == "recommender":
+        ids = torch.randint(width(100000), (batch(4096), 24))
+        return Recommender(24, width(100000)), ids, torch.randint(2, (batch(4096),)), True
     if name == "vit":
         return ViT(width(6)), torch.randn(batch(128), 3, 224, 224), torch.randint(1000, (batch(128),)), True
     raise SystemExit(f"unknown workload {name!r}")

@@ -1,4 +1,5 @@
 ---The workloads of README.md. Each matches its namesake in peer_torch.py.
+local architectures = require("bench.architectures")
 local transformers = require("bench.transformers")
 local ty = require("tycho")
 
@@ -11,7 +12,11 @@ workloads.names = { "startup", "dispatch", "mlp", "convnet", "lstm", "minigpt", 
 workloads.names[#workloads.names + 1] = "persample"
 workloads.gpu_only = { gpt2 = true, resnet50 = true }
 local clips = {}
-for name in ("llama lora bert vit moe ragged chat logits qlora llama8b"):gmatch("%S+") do
+for name in
+  ("llama lora bert vit moe ragged chat convnext mobilenet unet recommender logits qlora llama8b"):gmatch(
+    "%S+"
+  )
+do
   workloads.names[#workloads.names + 1], workloads.gpu_only[name], clips[name] = name, true, true
 end
 workloads.on_request = { logits = true, qlora = true, llama8b = true }
@@ -172,6 +177,27 @@ end
 function tasks.ragged(batch, width)
   local inputs, labels = transformers.padded_batch(batch(16), 119)
   return transformers.Bert(6, width(12), 32), inputs, labels, true
+end
+
+function tasks.convnext(batch, width)
+  local model = architectures.convnext(8 * width(12))
+  return model, ty.randn(batch(64), 3, 224, 224), ty.randint(1, 1000, { batch(64) }), true
+end
+
+function tasks.mobilenet(batch, width)
+  local model = architectures.mobilenet(width)
+  return model, ty.randn(batch(128), 3, 224, 224), ty.randint(1, 1000, { batch(128) }), true
+end
+
+function tasks.unet(batch, width)
+  local model = architectures.UNet(8 * width(16))
+  return model, ty.randn(batch(32), 3, 64, 64), ty.randint(1, 16, { batch(32), 64, 64 }), true
+end
+
+function tasks.recommender(batch, width)
+  local model, ids =
+    architectures.Recommender(24, width(100000)), ty.randint(1, width(100000), { batch(4096), 24 })
+  return model, ids, ty.randint(1, 2, { batch(4096) }), true
 end
 
 function tasks.vit(batch, width)

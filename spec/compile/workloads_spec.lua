@@ -16,10 +16,12 @@ local sizes = {
   moe = { batch_scale = 1 / 4, width_scale = 1 / 4 },
   bert = { batch_scale = 1 / 8, width_scale = 1 / 6 },
   vit = { batch_scale = 1 / 32, width_scale = 1 / 3 },
+  convnext = { batch_scale = 1 / 32, width_scale = 1 / 6 },
+  unet = { batch_scale = 1 / 16, width_scale = 1 / 4 },
+  recommender = { batch_scale = 1 / 16, width_scale = 1 / 100 },
 }
 -- Fusion changes the order of sums. In bfloat16 that moves roundings, and training carries them on.
-local in_half_precision =
-  { minigpt = true, gpt2 = true, llama = true, lora = true, moe = true, bert = true, vit = true }
+local in_float32 = { mlp = true, convnet = true, lstm = true, decode = true }
 
 devices.each("compiled workloads", function(device)
   local function losses(name, compile)
@@ -37,11 +39,7 @@ devices.each("compiled workloads", function(device)
     if sizes[name] and not (device == "cpu" and workloads.gpu_only[name]) then
       it("agree with eager " .. name, function()
         local compiled, step = losses(name, true)
-        expect.close(
-          losses(name, false),
-          compiled,
-          device ~= "cpu" and in_half_precision[name] and 2e-2 or 1e-4
-        )
+        expect.close(losses(name, false), compiled, device ~= "cpu" and not in_float32[name] and 2e-2 or 1e-4)
         assert.equal(1, step:recording_count())
       end)
     end

@@ -240,6 +240,42 @@ static ty_status read_sizes(const ty_value *arg, int64_t size[3], double scale[3
     return TY_OK;
 }
 
+/* Float32 holds the inverse of a power of two, so the nearest element is the same by any arithmetic. */
+static bool only_repeats(const ty_tensor *x, const int64_t *size, const double *scale)
+{
+    bool repeats = 2 * x->rank - 2 <= TY_MAX_RANK && ty_product(x->size, x->rank) > 0, grows = false;
+    for (int d = 2; repeats && d < x->rank; d++) {
+        int64_t factor = size[d - 2] / x->size[d];
+        repeats = factor * x->size[d] == size[d - 2] && !(factor & (factor - 1)) &&
+                  scale[d - 2] * (double)factor == 1;
+        grows |= factor > 1;
+    }
+    return repeats && grows;
+}
+
+/* As one copy of a broadcast view, which fuses with its neighbours and whose gradient is a sum. */
+static ty_tensor *repeat_elements(ty_tensor *x, const int64_t *size)
+{
+    int rank = x->rank, count = 0;
+    bool is_channels_last = x->stride[1] < x->stride[rank - 1];
+    int64_t single[TY_MAX_RANK], repeated[TY_MAX_RANK], result[TY_MAX_RANK];
+    x = is_channels_last ? TY_OP("movedim", x, 1, rank - 1) : x;
+    for (int d = 0, first = is_channels_last ? 1 : 2; d < rank; d++) {
+        bool is_spatial = d >= first && d < first + rank - 2;
+        result[d] = is_spatial ? size[d - first] : x->size[d];
+        single[count] = repeated[count] = x->size[d];
+        count++;
+        if (is_spatial) {
+            single[count] = 1;
+            repeated[count++] = result[d] / x->size[d];
+        }
+    }
+    x = TY_OP("expand", TY_OP("reshape", x, ty_integers_value(single, count)),
+              ty_integers_value(repeated, count));
+    x = TY_OP("reshape", TY_OP("contiguous", x), ty_integers_value(result, rank));
+    return is_channels_last ? TY_OP("movedim", x, rank - 1, 1) : x;
+}
+
 static ty_tensor *interpolate(const ty_value *arg)
 {
     static ty_formula to_bytes = {
@@ -258,6 +294,8 @@ static ty_tensor *interpolate(const ty_value *arg)
         return ty_result(ty_invoke(area[dims - 1], TY_VALUES(x, ty_integers_value(size, dims)), 2), 0);
 
     filter chosen = modes[mode].filter;
+    if (chosen < LINEAR && only_repeats(x, size, scale))
+        return repeat_elements(x, size);
     ty_tensor *y = chosen >= LINEAR && x->dtype != TY_FLOAT64 ? ty_cast(x, TY_FLOAT32) : x;
     for (int d = 0; d < dims; d++) {
         bool unchanged =

@@ -196,3 +196,18 @@ devices.gpu("a compiled decoding step", function(device)
     assert.is_true(before:equal(keys))
   end)
 end)
+
+devices.gpu("an optimiser's update", function(device)
+  it("stores every slot in which one element changes", function()
+    local weight = ty.parameter(ty.zeros({ 4096 }, { device = device }))
+    local optimizer, gradient = ty.optim.SGD({ weight }, { lr = 0.5, momentum = 0.5 }), ty.zeros(4096)
+    for i, position in ipairs({ 1, 6, 11, 4096 }) do
+      gradient[position] = i
+    end
+    for _ = 1, 2 do
+      weight.grad = gradient:to(device)
+      optimizer:step()
+    end
+    assert.same((gradient * -1.25 + 0):totable(), weight:totable())
+  end)
+end)

@@ -65,6 +65,27 @@ template <int N, class T> DEVICE elements<T, N> load_anywhere(const T *address)
     return loaded;
 }
 
+template <class T> DEVICE uint64_t bits_of(T value)
+{
+    union {
+        uint64_t bits;
+        T value;
+    } both = {0};
+    both.value = value;
+    return both.bits;
+}
+
+template <int N, class T, class From>
+DEVICE void store_changes(T *address, const From (&values)[N], const vector<T, N> &before)
+{
+    vector<T, N> now = pack<T>(values);
+    bool changes = false;
+    UNROLLED(i, sizeof now.part / sizeof now.part[0])
+    changes |= bits_of(now.part[i]) != bits_of(before.part[i]);
+    if (changes)
+        *(vector<T, N> *)address = now;
+}
+
 template <int N, class T, class From>
 DEVICE void store_strided(T *address, index_t stride, const From (&values)[N])
 {

@@ -43,6 +43,21 @@ static bool has_address(const each_plan *plan, int i)
     return plan->vectors.schedule.operand[i].kind == TY_MEMORY;
 }
 
+/* Most of an embedding's gradient is 0, and stays so when it is scaled; so is the state of unused rows. */
+static int replaced_input(const ty_task *task, int output)
+{
+    for (int i = 0; i < task->as.each.program->input_count; i++) {
+        bool is_same = task->as.each.program->read_inputs >> i & 1;
+        for (int group = 0; is_same && group < task->as.each.groups; group++) {
+            const ty_operand *from = operand_of(task, group, i), *to = operand_of(task, group, output);
+            is_same = from->kind == TY_MEMORY && from->stride[0] && ty_same_view(&from->view, &to->view);
+        }
+        if (is_same)
+            return i;
+    }
+    return -1;
+}
+
 static void make_plan(const ty_task *task, bool replayed, each_plan *plan)
 {
     const ty_program *program = task->as.each.program;
@@ -61,6 +76,8 @@ static void make_plan(const ty_task *task, bool replayed, each_plan *plan)
     int unroll = program->input_count > 3 ? 1 : program->stages ? 4 : 2;
     ty_plan_run(&plan->first, ty_slot_width(widest), unroll, THREADS, &plan->vectors);
     ty_plan_run(&plan->first, 1, 1, THREADS, &plan->elements);
+    for (int i = program->input_count; !program->stages && i < ty_operand_count(program); i++)
+        plan->vectors.schedule.operand[i].replaces = (uint8_t)(1 + replaced_input(task, i));
 
     plan->addresses = 0;
     for (int i = 0; i < ty_operand_count(program); i++)

@@ -28,7 +28,8 @@ typedef enum {
 
 typedef struct {
     uint8_t kind, dtype, access;
-    uint8_t moves; /* bit d: its stride along the plan's dimension d is not 0 */
+    uint8_t moves;    /* bit d: its stride along the plan's dimension d is not 0 */
+    uint8_t replaces; /* of an output, 1 + the input in its place, if a slot is stored only when it changes */
 } ty_operand_class;
 
 /* All that a kernel's text depends on, unless sizes are baked in. Its bytes key the cache of kernels. */

@@ -287,7 +287,10 @@ static void print_writes(ty_printer *p, const bool *writes)
         const char *how = ty_is_put(at->opcode) ? combiners[at->opcode - TY_PUT] : NULL;
         int target = target_of(p, at);
         ty_phrase where = place(p, target);
-        if (at->opcode == TY_STORE && is_vector(p, target))
+        int replaced = p->schedule->operand[target].replaces - 1;
+        if (at->opcode == TY_STORE && is_vector(p, target) && replaced >= 0)
+            ty_print(p, "store_changes(%s, w%d, x%d[u]);", where.text, i, replaced);
+        else if (at->opcode == TY_STORE && is_vector(p, target))
             ty_print(p, "store(%s, w%d);", where.text, i);
         else if (at->opcode == TY_STORE)
             ty_print(p, "store_strided(%s, %s, w%d);", where.text, inner_stride(p, target).text, i);

@@ -12,3 +12,13 @@ add_custom_command(
   COMMENT "Embedding CUDA kernels"
   VERBATIM)
 target_sources(tycho PRIVATE ${cuda_embedded})
+
+# A program that the library starts, and so looks for beside itself.
+get_target_property(own_sources tycho SOURCES)
+list(FILTER own_sources EXCLUDE REGEX "nvrtc_program\\.c$")
+set_property(TARGET tycho PROPERTY SOURCES ${own_sources})
+add_executable(tycho-nvrtc ${CMAKE_CURRENT_LIST_DIR}/nvrtc_program.c)
+target_include_directories(tycho-nvrtc PRIVATE ${PROJECT_SOURCE_DIR}/core)
+target_link_libraries(tycho-nvrtc PRIVATE ${CMAKE_DL_LIBS})
+include(GNUInstallDirs)
+install(TARGETS tycho-nvrtc RUNTIME DESTINATION ${CMAKE_INSTALL_LIBDIR})

@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "cuda/abi/nvrtc.h"
 #include "cuda/cache.h"
+#include "cuda/nvrtc_process.h"
 
 #include <dlfcn.h>
 #include <inttypes.h>
@@ -25,16 +26,17 @@ static ty_cuda_version nvrtc_version(void)
     return version;
 }
 
+static char builtins[PATH_MAX];
+
 /* NVRTC asks for its built-ins by bare name, and does not look beside itself. */
 static void open_builtins(const ty_cuda_library *library)
 {
     const char *slash = library->path ? strrchr(library->path, '/') : NULL;
-    char path[PATH_MAX];
     if (!slash)
         return;
-    snprintf(path, sizeof path, "%.*s/libnvrtc-builtins.so.%d.%d", (int)(slash - library->path),
+    snprintf(builtins, sizeof builtins, "%.*s/libnvrtc-builtins.so.%d.%d", (int)(slash - library->path),
              library->path, library->version.major, library->version.minor);
-    dlopen(path, RTLD_LAZY | RTLD_LOCAL);
+    dlopen(builtins, RTLD_LAZY | RTLD_LOCAL);
 }
 
 ty_cuda_library ty_nvrtc_library = {
@@ -118,6 +120,8 @@ char *ty_cuda_whole_source(const char *text, const char *function, const char *e
 
 /* ---- Compiling ---- */
 
+#define MOST_INSIDE 3 /* more would wait longer for NVRTC's parser than a process takes to start */
+
 static bool wants_line_info(void)
 {
     const char *setting = getenv("TYCHO_CUDA_LINEINFO");
@@ -183,7 +187,7 @@ static ty_status find_symbol(nvrtcProgram program, const char *entry, image *out
 
 /* A GPU that is newer than NVRTC gets PTX, which its driver finishes. */
 static ty_status compile_program(nvrtcProgram program, int architecture, const ty_cuda_request *request,
-                                 image *out)
+                                 const char *name, bool is_crowded, image *out)
 {
     int target = nearest_architecture(architecture), count = 3;
     if (!target)
@@ -196,7 +200,9 @@ static ty_status compile_program(nvrtcProgram program, int architecture, const t
     char flag[48];
     snprintf(flag, sizeof flag, "--gpu-architecture=%s_%d%s", native ? "sm" : "compute", target,
              native && target == 90 ? "a" : ""); /* with that chip's own instructions */
-    const char *options[10 + TY_CUDA_MAX_OPTIONS] = {flag, "--device-as-default-execution-space", "-w"};
+    const char *arguments[16 + TY_CUDA_MAX_OPTIONS] = {
+        NULL, ty_nvrtc_library.path, builtins, name, flag, "--device-as-default-execution-space", "-w"};
+    const char **options = arguments + 4;
     bool has_standard = false;
     for (int i = 0; i < request->option_count; i++) {
         options[count++] = request->options[i];
@@ -214,6 +220,9 @@ static ty_status compile_program(nvrtcProgram program, int architecture, const t
         options[count++] = "--no-cache";
     if (wants_line_info())
         options[count++] = "--generate-line-info";
+    if (is_crowded && native && !request->is_users && ty_nvrtc_library.path &&
+        (out->data = ty_compile_in_child(request->source, arguments, &out->size)))
+        return TY_OK;
     nvrtcResult result = nvrtc.nvrtcCompileProgram(program, count, options);
     if (result != NVRTC_SUCCESS)
         return explain_refusal(program, result, request->entry);
@@ -240,7 +249,11 @@ static ty_status compile(int architecture, const ty_cuda_request *request, image
     nvrtcProgram program;
     TY_TRY(ty_cuda_load(&ty_nvrtc_library));
     TY_TRY(NVRTC(nvrtcCreateProgram, &program, source, path, 0, NULL, NULL));
-    ty_status status = compile_program(program, architecture, request, out);
+    static atomic_int inside; /* compilations in this process */
+    bool is_crowded = inside++ >= MOST_INSIDE;
+    inside -= is_crowded;
+    ty_status status = compile_program(program, architecture, request, path, is_crowded, out);
+    inside -= !is_crowded;
     nvrtc.nvrtcDestroyProgram(&program);
     ty_log(TY_LOG_DEBUG, "compiled %s in %.0f ms", request->entry, 1e3 * (ty_now() - start));
     return status;

@@ -18,9 +18,10 @@ typedef struct {
     ty_loop recipe, part, joined;
 } deriver;
 
-static size_t smallest_value(const ty_device *device)
+/* Sizes on both sides of it need kernels for each side. */
+static size_t smallest_value(const ty_graph *graph, const ty_device *device)
 {
-    return ty_is_cpu(device) ? 1 << 20 : 4 << 20;
+    return ty_is_cpu(device) ? 1 << 20 : graph->sizes_vary ? 16 << 20 : 4 << 20;
 }
 
 static bool is_short_of_memory(deriver *d, ty_device *device)
@@ -190,7 +191,7 @@ void ty_derive_saved_values(ty_graph *graph, const ty_arena *arena)
         ty_buffer *buffer = graph->buffers[i];
         d->graph = graph, d->arena = arena;
         if (ty_is_temporary(buffer) && buffer->use_count <= MOST_USES &&
-            buffer->storage->bytes >= smallest_value(buffer->storage->device))
+            buffer->storage->bytes >= smallest_value(graph, buffer->storage->device))
             derive(d, buffer);
     }
     ty_pool_drain(mark);

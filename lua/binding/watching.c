@@ -11,6 +11,11 @@
 #define REGISTERS 256
 #define WIPED_SLOTS 4000
 
+static const char TOUCH[] = "touch";
+
+/* On the stack `aside`: the watcher, its table of known objects, and the error that ended the watch. */
+enum { WATCHER = 1, KNOWN, ERROR };
+
 /* What the watcher may answer. */
 enum {
     NOTHING,
@@ -45,15 +50,26 @@ static _Thread_local watch *current;
 /* Calls a method of the watcher with the value at `index`, and `is_users`. An error ends the watch. */
 static int report(lua_State *L, watch *w, const char *method, int index)
 {
-    lua_getfield(w->aside, 1, method);
-    lua_pushvalue(w->aside, 1);
+    lua_getfield(w->aside, WATCHER, method);
+    lua_pushvalue(w->aside, WATCHER);
     lua_pushvalue(L, index);
     lua_xmove(L, w->aside, 1);
     lua_pushboolean(w->aside, w->is_users);
     w->is_over = lua_pcall(w->aside, 3, 1, 0) != 0;
     int answer = (int)lua_tointeger(w->aside, -1);
-    lua_settop(w->aside, w->is_over ? 2 : 1);
+    lua_settop(w->aside, w->is_over ? ERROR : KNOWN);
     return answer;
+}
+
+/* Most values were made by the call, and are of no interest. */
+static bool is_known(lua_State *L, watch *w, int index)
+{
+    lua_pushvalue(L, index);
+    lua_xmove(L, w->aside, 1);
+    lua_rawget(w->aside, KNOWN);
+    bool known = !lua_isnil(w->aside, -1);
+    lua_pop(w->aside, 1);
+    return known;
 }
 
 static int report_once(lua_State *L, watch *w, const char *method, int index, const void *value)
@@ -61,7 +77,8 @@ static int report_once(lua_State *L, watch *w, const char *method, int index, co
     memo *last = &w->memos[w->is_users][((uintptr_t)value >> 4) % REMEMBERED];
     if (last->value != value || last->method != method ||
         (last->answer == NOTHING && last->openings != w->openings)) {
-        int answer = w->is_over ? NOTHING : report(L, w, method, index);
+        bool is_idle = w->is_over || (method == TOUCH && !is_known(L, w, index));
+        int answer = is_idle ? NOTHING : report(L, w, method, index);
         w->openings += answer == OPENED || answer == USERS_LUA || (w->is_users && answer == NOTED);
         *last = (memo){value, method, answer, w->openings};
     }
@@ -86,7 +103,7 @@ static void before_instruction(lua_State *L, watch *w, lua_Debug *frame)
             w->held[i] = value;
         /* A function matters only once it is called. */
         if (type != LUA_TNIL && type != LUA_TFUNCTION && type != LUA_TLIGHTUSERDATA)
-            report_once(L, w, type == LUA_TSTRING ? "touch_string" : "touch", i + 1, value);
+            report_once(L, w, type == LUA_TSTRING ? "touch_string" : TOUCH, i + 1, value);
     }
 }
 
@@ -139,7 +156,8 @@ int tyl_call_watched(lua_State *L)
     w->aside = aside;
     lua_insert(L, 1);
     lua_pushvalue(L, 2);
-    lua_xmove(L, aside, 1);
+    lua_getfield(L, 2, "parent");
+    lua_xmove(L, aside, 2);
     lua_Hook earlier = lua_gethook(L);
     int mask = lua_gethookmask(L), count = lua_gethookcount(L);
     wipe_stack(L);
@@ -153,7 +171,7 @@ int tyl_call_watched(lua_State *L)
     if (!w->is_over)
         lua_pushboolean(aside, is_ours && w->has_run);
     free(w);
-    lua_setfield(aside, 1, "verdict");
+    lua_setfield(aside, WATCHER, "verdict");
     luaL_checkstack(L, 1, "too many results");
     lua_pushboolean(L, ok);
     lua_replace(L, 2);

@@ -128,3 +128,49 @@ describe("a compiled function whose shapes never recur", function()
     assert.equal(257, step:recording_count())
   end)
 end)
+
+describe("a compiled function that meets one new length after another", function()
+  local function total(step, length)
+    return step(ty.ones(length)):item()
+  end
+
+  it("guards what only a later length reads", function()
+    local settings = { short = { scale = 2 }, long = { scale = 3 } }
+    local step = ty.compile(function(x)
+      return x:sum() * (#x < 10 and settings.short or settings.long).scale
+    end)
+    for length = 2, 12 do
+      assert.equal(length * (length < 10 and 2 or 3), total(step, length))
+    end
+    settings.long.scale = 5
+    assert.same({ 50, 60, 65, 8 }, { total(step, 10), total(step, 12), total(step, 13), total(step, 4) })
+  end)
+
+  it("guards what was put, between two lengths, where nothing had read yet", function()
+    local settings = { factor = 1, later = { scale = 3 } }
+    local function scale_of_long()
+      return settings.factor * settings.later.scale
+    end
+    local holder = { scale_of_long = scale_of_long }
+    local step = ty.compile(function(x)
+      return x:sum() * (#x < 10 and 1 or holder.scale_of_long()) * settings["fac" .. "tor"]
+    end)
+    assert.same({ 2, 3, 4 }, { total(step, 2), total(step, 3), total(step, 4) })
+    settings.later = { scale = 7 }
+    assert.same({ 70, 77 }, { total(step, 10), total(step, 11) })
+    settings.later.scale = 2
+    assert.same({ 20, 22 }, { total(step, 10), total(step, 11) })
+  end)
+
+  it("keeps nothing alive that it did not read", function()
+    local settings, seen = { scale = 2, unread = {} }, setmetatable({}, { __mode = "k" })
+    local step = ty.compile(function(x)
+      return x:sum() * settings.scale
+    end)
+    assert.same({ 4, 6 }, { total(step, 2), total(step, 3) })
+    seen[settings.unread], settings.unread = true, false
+    collectgarbage()
+    collectgarbage()
+    assert.is_nil(next(seen))
+  end)
+end)

@@ -22,6 +22,7 @@ local COLLECTION_SECONDS_PER_KB = 5e-7 -- a recording ends with a full collectio
 ---@field variants tycho.compile.Variant[] The most recently used comes first.
 ---@field superseded tycho.compile.Variant[] Those that gave their kernels away, for their guards alone.
 ---@field seen table<number, number> Shapes that ran eagerly, in slots by their hash.
+---@field weak { watcher?: tycho.compile.Watcher } It knows objects that the program may drop.
 ---@field recordings integer
 ---@field reasons string[]
 ---@field reason string For the last call that was watched.
@@ -42,6 +43,7 @@ Cache.__index = Cache
 function Cache.new()
   ---@type table<string, any>
   local self = { variants = {}, superseded = {}, seen = {}, reasons = {}, reason = "the first call" }
+  self.weak = setmetatable({}, { __mode = "v" })
   for count in ("recordings calls reruns replays new_shapes unused pause next_pause"):gmatch("%S+") do
     self[count] = 0
   end
@@ -181,7 +183,9 @@ local function miss(self, fn, shapes, is_hot, ...)
   make_room(self.variants, shapes)
   local plan = { is_watched = is_watched, others = self.variants, donors = donors_for(self, shapes, ...) }
   plan.sizes_vary = not is_hot and (alike and alike.is_general or not alike and self.variants[1] ~= nil)
+  plan.watcher, self.weak.watcher = not alike and self.weak.watcher or nil, nil
   local variant, donor, results = Variant.record(fn, plan, ...)
+  self.weak.watcher = plan.watcher
   variant.shapes, self.is_never_eager = shapes, self.is_never_eager or variant.notes.is_never_eager
   keep(self, variant, donor, not alike)
   self.reason = variant.cause or self.reason

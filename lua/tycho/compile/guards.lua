@@ -54,6 +54,19 @@ function Guards:add(places, holder, key, value)
   end
 end
 
+---@return tycho.compile.Guards
+function Guards:copy()
+  local copy = Guards.new()
+  copy.names = self.names
+  for _, kind in ipairs(KINDS) do
+    local places = self[kind]
+    for i = 1, places.count do
+      copy:add(copy[kind], places.holder[i], places.key[i], places.value[i])
+    end
+  end
+  return copy
+end
+
 -- NaN is NaN here, and 0 is not -0.
 local function is_same(now, was)
   if rawequal(now, was) then
@@ -192,7 +205,7 @@ end
 ---@param other tycho.compile.Guards
 ---@return boolean
 function Guards:equals(other)
-  for _, kind in ipairs(KINDS) do
+  for _, kind in ipairs(self == other and {} or KINDS) do
     if not are_same(self[kind], other[kind]) then
       return false
     end

@@ -83,15 +83,19 @@ local function add_guards(self, arguments, tensors, watcher)
   end
 end
 
-local function start_watching(self, fn, tensors)
-  local watcher = Watcher.new(self.core, fn)
+local function start_watching(self, fn, tensors, watcher)
+  local handed = {}
   outline.each_whole(self.arguments, function(value)
-    watcher:discover(value, false, "argument")
+    handed[#handed + 1] = value or nil
   end)
   for _, x in ipairs(tensors) do
-    if not core.is_planned(x) then -- the function gets these themselves
-      watcher:discover(x, false, "argument")
-    end
+    handed[#handed + 1] = not core.is_planned(x) and x or nil
+  end
+  if not (watcher and watcher:resume(self.core, handed)) then
+    watcher = Watcher.new(self.core, fn)
+  end
+  for _, value in ipairs(handed) do
+    watcher:discover(value, false, "argument")
   end
   function self.notes.watch(t, name)
     watcher:discover(t, false, name)
@@ -117,8 +121,9 @@ local function can_be_remade(t, watcher)
 end
 
 -- Returns the function's results, and the tensors among them.
-local function run_recorded(self, fn, is_watched, arguments, tensors)
-  local watcher, passed = is_watched and start_watching(self, fn, tensors), {}
+local function run_recorded(self, fn, plan, arguments, tensors)
+  local watcher, passed = plan.is_watched and start_watching(self, fn, tensors, plan.watcher), {}
+  plan.watcher = nil
   outline.fits(self.arguments, arguments, {}, passed)
   recording.notes = self.notes
   local outcome = watcher and watcher:call(errors.carry, fn, unpack(arguments, 1, arguments.n))
@@ -146,13 +151,14 @@ local function run_recorded(self, fn, is_watched, arguments, tensors)
   end
   if watcher then
     add_guards(self, arguments, tensors, watcher)
+    plan.watcher = self.guards and watcher.finished and watcher or nil
   end
   return results, returned
 end
 
 -- While the function runs, the very handles that it was passed stand for proxies, so that it can use them as keys.
 -- Returns handles of the true arguments, and then what `errors.catch` does.
-local function trace(self, fn, is_watched, arguments, tensors)
+local function trace(self, fn, plan, arguments, tensors)
   local proxies, keepers, originals = { core.start(unpack(tensors)) }, {}, {}
   self.core = table.remove(proxies, 1)
   for i, x in ipairs(tensors) do
@@ -161,7 +167,7 @@ local function trace(self, fn, is_watched, arguments, tensors)
       core.exchange(x, proxies[i])
     end
   end
-  local ok, results, returned = errors.catch(run_recorded, self, fn, is_watched, arguments, tensors)
+  local ok, results, returned = errors.catch(run_recorded, self, fn, plan, arguments, tensors)
   recording.notes = nil
   local stopped, message = pcall(core.stop, self.core, self.guards ~= nil, unpack(ok and returned or {}))
   self.keeps_tape = stopped and message
@@ -239,6 +245,7 @@ end
 
 ---@class tycho.compile.Plan
 ---@field is_watched boolean Whether to make guards.
+---@field watcher? tycho.compile.Watcher One to resume; afterwards, one that the next call can resume.
 ---@field sizes_vary boolean Whether to prefer kernels that serve other shapes too.
 ---@field others tycho.compile.Variant[] Those that are given up are removed: all of them, if memory is short.
 ---@field donors tycho.compile.Variant[] Those among them whose kernels it may take over.
@@ -264,7 +271,7 @@ function Variant.record(fn, plan, ...)
   for generator in pairs(recording.generators) do
     self.generators[#self.generators + 1] = generator
   end
-  local originals, ok, results, returned = trace(self, fn, plan.is_watched, arguments, tensors)
+  local originals, ok, results, returned = trace(self, fn, plan, arguments, tensors)
   local ran, outcome =
     pcall(run_first, self, originals, ok and returned or {}, plan, ok and plan.donors or {})
   if not (ok and ran) then

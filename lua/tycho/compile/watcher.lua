@@ -2,6 +2,7 @@
 ---
 ---An object is *known* if it was there before the call: the function, an argument, or a value in something opened.
 ---When the code first gets hold of a known object it is *opened*: its contents are noted, and so become known.
+---A watch may be resumed for the next call while all that it knows is as it was, which spares each new shape most of this.
 ---`lua/binding/watching.c` calls `enter`, `touch`, `touch_string`, `call_c` and `read_whole`.
 local Guards = require("tycho.compile.guards")
 local bytecode = require("tycho.support.bytecode")
@@ -16,6 +17,7 @@ local core, is_tensor, self_guarded = native.recordings, check.is_tensor, record
 
 jit.off(true, true) -- see guards.lua
 
+local WEAK_KEYS = { __mode = "k" }
 local MOST_ENTRIES = 100000 -- checking more would take longer than running the function's Lua
 
 -- The answers of watching.c.
@@ -30,7 +32,11 @@ local OPENED, NOTED, READS_TABLES, OWN_LUA, USERS_LUA = 1, 2, 3, 4, 5
 
 ---@class tycho.compile.Watcher
 ---@field recording userdata
----@field guards tycho.compile.Guards
+---@field guards tycho.compile.Guards Those that are not made from the snapshots.
+---@field finished? tycho.compile.Guards All of them.
+---@field has_learnt boolean Whether this call has read what `finished` does not cover.
+---@field has_hooks_guard table<tycho.Tensor, true>
+---@field tensors tycho.Tensor[] Those that this call has opened.
 ---@field parent table<any, any> What holds each known object, or false.
 ---@field key table<any, any> Its key there, or its name.
 ---@field is_internal table<any, true> Tables within a self-guarded object.
@@ -77,9 +83,9 @@ function Watcher:give_up(format, value)
 end
 
 function Watcher:touch_string(text, is_users)
-  self.strings[text] = true
+  self.has_learnt, self.strings[text] = self.has_learnt or not self.strings[text], true
   if is_users and not self.users_strings[text] then
-    self.users_strings[text] = true
+    self.has_learnt, self.users_strings[text] = true, true
     for _, snapshot in ipairs(self.self_guarded) do
       self:discover(snapshot.values[text], snapshot.holder, text)
     end
@@ -89,17 +95,22 @@ end
 
 -- ---- Opening ----
 
+function Watcher:add_guard(kind, holder, key, value)
+  self.has_learnt = true
+  self.guards:add(self.guards[kind], holder, key, value)
+end
+
 function Watcher:add_field(holder, key, holder_name)
   local value, names = rawget(holder, key), self.guards.names
   names[holder] = names[holder] or holder_name
-  self.guards:add(self.guards.fields, holder, key, value)
+  self:add_guard("fields", holder, key, value)
   self:discover(value, holder, key)
   return value
 end
 
 function Watcher:open_metatable(value)
   local metatable, name = debug.getmetatable(value), self.guards.names[value]
-  self.guards:add(self.guards.metatables, value, nil, getmetatable(value))
+  self:add_guard("metatables", value, nil, getmetatable(value))
   -- Lua reads these with no register in between.
   for _, t in
     ipairs(
@@ -147,11 +158,13 @@ function Watcher:open_table(t)
 end
 
 function Watcher:open_tensor(x)
+  self.tensors[#self.tensors + 1] = x
   if native.is_freed(x) then
     return
   end
   core.watch(self.recording, x)
-  if x.requires_grad and x.is_leaf then
+  if x.requires_grad and x.is_leaf and not self.has_hooks_guard[x] then
+    self.has_hooks_guard[x] = true
     self:touch(self:add_field(recording.gradient_hooks, x, "the hooks of a gradient"), false)
   end
 end
@@ -176,10 +189,10 @@ end
 
 function Watcher:open_function(fn, names)
   local environment = getfenv(fn)
-  self.guards:add(self.guards.upvalues, fn, 0, environment)
+  self:add_guard("upvalues", fn, 0, environment)
   for i = 1, debug.getinfo(fn, "u").nups do
     local name, value = debug.getupvalue(fn, i)
-    self.guards:add(self.guards.upvalues, fn, i, value)
+    self:add_guard("upvalues", fn, i, value)
     self:discover(value, false, name)
   end
   local is_new = not self.guards.names[environment]
@@ -208,7 +221,7 @@ function Watcher:enter(fn)
       self:open_function(fn, names)
     elseif not is_users and self.parent[fn] ~= nil and not libraries.namespaces[self.parent[fn]] then
       for i in pairs(names.assigned) do -- it may be an iterator
-        self.guards:add(self.guards.upvalues, fn, i, (select(2, debug.getupvalue(fn, i))))
+        self:add_guard("upvalues", fn, i, (select(2, debug.getupvalue(fn, i))))
       end
     end
     for prototype in pairs(is_users and names.nested or {}) do
@@ -234,8 +247,8 @@ function Watcher:touch(value, is_users)
     self:open(value)
   end
   local snapshot = value ~= nil and self.opened[value]
-  if is_users and type(snapshot) == "table" then
-    snapshot.is_held_by_user = true
+  if is_users and type(snapshot) == "table" and not snapshot.is_held_by_user then
+    self.has_learnt, snapshot.is_held_by_user = true, true
   end
   return is_new and OPENED or snapshot and NOTED or nil
 end
@@ -286,9 +299,8 @@ end
 function Watcher.new(core_recording, fn)
   local self = setmetatable({ recording = core_recording, guards = Guards.new(), entries = 0 }, Watcher)
   for name in
-    ("parent key is_internal opened snapshots self_guarded is_users nested strings users_strings"):gmatch(
-      "%S+"
-    )
+    ([[parent key is_internal opened snapshots self_guarded is_users nested strings users_strings tensors
+    has_hooks_guard]]):gmatch("%S+")
   do
     self[name] = {}
   end
@@ -299,6 +311,39 @@ function Watcher.new(core_recording, fn)
   self:discover(fn, false, "model")
   self:touch(fn, false)
   return self
+end
+
+-- Plain values may have changed where no guard covers them, as an optimiser's do.
+local function refresh(snapshot)
+  local values, count = snapshot.values, 0
+  for key, value in next, snapshot.holder do
+    local was = values[key]
+    if not rawequal(value, was) and (was == nil or is_object[type(value)] or is_object[type(was)]) then
+      return false
+    end
+    values[key], count = value, count + 1
+  end
+  return count == #snapshot.keys
+end
+
+---Goes on with a finished watch, unless that would miss something.
+---@param core_recording userdata
+---@param arguments any[] The objects that the function is handed as they are.
+---@return boolean
+function Watcher:resume(core_recording, arguments)
+  local is_as_before = assert(self.finished):hold()
+  for _, value in ipairs(arguments) do
+    is_as_before = is_as_before and (self.parent[value] ~= nil or not is_object[type(value)])
+  end
+  for _, snapshot in ipairs(self.snapshots) do
+    is_as_before = is_as_before and refresh(snapshot)
+  end
+  for _, x in ipairs(self.tensors) do -- each recording guards its own
+    self.opened[x] = nil
+  end
+  self.recording, self.tensors, self.verdict, self.has_learnt = core_recording, {}, nil, false
+  setmetatable(self.is_users, nil)
+  return is_as_before
 end
 
 ---Calls `fn` as `pcall` does, and watches it.
@@ -319,8 +364,8 @@ function Watcher:call(fn, ...)
   return outcome
 end
 
-function Watcher:guard_by_name(snapshot)
-  local guards, t = self.guards, snapshot.holder
+function Watcher:guard_by_name(guards, snapshot)
+  local t = snapshot.holder
   for text in pairs(snapshot.is_held_by_user and self.users_strings or {}) do
     guards:add(guards.fields, t, text, snapshot.values[text])
   end
@@ -331,8 +376,8 @@ function Watcher:guard_by_name(snapshot)
   end
 end
 
-function Watcher:guard_whole(snapshot)
-  local guards, t = self.guards, snapshot.holder
+function Watcher:guard_whole(guards, snapshot)
+  local t = snapshot.holder
   for _, key in ipairs(snapshot.keys) do
     if type(key) ~= "string" or self.strings[key] or key:sub(1, 2) == "__" then
       guards:add(guards.fields, t, key, snapshot.values[key])
@@ -341,6 +386,18 @@ function Watcher:guard_whole(snapshot)
     end
   end
   guards:add(guards.sizes, t, nil, #snapshot.keys)
+end
+
+function Watcher:make_guards()
+  local guards = self.guards:copy()
+  for _, snapshot in ipairs(self.snapshots) do
+    if self_guarded[snapshot.holder] or libraries.namespaces[snapshot.holder] then
+      self:guard_by_name(guards, snapshot)
+    else
+      self:guard_whole(guards, snapshot)
+    end
+  end
+  return guards
 end
 
 -- Self-guarded objects use their tensors unwatched, and must not be handed another call's argument for them.
@@ -362,21 +419,20 @@ function Watcher:finish(arguments)
   if self.cause then
     return nil, self.cause
   end
-  for _, snapshot in ipairs(self.snapshots) do
-    if self_guarded[snapshot.holder] or libraries.namespaces[snapshot.holder] then
-      self:guard_by_name(snapshot)
-    else
-      self:guard_whole(snapshot)
-    end
+  local guards = not self.has_learnt and self.finished or self:make_guards()
+  for value in pairs(self.guards.objects) do
+    guards.objects[value] = true
   end
   for t in pairs(self_guarded) do
-    note_held(t, arguments, self.guards.objects, 3)
+    note_held(t, arguments, guards.objects, 3)
   end
-  local change = self.guards:change()
-  if change then
-    return nil, "inside the function, " .. change
+  if not guards:hold() then
+    return nil, "inside the function, " .. (guards:change() or "a value changed")
   end
-  return self.guards
+  -- One that keeps learning would guard more and more of what later calls do not read.
+  self.finished = not (self.finished and self.has_learnt) and guards or nil
+  setmetatable(self.is_users, WEAK_KEYS) -- the call's closures must not keep its tensors
+  return guards
 end
 
 return Watcher

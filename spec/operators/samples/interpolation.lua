@@ -4,6 +4,8 @@ return {
   interpolate = {
     { T(2, 2, 3, 4), { 5, 3 }, mode = "bilinear" },
     { T(1, 2, 3, 4), scale_factor = 2 },
+    { T(2, 3, 2, 1, 3), { 4, 4, 3 }, mode = "nearest-exact" },
+    { T(2, 3, 5), 20 },
     { T(1, 2, 7), scale_factor = 0.7, mode = "nearest-exact" },
     { T(1, 2, 4), 7, mode = "linear", align_corners = true },
     { T(1, 1, 4, 5), scale_factor = { 1.7, 0.9 }, mode = "bicubic" },

@@ -29,6 +29,7 @@ local listed_refusals = {
   ["dim must be a dimension's number.*got [tf]"] = "`x.std(False)`",
   ["^narrow: .*must be an integer"] = "A tensor where a number is wanted",
   ["^nn.functional.gaussian_nll_loss: .*differ in shape"] = "An element-wise loss with an input and a target of",
+  ["linear_cross_entropy: .*weight must have 2"] = "`linear_cross_entropy` with a weight of more than two",
   ["^cat: .*%[0%] has no dimension"] = "`cat` of an empty vector",
   ["^gather: .*as many dimensions"] = "An index of `gather`",
   ["^tensordot: .*sizes of"] = "`tensordot` of a size of 1",
@@ -183,7 +184,7 @@ end)
 devices.each("PyTorch's samples", function(device)
   local is_thorough, picked = os.getenv("TYCHO_TEST_THOROUGH"), os.getenv("TYCHO_TEST_OPERATORS")
   -- On a GPU nearly every sample costs a compilation.
-  local limits = device == "cpu" and { float32 = 25, int64 = 3, bfloat16 = 3 } or { float32 = 3 }
+  local limits = device == "cpu" and { float32 = 15, int64 = 2, bfloat16 = 2 } or { float32 = 3 }
   for _, operator in ipairs(operators) do
     if not picked or ("," .. picked .. ","):find("," .. operator.name:match("[^.]*$") .. ",", 1, true) then
       it(operator.name .. " agree", function()

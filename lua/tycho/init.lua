@@ -66,7 +66,7 @@ local lazy = {
   utils = "tycho.utils",
 }
 
-ty.cuda = nil -- the module stands for the operator too
+ty.cuda, ty.dist = nil, nil -- each module stands for its operator too
 
 -- PyTorch's habit of `dtype = ty.float16` would otherwise give nil, and with it silently the default.
 local dtypes = {}

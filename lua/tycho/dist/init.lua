@@ -1,16 +1,26 @@
 ---One script on many processes, each with a GPU or some cores: `mpirun -n 8 luajit train.lua`. Every rank must
 ---make the same calls in the same order; ranks that do not get an error. Ranks count from 0.
 local check = require("tycho.check")
+local native = require("tycho.native")
 local recording = require("tycho.recording")
 local transfer = require("tycho.dist.transfer")
 local ty = require("tycho")
 local world = require("tycho.dist.world")
 
+---`ty.dist(x, other, p)` is the operator `x:dist(other, p)`.
+---
+---    ty.dist(ty.ones(3), ty.zeros(3))
 ---@class tycho.dist
+---@overload fun(x: tycho.Tensor, other: tycho.Tensor, p?: number): tycho.Tensor
 local dist = {
   DataParallel = require("tycho.dist.data_parallel"),
   ShardedDataParallel = require("tycho.dist.sharded_data_parallel"),
 }
+setmetatable(dist, {
+  __call = function(self, x, ...) -- luacheck: no unused
+    return native.operators.dist(x, ...)
+  end,
+})
 
 ---Joins the job, and makes "cuda" mean the GPU of this rank. Without a launcher, the job is this process alone.
 ---Call it before making devices, loaders and logs; the other functions here call it if nothing has.

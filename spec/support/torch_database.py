@@ -266,9 +266,8 @@ def judge(run: Run, outcome: dict[str, Any], positions: list[bool]) -> str:
             got, y = (v.narrow(-2 if i == 2 else -1, 0, rank).abs() for v in (got, y))
         counted = positions[min(i, len(positions) - 1)]
         values = not run.draws and not (counted and has_ties)
-        if fault := difference(
-            got, from_one(y) if counted else y, lambda i=i: run.in_float64().results[i], values
-        ):  # type: ignore[misc]
+        y = from_one(y) if counted else y
+        if fault := difference(got, y, lambda: run.in_float64().results[i], values):  # noqa: B023
             return f"result {i + 1}: {fault}"
     # PyTorch's own kernels disagree on gradients at NaN and infinity.
     if has_ties or run.op.name in ANY_SIGN or not all(leaf.isfinite().all() for leaf in run.leaves()):
@@ -276,6 +275,6 @@ def judge(run: Run, outcome: dict[str, Any], positions: list[bool]) -> str:
     if run.op.name in ROUGH_GRADIENTS and x.dtype == torch.bfloat16:
         return ""
     for i, (got, grad) in enumerate(zip(outcome["gradients"], run.gradients, strict=False)):
-        if fault := difference(got, grad, lambda i=i: run.in_float64().gradients[i]):  # type: ignore[misc]
+        if fault := difference(got, grad, lambda: run.in_float64().gradients[i]):  # noqa: B023
             return f"gradient {i + 1}: {fault}"
     return ""

@@ -72,8 +72,10 @@ static ty_tensor *as_result_for(const ty_tensor *x, ty_tensor *matrix)
 
 static ty_tensor *cov(const ty_value *arg)
 {
-    return as_result_for(arg[0].tensor,
-                         covariances(arg[0].tensor, arg[1].integer, arg[2].tensor, arg[3].tensor));
+    ty_tensor *x = arg[0].tensor, *importances = arg[3].tensor;
+    if (importances && ty_is_half(x->dtype))
+        x = ty_cast(x, ty_promote(x->dtype, importances->dtype));
+    return as_result_for(x, covariances(x, arg[1].integer, arg[2].tensor, importances));
 }
 
 static ty_tensor *corrcoef(const ty_value *arg)

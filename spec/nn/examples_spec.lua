@@ -17,7 +17,7 @@ local DECODER = {
 }
 
 -- Examples that need the network, a GPU, other ranks, or files of the user's own, and those that print.
-local not_run = [[hub%. dist%. cuda mnist cifar Record %.t7 %.onnx" %.txt %.csv %.jsonl %.mp3 photos/
+local not_run = [[hub%. dist%. wrapped cuda mnist cifar Record %.t7 %.onnx" %.txt %.csv %.jsonl %.mp3 photos/
   from_pretrained%(" embedder reranker tokenizer%( detect_anomaly ty%.help logging%.%l+%("epoch]]
 
 local function is_run(source)

@@ -127,6 +127,8 @@ function DataParallel:init(...)
 end
 
 ---Calls `fn`, whose backward passes only add to this rank's gradients. The next pass outside exchanges their total.
+---
+---    wrapped:no_sync(function() wrapped(x):sum():backward() end)
 ---@param fn function
 ---@param ... any Arguments for `fn`.
 ---@return any ... Its results.

@@ -24,18 +24,24 @@ setmetatable(dist, {
 
 ---Joins the job, and makes "cuda" mean the GPU of this rank. Without a launcher, the job is this process alone.
 ---Call it before making devices, loaders and logs; the other functions here call it if nothing has.
+---
+---    ty.dist.init()
 function dist.init(...)
   check.no_more("ty.dist.init", ...)
   world.join()
 end
 
 ---Whether `init` has run.
+---
+---    ty.dist.is_initialized()
 ---@return boolean
 function dist.is_initialized()
   return world.is_initialized
 end
 
 ---This process's number, from 0.
+---
+---    ty.manual_seed(ty.dist.rank())
 ---@return integer
 function dist.rank(...)
   check.no_more("ty.dist.rank", ...)
@@ -44,6 +50,8 @@ function dist.rank(...)
 end
 
 ---How many processes the job has.
+---
+---    local total_batch = 32 * ty.dist.size()
 ---@return integer
 function dist.size(...)
   check.no_more("ty.dist.size", ...)
@@ -52,6 +60,8 @@ function dist.size(...)
 end
 
 ---This process's number among those on its machine, from 0.
+---
+---    local is_first_here = ty.dist.local_rank() == 0
 ---@return integer
 function dist.local_rank(...)
   check.no_more("ty.dist.local_rank", ...)
@@ -60,6 +70,8 @@ function dist.local_rank(...)
 end
 
 ---Prints on rank 0, and does nothing on the others.
+---
+---    ty.dist.print("epoch", 3)
 ---@param ... any
 function dist.print(...)
   if dist.rank() == 0 then
@@ -75,6 +87,8 @@ local function refuse_recording(what)
 end
 
 ---Returns when every rank has finished its queued work and has come here.
+---
+---    ty.dist.barrier()
 function dist.barrier(...)
   check.no_more("ty.dist.barrier", ...)
   refuse_recording("a barrier")
@@ -161,6 +175,8 @@ local read_all_reduce = check.signature("all_reduce", "x op?", { op = "sum" })
 
 ---Replaces `x` on every rank with its "sum", "avg", "product", "max" or "min" over all ranks, and returns it. A
 ---number or a boolean is not changed, only returned; the sum of booleans says whether any is true.
+---
+---    ty.dist.all_reduce(ty.ones(3), "avg")
 ---@generic T: tycho.Tensor|number|boolean
 ---@param x T
 ---@param op? "sum"|"avg"|"product"|"max"|"min"|{ op: string }
@@ -184,6 +200,8 @@ local read_broadcast = check.signature("broadcast", "x? src?", { src = 0 })
 
 ---Gives every rank the `x` of the rank `src`, and returns it. A tensor is overwritten in place. A number, a string
 ---or a boolean is only returned, and other ranks may pass nil for it.
+---
+---    local seed = ty.dist.broadcast(os.time())
 ---@generic T: tycho.Tensor|number|string|boolean
 ---@param x T?
 ---@param src? integer|{ src: integer } 0 by default.
@@ -206,6 +224,8 @@ end
 
 ---All ranks' tensors, which must have one shape, joined along the first dimension in the order of the ranks. Numbers,
 ---strings and booleans come as a list.
+---
+---    ty.dist.all_gather(ty.ones(3))
 ---@param x tycho.Tensor|number|string|boolean
 ---@return any
 function dist.all_gather(x, ...)
@@ -230,6 +250,8 @@ end
 local read_reduce_scatter = check.signature("reduce_scatter", "x op?", { op = "sum" })
 
 ---This rank's share of what `all_reduce` would give: the first dimension is split evenly. `x` is not changed.
+---
+---    ty.dist.reduce_scatter(ty.ones(4 * ty.dist.size()))
 ---@param x tycho.Tensor
 ---@param op? "sum"|"avg"|"product"|"max"|"min"|{ op: string }
 ---@return tycho.Tensor

@@ -94,6 +94,8 @@ function ShardedDataParallel:init(...)
 end
 
 ---Calls `fn`. Unlike in `DataParallel`, its backward passes exchange their gradients, or each rank would hold them whole.
+---
+---    wrapped:no_sync(function() wrapped(x):sum():backward() end)
 ---@param fn function
 ---@param ... any Arguments for `fn`.
 ---@return any ... Its results.
@@ -105,6 +107,8 @@ end
 local read_state = check.signature("state_dict", "* device?")
 
 ---The model's own, with copies of the whole weights: on `device`, or else where their parts are. Every rank calls it.
+---
+---    local weights = wrapped:state_dict()
 ---@param ... any { device }
 ---@return table<string, tycho.Tensor>
 function ShardedDataParallel:state_dict(...)

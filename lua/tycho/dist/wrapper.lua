@@ -60,6 +60,8 @@ function Wrapper:forward(...)
 end
 
 ---The model's own, so that a checkpoint also loads without the wrapper.
+---
+---    local weights = wrapped:state_dict()
 ---@return table<string, tycho.Tensor>
 function Wrapper:state_dict()
   return self.module:state_dict()

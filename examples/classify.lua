@@ -3,7 +3,7 @@ local argparse = require("argparse")
 local ty = require("tycho")
 
 local parser = argparse("classify.lua", "Names what is in each photo.")
-parser:argument("photos", "JPEG or PNG files."):args("+")
+parser:argument("photos", "JPEG, PNG or WebP files."):args("+")
 parser:option(
   "--model",
   "One of timm's ResNets on the Hugging Face hub, or a folder.",

@@ -15,6 +15,8 @@ typedef struct {
 ty_status ty_decode_jpeg(const ty_image_request *request, const uint8_t *bytes, size_t length,
                          ty_raster *out);
 ty_status ty_decode_png(const ty_image_request *request, const uint8_t *bytes, size_t length, ty_raster *out);
+ty_status ty_decode_webp(const ty_image_request *request, const uint8_t *bytes, size_t length,
+                         ty_raster *out);
 
 ty_status ty_check_image_size(const char *name, int64_t height, int64_t width);
 /* The orientation in a block of EXIF data, or 1 if it has none. */

@@ -112,10 +112,13 @@ static ty_status decode(const ty_image_request *request, const uint8_t *bytes, s
         return ty_decode_jpeg(request, bytes, length, raster);
     if (!memcmp(bytes, "\x89PNG", TY_MIN(length, 4)))
         return ty_decode_png(request, bytes, length, raster);
+    if (!memcmp(bytes, "RIFF", TY_MIN(length, 4)) && (length < 12 || !memcmp(bytes + 8, "WEBP", 4)))
+        return ty_decode_webp(request, bytes, length, raster);
     char start[17] = "";
     for (size_t i = 0; i < TY_MIN(length, sizeof start - 1); i++)
         start[i] = (char)(bytes[i] >= ' ' && bytes[i] <= '~' ? bytes[i] : '.');
-    return ty_fail(TY_ERR_FILE, "%s: not a JPEG or PNG image: it starts with \"%s\"", request->name, start);
+    return ty_fail(TY_ERR_FILE, "%s: not a JPEG, PNG or WebP image: it starts with \"%s\"", request->name,
+                   start);
 }
 
 static ty_tensor *decode_upright(const ty_image_request *request, const uint8_t *bytes, size_t length)

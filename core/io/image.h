@@ -1,4 +1,5 @@
-/* JPEG and PNG images as tensors of shape [channels, height, width], with the channels innermost in memory.
+/* JPEG, PNG and WebP images as tensors of shape [channels, height, width], with the channels innermost in
+ * memory.
  */
 #ifndef TY_IO_IMAGE_H
 #define TY_IO_IMAGE_H
@@ -29,6 +30,8 @@ ty_tensor *ty_load_image(const ty_image_request *request);
 /* Each gives the file, as a byte tensor, for contiguous uint8 `pixels` of shape [height, width, channels]. */
 ty_tensor *ty_encode_jpeg(const ty_tensor *pixels, int quality);
 ty_tensor *ty_encode_png(const ty_tensor *pixels);
+/* Of 3 or 4 channels. A quality of 100 is lossless. */
+ty_tensor *ty_encode_webp(const ty_tensor *pixels, int quality);
 
 /* A view of a part of the last two dimensions. */
 ty_tensor *ty_crop(ty_tensor *x, ty_box box);

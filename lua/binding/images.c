@@ -59,16 +59,20 @@ static int decode_image(lua_State *L)
     return tyl_return(L, &call, ty_tensor_value(image));
 }
 
-/* encode_image(pixels, quality?) makes a JPEG if there is a quality, else a PNG. */
+/* encode_image(pixels, format, quality) */
 static int encode_image(lua_State *L)
 {
     size_t length = 0;
     tyl_check_bytes(L, 1, &length);
     const ty_tensor *pixels = tyl_check_tensor(L, 1);
-    int quality = luaL_optint(L, 2, 0);
+    enum { PNG, JPEG, WEBP };
+    int format = luaL_checkoption(L, 2, NULL, (const char *const[]){"png", "jpeg", "webp", NULL});
+    int quality = luaL_checkint(L, 3);
     tyl_call call = tyl_enter(L);
-    return tyl_return(L, &call,
-                      ty_tensor_value(quality ? ty_encode_jpeg(pixels, quality) : ty_encode_png(pixels)));
+    ty_tensor *file = format == WEBP   ? ty_encode_webp(pixels, quality)
+                      : format == JPEG ? ty_encode_jpeg(pixels, quality)
+                                       : ty_encode_png(pixels);
+    return tyl_return(L, &call, ty_tensor_value(file));
 }
 
 /* start_image_workers(count, recipe, channels, seed, epoch, device?) */

@@ -2,6 +2,7 @@ local devices = require("spec.support.devices")
 local expect = require("spec.support.expect")
 local public_data = require("spec.support.public_data")
 local shell = require("spec.support.shell")
+local torch = require("spec.support.torch")
 local ty = require("tycho")
 
 local data, image, T = ty.data, ty.image, ty.image.transforms
@@ -86,6 +87,51 @@ describe("ty.image", function()
     assert.is_true(distance(gradient(40, 48), image.load(folder .. "/b.jpg")):mean():item() < 2)
   end)
 
+  torch.it("reads WebP as Pillow does: lossy, lossless, with alpha, animated and turned", function()
+    for options, channels in pairs({
+      ["quality=80"] = 3,
+      ["quality=70"] = 4,
+      ["lossless=True"] = 4,
+      ["save_all=True, append_images=[photo.rotate(90)]"] = 3,
+      ["save_all=True, append_images=[photo.rotate(180)]"] = 4,
+      ["exif=exif"] = 3,
+    }) do
+      local path, x =
+        folder .. "/pillow.webp", ty.cat({ gradient(21, 30), gradient(21, 30) }):narrow(1, 1, channels)
+      local wanted = torch.eval(
+        ([[
+from PIL import Image, ImageOps
+import numpy
+photo, exif = Image.fromarray(x.permute(1, 2, 0).numpy()), Image.Exif()
+exif[0x112] = 6
+photo.save(path, %s)
+torch.tensor(numpy.array(ImageOps.exif_transpose(Image.open(path)))).permute(2, 0, 1)]]):format(
+          options
+        ),
+        { x = x, path = path }
+      )
+      assert.equal(0, distance(wanted, image.load(path)):amax():item(), options)
+      assert.equal(0, distance(wanted:narrow(1, 1, 3), image.load(path, 3)):amax():item(), options)
+    end
+  end)
+
+  it("saves WebP nearly, or exactly at a quality of 100", function()
+    for channels = 1, 4 do
+      local pixels = ty.randint(1, 255, { channels, 5, 7 }):to("uint8")
+      image.save(folder .. "/a.webp", pixels, { quality = 100 })
+      assert.same(pixels:totable(), image.load(folder .. "/a.webp", channels):totable())
+    end
+    assert.is_true(
+      distance(gradient(40, 48), image.decode(image.encode(gradient(40, 48), "webp"))):mean():item() < 3
+    )
+    expect.error(function()
+      image.encode(ty.zeros(1, 1, 16384), "webp")
+    end, "at most 16383")
+    expect.error(function()
+      image.decode((image.encode(gradient(8, 8), "webp"):gsub("\157\1%*", "abc")))
+    end, "damaged WebP")
+  end)
+
   it("drops or adds alpha, and repeats grey", function()
     local function converted(pixel, channels)
       local bytes = image.encode(ty.tensor(pixel, { dtype = "uint8" }):reshape(-1, 1, 1))
@@ -104,14 +150,14 @@ describe("ty.image", function()
         image.load(path)
       end, path, cause)
     end
-    for _, format in ipairs({ "png", "jpeg" }) do
+    for _, format in ipairs({ "png", "jpeg", "webp" }) do
       local whole = image.encode(gradient(24, 24), format)
       for length = 1, #whole - 3, 5 do
         refuses(whole:sub(1, length), "truncated")
       end
     end
     refuses("", "empty")
-    refuses("GIF89a", "not a JPEG or PNG")
+    refuses("GIF89a", "not a JPEG, PNG or WebP")
     refuses((image.encode(gradient(24, 24), "jpeg"):gsub("\8%z\24%z\24", "\8\200\0\200\0")), "too large")
   end)
 
@@ -153,12 +199,12 @@ describe("data.ImageFolder", function()
     expect.error(function()
       data.ImageFolder(root .. "/dog")
     end, "no images")
-    shell.write(root .. "/dog/f.WebP", "")
+    shell.write(root .. "/dog/f.TIFF", "")
     expect.error(function()
       data.ImageFolder(root)
-    end, "dog/f.WebP", "skip_unsupported")
+    end, "dog/f.TIFF", "skip_unsupported")
     assert.equal(5, #data.ImageFolder(root, { skip_unsupported = true }))
-    os.remove(root .. "/dog/f.WebP")
+    os.remove(root .. "/dog/f.TIFF")
   end)
 
   devices.each("in a loader", function(device)

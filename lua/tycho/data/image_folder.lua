@@ -5,7 +5,7 @@ local native = require("tycho.native")
 local transforms = require("tycho.image.transforms")
 local ty = require("tycho")
 
----The JPEG and PNG files below a folder, labelled by the subfolder that they are in. `get` gives the image, after
+---The JPEG, PNG and WebP files below a folder, labelled by the subfolder that they are in. `get` gives the image, after
 ---`transform`, and its label. Classes are numbered from 1 in the order of their names.
 ---
 ---    local set = data.ImageFolder("photos/train", { transform = T.RandomResizedCrop(224) })
@@ -19,8 +19,8 @@ local ty = require("tycho")
 ---@overload fun(root: string, options?: { transform?: function, channels?: integer, skip_unsupported?: boolean }): self
 local ImageFolder = class(Dataset)
 
-local endings = { jpg = true, jpeg = true, jpe = true, jfif = true, png = true }
-local unsupported_endings = { bmp = true, pgm = true, ppm = true, tif = true, tiff = true, webp = true }
+local endings = { jpg = true, jpeg = true, jpe = true, jfif = true, png = true, webp = true }
+local unsupported_endings = { bmp = true, pgm = true, ppm = true, tif = true, tiff = true }
 
 local function sorted_names(folder)
   local names = native.list_folder(folder)
@@ -81,7 +81,8 @@ function ImageFolder:init(...)
     end
   end
   if #unsupported > 0 and not args.skip_unsupported then
-    local text = "data.ImageFolder: %d images, such as %s, are neither JPEG nor PNG; convert them, or pass %s"
+    local text =
+      "data.ImageFolder: %d images, such as %s, are not JPEG, PNG or WebP; convert them, or pass %s"
     check.fail(text, #unsupported, unsupported[1], "skip_unsupported = true")
   elseif #self.paths == 0 then
     check.fail(

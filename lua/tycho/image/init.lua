@@ -24,7 +24,7 @@ local function decoder(owner, source)
   end
 end
 
----Reads a JPEG or PNG file, whatever its name, and turns it upright as its EXIF data says.
+---Reads a JPEG, PNG or WebP file, whatever its name, and turns it upright as its EXIF data says.
 ---
 ---    local pixels = ty.image.load("photo.png", 3)
 ---@type fun(path: string, options?: tycho.image.ReadOptions): tycho.Tensor
@@ -56,29 +56,33 @@ end
 local read_encoding =
   check.signature("ty.image.encode", "x format? * quality?", { format = "png", quality = 90 })
 
----The content of a PNG or JPEG file of the image. Floats are clamped to 0..1.
+---The content of a PNG, JPEG or WebP file of the image. Floats are clamped to 0..1.
 ---
 ---    local bytes = ty.image.encode(ty.rand(3, 8, 8), "jpeg", { quality = 80 })
----@overload fun(x: tycho.Tensor, format?: "png"|"jpeg", options?: { quality?: integer }): string
+---@overload fun(x: tycho.Tensor, format?: "png"|"jpeg"|"webp", options?: { quality?: integer }): string
 function image.encode(...)
   local args = read_encoding(...)
-  check.one_of("ty.image.encode: format", args.format, { "png", "jpeg" })
+  check.one_of("ty.image.encode: format", args.format, { "png", "jpeg", "webp" })
   check.range("ty.image.encode: quality", args.quality, 1, 100)
   local pixels = to_pixels("ty.image.encode", args.x)
-  local bytes = native.encode_image(pixels, args.format == "jpeg" and args.quality or nil)
+  if args.format == "webp" and pixels:size(3) < 3 then -- the format has no grey
+    local grey = pixels:narrow(3, 1, 1)
+    pixels = ty.cat({ grey, grey, pixels }, 3):contiguous()
+  end
+  local bytes = native.encode_image(pixels, args.format, args.quality)
   return ffi.string(bytes:data_ptr(), #bytes)
 end
 
 ---Saves an image, atomically, in the format that the path's ending names.
 ---
 ---    ty.image.save("noise.png", ty.rand(3, 8, 8))
----@param path string Ends in ".png", ".jpg" or ".jpeg".
+---@param path string Ends in ".png", ".jpg", ".jpeg" or ".webp".
 ---@param x tycho.Tensor
----@param options? { quality?: integer } For JPEG, from 1 to 100. Default 90.
+---@param options? { quality?: integer } For JPEG and WebP, from 1 to 100, at which WebP is lossless. Default 90.
 function image.save(path, x, options)
   check.type("ty.image.save: the path", path, "string")
-  local format = ({ png = "png", jpg = "jpeg", jpeg = "jpeg" })[path:lower():match("%.(%w+)$")]
-  check.that(format, "ty.image.save: the path", "a name that ends in .png, .jpg or .jpeg", path)
+  local format = ({ png = "png", jpg = "jpeg", jpeg = "jpeg", webp = "webp" })[path:lower():match("%.(%w+)$")]
+  check.that(format, "ty.image.save: the path", "a name that ends in .png, .jpg, .jpeg or .webp", path)
   require("tycho.files.output").write(path, { image.encode(x, format, options) })
 end
 

@@ -11,6 +11,19 @@
 
 enum { BOOL_CODE = 6 }; /* kDLBool, which headers before 0.8 lack */
 
+#ifndef DLPACK_MAJOR_VERSION /* headers before 1.0 lack the struct, whose layout the standard fixes */
+typedef struct DLManagedTensorVersioned {
+    struct {
+        uint32_t major, minor;
+    } version;
+    void *manager_ctx;
+    void (*deleter)(struct DLManagedTensorVersioned *);
+    uint64_t flags;
+    DLTensor dl_tensor;
+} DLManagedTensorVersioned;
+#define DLPACK_FLAG_BITMASK_READ_ONLY 1U
+#endif
+
 static DLDataType element_type(ty_dtype dtype)
 {
     int code = dtype == TY_BOOL       ? BOOL_CODE
@@ -37,14 +50,16 @@ static void call_deleter(void *owner)
         managed->deleter(managed);
 }
 
-ty_status ty_tensor_from_dlpack(DLManagedTensor *managed, ty_tensor **out)
+static void call_versioned_deleter(void *owner)
 {
-    ty_clear_failure();
-    if (out)
-        *out = NULL;
-    if (!managed)
-        return ty_fail(TY_ERR_ARGUMENT, "the DLManagedTensor is NULL");
-    const DLTensor *given = &managed->dl_tensor;
+    DLManagedTensorVersioned *managed = owner;
+    if (managed->deleter)
+        managed->deleter(managed);
+}
+
+static ty_status take(const DLTensor *given, bool read_only, void (*release)(void *), void *owner,
+                      ty_tensor **out)
+{
     int place = (int)given->device.device_type;
     char device[32] = "cpu";
     if (place == kDLCUDA || place == kDLCUDAManaged)
@@ -61,30 +76,63 @@ ty_status ty_tensor_from_dlpack(DLManagedTensor *managed, ty_tensor **out)
                         .shape = given->shape,
                         .strides = given->strides,
                         .device = device,
-                        .release = call_deleter,
-                        .owner = managed};
+                        .read_only = read_only,
+                        .release = release,
+                        .owner = owner};
     return ty_tensor_wrap(&memory, out);
 }
 
-typedef struct {
-    DLManagedTensor managed;
-    ty_view view; /* holds the storage, and the sizes and strides that `managed` points to */
-} lent_view;
-
-static void delete_export(DLManagedTensor *managed)
-{
-    lent_view *own = managed->manager_ctx;
-    ty_storage_release(own->view.storage);
-    free(own);
-}
-
-ty_status ty_tensor_to_dlpack(ty_tensor *tensor, DLManagedTensor **out)
+ty_status ty_tensor_from_dlpack(DLManagedTensor *managed, ty_tensor **out)
 {
     ty_clear_failure();
     if (out)
         *out = NULL;
-    if (!tensor || !out)
-        return ty_fail(TY_ERR_ARGUMENT, "%s is NULL", tensor ? "out" : "the tensor");
+    if (!managed)
+        return ty_fail(TY_ERR_ARGUMENT, "the DLManagedTensor is NULL");
+    return take(&managed->dl_tensor, false, call_deleter, managed, out);
+}
+
+ty_status ty_tensor_from_dlpack_versioned(DLManagedTensorVersioned *managed, ty_tensor **out)
+{
+    ty_clear_failure();
+    if (out)
+        *out = NULL;
+    if (!managed)
+        return ty_fail(TY_ERR_ARGUMENT, "the DLManagedTensorVersioned is NULL");
+    if (managed->version.major != 1)
+        return ty_fail(TY_ERR_UNSUPPORTED,
+                       "this is no DLManagedTensorVersioned of DLPack 1.x: its version reads %u.%u",
+                       managed->version.major, managed->version.minor);
+    return take(&managed->dl_tensor, managed->flags & DLPACK_FLAG_BITMASK_READ_ONLY, call_versioned_deleter,
+                managed, out);
+}
+
+typedef struct {
+    DLManagedTensor managed;
+    DLManagedTensorVersioned versioned; /* the consumer is given one of the two */
+    ty_view view;                       /* holds the storage, and the sizes and strides that they point to */
+} lent_view;
+
+static void end_loan(lent_view *own)
+{
+    ty_storage_release(own->view.storage);
+    free(own);
+}
+
+static void delete_export(DLManagedTensor *managed)
+{
+    end_loan(managed->manager_ctx);
+}
+
+static void delete_versioned_export(DLManagedTensorVersioned *managed)
+{
+    end_loan(managed->manager_ctx);
+}
+
+static ty_status lend(ty_tensor *tensor, bool is_versioned, lent_view **out)
+{
+    if (!tensor)
+        return ty_fail(TY_ERR_ARGUMENT, "the tensor is NULL");
     if (tensor->storage && tensor->storage->is_on_demand)
         return ty_fail(TY_ERR_ARGUMENT, "a sharded weight has no memory of its own; share a clone");
     if (tensor->storage && tensor->storage->batch)
@@ -93,8 +141,11 @@ ty_status ty_tensor_to_dlpack(ty_tensor *tensor, DLManagedTensor **out)
     if (ty_this_thread()->recorder || !tensor->storage || !tensor->storage->data)
         return ty_fail(TY_ERR_COMPILE,
                        "a tensor has no values inside a compiled function; share it after the call");
-    if (tensor->storage->read_only || tensor->is_copied_view)
-        return ty_fail(TY_ERR_ARGUMENT, "this tensor is read-only, which DLPack cannot say; share a clone");
+    bool read_only = tensor->storage->read_only || tensor->is_copied_view;
+    if (read_only && !is_versioned)
+        return ty_fail(TY_ERR_ARGUMENT,
+                       "this tensor is read-only, which only DLPack's versioned struct can say; "
+                       "use that, or share a clone");
     TY_TRY(ty_require_unquantized(tensor->dtype));
     TY_TRY(ty_wait_for(tensor->device));
     lent_view *own = ty_calloc(1, sizeof *own);
@@ -102,7 +153,8 @@ ty_status ty_tensor_to_dlpack(ty_tensor *tensor, DLManagedTensor **out)
         return ty_failure();
     own->view = tensor->view;
     ty_storage_retain(tensor->storage);
-    ty_storage_written(tensor->storage);
+    if (!read_only)
+        ty_storage_written(tensor->storage);
     bool is_cpu = ty_is_cpu(tensor->device);
     /* The offset goes into the address, as PyTorch and others ignore byte_offset. */
     DLTensor described = {.data = ty_view_data(&own->view),
@@ -112,8 +164,32 @@ ty_status ty_tensor_to_dlpack(ty_tensor *tensor, DLManagedTensor **out)
                           .shape = own->view.size,
                           .strides = own->view.stride};
     own->managed = (DLManagedTensor){described, own, delete_export};
-    *out = &own->managed;
+    own->versioned = (DLManagedTensorVersioned){
+        {1, 0}, own, delete_versioned_export, read_only ? DLPACK_FLAG_BITMASK_READ_ONLY : 0, described};
+    *out = own;
     return TY_OK;
+}
+
+ty_status ty_tensor_to_dlpack(ty_tensor *tensor, DLManagedTensor **out)
+{
+    ty_clear_failure();
+    if (!out)
+        return ty_fail(TY_ERR_ARGUMENT, "out is NULL");
+    lent_view *own = NULL;
+    ty_status status = lend(tensor, false, &own);
+    *out = own ? &own->managed : NULL;
+    return status;
+}
+
+ty_status ty_tensor_to_dlpack_versioned(ty_tensor *tensor, DLManagedTensorVersioned **out)
+{
+    ty_clear_failure();
+    if (!out)
+        return ty_fail(TY_ERR_ARGUMENT, "out is NULL");
+    lent_view *own = NULL;
+    ty_status status = lend(tensor, true, &own);
+    *out = own ? &own->versioned : NULL;
+    return status;
 }
 
 #else
@@ -133,6 +209,20 @@ ty_status ty_tensor_from_dlpack(struct DLManagedTensor *managed, ty_tensor **out
 }
 
 ty_status ty_tensor_to_dlpack(ty_tensor *tensor, struct DLManagedTensor **out)
+{
+    (void)tensor;
+    if (out)
+        *out = NULL;
+    return refuse();
+}
+
+ty_status ty_tensor_from_dlpack_versioned(struct DLManagedTensorVersioned *managed, ty_tensor **out)
+{
+    (void)managed;
+    return ty_tensor_from_dlpack(NULL, out);
+}
+
+ty_status ty_tensor_to_dlpack_versioned(ty_tensor *tensor, struct DLManagedTensorVersioned **out)
 {
     (void)tensor;
     if (out)

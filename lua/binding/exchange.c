@@ -17,23 +17,33 @@ static int return_owned(lua_State *L, tyl_call *call, ty_tensor *x)
     return tyl_return(L, call, ty_tensor_value(x ? ty_pooled_tensor(x) : NULL));
 }
 
+/* to_dlpack(x, versioned) */
 static int to_dlpack(lua_State *L)
 {
     ty_tensor *x = tyl_check_tensor(L, 1);
     struct DLManagedTensor *managed = NULL;
+    struct DLManagedTensorVersioned *versioned = NULL;
     tyl_call call = tyl_enter(L);
     ty_this_thread()->operator_name = "to_dlpack";
-    ty_tensor_to_dlpack(x, &managed);
-    return tyl_return(L, &call, ty_integer_value((int64_t)(uintptr_t)managed));
+    if (lua_toboolean(L, 2))
+        ty_tensor_to_dlpack_versioned(x, &versioned);
+    else
+        ty_tensor_to_dlpack(x, &managed);
+    return tyl_return(L, &call,
+                      ty_integer_value((int64_t)(managed ? (uintptr_t)managed : (uintptr_t)versioned)));
 }
 
+/* from_dlpack(address, versioned) */
 static int from_dlpack(lua_State *L)
 {
-    struct DLManagedTensor *managed = check_address(L, 1);
+    void *managed = check_address(L, 1);
     ty_tensor *x = NULL;
     tyl_call call = tyl_enter(L);
     ty_this_thread()->operator_name = "from_dlpack";
-    ty_tensor_from_dlpack(managed, &x);
+    if (lua_toboolean(L, 2))
+        ty_tensor_from_dlpack_versioned(managed, &x);
+    else
+        ty_tensor_from_dlpack(managed, &x);
     return return_owned(L, &call, x);
 }
 

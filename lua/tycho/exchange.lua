@@ -20,28 +20,35 @@ local function address_of(pointer)
   return ffi.cast("int64_t", ffi.cast("const void *", pointer))
 end
 
+-- Of the pointers that have passed through here.
+local consumed, versioned = setmetatable({}, { __mode = "k" }), setmetatable({}, { __mode = "k" })
+
+local read_export = check.signature("to_dlpack", "x * versioned?", { versioned = false })
+
 ---A `DLManagedTensor *`, as a `void *`, over the tensor's own elements. Whoever is given it must call its deleter
----once, as every `from_dlpack` does; until then the memory stays.
+---once, as every `from_dlpack` does; until then the memory stays. `versioned` makes it a `DLManagedTensorVersioned *`.
 ---
 ---    ty.from_dlpack(ty.to_dlpack(ty.ones(3)))
----@param x tycho.Tensor
----@param ... nil
----@return ffi.cdata*
-function exchange.to_dlpack(x, ...)
-  check.tensor("to_dlpack: x", x)
-  check.no_more("to_dlpack", ...)
-  return ffi.cast("void *", ffi.cast("uintptr_t", native.to_dlpack(x)))
+---@overload fun(x: tycho.Tensor, options?: { versioned?: boolean }): ffi.cdata*
+function exchange.to_dlpack(...)
+  local args = read_export(...)
+  check.tensor("to_dlpack: x", args.x)
+  check.type("to_dlpack: versioned", args.versioned, "boolean")
+  local pointer = ffi.cast("void *", ffi.cast("uintptr_t", native.to_dlpack(args.x, args.versioned)))
+  versioned[pointer] = args.versioned
+  return pointer
 end
 
-local consumed = setmetatable({}, { __mode = "k" })
+local read_import = check.signature("from_dlpack", "pointer * versioned?")
 
 ---A tensor over the elements of a `DLManagedTensor *`, whose deleter runs when the last view of them has gone.
+---`versioned` says that it is a `DLManagedTensorVersioned *`, where the pointer's type does not.
 ---
 ---    local twin = ty.from_dlpack(ty.to_dlpack(ty.ones(3)))
----@param pointer ffi.cdata*|lightuserdata
----@param ... nil
----@return tycho.Tensor
-function exchange.from_dlpack(pointer, ...)
+---@overload fun(pointer: ffi.cdata*|lightuserdata, options?: { versioned?: boolean }): tycho.Tensor
+function exchange.from_dlpack(...)
+  local args = read_import(...)
+  local pointer = args.pointer
   local name = type_name(pointer)
   check.that(
     name == "void *" or name:find("^struct"),
@@ -49,19 +56,22 @@ function exchange.from_dlpack(pointer, ...)
     "a DLManagedTensor *",
     pointer
   )
-  check.no_more("from_dlpack", ...)
+  check.type("from_dlpack: versioned", args.versioned or false, "boolean")
   if consumed[pointer] then
     check.fail("from_dlpack: this DLManagedTensor was already taken")
   end
-  local x = native.from_dlpack(address_of(pointer))
+  local is_versioned = args.versioned or versioned[pointer] or name:find("DLManagedTensorVersioned")
+  local x = native.from_dlpack(address_of(pointer), is_versioned)
   consumed[pointer] = name:find("*$") and type(pointer) == "cdata" or nil -- other addresses can come again
   return x
 end
 
 local dtypes = {
   bool = "bool",
+  -- LuaJIT calls one of these just "char": the signed one on x86-64, and the other on Arm.
   ["unsigned char"] = "uint8",
-  char = "int8",
+  ["signed char"] = "int8",
+  char = ffi.new("char[1]", -1)[0] < 0 and "int8" or "uint8",
   short = "int16",
   int = "int32",
   int64_t = "int64",

@@ -76,6 +76,48 @@ devices.each("DLPack", function(device)
   end)
 end)
 
+describe("DLPack's versioned struct", function()
+  it("carries read-only tensors, which the older struct cannot", function()
+    local array = ffi.new("float[2]", 3, 4)
+    local x = ty.from_blob(array, { 2 }, { read_only = true })
+    local y = ty.from_dlpack(ty.to_dlpack(x, { versioned = true }))
+    assert.same({ 3, 4 }, y:totable())
+    expect.error(function()
+      y:zero_()
+    end, "read-only")
+    expect.error(function()
+      ty.to_dlpack(x)
+    end, "versioned")
+  end)
+
+  it("is known by the option or by the pointer's type, and gives its memory back", function()
+    ffi.cdef("struct DLManagedTensorVersioned;")
+    collect()
+    local before = ty.memory_stats("cpu").live
+    for ctype, options in pairs({
+      ["void *"] = { versioned = true },
+      ["struct DLManagedTensorVersioned *"] = {},
+    }) do
+      local x = ty.zeros(1000)
+      ty.from_dlpack(ffi.cast(ctype, ty.to_dlpack(x, { versioned = true })), options):add_(1)
+      assert.equal(1000, x:sum():item())
+    end
+    collect()
+    assert.equal(before, ty.memory_stats("cpu").live)
+  end)
+
+  it("is refused in another major version, and taken in a later minor one", function()
+    local pointer = ty.to_dlpack(ty.ones(1), { versioned = true })
+    local version = ffi.cast("uint32_t *", pointer)
+    version[0] = 2
+    expect.error(function()
+      ty.from_dlpack(pointer)
+    end, "2.0")
+    version[0], version[1] = 1, 99
+    assert.equal(1, ty.from_dlpack(pointer):item())
+  end)
+end)
+
 describe("ty.from_dlpack", function()
   it("refuses what is no pointer, a null pointer, and one already taken", function()
     local pointer = ty.to_dlpack(ty.ones(1))
@@ -101,6 +143,11 @@ describe("ty.from_blob", function()
     array[0] = 9
     x[3]:neg_()
     assert.same({ "int16", { { 9, 4 }, { 2, 5 }, { -3, -6 } }, -6 }, { x.dtype, x:totable(), array[5] })
+  end)
+
+  it("tells signed bytes from unsigned ones", function()
+    assert.same({ -1 }, ty.from_blob(ffi.new("int8_t[1]", -1), { 1 }):totable())
+    assert.same({ 255 }, ty.from_blob(ffi.new("uint8_t[1]", 255), { 1 }):totable())
   end)
 
   it("keeps the owner for as long as a view lives", function()

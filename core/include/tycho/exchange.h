@@ -8,7 +8,9 @@
 extern "C" {
 #endif
 
-struct DLManagedTensor; /* of <dlpack/dlpack.h> */
+/* Of <dlpack/dlpack.h>. */
+struct DLManagedTensor;
+struct DLManagedTensorVersioned;
 
 /* Memory of the host program, on the CPU or on a GPU. */
 typedef struct {
@@ -33,6 +35,10 @@ ty_status ty_tensor_from_dlpack(struct DLManagedTensor *managed, ty_tensor **out
 /* Waits for the work queued on the tensor's device. The elements last until the consumer calls the deleter,
  * which it may do on any thread once its own work on them is done. */
 ty_status ty_tensor_to_dlpack(ty_tensor *tensor, struct DLManagedTensor **out);
+
+/* The same for the struct of DLPack 1.x, which can also say that a tensor is read-only. */
+ty_status ty_tensor_from_dlpack_versioned(struct DLManagedTensorVersioned *managed, ty_tensor **out);
+ty_status ty_tensor_to_dlpack_versioned(ty_tensor *tensor, struct DLManagedTensorVersioned **out);
 
 #ifdef __cplusplus
 }

@@ -11,6 +11,9 @@ set(CMAKE_C_FLAGS_RELEASE "-O2")
 add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers -fno-math-errno
                     -fno-semantic-interposition)
 add_compile_definitions(_GNU_SOURCE)
+if(NOT CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_compile_options(-fsigned-char) # as on x86-64
+endif()
 
 set(TYCHO_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 if(TYCHO_SANITIZE)

@@ -74,9 +74,20 @@ static struct {
 
 #define REFUSE(...) (void)snprintf(dnnl.library.problem, sizeof dnnl.library.problem, __VA_ARGS__)
 
+/* Tycho chooses between oneDNN and its own kernels by measurements on x86-64. Elsewhere the user must ask for
+ * it. */
+static bool is_wanted(void)
+{
+#ifdef __x86_64__
+    return true;
+#else
+    return getenv("TYCHO_ONEDNN") != NULL;
+#endif
+}
+
 static void open_library(void)
 {
-    const char *chosen = getenv("TYCHO_ONEDNN");
+    const char *chosen = is_wanted() ? getenv("TYCHO_ONEDNN") : "none";
     const char *const usual[] = {"libdnnl.so.3", "libdnnl.so.2", NULL}, *const only[] = {chosen, NULL};
     const version *(*get_version)(void) = NULL;
     if (chosen && !strcmp(chosen, "none")) {
@@ -115,7 +126,7 @@ void ty_dnnl_report(ty_text *report)
     if (ty_dnnl_open())
         ty_append(report, "oneDNN\t%d.%d.%d\n", dnnl.version->major, dnnl.version->minor,
                   dnnl.version->patch);
-    else
+    else if (is_wanted())
         ty_append(report, "!oneDNN\tnot used (%s); for faster convolutions install libdnnl-dev\n",
                   dnnl.library.problem);
 }

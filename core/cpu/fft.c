@@ -22,7 +22,7 @@ static ty_transform_lines *transform_lines;
 static void open_plugin(void)
 {
     char path[PATH_MAX];
-    ty_path_beside_core(ty_cpu_isa() == TY_ISA_BASELINE ? "libtycho_fft.so" : "libtycho_fft_avx2.so", path,
+    ty_path_beside_core(ty_cpu_isa() < TY_ISA_AVX2 ? "libtycho_fft.so" : "libtycho_fft_avx2.so", path,
                         sizeof path);
     if (ty_open_cpu_library(&plugin, (const char *[]){path, NULL}))
         ty_find_cpu_function(&plugin, "ty_pocketfft", (void *)&transform_lines);

@@ -7,11 +7,13 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
 #endif
 
 const char *ty_isa_name(ty_isa isa)
 {
-    static const char *const names[] = {"baseline", "avx2", "avx512"};
+    static const char *const names[] = {"baseline", "neon", "avx2", "avx512"};
     return names[isa];
 }
 
@@ -24,6 +26,8 @@ static ty_isa detect(void)
     bool wide = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
                 __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
     return wide ? TY_ISA_AVX512 : TY_ISA_AVX2;
+#elif defined(__aarch64__)
+    return TY_ISA_NEON;
 #else
     return TY_ISA_BASELINE;
 #endif
@@ -37,8 +41,8 @@ static ty_isa choose(void)
         return best;
     for (ty_isa isa = TY_ISA_BASELINE; isa <= TY_ISA_AVX512; isa++)
         if (!strcmp(wanted, ty_isa_name(isa)))
-            return TY_MIN(isa, best);
-    ty_log(TY_LOG_WARNING, "TYCHO_CPU_ISA is '%s', not baseline, avx2 or avx512; using %s", wanted,
+            return isa == TY_ISA_NEON ? best : TY_MIN(isa, best); /* NEON is no step below AVX2 */
+    ty_log(TY_LOG_WARNING, "TYCHO_CPU_ISA is '%s', not baseline, neon, avx2 or avx512; using %s", wanted,
            ty_isa_name(best));
     return best;
 }
@@ -69,6 +73,10 @@ static int detect_extensions(void)
         return avx512_vnni * TY_INTEGER_DOTS | avx512_bf16 * TY_BFLOAT16_DOTS;
     if (ty_cpu_isa() == TY_ISA_AVX2)
         return avx_vnni * TY_INTEGER_DOTS;
+#elif defined(__aarch64__)
+    bool dotprod = getauxval(AT_HWCAP) >> 20 & 1, bf16 = getauxval(AT_HWCAP2) >> 14 & 1;
+    if (ty_cpu_isa() == TY_ISA_NEON)
+        return dotprod * TY_INTEGER_DOTS | bf16 * TY_BFLOAT16_DOTS;
 #endif
     return 0;
 }

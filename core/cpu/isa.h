@@ -2,13 +2,19 @@
  *
  *     TY_SIMD_DECLARE(void, ty_scale, (float *x, int64_t count));    in a header
  *     void TY_SIMD(ty_scale)(float *x, int64_t count) { ... }        in cpu/simd/
- *     TY_SIMD_BEST(ty_scale)(x, count);                              anywhere */
+ *     TY_SIMD_BEST(ty_scale)(x, count);                              anywhere
+ *
+ * Every 64-bit Arm processor has NEON, so there the baseline build uses it, and is the only one. */
 #ifndef TY_CPU_ISA_H
 #define TY_CPU_ISA_H
 
 #include <stdbool.h>
 
-typedef enum { TY_ISA_BASELINE, TY_ISA_AVX2, TY_ISA_AVX512 } ty_isa;
+#ifdef __aarch64__
+#define TY_BUILD_NEON
+#endif
+
+typedef enum { TY_ISA_BASELINE, TY_ISA_NEON, TY_ISA_AVX2, TY_ISA_AVX512 } ty_isa;
 
 /* The best that the processor has; TYCHO_CPU_ISA=baseline or avx2 lowers it. */
 ty_isa ty_cpu_isa(void);

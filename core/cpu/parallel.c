@@ -126,6 +126,8 @@ static bool await(const desk *at, int state)
                 return true;
 #ifdef __x86_64__
             __builtin_ia32_pause();
+#elif defined(__aarch64__)
+            __asm__ volatile("isb"); /* `yield` does not pause a core that has one thread */
 #endif
         }
         double now = ty_now();

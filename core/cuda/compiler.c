@@ -164,7 +164,8 @@ typedef struct {
 static int add_header_folders(const char **options)
 {
     static const char *const folders[] = {"../include", "../targets/x86_64-linux/include",
-                                          "../targets/sbsa-linux/include", "../../cuda_runtime/include"};
+                                          "../targets/sbsa-linux/include", "../targets/aarch64-linux/include",
+                                          "../../cuda_runtime/include"};
     const char *path = ty_nvrtc_library.path, *slash = path ? strrchr(path, '/') : NULL;
     int count = 0;
     for (char *option; slash && count < TY_COUNT(folders) && (option = ty_pool_calloc(PATH_MAX, 1));

@@ -184,7 +184,7 @@ static void read_fully(reading *job, char *to, int64_t first, int64_t end)
 static void populate(char *first, int64_t length)
 {
 #ifdef MADV_POPULATE_WRITE
-    int64_t lead = (int64_t)((uintptr_t)first % PAGE);
+    int64_t lead = (int64_t)((uintptr_t)first % (uintptr_t)sysconf(_SC_PAGESIZE)); /* Arm's may be larger */
     if (length >= 16 * PAGE)
         madvise(first - lead, (size_t)(lead + length), MADV_POPULATE_WRITE);
 #endif

@@ -11,7 +11,8 @@ local function passes(check, settings)
 end
 
 describe("the CPU's kernels", function()
-  for isa, threads in pairs({ baseline = 2, avx2 = 3, avx512 = 5 }) do
+  -- On Arm, the baseline runs the same vector code as NEON.
+  for isa, threads in pairs(jit.arch == "arm64" and { neon = 3 } or { baseline = 2, avx2 = 3, avx512 = 5 }) do
     local settings = ("TYCHO_CPU_ISA=%s OMP_NUM_THREADS=%d"):format(isa, threads)
     local report = doctor(settings)
     local with_isa = report:find(isa .. " vectors", 1, true) and it or pending

@@ -4,7 +4,7 @@
 #include "cpu/simd/vector_math.h"
 #include "cpu/tile_kernels.h"
 
-#if defined(TY_HAVE_SLEEF) && defined(TY_INTRINSIC)
+#if defined(TY_HAVE_SLEEF) && defined(TY_FULL_VECTORS)
 #include <sleef.h>
 #define USE_SLEEF
 #endif
@@ -90,6 +90,9 @@ typedef int64_t i64;
 #elif defined(TY_BUILD_AVX512)
 #define LIBRARY32(name, accuracy, ...) VECTOR(name, f32, Sleef_##name##f16_##accuracy##avx512f(__VA_ARGS__))
 #define LIBRARY64(name, accuracy, ...) VECTOR(name, f64, Sleef_##name##d8_##accuracy##avx512f(__VA_ARGS__))
+#elif defined(TY_BUILD_NEON)
+#define LIBRARY32(name, accuracy, ...) VECTOR(name, f32, Sleef_##name##f4_##accuracy##advsimd(__VA_ARGS__))
+#define LIBRARY64(name, accuracy, ...) VECTOR(name, f64, Sleef_##name##d2_##accuracy##advsimd(__VA_ARGS__))
 #else
 #define LIBRARY32(name, accuracy, ...) VECTOR(name, f32, Sleef_##name##f8_##accuracy##avx2(__VA_ARGS__))
 #define LIBRARY64(name, accuracy, ...) VECTOR(name, f64, Sleef_##name##d4_##accuracy##avx2(__VA_ARGS__))
@@ -108,7 +111,7 @@ typedef int64_t i64;
     SCALAR(name, f32, function(__VA_ARGS__, TY_FLOAT_TOLERANCE)) \
     SCALAR(name, f64, function(__VA_ARGS__, TY_DOUBLE_TOLERANCE))
 
-#ifdef TY_INTRINSIC
+#ifdef TY_FULL_VECTORS
 #define FUSED(name, a, b, c) PLAIN(name, f32, fmaf(a, b, c)) PLAIN(name, f64, fma(a, b, c))
 #else
 #define FUSED(name, a, b, c) FLOATS(name, (a) * (b) + (c))
@@ -219,7 +222,7 @@ LIBRARY(expm1, u10, a) LIBRARY(log, u10, a) LIBRARY(log1p, u10, a) LIBRARY(log2,
 LIBRARY(sin, u10, a) LIBRARY(cos, u10, a) LIBRARY(tan, u10, a)
 LIBRARY(asin, u10, a) LIBRARY(acos, u10, a) LIBRARY(atan, u10, a) LIBRARY(atan2, u10, a, b)
 LIBM(sinh, a) LIBM(cosh, a) LIBM(asinh, a) LIBM(acosh, a) LIBRARY(atanh, u10, a)
-#ifdef TY_INTRINSIC /* their accuracy rests on fused multiplications */
+#ifdef TY_FULL_VECTORS /* their accuracy rests on fused multiplications */
 VECTOR(erf, f32, ty_erf(a)) VECTOR(erfc, f32, ty_erfc(a)) VECTOR(erfcx, f32, ty_erfcx(a))
 #else
 LIBRARY32(erf, u10, a) LIBRARY32(erfc, u15, a) SCALAR(erfcx, f32, scaled_erfc(a))

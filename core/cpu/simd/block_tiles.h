@@ -27,7 +27,7 @@ enum {
     default: break; \
     }
 
-#ifdef TY_INTRINSIC
+#ifdef TY_FULL_VECTORS
 
 TY_INLINE int tile_bytes(ty_block_format f)
 {

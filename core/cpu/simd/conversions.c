@@ -66,6 +66,9 @@ static void widen_halves(void *to, const void *from, size_t count)
 #ifdef TY_INTRINSIC
     for (; i + 8 <= count; i += 8)
         _mm256_storeu_ps((float *)to + i, _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)from + i / 8)));
+#elif defined(TY_BUILD_NEON)
+    for (; i + 4 <= count; i += 4)
+        vst1q_f32((float *)to + i, vcvt_f32_f16((float16x4_t)vld1_u16((const uint16_t *)from + i)));
 #endif
     f16_to_f32((float *)to + i, (const uint16_t *)from + i, count - i);
 }
@@ -77,6 +80,9 @@ static void narrow_to_halves(void *to, const void *from, size_t count)
     for (; i + 8 <= count; i += 8)
         _mm_storeu_si128((__m128i *)to + i / 8, _mm256_cvtps_ph(_mm256_loadu_ps((const float *)from + i),
                                                                 _MM_FROUND_TO_NEAREST_INT));
+#elif defined(TY_BUILD_NEON)
+    for (; i + 4 <= count; i += 4)
+        vst1_u16((uint16_t *)to + i, (uint16x4_t)vcvt_f16_f32(vld1q_f32((const float *)from + i)));
 #endif
     f32_to_f16((uint16_t *)to + i, (const float *)from + i, count - i);
 }

@@ -39,6 +39,9 @@ TY_INLINE ty_floats load_as_floats(const void *data, int64_t at, int64_t count, 
 #elif defined(TY_BUILD_AVX2)
     return dtype == TY_FLOAT16 ? (ty_floats)_mm256_cvtph_ps((__m128i)bits)
                                : (ty_floats)((ty_words)_mm256_cvtepu16_epi32((__m128i)bits) << 16);
+#elif defined(TY_BUILD_NEON)
+    return dtype == TY_FLOAT16 ? (ty_floats)vcvt_f32_f16((float16x4_t)bits)
+                               : (ty_floats)vshll_n_u16(bits, 16);
 #else
     ty_floats v = (ty_floats)(__builtin_convertvector(bits, ty_words) << 16);
     for (int i = 0; dtype == TY_FLOAT16 && i < TY_LANES; i++)

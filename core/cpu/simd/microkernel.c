@@ -8,7 +8,7 @@ typedef ty_floats sums[TY_BLOCK_ROWS][TY_BLOCK_VECTORS];
 #ifdef TY_INTRINSIC
 #define ADD_PRODUCT(sum, a, b) __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
 #else
-#define ADD_PRODUCT(sum, a, b) ((sum) += (a) * (b))
+#define ADD_PRODUCT(sum, a, b) ((sum) = ty_fma(a, b, sum))
 #endif
 #define KEEP_IN_REGISTER(value) __asm__ volatile("" : "+r"(value))
 
@@ -16,13 +16,12 @@ TY_INLINE void add_outer_product(sums sum, const float *const *a, int64_t k, con
                                  int vectors)
 {
     ty_floats row[TY_BLOCK_VECTORS];
-    EACH(v, vectors)
-    row[v] = ty_load(b + v * TY_LANES);
-    EACH(i, rows)
-    {
+    EACH (v, vectors)
+        row[v] = ty_load(b + v * TY_LANES);
+    EACH (i, rows) {
         ty_floats factor = ty_splat(a[i][k]);
-        EACH(v, vectors)
-        ADD_PRODUCT(sum[i][v], factor, row[v]);
+        EACH (v, vectors)
+            ADD_PRODUCT(sum[i][v], factor, row[v]);
     }
 }
 
@@ -39,8 +38,7 @@ TY_INLINE void fetch_line(ty_lookahead *ahead)
 TY_INLINE void add_four_products(sums sum, const float *const *a, int64_t k, const float *b, int rows,
                                  int vectors, int64_t a_step, ty_lookahead *ahead)
 {
-    EACH(u, 4)
-    {
+    EACH (u, 4) {
         if (ahead && u * TY_BLOCK_VECTORS % 8 == 0)
             fetch_line(ahead);
         add_outer_product(sum, a, k + u * a_step, b + u * TY_BLOCK_COLUMNS, rows, vectors);
@@ -53,8 +51,7 @@ TY_INLINE void accumulate(const ty_gemm_block *p, sums sum, int rows, int vector
 {
     int64_t b_step = packed ? TY_BLOCK_COLUMNS : p->b_step;
     const float *a[TY_BLOCK_ROWS];
-    EACH(i, rows)
-    {
+    EACH (i, rows) {
         a[i] = p->a + p->a_rows[i];
         KEEP_IN_REGISTER(a[i]);
     }
@@ -90,8 +87,7 @@ TY_INLINE void write_columns(const ty_gemm_block *p, const ty_floats *sum, ptrdi
     const int64_t *at = p->c_rows;
     ty_floats alpha = ty_splat(p->alpha), beta = ty_splat(p->beta);
     ty_floats bias = p->bias ? ty_load_up_to(p->bias + j, count) : ty_splat(0);
-    EACH(i, rows)
-    {
+    EACH (i, rows) {
         ty_floats value = ty_fma(alpha, sum[i * TY_BLOCK_VECTORS], bias);
         if (addend)
             value = ty_fma(beta, ty_load_up_to(addend + at[i] + j, count), value);
@@ -109,12 +105,11 @@ static __attribute__((noinline)) void write_ragged(const ty_gemm_block *p, const
 TY_INLINE void multiply(const ty_gemm_block *p, int rows, int vectors)
 {
     sums sum;
-    EACH(i, rows)
-    {
-        EACH(line, (vectors * TY_LANES + 15) / 16)
-        __builtin_prefetch(p->c + p->c_rows[i] + 16 * line, 1);
-        EACH(v, vectors)
-        sum[i][v] = ty_splat(0);
+    EACH (i, rows) {
+        EACH (line, (vectors * TY_LANES + 15) / 16)
+            __builtin_prefetch(p->c + p->c_rows[i] + 16 * line, 1);
+        EACH (v, vectors)
+            sum[i][v] = ty_splat(0);
     }
     /* Constant steps spare the loop its address arithmetic. */
     if (rows >= 4 && p->b_step == TY_BLOCK_COLUMNS && p->a_step == 1)
@@ -124,14 +119,14 @@ TY_INLINE void multiply(const ty_gemm_block *p, int rows, int vectors)
     else
         accumulate(p, sum, rows, vectors, p->a_step, false);
     if (p->columns == vectors * TY_LANES) {
-        EACH(v, vectors)
-        write_columns(p, &sum[0][v], v * TY_LANES, rows, TY_LANES);
+        EACH (v, vectors)
+            write_columns(p, &sum[0][v], v * TY_LANES, rows, TY_LANES);
         return;
     }
     sums copy; /* taking the address of `sum` would move it out of the registers */
-    EACH(i, rows)
-    EACH(v, vectors)
-    copy[i][v] = sum[i][v];
+    EACH (i, rows)
+        EACH (v, vectors)
+            copy[i][v] = sum[i][v];
     write_ragged(p, copy[0]);
 }
 
@@ -167,9 +162,10 @@ static void pack_rows(float *to, int64_t panel_stride, const float *b, int64_t s
             float *panel = to + j / TY_BLOCK_COLUMNS * panel_stride;
             for (int64_t i = first; i < TY_MIN(first + 8, k); i++) {
                 __builtin_prefetch(b + (i + 8) * stride + j);
-                EACH(v, TY_BLOCK_VECTORS)
-                ty_store(panel + i * TY_BLOCK_COLUMNS + v * TY_LANES,
-                         ty_load_up_to(b + i * stride + j + v * TY_LANES, TY_MAX(0, n - j - v * TY_LANES)));
+                EACH (v, TY_BLOCK_VECTORS)
+                    ty_store(
+                        panel + i * TY_BLOCK_COLUMNS + v * TY_LANES,
+                        ty_load_up_to(b + i * stride + j + v * TY_LANES, TY_MAX(0, n - j - v * TY_LANES)));
             }
         }
 }
@@ -183,8 +179,8 @@ static void pack_columns(float *to, int64_t panel_stride, const float *b, int64_
         int64_t i = 0;
         for (; row_stride == 1 && j + 8 <= n && i + 8 <= k; i += 8) {
             const float *next = columns + (8 + i / 8 % 2 * 4) * stride + (i & ~15);
-            EACH(c, 4)
-            __builtin_prefetch(next + c * stride);
+            EACH (c, 4)
+                __builtin_prefetch(next + c * stride);
             ty_transpose_8x8(panel + i * TY_BLOCK_COLUMNS, TY_BLOCK_COLUMNS, columns + i, stride);
         }
         for (; i < k; i++)

@@ -7,7 +7,7 @@
 #include "cpu/simd/vector.h"
 
 #define TY_BLOCK_ROWS 6
-#define TY_BLOCK_VECTORS (TY_VECTOR_BYTES == 64 ? 4 : 2)
+#define TY_BLOCK_VECTORS (TY_VECTOR_REGISTERS == 32 ? 4 : 2)
 #define TY_BLOCK_COLUMNS ((int64_t)TY_BLOCK_VECTORS * TY_LANES)
 
 /* A stretch of the sum: `depth` elements of each row of a, from offset `a` on, and as many rows of b. */

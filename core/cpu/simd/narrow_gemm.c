@@ -90,9 +90,9 @@ void TY_SIMD(ty_write_sums)(const ty_narrow_gemm *matmul, int64_t row, int64_t c
         memcpy(to, sums, (size_t)count * sizeof *sums);
 }
 
-#ifdef TY_INTRINSIC
+#ifdef TY_FULL_VECTORS
 
-enum { STRIP = TY_VECTOR_BYTES == 64 ? 8 : 4 }; /* the weight's rows whose sums fit the registers */
+enum { STRIP = TY_VECTOR_REGISTERS == 32 ? 8 : 4 }; /* the weight's rows whose sums fit the registers */
 
 typedef ty_ints line[VECTORS];
 
@@ -280,6 +280,7 @@ static void unpack_strip(const ty_narrow_gemm *p, int64_t column, int64_t depth_
 {
     const uint8_t *part = p->w.data + ty_bytes_for(p->w.dtype, depth_at);
     word_kind kind = word_kind_for(p->w.dtype);
+    uint8_t flip = kind == SIGNED_BYTES ? 128 - TY_FUSED_SHIFT : 0;
     for (int64_t end = column + STRIP; column < end; column++, to++) {
         int64_t row = TY_MIN(column, p->n - 1);
         if (kind == ROUNDED_BYTES) {
@@ -287,10 +288,10 @@ static void unpack_strip(const ty_narrow_gemm *p, int64_t column, int64_t depth_
             WITH_FORMAT(p->w.dtype)
 #undef CALL
         } else {
-            read_words(&p->w, kind, row, depth_at, depth, 0, to);
+            read_words(&p->w, kind, row, depth_at, depth, flip, to);
         }
         if (kind == SIGNED_BYTES) {
-            to->zero = unsigned_zero(&p->w, row);
+            to->zero = unsigned_zero(&p->w, row) - flip;
             to->sum = sum_of_codes(to, depth);
         }
     }

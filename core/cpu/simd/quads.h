@@ -155,5 +155,59 @@ TY_INLINE ty_ints ty_larger_ints(ty_ints a, ty_ints b)
     return (ty_ints)TY_INTRINSIC(max_epi32)(TY_RAW(a), TY_RAW(b));
 }
 
+#elif defined(TY_BUILD_NEON) /* the same functions, where a vector is one quad */
+
+TY_INLINE ty_words ty_gather_quads(const uint8_t *data, const int *at, int first, int end)
+{
+    (void)first, (void)end;
+    return (ty_words)vld1q_u8(data + at[0]);
+}
+
+TY_INLINE ty_floats ty_gather_halves(const uint8_t *data, ty_ints at, int end)
+{
+    (void)end;
+    uint16x4_t halves = {0};
+    EACH (lane, TY_LANES) {
+        uint16_t bits;
+        memcpy(&bits, data + at[lane], sizeof bits);
+        halves[lane] = bits;
+    }
+    return vcvt_f32_f16((float16x4_t)halves);
+}
+
+TY_INLINE ty_words ty_pick_bytes(ty_words x, ty_words places)
+{
+    return (ty_words)vqtbl1q_u8((uint8x16_t)x, (uint8x16_t)places);
+}
+
+TY_INLINE ty_floats ty_pick_lanes(ty_floats x, ty_ints places)
+{
+    return (ty_floats){x[places[0] & 3], x[places[1] & 3], x[places[2] & 3], x[places[3] & 3]};
+}
+
+TY_INLINE ty_words ty_add_to_flagged_bytes(ty_words x, char amount, ty_words flags, ty_words bits)
+{
+    return (ty_words)((uint8x16_t)x + (vtstq_u8((uint8x16_t)flags, (uint8x16_t)bits) & (uint8_t)amount));
+}
+
+TY_INLINE ty_floats ty_widen_bytes(const int8_t *at)
+{
+    uint32_t four;
+    memcpy(&four, at, sizeof four);
+    return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)vdup_n_u32(four)))));
+}
+
+TY_INLINE ty_ints ty_narrow_to_bytes(const ty_floats *x)
+{
+    int16x8_t low = vqmovn_high_s32(vqmovn_s32(vcvtnq_s32_f32(x[0])), vcvtnq_s32_f32(x[1]));
+    int16x8_t high = vqmovn_high_s32(vqmovn_s32(vcvtnq_s32_f32(x[2])), vcvtnq_s32_f32(x[3]));
+    return (ty_ints)vqmovn_high_s16(vqmovn_s16(low), high);
+}
+
+TY_INLINE ty_ints ty_larger_ints(ty_ints a, ty_ints b)
+{
+    return vmaxq_s32(a, b);
+}
+
 #endif
 #endif

@@ -15,7 +15,7 @@ void TY_SIMD(ty_quantize_run)(ty_dtype dtype, const float *x, int64_t length, ui
 #undef CALL
 }
 
-#ifndef TY_INTRINSIC
+#ifndef TY_FULL_VECTORS
 
 TY_INLINE void dequantize_run(ty_block_format f, const uint8_t *blocks, int64_t length, float *x)
 {

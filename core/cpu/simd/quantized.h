@@ -28,7 +28,7 @@ typedef struct {
 
 TY_SIMD_DECLARE(void, ty_quantize_run, (ty_dtype dtype, const float *x, int64_t length, uint8_t *blocks));
 TY_SIMD_DECLARE(void, ty_dequantize_run, (ty_dtype dtype, const uint8_t *blocks, int64_t length, float *x));
-/* These two need AVX2 or better. */
+/* These two need more than the baseline. */
 TY_SIMD_DECLARE(void, ty_round_row, (ty_dtype dtype, const float *x, int64_t length, ty_rounded_tile *tiles));
 TY_SIMD_DECLARE(void, ty_multiply_rounded, (const ty_integer_dots *dots));
 

@@ -7,21 +7,21 @@
 #include "cpu/simd/block_tiles.h"
 #include "cpu/simd/dots.h"
 
-#ifdef TY_INTRINSIC
+#ifdef TY_FULL_VECTORS
 
 /* ---- The order of a tile's codes ---- */
 
 /* Scaling sums costs more than making them. So where it takes few moves, two vectors of codes hold the two
- * halves of the same groups, and share their sums. */
+ * halves of the same groups, and share their sums. Vectors of one quad always do. */
 TY_INLINE int vectors_together(ty_block_format f)
 {
-    return f.group == 32 && f.low.bits == 4 ? 2 : 1;
+    return f.group == 32 && (f.low.bits == 4 || TY_QUADS == 1) ? 2 : 1;
 }
 
 /* From one quad's elements to the next one's. Groups that share bytes go into different vectors. */
 TY_INLINE int step_of(ty_block_format f)
 {
-    return vectors_together(f) == 2 ? 2 * f.low.run : 16;
+    return TY_QUADS == 1 ? f.group : vectors_together(f) == 2 ? 2 * f.low.run : 16;
 }
 
 TY_INLINE int first_of(ty_block_format f, int vector)
@@ -191,7 +191,7 @@ static void multiply_in_format(ty_dtype dtype, matvec p)
 
 void TY_SIMD(ty_multiply_rounded)(const ty_integer_dots *p)
 {
-#ifdef TY_INTRINSIC
+#ifdef TY_FULL_VECTORS
     /* A few rows at a time stay in the cache for all the activations, or are padded to a tile. */
     enum { FEW = 16 };
     spare_tile padded[FEW];
@@ -218,7 +218,7 @@ void TY_SIMD(ty_multiply_rounded)(const ty_integer_dots *p)
 
 void TY_SIMD(ty_round_row)(ty_dtype dtype, const float *x, int64_t length, ty_rounded_tile *tiles)
 {
-#ifdef TY_INTRINSIC
+#ifdef TY_FULL_VECTORS
 #define CALL(format) round_row(format, x, length, tiles)
     WITH_FORMAT(dtype)
 #undef CALL

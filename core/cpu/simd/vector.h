@@ -17,8 +17,22 @@
 #include <immintrin.h>
 #define TY_VECTOR_BYTES 32
 #define TY_INTRINSIC(name) _mm256_##name
+#elif defined(TY_BUILD_NEON)
+#include <arm_neon.h>
+#define TY_VECTOR_BYTES 16
 #else
 #define TY_VECTOR_BYTES 16
+#endif
+
+/* These builds fuse multiplications, convert float16, and have all of quads.h and dots.h. */
+#if defined(TY_INTRINSIC) || defined(TY_BUILD_NEON)
+#define TY_FULL_VECTORS
+#endif
+
+#if defined(TY_BUILD_AVX512) || defined(TY_BUILD_NEON)
+#define TY_VECTOR_REGISTERS 32
+#else
+#define TY_VECTOR_REGISTERS 16
 #endif
 
 #define TY_LANES (TY_VECTOR_BYTES / 4)
@@ -102,6 +116,8 @@ TY_INLINE ty_floats ty_fma(ty_floats a, ty_floats b, ty_floats c)
 {
 #ifdef TY_INTRINSIC
     return TY_INTRINSIC(fmadd_ps)(a, b, c);
+#elif defined(TY_BUILD_NEON)
+    return vfmaq_f32(c, a, b);
 #else
     return a * b + c;
 #endif
@@ -148,6 +164,8 @@ TY_INLINE float ty_lane_sum(ty_floats v)
     __m128 half = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
     half += _mm_movehl_ps(half, half);
     return half[0] + half[1];
+#elif defined(TY_BUILD_NEON)
+    return vaddvq_f32(v);
 #else
     return (v[0] + v[2]) + (v[1] + v[3]);
 #endif
@@ -192,6 +210,8 @@ TY_INLINE float ty_lane_max(ty_floats v)
     __m128 half = _mm_max_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));
     half = _mm_max_ps(half, _mm_movehl_ps(half, half));
     return half[0] > half[1] ? half[0] : half[1];
+#elif defined(TY_BUILD_NEON)
+    return vmaxvq_f32(v);
 #else
     float low = v[0] > v[1] ? v[0] : v[1], high = v[2] > v[3] ? v[2] : v[3];
     return low > high ? low : high;
@@ -214,6 +234,19 @@ TY_INLINE void ty_transpose_8x8(float *to, int64_t to_stride, const float *from,
         _mm256_storeu_ps(to + (half + 1) * to_stride, _mm256_shuffle_ps(low01, low23, 0xee));
         _mm256_storeu_ps(to + (half + 2) * to_stride, _mm256_shuffle_ps(high01, high23, 0x44));
         _mm256_storeu_ps(to + (half + 3) * to_stride, _mm256_shuffle_ps(high01, high23, 0xee));
+    }
+#elif defined(TY_BUILD_NEON)
+    TY_UNROLL
+    for (int64_t quarter = 0; quarter < 4; quarter++) {
+        int64_t i = quarter / 2 * 4, j = quarter % 2 * 4;
+        const float *at = from + i * from_stride + j;
+        float32x4x2_t even = vzipq_f32(ty_load(at), ty_load(at + 2 * from_stride));
+        float32x4x2_t odd = vzipq_f32(ty_load(at + from_stride), ty_load(at + 3 * from_stride));
+        TY_UNROLL
+        for (int64_t half = 0; half < 2; half++) {
+            ty_store(to + (j + 2 * half) * to_stride + i, vzip1q_f32(even.val[half], odd.val[half]));
+            ty_store(to + (j + 2 * half + 1) * to_stride + i, vzip2q_f32(even.val[half], odd.val[half]));
+        }
     }
 #else
     for (int64_t j = 0; j < 8; j++)

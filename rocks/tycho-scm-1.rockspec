@@ -7,11 +7,13 @@ source = { url = "git+file://." }
 
 description = {
   summary = "A neural network framework with a C core, scripted from LuaJIT",
-  detailed = [[Further libraries are optional, and are opened on first use: among them PCRE2 and utf8proc for
-    tokenizers, libcurl for downloads, ZeroMQ for the Jupyter kernel,
-    and libsndfile, libmpg123 and soxr for audio. `tycho doctor` names each one that
-    is missing. Fourier transforms on the CPU need a C++ compiler and pocketfft's header when the rock is built.
-    Linear algebra uses the LAPACK in OpenBLAS. On a GPU it needs cuSOLVER, and Fourier transforms need cuFFT.]],
+  detailed = [[Further libraries are optional, and are opened on first use: libopenblas for float64 matmuls and,
+    with its LAPACK, linear algebra; libdnnl for some convolutions; libpcre2-8 and libutf8proc for tokenizers; libcurl
+    and OpenSSL's libcrypto for downloads; libzmq and libcrypto for the Jupyter kernel; libsndfile, libmpg123 and libsoxr
+    for audio; libwebpdemux for WebP; libcairo for PNG plots; libedit for the REPL. A GPU needs NVRTC, cuBLAS and cuDNN,
+    with cuSOLVER for linear algebra, cuFFT for Fourier transforms and NCCL for several GPUs.
+    These are used if the build finds them: libjpeg, libpng, SLEEF, protobuf-c, MPI, DLPack's header, and for Fourier
+    transforms on the CPU a C++ compiler with pocketfft's header. `tycho doctor` names each one that is missing.]],
   license = "MIT",
 }
 

@@ -80,6 +80,8 @@ end
 local OPTIONAL = {
   { "REPL editing", "libedit2", "libedit.so.2", "libedit.so.0" },
   { "Notebooks", "libzmq5", "libzmq.so.5" },
+  { "OpenSSL", "libssl3", "libcrypto.so.3", "libcrypto.so.1.1", "libcrypto-bundled.so" },
+  { "WebP images", "libwebpdemux2", "libwebpdemux.so.2" },
   { "PNG plots", "libcairo2", "libcairo.so.2" },
   { "Sound files", "libsndfile1", "libsndfile.so.1" },
   { "MP3", "libmpg123-0", "libmpg123.so.0" },
@@ -87,6 +89,30 @@ local OPTIONAL = {
   { "Downloads", "libcurl4", "libcurl.so.4", "libcurl-gnutls.so.4" },
   { "Tokenizers", "libpcre2-8-0", "libpcre2-8.so.0" },
   { "Unicode", "libutf8proc-dev", "libutf8proc.so.3", "libutf8proc.so.2" },
+}
+
+local function encoding(format)
+  return function()
+    ty.image.encode(ty.zeros({ 1, 8, 8 }, { dtype = "uint8" }), format)
+  end
+end
+
+---Libraries that are chosen when Tycho is built: the feature, and a use of it whose error has the remedy.
+local BUILT_IN = {
+  { "JPEG images", encoding("jpeg") },
+  { "PNG images", encoding("png") },
+  {
+    "ONNX files",
+    function()
+      native.decode_onnx("ModelProto", "")
+    end,
+  },
+  {
+    "DLPack",
+    function()
+      ty.from_dlpack(ty.to_dlpack(ty.zeros(1)))
+    end,
+  },
 }
 
 ---@param note tycho.doctor.Note
@@ -103,11 +129,11 @@ local function examine_features(note)
   else
     note("Chat templates", "to get them, install the lpeg rock (Debian: lua-lpeg)", "missing")
   end
-  for _, format in ipairs({ "jpeg", "png" }) do
-    local ok, message = pcall(ty.image.encode, ty.zeros({ 1, 8, 8 }, { dtype = "uint8" }), format)
+  for _, feature in ipairs(BUILT_IN) do
+    local ok, message = pcall(feature[2])
     note(
-      format:upper() .. " images",
-      ok and "available" or message:match("this Tycho.*") or message,
+      feature[1],
+      ok and "available" or tostring(message):gsub("^%S+:%d+: ", ""),
       not ok and "missing" or nil
     )
   end

@@ -9,7 +9,7 @@ local progress = require("tycho.monitor.progress")
 local blob = {}
 
 local crypto = foreign.open(
-  { "libcrypto.so.3", "libcrypto.so.1.1" },
+  { "libcrypto.so.3", "libcrypto.so.1.1", "libcrypto-bundled.so" },
   [[
     void *EVP_MD_CTX_new(void);
     void EVP_MD_CTX_free(void *);

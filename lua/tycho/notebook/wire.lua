@@ -5,7 +5,7 @@ local json = require("tycho.notebook.json")
 local system = require("tycho.notebook.system")
 
 local crypto = require("tycho.support.foreign").open(
-  { "libcrypto.so.3", "libcrypto.so.1.1" },
+  { "libcrypto.so.3", "libcrypto.so.1.1", "libcrypto-bundled.so" },
   [[
   void *EVP_get_digestbyname(const char *);
   void *HMAC(void *, const char *, int, const char *, size_t, uint8_t *, unsigned *);

@@ -1,0 +1,18 @@
+#!/usr/bin/env bash
+# The build script of recipe.yaml. Conda's compilers set the variables, whose words are meant to be split.
+# shellcheck disable=SC2086,SC2154
+set -euo pipefail
+
+# conda-forge has neither of these rocks. LuaJIT has a luaL_setfuncs of its own, which lua-cjson does not expect.
+install -D -m 644 others/lua-argparse/src/argparse.lua "$PREFIX/share/lua/5.1/argparse.lua"
+mkdir -p "$PREFIX/lib/lua/5.1"
+sed -i 's/luaL_setfuncs/set_functions/' others/lua-cjson/lua_cjson.c
+$CC $CFLAGS $LDFLAGS -std=gnu99 -shared -I"$PREFIX/include/luajit-2.1" others/lua-cjson/{lua_cjson,strbuf,fpconv}.c \
+  -o "$PREFIX/lib/lua/5.1/cjson.so"
+
+# OpenBLAS by its name alone is the environment's.
+cmake -S . -B build -G Ninja $CMAKE_ARGS -DCMAKE_INSTALL_PREFIX="$PREFIX" -DCMAKE_INSTALL_LIBDIR=lib \
+  -DOPENBLAS_OPENMP=libopenblas.so.0 -DPOCKETFFT_INCLUDE_DIR="$PWD/others/pocketfft" \
+  -DLUAJIT_PROGRAM="$PREFIX/bin/luajit"
+cmake --build build --parallel "$CPU_COUNT"
+cmake --install build

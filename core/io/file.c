@@ -158,6 +158,10 @@ ty_status ty_file_check_unchanged(const ty_file *file, const ty_file_facts *fact
 
 enum { PAGE = 4096, HUGE_PAGE = 2 << 20, SMALL_PIECE = 128 << 10 };
 
+#ifndef MADV_POPULATE_WRITE /* a package built with old headers may still run on a new kernel */
+#define MADV_POPULATE_WRITE 23
+#endif
+
 #define NANOSECONDS_A_BYTE 0.3
 
 typedef struct {
@@ -183,11 +187,9 @@ static void read_fully(reading *job, char *to, int64_t first, int64_t end)
 /* One call for the pages of new memory costs much less than a fault on each, which the read would take. */
 static void populate(char *first, int64_t length)
 {
-#ifdef MADV_POPULATE_WRITE
     int64_t lead = (int64_t)((uintptr_t)first % (uintptr_t)sysconf(_SC_PAGESIZE)); /* Arm's may be larger */
     if (length >= 16 * PAGE)
         madvise(first - lead, (size_t)(lead + length), MADV_POPULATE_WRITE);
-#endif
 }
 
 static void read_pieces(void *context, int64_t first, int64_t end, int worker)

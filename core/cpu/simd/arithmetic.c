@@ -198,7 +198,7 @@ WRAPPING(add, +) WRAPPING(sub, -) WRAPPING(mul, *)
 FUSED(mul_add, a, b, c) FUSED(mul_sub, a, b, -c) FUSED(sub_mul, -a, b, c)
 FLOATS(div, a / b) MOSTLY_PLAIN(div, i64, ARE_SMALL, SMALL_QUOTIENT, b == 0 ? 0 : b == -1 ? -(uint64_t)a : (uint64_t)(a / b))
 MOSTLY_PLAIN(fmod, i64, ARE_SMALL, (int32_t)a - SMALL_QUOTIENT * (int32_t)b, b == 0 || b == -1 ? 0 : a % b)
-#ifdef TY_INTRINSIC
+#ifdef TY_FULL_VECTORS
 REMAINDER(f32, f, 0x1p23F) REMAINDER(f64, , 0x1p52)
 #else
 LIBM(fmod, a, b)
@@ -260,7 +260,7 @@ TY_UNROLL for (size_t j = 0; j < TY_STRIP; j += TY_LANES) {
 END_KERNEL
 PLAIN(if_number, f32, isnan(a) ? c : b) PLAIN(squared_gap, f32, (a - b) * (a - b))
 VECTOR(hardswish, f32, a * ty_smaller(ty_splat(6), ty_larger(ty_splat(0), a + 3)) / 6) VECTOR(sigmoid, f32, ty_sigmoid(a))
-#ifdef TY_INTRINSIC
+#ifdef TY_FULL_VECTORS
 VECTOR(normal_cdf, f32, ty_normal_cdf(a)) VECTOR(exact_gelu, f32, a * ty_normal_cdf(a))
 #else
 SCALAR(normal_cdf, f32, 0.5F * erfcf(a * -0.70710678F)) SCALAR(exact_gelu, f32, a * (0.5F * erfcf(a * -0.70710678F)))

@@ -83,7 +83,7 @@ TY_INLINE ty_floats ty_erfc(ty_floats x)
     return ty_select(x < 0, 2 - y, y);
 }
 
-#ifdef TY_INTRINSIC
+#ifdef TY_FULL_VECTORS
 TY_INLINE ty_floats ty_normal_cdf(ty_floats x)
 {
     static const float fit[] = {TY_NORMAL_TAIL_FIT};
@@ -98,6 +98,8 @@ TY_INLINE ty_floats ty_normal_cdf(ty_floats x)
     ty_floats y = ty_select(x < 0, tail, 1 - tail);
 #ifdef TY_BUILD_AVX512
     bool is_far = _mm512_cmp_ps_mask(x, ty_splat(-TY_NORMAL_TAIL_LIMIT), _CMP_LT_OQ);
+#elif defined(TY_BUILD_NEON)
+    bool is_far = vmaxvq_u32((ty_words)(x < -TY_NORMAL_TAIL_LIMIT));
 #else
     bool is_far = _mm256_movemask_ps((ty_floats)(x < -TY_NORMAL_TAIL_LIMIT));
 #endif

@@ -3,12 +3,15 @@
 # shellcheck disable=SC2086,SC2154
 set -euo pipefail
 
-# conda-forge has neither of these rocks. LuaJIT has a luaL_setfuncs of its own, which lua-cjson does not expect.
+# Of these rocks conda-forge has only lpeg, and that would bring OpenResty's LuaJIT in over the other.
 install -D -m 644 others/lua-argparse/src/argparse.lua "$PREFIX/share/lua/5.1/argparse.lua"
 mkdir -p "$PREFIX/lib/lua/5.1"
-sed -i 's/luaL_setfuncs/set_functions/' others/lua-cjson/lua_cjson.c
-$CC $CFLAGS $LDFLAGS -std=gnu99 -shared -I"$PREFIX/include/luajit-2.1" others/lua-cjson/{lua_cjson,strbuf,fpconv}.c \
-  -o "$PREFIX/lib/lua/5.1/cjson.so"
+build_module() {
+  $CC $CFLAGS $LDFLAGS -DNDEBUG -std=gnu99 -shared -I"$PREFIX/include/luajit-2.1" "${@:2}" -o "$PREFIX/lib/lua/5.1/$1.so"
+}
+sed -i 's/luaL_setfuncs/set_functions/' others/lua-cjson/lua_cjson.c # LuaJIT has one of its own
+build_module cjson others/lua-cjson/{lua_cjson,strbuf,fpconv}.c
+build_module lpeg others/lua-lpeg/*.c
 
 # OpenBLAS by its name alone is the environment's.
 cmake -S . -B build -G Ninja $CMAKE_ARGS -DCMAKE_INSTALL_PREFIX="$PREFIX" -DCMAKE_INSTALL_LIBDIR=lib \

@@ -36,7 +36,6 @@ requirements:
   run:
     - __glibc >=2.28
     - luajit
-    - lua-lpeg
     - ${{ pin_compatible("protobuf-c") }}
     - ${{ pin_compatible("sleef") }}
     # Opened on first use:
@@ -78,4 +77,5 @@ about:
     - LICENSE
     - others/lua-argparse/LICENSE
     - others/lua-cjson/LICENSE
+    - others/lua-lpeg/lpeg.html
     - others/pocketfft/pocketfft_hdronly.h

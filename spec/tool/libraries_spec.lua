@@ -46,6 +46,9 @@ describe("a library that is opened on first use", function()
     when_hidden("has a line with its remedy in `tycho doctor`, which finds no fault", function()
       local output, status = without_them("lua/bin/tycho doctor")
       assert.equal(0, status, output)
+      for line in output:gmatch("\nmissing[^\n]*") do
+        assert.is_truthy(line:lower():find("install") or line:find("build"), line)
+      end
       for name in ("cairo curl edit mpg123 pcre2 sndfile soxr ssl utf8proc webpdemux zmq"):gmatch("%S+") do
         assert.matches("\nmissing[^\n]*install[^\n]*lib" .. name, output)
       end

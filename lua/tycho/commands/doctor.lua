@@ -104,7 +104,7 @@ local BUILT_IN = {
   {
     "ONNX files",
     function()
-      native.decode_onnx("ModelProto", "")
+      native.decode_onnx("Model", "")
     end,
   },
   {

@@ -16,6 +16,6 @@ build_module lpeg others/lua-lpeg/*.c
 # OpenBLAS by its name alone is the environment's.
 cmake -S . -B build -G Ninja $CMAKE_ARGS -DCMAKE_INSTALL_PREFIX="$PREFIX" -DCMAKE_INSTALL_LIBDIR=lib \
   -DOPENBLAS_OPENMP=libopenblas.so.0 -DPOCKETFFT_INCLUDE_DIR="$PWD/others/pocketfft" \
-  -DLUAJIT_PROGRAM="$PREFIX/bin/luajit"
+  -DCMAKE_C_STANDARD_LIBRARIES=-liconv -DLUAJIT_PROGRAM="$PREFIX/bin/luajit"
 cmake --build build --parallel "$CPU_COUNT"
 cmake --install build

@@ -23,6 +23,7 @@ requirements:
     - protobuf-c
   host:
     - dlpack
+    - libiconv # its header comes with the others, and hides the C library's
     - libjpeg-turbo
     - libpng
     - luajit

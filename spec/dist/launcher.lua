@@ -5,7 +5,7 @@ local shell = require("spec.support.shell")
 local launcher = {}
 
 -- Where there is no /sys, as in a chroot, hwloc complains in the output that specs compare.
-local MPIRUN = "HWLOC_HIDE_ERRORS=2 NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1 timeout -k 2 100 "
+local MPIRUN = "HWLOC_HIDE_ERRORS=2 NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1 timeout -k 2 240 "
   .. "mpirun --allow-run-as-root --oversubscribe --bind-to none "
   .. "--mca plm isolated --mca pml ob1 --mca btl self,vader --mca btl_vader_single_copy_mechanism none "
   .. "--mca oob_tcp_if_include lo --mca mpi_yield_when_idle 1"

@@ -293,7 +293,8 @@ local function frozen_llama(shape, format)
   local model, bytes = transformers.Llama(shape):to(shape.device):to(shape.dtype):requires_grad_(false), 0
   for _, layer in ipairs(model:modules()) do
     if layer:is_a(nn.Linear) then
-      local weight = (format and ty.quantize(layer, format) or layer).weight
+      local linear = format and ty.quantize(layer, format) or layer ---@type any
+      local weight = linear.weight
       bytes = bytes + weight:numel() * weight:element_size()
     end
   end

@@ -180,7 +180,7 @@ TY_INLINE double positive_lgamma(double x)
         factors *= x + k;
     double series = v * (1.0 / 12 - r * (1.0 / 360 - r * (1.0 / 1260 - r * (1.0 / 1680 - r * (1.0 / 1188)))));
     double y = (w - 0.5) * positive_log(w) - w + 0.9189385332046728 + series - positive_log(factors);
-    return (x == 1) | (x == 2) ? 0 : y;
+    return ((x == 1) | (x == 2)) ? 0 : y;
 }
 
 TY_INLINE double positive_digamma(double x)

@@ -38,8 +38,8 @@
 
 #define SUM(a, b) ((a) + (b))
 #define PRODUCT(a, b) ((a) * (b))
-#define LARGER(a, b) ((isnan(a) != 0) | ((a) > (b)) ? (a) : (b))
-#define SMALLER(a, b) ((isnan(a) != 0) | ((a) < (b)) ? (a) : (b))
+#define LARGER(a, b) (((isnan(a) != 0) | ((a) > (b))) ? (a) : (b))
+#define SMALLER(a, b) (((isnan(a) != 0) | ((a) < (b))) ? (a) : (b))
 
 REDUCERS(sum_f32, float, double, SUM)
 REDUCERS(product_f32, float, double, PRODUCT)

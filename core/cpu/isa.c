@@ -7,6 +7,8 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #elif defined(__aarch64__)
 #include <sys/auxv.h>
 #endif
@@ -58,6 +60,15 @@ ty_isa ty_cpu_isa(void)
     return (ty_isa)isa;
 }
 
+#ifdef __x86_64__
+/* Linux wants to be asked before a process uses AMX's registers. */
+static bool may_use_tiles(void)
+{
+    enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+    return syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
+}
+#endif
+
 static int detect_extensions(void)
 {
     const char *wanted = getenv("TYCHO_CPU_EXTENSIONS");
@@ -65,12 +76,14 @@ static int detect_extensions(void)
         return 0;
 #ifdef __x86_64__
     /* Older compilers have no names for these in __builtin_cpu_supports. */
-    unsigned first = 0, second = 0, unused = 0;
-    __get_cpuid_count(7, 0, &unused, &unused, &first, &unused);
+    unsigned first = 0, second = 0, third = 0, unused = 0;
+    __get_cpuid_count(7, 0, &unused, &unused, &first, &third);
     __get_cpuid_count(7, 1, &second, &unused, &unused, &unused);
     bool avx512_vnni = first >> 11 & 1, avx_vnni = second >> 4 & 1, avx512_bf16 = second >> 5 & 1;
+    bool amx = avx512_vnni && avx512_bf16 && third >> 22 & 1 && third >> 24 & 1 && third >> 25 & 1;
     if (ty_cpu_isa() == TY_ISA_AVX512)
-        return avx512_vnni * TY_INTEGER_DOTS | avx512_bf16 * TY_BFLOAT16_DOTS;
+        return avx512_vnni * TY_INTEGER_DOTS | avx512_bf16 * TY_BFLOAT16_DOTS |
+               (amx && may_use_tiles()) * TY_MATRIX_TILES;
     if (ty_cpu_isa() == TY_ISA_AVX2)
         return avx_vnni * TY_INTEGER_DOTS;
 #elif defined(__aarch64__)

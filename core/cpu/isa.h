@@ -22,7 +22,7 @@ const char *ty_isa_name(ty_isa isa);
 
 /* Instructions that only some processors of an instruction set have. Kernels choose them at run time, and
  * TYCHO_CPU_EXTENSIONS=none turns them off. */
-typedef enum { TY_INTEGER_DOTS = 1, TY_BFLOAT16_DOTS = 2 } ty_cpu_extension;
+typedef enum { TY_INTEGER_DOTS = 1, TY_BFLOAT16_DOTS = 2, TY_MATRIX_TILES = 4 } ty_cpu_extension;
 
 bool ty_cpu_has(ty_cpu_extension extension);
 

@@ -8,9 +8,10 @@
 
 void ty_cpu_report(ty_text *report)
 {
-    ty_append(report, "Processor\t%s vectors%s%s, %d threads\n", ty_isa_name(ty_cpu_isa()),
+    ty_append(report, "Processor\t%s vectors%s%s%s, %d threads\n", ty_isa_name(ty_cpu_isa()),
               ty_cpu_has(TY_INTEGER_DOTS) ? ", integer dot products" : "",
-              ty_cpu_has(TY_BFLOAT16_DOTS) ? ", bfloat16 dot products" : "", ty_cpu_threads());
+              ty_cpu_has(TY_BFLOAT16_DOTS) ? ", bfloat16 dot products" : "",
+              ty_cpu_has(TY_MATRIX_TILES) ? ", matrix tiles" : "", ty_cpu_threads());
 #ifdef TY_HAVE_SLEEF
     ty_append(report, "SLEEF\tavailable\n");
 #else

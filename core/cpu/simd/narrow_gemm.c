@@ -6,6 +6,8 @@
 #include "cpu/parallel.h"
 #include "cpu/simd/block_tiles.h"
 #include "cpu/simd/dots.h"
+#include "cpu/simd/matrix_tiles.h"
+#include "cpu/simd/quantized.h"
 #include "cpu/tile_kernels.h"
 
 enum { VECTORS = 2, PANEL_ROWS = VECTORS * TY_LANES, DEPTH = TY_NARROW_DEPTH };
@@ -25,25 +27,35 @@ enum { ZERO_LINE, CENTRED_SUM_LINE, ZERO_POINT_LINES };
 /* What a word of a panel holds. */
 typedef enum { ROUNDED_BYTES, SIGNED_BYTES, INT16_PAIR, BFLOAT16_PAIR } word_kind;
 
-static word_kind word_kind_for(ty_dtype w)
+/* Tiles cannot stop to scale each group's sums, so they take a quantised weight as bfloat16. Converting it
+ * pays from the second panel on. */
+static bool uses_tiles(const ty_narrow_gemm *p)
 {
+    return TY_HAS_TILES && (p->m > PANEL_ROWS || !ty_is_quantized(p->w.dtype));
+}
+
+static word_kind word_kind_for(const ty_narrow_gemm *p)
+{
+    ty_dtype w = p->w.dtype;
     if (ty_is_quantized(w))
-        return ROUNDED_BYTES;
+        return uses_tiles(p) ? BFLOAT16_PAIR : ROUNDED_BYTES;
     return w == TY_BFLOAT16 ? BFLOAT16_PAIR : ty_cpu_has(TY_INTEGER_DOTS) ? SIGNED_BYTES : INT16_PAIR;
 }
 
-/* Padded to whole vectors. */
+/* Padded to whole tiles. */
 static int64_t words_for(word_kind kind, int64_t depth)
 {
-    return kind == ROUNDED_BYTES ? depth : ty_round_up(ty_divide_up(depth, kind == SIGNED_BYTES ? 4 : 2), 16);
+    return kind == ROUNDED_BYTES
+               ? depth
+               : ty_round_up(ty_divide_up(depth, kind == SIGNED_BYTES ? 4 : 2), TY_TILE_SIDE);
 }
 
 /* The lines for the first `depth` elements. */
-static int64_t lines_for(ty_dtype w, int64_t depth)
+static int64_t lines_for(const ty_narrow_gemm *p, int64_t depth)
 {
-    word_kind kind = word_kind_for(w);
+    word_kind kind = word_kind_for(p);
     if (kind == ROUNDED_BYTES)
-        return depth / 4 + depth / ty_numbered_format((int)w - TY_Q8_0).group * EXTRA_LINES;
+        return depth / 4 + depth / ty_numbered_format((int)p->w.dtype - TY_Q8_0).group * EXTRA_LINES;
     return words_for(kind, depth) +
            (kind == SIGNED_BYTES ? ty_divide_up(depth, DEPTH) * ZERO_POINT_LINES : 0);
 }
@@ -55,7 +67,7 @@ int64_t TY_SIMD(ty_narrow_panel_rows)(void)
 
 int64_t TY_SIMD(ty_narrow_panel_bytes)(const ty_narrow_gemm *p)
 {
-    return lines_for(p->w.dtype, p->k) * VECTORS * TY_VECTOR_BYTES;
+    return lines_for(p, p->k) * VECTORS * TY_VECTOR_BYTES;
 }
 
 /* sums += factor * the `count` elements of x from element `at` on. */
@@ -96,9 +108,14 @@ enum { STRIP = TY_VECTOR_REGISTERS == 32 ? 8 : 4 }; /* the weight's rows whose s
 
 typedef ty_ints line[VECTORS];
 
+static int strip_rows(const ty_narrow_gemm *p)
+{
+    return uses_tiles(p) ? 2 * TY_TILE_SIDE : STRIP;
+}
+
 static line *panel_at(const ty_narrow_gemm *p, int64_t panel, int64_t depth_at)
 {
-    return (line *)p->packed_a + panel * lines_for(p->w.dtype, p->k) + lines_for(p->w.dtype, depth_at);
+    return (line *)p->packed_a + panel * lines_for(p, p->k) + lines_for(p, depth_at);
 }
 
 /* With this taken off each code, a group's sums fit 16 bits, and a format without offsets is exact. */
@@ -137,6 +154,12 @@ static void read_words(const ty_narrow_rows *x, word_kind kind, int64_t row, int
         TY_INDEPENDENT
         for (int64_t i = 0; i < depth; i++)
             ((int16_t *)to)[i] = (int16_t)((from[i] ^ flip) - zero);
+    } else if (ty_is_quantized(x->dtype)) {
+        _Alignas(64) float values[DEPTH];
+        TY_SIMD(ty_dequantize_run)(x->dtype, from, depth, values);
+        ty_round_to_bfloat16(to, values, depth);
+    } else if (kind == BFLOAT16_PAIR && x->dtype == TY_FLOAT32) {
+        ty_round_to_bfloat16(to, (const float *)from, depth);
     } else {
         memcpy(to, from, (size_t)filled);
     }
@@ -164,7 +187,7 @@ static void transpose_panel(const ty_narrow_gemm *p, int64_t panel, int64_t dept
 {
     enum { STRIDE = DEPTH + 16 };
     _Alignas(64) float words[8][STRIDE];
-    word_kind kind = word_kind_for(p->w.dtype);
+    word_kind kind = word_kind_for(p);
     int64_t rows = p->m - panel * PANEL_ROWS, count = words_for(kind, depth);
     for (int first = 0; first < vectors_for(rows) * TY_LANES; first += 8) {
         for (int i = 0; i < 8; i++)
@@ -221,7 +244,7 @@ static void add_zero_point_lines(const ty_narrow_gemm *p, int64_t panel, int64_t
 void TY_SIMD(ty_pack_narrow)(const ty_narrow_gemm *p, int64_t panel, int64_t depth_at)
 {
     int64_t depth = TY_MIN(DEPTH, p->k - depth_at);
-    word_kind words = word_kind_for(p->w.dtype);
+    word_kind words = word_kind_for(p);
     line floats[DEPTH], *to = panel_at(p, panel, depth_at);
     transpose_panel(p, panel, depth_at, depth, words == ROUNDED_BYTES ? floats : to);
     if (words == SIGNED_BYTES)
@@ -279,9 +302,9 @@ static int32_t sum_of_codes(const weight_row *w, int depth)
 static void unpack_strip(const ty_narrow_gemm *p, int64_t column, int64_t depth_at, int depth, weight_row *to)
 {
     const uint8_t *part = p->w.data + ty_bytes_for(p->w.dtype, depth_at);
-    word_kind kind = word_kind_for(p->w.dtype);
+    word_kind kind = word_kind_for(p);
     uint8_t flip = kind == SIGNED_BYTES ? 128 - TY_FUSED_SHIFT : 0;
-    for (int64_t end = column + STRIP; column < end; column++, to++) {
+    for (int64_t end = column + strip_rows(p); column < end; column++, to++) {
         int64_t row = TY_MIN(column, p->n - 1);
         if (kind == ROUNDED_BYTES) {
 #define CALL(format) unpack_blocks(format, part + row * p->w.row_bytes, depth, to)
@@ -352,6 +375,16 @@ TY_INLINE ty_ints zero_terms(const line *a, int v, const weight_row *w)
     return a[ZERO_LINE][v] * w->sum + a[CENTRED_SUM_LINE][v] * w->zero;
 }
 
+TY_INLINE void add_tiles(line *sums, const line *a, const weight_row *w, int depth, int vectors,
+                         word_kind kind)
+{
+    int64_t words = words_for(kind, depth);
+    ty_multiply_tiles(*sums, *a, (const char *)w, sizeof *w, words, kind == SIGNED_BYTES);
+    for (int j = 0; kind == SIGNED_BYTES && j < 2 * TY_TILE_SIDE; j++)
+        EACH (v, vectors)
+            sums[j][v] = (ty_ints)((ty_words)sums[j][v] - (ty_words)zero_terms(a + words, v, w + j));
+}
+
 TY_INLINE void add_words(line *sums, const line *a, const weight_row *w, int depth, int vectors,
                          word_kind kind)
 {
@@ -399,14 +432,18 @@ KERNELS(signed_groups, add_groups, TY_SIGNED_DOTS, 32, false);
 KERNELS(signed_bytes, add_words, SIGNED_BYTES);
 KERNELS(int16_pairs, add_words, INT16_PAIR);
 KERNELS(bfloat16_pairs, add_words, BFLOAT16_PAIR);
+KERNELS(byte_tiles, add_tiles, SIGNED_BYTES);
+KERNELS(bfloat16_tiles, add_tiles, BFLOAT16_PAIR);
 
-static strip_kernel *const *kernels_for(ty_dtype w)
+static strip_kernel *const *kernels_for(const ty_narrow_gemm *p)
 {
-    word_kind kind = word_kind_for(w);
+    word_kind kind = word_kind_for(p);
+    if (uses_tiles(p))
+        return kind == SIGNED_BYTES ? byte_tiles : bfloat16_tiles;
     if (kind != ROUNDED_BYTES)
         return kind == BFLOAT16_PAIR ? bfloat16_pairs : kind == SIGNED_BYTES ? signed_bytes : int16_pairs;
     bool fused = ty_cpu_has(TY_INTEGER_DOTS);
-    ty_block_format f = ty_numbered_format((int)w - TY_Q8_0);
+    ty_block_format f = ty_numbered_format((int)p->w.dtype - TY_Q8_0);
     if (f.group == 16)
         return fused ? fused_short_groups : small_short_groups;
     if (has_offsets(f))
@@ -431,8 +468,10 @@ void TY_SIMD(ty_multiply_narrow)(const ty_narrow_gemm *p, ty_narrow_piece piece)
 {
     weight_row w[TY_MOST_PIECE_COLUMNS];
     line all_sums[TY_MOST_PIECE_ROWS / PANEL_ROWS * TY_MOST_PIECE_COLUMNS];
-    strip_kernel *const *kernels = kernels_for(p->w.dtype);
-    int64_t width = ty_round_up(piece.columns, TY_COLUMN_UNIT);
+    strip_kernel *const *kernels = kernels_for(p);
+    int64_t width = ty_round_up(piece.columns, TY_COLUMN_UNIT), strip = strip_rows(p);
+    if (uses_tiles(p))
+        ty_begin_tiles();
     prefetch_rows(p, piece.column, piece.columns, 0);
     for (int64_t at = 0; at < p->k; at += DEPTH) {
         int depth = (int)TY_MIN(DEPTH, p->k - at);
@@ -444,12 +483,12 @@ void TY_SIMD(ty_multiply_narrow)(const ty_narrow_gemm *p, ty_narrow_piece piece)
             line *sums = all_sums + (p->k > DEPTH ? first / PANEL_ROWS * width : 0);
             if (at == 0)
                 memset(sums, 0, (size_t)width * sizeof *sums);
-            for (int64_t j = 0; j < piece.columns; j += STRIP) {
+            for (int64_t j = 0; j < piece.columns; j += strip) {
                 if (first == 0)
                     unpack_strip(p, piece.column + j, at, depth, w + j);
                 /* After the last depth, the next piece is likely to follow. */
                 if (first + PANEL_ROWS >= piece.rows)
-                    prefetch_rows(p, piece.column + j + (is_last ? piece.columns : 0), STRIP,
+                    prefetch_rows(p, piece.column + j + (is_last ? piece.columns : 0), strip,
                                   is_last ? 0 : at + DEPTH);
                 kernels[vectors_for(part.rows) - 1](sums + j, a, w + j, depth);
             }
@@ -457,6 +496,8 @@ void TY_SIMD(ty_multiply_narrow)(const ty_narrow_gemm *p, ty_narrow_piece piece)
                 write_panel(p, sums, part);
         }
     }
+    if (uses_tiles(p))
+        ty_end_tiles();
 }
 
 #else

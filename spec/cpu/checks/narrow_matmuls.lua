@@ -5,8 +5,12 @@ local ty = require("tycho")
 
 local F = ty.nn.functional
 
+-- Tiles round the weight to bfloat16 instead, so they get the product with that.
+local has_tiles = native.cpu_report():find("matrix tiles")
+
 local function agree(x, weight, what)
-  local wanted = F.linear(x:double(), weight:double())
+  local is_tiled = has_tiles and #x > 32 and #x * weight:numel() >= 2 ^ 21
+  local wanted = F.linear(x:double(), (is_tiled and weight:bfloat16() or weight):double())
   local largest = wanted:abs():amax():item()
   support.agree(wanted / largest, F.linear(x, weight) / largest, what, 2e-6)
 end

@@ -11,7 +11,7 @@ parser:argument("model", "gguf135m, gguf1b, or the path of a file.")
 parser:option("--types", "Of the files that are made.", "f16,q8_0,q4_0,q4_k_m")
 parser:option("--folder", "Keep those files here, and use any that are there.")
 parser:option("--tokens", "How many to decode.", "128", tonumber)
-parser:option("--prompt", "Its length.", "512", tonumber)
+parser:option("--prompt", "Its length, or 0 for none.", "512", tonumber)
 parser:option("--runs", "An odd number.", "3", tonumber)
 parser:flag("--peer", "Also run $LLAMA_BENCH, or llama-bench.")
 for name, only in pairs({ device = "cpu", ["batch-scale"] = "1", ["width-scale"] = "1" }) do
@@ -19,69 +19,71 @@ for name, only in pairs({ device = "cpu", ["batch-scale"] = "1", ["width-scale"]
 end
 local options = parser:parse()
 
-local function report(system, name, work, times)
-  local row = results.row(("%s-%s"):format(name, work), "cpu", "generate", times)
-  row.system = system
-  print(results.encode(row))
-  io.stdout:flush()
+---Microseconds up to the first new token, and from there to the last.
+local function generate(model, ids, count)
+  local start, times = timer.now(), {}
+  local function on_token()
+    times[#times + 1] = timer.now()
+  end
+  model:generate(ids, { max_new_tokens = count, do_sample = false, eos_token_id = {}, on_token = on_token })
+  return (times[1] - start) * 1e6, (times[count] - times[1]) * 1e6
 end
 
-local function time_tycho(name, path)
-  local model, prompt = ty.models.from_pretrained(path), {}
-  for i = 1, options.prompt do
-    prompt[i] = math.random(model.config.vocab_size)
-  end
-  ---Microseconds up to the first new token, and from there to the last.
-  local function generate(ids, count)
-    local start, times = timer.now(), {}
-    local function on_token()
-      times[#times + 1] = timer.now()
-    end
-    model:generate(ids, { max_new_tokens = count, do_sample = false, eos_token_id = {}, on_token = on_token })
-    return (times[1] - start) * 1e6, (times[count] - times[1]) * 1e6
-  end
-  local decode, read = {}, {}
-  generate({ 1 }, 8) -- which compiles the step
-  for i = 1, options.runs do
-    decode[i] = select(2, generate({ 1 }, options.tokens + 1)) / options.tokens
-  end
-  report("tycho", name, "decode", decode)
-  generate(prompt, 1)
-  for i = 1, options.runs do
-    read[i] = generate(prompt, 1) / #prompt
-  end
-  report("tycho", name, "prompt", read)
-end
-
-local function time_peer(name, path)
-  local command = ("%s -m '%s' -t %d -p %d -n %d -r %d -o jsonl"):format(
+---Microseconds for a prompt or for new tokens, after a warm-up of its own.
+local function run_peer(path, prompt, tokens)
+  local command = ("%s -m '%s' -t %d -p %d -n %d -r 1 -o jsonl"):format(
     os.getenv("LLAMA_BENCH") or "llama-bench",
     path:gsub("'", [['\'']]),
     ty.get_num_threads(),
-    options.prompt,
-    options.tokens,
-    options.runs
+    prompt,
+    tokens
   )
-  local child, count = assert(io.popen(command)), 0
-  for line in child:lines() do
-    local result, times = json.decode(line), {}
-    for i, nanoseconds in ipairs(result.samples_ns) do
-      times[i] = nanoseconds / 1000 / (result.n_prompt + result.n_gen)
-    end
-    report("llama.cpp", name, result.n_gen > 0 and "decode" or "prompt", times)
-    count = count + 1
-  end
+  local child = assert(io.popen(command))
+  local line = child:read()
   child:close()
-  assert(count == 2, "llama-bench failed; LLAMA_BENCH gives its path")
+  return json.decode((assert(line, "llama-bench failed; LLAMA_BENCH gives its path"))).avg_ns / 1000
+end
+
+---The systems take turns, since the speed of a shared machine's memory drifts.
+local function compare(workload, tokens, ours, theirs)
+  local systems, times = { "tycho", options.peer and "llama.cpp" or nil }, { {}, {} }
+  for run = 1, options.runs do
+    times[1][run] = ours() / tokens
+    times[2][run] = options.peer and theirs() / tokens
+  end
+  for i, system in ipairs(systems) do
+    local row = results.row(workload, "cpu", "generate", times[i])
+    row.system = system
+    print(results.encode(row))
+  end
+  io.stdout:flush()
+end
+
+local function time_model(name, path)
+  local model, prompt = ty.models.from_pretrained(path), {}
+  generate(model, { 1 }, 8) -- which compiles the step
+  compare(name .. "-decode", options.tokens, function()
+    return (select(2, generate(model, { 1 }, options.tokens + 1)))
+  end, function()
+    return run_peer(path, 0, options.tokens)
+  end)
+  for i = 1, options.prompt do
+    prompt[i] = math.random(model.config.vocab_size)
+  end
+  if #prompt > 0 then
+    generate(model, prompt, 1)
+    compare(name .. "-prompt", #prompt, function()
+      return (generate(model, prompt, 1))
+    end, function()
+      return run_peer(path, #prompt, 0)
+    end)
+  end
 end
 
 local function time_both(name, path)
-  ty.scope(time_tycho, name, path)
+  ty.scope(time_model, name, path)
   collectgarbage()
   ty.empty_cache()
-  if options.peer then
-    time_peer(name, path)
-  end
 end
 
 if not gguf_files.shapes[options.model] then

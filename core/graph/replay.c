@@ -1,5 +1,6 @@
 #include "graph/replay.h"
 
+#include "backend/matmul.h"
 #include "base/prefetch.h"
 
 #include <stdlib.h>
@@ -17,14 +18,23 @@ ty_device *ty_capturer_of(const ty_graph *graph)
     return device && device->driver->begin_capture ? device : NULL;
 }
 
-/* Buffers without memory stand at address 0, which has every alignment. */
+static bool may_be_timed(const ty_task *task)
+{
+    return (task->kernel == TY_KERNEL_MATMUL && ty_is_plain_matmul(task)) ||
+           (task->kernel >= TY_KERNEL_CONV && task->kernel <= TY_KERNEL_CONV_WEIGHT_GRAD);
+}
+
+/* Buffers without memory stand at address 0, which has every alignment. What a library's algorithms are timed
+ * for goes last, so that the other steps' kernels compile meanwhile. */
 static ty_status warm_up(ty_replay *replay)
 {
     ty_device *device = replay->capturer;
-    for (int at = 0; at < replay->graph.count; at++) {
-        ty_step *step = replay->graph.order[at];
+    for (int turn = 0, count = replay->graph.count; turn < 2 * count; turn++) {
+        ty_step *step = replay->graph.order[turn % count];
         ty_execution execution = {device, ty_current_stream(device), .warm_up = true, .replayed = true,
                                   .sizes_vary = replay->graph.sizes_vary};
+        if (may_be_timed(&step->task) != (turn >= count))
+            continue;
         if (ty_execute(&step->task, &execution))
             break;
         step->scratch_bytes = execution.scratch_used;

@@ -204,8 +204,11 @@ local variants = {
   end,
   ["a quantised weight"] = function(p)
     p.h = p.h:detach():sign():tile({ 1, 2 }):requires_grad_() -- which rounding to int8 does not change
-    p.w = p.w:detach():tile({ 1, 2 }):float():to("q8_0")
-    return { linear_bias = p.b:detach() }
+    -- Eighths make logits that bfloat16 holds, wherever the kernels for few rows and for many round them.
+    local codes = (p.w:detach():tile({ 1, 2 }):float() * 6):round():clamp(-7, 7)
+    codes:select(2, 1):fill_(-8)
+    p.w = (codes / 8):to("q4_0")
+    return { linear_bias = (p.b:detach() * 8):round() / 8 }
   end,
 }
 

@@ -112,12 +112,18 @@ describe("the kernel cache", function()
       local source = [[
         local x = ty.ones({ 1024, 256 }, { device = "cuda", dtype = "float64" })
         ty.set_memory_limit("cuda", %s)
-        print(ty.compile(function() return x:narrow(1, 1, 8):matmul(x:t()):sum():reshape(1):cumsum(1) end)():item())]]
+        print(ty.compile(function()
+          local y = x:cumsum(2) -- a trial needs a copy of it for each factor
+          return y:narrow(2, 1, 8):t():matmul(y):sum():reshape(1):cumsum(1)
+        end)():item())]]
       local prefix = "tool/emulate env TYCHO_CACHE=" .. shell.quote(cache)
-      assert.equal(8 * 1024 * 256 .. "\n", (shell.run(prefix .. gpu_process.lua(source:format(limit)))))
+      assert.equal(
+        1024 * 36 * 128 * 257 .. "\n",
+        (shell.run(prefix .. gpu_process.lua(source:format(limit))))
+      )
       return select(2, table.concat(entries()):gsub("/cublaslt/", ""))
     end
-    assert.equal(0, choices_after("3 * 2 ^ 20"))
+    assert.equal(0, choices_after("5.5 * 2 ^ 20"))
     assert.equal(1, choices_after("nil"))
   end)
 

@@ -96,11 +96,12 @@ typedef struct {
     const char *name;
     int64_t batch, heads, key_heads, queries, keys, width;
     ty_attention_parameters how;
+    bool is_packed;
 } attention;
 
 static ty_operand heads_of(const attention *a, ty_dtype dtype, int64_t heads, int64_t length)
 {
-    int64_t row = (a->how.packed ? 3 : 1) * heads * a->width;
+    int64_t row = (a->is_packed ? 3 : 1) * heads * a->width;
     ty_view view = {
         &nowhere, 0, dtype, 4, {a->batch, heads, length, a->width}, {length * row, a->width, row, 1}};
     return (ty_operand){.view = view, .kind = TY_MEMORY};
@@ -110,6 +111,8 @@ static bool takes_attention(const attention *a, ty_kernel kernel, ty_dtype dtype
 {
     ty_operand keys = heads_of(a, dtype, a->key_heads, a->keys);
     ty_operand operand[TY_ATTENTION_OPERANDS] = {heads_of(a, dtype, a->heads, a->queries), keys, keys};
+    for (int i = 0; i < 3; i++)
+        operand[TY_ATTENTION_D_Q + i] = operand[i];
     ty_task task = {.kernel = kernel, .operand = operand, .as.attention = a->how};
     task.as.attention.scale = 0.125;
     task.as.attention.deterministic = deterministic;
@@ -119,7 +122,7 @@ static bool takes_attention(const attention *a, ty_kernel kernel, ty_dtype dtype
 static void check_attention(void)
 {
     static const attention cases[] = {
-        {"packed causal attention", 16, 12, 12, 1024, 1024, 64, {.causal = true, .packed = true}},
+        {"packed causal attention", 16, 12, 12, 1024, 1024, 64, {.causal = true}, true},
         {"cross attention", 2, 3, 3, 256, 1024, 32},
         {"grouped queries", 2, 8, 2, 512, 512, 128, {.causal = true}},
     };

@@ -84,9 +84,10 @@ local function module_of(value)
   end
 end
 
--- Editors find by themselves what a folder's init.lua defines.
-local function home_folder(value)
-  return type(value) == "function" and debug.getinfo(value, "S").source:match("tycho/(%a+)/init%.lua$")
+-- Editors find by themselves what a namespace's own file defines.
+local function home_namespace(value)
+  local source = type(value) == "function" and debug.getinfo(value, "S").source or ""
+  return source:match("tycho/(%a+)/init%.lua$") or source:find("tycho/nn/functional%.lua$") and "F"
 end
 
 local function add_function(entry, owner)
@@ -129,7 +130,7 @@ for _, entry in ipairs(members.public()) do
   elseif CLASSES[owner] and owner ~= "x" then -- the other methods of tensors are declared where they are defined
     if module_of(value) and not members.is_class(value) or entry.name == "nn.Module" then
       add('\n%s = require("%s")', entry.name, module_of(value))
-    elseif members.is_callable(value) and home_folder(value) ~= owner then
+    elseif members.is_callable(value) and home_namespace(value) ~= owner then
       add_function(entry, owner)
     end
   end

@@ -75,7 +75,8 @@ local function with_flags(tensor, flags)
   local make = tensor.make
   if is_container(flags) and (flags.neg or flags.conj) then
     function tensor.make()
-      local x = flags.conj and make():conj() or make()
+      local x = make() ---@type any
+      x = flags.conj and x:conj() or x
       return flags.neg and -x or x
     end
   end

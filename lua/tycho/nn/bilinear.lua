@@ -9,6 +9,9 @@ local Module = require("tycho.nn.module")
 ---@class tycho.nn.Bilinear: tycho.nn.Module
 ---@field weight tycho.Tensor Shape [out_features, in1_features, in2_features].
 ---@field bias? tycho.Tensor
+---@field in1_features integer
+---@field in2_features integer
+---@field out_features integer
 local Bilinear = Module:extend("Bilinear")
 
 local read = check.signature(

@@ -130,6 +130,7 @@ end
 ---
 ---    nn.ModuleDict({ policy = nn.Linear(4, 2), value = nn.Linear(4, 1) }).value
 ---@class tycho.nn.ModuleDict: tycho.nn.Module
+---@field _holds_parameters? boolean
 local ModuleDict = Module:extend("ModuleDict")
 
 ---@param modules? table<string, tycho.nn.Module>

@@ -9,6 +9,10 @@ local ty = require("tycho")
 ---    local vectors = nn.Embedding(100, 16)(ty.tensor({ 3, 100 }):long())
 ---@class tycho.nn.Embedding: tycho.nn.Module
 ---@field weight tycho.Tensor Shape [num_embeddings, embedding_dim].
+---@field num_embeddings integer
+---@field embedding_dim integer
+---@field max_norm? number
+---@field norm_type? number
 ---@field padding_idx? integer An id whose vector starts at zero and gets no gradient.
 local Embedding = Module:extend("Embedding")
 

@@ -10,6 +10,10 @@ local ty = require("tycho")
 ---@class tycho.nn.EmbeddingBag: tycho.nn.Module
 ---@field weight tycho.Tensor Shape [num_embeddings, embedding_dim].
 ---@field mode "mean"|"sum"|"max"
+---@field num_embeddings integer
+---@field embedding_dim integer
+---@field max_norm? number
+---@field norm_type? number
 ---@field padding_idx? integer An id that is left out of its bag.
 local EmbeddingBag = Module:extend("EmbeddingBag")
 

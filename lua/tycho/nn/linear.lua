@@ -11,7 +11,8 @@ local Module = require("tycho.nn.module")
 ---@field bias? tycho.Tensor
 local Linear = Module:extend("Linear")
 
-Linear.quantizable = "weight" -- for ty.quantize
+---@type string|false For ty.quantize.
+Linear.quantizable = "weight"
 
 local read = check.signature("nn.Linear", "in_features out_features bias? * device? dtype?", { bias = true })
 

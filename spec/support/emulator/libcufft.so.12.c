@@ -45,7 +45,7 @@ static double complex element(const plan *p, int64_t row, const int64_t *at)
     if (at[2] >= width)
         return conj(element(p, row, (int64_t[]){(n[0] - at[0]) % n[0], (n[1] - at[1]) % n[1], n[2] - at[2]}));
     int64_t i = ((row * n[0] + at[0]) * n[1] + at[1]) * width + at[2];
-    return type == CUFFT_R2C ? load(p, i) : CMPLX(load(p, 2 * i), load(p, 2 * i + 1));
+    return type == CUFFT_R2C ? load(p, i) : load(p, 2 * i) + I * load(p, 2 * i + 1);
 }
 
 static void run(void *data)

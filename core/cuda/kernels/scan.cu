@@ -30,6 +30,7 @@ typedef Max Op;
 typedef Min Op;
 #else
 typedef LogSumExp Op;
+#define BLOCKS_PER_MULTIPROCESSOR 4 // left to itself, the compiler aims at 6 and spills
 #endif
 
 constexpr int AHEAD = 32 / sizeof(Element); // neighbours that a thread takes at a time

@@ -37,7 +37,12 @@
 
 #define TY_LANES (TY_VECTOR_BYTES / 4)
 #define TY_INLINE static inline __attribute__((always_inline))
+#ifdef __SANITIZE_ADDRESS__ /* the checks are slow to compile, and in a loop's condition they void the \
+                               pragma */
+#define TY_UNROLL
+#else
 #define TY_UNROLL _Pragma("GCC unroll 32")
+#endif
 #define TY_INDEPENDENT _Pragma("omp simd") /* before a loop whose turns may run at once */
 
 typedef float ty_floats __attribute__((vector_size(TY_VECTOR_BYTES)));

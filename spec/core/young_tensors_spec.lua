@@ -261,8 +261,13 @@ describe("the search for dead young tensors", function()
       values.kept, values.dead, values.wrapped = kept, ty.ones(2), { ty.ones(3) }
       keys[kept], keys[ty.ones(2)] = 1, 2
     end
-    fill()
-    scan()
+    for _ = 1, 8 do -- a scan is put off while earlier ones are not paid for, and a new cycle makes all old
+      fill()
+      scan()
+      if not values.dead then
+        break
+      end
+    end
     assert.is_nil(values.dead)
     assert.equal(2, values.kept:sum():item())
     assert.is_true(not values.wrapped or values.wrapped[1]:sum():item() == 3)

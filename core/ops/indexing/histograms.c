@@ -38,7 +38,7 @@ static interval interval_of(ty_tensor *x, const double *ends, double slack)
 /* NULL if the backend cannot count so many bins. */
 static ty_tensor *count_in_kernel(ty_tensor *bin, int64_t bins)
 {
-    int64_t parts = TY_MAX(TY_MIN(ty_numel(bin) / TY_MAX(8192, 8 * bins), 256), 1);
+    int64_t parts = TY_MAX(TY_MIN(ty_numel(bin) / 8 / TY_MAX(1024, bins), 256), 1);
     ty_tensor *tallies = ty_empty(bin->device, TY_INT64, (int64_t[]){parts, bins}, 2);
     ty_task task = {TY_KERNEL_TALLY,
                     bin->device,

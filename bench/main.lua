@@ -180,6 +180,12 @@ local function run_baseline(workload)
   local other = options.against
   local words = other:find("^[%a_][%w_]*=") and { "env", other, folder .. "/../tool/bench" }
     or { other .. "/tool/bench" }
+  local usage = assert(io.popen(shell_command(words) .. " --help"))
+  local text = usage:read("*a")
+  usage:close()
+  if text:find("{startup,", 1, true) and not text:gsub("[{}]", ","):find("," .. workload .. ",", 1, true) then
+    return -- an older checkout lacks it
+  end
   words[#words + 1] = "--modes=" .. table.concat(options.modes, ",")
   measure(other, workload, words, function(row)
     baseline[#baseline + 1] = row

@@ -4,6 +4,9 @@ local algorithms = require("tycho.optim.algorithms")
 ---@class tycho.optim
 ---@field lr_scheduler tycho.optim.lr_scheduler
 ---@field swa_utils tycho.optim.swa_utils
+---@field Adafactor any
+---@field Muon any
+---@field LBFGS any
 local optim = {
   SGD = algorithms.SGD,
   Adagrad = algorithms.Adagrad,
@@ -13,16 +16,15 @@ local optim = {
   RAdam = algorithms.RAdam,
   NAdam = algorithms.NAdam,
   Adadelta = algorithms.Adadelta,
-  Adafactor = require("tycho.optim.adafactor"),
-  Muon = require("tycho.optim.muon"),
-  LBFGS = require("tycho.optim.lbfgs"),
 }
 
+local lazy = { lr_scheduler = true, swa_utils = true, Adafactor = true, Muon = true, LBFGS = true }
+
 return setmetatable(optim, {
-  lazy = { { lr_scheduler = true, swa_utils = true } },
+  lazy = { lazy },
   __index = function(_, name)
-    if name == "lr_scheduler" or name == "swa_utils" then
-      optim[name] = require("tycho.optim." .. name)
+    if lazy[name] then
+      optim[name] = require("tycho.optim." .. name:lower())
       return optim[name]
     end
   end,

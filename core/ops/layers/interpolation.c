@@ -1,6 +1,7 @@
 /* Resizing. Interpolation is separable: along one dimension at a time, each output is a weighted sum of a few
  * inputs, which a table of sources and weights lists. The gradient is the same sum with the table transposed,
  * so it needs no atomic additions. */
+#include "ops/geometry.h"
 #include "ops/layers/blend.h"
 #include "ops/layers/layers.h"
 #include "ops/layers/window.h"
@@ -259,7 +260,7 @@ static ty_tensor *repeat_elements(ty_tensor *x, const int64_t *size)
     int rank = x->rank, count = 0;
     bool is_channels_last = x->stride[1] < x->stride[rank - 1];
     int64_t single[TY_MAX_RANK], repeated[TY_MAX_RANK], result[TY_MAX_RANK];
-    x = is_channels_last ? TY_OP("movedim", x, 1, rank - 1) : x;
+    x = is_channels_last ? ty_move_dim(x, 1, rank - 1) : x;
     for (int d = 0, first = is_channels_last ? 1 : 2; d < rank; d++) {
         bool is_spatial = d >= first && d < first + rank - 2;
         result[d] = is_spatial ? size[d - first] : x->size[d];
@@ -273,7 +274,7 @@ static ty_tensor *repeat_elements(ty_tensor *x, const int64_t *size)
     x = TY_OP("expand", TY_OP("reshape", x, ty_integers_value(single, count)),
               ty_integers_value(repeated, count));
     x = TY_OP("reshape", TY_OP("contiguous", x), ty_integers_value(result, rank));
-    return is_channels_last ? TY_OP("movedim", x, rank - 1, 1) : x;
+    return is_channels_last ? ty_move_dim(x, rank - 1, 1) : x;
 }
 
 static ty_tensor *interpolate(const ty_value *arg)

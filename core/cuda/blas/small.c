@@ -87,13 +87,13 @@ static sharing choose_sharing(const ty_task *task, bool specialised)
 }
 
 /* Sizes that stay while others vary, as a classifier's do, keep their kernel: a general one is slow to build.
- */
+ * The first answer stands, since a later capture has only the scratch that its warm-up asked for. */
 static bool has_own_kernel(const int64_t sizes[3], const ty_execution *execution)
 {
-    static ty_table specialised = TY_TABLE_INIT;
-    size_t bytes = 3 * sizeof *sizes;
-    return ty_table_get(&specialised, sizes, bytes) ||
-           (!execution->sizes_vary && ty_table_put(&specialised, sizes, bytes, &specialised));
+    static ty_table first_met = TY_TABLE_INIT;
+    static char fixed, varying;
+    char *how = ty_table_put(&first_met, sizes, 3 * sizeof *sizes, execution->sizes_vary ? &varying : &fixed);
+    return !execution->sizes_vary || how == &fixed;
 }
 
 ty_status ty_run_small_matmul(const ty_task *task, ty_execution *execution)

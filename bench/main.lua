@@ -8,6 +8,9 @@ local folder = arg[0]:match("^(.*)/") or "."
 local JAX_WORKLOADS = { mlp = true, minigpt = true, gpt2 = true }
 local GGUF_WORKLOADS = { gguf135m = true, gguf1b = true }
 local STARTUP_RUNS = 3
+local ONLY_AVX2 = "TYCHO_CPU_ISA=avx2 TYCHO_CPU_EXTENSIONS=none OPENBLAS_CORETYPE=Haswell ONEDNN_MAX_CPU_ISA=AVX2 "
+  .. "ATEN_CPU_CAPABILITY=avx2 MKL_ENABLE_INSTRUCTIONS=AVX2 XLA_FLAGS=--xla_cpu_max_isa=AVX2 "
+  .. "TORCHINDUCTOR_CPP_MARCH=x86-64-v3 "
 
 ---@param choices string
 ---@return fun(text: string): string[]?, string?
@@ -59,6 +62,8 @@ parser:option(
 )
 parser:flag("--sharded", "With --ranks: use ShardedDataParallel.")
 parser:option("--memory-limit", "Give Tycho's step this many MiB of the device.", nil, positive)
+parser:flag("--avx2", "Hold Tycho, the peers and their libraries to AVX2.")
+parser:flag("--alternate", "Keep all of a workload's processes alive, and have them take turns at windows.")
 parser:flag("--cold", "Start each process with empty kernel caches.")
 parser:flag("--explain", "Print each of Tycho's steps: its plan, and the time of each kernel.")
 parser
@@ -74,6 +79,9 @@ parser
   :argname({ "<before>", "<after>" })
 parser:option("--tolerance", "The slowdown that --against and --compare let pass.", "0.05", positive)
 local options = parser:parse()
+if options.alternate and (options.against or options.ranks) then
+  parser:error("--alternate does not go with --against or --ranks")
+end
 
 local python = os.getenv("TYCHO_PYTHON") or "python3"
 ---@type tycho.bench.Row[]
@@ -89,7 +97,7 @@ local function shell_command(words)
   for i, word in ipairs(words) do
     quoted[i] = "'" .. word:gsub("'", [['\'']]) .. "'"
   end
-  local command = table.concat(quoted, " ")
+  local command = (options.avx2 and ONLY_AVX2 or "") .. table.concat(quoted, " ")
   if options.cold then
     local caches = "TYCHO_CACHE=$d TORCHINDUCTOR_CACHE_DIR=$d TRITON_CACHE_DIR=$d CUDA_CACHE_PATH=$d "
     return "(d=$(mktemp -d); trap 'rm -rf \"$d\"' EXIT; " .. caches .. command .. ")"
@@ -101,6 +109,7 @@ end
 local function report(row)
   row.batch_scale = options.batch_scale ~= 1 and options.batch_scale or nil
   row.width_scale = options.width_scale ~= 1 and options.width_scale or nil
+  row.avx2 = options.avx2
   row.ranks = row.system == "tycho" and row.workload ~= "startup" and options.ranks or nil
   row.sharded = row.ranks and options.sharded
   row.limit_mib = row.system == "tycho" and options.memory_limit or nil
@@ -109,7 +118,11 @@ local function report(row)
   io.stdout:flush()
 end
 
----Runs a measuring script, which prints rows.
+---With --alternate, for each process that waits: runs its next window, and says whether another follows.
+---@type (fun(): boolean)[]
+local waiting = {}
+
+---Runs a measuring script, which prints rows, to its end or until it waits for a turn.
 ---@param system string
 ---@param workload string
 ---@param words string[] The interpreter, the script and any options of its own.
@@ -120,19 +133,46 @@ local function measure(system, workload, words, take)
     words[#words + 1] = ("--%s=%s"):format(name:gsub("_", "-"), options[name])
   end
   words[#words + 1] = workload
+  local command, fifo = shell_command(words), options.alternate and os.tmpname()
+  if fifo then
+    os.execute(("rm %s && mkfifo %s"):format(fifo, fifo))
+    command = ("export TYCHO_BENCH_TURNS=1; %s <%s"):format(command, fifo)
+  end
   -- Closing a pipe does not give the status in every build of LuaJIT.
-  local child = assert(io.popen(shell_command(words) .. "; echo status $?"))
-  for line in child:lines() do
-    local row = results.decode(line)
-    if row then
-      take(row)
-    elseif not line:match("status %d+$") then
-      io.stderr:write(line, "\n")
-    elseif not line:match("status 0$") then
-      failures[#failures + 1] = ("%s in %s"):format(workload, system)
+  local child = assert(io.popen(command .. "; echo status $?"))
+  local turns = fifo and assert(io.open(fifo, "w"))
+  if fifo then
+    os.remove(fifo)
+  end
+  local function follow()
+    for line in child:lines() do
+      local row = results.decode(line)
+      if row then
+        take(row)
+      elseif line == "waiting" then
+        return true
+      elseif not line:match("status %d+$") then
+        io.stderr:write(line, "\n")
+      elseif not line:match("status 0$") then
+        failures[#failures + 1] = ("%s in %s"):format(workload, system)
+      end
+    end
+    child:close()
+    return false
+  end
+  if follow() and turns then
+    waiting[#waiting + 1] = function()
+      turns:write("\n"):flush()
+      return follow()
     end
   end
-  child:close()
+end
+
+local function take_turns()
+  while #waiting > 0 do
+    local turn = table.remove(waiting, 1)
+    waiting[#waiting + 1] = turn() and turn or nil
+  end
 end
 
 ---Times whole processes, up to the line they print after their first step.
@@ -158,20 +198,19 @@ end
 
 ---@param workload string
 local function run_peers(workload)
-  local torch_modes, jax = {}, false
+  local torch_modes = {}
   for _, mode in ipairs(options.peer_modes) do
-    jax = jax or mode == "jax"
-    torch_modes[#torch_modes + 1] = mode ~= "jax" and mode or nil
+    if mode ~= "jax" and (options.device == "cuda" or not mode:find("graph")) then
+      torch_modes[#torch_modes + 1] = mode
+    elseif mode == "jax" and JAX_WORKLOADS[workload] then
+      measure("jax", workload, { python, folder .. "/peer_jax.py" })
+    end
   end
-  if #torch_modes > 0 then
-    measure(
-      "pytorch",
-      workload,
-      { python, folder .. "/peer_torch.py", "--modes", table.concat(torch_modes, ",") }
-    )
+  if not options.alternate and #torch_modes > 0 then
+    torch_modes = { table.concat(torch_modes, ",") }
   end
-  if jax and JAX_WORKLOADS[workload] then
-    measure("jax", workload, { python, folder .. "/peer_jax.py" })
+  for _, modes in ipairs(torch_modes) do
+    measure("pytorch", workload, { python, folder .. "/peer_torch.py", "--modes", modes })
   end
 end
 
@@ -241,6 +280,7 @@ local function run(workload)
   if options.peers and not workloads.without_peer[workload] then
     run_peers(workload)
   end
+  take_turns()
 end
 
 ---@param path string
@@ -261,10 +301,8 @@ end
 
 local chosen = #options.workloads > 0
 for _, workload in ipairs(chosen and options.workloads or workloads.names) do
-  if
-    chosen
-    or not workloads.on_request[workload] and (options.device == "cuda" or not workloads.gpu_only[workload])
-  then
+  local unsuited = options.device == "cuda" and workloads.cpu_only or workloads.gpu_only
+  if chosen or not workloads.on_request[workload] and not unsuited[workload] then
     run(workload)
   end
 end

@@ -51,6 +51,10 @@ local function time_windows()
   count = options.wrapper and ty.dist.broadcast(count) or count
   local windows = {}
   for i = 1, 7 do
+    if os.getenv("TYCHO_BENCH_TURNS") then
+      io.stdout:write("waiting\n"):flush()
+      assert(io.read())
+    end
     windows[i] = seconds_for(count) / count * 1e6
   end
   local row = results.row(options.workload, device, options.mode, windows)

@@ -1,6 +1,7 @@
 """What the peers' scripts share: their options, and the method of timing."""
 
 import argparse
+import os
 import statistics
 from collections.abc import Callable
 
@@ -26,7 +27,12 @@ def time_windows(seconds_for: Callable[[int], float]) -> dict[str, object]:
     """Warm up, then time seven windows of about 0.2 s and at least three steps."""
     seconds_for(3)
     count = max(3, int(0.2 / (seconds_for(3) / 3)))
-    windows = [seconds_for(count) / count * 1e6 for _ in range(7)]
+    windows = []
+    for _ in range(7):
+        if os.getenv("TYCHO_BENCH_TURNS"):
+            print("waiting", flush=True)
+            input()
+        windows.append(seconds_for(count) / count * 1e6)
     return {
         "us": round(statistics.median(windows), 3),
         "min_us": round(min(windows), 3),

@@ -18,10 +18,20 @@ import torch
 import torch.nn.functional as F
 from peer_architectures import Recommender, UNet, convnext, mobilenet
 from peer_common import Scale, argument_parser, time_windows
-from peer_transformers import Bert, Llama, LlamaBlock, MixtureBlock, ViT, llama_shape, padded_batch
+from peer_transformers import (
+    Bert,
+    Llama,
+    LlamaBlock,
+    LlamaShape,
+    MixtureBlock,
+    ViT,
+    llama_shape,
+    padded_batch,
+)
 from torch import Tensor, nn
 
 Step = Callable[[], Tensor]
+Task = tuple[nn.Module, Tensor, Tensor, bool]
 Compiler = Callable[[Callable[..., Tensor]], Callable[..., Tensor]]
 
 COMPILERS: dict[str, Compiler] = {
@@ -115,9 +125,47 @@ def inference_dtype(device: str) -> torch.dtype:
     return torch.bfloat16 if device == "cuda" else torch.float32
 
 
-def training_task(
-    name: str, device: str, batch: Scale, width: Scale
-) -> tuple[nn.Module, Tensor, Tensor, bool]:
+def language_task(sizes: LlamaShape, batch: int, device: str, mixture: bool = False) -> Task:
+    with torch.device(device):
+        model = Llama(sizes, MixtureBlock if mixture else LlamaBlock)
+    for weight in model.parameters():
+        if sizes.rank and not (weight.dim() == 2 and sizes.rank in weight.shape):
+            weight.requires_grad_(False).data = weight.data.to(inference_dtype(device))
+    shape = (batch, sizes.context)
+    return model, torch.randint(sizes.vocab, shape), torch.randint(sizes.vocab, shape), True
+
+
+def image_task(model: nn.Module, batch: int, side: int) -> Task:
+    return model, torch.randn(batch, 3, side, side), torch.randint(1000, (batch,)), True
+
+
+def small_task(name: str, device: str, batch: Scale, width: Scale) -> Task:
+    if name in ("llama-cpu", "moe-cpu"):
+        return language_task(llama_shape(name, width, 256), batch(4), device, name == "moe-cpu")
+    if name == "lora-cpu":
+        return language_task(llama_shape(name, width, 256, rank=16), batch(2), device)
+    if name == "bert-cpu":
+        return Bert(4, width(4), 64), *padded_batch(batch(8), 128), True
+    if name == "vit-cpu":
+        return image_task(ViT(4, width(3), 32, 4), batch(16), 32)
+    if name == "convnext-cpu":
+        return image_task(convnext(8 * width(6)), batch(8), 96)
+    if name == "mobilenet-cpu":
+        return image_task(mobilenet(width), batch(16), 96)
+    if name == "unet-cpu":
+        return (
+            UNet(8 * width(4)),
+            torch.randn(batch(8), 3, 32, 32),
+            torch.randint(16, (batch(8), 32, 32)),
+            True,
+        )
+    if name == "recommender-cpu":
+        ids = torch.randint(width(5000), (batch(512), 24))
+        return Recommender(24, width(5000)), ids, torch.randint(2, (batch(512),)), True
+    raise SystemExit(f"unknown workload {name!r}")
+
+
+def training_task(name: str, device: str, batch: Scale, width: Scale) -> Task:
     """Return the model, one batch, its labels, and whether a GPU runs it under bf16 autocast."""
     if name == "mlp":
         hidden = width(512)
@@ -146,15 +194,12 @@ def training_task(
     if name == "gpt2":
         shape = (batch(16), 1024)
         return gpt2(width(12)), torch.randint(50257, shape), torch.randint(50257, shape), True
-    if name in ("llama", "lora", "moe"):
-        sizes = llama_shape("1b", width, 512, rank=16) if name == "lora" else llama_shape(name, width, 2048)
-        with torch.device(device):
-            model = Llama(sizes, MixtureBlock if name == "moe" else LlamaBlock)
-        for weight in model.parameters():
-            if name == "lora" and not (weight.dim() == 2 and 16 in weight.shape):
-                weight.requires_grad_(False).data = weight.data.to(inference_dtype(device))
-        shape = (batch(4), sizes.context)
-        return model, torch.randint(sizes.vocab, shape), torch.randint(sizes.vocab, shape), True
+    if name in ("llama", "moe"):
+        return language_task(llama_shape(name, width, 2048), batch(4), device, name == "moe")
+    if name == "lora":
+        return language_task(llama_shape("1b", width, 512, rank=16), batch(4), device)
+    if name.endswith("-cpu"):
+        return small_task(name, device, batch, width)
     if name == "llama8b":
         sizes = llama_shape("8b", width, 2048)
         with torch.device(device):
@@ -165,11 +210,10 @@ def training_task(
         return Bert(12, width(12), 64), *padded_batch(batch(32), 128), True
     if name == "ragged":
         return Bert(6, width(12), 32), *padded_batch(batch(16), 119), True
-    if name in ("convnext", "mobilenet"):
-        model, count = (
-            (convnext(8 * width(12)), batch(64)) if name == "convnext" else (mobilenet(width), batch(128))
-        )
-        return model, torch.randn(count, 3, 224, 224), torch.randint(1000, (count,)), True
+    if name == "convnext":
+        return image_task(convnext(8 * width(12)), batch(64), 224)
+    if name == "mobilenet":
+        return image_task(mobilenet(width), batch(128), 224)
     if name == "unet":
         return (
             UNet(8 * width(16)),
@@ -181,7 +225,7 @@ def training_task(
         ids = torch.randint(width(100000), (batch(4096), 24))
         return Recommender(24, width(100000)), ids, torch.randint(2, (batch(4096),)), True
     if name == "vit":
-        return ViT(width(6)), torch.randn(batch(128), 3, 224, 224), torch.randint(1000, (batch(128),)), True
+        return image_task(ViT(12, width(6), 224, 16), batch(128), 224)
     raise SystemExit(f"unknown workload {name!r}")
 
 
@@ -213,7 +257,7 @@ def training_step(
         optimizer.zero_grad()
         loss = forward(next(batches), y)
         loss.backward()
-        if name in CLIPPED:
+        if name.removesuffix("-cpu") in CLIPPED:
             nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         return loss.detach()

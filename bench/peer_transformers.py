@@ -23,6 +23,9 @@ class LlamaShape:
 SHAPES = {
     "llama": (12, 16, 4, 64, 2816, 32000),
     "moe": (8, 16, 4, 64, 1024, 32000),
+    "llama-cpu": (4, 4, 2, 64, 704, 4096),
+    "lora-cpu": (4, 8, 2, 64, 1408, 4096),
+    "moe-cpu": (4, 4, 2, 64, 256, 4096),
     "1b": (16, 32, 8, 64, 8192, 128256),
     "8b": (32, 32, 8, 128, 14336, 128256),
 }
@@ -202,13 +205,13 @@ class ViTBlock(EncoderBlock):
 
 
 class ViT(nn.Module):
-    def __init__(self, heads: int) -> None:
+    def __init__(self, layers: int, heads: int, side: int, patch: int) -> None:
         super().__init__()
         width = 64 * heads
-        self.patches = nn.Conv2d(3, width, 16, stride=16)
+        self.patches = nn.Conv2d(3, width, patch, stride=patch)
         self.class_token = nn.Parameter(torch.zeros(1, 1, width))
-        self.positions = nn.Parameter(torch.randn(1, 197, width) * 0.02)
-        self.blocks = nn.Sequential(*(ViTBlock(heads, 64, 0) for _ in range(12)))
+        self.positions = nn.Parameter(torch.randn(1, (side // patch) ** 2 + 1, width) * 0.02)
+        self.blocks = nn.Sequential(*(ViTBlock(heads, 64, 0) for _ in range(layers)))
         self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, 1000)
 
     def forward(self, images: Tensor) -> Tensor:

@@ -19,12 +19,13 @@ local results = {}
 ---@field system? string "tycho", "pytorch", "jax" or "llama.cpp"
 ---@field batch_scale? number
 ---@field width_scale? number
+---@field avx2? boolean
 ---@field ranks? integer Each has a whole batch.
 ---@field sharded? boolean
 ---@field limit_mib? number
 
 local FIELDS = "workload device mode us min_us max_us first_step_s peak_mib weights_gb_s later_us "
-  .. "alone_us alone_mib system batch_scale width_scale ranks sharded limit_mib"
+  .. "alone_us alone_mib system batch_scale width_scale avx2 ranks sharded limit_mib"
 
 ---@param workload string
 ---@param device string
@@ -101,7 +102,14 @@ local function work_of(row)
   local batch = row.batch_scale and (", batch x%g"):format(row.batch_scale) or ""
   local width = row.width_scale and (", width x%g"):format(row.width_scale) or ""
   local ranks = row.ranks and (", %d%s ranks"):format(row.ranks, row.sharded and " sharded" or "") or ""
-  return ("%s on %s%s%s%s"):format(row.workload, row.device, batch, width, ranks)
+  return ("%s on %s%s%s%s%s"):format(
+    row.workload,
+    row.device,
+    row.avx2 and " with AVX2" or "",
+    batch,
+    width,
+    ranks
+  )
 end
 
 ---@param row tycho.bench.Row

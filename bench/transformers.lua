@@ -153,6 +153,9 @@ end
 local shapes = {
   llama = { layers = 12, heads = 16, kv_heads = 4, head_width = 64, hidden = 2816, vocab = 32000 },
   moe = { layers = 8, heads = 16, kv_heads = 4, head_width = 64, hidden = 1024, vocab = 32000 },
+  ["llama-cpu"] = { layers = 4, heads = 4, kv_heads = 2, head_width = 64, hidden = 704, vocab = 4096 },
+  ["lora-cpu"] = { layers = 4, heads = 8, kv_heads = 2, head_width = 64, hidden = 1408, vocab = 4096 },
+  ["moe-cpu"] = { layers = 4, heads = 4, kv_heads = 2, head_width = 64, hidden = 256, vocab = 4096 },
   ["1b"] = { layers = 16, heads = 32, kv_heads = 8, head_width = 64, hidden = 8192, vocab = 128256 },
   ["8b"] = { layers = 32, heads = 32, kv_heads = 8, head_width = 128, hidden = 14336, vocab = 128256 },
 }
@@ -245,14 +248,17 @@ end
 local ViT = nn.Module:extend("ViT")
 transformers.ViT = ViT
 
+---@param layers integer
 ---@param heads integer
-function ViT:init(heads)
-  local width = 64 * heads
-  self.patches = nn.Conv2d(3, width, 16, { stride = 16 })
+---@param side integer Of an image.
+---@param patch integer
+function ViT:init(layers, heads, side, patch)
+  local width, tokens = 64 * heads, (side / patch) ^ 2 + 1
+  self.patches = nn.Conv2d(3, width, patch, { stride = patch })
   self.class_token, self.positions =
-    ty.parameter(ty.zeros(1, 1, width)), ty.parameter(ty.randn(1, 197, width) * 0.02)
+    ty.parameter(ty.zeros(1, 1, width)), ty.parameter(ty.randn(1, tokens, width) * 0.02)
   self.blocks, self.norm, self.head =
-    encoder_blocks(12, heads, 64, 0), nn.LayerNorm(width), nn.Linear(width, 1000)
+    encoder_blocks(layers, heads, 64, 0), nn.LayerNorm(width), nn.Linear(width, 1000)
 end
 
 ---@param images tycho.Tensor

@@ -19,6 +19,11 @@ for name in
 do
   workloads.names[#workloads.names + 1], workloads.gpu_only[name], clips[name] = name, true, true
 end
+workloads.cpu_only = {}
+for name in ("llama lora bert vit moe convnext mobilenet unet recommender"):gmatch("%S+") do
+  name = name .. "-cpu"
+  workloads.names[#workloads.names + 1], workloads.cpu_only[name], clips[name] = name, true, true
+end
 workloads.on_request = { logits = true, qlora = true, llama8b = true }
 workloads.without_peer = { qlora = true }
 
@@ -132,16 +137,20 @@ function tasks.moe(batch, width, device)
   return language_task(shape, batch(4), transformers.MixtureBlock)
 end
 
-function tasks.lora(batch, width, device)
+local function lora_task(size, context, batch, width, device)
   local dtype = device == "cpu" and "float32" or "bfloat16"
-  local shape = transformers.shape("1b", width, { context = 512, rank = 16, device = device, dtype = dtype })
-  local model, inputs, labels = language_task(shape, batch(4))
+  local more = { context = context, rank = 16, device = device, dtype = dtype }
+  local model, inputs, labels = language_task(transformers.shape(size, width, more), batch)
   for _, weight in ipairs(model:parameters()) do
     local is_adapter = weight:dim() == 2 and (weight:size(1) == 16 or weight:size(2) == 16)
     weight.requires_grad = is_adapter
     weight.data = is_adapter and weight.data or weight.data:to(dtype)
   end
   return model, inputs, labels, true
+end
+
+function tasks.lora(batch, width, device)
+  return lora_task("1b", 512, batch(4), width, device)
 end
 
 function tasks.llama8b(batch, width, device)
@@ -179,14 +188,16 @@ function tasks.ragged(batch, width)
   return transformers.Bert(6, width(12), 32), inputs, labels, true
 end
 
+local function image_task(model, batch, side)
+  return model, ty.randn(batch, 3, side, side), ty.randint(1, 1000, { batch }), true
+end
+
 function tasks.convnext(batch, width)
-  local model = architectures.convnext(8 * width(12))
-  return model, ty.randn(batch(64), 3, 224, 224), ty.randint(1, 1000, { batch(64) }), true
+  return image_task(architectures.convnext(8 * width(12)), batch(64), 224)
 end
 
 function tasks.mobilenet(batch, width)
-  local model = architectures.mobilenet(width)
-  return model, ty.randn(batch(128), 3, 224, 224), ty.randint(1, 1000, { batch(128) }), true
+  return image_task(architectures.mobilenet(width), batch(128), 224)
 end
 
 function tasks.unet(batch, width)
@@ -201,10 +212,47 @@ function tasks.recommender(batch, width)
 end
 
 function tasks.vit(batch, width)
-  return transformers.ViT(width(6)),
-    ty.randn(batch(128), 3, 224, 224),
-    ty.randint(1, 1000, { batch(128) }),
-    true
+  return image_task(transformers.ViT(12, width(6), 224, 16), batch(128), 224)
+end
+
+tasks["llama-cpu"] = function(batch, width, device)
+  return language_task(transformers.shape("llama-cpu", width, { context = 256, device = device }), batch(4))
+end
+
+tasks["lora-cpu"] = function(batch, width, device)
+  return lora_task("lora-cpu", 256, batch(2), width, device)
+end
+
+tasks["moe-cpu"] = function(batch, width, device)
+  local shape = transformers.shape("moe-cpu", width, { context = 256, device = device })
+  return language_task(shape, batch(4), transformers.MixtureBlock)
+end
+
+tasks["bert-cpu"] = function(batch, width)
+  local inputs, labels = transformers.padded_batch(batch(8), 128)
+  return transformers.Bert(4, width(4), 64), inputs, labels, true
+end
+
+tasks["vit-cpu"] = function(batch, width)
+  return image_task(transformers.ViT(4, width(3), 32, 4), batch(16), 32)
+end
+
+tasks["convnext-cpu"] = function(batch, width)
+  return image_task(architectures.convnext(8 * width(6)), batch(8), 96)
+end
+
+tasks["mobilenet-cpu"] = function(batch, width)
+  return image_task(architectures.mobilenet(width), batch(16), 96)
+end
+
+tasks["unet-cpu"] = function(batch, width)
+  local model = architectures.UNet(8 * width(4))
+  return model, ty.randn(batch(8), 3, 32, 32), ty.randint(1, 16, { batch(8), 32, 32 }), true
+end
+
+tasks["recommender-cpu"] = function(batch, width)
+  local ids = ty.randint(1, width(5000), { batch(512), 24 })
+  return architectures.Recommender(24, width(5000)), ids, ty.randint(1, 2, { batch(512) }), true
 end
 
 ---@param name string

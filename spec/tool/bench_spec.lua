@@ -51,6 +51,19 @@ describe("tool/bench", function()
     assert.matches('"startup".*"dispatch".*failed: startup in pytorch, dispatch in pytorch', output)
     assert.equal(1, status)
   end)
+
+  it("holds a peer to AVX2, and ends Tycho's turns before those of one that needs more", function()
+    local script = [[
+      for turn in 1 2 3 4 5 6 7 8; do echo waiting; read -r _; done
+      echo '{"workload": "dispatch", "device": "cpu", "mode": "'$ATEN_CPU_CAPABILITY'", "us": 1, "min_us": 1}'
+    ]]
+    local peer = shell.write(shell.folder() .. "/peer", "#!/bin/sh\n" .. script)
+    local command =
+      "chmod +x %s; TYCHO_PYTHON=%s tool/bench --peers --peer-modes eager --avx2 --alternate dispatch"
+    local output, status = shell.run(command:format(peer, peer))
+    assert.matches('"system": "tycho", "avx2": true.*"mode": "avx2"', output)
+    assert.equal(0, status)
+  end)
 end)
 
 describe("the workloads", function()

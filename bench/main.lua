@@ -162,7 +162,8 @@ local function measure(system, workload, words, take)
   end
   if follow() and turns then
     waiting[#waiting + 1] = function()
-      turns:write("\n"):flush()
+      turns:write("\n")
+      turns:flush()
       return follow()
     end
   end

@@ -52,7 +52,8 @@ local function time_windows()
   local windows = {}
   for i = 1, 7 do
     if os.getenv("TYCHO_BENCH_TURNS") then
-      io.stdout:write("waiting\n"):flush()
+      print("waiting")
+      io.stdout:flush()
       assert(io.read())
     end
     windows[i] = seconds_for(count) / count * 1e6

@@ -124,6 +124,21 @@ devices.each("indexing", function(device)
     end
   end)
 
+  it("reads pairs of positions from a view without copying the view", function()
+    local x = counting(50, 60)
+    local windows = x:unfold(1, 20, 1):unfold(2, 30, 1)
+    ty.reset_peak_memory_stats(device)
+    local before = ty.memory_stats(device).live
+    local crops = windows[{ at(3, -1), at(31, 2) }]
+    assert.is_true(ty.memory_stats(device).peak - before < 4 * windows:numel() / 10)
+    expect.close(ty.stack({ x[{ { 3, 22 }, { 31, 60 } }], x[{ { 31, 50 }, { 2, 31 } }] }), crops)
+    expect.close({ { 2, 6, 10 }, { 15, 19, 23 } }, counting(2, 3, 4)[{ at(1, 2), {}, at(2, 3) }])
+    expect.close({ 3, 1 }, counting(3):expand(4, 3)[{ at(4, 2), at(3, 1) }])
+    refused(function()
+      local _ = windows[{ at(1), at(32) }]
+    end, "position 32")
+  end)
+
   torch.it("reads and writes as PyTorch does, gradients included", function()
     local names = { i = at(3, 1), j = at({ 2 }, { 4 }, { 1 }), m = counting(3, 4):remainder(3):eq(0) }
     names.v = tensor({ true, false, true, true })

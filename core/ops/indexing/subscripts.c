@@ -17,7 +17,6 @@ typedef struct {
     int dim;
     ty_shape merged; /* its shape with those as one */
     ty_shape result;
-    ty_tensor *positions;
 } merged_access;
 
 static ty_tensor *on_device_of(const ty_tensor *x, ty_tensor *other)
@@ -71,25 +70,26 @@ static ty_status read_subscripts(const ty_tensor *x, ty_value indices, ty_value 
     return TY_OK;
 }
 
-static ty_tensor *merged_positions(const ty_tensor *x, const subscripts *all)
+/* `strides` has the distance between the neighbours along each indexed dimension. */
+static ty_tensor *merged_positions(const ty_tensor *x, const subscripts *all, const int64_t *strides)
 {
     /* A GPU goes on after a fault, so a bad position becomes one that no later kernel will write to. */
     static ty_formula step = {
         .name = "index",
-        .inputs = "#outer #index #size #origin",
+        .inputs = "#outer #index #size #stride #origin",
         .outputs = "y",
         .body = "i = position(index, size, origin); ok = outer >= origin && i == index + where(index < 0, "
                 "size, -origin);"
-                "y = where(ok, (outer - origin) * size + i + origin, -4611686018427387904)"};
+                "y = where(ok, outer + i * stride, -4611686018427387904)"};
     if (all->count == 1)
         return all->index[0];
     ty_value outer = ty_integer_value(ty_origin());
     for (int i = 0; i < all->count; i++)
-        outer = TY_VALUE(
-            ty_evaluate(&step,
-                        &(ty_evaluation){TY_INPUTS(outer, all->index[i], x->size[all->dim[i]], ty_origin()),
-                                         .dtype = TY_INT64},
-                        NULL));
+        outer = TY_VALUE(ty_evaluate(
+            &step,
+            &(ty_evaluation){TY_INPUTS(outer, all->index[i], x->size[all->dim[i]], strides[i], ty_origin()),
+                             .dtype = TY_INT64},
+            NULL));
     return outer.tensor;
 }
 
@@ -109,8 +109,39 @@ static ty_status merge(ty_tensor *x, const subscripts *all, merged_access *acces
                        ty_describe(x).text);
     access->merged = ty_spliced(whole, access->dim, all->count, &length, 1);
     access->result = ty_spliced(whole, access->dim, all->count, picked.size, picked.rank);
-    access->positions = ty_flat(merged_positions(x, all));
     return ty_failure();
+}
+
+static ty_tensor *row_major_positions(const ty_tensor *x, const subscripts *all)
+{
+    int64_t strides[TY_MAX_RANK];
+    for (int i = all->count - 1; i >= 0; i--)
+        strides[i] = i == all->count - 1 ? 1 : strides[i + 1] * x->size[all->dim[i + 1]];
+    return ty_flat(merged_positions(x, all, strides));
+}
+
+static bool merges_as_view(const merged_access *access)
+{
+    int64_t stride[TY_MAX_RANK];
+    return ty_reshaped_strides(&access->arranged->view, access->merged.size, access->merged.rank, stride);
+}
+
+/* Reads through one dimension that runs over all the memory of the indexed ones, so that a few elements do
+ * not cost a copy of x. The tape knows no such view. */
+static ty_tensor *read_by_offsets(const ty_tensor *x, const subscripts *all, const merged_access *access)
+{
+    const ty_view *arranged = &access->arranged->view;
+    ty_view spanning = *arranged;
+    spanning.rank = access->merged.rank;
+    for (int d = access->dim + 1; d < spanning.rank; d++) {
+        spanning.size[d] = arranged->size[d + all->count - 1];
+        spanning.stride[d] = arranged->stride[d + all->count - 1];
+    }
+    spanning.size[access->dim] = spanning.stride[access->dim] = 1;
+    for (int d = access->dim; d < access->dim + all->count; d++)
+        spanning.size[access->dim] += (arranged->size[d] - 1) * arranged->stride[d];
+    return TY_OP("index_select", ty_from_view(&spanning), access->dim,
+                 ty_flat(merged_positions(x, all, arranged->stride + access->dim)));
 }
 
 static bool is_one_mask(ty_value indices)
@@ -145,8 +176,11 @@ static ty_tensor *read_indexed(const ty_value *arg)
     merged_access access;
     if (read_subscripts(x, arg[1], arg[2], &all) || merge(x, &all, &access))
         return ty_placeholder();
+    if (!merges_as_view(&access) && !ty_needs_grad(x))
+        return ty_with_shape(read_by_offsets(x, &all, &access), access.result);
     ty_tensor *merged = ty_with_shape(access.arranged, access.merged);
-    return ty_with_shape(TY_OP("index_select", merged, access.dim, access.positions), access.result);
+    return ty_with_shape(TY_OP("index_select", merged, access.dim, row_major_positions(x, &all)),
+                         access.result);
 }
 
 /* Values as a tensor of x's kind with at most `rank` dimensions, if dropping leading ones can make it so. */
@@ -212,11 +246,10 @@ static ty_tensor *write_indexed(ty_tensor *x, const subscripts *all, ty_value va
     if (ty_require_writable(x) || merge(x, all, &access))
         return ty_placeholder();
     /* Indexed dimensions that no view can merge are written in a copy. */
-    int64_t stride[TY_MAX_RANK];
-    bool direct = ty_reshaped_strides(&access.arranged->view, access.merged.size, access.merged.rank, stride);
+    bool direct = merges_as_view(&access);
     ty_tensor *target =
         ty_with_shape(direct ? access.arranged : ty_contiguous(access.arranged), access.merged);
-    ty_tensor *index = ty_index_along(target, access.dim, access.positions);
+    ty_tensor *index = ty_index_along(target, access.dim, row_major_positions(x, all));
     if (values.kind == TY_TENSOR) {
         ty_tensor *full = ty_expanded(values_for(x, values.tensor, access.result.rank), access.result);
         values.tensor = ty_with_shape(full, ty_shape_of(index));

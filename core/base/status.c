@@ -40,7 +40,7 @@ bool ty_grow(void *items, int count, int *capacity, size_t item_size)
         return true;
     void *array = NULL;
     memcpy(&array, items, sizeof array);
-    int wanted = count < 8 ? 16 : count < INT32_MAX / 2 ? 2 * count : 0;
+    int wanted = count < 2 ? 4 : count < INT32_MAX / 2 ? 2 * count : 0;
     array = wanted ? realloc(array, (size_t)wanted * item_size) : NULL;
     if (!array) {
         ty_note_failure(TY_ERR_MEMORY, "out of host memory for a list of %d items", count);

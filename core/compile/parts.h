@@ -133,7 +133,7 @@ struct ty_recording {
     struct ty_template *template;               /* counted */
     bool keeps_tape;                            /* its results keep the history that the function gave them */
     bool uses_older_history, is_single_use, writes_arguments;
-    TY_LIST(int64_t) signature;
+    uint64_t signature[2];
     int64_t recorded_traffic; /* the bytes that the tasks would move one by one */
     bool is_finished, is_ready, was_called;
     struct ty_extent *extents; /* room to group one call's arguments */

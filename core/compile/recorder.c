@@ -383,19 +383,9 @@ void ty_free_recording(ty_recording *r)
     ty_free_replay(&r->replay);
     ty_index_free(&r->guard_numbers);
     ty_index_free(&r->gradient_numbers);
-    void *lists[] = {r->arguments.at,
-                     r->inputs.at,
-                     r->guards.at,
-                     r->gradients.at,
-                     r->randoms.at,
-                     r->exports.at,
-                     r->results.at,
-                     r->written.at,
-                     r->held.at,
-                     r->signature.at,
-                     r->saved_arguments.at,
-                     r->extents,
-                     r};
+    void *lists[] = {r->arguments.at, r->inputs.at,          r->guards.at,  r->gradients.at,
+                     r->randoms.at,   r->exports.at,         r->results.at, r->written.at,
+                     r->held.at,      r->saved_arguments.at, r->extents,    r};
     for (int i = 0; i < TY_COUNT(lists); i++)
         free(lists[i]);
 }

@@ -4,13 +4,12 @@
 
 #include <string.h>
 
-/* ---- The signature: all that the passes and the backends see of a recording ---- */
+/* ---- The signature: a hash of all that the passes and the backends see of a recording ---- */
 
 static void sign(ty_recording *r, int64_t word)
 {
-    int64_t *added = TY_ADD(r->signature);
-    if (added)
-        *added = word;
+    r->signature[0] = ty_mix(r->signature[0] + TY_RANDOM_STEP + (uint64_t)word);
+    r->signature[1] = ty_mix(r->signature[1] ^ r->signature[0]) + (uint64_t)word;
 }
 
 static void sign_bytes(ty_recording *r, const void *bytes, size_t length)
@@ -91,8 +90,7 @@ static bool is_captured_anew(const ty_recording *r, const ty_recording *donor, i
 
 bool ty_can_take_over(const ty_recording *r, const ty_recording *donor)
 {
-    if (!donor->is_ready || donor->signature.count != r->signature.count ||
-        memcmp(donor->signature.at, r->signature.at, (size_t)r->signature.count * sizeof(int64_t)) != 0)
+    if (!donor->is_ready || memcmp(donor->signature, r->signature, sizeof r->signature) != 0)
         return false;
     /* Memory that differs from call to call may have to be copied on each, which must stay a small cost. */
     int64_t bytes = 0;
@@ -167,8 +165,7 @@ size_t ty_recording_bytes(const ty_recording *r)
 {
     const ty_graph *graph = &r->replay.graph;
     const size_t captured_step = 4096; /* the driver's */
-    size_t bytes = (size_t)r->signature.capacity * sizeof(int64_t) +
-                   (size_t)r->guards.count * sizeof(ty_guard) +
+    size_t bytes = (size_t)r->guards.count * sizeof(ty_guard) +
                    (size_t)graph->buffer_count * (sizeof(ty_buffer) + sizeof(ty_storage));
     for (int at = 0; at < graph->count; at++)
         bytes += sizeof(ty_step) + (size_t)ty_operands_of(&graph->order[at]->task) * sizeof(ty_operand) +

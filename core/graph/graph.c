@@ -6,20 +6,11 @@
 
 #define LONGEST_PARTS 240
 
-static void free_step(ty_step *step)
-{
-    free(step->task.operand);
-    free(step->buffer);
-    free(step->use_number);
-    free(step->parts);
-    free(step);
-}
-
 void ty_free_graph(ty_graph *graph)
 {
     for (ty_step *step = graph->newest, *older = NULL; step; step = older) {
         older = step->older;
-        free_step(step);
+        free(step);
     }
     for (int i = 0; i < graph->buffer_count; i++) {
         ty_storage_release(graph->buffers[i]->storage);
@@ -236,19 +227,27 @@ static void add_names(ty_text *list, const char *names)
     }
 }
 
+/* One block holds the step and its lists. */
 ty_step *ty_new_step(ty_graph *graph, const ty_task *task, const ty_step *first, const ty_step *second)
 {
-    size_t count = (size_t)ty_operands_of(task);
-    ty_step *step = ty_failure() ? NULL : ty_calloc(1, sizeof *step);
+    ty_text joined = {0};
+    const char *parts = first ? first->parts : task->name;
+    if (second) {
+        ty_append(&joined, "%s", parts);
+        add_names(&joined, second->parts);
+        parts = joined.data;
+    }
+    size_t count = (size_t)ty_operands_of(task), letters = ty_failure() ? 0 : strlen(parts) + 1;
+    size_t lists = (count + 1) * (sizeof(ty_operand) + sizeof(ty_buffer *) + sizeof(int));
+    ty_step *step = letters ? ty_calloc(1, sizeof *step + lists + letters) : NULL;
+    char *own_parts = step ? memcpy((char *)(step + 1) + lists, parts, letters) : NULL;
+    free(joined.data);
     if (!step)
         return NULL;
-    ty_text parts = {0};
-    ty_append(&parts, "%s", first ? first->parts : task->name);
-    add_names(&parts, second ? second->parts : "");
-    *step = (ty_step){*task, .parts = parts.data, .position = -1, .older = graph->newest};
-    step->buffer = ty_calloc(count + 1, sizeof(ty_buffer *));
-    step->use_number = ty_calloc(count + 1, sizeof(int));
-    step->task.operand = ty_calloc(count + 1, sizeof(ty_operand));
+    *step = (ty_step){*task, .parts = own_parts, .position = -1, .older = graph->newest};
+    step->task.operand = (ty_operand *)(step + 1);
+    step->buffer = (ty_buffer **)(step->task.operand + count + 1);
+    step->use_number = (int *)(step->buffer + count + 1);
     graph->newest = step;
     for (size_t i = 0; i < count && !ty_failure(); i++) {
         step->task.operand[i] = task->operand[i];
@@ -347,7 +346,7 @@ void ty_compact_graph(ty_graph *graph)
             link = &step->older;
         } else {
             *link = step->older;
-            free_step(step);
+            free(step);
         }
     }
 }

@@ -13,6 +13,20 @@ typedef struct {
     bool placed;
 } group;
 
+/* Their loops are left unset: clearing all that room would take longer than the pass. NULL on failure. */
+static group *new_groups(int count)
+{
+    group *groups = malloc((size_t)TY_MAX(count, 1) * sizeof *groups);
+    if (!groups)
+        ty_note_failure(TY_ERR_MEMORY, "out of host memory for %d groups", count);
+    for (int g = 0; groups && g < count; g++) {
+        groups[g].source = NULL;
+        groups[g].source_group = 0;
+        groups[g].placed = false;
+    }
+    return groups;
+}
+
 static int group_count(const ty_task *task)
 {
     return task->kernel == TY_KERNEL_EACH ? task->as.each.groups : 1;
@@ -121,7 +135,7 @@ static void place_groups(ty_graph *graph, group *groups, int count, ty_step *old
 bool ty_halve_groups(ty_graph *graph, ty_step *step)
 {
     int count = group_count(&step->task), half = count / 2, numbers[MOST_GROUPS];
-    group *groups = half && count <= MOST_GROUPS ? ty_calloc((size_t)count, sizeof *groups) : NULL;
+    group *groups = half && count <= MOST_GROUPS ? new_groups(count) : NULL;
     if (!groups)
         return false;
     for (int g = 0; g < count; g++)
@@ -243,7 +257,7 @@ static int64_t fuse_group(const ty_graph *graph, const ty_step *step, int number
 static void relieve(ty_graph *graph, ty_step *source, group *groups, int count)
 {
     int source_count = group_count(&source->task);
-    group *left = ty_calloc((size_t)source_count, sizeof *left);
+    group *left = new_groups(source_count);
     for (int g = 0; left && g < count; g++)
         if (groups[g].source == source && groups[g].source_group >= 0) {
             left[groups[g].source_group].placed = true;
@@ -279,8 +293,7 @@ void ty_fuse_groups(ty_graph *graph, bool is_last_chance)
 {
     for (int at = 0; at < graph->count && !ty_failure(); at++) {
         ty_step *step = graph->order[at];
-        group *groups =
-            is_fusible_each(step) ? ty_calloc((size_t)step->task.as.each.groups, sizeof *groups) : NULL;
+        group *groups = is_fusible_each(step) ? new_groups(step->task.as.each.groups) : NULL;
         int count = graph->count;
         if (groups)
             fuse_groups_of(graph, step, groups, is_last_chance);

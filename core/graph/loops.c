@@ -172,8 +172,12 @@ int64_t ty_operand_bytes(const ty_task *task, int operand)
     const ty_operand *at = &task->operand[operand];
     if (at->kind != TY_MEMORY)
         return 0;
-    ty_view view = distinct_part(task, operand);
-    return ty_product(view.size, view.rank) * (int64_t)ty_dtype_size(at->dtype);
+    bool is_loop = task->kernel == TY_KERNEL_LOOP;
+    const int64_t *size = is_loop ? task->as.loop.size : at->size;
+    int64_t bytes = (int64_t)ty_dtype_size(at->dtype);
+    for (int d = 0; d < (is_loop ? task->as.loop.rank : at->rank); d++)
+        bytes *= at->stride[d] ? size[d] : TY_MIN(size[d], 1);
+    return bytes;
 }
 
 int64_t ty_traffic(const ty_task *task)

@@ -1,7 +1,9 @@
 /* Making one loop out of two. */
 #include "backend/builder.h"
+#include "base/hash.h"
 #include "graph/space.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #define MAX_BOTH (2 * TY_MAX_LOOP_OPERANDS)
@@ -15,13 +17,29 @@ typedef struct {
     ty_task joint; /* only its shape */
     ty_operand operand[2][TY_MAX_LOOP_OPERANDS];
     int source[TY_MAX_LOOP_OPERANDS]; /* for a late input, the early output that holds it, or -1 */
-    int stored[TY_MAX_LOOP_OPERANDS]; /* for an early output, the value that goes there */
     ty_outputs kept[2];
-    ty_builder *builder;
-    ty_operand inputs[MAX_BOTH], outputs[MAX_BOTH];
+    const ty_operand *inputs[MAX_BOTH]; /* the distinct ones of both sides */
     bool scattered[MAX_BOTH];
-    int input_count, output_count;
+    int input_count;
 } merge;
+
+/* All that the joint program depends on. Layers, groups and shapes repeat it, so it keys a table. */
+typedef struct {
+    const ty_program *program[2];
+    ty_outputs kept[2];
+    uint8_t input[2][TY_MAX_LOOP_OPERANDS]; /* each one's place among the distinct inputs */
+    int8_t source[TY_MAX_LOOP_OPERANDS];    /* as in `merge` */
+    uint8_t dtype[TY_MAX_LOOP_OPERANDS];    /* of the late inputs that have a source */
+} wiring;
+
+typedef struct {
+    const ty_program *program; /* NULL if it would be too large */
+    uint8_t input[MAX_BOTH];   /* places among the distinct inputs */
+    struct {
+        uint8_t side, operand;
+    } output[MAX_BOTH];
+    int output_count;
+} joint_program;
 
 static bool may_overlap(const merge *m, const ty_operand *a, const ty_operand *b)
 {
@@ -86,65 +104,114 @@ static bool can_merge(merge *m)
 static int input_number(merge *m, const ty_operand *operand, bool scattered)
 {
     for (int i = 0; i < m->input_count; i++)
-        if (m->scattered[i] == scattered && ty_same_elements(&m->joint, &m->inputs[i], operand))
+        if (m->scattered[i] == scattered && ty_same_elements(&m->joint, m->inputs[i], operand))
             return i;
-    m->inputs[m->input_count] = *operand;
+    m->inputs[m->input_count] = operand;
     m->scattered[m->input_count] = scattered;
     return m->input_count++;
 }
 
-static void emit_side(merge *m, int side)
+static void find_wiring(merge *m, wiring *out)
 {
-    const ty_program *program = ty_program_of(m->task[side]);
-    const ty_operand *operand = m->operand[side];
+    memset(out, 0, sizeof *out);
+    for (int side = EARLY; side <= LATE; side++) {
+        const ty_program *program = out->program[side] = ty_program_of(m->task[side]);
+        out->kept[side] = m->kept[side];
+        for (int i = 0; i < program->input_count; i++) {
+            const ty_operand *operand = &m->operand[side][i];
+            if (side == LATE)
+                out->source[i] = (int8_t)m->source[i];
+            if (side == LATE && m->source[i] >= 0)
+                out->dtype[i] = (uint8_t)operand->dtype;
+            else if (program->read_inputs >> i & 1)
+                out->input[side][i] = (uint8_t)input_number(m, operand, ty_is_scattered(m->task[side], i));
+        }
+    }
+}
+
+/* `stored` has the value that goes to each early output. */
+static void emit_side(const wiring *w, int side, ty_builder *builder, int *stored, joint_program *out)
+{
+    const ty_program *program = w->program[side];
     int renamed[TY_MAX_INSTRUCTIONS];
     for (int i = 0; i < program->count; i++) {
         const ty_instruction *at = &program->code[i];
         int index = at->index;
-        if (at->opcode == TY_LOAD && side == LATE && m->source[index] >= 0) {
-            renamed[i] =
-                ty_through_memory(m->builder, m->stored[m->source[index]], operand[index].dtype, at->type);
+        if (at->opcode == TY_LOAD && side == LATE && w->source[index] >= 0) {
+            renamed[i] = ty_through_memory(builder, stored[w->source[index]], w->dtype[index], at->type);
             continue;
         }
         if (ty_is_load(at->opcode))
-            index = input_number(m, &operand[index], ty_is_scattered(m->task[side], index));
+            index = w->input[side][index];
         if (ty_is_write(at->opcode)) {
-            m->stored[index] = renamed[at->a]; /* a program's writes come after all its loads */
-            if (!(m->kept[side] >> index & 1))
+            stored[index] = renamed[at->a]; /* a program's writes come after all its loads */
+            if (!(w->kept[side] >> index & 1))
                 continue;
-            m->outputs[m->output_count] = operand[program->input_count + index];
-            index = m->output_count++;
+            out->output[out->output_count].side = (uint8_t)side;
+            out->output[out->output_count].operand = (uint8_t)(program->input_count + index);
+            index = out->output_count++;
         }
-        renamed[i] = ty_emit_copy(m->builder, at, renamed, index);
+        renamed[i] = ty_emit_copy(builder, at, renamed, index);
     }
+}
+
+static void write_program(const wiring *w, joint_program *out)
+{
+    ty_builder builder; /* zeroing it would take longer than the rest */
+    builder.count = 0;
+    builder.overflowed = false;
+    int stored[TY_MAX_LOOP_OPERANDS] = {0}, source[MAX_BOTH];
+    emit_side(w, EARLY, &builder, stored, out);
+    emit_side(w, LATE, &builder, stored, out);
+    bool live[TY_COUNT(builder.code)];
+    int input_count = ty_compact_inputs(&builder, source);
+    if (builder.overflowed || input_count + out->output_count > TY_MAX_LOOP_OPERANDS ||
+        ty_mark_live(builder.code, builder.count, live) > TY_MAX_INSTRUCTIONS)
+        return;
+    for (int i = 0; i < input_count; i++)
+        out->input[i] = (uint8_t)source[i];
+    out->program = ty_finish_program(&builder, input_count, out->output_count);
+}
+
+/* NULL on failure. */
+static const joint_program *program_for(const wiring *w)
+{
+    static ty_table written = TY_TABLE_INIT;
+    joint_program *known = ty_table_get(&written, w, sizeof *w);
+    joint_program *fresh = known ? NULL : ty_calloc(1, sizeof *fresh);
+    if (!fresh)
+        return known;
+    write_program(w, fresh);
+    known = ty_failure() ? NULL : ty_table_put(&written, w, sizeof *w, fresh);
+    if (known != fresh)
+        free(fresh);
+    return known;
 }
 
 static bool assemble(merge *m, ty_loop *out)
 {
-    emit_side(m, EARLY);
-    emit_side(m, LATE);
-    int source[MAX_BOTH];
-    bool live[TY_COUNT(m->builder->code)];
-    int input_count = ty_compact_inputs(m->builder, source);
-    if (m->builder->overflowed || input_count + m->output_count > TY_MAX_LOOP_OPERANDS ||
-        ty_mark_live(m->builder->code, m->builder->count, live) > TY_MAX_INSTRUCTIONS)
+    wiring w;
+    find_wiring(m, &w);
+    const joint_program *joint = program_for(&w);
+    if (!joint || !joint->program)
         return false;
+    int input_count = joint->program->input_count;
     const ty_task *named = m->task[ty_loop_reduces(m->task[EARLY]) ? EARLY : LATE];
     out->task =
-        (ty_task){TY_KERNEL_LOOP, named->device, named->name, input_count, m->output_count, out->operand};
+        (ty_task){TY_KERNEL_LOOP, named->device, named->name, input_count, joint->output_count, out->operand};
     out->task.as.loop = m->space.loop;
-    out->task.as.loop.program = ty_finish_program(m->builder, input_count, m->output_count);
-    for (int i = 0; i < input_count + m->output_count; i++)
-        out->operand[i] = i < input_count ? m->inputs[source[i]] : m->outputs[i - input_count];
-    if (!ty_failure())
-        ty_simplify_loop(&out->task);
+    out->task.as.loop.program = joint->program;
+    for (int i = 0; i < input_count; i++)
+        out->operand[i] = *m->inputs[joint->input[i]];
+    for (int i = 0; i < joint->output_count; i++)
+        out->operand[input_count + i] = m->operand[joint->output[i].side][joint->output[i].operand];
+    ty_simplify_loop(&out->task);
     return !ty_failure();
 }
 
 bool ty_merge_loops(const ty_merger *merger, ty_loop *out)
 {
     merge m; /* zeroing it would take longer than most attempts do */
-    ty_builder builder;
     m.space = (ty_space){0};
     if (ty_failure() || !ty_find_space(merger, &m.space))
         return false;
@@ -154,8 +221,6 @@ bool ty_merge_loops(const ty_merger *merger, ty_loop *out)
     m.joint = (ty_task){.as.loop = m.space.loop};
     m.kept[EARLY] = merger->repeats ? 0 : merger->early_kept;
     m.kept[LATE] = TY_ALL_OUTPUTS;
-    m.builder = &builder;
-    m.input_count = m.output_count = builder.count = 0;
-    builder.overflowed = false;
+    m.input_count = 0;
     return can_merge(&m) && assemble(&m, out);
 }

@@ -54,39 +54,42 @@ typedef struct {
     int last_use[TY_STREAMS];
 } tenant;
 
-static tenant *list_tenants(const ty_graph *graph)
-{
-    tenant *tenants = ty_calloc((size_t)graph->buffer_count + 1, sizeof *tenants);
-    for (int i = 0; tenants && i < graph->buffer_count; i++)
-        memset(tenants[i].last_use, -1, sizeof tenants[i].last_use);
-    return tenants;
-}
+typedef struct {
+    tenant *at;
+    int count;
+    ty_index numbers; /* by buffer */
+} tenancy;
 
 /* A write must also wait for those who used the same bytes as another buffer. */
-static void await_earlier_tenants(const ty_graph *graph, const tenant *tenants, const ty_step *step,
-                                  int *awaited)
+static void await_earlier_tenants(const tenancy *tenants, const ty_step *step, int *awaited)
 {
     for (int i = step->task.input_count; i < ty_operands_of(&step->task); i++) {
         const ty_buffer *buffer = step->buffer[i];
         if (!buffer || buffer->offset < 0)
             continue;
         int64_t start = buffer->offset, end = start + (int64_t)buffer->storage->bytes;
-        for (const tenant *other = tenants; other < tenants + graph->buffer_count; other++)
+        for (const tenant *other = tenants->at; other < tenants->at + tenants->count; other++)
             if (start < other->end && other->start < end)
                 for (int stream = 0; stream < TY_STREAMS; stream++)
                     awaited[stream] = TY_MAX(awaited[stream], other->last_use[stream]);
     }
 }
 
-static void note_tenants(const ty_graph *graph, tenant *tenants, const ty_step *step)
+static void note_tenants(tenancy *tenants, const ty_step *step)
 {
     for (int i = 0; i < ty_operands_of(&step->task); i++) {
         const ty_buffer *buffer = step->buffer[i];
         if (!buffer || buffer->offset < 0)
             continue;
-        tenant *own = &tenants[ty_index_get(&graph->numbers, buffer->storage)];
-        own->start = buffer->offset;
-        own->end = own->start + (int64_t)buffer->storage->bytes;
+        int number = ty_index_get(&tenants->numbers, buffer);
+        tenant *own = &tenants->at[number < 0 ? tenants->count : number];
+        if (number < 0) {
+            if (!ty_index_put(&tenants->numbers, buffer, tenants->count))
+                return;
+            tenants->count++;
+            *own = (tenant){buffer->offset, buffer->offset + (int64_t)buffer->storage->bytes};
+            memset(own->last_use, -1, sizeof own->last_use);
+        }
         own->last_use[step->stream] = step->position;
     }
 }
@@ -112,12 +115,12 @@ static int choose_stream(const standing *all, const int *tail, const int *awaite
     return best;
 }
 
-static void place_in_stream(ty_replay *replay, standing *all, tenant *tenants, int *tail, int position)
+static void place_in_stream(ty_replay *replay, standing *all, tenancy *tenants, int *tail, int position)
 {
     ty_step *step = replay->graph.order[position];
     int *awaited = replay->awaited[position], *seen = all[position].seen;
     each_predecessor(step, await, awaited);
-    await_earlier_tenants(&replay->graph, tenants, step, awaited);
+    await_earlier_tenants(tenants, step, awaited);
     for (int stream = 0; stream < TY_STREAMS; stream++)
         all[position].depth =
             TY_MAX(all[position].depth, awaited[stream] < 0 ? 0 : all[awaited[stream]].depth);
@@ -128,7 +131,7 @@ static void place_in_stream(ty_replay *replay, standing *all, tenant *tenants, i
     /* Calls of one library handle must not overlap. */
     bool is_serial = step->task.kernel == TY_KERNEL_EXTERNAL || step->task.kernel == TY_KERNEL_LINALG;
     step->stream = is_serial ? 0 : choose_stream(all, tail, awaited, position);
-    note_tenants(&replay->graph, tenants, step);
+    note_tenants(tenants, step);
 
     /* Waits that others imply are dropped. */
     int last = tail[step->stream];
@@ -148,8 +151,8 @@ ty_status ty_assign_streams(ty_replay *replay)
     const ty_graph *graph = &replay->graph;
     replay->awaited = ty_calloc((size_t)graph->count, sizeof *replay->awaited);
     standing *all = replay->awaited ? ty_calloc((size_t)graph->count, sizeof *all) : NULL;
-    tenant *tenants = all ? list_tenants(graph) : NULL;
-    if (!tenants) {
+    tenancy tenants = {all ? ty_calloc((size_t)graph->buffer_count, sizeof(tenant)) : NULL};
+    if (!tenants.at) {
         free(all);
         return ty_failure();
     }
@@ -164,8 +167,9 @@ ty_status ty_assign_streams(ty_replay *replay)
             each_predecessor(graph->order[at], raise_height, all);
         }
         for (int at = 0; at < graph->count; at++)
-            place_in_stream(replay, all, tenants, tail, at);
+            place_in_stream(replay, all, &tenants, tail, at);
     }
-    free(all), free(tenants);
-    return TY_OK;
+    free(all), free(tenants.at);
+    ty_index_free(&tenants.numbers);
+    return ty_failure();
 }

@@ -3,6 +3,7 @@
 #include "luajit_heap.h"
 
 #include <lauxlib.h>
+#include <stdatomic.h>
 #include <stddef.h>
 
 enum { SEARCHED_BYTES = 1024 };
@@ -128,4 +129,12 @@ tyl_heap *tyl_find_heap(lua_State *L, tyl_object **open_upvalues)
     tyl_heap *heap = ((tyl_object *)L)->thread.heap;
     *open_upvalues = (tyl_object *)((char *)heap + ring);
     return heap;
+}
+
+bool tyl_is_layout_known(lua_State *L)
+{
+    static atomic_int known = -1;
+    if (known < 0)
+        known = tyl_find_heap(L, &(tyl_object *){NULL}) != NULL;
+    return known;
 }

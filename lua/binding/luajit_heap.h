@@ -100,6 +100,7 @@ typedef struct __attribute__((may_alias)) tyl_heap {
 
 /* NULL if this LuaJIT is laid out otherwise. `open_upvalues` gets the head of their ring. */
 tyl_heap *tyl_find_heap(lua_State *L, tyl_object **open_upvalues);
+bool tyl_is_layout_known(lua_State *L);
 
 static inline uint64_t tyl_type_in(tyl_slot slot)
 {

@@ -28,17 +28,9 @@ static entry entry_of(const tyl_object *table)
                    ((size_t)table->table.last_node + 1) * sizeof(tyl_node)};
 }
 
-static bool is_layout_known(lua_State *L)
-{
-    static atomic_int known = -1;
-    if (known < 0)
-        known = tyl_find_heap(L, &(tyl_object *){NULL}) != NULL;
-    return known;
-}
-
 int tyl_table_bytes(lua_State *L)
 {
-    if (!lua_istable(L, 1) || !is_layout_known(L))
+    if (!lua_istable(L, 1) || !tyl_is_layout_known(L))
         return 0;
     entry own = entry_of(lua_topointer(L, 1));
     lua_pushnumber(L, (double)(own.array_bytes + own.node_bytes));

@@ -3,11 +3,12 @@
  * Lua code can only read a value that is in one of its registers, and inside a hook the stack holds just
  * those. So a hook on every instruction sees all that the function reads, and a little more. */
 #include "backend/task.h"
+#include "luajit_heap.h"
 #include "state.h"
 
 #include <stdlib.h>
 
-#define REMEMBERED 8192 /* values, so that one is not reported at every instruction */
+#define REMEMBERED 2048 /* values, so that one is not reported at every instruction */
 #define REGISTERS 256
 #define WIPED_SLOTS 4000
 
@@ -37,10 +38,10 @@ typedef struct {
     /* Holds the watcher, and runs its methods. What they left on the function's own stack would look like
      * something that it had read. */
     lua_State *aside;
-    bool is_users, has_run, is_over;
+    bool is_users, has_run, is_over, is_layout_known;
     int openings;
     /* What the instruction before had. Most instructions change one register. */
-    const void *function, *held[REGISTERS];
+    uint64_t function, held[REGISTERS]; /* see `identity` */
     int held_count, held_openings;
     memo memos[2][REMEMBERED]; /* of values in the hands of Tycho's functions, and of the user's */
 } watch;
@@ -85,31 +86,42 @@ static int report_once(lua_State *L, watch *w, const char *method, int index, co
     return last->answer;
 }
 
+/* Tells a register's values apart. Its slot does so in a fraction of the time of a call. */
+static inline uint64_t identity(lua_State *L, const watch *w, int index)
+{
+    return w->is_layout_known ? ((tyl_object *)L)->thread.base[index - 1]
+                              : (uintptr_t)lua_topointer(L, index);
+}
+
 static void before_instruction(lua_State *L, watch *w, lua_Debug *frame)
 {
-    lua_getinfo(L, "f", frame);
-    const void *function = lua_topointer(L, -1);
-    if (function != w->function)
-        w->is_users = report_once(L, w, "enter", -1, function) == USERS_LUA;
-    lua_pop(L, 1);
+    uint64_t function = w->is_layout_known ? ((tyl_object *)L)->thread.base[-2] : 0; /* below its frame */
+    if (!function || function != w->function) {
+        lua_getinfo(L, "f", frame);
+        function = identity(L, w, lua_gettop(L));
+        if (function != w->function)
+            w->is_users = report_once(L, w, "enter", -1, lua_topointer(L, -1)) == USERS_LUA;
+        lua_pop(L, 1);
+    }
     int top = lua_gettop(L);
     int known = function == w->function && w->openings == w->held_openings ? w->held_count : 0;
     w->function = function, w->held_openings = w->openings, w->held_count = TY_MIN(top, REGISTERS);
     for (int i = 0; i < top; i++) {
-        const void *value = lua_topointer(L, i + 1);
-        bool is_new = value && (i >= known || value != w->held[i] || w->openings != w->held_openings);
-        int type = is_new ? lua_type(L, i + 1) : LUA_TNIL;
+        uint64_t held = identity(L, w, i + 1);
+        if (i < known && held == w->held[i] && w->openings == w->held_openings)
+            continue;
         if (i < REGISTERS)
-            w->held[i] = value;
+            w->held[i] = held;
+        int type = lua_type(L, i + 1);
         /* A function matters only once it is called. */
-        if (type != LUA_TNIL && type != LUA_TFUNCTION && type != LUA_TLIGHTUSERDATA)
-            report_once(L, w, type == LUA_TSTRING ? "touch_string" : TOUCH, i + 1, value);
+        if (type > LUA_TNUMBER && type != LUA_TFUNCTION)
+            report_once(L, w, type == LUA_TSTRING ? "touch_string" : TOUCH, i + 1, lua_topointer(L, i + 1));
     }
 }
 
 static void before_call(lua_State *L, watch *w, lua_Debug *frame)
 {
-    w->function = NULL; /* a call may free a value, and put another at its address */
+    w->function = 0; /* a call may free a value, and put another at its address */
     lua_getinfo(L, "f", frame);
     bool reads_tables =
         lua_iscfunction(L, -1) && report_once(L, w, "call_c", -1, lua_topointer(L, -1)) == READS_TABLES;
@@ -154,6 +166,7 @@ int tyl_call_watched(lua_State *L)
     if (!w)
         return luaL_error(L, "out of memory");
     w->aside = aside;
+    w->is_layout_known = tyl_is_layout_known(L);
     lua_insert(L, 1);
     lua_pushvalue(L, 2);
     lua_getfield(L, 2, "parent");

@@ -157,19 +157,21 @@ static ty_status generate(const each_plan *plan, bool baked, each_kernel *out)
     return ty_failure();
 }
 
-static const each_kernel *kernel_for(const each_plan *plan)
+static const each_kernel *kernel_for(const each_plan *plan, bool baked)
 {
     static ty_table known = TY_TABLE_INIT;
     struct {
-        int64_t capacity;
+        int64_t capacity, baked, number[TY_MAX_LOOP_OPERANDS];
         ty_schedule schedule;
-    } key = {plan->capacity};
+    } key = {plan->capacity, baked};
+    for (int i = 0; baked && i < ty_operand_count(plan->task->as.each.program); i++)
+        key.number[i] = plan->operand[i].kind == TY_NUMBER ? plan->operand[i].integer : 0;
     memcpy(&key.schedule, &plan->vectors.schedule, sizeof key.schedule);
     each_kernel *kernel = ty_table_get(&known, &key, sizeof key);
     if (kernel)
         return kernel;
     each_kernel *fresh = ty_calloc(1, sizeof *fresh);
-    if (fresh && generate(plan, false, fresh) == TY_OK)
+    if (fresh && generate(plan, baked, fresh) == TY_OK)
         kernel = ty_table_put(&known, &key, sizeof key, fresh);
     if (kernel != fresh)
         free(fresh);
@@ -217,11 +219,8 @@ static ty_status launch_from(const each_plan *plan, const each_kernel *kernel, i
 ty_status ty_cuda_each(const ty_task *task, ty_execution *execution)
 {
     each_plan plan;
-    each_kernel baked;
     make_plan(task, execution->replayed, &plan);
-    if (execution->replayed)
-        TY_TRY(generate(&plan, true, &baked));
-    const each_kernel *kernel = execution->replayed ? &baked : kernel_for(&plan);
+    const each_kernel *kernel = kernel_for(&plan, execution->replayed);
     if (!kernel)
         return ty_failure();
     for (int first = 0; first < task->as.each.groups; first += plan.capacity)

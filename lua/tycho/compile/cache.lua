@@ -13,6 +13,7 @@ local KEPT_ALIKE = 8 -- recordings for the same shapes
 local MANY_RECORDINGS, MANY_RERUNS = 12, 100
 local MANY_NEW_SHAPES = 256 -- in a row, after which a shape must come twice to be recorded
 local REASONS_KEPT = 20
+local STALE_TURNS = 16
 local STEADY_REPLAYS = 8 -- in a row, after which earlier misses are forgotten
 local LONGEST_PAUSE = 1024
 local HOT_REPLAYS, HOT_SHARE = 32, 1 / 8 -- of all calls, for a shape to get kernels of its own
@@ -93,18 +94,20 @@ local function count_recording(self, has_new_shapes)
   end
 end
 
-local function make_room(variants, shapes)
-  local kept, bytes, captured, alike = 0, 0, 0, 0
+-- Older recordings take turns at the check for stale memory, unless a newer one fails it.
+local function make_room(variants, shapes, turn)
+  local kept, bytes, captured, alike, checks_all = 0, 0, 0, 0, false
   for i = 1, #variants do
     local variant = variants[i]
     bytes, alike = bytes + variant.bytes, alike + (variant.shapes == shapes and 1 or 0)
-    variants[i] = nil
+    local is_stale = (checks_all or i <= KEPT_ALIKE or (i + turn) % STALE_TURNS == 0) and variant:is_stale()
+    variants[i], checks_all = nil, checks_all or is_stale
     local own = kept >= KEPT_ALIKE and variant.replays == 0 and variant.captured_bytes or 0
     if
       captured + own > KEPT_CAPTURED_BYTES
       or (kept > 0 and bytes > KEPT_BYTES)
       or (variant.shapes == shapes and alike >= KEPT_ALIKE)
-      or variant:is_stale()
+      or is_stale
     then
       variant:drop()
     else
@@ -180,7 +183,7 @@ local function miss(self, fn, shapes, is_hot, ...)
   elseif is_watched and latest then
     self.reason = (alike or latest):misfit(...) or self.reason
   end
-  make_room(self.variants, shapes)
+  make_room(self.variants, shapes, self.recordings)
   local plan = { is_watched = is_watched, others = self.variants, donors = donors_for(self, shapes, ...) }
   plan.sizes_vary = not is_hot and (alike and alike.is_general or not alike and self.variants[1] ~= nil)
   plan.watcher, self.weak.watcher = not alike and self.weak.watcher or nil, nil

@@ -1,9 +1,14 @@
----Trains GPT-2 here and in PyTorch, from the same weights and batches, and compares the two curves of the loss.
+---Trains a model here and in PyTorch, from the same weights and batches, and compares the two curves of the loss.
+local folder = arg[0]:match("^(.*)/") or "."
 local argparse = require("argparse")
+local transformers = dofile(folder .. "/transformers.lua")
 local ty = require("tycho")
 
-local parser = argparse("bench/curve.lua", "Fails unless GPT-2's loss follows PyTorch's, step by step.")
+local parser = argparse("bench/curve.lua", "Fails unless a model's loss follows PyTorch's, step by step.")
 parser:argument("text", "A UTF-8 text file to train on.")
+parser
+  :option("--model", "The library's GPT-2, or the benchmark's Llama.", "gpt2")
+  :choices({ "gpt2", "llama" })
 parser:option("--tokenizer", "A model on the hub, or a folder.", "openai-community/gpt2")
 parser:option("--device", "A GPU trains in bfloat16, the CPU in float32.", "cuda")
 parser:option("--mode", "How Tycho runs the step.", "compile"):choices({ "eager", "compile" })
@@ -11,11 +16,11 @@ parser:option("--steps", "Training steps.", "200", tonumber)
 parser:option("--batch-size", "Passages in a step.", "8", tonumber)
 parser:option("--context", "Tokens in a passage.", "1024", tonumber)
 parser:option("--layers", "Transformer blocks.", "12", tonumber)
-parser:option("--heads", "Heads, each of 64 features.", "12", tonumber)
+parser:option("--heads", "Heads, each of 64 features: 12 in GPT-2, and 16 in Llama.", nil, tonumber)
 parser:option("--tolerance", "The largest difference allowed in any mean of ten steps.", "0.05", tonumber)
 local options = parser:parse()
 
-local PEAK_RATE, WARM_UP = 3e-4, 50
+local PEAK_RATE, WARM_UP, VOCABULARY = 3e-4, 50, 50304
 
 ---@return tycho.Tensor # Shape [steps, batch, context + 1].
 local function draw_batches()
@@ -52,10 +57,35 @@ local function train(model, batches, rates)
   return losses:totable()
 end
 
+local makers = {}
+
+---@return tycho.nn.Module
+function makers.gpt2()
+  local heads = options.heads or 12
+  return ty.models.gpt2.GPT2({
+    vocab_size = VOCABULARY,
+    n_layer = options.layers,
+    n_head = heads,
+    n_embd = 64 * heads,
+  })
+end
+
+---@return tycho.nn.Module
+function makers.llama()
+  local heads = options.heads or 16
+  return transformers.Llama({
+    layers = options.layers,
+    heads = heads,
+    kv_heads = heads % 4 == 0 and heads / 4 or heads,
+    head_width = 64,
+    hidden = 176 * heads,
+    vocab = VOCABULARY,
+    context = options.context,
+  })
+end
+
 ty.manual_seed(1)
-local config =
-  { vocab_size = 50304, n_layer = options.layers, n_head = options.heads, n_embd = 64 * options.heads }
-local model, batches, rates = ty.models.gpt2.GPT2(config), draw_batches(), {}
+local model, batches, rates = makers[options.model](), draw_batches(), {}
 for i = 1, options.steps do
   rates[i] = PEAK_RATE * math.min(i / WARM_UP, 1)
 end
@@ -65,7 +95,7 @@ start.batches, start.rates = batches - 1, ty.tensor(rates, { dtype = "float64" }
 ty.save(path, start)
 local command = ("'%s' '%s/peer_curve.py' '%s' %s"):format(
   os.getenv("TYCHO_PYTHON") or "python3",
-  arg[0]:match("^(.*)/") or ".",
+  folder,
   path,
   options.device:match("^[%w:]+")
 )

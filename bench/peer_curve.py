@@ -2,10 +2,13 @@
 
 import json
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from peer_transformers import Llama, LlamaShape
 from torch import Tensor
 
 
@@ -23,7 +26,7 @@ def read_safetensors(path: str) -> dict[str, Tensor]:
     return tensors
 
 
-def logits_of(w: dict[str, Tensor], ids: Tensor) -> Tensor:
+def gpt2_logits(w: dict[str, Tensor], ids: Tensor) -> Tensor:
     def norm(x: Tensor, name: str) -> Tensor:
         return F.layer_norm(x, x.shape[-1:], w[name + ".weight"], w[name + ".bias"])
 
@@ -42,18 +45,32 @@ def logits_of(w: dict[str, Tensor], ids: Tensor) -> Tensor:
     return F.linear(norm(x, "ln_f"), w["wte.weight"])
 
 
+def load_model(w: dict[str, Tensor], device: torch.device) -> tuple[Callable[[Tensor], Tensor], list[Tensor]]:
+    """The function from ids to logits that the weights' names call for, and its parameters."""
+    if "wte.weight" in w:
+        weights = {name: weight.to(device).requires_grad_() for name, weight in w.items()}
+        return partial(gpt2_logits, weights), list(weights.values())
+    (vocab, width), (context, head_width) = w["tokens.weight"].shape, w["cos"].shape
+    layers = sum(name.endswith("norm1.weight") for name in w)
+    kv_heads, hidden = len(w["blocks.0.k.weight"]) // head_width, len(w["blocks.0.up.weight"])
+    with torch.device(device):
+        model = Llama(LlamaShape(layers, width // head_width, kv_heads, head_width, hidden, vocab, context))
+    model.load_state_dict(w)
+    return model, list(model.parameters())
+
+
 def main() -> None:
     stored, device = read_safetensors(sys.argv[1]), torch.device(sys.argv[2])
     batches, rates = stored.pop("batches").to(device), stored.pop("rates").tolist()
-    weights = {name: weight.to(device).requires_grad_() for name, weight in stored.items()}
-    optimizer = torch.optim.AdamW(weights.values(), betas=(0.9, 0.95), weight_decay=0.1, fused=True)
+    logits_of, parameters = load_model(stored, device)
+    optimizer = torch.optim.AdamW(parameters, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
     for batch, rate in zip(batches, rates, strict=True):
         optimizer.param_groups[0]["lr"] = rate
         optimizer.zero_grad()
         with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
-            loss = F.cross_entropy(logits_of(weights, batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
+            loss = F.cross_entropy(logits_of(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(weights.values(), 1)
+        torch.nn.utils.clip_grad_norm_(parameters, 1)
         optimizer.step()
         print(loss.item())
 

@@ -32,6 +32,17 @@ devices.gpu("faults", function(device)
   end)
 end)
 
+devices.gpu("filling with zeros", function(device)
+  it("touches just the view's elements, and keeps the sign of a negative zero", function()
+    for _, dtype in ipairs({ "uint8", "bfloat16", "float64" }) do
+      local x = ty.ones({ 3, 4 }, { dtype = dtype }):to(device)
+      x[{ 1, { 2, 3 } }], x[{ 2, 2 }], x[{ { 2, 3 }, 4 }] = 0, 0, 0
+      assert.same({ { 1, 0, 0, 1 }, { 1, 0, 1, 0 }, { 1, 1, 1, 0 } }, x:totable())
+    end
+    assert.equal(-math.huge, 1 / ty.full({ 2 }, -1 / math.huge, { device = device })[2]:item())
+  end)
+end)
+
 describe("a nearly full GPU", function()
   it("keeps room for its libraries unless live tensors need it", function()
     local output = shell.run("tool/emulate env TYCHO_EMULATOR_MIB=320" .. gpu_process.lua([[

@@ -1,6 +1,7 @@
 #include "cuda/loop/loop.h"
 
 #include "backend/builder.h"
+#include "backend/observer.h"
 #include "base/hash.h"
 #include "base/pool.h"
 #include "cuda/launch.h"
@@ -93,8 +94,31 @@ static ty_status launch(const ty_kernel_plan *plan, const ty_loop_kernels *kerne
     return sums ? add_up_parts(plan, memory.partial, execution) : TY_OK;
 }
 
+/* The bytes that the task sets to zero, if that is all it does and they adjoin. */
+static size_t bytes_cleared(const ty_task *task)
+{
+    const ty_loop_parameters *loop = &task->as.loop;
+    const ty_operand *value = &task->operand[0], *out = &task->operand[1];
+    bool clears = task->input_count == 1 && value->kind == TY_NUMBER && value->integer == 0 &&
+                  loop->program->count == 2 && loop->program->code[0].opcode == TY_LOAD &&
+                  loop->program->code[1].opcode == TY_STORE && !loop->reduced && loop->rank <= 1;
+    int64_t count = !clears ? 0 : loop->rank == 0 ? 1 : loop->size[0];
+    return count == 1 || (count > 1 && out->stride[0] == 1) ? (size_t)count * ty_dtype_size(out->dtype) : 0;
+}
+
+/* Programs start with zeros of several dtypes, each of which would wait for a kernel to compile. */
+static ty_status clear(const ty_operand *out, size_t bytes, ty_execution *execution)
+{
+    TY_TRY(ty_cuda_enter(execution->device));
+    TY_TRY(ty_observe_launch(execution));
+    return TY_CU(cuMemsetD8Async, ty_cuda_address(ty_operand_data(out)), 0, bytes, ty_cuda_stream(execution));
+}
+
 ty_status ty_cuda_loop(const ty_task *task, ty_execution *execution)
 {
+    size_t cleared = execution->replayed || execution->warm_up ? 0 : bytes_cleared(task);
+    if (cleared)
+        return clear(&task->operand[1], cleared, execution);
     ty_kernel_plan plan;
     TY_TRY(ty_plan_loop(task, execution, &plan));
     if (plan.groups == 0 || (plan.schedule.empty && !plan.schedule.reduces))

@@ -225,10 +225,10 @@ local function place_state(self, position, rule)
   self.clocks[p.device], states[p] = clock, state
   for row, name in ipairs(self.counted_on[position] ~= p.device and algorithm.hands or {}) do
     if algorithm.counters[name] then
-      local old = type(state[name]) == "number" and ty.tensor(state[name], { dtype = "float64" })
-        or state[name]
+      local old = state[name] or algorithm.counters[name]
+      old = type(old) == "number" and ty.tensor(old, { dtype = "float64" }) or old
       check_state(self, position, name, old, {})
-      state[name] = clock[row][position]:copy_(old and old:detach() or ty.tensor(algorithm.counters[name]))
+      state[name] = clock[row][position]:copy_(old:detach())
     end
   end
   self.counted_on[position] = p.device

@@ -1,6 +1,6 @@
 #include "cpu/conv.h"
 
-#include "cpu/gemm.h"
+#include "cpu/conv_regions.h"
 #include "cpu/kernels.h"
 #include "cpu/parallel.h"
 #include "cpu/tile_kernels.h"
@@ -92,35 +92,105 @@ bool ty_cpu_supports_conv(const ty_task *task)
     return !ty_is_half(task->operand[0].dtype);
 }
 
-/* Where they are measurably faster than oneDNN, or the work is too small to repay loading it. */
-static bool suits_implicit_gemm(const ty_convolution *conv)
+/* Weights of more floats outgrow a second-level cache, in which the kernels for regions keep them. */
+enum { LARGE_WEIGHT = 128 << 10 };
+
+static bool is_depthwise(const ty_convolution *conv)
+{
+    return conv->as.groups > 1 && conv->x.channels == conv->as.groups && conv->y.channels == conv->as.groups;
+}
+
+static bool suits_dnnl(const ty_convolution *conv)
 {
     if (!ty_gemm_is_own(conv->dtype) || conv->as.groups > 1)
-        return false;
+        return conv->dtype == TY_FLOAT32 && !(is_depthwise(conv) && ty_gemm_is_own(conv->dtype));
+    /* It has taller blocks for results of one vector. Its threads can only take whole images. */
+    int64_t written = conv->kernel == TY_KERNEL_CONV_INPUT_GRAD ? conv->x.channels : conv->y.channels;
     double nanoseconds = ty_conv_nanoseconds(conv);
-    /* oneDNN's threads can only take whole images. */
-    if (nanoseconds < 20000 || 2 * conv->x.batch <= ty_workers_for_time(nanoseconds))
-        return true;
-    bool wide = ty_cpu_isa() == TY_ISA_AVX512;
-    if (conv->kernel == TY_KERNEL_CONV_WEIGHT_GRAD) {
-        bool is_stem = conv->x.channels <= 4 && conv->weight.pixels * conv->x.channels >= 128;
-        return wide ? is_stem : conv->x.channels >= 32;
-    }
-    int64_t written = conv->kernel == TY_KERNEL_CONV ? conv->y.channels : conv->x.channels;
-    return !wide || written <= 4 || written >= 32;
+    return ty_cpu_isa() == TY_ISA_AVX512 && written > 4 && written <= 16 && conv->weight.pixels > 1 &&
+           nanoseconds >= 20000 && 2 * conv->x.batch > ty_workers_for_time(nanoseconds);
+}
+
+static bool is_pointwise(const ty_convolution *conv)
+{
+    for (int d = 0; d < 3; d++)
+        if (conv->as.stride[d] > 1 || conv->as.pad_before[d] || conv->as.pad_after[d])
+            return false;
+    return conv->weight.pixels == 1 && conv->as.groups == 1;
+}
+
+static void multiply_pixels(const ty_convolution *conv)
+{
+    int64_t pixels = conv->x.batch * conv->x.pixels, in = conv->x.channels, out = conv->y.channels;
+    ty_gemm p = {TY_FLOAT32,       pixels, out, in, {conv->x_data, in, 1}, {conv->weight_data, 1, in},
+                 .c = conv->y_data};
+    if (conv->kernel == TY_KERNEL_CONV_INPUT_GRAD)
+        p = (ty_gemm){TY_FLOAT32,       pixels, in, out, {conv->y_data, out, 1}, {conv->weight_data, in, 1},
+                      .c = conv->x_data};
+    else if (conv->kernel == TY_KERNEL_CONV_WEIGHT_GRAD)
+        p = (ty_gemm){TY_FLOAT32,
+                      out,
+                      in,
+                      pixels,
+                      {conv->y_data, 1, out},
+                      {conv->x_data, in, 1},
+                      .c = conv->weight_data};
+    p.c_stride = p.n;
+    p.alpha = 1;
+    p.bias = conv->bias;
+    ty_gemm_run(&p);
+}
+
+/* Compares the products for each pair of channels, with the transforms counted as products too. */
+static bool suits_winograd(const ty_convolution *conv)
+{
+    for (int d = 0; d < 3; d++)
+        if (conv->weight.size[d] != (d ? 3 : 1) || conv->as.stride[d] > 1 || conv->as.dilation[d] > 1)
+            return false;
+    const int64_t *size = conv->y.size;
+    int64_t planes = conv->y.batch * size[0], in = conv->x.channels, out = conv->y.channels;
+    double direct = (double)(planes * (3 * size[1] - 2) * (3 * size[2] - 2));
+    double tiles = (double)(planes * ty_divide_up(size[1], 2) * ty_divide_up(size[2], 2));
+    double points = tiles * (1 + 8.0 / (double)in + 8.0 / (double)out) + (in * out > LARGE_WEIGHT ? 64 : 12);
+    return conv->as.groups == 1 && conv->x.size[0] == size[0] && 16 * points < direct;
+}
+
+static bool suits_regions(const ty_convolution *conv)
+{
+    if (conv->kernel == TY_KERNEL_CONV_WEIGHT_GRAD)
+        return is_depthwise(conv) || (conv->as.groups == 1 && ty_weight_count(conv) <= 2L * LARGE_WEIGHT);
+    /* A few channels would leave most lanes idle, where a whole window of them does not. */
+    return conv->kernel == TY_KERNEL_CONV || conv->x.channels > 4 || conv->as.groups > 1;
+}
+
+static ty_status convolve_in_place(const ty_convolution *conv, ty_execution *execution, bool *taken)
+{
+    *taken = is_pointwise(conv) && ty_weight_count(conv) > LARGE_WEIGHT / 4;
+    if (*taken)
+        multiply_pixels(conv);
+    else if (suits_winograd(conv))
+        TY_TRY(TY_SIMD_BEST(ty_convolve_winograd)(conv, execution, taken));
+    if (*taken || !suits_regions(conv))
+        return TY_OK;
+    ty_regions regions;
+    TY_TRY(ty_find_regions(conv, execution, &regions));
+    *taken = regions.count > 0;
+    return !*taken              ? TY_OK
+           : is_depthwise(conv) ? TY_SIMD_BEST(ty_convolve_channels)(&regions, execution)
+           : conv->kernel == TY_KERNEL_CONV_WEIGHT_GRAD
+               ? TY_SIMD_BEST(ty_sum_weight_gradient)(&regions, execution)
+               : TY_SIMD_BEST(ty_convolve_directly)(&regions, execution);
 }
 
 ty_status ty_cpu_conv(const ty_task *task, ty_execution *execution)
 {
     ty_convolution conv = convolution_of(task);
     bool taken = false;
-    if (!suits_implicit_gemm(&conv) && conv.dtype == TY_FLOAT32)
+    if (suits_dnnl(&conv))
         TY_TRY(ty_convolve_with_dnnl(&conv, execution, &taken));
-    bool is_depthwise =
-        conv.as.groups > 1 && conv.x.channels == conv.as.groups && conv.y.channels == conv.as.groups;
-    if (!taken && is_depthwise && conv.dtype == TY_FLOAT32)
+    if (!taken && ty_gemm_is_own(conv.dtype))
+        TY_TRY(convolve_in_place(&conv, execution, &taken));
+    if (!taken && is_depthwise(&conv) && conv.dtype == TY_FLOAT32)
         return TY_SIMD_BEST(ty_convolve_depthwise)(&conv, execution);
-    if (!taken && ty_gemm_is_own(conv.dtype) && conv.kernel != TY_KERNEL_CONV_WEIGHT_GRAD)
-        TY_TRY(TY_SIMD_BEST(ty_convolve_directly)(&conv, execution, &taken));
     return taken ? TY_OK : ty_convolve_im2col(&conv, execution);
 }

@@ -17,11 +17,14 @@ typedef struct {
 
 /* Takes any convolution, as matmuls over copies of its windows. */
 ty_status ty_convolve_im2col(const ty_convolution *conv, ty_execution *execution);
-/* Takes a float32 convolution or its input's gradient, unless the window is very large. */
-TY_SIMD_DECLARE(ty_status, ty_convolve_directly,
-                (const ty_convolution *conv, ty_execution *execution, bool *taken));
-/* Takes any float32 convolution whose groups have one channel in and one out. */
+/* Takes any float32 convolution whose groups have one channel in and one out, however large its window. */
 TY_SIMD_DECLARE(ty_status, ty_convolve_depthwise, (const ty_convolution *conv, ty_execution *execution));
+/* Is for one group and 3 x 3 windows without stride or dilation, and leaves results that are not finite. */
+TY_SIMD_DECLARE(ty_status, ty_convolve_winograd,
+                (const ty_convolution *conv, ty_execution *execution, bool *taken));
+/* One panel of a group's result channels, from `column` on, with a row for each tap and source channel. */
+TY_SIMD_DECLARE(void, ty_pack_filters,
+                (const ty_convolution *conv, int64_t group, int64_t column, float *to));
 /* Takes the float32 convolutions for which oneDNN is present and has fast code. */
 ty_status ty_convolve_with_dnnl(const ty_convolution *conv, ty_execution *execution, bool *taken);
 

@@ -10,6 +10,11 @@ typedef struct {
     int64_t row_stride, column_stride;
 } ty_matrix;
 
+/* A stretch of the sum: `depth` elements of each row of a, from offset `a` on, and as many rows of b. */
+typedef struct {
+    int64_t a, b_row, depth;
+} ty_segment;
+
 /* What is done to each part of c once it is complete, by the thread that has it in its cache. */
 typedef struct ty_gemm_ending {
     void (*run)(const struct ty_gemm_ending *, int64_t row, int64_t rows, int64_t column, int64_t columns);

@@ -44,7 +44,7 @@ describe("the CPU's threads", function()
     local work = [[
       local x = ty.randn(300, 300):double()
       x:matmul(x)
-      ty.nn.functional.conv2d(ty.randn(6, 32, 30, 30), ty.randn(32, 1, 3, 3), nil, { groups = 32 })]]
+      ty.nn.functional.conv2d(ty.randn(6, 32, 30, 30), ty.randn(32, 8, 3, 3), nil, { groups = 4 })]]
     assert.equal(3, threads_after(work))
   end)
 

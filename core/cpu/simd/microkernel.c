@@ -2,8 +2,6 @@
 
 typedef ty_floats sums[TY_BLOCK_ROWS][TY_BLOCK_VECTORS];
 
-#define EACH(i, count) TY_UNROLL for (ptrdiff_t i = 0; (i) < (count); (i)++) // NOLINT(*-macro-parentheses)
-
 /* Left to itself, the compiler shuffles the sums between registers and recomputes addresses in the loop. */
 #ifdef TY_INTRINSIC
 #define ADD_PRODUCT(sum, a, b) __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
@@ -16,31 +14,21 @@ TY_INLINE void add_outer_product(sums sum, const float *const *a, int64_t k, con
                                  int vectors)
 {
     ty_floats row[TY_BLOCK_VECTORS];
-    EACH (v, vectors)
+    TY_EACH (v, vectors)
         row[v] = ty_load(b + v * TY_LANES);
-    EACH (i, rows) {
+    TY_EACH (i, rows) {
         ty_floats factor = ty_splat(a[i][k]);
-        EACH (v, vectors)
+        TY_EACH (v, vectors)
             ADD_PRODUCT(sum[i][v], factor, row[v]);
-    }
-}
-
-TY_INLINE void fetch_line(ty_lookahead *ahead)
-{
-    __builtin_prefetch(ahead->run + ahead->at, 0, 2);
-    ahead->at += 64;
-    if (ahead->at >= ahead->length) {
-        ahead->at = 0;
-        ahead->run += ahead->stride;
     }
 }
 
 TY_INLINE void add_four_products(sums sum, const float *const *a, int64_t k, const float *b, int rows,
                                  int vectors, int64_t a_step, ty_lookahead *ahead)
 {
-    EACH (u, 4) {
+    TY_EACH (u, 4) {
         if (ahead && u * TY_BLOCK_VECTORS % 8 == 0)
-            fetch_line(ahead);
+            ty_fetch_line(ahead);
         add_outer_product(sum, a, k + u * a_step, b + u * TY_BLOCK_COLUMNS, rows, vectors);
     }
 }
@@ -51,7 +39,7 @@ TY_INLINE void accumulate(const ty_gemm_block *p, sums sum, int rows, int vector
 {
     int64_t b_step = packed ? TY_BLOCK_COLUMNS : p->b_step;
     const float *a[TY_BLOCK_ROWS];
-    EACH (i, rows) {
+    TY_EACH (i, rows) {
         a[i] = p->a + p->a_rows[i];
         KEEP_IN_REGISTER(a[i]);
     }
@@ -71,6 +59,19 @@ TY_INLINE void accumulate(const ty_gemm_block *p, sums sum, int rows, int vector
             KEEP_IN_REGISTER(k);
             add_four_products(sum, a, k, b, rows, vectors, a_step, NULL);
         }
+        if (!packed && p->ahead) {
+            ty_lookahead ahead = *p->ahead;
+            for (; ahead.run < ahead.end && left >= 2; left -= 2) {
+                ty_fetch_line(&ahead);
+                TY_EACH (u, 2) {
+                    KEEP_IN_REGISTER(k);
+                    add_outer_product(sum, a, k, b, rows, vectors);
+                    k += a_step, b += b_step;
+                }
+            }
+            p->ahead->run = ahead.run;
+            p->ahead->at = ahead.at;
+        }
         _Pragma("GCC unroll 1") for (; left > 0; left--, k += a_step, b += b_step)
         {
             KEEP_IN_REGISTER(k);
@@ -87,7 +88,7 @@ TY_INLINE void write_columns(const ty_gemm_block *p, const ty_floats *sum, ptrdi
     const int64_t *at = p->c_rows;
     ty_floats alpha = ty_splat(p->alpha), beta = ty_splat(p->beta);
     ty_floats bias = p->bias ? ty_load_up_to(p->bias + j, count) : ty_splat(0);
-    EACH (i, rows) {
+    TY_EACH (i, rows) {
         ty_floats value = ty_fma(alpha, sum[i * TY_BLOCK_VECTORS], bias);
         if (addend)
             value = ty_fma(beta, ty_load_up_to(addend + at[i] + j, count), value);
@@ -105,10 +106,10 @@ static __attribute__((noinline)) void write_ragged(const ty_gemm_block *p, const
 TY_INLINE void multiply(const ty_gemm_block *p, int rows, int vectors)
 {
     sums sum;
-    EACH (i, rows) {
-        EACH (line, (vectors * TY_LANES + 15) / 16)
+    TY_EACH (i, rows) {
+        TY_EACH (line, (vectors * TY_LANES + 15) / 16)
             __builtin_prefetch(p->c + p->c_rows[i] + 16 * line, 1);
-        EACH (v, vectors)
+        TY_EACH (v, vectors)
             sum[i][v] = ty_splat(0);
     }
     /* Constant steps spare the loop its address arithmetic. */
@@ -116,16 +117,18 @@ TY_INLINE void multiply(const ty_gemm_block *p, int rows, int vectors)
         accumulate(p, sum, rows, vectors, 1, true);
     else if (rows == TY_BLOCK_ROWS && p->b_step == TY_BLOCK_COLUMNS && p->a_step == TY_BLOCK_ROWS)
         accumulate(p, sum, rows, vectors, TY_BLOCK_ROWS, true);
+    else if (rows >= 4 && p->b_step == TY_BLOCK_COLUMNS && p->a_step == TY_BLOCK_COLUMNS)
+        accumulate(p, sum, rows, vectors, TY_BLOCK_COLUMNS, true);
     else
         accumulate(p, sum, rows, vectors, p->a_step, false);
     if (p->columns == vectors * TY_LANES) {
-        EACH (v, vectors)
+        TY_EACH (v, vectors)
             write_columns(p, &sum[0][v], v * TY_LANES, rows, TY_LANES);
         return;
     }
     sums copy; /* taking the address of `sum` would move it out of the registers */
-    EACH (i, rows)
-        EACH (v, vectors)
+    TY_EACH (i, rows)
+        TY_EACH (v, vectors)
             copy[i][v] = sum[i][v];
     write_ragged(p, copy[0]);
 }
@@ -162,7 +165,7 @@ static void pack_rows(float *to, int64_t panel_stride, const float *b, int64_t s
             float *panel = to + j / TY_BLOCK_COLUMNS * panel_stride;
             for (int64_t i = first; i < TY_MIN(first + 8, k); i++) {
                 __builtin_prefetch(b + (i + 8) * stride + j);
-                EACH (v, TY_BLOCK_VECTORS)
+                TY_EACH (v, TY_BLOCK_VECTORS)
                     ty_store(
                         panel + i * TY_BLOCK_COLUMNS + v * TY_LANES,
                         ty_load_up_to(b + i * stride + j + v * TY_LANES, TY_MAX(0, n - j - v * TY_LANES)));
@@ -179,7 +182,7 @@ static void pack_columns(float *to, int64_t panel_stride, const float *b, int64_
         int64_t i = 0;
         for (; row_stride == 1 && j + 8 <= n && i + 8 <= k; i += 8) {
             const float *next = columns + (8 + i / 8 % 2 * 4) * stride + (i & ~15);
-            EACH (c, 4)
+            TY_EACH (c, 4)
                 __builtin_prefetch(next + c * stride);
             ty_transpose_8x8(panel + i * TY_BLOCK_COLUMNS, TY_BLOCK_COLUMNS, columns + i, stride);
         }

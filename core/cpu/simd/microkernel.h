@@ -10,10 +10,8 @@
 #define TY_BLOCK_VECTORS (TY_VECTOR_REGISTERS == 32 ? 4 : 2)
 #define TY_BLOCK_COLUMNS ((int64_t)TY_BLOCK_VECTORS * TY_LANES)
 
-/* A stretch of the sum: `depth` elements of each row of a, from offset `a` on, and as many rows of b. */
-typedef struct {
-    int64_t a, b_row, depth;
-} ty_segment;
+// NOLINTNEXTLINE(*-macro-parentheses)
+#define TY_EACH(i, count) TY_UNROLL for (ptrdiff_t i = 0; (i) < (count); (i)++)
 
 /* Memory that is wanted next: runs of `length` bytes, `stride` apart, from run[at] until `end`. Blocks
  * fetch it a line at a time between their multiplications, which hide the wait. */
@@ -21,6 +19,38 @@ typedef struct {
     const char *run, *end;
     int64_t at, length, stride;
 } ty_lookahead;
+
+TY_INLINE void ty_fetch_line(ty_lookahead *ahead)
+{
+    __builtin_prefetch(ahead->run + ahead->at, 0, 2);
+    ahead->at += 64;
+    if (ahead->at >= ahead->length) {
+        ahead->at = 0;
+        ahead->run += ahead->stride;
+    }
+}
+
+/* Floats [first, end) of `data`, as far as it has `count`. */
+static inline ty_lookahead ty_lookahead_over(const float *data, int64_t count, int64_t first, int64_t end)
+{
+    return (ty_lookahead){(const char *)(data + TY_MIN(first, count)),
+                          (const char *)(data + TY_MIN(end, count)), 0, 64, 64};
+}
+
+/* The first of two that has more to fetch. */
+static inline ty_lookahead *ty_unfinished(ty_lookahead *pair)
+{
+    return pair[0].run < pair[0].end ? pair : pair[1].run < pair[1].end ? pair + 1 : NULL;
+}
+
+/* For work in steps that are too short to fetch by themselves: `bytes` more of a ty_lookahead_over. */
+TY_INLINE void ty_fetch_bytes(ty_lookahead *ahead, int64_t bytes)
+{
+    const char *at = ahead->run;
+    for (const char *end = at + TY_MIN(bytes, ahead->end - at); at < end; at += 64)
+        __builtin_prefetch(at, 0, 2);
+    ahead->run = at;
+}
 
 /* c[c_rows[i] + j] = alpha * sum + beta * addend[c_rows[i] + j] + bias[j], where the sum is of
  * a[a_rows[i] + s.a + k * a_step] * b[(s.b_row + k) * b_step + j] for each segment s and k below its depth.
@@ -39,6 +69,12 @@ typedef struct {
 } ty_gemm_block;
 
 void TY_SIMD(ty_multiply_block)(const ty_gemm_block *block);
+
+/* The rows of the next block. Under four would wait on their own sums, so the last two blocks share. */
+static inline int ty_block_rows(int64_t left)
+{
+    return (int)(left <= TY_BLOCK_ROWS ? left : left < TY_BLOCK_ROWS + 4 ? left - left / 2 : TY_BLOCK_ROWS);
+}
 
 /* Copies b[k, n] into panels of TY_BLOCK_COLUMNS columns, `panel_stride` apart; the last is padded with 0. */
 void TY_SIMD(ty_pack_panels)(float *to, int64_t panel_stride, const ty_matrix *b, int64_t k, int64_t n);

@@ -95,6 +95,42 @@ for what, case in pairs({
     dilation = 2,
     padding = 3,
   },
+  ["tiles past the edges"] = { batch = 3, inputs = 41, outputs = 67, size = { 15, 11 }, padding = { 0, 2 } },
+  ["tiles in the padding"] = { batch = 9, inputs = 32, outputs = 40, size = { 2, 5 }, padding = 4 },
+  ["tiles of a volume"] = {
+    batch = 2,
+    inputs = 32,
+    outputs = 32,
+    size = { 3, 10, 10 },
+    window = { 1, 3, 3 },
+    padding = { 0, 1, 1 },
+  },
+  ["a large pointwise weight"] = {
+    batch = 2,
+    inputs = 190,
+    outputs = 180,
+    size = { 5, 3 },
+    window = 1,
+    padding = 0,
+  },
+  ["a wide depthwise window"] = {
+    batch = 7,
+    inputs = 59,
+    outputs = 59,
+    groups = 59,
+    size = { 12, 9 },
+    window = 7,
+    padding = 3,
+  },
+  ["a long depthwise window"] = {
+    batch = 2,
+    inputs = 5,
+    outputs = 5,
+    groups = 5,
+    size = { 200 },
+    window = 101,
+    padding = 50,
+  },
   ["groups"] = { batch = 4, inputs = 32, outputs = 48, groups = 2, size = { 8, 9 } },
   ["volumes"] = { batch = 3, inputs = 16, outputs = 16, size = { 5, 6, 7 } },
   ["a flat volume"] = { batch = 2, inputs = 16, outputs = 16, size = { 1, 6, 7 }, window = 1, stride = 3 },
@@ -121,6 +157,17 @@ for what, case in pairs({
   ["float64"] = { batch = 4, inputs = 6, outputs = 10, groups = 2, size = { 21, 20 }, dtype = "float64" },
 }) do
   check(case, what)
+end
+
+-- An infinity reaches just the windows that hold it, and stays one.
+do
+  local x = ty.ones(4, 32, 12, 12)
+  x[2][5][6][7] = math.huge
+  local weight = ty.ones(32, 32, 3, 3):requires_grad_()
+  local y = F.conv2d(x, weight)
+  y:sum():backward()
+  assert(y:eq(math.huge):sum():item() == 9 * 32 and y:eq(9 * 32):sum():item() == y:numel() - 9 * 32)
+  assert(weight.grad:eq(math.huge):sum():item() == 9 * 32 and not weight.grad:isnan():any():item())
 end
 
 math.randomseed(1)

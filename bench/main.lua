@@ -198,13 +198,27 @@ local function measure_startup(system, words)
 end
 
 ---@param workload string
+local function run_jax(workload)
+  local words = { python, folder .. "/peer_jax.py" }
+  local library = options.avx2 and os.tmpname()
+  if library then
+    os.execute(shell_command({ "cc", "-shared", "-fPIC", "-o", library, folder .. "/hide_avx512.c" }))
+    words = { "env", "LD_PRELOAD=" .. library, unpack(words) }
+  end
+  measure("jax", workload, words)
+  if library then
+    os.remove(library)
+  end
+end
+
+---@param workload string
 local function run_peers(workload)
   local torch_modes = {}
   for _, mode in ipairs(options.peer_modes) do
     if mode ~= "jax" and (options.device == "cuda" or not mode:find("graph")) then
       torch_modes[#torch_modes + 1] = mode
     elseif mode == "jax" and JAX_WORKLOADS[workload] then
-      measure("jax", workload, { python, folder .. "/peer_jax.py" })
+      run_jax(workload)
     end
   end
   if not options.alternate and #torch_modes > 0 then

@@ -234,6 +234,8 @@ ty_status ty_allocate(ty_device *device, size_t bytes, ty_block **out)
     ty_stream *stream = ty_current_stream(device);
     if (rounded >= SMALL_BLOCK)
         collect_early(device, rounded);
+    else if (!ty_is_cpu(device)) /* or thousands of tiny results would each cost a call of the driver */
+        ty_charge_collector(SMALL_BLOCK / 4);
     ty_block *block = take_cached(device->allocator, list, rounded, stream);
     if (!block)
         block = take_after_miss(device, list, rounded, stream);

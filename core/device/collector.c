@@ -12,7 +12,7 @@ static _Thread_local struct {
     size_t live[TY_MAX_DEVICES];
     size_t heap;
     double next_timely;
-    size_t received;                /* with the thread's `allocated`, a clock in bytes */
+    size_t charged;                 /* with the thread's `allocated`, a clock in bytes */
     size_t young_at, young_paid_at; /* when the last young collection ran, and when all are paid for */
 } last;
 
@@ -22,7 +22,7 @@ bool ty_collect_young_if_due(size_t live, size_t bytes)
 {
     ty_thread *thread = ty_this_thread();
     size_t (*collect_young)(void *) = thread->collector.collect_young;
-    size_t now = thread->allocated + last.received;
+    size_t now = thread->allocated + last.charged;
     if (!collect_young || thread->status || now + bytes < last.young_at + TY_MAX(MIB, live / 64) ||
         now + MOST_DEBT < last.young_paid_at)
         return false;
@@ -64,9 +64,14 @@ bool ty_collect_if_due(ty_device *device, size_t bytes)
     return is_due;
 }
 
+void ty_charge_collector(size_t bytes)
+{
+    last.charged += bytes;
+}
+
 void ty_collect_on_receipt(ty_device *device, size_t bytes)
 {
-    last.received += bytes;
+    ty_charge_collector(bytes);
     ty_collect_young_if_due(0, 0);
     ty_collect_if_due(device, 0);
 }

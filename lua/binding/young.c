@@ -22,6 +22,9 @@ enum { SEEN = TYL_UNUSED_MARK, NO_MODE = 1 << 3 };
 enum { WEAK_KEYS = 1, WEAK_VALUES = 2 };
 /* In slots: what one root may lead to, and all tables that were written to, before it is marked as old. */
 enum { MOST_PER_ROOT = 2048, MOST_DIRTY = 16384 };
+/* Now and then far less is enough, for a root that holds no tensors but a model's. Or every scan would read a
+ * small model, or a list of names, again. */
+enum { MOST_PER_IDLE_ROOT = 128, SCANS_BETWEEN_AGEINGS = 64 };
 
 typedef struct {
     void **at;
@@ -33,6 +36,7 @@ typedef struct tyl_young {
     tyl_object *open_upvalues;
     tyl_object *newest; /* the last userdata that `userdata` took notice of */
     list userdata;      /* those that were white, and may still matter */
+    unsigned scans;
     /* During a scan: */
     list seen, threads;
     list weak_handles;  /* pairs: a handle, and the slot to clear if it is dead */
@@ -232,12 +236,25 @@ static bool visit_reached(tyl_young *y, size_t work)
     return true;
 }
 
+static bool has_seen_plain_tensors(const tyl_young *y, int first)
+{
+    for (int i = first; i < y->seen.count; i++) {
+        const tyl_handle *handle = handle_of(y->seen.at[i]);
+        if (handle && handle->tensor && handle->tensor->role == TY_PLAIN)
+            return true;
+    }
+    return false;
+}
+
 static void visit_root(tyl_young *y, tyl_object *root)
 {
     if (y->large || !root || !is_unseen(root))
         return;
+    int first = y->seen.count, threads = y->threads.count;
+    size_t most_work = y->work + MOST_PER_IDLE_ROOT;
     reach(y, root);
-    if (!visit_reached(y, 0))
+    if (!visit_reached(y, 0) || (y->scans % SCANS_BETWEEN_AGEINGS == 0 && y->work > most_work &&
+                                 y->threads.count == threads && !has_seen_plain_tensors(y, first)))
         y->large = root;
 }
 
@@ -418,6 +435,7 @@ size_t tyl_free_young_tensors(void *context)
         y->heap->estimate = 0;
     y->threshold = y->heap->threshold;
     y->work = y->spent = 0;
+    y->scans++;
     bool has_raised = lua_cpcall(L, scan_protected, y); /* somebody's finalizer failed, or memory ran out */
     lua_pop(L, has_raised);
     if ((has_raised || y->has_failed) && y->heap->estimate == HELD)

@@ -305,6 +305,23 @@ describe("the search for dead young tensors", function()
     end)
   end
 
+  it("frees a long list of tensors that has outlived many scans", function()
+    local before = start_afresh()
+    local function fill_and_wait()
+      local list = {}
+      for i = 1, 300 do
+        list[i] = ty.empty({ MiB / 16 })
+      end
+      for _ = 1, 100 do
+        scan()
+      end
+      return #list
+    end
+    fill_and_wait()
+    scan()
+    assert.is_true(ty.memory_stats("cpu").live - before < 10 * MiB)
+  end)
+
   it("gives way to full collections if it is turned off", function()
     local output = shell.run([[TYCHO_NO_YOUNG_SCAN=1 luajit -e '
       local ty = require("tycho")

@@ -129,7 +129,7 @@ static void attach_complex_form(const ty_complex_form *form)
         if (!*place_of(name))
             ty_log(TY_LOG_ERROR, "there is no operator %s to take complex numbers", name);
         for (ty_entry *entry = *place_of(name); entry; entry = entry->overload)
-            entry->complex_form = form;
+            entry->complex_form = entry->row->flags & TY_TAKES_COMPLEX ? NULL : form;
         memcpy(name + strlen(name), "_", 2);
         for (ty_entry *entry = *place_of(name); entry; entry = entry->overload)
             entry->complex_form = form;

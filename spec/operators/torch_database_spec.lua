@@ -1,5 +1,6 @@
 -- The samples of PyTorch's own operator tests: results and gradients agree, and each float32 sample that is refused
--- is a difference that the manual lists. TYCHO_TEST_THOROUGH=1 takes them all, and PyTorch's extreme ones too.
+-- is a difference that the manual lists. The CPU takes all float32 samples, and a few of other dtypes.
+-- TYCHO_TEST_THOROUGH=1 takes them all on each device, and PyTorch's extreme ones too.
 local description = require("tycho.help.description")
 local devices = require("spec.support.devices")
 local map_tensors = require("tycho.support.map_tensors")
@@ -22,9 +23,7 @@ local names = torch.eval([[
 
 -- A pattern of the operator's name and message, and the words in docs/pytorch-differences.md that explain it.
 local listed_refusals = {
-  ['unknown option "memory_format"'] = "`x.float(memory_format=...)`",
   ["^to: .*at most 2 arguments"] = "`x.to(device, dtype, non_blocking, copy)`",
-  ["^norm: .*p must be a number"] = '`x.norm("fro")`',
   ["^scatter: .*reduce"] = "`x.scatter(dim, index, src, reduce=...)`",
   ["dim must be a dimension's number.*got [tf]"] = "`x.std(False)`",
   ["^narrow: .*must be an integer"] = "A tensor where a number is wanted",
@@ -37,13 +36,39 @@ local listed_refusals = {
   ["^nn.functional.batch_norm: .*got float32%[0%]"] = "`batch_norm` of an empty vector",
 }
 
+-- The counterparts of WRAPPERS in torch_database.py.
+local function product_of_factors(fn, a, b, options)
+  local u, s, v = fn(a:matmul(b.mT), options)
+  return (u * s:unsqueeze(-2)):matmul(v.mH), s
+end
+
+local wrappers = {
+  ["svd_lowrank."] = product_of_factors,
+  ["pca_lowrank."] = product_of_factors,
+  ["linalg.pinv.singular"] = function(pinv, a, b)
+    return pinv(a:matmul(b.mT))
+  end,
+  ["linalg.lstsq.grad_oriented"] = function(lstsq, ...)
+    local solution, residuals = lstsq(...)
+    return solution, residuals
+  end,
+  ["linalg.eigh."] = function(eigh, ...)
+    local values, vectors = eigh(...)
+    return values, vectors:abs()
+  end,
+  ["linalg.svd."] = function(svd, ...)
+    local u, s, vh = svd(...)
+    return u:narrow(-1, 1, s:size(-1)):abs(), s, vh:narrow(-2, 1, s:size(-1)):abs()
+  end,
+}
+
 local function find(path)
   local value = ty
   for part in path:gmatch("[^.]+") do
     value = type(value) == "table" and value[part] or nil
   end
   if type(value) == "function" or path:find(".", 1, true) then
-    return value, value
+    return value
   end
   local member = ty.zeros(1, 1)[path] or ty[path .. "_"]
   return ty.is_tensor(member) and function(x)
@@ -143,17 +168,19 @@ end
 
 local operators, found = {}, {}
 for number, paths in ipairs(names) do
-  for i = 2, #paths do
+  for i = 3, #paths do
     local fn = find(paths[i])
     if type(fn) == "function" then
-      local forms = {}
+      local forms, wrapper = {}, wrappers[paths[2]]
       for k, form in ipairs(description(fn, paths[i]).forms) do
         forms[k] = form.parameters
       end
       operators[#operators + 1] = {
         number = number,
         name = paths[1],
-        fn = fn,
+        fn = wrapper and function(...)
+          return wrapper(fn, ...)
+        end or fn,
         forms = forms,
         writes = paths[i]:find("_$") or fn == ty[paths[i] .. "_"],
         positions = positions_among_results(paths[i]),
@@ -184,11 +211,12 @@ end)
 devices.each("PyTorch's samples", function(device)
   local is_thorough, picked = os.getenv("TYCHO_TEST_THOROUGH"), os.getenv("TYCHO_TEST_OPERATORS")
   -- On a GPU nearly every sample costs a compilation.
-  local limits = device == "cpu" and { float32 = 15, int64 = 2, bfloat16 = 2 } or { float32 = 3 }
+  local limits = device == "cpu" and { float32 = 1e6, int64 = 2, bfloat16 = 2, complex64 = 3 }
+    or { float32 = 3 }
   for _, operator in ipairs(operators) do
     if not picked or ("," .. picked .. ","):find("," .. operator.name:match("[^.]*$") .. ",", 1, true) then
       it(operator.name .. " agree", function()
-        for _, dtype in ipairs({ "float32", "int64", "bfloat16" }) do
+        for _, dtype in ipairs({ "float32", "int64", "bfloat16", "complex64" }) do
           local limit = is_thorough and 1e6 or limits[dtype]
           local faults = limit and faults_of(operator, device, dtype, limit, false) or ""
           faults = is_thorough and faults == "" and faults_of(operator, device, dtype, limit, true) or faults

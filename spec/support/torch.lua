@@ -61,33 +61,35 @@ local function byte_count(x)
   return x:numel() * (tonumber(x.dtype:match("%d+")) or 8) / 8
 end
 
-local function write(pipe, value)
+local function encode(parts, value)
   local kind = type(value)
   if ty.is_tensor(value) then
     local host = ty.empty(value.shape, { dtype = value.dtype }):copy_(value:detach())
     local shape = table.concat(value.shape, " ")
-    pipe:write(("tensor %s %s %s\n"):format(value.dtype, tostring(value.requires_grad), shape))
-    pipe:write(host:numel() > 0 and ffi.string(host:data_ptr(), byte_count(host)) or "")
+    table.insert(parts, ("tensor %s %s %s\n"):format(value.dtype, tostring(value.requires_grad), shape))
+    table.insert(parts, host:numel() > 0 and ffi.string(host:data_ptr(), byte_count(host)) or "")
     host:free()
   elseif kind == "number" then
-    pipe:write(("number %.17g\n"):format(value))
+    table.insert(parts, ("number %.17g\n"):format(value))
+  elseif ffi.istype("complex", value) then
+    table.insert(parts, ("complex %.17g %.17g\n"):format(value.re, value.im))
   elseif kind == "string" then
-    pipe:write(("string %d\n"):format(#value), value)
+    table.insert(parts, ("string %d\n"):format(#value) .. value)
   elseif kind == "table" and (#value > 0 or next(value) == nil) then
-    pipe:write(("list %d\n"):format(table.maxn(value)))
+    table.insert(parts, ("list %d\n"):format(table.maxn(value)))
     for i = 1, table.maxn(value) do
-      write(pipe, value[i])
+      encode(parts, value[i])
     end
   elseif kind == "table" then
     for key, item in pairs(value) do
-      pipe:write("field\n")
-      write(pipe, key)
-      write(pipe, item)
+      table.insert(parts, "field\n")
+      encode(parts, key)
+      encode(parts, item)
     end
-    pipe:write("end\n")
+    table.insert(parts, "end\n")
   else
     assert(kind == "boolean" or kind == "nil", "cannot send a " .. kind .. " to Python")
-    pipe:write(tostring(value), "\n")
+    table.insert(parts, tostring(value) .. "\n")
   end
 end
 
@@ -140,7 +142,9 @@ end
 function torch.eval(code, variables)
   local server = connect()
   assert(server.ready, "PyTorch is not available")
-  write(server.requests, { code, variables or {} })
+  local request = {} -- whole or not at all, or both sides would wait for the other
+  encode(request, { code, variables or {} })
+  server.requests:write(table.concat(request))
   server.requests:flush()
   local failure = read(server.replies)
   if failure then

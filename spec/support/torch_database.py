@@ -24,11 +24,22 @@ LABELS_AT |= {"cross_entropy": 1, "nll_loss": 1, "multi_margin_loss": 1, "linear
 PICKS_AMONG_TIES = {"topk", "kthvalue", "median", "nanmedian", "mode", "msort"}
 # In half precision PyTorch's own gradients are off: at a grid's folds, and NaN for a count of 0.
 ROUGH_GRADIENTS = {"nn.functional.grid_sample", "nn.functional.poisson_nll_loss"}
-# Their vectors are fixed up to a sign, on which the gradient of a sum depends. Their own samples check that.
-ANY_SIGN = {"linalg.svd", "linalg.eigh"}
-# These samples are for a wrapper that the database puts around the operator.
-WRAPPED = {"linalg.lstsq.grad_oriented", "linalg.pinv.singular", "svd_lowrank.", "pca_lowrank."}
+# PyTorch's complex gradient is not Hermitian. What it adds is 0 along every change that keeps the matrix so.
+HERMITIAN_GRADIENTS = {"linalg.cholesky", "linalg.cholesky_ex"}
 DEFAULTS = (torch.strided, torch.preserve_format)
+
+
+def product_of_factors(u: torch.Tensor, s: torch.Tensor, v: torch.Tensor) -> Any:
+    return (u * s.unsqueeze(-2)) @ v.mH, s
+
+
+# Vectors are fixed only up to a sign, and beyond the shorter side not at all. These keep what is fixed.
+WRAPPERS: dict[str, Callable[..., Any]] = {
+    "linalg.eigh": lambda values, vectors: (values, vectors.abs()),
+    "linalg.svd": lambda u, s, vh: (u[..., : s.size(-1)].abs(), s, vh[..., : s.size(-1), :].abs()),
+    "svd_lowrank": product_of_factors,
+    "pca_lowrank": product_of_factors,
+}
 
 
 class NoSpelling(Exception):
@@ -36,9 +47,13 @@ class NoSpelling(Exception):
 
 
 def names() -> list[list[str]]:
-    """For each operator, its name and then where Tycho may keep it."""
+    """For each operator, its name, that with its variant's, and then where Tycho may keep it."""
     return [
-        [op.name, RENAMED.get(f"{op.name}.{op.variant_test_name}", RENAMED.get(op.name, op.name))]
+        [
+            op.name,
+            variant := f"{op.name}.{op.variant_test_name}",
+            RENAMED.get(variant, RENAMED.get(op.name, op.name)),
+        ]
         + [alias.name for alias in op.aliases]
         for op in OPERATORS
     ]
@@ -147,6 +162,9 @@ class Run:
         state = torch.get_rng_state()
         results = list(flat(self.op(*self.args, **self.options)))
         self.draws = "empty" in self.op.name or not torch.equal(state, torch.get_rng_state())
+        if self.op.name in WRAPPERS:
+            results = list(WRAPPERS[self.op.name](*results))
+            self.draws = self.options.get("M") is not None  # which raises the rank beyond what is found
         self.results = [y.detach().clone() if torch.is_tensor(y) else y for y in results]
         ends = {
             i + 1: y
@@ -182,12 +200,9 @@ class Run:
 def samples(op: Any, dtype: torch.dtype, limit: int, extremes: bool) -> list[Any]:
     if dtype not in op.supported_dtypes("cpu") or extremes and not op.reference_inputs_func:
         return []
-    if f"{op.name}.{op.variant_test_name}" in WRAPPED:
-        return []
     torch.manual_seed(0)
-    gradients = (
-        op.supports_autograd and dtype in op.supported_backward_dtypes("cpu") and dtype.is_floating_point
-    )
+    has_fractions = dtype.is_floating_point or dtype.is_complex
+    gradients = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu") and has_fractions
     found = list(
         (op.reference_inputs if extremes else op.sample_inputs)("cpu", dtype, requires_grad=gradients)
     )
@@ -261,20 +276,18 @@ def judge(run: Run, outcome: dict[str, Any], positions: list[bool]) -> str:
     if run.op.name.startswith("unique"):
         positions = [False, bool(run.options.get("return_inverse")), False]
     for i, (got, y) in enumerate(zip(results, wanted, strict=True)):
-        if run.op.name in ANY_SIGN:
-            rank = min(x.shape[-2:])  # further vectors may be any basis
-            got, y = (v.narrow(-2 if i == 2 else -1, 0, rank).abs() for v in (got, y))
         counted = positions[min(i, len(positions) - 1)]
         values = not run.draws and not (counted and has_ties)
         y = from_one(y) if counted else y
         if fault := difference(got, y, lambda: run.in_float64().results[i], values):  # noqa: B023
             return f"result {i + 1}: {fault}"
     # PyTorch's own kernels disagree on gradients at NaN and infinity.
-    if has_ties or run.op.name in ANY_SIGN or not all(leaf.isfinite().all() for leaf in run.leaves()):
+    if has_ties or not all(leaf.isfinite().all() for leaf in run.leaves()):
         return ""
     if run.op.name in ROUGH_GRADIENTS and x.dtype == torch.bfloat16:
         return ""
     for i, (got, grad) in enumerate(zip(outcome["gradients"], run.gradients, strict=False)):
+        grad = (grad + grad.mH) / 2 if run.op.name in HERMITIAN_GRADIENTS else grad
         if fault := difference(got, grad, lambda: run.in_float64().gradients[i]):  # noqa: B023
             return f"gradient {i + 1}: {fault}"
     return ""

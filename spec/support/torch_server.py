@@ -32,6 +32,8 @@ def read(pipe: BinaryIO) -> Any:
     if tag == "number":
         number = float(details[0])
         return int(number) if number.is_integer() and abs(number) < 2**63 else number
+    if tag == "complex":
+        return complex(*map(float, details))
     if tag == "string":
         return pipe.read(int(details[0])).decode()
     if tag == "list":

@@ -114,16 +114,6 @@ static ty_tensor *vdot(const ty_value *arg)
     return TY_OP("dot", ty_conj(arg[0].tensor), arg[1]);
 }
 
-static ty_tensor *cfloat(const ty_value *arg)
-{
-    return ty_cast(arg[0].tensor, TY_COMPLEX64);
-}
-
-static ty_tensor *cdouble(const ty_value *arg)
-{
-    return ty_cast(arg[0].tensor, TY_COMPLEX128);
-}
-
 #define Z "ty.tensor({ 3, 4i })"
 
 const ty_operator ty_complex_operators[] = {
@@ -159,9 +149,5 @@ const ty_operator ty_complex_operators[] = {
      .flags = TY_TAKES_COMPLEX, .run = isreal},
     {"vdot", "tensor x, tensor other", "`dot` of the conjugate of x with other.", .example = Z ":vdot(" Z ")",
      .flags = TY_TAKES_COMPLEX, .run = vdot},
-    {"cfloat", "tensor x", "x as complex64.", .example = "ty.ones(2):cfloat()", .flags = TY_TAKES_COMPLEX,
-     .run = cfloat},
-    {"cdouble", "tensor x", "x as complex128.", .example = "ty.ones(2):cdouble()", .flags = TY_TAKES_COMPLEX,
-     .run = cdouble},
     {0},
 };

@@ -232,7 +232,7 @@ const ty_complex_form ty_complex_forms[] = {
     {"empty zeros ones full empty_like zeros_like ones_like full_like new_empty new_zeros new_ones new_full "
      "eye linspace "
      "logspace rand randn rand_like randn_like uniform_ normal_"},
-    {"to type_as cpu cuda clone contiguous copy_ fill_ zero_ detach"},
+    {"to cfloat cdouble type_as cpu cuda clone contiguous copy_ fill_ zero_ detach"},
     {"view view_as reshape reshape_as flatten unflatten squeeze unsqueeze permute transpose t expand "
      "broadcast_to expand_as "
      "narrow select slice unfold as_strided movedim diagonal"},
@@ -241,11 +241,12 @@ const ty_complex_form ty_complex_forms[] = {
     {"gather scattered scatter scatter_add embedding index_select index_copy index_add index_fill take "
      "take_along_dim index "
      "index_put masked_select masked_scatter"},
-    {"pixel_shuffle pixel_unshuffle softsign tanhshrink"},
+    {"pixel_shuffle pixel_unshuffle channel_shuffle nn.functional.unfold softsign tanhshrink"},
+    {"dist pairwise_distance normalize cov corrcoef gradient trapezoid cumulative_trapezoid"},
     {"sum mean any all count_nonzero"},
     {"matmul mm bmm addmm baddbmm linear dot mv outer addmv tensordot cross einsum"},
     {"update_each parameter_census gradient_norm scale_gradients"},
-    {"cumsum nan_to_num", part_by_part},
+    {"cumsum nan_to_num fold", part_by_part},
     {"norm", of_magnitudes},
     {"bool nonzero", of_truth},
     {"abs", magnitude},

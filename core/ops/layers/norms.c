@@ -107,7 +107,7 @@ static ty_tensor *normalize(const ty_value *arg)
                                  .outputs = "y",
                                  .body = "y = x / where(length < eps, eps, length)"};
     ty_tensor *x = arg[0].tensor;
-    if (ty_require_float(x, "input"))
+    if (!ty_is_complex(x->dtype) && ty_require_float(x, "input"))
         return ty_placeholder();
     ty_tensor *length = TY_OP("norm", ty_cast(x, ty_math_dtype(x->dtype)), arg[1], arg[2], true);
     return ty_evaluate(&formula, &(ty_evaluation){TY_INPUTS(x, length, arg[3]), .dtype = ty_precise_dtype(x)},

@@ -51,7 +51,7 @@ static ty_tensor *integrate(const ty_value *arg, bool running)
     if (y->rank == 0)
         return ty_refuse(TY_ERR_SHAPE, "%s has no dimension to integrate along", ty_describe(y).text);
     ty_dtype dtype = ty_promote_values(arg, 2);
-    dtype = ty_is_float(dtype) ? dtype : TY_FLOAT32;
+    dtype = ty_is_inexact(dtype) ? dtype : TY_FLOAT32;
     ty_value width = arg[1].kind == TY_TENSOR ? TY_VALUE(gaps_along(y, dim, arg[1].tensor)) : arg[1];
     ty_evaluation areas = {TY_INPUTS(trimmed(y, dim, 0, 1), trimmed(y, dim, 1, 0), width),
                            ty_math_dtype(dtype)};

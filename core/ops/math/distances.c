@@ -12,7 +12,7 @@ static ty_tensor *pairwise_distance(const ty_value *arg)
     ty_dtype dtype = ty_promote_values(TY_VALUES(arg[0], arg[1], 0.5), 3);
     ty_tensor *gaps =
         ty_evaluate(&gap, &(ty_evaluation){TY_INPUTS(arg[0], arg[1], arg[3]), ty_math_dtype(dtype)}, NULL);
-    return ty_cast(TY_OP("norm", gaps, arg[2], -1, arg[4]), dtype);
+    return ty_cast(TY_OP("norm", gaps, arg[2], -1, arg[4]), ty_part_dtype(dtype));
 }
 
 static ty_tensor *pdist(const ty_value *arg)

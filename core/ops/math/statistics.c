@@ -39,10 +39,11 @@ static ty_tensor *observation_weights(const ty_tensor *rows, ty_tensor *given, c
     if (given->rank > 1 || ty_numel(given) != rows->size[1])
         return ty_refuse(TY_ERR_SHAPE, "%s %s must have one weight for each of %lld observations", what,
                          ty_describe(given).text, (long long)rows->size[1]);
-    return ty_evaluate(&checked, &(ty_evaluation){TY_INPUTS(ty_flat(given)), rows->dtype}, NULL);
+    return ty_evaluate(&checked, &(ty_evaluation){TY_INPUTS(ty_flat(given)), ty_part_dtype(rows->dtype)},
+                       NULL);
 }
 
-/* In float32 or float64. */
+/* In float32 or better. */
 static ty_tensor *covariances(ty_tensor *x, int64_t correction, ty_tensor *counts, ty_tensor *importances)
 {
     static ty_formula centred = {
@@ -54,20 +55,20 @@ static ty_tensor *covariances(ty_tensor *x, int64_t correction, ty_tensor *count
                          ty_describe(x).text);
     if (counts && ty_require_integer(counts, "fweights"))
         return ty_placeholder();
-    ty_tensor *rows = ty_cast(TY_RESHAPE(x, ty_size(x, -2), ty_size(x, -1)),
-                              x->dtype == TY_FLOAT64 ? TY_FLOAT64 : TY_FLOAT32);
+    ty_tensor *rows =
+        ty_cast(TY_RESHAPE(x, ty_size(x, -2), ty_size(x, -1)), ty_promote(x->dtype, TY_FLOAT32));
     if (ty_failure())
         return rows;
     ty_value w = counts ? TY_VALUE(observation_weights(rows, counts, "fweights")) : TY_VALUE(1);
     ty_value a = importances ? TY_VALUE(observation_weights(rows, importances, "aweights")) : TY_VALUE(1);
     ty_tensor *parts[2];
     ty_evaluate(&centred, &(ty_evaluation){TY_INPUTS(rows, w, a, correction), rows->dtype, 1U << 1}, parts);
-    return TY_OP("mm", parts[0], TY_OP("t", parts[1]));
+    return TY_OP("mm", parts[0], TY_OP("adjoint", parts[1]));
 }
 
 static ty_tensor *as_result_for(const ty_tensor *x, ty_tensor *matrix)
 {
-    return ty_cast(TY_OP("squeeze", matrix), ty_is_float(x->dtype) ? x->dtype : TY_FLOAT32);
+    return ty_cast(TY_OP("squeeze", matrix), ty_is_inexact(x->dtype) ? x->dtype : TY_FLOAT32);
 }
 
 static ty_tensor *cov(const ty_value *arg)
@@ -80,10 +81,12 @@ static ty_tensor *cov(const ty_value *arg)
 
 static ty_tensor *corrcoef(const ty_value *arg)
 {
-    static ty_formula formula = {"corrcoef", "c a b", "y", "y = clamp(c / sqrt(a) / sqrt(b), -1, 1)"};
-    ty_tensor *c = covariances(arg[0].tensor, 1, NULL, NULL), *variances = TY_OP("diagonal", c);
+    static ty_formula formula = {"corrcoef", "c a b", "y", "y = c / sqrt(a) / sqrt(b)"};
+    ty_tensor *c = covariances(arg[0].tensor, 1, NULL, NULL),
+              *variances = TY_OP("real", TY_OP("diagonal", c));
     ty_evaluation evaluation = {TY_INPUTS(c, TY_OP("unsqueeze", variances, 1), variances), c->dtype};
-    return as_result_for(arg[0].tensor, ty_evaluate(&formula, &evaluation, NULL));
+    ty_tensor *y = ty_evaluate(&formula, &evaluation, NULL);
+    return as_result_for(arg[0].tensor, ty_is_complex(y->dtype) ? y : TY_OP("clamp", y, -1, 1));
 }
 
 #define OVER_DIMS "tensor x, dims dim=none, bool keepdim=false, *, dtype dtype=none"

@@ -1,7 +1,16 @@
 /* Conversions, copies and fills. */
 #include "dispatch/common.h"
 
-#define TO_OPTIONS "bool non_blocking=false, bool copy=false"
+#define FORMAT "preserve_format|contiguous_format|channels_last memory_format=preserve_format"
+#define TO_OPTIONS "bool non_blocking=false, bool copy=false, " FORMAT
+
+static ty_tensor *in_format(ty_tensor *x, ty_value format)
+{
+    enum { PRESERVE, CONTIGUOUS, CHANNELS_LAST };
+    return format.integer == PRESERVE     ? x
+           : format.integer == CONTIGUOUS ? ty_contiguous(x)
+                                          : ty_channels_last(x);
+}
 
 static ty_tensor *convert(ty_tensor *x, ty_device *device, ty_dtype dtype, bool copy)
 {
@@ -12,12 +21,12 @@ static ty_tensor *convert(ty_tensor *x, ty_device *device, ty_dtype dtype, bool 
 
 static ty_tensor *to_dtype(const ty_value *arg)
 {
-    return convert(arg[0].tensor, arg[2].device, arg[1].dtype, arg[4].integer);
+    return in_format(convert(arg[0].tensor, arg[2].device, arg[1].dtype, arg[4].integer), arg[5]);
 }
 
 static ty_tensor *to_device(const ty_value *arg)
 {
-    return convert(arg[0].tensor, arg[1].device, arg[2].dtype, arg[4].integer);
+    return in_format(convert(arg[0].tensor, arg[1].device, arg[2].dtype, arg[4].integer), arg[5]);
 }
 
 static ty_tensor *to_other(const ty_value *arg)
@@ -46,16 +55,18 @@ static ty_tensor *to_gpu(const ty_value *arg)
     X(half, TY_FLOAT16, "float16") \
     X(bfloat16, TY_BFLOAT16, "bfloat16") \
     X(float, TY_FLOAT32, "float32") \
-    X(double, TY_FLOAT64, "float64")
+    X(double, TY_FLOAT64, "float64") \
+    X(cfloat, TY_COMPLEX64, "complex64") \
+    X(cdouble, TY_COMPLEX128, "complex128")
 // clang-format on
 #define CAST_FUNCTION(name, dtype, text) \
     static ty_tensor *as_##name(const ty_value *arg) \
     { \
-        return ty_cast(arg[0].tensor, dtype); \
+        return in_format(ty_cast(arg[0].tensor, dtype), arg[1]); \
     }
 #define CAST_ROW(name, dtype, text) \
     {#name, \
-     "tensor x", \
+     "tensor x, *, " FORMAT, \
      "x as " text ".", \
      .example = "ty.ones(2):" #name "()", \
      .flags = TY_TAKES_QUANTIZED, \
@@ -64,7 +75,7 @@ CASTS(CAST_FUNCTION)
 
 static ty_tensor *clone_tensor(const ty_value *arg)
 {
-    return convert(arg[0].tensor, NULL, TY_NO_DTYPE, true);
+    return in_format(convert(arg[0].tensor, NULL, TY_NO_DTYPE, true), arg[1]);
 }
 
 static ty_tensor *contiguous(const ty_value *arg)
@@ -136,9 +147,9 @@ const ty_operator ty_copies_operators[] = {
      .example = "ty.tensor({ 3, 1, 2 }):cpu()"},
     {"cuda", "tensor x", "x on a GPU.", .flags = TY_TAKES_QUANTIZED, .run = to_gpu,
      .example = "ty.tensor({ 3, 1, 2 }):cuda()"},
-    CASTS(CAST_ROW){"clone", "tensor x", "A copy with its own memory, through which gradients pass.",
-                    .flags = TY_TAKES_QUANTIZED, .run = clone_tensor,
-                    .example = "ty.tensor({ 3, 1, 2 }):clone():add_(1)"},
+    CASTS(CAST_ROW){"clone", "tensor x, *, " FORMAT,
+                    "A copy with its own memory, through which gradients pass.", .flags = TY_TAKES_QUANTIZED,
+                    .run = clone_tensor, .example = "ty.tensor({ 3, 1, 2 }):clone():add_(1)"},
     {"contiguous", "tensor x, *, contiguous_format|channels_last memory_format=contiguous_format",
      "x laid out row by row in memory, or x itself if it is.", .run = contiguous,
      .example = "ty.range(1, 6):view(2, 3):t():contiguous()"},

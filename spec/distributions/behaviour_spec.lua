@@ -149,6 +149,42 @@ devices.each("distributions", function(device)
     end
   end)
 
+  it("keeps rare draws and large counts in half precision", function()
+    local function half(values)
+      return ty.tensor(values, { dtype = "float16", device = device })
+    end
+    local function happens(draws, chance)
+      assert.near(#draws * chance, draws:sum():item(), 5 * math.sqrt(#draws * chance))
+    end
+    happens(D.Bernoulli({ logits = half(8.5) }):sample({ 400000 }):eq(0), 1 / (1 + math.exp(8.5)))
+    local tail = 49999 * math.exp(-17.5)
+    happens(
+      D.Categorical({ logits = half({ 17.5 }):pad({ 0, 49999 }) }):sample({ 50000 }):ne(1),
+      tail / (1 + tail)
+    )
+    expect.close(math.log(1e5), D.Categorical(half(1):expand(1e5)):entropy():item(), 1e-3)
+    expect.close(4097 * math.log(0.5), D.Binomial(4097, half(0.5)):log_prob(4097):item(), 1e-5)
+  end)
+
+  it("computes in float32 for half precision, and under autocast", function()
+    local function results(x)
+      local factor, identity = x:unsqueeze(2) * 16, ty.eye(3, { dtype = x.dtype, device = device })
+      local low_rank = D.LowRankMultivariateNormal(x, factor, x / 8)
+      local full = D.MultivariateNormal(x, x:outer(x) + identity)
+      assert.equal(x.dtype, low_rank:rsample().dtype)
+      return ty.stack({
+        low_rank:log_prob(x * 16),
+        full:log_prob(x * 4),
+        D.kl_divergence(low_rank, full),
+        D.kl_divergence(D.Laplace(x, x), D.Laplace(x, x + 0.125)):sum() * 64,
+      })
+    end
+    local x = ty.tensor({ 1, 2, 2 }, { device = device })
+    local wanted = results(x:double())
+    expect.close(wanted:float(), ty.autocast("bfloat16", results, x), 1e-3)
+    expect.close(wanted:bfloat16(), results(x:bfloat16()), 1e-2)
+  end)
+
   it("inverts a saturated transform from its cache", function()
     local squash = D.TanhTransform({ cache_size = 1 })
     local step = ty.compile(function(loc)

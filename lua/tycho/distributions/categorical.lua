@@ -1,5 +1,5 @@
 ---Distributions over classes, which lie along the last dimension of `probs` or of `logits`. Both become fields:
----`probs` sums to 1, and `logits` holds its logarithms.
+---`probs` sums to 1, and `logits` holds its logarithms, in float32 or better.
 local Binomial = require("tycho.distributions.trials").Binomial
 local Distribution = require("tycho.distributions.distribution")
 local check = require("tycho.check")
@@ -12,12 +12,13 @@ local Classes = Distribution:extend("Classes")
 
 function Classes:_prepare()
   if rawget(self, "probs") then
-    self.probs = self.probs / self.probs:abs():sum(-1, true)
+    local weights = self.probs:to(self:_exact_dtype())
+    self.probs = weights / weights:abs():sum(-1, true)
     -- The logarithm is kept away from zeros, whose gradient would be 0 / 0.
     local impossible = self.probs:eq(0)
     self.logits = self.probs:masked_fill(impossible, 1):log():masked_fill(impossible, -math.huge)
   else
-    self.logits = self.logits:log_softmax(-1)
+    self.logits = self.logits:to(self:_exact_dtype()):log_softmax(-1)
     self.probs = self.logits:exp()
   end
   self._ranks.probs, self._ranks.logits = 1, 1
@@ -145,7 +146,7 @@ local OneHotCategoricalStraightThrough =
 OneHotCategoricalStraightThrough.has_rsample = true
 
 function OneHotCategoricalStraightThrough:_draw(shape, generator)
-  return OneHotCategorical._draw(self, shape, generator) + (self.probs - self.probs:detach())
+  return OneHotCategorical._draw(self, shape, generator) + (self.probs - self.probs:detach()):to(self.dtype)
 end
 
 ---How often each class comes in `total_count` draws, which is a number.

@@ -60,27 +60,35 @@ function Distribution:_describe()
   )
 end
 
----A family whose `_terms_cancel`, as logarithms of large gamma functions do, has its formulas computed in float64.
+---The dtype for counts and for what is derived from the parameters, which half precision is too coarse for.
+---@return string
+function Distribution:_exact_dtype()
+  return self.dtype == "float64" and "float64" or "float32"
+end
+
+---Formulas are computed in that dtype, or in float64 for a family whose `_terms_cancel`, as logarithms of large gamma
+---functions do.
 ---@return tycho.distributions.Distribution
 function Distribution:_for_formulas()
-  if not self._terms_cancel then
+  local dtype = self._terms_cancel and "float64" or self:_exact_dtype()
+  if not self._ranks or dtype == self.dtype then
     return self
   end
   local wide = object.copy(self)
-  wide.dtype = "float64"
+  wide.dtype = dtype
   for name in pairs(self._ranks) do
-    wide[name] = self[name]:double()
+    wide[name] = self[name]:to(dtype)
   end
   return wide
 end
 
----Gives the result of such a formula the dtype of what went into it.
+---Gives the result of such a formula the dtype of what went into it. Autocast keeps float32, as it does for losses.
 ---@param y tycho.Tensor
 ---@param other { dtype: string }
 ---@return tycho.Tensor
 function Distribution:_rounded(y, other)
-  local is_wide = self.dtype == "float64" or other.dtype == "float64"
-  return y:to(self.dtype == other.dtype and self.dtype or is_wide and "float64" or "float32")
+  local keeps_dtype = self.dtype == other.dtype and not ty.autocast_dtype()
+  return y:to(keeps_dtype and self.dtype or other.dtype == "float64" and "float64" or self:_exact_dtype())
 end
 
 ---@param name string
@@ -88,10 +96,12 @@ end
 ---@return tycho.Tensor
 function Distribution:_hand_to(name, x)
   local formula = self["_" .. name] or check.fail("%s has no %s", self.class_name, name)
-  if self._terms_cancel then
-    return self:_rounded(formula(self:_for_formulas(), x and x:double()), x or self)
+  local wide, is_float = self:_for_formulas(), x and x:is_floating_point()
+  if wide == self then
+    return formula(self, x)
   end
-  return formula(self, x)
+  local y = formula(wide, x and is_float and x.dtype ~= "float64" and x:to(wide.dtype) or x)
+  return y:is_floating_point() and self:_rounded(y, is_float and x or self) or y
 end
 
 ---@return tycho.distributions.Range
@@ -121,9 +131,10 @@ function Distribution:_beside(other)
 end
 
 ---@param number number
+---@param dtype? string
 ---@return tycho.Tensor
-function Distribution:_number(number)
-  return ty.full({}, number, { dtype = self.dtype, device = self.device })
+function Distribution:_number(number, dtype)
+  return ty.full({}, number, { dtype = dtype or self.dtype, device = self.device })
 end
 
 ---A tensor of the batch's shape.
@@ -140,7 +151,7 @@ end
 ---@return tycho.Tensor
 function Distribution:_meet(value, range)
   if type(value) == "number" then
-    value = self:_number(value)
+    value = self:_number(value, self:_exact_dtype())
   end
   check.that(check.is_tensor(value) and not value:is_complex(), "value", "a number or a real tensor", value)
   local own = self:_beside(value)
@@ -155,7 +166,7 @@ function Distribution:_meet(value, range)
   end
   shapes.broadcast(self.class_name, batch, self.batch_shape)
   if not value:is_floating_point() and not self._takes_integers then
-    value = value:to(own.dtype)
+    value = value:to(own:_exact_dtype())
   end
   if self.validate_args then
     ranges.check(self.class_name .. ": value", value, range or own.support)
@@ -170,7 +181,7 @@ end
 ---@param generator? tycho.Generator
 ---@return tycho.Tensor
 function Distribution:_uniform(shape, generator)
-  local dtype = self.dtype == "float64" and "float64" or "float32"
+  local dtype = self:_exact_dtype()
   return ty.rand(shape, { dtype = dtype, device = self.device, generator = generator })
     :clamp_min(ty.finfo(dtype).eps / 4)
 end

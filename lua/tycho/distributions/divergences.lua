@@ -63,9 +63,10 @@ function divergences.kl_divergence(p, q, ...)
   end
   p = p:_beside(q)
   q = q:_beside(p)
-  local divergence = best and best.rule(p:_for_formulas(), q:_for_formulas())
+  local wide_p, wide_q = p:_for_formulas(), q:_for_formulas()
+  local divergence = best and best.rule(wide_p, wide_q)
   if divergence then
-    return ((p._terms_cancel or q._terms_cancel) and p:_rounded(divergence, q) or divergence):expand(shape)
+    return ((wide_p ~= p or wide_q ~= q) and p:_rounded(divergence, q) or divergence):expand(shape)
   end
   local advice = "average p:log_prob(x) - q:log_prob(x) over draws x of p, or use register_kl"
   return check.fail(

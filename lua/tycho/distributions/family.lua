@@ -32,20 +32,16 @@ end
 ---@return tycho.Tensor
 local function as_tensor(self, parameter, x)
   local name, rank = self.class_name .. ": " .. parameter.name, parameter.rank
+  local is_count = parameter.name == "total_count"
+  local dtype = is_count and self:_exact_dtype() or self.dtype
   if type(x) == "number" and rank == 0 then
     ranges.check(name, x, parameter.range)
     if self._numbers then
       self._numbers[parameter.name] = x
     end
-    return self:_number(x)
+    return self:_number(x, dtype)
   end
-  if
-    not (
-      check.is_tensor(x)
-      and (x:is_floating_point() or parameter.name == "total_count")
-      and x:dim() >= rank
-    )
-  then
+  if not (check.is_tensor(x) and (x:is_floating_point() or is_count) and x:dim() >= rank) then
     local dimensions = rank == 1 and "one dimension" or "two dimensions"
     check.that(
       false,
@@ -54,7 +50,7 @@ local function as_tensor(self, parameter, x)
       x
     )
   end
-  x = x:to(self.device, self.dtype)
+  x = x:to(self.device, dtype)
   if self.validate_args then
     ranges.check(name, x, parameter.range)
   end

@@ -8,6 +8,15 @@ local ty = require("tycho")
 
 local LOG_TWO_PI, linalg = math.log(2 * math.pi), ty.linalg
 
+local function exact(x)
+  return x.dtype == "float64" and x or x:float()
+end
+
+---A product that autocast does not round: a distance is a difference of such, and a factor needs a definite matrix.
+local function times(a, b)
+  return ty.autocast(false, ty.matmul, a, b)
+end
+
 ---Applies `fn(matrices, columns)` to vectors. Those that share a matrix stand side by side, so that it is not copied.
 ---@param fn fun(matrices: tycho.Tensor, columns: tycho.Tensor): tycho.Tensor
 ---@param matrices tycho.Tensor
@@ -15,7 +24,7 @@ local LOG_TWO_PI, linalg = math.log(2 * math.pi), ty.linalg
 ---@return tycho.Tensor
 local function apply(fn, matrices, vectors)
   local leading, rest = shapes.split(vectors.shape, matrices:dim() - 1)
-  local columns = vectors:reshape(shapes.joined({ shapes.product(leading) }, rest)):movedim(1, -1)
+  local columns = exact(vectors):reshape(shapes.joined({ shapes.product(leading) }, rest)):movedim(1, -1)
   local y = fn(matrices:to(columns.dtype), columns):movedim(-1, 1)
   return y:reshape(shapes.joined(leading, { unpack(y.shape, 2) }))
 end
@@ -61,7 +70,7 @@ end
 
 function Gaussian:_covariance_matrix()
   local lower = self:_lower()
-  return self:_for_batch(lower:matmul(lower:adjoint()))
+  return self:_for_batch(times(lower, lower:adjoint()))
 end
 
 function Gaussian:_precision_matrix()
@@ -110,18 +119,19 @@ function MultivariateNormal:_prepare()
   end
   self.event_shape, self.loc = { size }, self.loc:expand(shapes.joined(self.batch_shape, { size }))
   if name == "precision_matrix" then -- the inverse of its factor from the last row up is the covariance's
+    x = exact(x)
     self._factor = divide(linalg.cholesky(x:flip({ -2, -1 })):flip({ -2, -1 }):adjoint(), identity(x))
   else
-    self._factor = name == "scale_tril" and x or linalg.cholesky(x)
+    self._factor = name == "scale_tril" and x or linalg.cholesky(exact(x))
   end
 end
 
 function MultivariateNormal:_lower()
-  return self._factor
+  return exact(self._factor)
 end
 
 function MultivariateNormal:_half_log_det()
-  return log_diagonal(self._factor)
+  return log_diagonal(self:_lower())
 end
 
 function MultivariateNormal:_distance(gaps)
@@ -129,8 +139,8 @@ function MultivariateNormal:_distance(gaps)
 end
 
 function MultivariateNormal:_draw(shape, generator)
-  return self.loc
-    + apply(ty.matmul, self._factor, self:_normal(shapes.joined(shape, self.event_shape), generator))
+  local noise = self:_normal(shapes.joined(shape, self.event_shape), generator)
+  return (self.loc + apply(times, self._factor, noise)):to(self.dtype)
 end
 
 function MultivariateNormal:_variance()
@@ -155,13 +165,13 @@ function LowRankMultivariateNormal:_prepare()
       self[name]
     )
   end
-  self.event_shape, self._root = { size }, self.cov_diag:sqrt()
+  self.event_shape, self._root = { size }, exact(self.cov_diag):sqrt()
   self._scaled = self.cov_factor / self._root:unsqueeze(-1)
-  self._capacitance = linalg.cholesky(self._scaled:adjoint():matmul(self._scaled) + identity(self._scaled))
+  self._capacitance = linalg.cholesky(times(self._scaled:adjoint(), self._scaled) + identity(self._scaled))
 end
 
 function LowRankMultivariateNormal:_lower()
-  local square = self._scaled:matmul(self._scaled:adjoint())
+  local square = times(self._scaled, self._scaled:adjoint())
   return self._root:unsqueeze(-1) * linalg.cholesky(square + identity(square))
 end
 
@@ -171,14 +181,14 @@ end
 
 function LowRankMultivariateNormal:_distance(gaps)
   gaps = gaps / self._root
-  local explained = apply(divide, self._capacitance, apply(ty.matmul, self._scaled:adjoint(), gaps))
+  local explained = apply(divide, self._capacitance, apply(times, self._scaled:adjoint(), gaps))
   return gaps:square():sum(-1) - explained:square():sum(-1)
 end
 
 function LowRankMultivariateNormal:_draw(shape, generator)
   local shared =
-    apply(ty.matmul, self._scaled, self:_normal(shapes.joined(shape, { self._scaled:size(-1) }), generator))
-  return self.loc + self._root * (shared + self:_normal(shared.shape, generator))
+    apply(times, self._scaled, self:_normal(shapes.joined(shape, { self._scaled:size(-1) }), generator))
+  return (self.loc + self._root * (shared + self:_normal(shared.shape, generator))):to(self.dtype)
 end
 
 function LowRankMultivariateNormal:_variance()

@@ -80,7 +80,7 @@ local Bernoulli = family("Bernoulli", CHANCE, ranges.binary, { parent = Trials }
 Bernoulli._entropy = Trials._entropy_of_one
 
 function Bernoulli:_draw(shape, generator)
-  return self.probs:expand(shape):bernoulli({ generator = generator })
+  return self:_for_formulas().probs:expand(shape):bernoulli({ generator = generator }):to(self.dtype)
 end
 
 function Bernoulli:_log_prob(x)

@@ -400,6 +400,8 @@ def main() -> None:
                 name == "lstm" and mode not in ("eager", "graph")
             ):
                 continue
+            if name == "moe-cpu" and args.device == "cpu" and mode != "eager":
+                continue  # grouped_mm compiles only for bfloat16
             torch.manual_seed(1)
             torch.compiler.reset()
             gc.collect()

@@ -6,8 +6,9 @@
 
 #define MOST_DEPTH 512
 #define SLAB_FLOATS (TY_VECTOR_BYTES == 64 ? 128 << 10 : 64 << 10)
-#define BAND_ROWS (8L * TY_BLOCK_ROWS)   /* of a transposed a, packed together to use whole cache lines */
-#define ENDING_ROWS (4L * TY_BLOCK_ROWS) /* enough to repay starting an epilogue */
+#define BAND_ROWS (8L * TY_BLOCK_ROWS)     /* of a transposed a, fetched together to use whole cache lines */
+#define ENDING_ROWS (4L * TY_BLOCK_ROWS)   /* enough to repay starting an epilogue */
+#define FETCHING_ROWS (8L * TY_BLOCK_ROWS) /* in whose time a slab can be fetched */
 /* An a of so few rows stays in the cache instead, and narrow slabs pass through. */
 #define SHORT_ROWS (32L * TY_BLOCK_ROWS)
 #define NARROW_COLUMNS (TY_VECTOR_BYTES == 64 ? 128 : 64)
@@ -186,7 +187,8 @@ typedef struct {
     int64_t depth_at, depth, column, columns;
     const float *data;
     int64_t step, panel_stride;
-    ty_lookahead next;
+    ty_lookahead next[2];    /* what is wanted sooner, and later */
+    int64_t ended;           /* rows that have had their ending */
     const float *last_panel; /* a padded copy, where `data` is b itself and ends within a vector */
 } slab;
 
@@ -263,8 +265,23 @@ static void sum_rows(float *sums, ty_matrix a, int rows, int64_t depth, bool fir
         sums[i] = first ? totals[i] : sums[i] + totals[i];
 }
 
-/* `a` holds the rows from `row` on, from the slab's depth on. */
-static void multiply_strip(const ty_gemm *p, slab *s, int64_t row, ty_matrix a)
+static ty_matrix a_from(const ty_gemm *p, int64_t row, int64_t depth_at)
+{
+    ty_matrix a = p->a;
+    a.data = (const float *)a.data + row * a.row_stride + depth_at * a.column_stride;
+    return a;
+}
+
+static void read_a_from(ty_gemm_block *block, int64_t *a_rows, ty_matrix a)
+{
+    block->a = a.data;
+    block->a_step = a.column_stride;
+    TY_EACH (i, TY_BLOCK_ROWS)
+        a_rows[i] = i * a.row_stride;
+}
+
+/* With room for a `copy`, the first block packs the strip of a transposed a for the others. */
+static void multiply_strip(const ty_gemm *p, slab *s, int64_t row, int rows, float *copy)
 {
     int64_t a_rows[TY_BLOCK_ROWS], c_rows[TY_BLOCK_ROWS];
     bool first = s->depth_at == 0;
@@ -274,9 +291,7 @@ static void multiply_strip(const ty_gemm *p, slab *s, int64_t row, ty_matrix a)
     const float *beside = addend != p->c ? addend : NULL;
     if (last && p->ending && p->ending->beside)
         beside = p->ending->beside + p->row * p->c_stride + p->column;
-    ty_gemm_block block = {.a = a.data,
-                           .b = s->data,
-                           .a_step = a.column_stride,
+    ty_gemm_block block = {.b = s->data,
                            .b_step = s->step,
                            .a_rows = a_rows,
                            .c_rows = c_rows,
@@ -284,95 +299,72 @@ static void multiply_strip(const ty_gemm *p, slab *s, int64_t row, ty_matrix a)
                            .segment_count = 1,
                            .alpha = (float)p->alpha,
                            .beta = first ? (float)p->beta : 1,
-                           .rows = (int)TY_MIN(TY_BLOCK_ROWS, p->m - row),
-                           .ahead = &s->next};
-    for (int i = 0; i < TY_BLOCK_ROWS; i++) {
-        a_rows[i] = i * a.row_stride;
+                           .rows = rows,
+                           .a_copy = rows == TY_BLOCK_ROWS ? copy : NULL};
+    ty_matrix a = a_from(p, row, s->depth_at);
+    read_a_from(&block, a_rows, a);
+    TY_EACH (i, TY_BLOCK_ROWS)
         c_rows[i] = i * p->c_stride;
-    }
     for (int64_t j = 0; j < s->columns; j += TY_BLOCK_COLUMNS, block.b += s->panel_stride) {
-        for (int i = 0; beside && i < block.rows; i++)
+        for (int i = 0; beside && i < rows; i++)
             for (int64_t line = 0; line < TY_BLOCK_COLUMNS; line += 16)
                 __builtin_prefetch(beside + at + j + c_rows[i] + line);
         block.columns = (int)TY_MIN(TY_BLOCK_COLUMNS, s->columns - j);
         block.c = (float *)p->c + at + j;
         block.addend = addend ? addend + at + j : NULL;
         block.bias = first && p->bias ? (const float *)p->bias + s->column + j : NULL;
+        block.ahead = ty_unfinished(s->next);
         if (block.columns < TY_BLOCK_COLUMNS && s->last_panel) {
             block.b = s->last_panel;
             block.b_step = TY_BLOCK_COLUMNS;
         }
         TY_SIMD(ty_multiply_block)(&block);
+        if (block.a_copy)
+            read_a_from(&block, a_rows, a = (ty_matrix){copy, 1, TY_BLOCK_ROWS});
+        block.a_copy = NULL;
     }
     if (p->a_sums && s->column == 0)
-        sum_rows(p->a_sums + row, a, block.rows, s->depth, first);
-    int64_t end = row + block.rows, start = row / ENDING_ROWS * ENDING_ROWS;
-    if (last && (end == start + ENDING_ROWS || end == p->m))
-        end_part(p, start, end - start, s->column, s->columns);
-}
-
-/* Gathers strips of six rows from a matrix whose columns are contiguous. `spare` rows follow them. */
-static void pack_band(float *to, int64_t strip_stride, const float *a, int64_t step, int64_t depth,
-                      int64_t rows, int64_t spare)
-{
-    int64_t wide = TY_MIN(ty_divide_up(rows, TY_BLOCK_ROWS), (rows + spare - 2) / TY_BLOCK_ROWS);
-    for (int64_t k = 0; k < depth; k++, a += step, to += TY_BLOCK_ROWS) {
-        for (int64_t i = 0; i <= rows; i += 16)
-            __builtin_prefetch(a + 16 * step + i);
-        /* Eight are copied in one move; the next depth overwrites the two too many. */
-        for (int64_t strip = 0; strip < wide; strip++)
-            memcpy(to + strip * strip_stride, a + strip * TY_BLOCK_ROWS, 8 * sizeof *a);
-        for (int64_t i = wide * TY_BLOCK_ROWS; i < rows; i++)
-            to[i / TY_BLOCK_ROWS * strip_stride + i % TY_BLOCK_ROWS] = a[i];
+        sum_rows(p->a_sums + row, a, rows, s->depth, first);
+    if (last && (row + rows - s->ended >= ENDING_ROWS || row + rows == p->m)) {
+        end_part(p, s->ended, row + rows - s->ended, s->column, s->columns);
+        s->ended = row + rows;
     }
-}
-
-static int64_t strip_stride_for(int64_t depth)
-{
-    return depth * TY_BLOCK_ROWS + 16;
 }
 
 static bool wants_packed_a(const ty_gemm *p, int64_t depth)
 {
-    return p->a.row_stride == 1 && p->m > 1 && p->a.column_stride * depth > 4096;
+    return p->a.row_stride == 1 && p->m > 1 && (p->a_sums || p->a.column_stride * depth > 4096);
 }
 
-static ty_matrix a_from(const ty_gemm *p, int64_t row, int64_t depth_at)
+/* Multiplies the strips that start in the rows [first, end), and returns the row after them. */
+static int64_t multiply_rows(const ty_gemm *p, slab *s, int64_t first, int64_t end)
 {
-    ty_matrix a = p->a;
-    a.data = (const float *)a.data + row * a.row_stride + depth_at * a.column_stride;
-    return a;
-}
-
-/* Multiplies up to `rows` rows from `first` on. `band` holds them packed, or is NULL. */
-static void multiply_rows(const ty_gemm *p, slab *s, int64_t first, int64_t rows, const float *band)
-{
-    for (int64_t row = first; row < TY_MIN(first + rows, p->m); row += TY_BLOCK_ROWS) {
-        multiply_strip(p, s, row, band ? (ty_matrix){band, 1, TY_BLOCK_ROWS} : a_from(p, row, s->depth_at));
-        band = band ? band + strip_stride_for(s->depth) : NULL;
+    _Alignas(64) float strip[TY_BLOCK_ROWS * MOST_DEPTH];
+    bool packs = wants_packed_a(p, s->depth);
+    while (first < TY_MIN(end, p->m)) {
+        int rows = packs ? (int)TY_MIN(TY_BLOCK_ROWS, p->m - first) : ty_block_rows(p->m - first);
+        multiply_strip(p, s, first, rows, packs ? strip : NULL);
+        first += rows;
     }
+    return first;
 }
 
-static void pack_rows_of_a(const ty_gemm *p, const slab *s, int64_t row, int64_t rows, float *band)
+static ty_lookahead lookahead_at_slab(const ty_gemm *p, const slab *s)
 {
-    rows = TY_MIN(rows, p->m - row);
-    pack_band(band, strip_stride_for(s->depth), a_from(p, row, s->depth_at).data, p->a.column_stride,
-              s->depth, rows, p->m - row - rows);
+    return lookahead_at(p->b, ty_gemm_b_dtype(p), s->depth_at, p->packed_b ? 0 : s->depth, s->column,
+                        s->columns);
 }
 
-static void pass_rows_across(const ty_gemm *p, slab *s)
+static void pass_rows_across(const ty_gemm *p, slab *s, const slab *following)
 {
-    _Alignas(64) float band[BAND_ROWS * (MOST_DEPTH + 16)];
-    bool packing = wants_packed_a(p, s->depth);
-    bool fetching = (packing || p->a.column_stride == 1) && s->depth > 64;
-    int64_t step = packing ? BAND_ROWS : fetching ? TY_BLOCK_ROWS : p->m;
-    for (int64_t row = 0; row < p->m; row += step) {
-        if (packing)
-            pack_rows_of_a(p, s, row, step, band);
-        if (fetching)
-            s->next = lookahead_at(p->a, TY_FLOAT32, row + step, TY_MIN(step, p->m - row - step), s->depth_at,
-                                   s->depth);
-        multiply_rows(p, s, row, step, packing ? band : NULL);
+    int64_t step = p->a.column_stride != 1 ? BAND_ROWS : s->depth > 64 ? TY_BLOCK_ROWS : ENDING_ROWS;
+    for (int64_t row = 0; row < p->m; row = multiply_rows(p, s, row, row + step)) {
+        const slab *next = row + step < p->m ? s : following;
+        int64_t next_row = next == s ? row + step : 0;
+        s->next[0] = lookahead_at(p->a, TY_FLOAT32, next_row, TY_MIN(step, p->m - next_row), next->depth_at,
+                                  next->depth);
+        if (!s->next[1].run && p->m - row <= FETCHING_ROWS + step)
+            s->next[1] = lookahead_at_slab(p, following);
     }
 }
 
@@ -382,21 +374,34 @@ static int64_t even_part(int64_t count, int64_t most, int64_t unit)
     return count <= most ? count : ty_round_up(ty_divide_up(count, ty_divide_up(count, most)), unit);
 }
 
+/* Has no columns past b's last. */
+static slab slab_at(const ty_gemm *p, int64_t k, int64_t depth, int64_t j, int64_t columns)
+{
+    return k < p->k && j < p->n ? (slab){k, TY_MIN(depth, p->k - k), j, TY_MIN(columns, p->n - j)}
+                                : (slab){0};
+}
+
 static void multiply_short(const ty_gemm *p, float *buffer)
 {
     int64_t depth = even_part(p->k, MOST_DEPTH / 2, 16);
-    float *band = wants_packed_a(p, depth) ? buffer + depth * NARROW_COLUMNS : NULL;
-    for (int64_t k = 0; k < p->k; k += depth)
-        for (int64_t j = 0; j < p->n; j += NARROW_COLUMNS) {
-            slab s = {k, TY_MIN(depth, p->k - k), j, TY_MIN(NARROW_COLUMNS, p->n - j)};
-            place_slab(p, &s, false, buffer);
-            if (band && j == 0)
-                pack_rows_of_a(p, &s, 0, p->m, band);
-            int64_t next_j = j + s.columns < p->n ? j + s.columns : 0, next_k = next_j ? k : k + depth;
-            s.next = lookahead_at(p->b, ty_gemm_b_dtype(p), next_k, TY_MIN(depth, p->k - next_k), next_j,
-                                  TY_MIN(NARROW_COLUMNS, p->n - next_j));
-            multiply_rows(p, &s, 0, p->m, band);
-        }
+    for (slab s = slab_at(p, 0, depth, 0, NARROW_COLUMNS), following; s.columns; s = following) {
+        int64_t j = (s.column + s.columns) % p->n, k = j ? s.depth_at : s.depth_at + depth;
+        following = slab_at(p, k, depth, j, NARROW_COLUMNS);
+        place_slab(p, &s, false, buffer);
+        s.next[0] = lookahead_at_slab(p, &following);
+        s.next[1] = lookahead_at(p->a, TY_FLOAT32, 0, j ? 0 : p->m, k, following.depth);
+        multiply_rows(p, &s, 0, p->m);
+    }
+}
+
+static void multiply_slabs(const ty_gemm *p, int64_t depth, int64_t columns, bool in_place, float *buffer)
+{
+    for (slab s = slab_at(p, 0, depth, 0, columns), following; s.columns; s = following) {
+        int64_t k = (s.depth_at + s.depth) % p->k;
+        following = slab_at(p, k, depth, k ? s.column : s.column + columns, columns);
+        place_slab(p, &s, in_place, buffer);
+        pass_rows_across(p, &s, &following);
+    }
 }
 
 /* Takes a packed b in the order of memory, and fetches what follows each slab. */
@@ -407,9 +412,9 @@ static void multiply_streamed(const ty_gemm *p)
         for (int64_t k = 0; k < p->k; k += depth) {
             slab s = {k, TY_MIN(depth, p->k - k), j, TY_MIN(TY_BLOCK_COLUMNS, p->n - j)};
             place_slab(p, &s, false, NULL);
-            s.next = lookahead_at((ty_matrix){s.data, TY_BLOCK_COLUMNS, 1}, TY_FLOAT32, s.depth, depth, 0,
-                                  TY_BLOCK_COLUMNS);
-            multiply_rows(p, &s, 0, p->m, NULL);
+            s.next[0] = lookahead_at((ty_matrix){s.data, TY_BLOCK_COLUMNS, 1}, TY_FLOAT32, s.depth, depth, 0,
+                                     TY_BLOCK_COLUMNS);
+            multiply_rows(p, &s, 0, p->m);
         }
 }
 
@@ -430,12 +435,12 @@ void TY_SIMD(ty_multiply_floats)(const ty_gemm *p)
         WITH_B_DTYPE(p, multiply_by_rows, p);
         return;
     }
-    _Alignas(64) float buffer[SLAB_FLOATS + 16 * SHORT_ROWS];
+    _Alignas(64) float buffer[SLAB_FLOATS];
     /* Packing does not pay if b is read only once or twice, or fits the first-level cache as it is. */
     bool small = p->k <= MOST_DEPTH && p->k * p->b.row_stride <= 6144;
     bool in_place = !p->packed_b && !ty_is_half(p->half_b) && p->b.column_stride == 1 &&
                     (small || p->m <= 2L * TY_BLOCK_ROWS);
-    if (!in_place && !p->packed_b && p->m <= SHORT_ROWS && p->n > NARROW_COLUMNS) {
+    if (!in_place && p->a.column_stride == 1 && !p->packed_b && p->m <= SHORT_ROWS && p->n > NARROW_COLUMNS) {
         multiply_short(p, buffer);
         return;
     }
@@ -443,11 +448,5 @@ void TY_SIMD(ty_multiply_floats)(const ty_gemm *p)
     bool deep = p->n <= 128 || (p->a.column_stride == 1 && SLAB_FLOATS / MOST_DEPTH >= 256);
     int64_t depth = even_part(p->k, in_place && !small ? 16 : deep ? MOST_DEPTH : MOST_DEPTH / 2, 8);
     int64_t widest = in_place ? 4096 : SLAB_FLOATS / TY_MAX(depth, 64) / TY_BLOCK_COLUMNS * TY_BLOCK_COLUMNS;
-    int64_t columns = even_part(p->n, widest, TY_BLOCK_COLUMNS);
-    for (int64_t j = 0; j < p->n; j += columns)
-        for (int64_t k = 0; k < p->k; k += depth) {
-            slab s = {k, TY_MIN(depth, p->k - k), j, TY_MIN(columns, p->n - j)};
-            place_slab(p, &s, in_place, buffer);
-            pass_rows_across(p, &s);
-        }
+    multiply_slabs(p, depth, even_part(p->n, widest, TY_BLOCK_COLUMNS), in_place, buffer);
 }

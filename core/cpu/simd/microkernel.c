@@ -80,6 +80,24 @@ TY_INLINE void accumulate(const ty_gemm_block *p, sums sum, int rows, int vector
     }
 }
 
+/* The multiplications leave time for the copy, and hide the wait for a. */
+TY_INLINE void accumulate_and_copy(const ty_gemm_block *p, sums sum, int vectors)
+{
+    const float *first = p->a, *b = p->b;
+    int64_t a_step = p->a_step, b_step = p->b_step, ahead = 24 * a_step + TY_BLOCK_ROWS - 1;
+    for (float *to = p->a_copy, *end = to + p->segments->depth * TY_BLOCK_ROWS; to < end;
+         to += TY_BLOCK_ROWS) {
+        const float *a[TY_BLOCK_ROWS];
+        TY_EACH (i, TY_BLOCK_ROWS)
+            a[i] = first + i;
+        __builtin_prefetch(first + ahead);
+        __builtin_prefetch(first + ahead - (TY_BLOCK_ROWS - 1));
+        add_outer_product(sum, a, 0, b, TY_BLOCK_ROWS, vectors);
+        memcpy(to, first, TY_BLOCK_ROWS * sizeof *to);
+        first += a_step, b += b_step;
+    }
+}
+
 /* Writes one vector's worth of columns, starting at j, from a column of the sums. */
 TY_INLINE void write_columns(const ty_gemm_block *p, const ty_floats *sum, ptrdiff_t j, int rows, int count)
 {
@@ -113,7 +131,9 @@ TY_INLINE void multiply(const ty_gemm_block *p, int rows, int vectors)
             sum[i][v] = ty_splat(0);
     }
     /* Constant steps spare the loop its address arithmetic. */
-    if (rows >= 4 && p->b_step == TY_BLOCK_COLUMNS && p->a_step == 1)
+    if (rows == TY_BLOCK_ROWS && p->a_copy)
+        accumulate_and_copy(p, sum, vectors);
+    else if (rows >= 4 && p->b_step == TY_BLOCK_COLUMNS && p->a_step == 1)
         accumulate(p, sum, rows, vectors, 1, true);
     else if (rows == TY_BLOCK_ROWS && p->b_step == TY_BLOCK_COLUMNS && p->a_step == TY_BLOCK_ROWS)
         accumulate(p, sum, rows, vectors, TY_BLOCK_ROWS, true);

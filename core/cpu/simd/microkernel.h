@@ -66,6 +66,8 @@ typedef struct {
     float alpha, beta;
     int rows, columns;
     ty_lookahead *ahead;
+    /* Optional, for one segment of all the rows, which lie side by side: where to pack a as it is read. */
+    float *a_copy;
 } ty_gemm_block;
 
 void TY_SIMD(ty_multiply_block)(const ty_gemm_block *block);

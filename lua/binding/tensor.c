@@ -143,6 +143,15 @@ static int free_now(lua_State *L)
     return lua_gettop(L) > 1 ? tyl_error(L, "free: takes no arguments") : release(L);
 }
 
+/* In one call, since a handle that comes out of a weak table may be finalized at the collector's next step.
+ */
+static int free_if_temporary(lua_State *L)
+{
+    const tyl_handle *handle = to_handle(L, 1);
+    const ty_tensor *x = handle ? handle->tensor : NULL;
+    return x && x->role == TY_PLAIN && !(ty_requires_grad(x) && ty_is_leaf(x)) ? release(L) : 0;
+}
+
 static int is_freed(lua_State *L)
 {
     const tyl_handle *handle = to_handle(L, 1);
@@ -368,6 +377,7 @@ void tyl_open_tensor(lua_State *L)
                                        {"role", role},
                                        {"count_as_optimiser_state", count_as_optimiser_state},
                                        {"is_freed", is_freed},
+                                       {"free_if_temporary", free_if_temporary},
                                        {"same_tensor", same_tensor},
                                        {"refuse_as_self", refuse_as_self},
                                        {NULL, NULL}});

@@ -97,9 +97,7 @@ end
 local function close_scope(scope, ...)
   hand_out({ ... }, scope, {})
   for x in pairs(scope) do
-    if native.role(x) == "plain" and not (x.requires_grad and x.is_leaf) then
-      x:free()
-    end
+    native.free_if_temporary(x)
   end
   return errors.pass(...)
 end

@@ -261,6 +261,18 @@ devices.each("memory", function(device)
       assert.is_true(ty.memory_stats(device).live < before + 1024)
     end)
 
+    it("ends while the collector is finalizing its tensors", function()
+      local x = ty.ones({ 1 }, { device = device })
+      for count = 1, 600 do
+        assert.equal(
+          count,
+          ty.scope(function()
+            return #x:expand(count):unbind()
+          end)
+        )
+      end
+    end)
+
     it("lets dropped tensors go during a long loop", function()
       ty.set_memory_limit(device, live() + 100 * MiB)
       local turns = ty.scope(function()

@@ -222,6 +222,21 @@ devices.each("optimisers of whole parameters", function(device)
     assert.equal(1 - 2 ^ -7, p:item())
   end)
 
+  it("LBFGS goes back to the last good point if the closure fails at a trial step", function()
+    local p = ty.parameter(ty.full({ 1, 1 }, 3, { device = device }))
+    local opt = optim.LBFGS({ p }, { lr = 10, line_search_fn = "strong_wolfe" })
+    local closure = closure_of(opt, function()
+      return (p - 2 * ty.linalg.cholesky(p):log()):sum()
+    end)
+    expect.error(function()
+      opt:step(closure)
+    end, "not positive definite")
+    assert.equal(3, p:item())
+    opt.lr = 0.5
+    opt:step(closure)
+    expect.close({ { 1 } }, p, 1e-2)
+  end)
+
   for name in pairs(saved_run.schedules) do
     it(name .. " and its schedule go on from their saved states", function()
       local saved = ty.load("spec/optim/saved/optimizers-2.safetensors")[name]

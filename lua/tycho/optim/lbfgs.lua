@@ -2,6 +2,7 @@
 ---costs a few matrix-vector products, however long the history is.
 local check = require("tycho.check")
 local compensation = require("tycho.support.compensation")
+local errors = require("tycho.support.errors")
 local Group = require("tycho.optim.group")
 local Optimizer = require("tycho.optim.optimizer")
 local native = require("tycho.native")
@@ -204,13 +205,17 @@ local function iterate(optimizer, closure)
       exchange(optimizer, start:add(direction, { alpha = distance }), "lbfgs_write", "p = flat")
     end
     if options.line_search_fn then
-      there = search_line(function(distance)
+      local ok, found = errors.catch(search_line, function(distance)
         go(distance)
         local point = evaluate()
         point.t, point.slope = distance, point.gradient:dot(direction):item()
         return point
       end, here, t, largest(direction), budget - evaluations)
-      t, state.last_step = there.t, direction * there.t
+      if not ok then -- as when a trial step makes a matrix indefinite
+        go(0)
+        errors.rethrow(found)
+      end
+      there, t, state.last_step = found, found.t, direction * found.t
     end
     go(t)
     if iteration == options.max_iter then

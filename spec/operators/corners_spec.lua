@@ -68,6 +68,14 @@ devices.each("operators", function(device)
     end
   end)
 
+  it("refuse the blank as a target of ctc_loss, but not as padding", function()
+    local scores, targets = tensor({ { { 0, 0 } } }):log_softmax(3), tensor({ { 2, 1 } }, "int64")
+    expect.close(math.log(2), F.ctc_loss(scores, targets, { 1 }, { 1 }))
+    expect.error(function()
+      F.ctc_loss(scores, targets, { 1 }, { 2 }):item()
+    end, "a target is the blank")
+  end)
+
   it("squeeze nothing for an empty list of dimensions", function()
     assert.same({ 1, 1 }, tensor({ { 1 } }):squeeze({}).shape)
   end)

@@ -19,19 +19,21 @@ static ty_tensor *state_classes(ty_tensor *targets, ty_tensor *lengths, int64_t 
                                 int64_t blank)
 {
     static ty_formula formula = {
-        "ctc_states", "#targets #stride #size #end #length #state #classes #blank #origin", "y",
+        "ctc_states", "#targets #stride #size #end #length #state #classes #blank #origin #rule", "y",
         "fits = check(count, end <= size, end, size); is_label = fits && state % 2 && state < 2 * length;"
         "own = at(targets, where(is_label, end - length + state / 2, 0) * stride);"
-        "y = label(where(is_label, own, blank + origin), classes, origin)"};
+        "y = label(where(is_label, own, blank + origin), classes, origin) *"
+        "    check(assertion, !is_label || own != blank + origin, rule, 0)"};
     int last = targets->rank - 1;
     int64_t size[] = {ty_numel(lengths), 2 * width + 1};
     if (width == 0)
         return ty_full(lengths->device, TY_INT64, size, 2, TY_VALUE(blank));
     ty_tensor *length = TY_OP("unsqueeze", lengths, 1), *end = last ? length : TY_OP("cumsum", length, 0);
-    ty_evaluation evaluation = {TY_INPUTS(front(targets, last), targets->stride[last], targets->size[last],
-                                          end, length, ty_positions_along(0, size[1], 1, 2), classes, blank,
-                                          ty_origin()),
-                                TY_INT64, .into = {ty_empty(lengths->device, TY_INT64, size, 2)}};
+    ty_evaluation evaluation = {
+        TY_INPUTS(front(targets, last), targets->stride[last], targets->size[last], end, length,
+                  ty_positions_along(0, size[1], 1, 2), classes, blank, ty_origin(),
+                  ty_assertion("a target is the blank, which by default is the first class")),
+        TY_INT64, .into = {ty_empty(lengths->device, TY_INT64, size, 2)}};
     return ty_evaluate(&formula, &evaluation, NULL);
 }
 

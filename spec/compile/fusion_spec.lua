@@ -5,9 +5,7 @@ local ty = require("tycho")
 local nn, F = ty.nn, ty.nn.functional
 
 devices.each("ty.compile", function(device)
-  local function randn(...)
-    return ty.randn({ ... }, { device = device })
-  end
+  local randn = devices.randn(device)
 
   -- Checks the result against the eager one. Returns the names in each kernel, and the whole explanation.
   local function kernels_of(fn, ...)

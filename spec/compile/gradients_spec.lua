@@ -13,9 +13,7 @@ devices.each("gradients through a compiled function", function(device)
     return ty.tensor(values, { device = device })
   end
 
-  local function randn(...)
-    return ty.randn({ ... }, { device = device })
-  end
+  local randn = devices.randn(device)
 
   -- `run` takes a wrapper for functions, and returns a tensor and what it wrapped.
   local function agrees(run, tolerance)

@@ -13,9 +13,7 @@ local function kernels_of(step)
 end
 
 devices.each("ty.compile", function(device)
-  local function randn(...)
-    return ty.randn({ ... }, { device = device })
-  end
+  local randn = devices.randn(device)
 
   local function assert_kernels(count, fn, ...)
     local step = ty.compile(fn)

@@ -5,9 +5,7 @@ local nn, F = ty.nn, ty.nn.functional
 local checkpoint, plain = ty.utils.checkpoint, ty.enable_grad
 
 devices.each("ty.utils.checkpoint", function(device)
-  local function randn(...)
-    return ty.randn({ ... }, { device = device })
-  end
+  local randn = devices.randn(device)
 
   local function block()
     return nn.Sequential(nn.Linear(4, 8), nn.GELU(), nn.Dropout(), nn.Linear(8, 4), nn.Tanh()):to(device)

@@ -193,18 +193,15 @@ devices.each("distributions", function(device)
           p = p:expand({ 4, unpack(p.batch_shape) })
           local draws = p.has_rsample and p:rsample({ 5 }) or p:sample({ 5 })
           local logs = p:log_prob(draws)
-          assert.same({ 5, unpack(p.batch_shape) }, logs.shape)
+          assert.same({ "float32", { 5, unpack(p.batch_shape) } }, { logs.dtype, logs.shape })
           assert.equal(logs:dim() + #p.event_shape, draws:dim())
           return { draws, logs, unpack(slopes(logs:mean(), x)) }
         end
-        local compiled = ty.compile(step)
-        for seed = 4, 5 do
-          local wanted = step(tensors(seed, "float32"))
-          assert.equal("float32", wanted[2].dtype)
-          for i, got in ipairs(compiled(tensors(seed, "float32"))) do
-            expect.close(wanted[i], got, 2e-3, "result " .. i)
-          end
-        end
+        expect.same_compiled(step, function(turn)
+          return tensors(3 + turn, "float32")
+        end, function(wanted, got, what)
+          expect.close(wanted, got, 2e-3, what)
+        end)
       end)
     end)
   end

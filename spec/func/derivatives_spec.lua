@@ -16,9 +16,7 @@ local function parameters_of(model)
 end
 
 devices.each("ty.func", function(device)
-  local function randn(...)
-    return ty.randn({ ... }, { device = device, dtype = "float64" })
-  end
+  local randn = devices.randn(device, "float64")
 
   before_each(function()
     ty.manual_seed(1)

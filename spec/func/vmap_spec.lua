@@ -15,9 +15,7 @@ local function looped(fn, x)
 end
 
 devices.each("vmap", function(device)
-  local function randn(...)
-    return ty.randn({ ... }, { device = device, dtype = "float64" })
-  end
+  local randn = devices.randn(device, "float64")
 
   before_each(function()
     ty.manual_seed(1)

@@ -6,9 +6,7 @@ local ty = require("tycho")
 local F = ty.nn.functional
 
 devices.each("larger inputs", function(device)
-  local function randn(...)
-    return ty.randn({ ... }, { device = device })
-  end
+  local randn = devices.randn(device)
 
   it("are sorted stably, and give any run of ranks", function()
     for _, x in ipairs({ randn(3000), randn(3000):exp():pow(30), (randn(3000) * 3):long() }) do

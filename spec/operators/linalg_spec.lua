@@ -144,14 +144,9 @@ devices.each("linalg", function(device)
             (x / 3):matrix_exp(),
           }
         end
-        local step = ty.compile(everything)
-        for turn = 1, 3 do
-          local x, square = a * turn, definite * turn
-          local wanted = everything(x, square)
-          for i, y in ipairs(step(x, square)) do
-            near(wanted[i], y, "result " .. i)
-          end
-        end
+        expect.same_compiled(everything, function(turn)
+          return a * turn, definite * turn
+        end, near)
       end)
     end)
   end

@@ -19,6 +19,13 @@ function devices.gpu(title, body)
   end
 end
 
+-- A function from sizes to normal draws on the device.
+function devices.randn(device, dtype)
+  return function(...)
+    return ty.randn({ ... }, { device = device, dtype = dtype })
+  end
+end
+
 function devices.each(title, body)
   if wanted:find("cpu") then
     busted.describe(title .. " on cpu", function()

@@ -61,6 +61,18 @@ function expect.error(fn, ...)
   return message
 end
 
+-- Compiled, `fn` gives the same list of tensors when it is recorded, captured and replayed. `arguments(turn)` makes its
+-- arguments, and `compare` is called as `close` is, less the tolerance.
+function expect.same_compiled(fn, arguments, compare)
+  local compiled = ty.compile(fn)
+  for turn = 1, 3 do
+    local wanted = fn(arguments(turn))
+    for i, got in ipairs(compiled(arguments(turn))) do
+      compare(wanted[i], got, "result " .. i)
+    end
+  end
+end
+
 -- The gradients of `fn(inputs...)`, a tensor, agree with central differences. Inputs are float64 tensors.
 function expect.gradients(fn, inputs, tolerance)
   local leaves, weights = {}, nil

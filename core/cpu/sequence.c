@@ -8,7 +8,6 @@ ty_status ty_cpu_attention(const ty_task *task, ty_execution *execution)
     bool few_queries = task->operand[TY_ATTENTION_Q].size[2] <= 3; /* a tile's lanes would lie idle */
     if (few_queries && task->kernel == TY_KERNEL_ATTENTION && task->as.attention.dropout == 0)
         return TY_SIMD_BEST(ty_attention_rows)(task, execution);
-    TY_TRY(ty_gemm_prepare(TY_FLOAT32));
     return TY_SIMD_BEST(ty_attention_tiles)(task, execution);
 }
 

@@ -1,15 +1,18 @@
 /* Attention in tiles that stay in the cache. A tile has a row for each key and a column for each query, so
  * softmax runs down the columns and never combines the lanes of a vector. */
-#include "base/prefetch.h"
 #include "base/random.h"
 #include "cpu/parallel.h"
 #include "cpu/sequence.h"
 #include "cpu/simd/attention_keys.h"
+#include "cpu/simd/microkernel.h"
 #include "cpu/simd/vector_math.h"
 
-enum { COLUMNS = 64, ROWS = 64 };
+/* Tiles have SIDE keys and queries. The last also takes a few that would be left over, such as a class token.
+ */
+enum { SIDE = 64, COLUMNS = SIDE + 16, ROWS = COLUMNS };
+enum { TOGETHER = 4 };         /* exponentials that are interleaved, since each is a long chain */
 enum { STAIR = 2 * TY_LANES }; /* the diagonal of a causal tile is followed in steps of this many queries */
-enum { RUN = 16 * ROWS }; /* keys that are summed apart from earlier ones, so that small terms are not lost */
+enum { RUN = 16 * SIDE }; /* keys that are summed apart from earlier ones, so that small terms are not lost */
 
 typedef struct {
     const ty_task *task;
@@ -17,6 +20,8 @@ typedef struct {
     int64_t heads, group, queries, keys, width, value_width, query_blocks;
     char *scratch;
     size_t scratch_each;
+    uint32_t least_kept; /* of dropout's draws */
+    float kept_factor;
 } attention;
 
 /* A worker's block of queries of one head, and its memory. */
@@ -33,9 +38,15 @@ typedef struct {
     float *earlier_top, *earlier_total;
     float *mean; /* of the weights' gradient */
     /* The keys that each query sees, and the end of those that it or an earlier one sees. */
-    int32_t from[COLUMNS], to[COLUMNS], end[COLUMNS];
+    int32_t from[COLUMNS + STAIR], to[COLUMNS + STAIR], end[COLUMNS + STAIR];
     ty_key_span keys; /* what any query sees */
     uint32_t draw[COLUMNS];
+    int64_t cleared; /* keys whose gradients have been begun */
+    struct {
+        int64_t batch, head, first;
+    } next;                  /* the block after this one */
+    ty_lookahead wanted[10]; /* what the matmuls fetch, from the last to the first */
+    int wanted_count;
 } block;
 
 static size_t block_bytes(const attention *all)
@@ -90,11 +101,34 @@ static ty_matrix by_query(const float *data)
     return (ty_matrix){data, COLUMNS, 1};
 }
 
-/* c[m, n] = a[m, k] x b[k, n], plus c if `add`. */
-static void multiply(ty_matrix c, ty_matrix a, ty_matrix b, int64_t m, int64_t n, int64_t k, bool add)
+/* c[m, n] = a[m, k] x b[k, n], plus c if `add`. The rows of b are read in whole vectors. */
+static void multiply(block *owner, ty_matrix c, ty_matrix a, ty_matrix b, int64_t m, int64_t n, int64_t k,
+                     bool add)
 {
-    ty_gemm_run(&(ty_gemm){TY_FLOAT32, m, n, k, a, b, .c = (void *)c.data, .c_stride = c.row_stride,
-                           .alpha = 1, .beta = add});
+    int64_t a_rows[TY_BLOCK_ROWS], c_rows[TY_BLOCK_ROWS];
+    TY_EACH (i, TY_BLOCK_ROWS)
+        a_rows[i] = i * a.row_stride, c_rows[i] = i * c.row_stride;
+    ty_gemm_block part = {.a_step = a.column_stride,
+                          .b_step = b.row_stride,
+                          .a_rows = a_rows,
+                          .c_rows = c_rows,
+                          .segments = &(ty_segment){.depth = k},
+                          .segment_count = 1,
+                          .alpha = 1,
+                          .beta = 1};
+    for (int64_t i = 0; i < m; i += part.rows) {
+        part.rows = ty_block_rows(m - i);
+        part.a = (const float *)a.data + i * a.row_stride;
+        for (int64_t j = 0; j < n; j += TY_BLOCK_COLUMNS) {
+            part.ahead = owner->wanted_count ? &owner->wanted[owner->wanted_count - 1] : NULL;
+            part.columns = (int)TY_MIN(TY_BLOCK_COLUMNS, n - j);
+            part.b = (const float *)b.data + j;
+            part.c = (float *)c.data + i * c.row_stride + j;
+            part.addend = add ? part.c : NULL;
+            TY_SIMD(ty_multiply_block)(&part);
+            owner->wanted_count -= part.ahead && part.ahead->run >= part.ahead->end;
+        }
+    }
 }
 
 static void copy_matrix(ty_matrix to, ty_matrix from, int64_t rows, int64_t columns)
@@ -104,14 +138,43 @@ static void copy_matrix(ty_matrix to, ty_matrix from, int64_t rows, int64_t colu
                  sizeof(float));
 }
 
-/* The rows of a head are short and far apart, which the processor does not foresee. */
-static void prefetch_rows(const block *b, int operand, int64_t first, int64_t count)
+static int64_t side_for(int64_t left)
 {
-    ty_matrix x = rows_of(b, operand, first);
-    int64_t width = b->all->task->operand[operand].size[3];
-    bool are_floats = b->all->task->operand[operand].dtype == TY_FLOAT32;
-    for (int64_t i = 0; are_floats && x.row_stride > width && i < count; i++)
-        ty_prefetch((const float *)x.data + i * x.row_stride, 4 * width, TY_SECOND_LEVEL);
+    return left <= COLUMNS ? left : SIDE;
+}
+
+/* The rows of a head are short and far apart, which the processor does not foresee. */
+static void want_rows(block *b, int operand, int64_t batch, int64_t head, int64_t first)
+{
+    const ty_operand *x = &b->all->task->operand[operand];
+    if (batch == x->size[0])
+        return;
+    ty_matrix rows = ty_rows_from(x, batch, x->size[1] == b->all->heads ? head : head / b->all->group, first);
+    int64_t size = (int64_t)ty_dtype_size(x->dtype), stride = rows.row_stride * size;
+    const char *start = rows.data;
+    if (stride > 0)
+        b->wanted[b->wanted_count++] = (ty_lookahead){start, start + side_for(x->size[2] - first) * stride, 0,
+                                                      x->size[3] * size, stride};
+}
+
+/* Lists what follows the tile that ends at `key`: more keys, or else the results and the next queries. */
+static void look_ahead(block *b, int64_t key)
+{
+    static const int of_keys[] = {TY_ATTENTION_K, TY_ATTENTION_V, TY_ATTENTION_D_V, TY_ATTENTION_D_K};
+    static const int of_queries[] = {TY_ATTENTION_Q, TY_ATTENTION_D_OUT, TY_ATTENTION_OUT};
+    bool forward = b->all->task->kernel == TY_KERNEL_ATTENTION, is_last = key >= b->keys.to;
+    bool moves_on =
+        is_last && (b->next.batch != b->batch || b->next.head / b->all->group != b->head / b->all->group);
+    b->wanted_count = 0;
+    for (int i = forward ? 1 : 3; i >= 0; i--)
+        if (moves_on)
+            want_rows(b, of_keys[i], b->next.batch, b->next.head, 0);
+        else if (!is_last)
+            want_rows(b, of_keys[i], b->batch, b->head, key);
+    for (int i = forward ? 0 : 2; is_last && i >= 0; i--)
+        want_rows(b, of_queries[i], b->next.batch, b->next.head, b->next.first);
+    if (is_last)
+        want_rows(b, forward ? TY_ATTENTION_OUT : TY_ATTENTION_D_Q, b->batch, b->head, b->first);
 }
 
 /* How many of the tile's `rows` keys, from `key` on, the queries on the stair of `column` can see. */
@@ -128,13 +191,12 @@ static int stair_width(const block *b, int64_t key, int64_t rows, int column)
 }
 
 /* tile = the keys' rows of `operand` x by_width, wherever the tile is visible. */
-static void fill_tile(const block *b, float *tile, int operand, const float *by_width, int64_t key,
-                      int64_t rows)
+static void fill_tile(block *b, float *tile, int operand, const float *by_width, int64_t key, int64_t rows)
 {
     ty_matrix keys = floats_of(b, operand, key, rows);
     for (int column = 0, width = 0; column < b->count; column += width) {
         width = stair_width(b, key, rows, column);
-        multiply(by_query(tile + column), keys, by_query(by_width + column),
+        multiply(b, by_query(tile + column), keys, by_query(by_width + column),
                  visible_rows(b, key, rows, column), ty_round_up(width, TY_LANES),
                  b->all->task->operand[operand].size[3], false);
     }
@@ -145,20 +207,20 @@ static bool starts_run(const block *b, int64_t key)
     return (key - b->keys.from) % RUN == 0;
 }
 
-/* Whether the sums must be joined with those of earlier runs, once the tile of `key` is in them. */
+/* Whether the sums must be joined with those of earlier runs, once the keys before `key` are in them. */
 static bool ends_run(const block *b, int64_t key)
 {
-    return b->keys.to - b->keys.from > RUN && (starts_run(b, key + ROWS) || key + ROWS >= b->keys.to);
+    return b->keys.to - b->keys.from > RUN + ROWS - SIDE && (starts_run(b, key) || key >= b->keys.to);
 }
 
 /* by_width = the keys' rows of `operand`, transposed, x the visible part of the tile; added within a run. */
-static void sum_over_keys(const block *b, float *by_width, int operand, const float *tile, int64_t key,
+static void sum_over_keys(block *b, float *by_width, int operand, const float *tile, int64_t key,
                           int64_t rows)
 {
     ty_matrix keys = transposed(floats_of(b, operand, key, rows));
     for (int column = 0, width = 0; column < b->count; column += width) {
         width = stair_width(b, key, rows, column);
-        multiply(by_query(by_width + column), keys, by_query(tile + column),
+        multiply(b, by_query(by_width + column), keys, by_query(tile + column),
                  b->all->task->operand[operand].size[3], ty_round_up(width, TY_LANES),
                  visible_rows(b, key, rows, column), !starts_run(b, key));
     }
@@ -203,8 +265,7 @@ static void find_keys(block *b)
 static void start_queries(block *b, int64_t first)
 {
     b->first = first;
-    b->count = TY_MIN(COLUMNS, b->all->queries - first);
-    prefetch_rows(b, TY_ATTENTION_Q, first, b->count);
+    b->count = side_for(b->all->queries - first);
     find_keys(b);
     const uint64_t *seed = ty_operand_data(&b->all->task->operand[TY_ATTENTION_SEED]);
     int64_t row = (b->batch * b->all->heads + b->head) * b->all->queries + first;
@@ -249,10 +310,9 @@ static void hide_outside_spans(const block *b, int64_t key, int64_t rows, int co
 }
 
 /* Fills the tile with the scores of `rows` keys from `key` on. */
-static void score(const block *b, int64_t key, int64_t rows)
+static void score(block *b, int64_t key, int64_t rows)
 {
-    prefetch_rows(b, TY_ATTENTION_K, key, rows);
-    prefetch_rows(b, TY_ATTENTION_V, key, rows);
+    look_ahead(b, key + rows);
     fill_tile(b, b->tile, TY_ATTENTION_K, b->q, key, rows);
     if (!b->keys.plain)
         apply_mask(b, key, rows);
@@ -261,21 +321,65 @@ static void score(const block *b, int64_t key, int64_t rows)
 }
 
 /* What dropout multiplies a key's weights by: each query's draw, hashed with the key's position. */
-static ty_floats dropout_factors(const block *b, int64_t key, int column)
+TY_INLINE ty_floats dropout_factors(const block *b, int64_t key, int column)
 {
     ty_words z;
     memcpy(&z, b->draw + column, sizeof z);
     z += (uint32_t)key * 0x9e3779b9U;
     z = (z ^ z >> 16) * 0x7feb352dU;
     z = (z ^ z >> 15) * 0x846ca68bU;
-    double dropout = b->all->task->as.attention.dropout;
-    return ty_select(z >= (uint32_t)(dropout * 0x1p32), ty_splat((float)(1 / (1 - dropout))), ty_splat(0));
+    return (ty_floats)((z >= b->all->least_kept) & (ty_ints)ty_splat(b->all->kept_factor));
 }
 
 /* What is taken from scores before the exponential. */
 static ty_floats base_for(ty_floats top)
 {
     return ty_select(top == -INFINITY, ty_splat(0), top);
+}
+
+/* The exponentials of `count` rows of a tile, less the two bases, which leave none much above 0. Subnormal
+ * results become 0, since they would slow the matmuls. */
+TY_INLINE void exponentiate(ty_floats *y, const float *scores, ty_floats base, ty_floats rest, int count)
+{
+    static const float series[] = {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1, 1};
+    ty_floats x[TOGETHER], shifted[TOGETHER], r[TOGETHER];
+    TY_EACH (i, count) {
+        x[i] = ty_load(scores + i * COLUMNS) - base - rest;
+        r[i] = ty_larger(ty_splat(-87), x[i]);
+        shifted[i] = ty_fma(r[i], ty_splat(1.442695041F), ty_splat(0x1.8p23F));
+    }
+    TY_EACH (i, count) {
+        ty_floats whole = shifted[i] - 0x1.8p23F;
+        r[i] = ty_fma(whole, ty_splat(-0x1.7f7d1cp-20F), ty_fma(whole, ty_splat(-0x1.62e4p-1F), r[i]));
+        y[i] = ty_splat(1.0F / 5040);
+    }
+    TY_EACH (term, TY_COUNT(series))
+        TY_EACH (i, count)
+            y[i] = ty_fma(y[i], r[i], ty_splat(series[term]));
+    TY_EACH (i, count)
+        y[i] = (ty_floats)((ty_ints)(y[i] * ty_power_of_two((ty_ints)shifted[i])) & ~(x[i] < -87));
+}
+
+/* Returns the sum of the weights. */
+TY_INLINE ty_floats weigh_rows(const block *b, float *scores, int64_t key, int column, ty_floats base,
+                               bool drops, int count)
+{
+    ty_floats weights[TOGETHER], total = {0};
+    exponentiate(weights, scores, base, ty_splat(0), count);
+    TY_EACH (i, count) {
+        total = i ? total + weights[i] : weights[i];
+        ty_store(scores + i * COLUMNS, drops ? weights[i] * dropout_factors(b, key + i, column) : weights[i]);
+    }
+    return total;
+}
+
+static ty_floats highest_score(const float *scores, int64_t rows, ty_floats start)
+{
+    ty_floats top[TOGETHER] = {start, start, start, start};
+    for (int64_t row = 0; row < rows; row += TOGETHER)
+        TY_EACH (i, TOGETHER)
+            top[i] = ty_larger(ty_load(scores + TY_MIN(row + i, rows - 1) * COLUMNS), top[i]);
+    return ty_larger(ty_larger(top[0], top[1]), ty_larger(top[2], top[3]));
 }
 
 /* Turns scores into weights that are not yet divided by their total, and rescales the sums so far. */
@@ -285,15 +389,13 @@ static void weigh_scores(const block *b, int64_t key, int64_t all_rows)
     for (int column = 0; column < b->count; column += TY_LANES) {
         int64_t rows = visible_rows(b, key, all_rows, column);
         float *scores = b->tile + column;
-        ty_floats before = ty_load(b->top + column), top = before;
-        for (int64_t row = 0; row < rows; row++)
-            top = ty_larger(ty_load(scores + row * COLUMNS), top);
+        ty_floats before = ty_load(b->top + column), top = highest_score(scores, rows, before);
         ty_floats base = base_for(top), shrink = ty_exp(before - base), total = {0};
-        for (int64_t row = 0; row < rows; row++) {
-            ty_floats weight = ty_exp(ty_load(scores + row * COLUMNS) - base);
-            total += weight;
-            ty_store(scores + row * COLUMNS, drops ? weight * dropout_factors(b, key + row, column) : weight);
-        }
+        int64_t row = 0;
+        for (; row + TOGETHER <= rows; row += TOGETHER)
+            total += weigh_rows(b, scores + row * COLUMNS, key + row, column, base, drops, TOGETHER);
+        for (; row < rows; row++)
+            total += weigh_rows(b, scores + row * COLUMNS, key + row, column, base, drops, 1);
         ty_store(b->top + column, top);
         if (!starts_run(b, key)) {
             total = ty_fma(ty_load(b->total + column), shrink, total);
@@ -314,20 +416,19 @@ static void join_outputs(const block *b, int64_t key)
     }
 }
 
-static void attend(block *b, int64_t first)
+static void attend(block *b)
 {
-    int64_t width = b->all->value_width;
-    start_queries(b, first);
+    int64_t width = b->all->value_width, first = b->first;
     for (int column = 0; column < COLUMNS; column++) {
         b->top[column] = -INFINITY;
         b->total[column] = 0;
     }
-    for (int64_t key = b->keys.from; key < b->keys.to; key += ROWS) {
-        int64_t rows = TY_MIN(ROWS, b->keys.to - key);
+    for (int64_t key = b->keys.from, rows = 0; key < b->keys.to; key += rows) {
+        rows = side_for(b->keys.to - key);
         score(b, key, rows);
         weigh_scores(b, key, rows);
         sum_over_keys(b, b->out, TY_ATTENTION_V, b->tile, key, rows);
-        if (ends_run(b, key))
+        if (ends_run(b, key + rows))
             join_outputs(b, key);
     }
     for (int column = 0; column < b->count; column += TY_LANES)
@@ -344,16 +445,46 @@ static void attend(block *b, int64_t first)
     }
 }
 
-/* Items are blocks of queries. Early and late ones alternate, as they differ in cost when causal. */
+/* Items are blocks of queries. Forwards, early and late ones alternate, as they differ in cost when causal.
+ */
+static void expect_item(block *b, int64_t item)
+{
+    const attention *all = b->all;
+    int64_t turn = item % all->query_blocks;
+    bool alternates = all->task->kernel == TY_KERNEL_ATTENTION;
+    b->next.head = item / all->query_blocks % all->heads;
+    b->next.batch = item / all->query_blocks / all->heads;
+    b->next.first = (!alternates ? turn : turn % 2 ? all->query_blocks - 1 - turn / 2 : turn / 2) * SIDE;
+}
+
+static void start_item(block *b, int64_t item)
+{
+    expect_item(b, item);
+    b->batch = b->next.batch;
+    b->head = b->next.head;
+    start_queries(b, b->next.first);
+    expect_item(b, item + 1);
+}
+
 static void attend_items(void *context, int64_t first, int64_t end, int worker)
 {
-    const attention *all = context;
-    block b = block_for(all, worker);
+    block b = block_for(context, worker);
     for (int64_t item = first; item < end; item++) {
-        int64_t turn = item % all->query_blocks;
-        b.head = item / all->query_blocks % all->heads;
-        b.batch = item / all->query_blocks / all->heads;
-        attend(&b, (turn % 2 ? all->query_blocks - 1 - turn / 2 : turn / 2) * COLUMNS);
+        start_item(&b, item);
+        attend(&b);
+    }
+}
+
+TY_INLINE void differentiate_rows(const block *b, int64_t row, int64_t key, int column, bool drops, int count)
+{
+    float *scores = b->tile + row * COLUMNS + column, *d = b->d_tile + row * COLUMNS + column;
+    float scale = (float)b->all->task->as.attention.scale;
+    ty_floats weights[TOGETHER], mean = ty_load(b->mean + column);
+    exponentiate(weights, scores, ty_load(b->top + column), ty_load(b->total + column), count);
+    TY_EACH (i, count) {
+        ty_floats factor = drops ? dropout_factors(b, key + row + i, column) : ty_splat(1);
+        ty_store(scores + i * COLUMNS, weights[i] * factor);
+        ty_store(d + i * COLUMNS, weights[i] * (ty_load(d + i * COLUMNS) * factor - mean) * scale);
     }
 }
 
@@ -361,47 +492,54 @@ static void attend_items(void *context, int64_t first, int64_t end, int worker)
 static void differentiate_softmax(const block *b, int64_t key, int64_t rows)
 {
     bool drops = b->all->task->as.attention.dropout > 0;
-    float scale = (float)b->all->task->as.attention.scale;
     for (int column = 0; column < b->count; column += TY_LANES) {
-        ty_floats top = ty_load(b->top + column), rest = ty_load(b->total + column),
-                  mean = ty_load(b->mean + column);
-        int64_t visible = visible_rows(b, key, rows, column);
-        for (int64_t row = visible; row < rows; row++) {
+        int64_t visible = visible_rows(b, key, rows, column), row = 0;
+        for (; row + TOGETHER <= visible; row += TOGETHER)
+            if (drops)
+                differentiate_rows(b, row, key, column, true, TOGETHER);
+            else
+                differentiate_rows(b, row, key, column, false, TOGETHER);
+        for (; row < visible; row++)
+            differentiate_rows(b, row, key, column, drops, 1);
+        for (; row < rows; row++) {
             ty_store(b->tile + row * COLUMNS + column, ty_splat(0));
             ty_store(b->d_tile + row * COLUMNS + column, ty_splat(0));
-        }
-        for (int64_t row = 0; row < visible; row++) {
-            float *scores = b->tile + row * COLUMNS + column, *d = b->d_tile + row * COLUMNS + column;
-            ty_floats weight = ty_exp(ty_load(scores) - top - rest);
-            ty_floats factor = drops ? dropout_factors(b, key + row, column) : ty_splat(1);
-            ty_store(scores, weight * factor);
-            ty_store(d, weight * (ty_load(d) * factor - mean) * scale);
         }
     }
 }
 
 /* Adds tile x the queries' rows, which are dense, to the keys' rows of `operand`. */
-static void sum_over_queries(const block *b, int operand, const float *tile, const float *queries,
-                             int64_t key, int64_t rows)
+static void sum_over_queries(block *b, int operand, const float *tile, const float *queries, int64_t key,
+                             int64_t rows)
 {
     int64_t width = b->all->task->operand[operand].size[3], first = 0;
     int64_t step = b->end[TY_MIN(STAIR, b->count) - 1] < key + rows ? 18 : rows;
     for (int64_t row = 0; row < rows; row += step) {
         while (b->end[first] <= key + row)
             first++;
-        multiply(rows_of(b, operand, key + row), by_query(tile + row * COLUMNS + first),
+        multiply(b, rows_of(b, operand, key + row), by_query(tile + row * COLUMNS + first),
                  (ty_matrix){queries + first * width, width, 1}, TY_MIN(step, rows - row), width,
                  b->count - first, true);
     }
 }
 
-/* Writes the block's rows of d_q, and adds its share to d_k and d_v. */
-static void differentiate(block *b, int64_t first)
+/* Each row of d_k and d_v is cleared just before its first use, when it has been fetched. */
+static void clear_keys(block *b, int64_t end)
 {
-    start_queries(b, first);
-    int64_t width = b->all->width, value_width = b->all->value_width, count = b->count;
-    prefetch_rows(b, TY_ATTENTION_D_OUT, first, count);
-    prefetch_rows(b, TY_ATTENTION_OUT, first, count);
+    for (int operand = TY_ATTENTION_D_K; operand <= TY_ATTENTION_D_V && b->cleared < end; operand++) {
+        ty_matrix x = rows_of(b, operand, 0);
+        int64_t width = b->all->task->operand[operand].size[3];
+        for (int64_t key = b->cleared; key < end; key++)
+            for (int64_t j = 0; j < width; j += TY_LANES)
+                ty_store_up_to((float *)x.data + key * x.row_stride + j, ty_splat(0), width - j);
+    }
+    b->cleared = TY_MAX(b->cleared, end);
+}
+
+/* Writes the block's rows of d_q, and adds its share to d_k and d_v. */
+static void differentiate(block *b)
+{
+    int64_t first = b->first, width = b->all->width, value_width = b->all->value_width, count = b->count;
     ty_matrix d_out = {b->d_out_rows, value_width, 1}, out = rows_of(b, TY_ATTENTION_OUT, first);
     copy_matrix((ty_matrix){b->q_rows, width, 1}, rows_of(b, TY_ATTENTION_Q, first), count, width);
     copy_matrix(d_out, rows_of(b, TY_ATTENTION_D_OUT, first), count, value_width);
@@ -415,27 +553,19 @@ static void differentiate(block *b, int64_t first)
     }
     if (b->keys.from >= b->keys.to)
         memset(b->d_q, 0, (size_t)width * COLUMNS * sizeof(float));
-    for (int64_t key = b->keys.from; key < b->keys.to; key += ROWS) {
-        int64_t rows = TY_MIN(ROWS, b->keys.to - key);
+    for (int64_t key = b->keys.from, rows = 0; key < b->keys.to; key += rows) {
+        rows = side_for(b->keys.to - key);
         score(b, key, rows);
         fill_tile(b, b->d_tile, TY_ATTENTION_V, b->out, key, rows);
         differentiate_softmax(b, key, rows);
+        clear_keys(b, key + rows);
         sum_over_queries(b, TY_ATTENTION_D_V, b->tile, b->d_out_rows, key, rows);
         sum_over_queries(b, TY_ATTENTION_D_K, b->d_tile, b->q_rows, key, rows);
         sum_over_keys(b, b->d_q, TY_ATTENTION_K, b->d_tile, key, rows);
-        for (int column = 0; column < count && ends_run(b, key); column += TY_LANES)
+        for (int column = 0; column < count && ends_run(b, key + rows); column += TY_LANES)
             join_runs(b, key, b->d_q + column, b->earlier + column, width, ty_splat(1));
     }
     copy_matrix(rows_of(b, TY_ATTENTION_D_Q, first), transposed(by_query(b->d_q)), count, width);
-}
-
-static void clear_keys(const block *b, int operand)
-{
-    ty_matrix x = rows_of(b, operand, 0);
-    int64_t width = b->all->task->operand[operand].size[3];
-    for (int64_t key = 0; key < b->all->keys; key++)
-        for (int64_t j = 0; j < width; j += TY_LANES)
-            ty_store_up_to((float *)x.data + key * x.row_stride + j, ty_splat(0), width - j);
 }
 
 /* Items are key heads, so that one thread makes all the additions to a row. */
@@ -443,22 +573,25 @@ static void differentiate_items(void *context, int64_t first, int64_t end, int w
 {
     const attention *all = context;
     block b = block_for(all, worker);
-    for (int64_t head = first * all->group; head < end * all->group; head++) {
-        b.batch = head / all->heads;
-        b.head = head % all->heads;
-        if (head % all->group == 0) {
-            clear_keys(&b, TY_ATTENTION_D_K);
-            clear_keys(&b, TY_ATTENTION_D_V);
+    for (int64_t blocks = all->group * all->query_blocks; first < end; first++) {
+        b.cleared = 0;
+        for (int64_t item = first * blocks; item < (first + 1) * blocks; item++) {
+            start_item(&b, item);
+            differentiate(&b);
         }
-        for (int64_t query = 0; query < all->queries; query += COLUMNS)
-            differentiate(&b, query);
+        clear_keys(&b, all->keys);
     }
 }
 
 ty_status TY_SIMD(ty_attention_tiles)(const ty_task *task, ty_execution *execution)
 {
     const int64_t *q = task->operand[TY_ATTENTION_Q].size, *v = task->operand[TY_ATTENTION_V].size;
-    attention all = {task, {0}, q[1], q[1] / v[1], q[2], v[2], q[3], v[3], ty_divide_up(q[2], COLUMNS)};
+    attention all = {task,        {0},  q[1],
+                     q[1] / v[1], q[2], v[2],
+                     q[3],        v[3], TY_MAX(1, ty_divide_up(q[2] - (COLUMNS - SIDE), SIDE))};
+    double dropout = task->as.attention.dropout;
+    all.least_kept = (uint32_t)(dropout * 0x1p32);
+    all.kept_factor = (float)(1 / (1 - dropout));
     TY_TRY(TY_SIMD(ty_find_visibility)(task, execution, &all.visibility));
     bool forward = task->kernel == TY_KERNEL_ATTENTION;
     int64_t items = forward ? q[0] * q[1] * all.query_blocks : v[0] * v[1];

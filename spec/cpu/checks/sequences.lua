@@ -11,6 +11,9 @@ for _, sizes in ipairs({ -- queries, keys, width, the values' width
   { 64, 64, 32, 32 },
   { 67, 150, 24, 17 },
   { 131, 45, 16, 16 },
+  { 80, 81, 20, 12 },
+  { 145, 144, 8, 8 },
+  { 4, 1040, 8, 8 },
   { 5, 1100, 8, 8 },
 }) do
   local queries, keys, width, value_width = unpack(sizes)

@@ -32,7 +32,11 @@ ty_tensor *ty_copy(ty_tensor *x, ty_device *device, ty_dtype dtype, const int64_
 {
     ty_tensor *y = ty_empty_ordered(device, dtype, x->size, x->rank, order);
     ty_copy_elements(y, x);
-    return ty_note_copy(x, y);
+    y = ty_note_copy(x, y);
+    ty_recorder *recorder = ty_this_thread()->recorder;
+    if (recorder && recorder->lineage)
+        recorder->lineage->copied(recorder->lineage, x, y);
+    return y;
 }
 
 ty_tensor *ty_convert(ty_tensor *x, ty_device *device, ty_dtype dtype)

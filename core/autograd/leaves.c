@@ -77,6 +77,8 @@ ty_edge ty_observed_edge(ty_tensor *x)
             "the gradient of %s cannot be seen, since a compiled function returned it and computed "
             "another result from it; compile the parts before and after it as two functions",
             ty_describe(x).text);
+    else
+        edge.node->output[edge.output].is_observed = true;
     return ty_failure() ? (ty_edge){0} : edge;
 }
 

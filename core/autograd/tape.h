@@ -29,6 +29,7 @@ typedef struct {
     ty_tensor *keeper; /* uncounted: the live tensor whose `grad` collects this output's gradient */
     ty_hook *hooks;
     ty_levels levels; /* of vmap */
+    bool is_observed; /* its gradient has been asked for, or given a hook */
     bool is_partial;  /* some of its gradient arises inside a compiled function, and never comes here */
 } ty_slot;
 

@@ -72,6 +72,13 @@ struct ty_entry;
 struct ty_node;
 typedef ty_value (*ty_operator_run)(ty_thread *, struct ty_entry *, ty_value *arg);
 
+/* What operators remember, while a step is recorded, of how its values came about. */
+typedef struct ty_lineage {
+    void (*copied)(struct ty_lineage *, ty_tensor *from, ty_tensor *to);
+    /* Frees it, when the function has returned these results or has failed. */
+    void (*close)(struct ty_lineage *, ty_tensor *const *results, int count, bool will_replay);
+} ty_lineage;
+
 /* Takes the place of execution while a step is being recorded. */
 typedef struct ty_recorder {
     ty_status (*record)(struct ty_recorder *, const ty_task *);
@@ -89,6 +96,7 @@ typedef struct ty_recorder {
     int64_t (*start_used)(struct ty_recorder *, const ty_storage *);
     /* If set, this makes each operator call, through `run`, and so sees its arguments and result. */
     ty_value (*around_operator)(struct ty_recorder *, struct ty_entry *, ty_value *arg, ty_operator_run run);
+    ty_lineage *lineage; /* operators set it when they first need it */
 } ty_recorder;
 
 /* Hears of each task before it runs or is recorded. */

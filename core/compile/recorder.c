@@ -305,9 +305,17 @@ static void add_results(ty_recording *r, ty_tensor *const *results, int count, b
         ty_keep_tape(r, all, will_replay && !r->is_single_use);
 }
 
+static void close_lineage(ty_recorder *recorder, ty_tensor *const *results, int count, bool will_replay)
+{
+    if (recorder->lineage)
+        recorder->lineage->close(recorder->lineage, results, count, will_replay);
+    recorder->lineage = NULL;
+}
+
 ty_status ty_stop_recording(ty_recording *r, ty_tensor *const *results, int count, bool will_replay)
 {
     ty_this_thread()->recorder = NULL;
+    close_lineage(&r->recorder, results, count, will_replay && !r->is_single_use);
     for (int i = 0; i < r->randoms.count; i++)
         r->randoms.at[i].drawn = ty_generator_of(&r->randoms.at[i])->counter - r->randoms.at[i].start;
     for (int i = 0; i < r->randoms.count; i++)
@@ -350,6 +358,7 @@ void ty_free_recording(ty_recording *r)
         return;
     if (ty_this_thread()->recorder == &r->recorder)
         ty_this_thread()->recorder = NULL;
+    close_lineage(&r->recorder, NULL, 0, false);
     ty_leave_arena(r);
     for (int i = 0; i < r->arguments.count; i++) {
         ty_release(r->arguments.at[i].tensor);

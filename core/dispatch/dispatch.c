@@ -139,6 +139,11 @@ static ty_tensor *run_in_place(ty_entry *entry, ty_value *arg)
     return ty_require_castable(y->dtype, x) ? ty_placeholder() : ty_assign(x, ty_tensor_value(y));
 }
 
+static ty_value run_either_way(ty_entry *entry, ty_value *arg)
+{
+    return entry->in_place ? ty_tensor_value(run_in_place(entry, arg)) : run(entry, arg);
+}
+
 static void tell_recorder(ty_recorder *recorder, const ty_entry *entry, const ty_value *arg)
 {
     for (int i = 0; i < entry->count; i++)
@@ -160,7 +165,8 @@ static ty_value move_cast_and_run(ty_thread *thread, ty_entry *entry, ty_value *
         thread->modes.autocast = TY_NO_DTYPE;
     ty_value result = TY_DEFAULT;
     if (!thread->status)
-        result = entry->in_place ? ty_tensor_value(run_in_place(entry, arg)) : run(entry, arg);
+        result = thread->recorder ? ty_run_watching_for_attention(entry, arg, run_either_way)
+                                  : run_either_way(entry, arg);
     thread->modes.autocast = low;
     return result;
 }

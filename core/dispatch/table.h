@@ -58,6 +58,10 @@ typedef struct ty_complex_form {
 
 extern const ty_complex_form ty_complex_forms[];
 
+/* Has `run` make a call for a recording, and may give attention's fused result in place of its own. */
+ty_value ty_run_watching_for_attention(ty_entry *entry, ty_value *arg,
+                                       ty_value (*run)(ty_entry *, ty_value *));
+
 /* Every row, and every in-place form made from one. */
 ty_entry *ty_entries(int *count);
 ty_entry *ty_find_entry(const char *name); /* NULL if there is none */

@@ -1,0 +1,431 @@
+/* Finding attention that a compiled function writes out, as a product, scalings, masks, a softmax and another
+ * product, and giving it to the fused kernels.
+ *
+ * Every operator still runs as written, and notes what its result is. The last product then hands back the
+ * fused result instead of its own, so the rest is dead work unless the function has another use for it. */
+#include "autograd/views.h"
+#include "base/index.h"
+#include "dispatch/table.h"
+#include "ops/layers/attention.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define HIDING 1e4 /* a score of minus this much has no weight beside an ordinary one */
+
+typedef enum { PRODUCT, SCALING, ADDITION, FILLING, COPY, SOFTMAX, ATTENDED } action;
+
+/* A tensor as an operator found it. */
+typedef struct {
+    ty_tensor *tensor; /* counted; may be NULL */
+    ty_view view;
+    uint64_t version;
+    bool requires_grad;
+} sighting;
+
+/* How the values of a storage came about. They are row-major, with the queries and the keys last. */
+typedef struct note {
+    action action;
+    const struct note *before;
+    bool is_weights, has_grad_mode;
+    sighting result, operand[2];
+    double number;
+    ty_node *choice; /* counted; of ATTENDED */
+    /* Counted: where a gradient would pass between `before` and the result. */
+    ty_edge *edges;
+    int edge_count, edge_capacity;
+} note;
+
+typedef struct {
+    ty_lineage lineage;
+    note **notes;
+    int count, capacity;
+    ty_index latest; /* by storage */
+} notebook;
+
+/* ---- Taking notes ---- */
+
+static sighting sight(ty_tensor *x)
+{
+    return x ? (sighting){ty_retain(x), x->view, ty_storage_version(x->storage), ty_requires_grad(x)}
+             : (sighting){0};
+}
+
+static bool is_unchanged(const sighting *seen)
+{
+    const ty_tensor *x = seen->tensor;
+    return !x || (ty_same_view(&x->view, &seen->view) && ty_storage_version(x->storage) == seen->version &&
+                  ty_requires_grad(x) == seen->requires_grad);
+}
+
+/* The note about all of x, which may be a reshaped view of what was noted; or NULL. */
+static const note *note_on(const notebook *book, ty_value value, bool transposed)
+{
+    const ty_tensor *x = value.kind == TY_TENSOR ? value.tensor : NULL;
+    int number = book && x && x->rank >= 3 && x->storage ? ty_index_get(&book->latest, x->storage) : -1;
+    if (number < 0)
+        return NULL;
+    const note *found = book->notes[number];
+    const ty_tensor *noted = found->result.tensor;
+    ty_view view = x->view;
+    for (int i = 0; transposed && i < 2; i++) {
+        view.size[x->rank - 1 - i] = x->size[x->rank - 2 + i];
+        view.stride[x->rank - 1 - i] = x->stride[x->rank - 2 + i];
+    }
+    bool is_whole = ty_is_contiguous(&view) && x->dtype == noted->dtype && ty_numel(x) == ty_numel(noted) &&
+                    view.size[x->rank - 1] == ty_size(noted, -1) &&
+                    view.size[x->rank - 2] == ty_size(noted, -2);
+    bool has_its_history = ty_requires_grad(x) == ty_requires_grad(noted) &&
+                           (!ty_requires_grad(x) || ty_root_of(x) == ty_root_of(noted));
+    return is_whole && has_its_history && is_unchanged(&found->result) &&
+                   found->has_grad_mode == ty_this_thread()->modes.grad
+               ? found
+               : NULL;
+}
+
+/* Those of x, and of the views and the base that it comes from. */
+static void add_edges(note *n, ty_tensor *x)
+{
+    const ty_node *last = ty_edge_of(ty_root_of(x)).node;
+    for (ty_edge edge = ty_edge_of(x); edge.node; edge = edge.node->input[0]) {
+        if (ty_grow(&n->edges, n->edge_count, &n->edge_capacity, sizeof edge))
+            n->edges[n->edge_count++] = ty_retain_edge(edge);
+        if (edge.node == last || edge.node->input_count != 1)
+            break;
+    }
+}
+
+static note *begin_note(notebook *book, action what, const note *before, ty_tensor *source)
+{
+    note *n =
+        ty_grow(&book->notes, book->count, &book->capacity, sizeof(note *)) ? ty_calloc(1, sizeof *n) : NULL;
+    if (!n)
+        return NULL;
+    *n =
+        (note){what, before, what == SOFTMAX || (before && before->is_weights), ty_this_thread()->modes.grad};
+    if (source)
+        add_edges(n, source);
+    return book->notes[book->count++] = n;
+}
+
+static void end_note(notebook *book, const note *n, ty_tensor *y)
+{
+    const ty_tensor *source = n->before ? n->before->result.tensor : y;
+    int number = book->count - 1;
+    while (book->notes[number] != n)
+        number--;
+    if (ty_failure() || !ty_is_float(y->dtype) || y->device != source->device ||
+        !ty_is_contiguous(&y->view) || ty_numel(y) != ty_numel(source) || y->storage->batch)
+        return;
+    book->notes[number]->result = sight(y);
+    add_edges(book->notes[number], y);
+    ty_index_put(&book->latest, y->storage, number);
+}
+
+static void note_copy(ty_lineage *lineage, ty_tensor *x, ty_tensor *y)
+{
+    notebook *book = (notebook *)lineage;
+    const note *before = note_on(book, ty_tensor_value(x), false);
+    const note *n = before ? begin_note(book, COPY, before, x) : NULL;
+    if (n)
+        end_note(book, n, y);
+}
+
+/* ---- The gradient goes to the fused kernel, unless somebody wants to see it on the written way ---- */
+
+enum { FUSED, WRITTEN, WAYS };
+
+static bool is_observed(const note *n)
+{
+    for (; n; n = n->before)
+        for (int i = 0; i < n->edge_count; i++)
+            if (n->edges[i].node->output[n->edges[i].output].is_observed)
+                return true;
+    return false;
+}
+
+static void choose_way(ty_node *node, ty_tensor *const *grad, const bool *needs, ty_tensor **d)
+{
+    (void)needs;
+    const note *n = *(const note **)node->payload; /* NULL once only one way is left */
+    d[(n ? is_observed(n) : node->input[WRITTEN].node != NULL) ? WRITTEN : FUSED] = grad[0];
+}
+
+static bool is_returned(const note *n, ty_tensor *const *results, int count)
+{
+    for (; n; n = n->before)
+        for (int i = 0; i < count; i++)
+            if (results[i]->storage == n->result.view.storage)
+                return true;
+    return false;
+}
+
+/* The other way would keep its saved values alive. */
+static void leave_one_way(const note *n, bool can_be_seen)
+{
+    ty_node *choice = n->choice;
+    int dropped = is_observed(n) || (can_be_seen && !choice->is_in_last_pass) ? FUSED : WRITTEN;
+    *(const note **)choice->payload = NULL;
+    ty_release_node(choice->input[dropped].node);
+    choice->input[dropped] = (ty_edge){0};
+    for (; n && dropped == WRITTEN; n = n->before)
+        for (int i = 0; i < n->edge_count; i++)
+            n->edges[i].node->output[n->edges[i].output].is_partial = true;
+}
+
+static void close_notebook(ty_lineage *lineage, ty_tensor *const *results, int count, bool will_replay)
+{
+    notebook *book = (notebook *)lineage;
+    for (int i = 0; i < book->count; i++)
+        if (book->notes[i]->choice)
+            leave_one_way(book->notes[i], !will_replay || is_returned(book->notes[i], results, count));
+    for (int i = 0; i < book->count; i++) {
+        note *n = book->notes[i];
+        ty_release(n->result.tensor), ty_release(n->operand[0].tensor), ty_release(n->operand[1].tensor);
+        ty_release_node(n->choice);
+        for (int k = 0; k < n->edge_count; k++)
+            ty_release_node(n->edges[k].node);
+        free(n->edges);
+        free(n);
+    }
+    free((void *)book->notes);
+    ty_index_free(&book->latest);
+    free(book);
+}
+
+/* ---- From notes to one call ---- */
+
+typedef struct {
+    ty_attention call;
+    int64_t size[4];          /* of the scores */
+    ty_tensor *bias, *hidden; /* to add, and where scores are replaced by `filler` */
+    double filler;
+} reading;
+
+/* x, which broadcasts to the shape `from`, as something that broadcasts to the four sizes of the scores. */
+static ty_tensor *beside_scores(const reading *r, ty_tensor *x, const ty_view *from)
+{
+    int64_t heads = r->size[1], all_heads = r->size[0] * heads, rows = ty_size(x, -2),
+            columns = ty_size(x, -1);
+    bool has_those_heads = from->size[from->rank - 3] == heads;
+    if (ty_numel(x) == rows * columns || (has_those_heads && ty_numel(x) == ty_size(x, -3) * rows * columns))
+        return TY_RESHAPE(x, 1, ty_size(x, -3), rows, columns);
+    ty_view shape = *from;
+    shape.size[shape.rank - 3] = has_those_heads ? ty_size(x, -3) : shape.size[shape.rank - 3];
+    shape.size[shape.rank - 2] = rows, shape.size[shape.rank - 1] = columns;
+    x = TY_OP("expand", x, ty_integers_value(shape.size, shape.rank));
+    return TY_RESHAPE(x, all_heads / heads, has_those_heads ? ty_size(x, -3) : heads, rows, columns);
+}
+
+static ty_tensor *as_heads(const reading *r, ty_tensor *x)
+{
+    return TY_RESHAPE(x, r->size[0], r->size[1], ty_size(x, -2), ty_size(x, -1));
+}
+
+static bool read_notes(reading *r, const note *n)
+{
+    if (!is_unchanged(&n->operand[0]) || !is_unchanged(&n->operand[1]) ||
+        (n->before && !read_notes(r, n->before)))
+        return false;
+    ty_attention *call = &r->call;
+    ty_tensor *x = n->operand[0].tensor;
+    x = x && n->action != PRODUCT ? beside_scores(r, x, &n->result.view) : x;
+    if (n->action == PRODUCT) {
+        call->q = as_heads(r, x);
+        call->k = as_heads(r, ty_transpose(n->operand[1].tensor, -2, -1));
+    } else if (n->action == SCALING && x) {
+        call->q = ty_cast(TY_OP(n->number > 0 ? "mul" : "div", call->q, x), call->q->dtype);
+        return !r->bias && !r->hidden;
+    } else if (n->action == SCALING) {
+        call->how.scale *= n->number;
+        r->filler *= n->number;
+        r->bias = r->bias ? TY_OP("mul", ty_cast(r->bias, TY_FLOAT32), n->number) : NULL;
+    } else if (n->action == ADDITION) {
+        r->bias = r->bias ? TY_OP("add", ty_cast(r->bias, TY_FLOAT32), x) : x;
+    } else if (n->action == FILLING) {
+        bool agrees = !r->hidden || r->filler == n->number;
+        r->hidden = r->hidden ? TY_OP("logical_or", r->hidden, x) : x;
+        r->filler = n->number;
+        return agrees;
+    }
+    return true;
+}
+
+/* A row's largest bias changes nothing, and would cost the others their digits in a narrower dtype. One that
+ * swamps the scores has to stay, and to stay finite. */
+static ty_tensor *narrowed(ty_tensor *bias, ty_dtype dtype)
+{
+    static ty_formula formula = {"attention_bias", "x lowest", "y",
+                                 "top = detach(amax(x)); near = x - where(abs(top) < 1000000, top, 0);"
+                                 "y = where(x == -inf, x, max(near, lowest))"};
+    if (bias->dtype == dtype || !ty_is_half(dtype))
+        return ty_cast(bias, dtype);
+    ty_evaluation evaluation = {TY_INPUTS(bias, dtype == TY_FLOAT16 ? -65504 : -3e38), TY_FLOAT32, 1U << 3,
+                                .output_dtype = {dtype}};
+    return ty_evaluate(&formula, &evaluation, NULL);
+}
+
+static bool make_mask(reading *r)
+{
+    ty_attention *call = &r->call;
+    if (r->hidden && r->filler > -INFINITY) {
+        if (r->bias || r->filler > -HIDING)
+            return false;
+        /* A query that sees nothing weighs all keys alike. */
+        ty_tensor *is_blind = TY_OP("unsqueeze", TY_OP("all", r->hidden, TY_INTS(-1)), -1);
+        call->q = TY_OP("masked_fill", call->q, is_blind, 0);
+        call->mask = TY_OP("logical_or", TY_OP("logical_not", r->hidden), is_blind);
+    } else if (r->bias) {
+        call->mask =
+            narrowed(r->hidden ? TY_OP("where", r->hidden, -INFINITY, r->bias) : r->bias, call->q->dtype);
+    } else if (r->hidden) {
+        call->mask = TY_OP("logical_not", r->hidden);
+    }
+    return true;
+}
+
+/* Takes the batch and the heads as the last mask did, or else as the product. */
+static void choose_sizes(reading *r, const note *n)
+{
+    while (n->before && n->action != ADDITION && n->action != FILLING)
+        n = n->before;
+    const ty_view *shape = &n->result.view;
+    r->size[1] = shape->rank > 3 ? shape->size[shape->rank - 3] : 1;
+    r->size[0] = ty_product(shape->size, shape->rank - 2) / r->size[1];
+}
+
+/* NULL if there is no kernel for it. */
+static ty_tensor *attend(const note *weights, ty_tensor *v)
+{
+    reading r = {.call.how.scale = 1};
+    choose_sizes(&r, weights);
+    if (ty_product(v->size, v->rank - 2) != r.size[0] * r.size[1] || !read_notes(&r, weights) ||
+        r.call.q->dtype != v->dtype || !make_mask(&r))
+        return NULL;
+    r.call.v = as_heads(&r, v);
+    return ty_failure() ? NULL : ty_fused_attention(&r.call);
+}
+
+/* `written` is the product of the weights and v, or else of their transposes the other way round. */
+static ty_tensor *replace(notebook *book, const note *weights, const ty_value *arg, bool transposed,
+                          ty_tensor *written)
+{
+    static const ty_node_type type = {choose_way};
+    ty_tensor *v = transposed ? ty_transpose(arg[0].tensor, -2, -1) : arg[1].tensor, *y = attend(weights, v);
+    if (!y)
+        return written;
+    y = ty_reshape(transposed ? ty_transpose(y, -2, -1) : y, written->size, written->rank);
+    y = ty_copy(y, y->device, y->dtype, NULL); /* the kernel's gradient needs what the caller may overwrite */
+    note *n = ty_needs_grad(written) ? begin_note(book, ATTENDED, weights, arg[transposed].tensor) : NULL;
+    ty_node *choice = n ? ty_new_node(&type, "attention", WAYS, 1, 0, sizeof(note *)) : NULL;
+    if (!choice)
+        return y;
+    *(const note **)choice->payload = n;
+    ty_connect_input(choice, FUSED, y);
+    ty_connect_input(choice, WRITTEN, written);
+    y = ty_detach(y);
+    ty_connect_output(choice, 0, y);
+    n->choice = ty_retain_edge((ty_edge){choice}).node;
+    return y;
+}
+
+/* ---- Operators ---- */
+
+static bool is(const ty_entry *entry, const char *name)
+{
+    return strcmp(entry->row->name, name) == 0;
+}
+
+static bool has_same_batches(const ty_tensor *a, const ty_tensor *b)
+{
+    return a->rank >= 3 && a->rank == b->rank && !a->storage->batch && !b->storage->batch && ty_numel(a) &&
+           ty_numel(b) && memcmp(a->size, b->size, (size_t)(a->rank - 2) * sizeof *a->size) == 0;
+}
+
+static ty_tensor *after_product(ty_recorder *recorder, const ty_value *arg, ty_tensor *y)
+{
+    if (!recorder->lineage) {
+        recorder->lineage = ty_calloc(1, sizeof(notebook));
+        if (!recorder->lineage)
+            return y;
+        *recorder->lineage = (ty_lineage){note_copy, close_notebook};
+    }
+    notebook *book = (notebook *)recorder->lineage;
+    for (int i = 0; i < 2; i++) {
+        const note *weights = note_on(book, arg[i], i);
+        if (weights && weights->is_weights)
+            return replace(book, weights, arg, i, y);
+    }
+    note *n = begin_note(book, PRODUCT, NULL, NULL);
+    if (n) {
+        n->operand[0] = sight(arg[0].tensor), n->operand[1] = sight(arg[1].tensor);
+        end_note(book, n, y);
+    }
+    return y;
+}
+
+/* What an operator does to the scores in argument `at`. `*other` becomes its operand. False if it is none of
+ * the steps of attention. */
+static bool read_step(const ty_entry *entry, const ty_value *arg, int at, note *step, ty_tensor **other)
+{
+    ty_value operand = arg[is(entry, "masked_fill") ? 2 : is(entry, "where") ? 3 - at : !at];
+    bool is_number = operand.kind == TY_REAL || operand.kind == TY_INTEGER;
+    step->number = is_number ? ty_as_real(operand) : 1;
+    *other = operand.kind == TY_TENSOR ? operand.tensor : NULL;
+    if (is(entry, "softmax")) {
+        step->action = SOFTMAX;
+        return arg[1].integer == arg[0].tensor->rank - 1;
+    }
+    if (is(entry, "masked_fill") || is(entry, "where")) {
+        step->action = FILLING;
+        *other = arg[is(entry, "masked_fill")].tensor;
+        *other = is_number && is(entry, "where") && at == 1 ? TY_OP("logical_not", *other) : *other;
+        return is_number && step->number <= -HIDING;
+    }
+    if (entry->count != 2 || (*other && !ty_is_float((*other)->dtype)))
+        return false;
+    step->action = is(entry, "add") ? ADDITION : SCALING;
+    if (is(entry, "add"))
+        return *other;
+    bool divides = is(entry, "div") && at == 0;
+    step->number = !divides ? step->number : *other ? -1 : 1 / step->number;
+    return (divides || is(entry, "mul")) &&
+           (*other ? ty_size(*other, -1) == 1 : is_number && step->number > 0 && isfinite(step->number));
+}
+
+static note *before_step(notebook *book, const ty_entry *entry, const ty_value *arg)
+{
+    for (int at = 0; entry->count >= 2 && at < TY_MIN(entry->count, 3); at++) {
+        const note *before = note_on(book, arg[at], false);
+        note step = {0};
+        ty_tensor *other;
+        if (!before || before->is_weights || !read_step(entry, arg, at, &step, &other))
+            continue;
+        note *n = begin_note(book, step.action, before, arg[at].tensor);
+        if (n)
+            n->number = step.number, n->operand[0] = sight(other);
+        return n;
+    }
+    return NULL;
+}
+
+ty_value ty_run_watching_for_attention(ty_entry *entry, ty_value *arg,
+                                       ty_value (*run)(ty_entry *, ty_value *))
+{
+    ty_thread *thread = ty_this_thread();
+    ty_recorder *recorder = thread->recorder;
+    if (recorder->around_operator || thread->pass_levels || thread->modes.mapping)
+        return run(entry, arg);
+    notebook *book = (notebook *)recorder->lineage;
+    const note *step = book ? before_step(book, entry, arg) : NULL;
+    ty_value result = run(entry, arg);
+    if (ty_failure())
+        return result;
+    if (step)
+        end_note(book, step, result.tensor);
+    else if ((is(entry, "matmul") || is(entry, "bmm")) && has_same_batches(arg[0].tensor, arg[1].tensor) &&
+             ty_is_float(result.tensor->dtype))
+        result.tensor = after_product(recorder, arg, result.tensor);
+    return result;
+}

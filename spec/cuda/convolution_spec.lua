@@ -122,6 +122,14 @@ devices.gpu("convolution", function(device)
     { padding = 3, stride = 2 }
   )
   agrees(
+    "as a stem of several tiles and slices",
+    { "bfloat16" },
+    F.conv2d,
+    { { 2, 4, 19, 18 }, { 72, 4, 3, 3 }, { 72 } },
+    { padding = 1 }
+  )
+  agrees("as a stem of sequences", { "float16" }, F.conv1d, { { 2, 2, 1400 }, { 40, 2, 10 } }, { stride = 5 })
+  agrees(
     "as a stem with an odd result",
     { "bfloat16" },
     F.conv2d,

@@ -32,6 +32,14 @@ typedef struct {
 } ty_thin_conv_arguments;
 
 typedef struct {
+    void *x, *weight, *bias, *y;
+    float *partials; /* [blocks along x, shares, weights] */
+    uint32_t tiles;
+    ty_divisor tiles_down, tiles_across;
+    int32_t input[2], output[2], pad[2];
+} ty_stem_conv_arguments;
+
+typedef struct {
     void *source, *target, *weight, *bias;
     float *partials; /* [blocks along y, weights] */
     uint32_t tiles;

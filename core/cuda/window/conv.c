@@ -135,14 +135,16 @@ ty_status ty_run_general_conv(const ty_task *task, ty_execution *execution)
 
 bool ty_cuda_conv_supports(const ty_task *task)
 {
-    return task->kernel != TY_KERNEL_CONV || task->operand[2].kind == TY_ABSENT || ty_thin_conv_suits(task) ||
-           ty_depthwise_conv_suits(task);
+    return task->kernel != TY_KERNEL_CONV || task->operand[2].kind == TY_ABSENT || ty_stem_conv_suits(task) ||
+           ty_thin_conv_suits(task) || ty_depthwise_conv_suits(task);
 }
 
 ty_status ty_cuda_conv(const ty_task *task, ty_execution *execution)
 {
     if (ty_depthwise_conv_suits(task))
         return ty_run_depthwise_conv(task, execution);
+    if (ty_stem_conv_suits(task))
+        return ty_run_stem_conv(task, execution);
     if (ty_thin_conv_suits(task))
         return ty_run_thin_conv(task, execution);
     return ty_space_to_depth_conv_suits(task) ? ty_run_space_to_depth_conv(task, execution)

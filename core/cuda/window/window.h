@@ -17,6 +17,8 @@ ty_status ty_cuda_pool(const ty_task *task, ty_execution *execution);
 
 bool ty_depthwise_conv_suits(const ty_task *task);
 ty_status ty_run_depthwise_conv(const ty_task *task, ty_execution *execution);
+bool ty_stem_conv_suits(const ty_task *task);
+ty_status ty_run_stem_conv(const ty_task *task, ty_execution *execution);
 bool ty_thin_conv_suits(const ty_task *task);
 ty_status ty_run_thin_conv(const ty_task *task, ty_execution *execution);
 bool ty_space_to_depth_conv_suits(const ty_task *task);

@@ -14,8 +14,12 @@ enum { VECTOR = 8, THREADS = 256 };
 
 int64_t ty_cuda_matmul_padding(ty_dtype dtype, int64_t m, int64_t k, int64_t n)
 {
-    enum { NARROWEST = 1024 };
-    return ty_is_half(dtype) && n >= NARROWEST && TY_MIN(m, k) >= SHORTEST_SIDE ? -n & (VECTOR - 1) : 0;
+    /* One copy then serves three matmuls, and in a compiled step joins the loop beside it. */
+    enum { WIDE = 1024, NARROWEST = SHORTEST_SIDE / 2 };
+    bool pays = (n >= WIDE && TY_MIN(m, k) >= SHORTEST_SIDE) ||
+                (TY_MIN(n, k) >= NARROWEST && m >= 4 * TY_MAX(n, k) &&
+                 (double)m * (double)k * (double)n >= 4.0 * LEAST_WORK);
+    return ty_is_half(dtype) && pays ? -n & (VECTOR - 1) : 0;
 }
 
 static bool is_aligned(const ty_operand *x)

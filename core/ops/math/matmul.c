@@ -135,14 +135,24 @@ ty_status ty_check_factors(const ty_tensor *a, const ty_tensor *b, int64_t inner
     return ty_require_same_dtype(a, "one factor", b, "the other");
 }
 
-/* Widening b here, not in the kernel, serves both gradients with one copy, and in a compiled step the loss
- * takes the copies in. */
-static ty_tensor *matrix_times(ty_tensor *x, ty_tensor *b, ty_tensor *bias)
+static int64_t padding_for(const ty_tensor *x, int64_t other, int64_t width)
 {
     const ty_backend *backend = x->device->backend;
-    int64_t width = ty_size(b, 1), missing = 0;
-    if (backend->matmul_padding && !ty_failure())
-        missing = backend->matmul_padding(x->dtype, x->size[0], x->size[1], width);
+    return backend->matmul_padding && !ty_failure()
+               ? backend->matmul_padding(x->dtype, x->size[0], other, width)
+               : 0;
+}
+
+/* Padding the factors here, not in the kernel, serves both gradients with one copy, and in a compiled step
+ * the loops beside it take the copies in. */
+static ty_tensor *matrix_times(ty_tensor *x, ty_tensor *b, ty_tensor *bias)
+{
+    int64_t width = ty_size(b, 1), missing = padding_for(x, ty_size(x, 1), width);
+    int64_t more_terms = x->size[0] >= width ? padding_for(x, width, ty_size(x, 1)) : 0;
+    if (more_terms) {
+        x = ty_append_zeros(x, 1, more_terms);
+        b = ty_transpose(ty_append_zeros(ty_transpose(b, 0, 1), 1, more_terms), 0, 1);
+    }
     if (!missing)
         return TY_OP("batched_matmul", x, b, bias);
     b = ty_transpose(ty_append_zeros(ty_transpose(b, 0, 1), 0, missing), 0, 1);

@@ -7,6 +7,7 @@
 #include "graph/replay.h"
 
 #define LONGEST_CHAIN 3 /* loops between the host's inputs and the value */
+#define HIDING_SUM 256  /* terms; with fewer, a GPU's matmul waits for memory */
 #define MOST_USES 16
 #define NEARBY 24 /* steps between the host and the value's next reader */
 
@@ -111,7 +112,8 @@ static bool follows_matmul(const ty_step *host)
 {
     for (int i = 0; i < host->task.input_count && !ty_loop_reduces(&host->task); i++) {
         const ty_step *writer = host->buffer[i] ? ty_only_writer(host->buffer[i]) : NULL;
-        if (ty_is_matmul(writer) && writer->position >= host->position - NEARBY / 2)
+        if (ty_is_matmul(writer) && writer->position >= host->position - NEARBY / 2 &&
+            (ty_is_cpu(host->task.device) || ty_matmul_length(&writer->task) >= HIDING_SUM))
             return true;
     }
     return false;

@@ -31,6 +31,7 @@ static void run_offered_passes(ty_graph *graph, ty_pass_stage stage)
 
 ty_status ty_optimise_graph(ty_graph *graph, const ty_arena *arena)
 {
+    run_offered_passes(graph, TY_AS_RECORDED);
     for (int at = 0; at < graph->count; at++)
         if (graph->order[at] && graph->order[at]->task.kernel == TY_KERNEL_MATMUL)
             graph->order[at]->task.as.matmul.sizes_vary = graph->sizes_vary;
@@ -44,6 +45,7 @@ ty_status ty_optimise_graph(ty_graph *graph, const ty_arena *arena)
     ty_fuse_pieces(graph, TY_OVERWRITTEN_PIECES);
     /* Element-wise chains come first, so that epilogues and inlining weigh whole chains. */
     ty_fuse_loops(graph, false);
+    ty_remove_copies(graph); /* one rearrangement may have undone another */
     ty_fuse_pieces(graph, TY_READ_PIECES);
     ty_fuse_groups(graph, false);
     ty_derive_saved_values(graph, arena);

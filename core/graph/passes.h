@@ -7,6 +7,7 @@
 
 /* Where, among the passes below, one that a backend offers runs. */
 typedef enum {
+    TY_AS_RECORDED,   /* to restate steps as others that the passes know more about */
     TY_BEFORE_FUSION, /* dead and repeated work is gone; each loop is still one operator's */
     TY_AFTER_FUSION,
     TY_AFTER_EPILOGUES, /* matmuls have taken all that they can */

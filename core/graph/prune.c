@@ -152,16 +152,57 @@ static bool is_plain_copy(const ty_step *step)
         return false;
     const ty_operand *from = &task->operand[0], *to = &task->operand[1];
     const ty_instruction *load = ty_program_of(task)->code;
-    return ty_program_of(task)->count == 2 && load->opcode == TY_LOAD && from->dtype == to->dtype &&
+    for (int i = 1; i < ty_program_of(task)->count - 1; i++)
+        if (load[i].opcode != TY_NARROW || load[i].index != to->dtype) /* what joined copies leave */
+            return false;
+    return !ty_program_of(task)->indirect_outputs && load->opcode == TY_LOAD && from->dtype == to->dtype &&
            load->type == ty_math_dtype(to->dtype) && task->as.loop.rank == 1 && !task->as.loop.reduced &&
            from->stride[0] == to->stride[0] && ty_covers_storage(task, 1);
+}
+
+static bool only_stores(const ty_step *writer, const ty_buffer *buffer)
+{
+    if (!ty_is_loop(writer) || ty_use_by(buffer, writer)->reads ||
+        ty_program_of(&writer->task)->indirect_outputs || ty_program_of(&writer->task)->summed_outputs)
+        return false;
+    for (int i = writer->task.input_count; i < ty_operands_of(&writer->task); i++)
+        if (writer->buffer[i] == buffer && writer->task.operand[i].dtype != TY_FLOAT32)
+            return false;
+    return true;
+}
+
+/* Has the loops that write a buffer in pieces, as for a `cat`, round them at once if it is only read by a
+ * cast. */
+static void narrow_pieces(ty_graph *graph, ty_step *cast)
+{
+    ty_buffer *from = cast->buffer[0], *to = cast->buffer[1];
+    ty_dtype dtype = cast->task.operand[1].dtype;
+    if (!from || from->writer_count < 2 || cast->task.operand[0].dtype != TY_FLOAT32 || !ty_is_half(dtype) ||
+        !ty_is_temporary(from) || from->use_count != from->writer_count + 1 || ty_only_writer(to) != cast ||
+        ty_written_between(from, cast->position, INT_MAX))
+        return;
+    for (int w = 0; w < from->writer_count; w++)
+        if (!only_stores(from->writers[w], from))
+            return;
+    ty_remove_step(graph, cast);
+    while (from->writer_count && !ty_failure()) {
+        ty_step *writer = from->writers[from->writer_count - 1];
+        ty_loop loop;
+        ty_copy_loop(&loop, &writer->task);
+        for (int i = loop.task.input_count; i < ty_operands_of(&loop.task); i++)
+            if (writer->buffer[i] == from)
+                loop.operand[i].storage = to->storage, loop.operand[i].dtype = dtype;
+        ty_replace_step(graph, writer, ty_new_step(graph, &loop.task, writer, NULL));
+    }
 }
 
 void ty_remove_copies(ty_graph *graph)
 {
     for (int at = 0; at < graph->count && !ty_failure(); at++) {
         ty_step *step = graph->order[at];
-        if (!step || !is_plain_copy(step) || ty_only_writer(step->buffer[1]) != step)
+        if (step && ty_flat_opcode(&step->task) == TY_LOAD && step->task.input_count == 1)
+            narrow_pieces(graph, step);
+        if (!graph->order[at] || !is_plain_copy(step) || ty_only_writer(step->buffer[1]) != step)
             continue;
         ty_buffer *from = step->buffer[0], *to = step->buffer[1];
         int64_t shift = step->task.operand[0].offset * (int64_t)ty_dtype_size(step->task.operand[0].dtype);

@@ -24,6 +24,13 @@ devices.each("ty.compile", function(device)
     assert.equal(count, #kernels_of(step), step:explain())
   end
 
+  it("rounds the pieces of a join as it gathers them", function()
+    local rows = ty.randint(1, 50, { 300 }, { device = device })
+    assert_kernels(2, function(a, b)
+      return ty.cat({ a:index_select(1, rows), b:index_select(1, rows) }, 2):to("bfloat16")
+    end, randn(50, 8), randn(50, 24))
+  end)
+
   local turns = {
     chunks = function(x)
       local halves = x:chunk(2, -1)

@@ -147,6 +147,31 @@ add("moments for a batch norm", "bfloat16", nil, function(x, weight)
   return F.batch_norm(F.conv2d(x:permute(1, 4, 2, 3), weight), nil, nil, nil, nil, true)
 end, { { 9, 53, 55, 72 }, { 128, 72, 1, 1 } }, { is_large = true })
 
+-- Images are [batch, height, width, channels] here, and weights have one pixel.
+local function pointwise(x, weight)
+  return F.conv2d(x, weight:view(#weight, -1, 1, 1))
+end
+
+local function batch_normed(x, weight)
+  return F.batch_norm(x:permute(1, 4, 2, 3), nil, nil, weight, weight, true)
+end
+
+local function add_gradient(name, fn, shapes)
+  add(name, "bfloat16", nil, function(upstream, ...)
+    local inputs = { leaves(...) }
+    local y = fn(unpack(inputs))
+    return unpack(ty.grad(y, { inputs[1], inputs[2] }, upstream:permute(1, 4, 2, 3)))
+  end, shapes, { is_large = true })
+end
+
+add_gradient("a batch norm's gradient", function(x, scale, weight)
+  return pointwise(F.silu(batch_normed(x, scale)), weight)
+end, { { 9, 53, 55, 24 }, { 9, 53, 55, 136 }, { 136 }, { 24, 136 } })
+add_gradient("two batch norms' gradients through a ReLU", function(x, scale, other, signs, weight)
+  local far_from_zero = 16 * signs:detach():sign():permute(1, 4, 2, 3)
+  return pointwise((batch_normed(x, scale) + batch_normed(other, scale) + far_from_zero):relu(), weight)
+end, { { 9, 53, 55, 72 }, { 9, 53, 55, 160 }, { 160 }, { 9, 53, 55, 160 }, { 9, 53, 55, 160 }, { 72, 160 } })
+
 add("a norm in front of q, k and v", "bfloat16", 1, function(x, scale, q, k, v, bias)
   x = rms_norm(x, scale)
   return F.linear(x, q, bias), F.linear(x, k), F.linear(x, v):tanh()

@@ -87,6 +87,30 @@ devices.gpu("a compiled gradient", function(device)
     end
   end)
 
+  it("takes convolutions whose windows do not overlap as matmuls", function()
+    for _, case in ipairs({
+      { F.conv2d, {}, { 2, 6, 3, 4 }, { 2, 5, 3, 4 }, { 6, 5, 1, 1 } },
+      { F.conv2d, { stride = { 4, 3 } }, { 2, 6, 2, 3 }, { 2, 3, 8, 9 }, { 6, 3, 4, 3 } },
+      { F.conv2d, { stride = { 2, 3 } }, { 2, 6, 4, 2 }, { 2, 5, 7, 7 }, { 6, 5, 1, 2 } },
+      { F.conv1d, { stride = 2 }, { 3, 6, 4 }, { 3, 5, 9 }, { 6, 5, 2 } },
+      { F.conv3d, { stride = { 1, 2, 2 } }, { 2, 6, 1, 2, 2 }, { 2, 5, 3, 4, 4 }, { 6, 5, 3, 2, 2 } },
+      { F.conv_transpose2d, { stride = 2 }, { 2, 6, 6, 8 }, { 2, 5, 3, 4 }, { 5, 6, 2, 2 } },
+    }) do
+      local kernels = compile_and_check(function(x, weight, bias)
+        return case[1](x, weight, bias, case[2]):sin()
+      end, { case[3], case[4], case[5], { 6 } })
+      assert.matches("conv[^\n]*%(float32%[1, ", kernels)
+      assert.not_matches("conv_weight_grad[^\n]*%(float32%[[2-9]", kernels)
+    end
+  end)
+
+  it("turns what lies across a norm's rows with copies of their own", function()
+    local kernels = compile_and_check(function(x, weight)
+      return F.layer_norm(x, { 512 }):transpose(2, 3):matmul(weight)
+    end, { { 42, 512, 2 }, { 42, 50, 512 }, { 50, 2 } })
+    assert.matches("transpose", kernels)
+  end)
+
   it("reads a bit for each result of a ReLU", function()
     local kernels = compile_and_check(function(x, skipped, bias, weight)
       return (x + skipped + bias):relu():matmul(weight):sin()

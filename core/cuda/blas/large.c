@@ -17,7 +17,7 @@ enum { TERMS_A_BYTE = 108, TERMS_A_BOX = 50 };
 #define UNPAIRED_SLOWDOWN 1.1 /* a tile alone reads more for its products */
 /* Only so much arithmetic hides behind the other warps' matmul, and only so many bytes of a result's inputs
  * fit in registers. */
-enum { MOST_INSTRUCTIONS = 48, MOST_HELD_BYTES = 6 };
+enum { MOST_INSTRUCTIONS = 48, MOST_HELD_BYTES = 6, MOST_SUMS = 3 };
 
 /* A matrix of the epilogue as [1, rows, columns]. */
 static ty_operand as_batch(ty_operand x)
@@ -35,7 +35,7 @@ static bool has_aligned_lines(ty_operand x)
 /* How the kernel reaches what it does not multiply. */
 typedef struct {
     const ty_operand *boxed[2][TY_LARGE_BOXED], *summed; /* the inputs, then the outputs */
-    int boxed_count[2];
+    int boxed_count[2], sum_count;
     bool is_possible;
     int saved_bytes, held_bytes; /* for each result */
 } ending;
@@ -51,10 +51,26 @@ static void add_operand(ending *e, const ty_operand *x, bool is_output, bool sav
         e->boxed[is_output][e->boxed_count[is_output]++] = x;
     } else {
         e->is_possible &= ty_cuda_lanes(x, down ? x->stride[x->rank - 2] : 0, 2) == 2;
-        e->held_bytes += is_output ? 0 : size;
+        e->held_bytes += is_output || (e->sum_count > 1 && !down) ? 0 : size;
         size = is_output ? 0 : -size / 2; /* threads wait for it, as the copy engine would not */
     }
     e->saved_bytes += down && saves ? size : 0;
+}
+
+/* Several sums are neighbouring outputs, and the rows of one matrix. */
+static void add_sum(ending *e, const ty_operand *x)
+{
+    const ty_operand *first = e->summed = e->summed ? e->summed : x;
+    e->is_possible &= ty_is_float(x->dtype) && x->dtype != TY_FLOAT64 && e->sum_count < MOST_SUMS &&
+                      x == first + e->sum_count && x->storage == first->storage && x->dtype == first->dtype &&
+                      x->offset == first->offset + e->sum_count * x->size[1];
+    e->sum_count++;
+}
+
+/* Whether the sums are kept in registers from tile to tile. */
+static bool stays_in_columns(const ty_task *task, const ending *e)
+{
+    return ty_matmul_has(task, TY_MATMUL_MOMENTS) || e->sum_count > 1;
 }
 
 static ending plan_ending(const ty_task *task)
@@ -66,11 +82,8 @@ static ending plan_ending(const ty_task *task)
     ending e = {.is_possible = true,
                 .saved_bytes = 2 * (program || has_moments) + 4 * task->as.matmul.further_terms};
     for (int i = 0; i < outputs.count; i++) {
-        bool is_summed = program->summed_outputs >> i & 1;
-        e.is_possible &= !is_summed ||
-                         (!e.summed && outputs.at[i].dtype != TY_FLOAT64 && ty_is_float(outputs.at[i].dtype));
-        if (is_summed)
-            e.summed = &outputs.at[i];
+        if (program->summed_outputs >> i & 1)
+            add_sum(&e, &outputs.at[i]);
         else
             add_operand(&e, &outputs.at[i], true, true);
     }
@@ -78,7 +91,8 @@ static ending plan_ending(const ty_task *task)
         has_moments ? !program && !ty_matmul_has(task, TY_MATMUL_BIAS) : !program || e.boxed_count[1];
     add_operand(&e, ty_matmul_operand(task, TY_MATMUL_OUT), true, has_moments);
     for (int i = 0; i < inputs.count; i++)
-        add_operand(&e, &inputs.at[i], false, true);
+        if (!ty_holds_bits(task, &inputs.at[i]))
+            add_operand(&e, &inputs.at[i], false, true);
     add_operand(&e, &task->operand[TY_MATMUL_ADDEND], false, false);
     add_operand(&e, &task->operand[TY_MATMUL_BIAS], false, false);
     e.summed = has_moments ? ty_matmul_operand(task, TY_MATMUL_MOMENTS) : e.summed;
@@ -140,7 +154,7 @@ static double cost_of(const ty_task *task, const ending *e, bool paired)
 
 static bool is_paired(const ty_task *task, const ending *e)
 {
-    return !ty_matmul_has(task, TY_MATMUL_MOMENTS) && cost_of(task, e, true) < cost_of(task, e, false);
+    return !stays_in_columns(task, e) && cost_of(task, e, true) < cost_of(task, e, false);
 }
 
 bool ty_large_matmul_suits(const ty_task *task)
@@ -155,8 +169,7 @@ bool ty_large_matmul_suits(const ty_task *task)
         ty_matmul_has(task, TY_MATMUL_A_SUMS) || !ty_is_half(a->dtype) || a->size[0] != 1 || m < TILE ||
         TY_MAX(m, TY_MAX(n, k)) >= INT32_MAX / 2 || n < LINE ||
         m * n < (int64_t)gpu->multiprocessors * TILE * TILE * fewest_quarter_rounds / 4 ||
-        (ty_matmul_has(task, TY_MATMUL_MOMENTS) &&
-         (k < LINE || n > (int64_t)gpu->multiprocessors / 8 * TILE)))
+        (ty_matmul_has(task, TY_MATMUL_MOMENTS) && k < LINE))
         return false;
     for (int term = 0; term <= task->as.matmul.further_terms; term++) {
         const ty_operand *x = factors_of(task, term);
@@ -165,6 +178,8 @@ bool ty_large_matmul_suits(const ty_task *task)
             return false;
     }
     ending e = plan_ending(task);
+    if (stays_in_columns(task, &e) && n > (int64_t)gpu->multiprocessors / 8 * TILE)
+        return false;
     double unfused = (double)k * LIBRARY_SLOWDOWN + TERMS_A_BYTE * e.saved_bytes;
     return e.is_possible && cost_of(task, &e, is_paired(task, &e)) <= unfused &&
            ty_cuda_has_wgmma(task->device);
@@ -199,12 +214,13 @@ static int number_of(const ty_task *task, const ty_operand *x)
 
 ty_status ty_run_large_matmul(const ty_task *task, ty_execution *execution)
 {
-    static const ty_cuda_source source = {
-        "large_matmul.cu", "large_matmul",
-        "DTYPE TERMS B_ROWS RESCALED SLICES PAIRED INPUT_0 INPUT_1 OUTPUT_0 OUTPUT_1 SUMS"};
+    static const ty_cuda_source source = {"large_matmul.cu", "large_matmul",
+                                          "DTYPE TERMS B_ROWS RESCALED SLICES PAIRED INPUT_0 INPUT_1 "
+                                          "OUTPUT_0 OUTPUT_1 SUMS TOTALS FIRST_TOTAL"};
     ending e = plan_ending(task);
     int terms = 1 + task->as.matmul.further_terms, by_rows = 0, rescaled = 0, slices = 0;
-    int sums = ty_matmul_has(task, TY_MATMUL_MOMENTS) ? 2 : e.summed != NULL;
+    int sums = ty_matmul_has(task, TY_MATMUL_MOMENTS) ? 2 : e.sum_count > 1 ? 3 : e.sum_count;
+    int total_rows = sums == 2 ? 2 : e.sum_count;
     ty_large_matmul_arguments arguments = {.rows = (int)task->operand[TY_MATMUL_A].size[1],
                                            .columns = (int)task->operand[TY_MATMUL_B].size[2]};
     for (int term = 0; term < terms; term++) {
@@ -218,9 +234,9 @@ ty_status ty_run_large_matmul(const ty_task *task, ty_execution *execution)
     bool paired = is_paired(task, &e);
     int64_t down = tiles_down(task), across = tiles_across(task, paired);
     int64_t clusters = TY_MIN(down * across, ty_gpu_of(task->device)->multiprocessors / 2);
-    clusters -= sums == 2 ? clusters % across : 0;
-    int64_t partials = sums == 2 ? clusters / across * 16 : down * 8;
-    size_t bytes = sums == 2 ? 2 * sizeof(double) : sizeof(float);
+    clusters -= sums >= 2 ? clusters % across : 0;
+    int64_t partials = sums >= 2 ? clusters / across * 16 : down * 8;
+    size_t bytes = (size_t)total_rows * (sums == 2 ? sizeof(double) : sizeof(float));
     if (sums)
         TY_TRY(ty_scratch(execution, (size_t)(partials * arguments.columns) * bytes, &arguments.partials));
     if (!execution->warm_up)
@@ -236,11 +252,13 @@ ty_status ty_run_large_matmul(const ty_task *task, ty_execution *execution)
                                number_of(task, e.boxed[0][1]),
                                number_of(task, e.boxed[1][0]),
                                number_of(task, e.boxed[1][1]),
-                               sums};
+                               sums,
+                               sums == 3 ? e.sum_count : 0,
+                               sums == 3 ? number_of(task, e.summed) : 0};
     TY_TRY(ty_launch_matmul(task, execution, &source, defines, &grid, &arguments, arguments.operand));
     if (!sums)
         return TY_OK;
     ty_operand total = *e.summed;
-    total.size[0] = sums;
+    total.size[0] = total_rows;
     return ty_add_partials(&total, arguments.partials, partials, execution);
 }

@@ -18,6 +18,12 @@ static bool is_factor(const ty_task *task, const ty_operand *x)
     return x == &task->operand[TY_MATMUL_B] || (x >= further.at && x < further.at + further.count);
 }
 
+bool ty_holds_bits(const ty_task *matmul, const ty_operand *x)
+{
+    return x->kind == TY_MEMORY && x->dtype == TY_UINT8 && x->rank == 2 &&
+           x->size[1] * 8 == matmul->operand[TY_MATMUL_B].size[2];
+}
+
 int ty_operand_number(const ty_task *matmul, const ty_operand *operand)
 {
     bool wants_factor = is_factor(matmul, operand);
@@ -69,6 +75,7 @@ static operand_class class_of(const ty_task *task, int operand, bool replayed)
     bool is_one = x->rank == 2 && x->stride[1] == 0;
     class.lanes = (uint8_t)(is_one ? 0 : ty_cuda_lanes(x, down | columns, MOST_LANES));
     class.down = down != 0;
+    class.dtype = ty_holds_bits(task, x) ? TY_NO_DTYPE : class.dtype;
     class.early = replayed && operand < task->input_count && task->as.matmul.read_only >> operand & 1;
     return class;
 }
@@ -97,8 +104,8 @@ static void declare(printer *p, const ty_operand *x, const char *value, bool sum
     if (x->kind != TY_MEMORY)
         return;
     ty_append(&p->members, "  %s<Operand<%d, %s, %d, %d, %d, %d>%s%s> x%d;\n", value ? "Out" : "In", number,
-              ty_type_text(x->dtype), class->lanes, class->down, class->early, summed, value ? ", " : "",
-              value ? value : "", number);
+              class->dtype ? ty_type_text(x->dtype) : "Bit", class->lanes, class->down, class->early, summed,
+              value ? ", " : "", value ? value : "", number);
     ty_append(value ? &p->outputs : &p->inputs, " f(x%d);", number);
 }
 

@@ -18,4 +18,7 @@ ty_status ty_launch_matmul(const ty_task *matmul, ty_execution *execution, const
 /* Roughly how many of the GPU's instructions the program takes at each position. */
 int ty_instructions_for(const ty_program *program);
 
+/* Whether an input of the epilogue has a bit for each column. Only the large kernel is given such inputs. */
+bool ty_holds_bits(const ty_task *matmul, const ty_operand *input);
+
 #endif

@@ -7,8 +7,8 @@
 // `rescale`. SLICES has two for each: how many of a step's four slices a very short term leaves out.
 // The copy engine moves the epilogue's operands numbered INPUT_0 to OUTPUT_1, where those are not -1; an
 // output takes over its input's boxes. Threads load and store the rest themselves.
-// SUMS is 1 for an output that sums columns, or 2 for the moments of `out`; with 2 the grid keeps each block
-// in the same columns.
+// SUMS is 1 for an output that sums columns, 2 for the moments of `out`, or 3 for TOTALS outputs that sum
+// columns, numbered from FIRST_TOTAL. From 2 on, the grid keeps each block in the same columns.
 //
 // samples: spec/cuda/fused_matmuls.lua
 #include "large_matmul.h"
@@ -74,7 +74,7 @@ struct Tile {
 
     DEVICE Tile(const Arguments &a, int turn, int group = 0)
     {
-        constexpr unsigned WIDTH = TILE << PAIRED, BAND = SUMS == 2 ? 1 : 8;
+        constexpr unsigned WIDTH = TILE << PAIRED, BAND = SUMS >= 2 ? 1 : 8;
         unsigned down = (a.rows + 2 * TILE - 1) / (2 * TILE), across = (a.columns + WIDTH - 1) / WIDTH;
         unsigned number = blockIdx.x + turn * gridDim.x, top = number / (BAND * across) * BAND;
         exists = number < down * across;
@@ -179,8 +179,11 @@ template <class O> struct Input : O {
     using T = typename O::Element;
     static constexpr bool IS_BOXED = O::NUMBER == INPUT_0 || O::NUMBER == INPUT_1;
     static constexpr bool IS_BIAS = !O::DOWN && O::ALIGNED && sizeof(T) == 2; // held for the whole tile
+    // The totals leave too few registers for more than a square's share of a vector.
+    static constexpr bool BY_SQUARES = SUMS == 3 && !O::DOWN && !IS_BIAS && O::ALIGNED;
     static constexpr int EACH = O::ALIGNED ? 2 : 1, HEIGHT = O::DOWN ? 2 : 1,
                          WIDTH = IS_BIAS      ? 16
+                                 : BY_SQUARES ? 2
                                  : O::ALIGNED ? 8
                                               : 1;
     vector<T, EACH> pair[HEIGHT][WIDTH];
@@ -215,14 +218,16 @@ template <class O> struct Input : O {
 
     DEVICE void start_box(Corner corner, int i)
     {
-        if (!IS_BIAS && !IS_BOXED)
+        if (!IS_BIAS && !IS_BOXED && !BY_SQUARES)
             load(corner, 32 * i);
     }
 
-    DEVICE void start_square(unsigned box, int i)
+    DEVICE void start_square(Corner corner, unsigned box, int first)
     {
         if constexpr (IS_BOXED)
-            square = read_square<T>(box + (O::NUMBER == INPUT_1) * BOX_BYTES, i);
+            square = read_square<T>(box + (O::NUMBER == INPUT_1) * BOX_BYTES, first % 32 / 8);
+        if (BY_SQUARES)
+            load(corner, first);
     }
 
     template <class To> DEVICE To as(int e) const
@@ -231,6 +236,74 @@ template <class O> struct Input : O {
             return square.template as<To>(e % 8);
         else
             return pair[e / 2 % HEIGHT][(e / 64 * 8 + e % 32 / 4) % WIDTH].template as<To>(e % EACH);
+    }
+};
+
+// Each of a row's four lanes loads a word of its bits.
+template <int NUMBER, int ALIGNED, bool EARLY>
+struct Input<Operand<NUMBER, Bit, ALIGNED, true, EARLY, false>> {
+    unsigned own[4], of_box[2][2];
+
+    DEVICE void start_tile(Corner corner)
+    {
+        const ty_program_operand &bits = corner.a.operand[NUMBER];
+        int column = corner.column + threadIdx.x % 4 * 32;
+        EACH_OF (r, 4) {
+            int e = r / 2 * 32 + r % 2 * 2;
+            own[r] = 0;
+            if (corner.has_row(e) && column < corner.a.columns)
+                own[r] = *(const unsigned *)((const char *)bits.data + (corner.row + row_of(e)) * bits.down +
+                                             column / 8);
+        }
+    }
+
+    DEVICE void start_box(Corner, int i)
+    {
+        EACH_OF (k, 4)
+            of_box[k / 2][k % 2] =
+                __shfl_sync(ALL_LANES, own[i % 2 * 2 + k / 2], i / 2 * 2 + k % 2, 4) >> threadIdx.x % 4 * 2;
+    }
+
+    DEVICE void start_square(Corner, unsigned, int)
+    {
+    }
+
+    template <class To> DEVICE To as(int e) const
+    {
+        return of_box[e / 2 % 2][e % 32 / 16] & 1U << (e % 16 / 4 * 8 + e % 2) ? 1 : 0;
+    }
+};
+
+// The lane keeps one of two sums and hands on the other, in exchange for its partner's share of the one it
+// keeps.
+DEVICE float trade(float lower, float upper, int distance)
+{
+    bool is_upper = threadIdx.x & distance;
+    return (is_upper ? upper : lower) + __shfl_xor_sync(ALL_LANES, is_upper ? lower : upper, distance);
+}
+
+// Several sums down the columns of all of a warp's tiles. Two lanes share each column of a square.
+struct Totals {
+    float total[TOTALS ? TOTALS : 1][TILE / 16] = {};
+
+    DEVICE void add(int which, int first, const float (&terms)[8])
+    {
+        float even = trade(terms[0] + terms[2], terms[4] + terms[6], 16);
+        float odd = trade(terms[1] + terms[3], terms[5] + terms[7], 16);
+        total[which][first / 64 * 4 + first % 32 / 8] += trade(even, odd, 8);
+    }
+
+    DEVICE void write(const Arguments &a, Tile tile, int warp) const
+    {
+        float *rows = (float *)a.partials + (tile.row / TILE * 8 + warp) * TOTALS * a.columns;
+        EACH_OF (i, TOTALS * TILE / 16) {
+            int which = i / (TILE / 16), square = i % (TILE / 16);
+            int column = tile.column + square * 16 + (threadIdx.x & 16) / 2 + threadIdx.x % 4 * 2 +
+                         (threadIdx.x & 8) / 8;
+            float sum = total[which][square] + __shfl_xor_sync(ALL_LANES, total[which][square], 4);
+            if (column < a.columns && !(threadIdx.x & 4))
+                rows[which * a.columns + column] = sum;
+        }
     }
 };
 
@@ -249,9 +322,14 @@ template <class O, class Value> struct Output : O {
     }
 
     // Leaves in `terms` what is to be summed.
-    DEVICE void end_square(Corner corner, unsigned box, int first, float *terms) const
+    DEVICE void end_square(Corner corner, unsigned box, int first, float *terms, Totals &totals) const
     {
-        if constexpr (O::SUMMED) {
+        if constexpr (O::SUMMED && SUMS == 3) {
+            float own[8];
+            EACH_OF (k, 8)
+                own[k] = corner.has_row(first + k) ? value[k] : 0;
+            totals.add(O::NUMBER - FIRST_TOTAL, first, own);
+        } else if constexpr (O::SUMMED) {
             EACH_OF (k, 8)
                 terms[k] = corner.has_row(first + k) ? value[k] : 0;
         } else if constexpr (O::NUMBER == OUTPUT_0 || O::NUMBER == OUTPUT_1) {
@@ -311,7 +389,7 @@ struct Ending {
     }
 
     // Leaves in `sums` what is to be summed. The group has had `tiles` before this one.
-    DEVICE void write_place(const Arguments &a, Shared shared, Sums &sums, int tiles, int i)
+    DEVICE void write_place(const Arguments &a, Shared shared, Sums &sums, Totals &totals, int tiles, int i)
     {
         unsigned box = shared.boxes(warp, i);
         epilogue.each_input([&](auto &x) { x.start_box(corner, i); });
@@ -327,13 +405,13 @@ struct Ending {
                 break;
             int first = 32 * i + 8 * square;
             float *x = sums[i % 2] + i / 2 * 32 + square * 8;
-            epilogue.each_input([&](auto &input) { input.start_square(box, square); });
+            epilogue.each_input([&](auto &input) { input.start_square(corner, box, first); });
             EACH_OF (k, 8)
                 epilogue.begin(a.operand, x + k, first + k);
             EACH_OF (k, 8)
                 epilogue.run(a.operand, x + k, corner.row + row_of(first + k),
                              corner.column + column_of(first + k), first + k);
-            epilogue.each_output([&](auto &y) { y.end_square(corner, box, first, x); });
+            epilogue.each_output([&](auto &y) { y.end_square(corner, box, first, x, totals); });
         }
         EACH_OF (k, OUTPUTS)
             store_box(&a.output[k], column_of_place(i), row_of_place(i), box + k * BOX_BYTES);
@@ -341,14 +419,6 @@ struct Ending {
             load_inputs(a, shared, i + SLOTS, i + SLOTS + 1);
     }
 };
-
-// The lane keeps one of two sums and hands on the other, in exchange for its partner's share of the one it
-// keeps.
-DEVICE float trade(float lower, float upper, int distance)
-{
-    bool is_upper = threadIdx.x & distance;
-    return (is_upper ? upper : lower) + __shfl_xor_sync(ALL_LANES, is_upper ? lower : upper, distance);
-}
 
 // In the lane's row number `r` and column number `i`.
 DEVICE float result_at(const Sums &sums, int r, int i)
@@ -463,6 +533,7 @@ DEVICE void take_tiles(const Arguments &a, Shared shared, int warp)
     EACH_OF (term, TERMS)
         steps += (a.length[term] + LINE - 1) / LINE;
     Moments moments;
+    Totals several;
     for (int tiles = 0;; tiles++) {
         int turn = PAIRED ? tiles : 2 * tiles + group;
         Tile tile(a, turn, group);
@@ -482,7 +553,7 @@ DEVICE void take_tiles(const Arguments &a, Shared shared, int warp)
         ColumnSums totals;
 #pragma unroll
         for (int i = 0; i < 4; i++) {
-            ending.write_place(a, shared, sums, tiles, i);
+            ending.write_place(a, shared, sums, several, tiles, i);
             if (SUMS == 1 && i % 2)
                 totals.add(sums, i / 2);
             if (SUMS == 2 && i % 2)
@@ -493,6 +564,8 @@ DEVICE void take_tiles(const Arguments &a, Shared shared, int warp)
     }
     if (SUMS == 2)
         moments.write(a, Tile(a, 0), warp);
+    if (SUMS == 3)
+        several.write(a, Tile(a, 0), warp);
     finish_stores();
 }
 

@@ -15,6 +15,8 @@
 
 using Operands = const ty_program_operand *;
 
+struct Bit; // as an element: eight to a byte, the lowest first
+
 // ALIGNED neighbours in a row can move as one; 0 means one element for the whole row. DOWN: rows differ.
 // EARLY: no earlier kernel writes it. SUMMED: an output that takes the sums of columns.
 template <int NUMBER_, class T, int ALIGNED_, bool DOWN_, bool EARLY_, bool SUMMED_> struct Operand {

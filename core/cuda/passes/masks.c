@@ -1,8 +1,10 @@
 /* Reading one bit instead of an element that is only compared with a constant, as a ReLU's gradient does with
  * the ReLU's result. The loop that writes the elements makes the test too, and packs eight answers in a byte.
  */
-#include "backend/builder.h"
+#include "cuda/blas/large.h"
+#include "cuda/blas/small.h"
 #include "cuda/passes/passes.h"
+#include "graph/matmuls.h"
 
 #define LARGE_LOOP (1 << 22) /* less is likely to be in the cache */
 
@@ -158,23 +160,56 @@ static int filling_output(const ty_step *writer, const ty_operand *read)
     return -1;
 }
 
+/* The large kernel can read an epilogue's input as bits, in words of 32. NULL if another kernel would run. */
+static ty_step *unpacking_matmul(ty_graph *graph, const ty_step *reader, int input,
+                                 const ty_instruction *test, ty_storage *mask, ty_matmul_draft *draft)
+{
+    const ty_program *program = reader->task.as.matmul.epilogue;
+    ty_builder *builder = &draft->builder;
+    int renamed[TY_MAX_INSTRUCTIONS];
+    ty_draft_matmul(draft, &reader->task);
+    ty_operand *x = &draft->run[TY_EPILOGUE_INPUTS].at[input - ty_product_count(&reader->task)];
+    if ((x->offset | x->size[1] | x->stride[0]) % 32 || !x->stride[0] || !x->stride[1])
+        return NULL;
+    x->view =
+        (ty_view){mask, x->offset / 8, TY_UINT8, 2, {x->size[0], x->size[1] / 8}, {x->stride[0] / 8, 1}};
+    builder->count = 0;
+    for (int i = 0; i < program->count; i++) {
+        const ty_instruction *at = &program->code[i];
+        renamed[i] = at == test ? ty_emit_load(builder, at->type, input)
+                                : ty_emit_copy(builder, at, renamed, at->index);
+    }
+    draft->task.as.matmul.epilogue = ty_finish_program(builder, program->input_count, program->output_count);
+    return !ty_failure() && ty_draft_is_supported(draft) && ty_large_matmul_suits(&draft->task) &&
+                   !ty_small_matmul_suits(&draft->task)
+               ? ty_new_step(graph, &draft->task, reader, NULL)
+               : NULL;
+}
+
 /* Returns the step that stands where `reader` did. */
-static ty_step *try_packing(ty_graph *graph, ty_step *reader, int input, ty_builder *builder)
+static ty_step *try_packing(ty_graph *graph, ty_step *reader, int operand, ty_matmul_draft *draft)
 {
     const ty_task *task = &reader->task;
-    const ty_operand *read = &task->operand[input];
-    if (!reader->buffer[input] || !ty_is_float(read->dtype) || !goes_by_eights(task, input) ||
-        ty_operand_bytes(task, input) < LARGE_LOOP * (int64_t)ty_dtype_size(read->dtype))
+    const ty_operand *read = &task->operand[operand];
+    if (!reader->buffer[operand] || !ty_is_float(read->dtype) ||
+        (ty_is_loop(reader) && !goes_by_eights(task, operand)) ||
+        ty_operand_bytes(task, operand) < LARGE_LOOP * (int64_t)ty_dtype_size(read->dtype))
         return reader;
-    const ty_instruction *test = only_test_of(ty_program_of(task), input);
-    ty_step *writer = test ? ty_only_writer(reader->buffer[input]) : NULL;
+    const ty_program *program = ty_is_loop(reader) ? ty_program_of(task) : task->as.matmul.epilogue;
+    int input = ty_is_loop(reader)
+                    ? operand
+                    : ty_product_count(task) + (int)(read - ty_matmul_operands(task, TY_EPILOGUE_INPUTS).at);
+    const ty_instruction *test = only_test_of(program, input);
+    ty_step *writer = test ? ty_only_writer(reader->buffer[operand]) : NULL;
     int output = filling_output(writer, read);
     if (output < 0 || writer->position >= reader->position)
         return reader;
     ty_storage *mask = ty_storage_wrap(task->device, NULL,
                                        read->storage->bytes / ty_dtype_size(read->dtype) / 8, NULL, NULL);
-    ty_step *packs = mask ? packing(graph, writer, output, ty_program_of(task), test, mask, builder) : NULL;
-    ty_step *unpacks = packs ? unpacking(graph, reader, input, test, mask, builder) : NULL;
+    ty_step *packs = mask ? packing(graph, writer, output, program, test, mask, &draft->builder) : NULL;
+    ty_step *unpacks = !packs               ? NULL
+                       : ty_is_loop(reader) ? unpacking(graph, reader, input, test, mask, &draft->builder)
+                                            : unpacking_matmul(graph, reader, input, test, mask, draft);
     ty_storage_release(mask);
     if (!unpacks)
         return reader;
@@ -186,11 +221,16 @@ static ty_step *try_packing(ty_graph *graph, ty_step *reader, int input, ty_buil
 void ty_pack_masks(ty_graph *graph)
 {
     int mark = ty_pool_mark();
-    ty_builder *builder = ty_new_builder();
+    ty_matmul_draft *draft = ty_pool_calloc(1, sizeof *draft);
     for (int at = 0; at < graph->count && !ty_failure(); at++) {
         ty_step *step = graph->order[at];
         for (int i = 0; ty_is_loop(step) && ty_is_cuda_step(step) && i < step->task.input_count; i++)
-            step = try_packing(graph, step, i, builder);
+            step = try_packing(graph, step, i, draft);
+        if (!ty_is_matmul(step) || !ty_is_cuda_step(step))
+            continue;
+        ty_operands inputs = ty_matmul_operands(&step->task, TY_EPILOGUE_INPUTS);
+        for (int i = 0, first = (int)(inputs.at - step->task.operand); i < inputs.count; i++)
+            step = try_packing(graph, step, first + i, draft);
     }
     ty_pool_drain(mark);
 }

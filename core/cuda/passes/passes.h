@@ -7,6 +7,8 @@
 
 extern const ty_pass ty_cuda_passes[];
 
+/* Turns convolutions into matmuls where they can be. */
+void ty_restate_convolutions(ty_graph *graph);
 /* Turns pooling into loops where it can. */
 void ty_restate_pools(ty_graph *graph);
 /* Hands attention the writes to its KV cache. */
@@ -17,10 +19,12 @@ void ty_restate_quantized_matvecs(ty_graph *graph);
 void ty_join_matvecs(ty_graph *graph);
 /* Hands matmuls of a few rows the loop in front, such as a norm. */
 void ty_fold_prologues(ty_graph *graph);
+/* Gives loops that reduce their large operands in one order, by copies. */
+void ty_separate_transposes(ty_graph *graph);
 /* Hands loops over rows the sums of their columns. */
 void ty_fold_column_sums(ty_graph *graph);
-/* Hands pointwise convolutions the sums that a batch norm takes of their results. */
-void ty_fold_moments(ty_graph *graph);
+/* Hands matmuls the sums that a batch norm, or its gradient, takes of their results. */
+void ty_fold_statistics(ty_graph *graph);
 /* Passes on a bit for each element that is only compared with a constant. */
 void ty_pack_masks(ty_graph *graph);
 /* Runs like loops over many parameters, or their gradients, as one kernel. */

@@ -55,7 +55,8 @@ static ty_status build(ty_cuda_kernel *kernel)
     return status;
 }
 
-ty_cuda_kernel *ty_cuda_kernel_from(ty_device *device, const char *text, const char *function, int threads)
+static ty_cuda_kernel *find_kernel(ty_device *device, const char *text, const char *function, int threads,
+                                   bool is_handwritten)
 {
     static ty_table kernels = TY_TABLE_INIT;
     ty_text key = {0};
@@ -67,7 +68,7 @@ ty_cuda_kernel *ty_cuda_kernel_from(ty_device *device, const char *text, const c
         fresh->device = device;
         fresh->text = strchr(key.data, '\n') + 1;
         fresh->threads = threads;
-        fresh->is_handwritten = strstr(text, ".cu\"") != NULL;
+        fresh->is_handwritten = is_handwritten;
         snprintf(fresh->function, sizeof fresh->function, "%s", function);
         snprintf(fresh->entry, sizeof fresh->entry, "ty_%s", function);
         kernel = ty_table_put(&kernels, key.data, key.length, fresh);
@@ -77,6 +78,11 @@ ty_cuda_kernel *ty_cuda_kernel_from(ty_device *device, const char *text, const c
     free(fresh);
     free(key.data);
     return kernel;
+}
+
+ty_cuda_kernel *ty_cuda_kernel_from(ty_device *device, const char *text, const char *function, int threads)
+{
+    return find_kernel(device, text, function, threads, false);
 }
 
 /* ---- Unloading: most kernels of a capture serve no other, and each module takes memory on the GPU ---- */
@@ -267,7 +273,7 @@ ty_cuda_kernel *ty_cuda_specialise(ty_device *device, const ty_cuda_source *sour
     }
     ty_append(&text, "%s#include \"%s\"\n", preamble, source->file);
     ty_cuda_kernel *kernel =
-        ty_failure() ? NULL : ty_cuda_kernel_from(device, text.data, source->function, threads);
+        ty_failure() ? NULL : find_kernel(device, text.data, source->function, threads, true);
     free(text.data);
     return kernel;
 }

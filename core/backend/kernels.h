@@ -53,6 +53,8 @@ typedef struct {
     int rank;
     unsigned reduced; /* bit d: reductions cover dimension d */
     int64_t size[TY_MAX_RANK];
+    uint32_t passing; /* bit i: operand i is not worth a place in the cache */
+    int parts; /* if not 0, a summed output gets so many dense rows of partial sums, to be added up later */
 } ty_loop_parameters;
 
 /* EACH runs one program, with no checks or indirect access, over many independent groups of

@@ -21,6 +21,15 @@ DEVICE index_t quotient(index_t n, index_t by)
     return sizeof n == 4 ? (index_t)((unsigned)n / (unsigned)by) : (index_t)((uint64_t)n / (uint64_t)by);
 }
 
+// How far `sought` lies past the start of a slot, or else a number that no slot is wide enough for.
+DEVICE unsigned place_in_slot(int64_t sought, index_t start)
+{
+    if constexpr (sizeof start == 4)
+        return (sought == (int)sought ? (unsigned)sought : 0x7fffffffU) - start;
+    else
+        return minimum<uint64_t>((uint64_t)sought - start, 64);
+}
+
 // `sorted` starts with 0.
 template <int N> DEVICE int last_not_above(const unsigned (&sorted)[N], unsigned x)
 {
@@ -63,6 +72,47 @@ template <int N, class T> DEVICE elements<T, N> load_anywhere(const T *address)
     elements<T, N> loaded;
     UNROLLED(e, N) loaded.part[e] = whole[e];
     return loaded;
+}
+
+// These two leave their lines first in turn to be evicted.
+template <int N, class T> DEVICE vector<T, N> load_passing(const T *address)
+{
+#ifdef __CUDA_ARCH__
+    vector<T, N> loaded;
+    unsigned *word = (unsigned *)&loaded;
+    if constexpr (sizeof loaded == 16)
+        asm volatile("ld.global.cs.v4.b32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3])
+                     : "l"(address)
+                     : "memory");
+    else if constexpr (sizeof loaded == 8)
+        asm volatile("ld.global.cs.v2.b32 {%0, %1}, [%2];"
+                     : "=r"(word[0]), "=r"(word[1])
+                     : "l"(address)
+                     : "memory");
+    else
+        loaded = load_vector<N>(address);
+    return loaded;
+#else
+    return load_vector<N>(address);
+#endif
+}
+
+template <int N, class T, class From> DEVICE void store_passing(T *address, const From (&values)[N])
+{
+    vector<T, N> packed = pack<T>(values);
+#ifdef __CUDA_ARCH__
+    unsigned *word = (unsigned *)&packed;
+    if constexpr (sizeof packed == 16)
+        asm volatile("st.global.cs.v4.b32 [%4], {%0, %1, %2, %3};" ::"r"(word[0]), "r"(word[1]), "r"(word[2]),
+                     "r"(word[3]), "l"(address)
+                     : "memory");
+    else if constexpr (sizeof packed == 8)
+        asm volatile("st.global.cs.v2.b32 [%2], {%0, %1};" ::"r"(word[0]), "r"(word[1]), "l"(address)
+                     : "memory");
+    else
+#endif
+        *(vector<T, N> *)address = packed;
 }
 
 template <class T> DEVICE uint64_t bits_of(T value)
@@ -250,13 +300,25 @@ DEVICE void accumulate_cell(char *scratch, index_t cell, index_t groups, index_t
 template <int LANES, class T, int UNROLL, int N>
 DEVICE void store_sums(char *scratch, int which, int slots, T (&sums)[UNROLL][N])
 {
+    constexpr int GROUPS = THREADS / LANES;
     int64_t rows = gridDim.x, row = blockIdx.x;
     T *start = (T *)(scratch + which * ((rows * slots * N + 1) / 2 * 16)) + row * slots * N;
-    UNROLLED(u, UNROLL)
-    {
-        combine_columns<reduce_sum, THREADS / LANES>(sums[u]);
-        if (threadIdx.x < LANES && u * LANES + threadIdx.x < slots)
+    if constexpr (GROUPS == 1) {
+        UNROLLED(u, UNROLL)
+        if (u * LANES + threadIdx.x < slots)
             store(start + (u * LANES + threadIdx.x) * N, sums[u]);
+    } else {
+        auto &table = common_table<vector<T, N>[GROUPS][UNROLL * LANES]>();
+        __syncthreads();
+        UNROLLED(u, UNROLL) table[threadIdx.x / LANES][u * LANES + threadIdx.x % LANES] = pack<T>(sums[u]);
+        __syncthreads();
+        ROLLED for (int slot = threadIdx.x; slot < slots; slot += THREADS)
+        {
+            T total[N] = {};
+            PAIRED for (int group = 0; group < GROUPS; group++) UNROLLED(e, N) total[e] +=
+                table[group][slot].part[e];
+            store(start + slot * N, total);
+        }
     }
 }
 

@@ -171,7 +171,10 @@ static void shape_rows(const problem *p)
     if (p->vector_bytes >= 16)
         lanes =
             TY_MAX(lanes, TY_MIN(power_of_two_above(slots), ty_ceil_div(2 * SECTOR_BYTES, p->vector_bytes)));
-    if (slots <= lanes * most) {
+    /* A block that has a multiprocessor's registers to itself would load, compute and store in turn. */
+    bool is_alone =
+        lanes == 512 && slots > 4 * lanes && ty_pass_count(p->schedule) > 1 && share_of_slots(p) >= 4 * most;
+    if (slots <= lanes * most && !is_alone) {
         set_block(p, TY_MAX(lanes, 128), lanes, TY_MAX(ty_ceil_div(slots, lanes), 1));
         return;
     }

@@ -82,11 +82,22 @@ static ty_phrase slot_type(const ty_printer *p, int input)
                   is_wide(p, input) ? "WIDTH" : "1");
 }
 
+/* Kernels for all sizes take no hints, and nor does an input that another pass loads again. */
+static bool is_passing(const ty_printer *p, int operand)
+{
+    const ty_schedule *schedule = p->schedule;
+    bool is_read_again = operand < schedule->program->input_count && (schedule->looped || schedule->split) &&
+                         ty_pass_count(schedule) > 1 && !(schedule->stashed >> operand & 1);
+    return p->baked && p->plan->task->as.loop.passing >> operand & 1 && ty_is_swept(schedule, operand) &&
+           !is_read_again;
+}
+
 static ty_phrase slot_load(ty_printer *p, int input)
 {
     ty_phrase phrase;
     if (is_vector(p, input))
-        return PHRASE("load_vector<WIDTH>(%.40s)", place(p, input).text);
+        return PHRASE("load_%s<WIDTH>(%.40s)", is_passing(p, input) ? "passing" : "vector",
+                      place(p, input).text);
     return PHRASE("load_strided<%s>(%.40s, %.40s)", is_wide(p, input) ? "WIDTH" : "1", place(p, input).text,
                   is_wide(p, input) ? inner_stride(p, input).text : "0");
 }
@@ -160,6 +171,21 @@ static ty_phrase whole_formula(const ty_printer *p, int value)
     return (ty_phrase){""};
 }
 
+/* Whether a position is the one that is sought, such as a label's, takes 64 bits just once a slot. */
+static ty_phrase search_text(const ty_printer *p, const ty_instruction *at)
+{
+    ty_phrase phrase;
+    for (int side = 0; at->type == TY_INT64 && side < 2; side++) {
+        const ty_instruction *position = &p->code[side ? at->b : at->a];
+        int sought = side ? at->a : at->b;
+        if (position->opcode == TY_LOAD && p->schedule->operand[position->index].kind == TY_POSITION &&
+            is_vector(p, position->index) && !p->trait[sought].wide)
+            return PHRASE("e == place_in_slot(%.20s, %.40s)", ty_value_text(p, sought).text,
+                          place(p, position->index).text);
+    }
+    return (ty_phrase){""};
+}
+
 static ty_phrase expression(ty_printer *p, int value)
 {
     const ty_instruction *at = &p->code[value];
@@ -169,7 +195,7 @@ static ty_phrase expression(ty_printer *p, int value)
     for (int k = 0; k < 3 && operand[k] >= 0; k++)
         snprintf(operands + strlen(operands), 20, "%s%.16s", k ? ", " : "",
                  ty_value_text(p, operand[k]).text);
-    ty_phrase phrase = whole_formula(p, value);
+    ty_phrase phrase = at->opcode == TY_EQ ? search_text(p, at) : whole_formula(p, value);
     if (phrase.text[0])
         return phrase;
     switch (at->opcode) {
@@ -291,7 +317,7 @@ static void print_writes(ty_printer *p, const bool *writes)
         if (at->opcode == TY_STORE && is_vector(p, target) && replaced >= 0)
             ty_print(p, "store_changes(%s, w%d, x%d[u]);", where.text, i, replaced);
         else if (at->opcode == TY_STORE && is_vector(p, target))
-            ty_print(p, "store(%s, w%d);", where.text, i);
+            ty_print(p, "store%s(%s, w%d);", is_passing(p, target) ? "_passing" : "", where.text, i);
         else if (at->opcode == TY_STORE)
             ty_print(p, "store_strided(%s, %s, w%d);", where.text, inner_stride(p, target).text, i);
         else if (is_vector(p, target) && !p->trait[at->b].wide && !has_wide_check(p))

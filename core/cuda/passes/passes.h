@@ -33,6 +33,8 @@ void ty_batch_loops(ty_graph *graph);
 void ty_join_siblings(ty_graph *graph);
 /* Tells matmuls and attention which operands no other step writes. */
 void ty_mark_read_only(ty_graph *graph);
+/* Tells loops which operands no step uses again soon. */
+void ty_mark_passing(ty_graph *graph);
 
 /* Whether `late` would find in the inputs of `early` what that found. */
 bool ty_inputs_last_until(const ty_step *early, const ty_step *late);

@@ -37,8 +37,11 @@ static void tell_recorder(ty_tensor *x, bool replaced)
 
 ty_tensor *ty_grad_of(ty_tensor *x)
 {
+    ty_tensor *grad = x->history ? x->history->grad : NULL;
+    if (grad && ty_settle(grad->storage))
+        return NULL;
     tell_recorder(x, false);
-    return x->history ? x->history->grad : NULL;
+    return grad;
 }
 
 static bool fits(const ty_tensor *grad, const ty_tensor *x)

@@ -15,19 +15,29 @@ static ty_status move_out(ty_storage *shown)
 
 static ty_status give_up(ty_export *export)
 {
-    if (export->shown->references > 1)
+    if (export->shown->references > 1) {
+        TY_TRY(ty_settle(export->shown));
         TY_TRY(move_out(export->shown));
+    }
+    ty_release_debt(export->shown->debt);
+    export->shown->debt = NULL;
     ty_storage_release(export->shown);
     export->shown = NULL;
     return TY_OK;
 }
 
-static bool is_untouched(const ty_recording *r, const ty_gradient_use *use)
+static bool is_held_only_by(const ty_recording *r, const ty_gradient_use *use, bool owner)
 {
     const ty_tensor *grad = use->after.tensor;
-    bool is_replaced_unread = use->owner && !use->read && ty_peek_grad(use->owner) == grad;
-    return grad->references == 1 + is_replaced_unread && !grad->history && !grad->requires_grad &&
+    owner = owner && use->owner && ty_peek_grad(use->owner) == grad;
+    return grad->references == 1 + owner && !grad->history && !grad->requires_grad &&
            grad->storage == r->exports.at[use->after.export].shown;
+}
+
+/* An owner's reference does not count if the next call replaces the gradient unread. */
+static bool is_untouched(const ty_recording *r, const ty_gradient_use *use)
+{
+    return is_held_only_by(r, use, !use->read);
 }
 
 static bool is_shown(const ty_gradient_use *use)
@@ -35,14 +45,21 @@ static bool is_shown(const ty_gradient_use *use)
     return use->left && use->after.export >= 0 && use->after.tensor;
 }
 
-static ty_status clear_arena(ty_recording *r)
+static void count_own_references(ty_recording *r, bool with_all_owners)
 {
     for (int i = 0; i < r->exports.count; i++)
         r->exports.at[i].own_references = 1;
-    for (int i = 0; i < r->gradients.count; i++)
-        if (is_shown(&r->gradients.at[i]))
-            r->exports.at[r->gradients.at[i].after.export].own_references +=
-                is_untouched(r, &r->gradients.at[i]);
+    for (int i = 0; i < r->gradients.count; i++) {
+        const ty_gradient_use *use = &r->gradients.at[i];
+        if (is_shown(use))
+            r->exports.at[use->after.export].own_references +=
+                is_held_only_by(r, use, with_all_owners || !use->read);
+    }
+}
+
+static ty_status clear_arena(ty_recording *r)
+{
+    count_own_references(r, false);
     for (int i = 0; i < r->gradients.count; i++) {
         ty_outcome *after = &r->gradients.at[i].after;
         if (!is_shown(&r->gradients.at[i]))
@@ -141,6 +158,23 @@ static ty_status allocate_results(ty_recording *r)
     return TY_OK;
 }
 
+static void leave_owing(ty_storage *shown, ty_debt *debt)
+{
+    if (shown && debt && !shown->debt) {
+        shown->debt = debt;
+        debt->references++;
+    }
+}
+
+/* Whoever already holds a gradient will read it without asking. */
+static void settle_for_holders(ty_recording *r)
+{
+    count_own_references(r, true);
+    for (int i = 0; i < r->exports.count; i++)
+        if (r->exports.at[i].shown && r->exports.at[i].shown->references != r->exports.at[i].own_references)
+            ty_settle(r->exports.at[i].shown);
+}
+
 static void publish_exports(ty_recording *r)
 {
     for (int i = 0; i < r->exports.count && !ty_failure(); i++) {
@@ -152,9 +186,10 @@ static void publish_exports(ty_recording *r)
             export->shown = ty_storage_wrap(own->device, NULL, own->bytes, NULL, NULL);
             if (export->shown)
                 ty_lend_memory(export->shown, r->replay.arena->memory[own->device->slot], own->data);
-        } else if (export->shown && !export->stays) {
-            give_up(export);
         }
+        leave_owing(export->shown, r->replay.debt);
+        if (export->shown && !export->stays)
+            give_up(export);
     }
 }
 
@@ -258,9 +293,15 @@ ty_value ty_call_recording(ty_recording *r, ty_tensor *const *arguments)
         ty_storage_written(r->written.at[i]);
     for (; r->held.count > 0; r->held.count--)
         ty_storage_release(r->held.at[r->held.count - 1]);
+    if (!ty_failure())
+        ty_end_run(&r->replay);
     r->was_called = true;
     publish_exports(r);
+    int mark = ty_pool_mark();
     assign_gradients(r, arguments);
+    ty_pool_drain(mark);
+    if (r->replay.debt && !ty_failure())
+        settle_for_holders(r);
     if (ty_failure())
         ty_drop_gradients(r, false);
     ty_node *node = ty_node_of_call(r, arguments);

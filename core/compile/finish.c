@@ -176,6 +176,18 @@ static bool adds_to_gradients(const ty_recording *r)
     return false;
 }
 
+/* Whether all that stays in the arena is gradients that only their owners lead to. */
+static bool leaves_only_gradients(const ty_recording *r)
+{
+    for (int i = 0; i < r->gradients.count; i++)
+        if (r->gradients.at[i].left && !r->gradients.at[i].owner)
+            return false;
+    for (int i = 0; i < r->exports.count; i++)
+        if (r->exports.at[i].stays && r->exports.at[i].is_result)
+            return false;
+    return !r->template;
+}
+
 static ty_status compile_graph(ty_recording *r, const ty_siblings *siblings)
 {
     /* One that adds to the gradients of another would have to move them out of a shared arena first. */
@@ -214,6 +226,7 @@ int ty_finish_recording(ty_recording *r, bool sizes_vary, const ty_siblings *sib
         r->exports.at[i].buffer->is_result = r->exports.at[i].is_result;
         r->exports.at[i].buffer->lent = ty_is_fresh(&r->exports.at[i]);
     }
+    r->replay.graph.may_put_off = leaves_only_gradients(r) && ty_capturer_of(&r->replay.graph);
     ty_sign_recording(r);
     int donor = -1;
     for (int i = 0; i < siblings->donor_count && donor < 0 && !ty_failure(); i++)

@@ -150,6 +150,8 @@ static bool gradient_fits(ty_recording *r, const ty_gradient_use *use, ty_phrase
         change = "has other strides";
     if (change)
         return why && differs(why, "the gradient of %s %s", ty_describe(use->owner).text, change);
+    if (grad && ty_settle(grad->storage))
+        return false;
     if (use->input >= 0) {
         r->inputs.at[use->input].source = grad->storage;
         r->inputs.at[use->input].start = grad->offset * (int64_t)ty_dtype_size(grad->dtype);

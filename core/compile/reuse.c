@@ -60,7 +60,7 @@ static void sign_task(ty_recording *r, const ty_task *task)
 void ty_sign_recording(ty_recording *r)
 {
     const ty_graph *graph = &r->replay.graph;
-    const int64_t head[] = {r->tf32, r->deterministic, graph->count, graph->buffer_count};
+    const int64_t head[] = {r->tf32, r->deterministic, graph->count, graph->buffer_count, graph->may_put_off};
     sign_bytes(r, head, sizeof head);
     for (int i = 0; i < graph->buffer_count; i++) {
         const ty_buffer *buffer = graph->buffers[i];

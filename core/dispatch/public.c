@@ -139,6 +139,7 @@ ty_status ty_tensor_backward(ty_tensor *loss)
 
 ty_tensor *ty_tensor_grad(ty_tensor *tensor)
 {
+    ty_clear_failure();
     return tensor ? ty_retain(ty_grad_of(tensor)) : NULL;
 }
 

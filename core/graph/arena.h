@@ -10,6 +10,7 @@ typedef struct ty_arena {
     struct ty_arena
         *companion; /* counted: for replays that read what the tenant left, as backward passes do */
     void *tenant;   /* whoever has values in it that outlast a run; uncounted */
+    uint64_t turns; /* counts each time that it passes to another replay */
 } ty_arena;
 
 /* Another reference to `arena`, or a new one for NULL. NULL on failure. */

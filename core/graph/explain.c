@@ -58,6 +58,10 @@ void ty_explain_replay(const ty_replay *replay, ty_text *text)
         ty_append(text, "\n%5d  ", at + 1);
         if (step->waits)
             ty_append(text, "waits     ");
+        else if (at < graph->opening)
+            ty_append(text, "if stale  ");
+        else if (at >= graph->count - graph->closing)
+            ty_append(text, "if read   ");
         else if (replay->capturer)
             ty_append(text, "stream %d  ", step->stream + 1);
         for (const char *letter = step->parts; *letter; letter++)

@@ -20,6 +20,8 @@ typedef struct ty_step {
     int stream;
     bool waits; /* as in ty_execution */
     size_t scratch_bytes;
+    uint64_t
+        sources_seen; /* of a step in the opening: its inputs' versions when the last run ended, added up */
     struct ty_step *older; /* the graph's list of all that it owns */
 } ty_step;
 
@@ -36,6 +38,7 @@ struct ty_buffer {
     bool kept;           /* read after the last step */
     bool is_result;      /* each run also needs memory outside the arena for it */
     bool lent;           /* planned, but each run is given its memory */
+    bool is_carried;     /* each run leaves in it what the next one would begin by computing */
     ty_use *uses;        /* in no order */
     int use_count, use_capacity;
     int reader_count;
@@ -54,7 +57,10 @@ typedef struct {
     ty_index numbers; /* of the buffers, by storage */
     ty_step *newest;
     int last_mark;
-    bool sizes_vary; /* as in ty_execution */
+    bool sizes_vary;      /* as in ty_execution */
+    bool may_put_off;     /* all that a run leaves in the arena is gradients, whose readers will settle a debt
+                             first */
+    int opening, closing; /* steps at either end that most runs skip: see carry.c and debts.c */
 } ty_graph;
 
 void ty_free_graph(ty_graph *graph);

@@ -1,22 +1,15 @@
 /* Fusing into EACH tasks, group by group: an optimiser's update takes in the scaling of its gradients, and
  * that the cast that made them. Groups that end with the same program form one task again. */
+#include "graph/groups.h"
+
 #include "graph/passes.h"
 
 #include <stdlib.h>
 
-#define MOST_GROUPS 1024 /* a step's operands are searched one by one */
-
-typedef struct {
-    ty_loop loop;
-    ty_step *source;  /* the step whose work it took in, or NULL */
-    int source_group; /* of which that step is relieved, or -1 if it still does the work too */
-    bool placed;
-} group;
-
 /* Their loops are left unset: clearing all that room would take longer than the pass. NULL on failure. */
-static group *new_groups(int count)
+static ty_group *new_groups(int count)
 {
-    group *groups = malloc((size_t)TY_MAX(count, 1) * sizeof *groups);
+    ty_group *groups = malloc((size_t)TY_MAX(count, 1) * sizeof *groups);
     if (!groups)
         ty_note_failure(TY_ERR_MEMORY, "out of host memory for %d groups", count);
     for (int g = 0; groups && g < count; g++) {
@@ -27,14 +20,14 @@ static group *new_groups(int count)
     return groups;
 }
 
-static int group_count(const ty_task *task)
+int ty_group_count(const ty_task *task)
 {
     return task->kernel == TY_KERNEL_EACH ? task->as.each.groups : 1;
 }
 
-static int group_of(const ty_task *task, int operand)
+int ty_group_of(const ty_task *task, int operand)
 {
-    int groups = group_count(task), output = operand - task->input_count;
+    int groups = ty_group_count(task), output = operand - task->input_count;
     return output < 0 ? operand / (task->input_count / groups) : output / (task->output_count / groups);
 }
 
@@ -57,7 +50,28 @@ static void as_loop(const ty_task *task, int number, ty_loop *out)
 
 void ty_group_with(const ty_task *task, int operand, ty_loop *out)
 {
-    as_loop(task, group_of(task, operand), out);
+    as_loop(task, ty_group_of(task, operand), out);
+}
+
+ty_group *ty_groups_of(const ty_task *task)
+{
+    ty_group *groups = new_groups(ty_group_count(task));
+    for (int g = 0; groups && g < ty_group_count(task); g++)
+        as_loop(task, g, &groups[g].loop);
+    return groups;
+}
+
+bool ty_merge_groups(const ty_merger *merger, ty_loop *out)
+{
+    ty_task early = *merger->early, late = *merger->late;
+    ty_merger longer = *merger;
+    longer.early = &early, longer.late = &late;
+    /* A single position would lose its strides, and with them its likeness to the other groups. */
+    early.as.loop.size[0] = late.as.loop.size[0] = TY_MAX(late.as.loop.size[0], 2);
+    if (!ty_merge_loops(&longer, out))
+        return false;
+    out->task.as.loop.size[0] = merger->late->as.loop.size[0];
+    return true;
 }
 
 static bool alike(const ty_task *a, const ty_task *b)
@@ -75,7 +89,7 @@ static bool alike(const ty_task *a, const ty_task *b)
 
 /* Marks the first group that is not placed, and those like it, as placed. Returns how many, with their
  * numbers. */
-static int take_alike(group *groups, int count, int *numbers)
+static int take_alike(ty_group *groups, int count, int *numbers)
 {
     int taken = 0;
     for (int g = 0; g < count; g++)
@@ -87,7 +101,7 @@ static int take_alike(group *groups, int count, int *numbers)
 }
 
 /* One step for these groups of `old`. NULL on failure. */
-static ty_step *step_for(ty_graph *graph, const group *groups, const int *numbers, int count,
+static ty_step *step_for(ty_graph *graph, const ty_group *groups, const int *numbers, int count,
                          const ty_step *old)
 {
     const ty_task *first = &groups[numbers[0]].loop.task;
@@ -117,10 +131,9 @@ static ty_step *step_for(ty_graph *graph, const group *groups, const int *number
     return step;
 }
 
-/* Puts the groups that are not placed where `old` is. */
-static void place_groups(ty_graph *graph, group *groups, int count, ty_step *old)
+void ty_place_groups(ty_graph *graph, ty_group *groups, int count, ty_step *old)
 {
-    int numbers[MOST_GROUPS];
+    int numbers[TY_MOST_GROUPS];
     ty_step *last = NULL;
     for (int taken = 0; (taken = take_alike(groups, count, numbers)) > 0;) {
         ty_squeeze_in_step(graph, old, last);
@@ -132,10 +145,18 @@ static void place_groups(ty_graph *graph, group *groups, int count, ty_step *old
         ty_remove_step(graph, old);
 }
 
+int ty_insert_groups(ty_graph *graph, ty_group *groups, int count, const ty_step *old, int position)
+{
+    int numbers[TY_MOST_GROUPS], steps = 0;
+    for (int taken = 0; (taken = take_alike(groups, count, numbers)) > 0 && !ty_failure(); steps++)
+        ty_insert_step(graph, step_for(graph, groups, numbers, taken, old), position + steps);
+    return steps;
+}
+
 bool ty_halve_groups(ty_graph *graph, ty_step *step)
 {
-    int count = group_count(&step->task), half = count / 2, numbers[MOST_GROUPS];
-    group *groups = half && count <= MOST_GROUPS ? new_groups(count) : NULL;
+    int count = ty_group_count(&step->task), half = count / 2, numbers[TY_MOST_GROUPS];
+    ty_group *groups = half && count <= TY_MOST_GROUPS ? new_groups(count) : NULL;
     if (!groups)
         return false;
     for (int g = 0; g < count; g++)
@@ -148,7 +169,7 @@ bool ty_halve_groups(ty_graph *graph, ty_step *step)
 
 /* ---- What a group can take in ---- */
 
-/* A flat loop that reads fewer bytes than it writes, so that putting it off holds less memory. */
+/* A flat loop that reads no more bytes than it writes, so that putting it off holds no more memory. */
 static bool widens(const ty_step *step)
 {
     const ty_task *task = &step->task;
@@ -158,19 +179,19 @@ static bool widens(const ty_step *step)
     for (int i = 0; i < ty_operands_of(task); i++)
         if (task->operand[i].kind == TY_POSITION || (step->buffer[i] && task->operand[i].stride[0] > 1))
             return false;
-    return ty_traffic(task) < 2 * ty_operand_bytes(task, task->input_count);
+    return ty_traffic(task) <= 2 * ty_operand_bytes(task, task->input_count);
 }
 
 static bool is_fusible_each(const ty_step *step)
 {
-    return step && step->task.kernel == TY_KERNEL_EACH && step->task.as.each.groups <= MOST_GROUPS;
+    return step && step->task.kernel == TY_KERNEL_EACH && step->task.as.each.groups <= TY_MOST_GROUPS;
 }
 
 /* Whether another group of the step has the buffer among its operands from `first` on. */
 static bool is_shared(const ty_step *step, int number, const ty_buffer *buffer, int first)
 {
     for (int i = first; i < ty_operands_of(&step->task); i++)
-        if (step->buffer[i] == buffer && group_of(&step->task, i) != number)
+        if (step->buffer[i] == buffer && ty_group_of(&step->task, i) != number)
             return true;
     return false;
 }
@@ -185,7 +206,7 @@ static bool is_used_between(const ty_buffer *buffer, int first, int last)
 
 /* Joins group `from` of the writer to a group of the step, through that one's `input`. */
 static bool take_in(const ty_graph *graph, ty_step *writer, int from, const ty_step *step, int number,
-                    int input, group *into)
+                    int input, ty_group *into)
 {
     ty_loop early, late, joined;
     as_loop(&writer->task, from, &early);
@@ -216,11 +237,8 @@ static bool take_in(const ty_graph *graph, ty_step *writer, int from, const ty_s
         early.operand[merger.early_link].offset != late.operand[input].offset ||
         (merger.repeats && (overwrites || !widens(writer))))
         return false;
-    /* A single position would lose its strides, and with them its likeness to the other groups. */
-    early.task.as.loop.size[0] = late.task.as.loop.size[0] = TY_MAX(length, 2);
-    if (!ty_merge_loops(&merger, &joined))
+    if (!ty_merge_groups(&merger, &joined))
         return false;
-    joined.task.as.loop.size[0] = length;
     ty_copy_loop(&into->loop, &joined.task);
     into->source = writer;
     into->source_group = merger.repeats ? -1 : from;
@@ -228,7 +246,7 @@ static bool take_in(const ty_graph *graph, ty_step *writer, int from, const ty_s
 }
 
 /* Returns the bytes that this saves. */
-static int64_t fuse_group(const ty_graph *graph, const ty_step *step, int number, group *into,
+static int64_t fuse_group(const ty_graph *graph, const ty_step *step, int number, ty_group *into,
                           bool is_last_chance)
 {
     const ty_task *task = &into->loop.task;
@@ -240,39 +258,39 @@ static int64_t fuse_group(const ty_graph *graph, const ty_step *step, int number
         if (!writer ||
             !(widens(writer) || (is_fusible_each(writer) && !writer->task.as.each.program->stages)))
             continue;
-        /* What is read just once costs no more if a matmul writes it at its full width. */
-        if (!is_last_chance && ty_is_loop(writer) && buffer->reader_count == 1)
+        /* What must be written, and is read just once, costs no more if a matmul writes it at its full width.
+         */
+        bool may_wait = graph->may_put_off && buffer->kept && buffer->storage->bytes >= TY_LAUNCH_BYTES;
+        if (!is_last_chance && ty_is_loop(writer) && buffer->reader_count == 1 && !may_wait)
             continue;
         int output = writer->task.input_count;
         while (writer->buffer[output] != buffer)
             output++;
         int64_t bytes = ty_operand_bytes(task, i);
-        if (take_in(graph, writer, group_of(&writer->task, output), step, number, i, into))
+        if (take_in(graph, writer, ty_group_of(&writer->task, output), step, number, i, into))
             return into->source_group < 0 ? bytes / 2 : bytes;
     }
     return 0;
 }
 
 /* Takes from a source the groups that have moved. */
-static void relieve(ty_graph *graph, ty_step *source, group *groups, int count)
+static void relieve(ty_graph *graph, ty_step *source, ty_group *groups, int count)
 {
-    int source_count = group_count(&source->task);
-    group *left = new_groups(source_count);
+    int source_count = ty_group_count(&source->task);
+    ty_group *left = ty_groups_of(&source->task);
     for (int g = 0; left && g < count; g++)
         if (groups[g].source == source && groups[g].source_group >= 0) {
             left[groups[g].source_group].placed = true;
             groups[g].source_group = -1;
         }
-    for (int g = 0; left && g < source_count; g++)
-        as_loop(&source->task, g, &left[g].loop);
     if (left)
-        place_groups(graph, left, source_count, source);
+        ty_place_groups(graph, left, source_count, source);
     free(left);
 }
 
-static void fuse_groups_of(ty_graph *graph, ty_step *step, group *groups, bool is_last_chance)
+static void fuse_groups_of(ty_graph *graph, ty_step *step, ty_group *groups, bool is_last_chance)
 {
-    int count = step->task.as.each.groups, numbers[MOST_GROUPS];
+    int count = step->task.as.each.groups, numbers[TY_MOST_GROUPS];
     int64_t saved = TY_LAUNCH_BYTES;
     for (int g = 0; g < count; g++)
         saved += fuse_group(graph, step, g, &groups[g], is_last_chance);
@@ -286,14 +304,14 @@ static void fuse_groups_of(ty_graph *graph, ty_step *step, group *groups, bool i
             relieve(graph, groups[g].source, groups, count);
     }
     if (!ty_failure())
-        place_groups(graph, groups, count, step);
+        ty_place_groups(graph, groups, count, step);
 }
 
 void ty_fuse_groups(ty_graph *graph, bool is_last_chance)
 {
     for (int at = 0; at < graph->count && !ty_failure(); at++) {
         ty_step *step = graph->order[at];
-        group *groups = is_fusible_each(step) ? new_groups(step->task.as.each.groups) : NULL;
+        ty_group *groups = is_fusible_each(step) ? new_groups(step->task.as.each.groups) : NULL;
         int count = graph->count;
         if (groups)
             fuse_groups_of(graph, step, groups, is_last_chance);

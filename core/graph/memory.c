@@ -32,8 +32,8 @@ static bool can_overwrite(const ty_step *step, int input, int output)
 {
     const ty_task *task = &step->task;
     ty_buffer *from = step->buffer[input], *to = step->buffer[output];
-    if (!from || from == to || !ty_is_temporary(from) || from->storage->bytes != to->storage->bytes ||
-        life_of(from).last != step->position)
+    if (!from || from == to || !ty_is_temporary(from) || from->is_carried ||
+        from->storage->bytes != to->storage->bytes || life_of(from).last != step->position)
         return false;
     ty_operand written = task->operand[output];
     written.storage = from->storage;
@@ -81,9 +81,11 @@ static bool will_overwrite(const ty_buffer *buffer)
            input_under(step, ty_use_by(buffer, step)->operand, false) >= 0;
 }
 
-static life life_under(ty_buffer *buffer, ty_packing packing)
+static life life_under(const ty_graph *graph, ty_buffer *buffer, ty_packing packing)
 {
     life l = life_of(buffer);
+    if (buffer->is_carried) /* the closing may overwrite it, and the next run then makes it again */
+        l.first = 0, l.last = graph->count - graph->closing - 1;
     l.first += packing == TY_FORECAST && l.last > l.first && will_overwrite(buffer);
     return l;
 }
@@ -100,7 +102,7 @@ int ty_fullest_moment(const ty_graph *graph, const ty_device *device, ty_packing
     *bytes = 0;
     for (int i = 0; change && i < graph->buffer_count; i++)
         if (takes_room(graph->buffers[i], device) && graph->buffers[i]->use_count) {
-            life l = life_under(graph->buffers[i], packing);
+            life l = life_under(graph, graph->buffers[i], packing);
             change[TY_MIN(l.first, graph->count - 1)] += l.bytes;
             change[TY_MIN(l.last, graph->count - 1) + 1] -= l.bytes;
         }
@@ -147,7 +149,7 @@ size_t ty_plan_memory(ty_graph *graph, const ty_device *device, ty_packing packi
         buffer->offset = buffer->storage->device == device ? -1 : buffer->offset;
         if (!takes_room(buffer, device) || !(buffer->kept || buffer->use_count))
             continue;
-        lives[count] = life_under(buffer, packing);
+        lives[count] = life_under(graph, buffer, packing);
         unshared += lives[count++].bytes;
     }
     for (int i = 0; packing == TY_LOOSE && i < count; i++)

@@ -18,6 +18,11 @@ ty_device *ty_capturer_of(const ty_graph *graph)
     return device && device->driver->begin_capture ? device : NULL;
 }
 
+static int end_of_run(const ty_graph *graph)
+{
+    return graph->count - graph->closing;
+}
+
 static bool may_be_timed(const ty_task *task)
 {
     return (task->kernel == TY_KERNEL_MATMUL && ty_is_plain_matmul(task)) ||
@@ -29,7 +34,7 @@ static bool may_be_timed(const ty_task *task)
 static ty_status warm_up(ty_replay *replay)
 {
     ty_device *device = replay->capturer;
-    for (int turn = 0, count = replay->graph.count; turn < 2 * count; turn++) {
+    for (int turn = 0, count = end_of_run(&replay->graph); turn < 2 * count; turn++) {
         ty_step *step = replay->graph.order[turn % count];
         ty_execution execution = {device, ty_current_stream(device), .warm_up = true, .replayed = true,
                                   .sizes_vary = replay->graph.sizes_vary};
@@ -100,6 +105,20 @@ static bool fit_into_memory(ty_replay *replay, ty_device *device, ty_packing pac
     return planned > room;
 }
 
+/* Either changes the memory plan a little, and so needs room to spare. */
+static void make_opening_and_closing(ty_replay *replay)
+{
+    ty_graph *graph = &replay->graph;
+    int64_t fullest = 0;
+    ty_fullest_moment(graph, replay->capturer, TY_FORECAST, &fullest);
+    if ((size_t)(fullest + fullest / 4) > ty_room_for_arena(replay->arena, replay->capturer))
+        return;
+    if (graph->may_put_off)
+        ty_put_off_gradients(graph);
+    if (!graph->sizes_vary) /* such graphs take turns in their arena */
+        ty_carry_copies(graph, replay->capturer);
+}
+
 ty_status ty_prepare_replay(ty_replay *replay)
 {
     ty_packing packing = replay->capturer ? TY_LOOSE : TY_TIGHT;
@@ -107,6 +126,8 @@ ty_status ty_prepare_replay(ty_replay *replay)
     for (int slot = 0; slot < TY_MAX_DEVICES && !ty_failure(); slot++)
         was_short |= ty_opened_device(slot) && fit_into_memory(replay, ty_opened_device(slot), packing);
     TY_TRY(ty_failure());
+    if (!was_short && replay->capturer)
+        make_opening_and_closing(replay);
     if (!was_short)
         ty_overwrite_in_place(&replay->graph, packing == TY_LOOSE);
     if (replay->capturer)
@@ -117,12 +138,15 @@ ty_status ty_prepare_replay(ty_replay *replay)
                 ty_plan_memory(&replay->graph, ty_opened_device(slot), was_short ? TY_TIGHT : packing);
     if (replay->capturer && !ty_failure() && !ty_assign_streams(replay))
         plan_scratch(replay);
+    if (replay->graph.closing && !ty_failure())
+        replay->debt = ty_debt_of_closing(&replay->graph);
     return ty_failure();
 }
 
 static void point_into_arena(ty_replay *replay, const ty_storage *memory)
 {
     ty_forget_capture(replay);
+    replay->has_carried = false;
     replay->base[memory->device->slot] = memory->data;
     for (int i = 0; i < replay->graph.buffer_count; i++) {
         ty_buffer *buffer = replay->graph.buffers[i];
@@ -131,8 +155,17 @@ static void point_into_arena(ty_replay *replay, const ty_storage *memory)
     }
 }
 
+static void take_turn(ty_replay *replay)
+{
+    if (replay->turn && replay->turn == replay->arena->turns)
+        return;
+    replay->turn = ++replay->arena->turns;
+    replay->has_carried = false;
+}
+
 ty_status ty_allocate_replay(ty_replay *replay)
 {
+    take_turn(replay);
     for (int slot = 0; slot < TY_MAX_DEVICES; slot++) {
         if (!replay->arena_bytes[slot])
             continue;
@@ -171,7 +204,7 @@ static void prefetch_steps(const ty_graph *graph, int at)
 
 static ty_status run_in_turn(const ty_replay *replay)
 {
-    for (int at = 0; at < replay->graph.count; at++) {
+    for (int at = replay->graph.opening; at < end_of_run(&replay->graph); at++) {
         const ty_step *step = replay->graph.order[at];
         prefetch_steps(&replay->graph, at);
         for (int i = step->task.input_count; i < ty_operands_of(&step->task); i++)
@@ -259,10 +292,10 @@ static void destroy_captures(ty_device *device, ty_captured_work **captures, int
     free((void *)captures);
 }
 
-/* The first step from `at` on that waits for the device, or the number of steps. */
+/* The first step from `at` on that waits for the device, or the end of the run. */
 static int next_wait(const ty_graph *graph, int at)
 {
-    while (at < graph->count && !graph->order[at]->waits)
+    while (at < end_of_run(graph) && !graph->order[at]->waits)
         at++;
     return at;
 }
@@ -271,7 +304,8 @@ static ty_status capture_runs(const capture *c)
 {
     ty_replay *replay = c->replay;
     const ty_driver *driver = c->device->driver;
-    for (int first = 0, end = 0, capacity = 0; first < replay->graph.count; first = end + 1) {
+    for (int first = replay->graph.opening, end = 0, capacity = 0; first < end_of_run(&replay->graph);
+         first = end + 1) {
         end = next_wait(&replay->graph, first);
         if (end == first)
             continue;
@@ -301,20 +335,57 @@ static ty_status capture_steps(ty_replay *replay)
     return ty_failure();
 }
 
+/* ---- Running ---- */
+
+/* Versions only rise, so their sum changes with any of them. 0 if that would not show every write. */
+static uint64_t version_of_sources(const ty_step *step)
+{
+    uint64_t sum = 1;
+    for (int i = 0; i < step->task.input_count; i++) {
+        if (!ty_shows_all_writes(step->buffer[i]->storage))
+            return 0;
+        sum += ty_storage_version(step->buffer[i]->storage);
+    }
+    return sum;
+}
+
+static ty_status run_opening(ty_replay *replay)
+{
+    take_turn(replay);
+    bool has_carried = (!replay->debt || ty_set_debt_due(replay->debt, false)) && replay->has_carried;
+    replay->has_carried = false;
+    for (int at = 0; at < replay->graph.opening; at++) {
+        const ty_step *step = replay->graph.order[at];
+        if (!has_carried || !step->sources_seen || step->sources_seen != version_of_sources(step))
+            TY_TRY(run_step(replay, step, ty_current_stream(replay->capturer)));
+    }
+    return TY_OK;
+}
+
+void ty_end_run(ty_replay *replay)
+{
+    for (int at = 0; at < replay->graph.opening; at++)
+        replay->graph.order[at]->sources_seen = version_of_sources(replay->graph.order[at]);
+    replay->has_carried = true;
+    if (replay->debt)
+        ty_set_debt_due(replay->debt, true);
+}
+
 ty_status ty_run_replay(ty_replay *replay)
 {
     ty_device *device = replay->capturer;
+    TY_TRY(run_opening(replay));
     if (!device || ty_this_thread()->observer) /* a profile times each kernel */
         return run_in_turn(replay);
     if (!replay->is_captured)
         TY_TRY(capture_steps(replay));
     ty_stream *stream = ty_current_stream(device);
     ty_captured_work **work = replay->captures;
-    for (int first = 0, end = 0; first < replay->graph.count; first = end + 1) {
+    for (int first = replay->graph.opening, end = 0; first < end_of_run(&replay->graph); first = end + 1) {
         end = next_wait(&replay->graph, first);
         if (end > first)
             TY_TRY(device->driver->replay(device, *work++, stream));
-        if (end < replay->graph.count)
+        if (end < end_of_run(&replay->graph))
             TY_TRY(run_step(replay, replay->graph.order[end], stream));
     }
     return TY_OK;
@@ -328,6 +399,7 @@ void ty_forget_capture(ty_replay *replay)
 void ty_free_replay(ty_replay *replay)
 {
     destroy_captures(replay->capturer, replay->captures, replay->capture_count);
+    ty_release_debt(replay->debt);
     ty_free_graph(&replay->graph);
     ty_release_arena(replay->arena);
     free(replay->awaited);

@@ -23,6 +23,9 @@ typedef struct {
     ty_captured_work **captures;
     int capture_count;
     bool is_captured; /* the captures have the present addresses */
+    uint64_t turn;    /* the arena's, when it was last this replay's */
+    bool has_carried; /* the carried buffers are as the last run left them */
+    ty_debt *debt;    /* counted: the closing, which each run leaves due; or NULL */
 } ty_replay;
 
 /* The device that would capture the graph, or NULL. */
@@ -34,6 +37,8 @@ ty_status ty_prepare_replay(ty_replay *replay);
 ty_status ty_allocate_replay(ty_replay *replay);
 /* Queues the steps. A capture holds the addresses that buffers had when it was made. */
 ty_status ty_run_replay(ty_replay *replay);
+/* Call it after a run that did not fail, once the versions of what it wrote have been raised. */
+void ty_end_run(ty_replay *replay);
 void ty_forget_capture(ty_replay *replay);
 void ty_free_replay(ty_replay *replay);
 /* A line for the whole, and one for each kernel. */
@@ -52,6 +57,13 @@ typedef enum {
 void ty_recompute_to_fit(ty_replay *replay, ty_device *device, size_t room);
 /* The position at which the most bytes of the device's planned buffers are live. */
 int ty_fullest_moment(const ty_graph *graph, const ty_device *device, ty_packing packing, int64_t *bytes);
+/* Makes the graph's closing. */
+void ty_put_off_gradients(ty_graph *graph);
+ty_debt *ty_debt_of_closing(const ty_graph *graph); /* not yet due; NULL on failure */
+/* Returns whether it was due, and none of it paid. */
+bool ty_set_debt_due(ty_debt *debt, bool is_due);
+/* Makes the graph's opening. */
+void ty_carry_copies(ty_graph *graph, ty_device *device);
 /* Lets loops write over inputs that nothing reads again. */
 void ty_overwrite_in_place(ty_graph *graph, bool concurrent);
 /* Sets the offsets of one device's planned buffers, and returns the size of their arena. */

@@ -154,7 +154,7 @@ static ty_status lend(ty_tensor *tensor, bool is_versioned, lent_view **out)
     own->view = tensor->view;
     ty_storage_retain(tensor->storage);
     if (!read_only)
-        ty_storage_written(tensor->storage);
+        ty_storage_exposed(tensor->storage);
     bool is_cpu = ty_is_cpu(tensor->device);
     /* The offset goes into the address, as PyTorch and others ignore byte_offset. */
     DLTensor described = {.data = ty_view_data(&own->view),

@@ -88,6 +88,7 @@ void ty_storage_release(ty_storage *storage)
         return;
     if (storage->original)
         ty_storage_release(storage->original);
+    ty_release_debt(storage->debt);
     if (storage->batch) {
         ty_storage_release(storage->batch->memory);
         free(storage->batch);

@@ -24,11 +24,19 @@ typedef struct {
     bool is_borrowed;            /* another storage may stand for the same memory */
 } ty_batch;
 
+/* Work that a compiled function has put off, without which some gradients lack their values. */
+typedef struct ty_debt {
+    atomic_int references;
+    ty_status (*settle)(struct ty_debt *); /* does nothing a second time */
+    void (*destroy)(struct ty_debt *);
+} ty_debt;
+
 typedef struct ty_storage {
     atomic_int references;
     bool read_only;
     bool is_inline;    /* `data` follows the storage itself, in one piece of memory */
     bool is_on_demand; /* it never has `data`, and has the version of `original`: see backend/on_demand.h */
+    bool is_exposed;   /* other code has its address, and may write there at any time */
     void *data;        /* NULL while a recording only plans it */
     size_t bytes;
     ty_device *device;
@@ -42,6 +50,7 @@ typedef struct ty_storage {
     struct ty_storage *original;
     uint64_t original_version;
     ty_batch *batch; /* owned; a storage that has one has no `data` */
+    ty_debt *debt;   /* counted; only a gradient that nothing but its owner holds is ever left owing */
 } ty_storage;
 
 /* Uninitialised. While the thread records a step, the storage gets no memory yet. NULL on failure. */
@@ -70,6 +79,17 @@ static inline bool ty_drop_reference(atomic_int *references)
            atomic_fetch_sub_explicit(references, 1, memory_order_acq_rel) == 1;
 }
 
+static inline void ty_release_debt(ty_debt *debt)
+{
+    if (debt && ty_drop_reference(&debt->references))
+        debt->destroy(debt);
+}
+
+static inline ty_status ty_settle(const ty_storage *storage)
+{
+    return storage && storage->debt ? storage->debt->settle(storage->debt) : TY_OK;
+}
+
 static inline ty_storage *ty_storage_retain(ty_storage *storage)
 {
     if (storage)
@@ -96,6 +116,18 @@ static inline bool ty_is_planned(const ty_storage *storage)
 static inline void ty_storage_written(ty_storage *storage)
 {
     atomic_store_explicit(&storage->version, ty_storage_version(storage) + 1, memory_order_relaxed);
+}
+
+static inline void ty_storage_exposed(ty_storage *storage)
+{
+    storage->is_exposed = true;
+    ty_storage_written(storage);
+}
+
+/* Whether its values stay the same for as long as its version does. */
+static inline bool ty_shows_all_writes(const ty_storage *storage)
+{
+    return storage->block && !storage->is_exposed;
 }
 
 #endif

@@ -329,7 +329,7 @@ static int expose(lua_State *L)
     if (ty_is_quantized(x->dtype))
         return tyl_error(
             L, "data_ptr: a quantised tensor has no elements to point to; convert it with :float()");
-    ty_storage_written(x->storage);
+    ty_storage_exposed(x->storage);
     return push_number(L, (int64_t)(uintptr_t)ty_view_data(&x->view));
 }
 

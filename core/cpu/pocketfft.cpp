@@ -1,37 +1,43 @@
 // The plug-in that cpu/pocketfft.h describes.
 #include "cpu/pocketfft.h"
 
-// Its threads never start, since each call asks for one. Turning them off would also unlock the cache of
-// plans.
+// Its threads never start. Turning them off would also unlock the cache of plans.
 #define POCKETFFT_CACHE_SIZE 16
 #include <pocketfft_hdronly.h>
 
 namespace
 {
 
-template <typename Real> void transform(const ty_fft_lines &lines)
+#ifdef __AVX2__
+constexpr size_t vector_bytes = 32;
+#else
+constexpr size_t vector_bytes = 16;
+#endif
+using floats = float __attribute__((vector_size(vector_bytes)));
+using doubles = double __attribute__((vector_size(vector_bytes)));
+
+// pocketfft's own loops over lines spend more time on filling the lanes than on the transforms.
+template <typename Real, typename Element> void transform(const ty_line_transform &kind, void *data)
 {
-    using Complex = std::complex<Real>;
-    const pocketfft::shape_t shape{lines.count, lines.length};
-    const pocketfft::stride_t from(lines.from_steps, lines.from_steps + 2),
-        to(lines.to_steps, lines.to_steps + 2);
-    if (!lines.is_real)
-        pocketfft::c2c(shape, from, to, {1}, !lines.is_inverse, reinterpret_cast<const Complex *>(lines.from),
-                       reinterpret_cast<Complex *>(lines.to), Real(1));
-    else if (lines.is_inverse)
-        pocketfft::c2r(shape, from, to, 1, false, reinterpret_cast<const Complex *>(lines.from),
-                       reinterpret_cast<Real *>(lines.to), Real(1));
+    using namespace pocketfft::detail;
+    if (kind.is_real)
+        get_plan<pocketfft_r<Real>>(kind.length)
+            ->exec(static_cast<Element *>(data), Real(1), !kind.is_inverse);
     else
-        pocketfft::r2c(shape, from, to, 1, true, reinterpret_cast<const Real *>(lines.from),
-                       reinterpret_cast<Complex *>(lines.to), Real(1));
+        get_plan<pocketfft_c<Real>>(kind.length)
+            ->exec(static_cast<cmplx<Element> *>(data), Real(1), !kind.is_inverse);
 }
 
 } // namespace
 
-extern "C" __attribute__((visibility("default"))) bool ty_pocketfft(const ty_fft_lines *lines)
+extern "C" __attribute__((visibility("default"))) bool ty_pocketfft(const ty_line_transform *kind, void *data,
+                                                                    bool in_lanes)
 {
     try {
-        (lines->is_double ? transform<double> : transform<float>)(*lines);
+        if (kind->is_double)
+            (in_lanes ? transform<double, doubles> : transform<double, double>)(*kind, data);
+        else
+            (in_lanes ? transform<float, floats> : transform<float, float>)(*kind, data);
         return true;
     } catch (const std::exception &) {
         return false;

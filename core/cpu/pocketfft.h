@@ -6,16 +6,14 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-/* `count` transforms of one dimension. Steps are in bytes: from line to line, and then within a line. */
 typedef struct {
     bool is_double, is_inverse, is_real; /* is_real: of reals, or to reals if is_inverse */
-    size_t count, length;
-    const char *from;
-    char *to; /* may be `from`, for complex numbers with equal steps */
-    ptrdiff_t from_steps[2], to_steps[2];
-} ty_fft_lines;
+    size_t length;
+} ty_line_transform;
 
-/* False if memory ran out. */
-typedef bool ty_transform_lines(const ty_fft_lines *lines);
+/* Transforms one line in place or, `in_lanes`, one in each lane of an array of vectors: those of 32 bytes
+ * with AVX2, else of 16. Complex numbers are pairs. The spectrum of reals lacks the imaginary parts that are
+ * always 0, and so is as long as they are. False if memory ran out. */
+typedef bool ty_transform_lines(const ty_line_transform *kind, void *data, bool in_lanes);
 
 #endif

@@ -4,6 +4,9 @@
 #include "cpu/lapack.h"
 #include "cpu/parallel.h"
 
+#include <tgmath.h>
+
+#define LARGEST_TINY 8
 #define SMALLEST_HALF 16
 #define LARGEST_SOLVED 32
 #define LARGEST_FACTORED 64
@@ -77,6 +80,94 @@ void ty_multiply_submatrices(ty_submatrix c, double alpha, ty_submatrix a, ty_su
               &leading[2]);
 }
 
+/* ---- Tiny real matrices, for which a call of the library would take longer than the work ---- */
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 4")
+#define AT(x, row, column) ((real *)(x).data)[(row) * (x).row_stride + (column) * (x).column_stride]
+
+// NOLINTBEGIN(bugprone-macro-parentheses): T is a type
+#define TINY(T) \
+    INLINE void solve_##T(ty_submatrix factor, ty_submatrix x, unsigned options) \
+    { \
+        typedef T real; \
+        UNROLL for (int turn = 0; turn < x.rows; turn++) \
+        { \
+            int i = options & TY_UPPER ? x.rows - 1 - turn : turn, first = options & TY_UPPER ? i + 1 : 0; \
+            for (int j = 0; j < x.columns; j++) { \
+                T rest = AT(x, i, j); \
+                for (int k = first; k < first + turn; k++) \
+                    rest -= AT(factor, i, k) * AT(x, k, j); \
+                AT(x, i, j) = options & TY_UNIT_DIAGONAL ? rest : rest / AT(factor, i, i); \
+            } \
+        } \
+    } \
+    INLINE int cholesky_##T(ty_submatrix x) \
+    { \
+        typedef T real; \
+        for (int j = 0; j < x.rows; j++) \
+            for (int i = j; i < x.rows; i++) { \
+                T rest = AT(x, i, j); \
+                for (int k = 0; k < j; k++) \
+                    rest -= AT(x, i, k) * AT(x, j, k); \
+                if (i == j && !(rest > 0)) \
+                    return j + 1; \
+                AT(x, i, j) = i == j ? sqrt(rest) : rest / AT(x, j, j); \
+            } \
+        return 0; \
+    } \
+    INLINE void lu_##T(ty_submatrix x, int32_t *pivots) \
+    { \
+        typedef T real; \
+        UNROLL for (int j = 0; j < TY_MIN(x.rows, x.columns); j++) \
+        { \
+            int best = j; \
+            T largest = fabs(AT(x, j, j)); \
+            UNROLL for (int i = j + 1; i < x.rows; i++) \
+            { \
+                T size = fabs(AT(x, i, j)); \
+                best += (i - best) & -(size > largest); /* a branch would be a guess */ \
+                largest = size > largest ? size : largest; \
+            } \
+            pivots[j] = best + 1; \
+            UNROLL for (int k = 0; k < x.columns; k++) \
+            { \
+                T moved = AT(x, best, k); \
+                AT(x, best, k) = AT(x, j, k), AT(x, j, k) = moved; \
+            } \
+            UNROLL for (int i = j + 1; i < x.rows; i++) \
+            { \
+                T factor = AT(x, i, j) /= largest == 0 ? 1 : AT(x, j, j); \
+                UNROLL for (int k = j + 1; k < x.columns; k++) AT(x, i, k) -= factor * AT(x, j, k); \
+            } \
+        } \
+    }
+// NOLINTEND(bugprone-macro-parentheses)
+TINY(float)
+TINY(double)
+
+/* The commonest sizes get code of their own, in which the loops are gone. */
+INLINE ty_submatrix square(ty_submatrix x, int size)
+{
+    return (ty_submatrix){x.data, x.type, size, size, 1, size};
+}
+
+static void tiny_lu(ty_submatrix x, int32_t *pivots)
+{
+    int size = x.rows == x.columns && x.row_stride == 1 && x.column_stride == x.rows ? x.rows : 0;
+    if (size == 3)
+        x.type == TY_S ? lu_float(square(x, 3), pivots) : lu_double(square(x, 3), pivots);
+    else if (size == 4)
+        x.type == TY_S ? lu_float(square(x, 4), pivots) : lu_double(square(x, 4), pivots);
+    else
+        x.type == TY_S ? lu_float(x, pivots) : lu_double(x, pivots);
+}
+
+static bool is_tiny(ty_submatrix x)
+{
+    return x.type < TY_C && x.rows <= LARGEST_TINY && x.columns <= LARGEST_TINY;
+}
+
 /* ---- Solving ---- */
 
 /* BLAS is column-major, so a row-major x is solved for from the right, as its transpose. */
@@ -124,6 +215,10 @@ static void solve_share(void *context, int worker, int workers)
 
 void ty_solve_triangular(ty_submatrix factor, ty_submatrix x, unsigned options)
 {
+    if (is_tiny(x)) {
+        x.type == TY_S ? solve_float(factor, x, options) : solve_double(factor, x, options);
+        return;
+    }
     int workers = ty_workers_for(ty_divide_up(x.columns, FEWEST_SHARED_COLUMNS),
                                  nanoseconds_for(x.type, x.rows, x.rows, FEWEST_SHARED_COLUMNS));
     ty_parallel_shares(workers, solve_share, &(system_of_equations){factor, x, options});
@@ -148,6 +243,8 @@ static void subtract_square(ty_submatrix c, ty_submatrix a)
 int ty_factor_cholesky(ty_submatrix x)
 {
     int n = x.rows, half = first_half(n), leading = leading_size(x), info = 0;
+    if (is_tiny(x))
+        return x.type == TY_S ? cholesky_float(x) : cholesky_double(x);
     if (n <= LARGEST_FACTORED || x.type >= TY_C) {
         TY_LAPACK(TY_POTRF, x.type, library_threads(x.type, n, n, n / 6.0), "L", &n, x.data, &leading, &info);
         return info;
@@ -187,6 +284,10 @@ static void swap_rows(ty_submatrix x, const int32_t *pivots, int first, int end)
 void ty_factor_lu(ty_submatrix x, int32_t *pivots)
 {
     int m = x.rows, n = x.columns, k = TY_MIN(m, n), half = TY_MAX(first_half(k), 1), info = 0;
+    if (pivots && is_tiny(x)) {
+        tiny_lu(x, pivots);
+        return;
+    }
     if (pivots && k <= LARGEST_SOLVED) {
         TY_LAPACK(TY_GETRF, x.type, 1, &m, &n, x.data, &(int){leading_size(x)}, pivots, &info);
         return;

@@ -1,6 +1,7 @@
 /* SORT. Values become unsigned keys with the same order, so that one routine serves every dtype. */
 #include "cpu/kernels.h"
 #include "cpu/parallel.h"
+#include "cpu/tile_kernels.h"
 
 #include <math.h>
 #include <string.h>
@@ -97,6 +98,77 @@ static int64_t (*const next_candidates[2][3])(const void *, int64_t, int64_t, in
     {next_smaller_float, next_smaller_double, next_smaller_int64_t},
     {next_larger_float, next_larger_double, next_larger_int64_t}};
 
+/* ---- Long rows of integers ---- */
+
+#define FEWEST_FOR_DIGITS 256
+#define MOST_DIGITS 3
+
+/* Puts in order words whose leading bits are equal by their whole keys. */
+static void settle_ties(uint64_t *words, int64_t count, const int64_t *row, uint64_t flip, entry *list)
+{
+    for (int64_t i = 0; i < count; i++) {
+        entry next = {(uint64_t)row[(uint32_t)words[i]] ^ flip, (uint32_t)words[i]};
+        if (count <= FEW)
+            insert(list, i, count, next);
+        else
+            list[i] = next;
+    }
+    if (count > FEW)
+        bucket_sort(list, list + count, count, 0, count);
+    for (int64_t i = 0; i < count; i++)
+        words[i] = (words[i] & ~(uint64_t)UINT32_MAX) | (uint64_t)list[i].position;
+}
+
+/* A word holds an element's position, under enough leading bits of its key that few evenly spread keys share
+ * them. Words are dealt out by one digit of those after another, which takes no branch that is hard to
+ * foresee. `list` has room for twice `count` entries. */
+static void order_by_digits(int64_t *order, const int64_t *row, int64_t count, uint64_t flip, entry *list)
+{
+    uint64_t least = UINT64_MAX, most = 0;
+    int64_t extremes[] = {INT64_MAX, INT64_MIN};
+    for (int64_t i = 0; i < count; i += TY_LARGEST_TILE)
+        for (int k = 0; k < 2; k++)
+            ty_tile.reduce_each_row[TY_REDUCE_MIN - k - TY_REDUCE_SUM][ty_type_slot(TY_INT64)](
+                &extremes[k], row + i, 1, (int)TY_MIN(count - i, TY_LARGEST_TILE));
+    for (int k = 0; k < 2; k++)
+        least = TY_MIN(least, (uint64_t)extremes[k] ^ flip),
+        most = TY_MAX(most, (uint64_t)extremes[k] ^ flip);
+    int spread = 64 - __builtin_clzll((most - least) | 1);
+    int bits = TY_MIN(spread, TY_MIN(32, 69 - __builtin_clzll((uint64_t)count))), shift = spread - bits;
+    int digits = (bits + MOST_BITS - 1) / MOST_BITS, width = (bits + digits - 1) / digits;
+    uint32_t next[MOST_DIGITS][1 << MOST_BITS], mask = (1U << width) - 1;
+    for (int d = 0; d < digits; d++)
+        memset(next[d], 0, (mask + 1) * sizeof **next);
+    uint64_t *from = digits % 2 ? (uint64_t *)list : (uint64_t *)order,
+             *to = digits % 2 ? (uint64_t *)order : (uint64_t *)list;
+    for (int64_t i = 0; i < count; i++) {
+        uint64_t lead = (((uint64_t)row[i] ^ flip) - least) >> shift;
+        from[i] = lead << 32 | (uint64_t)i;
+        next[0][lead & mask]++;
+        if (digits > 1)
+            next[1][lead >> width & mask]++;
+        if (digits > 2)
+            next[2][lead >> 2 * width]++;
+    }
+    for (int d = 0; d < digits; d++) {
+        for (uint32_t b = 0, start = 0; b <= mask; b++)
+            start += next[d][b], next[d][b] = start - next[d][b];
+        for (int64_t i = 0; i < count; i++)
+            to[next[d][from[i] >> (32 + d * width) & mask]++] = from[i];
+        uint64_t *filled = to;
+        to = from, from = filled;
+    }
+    for (int64_t i = 1; shift && i < count; i++) {
+        int64_t first = i - 1;
+        while (i < count && (from[i] ^ from[first]) >> 32 == 0)
+            i++;
+        if (i - first > 1)
+            settle_ties(from + first, i - first, row, flip, list);
+    }
+}
+
+/* ---- Rows ---- */
+
 typedef struct {
     const ty_task *task;
     int64_t length, kept, room;
@@ -148,6 +220,17 @@ static void sort_rows(void *context, int64_t first, int64_t end, int worker)
     for (int64_t r = first; r < end; r++) {
         const char *row = (const char *)ty_operand_data(&operand[0]) + r * work->length * size;
         entry *sorted = work->lists + 2 * work->room * worker;
+        if (positions && operand[0].dtype == TY_INT64 && kept == work->length && kept >= FEWEST_FOR_DIGITS &&
+            kept <= INT32_MAX) {
+            int64_t *order = positions + r * kept, origin = work->task->as.sort.origin;
+            order_by_digits(order, (const int64_t *)row, kept, work->task->as.sort.descending ? ~SIGN : SIGN,
+                            sorted);
+            for (int64_t i = 0; values && i < kept; i++)
+                ((int64_t *)values)[r * kept + i] = ((const int64_t *)row)[(uint32_t)order[i]];
+            for (int64_t i = 0; i < kept; i++)
+                order[i] = (uint32_t)order[i] + origin;
+            continue;
+        }
         sort_row(work, row, sorted);
         sorted += work->task->as.sort.skipped;
         for (int64_t i = 0; values && i < kept; i++)

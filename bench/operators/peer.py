@@ -34,6 +34,8 @@ def make_input(description: str) -> torch.Tensor:
             x.uniform_()
         elif word == "sorted":
             x = x.sort().values
+        elif word == "definite":
+            x = x @ x.mT / x.shape[-1] + torch.eye(x.shape[-1], device=DEVICE)
         else:
             x = x.requires_grad_() if word == "grad" else x.to(getattr(torch, word))
     return x

@@ -56,6 +56,8 @@ local function make_input(description, device)
       x:uniform_()
     elseif word == "sorted" then
       x = x:sort()
+    elseif word == "definite" then
+      x = x:matmul(x.mT) / shape[#shape] + ty.eye(shape[#shape], { device = device })
     else
       x = word == "grad" and x:requires_grad_() or x:to(word)
     end

@@ -62,7 +62,9 @@ static ty_tensor *triangle_indices(const ty_value *arg, bool upper)
     int64_t offset = TY_MAX(TY_MIN(arg[2].integer, size[1]), -size[0]), count = 0;
     for (int64_t row = 0; row < size[0] && size[1] > 0; row++)
         count += TY_MAX(TY_MIN(upper ? size[1] - row - offset : row + offset + 1, size[1]), 0);
-    ty_tensor *table = TY_OP("nonzero_static", TY_OP(upper ? "triu" : "tril", mask, offset), count);
+    mask = TY_OP(upper ? "triu" : "tril", mask, offset);
+    bool can_wait = ty_is_cpu(mask->device) && !ty_this_thread()->recorder;
+    ty_tensor *table = can_wait ? TY_OP("nonzero", mask) : TY_OP("nonzero_static", mask, count);
     return ty_copy(TY_OP("t", table), mask->device, arg[3].kind ? arg[3].dtype : TY_INT64, NULL);
 }
 

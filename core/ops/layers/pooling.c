@@ -264,7 +264,7 @@ static ty_tensor *place_adaptive_windows(const ty_value *arg, int dims, geometry
     *how = (geometry){.window = {1, 1, 1}, .stride = {1, 1, 1}, .dilation = {1, 1, 1}};
     ty_require_float(arg[0].tensor, "input");
     ty_window_setting(arg[1], dims, "output_size", 1, how->output);
-    ty_tensor *images = ty_as_images(arg[0].tensor, dims);
+    ty_tensor *images = ty_view_as_images(arg[0].tensor, dims);
     for (int d = 0; d < images->rank - 2 && !ty_failure(); d++) {
         int64_t size = how->input[d] = images->size[2 + d], count = how->output[d];
         how->adaptive |= size % count != 0;

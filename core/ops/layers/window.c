@@ -1,6 +1,6 @@
 #include "ops/layers/window.h"
 
-ty_tensor *ty_as_images(ty_tensor *x, int dims)
+ty_tensor *ty_view_as_images(ty_tensor *x, int dims)
 {
     static const char *const extents[] = {"length", "height, width", "depth, height, width"};
     if (x->rank != dims + 1 && x->rank != dims + 2)
@@ -12,7 +12,13 @@ ty_tensor *ty_as_images(ty_tensor *x, int dims)
                          ty_describe(x).text, dims == 1 ? "positions" : "pixels");
     if (x->rank == dims + 1)
         x = TY_OP("unsqueeze", x, 0);
-    return ty_channels_last(dims == 1 ? TY_OP("unsqueeze", x, 2) : x);
+    return dims == 1 ? TY_OP("unsqueeze", x, 2) : x;
+}
+
+ty_tensor *ty_as_images(ty_tensor *x, int dims)
+{
+    x = ty_view_as_images(x, dims);
+    return ty_failure() ? x : ty_channels_last(x);
 }
 
 ty_tensor *ty_in_form_of(ty_tensor *images, const ty_tensor *x, int dims)

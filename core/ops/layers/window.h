@@ -23,6 +23,8 @@
 
 /* x, with or without a batch dimension, as a channels-last tensor of rank 4 or 5. */
 ty_tensor *ty_as_images(ty_tensor *x, int dims);
+/* The same in any layout. */
+ty_tensor *ty_view_as_images(ty_tensor *x, int dims);
 /* Drops from `images` the dimensions that ty_as_images added to x. */
 ty_tensor *ty_in_form_of(ty_tensor *images, const ty_tensor *x, int dims);
 /* Spreads one number or `dims` of them, each `least` or more, over a kernel's spatial dimensions. The added

@@ -6,14 +6,18 @@
     { \
         .name = (title), .inputs = (names), .outputs = "y", .body = (text) \
     }
-#define NONZERO_DIVISOR "n = where(check(division, other != 0, x, 0), other, 1); "
+/* For a divisor n that is a number, and for a tensor, in which a zero is refused. */
+#define INTEGER_DIVISION(title, text) \
+    { \
+        FORMULA(title, "x n", text), \
+            FORMULA(title, "x other", "n = where(check(division, other != 0, x, 0), other, 1); " text) \
+    }
 
 static ty_tensor *apply(ty_formula *formula, const ty_value *arg, int count)
 {
     return ty_evaluate(formula, &(ty_evaluation){arg, count, ty_promote_values(arg, count)}, NULL);
 }
 
-/* Integers have their own formula, which refuses a zero divisor. */
 static ty_tensor *divide_with(ty_formula *floats, ty_formula *integers, const ty_value *arg)
 {
     ty_dtype dtype = ty_promote_values(arg, 2);
@@ -21,7 +25,7 @@ static ty_tensor *divide_with(ty_formula *floats, ty_formula *integers, const ty
         return ty_refuse(TY_ERR_DTYPE, "does not take bool tensors; convert with :long()");
     if (!ty_is_float(dtype) && arg[1].kind != TY_TENSOR && ty_as_real(arg[1]) == 0)
         return ty_refuse(TY_ERR_ARGUMENT, "integer division by zero");
-    return apply(ty_is_float(dtype) ? floats : integers, arg, 2);
+    return apply(ty_is_float(dtype) ? floats : &integers[arg[1].kind == TY_TENSOR], arg, 2);
 }
 
 static ty_tensor *floor_divide(const ty_value *arg)
@@ -31,30 +35,30 @@ static ty_tensor *floor_divide(const ty_value *arg)
         FORMULA("floor_divide", "x other",
                 "r = fmod(x, other); q = round((x - r) / other) - (r != 0 && (r < 0) != (other < 0));"
                 "y = detach(where(other == 0, x / other, q))");
-    static ty_formula integers = FORMULA(
-        "floor_divide", "x other", NONZERO_DIVISOR "q = x / n; y = q - (q * n != x && bit_xor(x, n) < 0)");
-    return divide_with(&floats, &integers, arg);
+    static ty_formula integers[] =
+        INTEGER_DIVISION("floor_divide", "q = x / n; y = q - (q * n != x && bit_xor(x, n) < 0)");
+    return divide_with(&floats, integers, arg);
 }
 
 static ty_tensor *divide_rounding(const ty_value *arg)
 {
     static ty_formula floats = FORMULA("div", "x other", "y = trunc(x / other)");
-    static ty_formula integers = FORMULA("div", "x other", NONZERO_DIVISOR "y = x / n");
-    return arg[2].integer == 0 ? divide_with(&floats, &integers, arg) : floor_divide(arg);
+    static ty_formula integers[] = INTEGER_DIVISION("div", "y = x / n");
+    return arg[2].integer == 0 ? divide_with(&floats, integers, arg) : floor_divide(arg);
 }
 
 static ty_tensor *truncated_remainder(const ty_value *arg)
 {
     static ty_formula floats = FORMULA("fmod", "x other", "y = fmod(x, other)");
-    static ty_formula integers = FORMULA("fmod", "x other", NONZERO_DIVISOR "y = fmod(x, n)");
-    return divide_with(&floats, &integers, arg);
+    static ty_formula integers[] = INTEGER_DIVISION("fmod", "y = fmod(x, n)");
+    return divide_with(&floats, integers, arg);
 }
 
 static ty_tensor *floored_remainder(const ty_value *arg)
 {
     static ty_formula floats = FORMULA("remainder", "x other", "y = remainder(x, other)");
-    static ty_formula integers = FORMULA("remainder", "x other", NONZERO_DIVISOR "y = remainder(x, n)");
-    return divide_with(&floats, &integers, arg);
+    static ty_formula integers[] = INTEGER_DIVISION("remainder", "y = remainder(x, n)");
+    return divide_with(&floats, integers, arg);
 }
 
 static ty_tensor *power(const ty_value *arg)

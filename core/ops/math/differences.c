@@ -46,6 +46,7 @@ static ty_tensor *gaps_along(const ty_tensor *y, int dim, ty_tensor *coordinates
 static ty_tensor *integrate(const ty_value *arg, bool running)
 {
     static ty_formula area = {"trapezoid", "left right width", "y", "y = (left + right) * width / 2"};
+    static ty_formula total = {"trapezoid", "left right width", "y'", "y = sum(left + right) * width / 2"};
     ty_tensor *y = arg[0].tensor;
     int dim = (int)arg[2].integer;
     if (y->rank == 0)
@@ -55,6 +56,10 @@ static ty_tensor *integrate(const ty_value *arg, bool running)
     ty_value width = arg[1].kind == TY_TENSOR ? TY_VALUE(gaps_along(y, dim, arg[1].tensor)) : arg[1];
     ty_evaluation areas = {TY_INPUTS(trimmed(y, dim, 0, 1), trimmed(y, dim, 1, 0), width),
                            ty_math_dtype(dtype)};
+    if (!running && width.kind != TY_TENSOR) {
+        areas.reduced = 1U << dim;
+        return ty_cast(ty_drop_dims(ty_evaluate(&total, &areas, NULL), areas.reduced), dtype);
+    }
     return ty_cast(TY_OP(running ? "cumsum" : "sum", ty_evaluate(&area, &areas, NULL), dim - y->rank), dtype);
 }
 

@@ -14,18 +14,19 @@ static ty_tensor *triangle(const ty_value *arg, bool upper)
         {.name = "tril",
          .inputs = "x #row #column #k",
          .outputs = "y",
-         .body = "y = where(column - row <= k, x, 0)"},
+         .body = "y = where(column <= row + k, x, 0)"},
         {.name = "triu",
          .inputs = "x #row #column #k",
          .outputs = "y",
-         .body = "y = where(column - row >= k, x, 0)"},
+         .body = "y = where(column >= row + k, x, 0)"},
     };
     ty_tensor *x = arg[0].tensor;
     if (require_matrices(x))
         return ty_placeholder();
+    int64_t k = TY_MAX(TY_MIN(arg[1].integer, ty_size(x, -1)), -ty_size(x, -2));
     return ty_evaluate(&formulas[upper],
                        &(ty_evaluation){TY_INPUTS(x, ty_positions_along(0, ty_size(x, -2), 0, 2),
-                                                  ty_positions_along(0, ty_size(x, -1), 1, 2), arg[1]),
+                                                  ty_positions_along(0, ty_size(x, -1), 1, 2), k),
                                         .dtype = x->dtype},
                        NULL);
 }

@@ -112,6 +112,8 @@ static const ty_backend backend = {
 ty_status ty_cpu_open(ty_device *device)
 {
     TY_SIMD_BEST(ty_install_arithmetic)(&ty_tile);
+    TY_SIMD_BEST(ty_install_common_floats)(&ty_tile);
+    TY_SIMD_BEST(ty_install_narrow_integers)(&ty_tile);
     TY_SIMD_BEST(ty_install_conversions)(&ty_tile);
     TY_SIMD_BEST(ty_install_reductions)(&ty_tile);
     TY_SIMD_BEST(ty_install_moves)(&ty_tile);

@@ -29,6 +29,9 @@ endfunction()
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(AVX2)
   add_instruction_set(AVX512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mprefer-vector-width=512)
+  # This interleaves the steps of independent vectors.
+  set_property(SOURCE ${CMAKE_CURRENT_LIST_DIR}/simd/common_floats.c APPEND PROPERTY COMPILE_OPTIONS
+               "$<$<C_COMPILER_ID:GNU>:-fschedule-insns>")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64" AND CMAKE_C_COMPILER_ID STREQUAL GNU)
   # Scheduled before they have registers, a kernel's loads all move to its top, and push its sums out to memory.
   set_property(SOURCE ${simd_sources} APPEND PROPERTY COMPILE_OPTIONS -fno-schedule-insns)

@@ -8,7 +8,6 @@ ty_status ty_cpu_loop(const ty_task *task, ty_execution *execution);
 /* Runs the loop, and returns true, if it is short and has only one arithmetic instruction. */
 bool ty_run_single_instruction(const ty_task *task);
 /* The same if it makes a large mask from others. */
-bool ty_run_truth_table(const ty_task *task, ty_execution *execution);
 ty_status ty_cpu_each(const ty_task *task, ty_execution *execution);
 ty_status ty_cpu_matmul(const ty_task *task, ty_execution *execution);
 bool ty_cpu_supports_matmul(const ty_task *task);

@@ -1,15 +1,19 @@
 /* LOOP and EACH: cuts the positions into tiles, and shares those among threads. */
+#include "cpu/chain.h"
 #include "cpu/kernels.h"
 #include "cpu/loop_tile.h"
 #include "cpu/parallel.h"
 
+#include <math.h>
 #include <string.h>
 
 #define STACK_WORKSPACE_BYTES (96 << 10)
 #define TILES_TO_PREFETCH 16L
 #define SMALL_TILE (TY_TILE / 8)
-#define TRANSPOSING_SIDE 64      /* the columns of a tile */
-#define LARGE_TILE (8 * TY_TILE) /* for loops that keep no tile in their workspace */
+#define TRANSPOSING_SIDE 64   /* the columns of a tile */
+#define LARGEST_SCALE 3       /* that of TY_LARGEST_TILE */
+#define TILE_BYTES (16 << 10) /* that the arrays of an enlarged tile may take */
+#define SHORT_ROW 16
 
 /* ---- Tiling ---- */
 
@@ -64,58 +68,41 @@ static bool only_copies(const ty_task *task)
            program->code[0].type == ty_math_dtype(x[0].dtype);
 }
 
-/* Whether whole strips of dense rows go straight into reductions, and all else is done once for a row. */
-static bool only_reduces_rows(const ty_task *task)
+static bool has_dense_rows(const ty_task *task)
 {
-    const ty_loop_parameters *loop = &task->as.loop;
-    const ty_program *program = loop->program;
-    int last = loop->rank - 1;
-    if (loop->rank > 2 || loop->reduced != 1U << last || loop->size[last] % TY_STRIP || !loop->size[last] ||
-        program->stages != 1)
-        return false;
-    uint32_t swept = 0;
-    for (int i = 0; i < task->input_count + task->output_count; i++) {
-        const ty_operand *x = &task->operand[i];
-        if (x->kind == TY_NUMBER)
-            continue;
-        if (i >= task->input_count
-                ? x->stride[last] != 0
-                : x->kind != TY_MEMORY || x->stride[last] != 1 || (last && x->stride[0] != loop->size[1]))
+    for (int i = 0; i < task->input_count; i++)
+        if (task->operand[i].kind == TY_MEMORY && task->operand[i].stride[task->as.loop.rank - 1] > 1)
             return false;
-        swept |= (uint32_t)(i < task->input_count) << i;
-    }
-    for (const ty_instruction *in = program->code; in < program->code + program->count; in++)
-        if (in->inputs & swept ? in->opcode != TY_LOAD || in->type != task->operand[in->index].dtype
-                               : ty_is_reduction(in->opcode) && !(program->code[in->a].inputs & swept))
-            return false;
-    return !program->indirect_outputs;
+    return true;
 }
 
-static void cut_into_tiles(const ty_task *task, ty_tiling *tiling)
+static void cut_into_tiles(const ty_task *task, ty_tiling *tiling, int scale)
 {
-    tiling->only_copies = only_copies(task);
-    int capacity = tiling->only_copies || only_reduces_rows(task) ? LARGE_TILE : TY_TILE;
-    int last = tiling->rank - 1, widest = capacity;
+    const ty_program *program = task->as.loop.program;
+    int last = tiling->rank - 1, capacity = TY_TILE << scale, widest = capacity;
+    bool keeps_rows = program->indirect_outputs; /* puts keep their order */
     tiling->row_dim = last - 1;
     if (tiling->reduced && !is_reduced(tiling, last)) {
         while (!is_reduced(tiling, tiling->row_dim))
             tiling->row_dim--;
         /* Narrower tiles keep a short reduction within one. */
         int64_t depth = tiling->size[tiling->row_dim];
-        if (depth > 0 && depth <= TY_TILE / 128 && task->as.loop.program->stages > 1)
-            widest = TY_TILE / (int)depth / TY_STRIP * TY_STRIP;
-    } else if (!tiling->reduced && last > 0 && !task->as.loop.program->indirect_outputs) {
+        bool is_whole = depth > 0 && depth < SHORT_ROW && (program->stages > 1 || !has_dense_rows(task));
+        for (widest = TY_TILE; is_whole && widest * depth > capacity;)
+            widest /= 2;
+    } else if (!tiling->reduced && last > 0 && !program->indirect_outputs) {
         int across = transposed_dim(task);
         if (across >= 0) {
             tiling->row_dim = across;
             widest = TY_MAX(TRANSPOSING_SIDE, (int)(capacity / tiling->size[across]) & -TY_STRIP);
+            keeps_rows = true;
         }
     }
     tiling->tile_columns = (int)TY_MAX(1, TY_MIN(tiling->size[last], widest));
     tiling->tile_rows = 1;
     if (tiling->row_dim < 0)
         return;
-    if (widest == capacity && !task->as.loop.program->indirect_outputs) /* puts keep their order */
+    if (!keeps_rows)
         tiling->row_dim = longer_row_dim(tiling);
     int rows = TY_MIN(capacity / tiling->tile_columns, TY_TILE), whole = rows;
     while (whole > 0 && whole * tiling->tile_columns % TY_STRIP) /* whole strips are used where they lie */
@@ -135,10 +122,50 @@ static int variation_of(const ty_tiling *tiling, const ty_operand *operand, bool
     return varies;
 }
 
+static const ty_operand *operand_at(const ty_tiling *tiling, const ty_program *program, int i)
+{
+    return i < program->input_count ? &tiling->inputs[i] : &tiling->outputs[i - program->input_count];
+}
+
+static bool is_small(const ty_tiling *tiling, const ty_operand *position)
+{
+    double reach = fabs((double)position->offset);
+    for (int d = 0; d < tiling->rank; d++)
+        reach += fabs((double)position->stride[d] * (double)tiling->size[d]);
+    return reach < 0x1p24;
+}
+
+static void describe_dtypes(const ty_tiling *tiling, ty_plan_key *key)
+{
+    const ty_program *program = key->program;
+    bool has_masks = false;
+    for (int i = 0; i < program->input_count + program->output_count; i++) {
+        const ty_operand *x = operand_at(tiling, program, i);
+        ty_dtype dtype = x->kind == TY_MEMORY ? x->dtype : x->kind == TY_POSITION ? TY_INT64 : TY_NO_DTYPE;
+        key->dtype[i] = (uint8_t)(x->kind == TY_POSITION && is_small(tiling, x) ? TY_SMALL_POSITION : dtype);
+        has_masks |= dtype == TY_BOOL;
+        if (i < program->input_count && ty_type_slot(dtype) > ty_type_slot(TY_INT64))
+            key->lanes = (uint8_t)(ty_type_slot(dtype) > ty_type_slot(key->lanes) ? dtype : key->lanes);
+    }
+    key->lanes = key->lanes || !has_masks ? key->lanes : TY_UINT8;
+    if (key->lanes && !ty_product(tiling->size, tiling->rank)) /* the extremes of nothing are int64's */
+        key->lanes = TY_NO_DTYPE;
+    for (int i = 0; i < program->input_count; i++) {
+        const ty_operand *x = &tiling->inputs[i];
+        if (x->kind == TY_NUMBER && x->dtype == TY_INT64)
+            key->dtype[i] = x->integer == 1                         ? TY_ONE
+                            : ty_lanes_hold(key->lanes, x->integer) ? TY_SMALL_NUMBER
+                                                                    : 0;
+    }
+}
+
 static void describe(const ty_tiling *tiling, const ty_program *program, ty_plan_key *key)
 {
     *key =
         (ty_plan_key){.program = program, .shape = tiling->tile_rows > 1 ? TY_ROWS | TY_COLUMNS : TY_COLUMNS};
+    describe_dtypes(tiling, key);
+    key->has_whole_strips =
+        tiling->tile_rows > 1 && (tiling->tile_columns | tiling->size[tiling->rank - 1]) % TY_STRIP == 0;
     for (int d = 0; d < tiling->rank; d++) {
         key->axes |= (uint8_t)axis_of(tiling, d);
         if (is_reduced(tiling, d)) {
@@ -161,6 +188,60 @@ static void describe(const ty_tiling *tiling, const ty_program *program, ty_plan
             if (ty_operand_data(&tiling->inputs[i]) == data && key->operand[i] < TY_NOTE)
                 key->operand[i] += (uint8_t)((j + 1) * TY_NOTE);
     }
+}
+
+static const ty_tile_plan *plan_tiles(const ty_task *task, ty_tiling *tiling, int scale)
+{
+    cut_into_tiles(task, tiling, scale);
+    ty_plan_key key;
+    describe(tiling, task->as.loop.program, &key);
+    key.scale = (uint8_t)(tiling->only_copies ? 0 : scale);
+    return ty_plan_for(&key);
+}
+
+/* For each position of a tile, with the operands that have to be copied. */
+static int bytes_kept(const ty_task *task, const ty_tiling *tiling, const ty_tile_plan *plan)
+{
+    int bytes = plan->tile_bytes;
+    for (int i = 0; i < task->input_count + task->output_count; i++) {
+        const ty_operand *x = &task->operand[i];
+        int64_t across = x->stride[tiling->rank - 1],
+                down = tiling->tile_rows > 1 ? x->stride[tiling->row_dim] : 0;
+        if (x->kind == TY_POSITION ? across && down
+                                   : across > 1 || (across && down && down != tiling->tile_columns))
+            bytes += x->kind == TY_POSITION ? 8 : (int)ty_dtype_size(x->dtype);
+    }
+    return bytes;
+}
+
+/* Each step takes some time to start, so a loop that keeps little in its workspace gets larger tiles. So does
+ * one whose groups then fit a tile, since sweeps would repeat its work. */
+static const ty_tile_plan *choose_tiles(const ty_task *task, ty_tiling *tiling)
+{
+    const ty_loop_parameters *loop = &task->as.loop;
+    const ty_tile_plan *plan = plan_tiles(task, tiling, tiling->only_copies ? LARGEST_SCALE : 0);
+    int64_t positions = ty_product(loop->size, loop->rank), group = 1;
+    if (!plan || tiling->only_copies || positions <= TY_TILE || loop->program->indirect_outputs)
+        return plan;
+    for (int d = 0; d < loop->rank; d++)
+        group *= is_reduced(tiling, d) ? loop->size[d] : 1;
+    unsigned last = 1U << (loop->rank - 1);
+    bool fills_tile = loop->reduced == last || (loop->reduced == (last | last >> 1) && !plan->widens_rows);
+    bool joins_sweeps = plan->key.swept && plan->passes > 3 && fills_tile && group <= TY_LARGEST_TILE;
+    int scale = 0, bytes = bytes_kept(task, tiling, plan);
+    for (int64_t next = 2L * TY_TILE; scale < LARGEST_SCALE; scale++, next *= 2) {
+        bool can_be_shared = plan->nanoseconds * (double)next < 1500 || positions >= 32 * next;
+        if (joins_sweeps ? next / 2 >= group
+                         : bytes * next > TILE_BYTES || !can_be_shared || positions < 2 * next)
+            break;
+    }
+    ty_tiling larger = *tiling;
+    const ty_tile_plan *other = scale ? plan_tiles(task, &larger, scale) : plan;
+    if (other && !joins_sweeps &&
+        (other->widens_rows > plan->widens_rows || bytes_kept(task, &larger, other) > bytes))
+        return plan;
+    *tiling = larger;
+    return other;
 }
 
 /* ---- Walking. `dims` is the set of dimensions to move along. ---- */
@@ -188,7 +269,9 @@ static int measure(ty_tile_cursor *cursor)
 {
     const ty_tiling *tiling = cursor->tiling;
     int last = tiling->rank - 1, dim = tiling->row_dim, before = cursor->rows;
-    cursor->columns = (int)TY_MAX(1, TY_MIN(tiling->tile_columns, tiling->size[last] - cursor->at[last]));
+    int columns = (int)TY_MAX(1, TY_MIN(tiling->tile_columns, tiling->size[last] - cursor->at[last]));
+    if (columns != cursor->columns)
+        cursor->row_length = ty_row_length_of(cursor->columns = columns);
     cursor->rows =
         dim < 0 ? 1 : (int)TY_MAX(1, TY_MIN(tiling->tile_rows, tiling->size[dim] - cursor->at[dim]));
     return cursor->rows == before ? 0 : TY_ROWS | TY_COLUMNS;
@@ -262,7 +345,7 @@ static ty_tile_cursor *start(const job *work, const ty_tiling *tiling, int worke
     ty_tile_cursor *cursor = &work->cursors[worker];
     *cursor =
         (ty_tile_cursor){tiling, work->plan, workspace, (ty_strips *)(workspace + work->plan->values_at)};
-    if (work->plan->pass_start[1])
+    if (work->plan->pass_start[1] && !tiling->only_copies)
         ty_run_pass(cursor, 0, TY_EVERYTHING);
     return cursor;
 }
@@ -351,30 +434,35 @@ static ty_status run_job(job *work, int workers, ty_share_body *body, ty_executi
     return first.fault ? ty_report_fault(first.fault, first.value, first.limit) : TY_OK;
 }
 
-static ty_status run_in_tiles(const ty_task *task, ty_execution *execution)
+static bool overwrites_by_puts(const ty_program *program)
+{
+    for (int i = 0; i < program->count && program->indirect_outputs; i++)
+        if (program->code[i].opcode == TY_PUT)
+            return true;
+    return false;
+}
+
+static ty_status run_in_tiles(const ty_task *task, bool copies, ty_execution *execution)
 {
     const ty_loop_parameters *loop = &task->as.loop;
     job work = {task,
                 {task->operand, task->operand + task->input_count, loop->size, loop->rank, loop->reduced}};
     ty_tiling *tiling = &work.tiling;
-    cut_into_tiles(task, tiling);
+    tiling->only_copies = copies;
+    work.plan = choose_tiles(task, tiling);
+    if (!work.plan)
+        return ty_failure();
     work.tiles = count_tiles(tiling, ~loop->reduced);
     work.sweep_tiles = count_tiles(tiling, loop->reduced);
     if (!work.tiles)
         return TY_OK;
-    tiling->outgrows_cache = work.tiles * work.sweep_tiles >= TILES_TO_PREFETCH;
-    ty_plan_key key;
-    describe(tiling, loop->program, &key);
-    work.plan = ty_plan_for(&key);
-    if (!work.plan)
-        return ty_failure();
-
+    tiling->outgrows_cache = work.tiles * work.sweep_tiles >= TILES_TO_PREFETCH && !work.plan->key.scale;
     tiling->goes_down = work.plan->column_steps >= 2 && tiling->row_dim >= 0 && !loop->reduced &&
-                        !loop->program->indirect_outputs;
+                        !tiling->only_copies && !overwrites_by_puts(loop->program);
 
     /* Puts may meet at one element: a single thread keeps their order, and so their result. */
     int64_t tiles = loop->program->indirect_outputs ? 1 : work.tiles * work.sweep_tiles;
-    double cost = work.plan->nanoseconds * tiling->tile_rows * tiling->tile_columns + 50;
+    double cost = (copies ? 0.12 : work.plan->nanoseconds) * tiling->tile_rows * tiling->tile_columns + 50;
     int workers = tiles > 1 ? ty_workers_for(tiles, cost) : 1;
     work.shared_sweeps = workers > 1 && work.tiles < 8L * workers && work.sweep_tiles >= 4L * workers &&
                          (work.tiles % workers || !is_reduced(tiling, loop->rank - 1));
@@ -390,11 +478,92 @@ static ty_status run_in_tiles(const ty_task *task, ty_execution *execution)
     return run_job(&work, workers, run_loop_share, execution);
 }
 
+/* Vectors run badly along a short reduction, so it changes places with the dimension before. */
+static bool has_short_groups(const ty_loop_parameters *loop)
+{
+    int last = loop->rank - 1;
+    return last > 0 && loop->reduced == 1U << last && loop->size[last] < SHORT_ROW &&
+           loop->size[last - 1] >= 2L * TY_STRIP && !loop->program->indirect_outputs &&
+           !loop->program->checks;
+}
+
+static void swap_last_two(int64_t *list, int count)
+{
+    int64_t last = list[count - 1];
+    list[count - 1] = list[count - 2];
+    list[count - 2] = last;
+}
+
+static ty_status run_across_groups(const ty_task *task, ty_execution *execution)
+{
+    ty_operand operand[TY_MAX_LOOP_OPERANDS];
+    ty_task turned = *task;
+    turned.operand = operand;
+    turned.as.loop.reduced >>= 1;
+    swap_last_two(turned.as.loop.size, task->as.loop.rank);
+    for (int i = 0; i < task->input_count + task->output_count; i++) {
+        operand[i] = task->operand[i];
+        swap_last_two(operand[i].stride, task->as.loop.rank);
+    }
+    return run_in_tiles(&turned, false, execution);
+}
+
+/* Whether the program is `at(x, number - position)`, which is how a formula reads backwards. */
+static bool only_mirrors(const ty_task *task)
+{
+    const ty_program *program = task->as.loop.program;
+    if (program->count != 5 || task->input_count != 3 || task->as.loop.reduced)
+        return false;
+    const ty_instruction *code = program->code, *offset = &code[2], *read = &code[3];
+    const ty_operand *x = task->operand;
+    return code[4].opcode == TY_STORE && read->opcode == TY_LOAD_AT && offset->opcode == TY_SUB &&
+           code[0].opcode == TY_LOAD && code[1].opcode == TY_LOAD && read->index == 0 &&
+           x->kind == TY_MEMORY && x[code[offset->a].index].kind == TY_NUMBER &&
+           x[code[offset->a].index].dtype == TY_INT64 && x[code[offset->b].index].kind == TY_POSITION &&
+           x->dtype == x[3].dtype && read->type == ty_math_dtype(x->dtype);
+}
+
+/* That is a copy from a view with negative strides. */
+static ty_status run_mirrored(const ty_task *task, ty_execution *execution)
+{
+    const ty_instruction *code = task->as.loop.program->code;
+    const ty_operand *x = task->operand, *position = &x[code[code[2].b].index];
+    ty_operand operand[] = {x[0], x[1], x[2], x[3]};
+    operand->offset += x[code[code[2].a].index].integer - position->offset;
+    for (int d = 0; d < task->as.loop.rank; d++)
+        operand->stride[d] -= position->stride[d];
+    ty_task copy = *task;
+    copy.operand = operand;
+    return run_in_tiles(&copy, true, execution);
+}
+
+/* One that is a single tile needs no plan. */
+static bool copy_at_once(const ty_task *task)
+{
+    const ty_loop_parameters *loop = &task->as.loop;
+    int last = loop->rank - 1;
+    if (last > 1 || ty_product(loop->size, loop->rank) > TY_LARGEST_TILE)
+        return false;
+    ty_grid grid[2];
+    for (int i = 0; i < 2; i++)
+        grid[i] = (ty_grid){ty_operand_data(&task->operand[i]), last ? task->operand[i].stride[0] : 0,
+                            task->operand[i].stride[last]};
+    if (memcmp(&grid[0], &grid[1], sizeof *grid) != 0)
+        ty_tile.move(&grid[1], &grid[0], last ? (int)loop->size[0] : 1, (int)loop->size[last],
+                     ty_dtype_size(task->operand->dtype));
+    return true;
+}
+
 ty_status ty_cpu_loop(const ty_task *task, ty_execution *execution)
 {
-    return ty_run_single_instruction(task) || ty_run_truth_table(task, execution)
-               ? TY_OK
-               : run_in_tiles(task, execution);
+    if (ty_run_single_instruction(task))
+        return TY_OK;
+    bool copies = only_copies(task);
+    if (copies && copy_at_once(task))
+        return TY_OK;
+    if (has_short_groups(&task->as.loop))
+        return run_across_groups(task, execution);
+    return only_mirrors(task) ? run_mirrored(task, execution) : run_in_tiles(task, copies, execution);
 }
 
 /* ---- Parts of a loop ---- */

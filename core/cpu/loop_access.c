@@ -1,4 +1,4 @@
-/* Moves tiles between operands, of any dtype and strides, and dense arrays of an arithmetic type. */
+/* Moves tiles between operands, of any strides, and dense arrays. */
 #include "cpu/loop_tile.h"
 
 #include <string.h>
@@ -31,18 +31,18 @@ static inline bool is_dense(const region *part)
            (part->rows == 1 || part->row_stride == part->columns);
 }
 
-static inline bool is_usable_in_place(const ty_operand *operand, const region *part, const ty_tile_step *step)
+static inline bool is_usable_in_place(const region *part, const ty_tile_step *step)
 {
-    return operand->dtype == step->type && is_dense(part) && part->rows * part->columns % TY_STRIP == 0;
+    return is_dense(part) && !(part->rows * part->columns & (ty_strip_of(step->type) - 1));
 }
 
-/* The last strip of floats may run on into whatever follows, since nothing comes of those. */
+/* The last strip may run on into whatever follows, since nothing comes of those. */
 static inline bool is_readable_in_place(const ty_operand *input, const region *part, const ty_tile_step *step)
 {
-    int64_t end = part->first + (int64_t)part->rows * part->columns + TY_STRIP;
-    return is_usable_in_place(input, part, step) ||
-           (input->dtype == TY_FLOAT32 && step->type == TY_FLOAT32 && is_dense(part) && part->columns > 1 &&
-            (size_t)end * sizeof(float) <= input->storage->bytes);
+    int64_t end = part->first + (int64_t)part->rows * part->columns + ty_strip_of(step->type);
+    return is_usable_in_place(part, step) ||
+           (is_dense(part) && part->columns > 1 &&
+            (size_t)end * ty_dtype_size(step->type) <= input->storage->bytes);
 }
 
 static inline void copy_element(char *to, const char *from, size_t size)
@@ -74,18 +74,19 @@ void *ty_output_tile(ty_tile_cursor *cursor, const ty_tile_step *step)
 {
     const ty_operand *output = &cursor->tiling->outputs[step->output];
     region part = region_of(cursor, output, step->shape);
-    return is_usable_in_place(output, &part, step) ? follow(cursor, step, address_of(output, part.first))
-                                                   : NULL;
+    return is_usable_in_place(&part, step) ? follow(cursor, step, address_of(output, part.first)) : NULL;
 }
 
 /* Copies a region's elements as they are, moved by `offsets` if given. A position is its own element. */
-static void collect(char *to, const ty_operand *input, const region *part, const ty_grid *offsets)
+static void collect(char *to, const ty_operand *input, const region *part, const ty_offsets *offsets)
 {
     size_t size = input->kind == TY_POSITION ? sizeof(int64_t) : ty_dtype_size(input->dtype);
     if (input->kind == TY_MEMORY) {
         ty_grid from = {address_of(input, part->first), part->row_stride, part->column_stride};
         if (offsets)
             ty_tile.pick(to, &from, offsets, part->rows, part->columns, size);
+        else if (part->rows * part->columns == 1)
+            copy_element(to, from.data, size);
         else
             ty_tile.move(&(ty_grid){to, part->columns, 1}, &from, part->rows, part->columns, size);
         return;
@@ -98,30 +99,20 @@ static void collect(char *to, const ty_operand *input, const region *part, const
         ty_tile.count_from((int64_t *)to, part->first + i * part->row_stride, part->column_stride,
                            part->columns);
         for (int j = 0; offsets && j < part->columns; j++)
-            ((int64_t *)to)[j] += ty_integer_at(offsets, i, j);
+            ((int64_t *)to)[j] += ty_integer_at(&offsets->grid, i, j);
     }
 }
 
 static ty_strips read_region(ty_tile_cursor *cursor, const ty_tile_step *step, const region *part,
-                             const ty_grid *offsets)
+                             const ty_offsets *offsets)
 {
-    _Alignas(64) char raw[TY_TILE * 8];
     const ty_operand *input = &cursor->tiling->inputs[step->instruction->index];
-    ty_dtype dtype = input->kind == TY_POSITION ? TY_INT64 : input->dtype;
-    ty_converter *convert = ty_tile.load[dtype][ty_type_slot(step->type)];
-    char *result = ty_result_place(cursor, step);
-    size_t count = ty_count_in(cursor, step->shape);
+    char *result = input->kind == TY_NUMBER ? cursor->workspace + step->home : ty_result_place(cursor, step);
     if (input->kind == TY_NUMBER) {
-        convert(raw, &input->integer, 1);
-        ty_tile.spread(result = cursor->workspace + step->home, raw, 1, (int)count,
-                       ty_dtype_size(step->type));
-    } else if (input->kind == TY_MEMORY && !offsets && is_dense(part)) {
-        convert(result, address_of(input, part->first), count);
-    } else if (dtype == step->type) {
-        collect(result, input, part, offsets);
+        ty_tile.load[input->dtype][ty_type_slot(step->type)](result, &input->integer, 1);
+        ty_tile.spread(result, result, 1, (int)ty_count_in(cursor, step->shape), ty_dtype_size(step->type));
     } else {
-        collect(raw, input, part, offsets);
-        convert(result, raw, count);
+        collect(result, input, part, offsets);
     }
     return ty_padded(cursor, step, result);
 }
@@ -136,44 +127,52 @@ void ty_load_tile(ty_tile_cursor *cursor, const ty_tile_step *step, ty_strips *v
         *value = read_region(cursor, step, &part, NULL);
 }
 
+static ty_offsets offsets_of(const ty_tile_cursor *cursor, const ty_tile_step *step, int offsets,
+                             const region *part)
+{
+    bool has_runs = cursor->plan->steps[step->c].kind == TY_STEP_RUNS && !part->column_stride;
+    return (ty_offsets){ty_value_grid(cursor, offsets), has_runs ? cursor->values[step->c].data : NULL};
+}
+
 void ty_gather_tile(ty_tile_cursor *cursor, const ty_tile_step *step, ty_strips *value)
 {
     region part = region_of(cursor, &cursor->tiling->inputs[step->instruction->index], step->shape);
-    ty_grid offsets = ty_value_grid(cursor, step->a);
+    ty_offsets offsets = offsets_of(cursor, step, step->a, &part);
     *value = read_region(cursor, step, &part, &offsets);
-}
-
-/* The value that a write takes, in the output's dtype; `buffer` holds it if it had another. */
-static ty_grid as_stored(const ty_tile_cursor *cursor, const ty_tile_step *step, ty_dtype dtype, char *buffer)
-{
-    const ty_tile_step *source = &cursor->plan->steps[step->a];
-    ty_grid value = ty_value_grid(cursor, step->a);
-    if (dtype != source->type) {
-        ty_tile.store[dtype][ty_type_slot(source->type)](buffer, value.data,
-                                                         ty_count_in(cursor, source->shape));
-        value.data = buffer;
-    }
-    return value;
 }
 
 void ty_store_tile(const ty_tile_cursor *cursor, const ty_tile_step *step)
 {
-    _Alignas(64) char buffer[TY_TILE * 8];
     const ty_operand *output = &cursor->tiling->outputs[step->instruction->index];
-    const ty_tile_step *source = &cursor->plan->steps[step->a];
     region part = region_of(cursor, output, step->shape);
-    char *target = address_of(output, part.first);
-    const void *data = cursor->values[step->a].data;
-    if (data == target && source->shape == step->shape)
-        return;
-    if (source->shape == step->shape && is_dense(&part)) {
-        ty_tile.store[output->dtype][ty_type_slot(source->type)](target, data,
-                                                                 ty_count_in(cursor, step->shape));
-        return;
-    }
-    ty_grid value = as_stored(cursor, step, output->dtype, buffer);
-    ty_tile.move(&(ty_grid){target, part.row_stride, part.column_stride}, &value, part.rows, part.columns,
-                 ty_dtype_size(output->dtype));
+    ty_grid target = {address_of(output, part.first), part.row_stride, part.column_stride};
+    ty_grid value = ty_value_grid(cursor, step->a);
+    if (!step->shape)
+        copy_element(target.data, value.data, ty_dtype_size(output->dtype));
+    else if (value.data != target.data || cursor->plan->steps[step->a].shape != step->shape)
+        ty_tile.move(&target, &value, part.rows, part.columns, ty_dtype_size(output->dtype));
+}
+
+bool ty_store_pair(const ty_tile_cursor *cursor, const ty_tile_step *step)
+{
+    const ty_operand *first = &cursor->tiling->outputs[step[0].instruction->index],
+                     *second = &cursor->tiling->outputs[step[1].instruction->index];
+    const ty_tile_step *steps = cursor->plan->steps;
+    int shape = cursor->plan->key.shape;
+    if (first->storage != second->storage || first->dtype != second->dtype ||
+        steps[step[0].a].shape != shape || steps[step[1].a].shape != shape || step[0].shape != shape ||
+        step[1].shape != shape)
+        return false;
+    region part = region_of(cursor, first, shape), other = region_of(cursor, second, shape);
+    if (other.first != part.first + 1 || part.column_stride != 2 || other.column_stride != 2 ||
+        (part.rows > 1 && (part.row_stride != 2L * part.columns || other.row_stride != part.row_stride)))
+        return false;
+    int64_t size = (int64_t)ty_dtype_size(first->dtype);
+    const char *early = cursor->values[step[0].a].data, *late = cursor->values[step[1].a].data;
+    ty_grid both = {(char *)early, 1, (int64_t)((uintptr_t)late - (uintptr_t)early) / size};
+    ty_tile.move(&(ty_grid){address_of(first, part.first), 2, 1}, &both, part.rows * part.columns, 2,
+                 (size_t)size);
+    return true;
 }
 
 void ty_copy_tile(const ty_tile_cursor *cursor)
@@ -205,12 +204,12 @@ static void add_run(char *target, ty_dtype dtype, const char *values, int64_t st
 
 void ty_put_tile(const ty_tile_cursor *cursor, const ty_tile_step *step)
 {
-    _Alignas(64) char buffer[TY_TILE * 8];
     const ty_operand *output = &cursor->tiling->outputs[step->instruction->index];
     bool adding = step->instruction->opcode == TY_PUT_ADD;
     int type = adding ? cursor->plan->steps[step->a].type : (int)output->dtype;
     region part = region_of(cursor, output, step->shape);
-    ty_grid values = as_stored(cursor, step, type, buffer), offsets = ty_value_grid(cursor, step->b);
+    ty_grid values = ty_value_grid(cursor, step->a);
+    ty_offsets offsets = offsets_of(cursor, step, step->b, &part);
     if (type == (int)output->dtype && type == (int)ty_math_dtype(output->dtype)) {
         ty_grid to = {address_of(output, part.first), part.row_stride, part.column_stride};
         ty_tile.put[step->instruction->opcode - TY_PUT][ty_type_slot(type)](&to, &values, &offsets, part.rows,
@@ -218,12 +217,12 @@ void ty_put_tile(const ty_tile_cursor *cursor, const ty_tile_step *step)
         return;
     }
     int64_t size = (int64_t)ty_dtype_size(type);
-    int run = !offsets.column_stride && part.column_stride == 1 ? part.columns : 1;
+    int run = !offsets.grid.column_stride && part.column_stride == 1 ? part.columns : 1;
     for (int i = 0; i < part.rows; i++)
         for (int j = 0; j < part.columns; j += run) {
             char *value = values.data + (i * values.row_stride + j * values.column_stride) * size;
             char *target = address_of(output, part.first + i * part.row_stride + j * part.column_stride +
-                                                  ty_integer_at(&offsets, i, j));
+                                                  ty_integer_at(&offsets.grid, i, j));
             if (adding)
                 add_run(target, output->dtype, value, values.column_stride, type, run);
             else if (run > 1)

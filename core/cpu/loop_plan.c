@@ -1,9 +1,9 @@
 #include "cpu/loop_plan.h"
 
 #include "backend/kernels.h"
-#include "backend/match.h"
-#include "backend/special.h"
 #include "base/hash.h"
+#include "cpu/chain.h"
+#include "cpu/loop_code.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -22,7 +22,7 @@ typedef struct {
     const ty_plan_key *key;
     const ty_instruction *code;
     int count;
-    fact facts[TY_MAX_INSTRUCTIONS];
+    fact *facts;
     ty_tile_plan *plan;
     int step_count, step_capacity;
 } planner;
@@ -57,61 +57,6 @@ static int variation_of(const planner *p, const ty_instruction *in)
     return varies;
 }
 
-/* Common activations take one step, whose operation goes in `index`, in place
- * of one for each instruction. */
-static void find_whole_formulas(const ty_program *program, ty_instruction *code)
-{
-    static const struct {
-        int operation, last, needed; /* opcodes: the formula's last, and one that it cannot do without */
-        const char *names, *text;
-    } formulas[] = {
-        {TY_WHOLE_CLAMP, TY_MIN, TY_MAX, "x low high", "min(max(x, low), high)"},
-        {TY_WHOLE_IF_NUMBER, TY_WHERE, TY_EQ, "x yes no", "where(x == x, yes, no)"},
-        {TY_WHOLE_SQUARED_GAP, TY_MUL, TY_SUB, "x y", "square(x - y)"},
-        {TY_WHOLE_HARDSWISH, TY_DIV, TY_MIN, "x", "x * min(max(x + 3, 0), 6) / 6"},
-        {TY_WHOLE_SIGMOID, TY_DIV, TY_EXP, "x", "sigmoid(x)"},
-        {TY_WHOLE_NORMAL_CDF, TY_MUL, TY_ERFC, "x", TY_NORMAL_CDF},
-        {TY_WHOLE_EXACT_GELU, TY_MUL, TY_ERFC, "x", "x * (" TY_NORMAL_CDF ")"},
-        {TY_WHOLE_GELU, TY_MUL, TY_EXP, "x", TY_GELU_TANH},
-        {TY_WHOLE_GELU_GRAD, TY_MUL, TY_EXP, "g x", TY_GELU_TANH "; " TY_GELU_TANH_GRAD},
-        {TY_WHOLE_LOGISTIC, TY_DIV, TY_EXP, "x top", "top / (1 + exp(x))"},
-        {TY_WHOLE_RELU_GRAD, TY_WHERE, TY_LE, "x g", "where(x <= 0, 0, g)"},
-    };
-    bool seen[UINT8_MAX + 1] = {false};
-    for (int i = 0, found[TY_MOST_MATCHED]; i < program->count; seen[code[i++].opcode] = true)
-        for (int k = 0; k < TY_COUNT(formulas) && !code[i].index; k++)
-            if (code[i].opcode == formulas[k].last && seen[formulas[k].needed] &&
-                code[i].type == TY_FLOAT32 &&
-                ty_matches(program, i, formulas[k].names, formulas[k].text, found)) {
-                code[i].index = (uint8_t)formulas[k].operation;
-                code[i].a = (int16_t)found[0];
-                code[i].b = (int16_t)found[1];
-                code[i].c = (int16_t)found[2];
-            }
-}
-
-/* Likewise the checks of positions, which become a `where` whose `index` is the fault. */
-static void find_places(const ty_program *program, ty_instruction *code)
-{
-    static const char *const texts[] = {[TY_FAULT_POSITION] = "position(a, b, c)",
-                                        [TY_FAULT_LABEL] = "label(a, b, c)",
-                                        [TY_FAULT_ID] = "id(a, b, c)"};
-    for (int i = 0, found[TY_MOST_MATCHED]; i < program->count; i++) {
-        if (code[i].opcode != TY_WHERE || code[i].type != TY_INT64 || code[code[i].a].opcode != TY_CHECK)
-            continue;
-        uint8_t fault = code[code[i].a].index;
-        if (fault < TY_COUNT(texts) && texts[fault] && ty_matches(program, i, "a b c", texts[fault], found)) {
-            code[i].index = fault;
-            code[i].a = (int16_t)found[0], code[i].b = (int16_t)found[1], code[i].c = (int16_t)found[2];
-        }
-    }
-}
-
-static bool is_place(const ty_instruction *in)
-{
-    return in->opcode == TY_WHERE && in->type == TY_INT64 && in->index;
-}
-
 static int shape_of(const planner *p, int instruction)
 {
     return p->facts[instruction].varies & p->key->shape;
@@ -140,7 +85,7 @@ static void study(planner *p)
         const ty_instruction *in = &p->code[i];
         if (sums_products_along_rows(p, in))
             p->facts[in->a].absorbed = true;
-        if ((in->opcode != TY_ADD && in->opcode != TY_SUB) || in->type == TY_INT64)
+        if ((in->opcode != TY_ADD && in->opcode != TY_SUB) || !ty_is_float(in->type))
             continue;
         const int terms[] = {in->a, in->b};
         for (int k = 0; k < 2 && !p->facts[in->a].absorbed; k++) {
@@ -194,9 +139,26 @@ static int dense_operand(planner *p, int instruction)
     int source = operand_for(p, instruction, p->key->shape);
     if (shape_of(p, instruction) == p->key->shape)
         return source;
-    return add_step(p,
-                    (ty_tile_step){ty_tile.arithmetic[TY_COPY][ty_type_slot(in->type)], in, source, NONE,
-                                   NONE, .type = in->type, .shape = p->key->shape, .rerun = TY_EVERYTHING});
+    return add_step(p, (ty_tile_step){ty_tile.arithmetic[TY_COPY][ty_type_slot(in->type)], in, source, NONE,
+                                      NONE, .type = in->type, .shape = p->key->shape, .operation = TY_COPY,
+                                      .rerun = TY_EVERYTHING});
+}
+
+/* Offsets that serve many rows are worth searching for runs of neighbours, as padding and cropping have. */
+static int runs_in(planner *p, int offsets)
+{
+    if (p->facts[offsets].varies != TY_COLUMNS || !(p->key->axes & TY_ROWS))
+        return NONE;
+    return add_step(p, (ty_tile_step){NULL, &p->code[offsets], step_of(p, offsets), NONE, NONE,
+                                      .kind = TY_STEP_RUNS, .type = TY_INT64, .shape = TY_COLUMNS,
+                                      .rerun = TY_COLUMNS});
+}
+
+static bool can_be_link(const planner *p, const ty_tile_step *step)
+{
+    return step->kind == TY_STEP_ARITHMETIC && step->rerun == TY_EVERYTHING && step->shape == p->key->shape &&
+           step->kernel == ty_tile.arithmetic[step->operation][ty_type_slot(TY_FLOAT32)] &&
+           ty_is_link(step->operation);
 }
 
 static void describe_arithmetic(planner *p, ty_tile_step *step)
@@ -213,10 +175,37 @@ static void describe_arithmetic(planner *p, ty_tile_step *step)
         a = product->a;
         b = product->b;
     }
+    step->operation = (uint8_t)operation;
     step->kernel = ty_tile.arithmetic[operation][ty_type_slot(in->type)];
-    step->a = operand_for(p, a, step->shape);
-    step->b = operand_for(p, b, step->shape);
-    step->c = operand_for(p, c, step->shape);
+    /* A chain reads a row's value where it lies. */
+    bool reads_rows = can_be_link(p, step);
+    int *const operands[] = {&step->a, &step->b, &step->c};
+    const int sources[] = {a, b, c};
+    for (int k = 0; k < 3; k++)
+        *operands[k] = reads_rows && sources[k] != NONE && shape_of(p, sources[k]) == TY_ROWS
+                           ? step_of(p, sources[k])
+                           : operand_for(p, sources[k], step->shape);
+}
+
+/* Those between float32 and its narrow relatives are arithmetic, and so can join chains. */
+static void describe_conversion(const planner *p, ty_tile_step *step)
+{
+    static const uint8_t
+        from[TY_DTYPE_COUNT] =
+            {[TY_BOOL] = TY_FROM_BOOL, [TY_BFLOAT16] = TY_FROM_BFLOAT16, [TY_FLOAT16] = TY_FROM_FLOAT16},
+        to[TY_DTYPE_COUNT] =
+            {[TY_BOOL] = TY_TO_BOOL, [TY_BFLOAT16] = TY_TO_BFLOAT16, [TY_FLOAT16] = TY_TO_FLOAT16},
+        through[TY_DTYPE_COUNT] = {[TY_BFLOAT16] = TY_ROUND_TO_BFLOAT16, [TY_FLOAT16] = TY_ROUND_TO_FLOAT16};
+    const ty_instruction *in = step->instruction;
+    int source = p->code[in->a].type;
+    if (source == TY_FLOAT32)
+        step->operation = in->opcode == TY_NARROW ? through[in->index] : to[in->type];
+    else if (in->type == TY_FLOAT32)
+        step->operation = from[source];
+    if (step->operation) {
+        step->kind = TY_STEP_ARITHMETIC;
+        step->kernel = ty_tile.arithmetic[step->operation][ty_type_slot(TY_FLOAT32)];
+    }
 }
 
 static ty_step_kind kind_of(int opcode)
@@ -253,8 +242,12 @@ static void translate(planner *p, int i)
                          .rerun = (uint8_t)(varies_everywhere(p, varies) ? TY_EVERYTHING : varies)};
     if (step.kind == TY_STEP_ARITHMETIC)
         describe_arithmetic(p, &step);
-    if (is_place(in))
+    else if (step.kind == TY_STEP_CONVERT || step.kind == TY_STEP_NARROW)
+        describe_conversion(p, &step);
+    if (ty_is_place(in))
         step.kind = TY_STEP_PLACE;
+    if (step.kind == TY_STEP_LOAD_AT || step.kind == TY_STEP_PUT)
+        step.c = runs_in(p, step.kind == TY_STEP_PUT ? in->b : in->a);
     step.multiplies = step.kind == TY_STEP_REDUCE && p->facts[in->a].absorbed;
     if (step.multiplies)
         step.a = step_of(p, p->code[in->a].a), step.b = step_of(p, p->code[in->a].b);
@@ -316,7 +309,7 @@ static void add_pass(planner *p, int pass, int last)
                 translate(p, i);
 }
 
-/* ---- Memory ---- */
+/* ---- Chains ---- */
 
 static bool reads(const ty_tile_step *step, int value)
 {
@@ -332,6 +325,69 @@ static int last_use(const ty_tile_step *steps, int value, int end)
     return last;
 }
 
+/* Moves step `from` back to the place `to`. */
+static void hoist(planner *p, int from, int to)
+{
+    ty_tile_step *steps = p->plan->steps, moved = steps[from];
+    memmove(steps + to + 1, steps + to, (size_t)(from - to) * sizeof moved);
+    steps[to] = moved;
+#define RENUMBER(s) ((s) = (s) == from ? to : (s) + ((s) >= to && (s) < from))
+    for (int s = to; s < p->step_count; s++)
+        RENUMBER(steps[s].a), RENUMBER(steps[s].b), RENUMBER(steps[s].c);
+    for (int i = 0; i < p->count; i++)
+        RENUMBER(p->facts[i].step);
+#undef RENUMBER
+}
+
+/* A single step has a kernel already, unless it reads a row's value. */
+static void close_chain(ty_tile_step *steps, int start, int end)
+{
+    const ty_tile_step *first = &steps[start];
+    bool reads_rows = steps[first->a].shape == TY_ROWS || steps[first->b].shape == TY_ROWS ||
+                      steps[first->c].shape == TY_ROWS;
+    if (end - start > !reads_rows)
+        steps[start].links = end - start;
+}
+
+/* A step that does not need the chain before it goes first, and a later link that needs no other step joins
+ * it. */
+static void form_chains(planner *p, int first)
+{
+    ty_tile_step *steps = p->plan->steps;
+    for (int s = first, start = first; s < p->step_count; s++) {
+        if (s - start == TY_LONGEST_CHAIN)
+            close_chain(steps, start, s), start = s;
+        if (can_be_link(p, &steps[s]))
+            continue;
+        bool ends = ty_is_write(steps[s].instruction->opcode);
+        for (int link = start; link < s; link++)
+            ends |= reads(&steps[s], link);
+        for (int later = s + 1; ends && start < s && later < p->step_count && s - start < TY_LONGEST_CHAIN;
+             later++)
+            if (can_be_link(p, &steps[later]) &&
+                TY_MAX(steps[later].a, TY_MAX(steps[later].b, steps[later].c)) < s)
+                hoist(p, later, s++);
+        if (ends)
+            close_chain(steps, start, s);
+        else if (start < s)
+            hoist(p, s, start);
+        start = ends ? s + 1 : start + 1;
+    }
+}
+
+static ty_status compile_chains(ty_tile_plan *plan, int count)
+{
+    ty_tile_step *steps = plan->steps;
+    for (int first = 0; first < count && !ty_failure(); first++) {
+        for (int s = first, end = first + steps[first].links; s < end; s++)
+            steps[s].is_inner = last_use(steps, s, count) < end;
+        steps[first].chain = steps[first].links ? ty_compile_chain(plan, first) : NULL;
+    }
+    return ty_failure();
+}
+
+/* ---- Memory ---- */
+
 static int overwriter_of(const planner *p, const ty_tile_step *step)
 {
     bool load = step->kind == TY_STEP_LOAD || step->kind == TY_STEP_LOAD_AT;
@@ -346,10 +402,11 @@ static void avoid_copies(const planner *p, int first, int end)
     int read_until[TY_MAX_LOOP_OPERANDS] = {0};
     for (int s = first; s < end; s++) {
         int output = overwriter_of(p, &steps[s]);
+        steps[s].must_copy = steps[s].shape == TY_ROWS && !p->key->has_whole_strips; /* see chain.h */
         if (output == NONE)
             continue;
         int last = last_use(steps, s, end);
-        steps[s].must_copy = steps[s].rerun != TY_EVERYTHING || ty_is_write(steps[last].instruction->opcode);
+        steps[s].must_copy |= steps[s].rerun != TY_EVERYTHING || ty_is_write(steps[last].instruction->opcode);
         read_until[output] = TY_MAX(read_until[output], last);
     }
     for (int s = first; s < end; s++) {
@@ -363,11 +420,17 @@ static void avoid_copies(const planner *p, int first, int end)
     }
 }
 
-static int reserve(ty_tile_plan *plan, int shape, size_t size)
+/* With room for a last strip, and for what `spread` writes beyond it. */
+static size_t bytes_of(const ty_tile_plan *plan, const ty_tile_step *step, size_t size)
 {
-    size_t at = plan->workspace_bytes;
-    plan->workspace_bytes += (shape ? TY_TILE + TY_STRIP : TY_STRIP) * size;
-    return (int)at;
+    size_t count = step->shape & TY_COLUMNS ? TY_TILE << plan->key.scale : step->shape ? TY_TILE : 0;
+    return count * size + TY_MAX(TY_STRIP * size, 64);
+}
+
+static int reserve(ty_tile_plan *plan, size_t bytes)
+{
+    plan->workspace_bytes += bytes;
+    return (int)(plan->workspace_bytes - bytes);
 }
 
 static bool is_temporary(const ty_tile_step *step)
@@ -380,29 +443,35 @@ static ty_status assign_homes(ty_tile_plan *plan, int count)
 {
     struct {
         int home, free_from;
-        size_t size;
+        size_t bytes;
+        bool is_used; /* even if operands are used where they lie */
     } *shared = ty_calloc((size_t)count + 1, sizeof *shared);
     if (!shared)
         return ty_failure();
     int homes = 0;
     for (int s = 0; s < count; s++) {
         ty_tile_step *step = &plan->steps[s];
-        size_t size = ty_dtype_size(step->type);
-        if (step->kind == TY_STEP_STORE || step->kind == TY_STEP_PUT)
+        size_t size = ty_dtype_size(step->type), bytes = bytes_of(plan, step, size);
+        if (step->kind == TY_STEP_STORE || step->kind == TY_STEP_PUT || step->is_inner)
             continue;
         if (step->kind == TY_STEP_REDUCE)
-            step->totals = reserve(plan, step->shape, sizeof(double));
+            step->totals = reserve(plan, bytes_of(plan, step, sizeof(double)));
         if (!is_temporary(step)) {
-            step->home = reserve(plan, step->shape, size);
+            step->home = reserve(plan, bytes);
+            plan->tile_bytes += step->kind == TY_STEP_WIDEN ? (int)size : 0;
             continue;
         }
         /* Arithmetic may overwrite an operand that it is the last to read. */
         int now = step->kind == TY_STEP_ARITHMETIC ? s : s - 1, h = 0;
-        while (h < homes && (shared[h].size != size || shared[h].free_from > now))
+        while (h < homes && (shared[h].bytes != bytes || shared[h].free_from > now))
             h++;
         if (h == homes)
-            shared[homes++].home = reserve(plan, step->shape, size);
-        shared[h].size = size;
+            shared[homes++].home = reserve(plan, bytes);
+        shared[h].bytes = bytes;
+        bool uses = step->shape == plan->key.shape && step->output == NONE &&
+                    (step->kind != TY_STEP_LOAD || step->must_copy);
+        plan->tile_bytes += uses && !shared[h].is_used ? (int)size : 0;
+        shared[h].is_used |= uses;
         shared[h].free_from = last_use(plan->steps, s, count);
         step->home = shared[h].home;
     }
@@ -416,9 +485,9 @@ static double cost_of(const ty_tile_step *step)
 {
     int opcode = step->instruction->opcode;
     bool slow = opcode == TY_POW || opcode == TY_FMOD || opcode == TY_RANDOM || opcode == TY_LOAD_AT ||
-                (step->kind == TY_STEP_ARITHMETIC && step->instruction->index > TY_WHOLE_RELU_GRAD) ||
+                (step->kind == TY_STEP_ARITHMETIC && step->operation >= TY_WHOLE_SIGMOID) ||
                 (opcode >= TY_EXP && opcode < TY_ARITHMETIC_COUNT);
-    return !(step->shape & TY_COLUMNS) ? 0.01 : slow ? 0.8 : 0.06;
+    return !(step->shape & TY_COLUMNS) ? 0.01 : slow ? 0.8 : step->is_inner ? 0.02 : 0.06;
 }
 
 static ty_status build(planner *p)
@@ -434,19 +503,23 @@ static ty_status build(planner *p)
         add_pass(p, pass, last);
         TY_TRY(ty_failure());
         plan->pass_start[pass + 1] = p->step_count;
+        form_chains(p, plan->pass_start[pass]);
         avoid_copies(p, plan->pass_start[pass], p->step_count);
-        for (ty_tile_step *step = plan->steps + plan->pass_start[pass]; step < plan->steps + p->step_count;
-             step++) {
+        for (int s = plan->pass_start[pass]; s < p->step_count; s += TY_MAX(1, plan->steps[s].links)) {
+            ty_tile_step *step = &plan->steps[s];
             step->is_busy = step->kind == TY_STEP_REDUCE ||
                             (step->kind == TY_STEP_ARITHMETIC && step->rerun == TY_EVERYTHING &&
                              step->shape == p->key->shape);
             plan->busy_steps[pass] += step->is_busy;
         }
     }
+    TY_TRY(compile_chains(plan, p->step_count));
     for (const ty_tile_step *step = plan->steps; step < plan->steps + p->step_count; step++) {
         plan->nanoseconds += cost_of(step);
-        plan->column_steps += step->shape == TY_COLUMNS && !(step->rerun & TY_ROWS) &&
-                              (step->kind == TY_STEP_ARITHMETIC || step->kind == TY_STEP_PLACE);
+        plan->widens_rows |= step->kind == TY_STEP_WIDEN && plan->steps[step->a].shape == TY_ROWS;
+        plan->column_steps +=
+            step->shape == TY_COLUMNS && !(step->rerun & TY_ROWS) &&
+            (step->kind == TY_STEP_ARITHMETIC || step->kind == TY_STEP_PLACE || step->kind == TY_STEP_RUNS);
     }
     return assign_homes(plan, p->step_count);
 }
@@ -455,15 +528,22 @@ static const ty_tile_plan *find_or_build(const ty_plan_key *key)
 {
     static ty_table plans = TY_TABLE_INIT;
     const ty_tile_plan *found = ty_table_get(&plans, key, sizeof *key);
-    size_t code_bytes = (size_t)key->program->count * sizeof(ty_instruction);
-    ty_tile_plan *plan = found ? NULL : ty_calloc(1, sizeof *plan + code_bytes);
-    if (!plan)
+    ty_instruction *code =
+        found ? NULL : ty_calloc((size_t)TY_MOST_REWRITTEN(key->program->count), sizeof *code);
+    int count = code ? ty_rewrite_code(key, code) : 0;
+    ty_tile_plan *plan = code ? ty_calloc(1, sizeof *plan + (size_t)count * sizeof *code) : NULL;
+    fact *facts = plan ? ty_calloc((size_t)count + 1, sizeof *facts) : NULL;
+    if (!facts) {
+        free(code);
+        free(plan);
         return found;
+    }
+    memcpy(plan->code, code, (size_t)count * sizeof *code);
+    free(code);
     plan->key = *key;
-    find_whole_formulas(key->program, memcpy(plan->code, key->program->code, code_bytes));
-    find_places(key->program, plan->code);
-    if (!build(&(planner){key, plan->code, key->program->count, .plan = plan}))
+    if (!build(&(planner){key, plan->code, count, facts, plan}))
         found = ty_table_put(&plans, key, sizeof *key, plan);
+    free(facts);
     if (found != plan) {
         free(plan->steps);
         free(plan->pass_start);
@@ -475,9 +555,11 @@ static const ty_tile_plan *find_or_build(const ty_plan_key *key)
 const ty_tile_plan *ty_plan_for(const ty_plan_key *key)
 {
     static _Atomic(const ty_tile_plan *) recent[512]; /* spares the table's lock */
-    uint64_t operands;
+    uint64_t operands, dtypes;
     memcpy(&operands, key->operand, sizeof operands);
-    uint64_t hash = ((uintptr_t)key->program + operands * 31 + key->shape + key->swept) * TY_RANDOM_STEP;
+    memcpy(&dtypes, key->dtype, sizeof dtypes);
+    uint64_t tiles = key->shape + 4U * key->swept + 8U * key->scale;
+    uint64_t hash = ((uintptr_t)key->program + operands * 31 + dtypes * 1021 + tiles) * TY_RANDOM_STEP;
     const ty_tile_plan *plan = atomic_load_explicit(&recent[hash >> 55], memory_order_acquire);
     if (plan && !memcmp(&plan->key, key, sizeof *key))
         return plan;

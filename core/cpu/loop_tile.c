@@ -3,6 +3,8 @@
 #include <math.h>
 #include <string.h>
 
+#define SHORTEST_RUN 8
+
 static ty_dtype widest_type(const ty_tile_step *step)
 {
     return step->type == TY_INT64 ? TY_INT64 : TY_FLOAT64;
@@ -30,19 +32,33 @@ static ty_strips widen(const ty_tile_cursor *cursor, const ty_tile_step *step)
     return ty_padded(cursor, step, home);
 }
 
+/* One of the two has a type slot, and conversions among those that both have are loads. */
+static void convert_array(void *to, int to_dtype, const void *from, int from_dtype, size_t count)
+{
+    int slot = ty_type_slot(to_dtype);
+    ty_converter *load = slot < 0 ? NULL : ty_tile.load[from_dtype][slot];
+    (load ? load : ty_tile.store[to_dtype][ty_type_slot(from_dtype)])(to, from, count);
+}
+
 static ty_strips convert(ty_tile_cursor *cursor, const ty_tile_step *step)
 {
-    _Alignas(64) char narrowed[TY_TILE * 8];
-    const void *source = cursor->values[step->a].data;
-    size_t count = ty_count_in(cursor, step->shape);
-    int dtype = cursor->plan->steps[step->a].type, slot = ty_type_slot(step->type);
-    if (step->kind == TY_STEP_NARROW) {
-        dtype = step->instruction->index;
-        ty_tile.store[dtype][slot](narrowed, source, count);
-        source = narrowed;
-    }
     char *result = ty_result_place(cursor, step);
-    ty_tile.load[dtype][slot](result, source, count);
+    convert_array(result, step->type, cursor->values[step->a].data, cursor->plan->steps[step->a].type,
+                  ty_count_in(cursor, step->shape));
+    return ty_padded(cursor, step, result);
+}
+
+static ty_strips narrow(ty_tile_cursor *cursor, const ty_tile_step *step)
+{
+    _Alignas(64) char narrowed[TY_TILE * 8];
+    char *result = ty_result_place(cursor, step);
+    size_t count = ty_count_in(cursor, step->shape), size = ty_dtype_size(step->type);
+    for (size_t i = 0; i < count; i += TY_TILE) {
+        const char *source = (const char *)cursor->values[step->a].data + i * size;
+        convert_array(narrowed, step->instruction->index, source, step->type, TY_MIN(count - i, TY_TILE));
+        convert_array(result + i * size, step->type, narrowed, step->instruction->index,
+                      TY_MIN(count - i, TY_TILE));
+    }
     return ty_padded(cursor, step, result);
 }
 
@@ -86,6 +102,20 @@ static ty_strips place(ty_tile_cursor *cursor, const ty_tile_step *step)
     return ty_padded(cursor, step, (char *)home);
 }
 
+static ty_strips find_runs(const ty_tile_cursor *cursor, const ty_tile_step *step)
+{
+    const int64_t *offset = cursor->values[step->a].data;
+    ty_run_of_columns *first = (ty_run_of_columns *)(cursor->workspace + step->home), *run = first;
+    for (int start = 0, end = 1; start < cursor->columns; start = end++) {
+        while (end < cursor->columns && (uint64_t)offset[end] - (uint64_t)offset[end - 1] == 1)
+            end++;
+        if (end - start >= SHORTEST_RUN)
+            *run++ = (ty_run_of_columns){start, end};
+    }
+    *run = (ty_run_of_columns){cursor->columns, cursor->columns};
+    return (ty_strips){first, SIZE_MAX};
+}
+
 /* ---- Reductions ---- */
 
 static int reduction_of(const ty_tile_step *step)
@@ -102,11 +132,13 @@ static void clear_totals(const ty_tile_step *step, void *totals, size_t count)
 {
     static const float floats[] = {0, 1, -INFINITY, INFINITY};
     static const double doubles[] = {0, 1, -INFINITY, INFINITY};
-    static const int64_t integers[] = {0, 1, INT64_MIN, INT64_MAX};
-    int which = reduction_of(step);
+    int which = reduction_of(step), type = total_type(step);
+    int64_t largest =
+        type == TY_INT64 || ty_is_float(type) ? INT64_MAX : (int64_t)ty_traits_of(type)->largest;
+    /* A narrow integer is the first bytes of one of these. */
+    const int64_t integers[] = {0, 1, ty_traits_of(type)->is_signed ? -largest - 1 : 0, largest};
     const void *identity[] = {&floats[which], &doubles[which], &integers[which]};
-    ty_tile.spread(totals, identity[ty_type_slot(total_type(step))], 1, (int)count,
-                   ty_dtype_size(total_type(step)));
+    ty_tile.spread(totals, identity[TY_MIN(ty_type_slot(type), 2)], 1, (int)count, ty_dtype_size(type));
 }
 
 static void begin_reduction(const ty_tile_cursor *cursor, const ty_tile_step *step)
@@ -120,9 +152,10 @@ static ty_reducer *joiner_of(const ty_tile_step *step)
 }
 
 /* Narrow rows are taken a strip of them at a time, as one row that fills whole vectors. */
-static void reduce_columns(const ty_tile_step *step, void *totals, const char *x, int rows, int columns)
+static void reduce_columns(const ty_tile_step *step, int type, void *totals, const char *x, int rows,
+                           int columns)
 {
-    ty_reducer *fold = ty_tile.reduce_each_column[reduction_of(step)][ty_type_slot(step->type)];
+    ty_reducer *fold = ty_tile.reduce_each_column[reduction_of(step)][ty_type_slot(type)];
     int strips = columns < TY_STRIP ? rows / TY_STRIP : 0, done = strips * TY_STRIP;
     if (strips) {
         _Alignas(64) char wide[TY_STRIP * TY_STRIP * 8];
@@ -133,13 +166,19 @@ static void reduce_columns(const ty_tile_step *step, void *totals, const char *x
                             half * columns);
         joiner_of(step)(totals, wide, 1, columns);
     }
-    fold(totals, x + (size_t)(done * columns) * ty_dtype_size(step->type), rows - done, columns);
+    fold(totals, x + (size_t)(done * columns) * ty_dtype_size(type), rows - done, columns);
 }
 
 static void finish_reduction(ty_tile_cursor *cursor, const ty_tile_step *step, const void *totals)
 {
     char *home = cursor->workspace + step->home;
-    ty_tile.load[total_type(step)][ty_type_slot(step->type)](home, totals, ty_count_in(cursor, step->shape));
+    size_t count = ty_count_in(cursor, step->shape);
+    if (total_type(step) == step->type && totals == cursor->workspace + step->totals)
+        home = cursor->workspace + step->totals;
+    else if (total_type(step) == step->type)
+        memcpy(home, totals, count * ty_dtype_size(step->type));
+    else
+        convert_array(home, step->type, totals, total_type(step), count);
     cursor->values[step - cursor->plan->steps] = ty_padded(cursor, step, home);
 }
 
@@ -147,14 +186,14 @@ static void reduce(ty_tile_cursor *cursor, const ty_tile_step *step)
 {
     void *totals = cursor->workspace + step->totals;
     const void *x = cursor->values[step->a].data;
-    int which = reduction_of(step), slot = ty_type_slot(step->type);
+    int which = reduction_of(step), type = cursor->plan->steps[step->a].type, slot = ty_type_slot(type);
     if (!cursor->plan->key.swept)
         begin_reduction(cursor, step);
     if (step->multiplies)
         ty_tile.dot_each_row(totals, x, cursor->values[step->b].data, ty_rows_in(cursor, step->shape),
                              cursor->columns * (step->shape ? 1 : cursor->rows));
     else if (step->shape == TY_COLUMNS)
-        reduce_columns(step, totals, x, cursor->rows, cursor->columns);
+        reduce_columns(step, type, totals, x, cursor->rows, cursor->columns);
     else if (step->shape == (TY_ROWS | TY_COLUMNS))
         ty_tile.reduce_each_column[which][slot](totals, x, 1, cursor->rows * cursor->columns);
     else if (step->shape == TY_ROWS)
@@ -180,7 +219,11 @@ void ty_finish_reductions(ty_tile_cursor *cursor, int pass, const char *first, i
         const ty_tile_step *step = &plan->steps[s];
         if (step->kind != TY_STEP_REDUCE)
             continue;
-        _Alignas(64) char totals[TY_TILE * 8];
+        if (workers == 1) {
+            finish_reduction(cursor, step, cursor->workspace + step->totals);
+            continue;
+        }
+        _Alignas(64) char totals[TY_LARGEST_TILE * 8];
         size_t count = ty_count_in(cursor, step->shape);
         memcpy(totals, first + step->totals, count * ty_dtype_size(total_type(step)));
         for (size_t worker = 1; worker < (size_t)workers; worker++)
@@ -194,11 +237,13 @@ static void run_rare_step(ty_tile_cursor *cursor, const ty_tile_step *step, ty_s
     switch (step->kind) {
     case TY_STEP_CONSTANT: *value = constant(cursor, step); break;
     case TY_STEP_LOAD_AT: ty_gather_tile(cursor, step, value); break;
+    case TY_STEP_RUNS: *value = find_runs(cursor, step); break;
     case TY_STEP_WIDEN: *value = widen(cursor, step); break;
     case TY_STEP_CHECK: *value = check(cursor, step); break;
     case TY_STEP_PLACE: *value = place(cursor, step); break;
     case TY_STEP_REDUCE: reduce(cursor, step); break;
     case TY_STEP_PUT: ty_put_tile(cursor, step); break;
+    case TY_STEP_NARROW: *value = narrow(cursor, step); break;
     default: *value = convert(cursor, step); break;
     }
 }
@@ -223,14 +268,24 @@ void ty_run_pass(ty_tile_cursor *cursor, int pass, int moved)
         for (size_t due = TY_MIN(fetched + portion, bytes); fetched < due && step->is_busy; fetched += 64)
             for (int i = 0; i < ahead.count; i++)
                 __builtin_prefetch(ahead.start[i] + fetched, 0, 2);
-        if (step->kind == TY_STEP_ARITHMETIC) {
+        if (step->links) {
+            for (int k = 0; k < step->links; k++)
+                if (!step[k].is_inner)
+                    values[s + k] = (ty_strips){ty_result_place(cursor, step + k), SIZE_MAX};
+            step->chain(values, (counts[step->shape] + TY_STRIP - 1) & -(size_t)TY_STRIP,
+                        &cursor->row_length);
+            s += step->links - 1;
+        } else if (step->kind == TY_STEP_ARITHMETIC) {
             void *result = ty_result_place(cursor, step);
             step->kernel(result, &values[step->a], &values[step->b], &values[step->c], counts[step->shape]);
             values[s] = (ty_strips){result, step->shape ? SIZE_MAX : 0};
         } else if (step->kind == TY_STEP_LOAD) {
             ty_load_tile(cursor, step, &values[s]);
         } else if (step->kind == TY_STEP_STORE) {
-            ty_store_tile(cursor, step);
+            if (s + 1 < end && step[1].kind == TY_STEP_STORE && ty_store_pair(cursor, step))
+                s++;
+            else
+                ty_store_tile(cursor, step);
         } else {
             run_rare_step(cursor, step, &values[s]);
         }

@@ -37,6 +37,7 @@ typedef struct {
     ty_strips *values;
     int64_t at[TY_MAX_RANK]; /* the tile's first position */
     int rows, columns;
+    ty_row_length row_length;
     ty_streams ahead;
     ty_failed_check failed; /* once set, no more steps run */
 } ty_tile_cursor;
@@ -65,6 +66,9 @@ void ty_finish_reductions(ty_tile_cursor *cursor, int pass, const char *first, i
 void ty_load_tile(ty_tile_cursor *cursor, const ty_tile_step *step, ty_strips *value);
 void ty_gather_tile(ty_tile_cursor *cursor, const ty_tile_step *step, ty_strips *value);
 void ty_store_tile(const ty_tile_cursor *cursor, const ty_tile_step *step);
+/* Does this store and the next at once, if they fill alternate elements as the parts of complex numbers do.
+ */
+bool ty_store_pair(const ty_tile_cursor *cursor, const ty_tile_step *step);
 void ty_copy_tile(const ty_tile_cursor *cursor);
 void ty_put_tile(const ty_tile_cursor *cursor, const ty_tile_step *step);
 /* The output's own memory if the step's result can be made there, or else NULL. */
@@ -95,8 +99,9 @@ static inline void *ty_result_place(ty_tile_cursor *cursor, const ty_tile_step *
 static inline ty_strips ty_padded(const ty_tile_cursor *cursor, const ty_tile_step *step, char *data)
 {
     size_t count = ty_count_in(cursor, step->shape), size = ty_dtype_size(step->type);
-    if (count % TY_STRIP)
-        ty_tile.spread(data + (count - 1) * size, data + (count - 1) * size, 1, TY_STRIP, size);
+    int strip = ty_strip_of(step->type);
+    if (count & (size_t)(strip - 1))
+        ty_tile.spread(data + (count - 1) * size, data + (count - 1) * size, 1, strip, size);
     return (ty_strips){data, step->shape ? SIZE_MAX : 0};
 }
 

@@ -1,46 +1,17 @@
-/* A loop for each arithmetic instruction and type. */
+/* A loop for each arithmetic instruction and type, but for those of common_floats.c and narrow_integers.c. */
 #include "backend/draws.h"
 #include "backend/special.h"
+#include "cpu/simd/strips.h"
 #include "cpu/simd/vector_math.h"
-#include "cpu/tile_kernels.h"
 
 #if defined(TY_HAVE_SLEEF) && defined(TY_FULL_VECTORS)
 #include <sleef.h>
 #define USE_SLEEF
 #endif
 
-typedef float f32;
-typedef double f64;
-typedef int64_t i64;
-
 // NOLINTBEGIN(bugprone-macro-parentheses): T is a type
 
-/* Opens a kernel's loop over strips, with the operands at x, y and z, and the result at `to`. */
-#define BEGIN_KERNEL(name, T) \
-    static void name##_##T(void *out, const ty_strips *first, const ty_strips *second, \
-                           const ty_strips *third, size_t count) \
-    { \
-        const ty_strips xs = *first, ys = *second, zs = *third; \
-        for (size_t i = 0; i < count; i += TY_STRIP) { \
-            __attribute__((unused)) const T *x = (const T *)xs.data + (i & xs.mask), \
-                                            *y = (const T *)ys.data + (i & ys.mask), \
-                                            *z = (const T *)zs.data + (i & zs.mask); \
-            T *to = (T *)out + i;
-#define END_KERNEL \
-    } \
-    }
-
-/* An expression of a, b and c that the compiler can vectorise. */
-#define PLAIN(name, T, expression) \
-    BEGIN_KERNEL(name, T) \
-    TY_INDEPENDENT \
-    for (int j = 0; j < TY_STRIP; j++) { \
-        __attribute__((unused)) T a = x[j], b = y[j], c = z[j]; \
-        to[j] = (T)(expression); \
-    } \
-    END_KERNEL
-
-/* One that it cannot: no time is spent on the last strip's padding. */
+/* An expression that the compiler cannot vectorise: no time is spent on the last strip's padding. */
 #define SCALAR(name, T, expression) \
     BEGIN_KERNEL(name, T) \
     for (size_t j = 0; j < TY_STRIP; j++) { \
@@ -49,9 +20,8 @@ typedef int64_t i64;
     } \
     END_KERNEL
 
-/* One that it can vectorise as `quick`, if all the elements are `ordinary`. */
-#define MOSTLY_PLAIN(name, T, ordinary, quick, general) \
-    PLAIN(name##_quickly, T, quick) \
+/* The kernel NAME_quickly if all the elements are `ordinary`, or else the expression `general`. */
+#define MOSTLY_QUICK(name, T, ordinary, general) \
     SCALAR(name##_in_general, T, general) \
     static void name##_##T(void *out, const ty_strips *first, const ty_strips *second, \
                            const ty_strips *third, size_t count) \
@@ -71,6 +41,9 @@ typedef int64_t i64;
         (any ? name##_in_general_##T : name##_quickly_##T)(out, first, second, third, count); \
     }
 
+#define MOSTLY_PLAIN(name, T, ordinary, quick, general) \
+    PLAIN(name##_quickly, T, quick) MOSTLY_QUICK(name, T, ordinary, general)
+
 /* An expression of whole vectors a and b. */
 #define VECTOR(name, T, expression) \
     BEGIN_KERNEL(name, T) \
@@ -85,26 +58,37 @@ typedef int64_t i64;
 // NOLINTEND(bugprone-macro-parentheses)
 
 #ifndef USE_SLEEF
-#define LIBRARY32(name, accuracy, ...) SCALAR(name, f32, name##f(__VA_ARGS__))
-#define LIBRARY64(name, accuracy, ...) SCALAR(name, f64, name(__VA_ARGS__))
+#define CALL32(kernel, name, accuracy, ...) SCALAR(kernel, f32, name##f(__VA_ARGS__))
+#define CALL64(kernel, name, accuracy, ...) SCALAR(kernel, f64, name(__VA_ARGS__))
 #elif defined(TY_BUILD_AVX512)
-#define LIBRARY32(name, accuracy, ...) VECTOR(name, f32, Sleef_##name##f16_##accuracy##avx512f(__VA_ARGS__))
-#define LIBRARY64(name, accuracy, ...) VECTOR(name, f64, Sleef_##name##d8_##accuracy##avx512f(__VA_ARGS__))
+#define CALL32(kernel, name, accuracy, ...) \
+    VECTOR(kernel, f32, Sleef_##name##f16_##accuracy##avx512f(__VA_ARGS__))
+#define CALL64(kernel, name, accuracy, ...) \
+    VECTOR(kernel, f64, Sleef_##name##d8_##accuracy##avx512f(__VA_ARGS__))
 #elif defined(TY_BUILD_NEON)
-#define LIBRARY32(name, accuracy, ...) VECTOR(name, f32, Sleef_##name##f4_##accuracy##advsimd(__VA_ARGS__))
-#define LIBRARY64(name, accuracy, ...) VECTOR(name, f64, Sleef_##name##d2_##accuracy##advsimd(__VA_ARGS__))
+#define CALL32(kernel, name, accuracy, ...) \
+    VECTOR(kernel, f32, Sleef_##name##f4_##accuracy##advsimd(__VA_ARGS__))
+#define CALL64(kernel, name, accuracy, ...) \
+    VECTOR(kernel, f64, Sleef_##name##d2_##accuracy##advsimd(__VA_ARGS__))
 #else
-#define LIBRARY32(name, accuracy, ...) VECTOR(name, f32, Sleef_##name##f8_##accuracy##avx2(__VA_ARGS__))
-#define LIBRARY64(name, accuracy, ...) VECTOR(name, f64, Sleef_##name##d4_##accuracy##avx2(__VA_ARGS__))
+#define CALL32(kernel, name, accuracy, ...) \
+    VECTOR(kernel, f32, Sleef_##name##f8_##accuracy##avx2(__VA_ARGS__))
+#define CALL64(kernel, name, accuracy, ...) \
+    VECTOR(kernel, f64, Sleef_##name##d4_##accuracy##avx2(__VA_ARGS__))
 #endif
+#define LIBRARY32(name, ...) CALL32(name, name, __VA_ARGS__)
+#define LIBRARY64(name, ...) CALL64(name, name, __VA_ARGS__)
 
-#define FLOATS(name, expression) PLAIN(name, f32, expression) PLAIN(name, f64, expression)
-#define ALL_TYPES(name, expression) FLOATS(name, expression) PLAIN(name, i64, expression)
+#define WIDE_TYPES(name, expression) PLAIN(name, f64, expression) PLAIN(name, i64, expression)
 #define WRAPPING(name, expression) \
-    FLOATS(name, a expression b) PLAIN(name, i64, (uint64_t)a expression(uint64_t) b)
+    PLAIN(name, f64, a expression b) PLAIN(name, i64, (uint64_t)a expression(uint64_t) b)
 #define BUILT_IN(name) PLAIN(name, f32, name##f(a)) PLAIN(name, f64, name(a))
 #define LIBRARY(name, ...) LIBRARY32(name, __VA_ARGS__) LIBRARY64(name, __VA_ARGS__)
 /* SLEEF's versions of these are wrong for very large arguments. */
+#define LIBRARY_BELOW(name, limit32, limit64) \
+    CALL32(name##_quickly, name, u10, a) \
+    MOSTLY_QUICK(name, f32, fabsf(a) < (limit32), name##f(a)) CALL64(name##_quickly, name, u10, a) \
+        MOSTLY_QUICK(name, f64, fabs(a) < (limit64), name(a))
 #define LIBM(name, ...) SCALAR(name, f32, name##f(__VA_ARGS__)) SCALAR(name, f64, name(__VA_ARGS__))
 
 #define SERIES(name, function, ...) \
@@ -112,9 +96,9 @@ typedef int64_t i64;
     SCALAR(name, f64, function(__VA_ARGS__, TY_DOUBLE_TOLERANCE))
 
 #ifdef TY_FULL_VECTORS
-#define FUSED(name, a, b, c) PLAIN(name, f32, fmaf(a, b, c)) PLAIN(name, f64, fma(a, b, c))
+#define FUSED(name, a, b, c) PLAIN(name, f64, fma(a, b, c))
 #else
-#define FUSED(name, a, b, c) FLOATS(name, (a) * (b) + (c))
+#define FUSED(name, a, b, c) PLAIN(name, f64, (a) * (b) + (c))
 #endif
 
 static int64_t integer_power(int64_t base, int64_t exponent)
@@ -196,7 +180,7 @@ TY_INLINE double positive_digamma(double x)
 // clang-format off
 WRAPPING(add, +) WRAPPING(sub, -) WRAPPING(mul, *)
 FUSED(mul_add, a, b, c) FUSED(mul_sub, a, b, -c) FUSED(sub_mul, -a, b, c)
-FLOATS(div, a / b) MOSTLY_PLAIN(div, i64, ARE_SMALL, SMALL_QUOTIENT, b == 0 ? 0 : b == -1 ? -(uint64_t)a : (uint64_t)(a / b))
+PLAIN(div, f64, a / b) MOSTLY_PLAIN(div, i64, ARE_SMALL, SMALL_QUOTIENT, b == 0 ? 0 : b == -1 ? -(uint64_t)a : (uint64_t)(a / b))
 MOSTLY_PLAIN(fmod, i64, ARE_SMALL, (int32_t)a - SMALL_QUOTIENT * (int32_t)b, b == 0 || b == -1 ? 0 : a % b)
 #ifdef TY_FULL_VECTORS
 REMAINDER(f32, f, 0x1p23F) REMAINDER(f64, , 0x1p52)
@@ -204,24 +188,25 @@ REMAINDER(f32, f, 0x1p23F) REMAINDER(f64, , 0x1p52)
 LIBM(fmod, a, b)
 #endif
 LIBRARY(pow, u10, a, b) SCALAR(pow, i64, integer_power(a, b))
-FLOATS(max, isnan(a) ? a : a > b ? a : b) PLAIN(max, i64, a > b ? a : b)
-FLOATS(min, isnan(a) ? a : a < b ? a : b) PLAIN(min, i64, a < b ? a : b)
-FLOATS(neg, -a) PLAIN(neg, i64, -(uint64_t)a)
-BUILT_IN(fabs) PLAIN(fabs, i64, a < 0 ? -(uint64_t)a : (uint64_t)a)
-ALL_TYPES(eq, a == b) ALL_TYPES(ne, a != b) ALL_TYPES(lt, a < b) ALL_TYPES(le, a <= b)
-ALL_TYPES(where, a != 0 ? b : c) ALL_TYPES(copy, a)
+PLAIN(max, f64, isnan(a) ? a : a > b ? a : b) PLAIN(max, i64, a > b ? a : b)
+PLAIN(min, f64, isnan(a) ? a : a < b ? a : b) PLAIN(min, i64, a < b ? a : b)
+PLAIN(neg, f64, -a) PLAIN(neg, i64, -(uint64_t)a)
+PLAIN(fabs, f64, fabs(a)) PLAIN(fabs, i64, a < 0 ? -(uint64_t)a : (uint64_t)a)
+WIDE_TYPES(eq, a == b) WIDE_TYPES(ne, a != b) WIDE_TYPES(lt, a < b) WIDE_TYPES(le, a <= b)
+WIDE_TYPES(where, a != 0 ? b : c) WIDE_TYPES(copy, a)
 PLAIN(bit_and, i64, a & b) PLAIN(bit_or, i64, a | b) PLAIN(bit_xor, i64, a ^ b)
 PLAIN(shift_left, i64, (uint64_t)b > 63 ? 0 : (uint64_t)a << (b & 63))
 PLAIN(shift_right, i64, a >> ((uint64_t)b > 63 ? 63 : b))
 PLAIN(random, i64, ty_random_bits((uint64_t)a, (uint64_t)b))
-BUILT_IN(floor) BUILT_IN(ceil) BUILT_IN(trunc) BUILT_IN(nearbyint) BUILT_IN(sqrt)
-PLAIN(rsqrt, f32, 1 / sqrtf(a)) PLAIN(rsqrt, f64, 1 / sqrt(a))
-VECTOR(exp, f32, ty_exp(a)) LIBRARY64(exp, u10, a)
-VECTOR(tanh, f32, ty_tanh(a)) LIBRARY64(tanh, u10, a)
-LIBRARY(expm1, u10, a) LIBRARY(log, u10, a) LIBRARY(log1p, u10, a) LIBRARY(log2, u10, a) LIBRARY(log10, u10, a)
+BUILT_IN(floor) BUILT_IN(ceil) BUILT_IN(trunc) BUILT_IN(nearbyint) PLAIN(sqrt, f64, sqrt(a))
+PLAIN(rsqrt, f64, 1 / sqrt(a))
+LIBRARY64(exp, u10, a) LIBRARY64(tanh, u10, a)
+VECTOR(expm1, f32, ty_expm1(a)) LIBRARY64(expm1, u10, a) LIBRARY(exp2, u10, a)
+ LIBRARY(log, u10, a) LIBRARY(log1p, u10, a) LIBRARY(log2, u10, a) LIBRARY(log10, u10, a)
 LIBRARY(sin, u10, a) LIBRARY(cos, u10, a) LIBRARY(tan, u10, a)
 LIBRARY(asin, u10, a) LIBRARY(acos, u10, a) LIBRARY(atan, u10, a) LIBRARY(atan2, u10, a, b)
-LIBM(sinh, a) LIBM(cosh, a) LIBM(asinh, a) LIBM(acosh, a) LIBRARY(atanh, u10, a)
+LIBRARY_BELOW(sinh, 88, 709) LIBRARY_BELOW(cosh, 88, 709)
+LIBRARY_BELOW(asinh, 1e18F, 1e150) LIBRARY_BELOW(acosh, 1e18F, 1e150) LIBRARY(atanh, u10, a)
 #ifdef TY_FULL_VECTORS /* their accuracy rests on fused multiplications */
 VECTOR(erf, f32, ty_erf(a)) VECTOR(erfc, f32, ty_erfc(a)) VECTOR(erfcx, f32, ty_erfcx(a))
 #else
@@ -240,73 +225,46 @@ DRAW(log_gamma_draw, a, b) DRAW(poisson_draw, a, b) DRAW(binomial_draw, a, b, c)
 MOSTLY_PLAIN(lgamma, f32, IS_MODERATE, positive_lgamma(a), ty_log_gamma(a))
 MOSTLY_PLAIN(polygamma, f32, IS_MODERATE & (b == 0), positive_digamma(a), ty_polygamma(a, b, TY_FLOAT_TOLERANCE))
 
-/* Whole formulas, as loop_plan.c finds them. */
-TY_INLINE ty_floats gelu_gate(ty_floats x)
-{
-    return ty_sigmoid(x * ty_fma(x * x, ty_splat(0.07135481627260025F), ty_splat(1.5957691216057308F)));
-}
-
-TY_INLINE ty_floats gelu_grad(ty_floats g, ty_floats x)
-{
-    ty_floats gate = gelu_gate(x), rate = ty_fma(x * x, ty_splat(0.21406444881780073F), ty_splat(1.5957691216057308F));
-    return g * ty_fma(gate * (1 - gate) * x, rate, gate);
-}
-
-BEGIN_KERNEL(clamp, f32)
-TY_UNROLL for (size_t j = 0; j < TY_STRIP; j += TY_LANES) {
-    ty_floats low = ty_load(y + j), high = ty_load(z + j), inside = ty_smaller(high, ty_larger(low, ty_load(x + j)));
-    ty_store(to + j, ty_select((low >= -INFINITY) & (high >= -INFINITY), inside, ty_splat(NAN)));
-}
-END_KERNEL
-PLAIN(if_number, f32, isnan(a) ? c : b) PLAIN(squared_gap, f32, (a - b) * (a - b))
-VECTOR(hardswish, f32, a * ty_smaller(ty_splat(6), ty_larger(ty_splat(0), a + 3)) / 6) VECTOR(sigmoid, f32, ty_sigmoid(a))
-#ifdef TY_FULL_VECTORS
-VECTOR(normal_cdf, f32, ty_normal_cdf(a)) VECTOR(exact_gelu, f32, a * ty_normal_cdf(a))
-#else
-SCALAR(normal_cdf, f32, 0.5F * erfcf(a * -0.70710678F)) SCALAR(exact_gelu, f32, a * (0.5F * erfcf(a * -0.70710678F)))
-#endif
-PLAIN(relu_grad, f32, a <= 0 ? 0 : b) VECTOR(logistic, f32, b / (1 + ty_exp(a)))
-VECTOR(gelu, f32, a * gelu_gate(a)) VECTOR(gelu_grad, f32, gelu_grad(a, b))
-
-/* Squares and cubes are the commonest powers, and many times cheaper than the rest. */
+/* Squares, cubes and those of 2 are the commonest powers, and many times cheaper than the rest. */
 #define POWER(T) \
-    PLAIN(cube, T, a * a * a) \
+    PLAIN(square, T, a * a) PLAIN(cube, T, a * a * a) PLAIN(inverse_square, T, 1 / (a * a)) \
     static void power_##T(void *out, const ty_strips *a, const ty_strips *b, const ty_strips *c, size_t count) \
     { \
+        if (!a->mask && *(const T *)a->data == 2) { \
+            exp2_##T(out, b, b, b, count); \
+            return; \
+        } \
         T exponent = b->mask ? 0 : *(const T *)b->data; \
-        (exponent == 2 ? mul_##T : exponent == 3 ? cube_##T : pow_##T)(out, a, exponent == 2 ? a : b, c, count); \
+        (exponent == 2 ? square_##T : exponent == 3 ? cube_##T : exponent == -2 ? inverse_square_##T : pow_##T)(out, a, b, c, count); \
     }
 POWER(f32) POWER(f64)
 
 #define ANY(name) {name##_f32, name##_f64, name##_i64}
 #define FLOAT(name) {name##_f32, name##_f64, NULL}
+#define WIDE(name) {NULL, name##_f64, name##_i64}
+#define DOUBLE(name) {NULL, name##_f64, NULL}
 #define INTEGER(name) {NULL, NULL, name##_i64}
 
-static ty_arithmetic *const kernels[TY_TILE_OPERATIONS][3] = {
-    [TY_ADD] = ANY(add), [TY_SUB] = ANY(sub), [TY_MUL] = ANY(mul), [TY_DIV] = ANY(div), [TY_FMOD] = ANY(fmod),
-    [TY_POW] = {power_f32, power_f64, pow_i64}, [TY_MAX] = ANY(max), [TY_MIN] = ANY(min), [TY_NEG] = ANY(neg),
-    [TY_ABS] = ANY(fabs), [TY_EQ] = ANY(eq), [TY_NE] = ANY(ne), [TY_LT] = ANY(lt), [TY_LE] = ANY(le),
-    [TY_WHERE] = ANY(where), [TY_BIT_AND] = INTEGER(bit_and), [TY_BIT_OR] = INTEGER(bit_or),
+static ty_arithmetic *const kernels[TY_TILE_OPERATIONS][TY_TYPE_SLOTS] = {
+    [TY_ADD] = WIDE(add), [TY_SUB] = WIDE(sub), [TY_MUL] = WIDE(mul), [TY_DIV] = WIDE(div), [TY_FMOD] = ANY(fmod),
+    [TY_POW] = {power_f32, power_f64, pow_i64}, [TY_MAX] = WIDE(max), [TY_MIN] = WIDE(min), [TY_NEG] = WIDE(neg),
+    [TY_ABS] = WIDE(fabs), [TY_EQ] = WIDE(eq), [TY_NE] = WIDE(ne), [TY_LT] = WIDE(lt), [TY_LE] = WIDE(le),
+    [TY_WHERE] = WIDE(where), [TY_BIT_AND] = INTEGER(bit_and), [TY_BIT_OR] = INTEGER(bit_or),
     [TY_BIT_XOR] = INTEGER(bit_xor), [TY_SHIFT_LEFT] = INTEGER(shift_left),
     [TY_SHIFT_RIGHT] = INTEGER(shift_right), [TY_FLOOR] = FLOAT(floor), [TY_CEIL] = FLOAT(ceil),
-    [TY_TRUNC] = FLOAT(trunc), [TY_ROUND] = FLOAT(nearbyint), [TY_SQRT] = FLOAT(sqrt), [TY_RSQRT] = FLOAT(rsqrt),
-    [TY_EXP] = FLOAT(exp), [TY_EXPM1] = FLOAT(expm1), [TY_LOG] = FLOAT(log), [TY_LOG1P] = FLOAT(log1p),
+    [TY_TRUNC] = FLOAT(trunc), [TY_ROUND] = FLOAT(nearbyint), [TY_SQRT] = DOUBLE(sqrt), [TY_RSQRT] = DOUBLE(rsqrt),
+    [TY_EXP] = DOUBLE(exp), [TY_EXPM1] = FLOAT(expm1), [TY_LOG] = FLOAT(log), [TY_LOG1P] = FLOAT(log1p),
     [TY_LOG2] = FLOAT(log2), [TY_LOG10] = FLOAT(log10), [TY_SIN] = FLOAT(sin), [TY_COS] = FLOAT(cos),
     [TY_TAN] = FLOAT(tan), [TY_ASIN] = FLOAT(asin), [TY_ACOS] = FLOAT(acos), [TY_ATAN] = FLOAT(atan),
-    [TY_ATAN2] = FLOAT(atan2), [TY_SINH] = FLOAT(sinh), [TY_COSH] = FLOAT(cosh), [TY_TANH] = FLOAT(tanh),
+    [TY_ATAN2] = FLOAT(atan2), [TY_SINH] = FLOAT(sinh), [TY_COSH] = FLOAT(cosh), [TY_TANH] = DOUBLE(tanh),
     [TY_ASINH] = FLOAT(asinh), [TY_ACOSH] = FLOAT(acosh), [TY_ATANH] = FLOAT(atanh), [TY_ERF] = FLOAT(erf),
-    [TY_ERFC] = FLOAT(erfc), [TY_LGAMMA] = FLOAT(lgamma), [TY_COPY] = ANY(copy), [TY_DRAW] = INTEGER(random),
+    [TY_ERFC] = FLOAT(erfc), [TY_LGAMMA] = FLOAT(lgamma), [TY_COPY] = WIDE(copy), [TY_DRAW] = INTEGER(random),
     [TY_ERFCX] = FLOAT(erfcx), [TY_I0E] = FLOAT(i0e), [TY_I1E] = FLOAT(i1e), [TY_ZETA] = FLOAT(zeta),
     [TY_POLYGAMMA] = FLOAT(polygamma), [TY_IGAMMA] = FLOAT(igamma), [TY_IGAMMAC] = FLOAT(igammac),
     [TY_IGAMMA_BY_SHAPE] = FLOAT(igamma_by_shape), [TY_GCD] = INTEGER(gcd),
     [TY_LOG_GAMMA_DRAW] = FLOAT(log_gamma_draw), [TY_POISSON_DRAW] = FLOAT(poisson_draw),
     [TY_BINOMIAL_DRAW] = FLOAT(binomial_draw),
-    [TY_MUL_ADD] = FLOAT(mul_add), [TY_MUL_SUB] = FLOAT(mul_sub), [TY_SUB_MUL] = FLOAT(sub_mul),
-    [TY_WHOLE_CLAMP] = {clamp_f32}, [TY_WHOLE_IF_NUMBER] = {if_number_f32}, [TY_WHOLE_SQUARED_GAP] = {squared_gap_f32},
-    [TY_WHOLE_HARDSWISH] = {hardswish_f32}, [TY_WHOLE_NORMAL_CDF] = {normal_cdf_f32},
-    [TY_WHOLE_SIGMOID] = {sigmoid_f32}, [TY_WHOLE_EXACT_GELU] = {exact_gelu_f32},
-    [TY_WHOLE_RELU_GRAD] = {relu_grad_f32}, [TY_WHOLE_LOGISTIC] = {logistic_f32},
-    [TY_WHOLE_GELU] = {gelu_f32}, [TY_WHOLE_GELU_GRAD] = {gelu_grad_f32},
+    [TY_MUL_ADD] = DOUBLE(mul_add), [TY_MUL_SUB] = DOUBLE(mul_sub), [TY_SUB_MUL] = DOUBLE(sub_mul),
 };
 // clang-format on
 

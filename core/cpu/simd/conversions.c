@@ -56,6 +56,11 @@ LOADS(bf16, uint16_t, widen_bfloat(v), ty_real_to_integer(widen_bfloat(v)))
 STORES(bf16, uint16_t, round_to_bfloat((float)v), round_to_bfloat((float)v))
 LOADS(f16, uint16_t, ty_half_to_float(v), ty_real_to_integer(ty_half_to_float(v)))
 STORES(f16, uint16_t, ty_float_to_half((float)v), ty_float_to_half((float)v))
+CONVERTER(flag_to_u8, uint8_t, uint8_t, v != 0)
+CONVERTER(flag_to_i16, int16_t, uint8_t, v != 0)
+CONVERTER(flag_to_i32, int32_t, uint8_t, v != 0)
+CONVERTER(i16_to_flag, uint8_t, int16_t, v != 0)
+CONVERTER(i32_to_flag, uint8_t, int32_t, v != 0)
 CONVERTER(small_f32_to_i64, int64_t, float, (int32_t)v)
 CONVERTER(small_f32_to_i16, int16_t, float, (int32_t)v)
 CONVERTER(small_i64_to_f32, float, int64_t, (int32_t)v)
@@ -91,9 +96,9 @@ static void narrow_to_halves(void *to, const void *from, size_t count)
 static void integers_to_f32(void *to, const void *from, size_t count)
 {
     uint64_t high = 0;
-    for (size_t i = 0; i < count; i++)
+    for (size_t i = 0; i < count && TY_VECTOR_BYTES < 64; i++)
         high |= ((const uint64_t *)from)[i] + 0x80000000U;
-    (high >> 32 ? i64_to_f32 : small_i64_to_f32)(to, from, count);
+    (high >> 32 || TY_VECTOR_BYTES == 64 ? i64_to_f32 : small_i64_to_f32)(to, from, count);
 }
 
 static bool fit_32_bits(const float *values, size_t count)
@@ -125,8 +130,8 @@ static void f32_to_shorts(void *to, const void *from, size_t count)
 
 void TY_SIMD(ty_install_conversions)(ty_tile_kernels *table)
 {
-    static ty_converter *const loads[TY_DTYPE_COUNT][3] = {
-        [TY_BOOL] = FROM(flag),
+    static ty_converter *const loads[TY_DTYPE_COUNT][TY_TYPE_SLOTS] = {
+        [TY_BOOL] = {flag_to_f32, flag_to_f64, flag_to_i64, flag_to_u8, flag_to_u8, flag_to_i16, flag_to_i32},
         [TY_UINT8] = FROM(u8),
         [TY_INT8] = FROM(i8),
         [TY_INT16] = FROM(i16),
@@ -137,12 +142,17 @@ void TY_SIMD(ty_install_conversions)(ty_tile_kernels *table)
         [TY_FLOAT32] = {f32_to_f32, f32_to_f64, f32_to_integers},
         [TY_FLOAT64] = FROM(f64),
     };
-    static ty_converter *const stores[TY_DTYPE_COUNT][3] = {
-        [TY_BOOL] = TO(flag),     [TY_UINT8] = TO(u8),
-        [TY_INT8] = TO(i8),       [TY_INT16] = {f32_to_shorts, f64_to_i16, i64_to_i16},
-        [TY_INT32] = TO(i32),     [TY_INT64] = TO(i64),
-        [TY_BFLOAT16] = TO(bf16), [TY_FLOAT16] = {narrow_to_halves, f64_to_f16, i64_to_f16},
-        [TY_FLOAT32] = TO(f32),   [TY_FLOAT64] = TO(f64),
+    static ty_converter *const stores[TY_DTYPE_COUNT][TY_TYPE_SLOTS] = {
+        [TY_BOOL] = {f32_to_flag, f64_to_flag, i64_to_flag, flag_to_u8, flag_to_u8, i16_to_flag, i32_to_flag},
+        [TY_UINT8] = TO(u8),
+        [TY_INT8] = TO(i8),
+        [TY_INT16] = {f32_to_shorts, f64_to_i16, i64_to_i16},
+        [TY_INT32] = TO(i32),
+        [TY_INT64] = TO(i64),
+        [TY_BFLOAT16] = TO(bf16),
+        [TY_FLOAT16] = {narrow_to_halves, f64_to_f16, i64_to_f16},
+        [TY_FLOAT32] = TO(f32),
+        [TY_FLOAT64] = TO(f64),
     };
     memcpy(table->load, loads, sizeof loads);
     memcpy(table->store, stores, sizeof stores);

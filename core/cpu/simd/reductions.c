@@ -3,26 +3,7 @@
 #include "cpu/tile_kernels.h"
 
 // NOLINTBEGIN(bugprone-macro-parentheses): T and Total are types
-#define REDUCERS(name, T, Total, combine) \
-    static void name##_each_row(void *totals, const void *x, int rows, int columns) \
-    { \
-        for (int i = 0; i < rows; i++) { \
-            const T *row = (const T *)x + (ptrdiff_t)i * columns; \
-            Total run = ((Total *)totals)[i], lanes[TY_STRIP]; \
-            int done = columns < 2 * TY_STRIP ? 0 : columns / TY_STRIP * TY_STRIP; \
-            if (done) { \
-                TY_INDEPENDENT for (int j = 0; j < TY_STRIP; j++) lanes[j] = row[j]; \
-                for (int at = TY_STRIP; at < done; at += TY_STRIP) \
-                    TY_INDEPENDENT for (int j = 0; j < TY_STRIP; j++) lanes[j] = \
-                        combine(lanes[j], (Total)row[at + j]); \
-                for (int j = 0; j < TY_STRIP; j++) \
-                    run = combine(run, lanes[j]); \
-            } \
-            for (int j = done; j < columns; j++) \
-                run = combine(run, (Total)row[j]); \
-            ((Total *)totals)[i] = run; \
-        } \
-    } \
+#define EACH_COLUMN(name, T, Total, combine) \
     static void name##_each_column(void *totals, const void *x, int rows, int columns) \
     { \
         for (int i = 0; i < rows; i++) { \
@@ -34,6 +15,51 @@
             } \
         } \
     }
+
+/* Rows are folded in LANES independent parts, to hide the latency of `combine`. */
+#define LANES 32
+#define REDUCERS(name, T, Total, combine) \
+    static void name##_each_row(void *totals, const void *x, int rows, int columns) \
+    { \
+        for (int i = 0; i < rows; i++) { \
+            const T *row = (const T *)x + (ptrdiff_t)i * columns; \
+            Total run = ((Total *)totals)[i], lanes[LANES]; \
+            int done = columns / LANES * LANES; \
+            if (done) { \
+                TY_INDEPENDENT for (int j = 0; j < LANES; j++) lanes[j] = row[j]; \
+                for (int at = LANES; at < done; at += LANES) \
+                    TY_INDEPENDENT for (int j = 0; j < LANES; j++) lanes[j] = \
+                        combine(lanes[j], (Total)row[at + j]); \
+                TY_UNROLL for (int half = LANES / 2; half > 0; half /= 2) \
+                    TY_INDEPENDENT for (int j = 0; j < half; j++) lanes[j] = \
+                        combine(lanes[j], lanes[j + half]); \
+                run = combine(run, lanes[0]); \
+            } \
+            for (int j = done; j < columns; j++) \
+                run = combine(run, (Total)row[j]); \
+            ((Total *)totals)[i] = run; \
+        } \
+    } \
+    EACH_COLUMN(name, T, Total, combine)
+
+/* The compiler may reorder integers. A row is folded in `Run`, which is quicker than `Total` and wide enough.
+ */
+#define INTEGER_REDUCERS(name, T, Run, Total, first, combine) \
+    static void name##_each_row(void *totals, const void *x, int rows, int columns) \
+    { \
+        for (int i = 0; i < rows; i++) { \
+            const T *row = (const T *)x + (ptrdiff_t)i * columns; \
+            Run run = first; \
+            for (int j = 0; j < columns; j++) \
+                run = combine(run, (Run)row[j]); \
+            ((Total *)totals)[i] = combine(((Total *)totals)[i], (Total)run); \
+        } \
+    } \
+    EACH_COLUMN(name, T, Total, combine)
+#define NARROW_REDUCERS(name, T, Run) \
+    INTEGER_REDUCERS(sum_##name, T, Run, uint64_t, 0, SUM) \
+    INTEGER_REDUCERS(max_##name, T, T, T, row[0], TY_MAX) \
+    INTEGER_REDUCERS(min_##name, T, T, T, row[0], TY_MIN)
 // NOLINTEND(bugprone-macro-parentheses)
 
 #define SUM(a, b) ((a) + (b))
@@ -49,10 +75,16 @@ REDUCERS(sum_f64, double, double, SUM)
 REDUCERS(product_f64, double, double, PRODUCT)
 REDUCERS(max_f64, double, double, LARGER)
 REDUCERS(min_f64, double, double, SMALLER)
-REDUCERS(sum_i64, uint64_t, uint64_t, SUM)
+INTEGER_REDUCERS(sum_i64, uint64_t, uint64_t, uint64_t, 0, SUM)
 REDUCERS(product_i64, uint64_t, uint64_t, PRODUCT)
 REDUCERS(max_i64, int64_t, int64_t, TY_MAX)
 REDUCERS(min_i64, int64_t, int64_t, TY_MIN)
+// NOLINTBEGIN(bugprone-signed-char-misuse)
+NARROW_REDUCERS(u8, uint8_t, int32_t)
+NARROW_REDUCERS(i8, int8_t, int32_t)
+NARROW_REDUCERS(i16, int16_t, int32_t)
+NARROW_REDUCERS(i32, int32_t, int64_t)
+// NOLINTEND(bugprone-signed-char-misuse)
 
 /* Of x or, if y is given, of its products with y. */
 TY_INLINE void add_up_rows(double *totals, const float *x, const float *y, int rows, int columns)
@@ -94,23 +126,60 @@ __attribute__((nonnull)) static void dot_each_row(double *totals, const float *x
         add_up_rows(totals, x, y, rows, columns);
 }
 
+/* Of `count` neighbouring columns, at most a vector. */
+TY_INLINE ty_floats column_sums(const float *x, int rows, int columns, int count)
+{
+    ty_floats even = {0}, odd = rows % 2 ? ty_load_up_to(x, count) : even;
+    for (ptrdiff_t i = rows % 2; i < rows; i += 2) {
+        even += ty_load_up_to(x + i * columns, count);
+        odd += ty_load_up_to(x + (i + 1) * columns, count);
+    }
+    return even + odd;
+}
+
 static void sum_floats_each_column(void *totals, const void *x, int rows, int columns)
 {
-    if (columns % TY_LANES || rows < 2) {
+    if (rows < 2) {
         sum_f32_each_column(totals, x, rows, columns);
         return;
     }
-    float sums[TY_TILE];
-    for (int j = 0; j < columns; j += TY_LANES) {
-        const float *column = (const float *)x + j;
-        ty_floats even = {0}, odd = rows % 2 ? ty_load(column) : even;
-        for (ptrdiff_t i = rows % 2; i < rows; i += 2) {
-            even += ty_load(column + i * columns);
-            odd += ty_load(column + (i + 1) * columns);
-        }
-        ty_store(sums + j, even + odd);
-    }
+    float sums[TY_LARGEST_TILE / 2 + TY_LANES];
+    int j = 0;
+    for (; j + TY_LANES <= columns; j += TY_LANES)
+        ty_store(sums + j, column_sums((const float *)x + j, rows, columns, TY_LANES));
+    if (j < columns)
+        ty_store(sums + j, column_sums((const float *)x + j, rows, columns, columns - j));
     sum_f32_each_column(totals, sums, 1, columns);
+}
+
+/* The last vector of a row may overlap the one before. */
+TY_INLINE void extreme_floats_each_column(float *totals, const float *x, int rows, int columns, bool largest)
+{
+    if (columns < TY_LANES) {
+        (largest ? max_f32_each_column : min_f32_each_column)(totals, x, rows, columns);
+        return;
+    }
+    for (int next = 0; next < columns; next += TY_LANES) {
+        int j = TY_MIN(next, columns - TY_LANES);
+        ty_floats best = ty_load(totals + j);
+        ty_ints ordered = best >= -INFINITY;
+        for (ptrdiff_t i = 0; i < rows; i++) {
+            ty_floats v = ty_load(x + i * columns + j);
+            best = largest ? ty_larger(best, v) : ty_smaller(best, v);
+            ordered &= v >= -INFINITY;
+        }
+        ty_store(totals + j, ty_select(ordered, best, ty_splat(NAN)));
+    }
+}
+
+static void max_floats_each_column(void *totals, const void *x, int rows, int columns)
+{
+    extreme_floats_each_column(totals, x, rows, columns, true);
+}
+
+static void min_floats_each_column(void *totals, const void *x, int rows, int columns)
+{
+    extreme_floats_each_column(totals, x, rows, columns, false);
 }
 
 /* The largest of sign * row[j], for a row of at least one vector. */
@@ -150,18 +219,15 @@ static void min_floats_each_row(void *totals, const void *x, int rows, int colum
 
 void TY_SIMD(ty_install_reductions)(ty_tile_kernels *table)
 {
-    static ty_reducer *const each_row[4][3] = {
-        {sum_floats_each_row, sum_f64_each_row, sum_i64_each_row},
-        {product_f32_each_row, product_f64_each_row, product_i64_each_row},
-        {max_floats_each_row, max_f64_each_row, max_i64_each_row},
-        {min_floats_each_row, min_f64_each_row, min_i64_each_row},
-    };
-    static ty_reducer *const each_column[4][3] = {
-        {sum_floats_each_column, sum_f64_each_column, sum_i64_each_column},
-        {product_f32_each_column, product_f64_each_column, product_i64_each_column},
-        {max_f32_each_column, max_f64_each_column, max_i64_each_column},
-        {min_f32_each_column, min_f64_each_column, min_i64_each_column},
-    };
+    // clang-format off
+#define FOR_ALL(name, way) \
+    {name##_floats_##way, name##_f64_##way, name##_i64_##way, name##_u8_##way, name##_i8_##way, name##_i16_##way, \
+     name##_i32_##way}
+#define TABLE(way) \
+    {FOR_ALL(sum, way), {product_f32_##way, product_f64_##way, product_i64_##way}, FOR_ALL(max, way), FOR_ALL(min, way)}
+    // clang-format on
+    static ty_reducer *const each_row[4][TY_TYPE_SLOTS] = TABLE(each_row);
+    static ty_reducer *const each_column[4][TY_TYPE_SLOTS] = TABLE(each_column);
     table->dot_each_row = dot_each_row;
     memcpy(table->reduce_each_row, each_row, sizeof each_row);
     memcpy(table->reduce_each_column, each_column, sizeof each_column);

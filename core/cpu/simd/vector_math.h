@@ -4,23 +4,31 @@
 #define TY_CPU_SIMD_VECTOR_MATH_H
 
 #include "backend/special.h"
+#include "cpu/exponential.h"
 #include "cpu/simd/vector.h"
+
+TY_INLINE ty_floats ty_polynomial(ty_floats x, const float *highest_first, int count)
+{
+    ty_floats y = ty_splat(highest_first[0]);
+    TY_UNROLL
+    for (int i = 1; i < count; i++)
+        y = ty_fma(y, x, ty_splat(highest_first[i]));
+    return y;
+}
+
+TY_INLINE ty_floats ty_exp_shifted(ty_floats x)
+{
+    return ty_fma(x, ty_splat(TY_LOG2_E), ty_splat(TY_ROUNDER));
+}
 
 /* Splits x into n ln 2 + r, and returns exp(r) - 1. */
 TY_INLINE ty_floats ty_exp_remainder(ty_floats x, ty_ints *n)
 {
-    const ty_floats rounder = ty_splat(0x1.8p23F); /* adding it leaves an integer in the low bits */
-    ty_floats shifted = ty_fma(x, ty_splat(1.442695041F), rounder);
-    ty_floats whole = shifted - rounder;
-    *n = (ty_ints)((ty_words)shifted - (ty_words)rounder);
-    ty_floats r = ty_fma(whole, ty_splat(-0x1.62e4p-1F), x);
-    r = ty_fma(whole, ty_splat(-0x1.7f7d1cp-20F), r);
-    ty_floats series = ty_fma(ty_splat(1.0F / 5040), r, ty_splat(1.0F / 720));
-    series = ty_fma(series, r, ty_splat(1.0F / 120));
-    series = ty_fma(series, r, ty_splat(1.0F / 24));
-    series = ty_fma(series, r, ty_splat(1.0F / 6));
-    series = ty_fma(series, r, ty_splat(0.5F));
-    return ty_fma(series, r * r, r);
+    static const float series[] = {TY_EXP_SERIES}, ln2[] = {TY_MINUS_LN2_PARTS};
+    ty_floats shifted = ty_exp_shifted(x), whole = shifted - TY_ROUNDER;
+    *n = (ty_ints)((ty_words)shifted - (ty_words)ty_splat(TY_ROUNDER));
+    ty_floats r = ty_fma(whole, ty_splat(ln2[1]), ty_fma(whole, ty_splat(ln2[0]), x));
+    return ty_fma(ty_polynomial(r, series, sizeof series / sizeof *series), r * r, r);
 }
 
 TY_INLINE ty_floats ty_power_of_two(ty_ints n)
@@ -28,9 +36,16 @@ TY_INLINE ty_floats ty_power_of_two(ty_ints n)
     return (ty_floats)(((ty_words)n + 127) << 23);
 }
 
+/* Masked scores are often -inf. Their zeros are set directly, since an underflow is slow on Intel. */
 TY_INLINE ty_floats ty_exp(ty_floats x)
 {
-    /* Masked scores are often -inf. Their zeros are set directly, since an underflow is slow on Intel. */
+#ifdef TY_BUILD_AVX512
+    __mmask16 remains = _mm512_cmp_ps_mask(x, ty_splat(-104.0F), _CMP_NLT_UQ);
+    ty_floats bounded = _mm512_maskz_min_ps(remains, ty_splat(89.0F), x);
+    ty_ints unused;
+    return _mm512_maskz_scalef_ps(remains, ty_exp_remainder(bounded, &unused) + 1.0F,
+                                  ty_exp_shifted(bounded) - TY_ROUNDER);
+#else
     ty_ints vanishes = x < -104.0F;
     ty_ints n;
     ty_floats bounded = ty_smaller(ty_splat(89.0F), (ty_floats)((ty_ints)x & ~vanishes));
@@ -38,6 +53,7 @@ TY_INLINE ty_floats ty_exp(ty_floats x)
     /* Two factors reach both the subnormal numbers and infinity. */
     y = y * ty_power_of_two(n >> 1) * ty_power_of_two(n - (n >> 1));
     return (ty_floats)((ty_ints)y & ~vanishes);
+#endif
 }
 
 /* One power of two is enough here: a tiny exponential is lost beside the 1, and a huge one is infinite. */
@@ -48,6 +64,15 @@ TY_INLINE ty_floats ty_sigmoid(ty_floats x)
     return 1.0F / ty_fma(rest + 1.0F, ty_power_of_two(n), ty_splat(1));
 }
 
+/* Half of the power of two is finite wherever the result is. */
+TY_INLINE ty_floats ty_expm1(ty_floats x)
+{
+    ty_ints n;
+    ty_floats rest = ty_exp_remainder(ty_smaller(ty_splat(89.0F), ty_larger(ty_splat(-20.0F), x)), &n);
+    ty_floats half_scale = ty_power_of_two(n - 1);
+    return ty_select(ty_magnitude(x) < 0x1p-25F, x, 2 * ty_fma(rest, half_scale, half_scale - 0.5F));
+}
+
 /* With e = exp(2|x|) - 1, which is accurate near 0, tanh |x| = e / (e + 2). */
 TY_INLINE ty_floats ty_tanh(ty_floats x)
 {
@@ -56,15 +81,6 @@ TY_INLINE ty_floats ty_tanh(ty_floats x)
     ty_floats scale = ty_power_of_two(n);
     ty_floats e = ty_fma(rest, scale, scale - 1.0F);
     return (ty_floats)((ty_ints)(e / (e + 2.0F)) | ((ty_ints)x & INT32_MIN));
-}
-
-TY_INLINE ty_floats ty_polynomial(ty_floats x, const float *highest_first, int count)
-{
-    ty_floats y = ty_splat(highest_first[0]);
-    TY_UNROLL
-    for (int i = 1; i < count; i++)
-        y = ty_fma(y, x, ty_splat(highest_first[i]));
-    return y;
 }
 
 /* With t = 2 / (2 + z), exp(z^2) erfc z is t times a polynomial in t, fitted to 2e-8 from 0 to 10.2. */
@@ -84,28 +100,49 @@ TY_INLINE ty_floats ty_erfc(ty_floats x)
 }
 
 #ifdef TY_FULL_VECTORS
-TY_INLINE ty_floats ty_normal_cdf(ty_floats x)
+/* From -TY_NORMAL_TAIL_LIMIT on. */
+TY_INLINE ty_floats ty_near_normal_cdf(ty_floats x)
 {
     static const float fit[] = {TY_NORMAL_TAIL_FIT};
     static const float power_of_two[] = {
         1.53533e-4F, 1.339887e-3F, 9.618437e-3F, 5.550332e-2F, 0.2402265F, 0.6931472F, 1};
-    const ty_floats rounder = ty_splat(0x1.8p23F);
     ty_floats z = ty_smaller(ty_splat(TY_NORMAL_TAIL_LIMIT), ty_magnitude(x));
-    ty_floats exponent = ty_polynomial(z, fit, sizeof fit / sizeof *fit), shifted = exponent + rounder;
-    ty_floats tail = ty_polynomial(exponent - (shifted - rounder), power_of_two,
-                                   sizeof power_of_two / sizeof *power_of_two) *
-                     ty_power_of_two((ty_ints)shifted);
-    ty_floats y = ty_select(x < 0, tail, 1 - tail);
+    ty_floats exponent = ty_polynomial(z, fit, sizeof fit / sizeof *fit), shifted = exponent + TY_ROUNDER;
+    ty_floats whole = shifted - TY_ROUNDER;
+    ty_floats tail =
+        ty_polynomial(exponent - whole, power_of_two, sizeof power_of_two / sizeof *power_of_two);
 #ifdef TY_BUILD_AVX512
-    bool is_far = _mm512_cmp_ps_mask(x, ty_splat(-TY_NORMAL_TAIL_LIMIT), _CMP_LT_OQ);
-#elif defined(TY_BUILD_NEON)
-    bool is_far = vmaxvq_u32((ty_words)(x < -TY_NORMAL_TAIL_LIMIT));
+    tail = _mm512_scalef_ps(tail, whole);
 #else
-    bool is_far = _mm256_movemask_ps((ty_floats)(x < -TY_NORMAL_TAIL_LIMIT));
+    tail *= ty_power_of_two((ty_ints)shifted);
 #endif
-    return __builtin_expect(is_far, 0)
+    return ty_select(x < 0, tail, 1 - tail);
+}
+
+TY_INLINE bool ty_is_in_far_tail(ty_floats x)
+{
+#ifdef TY_BUILD_AVX512
+    return _mm512_cmp_ps_mask(x, ty_splat(-TY_NORMAL_TAIL_LIMIT), _CMP_LT_OQ);
+#elif defined(TY_BUILD_NEON)
+    return vmaxvq_u32((ty_words)(x < -TY_NORMAL_TAIL_LIMIT));
+#else
+    return _mm256_movemask_ps((ty_floats)(x < -TY_NORMAL_TAIL_LIMIT));
+#endif
+}
+
+TY_INLINE ty_floats ty_normal_cdf(ty_floats x)
+{
+    ty_floats y = ty_near_normal_cdf(x);
+    return __builtin_expect(ty_is_in_far_tail(x), 0)
                ? ty_select(x < -TY_NORMAL_TAIL_LIMIT, 0.5F * ty_erfc(x * -0.70710678F), y)
                : y;
+}
+#else /* the fits' accuracy rests on fused multiplications */
+static inline ty_floats ty_normal_cdf(ty_floats x)
+{
+    for (int i = 0; i < TY_LANES; i++)
+        x[i] = 0.5F * erfcf(x[i] * -0.70710678F);
+    return x;
 }
 #endif
 

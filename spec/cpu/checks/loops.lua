@@ -35,11 +35,17 @@ for _, dtype in ipairs({ "float32", "float64" }) do
 end
 
 -- Our own float32 functions, relative to the C library's doubles, wherever the result is a normal number.
-ffi.cdef("double erf(double), erfc(double);")
+ffi.cdef("double erf(double), erfc(double), expm1(double);")
 local sweep =
   ty.cat({ ty.linspace(-9, 9, 50001), ty.linspace(-1e-3, 1e-3, 1000), ty.linspace(-80, 80, 5000) })
 local special = ty.tensor({ 0, math.huge, -math.huge, 0 / 0, 1e30, -1e30 })
-for name, exact in pairs({ erf = ffi.C.erf, erfc = ffi.C.erfc, exp = math.exp, tanh = math.tanh }) do
+for name, exact in pairs({
+  erf = ffi.C.erf,
+  erfc = ffi.C.erfc,
+  exp = math.exp,
+  expm1 = ffi.C.expm1,
+  tanh = math.tanh,
+}) do
   local function of_first(a)
     return exact(a)
   end

@@ -1,4 +1,5 @@
 /* Recordings, for tycho/compile.lua. Arguments and results that are not tensors are passed over. */
+#include "autograd/tape.h"
 #include "backend/observer.h"
 #include "base/hash.h"
 #include "compile/recording.h"
@@ -77,6 +78,23 @@ static int stop(lua_State *L)
     ty_stop_recording(recording, results, count, lua_toboolean(L, 2));
     tyl_leave(L, &call);
     lua_pushboolean(L, ty_recording_keeps_tape(recording));
+    return 1;
+}
+
+static bool is_tied_to_recording(const ty_tensor *x)
+{
+    return ty_requires_grad(x) || (x->storage && ty_is_planned(x->storage));
+}
+
+/* Frees young tensors, and returns whether that has left nothing of the recorded call for a full collection.
+ */
+static int sweep(lua_State *L)
+{
+    check_recording(L);
+    tyl_call call = tyl_enter(L);
+    tyl_free_young_tensors(L);
+    tyl_leave(L, &call);
+    lua_pushboolean(L, !tyl_has_newer_holders(L, 1, is_tied_to_recording));
     return 1;
 }
 
@@ -255,6 +273,7 @@ void tyl_open_recordings(lua_State *L)
                                        {"fits", fits},
                                        {"misfit", misfit},
                                        {"is_stale", is_stale},
+                                       {"sweep", sweep},
                                        {"is_single_use", is_single_use},
                                        {"weigh", weigh},
                                        {"shape_hash", shape_hash},

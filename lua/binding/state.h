@@ -104,6 +104,8 @@ tyl_callback *tyl_callback_of_node(const ty_node *node);
 tyl_handle *tyl_as_handle(void *data, size_t bytes);
 /* A ty_collector's `collect_young`, for a Lua state. */
 size_t tyl_free_young_tensors(void *context);
+/* Whether some userdata that was made after the one at `index` may hold a tensor that matters. */
+bool tyl_has_newer_holders(lua_State *L, int index, bool (*matters)(const ty_tensor *));
 void tyl_free_young(struct tyl_young *young);
 
 /* Pushes the calling coroutine's modes, or returns false and pushes nothing. */

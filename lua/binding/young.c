@@ -448,6 +448,22 @@ size_t tyl_free_young_tensors(void *context)
     return work;
 }
 
+bool tyl_has_newer_holders(lua_State *L, int index, bool (*matters)(const ty_tensor *))
+{
+    if (!tyl_is_layout_known(L))
+        return true;
+    const void *mark = lua_touserdata(L, index);
+    lua_newuserdata(L, 0);
+    tyl_object *object = tyl_address_in(*tyl_top_slot(L));
+    lua_pop(L, 1);
+    for (; object && &object->userdata.data != mark; object = object->older) {
+        const tyl_handle *handle = handle_of(object);
+        if (handle ? handle->tensor && matters(handle->tensor) : may_finalize(object))
+            return true;
+    }
+    return !object || ((tyl_object *)L)->thread.heap->finalizing;
+}
+
 void tyl_free_young(tyl_young *y)
 {
     if (!y)

@@ -90,6 +90,39 @@ devices.each("a compiled function with changing shapes", function(device)
     end
   end)
 
+  it("takes a full collection for a new length only if the call's tensors may have escaped", function()
+    local kept = {}
+    local step = ty.compile(function(x)
+      local y = x * 2
+      local function shifted()
+        return y + 1
+      end
+      kept.last = #x == 9 and y or kept.last
+      return shifted():sum()
+    end)
+    local collect = spy.on(_G, "collectgarbage")
+    finally(function()
+      collect:revert()
+    end)
+    local function collects(length)
+      collect:clear()
+      expect.close(3 * length, step(ty.ones({ length }, { device = device })))
+      for _, call in ipairs(collect.calls) do
+        if call.vals.n == 0 then
+          return true
+        end
+      end
+      return false
+    end
+    local count = 0
+    for length = 10, 29 do
+      count = count + (collects(length) and 1 or 0)
+    end
+    assert.is_true(count < 10, count)
+    assert.is_true(collects(9))
+    expect.close(ty.full({ 9 }, 2), kept.last)
+  end)
+
   it("gives a shape that comes often kernels of its own", function()
     local step = ty.compile(function(x)
       return (x * 2):cumsum(1):sin():cumsum(1)

@@ -197,9 +197,12 @@ local function cores_of(variants)
   return cores
 end
 
-local function finish(self, plan, donors)
+local function finish(self, plan, donors, has_only_planned)
   local others = plan.others
-  collectgarbage() -- what survives has escaped from the function, and must get its values
+  -- What survives has escaped from the function, and must get its values.
+  if not (plan.sizes_vary and has_only_planned and core.sweep(self.core)) then
+    collectgarbage()
+  end
   self.heap_kb = collectgarbage("count")
   local ok, outcome = pcall(core.finish, self.core, plan.sizes_vary, cores_of(others), cores_of(donors))
   local donor = ok and donors[outcome]
@@ -221,14 +224,15 @@ end
 
 -- The handles of results let go of their tensors, and with them of the tape, and then get those of the call.
 local function run_first(self, arguments, returned, plan, donors)
-  local is_planned = {}
+  local is_planned, has_only_planned = {}, true
   for _, x in ipairs(returned) do
     is_planned[x] = is_planned[x] or core.is_planned(x) and not (self.keeps_tape and x.requires_grad)
     if is_planned[x] then
       x:free()
     end
+    has_only_planned = has_only_planned and is_planned[x]
   end
-  local donor, others = finish(self, plan, donors), plan.others
+  local donor, others = finish(self, plan, donors, has_only_planned), plan.others
   if not pcall(core.allocate, self.core) then
     while others[1] do
       table.remove(others):drop()

@@ -45,6 +45,7 @@ local OPENED, NOTED, READS_TABLES, OWN_LUA, USERS_LUA = 1, 2, 3, 4, 5
 ---@field self_guarded tycho.compile.Snapshot[]
 ---@field entries integer
 ---@field is_users table<function, boolean> Of each Lua function that has run.
+---@field newcomers? function[] In a resumed watch, those that had not run before: mostly the call's own closures.
 ---@field nested table<any, true> The prototypes whose closures may have been made during the call.
 ---@field strings table<string, true> Those that the code has held: no other can have been a key.
 ---@field users_strings table<string, true>
@@ -213,6 +214,7 @@ function Watcher:enter(fn)
   if self.is_users[fn] == nil then
     local names, is_users = bytecode.names(fn), not check.is_own_source(debug.getinfo(fn, "S").source)
     self.is_users[fn] = is_users
+    table.insert(self.newcomers or {}, fn)
     for text in pairs(names.strings) do
       self:touch_string(text, is_users)
     end
@@ -342,6 +344,7 @@ function Watcher:resume(core_recording, arguments)
     self.opened[x] = nil
   end
   self.recording, self.tensors, self.verdict, self.has_learnt = core_recording, {}, nil, false
+  self.newcomers = {}
   setmetatable(self.is_users, nil)
   return is_as_before
 end
@@ -431,7 +434,12 @@ function Watcher:finish(arguments)
   end
   -- One that keeps learning would guard more and more of what later calls do not read.
   self.finished = not (self.finished and self.has_learnt) and guards or nil
-  setmetatable(self.is_users, WEAK_KEYS) -- the call's closures must not keep its tensors
+  -- The call's closures must not keep its tensors, and only a full collection clears a weak table of them.
+  for _, fn in ipairs(self.newcomers or {}) do
+    self.is_users[fn] = nil
+  end
+  self.newcomers = nil
+  setmetatable(self.is_users, WEAK_KEYS)
   return guards
 end
 

@@ -23,22 +23,27 @@ static int end_of_run(const ty_graph *graph)
     return graph->count - graph->closing;
 }
 
-static bool may_be_timed(const ty_task *task)
+enum { SLOW_TO_COMPILE, QUICK_TO_COMPILE, TIMED, ROUNDS };
+
+/* What a library's algorithms are timed for goes last, so that the other steps' kernels compile meanwhile. */
+static int round_of(const ty_task *task)
 {
-    return (task->kernel == TY_KERNEL_MATMUL && ty_is_plain_matmul(task)) ||
-           (task->kernel >= TY_KERNEL_CONV && task->kernel <= TY_KERNEL_CONV_WEIGHT_GRAD);
+    if ((task->kernel == TY_KERNEL_MATMUL && ty_is_plain_matmul(task)) ||
+        (task->kernel >= TY_KERNEL_CONV && task->kernel <= TY_KERNEL_CONV_WEIGHT_GRAD))
+        return TIMED;
+    return task->kernel == TY_KERNEL_LOOP || task->kernel == TY_KERNEL_EACH ? QUICK_TO_COMPILE
+                                                                            : SLOW_TO_COMPILE;
 }
 
-/* Buffers without memory stand at address 0, which has every alignment. What a library's algorithms are timed
- * for goes last, so that the other steps' kernels compile meanwhile. */
+/* Buffers without memory stand at address 0, which has every alignment. */
 static ty_status warm_up(ty_replay *replay)
 {
     ty_device *device = replay->capturer;
-    for (int turn = 0, count = end_of_run(&replay->graph); turn < 2 * count; turn++) {
+    for (int turn = 0, count = end_of_run(&replay->graph); turn < ROUNDS * count; turn++) {
         ty_step *step = replay->graph.order[turn % count];
         ty_execution execution = {device, ty_current_stream(device), .warm_up = true, .replayed = true,
                                   .sizes_vary = replay->graph.sizes_vary};
-        if (may_be_timed(&step->task) != (turn >= count))
+        if (round_of(&step->task) != turn / count)
             continue;
         if (ty_execute(&step->task, &execution))
             break;

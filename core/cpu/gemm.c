@@ -177,6 +177,7 @@ void ty_gemm_run(const ty_gemm *matmul)
         p.m = 1;
     }
     int workers = ty_workers_for_time(ty_gemm_nanoseconds(&p));
+    p.wanted = workers == 1 ? p.wanted : NULL;
     if (p.m > 0 && p.n > 0 && !multiply_in_pieces(&p, workers))
         ty_parallel_shares(workers, multiply_share, &p);
 }

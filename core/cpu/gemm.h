@@ -15,6 +15,19 @@ typedef struct {
     int64_t a, b_row, depth;
 } ty_segment;
 
+/* Memory that is wanted next: runs of `length` bytes, `stride` apart, from run[at] until `end`. Blocks
+ * fetch it a line at a time between their multiplications, which hide the wait. */
+typedef struct {
+    const char *run, *end;
+    int64_t at, length, stride;
+} ty_lookahead;
+
+/* Several, to be fetched from the last to the first. */
+typedef struct {
+    ty_lookahead list[16];
+    int count;
+} ty_wanted;
+
 /* What is done to each part of c once it is complete, by the thread that has it in its cache. */
 typedef struct ty_gemm_ending {
     void (*run)(const struct ty_gemm_ending *, int64_t row, int64_t rows, int64_t column, int64_t columns);
@@ -35,6 +48,7 @@ typedef struct {
     const void *addend; /* optional: what beta multiplies in place of c, laid out like it */
     /* These are optional, and only for where ty_gemm_is_own. */
     float *a_sums;
+    ty_wanted *wanted; /* by the caller, next */
     const ty_gemm_ending *ending;
     int64_t row, column; /* of c's first element, as `ending` counts them */
     ty_dtype half_b;     /* optional: b alone is of this dtype, and is widened as it is read */

@@ -44,9 +44,8 @@ typedef struct {
     int64_t cleared; /* keys whose gradients have been begun */
     struct {
         int64_t batch, head, first;
-    } next;                  /* the block after this one */
-    ty_lookahead wanted[10]; /* what the matmuls fetch, from the last to the first */
-    int wanted_count;
+    } next; /* the block after this one */
+    ty_wanted wanted;
 } block;
 
 static size_t block_bytes(const attention *all)
@@ -120,13 +119,12 @@ static void multiply(block *owner, ty_matrix c, ty_matrix a, ty_matrix b, int64_
         part.rows = ty_block_rows(m - i);
         part.a = (const float *)a.data + i * a.row_stride;
         for (int64_t j = 0; j < n; j += TY_BLOCK_COLUMNS) {
-            part.ahead = owner->wanted_count ? &owner->wanted[owner->wanted_count - 1] : NULL;
+            part.ahead = ty_next_wanted(&owner->wanted);
             part.columns = (int)TY_MIN(TY_BLOCK_COLUMNS, n - j);
             part.b = (const float *)b.data + j;
             part.c = (float *)c.data + i * c.row_stride + j;
             part.addend = add ? part.c : NULL;
             TY_SIMD(ty_multiply_block)(&part);
-            owner->wanted_count -= part.ahead && part.ahead->run >= part.ahead->end;
         }
     }
 }
@@ -153,8 +151,8 @@ static void want_rows(block *b, int operand, int64_t batch, int64_t head, int64_
     int64_t size = (int64_t)ty_dtype_size(x->dtype), stride = rows.row_stride * size;
     const char *start = rows.data;
     if (stride > 0)
-        b->wanted[b->wanted_count++] = (ty_lookahead){start, start + side_for(x->size[2] - first) * stride, 0,
-                                                      x->size[3] * size, stride};
+        b->wanted.list[b->wanted.count++] = (ty_lookahead){
+            start, start + side_for(x->size[2] - first) * stride, 0, x->size[3] * size, stride};
 }
 
 /* Lists what follows the tile that ends at `key`: more keys, or else the results and the next queries. */
@@ -165,7 +163,7 @@ static void look_ahead(block *b, int64_t key)
     bool forward = b->all->task->kernel == TY_KERNEL_ATTENTION, is_last = key >= b->keys.to;
     bool moves_on =
         is_last && (b->next.batch != b->batch || b->next.head / b->all->group != b->head / b->all->group);
-    b->wanted_count = 0;
+    b->wanted.count = 0;
     for (int i = forward ? 1 : 3; i >= 0; i--)
         if (moves_on)
             want_rows(b, of_keys[i], b->next.batch, b->next.head, 0);

@@ -314,6 +314,7 @@ static void multiply_strip(const ty_gemm *p, slab *s, int64_t row, int rows, flo
         block.addend = addend ? addend + at + j : NULL;
         block.bias = first && p->bias ? (const float *)p->bias + s->column + j : NULL;
         block.ahead = ty_unfinished(s->next);
+        block.ahead = block.ahead ? block.ahead : ty_next_wanted(p->wanted);
         if (block.columns < TY_BLOCK_COLUMNS && s->last_panel) {
             block.b = s->last_panel;
             block.b_step = TY_BLOCK_COLUMNS;
@@ -351,8 +352,12 @@ static int64_t multiply_rows(const ty_gemm *p, slab *s, int64_t first, int64_t e
 
 static ty_lookahead lookahead_at_slab(const ty_gemm *p, const slab *s)
 {
-    return lookahead_at(p->b, ty_gemm_b_dtype(p), s->depth_at, p->packed_b ? 0 : s->depth, s->column,
-                        s->columns);
+    if (!p->packed_b)
+        return lookahead_at(p->b, ty_gemm_b_dtype(p), s->depth_at, s->depth, s->column, s->columns);
+    ty_matrix panels = {p->packed_b, p->k * TY_BLOCK_COLUMNS, 1};
+    return lookahead_at(panels, TY_FLOAT32, s->column / TY_BLOCK_COLUMNS,
+                        p->b_is_streamed ? ty_divide_up(s->columns, TY_BLOCK_COLUMNS) : 0,
+                        s->depth_at * TY_BLOCK_COLUMNS, s->depth * TY_BLOCK_COLUMNS);
 }
 
 static void pass_rows_across(const ty_gemm *p, slab *s, const slab *following)
@@ -388,7 +393,8 @@ static void multiply_short(const ty_gemm *p, float *buffer)
         int64_t j = (s.column + s.columns) % p->n, k = j ? s.depth_at : s.depth_at + depth;
         following = slab_at(p, k, depth, j, NARROW_COLUMNS);
         place_slab(p, &s, false, buffer);
-        s.next[0] = lookahead_at_slab(p, &following);
+        slab next_matrix = {0, depth, ty_round_up(p->n, TY_BLOCK_COLUMNS), s.columns};
+        s.next[0] = lookahead_at_slab(p, !following.columns && p->packed_b ? &next_matrix : &following);
         s.next[1] = lookahead_at(p->a, TY_FLOAT32, 0, j ? 0 : p->m, k, following.depth);
         multiply_rows(p, &s, 0, p->m);
     }
@@ -404,24 +410,10 @@ static void multiply_slabs(const ty_gemm *p, int64_t depth, int64_t columns, boo
     }
 }
 
-/* Takes a packed b in the order of memory, and fetches what follows each slab. */
-static void multiply_streamed(const ty_gemm *p)
-{
-    int64_t depth = even_part(p->k, MOST_DEPTH, 16);
-    for (int64_t j = 0; j < p->n; j += TY_BLOCK_COLUMNS)
-        for (int64_t k = 0; k < p->k; k += depth) {
-            slab s = {k, TY_MIN(depth, p->k - k), j, TY_MIN(TY_BLOCK_COLUMNS, p->n - j)};
-            place_slab(p, &s, false, NULL);
-            s.next[0] = lookahead_at((ty_matrix){s.data, TY_BLOCK_COLUMNS, 1}, TY_FLOAT32, s.depth, depth, 0,
-                                     TY_BLOCK_COLUMNS);
-            multiply_rows(p, &s, 0, p->m);
-        }
-}
-
 void TY_SIMD(ty_multiply_floats)(const ty_gemm *p)
 {
     if (p->packed_b && p->b_is_streamed && p->m <= SHORT_ROWS) {
-        multiply_streamed(p);
+        multiply_short(p, NULL);
         return;
     }
     if (!p->packed_b && !p->a_sums && p->m <= 8 && p->a.column_stride == 1 && p->b.row_stride == 1 &&

@@ -13,13 +13,6 @@
 // NOLINTNEXTLINE(*-macro-parentheses)
 #define TY_EACH(i, count) TY_UNROLL for (ptrdiff_t i = 0; (i) < (count); (i)++)
 
-/* Memory that is wanted next: runs of `length` bytes, `stride` apart, from run[at] until `end`. Blocks
- * fetch it a line at a time between their multiplications, which hide the wait. */
-typedef struct {
-    const char *run, *end;
-    int64_t at, length, stride;
-} ty_lookahead;
-
 TY_INLINE void ty_fetch_line(ty_lookahead *ahead)
 {
     __builtin_prefetch(ahead->run + ahead->at, 0, 2);
@@ -41,6 +34,14 @@ static inline ty_lookahead ty_lookahead_over(const float *data, int64_t count, i
 static inline ty_lookahead *ty_unfinished(ty_lookahead *pair)
 {
     return pair[0].run < pair[0].end ? pair : pair[1].run < pair[1].end ? pair + 1 : NULL;
+}
+
+static inline ty_lookahead *ty_next_wanted(ty_wanted *wanted)
+{
+    for (; wanted && wanted->count > 0; wanted->count--)
+        if (wanted->list[wanted->count - 1].run < wanted->list[wanted->count - 1].end)
+            return &wanted->list[wanted->count - 1];
+    return NULL;
 }
 
 /* For work in steps that are too short to fetch by themselves: `bytes` more of a ty_lookahead_over. */

@@ -5,7 +5,7 @@
 #include "cpu/sequence.h"
 #include "cpu/simd/vector_math.h"
 
-enum { PANEL = 64, FEWEST_STEPS_TO_PACK = 4, STREAMED_HIDDEN = 320, AHEAD = 2 /* sequences */ };
+enum { PANEL = 64, FEWEST_STEPS_TO_PACK = 4, STREAMED_HIDDEN = 320 };
 
 /* Calls an inline function with the layer's cell as a constant second argument. */
 #define FOR_CELL(function, l, ...) \
@@ -122,12 +122,13 @@ TY_INLINE void write_gates(const layer *l, float *to, int64_t i, int lanes, cons
 }
 
 /* The operands are far larger than the cache, and a piece's part of them is in short runs. */
-static void prefetch(const layer *l, const piece *p, int operand, int64_t t, int64_t sequence, int gates)
+static void want(ty_wanted *wanted, const layer *l, const piece *p, int operand, int64_t t, int gates)
 {
-    const float *first = sequence < p->end ? at(l, p, operand, t, sequence, gates) : NULL;
-    for (int g = 0; first && g < gates; g++)
-        for (int64_t i = 0; i < p->units; i += 16)
-            __builtin_prefetch(first + g * l->hidden + i);
+    const char *first = (const char *)at(l, p, operand, t, p->first, gates);
+    int64_t size = sizeof(float), stride = gates * l->hidden * size;
+    for (int g = 0; first && g < gates; g++, first += l->hidden * size)
+        wanted->list[wanted->count++] =
+            (ty_lookahead){first, first + (p->end - p->first) * stride, 0, p->units * size, stride};
 }
 
 /* ---- Forwards ---- */
@@ -157,10 +158,6 @@ TY_INLINE void advance(ty_cell cell, const ty_floats *x, const ty_floats *own, t
 /* `cell` is a constant wherever this is inlined. */
 TY_INLINE void advance_sequence(const layer *l, ty_cell cell, const piece *p, int64_t s)
 {
-    prefetch(l, p, TY_RECURRENCE_PROJECTED, p->t, s + AHEAD, l->gates);
-    prefetch(l, p, TY_RECURRENCE_GATES, p->t, s + AHEAD, 4);
-    prefetch(l, p, TY_RECURRENCE_STATES, p->after, s + AHEAD, 1);
-    prefetch(l, p, TY_RECURRENCE_CELLS, p->after, s + AHEAD, 1);
     const float *recurrent = recurrent_at(l, p, 0, s);
     bool ended = has_ended(l, p, s);
     const float *projected = at(l, p, TY_RECURRENCE_PROJECTED, p->t, s, l->gates);
@@ -189,8 +186,15 @@ TY_INLINE void advance_sequence(const layer *l, ty_cell cell, const piece *p, in
 static void advance_piece(const layer *l, const piece *p)
 {
     const float *bias = l->data[TY_RECURRENCE_BIAS];
+    ty_wanted wanted;
+    wanted.count = 0;
+    want(&wanted, l, p, TY_RECURRENCE_GATES, p->t, 4);
+    want(&wanted, l, p, TY_RECURRENCE_STATES, p->after, 1);
+    want(&wanted, l, p, TY_RECURRENCE_CELLS, p->after, 1);
+    want(&wanted, l, p, TY_RECURRENCE_PROJECTED, p->t, l->gates);
     for (int gate = 0; gate < l->gates; gate++) {
         ty_gemm matmul = matmul_for(l, p, gate);
+        matmul.wanted = &wanted;
         matmul.a =
             (ty_matrix){at(l, p, TY_RECURRENCE_STATES, p->before, p->first, 1) - p->unit, l->hidden, 1};
         matmul.c = recurrent_at(l, p, gate, p->first);
@@ -253,11 +257,6 @@ TY_INLINE void retreat_sequence(const layer *l, ty_cell cell, const piece *p, in
         after = at(l, p, kept, p->after, s, 1);
         d_projected = at(l, p, TY_RECURRENCE_D_PROJECTED, p->t, s, l->gates);
         d_recurrent = at(l, p, TY_RECURRENCE_D_RECURRENT, p->t, s, 3);
-        prefetch(l, p, TY_RECURRENCE_GATES, p->t, s + AHEAD, 4);
-        prefetch(l, p, kept, p->before, s + AHEAD, 1);
-        prefetch(l, p, TY_RECURRENCE_D_STATES, p->after, s + AHEAD, 1);
-        prefetch(l, p, TY_RECURRENCE_D_CELLS, p->after, s + AHEAD, 1);
-        prefetch(l, p, TY_RECURRENCE_D_PROJECTED, p->t, s + AHEAD, l->gates);
     }
     bool moves = !only_gather && !has_ended(l, p, s);
     for (int64_t i = 0; i < p->units; i += TY_LANES) {
@@ -275,14 +274,26 @@ TY_INLINE void retreat_sequence(const layer *l, ty_cell cell, const piece *p, in
     }
 }
 
-static void pass_through_weights(const layer *l, const piece *p)
+/* Fetches what the step of `earlier` needs meanwhile. */
+static void pass_through_weights(const layer *l, const piece *p, const piece *earlier)
 {
+    ty_wanted wanted;
+    wanted.count = 0;
+    if (l->number >= 0) {
+        want(&wanted, l, earlier, TY_RECURRENCE_D_PROJECTED, earlier->t, l->gates);
+        want(&wanted, l, earlier, l->cell == TY_CELL_LSTM ? TY_RECURRENCE_CELLS : TY_RECURRENCE_STATES,
+             earlier->before, 1);
+        want(&wanted, l, earlier, TY_RECURRENCE_D_STATES, earlier->after, 1);
+        want(&wanted, l, earlier, TY_RECURRENCE_D_CELLS, earlier->after, 1);
+        want(&wanted, l, earlier, TY_RECURRENCE_GATES, earlier->t, 4);
+    }
     int gradient = l->cell == TY_CELL_GRU ? TY_RECURRENCE_D_RECURRENT : TY_RECURRENCE_D_PROJECTED;
     ty_gemm matmul = matmul_for(l, p, 0);
     matmul.a = (ty_matrix){at(l, p, gradient, p->t, p->first, l->gates) - p->unit, matmul.k, 1};
     matmul.c = at(l, p, TY_RECURRENCE_D_H, 0, p->first, 1);
     matmul.c_stride = l->hidden;
     matmul.beta = 1;
+    matmul.wanted = &wanted;
     ty_gemm_run(&matmul);
 }
 
@@ -293,7 +304,7 @@ static void retreat_items(void *context, int64_t first, int64_t end, int worker)
     for (int64_t item = first; item < end; item++) {
         piece later = piece_at(l, item, l->number + 1), p = piece_at(l, item, l->number);
         if (l->number + 1 < l->steps)
-            pass_through_weights(l, &later);
+            pass_through_weights(l, &later, &p);
         for (int64_t sequence = p.first; sequence < p.end; sequence++)
             FOR_CELL(retreat_sequence, l, &p, sequence, l->number < 0);
     }

@@ -10,9 +10,6 @@
 #define TY_BLOCK_VECTORS (TY_VECTOR_REGISTERS == 32 ? 4 : 2)
 #define TY_BLOCK_COLUMNS ((int64_t)TY_BLOCK_VECTORS * TY_LANES)
 
-// NOLINTNEXTLINE(*-macro-parentheses)
-#define TY_EACH(i, count) TY_UNROLL for (ptrdiff_t i = 0; (i) < (count); (i)++)
-
 TY_INLINE void ty_fetch_line(ty_lookahead *ahead)
 {
     __builtin_prefetch(ahead->run + ahead->at, 0, 2);

@@ -4,6 +4,7 @@
 #include "cpu/simd/vector.h"
 
 #define BAND 32 /* channels done together */
+#define FLOATS_AHEAD 2048
 
 /* Along one dimension, the window's elements [first, end) are inside the image. */
 typedef struct {
@@ -37,51 +38,104 @@ TY_INLINE double divisor_of(const ty_pooling *p, const span *s)
 
 typedef enum { MAXIMUM, AVERAGE, MAXIMUM_GRAD, AVERAGE_GRAD } mode;
 
-// NOLINTBEGIN(bugprone-macro-parentheses): T is a type
-#define FOR_TYPE(T) \
-    /* Visits one element of a window. */ \
-    TY_INLINE void visit_##T(mode how, T *large, T *small, int32_t *choice, int32_t number, T divisor, \
-                             int count) \
-    { \
-        TY_INDEPENDENT \
-        for (int c = 0; c < count; c++) { \
-            T x = large[c], y = small[c]; \
-            if (how == MAXIMUM) { \
-                int32_t chosen = choice[c]; \
-                bool better = (x > y) | isnan(x); \
-                small[c] = better ? x : y; \
-                choice[c] = better ? number : chosen; \
-            } else if (how == AVERAGE) { \
-                small[c] = y + x; \
-            } else { \
-                large[c] = x + (how == AVERAGE_GRAD ? y / divisor : choice[c] == number ? y : 0); \
-            } \
-        } \
-    } \
-    TY_INLINE void window_##T(const ty_pooling *p, mode how, const span *s, T *image, T *small, \
-                              int32_t *choice, int count) \
-    { \
-        const int64_t *size = p->large.size, *dilation = p->as.dilation; \
-        T divisor = how == AVERAGE || how == AVERAGE_GRAD ? (T)divisor_of(p, s) : 1; \
-        for (int c = 0; (how == MAXIMUM || how == AVERAGE) && c < count; c++) { \
-            small[c] = how == MAXIMUM ? -INFINITY : 0; \
-            choice[c] = (int32_t)((s[0].first * s[1].extent + s[1].first) * s[2].extent + s[2].first); \
-        } \
-        for (int64_t i = s[0].first; i < s[0].end; i++) \
-            for (int64_t j = s[1].first; j < s[1].end; j++) { \
-                int64_t row = (s[0].start + i * dilation[0]) * size[1] + s[1].start + j * dilation[1]; \
-                for (int64_t k = s[2].first; k < s[2].end; k++) \
-                    visit_##T( \
-                        how, image + (row * size[2] + s[2].start + k * dilation[2]) * p->large.channels, \
-                        small, choice, (int32_t)((i * s[1].extent + j) * s[2].extent + k), divisor, count); \
-            } \
-        for (int c = 0; how == AVERAGE && c < count; c++) \
-            small[c] /= divisor; \
-    }
-// NOLINTEND(bugprone-macro-parentheses)
+/* Runs its statement for each element of the window inside the image, with its `number` and its `offset`. */
+#define EACH_TAP(p, s) \
+    for (int64_t i = (s)[0].first; i < (s)[0].end; i++) \
+        for (int64_t j = (s)[1].first; j < (s)[1].end; j++) \
+            for (int64_t number = first_number(s, i, j), offset = first_offset(p, s, i, j), \
+                         k = (s)[2].first; \
+                 k < (s)[2].end; k++, number++, offset += (p)->as.dilation[2] * (p)->large.channels)
 
-FOR_TYPE(float)
-FOR_TYPE(double)
+TY_INLINE int64_t first_number(const span *s, int64_t i, int64_t j)
+{
+    return (i * s[1].extent + j) * s[2].extent + s[2].first;
+}
+
+TY_INLINE int64_t first_offset(const ty_pooling *p, const span *s, int64_t i, int64_t j)
+{
+    const int64_t *size = p->large.size, *dilation = p->as.dilation;
+    int64_t row = (s[0].start + i * dilation[0]) * size[1] + s[1].start + j * dilation[1];
+    return (row * size[2] + s[2].start + s[2].first * dilation[2]) * p->large.channels;
+}
+
+TY_INLINE ty_ints read_lanes(const int32_t *from, int lanes)
+{
+    ty_ints v = {0};
+    memcpy(&v, from, sizeof v);
+    return v & ty_first_lanes(lanes);
+}
+
+/* Of `vectors` times `lanes` channels. */
+TY_INLINE void pool_floats(const ty_pooling *p, mode how, const span *s, float *image, float *small,
+                           int32_t *choices, int vectors, int lanes)
+{
+    bool forward = how == MAXIMUM || how == AVERAGE;
+    float divisor = how == AVERAGE || how == AVERAGE_GRAD ? (float)divisor_of(p, s) : 1;
+    ty_floats y[BAND / TY_LANES];
+    ty_ints choice[BAND / TY_LANES];
+    TY_EACH (v, vectors) {
+        y[v] = forward ? ty_splat(how == MAXIMUM ? -INFINITY : 0)
+                       : ty_load_up_to(small + v * TY_LANES, lanes) / divisor;
+        choice[v] = how == MAXIMUM_GRAD ? read_lanes(choices + v * TY_LANES, lanes)
+                                        : (ty_ints){0} + (int32_t)first_number(s, s[0].first, s[1].first);
+    }
+    EACH_TAP (p, s)
+        TY_EACH (v, vectors) {
+            float *at = image + offset + v * TY_LANES;
+            if (forward && v * TY_LANES % 16 == 0)
+                __builtin_prefetch(at + FLOATS_AHEAD);
+            ty_floats x = ty_load_up_to(at, lanes);
+            ty_ints numbers = (ty_ints){0} + (int32_t)number,
+                    better = (x > y[v]) | (x != x); // NOLINT(misc-redundant-expression)
+            if (how == MAXIMUM) {
+                y[v] = ty_select(better, x, y[v]);
+                choice[v] = (ty_ints)ty_select(better, (ty_floats)numbers, (ty_floats)choice[v]);
+            } else if (how == AVERAGE) {
+                y[v] += x;
+            } else {
+                ty_store_up_to(
+                    at,
+                    x + (how == AVERAGE_GRAD ? y[v] : (ty_floats)((choice[v] == numbers) & (ty_ints)y[v])),
+                    lanes);
+            }
+        }
+    if (!forward)
+        return;
+    TY_EACH (v, vectors) {
+        ty_store_up_to(small + v * TY_LANES, y[v] / divisor, lanes);
+        memcpy(choices + v * TY_LANES, &choice[v], sizeof choice[v]);
+    }
+}
+
+TY_INLINE void pool_doubles(const ty_pooling *p, mode how, const span *s, double *image, double *small,
+                            int32_t *choice, int count)
+{
+    double divisor = how == AVERAGE || how == AVERAGE_GRAD ? divisor_of(p, s) : 1;
+    for (int c = 0; (how == MAXIMUM || how == AVERAGE) && c < count; c++) {
+        small[c] = how == MAXIMUM ? -INFINITY : 0;
+        choice[c] = (int32_t)first_number(s, s[0].first, s[1].first);
+    }
+    EACH_TAP (p, s) {
+        TY_INDEPENDENT
+        for (int c = 0; c < count; c++) {
+            double x = image[offset + c], y = small[c];
+            if (how == MAXIMUM) {
+                int32_t chosen = choice[c];
+                bool better = (x > y) | isnan(x);
+                small[c] = better ? x : y;
+                choice[c] = better ? (int32_t)number : chosen;
+            } else if (how == AVERAGE) {
+                small[c] = y + x;
+            } else {
+                image[offset + c] = x + (how == AVERAGE_GRAD            ? y / divisor
+                                         : choice[c] == (int32_t)number ? y
+                                                                        : 0);
+            }
+        }
+    }
+    for (int c = 0; how == AVERAGE && c < count; c++)
+        small[c] /= divisor;
+}
 
 TY_INLINE void read_choices(const ty_pooling *p, int64_t at, int32_t *choice, int count)
 {
@@ -109,12 +163,14 @@ TY_INLINE void pool_band(const ty_pooling *p, mode how, const span *s, int64_t l
     _Alignas(64) int32_t choice[BAND];
     if (how == MAXIMUM_GRAD)
         read_choices(p, small, choice, count);
-    if (p->dtype == TY_FLOAT32)
-        window_float(p, how, s, (float *)p->large_data + large, (float *)p->small_data + small, choice,
+    float *image = (float *)p->large_data + large, *pixel = (float *)p->small_data + small;
+    if (p->dtype != TY_FLOAT32)
+        pool_doubles(p, how, s, (double *)p->large_data + large, (double *)p->small_data + small, choice,
                      count);
+    else if (count >= TY_LANES)
+        pool_floats(p, how, s, image, pixel, choice, count / TY_LANES, TY_LANES);
     else
-        window_double(p, how, s, (double *)p->large_data + large, (double *)p->small_data + small, choice,
-                      count);
+        pool_floats(p, how, s, image, pixel, choice, 1, count);
     if (how == MAXIMUM && p->choice)
         write_choices(p, small, choice, count);
 }
@@ -135,8 +191,12 @@ TY_INLINE void pool_pixels(const ty_pooling *p, mode how, int64_t first, int64_t
         /* A band of known width stays in registers. */
         for (; c + BAND <= channels; c += BAND)
             pool_band(p, how, s, image + c, pixel * channels + c, BAND);
+        for (; c + BAND / 2 <= channels; c += BAND / 2)
+            pool_band(p, how, s, image + c, pixel * channels + c, BAND / 2);
+        for (; c + TY_LANES <= channels && TY_LANES < BAND / 2; c += TY_LANES)
+            pool_band(p, how, s, image + c, pixel * channels + c, TY_LANES);
         if (c < channels)
-            pool_band(p, how, s, image + c, pixel * channels + c, (int)(channels - c));
+            pool_band(p, how, s, image + c, pixel * channels + c, (int)(channels - c) & (TY_LANES - 1));
     }
 }
 

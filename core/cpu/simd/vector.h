@@ -6,6 +6,7 @@
 #include "cpu/isa.h"
 
 #include <math.h>
+#include <stddef.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -43,6 +44,8 @@
 #else
 #define TY_UNROLL _Pragma("GCC unroll 32")
 #endif
+// NOLINTNEXTLINE(*-macro-parentheses)
+#define TY_EACH(i, count) TY_UNROLL for (ptrdiff_t i = 0; (i) < (count); (i)++)
 #define TY_INDEPENDENT _Pragma("omp simd") /* before a loop whose turns may run at once */
 
 typedef float ty_floats __attribute__((vector_size(TY_VECTOR_BYTES)));

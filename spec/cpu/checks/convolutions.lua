@@ -170,6 +170,15 @@ do
   assert(weight.grad:eq(math.huge):sum():item() == 9 * 32 and not weight.grad:isnan():any():item())
 end
 
+-- float64 pools in loops of its own. The channels end in each width of band.
+for _, channels in ipairs({ 3, 61 }) do
+  for _, pool in ipairs({ "max_pool2d", "avg_pool2d" }) do
+    support.agree_with_doubles(function(x)
+      return F[pool](x, 3, 2, 1)
+    end, { support.integers({ 2, channels, 7, 8 }) }, pool .. " of " .. channels, 1e-6)
+  end
+end
+
 math.randomseed(1)
 for trial = 1, 60 do
   local groups = math.random(4) == 1 and math.random(2, 3) or 1

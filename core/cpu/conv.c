@@ -158,14 +158,14 @@ static bool suits_winograd(const ty_convolution *conv)
 static bool suits_regions(const ty_convolution *conv)
 {
     if (conv->kernel == TY_KERNEL_CONV_WEIGHT_GRAD)
-        return is_depthwise(conv) || (conv->as.groups == 1 && ty_weight_count(conv) <= 2L * LARGE_WEIGHT);
+        return is_depthwise(conv) || (conv->as.groups == 1 && ty_weight_count(conv) <= LARGE_WEIGHT);
     /* A few channels would leave most lanes idle, where a whole window of them does not. */
     return conv->kernel == TY_KERNEL_CONV || conv->x.channels > 4 || conv->as.groups > 1;
 }
 
 static ty_status convolve_in_place(const ty_convolution *conv, ty_execution *execution, bool *taken)
 {
-    *taken = is_pointwise(conv) && ty_weight_count(conv) > LARGE_WEIGHT / 4;
+    *taken = is_pointwise(conv) && ty_weight_count(conv) >= LARGE_WEIGHT / 4;
     if (*taken)
         multiply_pixels(conv);
     else if (suits_winograd(conv))

@@ -26,14 +26,32 @@ void TY_SIMD(ty_pack_filters)(const ty_convolution *conv, int64_t group, int64_t
     }
 }
 
+/* For the input's gradient, items are taps of a group, so that the weight is read in long runs. */
+static void pack_taps(void *context, int64_t first, int64_t end, int worker)
+{
+    (void)worker;
+    const job *work = context;
+    const ty_convolution *conv = work->regions->conv;
+    int64_t taps = conv->weight.pixels, filters = work->regions->depth, channels = conv->weight.channels;
+    for (int64_t item = first; item < end; item++) {
+        int64_t group = item / taps, tap = item % taps;
+        ty_matrix slice = {(const float *)conv->weight_data + (group * filters * taps + tap) * channels,
+                           taps * channels, 1};
+        TY_SIMD(ty_pack_panels)
+        (work->packed + group * work->group_panels * work->panel_floats +
+             (taps - 1 - tap) * filters * TY_BLOCK_COLUMNS,
+         work->panel_floats, &slice, filters, channels);
+    }
+}
+
 static void pack_weights(void *context, int64_t first, int64_t end, int worker)
 {
     (void)worker;
     const job *work = context;
     for (int64_t panel = first; panel < end; panel++)
         TY_SIMD(ty_pack_filters)
-        (work->regions->conv, panel / work->group_panels, panel % work->group_panels * TY_BLOCK_COLUMNS,
-         work->packed + panel * work->panel_floats);
+    (work->regions->conv, panel / work->group_panels, panel % work->group_panels * TY_BLOCK_COLUMNS,
+     work->packed + panel * work->panel_floats);
 }
 
 /* One panel of the weights at a time, so that it stays in the cache. */
@@ -96,7 +114,10 @@ ty_status TY_SIMD(ty_convolve_directly)(const ty_regions *regions, ty_execution 
     int64_t panels = work.group_panels * conv->as.groups;
     TY_TRY(
         ty_scratch(execution, (size_t)(panels * work.panel_floats) * sizeof(float), (void **)&work.packed));
-    ty_parallel_for(panels, 0.5 * (double)work.panel_floats, pack_weights, &work);
+    bool by_taps = conv->kernel == TY_KERNEL_CONV_INPUT_GRAD && conv->weight.pixels > 1;
+    int64_t items = by_taps ? conv->as.groups * conv->weight.pixels : panels;
+    ty_parallel_for(items, 0.5 * (double)(panels * work.panel_floats) / (double)items,
+                    by_taps ? pack_taps : pack_weights, &work);
     ty_parallel_for(work.parts, ty_conv_nanoseconds(conv) / (double)work.parts, convolve_parts, &work);
     return TY_OK;
 }

@@ -182,12 +182,34 @@ static ty_lookahead lookahead_at(ty_matrix x, ty_dtype dtype, int64_t row, int64
     return (ty_lookahead){first, first + runs * stride, 0, length * size, stride};
 }
 
+/* Rows of a transposed a that are a large power of two apart evict each other before a band is done. So the
+ * next band is moved to a dense copy instead of being fetched, a portion after each block. */
+typedef struct {
+    const float *from;
+    float *to;
+    int64_t step, left, portion; /* along the depth */
+} band_mover;
+
+/* Lets `ahead` go on to the portion after the next. */
+static void move_portion(band_mover *band, ty_lookahead *ahead)
+{
+    band_mover at = *band;
+    for (int64_t k = TY_MIN(at.portion, at.left); k > 0;
+         k--, at.left--, at.from += at.step, at.to += BAND_ROWS)
+        TY_EACH (v, BAND_ROWS / TY_LANES)
+            ty_store(at.to + v * TY_LANES, ty_load(at.from + v * TY_LANES));
+    ahead->end = (const char *)(at.from + TY_MIN(2 * at.portion, at.left) * at.step);
+    *band = at;
+}
+
 /* Rows [depth_at, depth_at + depth) and columns [column, column + columns) of b, as the blocks read them. */
 typedef struct {
     int64_t depth_at, depth, column, columns;
     const float *data;
     int64_t step, panel_stride;
-    ty_lookahead next[2];    /* what is wanted sooner, and later */
+    ty_lookahead next[2]; /* what is wanted sooner, and later */
+    band_mover next_band;
+    const float *band;       /* optional: a dense copy of a's rows in hand */
     int64_t ended;           /* rows that have had their ending */
     const float *last_panel; /* a padded copy, where `data` is b itself and ends within a vector */
 } slab;
@@ -301,7 +323,8 @@ static void multiply_strip(const ty_gemm *p, slab *s, int64_t row, int rows, flo
                            .beta = first ? (float)p->beta : 1,
                            .rows = rows,
                            .a_copy = rows == TY_BLOCK_ROWS ? copy : NULL};
-    ty_matrix a = a_from(p, row, s->depth_at);
+    ty_matrix a =
+        s->band ? (ty_matrix){s->band + row % BAND_ROWS, 1, BAND_ROWS} : a_from(p, row, s->depth_at);
     read_a_from(&block, a_rows, a);
     TY_EACH (i, TY_BLOCK_ROWS)
         c_rows[i] = i * p->c_stride;
@@ -323,6 +346,8 @@ static void multiply_strip(const ty_gemm *p, slab *s, int64_t row, int rows, flo
         if (block.a_copy)
             read_a_from(&block, a_rows, a = (ty_matrix){copy, 1, TY_BLOCK_ROWS});
         block.a_copy = NULL;
+        if (s->next_band.left)
+            move_portion(&s->next_band, &s->next[0]);
     }
     if (p->a_sums && s->column == 0)
         sum_rows(p->a_sums + row, a, rows, s->depth, first);
@@ -363,11 +388,24 @@ static ty_lookahead lookahead_at_slab(const ty_gemm *p, const slab *s)
 static void pass_rows_across(const ty_gemm *p, slab *s, const slab *following)
 {
     int64_t step = p->a.column_stride != 1 ? BAND_ROWS : s->depth > 64 ? TY_BLOCK_ROWS : ENDING_ROWS;
+    _Alignas(64) float bands[2][BAND_ROWS * MOST_DEPTH];
+    int64_t blocks = BAND_ROWS / TY_BLOCK_ROWS * ty_divide_up(s->columns, TY_BLOCK_COLUMNS);
+    /* With AVX-512 the moves cost as much as they save. */
+    bool moves = TY_VECTOR_BYTES < 64 && p->a.column_stride % 512 == 0 && wants_packed_a(p, s->depth) &&
+                 s->columns >= 64;
     for (int64_t row = 0; row < p->m; row = multiply_rows(p, s, row, row + step)) {
+        s->band = s->next_band.from ? bands[row / BAND_ROWS % 2] : NULL;
+        s->next_band = (band_mover){NULL};
+        if (moves && row + 2 * step <= p->m)
+            s->next_band =
+                (band_mover){a_from(p, row + step, s->depth_at).data, bands[(row / BAND_ROWS + 1) % 2],
+                             p->a.column_stride, s->depth, ty_divide_up(s->depth, blocks)};
         const slab *next = row + step < p->m ? s : following;
         int64_t next_row = next == s ? row + step : 0;
         s->next[0] = lookahead_at(p->a, TY_FLOAT32, next_row, TY_MIN(step, p->m - next_row), next->depth_at,
                                   next->depth);
+        if (s->next_band.from)
+            s->next[0].end = s->next[0].run + TY_MIN(2 * s->next_band.portion, s->depth) * s->next[0].stride;
         if (!s->next[1].run && p->m - row <= FETCHING_ROWS + step)
             s->next[1] = lookahead_at_slab(p, following);
     }

@@ -9,6 +9,7 @@
 #include "cuda/operands.h"
 #include "cuda/tune.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -16,6 +17,7 @@ enum { RECORD_FORMAT = 1, TRIES = 8, MOST_WORKSPACE = 32 << 20 };
 /* Summing a's rows inside the matmul saves a launch but slows the matmul: it pays up to this many elements.
  */
 enum { MOST_SUMMED = 1 << 20 };
+enum { MOST_LENDERS = 4, FEW_WAVES = 4 };
 
 static struct {
     TY_CUBLASLT_CALLS(TY_CUDA_POINTER)
@@ -189,10 +191,12 @@ typedef struct {
     problem problem;
     cublasLtHandle_t handle;
     cublasLtMatrixLayout_t layout[MATRICES];
-    bool supported;
+    bool supported, has_borrowed;
+    cublasLtMatmulHeuristicResult_t borrowed; /* from a problem of like sizes, for runs whose sizes vary */
     pthread_mutex_t lock; /* over the rest: each call writes its addresses into the description */
     cublasLtMatmulDesc_t description;
     cublasLtMatmulHeuristicResult_t algorithm;
+    bool has_own;
     atomic_bool timed;
 } plan;
 
@@ -253,14 +257,19 @@ static ty_status set_preferences(cublasLtMatmulPreference_t preference, const pr
     return PREFER(MIN_ALIGNMENT_D_BYTES, uint32_t, p->matrix[D].alignment);
 }
 
+/* The library looks at how the epilogue's addresses are aligned, and a task being recorded has none. */
+static ty_status bind_aligned_epilogue(plan *p)
+{
+    void *aligned = (void *)(uintptr_t)(256 + p->problem.matrix[D].alignment);
+    return bind_epilogue(p, aligned, aligned);
+}
+
 /* The heuristic's algorithms, likeliest first. Returns how many. */
 static int list_algorithms(plan *p, uint64_t workspace, int most, cublasLtMatmulHeuristicResult_t *found)
 {
-    /* The heuristic looks at how the epilogue's addresses are aligned, and a task being recorded has none. */
-    void *aligned = (void *)(uintptr_t)(256 + p->problem.matrix[D].alignment);
     cublasLtMatmulPreference_t preference;
     int count = 0;
-    if (bind_epilogue(p, aligned, aligned) || LT(cublasLtMatmulPreferenceCreate, &preference))
+    if (bind_aligned_epilogue(p) || LT(cublasLtMatmulPreferenceCreate, &preference))
         return 0;
     if (set_preferences(preference, &p->problem, workspace) == TY_OK) {
         cublasStatus_t status =
@@ -272,6 +281,62 @@ static int list_algorithms(plan *p, uint64_t workspace, int most, cublasLtMatmul
     }
     lt.cublasLtMatmulPreferenceDestroy(preference);
     return count;
+}
+
+/* ---- Borrowing ---- */
+
+/* The heuristic has another kernel for nearly every size, and each takes milliseconds to load. So runs whose
+ * sizes vary share its first answers for each class of problems. */
+static ty_table lenders = TY_TABLE_INIT;
+
+/* A size's octave, and how it is aligned. */
+static int64_t class_of_size(int64_t size, int64_t most_aligned)
+{
+    int64_t aligned = size | most_aligned;
+    return size ? (int64_t)__builtin_clzll((uint64_t)size) << 8 | (aligned & -aligned) : 0;
+}
+
+typedef struct {
+    problem like;
+    int64_t lender; /* a class has another for the sizes that the earlier ones do not suit */
+} problem_class;
+
+static problem_class class_of(const problem *p)
+{
+    problem_class class = {*p};
+    for (matrix *x = class.like.matrix; x < class.like.matrix + MATRICES; x++) {
+        x->rows = class_of_size(x->rows, 16), x->columns = class_of_size(x->columns, 1);
+        x->leading = class_of_size(x->leading, 16), x->batch_stride = class_of_size(x->batch_stride, 16);
+    }
+    return class;
+}
+
+/* Not if the blocks would need one more wave than the lender's. */
+static bool borrow(plan *p, const cublasLtMatmulHeuristicResult_t *lent)
+{
+    p->has_borrowed =
+        !bind_aligned_epilogue(p) &&
+        lt.cublasLtMatmulAlgoCheck(p->handle, p->description, p->layout[A], p->layout[B], p->layout[D],
+                                   p->layout[D], &lent->algo, &p->borrowed) == CUBLAS_STATUS_SUCCESS &&
+        p->borrowed.workspaceSize <= MOST_WORKSPACE &&
+        (lent->wavesCount > FEW_WAVES || p->borrowed.wavesCount <= ceilf(lent->wavesCount));
+    p->borrowed.algo = lent->algo;
+    return p->has_borrowed;
+}
+
+/* False if the library has none. */
+static bool find_algorithm(plan *p)
+{
+    problem_class class = class_of(&p->problem);
+    for (const void *lent; (lent = ty_table_get(&lenders, &class, sizeof class)); class.lender++)
+        if (borrow(p, lent))
+            return true;
+    p->has_own = list_algorithms(p, MOST_WORKSPACE, 1, &p->algorithm) > 0;
+    void *copy = p->has_own && class.lender < MOST_LENDERS ? ty_calloc(1, sizeof p->algorithm) : NULL;
+    if (copy && ty_table_put(&lenders, &class, sizeof class,
+                             memcpy(copy, &p->algorithm, sizeof p->algorithm)) != copy)
+        free(copy);
+    return p->has_own;
 }
 
 /* NULL on failure. */
@@ -289,7 +354,7 @@ static plan *find_plan(const ty_task *task)
     pthread_mutex_init(&made->lock, NULL);
     if (wanted.epilogue && wanted.batch <= INT32_MAX && !get_handle(task->device, &made->handle) &&
         !make_descriptors(made))
-        made->supported = list_algorithms(made, MOST_WORKSPACE, 1, &made->algorithm) > 0;
+        made->supported = find_algorithm(made);
     known = ty_failure() ? NULL : ty_table_put(&plans, &wanted, sizeof wanted, made);
     if (known != made)
         free_plan(made);
@@ -358,6 +423,7 @@ static void choose_fastest(plan *p, const ty_task *task, const ty_execution *exe
     free(saved);
     pthread_mutex_lock(&p->lock);
     p->algorithm = best >= 0 ? c.found[best] : p->algorithm;
+    p->has_own |= best >= 0;
     pthread_mutex_unlock(&p->lock);
 }
 
@@ -383,7 +449,11 @@ ty_status ty_cublaslt_run(const ty_task *task, ty_execution *execution)
     TY_TRY(ty_failure());
 
     pthread_mutex_lock(&p->lock);
-    cublasLtMatmulHeuristicResult_t algorithm = p->algorithm;
+    bool borrows = p->has_borrowed && execution->sizes_vary;
+    if (!borrows && !p->has_own)
+        p->has_own = list_algorithms(p, MOST_WORKSPACE, 1, &p->algorithm) > 0;
+    cublasLtMatmulHeuristicResult_t algorithm = borrows || !p->has_own ? p->borrowed : p->algorithm;
     pthread_mutex_unlock(&p->lock);
+    TY_TRY(ty_failure());
     return multiply(p, &algorithm, task, execution);
 }

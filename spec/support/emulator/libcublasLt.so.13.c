@@ -178,6 +178,20 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtM
     return CUBLAS_STATUS_SUCCESS;
 }
 
+cublasStatus_t cublasLtMatmulAlgoCheck(cublasLtHandle_t handle, cublasLtMatmulDesc_t how,
+                                       cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b,
+                                       cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d,
+                                       const cublasLtMatmulAlgo_t *algorithm,
+                                       cublasLtMatmulHeuristicResult_t *result)
+{
+    cublasLtMatmulHeuristicResult_t found[2];
+    int count = 0;
+    cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(handle, how, a, b, c, d, NULL, 2, found, &count);
+    if (status == CUBLAS_STATUS_SUCCESS)
+        result->workspaceSize = found[algorithm->data[0]].workspaceSize;
+    return status;
+}
+
 /* ---- Descriptors ---- */
 
 static char anything;

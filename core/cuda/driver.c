@@ -1,4 +1,5 @@
 /* Memory, streams, events and graphs on a GPU. */
+#include "backend/preloading.h"
 #include "cuda/gpu.h"
 #include "cuda/launch.h"
 
@@ -281,6 +282,7 @@ static ty_status begin_capture(ty_device *device, ty_stream *stream)
 {
     if (capturing)
         return ty_fail(TY_ERR_COMPILE, "this thread is already capturing GPU work");
+    ty_cuda_await_preloading(); /* a library that is starting may wait for the whole GPU */
     TY_TRY(ty_cuda_enter(device));
     ty_captured_work *work = ty_calloc(1, sizeof *work);
     if (!work)

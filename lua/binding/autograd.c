@@ -60,6 +60,7 @@ static int set_data(lua_State *L)
     ty_tensor *data = tyl_check_tensor(L, 2);
     tyl_call call = tyl_enter(L);
     ty_set_data(x, data);
+    tyl_prepare_device_for(x);
     return tyl_return(L, &call, TY_DEFAULT);
 }
 

@@ -47,6 +47,8 @@ void tyl_register_type(lua_State *L, const char *name, const luaL_Reg *methods);
 /* NULL if the value is no tensor. The Lua value keeps the tensor alive. */
 ty_tensor *tyl_to_tensor(lua_State *L, int index);
 ty_tensor *tyl_check_tensor(lua_State *L, int index);
+/* A parameter has been made or moved: its GPU gets ready for the work that it will bring. */
+void tyl_prepare_device_for(const ty_tensor *x);
 /* The first `count` items of a list, in a userdata left on the stack; NULL for those that are no tensors. */
 ty_tensor **tyl_to_tensors(lua_State *L, int index, int count);
 /* The same for a whole list, of tensors only. */

@@ -1,4 +1,5 @@
 /* Tensor handles, and what can be read from one without running anything. */
+#include "backend/preloading.h"
 #include "backend/task.h"
 #include "state.h"
 
@@ -333,6 +334,12 @@ static int expose(lua_State *L)
     return push_number(L, (int64_t)(uintptr_t)ty_view_data(&x->view));
 }
 
+void tyl_prepare_device_for(const ty_tensor *x)
+{
+    if (x->role == TY_PARAMETER && !ty_is_cpu(x->device) && ty_is_float(x->dtype))
+        ty_cuda_expect_weight(x->device, x->rank);
+}
+
 static const char *const roles[] = {"plain", "parameter", "buffer", NULL};
 
 static int role(lua_State *L)
@@ -342,6 +349,7 @@ static int role(lua_State *L)
         handle->tensor->role = (ty_role)luaL_checkoption(L, 2, NULL, roles);
         ty_storage_is_for(handle->tensor->storage,
                           handle->tensor->role == TY_PLAIN ? TY_ACTIVATIONS : TY_WEIGHTS);
+        tyl_prepare_device_for(handle->tensor);
     }
     lua_pushstring(L, handle && handle->tensor ? roles[handle->tensor->role] : NULL);
     return 1;

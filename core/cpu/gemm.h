@@ -31,7 +31,8 @@ typedef struct {
 /* What is done to each part of c once it is complete, by the thread that has it in its cache. */
 typedef struct ty_gemm_ending {
     void (*run)(const struct ty_gemm_ending *, int64_t row, int64_t rows, int64_t column, int64_t columns);
-    const float *beside; /* optional: a matrix laid out like c that it will touch */
+    const float *beside[3]; /* matrices laid out like c that it will touch */
+    int beside_count;
 } ty_gemm_ending;
 
 /* c[m, n] = alpha * a[m, k] x b[k, n] + beta * c + bias[n]. With beta = 0, c is not read. */

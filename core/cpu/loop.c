@@ -587,7 +587,9 @@ void ty_run_loop_part(const ty_loop_in_parts *loop, int64_t row, int64_t rows, i
     ty_tiling tiling = loop->tiling;
     tiling.size = end;
     tiling.tile_columns = (int)TY_MIN(columns, TY_TILE);
-    tiling.tile_rows = TY_TILE / tiling.tile_columns;
+    /* A long run is used where it lies, which several that are apart cannot be. */
+    bool is_apart = columns < loop->tiling.size[1] && columns >= TY_TILE / 8 && columns % TY_STRIP == 0;
+    tiling.tile_rows = is_apart ? 1 : TY_TILE / tiling.tile_columns;
     ty_tile_cursor own,
         *cursor = start(&(job){.plan = loop->plan, .workspaces = workspace, .cursors = &own}, &tiling, 0);
     for (cursor->at[1] = column; cursor->at[1] < end[1]; cursor->at[1] += tiling.tile_columns)

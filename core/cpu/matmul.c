@@ -46,9 +46,14 @@ static bool prepare_epilogue(const ty_task *task, epilogue *e)
     memcpy(e->operand + 1, inputs.at, (size_t)inputs.count * sizeof(ty_operand));
     memcpy(e->operand + 1 + inputs.count, outputs.at, (size_t)outputs.count * sizeof(ty_operand));
     e->ending = (ty_gemm_ending){run_epilogue};
-    for (int i = inputs.count + outputs.count; i > 0; i--)
-        if (is_dense_floats(&e->operand[i]) && e->operand[i].storage != product->storage)
-            e->ending.beside = ty_operand_data(&e->operand[i]);
+    for (int i = 1; i <= inputs.count + outputs.count && e->ending.beside_count < TY_COUNT(e->ending.beside);
+         i++) {
+        bool is_new = is_dense_floats(&e->operand[i]);
+        for (int k = 0; k < i; k++)
+            is_new &= e->operand[k].storage != e->operand[i].storage;
+        if (is_new)
+            e->ending.beside[e->ending.beside_count++] = ty_operand_data(&e->operand[i]);
+    }
     e->task = (ty_task){TY_KERNEL_LOOP,
                         task->device,
                         task->name,

@@ -311,8 +311,13 @@ static void multiply_strip(const ty_gemm *p, slab *s, int64_t row, int rows, flo
     const float *addend = !first ? p->c : p->beta != 0 ? p->addend : NULL;
     bool last = s->depth_at + s->depth == p->k;
     const float *beside = addend != p->c ? addend : NULL;
-    if (last && p->ending && p->ending->beside)
-        beside = p->ending->beside + p->row * p->c_stride + p->column;
+    ty_wanted for_ending;
+    for_ending.count = last && p->ending ? p->ending->beside_count : 0;
+    for (int i = 0; i < for_ending.count; i++)
+        for_ending.list[i] = lookahead_at((ty_matrix){p->ending->beside[i], p->c_stride, 1}, TY_FLOAT32,
+                                          p->row + row, rows, p->column + s->column, s->columns);
+    if (for_ending.count && s->depth < 64) /* blocks so short leave no time for fetching between products */
+        beside = p->ending->beside[--for_ending.count] + p->row * p->c_stride + p->column;
     ty_gemm_block block = {.b = s->data,
                            .b_step = s->step,
                            .a_rows = a_rows,
@@ -337,7 +342,7 @@ static void multiply_strip(const ty_gemm *p, slab *s, int64_t row, int rows, flo
         block.addend = addend ? addend + at + j : NULL;
         block.bias = first && p->bias ? (const float *)p->bias + s->column + j : NULL;
         block.ahead = ty_unfinished(s->next);
-        block.ahead = block.ahead ? block.ahead : ty_next_wanted(p->wanted);
+        block.ahead = block.ahead ? block.ahead : ty_next_wanted(for_ending.count ? &for_ending : p->wanted);
         if (block.columns < TY_BLOCK_COLUMNS && s->last_panel) {
             block.b = s->last_panel;
             block.b_step = TY_BLOCK_COLUMNS;

@@ -1,7 +1,7 @@
 /* Not saving a value for the backward pass, when a loop there reads what it was made from anyway. That loop,
  * the *host*, makes it again: a GELU's gradient also gives the GELU, and a norm's the norm. It costs one more
- * write, which a matmul's arithmetic hides if the host follows one. Other writes must be paid for by loads
- * that were spared, unless memory is short. */
+ * write, which a matmul's arithmetic hides if the host follows one. Other writes are made only if
+ * memory is short. */
 #include "graph/matmuls.h"
 #include "graph/passes.h"
 #include "graph/replay.h"
@@ -14,7 +14,6 @@
 typedef struct {
     ty_graph *graph;
     const ty_arena *arena;
-    int64_t spared; /* bytes of traffic */
     enum { NOT_ASKED, AMPLE, SHORT } memory;
     ty_loop recipe, part, joined;
 } deriver;
@@ -161,12 +160,9 @@ static bool try_host(deriver *d, ty_buffer *buffer, ty_step *host, ty_merger mer
         ty_loop_group_size(joined) != ty_loop_group_size(&host->task))
         return false;
     int64_t bytes = (int64_t)buffer->storage->bytes, added = ty_traffic(joined) - ty_traffic(&host->task);
-    int64_t cost = follows_matmul(host) ? TY_MIN(added, 0) : added;
-    if (added > bytes + bytes / 8 || (cost > d->spared && !is_short_of_memory(d, host->task.device)) ||
-        !move_in(d, buffer, host, TY_MIN(position, host->position)))
-        return false;
-    d->spared = TY_MAX(d->spared - cost, 0);
-    return true;
+    bool is_free = added <= 0 || follows_matmul(host);
+    return added <= bytes + bytes / 8 && (is_free || is_short_of_memory(d, host->task.device)) &&
+           move_in(d, buffer, host, TY_MIN(position, host->position));
 }
 
 static void derive(deriver *d, ty_buffer *buffer)

@@ -2,6 +2,7 @@
 #include "backend/preloading.h"
 #include "cuda/gpu.h"
 #include "cuda/launch.h"
+#include "cuda/memsets.h"
 
 #include <pthread.h>
 #include <stdio.h>
@@ -310,6 +311,8 @@ static ty_status end_capture(ty_device *device, ty_stream *stream, ty_captured_w
     ty_cuda_enter_quietly(device);
     ty_status status = TY_CU(cuStreamEndCapture, stream->handle, &graph);
     pthread_rwlock_unlock(&capture_lock);
+    if (!status)
+        status = ty_cuda_replace_memsets(device, graph);
     if (!status)
         status = TY_CU(cuGraphInstantiateWithFlags, &work->graph, graph, 0);
     if (graph)

@@ -19,6 +19,7 @@ ty_cuda_library ty_driver_library = {
     .title = "the CUDA driver",
     .files = {{"libcuda.so.1", 0}},
     .remedy = "install NVIDIA's driver, release 525 or later",
+    .is_driver = true,
     .symbols = TY_DRIVER_CALLS(TY_CUDA_SYMBOL),
     .table = &ty_cu,
     .read_version = driver_version,

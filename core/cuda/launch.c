@@ -116,6 +116,14 @@ static ty_status hold(ty_cuda_kernel *kernel)
     return TY_OK;
 }
 
+ty_status ty_cuda_load_kernel(ty_cuda_kernel *kernel, CUfunction *code)
+{
+    TY_TRY(hold(kernel));
+    TY_TRY(build(kernel));
+    *code = kernel->code;
+    return TY_OK;
+}
+
 /* ---- Warm-ups ---- */
 
 /* Other threads build what a warm-up finds missing, while it goes on to plan and time the libraries' work.

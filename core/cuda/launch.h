@@ -41,6 +41,8 @@ ty_cuda_kernel *ty_cuda_kernel_from(ty_device *device, const char *text, const c
 /* The same for a variant of a file, with generated text in front of it. */
 ty_cuda_kernel *ty_cuda_specialise(ty_device *device, const ty_cuda_source *source, const int64_t *values,
                                    int threads, const char *preamble);
+/* Builds it, for a launch by other means. It stays loaded. */
+ty_status ty_cuda_load_kernel(ty_cuda_kernel *kernel, CUfunction *code);
 int ty_cuda_define_count(const ty_cuda_source *source);
 ty_status ty_cuda_launch_kernel(ty_execution *execution, ty_cuda_kernel *kernel, const ty_cuda_grid *grid,
                                 const void *arguments);

@@ -16,7 +16,7 @@
 /* The driver comes with the system; copies elsewhere are stubs for linking. */
 static const ty_folders *folders_for(const ty_cuda_library *library)
 {
-    return library == &ty_driver_library ? ty_chosen_cuda_folders() : ty_all_cuda_folders();
+    return library->is_driver ? ty_chosen_cuda_folders() : ty_all_cuda_folders();
 }
 
 typedef struct {

@@ -31,6 +31,7 @@ typedef struct ty_cuda_library {
         int cuda;         /* the major version of CUDA that the driver must support for this file, or 0 */
     } files[2];           /* best first */
     const char *remedy;   /* ends the message when none is usable: "pip install nvidia-cudnn-cu13" */
+    bool is_driver;       /* then a toolkit's folders, which hold stubs of it, are not searched */
     const char *symbols;
     void *table;                           /* gets the symbols' addresses, in order */
     ty_cuda_version (*read_version)(void); /* called with the table filled */

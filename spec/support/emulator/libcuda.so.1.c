@@ -1,5 +1,6 @@
 /* The driver of an emulated H100. It refuses what the real one refuses while a stream is being captured. */
 #include "cuda/abi/driver.h"
+#include "cuda/abi/graph_nodes.h"
 #include "emulator.h"
 
 #include <dlfcn.h>
@@ -16,6 +17,7 @@
 
 #define DECLARE(result, name, parameters) result name parameters;
 TY_DRIVER_CALLS(DECLARE)
+TY_GRAPH_NODE_CALLS(DECLARE)
 
 #define TOTAL_BYTES ((size_t)setting("TYCHO_EMULATOR_MIB", 2048) << 20)
 #define SHARED_BYTES 232448
@@ -108,6 +110,18 @@ CUresult cuEventCreate(CUevent *out, unsigned flags) { *out = calloc(1, sizeof *
 CUresult cuEventDestroy_v2(CUevent event) { free(event); return 0; }
 CUresult cuEventSynchronize(CUevent event) { NOT_UNDER_CAPTURE(); return event->graph != NULL; }
 CUresult cuEventElapsedTime(float *out, CUevent start, CUevent end) { *out = (float)(end->milliseconds - start->milliseconds); return 0; }
+/* A graph shows no nodes, so the calls for editing them are never reached. */
+CUresult cuGraphGetNodes(CUgraph graph, CUgraphNode *nodes, size_t *count) { *count = 0; return !graph || nodes; }
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wunused-parameter"
+CUresult cuGraphNodeGetType(CUgraphNode node, CUgraphNodeType *type) { return 1; }
+CUresult cuGraphMemsetNodeGetParams(CUgraphNode node, CUDA_MEMSET_NODE_PARAMS *parameters) { return 1; }
+CUresult cuGraphNodeGetDependencies_v2(CUgraphNode node, CUgraphNode *nodes, void *edges, size_t *count) { return 1; }
+CUresult cuGraphNodeGetDependentNodes_v2(CUgraphNode node, CUgraphNode *nodes, void *edges, size_t *count) { return 1; }
+CUresult cuGraphAddKernelNode_v2(CUgraphNode *out, CUgraph graph, const CUgraphNode *before, size_t count, const CUDA_KERNEL_NODE_PARAMS *parameters) { return 1; }
+CUresult cuGraphAddDependencies_v2(CUgraph graph, const CUgraphNode *from, const CUgraphNode *to, const void *edges, size_t count) { return 1; }
+CUresult cuGraphDestroyNode(CUgraphNode node) { return 1; }
+#pragma GCC diagnostic pop
 CUresult cuGraphExecDestroy(CUgraphExec graph) { return cuGraphDestroy((CUgraph)graph); }
 CUresult cuGetErrorString(CUresult result, const char **text) { *text = result == CUDA_ERROR_OUT_OF_MEMORY ? "out of memory" : "refused by the emulator"; return 0; }
 // clang-format on

@@ -36,6 +36,29 @@ devices.gpu("a compiled gradient", function(device)
     assert.matches("has 1 kernel from", kernels)
   end)
 
+  it("adds up the columns of several norms in one kernel", function()
+    local kernels = compile_and_check(function(x, mix, ...)
+      for i = 1, 3 do
+        local weight, bias = select(2 * i - 1, ...)
+        x = F.layer_norm(x + x:reshape(-1, 8):matmul(mix):reshape(-1, 768), { 768 }, weight, bias)
+      end
+      return x
+    end, { { 2801, 768 }, { 2801, 768 }, { 8, 8 }, { 768 }, { 768 }, { 768 }, { 768 }, { 768 }, { 768 } })
+    assert.matches("column_sums  %(6 x %d+ reduced x 768", kernels)
+  end)
+
+  it("sums columns that lie side by side in one kernel", function()
+    local x = ty.randn({ 300, 80 })
+    local step = ty.compile(function(whole)
+      whole = whole:sin():matmul(ty.eye(80, { device = device }))
+      return whole:narrow(2, 25, 40):sum(1), whole:narrow(2, 1, 24):sum(1), whole:narrow(2, 65, 8):sum(1)
+    end)
+    local wide, first, last = step(x:to(device))
+    local wanted = x:double():sin():sum(1):narrow(1, 1, 72)
+    assert.is_true((ty.cat({ first, wide, last }):to("cpu") - wanted):abs():amax():item() < 1e-4)
+    assert.matches("300 reduced x 72", step:explain())
+  end)
+
   it("sums a layer norm's columns over rows that vary in number", function()
     local function gradients(x, weight)
       x, weight = x:detach():requires_grad_(), weight:detach():requires_grad_()

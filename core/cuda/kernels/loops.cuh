@@ -296,13 +296,12 @@ DEVICE void accumulate_cell(char *scratch, index_t cell, index_t groups, index_t
     UNROLLED(e, N) accumulate<Op>(total[e], values[e]);
 }
 
-// Sum number `which` gets a matrix, with a row for each block and room for 8-byte elements.
+// `parts` has a row for each block.
 template <int LANES, class T, int UNROLL, int N>
-DEVICE void store_sums(char *scratch, int which, int slots, T (&sums)[UNROLL][N])
+DEVICE void store_sums(T *parts, int slots, T (&sums)[UNROLL][N])
 {
     constexpr int GROUPS = THREADS / LANES;
-    int64_t rows = gridDim.x, row = blockIdx.x;
-    T *start = (T *)(scratch + which * ((rows * slots * N + 1) / 2 * 16)) + row * slots * N;
+    T *start = parts + (int64_t)blockIdx.x * slots * N;
     if constexpr (GROUPS == 1) {
         UNROLLED(u, UNROLL)
         if (u * LANES + threadIdx.x < slots)

@@ -190,13 +190,13 @@ static void shape_rows(const problem *p)
         stash_inputs(p);
 }
 
-/* A thread's sums stay in registers, so one trip must cover a row. Larger blocks leave fewer sums to add up,
- * but rows of several warps would wait for each other at every barrier. */
+/* A thread's sums stay in registers, so one trip must cover a row. Larger blocks would leave fewer sums to
+ * add up, but their rows would wait for each other at every barrier. */
 static void shape_summed_rows(const problem *p)
 {
     int64_t slots = p->plan->slots, most = TY_MAX(12 / p->schedule->width, 1);
     int64_t lanes = TY_MIN(power_of_two_above(ty_ceil_div(slots, most)), 512);
-    set_block(p, TY_MAX(lanes, lanes > 32 ? 128 : 256), lanes, ty_ceil_div(slots, lanes));
+    set_block(p, TY_MAX(lanes, 256), lanes, ty_ceil_div(slots, lanes));
     p->schedule->residents = (uint8_t)(512 / p->schedule->threads);
 }
 
@@ -278,6 +278,8 @@ void ty_shape_blocks(ty_kernel_plan *plan, ty_sweep sweep, const ty_execution *e
     }
     plan->blocks = plan->tiles;
     if (sweep == TY_SWEEP_SUMMED)
-        plan->blocks = TY_MIN(plan->tiles, (int64_t)schedule->residents * p.gpu->multiprocessors);
+        plan->blocks = plan->task->as.loop.parts
+                           ? plan->task->as.loop.parts
+                           : TY_MIN(plan->tiles, (int64_t)schedule->residents * p.gpu->multiprocessors);
     schedule->split = schedule->reduces ? plan->splits > 1 : sweep != TY_SWEEP_IN_ORDER;
 }

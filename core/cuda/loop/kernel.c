@@ -39,10 +39,13 @@ static void close_tiles(ty_printer *p)
     if (reductions == 1)
         ty_print(p, "if (LANES > 32) __syncthreads();");
     ty_print(p, "}");
-    for (int i = 0, number = 0; i < p->count; i++)
+    for (int i = 0; i < p->count; i++)
         if (p->code[i].opcode == TY_STORE_SUM)
-            ty_print(p, "store_sums<LANES>(%s, %d, slots, sum%d);",
-                     ty_argument_text(p, TY_ARGUMENT_PARTIAL, 0, 0).text, number++, i);
+            ty_print(
+                p, "store_sums<LANES>(%s, slots, sum%d);",
+                ty_argument_text(p, TY_ARGUMENT_DATA, p->schedule->program->input_count + p->code[i].index, 0)
+                    .text,
+                i);
 }
 
 /* ---- Where a thread stands ---- */

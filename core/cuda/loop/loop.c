@@ -8,6 +8,7 @@
 #include "cuda/loop/generator.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 /* An eager call's kernels, which serve every loop with the same schedule. NULL on failure. */
 static const ty_loop_kernels *kernels_for(const ty_kernel_plan *plan)
@@ -36,38 +37,47 @@ static ty_status find_split_memory(const ty_kernel_plan *plan, const ty_loop_ker
     return ty_cuda_counters(execution, &memory->counters);
 }
 
-/* ---- Summed columns, whose parts lie as store_sums() leaves them ---- */
+/* ---- Summed columns ---- */
 
-static size_t bytes_of_parts(const ty_kernel_plan *plan)
+int ty_cuda_summing_blocks(const ty_task *task)
 {
-    return (size_t)ty_ceil_div(plan->blocks * plan->slots * plan->schedule.width, 2) * 16;
+    ty_kernel_plan plan;
+    return ty_plan_loop(task, &(ty_execution){task->device, .replayed = true}, &plan) ? 0 : (int)plan.blocks;
 }
 
-static ty_status add_up_parts(const ty_kernel_plan *plan, void *parts, ty_execution *execution)
+/* The loop leaves its partial sums in scratch, and a second one adds them up. */
+static ty_status sum_through_scratch(const ty_task *task, int64_t parts, ty_execution *execution)
 {
-    const ty_task *task = plan->task;
     const ty_program *program = task->as.loop.program;
     int count = __builtin_popcount(program->summed_outputs), mark = ty_pool_mark();
     int64_t columns = task->as.loop.size[1];
-    ty_storage storage = {.device = task->device, .data = parts};
-    ty_operand operand[2 * TY_MAX_LOOP_OPERANDS];
+    ty_storage storage[TY_MAX_LOOP_OPERANDS];
+    ty_operand first[TY_MAX_LOOP_OPERANDS], second[2 * TY_MAX_LOOP_OPERANDS];
+    memcpy(first, task->operand, (size_t)ty_operand_count(program) * sizeof *first);
     ty_builder *builder = ty_new_builder();
-    for (int i = 0, k = 0; builder && i < program->count; i++) {
+    for (int i = 0, k = 0; !ty_failure() && i < program->count; i++) {
         const ty_instruction *at = &program->code[i];
         if (at->opcode != TY_STORE_SUM)
             continue;
-        operand[k] = (ty_operand){.kind = TY_MEMORY};
-        operand[k].view = (ty_view){&storage, (int64_t)(k * bytes_of_parts(plan) / ty_dtype_size(at->type)),
-                                    at->type, .stride = {columns, 1}};
-        operand[count + k] = task->operand[task->input_count + at->index];
+        ty_operand *output = &first[task->input_count + at->index];
+        storage[k] = (ty_storage){.device = task->device};
+        ty_scratch(execution, (size_t)(parts * columns) * ty_dtype_size(at->type), &storage[k].data);
+        second[count + k] = *output;
+        *output = second[k] =
+            (ty_operand){.view = {&storage[k], 0, at->type, .stride = {0, 1}}, .kind = TY_MEMORY};
+        second[k].stride[0] = columns;
         int part = ty_emit_load(builder, at->type, k);
         ty_emit_store(builder, k++, ty_emit(builder, TY_REDUCE_SUM, at->type, 0, part, -1, -1));
     }
-    ty_task sums = {TY_KERNEL_LOOP, task->device, "column_sums", count, count, operand};
+    ty_task rows = *task, sums = {TY_KERNEL_LOOP, task->device, "column_sums", count, count, second};
+    rows.operand = first;
+    rows.as.loop.parts = (int)parts;
     sums.as.loop = (ty_loop_parameters){
-        builder ? ty_finish_program(builder, count, count) : NULL, 2, 1, {plan->blocks, columns}};
+        ty_failure() ? NULL : ty_finish_program(builder, count, count), 2, 1, {parts, columns}};
     ty_pool_drain(mark);
-    return ty_failure() ? ty_failure() : ty_cuda_loop(&sums, execution);
+    TY_TRY(ty_failure());
+    TY_TRY(ty_cuda_loop(&rows, execution));
+    return ty_cuda_loop(&sums, execution);
 }
 
 /* ---- Launching ---- */
@@ -77,9 +87,6 @@ static ty_status launch(const ty_kernel_plan *plan, const ty_loop_kernels *kerne
     const ty_schedule *schedule = &plan->schedule;
     ty_split_memory memory = {0};
     uint64_t words[TY_MAX_ARGUMENTS];
-    int sums = __builtin_popcount(schedule->program->summed_outputs);
-    if (sums)
-        TY_TRY(ty_scratch(execution, sums * bytes_of_parts(plan), &memory.partial));
     if (kernels->partials)
         TY_TRY(find_split_memory(plan, kernels, execution, &memory));
     ty_pack_arguments(&kernels->arguments, plan, &memory, words);
@@ -91,7 +98,7 @@ static ty_status launch(const ty_kernel_plan *plan, const ty_loop_kernels *kerne
             plan->shared_bytes};
         TY_TRY(ty_cuda_launch_kernel(execution, kernels->kernel[i], &grid, words));
     }
-    return sums ? add_up_parts(plan, memory.partial, execution) : TY_OK;
+    return TY_OK;
 }
 
 /* The bytes that the task sets to zero, if that is all it does and they adjoin. */
@@ -123,6 +130,8 @@ ty_status ty_cuda_loop(const ty_task *task, ty_execution *execution)
     TY_TRY(ty_plan_loop(task, execution, &plan));
     if (plan.groups == 0 || (plan.schedule.empty && !plan.schedule.reduces))
         return TY_OK;
+    if (task->as.loop.program->summed_outputs && !task->as.loop.parts)
+        return sum_through_scratch(task, plan.blocks, execution);
     if (ty_specialises(execution)) {
         ty_loop_kernels baked;
         TY_TRY(ty_generate_loop(&plan, true, &baked));

@@ -6,5 +6,7 @@
 
 ty_status ty_cuda_loop(const ty_task *task, ty_execution *execution);
 ty_status ty_cuda_each(const ty_task *task, ty_execution *execution);
+/* How many rows of partial sums a loop with summed outputs should leave. */
+int ty_cuda_summing_blocks(const ty_task *task);
 
 #endif

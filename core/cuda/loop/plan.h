@@ -11,7 +11,7 @@
  * memory if they fit. A group that is split over blocks takes a launch for each pass.
  *
  * Where columns are summed over the rows as well, a block takes many tiles in turn and each thread keeps its
- * own columns' sums. A second loop adds up those of all blocks. */
+ * own columns' sums. Another loop adds up those of all blocks. */
 #ifndef TY_CUDA_LOOP_PLAN_H
 #define TY_CUDA_LOOP_PLAN_H
 

@@ -6,8 +6,7 @@
 #define LARGE_OPERAND (1 << 20)
 #define CACHED_BYTES (32 << 20) /* of traffic, after which little is left of what came before */
 
-/* The position of the buffer's next use, or -1. */
-static int next_use(const ty_buffer *buffer, int position)
+int ty_next_use(const ty_buffer *buffer, int position)
 {
     int next = -1;
     for (int i = 0; i < buffer->use_count; i++) {
@@ -28,7 +27,7 @@ void ty_mark_passing(ty_graph *graph)
             const ty_buffer *buffer = step->buffer[i];
             if (!buffer || ty_operand_bytes(&step->task, i) < LARGE_OPERAND)
                 continue;
-            int next = next_use(buffer, at);
+            int next = ty_next_use(buffer, at);
             if (next < 0 || before[next] - before[at + 1] > CACHED_BYTES)
                 step->task.as.loop.passing |= 1U << i;
         }

@@ -31,6 +31,8 @@ void ty_pack_masks(ty_graph *graph);
 void ty_batch_loops(ty_graph *graph);
 /* Makes one of the larger matmuls that share a factor. */
 void ty_join_siblings(ty_graph *graph);
+/* Finishes many layers' sums of columns in one kernel. */
+void ty_gather_late_sums(ty_graph *graph);
 /* Tells matmuls and attention which operands no other step writes. */
 void ty_mark_read_only(ty_graph *graph);
 /* Tells loops which operands no step uses again soon. */
@@ -40,6 +42,9 @@ void ty_mark_passing(ty_graph *graph);
 bool ty_inputs_last_until(const ty_step *early, const ty_step *late);
 /* Whether the operand holds what it held before the graph ran, whenever other steps run. */
 bool ty_is_read_only(const ty_step *step, int operand);
+
+/* The position of the buffer's first use after `position`, or -1. */
+int ty_next_use(const ty_buffer *buffer, int position);
 
 /* A graph may hold other devices' steps too. */
 static inline bool ty_is_cuda_step(const ty_step *step)

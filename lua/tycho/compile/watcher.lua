@@ -279,14 +279,17 @@ end
 ---@return integer?
 function Watcher:read_whole(t)
   local queue, queued, before = { t }, { [t] = true }, #self.snapshots
+  local known = self.parent
   for _, holder in ipairs(queue) do
     self:touch(holder, false)
     for key, value in next, self.cause and {} or holder do
-      self:touch(key, false)
-      if type(value) ~= "table" then
-        self:touch(value, false)
-      elseif not queued[value] then
+      if type(key) ~= "number" then
+        self:touch(key, false)
+      end
+      if type(value) == "table" and not queued[value] then
         queue[#queue + 1], queued[value] = value, true
+      elseif type(value) == "string" or type(value) ~= "table" and known[value] ~= nil then
+        self:touch(value, false)
       end
     end
   end

@@ -201,9 +201,9 @@ static ty_status compile_program(nvrtcProgram program, int architecture, const t
     char flag[48];
     snprintf(flag, sizeof flag, "--gpu-architecture=%s_%d%s", native ? "sm" : "compute", target,
              native && target == 90 ? "a" : ""); /* with that chip's own instructions */
-    const char *arguments[16 + TY_CUDA_MAX_OPTIONS] = {
-        NULL, ty_nvrtc_library.path, builtins, name, flag, "--device-as-default-execution-space", "-w"};
-    const char **options = arguments + 4;
+    const char *words[16 + TY_CUDA_MAX_OPTIONS] = {request->source, name, flag,
+                                                   "--device-as-default-execution-space", "-w"};
+    const char **options = words + 2;
     bool has_standard = false;
     for (int i = 0; i < request->option_count; i++) {
         options[count++] = request->options[i];
@@ -222,7 +222,7 @@ static ty_status compile_program(nvrtcProgram program, int architecture, const t
     if (wants_line_info())
         options[count++] = "--generate-line-info";
     if (is_crowded && native && !request->is_users && ty_nvrtc_library.path &&
-        (out->data = ty_compile_in_child(request->source, arguments, &out->size)))
+        (out->data = ty_compile_in_child(ty_nvrtc_library.path, builtins, words, &out->size)))
         return TY_OK;
     nvrtcResult result = nvrtc.nvrtcCompileProgram(program, count, options);
     if (result != NVRTC_SUCCESS)
@@ -250,11 +250,14 @@ static ty_status compile(int architecture, const ty_cuda_request *request, image
     nvrtcProgram program;
     TY_TRY(ty_cuda_load(&ty_nvrtc_library));
     TY_TRY(NVRTC(nvrtcCreateProgram, &program, source, path, 0, NULL, NULL));
-    static atomic_int inside; /* compilations in this process */
+    static atomic_int running, inside; /* compilations, and those of them in this process */
+    running++;
     bool is_crowded = inside++ >= MOST_INSIDE;
     inside -= is_crowded;
     ty_status status = compile_program(program, architecture, request, path, is_crowded, out);
     inside -= !is_crowded;
+    if (--running == 0)
+        ty_dismiss_idle_children();
     nvrtc.nvrtcDestroyProgram(&program);
     ty_log(TY_LOG_DEBUG, "compiled %s in %.0f ms", request->entry, 1e3 * (ty_now() - start));
     return status;

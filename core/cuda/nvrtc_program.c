@@ -1,35 +1,55 @@
-/* tycho-nvrtc LIBRARY BUILTINS NAME OPTION...: compiles the source on standard input, which must be a file,
- * and writes the size of its cubin and then that. It says nothing of a failure: see nvrtc_process.h. */
+/* tycho-nvrtc LIBRARY BUILTINS: compiles what comes on standard input, which is a socket. A request is a
+ * message for each word and an empty one, and its answer is the cubin. It ends, silently, at a failure: see
+ * nvrtc_process.h. */
 #include "cuda/abi/nvrtc.h"
+#include "cuda/nvrtc_process.h"
 
 #include <dlfcn.h>
-#include <stdbool.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <sys/mman.h>
 #include <unistd.h>
+
+enum { SOURCE, NAME, OPTIONS, MOST_WORDS = 128 };
 
 // NOLINTBEGIN(bugprone-macro-parentheses): `parameters` has its own
 #define LOOK_UP(result, name, parameters) \
     __attribute__((unused)) result(*name) parameters = (result(*) parameters)dlsym(library, #name);
 // NOLINTEND(bugprone-macro-parentheses)
 
-int main(int count, const char **argument)
+static bool answer(void *library, const char **words, int count)
 {
-    void *library = count > 3 ? dlopen(argument[1], RTLD_LAZY) : NULL;
-    const char *source =
-        mmap(NULL, (size_t)lseek(STDIN_FILENO, 0, SEEK_END), PROT_READ, MAP_PRIVATE, STDIN_FILENO, 0);
-    if (!library || source == MAP_FAILED)
-        return EXIT_FAILURE;
-    dlopen(argument[2], RTLD_LAZY);
     TY_NVRTC_CALLS(LOOK_UP)
     nvrtcProgram program;
     size_t size;
-    bool is_compiled = !nvrtcCreateProgram(&program, source, argument[3], 0, NULL, NULL) &&
-                       !nvrtcCompileProgram(program, count - 4, argument + 4) &&
-                       !nvrtcGetCUBINSize(program, &size);
+    if (count < OPTIONS || nvrtcCreateProgram(&program, words[SOURCE], words[NAME], 0, NULL, NULL))
+        return false;
+    bool is_compiled =
+        !nvrtcCompileProgram(program, count - OPTIONS, words + OPTIONS) && !nvrtcGetCUBINSize(program, &size);
     char *cubin = is_compiled ? malloc(size) : NULL;
-    bool is_written = cubin && !nvrtcGetCUBIN(program, cubin) && fwrite(&size, sizeof size, 1, stdout) &&
-                      fwrite(cubin, size, 1, stdout) && !fflush(stdout);
-    _exit(!is_written); /* NVRTC is slow to unload */
+    bool is_sent = cubin && !nvrtcGetCUBIN(program, cubin) && ty_send_message(STDIN_FILENO, cubin, size);
+    free(cubin);
+    nvrtcDestroyProgram(&program);
+    return is_sent;
+}
+
+static bool serve(void *library)
+{
+    char *words[MOST_WORDS];
+    int count = 0;
+    size_t size = 1;
+    while (size && count < MOST_WORDS && (words[count] = ty_receive_message(STDIN_FILENO, &size)))
+        count++;
+    bool is_served = !size && answer(library, (const char **)words, count - 1);
+    while (count > 0)
+        free(words[--count]);
+    return is_served;
+}
+
+int main(int count, const char **argument)
+{
+    void *library = count == 3 ? dlopen(argument[1], RTLD_LAZY) : NULL;
+    if (!library)
+        return EXIT_FAILURE;
+    dlopen(argument[2], RTLD_LAZY);
+    while (serve(library))
+        continue;
+    _exit(EXIT_SUCCESS); /* NVRTC is slow to unload */
 }

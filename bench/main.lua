@@ -38,7 +38,9 @@ local function positive(text)
 end
 
 local parser = argparse("tool/bench", "Prints one JSON line for each workload and mode.")
-parser:epilog("`tool/bench operators` times single operators instead, and has a --help of its own.")
+parser:epilog(
+  "`tool/bench operators` times single operators and `tool/bench races` whole programs; each has a --help."
+)
 parser
   :argument("workloads", "By default, all that suit the device, except those of GGUF files.")
   :args("*")

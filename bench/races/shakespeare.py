@@ -40,7 +40,8 @@ class Block(nn.Module):
         dropout = DROPOUT if self.training else 0
         y = F.scaled_dot_product_attention(rotate(q), rotate(k), v, dropout_p=dropout, is_causal=True)
         x = x + self.drop(self.out(y.transpose(1, 2).flatten(2)))
-        return x.add(self.drop(self.down(F.relu(self.up(norm(x))).square())))
+        h = F.relu(self.up(norm(x)))
+        return x + self.drop(self.down(h * h))  # autocast would take square() to float32
 
 
 torch.manual_seed(SEED)

@@ -84,3 +84,20 @@ describe("the workloads", function()
     end)
   end
 end)
+
+describe("a race", function()
+  it("is held against the peer's fastest mode that reaches the target", function()
+    local folder = shell.folder()
+    local text = shell.write(folder .. "/text", ("to be or not "):rep(300))
+    local python = shell.write(
+      folder .. "/python",
+      '#!/bin/sh\n[ "$4" = graph ] && echo 1.5 || { sleep 0.1; echo 1.4; }\n'
+    )
+    local command = "chmod +x %s && TYCHO_PYTHON=%s TYCHO_EMULATOR_DRY=1 tool/emulate tool/bench races "
+      .. "--peers --peer-modes graph,eager --shakespeare %s"
+    local output, status = shell.run(command:format(python, python, text))
+    assert.matches('"mode": "graph", "caches": "warm", [^\n]* "result": 1.5000, "reached": false', output)
+    assert.matches("shakespeare, cold caches: [^\n]* in PyTorch's eager mode; a ratio of %d", output)
+    assert.equal(1, status)
+  end)
+end)

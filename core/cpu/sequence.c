@@ -15,6 +15,7 @@ bool ty_cpu_attention_supports(const ty_task *task)
 {
     const ty_operand *x = task->operand;
     return x[TY_ATTENTION_Q].dtype == TY_FLOAT32 && x[TY_ATTENTION_K].size[2] <= INT32_MAX &&
+           !task->as.attention.draws_each && !task->as.attention.mask_grad &&
            (task->kernel == TY_KERNEL_ATTENTION || x[TY_ATTENTION_K].dtype == TY_FLOAT32);
 }
 

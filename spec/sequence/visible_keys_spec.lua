@@ -170,6 +170,87 @@ devices.each("attention", function(device)
     end
   end
 
+  -- The result and the gradients, from a compiled step.
+  local function compiled(x, options)
+    local slopes = ty.arange(0, x[1]:numel() / x[1]:size(4) * x[3]:size(4), { dtype = "float64" }):sin()
+    slopes = slopes:to(x[1].dtype):to(device)
+    return ty.compile(function(q, k, v)
+      local y = attention(q, k, v, options)
+      return { y:detach(), unpack(ty.grad(y, { q, k, v }, slopes:reshape(y.shape))) }
+    end)(unpack(x))
+  end
+
+  local function defined(x, options)
+    local y = by_definition(x[1], x[2], x[3], options)
+    return { y, unpack(ty.grad(support.loss({ y }), x)) }
+  end
+
+  -- A compiled step has other code for a last tile that is mostly empty.
+  for _, case in ipairs(device == "cpu" and {} or cases) do
+    it(("takes %s when compiled"):format(case[1]), function()
+      local x, options, precise = prepare(case, "float16")
+      local got = compiled(x, options)
+      for i, wanted in ipairs(defined(precise, case[3])) do
+        support.near(wanted, got[i], tolerances.float16, "result " .. i)
+      end
+    end)
+  end
+
+  for _, case in ipairs({
+    { "float32", { 3, 2, 2, 49, 49, 32, 32 }, {} },
+    { "bfloat16", { 3, 2, 2, 49, 49, 32, 32 }, {} },
+    { "float16", { 2, 2, 1, 200, 200, 16, 16 }, { is_causal = true, first_key = positions(200) - 40 } },
+  }) do
+    it(("gives a learned bias its first and second gradients in %s"):format(case[1]), function()
+      local x, options, precise = prepare(case, case[1])
+      local bias = ty.randn(case[2][2], case[2][4], case[2][5]):to(case[1])
+      local function gradients(fn, given, q, k, v, mask, twice)
+        local all =
+          { attn_mask = mask, is_causal = given.is_causal, first_key = given.first_key, enable_gqa = true }
+        local y = fn(q, k, v, all)
+        local d = ty.grad(
+          (y:double() * y:detach():double():cos()):sum(),
+          { q, mask },
+          { create_graph = twice }
+        )
+        return twice and ty.grad((d[2] * d[2]):sum(), { q, mask }) or d
+      end
+      x[4], precise[4] = bias:clone():to(device):requires_grad_(), bias:double():requires_grad_()
+      for _, how in ipairs({ { gradients }, { ty.compile(gradients) }, { gradients, true } }) do
+        local got = how[1](attention, options, x[1], x[2], x[3], x[4], how[2])
+        local wanted =
+          gradients(by_definition, case[3], precise[1], precise[2], precise[3], precise[4], how[2])
+        support.near(wanted[1], got[1], tolerances[case[1]], "the queries' gradient")
+        support.near(wanted[2], got[2], tolerances[case[1]], "the bias's gradient")
+      end
+    end)
+  end
+
+  it("takes keys that the batch shares", function()
+    local x, _, precise = prepare({ "", { 1, 2, 2, 70, 150, 64, 64 }, {} }, "bfloat16")
+    local function twice(fn, q, k, v)
+      local y = fn(ty.cat({ q, -q }), k:expand(2, -1, -1, -1), v:expand(2, -1, -1, -1), {})
+      return { y, unpack(ty.grad(support.loss({ y }), { q, k, v })) }
+    end
+    local got = twice(attention, unpack(x))
+    for i, wanted in ipairs(twice(by_definition, unpack(precise))) do
+      support.near(wanted, got[i], tolerances.bfloat16, "result " .. i)
+    end
+  end)
+
+  -- The keys' gradient then has larger tiles. Only the batch's first entry is worked out by the definition.
+  for _, causal in ipairs((device == "cpu" or os.getenv("TYCHO_EMULATED")) and {} or { false, true }) do
+    it(("takes thousands of queries for each key%s"):format(causal and ", causally" or ""), function()
+      local case = { "", { 120, 16, 1, 270, 270, 64, 64 }, { is_causal = causal } }
+      local x, options, precise = prepare(case, "bfloat16")
+      local got = compiled(x, options)
+      local first = { precise[1]:narrow(1, 1, 1), precise[2]:narrow(1, 1, 1), precise[3]:narrow(1, 1, 1) }
+      for i, wanted in ipairs(defined(first, case[3])) do
+        support.near(wanted, got[i]:narrow(1, 1, 1), tolerances.bfloat16, "result " .. i)
+      end
+    end)
+  end
+
   for _, dtype in ipairs({ "float32", "float16" }) do
     for _, case in ipairs(decoding_cases) do
       it(("decodes with %s in %s"):format(case[1], dtype), function()

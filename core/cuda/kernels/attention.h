@@ -2,6 +2,8 @@
 #ifndef TY_CUDA_KERNELS_ATTENTION_H
 #define TY_CUDA_KERNELS_ATTENTION_H
 
+#include "box_map.h"
+
 /* [batch, heads, positions, columns]. `data` is null if the operand is absent. */
 typedef struct {
     void *data;
@@ -63,12 +65,13 @@ enum {
     TY_NOTE_BIAS_ROW,
     TY_NOTE_REST,
     TY_NOTE_DRAW,
+    TY_NOTE_DRAW_HIGH,
     TY_NOTES
 };
 
 typedef struct {
     ty_attention_arguments call;
-    ty_heads d_out, d_q, d_k, d_v;
+    ty_heads d_out, d_q, d_k, d_v, d_mask;
     float *log_sum; /* may be null in the forward pass */
     ty_heads mask_spans;
     ty_biases biases;
@@ -82,6 +85,7 @@ typedef struct {
     int shares;
     float *partial;
     unsigned *counters;
+    ty_box_map boxes[2]; /* of the two streamed tensors, for the copy engine */
 } ty_flash_arguments;
 
 #endif

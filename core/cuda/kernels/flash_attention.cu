@@ -4,13 +4,15 @@
 // values past queries, or for the gradients of keys and values, queries past keys. Tiles that no position of
 // the block sees are never read. Nothing is added up between blocks, so the bits never vary. The queries'
 // gradient must run first. SIDES has bit 0 for the keys' gradient and bit 1 for the values', as wide heads
-// leave no room for both.
+// leave no room for both; for the queries' gradient it asks for the mask's too. DROPS is 1 for dropout, and 2
+// if that draws for each weight.
 //
-// sample: flash_attention THREADS=128 DTYPE=TY_BFLOAT16 WIDTH=64 VALUE_WIDTH=64 MASK=0 DROPS=0 TF32=0 STEP=64 BLOCKS=4 SIDES=0 OLDEST=80
-// sample: flash_attention THREADS=128 DTYPE=TY_FLOAT32 WIDTH=40 VALUE_WIDTH=24 MASK=TY_FLOAT32 DROPS=1 TF32=0 STEP=64 BLOCKS=2 SIDES=0 OLDEST=80
-// sample: flash_query_grad THREADS=128 DTYPE=TY_FLOAT16 WIDTH=64 VALUE_WIDTH=64 MASK=TY_BOOL DROPS=1 TF32=0 STEP=64 BLOCKS=3 SIDES=0 OLDEST=80
-// sample: flash_key_grad THREADS=128 DTYPE=TY_BFLOAT16 WIDTH=64 VALUE_WIDTH=64 MASK=0 DROPS=0 TF32=0 STEP=64 BLOCKS=3 SIDES=3 OLDEST=80
-// sample: flash_key_grad THREADS=128 DTYPE=TY_BFLOAT16 WIDTH=256 VALUE_WIDTH=256 MASK=TY_BFLOAT16 DROPS=0 TF32=0 STEP=64 BLOCKS=1 SIDES=2 OLDEST=80
+// sample: flash_attention THREADS=128 DTYPE=TY_BFLOAT16 WIDTH=64 VALUE_WIDTH=64 MASK=0 DROPS=0 TF32=0 STEP=64 BLOCKS=5 STAGES=2 BOXED=1 NARROW=16 SIDES=0 OLDEST=80
+// sample: flash_attention THREADS=128 DTYPE=TY_FLOAT32 WIDTH=40 VALUE_WIDTH=24 MASK=TY_FLOAT32 DROPS=1 TF32=0 STEP=64 BLOCKS=2 STAGES=2 BOXED=0 NARROW=0 SIDES=0 OLDEST=80
+// sample: flash_query_grad THREADS=128 DTYPE=TY_FLOAT16 WIDTH=64 VALUE_WIDTH=64 MASK=TY_BOOL DROPS=1 TF32=0 STEP=64 BLOCKS=3 STAGES=2 BOXED=1 NARROW=0 SIDES=0 OLDEST=80
+// sample: flash_key_grad THREADS=128 DTYPE=TY_BFLOAT16 WIDTH=64 VALUE_WIDTH=64 MASK=0 DROPS=0 TF32=0 STEP=64 BLOCKS=3 STAGES=2 BOXED=1 NARROW=0 SIDES=3 OLDEST=80
+// sample: flash_key_grad THREADS=256 DTYPE=TY_BFLOAT16 WIDTH=64 VALUE_WIDTH=64 MASK=0 DROPS=0 TF32=0 STEP=128 BLOCKS=1 STAGES=4 BOXED=1 NARROW=16 SIDES=3 OLDEST=90
+// sample: flash_key_grad THREADS=128 DTYPE=TY_BFLOAT16 WIDTH=256 VALUE_WIDTH=256 MASK=TY_BFLOAT16 DROPS=0 TF32=0 STEP=64 BLOCKS=1 STAGES=2 BOXED=1 NARROW=0 SIDES=2 OLDEST=80
 #include "attention.cuh"
 
 #include "shared_tiles.cuh"
@@ -26,44 +28,36 @@ constexpr bool TWO_TERMS = DTYPE == TY_FLOAT32 || MASK == DTYPE;
 
 using Kept = Tile<Element, ROWS, WIDEST>;
 using Streamed = Tile<Element, STEP, WIDEST>;
-using Scores = Sums<STEP>;
 template <int COLUMNS> using Totals = Sums<padded<Element>(COLUMNS)>;
 
-// KEPT tiles, then two stages of two tiles, then each stage's notes.
-template <int KEPT> struct Shared {
-    char *start = aligned_shared();
+#include "attention_ring.cuh"
 
-    DEVICE Kept kept(int i) const
-    {
-        return {start + i * Kept::BYTES};
-    }
-
-    DEVICE Streamed streamed(int turn, int i) const
-    {
-        return {kept(KEPT).start + (2 * (turn & 1) + i) * Streamed::BYTES};
-    }
-
-    template <class T = int> DEVICE T *notes(int turn, int note) const
-    {
-        return (T *)streamed(0, 4).start + ((turn & 1) * TY_NOTES + note) * STEP;
-    }
-};
+// The kept tiles lie in front of the ring.
+DEVICE Kept kept(int i)
+{
+    return {aligned_shared() + i * Kept::BYTES};
+}
 
 // Heads go along x, a handful at a time, so that their keys stay in the cache and the longest work starts
 // first.
 struct Place {
     int number, batch, head;
+    int group = WARPS > 4 ? __shfl_sync(ALL_LANES, threadIdx.x / 128, 0) : 0; // known to be uniform
 
     DEVICE Place(int heads, int shares = 1)
         : number((blockIdx.z * gridDim.x + blockIdx.x) / shares), batch(number / heads), head(number % heads)
     {
     }
 
-    template <class Tile>
-    DEVICE void fetch(Tile tile, const ty_heads &x, int of_head, int first, int end, int width,
-                      int skipped = 0) const
+    DEVICE void keep(int i, const ty_heads &x, int first, int end, int width) const
     {
-        tile.fetch(row_of<Element>(x, batch, of_head, first), x.stride[2], end - first, width, skipped);
+        kept(i).fetch(row_of<Element>(x, batch, head, first), x.stride[2], end - first, width, 0);
+    }
+
+    // The rows of a kept tile that the warp's group multiplies.
+    DEVICE Kept own_rows(int i) const
+    {
+        return {kept(i).piece(group * GROUP_ROWS, 0)};
     }
 
     template <int COLUMNS>
@@ -83,7 +77,7 @@ DEVICE float exponent_unit(const Arguments &a)
     return TWO_TERMS ? LOG2_E : a.call.scale * LOG2_E;
 }
 
-DEVICE void scale_early(const Arguments &a, Scores &scores)
+template <int N> DEVICE void scale_early(const Arguments &a, Sums<N> &scores)
 {
     if (TWO_TERMS)
         EACH_OF (i, scores.COUNT)
@@ -106,10 +100,20 @@ DEVICE float weight_of(const Arguments &a, float score, float top, float rest)
     return fast_exp2(TWO_TERMS ? (score - top) * LOG2_E - rest : score * exponent_unit(a) - top);
 }
 
-// One draw for the query, hashed with each key's position.
-DEVICE bool is_kept(const Arguments &a, unsigned draw, int key)
+constexpr uint64_t GOLDEN_STEP = 0x9e3779b97f4a7c15ULL; // from one position of `random_bits` to the next
+
+// A query's draw, or the state from which its weights draw.
+DEVICE uint64_t draw_of(const Arguments &a, int64_t row)
 {
-    unsigned z = draw + key * 0x9e3779b9U;
+    return DROPS == 2 ? a.seed[0] + (a.seed[1] + row * a.call.keys) * GOLDEN_STEP
+                      : (unsigned)random_bits(a.seed[0] << 24 ^ a.seed[1], row);
+}
+
+DEVICE bool is_kept(const Arguments &a, uint64_t draw, unsigned key)
+{
+    if (DROPS == 2)
+        return ((unsigned)random_bits(draw, key) & 0xffffff) >= a.dropped;
+    unsigned z = (unsigned)draw + key * 0x9e3779b9U;
     z = (z ^ z >> 16) * 0x7feb352dU;
     return (z ^ z >> 15) * 0x846ca68bU >= a.dropped;
 }
@@ -126,7 +130,7 @@ struct Queries : Place {
     int first;
     Span own[2], of_group, of_block; // the keys that the lane's rows see, those of four warps, and all
     int bias_row[2] = {};
-    unsigned draw[2] = {};
+    uint64_t draw[2] = {};
 
     DEVICE Queries(const Arguments &a) : Place(a.call.heads), first((gridDim.y - 1 - blockIdx.y) * ROWS)
     {
@@ -146,7 +150,7 @@ struct Queries : Place {
     {
         EACH_OF (side, 2) {
             if (DROPS)
-                draw[side] = random_bits(a.seed[0] << 24 ^ a.seed[1], row(a, side));
+                draw[side] = draw_of(a, row(a, side));
             if (query(side) >= a.call.queries)
                 continue;
             own[side] = keys_in_range(a.call, batch, head, query(side));
@@ -159,37 +163,43 @@ struct Queries : Place {
         const Span *of_warp;
         of_block = over_block(own[0].joined(own[1]), &of_warp);
         EACH_OF (warp, 4)
-            of_group = of_group.joined(of_warp[threadIdx.x / 128 * 4 + warp]);
+            of_group = of_group.joined(of_warp[group * 4 + warp]);
         // So that the compiler knows them to be uniform.
         of_group = {__shfl_sync(ALL_LANES, of_group.from, 0), __shfl_sync(ALL_LANES, of_group.to, 0)};
         of_block = {__shfl_sync(ALL_LANES, of_block.from, 0), __shfl_sync(ALL_LANES, of_block.to, 0)};
     }
 
-    // Calls `work` with each tile of keys and values that the warp's group sees, and the position of its
-    // first.
-    template <int KEPT, class Work>
-    DEVICE void stream(const Arguments &a, Shared<KEPT> shared, Work work) const
+    DEVICE int first_key() const
     {
-        auto fetch_keys = [&](int turn, int key, int skipped = 0) {
-            if (key >= of_block.to)
-                return;
-            fetch(shared.streamed(turn, 0), a.call.k, head / a.call.group, key, of_block.to, WIDTH, skipped);
-            fetch(shared.streamed(turn, 1), a.call.v, head / a.call.group, key, of_block.to, VALUE_WIDTH,
-                  skipped);
-        };
-        int skipped = MASK ? of_block.from % 16 : 0; // biases come in sixteens
-        fetch_keys(0, of_block.from - skipped, skipped);
-#pragma unroll 1
-        for (int key = of_block.from - skipped, turn = 0; key < of_block.to; key += STEP, turn++) {
-            finish_copies();
-            fetch_keys(turn + 1, key + STEP);
-            if (of_group.meets(key, STEP))
-                work(shared.streamed(turn, 0), shared.streamed(turn, 1), key);
-        }
-        finish_copies();
+        return MASK ? of_block.from & -16 : of_block.from; // biases come in sixteens
     }
 
-    DEVICE void hide(const Arguments &a, Scores &scores, int key) const
+    // The turns that bring the keys in `span`.
+    DEVICE Span turns_of(Span span) const
+    {
+        return span.to ? Span{(span.from - first_key()) / STEP, (span.to - first_key() + STEP - 1) / STEP}
+                       : span;
+    }
+
+    DEVICE auto ring(const Arguments &a, int kept_tiles) const
+    {
+        int key_head = head / a.call.group;
+        return ring_of<0>(a, kept(kept_tiles).start, turns_of(of_block).to, [=](int turn) {
+            return Delivery{batch, key_head, first_key() + turn * STEP, of_block};
+        });
+    }
+
+    DEVICE bool ends_narrow() const
+    {
+        return first_key() + (turns_of(of_group).to - 1) * STEP + NARROW >= of_group.to;
+    }
+
+    template <class Ring, class Work> DEVICE void stream(const Ring &ring, Work work) const
+    {
+        take_turns(ring, turns_of(of_group), ends_narrow(), work);
+    }
+
+    template <int N> DEVICE void hide(const Arguments &a, Sums<N> &scores, int key) const
     {
         scale_early(a, scores);
         if (MASK && __ballot_sync(ALL_LANES, bias_row[0] || bias_row[1]))
@@ -198,7 +208,7 @@ struct Queries : Place {
                     load_vector<4>(biases_from(a, bias_row[side_of(i)], key) + 4 * lane_part() + i / 8 * 16);
                 scores[i] = biased(scores[i], four.template as<float>(i % 2 * 2 + i / 4 % 2));
             }
-        if (__ballot_sync(ALL_LANES, !own[0].covers(key, STEP) || !own[1].covers(key, STEP))) {
+        if (__ballot_sync(ALL_LANES, !own[0].covers(key, N) || !own[1].covers(key, N))) {
             int shift = key + column_of(0);
             EACH_OF (i, scores.COUNT) {
                 Span shifted = {own[side_of(i)].from - shift, own[side_of(i)].to - shift};
@@ -239,19 +249,21 @@ struct EarlierRuns {
 
 DEVICE void flash_attention(const Arguments &a)
 {
-    Shared<1> shared;
     Queries block(a);
     if (block.batch >= a.call.batch)
         return;
-    block.fetch(shared.kept(0), a.call.q, block.head, block.first, a.call.queries, WIDTH);
+    block.keep(0, a.call.q, block.first, a.call.queries, WIDTH);
     block.find_keys(a);
     Totals<VALUE_WIDTH> out = {};
     float top[2] = {-INFINITY, -INFINITY}, total[2] = {}; // the totals are of the lane's own columns
     volatile float room[EarlierRuns::COUNT + 2];
     EarlierRuns earlier = {room};
-    block.stream(a, shared, [&](Streamed k, Streamed v, int key) {
-        Scores scores;
-        start_dots<WIDTH>(scores, shared.kept(0), k);
+    auto ring = block.ring(a, 1);
+    block.stream(ring, [&](int turn, auto scores) {
+        Streamed k = ring.tile(turn, 0), v = ring.tile(turn, 1);
+        int key = block.first_key() + turn * STEP;
+        start_dots<WIDTH>(scores, block.own_rows(0), k);
+        ring.give_back(turn - 1);
         finish<Element>(scores);
         block.hide(a, scores, key);
         float higher[2] = {top[0], top[1]}, base[2], shrink[2], sum[2] = {};
@@ -274,7 +286,7 @@ DEVICE void flash_attention(const Arguments &a)
             total[side] = total[side] * shrink[side] + sum[side];
         EACH_OF (i, out.COUNT)
             out[i] *= shrink[side_of(i)];
-        Weights<Element, STEP> weights(scores);
+        auto weights = weights_of<Element>(scores);
         start_blend(out, weights, v);
         finish<Element>(out);
         if (DTYPE == TY_FLOAT32 && ++earlier.turns % earlier.TURNS == 0)
@@ -295,8 +307,7 @@ DEVICE void flash_attention(const Arguments &a)
         else
             a.log_sum[block.row(a, side)] = highest * a.call.scale + rest;
     }
-    block.write<VALUE_WIDTH>(shared.kept(0), a.call.out, block.first, a.call.queries, out, factor[0],
-                             factor[1]);
+    block.write<VALUE_WIDTH>(kept(0), a.call.out, block.first, a.call.queries, out, factor[0], factor[1]);
 }
 
 // What the gradient needs of a query. Without two terms, `top` is the whole log-sum. Logarithms have base 2.
@@ -327,6 +338,8 @@ struct Statistics {
     }
 };
 
+constexpr int PAST_THE_END = -1; // both ends of the keys of a query that does not exist
+
 DEVICE void leave_notes(const Arguments &a, const Queries &block, const Statistics (&of)[2])
 {
     int64_t length = a.padded_queries;
@@ -336,33 +349,68 @@ DEVICE void leave_notes(const Arguments &a, const Queries &block, const Statisti
             continue;
         note[TY_NOTE_TOP * length] = __float_as_uint(of[side].top);
         note[TY_NOTE_MEAN * length] = __float_as_uint(of[side].mean);
-        note[TY_NOTE_FROM * length] = block.own[side].from;
-        note[TY_NOTE_TO * length] = block.own[side].to;
+        bool exists = block.query(side) < a.call.queries;
+        note[TY_NOTE_FROM * length] = exists ? block.own[side].from : PAST_THE_END;
+        note[TY_NOTE_TO * length] = exists ? block.own[side].to : PAST_THE_END;
         note[TY_NOTE_BIAS_ROW * length] = block.bias_row[side];
         note[TY_NOTE_REST * length] = __float_as_uint(of[side].rest);
         note[TY_NOTE_DRAW * length] = block.draw[side];
+        note[TY_NOTE_DRAW_HIGH * length] = block.draw[side] >> 32;
     }
     Span of_strip = block.own[0].joined(block.own[1]).over_warp();
     if (threadIdx.x % 32 == 0)
         ((Span *)a.strip_spans)[(block.number * length + block.query(0)) / STRIP] = of_strip;
 }
 
+template <int N>
+DEVICE void write_mask_gradient(const Arguments &a, const Queries &block, const Weights<Element, N> &d,
+                                int key)
+{
+    EACH_OF (side, 2) {
+        Element *row = row_of<Element>(a.d_mask, block.batch, block.head, block.query(side)) + key;
+        int left = block.query(side) < a.call.queries ? a.call.keys - key : 0;
+        EACH_OF (i, N / 2)
+            if (side_of(i) == side && column_of(i) < left)
+                row[column_of(i)] = d.all[i];
+    }
+}
+
+// Where the warp's group took no turn.
+DEVICE void clear_mask_gradient(const Arguments &a, const Queries &block)
+{
+    Span turns = block.turns_of(block.of_group), taken;
+    if (turns.to)
+        taken = {block.first_key() + turns.from * STEP,
+                 block.first_key() + (turns.to - 1) * STEP + (block.ends_narrow() ? NARROW : STEP)};
+    EACH_OF (side, 2) {
+        Element *row = row_of<Element>(a.d_mask, block.batch, block.head, block.query(side));
+        for (int key = lane_part(); key < a.call.keys && block.query(side) < a.call.queries; key += 4)
+            if (!taken.has(key))
+                row[key] = {};
+            else
+                key = taken.to - 4 + lane_part();
+    }
+}
+
 DEVICE void flash_query_grad(const Arguments &a)
 {
-    Shared<2> shared;
     Queries block(a);
     if (block.batch >= a.call.batch)
         return;
-    block.fetch(shared.kept(0), a.call.q, block.head, block.first, a.call.queries, WIDTH);
-    block.fetch(shared.kept(1), a.d_out, block.head, block.first, a.call.queries, VALUE_WIDTH);
+    block.keep(0, a.call.q, block.first, a.call.queries, WIDTH);
+    block.keep(1, a.d_out, block.first, a.call.queries, VALUE_WIDTH);
     const Statistics of[] = {{a, block, 0}, {a, block, 1}};
     block.find_keys(a);
     leave_notes(a, block, of);
     Totals<WIDTH> d_q = {};
-    block.stream(a, shared, [&](Streamed k, Streamed v, int key) {
-        Scores scores, d;
-        start_dots<WIDTH>(scores, shared.kept(0), k);
-        start_dots<VALUE_WIDTH>(d, shared.kept(1), v);
+    auto ring = block.ring(a, 2);
+    block.stream(ring, [&](int turn, auto scores) {
+        Streamed k = ring.tile(turn, 0), v = ring.tile(turn, 1);
+        int key = block.first_key() + turn * STEP;
+        auto d = scores;
+        start_dots<WIDTH>(scores, block.own_rows(0), k);
+        start_dots<VALUE_WIDTH>(d, block.own_rows(1), v);
+        ring.give_back(turn - 1);
         finish<Element, 1>(scores);
         block.hide(a, scores, key);
         EACH_OF (i, scores.COUNT)
@@ -372,17 +420,25 @@ DEVICE void flash_query_grad(const Arguments &a)
             d[i] =
                 score_gradient(a, scores[i], DROPS && is_kept(a, block.draw[side_of(i)], key + column_of(i)),
                                d[i], of[side_of(i)].mean);
-        Weights<Element, STEP> weights(d);
+        auto weights = weights_of<Element>(d);
         start_blend(d_q, weights, k);
+        if (SIDES)
+            write_mask_gradient(a, block, weights, key);
         finish<Element>(d_q);
     });
-    block.write<WIDTH>(shared.kept(0), a.d_q, block.first, a.call.queries, d_q, a.call.scale, a.call.scale);
+    if (SIDES)
+        clear_mask_gradient(a, block);
+    block.write<WIDTH>(kept(0), a.d_q, block.first, a.call.queries, d_q, a.call.scale, a.call.scale);
 }
 
 // ---- Blocks that keep keys. Scores have a row for each key, and a column for each query. ----
 
 struct Keys : Place {
-    Shared<2> shared;
+    static constexpr int NOTES = DROPS       ? TY_NOTES
+                                 : TWO_TERMS ? TY_NOTE_DRAW
+                                 : MASK      ? TY_NOTE_REST
+                                             : TY_NOTE_BIAS_ROW;
+    Stages<NOTES> shared = {kept(2).start};
     int share, first;
 
     DEVICE Keys(const Arguments &a)
@@ -395,7 +451,7 @@ struct Keys : Place {
     DEVICE Span find_queries(const Arguments &a) const
     {
         if (!MASK && !a.call.first.data && !a.call.last.data)
-            return Span{(first - a.call.diagonal) & -STRIP, a.call.queries}.within({0, a.call.queries});
+            return Span{first - a.call.diagonal, a.call.queries}.within({0, a.call.queries});
         int strips = a.padded_queries / STRIP;
         const Span *of_strip = (const Span *)a.strip_spans + (int64_t)number * a.call.group * strips;
         Span found;
@@ -406,44 +462,35 @@ struct Keys : Place {
         return {__shfl_sync(ALL_LANES, found.from, 0), __shfl_sync(ALL_LANES, found.to, 0)};
     }
 
-    // `member` counts the heads of the group.
-    DEVICE void fetch_queries(const Arguments &a, int turn, int member, int query) const
-    {
-        fetch(shared.streamed(turn, 0), a.call.q, head * a.call.group + member, query, a.call.queries, WIDTH);
-        fetch(shared.streamed(turn, 1), a.d_out, head * a.call.group + member, query, a.call.queries,
-              VALUE_WIDTH);
-        const int *notes =
-            a.notes + ((int64_t)number * a.call.group + member) * TY_NOTES * a.padded_queries + query;
-        int note = threadIdx.x / (STEP / 4), at = threadIdx.x % (STEP / 4) * 4;
-        static_assert(TY_NOTES * STEP / 4 <= THREADS);
-        if (note < TY_NOTES)
-            start_copy(shared.notes(turn, note) + at, notes + note * a.padded_queries + at,
-                       query + at < a.padded_queries);
-    }
-
     // Of the query of the lane's score number `i`.
     template <class T> DEVICE T note(int turn, int which, int i) const
     {
         return load_vector<2>(shared.template notes<T>(turn, which) + column_of(i - i % 2))[i % 2];
     }
 
+    DEVICE uint64_t draw(int turn, int i) const
+    {
+        return (uint64_t)note<unsigned>(turn, TY_NOTE_DRAW_HIGH, i) << 32 |
+               note<unsigned>(turn, TY_NOTE_DRAW, i);
+    }
+
     struct Sight {
-        bool any, all, plain; // of the queries, and the keys of four warps
+        bool all, plain; // of the queries, and the keys of four warps
     };
 
-    DEVICE Sight look(int turn) const
+    // Positions past either end do no harm: such queries have no gradient, and such keys are not written.
+    DEVICE Sight look(const Arguments &a, int turn) const
     {
-        Sight own = {false, true, true};
-        int key = first + threadIdx.x / 128 * 4 * STRIP;
+        Sight own = {true, true};
+        int key = first + group * GROUP_ROWS;
+        unsigned end = min(key + GROUP_ROWS, a.call.keys);
         EACH_OF (i, (STEP + 31) / 32) {
             int query = (32 * i + threadIdx.x % 32) % STEP;
             Span seen = {shared.notes(turn, TY_NOTE_FROM)[query], shared.notes(turn, TY_NOTE_TO)[query]};
-            own.any |= seen.meets(key, 4 * STRIP);
-            own.all &= seen.covers(key, 4 * STRIP);
+            own.all &= (seen.from <= key) & ((unsigned)seen.to >= end); // true of PAST_THE_END
             own.plain &= !MASK || shared.notes(turn, TY_NOTE_BIAS_ROW)[query] == 0;
         }
-        return {__ballot_sync(ALL_LANES, own.any) != 0, !__ballot_sync(ALL_LANES, !own.all),
-                !MASK || !__ballot_sync(ALL_LANES, !own.plain)};
+        return {!__ballot_sync(ALL_LANES, !own.all), !MASK || !__ballot_sync(ALL_LANES, !own.plain)};
     }
 
     DEVICE bool is_seen(int turn, int i) const
@@ -452,7 +499,7 @@ struct Keys : Place {
                                                                                           row_on(side_of(i)));
     }
 
-    DEVICE void hide(const Arguments &a, Scores &scores, Sight sight, int turn) const
+    template <int N> DEVICE void hide(const Arguments &a, Sums<N> &scores, Sight sight, int turn) const
     {
         scale_early(a, scores);
         int place = first + threadIdx.x / 32 * STRIP + 2 * lane_line();
@@ -466,28 +513,27 @@ struct Keys : Place {
                 scores[i] = is_seen(turn, i) ? scores[i] : -INFINITY;
     }
 
+    template <class Ring, int N>
     DEVICE void add_gradients(const Arguments &a, Totals<WIDTH> &d_k, Totals<VALUE_WIDTH> &d_v,
-                              int turn) const
+                              const Ring &ring, int turn, Sums<N> &scores) const
     {
-        Sight sight = look(turn);
-        if (!sight.any)
-            return;
-        Streamed q = shared.streamed(turn, 0), d_out = shared.streamed(turn, 1);
-        Scores scores, d, used;
-        start_dots<WIDTH>(scores, shared.kept(0), q);
+        Streamed q = ring.tile(turn, 0), d_out = ring.tile(turn, 1);
+        Sums<N> d, used;
+        start_dots<WIDTH>(scores, own_rows(0), q);
         if (SIDES & 1)
-            start_dots<VALUE_WIDTH>(d, shared.kept(1), d_out);
+            start_dots<VALUE_WIDTH>(d, own_rows(1), d_out);
+        Sight sight = look(a, turn);
+        ring.give_back(turn - 1);
         finish<Element, SIDES & 1>(scores);
         hide(a, scores, sight, turn);
         EACH_OF (i, scores.COUNT) {
             float weight = weight_of(a, scores[i], note<float>(turn, TY_NOTE_TOP, i),
-                                     note<float>(turn, TY_NOTE_REST, i));
-            bool kept =
-                !DROPS || is_kept(a, note<unsigned>(turn, TY_NOTE_DRAW, i), first + row_on(side_of(i)));
+                                     TWO_TERMS ? note<float>(turn, TY_NOTE_REST, i) : 0);
+            bool kept = !DROPS || is_kept(a, draw(turn, i), first + row_on(side_of(i)));
             used[i] = kept ? weight : 0;
             scores[i] = kept ? weight : -weight; // the sign remembers the draw
         }
-        Weights<Element, STEP> weights(used);
+        auto weights = weights_of<Element>(used);
         if (SIDES & 2)
             start_blend(d_v, weights, d_out);
         if (SIDES & 1) {
@@ -498,7 +544,7 @@ struct Keys : Place {
             EACH_OF (i, scores.COUNT)
                 d[i] = score_gradient(a, DROPS ? fabsf(scores[i]) : scores[i], scores[i] > 0, d[i],
                                       note<float>(turn, TY_NOTE_MEAN, i));
-            Weights<Element, STEP> d_scores(d);
+            auto d_scores = weights_of<Element>(d);
             start_blend(d_k, d_scores, q);
             finish<Element>(d_k);
         }
@@ -533,33 +579,33 @@ DEVICE void flash_key_grad(const Arguments &a)
     Keys block(a);
     if (block.batch >= a.call.batch)
         return;
-    block.fetch(block.shared.kept(0), a.call.k, block.head, block.first, a.call.keys, WIDTH);
+    block.keep(0, a.call.k, block.first, a.call.keys, WIDTH);
     if (SIDES & 1)
-        block.fetch(block.shared.kept(1), a.call.v, block.head, block.first, a.call.keys, VALUE_WIDTH);
+        block.keep(1, a.call.v, block.first, a.call.keys, VALUE_WIDTH);
     Span queries = block.find_queries(a);
     Totals<WIDTH> d_k = {};
     Totals<VALUE_WIDTH> d_v = {};
-    int members = queries.from < queries.to ? a.call.group : 0;
-    if (members)
-        block.fetch_queries(a, 0, block.share, queries.from);
-#pragma unroll 1
-    for (int turn = 0, member = block.share, query = queries.from; member < members; turn++) {
-        bool is_last = query + STEP >= queries.to;
-        int next_member = member + is_last * a.shares, next_query = is_last ? queries.from : query + STEP;
-        finish_copies();
-        if (next_member < members)
-            block.fetch_queries(a, turn + 1, next_member, next_query);
-        block.add_gradients(a, d_k, d_v, turn);
-        member = next_member, query = next_query;
-    }
-    finish_copies();
+    // Each tile of queries comes once for each of the block's heads.
+    int members = a.call.group / a.shares, first_tile = queries.from / STEP;
+    int turns = max((queries.to + STEP - 1) / STEP - first_tile, 0) * members;
+    auto ring = ring_of<block.NOTES>(a, kept(2).start, turns, [&](unsigned turn) {
+        int head = block.head * a.call.group + block.share * members + turn % members;
+        int query = (first_tile + turn / members) * STEP;
+        int64_t row = ((int64_t)block.batch * a.call.heads + head) * TY_NOTES;
+        return Delivery{
+            block.batch, head, query, {0, a.call.queries}, a.notes + row * a.padded_queries + query};
+    });
+    int own_keys = block.first + block.group * GROUP_ROWS;
+    int own_from =
+        own_keys < a.call.keys ? ((own_keys - a.call.diagonal) / STEP - first_tile) * members : turns;
+    bool ends_narrow = (queries.to - 1) % STEP < NARROW;
+    take_turns(ring, {own_from, turns}, ends_narrow * members,
+               [&](int turn, auto scores) { block.add_gradients(a, d_k, d_v, ring, turn, scores); });
     if (a.shares > 1 && !block.join_shares(a, d_k, d_v))
         return;
     float kept_factor = DROPS ? a.kept_factor : 1;
     if (SIDES & 1)
-        block.write<WIDTH>(block.shared.kept(0), a.d_k, block.first, a.call.keys, d_k, a.call.scale,
-                           a.call.scale);
+        block.write<WIDTH>(kept(0), a.d_k, block.first, a.call.keys, d_k, a.call.scale, a.call.scale);
     if (SIDES & 2)
-        block.write<VALUE_WIDTH>(block.shared.kept(1), a.d_v, block.first, a.call.keys, d_v, kept_factor,
-                                 kept_factor);
+        block.write<VALUE_WIDTH>(kept(1), a.d_v, block.first, a.call.keys, d_v, kept_factor, kept_factor);
 }

@@ -55,6 +55,23 @@ DEVICE void load_box(unsigned to, const void *map, int column, int row, Barrier 
                  : "memory");
 }
 
+DEVICE void load_box(unsigned to, const void *map, const int (&at)[4], Barrier barrier)
+{
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+                 "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
+                 "l"(map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(barrier.address)
+                 : "memory");
+}
+
+// A multiple of 16 aligned bytes.
+DEVICE void load_bytes(unsigned to, const void *from, int bytes, Barrier barrier)
+{
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+        "l"(from), "r"(bytes), "r"(barrier.address)
+        : "memory");
+}
+
 // A multiple of 16 aligned bytes, which will not be needed again: they are the first to leave the L2 cache.
 DEVICE void stream_bytes(unsigned to, const void *from, int bytes, Barrier barrier)
 {

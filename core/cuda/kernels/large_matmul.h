@@ -2,6 +2,7 @@
 #ifndef TY_CUDA_KERNELS_LARGE_MATMUL_H
 #define TY_CUDA_KERNELS_LARGE_MATMUL_H
 
+#include "box_map.h"
 #include "programs.h"
 
 enum {
@@ -12,11 +13,6 @@ enum {
     TY_LARGE_BOXED = 2, /* inputs of the epilogue that the copy engine moves, and outputs */
     TY_LARGE_SHARED_BYTES = 226 * 1024
 };
-
-/* A CUtensorMap: how the copy engine moves boxes of a matrix. */
-typedef struct {
-    alignas(128) unsigned long long opaque[16];
-} ty_box_map;
 
 typedef struct {
     ty_box_map a[TY_LARGE_TERMS], b[TY_LARGE_TERMS], input[TY_LARGE_BOXED], output[TY_LARGE_BOXED];

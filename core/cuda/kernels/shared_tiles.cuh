@@ -13,7 +13,7 @@ template <class T> constexpr bool in_groups = is_half<T>;
 template <class T> constexpr bool in_groups = false;
 #endif
 
-constexpr int STRIP = 16;
+constexpr int STRIP = 16, GROUP_ROWS = 4 * STRIP;
 
 // A barrier, after which the block's copies can be read.
 DEVICE void finish_copies()
@@ -123,11 +123,12 @@ template <class T, int ROWS, int COLUMNS> struct Tile {
 // Results that are the left factor of another matmul.
 template <class T, int COLUMNS> struct Weights {
     vector<T, COLUMNS / 2> all;
-
-    DEVICE Weights(Sums<COLUMNS> &sums) : all(pack<T>(sums.x))
-    {
-    }
 };
+
+template <class T, int COLUMNS> DEVICE Weights<T, COLUMNS> weights_of(Sums<COLUMNS> &sums)
+{
+    return {pack<T>(sums.x)};
+}
 
 // How many columns the sums of rows of `width` must have.
 template <class T> constexpr int padded(int width)
@@ -141,21 +142,22 @@ template <class T> constexpr int padded(int width)
 #include "tile_matmuls.cuh"
 #else // the emulator
 
-template <int DEPTH, class T, int M, int N, int C>
-DEVICE void start_dots(Sums<N> &sums, Tile<T, M, C> left, Tile<T, N, C> right)
+template <int DEPTH, class T, int M, int N, int R, int C>
+DEVICE void start_dots(Sums<N> &sums, Tile<T, M, C> left, Tile<T, R, C> right)
 {
     EACH_OF (i, sums.COUNT) {
         sums[i] = 0;
         EACH_OF (piece, DEPTH / left.EACH) {
-            T *a = (T *)left.piece(row_on(side_of(i)), piece), *b = (T *)right.piece(column_of(i), piece);
+            T *a = (T *)left.piece(row_on(side_of(i)) % GROUP_ROWS, piece),
+              *b = (T *)right.piece(column_of(i), piece);
             EACH_OF (k, left.EACH)
                 sums[i] += convert<float>(a[k]) * convert<float>(b[k]);
         }
     }
 }
 
-template <class T, int N, int DEPTH, int C>
-DEVICE void start_blend(Sums<N> &sums, Weights<T, DEPTH> &weights, Tile<T, DEPTH, C> rows)
+template <class T, int N, int DEPTH, int R, int C>
+DEVICE void start_blend(Sums<N> &sums, Weights<T, DEPTH> &weights, Tile<T, R, C> rows)
 {
     __shared__ float staged[THREADS / 2][DEPTH];
     EACH_OF (i, DEPTH / 2)

@@ -1,6 +1,7 @@
 // The matmuls of shared_tiles.cuh on the tensor cores:
-//     start_dots    sums = the first DEPTH columns of the warp's rows of `left` times those of `right`'s rows
-//     start_blend   sums += weights times the rows of a tile
+//     start_dots    sums = the first DEPTH columns of the first rows of `left`, 16 for each warp of a group,
+//                   times those of the first rows of `right`
+//     start_blend   sums += weights times the first rows of a tile
 //     finish        waits for all but the LATEST of these calls, among them the one that makes `sums`
 
 // ---- By one warp ----
@@ -47,8 +48,8 @@ template <class T> DEVICE void multiply_add(float *sums, const Words<T, 4> &left
     }
 }
 
-template <int DEPTH, class T, int M, int N, int C>
-DEVICE void dots_by_warp(Sums<N> &sums, Tile<T, M, C> left, Tile<T, N, C> right)
+template <int DEPTH, class T, int M, int N, int R, int C>
+DEVICE void dots_by_warp(Sums<N> &sums, Tile<T, M, C> left, Tile<T, R, C> right)
 {
     constexpr int UNROLLED = is_half<T> ? 16 : 2;
     int lane = threadIdx.x % 32;
@@ -56,7 +57,7 @@ DEVICE void dots_by_warp(Sums<N> &sums, Tile<T, M, C> left, Tile<T, N, C> right)
 #pragma unroll UNROLLED
     for (int piece = 0; piece < DEPTH / left.EACH; piece += 2) {
         unsigned a[4], b[4];
-        read_squares<false>(a, left.piece(threadIdx.x / 32 * STRIP + lane % 16, piece + lane / 16));
+        read_squares<false>(a, left.piece(threadIdx.x / 32 % 4 * STRIP + lane % 16, piece + lane / 16));
         Words<T, 4> rows(a);
         EACH_OF (n, N / 16) {
             read_squares<false>(b, right.piece(16 * n + lane / 16 * 8 + lane % 8, piece + lane / 8 % 2));
@@ -66,8 +67,8 @@ DEVICE void dots_by_warp(Sums<N> &sums, Tile<T, M, C> left, Tile<T, N, C> right)
     }
 }
 
-template <class T, int N, int DEPTH, int C>
-DEVICE void blend_by_warp(Sums<N> &sums, Weights<T, DEPTH> &weights, Tile<T, DEPTH, C> rows)
+template <class T, int N, int DEPTH, int R, int C>
+DEVICE void blend_by_warp(Sums<N> &sums, Weights<T, DEPTH> &weights, Tile<T, R, C> rows)
 {
     int lane = threadIdx.x % 32;
     EACH_OF (k, DEPTH / (2 * rows.EACH)) {
@@ -102,7 +103,8 @@ template <int N> DEVICE void pin(Sums<N> &sums)
 }
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-#define FIRST_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define FIRST_8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define FIRST_16 FIRST_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define FIRST_32 FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define WGMMA_OF(type, columns, operands, adds, ...) \
     asm volatile("{ .reg .pred adds; setp.ne.b32 adds, " adds ", 0;" \
@@ -117,7 +119,12 @@ template <int N> DEVICE void pin(Sums<N> &sums)
 template <class T, int N> DEVICE void add_dots(float *x, uint64_t a, uint64_t b, int adds)
 {
     // clang-format off
-    if constexpr (N == 32) {
+    if constexpr (N == 16) {
+        GROUP_MATMUL("16", "{" FIRST_8 "}, %8, %9, adds, 1, 1, 0, 0", "%10",
+                     : EIGHT(x, 0) : "l"(a), "l"(b), "r"(adds));
+    } else if constexpr (N == 128) {
+        start_wgmma<T, false>(*(float (*)[64])x, a, b, adds);
+    } else if constexpr (N == 32) {
         GROUP_MATMUL("32", "{" FIRST_16 "}, %16, %17, adds, 1, 1, 0, 0", "%18",
                      : EIGHT(x, 0), EIGHT(x, 8) : "l"(a), "l"(b), "r"(adds));
     } else {
@@ -142,11 +149,10 @@ DEVICE void commit_wgmmas()
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-template <int DEPTH, class T, int M, int N, int C>
-DEVICE void dots_by_group(Sums<N> &sums, Tile<T, M, C> left, Tile<T, N, C> right)
+template <int DEPTH, class T, int M, int N, int R, int C>
+DEVICE void dots_by_group(Sums<N> &sums, Tile<T, M, C> left, Tile<T, R, C> right)
 {
-    int group = __shfl_sync(ALL_LANES, threadIdx.x / 128, 0); // so that the compiler knows it to be uniform
-    uint64_t a = describe_factor(shared_address(left.start) + group * 4 * STRIP * 128, 16);
+    uint64_t a = describe_factor(shared_address(left.start), 16);
     uint64_t b = describe_factor(shared_address(right.start), 16);
     open_wgmmas();
     EACH_OF (k, (DEPTH + 15) / 16)
@@ -155,8 +161,8 @@ DEVICE void dots_by_group(Sums<N> &sums, Tile<T, M, C> left, Tile<T, N, C> right
     commit_wgmmas();
 }
 
-template <class T, int N, int DEPTH, int C>
-DEVICE void blend_by_group(Sums<N> &sums, Weights<T, DEPTH> &weights, Tile<T, DEPTH, C> rows)
+template <class T, int N, int DEPTH, int R, int C>
+DEVICE void blend_by_group(Sums<N> &sums, Weights<T, DEPTH> &weights, Tile<T, R, C> rows)
 {
     uint64_t b = describe_factor(shared_address(rows.start), rows.PANEL_BYTES);
     EACH_OF (i, DEPTH / 4)
@@ -173,8 +179,8 @@ DEVICE void blend_by_group(Sums<N> &sums, Weights<T, DEPTH> &weights, Tile<T, DE
 
 // ---- Either way ----
 
-template <int DEPTH, class T, int M, int N, int C>
-DEVICE void start_dots(Sums<N> &sums, Tile<T, M, C> left, Tile<T, N, C> right)
+template <int DEPTH, class T, int M, int N, int R, int C>
+DEVICE void start_dots(Sums<N> &sums, Tile<T, M, C> left, Tile<T, R, C> right)
 {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     if constexpr (in_groups<T>)
@@ -184,8 +190,8 @@ DEVICE void start_dots(Sums<N> &sums, Tile<T, M, C> left, Tile<T, N, C> right)
         dots_by_warp<DEPTH>(sums, left, right);
 }
 
-template <class T, int N, int DEPTH, int C>
-DEVICE void start_blend(Sums<N> &sums, Weights<T, DEPTH> &weights, Tile<T, DEPTH, C> rows)
+template <class T, int N, int DEPTH, int R, int C>
+DEVICE void start_blend(Sums<N> &sums, Weights<T, DEPTH> &weights, Tile<T, R, C> rows)
 {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     if constexpr (in_groups<T>)

@@ -33,7 +33,8 @@ static bool may_have_gaps(const ty_task *task, int i)
     case TY_KERNEL_LOOP: return !ty_is_scattered(task, i);
     case TY_KERNEL_MATMUL: return i != TY_MATMUL_BIAS && i != TY_MATMUL_ADDEND && i != task->input_count;
     case TY_KERNEL_ATTENTION:
-    case TY_KERNEL_ATTENTION_GRAD: return i <= TY_ATTENTION_V || i >= TY_ATTENTION_D_Q;
+    case TY_KERNEL_ATTENTION_GRAD:
+        return i <= TY_ATTENTION_V || (i >= TY_ATTENTION_D_Q && i <= TY_ATTENTION_D_V);
     default: return false;
     }
 }

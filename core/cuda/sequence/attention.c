@@ -3,6 +3,7 @@
 
 #include "cuda/gpu.h"
 
+#include <math.h>
 #include <string.h>
 
 enum { LONGEST = 1 << 29 };
@@ -42,15 +43,18 @@ ty_attention_arguments ty_attention_arguments_of(const ty_task *task)
 ty_flash_arguments ty_flash_arguments_of(const ty_task *task)
 {
     double dropout = task->as.attention.dropout;
-    return (ty_flash_arguments){.call = ty_attention_arguments_of(task),
-                                .d_out = ty_heads_of(task, TY_ATTENTION_D_OUT),
-                                .d_q = ty_heads_of(task, TY_ATTENTION_D_Q),
-                                .d_k = ty_heads_of(task, TY_ATTENTION_D_K),
-                                .d_v = ty_heads_of(task, TY_ATTENTION_D_V),
-                                .log_sum = ty_operand_data(&task->operand[TY_ATTENTION_LOG_SUM]),
-                                .seed = ty_operand_data(&task->operand[TY_ATTENTION_SEED]),
-                                .dropped = (unsigned)(dropout * 0x1p32),
-                                .kept_factor = (float)(1 / (1 - dropout))};
+    return (ty_flash_arguments){
+        .call = ty_attention_arguments_of(task),
+        .d_out = ty_heads_of(task, TY_ATTENTION_D_OUT),
+        .d_q = ty_heads_of(task, TY_ATTENTION_D_Q),
+        .d_k = ty_heads_of(task, TY_ATTENTION_D_K),
+        .d_v = ty_heads_of(task, TY_ATTENTION_D_V),
+        .d_mask = ty_heads_of(task, TY_ATTENTION_D_MASK),
+        .log_sum = ty_operand_data(&task->operand[TY_ATTENTION_LOG_SUM]),
+        .seed = ty_operand_data(&task->operand[TY_ATTENTION_SEED]),
+        .dropped =
+            (unsigned)(task->as.attention.draws_each ? ceil((float)dropout * 0x1p24) : dropout * 0x1p32),
+        .kept_factor = (float)(1 / (1 - dropout))};
 }
 
 bool ty_cuda_attention_supports(const ty_task *task)

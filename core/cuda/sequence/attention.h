@@ -4,6 +4,8 @@
 
 #include "cuda/sequence/sequence.h"
 
+#include <stdalign.h>
+
 #include "cuda/kernels/attention.h"
 
 bool ty_short_attention_suits(const ty_task *task);

@@ -1,16 +1,25 @@
 /* Launches kernels/flash_attention.cu, which takes any lengths, masks and ranges without compiling again. */
+#include "cuda/blas/large.h"
 #include "cuda/launch.h"
 #include "cuda/sequence/attention.h"
 
-enum { WIDEST = 256, STRIP = 16, HEADS_AT_ONCE = 32, STATIC_SHARED_BYTES = 256 };
+enum { WIDEST = 256, STRIP = 16, LINE = 64, FEWEST_HEADS = 32, STATIC_SHARED_BYTES = 256 };
+/* What a handful of heads may stream, so that it stays in the L2 cache. */
+enum { HANDFUL_BYTES = 16 << 20 };
+/* Queries that pass each key, from which a block's start counts for little beside larger tiles. */
+enum { MANY_QUERIES = 4096 };
 
 typedef enum { FORWARD, QUERY_GRAD, KEY_GRAD } pass;
 enum { KEY_SIDE = 1, VALUE_SIDE = 2 };
 
-/* A block's threads, the positions that it streams at a time, and how many blocks share a multiprocessor. */
+/* A block's threads, the positions that it streams at a time, how many blocks share a multiprocessor, and the
+ * stages of its ring. */
 typedef struct {
-    int threads, step, blocks;
+    int threads, step, blocks, stages;
 } tiling;
+
+static const int streamed_in[3][2] = {
+    {TY_ATTENTION_K, TY_ATTENTION_V}, {TY_ATTENTION_K, TY_ATTENTION_V}, {TY_ATTENTION_Q, TY_ATTENTION_D_OUT}};
 
 static int64_t widest_of(const ty_task *task)
 {
@@ -26,26 +35,49 @@ static size_t shared_bytes(const ty_task *task, pass which, tiling t)
 {
     int64_t line = ty_ceil_div(widest_of(task) * (int64_t)ty_dtype_size(task->operand[0].dtype), 128) * 128;
     int kept = which == FORWARD ? 1 : 2;
-    return 1024 + (size_t)(line * (kept * rows_of(t) + 4 * t.step)) +
-           (which == KEY_GRAD ? 2 * sizeof(int) * TY_NOTES * (size_t)t.step : 0);
+    int64_t notes = which == KEY_GRAD ? sizeof(int) * TY_NOTES : 0;
+    return (size_t)(1024 + line * kept * rows_of(t) + (2 * line + notes) * t.stages * t.step);
+}
+
+/* Whether the copy engine brings the streamed tiles. */
+static bool is_boxed(const ty_task *task, pass which)
+{
+    bool boxed = ty_is_half(task->operand[TY_ATTENTION_Q].dtype);
+    for (int i = 0; i < 2; i++) {
+        const ty_operand *x = &task->operand[streamed_in[which][i]];
+        for (int d = 0; d < 3; d++)
+            boxed &= x->size[d] == 1 || x->stride[d] > 0;
+    }
+    return boxed && ty_cuda_has_wgmma(task->device);
+}
+
+/* Whether the keys' gradient has few blocks of much work each, which still fill the GPU. */
+static bool has_long_columns(const ty_task *task)
+{
+    const int64_t *q = task->operand[TY_ATTENTION_Q].size, *k = task->operand[TY_ATTENTION_K].size;
+    return q[1] / k[1] * q[2] >= MANY_QUERIES &&
+           k[0] * k[1] * (k[2] / 128) >= ty_gpu_of(task->device)->multiprocessors * 3 / 2;
 }
 
 /* No threads if the GPU has too little shared memory. */
 static tiling tiling_for(const ty_task *task, pass which)
 {
     /* For widths up to 64, 128 and 256. */
-    static const tiling of_halves[3][3] = {{{128, 64, 4}, {128, 64, 3}, {128, 64, 3}},
-                                           {{256, 64, 2}, {128, 64, 2}, {128, 64, 2}},
-                                           {{256, 64, 1}, {128, 64, 1}, {128, 64, 1}}};
-    static const tiling of_floats[3][3] = {{{128, 64, 2}, {128, 32, 2}, {128, 32, 2}},
-                                           {{128, 32, 2}, {128, 16, 2}, {128, 16, 2}},
-                                           {{128, 32, 1}, {128, 16, 1}, {128, 16, 1}}};
+    static const tiling of_halves[3][3] = {{{128, 64, 4, 2}, {128, 64, 3, 2}, {128, 64, 3, 2}},
+                                           {{256, 64, 2, 2}, {128, 64, 2, 2}, {128, 64, 2, 2}},
+                                           {{256, 64, 1, 2}, {128, 64, 1, 2}, {128, 64, 1, 2}}};
+    static const tiling of_floats[3][3] = {{{128, 64, 2, 2}, {128, 32, 2, 2}, {128, 32, 2, 2}},
+                                           {{128, 32, 2, 2}, {128, 16, 2, 2}, {128, 16, 2, 2}},
+                                           {{128, 32, 1, 2}, {128, 16, 1, 2}, {128, 16, 1, 2}}};
     const ty_gpu *gpu = ty_gpu_of(task->device);
     bool is_half = ty_is_half(task->operand[TY_ATTENTION_Q].dtype);
     tiling t = (is_half ? of_halves : of_floats)[(widest_of(task) > 64) + (widest_of(task) > 128)][which];
-    if (is_half && widest_of(task) <= 64 && which == QUERY_GRAD && !ty_mask_dtype(task) &&
-        task->as.attention.dropout == 0)
-        t.blocks++;
+    if (is_half && widest_of(task) <= 64 && !ty_mask_dtype(task) && task->as.attention.dropout == 0) {
+        /* These leave registers to spare. */
+        t.blocks += which == QUERY_GRAD || (which == FORWARD && is_boxed(task, which));
+        if (which == KEY_GRAD && has_long_columns(task) && is_boxed(task, which))
+            t = (tiling){256, 128, 1, 4};
+    }
     while (t.threads && shared_bytes(task, which, t) + STATIC_SHARED_BYTES > (size_t)gpu->shared_bytes) {
         if (t.step > 32 || (t.threads == 128 && t.step > 16 && gpu->architecture != 90))
             t.step /= 2;
@@ -63,7 +95,7 @@ bool ty_flash_attention_suits(const ty_task *task)
            widest_of(task) <= WIDEST && ty_has_aligned_heads(task) &&
            (scales_early || task->as.attention.scale > 0) &&
            TY_MAX(q->size[2], k->size[2]) <= (int64_t)UINT16_MAX * 4 * STRIP &&
-           q->size[0] * q->size[1] <= (int64_t)UINT16_MAX * HEADS_AT_ONCE &&
+           q->size[0] * q->size[1] <= (int64_t)UINT16_MAX * FEWEST_HEADS &&
            tiling_for(task, FORWARD).threads &&
            (task->kernel == TY_KERNEL_ATTENTION || tiling_for(task, KEY_GRAD).threads);
 }
@@ -93,10 +125,44 @@ static ty_status find_mask_spans(const ty_task *task, ty_execution *execution, t
     return ty_cuda_launch(execution, &source, (const int64_t[]){dtype, mask->dtype}, &grid, &arguments);
 }
 
-static ty_status launch(const ty_task *task, ty_execution *execution, pass which, int sides,
-                        const ty_flash_arguments *arguments)
+static ty_status map_boxes(ty_box_map *map, const ty_operand *x, int rows)
 {
-    static const char defines[] = "DTYPE WIDTH VALUE_WIDTH MASK DROPS TF32 STEP BLOCKS SIDES";
+    unsigned long size[4], stride[3];
+    for (int d = 0; d < 4; d++)
+        size[d] = (unsigned long)x->size[3 - d];
+    for (int d = 0; d < 3; d++)
+        stride[d] = x->size[2 - d] == 1 ? 16 : 2 * (unsigned long)x->stride[2 - d];
+    return TY_CU(cuTensorMapEncodeTiled, map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, ty_operand_data(x), size,
+                 stride, (const unsigned[]){LINE, (unsigned)rows, 1, 1}, (const unsigned[]){1, 1, 1, 1},
+                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+}
+
+/* The width of a second copy of the work, for a last tile that is mostly empty, as with 197 patches. */
+static int narrow_step(const ty_task *task, const ty_execution *execution, pass which, tiling t)
+{
+    const ty_operand *streamed = &task->operand[streamed_in[which][0]];
+    int last = (int)ty_ceil_div(streamed->size[2] % t.step, STRIP) * STRIP;
+    return ty_specialises(execution) && ty_is_half(streamed->dtype) && last <= 32 && last < t.step ? last : 0;
+}
+
+/* As few handfuls as the cache allows, since each ends with short blocks and the next starts with long ones.
+ */
+static int64_t handfuls_of(const ty_task *task, pass which, int64_t heads)
+{
+    int64_t bytes = 0;
+    for (int i = 0; i < 2; i++) {
+        const ty_operand *x = &task->operand[streamed_in[which][i]];
+        bytes += ty_product(x->size, 4) * (int64_t)ty_dtype_size(x->dtype);
+    }
+    return TY_MIN(ty_ceil_div(heads, FEWEST_HEADS), ty_ceil_div(bytes, HANDFUL_BYTES));
+}
+
+static ty_status launch(const ty_task *task, ty_execution *execution, pass which, int sides,
+                        ty_flash_arguments *arguments)
+{
+    static const char defines[] =
+        "DTYPE WIDTH VALUE_WIDTH MASK DROPS TF32 STEP BLOCKS STAGES BOXED NARROW SIDES";
     static const ty_cuda_source sources[] = {{"flash_attention.cu", "flash_attention", defines},
                                              {"flash_attention.cu", "flash_query_grad", defines},
                                              {"flash_attention.cu", "flash_key_grad", defines}};
@@ -104,19 +170,26 @@ static ty_status launch(const ty_task *task, ty_execution *execution, pass which
     const int64_t *kept = which == KEY_GRAD ? v->size : q->size;
     tiling t = tiling_for(task, which);
     int64_t heads = kept[0] * kept[1] * (which == KEY_GRAD ? arguments->shares : 1),
-            handfuls = ty_ceil_div(heads, HEADS_AT_ONCE);
-    ty_cuda_grid grid = {{ty_ceil_div(heads, handfuls), ty_ceil_div(kept[2], rows_of(t)), handfuls},
+            handfuls = handfuls_of(task, which, heads);
+    int64_t positions = which == QUERY_GRAD ? arguments->padded_queries : kept[2];
+    bool boxed = is_boxed(task, which);
+    for (int i = 0; i < 2 && boxed && !execution->warm_up; i++)
+        TY_TRY(map_boxes(&arguments->boxes[i], &task->operand[streamed_in[which][i]], t.step));
+    ty_cuda_grid grid = {{ty_ceil_div(heads, handfuls), ty_ceil_div(positions, rows_of(t)), handfuls},
                          t.threads,
                          shared_bytes(task, which, t)};
     const int64_t values[] = {q->dtype,
                               q->size[3],
                               v->size[3],
                               ty_mask_dtype(task),
-                              task->as.attention.dropout > 0,
+                              task->as.attention.dropout > 0 ? 1 + task->as.attention.draws_each : 0,
                               task->as.attention.tf32,
                               t.step,
                               t.blocks,
-                              sides};
+                              t.stages,
+                              boxed,
+                              narrow_step(task, execution, which, t),
+                              which == QUERY_GRAD ? task->as.attention.mask_grad : sides};
     return ty_cuda_launch(execution, &sources[which], values, &grid, arguments);
 }
 
@@ -145,7 +218,8 @@ ty_status ty_run_flash_attention(const ty_task *task, ty_execution *execution)
     if (task->kernel == TY_KERNEL_ATTENTION)
         return launch(task, execution, FORWARD, 0, &arguments);
 
-    const int64_t *size = task->operand[TY_ATTENTION_Q].size, rows = rows_of(tiling_for(task, QUERY_GRAD));
+    const int64_t *size = task->operand[TY_ATTENTION_Q].size;
+    int64_t rows = TY_MAX(rows_of(tiling_for(task, QUERY_GRAD)), tiling_for(task, KEY_GRAD).step);
     arguments.padded_queries = (int)(ty_ceil_div(size[2], rows) * rows);
     size_t words = (size_t)(size[0] * size[1] * arguments.padded_queries);
     TY_TRY(ty_scratch(execution, words * TY_NOTES * sizeof(int), (void **)&arguments.notes));

@@ -113,15 +113,28 @@ static ty_tensor *dropout_factors(const ty_attention *call, ty_tensor *seed)
                 "b = bit_and(bit_xor(a, shift_right(a, 16)) * 2146121005, word);"
                 "c = bit_and(bit_xor(b, shift_right(b, 15)) * 2221713035, word); y = real(c >= dropped) * "
                 "factor"};
+    static ty_formula for_each = {.name = "attention_dropout",
+                                  .inputs = "#state #first #place p factor",
+                                  .outputs = "y",
+                                  .body = "y = where(uniform(state, first + place) < p, 0, factor)"};
     const int64_t *size = call->q->size;
-    ty_tensor *query = ty_positions(0, (const int64_t[]){size[0], size[1], size[2], 1}, NULL, 4);
+    ty_tensor *high = TY_OP("select", seed, 0, 0), *low = TY_OP("select", seed, 0, 1);
     double dropout = call->how.dropout;
-    return ty_evaluate(&formula,
-                       &(ty_evaluation){TY_INPUTS(TY_OP("select", seed, 0, 0), TY_OP("select", seed, 0, 1),
-                                                  query, ty_positions_along(0, call->k->size[2], 1, 2),
-                                                  (int64_t)(dropout * 0x1p32), 1 / (1 - dropout)),
-                                        .dtype = call->q->dtype},
-                       NULL);
+    if (call->how.draws_each) {
+        ty_tensor *place =
+            ty_positions(0, (const int64_t[]){size[0], size[1], size[2], call->k->size[2]}, NULL, 4);
+        return ty_evaluate(&for_each,
+                           &(ty_evaluation){TY_INPUTS(high, low, place, dropout, 1 / (1 - dropout)),
+                                            .dtype = call->q->dtype},
+                           NULL);
+    }
+    ty_tensor *query = ty_positions(0, (const int64_t[]){size[0], size[1], size[2], 1}, NULL, 4);
+    return ty_evaluate(
+        &formula,
+        &(ty_evaluation){TY_INPUTS(high, low, query, ty_positions_along(0, call->k->size[2], 1, 2),
+                                   (int64_t)(dropout * 0x1p32), 1 / (1 - dropout)),
+                         .dtype = call->q->dtype},
+        NULL);
 }
 
 /* weights' x rows, summed over the heads that share each of `like`. */
@@ -135,15 +148,16 @@ static ty_tensor *sum_over_queries(ty_tensor *weights, ty_tensor *rows, const ty
 void ty_composed_attention_grads(const ty_attention *call, ty_tensor *seed, ty_tensor *d_out, ty_tensor **d)
 {
     static ty_formula softmax_grad = {.name = "attention_softmax_grad",
-                                      .inputs = "p d_used factor scale",
+                                      .inputs = "p d_used factor",
                                       .outputs = "d_scores",
-                                      .body = "h = d_used * factor; d_scores = p * (h - sum(h * p)) * scale"};
+                                      .body = "h = d_used * factor; d_scores = p * (h - sum(h * p))"};
     ty_tensor *mask = additive_mask(call), *weights = weights_of(call, mask);
     ty_tensor *d_used = TY_OP("matmul", d_out, TY_OP("transpose", used_rows(call, call->v, mask), -1, -2));
     ty_value factor = seed ? ty_tensor_value(dropout_factors(call, seed)) : ty_real_value(1);
-    ty_evaluation evaluation = {TY_INPUTS(weights, d_used, factor, call->how.scale), .dtype = call->q->dtype,
+    ty_evaluation evaluation = {TY_INPUTS(weights, d_used, factor), .dtype = call->q->dtype,
                                 .reduced = 1U << 3};
-    ty_tensor *d_scores = ty_failure() ? ty_placeholder() : ty_evaluate(&softmax_grad, &evaluation, NULL);
+    d[3] = ty_failure() ? ty_placeholder() : ty_evaluate(&softmax_grad, &evaluation, NULL);
+    ty_tensor *d_scores = TY_OP("mul", d[3], call->how.scale);
     d[0] = TY_OP("matmul", d_scores, used_rows(call, call->k, mask));
     d[1] = sum_over_queries(d_scores, call->q, call->k);
     d[2] = sum_over_queries(seed ? TY_OP("mul", weights, factor) : weights, d_out, call->v);

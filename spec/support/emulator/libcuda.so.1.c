@@ -398,12 +398,15 @@ CUresult cuFuncSetAttribute(CUfunction function, int attribute, int value)
 
 typedef struct {
     emulator_grid grid;
-    _Alignas(16) char arguments[32764];
+    size_t bytes;
+    char arguments[32764];
 } launch;
 
 static void run_launch(void *data)
 {
-    emulator_run_grid(&((launch *)data)->grid, ((launch *)data)->arguments);
+    const launch *work = data;
+    _Alignas(128) char arguments[sizeof work->arguments]; /* as tensor maps must be */
+    emulator_run_grid(&work->grid, memcpy(arguments, work->arguments, work->bytes));
 }
 
 /* There is no copy engine, so the kernels that need one stay unused, unless none are run. */
@@ -425,6 +428,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
     CHECK(config->blockDimX && config->blockDimX <= 1024 && (int)config->blockDimX <= function->thread_limit);
     CHECK((int)config->sharedMemBytes <= function->shared_limit);
     CHECK(function->argument_bytes <= (int)sizeof work.arguments);
+    work.bytes = (size_t)function->argument_bytes;
     work.grid = (emulator_grid){function->entry,
                                 function->name,
                                 {config->gridDimX, config->gridDimY, config->gridDimZ},

@@ -21,7 +21,7 @@ local function rotate(x)
   return ty.cat({ a * cos - b * sin, b * cos + a * sin }, -1)
 end
 
----@return tycho.nn.Module
+---@return any
 local function dense(inputs, outputs)
   return nn.Linear(inputs, outputs, { bias = false })
 end

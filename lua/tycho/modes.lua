@@ -43,7 +43,7 @@ end
 ---
 ---    ty.autocast("bfloat16", nn.Linear(4, 2), ty.randn(3, 4))
 ---@param dtype "bfloat16"|"float16"|false|nil
----@param fn function
+---@param fn function|tycho.nn.Module
 ---@param ... any Arguments for `fn`.
 ---@return any ...
 function ty.autocast(dtype, fn, ...)

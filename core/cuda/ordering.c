@@ -148,26 +148,24 @@ static ty_status select_from_runs(sorter *s)
 /* Every block reads the counts of its whole row, so a row has few blocks unless they have much else to do. */
 static ty_status sort_by_digits(sorter *s)
 {
-    static const ty_cuda_source count = {"sort.cu", "count_digits", "DTYPE"};
-    static const ty_cuda_source place = {"sort.cu", "place_by_digit", "DTYPE"};
+    static const ty_cuda_source source = {"sort.cu", "sort_by_digits", "DTYPE"};
+    const ty_gpu *gpu = ty_gpu_of(s->execution->device);
     ty_sort_arguments *a = &s->a;
-    int key_bytes = (int)ty_dtype_size((ty_dtype)s->dtype);
-    int64_t tile = TY_SORTED_TILE_BYTES / (2 * key_bytes), tiles = ty_ceil_div(a->count, tile);
-    int64_t multiprocessors = ty_gpu_of(s->execution->device)->multiprocessors;
-    int64_t most =
-        TY_MAX(multiprocessors * (a->rows > 1 || tiles >= 4 * multiprocessors ? 2 : 1) / a->rows, 1);
-    a->run = ty_ceil_div(tiles, most) * tile;
+    size_t item_bytes = 2 * ty_dtype_size((ty_dtype)s->dtype);
+    int64_t tile = TY_SORTED_TILE_BYTES / (int64_t)item_bytes, tiles = ty_ceil_div(a->count, tile);
+    int64_t multiprocessors = gpu->multiprocessors;
+    bool doubles_up =
+        (a->rows > 1 || tiles >= 4 * multiprocessors) && gpu->shared_bytes >= 3 * TY_SORTED_TILE_BYTES;
+    a->run = ty_ceil_div(tiles, TY_MAX((multiprocessors << doubles_up) / a->rows, 1)) * tile;
     a->runs = ty_ceil_div(a->count, a->run);
-    void *counts;
-    TY_TRY(ty_scratch(s->execution, (size_t)(a->rows * a->runs) * 256 * sizeof *a->counts, &counts));
-    a->counts = counts;
-    ty_cuda_grid grid = {{a->rows * a->runs}, 512};
-    for (a->shift = 0; a->shift < 8 * key_bytes; a->shift += 8) {
-        TY_TRY(choose_target(s, a->shift == 8 * (key_bytes - 1), a->count));
-        TY_TRY(ty_cuda_launch(s->execution, &count, &s->dtype, &grid, a));
-        TY_TRY(ty_cuda_launch(s->execution, &place, &s->dtype, &grid, a));
-    }
-    return TY_OK;
+    size_t blocks = (size_t)(a->rows * a->runs), items = (size_t)(a->rows * a->count);
+    TY_TRY(ty_scratch(s->execution, blocks * 256 * sizeof *a->counts, (void **)&a->counts));
+    TY_TRY(ty_scratch(s->execution, blocks * sizeof *a->varying, (void **)&a->varying));
+    TY_TRY(ty_scratch(s->execution, items * item_bytes, &a->to));
+    TY_TRY(ty_scratch(s->execution, items * item_bytes, &a->spare));
+    TY_TRY(ty_cuda_counters(s->execution, &a->counters));
+    ty_cuda_grid grid = {{a->rows * a->runs}, 512, .cooperative = a->runs > 1};
+    return ty_cuda_launch(s->execution, &source, &s->dtype, &grid, a);
 }
 
 ty_status ty_cuda_sort(const ty_task *task, ty_execution *execution)

@@ -41,6 +41,12 @@ devices.gpu("long rows", function(device)
       end
     end)
 
+    it("are sorted when few of their bytes differ, in " .. dtype, function()
+      local x = ty.randint(1, 16, { 3, 9001 }):to(dtype)
+      x[2], x[3] = 7, x[3] * 2 ^ 16
+      same(x, "sort", 2)
+    end)
+
     it("give their first few in " .. dtype, function()
       for _, case in ipairs({
         { 65, 1 },

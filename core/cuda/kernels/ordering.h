@@ -24,6 +24,9 @@ typedef struct {
     int64_t rows, length, skipped, kept, count;
     int64_t run, runs; /* the items that a block takes, and the blocks of a row */
     uint32_t *counts;  /* [rows, runs, 256]: of the digits at bit `shift` of the keys */
+    uint64_t *varying; /* [rows, runs]: the bits in which keys differ from their row's first */
+    void *spare;       /* items */
+    unsigned *counters;
     int shift, descending, origin;
 } ty_sort_arguments;
 

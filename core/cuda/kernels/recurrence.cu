@@ -13,6 +13,7 @@
 // sample: recurrence_backward THREADS=256 CELL=2 HIDDEN=1024 TF32=0 OLDEST=80
 #include "recurrence.h"
 
+#include "team.cuh"
 #include "tensor_cores.cuh"
 
 enum { RELU, TANH, LSTM, GRU }; // as ty_cell
@@ -120,54 +121,6 @@ DEVICE void store_fragment(float *corner, int pitch, const float (&sum)[4])
         store(corner + (lane_line() + 8 * half) * pitch + 2 * lane_part(), pair);
     }
 }
-
-// ---- The team ----
-
-// A barrier in two halves, so that loads which need no other block can be started between them.
-struct Team {
-    unsigned *counter;
-    unsigned meetings;
-
-    DEVICE void arrive()
-    {
-        __syncthreads();
-        meetings++;
-        if (SLICES > 1 && threadIdx.x == 0) {
-#ifdef __CUDA_ARCH__
-            asm volatile("red.release.gpu.add.u32 [%0], 1;" ::"l"(counter) : "memory");
-#else
-            __threadfence();
-            atomicAdd(counter, 1U);
-#endif
-        }
-    }
-
-    DEVICE unsigned arrivals() const
-    {
-#ifdef __CUDA_ARCH__
-        unsigned count;
-        asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
-        return count;
-#else
-        __nanosleep(0);
-        return atomicAdd(counter, 0U);
-#endif
-    }
-
-    DEVICE void wait() const
-    {
-        if (SLICES > 1 && threadIdx.x == 0)
-            while ((int)(arrivals() - meetings * SLICES) < 0) {
-            }
-        __syncthreads();
-    }
-
-    DEVICE void leave() const
-    {
-        if (is_last_block(counter + 1, SLICES) && threadIdx.x == 0)
-            *counter = 0;
-    }
-};
 
 // The hidden unit and the sequence that a thread looks after. A thread with none may read the first.
 struct Place {
@@ -280,7 +233,7 @@ DEVICE void recurrence_forward(const ty_recurrence_arguments &a)
                 weight_at(a, i / 4 * 8 + lane_line(),
                           (threadIdx.x / 32 * WARP_SLICES + s) * TILE + 4 * lane_part() + i % 4);
 
-    Team team = {a.counters + blockIdx.y * TY_RECURRENCE_COUNTER_GAP, 0};
+    Team team = {a.counters + blockIdx.y * TY_RECURRENCE_COUNTER_GAP, SLICES};
     for (int first = blockIdx.y * TILE; first < a.batch; first += gridDim.y * TILE) {
         Place place(a, first);
         float h = place.exists ? a.h[place.at(a, 0)] : 0, gate[4] = {};
@@ -411,7 +364,7 @@ DEVICE void recurrence_backward(const ty_recurrence_arguments &a)
                 weight_at(a, g * TILE + 4 * lane_part() + i % 4,
                           threadIdx.x / 32 * WARP_SLICES * TILE + i / 4 * 8 + lane_line());
 
-    Team team = {a.counters + blockIdx.y * TY_RECURRENCE_COUNTER_GAP, 0};
+    Team team = {a.counters + blockIdx.y * TY_RECURRENCE_COUNTER_GAP, SLICES};
     for (int first = blockIdx.y * TILE; first < a.batch; first += gridDim.y * TILE) {
         Place place(a, first);
         Saved saved = saved_at(a, place, a.steps - 1);

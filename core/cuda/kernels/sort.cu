@@ -1,11 +1,13 @@
-// Sorting: short rows by a bitonic network in shared memory, long ones a byte at a time, and the first few by
-// selection. An item's position breaks ties, so no two are equal and the result is stable.
+// Sorting: short rows by a bitonic network in shared memory, long ones by each byte that differs, and the
+// first few by selection. An item's position breaks ties, so no two are equal and the result is stable.
 // sample: sort_rows THREADS=1024 DTYPE=TY_FLOAT32
 // sample: sort_rows THREADS=128 DTYPE=TY_INT64
 // sample: select_from_runs THREADS=128 DTYPE=TY_FLOAT32
-// sample: count_digits THREADS=512 DTYPE=TY_FLOAT32
-// sample: place_by_digit THREADS=512 DTYPE=TY_FLOAT64
+// sample: sort_by_digits THREADS=512 DTYPE=TY_FLOAT32
+// sample: sort_by_digits THREADS=512 DTYPE=TY_FLOAT64
 #include "ordering.h"
+
+#include "team.cuh"
 
 #define BLOCKS_PER_MULTIPROCESSOR (1024 / THREADS)
 
@@ -221,7 +223,7 @@ DEVICE unsigned sum_before(unsigned own)
 }
 
 // Where in the row the run's first item with this thread's digit goes.
-DEVICE unsigned first_place(const ty_sort_arguments &a, const Run &run, bool &is_one_digit)
+DEVICE unsigned first_place(const ty_sort_arguments &a, const Run &run)
 {
     __shared__ unsigned all[THREADS], earlier[THREADS];
     const unsigned *counts = a.counts + run.row * a.runs * DIGITS + threadIdx.x % DIGITS;
@@ -235,8 +237,6 @@ DEVICE unsigned first_place(const ty_sort_arguments &a, const Run &run, bool &is
     __syncthreads();
     for (int other = threadIdx.x + DIGITS; other < THREADS; other += DIGITS)
         total += all[other], before += earlier[other];
-    if (total == a.count)
-        is_one_digit = true;
     return sum_before(total) + before;
 }
 
@@ -265,20 +265,12 @@ DEVICE void place_by_digit(const ty_sort_arguments &a)
     __shared__ unsigned moved_by[DIGITS];
     Run run(a);
     int warp = threadIdx.x / 32;
-    __shared__ bool is_one_digit; // as with the leading bytes of small integers
-    is_one_digit = false;
-    unsigned place = first_place(a, run, is_one_digit);
+    unsigned place = first_place(a, run);
     for (int64_t start = run.first; start < run.end; start += TILE) {
         Item own[EACH];
         int rank[EACH];
         EACH_OF (i, EACH)
             own[i] = item_at(a, run.row, start + (warp * EACH + i) * 32 + threadIdx.x % 32, run.end);
-        if (is_one_digit) {
-            EACH_OF (i, EACH)
-                if (own[i].position != LAST)
-                    deliver(a, own[i], run.row, start + (warp * EACH + i) * 32 + threadIdx.x % 32, a.count);
-            continue;
-        }
         for (int digit = threadIdx.x % 32; digit < DIGITS; digit += 32)
             seen[warp][digit] = 0;
         __syncwarp();
@@ -308,4 +300,57 @@ DEVICE void place_by_digit(const ty_sort_arguments &a)
                 deliver(a, items[at], run.row, at + moved_by[digit_of(a, items[at])], a.count);
         }
     }
+}
+
+// The bits in which the keys of the row differ. Small integers have few.
+DEVICE Key varying_bits(const ty_sort_arguments &a, Team &team)
+{
+    __shared__ Key of_warp[WARPS];
+    auto of_block = [&](Key own) {
+        for (int distance = 1; distance < 32; distance *= 2)
+            own |= __shfl_xor_sync(ALL_LANES, own, distance);
+        of_warp[threadIdx.x / 32] = own;
+        __syncthreads();
+        EACH_OF (warp, WARPS)
+            own |= of_warp[warp];
+        return own;
+    };
+    Run run(a);
+    Key first = item_at(a, run.row, 0, 1).key, own = 0;
+    run.each_item(a, [&](Item item, int) { own |= item.key ^ first; });
+    own = of_block(own);
+    if (threadIdx.x == 0)
+        a.varying[blockIdx.x] = own;
+    team.arrive(), team.wait();
+    for (int other = threadIdx.x; other < a.runs; other += THREADS)
+        own |= a.varying[run.row * a.runs + other];
+    return of_block(own);
+}
+
+// The blocks of a row are a team. The items go back and forth between `to` and `spare`.
+DEVICE void sort_by_digits(const ty_sort_arguments &given)
+{
+    __shared__ ty_sort_arguments a; // of the pass in hand, for which registers are too few
+    __shared__ Key varying;
+    Team team = {given.counters + 2 * Run(given).row, (unsigned)given.runs};
+    Key bits = varying_bits(given, team);
+    if (threadIdx.x == 0)
+        a = given, a.to = nullptr, varying = bits ? bits : 1;
+    for (;;) {
+        if (threadIdx.x == 0) {
+            while ((varying >> a.shift) % DIGITS == 0)
+                a.shift += 8;
+            varying &= ~((Key)(DIGITS - 1) << a.shift);
+            a.from = a.to;
+            a.to = !varying ? nullptr : a.from == given.to ? given.spare : given.to;
+        }
+        count_digits(a);
+        team.arrive(), team.wait();
+        place_by_digit(a);
+        if (!a.to)
+            break;
+        team.arrive(), team.wait();
+    }
+    if (given.runs > 1)
+        team.leave();
 }

@@ -84,6 +84,7 @@ typedef struct {
  * - further terms: pairs like a and b, with a k of their own, whose products are added to a x b;
  * - a prologue, a program that may reduce along rows, and whose one output stands for an absent a.
  * A backend's own pass may set `b_format`. Each factor is then quantised, as uint8 [1, bytes of a row, n].
+ * It may also set `groups`: a, b and `out` are then a GROUPED_MATMUL's, whose `ends` is the last input.
  * The programs' other operands are matrices, [batch * m, n] or [m, k], of any kind and dtype; memory has a
  * last stride of 1, or 0 for an input. No output shares a storage with an input. backend/matmul.h has the
  * order. */
@@ -93,6 +94,8 @@ enum { TY_MATMUL_OUT = TY_MATMUL_INPUTS, TY_MATMUL_A_SUMS, TY_MATMUL_MOMENTS, TY
 #define TY_MOST_PRODUCTS 12
 #define TY_MOST_FURTHER_TERMS 5
 
+typedef enum { TY_NO_GROUPS, TY_GROUPS_OF_ROWS, TY_GROUPS_OF_SUMS } ty_matmul_groups;
+
 typedef struct {
     double alpha, beta;
     const ty_program *prologue, *epilogue; /* may be NULL */
@@ -100,6 +103,7 @@ typedef struct {
     int further_factors, further_terms;
     float term_scale[TY_MOST_FURTHER_TERMS]; /* besides alpha */
     ty_dtype b_format;                       /* 0 unless b is quantised */
+    ty_matmul_groups groups;
     bool tf32;
     bool sizes_vary; /* as in ty_execution, for ty_supports */
 } ty_matmul_parameters;

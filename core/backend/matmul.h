@@ -10,6 +10,7 @@ typedef enum {
     TY_PROLOGUE_INPUTS,
     TY_EPILOGUE_INPUTS, /* after the products */
     TY_FURTHER_TERMS,   /* each one's a, then its b */
+    TY_GROUP_ENDS,
     TY_EPILOGUE_OUTPUTS,
     TY_MATMUL_RUNS
 } ty_matmul_run;
@@ -44,21 +45,24 @@ static inline const ty_operand *ty_matmul_factor(const ty_task *task, int produc
 static inline ty_operands ty_matmul_operands(const ty_task *task, ty_matmul_run run)
 {
     const ty_matmul_parameters *how = &task->as.matmul;
-    int prologue = TY_MATMUL_INPUTS + how->further_factors;
-    const int start[] = {TY_MATMUL_INPUTS, prologue,
+    int prologue = TY_MATMUL_INPUTS + how->further_factors, ends = task->input_count - (how->groups != 0);
+    const int start[] = {TY_MATMUL_INPUTS,
+                         prologue,
                          prologue + (how->prologue ? how->prologue->input_count : 0),
-                         task->input_count - 2 * how->further_terms,
+                         ends - 2 * how->further_terms,
+                         ends,
                          task->input_count + TY_MATMUL_OPERANDS - TY_MATMUL_INPUTS};
-    const int end[] = {start[1], start[2], start[3], task->input_count,
-                       task->input_count + task->output_count};
+    const int end[] = {start[1], start[2],          start[3],
+                       ends,     task->input_count, task->input_count + task->output_count};
     return (ty_operands){task->operand + start[run], end[run] - start[run]};
 }
 
-/* Whether it has no programs and no sums. Then the operands' names are their numbers. */
+/* Whether it has no programs, sums or groups. Then the operands' names are their numbers. */
 static inline bool ty_is_plain_matmul(const ty_task *task)
 {
     return !task->as.matmul.prologue && !task->as.matmul.epilogue && !task->as.matmul.further_terms &&
-           !ty_matmul_has(task, TY_MATMUL_A_SUMS) && !ty_matmul_has(task, TY_MATMUL_MOMENTS);
+           !task->as.matmul.groups && !ty_matmul_has(task, TY_MATMUL_A_SUMS) &&
+           !ty_matmul_has(task, TY_MATMUL_MOMENTS);
 }
 
 /* The terms of each result's sum. */

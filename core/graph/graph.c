@@ -1,6 +1,7 @@
 /* Steps, buffers, and who uses what. */
 #include "graph/graph.h"
 
+#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -349,4 +350,14 @@ void ty_compact_graph(ty_graph *graph)
             free(step);
         }
     }
+}
+
+ty_lifetime ty_lifetime_of(const ty_buffer *buffer)
+{
+    ty_lifetime life = {INT_MAX, -1};
+    for (int i = 0; i < buffer->use_count; i++) {
+        life.first = TY_MIN(life.first, buffer->uses[i].step->position);
+        life.last = TY_MAX(life.last, buffer->uses[i].step->position);
+    }
+    return life;
 }

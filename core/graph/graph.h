@@ -106,6 +106,13 @@ bool ty_is_written(const ty_buffer *buffer);
 /* Whether anything but these two steps can see what the buffer holds. */
 bool ty_seen_elsewhere(const ty_buffer *buffer, const ty_step *a, const ty_step *b);
 
+/* The positions of the first and last steps that use a buffer: INT_MAX and -1 if none does. */
+typedef struct {
+    int first, last;
+} ty_lifetime;
+
+ty_lifetime ty_lifetime_of(const ty_buffer *buffer);
+
 /* A number that no step's `mark` has. */
 static inline int ty_new_mark(ty_graph *graph)
 {

@@ -18,14 +18,10 @@ typedef struct {
 
 static life life_of(ty_buffer *buffer)
 {
-    life l = {buffer, INT_MAX, -1,
-              (int64_t)(TY_MAX(buffer->storage->bytes, 1) + TY_BUFFER_ALIGNMENT - 1) & -TY_BUFFER_ALIGNMENT};
-    for (int i = 0; i < buffer->use_count; i++) {
-        l.first = TY_MIN(l.first, buffer->uses[i].step->position);
-        l.last = TY_MAX(l.last, buffer->uses[i].step->position);
-    }
-    l.last = buffer->kept ? INT_MAX : l.last;
-    return l;
+    ty_lifetime used = ty_lifetime_of(buffer);
+    return (life){buffer, used.first, buffer->kept ? INT_MAX : used.last,
+                  (int64_t)(TY_MAX(buffer->storage->bytes, 1) + TY_BUFFER_ALIGNMENT - 1) &
+                      -TY_BUFFER_ALIGNMENT};
 }
 
 static bool can_overwrite(const ty_step *step, int input, int output)

@@ -1,4 +1,4 @@
--- What matmuls take in under ty.compile, against float64 on the CPU.
+-- What matmuls take in under ty.compile, against float64, which is on the CPU unless they are large.
 local devices = require("spec.support.devices")
 local fused = require("spec.cuda.fused_matmuls")
 local support = require("spec.sequence.support")
@@ -17,6 +17,7 @@ local function check(case, device)
   local precise, there = {}, {}
   for i, x in ipairs(fused.inputs_of(case)) do
     precise[i], there[i] = x:to("float64"), x:to(device)
+    precise[i] = case.is_large and precise[i]:to(device) or precise[i]
   end
   local step = fused.compile(case)
   ty.manual_seed(2)

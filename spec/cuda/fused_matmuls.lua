@@ -78,7 +78,13 @@ for _, size in ipairs({ { "small", 37, 48, 68 }, { "large", 2130, 200, 1608 } })
   local of_layer = { { m, k }, { n, k }, { n }, { k, n }, { m, k } }
   add_sized("exact GELU", "bfloat16", is_large and 2 or 3, layer(F.gelu), of_layer)
   add_sized("tanh GELU", "float16", is_large and 2 or 3, layer(tanh_gelu), of_layer)
-  add_sized("a gate", "bfloat16", 3, gated, { { m, k }, { n, k }, { n, k }, { k, n }, { m, k } })
+  add_sized(
+    "a gate",
+    "bfloat16",
+    is_large and 2 or 3,
+    gated,
+    { { m, k }, { n, k }, { n, k }, { k, n }, { m, k } }
+  )
   add_sized(
     "a low-rank sum",
     "bfloat16",
@@ -108,7 +114,7 @@ end
 add_long(
   "a gate",
   "bfloat16",
-  3,
+  2,
   gated,
   { { 2040, 2056 }, { 2024, 2056 }, { 2024, 2056 }, { 2056, 2024 }, { 2040, 2056 } }
 )
@@ -125,6 +131,45 @@ add_long("the gradient of a shared input", "bfloat16", 1, function(first, q, sec
     ty.grad({ F.linear(x, q), F.linear(x, k) * 0.5, F.linear(x, v) }, { x }, { first, second, third })
   )
 end, { { 2040, 904 }, { 904, 2024 }, { 2040, 264 }, { 264, 2024 }, { 2040, 40 }, { 40, 2024 } })
+
+add_long(
+  "exact GELU",
+  "bfloat16",
+  2,
+  layer(F.gelu),
+  { { 2040, 2056 }, { 2024, 2056 }, { 2024 }, { 2056, 2024 }, { 2040, 2056 } }
+)
+add("a gate within one weight, large", "float16", 1, function(x, weight, bias)
+  local gate, up = unpack(F.linear(x, weight, bias):chunk(2, -1))
+  return F.silu(gate) * up
+end, { { 2130, 200 }, { 1616, 200 }, { 1616 } }, { is_large = true })
+
+-- Some groups are empty or end within a tile, and rows are left after the last.
+local function experts(x, gates_ups, downs, upstream)
+  x, gates_ups, downs = leaves(x, gates_ups, downs)
+  local ends = {
+    offs = (ty.range(1, #downs, { device = x.device }):floor_divide(2):pow(2) * math.floor(#x / 9.2)):long(),
+  }
+  local gate, up = unpack(F.grouped_mm(x, gates_ups:transpose(2, 3), ends):chunk(2, -1))
+  local y = F.grouped_mm(F.silu(gate) * up, downs:transpose(2, 3), ends)
+  return y:detach(), unpack(ty.grad(y, { x, gates_ups, downs }, upstream))
+end
+
+add(
+  "gated experts",
+  "bfloat16",
+  nil,
+  experts,
+  { { 700, 136 }, { 6, 400, 136 }, { 6, 136, 200 }, { 700, 136 } },
+  { is_large = true }
+)
+add_long(
+  "gated experts",
+  "bfloat16",
+  nil,
+  experts,
+  { { 3000, 1000 }, { 6, 2000, 1000 }, { 6, 1000, 1000 }, { 3000, 1000 } }
+)
 
 add(
   "SiLU at odd sizes",

@@ -58,7 +58,7 @@ local function check(title, source, architecture)
   local compiled, log = compile(source, architecture)
   local spilled = architecture == 90 and tonumber(log:match("(%d+) bytes spill stores")) or 0
   count = count + 1
-  if not compiled or spilled > 0 then
+  if not compiled or spilled > 0 or log:find("wgmma.mma_async instructions are serialized", 1, true) then
     failures = failures + 1
     print(("FAILED %s for sm_%d\n%s"):format(title, architecture, log:sub(1, 3000)))
   elseif verbose then

@@ -1,5 +1,6 @@
 #include "cuda/blas/grouped.h"
 
+#include "backend/matmul.h"
 #include "cuda/blas/large.h"
 #include "cuda/blas/matvec.h"
 #include "cuda/launch.h"
@@ -38,12 +39,47 @@ static ty_task row_by_row(const ty_task *task, ty_operand *operand)
                      .as.matmul.alpha = 1};
 }
 
+/* Few rows share a matrix, and their tiles would leave much of the GPU idle. */
+static bool suits_matvec(const ty_task *task)
+{
+    ty_operand of_rows[TY_MATMUL_OPERANDS] = {0};
+    ty_task rows = row_by_row(task, of_rows);
+    int64_t m = task->operand[TY_GROUPED_A].size[1], n = task->operand[TY_GROUPED_B].size[2];
+    return !task->as.grouped.splits_sums && m <= task->operand[TY_GROUPED_ENDS].size[0] &&
+           m * ty_ceil_div(n, TILE) <= INT64_C(2) * ty_gpu_of(task->device)->multiprocessors &&
+           ty_matvec_suits(&rows);
+}
+
+ty_groups ty_kernel_groups(const ty_device *device, const ty_operand *ends, int64_t limit)
+{
+    return (ty_groups){ty_operand_data(ends), ty_gpu_of(device)->faults, (int32_t)ends->size[0],
+                       (int32_t)limit, TY_FAULT_GROUP_END};
+}
+
+bool ty_as_large_matmul(const ty_task *grouped, ty_task *matmul, ty_operand operand[TY_MATMUL_OPERANDS + 1])
+{
+    *matmul = (ty_task){
+        TY_KERNEL_MATMUL,
+        grouped->device,
+        grouped->name,
+        TY_MATMUL_INPUTS + 1,
+        TY_MATMUL_OPERANDS - TY_MATMUL_INPUTS,
+        operand,
+        .as.matmul = {.alpha = 1,
+                      .groups = grouped->as.grouped.splits_sums ? TY_GROUPS_OF_SUMS : TY_GROUPS_OF_ROWS}};
+    for (int i = 0; i <= TY_MATMUL_OPERANDS; i++)
+        operand[i] = ty_operand_of(NULL);
+    operand[TY_MATMUL_A] = grouped->operand[TY_GROUPED_A];
+    operand[TY_MATMUL_B] = grouped->operand[TY_GROUPED_B];
+    *ty_matmul_operands(matmul, TY_GROUP_ENDS).at = grouped->operand[TY_GROUPED_ENDS];
+    *ty_matmul_operand(matmul, TY_MATMUL_OUT) = grouped->operand[TY_GROUPED_OUT];
+    return !suits_matvec(grouped) && ty_large_matmul_suits(matmul);
+}
+
 ty_status ty_cuda_grouped_matmul(const ty_task *task, ty_execution *execution)
 {
-    static const ty_cuda_source general = {"grouped_matmul.cu", "grouped_matmul",
-                                           "DTYPE SPLITS_SUMS A_ROWS B_ROWS A_LANES B_LANES EXACT"};
-    static const ty_cuda_source aligned = {"grouped_wgmma.cu", "grouped_wgmma",
-                                           "DTYPE SPLITS_SUMS A_ROWS B_ROWS"};
+    static const ty_cuda_source source = {"grouped_matmul.cu", "grouped_matmul",
+                                          "DTYPE SPLITS_SUMS A_ROWS B_ROWS A_LANES B_LANES EXACT"};
     const ty_operand *operand = task->operand, *a = &operand[TY_GROUPED_A], *b = &operand[TY_GROUPED_B];
     const ty_gpu *gpu = ty_gpu_of(task->device);
     bool splits_sums = task->as.grouped.splits_sums;
@@ -54,14 +90,13 @@ ty_status ty_cuda_grouped_matmul(const ty_task *task, ty_execution *execution)
         return ty_fail(TY_ERR_UNSUPPORTED,
                        "the GPU takes groups of up to %d rows in all, of up to %d elements", LONGEST_SIDE,
                        LONGEST_STEP);
-    ty_groups ends = {ty_operand_data(&operand[TY_GROUPED_ENDS]), gpu->faults, (int32_t)groups,
-                      (int32_t)(splits_sums ? k : m), TY_FAULT_GROUP_END};
-    ty_operand of_rows[TY_MATMUL_OPERANDS] = {0};
-    ty_task rows = row_by_row(task, of_rows);
-    /* Few rows share a matrix, and their tiles would leave much of the GPU idle. */
-    if (!splits_sums && m <= groups && m * ty_ceil_div(n, TILE) <= INT64_C(2) * gpu->multiprocessors &&
-        ty_matvec_suits(&rows))
-        return ty_run_matvec(&rows, &ends, execution);
+    ty_groups ends = ty_kernel_groups(task->device, &operand[TY_GROUPED_ENDS], splits_sums ? k : m);
+    ty_operand restated[TY_MATMUL_OPERANDS + 1] = {0};
+    ty_task matmul = row_by_row(task, restated);
+    if (suits_matvec(task))
+        return ty_run_matvec(&matmul, &ends, execution);
+    if (ty_as_large_matmul(task, &matmul, restated))
+        return ty_run_large_matmul(&matmul, execution);
     ty_grouped_matmul_arguments arguments = {.a = ty_operand_data(a),
                                              .b = ty_operand_data(b),
                                              .out = ty_operand_data(&operand[TY_GROUPED_OUT]),
@@ -79,7 +114,5 @@ ty_status ty_cuda_grouped_matmul(const ty_task *task, ty_execution *execution)
     bool exact = !ty_is_half(a->dtype) && !(task->as.grouped.tf32 && gpu->architecture >= 80);
     const int64_t defines[] = {a->dtype,   splits_sums, left.by_rows, right.by_rows,
                                left.lanes, right.lanes, exact};
-    bool is_aligned = left.lanes == 8 && right.lanes == 8 && n % 8 == 0 && ty_cuda_has_wgmma(task->device);
-    grid.shared_bytes = is_aligned ? TY_GROUPED_SHARED_BYTES : 0;
-    return ty_cuda_launch(execution, is_aligned ? &aligned : &general, defines, &grid, &arguments);
+    return ty_cuda_launch(execution, &source, defines, &grid, &arguments);
 }

@@ -1,4 +1,4 @@
-/* Large matmuls with further terms, an epilogue or sums of the result, by kernels/large_matmul.cu.
+/* Large matmuls with groups, further terms, an epilogue or sums of the result, by kernels/large_matmul.cu.
  * cuBLASLt's few epilogues leave the tensor cores idle. */
 #ifndef TY_CUDA_BLAS_LARGE_H
 #define TY_CUDA_BLAS_LARGE_H

@@ -56,6 +56,8 @@ bool ty_cuda_matmul_supports(const ty_task *task)
 {
     if (task->as.matmul.b_format)
         return !task->as.matmul.further_terms && ty_quantized_matvec_suits(task);
+    if (task->as.matmul.groups)
+        return ty_large_matmul_suits(task);
     if (task->as.matmul.further_terms)
         return ty_large_matmul_suits(task) || ty_plain_terms_suit(task);
     return ty_matvec_suits(task) || ty_small_matmul_suits(task) || ty_large_matmul_suits(task) ||
@@ -66,6 +68,8 @@ ty_status ty_cuda_matmul(const ty_task *task, ty_execution *execution)
 {
     if (task->as.matmul.b_format)
         return ty_run_quantized_matvec(task, NULL, execution);
+    if (task->as.matmul.groups)
+        return ty_run_large_matmul(task, execution);
     if (task->as.matmul.further_terms) {
         bool is_plain =
             !ty_large_matmul_suits(task) || (ty_plain_term_count(task) == 1 && ty_plain_terms_suit(task));

@@ -2,10 +2,7 @@
 #ifndef TY_CUDA_KERNELS_GROUPED_MATMUL_H
 #define TY_CUDA_KERNELS_GROUPED_MATMUL_H
 
-enum {
-    TY_GROUPED_TILE = 128,              /* rows and columns of the result that a block takes */
-    TY_GROUPED_SHARED_BYTES = 97 * 1024 /* of grouped_wgmma.cu */
-};
+enum { TY_GROUPED_TILE = 128 }; /* rows and columns of the result that a block takes */
 
 typedef struct {
     const int64_t *ends;

@@ -160,7 +160,7 @@ static int filling_output(const ty_step *writer, const ty_operand *read)
     return -1;
 }
 
-/* The large kernel can read an epilogue's input as bits, in words of 32. NULL if another kernel would run. */
+/* The large kernel can read an epilogue's input as bits. NULL if another kernel would run. */
 static ty_step *unpacking_matmul(ty_graph *graph, const ty_step *reader, int input,
                                  const ty_instruction *test, ty_storage *mask, ty_matmul_draft *draft)
 {
@@ -169,7 +169,7 @@ static ty_step *unpacking_matmul(ty_graph *graph, const ty_step *reader, int inp
     int renamed[TY_MAX_INSTRUCTIONS];
     ty_draft_matmul(draft, &reader->task);
     ty_operand *x = &draft->run[TY_EPILOGUE_INPUTS].at[input - ty_product_count(&reader->task)];
-    if ((x->offset | x->size[1] | x->stride[0]) % 32 || !x->stride[0] || !x->stride[1])
+    if ((x->offset | x->size[1] | x->stride[0]) % 8 || !x->stride[0] || !x->stride[1])
         return NULL;
     x->view =
         (ty_view){mask, x->offset / 8, TY_UINT8, 2, {x->size[0], x->size[1] / 8}, {x->stride[0] / 8, 1}};

@@ -1,5 +1,4 @@
 /* Passes for matmuls of a few rows, as in decoding, where a kernel costs more to start than to run. */
-#include "cuda/blas/quantized_matvec.h"
 #include "cuda/passes/passes.h"
 #include "graph/matmuls.h"
 
@@ -8,21 +7,8 @@
 static bool is_matvec(const ty_step *step)
 {
     return ty_is_cuda_step(step) && ty_is_matmul(step) && step->buffer[TY_MATMUL_A] &&
+           !step->task.as.matmul.groups &&
            (ty_matmul_rows(&step->task) <= TY_FEW_ROWS || step->task.as.matmul.b_format);
-}
-
-/* ---- Quantised weights, in matmuls that the other passes know ---- */
-
-void ty_restate_quantized_matvecs(ty_graph *graph)
-{
-    for (int at = 0; at < graph->count && !ty_failure(); at++) {
-        ty_step *step = graph->order[at];
-        ty_operand operand[TY_MATMUL_OPERANDS];
-        ty_task matmul;
-        if (ty_is_cuda_step(step) && step->task.kernel == TY_KERNEL_QUANTIZED_MATMUL &&
-            ty_as_quantized_matvec(&step->task, &matmul, operand))
-            ty_replace_step(graph, step, ty_new_step(graph, &matmul, step, NULL));
-    }
 }
 
 /* ---- Matmuls that share an input, as one ---- */

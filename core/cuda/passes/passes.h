@@ -13,8 +13,9 @@ void ty_restate_convolutions(ty_graph *graph);
 void ty_restate_pools(ty_graph *graph);
 /* Hands attention the writes to its KV cache. */
 void ty_fold_appending(ty_graph *graph);
-/* Turns quantised matmuls of a few rows into MATMULs, which can be joined and take programs. */
-void ty_restate_quantized_matvecs(ty_graph *graph);
+/* Turns grouped matmuls, and quantised ones of a few rows, into MATMULs, which can be joined and take
+ * programs. */
+void ty_restate_matmuls(ty_graph *graph);
 /* Makes one of the matmuls of a few rows that share an input. */
 void ty_join_matvecs(ty_graph *graph);
 /* Hands matmuls of a few rows the loop in front, such as a norm. */
@@ -29,7 +30,7 @@ void ty_fold_statistics(ty_graph *graph);
 void ty_pack_masks(ty_graph *graph);
 /* Runs like loops over many parameters, or their gradients, as one kernel. */
 void ty_batch_loops(ty_graph *graph);
-/* Makes one of the larger matmuls that share a factor. */
+/* Makes one of the larger matmuls that share a factor, such as q, k and v, or a gate's two. */
 void ty_join_siblings(ty_graph *graph);
 /* Finishes many layers' sums of columns in one kernel. */
 void ty_gather_late_sums(ty_graph *graph);

@@ -1,6 +1,7 @@
 /* Matmuls that share a factor, such as those of q, k and v or of their weights' gradients, as one. Their
  * other operands are moved side by side, so those must be the graph's own: under autocast, the weights are.
  */
+#include "cuda/blas/large.h"
 #include "cuda/passes/passes.h"
 #include "graph/matmuls.h"
 
@@ -24,7 +25,7 @@ typedef struct {
     ty_dtype dtype;
     int64_t row, pitch, start;
     bool has_gaps;
-    ty_storage *storage;
+    ty_buffer *joint;
 } move;
 
 static bool may_have_gaps(const ty_task *task, int i)
@@ -85,13 +86,8 @@ static bool can_move(const move *m, const ty_step *matmul)
 
 static bool live_together(const ty_buffer *const buffers[2])
 {
-    int first[2] = {TY_MAX_STEPS, TY_MAX_STEPS}, last[2] = {0};
-    for (int k = 0; k < 2; k++)
-        for (int i = 0; i < buffers[k]->use_count; i++) {
-            first[k] = TY_MIN(first[k], buffers[k]->uses[i].step->position);
-            last[k] = TY_MAX(last[k], buffers[k]->uses[i].step->position);
-        }
-    return TY_MAX(abs(first[0] - first[1]), abs(last[0] - last[1])) <= MOST_DELAY ||
+    ty_lifetime a = ty_lifetime_of(buffers[0]), b = ty_lifetime_of(buffers[1]);
+    return TY_MAX(abs(a.first - b.first), abs(a.last - b.last)) <= MOST_DELAY ||
            buffers[0]->storage->bytes + buffers[1]->storage->bytes < TY_LAUNCH_BYTES;
 }
 
@@ -130,7 +126,7 @@ static bool is_joinable(const ty_step *step)
         return false;
     const ty_task *task = &step->task;
     const ty_matmul_parameters *how = &task->as.matmul;
-    return !how->prologue && !how->epilogue && !how->further_terms && !how->b_format &&
+    return !how->prologue && !how->epilogue && !how->further_terms && !how->b_format && !how->groups &&
            !ty_matmul_has(task, TY_MATMUL_ADDEND) && !ty_matmul_has(task, TY_MATMUL_MOMENTS) &&
            task->operand[TY_MATMUL_A].size[0] == 1 &&
            TY_MIN(task->operand[TY_MATMUL_A].size[1], task->operand[TY_MATMUL_B].size[2]) > TY_FEW_ROWS;
@@ -150,11 +146,11 @@ static bool are_siblings(const ty_step *a, const ty_step *b, int shared)
            a->task.as.matmul.tf32 == b->task.as.matmul.tf32 && !a->buffer[kept] && !b->buffer[kept];
 }
 
-static void make_moves(ty_graph *graph, const move *m)
+static void make_moves(const move *m)
 {
     for (int i = 0; i < m->buffer->use_count; i++)
         move_operands(m, m->buffer->uses[i].step, &m->buffer->uses[i].step->task);
-    ty_redirect(m->buffer, ty_find_buffer(graph, m->storage), 0, 0);
+    ty_redirect(m->buffer, m->joint, 0, 0);
 }
 
 static bool join_pair(ty_graph *graph, ty_step *const pair[2], int shared, ty_matmul_draft *draft)
@@ -167,18 +163,18 @@ static bool join_pair(ty_graph *graph, ty_step *const pair[2], int shared, ty_ma
             return false;
     for (int i = 0; i < GROWING && moves[i][0].buffer; i++) {
         size_t bytes = moves[i][0].buffer->storage->bytes + moves[i][1].buffer->storage->bytes;
-        draft->named[growing[shared][i].name].storage = moves[i][0].storage = moves[i][1].storage =
-            ty_storage_wrap(draft->task.device, NULL, bytes, NULL, NULL);
+        moves[i][0].joint = moves[i][1].joint = ty_new_buffer(graph, draft->task.device, bytes);
+        if (!moves[i][0].joint)
+            return false;
+        draft->named[growing[shared][i].name].storage = moves[i][0].joint->storage;
     }
-    bool joins = !ty_failure() && ty_draft_is_supported(draft) && ty_can_join(graph, pair[0], pair[1]);
-    if (joins)
-        ty_join(graph, pair[0], pair[1], ty_new_step(graph, &draft->task, pair[0], pair[1]));
-    for (int i = 0; i < GROWING && moves[i][0].buffer; i++) {
-        for (int k = 0; k < 2 && joins && !ty_failure(); k++)
-            make_moves(graph, &moves[i][k]);
-        ty_storage_release(moves[i][0].storage);
-    }
-    return joins;
+    if (!ty_draft_is_supported(draft) || !ty_can_join(graph, pair[0], pair[1]))
+        return false;
+    ty_join(graph, pair[0], pair[1], ty_new_step(graph, &draft->task, pair[0], pair[1]));
+    for (int i = 0; i < GROWING && moves[i][0].buffer; i++)
+        for (int k = 0; k < 2 && !ty_failure(); k++)
+            make_moves(&moves[i][k]);
+    return true;
 }
 
 static void join_with_sibling(ty_graph *graph, ty_step *late, ty_matmul_draft *draft)
@@ -195,14 +191,45 @@ static void join_with_sibling(ty_graph *graph, ty_step *late, ty_matmul_draft *d
     }
 }
 
+static bool have_same_groups(const ty_task *a, const ty_task *b)
+{
+    return a->as.matmul.groups == b->as.matmul.groups &&
+           (!a->as.matmul.groups || ty_same_view(&ty_matmul_operands(a, TY_GROUP_ENDS).at->view,
+                                                 &ty_matmul_operands(b, TY_GROUP_ENDS).at->view));
+}
+
+/* A matmul whose epilogue reads a sibling's result, as a gate's does, works out both products. */
+static void take_in_product(ty_graph *graph, ty_step *late, ty_matmul_draft *draft)
+{
+    const ty_task *task = &late->task;
+    ty_operands inputs = ty_matmul_operands(task, TY_EPILOGUE_INPUTS);
+    int64_t width = task->operand[TY_MATMUL_B].size[2];
+    for (int i = 0; i < inputs.count && !task->as.matmul.prologue && !task->as.matmul.b_format; i++) {
+        const ty_buffer *input = late->buffer[inputs.at + i - task->operand];
+        ty_step *early = input ? ty_only_writer(input) : NULL;
+        if (!ty_is_matmul(early) || early->task.as.matmul.prologue || early->task.as.matmul.b_format ||
+            !have_same_groups(&early->task, task) || early->task.operand[TY_MATMUL_B].size[2] != width ||
+            !ty_same_view(&early->task.operand[TY_MATMUL_A].view, &task->operand[TY_MATMUL_A].view) ||
+            !ty_inputs_last_until(early, late))
+            continue;
+        ty_slice_matmuls(draft, (const ty_task *[]){&early->task, task}, 2, width);
+        if (ty_finish_epilogue(draft, graph, late) && ty_large_matmul_suits(&draft->task) &&
+            ty_can_join(graph, early, late)) {
+            ty_join(graph, early, late, ty_new_step(graph, &draft->task, early, late));
+            return;
+        }
+    }
+}
+
 void ty_join_siblings(ty_graph *graph)
 {
-
     int mark = ty_pool_mark();
     ty_matmul_draft *draft = ty_pool_calloc(1, sizeof *draft);
     ty_compact_graph(graph);
     for (int at = 0; at < graph->count && !ty_failure(); at++)
         if (is_joinable(graph->order[at]))
             join_with_sibling(graph, graph->order[at], draft);
+        else if (ty_is_cuda_step(graph->order[at]) && ty_is_matmul(graph->order[at]))
+            take_in_product(graph, graph->order[at], draft);
     ty_pool_drain(mark);
 }

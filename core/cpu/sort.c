@@ -3,7 +3,6 @@
 #include "cpu/parallel.h"
 #include "cpu/tile_kernels.h"
 
-#include <math.h>
 #include <string.h>
 
 #define SIGN (UINT64_C(1) << 63)
@@ -15,15 +14,24 @@ typedef struct {
     int64_t position;
 } entry;
 
+/* Every NaN comes just after infinity. The sign is too random for a branch. */
+static inline uint64_t signed_key(uint64_t magnitude, uint64_t is_negative, uint64_t infinity)
+{
+    return SIGN + (magnitude > infinity ? infinity + 1 : (magnitude ^ -is_negative) + is_negative);
+}
+
 static inline uint64_t key_of(const void *row, int64_t i, ty_dtype dtype)
 {
     if (dtype == TY_INT64)
         return ((const uint64_t *)row)[i] ^ SIGN;
-    double value = dtype == TY_FLOAT32 ? ((const float *)row)[i] : ((const double *)row)[i];
+    if (dtype == TY_FLOAT32) { /* with its short exponent, the leading bits tell more */
+        uint32_t bits;
+        memcpy(&bits, (const float *)row + i, sizeof bits);
+        return signed_key(bits & INT32_MAX, bits >> 31, 0x7f800000);
+    }
     uint64_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    uint64_t magnitude = bits & ~SIGN, negative = -(bits >> 63); /* the sign is too random for a branch */
-    return isnan(value) ? UINT64_MAX : SIGN + ((magnitude ^ negative) - negative);
+    memcpy(&bits, (const double *)row + i, sizeof bits);
+    return signed_key(bits & ~SIGN, bits >> 63, 0x7ff0000000000000);
 }
 
 /* Inserts into a sorted list of at most `room` entries, after its equals. */
@@ -64,6 +72,11 @@ static void bucket_sort(entry *list, entry *spare, int64_t count, int64_t from,
     while (high > low && next[high - 1] >= to)
         high--;
     int64_t start = low ? next[low - 1] : 0;
+    if (low == high && shift && next[low] - start > FEW) {
+        bucket_sort(spare + start, list + start, next[low] - start, from - start, to - start);
+        memcpy(list + from, spare + from, (size_t)(to - from) * sizeof *list);
+        return;
+    }
     for (int64_t b = low, first = start; shift && fullest > FEW && b <= high; first = next[b++])
         if (next[b] - first > FEW)
             bucket_sort(spare + first, list + first, next[b] - first, 0, next[b] - first);
@@ -101,7 +114,7 @@ static int64_t (*const next_candidates[2][3])(const void *, int64_t, int64_t, in
 /* ---- Long rows of integers ---- */
 
 #define FEWEST_FOR_DIGITS 256
-#define MOST_DIGITS 3
+#define MOST_IN_CACHE (1 << 17)
 
 /* Puts in order words whose leading bits are equal by their whole keys. */
 static void settle_ties(uint64_t *words, int64_t count, const int64_t *row, uint64_t flip, entry *list)
@@ -119,10 +132,35 @@ static void settle_ties(uint64_t *words, int64_t count, const int64_t *row, uint
         words[i] = (words[i] & ~(uint64_t)UINT32_MAX) | (uint64_t)list[i].position;
 }
 
+/* Deals the words to `to` by the bits from `low` on, given how many have each value. Leaves there the ends.
+ */
+static void deal(uint64_t *to, const uint64_t *from, int64_t count, int low, int width, uint32_t *next)
+{
+    uint32_t mask = (1U << width) - 1;
+    for (uint32_t b = 0, start = 0; b <= mask; b++)
+        start += next[b], next[b] = start - next[b];
+    for (int64_t i = 0; i < count; i++)
+        to[next[from[i] >> low & mask]++] = from[i];
+}
+
+/* Sorts by two digits of `width` bits at the foot of the upper half, which takes no branch that is hard to
+ * foresee. */
+static void sort_by_two_digits(uint64_t *words, uint64_t *spare, int64_t count, int width)
+{
+    uint32_t next[2][1 << MOST_BITS], mask = (1U << width) - 1;
+    memset(next[0], 0, (mask + 1) * sizeof **next);
+    memset(next[1], 0, (mask + 1) * sizeof **next);
+    for (int64_t i = 0; i < count; i++)
+        next[0][words[i] >> 32 & mask]++, next[1][words[i] >> (32 + width) & mask]++;
+    deal(spare, words, count, 32, width, next[0]);
+    deal(words, spare, count, 32 + width, width, next[1]);
+}
+
 /* A word holds an element's position, under enough leading bits of its key that few evenly spread keys share
- * them. Words are dealt out by one digit of those after another, which takes no branch that is hard to
- * foresee. `list` has room for twice `count` entries. */
-static void order_by_digits(int64_t *order, const int64_t *row, int64_t count, uint64_t flip, entry *list)
+ * them. A long row is first cut by the highest of those into parts that fit the cache. `list` has room for
+ * twice `count` entries. */
+static void order_by_digits(int64_t *order, const int64_t *row, int64_t count, uint64_t flip, int64_t origin,
+                            entry *list)
 {
     uint64_t least = UINT64_MAX, most = 0;
     int64_t extremes[] = {INT64_MAX, INT64_MIN};
@@ -134,36 +172,27 @@ static void order_by_digits(int64_t *order, const int64_t *row, int64_t count, u
         least = TY_MIN(least, (uint64_t)extremes[k] ^ flip),
         most = TY_MAX(most, (uint64_t)extremes[k] ^ flip);
     int spread = 64 - __builtin_clzll((most - least) | 1);
-    int bits = TY_MIN(spread, TY_MIN(32, 69 - __builtin_clzll((uint64_t)count))), shift = spread - bits;
-    int digits = (bits + MOST_BITS - 1) / MOST_BITS, width = (bits + digits - 1) / digits;
-    uint32_t next[MOST_DIGITS][1 << MOST_BITS], mask = (1U << width) - 1;
-    for (int d = 0; d < digits; d++)
-        memset(next[d], 0, (mask + 1) * sizeof **next);
-    uint64_t *from = digits % 2 ? (uint64_t *)list : (uint64_t *)order,
-             *to = digits % 2 ? (uint64_t *)order : (uint64_t *)list;
-    for (int64_t i = 0; i < count; i++) {
-        uint64_t lead = (((uint64_t)row[i] ^ flip) - least) >> shift;
-        from[i] = lead << 32 | (uint64_t)i;
-        next[0][lead & mask]++;
-        if (digits > 1)
-            next[1][lead >> width & mask]++;
-        if (digits > 2)
-            next[2][lead >> 2 * width]++;
-    }
-    for (int d = 0; d < digits; d++) {
-        for (uint32_t b = 0, start = 0; b <= mask; b++)
-            start += next[d][b], next[d][b] = start - next[d][b];
-        for (int64_t i = 0; i < count; i++)
-            to[next[d][from[i] >> (32 + d * width) & mask]++] = from[i];
-        uint64_t *filled = to;
-        to = from, from = filled;
-    }
-    for (int64_t i = 1; shift && i < count; i++) {
-        int64_t first = i - 1;
-        while (i < count && (from[i] ^ from[first]) >> 32 == 0)
-            i++;
-        if (i - first > 1)
-            settle_ties(from + first, i - first, row, flip, list);
+    int length = 64 - __builtin_clzll((uint64_t)count),
+        top = count > MOST_IN_CACHE ? TY_MIN(length - 13, 10) : 0;
+    int bits = TY_MIN(spread, TY_MIN(length + 5, top + 2 * MOST_BITS)), shift = spread - bits;
+    top = TY_MIN(top, bits);
+    uint64_t *words = (uint64_t *)order, *spare = (uint64_t *)list, *packed = top ? spare : words;
+    for (int64_t i = 0; i < count; i++)
+        packed[i] = (((uint64_t)row[i] ^ flip) - least) >> shift << 32 | (uint64_t)i;
+    uint32_t ends[1 << 10] = {top ? 0 : (uint32_t)count};
+    for (int64_t i = 0; top && i < count; i++)
+        ends[packed[i] >> (32 + bits - top)]++;
+    if (top)
+        deal(words, packed, count, 32 + bits - top, top, ends);
+    for (uint32_t part = 0, start = 0; part < 1U << top && bits > top; start = ends[part++])
+        sort_by_two_digits(words + start, spare, ends[part] - start, (bits - top + 1) / 2);
+    for (int64_t i = 0, settled = shift ? 0 : count; i < count; i++) {
+        if (i + 1 < count && (words[i] ^ words[i + 1]) >> 32 == 0 && i >= settled) {
+            for (settled = i + 2; settled < count && (words[i] ^ words[settled]) >> 32 == 0;)
+                settled++;
+            settle_ties(words + i, settled - i, row, flip, list);
+        }
+        order[i] = (uint32_t)words[i] + origin;
     }
 }
 
@@ -224,11 +253,9 @@ static void sort_rows(void *context, int64_t first, int64_t end, int worker)
             kept <= INT32_MAX) {
             int64_t *order = positions + r * kept, origin = work->task->as.sort.origin;
             order_by_digits(order, (const int64_t *)row, kept, work->task->as.sort.descending ? ~SIGN : SIGN,
-                            sorted);
+                            origin, sorted);
             for (int64_t i = 0; values && i < kept; i++)
-                ((int64_t *)values)[r * kept + i] = ((const int64_t *)row)[(uint32_t)order[i]];
-            for (int64_t i = 0; i < kept; i++)
-                order[i] = (uint32_t)order[i] + origin;
+                ((int64_t *)values)[r * kept + i] = ((const int64_t *)row)[order[i] - origin];
             continue;
         }
         sort_row(work, row, sorted);

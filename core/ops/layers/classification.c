@@ -245,6 +245,22 @@ static ty_tensor *cross_entropy(const ty_value *arg)
     return ty_result(ty_invoke("cross_entropy_with_labels", arg, TY_LABEL_ARGUMENTS), TY_ROW_LOSS);
 }
 
+/* Reads one score of each row. A compiled step does better to read all, in the loop that makes them. */
+static ty_tensor *losses_of_chosen(const labelled *batch, ty_value ignored, ty_value shares)
+{
+    static ty_formula place = {"nll_loss_labels", "#target #ignored #classes #origin", "y",
+                               READ_LABEL "y = chosen + origin"};
+    static ty_formula loss = {"nll_loss", "x #target #ignored share", "y",
+                              "y = where(target == ignored, 0, -x * share)"};
+    ty_tensor *chosen = ty_evaluate(
+        &place, &(ty_evaluation){TY_INPUTS(batch->labels, ignored, batch->classes, ty_origin()), TY_INT64},
+        NULL);
+    ty_evaluation evaluation = {
+        TY_INPUTS(TY_OP("gather", batch->scores, batch->dim, chosen), batch->labels, ignored, shares),
+        ty_math_dtype(batch->scores->dtype)};
+    return ty_evaluate(&loss, &evaluation, NULL);
+}
+
 static ty_tensor *nll_loss(const ty_value *arg)
 {
     static ty_formula formula = {.name = "nll_loss",
@@ -257,6 +273,9 @@ static ty_tensor *nll_loss(const ty_value *arg)
     if (pair_up(arg[TY_SCORES].tensor, arg[TY_TARGET].tensor, arg[TY_CLASS_WEIGHT].tensor, &batch))
         return ty_placeholder();
     ty_value shares = label_weights(&batch, arg);
+    if (ty_is_cpu(batch.scores->device) && !ty_this_thread()->recorder)
+        return reduce_losses(losses_of_chosen(&batch, arg[TY_IGNORED], shares), arg,
+                             label_divisor(&batch, arg, shares));
     ty_evaluation evaluation = {TY_INPUTS(batch.scores, batch.labels, arg[TY_IGNORED], batch.classes,
                                           ty_origin(), batch.class_numbers, shares),
                                 .dtype = ty_math_dtype(batch.scores->dtype), .reduced = 1U << batch.dim};

@@ -29,9 +29,21 @@ static ty_value allclose(const ty_value *arg)
     return ty_item(TY_OP("all", isclose(arg)));
 }
 
+static ty_tensor *first_of(const ty_tensor *x)
+{
+    ty_view first = x->view;
+    first.rank = 0;
+    return ty_from_view(&first);
+}
+
 static ty_value equal(const ty_value *arg)
 {
     if (!ty_same_shape(&arg[0].tensor->view, &arg[1].tensor->view))
+        return ty_boolean_value(false);
+    /* Tensors that differ mostly do so at once, and on the host it costs little to look. */
+    if (ty_numel(arg[0].tensor) > 1 << 14 && ty_is_cpu(arg[0].tensor->device) &&
+        !ty_this_thread()->recorder &&
+        !ty_item(TY_OP("eq", first_of(arg[0].tensor), first_of(arg[1].tensor))).integer)
         return ty_boolean_value(false);
     return ty_item(TY_OP("all", TY_OP("eq", arg[0], arg[1])));
 }

@@ -180,14 +180,16 @@ static void cross_backward(const ty_backward *b)
         b->d[1] = TY_OP("cross", b->grad[0], TY_OP("conj", b->arg[0]), b->arg[2]);
 }
 
-/* Between the rows of a and b, which broadcast. The differences are never stored. */
-static ty_tensor *distances_by_gaps(ty_tensor *a, ty_tensor *b)
+/* Between the rows of a and b, which broadcast, for a p of 1 or 2. The differences are never stored. */
+static ty_tensor *distances_by_gaps(ty_tensor *a, ty_tensor *b, double p)
 {
+    static ty_formula manhattan = {"cdist", "a b", "y'", "y = sum(abs(a - b))"};
     static ty_formula euclidean = {"cdist", "a b", "y'", "y = sqrt(sum(square(a - b)))",
                                    "d_a = where(y == 0, 0, g * (a - b) / where(y == 0, 1, y)); d_b = -d_a"};
     ty_dims last = 1U << (TY_MAX(TY_MAX(a->rank, b->rank), 1) - 1);
-    return ty_drop_dims(
-        ty_evaluate(&euclidean, &(ty_evaluation){TY_INPUTS(a, b), ty_precise_dtype(a), last}, NULL), last);
+    return ty_drop_dims(ty_evaluate(p == 1 ? &manhattan : &euclidean,
+                                    &(ty_evaluation){TY_INPUTS(a, b), ty_precise_dtype(a), last}, NULL),
+                        last);
 }
 
 /* The rows of x, broadcast to the batch of `table`, at the positions `along` and those of `pairs` in the
@@ -226,7 +228,7 @@ static ty_tensor *distances_by_matmul(ty_tensor *a, ty_tensor *b)
     if (ty_numel(pairs.tensors[0]) * ty_size(a, -1) > ty_numel(y) + ty_numel(a) + ty_numel(b))
         return NULL;
     ty_tensor *exact = distances_by_gaps(rows_at(a, y, pairs, pairs.tensors[y->rank - 2]),
-                                         rows_at(b, y, pairs, pairs.tensors[y->rank - 1]));
+                                         rows_at(b, y, pairs, pairs.tensors[y->rank - 1]), 2);
     return TY_OP(ty_needs_grad(y) ? "index_put" : "index_put_", y, pairs, exact);
 }
 
@@ -246,7 +248,8 @@ static ty_tensor *cdist(const ty_value *arg)
     if (y)
         return y;
     a = TY_OP("unsqueeze", a, -2), b = TY_OP("unsqueeze", b, -3);
-    return arg[2].real == 2 ? distances_by_gaps(a, b) : TY_OP("norm", TY_OP("sub", a, b), arg[2], -1);
+    return arg[2].real == 1 || arg[2].real == 2 ? distances_by_gaps(a, b, arg[2].real)
+                                                : TY_OP("norm", TY_OP("sub", a, b), arg[2], -1);
 }
 
 static ty_tensor *sparse_mv(const ty_value *arg)

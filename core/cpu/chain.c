@@ -171,7 +171,9 @@ static int operand(body *b, int s, int shape)
         return real(b, (float)step->instruction->real);
     ty_vector_node node = {step->kind == TY_STEP_WIDEN ? TY_VECTOR_REPEATED : TY_VECTOR_LOAD,
                            load_of(step->type), (uint32_t)s};
-    if (step->shape != shape)
+    if (step->type == TY_PAIRS)
+        node = (ty_vector_node){TY_VECTOR_EVERY_OTHER, TY_X86_LOAD, (uint32_t)s};
+    else if (step->shape != shape)
         node = (ty_vector_node){step->shape ? TY_VECTOR_OF_ROW : TY_VECTOR_NUMBER, 0, (uint32_t)s};
     if (node.kind != TY_VECTOR_OF_ROW || b->plan->key.has_whole_strips)
         return b->node_of[s] = add(b, node);
@@ -214,6 +216,7 @@ static int compute(body *b, int operation, int x, int y, int z)
     case TY_ROUND_TO_BFLOAT16: return binary(b, TY_X86_AND, rounded_words(b, x), bits(b, 0xffff0000));
     case TY_ROUND_TO_FLOAT16: return unary(b, TY_X86_FROM_HALVES, unary(b, TY_X86_TO_HALVES, x, 0), 0);
     case TY_COPY:
+    case TY_FROM_PAIRS:
     case TY_FROM_FLOAT16:
     case TY_TO_FLOAT16: return x;
     default: return 0;

@@ -8,7 +8,6 @@
 #include <string.h>
 
 #define STACK_WORKSPACE_BYTES (96 << 10)
-#define TILES_TO_PREFETCH 16L
 #define SMALL_TILE (TY_TILE / 8)
 #define TRANSPOSING_SIDE 64   /* the columns of a tile */
 #define LARGEST_SCALE 3       /* that of TY_LARGEST_TILE */
@@ -135,6 +134,13 @@ static bool is_small(const ty_tiling *tiling, const ty_operand *position)
     return reach < 0x1p24;
 }
 
+/* As a part of complex numbers is. */
+static bool is_every_other(const ty_tiling *tiling, const ty_operand *x)
+{
+    return x->stride[tiling->rank - 1] == 2 && tiling->tile_columns >= TY_STRIP &&
+           (tiling->tile_rows == 1 || x->stride[tiling->row_dim] == 2L * tiling->tile_columns);
+}
+
 static void describe_dtypes(const ty_tiling *tiling, ty_plan_key *key)
 {
     const ty_program *program = key->program;
@@ -152,6 +158,8 @@ static void describe_dtypes(const ty_tiling *tiling, ty_plan_key *key)
         key->lanes = TY_NO_DTYPE;
     for (int i = 0; i < program->input_count; i++) {
         const ty_operand *x = &tiling->inputs[i];
+        if (key->dtype[i] == TY_FLOAT32 && !(program->indirect_inputs >> i & 1) && is_every_other(tiling, x))
+            key->dtype[i] = TY_PAIRS;
         if (x->kind == TY_NUMBER && x->dtype == TY_INT64)
             key->dtype[i] = x->integer == 1                         ? TY_ONE
                             : ty_lanes_hold(key->lanes, x->integer) ? TY_SMALL_NUMBER
@@ -205,6 +213,8 @@ static int bytes_kept(const ty_task *task, const ty_tiling *tiling, const ty_til
     int bytes = plan->tile_bytes;
     for (int i = 0; i < task->input_count + task->output_count; i++) {
         const ty_operand *x = &task->operand[i];
+        if (plan->key.dtype[i] == TY_PAIRS)
+            continue;
         int64_t across = x->stride[tiling->rank - 1],
                 down = tiling->tile_rows > 1 ? x->stride[tiling->row_dim] : 0;
         if (x->kind == TY_POSITION ? across && down
@@ -456,7 +466,6 @@ static ty_status run_in_tiles(const ty_task *task, bool copies, ty_execution *ex
     work.sweep_tiles = count_tiles(tiling, loop->reduced);
     if (!work.tiles)
         return TY_OK;
-    tiling->outgrows_cache = work.tiles * work.sweep_tiles >= TILES_TO_PREFETCH && !work.plan->key.scale;
     tiling->goes_down = work.plan->column_steps >= 2 && tiling->row_dim >= 0 && !loop->reduced &&
                         !tiling->only_copies && !overwrites_by_puts(loop->program);
 
@@ -611,8 +620,7 @@ static ty_tiling group_tiling(const ty_task *task, int group)
                        .rank = 1,
                        .row_dim = -1,
                        .tile_rows = 1,
-                       .tile_columns = TY_TILE,
-                       .outgrows_cache = outputs->size[0] >= TILES_TO_PREFETCH * TY_TILE};
+                       .tile_columns = TY_TILE};
 }
 
 static void run_each_share(void *context, int worker, int workers)

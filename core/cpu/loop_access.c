@@ -55,26 +55,11 @@ static inline void copy_element(char *to, const char *from, size_t size)
     }
 }
 
-static inline char *follow(ty_tile_cursor *cursor, const ty_tile_step *step, char *data)
-{
-    ty_streams *ahead = &cursor->ahead;
-    if (!cursor->tiling->outgrows_cache || step->rerun != TY_EVERYTHING ||
-        step->shape != cursor->plan->key.shape || step->type != TY_FLOAT32 ||
-        ahead->count == TY_COUNT(ahead->start))
-        return data;
-    const char *later = data + 2 * ty_count_in(cursor, step->shape) * sizeof(float);
-    for (int i = 0; i < ahead->count; i++)
-        if (ahead->start[i] == later)
-            return data;
-    ahead->start[ahead->count++] = later;
-    return data;
-}
-
 void *ty_output_tile(ty_tile_cursor *cursor, const ty_tile_step *step)
 {
     const ty_operand *output = &cursor->tiling->outputs[step->output];
     region part = region_of(cursor, output, step->shape);
-    return is_usable_in_place(&part, step) ? follow(cursor, step, address_of(output, part.first)) : NULL;
+    return is_usable_in_place(&part, step) ? address_of(output, part.first) : NULL;
 }
 
 /* Copies a region's elements as they are, moved by `offsets` if given. A position is its own element. */
@@ -117,12 +102,27 @@ static ty_strips read_region(ty_tile_cursor *cursor, const ty_tile_step *step, c
     return ty_padded(cursor, step, result);
 }
 
+static ty_strips load_pairs(ty_tile_cursor *cursor, const ty_tile_step *step, const ty_operand *input,
+                            const region *part)
+{
+    int64_t end = part->first + 2 * ((int64_t)part->rows * part->columns + TY_STRIP);
+    ty_grid from = {address_of(input, part->first), part->row_stride, part->column_stride};
+    if (!step->must_copy && (part->rows == 1 || part->row_stride == 2L * part->columns) &&
+        (size_t)end * sizeof(float) <= input->storage->bytes)
+        return (ty_strips){from.data, SIZE_MAX};
+    char *home = cursor->workspace + step->home;
+    ty_tile.move(&(ty_grid){home, 2L * part->columns, 2}, &from, part->rows, part->columns, sizeof(float));
+    return ty_padded(cursor, step, home);
+}
+
 void ty_load_tile(ty_tile_cursor *cursor, const ty_tile_step *step, ty_strips *value)
 {
     const ty_operand *input = &cursor->tiling->inputs[step->instruction->index];
     region part = region_of(cursor, input, step->shape);
-    if (input->kind == TY_MEMORY && !step->must_copy && is_readable_in_place(input, &part, step))
-        *value = (ty_strips){follow(cursor, step, address_of(input, part.first)), SIZE_MAX};
+    if (step->type == TY_PAIRS)
+        *value = load_pairs(cursor, step, input, &part);
+    else if (input->kind == TY_MEMORY && !step->must_copy && is_readable_in_place(input, &part, step))
+        *value = (ty_strips){address_of(input, part.first), SIZE_MAX};
     else
         *value = read_region(cursor, step, &part, NULL);
 }

@@ -279,7 +279,9 @@ static int rewritten(rewriter *r, int i)
     const fact *a = &r->facts[TY_MAX(in.a, 0)];
     ty_dtype held = in.a == NONE ? TY_NO_DTYPE : r->code[a->value].type, lanes = r->key->lanes;
     if (in.opcode == TY_NE && a->is_truth && is_zero(&r->old[in.b]))
-        return held == TY_FLOAT32 ? a->value : value_as(r, in.a, runs_in_lanes(r, i) ? lanes : in.type);
+        return held == TY_FLOAT32 || (held == TY_BOOL && in.type == TY_INT64)
+                   ? a->value
+                   : value_as(r, in.a, runs_in_lanes(r, i) ? lanes : in.type);
     bool is_as_loaded = in.a != NONE && ty_is_load(r->old[in.a].opcode) && !ty_is_float(held) &&
                         r->old[in.a].type == TY_INT64;
     if (in.opcode == TY_CONVERT && is_as_loaded)
@@ -291,6 +293,14 @@ static int rewritten(rewriter *r, int i)
     if (compares_as_floats(r, &in) || joins_float_truths(r, i)) {
         in.a = (int16_t)as_float(r, in.a), in.b = (int16_t)as_float(r, in.b);
         in.type = TY_FLOAT32;
+        return append(r, in);
+    }
+    bool on_bytes =
+        lanes == TY_UINT8 && in.type == TY_INT64 && held == TY_BOOL; /* of which any but 0 is true */
+    if (on_bytes && (in.opcode == TY_MUL || in.opcode == TY_MAX) &&
+        r->code[r->facts[in.b].value].type == TY_BOOL) {
+        in.opcode = in.opcode == TY_MUL ? TY_MIN : TY_MAX, in.type = TY_BOOL;
+        in.a = a->value, in.b = r->facts[in.b].value;
         return append(r, in);
     }
     if (in.opcode == TY_NARROW && in.type == TY_INT64 && held == lanes && in.index == lanes)
@@ -307,11 +317,14 @@ static int rewritten(rewriter *r, int i)
             in.opcode == TY_REDUCE_SUM && a->fits && lanes && (held == lanes || held == TY_BOOL);
         if (sums_lanes || (in.type == lanes && !ty_is_load(in.opcode)))
             type = lanes;
+        if (k == 0 && on_bytes && in.type == lanes &&
+            (in.opcode == TY_WHERE || (in.opcode == TY_EQ && is_zero(&r->old[in.b]))))
+            type = TY_BOOL;
         bool is_written = (in.opcode == TY_STORE || in.opcode == TY_PUT) && k == 0;
         *operands[k] = (int16_t)(is_written ? value_to_write(r, operand, output_dtype(r, &in))
                                             : value_as(r, operand, type));
     }
-    return append(r, in);
+    return in.type == TY_PAIRS ? conversion(r, append(r, in), TY_FLOAT32) : append(r, in);
 }
 
 int ty_rewrite_code(const ty_plan_key *key, ty_instruction *code)

@@ -176,7 +176,7 @@ static void describe_arithmetic(planner *p, ty_tile_step *step)
         b = product->b;
     }
     step->operation = (uint8_t)operation;
-    step->kernel = ty_tile.arithmetic[operation][ty_type_slot(in->type)];
+    step->kernel = ty_tile.arithmetic[operation][ty_type_slot(in->type == TY_BOOL ? TY_UINT8 : in->type)];
     /* A chain reads a row's value where it lies. */
     bool reads_rows = can_be_link(p, step);
     int *const operands[] = {&step->a, &step->b, &step->c};
@@ -191,8 +191,10 @@ static void describe_arithmetic(planner *p, ty_tile_step *step)
 static void describe_conversion(const planner *p, ty_tile_step *step)
 {
     static const uint8_t
-        from[TY_DTYPE_COUNT] =
-            {[TY_BOOL] = TY_FROM_BOOL, [TY_BFLOAT16] = TY_FROM_BFLOAT16, [TY_FLOAT16] = TY_FROM_FLOAT16},
+        from[TY_DTYPE_COUNT] = {[TY_BOOL] = TY_FROM_BOOL,
+                                [TY_PAIRS] = TY_FROM_PAIRS,
+                                [TY_BFLOAT16] = TY_FROM_BFLOAT16,
+                                [TY_FLOAT16] = TY_FROM_FLOAT16},
         to[TY_DTYPE_COUNT] =
             {[TY_BOOL] = TY_TO_BOOL, [TY_BFLOAT16] = TY_TO_BFLOAT16, [TY_FLOAT16] = TY_TO_FLOAT16},
         through[TY_DTYPE_COUNT] = {[TY_BFLOAT16] = TY_ROUND_TO_BFLOAT16, [TY_FLOAT16] = TY_ROUND_TO_FLOAT16};
@@ -339,13 +341,13 @@ static void hoist(planner *p, int from, int to)
 #undef RENUMBER
 }
 
-/* A single step has a kernel already, unless it reads a row's value. */
+/* A single step has a kernel already, which serves unless it reads a row's value or every other float. */
 static void close_chain(ty_tile_step *steps, int start, int end)
 {
     const ty_tile_step *first = &steps[start];
     bool reads_rows = steps[first->a].shape == TY_ROWS || steps[first->b].shape == TY_ROWS ||
                       steps[first->c].shape == TY_ROWS;
-    if (end - start > !reads_rows)
+    if (end - start > !(reads_rows || first->operation == TY_FROM_PAIRS))
         steps[start].links = end - start;
 }
 
@@ -496,22 +498,14 @@ static ty_status build(planner *p)
     study(p);
     int last = last_sweep(p);
     plan->passes = p->key->swept ? last + 3 : 2;
-    plan->pass_start = ty_calloc(2 * (size_t)plan->passes + 1, sizeof(int));
+    plan->pass_start = ty_calloc((size_t)plan->passes + 1, sizeof(int));
     TY_TRY(ty_failure());
-    plan->busy_steps = plan->pass_start + plan->passes + 1;
     for (int pass = 0; pass < plan->passes; pass++) {
         add_pass(p, pass, last);
         TY_TRY(ty_failure());
         plan->pass_start[pass + 1] = p->step_count;
         form_chains(p, plan->pass_start[pass]);
         avoid_copies(p, plan->pass_start[pass], p->step_count);
-        for (int s = plan->pass_start[pass]; s < p->step_count; s += TY_MAX(1, plan->steps[s].links)) {
-            ty_tile_step *step = &plan->steps[s];
-            step->is_busy = step->kind == TY_STEP_REDUCE ||
-                            (step->kind == TY_STEP_ARITHMETIC && step->rerun == TY_EVERYTHING &&
-                             step->shape == p->key->shape);
-            plan->busy_steps[pass] += step->is_busy;
-        }
     }
     TY_TRY(compile_chains(plan, p->step_count));
     for (const ty_tile_step *step = plan->steps; step < plan->steps + p->step_count; step++) {

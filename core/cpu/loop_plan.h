@@ -83,7 +83,6 @@ typedef struct {
     uint8_t operation; /* of arithmetic */
     bool is_inner;     /* only its own chain reads it, so it needs no home */
     uint8_t rerun;     /* the axes whose movement makes it run */
-    bool is_busy;      /* it computes on every position of every tile */
     bool must_copy;    /* a load that may not point into its operand */
     bool multiplies;   /* a sum of the products of a and b */
     int8_t output;     /* an output that it may write at once, sparing the store, or -1 */
@@ -95,7 +94,6 @@ typedef struct {
     ty_plan_key key;
     ty_tile_step *steps;
     int *pass_start; /* and the end of the last */
-    int *busy_steps; /* how many in each pass */
     int passes;
     int column_steps; /* that compute for each column, and the same in every row */
     int tile_bytes;   /* that steps keep for each position, if operands are used where they lie */

@@ -254,20 +254,11 @@ void ty_run_pass(ty_tile_cursor *cursor, int pass, int moved)
     ty_strips *values = cursor->values;
     const size_t counts[] = {TY_STRIP, (size_t)cursor->columns, (size_t)cursor->rows,
                              (size_t)cursor->rows * (size_t)cursor->columns};
-    const ty_streams ahead = cursor->ahead;
-    cursor->ahead.count = 0;
-    size_t fetched = 0, bytes = ahead.count && plan->busy_steps[pass] > 1
-                                    ? counts[TY_ROWS | TY_COLUMNS] * sizeof(float)
-                                    : 0;
-    size_t portion = bytes ? (bytes / 64 / (size_t)plan->busy_steps[pass] + 1) * 64 : 0;
     for (int s = plan->pass_start[pass], end = plan->pass_start[pass + 1]; s < end && !cursor->failed.fault;
          s++) {
         const ty_tile_step *step = &plan->steps[s];
         if (pass && !(step->rerun & moved))
             continue;
-        for (size_t due = TY_MIN(fetched + portion, bytes); fetched < due && step->is_busy; fetched += 64)
-            for (int i = 0; i < ahead.count; i++)
-                __builtin_prefetch(ahead.start[i] + fetched, 0, 2);
         if (step->links) {
             for (int k = 0; k < step->links; k++)
                 if (!step[k].is_inner)

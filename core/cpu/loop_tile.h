@@ -13,7 +13,6 @@ typedef struct {
     unsigned reduced;
     int row_dim; /* or -1 */
     int tile_rows, tile_columns;
-    bool outgrows_cache;
     bool goes_down; /* to the next rows before the next columns, so that work on columns alone is done once */
     bool only_copies; /* from one operand to another of the same dtype, which needs no steps */
 } ty_tiling;
@@ -23,13 +22,6 @@ typedef struct {
     int64_t value, limit;
 } ty_failed_check;
 
-/* Where dense operands will be two tiles on. A step reads one or two operands at full speed and the next
- * none, so the steps of the tile between take turns to fetch these, and memory is never idle. */
-typedef struct {
-    const char *start[8];
-    int count;
-} ty_streams;
-
 typedef struct {
     _Alignas(64) const ty_tiling *tiling; /* neighbours in an array belong to different threads */
     const ty_tile_plan *plan;
@@ -38,7 +30,6 @@ typedef struct {
     int64_t at[TY_MAX_RANK]; /* the tile's first position */
     int rows, columns;
     ty_row_length row_length;
-    ty_streams ahead;
     ty_failed_check failed; /* once set, no more steps run */
 } ty_tile_cursor;
 

@@ -24,7 +24,8 @@ enum {
     TY_MUL_ADD,
     TY_MUL_SUB,
     TY_SUB_MUL,
-    TY_FROM_BOOL, /* to float32, and back */
+    TY_FROM_PAIRS, /* the first float32 of each */
+    TY_FROM_BOOL,  /* to float32, and back */
     TY_FROM_BFLOAT16,
     TY_FROM_FLOAT16,
     TY_TO_BOOL,
@@ -39,6 +40,9 @@ enum {
     TY_WHOLE_GELU_GRAD,
     TY_TILE_OPERATIONS
 };
+
+/* The type in which every other float32 is loaded, each with its neighbour. */
+#define TY_PAIRS TY_COMPLEX64
 
 /* Elements of any size in two dimensions; strides count elements. */
 typedef struct {
@@ -105,7 +109,7 @@ static inline int ty_type_slot(int type)
 
 static inline int ty_strip_of(int type)
 {
-    return type == TY_UINT8 || type == TY_INT8 ? 64 : type == TY_INT16 ? 32 : TY_STRIP;
+    return type == TY_BOOL || type == TY_UINT8 || type == TY_INT8 ? 64 : type == TY_INT16 ? 32 : TY_STRIP;
 }
 
 TY_SIMD_DECLARE(void, ty_install_arithmetic, (ty_tile_kernels *));

@@ -12,8 +12,10 @@ enum { RAX, RCX, RDX, RBX, RSP, RBP, RSI, RDI, R8, R9, R10, R16 = 16, NO_INDEX =
 /* Vector registers: one for the moment, then those that values take in turn, then those that keep numbers. */
 enum { SPARE, FIRST_SHARED, FEWEST_SHARED = 8 };
 
-#define LANE_NUMBERS 64 /* the bytes of the integers 0 to 15 */
 #define MOST_BYTES_A_NODE 160
+
+/* Before the code lie the integers 0 to 15, the order that undoes SHUFFLE's, and a word for each node. */
+enum { LANE_NUMBERS = 0, UNSHUFFLING = 64, CONSTANTS = 128 };
 
 typedef struct {
     int last_use; /* 0 if it is dead */
@@ -25,8 +27,8 @@ typedef struct {
 typedef struct {
     const ty_vector_node *nodes;
     place *places;
-    uint8_t *start, *next; /* before the code lie the lane numbers, and a word for each node */
-    bool is_wide;          /* AVX-512 */
+    uint8_t *start, *next;
+    bool is_wide; /* AVX-512 */
     int holder[32], end_of_shared, slots;
 } assembler;
 
@@ -105,6 +107,7 @@ static void emit(assembler *a, int instruction, int reg, int second, operand x)
 
 enum {
     COMPARE = TY_X86(0, 1, 0xc2),
+    SHUFFLE = TY_X86(0, 1, 0xc6),
     PACK_TO_BYTES = TY_X86(1, 1, 0x67),
     SHIFT = TY_X86(1, 1, 0x72),
     STORE_8_BYTES = TY_X86(1, 1, 0xd6),
@@ -133,7 +136,7 @@ static operand address_of(assembler *a, int i)
 {
     const ty_vector_node *node = &a->nodes[i];
     if (node->kind == TY_VECTOR_CONSTANT)
-        return in_memory(CODE, NO_INDEX, 0, LANE_NUMBERS + 4 * (size_t)i);
+        return in_memory(CODE, NO_INDEX, 0, CONSTANTS + 4 * (size_t)i);
     if (node->kind == TY_VECTOR_RECIPROCAL)
         return in_memory(RDX, NO_INDEX, 0, offsetof(ty_row_length, reciprocal));
     int base = a->places[i].base, code = node->instruction;
@@ -143,6 +146,8 @@ static operand address_of(assembler *a, int i)
         load_field(a, RCX, node->number, offsetof(ty_strips, mask));
         PUT(a, "\x48\x21\xc1"); /* and rcx, rax */
     }
+    if (node->kind == TY_VECTOR_EVERY_OTHER)
+        return in_memory(base, RAX, 3, 0);
     static const int indices[] = {[TY_VECTOR_NUMBER] = NO_INDEX,
                                   [TY_VECTOR_OF_ROW] = R9,
                                   [TY_VECTOR_REPEATED] = RCX,
@@ -157,6 +162,14 @@ static void load(assembler *a, int i, int vector)
 {
     operand from = address_of(a, i);
     emit(a, a->nodes[i].instruction ? a->nodes[i].instruction : TY_X86_BROADCAST, vector, 0, from);
+    if (a->nodes[i].kind != TY_VECTOR_EVERY_OTHER)
+        return;
+    from.offset = a->is_wide ? 64 : 32;
+    emit(a, SHUFFLE, vector, vector,
+         from); /* in each 128 bits, the even lanes of one and then of the other */
+    put(a, 0x88);
+    emit(a, TY_X86_LOAD, SPARE, 0, in_memory(CODE, NO_INDEX, 0, UNSHUFFLING));
+    emit(a, TY_X86_PERMUTE, vector, SPARE, in_register(vector));
 }
 
 static void store(assembler *a, int i, int vector)
@@ -251,7 +264,7 @@ static void put_node(assembler *a, int i)
     case TY_VECTOR_POSITIONS:
         PUT(a, "\xc5\xf9\x6e\xc0"); /* vmovd xmm0, eax */
         emit(a, TY_X86_BROADCAST, to, 0, in_register(SPARE));
-        emit(a, TY_X86_ADD_INTEGERS, to, to, in_memory(CODE, NO_INDEX, 0, 0));
+        emit(a, TY_X86_ADD_INTEGERS, to, to, in_memory(CODE, NO_INDEX, 0, LANE_NUMBERS));
         break;
     case TY_VECTOR_FUSED: fuse(a, i, x); break;
     case TY_VECTOR_BINARY: emit(a, code, to, x[0], in_register(x[1])); break;
@@ -285,7 +298,7 @@ static bool put_preparations(assembler *a, int count)
         if (!a->places[i].last_use || node->kind > TY_VECTOR_STORE)
             continue;
         has_rows |= node->kind == TY_VECTOR_OF_ROW;
-        memcpy(a->start + LANE_NUMBERS + 4 * (size_t)i, &node->number, 4);
+        memcpy(a->start + CONSTANTS + 4 * (size_t)i, &node->number, 4);
         if (is_invariant(node) && a->end_of_shared > FIRST_SHARED + FEWEST_SHARED)
             load(a, i, a->places[i].vector = --a->end_of_shared);
         else if (!is_invariant(node) && base < R16)
@@ -320,7 +333,7 @@ static void put_function(assembler *a, int count)
 
 ty_chain *ty_assemble(const ty_vector_node *nodes, int count)
 {
-    size_t constants = LANE_NUMBERS + (size_t)ty_round_up(4L * (count + 1), 64),
+    size_t constants = CONSTANTS + (size_t)ty_round_up(4L * (count + 1), 64),
            bytes = constants + MOST_BYTES_A_NODE * ((size_t)count + 1);
     bool is_wide = ty_cpu_isa() == TY_ISA_AVX512;
     assembler a = {nodes, calloc((size_t)count + 1, sizeof(place)), .is_wide = is_wide,
@@ -337,6 +350,8 @@ ty_chain *ty_assemble(const ty_vector_node *nodes, int count)
         a.next = a.start;
         for (int lane = 0; lane < 16; lane++)
             put_word(&a, lane);
+        for (int lane = 0, half = is_wide ? 8 : 4; lane < 16; lane++)
+            put_word(&a, lane % half / 2 * 4 + lane / half * 2 + lane % 2);
         uint8_t *entry = a.next = a.start + constants;
         put_function(&a, count);
         if (mprotect(a.start, bytes, PROT_READ | PROT_EXEC) == 0) /* never writable and executable at once */

@@ -47,10 +47,11 @@ enum { TY_X86_NEAREST = 8, TY_X86_DOWN, TY_X86_UP, TY_X86_TO_ZERO };
 typedef enum {
     TY_VECTOR_CONSTANT,   /* the bits `number` in each lane */
     TY_VECTOR_RECIPROCAL, /* of the length of a row */
-    /* In these five, `number` is a place among the chain's values. */
+    /* In these six, `number` is a place among the chain's values. */
     TY_VECTOR_NUMBER,   /* its one element in each lane */
     TY_VECTOR_OF_ROW,   /* a load from the element for the first lane's row */
     TY_VECTOR_REPEATED, /* a load that heeds its mask */
+    TY_VECTOR_EVERY_OTHER,
     TY_VECTOR_LOAD,
     TY_VECTOR_STORE,
     TY_VECTOR_POSITIONS, /* of the lanes in the tile, as integers */

@@ -20,9 +20,8 @@
     } \
     END_KERNEL
 
-/* The kernel NAME_quickly if all the elements are `ordinary`, or else the expression `general`. */
-#define MOSTLY_QUICK(name, T, ordinary, general) \
-    SCALAR(name##_in_general, T, general) \
+/* The kernel NAME_quickly if all the elements are `ordinary`, or else NAME_in_general. */
+#define EITHER(name, T, ordinary) \
     static void name##_##T(void *out, const ty_strips *first, const ty_strips *second, \
                            const ty_strips *third, size_t count) \
     { \
@@ -41,6 +40,8 @@
         (any ? name##_in_general_##T : name##_quickly_##T)(out, first, second, third, count); \
     }
 
+#define MOSTLY_QUICK(name, T, ordinary, general) \
+    SCALAR(name##_in_general, T, general) EITHER(name, T, ordinary)
 #define MOSTLY_PLAIN(name, T, ordinary, quick, general) \
     PLAIN(name##_quickly, T, quick) MOSTLY_QUICK(name, T, ordinary, general)
 
@@ -87,8 +88,8 @@
 /* SLEEF's versions of these are wrong for very large arguments. */
 #define LIBRARY_BELOW(name, limit32, limit64) \
     CALL32(name##_quickly, name, u10, a) \
-    MOSTLY_QUICK(name, f32, fabsf(a) < (limit32), name##f(a)) CALL64(name##_quickly, name, u10, a) \
-        MOSTLY_QUICK(name, f64, fabs(a) < (limit64), name(a))
+    MOSTLY_QUICK(name, f32, fabsf(a) < (limit32), name##f(a)) \
+    CALL64(name##_quickly, name, u10, a) MOSTLY_QUICK(name, f64, fabs(a) < (limit64), name(a))
 #define LIBM(name, ...) SCALAR(name, f32, name##f(__VA_ARGS__)) SCALAR(name, f64, name(__VA_ARGS__))
 
 #define SERIES(name, function, ...) \
@@ -137,6 +138,33 @@ static double scaled_erfc(double x)
         series = 1 + k * r * series;
     return series * 0.5641895835477563 / x;
 }
+
+#ifdef TY_FULL_VECTORS
+/* For a normal result. SLEEF's takes a call for each vector. The series is exact to a twentieth of the last
+ * digit. */
+TY_INLINE double inline_exp(double x)
+{
+    static const double series[] = {1.0 / 6227020800, 1.0 / 479001600, 1.0 / 39916800, 1.0 / 3628800,
+                                    1.0 / 362880,     1.0 / 40320,     1.0 / 5040,     1.0 / 720,
+                                    1.0 / 120,        1.0 / 24,        1.0 / 6,        0.5};
+    double shifted = fma(x, M_LOG2E, 0x1.8p52), whole = shifted - 0x1.8p52, sum = series[0], scale;
+    double r = fma(whole, -0x1.abc9e3b39803fp-56, fma(whole, -0x1.62e42fefa39efp-1, x));
+    TY_UNROLL
+    for (int k = 1; k < TY_COUNT(series); k++)
+        sum = fma(sum, r, series[k]);
+    uint64_t bits;
+    memcpy(&bits, &shifted, sizeof bits);
+    bits = (bits + 1023) << 52;
+    memcpy(&scale, &bits, sizeof bits);
+    return (1 + fma(sum, r * r, r)) * scale;
+}
+
+PLAIN(exp_quickly, f64, inline_exp(a))
+CALL64(exp_in_general, exp, u10, a)
+EITHER(exp, f64, fabs(a) < 708)
+#else
+LIBRARY64(exp, u10, a)
+#endif
 
 /* These three have no branches, and twice the digits that float32 needs, since their terms cancel. */
 TY_INLINE double positive_log(double x)
@@ -200,7 +228,7 @@ PLAIN(shift_right, i64, a >> ((uint64_t)b > 63 ? 63 : b))
 PLAIN(random, i64, ty_random_bits((uint64_t)a, (uint64_t)b))
 BUILT_IN(floor) BUILT_IN(ceil) BUILT_IN(trunc) BUILT_IN(nearbyint) PLAIN(sqrt, f64, sqrt(a))
 PLAIN(rsqrt, f64, 1 / sqrt(a))
-LIBRARY64(exp, u10, a) LIBRARY64(tanh, u10, a)
+LIBRARY64(tanh, u10, a)
 VECTOR(expm1, f32, ty_expm1(a)) LIBRARY64(expm1, u10, a) LIBRARY(exp2, u10, a)
  LIBRARY(log, u10, a) LIBRARY(log1p, u10, a) LIBRARY(log2, u10, a) LIBRARY(log10, u10, a)
 LIBRARY(sin, u10, a) LIBRARY(cos, u10, a) LIBRARY(tan, u10, a)

@@ -175,6 +175,14 @@ OPERATIONS(DEFINE)
 NARROW_DTYPES(CONVERSIONS)
 // NOLINTEND(bugprone-macro-parentheses)
 
+static void from_pairs(void *out, const ty_strips *a, const ty_strips *b, const ty_strips *c, size_t count)
+{
+    (void)b, (void)c;
+    const float *pairs = a->data;
+    TY_INDEPENDENT for (size_t i = 0; i < (count + TY_STRIP - 1) / TY_STRIP * TY_STRIP;
+                        i++)((float *)out)[i] = pairs[2 * i];
+}
+
 #ifdef TY_FULL_VECTORS
 #define TOGETHER ((size_t)4)
 
@@ -226,6 +234,7 @@ void TY_SIMD(ty_install_common_floats)(ty_tile_kernels *table)
     table->arithmetic[TY_TO_##dtype][slot] = to_##dtype;
     OPERATIONS(INSTALL)
     NARROW_DTYPES(INSTALL_CONVERSIONS)
+    table->arithmetic[TY_FROM_PAIRS][slot] = from_pairs;
 #ifdef TY_FULL_VECTORS
     table->arithmetic[TY_WHOLE_NORMAL_CDF][slot] = normal_cdf;
     table->arithmetic[TY_WHOLE_EXACT_GELU][slot] = exact_gelu;

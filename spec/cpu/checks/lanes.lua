@@ -36,7 +36,7 @@ for _, dtype in ipairs({ "uint8", "int8", "int16", "int32" }) do
         return x
       end)
     end
-    for _, shape in ipairs({ { 3, 5 }, { 70, 3 }, { 37, 512 } }) do
+    for _, shape in ipairs({ { 3, 5 }, { 70, 3 }, { 4, 1003 }, { 37, 512 } }) do
       local a, b = ty.randint(-2 ^ 40, 2 ^ 40, shape):to(dtype), ty.randint(-2 ^ 40, 2 ^ 40, shape):to(dtype)
       b[2] = a[2]:bitwise_and(7)
       local wanted, what = formula(a:long(), b:long(), wrap), ("formula %d of %s"):format(i, dtype)
@@ -53,7 +53,7 @@ local function chain(a, b, mask)
   return (chosen:maximum(a) / (2 - chosen:tanh())):minimum(gap:exp()), gap, chosen:le(gap)
 end
 for _, dtype in ipairs({ "float32", "bfloat16", "float16" }) do
-  for _, shape in ipairs({ { 1, 7 }, { 3, 80 }, { 33, 128 }, { 9, 4099 } }) do
+  for _, shape in ipairs({ { 1, 7 }, { 3, 80 }, { 33, 128 }, { 5, 1001 }, { 9, 4099 } }) do
     local a, b, mask = ty.randn(shape):to(dtype), ty.randn(shape):to(dtype), ty.rand(shape):gt(0.7)
     a[{ 1, 2 }], b[{ 1, 3 }] = 0 / 0, math.huge
     for _, other in ipairs({ b, b[1], b:narrow(2, 1, 1) }) do
@@ -83,6 +83,28 @@ for i = 1, 14 do
 end
 same(crowded(list), ty.compile(crowded)(list), "a crowded chain")
 
+-- Every other float, as the parts of complex numbers are, up to the very end of the memory.
+for _, shape in ipairs({ { 2, 34 }, { 70, 64 }, { 3, 5002 } }) do
+  local x = ty.randn(shape)
+  local odd, even = unpack(x:unflatten(2, { -1, 2 }):unbind(3))
+  same(odd:contiguous() / even:contiguous(), odd / even, "a quotient of neighbours")
+  same(even:contiguous():sin(), even:sin(), "the sine of every other float")
+  same(even:contiguous():double(), even:double(), "every other float as a double")
+  local z = ty.complex(odd, even)
+  same(odd + even, (z + z * ty.complex(ty.zeros(1), -ty.ones(1))).real, "a sum of complex numbers")
+end
+
+-- Any byte but 0 is true.
+local bytes, others = ty.randint(0, 3, { 500 }):byte() * 64, ty.randint(0, 3, { 500 }):byte() * 4
+local function as_mask(x)
+  local mask = x:bool()
+  require("ffi").copy(mask:data_ptr(), x:data_ptr(), #x)
+  return mask
+end
+for _, name in ipairs({ "logical_and", "logical_or", "logical_xor", "eq", "mul" }) do
+  same(ty[name](bytes:bool(), others:bool()):long(), ty[name](as_mask(bytes), as_mask(others)):long(), name)
+end
+
 -- Positions are compared as floats only while that is exact.
 local far = ty.tensor({ 2 ^ 24 + 1, 2, 2 ^ 24 }, { dtype = "int64" })
 local function is_at(x)
@@ -99,6 +121,7 @@ end
 for _, keys in ipairs({
   ty.randint(-2 ^ 52, 2 ^ 52, { 70000 }),
   ty.randint(1, 9, { 2, 300 }),
+  ty.randint(1, 3, { 40000 }),
   ty.randint(1, 40, { 3000 }) * 2 ^ 40 + ty.randint(1, 99, { 3000 }),
 }) do
   for _, descending in ipairs({ false, true }) do

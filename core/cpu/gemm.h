@@ -22,6 +22,19 @@ typedef struct {
     int64_t at, length, stride;
 } ty_lookahead;
 
+/* A part of a matrix of float32 or of half precision. */
+static inline ty_lookahead ty_lookahead_at(ty_matrix x, ty_dtype dtype, int64_t row, int64_t rows,
+                                           int64_t column, int64_t columns)
+{
+    if (rows <= 0 || columns <= 0)
+        return (ty_lookahead){NULL};
+    int64_t size = dtype == TY_FLOAT32 ? 4 : 2;
+    const char *first = (const char *)x.data + (row * x.row_stride + column * x.column_stride) * size;
+    int64_t runs = x.column_stride == 1 ? rows : columns, length = x.column_stride == 1 ? columns : rows;
+    int64_t stride = size * (x.column_stride == 1 ? x.row_stride : x.column_stride);
+    return (ty_lookahead){first, first + runs * stride, 0, length * size, stride};
+}
+
 /* Several, to be fetched from the last to the first. */
 typedef struct {
     ty_lookahead list[16];

@@ -2,13 +2,14 @@
 
 #include "base/log.h"
 
+#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #ifdef __x86_64__
 #include <cpuid.h>
 #include <sys/syscall.h>
-#include <unistd.h>
 #elif defined(__aarch64__)
 #include <sys/auxv.h>
 #endif
@@ -103,4 +104,16 @@ bool ty_cpu_has(ty_cpu_extension extension)
         atomic_store_explicit(&known, extensions, memory_order_relaxed);
     }
     return extensions & (int)extension;
+}
+
+bool ty_cpu_has_small_cache(void)
+{
+    static atomic_long known;
+    long bytes = atomic_load_explicit(&known, memory_order_relaxed);
+    if (!bytes) {
+        bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
+        bytes = bytes > 0 ? bytes : LONG_MAX;
+        atomic_store_explicit(&known, bytes, memory_order_relaxed);
+    }
+    return bytes < 1 << 20;
 }

@@ -25,6 +25,8 @@ const char *ty_isa_name(ty_isa isa);
 typedef enum { TY_INTEGER_DOTS = 1, TY_BFLOAT16_DOTS = 2, TY_MATRIX_TILES = 4 } ty_cpu_extension;
 
 bool ty_cpu_has(ty_cpu_extension extension);
+/* Whether a core's second-level cache is known to be under 1 MiB. */
+bool ty_cpu_has_small_cache(void);
 
 #if defined(TY_BUILD_AVX512)
 #define TY_SIMD(name) name##_avx512

@@ -146,11 +146,27 @@ static void multiply_tiny(void *all, int64_t first, int64_t end, int worker)
             }
 }
 
+/* A small matmul is over before it could fetch its own operands, so the one before does that. */
+static void want_operands(ty_wanted *wanted, const ty_gemm *p)
+{
+    wanted->count = 0;
+    int64_t floats = p->m * p->n + (p->m + p->n) * p->k;
+    if (p->dtype != TY_FLOAT32 || floats < 1 << 10 || floats > 16 << 10)
+        return;
+    wanted->list[wanted->count++] =
+        ty_lookahead_at((ty_matrix){p->c, p->c_stride, 1}, TY_FLOAT32, 0, p->m, 0, p->n);
+    wanted->list[wanted->count++] = ty_lookahead_at(p->a, TY_FLOAT32, 0, p->m, 0, p->k);
+    wanted->list[wanted->count++] = ty_lookahead_at(p->b, TY_FLOAT32, 0, p->k, 0, p->n);
+}
+
 static void multiply_batches(void *all, int64_t first, int64_t end, int worker)
 {
     (void)worker;
+    ty_wanted wanted;
     for (int64_t batch = first; batch < end; batch++) {
         ty_gemm matmul = matmul_of(all, batch);
+        if (batch + 1 < end)
+            want_operands(matmul.wanted = &wanted, (const ty_gemm[]){matmul_of(all, batch + 1)});
         ty_gemm_run(&matmul);
     }
 }

@@ -5,7 +5,7 @@
 #include "cpu/simd/microkernel.h"
 
 #define MOST_DEPTH 512
-#define SLAB_FLOATS (TY_VECTOR_BYTES == 64 ? 128 << 10 : 64 << 10)
+#define SLAB_FLOATS (TY_VECTOR_BYTES == 64 ? 128 << 10 : 64 << 10) /* at most */
 #define BAND_ROWS (8L * TY_BLOCK_ROWS)     /* of a transposed a, fetched together to use whole cache lines */
 #define ENDING_ROWS (4L * TY_BLOCK_ROWS)   /* enough to repay starting an epilogue */
 #define FETCHING_ROWS (8L * TY_BLOCK_ROWS) /* in whose time a slab can be fetched */
@@ -170,18 +170,6 @@ TY_INLINE void multiply_by_rows(const ty_gemm *p, ty_dtype dtype)
 
 /* ---- The general case ---- */
 
-static ty_lookahead lookahead_at(ty_matrix x, ty_dtype dtype, int64_t row, int64_t rows, int64_t column,
-                                 int64_t columns)
-{
-    if (rows <= 0 || columns <= 0)
-        return (ty_lookahead){NULL};
-    const char *first = element_at(x.data, row * x.row_stride + column * x.column_stride, dtype);
-    int64_t size = dtype == TY_FLOAT32 ? 4 : 2;
-    int64_t runs = x.column_stride == 1 ? rows : columns, length = x.column_stride == 1 ? columns : rows;
-    int64_t stride = size * (x.column_stride == 1 ? x.row_stride : x.column_stride);
-    return (ty_lookahead){first, first + runs * stride, 0, length * size, stride};
-}
-
 /* Rows of a transposed a that are a large power of two apart evict each other before a band is done. So the
  * next band is moved to a dense copy instead of being fetched, a portion after each block. */
 typedef struct {
@@ -314,8 +302,8 @@ static void multiply_strip(const ty_gemm *p, slab *s, int64_t row, int rows, flo
     ty_wanted for_ending;
     for_ending.count = last && p->ending ? p->ending->beside_count : 0;
     for (int i = 0; i < for_ending.count; i++)
-        for_ending.list[i] = lookahead_at((ty_matrix){p->ending->beside[i], p->c_stride, 1}, TY_FLOAT32,
-                                          p->row + row, rows, p->column + s->column, s->columns);
+        for_ending.list[i] = ty_lookahead_at((ty_matrix){p->ending->beside[i], p->c_stride, 1}, TY_FLOAT32,
+                                             p->row + row, rows, p->column + s->column, s->columns);
     if (for_ending.count && s->depth < 64) /* blocks so short leave no time for fetching between products */
         beside = p->ending->beside[--for_ending.count] + p->row * p->c_stride + p->column;
     ty_gemm_block block = {.b = s->data,
@@ -383,11 +371,11 @@ static int64_t multiply_rows(const ty_gemm *p, slab *s, int64_t first, int64_t e
 static ty_lookahead lookahead_at_slab(const ty_gemm *p, const slab *s)
 {
     if (!p->packed_b)
-        return lookahead_at(p->b, ty_gemm_b_dtype(p), s->depth_at, s->depth, s->column, s->columns);
+        return ty_lookahead_at(p->b, ty_gemm_b_dtype(p), s->depth_at, s->depth, s->column, s->columns);
     ty_matrix panels = {p->packed_b, p->k * TY_BLOCK_COLUMNS, 1};
-    return lookahead_at(panels, TY_FLOAT32, s->column / TY_BLOCK_COLUMNS,
-                        p->b_is_streamed ? ty_divide_up(s->columns, TY_BLOCK_COLUMNS) : 0,
-                        s->depth_at * TY_BLOCK_COLUMNS, s->depth * TY_BLOCK_COLUMNS);
+    return ty_lookahead_at(panels, TY_FLOAT32, s->column / TY_BLOCK_COLUMNS,
+                           p->b_is_streamed ? ty_divide_up(s->columns, TY_BLOCK_COLUMNS) : 0,
+                           s->depth_at * TY_BLOCK_COLUMNS, s->depth * TY_BLOCK_COLUMNS);
 }
 
 static void pass_rows_across(const ty_gemm *p, slab *s, const slab *following)
@@ -407,8 +395,8 @@ static void pass_rows_across(const ty_gemm *p, slab *s, const slab *following)
                              p->a.column_stride, s->depth, ty_divide_up(s->depth, blocks)};
         const slab *next = row + step < p->m ? s : following;
         int64_t next_row = next == s ? row + step : 0;
-        s->next[0] = lookahead_at(p->a, TY_FLOAT32, next_row, TY_MIN(step, p->m - next_row), next->depth_at,
-                                  next->depth);
+        s->next[0] = ty_lookahead_at(p->a, TY_FLOAT32, next_row, TY_MIN(step, p->m - next_row),
+                                     next->depth_at, next->depth);
         if (s->next_band.from)
             s->next[0].end = s->next[0].run + TY_MIN(2 * s->next_band.portion, s->depth) * s->next[0].stride;
         if (!s->next[1].run && p->m - row <= FETCHING_ROWS + step)
@@ -438,7 +426,7 @@ static void multiply_short(const ty_gemm *p, float *buffer)
         place_slab(p, &s, false, buffer);
         slab next_matrix = {0, depth, ty_round_up(p->n, TY_BLOCK_COLUMNS), s.columns};
         s.next[0] = lookahead_at_slab(p, !following.columns && p->packed_b ? &next_matrix : &following);
-        s.next[1] = lookahead_at(p->a, TY_FLOAT32, 0, j ? 0 : p->m, k, following.depth);
+        s.next[1] = ty_lookahead_at(p->a, TY_FLOAT32, 0, j ? 0 : p->m, k, following.depth);
         multiply_rows(p, &s, 0, p->m);
     }
 }
@@ -479,9 +467,11 @@ void TY_SIMD(ty_multiply_floats)(const ty_gemm *p)
         multiply_short(p, buffer);
         return;
     }
+    /* Two threads of a core may share its cache. */
+    int64_t room = ty_cpu_has_small_cache() ? SLAB_FLOATS / 2 : SLAB_FLOATS;
     /* A deeper slab is narrower: c is visited less often, and a is read or packed more often. */
-    bool deep = p->n <= 128 || (p->a.column_stride == 1 && SLAB_FLOATS / MOST_DEPTH >= 256);
+    bool deep = p->n <= room / MOST_DEPTH || (p->a.column_stride == 1 && room / MOST_DEPTH >= 256);
     int64_t depth = even_part(p->k, in_place && !small ? 16 : deep ? MOST_DEPTH : MOST_DEPTH / 2, 8);
-    int64_t widest = in_place ? 4096 : SLAB_FLOATS / TY_MAX(depth, 64) / TY_BLOCK_COLUMNS * TY_BLOCK_COLUMNS;
+    int64_t widest = in_place ? 4096 : room / TY_MAX(depth, 64) / TY_BLOCK_COLUMNS * TY_BLOCK_COLUMNS;
     multiply_slabs(p, depth, even_part(p->n, widest, TY_BLOCK_COLUMNS), in_place, buffer);
 }

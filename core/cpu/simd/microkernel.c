@@ -196,7 +196,11 @@ static void pack_rows(float *to, int64_t panel_stride, const float *b, int64_t s
 static void pack_columns(float *to, int64_t panel_stride, const float *b, int64_t row_stride, int64_t stride,
                          int64_t k, int64_t n)
 {
-    for (int64_t j = 0; j < n || j % TY_BLOCK_COLUMNS; j += 8) {
+    for (int64_t i = 0; n % TY_LANES && i < k; i++)
+        ty_store(to + n / TY_BLOCK_COLUMNS * panel_stride + i * TY_BLOCK_COLUMNS +
+                     n % TY_BLOCK_COLUMNS / TY_LANES * TY_LANES,
+                 ty_splat(0));
+    for (int64_t j = 0; j < n; j += 8) {
         float *panel = to + j / TY_BLOCK_COLUMNS * panel_stride + j % TY_BLOCK_COLUMNS;
         const float *columns = b + j * stride;
         int64_t i = 0;
@@ -206,9 +210,9 @@ static void pack_columns(float *to, int64_t panel_stride, const float *b, int64_
                 __builtin_prefetch(next + c * stride);
             ty_transpose_8x8(panel + i * TY_BLOCK_COLUMNS, TY_BLOCK_COLUMNS, columns + i, stride);
         }
-        for (; i < k; i++)
-            for (int64_t c = 0; c < 8; c++)
-                panel[i * TY_BLOCK_COLUMNS + c] = j + c < n ? columns[c * stride + i * row_stride] : 0;
+        for (int64_t c = 0; i < k && c < TY_MIN(8, n - j); c++)
+            for (int64_t row = i; row < k; row++)
+                panel[row * TY_BLOCK_COLUMNS + c] = columns[c * stride + row * row_stride];
     }
 }
 

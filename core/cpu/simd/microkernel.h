@@ -76,7 +76,7 @@ static inline int ty_block_rows(int64_t left)
     return (int)(left <= TY_BLOCK_ROWS ? left : left < TY_BLOCK_ROWS + 4 ? left - left / 2 : TY_BLOCK_ROWS);
 }
 
-/* Copies b[k, n] into panels of TY_BLOCK_COLUMNS columns, `panel_stride` apart; the last is padded with 0. */
+/* Copies b[k, n] into panels of TY_BLOCK_COLUMNS columns, `panel_stride` apart; 0 fills the last vector. */
 void TY_SIMD(ty_pack_panels)(float *to, int64_t panel_stride, const ty_matrix *b, int64_t k, int64_t n);
 
 #endif

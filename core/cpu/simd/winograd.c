@@ -188,6 +188,8 @@ static void transform_filters(void *context, int64_t first, int64_t end, int wor
         TY_SIMD(ty_pack_filters)(work->conv, 0, panel * TY_BLOCK_COLUMNS, taps);
         float *to = work->filters + panel * panel_floats;
         for (int64_t at = 0; at < panel_floats; at += TY_LANES) {
+            if (panel * TY_BLOCK_COLUMNS + (at & (TY_BLOCK_COLUMNS - 1)) >= work->result.channels)
+                continue;
             ty_floats columns[4][3], u[4];
             TY_EACH (j, 3)
                 spread_filter(&columns[0][0] + j, 3, ty_load(taps + j * panel_floats + at),

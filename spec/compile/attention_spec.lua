@@ -99,6 +99,40 @@ devices.each("compiled attention that is written out", function(device)
     end)
   end
 
+  it("is fused with a bias before and after a finite filler", function()
+    assert.not_matches(
+      "softmax",
+      check(with_weights(function(s)
+        return ((s + bias):masked_fill(future:logical_or(is_blind), -1e9)):softmax(-1)
+      end))
+    )
+    assert.not_matches(
+      "softmax",
+      check(with_weights(function(s)
+        return (s:masked_fill(future, -1e4) + bias):softmax(-1)
+      end))
+    )
+  end)
+
+  it("drops the weights that it drops eagerly", function()
+    local kernels = check(with_weights(function(s)
+      return F.dropout(
+        F.dropout(s * ty.rand({ 1 }, { device = device }), 0):masked_fill(future, -math.huge):softmax(-1),
+        0.3
+      )
+    end))
+    assert.equal(device == "cpu", kernels:find("softmax") ~= nil)
+  end)
+
+  it("gives a learned bias its gradient", function()
+    bias:requires_grad_()
+    local kernels = check(function(q, k, v)
+      local scores = (scores_of(q, k) + bias):view(1, 2, 3, 9, 12) + padding:float() * -100
+      return scores:flatten(1, 2):softmax(-1):matmul(heads(v)), bias
+    end)
+    assert.equal(device == "cpu", kernels:find("softmax") ~= nil)
+  end)
+
   it("is fused from einsum, and from products that are the other way round", function()
     assert.not_matches(
       "softmax",
@@ -175,6 +209,16 @@ devices.each("compiled attention that is written out", function(device)
       check(function(q, k, v)
         local weights = scores_of(q, k):softmax(-1)
         return weights:matmul(heads(v)) + weights:amax(-1, true)
+      end)
+    )
+  end)
+
+  it("is fused in nn.MultiheadAttention when its weights go unused", function()
+    local layer = ty.nn.MultiheadAttention(24, 3, { batch_first = true }):to(device)
+    assert.not_matches(
+      "softmax",
+      check(function(q, k, v)
+        return (layer(q, k, v, { attn_mask = future }))
       end)
     )
   end)

@@ -1,5 +1,5 @@
-/* Finding attention that a compiled function writes out, as a product, scalings, masks, a softmax and another
- * product, and giving it to the fused kernels.
+/* Finding attention that a compiled function writes out, as a product, scalings, masks, a softmax, dropout
+ * and another product, and giving it to the fused kernels.
  *
  * Every operator still runs as written, and notes what its result is. The last product then hands back the
  * fused result instead of its own, so the rest is dead work unless the function has another use for it. */
@@ -14,7 +14,7 @@
 
 #define HIDING 1e4 /* a score of minus this much has no weight beside an ordinary one */
 
-typedef enum { PRODUCT, SCALING, ADDITION, FILLING, COPY, SOFTMAX, ATTENDED } action;
+typedef enum { PRODUCT, SCALING, ADDITION, FILLING, COPY, SOFTMAX, DROPOUT, ATTENDED } action;
 
 /* A tensor as an operator found it. */
 typedef struct {
@@ -31,7 +31,8 @@ typedef struct note {
     bool is_weights, has_grad_mode;
     sighting result, operand[2];
     double number;
-    ty_node *choice; /* counted; of ATTENDED */
+    int64_t first_draw; /* of DROPOUT, whose operand is the generator's state */
+    ty_node *choice;    /* counted; of ATTENDED */
     /* Counted: where a gradient would pass between `before` and the result. */
     ty_edge *edges;
     int edge_count, edge_capacity;
@@ -199,7 +200,7 @@ static void close_notebook(ty_lineage *lineage, ty_tensor *const *results, int c
 typedef struct {
     ty_attention call;
     int64_t size[4];          /* of the scores */
-    ty_tensor *bias, *hidden; /* to add, and where scores are replaced by `filler` */
+    ty_tensor *bias, *hidden; /* to add, which has the filler in it too; and where scores are filled */
     double filler;
 } reading;
 
@@ -223,6 +224,11 @@ static ty_tensor *as_heads(const reading *r, ty_tensor *x)
     return TY_RESHAPE(x, r->size[0], r->size[1], ty_size(x, -2), ty_size(x, -1));
 }
 
+static ty_tensor *filled(const reading *r, ty_tensor *hidden, ty_tensor *bias)
+{
+    return TY_OP("where", hidden, r->filler, ty_cast(bias, TY_FLOAT32));
+}
+
 static bool read_notes(reading *r, const note *n)
 {
     if (!is_unchanged(&n->operand[0]) || !is_unchanged(&n->operand[1]) ||
@@ -230,7 +236,7 @@ static bool read_notes(reading *r, const note *n)
         return false;
     ty_attention *call = &r->call;
     ty_tensor *x = n->operand[0].tensor;
-    x = x && n->action != PRODUCT ? beside_scores(r, x, &n->result.view) : x;
+    x = x && n->action != PRODUCT && n->action != DROPOUT ? beside_scores(r, x, &n->result.view) : x;
     if (n->action == PRODUCT) {
         call->q = as_heads(r, x);
         call->k = as_heads(r, ty_transpose(n->operand[1].tensor, -2, -1));
@@ -242,12 +248,20 @@ static bool read_notes(reading *r, const note *n)
         r->filler *= n->number;
         r->bias = r->bias ? TY_OP("mul", ty_cast(r->bias, TY_FLOAT32), n->number) : NULL;
     } else if (n->action == ADDITION) {
+        if (r->hidden && !r->bias)
+            r->bias = filled(r, r->hidden, ty_full(x->device, TY_FLOAT32, NULL, 0, ty_real_value(0)));
         r->bias = r->bias ? TY_OP("add", ty_cast(r->bias, TY_FLOAT32), x) : x;
     } else if (n->action == FILLING) {
         bool agrees = !r->hidden || r->filler == n->number;
         r->hidden = r->hidden ? TY_OP("logical_or", r->hidden, x) : x;
         r->filler = n->number;
+        r->bias = r->bias ? filled(r, x, r->bias) : NULL;
         return agrees;
+    } else if (n->action == DROPOUT) {
+        bool is_first = !call->how.draws_each;
+        call->how.dropout = n->number, call->how.draws_each = true;
+        call->random_state = ty_tensor_value(x), call->first_draw = n->first_draw;
+        return is_first;
     }
     return true;
 }
@@ -258,7 +272,8 @@ static ty_tensor *narrowed(ty_tensor *bias, ty_dtype dtype)
 {
     static ty_formula formula = {"attention_bias", "x lowest", "y",
                                  "top = detach(amax(x)); near = x - where(abs(top) < 1000000, top, 0);"
-                                 "y = where(x == -inf, x, max(near, lowest))"};
+                                 "y = where(x == -inf, x, max(near, lowest))",
+                                 "d_x = g"};
     if (bias->dtype == dtype || !ty_is_half(dtype))
         return ty_cast(bias, dtype);
     ty_evaluation evaluation = {TY_INPUTS(bias, dtype == TY_FLOAT16 ? -65504 : -3e38), TY_FLOAT32, 1U << 3,
@@ -269,20 +284,15 @@ static ty_tensor *narrowed(ty_tensor *bias, ty_dtype dtype)
 static bool make_mask(reading *r)
 {
     ty_attention *call = &r->call;
+    call->mask = r->hidden ? TY_OP("logical_not", r->hidden) : NULL;
     if (r->hidden && r->filler > -INFINITY) {
-        if (r->bias || r->filler > -HIDING)
-            return false;
-        /* A query that sees nothing weighs all keys alike. */
+        /* A query that sees nothing has only fillers for scores, and so weighs all keys. */
         ty_tensor *is_blind = TY_OP("unsqueeze", TY_OP("all", r->hidden, TY_INTS(-1)), -1);
         call->q = TY_OP("masked_fill", call->q, is_blind, 0);
-        call->mask = TY_OP("logical_or", TY_OP("logical_not", r->hidden), is_blind);
-    } else if (r->bias) {
-        call->mask =
-            narrowed(r->hidden ? TY_OP("where", r->hidden, -INFINITY, r->bias) : r->bias, call->q->dtype);
-    } else if (r->hidden) {
-        call->mask = TY_OP("logical_not", r->hidden);
+        call->mask = TY_OP("logical_or", call->mask, is_blind);
     }
-    return true;
+    call->mask = r->bias ? narrowed(r->bias, call->q->dtype) : call->mask;
+    return !r->hidden || r->filler <= -HIDING;
 }
 
 /* Takes the batch and the heads as the last mask did, or else as the product. */
@@ -394,8 +404,30 @@ static bool read_step(const ty_entry *entry, const ty_value *arg, int at, note *
            (*other ? ty_size(*other, -1) == 1 : is_number && step->number > 0 && isfinite(step->number));
 }
 
+/* Looks at the draws that the operator is about to make, and leaves them to it. */
+static note *before_dropout(notebook *book, const ty_value *arg)
+{
+    const note *before = note_on(book, arg[0], false);
+    ty_tensor *x = arg[0].tensor;
+    note *n = before && before->is_weights && arg[1].real > 0 && arg[2].integer
+                  ? begin_note(book, DROPOUT, before, x)
+                  : NULL;
+    if (!n)
+        return NULL;
+    ty_generator *generator = &ty_this_thread()->generator, saved = *generator;
+    ty_draws draws = ty_draw(NULL, x->device, x->size, x->rank);
+    *generator = saved;
+    if (ty_failure())
+        return NULL;
+    n->number = arg[1].real, n->operand[0] = sight(draws.state.tensor),
+    n->first_draw = draws.position.tensor->offset;
+    return n;
+}
+
 static note *before_step(notebook *book, const ty_entry *entry, const ty_value *arg)
 {
+    if (is(entry, "dropout"))
+        return before_dropout(book, arg);
     for (int at = 0; entry->count >= 2 && at < TY_MIN(entry->count, 3); at++) {
         const note *before = note_on(book, arg[at], false);
         note step = {0};

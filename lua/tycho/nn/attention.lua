@@ -4,6 +4,7 @@ local init = require("tycho.nn.initializers")
 local Linear = require("tycho.nn.linear")
 local Module = require("tycho.nn.module")
 local operators = require("tycho.native").operators
+local recording = require("tycho.recording")
 local ty = require("tycho")
 
 ---Attention with several heads, over [length, batch, embed_dim] unless `batch_first`.
@@ -200,7 +201,12 @@ function MultiheadAttention:forward(...)
   local heads, weights
   if args.need_weights then
     weights = F.dropout(operators.attention_weights(q, k, mask, causal), dropout)
-    heads = weights:matmul(v)
+    -- A compiled function leaves the weights out if nothing uses them.
+    local is_fused = dropout == 0
+      and args.average_attn_weights
+      and recording.active()
+      and not recording.is_export()
+    heads = is_fused and F.scaled_dot_product_attention(q, k, v, mask, 0, causal) or weights:matmul(v)
     weights = args.average_attn_weights and weights:mean(2) or weights
     weights = args.query:dim() == 2 and weights[1] or weights
   else

@@ -128,6 +128,34 @@ devices.gpu("convolution", function(device)
     { { 2, 4, 19, 18 }, { 72, 4, 3, 3 }, { 72 } },
     { padding = 1 }
   )
+  agrees(
+    "as a head",
+    { "bfloat16" },
+    F.conv2d,
+    { { 2, 24, 9, 18 }, { 3, 24, 3, 2 }, { 3 } },
+    { padding = { 1, 0 } }
+  )
+  agrees(
+    "as a strided head",
+    { "float16" },
+    F.conv2d,
+    { { 2, 16, 9, 10 }, { 1, 16, 4, 4 } },
+    { padding = 1, stride = 2 }
+  )
+  agrees(
+    "as a transposed head",
+    { "bfloat16" },
+    F.conv_transpose2d,
+    { { 2, 16, 5, 4 }, { 16, 3, 4, 3 } },
+    { padding = 1, stride = 2 }
+  )
+  agrees(
+    "as a stem of many outputs",
+    { "bfloat16" },
+    F.conv2d,
+    { { 1, 3, 36, 20 }, { 64, 3, 7, 7 } },
+    { padding = 3, stride = 2 }
+  )
   agrees("as a stem of sequences", { "float16" }, F.conv1d, { { 2, 2, 1400 }, { 40, 2, 10 } }, { stride = 5 })
   agrees(
     "as a stem with an odd result",

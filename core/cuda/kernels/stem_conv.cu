@@ -3,12 +3,13 @@
 // A block takes tiles of 16 strips of 16 results in turn, TALL strips above each other, for WIDE outputs. It
 // keeps the tile's input in shared memory with four channels to a pixel, so that one load gives a lane a
 // whole tap.
+// TURNED, the weight is that of the convolution the other way, whose gradients these then are.
 //
-// sample: stem_conv THREADS=256 DTYPE=TY_BFLOAT16 INPUTS=3 OUTPUTS=64 WIDE=64 HEIGHT=7 WIDTH=7 DOWN=2 ACROSS=2 TALL=16 BLOCKS_PER_MULTIPROCESSOR=2 OLDEST=80
-// sample: stem_conv THREADS=256 DTYPE=TY_FLOAT16 INPUTS=1 OUTPUTS=24 WIDE=32 HEIGHT=1 WIDTH=10 DOWN=1 ACROSS=5 TALL=1 BLOCKS_PER_MULTIPROCESSOR=3 OLDEST=80
-// sample: stem_conv_partials THREADS=224 DTYPE=TY_BFLOAT16 INPUTS=3 OUTPUTS=64 WIDE=64 HEIGHT=7 WIDTH=7 DOWN=2 ACROSS=2 TALL=16 BLOCKS_PER_MULTIPROCESSOR=2 OLDEST=80
-// sample: stem_conv_partials THREADS=256 DTYPE=TY_BFLOAT16 INPUTS=4 OUTPUTS=72 WIDE=64 HEIGHT=3 WIDTH=3 DOWN=1 ACROSS=1 TALL=16 BLOCKS_PER_MULTIPROCESSOR=2 OLDEST=80
-// sample: stem_conv_partials THREADS=256 DTYPE=TY_BFLOAT16 INPUTS=3 OUTPUTS=32 WIDE=32 HEIGHT=3 WIDTH=3 DOWN=2 ACROSS=2 TALL=16 BLOCKS_PER_MULTIPROCESSOR=3 OLDEST=80
+// sample: stem_conv THREADS=128 DTYPE=TY_BFLOAT16 INPUTS=3 OUTPUTS=64 WIDE=64 HEIGHT=7 WIDTH=7 DOWN=2 ACROSS=2 TALL=16 TURNED=0 SPAN=2 BLOCKS_PER_MULTIPROCESSOR=2 OLDEST=80
+// sample: stem_conv THREADS=256 DTYPE=TY_FLOAT16 INPUTS=1 OUTPUTS=24 WIDE=32 HEIGHT=1 WIDTH=10 DOWN=1 ACROSS=5 TALL=1 TURNED=1 SPAN=1 BLOCKS_PER_MULTIPROCESSOR=3 OLDEST=80
+// sample: stem_conv_partials THREADS=128 DTYPE=TY_BFLOAT16 INPUTS=3 OUTPUTS=64 WIDE=64 HEIGHT=7 WIDTH=7 DOWN=2 ACROSS=2 TALL=16 TURNED=0 SPAN=2 BLOCKS_PER_MULTIPROCESSOR=2 OLDEST=80
+// sample: stem_conv_partials THREADS=256 DTYPE=TY_BFLOAT16 INPUTS=4 OUTPUTS=72 WIDE=64 HEIGHT=3 WIDTH=3 DOWN=1 ACROSS=1 TALL=16 TURNED=0 SPAN=1 BLOCKS_PER_MULTIPROCESSOR=2 OLDEST=80
+// sample: stem_conv_partials THREADS=256 DTYPE=TY_BFLOAT16 INPUTS=3 OUTPUTS=32 WIDE=32 HEIGHT=3 WIDTH=3 DOWN=2 ACROSS=2 TALL=16 TURNED=0 SPAN=1 BLOCKS_PER_MULTIPROCESSOR=3 OLDEST=80
 #include "window.cuh"
 
 #include "async_copy.cuh"
@@ -51,6 +52,12 @@ DEVICE int place_of(int tap)
     return tap / WIDTH * ROW + tap % WIDTH;
 }
 
+DEVICE int weight_at(int output, int tap, int input)
+{
+    return TURNED ? (input * TAPS + TAPS - 1 - tap) * OUTPUTS + output
+                  : (output * TAPS + tap) * INPUTS + input;
+}
+
 // A thread's share of a tile's input, on its way to shared memory.
 struct Fetch {
     static constexpr int COUNT = (PIXELS + THREADS - 1) / THREADS;
@@ -80,7 +87,7 @@ struct Fetch {
     }
 };
 
-// ---- The result. A warp takes two strips, and a step of its sums four taps. ----
+// ---- The result. A warp takes SPAN pairs of strips, and a step of its sums four taps. ----
 
 constexpr int STEPS = (TAPS + 3) / 4, EIGHTS = WIDE / 8;
 
@@ -100,8 +107,7 @@ DEVICE void arrange_weights(const Arguments &a, vector<Element, 8> *weights)
         EACH_OF (k, 8) {
             int output = output_at(i / 32 % (EIGHTS / 2) * 2 + k / 4, lane_line());
             if (k % 4 < INPUTS && tap < TAPS && output < OUTPUTS)
-                values[k] =
-                    convert<float>(((const Element *)a.weight)[(output * TAPS + tap) * INPUTS + k % 4]);
+                values[k] = convert<float>(((const Element *)a.weight)[weight_at(output, tap, k % 4)]);
         }
         weights[i] = pack<Element>(values);
     }
@@ -111,7 +117,7 @@ DEVICE void stem_conv(const Arguments &a)
 {
     __shared__ Pixel pixels[PIXELS];
     __shared__ vector<Element, 8> weights[STEPS * EIGHTS / 2 * 32];
-    int first = threadIdx.x / 32 * 2 * STRIP + lane_line();
+    int first = threadIdx.x / 32 * 2 * SPAN * STRIP + lane_line();
     Fetch fetch;
     fetch.start(a, Tile(a, blockIdx.x));
     arrange_weights(a, weights);
@@ -122,17 +128,17 @@ DEVICE void stem_conv(const Arguments &a)
         __syncthreads();
         if (number + gridDim.x < a.tiles)
             fetch.start(a, Tile(a, number + gridDim.x));
-        float sums[4][WIDE / 32][8] = {}; // for each eighth result
+        float sums[4 * SPAN][WIDE / 32][8] = {}; // for each eighth result
 #pragma unroll 1
         for (int step = 0; step < STEPS; step++) {
             int tap = 4 * step + lane_part();
-            Pixel x[4] = {};
-            EACH_OF (r, 4)
+            Pixel x[4 * SPAN] = {};
+            EACH_OF (r, 4 * SPAN)
                 if (tap < TAPS)
                     x[r] = pixels[corner_of(first + 8 * r) + place_of(tap)];
             EACH_OF (pair, EIGHTS / 2) {
                 vector<Element, 8> w = weights[(step * EIGHTS / 2 + pair) * 32 + threadIdx.x % 32];
-                EACH_OF (k, 4) {
+                EACH_OF (k, 4 * SPAN) {
                     int r = k / 2 * 2, eight = 2 * pair + k % 2;
                     float *upper = sums[r][eight / 4] + eight % 4 * 2,
                           *lower = sums[r + 1][eight / 4] + eight % 4 * 2;
@@ -149,7 +155,7 @@ DEVICE void stem_conv(const Arguments &a)
             EACH_OF (k, 8)
                 if (a.bias && output < OUTPUTS)
                     bias[k] = convert<float>(((const Element *)a.bias)[output + k]);
-            EACH_OF (r, 4) {
+            EACH_OF (r, 4 * SPAN) {
                 Element *result = tile.result(a, first + 8 * r);
                 EACH_OF (k, 8)
                     sums[r][run][k] += bias[k];
@@ -160,9 +166,9 @@ DEVICE void stem_conv(const Arguments &a)
     }
 }
 
-// ---- The weight's gradient. A warp takes eight taps, and every SHARES-th strip. ----
+// ---- The weight's gradient. A warp takes SPAN groups of eight taps, and every SHARES-th strip. ----
 
-constexpr int GROUPS = (TAPS + 7) / 8, SHARES = THREADS / 32 / GROUPS;
+constexpr int ABREAST = (TAPS + 8 * SPAN - 1) / (8 * SPAN), SHARES = THREADS / 32 / ABREAST; // warps
 
 // Where the gradient of a result's output lies in shared memory. Four results in a row fall into different
 // banks.
@@ -182,9 +188,10 @@ DEVICE void stem_conv_partials(const Arguments &a)
     __shared__ Pixel pixels[PIXELS];
     __shared__ vector<Element, 8> room[STRIPS * STRIP * EIGHTS];
     Element *gradients = (Element *)room;
-    int first_tap = threadIdx.x / 32 % GROUPS * 8, share = threadIdx.x / 32 / GROUPS;
-    int place = place_of(minimum(first_tap + lane_line(), TAPS - 1));
-    float sums[EIGHTS][INPUTS][2] = {}; // for the lane's outputs, and two taps
+    int first_tap = threadIdx.x / 32 % ABREAST * 8 * SPAN, share = threadIdx.x / 32 / ABREAST, place[SPAN];
+    EACH_OF (group, SPAN)
+        place[group] = place_of(minimum(first_tap + 8 * group + lane_line(), TAPS - 1));
+    float sums[EIGHTS][INPUTS][2 * SPAN] = {}; // for the lane's outputs, and two taps of each group
 #pragma unroll 1
     for (uint32_t number = blockIdx.x; number < a.tiles; number += gridDim.x) {
         Tile tile(a, number);
@@ -204,29 +211,35 @@ DEVICE void stem_conv_partials(const Arguments &a)
         __syncthreads();
 #pragma unroll 1
         for (int strip = share; strip < STRIPS; strip += SHARES) {
-            Pixel x[4];
+            Pixel x[SPAN][4];
             vector<Element, EIGHTS> g[4];
             EACH_OF (i, 4) {
                 int result = strip * STRIP + 4 * i + lane_part();
-                x[i] = pixels[corner_of(result) + place];
+                EACH_OF (group, SPAN)
+                    x[group][i] = pixels[corner_of(result) + place[group]];
                 g[i] = load_vector<EIGHTS>(gradients + gradient_at(result, lane_line() * EIGHTS));
             }
             EACH_OF (m, EIGHTS / 2)
-                EACH_OF (c, INPUTS)
+                EACH_OF (k, SPAN * INPUTS) {
+                    int group = k / INPUTS, c = k % INPUTS;
+                    float *upper = sums[2 * m][c] + 2 * group, *lower = sums[2 * m + 1][c] + 2 * group;
+                    const Pixel *own = x[group];
                     warp_mma<Element>(
-                        sums[2 * m][c][0], sums[2 * m][c][1], sums[2 * m + 1][c][0], sums[2 * m + 1][c][1],
+                        upper[0], upper[1], lower[0], lower[1],
                         {halves(g[0].part[m], g[1].part[m], 0), halves(g[0].part[m], g[1].part[m], 1),
                          halves(g[2].part[m], g[3].part[m], 0), halves(g[2].part[m], g[3].part[m], 1)},
-                        {halves(x[0].part[c / 2], x[1].part[c / 2], c % 2),
-                         halves(x[2].part[c / 2], x[3].part[c / 2], c % 2)});
+                        {halves(own[0].part[c / 2], own[1].part[c / 2], c % 2),
+                         halves(own[2].part[c / 2], own[3].part[c / 2], c % 2)});
+                }
         }
     }
     float *partial = a.partials + (blockIdx.x * SHARES + share) * OUTPUTS * TAPS * INPUTS;
-    EACH_OF (i, 2 * EIGHTS) {
-        int output = blockIdx.y * WIDE + lane_line() * EIGHTS + i / 2,
-            tap = first_tap + 2 * lane_part() + i % 2;
-        EACH_OF (c, INPUTS)
-            if (output < OUTPUTS && tap < TAPS)
-                partial[(output * TAPS + tap) * INPUTS + c] = sums[i / 2][c][i % 2];
-    }
+    EACH_OF (i, EIGHTS)
+        EACH_OF (k, 2 * SPAN) {
+            int output = blockIdx.y * WIDE + lane_line() * EIGHTS + i,
+                tap = first_tap + k / 2 * 8 + 2 * lane_part() + k % 2;
+            EACH_OF (c, INPUTS)
+                if (output < OUTPUTS && tap < TAPS)
+                    partial[weight_at(output, tap, c)] = sums[i][c][k];
+        }
 }

@@ -40,6 +40,14 @@ typedef struct {
 } ty_stem_conv_arguments;
 
 typedef struct {
+    const float *products;
+    void *target;
+    uint32_t sources, targets; /* pixels */
+    ty_divisor target_size[2];
+    int32_t source_size[2], pad[2];
+} ty_add_taps_arguments;
+
+typedef struct {
     void *source, *target, *weight, *bias;
     float *partials; /* [blocks along y, weights] */
     uint32_t tiles;

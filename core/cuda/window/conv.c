@@ -145,6 +145,8 @@ ty_status ty_cuda_conv(const ty_task *task, ty_execution *execution)
         return ty_run_depthwise_conv(task, execution);
     if (ty_stem_conv_suits(task))
         return ty_run_stem_conv(task, execution);
+    if (ty_head_conv_suits(task))
+        return ty_run_head_conv(task, execution);
     if (ty_thin_conv_suits(task))
         return ty_run_thin_conv(task, execution);
     return ty_space_to_depth_conv_suits(task) ? ty_run_space_to_depth_conv(task, execution)

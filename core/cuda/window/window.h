@@ -19,6 +19,8 @@ bool ty_depthwise_conv_suits(const ty_task *task);
 ty_status ty_run_depthwise_conv(const ty_task *task, ty_execution *execution);
 bool ty_stem_conv_suits(const ty_task *task);
 ty_status ty_run_stem_conv(const ty_task *task, ty_execution *execution);
+bool ty_head_conv_suits(const ty_task *task);
+ty_status ty_run_head_conv(const ty_task *task, ty_execution *execution);
 bool ty_thin_conv_suits(const ty_task *task);
 ty_status ty_run_thin_conv(const ty_task *task, ty_execution *execution);
 bool ty_space_to_depth_conv_suits(const ty_task *task);

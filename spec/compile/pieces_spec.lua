@@ -31,6 +31,25 @@ devices.each("ty.compile", function(device)
     end, randn(50, 8), randn(50, 24))
   end)
 
+  it("rolls an image in the loop that reads it, and its gradient back", function()
+    local function by_slices(x)
+      x = ty.cat({ x:narrow(2, 4, 2), x:narrow(2, 1, 3) }, 2)
+      return ty.cat({ x:narrow(3, 2, 5), x:narrow(3, 1, 1) }, 3)
+    end
+    local x, weights = randn(2, 5, 6, 8):requires_grad_(), randn(2, 5, 6, 8)
+    local function both(roll)
+      local y = roll(x) * weights
+      return ty.stack({ y:detach(), ty.grad(y:sum(), { x })[1] })
+    end
+    local function at_once(image)
+      return image:roll({ 7, -1 }, { 2, 3 })
+    end
+    expect.close(both(by_slices), both(at_once), 0)
+    assert_kernels(1, function(image)
+      return at_once(image) * weights
+    end, x:detach())
+  end)
+
   local turns = {
     chunks = function(x)
       local halves = x:chunk(2, -1)

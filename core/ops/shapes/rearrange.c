@@ -1,4 +1,5 @@
 /* Moving, mirroring and repeating elements. */
+#include "dispatch/private.h"
 #include "ops/geometry.h"
 
 #include <inttypes.h>
@@ -86,6 +87,44 @@ static ty_tensor *roll_along(ty_tensor *x, int dim, int64_t shift)
     return TY_OP("cat", ty_tensors_value(parts, 2), dim);
 }
 
+/* Two dimensions in one pass, which a compiled step joins to the loop that reads it. */
+static ty_tensor *roll_plane(const ty_value *arg)
+{
+    static ty_formula formula = {.name = "roll",
+                                 .inputs = "corner #i #i_shift #i_span #j #j_shift #j_span",
+                                 .outputs = "y",
+                                 .body = "y = at(corner, i - i_shift + where(i < i_shift, i_span, 0) +"
+                                         "               j - j_shift + where(j < j_shift, j_span, 0))"};
+    ty_tensor *x = arg[0].tensor;
+    ty_view corner = x->view;
+    ty_value inputs[7];
+    for (int i = 0; i < 2; i++) {
+        int64_t d = arg[2].integers[i], size[TY_MAX_RANK], length = x->size[d];
+        for (int other = 0; other < x->rank; other++)
+            size[other] = other == d ? length : 1;
+        corner.size[d] = 1;
+        inputs[3 * i + 1] = ty_tensor_value(ty_positions(0, size, x->stride, x->rank));
+        inputs[3 * i + 2] = ty_integer_value((arg[1].integers[i] % length + length) % length * x->stride[d]);
+        inputs[3 * i + 3] = ty_integer_value(length * x->stride[d]);
+    }
+    inputs[0] = ty_tensor_value(ty_from_view(&corner));
+    return ty_evaluate(&formula,
+                       &(ty_evaluation){inputs, 7, x->dtype, .into = {ty_empty_as(x, ty_shape_of(x))}}, NULL);
+}
+
+static void roll_plane_backward(const ty_backward *b)
+{
+    const int64_t *shifts = b->arg[1].integers, *dims = b->arg[2].integers, *size = b->grad[0]->size;
+    b->d[0] = TY_OP("roll", b->grad[0], TY_INTS(-(shifts[0] % size[dims[0]]), -(shifts[1] % size[dims[1]])),
+                    b->arg[2]);
+}
+
+static ty_private_operator plane_row = {{.name = "roll",
+                                         .args = "tensor x, ints shifts, dims dims",
+                                         .flags = TY_INTERNAL,
+                                         .run = roll_plane,
+                                         .backward = roll_plane_backward}};
+
 static ty_tensor *roll(const ty_value *arg)
 {
     ty_tensor *x = arg[0].tensor;
@@ -93,6 +132,11 @@ static ty_tensor *roll(const ty_value *arg)
         return ty_refuse(TY_ERR_ARGUMENT, "got %d shifts for %d dimensions", arg[1].count, arg[2].count);
     if (arg[2].count == 0)
         return ty_with_shape(roll_along(ty_flat(x), 0, arg[1].integers[0]), ty_shape_of(x));
+    const int64_t *dims = arg[2].integers;
+    /* Along the innermost dimension, elements would be gathered one by one. */
+    if (arg[2].count == 2 && ty_numel(x) > 0 && x->stride[dims[0]] > 1 && x->stride[dims[1]] > 1 &&
+        !ty_is_complex(x->dtype))
+        return ty_result(TY_PRIVATE_OP(plane_row, x, arg[1], arg[2]), 0);
     for (int i = 0; i < arg[2].count; i++)
         x = roll_along(x, (int)arg[2].integers[i], arg[1].integers[i]);
     return x;

@@ -18,6 +18,7 @@ import torch
 import torch.nn.functional as F
 from peer_architectures import Recommender, UNet, convnext, mobilenet
 from peer_common import Scale, argument_parser, time_windows
+from peer_hybrids import Mixer, Swin, Whisper
 from peer_transformers import (
     Bert,
     Llama,
@@ -50,6 +51,9 @@ CLIPPED = {
     "mobilenet",
     "unet",
     "recommender",
+    "mixer",
+    "swin",
+    "whisper",
 }
 
 
@@ -221,6 +225,14 @@ def training_task(name: str, device: str, batch: Scale, width: Scale) -> Task:
             torch.randint(16, (batch(32), 64, 64)),
             True,
         )
+    if name == "mixer":
+        return image_task(Mixer(64 * width(8)), batch(128), 224)
+    if name == "swin":
+        return image_task(Swin(32 * width(3)), batch(64), 224)
+    if name == "whisper":
+        shape = (batch(32), 100)
+        model = Whisper(64 * width(8), torch.randint(5001, shape))
+        return model, torch.randn(batch(32), 80, 1500), torch.randint(5001, shape), True
     if name == "recommender":
         ids = torch.randint(width(100000), (batch(4096), 24))
         return Recommender(24, width(100000)), ids, torch.randint(2, (batch(4096),)), True

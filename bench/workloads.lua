@@ -1,5 +1,6 @@
 ---The workloads of README.md. Each matches its namesake in peer_torch.py.
 local architectures = require("bench.architectures")
+local hybrids = require("bench.hybrids")
 local transformers = require("bench.transformers")
 local ty = require("tycho")
 
@@ -12,11 +13,8 @@ workloads.names = { "startup", "dispatch", "mlp", "convnet", "lstm", "minigpt", 
 workloads.names[#workloads.names + 1] = "persample"
 workloads.gpu_only = { gpt2 = true, resnet50 = true }
 local clips = {}
-for name in
-  ("llama lora bert vit moe ragged chat convnext mobilenet unet recommender logits qlora llama8b"):gmatch(
-    "%S+"
-  )
-do
+local large = "llama lora bert vit moe ragged chat convnext mobilenet unet recommender mixer swin whisper"
+for name in (large .. " logits qlora llama8b"):gmatch("%S+") do
   workloads.names[#workloads.names + 1], workloads.gpu_only[name], clips[name] = name, true, true
 end
 workloads.cpu_only = {}
@@ -203,6 +201,20 @@ end
 function tasks.unet(batch, width)
   local model = architectures.UNet(8 * width(16))
   return model, ty.randn(batch(32), 3, 64, 64), ty.randint(1, 16, { batch(32), 64, 64 }), true
+end
+
+function tasks.mixer(batch, width)
+  return image_task(hybrids.Mixer(64 * width(8)), batch(128), 224)
+end
+
+function tasks.swin(batch, width)
+  return image_task(hybrids.Swin(32 * width(3)), batch(64), 224)
+end
+
+function tasks.whisper(batch, width)
+  local shape = { batch(32), 100 }
+  local model = hybrids.Whisper(64 * width(8), ty.randint(1, 5001, shape))
+  return model, ty.randn(batch(32), 80, 1500), ty.randint(1, 5001, shape), true
 end
 
 function tasks.recommender(batch, width)

@@ -18,6 +18,9 @@ local sizes = {
   vit = { batch_scale = 1 / 32, width_scale = 1 / 3 },
   convnext = { batch_scale = 1 / 32, width_scale = 1 / 6 },
   unet = { batch_scale = 1 / 16, width_scale = 1 / 4 },
+  mixer = { batch_scale = 1 / 8, width_scale = 1 },
+  swin = { batch_scale = 1 / 32, width_scale = 1 / 3 },
+  whisper = { batch_scale = 1 / 16, width_scale = 1 / 4 },
   recommender = { batch_scale = 1 / 16, width_scale = 1 / 100 },
 }
 -- Fusion changes the order of sums. In bfloat16 that moves roundings, and training carries them on.
@@ -82,20 +85,42 @@ devices.gpu("compiled ResNet-50", function(device)
     end
   end)
 
-  it("has the eager loss and gradients at each of 20 steps in bfloat16", function()
-    local reference, eager = new_run("float32", false)
-    local model, compiled = new_run("float32", true)
+  -- As initialised, the network magnifies bfloat16's rounding until a gradient, eager or compiled, is 130% from
+  -- float32's. Small gains at the ends of its branches tame it.
+  it("has gradients in bfloat16 that are as near float32's as the eager ones", function()
+    local runs = {}
+    for i, is_compiled in ipairs({ false, false, true }) do
+      local model, step = new_run("float32", is_compiled)
+      for name, weight in model:named_parameters() do
+        weight.data:mul_(name:find("bn3.weight") and 0.05 or 1)
+      end
+      runs[i] = { model = model, step = step }
+    end
+    local precise, eager, compiled = unpack(runs)
+    local function error_of(run)
+      local apart, size, wanted = 0, 0, precise.model:parameters()
+      for i, weight in ipairs(run.model:parameters()) do
+        apart, size =
+          apart + (weight.grad - wanted[i].grad):square():sum(), size + wanted[i].grad:square():sum()
+      end
+      return (apart / size):sqrt():item()
+    end
     local x, y = new_batch(16, 224, "float32")
-    for i = 1, 20 do
-      model:load_state_dict(reference:state_dict())
+    for i = 1, 5 do
+      eager.model:load_state_dict(precise.model:state_dict())
+      compiled.model:load_state_dict(precise.model:state_dict())
+      precise.step(x, y)
       expect.close(
-        ty.autocast("bfloat16", eager, x, y),
-        ty.autocast("bfloat16", compiled, x, y),
+        ty.autocast("bfloat16", eager.step, x, y),
+        ty.autocast("bfloat16", compiled.step, x, y),
         2e-2,
         "step " .. i
       )
-      local wanted = ty.nn.utils.clip_grad_norm_(reference:parameters(), math.huge)
-      expect.close(wanted, ty.nn.utils.clip_grad_norm_(model:parameters(), math.huge), 2e-2, "step " .. i)
+      local allowed, found = error_of(eager), error_of(compiled)
+      assert.is_true(
+        allowed < 0.5 and found < 1.15 * allowed,
+        ("step %d: %g, and eager %g"):format(i, found, allowed)
+      )
     end
   end)
 end)

@@ -29,6 +29,7 @@ local operator_sections = {
 -- The other names, by the first pattern that they match. What matches none gets a section of its own module.
 local name_sections = {
   { "Tensor methods", "^x:" },
+  { "Losses and metrics", "^F%..*_loss$" },
   { "Functions of `ty`", "^ty%.%l[%w_]*$", "^ty%.Generator", "^generator:", "^ctx:", "^compiled:" },
   { "Modules", "^nn%.Module%f[^%w]", "^nn%.%l+$" },
   { "Layers", "^nn%.%u" },

@@ -22,6 +22,7 @@ typedef enum {
     TY_KERNEL_SORT,
     TY_KERNEL_NONZERO,
     TY_KERNEL_TALLY,
+    TY_KERNEL_COPY_ROWS,
     TY_KERNEL_BLEND,
     TY_KERNEL_CTC,
     TY_KERNEL_LINALG,
@@ -171,6 +172,7 @@ typedef struct {
     bool descending;
     int origin;
     int64_t skipped;
+    ty_dtype original; /* which holds every value, and may be narrower than x's */
 } ty_sort_parameters;
 
 /* NONZERO: mask, dense bool of any shape -> a row for each true element, in order, which holds its position
@@ -181,6 +183,9 @@ typedef struct {
 
 /* TALLY: bins, dense int32 [length] -> dense int64 [parts, count]: how often each number from 0 up to `count`
  * occurs in each of some parts of `bins`. Other numbers are left out. Ask ty_supports. */
+
+/* COPY_ROWS: copies each input to the output of the same number, for a device on which many loops would cost
+ * more. Both are [rows, length] with dense rows, not empty, and of one dtype. Ask ty_supports. */
 
 /* BLEND: y[b, i, :] = the sum over t of weight[i, t] * x[b, source[i, t], :], without the terms whose weight
  * is 0. Sources are int64, count from 0 and are in range; the others are float32. x and y are dense, and the

@@ -1,6 +1,7 @@
 /* What the GPU backend runs, and the libraries it may open. */
 #include "cuda/backend.h"
 
+#include "cuda/copy_rows.h"
 #include "cuda/fft.h"
 #include "cuda/launch.h"
 #include "cuda/loop/loop.h"
@@ -25,6 +26,7 @@ const ty_backend ty_cuda_backend = {
     .run[TY_KERNEL_SORT] = ty_cuda_sort,
     .run[TY_KERNEL_NONZERO] = ty_cuda_nonzero,
     .run[TY_KERNEL_TALLY] = ty_cuda_tally,
+    .run[TY_KERNEL_COPY_ROWS] = ty_cuda_copy_rows,
     .run[TY_KERNEL_LINALG] = ty_cuda_linalg,
     .run[TY_KERNEL_CTC] = ty_cuda_ctc,
     .run[TY_KERNEL_MATMUL] = ty_cuda_matmul,
@@ -49,6 +51,7 @@ const ty_backend ty_cuda_backend = {
     .run[TY_KERNEL_FFT] = ty_cuda_fft,
     .supports[TY_KERNEL_SCAN] = ty_cuda_scan_supports,
     .supports[TY_KERNEL_TALLY] = ty_cuda_tally_supports,
+    .supports[TY_KERNEL_COPY_ROWS] = ty_cuda_copy_rows_supports,
     .supports[TY_KERNEL_MATMUL] = ty_cuda_matmul_supports,
     .supports[TY_KERNEL_GROUPED_MATMUL] = ty_cuda_grouped_matmul_supports,
     .supports[TY_KERNEL_GROUPED_QUANTIZED_MATMUL] = ty_cuda_grouped_quantized_matmul_supports,

@@ -23,11 +23,32 @@ devices.each("larger inputs", function(device)
     end
   end)
 
+  it("are joined from many parts, of any layout", function()
+    local function check(parts, dim)
+      local joined, start = ty.cat(parts, dim), 1
+      for _, part in ipairs(parts) do
+        assert.is_true(joined:narrow(dim, start, part:size(dim)):cpu():equal(part:cpu()))
+        start = start + part:size(dim)
+      end
+    end
+    for _, dtype in ipairs({ "float32", "bfloat16", "int8" }) do
+      local x = (randn(3, 130, 4, 16) * 30):to(dtype)
+      check(x:split(1, 2), 4)
+      check(x:split({ 1, 120, 2, 7 }, 2), 2)
+      check(x:contiguous({ memory_format = "channels_last" }):split({ 8, 1, 121 }, 2), 2)
+      check({ x:narrow(4, 2, 3), x:narrow(4, 1, 1), x[1][1][1]:expand(x.shape) }, 4)
+    end
+    check({ randn(300, 200), unpack(randn(300, 9):split(1, 2)) }, 2)
+  end)
+
   it("are searched", function()
-    local sorted, values = (randn(5000) * 100):round():sort(), (randn(60) * 150):round()
+    local values = (randn(60) * 150):round()
     local column = values:unsqueeze(2)
-    assert.is_true(ty.searchsorted(sorted, values):equal(sorted:lt(column):sum(2) + 1))
-    assert.is_true(ty.searchsorted(sorted, values, { right = true }):equal(sorted:le(column):sum(2) + 1))
+    for _, length in ipairs({ 7, 8, 63, 64, 511, 512, 4095, 4096, 40000 }) do
+      local sorted = (randn(length) * 100):round():sort()
+      assert.is_true(ty.searchsorted(sorted, values):equal(sorted:lt(column):sum(2) + 1))
+      assert.is_true(ty.searchsorted(sorted, values, { right = true }):equal(sorted:le(column):sum(2) + 1))
+    end
   end)
 
   it("have exact distances between rows that are near, and far from 0", function()

@@ -39,23 +39,52 @@ static ty_status plan_join(ty_tensor *const *parts, int count, int dim, ty_view 
     return TY_OK;
 }
 
-/* Many whole runs of memory are copied by one task. A recording does better with each on its own. */
+/* Two views of one shape as matrices with dense rows. False if they cannot both be. */
+static bool as_rows(ty_view *from, ty_view *to)
+{
+    int64_t length = 1, rows = 1, step[2] = {0};
+    for (ty_dims left = ty_all_dims(to->rank); left;) {
+        int d = __builtin_ctz(left); /* the innermost of them */
+        for (int other = d + 1; other < to->rank; other++)
+            d = left >> other & 1 && to->stride[other] < to->stride[d] ? other : d;
+        left &= ~(1U << d);
+        if (to->size[d] == 1)
+            continue;
+        if (rows == 1 && from->stride[d] == length && to->stride[d] == length) {
+            length *= to->size[d];
+            continue;
+        }
+        if (rows == 1)
+            step[0] = from->stride[d], step[1] = to->stride[d];
+        if (from->stride[d] != rows * step[0] || to->stride[d] != rows * step[1])
+            return false;
+        rows *= to->size[d];
+    }
+    *from = (ty_view){from->storage, from->offset, from->dtype, 2, {rows, length}, {step[0], 1}};
+    *to = (ty_view){to->storage, to->offset, to->dtype, 2, {rows, length}, {step[1], 1}};
+    return true;
+}
+
+/* All the parts in one task, if they suit it. A recording does better with each on its own. */
 static bool copy_together(ty_tensor *y, ty_tensor *const *parts, int count, int dim)
 {
-    static ty_formula copy = {"cat", "x", "y", "y = x"};
-    bool suits = count >= 4 && !ty_failure() && !ty_is_cpu(y->device) && !ty_this_thread()->recorder &&
-                 ty_product(y->size, dim) == 1 && !ty_is_quantized(y->dtype);
-    for (int i = 0; suits && i < count; i++)
-        suits = parts[i]->dtype == y->dtype && !parts[i]->is_positions && !ty_is_sample(parts[i]) &&
-                !ty_is_on_demand(parts[i]);
-    ty_tensor **pieces = suits ? ty_pool_calloc((size_t)count, sizeof(ty_tensor *)) : NULL;
-    if (!pieces)
-        return false;
-    for (int64_t i = 0, start = 0; i < count; start += parts[i++]->size[dim])
-        pieces[i] = piece_of(y, dim, start, parts[i]->size[dim]);
-    ty_evaluate_each(&copy, TY_VALUES(ty_tensors_value(parts, count)), 1,
-                     TY_VALUES(ty_tensors_value(pieces, count)), 1);
-    return true;
+    bool suits = !ty_failure() && !ty_is_cpu(y->device) && !ty_this_thread()->recorder &&
+                 !ty_is_quantized(y->dtype) && !ty_is_complex(y->dtype);
+    ty_operand *operands = suits ? ty_pool_calloc(2 * (size_t)count, sizeof *operands) : NULL;
+    int64_t start = 0;
+    for (int i = 0; operands && i < count; start += parts[i++]->size[dim]) {
+        ty_tensor *part = parts[i];
+        if (part->dtype != y->dtype || part->device != y->device || part->is_positions ||
+            ty_is_sample(part) || ty_is_on_demand(part) || ty_numel(part) == 0)
+            return false;
+        ty_operand *from = &operands[i], *to = &operands[count + i];
+        *from = ty_operand_of(part), *to = ty_operand_of(y);
+        to->offset += start * y->stride[dim], to->size[dim] = part->size[dim];
+        if (!as_rows(&from->view, &to->view))
+            return false;
+    }
+    ty_task task = {TY_KERNEL_COPY_ROWS, y->device, "cat", count, count, operands};
+    return operands && ty_supports(&task) && ty_run(&task) == TY_OK;
 }
 
 static ty_tensor *cat(const ty_value *arg)

@@ -11,9 +11,7 @@ static ty_status scan(ty_execution *execution, ty_scan_arguments a, ty_dtype dty
     const int threads = 128;
     int64_t lanes = a.inner == 1 && a.length > 16 ? 32 : 1, lines = a.outer * a.inner;
     int64_t filling = (int64_t)1024 * ty_gpu_of(execution->device)->multiprocessors / (lines * lanes);
-    int64_t shortest = 32 * lanes;
-    filling = kind == TY_SCAN_LOGSUMEXP && lanes > 1 ? TY_MIN(filling, 1024)
-                                                     : filling; /* its totals are slow to combine */
+    int64_t shortest = (kind == TY_SCAN_LOGSUMEXP ? 16 : 32) * lanes; /* its steps wait longer for each other */
     a.chunk = filling < 4 || a.length <= 2 * shortest ? a.length
                                                       : ty_ceil_div(a.length, filling * shortest) * shortest;
     a.chunks = ty_ceil_div(a.length, a.chunk);
@@ -171,6 +169,7 @@ static ty_status sort_by_digits(sorter *s)
 ty_status ty_cuda_sort(const ty_task *task, ty_execution *execution)
 {
     const ty_operand *x = &task->operand[0], *values = &task->operand[1];
+    ty_dtype original = task->as.sort.original;
     sorter s = {execution,
                 {.x = ty_operand_data(x),
                  .values = ty_operand_data(values),
@@ -182,7 +181,9 @@ ty_status ty_cuda_sort(const ty_task *task, ty_execution *execution)
                  .count = x->size[1],
                  .descending = task->as.sort.descending,
                  .origin = task->as.sort.origin},
-                x->dtype};
+                x->dtype == TY_INT64 && original != TY_INT64 ? TY_INT32 : x->dtype};
+    if (ty_is_half(original)) /* the bytes below its digits only repeat the sign */
+        s.a.shift = (24 - ty_traits_of(original)->digits) / 8 * 8;
     if (s.a.length >= UINT32_MAX)
         return ty_fail(TY_ERR_UNSUPPORTED, "the GPU sorts fewer than 2^32 elements at a time, not %lld",
                        (long long)s.a.length);

@@ -34,6 +34,24 @@ devices.gpu("long rows", function(device)
     same((x % 2 * 2 - 1):to("float32"), "cumprod", 2)
   end)
 
+  it("are scanned in logarithms", function()
+    local x = ty.randn(3, long) * 3
+    x[{ 2, { 1, 2000 } }], x[{ 3, 3000 }] = -math.huge, math.huge
+    assert.is_true(x:to(device):logcumsumexp(2):cpu():allclose(x:logcumsumexp(2), { atol = 1e-5 }))
+  end)
+
+  it("are sorted by just the bytes that a narrow dtype fills", function()
+    for i, dtype in ipairs({ "bfloat16", "float16", "int32", "int16", "int8", "uint8", "bool" }) do
+      local x = dtype:find("float") and rows(5000, "float32") / 7 or rows(5000, "int64") * 30011
+      same(x:to(dtype), "sort", 2, { descending = i % 2 == 0 })
+    end
+    local extremes = ty.tensor({ 2 ^ 31 - 1, -2 ^ 31, 0 }, { dtype = "int32" }):tile(100)
+    for _, largest in ipairs({ false, true }) do
+      same(extremes, "sort", 1, largest)
+      same(extremes, "topk", 3, 1, largest)
+    end
+  end)
+
   for _, dtype in ipairs({ "float32", "int64" }) do
     it("are sorted in " .. dtype, function()
       for _, length in ipairs({ 37, 200, 2049, 4096, long }) do

@@ -45,17 +45,31 @@ DEVICE Total scan_lanes(Total x, int lane)
     return x;
 }
 
+// Of the `count` totals before `end`, each mapped by `term`.
+template <class By, class Term> DEVICE Total combine_last(const Total *end, int count, Term term)
+{
+    Total total = By::template identity<Total>();
+#pragma unroll 8
+    for (int earlier = threadIdx.x % LANES; earlier < count; earlier += LANES)
+        total = By::combine(total, term(end[earlier - count]));
+    return warp_reduce<By, LANES>(total);
+}
+
 // A warp has few enough chunks before its own to combine their totals itself, which saves scanning those.
 DEVICE Total total_before(const ty_scan_arguments &a, int64_t worker, int chunk)
 {
     const Total *totals = (const Total *)a.totals + worker;
     if (LANES == 1)
         return totals[-a.inner];
-    Total total = Op::identity<Total>();
-#pragma unroll 8
-    for (int earlier = threadIdx.x % LANES; earlier < chunk; earlier += LANES)
-        total = Op::combine(total, totals[earlier - chunk]);
-    return warp_reduce<Op, LANES>(total);
+    auto same = [](Total x) { return x; };
+#if KIND == 4 // as a sum, whose terms need not wait for each other
+    Total top = combine_last<Max>(totals, chunk, same);
+    Total sum = combine_last<Sum>(
+        totals, chunk, [=](Total x) -> Total { return sizeof(Element) == 4 ? expf(x - top) : exp(x - top); });
+    return fabs(top) == INFINITY ? top : top + log(sum);
+#else
+    return combine_last<Op>(totals, chunk, same);
+#endif
 }
 
 DEVICE void scan_chunks(const ty_scan_arguments &a)

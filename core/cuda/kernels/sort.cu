@@ -5,15 +5,16 @@
 // sample: select_from_runs THREADS=128 DTYPE=TY_FLOAT32
 // sample: sort_by_digits THREADS=512 DTYPE=TY_FLOAT32
 // sample: sort_by_digits THREADS=512 DTYPE=TY_FLOAT64
+// sample: sort_by_digits THREADS=512 DTYPE=TY_INT32
 #include "ordering.h"
 
 #include "team.cuh"
 
 #define BLOCKS_PER_MULTIPROCESSOR (1024 / THREADS)
 
-typedef element_of<DTYPE> Element;
+typedef element_of<DTYPE == TY_INT32 ? TY_INT64 : DTYPE> Element; // int32 means int64s that it could hold
 
-#if DTYPE == TY_FLOAT32
+#if DTYPE == TY_FLOAT32 || DTYPE == TY_INT32
 typedef unsigned Key;
 struct alignas(8) Item {
     unsigned position, key;
@@ -35,8 +36,8 @@ constexpr Key SIGN = (Key)1 << (8 * sizeof(Key) - 1), LAST = ~(Key)0;
 // An unsigned number that orders as x does.
 DEVICE Key key_of(Element x)
 {
-#if DTYPE == TY_INT64
-    return x ^ SIGN;
+#if DTYPE == TY_INT64 || DTYPE == TY_INT32
+    return (Key)x ^ SIGN;
 #else
     Key bits = DTYPE == TY_FLOAT32 ? (Key)__float_as_uint(x) : (Key)__double_as_longlong(x);
     return x != x ? LAST : x < 0 ? ~bits : bits | SIGN;
@@ -46,8 +47,8 @@ DEVICE Key key_of(Element x)
 // The reverse. Keys tell neither zeros nor NaNs apart, so those are read again.
 DEVICE Element element_of_key(Key key, const Element *source)
 {
-#if DTYPE == TY_INT64
-    return key ^ SIGN;
+#if DTYPE == TY_INT64 || DTYPE == TY_INT32
+    return (element_of<DTYPE>)(key ^ SIGN);
 #else
     Key bits = key & SIGN ? key ^ SIGN : ~key;
     return key == SIGN || key == LAST ? *source
@@ -333,9 +334,9 @@ DEVICE void sort_by_digits(const ty_sort_arguments &given)
     __shared__ ty_sort_arguments a; // of the pass in hand, for which registers are too few
     __shared__ Key varying;
     Team team = {given.counters + 2 * Run(given).row, (unsigned)given.runs};
-    Key bits = varying_bits(given, team);
+    Key bits = varying_bits(given, team) >> given.shift;
     if (threadIdx.x == 0)
-        a = given, a.to = nullptr, varying = bits ? bits : 1;
+        a = given, a.to = nullptr, varying = (bits ? bits : 1) << given.shift;
     for (;;) {
         if (threadIdx.x == 0) {
             while ((varying >> a.shift) % DIGITS == 0)

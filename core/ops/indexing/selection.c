@@ -190,9 +190,9 @@ static ty_tensor *bincount(const ty_value *arg)
     ty_evaluation evaluation = {TY_INPUTS(labels, classes, ty_origin()), TY_INT64,
                                 .output_dtype = {classes <= INT32_MAX ? TY_INT32 : TY_INT64}};
     ty_tensor *bin = ty_evaluate(&checked, &evaluation, NULL);
-    if (!weights && classes > 0)
-        return ty_tally(bin, classes, NULL);
     ty_dtype dtype = !weights ? TY_INT64 : weights->dtype == TY_FLOAT32 ? TY_FLOAT32 : TY_FLOAT64;
+    if (!ty_needs_grad(weights) && classes > 0)
+        return ty_cast(ty_tally(bin, classes, weights), dtype);
     return ty_scatter(ty_full(labels->device, dtype, &classes, 1, ty_integer_value(0)),
                       (ty_scattering){0, TY_OP("add", ty_cast(bin, TY_INT64), ty_origin()),
                                       weights ? arg[1] : ty_integer_value(1), true},

@@ -12,7 +12,7 @@ static ty_value both(ranking r)
     return TY_RESULTS(r.values, r.positions);
 }
 
-static ranking sort_rows(ty_tensor *rows, int64_t skipped, int64_t kept, bool descending)
+static ranking sort_rows(ty_tensor *rows, ty_dtype original, int64_t skipped, int64_t kept, bool descending)
 {
     int64_t size[] = {ty_size(rows, 0), kept};
     ranking r = {ty_empty(rows->device, rows->dtype, size, 2), ty_empty(rows->device, TY_INT64, size, 2)};
@@ -23,7 +23,7 @@ static ranking sort_rows(ty_tensor *rows, int64_t skipped, int64_t kept, bool de
                       .input_count = 1,
                       .output_count = 2,
                       .operand = operands,
-                      .as.sort = {descending, ty_origin(), skipped}});
+                      .as.sort = {descending, ty_origin(), skipped, original}});
     return r;
 }
 
@@ -32,8 +32,8 @@ static ranking rank_along(ty_tensor *x, int dim, int64_t skipped, int64_t kept, 
 {
     int last = TY_MAX(x->rank - 1, 0);
     ty_tensor *moved = ty_contiguous(ty_cast(ty_move_dim(ty_detach(x), dim, last), ty_math_dtype(x->dtype)));
-    ranking r = sort_rows(TY_RESHAPE(moved, ty_product(moved->size, last), ty_size(x, dim)), skipped, kept,
-                          descending);
+    ranking r = sort_rows(TY_RESHAPE(moved, ty_product(moved->size, last), ty_size(x, dim)), x->dtype,
+                          skipped, kept, descending);
     ty_shape shape = ty_resized(moved, last, kept);
     r.positions = ty_contiguous(ty_move_dim(ty_with_shape(r.positions, shape), last, dim));
     if (ty_needs_grad(x))
@@ -123,30 +123,30 @@ static ty_tensor *median_of_all(const ty_value *arg)
     "1), 1);" \
     "before = where(value == value, where(right, edge <= value, edge < value), right || edge == edge);" \
     "found = where(before, next, found);"
-#define FOUR_BITS HALVE HALVE HALVE HALVE
+#define THREE_BITS HALVE HALVE HALVE
+#define SIX_BITS THREE_BITS THREE_BITS
 #define SEARCH(bits) \
     { \
         "searchsorted", "row value #so_far #first_step #size #stride right #origin", "y", \
             "found = so_far - origin; step = first_step;" bits "y = found + origin" \
     }
 
-/* Each pass finds four or twelve bits of the answer. NaN sorts last, as it does in `sort`. */
+/* Each pass finds up to twelve bits of the answer. NaN sorts last, as it does in `sort`. */
 static ty_tensor *search(ty_tensor *sorted, ty_tensor *values, bool right)
 {
-    static ty_formula passes[] = {SEARCH(FOUR_BITS), SEARCH(FOUR_BITS FOUR_BITS FOUR_BITS)};
-    int64_t size = ty_size(sorted, -1), step = 1;
+    static ty_formula passes[] = {SEARCH(THREE_BITS), SEARCH(SIX_BITS), SEARCH(SIX_BITS THREE_BITS),
+                                  SEARCH(SIX_BITS SIX_BITS)};
+    int64_t size = ty_size(sorted, -1);
     ty_dtype dtype = ty_promote(sorted->dtype, values->dtype);
     if (size == 0)
         return ty_full(values->device, TY_INT64, values->size, values->rank, TY_VALUE(ty_origin()));
     ty_tensor *found = ty_empty(values->device, TY_INT64, values->size, values->rank);
     ty_tensor *row =
         ty_detach(sorted->rank > 1 ? TY_OP("narrow", sorted, -1, 0, 1) : TY_OP("select", sorted, 0, 0));
-    while (step <= size / 2)
-        step *= 2;
-    for (ty_value so_far = TY_VALUE(ty_origin()); step > 0;
-         step /= step < 256 ? 16 : 4096, so_far = TY_VALUE(found))
-        ty_evaluate(&passes[step >= 256],
-                    &(ty_evaluation){TY_INPUTS(row, ty_detach(values), so_far, step, size,
+    ty_value so_far = TY_VALUE(ty_origin());
+    for (int bit = 63 - __builtin_clzll((uint64_t)size); bit >= 0; bit -= 12, so_far = TY_VALUE(found))
+        ty_evaluate(&passes[TY_MIN(bit / 3, 3)],
+                    &(ty_evaluation){TY_INPUTS(row, ty_detach(values), so_far, (int64_t)1 << bit, size,
                                                sorted->stride[sorted->rank - 1], (int)right, ty_origin()),
                                      .dtype = dtype, .into = {found}},
                     NULL);

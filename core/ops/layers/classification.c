@@ -1,6 +1,8 @@
 /* Losses and metrics over class scores: [classes], [batch, classes] or [batch, classes, ...]. */
 #include "ops/layers/classification.h"
 
+#include "dispatch/private.h"
+
 #include <string.h>
 
 /* Sets `skipped`, and `chosen`, the label counted from 0. Skipped positions choose the first class. */
@@ -245,24 +247,39 @@ static ty_tensor *cross_entropy(const ty_value *arg)
     return ty_result(ty_invoke("cross_entropy_with_labels", arg, TY_LABEL_ARGUMENTS), TY_ROW_LOSS);
 }
 
-/* Reads one score of each row. A compiled step does better to read all, in the loop that makes them. */
-static ty_tensor *losses_of_chosen(const labelled *batch, ty_value ignored, ty_value shares)
+/* The arguments are scores, their labels at the same rank, the ignored label, and each label's weight. */
+static ty_tensor *pick_losses(const ty_value *arg)
 {
-    static ty_formula place = {"nll_loss_labels", "#target #ignored #classes #origin", "y",
-                               READ_LABEL "y = chosen + origin"};
-    static ty_formula loss = {"nll_loss", "x #target #ignored share", "y",
-                              "y = where(target == ignored, 0, -x * share)"};
-    ty_tensor *chosen = ty_evaluate(
-        &place, &(ty_evaluation){TY_INPUTS(batch->labels, ignored, batch->classes, ty_origin()), TY_INT64},
-        NULL);
+    static ty_formula formula = {"nll_loss", "x " LABEL_INPUTS "#stride share", "loss",
+                                 READ_LABEL "loss = where(skipped, 0, -at(x, chosen * stride) * share)"};
+    ty_view first = arg[0].tensor->view;
+    int dim = class_dim(arg[0].tensor);
+    int64_t classes = first.size[dim];
+    first.size[dim] = 1;
     ty_evaluation evaluation = {
-        TY_INPUTS(TY_OP("gather", batch->scores, batch->dim, chosen), batch->labels, ignored, shares),
-        ty_math_dtype(batch->scores->dtype)};
-    return ty_evaluate(&loss, &evaluation, NULL);
+        TY_INPUTS(ty_from_view(&first), arg[1], arg[2], classes, ty_origin(), first.stride[dim], arg[3]),
+        ty_math_dtype(first.dtype)};
+    return ty_evaluate(&formula, &evaluation, NULL);
 }
 
+static void pick_losses_backward(const ty_backward *call)
+{
+    static ty_formula formula = {"nll_loss_grad", "g #target #ignored #label share", "y",
+                                 "y = where(label == target && target != ignored, -g * share, 0)"};
+    const ty_value *arg = call->arg;
+    const ty_tensor *x = arg[0].tensor;
+    ty_tensor *labels = ty_positions_along(ty_origin(), x->size[class_dim(x)], class_dim(x), x->rank);
+    ty_evaluation evaluation = {TY_INPUTS(call->grad[0], arg[1], arg[2], labels, arg[3]), x->dtype,
+                                .like = x};
+    call->d[0] = ty_evaluate(&formula, &evaluation, NULL);
+}
+
+/* An eager call reads one score of each row. A recording sums over the row, which fuses with its softmax. */
 static ty_tensor *nll_loss(const ty_value *arg)
 {
+    static ty_private_operator picking = {
+        {"nll_loss", "tensor input, tensor target, int ignored, operand share", .flags = TY_INTERNAL,
+         .run = pick_losses, .backward = pick_losses_backward, .saves = "target share"}};
     static ty_formula formula = {.name = "nll_loss",
                                  .inputs = "x " LABEL_INPUTS "#class share",
                                  .outputs = "loss'",
@@ -273,13 +290,14 @@ static ty_tensor *nll_loss(const ty_value *arg)
     if (pair_up(arg[TY_SCORES].tensor, arg[TY_TARGET].tensor, arg[TY_CLASS_WEIGHT].tensor, &batch))
         return ty_placeholder();
     ty_value shares = label_weights(&batch, arg);
-    if (ty_is_cpu(batch.scores->device) && !ty_this_thread()->recorder)
-        return reduce_losses(losses_of_chosen(&batch, arg[TY_IGNORED], shares), arg,
-                             label_divisor(&batch, arg, shares));
     ty_evaluation evaluation = {TY_INPUTS(batch.scores, batch.labels, arg[TY_IGNORED], batch.classes,
                                           ty_origin(), batch.class_numbers, shares),
                                 .dtype = ty_math_dtype(batch.scores->dtype), .reduced = 1U << batch.dim};
-    return reduce_losses(ty_evaluate(&formula, &evaluation, NULL), arg, label_divisor(&batch, arg, shares));
+    ty_tensor *losses =
+        ty_this_thread()->recorder
+            ? ty_evaluate(&formula, &evaluation, NULL)
+            : ty_result(TY_PRIVATE_OP(picking, batch.scores, batch.labels, arg[TY_IGNORED], shares), 0);
+    return reduce_losses(losses, arg, label_divisor(&batch, arg, shares));
 }
 
 /* ---- Metrics ---- */

@@ -10,7 +10,7 @@
 #include "base/random.h"
 #endif
 
-#define TY_SMALL_MEAN 10 /* below it, counting up is quick, and Hoermann's constants do not hold */
+#define TY_SMALL_MEAN 32 /* below it, counting up is quicker; Hoermann's constants hold from 10 */
 
 typedef struct {
     uint64_t key, drawn;
@@ -40,13 +40,13 @@ TY_SPECIAL double ty_log_gamma_draw(double shape, double seed)
 }
 
 /* The count at which the sum of probabilities passes u. From k to k + 1 they change by (a - b k) / (k + 1).
- */
+ * Both sides are kept times k!, which spares the division. */
 TY_SPECIAL double ty_count_up(double u, double probability, double a, double b)
 {
     double k = 0;
-    for (; u > probability && probability > 0 && a > b * k; k++) {
-        u -= probability;
-        probability *= (a - b * k) / (k + 1);
+    for (; u > probability && u < INFINITY && a > b * k; k++) {
+        u = (u - probability) * (k + 1);
+        probability *= a - b * k;
     }
     return k;
 }

@@ -59,6 +59,17 @@ TY_SPECIAL double ty_digamma(double x)
     return log(w) - 0.5 * v - series - steps / divisor - reflection;
 }
 
+/* For a positive x, in the same way. Gradients of entropies and divergences need it often. */
+TY_SPECIAL double ty_trigamma(double x, double tolerance)
+{
+    double steps = 0, divisor = 1;
+    for (double far = tolerance > TY_DOUBLE_TOLERANCE ? 4 : 14; x < far; x++)
+        steps = steps * (x * x) + divisor, divisor *= x * x;
+    double v = 1 / x, r = v * v;
+    double tail = 1.0 / 30 - r * (5.0 / 66 - r * (691.0 / 2730 - r * (7.0 / 6)));
+    return v + r * (0.5 + v * (1.0 / 6 - r * (1.0 / 30 - r * (1.0 / 42 - r * tail)))) + steps / divisor;
+}
+
 TY_SPECIAL double ty_inverse_power(double x, double s)
 {
     if (s > 16 || s != floor(s))
@@ -111,6 +122,8 @@ TY_SPECIAL double ty_polygamma(double x, double order, double tolerance)
 {
     if (order == 0)
         return ty_digamma(x);
+    if (order == 1 && x > 0)
+        return ty_trigamma(x, tolerance);
     double factor = 1;
     for (int k = 2; k <= order && fabs(factor) < INFINITY; k++)
         factor *= -k;

@@ -11,7 +11,8 @@ static ty_status scan(ty_execution *execution, ty_scan_arguments a, ty_dtype dty
     const int threads = 128;
     int64_t lanes = a.inner == 1 && a.length > 16 ? 32 : 1, lines = a.outer * a.inner;
     int64_t filling = (int64_t)1024 * ty_gpu_of(execution->device)->multiprocessors / (lines * lanes);
-    int64_t shortest = (kind == TY_SCAN_LOGSUMEXP ? 16 : 32) * lanes; /* its steps wait longer for each other */
+    int64_t shortest =
+        (kind == TY_SCAN_LOGSUMEXP ? 16 : 32) * lanes; /* its steps wait longer for each other */
     a.chunk = filling < 4 || a.length <= 2 * shortest ? a.length
                                                       : ty_ceil_div(a.length, filling * shortest) * shortest;
     a.chunks = ty_ceil_div(a.length, a.chunk);

@@ -3,6 +3,18 @@
 
 #include "draws.h"
 
+// The power series has no negative term, so float32 serves it.
+template <int ORDER> DEVICE float scaled_bessel(float x)
+{
+    if (!(fabsf(x) <= 11))
+        return ty_scaled_bessel(x, ORDER, TY_FLOAT_TOLERANCE);
+    float sum = 1;
+#pragma unroll
+    for (int k = 18; k > 0; k--)
+        sum = 1 + x * x * (0.25F / (k * (k + ORDER))) * sum;
+    return (ORDER ? x / 2 : 1) * expf(-fabsf(x)) * sum;
+}
+
 // clang-format off
 #define FOR_REALS(name, parameters, of_float, of_double) \
     DEVICE float op_##name parameters(float) { return of_float; } \
@@ -19,7 +31,8 @@ LIBRARY_UNARY(log10) LIBRARY_UNARY(sin) LIBRARY_UNARY(cos) LIBRARY_UNARY(tan) LI
 LIBRARY_UNARY(acos) LIBRARY_UNARY(atan) LIBRARY_UNARY(sinh) LIBRARY_UNARY(cosh) LIBRARY_UNARY(tanh)
 LIBRARY_UNARY(asinh) LIBRARY_UNARY(acosh) LIBRARY_UNARY(atanh) LIBRARY_UNARY(erf) LIBRARY_UNARY(erfc)
 LIBRARY_UNARY(lgamma) LIBRARY_UNARY(erfcx)
-SERIES(i0e, ONE, ty_scaled_bessel, a, 0) SERIES(i1e, ONE, ty_scaled_bessel, a, 1)
+FOR_REALS(i0e, ONE, scaled_bessel<0>(a), ty_scaled_bessel(a, 0, TY_DOUBLE_TOLERANCE))
+FOR_REALS(i1e, ONE, scaled_bessel<1>(a), ty_scaled_bessel(a, 1, TY_DOUBLE_TOLERANCE))
 SERIES(zeta, TWO, ty_zeta, a, b) SERIES(polygamma, TWO, ty_polygamma, a, b)
 SERIES(igamma, TWO, ty_incomplete_gamma, a, b, TY_GAMMA_LOWER)
 SERIES(igammac, TWO, ty_incomplete_gamma, a, b, TY_GAMMA_UPPER)

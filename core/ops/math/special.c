@@ -18,6 +18,12 @@
     "r = where(tail > 0.25, erf(u) - (1 - 2 * tail), 2 * tail - erfc(u)) * e * e * (" ROOT_TWO_PI " / 2);" \
     "v = v - r / (1 + v * r / 2);"
 
+static ty_tensor *in_own_precision(const ty_value *arg, ty_formula *precise, ty_formula *single)
+{
+    ty_dtype dtype = ty_is_float(arg[0].tensor->dtype) ? arg[0].tensor->dtype : TY_FLOAT32;
+    return ty_evaluate(dtype == TY_FLOAT64 ? precise : single, &(ty_evaluation){arg, 1, dtype}, NULL);
+}
+
 static ty_tensor *erfinv(const ty_value *arg)
 {
 #define ERFINV_GRAD "d_x = g * 0.886226925452758 * exp(y * y)"
@@ -38,8 +44,22 @@ static ty_tensor *erfinv(const ty_value *arg)
         "v * (-0.00367342844 + v * (0.00134934322 + v * (0.000100950558 + v * -0.000200214257)))))));"
         "y = x * where(w < 5, near, where(w == inf, inf, far))",
         ERFINV_GRAD};
-    ty_dtype dtype = ty_is_float(arg[0].tensor->dtype) ? arg[0].tensor->dtype : TY_FLOAT32;
-    return ty_evaluate(dtype == TY_FLOAT64 ? &precise : &single, &(ty_evaluation){arg, 1, dtype}, NULL);
+    return in_own_precision(arg, &precise, &single);
+}
+
+static ty_tensor *ndtri(const ty_value *arg)
+{
+#define NDTRI(turns) \
+    { \
+        "ndtri", "x", "y", \
+            "tail = min(x, 1 - x); t = sqrt(-2 * log(tail)); v = t - (2.515517 + t * (0.802853 + t * " \
+            "0.010328))" \
+            " / (1 + t * (1.432788 + t * (0.189269 + t * 0.001308)));" turns \
+            "size = where(tail == 0, inf, where(x == 0.5, 0, v)); y = where(x < 0.5, -size, size)", \
+            "d_x = g * " ROOT_TWO_PI " * exp(y * y / 2)" \
+    }
+    static ty_formula precise = NDTRI(NDTRI_TURN NDTRI_TURN), single = NDTRI(NDTRI_TURN);
+    return in_own_precision(arg, &precise, &single);
 }
 
 static ty_tensor *polygamma(const ty_value *arg)
@@ -101,12 +121,8 @@ const ty_operator ty_special_operators[] = {
                  "10 / (z + 11 / z))))))))));"
                  "near = where(x < 0, 2 / erfcx(clamp(-t, 0, 9)), exp(-t * t - where(x < 0, 0, y)));"
                  "d_x = g * where(x < -12, far, near / " ROOT_TWO_PI ")"),
-    OF_X("special.ndtri", "The inverse of ndtr: the standard normal distribution's quantile.",
-         "tail = min(x, 1 - x); t = sqrt(-2 * log(tail)); v = t - (2.515517 + t * (0.802853 + t * 0.010328))"
-         " / (1 + t * (1.432788 + t * (0.189269 + t * 0.001308)));" //
-         NDTRI_TURN NDTRI_TURN "size = where(tail == 0, inf, where(x == 0.5, 0, v));"
-         "y = where(x < 0.5, -size, size)",
-         .grad = "d_x = g * " ROOT_TWO_PI " * exp(y * y / 2)", .example = "ty.special.ndtri(ty.rand(3))"),
+    {"special.ndtri", "tensor x", "The inverse of ndtr: the standard normal distribution's quantile.",
+     .run = ndtri, .example = "ty.special.ndtri(ty.rand(3))"},
 
     OF_X("lgamma", "The logarithm of the gamma function's absolute value.", "lgamma(x)"),
     OF_X("digamma", "The derivative of lgamma.", "polygamma(x, 0)"),

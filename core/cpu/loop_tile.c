@@ -25,7 +25,7 @@ static ty_strips widen(const ty_tile_cursor *cursor, const ty_tile_step *step)
     size_t size = ty_dtype_size(step->type);
     if (!source.column_stride)
         ty_tile.spread(home, source.data, cursor->rows, columns, size);
-    else if (columns >= TY_STRIP && !(columns & (columns - 1)))
+    else if (columns >= ty_strip_of(step->type) && !(columns & (columns - 1)))
         return (ty_strips){source.data, (size_t)columns - 1};
     else
         ty_tile.move(&(ty_grid){home, columns, 1}, &source, cursor->rows, columns, size);

@@ -44,6 +44,10 @@ for _, dtype in ipairs({ "uint8", "int8", "int16", "int32" }) do
       support.agree(wanted, ty.compile(narrow)(a, b), what .. ", compiled")
     end
   end
+  for _, columns in ipairs({ 16, 32, 64 }) do
+    local a, row = ty.randint(0, 99, { 40, columns }), ty.randint(0, 99, { columns })
+    same(a:maximum(row):to(dtype), a:to(dtype):maximum(row:to(dtype)), "a repeated row of " .. dtype)
+  end
 end
 
 -- A chain gives the bits that its operators give one by one, whichever operand it holds and whatever it keeps.

@@ -1,258 +1,12 @@
-/* LOOP and EACH: cuts the positions into tiles, and shares those among threads. */
+/* LOOP and EACH: walks over the tiles, and shares them among threads. */
 #include "cpu/chain.h"
 #include "cpu/kernels.h"
-#include "cpu/loop_tile.h"
+#include "cpu/loop_tiling.h"
 #include "cpu/parallel.h"
 
-#include <math.h>
 #include <string.h>
 
 #define STACK_WORKSPACE_BYTES (96 << 10)
-#define SMALL_TILE (TY_TILE / 8)
-#define TRANSPOSING_SIDE 64   /* the columns of a tile */
-#define LARGEST_SCALE 3       /* that of TY_LARGEST_TILE */
-#define TILE_BYTES (16 << 10) /* that the arrays of an enlarged tile may take */
-#define SHORT_ROW 16
-
-/* ---- Tiling ---- */
-
-static bool is_reduced(const ty_tiling *tiling, int dim)
-{
-    return tiling->reduced >> dim & 1;
-}
-
-static int axis_of(const ty_tiling *tiling, int dim)
-{
-    return dim == tiling->rank - 1 ? TY_COLUMNS : dim == tiling->row_dim ? TY_ROWS : TY_OTHER_DIMS;
-}
-
-static int64_t step_along(const ty_tiling *tiling, int dim)
-{
-    return dim == tiling->rank - 1 ? tiling->tile_columns : dim == tiling->row_dim ? tiling->tile_rows : 1;
-}
-
-/* The dimension that is innermost in an operand where the loop's own is not, or -1. */
-static int transposed_dim(const ty_task *task)
-{
-    const ty_loop_parameters *loop = &task->as.loop;
-    for (int i = 0; i < task->input_count + task->output_count; i++) {
-        const ty_operand *operand = &task->operand[i];
-        if (operand->kind != TY_MEMORY || operand->stride[loop->rank - 1] <= 1)
-            continue;
-        for (int d = 0; d < loop->rank - 1; d++)
-            if (operand->stride[d] == 1 && loop->size[d] >= 8)
-                return d;
-    }
-    return -1;
-}
-
-/* Steps cost as much to start as to run on a small tile, so its rows may come from a longer dimension. */
-static int longer_row_dim(const ty_tiling *tiling)
-{
-    int best = tiling->row_dim;
-    int64_t columns = tiling->size[tiling->rank - 1];
-    for (int d = tiling->rank - 2; d >= 0 && tiling->size[best] * columns <= SMALL_TILE; d--)
-        if (tiling->size[d] >= 4 * tiling->size[best])
-            best = d;
-    return best;
-}
-
-static bool only_copies(const ty_task *task)
-{
-    const ty_program *program = task->as.loop.program;
-    const ty_operand *x = task->operand;
-    return program->count == 2 && task->input_count == 1 && !task->as.loop.reduced &&
-           program->code[0].opcode == TY_LOAD && program->code[1].opcode == TY_STORE &&
-           x[0].kind == TY_MEMORY && x[0].dtype == x[1].dtype &&
-           program->code[0].type == ty_math_dtype(x[0].dtype);
-}
-
-static bool has_dense_rows(const ty_task *task)
-{
-    for (int i = 0; i < task->input_count; i++)
-        if (task->operand[i].kind == TY_MEMORY && task->operand[i].stride[task->as.loop.rank - 1] > 1)
-            return false;
-    return true;
-}
-
-static void cut_into_tiles(const ty_task *task, ty_tiling *tiling, int scale)
-{
-    const ty_program *program = task->as.loop.program;
-    int last = tiling->rank - 1, capacity = TY_TILE << scale, widest = capacity;
-    bool keeps_rows = program->indirect_outputs; /* puts keep their order */
-    tiling->row_dim = last - 1;
-    if (tiling->reduced && !is_reduced(tiling, last)) {
-        while (!is_reduced(tiling, tiling->row_dim))
-            tiling->row_dim--;
-        /* Narrower tiles keep a short reduction within one. */
-        int64_t depth = tiling->size[tiling->row_dim];
-        bool is_whole = depth > 0 && depth < SHORT_ROW && (program->stages > 1 || !has_dense_rows(task));
-        for (widest = TY_TILE; is_whole && widest * depth > capacity;)
-            widest /= 2;
-    } else if (!tiling->reduced && last > 0 && !program->indirect_outputs) {
-        int across = transposed_dim(task);
-        if (across >= 0) {
-            tiling->row_dim = across;
-            widest = TY_MAX(TRANSPOSING_SIDE, (int)(capacity / tiling->size[across]) & -TY_STRIP);
-            keeps_rows = true;
-        }
-    }
-    tiling->tile_columns = (int)TY_MAX(1, TY_MIN(tiling->size[last], widest));
-    tiling->tile_rows = 1;
-    if (tiling->row_dim < 0)
-        return;
-    if (!keeps_rows)
-        tiling->row_dim = longer_row_dim(tiling);
-    int rows = TY_MIN(capacity / tiling->tile_columns, TY_TILE), whole = rows;
-    while (whole > 0 && whole * tiling->tile_columns % TY_STRIP) /* whole strips are used where they lie */
-        whole--;
-    int64_t available = TY_MAX(1, tiling->size[tiling->row_dim]);
-    tiling->tile_rows = available <= rows ? (int)available : whole ? whole : rows;
-}
-
-static int variation_of(const ty_tiling *tiling, const ty_operand *operand, bool *within_group)
-{
-    int varies = 0;
-    for (int d = 0; d < tiling->rank; d++)
-        if (operand->stride[d] && (tiling->size[d] != 1 || !tiling->reduced)) {
-            varies |= axis_of(tiling, d);
-            *within_group |= is_reduced(tiling, d);
-        }
-    return varies;
-}
-
-static const ty_operand *operand_at(const ty_tiling *tiling, const ty_program *program, int i)
-{
-    return i < program->input_count ? &tiling->inputs[i] : &tiling->outputs[i - program->input_count];
-}
-
-static bool is_small(const ty_tiling *tiling, const ty_operand *position)
-{
-    double reach = fabs((double)position->offset);
-    for (int d = 0; d < tiling->rank; d++)
-        reach += fabs((double)position->stride[d] * (double)tiling->size[d]);
-    return reach < 0x1p24;
-}
-
-/* As a part of complex numbers is. */
-static bool is_every_other(const ty_tiling *tiling, const ty_operand *x)
-{
-    return x->stride[tiling->rank - 1] == 2 && tiling->tile_columns >= TY_STRIP &&
-           (tiling->tile_rows == 1 || x->stride[tiling->row_dim] == 2L * tiling->tile_columns);
-}
-
-static void describe_dtypes(const ty_tiling *tiling, ty_plan_key *key)
-{
-    const ty_program *program = key->program;
-    bool has_masks = false;
-    for (int i = 0; i < program->input_count + program->output_count; i++) {
-        const ty_operand *x = operand_at(tiling, program, i);
-        ty_dtype dtype = x->kind == TY_MEMORY ? x->dtype : x->kind == TY_POSITION ? TY_INT64 : TY_NO_DTYPE;
-        key->dtype[i] = (uint8_t)(x->kind == TY_POSITION && is_small(tiling, x) ? TY_SMALL_POSITION : dtype);
-        has_masks |= dtype == TY_BOOL;
-        if (i < program->input_count && ty_type_slot(dtype) > ty_type_slot(TY_INT64))
-            key->lanes = (uint8_t)(ty_type_slot(dtype) > ty_type_slot(key->lanes) ? dtype : key->lanes);
-    }
-    key->lanes = key->lanes || !has_masks ? key->lanes : TY_UINT8;
-    if (key->lanes && !ty_product(tiling->size, tiling->rank)) /* the extremes of nothing are int64's */
-        key->lanes = TY_NO_DTYPE;
-    for (int i = 0; i < program->input_count; i++) {
-        const ty_operand *x = &tiling->inputs[i];
-        if (key->dtype[i] == TY_FLOAT32 && !(program->indirect_inputs >> i & 1) && is_every_other(tiling, x))
-            key->dtype[i] = TY_PAIRS;
-        if (x->kind == TY_NUMBER && x->dtype == TY_INT64)
-            key->dtype[i] = x->integer == 1                         ? TY_ONE
-                            : ty_lanes_hold(key->lanes, x->integer) ? TY_SMALL_NUMBER
-                                                                    : 0;
-    }
-}
-
-static void describe(const ty_tiling *tiling, const ty_program *program, ty_plan_key *key)
-{
-    *key =
-        (ty_plan_key){.program = program, .shape = tiling->tile_rows > 1 ? TY_ROWS | TY_COLUMNS : TY_COLUMNS};
-    describe_dtypes(tiling, key);
-    key->has_whole_strips =
-        tiling->tile_rows > 1 && (tiling->tile_columns | tiling->size[tiling->rank - 1]) % TY_STRIP == 0;
-    for (int d = 0; d < tiling->rank; d++) {
-        key->axes |= (uint8_t)axis_of(tiling, d);
-        if (is_reduced(tiling, d)) {
-            key->reduced |= (uint8_t)axis_of(tiling, d);
-            key->swept |= tiling->size[d] == 0 || tiling->size[d] > step_along(tiling, d);
-        }
-    }
-    for (int i = 0; i < program->input_count; i++) {
-        bool within_group = false;
-        if (program->read_inputs >> i & 1 && tiling->inputs[i].kind != TY_NUMBER)
-            key->operand[i] = (uint8_t)variation_of(tiling, &tiling->inputs[i], &within_group);
-    }
-    for (int j = 0; j < program->output_count; j++) {
-        const void *data = ty_operand_data(&tiling->outputs[j]);
-        bool within_group = !tiling->reduced;
-        if (tiling->reduced)
-            variation_of(tiling, &tiling->outputs[j], &within_group);
-        key->operand[program->input_count + j] = within_group ? 0 : TY_NOTE;
-        for (int i = 0; i < program->input_count; i++)
-            if (ty_operand_data(&tiling->inputs[i]) == data && key->operand[i] < TY_NOTE)
-                key->operand[i] += (uint8_t)((j + 1) * TY_NOTE);
-    }
-}
-
-static const ty_tile_plan *plan_tiles(const ty_task *task, ty_tiling *tiling, int scale)
-{
-    cut_into_tiles(task, tiling, scale);
-    ty_plan_key key;
-    describe(tiling, task->as.loop.program, &key);
-    key.scale = (uint8_t)(tiling->only_copies ? 0 : scale);
-    return ty_plan_for(&key);
-}
-
-/* For each position of a tile, with the operands that have to be copied. */
-static int bytes_kept(const ty_task *task, const ty_tiling *tiling, const ty_tile_plan *plan)
-{
-    int bytes = plan->tile_bytes;
-    for (int i = 0; i < task->input_count + task->output_count; i++) {
-        const ty_operand *x = &task->operand[i];
-        if (plan->key.dtype[i] == TY_PAIRS)
-            continue;
-        int64_t across = x->stride[tiling->rank - 1],
-                down = tiling->tile_rows > 1 ? x->stride[tiling->row_dim] : 0;
-        if (x->kind == TY_POSITION ? across && down
-                                   : across > 1 || (across && down && down != tiling->tile_columns))
-            bytes += x->kind == TY_POSITION ? 8 : (int)ty_dtype_size(x->dtype);
-    }
-    return bytes;
-}
-
-/* Each step takes some time to start, so a loop that keeps little in its workspace gets larger tiles. So does
- * one whose groups then fit a tile, since sweeps would repeat its work. */
-static const ty_tile_plan *choose_tiles(const ty_task *task, ty_tiling *tiling)
-{
-    const ty_loop_parameters *loop = &task->as.loop;
-    const ty_tile_plan *plan = plan_tiles(task, tiling, tiling->only_copies ? LARGEST_SCALE : 0);
-    int64_t positions = ty_product(loop->size, loop->rank), group = 1;
-    if (!plan || tiling->only_copies || positions <= TY_TILE || loop->program->indirect_outputs)
-        return plan;
-    for (int d = 0; d < loop->rank; d++)
-        group *= is_reduced(tiling, d) ? loop->size[d] : 1;
-    unsigned last = 1U << (loop->rank - 1);
-    bool fills_tile = loop->reduced == last || (loop->reduced == (last | last >> 1) && !plan->widens_rows);
-    bool joins_sweeps = plan->key.swept && plan->passes > 3 && fills_tile && group <= TY_LARGEST_TILE;
-    int scale = 0, bytes = bytes_kept(task, tiling, plan);
-    for (int64_t next = 2L * TY_TILE; scale < LARGEST_SCALE; scale++, next *= 2) {
-        bool can_be_shared = plan->nanoseconds * (double)next < 1500 || positions >= 32 * next;
-        if (joins_sweeps ? next / 2 >= group
-                         : bytes * next > TILE_BYTES || !can_be_shared || positions < 2 * next)
-            break;
-    }
-    ty_tiling larger = *tiling;
-    const ty_tile_plan *other = scale ? plan_tiles(task, &larger, scale) : plan;
-    if (other && !joins_sweeps &&
-        (other->widens_rows > plan->widens_rows || bytes_kept(task, &larger, other) > bytes))
-        return plan;
-    *tiling = larger;
-    return other;
-}
 
 /* ---- Walking. `dims` is the set of dimensions to move along. ---- */
 
@@ -268,9 +22,9 @@ static int64_t count_tiles(const ty_tiling *tiling, unsigned dims)
     int64_t count = 1;
     for (int d = 0; d < tiling->rank; d++)
         if (dims >> d & 1)
-            count *= tiling->size[d] <= step_along(tiling, d)
+            count *= tiling->size[d] <= ty_step_along(tiling, d)
                          ? tiling->size[d] > 0
-                         : ty_divide_up(tiling->size[d], step_along(tiling, d));
+                         : ty_divide_up(tiling->size[d], ty_step_along(tiling, d));
     return count;
 }
 
@@ -295,7 +49,7 @@ static void seek(ty_tile_cursor *cursor, unsigned dims, int64_t tile)
         if (!(dims >> d & 1))
             continue;
         int64_t count = tile ? count_tiles(tiling, 1U << d) : 0;
-        cursor->at[d] = count ? tile % count * step_along(tiling, d) : 0;
+        cursor->at[d] = count ? tile % count * ty_step_along(tiling, d) : 0;
         tile = count ? tile / count : 0;
     }
     measure(cursor);
@@ -308,10 +62,10 @@ static int advance(ty_tile_cursor *cursor, unsigned dims)
     int moved = 0;
     for (int i = tiling->rank - 1; i >= 0; i--) {
         int d = walked_dim(tiling, i);
-        if (!(dims >> d & 1) || tiling->size[d] <= step_along(tiling, d))
+        if (!(dims >> d & 1) || tiling->size[d] <= ty_step_along(tiling, d))
             continue;
-        moved |= axis_of(tiling, d);
-        cursor->at[d] += step_along(tiling, d);
+        moved |= ty_axis_of(tiling, d);
+        cursor->at[d] += ty_step_along(tiling, d);
         if (cursor->at[d] < tiling->size[d])
             break;
         cursor->at[d] = 0;
@@ -459,7 +213,7 @@ static ty_status run_in_tiles(const ty_task *task, bool copies, ty_execution *ex
                 {task->operand, task->operand + task->input_count, loop->size, loop->rank, loop->reduced}};
     ty_tiling *tiling = &work.tiling;
     tiling->only_copies = copies;
-    work.plan = choose_tiles(task, tiling);
+    work.plan = ty_choose_tiles(task, tiling);
     if (!work.plan)
         return ty_failure();
     work.tiles = count_tiles(tiling, ~loop->reduced);
@@ -474,7 +228,7 @@ static ty_status run_in_tiles(const ty_task *task, bool copies, ty_execution *ex
     double cost = (copies ? 0.12 : work.plan->nanoseconds) * tiling->tile_rows * tiling->tile_columns + 50;
     int workers = tiles > 1 ? ty_workers_for(tiles, cost) : 1;
     work.shared_sweeps = workers > 1 && work.tiles < 8L * workers && work.sweep_tiles >= 4L * workers &&
-                         (work.tiles % workers || !is_reduced(tiling, loop->rank - 1));
+                         (work.tiles % workers || !ty_is_reduced(tiling, loop->rank - 1));
     if (!work.shared_sweeps)
         workers = (int)TY_MIN(workers, work.tiles);
     ty_work_queue queue;
@@ -487,11 +241,23 @@ static ty_status run_in_tiles(const ty_task *task, bool copies, ty_execution *ex
     return run_job(&work, workers, run_loop_share, execution);
 }
 
+/* ---- Loops that are better run as others ---- */
+
+static bool only_copies(const ty_task *task)
+{
+    const ty_program *program = task->as.loop.program;
+    const ty_operand *x = task->operand;
+    return program->count == 2 && task->input_count == 1 && !task->as.loop.reduced &&
+           program->code[0].opcode == TY_LOAD && program->code[1].opcode == TY_STORE &&
+           x[0].kind == TY_MEMORY && x[0].dtype == x[1].dtype &&
+           program->code[0].type == ty_math_dtype(x[0].dtype);
+}
+
 /* Vectors run badly along a short reduction, so it changes places with the dimension before. */
 static bool has_short_groups(const ty_loop_parameters *loop)
 {
     int last = loop->rank - 1;
-    return last > 0 && loop->reduced == 1U << last && loop->size[last] < SHORT_ROW &&
+    return last > 0 && loop->reduced == 1U << last && loop->size[last] < TY_SHORT_ROW &&
            loop->size[last - 1] >= 2L * TY_STRIP && !loop->program->indirect_outputs &&
            !loop->program->checks;
 }
@@ -583,7 +349,7 @@ bool ty_prepare_loop_parts(const ty_task *task, ty_loop_in_parts *loop)
     loop->tiling = (ty_tiling){task->operand, task->operand + task->input_count,           shape->size,
                                .rank = 2,     .tile_rows = (int)TY_MIN(shape->size[0], 2), .tile_columns = 1};
     ty_plan_key key;
-    describe(&loop->tiling, shape->program, &key);
+    ty_describe_tiling(&loop->tiling, shape->program, &key);
     loop->plan = ty_plan_for(&key);
     return loop->plan && loop->plan->workspace_bytes <= STACK_WORKSPACE_BYTES;
 }
@@ -648,7 +414,7 @@ static ty_status gather_groups(job *work)
     for (work->first_group = work->end_group; work->end_group < each->groups; work->end_group++) {
         ty_tiling tiling = group_tiling(work->task, work->end_group);
         ty_plan_key key;
-        describe(&tiling, each->program, &key);
+        ty_describe_tiling(&tiling, each->program, &key);
         const ty_tile_plan *plan = ty_plan_for(&key);
         if (!plan)
             return ty_failure();

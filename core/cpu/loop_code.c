@@ -219,6 +219,17 @@ static int value_as(rewriter *r, int i, ty_dtype type)
     return known->converted;
 }
 
+static bool is_float_truth(const rewriter *r, int i)
+{
+    return r->facts[i].is_truth && r->code[r->facts[i].value].type == TY_FLOAT32;
+}
+
+static bool is_loaded_integer(const rewriter *r, int i)
+{
+    return ty_is_load(r->old[i].opcode) && r->old[i].type == TY_INT64 &&
+           !ty_is_float(r->code[r->facts[i].value].type);
+}
+
 static int value_to_write(rewriter *r, int i, ty_dtype dtype)
 {
     const fact *known = &r->facts[i];
@@ -228,7 +239,9 @@ static int value_to_write(rewriter *r, int i, ty_dtype dtype)
     if (dtype == TY_BOOL && held == r->key->lanes && own == TY_INT64)
         return known->is_truth && ty_dtype_size(held) == 1 ? known->value
                                                            : conversion(r, known->value, dtype);
-    return conversion(r, known->is_truth && held == TY_FLOAT32 ? known->value : value_as(r, i, own), dtype);
+    bool is_exact =
+        is_float_truth(r, i) || (is_loaded_integer(r, i) && ty_type_slot(dtype) >= 0 && ty_is_float(dtype));
+    return conversion(r, is_exact ? known->value : value_as(r, i, own), dtype);
 }
 
 static bool loads(const rewriter *r, int i, int kind)
@@ -248,11 +261,6 @@ static bool compares_as_floats(const rewriter *r, const ty_instruction *in)
         if (ty_dtype_size(r->key->dtype[program->input_count + j]) > 4)
             return false;
     return !program->indirect_inputs && !program->indirect_outputs;
-}
-
-static bool is_float_truth(const rewriter *r, int i)
-{
-    return r->facts[i].is_truth && r->code[r->facts[i].value].type == TY_FLOAT32;
 }
 
 /* `&&` and `||` of such a mask stay in its chain. */
@@ -282,9 +290,7 @@ static int rewritten(rewriter *r, int i)
         return held == TY_FLOAT32 || (held == TY_BOOL && in.type == TY_INT64)
                    ? a->value
                    : value_as(r, in.a, runs_in_lanes(r, i) ? lanes : in.type);
-    bool is_as_loaded = in.a != NONE && ty_is_load(r->old[in.a].opcode) && !ty_is_float(held) &&
-                        r->old[in.a].type == TY_INT64;
-    if (in.opcode == TY_CONVERT && is_as_loaded)
+    if (in.opcode == TY_CONVERT && is_loaded_integer(r, in.a))
         return conversion(r, a->value, in.type);
     if (in.opcode == TY_CONVERT && is_float_truth(r, in.a))
         return in.type == TY_INT64 ? a->value : value_as(r, in.a, in.type);

@@ -61,8 +61,6 @@ CONVERTER(flag_to_i16, int16_t, uint8_t, v != 0)
 CONVERTER(flag_to_i32, int32_t, uint8_t, v != 0)
 CONVERTER(i16_to_flag, uint8_t, int16_t, v != 0)
 CONVERTER(i32_to_flag, uint8_t, int32_t, v != 0)
-CONVERTER(small_f32_to_i64, int64_t, float, (int32_t)v)
-CONVERTER(small_f32_to_i16, int16_t, float, (int32_t)v)
 CONVERTER(small_i64_to_f32, float, int64_t, (int32_t)v)
 
 static void widen_halves(void *to, const void *from, size_t count)
@@ -109,16 +107,24 @@ static bool fit_32_bits(const float *values, size_t count)
     return !large;
 }
 
-static void f32_to_integers(void *to, const void *from, size_t count)
-{
-    (fit_32_bits(from, count) ? small_f32_to_i64 : f32_to_i64)(to, from, count);
-}
+// NOLINTBEGIN(bugprone-macro-parentheses): T is a type
+#define TRUNCATION(name, T) \
+    CONVERTER(small_f32_to_##name, T, float, (int32_t)v) \
+    static void truncate_to_##name(void *to, const void *from, size_t count) \
+    { \
+        (fit_32_bits(from, count) ? small_f32_to_##name : f32_to_##name)(to, from, count); \
+    }
+// NOLINTEND(bugprone-macro-parentheses)
+TRUNCATION(u8, uint8_t)
+TRUNCATION(i8, int8_t)
+TRUNCATION(i16, int16_t)
+TRUNCATION(i32, int32_t)
+TRUNCATION(i64, int64_t)
 
-static void f32_to_shorts(void *to, const void *from, size_t count)
-{
-    (fit_32_bits(from, count) ? small_f32_to_i16 : f32_to_i16)(to, from, count);
-}
-
+#define TO_INTEGER(name) \
+    { \
+        truncate_to_##name, f64_to_##name, i64_to_##name \
+    }
 #define FROM(name) \
     { \
         name##_to_f32, name##_to_f64, name##_to_i64 \
@@ -139,16 +145,16 @@ void TY_SIMD(ty_install_conversions)(ty_tile_kernels *table)
         [TY_INT64] = {integers_to_f32, i64_to_f64, i64_to_i64},
         [TY_BFLOAT16] = FROM(bf16),
         [TY_FLOAT16] = {widen_halves, f16_to_f64, f16_to_i64},
-        [TY_FLOAT32] = {f32_to_f32, f32_to_f64, f32_to_integers},
+        [TY_FLOAT32] = {f32_to_f32, f32_to_f64, truncate_to_i64},
         [TY_FLOAT64] = FROM(f64),
     };
     static ty_converter *const stores[TY_DTYPE_COUNT][TY_TYPE_SLOTS] = {
         [TY_BOOL] = {f32_to_flag, f64_to_flag, i64_to_flag, flag_to_u8, flag_to_u8, i16_to_flag, i32_to_flag},
-        [TY_UINT8] = TO(u8),
-        [TY_INT8] = TO(i8),
-        [TY_INT16] = {f32_to_shorts, f64_to_i16, i64_to_i16},
-        [TY_INT32] = TO(i32),
-        [TY_INT64] = TO(i64),
+        [TY_UINT8] = TO_INTEGER(u8),
+        [TY_INT8] = TO_INTEGER(i8),
+        [TY_INT16] = TO_INTEGER(i16),
+        [TY_INT32] = TO_INTEGER(i32),
+        [TY_INT64] = TO_INTEGER(i64),
         [TY_BFLOAT16] = TO(bf16),
         [TY_FLOAT16] = {narrow_to_halves, f64_to_f16, i64_to_f16},
         [TY_FLOAT32] = TO(f32),

@@ -20,9 +20,35 @@ TY_INLINE void copy_rows_in_pieces(ty_grid to, ty_grid from, int rows, size_t by
         copy_in_pieces(to.data, from.data, bytes, piece);
 }
 
-/* Here strides count bytes. */
+/* Reverses the order of short rows that adjoin, such as an image's pixels, 16 bytes at a time.
+ * Returns how many rows it has done. */
+static int mirror_rows(char *to, const char *from, int rows, int bytes)
+{
+    int done = 0;
+#ifdef TY_INTRINSIC
+    char order[16];
+    for (int i = 0, start = 16 - bytes; i < 16; start -= bytes)
+        for (int k = 0; k < bytes && i < 16; k++)
+            order[i++] = (char)TY_MAX(start + k, 0);
+    for (int step = 16 / bytes; (rows - done) * bytes >= 16; done += step) {
+        __m128i latest = _mm_loadu_si128((const __m128i *)(from - (ptrdiff_t)(done - 1) * bytes - 16));
+        _mm_storeu_si128((__m128i *)(to + (ptrdiff_t)done * bytes),
+                         _mm_shuffle_epi8(latest, _mm_loadu_si128((const __m128i *)order)));
+    }
+#else
+    (void)to, (void)from, (void)rows, (void)bytes;
+#endif
+    return done;
+}
+
+/* Strides count bytes. */
 TY_INLINE void copy_rows(ty_grid to, ty_grid from, int rows, size_t bytes)
 {
+    if (bytes && bytes < 8 && rows > 16 && to.row_stride == (int64_t)bytes &&
+        from.row_stride == -to.row_stride) {
+        int done = mirror_rows(to.data, from.data, rows, (int)bytes);
+        to.data += done * to.row_stride, from.data += done * from.row_stride, rows -= done;
+    }
     if (bytes > LONGEST_OWN_COPY)
         for (int i = 0; i < rows; i++)
             memcpy(to.data + i * to.row_stride, from.data + i * from.row_stride, bytes);

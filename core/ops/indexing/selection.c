@@ -152,6 +152,7 @@ static ty_tensor *one_hot(const ty_value *arg)
                                  .inputs = "#x #class #classes #origin",
                                  .outputs = "y",
                                  .body = "y = label(x, classes, origin) == class"};
+    static ty_formula mark = {"one_hot", "#x #classes #origin", "y", "put(y, label(x, classes, origin), 1)"};
     ty_tensor *labels = arg[0].tensor;
     if (ty_require_integer(labels, "x"))
         return ty_placeholder();
@@ -161,6 +162,15 @@ static ty_tensor *one_hot(const ty_value *arg)
                          "num_classes must be positive, and given if x is empty; got %" PRId64,
                          arg[1].integer);
     ty_shape shape = ty_spliced(ty_shape_of(labels), labels->rank, 0, &classes, 1);
+    if (ty_is_cpu(labels->device) && !ty_this_thread()->recorder &&
+        !ty_is_sample(labels)) { /* no reader can fuse */
+        ty_tensor *y = ty_full(labels->device, TY_INT64, shape.size, shape.rank, ty_integer_value(0));
+        ty_evaluate(&mark,
+                    &(ty_evaluation){TY_INPUTS(labels, classes, ty_origin()), TY_INT64,
+                                     .into = {TY_OP("select", y, -1, 0)}},
+                    NULL);
+        return y;
+    }
     return ty_evaluate(&formula,
                        &(ty_evaluation){TY_INPUTS(TY_OP("unsqueeze", labels, -1),
                                                   ty_positions_along(0, classes, 0, 1), classes, ty_origin()),

@@ -1,6 +1,5 @@
 /* Preloaded into JAX by `tool/bench --avx2`. XLA's library of matmuls has no setting for the instruction set,
  * so this traps its CPUID instructions and answers them without AVX-512. */
-#define _GNU_SOURCE
 #include <asm/prctl.h>
 #include <cpuid.h>
 #include <signal.h>

@@ -204,7 +204,9 @@ local function run_jax(workload)
   local words = { python, folder .. "/peer_jax.py" }
   local library = options.avx2 and os.tmpname()
   if library then
-    os.execute(shell_command({ "cc", "-shared", "-fPIC", "-o", library, folder .. "/hide_avx512.c" }))
+    os.execute(
+      shell_command({ "cc", "-D_GNU_SOURCE", "-shared", "-fPIC", "-o", library, folder .. "/hide_avx512.c" })
+    )
     words = { "env", "LD_PRELOAD=" .. library, unpack(words) }
   end
   measure("jax", workload, words)

@@ -290,7 +290,7 @@ static ty_status convolve(job *work, int workers, ty_execution *execution)
     TY_TRY(
         ty_scratch(execution, (size_t)(workers * work->room_floats) * sizeof(float), (void **)&work->rooms));
     TY_TRY(ty_scratch(execution, (size_t)(POINTS * filter_floats) * sizeof(float), (void **)&work->filters));
-    int packers = ty_workers_for(panels, 8.0 * (double)(work->depth * TY_BLOCK_COLUMNS));
+    int packers = ty_workers_for(panels, 8.0 * (double)filter_floats / (double)panels);
     ty_parallel_pieces(panels, TY_MIN(packers, workers), 1, transform_filters, work);
     int64_t items = ty_divide_up(work->tiles, work->batch) * work->bands;
     ty_parallel_pieces(items, (int)TY_MIN(items, workers), 1, convolve_items, work);

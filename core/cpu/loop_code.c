@@ -11,6 +11,16 @@
 
 /* ---- Whole formulas ---- */
 
+/* Whether another instruction, such as its gradient, reads the distribution function inside a GELU. */
+static bool shares_normal_cdf(const ty_program *program, const ty_instruction *code, int product)
+{
+    int factor = code[code[product].a].index == TY_WHOLE_NORMAL_CDF ? code[product].a : code[product].b;
+    for (const ty_instruction *in = program->code; in < program->code + program->count; in++)
+        if (in != program->code + product && (in->a == factor || in->b == factor || in->c == factor))
+            return true;
+    return false;
+}
+
 /* Common activations take one step, whose operation goes in `index`, in place
  * of one for each instruction. */
 static void find_whole_formulas(const ty_program *program, ty_instruction *code)
@@ -30,7 +40,8 @@ static void find_whole_formulas(const ty_program *program, ty_instruction *code)
         for (int k = 0; k < TY_COUNT(formulas) && !code[i].index; k++)
             if (code[i].opcode == formulas[k].last && seen[formulas[k].needed] &&
                 code[i].type == TY_FLOAT32 &&
-                ty_matches(program, i, formulas[k].names, formulas[k].text, found)) {
+                ty_matches(program, i, formulas[k].names, formulas[k].text, found) &&
+                !(formulas[k].operation == TY_WHOLE_EXACT_GELU && shares_normal_cdf(program, code, i))) {
                 code[i].index = (uint8_t)formulas[k].operation;
                 code[i].a = (int16_t)found[0];
                 code[i].b = (int16_t)found[1];

@@ -70,6 +70,7 @@ end
 -- Compiled, the activation, its gradient, the residual and the biases' gradients all join a matmul.
 local activations = {
   relu = F.relu,
+  exact_gelu = F.gelu,
   gelu = function(x)
     return F.gelu(x, { approximate = "tanh" })
   end,

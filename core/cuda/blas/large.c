@@ -221,8 +221,10 @@ static double cost_of(const ty_task *task, const ending *e, int width)
 {
     static const double slowdown[] = {1.8, 1.15, 1.03, 1}; /* a narrow tile reads more for its products */
     int64_t clusters = cluster_count(task, e, width), boxes = width / LINE;
+    /* Beside the widest tile and several sums, too few of a residual block's rows can be on their way. */
+    bool waits_for_memory = e->sums > 1 && e->saved_bytes > 4;
     if (!clusters || !rows_at_once(e, width) || boxes % ty_product_count(task) || (e->summed && boxes == 3) ||
-        (e->passes_floats && boxes > 2))
+        ((e->passes_floats || waits_for_memory) && boxes > 2))
         return INFINITY;
     double length = (double)ty_matmul_length(task),
            finishing = TERMS_AN_INSTRUCTION * e->instructions / (double)ty_product_count(task);

@@ -5,7 +5,7 @@
 // whole tap.
 // TURNED, the weight is that of the convolution the other way, whose gradients these then are.
 //
-// sample: stem_conv THREADS=128 DTYPE=TY_BFLOAT16 INPUTS=3 OUTPUTS=64 WIDE=64 HEIGHT=7 WIDTH=7 DOWN=2 ACROSS=2 TALL=16 TURNED=0 SPAN=2 BLOCKS_PER_MULTIPROCESSOR=2 OLDEST=80
+// sample: stem_conv THREADS=256 DTYPE=TY_BFLOAT16 INPUTS=3 OUTPUTS=64 WIDE=64 HEIGHT=7 WIDTH=7 DOWN=2 ACROSS=2 TALL=16 TURNED=0 SPAN=1 BLOCKS_PER_MULTIPROCESSOR=2 OLDEST=80
 // sample: stem_conv THREADS=256 DTYPE=TY_FLOAT16 INPUTS=1 OUTPUTS=24 WIDE=32 HEIGHT=1 WIDTH=10 DOWN=1 ACROSS=5 TALL=1 TURNED=1 SPAN=1 BLOCKS_PER_MULTIPROCESSOR=3 OLDEST=80
 // sample: stem_conv_partials THREADS=128 DTYPE=TY_BFLOAT16 INPUTS=3 OUTPUTS=64 WIDE=64 HEIGHT=7 WIDTH=7 DOWN=2 ACROSS=2 TALL=16 TURNED=0 SPAN=2 BLOCKS_PER_MULTIPROCESSOR=2 OLDEST=80
 // sample: stem_conv_partials THREADS=256 DTYPE=TY_BFLOAT16 INPUTS=4 OUTPUTS=72 WIDE=64 HEIGHT=3 WIDTH=3 DOWN=1 ACROSS=1 TALL=16 TURNED=0 SPAN=1 BLOCKS_PER_MULTIPROCESSOR=2 OLDEST=80
@@ -87,7 +87,7 @@ struct Fetch {
     }
 };
 
-// ---- The result. A warp takes SPAN pairs of strips, and a step of its sums four taps. ----
+// ---- The result. A warp takes two strips, and a step of its sums four taps. ----
 
 constexpr int STEPS = (TAPS + 3) / 4, EIGHTS = WIDE / 8;
 
@@ -117,7 +117,7 @@ DEVICE void stem_conv(const Arguments &a)
 {
     __shared__ Pixel pixels[PIXELS];
     __shared__ vector<Element, 8> weights[STEPS * EIGHTS / 2 * 32];
-    int first = threadIdx.x / 32 * 2 * SPAN * STRIP + lane_line();
+    int first = threadIdx.x / 32 * 2 * STRIP + lane_line();
     Fetch fetch;
     fetch.start(a, Tile(a, blockIdx.x));
     arrange_weights(a, weights);
@@ -128,17 +128,17 @@ DEVICE void stem_conv(const Arguments &a)
         __syncthreads();
         if (number + gridDim.x < a.tiles)
             fetch.start(a, Tile(a, number + gridDim.x));
-        float sums[4 * SPAN][WIDE / 32][8] = {}; // for each eighth result
+        float sums[4][WIDE / 32][8] = {}; // for each eighth result
 #pragma unroll 1
         for (int step = 0; step < STEPS; step++) {
             int tap = 4 * step + lane_part();
-            Pixel x[4 * SPAN] = {};
-            EACH_OF (r, 4 * SPAN)
+            Pixel x[4] = {};
+            EACH_OF (r, 4)
                 if (tap < TAPS)
                     x[r] = pixels[corner_of(first + 8 * r) + place_of(tap)];
             EACH_OF (pair, EIGHTS / 2) {
                 vector<Element, 8> w = weights[(step * EIGHTS / 2 + pair) * 32 + threadIdx.x % 32];
-                EACH_OF (k, 4 * SPAN) {
+                EACH_OF (k, 4) {
                     int r = k / 2 * 2, eight = 2 * pair + k % 2;
                     float *upper = sums[r][eight / 4] + eight % 4 * 2,
                           *lower = sums[r + 1][eight / 4] + eight % 4 * 2;
@@ -155,7 +155,7 @@ DEVICE void stem_conv(const Arguments &a)
             EACH_OF (k, 8)
                 if (a.bias && output < OUTPUTS)
                     bias[k] = convert<float>(((const Element *)a.bias)[output + k]);
-            EACH_OF (r, 4 * SPAN) {
+            EACH_OF (r, 4) {
                 Element *result = tile.result(a, first + 8 * r);
                 EACH_OF (k, 8)
                     sums[r][run][k] += bias[k];
@@ -169,6 +169,8 @@ DEVICE void stem_conv(const Arguments &a)
 // ---- The weight's gradient. A warp takes SPAN groups of eight taps, and every SHARES-th strip. ----
 
 constexpr int ABREAST = (TAPS + 8 * SPAN - 1) / (8 * SPAN), SHARES = THREADS / 32 / ABREAST; // warps
+
+constexpr int UNROLLED = SPAN > 1 ? 4 : 1; // strips; fewer warps have more registers
 
 // Where the gradient of a result's output lies in shared memory. Four results in a row fall into different
 // banks.
@@ -209,7 +211,7 @@ DEVICE void stem_conv_partials(const Arguments &a)
         fetch.finish(pixels);
         wait_for_copy_groups<0>();
         __syncthreads();
-#pragma unroll 1
+#pragma unroll UNROLLED
         for (int strip = share; strip < STRIPS; strip += SHARES) {
             Pixel x[SPAN][4];
             vector<Element, EIGHTS> g[4];

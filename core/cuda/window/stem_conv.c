@@ -65,8 +65,12 @@ ty_status ty_run_stem_conv(const ty_task *task, ty_execution *execution)
     ty_conv_roles roles = roles_in_kernel(task);
     const int64_t *x = roles.x->size, *y = roles.y->size, *window = roles.weight->size + 2;
     int64_t wide = y[1] > 32 ? 64 : 32, together = wide == 64 ? 2 : 3, slices = ty_ceil_div(y[1], wide);
-    /* A large window is bound by shared memory, so fewer warps each do more with what they load. */
-    int64_t span = wide == 64 && window[0] * window[1] > 32 && x[1] < MOST_INPUTS ? 2 : 1,
+    /* A large window's gradient is bound by shared memory, so fewer warps each do more with what they load.
+     */
+    int64_t span = task->kernel == TY_KERNEL_CONV_WEIGHT_GRAD && wide == 64 && window[0] * window[1] > 32 &&
+                           x[1] < MOST_INPUTS
+                       ? 2
+                       : 1,
             warps = WARPS / span;
     int64_t tiles = x[0] * tiles_along(roles.y, 0) * tiles_along(roles.y, 1);
     const int64_t defines[] = {roles.x->dtype,

@@ -133,6 +133,22 @@ devices.each("compiled attention that is written out", function(device)
     assert.equal(device == "cpu", kernels:find("softmax") ~= nil)
   end)
 
+  it("is fused with a bias for each head and a mask for each window", function()
+    local mask, of_samples = random(2, 1, 9, 12), random(3, 1, 1, 1, 12)
+    for _, last in ipairs({ mask, of_samples }) do
+      assert.not_matches(
+        "softmax",
+        check(function(q, k, v)
+          local function windows(x)
+            return ty.cat({ x, x * 0.5, x:sin() }):view(6, -1, 3, 8):transpose(2, 3)
+          end
+          local scores = (windows(q):matmul(windows(k):transpose(3, 4)) + bias):view(3, 2, 3, 9, 12)
+          return (scores + mask + last):flatten(1, 2):softmax(-1):matmul(windows(v))
+        end)
+      )
+    end
+  end)
+
   it("is fused from einsum, and from products that are the other way round", function()
     assert.not_matches(
       "softmax",

@@ -204,19 +204,32 @@ typedef struct {
     double filler;
 } reading;
 
+/* The number of matrices, in scores of that shape, after which x starts again. */
+static int64_t period_of(const ty_tensor *x, const ty_view *scores)
+{
+    int back = x->rank;
+    while (back > 2 && ty_size(x, -back) == 1)
+        back--;
+    return back > 2 ? ty_product(scores->size + scores->rank - back, back - 2) : 1;
+}
+
 /* x, which broadcasts to the shape `from`, as something that broadcasts to the four sizes of the scores. */
 static ty_tensor *beside_scores(const reading *r, ty_tensor *x, const ty_view *from)
 {
-    int64_t heads = r->size[1], all_heads = r->size[0] * heads, rows = ty_size(x, -2),
-            columns = ty_size(x, -1);
-    bool has_those_heads = from->size[from->rank - 3] == heads;
-    if (ty_numel(x) == rows * columns || (has_those_heads && ty_numel(x) == ty_size(x, -3) * rows * columns))
-        return TY_RESHAPE(x, 1, ty_size(x, -3), rows, columns);
+    int64_t heads = r->size[1], period = period_of(x, from), rows = ty_size(x, -2), columns = ty_size(x, -1);
+    if (period == 1)
+        return TY_RESHAPE(x, 1, 1, rows, columns);
     ty_view shape = *from;
+    bool has_those_heads = shape.size[shape.rank - 3] == heads;
+    for (int d = 0; heads % period == 0 && ty_product(shape.size, shape.rank - 2) > period; d++)
+        shape.size[d] = 1;
     shape.size[shape.rank - 3] = has_those_heads ? ty_size(x, -3) : shape.size[shape.rank - 3];
     shape.size[shape.rank - 2] = rows, shape.size[shape.rank - 1] = columns;
     x = TY_OP("expand", x, ty_integers_value(shape.size, shape.rank));
-    return TY_RESHAPE(x, all_heads / heads, has_those_heads ? ty_size(x, -3) : heads, rows, columns);
+    if (heads % period)
+        return TY_RESHAPE(x, r->size[0], has_those_heads ? shape.size[shape.rank - 3] : heads, rows, columns);
+    x = TY_OP("expand", TY_RESHAPE(x, period, rows, columns), TY_INTS(heads / period, period, rows, columns));
+    return TY_RESHAPE(x, 1, heads, rows, columns);
 }
 
 static ty_tensor *as_heads(const reading *r, ty_tensor *x)
@@ -295,14 +308,30 @@ static bool make_mask(reading *r)
     return !r->hidden || r->filler <= -HIDING;
 }
 
-/* Takes the batch and the heads as the last mask did, or else as the product. */
+/* Takes the batch and the heads as the last mask did, or else as the product. Where that mask repeats from
+ * sample to sample, as that of shifted windows does, a sample's windows all count as heads, so that it need
+ * not be expanded. */
 static void choose_sizes(reading *r, const note *n)
 {
     while (n->before && n->action != ADDITION && n->action != FILLING)
         n = n->before;
     const ty_view *shape = &n->result.view;
+    int64_t matrices = ty_product(shape->size, shape->rank - 2);
+    int64_t period = n->before ? period_of(n->operand[0].tensor, shape) : matrices;
     r->size[1] = shape->rank > 3 ? shape->size[shape->rank - 3] : 1;
-    r->size[0] = ty_product(shape->size, shape->rank - 2) / r->size[1];
+    r->size[1] = period < matrices ? TY_MAX(period, r->size[1]) : r->size[1];
+    r->size[0] = matrices / r->size[1];
+}
+
+/* A GPU's kernels first look through each row of the mask, which takes as long as this many scores written
+ * out. */
+static bool has_costly_mask(const reading *r)
+{
+    enum { SCORES_A_ROW = 256, FEW_ROWS = 1 << 15 };
+    const ty_attention *call = &r->call;
+    int64_t rows = call->mask ? ty_product(call->mask->size, 3) : 0;
+    return !ty_is_cpu(call->q->device) && rows > FEW_ROWS &&
+           rows * SCORES_A_ROW > ty_product(call->q->size, 3) * call->k->size[2];
 }
 
 /* NULL if there is no kernel for it. */
@@ -314,7 +343,7 @@ static ty_tensor *attend(const note *weights, ty_tensor *v)
         r.call.q->dtype != v->dtype || !make_mask(&r))
         return NULL;
     r.call.v = as_heads(&r, v);
-    return ty_failure() ? NULL : ty_fused_attention(&r.call);
+    return ty_failure() || has_costly_mask(&r) ? NULL : ty_fused_attention(&r.call);
 }
 
 /* `written` is the product of the weights and v, or else of their transposes the other way round. */

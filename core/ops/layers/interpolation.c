@@ -39,19 +39,21 @@ static double shift_of(const axis *a)
 #define NEAREST_SOURCE "min(int((real(i) + shift) * scale), last)"
 #define FILTER_AT_D "where(cubic, " TY_CUBIC_AT_D ", max(1 - d, 0))"
 
+#define CENTRE "exact = (real(i) + shift) * scale - shift; centre = where(cubic, exact, max(exact, 0));"
+#define SOURCE_AND_WEIGHT(tap) \
+    "j = floor(centre) - cubic + " tap "; d = abs(j - centre); source = min(max(int(j), 0), last);" \
+    "weight = " FILTER_AT_D
+
 static table forward_table(const axis *a)
 {
     static ty_formula nearest = {.name = "nearest_table",
                                  .inputs = "#i shift scale #last",
                                  .outputs = "source weight",
                                  .body = "source = " NEAREST_SOURCE "; weight = real(i >= 0)"};
-    static ty_formula point = {
-        .name = "interpolation_table",
-        .inputs = "#i #tap shift scale #last cubic a",
-        .outputs = "source weight",
-        .body = "exact = (real(i) + shift) * scale - shift; centre = where(cubic, exact, max(exact, 0));"
-                "j = floor(centre) - cubic + real(tap); d = abs(j - centre);"
-                "source = min(max(int(j), 0), last); weight = " FILTER_AT_D};
+    static ty_formula point = {.name = "interpolation_table",
+                               .inputs = "#i #tap shift scale #last cubic a",
+                               .outputs = "source weight",
+                               .body = CENTRE SOURCE_AND_WEIGHT("real(tap)")};
     /* The filter widens with the scale, and what falls outside the input is left out of the mean. */
     static ty_formula smooth = {
         .name = "antialias_table",
@@ -113,28 +115,56 @@ static table transposed_table(const axis *a)
 
 /* ---- The primitive ---- */
 
+/* x without `dim`, from which a formula reads along it. */
+static ty_tensor *first_along(const ty_tensor *x, int dim)
+{
+    ty_view first = x->view;
+    first.size[dim] = 1;
+    return ty_from_view(&first);
+}
+
+static ty_tensor *empty_result(const ty_tensor *x, int dim, const axis *a)
+{
+    return ty_empty_ordered(x->device, x->dtype, ty_resized(x, dim, a->outputs).size, x->rank, x->stride);
+}
+
+#define ALONG_INPUTS "x #i shift scale #last #step"
+
+static ty_tensor *evaluate_along(ty_formula *formula, ty_tensor *x, int dim, const axis *a)
+{
+    ty_evaluation evaluation = {TY_INPUTS(first_along(x, dim),
+                                          ty_positions_along(0, a->outputs, dim, x->rank), shift_of(a),
+                                          a->scale, a->inputs - 1, x->stride[dim]),
+                                x->dtype, .into = {empty_result(x, dim, a)}};
+    return ty_evaluate(formula, &evaluation, NULL);
+}
+
 /* The nearest table's sources are worked out on the way. Other arithmetic than float32 would round them
  * otherwise. */
 static ty_tensor *copy_nearest(ty_tensor *x, int dim, const axis *a)
 {
-    static ty_formula direct = {"resample", "x #i shift scale #last #step", "y",
-                                "y = at(x, " NEAREST_SOURCE " * step)"};
+    static ty_formula direct = {"resample", ALONG_INPUTS, "y", "y = at(x, " NEAREST_SOURCE " * step)"};
     static ty_formula listed = {"resample", "x #source #step", "y", "y = at(x, source * step)"};
-    ty_view first = x->view, result = x->view;
-    first.size[dim] = 1, result.size[dim] = a->outputs;
-    ty_tensor *y = ty_empty_ordered(x->device, x->dtype, result.size, x->rank, x->stride);
-    if (ty_math_dtype(x->dtype) != TY_FLOAT32) {
-        ty_tensor *sources = ty_vector_along(TY_OP("select", forward_table(a).source, 1, 0), dim, x->rank);
-        return ty_evaluate(
-            &listed,
-            &(ty_evaluation){TY_INPUTS(ty_from_view(&first), sources, x->stride[dim]), x->dtype, .into = {y}},
-            NULL);
+    if (ty_math_dtype(x->dtype) == TY_FLOAT32)
+        return evaluate_along(&direct, x, dim, a);
+    ty_tensor *sources = ty_vector_along(TY_OP("select", forward_table(a).source, 1, 0), dim, x->rank);
+    ty_evaluation evaluation = {TY_INPUTS(first_along(x, dim), sources, x->stride[dim]), x->dtype,
+                                .into = {empty_result(x, dim, a)}};
+    return ty_evaluate(&listed, &evaluation, NULL);
+}
+
+/* Works out each output's row of the table on the way, for a GPU on which a launch costs more than that. */
+static ty_tensor *blend_without_table(ty_tensor *x, int dim, const axis *a)
+{
+#define TERM(tap) \
+    SOURCE_AND_WEIGHT(#tap) "; t" #tap " = where(weight != 0, weight * at(x, source * step), 0);"
+#define BLEND(cubic, terms) \
+    { \
+        "resample", ALONG_INPUTS, "y", "cubic = " #cubic "; a = -0.75;" CENTRE terms \
     }
-    ty_evaluation evaluation = {TY_INPUTS(ty_from_view(&first),
-                                          ty_positions_along(0, a->outputs, dim, x->rank), shift_of(a),
-                                          a->scale, a->inputs - 1, x->stride[dim]),
-                                x->dtype, .into = {y}};
-    return ty_evaluate(&direct, &evaluation, NULL);
+    static ty_formula linear = BLEND(0, TERM(0) TERM(1) "y = t0 + t1");
+    static ty_formula cubic = BLEND(1, TERM(0) TERM(1) TERM(2) TERM(3) "y = t0 + t1 + t2 + t3");
+    return evaluate_along(a->filter == CUBIC ? &cubic : &linear, x, dim, a);
 }
 
 enum { INPUT, DIM, FILTER, INPUTS, OUTPUTS, SCALE, ALIGN_CORNERS, ANTIALIAS, TRANSPOSED };
@@ -159,6 +189,9 @@ static ty_tensor *resample(const ty_value *arg)
         !(a.scale >= 0 && a.scale <= 2 * (double)a.inputs) ||
         x->size[dim] != (transposed ? a.outputs : a.inputs))
         return ty_refuse(TY_ERR_SHAPE, "%s does not fit the sizes and scale given", ty_describe(x).text);
+    bool is_small = ty_numel(x) / x->size[dim] <= (1 << 20) / a.outputs;
+    if (is_small && !copies && !transposed && !a.antialias && !ty_is_cpu(x->device))
+        return blend_without_table(x, dim, &a);
     return copies ? copy_nearest(x, dim, &a)
                   : ty_blend_along(x, dim, transposed ? transposed_table(&a) : forward_table(&a));
 }

@@ -11,26 +11,37 @@
         (name), PAIR, (doc), .dtypes = TY_INTEGRAL, .value = (text) \
     }
 
-static ty_tensor *choose(ty_tensor *condition, ty_value yes, ty_value no, ty_dtype dtype,
-                         const ty_tensor *like)
-{
-    static ty_formula formula = {"where", "condition yes no", "y", "y = where(condition, yes, no)"};
-    return ty_evaluate(&formula, &(ty_evaluation){TY_INPUTS(condition, yes, no), dtype, .like = like}, NULL);
-}
+static ty_formula choice = {"where", "condition yes no", "y", "y = where(condition, yes, no)"};
 
 static ty_tensor *where(const ty_value *arg)
 {
     ty_require_mask(arg[0].tensor, "the condition");
-    return choose(arg[0].tensor, arg[1], arg[2], ty_promote_values(arg + 1, 2), NULL);
+    return ty_evaluate(&choice, &(ty_evaluation){arg, 3, ty_promote_values(arg + 1, 2)}, NULL);
 }
 
-static ty_tensor *masked_fill(const ty_value *arg)
+static ty_tensor *fill_masked(const ty_value *arg, ty_tensor *into)
 {
     ty_tensor *x = arg[0].tensor;
     ty_require_mask(arg[1].tensor, "the mask");
     if (arg[2].kind != TY_TENSOR)
         ty_check_number_fits(arg[2], x->dtype);
-    return choose(arg[1].tensor, arg[2], arg[0], x->dtype, x);
+    ty_evaluation evaluation = {TY_INPUTS(arg[1], arg[2], x), x->dtype, .into = {into}, .like = x};
+    return ty_evaluate(&choice, &evaluation, NULL);
+}
+
+static ty_tensor *masked_fill(const ty_value *arg)
+{
+    return fill_masked(arg, NULL);
+}
+
+static ty_tensor *masked_fill_in_place(const ty_value *arg)
+{
+    ty_tensor *x = arg[0].tensor;
+    if (ty_require_writable(x))
+        return ty_placeholder();
+    if (ty_needs_grad(x) || (arg[2].kind == TY_TENSOR && ty_needs_grad(arg[2].tensor)))
+        return ty_assign(x, TY_VALUE(masked_fill(arg)));
+    return fill_masked(arg, x);
 }
 
 static ty_tensor *bitwise_not(const ty_value *arg)
@@ -67,7 +78,8 @@ const ty_operator ty_logic_operators[] = {
      "x where the condition holds, else other. As a method it is `x:where(condition, other)`.",
      .example = "ty.where(ty.tensor({ true, false }), 1, -1)", .flags = TY_NO_METHOD, .run = where},
     {"masked_fill", "tensor x, tensor mask, operand value", "x, with value where the mask holds.",
-     .flags = TY_IN_PLACE_TOO, .run = masked_fill,
-     .example = "ty.ones(2):masked_fill(ty.tensor({ true, false }), 0)"},
+     .run = masked_fill, .example = "ty.ones(2):masked_fill(ty.tensor({ true, false }), 0)"},
+    {"masked_fill_", "tensor x, tensor mask, operand value", "The in-place form of masked_fill.",
+     .run = masked_fill_in_place, .example = "ty.ones(2):masked_fill_(ty.tensor({ true, false }), 0)"},
     {0},
 };

@@ -8,8 +8,7 @@
 #include <limits.h>
 #include <stdlib.h>
 
-#define MOST_IN_A_CALL 65535    /* some batched routines fail beyond the limit of a grid's second dimension */
-#define MOST_EIGENPROBLEMS 2048 /* each takes 260 KiB of workspace, however small it is */
+#define MOST_IN_A_CALL 65535 /* some batched routines fail beyond the limit of a grid's second dimension */
 #define LARGEST_OWN_SQUARE 96
 #define QR_ELEMENTS_FOR_EACH 32768
 #define THREADS 128
@@ -355,6 +354,18 @@ static ty_status repeated_squaring(job *j)
     return TY_OK;
 }
 
+/* An eigenproblem takes 260 KiB of workspace, however small it is. A call's may be about 1/64 of the memory.
+ */
+static int64_t most_in_a_call(const ty_task *task, int64_t count)
+{
+    enum { FEW = 512 };
+    ty_device_facts facts = {0};
+    if (task->as.linalg.routine != TY_EIGH || count <= FEW)
+        return MOST_IN_A_CALL;
+    ty_cuda_driver.describe(task->device, &facts);
+    return TY_MIN(TY_MAX((int64_t)(facts.total_bytes >> 24), FEW), MOST_IN_A_CALL);
+}
+
 ty_status ty_cuda_linalg(const ty_task *task, ty_execution *execution)
 {
     static ty_status (*const routines[TY_LINALG_ROUTINES])(job *) = {[TY_TRIANGULAR_SOLVE] = triangular_solve,
@@ -375,9 +386,8 @@ ty_status ty_cuda_linalg(const ty_task *task, ty_execution *execution)
     job j = {task,         execution,   task->as.linalg.options, type, data_types[type], data_types[type % 2],
              (int)size[1], (int)size[2]};
     ty_status status = TY_OK;
-    for (; !status && j.first < size[0]; j.first += j.count) {
-        j.count = (int)TY_MIN(size[0] - j.first,
-                              task->as.linalg.routine == TY_EIGH ? MOST_EIGENPROBLEMS : MOST_IN_A_CALL);
+    for (int64_t most = most_in_a_call(task, size[0]); !status && j.first < size[0]; j.first += j.count) {
+        j.count = (int)TY_MIN(size[0] - j.first, most);
         status = routines[task->as.linalg.routine](&j);
     }
     release_host_work(&j);

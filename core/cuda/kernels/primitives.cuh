@@ -3,16 +3,29 @@
 
 #include "draws.h"
 
-// The power series has no negative term, so float32 serves it.
+// A series that starts with 1, from the ratios of its coefficients, which are folded when it is unrolled.
+template <int TERMS, class Ratio> DEVICE float sum_series(float x, Ratio ratio)
+{
+    double coefficient[TERMS] = {1};
+    EACH_OF (k, TERMS - 1)
+        coefficient[k + 1] = coefficient[k] * ratio(k + 1.0);
+    float sum = 0;
+    EACH_OF (k, TERMS)
+        sum = sum * x + (float)coefficient[TERMS - 1 - k];
+    return sum;
+}
+
+// The two series of ty_scaled_bessel. Their terms do not cancel, so float32 serves.
 template <int ORDER> DEVICE float scaled_bessel(float x)
 {
-    if (!(fabsf(x) <= 11))
-        return ty_scaled_bessel(x, ORDER, TY_FLOAT_TOLERANCE);
-    float sum = 1;
-#pragma unroll
-    for (int k = 18; k > 0; k--)
-        sum = 1 + x * x * (0.25F / (k * (k + ORDER))) * sum;
-    return (ORDER ? x / 2 : 1) * expf(-fabsf(x)) * sum;
+    float size = fabsf(x);
+    if (size <= 11)
+        return (ORDER ? x / 2 : 1) * expf(-size) *
+               sum_series<19>(x * x / 4, [](double k) { return 1 / (k * (k + ORDER)); });
+    float root = rsqrtf(size);
+    return (ORDER && x < 0 ? -root : root) * 0.39894228F * sum_series<9>(root * root, [](double k) {
+               return ((2 * k - 1) * (2 * k - 1) - 4 * ORDER) / (8 * k);
+           });
 }
 
 // clang-format off

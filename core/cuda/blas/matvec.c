@@ -7,8 +7,9 @@
 enum { MOST_ROWS = 4, SHORTEST_SUM = 32, LONGEST_SUM = 1 << 15, MOST_BATCHES = 65535, MOST_WARPS = 8 };
 /* Each column reads all the rows again, which with more than a pair only pays while b is small. */
 enum { MOST_ROWS_FOR_LARGE_B = 2, LARGE_B = 4 << 20 };
-/* Vectors of b that a lane has registers for: with one row, and with several. */
-enum { MOST_LOADS = 12, MOST_SHARED_LOADS = 8 };
+/* Vectors of b that a lane holds: of one column with one row, or with several; and of two long columns, which
+ * then share the loads of a. */
+enum { MOST_LOADS = 12, MOST_SHARED_LOADS = 8, MOST_PAIRED_LOADS = 16 };
 /* Every block repeats a prologue, which must fit its threads' registers and cost less than a kernel of its
  * own.
  */
@@ -107,8 +108,11 @@ ty_status ty_run_matvec(const ty_task *task, const ty_groups *groups, ty_executi
     int64_t share = ty_ceil_div(batches * products * b->size[2], ty_gpu_of(task->device)->multiprocessors);
     int64_t depth = 4, columns = 1, warps = share < 32 ? 2 : MOST_WARPS;
     if (specialised) {
-        depth = ty_ceil_div(loads, ty_ceil_div(loads, a->size[1] == 1 ? MOST_LOADS : MOST_SHARED_LOADS));
-        columns = TY_MIN(ty_ceil_div(share, MOST_WARPS), TY_MIN(MOST_LOADS / depth, 4));
+        bool pairs = a->size[1] == 1 && loads > MOST_LOADS && share > MOST_WARPS;
+        depth = ty_ceil_div(loads,
+                            ty_ceil_div(loads, a->size[1] == 1 && !pairs ? MOST_LOADS : MOST_SHARED_LOADS));
+        columns = TY_MIN(ty_ceil_div(share, MOST_WARPS),
+                         TY_MIN((pairs ? MOST_PAIRED_LOADS : MOST_LOADS) / depth, 4));
         warps = TY_MIN(TY_MAX(ty_ceil_div(share, columns), prologue ? loads : 1), MOST_WARPS);
     }
     int64_t teams = TY_MAX(warps / products, 1);

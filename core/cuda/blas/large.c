@@ -7,6 +7,7 @@
 
 #include <math.h>
 #include <stdalign.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "cuda/kernels/large_matmul.h"
@@ -98,8 +99,8 @@ static bool has_usable_factors(const ty_task *task)
 /* ---- The epilogue ---- */
 
 typedef struct {
-    const ty_operand *summed; /* the first of the sums, or the moments */
-    int sums, instructions;
+    const ty_operand *summed;       /* the first of the sums, or the moments */
+    int sums, instructions, places; /* the last are operands with rows */
     /* For each result: what a loop of its own would move, and what a finisher holds for a row and for the
      * tile. */
     int saved_bytes, row_bytes, tile_bytes;
@@ -108,12 +109,16 @@ typedef struct {
 
 static void add_operand(ending *e, const ty_operand *x, bool is_output, bool saves)
 {
-    if (x->kind != TY_MEMORY || !x->stride[x->rank - 1])
+    if (x->kind != TY_MEMORY)
         return;
     int64_t down = x->rank > 1 ? x->stride[x->rank - 2] : 0;
     int size = (int)ty_dtype_size(x->dtype);
+    e->is_possible &= llabs(down) * size <= INT32_MAX;
+    e->places += down != 0;
+    if (!x->stride[x->rank - 1])
+        return;
     e->is_possible &= ty_cuda_lanes(x, down | x->size[x->rank - 1], 8) == 8;
-    e->row_bytes += !is_output && down ? 2 * size : 0; /* the next row's are on their way */
+    e->row_bytes += !is_output && down ? size : 0;
     e->tile_bytes += down ? 0 : size;
     e->saved_bytes += down && saves ? size : 0;
     e->instructions += 2;
@@ -178,8 +183,8 @@ static ending plan_ending(const ty_task *task)
 /* How many rows at once a finisher has registers for, up to two. It gets those that the tile's sums leave. */
 static int rows_at_once(const ending *e, int width)
 {
-    enum { ALL = 224, FOR_ADDRESSES = 40, FOR_A_ROW = 12 };
-    int spare = ALL - width / 2 - FOR_ADDRESSES - 2 * e->tile_bytes;
+    enum { ALL = 224, FOR_ADDRESSES = 40, FOR_A_ROW = 8 };
+    int spare = ALL - width / 2 - FOR_ADDRESSES - 2 * (e->tile_bytes + e->places);
     return TY_MIN(TY_MAX(spare, 0) / (FOR_A_ROW + 2 * e->row_bytes), 2);
 }
 

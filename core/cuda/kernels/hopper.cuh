@@ -46,15 +46,6 @@ struct Barrier {
 
 // ---- The copy engine. Outside the matrix it reads zeros and writes nothing. ----
 
-#define LOAD_BOX "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-
-DEVICE void load_box(unsigned to, const void *map, int column, int row, Barrier barrier)
-{
-    asm volatile(LOAD_BOX " [%0], [%1, {%2, %3}], [%4];" ::"r"(to), "l"(map), "r"(column), "r"(row),
-                 "r"(barrier.address)
-                 : "memory");
-}
-
 DEVICE void load_box(unsigned to, const void *map, const int (&at)[4], Barrier barrier)
 {
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
@@ -83,45 +74,6 @@ DEVICE void stream_bytes(unsigned to, const void *from, int bytes, Barrier barri
                  : "memory");
 }
 
-// To the same place in both blocks of the cluster.
-DEVICE void load_box_twice(unsigned to, const void *map, int column, int row, Barrier barrier)
-{
-    asm volatile(LOAD_BOX ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to), "l"(map),
-                 "r"(column), "r"(row), "r"(barrier.address), "h"((unsigned short)3)
-                 : "memory");
-}
-
-// Brings a box into the L2 cache.
-DEVICE void prefetch_box(const void *map, int column, int row)
-{
-    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(map), "r"(column),
-                 "r"(row));
-}
-
-// The whole warp calls it, once it has written the box.
-DEVICE void store_box(const void *map, int column, int row, unsigned from)
-{
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-    __syncwarp();
-    if (threadIdx.x % 32 == 0)
-        asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
-                     "cp.async.bulk.commit_group;" ::"l"(map),
-                     "r"(column), "r"(row), "r"(from)
-                     : "memory");
-}
-
-// Until all but the warp's LATEST stored boxes may be overwritten.
-template <int LATEST> DEVICE void wait_for_boxes()
-{
-    asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(LATEST) : "memory");
-    __syncwarp();
-}
-
-DEVICE void finish_stores()
-{
-    asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
-}
-
 // ---- Square `i` of 16 x 16 elements in a box, laid out in registers as results are ----
 
 DEVICE unsigned square_in(unsigned box, int i)
@@ -137,13 +89,6 @@ template <class T> DEVICE vector<T, 8> read_square(unsigned box, int i)
                  : "r"(square_in(box, i))
                  : "memory");
     return x;
-}
-
-template <class T> DEVICE void write_square(unsigned box, int i, vector<T, 8> x)
-{
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0, %1, %2, %3};" ::"r"(x.part[0]),
-                 "r"(x.part[1]), "r"(x.part[2]), "r"(x.part[3]), "r"(square_in(box, i))
-                 : "memory");
 }
 
 // ---- Matmuls by a group of four warps ----
@@ -184,16 +129,4 @@ DEVICE void start_wgmma(float (&sums)[64], uint64_t a, uint64_t b, int adds)
 DEVICE void open_wgmmas()
 {
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-}
-
-// Closes a batch of matmuls, and waits for the one before it.
-DEVICE void close_wgmmas()
-{
-    asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;" ::: "memory");
-}
-
-DEVICE void finish_wgmmas(float (&sums)[2][64])
-{
-    asm volatile("wgmma.wait_group.sync.aligned 0;" : ALL_OF(sums[0])::"memory");
-    asm volatile("" : ALL_OF(sums[1])::"memory");
 }

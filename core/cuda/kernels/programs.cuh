@@ -15,7 +15,10 @@
 
 using Operands = const ty_program_operand *;
 
-struct Bit; // as an element: eight to a byte, the lowest first
+// As an element: eight to a byte, the lowest first.
+struct Bit {
+    uint8_t eight;
+};
 
 // ALIGNED neighbours in a row can move as one; 0 means one element for the whole row. DOWN: rows differ.
 // EARLY: no earlier kernel writes it. SUMMED: an output that takes the sums of columns.

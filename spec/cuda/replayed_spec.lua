@@ -46,21 +46,28 @@ devices.gpu("a compiled step", function(device)
   end)
   agrees("multiplies a few long rows", { "bfloat16" }, { { 3, 4104 }, { 9, 4104 }, { 9 } }, F.linear)
 
+  agrees(
+    "multiplies one row by pairs of long columns",
+    { "bfloat16" },
+    { { 1, 3336 }, { 1201, 3336 } },
+    F.linear
+  )
+
   it("keeps a small matmul's kernel when another step specialises its sizes", function()
     local function layer(x, weight)
       return F.linear(x, weight):cumsum(1):cumsum(2)
     end
     local varying, weight = ty.compile(layer), ty.randn({ 24, 208 }, { device = device })
-    local function check(step, rows)
-      local x = ty.randn({ rows, 208 }, { device = device })
-      support.near(layer(x:double(), weight:double()), step(x, weight), 2e-5)
-    end
+    local x, before
     for _, rows in ipairs({ 35, 37, 39, 41 }) do
-      check(varying, rows)
+      x = ty.randn({ rows, 208 }, { device = device })
+      before = varying(x, weight)
     end
-    check(ty.compile(layer), 41)
-    weight = weight:clone() -- its new address needs a new capture
-    check(varying, 41)
+    support.near(before, ty.compile(layer)(x, weight), 2e-5)
+    -- Arguments that stay in place earn a new capture. The other kernel would add in another order.
+    for _ = 1, 40 do
+      assert.is_true(before:equal(varying(x, weight)))
+    end
   end)
 
   local function convolution(options)

@@ -2,6 +2,7 @@
 
 #include "autograd/copies.h"
 #include "autograd/views.h"
+#include "backend/host.h"
 
 /* Whether a real view's elements lie where the real parts of complex numbers could. */
 static bool is_on_even_places(const ty_view *view, int rank)
@@ -163,8 +164,39 @@ static uint32_t split_inputs(const ty_evaluation *evaluation, ty_value *inputs, 
     return doubled;
 }
 
+/* Whether it is the sum or difference of two complex tensors, whose parts then need not be told apart. */
+static bool adds_pairs(const ty_program *program, const ty_evaluation *evaluation)
+{
+    const ty_instruction *code = program->code;
+    bool adds = program->count == 4 && evaluation->input_count == 2 && code[0].opcode == TY_LOAD &&
+                code[1].opcode == TY_LOAD && (code[2].opcode == TY_ADD || code[2].opcode == TY_SUB) &&
+                code[3].opcode == TY_STORE && ty_is_complex(evaluation->dtype) && !evaluation->reduced &&
+                !evaluation->into[0] && !evaluation->output_dtype[0] && !evaluation->like;
+    for (int i = 0; adds && i < 2; i++) {
+        const ty_tensor *z = evaluation->inputs[i].kind == TY_TENSOR ? evaluation->inputs[i].tensor : NULL;
+        adds = z && z->dtype == evaluation->dtype && ty_is_eager_on_host(z) && !ty_needs_grad(z) &&
+               ty_is_contiguous(&z->view) && ty_same_shape(&z->view, &evaluation->inputs[0].tensor->view);
+    }
+    return adds;
+}
+
+static ty_tensor *apply_to_pairs(ty_function *function, const ty_tensor *a, const ty_tensor *b)
+{
+    ty_tensor *y = ty_empty(a->device, a->dtype, a->size, a->rank), *parts[TY_MAX_FORMULA_OUTPUTS];
+    if (!ty_failure())
+        ty_apply_function(function,
+                          &(ty_evaluation){TY_INPUTS(ty_all_parts(a), ty_all_parts(b)), function->type,
+                                           .into = {ty_all_parts(y)}},
+                          parts);
+    return y;
+}
+
 void ty_apply_to_parts(ty_function *function, const ty_evaluation *evaluation, ty_tensor **outputs)
 {
+    if (adds_pairs(function->program, evaluation)) {
+        outputs[0] = apply_to_pairs(function, evaluation->inputs[0].tensor, evaluation->inputs[1].tensor);
+        return;
+    }
     int output_count = function->program->output_count;
     if (2 * output_count > TY_MAX_FORMULA_OUTPUTS) {
         ty_note_failure(TY_ERR_UNSUPPORTED, "the formula %s has too many outputs for complex numbers",

@@ -32,7 +32,8 @@ typedef enum {
     /* MATRIX, int64 [batch, m], gets the row that the swaps of the int32 pivots INTEGERS[batch, k] bring to
      * each place, counted from 0 or TY_FROM_ONE. Pivots outside 1..m are passed over. No BEFORE or INFO. */
     TY_PERMUTATION,
-    /* x becomes R and Householder vectors. VALUES: their [batch, k] factors. INFO: anything. */
+    /* x becomes R and Householder vectors. VALUES: their [batch, k] factors. INFO: anything. With
+     * TY_VECTORS, which only the CPU takes, LEFT gets the first k or more columns of Q. */
     TY_QR,
     /* The lower triangle becomes L and D, by Bunch and Kaufman's method. VALUES: int32 [batch, n] pivots. */
     TY_LDL,

@@ -78,9 +78,23 @@ static int negated(body *b, int x)
     return binary(b, TY_X86_XOR, x, real(b, -0.0F));
 }
 
+/* Whether x is a widened bfloat16, with at most its sign changed. */
+static bool is_bfloat16(body *b, int x)
+{
+    const ty_vector_node *node = &b->nodes[x];
+    if (node->kind == TY_VECTOR_SHIFT)
+        return node->instruction == TY_X86_LEFT && node->number == 16;
+    return node->kind == TY_VECTOR_BINARY &&
+           (node->instruction == TY_X86_AND ||
+            (node->instruction == TY_X86_XOR && node->operand[1] == real(b, -0.0F))) &&
+           is_bfloat16(b, node->operand[0]);
+}
+
 /* The upper half of each lane is the nearest bfloat16. */
 static int rounded_words(body *b, int x)
 {
+    if (is_bfloat16(b, x))
+        return choose(b, TY_X86_UNORDERED, x, x, binary(b, TY_X86_OR, x, bits(b, 0x400000)), x);
     int odd = binary(b, TY_X86_AND, shift(b, TY_X86_RIGHT, x, 16), bits(b, 1));
     int nearest = binary(b, TY_X86_ADD_INTEGERS, binary(b, TY_X86_ADD_INTEGERS, x, bits(b, 0x7fff)), odd);
     return choose(b, TY_X86_UNORDERED, x, x, binary(b, TY_X86_OR, x, bits(b, 0x400000)), nearest);

@@ -12,6 +12,7 @@
     X(GETRF, "getrf", "getrf") \
     X(LASWP, "laswp", "laswp") \
     X(GEQRF, "geqrf", "geqrf") \
+    X(UNGQR, "orgqr", "ungqr") \
     X(SYTRF, "sytrf", "sytrf") \
     X(SYTRS, "sytrs", "sytrs") \
     X(HETRF, "sytrf", "hetrf") \

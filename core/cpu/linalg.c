@@ -94,7 +94,14 @@ static void permutation(job *j)
 
 static void qr(job *j)
 {
+    void *spare = take(j, j->options & TY_VECTORS ? j->m : 0, ty_lapack_size(j->type));
     LAPACK(TY_GEQRF, &j->m, &j->n, X, &j->m, VALUES, WORKSPACE, j->info);
+    if (!j->work || !(j->options & TY_VECTORS))
+        return;
+    int columns = (int)j->task->operand[TY_LINALG_LEFT].size[2];
+    void *q = item(j, TY_LINALG_LEFT);
+    memcpy(q, X, (size_t)j->m * (size_t)j->k * ty_lapack_size(j->type));
+    LAPACK(TY_UNGQR, &j->m, &columns, &j->k, q, &j->m, VALUES, spare, &columns, j->info);
 }
 
 static void ldl(job *j)

@@ -41,6 +41,52 @@ devices.each("larger inputs", function(device)
     check({ randn(300, 200), unpack(randn(300, 9):split(1, 2)) }, 2)
   end)
 
+  it("give the same whether or not a gradient is wanted", function()
+    local function complex(...)
+      return ty.complex(randn(...), randn(...))
+    end
+    local z, holed = complex(60, 550), randn(3, 6000)
+    holed[{ 2, 5 }], holed[{ 1, 9 }] = 0 / 0, math.huge
+    local cases = {
+      { F.pdist, randn(130, 5) },
+      { F.pdist, randn(65, 3):double() },
+      { ty.sum, z, -1 },
+      { ty.mean, complex(2, 32, 512), 3, true },
+      { F.pad, randn(2, 3, 5), { 4, 2 }, "reflect" },
+      { F.pad, randn(2, 3, 5), { 0, 3 }, "replicate" },
+      { F.pad, randn(2, 3, 5), { 4, 1 }, "circular" },
+      { ty.add, z, complex(60, 550) },
+      { ty.sub, z, complex(60, 550) },
+      { ty.median, randn(8, 16):t() },
+      { ty.median, holed },
+      { ty.amax, holed, 1 },
+      { ty.amin, randn(5, 4, 1000), 2, true },
+      { ty.trapezoid, holed },
+      { ty.trapezoid, randn(17, 3), { dx = 0.5, dim = 1 } },
+    }
+    for _, case in ipairs(cases) do
+      local wanted = case[1](case[2]:clone():requires_grad_(), unpack(case, 3))
+      local got = case[1](unpack(case, 2))
+      assert.same({ wanted.dtype, wanted.shape }, { got.dtype, got.shape })
+      assert.is_true(got:allclose(wanted, 1e-4, 1e-4, true))
+    end
+  end)
+
+  it("have the shortest least-squares solution when tall", function()
+    local a, b = randn(200, 8):double(), randn(200, 3):double()
+    a[{ {}, 8 }] = a:select(2, 1) * 2
+    local x, _, rank, values = ty.linalg.lstsq(a, b, { driver = "gelsd" })
+    assert.equal(7, rank:item())
+    assert.is_true(x:allclose(ty.linalg.pinv(a):matmul(b)))
+    assert.is_true(values:allclose(ty.linalg.svdvals(a)))
+  end)
+
+  it("give nll_loss a gradient at each label that counts", function()
+    local x, labels = randn(4, 70):requires_grad_(), ty.tensor({ 70, 3, 1, 9 }, { device = device }):long()
+    F.nll_loss(x, labels, { ignore_index = 3 }):backward()
+    assert.is_true(x.grad:allclose(F.one_hot(labels, 70):float() * labels:ne(3):float():unsqueeze(2) / -3))
+  end)
+
   it("are searched", function()
     local values = (randn(60) * 150):round()
     local column = values:unsqueeze(2)

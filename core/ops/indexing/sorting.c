@@ -1,4 +1,5 @@
 /* Sorting, and what follows from order: top k, medians and binary search. */
+#include "backend/host.h"
 #include "ops/geometry.h"
 
 #include <inttypes.h>
@@ -114,7 +115,17 @@ static ty_value median_along(const ty_value *arg)
 
 static ty_tensor *median_of_all(const ty_value *arg)
 {
-    return TY_OP("median", ty_flat(arg[0].tensor), 0);
+    static ty_formula unless_nan = {"median", "x middle", "y'",
+                                    "top = amax(x); y = where(top == top, middle, top)"};
+    ty_tensor *x = ty_flat(arg[0].tensor);
+    int64_t count = ty_numel(x);
+    if (count == 0 || !ty_is_eager_on_host(x) || ty_needs_grad(x) || x->dtype != ty_math_dtype(x->dtype))
+        return TY_OP("median", x, 0);
+    ty_tensor *row = ty_contiguous(TY_RESHAPE(x, 1, count));
+    ty_tensor *middle = sort_rows(row, x->dtype, (count - 1) / 2, 1, false).values;
+    if (ty_is_float(x->dtype))
+        middle = ty_evaluate(&unless_nan, &(ty_evaluation){TY_INPUTS(row, middle), x->dtype, 3}, NULL);
+    return ty_drop_dims(middle, 3);
 }
 
 /* Once the answer is found, further steps of 1 leave it alone. */

@@ -1,6 +1,7 @@
 /* Losses and metrics over class scores: [classes], [batch, classes] or [batch, classes, ...]. */
 #include "ops/layers/classification.h"
 
+#include "backend/host.h"
 #include "dispatch/private.h"
 
 #include <string.h>
@@ -87,6 +88,15 @@ static ty_value label_divisor(const labelled *batch, const ty_value *arg, ty_val
                                  .body = "total = sum(where(target == ignored, 0, share))"};
     if (arg[TY_REDUCTION].integer != TY_LOSS_MEAN)
         return ty_real_value(1);
+    const ty_tensor *labels = batch->labels;
+    if (shares.kind != TY_TENSOR && labels->dtype == TY_INT64 && ty_is_eager_on_host(labels) &&
+        ty_numel(labels) > 0 && ty_numel(labels) <= 1024 && ty_is_contiguous(&labels->view)) {
+        const int64_t *label = ty_view_data(&labels->view);
+        int64_t counted = 0;
+        for (int64_t i = ty_numel(labels); i-- > 0;)
+            counted += label[i] != arg[TY_IGNORED].integer;
+        return ty_real_value((double)counted);
+    }
     ty_evaluation evaluation = {TY_INPUTS(batch->labels, arg[TY_IGNORED], shares),
                                 .dtype = ty_math_dtype(batch->scores->dtype),
                                 .reduced = ty_all_dims(batch->scores->rank)};
@@ -262,12 +272,34 @@ static ty_tensor *pick_losses(const ty_value *arg)
     return ty_evaluate(&formula, &evaluation, NULL);
 }
 
+/* The gradient as zeros, with one element of each row written over. It is outside the tape. */
+static ty_tensor *put_gradients(const ty_value *arg, ty_tensor *g)
+{
+    static ty_formula formula = {"nll_loss_grad", "g " LABEL_INPUTS "#stride share", "y",
+                                 READ_LABEL "put(y, chosen * stride, where(skipped, 0, -g * share))"};
+    const ty_tensor *x = arg[0].tensor;
+    int dim = class_dim(x);
+    ty_tensor *d = ty_full(x->device, x->dtype, x->size, x->rank, TY_VALUE(0));
+    if (ty_failure())
+        return d;
+    ty_evaluation evaluation = {
+        TY_INPUTS(g, arg[1], arg[2], x->size[dim], ty_origin(), d->stride[dim], arg[3]), x->dtype,
+        .into = {TY_OP("narrow", d, dim, 0, 1)}};
+    ty_evaluate(&formula, &evaluation, NULL);
+    return d;
+}
+
 static void pick_losses_backward(const ty_backward *call)
 {
     static ty_formula formula = {"nll_loss_grad", "g #target #ignored #label share", "y",
                                  "y = where(label == target && target != ignored, -g * share, 0)"};
     const ty_value *arg = call->arg;
     const ty_tensor *x = arg[0].tensor;
+    if (x->rank == 2 && x->size[1] >= 64 && x->stride[1] == 1 && ty_is_eager_on_host(call->grad[0]) &&
+        ty_is_eager_on_host(arg[1].tensor) && arg[3].kind != TY_TENSOR && !ty_needs_grad(call->grad[0])) {
+        call->d[0] = put_gradients(arg, call->grad[0]);
+        return;
+    }
     ty_tensor *labels = ty_positions_along(ty_origin(), x->size[class_dim(x)], class_dim(x), x->rank);
     ty_evaluation evaluation = {TY_INPUTS(call->grad[0], arg[1], arg[2], labels, arg[3]), x->dtype,
                                 .like = x};

@@ -1,5 +1,6 @@
 /* Reading images at places that a grid gives. Each place has a few taps along each axis. Their products name
  * pixels and weigh them, so every gradient follows from those of blending rows and of the formulas. */
+#include "backend/host.h"
 #include "ops/geometry.h"
 #include "ops/layers/blend.h"
 #include "ops/layers/window.h"
@@ -70,14 +71,15 @@ static ty_tensor *blend_rows(const ty_value *arg)
 static void blend_rows_backward(const ty_backward *b)
 {
     ty_tensor *rows = b->arg[0].tensor, *sources = b->arg[1].tensor;
+    /* Each tap reads its rows, so they are gathered once. */
+    ty_tensor *g = ty_is_eager_on_host(b->grad[0]) ? ty_contiguous(b->grad[0]) : b->grad[0];
     if (b->needs[0]) {
         ty_tensor *own = ty_copy(ty_positions(ty_origin(), sources->size, (int64_t[]){1, 0}, 2), rows->device,
                                  TY_INT64, NULL);
-        b->d[0] = TY_OP("add_rows", b->grad[0], own, sources, rows->size[0], b->arg[2]);
+        b->d[0] = TY_OP("add_rows", g, own, sources, rows->size[0], b->arg[2]);
     }
     if (b->needs[2])
-        b->d[2] = TY_OP(
-            "sum", TY_OP("mul", TY_OP("embedding", sources, rows), TY_OP("unsqueeze", b->grad[0], 1)), -1);
+        b->d[2] = TY_OP("sum", TY_OP("mul", TY_OP("embedding", sources, rows), TY_OP("unsqueeze", g, 1)), -1);
 }
 
 static ty_status check_grid(const ty_tensor *x, const ty_tensor *grid)

@@ -1,4 +1,5 @@
 /* Matrices of any rank: the rank itself, the pseudo-inverse, and least squares. */
+#include "backend/host.h"
 #include "ops/linalg/matrices.h"
 
 #include <math.h>
@@ -15,14 +16,17 @@ static ty_value as_tolerance(ty_value tolerance)
                                        : TY_VALUE(0);
 }
 
+static double usual_rtol(const ty_tensor *a)
+{
+    return ldexp((double)TY_MAX(ty_size(a, -2), ty_size(a, -1)), 1 - ty_traits_of(a->dtype)->digits);
+}
+
 /* Which of a's singular values or eigenvalues count as more than zero. */
 static ty_tensor *significant(const ty_tensor *a, ty_tensor *values, ty_value atol, ty_value rtol)
 {
     static ty_formula formula = {"rank", "x atol rtol usual", "y",
                                  "y = abs(x) > max(atol, (rtol + where(atol > 0, 0, usual)) * amax(abs(x)))"};
-    double usual =
-        rtol.kind ? 0
-                  : ldexp((double)TY_MAX(ty_size(a, -2), ty_size(a, -1)), 1 - ty_traits_of(a->dtype)->digits);
+    double usual = rtol.kind ? 0 : usual_rtol(a);
     ty_value inputs[] = {TY_VALUE(values), as_tolerance(atol), as_tolerance(rtol), TY_VALUE(usual)};
     for (int i = 1; i < 3; i++)
         if (inputs[i].kind == TY_TENSOR && !ty_broadcasts_to(&inputs[i].tensor->view, &values->view))
@@ -98,12 +102,29 @@ static ty_tensor *pinverse(const ty_value *arg)
 
 /* ---- Least squares ---- */
 
+/* Whether to factor a and b side by side first. The triangle has a's singular values, and beside it stands
+ * all of b that matters, so no singular vector is as long as a's columns. */
+static bool shrinks_first(const ty_tensor *a, const ty_tensor *b)
+{
+    return a->rank == 2 && b->rank == 2 && b->size[1] <= a->size[1] && a->size[0] >= 4 * a->size[1] &&
+           ty_numel(a) >= 1024 && ty_numel(a) <= INT32_MAX / 2 && ty_is_eager_on_host(a) &&
+           ty_is_eager_on_host(b);
+}
+
 /* Forming the pseudo-inverse first would leave larger residuals. */
 static ty_value shortest_solution(const ty_value *arg)
 {
-    inverse_factors p = pseudo_inverse(arg[0].tensor, TY_DEFAULT, arg[2], false);
-    return TY_RESULTS(ty_times(p.scaled, ty_times(p.adjoint, arg[1].tensor)), TY_OP("sum", p.kept, -1),
-                      p.values);
+    ty_tensor *a = arg[0].tensor, *b = arg[1].tensor;
+    ty_value rcond = arg[2];
+    if (shrinks_first(a, b)) {
+        int64_t n = a->size[1];
+        ty_tensor *both = TY_OP("cat", ty_tensors_value((ty_tensor *[]){a, b}, 2), 1);
+        ty_tensor *r = TY_OP("triu", ty_first_rows(TY_OP("geqrf", both), n));
+        rcond = rcond.kind ? rcond : TY_VALUE(usual_rtol(a));
+        a = ty_first_columns(r, n), b = TY_OP("narrow", r, 1, n, b->size[1]);
+    }
+    inverse_factors p = pseudo_inverse(a, TY_DEFAULT, rcond, false);
+    return TY_RESULTS(ty_times(p.scaled, ty_times(p.adjoint, b)), TY_OP("sum", p.kept, -1), p.values);
 }
 
 static void shortest_solution_backward(const ty_backward *step)

@@ -1,4 +1,5 @@
 /* QR factors, and products of Householder reflections. */
+#include "backend/host.h"
 #include "ops/linalg/matrices.h"
 
 /* ---- Reflections ---- */
@@ -92,11 +93,25 @@ static ty_tensor *ormqr(const ty_value *arg)
 
 enum { REDUCED, COMPLETE, ONLY_R };
 
+/* For little work LAPACK forms Q sooner than the matmuls can be called. */
+static ty_value small_qr(ty_tensor *a, int64_t count)
+{
+    ty_tensor *x = ty_column_major_copy(a), *q = ty_empty_column_major(a, ty_size(a, -2), count),
+              *tau = ty_empty_batch(a, a->dtype, TY_BATCH_AND(a, ty_shorter_side(a)));
+    ty_run_linalg(TY_QR, TY_VECTORS, (ty_linalg_operands){x, .values = tau, .left = q});
+    return TY_RESULTS(q, TY_OP("triu", count == ty_size(a, -2) ? x : ty_first_rows(x, count)));
+}
+
 static ty_value qr(const ty_value *arg)
 {
     ty_tensor *a = arg[0].tensor;
-    ty_value packed = geqrf(arg);
+    if (ty_require_factorable(a, "A"))
+        return TY_DEFAULT;
     int64_t count = arg[1].integer == COMPLETE ? ty_size(a, -2) : ty_shorter_side(a);
+    if (arg[1].integer != ONLY_R && ty_numel(a) > 0 && ty_numel(a) <= 512 && count <= 32 &&
+        ty_is_eager_on_host(a))
+        return small_qr(a, count);
+    ty_value packed = geqrf(arg);
     ty_tensor *q = arg[1].integer == ONLY_R
                        ? ty_no_result(a, a->dtype)
                        : first_columns_of_q(ty_result(packed, 0), ty_result(packed, 1), count);

@@ -1,4 +1,5 @@
 /* Whether two tensors hold the same values, or nearly. */
+#include "backend/host.h"
 #include "dispatch/common.h"
 
 static ty_tensor *isclose(const ty_value *arg)
@@ -29,11 +30,13 @@ static ty_value allclose(const ty_value *arg)
     return ty_item(TY_OP("all", isclose(arg)));
 }
 
-static ty_tensor *first_of(const ty_tensor *x)
+static bool differ_at_first(const ty_tensor *a, const ty_tensor *b)
 {
-    ty_view first = x->view;
-    first.rank = 0;
-    return ty_from_view(&first);
+    if (a->dtype != b->dtype || ty_is_complex(a->dtype) || ty_is_quantized(a->dtype) || ty_numel(a) == 0 ||
+        !ty_is_eager_on_host(a) || !ty_is_eager_on_host(b))
+        return false;
+    return ty_as_real(ty_load_element(ty_view_data(&a->view), a->dtype)) !=
+           ty_as_real(ty_load_element(ty_view_data(&b->view), b->dtype));
 }
 
 static ty_value equal(const ty_value *arg)
@@ -41,9 +44,7 @@ static ty_value equal(const ty_value *arg)
     if (!ty_same_shape(&arg[0].tensor->view, &arg[1].tensor->view))
         return ty_boolean_value(false);
     /* Tensors that differ mostly do so at once, and on the host it costs little to look. */
-    if (ty_numel(arg[0].tensor) > 1 << 14 && ty_is_cpu(arg[0].tensor->device) &&
-        !ty_this_thread()->recorder &&
-        !ty_item(TY_OP("eq", first_of(arg[0].tensor), first_of(arg[1].tensor))).integer)
+    if (differ_at_first(arg[0].tensor, arg[1].tensor))
         return ty_boolean_value(false);
     return ty_item(TY_OP("all", TY_OP("eq", arg[0], arg[1])));
 }

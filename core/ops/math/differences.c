@@ -1,4 +1,5 @@
 /* Differences between neighbours, and the derivatives and integrals that they estimate. */
+#include "backend/host.h"
 #include "ops/geometry.h"
 
 #include <inttypes.h>
@@ -47,6 +48,8 @@ static ty_tensor *integrate(const ty_value *arg, bool running)
 {
     static ty_formula area = {"trapezoid", "left right width", "y", "y = (left + right) * width / 2"};
     static ty_formula total = {"trapezoid", "left right width", "y'", "y = sum(left + right) * width / 2"};
+    static ty_formula by_ends = {"trapezoid", "inner first last width", "y",
+                                 "y = (inner + (first + last) / 2) * width"};
     ty_tensor *y = arg[0].tensor;
     int dim = (int)arg[2].integer;
     if (y->rank == 0)
@@ -54,6 +57,15 @@ static ty_tensor *integrate(const ty_value *arg, bool running)
     ty_dtype dtype = ty_promote_values(arg, 2);
     dtype = ty_is_inexact(dtype) ? dtype : TY_FLOAT32;
     ty_value width = arg[1].kind == TY_TENSOR ? TY_VALUE(gaps_along(y, dim, arg[1].tensor)) : arg[1];
+    if (!running && width.kind != TY_TENSOR && y->size[dim] > 16 && ty_is_eager_on_host(y) &&
+        !ty_needs_grad(y)) {
+        int64_t others = y->size[dim] - 1;
+        ty_tensor *inner = TY_OP("sum", trimmed(y, dim, 1, 1), dim, true, ty_math_dtype(dtype));
+        ty_evaluation whole = {
+            TY_INPUTS(inner, trimmed(y, dim, 0, others), trimmed(y, dim, others, 0), width),
+            ty_math_dtype(dtype)};
+        return ty_cast(ty_drop_dims(ty_evaluate(&by_ends, &whole, NULL), 1U << dim), dtype);
+    }
     ty_evaluation areas = {TY_INPUTS(trimmed(y, dim, 0, 1), trimmed(y, dim, 1, 0), width),
                            ty_math_dtype(dtype)};
     if (!running && width.kind != TY_TENSOR) {

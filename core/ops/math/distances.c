@@ -1,5 +1,8 @@
 /* Distances between tensors, and bounds on lengths. */
+#include "backend/host.h"
 #include "ops/geometry.h"
+
+#include <string.h>
 
 static ty_tensor *dist(const ty_value *arg)
 {
@@ -15,11 +18,38 @@ static ty_tensor *pairwise_distance(const ty_value *arg)
     return ty_cast(TY_OP("norm", gaps, arg[2], -1, arg[4]), ty_part_dtype(dtype));
 }
 
+/* A band of rows at a time, against those from its first on, so that few pairs are measured twice. */
+static ty_tensor *pdist_by_bands(ty_tensor *x)
+{
+    enum { BAND = 96 };
+    int64_t n = x->size[0];
+    ty_tensor *y = ty_empty(x->device, ty_precise_dtype(x), (int64_t[]){n * (n - 1) / 2}, 1);
+    size_t size = ty_dtype_size(y->dtype), done = 0;
+    int mark = ty_pool_mark();
+    for (int64_t first = 0; first < n - 1 && !ty_failure(); first += BAND, ty_pool_drain(mark)) {
+        int64_t width = n - first, height = TY_MIN(BAND, width);
+        ty_tensor *band = ty_contiguous(
+            ty_cast(TY_OP("cdist", TY_OP("narrow", x, 0, first, height), TY_OP("narrow", x, 0, first, width)),
+                    y->dtype));
+        for (int64_t row = 0; row < height && !ty_failure(); row++) {
+            size_t bytes = (size_t)(width - row - 1) * size;
+            memcpy((char *)ty_view_data(&y->view) + done,
+                   (const char *)ty_view_data(&band->view) + (size_t)(row * (width + 1) + 1) * size, bytes);
+            done += bytes;
+        }
+    }
+    if (!ty_failure())
+        ty_storage_written(y->storage);
+    return y;
+}
+
 static ty_tensor *pdist(const ty_value *arg)
 {
     ty_tensor *x = arg[0].tensor;
     if (ty_require_rank(x, 2, "input") || ty_require_float(x, "input") || !(arg[1].real >= 0))
         return ty_refuse(TY_ERR_ARGUMENT, "p must be 0 or more, got %g", arg[1].real);
+    if (arg[1].real == 2 && ty_is_eager_on_host(x) && !ty_needs_grad(x) && x->size[0] <= INT32_MAX)
+        return pdist_by_bands(x);
     ty_value pairs =
         TY_OP_MANY("unbind", TY_OP("triu_indices", x->size[0], x->size[0], 1, TY_INT64, x->device));
     if (arg[1].real == 2) /* which stores no differences */

@@ -1,7 +1,10 @@
 /* Widening and cropping the last dimensions of a tensor. */
+#include "backend/host.h"
 #include "ops/geometry.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
 
 enum { CONSTANT, REFLECT, REPLICATE, CIRCULAR };
 
@@ -97,6 +100,35 @@ static ty_tensor *sources_along(const ty_tensor *x, int dim, margins m, int mode
     return ty_evaluate(&sources[mode], &evaluation, NULL);
 }
 
+/* Whether x is so small that the host pads its rows sooner than the loops would start. */
+static bool has_few_rows(const ty_tensor *x, margins m)
+{
+    return ty_numel(x) > 0 && ty_numel(x) <= 1024 && TY_MIN(m.before, m.after) >= 0 &&
+           TY_MAX(m.before, m.after) < TY_MIN(ty_size(x, -1), 9) && ty_is_contiguous(&x->view) &&
+           !ty_is_quantized(x->dtype) && ty_is_eager_on_host(x) && !ty_needs_grad(x);
+}
+
+static ty_tensor *pad_few_rows(const ty_tensor *x, margins m, int mode)
+{
+    int64_t length = ty_size(x, -1), last = length - 1, size = (int64_t)ty_dtype_size(x->dtype);
+    ty_shape shape = ty_resized(x, x->rank - 1, m.before + length + m.after);
+    ty_tensor *y = ty_empty(x->device, x->dtype, shape.size, shape.rank);
+    if (ty_failure())
+        return y;
+    const char *from = ty_view_data(&x->view);
+    char *to = (char *)ty_view_data(&y->view);
+    for (int64_t rows = ty_numel(x) / length; rows > 0; rows--, from += length * size)
+        for (int64_t i = -m.before, run; i < length + m.after; i += run, to += run * size) {
+            int64_t source = mode == REFLECT     ? last - llabs(last - llabs(i))
+                             : mode == REPLICATE ? TY_MAX(TY_MIN(i, last), 0)
+                                                 : (i + length) % length;
+            run = i == 0 ? length : 1;
+            memcpy(to, from + source * size, (size_t)(run * size));
+        }
+    ty_storage_written(y->storage);
+    return y;
+}
+
 static ty_tensor *pad(const ty_value *arg)
 {
     ty_tensor *x = arg[0].tensor;
@@ -107,6 +139,8 @@ static ty_tensor *pad(const ty_value *arg)
         return TY_OP("constant_pad", x, arg[1], arg[3]);
     if (check_amounts(x, arg[1]))
         return ty_placeholder();
+    if (arg[1].count == 2 && has_few_rows(x, margins_of(x, arg[1], x->rank - 1)))
+        return pad_few_rows(x, margins_of(x, arg[1], x->rank - 1), mode);
     if (mode == CIRCULAR) /* what is cropped does not come round again */
         x = inside(x, arg[1], -1);
     int first = x->rank - arg[1].count / 2;

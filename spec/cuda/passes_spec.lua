@@ -36,6 +36,29 @@ devices.gpu("a compiled gradient", function(device)
     assert.matches("has 1 kernel from", kernels)
   end)
 
+  it("sums a layer norm's columns in half precision", function()
+    ty.manual_seed(1)
+    for count = 3, 4 do -- two sums, and three
+      local function gradients(upstream, ...)
+        local leaves = {}
+        for i = 1, 4 do
+          leaves[i] = select(i, ...):detach():requires_grad_()
+        end
+        local y = F.layer_norm(leaves[1] + leaves[4], { 1032 }, leaves[2], leaves[3])
+        return unpack(ty.grad((y * upstream):sum(), { unpack(leaves, 1, count) }))
+      end
+      local precise, there = {}, {}
+      for i, shape in ipairs({ { 2035, 1032 }, { 2035, 1032 }, { 1032 }, { 1032 }, { 1032 } }) do
+        local x = ty.randn(shape, { dtype = "bfloat16" })
+        precise[i], there[i] = x:float(), x:to(device)
+      end
+      local got = { ty.compile(gradients)(unpack(there)) }
+      for i, wanted in ipairs({ gradients(unpack(precise)) }) do
+        assert.is_true((got[i]:to("cpu") - wanted):norm():item() < 1e-2 * wanted:norm():item())
+      end
+    end
+  end)
+
   it("adds up the columns of several norms in one kernel", function()
     local kernels = compile_and_check(function(x, mix, ...)
       for i = 1, 3 do

@@ -121,7 +121,8 @@ static void split_if_idle(const problem *p, int64_t blocks_each)
 }
 
 /* Keeps the inputs that several passes read in shared memory, if they fit. Two blocks hide each other's
- * pauses; one that needs all the room gets twice the threads. */
+ * pauses; one that needs all the room gets twice the threads. So does one that needs more, since fewer rows
+ * at once are likelier to stay in the L2 cache. */
 static void stash_inputs(const problem *p)
 {
     ty_schedule *schedule = p->schedule;
@@ -139,13 +140,15 @@ static void stash_inputs(const problem *p)
             stashed |= 1U << i;
             bytes += bytes_in_slot(schedule, i) * ty_ceil_div(p->plan->slots, 16) * 16;
         }
-    if (ty_pass_count(schedule) == 1 || bytes > p->gpu->shared_bytes - STATIC_SHARED_BYTES)
+    if (ty_pass_count(schedule) == 1)
         return;
     if (bytes > p->gpu->shared_bytes / 2 - STATIC_SHARED_BYTES) {
         set_block(p, 1024, 1024, schedule->unroll);
         schedule->residents = 1;
         schedule->looped = true;
     }
+    if (bytes > p->gpu->shared_bytes - STATIC_SHARED_BYTES)
+        return;
     schedule->stashed = stashed;
     p->plan->shared_bytes = (size_t)bytes;
 }
@@ -194,7 +197,10 @@ static void shape_rows(const problem *p)
  * add up, but their rows would wait for each other at every barrier. */
 static void shape_summed_rows(const problem *p)
 {
-    int64_t slots = p->plan->slots, most = TY_MAX(12 / p->schedule->width, 1);
+    int width = p->schedule->width;
+    bool has_room =
+        width >= 4 && !ty_has_many_sums(p->schedule->program) && p->slot_bytes * 16 / width <= RESIDENT_BYTES;
+    int64_t slots = p->plan->slots, most = (has_room ? 16 : 12) / width;
     int64_t lanes = TY_MIN(power_of_two_above(ty_ceil_div(slots, most)), 512);
     set_block(p, TY_MAX(lanes, 256), lanes, ty_ceil_div(slots, lanes));
     p->schedule->residents = (uint8_t)(512 / p->schedule->threads);

@@ -18,4 +18,10 @@ typedef enum {
 void ty_shape_blocks(ty_kernel_plan *plan, ty_sweep sweep, const ty_execution *execution,
                      size_t element_bytes);
 
+/* Then a thread has registers for the sums of 12 columns, not 16. */
+static inline bool ty_has_many_sums(const ty_program *program)
+{
+    return __builtin_popcount(program->summed_outputs) > 2;
+}
+
 #endif

@@ -201,6 +201,8 @@ static int choose_width(const ty_task *task, ty_sweep sweep, bool columns, const
     int64_t few = (int64_t)(execution->sizes_vary ? 32 : 8) * LARGE_LOOP;
     if (sweep == TY_SWEEP_REDUCED && columns && ty_product(loop->size, loop->rank) < few)
         width = TY_MIN(width, 4);
+    if (ty_has_many_sums(loop->program))
+        width = TY_MIN(width, 4);
     while (width > 1 && !suits(task, sweep, width))
         width = ty_specialises(execution) ? width / 2 : 1;
     return width;

@@ -4,14 +4,14 @@
 #include "draws.h"
 
 // A series that starts with 1, from the ratios of its coefficients, which are folded when it is unrolled.
-template <int TERMS, class Ratio> DEVICE float sum_series(float x, Ratio ratio)
+template <int SERIES_LENGTH, class Ratio> DEVICE float sum_series(float x, Ratio ratio)
 {
-    double coefficient[TERMS] = {1};
-    EACH_OF (k, TERMS - 1)
+    double coefficient[SERIES_LENGTH] = {1};
+    EACH_OF (k, SERIES_LENGTH - 1)
         coefficient[k + 1] = coefficient[k] * ratio(k + 1.0);
     float sum = 0;
-    EACH_OF (k, TERMS)
-        sum = sum * x + (float)coefficient[TERMS - 1 - k];
+    EACH_OF (k, SERIES_LENGTH)
+        sum = sum * x + (float)coefficient[SERIES_LENGTH - 1 - k];
     return sum;
 }
 

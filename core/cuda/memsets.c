@@ -44,6 +44,17 @@ static bool is_small_memset(CUgraphNode node, CUDA_MEMSET_NODE_PARAMS *memset)
            memset->width * memset->elementSize <= MOST_BYTES;
 }
 
+/* The driver removes no node from a graph that allocates or frees memory, as some of cuSOLVER's do. */
+static bool is_editable(const CUgraphNode *nodes, size_t count)
+{
+    CUgraphNodeType type = 0;
+    for (size_t i = 0; i < count; i++)
+        if (cu.cuGraphNodeGetType(nodes[i], &type) || type == CU_GRAPH_NODE_TYPE_MEM_ALLOC ||
+            type == CU_GRAPH_NODE_TYPE_MEM_FREE)
+            return false;
+    return true;
+}
+
 static ty_status replace(ty_device *device, CUgraph graph, CUgraphNode node,
                          const CUDA_MEMSET_NODE_PARAMS *memset)
 {
@@ -73,10 +84,9 @@ ty_status ty_cuda_replace_memsets(ty_device *device, CUgraph graph)
     TY_TRY(ty_cuda_load(&library));
     TY_TRY(CU(cuGraphGetNodes, graph, NULL, &count));
     CUgraphNode *nodes = count ? ty_calloc(count, sizeof(CUgraphNode)) : NULL;
-    if (nodes)
-        CU(cuGraphGetNodes, graph, nodes, &count);
+    bool edits = nodes && !CU(cuGraphGetNodes, graph, nodes, &count) && is_editable(nodes, count);
     CUDA_MEMSET_NODE_PARAMS memset;
-    for (size_t i = 0; nodes && i < count && !ty_failure(); i++)
+    for (size_t i = 0; edits && i < count && !ty_failure(); i++)
         if (is_small_memset(nodes[i], &memset))
             replace(device, graph, nodes[i], &memset);
     free((void *)nodes);

@@ -8,7 +8,7 @@ struct CUgraph_st;
 typedef struct CUgraphNode_st *CUgraphNode;
 typedef int CUgraphNodeType;
 
-enum { CU_GRAPH_NODE_TYPE_MEMSET = 2 };
+enum { CU_GRAPH_NODE_TYPE_MEMSET = 2, CU_GRAPH_NODE_TYPE_MEM_ALLOC = 10, CU_GRAPH_NODE_TYPE_MEM_FREE = 11 };
 
 typedef struct {
     unsigned long long dst;

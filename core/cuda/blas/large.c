@@ -104,7 +104,7 @@ typedef struct {
     /* For each result: what a loop of its own would move, and what a finisher holds for a row and for the
      * tile. */
     int saved_bytes, row_bytes, tile_bytes;
-    bool is_possible, passes_floats, keeps_columns;
+    bool is_possible, passes_floats, has_several_totals;
 } ending;
 
 static void add_operand(ending *e, const ty_operand *x, bool is_output, bool saves)
@@ -175,7 +175,7 @@ static ending plan_ending(const ty_task *task)
             add_operand(&e, &inputs.at[i], false, true);
     add_operand(&e, &task->operand[TY_MATMUL_ADDEND], false, false);
     e.summed = has_moments ? ty_matmul_operand(task, TY_MATMUL_MOMENTS) : e.summed;
-    e.keeps_columns = has_moments || e.sums > 1;
+    e.has_several_totals = has_moments || e.sums > 1;
     e.is_possible &= !(e.summed && task->as.matmul.groups);
     return e;
 }
@@ -214,11 +214,23 @@ static int64_t tiles_across(const ty_task *task, int width)
     return ty_ceil_div(columns_of_all(task), width << (task->as.matmul.groups == TY_GROUPS_OF_ROWS));
 }
 
+static int64_t most_clusters(const ty_task *task, int width)
+{
+    return TY_MIN(tiles_down(task) * tiles_across(task, width), ty_gpu_of(task->device)->multiprocessors / 2);
+}
+
+/* A block that stays in its columns writes their totals once, not for each tile, but some clusters may be
+ * left over. */
+static bool keeps_columns(const ty_task *task, const ending *e, int width)
+{
+    int64_t clusters = most_clusters(task, width);
+    return e->has_several_totals || (e->sums && clusters % tiles_across(task, width) <= clusters / 32);
+}
+
 static int64_t cluster_count(const ty_task *task, const ending *e, int width)
 {
-    int64_t across = tiles_across(task, width);
-    int64_t clusters = TY_MIN(tiles_down(task) * across, ty_gpu_of(task->device)->multiprocessors / 2);
-    return clusters - (e->keeps_columns ? clusters % across : 0);
+    int64_t clusters = most_clusters(task, width);
+    return clusters - (keeps_columns(task, e, width) ? clusters % tiles_across(task, width) : 0);
 }
 
 /* The last tile's epilogue has no products to hide behind. */
@@ -339,7 +351,7 @@ ty_status ty_run_large_matmul(const ty_task *task, ty_execution *execution)
     int width = choose_width(task, &e), totals = has_moments ? 2 : e.sums;
     int64_t down = tiles_down(task), across = tiles_across(task, width),
             clusters = cluster_count(task, &e, width);
-    int64_t partials = (e.keeps_columns ? clusters / across : down) * 2 * TY_LARGE_FINISHERS;
+    int64_t partials = (keeps_columns(task, &e, width) ? clusters / across : down) * 2 * TY_LARGE_FINISHERS;
     if (totals)
         TY_TRY(ty_scratch(execution,
                           (size_t)(partials * totals * arguments.columns) *
@@ -366,7 +378,7 @@ ty_status ty_run_large_matmul(const ty_task *task, ty_execution *execution)
                                e.sums,
                                e.sums ? ty_operand_number(&rest, operand + (e.summed - task->operand)) : 0,
                                has_moments,
-                               e.keeps_columns};
+                               keeps_columns(task, &e, width)};
     ty_cuda_grid grid = {{clusters, 1, 2}, THREADS, TY_LARGE_SHARED_BYTES, .clustered = true};
     TY_TRY(ty_launch_matmul(&rest, execution, &source, defines, &grid, &arguments, arguments.operand));
     if (!totals)

@@ -49,7 +49,7 @@ devices.gpu("a compiled step", function(device)
   agrees(
     "multiplies one row by pairs of long columns",
     { "bfloat16" },
-    { { 1, 3336 }, { 1201, 3336 } },
+    { { 1, 3080 }, { 2121, 3080 } },
     F.linear
   )
 

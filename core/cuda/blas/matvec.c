@@ -108,7 +108,7 @@ ty_status ty_run_matvec(const ty_task *task, const ty_groups *groups, ty_executi
     int64_t share = ty_ceil_div(batches * products * b->size[2], ty_gpu_of(task->device)->multiprocessors);
     int64_t depth = 4, columns = 1, warps = share < 32 ? 2 : MOST_WARPS;
     if (specialised) {
-        bool pairs = a->size[1] == 1 && loads > MOST_LOADS && share > MOST_WARPS;
+        bool pairs = a->size[1] == 1 && loads > MOST_LOADS && share > INT64_C(2) * MOST_WARPS;
         depth = ty_ceil_div(loads,
                             ty_ceil_div(loads, a->size[1] == 1 && !pairs ? MOST_LOADS : MOST_SHARED_LOADS));
         columns = TY_MIN(ty_ceil_div(share, MOST_WARPS),

@@ -7,6 +7,7 @@
 
 #define FEWEST_CAPTURED 3 /* fewer steps start sooner one by one than through staged copies */
 #define WORTH_FITTING ((size_t)1 << 20)
+#define LARGE_STEP (INT64_C(1) << 30)
 #define LIKELY_SCRATCH ((size_t)2 << 30)
 
 ty_device *ty_capturer_of(const ty_graph *graph)
@@ -118,7 +119,8 @@ static void make_opening_and_closing(ty_replay *replay)
     ty_fullest_moment(graph, replay->capturer, TY_FORECAST, &fullest);
     if ((size_t)(fullest + fullest / 4) > ty_room_for_arena(replay->arena, replay->capturer))
         return;
-    if (graph->may_put_off)
+    /* One of many shapes runs too seldom to repay the pass, unless it is large. */
+    if (graph->may_put_off && (!graph->sizes_vary || fullest >= LARGE_STEP))
         ty_put_off_gradients(graph);
     if (!graph->sizes_vary) /* such graphs take turns in their arena */
         ty_carry_copies(graph, replay->capturer);

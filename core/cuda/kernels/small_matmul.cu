@@ -21,6 +21,8 @@ constexpr int SHARERS = THREADS / 32, DEPTH = Factor<Element>::DEPTH;
 constexpr int STRIDE = SPLITS * SHARERS * DEPTH,
               STEPS = (SIZE_K + STRIDE - 1) / STRIDE; // of a warp, if known
 constexpr int AHEAD = STEPS == 1 ? 1 : 2;
+// Eight copies of the tests and transposes of a ragged weight gradient take most of a second to compile.
+constexpr bool UNROLLS = SIZE_K && !EXACT && STEPS <= (A_ROWS || SIZE_K % STRIDE == 0 ? 8 : 4);
 constexpr int QUADS = TILE * TILE / 4; // runs of four results
 constexpr int OWN_QUADS = IN_CLUSTER ? QUADS / SPLITS : QUADS, PASSES = (OWN_QUADS + THREADS - 1) / THREADS;
 
@@ -72,7 +74,7 @@ DEVICE Sums multiply(const Arguments &a, int k, void *spare)
         left[i] = tile_of_a(a, k + i * STRIDE), right[i] = tile_of_b(a, k + i * STRIDE);
     Sums sums = {};
     int steps = sizes_of(a).steps;
-#pragma unroll(SIZE_K &&STEPS <= 8 && !EXACT ? 4 : 1)
+#pragma unroll(UNROLLS ? 4 : 1)
     for (int first = 0; first < steps; first += AHEAD) {
 #pragma unroll
         for (int i = 0; i < AHEAD; i++) {

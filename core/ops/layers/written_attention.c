@@ -371,9 +371,12 @@ static ty_tensor *replace(notebook *book, const note *weights, const ty_value *a
 
 /* ---- Operators ---- */
 
+/* Or its in-place form, which may have a row of its own. */
 static bool is(const ty_entry *entry, const char *name)
 {
-    return strcmp(entry->row->name, name) == 0;
+    const char *own = entry->row->name;
+    size_t length = strlen(name);
+    return strncmp(own, name, length) == 0 && (!own[length] || strcmp(own + length, "_") == 0);
 }
 
 static bool has_same_batches(const ty_tensor *a, const ty_tensor *b)

@@ -13,7 +13,7 @@
 extern "C" {
 #endif
 
-#define TY_VERSION "0.1.0"
+#define TY_VERSION "0.2.0"
 #define TY_MAX_RANK 8
 
 typedef enum {

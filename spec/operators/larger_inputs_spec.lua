@@ -49,7 +49,7 @@ devices.each("larger inputs", function(device)
     holed[{ 2, 5 }], holed[{ 1, 9 }] = 0 / 0, math.huge
     local cases = {
       { F.pdist, randn(130, 5) },
-      { F.pdist, randn(65, 3):double() },
+      { F.pdist, randn(3, 33):t():tile({ 2, 1 }) + 1e6 },
       { ty.sum, z, -1 },
       { ty.mean, complex(2, 32, 512), 3, true },
       { F.pad, randn(2, 3, 5), { 4, 2 }, "reflect" },

@@ -2,7 +2,8 @@
 #include "backend/host.h"
 #include "ops/geometry.h"
 
-#include <string.h>
+#include <float.h>
+#include <math.h>
 
 static ty_tensor *dist(const ty_value *arg)
 {
@@ -18,28 +19,66 @@ static ty_tensor *pairwise_distance(const ty_value *arg)
     return ty_cast(TY_OP("norm", gaps, arg[2], -1, arg[4]), ty_part_dtype(dtype));
 }
 
-/* A band of rows at a time, against those from its first on, so that few pairs are measured twice. */
-static ty_tensor *pdist_by_bands(ty_tensor *x)
+/* Some rows of x, from `first` on, and their products with all from there. */
+typedef struct {
+    const double *x, *squares, *products;
+    float *y;
+    int64_t count, width, first;
+} band;
+
+static float distance_by_gaps(const double *a, const double *b, int64_t width)
 {
-    enum { BAND = 96 };
-    int64_t n = x->size[0];
-    ty_tensor *y = ty_empty(x->device, ty_precise_dtype(x), (int64_t[]){n * (n - 1) / 2}, 1);
-    size_t size = ty_dtype_size(y->dtype), done = 0;
-    int mark = ty_pool_mark();
-    for (int64_t first = 0; first < n - 1 && !ty_failure(); first += BAND, ty_pool_drain(mark)) {
-        int64_t width = n - first, height = TY_MIN(BAND, width);
-        ty_tensor *band = ty_contiguous(
-            ty_cast(TY_OP("cdist", TY_OP("narrow", x, 0, first, height), TY_OP("narrow", x, 0, first, width)),
-                    y->dtype));
-        for (int64_t row = 0; row < height && !ty_failure(); row++) {
-            size_t bytes = (size_t)(width - row - 1) * size;
-            memcpy((char *)ty_view_data(&y->view) + done,
-                   (const char *)ty_view_data(&band->view) + (size_t)(row * (width + 1) + 1) * size, bytes);
-            done += bytes;
+    double sum = 0;
+    for (int64_t k = 0; k < width; k++)
+        sum += (a[k] - b[k]) * (a[k] - b[k]);
+    return (float)sqrt(sum);
+}
+
+/* As in cdist, pairs that lie so close that cancellation would cost float32 a digit are measured again. */
+static void measure_band(void *context, int64_t first, int64_t end, int worker)
+{
+    const band *b = context;
+    (void)worker;
+    for (int64_t row = first; row < end; row++) {
+        int64_t i = b->first + row, later = b->count - i - 1;
+        const double *product = b->products + row * (b->count - b->first + 1) + 1,
+                     *square = b->squares + i + 1;
+        float *y = b->y + i * b->count - i * (i + 1) / 2;
+        double own = b->squares[i];
+        for (int64_t j = 0; j < later; j++) {
+            double both = own + square[j], gap = both - 2 * product[j];
+            y[j] = __builtin_expect(gap > both * 1e-7 + FLT_MIN && gap < FLT_MAX, 1)
+                       ? sqrtf((float)gap)
+                       : distance_by_gaps(b->x + i * b->width, b->x + (i + 1 + j) * b->width, b->width);
         }
     }
-    if (!ty_failure())
+}
+
+/* From the float64 products of a band of rows at a time, so that few pairs are multiplied twice. */
+static ty_tensor *pdist_by_bands(ty_tensor *x)
+{
+    enum { BAND = 64 };
+    int64_t n = x->size[0];
+    ty_tensor *y = ty_empty(x->device, TY_FLOAT32, (int64_t[]){n * (n - 1) / 2}, 1);
+    x = ty_contiguous(ty_cast(x, TY_FLOAT64));
+    ty_tensor *squares = ty_contiguous(TY_OP("sum", TY_OP("square", x), 1));
+    int mark = ty_pool_mark();
+    for (int64_t first = 0; first < n - 1; first += BAND, ty_pool_drain(mark)) {
+        int64_t height = TY_MIN(BAND, n - first);
+        ty_tensor *products = ty_contiguous(TY_OP("matmul", TY_OP("narrow", x, 0, first, height),
+                                                  TY_OP("t", TY_OP("narrow", x, 0, first, n - first))));
+        if (ty_failure())
+            break;
+        band b = {ty_view_data(&x->view),
+                  ty_view_data(&squares->view),
+                  ty_view_data(&products->view),
+                  ty_view_data(&y->view),
+                  n,
+                  x->size[1],
+                  first};
+        ty_parallel_for(height, 2.0 * (double)(n - first), measure_band, &b);
         ty_storage_written(y->storage);
+    }
     return y;
 }
 
@@ -48,7 +87,8 @@ static ty_tensor *pdist(const ty_value *arg)
     ty_tensor *x = arg[0].tensor;
     if (ty_require_rank(x, 2, "input") || ty_require_float(x, "input") || !(arg[1].real >= 0))
         return ty_refuse(TY_ERR_ARGUMENT, "p must be 0 or more, got %g", arg[1].real);
-    if (arg[1].real == 2 && ty_is_eager_on_host(x) && !ty_needs_grad(x) && x->size[0] <= INT32_MAX)
+    if (arg[1].real == 2 && x->dtype == TY_FLOAT32 && ty_numel(x) > 0 && ty_is_eager_on_host(x) &&
+        !ty_needs_grad(x) && x->size[0] <= INT32_MAX)
         return pdist_by_bands(x);
     ty_value pairs =
         TY_OP_MANY("unbind", TY_OP("triu_indices", x->size[0], x->size[0], 1, TY_INT64, x->device));

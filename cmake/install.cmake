@@ -24,7 +24,7 @@ install(FILES ${annotations} DESTINATION ${TYCHO_INSTALL_LUADIR}/tycho/meta OPTI
 
 if(TYCHO_INSTALL_C_FILES)
   set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/tycho)
-  write_basic_package_version_file(tycho-config-version.cmake COMPATIBILITY SameMinorVersion)
+  write_basic_package_version_file(tycho-config-version.cmake COMPATIBILITY AnyNewerVersion)
   file(RELATIVE_PATH pkgconfig_to_headers ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig ${CMAKE_INSTALL_FULL_INCLUDEDIR})
   configure_file(cmake/tycho.pc.in tycho.pc @ONLY)
 

@@ -1,5 +1,6 @@
 /* LOOP and EACH: walks over the tiles, and shares them among threads. */
 #include "cpu/chain.h"
+#include "cpu/dense_loops.h"
 #include "cpu/kernels.h"
 #include "cpu/loop_tiling.h"
 #include "cpu/parallel.h"
@@ -331,7 +332,7 @@ static bool copy_at_once(const ty_task *task)
 
 ty_status ty_cpu_loop(const ty_task *task, ty_execution *execution)
 {
-    if (ty_run_single_instruction(task))
+    if (ty_run_single_instruction(task) || ty_run_dense_loop(task, execution))
         return TY_OK;
     bool copies = only_copies(task);
     if (copies && copy_at_once(task))

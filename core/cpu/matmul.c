@@ -5,6 +5,7 @@
 #include "cpu/loop_tile.h"
 #include "cpu/matvecs.h"
 #include "cpu/parallel.h"
+#include "cpu/simd/unpacked_matmuls.h"
 
 #include <string.h>
 
@@ -120,11 +121,15 @@ static ty_gemm matmul_of(const batches *all, int64_t batch)
         .row = batch * m};
 }
 
+static bool is_bare_floats(const ty_gemm *p)
+{
+    return p->dtype == TY_FLOAT32 && !p->bias && !p->addend && !p->a_sums && !p->ending;
+}
+
 /* Such as the rotations of many points, for which packing would take longer than the work. */
 static bool is_tiny(const ty_gemm *p)
 {
-    return p->dtype == TY_FLOAT32 && p->m * p->n <= 32 && p->k <= 8 && !p->bias && !p->addend && !p->a_sums &&
-           !p->ending;
+    return is_bare_floats(p) && p->m * p->n <= 32 && p->k <= 8;
 }
 
 static void multiply_tiny(void *all, int64_t first, int64_t end, int worker)
@@ -144,6 +149,39 @@ static void multiply_tiny(void *all, int64_t first, int64_t end, int worker)
                            b[k * p.b.row_stride + j * p.b.column_stride];
                 *c++ = (float)p.alpha * sum;
             }
+}
+
+static bool is_small_matvec(const ty_gemm *p)
+{
+    return is_bare_floats(p) && ty_gemm_is_own(p->dtype) && (p->m == 1 || p->n == 1) && p->m * p->n >= 4 &&
+           p->m * p->n * p->k <= 1024 && p->a.column_stride == 1 && p->b.row_stride == 1;
+}
+
+static void multiply_small_matvecs(void *all, int64_t first, int64_t end, int worker)
+{
+    (void)worker;
+    const ty_operand *operand = ((const batches *)all)->task->operand;
+    const ty_gemm p = matmul_of(all, first);
+    int64_t a_stride = operand[TY_MATMUL_A].stride[0], b_stride = operand[TY_MATMUL_B].stride[0];
+    ty_small_matvecs matvecs =
+        p.n == 1 ? (ty_small_matvecs){end - first,    p.m,      p.k,     p.a.data, p.b.data,
+                                      p.a.row_stride, a_stride, b_stride}
+                 : (ty_small_matvecs){end - first,       p.n,      p.k,     p.b.data, p.a.data,
+                                      p.b.column_stride, b_stride, a_stride};
+    matvecs.alpha = (float)p.alpha;
+    matvecs.result = p.c;
+    TY_SIMD_BEST(ty_multiply_small_matvecs)(matvecs);
+}
+
+/* Counts rows through all the batches. */
+static void multiply_integer_rows(void *all, int64_t first, int64_t end, int worker)
+{
+    (void)worker;
+    int64_t m = ty_matmul_operand(((const batches *)all)->task, TY_MATMUL_OUT)->size[1];
+    for (int64_t batch = first / m; batch * m < end; batch++) {
+        ty_gemm p = matmul_of(all, batch);
+        TY_SIMD_BEST(ty_multiply_integers)(&p, TY_MAX(first - batch * m, 0), TY_MIN(end - batch * m, m));
+    }
 }
 
 /* A small matmul is over before it could fetch its own operands, so the one before does that. */
@@ -216,8 +254,12 @@ static ty_status multiply_halves(ty_gemm p, ty_execution *execution)
     ty_narrow_gemm narrow = as_narrow(&p);
     if (p.b.row_stride == 1 && p.m <= TY_MOST_DOT_ROWS)
         return ty_run_matvecs(&narrow, 1, execution);
-    if (p.b.row_stride == 1 && p.dtype == TY_BFLOAT16 && ty_narrow_gemm_takes(p.dtype))
+    bool repays_transposing = p.b.column_stride == 1 && p.m >= 32 && p.n >= 32;
+    if ((p.b.row_stride == 1 || repays_transposing) && p.dtype == TY_BFLOAT16 &&
+        ty_narrow_gemm_takes(p.dtype)) {
+        narrow.w_column_stride = p.b.row_stride == 1 ? 0 : p.b.row_stride;
         return ty_narrow_gemm_run(narrow, execution);
+    }
     const double nanoseconds_each = 0.2;
     void *scratch = NULL;
     int64_t a_floats = ty_round_up(p.m * p.k, TY_STRIP);
@@ -246,15 +288,24 @@ ty_status ty_cpu_matmul(const ty_task *task, ty_execution *execution)
     ty_gemm first = matmul_of(&all, 0);
     if (ty_is_half(first.dtype))
         return multiply_halves(first, execution);
+    int64_t count = task->operand[TY_MATMUL_A].size[0];
+    if (ty_is_integer(first.dtype)) {
+        ty_parallel_for(count * first.m, 0.1 * (double)first.n * (double)first.k, multiply_integer_rows,
+                        &all);
+        return TY_OK;
+    }
     TY_TRY(ty_gemm_prepare(first.dtype));
     if (!ty_gemm_is_own(first.dtype))
         TY_TRY(ty_blas_check(&first));
-    /* Threads take whole matmuls while there is one for each, and share those that remain. */
-    int64_t count = task->operand[TY_MATMUL_A].size[0];
     if (count >= 16 && is_tiny(&first)) {
         ty_parallel_for(count, (double)(first.m * first.n * first.k), multiply_tiny, &all);
         return TY_OK;
     }
+    if (count >= 16 && is_small_matvec(&first)) {
+        ty_parallel_for(count, 0.1 * (double)(first.m * first.n * first.k), multiply_small_matvecs, &all);
+        return TY_OK;
+    }
+    /* Threads take whole matmuls while there is one for each, and share those that remain. */
     double cost = ty_gemm_nanoseconds(&first);
     int64_t whole = count - count % ty_workers_for_time((double)count * cost);
     ty_parallel_for(whole, cost, multiply_batches, &all);

@@ -39,7 +39,9 @@ typedef struct {
     int64_t m, n, k;
     ty_narrow_rows a, w;
     ty_narrow_result out;
-    void *packed_a; /* set when it runs */
+    int64_t
+        w_column_stride; /* in elements, if w is bfloat16 and its columns are what is contiguous; else 0 */
+    void *packed_a;      /* set when it runs */
 } ty_narrow_gemm;
 
 bool ty_narrow_gemm_takes(ty_dtype w);

@@ -170,6 +170,8 @@ static void read_words(const ty_narrow_rows *x, word_kind kind, int64_t row, int
 /* What some of the weight's rows have of one DEPTH, into the second-level cache. */
 static void prefetch_rows(const ty_narrow_gemm *p, int64_t first, int64_t count, int64_t depth_at)
 {
+    if (p->w_column_stride)
+        return;
     int64_t bytes = ty_bytes_for(p->w.dtype, TY_MIN(DEPTH, p->k - depth_at));
     const uint8_t *part = p->w.data + ty_bytes_for(p->w.dtype, depth_at);
     for (int64_t row = first; row < TY_MIN(first + count, p->n); row++)
@@ -317,6 +319,31 @@ static void unpack_strip(const ty_narrow_gemm *p, int64_t column, int64_t depth_
             to->zero = unsigned_zero(&p->w, row) - flip;
             to->sum = sum_of_codes(to, depth);
         }
+    }
+}
+
+/* A whole piece of a weight whose columns are contiguous: they are joined in pairs, and those transposed. */
+static void unpack_transposed(const ty_narrow_gemm *p, ty_narrow_piece piece, int64_t depth_at, int depth,
+                              weight_row *to)
+{
+    static const uint16_t zeros[TY_MOST_PIECE_COLUMNS];
+    typedef uint32_t word __attribute__((may_alias));
+    _Alignas(64) float pairs[8][TY_MOST_PIECE_COLUMNS] = {{0}};
+    int64_t stride = p->w_column_stride;
+    const uint16_t *part = (const uint16_t *)p->w.data + depth_at * stride + piece.column;
+    for (int64_t first = 0; first < 2 * words_for(BFLOAT16_PAIR, depth); first += 16) {
+        for (int64_t i = 0, at = first; i < 8; i++, at += 2) {
+            const uint16_t *low = at < depth ? part + at * stride : zeros,
+                           *high = at + 1 < depth ? low + stride : zeros;
+            for (int64_t ahead = at + 16; ahead < TY_MIN(at + 18, depth); ahead++)
+                ty_prefetch(part + ahead * stride, 2 * piece.columns, TY_SECOND_LEVEL);
+            TY_INDEPENDENT
+            for (int64_t j = 0; j < piece.columns; j++)
+                ((word *)pairs[i])[j] = low[j] | (uint32_t)high[j] << 16;
+        }
+        for (int64_t j = 0; j < ty_round_up(piece.columns, TY_COLUMN_UNIT); j += 8)
+            ty_transpose_8x8((float *)(to[j].pairs + first), sizeof *to / sizeof(float), pairs[0] + j,
+                             TY_MOST_PIECE_COLUMNS);
     }
 }
 
@@ -476,6 +503,8 @@ void TY_SIMD(ty_multiply_narrow)(const ty_narrow_gemm *p, ty_narrow_piece piece)
     for (int64_t at = 0; at < p->k; at += DEPTH) {
         int depth = (int)TY_MIN(DEPTH, p->k - at);
         bool is_last = at + depth == p->k;
+        if (p->w_column_stride)
+            unpack_transposed(p, piece, at, depth, w);
         for (int64_t first = 0; first < piece.rows; first += PANEL_ROWS) {
             ty_narrow_piece part = {piece.row + first, TY_MIN(PANEL_ROWS, piece.rows - first), piece.column,
                                     piece.columns};
@@ -484,7 +513,7 @@ void TY_SIMD(ty_multiply_narrow)(const ty_narrow_gemm *p, ty_narrow_piece piece)
             if (at == 0)
                 memset(sums, 0, (size_t)width * sizeof *sums);
             for (int64_t j = 0; j < piece.columns; j += strip) {
-                if (first == 0)
+                if (first == 0 && !p->w_column_stride)
                     unpack_strip(p, piece.column + j, at, depth, w + j);
                 /* After the last depth, the next piece is likely to follow. */
                 if (first + PANEL_ROWS >= piece.rows)

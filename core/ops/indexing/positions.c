@@ -1,4 +1,5 @@
 /* Tables of positions, and what is picked by them. */
+#include "backend/host.h"
 #include "ops/creation/creation.h"
 #include "ops/geometry.h"
 
@@ -49,6 +50,30 @@ static ty_tensor *nonzero_static(const ty_value *arg)
     return TY_OP("narrow", table, 0, 1, rows);
 }
 
+static int64_t kept_in_row(int64_t row, int64_t columns, int64_t offset, bool upper)
+{
+    return TY_MAX(TY_MIN(upper ? columns - row - offset : row + offset + 1, columns), 0);
+}
+
+static ty_tensor *listed_triangle(const int64_t *size, int64_t offset, bool upper, int64_t count)
+{
+    ty_tensor *table = ty_empty(ty_cpu(), TY_INT64, (int64_t[]){2, count}, 2);
+    if (ty_failure() || !count)
+        return table;
+    int64_t *rows = ty_view_data(&table->view), *columns = rows + count, origin = ty_origin();
+    for (int64_t row = 0; row < size[0]; row++) {
+        int64_t kept = kept_in_row(row, size[1], offset, upper),
+                first = origin + (upper ? size[1] - kept : 0);
+        for (int64_t j = 0; j < kept; j++) {
+            rows[j] = row + origin;
+            columns[j] = first + j;
+        }
+        rows += kept, columns += kept;
+    }
+    ty_storage_written(table->storage);
+    return table;
+}
+
 static ty_tensor *triangle_indices(const ty_value *arg, bool upper)
 {
     int64_t size[] = {arg[0].integer, arg[1].integer};
@@ -61,11 +86,12 @@ static ty_tensor *triangle_indices(const ty_value *arg, bool upper)
         return ty_placeholder();
     int64_t offset = TY_MAX(TY_MIN(arg[2].integer, size[1]), -size[0]), count = 0;
     for (int64_t row = 0; row < size[0] && size[1] > 0; row++)
-        count += TY_MAX(TY_MIN(upper ? size[1] - row - offset : row + offset + 1, size[1]), 0);
+        count += kept_in_row(row, size[1], offset, upper);
+    ty_dtype dtype = arg[3].kind ? arg[3].dtype : TY_INT64;
+    if (ty_is_eager_on_host(mask))
+        return ty_cast(listed_triangle(size, offset, upper, count), dtype);
     mask = TY_OP(upper ? "triu" : "tril", mask, offset);
-    bool can_wait = ty_is_cpu(mask->device) && !ty_this_thread()->recorder;
-    ty_tensor *table = can_wait ? TY_OP("nonzero", mask) : TY_OP("nonzero_static", mask, count);
-    return ty_copy(TY_OP("t", table), mask->device, arg[3].kind ? arg[3].dtype : TY_INT64, NULL);
+    return ty_copy(TY_OP("t", TY_OP("nonzero_static", mask, count)), mask->device, dtype, NULL);
 }
 
 static ty_tensor *tril_indices(const ty_value *arg)

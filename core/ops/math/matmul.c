@@ -2,6 +2,7 @@
 #include "ops/math/matmul.h"
 
 #include "autograd/transforms.h"
+#include "backend/host.h"
 #include "ops/geometry.h"
 #include "ops/math/quantized.h"
 
@@ -49,15 +50,42 @@ ty_operand ty_dense_matrix_operand(ty_tensor *x)
     return operand;
 }
 
-/* For integers, and for an inner size of 0. */
-static ty_tensor *matmul_by_formula(const ty_value *arg)
+static ty_tensor *product_by_formula(const ty_value *arg)
 {
     static ty_formula formula = {"matmul", "a b", "y'", "y = sum(a * b)"};
     ty_tensor *a = arg[A].tensor;
     ty_dims inner = 1U << (a->rank - 1);
     ty_evaluation evaluation = {TY_INPUTS(TY_OP("unsqueeze", a, -1), TY_OP("unsqueeze", arg[B], -3)),
                                 a->dtype, inner};
-    ty_tensor *y = ty_contiguous(ty_drop_dims(ty_evaluate(&formula, &evaluation, NULL), inner));
+    return ty_contiguous(ty_drop_dims(ty_evaluate(&formula, &evaluation, NULL), inner));
+}
+
+/* Only the CPU has a kernel for integers, and a recorder's passes take every matmul to be of floats. */
+static bool suits_integer_kernel(const ty_tensor *a, const ty_tensor *b)
+{
+    return ty_is_integer(a->dtype) && ty_is_eager_on_host(a) && ty_is_eager_on_host(b) && ty_numel(a) > 0 &&
+           ty_size(b, -1) >= 16 && (ty_size(a, -2) >= 8 || b->stride[b->rank - 1] == 1);
+}
+
+static ty_tensor *integer_product(ty_tensor *a, ty_tensor *b)
+{
+    int64_t size[] = {ty_size(a, -3), ty_size(a, -2), ty_size(b, -1)};
+    ty_tensor *y = ty_empty(a->device, a->dtype, size + 3 - a->rank, a->rank);
+    ty_operand operand[TY_MATMUL_OPERANDS] = {[TY_MATMUL_A] = ty_matrix_operand(a),
+                                              [TY_MATMUL_B] = ty_matrix_operand(b),
+                                              [TY_MATMUL_OUT] = ty_dense_matrix_operand(y)};
+    if (operand[TY_MATMUL_B].stride[2] != 1)
+        operand[TY_MATMUL_B] = ty_dense_matrix_operand(b);
+    ty_run(&(ty_task){TY_KERNEL_MATMUL, a->device, "matmul", TY_MATMUL_INPUTS,
+                      TY_MATMUL_OPERANDS - TY_MATMUL_INPUTS, operand, .as.matmul.alpha = 1});
+    return y;
+}
+
+/* For integers, and for an inner size of 0. */
+static ty_tensor *matmul_in_steps(const ty_value *arg)
+{
+    ty_tensor *a = arg[A].tensor, *b = arg[B].tensor;
+    ty_tensor *y = suits_integer_kernel(a, b) ? integer_product(a, b) : product_by_formula(arg);
     if (ty_as_real(arg[ALPHA]) != 1)
         y = TY_OP("mul", y, arg[ALPHA]);
     if (arg[BIAS].tensor)
@@ -70,7 +98,7 @@ static ty_tensor *batched_matmul(const ty_value *arg)
     ty_tensor *a = arg[A].tensor;
     ty_tensor *b = arg[B].tensor;
     if (!ty_is_float(a->dtype) || ty_size(a, -1) == 0)
-        return matmul_by_formula(arg);
+        return matmul_in_steps(arg);
     int64_t size[] = {ty_size(a, -3), ty_size(a, -2), ty_size(b, -1)};
     ty_tensor *y = ty_empty(a->device, a->dtype, size + 3 - a->rank, a->rank);
     ty_operand operand[TY_MATMUL_OPERANDS] = {[TY_MATMUL_A] = ty_matrix_operand(a),

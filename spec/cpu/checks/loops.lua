@@ -156,3 +156,18 @@ for _, name in ipairs({ "logical_and", "logical_xor", "eq", "lt" }) do
   end
 end
 assert(p:clone():logical_not_():equal(p:float():eq(0)))
+
+-- Dense loops that skip the tiles.
+for _, count in ipairs({ 2, 7, 8, 50001 }) do
+  local a, ai, b, bi = unpack(support.integers({ 4, count }):unbind(1))
+  local product = ty.complex(a, ai) * ty.complex(b, bi)
+  support.agree(a * b - ai * bi, product.real, "the real parts of products")
+  support.agree(a * bi + ai * b, product.imag, "the imaginary parts of products")
+end
+
+for _, dtype in ipairs({ "bfloat16", "float16" }) do
+  local x = support.integers({ 70001 })
+  support.agree(-x, (-x:to(dtype)):float(), "negated " .. dtype)
+  support.agree(x:abs(), x:to(dtype):abs():float(), "magnitudes of " .. dtype)
+  support.agree(x * 0 + 1.5, x:to(dtype):fill_(1.5):float(), "filled " .. dtype)
+end

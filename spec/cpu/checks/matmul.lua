@@ -67,6 +67,24 @@ for _, shape in ipairs(shapes) do
   end
 end
 
+-- Integers wrap around, as the sums of their products do.
+for _, dtype in ipairs({ "uint8", "int8", "int16", "int32", "int64" }) do
+  for _, shape in ipairs({ { 1, 16, 1 }, { 9, 67, 14 }, { 70, 130, 33 } }) do
+    local m, n, k = unpack(shape)
+    local a, b = (support.integers({ 3, m, k }):long() * 37):to(dtype), (support.integers({ 3, k, n }):long() * 91):to(dtype)
+    local wanted = (a:long():unsqueeze(-1) * b:long():unsqueeze(2)):sum(3):to(dtype)
+    assert(a:bmm(b):equal(wanted), dtype)
+    assert(a.mT:contiguous().mT:bmm(b.mT:contiguous().mT):equal(wanted), dtype .. ", transposed")
+  end
+end
+
+for _, shape in ipairs({ { 4, 9 }, { 16, 16 }, { 7, 35 }, { 41, 3 } }) do
+  local matrices, vectors = support.integers({ 37, unpack(shape) }), support.integers({ 37, shape[2], 1 })
+  local wanted = (matrices * vectors.mT):sum(-1, true)
+  support.agree(wanted, matrices:bmm(vectors), "small matrices times vectors")
+  support.agree(wanted.mT, vectors.mT:bmm(matrices.mT), "vectors times small matrices")
+end
+
 -- Compiled, the activation, its gradient, the residual and the biases' gradients all join a matmul.
 local activations = {
   relu = F.relu,

@@ -5,6 +5,8 @@
 #include "cpu/parallel.h"
 #include "cpu/tile_kernels.h"
 
+#include <stdatomic.h>
+#include <stdlib.h>
 #include <string.h>
 
 /* ---- Products of complex numbers ---- */
@@ -100,6 +102,85 @@ static bool run_sign_change(const ty_task *task)
     return true;
 }
 
+/* ---- Costly functions of a half, such as GELU, as tables of what the loop gives for every input ---- */
+
+enum { HALVES = 1 << 16, MOST_TABLES = 4 };
+
+typedef struct {
+    ty_dtype dtype;
+    const ty_program *program;
+    uint16_t result[HALVES];
+} table;
+
+static table *make_table(const ty_task *task, ty_execution *execution)
+{
+    table *t = malloc(sizeof *t);
+    if (!t)
+        return NULL;
+    t->dtype = task->operand->dtype, t->program = task->as.loop.program;
+    for (int i = 0; i < HALVES; i++)
+        t->result[i] = (uint16_t)i;
+    ty_storage storage = {.data = t->result, .device = task->device};
+    ty_operand all = {.kind = TY_MEMORY, .view = {&storage, 0, t->dtype, 1, {HALVES}, {1}}};
+    ty_task in_place = *task;
+    in_place.operand = (ty_operand[]){all, all};
+    in_place.as.loop.size[0] = HALVES;
+    if (!ty_cpu_loop(&in_place, execution))
+        return t;
+    free(t);
+    return NULL;
+}
+
+/* Tables are kept for good, so there may be no room for another. */
+static const table *table_for(const ty_task *task, ty_execution *execution)
+{
+    static table *_Atomic tables[MOST_TABLES];
+    for (int i = 0; i < MOST_TABLES; i++) {
+        table *kept = atomic_load(&tables[i]);
+        if (!kept) {
+            table *made = make_table(task, execution);
+            if (!made || atomic_compare_exchange_strong(&tables[i], &kept, made))
+                return made;
+            free(made);
+        }
+        if (kept->program == task->as.loop.program && kept->dtype == task->operand->dtype)
+            return kept;
+    }
+    return NULL;
+}
+
+typedef struct {
+    const uint16_t *result, *x;
+    uint16_t *y;
+} lookups;
+
+static void look_up(void *context, int64_t first, int64_t end, int worker)
+{
+    (void)worker;
+    const lookups l = *(const lookups *)context;
+#pragma GCC unroll 8
+    for (int64_t i = first; i < end; i++)
+        l.y[i] = l.result[l.x[i]];
+}
+
+static bool run_from_table(const ty_task *task, ty_execution *execution)
+{
+    const ty_program *program = task->as.loop.program;
+    const ty_operand *x = task->operand, *y = x + 1;
+    if (task->as.loop.size[0] <= HALVES || task->input_count != 1 || program->indirect_inputs ||
+        program->indirect_outputs || program->summed_outputs || program->stages || program->checks ||
+        !is_dense(x) || !is_dense(y) || !ty_is_half(x->dtype) || y->dtype != x->dtype)
+        return false;
+    bool is_costly = false;
+    for (int i = 0; i < program->count; i++)
+        is_costly |= program->code[i].opcode == TY_ERFC;
+    const table *t = is_costly ? table_for(task, execution) : NULL;
+    if (t)
+        ty_parallel_for(task->as.loop.size[0], 0.3, look_up,
+                        &(lookups){t->result, ty_operand_data(x), ty_operand_data(y)});
+    return t != NULL;
+}
+
 /* ---- Fills ---- */
 
 typedef struct {
@@ -140,6 +221,7 @@ static bool run_fill(const ty_task *task, ty_execution *execution)
 bool ty_run_dense_loop(const ty_task *task, ty_execution *execution)
 {
     return task->as.loop.rank == 1 && !task->as.loop.reduced &&
-           (task->output_count == 1 ? run_sign_change(task) || run_fill(task, execution)
-                                    : run_complex_product(task));
+           (task->output_count == 1
+                ? run_sign_change(task) || run_from_table(task, execution) || run_fill(task, execution)
+                : run_complex_product(task));
 }

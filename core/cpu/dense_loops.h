@@ -1,5 +1,5 @@
-/* Loops over dense memory whose work is so light that tiles would add a third or more to it: products of
- * complex64 numbers, changes of sign in half precision, and fills. */
+/* Loops over dense memory that are much faster without tiles: products of complex64 numbers, changes of sign
+ * and GELU in half precision, and fills. */
 #ifndef TY_CPU_DENSE_LOOPS_H
 #define TY_CPU_DENSE_LOOPS_H
 

@@ -171,3 +171,12 @@ for _, dtype in ipairs({ "bfloat16", "float16" }) do
   support.agree(x:abs(), x:to(dtype):abs():float(), "magnitudes of " .. dtype)
   support.agree(x * 0 + 1.5, x:to(dtype):fill_(1.5):float(), "filled " .. dtype)
 end
+
+-- A long GELU in half precision reads a table, and a short one does not.
+for _, dtype in ipairs({ "bfloat16", "float16" }) do
+  local x = (ty.randn(3, 30001) * 3):to(dtype)
+  local whole = F.gelu(x)
+  for row = 1, 3 do
+    assert(whole[row]:equal(F.gelu(x[row])), "GELU of " .. dtype)
+  end
+end

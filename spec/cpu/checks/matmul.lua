@@ -71,7 +71,9 @@ end
 for _, dtype in ipairs({ "uint8", "int8", "int16", "int32", "int64" }) do
   for _, shape in ipairs({ { 1, 16, 1 }, { 9, 67, 14 }, { 70, 130, 33 } }) do
     local m, n, k = unpack(shape)
-    local a, b = (support.integers({ 3, m, k }):long() * 37):to(dtype), (support.integers({ 3, k, n }):long() * 91):to(dtype)
+    local a, b =
+      (support.integers({ 3, m, k }):long() * 37):to(dtype),
+      (support.integers({ 3, k, n }):long() * 91):to(dtype)
     local wanted = (a:long():unsqueeze(-1) * b:long():unsqueeze(2)):sum(3):to(dtype)
     assert(a:bmm(b):equal(wanted), dtype)
     assert(a.mT:contiguous().mT:bmm(b.mT:contiguous().mT):equal(wanted), dtype .. ", transposed")

@@ -192,6 +192,8 @@ static ty_tensor *searchsorted(const ty_value *arg)
                          ty_describe(sorted).text);
     if (sorter)
         sorted = TY_OP("gather", ty_detach(sorted), -1, sorter);
+    if (ty_failure())
+        return ty_placeholder();
     ty_tensor *found = search(sorted, values, arg[RIGHT].integer || arg[SIDE].integer);
     return arg[OUT_INT32].integer ? ty_cast(found, TY_INT32) : found;
 }

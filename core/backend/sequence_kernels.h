@@ -14,14 +14,16 @@
  *              from `origin`. Any values are allowed. Keys before or after all ranges may hold NaN
  *     seed     int64[2], random and not negative; present when there is dropout. Query number i of all
  *              draws d = ty_random_bits(seed[0] << 24 ^ seed[1], i). In 32 bits, z = d + key * 0x9e3779b9;
- *              z = (z ^ z >> 16) * 0x7feb352d; a weight stays if (z ^ z >> 15) * 0x846ca68b >= dropout *
- * 2^32. With `draws_each`, weight number j of all stays if uniform(seed[0], seed[1] + j) >= dropout out
- * shaped like q, with v's width log_sum  float32[batch, heads, queries, 1], dense, and only wanted when a
- * gradient will follow. With a float mask or a float32 q it has two terms, the top score and the rest, which
- * one float would round away ATTENTION_GRAD reads all of those and d_out. The last stride of q, k and v is 1.
- * `out` and the gradients lie in the order [batch, position, head, width], and `out` is dense. With
- * `mask_grad` it also writes d_mask, which is row-major with the mask's shape and dtype. ty_supports needs no
- * operands past `last`, and its answer for ATTENTION_GRAD covers ATTENTION with log_sum too. */
+ *              z = (z ^ z >> 16) * 0x7feb352d; a weight stays if (z ^ z >> 15) * 0x846ca68b >= dropout * 2^32
+ *              With `draws_each`, weight number j of all stays if uniform(seed[0], seed[1] + j) >= dropout
+ *     out      shaped like q, with v's width
+ *     log_sum  float32[batch, heads, queries, 1], dense, and only wanted when a gradient will follow. With a
+ *              float mask or a float32 q it has two terms, the top score and the rest, which one float would
+ *              round away
+ * ATTENTION_GRAD reads all of those and d_out. The last stride of q, k and v is 1. `out` and the gradients
+ * lie in the order [batch, position, head, width], and `out` is dense. With `mask_grad` it also writes
+ * d_mask, which is row-major with the mask's shape and dtype. ty_supports needs no operands past `last`, and
+ * its answer for ATTENTION_GRAD covers ATTENTION with log_sum too. */
 enum {
     TY_ATTENTION_Q,
     TY_ATTENTION_K,

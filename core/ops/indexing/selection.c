@@ -1,4 +1,5 @@
 /* Selecting and writing whole slices by their positions, and turning masks and labels into positions. */
+#include "backend/host.h"
 #include "backend/samples.h"
 #include "ops/geometry.h"
 #include "ops/indexing/indirect.h"
@@ -162,8 +163,7 @@ static ty_tensor *one_hot(const ty_value *arg)
                          "num_classes must be positive, and given if x is empty; got %" PRId64,
                          arg[1].integer);
     ty_shape shape = ty_spliced(ty_shape_of(labels), labels->rank, 0, &classes, 1);
-    if (ty_is_cpu(labels->device) && !ty_this_thread()->recorder &&
-        !ty_is_sample(labels)) { /* no reader can fuse */
+    if (ty_is_eager_on_host(labels)) { /* no reader can fuse */
         ty_tensor *y = ty_full(labels->device, TY_INT64, shape.size, shape.rank, ty_integer_value(0));
         ty_evaluate(&mark,
                     &(ty_evaluation){TY_INPUTS(labels, classes, ty_origin()), TY_INT64,

@@ -36,8 +36,8 @@ typedef struct ty_storage {
     bool read_only;
     bool is_inline;    /* `data` follows the storage itself, in one piece of memory */
     bool is_on_demand; /* it never has `data`, and has the version of `original`: see backend/on_demand.h */
-    bool is_exposed;   /* other code has its address, and may write there at any time */
-    void *data;        /* NULL while a recording only plans it */
+    atomic_bool is_exposed; /* other code has its address, and may write there at any time */
+    void *data;             /* NULL while a recording only plans it */
     size_t bytes;
     ty_device *device;
     uint64_t id;                  /* never reused, unlike the address */
@@ -120,14 +120,14 @@ static inline void ty_storage_written(ty_storage *storage)
 
 static inline void ty_storage_exposed(ty_storage *storage)
 {
-    storage->is_exposed = true;
+    atomic_store_explicit(&storage->is_exposed, true, memory_order_relaxed);
     ty_storage_written(storage);
 }
 
 /* Whether its values stay the same for as long as its version does. */
 static inline bool ty_shows_all_writes(const ty_storage *storage)
 {
-    return storage->block && !storage->is_exposed;
+    return storage->block && !atomic_load_explicit(&storage->is_exposed, memory_order_relaxed);
 }
 
 #endif

@@ -201,7 +201,7 @@ static void drop_grads(visit *v)
 /* The gradient so far of the node's input, if the node may add to it. */
 static ty_tensor *open_total(const pass *p, const ty_node *node, ty_tensor *const *grad)
 {
-    if (!node->type->adds_in_place || p->request->create_graph)
+    if (!node->type->adds_in_place || (p->request->create_graph && ty_this_thread()->recorder))
         return NULL;
     ty_tensor *total = find(p, node->input->node)->grad[node->input->output];
     ty_levels levels = ty_levels_of(grad[0] ? grad[0]->storage : NULL);

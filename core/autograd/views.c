@@ -25,6 +25,7 @@ typedef struct {
 } region_payload;
 
 static ty_tensor *map_region(ty_tensor *x, const region *where, region_map map);
+static void record_region(ty_tensor *x, ty_tensor *y, const region *where, region_map map);
 
 static bool surely_contains(const ty_view *whole, const ty_view *part)
 {
@@ -46,6 +47,57 @@ static ty_tensor *part_of(const ty_tensor *x, const region *where)
     return ty_from_view(&view);
 }
 
+/* The compiler has its own ways to spare the work on the rest of the whole. */
+static ty_tensor *eager_part_of(const ty_tensor *x, const region *where)
+{
+    return ty_this_thread()->recorder || ty_same_view(&where->whole, &where->part) ? NULL : part_of(x, where);
+}
+
+static ty_tensor *take(ty_tensor *x, const region *where)
+{
+    ty_tensor *part = eager_part_of(x, where);
+    if (!part)
+        return map_region(x, where, TAKE);
+    part = ty_copy(part, part->device, part->dtype, part->stride);
+    if (ty_needs_grad(x) && !ty_failure())
+        record_region(x, part, where, TAKE);
+    return part;
+}
+
+/* In place where nothing else sees the gradient, so that many small writes cost only their own size. */
+static ty_tensor *clear(ty_tensor *grad, const region *where, bool is_private)
+{
+    ty_tensor *part = is_private ? eager_part_of(grad, where) : NULL;
+    if (!part)
+        return map_region(grad, where, CLEAR);
+    ty_fill(part, ty_integer_value(0));
+    if (ty_needs_grad(grad))
+        record_region(grad, grad, where, CLEAR);
+    return grad;
+}
+
+/* Of a whole, to which a part was added. */
+static void addition_backward(ty_node *node, ty_tensor *const *grad, const bool *needs, ty_tensor **d)
+{
+    const region *where = node->payload;
+    d[0] = grad[0];
+    if (!ty_has_strides(&d[0]->view, where->whole.stride)) /* once, for all the parts that follow */
+        d[0] = ty_copy(d[0], d[0]->device, d[0]->dtype, where->whole.stride);
+    d[1] = needs[1] ? take(d[0], where) : NULL;
+}
+
+static void record_addition(ty_tensor *total, ty_tensor *part, const region *where)
+{
+    static const ty_node_type type = {addition_backward};
+    ty_node *node = ty_new_node(&type, "a view", 2, 1, 0, sizeof(region));
+    if (!node)
+        return;
+    *(region *)node->payload = *where;
+    ty_connect_input(node, 0, total);
+    ty_connect_input(node, 1, part);
+    ty_connect_output(node, 0, total);
+}
+
 /* A part's gradient as one of the whole. Added to `total` where that can be done, it costs only the part's
  * size. */
 static ty_tensor *place(ty_tensor *grad, const region *where, ty_tensor *total)
@@ -54,7 +106,11 @@ static ty_tensor *place(ty_tensor *grad, const region *where, ty_tensor *total)
     ty_tensor *part = total ? part_of(total, where) : NULL;
     if (!part)
         return map_region(grad, where, PLACE);
-    ty_evaluate(&sum, &(ty_evaluation){TY_INPUTS(part, grad), .dtype = part->dtype, .into = {part}}, NULL);
+    bool is_recorded = ty_needs_grad(grad);
+    ty_tensor *values = is_recorded ? ty_detach(grad) : grad;
+    ty_evaluate(&sum, &(ty_evaluation){TY_INPUTS(part, values), .dtype = part->dtype, .into = {part}}, NULL);
+    if (is_recorded)
+        record_addition(total, grad, where);
     return total;
 }
 
@@ -62,8 +118,9 @@ static void region_backward(ty_node *node, ty_tensor *const *grad, const bool *n
 {
     (void)needs;
     const region_payload *p = node->payload;
-    d[0] = p->map == TAKE ? place(grad[0], &p->where, d[0])
-                          : map_region(grad[0], &p->where, p->map == PLACE ? TAKE : CLEAR);
+    d[0] = p->map == TAKE    ? place(grad[0], &p->where, d[0])
+           : p->map == PLACE ? take(grad[0], &p->where)
+                             : clear(grad[0], &p->where, ty_is_private(grad[0]));
 }
 
 static void record_region(ty_tensor *x, ty_tensor *y, const region *where, region_map map)
@@ -157,18 +214,11 @@ static void write_backward(ty_node *node, ty_tensor *const *grad, const bool *ne
 {
     const region *where = node->payload;
     bool covers_all = ty_same_view(&where->whole, &where->part);
-    bool is_final = !ty_this_thread()->modes.grad && !ty_this_thread()->recorder;
-    ty_tensor *part = !covers_all && is_final && ty_is_private(grad[0]) ? part_of(grad[0], where) : NULL;
-    if (part) { /* so that many small writes cost only their own size */
-        d[0] = needs[0] ? ty_copy(part, part->device, part->dtype, part->stride) : NULL;
-        ty_fill(part, ty_integer_value(0));
-        d[1] = grad[0];
-        return;
-    }
+    bool is_private = ty_is_private(grad[0]); /* until `take` has made a view of it */
     if (needs[0])
-        d[0] = covers_all ? grad[0] : map_region(grad[0], where, TAKE);
+        d[0] = covers_all ? grad[0] : take(grad[0], where);
     if (needs[1])
-        d[1] = covers_all ? ty_zeros_like(grad[0]) : map_region(grad[0], where, CLEAR);
+        d[1] = covers_all ? ty_zeros_like(grad[0]) : clear(grad[0], where, is_private);
 }
 
 void ty_record_write(ty_tensor *to, ty_tensor *from)

@@ -365,15 +365,25 @@ devices.each("the tape", function(device)
       end
       return total + rows:sum()
     end
-    local function bytes_allocated(count)
-      local y, bytes = loss(ty.rand({ 4, count }, { device = device }):t():requires_grad_()), 0
-      for _, event in ipairs(ty.profile(y.backward, y).events) do
+    local function penalty_of(fn)
+      return function(x)
+        return ty.func.grad(fn)(x):sin():sum()
+      end
+    end
+    local function bytes_allocated(fn, count)
+      local x, bytes = ty.rand({ 4, count }, { device = device }):t():requires_grad_(), 0
+      local profile = ty.profile(function()
+        fn(x):backward()
+      end)
+      for _, event in ipairs(profile.events) do
         bytes = bytes + event.allocated
       end
       return bytes
     end
-    expect.gradients(loss, { ty.rand({ 5, 4 }, { dtype = "float64", device = device }) })
-    assert.is_true(bytes_allocated(400) < 5 * bytes_allocated(100))
+    for _, fn in ipairs({ loss, penalty_of(loss), penalty_of(penalty_of(loss)) }) do
+      expect.gradients(fn, { ty.rand({ 5, 4 }, { dtype = "float64", device = device }) / 4 })
+      assert.is_true(bytes_allocated(fn, 160) < 5 * bytes_allocated(fn, 40))
+    end
   end)
 
   it("trains through the first handle of parameters that were fetched twice", function()

@@ -1,6 +1,5 @@
 ---The modes that users set: gradients, autocast and scopes.
 local check = require("tycho.check")
-local class = require("tycho.support.class")
 local errors = require("tycho.support.errors")
 local modes = require("tycho.support.modes")
 local native = require("tycho.native")
@@ -70,7 +69,10 @@ end
 function ty.keep(x, ...)
   check.no_more("keep", ...)
   check.tensor("keep: x", x)
-  local scope = current(SCOPE)
+  local scope, recording = current(SCOPE), package.loaded["tycho.recording"]
+  if recording and recording.notes and recording.notes.kept then
+    recording.notes.kept[x] = true
+  end
   while scope do
     scope[x] = nil
     scope = getmetatable(scope).outer
@@ -89,8 +91,8 @@ local function hand_out(value, scope, seen)
       hand_out(key, scope, seen)
       hand_out(item, scope, seen)
     end
-  elseif class.fields(value) then
-    hand_out(class.fields(value), scope, seen)
+  elseif type(value) == "userdata" and not check.is_tensor(value) then
+    hand_out(require("tycho.support.class").fields(value), scope, seen)
   end
 end
 

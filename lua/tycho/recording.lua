@@ -11,6 +11,7 @@ local recording = {}
 ---@field effects fun()[]
 ---@field guards { read: (fun(): any), value: any, name: string }[]
 ---@field random_states? table<string, boolean> Those that the function read, and whether it returned to each.
+---@field kept? table<tycho.Tensor, true> What went through `ty.keep`.
 ---@field watch? fun(t: table, name: string)
 ---@field endings? fun(succeeded: boolean)[]
 ---@field is_never_eager? boolean

@@ -2,7 +2,6 @@
 local check = require("tycho.check")
 local modes = require("tycho.support.modes")
 local native = require("tycho.native")
-local shards = require("tycho.support.shards")
 
 require("tycho.support.complex_numbers")
 
@@ -71,9 +70,10 @@ function metatable.__index(x, key)
 end
 
 function metatable.__newindex(x, key, value)
+  local shards = package.loaded["tycho.support.shards"]
   if type(key) ~= "string" then
     native.assign_index(x, key, value)
-  elseif writers[key] and shards.is_active then
+  elseif writers[key] and type(shards) == "table" and shards.is_active then
     shards.set_field(x, key, value, writers[key])
   elseif writers[key] then
     writers[key](x, value)

@@ -362,4 +362,21 @@ devices.each("a compiled function", function(device)
     debug.sethook()
     assert.same({ 0, hook, "r", is_on }, { y:item(), after, mask, (jit.status()) })
   end)
+
+  it("spares from the caller's scope what the function keeps or did not make, on replays too", function()
+    local total = tensor({ 0 })
+    local step = ty.compile(function(x)
+      return ty.keep(ty.keep(x) * 2), total:add_(x), x + 1
+    end)
+    for call = 1, 3 do
+      local x, kept, captured, other
+      ty.scope(function()
+        x = tensor({ call })
+        kept, captured, other = step(x)
+      end)
+      assert.same({ call, 2 * call, call * (call + 1) / 2 }, { x:item(), kept:item(), captured:item() })
+      assert.equal("a freed tensor", tostring(other))
+    end
+    assert.falsy(step:explain():find("again"))
+  end)
 end)

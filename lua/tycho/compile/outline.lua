@@ -56,7 +56,7 @@ function outline.of(value, is_whole, tensors, depth)
     keys[#keys + 1] = key
     parts[#keys] = outline.of(item, is_whole, tensors, depth + 1)
   end
-  return { keys = keys, parts = parts, metatable = getmetatable(value) }
+  return { keys = keys, parts = parts, metatable = debug.getmetatable(value) }
 end
 
 local function sum_of_shapes(t, depth)
@@ -120,7 +120,7 @@ function outline.fits(form, value, objects, found)
     type(value) ~= "table"
     or not found
     or found[value]
-    or not rawequal(getmetatable(value), form.metatable)
+    or not rawequal(debug.getmetatable(value), form.metatable)
     or not has_size(value, #form.keys)
   then
     return false

@@ -2,6 +2,7 @@
 local Watcher = require("tycho.compile.watcher")
 local check = require("tycho.check")
 local errors = require("tycho.support.errors")
+local keep = require("tycho.modes").keep
 local native = require("tycho.native")
 local outline = require("tycho.compile.outline")
 local pack = require("tycho.support.pack")
@@ -17,6 +18,8 @@ local COMPARED = 8 -- recent recordings, to find the tensors that a new one alon
 ---@field flat_arguments? table<integer|"n", tycho.compile.Outline> By position, when none is a table to take apart.
 ---@field results tycho.compile.Outline
 ---@field returns_tensors boolean Whether it returns those alone.
+---@field kept_arguments? integer[] The positions of the tensors that the function takes out of the caller's scopes.
+---@field kept_results? integer[] The same, with those that it did not make.
 ---@field guards? tycho.compile.Guards Without them it is not replayed, but can pass its kernels on.
 ---@field cause? string Why a watched recording has no guards.
 ---@field keeps_tape boolean Whether its results keep the history that the function gave them.
@@ -120,18 +123,40 @@ local function can_be_remade(t, watcher)
     and (not metatable or watcher.parent[metatable] ~= nil or is_tychos_class(metatable))
 end
 
+local function positions_where(is_wanted, tensors)
+  local positions = {}
+  for i, x in ipairs(tensors) do
+    positions[#positions + 1] = is_wanted(x) and i or nil
+  end
+  return positions[1] and positions
+end
+
+-- A replay's results are new handles, which the caller's `ty.scope` would free.
+local function note_kept(self, kept, tensors, returned, watcher)
+  self.kept_arguments = positions_where(function(x)
+    return kept[x]
+  end, tensors)
+  for _, x in ipairs(tensors) do
+    kept[x] = true
+  end
+  self.kept_results = positions_where(function(x)
+    return kept[x] or watcher.parent[x] ~= nil
+  end, returned)
+end
+
 -- Returns the function's results, and the tensors among them.
 local function run_recorded(self, fn, plan, arguments, tensors)
   local watcher, passed = plan.is_watched and start_watching(self, fn, tensors, plan.watcher), {}
   plan.watcher = nil
   outline.fits(self.arguments, arguments, {}, passed)
-  recording.notes = self.notes
+  local kept = setmetatable({}, { __mode = "k" })
+  recording.notes, self.notes.kept = self.notes, kept
   local outcome = watcher and watcher:call(errors.carry, fn, unpack(arguments, 1, arguments.n))
     or pack(core.call_watched(nil, errors.carry, fn, unpack(arguments, 1, arguments.n)))
   for _, ending in ipairs(self.notes.endings or {}) do
     ending(outcome[1])
   end
-  recording.notes, self.notes.watch = nil, nil
+  recording.notes, self.notes.watch, self.notes.kept = nil, nil, nil
   if not outcome[1] and tostring(outcome[2].value):find("attempt to yield") then
     check.fail("a compiled function cannot yield; yield between its calls")
   elseif not outcome[1] then
@@ -151,6 +176,7 @@ local function run_recorded(self, fn, plan, arguments, tensors)
   end
   if watcher then
     add_guards(self, arguments, tensors, watcher)
+    note_kept(self, kept, tensors, returned, watcher)
     plan.watcher = self.guards and watcher.finished and watcher or nil
   end
   return results, returned
@@ -333,7 +359,21 @@ function Variant:fits(...)
   return fits and guards:hold() and not failed_guard(self), tensors or nil
 end
 
+local function keep_at(positions, ...)
+  local tensors = {}
+  for i = 1, select("#", ...) do
+    local value = select(i, ...)
+    tensors[#tensors + 1] = is_tensor(value) and value or nil
+  end
+  for _, i in ipairs(positions) do
+    keep(tensors[i])
+  end
+end
+
 local function results_of(self, ...)
+  if self.kept_results then
+    keep_at(self.kept_results, ...)
+  end
   if self.returns_tensors then
     return ...
   end
@@ -348,6 +388,9 @@ function Variant:run(...)
   local effects = self.notes.effects
   for i = 1, #effects do
     recording.outside(effects[i])
+  end
+  if self.kept_arguments then
+    keep_at(self.kept_arguments, ...)
   end
   return results_of(self, core.call(self.core, ...))
 end

@@ -10,7 +10,7 @@ local function visit(value, fn, made)
       for key, item in pairs(value) do
         made[value][key] = visit(item, fn, made)
       end
-      setmetatable(made[value], getmetatable(value))
+      setmetatable(made[value], debug.getmetatable(value))
     end
   end
   return made[value]

@@ -61,9 +61,10 @@ function Distribution:_describe()
 end
 
 ---The dtype for counts and for what is derived from the parameters, which half precision is too coarse for.
+---@param x? { dtype: string } To use in place of the parameters.
 ---@return string
-function Distribution:_exact_dtype()
-  return self.dtype == "float64" and "float64" or "float32"
+function Distribution:_exact_dtype(x)
+  return (x or self).dtype == "float64" and "float64" or "float32"
 end
 
 ---Formulas are computed in that dtype, or in float64 for a family whose `_terms_cancel`, as logarithms of large gamma
@@ -308,8 +309,8 @@ end
 ---Brings the parameters of a copy to its new `batch_shape`.
 function Distribution:_expand()
   for name, rank in pairs(self._ranks or check.fail("%s has no expand", self.class_name)) do
-    self[name] =
-      self[name]:expand(shapes.joined(self.batch_shape, (select(2, shapes.split(self[name].shape, rank)))))
+    local _, own = shapes.split(self[name].shape, rank)
+    self[name] = shapes.expanded(self[name], shapes.joined(self.batch_shape, own))
   end
 end
 

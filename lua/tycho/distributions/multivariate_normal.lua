@@ -9,7 +9,7 @@ local ty = require("tycho")
 local LOG_TWO_PI, linalg = math.log(2 * math.pi), ty.linalg
 
 local function exact(x)
-  return x.dtype == "float64" and x or x:float()
+  return x:to(Distribution:_exact_dtype(x))
 end
 
 ---A product that autocast does not round: a distance is a difference of such, and a factor needs a definite matrix.
@@ -117,7 +117,7 @@ function MultivariateNormal:_prepare()
   if self.validate_args then
     check_matrix("MultivariateNormal: " .. name, x:detach())
   end
-  self.event_shape, self.loc = { size }, self.loc:expand(shapes.joined(self.batch_shape, { size }))
+  self.event_shape, self.loc = { size }, shapes.expanded(self.loc, shapes.joined(self.batch_shape, { size }))
   if name == "precision_matrix" then -- the inverse of its factor from the last row up is the covariance's
     x = exact(x)
     self._factor = divide(linalg.cholesky(x:flip({ -2, -1 })):flip({ -2, -1 }):adjoint(), identity(x))

@@ -66,6 +66,14 @@ function shapes.broadcast(owner, a, b)
   return shape
 end
 
+---`x` itself if it has that shape, so that a parameter stays one through `model:to` and `model:clone`.
+---@param x tycho.Tensor
+---@param shape integer[]
+---@return tycho.Tensor
+function shapes.expanded(x, shape)
+  return shapes.format(x.shape) == shapes.format(shape) and x or x:expand(shape)
+end
+
 ---@param x tycho.Tensor
 ---@param count integer
 ---@return tycho.Tensor sum Over the last `count` dimensions.

@@ -151,7 +151,15 @@ local function copy_tensor(x)
   return shards.mark(copy, shards.layout(x))
 end
 
----Copies tensors, modules and plain tables, each once. Functions and other objects are shared.
+-- A distribution or a transform may hold the module's parameters.
+local function is_copied(value)
+  local objects = package.loaded["tycho.distributions.object"]
+  return check.is_plain_table(value)
+    or tree.is_module(value)
+    or objects and (objects.is(value, "distribution") or objects.is(value, "transform"))
+end
+
+---Copies tensors, modules, distributions and plain tables, each once. Functions and other objects are shared.
 ---@generic T
 ---@param value T
 ---@param copies table
@@ -162,7 +170,7 @@ local function copy_of(value, copies)
   elseif check.is_tensor(value) then
     copies[value] = copy_tensor(value)
     return copies[value]
-  elseif not (check.is_plain_table(value) or tree.is_module(value)) then
+  elseif not is_copied(value) then
     return value
   end
   local copy = {}
@@ -172,7 +180,7 @@ local function copy_of(value, copies)
   end
   tree.fields[copy] = copy_of(tree.fields[value], copies)
   tree.roles[copy] = copy_of(tree.roles[value], copies)
-  return setmetatable(copy, getmetatable(value))
+  return setmetatable(copy, debug.getmetatable(value))
 end
 
 ---@generic T: tycho.nn.Module

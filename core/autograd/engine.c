@@ -21,6 +21,7 @@ typedef struct {
     int count, capacity;
     ty_index numbers;
     ty_edge *targets; /* of the request's inputs */
+    uint64_t oldest;  /* the least sequence among those: no older node can lead to one */
 } pass;
 
 static visit *find(const pass *p, const ty_node *node)
@@ -31,10 +32,12 @@ static visit *find(const pass *p, const ty_node *node)
 
 static void reach(pass *p, ty_node *node)
 {
+    if (!node || node->sequence < p->oldest)
+        return;
     visit *known = find(p, node);
     if (known) {
         known->waiting++;
-    } else if (node && ty_grow(&p->visits, p->count, &p->capacity, sizeof(visit)) &&
+    } else if (ty_grow(&p->visits, p->count, &p->capacity, sizeof(visit)) &&
                ty_index_put(&p->numbers, node, p->count)) {
         /* A hook may drop the last other reference. */
         atomic_fetch_add_explicit(&node->references, 1, memory_order_relaxed);
@@ -58,6 +61,10 @@ static bool leads_to_wanted(const pass *p, ty_edge edge)
 static ty_status plan(pass *p)
 {
     const ty_backward_request *request = p->request;
+    for (int i = 0; i < request->input_count; i++) {
+        uint64_t sequence = p->targets[i].node ? p->targets[i].node->sequence : 0;
+        p->oldest = i == 0 ? sequence : TY_MIN(p->oldest, sequence);
+    }
     for (int i = 0; i < request->output_count; i++)
         reach(p, ty_edge_of(request->outputs[i]).node);
     for (int i = 0; i < p->count && !ty_failure(); i++)

@@ -78,22 +78,6 @@ static void pass_on(ty_node *node, ty_tensor *const *grad, const bool *needs, ty
 
 static const ty_node_type variable_type = {pass_on}; /* the payload says whether it is closed */
 
-ty_tensor *ty_new_variable(ty_tensor *x)
-{
-    ty_tensor *variable = ty_detach(x);
-    ty_connect(&variable_type, "ty.func", ty_needs_grad(x) ? x : NULL, variable, sizeof(bool));
-    return variable;
-}
-
-bool ty_close_variable(ty_tensor *variable)
-{
-    ty_node *node = ty_edge_of(variable).node;
-    if (!node || node->type != &variable_type)
-        return false;
-    *(bool *)node->payload = true;
-    return true;
-}
-
 typedef struct {
     ty_node **nodes;
     int count, capacity;
@@ -107,19 +91,49 @@ static void reach(walk *w, ty_node *node)
         w->nodes[w->count++] = node;
 }
 
-bool ty_is_differentiated(ty_tensor *const *tensors, int count)
+/* The nearest leaf or open variable that the tensors come from, if any. */
+static ty_node *find_source(ty_tensor *const *tensors, int count)
 {
     walk w = {0};
-    bool found = false;
+    ty_node *found = NULL;
     for (int i = 0; i < count; i++)
         reach(&w, ty_edge_of(tensors[i]).node);
-    while (w.count > 0 && !found) {
-        const ty_node *node = w.nodes[--w.count];
-        found = !node->type || (node->type == &variable_type && !*(bool *)node->payload);
+    for (int next = 0; next < w.count && !found; next++) {
+        ty_node *node = w.nodes[next];
+        found = !node->type || (node->type == &variable_type && !*(bool *)node->payload) ? node : NULL;
         for (int i = 0; i < node->input_count; i++)
             reach(&w, node->input[i].node);
     }
     free((void *)w.nodes);
     ty_index_free(&w.seen);
     return found;
+}
+
+bool ty_is_differentiated(ty_tensor *const *tensors, int count)
+{
+    return find_source(tensors, count) != NULL;
+}
+
+/* Its second input gets no gradient. It is a short cut for find_source, which a transform at each step of a
+ * long loop would otherwise send through all the earlier steps. */
+ty_tensor *ty_new_variable(ty_tensor *x)
+{
+    ty_tensor *variable = ty_detach(x);
+    ty_node *node = ty_new_node(&variable_type, "ty.func", 2, 1, 0, sizeof(bool));
+    if (!node)
+        return variable;
+    ty_connect_input(node, 0, ty_needs_grad(x) ? x : NULL);
+    if (node->input[0].node && !ty_this_thread()->recorder) /* whose history ends at its own inputs */
+        node->input[1] = ty_retain_edge((ty_edge){find_source(&x, 1)});
+    ty_connect_output(node, 0, variable);
+    return variable;
+}
+
+bool ty_close_variable(ty_tensor *variable)
+{
+    ty_node *node = ty_edge_of(variable).node;
+    if (!node || node->type != &variable_type)
+        return false;
+    *(bool *)node->payload = true;
+    return true;
 }

@@ -386,6 +386,25 @@ devices.each("the tape", function(device)
     end
   end)
 
+  it("differentiates a loop that takes a gradient at each step", function()
+    for _, slope in ipairs({
+      ty.func.grad(function(x)
+        return x:square():sum()
+      end),
+      function(x)
+        return ty.grad(x:square(), { x }, { create_graph = true })[1]
+      end,
+    }) do
+      local start = ty.tensor({ 3 }, { device = device, requires_grad = true })
+      local x = start
+      for _ = 1, 4 do
+        x = x - slope(x) / 4
+      end
+      x:backward()
+      assert.same({ 3 / 16, 1 / 16 }, { x:item(), start.grad:item() })
+    end
+  end)
+
   it("trains through the first handle of parameters that were fetched twice", function()
     local model = nn.Linear(1, 1, false)
     local first = model:parameters()

@@ -264,13 +264,9 @@ function ty.custom_op(definition, ...)
   local source = debug.getinfo(args.backward, "S")
   args.name = args.name or ("the custom_op of %s:%d"):format(source.short_src, source.linedefined)
   check.type("custom_op: name", args.name, "string")
-  local made_in = recording.notes
-  return function(...)
-    if recording.notes ~= made_in then
-      recording.watch(args, args.name)
-    end
+  return recording.watching(args, args.name, function(...)
     return apply(args, ...)
-  end
+  end)
 end
 
 return ty

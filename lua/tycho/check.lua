@@ -10,11 +10,11 @@ end
 
 local package_folder = debug.getinfo(1, "S").source:match("^(.*[/\\])") or "\0"
 
----Whether a chunk's source, as `debug.getinfo` gives it, is one of Tycho's files.
+---Whether a chunk's source, as `debug.getinfo` gives it, is one of Tycho's files, or Lua inside the binding.
 ---@param source string
 ---@return boolean
 function check.is_own_source(source)
-  return source:sub(1, #package_folder) == package_folder
+  return source:sub(1, #package_folder) == package_folder or source == "=tycho"
 end
 
 ---The "file:line: " of the innermost caller outside Tycho's own Lua, or "" if there is none.

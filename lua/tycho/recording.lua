@@ -97,6 +97,22 @@ function recording.watch(t, name)
   end
 end
 
+---Makes a function that calls `fn`, and first has `t` watched. A recording that made `t` itself does not watch it: it
+---would take the call's own closures and tensors in there for ones that every call must have.
+---@param t table
+---@param name string
+---@param fn function
+---@return function
+function recording.watching(t, name, fn)
+  local made_in = recording.notes
+  return function(...)
+    if recording.notes ~= made_in then
+      recording.watch(t, name)
+    end
+    return fn(...)
+  end
+end
+
 ---Makes the Lua of the function that is being recorded, if any, run on every call.
 ---@param name string What it called, which reads or changes state that has no guard.
 function recording.forbid_replay(name)

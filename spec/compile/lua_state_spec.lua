@@ -379,4 +379,52 @@ devices.each("a compiled function", function(device)
     end
     assert.falsy(step:explain():find("again"))
   end)
+
+  it("replays transforms that it makes itself, of closures over its own tensors", function()
+    local func = ty.func
+    local step = ty.compile(function(x, scale)
+      local function energy(z)
+        return (z ^ 3 * scale):sum()
+      end
+      return func.vmap(energy)(x), func.grad(energy)(x), func.jacfwd(energy)(x), func.hessian(energy)(x)
+    end)
+    for call = 1, 3 do
+      local value, slope, forward_slope, curvature = step(tensor({ 2 }), tensor({ call }))
+      assert.same(
+        { 8 * call, 12 * call, 12 * call, 12 * call },
+        { value:item(), slope:item(), forward_slope:item(), curvature:item() }
+      )
+    end
+    assert.is_true(is_replayed(step), step:explain())
+  end)
+
+  it("replays with complex and 64-bit numbers, and follows one that changes", function()
+    local turn = 1i
+    local step = ty.compile(function(x)
+      return (x * (turn * 2) * 3LL).imag
+    end)
+    for call = 1, 3 do
+      assert.equal(6 * call, step(tensor({ call })):item())
+    end
+    assert.is_true(is_replayed(step), step:explain())
+    turn = -turn
+    assert.equal(-6, step(tensor({ 1 })):item())
+  end)
+
+  it("replays a gradient by an argument that has a history of its own", function()
+    local descend = ty.compile(function(x)
+      return x - ty.func.grad(ty.square)(x) / 4
+    end)
+    for call = 1, 3 do
+      local start = tensor({ call }):requires_grad_()
+      descend(descend(start:square())):backward()
+      assert.equal(call / 2, start.grad:item())
+    end
+    assert.falsy(descend:explain():find("history"), descend:explain())
+  end)
+
+  it("draws truncated normal numbers", function()
+    local x = ty.compile(nn.init.trunc_normal_)(ty.empty({ 100 }, { device = device }), 0, 1, 1, 2)
+    assert.is_true(x:min():item() >= 1 and x:max():item() <= 2 and x:std():item() > 0.1)
+  end)
 end)

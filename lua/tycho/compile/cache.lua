@@ -59,6 +59,7 @@ local remedies = {
   { "overlaps", "pass a :clone() of it" },
   { "is another tensor", "pass it as an argument, or write into it with :copy_" },
   { "is another [ft]", "make it once, before the loop" },
+  { "is another object", "make it once, or pass its tensors and make it inside" },
   { "other data", "write into it with :copy_" },
   { "", "pass what changes as a tensor" },
 }

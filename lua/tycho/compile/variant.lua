@@ -411,6 +411,8 @@ local function argument_change(self, ...)
         return format:format(i)
       elseif form.keys and type(value) == "table" then
         return ("the table in argument %d changed"):format(i)
+      elseif type(form.value) == "table" and type(value) == "table" then
+        return ("argument %d is another object"):format(i)
       end
       local was = form.is_tensor and "a tensor" or form.keys and "a table" or check.describe(form.value)
       return ("argument %d changed from %s to %s"):format(i, was, check.describe(value))

@@ -56,6 +56,11 @@ Watcher.__index = Watcher
 
 local is_object = { table = true, userdata = true, cdata = true, thread = true, ["function"] = true }
 
+-- Of FFI data, these alone cannot change.
+local function is_number(value)
+  return ffi.istype("int64_t", value) or ffi.istype("uint64_t", value) or ffi.istype("complex", value)
+end
+
 ---Makes an object known.
 ---@param value any
 ---@param parent any
@@ -183,7 +188,7 @@ function Watcher:open(value)
     self:open_metatable(value)
   elseif kind == "thread" then
     self:give_up("it uses the coroutine %s", value)
-  elseif not (ffi.istype("int64_t", value) or ffi.istype("uint64_t", value)) then
+  elseif not is_number(value) then
     self:give_up("it uses the FFI data %s", value)
   end
 end

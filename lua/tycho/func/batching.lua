@@ -153,11 +153,10 @@ function func.vmap(...)
     local is_list = check.is_plain_table(dims) and type(next(dims) or 1) == "number"
     check.that(type(dims) == "number" or is_list, "vmap: " .. name, "a dimension or a list", dims)
   end
-  return function(...)
+  return recording.watching(how, "vmap", function(...)
     if recording.is_export() then
       check.fail("vmap: cannot be exported; write the function for a batch")
     end
-    recording.watch(how, "vmap")
     local args = pack(...)
     local count = count_samples(args, how.in_dims)
     local results = count > (how.chunk_size or count) and run_in_chunks(how, args, count)
@@ -167,7 +166,7 @@ function func.vmap(...)
       return dim == 1 and y or y:movedim(1, dim)
     end, results, how.out_dims)
     return unpack(results, 1, results.n)
-  end
+  end)
 end
 
 return func

@@ -13,7 +13,6 @@ local func = {}
 ---@return tycho.func.Trace
 ---@return any gradients
 local function gradients(request, ...)
-  recording.watch(request, request.name)
   local trace = Trace.run(request, ...)
   local y = trace.nest_outputs(trace.outputs)
   if not (check.is_tensor(y) and y:numel() == 1 and y:is_floating_point()) then
@@ -36,10 +35,10 @@ local read_grad = check.signature("func.grad", "func argnums? has_aux?", { argnu
 ---@return function
 function func.grad(...)
   local request = Trace.request("func.grad", 1, read_grad(...))
-  return function(...)
+  return recording.watching(request, request.name, function(...)
     local trace, grads = gradients(request, ...)
     return trace:results(request, grads)
-  end
+  end)
 end
 
 local read_grad_and_value =
@@ -52,10 +51,10 @@ local read_grad_and_value =
 ---@return function
 function func.grad_and_value(...)
   local request = Trace.request("grad_and_value", 1, read_grad_and_value(...))
-  return function(...)
+  return recording.watching(request, request.name, function(...)
     local trace, grads = gradients(request, ...)
     return trace:results(request, grads, trace:value())
-  end
+  end)
 end
 
 ---@param count integer

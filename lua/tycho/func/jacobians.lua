@@ -33,8 +33,7 @@ end
 ---@param is_forward boolean
 ---@return function
 local function jacobian(request, is_forward)
-  return function(...)
-    recording.watch(request, request.name)
+  return recording.watching(request, request.name, function(...)
     local trace = Trace.run(request, ...)
     for _, x in ipairs(joined(trace.inputs, trace.outputs)) do
       check.that(
@@ -56,7 +55,7 @@ local function jacobian(request, is_forward)
       blocks[i] = trace.nest_inputs(row)
     end
     return trace:results(request, trace.nest_outputs(blocks))
-  end
+  end)
 end
 
 local SIGNATURE, DEFAULTS = "func argnums? has_aux? * chunk_size?", { argnums = 1, has_aux = false }

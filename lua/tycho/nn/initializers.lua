@@ -1,5 +1,6 @@
 ---`nn.init`: ways to fill a weight. Each works in place, outside the tape, and returns its tensor.
 local check = require("tycho.check")
+local recording = require("tycho.recording")
 local shards = require("tycho.support.shards")
 local ty = require("tycho")
 
@@ -80,7 +81,9 @@ local function fill_truncated(x, args, options)
   check.that(args.a < args.b, "nn.init.trunc_normal_: b", "above a", args.b)
   check.that(args.std > 0, "nn.init.trunc_normal_: std", "above 0", args.std)
   local width = args.std * math.sqrt(2)
-  local ends = ((ty.tensor({ args.a, args.b }, { dtype = "float64" }) - args.mean) / width):erf():totable()
+  local ends = recording.outside(function()
+    return ((ty.tensor({ args.a, args.b }, { dtype = "float64" }) - args.mean) / width):erf():totable()
+  end)
   local draws = ty.empty(x.shape, { dtype = "float64", device = x.device })
     :uniform_(ends[1], ends[2], options)
   x:copy_(draws:erfinv_():mul_(width):add_(args.mean):clamp_(args.a, args.b))

@@ -205,30 +205,25 @@ static void add_run(char *target, ty_dtype dtype, const char *values, int64_t st
 void ty_put_tile(const ty_tile_cursor *cursor, const ty_tile_step *step)
 {
     const ty_operand *output = &cursor->tiling->outputs[step->instruction->index];
-    bool adding = step->instruction->opcode == TY_PUT_ADD;
-    int type = adding ? cursor->plan->steps[step->a].type : (int)output->dtype;
+    int opcode = step->instruction->opcode;
+    int type = opcode == TY_PUT_ADD ? cursor->plan->steps[step->a].type : (int)output->dtype;
+    int64_t size = (int64_t)ty_dtype_size(type);
     region part = region_of(cursor, output, step->shape);
     ty_grid values = ty_value_grid(cursor, step->a);
     ty_offsets offsets = offsets_of(cursor, step, step->b, &part);
-    if (type == (int)output->dtype && type == (int)ty_math_dtype(output->dtype)) {
-        ty_grid to = {address_of(output, part.first), part.row_stride, part.column_stride};
-        ty_tile.put[step->instruction->opcode - TY_PUT][ty_type_slot(type)](&to, &values, &offsets, part.rows,
-                                                                            part.columns);
+    if (opcode != TY_PUT_ADD || (type == (int)output->dtype && type == (int)ty_math_dtype(output->dtype))) {
+        ty_putter *put = opcode == TY_PUT ? ty_tile.put[__builtin_ctzll((uint64_t)size)]
+                                          : ty_tile.combine[opcode - TY_PUT_ADD][ty_type_slot(type)];
+        put(&(ty_grid){address_of(output, part.first), part.row_stride, part.column_stride}, &values,
+            &offsets, part.rows, part.columns);
         return;
     }
-    int64_t size = (int64_t)ty_dtype_size(type);
     int run = !offsets.grid.column_stride && part.column_stride == 1 ? part.columns : 1;
     for (int i = 0; i < part.rows; i++)
         for (int j = 0; j < part.columns; j += run) {
             char *value = values.data + (i * values.row_stride + j * values.column_stride) * size;
             char *target = address_of(output, part.first + i * part.row_stride + j * part.column_stride +
                                                   ty_integer_at(&offsets.grid, i, j));
-            if (adding)
-                add_run(target, output->dtype, value, values.column_stride, type, run);
-            else if (run > 1)
-                ty_tile.move(&(ty_grid){target, 0, 1}, &(ty_grid){value, 0, values.column_stride}, 1, run,
-                             (size_t)size);
-            else
-                copy_element(target, value, (size_t)size);
+            add_run(target, output->dtype, value, values.column_stride, type, run);
         }
 }

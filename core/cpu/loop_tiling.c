@@ -24,13 +24,24 @@ static int transposed_dim(const ty_task *task)
     return -1;
 }
 
+/* Puts that meet keep their order if the rows of a tile go to different slices. */
+static bool separates_puts(const ty_tiling *tiling, const ty_program *program, int dim)
+{
+    for (int j = 0; j < program->output_count; j++)
+        if (program->indirect_outputs >> j & 1 && !tiling->outputs[j].stride[dim])
+            return false;
+    return true;
+}
+
 /* Steps cost as much to start as to run on a small tile, so its rows may come from a longer dimension. */
-static int longer_row_dim(const ty_tiling *tiling)
+static int longer_row_dim(const ty_tiling *tiling, const ty_program *program)
 {
     int best = tiling->row_dim;
     int64_t columns = tiling->size[tiling->rank - 1];
+    if (tiling->only_copies && columns <= 4 && tiling->size[best] >= TY_STRIP) /* vectors interleave those */
+        return best;
     for (int d = tiling->rank - 2; d >= 0 && tiling->size[best] * columns <= SMALL_TILE; d--)
-        if (tiling->size[d] >= 4 * tiling->size[best])
+        if (tiling->size[d] >= 4 * tiling->size[best] && separates_puts(tiling, program, d))
             best = d;
     return best;
 }
@@ -47,7 +58,7 @@ static void cut_into_tiles(const ty_task *task, ty_tiling *tiling, int scale)
 {
     const ty_program *program = task->as.loop.program;
     int last = tiling->rank - 1, capacity = TY_TILE << scale, widest = capacity;
-    bool keeps_rows = program->indirect_outputs; /* puts keep their order */
+    bool keeps_rows = false;
     tiling->row_dim = last - 1;
     if (tiling->reduced && !ty_is_reduced(tiling, last)) {
         while (!ty_is_reduced(tiling, tiling->row_dim))
@@ -70,7 +81,7 @@ static void cut_into_tiles(const ty_task *task, ty_tiling *tiling, int scale)
     if (tiling->row_dim < 0)
         return;
     if (!keeps_rows)
-        tiling->row_dim = longer_row_dim(tiling);
+        tiling->row_dim = longer_row_dim(tiling, program);
     int rows = TY_MIN(capacity / tiling->tile_columns, TY_TILE), whole = rows;
     while (whole > 0 && whole * tiling->tile_columns % TY_STRIP) /* whole strips are used where they lie */
         whole--;

@@ -67,6 +67,8 @@ typedef void ty_arithmetic(void *out, const ty_strips *a, const ty_strips *b, co
 typedef void ty_converter(void *to, const void *from, size_t count);
 /* Folds dense x[rows, columns] into `totals`. Sums and products of float32 are float64. */
 typedef void ty_reducer(void *totals, const void *x, int rows, int columns);
+typedef void ty_putter(const ty_grid *to, const ty_grid *values, const ty_offsets *offsets, int rows,
+                       int columns);
 
 #define TY_TYPE_SLOTS 7
 
@@ -87,9 +89,9 @@ typedef struct {
     /* Element (i, j) of dense to[rows, columns] is that of `from`, moved by that of `offsets`. */
     void (*pick)(void *to, const ty_grid *from, const ty_offsets *offsets, int rows, int columns,
                  size_t size);
-    /* The reverse, in order, for each put from TY_PUT on, where the output has the arithmetic type. */
-    void (*put[5][3])(const ty_grid *to, const ty_grid *values, const ty_offsets *offsets, int rows,
-                      int columns);
+    /* The reverse, in order: overwriting elements of 1, 2, 4 or 8 bytes, and then each put from TY_PUT_ADD
+     * on, where the output has the arithmetic type. */
+    ty_putter *put[4], *combine[4][3];
     /* Fills row i of dense to[rows, columns] with from[i]. May write up to 64 bytes past the end. */
     void (*spread)(void *to, const void *from, int rows, int columns, size_t size);
     /* to[j] = first + j * step */

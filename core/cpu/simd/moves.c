@@ -2,7 +2,18 @@
 #include "cpu/simd/vector.h"
 #include "cpu/tile_kernels.h"
 
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
 #define LONGEST_OWN_COPY 2048 /* bytes */
+
+/* Calls an inline function with `size`, as a constant, after the other arguments. */
+#define WITH_CONSTANT_SIZE(function, ...) \
+    (size == 4   ? function(__VA_ARGS__, 4) \
+     : size == 8 ? function(__VA_ARGS__, 8) \
+     : size == 2 ? function(__VA_ARGS__, 2) \
+                 : function(__VA_ARGS__, 1))
 
 /* `piece` is a constant, no more than `bytes`. The last piece may overlap the one before. */
 TY_INLINE void copy_in_pieces(char *to, const char *from, size_t bytes, size_t piece)
@@ -14,10 +25,45 @@ TY_INLINE void copy_in_pieces(char *to, const char *from, size_t bytes, size_t p
     memcpy(to + bytes - piece, from + bytes - piece, piece);
 }
 
-TY_INLINE void copy_rows_in_pieces(ty_grid to, ty_grid from, int rows, size_t bytes, size_t piece)
+/* Row i of `from` is moved by starts[i], if that is given. */
+TY_INLINE void copy_rows_in_pieces(ty_grid to, ty_grid from, const int64_t *starts, int rows, int columns,
+                                   int64_t size, size_t piece)
 {
-    for (int i = 0; i < rows; i++, to.data += to.row_stride, from.data += from.row_stride)
-        copy_in_pieces(to.data, from.data, bytes, piece);
+    size_t bytes = (size_t)(columns * size);
+    for (int i = 0; i < rows; i++, to.data += to.row_stride * size, from.data += from.row_stride * size) {
+        const char *row = from.data + (starts ? starts[i] * size : 0);
+        if (piece)
+            copy_in_pieces(to.data, row, bytes, piece);
+        else
+            memcpy(to.data, row, bytes);
+    }
+}
+
+TY_INLINE void copy_rows(ty_grid to, ty_grid from, const int64_t *starts, int rows, int columns, int64_t size)
+{
+    int64_t bytes = columns * size;
+    if (bytes > LONGEST_OWN_COPY)
+        copy_rows_in_pieces(to, from, starts, rows, columns, size, 0);
+    else if (bytes >= TY_VECTOR_BYTES)
+        copy_rows_in_pieces(to, from, starts, rows, columns, size, TY_VECTOR_BYTES);
+    else if (bytes >= 32)
+        copy_rows_in_pieces(to, from, starts, rows, columns, size, 32);
+    else if (bytes >= 16)
+        copy_rows_in_pieces(to, from, starts, rows, columns, size, 16);
+    else if (bytes >= 8)
+        copy_rows_in_pieces(to, from, starts, rows, columns, size, 8);
+    else if (bytes >= 4)
+        copy_rows_in_pieces(to, from, starts, rows, columns, size, 4);
+    else if (bytes >= 2)
+        copy_rows_in_pieces(to, from, starts, rows, columns, size, 2);
+    else if (bytes)
+        copy_rows_in_pieces(to, from, starts, rows, columns, size, 1);
+}
+
+static ty_grid part_from(ty_grid grid, int64_t row, int64_t column, int64_t size)
+{
+    grid.data += (row * grid.row_stride + column * grid.column_stride) * size;
+    return grid;
 }
 
 /* Reverses the order of short rows that adjoin, such as an image's pixels, 16 bytes at a time.
@@ -41,31 +87,12 @@ static int mirror_rows(char *to, const char *from, int rows, int bytes)
     return done;
 }
 
-/* Strides count bytes. */
-TY_INLINE void copy_rows(ty_grid to, ty_grid from, int rows, size_t bytes)
+TY_INLINE void move_rows(ty_grid to, ty_grid from, int rows, int columns, int64_t size)
 {
-    if (bytes && bytes < 8 && rows > 16 && to.row_stride == (int64_t)bytes &&
-        from.row_stride == -to.row_stride) {
-        int done = mirror_rows(to.data, from.data, rows, (int)bytes);
-        to.data += done * to.row_stride, from.data += done * from.row_stride, rows -= done;
-    }
-    if (bytes > LONGEST_OWN_COPY)
-        for (int i = 0; i < rows; i++)
-            memcpy(to.data + i * to.row_stride, from.data + i * from.row_stride, bytes);
-    else if (bytes >= TY_VECTOR_BYTES)
-        copy_rows_in_pieces(to, from, rows, bytes, TY_VECTOR_BYTES);
-    else if (bytes >= 32)
-        copy_rows_in_pieces(to, from, rows, bytes, 32);
-    else if (bytes >= 16)
-        copy_rows_in_pieces(to, from, rows, bytes, 16);
-    else if (bytes >= 8)
-        copy_rows_in_pieces(to, from, rows, bytes, 8);
-    else if (bytes >= 4)
-        copy_rows_in_pieces(to, from, rows, bytes, 4);
-    else if (bytes >= 2)
-        copy_rows_in_pieces(to, from, rows, bytes, 2);
-    else if (bytes)
-        copy_rows_in_pieces(to, from, rows, bytes, 1);
+    int64_t bytes = columns * size;
+    bool mirrors = bytes && bytes < 8 && rows > 16 && to.row_stride == columns && from.row_stride == -columns;
+    int done = mirrors ? mirror_rows(to.data, from.data, rows, (int)bytes) : 0;
+    copy_rows(part_from(to, done, 0, size), part_from(from, done, 0, size), NULL, rows - done, columns, size);
 }
 
 /* To every other element, as to one part of complex numbers. Those between may be another thread's, and are
@@ -160,21 +187,74 @@ static ty_grid swapped(ty_grid grid)
     return (ty_grid){grid.data, grid.column_stride, grid.row_stride};
 }
 
-static ty_grid words_from(ty_grid grid, int row, int column)
+typedef uint8_t sixteen_bytes __attribute__((vector_size(16), aligned(1), may_alias));
+
+/* The elements of the low or the high halves of a and b, taken in turn. */
+TY_INLINE sixteen_bytes zip(sixteen_bytes a, sixteen_bytes b, int half, int size)
 {
-    grid.data += (row * grid.row_stride + column * grid.column_stride) * 4;
-    return grid;
+#if defined(TY_BUILD_NEON)
+#define ZIP(bits, T) (sixteen_bytes)(half ? vzip2q_u##bits((T)a, (T)b) : vzip1q_u##bits((T)a, (T)b))
+#elif defined(__SSE2__)
+#define ZIP(bits, T) \
+    (sixteen_bytes)(half ? _mm_unpackhi_epi##bits((__m128i)a, (__m128i)b) \
+                         : _mm_unpacklo_epi##bits((__m128i)a, (__m128i)b))
+#endif
+#ifdef ZIP
+    return size == 1 ? ZIP(8, uint8x16_t) : size == 2 ? ZIP(16, uint16x8_t) : ZIP(64, uint64x2_t);
+#else
+    sixteen_bytes both;
+    for (int i = 0; i < 16; i++)
+        both[i] = (i / size % 2 ? b : a)[half * 8 + i / size / 2 * size + i % size];
+    return both;
+#endif
+}
+
+/* A square with 16 bytes in each row. */
+TY_INLINE void transpose_square(ty_grid to, ty_grid from, int size)
+{
+    int side = 16 / size;
+    sixteen_bytes row[16], zipped[16];
+    TY_EACH (i, side)
+        row[i] = *(const sixteen_bytes *)(from.data + i * from.column_stride * size);
+    TY_EACH (round, __builtin_ctz((unsigned)side)) {
+        TY_EACH (i, side)
+            zipped[i] = zip(row[i / 2], row[(i + side) / 2], (int)i % 2, size);
+        TY_EACH (i, side)
+            row[i] = zipped[i];
+    }
+    TY_EACH (i, side)
+        *(sixteen_bytes *)(to.data + i * to.row_stride * size) = row[i];
+}
+
+static int side_of_block(size_t size)
+{
+    return size == 1 ? 16 : 8;
 }
 
 /* Rows of `to` and columns of `from` are contiguous. The last blocks may overlap those before. */
-static void transpose_words(ty_grid to, ty_grid from, int rows, int columns)
+TY_INLINE void transpose_sized(ty_grid to, ty_grid from, int rows, int columns, int size)
 {
-    for (int next_row = 0; next_row < rows; next_row += 8)
-        for (int next = 0, i = TY_MIN(next_row, rows - 8); next < columns; next += 8) {
-            int j = TY_MIN(next, columns - 8);
-            ty_transpose_8x8((float *)words_from(to, i, j).data, to.row_stride,
-                             (const float *)words_from(from, i, j).data, from.column_stride);
+    int side = side_of_block((size_t)size), step = 16 / size;
+    for (int next_row = 0; next_row < rows; next_row += side)
+        for (int next = 0, i = TY_MIN(next_row, rows - side); next < columns; next += side) {
+            int j = TY_MIN(next, columns - side);
+            ty_grid target = part_from(to, i, j, size), source = part_from(from, i, j, size);
+            if (size == 4) {
+                ty_transpose_8x8((float *)target.data, to.row_stride, (const float *)source.data,
+                                 from.column_stride);
+                continue;
+            }
+            for (int down = 0; down < side; down += step)
+                TY_EACH (k, side / step)
+                    transpose_square(part_from(target, down, k * step, size),
+                                     part_from(source, down, k * step, size), size);
         }
+}
+
+static void transpose(ty_grid to, ty_grid from, int rows, int columns, size_t size)
+{
+    to.column_stride = from.row_stride = 1;
+    WITH_CONSTANT_SIZE(transpose_sized, to, from, rows, columns);
 }
 
 static bool is_one_row(const ty_grid *grid, int columns)
@@ -196,14 +276,13 @@ static void move(const ty_grid *target, const ty_grid *source, int rows, int col
         rows = columns, columns = across;
     }
     if (to.column_stride == 1 && from.column_stride == 1)
-        copy_rows((ty_grid){to.data, to.row_stride * (int64_t)size},
-                  (ty_grid){from.data, from.row_stride * (int64_t)size}, rows, (size_t)columns * size);
+        move_rows(to, from, rows, columns, (int64_t)size);
     else if (rows == 1 && to.column_stride == 1 && !from.column_stride &&
              !memcmp(from.data, from.data + 1, size - 1))
         memset(to.data, *from.data, (size_t)columns * size);
-    else if (size == 4 && rows >= 8 && columns >= 8 && to.column_stride == 1 && from.row_stride == 1 &&
+    else if (TY_MIN(rows, columns) >= side_of_block(size) && to.column_stride == 1 && from.row_stride == 1 &&
              from.column_stride > 1)
-        transpose_words(to, from, rows, columns);
+        transpose(to, from, rows, columns, size);
     else
         (size == 4   ? move_uint32_t
          : size == 8 ? move_uint64_t
@@ -238,54 +317,71 @@ TY_INLINE bool pick_nearby(float *to, const float *row, const int64_t *offset)
 #endif
 }
 
-TY_INLINE void pick_singly(char *to, const char *row, int64_t stride, const int64_t *offset, int j, int end,
+/* Offsets that are not near at first are taken to be scattered, since a test that fails at random is slow. */
+TY_INLINE void pick_singly(char *to, const char *row, const int64_t *offset, int64_t j, int64_t end,
                            int64_t size)
 {
-    for (; !stride && j + TY_LANES <= end; j += TY_LANES)
-        if (size != 4 || !pick_nearby((float *)to + j, (const float *)row, offset + j))
-            TY_UNROLL for (int k = 0; k < TY_LANES; k++)
-                memcpy(to + (j + k) * size, row + offset[j + k] * size, (size_t)size);
-    for (; j < end; j++)
-        memcpy(to + j * size, row + (j * stride + offset[j]) * size, (size_t)size);
+    while (size == 4 && j + TY_LANES <= end && pick_nearby((float *)to + j, (const float *)row, offset + j))
+        j += TY_LANES;
+    _Pragma("GCC unroll 4") for (; j < end; j++) memcpy(to + j * size, row + offset[j] * size, (size_t)size);
 }
 
-TY_INLINE void pick_sized(char *to, ty_grid from, ty_offsets offsets, int rows, int columns, int64_t size)
+/* A few columns, each with one offset. */
+TY_INLINE void pick_columns(ty_grid to, ty_grid from, const int64_t *offset, int rows, int columns,
+                            int64_t size)
 {
-    const ty_run_of_columns none = {columns, columns};
-    for (int i = 0; i < rows; i++, to += columns * size) {
-        char *row = from.data + i * from.row_stride * size;
-        const int64_t *offset = (const int64_t *)offsets.grid.data + i * offsets.grid.row_stride;
-        if (!offsets.grid.column_stride && from.column_stride == 1) {
-            copy_rows((ty_grid){to}, (ty_grid){row + *offset * size}, 1, (size_t)(columns * size));
-        } else if (!offsets.grid.column_stride) {
-            move_singly((ty_grid){to, 0, 1}, (ty_grid){row + *offset * size, 0, from.column_stride}, 1,
+    for (int j = 0; j < columns; j++) {
+        ty_grid source = part_from(from, 0, j, size);
+        source.data += offset[j] * size;
+        move_singly(swapped(part_from(to, 0, j, size)), swapped(source), 1, rows, size);
+    }
+}
+
+TY_INLINE void pick_sized(ty_grid to, ty_grid from, ty_offsets offsets, int rows, int columns, int64_t size)
+{
+    const int64_t *offset = (const int64_t *)offsets.grid.data;
+    int64_t down = offsets.grid.row_stride, across = offsets.grid.column_stride;
+    if (!across && from.column_stride == 1 && down == 1) {
+        copy_rows(to, from, offset, rows, columns, size);
+        return;
+    }
+    if (!down && across && columns < 8 && rows > columns) {
+        pick_columns(to, from, offset, rows, columns, size);
+        return;
+    }
+    for (int i = 0; i < rows; i++, offset += down) {
+        char *target = to.data + i * to.row_stride * size, *row = from.data + i * from.row_stride * size;
+        if (!across) {
+            move_singly((ty_grid){target, 0, 1}, (ty_grid){row + *offset * size, 0, from.column_stride}, 1,
                         columns, size);
+        } else if (from.column_stride) {
+            _Pragma("GCC unroll 4") for (int64_t j = 0; j < columns; j++)
+                memcpy(target + j * size, row + (j * from.column_stride + offset[j]) * size, (size_t)size);
         } else {
-            const ty_run_of_columns *run = offsets.runs ? offsets.runs : &none;
-            for (int j = 0; j < columns; j = run++->end) {
-                pick_singly(to, row, from.column_stride, offset, j, run->start, size);
-                if (run->start < columns)
-                    copy_rows((ty_grid){to + run->start * size}, (ty_grid){row + offset[run->start] * size},
-                              1, (size_t)((run->end - run->start) * size));
+            int j = 0;
+            for (const ty_run_of_columns *run = offsets.runs; run && run->start < columns; j = run++->end) {
+                pick_singly(target, row, offset, j, run->start, size);
+                copy_rows((ty_grid){target + run->start * size}, (ty_grid){row}, offset + run->start, 1,
+                          run->end - run->start, size);
             }
+            pick_singly(target, row, offset, j, columns, size);
         }
     }
 }
 
 static void pick(void *to, const ty_grid *from, const ty_offsets *offsets, int rows, int columns, size_t size)
 {
-    if (size == 4)
-        pick_sized(to, *from, *offsets, rows, columns, 4);
-    else if (size == 8)
-        pick_sized(to, *from, *offsets, rows, columns, 8);
-    else if (size == 2)
-        pick_sized(to, *from, *offsets, rows, columns, 2);
-    else
-        pick_sized(to, *from, *offsets, rows, columns, 1);
+    ty_grid target = {to, columns, 1}, source = *from;
+    if (offsets->grid.row_stride || offsets->grid.column_stride) {
+        WITH_CONSTANT_SIZE(pick_sized, target, source, *offsets, rows, columns);
+        return;
+    }
+    source.data += *(const int64_t *)offsets->grid.data * (int64_t)size;
+    move(&target, &source, rows, columns, size);
 }
 
 // NOLINTBEGIN(bugprone-macro-parentheses): T is a type
-/* `combined` joins the old element a and the new one b. */
+/* `combined` joins the old element a and the new one b. The steps are constants in the usual cases. */
 #define PUT(name, T, combined) \
     TY_INLINE void name##_run_##T(T *to, const T *value, int count) \
     { \
@@ -295,35 +391,44 @@ static void pick(void *to, const ty_grid *from, const ty_offsets *offsets, int r
             to[j] = (T)(combined); \
         } \
     } \
-    static void name##_##T(const ty_grid *to, const ty_grid *values, const ty_offsets *offsets, int rows, \
+    TY_INLINE void name##_singly_##T(T *to, int64_t step, const int64_t *offset, int64_t offset_step, \
+                                     const T *value, int64_t value_step, int count) \
+    { \
+        _Pragma("GCC unroll 4") for (int64_t j = 0; j < count; j++) \
+        { \
+            T *target = to + j * step + offset[j * offset_step]; \
+            __attribute__((unused)) T a = *target, b = value[j * value_step]; \
+            *target = (T)(combined); \
+        } \
+    } \
+    static void name##_##T(const ty_grid *target, const ty_grid *source, const ty_offsets *where, int rows, \
                            int columns) \
     { \
-        const ty_run_of_columns none = {columns, columns}; \
-        int64_t step = to->column_stride, value_step = values->column_stride, \
-                offset_step = offsets->grid.column_stride; \
-        for (int i = 0; i < rows; i++) { \
-            T *row = (T *)to->data + i * to->row_stride; \
-            const T *value = (const T *)values->data + i * values->row_stride; \
-            const int64_t *offset = (const int64_t *)offsets->grid.data + i * offsets->grid.row_stride; \
-            if (!offset_step && step == 1 && value_step == 1) { \
-                name##_run_##T(row + *offset, value, columns); \
-                continue; \
-            } \
-            const ty_run_of_columns *run = offsets->runs && value_step == 1 ? offsets->runs : &none; \
-            for (int64_t j = 0; j < columns; j = run++->end) { \
-                _Pragma("GCC unroll 4") for (int64_t end = run->start; j < end; j++) \
-                { \
-                    T *target = row + j * step + offset[j * offset_step]; \
-                    __attribute__((unused)) T a = *target, b = value[j * value_step]; \
-                    *target = (T)(combined); \
+        const ty_grid to = *target, values = *source, offsets = where->grid; \
+        T *row = (T *)to.data; \
+        const T *value = (const T *)values.data; \
+        const int64_t *offset = (const int64_t *)offsets.data; \
+        if (values.column_stride == 1 && !offsets.column_stride && to.column_stride == 1) \
+            EACH_ROW name##_run_##T(row + *offset, value, columns); \
+        else if (values.column_stride != 1 || !offsets.column_stride || to.column_stride) \
+            EACH_ROW name##_singly_##T(row, to.column_stride, offset, offsets.column_stride, value, \
+                                       values.column_stride, columns); \
+        else \
+            EACH_ROW \
+            { \
+                int j = 0; \
+                for (const ty_run_of_columns *run = where->runs; run && run->start < columns; \
+                     j = run++->end) { \
+                    name##_singly_##T(row, 0, offset + j, 1, value + j, 1, run->start - j); \
+                    name##_run_##T(row + offset[run->start], value + run->start, run->end - run->start); \
                 } \
-                if (j < columns) \
-                    name##_run_##T(row + offset[j], value + j, run->end - run->start); \
+                name##_singly_##T(row, 0, offset + j, 1, value + j, 1, columns - j); \
             } \
-        } \
     }
+#define EACH_ROW \
+    for (int i = 0; i < rows; \
+         i++, row += to.row_stride, value += values.row_stride, offset += offsets.row_stride)
 #define PUTS(T, Wrapping, larger, smaller) \
-    PUT(put, T, b) \
     PUT(add, T, (Wrapping)a + (Wrapping)b) \
     PUT(mul, T, (Wrapping)a *(Wrapping)b) \
     PUT(max, T, a != a ? a : (larger)) \
@@ -332,6 +437,10 @@ static void pick(void *to, const ty_grid *from, const ty_offsets *offsets, int r
 PUTS(float, float, ty_larger(ty_splat(a), ty_splat(b))[0], ty_smaller(ty_splat(a), ty_splat(b))[0])
 PUTS(double, double, a > b ? a : b, a < b ? a : b)
 PUTS(int64_t, uint64_t, TY_MAX(a, b), TY_MIN(a, b))
+PUT(put, uint8_t, b)
+PUT(put, uint16_t, b)
+PUT(put, uint32_t, b)
+PUT(put, uint64_t, b)
 
 #define SPREAD(T) \
     for (ptrdiff_t i = 0; i < rows; i++) { \
@@ -369,7 +478,9 @@ void TY_SIMD(ty_install_moves)(ty_tile_kernels *table)
     { \
         name##_float, name##_double, name##_int64_t \
     }
-    static const ty_tile_kernels own = {.put = {ANY(put), ANY(add), ANY(mul), ANY(max), ANY(min)}};
+    static const ty_tile_kernels own = {.put = {put_uint8_t, put_uint16_t, put_uint32_t, put_uint64_t},
+                                        .combine = {ANY(add), ANY(mul), ANY(max), ANY(min)}};
+    memcpy(table->combine, own.combine, sizeof own.combine);
     memcpy(table->put, own.put, sizeof own.put);
     table->move = move;
     table->pick = pick;

@@ -78,6 +78,12 @@ for _, shape in ipairs({ { 7, 3 }, { 300, 65 }, { 2, 40003 }, { 9001, 32 }, { 50
   end
 end
 
+-- Each size of element has its own blocks, of which the last overlap.
+for _, dtype in ipairs({ "uint8", "int16", "float64" }) do
+  local matrix = ty.randint(0, 255, { 37, 83 }):float()
+  support.agree(matrix.T, matrix:to(dtype).T:contiguous():float(), "the transpose of " .. dtype)
+end
+
 -- Short inner dimensions, so that a tile's rows come from an outer one. Every set of dimensions is reduced.
 for _, shape in ipairs({ { 3, 70, 2, 9 }, { 300, 3, 2, 32 }, { 2, 1100, 4, 5 } }) do
   local block = support.integers(shape)

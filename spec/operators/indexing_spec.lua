@@ -100,6 +100,33 @@ devices.each("indexing", function(device)
     expect.close({ 1, 2, 3 }, x)
   end)
 
+  it("adds to a few narrow elements at full precision, and leaves the others", function()
+    local function add(x, index, source)
+      return x:clone():index_add_(1, index, source)
+    end
+    -- In bfloat16, 256 + 1 is 256.
+    local x, index = (counting(40, 2) * 256):bfloat16(), at(1, 1, 1, 1, 40)
+    local source, wanted = tensor({ 1, 1, 1, 1, 0 }, "bfloat16"):view(5, 1):expand(5, 2), x:float()
+    wanted[1] = wanted[1] + 4
+    expect.close(wanted, add(x, index, source):float(), 0)
+    expect.close(wanted, ty.compile(add)(x, index, source):float(), 0)
+    local mapped = ty.func.vmap(ty.index_add, { false, false, 1, false })(x, 1, index:expand(3, 5), source)
+    expect.close(wanted:expand(3, 40, 2), mapped:float(), 0)
+    local before = x:clone()
+    refused(function()
+      x:index_add_(1, at(41), source:narrow(1, 1, 1))
+    end, "position 41")
+    expect.close(before, x, 0)
+  end)
+
+  it("keeps a transposed tensor's order in memory when it copies slices", function()
+    local x = counting(3, 4):t()
+    expect.close({ { 4, 8, 12 }, { 1, 5, 9 } }, x[at(4, 1)])
+    for _, y in ipairs({ x[at(4, 1)], x:index_select(2, at(3, 1)), x:flip(1) }) do
+      assert.is_true(y:t():is_contiguous())
+    end
+  end)
+
   it("refuses values that do not match the mask's count", function()
     local x = counting(4)
     for _, count in ipairs({ 0, 2, 4 }) do

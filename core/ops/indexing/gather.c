@@ -36,6 +36,15 @@ static int64_t stride_along(const ty_tensor *x, int dim)
     return x->rank ? x->stride[dim] : 0;
 }
 
+/* Ordered in memory as a dense index is, or else as x is, so that slices are copied whole. */
+static ty_tensor *empty_gathered(const ty_tensor *x, const ty_tensor *index)
+{
+    const ty_view *model = ty_is_dense(&index->view) ? &index->view : &x->view;
+    bool is_permuted = !ty_is_contiguous(model) && ty_is_dense(model);
+    return ty_empty_ordered(x->device, x->dtype, index->size, index->rank,
+                            is_permuted ? model->stride : NULL);
+}
+
 static ty_tensor *gather(const ty_value *arg)
 {
     static ty_formula formula = {.name = "gather",
@@ -49,15 +58,30 @@ static ty_tensor *gather(const ty_value *arg)
     return ty_evaluate(&formula,
                        &(ty_evaluation){TY_INPUTS(frame_of(x, dim, index), index, ty_size(x, dim),
                                                   stride_along(x, dim), ty_origin()),
-                                        .dtype = x->dtype, .into = {ty_empty_as(x, ty_shape_of(index))}},
+                                        .dtype = x->dtype, .into = {empty_gathered(x, index)}},
                        NULL);
+}
+
+static bool is_sparse(const ty_tensor *x, const ty_tensor *index)
+{
+    return ty_numel(index) < ty_numel(x) / 4;
+}
+
+/* Ordered as x is, unless that would set much of a row-major source across the rows. */
+static ty_tensor *empty_target(const ty_tensor *x, ty_scattering what, ty_dtype dtype)
+{
+    bool has_rows = what.source.kind == TY_TENSOR &&
+                    ty_same_shape(&what.source.tensor->view, &what.index->view) &&
+                    ty_is_contiguous(&what.source.tensor->view) && !is_sparse(x, what.index);
+    return ty_empty_ordered(x->device, dtype, x->size, x->rank, has_rows ? NULL : x->stride);
 }
 
 /* Sums are gathered at full precision; the tape converts them to x's dtype. */
 static ty_tensor *gradient_of_reading(const ty_tensor *x, int dim, ty_tensor *index, ty_tensor *grad)
 {
-    ty_tensor *sums = ty_assign(ty_empty_like(x, ty_math_dtype(x->dtype)), ty_integer_value(0));
-    return ty_scatter(sums, (ty_scattering){dim, index, TY_VALUE(grad), true}, true);
+    ty_scattering what = {dim, index, TY_VALUE(grad), true};
+    return ty_scatter(ty_assign(empty_target(x, what, ty_math_dtype(x->dtype)), ty_integer_value(0)), what,
+                      true);
 }
 
 static void gather_backward(const ty_backward *b)
@@ -92,18 +116,46 @@ static void write_elements(ty_tensor *x, ty_scattering what)
                 NULL);
 }
 
-/* Narrow types would round or wrap after each addition. */
-static ty_dtype working_dtype(const ty_tensor *x, ty_combining how)
+static void copy_indexed(ty_tensor *to, const ty_tensor *from, int dim, ty_tensor *index)
 {
-    return how == TY_OVERWRITE ? x->dtype : ty_math_dtype(x->dtype);
+    static ty_formula formula = {
+        "scatter", "x #x_stride " PLACE, "y",
+        "i = position(index, size, origin); put(y, i * stride, at(x, i * x_stride))"};
+    ty_evaluate(&formula,
+                &(ty_evaluation){TY_INPUTS(frame_of(from, dim, index), stride_along(from, dim), index,
+                                           ty_size(to, dim), stride_along(to, dim), ty_origin()),
+                                 .dtype = to->dtype, .into = {frame_of(to, dim, index)}},
+                NULL);
+}
+
+/* Narrow types would round or wrap after each addition. */
+static bool needs_widening(const ty_tensor *x, ty_combining how)
+{
+    return how != TY_OVERWRITE && x->dtype != ty_math_dtype(x->dtype);
+}
+
+/* At a cost that follows the index, since only the elements that it names are widened. */
+static void write_in_place(ty_tensor *x, ty_scattering what)
+{
+    if (!needs_widening(x, what.how) || ty_numel(what.index) == 0) {
+        write_elements(x, what);
+        return;
+    }
+    ty_tensor *wide = ty_empty_like(x, ty_math_dtype(x->dtype));
+    what.index = apart_from(x, what.index);
+    copy_indexed(wide, x, what.dim, what.index);
+    write_elements(wide, what);
+    copy_indexed(x, wide, what.dim, what.index);
 }
 
 ty_tensor *ty_scattered_copy(ty_tensor *x, ty_scattering what)
 {
     if (check_index(x, what.dim, what.index))
         return ty_placeholder();
-    ty_tensor *result = ty_assign(ty_empty_like(x, working_dtype(x, what.how)), TY_VALUE(x));
-    write_elements(result, what);
+    bool widens_all = needs_widening(x, what.how) && !is_sparse(x, what.index);
+    ty_tensor *result =
+        ty_assign(empty_target(x, what, widens_all ? ty_math_dtype(x->dtype) : x->dtype), TY_VALUE(x));
+    write_in_place(result, what);
     return ty_cast(result, x->dtype);
 }
 
@@ -128,9 +180,9 @@ ty_tensor *ty_scatter(ty_tensor *x, ty_scattering what, bool in_place)
         (what.source.kind != TY_TENSOR && ty_check_number_fits(what.source, x->dtype)))
         return ty_placeholder();
     bool recorded = ty_needs_grad(x) || (what.source.kind == TY_TENSOR && ty_needs_grad(what.source.tensor));
-    if (in_place && !recorded && working_dtype(x, what.how) == x->dtype) {
+    if (in_place && !recorded && (!needs_widening(x, what.how) || is_sparse(x, what.index))) {
         if (!check_index(x, what.dim, what.index))
-            write_elements(x, what);
+            write_in_place(x, what);
         return x;
     }
     ty_tensor *result = TY_OP("scattered", x, what.dim, what.index, what.source, what.how);

@@ -1,5 +1,4 @@
 /* Moving, mirroring and repeating elements. */
-#include "dispatch/private.h"
 #include "ops/geometry.h"
 
 #include <inttypes.h>
@@ -32,7 +31,7 @@ static ty_tensor *flip(const ty_value *arg)
                                  .inputs = "corner #forward #last",
                                  .outputs = "y",
                                  .body = "y = at(corner, last - forward)"};
-    ty_tensor *x = arg[0].tensor, *result = ty_empty_as(x, ty_shape_of(x));
+    ty_tensor *x = arg[0].tensor, *result = ty_empty_like(x, x->dtype);
     ty_view corner = x->view;
     int64_t size[TY_MAX_RANK], last = 0;
     for (int d = 0; d < x->rank; d++)
@@ -112,19 +111,6 @@ static ty_tensor *roll_plane(const ty_value *arg)
                        &(ty_evaluation){inputs, 7, x->dtype, .into = {ty_empty_as(x, ty_shape_of(x))}}, NULL);
 }
 
-static void roll_plane_backward(const ty_backward *b)
-{
-    const int64_t *shifts = b->arg[1].integers, *dims = b->arg[2].integers, *size = b->grad[0]->size;
-    b->d[0] = TY_OP("roll", b->grad[0], TY_INTS(-(shifts[0] % size[dims[0]]), -(shifts[1] % size[dims[1]])),
-                    b->arg[2]);
-}
-
-static ty_private_operator plane_row = {{.name = "roll",
-                                         .args = "tensor x, ints shifts, dims dims",
-                                         .flags = TY_INTERNAL,
-                                         .run = roll_plane,
-                                         .backward = roll_plane_backward}};
-
 static ty_tensor *roll(const ty_value *arg)
 {
     ty_tensor *x = arg[0].tensor;
@@ -136,10 +122,21 @@ static ty_tensor *roll(const ty_value *arg)
     /* Along the innermost dimension, elements would be gathered one by one. */
     if (arg[2].count == 2 && ty_numel(x) > 0 && x->stride[dims[0]] > 1 && x->stride[dims[1]] > 1 &&
         !ty_is_complex(x->dtype))
-        return ty_result(TY_PRIVATE_OP(plane_row, x, arg[1], arg[2]), 0);
+        return roll_plane(arg);
     for (int i = 0; i < arg[2].count; i++)
         x = roll_along(x, (int)arg[2].integers[i], arg[1].integers[i]);
     return x;
+}
+
+static void roll_backward(const ty_backward *b)
+{
+    ty_tensor *grad = b->grad[0];
+    int64_t back[TY_MAX_RANK];
+    for (int i = 0; i < b->arg[1].count; i++) {
+        int64_t length = b->arg[2].count ? ty_size(grad, (int)b->arg[2].integers[i]) : ty_numel(grad);
+        back[i] = -(b->arg[1].integers[i] % TY_MAX(length, 1));
+    }
+    b->d[0] = TY_OP("roll", grad, ty_integers_value(back, b->arg[1].count), b->arg[2]);
 }
 
 /* A copy with `dim` repeated as a whole, or element by element if `interleaved`. */
@@ -253,6 +250,7 @@ const ty_operator ty_rearrange_operators[] = {
     {.name = "roll",
      .args = "tensor x, ints shifts, dims dims=none",
      .run = roll,
+     .backward = roll_backward,
      .doc = "Shifts elements toward the end, wrapping round; without `dims`, in row-major order.",
      .example = "ty.range(1, 6):roll(2)"},
     {.name = "tile",

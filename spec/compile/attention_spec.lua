@@ -99,6 +99,15 @@ devices.each("compiled attention that is written out", function(device)
     end)
   end
 
+  it("gives the eager results where a bias hides the other keys no better than the filler", function()
+    check(
+      with_weights(function(s)
+        return (s:masked_fill(future, -1e4) + padding:logical_not():float() * -1e4):softmax(-1)
+      end),
+      5e-3 -- float32 has steps of 1e-3 there
+    )
+  end)
+
   it("is fused with a bias before and after a finite filler", function()
     assert.not_matches(
       "softmax",
@@ -109,7 +118,7 @@ devices.each("compiled attention that is written out", function(device)
     assert.not_matches(
       "softmax",
       check(with_weights(function(s)
-        return (s:masked_fill(future, -1e4) + bias):softmax(-1)
+        return (s:masked_fill(future, -1e9) + bias):softmax(-1)
       end))
     )
   end)

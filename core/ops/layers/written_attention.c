@@ -12,7 +12,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define HIDING 1e4 /* a score of minus this much has no weight beside an ordinary one */
+#define HIDING 1e4   /* a score of minus this much has no weight beside an ordinary one */
+#define SWAMPING 1e8 /* an ordinary score that is added to minus this much is lost in rounding */
 
 typedef enum { PRODUCT, SCALING, ADDITION, FILLING, COPY, SOFTMAX, DROPOUT, ATTENDED } action;
 
@@ -305,7 +306,9 @@ static bool make_mask(reading *r)
         call->mask = TY_OP("logical_or", call->mask, is_blind);
     }
     call->mask = r->bias ? narrowed(r->bias, call->q->dtype) : call->mask;
-    return !r->hidden || r->filler <= -HIDING;
+    /* The kernels add the score to a filler in the bias. That shows where the bias is as low on all the other
+     * keys, as that of padding may be. */
+    return !r->hidden || r->filler <= -(r->bias ? SWAMPING : HIDING);
 }
 
 /* Takes the batch and the heads as the last mask did, or else as the product. Where that mask repeats from

@@ -174,7 +174,7 @@ function TransformedDistribution:init(...)
   local args = read_transformed(...)
   local base, given = args.base_distribution, args.transforms
   self:_wrap("base_distribution", base, args)
-  self._whole = transforms.ComposeTransform(object.is(given, "transform") and { given } or given)
+  self._whole = transforms.ComposeTransform(check.is_plain_table(given) and given or { given })
   self.transforms = self._whole.parts
   local shape = shapes.broadcast(
     "TransformedDistribution",

@@ -277,7 +277,7 @@ function ComposeTransform:init(...)
   check.list("the transforms", args.parts)
   self.parts = { unpack(args.parts) }
   for _, part in ipairs(self.parts) do
-    check.that(object.is(part, "transform"), "each of the list", "a transform", part)
+    check.that(object.is(part, "transform"), "each of the list", "a transform, as in ExpTransform()", part)
     self.event_dim, self.shape =
       math.max(self.event_dim, part.event_dim), shapes.broadcast(self.class_name, self.shape, part.shape)
     self.domain, self.codomain = self.parts[1].domain, part.codomain

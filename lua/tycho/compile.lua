@@ -53,6 +53,26 @@ function Compiled:__stand_in()
   end
 end
 
+---The metatable of a compiled module, which has that module's methods too.
+local CompiledModule = {}
+for key, member in pairs(Compiled) do
+  CompiledModule[key] = member
+end
+
+function CompiledModule:__index(key)
+  local module = self.fn
+  local method = Compiled[key] == nil and module[key]
+  if type(method) ~= "function" then
+    return Compiled[key]
+  end
+  local function results(first, ...)
+    return rawequal(first, module) and self or first, ...
+  end
+  return function(object, ...)
+    return results(method(rawequal(object, self) and module or object, ...))
+  end
+end
+
 ---Makes a function, or a module, fast: its kernels are recorded on the first call, fused, and replayed on later
 ---ones. Its Lua runs again only when something that it reads has changed, or cannot be guarded.
 ---
@@ -63,7 +83,11 @@ end
 local function compile(fn, ...)
   check.callable("ty.compile: fn", fn)
   check.no_more("ty.compile", ...)
-  return setmetatable({ fn = fn, cache = Cache.new() }, Compiled)
+  local tree = package.loaded["tycho.nn.tree"]
+  local class = tree and tree.is_module(fn) and CompiledModule or Compiled
+  return setmetatable({ fn = fn, cache = Cache.new() }, class)
 end
+
+CompiledModule.__compile = compile -- for `model:clone`
 
 return compile

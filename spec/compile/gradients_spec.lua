@@ -309,4 +309,22 @@ devices.each("gradients through a compiled function", function(device)
     end
     assert.is_true(ty.memory_stats(device).live - before < 100000)
   end)
+
+  it("stand for their modules in a model that holds them", function()
+    local model = nn.Sequential(ty.compile(nn.Linear(1, 1, false)), nn.Dropout(1), nn.Linear(1, 1, false))
+    model[2], model.shortcut = ty.compile(model[2]), ty.compile(model[3])
+    local function weights(first, last)
+      return { ["0.weight"] = ty.tensor({ { first } }), ["2.weight"] = ty.tensor({ { last } }) }
+    end
+    model:to(device):eval():load_state_dict(weights(2, 3))
+    local copy, x = model:clone(), ty.ones({ 1 }, { device = device })
+    model(x):backward()
+    ty.optim.SGD(model:parameters(), 1):step()
+    assert.same(
+      { -1, 1, 6, 3 },
+      { model(x):item(), model.shortcut(x):item(), copy(x):item(), copy.shortcut(x):item() }
+    )
+    assert.equal(model[2], model[2]:train())
+    assert.same({ 0, -1 }, { model(x):item(), model[1]:parameters()[1]:item() })
+  end)
 end)

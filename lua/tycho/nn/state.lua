@@ -170,6 +170,9 @@ local function copy_of(value, copies)
   elseif check.is_tensor(value) then
     copies[value] = copy_tensor(value)
     return copies[value]
+  elseif tree.compiled_module(value) then
+    copies[value] = getmetatable(value).__compile(copy_of(tree.compiled_module(value), copies))
+    return copies[value]
   elseif not is_copied(value) then
     return value
   end

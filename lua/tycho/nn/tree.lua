@@ -16,6 +16,15 @@ function tree.is_module(value)
   return tree.fields[value] ~= nil
 end
 
+---The module that `ty.compile` was given, if the value is what it returned for one.
+---@param value any
+---@return table?
+function tree.compiled_module(value)
+  local class = type(value) == "table" and getmetatable(value)
+  local fn = type(class) == "table" and rawget(class, "__noun") == "compiled" and value.fn
+  return tree.is_module(fn) and fn or nil
+end
+
 ---For each module, and each plain table in one: "parameter" or "buffer" under the keys that were last seen to hold
 ---one. Lua gives no notice when a field is overwritten, so this is how a plain tensor in such a place is found.
 ---@type table<table, table<any, string>>
@@ -42,7 +51,8 @@ local function kind_of(value)
   if check.is_tensor(value) then
     return ty.is_parameter(value) and "parameter" or ty.is_buffer(value) and "buffer" or nil
   elseif type(value) == "table" then
-    return tree.is_module(value) and "module" or not getmetatable(value) and "table" or nil
+    local is_module = tree.is_module(value) or tree.compiled_module(value)
+    return is_module and "module" or not getmetatable(value) and "table" or nil
   end
 end
 
@@ -131,12 +141,35 @@ local function gather(holder, name, path, members, open)
   return members
 end
 
+local function note_held(module, held)
+  held[module] = true
+  for _, member in ipairs(gather(module, "", "", {}, {})) do
+    if tree.is_module(member.value) and not held[member.value] then
+      note_held(member.value, held)
+    end
+  end
+  return held
+end
+
+-- A compiled module stands for that module, unless it is only a faster way to one that is held anyway.
+local function members_of(module, name, path, open)
+  local members, held = {}, nil
+  for _, member in ipairs(gather(module, name, path, {}, open)) do
+    local inner = member.kind == "module" and tree.compiled_module(member.value)
+    held = held or inner and note_held(module, {})
+    if not (inner and (held[inner] or open[inner])) then
+      members[#members + 1], member.value = member, inner or member.value
+    end
+  end
+  return members
+end
+
 ---What `module` holds itself, in fields or in plain tables in fields.
 ---@param module table
 ---@return tycho.nn.Member[]
 function tree.members(module)
   tree.check_module(module)
-  return gather(module, "", "", {}, {})
+  return members_of(module, "", "", {})
 end
 
 ---Fails if a plain tensor has replaced one of the module's own parameters. It is cheap enough for every call.
@@ -162,7 +195,7 @@ end
 
 local function descend(node, list, open)
   list[#list + 1] = node
-  local members = gather(node.value, node.name == "" and "" or node.name .. ".", node.path, {}, open)
+  local members = members_of(node.value, node.name == "" and "" or node.name .. ".", node.path, open)
   for _, member in ipairs(members) do
     if member.kind ~= "module" then
       list[#list + 1] = member

@@ -16,6 +16,7 @@ typedef struct {
     int lane_rows; /* the node, or 0 */
     ty_vector_node *nodes;
     int count;
+    bool is_double;
 } body;
 
 static int add(body *b, ty_vector_node node)
@@ -24,7 +25,7 @@ static int add(body *b, ty_vector_node node)
     return b->count;
 }
 
-static int bits(body *b, uint32_t word)
+static int bits(body *b, uint64_t word)
 {
     for (int i = 1; i <= b->count; i++)
         if (b->nodes[i].kind == TY_VECTOR_CONSTANT && b->nodes[i].number == word)
@@ -32,10 +33,13 @@ static int bits(body *b, uint32_t word)
     return add(b, (ty_vector_node){TY_VECTOR_CONSTANT, 0, word});
 }
 
-static int real(body *b, float value)
+static int real(body *b, double value)
 {
-    uint32_t word;
-    memcpy(&word, &value, sizeof word);
+    uint64_t word = 0;
+    if (b->is_double)
+        memcpy(&word, &value, sizeof value);
+    else
+        memcpy(&word, &(float){(float)value}, sizeof(float));
     return bits(b, word);
 }
 
@@ -69,7 +73,7 @@ static int where(body *b, int condition, int yes, int no)
 {
     const ty_vector_node *test = &b->nodes[condition];
     if (test->kind == TY_VECTOR_SELECT && test->operand[2] == real(b, 1) && test->operand[3] == real(b, 0))
-        return choose(b, test->number, test->operand[0], test->operand[1], yes, no);
+        return choose(b, (uint32_t)test->number, test->operand[0], test->operand[1], yes, no);
     return choose(b, TY_X86_NE, condition, real(b, 0), yes, no);
 }
 
@@ -149,18 +153,18 @@ static int sigmoid_of(body *b, int x)
 
 static int load_of(ty_dtype dtype)
 {
-    return dtype == TY_FLOAT32   ? TY_X86_LOAD
-           : dtype == TY_BOOL    ? TY_X86_FROM_BYTES
-           : dtype == TY_FLOAT16 ? TY_X86_FROM_HALVES
-                                 : TY_X86_FROM_SHORTS;
+    return ty_dtype_size(dtype) >= 4 ? TY_X86_LOAD
+           : dtype == TY_BOOL        ? TY_X86_FROM_BYTES
+           : dtype == TY_FLOAT16     ? TY_X86_FROM_HALVES
+                                     : TY_X86_FROM_SHORTS;
 }
 
 static int store_of(ty_dtype dtype)
 {
-    return dtype == TY_FLOAT32   ? TY_X86_STORE
-           : dtype == TY_BOOL    ? TY_X86_TO_BYTES
-           : dtype == TY_FLOAT16 ? TY_X86_TO_HALVES
-                                 : TY_X86_TO_SHORTS;
+    return ty_dtype_size(dtype) >= 4 ? TY_X86_STORE
+           : dtype == TY_BOOL        ? TY_X86_TO_BYTES
+           : dtype == TY_FLOAT16     ? TY_X86_TO_HALVES
+                                     : TY_X86_TO_SHORTS;
 }
 
 /* How many rows each lane lies beyond the first. Half a position keeps the quotients clear of whole numbers.
@@ -182,14 +186,15 @@ static int operand(body *b, int s, int shape)
     if (b->node_of[s])
         return b->node_of[s];
     if (step->kind == TY_STEP_CONSTANT)
-        return real(b, (float)step->instruction->real);
-    ty_vector_node node = {step->kind == TY_STEP_WIDEN ? TY_VECTOR_REPEATED : TY_VECTOR_LOAD,
+        return real(b, step->instruction->real);
+    ty_vector_node node = {step->kind == TY_STEP_WIDEN && !step->has_gaps ? TY_VECTOR_REPEATED
+                                                                          : TY_VECTOR_LOAD,
                            load_of(step->type), (uint32_t)s};
     if (step->type == TY_PAIRS)
         node = (ty_vector_node){TY_VECTOR_EVERY_OTHER, TY_X86_LOAD, (uint32_t)s};
     else if (step->shape != shape)
         node = (ty_vector_node){step->shape ? TY_VECTOR_OF_ROW : TY_VECTOR_NUMBER, 0, (uint32_t)s};
-    if (node.kind != TY_VECTOR_OF_ROW || b->plan->key.has_whole_strips)
+    if (node.kind != TY_VECTOR_OF_ROW || b->plan->key.rows != TY_SHORT_ROWS)
         return b->node_of[s] = add(b, node);
     node.instruction = TY_X86_LOAD;
     return b->node_of[s] = binary(b, TY_X86_PERMUTE, lane_rows(b), add(b, node));
@@ -209,7 +214,7 @@ static int compute(body *b, int operation, int x, int y, int z)
     case TY_MAX: return choose(b, TY_X86_UNORDERED, x, x, x, binary(b, TY_X86_MAX, x, y));
     case TY_MIN: return choose(b, TY_X86_UNORDERED, x, x, x, binary(b, TY_X86_MIN, x, y));
     case TY_NEG: return negated(b, x);
-    case TY_ABS: return binary(b, TY_X86_AND, x, bits(b, INT32_MAX));
+    case TY_ABS: return binary(b, TY_X86_AND, x, bits(b, b->is_double ? INT64_MAX : INT32_MAX));
     case TY_EQ: return choose(b, TY_X86_EQ, x, y, real(b, 1), real(b, 0));
     case TY_NE: return choose(b, TY_X86_NE, x, y, real(b, 1), real(b, 0));
     case TY_LT: return choose(b, TY_X86_LT, x, y, real(b, 1), real(b, 0));
@@ -221,8 +226,8 @@ static int compute(body *b, int operation, int x, int y, int z)
     case TY_ROUND: return unary(b, TY_X86_ROUND, x, TY_X86_NEAREST);
     case TY_SQRT: return unary(b, TY_X86_SQRT, x, 0);
     case TY_RSQRT: return binary(b, TY_X86_DIV, real(b, 1), unary(b, TY_X86_SQRT, x, 0));
-    case TY_EXP: return exp_of(b, x);
-    case TY_WHOLE_SIGMOID: return sigmoid_of(b, x);
+    case TY_EXP: return b->is_double ? 0 : exp_of(b, x);
+    case TY_WHOLE_SIGMOID: return b->is_double ? 0 : sigmoid_of(b, x);
     case TY_FROM_BOOL: return where(b, unary(b, TY_X86_FROM_INTEGERS, x, 0), real(b, 1), real(b, 0));
     case TY_TO_BOOL: return where(b, x, bits(b, 1), bits(b, 0));
     case TY_FROM_BFLOAT16: return shift(b, TY_X86_LEFT, x, 16);
@@ -242,7 +247,8 @@ ty_chain *ty_compile_chain(const ty_tile_plan *plan, int first)
     const ty_tile_step *steps = plan->steps;
     int end = first + steps[first].links;
     body b = {plan, calloc((size_t)end, sizeof(int)), 0,
-              calloc((size_t)steps[first].links * MOST_NODES_A_LINK, sizeof *b.nodes)};
+              calloc((size_t)steps[first].links * MOST_NODES_A_LINK, sizeof *b.nodes),
+              .is_double = ty_link_type(&steps[first]) == TY_FLOAT64};
     ty_chain *chain = NULL;
     if (b.node_of && b.nodes) {
         for (int s = first; s < end; s++) {
@@ -252,7 +258,7 @@ ty_chain *ty_compile_chain(const ty_tile_plan *plan, int first)
             if (!step->is_inner)
                 add(&b, (ty_vector_node){TY_VECTOR_STORE, store_of(step->type), (uint32_t)s, {b.node_of[s]}});
         }
-        chain = ty_assemble(b.nodes, b.count);
+        chain = ty_assemble(b.nodes, b.count, b.is_double, plan->key.rows);
     }
     free(b.node_of);
     free(b.nodes);
@@ -265,13 +271,14 @@ static bool can_make_code;
 
 static void try_making_code(void)
 {
-    can_make_code = ty_cpu_isa() >= TY_ISA_AVX2 && ty_assemble(NULL, 0);
+    can_make_code = ty_cpu_isa() >= TY_ISA_AVX2 && ty_assemble(NULL, 0, false, TY_SHORT_ROWS);
 }
 
-bool ty_is_link(int operation)
+bool ty_is_link(int operation, ty_dtype type)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, try_making_code);
     ty_vector_node nodes[MOST_NODES_A_LINK] = {{0}};
-    return can_make_code && compute(&(body){.nodes = nodes, .count = 1}, operation, 1, 1, 1);
+    return can_make_code &&
+           compute(&(body){.nodes = nodes, .count = 1, .is_double = type == TY_FLOAT64}, operation, 1, 1, 1);
 }

@@ -62,6 +62,24 @@ void *ty_output_tile(ty_tile_cursor *cursor, const ty_tile_step *step)
     return is_usable_in_place(&part, step) ? address_of(output, part.first) : NULL;
 }
 
+static inline ty_strips rows_in_place(const ty_operand *operand, const region *part)
+{
+    int64_t gap = part->rows > 1 ? part->row_stride - part->columns : 0;
+    return (ty_strips){address_of(operand, part->first), SIZE_MAX,
+                       gap * (int64_t)ty_dtype_size(operand->dtype)};
+}
+
+void ty_place_link(ty_tile_cursor *cursor, const ty_tile_step *step, ty_strips *value)
+{
+    *value = (ty_strips){cursor->workspace + step->home, SIZE_MAX};
+    if (step->output < 0)
+        return;
+    const ty_operand *output = &cursor->tiling->outputs[step->output];
+    region part = region_of(cursor, output, step->shape);
+    if (step->has_gaps ? part.column_stride == 1 : is_usable_in_place(&part, step))
+        *value = rows_in_place(output, &part);
+}
+
 /* Copies a region's elements as they are, moved by `offsets` if given. A position is its own element. */
 static void collect(char *to, const ty_operand *input, const region *part, const ty_offsets *offsets)
 {
@@ -121,8 +139,9 @@ void ty_load_tile(ty_tile_cursor *cursor, const ty_tile_step *step, ty_strips *v
     region part = region_of(cursor, input, step->shape);
     if (step->type == TY_PAIRS)
         *value = load_pairs(cursor, step, input, &part);
-    else if (input->kind == TY_MEMORY && !step->must_copy && is_readable_in_place(input, &part, step))
-        *value = (ty_strips){address_of(input, part.first), SIZE_MAX};
+    else if (input->kind == TY_MEMORY && !step->must_copy &&
+             (step->has_gaps ? part.column_stride == 1 : is_readable_in_place(input, &part, step)))
+        *value = rows_in_place(input, &part);
     else
         *value = read_region(cursor, step, &part, NULL);
 }
@@ -161,7 +180,7 @@ bool ty_store_pair(const ty_tile_cursor *cursor, const ty_tile_step *step)
     int shape = cursor->plan->key.shape;
     if (first->storage != second->storage || first->dtype != second->dtype ||
         steps[step[0].a].shape != shape || steps[step[1].a].shape != shape || step[0].shape != shape ||
-        step[1].shape != shape)
+        step[1].shape != shape || cursor->values[step[0].a].gap || cursor->values[step[1].a].gap)
         return false;
     region part = region_of(cursor, first, shape), other = region_of(cursor, second, shape);
     if (other.first != part.first + 1 || part.column_stride != 2 || other.column_stride != 2 ||

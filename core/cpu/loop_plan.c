@@ -157,8 +157,8 @@ static int runs_in(planner *p, int offsets)
 static bool can_be_link(const planner *p, const ty_tile_step *step)
 {
     return step->kind == TY_STEP_ARITHMETIC && step->rerun == TY_EVERYTHING && step->shape == p->key->shape &&
-           step->kernel == ty_tile.arithmetic[step->operation][ty_type_slot(TY_FLOAT32)] &&
-           ty_is_link(step->operation);
+           step->kernel == ty_tile.arithmetic[step->operation][ty_type_slot(ty_link_type(step))] &&
+           ty_is_link(step->operation, ty_link_type(step));
 }
 
 static void describe_arithmetic(planner *p, ty_tile_step *step)
@@ -178,7 +178,7 @@ static void describe_arithmetic(planner *p, ty_tile_step *step)
     step->operation = (uint8_t)operation;
     step->kernel = ty_tile.arithmetic[operation][ty_type_slot(in->type == TY_BOOL ? TY_UINT8 : in->type)];
     /* A chain reads a row's value where it lies. */
-    bool reads_rows = can_be_link(p, step);
+    bool reads_rows = can_be_link(p, step) && (in->type == TY_FLOAT32 || p->key->rows != TY_SHORT_ROWS);
     int *const operands[] = {&step->a, &step->b, &step->c};
     const int sources[] = {a, b, c};
     for (int k = 0; k < 3; k++)
@@ -341,13 +341,15 @@ static void hoist(planner *p, int from, int to)
 #undef RENUMBER
 }
 
-/* A single step has a kernel already, which serves unless it reads a row's value or every other float. */
-static void close_chain(ty_tile_step *steps, int start, int end)
+/* A single step has a kernel already, which serves unless it reads a row's value or every other float, or
+ * rows may lie apart. */
+static void close_chain(const planner *p, int start, int end)
 {
+    ty_tile_step *steps = p->plan->steps;
     const ty_tile_step *first = &steps[start];
     bool reads_rows = steps[first->a].shape == TY_ROWS || steps[first->b].shape == TY_ROWS ||
                       steps[first->c].shape == TY_ROWS;
-    if (end - start > !(reads_rows || first->operation == TY_FROM_PAIRS))
+    if (end - start > !(reads_rows || first->operation == TY_FROM_PAIRS || p->key->rows != TY_SHORT_ROWS))
         steps[start].links = end - start;
 }
 
@@ -357,23 +359,52 @@ static void form_chains(planner *p, int first)
 {
     ty_tile_step *steps = p->plan->steps;
     for (int s = first, start = first; s < p->step_count; s++) {
-        if (s - start == TY_LONGEST_CHAIN)
-            close_chain(steps, start, s), start = s;
-        if (can_be_link(p, &steps[s]))
+        bool is_link = can_be_link(p, &steps[s]);
+        if (s - start == TY_LONGEST_CHAIN ||
+            (is_link && ty_link_type(&steps[s]) != ty_link_type(&steps[start])))
+            close_chain(p, start, s), start = s;
+        if (is_link)
             continue;
         bool ends = ty_is_write(steps[s].instruction->opcode);
         for (int link = start; link < s; link++)
             ends |= reads(&steps[s], link);
         for (int later = s + 1; ends && start < s && later < p->step_count && s - start < TY_LONGEST_CHAIN;
              later++)
-            if (can_be_link(p, &steps[later]) &&
+            if (can_be_link(p, &steps[later]) && ty_link_type(&steps[later]) == ty_link_type(&steps[start]) &&
                 TY_MAX(steps[later].a, TY_MAX(steps[later].b, steps[later].c)) < s)
                 hoist(p, later, s++);
         if (ends)
-            close_chain(steps, start, s);
+            close_chain(p, start, s);
         else if (start < s)
             hoist(p, s, start);
         start = ends ? s + 1 : start + 1;
+    }
+}
+
+static bool takes_gaps(const planner *p, const ty_tile_step *step)
+{
+    return can_be_link(p, step) || step->kind == TY_STEP_STORE ||
+           (step->kind == TY_STEP_REDUCE && !step->multiplies);
+}
+
+static void allow_gaps(const planner *p)
+{
+    ty_tile_step *steps = p->plan->steps;
+    for (int s = 0; s < p->step_count; s++) {
+        ty_tile_step *step = &steps[s];
+        bool is_load = step->kind == TY_STEP_LOAD && step->type != TY_PAIRS && !step->must_copy;
+        bool repeats_columns = step->kind == TY_STEP_WIDEN && steps[step->a].shape == TY_COLUMNS;
+        step->has_gaps = p->key->rows != TY_SHORT_ROWS && step->shape == p->key->shape &&
+                         (is_load || repeats_columns || can_be_link(p, step));
+        for (int reader = s + 1; step->has_gaps && reader < p->step_count; reader++)
+            step->has_gaps = !reads(&steps[reader], s) || takes_gaps(p, &steps[reader]);
+        int operand = step->instruction->index;
+        if (step->kind == TY_STEP_LOAD_AT || (step->kind == TY_STEP_LOAD && !step->has_gaps))
+            p->plan->copied |= UINT64_C(1) << operand;
+        const ty_tile_step *source = &steps[step->a];
+        if (ty_is_write(step->instruction->opcode) &&
+            !(source->has_gaps && source->kind == TY_STEP_ARITHMETIC && source->output == operand))
+            p->plan->copied |= UINT64_C(1) << (p->key->program->input_count + operand);
     }
 }
 
@@ -404,7 +435,7 @@ static void avoid_copies(const planner *p, int first, int end)
     int read_until[TY_MAX_LOOP_OPERANDS] = {0};
     for (int s = first; s < end; s++) {
         int output = overwriter_of(p, &steps[s]);
-        steps[s].must_copy = steps[s].shape == TY_ROWS && !p->key->has_whole_strips; /* see chain.h */
+        steps[s].must_copy = steps[s].shape == TY_ROWS && p->key->rows == TY_SHORT_ROWS; /* see chain.h */
         if (output == NONE)
             continue;
         int last = last_use(steps, s, end);
@@ -460,7 +491,7 @@ static ty_status assign_homes(ty_tile_plan *plan, int count)
             step->totals = reserve(plan, bytes_of(plan, step, sizeof(double)));
         if (!is_temporary(step)) {
             step->home = reserve(plan, bytes);
-            plan->tile_bytes += step->kind == TY_STEP_WIDEN ? (int)size : 0;
+            plan->tile_bytes += step->kind == TY_STEP_WIDEN && !step->has_gaps ? (int)size : 0;
             continue;
         }
         /* Arithmetic may overwrite an operand that it is the last to read. */
@@ -507,6 +538,7 @@ static ty_status build(planner *p)
         form_chains(p, plan->pass_start[pass]);
         avoid_copies(p, plan->pass_start[pass], p->step_count);
     }
+    allow_gaps(p);
     TY_TRY(compile_chains(plan, p->step_count));
     for (const ty_tile_step *step = plan->steps; step < plan->steps + p->step_count; step++) {
         plan->nanoseconds += cost_of(step);
@@ -552,7 +584,7 @@ const ty_tile_plan *ty_plan_for(const ty_plan_key *key)
     uint64_t operands, dtypes;
     memcpy(&operands, key->operand, sizeof operands);
     memcpy(&dtypes, key->dtype, sizeof dtypes);
-    uint64_t tiles = key->shape + 4U * key->swept + 8U * key->scale;
+    uint64_t tiles = key->shape + 4U * key->swept + 8U * key->scale + 32U * key->rows;
     uint64_t hash = ((uintptr_t)key->program + operands * 31 + dtypes * 1021 + tiles) * TY_RANDOM_STEP;
     const ty_tile_plan *plan = atomic_load_explicit(&recent[hash >> 55], memory_order_acquire);
     if (plan && !memcmp(&plan->key, key, sizeof *key))

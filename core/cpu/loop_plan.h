@@ -14,6 +14,13 @@ enum {
     TY_EVERYTHING = 15,
 };
 
+/* Chains take short rows as one run, and others one at a time, which lets those lie apart. */
+typedef enum {
+    TY_SHORT_ROWS,
+    TY_WHOLE_ROWS,  /* of whole strips, in every tile */
+    TY_RAGGED_ROWS, /* of at least one strip */
+} ty_row_kind;
+
 /* All that a plan depends on. Compared as bytes. */
 typedef struct {
     const ty_program *program;
@@ -24,10 +31,10 @@ typedef struct {
     uint8_t axes;                        /* that the loop has */
     uint8_t shape;                       /* of a tile: TY_COLUMNS, with TY_ROWS if it has several */
     uint8_t reduced;                     /* axes */
-    bool swept;            /* a group spans several tiles, so each stage takes a sweep of its own */
-    uint8_t lanes;         /* a narrow dtype in which to try integer arithmetic, or none */
-    uint8_t scale;         /* a tile has up to TY_TILE << scale positions */
-    bool has_whole_strips; /* in each row of every tile */
+    bool swept;    /* a group spans several tiles, so each stage takes a sweep of its own */
+    uint8_t lanes; /* a narrow dtype in which to try integer arithmetic, or none */
+    uint8_t scale; /* a tile has up to TY_TILE << scale positions */
+    uint8_t rows;  /* a ty_row_kind */
     uint8_t unused;
 } ty_plan_key;
 
@@ -62,13 +69,14 @@ typedef enum {
     TY_STEP_PUT,
 } ty_step_kind;
 
-/* Two ways to divide a position in a tile by the length of a row. */
+/* The length of a row, and two ways to divide a position in a tile by it. */
 typedef struct {
+    int64_t columns;
     uint64_t factor; /* for the quotient times 2^32 */
     float reciprocal;
 } ty_row_length;
 
-/* `count` is in whole strips. See chain.h. */
+/* With short rows, `count` is in whole strips. See chain.h. */
 typedef void ty_chain(const ty_strips *values, size_t count, const ty_row_length *row);
 
 typedef struct {
@@ -84,6 +92,7 @@ typedef struct {
     bool is_inner;     /* only its own chain reads it, so it needs no home */
     uint8_t rerun;     /* the axes whose movement makes it run */
     bool must_copy;    /* a load that may not point into its operand */
+    bool has_gaps;     /* all its readers take rows that lie apart, and no last strip is padded for them */
     bool multiplies;   /* a sum of the products of a and b */
     int8_t output;     /* an output that it may write at once, sparing the store, or -1 */
 } ty_tile_step;
@@ -97,6 +106,7 @@ typedef struct {
     int passes;
     int column_steps; /* that compute for each column, and the same in every row */
     int tile_bytes;   /* that steps keep for each position, if operands are used where they lie */
+    uint64_t copied;  /* the operands, as bits, whose rows must adjoin to be used there */
     bool widens_rows; /* some value of each row is repeated along it */
     size_t values_at, workspace_bytes; /* the workspace ends with a ty_strips for each step */
     double nanoseconds;                /* a position, roughly */

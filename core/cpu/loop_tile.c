@@ -23,6 +23,8 @@ static ty_strips widen(const ty_tile_cursor *cursor, const ty_tile_step *step)
     char *home = cursor->workspace + step->home;
     int columns = cursor->columns;
     size_t size = ty_dtype_size(step->type);
+    if (step->has_gaps)
+        return (ty_strips){source.data, SIZE_MAX, -columns * (int64_t)size};
     if (!source.column_stride)
         ty_tile.spread(home, source.data, cursor->rows, columns, size);
     else if (columns >= ty_strip_of(step->type) && !(columns & (columns - 1)))
@@ -70,7 +72,7 @@ static ty_strips check(ty_tile_cursor *cursor, const ty_tile_step *step)
     if (cursor->plan->steps[step->a].shape == step->shape) {
         int64_t least = INT64_MAX;
         size_t count = ty_count_in(cursor, step->shape);
-        ty_tile.reduce_each_row[TY_REDUCE_MIN - TY_REDUCE_SUM][ty_type_slot(TY_INT64)](&least, ok.data, 1,
+        ty_tile.reduce_each_row[TY_REDUCE_MIN - TY_REDUCE_SUM][ty_type_slot(TY_INT64)](&least, ok.data, 0, 1,
                                                                                        (int)count);
         if (least > 0)
             return ty_padded(cursor, step, memmove(home, ok.data, count * sizeof *home));
@@ -152,7 +154,7 @@ static ty_reducer *joiner_of(const ty_tile_step *step)
 }
 
 /* Narrow rows are taken a strip of them at a time, as one row that fills whole vectors. */
-static void reduce_columns(const ty_tile_step *step, int type, void *totals, const char *x, int rows,
+static void reduce_columns(const ty_tile_step *step, int type, void *totals, const ty_grid *x, int rows,
                            int columns)
 {
     ty_reducer *fold = ty_tile.reduce_each_column[reduction_of(step)][ty_type_slot(type)];
@@ -160,13 +162,27 @@ static void reduce_columns(const ty_tile_step *step, int type, void *totals, con
     if (strips) {
         _Alignas(64) char wide[TY_STRIP * TY_STRIP * 8];
         clear_totals(step, wide, (size_t)columns * TY_STRIP);
-        fold(wide, x, strips, columns * TY_STRIP);
+        fold(wide, x->data, x->row_stride * TY_STRIP, strips, columns * TY_STRIP);
         for (int half = TY_STRIP / 2; half > 0; half /= 2)
-            joiner_of(step)(wide, wide + (size_t)(half * columns) * ty_dtype_size(total_type(step)), 1,
+            joiner_of(step)(wide, wide + (size_t)(half * columns) * ty_dtype_size(total_type(step)), 0, 1,
                             half * columns);
-        joiner_of(step)(totals, wide, 1, columns);
+        joiner_of(step)(totals, wide, 0, 1, columns);
     }
-    fold(totals, x + (size_t)(done * columns) * ty_dtype_size(type), rows - done, columns);
+    fold(totals, x->data + (size_t)(done * columns) * ty_dtype_size(type), x->row_stride, rows - done,
+         columns);
+}
+
+/* To one total, or to one for each position. Rows that adjoin are taken as one. */
+static void reduce_runs(const ty_tile_step *step, int type, char *totals, const ty_grid *x, int rows,
+                        int columns)
+{
+    if (x->row_stride == columns)
+        columns *= rows, rows = 1;
+    ty_reducer *fold = (step->shape ? ty_tile.reduce_each_column
+                                    : ty_tile.reduce_each_row)[reduction_of(step)][ty_type_slot(type)];
+    size_t totals_a_row = step->shape ? (size_t)columns * ty_dtype_size(total_type(step)) : 0;
+    for (int i = 0; i < rows; i++, totals += totals_a_row)
+        fold(totals, x->data + i * x->row_stride * (int64_t)ty_dtype_size(type), 0, 1, columns);
 }
 
 static void finish_reduction(ty_tile_cursor *cursor, const ty_tile_step *step, const void *totals)
@@ -185,21 +201,21 @@ static void finish_reduction(ty_tile_cursor *cursor, const ty_tile_step *step, c
 static void reduce(ty_tile_cursor *cursor, const ty_tile_step *step)
 {
     void *totals = cursor->workspace + step->totals;
-    const void *x = cursor->values[step->a].data;
-    int which = reduction_of(step), type = cursor->plan->steps[step->a].type, slot = ty_type_slot(type);
+    ty_grid x = ty_value_grid(cursor, step->a);
+    int type = cursor->plan->steps[step->a].type;
     if (!cursor->plan->key.swept)
         begin_reduction(cursor, step);
     if (step->multiplies)
-        ty_tile.dot_each_row(totals, x, cursor->values[step->b].data, ty_rows_in(cursor, step->shape),
+        ty_tile.dot_each_row(totals, (const float *)x.data, cursor->values[step->b].data,
+                             ty_rows_in(cursor, step->shape),
                              cursor->columns * (step->shape ? 1 : cursor->rows));
     else if (step->shape == TY_COLUMNS)
-        reduce_columns(step, type, totals, x, cursor->rows, cursor->columns);
-    else if (step->shape == (TY_ROWS | TY_COLUMNS))
-        ty_tile.reduce_each_column[which][slot](totals, x, 1, cursor->rows * cursor->columns);
+        reduce_columns(step, type, totals, &x, cursor->rows, cursor->columns);
     else if (step->shape == TY_ROWS)
-        ty_tile.reduce_each_row[which][slot](totals, x, cursor->rows, cursor->columns);
+        ty_tile.reduce_each_row[reduction_of(step)][ty_type_slot(type)](totals, x.data, x.row_stride,
+                                                                        cursor->rows, cursor->columns);
     else
-        ty_tile.reduce_each_row[which][slot](totals, x, 1, cursor->rows * cursor->columns);
+        reduce_runs(step, type, totals, &x, cursor->rows, cursor->columns);
     if (!cursor->plan->key.swept)
         finish_reduction(cursor, step, totals);
 }
@@ -227,7 +243,7 @@ void ty_finish_reductions(ty_tile_cursor *cursor, int pass, const char *first, i
         size_t count = ty_count_in(cursor, step->shape);
         memcpy(totals, first + step->totals, count * ty_dtype_size(total_type(step)));
         for (size_t worker = 1; worker < (size_t)workers; worker++)
-            joiner_of(step)(totals, first + worker * plan->workspace_bytes + step->totals, 1, (int)count);
+            joiner_of(step)(totals, first + worker * plan->workspace_bytes + step->totals, 0, 1, (int)count);
         finish_reduction(cursor, step, totals);
     }
 }
@@ -248,6 +264,19 @@ static void run_rare_step(ty_tile_cursor *cursor, const ty_tile_step *step, ty_s
     }
 }
 
+static void run_chain(ty_tile_cursor *cursor, const ty_tile_step *links, ty_strips *results, size_t count)
+{
+    for (int k = 0; k < links->links; k++)
+        if (!links[k].is_inner)
+            ty_place_link(cursor, &links[k], &results[k]);
+    bool is_ragged = cursor->plan->key.rows == TY_RAGGED_ROWS;
+    links->chain(cursor->values, is_ragged ? count : (count + TY_STRIP - 1) & -(size_t)TY_STRIP,
+                 &cursor->row_length);
+    for (int k = 0; is_ragged && k < links->links; k++)
+        if (!links[k].is_inner && !links[k].has_gaps)
+            ty_padded(cursor, &links[k], (char *)results[k].data);
+}
+
 void ty_run_pass(ty_tile_cursor *cursor, int pass, int moved)
 {
     const ty_tile_plan *plan = cursor->plan;
@@ -260,11 +289,7 @@ void ty_run_pass(ty_tile_cursor *cursor, int pass, int moved)
         if (pass && !(step->rerun & moved))
             continue;
         if (step->links) {
-            for (int k = 0; k < step->links; k++)
-                if (!step[k].is_inner)
-                    values[s + k] = (ty_strips){ty_result_place(cursor, step + k), SIZE_MAX};
-            step->chain(values, (counts[step->shape] + TY_STRIP - 1) & -(size_t)TY_STRIP,
-                        &cursor->row_length);
+            run_chain(cursor, step, &values[s], counts[step->shape]);
             s += step->links - 1;
         } else if (step->kind == TY_STEP_ARITHMETIC) {
             void *result = ty_result_place(cursor, step);

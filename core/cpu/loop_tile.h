@@ -64,6 +64,8 @@ void ty_copy_tile(const ty_tile_cursor *cursor);
 void ty_put_tile(const ty_tile_cursor *cursor, const ty_tile_step *step);
 /* The output's own memory if the step's result can be made there, or else NULL. */
 void *ty_output_tile(ty_tile_cursor *cursor, const ty_tile_step *step);
+/* Where a chain is to leave a step's result. */
+void ty_place_link(ty_tile_cursor *cursor, const ty_tile_step *step, ty_strips *value);
 
 static inline int ty_rows_in(const ty_tile_cursor *cursor, int shape)
 {
@@ -100,8 +102,10 @@ static inline ty_strips ty_padded(const ty_tile_cursor *cursor, const ty_tile_st
 static inline ty_grid ty_value_grid(const ty_tile_cursor *cursor, int step)
 {
     int shape = cursor->plan->steps[step].shape;
-    return (ty_grid){(char *)cursor->values[step].data, shape & TY_ROWS ? ty_columns_in(cursor, shape) : 0,
-                     shape & TY_COLUMNS};
+    int64_t gap = cursor->values[step].gap;
+    gap = gap ? gap / (int64_t)ty_dtype_size(cursor->plan->steps[step].type) : 0;
+    return (ty_grid){(char *)cursor->values[step].data,
+                     shape & TY_ROWS ? ty_columns_in(cursor, shape) + gap : 0, shape & TY_COLUMNS};
 }
 
 static inline int64_t ty_integer_at(const ty_grid *grid, int row, int column)

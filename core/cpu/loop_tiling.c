@@ -5,9 +5,10 @@
 #include <math.h>
 
 #define SMALL_TILE (TY_TILE / 8)
-#define TRANSPOSING_SIDE 64   /* the columns of a tile */
-#define LARGEST_SCALE 3       /* that of TY_LARGEST_TILE */
-#define TILE_BYTES (16 << 10) /* that the arrays of an enlarged tile may take */
+#define LONG_ROW (3 * TY_STRIP) /* from here on, an overlapping last strip wastes little */
+#define TRANSPOSING_SIDE 64     /* the columns of a tile */
+#define LARGEST_SCALE 3         /* that of TY_LARGEST_TILE */
+#define TILE_BYTES (16 << 10)   /* that the arrays of an enlarged tile may take */
 
 /* The dimension that is innermost in an operand where the loop's own is not, or -1. */
 static int transposed_dim(const ty_task *task)
@@ -76,6 +77,9 @@ static void cut_into_tiles(const ty_task *task, ty_tiling *tiling, int scale)
             keeps_rows = true;
         }
     }
+    if (last > 0 && widest > SMALL_TILE && tiling->size[last] > widest &&
+        (tiling->size[last] - 1) % widest < TY_STRIP - 1)
+        widest -= TY_STRIP; /* leaves a strip for the last tile */
     tiling->tile_columns = (int)TY_MAX(1, TY_MIN(tiling->size[last], widest));
     tiling->tile_rows = 1;
     if (tiling->row_dim < 0)
@@ -146,13 +150,23 @@ static void describe_dtypes(const ty_tiling *tiling, ty_plan_key *key)
     }
 }
 
+static ty_row_kind row_kind_of(const ty_tiling *tiling)
+{
+    int64_t length = tiling->size[tiling->rank - 1];
+    if (tiling->rank == 1 || length < TY_STRIP)
+        return TY_SHORT_ROWS;
+    if ((tiling->tile_columns | length) % TY_STRIP == 0)
+        return TY_WHOLE_ROWS;
+    int64_t in_last_tile = length > tiling->tile_columns ? (length - 1) % tiling->tile_columns + 1 : length;
+    return tiling->tile_columns >= LONG_ROW && in_last_tile >= TY_STRIP ? TY_RAGGED_ROWS : TY_SHORT_ROWS;
+}
+
 void ty_describe_tiling(const ty_tiling *tiling, const ty_program *program, ty_plan_key *key)
 {
     *key =
         (ty_plan_key){.program = program, .shape = tiling->tile_rows > 1 ? TY_ROWS | TY_COLUMNS : TY_COLUMNS};
     describe_dtypes(tiling, key);
-    key->has_whole_strips =
-        tiling->tile_rows > 1 && (tiling->tile_columns | tiling->size[tiling->rank - 1]) % TY_STRIP == 0;
+    key->rows = (uint8_t)row_kind_of(tiling);
     for (int d = 0; d < tiling->rank; d++) {
         key->axes |= (uint8_t)ty_axis_of(tiling, d);
         if (ty_is_reduced(tiling, d)) {
@@ -196,8 +210,9 @@ static int bytes_copied(const ty_task *task, const ty_tiling *tiling, const ty_t
             continue;
         int64_t across = x->stride[tiling->rank - 1],
                 down = tiling->tile_rows > 1 ? x->stride[tiling->row_dim] : 0;
-        if (x->kind == TY_POSITION ? across && down
-                                   : across > 1 || (across && down && down != tiling->tile_columns))
+        if (x->kind == TY_POSITION
+                ? across && down
+                : across > 1 || (across && down && down != tiling->tile_columns && plan->copied >> i & 1))
             bytes += x->kind == TY_POSITION ? 8 : (int)ty_dtype_size(x->dtype);
     }
     return bytes;

@@ -167,7 +167,7 @@ static void order_by_digits(int64_t *order, const int64_t *row, int64_t count, u
     for (int64_t i = 0; i < count; i += TY_LARGEST_TILE)
         for (int k = 0; k < 2; k++)
             ty_tile.reduce_each_row[TY_REDUCE_MIN - k - TY_REDUCE_SUM][ty_type_slot(TY_INT64)](
-                &extremes[k], row + i, 1, (int)TY_MIN(count - i, TY_LARGEST_TILE));
+                &extremes[k], row + i, 0, 1, (int)TY_MIN(count - i, TY_LARGEST_TILE));
     for (int k = 0; k < 2; k++)
         least = TY_MIN(least, (uint64_t)extremes[k] ^ flip),
         most = TY_MAX(most, (uint64_t)extremes[k] ^ flip);

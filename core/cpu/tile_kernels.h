@@ -15,6 +15,7 @@
 typedef struct {
     const void *data;
     size_t mask;
+    int64_t gap; /* bytes from the end of a row to the start of the next; only where a step `has_gaps` */
 } ty_strips;
 
 /* Instructions beyond TY_ARITHMETIC that plans use. */
@@ -65,8 +66,8 @@ typedef struct {
 typedef void ty_arithmetic(void *out, const ty_strips *a, const ty_strips *b, const ty_strips *c,
                            size_t count);
 typedef void ty_converter(void *to, const void *from, size_t count);
-/* Folds dense x[rows, columns] into `totals`. Sums and products of float32 are float64. */
-typedef void ty_reducer(void *totals, const void *x, int rows, int columns);
+/* Folds x[rows, columns] into `totals`. Sums and products of float32 are float64. */
+typedef void ty_reducer(void *totals, const void *x, int64_t row_stride, int rows, int columns);
 typedef void ty_putter(const ty_grid *to, const ty_grid *values, const ty_offsets *offsets, int rows,
                        int columns);
 

@@ -6,15 +6,16 @@
 #include <string.h>
 #include <sys/mman.h>
 
-/* rdi has the values, rsi the count, rdx the row's length, and rax the position. r8 and rcx are for one
- * instruction's address, r9 has the row, and the rest keep the addresses of the first few arrays. */
+/* rdi has the values, rsi the count, rdx the row's length, rax the position, and rbx where its loop ends. r8
+ * and rcx are for one instruction's address, r9 has the row, and the rest keep the addresses of the first few
+ * arrays. */
 enum { RAX, RCX, RDX, RBX, RSP, RBP, RSI, RDI, R8, R9, R10, R16 = 16, NO_INDEX = RSP, CODE = -1 };
 /* Vector registers: one for the moment, then those that values take in turn, then those that keep numbers. */
 enum { SPARE, FIRST_SHARED, FEWEST_SHARED = 8 };
 
-#define MOST_BYTES_A_NODE 160
+#define MOST_BYTES_A_NODE 600 /* with ragged rows, the body appears three times */
 
-/* Before the code lie the integers 0 to 15, the order that undoes SHUFFLE's, and a word for each node. */
+/* Before the code lie the integers 0 to 15, the order that undoes SHUFFLE's, and 8 bytes for each node. */
 enum { LANE_NUMBERS = 0, UNSHUFFLING = 64, CONSTANTS = 128 };
 
 typedef struct {
@@ -29,7 +30,9 @@ typedef struct {
     place *places;
     uint8_t *start, *next;
     bool is_wide; /* AVX-512 */
-    int holder[32], end_of_shared, slots;
+    bool is_double;
+    ty_row_kind rows;
+    int holder[32], end_of_shared, slots, most_slots;
 } assembler;
 
 /* ---- Encoding ---- */
@@ -84,27 +87,6 @@ static void put_operands(assembler *a, int reg, operand x)
     }
 }
 
-enum { MASKED = 1 << 12, SHORT = 1 << 13 }; /* added to an instruction: under k1; on 128 bits, with AVX2 */
-
-static void emit(assembler *a, int instruction, int reg, int second, operand x)
-{
-    int prefix = instruction >> 10 & 3, map = instruction >> 8 & 3, base = TY_MAX(x.base, 0);
-    int extensions =
-        (reg >> 3 & 1) << 7 | (x.is_memory ? x.index >> 3 : base >> 4) << 6 | (base >> 3 & 1) << 5;
-    if (a->is_wide) {
-        put(a, 0x62);
-        put(a, (~(extensions | (reg & 16)) & 0xf0) | map);
-        put(a, (~second & 15) << 3 | 4 | prefix);
-        put(a, 0x40 | (~second & 16) >> 1 | !!(instruction & MASKED));
-    } else {
-        put(a, 0xc4);
-        put(a, (~extensions & 0xe0) | map);
-        put(a, (~second & 15) << 3 | (instruction & SHORT ? 0 : 4) | prefix);
-    }
-    put(a, instruction);
-    put_operands(a, reg, x);
-}
-
 enum {
     COMPARE = TY_X86(0, 1, 0xc2),
     SHUFFLE = TY_X86(0, 1, 0xc6),
@@ -117,10 +99,40 @@ enum {
     BLEND_BY_VECTOR = TY_X86(1, 3, 0x4a),
 };
 
-static void load_field(assembler *a, int to, uint32_t value, size_t field)
+enum { MASKED = 1 << 12, SHORT = 1 << 13 }; /* added to an instruction: under k1; on 128 bits, with AVX2 */
+
+static void emit(assembler *a, int instruction, int reg, int second, operand x)
+{
+    /* The twins for float64 have the prefix 66, and the next opcode or the W bit or both. */
+    bool is_fused = instruction >= TY_X86_MUL_ADD && instruction <= TY_X86_SUB_MUL + 0x10;
+    int w = a->is_double && (a->is_wide || is_fused);
+    instruction += a->is_double && (instruction == TY_X86_BROADCAST || instruction == TY_X86_ROUND ||
+                                    instruction == BLEND_BY_VECTOR);
+    int prefix = a->is_double ? 1 : instruction >> 10 & 3, map = instruction >> 8 & 3,
+        base = TY_MAX(x.base, 0);
+    int extensions =
+        (reg >> 3 & 1) << 7 | (x.is_memory ? x.index >> 3 : base >> 4) << 6 | (base >> 3 & 1) << 5;
+    if (a->is_wide) {
+        put(a, 0x62);
+        put(a, (~(extensions | (reg & 16)) & 0xf0) | map);
+        put(a, w << 7 | (~second & 15) << 3 | 4 | prefix);
+        put(a, 0x40 | (~second & 16) >> 1 | !!(instruction & MASKED));
+    } else {
+        put(a, 0xc4);
+        put(a, (~extensions & 0xe0) | map);
+        put(a, w << 7 | (~second & 15) << 3 | (instruction & SHORT ? 0 : 4) | prefix);
+    }
+    put(a, instruction);
+    put_operands(a, reg, x);
+}
+
+enum { ADD = 0x03, MOVE = 0x8b };
+
+/* Adds or moves a field of one of the values to a register. */
+static void read_field(assembler *a, int opcode, int to, uint64_t value, size_t field)
 {
     put(a, 0x48 | to >> 3 << 2);
-    put(a, 0x8b);
+    put(a, opcode);
     put_operands(a, to, in_memory(RDI, NO_INDEX, 0, value * sizeof(ty_strips) + field));
 }
 
@@ -132,18 +144,28 @@ static bool is_invariant(const ty_vector_node *node)
            node->kind == TY_VECTOR_NUMBER;
 }
 
+static bool crosses_gaps(const assembler *a, const ty_vector_node *node)
+{
+    return a->rows != TY_SHORT_ROWS && (node->kind == TY_VECTOR_LOAD || node->kind == TY_VECTOR_STORE);
+}
+
 static operand address_of(assembler *a, int i)
 {
     const ty_vector_node *node = &a->nodes[i];
     if (node->kind == TY_VECTOR_CONSTANT)
-        return in_memory(CODE, NO_INDEX, 0, CONSTANTS + 4 * (size_t)i);
+        return in_memory(CODE, NO_INDEX, 0, CONSTANTS + 8 * (size_t)i);
     if (node->kind == TY_VECTOR_RECIPROCAL)
         return in_memory(RDX, NO_INDEX, 0, offsetof(ty_row_length, reciprocal));
     int base = a->places[i].base, code = node->instruction;
-    if (!base)
-        load_field(a, base = R8, node->number, offsetof(ty_strips, data));
+    if (!base && crosses_gaps(a, node)) {
+        read_field(a, MOVE, base = R8, node->number, offsetof(ty_strips, gap));
+        PUT(a, "\x4d\x0f\xaf\xc1"); /* imul r8, r9 */
+        read_field(a, ADD, R8, node->number, offsetof(ty_strips, data));
+    } else if (!base) {
+        read_field(a, MOVE, base = R8, node->number, offsetof(ty_strips, data));
+    }
     if (node->kind == TY_VECTOR_REPEATED) {
-        load_field(a, RCX, node->number, offsetof(ty_strips, mask));
+        read_field(a, MOVE, RCX, node->number, offsetof(ty_strips, mask));
         PUT(a, "\x48\x21\xc1"); /* and rcx, rax */
     }
     if (node->kind == TY_VECTOR_EVERY_OTHER)
@@ -155,7 +177,7 @@ static operand address_of(assembler *a, int i)
                                   [TY_VECTOR_STORE] = RAX};
     bool has_floats = !code || code == TY_X86_LOAD || code == TY_X86_STORE;
     return in_memory(base, indices[node->kind],
-                     has_floats ? 2 : code != TY_X86_FROM_BYTES && code != TY_X86_TO_BYTES, 0);
+                     has_floats ? 2 + a->is_double : code != TY_X86_FROM_BYTES && code != TY_X86_TO_BYTES, 0);
 }
 
 static void load(assembler *a, int i, int vector)
@@ -298,46 +320,116 @@ static bool put_preparations(assembler *a, int count)
         if (!a->places[i].last_use || node->kind > TY_VECTOR_STORE)
             continue;
         has_rows |= node->kind == TY_VECTOR_OF_ROW;
-        memcpy(a->start + CONSTANTS + 4 * (size_t)i, &node->number, 4);
+        memcpy(a->start + CONSTANTS + 8 * (size_t)i, &node->number, 8);
         if (is_invariant(node) && a->end_of_shared > FIRST_SHARED + FEWEST_SHARED)
             load(a, i, a->places[i].vector = --a->end_of_shared);
         else if (!is_invariant(node) && base < R16)
-            load_field(a, a->places[i].base = base++, node->number, offsetof(ty_strips, data));
+            read_field(a, MOVE, a->places[i].base = base++, node->number, offsetof(ty_strips, data));
     }
     return has_rows;
 }
 
+/* The work on one vector. If it `holds_back`, what it would store goes to the first slots. */
+static void put_body(assembler *a, int count, bool holds_back)
+{
+    a->slots = 0;
+    memset(a->holder, 0, sizeof a->holder);
+    for (int i = 1; i <= count; i++) {
+        a->places[i].vector = a->places[i].vector < a->end_of_shared ? 0 : a->places[i].vector;
+        a->places[i].slot = a->nodes[i].kind == TY_VECTOR_STORE ? ++a->slots : 0;
+    }
+    for (int i = 1; i <= count; i++)
+        if (holds_back && a->nodes[i].kind == TY_VECTOR_STORE)
+            emit(a, TY_X86_STORE, register_of(a, a->nodes[i].operand[0], i), 0, slot_of(a, i));
+        else if (a->places[i].last_use && !is_invariant(&a->nodes[i]))
+            put_node(a, i);
+    a->most_slots = TY_MAX(a->most_slots, a->slots);
+}
+
+/* `text` ends with an instruction that takes a byte, which is so many vectors. */
+#define PUT_WITH_VECTORS(a, text, vectors) \
+    (PUT(a, text), put(a, (vectors) * ((a)->is_wide ? 16 : 8) >> (a)->is_double))
+
+static void put_jump_back(assembler *a, const uint8_t *target)
+{
+    PUT(a, "\x0f\x8c"); /* jl */
+    put_word(a, target - (a->next + 4));
+}
+
+/* A row's last vector overlaps the one before. A result may overwrite an operand, so both are read before
+ * either is stored. */
+static void put_last_two_vectors(assembler *a, int count)
+{
+    PUT_WITH_VECTORS(a, "\x48\x89\x45\xd0\x48\x8d\x43", 1); /* mov [rbp - 48], rax; lea rax, [rbx + ...] */
+    put_body(a, count, true);
+    PUT(a, "\x48\x8b\x45\xd0"); /* mov rax, [rbp - 48] */
+    put_body(a, count, false);
+    PUT_WITH_VECTORS(a, "\x48\x8d\x43", 1); /* lea rax, [rbx + ...] */
+    for (int i = 1; i <= count; i++)
+        if (a->nodes[i].kind == TY_VECTOR_STORE) {
+            emit(a, TY_X86_LOAD, FIRST_SHARED, 0, slot_of(a, i));
+            store(a, i, FIRST_SHARED);
+        }
+    PUT_WITH_VECTORS(a, "\x48\x83\xc0", 1); /* add rax, ... */
+}
+
+/* Over the vectors that begin before rbx. */
+static void put_loop(assembler *a, int count, bool finds_row)
+{
+    PUT(a, "\x48\x39\xd8\x0f\x8d"); /* cmp rax, rbx; jge ... */
+    uint8_t *top = a->next += 4;
+    if (finds_row)
+        PUT(a, "\x49\x89\xc1\x4c\x0f\xaf\x4a\x08\x49\xc1\xe9\x20"); /* mov r9, rax; imul r9, [rdx + 8]; shr
+                                                                       r9, 32 */
+    put_body(a, count, false);
+    PUT_WITH_VECTORS(a, "\x48\x83\xc0", 1); /* add rax, ... */
+    PUT(a, "\x48\x39\xd8");                 /* cmp rax, rbx */
+    put_jump_back(a, top);
+    memcpy(top - 4, &(int32_t){(int32_t)(a->next - top)}, 4);
+}
+
+static void put_rows(assembler *a, int count)
+{
+    PUT(a, "\x45\x31\xc9\x48\x8b\x1a"); /* xor r9d, r9d; mov rbx, [rdx] */
+    if (a->rows == TY_RAGGED_ROWS)
+        PUT_WITH_VECTORS(a, "\x48\x83\xeb", 2); /* sub rbx, ... */
+    const uint8_t *top = a->next;
+    put_loop(a, count, false);
+    if (a->rows == TY_RAGGED_ROWS)
+        put_last_two_vectors(a, count);
+    for (int i = 1; i <= count; i++)
+        if (a->places[i].base && crosses_gaps(a, &a->nodes[i]))
+            read_field(a, ADD, a->places[i].base, a->nodes[i].number, offsetof(ty_strips, gap));
+    PUT(a, "\x49\xff\xc1\x48\x03\x1a\x48\x39\xf0"); /* inc r9; add rbx, [rdx]; cmp rax, rsi */
+    put_jump_back(a, top);
+}
+
 static void put_function(assembler *a, int count)
 {
-    PUT(a, "\xf3\x0f\x1e\xfa\x55\x48\x89\xe5"); /* endbr64; push rbp; mov rbp, rsp */
-    PUT(a, "\x41\x54\x41\x55\x41\x56\x41\x57"); /* push r12 to r15 */
-    PUT(a, "\x48\x83\xe4\xc0\x48\x81\xec");     /* and rsp, -64; sub rsp, ... */
+    PUT(a, "\xf3\x0f\x1e\xfa\x55\x48\x89\xe5");         /* endbr64; push rbp; mov rbp, rsp */
+    PUT(a, "\x41\x54\x41\x55\x41\x56\x41\x57\x53\x50"); /* push r12 to r15, rbx, and a spare word */
+    PUT(a, "\x48\x83\xe4\xc0\x48\x81\xec");             /* and rsp, -64; sub rsp, ... */
     uint8_t *frame_size = a->next;
     put_word(a, 0);
     bool has_rows = put_preparations(a, count);
-    PUT(a, "\x31\xc0"); /* xor eax, eax */
-    const uint8_t *top = a->next;
-    if (has_rows)
-        PUT(a, "\x49\x89\xc1\x4c\x0f\xaf\x0a\x49\xc1\xe9\x20"); /* mov r9, rax; imul r9, [rdx]; shr r9, 32 */
-    for (int i = 1; i <= count; i++)
-        if (a->places[i].last_use && !is_invariant(&a->nodes[i]))
-            put_node(a, i);
-    PUT(a, "\x48\x83\xc0"); /* add rax, ... */
-    put(a, a->is_wide ? 16 : 8);
-    PUT(a, "\x48\x39\xf0\x0f\x82"); /* cmp rax, rsi; jb ... */
-    put_word(a, top - (a->next + 4));
-    PUT(a, "\xc5\xf8\x77\x48\x8d\x65\xe0");             /* vzeroupper; lea rsp, [rbp - 32] */
+    PUT(a, "\x31\xc0\x48\x89\xf3"); /* xor eax, eax; mov rbx, rsi */
+    if (a->rows == TY_SHORT_ROWS)
+        put_loop(a, count, has_rows);
+    else
+        put_rows(a, count);
+    PUT(a, "\xc5\xf8\x77\x48\x8d\x65\xd8\x5b");         /* vzeroupper; lea rsp, [rbp - 40]; pop rbx */
     PUT(a, "\x41\x5f\x41\x5e\x41\x5d\x41\x5c\x5d\xc3"); /* pop r15 to r12, and rbp; ret */
-    memcpy(frame_size, &(int32_t){64 * a->slots}, 4);
+    memcpy(frame_size, &(int32_t){64 * a->most_slots}, 4);
 }
 
-ty_chain *ty_assemble(const ty_vector_node *nodes, int count)
+ty_chain *ty_assemble(const ty_vector_node *nodes, int count, bool is_double, ty_row_kind rows)
 {
-    size_t constants = CONSTANTS + (size_t)ty_round_up(4L * (count + 1), 64),
+    size_t constants = CONSTANTS + (size_t)ty_round_up(8L * (count + 1), 64),
            bytes = constants + MOST_BYTES_A_NODE * ((size_t)count + 1);
     bool is_wide = ty_cpu_isa() == TY_ISA_AVX512;
-    assembler a = {nodes, calloc((size_t)count + 1, sizeof(place)), .is_wide = is_wide,
-                   .end_of_shared = is_wide ? 32 : 16};
+    assembler a = {
+        nodes,        calloc((size_t)count + 1, sizeof(place)), .is_wide = is_wide, .is_double = is_double,
+        .rows = rows, .end_of_shared = is_wide ? 32 : 16};
     a.start =
         a.places ? mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) : MAP_FAILED;
     for (int i = count; i > 0 && a.start != MAP_FAILED; i--) {

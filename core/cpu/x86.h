@@ -1,4 +1,4 @@
-/* Machine code for a loop over vectors of 32-bit lanes, with AVX2 or AVX-512. */
+/* Machine code for a loop over vectors of float32 or float64, with AVX2 or AVX-512. */
 #ifndef TY_CPU_X86_H
 #define TY_CPU_X86_H
 
@@ -67,11 +67,12 @@ typedef enum {
 typedef struct {
     ty_vector_kind kind;
     int instruction;
-    uint32_t number;
+    uint64_t number;
     int operand[4]; /* earlier nodes, counted from 1, or 0 */
 } ty_vector_node;
 
-/* The loop of nodes[1] to nodes[count]. Those that lead to no store are left out. NULL on failure. */
-ty_chain *ty_assemble(const ty_vector_node *nodes, int count);
+/* The loop of nodes[1] to nodes[count]. Those that lead to no store are left out. With `is_double`,
+ * each instruction on floats becomes its twin for float64. NULL on failure. */
+ty_chain *ty_assemble(const ty_vector_node *nodes, int count, bool is_double, ty_row_kind rows);
 
 #endif

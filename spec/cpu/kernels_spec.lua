@@ -16,7 +16,7 @@ describe("the CPU's kernels", function()
     local settings = ("TYCHO_CPU_ISA=%s OMP_NUM_THREADS=%d"):format(isa, threads)
     local report = doctor(settings)
     local with_isa = report:find(isa .. " vectors", 1, true) and it or pending
-    for _, check in ipairs({ "matmul", "loops", "lanes", "sequences" }) do
+    for _, check in ipairs({ "matmul", "loops", "rows", "lanes", "sequences" }) do
       with_isa(("compute %s with %s on %d threads"):format(check, isa, threads), function()
         passes(check, settings)
       end)

@@ -4,10 +4,10 @@
 
 // NOLINTBEGIN(bugprone-macro-parentheses): T and Total are types
 #define EACH_COLUMN(name, T, Total, combine) \
-    static void name##_each_column(void *totals, const void *x, int rows, int columns) \
+    static void name##_each_column(void *totals, const void *x, int64_t stride, int rows, int columns) \
     { \
         for (int i = 0; i < rows; i++) { \
-            const T *row = (const T *)x + (ptrdiff_t)i * columns; \
+            const T *row = (const T *)x + i * stride; \
             Total *total = totals; \
             TY_INDEPENDENT for (int j = 0; j < columns; j++) \
             { \
@@ -19,10 +19,10 @@
 /* Rows are folded in LANES independent parts, to hide the latency of `combine`. */
 #define LANES 32
 #define REDUCERS(name, T, Total, combine) \
-    static void name##_each_row(void *totals, const void *x, int rows, int columns) \
+    static void name##_each_row(void *totals, const void *x, int64_t stride, int rows, int columns) \
     { \
         for (int i = 0; i < rows; i++) { \
-            const T *row = (const T *)x + (ptrdiff_t)i * columns; \
+            const T *row = (const T *)x + i * stride; \
             Total run = ((Total *)totals)[i], lanes[LANES]; \
             int done = columns / LANES * LANES; \
             if (done) { \
@@ -45,10 +45,10 @@
 /* The compiler may reorder integers. A row is folded in `Run`, which is quicker than `Total` and wide enough.
  */
 #define INTEGER_REDUCERS(name, T, Run, Total, first, combine) \
-    static void name##_each_row(void *totals, const void *x, int rows, int columns) \
+    static void name##_each_row(void *totals, const void *x, int64_t stride, int rows, int columns) \
     { \
         for (int i = 0; i < rows; i++) { \
-            const T *row = (const T *)x + (ptrdiff_t)i * columns; \
+            const T *row = (const T *)x + i * stride; \
             Run run = first; \
             for (int j = 0; j < columns; j++) \
                 run = combine(run, (Run)row[j]); \
@@ -87,10 +87,11 @@ NARROW_REDUCERS(i32, int32_t, int64_t)
 // NOLINTEND(bugprone-signed-char-misuse)
 
 /* Of x or, if y is given, of its products with y. */
-TY_INLINE void add_up_rows(double *totals, const float *x, const float *y, int rows, int columns)
+TY_INLINE void add_up_rows(double *totals, const float *x, const float *y, int64_t stride, int rows,
+                           int columns)
 {
     for (ptrdiff_t i = 0; i < rows; i++)
-        for (ptrdiff_t j = i * columns, row_end = j + columns; j < row_end;) {
+        for (ptrdiff_t j = i * stride, row_end = j + columns; j < row_end;) {
             ty_floats sum[4] = {{0}};
             ptrdiff_t end = TY_MIN(j + TY_TILE, row_end);
             for (; j + 4L * TY_LANES <= end; j += 4L * TY_LANES)
@@ -105,12 +106,12 @@ TY_INLINE void add_up_rows(double *totals, const float *x, const float *y, int r
         }
 }
 
-static void sum_floats_each_row(void *totals, const void *x, int rows, int columns)
+static void sum_floats_each_row(void *totals, const void *x, int64_t stride, int rows, int columns)
 {
     if (columns < 8)
-        sum_f32_each_row(totals, x, rows, columns);
+        sum_f32_each_row(totals, x, stride, rows, columns);
     else
-        add_up_rows(totals, x, NULL, rows, columns);
+        add_up_rows(totals, x, NULL, stride, rows, columns);
 }
 
 __attribute__((nonnull)) static void dot_each_row(double *totals, const float *x, const float *y, int rows,
@@ -123,40 +124,41 @@ __attribute__((nonnull)) static void dot_each_row(double *totals, const float *x
         totals[i] += sum;
     }
     if (columns >= 8)
-        add_up_rows(totals, x, y, rows, columns);
+        add_up_rows(totals, x, y, columns, rows, columns);
 }
 
 /* Of `count` neighbouring columns, at most a vector. */
-TY_INLINE ty_floats column_sums(const float *x, int rows, int columns, int count)
+TY_INLINE ty_floats column_sums(const float *x, int64_t stride, int rows, int count)
 {
     ty_floats even = {0}, odd = rows % 2 ? ty_load_up_to(x, count) : even;
     for (ptrdiff_t i = rows % 2; i < rows; i += 2) {
-        even += ty_load_up_to(x + i * columns, count);
-        odd += ty_load_up_to(x + (i + 1) * columns, count);
+        even += ty_load_up_to(x + i * stride, count);
+        odd += ty_load_up_to(x + (i + 1) * stride, count);
     }
     return even + odd;
 }
 
-static void sum_floats_each_column(void *totals, const void *x, int rows, int columns)
+static void sum_floats_each_column(void *totals, const void *x, int64_t stride, int rows, int columns)
 {
     if (rows < 2) {
-        sum_f32_each_column(totals, x, rows, columns);
+        sum_f32_each_column(totals, x, stride, rows, columns);
         return;
     }
     float sums[TY_LARGEST_TILE / 2 + TY_LANES];
     int j = 0;
     for (; j + TY_LANES <= columns; j += TY_LANES)
-        ty_store(sums + j, column_sums((const float *)x + j, rows, columns, TY_LANES));
+        ty_store(sums + j, column_sums((const float *)x + j, stride, rows, TY_LANES));
     if (j < columns)
-        ty_store(sums + j, column_sums((const float *)x + j, rows, columns, columns - j));
-    sum_f32_each_column(totals, sums, 1, columns);
+        ty_store(sums + j, column_sums((const float *)x + j, stride, rows, columns - j));
+    sum_f32_each_column(totals, sums, 0, 1, columns);
 }
 
 /* The last vector of a row may overlap the one before. */
-TY_INLINE void extreme_floats_each_column(float *totals, const float *x, int rows, int columns, bool largest)
+TY_INLINE void extreme_floats_each_column(float *totals, const float *x, int64_t stride, int rows,
+                                          int columns, bool largest)
 {
     if (columns < TY_LANES) {
-        (largest ? max_f32_each_column : min_f32_each_column)(totals, x, rows, columns);
+        (largest ? max_f32_each_column : min_f32_each_column)(totals, x, stride, rows, columns);
         return;
     }
     for (int next = 0; next < columns; next += TY_LANES) {
@@ -164,7 +166,7 @@ TY_INLINE void extreme_floats_each_column(float *totals, const float *x, int row
         ty_floats best = ty_load(totals + j);
         ty_ints ordered = best >= -INFINITY;
         for (ptrdiff_t i = 0; i < rows; i++) {
-            ty_floats v = ty_load(x + i * columns + j);
+            ty_floats v = ty_load(x + i * stride + j);
             best = largest ? ty_larger(best, v) : ty_smaller(best, v);
             ordered &= v >= -INFINITY;
         }
@@ -172,14 +174,14 @@ TY_INLINE void extreme_floats_each_column(float *totals, const float *x, int row
     }
 }
 
-static void max_floats_each_column(void *totals, const void *x, int rows, int columns)
+static void max_floats_each_column(void *totals, const void *x, int64_t stride, int rows, int columns)
 {
-    extreme_floats_each_column(totals, x, rows, columns, true);
+    extreme_floats_each_column(totals, x, stride, rows, columns, true);
 }
 
-static void min_floats_each_column(void *totals, const void *x, int rows, int columns)
+static void min_floats_each_column(void *totals, const void *x, int64_t stride, int rows, int columns)
 {
-    extreme_floats_each_column(totals, x, rows, columns, false);
+    extreme_floats_each_column(totals, x, stride, rows, columns, false);
 }
 
 /* The largest of sign * row[j], for a row of at least one vector. */
@@ -195,26 +197,27 @@ TY_INLINE float signed_maximum(const float *row, int columns, float sign)
     return ty_lane_sum((ty_floats)~ordered) == 0 ? ty_lane_max(best) : NAN;
 }
 
-TY_INLINE void extreme_floats_each_row(float *totals, const float *x, int rows, int columns, bool largest)
+TY_INLINE void extreme_floats_each_row(float *totals, const float *x, int64_t stride, int rows, int columns,
+                                       bool largest)
 {
     if (columns < TY_LANES) {
-        (largest ? max_f32_each_row : min_f32_each_row)(totals, x, rows, columns);
+        (largest ? max_f32_each_row : min_f32_each_row)(totals, x, stride, rows, columns);
         return;
     }
     for (int i = 0; i < rows; i++) {
-        float best = signed_maximum(x + (ptrdiff_t)i * columns, columns, largest ? 1.0F : -1.0F);
+        float best = signed_maximum(x + i * stride, columns, largest ? 1.0F : -1.0F);
         totals[i] = largest ? LARGER(totals[i], best) : SMALLER(totals[i], -best);
     }
 }
 
-static void max_floats_each_row(void *totals, const void *x, int rows, int columns)
+static void max_floats_each_row(void *totals, const void *x, int64_t stride, int rows, int columns)
 {
-    extreme_floats_each_row(totals, x, rows, columns, true);
+    extreme_floats_each_row(totals, x, stride, rows, columns, true);
 }
 
-static void min_floats_each_row(void *totals, const void *x, int rows, int columns)
+static void min_floats_each_row(void *totals, const void *x, int64_t stride, int rows, int columns)
 {
-    extreme_floats_each_row(totals, x, rows, columns, false);
+    extreme_floats_each_row(totals, x, stride, rows, columns, false);
 }
 
 void TY_SIMD(ty_install_reductions)(ty_tile_kernels *table)

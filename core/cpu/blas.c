@@ -1,14 +1,16 @@
 #include "cpu/blas.h"
 
 #include <pthread.h>
+#include <string.h>
 
-enum { ROW_MAJOR = 101, AS_IT_IS = 111, TRANSPOSED = 112, OPENMP_BUILD = 2 };
+enum { ROW_MAJOR = 101, COLUMN_MAJOR = 102, AS_IT_IS = 111, TRANSPOSED = 112, OPENMP_BUILD = 2 };
 
 static struct {
     void (*sgemm)(int, int, int, int, int, int, float, const void *, int, const void *, int, float, void *,
                   int);
     void (*dgemm)(int, int, int, int, int, int, double, const void *, int, const void *, int, double, void *,
                   int);
+    void (*dgemv)(int, int, int, int, double, const void *, int, const void *, int, double, void *, int);
     void (*set_num_threads)(int);
     int (*get_parallel)(void);
     const char *(*get_config)(void);
@@ -22,6 +24,7 @@ static void open_library(void)
     if (ty_open_cpu_library(library, (const char *[]){TY_OPENBLAS_PATH, "libopenblas.so.0", NULL}) &&
         ty_find_cpu_function(library, "cblas_sgemm", &blas.sgemm) &&
         ty_find_cpu_function(library, "cblas_dgemm", &blas.dgemm) &&
+        ty_find_cpu_function(library, "cblas_dgemv", &blas.dgemv) &&
         ty_find_cpu_function(library, "openblas_set_num_threads", &blas.set_num_threads) &&
         ty_find_cpu_function(library, "openblas_get_parallel", &blas.get_parallel) &&
         ty_find_cpu_function(library, "openblas_get_config", &blas.get_config) &&
@@ -80,12 +83,23 @@ static layout layout_of(ty_matrix matrix, int64_t rows, int64_t columns)
     return (layout){TRANSPOSED, (int)matrix.column_stride};
 }
 
+/* For one row, dgemm would copy all of b first. sgemv is not used, as its long sums lose too much. */
+static void multiply_row(const ty_gemm *p, layout b)
+{
+    if (p->beta == 0) /* so that it cannot matter how a version scales a NaN by 0 */
+        memset(p->c, 0, (size_t)p->n * sizeof(double));
+    blas.dgemv(b.order == AS_IT_IS ? COLUMN_MAJOR : ROW_MAJOR, AS_IT_IS, (int)p->n, (int)p->k, p->alpha,
+               p->b.data, b.stride, p->a.data, (int)p->a.column_stride, p->beta == 0 ? 1 : p->beta, p->c, 1);
+}
+
 void ty_blas_gemm(const ty_gemm *p)
 {
     layout a = layout_of(p->a, p->m, p->k), b = layout_of(p->b, p->k, p->n);
     int m = (int)p->m, n = (int)p->n, k = (int)p->k, c_stride = (int)(m == 1 ? n : p->c_stride);
     int threads = ty_enter_cpu_library(&blas.library);
-    if (p->dtype == TY_FLOAT32)
+    if (p->dtype == TY_FLOAT64 && m == 1 && n > 1 && k > 1)
+        multiply_row(p, b);
+    else if (p->dtype == TY_FLOAT32)
         blas.sgemm(ROW_MAJOR, a.order, b.order, m, n, k, (float)p->alpha, p->a.data, a.stride, p->b.data,
                    b.stride, (float)p->beta, p->c, c_stride);
     else

@@ -1,6 +1,7 @@
 #include "cpu/conv.h"
 
 #include "cpu/conv_regions.h"
+#include "cpu/half_gemm.h"
 #include "cpu/kernels.h"
 #include "cpu/parallel.h"
 #include "cpu/tile_kernels.h"
@@ -87,11 +88,6 @@ static ty_convolution convolution_of(const ty_task *task)
     return conv;
 }
 
-bool ty_cpu_supports_conv(const ty_task *task)
-{
-    return !ty_is_half(task->operand[0].dtype);
-}
-
 /* Weights of more floats outgrow a second-level cache, in which the kernels for regions keep them. */
 enum { LARGE_WEIGHT = 128 << 10 };
 
@@ -119,26 +115,36 @@ static bool is_pointwise(const ty_convolution *conv)
     return conv->weight.pixels == 1 && conv->as.groups == 1;
 }
 
-static void multiply_pixels(const ty_convolution *conv)
+static bool suits_matmul(const ty_convolution *conv)
+{
+    /* A matmul's threads share out its result, of which a small weight's gradient has too little. */
+    int64_t written = conv->kernel == TY_KERNEL_CONV ? conv->y.channels : conv->x.channels;
+    return is_pointwise(conv) &&
+           (ty_weight_count(conv) >= LARGE_WEIGHT / 4 ||
+            (conv->kernel != TY_KERNEL_CONV_WEIGHT_GRAD && (written == 1 || ty_is_half(conv->dtype))));
+}
+
+bool ty_cpu_supports_conv(const ty_task *task)
+{
+    ty_convolution conv = convolution_of(task);
+    return !ty_is_half(conv.dtype) || (suits_matmul(&conv) && ty_gemm_is_own(TY_FLOAT32));
+}
+
+static ty_gemm pointwise_matmul(const ty_convolution *conv)
 {
     int64_t pixels = conv->x.batch * conv->x.pixels, in = conv->x.channels, out = conv->y.channels;
-    ty_gemm p = {TY_FLOAT32,       pixels, out, in, {conv->x_data, in, 1}, {conv->weight_data, 1, in},
+    ty_gemm p = {conv->dtype,      pixels, out, in, {conv->x_data, in, 1}, {conv->weight_data, 1, in},
                  .c = conv->y_data};
     if (conv->kernel == TY_KERNEL_CONV_INPUT_GRAD)
-        p = (ty_gemm){TY_FLOAT32,       pixels, in, out, {conv->y_data, out, 1}, {conv->weight_data, in, 1},
+        p = (ty_gemm){conv->dtype,      pixels, in, out, {conv->y_data, out, 1}, {conv->weight_data, in, 1},
                       .c = conv->x_data};
     else if (conv->kernel == TY_KERNEL_CONV_WEIGHT_GRAD)
-        p = (ty_gemm){TY_FLOAT32,
-                      out,
-                      in,
-                      pixels,
-                      {conv->y_data, 1, out},
-                      {conv->x_data, in, 1},
+        p = (ty_gemm){conv->dtype,           out, in, pixels, {conv->y_data, 1, out}, {conv->x_data, in, 1},
                       .c = conv->weight_data};
     p.c_stride = p.n;
     p.alpha = 1;
     p.bias = conv->bias;
-    ty_gemm_run(&p);
+    return p;
 }
 
 /* Compares the products for each pair of channels, with the transforms counted as products too. */
@@ -165,9 +171,9 @@ static bool suits_regions(const ty_convolution *conv)
 
 static ty_status convolve_in_place(const ty_convolution *conv, ty_execution *execution, bool *taken)
 {
-    *taken = is_pointwise(conv) && ty_weight_count(conv) >= LARGE_WEIGHT / 4;
+    *taken = suits_matmul(conv);
     if (*taken)
-        multiply_pixels(conv);
+        ty_gemm_run((const ty_gemm[]){pointwise_matmul(conv)});
     else if (suits_winograd(conv))
         TY_TRY(TY_SIMD_BEST(ty_convolve_winograd)(conv, execution, taken));
     if (*taken || !suits_regions(conv))
@@ -185,6 +191,8 @@ static ty_status convolve_in_place(const ty_convolution *conv, ty_execution *exe
 ty_status ty_cpu_conv(const ty_task *task, ty_execution *execution)
 {
     ty_convolution conv = convolution_of(task);
+    if (ty_is_half(conv.dtype))
+        return ty_half_gemm_run((const ty_gemm[]){pointwise_matmul(&conv)}, conv.dtype, execution);
     bool taken = false;
     if (suits_dnnl(&conv))
         TY_TRY(ty_convolve_with_dnnl(&conv, execution, &taken));

@@ -40,7 +40,7 @@ static ty_gemm part_of(const ty_gemm *whole, int64_t row, int64_t m, int64_t col
     part.a.data = ty_element_after(part.a.data, row * part.a.row_stride, part.dtype);
     part.b.data = ty_element_after(part.b.data, column * part.b.column_stride, ty_gemm_b_dtype(&part));
     part.packed_b = ty_element_after(part.packed_b, column * part.k, part.dtype);
-    part.bias = ty_element_after(part.bias, column, part.dtype);
+    part.bias = ty_element_after(part.bias, part.was_column ? 0 : column, part.dtype);
     part.a_sums = column ? NULL : ty_element_after(part.a_sums, row, part.dtype);
     part.c = ty_element_after(part.c, row * part.c_stride + column, part.dtype);
     part.addend = ty_element_after(part.addend, row * part.c_stride + column, part.dtype);
@@ -53,14 +53,15 @@ static ty_gemm part_of(const ty_gemm *whole, int64_t row, int64_t m, int64_t col
 static void multiply_with_blas(ty_gemm p)
 {
     bool adding = p.beta != 0;
+    int64_t step = !p.was_column;
     for (int64_t i = 0; (p.bias || (adding && p.addend != p.c)) && i < p.m; i++)
         for (int64_t j = 0, at = i * p.c_stride; j < p.n; j++, at++) {
             if (p.dtype == TY_FLOAT32)
                 ((float *)p.c)[at] = (adding ? (float)p.beta * ((const float *)p.addend)[at] : 0) +
-                                     (p.bias ? ((const float *)p.bias)[j] : 0);
+                                     (p.bias ? ((const float *)p.bias)[j * step] : 0);
             else
                 ((double *)p.c)[at] = (adding ? p.beta * ((const double *)p.addend)[at] : 0) +
-                                      (p.bias ? ((const double *)p.bias)[j] : 0);
+                                      (p.bias ? ((const double *)p.bias)[j * step] : 0);
         }
     if (p.bias || (adding && p.addend != p.c))
         p.beta = 1;
@@ -164,18 +165,24 @@ static bool multiply_in_pieces(const ty_gemm *p, int workers)
     return false;
 }
 
+ty_gemm ty_gemm_as_row(const ty_gemm *column)
+{
+    ty_gemm p = *column;
+    p.a = (ty_matrix){column->b.data, column->k, 1};
+    p.b = (ty_matrix){column->a.data, column->a.column_stride, column->a.row_stride};
+    p.n = p.c_stride = column->m;
+    p.m = 1;
+    p.row = column->column;
+    p.column = column->row;
+    p.was_column = true;
+    return p;
+}
+
 void ty_gemm_run(const ty_gemm *matmul)
 {
-    ty_gemm p = *matmul;
+    ty_gemm p = ty_gemm_is_column(matmul) ? ty_gemm_as_row(matmul) : *matmul;
     if (!p.addend)
         p.addend = p.c;
-    if (p.n == 1 && p.c_stride == 1 && !p.bias && !p.packed_b && !ty_is_half(p.half_b) && !p.ending &&
-        !p.a_sums) { /* one column lies just as one row does */
-        p.a = (ty_matrix){matmul->b.data, matmul->b.column_stride, matmul->b.row_stride};
-        p.b = (ty_matrix){matmul->a.data, matmul->a.column_stride, matmul->a.row_stride};
-        p.n = p.c_stride = p.m;
-        p.m = 1;
-    }
     int workers = ty_workers_for_time(ty_gemm_nanoseconds(&p));
     p.wanted = workers == 1 ? p.wanted : NULL;
     if (p.m > 0 && p.n > 0 && !multiply_in_pieces(&p, workers))

@@ -66,7 +66,17 @@ typedef struct {
     const ty_gemm_ending *ending;
     int64_t row, column; /* of c's first element, as `ending` counts them */
     ty_dtype half_b;     /* optional: b alone is of this dtype, and is widened as it is read */
+    bool was_column;     /* set by ty_gemm_as_row: the bias is one number, and `ending` takes c transposed */
 } ty_gemm;
+
+/* A result of one column lies just as one row does, and the kernels for a row leave no lanes idle. */
+static inline bool ty_gemm_is_column(const ty_gemm *p)
+{
+    return p->n == 1 && p->m > 1 && p->c_stride == 1 && p->b.row_stride == 1 && !p->packed_b &&
+           !ty_is_half(p->half_b) && !p->a_sums;
+}
+
+ty_gemm ty_gemm_as_row(const ty_gemm *column);
 
 static inline ty_dtype ty_gemm_b_dtype(const ty_gemm *p)
 {

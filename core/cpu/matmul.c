@@ -1,9 +1,9 @@
 /* MATMUL. */
 #include "backend/matmul.h"
 #include "cpu/blas.h"
+#include "cpu/half_gemm.h"
 #include "cpu/kernels.h"
 #include "cpu/loop_tile.h"
-#include "cpu/matvecs.h"
 #include "cpu/parallel.h"
 #include "cpu/simd/unpacked_matmuls.h"
 
@@ -69,9 +69,9 @@ static bool prepare_epilogue(const ty_task *task, epilogue *e)
 bool ty_cpu_supports_matmul(const ty_task *task)
 {
     const ty_operand *a = &task->operand[TY_MATMUL_A], *out = ty_matmul_operand(task, TY_MATMUL_OUT);
-    if (ty_is_half(a->dtype)) /* what a linear layer and its input's gradient need */
-        return ty_gemm_is_own(TY_FLOAT32) && ty_is_plain_matmul(task) && a->stride[2] == 1 &&
-               out->size[0] == 1 && out->dtype == a->dtype;
+    if (ty_is_half(a->dtype))
+        return ty_gemm_is_own(TY_FLOAT32) && ty_is_plain_matmul(task) && out->size[0] == 1 &&
+               (out->dtype == a->dtype || !ty_matmul_has(task, TY_MATMUL_BIAS));
     if (ty_is_plain_matmul(task))
         return true;
     /* The sums are cheap while a transposed a, such as a layer's gradient, is being packed. */
@@ -209,76 +209,6 @@ static void multiply_batches(void *all, int64_t first, int64_t end, int worker)
     }
 }
 
-/* ---- Half precision: b, the weight, is read where it lies, and the other operands pass through float32 ----
- */
-
-typedef struct {
-    ty_gemm half;
-    float *a, *c;
-} wide_copies;
-
-static void widen_rows(void *context, int64_t first, int64_t end, int worker)
-{
-    (void)worker;
-    const wide_copies *wide = context;
-    const ty_gemm *p = &wide->half;
-    ty_converter *widen = ty_tile.load[p->dtype][ty_type_slot(TY_FLOAT32)];
-    for (int64_t i = first; i < end; i++) {
-        widen(wide->a + i * p->k, ty_element_after(p->a.data, i * p->a.row_stride, p->dtype), (size_t)p->k);
-        if (p->addend)
-            widen(wide->c + i * p->n, ty_element_after(p->addend, i * p->n, p->dtype), (size_t)p->n);
-    }
-}
-
-static void narrow_result(void *context, int64_t first, int64_t end, int worker)
-{
-    (void)worker;
-    const wide_copies *wide = context;
-    ty_converter *narrow = ty_tile.store[wide->half.dtype][ty_type_slot(TY_FLOAT32)];
-    narrow(ty_element_after(wide->half.c, first, wide->half.dtype), wide->c + first, (size_t)(end - first));
-}
-
-static ty_narrow_gemm as_narrow(const ty_gemm *p)
-{
-    int64_t size = (int64_t)ty_dtype_size(p->dtype);
-    return (ty_narrow_gemm){p->m,
-                            p->n,
-                            p->k,
-                            {p->dtype, p->a.data, p->a.row_stride * size},
-                            {p->dtype, p->b.data, p->b.column_stride * size},
-                            {p->dtype, p->c, (float)p->alpha, (float)p->beta, p->bias, p->addend}};
-}
-
-static ty_status multiply_halves(ty_gemm p, ty_execution *execution)
-{
-    ty_narrow_gemm narrow = as_narrow(&p);
-    if (p.b.row_stride == 1 && p.m <= TY_MOST_DOT_ROWS)
-        return ty_run_matvecs(&narrow, 1, execution);
-    bool repays_transposing = p.b.column_stride == 1 && p.m >= 32 && p.n >= 32;
-    if ((p.b.row_stride == 1 || repays_transposing) && p.dtype == TY_BFLOAT16 &&
-        ty_narrow_gemm_takes(p.dtype)) {
-        narrow.w_column_stride = p.b.row_stride == 1 ? 0 : p.b.row_stride;
-        return ty_narrow_gemm_run(narrow, execution);
-    }
-    const double nanoseconds_each = 0.2;
-    void *scratch = NULL;
-    int64_t a_floats = ty_round_up(p.m * p.k, TY_STRIP);
-    TY_TRY(ty_scratch(execution, (size_t)(a_floats + (p.m + 1) * p.n) * sizeof(float), &scratch));
-    wide_copies wide = {p, scratch, (float *)scratch + a_floats};
-    ty_parallel_for(p.m, nanoseconds_each * (double)(p.k + (p.addend ? p.n : 0)), widen_rows, &wide);
-    if (p.bias) {
-        p.bias = wide.c + p.m * p.n;
-        ty_tile.load[p.dtype][ty_type_slot(TY_FLOAT32)](wide.c + p.m * p.n, wide.half.bias, (size_t)p.n);
-    }
-    p.half_b = p.dtype;
-    p.dtype = TY_FLOAT32;
-    p.a = (ty_matrix){wide.a, p.k, 1};
-    p.addend = p.c = wide.c;
-    ty_gemm_run(&p);
-    ty_parallel_for(p.m * p.n, nanoseconds_each, narrow_result, &wide);
-    return TY_OK;
-}
-
 ty_status ty_cpu_matmul(const ty_task *task, ty_execution *execution)
 {
     epilogue e;
@@ -287,7 +217,7 @@ ty_status ty_cpu_matmul(const ty_task *task, ty_execution *execution)
         return ty_fail(TY_ERR_UNSUPPORTED, "the CPU cannot run the epilogue of %s", task->name);
     ty_gemm first = matmul_of(&all, 0);
     if (ty_is_half(first.dtype))
-        return multiply_halves(first, execution);
+        return ty_half_gemm_run(&first, ty_matmul_operand(task, TY_MATMUL_OUT)->dtype, execution);
     int64_t count = task->operand[TY_MATMUL_A].size[0];
     if (ty_is_integer(first.dtype)) {
         ty_parallel_for(count * first.m, 0.1 * (double)first.n * (double)first.k, multiply_integer_rows,

@@ -13,6 +13,7 @@ typedef struct {
     int64_t row_bytes;
     const uint8_t *zeros;
     int64_t zero_stride;
+    int64_t column_stride; /* in elements, for bfloat16 whose columns are contiguous instead; else 0 */
 } ty_narrow_rows;
 
 static inline ty_narrow_rows ty_rows_of(const ty_operand *matrix)
@@ -27,6 +28,7 @@ typedef struct {
     void *data;
     float alpha, beta;
     const void *bias, *addend;
+    bool is_transposed; /* for bfloat16: `data` and `addend` are [n, m], and the bias is [m] */
 } ty_narrow_result;
 
 /* out[m, n] = a[m, k] x the transpose of w[n, k], for k > 0.
@@ -34,14 +36,12 @@ typedef struct {
  *     w                 a                       out
  *     a block format    float32, rounded        float32
  *     int8 or uint8     int8 or uint8           int32
- *     bfloat16          bfloat16                bfloat16, from sums in float32 */
+ *     bfloat16          bfloat16                bfloat16 or float32, from sums in float32 */
 typedef struct {
     int64_t m, n, k;
     ty_narrow_rows a, w;
     ty_narrow_result out;
-    int64_t
-        w_column_stride; /* in elements, if w is bfloat16 and its columns are what is contiguous; else 0 */
-    void *packed_a;      /* set when it runs */
+    void *packed_a; /* set when it runs */
 } ty_narrow_gemm;
 
 bool ty_narrow_gemm_takes(ty_dtype w);

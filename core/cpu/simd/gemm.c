@@ -2,6 +2,7 @@
 #include "cpu/simd/gemm.h"
 
 #include "cpu/parallel.h"
+#include "cpu/simd/halves.h"
 #include "cpu/simd/microkernel.h"
 
 #define MOST_DEPTH 512
@@ -24,33 +25,6 @@ TY_INLINE const void *element_at(const void *data, int64_t at, ty_dtype dtype)
     return (const char *)data + at * (dtype == TY_FLOAT32 ? 4 : 2);
 }
 
-/* Up to `count` elements of float32, float16 or bfloat16, from element `at` on. */
-TY_INLINE ty_floats load_as_floats(const void *data, int64_t at, int64_t count, ty_dtype dtype)
-{
-    if (dtype == TY_FLOAT32)
-        return ty_load_up_to((const float *)data + at, count);
-    uint16_t __attribute__((vector_size(TY_VECTOR_BYTES / 2))) bits = {0};
-    if (count >= TY_LANES)
-        memcpy(&bits, (const uint16_t *)data + at, sizeof bits);
-    else
-        memcpy(&bits, (const uint16_t *)data + at, (size_t)count * sizeof(uint16_t));
-#if defined(TY_BUILD_AVX512)
-    return dtype == TY_FLOAT16 ? (ty_floats)_mm512_cvtph_ps((__m256i)bits)
-                               : (ty_floats)((ty_words)_mm512_cvtepu16_epi32((__m256i)bits) << 16);
-#elif defined(TY_BUILD_AVX2)
-    return dtype == TY_FLOAT16 ? (ty_floats)_mm256_cvtph_ps((__m128i)bits)
-                               : (ty_floats)((ty_words)_mm256_cvtepu16_epi32((__m128i)bits) << 16);
-#elif defined(TY_BUILD_NEON)
-    return dtype == TY_FLOAT16 ? (ty_floats)vcvt_f32_f16((float16x4_t)bits)
-                               : (ty_floats)vshll_n_u16(bits, 16);
-#else
-    ty_floats v = (ty_floats)(__builtin_convertvector(bits, ty_words) << 16);
-    for (int i = 0; dtype == TY_FLOAT16 && i < TY_LANES; i++)
-        v[i] = ty_half_to_float(bits[i]);
-    return v;
-#endif
-}
-
 int64_t TY_SIMD(ty_panel_width)(void)
 {
     return TY_BLOCK_COLUMNS;
@@ -63,107 +37,141 @@ void TY_SIMD(ty_pack_floats)(int64_t k, int64_t n, const ty_matrix *b, float *pa
 
 static void end_part(const ty_gemm *p, int64_t row, int64_t rows, int64_t column, int64_t columns)
 {
-    if (p->ending)
+    if (p->ending && p->was_column)
+        p->ending->run(p->ending, p->column + column, columns, p->row + row, rows);
+    else if (p->ending)
         p->ending->run(p->ending, p->row + row, rows, p->column + column, columns);
 }
 
-/* ---- A few rows times a transposed matrix: dot products, at the speed of memory ---- */
+/* ---- Products with a few rows, which read b where it lies, at the speed of memory ---- */
 
-#define DOTS 4
+enum { MOST_DOT_ROWS = 8, WIDEST = 4096, DOTS = 4 };
+
+/* Finishes `count` elements of row i from their sums. */
+static void write_row(const ty_gemm *p, int64_t i, int64_t column, int64_t count, const float *sums)
+{
+    const float *bias = p->bias, *addend = p->beta != 0 ? p->addend : NULL;
+    ty_floats alpha = ty_splat((float)p->alpha), beta = ty_splat((float)p->beta);
+    ty_floats own_bias = ty_splat(bias && p->was_column ? *bias : 0);
+    for (int64_t j = 0, at = i * p->c_stride + column; j < count; j += TY_LANES, at += TY_LANES) {
+        if (bias && !p->was_column)
+            own_bias = ty_load_up_to(bias + column + j, count - j);
+        ty_floats value = ty_fma(alpha, ty_load_up_to(sums + j, count - j), own_bias);
+        if (addend)
+            value = ty_fma(beta, ty_load_up_to(addend + at, count - j), value);
+        ty_store_up_to((float *)p->c + at, value, count - j);
+    }
+}
 
 TY_INLINE void dot_products(const float *a, const void *const *b, int64_t k, float *result, ty_dtype dtype)
 {
     enum { BYTES_AHEAD = 1024 };
-    ty_floats sum[DOTS][2] = {{{0}}};
+    ty_floats sum[2][DOTS] = {{{0}}};
     int64_t i = 0;
-    for (; i + 2L * TY_LANES <= k; i += 2L * TY_LANES) {
-        TY_UNROLL
-        for (int r = 0; r < DOTS; r++) {
+    for (; i + 2L * TY_LANES <= k; i += 2L * TY_LANES)
+        TY_EACH (r, DOTS) {
             __builtin_prefetch((const char *)element_at(b[r], i, dtype) + BYTES_AHEAD);
-            sum[r][0] = ty_fma(ty_load(a + i), load_as_floats(b[r], i, TY_LANES, dtype), sum[r][0]);
-            sum[r][1] = ty_fma(ty_load(a + i + TY_LANES), load_as_floats(b[r], i + TY_LANES, TY_LANES, dtype),
-                               sum[r][1]);
+            TY_EACH (v, 2)
+                sum[v][r] = ty_fma(ty_load(a + i + v * TY_LANES),
+                                   ty_load_as_floats(b[r], i + v * TY_LANES, TY_LANES, dtype), sum[v][r]);
         }
-    }
-    for (; i < k; i += TY_LANES) {
-        TY_UNROLL
-        for (int r = 0; r < DOTS; r++)
-            sum[r][0] = ty_fma(ty_load_up_to(a + i, k - i), load_as_floats(b[r], i, k - i, dtype), sum[r][0]);
-    }
-    ty_floats totals[DOTS];
-    TY_UNROLL
-    for (int r = 0; r < DOTS; r++)
-        totals[r] = sum[r][0] + sum[r][1];
-    ty_four_lane_sums(result, totals);
+    TY_EACH (r, DOTS)
+        sum[0][r] += sum[1][r];
+    for (; i < k; i += TY_LANES)
+        TY_EACH (r, DOTS)
+            sum[0][r] =
+                ty_fma(ty_load_up_to(a + i, k - i), ty_load_as_floats(b[r], i, k - i, dtype), sum[0][r]);
+    ty_four_lane_sums(result, sum[0]);
 }
 
-TY_INLINE void write_element(const ty_gemm *p, int64_t i, int64_t j, float sum)
+/* Each of the dot products walks a part of b of its own, so that memory is read in long runs. Where the parts
+ * do not divide the columns, they overlap. */
+TY_INLINE void dot_columns(const ty_gemm *p, int64_t first, int64_t count, int64_t m, int64_t k,
+                           float (*restrict sums)[WIDEST], ty_dtype dtype)
 {
-    float value = (float)p->alpha * sum + (p->bias ? ((const float *)p->bias)[j] : 0);
-    if (p->beta != 0)
-        value += (float)p->beta * ((const float *)p->addend)[i * p->c_stride + j];
-    ((float *)p->c)[i * p->c_stride + j] = value;
+    int64_t part = ty_divide_up(count, DOTS), start[DOTS], stride = p->b.column_stride;
+    const void *b[DOTS];
+    TY_EACH (r, DOTS) {
+        start[r] = TY_MIN(r * part, count - part);
+        b[r] = element_at(p->b.data, (first + start[r]) * stride, dtype);
+    }
+    for (int64_t j = 0; j < part; j++) {
+        for (int64_t i = 0; i < m; i++) {
+            float dots[DOTS];
+            dot_products((const float *)p->a.data + i * p->a.row_stride, b, k, dots, dtype);
+            TY_EACH (r, DOTS)
+                sums[i][start[r] + j] = dots[r];
+        }
+        TY_EACH (r, DOTS)
+            b[r] = element_at(b[r], stride, dtype);
+    }
 }
 
+/* For a b whose columns are contiguous. */
 TY_INLINE void multiply_by_dots(const ty_gemm *p, ty_dtype dtype)
 {
-    /* Each of the dot products walks a part of b of its own, so that memory is read in long runs. */
-    int64_t part = ty_divide_up(p->n, DOTS);
-    for (int64_t first = 0; first < part; first++) {
-        const void *b[DOTS];
-        for (int r = 0; r < DOTS; r++)
-            b[r] = element_at(p->b.data, TY_MIN(first + r * part, p->n - 1) * p->b.column_stride, dtype);
-        for (int64_t i = 0; i < p->m; i++) {
-            float dots[DOTS];
-            dot_products((const float *)p->a.data + i * p->a.row_stride, b, p->k, dots, dtype);
-            for (int64_t r = 0, j = first; r < DOTS && j < p->n; r++, j += part)
-                write_element(p, i, j, dots[r]);
-        }
+    _Alignas(64) float sums[MOST_DOT_ROWS][WIDEST];
+    for (int64_t first = 0; first < p->n; first += WIDEST) {
+        int64_t count = TY_MIN(WIDEST, p->n - first);
+        if (p->k > 0 && p->k < TY_LANES && p->m == 1) /* a copy of the loop for which there is one mask */
+            dot_columns(p, first, count, 1, p->k, sums, dtype);
+        else
+            dot_columns(p, first, count, p->m, p->k, sums, dtype);
+        for (int64_t i = 0; i < p->m; i++)
+            write_row(p, i, first, count, sums[i]);
     }
     end_part(p, 0, p->m, 0, p->n);
 }
 
-/* ---- One row times a matrix: a weighted sum of its rows ---- */
-
-TY_INLINE void add_rows(float *sums, const float *a, const void *b, int64_t stride, int rows, int64_t count,
-                        ty_dtype dtype)
+TY_INLINE void add_rows(float *sums, const ty_floats *a, const void *b, int64_t stride, int rows,
+                        int64_t count, ty_dtype dtype)
 {
-    ty_floats sum = ty_load(sums);
-    TY_UNROLL
-    for (int r = 0; r < rows; r++) {
+    ty_floats sum = a[0] * ty_load_as_floats(b, 0, count, dtype);
+    TY_EACH (r, rows) {
         __builtin_prefetch(element_at(b, (r + rows) * stride, dtype));
-        sum = ty_fma(ty_splat(a[r]), load_as_floats(b, r * stride, count, dtype), sum);
+        if (r)
+            sum = ty_fma(a[r], ty_load_as_floats(b, r * stride, count, dtype), sum);
     }
-    ty_store(sums, sum);
+    ty_store(sums, ty_load(sums) + sum);
 }
 
 TY_INLINE void add_long_rows(float *sums, const float *a, const void *b, int64_t stride, int rows,
                              int64_t count, ty_dtype dtype)
 {
+    ty_floats factors[4];
+    TY_EACH (r, rows)
+        factors[r] = ty_splat(a[r]);
     int64_t j = 0;
     for (; j + TY_LANES <= count; j += TY_LANES)
-        add_rows(sums + j, a, element_at(b, j, dtype), stride, rows, TY_LANES, dtype);
+        add_rows(sums + j, factors, element_at(b, j, dtype), stride, rows, TY_LANES, dtype);
     if (j < count)
-        add_rows(sums + j, a, element_at(b, j, dtype), stride, rows, count - j, dtype);
+        add_rows(sums + j, factors, element_at(b, j, dtype), stride, rows, count - j, dtype);
 }
 
+/* One row times a b whose rows are contiguous: their weighted sum. It is taken in stretches, as one running
+ * sum would lose accuracy over a long depth. */
 TY_INLINE void multiply_by_rows(const ty_gemm *p, ty_dtype dtype)
 {
-    enum { WIDEST = 4096, ROWS = 4 };
-    _Alignas(64) float sums[WIDEST];
+    enum { ROWS = 4, STRETCH = 1024 };
+    _Alignas(64) float totals[WIDEST], later[WIDEST];
     int64_t stride = p->b.row_stride;
+    const float *a = p->a.data;
     for (int64_t first = 0; first < p->n; first += WIDEST) {
         int64_t count = TY_MIN(WIDEST, p->n - first), k = 0;
-        const float *a = p->a.data;
-        memset(sums, 0, (size_t)ty_round_up(count, TY_LANES) * sizeof *sums);
-        for (; k + ROWS <= p->k; k += ROWS)
-            add_long_rows(sums, a + k, element_at(p->b.data, first + k * stride, dtype), stride, ROWS, count,
-                          dtype);
-        for (; k < p->k; k++)
-            add_long_rows(sums, a + k, element_at(p->b.data, first + k * stride, dtype), stride, 1, count,
-                          dtype);
-        for (int64_t j = 0; j < count; j++)
-            write_element(p, 0, first + j, sums[j]);
+        do {
+            float *sums = k ? later : totals;
+            int64_t end = TY_MIN(k + STRETCH, p->k);
+            memset(sums, 0, (size_t)ty_round_up(count, TY_LANES) * sizeof *sums);
+            for (; k + ROWS <= end; k += ROWS)
+                add_long_rows(sums, a + k, element_at(p->b.data, first + k * stride, dtype), stride, ROWS,
+                              count, dtype);
+            for (; k < end; k++)
+                add_long_rows(sums, a + k, element_at(p->b.data, first + k * stride, dtype), stride, 1, count,
+                              dtype);
+            for (int64_t j = 0; sums == later && j < count; j += TY_LANES)
+                ty_store(totals + j, ty_load(totals + j) + ty_load(later + j));
+        } while (k < p->k);
+        write_row(p, 0, first, count, totals);
     }
     end_part(p, 0, 1, 0, p->n);
 }
@@ -202,24 +210,25 @@ typedef struct {
     const float *last_panel; /* a padded copy, where `data` is b itself and ends within a vector */
 } slab;
 
-/* Packs a slab of a half-precision b, through a tile that stays in the first-level cache. */
+/* Packs a slab of a half-precision b, transposing it, if need be, from a tile in the first-level cache. */
 static void pack_halves(float *to, const slab *s, ty_matrix b, ty_dtype dtype)
 {
     enum { TILE_DEPTH = 64 };
     _Alignas(64) float tile[TILE_DEPTH * TY_BLOCK_COLUMNS];
     bool by_rows = b.column_stride == 1;
-    ty_matrix wide = {tile, by_rows ? TY_BLOCK_COLUMNS : 1, by_rows ? 1 : TILE_DEPTH};
     for (int64_t j = 0; j < s->columns; j += TY_BLOCK_COLUMNS, to += s->panel_stride)
         for (int64_t k = 0; k < s->depth; k += TILE_DEPTH) {
             int64_t depth = TY_MIN(TILE_DEPTH, s->depth - k),
                     columns = TY_MIN(TY_BLOCK_COLUMNS, s->columns - j);
             int64_t length = by_rows ? columns : depth, first = k * b.row_stride + j * b.column_stride;
+            float *part = to + k * TY_BLOCK_COLUMNS, *wide = by_rows ? part : tile;
             for (int64_t run = 0; run < (by_rows ? depth : columns); run++)
                 for (int64_t i = 0, at = first + run * (by_rows ? b.row_stride : b.column_stride); i < length;
                      i += TY_LANES)
-                    ty_store(tile + run * (by_rows ? TY_BLOCK_COLUMNS : TILE_DEPTH) + i,
-                             load_as_floats(b.data, at + i, length - i, dtype));
-            TY_SIMD(ty_pack_panels)(to + k * TY_BLOCK_COLUMNS, 0, &wide, depth, columns);
+                    ty_store(wide + run * (by_rows ? TY_BLOCK_COLUMNS : TILE_DEPTH) + i,
+                             ty_load_as_floats(b.data, at + i, length - i, dtype));
+            if (!by_rows)
+                TY_SIMD(ty_pack_panels)(part, 0, &(ty_matrix){tile, 1, TILE_DEPTH}, depth, columns);
         }
 }
 
@@ -447,15 +456,14 @@ void TY_SIMD(ty_multiply_floats)(const ty_gemm *p)
         multiply_short(p, NULL);
         return;
     }
-    if (!p->packed_b && !p->a_sums && p->m <= 8 && p->a.column_stride == 1 && p->b.row_stride == 1 &&
-        p->k >= TY_LANES * p->m) {
-        WITH_B_DTYPE(p, multiply_by_dots, p);
+    bool is_plain = !p->packed_b && !p->a_sums && p->a.column_stride == 1;
+    if (is_plain && p->m == 1 && p->b.column_stride == 1 && (p->n > 1 || p->b.row_stride != 1)) {
+        WITH_B_DTYPE(p, multiply_by_rows, p);
         return;
     }
-    /* Its sums are plain running ones, which lose accuracy over a very long depth. */
-    if (!p->packed_b && !p->a_sums && p->m == 1 && p->a.column_stride == 1 && p->b.column_stride == 1 &&
-        p->n >= 128 && p->k <= 16384) {
-        WITH_B_DTYPE(p, multiply_by_rows, p);
+    if (is_plain && p->b.row_stride == 1 &&
+        (p->m == 1 || (p->m <= MOST_DOT_ROWS && p->k >= TY_LANES * p->m))) {
+        WITH_B_DTYPE(p, multiply_by_dots, p);
         return;
     }
     _Alignas(64) float buffer[SLAB_FLOATS];

@@ -62,18 +62,6 @@ TY_INLINE void ty_multiply_tiles(ty_ints *sums, const ty_ints *a, const char *w,
     STORE_TILE(3, sums + half + 1, stride);
 }
 
-/* Writes `count` floats, a multiple of 32, as bfloat16. */
-TY_INLINE void ty_round_to_bfloat16(void *to, const float *x, int64_t count)
-{
-    for (int64_t i = 0; i < count; i += 2L * TY_LANES) {
-        ty_ints pairs;
-        __asm__ volatile("vcvtne2ps2bf16 %2, %1, %0"
-                         : "=v"(pairs)
-                         : "v"(ty_load(x + i + TY_LANES)), "v"(ty_load(x + i)));
-        memcpy((uint16_t *)to + i, &pairs, sizeof pairs);
-    }
-}
-
 #else
 
 #define TY_HAS_TILES false
@@ -81,7 +69,6 @@ TY_INLINE void ty_round_to_bfloat16(void *to, const float *x, int64_t count)
 #define ty_end_tiles() ((void)0)
 #define ty_multiply_tiles(sums, a, w, w_stride, words, of_bytes) \
     ((void)(sums), (void)(a), (void)(w), (void)(words))
-#define ty_round_to_bfloat16(to, x, count) ((void)0)
 
 #endif
 #endif

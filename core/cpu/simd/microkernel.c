@@ -186,9 +186,9 @@ static void pack_rows(float *to, int64_t panel_stride, const float *b, int64_t s
             for (int64_t i = first; i < TY_MIN(first + 8, k); i++) {
                 __builtin_prefetch(b + (i + 8) * stride + j);
                 TY_EACH (v, TY_BLOCK_VECTORS)
-                    ty_store(
-                        panel + i * TY_BLOCK_COLUMNS + v * TY_LANES,
-                        ty_load_up_to(b + i * stride + j + v * TY_LANES, TY_MAX(0, n - j - v * TY_LANES)));
+                    if (j + v * TY_LANES < n)
+                        ty_store(panel + i * TY_BLOCK_COLUMNS + v * TY_LANES,
+                                 ty_load_up_to(b + i * stride + j + v * TY_LANES, n - j - v * TY_LANES));
             }
         }
 }

@@ -6,6 +6,7 @@
 #include "cpu/parallel.h"
 #include "cpu/simd/block_tiles.h"
 #include "cpu/simd/dots.h"
+#include "cpu/simd/halves.h"
 #include "cpu/simd/matrix_tiles.h"
 #include "cpu/simd/quantized.h"
 #include "cpu/tile_kernels.h"
@@ -42,12 +43,12 @@ static word_kind word_kind_for(const ty_narrow_gemm *p)
     return w == TY_BFLOAT16 ? BFLOAT16_PAIR : ty_cpu_has(TY_INTEGER_DOTS) ? SIGNED_BYTES : INT16_PAIR;
 }
 
-/* Padded to whole tiles. */
+/* Padded to whole tiles, to whole vectors of bytes, or else for ty_transpose_8x8. */
 static int64_t words_for(word_kind kind, int64_t depth)
 {
-    return kind == ROUNDED_BYTES
-               ? depth
-               : ty_round_up(ty_divide_up(depth, kind == SIGNED_BYTES ? 4 : 2), TY_TILE_SIDE);
+    return kind == ROUNDED_BYTES  ? depth
+           : kind == SIGNED_BYTES ? ty_round_up(ty_divide_up(depth, 4), TY_TILE_SIDE)
+                                  : ty_round_up(ty_divide_up(depth, 2), TY_HAS_TILES ? TY_TILE_SIDE : 8);
 }
 
 /* The lines for the first `depth` elements. */
@@ -137,6 +138,13 @@ static int unsigned_zero(const ty_narrow_rows *x, int64_t row)
     return x->zeros[row * x->zero_stride] ^ (x->dtype == TY_INT8 ? 128 : 0);
 }
 
+/* `count` is a multiple of PANEL_ROWS. */
+static void round_to_bfloat16(uint16_t *to, const float *x, int64_t count)
+{
+    for (int64_t i = 0; i < count; i += PANEL_ROWS)
+        ty_store_bfloat16(to + i, (ty_floats[]){ty_load(x + i), ty_load(x + i + TY_LANES)}, PANEL_ROWS);
+}
+
 /* Part of a row as words, padded with zeros. Integers in pairs lose their zero point. As bytes they are made
  * unsigned, and then have `flip` taken off. Floats that are to be rounded to bytes stay as they are. */
 static void read_words(const ty_narrow_rows *x, word_kind kind, int64_t row, int64_t depth_at, int64_t depth,
@@ -157,9 +165,9 @@ static void read_words(const ty_narrow_rows *x, word_kind kind, int64_t row, int
     } else if (ty_is_quantized(x->dtype)) {
         _Alignas(64) float values[DEPTH];
         TY_SIMD(ty_dequantize_run)(x->dtype, from, depth, values);
-        ty_round_to_bfloat16(to, values, depth);
+        round_to_bfloat16(to, values, depth);
     } else if (kind == BFLOAT16_PAIR && x->dtype == TY_FLOAT32) {
-        ty_round_to_bfloat16(to, (const float *)from, depth);
+        round_to_bfloat16(to, (const float *)from, depth);
     } else {
         memcpy(to, from, (size_t)filled);
     }
@@ -170,11 +178,14 @@ static void read_words(const ty_narrow_rows *x, word_kind kind, int64_t row, int
 /* What some of the weight's rows have of one DEPTH, into the second-level cache. */
 static void prefetch_rows(const ty_narrow_gemm *p, int64_t first, int64_t count, int64_t depth_at)
 {
-    if (p->w_column_stride)
+    if (p->w.column_stride)
         return;
     int64_t bytes = ty_bytes_for(p->w.dtype, TY_MIN(DEPTH, p->k - depth_at));
     const uint8_t *part = p->w.data + ty_bytes_for(p->w.dtype, depth_at);
-    for (int64_t row = first; row < TY_MIN(first + count, p->n); row++)
+    count = TY_MIN(count, p->n - first);
+    if (bytes == p->w.row_bytes && count > 0) /* adjacent rows, which may share lines */
+        bytes *= count, count = 1;
+    for (int64_t row = first; row < first + count; row++)
         ty_prefetch(part + row * p->w.row_bytes, bytes, TY_SECOND_LEVEL);
 }
 
@@ -183,6 +194,23 @@ static void prefetch_rows(const ty_narrow_gemm *p, int64_t first, int64_t count,
 static int vectors_for(int64_t rows)
 {
     return rows > TY_LANES ? VECTORS : 1;
+}
+
+/* Where x's columns are contiguous: elements `at` and `at + 1` of some rows, as words, with zeros from `end`
+ * on. */
+TY_INLINE void join_columns(const ty_narrow_rows *x, int64_t row, int64_t count, int64_t at, int64_t end,
+                            void *to)
+{
+    const uint16_t *low = at < end ? (const uint16_t *)x->data + at * x->column_stride + row : NULL,
+                   *high = at + 1 < end ? low + x->column_stride : NULL;
+    for (int64_t j = 0; j < count; j += TY_LANES) {
+        ty_words pairs = {0};
+        if (low)
+            pairs = (ty_words)ty_load_as_floats(low, j, count - j, TY_BFLOAT16) >> 16;
+        if (high)
+            pairs |= (ty_words)ty_load_as_floats(high, j, count - j, TY_BFLOAT16);
+        ty_store((float *)to + j, (ty_floats)pairs);
+    }
 }
 
 static void transpose_panel(const ty_narrow_gemm *p, int64_t panel, int64_t depth_at, int64_t depth, line *to)
@@ -248,7 +276,12 @@ void TY_SIMD(ty_pack_narrow)(const ty_narrow_gemm *p, int64_t panel, int64_t dep
     int64_t depth = TY_MIN(DEPTH, p->k - depth_at);
     word_kind words = word_kind_for(p);
     line floats[DEPTH], *to = panel_at(p, panel, depth_at);
-    transpose_panel(p, panel, depth_at, depth, words == ROUNDED_BYTES ? floats : to);
+    int64_t row = panel * PANEL_ROWS;
+    if (p->a.column_stride)
+        for (int64_t word = 0, count = words_for(words, depth); word < count; word++)
+            join_columns(&p->a, row, TY_MIN(PANEL_ROWS, p->m - row), depth_at + 2 * word, p->k, to[word]);
+    else
+        transpose_panel(p, panel, depth_at, depth, words == ROUNDED_BYTES ? floats : to);
     if (words == SIGNED_BYTES)
         add_zero_point_lines(p, panel, depth, to);
     if (words != ROUNDED_BYTES)
@@ -322,26 +355,34 @@ static void unpack_strip(const ty_narrow_gemm *p, int64_t column, int64_t depth_
     }
 }
 
+/* The same for bfloat16, whose rows may be too short to repay a call each. */
+static void copy_rows(const ty_narrow_gemm *p, int64_t column, int64_t count, int64_t depth_at, int depth,
+                      weight_row *to)
+{
+    int64_t stride = p->w.row_bytes / 2, padded = 2 * words_for(BFLOAT16_PAIR, depth);
+    const uint16_t *from = (const uint16_t *)p->w.data + column * stride + depth_at;
+    count = TY_MIN(count, p->n - column); /* the sums of the others are not read */
+    for (int64_t at = 0; at < padded; at += TY_LANES)
+        for (int64_t j = 0; j < count; j++) {
+            ty_halves bits = at < depth ? ty_load_halves(from + j * stride + at, depth - at) : (ty_halves){0};
+            memcpy(to[j].pairs + at, &bits, sizeof bits);
+        }
+}
+
 /* A whole piece of a weight whose columns are contiguous: they are joined in pairs, and those transposed. */
 static void unpack_transposed(const ty_narrow_gemm *p, ty_narrow_piece piece, int64_t depth_at, int depth,
                               weight_row *to)
 {
-    static const uint16_t zeros[TY_MOST_PIECE_COLUMNS];
-    typedef uint32_t word __attribute__((may_alias));
     _Alignas(64) float pairs[8][TY_MOST_PIECE_COLUMNS] = {{0}};
-    int64_t stride = p->w_column_stride;
+    int64_t stride = p->w.column_stride;
     const uint16_t *part = (const uint16_t *)p->w.data + depth_at * stride + piece.column;
-    for (int64_t first = 0; first < 2 * words_for(BFLOAT16_PAIR, depth); first += 16) {
+    for (int64_t first = 0, end = 2 * words_for(BFLOAT16_PAIR, depth); first < end; first += 16) {
         for (int64_t i = 0, at = first; i < 8; i++, at += 2) {
-            const uint16_t *low = at < depth ? part + at * stride : zeros,
-                           *high = at + 1 < depth ? low + stride : zeros;
-            for (int64_t ahead = at + 16; ahead < TY_MIN(at + 18, depth); ahead++)
+            for (int64_t ahead = at + 16; stride > 32 && ahead < TY_MIN(at + 18, depth); ahead++)
                 ty_prefetch(part + ahead * stride, 2 * piece.columns, TY_SECOND_LEVEL);
-            TY_INDEPENDENT
-            for (int64_t j = 0; j < piece.columns; j++)
-                ((word *)pairs[i])[j] = low[j] | (uint32_t)high[j] << 16;
+            join_columns(&p->w, piece.column, piece.columns, depth_at + at, p->k, pairs[i]);
         }
-        for (int64_t j = 0; j < ty_round_up(piece.columns, TY_COLUMN_UNIT); j += 8)
+        for (int64_t j = 0; j < piece.columns; j += 8)
             ty_transpose_8x8((float *)(to[j].pairs + first), sizeof *to / sizeof(float), pairs[0] + j,
                              TY_MOST_PIECE_COLUMNS);
     }
@@ -349,7 +390,8 @@ static void unpack_transposed(const ty_narrow_gemm *p, ty_narrow_piece piece, in
 
 /* ---- The innermost loops, which add a panel times a strip to the strip's lines of sums ---- */
 
-typedef void strip_kernel(line *sums, const line *a, const weight_row *w, int depth);
+/* Where it `starts` the sums, they hold nothing yet. */
+typedef void strip_kernel(line *sums, const line *a, const weight_row *w, int depth, bool starts);
 
 TY_INLINE ty_ints broadcast_word(const void *at)
 {
@@ -358,10 +400,14 @@ TY_INLINE ty_ints broadcast_word(const void *at)
     return (ty_ints){0} + word;
 }
 
-TY_INLINE void add_groups(line *sums, const line *a, const weight_row *w, int depth, int vectors,
+TY_INLINE void add_groups(line *sums, const line *a, const weight_row *w, int depth, bool starts, int vectors,
                           ty_dot_kind kind, int group, bool offsets)
 {
     const int words = group / 4;
+    EACH (j, STRIP)
+        EACH (v, vectors)
+            if (starts)
+                sums[j][v] = (ty_ints){0};
     for (ptrdiff_t g = 0; g < depth / group; g++, a += words + EXTRA_LINES) {
         line dots[STRIP];
         EACH (j, STRIP)
@@ -402,24 +448,27 @@ TY_INLINE ty_ints zero_terms(const line *a, int v, const weight_row *w)
     return a[ZERO_LINE][v] * w->sum + a[CENTRED_SUM_LINE][v] * w->zero;
 }
 
-TY_INLINE void add_tiles(line *sums, const line *a, const weight_row *w, int depth, int vectors,
+TY_INLINE void add_tiles(line *sums, const line *a, const weight_row *w, int depth, bool starts, int vectors,
                          word_kind kind)
 {
     int64_t words = words_for(kind, depth);
+    if (starts)
+        memset(sums, 0, 2L * TY_TILE_SIDE * sizeof *sums);
     ty_multiply_tiles(*sums, *a, (const char *)w, sizeof *w, words, kind == SIGNED_BYTES);
     for (int j = 0; kind == SIGNED_BYTES && j < 2 * TY_TILE_SIDE; j++)
         EACH (v, vectors)
             sums[j][v] = (ty_ints)((ty_words)sums[j][v] - (ty_words)zero_terms(a + words, v, w + j));
 }
 
-TY_INLINE void add_words(line *sums, const line *a, const weight_row *w, int depth, int vectors,
+TY_INLINE void add_words(line *sums, const line *a, const weight_row *w, int depth, bool starts, int vectors,
                          word_kind kind)
 {
     line dots[STRIP];
     EACH (j, STRIP)
         EACH (v, vectors)
             dots[j][v] = (ty_ints){0};
-    for (ptrdiff_t at = 0, words = words_for(kind, depth); at < words; at += 4, a += 4)
+    ptrdiff_t words = kind == SIGNED_BYTES ? words_for(kind, depth) : (depth + 1) / 2;
+    for (ptrdiff_t at = 0; at < words; at += 4, a += 4)
         EACH (word, 4)
             EACH (j, STRIP) {
                 ty_ints own = broadcast_word(w[j].pairs + 2 * (at + word));
@@ -432,20 +481,21 @@ TY_INLINE void add_words(line *sums, const line *a, const weight_row *w, int dep
         EACH (v, vectors) {
             if (kind == SIGNED_BYTES)
                 dots[j][v] -= zero_terms(a, v, w + j);
-            sums[j][v] = kind == BFLOAT16_PAIR ? (ty_ints)((ty_floats)sums[j][v] + (ty_floats)dots[j][v])
-                                               : (ty_ints)((ty_words)sums[j][v] + (ty_words)dots[j][v]);
+            sums[j][v] = starts                  ? dots[j][v]
+                         : kind == BFLOAT16_PAIR ? (ty_ints)((ty_floats)sums[j][v] + (ty_floats)dots[j][v])
+                                                 : (ty_ints)((ty_words)sums[j][v] + (ty_words)dots[j][v]);
         }
 }
 
 /* Defines a list of two kernels: for a panel with one vector, and with both. */
 #define KERNELS(name, function, ...) \
-    static void name##_1(line *sums, const line *a, const weight_row *w, int depth) \
+    static void name##_1(line *sums, const line *a, const weight_row *w, int depth, bool starts) \
     { \
-        function(sums, a, w, depth, 1, __VA_ARGS__); \
+        function(sums, a, w, depth, starts, 1, __VA_ARGS__); \
     } \
-    static void name##_2(line *sums, const line *a, const weight_row *w, int depth) \
+    static void name##_2(line *sums, const line *a, const weight_row *w, int depth, bool starts) \
     { \
-        function(sums, a, w, depth, VECTORS, __VA_ARGS__); \
+        function(sums, a, w, depth, starts, VECTORS, __VA_ARGS__); \
     } \
     static strip_kernel *const name[] = {name##_1, name##_2}
 
@@ -491,6 +541,37 @@ static void write_panel(const ty_narrow_gemm *p, const line *sums, ty_narrow_pie
     }
 }
 
+TY_INLINE void write_lines(const ty_narrow_gemm *p, const line *sums, ty_narrow_piece part, int vectors,
+                           bool adds)
+{
+    const ty_narrow_result out = p->out;
+    ty_floats bias[VECTORS] = {{0}}, value[VECTORS] = {{0}};
+    EACH (v, vectors)
+        if (out.bias)
+            bias[v] =
+                ty_load_as_floats(out.bias, part.row + v * TY_LANES, part.rows - v * TY_LANES, TY_BFLOAT16);
+    for (int64_t j = 0, stride = p->m, at = part.column * stride + part.row; j < part.columns;
+         j++, at += stride) {
+        EACH (v, vectors) {
+            value[v] = ty_fma(ty_splat(out.alpha), (ty_floats)sums[j][v], bias[v]);
+            if (adds)
+                value[v] += out.beta * ty_load_as_floats(out.addend, at + v * TY_LANES,
+                                                         part.rows - v * TY_LANES, TY_BFLOAT16);
+        }
+        ty_store_bfloat16((uint16_t *)out.data + at, value, part.rows);
+    }
+}
+
+/* Each line of sums is part of a row of such a result. */
+static void write_transposed(const ty_narrow_gemm *p, const line *sums, ty_narrow_piece part)
+{
+    bool adds = p->out.addend && p->out.beta != 0;
+    if (vectors_for(part.rows) == 1)
+        write_lines(p, sums, part, 1, adds);
+    else
+        write_lines(p, sums, part, VECTORS, adds);
+}
+
 void TY_SIMD(ty_multiply_narrow)(const ty_narrow_gemm *p, ty_narrow_piece piece)
 {
     weight_row w[TY_MOST_PIECE_COLUMNS];
@@ -503,26 +584,28 @@ void TY_SIMD(ty_multiply_narrow)(const ty_narrow_gemm *p, ty_narrow_piece piece)
     for (int64_t at = 0; at < p->k; at += DEPTH) {
         int depth = (int)TY_MIN(DEPTH, p->k - at);
         bool is_last = at + depth == p->k;
-        if (p->w_column_stride)
+        if (p->w.column_stride)
             unpack_transposed(p, piece, at, depth, w);
         for (int64_t first = 0; first < piece.rows; first += PANEL_ROWS) {
             ty_narrow_piece part = {piece.row + first, TY_MIN(PANEL_ROWS, piece.rows - first), piece.column,
                                     piece.columns};
             const line *a = panel_at(p, part.row / PANEL_ROWS, at);
             line *sums = all_sums + (p->k > DEPTH ? first / PANEL_ROWS * width : 0);
-            if (at == 0)
-                memset(sums, 0, (size_t)width * sizeof *sums);
             for (int64_t j = 0; j < piece.columns; j += strip) {
-                if (first == 0 && !p->w_column_stride)
+                if (first == 0 && !p->w.column_stride && p->w.dtype == TY_BFLOAT16)
+                    copy_rows(p, piece.column + j, strip, at, depth, w + j);
+                else if (first == 0 && !p->w.column_stride)
                     unpack_strip(p, piece.column + j, at, depth, w + j);
                 /* After the last depth, the next piece is likely to follow. */
                 if (first + PANEL_ROWS >= piece.rows)
                     prefetch_rows(p, piece.column + j + (is_last ? piece.columns : 0), strip,
                                   is_last ? 0 : at + DEPTH);
-                kernels[vectors_for(part.rows) - 1](sums + j, a, w + j, depth);
+                for (int64_t i = 0; is_last && p->out.is_transposed && i < strip; i++)
+                    __builtin_prefetch((uint16_t *)p->out.data + (piece.column + j + i) * p->m + part.row, 1);
+                kernels[vectors_for(part.rows) - 1](sums + j, a, w + j, depth, at == 0);
             }
             if (is_last)
-                write_panel(p, sums, part);
+                (p->out.is_transposed ? write_transposed : write_panel)(p, sums, part);
         }
     }
     if (uses_tiles(p))

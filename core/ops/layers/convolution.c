@@ -239,7 +239,7 @@ static ty_status read_call(const ty_value *arg, ty_value dilation, ty_value grou
         return ty_fail(TY_ERR_SHAPE, "weight %s has an empty kernel", ty_describe(c->given_weight).text);
     TY_TRY(ty_window_setting(arg[3], dims, "stride", 1, c->how.stride));
     TY_TRY(ty_window_setting(dilation, dims, "dilation", 1, c->how.dilation));
-    c->input = ty_as_images(c->given_input, dims);
+    c->input = ty_view_as_images(c->given_input, dims);
     c->weight = ty_as_images(c->given_weight, dims);
     TY_TRY(ty_failure());
     return check_channels(c, transposed);
@@ -270,6 +270,29 @@ static ty_status read_padding(ty_value padding, call *c)
     return TY_OK;
 }
 
+/* On the CPU, moving the channels of large images last takes longer than a 1 x 1 window that leaves few. */
+static bool suits_channels_first(const call *c)
+{
+    const ty_tensor *x = c->input;
+    bool suits = ty_is_cpu(x->device) && !ty_is_half(x->dtype) && x->dtype == c->weight->dtype &&
+                 (!c->bias || c->bias->dtype == x->dtype) && c->how.groups == 1 &&
+                 ty_is_contiguous(&x->view) && x->size[1] > 1 &&
+                 c->weight->size[0] <= TY_MIN(16, 2 * x->size[1]) &&
+                 ty_product(x->size + 2, x->rank - 2) >= 256;
+    for (int d = 0; d < x->rank - 2; d++)
+        suits &=
+            c->weight->size[2 + d] == 1 && c->how.stride[d] == 1 && !c->how.before[d] && !c->how.after[d];
+    return suits;
+}
+
+static ty_tensor *mix_channels_first(const call *c, const int64_t *size)
+{
+    ty_tensor *x = c->input;
+    ty_tensor *y = TY_OP("matmul", TY_RESHAPE(c->weight, size[1], x->size[1]),
+                         TY_RESHAPE(x, size[0], x->size[1], ty_product(size + 2, x->rank - 2)));
+    return ty_channels_last(add_bias(ty_reshape(y, size, x->rank), c->bias));
+}
+
 static ty_tensor *conv(const ty_value *arg, int dims)
 {
     enum { PADDING = 4, DILATION, GROUPS };
@@ -286,8 +309,11 @@ static ty_tensor *conv(const ty_value *arg, int dims)
                 ty_describe(c.given_input).text, ty_format_setting(c.weight->size + 2, dims).text,
                 ty_format_setting(c.how.dilation, dims).text, ty_format_setting(c.how.before, dims).text);
     }
-    ty_tensor *y = compute(OUTPUT, (ty_tensor *[ROLES]){[INPUT] = c.input, [WEIGHT] = c.weight}, c.bias,
-                           ty_integers_value(size, c.input->rank), c.how.list);
+    if (suits_channels_first(&c))
+        return ty_in_form_of(mix_channels_first(&c, size), c.given_input, dims);
+    ty_tensor *y =
+        compute(OUTPUT, (ty_tensor *[ROLES]){[INPUT] = ty_channels_last(c.input), [WEIGHT] = c.weight},
+                c.bias, ty_integers_value(size, c.input->rank), c.how.list);
     return ty_in_form_of(y, c.given_input, dims);
 }
 
@@ -300,7 +326,7 @@ static ty_tensor *conv_transpose(const ty_value *arg, int dims)
     if (read_call(arg, arg[DILATION], arg[GROUPS], true, &c) || read_padding(arg[PADDING], &c) ||
         ty_window_setting(arg[OUTPUT_PADDING], dims, "output_padding", 0, extra))
         return ty_placeholder();
-    ty_tensor *x = c.input;
+    ty_tensor *x = ty_channels_last(c.input);
     const geometry *how = &c.how;
     int64_t size[5] = {x->size[0], c.weight->size[1] * how->groups};
     for (int d = 0; d < c.input->rank - 2 && !ty_failure(); d++) {

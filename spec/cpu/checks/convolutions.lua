@@ -159,6 +159,28 @@ for what, case in pairs({
   check(case, what)
 end
 
+-- 1 x 1 windows that are matmuls: of few channels, in either layout, and in half precision.
+for _, dtype in ipairs({ "float32", "float64", "bfloat16", "float16" }) do
+  for _, channels in ipairs({ { 5, 1 }, { 1, 5 }, { 7, 3 }, { 9, 35 } }) do
+    for _, is_last in ipairs({ false, true }) do
+      local inputs, outputs = unpack(channels)
+      local x, weight = support.integers({ 3, inputs, 17, 19 }), support.integers({ outputs, inputs, 1, 1 })
+      local bias, upstream = support.integers({ outputs }), support.integers({ 3, outputs, 17, 19 })
+      local case = { batch = 3, inputs = inputs, outputs = outputs, groups = 1, size = { 17, 19 } }
+      case.window, case.stride, case.dilation, case.padding = { 1, 1 }, { 1, 1 }, { 1, 1 }, { 0, 0 }
+      local result, d_input, d_weight = by_loops(case, x, weight, upstream)
+      x = (is_last and x:movedim(2, -1):contiguous():movedim(-1, 2) or x):to(dtype):requires_grad_()
+      weight = weight:to(dtype):requires_grad_()
+      local y, what = F.conv2d(x, weight, bias:to(dtype)), ("%d to %d in %s"):format(inputs, outputs, dtype)
+      y:backward(upstream:to(dtype))
+      assert(y:movedim(2, -1):is_contiguous(), what)
+      support.agree((result + bias:reshape(-1, 1, 1)):to(dtype), y, what)
+      support.agree(d_input:to(dtype), x.grad, what .. ", the input's gradient")
+      support.agree(d_weight:to(dtype), weight.grad, what .. ", the weight's gradient")
+    end
+  end
+end
+
 -- An infinity reaches just the windows that hold it, and stays one.
 do
   local x = ty.ones(4, 32, 12, 12)

@@ -38,6 +38,12 @@ local shapes = { -- m, n, k
   { 50, 1301, 37 },
   { 1, 4200, 31 },
   { 512, 80, 300 },
+  { 4201, 1, 5 },
+  { 3, 1, 2100 },
+  { 1, 13, 2101 },
+  { 277, 3, 13 },
+  { 131, 10, 1 },
+  { 141, 33, 7 },
 }
 for rows = 1, 7 do
   for _, columns in ipairs({ 3, 8, 15, 16, 17, 33, 48, 63, 65 }) do
@@ -55,15 +61,46 @@ for _, shape in ipairs(shapes) do
     end
   end
   support.agree(wanted + bias, F.linear(a, b.T, bias), what .. " with a bias")
-  support.agree(wanted + bias, F.linear(a:double(), b.T:double(), bias:double()), what .. " in float64")
+  for i, left in ipairs(layouts(a:double())) do
+    local right = layouts(b:double())[i]
+    support.agree(wanted + bias, F.linear(left, right.T, bias:double()), what .. " in float64")
+  end
+  local addend = support.integers({ m, n })
+  for _, dtype in ipairs({ "float32", "float64", "bfloat16" }) do
+    local scaled = addend:to(dtype):addmm(a:to(dtype), b:to(dtype), { alpha = 2, beta = -0.5 })
+    support.agree((2 * wanted - addend / 2):to(dtype), scaled, what .. " scaled, in " .. dtype)
+  end
   for _, dtype in ipairs({ "bfloat16", "float16" }) do -- small integers, so only the result is rounded
     local half, named = a:to(dtype), what .. " in " .. dtype
-    for _, right in ipairs(layouts(b:to(dtype))) do
-      support.agree(wanted:to(dtype):float(), layouts(half)[3]:matmul(right):float(), named)
+    for _, left in ipairs({ unpack(layouts(half), 2) }) do
+      for _, right in ipairs(layouts(b:to(dtype))) do
+        support.agree(wanted:to(dtype), left:matmul(right), named)
+      end
     end
     local with_bias = (wanted + bias):to(dtype):float()
     support.agree(with_bias, F.linear(half, b.T:to(dtype), bias:to(dtype)):float(), named .. " with a bias")
     support.agree(with_bias, bias:to(dtype):addmm(half, b:to(dtype)):float(), named .. " with an addend")
+  end
+end
+
+-- One running sum of so many terms would be wrong in its third digit.
+do
+  local tenths = ty.full({ 300000, 3 }, 0.1)
+  support.agree(ty.full({ 3 }, 30000), ty.ones(300000):matmul(tenths), "a long weighted sum", 1e-5)
+end
+
+-- A compiled product of halves that is then widened is written as float32.
+for _, dtype in ipairs({ "bfloat16", "float16" }) do
+  for _, shape in ipairs({ { 3, 35, 9 }, { 41, 1, 7 }, { 75, 5, 9 }, { 33, 70, 3 } }) do
+    local a, b = support.integers({ shape[1], shape[3] }), support.integers({ shape[3], shape[2] })
+    for i, left in ipairs(layouts(a:to(dtype))) do
+      local widened = ty.compile(function(x, y)
+        return x:matmul(y):float()
+      end)
+      for _ = 1, 3 do
+        support.agree(product_by_loops(a, b), widened(left, layouts(b:to(dtype))[4 - i]), "widened " .. dtype)
+      end
+    end
   end
 end
 
@@ -96,7 +133,14 @@ local activations = {
   end,
 }
 for name, activation in pairs(activations) do
-  for _, shape in ipairs({ { 3, 40, 21 }, { 70, 19, 135 }, { 530, 33, 203 }, { 9, 1, 5 } }) do
+  for _, shape in ipairs({
+    { 3, 40, 21 },
+    { 70, 19, 135 },
+    { 530, 33, 203 },
+    { 9, 1, 5 },
+    { 9001, 21, 1 },
+    { 701, 1, 37 },
+  }) do
     local rows, width, hidden = unpack(shape)
     local inputs = {}
     for i, size in ipairs({ { rows, width }, { hidden, width }, { hidden }, { width, hidden }, { width } }) do

@@ -82,6 +82,20 @@ devices.gpu("a compiled gradient", function(device)
     assert.matches("300 reduced x 72", step:explain())
   end)
 
+  it("stores a sum of columns only after what read the old value", function()
+    local function sums(x, kept)
+      local first, left, right =
+        x:narrow(2, 1, 8):sum(1), x:narrow(2, 41, 8):sum(1), x:narrow(2, 49, 8):sum(1)
+      local from_old = kept:reshape(1, 8):matmul(ty.outer(left, right))
+      return first, from_old, kept:copy_(x:narrow(2, 9, 8):sum(1))
+    end
+    local x, kept = ty.randn({ 300, 80 }), ty.randn(8)
+    local got = { ty.compile(sums)(x:to(device), kept:to(device)) }
+    for i, wanted in ipairs({ sums(x:double(), kept:double()) }) do
+      assert.is_true((got[i]:to("cpu") - wanted):norm():item() < 1e-5 * wanted:norm():item(), "result " .. i)
+    end
+  end)
+
   it("sums a layer norm's columns over rows that vary in number", function()
     local function gradients(x, weight)
       x, weight = x:detach():requires_grad_(), weight:detach():requires_grad_()
@@ -147,6 +161,21 @@ devices.gpu("a compiled gradient", function(device)
       end, { case[3], case[4], case[5], { 6 } })
       assert.matches("conv[^\n]*%(float32%[1, ", kernels)
       assert.not_matches("conv_weight_grad[^\n]*%(float32%[[2-9]", kernels)
+    end
+  end)
+
+  it("keeps the bias of a stem whose windows do not overlap", function()
+    for window = 1, 2 do
+      local function stem(x, weight, bias)
+        return F.conv2d(x, weight, bias, { stride = window })
+      end
+      local precise, there = {}, {}
+      for i, shape in ipairs({ { 2, 3, 8, 8 }, { 320, 3, window, window }, { 320 } }) do
+        local x = ty.randn(shape, { dtype = "bfloat16" })
+        precise[i], there[i] = x:float(), x:to(device)
+      end
+      local got, wanted = ty.compile(stem)(unpack(there)), stem(unpack(precise))
+      assert.is_true((got:to("cpu") - wanted):norm():item() < 1e-2 * wanted:norm():item())
     end
   end)
 

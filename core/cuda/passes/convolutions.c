@@ -88,6 +88,8 @@ static void restate(ty_graph *graph, ty_step *conv)
                                               [TY_MATMUL_OUT] = is_forward ? y
                                                                 : spreads  ? x
                                                                            : weight};
+    if (is_forward)
+        operand[TY_MATMUL_BIAS] = task->operand[2];
     ty_task matmul = {TY_KERNEL_MATMUL,
                       task->device,
                       task->name,

@@ -160,10 +160,13 @@ static bool is_plain_sum(const ty_step *step)
            task->operand[0].stride[0] > task->as.loop.size[1] && is_dense_row(task, 1);
 }
 
+/* The later step's result may then be handed out at any time after the first has run. */
 static bool can_share_kernel(const ty_step *first, const ty_step *step)
 {
     const ty_task *a = &first->task, *b = &step->task;
     return is_plain_sum(step) && ty_program_of(a) == ty_program_of(b) &&
+           step->buffer[0] == first->buffer[0] &&
+           ty_next_use(step->buffer[1], first->position) == step->position &&
            a->as.loop.size[0] == b->as.loop.size[0] && a->operand[0].stride[0] == b->operand[0].stride[0] &&
            a->operand[0].dtype == b->operand[0].dtype && a->operand[1].dtype == b->operand[1].dtype &&
            !ty_written_between(first->buffer[0], first->position, step->position);

@@ -187,8 +187,11 @@ static void repeat_epilogue(ty_matmul_draft *draft, const ty_task *matmul, const
     int count = 0;
     for (int outputs = 0; outputs < 2; outputs++) {
         ty_operands operands = ty_matmul_operands(matmul, outputs ? TY_EPILOGUE_OUTPUTS : TY_EPILOGUE_INPUTS);
-        for (int i = 0; i < operands.count; i++)
+        for (int i = 0; i < operands.count; i++) {
+            /* A backend's pass may have packed several columns into each element. */
+            draft->is_impossible |= operands.at[i].size[1] != matmul->operand[TY_MATMUL_B].size[2];
             operand[count++] = columns_of(operands.at[i], first, width);
+        }
     }
     if (matmul->as.matmul.epilogue)
         add_program(draft, matmul->as.matmul.epilogue, products, ty_product_count(matmul), operand);

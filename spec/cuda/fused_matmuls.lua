@@ -144,6 +144,13 @@ add("a gate within one weight, large", "float16", 1, function(x, weight, bias)
   return F.silu(gate) * up
 end, { { 2130, 200 }, { 1616, 200 }, { 1616 } }, { is_large = true })
 
+-- The last matmul reads a bit for each result of the ReLU, and its sibling's product.
+add("a gate behind a mask", "bfloat16", nil, function(x, gate, up, scores)
+  local active = scores:relu()
+  x = x + F.linear(active, gate)
+  return x:matmul(gate) * x:matmul(up) * active:bool()
+end, { { 8192, 64 }, { 64, 512 }, { 64, 512 }, { 8192, 512 } }, { is_large = true })
+
 -- Some groups are empty or end within a tile, and rows are left after the last.
 local function experts(x, gates_ups, downs, upstream)
   x, gates_ups, downs = leaves(x, gates_ups, downs)

@@ -76,7 +76,7 @@ bool ty_merge_groups(const ty_merger *merger, ty_loop *out)
 
 static bool alike(const ty_task *a, const ty_task *b)
 {
-    if (ty_program_of(a) != ty_program_of(b))
+    if (ty_program_of(a) != ty_program_of(b) || a->device != b->device)
         return false;
     for (int i = 0; i < ty_operands_of(a); i++) {
         const ty_operand *x = &a->operand[i], *y = &b->operand[i];

@@ -81,7 +81,7 @@ static life life_under(const ty_graph *graph, ty_buffer *buffer, ty_packing pack
 {
     life l = life_of(buffer);
     if (buffer->is_carried) /* the closing may overwrite it, and the next run then makes it again */
-        l.first = 0, l.last = graph->count - graph->closing - 1;
+        l.first = 0, l.last = TY_MAX(l.last, graph->count - graph->closing - 1);
     l.first += packing == TY_FORECAST && l.last > l.first && will_overwrite(buffer);
     return l;
 }

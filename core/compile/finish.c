@@ -188,11 +188,25 @@ static bool leaves_only_gradients(const ty_recording *r)
     return !r->template;
 }
 
+static bool leaves_room_for_another(const ty_arena *arena)
+{
+    for (int slot = 0; slot < TY_MAX_DEVICES; slot++) {
+        const ty_storage *memory = arena->memory[slot];
+        if (memory && memory->bytes + memory->bytes / 4 > ty_available_memory(memory->device))
+            return false;
+    }
+    return true;
+}
+
 static ty_status compile_graph(ty_recording *r, const ty_siblings *siblings)
 {
     /* One that adds to the gradients of another would have to move them out of a shared arena first. */
     for (int i = 0; i < siblings->count && !r->replay.arena; i++)
         if (siblings->all[i]->replay.arena && adds_to_gradients(siblings->all[i]) == adds_to_gradients(r))
+            r->replay.arena = ty_share_arena(siblings->all[i]->replay.arena);
+    /* That copy is still better than running out of memory. */
+    for (int i = 0; i < siblings->count && !r->replay.arena; i++)
+        if (siblings->all[i]->replay.arena && !leaves_room_for_another(siblings->all[i]->replay.arena))
             r->replay.arena = ty_share_arena(siblings->all[i]->replay.arena);
     if (!r->replay.arena)
         r->replay.arena = ty_share_arena(NULL);

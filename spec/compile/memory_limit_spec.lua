@@ -71,6 +71,37 @@ devices.each("a compiled step under a memory limit", function(device)
     end)
   end
 
+  it("adds up the gradients of several calls in little more than the memory of one", function()
+    local model = nn.Sequential()
+    for _ = 1, 6 do
+      model:append(nn.Linear(16, 16)):append(nn.Tanh())
+    end
+    model:to(device)
+    local x = ty.randn({ 512 * batch, 16 }, { device = device })
+    local function backward(gain)
+      (model(x) * gain):sin():mean():backward()
+    end
+    local function gradients_of(step)
+      local seen = {}
+      for round = 1, 3 do
+        model:zero_grad()
+        for call = 1, 3 do
+          step(ty.tensor(round + call, { device = device }))
+        end
+        seen[round] = model[1].weight.grad:cpu():clone()
+      end
+      model:zero_grad()
+      return ty.stack(seen)
+    end
+    local wanted, step = gradients_of(backward), ty.compile(backward)
+    local before = live()
+    step(ty.tensor(1, { device = device }))
+    ty.set_memory_limit(device, math.floor(before + 1.2 * (live() - before)))
+    expect.close(wanted, gradients_of(step), 1e-4)
+    assert.equal(2, step:recording_count())
+    assert.is_nil(step:explain():find("recomputes"))
+  end)
+
   it("says that memory is short when even that does not help", function()
     expect.error(function()
       train(models["a transformer with dropout"], 2 ^ 19)

@@ -21,6 +21,17 @@ devices.each("distributions", function(device)
     end
   end)
 
+  it("Categorical scores many draws without a row of gradients for each", function()
+    local logits, bytes = ty.zeros({ 2, 500 }, { device = device, requires_grad = true }), 0
+    local ones = ty.ones({ 20, 25, 1 }, { dtype = "int64", device = device })
+    local total = D.Categorical({ logits = logits }):log_prob(ones):sum()
+    for _, event in ipairs(ty.profile(total.backward, total).events) do
+      bytes = bytes + event.allocated
+    end
+    expect.close({ { 499, -1 }, { 499, -1 } }, logits.grad:narrow(2, 1, 2))
+    assert.is_true(bytes < 5e5) -- such rows would take 2e6
+  end)
+
   it("Categorical draws each row of a batch from its own weights", function()
     local p = D.Categorical(leaf({ { 0, 1 }, { 1, 0 }, { 0, 1 } }))
     assert.same({ 2, 1, 2 }, p:sample():totable())

@@ -83,15 +83,17 @@ function Categorical:_number(number)
   return ty.full({}, number, { dtype = "float64", device = self.device })
 end
 
+---Values that share their logits stand side by side, so that the gradient has no row of classes for each.
 function Categorical:_log_prob(x)
-  local logits, classes = self.logits, x:long():unsqueeze(-1)
-  while logits:dim() < classes:dim() do
-    logits = logits:unsqueeze(1)
+  local shape = shapes.broadcast(self.class_name, x.shape, self.batch_shape)
+  local leading, batch = shapes.split(shape, #self.batch_shape)
+  local logits = shapes.expanded(self.logits, shapes.joined(batch, { self.logits:size(-1) }))
+  local classes = shapes.expanded(x:long(), shape)
+  if #leading == 0 then
+    return logits:gather(-1, classes:unsqueeze(-1)):squeeze(-1)
   end
-  while classes:dim() < logits:dim() do
-    classes = classes:unsqueeze(1)
-  end
-  return logits:take_along_dim(classes, -1):squeeze(-1)
+  classes = classes:reshape(shapes.joined({ shapes.product(leading) }, batch)):movedim(1, -1)
+  return logits:gather(-1, classes):movedim(-1, 1):reshape(shape)
 end
 
 function Categorical:_enumerate_support()

@@ -75,25 +75,13 @@ static bool wrong_type(attempt *a, const ty_parameter *parameter, ty_value value
                   parameter->type == TY_TAKES_WORD ? parameter->words : "", describe_value(value).text, hint);
 }
 
-static int word_number(const char *words, const char *word)
-{
-    for (int number = 0;; number++) {
-        size_t length = strcspn(words, "|");
-        if (strncmp(words, word, length) == 0 && !word[length])
-            return number;
-        if (!words[length])
-            return -1;
-        words += length + 1;
-    }
-}
-
 static bool take_word(const ty_parameter *parameter, bool from_c, ty_value *value)
 {
     int64_t count = 1;
     for (const char *at = parameter->words; *at; at++)
         count += *at == '|';
     if (value->kind == TY_TEXT)
-        *value = ty_integer_value(word_number(parameter->words, value->text));
+        *value = ty_integer_value(ty_word_number(parameter->words, value->text));
     else if (!from_c)
         return false;
     return value->kind == TY_INTEGER && value->integer >= 0 && value->integer < count;
@@ -121,7 +109,7 @@ static bool take_reals(ty_value *value, ty_value *single)
 
 static bool take_dtype(bool from_c, ty_value *value)
 {
-    for (ty_dtype dtype = TY_NO_DTYPE + 1; dtype < TY_DTYPE_COUNT; dtype++)
+    for (ty_dtype dtype = TY_NO_DTYPE + 1; dtype < TY_DTYPE_COUNT && value->kind != TY_DTYPE; dtype++)
         if (value->kind == TY_TEXT ? strcmp(value->text, ty_dtype_name(dtype)) == 0
                                    : from_c && value->kind == TY_INTEGER && value->integer == dtype)
             *value = ty_dtype_value(dtype);
@@ -353,7 +341,8 @@ static bool try_overload(attempt *a)
             defaults |= 1U << i;
         }
         ty_value original = *value;
-        if (value->kind && !take(parameter, !a->given->from_lua, value, &a->frame->single[i]))
+        bool is_taken = !value->kind || (defaults >> i & 1 && parameter->type == TY_TAKES_WORD);
+        if (!is_taken && !take(parameter, !a->given->from_lua, value, &a->frame->single[i]))
             return a->progress++, wrong_type(a, parameter, original);
         has_unresolved |= parameter->type >= TY_TAKES_DIM;
     }

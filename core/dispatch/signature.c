@@ -10,21 +10,35 @@ static const char *const type_names[TY_TAKES_WORD] = {
     "tensor", "tensors", "operand", "number", "real",     "int",       "bool",  "text",   "ints",     "reals",
     "shape",  "dim",     "newdim",  "dims",   "position", "positions", "dtype", "device", "generator"};
 
+int ty_word_number(const char *words, const char *word)
+{
+    for (int number = 0;; number++) {
+        size_t length = strcspn(words, "|");
+        if (strncmp(words, word, length) == 0 && !word[length])
+            return number;
+        if (!words[length])
+            return -1;
+        words += length + 1;
+    }
+}
+
 static ty_value read_default(const ty_parameter *parameter, const char *text)
 {
-    bool is_word = parameter->type == TY_TAKES_WORD && strstr(parameter->words, text);
-    if (!is_word && strcmp(text, "none") == 0)
+    int word = parameter->type == TY_TAKES_WORD ? ty_word_number(parameter->words, text) : -1;
+    if (word >= 0)
+        return ty_integer_value(word);
+    if (strcmp(text, "none") == 0)
         return TY_DEFAULT;
-    if (!is_word && (strcmp(text, "true") == 0 || strcmp(text, "false") == 0))
+    if (strcmp(text, "true") == 0 || strcmp(text, "false") == 0)
         return ty_boolean_value(*text == 't');
     char *end = NULL;
     long long integer = strtoll(text, &end, 10);
-    if (!*end && !is_word)
+    if (!*end)
         return ty_integer_value(integer);
     locale_t plain = newlocale(LC_NUMERIC_MASK, "C", (locale_t)0); /* the host's may use decimal commas */
     double real = strtod_l(text, &end, plain);
     freelocale(plain);
-    return *end || is_word ? ty_text_value(text) : ty_real_value(real);
+    return *end ? ty_text_value(text) : ty_real_value(real);
 }
 
 /* Cuts "type name=default" into its parts. */
@@ -44,6 +58,8 @@ static ty_status read_parameter(char *text, ty_parameter *parameter)
         *fallback++ = '\0';
         parameter->is_optional = true;
         parameter->fallback = read_default(parameter, fallback);
+        if (parameter->type == TY_TAKES_WORD && parameter->fallback.kind == TY_TEXT)
+            return ty_fail(TY_ERR_ARGUMENT, "%s has the unknown default \"%s\"", name, fallback);
     }
     return TY_OK;
 }

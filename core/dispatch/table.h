@@ -67,6 +67,8 @@ ty_entry *ty_entries(int *count);
 ty_entry *ty_find_entry(const char *name); /* NULL if there is none */
 /* Fills in what a row's `args` and `saves` declare. The memory lasts as long as the process. */
 ty_status ty_parse_signature(ty_entry *entry);
+/* The place of `word` among a parameter's `words`, or -1. */
+int ty_word_number(const char *words, const char *word);
 
 /* Arguments as a caller gave them. */
 typedef struct {

@@ -7,7 +7,6 @@
 ty_status ty_cpu_loop(const ty_task *task, ty_execution *execution);
 /* Runs the loop, and returns true, if it is short and has only one arithmetic instruction. */
 bool ty_run_single_instruction(const ty_task *task);
-/* The same if it makes a large mask from others. */
 ty_status ty_cpu_each(const ty_task *task, ty_execution *execution);
 ty_status ty_cpu_matmul(const ty_task *task, ty_execution *execution);
 bool ty_cpu_supports_matmul(const ty_task *task);
@@ -25,6 +24,8 @@ ty_status ty_cpu_sort(const ty_task *task, ty_execution *execution);
 ty_status ty_cpu_linalg(const ty_task *task, ty_execution *execution);
 ty_status ty_cpu_nonzero(const ty_task *task, ty_execution *execution);
 ty_status ty_cpu_tally(const ty_task *task, ty_execution *execution);
+ty_status ty_cpu_copy_rows(const ty_task *task, ty_execution *execution);
+bool ty_cpu_supports_copy_rows(const ty_task *task);
 ty_status ty_cpu_ctc(const ty_task *task, ty_execution *execution);
 /* These run the gradients too. */
 ty_status ty_cpu_conv(const ty_task *task, ty_execution *execution);

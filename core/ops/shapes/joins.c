@@ -1,10 +1,7 @@
 /* Joining tensors along a dimension, and cutting them apart. */
-#include "backend/host.h"
 #include "backend/on_demand.h"
 #include "backend/samples.h"
 #include "ops/geometry.h"
-
-#include <string.h>
 
 static ty_tensor *piece_of(ty_tensor *x, int dim, int64_t start, int64_t length)
 {
@@ -71,8 +68,8 @@ static bool as_rows(ty_view *from, ty_view *to)
 /* All the parts in one task, if they suit it. A recording does better with each on its own. */
 static bool copy_together(ty_tensor *y, ty_tensor *const *parts, int count, int dim)
 {
-    bool suits = !ty_failure() && !ty_is_cpu(y->device) && !ty_this_thread()->recorder &&
-                 !ty_is_quantized(y->dtype) && !ty_is_complex(y->dtype);
+    bool suits = !ty_failure() && !ty_this_thread()->recorder && !ty_is_quantized(y->dtype) &&
+                 !ty_is_complex(y->dtype);
     ty_operand *operands = suits ? ty_pool_calloc(2 * (size_t)count, sizeof *operands) : NULL;
     int64_t start = 0;
     for (int i = 0; operands && i < count; start += parts[i++]->size[dim]) {
@@ -90,28 +87,6 @@ static bool copy_together(ty_tensor *y, ty_tensor *const *parts, int count, int 
     return operands && ty_supports(&task) && ty_run(&task) == TY_OK;
 }
 
-/* Row-major parts of so few elements that the host copies them sooner than a task would start. */
-static bool copy_directly(ty_tensor *y, ty_tensor *const *parts, int count, int dim)
-{
-    int64_t rows = ty_product(y->size, dim);
-    bool suits = ty_is_eager_on_host(y) && ty_numel(y) > 0 && ty_numel(y) <= 1 << 14 && rows <= 16 &&
-                 !ty_is_quantized(y->dtype) && ty_is_contiguous(&y->view);
-    for (int i = 0; suits && i < count; i++)
-        suits =
-            parts[i]->dtype == y->dtype && ty_is_eager_on_host(parts[i]) && ty_is_contiguous(&parts[i]->view);
-    if (!suits)
-        return false;
-    char *to = ty_view_data(&y->view);
-    for (int64_t row = 0; row < rows; row++)
-        for (int i = 0; i < count; i++) {
-            size_t bytes = (size_t)(ty_numel(parts[i]) / rows) * ty_dtype_size(y->dtype);
-            memcpy(to, (const char *)ty_view_data(&parts[i]->view) + (size_t)row * bytes, bytes);
-            to += bytes;
-        }
-    ty_storage_written(y->storage);
-    return true;
-}
-
 static ty_tensor *cat(const ty_value *arg)
 {
     ty_tensor *const *parts = arg[0].tensors;
@@ -124,7 +99,7 @@ static ty_tensor *cat(const ty_value *arg)
         are_images &= ty_prefers_channels_last(parts[i]);
     ty_tensor *y = (are_images ? ty_empty_channels_last : ty_empty)(parts[0]->device, joined.dtype,
                                                                     joined.size, joined.rank);
-    if (copy_directly(y, parts, arg[0].count, dim) || copy_together(y, parts, arg[0].count, dim))
+    if (copy_together(y, parts, arg[0].count, dim))
         return y;
     int64_t start = 0;
     for (int i = 0, mark = ty_pool_mark(); i < arg[0].count && !ty_failure(); i++) {

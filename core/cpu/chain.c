@@ -4,6 +4,7 @@
 #include "cpu/exponential.h"
 #include "cpu/x86.h"
 
+#include <math.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
@@ -104,7 +105,7 @@ static int rounded_words(body *b, int x)
     return choose(b, TY_X86_UNORDERED, x, x, binary(b, TY_X86_OR, x, bits(b, 0x400000)), nearest);
 }
 
-/* ---- Exponentials, as in simd/vector_math.h ---- */
+/* ---- Exponentials, as in simd/vector_math.h and simd/double_math.h ---- */
 
 typedef struct {
     int factor, whole, n; /* exp(x) = factor * 2^n; `whole` is n as a float */
@@ -147,6 +148,27 @@ static int sigmoid_of(body *b, int x)
     exponential e =
         split_exp(b, binary(b, TY_X86_MIN, real(b, 89), binary(b, TY_X86_MAX, real(b, -80), negated(b, x))));
     return binary(b, TY_X86_DIV, real(b, 1), mul_add(b, e.factor, power_of_two(b, e.n), real(b, 1)));
+}
+
+static int times_power_of_two64(body *b, int x, int n)
+{
+    int shifted = binary(b, TY_X86_ADD, n, real(b, TY_ROUNDER64 + 1023));
+    return binary(b, TY_X86_MUL, x, shift(b, TY_X86_LEFT, shifted, 52));
+}
+
+static int exp64_of(body *b, int x)
+{
+    static const double series[] = {TY_EXP_SERIES64}, ln2[] = {TY_MINUS_LN2_PARTS64};
+    int zero = real(b, 0), least = real(b, -746), rounder = real(b, TY_ROUNDER64), sum = real(b, series[0]);
+    int bounded = binary(b, TY_X86_MIN, real(b, 710), choose(b, TY_X86_LT, x, least, zero, x));
+    int whole = binary(b, TY_X86_SUB, mul_add(b, bounded, real(b, M_LOG2E), rounder), rounder);
+    int half = unary(b, TY_X86_ROUND, binary(b, TY_X86_MUL, whole, real(b, 0.5)), TY_X86_DOWN);
+    int r = mul_add(b, whole, real(b, ln2[1]), mul_add(b, whole, real(b, ln2[0]), bounded));
+    for (int i = 1; i < TY_COUNT(series); i++)
+        sum = mul_add(b, sum, r, real(b, series[i]));
+    int y = binary(b, TY_X86_ADD, mul_add(b, sum, binary(b, TY_X86_MUL, r, r), r), real(b, 1));
+    y = times_power_of_two64(b, times_power_of_two64(b, y, half), binary(b, TY_X86_SUB, whole, half));
+    return choose(b, TY_X86_LT, x, least, zero, y);
 }
 
 /* ---- Steps ---- */
@@ -226,7 +248,7 @@ static int compute(body *b, int operation, int x, int y, int z)
     case TY_ROUND: return unary(b, TY_X86_ROUND, x, TY_X86_NEAREST);
     case TY_SQRT: return unary(b, TY_X86_SQRT, x, 0);
     case TY_RSQRT: return binary(b, TY_X86_DIV, real(b, 1), unary(b, TY_X86_SQRT, x, 0));
-    case TY_EXP: return b->is_double ? 0 : exp_of(b, x);
+    case TY_EXP: return b->is_double ? exp64_of(b, x) : exp_of(b, x);
     case TY_WHOLE_SIGMOID: return b->is_double ? 0 : sigmoid_of(b, x);
     case TY_FROM_BOOL: return where(b, unary(b, TY_X86_FROM_INTEGERS, x, 0), real(b, 1), real(b, 0));
     case TY_TO_BOOL: return where(b, x, bits(b, 1), bits(b, 0));

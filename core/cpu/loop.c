@@ -351,8 +351,13 @@ bool ty_prepare_loop_parts(const ty_task *task, ty_loop_in_parts *loop)
                                .rank = 2,     .tile_rows = (int)TY_MIN(shape->size[0], 2), .tile_columns = 1};
     ty_plan_key key;
     ty_describe_tiling(&loop->tiling, shape->program, &key);
-    loop->plan = ty_plan_for(&key);
-    return loop->plan && loop->plan->workspace_bytes <= STACK_WORKSPACE_BYTES;
+    for (int i = 0; i < 2; i++) {
+        key.rows = i == 0 ? TY_SHORT_ROWS : shape->size[1] % TY_STRIP ? TY_RAGGED_ROWS : TY_WHOLE_ROWS;
+        loop->plans[i] = ty_plan_for(&key);
+        if (!loop->plans[i] || loop->plans[i]->workspace_bytes > STACK_WORKSPACE_BYTES)
+            return false;
+    }
+    return true;
 }
 
 void ty_run_loop_part(const ty_loop_in_parts *loop, int64_t row, int64_t rows, int64_t column,
@@ -363,11 +368,15 @@ void ty_run_loop_part(const ty_loop_in_parts *loop, int64_t row, int64_t rows, i
     ty_tiling tiling = loop->tiling;
     tiling.size = end;
     tiling.tile_columns = (int)TY_MIN(columns, TY_TILE);
-    /* A long run is used where it lies, which several that are apart cannot be. */
-    bool is_apart = columns < loop->tiling.size[1] && columns >= TY_TILE / 8 && columns % TY_STRIP == 0;
+    int64_t in_last_tile = (columns - 1) % TY_TILE + 1;
+    bool is_whole = columns % TY_STRIP == 0;
+    const ty_tile_plan *plan =
+        loop->plans[loop->plans[1]->key.rows == TY_WHOLE_ROWS ? is_whole : in_last_tile >= TY_STRIP];
+    /* Steps outside chains use a long run where it lies, but not several that are apart. */
+    bool is_apart = plan->copied && columns < loop->tiling.size[1] && columns >= TY_TILE / 8 && is_whole;
     tiling.tile_rows = is_apart ? 1 : TY_TILE / tiling.tile_columns;
     ty_tile_cursor own,
-        *cursor = start(&(job){.plan = loop->plan, .workspaces = workspace, .cursors = &own}, &tiling, 0);
+        *cursor = start(&(job){.plan = plan, .workspaces = workspace, .cursors = &own}, &tiling, 0);
     for (cursor->at[1] = column; cursor->at[1] < end[1]; cursor->at[1] += tiling.tile_columns)
         for (cursor->at[0] = row; cursor->at[0] < end[0]; cursor->at[0] += tiling.tile_rows) {
             int changed = measure(cursor);

@@ -399,7 +399,8 @@ static void allow_gaps(const planner *p)
         for (int reader = s + 1; step->has_gaps && reader < p->step_count; reader++)
             step->has_gaps = !reads(&steps[reader], s) || takes_gaps(p, &steps[reader]);
         int operand = step->instruction->index;
-        if (step->kind == TY_STEP_LOAD_AT || (step->kind == TY_STEP_LOAD && !step->has_gaps))
+        if (step->kind == TY_STEP_LOAD_AT ||
+            (step->kind == TY_STEP_LOAD && step->shape == p->key->shape && !step->has_gaps))
             p->plan->copied |= UINT64_C(1) << operand;
         const ty_tile_step *source = &steps[step->a];
         if (ty_is_write(step->instruction->opcode) &&

@@ -36,7 +36,7 @@ typedef struct {
 /* A loop of rank 2, with no reductions or checks, that other kernels run on parts of its positions. */
 typedef struct {
     ty_tiling tiling;
-    const ty_tile_plan *plan;
+    const ty_tile_plan *plans[2]; /* for short rows, and for long ones */
 } ty_loop_in_parts;
 
 /* False if it needs too much room, or on failure. The task must outlast `loop`. */

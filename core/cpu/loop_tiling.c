@@ -5,10 +5,10 @@
 #include <math.h>
 
 #define SMALL_TILE (TY_TILE / 8)
-#define LONG_ROW (3 * TY_STRIP) /* from here on, an overlapping last strip wastes little */
-#define TRANSPOSING_SIDE 64     /* the columns of a tile */
-#define LARGEST_SCALE 3         /* that of TY_LARGEST_TILE */
-#define TILE_BYTES (16 << 10)   /* that the arrays of an enlarged tile may take */
+#define LONG_ROW 24           /* from here on, an overlapping last strip wastes little */
+#define TRANSPOSING_SIDE 64   /* the columns of a tile */
+#define LARGEST_SCALE 3       /* that of TY_LARGEST_TILE */
+#define TILE_BYTES (16 << 10) /* that the arrays of an enlarged tile may take */
 
 /* The dimension that is innermost in an operand where the loop's own is not, or -1. */
 static int transposed_dim(const ty_task *task)
@@ -41,7 +41,9 @@ static int longer_row_dim(const ty_tiling *tiling, const ty_program *program)
     int64_t columns = tiling->size[tiling->rank - 1];
     if (tiling->only_copies && columns <= 4 && tiling->size[best] >= TY_STRIP) /* vectors interleave those */
         return best;
-    for (int d = tiling->rank - 2; d >= 0 && tiling->size[best] * columns <= SMALL_TILE; d--)
+    int64_t small =
+        columns >= LONG_ROW && !tiling->reduced ? TY_TILE / 2 : SMALL_TILE; /* long rows need no copy */
+    for (int d = tiling->rank - 2; d >= 0 && tiling->size[best] * columns <= small; d--)
         if (tiling->size[d] >= 4 * tiling->size[best] && separates_puts(tiling, program, d))
             best = d;
     return best;
@@ -64,10 +66,10 @@ static void cut_into_tiles(const ty_task *task, ty_tiling *tiling, int scale)
     if (tiling->reduced && !ty_is_reduced(tiling, last)) {
         while (!ty_is_reduced(tiling, tiling->row_dim))
             tiling->row_dim--;
-        /* Narrower tiles keep a short reduction within one. */
+        /* Tiles are as wide as keeps a short reduction within one. */
         int64_t depth = tiling->size[tiling->row_dim];
         bool is_whole = depth > 0 && depth < TY_SHORT_ROW && (program->stages > 1 || !has_dense_rows(task));
-        for (widest = TY_TILE; is_whole && widest * depth > capacity;)
+        while (depth > capacity / widest && (is_whole || widest > TY_TILE))
             widest /= 2;
     } else if (!tiling->reduced && last > 0 && !program->indirect_outputs) {
         int across = transposed_dim(task);

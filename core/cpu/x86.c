@@ -107,7 +107,7 @@ static void emit(assembler *a, int instruction, int reg, int second, operand x)
     bool is_fused = instruction >= TY_X86_MUL_ADD && instruction <= TY_X86_SUB_MUL + 0x10;
     int w = a->is_double && (a->is_wide || is_fused);
     instruction += a->is_double && (instruction == TY_X86_BROADCAST || instruction == TY_X86_ROUND ||
-                                    instruction == BLEND_BY_VECTOR);
+                                    instruction == BLEND_BY_VECTOR || instruction == SHIFT);
     int prefix = a->is_double ? 1 : instruction >> 10 & 3, map = instruction >> 8 & 3,
         base = TY_MAX(x.base, 0);
     int extensions =

@@ -1,6 +1,7 @@
 /* A loop for each arithmetic instruction and type, but for those of common_floats.c and narrow_integers.c. */
 #include "backend/draws.h"
 #include "backend/special.h"
+#include "cpu/simd/double_math.h"
 #include "cpu/simd/strips.h"
 #include "cpu/simd/vector_math.h"
 
@@ -140,70 +141,14 @@ static double scaled_erfc(double x)
 }
 
 #ifdef TY_FULL_VECTORS
-/* For a normal result. SLEEF's takes a call for each vector. The series is exact to a twentieth of the last
- * digit. */
-TY_INLINE double inline_exp(double x)
-{
-    static const double series[] = {1.0 / 6227020800, 1.0 / 479001600, 1.0 / 39916800, 1.0 / 3628800,
-                                    1.0 / 362880,     1.0 / 40320,     1.0 / 5040,     1.0 / 720,
-                                    1.0 / 120,        1.0 / 24,        1.0 / 6,        0.5};
-    double shifted = fma(x, M_LOG2E, 0x1.8p52), whole = shifted - 0x1.8p52, sum = series[0], scale;
-    double r = fma(whole, -0x1.abc9e3b39803fp-56, fma(whole, -0x1.62e42fefa39efp-1, x));
-    TY_UNROLL
-    for (int k = 1; k < TY_COUNT(series); k++)
-        sum = fma(sum, r, series[k]);
-    uint64_t bits;
-    memcpy(&bits, &shifted, sizeof bits);
-    bits = (bits + 1023) << 52;
-    memcpy(&scale, &bits, sizeof bits);
-    return (1 + fma(sum, r * r, r)) * scale;
-}
-
-PLAIN(exp_quickly, f64, inline_exp(a))
-CALL64(exp_in_general, exp, u10, a)
-EITHER(exp, f64, fabs(a) < 708)
+PLAIN(exp, f64, ty_exp64(a))
+PLAIN(erf, f64, ty_erf64(a))
+MOSTLY_PLAIN(erfc, f64, a < TY_ERFC64_LIMIT, ty_erfc64(a), erfc(a))
 #else
 LIBRARY64(exp, u10, a)
+LIBRARY64(erf, u10, a)
+LIBRARY64(erfc, u15, a)
 #endif
-
-/* These three have no branches, and twice the digits that float32 needs, since their terms cancel. */
-TY_INLINE double positive_log(double x)
-{
-    uint64_t bits, rounder = 0x4330000000000000; /* 2^52, whose low bits count in ones */
-    memcpy(&bits, &x, sizeof bits);
-    uint64_t exponent =
-        (bits + 0x00095f619980c433) >> 52; /* leaves a fraction between the roots of 1/2 and 2 */
-    bits -= (exponent - 1023) << 52, rounder |= exponent;
-    double fraction, power;
-    memcpy(&fraction, &bits, sizeof bits), memcpy(&power, &rounder, sizeof bits);
-    double s = (fraction - 1) / (fraction + 1), r = s * s, series = 0;
-    TY_UNROLL
-    for (int k = 17; k > 0; k -= 2)
-        series = series * r + 2.0 / k;
-    return (power - (0x1p52 + 1023)) * M_LN2 + s * series;
-}
-
-/* Stirling's series at x + 10, and the ten factors between. */
-TY_INLINE double positive_lgamma(double x)
-{
-    double w = x + 10, v = 1 / w, r = v * v, factors = x;
-    TY_UNROLL
-    for (int k = 1; k < 10; k++)
-        factors *= x + k;
-    double series = v * (1.0 / 12 - r * (1.0 / 360 - r * (1.0 / 1260 - r * (1.0 / 1680 - r * (1.0 / 1188)))));
-    double y = (w - 0.5) * positive_log(w) - w + 0.9189385332046728 + series - positive_log(factors);
-    return ((x == 1) | (x == 2)) ? 0 : y;
-}
-
-TY_INLINE double positive_digamma(double x)
-{
-    double w = x + 10, v = 1 / w, r = v * v, steps = 1, factors = x;
-    TY_UNROLL
-    for (int k = 1; k < 10; k++)
-        steps = steps * (x + k) + factors, factors *= x + k;
-    double series = r * (1.0 / 12 - r * (1.0 / 120 - r * (1.0 / 252 - r * (1.0 / 240 - r * (1.0 / 132)))));
-    return positive_log(w) - 0.5 * v - series - steps / factors;
-}
 
 // clang-format off
 WRAPPING(add, +) WRAPPING(sub, -) WRAPPING(mul, *)
@@ -240,7 +185,6 @@ VECTOR(erf, f32, ty_erf(a)) VECTOR(erfc, f32, ty_erfc(a)) VECTOR(erfcx, f32, ty_
 #else
 LIBRARY32(erf, u10, a) LIBRARY32(erfc, u15, a) SCALAR(erfcx, f32, scaled_erfc(a))
 #endif
-LIBRARY64(erf, u10, a) LIBRARY64(erfc, u15, a)
 SCALAR(erfcx, f64, scaled_erfc(a)) SCALAR(lgamma, f64, ty_log_gamma(a))
 SERIES(i0e, ty_scaled_bessel, a, 0) SERIES(i1e, ty_scaled_bessel, a, 1)
 SERIES(zeta, ty_zeta, a, b) SCALAR(polygamma, f64, ty_polygamma(a, b, TY_DOUBLE_TOLERANCE))
@@ -250,8 +194,8 @@ SERIES(igamma_by_shape, ty_incomplete_gamma, a, b, TY_GAMMA_LOWER_BY_SHAPE) SCAL
 DRAW(log_gamma_draw, a, b) DRAW(poisson_draw, a, b) DRAW(binomial_draw, a, b, c)
 
 #define IS_MODERATE ((a >= 0x1p-100F) & (a < 0x1p30F))
-MOSTLY_PLAIN(lgamma, f32, IS_MODERATE, positive_lgamma(a), ty_log_gamma(a))
-MOSTLY_PLAIN(polygamma, f32, IS_MODERATE & (b == 0), positive_digamma(a), ty_polygamma(a, b, TY_FLOAT_TOLERANCE))
+MOSTLY_PLAIN(lgamma, f32, IS_MODERATE, ty_positive_lgamma(a), ty_log_gamma(a))
+MOSTLY_PLAIN(polygamma, f32, IS_MODERATE & (b == 0), ty_positive_digamma(a), ty_polygamma(a, b, TY_FLOAT_TOLERANCE))
 
 /* Squares, cubes and those of 2 are the commonest powers, and many times cheaper than the rest. */
 #define POWER(T) \

@@ -6,37 +6,44 @@
 #define EACH_COLUMN(name, T, Total, combine) \
     static void name##_each_column(void *totals, const void *x, int64_t stride, int rows, int columns) \
     { \
-        for (int i = 0; i < rows; i++) { \
-            const T *row = (const T *)x + i * stride; \
-            Total *total = totals; \
+        Total *total = totals; \
+        const T *row = x; \
+        for (; rows >= 4; rows -= 4, row += 4 * stride) \
             TY_INDEPENDENT for (int j = 0; j < columns; j++) \
             { \
-                total[j] = combine(total[j], (Total)row[j]); \
+                Total run = total[j]; \
+                TY_UNROLL for (int i = 0; i < 4; i++) run = combine(run, (Total)row[i * stride + j]); \
+                total[j] = run; \
             } \
-        } \
+        for (; rows > 0; rows--, row += stride) \
+            TY_INDEPENDENT for (int j = 0; j < columns; j++) total[j] = combine(total[j], (Total)row[j]); \
     }
 
-/* Rows are folded in LANES independent parts, to hide the latency of `combine`. */
-#define LANES 32
-#define REDUCERS(name, T, Total, combine) \
+/* Rows are folded in independent parts, to hide the latency of `combine`: many, and then few. */
+enum { MANY = 32, FEW = 8 };
+#define FOLD_BLOCKS(Total, width, combine) \
+    for (; at + (width) <= columns; at += (width)) \
+    TY_INDEPENDENT for (int j = 0; j < (width); j++) part[j] = combine(part[j], (Total)row[at + j])
+#define HALVE(from, to, combine) \
+    TY_UNROLL for (int half = (from) / 2; half >= (to); half /= 2) \
+        TY_INDEPENDENT for (int j = 0; j < half; j++) part[j] = combine(part[j], part[j + half])
+#define REDUCERS(name, T, Total, identity, combine) \
     static void name##_each_row(void *totals, const void *x, int64_t stride, int rows, int columns) \
     { \
         for (int i = 0; i < rows; i++) { \
             const T *row = (const T *)x + i * stride; \
-            Total run = ((Total *)totals)[i], lanes[LANES]; \
-            int done = columns / LANES * LANES; \
-            if (done) { \
-                TY_INDEPENDENT for (int j = 0; j < LANES; j++) lanes[j] = row[j]; \
-                for (int at = LANES; at < done; at += LANES) \
-                    TY_INDEPENDENT for (int j = 0; j < LANES; j++) lanes[j] = \
-                        combine(lanes[j], (Total)row[at + j]); \
-                TY_UNROLL for (int half = LANES / 2; half > 0; half /= 2) \
-                    TY_INDEPENDENT for (int j = 0; j < half; j++) lanes[j] = \
-                        combine(lanes[j], lanes[j + half]); \
-                run = combine(run, lanes[0]); \
+            Total run = ((Total *)totals)[i], part[MANY]; \
+            int at = 0; \
+            if (columns >= 2 * FEW) { \
+                TY_INDEPENDENT for (int j = 0; j < MANY; j++) part[j] = identity; \
+                FOLD_BLOCKS(Total, MANY, combine); \
+                HALVE(MANY, FEW, combine); \
+                FOLD_BLOCKS(Total, FEW, combine); \
+                HALVE(FEW, 1, combine); \
+                run = combine(run, part[0]); \
             } \
-            for (int j = done; j < columns; j++) \
-                run = combine(run, (Total)row[j]); \
+            for (; at < columns; at++) \
+                run = combine(run, (Total)row[at]); \
             ((Total *)totals)[i] = run; \
         } \
     } \
@@ -67,18 +74,18 @@
 #define LARGER(a, b) (((isnan(a) != 0) | ((a) > (b))) ? (a) : (b))
 #define SMALLER(a, b) (((isnan(a) != 0) | ((a) < (b))) ? (a) : (b))
 
-REDUCERS(sum_f32, float, double, SUM)
-REDUCERS(product_f32, float, double, PRODUCT)
-REDUCERS(max_f32, float, float, LARGER)
-REDUCERS(min_f32, float, float, SMALLER)
-REDUCERS(sum_f64, double, double, SUM)
-REDUCERS(product_f64, double, double, PRODUCT)
-REDUCERS(max_f64, double, double, LARGER)
-REDUCERS(min_f64, double, double, SMALLER)
+REDUCERS(sum_f32, float, double, 0, SUM)
+REDUCERS(product_f32, float, double, 1, PRODUCT)
+REDUCERS(max_f32, float, float, -INFINITY, LARGER)
+REDUCERS(min_f32, float, float, INFINITY, SMALLER)
+REDUCERS(sum_f64, double, double, 0, SUM)
+REDUCERS(product_f64, double, double, 1, PRODUCT)
+REDUCERS(max_f64, double, double, -INFINITY, LARGER)
+REDUCERS(min_f64, double, double, INFINITY, SMALLER)
 INTEGER_REDUCERS(sum_i64, uint64_t, uint64_t, uint64_t, 0, SUM)
-REDUCERS(product_i64, uint64_t, uint64_t, PRODUCT)
-REDUCERS(max_i64, int64_t, int64_t, TY_MAX)
-REDUCERS(min_i64, int64_t, int64_t, TY_MIN)
+REDUCERS(product_i64, uint64_t, uint64_t, 1, PRODUCT)
+REDUCERS(max_i64, int64_t, int64_t, INT64_MIN, TY_MAX)
+REDUCERS(min_i64, int64_t, int64_t, INT64_MAX, TY_MIN)
 // NOLINTBEGIN(bugprone-signed-char-misuse)
 NARROW_REDUCERS(u8, uint8_t, int32_t)
 NARROW_REDUCERS(i8, int8_t, int32_t)

@@ -1,5 +1,4 @@
 /* Reductions other than sums and means. */
-#include "backend/host.h"
 #include "ops/geometry.h"
 
 #include <math.h>
@@ -48,32 +47,10 @@ static ty_status require_elements(reduction r)
 
 #define SHARED_AMONG_TIES "tie = x == y || x != x; d_x = where(tie, g / sum(tie), 0)"
 
-/* The one reduced dimension, if it has so few long slices that comparing them beats a reduction; else -1. */
-static int dim_of_few_slices(reduction r)
-{
-    int dim = __builtin_popcount(r.dims) == 1 ? __builtin_ctz(r.dims) : -1;
-    bool suits = dim >= 0 && r.x->dtype == TY_FLOAT32 && ty_numel(r.x) >= 1 << 14 && r.x->size[dim] <= 4 &&
-                 r.x->stride[dim] >= 256 && ty_is_eager_on_host(r.x) && !ty_needs_grad(r.x);
-    return suits ? dim : -1;
-}
-
-static ty_tensor *extreme_of_slices(reduction r, int dim, bool largest)
-{
-    static ty_formula formulas[] = {{"amin", "a b c d", "y", "y = min(min(a, b), min(c, d))"},
-                                    {"amax", "a b c d", "y", "y = max(max(a, b), max(c, d))"}};
-    ty_value slices[4];
-    for (int i = 0; i < TY_COUNT(slices); i++)
-        slices[i] = i < r.x->size[dim] ? TY_VALUE(TY_OP("narrow", r.x, dim, i, 1)) : slices[0];
-    return finish(r, ty_evaluate(&formulas[largest], &(ty_evaluation){slices, 4, r.x->dtype}, NULL));
-}
-
 static ty_tensor *extreme(reduction r, bool largest)
 {
     static ty_formula formulas[] = {REDUCTION("amin", "y = amin(x)", SHARED_AMONG_TIES),
                                     REDUCTION("amax", "y = amax(x)", SHARED_AMONG_TIES)};
-    int dim = dim_of_few_slices(r);
-    if (dim >= 0)
-        return extreme_of_slices(r, dim, largest);
     return require_elements(r) ? ty_placeholder() : reduce(&formulas[largest], r, 0, r.x->dtype);
 }
 

@@ -55,6 +55,21 @@ for name, exact in pairs({
   support.agree(mapped(of_first, special, special), ty[name](special), name .. " of special values")
 end
 
+-- Those of float64, alone and in a chain, down to where results vanish.
+local wide_sweep =
+  ty.cat({ sweep:double(), ty.linspace(-750, 712, 5000, { dtype = "float64" }), special:double() })
+for name, exact in pairs({ erf = ffi.C.erf, erfc = ffi.C.erfc, exp = math.exp }) do
+  local wanted = mapped(function(a)
+    return exact(a)
+  end, wide_sweep, wide_sweep)
+  local chained = ty.compile(function(x)
+    return ty[name](x * 2) * 1
+  end)
+  for _, got in ipairs({ ty[name](wide_sweep), chained(wide_sweep / 2) }) do
+    assert(ty.allclose(got, wanted, { rtol = 2e-15, atol = 1e-322, equal_nan = true }), name .. " in float64")
+  end
+end
+
 -- Rows, columns and both: within one tile, across many, and shared among threads.
 for _, shape in ipairs({ { 7, 3 }, { 300, 65 }, { 2, 40003 }, { 9001, 32 }, { 500, 2100 } }) do
   local rows, columns = unpack(shape)

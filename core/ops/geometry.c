@@ -93,6 +93,15 @@ ty_tensor *ty_move_dim(ty_tensor *x, int from, int to)
     return from == to ? x : TY_OP("movedim", x, from, to);
 }
 
+ty_tensor *ty_first_along(const ty_tensor *x, ty_dims dims)
+{
+    ty_view first = x->view;
+    for (int d = 0; d < first.rank; d++)
+        if (dims >> d & 1)
+            first.size[d] = 1;
+    return ty_from_view(&first);
+}
+
 bool ty_prefers_channels_last(const ty_tensor *x)
 {
     return x->rank >= 4 && ty_is_channels_last(&x->view) && !ty_is_contiguous(&x->view);

@@ -25,6 +25,8 @@ ty_tensor *ty_at_least_vector(ty_tensor *x);
 /* x as [everything before `dim`, dim, everything after]. */
 ty_tensor *ty_around_dim(ty_tensor *x, int dim);
 ty_tensor *ty_move_dim(ty_tensor *x, int from, int to);
+/* x's first element along each of `dims`, from which a formula reaches the others. Outside the tape. */
+ty_tensor *ty_first_along(const ty_tensor *x, ty_dims dims);
 /* Whether x's dimension 1 is innermost although its shape does not make it so. */
 bool ty_prefers_channels_last(const ty_tensor *x);
 /* x followed by `count` slices of zeros along `dim`. */

@@ -5,13 +5,6 @@
 enum { INPUT, WEIGHT, OFFSETS, MAX_NORM, NORM_TYPE, MODE, FACTORS, LAST_OFFSET, PADDING };
 enum { SUM, MEAN, MAX };
 
-static ty_tensor *first_row(const ty_tensor *matrix)
-{
-    ty_view row = matrix->view;
-    row.size[0] = 1;
-    return ty_from_view(&row);
-}
-
 /* The rows that are read are never stored. With the two lists swapped, this is its own gradient. */
 static ty_tensor *add_rows(const ty_value *arg)
 {
@@ -27,11 +20,11 @@ static ty_tensor *add_rows(const ty_value *arg)
     ty_tensor *y = ty_full(table->device, ty_math_dtype(table->dtype), size, 2, TY_VALUE(0));
     if (count > 0 && (table->size[0] == 0 || size[0] == 0))
         return ty_refuse(TY_ERR_INDEX, "weight %s has no rows to look up", ty_describe(table).text);
-    ty_evaluation evaluation = {TY_INPUTS(first_row(table),
+    ty_evaluation evaluation = {TY_INPUTS(ty_first_along(table, 1U << 0),
                                           factors ? TY_VALUE(TY_RESHAPE(factors, count, 1)) : TY_VALUE(1),
                                           TY_RESHAPE(from, count, 1), table->size[0], table->stride[0],
                                           TY_RESHAPE(to, count, 1), size[0], size[1], ty_origin()),
-                                y->dtype, .into = {first_row(y)}};
+                                y->dtype, .into = {ty_first_along(y, 1U << 0)}};
     ty_evaluate(&formula, &evaluation, NULL);
     return y;
 }

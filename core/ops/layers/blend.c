@@ -1,5 +1,7 @@
 #include "ops/layers/blend.h"
 
+#include "ops/geometry.h"
+
 #include <string.h>
 
 /* Part of a table, in a loop of `rank` dimensions: its positions lie along `dim`, its taps along `tap_dim`.
@@ -54,9 +56,7 @@ static bool try_written_out(const ty_tensor *x, int dim, ty_blend_table t, ty_te
     int taps = (int)TY_MIN(t.source->size[1], 5);
     if (taps != 2 && taps != 4)
         return false;
-    ty_view first = x->view;
-    first.size[dim] = 1;
-    ty_value inputs[10] = {TY_VALUE(ty_from_view(&first)), TY_VALUE(x->stride[dim])};
+    ty_value inputs[10] = {TY_VALUE(ty_first_along(x, 1U << dim)), TY_VALUE(x->stride[dim])};
     for (int i = 0; i < 2 * taps; i++)
         inputs[2 + i] =
             TY_VALUE(along(TY_OP("narrow", i % 2 ? t.weight : t.source, 1, i / 2, 1), dim, -1, x->rank));

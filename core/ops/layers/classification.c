@@ -3,6 +3,7 @@
 
 #include "backend/host.h"
 #include "dispatch/private.h"
+#include "ops/geometry.h"
 
 #include <string.h>
 
@@ -262,13 +263,11 @@ static ty_tensor *pick_losses(const ty_value *arg)
 {
     static ty_formula formula = {"nll_loss", "x " LABEL_INPUTS "#stride share", "loss",
                                  READ_LABEL "loss = where(skipped, 0, -at(x, chosen * stride) * share)"};
-    ty_view first = arg[0].tensor->view;
-    int dim = class_dim(arg[0].tensor);
-    int64_t classes = first.size[dim];
-    first.size[dim] = 1;
-    ty_evaluation evaluation = {
-        TY_INPUTS(ty_from_view(&first), arg[1], arg[2], classes, ty_origin(), first.stride[dim], arg[3]),
-        ty_math_dtype(first.dtype)};
+    const ty_tensor *x = arg[0].tensor;
+    int dim = class_dim(x);
+    ty_evaluation evaluation = {TY_INPUTS(ty_first_along(x, 1U << dim), arg[1], arg[2], x->size[dim],
+                                          ty_origin(), x->stride[dim], arg[3]),
+                                ty_math_dtype(x->dtype)};
     return ty_evaluate(&formula, &evaluation, NULL);
 }
 
@@ -284,7 +283,7 @@ static ty_tensor *put_gradients(const ty_value *arg, ty_tensor *g)
         return d;
     ty_evaluation evaluation = {
         TY_INPUTS(g, arg[1], arg[2], x->size[dim], ty_origin(), d->stride[dim], arg[3]), x->dtype,
-        .into = {TY_OP("narrow", d, dim, 0, 1)}};
+        .into = {ty_first_along(d, 1U << dim)}};
     ty_evaluate(&formula, &evaluation, NULL);
     return d;
 }

@@ -6,14 +6,6 @@
 
 enum { SCORES, TARGETS, FRAMES, LENGTHS, BLANK, REDUCTION, ZERO_INFINITY };
 
-/* x's first element along `dim`, from which a formula reads the others. */
-static ty_tensor *front(const ty_tensor *x, int dim)
-{
-    ty_view view = x->view;
-    view.size[dim] = 1;
-    return ty_from_view(&view);
-}
-
 /* Each state's class, counted from 0: [batch, 2 * width + 1]. */
 static ty_tensor *state_classes(ty_tensor *targets, ty_tensor *lengths, int64_t width, int64_t classes,
                                 int64_t blank)
@@ -30,8 +22,8 @@ static ty_tensor *state_classes(ty_tensor *targets, ty_tensor *lengths, int64_t 
         return ty_full(lengths->device, TY_INT64, size, 2, TY_VALUE(blank));
     ty_tensor *length = TY_OP("unsqueeze", lengths, 1), *end = last ? length : TY_OP("cumsum", length, 0);
     ty_evaluation evaluation = {
-        TY_INPUTS(front(targets, last), targets->stride[last], targets->size[last], end, length,
-                  ty_positions_along(0, size[1], 1, 2), classes, blank, ty_origin(),
+        TY_INPUTS(ty_first_along(targets, 1U << last), targets->stride[last], targets->size[last], end,
+                  length, ty_positions_along(0, size[1], 1, 2), classes, blank, ty_origin(),
                   ty_assertion("a target is the blank, which by default is the first class")),
         TY_INT64, .into = {ty_empty(lengths->device, TY_INT64, size, 2)}};
     return ty_evaluate(&formula, &evaluation, NULL);
@@ -120,9 +112,9 @@ static void ctc_paths_backward(const ty_backward *b)
     b->d[0] = ty_evaluate(&probabilities, &dense, NULL);
     if (ty_failure())
         return;
-    ty_evaluation sparse = {TY_INPUTS(front(x, 2), g, loss, TY_OP("select", lattices, 0, 0),
+    ty_evaluation sparse = {TY_INPUTS(ty_first_along(x, 1U << 2), g, loss, TY_OP("select", lattices, 0, 0),
                                       TY_OP("select", lattices, 0, 1), b->result[2], x->stride[2]),
-                            loss->dtype, .into = {front(b->d[0], 2)}};
+                            loss->dtype, .into = {ty_first_along(b->d[0], 1U << 2)}};
     ty_evaluate(&shares, &sparse, NULL);
 }
 

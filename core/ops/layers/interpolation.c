@@ -115,14 +115,6 @@ static table transposed_table(const axis *a)
 
 /* ---- The primitive ---- */
 
-/* x without `dim`, from which a formula reads along it. */
-static ty_tensor *first_along(const ty_tensor *x, int dim)
-{
-    ty_view first = x->view;
-    first.size[dim] = 1;
-    return ty_from_view(&first);
-}
-
 static ty_tensor *empty_result(const ty_tensor *x, int dim, const axis *a)
 {
     return ty_empty_ordered(x->device, x->dtype, ty_resized(x, dim, a->outputs).size, x->rank, x->stride);
@@ -132,7 +124,7 @@ static ty_tensor *empty_result(const ty_tensor *x, int dim, const axis *a)
 
 static ty_tensor *evaluate_along(ty_formula *formula, ty_tensor *x, int dim, const axis *a)
 {
-    ty_evaluation evaluation = {TY_INPUTS(first_along(x, dim),
+    ty_evaluation evaluation = {TY_INPUTS(ty_first_along(x, 1U << dim),
                                           ty_positions_along(0, a->outputs, dim, x->rank), shift_of(a),
                                           a->scale, a->inputs - 1, x->stride[dim]),
                                 x->dtype, .into = {empty_result(x, dim, a)}};
@@ -148,7 +140,7 @@ static ty_tensor *copy_nearest(ty_tensor *x, int dim, const axis *a)
     if (ty_math_dtype(x->dtype) == TY_FLOAT32)
         return evaluate_along(&direct, x, dim, a);
     ty_tensor *sources = ty_vector_along(TY_OP("select", forward_table(a).source, 1, 0), dim, x->rank);
-    ty_evaluation evaluation = {TY_INPUTS(first_along(x, dim), sources, x->stride[dim]), x->dtype,
+    ty_evaluation evaluation = {TY_INPUTS(ty_first_along(x, 1U << dim), sources, x->stride[dim]), x->dtype,
                                 .into = {empty_result(x, dim, a)}};
     return ty_evaluate(&listed, &evaluation, NULL);
 }

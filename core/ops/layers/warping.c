@@ -111,10 +111,8 @@ static ty_tensor *sample_bilinearly(const ty_value *arg, ty_dtype math)
         PLACE(u) PLACE(v) "y = " CORNER(0, 0, "(1 - vt) * (1 - ut)") " + " CORNER(
             0, 1, "(1 - vt) * ut") " + " CORNER(1, 0, "vt * (1 - ut)") " + " CORNER(1, 1, "vt * ut")};
     ty_tensor *x = arg[INPUT].tensor, *grid = TY_OP("unsqueeze", arg[GRID], 1);
-    ty_view corner = x->view;
-    corner.size[2] = corner.size[3] = 1;
     ty_shape shape = ty_spliced(ty_shape_of(x), 2, 2, arg[GRID].tensor->size + 1, 2);
-    ty_evaluation evaluation = {TY_INPUTS(ty_from_view(&corner), TY_OP("select", grid, -1, 0),
+    ty_evaluation evaluation = {TY_INPUTS(ty_first_along(x, 1U << 2 | 1U << 3), TY_OP("select", grid, -1, 0),
                                           TY_OP("select", grid, -1, 1), x->size[3], x->size[2],
                                           arg[ALIGN_CORNERS].integer, arg[PADDING].integer == BORDER,
                                           x->stride[2], x->stride[3]),

@@ -1,5 +1,5 @@
 /* Running sums, products and extremes. */
-#include "backend/samples.h"
+#include "backend/host.h"
 #include "ops/geometry.h"
 
 /* Outside the tape. NULL if `positions` is given, and the backend cannot fill it in. */
@@ -73,8 +73,7 @@ static void cumprod_backward(const ty_backward *b)
     ty_value dim = b->arg[1];
     ty_dtype dtype = ty_math_dtype(b->grad[0]->dtype);
     ty_tensor *x = ty_cast(b->arg[0].tensor, dtype), *zero = TY_OP("eq", x, 0), *sums[TY_MAX_FORMULA_OUTPUTS];
-    bool may_look = ty_is_cpu(x->device) && !ty_this_thread()->recorder && !ty_is_sample(x);
-    if (may_look && !ty_item(TY_OP("any", zero)).integer) {
+    if (ty_is_eager_on_host(x) && !ty_item(TY_OP("any", zero)).integer) {
         b->d[0] = TY_OP("div", sums_from_the_end(TY_OP("mul", b->grad[0], TY_OP("cumprod", x, dim)), dim), x);
         return;
     }

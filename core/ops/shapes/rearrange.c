@@ -32,19 +32,19 @@ static ty_tensor *flip(const ty_value *arg)
                                  .outputs = "y",
                                  .body = "y = at(corner, last - forward)"};
     ty_tensor *x = arg[0].tensor, *result = ty_empty_like(x, x->dtype);
-    ty_view corner = x->view;
+    ty_dims dims = 0;
     int64_t size[TY_MAX_RANK], last = 0;
     for (int d = 0; d < x->rank; d++)
         size[d] = 1;
     for (int i = 0; i < arg[1].count && ty_numel(x) > 0 && x->rank > 0; i++) {
         int64_t d = arg[1].integers[i];
         size[d] = x->size[d];
-        corner.size[d] = 1;
+        dims |= 1U << d;
         last += (x->size[d] - 1) * x->stride[d];
     }
     return ty_evaluate(
         &formula,
-        &(ty_evaluation){TY_INPUTS(ty_from_view(&corner), ty_positions(0, size, x->stride, x->rank), last),
+        &(ty_evaluation){TY_INPUTS(ty_first_along(x, dims), ty_positions(0, size, x->stride, x->rank), last),
                          .dtype = x->dtype, .into = {result}},
         NULL);
 }
@@ -95,18 +95,15 @@ static ty_tensor *roll_plane(const ty_value *arg)
                                  .body = "y = at(corner, i - i_shift + where(i < i_shift, i_span, 0) +"
                                          "               j - j_shift + where(j < j_shift, j_span, 0))"};
     ty_tensor *x = arg[0].tensor;
-    ty_view corner = x->view;
-    ty_value inputs[7];
+    ty_value inputs[7] = {TY_VALUE(ty_first_along(x, 1U << arg[2].integers[0] | 1U << arg[2].integers[1]))};
     for (int i = 0; i < 2; i++) {
         int64_t d = arg[2].integers[i], size[TY_MAX_RANK], length = x->size[d];
         for (int other = 0; other < x->rank; other++)
             size[other] = other == d ? length : 1;
-        corner.size[d] = 1;
         inputs[3 * i + 1] = ty_tensor_value(ty_positions(0, size, x->stride, x->rank));
         inputs[3 * i + 2] = ty_integer_value((arg[1].integers[i] % length + length) % length * x->stride[d]);
         inputs[3 * i + 3] = ty_integer_value(length * x->stride[d]);
     }
-    inputs[0] = ty_tensor_value(ty_from_view(&corner));
     return ty_evaluate(&formula,
                        &(ty_evaluation){inputs, 7, x->dtype, .into = {ty_empty_as(x, ty_shape_of(x))}}, NULL);
 }

@@ -6,26 +6,30 @@
 
 #define WIDTH 256 /* neighbouring scans that advance together */
 
-typedef void band_scan(void *to, const void *from, int64_t length, int64_t inner, int width);
+typedef void band_scan(void *to, const void *from, int64_t lines, int64_t length, int64_t inner, int width);
 
 // NOLINTBEGIN(bugprone-macro-parentheses): T and Total are types
 /* `combined` joins the total a and the next element b. */
 #define SCAN(name, T, Total, combined) \
-    static void name##_##T(void *to, const void *from, int64_t length, int64_t inner, int width) \
+    static void name##_##T(void *to, const void *from, int64_t lines, int64_t length, int64_t inner, \
+                           int width) \
     { \
         Total totals[WIDTH]; \
-        Total total = (Total)(*(T *)to = *(const T *)from); /* alone, it stays in a register */ \
-        for (int64_t at = inner; width == 1 && at < length * inner; at += inner) { \
-            Total a = total, b = (Total)((const T *)from)[at]; \
-            ((T *)to)[at] = (T)(total = (combined)); \
-        } \
-        for (int j = 0; width > 1 && j < width; j++) \
-            totals[j] = (Total)(((T *)to)[j] = ((const T *)from)[j]); \
-        for (int64_t at = inner; width > 1 && at < length * inner; at += inner) \
-            for (int j = 0; j < width; j++) { \
-                Total a = totals[j], b = (Total)((const T *)from)[at + j]; \
-                ((T *)to)[at + j] = (T)(totals[j] = (combined)); \
+        const T *x = from; \
+        for (T *y = to; lines-- > 0; x += length * inner, y += length * inner) { \
+            Total total = (Total)(*y = *x); /* alone, it stays in a register */ \
+            for (int64_t at = inner; width == 1 && at < length * inner; at += inner) { \
+                Total a = total, b = (Total)x[at]; \
+                y[at] = (T)(total = (combined)); \
             } \
+            for (int j = 0; width > 1 && j < width; j++) \
+                totals[j] = (Total)(y[j] = x[j]); \
+            for (int64_t at = inner; width > 1 && at < length * inner; at += inner) \
+                for (int j = 0; j < width; j++) { \
+                    Total a = totals[j], b = (Total)x[at + j]; \
+                    y[at + j] = (T)(totals[j] = (combined)); \
+                } \
+        } \
     }
 // NOLINTEND(bugprone-macro-parentheses)
 
@@ -88,14 +92,16 @@ static void scan_bands(void *context, int64_t first, int64_t end, int worker)
     int slot = x->dtype == TY_INT64 ? 2 : x->dtype == TY_FLOAT64;
     char *from = ty_operand_data(x), *to = ty_operand_data(&task->operand[1]);
     int64_t *positions = task->output_count > 1 ? ty_operand_data(&task->operand[2]) : NULL;
-    for (int64_t band = first, line = first / bands, column = first % bands * WIDTH; band < end; band++) {
+    int64_t lines = bands == 1 && !positions ? end - first : 1; /* in one call */
+    for (int64_t band = first, line = first / bands, column = first % bands * WIDTH; band < end;
+         band += lines) {
         int64_t at = line * length * inner + column;
         int width = (int)TY_MIN(WIDTH, inner - column);
         if (positions)
             records[task->as.scan.kind == TY_SCAN_MIN][slot](to + at * size, positions + at, from + at * size,
                                                              length, inner, width, task->as.scan.origin);
         else
-            scans[task->as.scan.kind][slot](to + at * size, from + at * size, length, inner, width);
+            scans[task->as.scan.kind][slot](to + at * size, from + at * size, lines, length, inner, width);
         column += width;
         if (column == inner)
             column = 0, line++;

@@ -1,12 +1,14 @@
 /* SORT. Values become unsigned keys with the same order, so that one routine serves every dtype. */
 #include "cpu/kernels.h"
 #include "cpu/parallel.h"
+#include "cpu/ranks.h"
 #include "cpu/tile_kernels.h"
 
 #include <string.h>
 
 #define SIGN (UINT64_C(1) << 63)
-#define FEW 20 /* up to here, insertion beats buckets */
+#define FEW 20          /* up to here, insertion beats buckets */
+#define MOST_RANKED 256 /* with the widest vectors */
 #define MOST_BITS 11
 
 typedef struct {
@@ -45,6 +47,22 @@ static inline void insert(entry *list, int64_t count, int64_t room, entry added)
     list[at] = added;
 }
 
+/* Ranks the entries by the leading bits of their range, and then by their places. Insertion settles the rest.
+ */
+static void sort_by_ranks(entry *list, entry *spare, int count, uint64_t least, uint64_t most)
+{
+    int32_t keys[MOST_RANKED + TY_RANKED_TOGETHER], ranks[MOST_RANKED];
+    int shift = TY_MAX(0, 64 - __builtin_clzll(most - least) - 23);
+    for (int i = 0; i < count; i++)
+        keys[i] = (int32_t)((list[i].key - least) >> shift) * MOST_RANKED + i;
+    memset(keys + count, 0, TY_RANKED_TOGETHER * sizeof *keys);
+    TY_SIMD_BEST(ty_rank_keys)(ranks, keys, count);
+    for (int i = 0; i < count; i++)
+        spare[ranks[i]] = list[i];
+    for (int i = 0; i < count; i++)
+        insert(list, i, count, spare[i]);
+}
+
 /* Deals the entries into about as many buckets by the leading bits of their range, and sorts the large
  * buckets in the same way. Insertion then moves nothing far. Only the places from `from` up to `to` are set.
  */
@@ -56,7 +74,11 @@ static void bucket_sort(entry *list, entry *spare, int64_t count, int64_t from,
         least = TY_MIN(least, list[i].key), most = TY_MAX(most, list[i].key);
     if (least >= most)
         return;
-    int bits = TY_MIN(MOST_BITS, TY_MAX(6, 64 - __builtin_clzll((uint64_t)count)));
+    if (count <= MOST_RANKED >> TY_MIN(TY_ISA_AVX512 - ty_cpu_isa(), 2)) {
+        sort_by_ranks(list, spare, (int)count, least, most);
+        return;
+    }
+    int bits = TY_MIN(MOST_BITS, 64 - __builtin_clzll((uint64_t)count));
     int shift = TY_MAX(0, 64 - __builtin_clzll(most - least) - bits);
     int64_t buckets = (int64_t)((most - least) >> shift) + 1, next[(1 << MOST_BITS) + 1], fullest = 0;
     memset(next, 0, (size_t)(buckets + 1) * sizeof *next);
@@ -201,6 +223,7 @@ static void order_by_digits(int64_t *order, const int64_t *row, int64_t count, u
 typedef struct {
     const ty_task *task;
     int64_t length, kept, room;
+    bool inserts; /* each element in its place at once */
     entry *lists; /* twice `room` entries for each worker */
 } job;
 
@@ -208,7 +231,7 @@ typedef struct {
 static void sort_row(const job *work, const void *row, entry *list)
 {
     ty_dtype dtype = work->task->operand[0].dtype;
-    bool descending = work->task->as.sort.descending, few = work->kept <= FEW;
+    bool descending = work->task->as.sort.descending, few = work->inserts;
     uint64_t flip = descending ? UINT64_MAX : 0;
     int64_t count = 0, i = 0, skipped = work->task->as.sort.skipped;
     for (; i < work->room; i++) {
@@ -275,7 +298,9 @@ ty_status ty_cpu_sort(const ty_task *task, ty_execution *execution)
     int64_t rows = task->operand[0].size[0];
     job work = {task, task->operand[0].size[1], task->operand[task->operand[1].kind ? 1 : 2].size[1]};
     work.kept += task->as.sort.skipped;
-    work.room = work.kept <= FEW ? work.kept : 4 * work.kept < work.length ? 2 * work.kept : work.length;
+    bool suits_ranks = work.length >= 8 && 4 * work.kept >= work.length;
+    work.inserts = work.kept <= FEW && !suits_ranks;
+    work.room = work.inserts ? work.kept : 4 * work.kept < work.length ? 2 * work.kept : work.length;
     double cost = 0.3 * (double)work.length + 20 * (double)work.room;
     void *lists = NULL;
     TY_TRY(

@@ -188,8 +188,8 @@ typedef struct {
  * more. Both are [rows, length] with dense rows, not empty, and of one dtype. Ask ty_supports. */
 
 /* BLEND: y[b, i, :] = the sum over t of weight[i, t] * x[b, source[i, t], :], without the terms whose weight
- * is 0. Sources are int64, count from 0 and are in range; the others are float32. x and y are dense, and the
- * two tables have the same strides. Ask ty_supports. */
+ * is 0. Sources are int64, count from 0 and are in range; the others are all float32 or all float64. x and y
+ * are dense, and the two tables have the same strides. Ask ty_supports. */
 enum { TY_BLEND_X, TY_BLEND_SOURCE, TY_BLEND_WEIGHT, TY_BLEND_Y };
 
 /* CTC: the lattices of connectionist temporal classification, [directions, batch, time, states]. The first

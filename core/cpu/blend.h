@@ -1,4 +1,4 @@
-/* BLEND, in float32. */
+/* BLEND, in float32 or float64. */
 #ifndef TY_CPU_BLEND_H
 #define TY_CPU_BLEND_H
 

@@ -58,11 +58,11 @@ TY_INLINE int64_t first_offset(const ty_pooling *p, const span *s, int64_t i, in
     return (row * size[2] + s[2].start + s[2].first * dilation[2]) * p->large.channels;
 }
 
-TY_INLINE ty_ints read_lanes(const int32_t *from, int lanes)
+TY_INLINE ty_ints read_lanes(const int32_t *from)
 {
-    ty_ints v = {0};
+    ty_ints v;
     memcpy(&v, from, sizeof v);
-    return v & ty_first_lanes(lanes);
+    return v;
 }
 
 /* Of `vectors` times `lanes` channels. */
@@ -76,7 +76,7 @@ TY_INLINE void pool_floats(const ty_pooling *p, mode how, const span *s, float *
     TY_EACH (v, vectors) {
         y[v] = forward ? ty_splat(how == MAXIMUM ? -INFINITY : 0)
                        : ty_load_up_to(small + v * TY_LANES, lanes) / divisor;
-        choice[v] = how == MAXIMUM_GRAD ? read_lanes(choices + v * TY_LANES, lanes)
+        choice[v] = how == MAXIMUM_GRAD ? read_lanes(choices + v * TY_LANES)
                                         : (ty_ints){0} + (int32_t)first_number(s, s[0].first, s[1].first);
     }
     EACH_TAP (p, s)
@@ -107,34 +107,59 @@ TY_INLINE void pool_floats(const ty_pooling *p, mode how, const span *s, float *
     }
 }
 
-TY_INLINE void pool_doubles(const ty_pooling *p, mode how, const span *s, double *image, double *small,
-                            int32_t *choice, int count)
+// NOLINTBEGIN(bugprone-macro-parentheses): T is a type
+/* `count` is a constant, so the compiler picks vectors that fit it. */
+#define POOL_PLAINLY(T) \
+    TY_INLINE void pool_plainly_##T(const ty_pooling *p, mode how, const span *s, T *image, T *small, \
+                                    int32_t *choice, int count) \
+    { \
+        bool forward = how == MAXIMUM || how == AVERAGE; \
+        T divisor = how == AVERAGE || how == AVERAGE_GRAD ? (T)divisor_of(p, s) : 1, y[BAND]; \
+        for (int c = 0; c < count; c++) { \
+            y[c] = how == MAXIMUM ? -INFINITY : forward ? 0 : small[c] / divisor; \
+            choice[c] = how == MAXIMUM ? (int32_t)first_number(s, s[0].first, s[1].first) : choice[c]; \
+        } \
+        EACH_TAP (p, s) { \
+            TY_INDEPENDENT for (int c = 0; c < count; c++) \
+            { \
+                T x = image[offset + c]; \
+                if (how == MAXIMUM) { \
+                    bool better = (x > y[c]) | isnan(x); \
+                    y[c] = better ? x : y[c]; \
+                    choice[c] = better ? (int32_t)number : choice[c]; \
+                } else if (how == AVERAGE) { \
+                    y[c] += x; \
+                } else { \
+                    image[offset + c] = \
+                        x + (how == AVERAGE_GRAD || choice[c] == (int32_t)number ? y[c] : 0); \
+                } \
+            } \
+        } \
+        for (int c = 0; forward && c < count; c++) \
+            small[c] = y[c] / divisor; \
+    }
+// NOLINTEND(bugprone-macro-parentheses)
+POOL_PLAINLY(float)
+POOL_PLAINLY(double)
+
+/* Goes straight to each chosen element, where a visit to every tap would take longer. */
+static void add_to_chosen(const ty_pooling *p, const span *s, int64_t large, int64_t small,
+                          const int32_t *choice, int count)
 {
-    double divisor = how == AVERAGE || how == AVERAGE_GRAD ? divisor_of(p, s) : 1;
-    for (int c = 0; (how == MAXIMUM || how == AVERAGE) && c < count; c++) {
-        small[c] = how == MAXIMUM ? -INFINITY : 0;
-        choice[c] = (int32_t)first_number(s, s[0].first, s[1].first);
+    uint32_t width = (uint32_t)s[2].extent, height = (uint32_t)s[1].extent;
+    for (int c = 0; c < count; c++) {
+        uint32_t row = (uint32_t)choice[c] / width, i = row < height ? 0 : row / height;
+        int64_t j = row - i * height, k = (uint32_t)choice[c] % width;
+        if (i < s[0].first || i >= s[0].end || j < s[1].first || j >= s[1].end || k < s[2].first ||
+            k >= s[2].end)
+            continue;
+        int64_t at =
+            large + c + first_offset(p, s, i, j) + (k - s[2].first) * p->as.dilation[2] * p->large.channels;
+        if (p->dtype == TY_FLOAT32)
+            ((float *)p->large_data)[at] += ((const float *)p->small_data)[small + c];
+        else
+            ((double *)p->large_data)[at] += ((const double *)p->small_data)[small + c];
     }
-    EACH_TAP (p, s) {
-        TY_INDEPENDENT
-        for (int c = 0; c < count; c++) {
-            double x = image[offset + c], y = small[c];
-            if (how == MAXIMUM) {
-                int32_t chosen = choice[c];
-                bool better = (x > y) | isnan(x);
-                small[c] = better ? x : y;
-                choice[c] = better ? (int32_t)number : chosen;
-            } else if (how == AVERAGE) {
-                small[c] = y + x;
-            } else {
-                image[offset + c] = x + (how == AVERAGE_GRAD            ? y / divisor
-                                         : choice[c] == (int32_t)number ? y
-                                                                        : 0);
-            }
-        }
-    }
-    for (int c = 0; how == AVERAGE && c < count; c++)
-        small[c] /= divisor;
 }
 
 TY_INLINE void read_choices(const ty_pooling *p, int64_t at, int32_t *choice, int count)
@@ -164,9 +189,13 @@ TY_INLINE void pool_band(const ty_pooling *p, mode how, const span *s, int64_t l
     if (how == MAXIMUM_GRAD)
         read_choices(p, small, choice, count);
     float *image = (float *)p->large_data + large, *pixel = (float *)p->small_data + small;
-    if (p->dtype != TY_FLOAT32)
-        pool_doubles(p, how, s, (double *)p->large_data + large, (double *)p->small_data + small, choice,
-                     count);
+    if (how == MAXIMUM_GRAD && s[0].extent * s[1].extent * s[2].extent > 4L * count)
+        add_to_chosen(p, s, large, small, choice, count);
+    else if (p->dtype != TY_FLOAT32)
+        pool_plainly_double(p, how, s, (double *)p->large_data + large, (double *)p->small_data + small,
+                            choice, count);
+    else if (count < TY_LANES && (how == MAXIMUM_GRAD || how == AVERAGE_GRAD))
+        pool_plainly_float(p, how, s, image, pixel, choice, count);
     else if (count >= TY_LANES)
         pool_floats(p, how, s, image, pixel, choice, count / TY_LANES, TY_LANES);
     else
@@ -191,11 +220,16 @@ TY_INLINE void pool_pixels(const ty_pooling *p, mode how, int64_t first, int64_t
         /* A band of known width stays in registers. */
         for (; c + BAND <= channels; c += BAND)
             pool_band(p, how, s, image + c, pixel * channels + c, BAND);
-        for (; c + BAND / 2 <= channels; c += BAND / 2)
-            pool_band(p, how, s, image + c, pixel * channels + c, BAND / 2);
-        for (; c + TY_LANES <= channels && TY_LANES < BAND / 2; c += TY_LANES)
-            pool_band(p, how, s, image + c, pixel * channels + c, TY_LANES);
-        if (c < channels)
+        /* Floats end in a part of a vector, except where the next window would wait to read that back. */
+        bool ends_in_part = (how == MAXIMUM || how == AVERAGE) && p->dtype == TY_FLOAT32;
+        TY_EACH (halvings, 5) {
+            int width = BAND / 2 >> halvings;
+            if (c + width <= channels && (width >= TY_LANES || !ends_in_part)) {
+                pool_band(p, how, s, image + c, pixel * channels + c, width);
+                c += width;
+            }
+        }
+        if (c < channels && ends_in_part)
             pool_band(p, how, s, image + c, pixel * channels + c, (int)(channels - c) & (TY_LANES - 1));
     }
 }

@@ -37,7 +37,7 @@ static bool try_kernel(const ty_tensor *x, int dim, ty_blend_table t, const ty_t
 {
     ty_operand operand[] = {around(x, dim), ty_operand_of(t.source), ty_operand_of(t.weight), around(y, dim)};
     ty_task task = {TY_KERNEL_BLEND, x->device, "resample", 3, 1, operand};
-    if (x->dtype != TY_FLOAT32 || t.weight->dtype != TY_FLOAT32 || !operand[TY_BLEND_X].kind ||
+    if (t.weight->dtype != x->dtype || x->dtype != ty_math_dtype(x->dtype) || !operand[TY_BLEND_X].kind ||
         !operand[TY_BLEND_Y].kind || x->stride[dim] != y->stride[dim] ||
         memcmp(t.source->stride, t.weight->stride, 2 * sizeof(int64_t)) != 0 || !ty_supports(&task))
         return false;

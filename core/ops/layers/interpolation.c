@@ -302,6 +302,19 @@ static ty_tensor *repeat_elements(ty_tensor *x, const int64_t *size)
     return is_channels_last ? ty_move_dim(x, rank - 1, 1) : x;
 }
 
+/* An element costs most along the innermost dimension, so that is resized where the image is smallest. */
+static void order_passes(const ty_tensor *x, const int64_t *size, int *order)
+{
+    double turn[3];
+    for (int d = 0; d < x->rank - 2; d++) {
+        turn[d] = (double)(x->stride[2 + d] + 1) * (size[d] < x->size[2 + d] ? -1 : 1);
+        int at = d;
+        for (; at > 0 && turn[order[at - 1]] > turn[d]; at--)
+            order[at] = order[at - 1];
+        order[at] = d;
+    }
+}
+
 static ty_tensor *interpolate(const ty_value *arg)
 {
     static ty_formula to_bytes = {
@@ -323,7 +336,10 @@ static ty_tensor *interpolate(const ty_value *arg)
     if (chosen < LINEAR && only_repeats(x, size, scale))
         return repeat_elements(x, size);
     ty_tensor *y = chosen >= LINEAR && x->dtype != TY_FLOAT64 ? ty_cast(x, TY_FLOAT32) : x;
-    for (int d = 0; d < dims; d++) {
+    int order[3];
+    order_passes(x, size, order);
+    for (int pass = 0; pass < dims; pass++) {
+        int d = order[pass];
         bool unchanged =
             size[d] == x->size[2 + d] && (scale[d] == 1 || chosen == NEAREST || chosen == LINEAR);
         if (!unchanged)

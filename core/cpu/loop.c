@@ -259,8 +259,7 @@ static bool has_short_groups(const ty_loop_parameters *loop)
 {
     int last = loop->rank - 1;
     return last > 0 && loop->reduced == 1U << last && loop->size[last] < TY_SHORT_ROW &&
-           loop->size[last - 1] >= 2L * TY_STRIP && !loop->program->indirect_outputs &&
-           !loop->program->checks;
+           loop->size[last - 1] >= 2L * TY_STRIP && !loop->program->indirect_outputs;
 }
 
 static void swap_last_two(int64_t *list, int count)

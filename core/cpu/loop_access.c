@@ -87,7 +87,7 @@ static void collect(char *to, const ty_operand *input, const region *part, const
     if (input->kind == TY_MEMORY) {
         ty_grid from = {address_of(input, part->first), part->row_stride, part->column_stride};
         if (offsets)
-            ty_tile.pick(to, &from, offsets, part->rows, part->columns, size);
+            ty_tile.pick(&(ty_grid){to, part->columns, 1}, &from, offsets, part->rows, part->columns, size);
         else if (part->rows * part->columns == 1)
             copy_element(to, from.data, size);
         else
@@ -155,9 +155,17 @@ static ty_offsets offsets_of(const ty_tile_cursor *cursor, const ty_tile_step *s
 
 void ty_gather_tile(ty_tile_cursor *cursor, const ty_tile_step *step, ty_strips *value)
 {
-    region part = region_of(cursor, &cursor->tiling->inputs[step->instruction->index], step->shape);
+    const ty_operand *input = &cursor->tiling->inputs[step->instruction->index];
+    region part = region_of(cursor, input, step->shape);
     ty_offsets offsets = offsets_of(cursor, step, step->a, &part);
-    *value = read_region(cursor, step, &part, &offsets);
+    if (!step->has_gaps || input->kind != TY_MEMORY) {
+        *value = read_region(cursor, step, &part, &offsets);
+        return;
+    }
+    ty_place_link(cursor, step, value);
+    ty_grid to = ty_value_grid(cursor, (int)(step - cursor->plan->steps));
+    ty_tile.pick(&to, &(ty_grid){address_of(input, part.first), part.row_stride, part.column_stride},
+                 &offsets, part.rows, part.columns, ty_dtype_size(input->dtype));
 }
 
 void ty_store_tile(const ty_tile_cursor *cursor, const ty_tile_step *step)

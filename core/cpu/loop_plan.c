@@ -394,17 +394,20 @@ static void allow_gaps(const planner *p)
         ty_tile_step *step = &steps[s];
         bool is_load = step->kind == TY_STEP_LOAD && step->type != TY_PAIRS && !step->must_copy;
         bool repeats_columns = step->kind == TY_STEP_WIDEN && steps[step->a].shape == TY_COLUMNS;
-        step->has_gaps = p->key->rows != TY_SHORT_ROWS && step->shape == p->key->shape &&
-                         (is_load || repeats_columns || can_be_link(p, step));
+        bool gathers = step->kind == TY_STEP_LOAD_AT;
+        step->has_gaps = step->shape == p->key->shape &&
+                         (gathers || (p->key->rows != TY_SHORT_ROWS &&
+                                      (is_load || repeats_columns || can_be_link(p, step))));
         for (int reader = s + 1; step->has_gaps && reader < p->step_count; reader++)
-            step->has_gaps = !reads(&steps[reader], s) || takes_gaps(p, &steps[reader]);
+            step->has_gaps = !reads(&steps[reader], s) ||
+                             (gathers ? steps[reader].kind == TY_STEP_STORE : takes_gaps(p, &steps[reader]));
         int operand = step->instruction->index;
-        if (step->kind == TY_STEP_LOAD_AT ||
-            (step->kind == TY_STEP_LOAD && step->shape == p->key->shape && !step->has_gaps))
+        if (step->kind == TY_STEP_LOAD && step->shape == p->key->shape && !step->has_gaps)
             p->plan->copied |= UINT64_C(1) << operand;
         const ty_tile_step *source = &steps[step->a];
         if (ty_is_write(step->instruction->opcode) &&
-            !(source->has_gaps && source->kind == TY_STEP_ARITHMETIC && source->output == operand))
+            !(source->has_gaps && source->kind != TY_STEP_LOAD && source->kind != TY_STEP_WIDEN &&
+              source->output == operand))
             p->plan->copied |= UINT64_C(1) << (p->key->program->input_count + operand);
     }
 }
@@ -515,10 +518,11 @@ static ty_status assign_homes(ty_tile_plan *plan, int count)
     return TY_OK;
 }
 
-static double cost_of(const ty_tile_step *step)
+static double cost_of(const ty_tile_plan *plan, const ty_tile_step *step)
 {
     int opcode = step->instruction->opcode;
-    bool slow = opcode == TY_POW || opcode == TY_FMOD || opcode == TY_RANDOM || opcode == TY_LOAD_AT ||
+    bool picks_singly = opcode == TY_LOAD_AT && plan->steps[step->a].shape & TY_COLUMNS;
+    bool slow = opcode == TY_POW || opcode == TY_FMOD || opcode == TY_RANDOM || picks_singly ||
                 (step->kind == TY_STEP_ARITHMETIC && step->operation >= TY_WHOLE_SIGMOID) ||
                 (opcode >= TY_EXP && opcode < TY_ARITHMETIC_COUNT);
     return !(step->shape & TY_COLUMNS) ? 0.01 : slow ? 0.8 : step->is_inner ? 0.02 : 0.06;
@@ -542,7 +546,7 @@ static ty_status build(planner *p)
     allow_gaps(p);
     TY_TRY(compile_chains(plan, p->step_count));
     for (const ty_tile_step *step = plan->steps; step < plan->steps + p->step_count; step++) {
-        plan->nanoseconds += cost_of(step);
+        plan->nanoseconds += cost_of(plan, step);
         plan->widens_rows |= step->kind == TY_STEP_WIDEN && plan->steps[step->a].shape == TY_ROWS;
         plan->column_steps +=
             step->shape == TY_COLUMNS && !(step->rerun & TY_ROWS) &&

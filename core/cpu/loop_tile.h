@@ -64,7 +64,7 @@ void ty_copy_tile(const ty_tile_cursor *cursor);
 void ty_put_tile(const ty_tile_cursor *cursor, const ty_tile_step *step);
 /* The output's own memory if the step's result can be made there, or else NULL. */
 void *ty_output_tile(ty_tile_cursor *cursor, const ty_tile_step *step);
-/* Where a chain is to leave a step's result. */
+/* Where a chain or a gather is to leave a step's result. */
 void ty_place_link(ty_tile_cursor *cursor, const ty_tile_step *step, ty_strips *value);
 
 static inline int ty_rows_in(const ty_tile_cursor *cursor, int shape)

@@ -87,8 +87,8 @@ typedef struct {
                   bool from_end, size_t count);
     /* Copies between grids that do not overlap. The source may have strides of 0 or less. */
     void (*move)(const ty_grid *to, const ty_grid *from, int rows, int columns, size_t size);
-    /* Element (i, j) of dense to[rows, columns] is that of `from`, moved by that of `offsets`. */
-    void (*pick)(void *to, const ty_grid *from, const ty_offsets *offsets, int rows, int columns,
+    /* Element (i, j) of `to`, whose rows are dense, is that of `from`, moved by that of `offsets`. */
+    void (*pick)(const ty_grid *to, const ty_grid *from, const ty_offsets *offsets, int rows, int columns,
                  size_t size);
     /* The reverse, in order: overwriting elements of 1, 2, 4 or 8 bytes, and then each put from TY_PUT_ADD
      * on, where the output has the arithmetic type. */

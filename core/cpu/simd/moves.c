@@ -60,7 +60,7 @@ TY_INLINE void copy_rows(ty_grid to, ty_grid from, const int64_t *starts, int ro
         copy_rows_in_pieces(to, from, starts, rows, columns, size, 1);
 }
 
-static ty_grid part_from(ty_grid grid, int64_t row, int64_t column, int64_t size)
+TY_INLINE ty_grid part_from(ty_grid grid, int64_t row, int64_t column, int64_t size)
 {
     grid.data += (row * grid.row_stride + column * grid.column_stride) * size;
     return grid;
@@ -138,7 +138,7 @@ TY_INLINE int store_apart(char *to, const char *from, int count, int64_t size)
         TY_INDEPENDENT for (int64_t i = 0; i < rows; i++) TY_UNROLL for (int j = 0; j < columns; j++) \
             to[i * columns + j] = source[j * from.column_stride + i]; \
     } \
-    static void move_##T(ty_grid to, ty_grid from, int rows, int columns) \
+    TY_INLINE void move_##T(ty_grid to, ty_grid from, int rows, int columns) \
     { \
         bool interleaves = to.column_stride == 1 && to.row_stride == columns && from.row_stride == 1; \
         int64_t stride = to.column_stride == 1 && columns >= 8 ? from.column_stride : INT64_MAX; \
@@ -182,7 +182,7 @@ MOVES(uint16_t)
 MOVES(uint32_t)
 MOVES(uint64_t)
 
-static ty_grid swapped(ty_grid grid)
+TY_INLINE ty_grid swapped(ty_grid grid)
 {
     return (ty_grid){grid.data, grid.column_stride, grid.row_stride};
 }
@@ -251,24 +251,25 @@ TY_INLINE void transpose_sized(ty_grid to, ty_grid from, int rows, int columns, 
         }
 }
 
-static void transpose(ty_grid to, ty_grid from, int rows, int columns, size_t size)
+TY_INLINE void transpose(ty_grid to, ty_grid from, int rows, int columns, size_t size)
 {
     to.column_stride = from.row_stride = 1;
     WITH_CONSTANT_SIZE(transpose_sized, to, from, rows, columns);
 }
 
-static bool is_one_row(const ty_grid *grid, int columns)
+TY_INLINE bool is_one_row(ty_grid grid, int columns)
 {
-    return grid->row_stride == grid->column_stride * columns;
+    return grid.row_stride == grid.column_stride * columns;
 }
 
+/* All is inlined: copying a grid whole would wait for the stores that have just made it. */
 static void move(const ty_grid *target, const ty_grid *source, int rows, int columns, size_t size)
 {
     ty_grid to = *target, from = *source;
-    if (is_one_row(&to, columns) && is_one_row(&from, columns))
+    if (is_one_row(to, columns) && is_one_row(from, columns))
         columns *= rows, rows = 1;
     bool copies = to.column_stride == 1 && from.column_stride == 1;
-    bool interleaves = to.column_stride == 1 && is_one_row(&to, columns) && from.row_stride == 1;
+    bool interleaves = to.column_stride == 1 && is_one_row(to, columns) && from.row_stride == 1;
     bool runs_down = to.column_stride != 1 && to.row_stride == 1 && rows > 1;
     if (columns == 1 || runs_down || (columns < 8 && rows > columns && !copies && !interleaves)) {
         to = swapped(to), from = swapped(from);
@@ -283,11 +284,14 @@ static void move(const ty_grid *target, const ty_grid *source, int rows, int col
     else if (TY_MIN(rows, columns) >= side_of_block(size) && to.column_stride == 1 && from.row_stride == 1 &&
              from.column_stride > 1)
         transpose(to, from, rows, columns, size);
+    else if (size == 4)
+        move_uint32_t(to, from, rows, columns);
+    else if (size == 8)
+        move_uint64_t(to, from, rows, columns);
+    else if (size == 2)
+        move_uint16_t(to, from, rows, columns);
     else
-        (size == 4   ? move_uint32_t
-         : size == 8 ? move_uint64_t
-         : size == 2 ? move_uint16_t
-                     : move_uint8_t)(to, from, rows, columns);
+        move_uint8_t(to, from, rows, columns);
 }
 
 /* The offsets of a vector often lie between those of its ends, a vector apart at most, as they do for
@@ -369,9 +373,10 @@ TY_INLINE void pick_sized(ty_grid to, ty_grid from, ty_offsets offsets, int rows
     }
 }
 
-static void pick(void *to, const ty_grid *from, const ty_offsets *offsets, int rows, int columns, size_t size)
+static void pick(const ty_grid *to, const ty_grid *from, const ty_offsets *offsets, int rows, int columns,
+                 size_t size)
 {
-    ty_grid target = {to, columns, 1}, source = *from;
+    ty_grid target = {to->data, to->row_stride, 1}, source = *from;
     if (offsets->grid.row_stride || offsets->grid.column_stride) {
         WITH_CONSTANT_SIZE(pick_sized, target, source, *offsets, rows, columns);
         return;

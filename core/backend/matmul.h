@@ -1,4 +1,4 @@
-/* Finding a MATMUL's operands, whose places depend on its programs. */
+/* Making a MATMUL, and finding its operands, whose places depend on its programs. */
 #ifndef TY_BACKEND_MATMUL_H
 #define TY_BACKEND_MATMUL_H
 
@@ -19,6 +19,14 @@ typedef struct {
     ty_operand *at;
     int count;
 } ty_operands;
+
+/* out = a @ b, on TY_MATMUL_OPERANDS operands that stand at their names. */
+static inline ty_task ty_plain_matmul(ty_device *device, const char *name, ty_operand *operand)
+{
+    enum { OUTPUTS = TY_MATMUL_OPERANDS - TY_MATMUL_INPUTS };
+    return (ty_task){TY_KERNEL_MATMUL,    device, name, TY_MATMUL_INPUTS, OUTPUTS, operand,
+                     .as.matmul.alpha = 1};
+}
 
 /* `name` is one of TY_MATMUL_A to TY_MATMUL_MOMENTS. */
 static inline ty_operand *ty_matmul_operand(const ty_task *task, int name)

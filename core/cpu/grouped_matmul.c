@@ -1,4 +1,5 @@
 /* GROUPED_MATMUL, as a MATMUL for each group. */
+#include "backend/matmul.h"
 #include "cpu/gemm.h"
 #include "cpu/kernels.h"
 
@@ -18,8 +19,7 @@ static void narrow(ty_operand *x, int dim, int64_t first, int64_t end)
 /* The matmul of group number `group`, which runs from `first` to `end`. */
 static void describe(const ty_task *task, int64_t group, int64_t first, int64_t end, group_matmul *part)
 {
-    *part = (group_matmul){{TY_KERNEL_MATMUL, task->device, task->name, TY_MATMUL_INPUTS,
-                            TY_MATMUL_OPERANDS - TY_MATMUL_INPUTS, part->operand, .as.matmul.alpha = 1},
+    *part = (group_matmul){ty_plain_matmul(task->device, task->name, part->operand),
                            {task->operand[TY_GROUPED_A],
                             task->operand[TY_GROUPED_B], [TY_MATMUL_OUT] = task->operand[TY_GROUPED_OUT]}};
     bool splits_sums = task->as.grouped.splits_sums;

@@ -1,4 +1,5 @@
 #include "backend/preloading.h"
+#include "backend/matmul.h"
 
 #include "cuda/blas/cublaslt.h"
 #include "cuda/window/window.h"
@@ -32,8 +33,8 @@ static void *ask_for_matmul(void *device)
     ty_operand operand[TY_MATMUL_OPERANDS] = {0};
     operand[TY_MATMUL_A] = operand[TY_MATMUL_B] = operand[TY_MATMUL_OUT] =
         sample(3, (const int64_t[]){1, 1000, 1000});
-    ty_cublaslt_supports(&(ty_task){TY_KERNEL_MATMUL, device, "matmul", TY_MATMUL_INPUTS,
-                                    TY_MATMUL_OPERANDS - TY_MATMUL_INPUTS, operand, .as.matmul.alpha = 1});
+    ty_task matmul = ty_plain_matmul(device, "matmul", operand);
+    ty_cublaslt_supports(&matmul);
     return NULL;
 }
 

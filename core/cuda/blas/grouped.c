@@ -30,13 +30,7 @@ static ty_task row_by_row(const ty_task *task, ty_operand *operand)
     operand[TY_MATMUL_OUT] = task->operand[TY_GROUPED_OUT];
     for (ty_operand *x = operand; x <= operand + TY_MATMUL_OUT; x += TY_MATMUL_OUT - TY_MATMUL_A)
         x->size[0] = x->size[1], x->stride[0] = x->stride[1], x->size[1] = 1;
-    return (ty_task){TY_KERNEL_MATMUL,
-                     task->device,
-                     task->name,
-                     TY_MATMUL_INPUTS,
-                     TY_MATMUL_OPERANDS - TY_MATMUL_INPUTS,
-                     operand,
-                     .as.matmul.alpha = 1};
+    return ty_plain_matmul(task->device, task->name, operand);
 }
 
 /* Few rows share a matrix, and their tiles would leave much of the GPU idle. */
@@ -58,15 +52,9 @@ ty_groups ty_kernel_groups(const ty_device *device, const ty_operand *ends, int6
 
 bool ty_as_large_matmul(const ty_task *grouped, ty_task *matmul, ty_operand operand[TY_MATMUL_OPERANDS + 1])
 {
-    *matmul = (ty_task){
-        TY_KERNEL_MATMUL,
-        grouped->device,
-        grouped->name,
-        TY_MATMUL_INPUTS + 1,
-        TY_MATMUL_OPERANDS - TY_MATMUL_INPUTS,
-        operand,
-        .as.matmul = {.alpha = 1,
-                      .groups = grouped->as.grouped.splits_sums ? TY_GROUPS_OF_SUMS : TY_GROUPS_OF_ROWS}};
+    *matmul = ty_plain_matmul(grouped->device, grouped->name, operand);
+    matmul->as.matmul.groups = grouped->as.grouped.splits_sums ? TY_GROUPS_OF_SUMS : TY_GROUPS_OF_ROWS;
+    matmul->input_count++; /* their ends */
     for (int i = 0; i <= TY_MATMUL_OPERANDS; i++)
         operand[i] = ty_operand_of(NULL);
     operand[TY_MATMUL_A] = grouped->operand[TY_GROUPED_A];

@@ -2,6 +2,7 @@
  * ordinary matmul: inside the task, so that no pass can keep them for the backward one. */
 #include "cuda/blas/quantized.h"
 
+#include "backend/matmul.h"
 #include "backend/transfer.h"
 #include "cuda/blas/grouped.h"
 #include "cuda/blas/matmul.h"
@@ -95,10 +96,9 @@ static ty_status multiply_floats(const ty_task *task, ty_operand a, ty_operand b
                                       execution);
     }
     ty_operand operand[TY_MATMUL_OPERANDS] = {a, b, [TY_MATMUL_OUT] = out};
-    return ty_cuda_matmul(&(ty_task){TY_KERNEL_MATMUL, task->device, task->name, TY_MATMUL_INPUTS,
-                                     TY_MATMUL_OPERANDS - TY_MATMUL_INPUTS, operand,
-                                     .as.matmul = {.alpha = 1, .tf32 = tf32}},
-                          execution);
+    ty_task matmul = ty_plain_matmul(task->device, task->name, operand);
+    matmul.as.matmul.tf32 = tf32;
+    return ty_cuda_matmul(&matmul, execution);
 }
 
 /* Each piece gives some of the result's columns. */

@@ -1,5 +1,6 @@
 #include "cuda/blas/quantized_matvec.h"
 
+#include "backend/matmul.h"
 #include "cuda/blas/matvec.h"
 #include "cuda/blas/programs.h"
 #include "cuda/kernels/quantized_matvec.h"
@@ -25,13 +26,8 @@ bool ty_as_quantized_matvec(const ty_task *quantized, ty_task *matmul, ty_operan
         w->storage, w->offset, w->dtype, 3, {groups, bytes, n}, {groups > 1 ? n * bytes : 0, 1, bytes}};
     operand[TY_MATMUL_OUT].view =
         (ty_view){out->storage, out->offset, out->dtype, 3, {1, m, n}, {m * n, n, 1}};
-    *matmul = (ty_task){TY_KERNEL_MATMUL,
-                        quantized->device,
-                        quantized->name,
-                        TY_MATMUL_INPUTS,
-                        TY_MATMUL_OPERANDS - TY_MATMUL_INPUTS,
-                        operand,
-                        .as.matmul = {.alpha = 1, .b_format = quantized->as.quantized.dtype}};
+    *matmul = ty_plain_matmul(quantized->device, quantized->name, operand);
+    matmul->as.matmul.b_format = quantized->as.quantized.dtype;
     return !quantized->as.quantized.for_gradient && ty_quantized_matvec_suits(matmul);
 }
 

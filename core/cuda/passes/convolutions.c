@@ -1,5 +1,6 @@
 /* A convolution whose windows do not overlap is a matmul of its patches, and so are its gradients. As one it
  * takes epilogues, and the copy that gathers the patches joins the loops beside it. */
+#include "backend/matmul.h"
 #include "backend/transfer.h"
 #include "cuda/passes/passes.h"
 #include "cuda/window/window.h"
@@ -90,13 +91,8 @@ static void restate(ty_graph *graph, ty_step *conv)
                                                                            : weight};
     if (is_forward)
         operand[TY_MATMUL_BIAS] = task->operand[2];
-    ty_task matmul = {TY_KERNEL_MATMUL,
-                      task->device,
-                      task->name,
-                      TY_MATMUL_INPUTS,
-                      TY_MATMUL_OPERANDS - TY_MATMUL_INPUTS,
-                      operand,
-                      .as.matmul = {.alpha = 1, .tf32 = task->as.conv.tf32 && x.dtype == TY_FLOAT32}};
+    ty_task matmul = ty_plain_matmul(task->device, task->name, operand);
+    matmul.as.matmul.tf32 = task->as.conv.tf32 && x.dtype == TY_FLOAT32;
     if (gathers && !spreads)
         copy_patches(graph, conv, x);
     ty_squeeze_in_step(graph, conv, ty_new_step(graph, &matmul, conv, NULL));

@@ -1,6 +1,7 @@
 /* Convolutions from many channels to a few, such as a generator's last, which would leave most of a tile of
  * results empty. One matmul multiplies each pixel by every tap, and kernels/add_taps.cu adds the products
  * where they belong. */
+#include "backend/matmul.h"
 #include "cuda/blas/matmul.h"
 #include "cuda/window/window.h"
 
@@ -56,13 +57,8 @@ ty_status ty_run_head_conv(const ty_task *task, ty_execution *execution)
          [TY_MATMUL_OUT] = {.view = {source->storage, 0, TY_FLOAT32, 3, {1, rows, pixels}, {0, pixels, 1}},
                             .kind = TY_MEMORY}};
     TY_TRY(ty_cuda_move_to_scratch(&operand[TY_MATMUL_OUT], &scratch, execution));
-    ty_task matmul = {TY_KERNEL_MATMUL,
-                      task->device,
-                      task->name,
-                      TY_MATMUL_INPUTS,
-                      TY_MATMUL_OPERANDS - TY_MATMUL_INPUTS,
-                      operand,
-                      .as.matmul = {.alpha = 1, .sizes_vary = execution->sizes_vary}};
+    ty_task matmul = ty_plain_matmul(task->device, task->name, operand);
+    matmul.as.matmul.sizes_vary = execution->sizes_vary;
     TY_TRY(ty_cuda_matmul(&matmul, execution));
     ty_add_taps_arguments arguments = {
         .products = scratch.data,

@@ -73,11 +73,9 @@ static void multiply_into(ty_tensor *into, ty_tensor *a, ty_tensor *b, bool adds
                                               [TY_MATMUL_B] = ty_matrix_operand(b),
                                               [TY_MATMUL_ADDEND] = adds ? out : ty_operand_of(NULL),
                                               [TY_MATMUL_OUT] = out};
-    ty_task task = {
-        TY_KERNEL_MATMUL, a->device, "matmul", TY_MATMUL_INPUTS, TY_MATMUL_OPERANDS - TY_MATMUL_INPUTS,
-        operand};
-    task.as.matmul =
-        (ty_matmul_parameters){.alpha = 1, .beta = adds, .tf32 = ty_settings.tf32 && a->dtype == TY_FLOAT32};
+    ty_task task = ty_plain_matmul(a->device, "matmul", operand);
+    task.as.matmul.beta = adds;
+    task.as.matmul.tf32 = ty_settings.tf32 && a->dtype == TY_FLOAT32;
     if (!ty_is_half(a->dtype) || ty_supports(&task))
         ty_run(&task);
     else if (into->dtype == TY_FLOAT32)

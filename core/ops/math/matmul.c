@@ -3,6 +3,7 @@
 
 #include "autograd/transforms.h"
 #include "backend/host.h"
+#include "backend/matmul.h"
 #include "ops/geometry.h"
 #include "ops/math/quantized.h"
 
@@ -76,8 +77,8 @@ static ty_tensor *integer_product(ty_tensor *a, ty_tensor *b)
                                               [TY_MATMUL_OUT] = ty_dense_matrix_operand(y)};
     if (operand[TY_MATMUL_B].stride[2] != 1)
         operand[TY_MATMUL_B] = ty_dense_matrix_operand(b);
-    ty_run(&(ty_task){TY_KERNEL_MATMUL, a->device, "matmul", TY_MATMUL_INPUTS,
-                      TY_MATMUL_OPERANDS - TY_MATMUL_INPUTS, operand, .as.matmul.alpha = 1});
+    ty_task task = ty_plain_matmul(a->device, "matmul", operand);
+    ty_run(&task);
     return y;
 }
 
@@ -108,9 +109,7 @@ static ty_tensor *batched_matmul(const ty_value *arg)
         operand[TY_MATMUL_BIAS] = ty_operand_of(ty_contiguous(arg[BIAS].tensor));
     if (arg[ADDEND].tensor)
         operand[TY_MATMUL_ADDEND] = ty_dense_matrix_operand(TY_OP("expand", arg[ADDEND], ty_shape_value(y)));
-    ty_task task = {
-        TY_KERNEL_MATMUL, a->device, "matmul", TY_MATMUL_INPUTS, TY_MATMUL_OPERANDS - TY_MATMUL_INPUTS,
-        operand};
+    ty_task task = ty_plain_matmul(a->device, "matmul", operand);
     task.as.matmul.alpha = ty_as_real(arg[ALPHA]);
     task.as.matmul.beta = arg[ADDEND].tensor ? ty_as_real(arg[BETA]) : 0;
     task.as.matmul.tf32 = ty_settings.tf32 && a->dtype == TY_FLOAT32 && !forbids_tf32;

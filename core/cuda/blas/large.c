@@ -2,11 +2,11 @@
 
 #include "cuda/blas/grouped.h"
 #include "cuda/blas/programs.h"
+#include "cuda/boxes.h"
 #include "cuda/operands.h"
 #include "cuda/partials.h"
 
 #include <math.h>
-#include <stdalign.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -41,29 +41,14 @@ static bool has_aligned_lines(const ty_operand *x)
     return ty_cuda_lanes(x, x->size[dense] | x->stride[3 - dense] | between, 8) == 8;
 }
 
-static CUresult map_boxes(ty_box_map *map, const ty_operand *x, void *data)
-{
-    int dense = ty_dense_dim(x);
-    const unsigned long size[] = {x->size[dense], x->size[3 - dense], x->size[0]};
-    const unsigned long stride[] = {2 * x->stride[3 - dense], 2 * x->stride[x->size[0] > 1 ? 0 : 3 - dense]};
-    return ty_cu.cuTensorMapEncodeTiled(
-        map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, data, size, stride, (const unsigned[]){LINE, LINE, 1},
-        (const unsigned[]){1, 1, 1}, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-        CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-}
-
 static ty_status map_factor(ty_box_map *map, const ty_operand *x)
 {
-    return ty_cuda_status(map_boxes(map, x, ty_operand_data(x)), "cuTensorMapEncodeTiled");
-}
-
-bool ty_cuda_has_wgmma(const ty_device *device)
-{
-    const ty_gpu *gpu = ty_gpu_of(device);
-    const ty_operand tile = {.view = {.rank = 3, .size = {1, TILE, TILE}, .stride = {0, TILE, 1}}};
-    ty_box_map probe;
-    return gpu->architecture == 90 && !ty_cuda_enter(device) &&
-           map_boxes(&probe, &tile, gpu->faults) == CUDA_SUCCESS;
+    ty_operand lines = *x;
+    if (ty_dense_dim(x) == 1)
+        lines.size[1] = x->size[2], lines.size[2] = x->size[1], lines.stride[1] = x->stride[2];
+    if (x->size[0] == 1)
+        lines.stride[0] = lines.stride[1];
+    return ty_cuda_map_boxes(map, &lines, LINE);
 }
 
 /* The kernel takes the further terms first. */

@@ -5,8 +5,6 @@
 
 #include "backend/task.h"
 
-/* Whether the GPU has the copy engine and the matmul instructions of compute capability 9.0. */
-bool ty_cuda_has_wgmma(const ty_device *device);
 bool ty_large_matmul_suits(const ty_task *task);
 ty_status ty_run_large_matmul(const ty_task *task, ty_execution *execution);
 

@@ -1,9 +1,9 @@
 /* Launches kernels/flash_attention.cu, which takes any lengths, masks and ranges without compiling again. */
-#include "cuda/blas/large.h"
+#include "cuda/boxes.h"
 #include "cuda/launch.h"
 #include "cuda/sequence/attention.h"
 
-enum { WIDEST = 256, STRIP = 16, LINE = 64, FEWEST_HEADS = 32, STATIC_SHARED_BYTES = 256 };
+enum { WIDEST = 256, STRIP = 16, FEWEST_HEADS = 32, STATIC_SHARED_BYTES = 256 };
 /* What a handful of heads may stream, so that it stays in the L2 cache. */
 enum { HANDFUL_BYTES = 16 << 20 };
 /* Queries that pass each key, from which a block's start counts for little beside larger tiles. */
@@ -125,17 +125,11 @@ static ty_status find_mask_spans(const ty_task *task, ty_execution *execution, t
     return ty_cuda_launch(execution, &source, (const int64_t[]){dtype, mask->dtype}, &grid, &arguments);
 }
 
-static ty_status map_boxes(ty_box_map *map, const ty_operand *x, int rows)
+static ty_status map_heads(ty_box_map *map, ty_operand x, int rows)
 {
-    unsigned long size[4], stride[3];
-    for (int d = 0; d < 4; d++)
-        size[d] = (unsigned long)x->size[3 - d];
-    for (int d = 0; d < 3; d++)
-        stride[d] = x->size[2 - d] == 1 ? 16 : 2 * (unsigned long)x->stride[2 - d];
-    return TY_CU(cuTensorMapEncodeTiled, map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, ty_operand_data(x), size,
-                 stride, (const unsigned[]){LINE, (unsigned)rows, 1, 1}, (const unsigned[]){1, 1, 1, 1},
-                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    for (int d = 0; d < 3; d++) /* even a stride that is never taken must be aligned */
+        x.stride[d] = x.size[d] == 1 ? 8 : x.stride[d];
+    return ty_cuda_map_boxes(map, &x, rows);
 }
 
 /* The width of a second copy of the work, for a last tile that is mostly empty, as with 197 patches. */
@@ -174,7 +168,7 @@ static ty_status launch(const ty_task *task, ty_execution *execution, pass which
     int64_t positions = which == QUERY_GRAD ? arguments->padded_queries : kept[2];
     bool boxed = is_boxed(task, which);
     for (int i = 0; i < 2 && boxed && !execution->warm_up; i++)
-        TY_TRY(map_boxes(&arguments->boxes[i], &task->operand[streamed_in[which][i]], t.step));
+        TY_TRY(map_heads(&arguments->boxes[i], task->operand[streamed_in[which][i]], t.step));
     ty_cuda_grid grid = {{ty_ceil_div(heads, handfuls), ty_ceil_div(positions, rows_of(t)), handfuls},
                          t.threads,
                          shared_bytes(task, which, t)};

@@ -28,6 +28,14 @@ static inline ty_task ty_plain_matmul(ty_device *device, const char *name, ty_op
                      .as.matmul.alpha = 1};
 }
 
+/* Of a factor or result with one batch. */
+static inline ty_operand ty_transposed_matrix(ty_operand x)
+{
+    x.view =
+        (ty_view){x.storage, x.offset, x.dtype, 3, {1, x.size[2], x.size[1]}, {0, x.stride[2], x.stride[1]}};
+    return x;
+}
+
 /* `name` is one of TY_MATMUL_A to TY_MATMUL_MOMENTS. */
 static inline ty_operand *ty_matmul_operand(const ty_task *task, int name)
 {

@@ -58,9 +58,8 @@ static bool can_carry(const ty_step *step, int output)
     const ty_buffer *weight = input < 0 ? NULL : step->buffer[input], *copy = step->buffer[output];
     if (!weight || weight->planned || !ty_shows_all_writes(weight->storage) || weight->writer_count > 1)
         return false;
-    for (int i = 0; weight->writer_count && i < copy->use_count; i++)
-        if (copy->uses[i].step->position >= weight->writers[0]->position)
-            return false;
+    if (weight->writer_count && ty_lifetime_of(copy).last >= weight->writers[0]->position)
+        return false;
     /* One that is written anew along the way would be read before its time. */
     for (int i = 0; i < copy->use_count; i++)
         if (copy->uses[i].reads && copy->uses[i].step->position <= step->position)
@@ -96,9 +95,7 @@ static bool take_cast(ty_group *update, const ty_step *cast, int input)
     ty_loop part, joined;
     const ty_task *task = &update->loop.task;
     ty_group_with(&cast->task, input, &part);
-    int link = task->input_count;
-    while (update->loop.operand[link].storage != part.operand[0].storage)
-        link++;
+    int link = ty_find_output(task, part.operand[0].storage);
     if (!ty_merge_groups(&(ty_merger){task, &part.task, link, 0, TY_ALL_OUTPUTS}, &joined))
         return false;
     ty_copy_loop(&update->loop, &joined.task);

@@ -22,10 +22,8 @@ static bool is_named_by_other_group(const ty_step *step, int output)
 static bool can_wait(const ty_step *step, int output)
 {
     const ty_buffer *buffer = step->buffer[output];
-    for (int i = 0; i < buffer->use_count; i++)
-        if (buffer->uses[i].step->position > step->position)
-            return false;
-    return buffer->planned && buffer->kept && !buffer->is_result && !is_named_by_other_group(step, output);
+    return buffer->planned && buffer->kept && !buffer->is_result &&
+           ty_next_use(buffer, step->position) == INT_MAX && !is_named_by_other_group(step, output);
 }
 
 /* Only the arena is sure to stay as the step finds it. */

@@ -49,28 +49,22 @@ static int end_of_wait(const ty_buffer *buffer)
     return end;
 }
 
-static int operand_for(const ty_task *task, int first, int end, const ty_buffer *buffer)
+static int direct_input(const ty_task *task, const ty_buffer *buffer)
 {
-    for (int i = first; i < end; i++)
-        if (task->operand[i].kind == TY_MEMORY && task->operand[i].storage == buffer->storage)
-            return ty_is_scattered(task, i) ? -1 : i;
-    return -1;
+    int input = ty_find_input(task, 0, buffer->storage);
+    return input < 0 || ty_is_scattered(task, input) ? -1 : input;
 }
 
 /* A loop that writes just this buffer, as its writer did, and could still do so near `position`. */
 static bool loop_for(const ty_buffer *buffer, int position, ty_loop *out)
 {
     const ty_step *writer = ty_only_writer(buffer);
-    if (!ty_is_loop(writer) || ty_program_of(&writer->task)->checks)
+    if (!ty_is_loop(writer) || ty_program_of(&writer->task)->checks ||
+        !ty_inputs_last_until(writer, position + NEARBY + 1))
         return false;
     const ty_task *task = &writer->task;
-    for (int i = 0; i < task->input_count; i++)
-        if (writer->buffer[i] &&
-            ty_written_between(writer->buffer[i], writer->position - 1, position + NEARBY + 1))
-            return false;
-    int output = operand_for(task, task->input_count, ty_operands_of(task), buffer);
-    return output >= 0 && ty_covers_storage(task, output) &&
-           ty_trim_loop(task, 1U << (output - task->input_count), out);
+    int output = ty_find_output(task, buffer->storage);
+    return ty_covers_storage(task, output) && ty_trim_loop(task, 1U << (output - task->input_count), out);
 }
 
 static bool is_read_near(const ty_buffer *buffer, int position)
@@ -155,7 +149,7 @@ static bool try_host(deriver *d, ty_buffer *buffer, ty_step *host, ty_merger mer
 {
     const ty_task *joined = &d->joined.task;
     merger.early_kept = is_read_by_others(buffer, host, position);
-    if (!ty_merge_loops(&merger, &d->joined) || operand_for(joined, 0, joined->input_count, buffer) >= 0 ||
+    if (!ty_merge_loops(&merger, &d->joined) || direct_input(joined, buffer) >= 0 ||
         ty_loop_positions(joined) != ty_loop_positions(&host->task) ||
         ty_loop_group_size(joined) != ty_loop_group_size(&host->task))
         return false;
@@ -173,8 +167,7 @@ static void derive(deriver *d, ty_buffer *buffer)
         ty_step *host = d->graph->order[at];
         if (!ty_is_loop(host))
             continue;
-        ty_merger merger = {&d->recipe.task, &host->task, link,
-                            operand_for(&host->task, 0, host->task.input_count, source)};
+        ty_merger merger = {&d->recipe.task, &host->task, link, direct_input(&host->task, source)};
         if (merger.late_link >= 0 && try_host(d, buffer, host, merger, position))
             return;
     }

@@ -102,7 +102,7 @@ static bool write_epilogue(ty_matmul_draft *draft, const ty_graph *graph, const 
 
 static bool reduces_rows(const ty_step *step)
 {
-    return ty_is_loop(step) && step->task.as.loop.reduced >> (step->task.as.loop.rank - 1) & 1;
+    return ty_is_loop(step) && ty_reduces_rows(&step->task);
 }
 
 static bool feeds_reduction(const ty_step *loop, int hops)

@@ -5,16 +5,11 @@
 #define ENOUGH_ROWS 32
 #define NEARBY 48 /* steps between loops that only share an input; joining them moves one */
 
-static bool reduces_rows(const ty_task *task)
-{
-    return task->as.loop.reduced >> (task->as.loop.rank - 1) & 1;
-}
-
 /* Whether a group stays close at hand from one stage to the next. */
 static bool stays_resident(const ty_task *task)
 {
     int64_t positions = ty_loop_positions(task), group = ty_loop_group_size(task);
-    return positions <= TY_SMALL_LOOP || (reduces_rows(task) && group <= LONGEST_ROW &&
+    return positions <= TY_SMALL_LOOP || (ty_reduces_rows(task) && group <= LONGEST_ROW &&
                                           (group <= TY_SMALL_LOOP || positions / group >= ENOUGH_ROWS));
 }
 

@@ -1,7 +1,6 @@
 /* Steps, buffers, and who uses what. */
 #include "graph/graph.h"
 
-#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -59,7 +58,7 @@ ty_buffer *ty_new_buffer(ty_graph *graph, ty_device *device, size_t bytes)
     return buffer;
 }
 
-/* ---- Uses. A buffer may have very many, so none of these goes through them all ---- */
+/* ---- Uses. A buffer may have very many, so few of these go through them all ---- */
 
 const ty_use *ty_use_by(const ty_buffer *buffer, const ty_step *step)
 {
@@ -189,6 +188,23 @@ bool ty_written_between(const ty_buffer *buffer, int first, int last)
 {
     const ty_step *writer = ty_writer_before(buffer, last);
     return writer && writer->position > first;
+}
+
+bool ty_inputs_last_until(const ty_step *step, int position)
+{
+    for (int i = 0; i < step->task.input_count; i++)
+        if (step->buffer[i] && ty_written_between(step->buffer[i], step->position - 1, position))
+            return false;
+    return true;
+}
+
+int ty_next_use(const ty_buffer *buffer, int position)
+{
+    int next = INT_MAX;
+    for (int i = 0; i < buffer->use_count; i++)
+        if (buffer->uses[i].step->position > position)
+            next = TY_MIN(next, buffer->uses[i].step->position);
+    return next;
 }
 
 bool ty_is_written(const ty_buffer *buffer)

@@ -5,6 +5,8 @@
 #include "backend/task.h"
 #include "base/index.h"
 
+#include <limits.h>
+
 #define TY_MAX_STEPS 200000
 #define TY_BUFFER_ALIGNMENT 256 /* what a recording's kernels are chosen for */
 
@@ -102,7 +104,11 @@ ty_step *ty_writer_before(const ty_buffer *buffer, int position);
 ty_step *ty_only_writer(const ty_buffer *buffer);
 /* Whether a step after `first` and in front of `last` writes the buffer. */
 bool ty_written_between(const ty_buffer *buffer, int first, int last);
+/* Whether the step's inputs hold what it found in them until just before `position`. */
+bool ty_inputs_last_until(const ty_step *step, int position);
 bool ty_is_written(const ty_buffer *buffer);
+/* The position of the buffer's first use after `position`, or INT_MAX. */
+int ty_next_use(const ty_buffer *buffer, int position);
 /* Whether anything but these two steps can see what the buffer holds. */
 bool ty_seen_elsewhere(const ty_buffer *buffer, const ty_step *a, const ty_step *b);
 
@@ -127,6 +133,12 @@ static inline int ty_operands_of(const ty_task *task)
 static inline bool ty_is_loop(const ty_step *step)
 {
     return step && step->task.kernel == TY_KERNEL_LOOP;
+}
+
+/* Of a buffer that is written. */
+static inline ty_step *ty_last_writer(const ty_buffer *buffer)
+{
+    return buffer->writers[buffer->writer_count - 1];
 }
 
 /* Whether only the graph's own steps see the buffer. */

@@ -74,17 +74,24 @@ bool ty_merge_groups(const ty_merger *merger, ty_loop *out)
     return true;
 }
 
-static bool alike(const ty_task *a, const ty_task *b)
+bool ty_do_like_work(const ty_task *a, const ty_task *b)
 {
     if (ty_program_of(a) != ty_program_of(b) || a->device != b->device)
         return false;
     for (int i = 0; i < ty_operands_of(a); i++) {
         const ty_operand *x = &a->operand[i], *y = &b->operand[i];
-        if (x->kind != y->kind || x->dtype != y->dtype || x->stride[0] != y->stride[0] ||
-            (x->kind == TY_NUMBER && x->integer != y->integer))
+        if (x->kind != y->kind || x->dtype != y->dtype || (x->kind == TY_NUMBER && x->integer != y->integer))
             return false;
     }
     return true;
+}
+
+static bool alike(const ty_task *a, const ty_task *b)
+{
+    bool is_alike = ty_do_like_work(a, b);
+    for (int i = 0; is_alike && i < ty_operands_of(a); i++)
+        is_alike = a->operand[i].stride[0] == b->operand[i].stride[0];
+    return is_alike;
 }
 
 /* Marks the first group that is not placed, and those like it, as placed. Returns how many, with their
@@ -196,14 +203,6 @@ static bool is_shared(const ty_step *step, int number, const ty_buffer *buffer, 
     return false;
 }
 
-static bool is_used_between(const ty_buffer *buffer, int first, int last)
-{
-    for (int i = 0; i < buffer->use_count; i++)
-        if (buffer->uses[i].step->position > first && buffer->uses[i].step->position < last)
-            return true;
-    return false;
-}
-
 /* Joins group `from` of the writer to a group of the step, through that one's `input`. */
 static bool take_in(const ty_graph *graph, ty_step *writer, int from, const ty_step *step, int number,
                     int input, ty_group *into)
@@ -227,8 +226,8 @@ static bool take_in(const ty_graph *graph, ty_step *writer, int from, const ty_s
             continue;
         }
         merger.repeats |=
-            is_used_between(buffer, writer->position, step->position) || is_shared(step, number, buffer, 0);
-        if (!ty_is_temporary(buffer) || is_used_between(buffer, step->position, graph->count))
+            ty_next_use(buffer, writer->position) < step->position || is_shared(step, number, buffer, 0);
+        if (!ty_is_temporary(buffer) || ty_next_use(buffer, step->position) < graph->count)
             merger.early_kept |= 1U << (i - early.task.input_count);
         if (buffer->storage == late.operand[input].storage)
             merger.early_link = i;
@@ -263,9 +262,7 @@ static int64_t fuse_group(const ty_graph *graph, const ty_step *step, int number
         bool may_wait = graph->may_put_off && buffer->kept && buffer->storage->bytes >= TY_LAUNCH_BYTES;
         if (!is_last_chance && ty_is_loop(writer) && buffer->reader_count == 1 && !may_wait)
             continue;
-        int output = writer->task.input_count;
-        while (writer->buffer[output] != buffer)
-            output++;
+        int output = ty_find_output(&writer->task, buffer->storage);
         int64_t bytes = ty_operand_bytes(task, i);
         if (take_in(graph, writer, ty_group_of(&writer->task, output), step, number, i, into))
             return into->source_group < 0 ? bytes / 2 : bytes;

@@ -18,6 +18,8 @@ int ty_group_count(const ty_task *task);
 int ty_group_of(const ty_task *task, int operand);
 /* For free(); NULL on failure. */
 ty_group *ty_groups_of(const ty_task *task);
+/* Whether two loops run one program on one device, with the same dtypes and numbers. */
+bool ty_do_like_work(const ty_task *a, const ty_task *b);
 /* Joins two groups of one length. False if they cannot be. */
 bool ty_merge_groups(const ty_merger *merger, ty_loop *out);
 

@@ -12,29 +12,18 @@ static bool transposes(const ty_task *task)
     return false;
 }
 
-static int find_operand(const ty_task *task, int first, int end, const ty_storage *storage)
-{
-    for (int i = first; i < end; i++)
-        if (task->operand[i].kind == TY_MEMORY && task->operand[i].storage == storage)
-            return i;
-    return -1;
-}
-
 /* Makes `reader`, which runs at `position`, compute what it would load from the buffer. */
 static bool compute_instead(const ty_buffer *buffer, ty_loop *reader, int position)
 {
     const ty_step *writer = ty_writer_before(buffer, position);
-    if (!ty_can_repeat(writer))
+    if (!ty_can_repeat(writer) || !ty_inputs_last_until(writer, position))
         return false;
     const ty_task *task = &writer->task;
-    for (int i = 0; i < task->input_count; i++)
-        if (writer->buffer[i] && ty_written_between(writer->buffer[i], writer->position - 1, position))
-            return false;
     ty_merger merger = {task, &reader->task, .repeats = true};
-    merger.early_link = find_operand(task, task->input_count, ty_operands_of(task), buffer->storage);
+    merger.early_link = ty_find_output(task, buffer->storage);
     ty_loop merged;
     for (int tries = reader->task.input_count; tries >= 0; tries--) {
-        merger.late_link = find_operand(&reader->task, 0, reader->task.input_count, buffer->storage);
+        merger.late_link = ty_find_input(&reader->task, 0, buffer->storage);
         if (merger.late_link < 0)
             return true;
         if (!ty_merge_loops(&merger, &merged))
@@ -71,9 +60,8 @@ static int64_t saved_by_fusing(const ty_step *writer, const ty_step *reader, con
     if (!ty_is_loop(writer))
         return 0;
     const ty_task *early = &writer->task, *late = &reader->task;
-    ty_merger merger = {early, late,
-                        find_operand(early, early->input_count, ty_operands_of(early), buffer->storage),
-                        find_operand(late, 0, late->input_count, buffer->storage), TY_ALL_OUTPUTS};
+    ty_merger merger = {early, late, ty_find_output(early, buffer->storage),
+                        ty_find_input(late, 0, buffer->storage), TY_ALL_OUTPUTS};
     if (!ty_seen_elsewhere(buffer, reader, NULL))
         merger.early_kept &= ~(1U << (merger.early_link - early->input_count));
     ty_loop joined;

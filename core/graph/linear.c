@@ -4,7 +4,6 @@
 #include "graph/matmuls.h"
 #include "graph/passes.h"
 
-#include <limits.h>
 #include <math.h>
 
 #define MOST_HOPS 12 /* loops between a matmul and a sum */

@@ -115,6 +115,24 @@ bool ty_can_repeat(const ty_step *step)
     return !program->checks && !program->indirect_outputs;
 }
 
+static int find_operand(const ty_task *task, int first, int end, const ty_storage *storage)
+{
+    for (int i = first; i < end; i++)
+        if (task->operand[i].kind == TY_MEMORY && task->operand[i].storage == storage)
+            return i;
+    return -1;
+}
+
+int ty_find_input(const ty_task *task, int first, const ty_storage *storage)
+{
+    return find_operand(task, first, task->input_count, storage);
+}
+
+int ty_find_output(const ty_task *task, const ty_storage *storage)
+{
+    return find_operand(task, task->input_count, ty_operands_of(task), storage);
+}
+
 int64_t ty_loop_positions(const ty_task *task)
 {
     return ty_product(task->as.loop.size, task->as.loop.rank);

@@ -55,6 +55,10 @@ bool ty_can_repeat(const ty_step *step);
 /* Whether a program's arithmetic hides behind a loop's loads. */
 bool ty_is_cheap(const ty_task *loop);
 
+/* The first input from `first` on, or the first output, that names the storage; or -1. */
+int ty_find_input(const ty_task *task, int first, const ty_storage *storage);
+int ty_find_output(const ty_task *task, const ty_storage *storage);
+
 int64_t ty_loop_positions(const ty_task *task);
 /* The positions in each group; 1 for a loop that reduces nothing. */
 int64_t ty_loop_group_size(const ty_task *task);
@@ -77,6 +81,11 @@ int ty_flat_opcode(const ty_task *task);
 static inline const ty_program *ty_program_of(const ty_task *task)
 {
     return task->as.loop.program;
+}
+
+static inline bool ty_reduces_rows(const ty_task *loop)
+{
+    return loop->as.loop.reduced >> (loop->as.loop.rank - 1) & 1;
 }
 
 static inline bool ty_loop_reduces(const ty_task *task)

@@ -2,7 +2,6 @@
 #include "graph/loops.h"
 #include "graph/replay.h"
 
-#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 

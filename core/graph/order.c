@@ -81,9 +81,8 @@ static bool is_awaited_before(const ty_step *step, int position)
         const ty_buffer *buffer = step->buffer[i];
         if (buffer && ty_written_between(buffer, step->position, position))
             return true;
-        for (int k = 0; buffer && i >= step->task.input_count && k < buffer->use_count; k++)
-            if (buffer->uses[k].step->position > step->position && buffer->uses[k].step->position < position)
-                return true;
+        if (buffer && i >= step->task.input_count && ty_next_use(buffer, step->position) < position)
+            return true;
     }
     return false;
 }

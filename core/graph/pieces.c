@@ -67,11 +67,6 @@ static bool add_seams(pieces *p, const ty_task *task, const ty_operand *output)
            add_seam(p, output->offset + run);
 }
 
-static ty_step *last_writer(const ty_buffer *buffer)
-{
-    return buffer->writers[buffer->writer_count - 1];
-}
-
 /* False unless loops that do nothing else write the buffer in pieces, before anything else reads it. */
 static bool find_pieces(ty_buffer *buffer, ty_dtype dtype, pieces *p)
 {
@@ -86,7 +81,7 @@ static bool find_pieces(ty_buffer *buffer, ty_dtype dtype, pieces *p)
             fits = writer->buffer[i] == buffer && add_seams(p, task, &task->operand[i]);
     }
     for (int i = 0; fits && i < buffer->use_count; i++)
-        fits = buffer->uses[i].writes || buffer->uses[i].step->position > last_writer(buffer)->position;
+        fits = buffer->uses[i].writes || buffer->uses[i].step->position > ty_last_writer(buffer)->position;
     return fits && p->count > 1;
 }
 
@@ -96,7 +91,7 @@ static void copy_in_place(const pieces *p, int first, int end, ty_loop *out)
     ty_operand part = {.kind = TY_MEMORY};
     part.view = (ty_view){p->buffer->storage, p->seam[first], p->dtype, .stride = {p->period, 1}};
     out->operand[0] = out->operand[1] = part;
-    out->task = (ty_task){TY_KERNEL_LOOP, part.storage->device, last_writer(p->buffer)->task.name, 1, 1,
+    out->task = (ty_task){TY_KERNEL_LOOP, part.storage->device, ty_last_writer(p->buffer)->task.name, 1, 1,
                           out->operand};
     out->task.as.loop = (ty_loop_parameters){
         ty_copy_program(p->dtype), 2, 0, {p->length / p->period, p->seam[end] - p->seam[first]}};
@@ -104,17 +99,9 @@ static void copy_in_place(const pieces *p, int first, int end, ty_loop *out)
 
 /* ---- Computing pieces where they are read ---- */
 
-static int find_input(const ty_task *task, int first, const ty_storage *storage)
-{
-    for (int i = first; i < task->input_count; i++)
-        if (task->operand[i].kind == TY_MEMORY && task->operand[i].storage == storage)
-            return i;
-    return -1;
-}
-
 static void rename_inputs(ty_loop *loop, const ty_storage *from, ty_storage *to)
 {
-    for (int i = 0; (i = find_input(&loop->task, i, from)) >= 0; i++)
+    for (int i = 0; (i = ty_find_input(&loop->task, i, from)) >= 0; i++)
         loop->operand[i].storage = to;
 }
 
@@ -122,7 +109,7 @@ static void rename_inputs(ty_loop *loop, const ty_storage *from, ty_storage *to)
 static bool compute_output(const ty_task *writer, int output, ty_loop *loop)
 {
     ty_loop merged;
-    for (int i = 0; (i = find_input(&loop->task, i, writer->operand[output].storage)) >= 0; i++) {
+    for (int i = 0; (i = ty_find_input(&loop->task, i, writer->operand[output].storage)) >= 0; i++) {
         if (!ty_may_meet(writer, output, &loop->task, i))
             continue;
         if (!ty_merge_loops(&(ty_merger){writer, &loop->task, output, i, .repeats = true}, &merged))
@@ -146,7 +133,7 @@ static bool compute_from_writers(const ty_buffer *buffer, ty_loop *loop)
                 return false;
         rename_inputs(loop, &earlier, buffer->storage);
     }
-    return find_input(&loop->task, 0, buffer->storage) < 0;
+    return ty_find_input(&loop->task, 0, buffer->storage) < 0;
 }
 
 static void add_part(replacement *r, const ty_task *part)
@@ -166,7 +153,7 @@ static void add_part(replacement *r, const ty_task *part)
 
 static bool plan_replacement(const pieces *p, const ty_task *reader, replacement *r)
 {
-    int link = find_input(reader, 0, p->buffer->storage);
+    int link = ty_find_input(reader, 0, p->buffer->storage);
     r->count = 0;
     if (ty_loop_positions(reader) > p->length)
         return false;
@@ -271,7 +258,7 @@ static bool regroup_writers(ty_graph *graph, const pieces *p, replacement *r)
 {
     ty_loop whole;
     copy_in_place(p, 0, p->count, &whole);
-    r->step = last_writer(p->buffer);
+    r->step = ty_last_writer(p->buffer);
     return !ty_failure() && p->buffer->writer_count > 1 && can_wait_for(p->buffer, r->step) &&
            plan_replacement(p, &whole.task, r) && replace_if_cheaper(graph, p, r, 1, 0);
 }
@@ -284,7 +271,7 @@ void ty_fuse_pieces(ty_graph *graph, ty_pieces_scope scope)
         ty_step *step = graph->order[at];
         int output = step ? step->task.input_count : 0;
         pieces p;
-        if (!ty_can_repeat(step) || last_writer(step->buffer[output]) != step ||
+        if (!ty_can_repeat(step) || ty_last_writer(step->buffer[output]) != step ||
             !find_pieces(step->buffer[output], step->task.operand[output].dtype, &p))
             continue;
         bool is_overwritten = p.written > p.length;

@@ -2,7 +2,6 @@
 #include "base/hash.h"
 #include "graph/passes.h"
 
-#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 

@@ -5,7 +5,6 @@
 #include "graph/passes.h"
 #include "graph/replay.h"
 
-#include <limits.h>
 #include <stdlib.h>
 
 #define LONGEST_CHAIN 32     /* of values that are no longer there, and must be made first */
@@ -110,21 +109,7 @@ static bool takes_room(const planner *p, int number)
 }
 
 /* The first use at or after `position`. */
-static int next_use(const ty_buffer *buffer, int position)
-{
-    int next = INT_MAX;
-    for (int k = 0; k < buffer->use_count; k++)
-        next =
-            buffer->uses[k].step->position >= position ? TY_MIN(next, buffer->uses[k].step->position) : next;
-    return next;
-}
-
 /* ---- What it takes to make a value again ---- */
-
-static int last_write(const ty_buffer *buffer)
-{
-    return buffer->writers[buffer->writer_count - 1]->position;
-}
 
 static ty_buffer *buffer_at(const planner *p, const ty_task *task, int operand)
 {
@@ -167,12 +152,12 @@ static bool can_repeat(planner *p, const ty_step *step, const ty_buffer *buffer,
 static bool can_remake(planner *p, const ty_buffer *buffer, int position)
 {
     bool can = ty_is_temporary(buffer) && buffer->writer_count > 0 && buffer->writer_count <= MOST_WRITERS &&
-               last_write(buffer) < position;
+               ty_last_writer(buffer)->position < position;
     for (int i = 0; can && i < buffer->writer_count; i++)
         can = can_repeat(p, buffer->writers[i], buffer, position);
     /* Its readers must all have seen it whole. */
     for (int k = 0; can && buffer->writer_count > 1 && k < buffer->use_count; k++)
-        can = !buffer->uses[k].reads || buffer->uses[k].step->position > last_write(buffer);
+        can = !buffer->uses[k].reads || buffer->uses[k].step->position > ty_last_writer(buffer)->position;
     return can;
 }
 
@@ -184,7 +169,7 @@ static ty_buffer *copy_at_hand(const planner *p, ty_buffer *buffer, int peak, in
     int own = number_of(p, buffer), number = own;
     do {
         ty_buffer *copy = p->graph->buffers[number];
-        if (copy->writer_count && (number == own || last_write(copy) < position) &&
+        if (copy->writer_count && (number == own || ty_last_writer(copy)->position < position) &&
             p->values[number].last >= TY_MAX(peak, position - p->near))
             return copy;
         number = p->values[number].next_copy;
@@ -284,8 +269,8 @@ static void prefer_copy(planner *p, ty_buffer *copy, int position)
     int own = number_of(p, copy);
     for (int number = p->values[own].next_copy; number != own; number = p->values[number].next_copy) {
         ty_buffer *other = p->graph->buffers[number];
-        if (other->writer_count && !other->kept && last_write(other) < position + p->near)
-            ty_redirect(other, copy, 0, TY_MAX(position, last_write(other) + 1));
+        if (other->writer_count && !other->kept && ty_last_writer(other)->position < position + p->near)
+            ty_redirect(other, copy, 0, TY_MAX(position, ty_last_writer(other)->position + 1));
     }
 }
 
@@ -356,7 +341,7 @@ static double price_of(planner *p, int number, int peak, estimate *e)
     if (p->values[number].first >= peak || p->values[number].last <= peak || !takes_room(p, number))
         return NEVER;
     size_t bytes = buffer->storage->bytes;
-    *e = (estimate){peak, next_use(buffer, peak), bytes / 16};
+    *e = (estimate){peak, ty_next_use(buffer, peak - 1), bytes / 16};
     if (e->position == peak || e->position == INT_MAX || !can_remake(p, buffer, peak) ||
         !can_remake(p, buffer, e->position))
         return NEVER;

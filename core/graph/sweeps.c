@@ -155,13 +155,6 @@ static bool narrow(ty_task *task, const ty_cut *cut, ty_units units)
     return true;
 }
 
-static ty_operand transposed(ty_operand x)
-{
-    x.view =
-        (ty_view){x.storage, x.offset, x.dtype, 3, {1, x.size[2], x.size[1]}, {0, x.stride[2], x.stride[1]}};
-    return x;
-}
-
 /* Its result must be dense, so it may need a copy. */
 static void add_product(const sweep *s, ty_task *task, const ty_member *member)
 {
@@ -169,9 +162,9 @@ static void add_product(const sweep *s, ty_task *task, const ty_member *member)
     if (s->transposes && !member->is_sink && task->kernel == TY_KERNEL_MATMUL &&
         !ty_matmul_has(task, TY_MATMUL_BIAS)) {
         ty_operand a = task->operand[TY_MATMUL_A];
-        task->operand[TY_MATMUL_A] = transposed(task->operand[TY_MATMUL_B]);
-        task->operand[TY_MATMUL_B] = transposed(a);
-        *out = transposed(*out);
+        task->operand[TY_MATMUL_A] = ty_transposed_matrix(task->operand[TY_MATMUL_B]);
+        task->operand[TY_MATMUL_B] = ty_transposed_matrix(a);
+        *out = ty_transposed_matrix(*out);
     }
     ty_view wanted = out->view;
     bool must_round = s->by->repeats && !member->is_sink && ty_is_half(out->dtype) &&

@@ -1,10 +1,9 @@
 /* Running like loops as one EACH task: the casts of all weights, say, or of all their gradients. */
 #include "cuda/passes/passes.h"
+#include "graph/groups.h"
 
 #include <stdlib.h>
 #include <string.h>
-
-#define MOST_GROUPS 1024
 
 /* Loops at either end of a step can move freely, and moving them keeps nothing large alive for longer. */
 typedef enum { INSIDE, AT_START, AT_END } place;
@@ -41,18 +40,6 @@ static place place_of(const ty_step *step)
         }
     }
     return at_start && !reads_results ? AT_START : at_end ? AT_END : INSIDE;
-}
-
-static bool alike(const ty_task *a, const ty_task *b)
-{
-    if (a->device != b->device || ty_program_of(a) != ty_program_of(b))
-        return false;
-    for (int i = 0; i < ty_operands_of(a); i++) {
-        const ty_operand *x = &a->operand[i], *y = &b->operand[i];
-        if (x->kind != y->kind || x->dtype != y->dtype || (x->kind == TY_NUMBER && x->integer != y->integer))
-            return false;
-    }
-    return true;
 }
 
 static bool conflicts(const ty_step *batch, const ty_step *step)
@@ -97,9 +84,10 @@ static ty_step *extend(ty_graph *graph, ty_step *batch, ty_step *step)
 static void gather(ty_graph *graph, ty_step *first, place where)
 {
     ty_step *batch = first;
-    for (int at = first->position + 1, groups = 1; batch && at < graph->count && groups < MOST_GROUPS; at++) {
+    for (int at = first->position + 1, groups = 1; batch && at < graph->count && groups < TY_MOST_GROUPS;
+         at++) {
         ty_step *step = graph->order[at];
-        if (ty_is_loop(step) && at > batch->position && alike(&first->task, &step->task) &&
+        if (ty_is_loop(step) && at > batch->position && ty_do_like_work(&first->task, &step->task) &&
             place_of(step) == where && !conflicts(batch, step) && ty_can_join(graph, batch, step)) {
             batch = extend(graph, batch, step);
             groups++;

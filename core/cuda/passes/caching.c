@@ -6,16 +6,6 @@
 #define LARGE_OPERAND (1 << 20)
 #define CACHED_BYTES (32 << 20) /* of traffic, after which little is left of what came before */
 
-int ty_next_use(const ty_buffer *buffer, int position)
-{
-    int next = -1;
-    for (int i = 0; i < buffer->use_count; i++) {
-        int at = buffer->uses[i].step->position;
-        next = at > position && (next < 0 || at < next) ? at : next;
-    }
-    return next;
-}
-
 void ty_mark_passing(ty_graph *graph)
 {
     int64_t *before = ty_calloc((size_t)graph->count + 1, sizeof *before); /* traffic, for each position */
@@ -28,7 +18,7 @@ void ty_mark_passing(ty_graph *graph)
             if (!buffer || ty_operand_bytes(&step->task, i) < LARGE_OPERAND)
                 continue;
             int next = ty_next_use(buffer, at);
-            if (next < 0 || before[next] - before[at + 1] > CACHED_BYTES)
+            if (next == INT_MAX || before[next] - before[at + 1] > CACHED_BYTES)
                 step->task.as.loop.passing |= 1U << i;
         }
     }

@@ -24,12 +24,6 @@ static ty_operand matrix_in(const ty_operand *dense, int64_t rows, int64_t colum
     return (ty_operand){.view = view, .kind = TY_MEMORY};
 }
 
-static ty_operand transposed(ty_operand x)
-{
-    x.view = (ty_view){x.storage, x.offset, x.dtype, 3, {1, x.size[2], x.size[1]}, {0, 1, x.stride[1]}};
-    return x;
-}
-
 /* The loop's dimensions are the images, then for each axis the windows and their taps, then the channels. */
 static void copy_patches(ty_graph *graph, const ty_step *conv, ty_operand patches)
 {
@@ -82,8 +76,8 @@ static void restate(ty_graph *graph, ty_step *conv)
     bool is_forward = task->kernel == TY_KERNEL_CONV;
     ty_operand operand[TY_MATMUL_OPERANDS] = {[TY_MATMUL_A] = is_forward ? x
                                                               : spreads  ? y
-                                                                         : transposed(y),
-                                              [TY_MATMUL_B] = is_forward ? transposed(weight)
+                                                                         : ty_transposed_matrix(y),
+                                              [TY_MATMUL_B] = is_forward ? ty_transposed_matrix(weight)
                                                               : spreads  ? weight
                                                                          : x,
                                               [TY_MATMUL_OUT] = is_forward ? y

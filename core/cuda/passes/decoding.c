@@ -4,14 +4,6 @@
 
 #include <string.h>
 
-bool ty_inputs_last_until(const ty_step *early, const ty_step *late)
-{
-    for (int i = 0; i < early->task.input_count; i++)
-        if (early->buffer[i] && ty_written_between(early->buffer[i], early->position - 1, late->position + 1))
-            return false;
-    return true;
-}
-
 /* ---- A cache's new position inside the attention that reads it ---- */
 
 enum { SOURCE, POSITION, SIZE, STRIDE, ORIGIN, TARGET };
@@ -59,7 +51,7 @@ static ty_step *find_appending(const ty_step *attention, int cache, ty_operand *
 {
     const ty_buffer *buffer = attention->buffer[cache];
     ty_step *step = ty_writer_before(buffer, attention->position);
-    if (!is_scatter(step) || !ty_inputs_last_until(step, attention) ||
+    if (!is_scatter(step) || !ty_inputs_last_until(step, attention->position + 1) ||
         !fills_a_position(&step->task, &attention->task.operand[cache], fresh))
         return NULL;
     for (int i = 0; i < buffer->use_count; i++)

@@ -2,6 +2,7 @@
  * once. Each would be a small kernel that the next large one waits for. The results meet in one buffer, from
  * which one more step hands them out just before the first is needed. */
 #include "backend/builder.h"
+#include "backend/transfer.h"
 #include "cuda/loop/loop.h"
 #include "cuda/passes/passes.h"
 #include "graph/groups.h"
@@ -19,14 +20,14 @@ typedef struct {
     int deadline; /* the position of the first step that needs one */
 } handout;
 
-static const ty_program *unary_program(ty_dtype type, bool sums)
+static const ty_program *summing_program(void)
 {
     int mark = ty_pool_mark();
     ty_builder *builder = ty_new_builder();
     const ty_program *program = NULL;
     if (builder) {
-        int value = ty_emit_load(builder, type, 0);
-        ty_emit_store(builder, 0, sums ? ty_emit(builder, TY_REDUCE_SUM, type, 0, value, -1, -1) : value);
+        int value = ty_emit_load(builder, TY_FLOAT32, 0);
+        ty_emit_store(builder, 0, ty_emit(builder, TY_REDUCE_SUM, TY_FLOAT32, 0, value, -1, -1));
         program = ty_finish_program(builder, 1, 1);
     }
     ty_pool_drain(mark);
@@ -41,7 +42,7 @@ static ty_operand operand_in(const ty_buffer *buffer, ty_dtype dtype, int64_t of
 static int deadline_with(int deadline, const ty_step *step, int output)
 {
     int next = ty_next_use(step->buffer[output], step->position);
-    return next < 0 ? deadline : TY_MIN(deadline, next);
+    return TY_MIN(deadline, next);
 }
 
 /* Adds the copy of what `step` would have written to `output`. */
@@ -54,8 +55,8 @@ static void owe_copy(handout *h, ty_operand from, const ty_step *step, int outpu
     copy->operand[1] = step->task.operand[output];
     copy->operand[0].stride[0] = copy->operand[1].stride[0] = 1;
     copy->task = (ty_task){TY_KERNEL_LOOP, step->task.device, "copy", 1, 1, copy->operand};
-    copy->task.as.loop = (ty_loop_parameters){
-        unary_program(ty_math_dtype(from.dtype), false), 1, 0, {step->task.as.loop.size[1]}};
+    copy->task.as.loop =
+        (ty_loop_parameters){ty_copy_program(from.dtype), 1, 0, {step->task.as.loop.size[1]}};
 }
 
 /* `reason` may be NULL, or a step to go in front of them. */
@@ -143,7 +144,7 @@ static void gather_parts(handout *h, ty_step *first)
     operand[0].stride[0] = columns * parts, operand[1].stride[0] = operand[0].stride[1] = columns;
     operand[0].stride[2] = operand[1].stride[2] = 1;
     ty_task task = {TY_KERNEL_LOOP, device, "column_sums", 1, 1, operand};
-    task.as.loop = (ty_loop_parameters){unary_program(TY_FLOAT32, true), 3, 2, {sums, parts, columns}};
+    task.as.loop = (ty_loop_parameters){summing_program(), 3, 2, {sums, parts, columns}};
     hand_out(h, &task);
 }
 

@@ -1,4 +1,5 @@
 /* Passes for matmuls of a few rows, as in decoding, where a kernel costs more to start than to run. */
+#include "backend/special.h"
 #include "cuda/passes/passes.h"
 #include "graph/matmuls.h"
 
@@ -13,11 +14,6 @@ static bool is_matvec(const ty_step *step)
 
 /* ---- Matmuls that share an input, as one ---- */
 
-static int64_t common_divisor(int64_t a, int64_t b)
-{
-    return b ? common_divisor(b, a % b) : a;
-}
-
 static bool join_pair(ty_graph *graph, ty_step *early, ty_step *late, ty_matmul_draft *draft)
 {
     const ty_task *both[] = {&early->task, &late->task};
@@ -25,7 +21,7 @@ static bool join_pair(ty_graph *graph, ty_step *early, ty_step *late, ty_matmul_
     if (both[0]->as.matmul.b_format != both[1]->as.matmul.b_format ||
         !ty_same_view(&x[TY_MATMUL_A].view, &y[TY_MATMUL_A].view) || !ty_can_join(graph, early, late))
         return false;
-    ty_slice_matmuls(draft, both, 2, common_divisor(x[TY_MATMUL_B].size[2], y[TY_MATMUL_B].size[2]));
+    ty_slice_matmuls(draft, both, 2, ty_gcd(x[TY_MATMUL_B].size[2], y[TY_MATMUL_B].size[2]));
     if (!ty_finish_epilogue(draft, graph, NULL))
         return false;
     ty_join(graph, early, late, ty_new_step(graph, &draft->task, early, late));
@@ -58,7 +54,7 @@ static bool draft_prologue(const ty_graph *graph, const ty_step *loop, const ty_
                            ty_matmul_draft *draft)
 {
     const ty_task *task = &loop->task;
-    if (!is_matvec(matmul) || !ty_inputs_last_until(loop, matmul))
+    if (!is_matvec(matmul) || !ty_inputs_last_until(loop, matmul->position + 1))
         return false;
     ty_draft_matmul(draft, &matmul->task);
     ty_operand *a = &draft->named[TY_MATMUL_A], rows = ty_flatten_batches(*a);

@@ -39,13 +39,8 @@ void ty_mark_read_only(ty_graph *graph);
 /* Tells loops which operands no step uses again soon. */
 void ty_mark_passing(ty_graph *graph);
 
-/* Whether `late` would find in the inputs of `early` what that found. */
-bool ty_inputs_last_until(const ty_step *early, const ty_step *late);
 /* Whether the operand holds what it held before the graph ran, whenever other steps run. */
 bool ty_is_read_only(const ty_step *step, int operand);
-
-/* The position of the buffer's first use after `position`, or -1. */
-int ty_next_use(const ty_buffer *buffer, int position);
 
 /* A graph may hold other devices' steps too. */
 static inline bool ty_is_cuda_step(const ty_step *step)

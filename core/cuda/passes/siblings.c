@@ -210,7 +210,7 @@ static void take_in_product(ty_graph *graph, ty_step *late, ty_matmul_draft *dra
         if (!ty_is_matmul(early) || early->task.as.matmul.prologue || early->task.as.matmul.b_format ||
             !have_same_groups(&early->task, task) || early->task.operand[TY_MATMUL_B].size[2] != width ||
             !ty_same_view(&early->task.operand[TY_MATMUL_A].view, &task->operand[TY_MATMUL_A].view) ||
-            !ty_inputs_last_until(early, late))
+            !ty_inputs_last_until(early, late->position + 1))
             continue;
         ty_slice_matmuls(draft, (const ty_task *[]){&early->task, task}, 2, width);
         if (ty_finish_epilogue(draft, graph, late) && ty_large_matmul_suits(&draft->task) &&

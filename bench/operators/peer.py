@@ -59,18 +59,24 @@ def now() -> float:
     return time.perf_counter()
 
 
+def timed(step: Callable[[], object], count: int) -> tuple[float, int]:
+    start = now()
+    for _ in range(count):
+        result = step()
+    seconds = now() - start
+    first = result[0] if isinstance(result, tuple) else result
+    return seconds, first.numel() if isinstance(first, torch.Tensor) else 1
+
+
 def main() -> None:
     torch.set_num_threads(1)
     torch.backends.cudnn.allow_tf32 = False
     for line in sys.stdin:
         count, inputs, lua, python = line.rstrip("\n").split("|")
-        step = make_step(inputs, python or respell(lua))
-        start = now()
-        for _ in range(int(count)):
-            result = step()
-        seconds = now() - start
-        first = result[0] if isinstance(result, tuple) else result
-        print(seconds, first.numel() if isinstance(first, torch.Tensor) else 1, flush=True)
+        try:
+            print(*timed(make_step(inputs, python or respell(lua)), int(count)), flush=True)
+        except (RuntimeError, ValueError, TypeError, IndexError):
+            print(-1, -1, flush=True)
 
 
 if __name__ == "__main__":

@@ -117,9 +117,28 @@ function sweep.pytorch(device)
     requests:write(("%d|%s|%s|%s\n"):format(count, case.inputs, case.expression, case.python))
     requests:flush()
     local seconds, size = answers:read("*n", "*n")
-    assert(size, "PyTorch stopped at " .. case.name)
+    assert(size and size >= 0, "PyTorch stopped at " .. case.name)
     return seconds, size
   end
+end
+
+---@param draw fun(): tycho.bench.Case
+---@param count integer
+---@param runners tycho.bench.Runner[]
+---@param text? string Only cases that hold this.
+---@return tycho.bench.Case[] cases Which every runner takes.
+function sweep.drawn_cases(draw, count, runners, text)
+  local cases = {}
+  for _ = 1, count * (text and 10000 or 100) do
+    local case = draw()
+    if case.name:find(text or "", 1, true) and pcall(sweep.time, case, runners, 1e-9) then
+      cases[#cases + 1] = case
+    end
+    if #cases == count then
+      break
+    end
+  end
+  return cases
 end
 
 ---The best of several windows for each runner, in microseconds a call. The runners take turns.
@@ -146,17 +165,21 @@ end
 ---@param rows { case: string, us: number, pytorch_us: number }[]
 ---@return string
 function sweep.summary(rows)
-  local sorted, logs = { unpack(rows) }, 0
+  local sorted, logs, slow = { unpack(rows) }, 0, 0
   table.sort(sorted, function(a, b)
     return a.us / a.pytorch_us > b.us / b.pytorch_us
   end)
   local lines = { "Tycho's time over PyTorch's, where it is above 1:" }
   for _, row in ipairs(sorted) do
     local ratio = row.us / row.pytorch_us
-    logs = logs + math.log(ratio)
+    logs, slow = logs + math.log(ratio), slow + (ratio > 1.5 and 1 or 0)
     lines[#lines + 1] = ratio > 1 and ("%6.2f %9.1f us  %s"):format(ratio, row.us, row.case) or nil
   end
-  lines[#lines + 1] = ("geometric mean of %d cases: %.2f\n"):format(#rows, math.exp(logs / #rows))
+  lines[#lines + 1] = ("geometric mean of %d cases: %.2f; above 1.5: %d\n"):format(
+    #rows,
+    math.exp(logs / #rows),
+    slow
+  )
   return table.concat(lines, "\n")
 end
 

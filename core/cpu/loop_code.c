@@ -156,7 +156,7 @@ static void find_range(rewriter *r, int i)
     case TY_LE: own->is_truth = true; break;
     case TY_CONVERT: own->is_truth = a->is_truth; break;
     case TY_MUL:
-        own->is_truth = a->is_truth && b->is_truth;
+        own->is_truth = a->is_truth && b->is_truth && !in->index;
         own->fits = (a->is_truth && b->fits) || (a->fits && b->is_truth);
         break;
     case TY_MAX:
@@ -232,7 +232,8 @@ static int value_as(rewriter *r, int i, ty_dtype type)
 
 static bool is_float_truth(const rewriter *r, int i)
 {
-    return r->facts[i].is_truth && r->code[r->facts[i].value].type == TY_FLOAT32;
+    int held = r->code[r->facts[i].value].type;
+    return r->facts[i].is_truth && (held == TY_FLOAT32 || held == TY_FLOAT64);
 }
 
 static bool is_loaded_integer(const rewriter *r, int i)
@@ -262,29 +263,38 @@ static bool loads(const rewriter *r, int i, int kind)
 
 /* Rounding to float32 keeps any integer on its side of a small position. A mask such as `class == label` or
  * `column <= row` is then made in a chain, from a value for each row and one for each column. */
-static bool compares_as_floats(const rewriter *r, const ty_instruction *in)
+static ty_dtype type_to_compare_in(const rewriter *r, const ty_instruction *in)
 {
-    if (in->opcode < TY_EQ || in->opcode > TY_LE || in->type != TY_INT64 ||
-        !(loads(r, in->a, TY_SMALL_POSITION) || loads(r, in->b, TY_SMALL_POSITION)))
-        return false;
     const ty_program *program = r->key->program;
-    for (int j = 0; j < program->output_count; j++)
-        if (ty_dtype_size(r->key->dtype[program->input_count + j]) > 4)
-            return false;
-    return !program->indirect_inputs && !program->indirect_outputs;
+    if (in->opcode < TY_EQ || in->opcode > TY_LE || program->indirect_inputs || program->indirect_outputs ||
+        !(loads(r, in->a, TY_SMALL_POSITION) || loads(r, in->b, TY_SMALL_POSITION)))
+        return TY_NO_DTYPE;
+    ty_dtype type = TY_FLOAT32;
+    for (int j = 0; j < program->output_count; j++) {
+        ty_dtype output = r->key->dtype[program->input_count + j];
+        if (output == TY_INT64)
+            return TY_NO_DTYPE;
+        type = output == TY_FLOAT64 ? output : type;
+    }
+    return type;
 }
 
-/* `&&` and `||` of such a mask stay in its chain. */
-static bool joins_float_truths(const rewriter *r, int i)
+/* The float type in which an instruction on integers runs, or none. `&&` and `||` of a mask stay in its
+ * chain. */
+static ty_dtype float_type_for(const rewriter *r, int i)
 {
     const ty_instruction *in = &r->old[i];
-    return in->type == TY_INT64 && (in->opcode == TY_MUL || in->opcode == TY_MAX) && r->facts[i].is_truth &&
-           (is_float_truth(r, in->a) || is_float_truth(r, in->b));
+    if (in->type != TY_INT64)
+        return TY_NO_DTYPE;
+    if ((in->opcode != TY_MUL && in->opcode != TY_MAX) || !r->facts[i].is_truth)
+        return type_to_compare_in(r, in);
+    int mask = is_float_truth(r, in->a) ? in->a : in->b;
+    return is_float_truth(r, mask) ? r->code[r->facts[mask].value].type : TY_NO_DTYPE;
 }
 
-static int as_float(rewriter *r, int i)
+static int as_float(rewriter *r, int i, ty_dtype type)
 {
-    return is_float_truth(r, i) ? r->facts[i].value : conversion(r, value_as(r, i, TY_INT64), TY_FLOAT32);
+    return conversion(r, is_float_truth(r, i) ? r->facts[i].value : value_as(r, i, TY_INT64), type);
 }
 
 static bool is_zero(const ty_instruction *in)
@@ -298,7 +308,7 @@ static int rewritten(rewriter *r, int i)
     const fact *a = &r->facts[TY_MAX(in.a, 0)];
     ty_dtype held = in.a == NONE ? TY_NO_DTYPE : r->code[a->value].type, lanes = r->key->lanes;
     if (in.opcode == TY_NE && a->is_truth && is_zero(&r->old[in.b]))
-        return held == TY_FLOAT32 || (held == TY_BOOL && in.type == TY_INT64)
+        return is_float_truth(r, in.a) || (held == TY_BOOL && in.type == TY_INT64)
                    ? a->value
                    : value_as(r, in.a, runs_in_lanes(r, i) ? lanes : in.type);
     if (in.opcode == TY_CONVERT && is_loaded_integer(r, in.a))
@@ -307,9 +317,10 @@ static int rewritten(rewriter *r, int i)
         return in.type == TY_INT64 ? a->value : value_as(r, in.a, in.type);
     if (in.opcode == TY_MUL && in.type == TY_INT64 && loads(r, in.b, TY_ONE) && held == TY_INT64)
         return a->value;
-    if (compares_as_floats(r, &in) || joins_float_truths(r, i)) {
-        in.a = (int16_t)as_float(r, in.a), in.b = (int16_t)as_float(r, in.b);
-        in.type = TY_FLOAT32;
+    ty_dtype as_floats = float_type_for(r, i);
+    if (as_floats) {
+        in.a = (int16_t)as_float(r, in.a, as_floats), in.b = (int16_t)as_float(r, in.b, as_floats);
+        in.type = (uint8_t)as_floats;
         return append(r, in);
     }
     bool on_bytes =

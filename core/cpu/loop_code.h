@@ -12,7 +12,7 @@
  * - The check of a position is one `where` of int64, whose `index` is the fault.
  * - A load has its operand's dtype, and so has the value of a store or a plain put. Conversions are
  *   instructions, and what is only moved needs none.
- * - Tests of small positions are made in float32.
+ * - Tests of small positions are made in floats.
  * - Integer arithmetic has the key's `lanes` as its type wherever that gives the same results. */
 int ty_rewrite_code(const ty_plan_key *key, ty_instruction *code);
 

@@ -180,3 +180,11 @@ for _, dtype in ipairs({ "uint8", "bfloat16", "float32", "int64" }) do
     end
   end
 end
+
+-- An activation of a mask is no mask, though its last step is a product of two.
+for _, approximate in ipairs({ "none", "tanh" }) do
+  local truths = ty.compile(function(mask)
+    return F.gelu(mask:float(), { approximate = approximate }):bool():long()
+  end)
+  support.agree(ty.tensor({ 1, 0, 1 }), truths(ty.tensor({ true, false, true })), "the GELU of a mask")
+end

@@ -92,6 +92,7 @@ function sweep.tycho(device)
   local prepared, step
   return function(case, count)
     if case ~= prepared then
+      jit.flush() -- or the loop below would leave an earlier case's machine code at every call
       prepared, step = case, make_step(case, device)
     end
     ty.synchronize(device)

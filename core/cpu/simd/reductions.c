@@ -71,8 +71,8 @@ enum { MANY = 32, FEW = 8 };
 
 #define SUM(a, b) ((a) + (b))
 #define PRODUCT(a, b) ((a) * (b))
-#define LARGER(a, b) (((isnan(a) != 0) | ((a) > (b))) ? (a) : (b))
-#define SMALLER(a, b) (((isnan(a) != 0) | ((a) < (b))) ? (a) : (b))
+#define LARGER(a, b) (((isnan(b) != 0) | ((b) >= (a))) ? (b) : (a))
+#define SMALLER(a, b) (((isnan(b) != 0) | ((b) <= (a))) ? (b) : (a))
 
 REDUCERS(sum_f32, float, double, 0, SUM)
 REDUCERS(product_f32, float, double, 1, PRODUCT)

@@ -108,7 +108,6 @@ static bool takes_room(const planner *p, int number)
            p->values[number].last >= 0;
 }
 
-/* The first use at or after `position`. */
 /* ---- What it takes to make a value again ---- */
 
 static ty_buffer *buffer_at(const planner *p, const ty_task *task, int operand)
@@ -189,6 +188,15 @@ static bool is_kept_for(planner *p, const estimate *e, const ty_buffer *input, i
     return input->storage->bytes <= e->small || depth == LONGEST_CHAIN || !can_remake(p, input, e->position);
 }
 
+/* There are several where one loop writes the pieces of a `cat`. */
+static ty_outputs outputs_to(const ty_task *loop, const ty_buffer *buffer)
+{
+    ty_outputs found = 0;
+    for (int i = 0; i < loop->output_count; i++)
+        found |= (ty_outputs)(loop->operand[loop->input_count + i].storage == buffer->storage) << i;
+    return found;
+}
+
 /* Which of a loop's outputs are to be made with the buffer, and which it can start from. */
 typedef struct {
     ty_outputs wanted, known;
@@ -196,14 +204,13 @@ typedef struct {
 
 static outputs sort_outputs(const planner *p, const estimate *e, const ty_task *loop, const ty_buffer *buffer)
 {
-    outputs sorted = {0};
+    outputs sorted = {outputs_to(loop, buffer)};
     for (int i = 0; i < loop->output_count; i++) {
         int operand = loop->input_count + i;
         ty_buffer *output = buffer_at(p, loop, operand);
         bool is_full = ty_only_writer(output) && ty_covers_storage(loop, operand) &&
                        ty_operand_bytes(loop, operand) ==
                            ty_loop_positions(loop) * (int64_t)ty_dtype_size(loop->operand[operand].dtype);
-        sorted.wanted |= (ty_outputs)(output == buffer) << i;
         sorted.known |=
             (ty_outputs)(output != buffer && is_full && copy_at_hand(p, output, e->peak, e->position)) << i;
     }
@@ -284,9 +291,10 @@ static const ty_task *trim_for(planner *p, const estimate *e, const ty_task *loo
     uint32_t read = ty_operands_to_resume(loop, sorted.wanted, sorted.known);
     for (int i = 0; i < loop->output_count; i++) {
         ty_buffer *output = buffer_at(p, loop, loop->input_count + i);
-        if (ty_is_temporary(output) && ty_only_writer(output) && !(sorted.known >> i & 1) &&
-            ty_operands_to_resume(loop, sorted.wanted | 1U << i, sorted.known) == read)
-            sorted.wanted |= 1U << i;
+        ty_outputs whole = outputs_to(loop, output);
+        if (ty_is_temporary(output) && ty_only_writer(output) && !(sorted.known & whole) &&
+            ty_operands_to_resume(loop, sorted.wanted | whole, sorted.known) == read)
+            sorted.wanted |= whole;
     }
     ty_loop *trimmed = ty_pool_calloc(1, sizeof *trimmed);
     return trimmed && ty_resume_loop(loop, sorted.wanted, sorted.known, trimmed) ? &trimmed->task : loop;
@@ -304,10 +312,12 @@ static void repeat_step(planner *p, estimate *e, const ty_step *step, const ty_b
     for (int i = 0; i < ty_operands_of(&task) && !ty_failure(); i++) {
         operand[i] = task.operand[i];
         ty_buffer *old = buffer_at(p, &task, i), *now = old;
-        if (old && i >= task.input_count)
-            now = old == buffer ? copy : (others[i] = new_copy(p, old));
-        else if (old && !(now = copy_at_hand(p, old, e->peak, e->position)))
+        if (old && i >= task.input_count) {
+            int first = ty_find_output(&task, old->storage);
+            now = old == buffer ? copy : first < i ? others[first] : (others[i] = new_copy(p, old));
+        } else if (old && !(now = copy_at_hand(p, old, e->peak, e->position))) {
             now = is_kept_for(p, e, old, depth) ? old : remake(p, e, old, depth + 1);
+        }
         operand[i].storage = now ? now->storage : NULL;
     }
     task.operand = operand;

@@ -57,6 +57,22 @@ devices.each("a compiled step under a memory limit", function(device)
       end
       return model, ty.randn(batch, 16, 16, 16)
     end,
+    ["layers whose two joins one loop writes"] = function()
+      local Joins = nn.Module:extend("Joins")
+      function Joins:init()
+        self.waves, self.steps = nn.Linear(64, 32), nn.Linear(64, 32)
+      end
+      function Joins:forward(x)
+        return x
+          + self.waves(ty.cat({ x:sin(), x:cos() }, 2))
+          + self.steps(ty.cat({ x:tanh(), x:sigmoid() }, 2))
+      end
+      local model = nn.Sequential()
+      for _ = 1, 12 do
+        model:append(Joins())
+      end
+      return model, ty.randn(64 * batch, 32)
+    end,
   }
   for name, make in pairs(models) do
     it("trains " .. name .. " in a half and a third of the memory", function()

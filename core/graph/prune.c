@@ -49,13 +49,23 @@ void ty_remove_dead_work(ty_graph *graph)
 
 /* ---- Repeated work ---- */
 
+static bool same_matmul(const ty_matmul_parameters *a, const ty_matmul_parameters *b)
+{
+    bool is_same = a->alpha == b->alpha && a->beta == b->beta && a->tf32 == b->tf32 &&
+                   a->prologue == b->prologue && a->epilogue == b->epilogue &&
+                   a->further_factors == b->further_factors && a->further_terms == b->further_terms &&
+                   a->b_format == b->b_format && a->groups == b->groups;
+    for (int i = 0; is_same && i < a->further_terms; i++)
+        is_same = a->term_scale[i] == b->term_scale[i];
+    return is_same;
+}
+
 static bool same_parameters(const ty_task *a, const ty_task *b)
 {
     if (a->kernel != b->kernel || a->input_count != b->input_count || a->output_count != b->output_count)
         return false;
     if (a->kernel == TY_KERNEL_MATMUL)
-        return a->as.matmul.alpha == b->as.matmul.alpha && a->as.matmul.beta == b->as.matmul.beta &&
-               a->as.matmul.tf32 == b->as.matmul.tf32;
+        return same_matmul(&a->as.matmul, &b->as.matmul);
     if (a->kernel != TY_KERNEL_LOOP) /* padding can only hide a match */
         return a->kernel != TY_KERNEL_EXTERNAL &&
                memcmp((const char *)&a->as, (const char *)&b->as, sizeof a->as) == 0;

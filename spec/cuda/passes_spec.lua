@@ -186,6 +186,19 @@ devices.gpu("a compiled gradient", function(device)
     assert.matches("transpose", kernels)
   end)
 
+  it("tells matmuls of the same factors apart by their epilogues", function()
+    local function results(x, weight, square)
+      local same = x:view(40, 6, 8):transpose(2, 3):contiguous():transpose(2, 3):reshape(40, 48)
+      local across = (square:t() + square):softmax(2) -- its copy makes the compiler look for repeated work again
+      return x:matmul(weight):sin():cumsum(1), same:matmul(weight):tanh():cumsum(1), across
+    end
+    local x, weight, square = ty.randn(40, 48), ty.randn(48, 36), ty.randn(1024, 1024)
+    local got = { ty.compile(results)(x:to(device), weight:to(device), square:to(device)) }
+    for i, wanted in ipairs({ results(x, weight, square) }) do
+      assert.is_true((got[i]:to("cpu") - wanted):norm():item() < 1e-4 * wanted:norm():item(), "result " .. i)
+    end
+  end)
+
   it("reads a bit for each result of a ReLU", function()
     local kernels = compile_and_check(function(x, skipped, bias, weight)
       return (x + skipped + bias):relu():matmul(weight):sin()

@@ -41,8 +41,9 @@ static int longer_row_dim(const ty_tiling *tiling, const ty_program *program)
     int64_t columns = tiling->size[tiling->rank - 1];
     if (tiling->only_copies && columns <= 4 && tiling->size[best] >= TY_STRIP) /* vectors interleave those */
         return best;
-    int64_t small =
-        columns >= LONG_ROW && !tiling->reduced ? TY_TILE / 2 : SMALL_TILE; /* long rows need no copy */
+    int64_t small = columns >= LONG_ROW && !ty_is_reduced(tiling, tiling->rank - 1)
+                        ? TY_TILE / 2
+                        : SMALL_TILE; /* long rows need no copy */
     for (int d = tiling->rank - 2; d >= 0 && tiling->size[best] * columns <= small; d--)
         if (tiling->size[d] >= 4 * tiling->size[best] && separates_puts(tiling, program, d))
             best = d;

@@ -34,8 +34,16 @@ local formulas = {
   many,
 }
 
-local shapes =
-  { { 2, 3, 16 }, { 3, 50, 49 }, { 2, 7, 65 }, { 9, 2, 200 }, { 1, 9, 1023 }, { 2, 2, 1030 }, { 1, 3, 8195 } }
+local shapes = {
+  { 2, 3, 16 },
+  { 3, 50, 49 },
+  { 2, 7, 65 },
+  { 9, 2, 200 },
+  { 70, 3, 25 },
+  { 1, 9, 1023 },
+  { 2, 2, 1030 },
+  { 1, 3, 8195 },
+}
 for _, dtype in ipairs({ "float32", "float64", "bfloat16" }) do
   for _, shape in ipairs(shapes) do
     local what = ("%s of %s"):format(table.concat(shape, " x "), dtype)

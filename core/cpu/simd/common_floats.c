@@ -184,31 +184,33 @@ static void from_pairs(void *out, const ty_strips *a, const ty_strips *b, const 
 }
 
 #ifdef TY_FULL_VECTORS
-#define TOGETHER ((size_t)4)
-
-/* Its two polynomials are so long that the processor finds little to overlap, unless vectors take turns. */
+/* Its two polynomials make so long a chain that the processor finds little to overlap, unless each has a
+ * loop. */
 TY_INLINE void normal_cdfs(float *to, const ty_strips *x, size_t count, bool times_x, ty_arithmetic *singly)
 {
     if (x->mask != SIZE_MAX) {
         singly(to, x, x, x, count);
         return;
     }
-    for (size_t i = 0; i < count; i += TOGETHER * TY_LANES) {
-        const ty_strips rest = {(const float *)x->data + i, SIZE_MAX};
-        bool suits = i + TOGETHER * TY_LANES <= count;
-        ty_floats v[TOGETHER] = {{0}};
-        TY_UNROLL for (size_t k = 0; k < TOGETHER; k++) if (suits)
-        {
-            v[k] = ty_load((const float *)rest.data + k * TY_LANES);
-            suits = !ty_is_in_far_tail(v[k]);
+    enum { VECTORS = 32 };
+    for (size_t i = 0; i < count; i += (size_t)VECTORS * TY_LANES) {
+        const float *from = (const float *)x->data + i;
+        size_t vectors = TY_MIN(VECTORS, (count - i + TY_STRIP - 1) / TY_STRIP * (TY_STRIP / TY_LANES));
+        ty_floats exponents[VECTORS], least = {0};
+        for (size_t k = 0; k < vectors; k++) {
+            ty_floats v = ty_load(from + k * TY_LANES);
+            exponents[k] = ty_normal_tail_exponent(v);
+            least = ty_smaller(v, least);
         }
-        if (!suits) {
-            singly(to + i, &rest, &rest, &rest, TY_MIN(TOGETHER * TY_LANES, count - i));
+        if (ty_is_in_far_tail(least)) {
+            const ty_strips part = {from, SIZE_MAX};
+            singly(to + i, &part, &part, &part, vectors * TY_LANES);
             continue;
         }
-        TY_UNROLL for (size_t k = 0; k < TOGETHER; k++) v[k] =
-            ty_near_normal_cdf(v[k]) * (times_x ? v[k] : ty_splat(1));
-        TY_UNROLL for (size_t k = 0; k < TOGETHER; k++) ty_store(to + i + k * TY_LANES, v[k]);
+        for (size_t k = 0; k < vectors; k++) {
+            ty_floats v = ty_load(from + k * TY_LANES), cdf = ty_near_normal_cdf(v, exponents[k]);
+            ty_store(to + i + k * TY_LANES, times_x ? v * cdf : cdf);
+        }
     }
 }
 

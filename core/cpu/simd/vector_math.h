@@ -100,14 +100,20 @@ TY_INLINE ty_floats ty_erfc(ty_floats x)
 }
 
 #ifdef TY_FULL_VECTORS
-/* From -TY_NORMAL_TAIL_LIMIT on. */
-TY_INLINE ty_floats ty_near_normal_cdf(ty_floats x)
+/* The base-2 logarithm of the normal distribution's tail beyond |x|. */
+TY_INLINE ty_floats ty_normal_tail_exponent(ty_floats x)
 {
     static const float fit[] = {TY_NORMAL_TAIL_FIT};
+    ty_floats z = ty_smaller(ty_splat(TY_NORMAL_TAIL_LIMIT), ty_magnitude(x));
+    return ty_polynomial(z, fit, sizeof fit / sizeof *fit);
+}
+
+/* From -TY_NORMAL_TAIL_LIMIT on. */
+TY_INLINE ty_floats ty_near_normal_cdf(ty_floats x, ty_floats exponent)
+{
     static const float power_of_two[] = {
         1.53533e-4F, 1.339887e-3F, 9.618437e-3F, 5.550332e-2F, 0.2402265F, 0.6931472F, 1};
-    ty_floats z = ty_smaller(ty_splat(TY_NORMAL_TAIL_LIMIT), ty_magnitude(x));
-    ty_floats exponent = ty_polynomial(z, fit, sizeof fit / sizeof *fit), shifted = exponent + TY_ROUNDER;
+    ty_floats shifted = exponent + TY_ROUNDER;
     ty_floats whole = shifted - TY_ROUNDER;
     ty_floats tail =
         ty_polynomial(exponent - whole, power_of_two, sizeof power_of_two / sizeof *power_of_two);
@@ -132,7 +138,7 @@ TY_INLINE bool ty_is_in_far_tail(ty_floats x)
 
 TY_INLINE ty_floats ty_normal_cdf(ty_floats x)
 {
-    ty_floats y = ty_near_normal_cdf(x);
+    ty_floats y = ty_near_normal_cdf(x, ty_normal_tail_exponent(x));
     return __builtin_expect(ty_is_in_far_tail(x), 0)
                ? ty_select(x < -TY_NORMAL_TAIL_LIMIT, 0.5F * ty_erfc(x * -0.70710678F), y)
                : y;

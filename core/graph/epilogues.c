@@ -36,6 +36,15 @@ static bool add_or_widen(ty_matmul_draft *draft, const ty_step *matmul, const ty
     return ty_draft_is_supported(draft);
 }
 
+/* On the CPU a later step may rewrite the result, as clipping does. On a GPU that has not been timed. */
+static bool makes_result(const ty_step *step)
+{
+    const ty_buffer *result = step->buffer[1];
+    return ty_is_cpu(step->task.device) ? result->planned && !ty_use_by(result, step)->reads &&
+                                              !ty_writer_before(result, step->position)
+                                        : ty_only_writer(result) == step;
+}
+
 static bool is_sum(const ty_step *step)
 {
     if (!ty_is_loop(step) || step->task.input_count != 1 || step->task.output_count != 1 || !step->buffer[0])
@@ -45,7 +54,7 @@ static bool is_sum(const ty_step *step)
     /* Rounding the sum on its way to a wider result may be left out. */
     bool is_short = loop->program->count == 3 || (loop->program->count == 4 && code[2].opcode == TY_NARROW);
     return is_short && code[0].opcode == TY_LOAD && code[1].opcode == TY_REDUCE_SUM && loop->rank == 2 &&
-           (loop->reduced == 1 || loop->reduced == 2) && ty_only_writer(step->buffer[1]) == step;
+           (loop->reduced == 1 || loop->reduced == 2) && makes_result(step);
 }
 
 static bool sums_rows_of(const ty_task *sum, const ty_operand *a)

@@ -124,6 +124,23 @@ for _, shape in ipairs({ { 4, 9 }, { 16, 16 }, { 7, 35 }, { 41, 3 } }) do
   support.agree(wanted.mT, vectors.mT:bmm(matrices.mT), "vectors times small matrices")
 end
 
+-- A bias's gradient joins the weight's, even if it is then clipped.
+do
+  local layer, x, upstream = ty.nn.Linear(19, 35), support.integers({ 70, 19 }), support.integers({ 70, 35 })
+  local step = ty.compile(function()
+    layer:zero_grad()
+    layer(x):backward(upstream)
+    ty.nn.utils.clip_grad_norm_(layer:parameters(), 1)
+  end)
+  local sums = upstream:double():sum(1)
+  local norm = (product_by_loops(upstream.T, x):square():sum() + sums:square():sum()):sqrt()
+  for _ = 1, 3 do
+    step()
+    support.agree(sums / norm, layer.bias.grad, "a clipped bias", 1e-6)
+  end
+  assert(os.getenv("TYCHO_CPU_ISA") == "baseline" or not step:explain():find("70 reduced x 35"))
+end
+
 -- Compiled, the activation, its gradient, the residual and the biases' gradients all join a matmul.
 local activations = {
   relu = F.relu,

@@ -76,7 +76,8 @@ static int best_bands(const ty_gemm *p, int workers)
     for (int bands = 1; bands <= workers; bands++) {
         int64_t m = ty_divide_up(p->m, bands),
                 n = ty_round_up(ty_divide_up(p->n, workers / bands), panel_width());
-        int64_t cost = m * n + 16 * n + (p->a.column_stride == 1 ? 8 : 16) * m;
+        /* Loops divide a layer's input and result by rows too, which then stay in one core's cache. */
+        int64_t cost = m * n + 16 * n + (p->a.column_stride == 1 ? 32 : 16) * m;
         if (cost < least) {
             least = cost;
             best = bands;
@@ -85,25 +86,68 @@ static int best_bands(const ty_gemm *p, int workers)
     return best;
 }
 
+/* Takes rows off the end of another thread's matmul, so that both should finish together. */
+static bool help(ty_gemm_progress *other, ty_gemm_progress *own)
+{
+    /* A slab is packed in about the time that so many rows take to cross it. */
+    int64_t packing_rows = ty_cpu_isa() == TY_ISA_AVX512 ? 30 : 18;
+    ty_gemm part = {0};
+    pthread_mutex_lock(&other->lock);
+    ty_slab_order at = other->slabs;
+    ty_gemm *p = &other->matmul;
+    if (other->rows_begun) {
+        int64_t slabs = ty_divide_up(p->k, at.depth) * ty_divide_up(p->n - at.column, at.columns) -
+                        at.depth_at / at.depth;
+        int64_t kept = TY_MAX(other->rows_begun, (p->m + other->rows_begun / slabs + packing_rows) / 2);
+        kept = ty_round_up(kept, TY_BLOCK_ROWS);
+        if (p->m - kept >= packing_rows) {
+            part = part_of(p, kept, p->m - kept, 0, p->n);
+            p->m = kept;
+        }
+    }
+    pthread_mutex_unlock(&other->lock);
+    if (part.m)
+        TY_SIMD_BEST(ty_multiply_slabs)(part, at, own);
+    return part.m > 0;
+}
+
+typedef struct {
+    const ty_gemm *whole;
+    ty_gemm_progress *progress; /* of each worker */
+} shares;
+
+static void multiply_part(const ty_gemm *p, ty_gemm_progress *progress)
+{
+    if (ty_gemm_is_own(p->dtype))
+        TY_SIMD_BEST(ty_multiply_floats)(p, progress);
+    else
+        multiply_with_blas(*p);
+}
+
 static void multiply_share(void *context, int worker, int workers)
 {
-    const ty_gemm *p = context;
-    ty_gemm part = *p;
-    if (workers > 1) {
-        int bands = best_bands(p, workers), across = workers / bands;
-        int64_t width = panel_width(), panels = ty_divide_up(p->n, width);
-        int64_t row = ty_share_start(p->m, worker / across, bands);
-        int64_t end_row = TY_MIN(p->m, ty_share_start(p->m, worker / across + 1, bands));
-        int64_t column = ty_share_start(panels, worker % across, across) * width;
-        int64_t end_column = TY_MIN(p->n, ty_share_start(panels, worker % across + 1, across) * width);
-        if (row >= end_row || column >= end_column)
-            return;
-        part = part_of(p, row, end_row - row, column, end_column - column);
-    }
-    if (ty_gemm_is_own(p->dtype))
-        TY_SIMD_BEST(ty_multiply_floats)(&part);
-    else
-        multiply_with_blas(part);
+    const ty_gemm *p = ((const shares *)context)->whole;
+    ty_gemm_progress *progress = ((const shares *)context)->progress;
+    int bands = best_bands(p, workers), across = workers / bands;
+    int64_t width = panel_width(), panels = ty_divide_up(p->n, width);
+    int64_t row = ty_share_start(p->m, worker / across, bands);
+    int64_t end_row = TY_MIN(p->m, ty_share_start(p->m, worker / across + 1, bands));
+    int64_t column = ty_share_start(panels, worker % across, across) * width;
+    int64_t end_column = TY_MIN(p->n, ty_share_start(panels, worker % across + 1, across) * width);
+    if (row < end_row && column < end_column)
+        multiply_part((const ty_gemm[]){part_of(p, row, end_row - row, column, end_column - column)},
+                      progress + worker);
+    /* Cores are seldom equally fast. */
+    for (int away = 1; away < TY_MIN(workers, 4);)
+        away += !help(progress + (worker + away) % workers, progress + worker);
+}
+
+static void multiply_in_shares(const ty_gemm *p, int workers)
+{
+    ty_gemm_progress progress[workers];
+    for (int i = 0; i < workers; i++)
+        progress[i] = (ty_gemm_progress){PTHREAD_MUTEX_INITIALIZER};
+    ty_parallel_shares(workers, multiply_share, &(shares){p, progress});
 }
 
 double ty_gemm_nanoseconds(const ty_gemm *p)
@@ -111,9 +155,8 @@ double ty_gemm_nanoseconds(const ty_gemm *p)
     return 0.025 * (double)(p->m + 4) * (double)(p->n + 4) * (double)p->k + 50;
 }
 
-/* ---- Pieces that cost no more packing than fixed shares would, and so may go to whoever is free ---- */
-
-enum { ROW_GRAIN = 48, COLUMN_GRAIN = 64, MOST_SHARED_FLOATS = 64 << 10 };
+/* ---- With few rows, columns cost no more packing in pieces than in shares, and go to whoever is free ----
+ */
 
 typedef struct {
     const ty_gemm *whole;
@@ -126,43 +169,20 @@ static void multiply_columns(void *context, int worker, int workers)
     const pieces *work = context;
     for (int64_t first = 0, end = 0; ty_claim(work->queue, worker, &first, &end);) {
         ty_gemm part = part_of(work->whole, 0, work->whole->m, first, end - first);
-        TY_SIMD_BEST(ty_multiply_floats)(&part);
-    }
-}
-
-static void multiply_rows(void *context, int worker, int workers)
-{
-    (void)workers;
-    const pieces *work = context;
-    _Alignas(64) float packed[MOST_SHARED_FLOATS];
-    ty_gemm p = *work->whole;
-    for (int64_t first = 0, end = 0; ty_claim(work->queue, worker, &first, &end);) {
-        if (!p.packed_b)
-            ty_gemm_pack(p.dtype, p.k, p.n, p.b, packed);
-        p.packed_b = packed;
-        ty_gemm part = part_of(&p, first, end - first, 0, p.n);
-        TY_SIMD_BEST(ty_multiply_floats)(&part);
+        TY_SIMD_BEST(ty_multiply_floats)(&part, NULL);
     }
 }
 
 static bool multiply_in_pieces(const ty_gemm *p, int workers)
 {
-    ty_work_queue queue;
-    if (workers == 1 || !ty_gemm_is_own(p->dtype) || p->packed_b)
+    enum { COLUMN_GRAIN = 64 };
+    if (!ty_gemm_is_own(p->dtype) || p->packed_b || p->m > 192 || p->a.column_stride != 1 ||
+        (p->m == 1 && p->b.row_stride != 1) || p->n < 4L * COLUMN_GRAIN * workers)
         return false;
-    if (p->m >= 4L * ROW_GRAIN * workers && !ty_is_half(p->half_b) &&
-        ty_gemm_packed_bytes(p->dtype, p->k, p->n) <= MOST_SHARED_FLOATS * sizeof(float)) {
-        ty_fill_queue(&queue, workers, p->m, ty_round_up(p->m / workers / 16, ROW_GRAIN));
-        ty_parallel_shares(workers, multiply_rows, &(pieces){p, &queue});
-        return true;
-    }
-    if (p->m <= 192 && p->a.column_stride == 1 && (p->m > 1 || p->b.row_stride == 1) &&
-        p->n >= 4L * COLUMN_GRAIN * workers) {
-        ty_fill_queue(&queue, workers, p->n, ty_round_up(p->n / workers / 8, COLUMN_GRAIN));
-        ty_parallel_shares(workers, multiply_columns, &(pieces){p, &queue});
-        return true;
-    }
-    return false;
+    ty_work_queue queue;
+    ty_fill_queue(&queue, workers, p->n, ty_round_up(p->n / workers / 8, COLUMN_GRAIN));
+    ty_parallel_shares(workers, multiply_columns, &(pieces){p, &queue});
+    return true;
 }
 
 ty_gemm ty_gemm_as_row(const ty_gemm *column)
@@ -185,6 +205,10 @@ void ty_gemm_run(const ty_gemm *matmul)
         p.addend = p.c;
     int workers = ty_workers_for_time(ty_gemm_nanoseconds(&p));
     p.wanted = workers == 1 ? p.wanted : NULL;
-    if (p.m > 0 && p.n > 0 && !multiply_in_pieces(&p, workers))
-        ty_parallel_shares(workers, multiply_share, &p);
+    if (p.m == 0 || p.n == 0)
+        return;
+    if (workers == 1)
+        multiply_part(&p, NULL);
+    else if (!multiply_in_pieces(&p, workers))
+        multiply_in_shares(&p, workers);
 }

@@ -4,6 +4,8 @@
 
 #include "backend/kernels.h"
 
+#define TY_BLOCK_ROWS 6 /* of the microkernel */
+
 /* Element (i, j) is data[i * row_stride + j * column_stride]. One stride is 1. */
 typedef struct {
     const void *data;

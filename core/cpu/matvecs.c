@@ -35,7 +35,8 @@ static void multiply_columns(const ty_narrow_gemm *p, int64_t first, int64_t cou
                     .c = sums,
                     .c_stride = count,
                     .alpha = 1,
-                    .half_b = p->w.dtype});
+                    .half_b = p->w.dtype},
+         NULL);
     }
     for (int64_t i = 0; i < p->m; i++)
         TY_SIMD_BEST(ty_write_sums)(p, i, first, count, sums + i * count);

@@ -36,6 +36,28 @@ describe("the CPU's threads", function()
     assert.equal("same\n", output)
   end)
 
+  it("give the same bits when one takes rows off another's matmul, with its epilogue and sums", function()
+    local output = shell.lua([[
+      local ty = require("tycho")
+      ty.set_num_threads(3)
+      local nn = ty.nn
+      local model = nn.Sequential(nn.Linear(90, 601), nn.GELU(), nn.Linear(601, 131))
+      local step = ty.compile(function(x)
+        return ty.grad(model(x):tanh():sum(), model:parameters())
+      end)
+      local x, first = ty.randn(703, 90), nil
+      step(x)
+      for _ = 1, 20 do
+        local all = step(x)
+        first = first or all
+        for i, gradient in ipairs(all) do
+          assert(gradient:equal(first[i]))
+        end
+      end
+      print("same")]])
+    assert.equal("same\n", output)
+  end)
+
   it("are not started for small work", function()
     assert.equal(1, threads_after("local x = ty.randn(16, 16); x:matmul(x):relu():softmax(2):sum()"))
   end)

@@ -205,9 +205,11 @@ typedef struct {
     int64_t step, panel_stride;
     ty_lookahead next[2]; /* what is wanted sooner, and later */
     band_mover next_band;
-    const float *band;       /* optional: a dense copy of a's rows in hand */
-    int64_t ended;           /* rows that have had their ending */
-    const float *last_panel; /* a padded copy, where `data` is b itself and ends within a vector */
+    const float *band;          /* optional: a dense copy of a's rows in hand */
+    int64_t ended;              /* rows that have had their ending */
+    const float *last_panel;    /* a padded copy, where `data` is b itself and ends within a vector */
+    ty_gemm_progress *progress; /* optional */
+    int64_t claimed;            /* rows that no other thread can take */
 } slab;
 
 /* Packs a slab of a half-precision b, transposing it, if need be, from a tile in the first-level cache. */
@@ -299,6 +301,13 @@ static void read_a_from(ty_gemm_block *block, int64_t *a_rows, ty_matrix a)
         a_rows[i] = i * a.row_stride;
 }
 
+static void end_rows(const ty_gemm *p, slab *s, int64_t end)
+{
+    if (s->depth_at + s->depth == p->k && end > s->ended)
+        end_part(p, s->ended, end - s->ended, s->column, s->columns);
+    s->ended = end;
+}
+
 /* With room for a `copy`, the first block packs the strip of a transposed a for the others. */
 static void multiply_strip(const ty_gemm *p, slab *s, int64_t row, int rows, float *copy)
 {
@@ -353,10 +362,8 @@ static void multiply_strip(const ty_gemm *p, slab *s, int64_t row, int rows, flo
     }
     if (p->a_sums && s->column == 0)
         sum_rows(p->a_sums + row, a, rows, s->depth, first);
-    if (last && (row + rows - s->ended >= ENDING_ROWS || row + rows == p->m)) {
-        end_part(p, s->ended, row + rows - s->ended, s->column, s->columns);
-        s->ended = row + rows;
-    }
+    if (row + rows - s->ended >= ENDING_ROWS)
+        end_rows(p, s, row + rows);
 }
 
 static bool wants_packed_a(const ty_gemm *p, int64_t depth)
@@ -364,16 +371,36 @@ static bool wants_packed_a(const ty_gemm *p, int64_t depth)
     return p->a.row_stride == 1 && p->m > 1 && (p->a_sums || p->a.column_stride * depth > 4096);
 }
 
+/* Whether this row is still the thread's own. It then stays so, with enough others to repay the lock. */
+static bool claim_row(ty_gemm *p, slab *s, int64_t row)
+{
+    enum { LEAST_PRODUCTS = TY_LANES << 15 };
+    ty_gemm_progress *progress = s->progress;
+    if (progress && row >= s->claimed) {
+        int64_t rows = LEAST_PRODUCTS / (s->depth * TY_MAX(s->columns, TY_BLOCK_COLUMNS));
+        s->claimed = ty_round_up(row + TY_MAX(rows, (p->m - row) / 4) + 1, TY_BLOCK_ROWS);
+        pthread_mutex_lock(&progress->lock);
+        progress->slabs.depth_at = s->depth_at;
+        progress->slabs.column = s->column;
+        progress->rows_begun = s->claimed;
+        p->m = progress->matmul.m;
+        pthread_mutex_unlock(&progress->lock);
+    }
+    return row < p->m;
+}
+
 /* Multiplies the strips that start in the rows [first, end), and returns the row after them. */
-static int64_t multiply_rows(const ty_gemm *p, slab *s, int64_t first, int64_t end)
+static int64_t multiply_rows(ty_gemm *p, slab *s, int64_t first, int64_t end)
 {
     _Alignas(64) float strip[TY_BLOCK_ROWS * MOST_DEPTH];
     bool packs = wants_packed_a(p, s->depth);
-    while (first < TY_MIN(end, p->m)) {
+    while (first < end && claim_row(p, s, first)) {
         int rows = packs ? (int)TY_MIN(TY_BLOCK_ROWS, p->m - first) : ty_block_rows(p->m - first);
         multiply_strip(p, s, first, rows, packs ? strip : NULL);
         first += rows;
     }
+    if (first >= p->m)
+        end_rows(p, s, p->m);
     return first;
 }
 
@@ -387,7 +414,7 @@ static ty_lookahead lookahead_at_slab(const ty_gemm *p, const slab *s)
                            s->depth_at * TY_BLOCK_COLUMNS, s->depth * TY_BLOCK_COLUMNS);
 }
 
-static void pass_rows_across(const ty_gemm *p, slab *s, const slab *following)
+static void pass_rows_across(ty_gemm *p, slab *s, const slab *following)
 {
     int64_t step = p->a.column_stride != 1 ? BAND_ROWS : s->depth > 64 ? TY_BLOCK_ROWS : ENDING_ROWS;
     _Alignas(64) float bands[2][BAND_ROWS * MOST_DEPTH];
@@ -426,8 +453,9 @@ static slab slab_at(const ty_gemm *p, int64_t k, int64_t depth, int64_t j, int64
                                 : (slab){0};
 }
 
-static void multiply_short(const ty_gemm *p, float *buffer)
+static void multiply_short(ty_gemm *p)
 {
+    _Alignas(64) float buffer[MOST_DEPTH / 2 * NARROW_COLUMNS];
     int64_t depth = even_part(p->k, MOST_DEPTH / 2, 16);
     for (slab s = slab_at(p, 0, depth, 0, NARROW_COLUMNS), following; s.columns; s = following) {
         int64_t j = (s.column + s.columns) % p->n, k = j ? s.depth_at : s.depth_at + depth;
@@ -440,20 +468,30 @@ static void multiply_short(const ty_gemm *p, float *buffer)
     }
 }
 
-static void multiply_slabs(const ty_gemm *p, int64_t depth, int64_t columns, bool in_place, float *buffer)
+void TY_SIMD(ty_multiply_slabs)(ty_gemm p, ty_slab_order order, ty_gemm_progress *progress)
 {
-    for (slab s = slab_at(p, 0, depth, 0, columns), following; s.columns; s = following) {
-        int64_t k = (s.depth_at + s.depth) % p->k;
-        following = slab_at(p, k, depth, k ? s.column : s.column + columns, columns);
-        place_slab(p, &s, in_place, buffer);
-        pass_rows_across(p, &s, &following);
+    _Alignas(64) float buffer[SLAB_FLOATS];
+    if (progress) {
+        pthread_mutex_lock(&progress->lock);
+        progress->matmul = p;
+        progress->slabs = order;
+        progress->rows_begun = 0;
+        pthread_mutex_unlock(&progress->lock);
+    }
+    slab s = slab_at(&p, order.depth_at, order.depth, order.column, order.columns);
+    for (slab following; s.columns; s = following) {
+        int64_t k = (s.depth_at + s.depth) % p.k;
+        following = slab_at(&p, k, order.depth, k ? s.column : s.column + order.columns, order.columns);
+        s.progress = progress;
+        place_slab(&p, &s, order.in_place, buffer);
+        pass_rows_across(&p, &s, &following);
     }
 }
 
-void TY_SIMD(ty_multiply_floats)(const ty_gemm *p)
+void TY_SIMD(ty_multiply_floats)(const ty_gemm *p, ty_gemm_progress *progress)
 {
     if (p->packed_b && p->b_is_streamed && p->m <= SHORT_ROWS) {
-        multiply_short(p, NULL);
+        multiply_short((ty_gemm[]){*p});
         return;
     }
     bool is_plain = !p->packed_b && !p->a_sums && p->a.column_stride == 1;
@@ -466,13 +504,12 @@ void TY_SIMD(ty_multiply_floats)(const ty_gemm *p)
         WITH_B_DTYPE(p, multiply_by_dots, p);
         return;
     }
-    _Alignas(64) float buffer[SLAB_FLOATS];
     /* Packing does not pay if b is read only once or twice, or fits the first-level cache as it is. */
     bool small = p->k <= MOST_DEPTH && p->k * p->b.row_stride <= 6144;
     bool in_place = !p->packed_b && !ty_is_half(p->half_b) && p->b.column_stride == 1 &&
                     (small || p->m <= 2L * TY_BLOCK_ROWS);
     if (!in_place && p->a.column_stride == 1 && !p->packed_b && p->m <= SHORT_ROWS && p->n > NARROW_COLUMNS) {
-        multiply_short(p, buffer);
+        multiply_short((ty_gemm[]){*p});
         return;
     }
     /* Two threads of a core may share its cache. */
@@ -481,5 +518,6 @@ void TY_SIMD(ty_multiply_floats)(const ty_gemm *p)
     bool deep = p->n <= room / MOST_DEPTH || (p->a.column_stride == 1 && room / MOST_DEPTH >= 256);
     int64_t depth = even_part(p->k, in_place && !small ? 16 : deep ? MOST_DEPTH : MOST_DEPTH / 2, 8);
     int64_t widest = in_place ? 4096 : room / TY_MAX(depth, 64) / TY_BLOCK_COLUMNS * TY_BLOCK_COLUMNS;
-    multiply_slabs(p, depth, even_part(p->n, widest, TY_BLOCK_COLUMNS), in_place, buffer);
+    ty_slab_order order = {depth, even_part(p->n, widest, TY_BLOCK_COLUMNS), .in_place = in_place};
+    TY_SIMD(ty_multiply_slabs)(*p, order, progress);
 }

@@ -6,7 +6,6 @@
 #include "cpu/gemm.h"
 #include "cpu/simd/vector.h"
 
-#define TY_BLOCK_ROWS 6
 #define TY_BLOCK_VECTORS (TY_VECTOR_REGISTERS == 32 ? 4 : 2)
 #define TY_BLOCK_COLUMNS ((int64_t)TY_BLOCK_VECTORS * TY_LANES)
 

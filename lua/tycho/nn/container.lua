@@ -4,10 +4,6 @@ local Module = require("tycho.nn.module")
 local tree = require("tycho.nn.tree")
 local ty = require("tycho")
 
-local function is_module(value)
-  return tree.is_module(value) or tree.compiled_module(value) ~= nil
-end
-
 -- The value as its container keeps it.
 local function admitted(owner, what, value)
   if owner._holds_parameters then
@@ -17,7 +13,7 @@ local function admitted(owner, what, value)
   if Module.is_class(value) then
     check.fail("nn.%s: %s is a class; build it first, as in %s()", owner.class_name, what, value.class_name)
   end
-  check.that(is_module(value), ("nn.%s: %s"):format(owner.class_name, what), "a module", value)
+  check.that(tree.module_of(value), ("nn.%s: %s"):format(owner.class_name, what), "a module", value)
   return value
 end
 
@@ -158,7 +154,7 @@ end
 function ModuleDict:keys()
   local names = {}
   for _, name in ipairs(tree.fields[self]) do
-    names[#names + 1] = (self._holds_parameters and ty.is_parameter or is_module)(self[name]) and name or nil
+    names[#names + 1] = (self._holds_parameters and ty.is_parameter or tree.module_of)(self[name]) and name or nil
   end
   return names
 end

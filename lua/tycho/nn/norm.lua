@@ -7,6 +7,7 @@ local job = require("tycho.support.job")
 local Module = require("tycho.nn.module")
 local recording = require("tycho.recording")
 local stateless = require("tycho.nn.stateless")
+local tree = require("tycho.nn.tree")
 local ty = require("tycho")
 
 ---@class tycho.nn.Norm: tycho.nn.Module
@@ -300,7 +301,7 @@ layers.SyncBatchNorm._is_synchronized = true
 ---@param module any
 ---@return any module
 function layers.SyncBatchNorm.convert_sync_batchnorm(module, ...)
-  check.that(Module.is_module(module), "convert_sync_batchnorm: module", "a module", module)
+  tree.checked_module(module, "convert_sync_batchnorm: module")
   check.no_more("convert_sync_batchnorm", ...)
   for _, layer in ipairs(module:modules()) do
     for _, class in ipairs({ layers.BatchNorm1d, layers.BatchNorm2d, layers.BatchNorm3d }) do

@@ -77,7 +77,7 @@ function quantization.quantize(module, dtype, ...)
   if check.is_tensor(module) then
     check.fail('quantize: takes a module; convert a tensor with x:to("q4_k")')
   end
-  tree.check_module(module)
+  tree.checked_module(module)
   quantization.check_dtype("quantize: dtype", dtype)
   local found = false
   for _, weight in ipairs(weights_of(module)) do

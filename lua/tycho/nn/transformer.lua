@@ -1,5 +1,6 @@
 local check = require("tycho.check")
 local nn = require("tycho.nn")
+local tree = require("tycho.nn.tree")
 local ty = require("tycho")
 
 local F = nn.functional
@@ -44,7 +45,7 @@ local function build_layer(self, args, attentions)
     self["norm" .. i], self["dropout" .. i] = layer_norm(args), nn.Dropout(args.dropout)
   end
   local activation = args.activation
-  if type(activation) ~= "function" and not nn.Module.is_module(activation) then
+  if type(activation) ~= "function" and not tree.module_of(activation) then
     check.one_of(owner .. "activation, unless a function or a module,", activation, { "relu", "gelu" })
     activation = F[activation]
   end
@@ -134,9 +135,9 @@ end
 
 local function build_stack(self, layer, args)
   local owner = "nn." .. self.class_name .. ": "
-  check.that(nn.Module.is_module(layer), owner .. "the layer", "a module", layer)
+  tree.checked_module(layer, owner .. "the layer")
   check.positive_integer(owner .. "num_layers", args.num_layers)
-  check.that(args.norm == nil or nn.Module.is_module(args.norm), owner .. "norm", "a module", args.norm)
+  check.that(args.norm == nil or tree.module_of(args.norm), owner .. "norm", "a module", args.norm)
   self.layers = nn.ModuleList()
   for _ = 1, args.num_layers do
     self.layers:append(layer:clone())

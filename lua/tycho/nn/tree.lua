@@ -21,7 +21,7 @@ end
 ---@return table?
 function tree.compiled_module(value)
   local class = type(value) == "table" and getmetatable(value)
-  local fn = type(class) == "table" and rawget(class, "__noun") == "compiled" and value.fn
+  local fn = type(class) == "table" and rawget(class, "__noun") == "compiled" and value._compiled
   return tree.is_module(fn) and fn or nil
 end
 
@@ -32,11 +32,21 @@ tree.roles = setmetatable({}, { __mode = "k" })
 
 local seen_parameters = setmetatable({}, { __mode = "k" })
 
+---The module that a value is or, if it is compiled, stands for.
 ---@param value any
-function tree.check_module(value)
-  if not tree.is_module(value) then
-    check.fail("expected a module, got %s", check.describe(value))
-  end
+---@return any module Or nil.
+function tree.module_of(value)
+  return tree.is_module(value) and value or tree.compiled_module(value)
+end
+
+---The same, where anything else is an error.
+---@param value any
+---@param what? string The argument's name.
+---@return any module
+function tree.checked_module(value, what)
+  local module = tree.module_of(value)
+  check.that(module or not what, what --[[@as string]], "a module", value)
+  return module or check.fail("expected a module, got %s", check.describe(value))
 end
 
 ---@class tycho.nn.Member
@@ -51,8 +61,7 @@ local function kind_of(value)
   if check.is_tensor(value) then
     return ty.is_parameter(value) and "parameter" or ty.is_buffer(value) and "buffer" or nil
   elseif type(value) == "table" then
-    local is_module = tree.is_module(value) or tree.compiled_module(value)
-    return is_module and "module" or not getmetatable(value) and "table" or nil
+    return tree.module_of(value) and "module" or not getmetatable(value) and "table" or nil
   end
 end
 
@@ -168,8 +177,7 @@ end
 ---@param module table
 ---@return tycho.nn.Member[]
 function tree.members(module)
-  tree.check_module(module)
-  return members_of(module, "", "", {})
+  return members_of(tree.checked_module(module), "", "", {})
 end
 
 ---Fails if a plain tensor has replaced one of the module's own parameters. It is cheap enough for every call.
@@ -215,8 +223,7 @@ end
 ---@param module table
 ---@return tycho.nn.Member[]
 function tree.all(module)
-  tree.check_module(module)
-  return descend({ name = "", path = "", value = module, kind = "module" }, {}, {})
+  return descend({ name = "", path = "", value = tree.checked_module(module), kind = "module" }, {}, {})
 end
 
 ---The members of one kind, each under its first name only.

@@ -2,7 +2,7 @@
 local check = require("tycho.check")
 local F = require("tycho.nn.functional")
 local hooks = require("tycho.nn.hooks")
-local Module = require("tycho.nn.module")
+local tree = require("tycho.nn.tree")
 local ty = require("tycho")
 
 ---@class tycho.nn.weight_norms
@@ -13,7 +13,7 @@ local norms = {}
 local settings_of = setmetatable({}, { __mode = "k" })
 
 local function plain_parameter(owner, module, name)
-  check.that(Module.is_module(module), owner .. ": module", "a module", module)
+  module = tree.checked_module(module, owner .. ": module")
   local weight = module[name]
   if not (check.is_tensor(weight) and ty.is_parameter(weight)) then
     check.fail(
@@ -51,7 +51,7 @@ local read_removal = check.signature("removing a norm", "module name?", { name =
 local function settle(owner, compute, suffixes, ...)
   local args, found = read_removal(...), nil
   local module, name = args.module, args.name
-  check.that(Module.is_module(module), owner .. ": module", "a module", module)
+  module = tree.checked_module(module, owner .. ": module")
   hooks.remove(module, function(hook)
     local settings = settings_of[hook]
     local matches = settings and settings.name == name and settings.compute == compute

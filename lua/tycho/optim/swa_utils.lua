@@ -5,6 +5,7 @@ local Module = require("tycho.nn.module")
 local native = require("tycho.native")
 local recording = require("tycho.recording")
 local shards = require("tycho.support.shards")
+local tree = require("tycho.nn.tree")
 local ty = require("tycho")
 
 ---A copy of a model whose weights follow the average of the original's. With `decay` the average is an
@@ -25,7 +26,7 @@ local read = check.signature("AveragedModel", "model * decay? use_buffers?", { u
 ---@param ... any model, options
 function AveragedModel:init(...)
   local args = read(...)
-  check.that(Module.is_module(args.model), "AveragedModel: model", "a module", args.model)
+  tree.checked_module(args.model, "AveragedModel: model")
   check.range("AveragedModel: decay", args.decay or 0, 0, 1)
   local first = args.model:parameters()[1]
   self.decay, self.use_buffers = args.decay, args.use_buffers
@@ -93,7 +94,7 @@ end
 ---    optim.swa_utils.AveragedModel(model):update_parameters(model)
 ---@param model tycho.nn.Module
 function AveragedModel:update_parameters(model)
-  check.that(Module.is_module(model), "update_parameters: model", "a module", model)
+  tree.checked_module(model, "update_parameters: model")
   local averaged, copied = averages(self, self.module)
   local values, originals = averages(self, model)
   if #values ~= #averaged or #originals ~= #copied then

@@ -19,7 +19,7 @@ local CONFIG, WEIGHTS, PREFIX = "adapter_config.json", "adapter_model.safetensor
 
 ---The model itself, also if it is given in one of `ty.dist`'s wrappers, whose field is no part of its names.
 local function checked_model(owner, model)
-  check.that(tree.is_module(model), owner .. ": model", "a module", model)
+  model = tree.checked_module(model, owner .. ": model")
   return model._is_parallel and model.module or model
 end
 

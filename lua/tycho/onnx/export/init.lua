@@ -7,6 +7,7 @@ local map_tensors = require("tycho.support.map_tensors")
 local native = require("tycho.native")
 local open_sizes = require("tycho.onnx.export.open_sizes")
 local trace = require("tycho.onnx.export.trace")
+local tree = require("tycho.nn.tree")
 local ty = require("tycho")
 local values = require("tycho.onnx.export.values")
 local write = require("tycho.onnx.export.writer")
@@ -152,6 +153,7 @@ return function(...)
     args.inputs
   )
   check.type("ty.onnx.export: external_data", args.external_data or false, "boolean")
+  args.model = tree.module_of(args.model) or args.model
   local job = { model = args.model, names = tensor_names(args.model) }
   flatten(args.inputs, {}, {}, nil, 0) -- which refuses a table that holds itself
   job.arguments = separated(args.inputs)

@@ -1,6 +1,7 @@
 ---`ty.onnx.export_pretrained`: a text model with the inputs that servers and Hugging Face's tokenizers supply.
 local check = require("tycho.check")
 local export = require("tycho.onnx.export")
+local tree = require("tycho.nn.tree")
 local ty = require("tycho")
 
 local TEXT = { "batch", "length" }
@@ -79,14 +80,14 @@ local read = check.signature("ty.onnx.export_pretrained", "model path * external
 
 return function(...)
   local args = read(...)
-  local model = args.model
-  local is_text = ty.nn.Module.is_module(model)
+  local model = tree.module_of(args.model)
+  local is_text = model
     and (model.pooling_modes or model.config and model.config.vocab_size and not model.transcribe)
   check.that(
     is_text,
     "ty.onnx.export_pretrained: the model",
     "a text encoder, an embedder or a decoder of ty.models; others go through ty.onnx.export",
-    model
+    args.model
   )
   for _, weight in ipairs(model:parameters()) do
     if weight.dtype == "bfloat16" then -- for which ONNX Runtime lacks most operators

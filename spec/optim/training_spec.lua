@@ -231,4 +231,14 @@ devices.each("training", function(device)
     assert.same({ 11, 16 }, { moving.module.weight:item(), moving.module.running_mean:item() })
     assert.same({ 8, 16 }, { equal.module.weight:item(), equal.module.running_mean:item() })
   end)
+
+  it("copies quantised weights, and averages the rest", function()
+    local model = ty.quantize(nn.Linear(32, 1), "q8_0"):to(device)
+    local average = optim.swa_utils.AveragedModel(model)
+    for _, value in ipairs({ 1, 2 }) do
+      model:load_state_dict({ weight = ty.full({ 1, 32 }, 127 * value), bias = ty.full({ 1 }, value) })
+      average:update_parameters(model)
+    end
+    assert.same({ 254, 1.5 }, { average.module.weight:float():mean():item(), average.module.bias:item() })
+  end)
 end)

@@ -154,7 +154,8 @@ end
 function ModuleDict:keys()
   local names = {}
   for _, name in ipairs(tree.fields[self]) do
-    names[#names + 1] = (self._holds_parameters and ty.is_parameter or tree.module_of)(self[name]) and name or nil
+    names[#names + 1] = (self._holds_parameters and ty.is_parameter or tree.module_of)(self[name]) and name
+      or nil
   end
   return names
 end

@@ -38,7 +38,10 @@ end
 
 -- The parameters of `model`, then its buffers: those that are averaged, and the rest.
 local function averages(self, model)
-  local averaged, copied = model:parameters(), {}
+  local averaged, copied = {}, {}
+  for _, x in ipairs(model:parameters()) do
+    table.insert(check.is_inexact(x) and averaged or copied, x)
+  end
   for _, x in ipairs(model:buffers()) do
     table.insert(self.use_buffers and check.is_inexact(x) and averaged or copied, x)
   end
@@ -113,7 +116,11 @@ function AveragedModel:update_parameters(model)
   end
   local copies = {}
   for i, x in ipairs(copied) do
-    copies[i] = { x, originals[i] }
+    if native.block_formats[x.dtype] then
+      x:copy_(originals[i])
+    else
+      copies[#copies + 1] = { x, originals[i] }
+    end
   end
   run(COPY, copies)
   self.n_averaged:add_(1)

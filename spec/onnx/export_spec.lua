@@ -71,6 +71,21 @@ describe("ONNX Runtime gives Tycho's outputs, at any batch size, for", function(
     ty.manual_seed(1)
   end)
 
+  runtime.it("layers with weight norm and spectral norm", function()
+    local model =
+      nn.Sequential(nn.utils.weight_norm(nn.Conv1d(2, 3, 3)), nn.utils.spectral_norm(nn.Linear(3, 2)))
+    model[1].weight_g:detach():mul_(3) -- which the layer's `weight` does not show until it is called
+    check(model, random(2, 5))
+  end)
+
+  runtime.it("a compiled model with quantised weights", function()
+    local model = nn.Sequential(nn.Embedding(10, 32), nn.Dropout(), nn.Linear(32, 10))
+    model[3].weight = model[1].weight
+    ty.onnx.export(ty.compile(ty.quantize(model, "q4_0")), { ty.ones(1):long() }, path)
+    local ids, weight = ty.tensor({ 3, 10, 1 }):long(), model[1].weight:float()
+    expect.close(weight[ids]:matmul(weight:t()) + model[3].bias, runtime.run(path, { ids })[1], 1e-4)
+  end)
+
   runtime.it("an MLP", function()
     check(nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 3)), random(8))
   end)

@@ -2,6 +2,7 @@
 local check = require("tycho.check")
 local F = require("tycho.nn.functional")
 local hooks = require("tycho.nn.hooks")
+local recording = require("tycho.recording")
 local tree = require("tycho.nn.tree")
 local ty = require("tycho")
 
@@ -26,6 +27,10 @@ local function plain_parameter(owner, module, name)
   return weight
 end
 
+local function in_evaluation(module, settings)
+  return ty.no_grad(settings.compute, setmetatable({ training = false }, { __index = module }), settings)
+end
+
 -- Replaces the parameter `settings.name` by what `settings.compute` gives.
 local function derive(module, settings)
   local name, latest = settings.name, settings.name .. "_latest"
@@ -33,6 +38,11 @@ local function derive(module, settings)
   module:register_buffer(name, module[latest], false)
   module[name] = module[latest]
   local function before(called)
+    if recording.is_export() then -- the file gets the weight as a constant
+      return recording.outside(function()
+        called[latest]:copy_(in_evaluation(called, settings))
+      end)
+    end
     called[name] = settings.compute(called, settings)
     called[latest]:copy_(called[name]:detach())
   end
@@ -61,7 +71,7 @@ local function settle(owner, compute, suffixes, ...)
   if not found then
     check.fail("%s: %s of %s has no such norm", owner, check.describe(name), module:title())
   end
-  local weight = ty.no_grad(compute, setmetatable({ training = false }, { __index = module }), found)
+  local weight = in_evaluation(module, found)
   local is_trained = module[name .. suffixes:match("%S+")].requires_grad
   for suffix in (suffixes .. " _latest"):gmatch("%S+") do
     module[name .. suffix] = nil

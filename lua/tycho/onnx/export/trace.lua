@@ -37,7 +37,8 @@ function Trace:find(x)
     if not has_values then
       check.fail("%s was not made by an operator, so it cannot be traced", check.describe(x))
     end
-    local value = values.new({ tensor = x, dtype = x.dtype, shape = x.shape, name = self.names[identity] })
+    local dtype = native.block_formats[x.dtype] and "float32" or x.dtype -- ONNX has none of GGUF's formats
+    local value = values.new({ tensor = x, dtype = dtype, shape = x.shape, name = self.names[identity] })
     self:own(x, value).is_state = storage < self.first_storage
   end
   return self.traced[identity]

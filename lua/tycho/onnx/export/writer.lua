@@ -60,7 +60,7 @@ function Writer:add_constant(value)
   if not self.names[key] then
     self.names[key] = self:new_name(value.name or "constant")
     if value.tensor then
-      self.initializers[#self.initializers + 1] = messages.of_tensor(x, self.names[key])
+      self.initializers[#self.initializers + 1] = messages.of_tensor(x:to(value.dtype), self.names[key])
     else -- as a node, since an initializer would be taken for a weight
       local attribute = { name = "value", type = kind_numbers.tensor, tensor = messages.of_tensor(x) }
       self.nodes[#self.nodes + 1] =

@@ -207,6 +207,41 @@ describe("nn.lora", function()
     return folder, model
   end
 
+  it("saves the statistics that batch norm gathered in training", function()
+    local folder, base = shell.folder(), nn.Sequential(nn.BatchNorm1d(1), nn.Linear(1, 1))
+    local model = lora.add(base:clone(), { target_modules = "all-linear" })
+    model(ty.tensor({ { 10 }, { 30 } }))
+    lora.save(model, folder)
+    expect.close(ty.tensor({ 2 }), lora.load(base, folder)[1].running_mean)
+  end)
+
+  it("trains a head in floats, whether the model is quantised before or after", function()
+    local options = { target_modules = { "0" }, modules_to_save = { "1" } }
+    for _, dtype in ipairs({ "float32", "bfloat16" }) do
+      local base = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 2)):to(dtype)
+      for _, model in ipairs({
+        lora.add(ty.quantize(base:clone(), "q8_0"), options),
+        ty.quantize(lora.add(base:clone(), options), "q8_0"),
+      }) do
+        local x = ty.ones(32):to(dtype)
+        model(x):sum():backward()
+        assert.same({ "q8_0", dtype }, { model[1].weight.dtype, model[2].weight.dtype })
+        expect.close(base[2].weight:float(), model[2].weight:float(), 0.01)
+        expect.close(model[1](x), model[2].weight.grad[1], 0)
+      end
+    end
+  end)
+
+  it("does not merge into a weight that the next call would overwrite", function()
+    local model =
+      lora.add(nn.Sequential(nn.utils.weight_norm(nn.Linear(4, 4))), { target_modules = "all-linear" })
+    expect.error(function()
+      lora.merge(model)
+    end, "remove the weight norm")
+    nn.utils.remove_weight_norm(model[1].base_layer)
+    assert.equal("Linear", lora.merge(model)[1].class_name)
+  end)
+
   it("loads into the adapters that an optimiser already holds", function()
     local folder, source = saved()
     local model = lora.add(network(), { r = 2, target_modules = "all-linear" })

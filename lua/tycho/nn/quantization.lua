@@ -47,15 +47,20 @@ function quantization.by_rows(change, ...)
   return native.operators.from_blocks(change(unpack(all)), dtype)
 end
 
----The weights that layers name as `quantizable`, without those of LoRA's adapters, which are there to be trained.
+---The parameters that layers name as `quantizable`, without LoRA's adapters and what is trained beside them.
 local function weights_of(module)
-  local weights, is_passed_over = {}, {}
+  local weights, is_passed_over, has_adapters = {}, {}, false
   for _, layer in ipairs(module:modules()) do
+    has_adapters = has_adapters or layer.base_layer ~= nil and layer.delta ~= nil
     if layer.lora_A then
       is_passed_over[layer.lora_A], is_passed_over[layer.lora_B] = true, true
-    elseif layer.quantizable and not is_passed_over[layer] then
-      for name in layer.quantizable:gmatch("%S+") do
-        weights[#weights + 1] = layer[name]
+    end
+  end
+  for _, layer in ipairs(module:modules()) do
+    for name in (not is_passed_over[layer] and layer.quantizable or ""):gmatch("%S+") do
+      local weight = layer[name]
+      if ty.is_parameter(weight) and not (has_adapters and weight.requires_grad) then
+        weights[#weights + 1] = weight
       end
     end
   end

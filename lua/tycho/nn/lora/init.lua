@@ -5,6 +5,7 @@
 ---    nn.lora.add(model, { r = 2, target_modules = "all-linear" })
 local check = require("tycho.check")
 local layers = require("tycho.nn.lora.layers")
+local native = require("tycho.native")
 local output = require("tycho.files.output")
 local safetensors = require("tycho.files.safetensors")
 local settings = require("tycho.nn.lora.settings")
@@ -73,12 +74,29 @@ local function untie(model, members, holder, key)
   end
 end
 
+local function is_adapter_weight(name)
+  return name:find("%.lora_[AB]%.weight$") or name:find("%.lora_embedding_[AB]$")
+end
+
 local function belongs_to_adapter(given, name)
-  return name:find("%.lora_[AB]%.weight$")
-    or name:find("%.lora_embedding_[AB]$")
+  return is_adapter_weight(name)
     or given.bias == "all" and name:find("bias$")
     or given.bias == "lora_only" and name:find("%.base_layer%.bias$")
     or targets.is_trained_whole(given, name)
+end
+
+---The dtype that the model computes in, which its adapters need not have.
+local function float_dtype(members)
+  for _, member in ipairs(members) do
+    if
+      member.kind == "parameter"
+      and member.value:is_floating_point()
+      and not is_adapter_weight(member.name)
+    then
+      return member.value.dtype
+    end
+  end
+  return "float32"
 end
 
 local function freeze_the_rest(model, given)
@@ -86,6 +104,10 @@ local function freeze_the_rest(model, given)
   for _, member in ipairs(members) do
     if member.kind == "parameter" and targets.is_trained_whole(given, member.name) then
       untie(model, members, member.holder, member.key)
+      local weight = member.holder[member.key]
+      if native.block_formats[weight.dtype] then
+        weight.data = weight:to(float_dtype(members))
+      end
     end
   end
   for name, parameter in model:named_parameters() do
@@ -134,6 +156,11 @@ function lora.merge(model, ...)
       "of a float dtype",
       weight
     )
+    if not ty.is_parameter(weight) then
+      local format = "nn.lora.merge: the weight of %s is computed at each call; remove the weight norm or spectral "
+        .. "norm of model%s.base_layer first"
+      check.fail(format, place.name, place.path)
+    end
   end
   ty.no_grad(function()
     for _, place in ipairs(tree.distinct(places, "module")) do
@@ -149,7 +176,7 @@ function lora.merge(model, ...)
   return model
 end
 
----Writes the adapters, and whatever else is being trained, to a folder that `load` and peft open.
+---Writes the adapters, whatever else is being trained, and the buffers to a folder that `load` and peft open.
 ---
 ---    nn.lora.save(nn.lora.add(nn.Sequential(nn.Linear(4, 4)), { target_modules = "all-linear" }), "adapter")
 ---@param model any A module.
@@ -174,10 +201,9 @@ function lora.save(model, folder, ...)
   end
   for _, member in ipairs(tree.all(model)) do
     local name = member.name
-    if
-      state[name]
-      and (member.value.requires_grad or belongs_to_adapter(given, name) or (given.loaded or {})[name])
-    then
+    -- Freezing does not hold buffers still: batch norm's statistics change as the adapters train.
+    local changes = member.kind == "buffer" or member.kind == "parameter" and member.value.requires_grad
+    if state[name] and (changes or belongs_to_adapter(given, name) or (given.loaded or {})[name]) then
       tensors[PREFIX .. name] = state[name]
     end
   end

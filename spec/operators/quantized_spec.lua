@@ -185,6 +185,19 @@ devices.each("quantised tensors", function(device)
     assert.equal(3 * 176, q:numel() * q:element_size())
   end)
 
+  it("give the model's dtype from an embedding that is tied to a layer", function()
+    local function tied()
+      local model = nn.Sequential(nn.Embedding(3, 32), nn.Linear(32, 3)):to(device)
+      model[2].weight = nn.init.constant_(model[1].weight, 127 / 128)
+      nn.init.zeros_(model[2].bias)
+      return model
+    end
+    for _, model in ipairs({ ty.quantize(tied():bfloat16(), "q8_0"), ty.quantize(tied(), "q8_0"):bfloat16() }) do
+      local y = model(ty.ones({ 1 }, on):long())
+      assert.same({ "bfloat16", 31.5 }, { y.dtype, y[1][1]:item() })
+    end
+  end)
+
   it("train LoRA adapters over a quantised module", function()
     local model = nn.Sequential(nn.Linear(256, 64), nn.Tanh(), nn.Linear(64, 6), nn.Linear(6, 2)):to(device)
     nn.lora.add(model, { r = 32, target_modules = "all-linear" })

@@ -1,3 +1,4 @@
+local block_formats = require("tycho.native").block_formats
 local check = require("tycho.check")
 local deferred = require("tycho.nn.deferred")
 local F = require("tycho.nn.functional")
@@ -28,6 +29,13 @@ function Embedding:init(...)
   check.type("nn.Embedding: scale_grad_by_freq", args.scale_grad_by_freq, "boolean")
   self.scale_grad_by_freq = args.scale_grad_by_freq or nil
   Embedding._make_table(self, args)
+  self._float_dtype = self.weight.dtype
+end
+
+-- A quantised weight no longer tells which dtype the next layers expect.
+---@private
+function Embedding:_after_move(dtype)
+  self._float_dtype = dtype or self._float_dtype
 end
 
 -- What nn.EmbeddingBag shares.
@@ -87,14 +95,10 @@ end
 ---@param ids tycho.Tensor Integers of any shape.
 ---@return tycho.Tensor vectors The same shape, and then `embedding_dim`.
 function Embedding:forward(ids)
-  return F.embedding(
-    ids,
-    self.weight,
-    self.padding_idx,
-    self.max_norm,
-    self.norm_type,
-    self.scale_grad_by_freq
-  )
+  local weight = self.weight
+  local vectors =
+    F.embedding(ids, weight, self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq)
+  return block_formats[weight.dtype] and vectors:to(self._float_dtype or "float32") or vectors
 end
 
 ---@return string

@@ -136,7 +136,7 @@ function state.move(module, device, dtype)
   end
   for _, member in ipairs(members) do
     if member.kind == "module" and member.value._after_move then
-      member.value:_after_move()
+      member.value:_after_move(dtype)
     end
   end
 end

@@ -25,19 +25,9 @@ end
 ---@return string
 ---@nodoc
 function Body:float_dtype()
-  local weight = self[self.embedding]:parameters()[1]
-  return (weight:is_floating_point() and weight or self[self.last_norm].weight).dtype
-end
-
----The tokens' vectors.
----@param ids tycho.Tensor
----@return tycho.Tensor
----@nodoc
-function Body:embed(ids)
   local embedding = self[self.embedding]
-  local x = embedding(ids)
-  return (embedding.base_layer or embedding).weight:is_floating_point() and x
-    or x:to(self[self.last_norm].weight.dtype)
+  local weight = (embedding.base_layer or embedding).weight
+  return (weight:is_floating_point() and weight or self[self.last_norm].weight).dtype
 end
 
 Body.features = Body.forward

@@ -99,7 +99,7 @@ function Model:add_rotary(config)
 end
 
 function Model:run(context)
-  local x = self:embed(context.ids)
+  local x = self.embed_tokens(context.ids)
   x = x * x:new_full({}, math.sqrt(self.config.hidden_size)) -- rounded to the model's dtype, as in training
   local far, near = self.rotary_emb(context, x.dtype), self.rotary_emb_local(context, x.dtype)
   for _, block in ipairs(self.layers) do

@@ -130,7 +130,7 @@ function Model:run(context)
   local wanted = ("a tensor [batch, length] of at most %d positions"):format(self.max_positions)
   check.that(positions or ids:size(2) <= self.max_positions, "ids", wanted, ids)
   local x = self.drop(
-    self:embed(ids) + (positions and self.wpe(positions) or self.wpe.weight:narrow(1, 1, ids:size(2)))
+    self.wte(ids) + (positions and self.wpe(positions) or self.wpe.weight:narrow(1, 1, ids:size(2)))
   )
   for _, block in ipairs(self.h) do
     x = block(x, context)

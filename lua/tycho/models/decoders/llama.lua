@@ -127,7 +127,7 @@ function Model:add_rotary(config)
 end
 
 function Model:run(context)
-  local x = self:embed(context.ids)
+  local x = self.embed_tokens(context.ids)
   local rotate = self.rotary_emb(context, x.dtype)
   for _, block in ipairs(self.layers) do
     x = block(x, context, rotate)

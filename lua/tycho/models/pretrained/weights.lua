@@ -205,6 +205,9 @@ local function start(model, list, target)
     if is_fresh then
       model:initialize(module)
     end
+    if module._after_move then
+      module:_after_move(target.dtype)
+    end
   end
 end
 

@@ -1,10 +1,8 @@
 /* Widening and cropping the last dimensions of a tensor. */
-#include "backend/host.h"
+#include "dispatch/private.h"
 #include "ops/geometry.h"
 
 #include <inttypes.h>
-#include <stdlib.h>
-#include <string.h>
 
 enum { CONSTANT, REFLECT, REPLICATE, CIRCULAR };
 
@@ -47,15 +45,20 @@ static ty_tensor *inside(ty_tensor *x, ty_value amounts, int sign)
     return x;
 }
 
+static ty_shape padded_shape(const ty_tensor *x, ty_value amounts)
+{
+    ty_shape shape = ty_shape_of(x);
+    for (int d = 0; d < x->rank; d++)
+        shape.size[d] += margins_of(x, amounts, d).before + margins_of(x, amounts, d).after;
+    return shape;
+}
+
 static ty_tensor *constant_pad(const ty_value *arg)
 {
     ty_tensor *x = arg[0].tensor;
     if (check_amounts(x, arg[1]) || ty_check_number_fits(arg[2], x->dtype))
         return ty_placeholder();
-    ty_shape shape = ty_shape_of(x);
-    for (int d = 0; d < x->rank; d++)
-        shape.size[d] += margins_of(x, arg[1], d).before + margins_of(x, arg[1], d).after;
-    ty_tensor *result = ty_assign(ty_empty_as(x, shape), arg[2]);
+    ty_tensor *result = ty_assign(ty_empty_as(x, padded_shape(x, arg[1])), arg[2]);
     ty_assign(inside(result, arg[1], 1), TY_VALUE(inside(x, arg[1], -1)));
     return result;
 }
@@ -72,61 +75,86 @@ static void constant_pad_backward(const ty_backward *b)
                     : inside(b->grad[0], b->arg[1], 1);
 }
 
-#define SOURCE(value) \
+/* ---- Margins that repeat the inside ---- */
+
+#define MARGINS(source, write) \
     { \
-        .name = "pad", .inputs = "#before #i #last #origin", .outputs = "y", \
-        .body = "y = before * (last + 1) + origin + " value \
+        "pad", "x #k #before #size #stride", "y", \
+            "i = k - before + where(k < before, 0, size); last = size - 1; outer = (before + i) * stride;" \
+            "inner = (before + " source ") * stride;" write \
+    }
+#define BOTH_WAYS(source) \
+    { \
+        MARGINS(source, "put(y, outer, at(x, inner))"), MARGINS(source, "put_add(y, inner, at(x, outer))") \
     }
 
-/* The row-major source of each position in the dimensions up to `dim`, given those of the ones `before`. */
-static ty_tensor *sources_along(const ty_tensor *x, int dim, margins m, int mode, ty_tensor *before)
+/* Fills x's margins along `dim` from what lies between or, for a gradient, adds them to that. */
+static void visit_margins(ty_tensor *x, int dim, margins m, int mode, bool transposed)
 {
-    static ty_formula sources[] = {[REFLECT] = SOURCE("last - abs(last - abs(i))"),
-                                   [REPLICATE] = SOURCE("clamp(i, 0, last)"),
-                                   [CIRCULAR] = SOURCE("remainder(i, last + 1)")};
-    int64_t size = x->size[dim], limit = mode == REFLECT             ? size - 1
-                                         : mode == CIRCULAR || !size ? size
-                                                                     : INT64_MAX;
-    if (TY_MAX(m.before, m.after) > limit)
-        return ty_refuse(TY_ERR_SHAPE,
-                         "in this mode dimension %d of %s can gain at most %" PRId64
-                         " on a side, got %" PRId64,
-                         dim + ty_origin(), ty_describe(x).text, limit, TY_MAX(m.before, m.after));
-    int64_t shape[] = {before ? ty_numel(before) : 1, m.before + size + m.after};
-    ty_evaluation evaluation = {TY_INPUTS(before ? TY_VALUE(TY_RESHAPE(before, shape[0], 1)) : TY_VALUE(0),
-                                          ty_positions_along(-m.before, shape[1], 1, 2), size - 1,
-                                          dim == x->rank - 1 ? ty_origin() : 0),
-                                TY_INT64, .into = {ty_empty(x->device, TY_INT64, shape, 2)}};
-    return ty_evaluate(&sources[mode], &evaluation, NULL);
+    static ty_formula formulas[][2] = {[REFLECT] = BOTH_WAYS("last - abs(last - abs(i))"),
+                                       [REPLICATE] = BOTH_WAYS("clamp(i, 0, last)"),
+                                       [CIRCULAR] = BOTH_WAYS("remainder(i, size)")};
+    int64_t count = m.before + m.after;
+    if (count == 0 || ty_numel(x) == 0)
+        return;
+    ty_tensor *first = ty_first_along(x, 1U << dim);
+    ty_evaluate(&formulas[mode][transposed],
+                &(ty_evaluation){TY_INPUTS(first, ty_positions_along(0, count, dim, x->rank), m.before,
+                                           x->size[dim] - count, x->stride[dim]),
+                                 x->dtype, .into = {first}},
+                NULL);
 }
 
-/* Whether x is so small that the host pads its rows sooner than the loops would start. */
-static bool has_few_rows(const ty_tensor *x, margins m)
+/* The arguments are x, amounts that are not negative, the mode, and whether to give the gradient instead.
+ * Each dimension's margins take in those of the later ones. */
+static ty_tensor *widen(const ty_value *arg)
 {
-    return ty_numel(x) > 0 && ty_numel(x) <= 1024 && TY_MIN(m.before, m.after) >= 0 &&
-           TY_MAX(m.before, m.after) < TY_MIN(ty_size(x, -1), 9) && ty_is_contiguous(&x->view) &&
-           !ty_is_quantized(x->dtype) && ty_is_eager_on_host(x) && !ty_needs_grad(x);
+    ty_tensor *x = arg[0].tensor;
+    int count = arg[1].count / 2, mode = (int)arg[2].integer;
+    bool transposed = arg[3].integer;
+    ty_tensor *whole = transposed ? ty_copy(x, x->device, ty_math_dtype(x->dtype), x->stride)
+                                  : ty_empty_as(x, padded_shape(x, arg[1]));
+    ty_tensor *middle[TY_MAX_RANK + 1];
+    middle[count] = whole;
+    for (int i = count - 1, d = x->rank - count; i >= 0; i--, d++) {
+        margins m = margins_of(x, arg[1], d);
+        middle[i] = TY_OP("slice", middle[i + 1], d, m.before, ty_size(whole, d) - m.after, 1);
+    }
+    if (!transposed)
+        ty_assign(middle[0], arg[0]);
+    for (int step = 0; step < count && !ty_failure(); step++) {
+        int i = transposed ? count - 1 - step : step, d = x->rank - 1 - i;
+        visit_margins(middle[i + 1], d, margins_of(x, arg[1], d), mode, transposed);
+    }
+    return transposed ? ty_cast(middle[0], x->dtype) : whole;
 }
 
-static ty_tensor *pad_few_rows(const ty_tensor *x, margins m, int mode)
+static void widen_backward(const ty_backward *b);
+
+static ty_private_operator widening = {{"pad", "tensor x, ints pad, int mode, bool transposed",
+                                        .flags = TY_INTERNAL | TY_TAKES_COMPLEX, .run = widen,
+                                        .backward = widen_backward}};
+
+static void widen_backward(const ty_backward *b)
 {
-    int64_t length = ty_size(x, -1), last = length - 1, size = (int64_t)ty_dtype_size(x->dtype);
-    ty_shape shape = ty_resized(x, x->rank - 1, m.before + length + m.after);
-    ty_tensor *y = ty_empty(x->device, x->dtype, shape.size, shape.rank);
-    if (ty_failure())
-        return y;
-    const char *from = ty_view_data(&x->view);
-    char *to = (char *)ty_view_data(&y->view);
-    for (int64_t rows = ty_numel(x) / length; rows > 0; rows--, from += length * size)
-        for (int64_t i = -m.before, run; i < length + m.after; i += run, to += run * size) {
-            int64_t source = mode == REFLECT     ? last - llabs(last - llabs(i))
-                             : mode == REPLICATE ? TY_MAX(TY_MIN(i, last), 0)
-                                                 : (i + length) % length;
-            run = i == 0 ? length : 1;
-            memcpy(to, from + source * size, (size_t)(run * size));
-        }
-    ty_storage_written(y->storage);
-    return y;
+    b->d[0] =
+        ty_result(TY_PRIVATE_OP(widening, b->grad[0], b->arg[1], b->arg[2], (bool)!b->arg[3].integer), 0);
+}
+
+static ty_status check_gains(const ty_tensor *x, ty_value amounts, int mode)
+{
+    for (int d = x->rank - amounts.count / 2; d < x->rank; d++) {
+        margins m = margins_of(x, amounts, d);
+        int64_t size = x->size[d], limit = mode == REFLECT             ? size - 1
+                                           : mode == CIRCULAR || !size ? size
+                                                                       : INT64_MAX;
+        if (TY_MAX(m.before, m.after) > limit)
+            return ty_fail(TY_ERR_SHAPE,
+                           "in this mode dimension %d of %s can gain at most %" PRId64
+                           " on a side, got %" PRId64,
+                           d + ty_origin(), ty_describe(x).text, limit, TY_MAX(m.before, m.after));
+    }
+    return TY_OK;
 }
 
 static ty_tensor *pad(const ty_value *arg)
@@ -139,27 +167,17 @@ static ty_tensor *pad(const ty_value *arg)
         return TY_OP("constant_pad", x, arg[1], arg[3]);
     if (check_amounts(x, arg[1]))
         return ty_placeholder();
-    if (arg[1].count == 2 && has_few_rows(x, margins_of(x, arg[1], x->rank - 1)))
-        return pad_few_rows(x, margins_of(x, arg[1], x->rank - 1), mode);
     if (mode == CIRCULAR) /* what is cropped does not come round again */
         x = inside(x, arg[1], -1);
-    int first = x->rank - arg[1].count / 2;
-    ty_shape shape = ty_shape_of(x);
-    ty_tensor *sources = NULL;
-    for (int d = first; d < x->rank && !ty_failure(); d++) {
-        margins m = margins_of(x, arg[1], d);
-        sources = sources_along(
-            x, d, mode == CIRCULAR ? (margins){TY_MAX(m.before, 0), TY_MAX(m.after, 0)} : m, mode, sources);
-        shape.size[d] = ty_size(sources, -1);
-    }
-    if (!sources)
+    if (ty_failure() || check_gains(x, arg[1], mode))
         return ty_placeholder();
-    if (first < 2 || !ty_prefers_channels_last(x))
-        return ty_with_shape(TY_OP("index_select", TY_OP("flatten", x, first), first, ty_flat(sources)),
-                             shape);
-    ty_tensor *pixels = TY_OP("flatten", ty_move_dim(x, 1, x->rank - 1), first - 1, -2);
-    return ty_with_shape(ty_move_dim(TY_OP("index_select", pixels, first - 1, ty_flat(sources)), first, 1),
-                         shape);
+    int64_t gains[2 * TY_MAX_RANK];
+    for (int i = 0; i < arg[1].count; i++)
+        gains[i] = TY_MAX(arg[1].integers[i], 0);
+    ty_tensor *y =
+        ty_result(TY_PRIVATE_OP(widening, x, ty_integers_value(gains, arg[1].count), mode, (bool)false), 0);
+    ty_tensor *kept = mode == CIRCULAR || ty_failure() ? y : inside(y, arg[1], -1);
+    return kept == y ? y : TY_OP("clone", kept);
 }
 
 const ty_operator ty_padding_operators[] = {

@@ -3,7 +3,7 @@
 #include "cpu/parallel.h"
 #include "cpu/simd/vector.h"
 
-#define BAND 32 /* channels done together */
+#define BAND 32 /* floats done together */
 #define FLOATS_AHEAD 2048
 
 /* Along one dimension, the window's elements [first, end) are inside the image. */
@@ -58,89 +58,89 @@ TY_INLINE int64_t first_offset(const ty_pooling *p, const span *s, int64_t i, in
     return (row * size[2] + s[2].start + s[2].first * dilation[2]) * p->large.channels;
 }
 
-TY_INLINE ty_ints read_lanes(const int32_t *from)
+typedef double doubles __attribute__((vector_size(TY_VECTOR_BYTES)));
+
+/* In these, `wide` is a constant that says whether each pair of lanes holds a double. Both then hold its
+ * choice. */
+TY_INLINE ty_floats sum_of(ty_floats a, ty_floats b, bool wide)
 {
-    ty_ints v;
-    memcpy(&v, from, sizeof v);
-    return v;
+    return wide ? (ty_floats)((doubles)a + (doubles)b) : a + b;
 }
 
-/* Of `vectors` times `lanes` channels. */
-TY_INLINE void pool_floats(const ty_pooling *p, mode how, const span *s, float *image, float *small,
-                           int32_t *choices, int vectors, int lanes)
+TY_INLINE ty_floats quotient_of(ty_floats a, double divisor, bool wide)
+{
+    return wide ? (ty_floats)((doubles)a / divisor) : a / (float)divisor;
+}
+
+// NOLINTBEGIN(misc-redundant-expression): NaN
+TY_INLINE ty_ints beats(ty_floats x, ty_floats best, bool wide)
+{
+    return wide ? (ty_ints)(((doubles)x > (doubles)best) | ((doubles)x != (doubles)x))
+                : (x > best) | (x != x);
+}
+// NOLINTEND(misc-redundant-expression)
+
+/* Of `vectors` times `lanes` lanes. */
+TY_INLINE void pool_vectors(const ty_pooling *p, mode how, bool wide, const span *s, float *image,
+                            float *small, int32_t *choices, int vectors, int lanes)
 {
     bool forward = how == MAXIMUM || how == AVERAGE;
-    float divisor = how == AVERAGE || how == AVERAGE_GRAD ? (float)divisor_of(p, s) : 1;
-    ty_floats y[BAND / TY_LANES];
+    double divisor = how == AVERAGE || how == AVERAGE_GRAD ? divisor_of(p, s) : 1;
+    ty_floats least = wide ? (ty_floats)(-(double)INFINITY - (doubles){0}) : ty_splat(-INFINITY),
+              y[BAND / TY_LANES];
     ty_ints choice[BAND / TY_LANES];
     TY_EACH (v, vectors) {
-        y[v] = forward ? ty_splat(how == MAXIMUM ? -INFINITY : 0)
-                       : ty_load_up_to(small + v * TY_LANES, lanes) / divisor;
-        choice[v] = how == MAXIMUM_GRAD ? read_lanes(choices + v * TY_LANES)
-                                        : (ty_ints){0} + (int32_t)first_number(s, s[0].first, s[1].first);
+        y[v] = how == MAXIMUM ? least
+               : forward      ? ty_splat(0)
+                              : quotient_of(ty_load_up_to(small + v * TY_LANES, lanes), divisor, wide);
+        choice[v] = (ty_ints){0} + (int32_t)first_number(s, s[0].first, s[1].first);
+        if (how == MAXIMUM_GRAD)
+            memcpy(&choice[v], choices + v * TY_LANES, sizeof choice[v]);
     }
     EACH_TAP (p, s)
         TY_EACH (v, vectors) {
-            float *at = image + offset + v * TY_LANES;
+            float *at = image + offset * (1 + wide) + v * TY_LANES;
             if (forward && v * TY_LANES % 16 == 0)
                 __builtin_prefetch(at + FLOATS_AHEAD);
             ty_floats x = ty_load_up_to(at, lanes);
-            ty_ints numbers = (ty_ints){0} + (int32_t)number,
-                    better = (x > y[v]) | (x != x); // NOLINT(misc-redundant-expression)
+            ty_ints numbers = (ty_ints){0} + (int32_t)number, better = beats(x, y[v], wide);
             if (how == MAXIMUM) {
                 y[v] = ty_select(better, x, y[v]);
                 choice[v] = (ty_ints)ty_select(better, (ty_floats)numbers, (ty_floats)choice[v]);
             } else if (how == AVERAGE) {
-                y[v] += x;
+                y[v] = sum_of(y[v], x, wide);
             } else {
-                ty_store_up_to(
-                    at,
-                    x + (how == AVERAGE_GRAD ? y[v] : (ty_floats)((choice[v] == numbers) & (ty_ints)y[v])),
-                    lanes);
+                ty_floats share =
+                    how == AVERAGE_GRAD ? y[v] : (ty_floats)((choice[v] == numbers) & (ty_ints)y[v]);
+                ty_store(at, sum_of(x, share, wide));
             }
         }
     if (!forward)
         return;
     TY_EACH (v, vectors) {
-        ty_store_up_to(small + v * TY_LANES, y[v] / divisor, lanes);
+        ty_store_up_to(small + v * TY_LANES, quotient_of(y[v], divisor, wide), lanes);
         memcpy(choices + v * TY_LANES, &choice[v], sizeof choice[v]);
     }
 }
 
 // NOLINTBEGIN(bugprone-macro-parentheses): T is a type
-/* `count` is a constant, so the compiler picks vectors that fit it. */
-#define POOL_PLAINLY(T) \
-    TY_INLINE void pool_plainly_##T(const ty_pooling *p, mode how, const span *s, T *image, T *small, \
-                                    int32_t *choice, int count) \
+/* The gradient of less than a vector, without masked stores, which the next window would wait to read back.
+ * `count` is a constant. */
+#define SPREAD_FEW(T) \
+    TY_INLINE void spread_few_##T(const ty_pooling *p, mode how, const span *s, T *image, const T *small, \
+                                  const int32_t *choice, int count) \
     { \
-        bool forward = how == MAXIMUM || how == AVERAGE; \
-        T divisor = how == AVERAGE || how == AVERAGE_GRAD ? (T)divisor_of(p, s) : 1, y[BAND]; \
-        for (int c = 0; c < count; c++) { \
-            y[c] = how == MAXIMUM ? -INFINITY : forward ? 0 : small[c] / divisor; \
-            choice[c] = how == MAXIMUM ? (int32_t)first_number(s, s[0].first, s[1].first) : choice[c]; \
-        } \
+        T divisor = how == AVERAGE_GRAD ? (T)divisor_of(p, s) : 1, share[TY_LANES]; \
+        for (int c = 0; c < count; c++) \
+            share[c] = small[c] / divisor; \
         EACH_TAP (p, s) { \
-            TY_INDEPENDENT for (int c = 0; c < count; c++) \
-            { \
-                T x = image[offset + c]; \
-                if (how == MAXIMUM) { \
-                    bool better = (x > y[c]) | isnan(x); \
-                    y[c] = better ? x : y[c]; \
-                    choice[c] = better ? (int32_t)number : choice[c]; \
-                } else if (how == AVERAGE) { \
-                    y[c] += x; \
-                } else { \
-                    image[offset + c] = \
-                        x + (how == AVERAGE_GRAD || choice[c] == (int32_t)number ? y[c] : 0); \
-                } \
-            } \
+            TY_INDEPENDENT for (int c = 0; c < count; c++) image[offset + c] += \
+                how == AVERAGE_GRAD || choice[c] == (int32_t)number ? share[c] : 0; \
         } \
-        for (int c = 0; forward && c < count; c++) \
-            small[c] = y[c] / divisor; \
     }
 // NOLINTEND(bugprone-macro-parentheses)
-POOL_PLAINLY(float)
-POOL_PLAINLY(double)
+SPREAD_FEW(float)
+SPREAD_FEW(double)
 
 /* Goes straight to each chosen element, where a visit to every tap would take longer. */
 static void add_to_chosen(const ty_pooling *p, const span *s, int64_t large, int64_t small,
@@ -182,29 +182,35 @@ TY_INLINE void write_choices(const ty_pooling *p, int64_t at, const int32_t *cho
             bytes[at + c] = (uint8_t)choice[c];
 }
 
-TY_INLINE void pool_band(const ty_pooling *p, mode how, const span *s, int64_t large, int64_t small,
-                         int count)
+TY_INLINE void pool_band(const ty_pooling *p, mode how, bool wide, const span *s, int64_t large,
+                         int64_t small, int count)
 {
     _Alignas(64) int32_t choice[BAND];
+    int lanes = count << wide;
+    float *image = (float *)p->large_data + (large << wide),
+          *pixel = (float *)p->small_data + (small << wide);
     if (how == MAXIMUM_GRAD)
         read_choices(p, small, choice, count);
-    float *image = (float *)p->large_data + large, *pixel = (float *)p->small_data + small;
-    if (how == MAXIMUM_GRAD && s[0].extent * s[1].extent * s[2].extent > 4L * count)
+    if (how == MAXIMUM_GRAD && s[0].extent * s[1].extent * s[2].extent > 4L * count) {
         add_to_chosen(p, s, large, small, choice, count);
-    else if (p->dtype != TY_FLOAT32)
-        pool_plainly_double(p, how, s, (double *)p->large_data + large, (double *)p->small_data + small,
-                            choice, count);
-    else if (count < TY_LANES && (how == MAXIMUM_GRAD || how == AVERAGE_GRAD))
-        pool_plainly_float(p, how, s, image, pixel, choice, count);
-    else if (count >= TY_LANES)
-        pool_floats(p, how, s, image, pixel, choice, count / TY_LANES, TY_LANES);
-    else
-        pool_floats(p, how, s, image, pixel, choice, 1, count);
+    } else if (lanes >= TY_LANES) {
+        for (int i = lanes - 1; wide && how == MAXIMUM_GRAD && i > 0; i--)
+            choice[i] = choice[i / 2];
+        pool_vectors(p, how, wide, s, image, pixel, choice, lanes / TY_LANES, TY_LANES);
+    } else if (how == MAXIMUM || how == AVERAGE) {
+        pool_vectors(p, how, wide, s, image, pixel, choice, 1, lanes);
+    } else if (wide) {
+        spread_few_double(p, how, s, (double *)image, (double *)pixel, choice, count);
+    } else {
+        spread_few_float(p, how, s, image, pixel, choice, count);
+    }
+    for (ptrdiff_t c = 0; wide && how == MAXIMUM && p->choice && c < count; c++)
+        choice[c] = choice[2 * c];
     if (how == MAXIMUM && p->choice)
         write_choices(p, small, choice, count);
 }
 
-TY_INLINE void pool_pixels(const ty_pooling *p, mode how, int64_t first, int64_t end)
+TY_INLINE void pool_typed(const ty_pooling *p, mode how, bool wide, int64_t first, int64_t end)
 {
     int64_t at[3], channels = p->large.channels, image = 0;
     span s[3] = {0};
@@ -217,21 +223,30 @@ TY_INLINE void pool_pixels(const ty_pooling *p, mode how, int64_t first, int64_t
         }
         s[2] = span_at(p, 2, at[2]);
         int64_t c = 0;
-        /* A band of known width stays in registers. */
-        for (; c + BAND <= channels; c += BAND)
-            pool_band(p, how, s, image + c, pixel * channels + c, BAND);
-        /* Floats end in a part of a vector, except where the next window would wait to read that back. */
-        bool ends_in_part = (how == MAXIMUM || how == AVERAGE) && p->dtype == TY_FLOAT32;
-        TY_EACH (halvings, 5) {
-            int width = BAND / 2 >> halvings;
-            if (c + width <= channels && (width >= TY_LANES || !ends_in_part)) {
-                pool_band(p, how, s, image + c, pixel * channels + c, width);
+        /* A band of known width stays in registers. Only going forward does the last fill part of a vector.
+         */
+        int band = BAND >> wide, lanes = TY_LANES >> wide;
+        bool forward = how == MAXIMUM || how == AVERAGE;
+        for (; c + band <= channels; c += band)
+            pool_band(p, how, wide, s, image + c, pixel * channels + c, band);
+        TY_EACH (halvings, 5 - wide) {
+            int width = band / 2 >> halvings;
+            if (c + width <= channels && (width >= lanes || !forward)) {
+                pool_band(p, how, wide, s, image + c, pixel * channels + c, width);
                 c += width;
             }
         }
-        if (c < channels && ends_in_part)
-            pool_band(p, how, s, image + c, pixel * channels + c, (int)(channels - c) & (TY_LANES - 1));
+        if (c < channels && forward)
+            pool_band(p, how, wide, s, image + c, pixel * channels + c, (int)(channels - c) & (lanes - 1));
     }
+}
+
+TY_INLINE void pool_pixels(const ty_pooling *p, mode how, int64_t first, int64_t end)
+{
+    if (p->dtype == TY_FLOAT32)
+        pool_typed(p, how, false, first, end);
+    else
+        pool_typed(p, how, true, first, end);
 }
 
 void TY_SIMD(ty_pool_range)(void *pooling, int64_t first, int64_t end, int worker)

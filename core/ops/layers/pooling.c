@@ -274,22 +274,33 @@ static ty_tensor *place_adaptive_windows(const ty_value *arg, int dims, geometry
     return images;
 }
 
+static bool has_one_window(const geometry *how)
+{
+    return !ty_failure() && how->output[0] == 1 && how->output[1] == 1 && how->output[2] == 1;
+}
+
+static ty_value spatial_dims(const ty_tensor *images)
+{
+    static const int64_t dims[] = {2, 3, 4};
+    return ty_integers_value(dims, images->rank - 2);
+}
+
 static ty_value adaptive_max_pool(const ty_value *arg, int dims)
 {
     geometry how;
-    ty_tensor *images = place_adaptive_windows(arg, dims, &how);
+    ty_tensor *x = arg[0].tensor, *images = place_adaptive_windows(arg, dims, &how);
     how.maximum = true;
-    return pool(arg[0].tensor, images, &how, dims, arg[2].integer);
+    if (has_one_window(&how) && !arg[2].integer && !ty_needs_grad(x) && ty_is_contiguous(&images->view))
+        return TY_RESULTS(ty_in_form_of(TY_OP("amax", images, spatial_dims(images), true), x, dims));
+    return pool(x, images, &how, dims, arg[2].integer);
 }
 
 static ty_tensor *adaptive_avg_pool(const ty_value *arg, int dims)
 {
     geometry how;
     ty_tensor *x = arg[0].tensor, *images = place_adaptive_windows(arg, dims, &how);
-    if (!ty_failure() && how.output[0] == 1 && how.output[1] == 1 && how.output[2] == 1) {
-        ty_value spatial = ty_integers_value((const int64_t[]){2, 3, 4}, images->rank - 2);
-        return ty_in_form_of(TY_OP("mean", images, spatial, true), x, dims);
-    }
+    if (has_one_window(&how))
+        return ty_in_form_of(TY_OP("mean", images, spatial_dims(images), true), x, dims);
     return ty_result(pool(x, images, &how, dims, false), 0);
 }
 

@@ -321,11 +321,13 @@ TY_INLINE bool pick_nearby(float *to, const float *row, const int64_t *offset)
 #endif
 }
 
-/* Offsets that are not near at first are taken to be scattered, since a test that fails at random is slow. */
+/* A test for near offsets is slow where it fails at random, so it is tried only on long stretches or
+ * those that all rows share, and only until it fails. */
 TY_INLINE void pick_singly(char *to, const char *row, const int64_t *offset, int64_t j, int64_t end,
-                           int64_t size)
+                           bool are_shared, int64_t size)
 {
-    while (size == 4 && j + TY_LANES <= end && pick_nearby((float *)to + j, (const float *)row, offset + j))
+    bool tries = size == 4 && (are_shared || end - j >= 8 * TY_LANES);
+    while (tries && j + TY_LANES <= end && pick_nearby((float *)to + j, (const float *)row, offset + j))
         j += TY_LANES;
     _Pragma("GCC unroll 4") for (; j < end; j++) memcpy(to + j * size, row + offset[j] * size, (size_t)size);
 }
@@ -364,11 +366,11 @@ TY_INLINE void pick_sized(ty_grid to, ty_grid from, ty_offsets offsets, int rows
         } else {
             int j = 0;
             for (const ty_run_of_columns *run = offsets.runs; run && run->start < columns; j = run++->end) {
-                pick_singly(target, row, offset, j, run->start, size);
+                pick_singly(target, row, offset, j, run->start, !down, size);
                 copy_rows((ty_grid){target + run->start * size}, (ty_grid){row}, offset + run->start, 1,
                           run->end - run->start, size);
             }
-            pick_singly(target, row, offset, j, columns, size);
+            pick_singly(target, row, offset, j, columns, !down, size);
         }
     }
 }

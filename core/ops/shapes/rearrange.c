@@ -81,9 +81,13 @@ static ty_tensor *roll_along(ty_tensor *x, int dim, int64_t shift)
     int64_t size = ty_size(x, dim);
     if (size == 0 || shift % size == 0)
         return TY_OP("clone", x);
+    /* cat cannot tell from slices that they were channels-last. */
+    int channels = ty_prefers_channels_last(x) ? x->rank - 1 : 1;
+    x = ty_move_dim(x, 1, channels);
+    dim = dim == 1 ? channels : dim - (dim > 1 && dim <= channels);
     int64_t cut = size - (shift % size + size) % size;
     ty_tensor *parts[] = {TY_OP("slice", x, dim, cut, size, 1), TY_OP("slice", x, dim, 0, cut, 1)};
-    return TY_OP("cat", ty_tensors_value(parts, 2), dim);
+    return ty_move_dim(TY_OP("cat", ty_tensors_value(parts, 2), dim), channels, 1);
 }
 
 /* Two dimensions in one pass, which a compiled step joins to the loop that reads it. */

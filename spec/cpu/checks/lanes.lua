@@ -135,6 +135,19 @@ for _, keys in ipairs({
   end
 end
 
+-- Short rows are ranked by the leading bits of their range, which an outlier leaves all alike.
+for _, length in ipairs({ 8, 17, 64, 65, 250, 257 }) do
+  for _, outlier in ipairs({ 1, 2 ^ 50 }) do
+    local keys = ty.randint(1, 40, { length }):double()
+    keys[3] = outlier
+    local key, order = keys:totable(), ty.range(1, length):totable()
+    table.sort(order, function(i, j)
+      return key[i] < key[j] or (key[i] == key[j] and i < j)
+    end)
+    same(ty.tensor(order):long(), keys:argsort(), "the order of " .. length)
+  end
+end
+
 -- Each element of a result, found from its place.
 local function built(rows, columns, element)
   local result, to = support.zeros({ rows, columns })

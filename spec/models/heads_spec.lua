@@ -22,6 +22,25 @@ describe("an encoder", function()
     assert.equal(0, model.classifier.bias:abs():max():item())
   end)
 
+  it("has all of its new head in a LoRA adapter's file", function()
+    local lora, distilled, adapter = ty.nn.lora, shell.folder(), shell.folder()
+    local config =
+      { model_type = "distilbert", vocab_size = 16, dim = 8, hidden_dim = 8, n_layers = 1, n_heads = 2 }
+    ty.models.from_config(config):save_pretrained(distilled)
+    for _, case in ipairs({ { masked, "SEQ_CLS" }, { distilled }, { distilled, "SEQ_CLS" } }) do
+      local function opened()
+        return (ty.models.from_pretrained(case[1], { num_labels = 3 }))
+      end
+      local model = lora.add(opened(), { target_modules = "all-linear", task_type = case[2] })
+      lora.save(model, adapter)
+      expect.close(model(ids), lora.load(opened(), adapter)(ids), 0)
+      assert.equal(case[2] ~= nil, (model.pre_classifier or model.classifier).weight.requires_grad)
+    end
+    for _, name in ipairs(ty.hub.read_json(adapter, "adapter_config.json").target_modules) do
+      assert.is_nil(name:find("classifier")) -- peft refuses a layer that is both adapted and trained whole
+    end
+  end)
+
   it("keeps the kind of its classifier, and saves the labels' names", function()
     local config, copy = { architectures = { "BertForTokenClassification" } }, shell.folder()
     ty.models

@@ -179,8 +179,9 @@ local function options_for(x, target)
 end
 
 ---Gives the weights that no file fills their memory and their starting values.
+---@return tycho.nn.Module[] layers Those that hold such weights.
 local function start(model, list, target)
-  local fresh = {}
+  local fresh, layers = {}, {}
   for _, weight in ipairs(list) do
     local x = weight.tensor
     if not (weight.copies or weight.parts) then
@@ -204,11 +205,13 @@ local function start(model, list, target)
     end
     if is_fresh then
       model:initialize(module)
+      layers[#layers + 1] = module
     end
     if module._after_move then
       module:_after_move(target.dtype)
     end
   end
+  return layers
 end
 
 ---A weight whose parts are all quantised alike stays so.
@@ -265,7 +268,9 @@ function weights.load(model, files, target, new_head)
     local misfit = files.misfit or "its config.json; take both from the same model"
     check.fail("%s does not fit %s: %s", files.path, misfit, faults)
   end
-  start(model, list, target)
+  for _, layer in ipairs(start(model, list, target)) do
+    layer._is_new = true -- so that a LoRA adapter's file holds it
+  end
   for _, weight in ipairs(list) do
     if weight.copies or weight.parts then
       fill(model, weight, files.path, target)

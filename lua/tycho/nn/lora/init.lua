@@ -176,6 +176,12 @@ function lora.merge(model, ...)
   return model
 end
 
+---Whether opening the base model again may give another value. Freezing does not hold batch norm's statistics still,
+---and a layer that the model's files lack starts at random each time.
+local function differs_from_base(member)
+  return member.kind == "buffer" or member.value.requires_grad or member.holder._is_new
+end
+
 ---Writes the adapters, whatever else is being trained, and the buffers to a folder that `load` and peft open.
 ---
 ---    nn.lora.save(nn.lora.add(nn.Sequential(nn.Linear(4, 4)), { target_modules = "all-linear" }), "adapter")
@@ -201,9 +207,10 @@ function lora.save(model, folder, ...)
   end
   for _, member in ipairs(tree.all(model)) do
     local name = member.name
-    -- Freezing does not hold buffers still: batch norm's statistics change as the adapters train.
-    local changes = member.kind == "buffer" or member.kind == "parameter" and member.value.requires_grad
-    if state[name] and (changes or belongs_to_adapter(given, name) or (given.loaded or {})[name]) then
+    if
+      state[name]
+      and (differs_from_base(member) or belongs_to_adapter(given, name) or (given.loaded or {})[name])
+    then
       tensors[PREFIX .. name] = state[name]
     end
   end

@@ -7,11 +7,8 @@ local tree = require("tycho.nn.tree")
 
 local targets = {}
 
-local HEADS = {
-  SEQ_CLS = { "classifier", "score" },
-  TOKEN_CLS = { "classifier", "score" },
-  QUESTION_ANS = { "qa_outputs" },
-}
+local CLASSIFIERS = { "classifier", "score", "pre_classifier" }
+local HEADS = { SEQ_CLS = CLASSIFIERS, TOKEN_CLS = CLASSIFIERS, QUESTION_ANS = { "qa_outputs" } }
 local VOCABULARY_LAYERS =
   { "lm_head", "lm_head.decoder", "predictions.decoder", "vocab_projector", "proj_out" }
 local USUAL_TARGETS = { { "q_proj", "v_proj" }, { "query", "value" }, { "q_lin", "v_lin" }, { "c_attn" } }
@@ -105,12 +102,14 @@ local function is_linear(module)
 end
 
 ---Turns "all-linear", or no choice, into a list of names.
-local function spell_out(model, modules, choice)
+local function spell_out(model, modules, settings)
+  local choice = settings.target_modules
   if choice == "all-linear" then
     local names = {}
     for _, member in ipairs(modules) do
       local scores_vocabulary = model.config and chooses(VOCABULARY_LAYERS, member.name)
-      names[#names + 1] = is_linear(member.value) and not scores_vocabulary and member.name or nil
+      local is_left_out = scores_vocabulary or targets.is_trained_whole(settings, member.name)
+      names[#names + 1] = is_linear(member.value) and not is_left_out and member.name or nil
     end
     return names
   end
@@ -142,7 +141,7 @@ end
 function targets.adapters(model, settings, warns)
   local modules, adapters = tree.distinct(tree.all(model), "module"), {}
   table.remove(modules, 1)
-  settings.target_modules = spell_out(model, modules, settings.target_modules)
+  settings.target_modules = spell_out(model, modules, settings)
   for _, member in ipairs(modules) do
     local name, layer = member.name, member.value
     if

@@ -273,6 +273,20 @@ devices.each("a module", function(device)
     assert.is_false(copy:parameters()[1].requires_grad)
   end)
 
+  it("clones tables whose keys are its members", function()
+    local model = nn.Sequential(nn.Linear(1, 1)):to(device)
+    model.gains = { [model[1]] = 2, [model[1].bias] = 3 }
+    local copy = model:clone()
+    assert.same({ 2, 3 }, { copy.gains[copy[1]], copy.gains[copy[1].bias] })
+  end)
+
+  it("refuses to save two tensors under one key", function()
+    local model = nn.ModuleDict({ ["a.0"] = nn.Linear(1, 1), a = nn.Sequential(nn.Linear(1, 1)) })
+    expect.error(function()
+      model:state_dict()
+    end, 'two tensors have the key "a.0.weight"')
+  end)
+
   it("leaves an earlier result unchanged", function()
     local net = Net():to(device)
     local first = net(ty.ones({ 2, 2 }, { device = device }))

@@ -11,10 +11,16 @@ local state = {}
 ---@param module tycho.nn.Module
 ---@return tycho.nn.Member[]
 local function saved_members(module)
-  local list = {}
+  local list, taken = {}, {}
   for _, member in ipairs(tree.all(module)) do
     if member.kind ~= "module" and (tree.fields[member.holder] or {})[member.key] ~= false then
-      list[#list + 1] = member
+      if taken[member.name] then
+        check.fail(
+          "two tensors have the key %q in state_dict; rename a field that has a dot or is a number",
+          member.name
+        )
+      end
+      list[#list + 1], taken[member.name] = member, true
     end
   end
   return list
@@ -179,7 +185,8 @@ local function copy_of(value, copies)
   local copy = {}
   copies[value] = copy
   for key, item in next, value do
-    copy[key] = copy_of(item, copies)
+    local is_member = check.is_tensor(key) or tree.is_module(key)
+    copy[is_member and copy_of(key, copies) or key] = copy_of(item, copies)
   end
   tree.fields[copy] = copy_of(tree.fields[value], copies)
   tree.roles[copy] = copy_of(tree.roles[value], copies)

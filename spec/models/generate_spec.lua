@@ -132,8 +132,15 @@ devices.each("generate", function(device)
     other.generation_config = { pad_token_id = 0, max_new_tokens = 12 }
     assert.same(wanted, other:generate(padded))
     other.generation_config.eos_token_id = 0 -- then it may be part of the text
-    assert.same(other:generate(padded:totable()), other:generate(padded))
-    assert.are_not.same(wanted, other:generate(padded))
+    assert.are_not.same(wanted, other:generate(padded:totable()))
+    local even = { { 1, 9, 8, 1 }, { 1, 7, 6, 1 } }
+    assert.same(other:generate(even), other:generate(ty.tensor(even):long()))
+    expect.error(function()
+      other:generate(padded)
+    end, "may be padded with the id 1")
+    expect.error(function()
+      other:loss(padded, padded:ne(1))
+    end, "a mask goes in")
   end)
 
   it("takes the settings of generation_config.json as options, with ids from 1", function()

@@ -143,6 +143,7 @@ function Decoder:loss(...)
   local labels = args.labels or own_labels(args)
   local fits = ty.is_tensor(labels) and table.concat(labels.shape, " ") == table.concat(args.ids.shape, " ")
   check.that(fits, "loss: labels", "a tensor in the shape of ids", labels)
+  check.that(labels.dtype ~= "bool", "loss: labels", "ids; a mask goes in { attention_mask = mask }", labels)
   return self:loss_of(context, labels:long():pad({ -1, 1 }, "constant", IGNORED))
 end
 

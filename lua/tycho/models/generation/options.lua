@@ -102,13 +102,44 @@ local function read_prompts(prompt, vocabulary)
   return prompts, is_batch, longest
 end
 
+local function run_of(ids, id, first, step)
+  local count = 0
+  while ids[first + count * step] == id do
+    count = count + 1
+  end
+  return count
+end
+
+-- `generate(tokenizer:batch(texts), options)` drops the mask, as Lua keeps only a call's first result there. Padding
+-- shows as runs of one id that differ in length from row to row.
+local function refuse_padding(prompts, id)
+  for _, ids in ipairs(prompts) do
+    if
+      run_of(ids, id, 1, 1) ~= run_of(prompts[1], id, 1, 1)
+      or run_of(ids, id, #ids, -1) ~= run_of(prompts[1], id, #ids, -1)
+    then
+      check.fail(
+        "generate: the prompts may be padded with the id %d; pass the attention_mask that tokenizer:batch gives, "
+          .. "or give them as lists",
+        id
+      )
+    end
+  end
+end
+
 ---The prompts without their padding, which a mask marks. Without one, transformers takes the padding id in a tensor
 ---for padding, unless that id also ends a text.
-local function without_padding(prompts, args, file, is_batch)
+local function without_padding(prompts, args, file, is_batch, tokenizer)
   local mask, kept = as_table(args.attention_mask), {}
-  local padding = args.pad_token_id or type(file.pad_token_id) == "number" and file.pad_token_id + 1
+  local stated = args.pad_token_id or type(file.pad_token_id) == "number" and file.pad_token_id + 1
+  local padding = stated
   for _, id in ipairs(as_list(args.eos_token_id or file.eos_token_id)) do
     padding = (args.eos_token_id and id or id + 1) ~= padding and padding
+  end
+  local knows = check.has(tokenizer, "batch") -- it pads with its end token if it has no other
+  local suspect = knows and (tokenizer.pad_token_id or tokenizer.eos_token_id) or stated
+  if suspect and suspect ~= padding and not mask and check.is_tensor(args.prompt) then
+    refuse_padding(prompts, suspect)
   end
   if not (mask or padding and check.is_tensor(args.prompt)) then
     return prompts
@@ -214,8 +245,9 @@ function options.resolve(model, args, has_limit)
   local file, vocabulary = read_file(model, args), model.config.vocab_size
   local prompts, is_batch, longest = read_prompts(args.prompt, vocabulary)
   local stop_ids, stop_strings = read_stops(args, file)
+  local tokenizer = args.tokenizer or model.sessions.tokenizer
   local resolved = {
-    prompts = without_padding(prompts, args, file, is_batch),
+    prompts = without_padding(prompts, args, file, is_batch, tokenizer),
     is_batch = is_batch,
     limit = not has_limit and read_limit(args, file, longest) or args.max_new_tokens,
     min_new_tokens = args.min_new_tokens or file.min_new_tokens,
@@ -224,7 +256,7 @@ function options.resolve(model, args, has_limit)
     suppressed = read_suppressed(args, file, vocabulary),
     stop_ids = stop_ids,
     stop_strings = stop_strings,
-    tokenizer = args.tokenizer or model.sessions.tokenizer,
+    tokenizer = tokenizer,
     on_token = args.on_token,
     cache = args.cache,
     compile = args.compile,

@@ -12,17 +12,28 @@ typedef struct {
     ty_node *node;
     ty_tensor **grad; /* counted; one for each output */
     int waiting;      /* edges that have not delivered yet */
+    int openings;     /* calls of ty_open_total for its gradient, here and before that was passed on */
+    int last_target;  /* among the request's inputs, counted from 1; 0 for none */
     bool wanted;      /* leads to a gradient that the caller asked for */
+    ty_edge base;     /* of a view whose gradient nobody sees: where parts of that may go straight away */
 } visit;
+
+typedef struct {
+    ty_edge edge;
+    int earlier; /* the one before it with the same node, counted as `last_target` is */
+} target;
 
 typedef struct {
     const ty_backward_request *request;
     visit *visits;
     int count, capacity;
     ty_index numbers;
-    ty_edge *targets; /* of the request's inputs */
-    uint64_t oldest;  /* the least sequence among those: no older node can lead to one */
+    const visit *running;
+    target *targets; /* of the request's inputs */
+    uint64_t oldest; /* the least sequence among those: no older node can lead to one */
 } pass;
+
+static _Thread_local pass *innermost;
 
 static visit *find(const pass *p, const ty_node *node)
 {
@@ -58,11 +69,32 @@ static bool leads_to_wanted(const pass *p, ty_edge edge)
     return next && next->wanted;
 }
 
+static ty_edge base_of(const pass *p, ty_edge edge)
+{
+    const visit *v = find(p, edge.node);
+    return v && v->base.node ? v->base : edge;
+}
+
+static bool sees_as_recorded(const ty_node *node, int input)
+{
+    ty_edge edge = node->input[input];
+    return node->sequence > edge.node->output[edge.output].since;
+}
+
+static ty_edge find_base(const pass *p, const ty_node *node)
+{
+    const ty_slot *own = node->output;
+    if (!node->is_view || own->is_observed || own->hooks || own->keeper || !sees_as_recorded(node, 0))
+        return (ty_edge){0};
+    ty_edge base = base_of(p, node->input[0]);
+    return ty_is_plain_part(&base.node->output[base.output].view, &own->view) ? base : (ty_edge){0};
+}
+
 static ty_status plan(pass *p)
 {
     const ty_backward_request *request = p->request;
     for (int i = 0; i < request->input_count; i++) {
-        uint64_t sequence = p->targets[i].node ? p->targets[i].node->sequence : 0;
+        uint64_t sequence = p->targets[i].edge.node ? p->targets[i].edge.node->sequence : 0;
         p->oldest = i == 0 ? sequence : TY_MIN(p->oldest, sequence);
     }
     for (int i = 0; i < request->output_count; i++)
@@ -80,13 +112,16 @@ static ty_status plan(pass *p)
         recorder->node_used(recorder, p->visits[i].node);
 
     for (int i = 0; i < request->input_count; i++) {
-        visit *target = find(p, p->targets[i].node);
-        if (target)
-            target->wanted = true;
+        visit *v = find(p, p->targets[i].edge.node);
+        if (v) {
+            p->targets[i].earlier = v->last_target;
+            v->last_target = i + 1;
+        }
     }
     for (int i = p->count - 1; i >= 0; i--) {
         visit *v = &p->visits[i];
-        v->wanted |= !request->inputs;
+        v->base = find_base(p, v->node);
+        v->wanted = v->last_target || !request->inputs;
         for (int k = 0; k < v->node->input_count && !v->wanted; k++)
             v->wanted = leads_to_wanted(p, v->node->input[k]);
     }
@@ -128,6 +163,8 @@ static void deliver(pass *p, ty_edge edge, ty_tensor *grad, const char *source)
     to->waiting--;
     if (!grad || ty_failure())
         return;
+    if (p->running && grad == p->running->grad[0] && p->running->openings > to->openings)
+        to->openings = p->running->openings;
     ty_tensor **place = &to->grad[edge.output];
     grad = conform(grad, &edge.node->output[edge.output], source);
     replace(place, *place ? add(*place, grad, NULL) : grad);
@@ -186,8 +223,8 @@ static void publish(pass *p, visit *v)
         run_hooks(slot->hooks, false, &v->grad[output]);
         if (!v->grad[output] || ty_failure())
             continue;
-        for (int i = 0; i < request->input_count; i++)
-            if (p->targets[i].node == v->node && p->targets[i].output == output)
+        for (int i = v->last_target - 1; i >= 0; i = p->targets[i].earlier - 1)
+            if (p->targets[i].edge.output == output)
                 replace(&request->results[i], v->grad[output]);
         if (!request->inputs && slot->keeper && slot->keeper->requires_grad) {
             ty_tensor *keeper = ty_pooled_tensor(ty_retain(slot->keeper));
@@ -205,16 +242,49 @@ static void drop_grads(visit *v)
         replace(&v->grad[output], NULL);
 }
 
-/* The gradient so far of the node's input, if the node may add to it. */
-static ty_tensor *open_total(const pass *p, const ty_node *node, ty_tensor *const *grad)
+static bool has_levels_of(const ty_tensor *total, const ty_tensor *grad)
 {
-    if (!node->type->adds_in_place || (p->request->create_graph && ty_this_thread()->recorder))
+    ty_levels levels = ty_levels_of(grad->storage);
+    for (int i = 0; i < levels.count; i++)
+        if (!total || !ty_has_level(total->storage, levels.at[i]))
+            return false;
+    return true;
+}
+
+/* Only many parts are worth setting up a total for. In a recording a few are best left as they are, since the
+ * compiler fuses them with their sum. */
+ty_tensor *ty_open_total(int input)
+{
+    enum { FUSED_PARTS = 16 };
+    const pass *p = innermost;
+    const ty_node *node = p->running->node;
+    if (!sees_as_recorded(node, input))
         return NULL;
-    ty_tensor *total = find(p, node->input->node)->grad[node->input->output];
-    ty_levels levels = ty_levels_of(grad[0] ? grad[0]->storage : NULL);
-    for (int i = 0; total && i < levels.count; i++)
-        total = ty_has_level(total->storage, levels.at[i]) ? total : NULL;
-    return total && ty_is_private(total) && ty_is_dense(&total->view) ? total : NULL;
+    bool is_recorded = ty_this_thread()->recorder;
+    ty_edge edge = node->input[input], base = base_of(p, edge);
+    bool is_one_of_many = ++find(p, base.node)->openings > (is_recorded ? FUSED_PARTS : 1);
+    bool is_scattered = node->saved_count > 0; /* by an index */
+    if (is_recorded && !is_one_of_many && (is_scattered || p->request->create_graph))
+        return NULL;
+    base = is_one_of_many ? base : edge;
+    const ty_slot *whole = &base.node->output[base.output];
+    ty_tensor **total = &find(p, base.node)->grad[base.output];
+    if (!has_levels_of(*total, p->running->grad[0]) || (!*total && whole->levels.count))
+        return NULL;
+    bool is_direct = base.node == edge.node;
+    if (!*total || !ty_is_private(*total) ||
+        !(is_direct ? ty_is_dense(&(*total)->view) : ty_has_strides(&(*total)->view, whole->view.stride))) {
+        if (!is_one_of_many)
+            return NULL;
+        const ty_view *like = &whole->view;
+        replace(total, *total ? ty_copy(*total, whole->device, like->dtype, like->stride)
+                              : ty_fill(ty_empty_ordered(whole->device, like->dtype, like->size, like->rank,
+                                                         like->stride),
+                                        ty_integer_value(0)));
+    }
+    return is_direct || ty_failure()
+               ? *total
+               : ty_same_part(*total, &whole->view, &edge.node->output[edge.output].view);
 }
 
 static void propagate(pass *p, visit *v)
@@ -233,7 +303,7 @@ static void propagate(pass *p, visit *v)
     if (has_grad && is_needed) {
         ty_this_thread()->modes.origin = node->origin;
         ty_this_thread()->pass_levels->node = node;
-        ty_tensor *total = d[0] = open_total(p, node, v->grad);
+        p->running = v;
         /* Under vmap, what it saved may have no room for each sample's gradient. */
         node->is_in_last_pass =
             !p->request->retain_graph && !node->output->levels.count && !ty_this_thread()->modes.mapping;
@@ -241,8 +311,6 @@ static void propagate(pass *p, visit *v)
             ty_observe_backward(node, v->grad, needs, d);
         else
             node->type->backward(node, v->grad, needs, d);
-        if (d[0] == total)
-            d[0] = NULL;
         if (!p->request->retain_graph)
             ty_free_saved(node);
     }
@@ -312,14 +380,14 @@ ty_status ty_run_backward(const ty_backward_request *request)
 {
     ty_thread *thread = ty_this_thread();
     ty_modes outer = thread->modes;
-    pass p = {.request = request, .targets = ty_pool_calloc((size_t)request->input_count, sizeof(ty_edge))};
+    pass p = {.request = request, .targets = ty_pool_calloc((size_t)request->input_count, sizeof(target))};
     for (int i = 0; i < request->input_count; i++) {
         request->results[i] = NULL;
         if (!ty_requires_grad(request->inputs[i]))
             ty_note_failure(TY_ERR_GRADIENT, "input %d, %s, does not require a gradient", i + ty_origin(),
                             ty_describe(request->inputs[i]).text);
         if (p.targets)
-            p.targets[i] = ty_observed_edge(request->inputs[i]);
+            p.targets[i].edge = ty_observed_edge(request->inputs[i]);
     }
     ty_pass_levels levels = {.last_old_storage = ty_last_storage_id()}, *outer_levels = thread->pass_levels;
     for (int i = 0; i < request->output_count; i++) {
@@ -328,6 +396,8 @@ ty_status ty_run_backward(const ty_backward_request *request)
         ty_add_levels(&levels.own, ty_levels_of(grad ? grad->storage : NULL));
     }
     ty_require_running(levels.own);
+    pass *outer_pass = innermost;
+    innermost = &p;
     thread->pass_levels = &levels;
     thread->modes.grad = request->create_graph;
     thread->modes.autocast = TY_NO_DTYPE;
@@ -335,6 +405,7 @@ ty_status ty_run_backward(const ty_backward_request *request)
         run_all(&p);
     thread->modes = outer;
     thread->pass_levels = outer_levels;
+    innermost = outer_pass;
 
     for (int i = 0; i < p.count; i++) {
         drop_grads(&p.visits[i]);

@@ -156,6 +156,7 @@ ty_status ty_set_data(ty_tensor *x, const ty_tensor *data)
         slot->view = x->view;
         slot->view.storage = NULL;
         slot->device = x->device;
+        slot->since = ty_last_sequence();
     }
     return history && history->grad && !fits(history->grad, x) ? ty_set_grad(x, NULL) : TY_OK;
 }

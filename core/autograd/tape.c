@@ -126,6 +126,7 @@ void ty_connect_output(ty_node *node, int index, ty_tensor *y)
     slot->view = y->view;
     slot->view.storage = NULL;
     slot->device = y->device;
+    slot->since = node->type ? 0 : ty_last_sequence();
     if (ty_is_sample(y))
         slot->levels = y->storage->batch->levels;
     if (ty_is_inexact(y->dtype))

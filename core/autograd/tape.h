@@ -28,6 +28,7 @@ typedef struct {
     ty_device *device;
     ty_tensor *keeper; /* uncounted: the live tensor whose `grad` collects this output's gradient */
     ty_hook *hooks;
+    uint64_t since;   /* of a leaf: the nodes up to this sequence may have seen it with other data */
     ty_levels levels; /* of vmap */
     bool is_observed; /* its gradient has been asked for, or given a hook */
     bool is_partial;  /* some of its gradient arises inside a compiled function, and never comes here */
@@ -49,9 +50,6 @@ typedef struct {
     /* Sets d[i], in the pool, where needs[i]; NULL is zero. Of several grads, some may be NULL. */
     void (*backward)(ty_node *, ty_tensor *const *grad, const bool *needs, ty_tensor **d);
     void (*release)(ty_node *); /* of the payload; may be NULL */
-    /* For a node of one input, whose gradient is mostly zeros: d[0] may start as that input's gradient so
-     * far. To leave it there, `backward` must add to it in place. */
-    bool adds_in_place;
 } ty_node_type;
 
 struct ty_node {
@@ -60,6 +58,7 @@ struct ty_node {
     const char *name, *site;  /* the site is as from ty_site */
     uint64_t sequence;        /* larger than that of every node it reads; 0 for a leaf's */
     int origin;
+    bool is_view;             /* the slots of its input and its output describe the same memory */
     bool is_in_last_pass;     /* a backward pass is running it, and will then free what it saved */
     atomic_int hooks_running; /* a hook may start a backward pass of its own, which must not free it */
     int input_count, output_count, saved_count;
@@ -155,6 +154,10 @@ typedef struct {
 
 /* Whether nothing else can see a gradient's memory, so that it may be taken over or written. */
 bool ty_is_private(const ty_tensor *grad);
+
+/* For a `backward` whose gradient for this input is mostly zeros: the input's gradient so far, to add to in
+ * place of setting d[input]; or NULL. It may be a view of the gradient of the input's base. */
+ty_tensor *ty_open_total(int input);
 
 ty_status ty_run_backward(const ty_backward_request *request);
 

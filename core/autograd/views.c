@@ -25,7 +25,9 @@ typedef struct {
 } region_payload;
 
 static ty_tensor *map_region(ty_tensor *x, const region *where, region_map map);
-static void record_region(ty_tensor *x, ty_tensor *y, const region *where, region_map map);
+static ty_node *record_region(ty_tensor *x, ty_tensor *y, const region *where, region_map map);
+static region region_of(const ty_view *whole, const ty_view *part);
+static ty_tensor *base_of(const ty_tensor *x);
 
 static bool surely_contains(const ty_view *whole, const ty_view *part)
 {
@@ -33,17 +35,32 @@ static bool surely_contains(const ty_view *whole, const ty_view *part)
            part->offset >= whole->offset && part->offset + ty_span(part) <= whole->offset + ty_span(whole);
 }
 
+bool ty_is_plain_part(const ty_view *whole, const ty_view *part)
+{
+    return surely_contains(whole, part) && !ty_overlaps_itself(part);
+}
+
+static ty_view moved_part(const ty_tensor *x, const ty_view *whole, ty_view part)
+{
+    part.storage = x->storage;
+    part.dtype = x->dtype;
+    part.offset += x->offset - whole->offset;
+    return part;
+}
+
+ty_tensor *ty_same_part(ty_tensor *x, const ty_view *whole, const ty_view *part)
+{
+    ty_view view = moved_part(x, whole, *part);
+    return ty_restride(x, &view);
+}
+
 /* The part of x, which is laid out as the whole; or NULL if it is not, or the part is no plain piece of it.
  */
 static ty_tensor *part_of(const ty_tensor *x, const region *where)
 {
-    if (!ty_has_strides(&x->view, where->whole.stride) || !surely_contains(&where->whole, &where->part) ||
-        ty_overlaps_itself(&where->part))
+    if (!ty_has_strides(&x->view, where->whole.stride) || !ty_is_plain_part(&where->whole, &where->part))
         return NULL;
-    ty_view view = where->part;
-    view.storage = x->storage;
-    view.dtype = x->dtype;
-    view.offset += x->offset - where->whole.offset;
+    ty_view view = moved_part(x, &where->whole, where->part);
     return ty_from_view(&view);
 }
 
@@ -86,49 +103,60 @@ static void addition_backward(ty_node *node, ty_tensor *const *grad, const bool 
     d[1] = needs[1] ? take(d[0], where) : NULL;
 }
 
-static void record_addition(ty_tensor *total, ty_tensor *part, const region *where)
-{
-    static const ty_node_type type = {addition_backward};
-    ty_node *node = ty_new_node(&type, "a view", 2, 1, 0, sizeof(region));
-    if (!node)
-        return;
-    *(region *)node->payload = *where;
-    ty_connect_input(node, 0, total);
-    ty_connect_input(node, 1, part);
-    ty_connect_output(node, 0, total);
-}
-
-/* A part's gradient as one of the whole. Added to `total` where that can be done, it costs only the part's
- * size. */
-static ty_tensor *place(ty_tensor *grad, const region *where, ty_tensor *total)
+/* Adds a gradient to a part of what ty_open_total gave, which costs only the part's size. */
+static void add_to_part(ty_tensor *total, ty_tensor *part, ty_tensor *grad)
 {
     static ty_formula sum = {.name = "accumulate", .inputs = "a b", .outputs = "y", .body = "y = a + b"};
-    ty_tensor *part = total ? part_of(total, where) : NULL;
-    if (!part)
-        return map_region(grad, where, PLACE);
+    static const ty_node_type type = {addition_backward};
     bool is_recorded = ty_needs_grad(grad);
     ty_tensor *values = is_recorded ? ty_detach(grad) : grad;
     ty_evaluate(&sum, &(ty_evaluation){TY_INPUTS(part, values), .dtype = part->dtype, .into = {part}}, NULL);
-    if (is_recorded)
-        record_addition(total, grad, where);
-    return total;
+    ty_node *node = is_recorded ? ty_new_node(&type, "a view", 2, 1, 0, sizeof(region)) : NULL;
+    if (!node)
+        return;
+    total = base_of(total) ? base_of(total) : total;
+    *(region *)node->payload = region_of(&total->view, &part->view);
+    ty_connect_input(node, 0, total);
+    ty_connect_input(node, 1, grad);
+    ty_connect_output(node, 0, total);
+}
+
+/* A part's gradient as one of the whole; or NULL, if it could be added to the total. */
+static ty_tensor *place(ty_tensor *grad, const region *where)
+{
+    ty_tensor *total = ty_open_total(0), *part = total ? part_of(total, where) : NULL;
+    if (!part)
+        return map_region(grad, where, PLACE);
+    add_to_part(total, part, grad);
+    return NULL;
 }
 
 static void region_backward(ty_node *node, ty_tensor *const *grad, const bool *needs, ty_tensor **d)
 {
     (void)needs;
     const region_payload *p = node->payload;
-    d[0] = p->map == TAKE    ? place(grad[0], &p->where, d[0])
+    d[0] = p->map == TAKE    ? place(grad[0], &p->where)
            : p->map == PLACE ? take(grad[0], &p->where)
                              : clear(grad[0], &p->where, ty_is_private(grad[0]));
 }
 
-static void record_region(ty_tensor *x, ty_tensor *y, const region *where, region_map map)
+static ty_node *record_region(ty_tensor *x, ty_tensor *y, const region *where, region_map map)
 {
-    static const ty_node_type type = {region_backward, .adds_in_place = true};
+    static const ty_node_type type = {region_backward};
     ty_node *node = ty_connect(&type, "a view", x, y, sizeof(region_payload));
     if (node)
         *(region_payload *)node->payload = (region_payload){*where, map};
+    return node;
+}
+
+/* Takes the node of a view of x. */
+static void mark_as_view(ty_node *node, const ty_tensor *x)
+{
+    if (!node || !node->input->node)
+        return;
+    ty_view known = node->input->node->output[node->input->output].view;
+    known.storage = x->storage;
+    node->is_view = ty_same_view(&known, &x->view);
 }
 
 static region region_of(const ty_view *whole, const ty_view *part)
@@ -206,7 +234,7 @@ void ty_refresh_view(ty_tensor *x)
         (x->requires_grad && x->history->base_sequence == ty_sequence_of(base)))
         return;
     region where = region_of(&base->view, &x->view);
-    record_region(base, x, &where, TAKE);
+    mark_as_view(record_region(base, x, &where, TAKE), base);
     x->history->base_sequence = ty_sequence_of(base);
 }
 
@@ -252,7 +280,7 @@ ty_tensor *ty_restride(ty_tensor *x, const ty_view *view)
     if (ty_needs_grad(x)) {
         ty_tensor *source = base_of(x) && !surely_contains(&x->view, view) ? base_of(x) : x;
         region where = region_of(&source->view, view);
-        record_region(source, y, &where, TAKE);
+        mark_as_view(record_region(source, y, &where, TAKE), source);
     }
     ty_link_view(y, x);
     return y;
@@ -320,17 +348,24 @@ static void selection_backward(ty_node *node, ty_tensor *const *grad, const bool
         d[0] = ty_select(g, &inverse);
         return;
     }
+    ty_tensor *total = ty_open_total(0);
+    if (total) {
+        ty_view part = selected_view(&total->view, &p.selection);
+        if (!ty_overlaps_itself(&part)) {
+            add_to_part(total, ty_from_view(&part), g);
+            return;
+        }
+    }
     region where = {p.source};
     where.whole.offset = 0;
-    ty_ordered_strides(p.source.size, p.source.rank, d[0] ? d[0]->stride : p.source.stride,
-                       where.whole.stride);
+    ty_ordered_strides(p.source.size, p.source.rank, p.source.stride, where.whole.stride);
     where.part = selected_view(&where.whole, &p.selection);
-    d[0] = place(g, &where, d[0]);
+    d[0] = map_region(g, &where, PLACE);
 }
 
 ty_tensor *ty_select(ty_tensor *x, const ty_selection *selection)
 {
-    static const ty_node_type type = {selection_backward, .adds_in_place = true};
+    static const ty_node_type type = {selection_backward};
     ty_view view = selected_view(&x->view, selection);
     ty_tensor *y = view_of(x, &view);
     ty_node *node = ty_needs_grad(x) ? ty_connect(&type, "a view", x, y, sizeof(selection_payload)) : NULL;
@@ -339,6 +374,7 @@ ty_tensor *ty_select(ty_tensor *x, const ty_selection *selection)
         *p = (selection_payload){x->view, *selection};
         p->source.storage = NULL;
     }
+    mark_as_view(node, x);
     ty_link_view(y, x);
     return y;
 }
@@ -398,7 +434,7 @@ ty_tensor *ty_reshape(ty_tensor *x, const int64_t *size, int rank)
         return ty_reshape(ty_contiguous(x), size, rank);
     ty_tensor *y = view_of(x, &view);
     if (ty_needs_grad(x))
-        ty_connect(&type, "reshape", x, y, 0);
+        mark_as_view(ty_connect(&type, "reshape", x, y, 0), x);
     ty_link_view(y, x);
     return y;
 }

@@ -27,6 +27,11 @@ ty_tensor *ty_drop_dims(ty_tensor *x, ty_dims dims);
 /* Any view within x's storage. One that may reach beyond x sends its gradient straight to x's base. */
 ty_tensor *ty_restride(ty_tensor *x, const ty_view *view);
 
+/* Whether `part` lies within `whole`, which is dense, and names none of its elements twice. */
+bool ty_is_plain_part(const ty_view *whole, const ty_view *part);
+/* The view that is to x, which has the strides of `whole`, what such a `part` is to that. */
+ty_tensor *ty_same_part(ty_tensor *x, const ty_view *whole, const ty_view *part);
+
 /* Notes that y, whose history is set, is a view of x. */
 void ty_link_view(ty_tensor *y, ty_tensor *x);
 /* Brings a view's history up to date after writes to its base. */

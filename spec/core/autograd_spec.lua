@@ -356,8 +356,19 @@ devices.each("the tape", function(device)
     end)
   end)
 
-  it("takes rows that are read or written one at a time back at a cost that follows their number", function()
-    local function loss(x)
+  describe("with rows that are read or written one at a time", function()
+    local function position(i)
+      return ty.tensor({ i }, { dtype = "int64", device = device })
+    end
+    local function sum_of(x, read)
+      local total = 0
+      for i = 1, #x do
+        total = total + (read(i) * i):sin():sum()
+      end
+      return total
+    end
+    local losses = {}
+    losses["by number"] = function(x)
       local rows, total = ty.zeros_like(x), 0
       for i = 1, #x do
         rows[i] = x[i]:sin() * (i > 1 and rows[i - 1]:clone() + 1 or 1)
@@ -365,9 +376,26 @@ devices.each("the tape", function(device)
       end
       return total + rows:sum()
     end
+    losses["by index tensors"] = function(x)
+      local rows = ty.zeros({ #x + 1, 4 }, { dtype = x.dtype, device = device })
+      local total = sum_of(x, function(i)
+        rows:index_copy_(1, position(i), ty.nn.functional.embedding(position(i), x):sin())
+        rows[{ { 2, -1 } }]:index_add_(1, position(i), x:index_select(1, position(#x + 1 - i)))
+        return rows[position(i + 1)] * rows[position(i)]
+      end)
+      return total / #x + rows:sum()
+    end
+    losses["through new views"] = function(x)
+      local rest = x
+      return sum_of(x, function(i)
+        rest = i > 1 and rest[{ { 2, -1 } }] or rest
+        return rest[1] * x.T[{ {}, i }] + x.T:view(2, 2, -1):index_select(3, position(i)):sum()
+      end) / #x
+    end
+
     local function penalty_of(fn)
       return function(x)
-        return ty.func.grad(fn)(x):sin():sum()
+        return (ty.func.grad(fn)(x) / 4):sin():sum()
       end
     end
     local function bytes_allocated(fn, count)
@@ -380,10 +408,47 @@ devices.each("the tape", function(device)
       end
       return bytes
     end
-    for _, fn in ipairs({ loss, penalty_of(loss), penalty_of(penalty_of(loss)) }) do
-      expect.gradients(fn, { ty.rand({ 5, 4 }, { dtype = "float64", device = device }) / 4 })
-      assert.is_true(bytes_allocated(fn, 160) < 5 * bytes_allocated(fn, 40))
+
+    for name, loss in pairs(losses) do
+      it("has a cost that follows their number, " .. name, function()
+        for _, fn in ipairs({ loss, penalty_of(loss), penalty_of(penalty_of(loss)) }) do
+          expect.gradients(fn, { (ty.rand({ 4, 5 }, { dtype = "float64", device = device }) / 8):t() })
+          assert.is_true(bytes_allocated(fn, 160) < 5 * bytes_allocated(fn, 40))
+        end
+      end)
+
+      it("gives a compiled function the same gradient, " .. name, function()
+        local x = ty.rand({ 4, 20 }, { dtype = "float64", device = device }):t():requires_grad_()
+        expect.close(ty.grad(loss(x), { x })[1], ty.grad(ty.compile(loss)(x), { x })[1])
+      end)
     end
+
+    it("shows a view in between all of its gradient", function()
+      local x = leaf({ { 1, 2, 3 }, { 4, 5, 6 } })
+      local hooked, kept = x.T, x.T
+      hooked:register_hook(function(grad)
+        return grad * 10
+      end)
+      kept:retain_grad()
+      local total = 0
+      for i = 1, 3 do
+        total = total + (hooked:view(3, 2)[i] + kept:view(3, 2)[i]):sum() * i
+      end
+      total:backward()
+      assert.same({ { 1, 1 }, { 2, 2 }, { 3, 3 } }, kept.grad:totable())
+      assert.same({ { 11, 22, 33 }, { 11, 22, 33 } }, x.grad:totable())
+    end)
+
+    it("finds the rows of a leaf that has been laid out anew since", function()
+      local x = leaf({ { 1, 2 }, { 3, 4 } })
+      local total = 0
+      for i = 1, 4 do
+        total = total + x.T[i % 2 + 1]:sum() * i
+      end
+      x.data = x.data:t()
+      total:backward()
+      assert.same({ { 6, 4 }, { 6, 4 } }, x.grad:totable())
+    end)
   end)
 
   it("differentiates a loop that takes a gradient at each step", function()

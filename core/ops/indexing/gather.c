@@ -1,5 +1,6 @@
 /* Gather, scatter and embedding: the indirect loops on which all other indexing is built. */
 #include "autograd/transforms.h"
+#include "autograd/views.h"
 #include "ops/geometry.h"
 #include "ops/indexing/indirect.h"
 #include "ops/math/quantized.h"
@@ -76,19 +77,26 @@ static ty_tensor *empty_target(const ty_tensor *x, ty_scattering what, ty_dtype 
     return ty_empty_ordered(x->device, dtype, x->size, x->rank, has_rows ? NULL : x->stride);
 }
 
-/* Sums are gathered at full precision; the tape converts them to x's dtype. */
-static ty_tensor *gradient_of_reading(const ty_tensor *x, int dim, ty_tensor *index, ty_tensor *grad)
+/* Sums are gathered at full precision; the tape converts them to the input's dtype. */
+static void set_gradient_of_reading(const ty_backward *b, int input, int dim, ty_tensor *index,
+                                    ty_tensor *grad)
 {
+    const ty_tensor *x = b->arg[input].tensor;
     ty_scattering what = {dim, index, TY_VALUE(grad), true};
-    return ty_scatter(ty_assign(empty_target(x, what, ty_math_dtype(x->dtype)), ty_integer_value(0)), what,
-                      true);
+    ty_tensor *total = is_sparse(x, index) && !ty_is_sample(index) ? ty_open_total(input) : NULL;
+    if (total) {
+        ty_scatter(total, what, true);
+        return;
+    }
+    ty_computes_gradient_of(input);
+    b->d[input] = ty_scatter(ty_assign(empty_target(x, what, ty_math_dtype(x->dtype)), ty_integer_value(0)),
+                             what, true);
+    ty_computes_gradient_of(-1);
 }
 
 static void gather_backward(const ty_backward *b)
 {
-    ty_computes_gradient_of(0);
-    b->d[0] = gradient_of_reading(b->arg[0].tensor, (int)b->arg[1].integer, b->arg[2].tensor, b->grad[0]);
-    ty_computes_gradient_of(-1);
+    set_gradient_of_reading(b, 0, (int)b->arg[1].integer, b->arg[2].tensor, b->grad[0]);
 }
 
 static ty_tensor *apart_from(const ty_tensor *x, ty_tensor *other)
@@ -174,15 +182,63 @@ static void scattered_backward(const ty_backward *b)
         b->d[3] = TY_OP("gather", b->grad[0], arg[1], arg[2]);
 }
 
+typedef struct {
+    ty_view target; /* within the node's output */
+    int dim;
+    ty_combining how;
+} sparse_write;
+
+/* In place where nothing else sees the gradient, so that many small writes cost only their own size. */
+static void sparse_write_backward(ty_node *node, ty_tensor *const *grad, const bool *needs, ty_tensor **d)
+{
+    const sparse_write *write = node->payload;
+    const ty_view *base = &node->output->view;
+    bool clears = needs[1] && write->how == TY_OVERWRITE;
+    d[1] = grad[0];
+    if (!ty_has_strides(&d[1]->view, base->stride) || (clears && !ty_is_private(d[1])))
+        d[1] = ty_copy(d[1], d[1]->device, d[1]->dtype, base->stride);
+    ty_tensor *index = ty_unpack(node, 0), *target = ty_same_part(d[1], base, &write->target);
+    if (needs[0])
+        d[0] = TY_OP("gather", target, write->dim, index);
+    if (clears)
+        ty_scatter(target, (ty_scattering){write->dim, index, ty_integer_value(0), TY_OVERWRITE}, true);
+}
+
+static bool can_record_in_place(const ty_tensor *x, ty_scattering what)
+{
+    const ty_tensor *base = ty_root_of(x);
+    return is_sparse(x, what.index) && ty_is_float(x->dtype) && !ty_is_sample(x) &&
+           base->storage == x->storage && ty_is_plain_part(&base->view, &x->view);
+}
+
+static void record_sparse_write(ty_tensor *x, ty_scattering what)
+{
+    static const ty_node_type type = {sparse_write_backward};
+    const char *caller = ty_this_thread()->operator_name;
+    ty_node *node = ty_new_node(&type, caller ? caller : "scatter_", 2, 1, 1, sizeof(sparse_write));
+    if (!node)
+        return;
+    sparse_write *write = node->payload;
+    *write = (sparse_write){x->view, what.dim, what.how};
+    write->target.storage = NULL;
+    ty_connect_input(node, 0, what.source.kind == TY_TENSOR ? what.source.tensor : NULL);
+    ty_connect_input(node, 1, ty_root_of(x));
+    ty_connect_output(node, 0, ty_root_of(x));
+    ty_save(node, 0, what.index, true);
+}
+
 ty_tensor *ty_scatter(ty_tensor *x, ty_scattering what, bool in_place)
 {
     if (ty_failure() || (in_place && ty_require_writable(x)) ||
         (what.source.kind != TY_TENSOR && ty_check_number_fits(what.source, x->dtype)))
         return ty_placeholder();
     bool recorded = ty_needs_grad(x) || (what.source.kind == TY_TENSOR && ty_needs_grad(what.source.tensor));
-    if (in_place && !recorded && (!needs_widening(x, what.how) || is_sparse(x, what.index))) {
+    if (in_place && (recorded ? can_record_in_place(x, what)
+                              : !needs_widening(x, what.how) || is_sparse(x, what.index))) {
         if (!check_index(x, what.dim, what.index))
             write_in_place(x, what);
+        if (recorded)
+            record_sparse_write(x, what);
         return x;
     }
     ty_tensor *result = TY_OP("scattered", x, what.dim, what.index, what.source, what.how);
@@ -287,9 +343,7 @@ static void embedding_backward(const ty_backward *b)
             ty_full(ids->device, TY_INT64, (int64_t[]){weight->size[0], 1}, 2, ty_integer_value(0));
         grad = TY_OP("div", grad, TY_OP("gather", TY_OP("scatter_add_", uses, 0, ids, 1), 0, ids));
     }
-    ty_computes_gradient_of(1);
-    b->d[1] = gradient_of_reading(weight, 0, ty_expanded(ids, ty_shape_of(grad)), grad);
-    ty_computes_gradient_of(-1);
+    set_gradient_of_reading(b, 1, 0, ty_expanded(ids, ty_shape_of(grad)), grad);
 }
 
 #define SCATTER_ARGS "tensor x, dim dim, tensor index, operand src"

@@ -15,7 +15,7 @@ typedef struct {
     ty_combining how;
 } ty_scattering;
 
-/* Writes into x itself, at a cost that follows `index` unless the tape is recording, or else into a copy.
+/* Writes into x itself, at a cost that follows `index`, or else into a copy.
  * It overwrites or accumulates. */
 ty_tensor *ty_scatter(ty_tensor *x, ty_scattering what, bool in_place);
 /* A copy of x that has been written in any of the ways, outside the tape. */

@@ -61,6 +61,8 @@ extern const ty_complex_form ty_complex_forms[];
 /* Has `run` make a call for a recording, and may give attention's fused result in place of its own. */
 ty_value ty_run_watching_for_attention(ty_entry *entry, ty_value *arg,
                                        ty_value (*run)(ty_entry *, ty_value *));
+/* Says that x has just been made of one number, which written-out attention may then use as its filler. */
+void ty_note_constant(ty_tensor *x, ty_value number);
 
 /* Every row, and every in-place form made from one. */
 ty_entry *ty_entries(int *count);

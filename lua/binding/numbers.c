@@ -1,5 +1,6 @@
 /* Lua numbers and nested lists, to tensors and back. */
 #include "binding.h"
+#include "dispatch/table.h"
 
 #include <math.h>
 #include <string.h>
@@ -231,8 +232,10 @@ static int from_lists(lua_State *L)
     lua_pushvalue(L, LISTS);
     read_nested(L, &shape, 0, elements, (size_t)bytes);
     tyl_call call = tyl_enter(L);
-    return tyl_return(L, &call,
-                      ty_tensor_value(ty_from_host(device, shape.dtype, shape.size, shape.rank, elements)));
+    ty_tensor *x = ty_from_host(device, shape.dtype, shape.size, shape.rank, elements);
+    if (!ty_failure() && ty_numel(x) == 1 && ty_is_float(x->dtype))
+        ty_note_constant(x, ty_load_element(elements, x->dtype));
+    return tyl_return(L, &call, ty_tensor_value(x));
 }
 
 /* ---- Tensors to lists ---- */

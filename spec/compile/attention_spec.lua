@@ -81,6 +81,20 @@ devices.each("compiled attention that is written out", function(device)
     ["a choice"] = function(s)
       return ty.where(future:logical_not(), s, -math.huge):softmax(-1)
     end,
+    ["a tensor for a filler"] = function(s)
+      local lowest = ty.full({}, -3e38, { device = device, dtype = "float64" }):to(s.dtype)
+      return ty.where(future:logical_or(is_blind):logical_not(), s, lowest):softmax(-1)
+    end,
+    ["a filler from ty.tensor"] = function(s)
+      return s:masked_fill(future, ty.tensor(-1e4, { device = device })):softmax(-1)
+    end,
+    ["a filler of the scores' shape"] = function(s)
+      return ty.where(future, ty.full_like(s, -1e9), s):softmax(-1)
+    end,
+    ["a bias that sinks all the other keys below the filler"] = function(s)
+      local first_keys = ty.where(future[3], 0, -math.huge)
+      return (s:masked_fill(future, -1e9) + first_keys):softmax(-1)
+    end,
     ["a bias, scaled with the scores"] = function(s)
       return ((bias + s):masked_fill(padding, -math.huge) / 2):softmax(-1)
     end,
@@ -174,6 +188,30 @@ devices.each("compiled attention that is written out", function(device)
     )
   end)
 
+  it("is fused with queries, keys or values that are broadcast", function()
+    local function shared(x, dim)
+      return dim == 0 and heads(x) or heads(x):narrow(dim, 1, 1)
+    end
+    for _, dims in ipairs({ { 0, 2, 2 }, { 0, 1, 1 }, { 0, 2, 0 }, { 0, 1, 2 }, { 1, 0, 0 } }) do
+      local kernels = check(function(q, k, v)
+        local scores = shared(q, dims[1]):matmul(shared(k, dims[2]).mT)
+        return scores:masked_fill(padding, -math.huge):softmax(-1):matmul(shared(v, dims[3]))
+      end)
+      assert.not_matches("softmax", kernels)
+    end
+  end)
+
+  it("is fused from baddbmm", function()
+    for _, beta in ipairs({ 0, 1, -0.5 }) do
+      local added = beta == 0 and bias * math.huge or bias
+      local kernels = check(function(q, k, v)
+        local scores = added:baddbmm(heads(q)[1], heads(k)[1].mT, { beta = beta, alpha = 0.3 })
+        return scores:masked_fill(future, -math.huge):softmax(-1):bmm(heads(v)[2])
+      end)
+      assert.not_matches("softmax", kernels)
+    end
+  end)
+
   it("keeps the digits of a large bias under autocast", function()
     local attend = with_weights(function(s)
       return (s / 3 + (bias + 1000)):softmax(-1)
@@ -189,6 +227,9 @@ devices.each("compiled attention that is written out", function(device)
     end,
     ["a mild filler"] = function(s)
       return s:masked_fill(future, -2):softmax(-1)
+    end,
+    ["a filler that has been overwritten"] = function(s)
+      return ty.where(future, s:new_full({}, -1e9):add_(1e9), s):softmax(-1)
     end,
     ["a negative scale"] = function(s)
       return (s:masked_fill(future, -1e9) * -1e-9):softmax(-1)

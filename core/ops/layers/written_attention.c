@@ -15,7 +15,7 @@
 #define HIDING 1e4   /* a score of minus this much has no weight beside an ordinary one */
 #define SWAMPING 1e8 /* an ordinary score that is added to minus this much is lost in rounding */
 
-typedef enum { PRODUCT, SCALING, ADDITION, FILLING, COPY, SOFTMAX, DROPOUT, ATTENDED } action;
+typedef enum { PRODUCT, SCALING, ADDITION, FILLING, COPY, SOFTMAX, DROPOUT, ATTENDED, FILLER } action;
 
 /* A tensor as an operator found it. */
 typedef struct {
@@ -25,7 +25,8 @@ typedef struct {
     bool requires_grad;
 } sighting;
 
-/* How the values of a storage came about. They are row-major, with the queries and the keys last. */
+/* How the values of a storage came about. They are row-major, with the queries and the keys last, except
+ * that those of a FILLER are all one number. */
 typedef struct note {
     action action;
     const struct note *before;
@@ -61,29 +62,40 @@ static bool is_unchanged(const sighting *seen)
                   ty_requires_grad(x) == seen->requires_grad);
 }
 
+static const note *latest_on(const notebook *book, ty_value value)
+{
+    const ty_tensor *x = value.kind == TY_TENSOR ? value.tensor : NULL;
+    int number = book && x && x->storage ? ty_index_get(&book->latest, x->storage) : -1;
+    const note *found = number < 0 ? NULL : book->notes[number];
+    return found && x->dtype == found->result.view.dtype && is_unchanged(&found->result) ? found : NULL;
+}
+
+/* The number in place of a tensor that is known to hold nothing else. */
+static ty_value known_value(const notebook *book, ty_value value)
+{
+    const note *found = latest_on(book, value);
+    return found && found->action == FILLER && !ty_requires_grad(value.tensor) ? ty_real_value(found->number)
+                                                                               : value;
+}
+
 /* The note about all of x, which may be a reshaped view of what was noted; or NULL. */
 static const note *note_on(const notebook *book, ty_value value, bool transposed)
 {
-    const ty_tensor *x = value.kind == TY_TENSOR ? value.tensor : NULL;
-    int number = book && x && x->rank >= 3 && x->storage ? ty_index_get(&book->latest, x->storage) : -1;
-    if (number < 0)
+    const note *found = latest_on(book, value);
+    if (!found || found->action == FILLER || value.tensor->rank < 3)
         return NULL;
-    const note *found = book->notes[number];
-    const ty_tensor *noted = found->result.tensor;
+    const ty_tensor *x = value.tensor, *noted = found->result.tensor;
     ty_view view = x->view;
     for (int i = 0; transposed && i < 2; i++) {
         view.size[x->rank - 1 - i] = x->size[x->rank - 2 + i];
         view.stride[x->rank - 1 - i] = x->stride[x->rank - 2 + i];
     }
-    bool is_whole = ty_is_contiguous(&view) && x->dtype == noted->dtype && ty_numel(x) == ty_numel(noted) &&
+    bool is_whole = ty_is_contiguous(&view) && ty_numel(x) == ty_numel(noted) &&
                     view.size[x->rank - 1] == ty_size(noted, -1) &&
                     view.size[x->rank - 2] == ty_size(noted, -2);
     bool has_its_history = ty_requires_grad(x) == ty_requires_grad(noted) &&
                            (!ty_requires_grad(x) || ty_root_of(x) == ty_root_of(noted));
-    return is_whole && has_its_history && is_unchanged(&found->result) &&
-                   found->has_grad_mode == ty_this_thread()->modes.grad
-               ? found
-               : NULL;
+    return is_whole && has_its_history && found->has_grad_mode == ty_this_thread()->modes.grad ? found : NULL;
 }
 
 /* Those of x, and of the views and the base that it comes from. */
@@ -125,13 +137,30 @@ static void end_note(notebook *book, const note *n, ty_tensor *y)
     ty_index_put(&book->latest, y->storage, number);
 }
 
+static bool is_filler(ty_value value)
+{
+    return (value.kind == TY_REAL || value.kind == TY_INTEGER) && ty_as_real(value) <= -HIDING;
+}
+
+static void note_filler(notebook *book, ty_value number, ty_tensor *y)
+{
+    note *n = ty_is_float(y->dtype) ? begin_note(book, FILLER, NULL, NULL) : NULL;
+    if (n) {
+        n->number = ty_as_real(ty_round_to(number, y->dtype));
+        end_note(book, n, y);
+    }
+}
+
 static void note_copy(ty_lineage *lineage, ty_tensor *x, ty_tensor *y)
 {
     notebook *book = (notebook *)lineage;
     const note *before = note_on(book, ty_tensor_value(x), false);
     const note *n = before ? begin_note(book, COPY, before, x) : NULL;
+    ty_value known = known_value(book, ty_tensor_value(x));
     if (n)
         end_note(book, n, y);
+    else if (is_filler(known))
+        note_filler(book, known, y);
 }
 
 /* ---- The gradient goes to the fused kernel, unless somebody wants to see it on the written way ---- */
@@ -201,6 +230,7 @@ static void close_notebook(ty_lineage *lineage, ty_tensor *const *results, int c
 typedef struct {
     ty_attention call;
     int64_t size[4];          /* of the scores */
+    int64_t group;            /* the heads that share their keys and values */
     ty_tensor *bias, *hidden; /* to add, which has the filler in it too; and where scores are filled */
     double filler;
 } reading;
@@ -233,9 +263,25 @@ static ty_tensor *beside_scores(const reading *r, ty_tensor *x, const ty_view *f
     return TY_RESHAPE(x, 1, heads, rows, columns);
 }
 
-static ty_tensor *as_heads(const reading *r, ty_tensor *x)
+/* How many neighbours among the matrices of a product have the same one of its factor x. */
+static int64_t repeats_of(const ty_tensor *x, const ty_view *product)
 {
-    return TY_RESHAPE(x, r->size[0], r->size[1], ty_size(x, -2), ty_size(x, -1));
+    int back = 2;
+    while (back < product->rank && ty_size(x, -back - 1) == 1)
+        back++;
+    return ty_product(product->size + product->rank - back, back - 2);
+}
+
+/* A factor of a product, with one matrix for each `group` of heads. That is 1, or all that it repeats for. */
+static ty_tensor *as_heads(const reading *r, ty_tensor *x, const ty_view *product, int64_t group)
+{
+    ty_view shape = *product;
+    for (int64_t d = shape.rank - 3, left = group; left > 1; d--)
+        left /= shape.size[d], shape.size[d] = 1;
+    shape.size[shape.rank - 2] = ty_size(x, -2), shape.size[shape.rank - 1] = ty_size(x, -1);
+    if (ty_numel(x) != ty_product(shape.size, shape.rank))
+        x = TY_OP("expand", x, ty_integers_value(shape.size, shape.rank));
+    return TY_RESHAPE(x, r->size[0], r->size[1] / group, ty_size(x, -2), ty_size(x, -1));
 }
 
 static ty_tensor *filled(const reading *r, ty_tensor *hidden, ty_tensor *bias)
@@ -252,8 +298,11 @@ static bool read_notes(reading *r, const note *n)
     ty_tensor *x = n->operand[0].tensor;
     x = x && n->action != PRODUCT && n->action != DROPOUT ? beside_scores(r, x, &n->result.view) : x;
     if (n->action == PRODUCT) {
-        call->q = as_heads(r, x);
-        call->k = as_heads(r, ty_transpose(n->operand[1].tensor, -2, -1));
+        call->q = as_heads(r, x, &n->result.view, 1);
+        ty_tensor *k = ty_transpose(n->operand[1].tensor, -2, -1);
+        r->group = repeats_of(k, &n->result.view) == r->group ? r->group : 1;
+        call->k = as_heads(r, k, &n->result.view, r->group);
+        call->how.scale = n->number;
     } else if (n->action == SCALING && x) {
         call->q = ty_cast(TY_OP(n->number > 0 ? "mul" : "div", call->q, x), call->q->dtype);
         return !r->bias && !r->hidden;
@@ -300,8 +349,11 @@ static bool make_mask(reading *r)
     ty_attention *call = &r->call;
     call->mask = r->hidden ? TY_OP("logical_not", r->hidden) : NULL;
     if (r->hidden && r->filler > -INFINITY) {
-        /* A query that sees nothing has only fillers for scores, and so weighs all keys. */
-        ty_tensor *is_blind = TY_OP("unsqueeze", TY_OP("all", r->hidden, TY_INTS(-1)), -1);
+        /* A query that sees nothing, or only keys that a bias sinks below the filler, weighs the fillers. */
+        ty_tensor *unseen = r->hidden, *bias = r->bias ? ty_detach(r->bias) : NULL;
+        if (bias)
+            unseen = TY_OP("logical_or", unseen, TY_OP("lt", bias, TY_OP("amax", bias, TY_INTS(-1), true)));
+        ty_tensor *is_blind = TY_OP("unsqueeze", TY_OP("all", unseen, TY_INTS(-1)), -1);
         call->q = TY_OP("masked_fill", call->q, is_blind, 0);
         call->mask = TY_OP("logical_or", call->mask, is_blind);
     }
@@ -338,14 +390,15 @@ static bool has_costly_mask(const reading *r)
 }
 
 /* NULL if there is no kernel for it. */
-static ty_tensor *attend(const note *weights, ty_tensor *v)
+static ty_tensor *attend(const note *weights, ty_tensor *v, const ty_view *product)
 {
-    reading r = {.call.how.scale = 1};
+    reading r = {.group = repeats_of(v, product)};
     choose_sizes(&r, weights);
-    if (ty_product(v->size, v->rank - 2) != r.size[0] * r.size[1] || !read_notes(&r, weights) ||
+    r.group = r.size[1] % r.group ? 1 : r.group;
+    if (ty_product(product->size, product->rank - 2) != r.size[0] * r.size[1] || !read_notes(&r, weights) ||
         r.call.q->dtype != v->dtype || !make_mask(&r))
         return NULL;
-    r.call.v = as_heads(&r, v);
+    r.call.v = as_heads(&r, v, product, r.group);
     return ty_failure() || has_costly_mask(&r) ? NULL : ty_fused_attention(&r.call);
 }
 
@@ -354,7 +407,8 @@ static ty_tensor *replace(notebook *book, const note *weights, const ty_value *a
                           ty_tensor *written)
 {
     static const ty_node_type type = {choose_way};
-    ty_tensor *v = transposed ? ty_transpose(arg[0].tensor, -2, -1) : arg[1].tensor, *y = attend(weights, v);
+    ty_tensor *v = transposed ? ty_transpose(arg[0].tensor, -2, -1) : arg[1].tensor,
+              *y = attend(weights, v, &written->view);
     if (!y)
         return written;
     y = ty_reshape(transposed ? ty_transpose(y, -2, -1) : y, written->size, written->rank);
@@ -382,39 +436,68 @@ static bool is(const ty_entry *entry, const char *name)
     return strncmp(own, name, length) == 0 && (!own[length] || strcmp(own + length, "_") == 0);
 }
 
-static bool has_same_batches(const ty_tensor *a, const ty_tensor *b)
+static bool is_batch(const ty_tensor *x)
 {
-    return a->rank >= 3 && a->rank == b->rank && !a->storage->batch && !b->storage->batch && ty_numel(a) &&
-           ty_numel(b) && memcmp(a->size, b->size, (size_t)(a->rank - 2) * sizeof *a->size) == 0;
+    return x->rank >= 3 && !x->storage->batch && ty_numel(x) && ty_is_float(x->dtype);
 }
 
-static ty_tensor *after_product(ty_recorder *recorder, const ty_value *arg, ty_tensor *y)
+/* NULL after a failure. */
+static notebook *notebook_of(ty_recorder *recorder)
 {
     if (!recorder->lineage) {
         recorder->lineage = ty_calloc(1, sizeof(notebook));
-        if (!recorder->lineage)
-            return y;
-        *recorder->lineage = (ty_lineage){note_copy, close_notebook};
+        if (recorder->lineage)
+            *recorder->lineage = (ty_lineage){note_copy, close_notebook};
     }
-    notebook *book = (notebook *)recorder->lineage;
+    return (notebook *)recorder->lineage;
+}
+
+static const note *note_product(notebook *book, const ty_value *factor, double scale, ty_tensor *y)
+{
+    note *n = begin_note(book, PRODUCT, NULL, NULL);
+    if (n) {
+        n->number = scale, n->operand[0] = sight(factor[0].tensor), n->operand[1] = sight(factor[1].tensor);
+        end_note(book, n, y);
+    }
+    return n;
+}
+
+static ty_tensor *after_product(notebook *book, const ty_value *arg, ty_tensor *y)
+{
     for (int i = 0; i < 2; i++) {
         const note *weights = note_on(book, arg[i], i);
         if (weights && weights->is_weights)
             return replace(book, weights, arg, i, y);
     }
-    note *n = begin_note(book, PRODUCT, NULL, NULL);
+    note_product(book, arg, 1, y);
+    return y;
+}
+
+static void after_baddbmm(notebook *book, const ty_value *arg, ty_tensor *y)
+{
+    ty_tensor *added = arg[0].tensor;
+    double beta = ty_as_real(arg[3]), alpha = ty_as_real(arg[4]);
+    bool is_owed_zeros = beta == 0 && ty_needs_grad(added);
+    if (y->storage == added->storage || !(alpha > 0 && isfinite(alpha)) || is_owed_zeros)
+        return;
+    const note *product = note_product(book, arg + 1, alpha, y);
+    note *n =
+        beta != 0 && product && product->result.tensor ? begin_note(book, ADDITION, product, NULL) : NULL;
     if (n) {
-        n->operand[0] = sight(arg[0].tensor), n->operand[1] = sight(arg[1].tensor);
+        n->operand[0] =
+            sight(beta == 1 ? added : TY_OP("mul", ty_cast(added, ty_math_dtype(added->dtype)), beta));
         end_note(book, n, y);
     }
-    return y;
 }
 
 /* What an operator does to the scores in argument `at`. `*other` becomes its operand. False if it is none of
  * the steps of attention. */
-static bool read_step(const ty_entry *entry, const ty_value *arg, int at, note *step, ty_tensor **other)
+static bool read_step(const notebook *book, const ty_entry *entry, const ty_value *arg, int at, note *step,
+                      ty_tensor **other)
 {
-    ty_value operand = arg[is(entry, "masked_fill") ? 2 : is(entry, "where") ? 3 - at : !at];
+    ty_value operand = is(entry, "masked_fill") ? known_value(book, arg[2])
+                       : is(entry, "where")     ? known_value(book, arg[3 - at])
+                                                : arg[!at];
     bool is_number = operand.kind == TY_REAL || operand.kind == TY_INTEGER;
     step->number = is_number ? ty_as_real(operand) : 1;
     *other = operand.kind == TY_TENSOR ? operand.tensor : NULL;
@@ -426,7 +509,7 @@ static bool read_step(const ty_entry *entry, const ty_value *arg, int at, note *
         step->action = FILLING;
         *other = arg[is(entry, "masked_fill")].tensor;
         *other = is_number && is(entry, "where") && at == 1 ? TY_OP("logical_not", *other) : *other;
-        return is_number && step->number <= -HIDING;
+        return is_filler(operand);
     }
     if (entry->count != 2 || (*other && !ty_is_float((*other)->dtype)))
         return false;
@@ -467,7 +550,7 @@ static note *before_step(notebook *book, const ty_entry *entry, const ty_value *
         const note *before = note_on(book, arg[at], false);
         note step = {0};
         ty_tensor *other;
-        if (!before || before->is_weights || !read_step(entry, arg, at, &step, &other))
+        if (!before || before->is_weights || !read_step(book, entry, arg, at, &step, &other))
             continue;
         note *n = begin_note(book, step.action, before, arg[at].tensor);
         if (n)
@@ -475,6 +558,15 @@ static note *before_step(notebook *book, const ty_entry *entry, const ty_value *
         return n;
     }
     return NULL;
+}
+
+void ty_note_constant(ty_tensor *x, ty_value number)
+{
+    ty_recorder *recorder = ty_this_thread()->recorder;
+    notebook *book =
+        recorder && !recorder->around_operator && is_filler(number) ? notebook_of(recorder) : NULL;
+    if (book)
+        note_filler(book, number, x);
 }
 
 ty_value ty_run_watching_for_attention(ty_entry *entry, ty_value *arg,
@@ -489,10 +581,18 @@ ty_value ty_run_watching_for_attention(ty_entry *entry, ty_value *arg,
     ty_value result = run(entry, arg);
     if (ty_failure())
         return result;
-    if (step)
+    if (step) {
         end_note(book, step, result.tensor);
-    else if ((is(entry, "matmul") || is(entry, "bmm")) && has_same_batches(arg[0].tensor, arg[1].tensor) &&
-             ty_is_float(result.tensor->dtype))
-        result.tensor = after_product(recorder, arg, result.tensor);
+    } else if ((is(entry, "matmul") || is(entry, "bmm")) && is_batch(arg[0].tensor) &&
+               is_batch(arg[1].tensor)) {
+        result.tensor =
+            (book = notebook_of(recorder)) ? after_product(book, arg, result.tensor) : result.tensor;
+    } else if (is(entry, "baddbmm") && is_batch(arg[1].tensor) && is_batch(arg[2].tensor) &&
+               !result.tensor->storage->batch) {
+        if ((book = notebook_of(recorder)))
+            after_baddbmm(book, arg, result.tensor);
+    } else if (is(entry, "full") || is(entry, "full_like") || is(entry, "new_full")) {
+        ty_note_constant(result.tensor, arg[is(entry, "new_full") ? 2 : 1]);
+    }
     return result;
 }

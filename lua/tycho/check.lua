@@ -207,10 +207,20 @@ function check.no_more(owner, ...)
   end
 end
 
+-- PyTorch's switches between ways to run an optimiser or to clip.
+local needless = { fused = true, foreach = true, capturable = true }
+
 ---@param owner string
 ---@param key any
 ---@param known string[]
 local function fail_unknown(owner, key, known)
+  if needless[key] then
+    check.fail(
+      "%s: the option %s is not needed, since Tycho picks the fastest way itself; leave it out",
+      owner,
+      check.describe(key)
+    )
+  end
   local nearest = require("tycho.native").nearest_name(tostring(key), known)
   local hint = nearest and ('; did you mean "%s"?'):format(nearest) or "; it takes none"
   check.fail("%s: unknown option %s%s", owner, check.describe(key), hint)

@@ -387,6 +387,11 @@ devices.each("ty.compile's guards", function(device)
         end, "inside a compiled function", "after the call")
       end
       refuses(tostring, "inside a compiled function")
+      for count, option in pairs({ [ty.bincount] = "minlength", [ty.nn.functional.one_hot] = "num_classes" }) do
+        refuses(function(x)
+          return count(x:long())
+        end, "inside a compiled function", option)
+      end
       refuses(function(x)
         return x[x:gt(1)]
       end, "inside a compiled function")

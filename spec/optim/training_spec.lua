@@ -13,6 +13,8 @@ describe("an optimiser", function()
     local mistakes = {
       ['did you mean "momentum"'] = { optim.SGD, { p }, { momentun = 0.9 } },
       ['did you mean "weight_decay"'] = { optim.SGD, { { params = { p }, weight_deccay = 0 } } },
+      ['"fused" is not needed'] = { optim.Adam, { p }, { fused = true } },
+      ['"foreach" is not needed'] = { optim.SGD, { { params = { p }, foreach = false } } },
       ["lr must be a finite number of 0 or more, got -1"] = { optim.Adam, { p }, -1 },
       ["betas must be two numbers"] = { optim.Adam, { p }, { betas = { 0.9, 1 } } },
       ["the list of parameters is empty"] = { optim.Adam, {}, { lr = 1 } },

@@ -139,10 +139,16 @@ static ty_value nonzero(const ty_value *arg)
 }
 
 /* How many classes the largest of the labels implies. Waits for the device. */
-static int64_t classes_in(ty_tensor *labels)
+static int64_t classes_in(ty_tensor *labels, const char *option)
 {
     if (ty_numel(labels) == 0)
         return 0;
+    if (ty_this_thread()->recorder || ty_is_sample(labels)) {
+        ty_note_failure(ty_is_sample(labels) ? TY_ERR_ARGUMENT : TY_ERR_COMPILE,
+                        "cannot read the largest label %s; give the number of classes as %s",
+                        ty_is_sample(labels) ? "under vmap" : "inside a compiled function", option);
+        return 0;
+    }
     int64_t largest = ty_item(TY_OP("amax", labels)).integer;
     return TY_MAX(TY_MIN(largest, INT64_MAX - 1) + 1 - ty_origin(), 1);
 }
@@ -157,7 +163,7 @@ static ty_tensor *one_hot(const ty_value *arg)
     ty_tensor *labels = arg[0].tensor;
     if (ty_require_integer(labels, "x"))
         return ty_placeholder();
-    int64_t classes = arg[1].integer == -1 ? classes_in(labels) : arg[1].integer;
+    int64_t classes = arg[1].integer == -1 ? classes_in(labels, "num_classes") : arg[1].integer;
     if (classes < 1)
         return ty_refuse(TY_ERR_ARGUMENT,
                          "num_classes must be positive, and given if x is empty; got %" PRId64,
@@ -194,8 +200,9 @@ static ty_tensor *bincount(const ty_value *arg)
     if (arg[2].integer < 0)
         return ty_refuse(TY_ERR_ARGUMENT, "minlength must not be negative, got %" PRId64, arg[2].integer);
     /* A compiled or mapped function cannot look for the largest label, so there a larger one is an error. */
-    int64_t classes =
-        (ty_this_thread()->recorder || ty_is_sample(labels)) && arg[2].integer ? 0 : classes_in(labels);
+    int64_t classes = (ty_this_thread()->recorder || ty_is_sample(labels)) && arg[2].integer
+                          ? 0
+                          : classes_in(labels, "minlength");
     classes = TY_MAX(classes, arg[2].integer);
     ty_evaluation evaluation = {TY_INPUTS(labels, classes, ty_origin()), TY_INT64,
                                 .output_dtype = {classes <= INT32_MAX ? TY_INT32 : TY_INT64}};

@@ -3,14 +3,6 @@
 #include "compile/backward.h"
 #include "graph/passes.h"
 
-static bool is_supplied_gradient(const ty_recording *r, const ty_storage *storage)
-{
-    for (int i = 0; i < r->gradients.count; i++)
-        if (r->gradients.at[i].input >= 0 && r->gradients.at[i].before.storage == storage)
-            return true;
-    return false;
-}
-
 /* A tensor that only the recording holds was made by the function, and nothing can change it. */
 static bool is_abandoned(const ty_recording *r, const ty_tensor *x)
 {
@@ -45,6 +37,10 @@ static void find_patterns(ty_recording *r)
 static void drop_needless_notes(ty_recording *r)
 {
     int kept = 0;
+    ty_index supplied = {0}; /* the storages of gradients that are inputs */
+    for (int i = 0; i < r->gradients.count; i++)
+        if (r->gradients.at[i].input >= 0)
+            ty_index_put(&supplied, r->gradients.at[i].before.storage, i);
     for (int i = r->guards.count - 1; i >= 0; i--) { /* views go before their bases */
         ty_guard *guard = &r->guards.at[i];
         int gradient = ty_index_get(&r->gradient_numbers, guard->tensor);
@@ -54,7 +50,7 @@ static void drop_needless_notes(ty_recording *r)
             ty_release(r->gradients.at[gradient].owner);
             r->gradients.at[gradient] = (ty_gradient_use){.argument = -1, .input = -1};
         }
-        if (abandoned || is_supplied_gradient(r, guard->view.storage)) {
+        if (abandoned || ty_index_get(&supplied, guard->view.storage) >= 0) {
             ty_release(guard->tensor);
             ty_storage_release(guard->view.storage);
             guard->tensor = NULL;
@@ -64,6 +60,7 @@ static void drop_needless_notes(ty_recording *r)
         if (r->guards.at[i].tensor)
             r->guards.at[kept++] = r->guards.at[i];
     r->guards.count = kept;
+    ty_index_free(&supplied);
     ty_index_free(&r->guard_numbers);
     ty_index_free(&r->gradient_numbers);
 }

@@ -243,25 +243,36 @@ ty_outcome ty_outcome_of(ty_recording *r, ty_tensor *x, bool is_gradient)
     return outcome;
 }
 
-/* A gradient found in place may be another tensor on each call, unless something else names its memory. */
 static void supply_gradient(ty_recording *r, ty_gradient_use *use)
 {
     ty_storage *storage = use->before.storage;
     int64_t elements = ty_product(use->before.size, use->before.rank);
     if (storage->bytes != (size_t)elements * ty_dtype_size(use->before.dtype) || !ty_is_dense(&use->before))
         return;
-    for (int i = 0; i < r->gradients.count; i++)
-        if (&r->gradients.at[i] != use && r->gradients.at[i].before.storage == storage)
-            return;
-    for (int i = 0; i < r->guards.count; i++)
-        if (r->guards.at[i].is_named && r->guards.at[i].view.storage == storage)
-            return;
     ty_buffer *buffer = ty_buffer_of(&r->replay.graph, storage);
     ty_input *input = buffer ? TY_ADD(r->inputs) : NULL;
     if (input) {
         *input = (ty_input){buffer, .source = storage, .sole_argument = -1};
         use->input = r->inputs.count - 1;
     }
+}
+
+/* A gradient found in place may be another tensor on each call, unless something else names its memory. */
+static void supply_gradients(ty_recording *r)
+{
+    ty_index is_shared = {0}; /* by storage */
+    for (int i = 0; i < r->gradients.count; i++) {
+        const ty_storage *storage = r->gradients.at[i].before.storage;
+        if (storage)
+            ty_index_put(&is_shared, storage, ty_index_get(&is_shared, storage) >= 0);
+    }
+    for (int i = 0; i < r->guards.count && is_shared.count; i++)
+        if (r->guards.at[i].is_named && ty_index_get(&is_shared, r->guards.at[i].view.storage) == 0)
+            ty_index_put(&is_shared, r->guards.at[i].view.storage, true);
+    for (int i = 0; i < r->gradients.count; i++)
+        if (r->gradients.at[i].found && ty_index_get(&is_shared, r->gradients.at[i].before.storage) == 0)
+            supply_gradient(r, &r->gradients.at[i]);
+    ty_index_free(&is_shared);
 }
 
 static void add_result(ty_recording *r, ty_tensor *x, ty_tensor **all, ty_index *numbers)
@@ -320,9 +331,7 @@ ty_status ty_stop_recording(ty_recording *r, ty_tensor *const *results, int coun
         r->randoms.at[i].drawn = ty_generator_of(&r->randoms.at[i])->counter - r->randoms.at[i].start;
     for (int i = 0; i < r->randoms.count; i++)
         ty_generator_of(&r->randoms.at[i])->counter = r->randoms.at[i].start;
-    for (int i = 0; i < r->gradients.count; i++)
-        if (r->gradients.at[i].found)
-            supply_gradient(r, &r->gradients.at[i]);
+    supply_gradients(r);
     for (int i = 0; i < r->arguments.count; i++) {
         ty_argument *argument = &r->arguments.at[i];
         argument->gains_history =

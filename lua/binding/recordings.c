@@ -49,12 +49,13 @@ static int start(lua_State *L)
     held->recording = NULL;
     luaL_setmetatable(L, RECORDING_KEY);
     tyl_note_recording(L, -1);
-    luaL_checkstack(L, count + LUA_MINSTACK, "too many arguments");
     tyl_call call = tyl_enter(L);
     ty_tensor **proxies = ty_pool_calloc((size_t)count + 1, sizeof(ty_tensor *));
     if (ty_this_thread()->recorder)
         ty_note_failure(TY_ERR_COMPILE, "ty.compile: another recording is in progress");
     held->recording = ty_start_recording(arguments, count, proxies);
+    lua_insert(L, 1);
+    lua_settop(L, 1); /* room for the proxies; the caller holds the arguments */
     return 1 + tyl_return(L, &call, ty_tensors_value(proxies, held->recording ? count : 0));
 }
 
@@ -222,7 +223,9 @@ static int call_recording(lua_State *L)
     ty_recording *recording = check_recording(L);
     collect_tensors(L, 2, arguments);
     tyl_call call = tyl_enter(L);
-    return tyl_return(L, &call, ty_call_recording(recording, arguments));
+    ty_value results = ty_call_recording(recording, arguments);
+    lua_settop(L, 1); /* room for them; the pool holds them */
+    return tyl_return(L, &call, results);
 }
 
 static int explain(lua_State *L)

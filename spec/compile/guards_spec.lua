@@ -471,6 +471,20 @@ devices.each("ty.compile's guards", function(device)
       end, "at most 4096 tensors")
     end)
 
+    it("none of as many as that", function()
+      local list = ty.arange(0, 4096):to(device):unbind(1)
+      local reverse = ty.compile(function(given)
+        local reversed = {}
+        for i, x in ipairs(given) do
+          reversed[#given + 1 - i] = x
+        end
+        return reversed
+      end)
+      for _ = 1, 2 do
+        assert.equal(4095, reverse(list)[1]:item())
+      end
+    end)
+
     it("what cannot be called", function()
       expect.error(function()
         ty.compile(3)

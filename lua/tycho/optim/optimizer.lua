@@ -82,17 +82,12 @@ local function is_plain(value)
   return type(value) == "table" and not getmetatable(value)
 end
 
-local function checked_parameters(self, params)
+local function checked_parameters(self, params, earlier)
   local owner = "optim." .. self.algorithm.name
   params = check.is_tensor(params) and { params } or params
   check.that(is_plain(params), owner .. ": params", "a list of tensors, such as model:parameters()", params)
   check.list(owner .. ": params", params)
   local list, taken = {}, {}
-  for _, group in ipairs(self.groups) do
-    for _, p in ipairs(group.params) do
-      taken[p] = "earlier"
-    end
-  end
   for i = 1, table.maxn(params) do
     local p = shards.part(params[i])
     check.tensor(("%s: parameter %d"):format(owner, i), p)
@@ -105,7 +100,7 @@ local function checked_parameters(self, params)
         i,
         check.describe(p)
       )
-    elseif taken[p] == "earlier" then
+    elseif earlier[p] then
       check.fail("%s: parameter %d, %s, is already in another group", owner, i, check.describe(p))
     else
       Group.check_parameter(self.algorithm, p, i)
@@ -131,18 +126,32 @@ local function make_group(self, params, given, fallbacks)
   return group
 end
 
----Adds parameters with options of their own: `opt:add_param_group({ params = head:parameters(), lr = 0.1 })`.
----@param given table
-function Optimizer:add_param_group(given, ...)
-  check.no_more("add_param_group", ...)
+-- `earlier` is the set of the other groups' parameters, and gains those of this one.
+local function add_group(self, given, earlier)
   check.that(is_plain(given) and given.params, "a parameter group", "a table with the field params", given)
   if self.algorithm.step and self.groups[1] then
     check.fail("optim.%s takes one group of parameters", self.algorithm.name)
   end
-  local group = make_group(self, checked_parameters(self, given.params), given, self.defaults)
+  local group = make_group(self, checked_parameters(self, given.params, earlier), given, self.defaults)
+  for _, p in ipairs(group.params) do
+    earlier[p] = true
+  end
   table.insert(self.groups, group)
   table.insert(self.param_groups, group.view)
   self.revision = self.revision + 1
+end
+
+---Adds parameters with options of their own: `opt:add_param_group({ params = head:parameters(), lr = 0.1 })`.
+---@param given table
+function Optimizer:add_param_group(given, ...)
+  check.no_more("add_param_group", ...)
+  local earlier = {}
+  for _, group in ipairs(self.groups) do
+    for _, p in ipairs(group.params) do
+      earlier[p] = true
+    end
+  end
+  add_group(self, given, earlier)
 end
 
 ---Replaces the parameters that have been sharded since it got them, and their state, with this rank's parts.
@@ -187,8 +196,9 @@ function Optimizer.define(algorithm)
     end
     local groups = is_plain(params) and is_plain(params[1]) and params or { { params = params } }
     check.list(owner .. ": params", groups)
+    local earlier = {}
     for _, given in ipairs(groups) do
-      self:add_param_group(given)
+      add_group(self, given, earlier)
     end
     return self
   end

@@ -74,12 +74,12 @@ static void bucket_sort(entry *list, entry *spare, int64_t count, int64_t from,
         least = TY_MIN(least, list[i].key), most = TY_MAX(most, list[i].key);
     if (least >= most)
         return;
-    if (count <= MOST_RANKED >> TY_MIN(TY_ISA_AVX512 - ty_cpu_isa(), 2)) {
+    int bits = TY_MIN(MOST_BITS, 64 - __builtin_clzll((uint64_t)count));
+    int shift = TY_MAX(0, 64 - __builtin_clzll(most - least) - bits);
+    if (shift && count <= MOST_RANKED >> TY_MIN(TY_ISA_AVX512 - ty_cpu_isa(), 2)) {
         sort_by_ranks(list, spare, (int)count, least, most);
         return;
     }
-    int bits = TY_MIN(MOST_BITS, 64 - __builtin_clzll((uint64_t)count));
-    int shift = TY_MAX(0, 64 - __builtin_clzll(most - least) - bits);
     int64_t buckets = (int64_t)((most - least) >> shift) + 1, next[(1 << MOST_BITS) + 1], fullest = 0;
     memset(next, 0, (size_t)(buckets + 1) * sizeof *next);
     for (int64_t i = 0; i < count; i++)

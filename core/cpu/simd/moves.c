@@ -72,14 +72,17 @@ static int mirror_rows(char *to, const char *from, int rows, int bytes)
 {
     int done = 0;
 #ifdef TY_INTRINSIC
-    char order[16];
-    for (int i = 0, start = 16 - bytes; i < 16; start -= bytes)
-        for (int k = 0; k < bytes && i < 16; k++)
-            order[i++] = (char)TY_MAX(start + k, 0);
+#define SOURCE(i, n) (16 - (n) - (i) / (n) * (n) + (i) % (n))
+#define FOUR(i, n) SOURCE(i, n), SOURCE((i) + 1, n), SOURCE((i) + 2, n), SOURCE((i) + 3, n)
+#define ORDER(n) \
+    { \
+        FOUR(0, n), FOUR(4, n), FOUR(8, n), FOUR(12, n) \
+    }
+    static const int8_t orders[][16] = {ORDER(1), ORDER(2), ORDER(3), ORDER(4), ORDER(5), ORDER(6), ORDER(7)};
+    const __m128i order = _mm_loadu_si128((const __m128i *)orders[bytes - 1]);
     for (int step = 16 / bytes; (rows - done) * bytes >= 16; done += step) {
         __m128i latest = _mm_loadu_si128((const __m128i *)(from - (ptrdiff_t)(done - 1) * bytes - 16));
-        _mm_storeu_si128((__m128i *)(to + (ptrdiff_t)done * bytes),
-                         _mm_shuffle_epi8(latest, _mm_loadu_si128((const __m128i *)order)));
+        _mm_storeu_si128((__m128i *)(to + (ptrdiff_t)done * bytes), _mm_shuffle_epi8(latest, order));
     }
 #else
     (void)to, (void)from, (void)rows, (void)bytes;

@@ -89,20 +89,20 @@ static void constant_pad_backward(const ty_backward *b)
     }
 
 /* Fills x's margins along `dim` from what lies between or, for a gradient, adds them to that. */
-static void visit_margins(ty_tensor *x, int dim, margins m, int mode, bool transposed)
+static void visit_margins(ty_view x, int dim, margins m, int mode, bool transposed)
 {
     static ty_formula formulas[][2] = {[REFLECT] = BOTH_WAYS("last - abs(last - abs(i))"),
                                        [REPLICATE] = BOTH_WAYS("clamp(i, 0, last)"),
                                        [CIRCULAR] = BOTH_WAYS("remainder(i, size)")};
-    int64_t count = m.before + m.after;
-    if (count == 0 || ty_numel(x) == 0)
+    int64_t count = m.before + m.after, size = x.size[dim] - count;
+    if (count == 0)
         return;
-    ty_tensor *first = ty_first_along(x, 1U << dim);
-    ty_evaluate(&formulas[mode][transposed],
-                &(ty_evaluation){TY_INPUTS(first, ty_positions_along(0, count, dim, x->rank), m.before,
-                                           x->size[dim] - count, x->stride[dim]),
-                                 x->dtype, .into = {first}},
-                NULL);
+    x.size[dim] = 1;
+    ty_tensor *first = ty_from_view(&x);
+    ty_evaluation evaluation = {
+        TY_INPUTS(first, ty_positions_along(0, count, dim, x.rank), m.before, size, x.stride[dim]), x.dtype,
+        .into = {first}};
+    ty_evaluate(&formulas[mode][transposed], &evaluation, NULL);
 }
 
 /* The arguments are x, amounts that are not negative, the mode, and whether to give the gradient instead.
@@ -114,19 +114,23 @@ static ty_tensor *widen(const ty_value *arg)
     bool transposed = arg[3].integer;
     ty_tensor *whole = transposed ? ty_copy(x, x->device, ty_math_dtype(x->dtype), x->stride)
                                   : ty_empty_as(x, padded_shape(x, arg[1]));
-    ty_tensor *middle[TY_MAX_RANK + 1];
-    middle[count] = whole;
+    if (ty_failure())
+        return whole;
+    ty_view part[TY_MAX_RANK + 1]; /* with the margins of that many last dimensions */
+    part[count] = whole->view;
     for (int i = count - 1, d = x->rank - count; i >= 0; i--, d++) {
         margins m = margins_of(x, arg[1], d);
-        middle[i] = TY_OP("slice", middle[i + 1], d, m.before, ty_size(whole, d) - m.after, 1);
+        part[i] = part[i + 1];
+        part[i].offset += ty_numel(whole) ? m.before * whole->stride[d] : 0;
+        part[i].size[d] -= m.before + m.after;
     }
     if (!transposed)
-        ty_assign(middle[0], arg[0]);
-    for (int step = 0; step < count && !ty_failure(); step++) {
+        ty_copy_elements(ty_from_view(part), x);
+    for (int step = 0; step < count && ty_numel(whole) > 0; step++) {
         int i = transposed ? count - 1 - step : step, d = x->rank - 1 - i;
-        visit_margins(middle[i + 1], d, margins_of(x, arg[1], d), mode, transposed);
+        visit_margins(part[i + 1], d, margins_of(x, arg[1], d), mode, transposed);
     }
-    return transposed ? ty_cast(middle[0], x->dtype) : whole;
+    return transposed ? ty_cast(ty_from_view(part), x->dtype) : whole;
 }
 
 static void widen_backward(const ty_backward *b);

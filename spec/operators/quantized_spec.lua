@@ -213,6 +213,8 @@ devices.each("quantised tensors", function(device)
       optimizer:zero_grad()
       local loss = F.mse_loss(model(x), y)
       loss:backward()
+      nn.utils.clip_grad_value_(model:parameters(), 10)
+      nn.utils.clip_grad_norm_(model:parameters(), 10)
       optimizer:step()
       losses[i] = loss:item()
     end

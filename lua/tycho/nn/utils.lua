@@ -1,7 +1,9 @@
 ---`nn.utils`: gradient clipping, norms of weights, and padding.
 local check = require("tycho.check")
-local operators = require("tycho.native").operators
+local native = require("tycho.native")
 local shards = require("tycho.support.shards")
+
+local operators = native.operators
 
 ---@class tycho.nn.utils: tycho.nn.weight_norms
 local utils = { rnn = require("tycho.nn.padded") }
@@ -15,8 +17,10 @@ local function tensor_list(owner, parameters)
   check.that(fits, owner .. ": parameters", "a list of tensors, such as model:parameters()", parameters)
   check.list(owner .. ": parameters", list)
   local parts = {}
-  for i, x in ipairs(shards.is_active and list or {}) do
-    parts[i] = shards.part(x)
+  for _, x in ipairs(list) do
+    if not (check.is_tensor(x) and native.block_formats[x.dtype]) then -- which has no gradient
+      parts[#parts + 1] = shards.is_active and shards.part(x) or x
+    end
   end
   return parts[1] and parts or list
 end

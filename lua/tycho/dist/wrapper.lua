@@ -1,5 +1,6 @@
 local check = require("tycho.check")
 local Module = require("tycho.nn.module")
+local tree = require("tycho.nn.tree")
 
 ---@class tycho.dist.DataParallelOptions
 ---@field bucket_cap_mb? number Mebibytes that are sent together. Default 25.
@@ -38,6 +39,9 @@ end
 ---@param self tycho.dist.Wrapper
 ---@param module any
 function wrapper.hold(self, module)
+  if tree.compiled_module(module) then
+    check.fail("%s: wrap the model first, and compile the result", self.class_name)
+  end
   local fits = Module.is_module(module) and not module:is_a(Wrapper)
   check.that(fits, self.class_name .. ": module", "a module other than a DataParallel", module)
   self.module, self.training = module, module.training

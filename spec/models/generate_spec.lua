@@ -251,6 +251,22 @@ devices.each("generate", function(device)
     assert.same(greedy, model:generate(prompt, { cache = cache, max_new_tokens = 12 }))
   end)
 
+  it("leaves each module its own mode, also while on_token has yielded", function()
+    local trained, modes = model:clone():train(), {}
+    trained.model.norm:eval()
+    trained.lm_head:register_forward_hook(function(head)
+      modes[head.training] = true
+    end)
+    local next_token = coroutine.wrap(function()
+      trained:generate(prompt, { max_new_tokens = 2, on_token = coroutine.yield })
+    end)
+    for _ = 1, 3 do
+      next_token()
+      assert.same({ true, false }, { trained.lm_head.training, trained.model.norm.training })
+    end
+    assert.same({ [false] = true }, modes)
+  end)
+
   it("gives the same logits through a cache, with a mask that has holes", function()
     local ids, mask =
       as_tensor({ { 4, 5, 6, 7, 8 }, { 9, 8, 7, 6, 5 } }), as_tensor({ { 0, 1, 0, 1, 1 }, { 1, 1, 1, 0, 1 } })

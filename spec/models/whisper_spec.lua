@@ -84,10 +84,14 @@ devices.each("Whisper", function(device)
 
   it("compiles its step once, and writes the same without", function()
     local own = ty.models.from_pretrained(folder, { device = device }):train()
+    own.model.encoder:eval()
     local text = ty.scope(own.transcribe, own, long)
     assert.equal(text, (own:transcribe(long)))
     assert.equal(text, (own:transcribe(long, { compile = false })))
-    assert.same({ 1, true }, { own.session.compiled:recording_count(), own.training })
+    assert.same(
+      { 1, true, false },
+      { own.session.compiled:recording_count(), own.training, own.model.encoder.training }
+    )
     assert.equal(text, (own:clone():double():transcribe(long)))
     own.proj_out = ty.nn.Linear(32, own.config.vocab_size, { device = device })
     assert.same({ own:clone():transcribe(short) }, { own:transcribe(short) })

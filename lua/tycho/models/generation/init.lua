@@ -4,7 +4,7 @@ local Picker = require("tycho.models.generation.picker")
 local Pool = require("tycho.models.generation.pool")
 local Row = require("tycho.models.generation.row")
 local Session = require("tycho.models.generation.session")
-local errors = require("tycho.support.errors")
+local evaluating = require("tycho.nn.evaluating")
 local shards = require("tycho.support.shards")
 local ty = require("tycho")
 
@@ -159,7 +159,7 @@ end
 ---@param options tycho.models.GenerateOptions
 ---@return integer[]|integer[][]
 return function(model, options)
-  local rows, results, training = {}, {}, {}
+  local rows, results = {}, {}
   for i = 1, #options.prompts do
     rows[i] = Row.new(options, i)
     results[i] = rows[i].fresh
@@ -168,15 +168,13 @@ return function(model, options)
     local has_hooks = false -- which a replay would not call
     for _, module in ipairs(model:modules()) do
       has_hooks = has_hooks or rawget(module, "_hooks") ~= nil
-      training[#training + 1], module.training = module.training and module or nil, false
     end
     -- Ranks with a sharded model would have to take equally many compiled steps.
     options.compile = options.compile or options.compile == nil and not (has_hooks or shards.any_in(model))
-    local ok, caught = errors.catch(ty.scope, false, ty.no_grad, run, model, options, rows)
-    for _, module in ipairs(training) do
-      module.training = true
-    end
-    errors.pass(ok, caught)
+    evaluating(model, function(on_token)
+      options.on_token = on_token
+      ty.scope(false, ty.no_grad, run, model, options, rows)
+    end, options.on_token)
   end
   return options.is_batch and results or results[1]
 end

@@ -1,6 +1,6 @@
 ---What embedders and rerankers share: a model with its tokenizer, run on any number of texts.
 local check = require("tycho.check")
-local errors = require("tycho.support.errors")
+local evaluating = require("tycho.nn.evaluating")
 local open = require("tycho.models.pretrained.open")
 local ty = require("tycho")
 
@@ -114,11 +114,9 @@ function TextModel:map(items, batch_size, fn)
     end
     return ty.cat(rows)[ty.tensor(order, { dtype = "int64", device = device }):argsort()]
   end
-  local training = self.model.training
-  self.model:eval()
-  local ok, result = errors.catch(ty.no_grad, run)
-  self.model:train(training)
-  return errors.pass(ok, result)
+  return evaluating(self.model, function()
+    return ty.no_grad(run)
+  end)
 end
 
 return TextModel

@@ -1,7 +1,7 @@
 ---Transcribes a recording of any length by Whisper's sequential algorithm: each window of 30 seconds starts where the
 ---last whole sentence of the one before it ended.
 local check = require("tycho.check")
-local errors = require("tycho.support.errors")
+local evaluating = require("tycho.nn.evaluating")
 local ffi = require("ffi")
 local options = require("tycho.models.whisper.options")
 local prompt = require("tycho.models.whisper.prompt")
@@ -183,15 +183,13 @@ end
 ---@return string
 ---@return tycho.models.Transcript
 return function(model, args)
-  local training = model.training
   if not model.tokenizer then
     check.fail(
       "transcribe: the model came without a tokenizer; save one into its folder, or set model.tokenizer"
     )
   end
-  local ok, text, details = errors.catch(ty.no_grad, run, training and model:eval() or model, args)
-  if training then
-    model:train()
-  end
-  return errors.pass(ok, text, details)
+  return evaluating(model, function(on_chunk)
+    args.on_chunk = on_chunk
+    return ty.no_grad(run, model, args)
+  end, args.on_chunk)
 end

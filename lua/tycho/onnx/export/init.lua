@@ -2,7 +2,7 @@
 local Module = require("tycho.nn.module")
 local axes = require("tycho.onnx.export.axes")
 local check = require("tycho.check")
-local errors = require("tycho.support.errors")
+local evaluating = require("tycho.nn.evaluating")
 local map_tensors = require("tycho.support.map_tensors")
 local native = require("tycho.native")
 local open_sizes = require("tycho.onnx.export.open_sizes")
@@ -94,16 +94,14 @@ local function trace_at(job, sizes)
   return { sizes = sizes, inputs = inputs, outputs = outputs, nodes = nodes, paths = paths }
 end
 
-local function in_evaluation_mode(model, fn, ...)
-  local modes = {}
-  for _, module in ipairs(Module.is_module(model) and model:modules() or {}) do
-    modes[module], module.training = module.training, false
+local function in_evaluation_mode(model, fn, open, trace_sizes)
+  local function run()
+    return ty.scope(false, ty.no_grad, ty.autocast, false, fn, open, trace_sizes)
   end
-  local ok, graph, shapes = errors.catch(ty.scope, false, ty.no_grad, ty.autocast, false, fn, ...)
-  for module, training in pairs(modes) do
-    module.training = training
+  if Module.is_module(model) then
+    return evaluating(model, run)
   end
-  return errors.pass(ok, graph, shapes)
+  return run()
 end
 
 ---@param stem "input"|"output"

@@ -95,6 +95,11 @@ local function cached_names()
   return known_names
 end
 
+local function compiled_module(value)
+  local tree = package.loaded["tycho.nn.tree"]
+  return tree and tree.compiled_module(value)
+end
+
 local Packer = {}
 Packer.__index = Packer
 
@@ -135,7 +140,7 @@ function Packer:refer(value, parent, step, key, index)
     return value
   elseif not self.references[value] then
     local sent, stand_in = value, rawget(debug.getmetatable(value) or {}, "__stand_in")
-    if stand_in then -- the value holds recordings or caches that only this thread may use
+    if stand_in and not compiled_module(value) then -- the value holds recordings or caches that only this thread may use
       sent = stand_in(value)
       if not sent then
         return false
@@ -210,6 +215,8 @@ function Packer:node(trail)
     }
   elseif self.names[value] and not trail.module then
     return { name = self.names[value] }
+  elseif compiled_module(value) then
+    return { compiled = self:refer(compiled_module(value), trail, "fields") }
   elseif class.fields(value) then
     return { object = self:refer(class.fields(value), trail, "fields") }
   elseif type(value) == "table" or type(value) == "function" and not is_native(value) then
@@ -385,6 +392,15 @@ local function fill_table(t, node, resolve)
   debug.setmetatable(t, resolve(node.metatable))
 end
 
+---The table that others already refer to becomes the compiled module.
+local function fill_compiled(t, module)
+  local compiled = ty.compile(module)
+  for key, field in next, compiled do
+    t[key] = field
+  end
+  setmetatable(t, getmetatable(compiled))
+end
+
 ---@param bytes string
 ---@param tensors tycho.Tensor[]
 ---@return any
@@ -412,6 +428,8 @@ function serializer.unpack(bytes, tensors)
   for i, node in ipairs(nodes) do
     if node.object then
       class.bind(made[i], resolve(node.object))
+    elseif node.compiled then
+      fill_compiled(made[i], resolve(node.compiled))
     end
   end
   for _, patch in pairs(nodes[1].patches) do

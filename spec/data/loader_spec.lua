@@ -104,6 +104,24 @@ describe("data.Loader", function()
     end
   end)
 
+  it("pads each named field with its own value", function()
+    local samples = { { ids = ty.ones(1), labels = ty.ones(1) }, { ids = ty.ones(2), labels = ty.ones(2) } }
+    local batch = data.pad_collate({ padding_value = { ids = 5, labels = -100 } })(samples)
+    assert.same({ { 1, 5 }, { 1, -100 } }, { batch.ids[1]:totable(), batch.labels[1]:totable() })
+    expect.error(function()
+      data.pad_collate({ padding_value = { ids = 5, label = -100 } })(samples)
+    end, 'no value for sample["labels"]')
+  end)
+
+  it("gives a worker a compiled block as a module", function()
+    local model = ty.nn.Sequential(ty.compile(ty.nn.Dropout(1)))
+    local set = data.map(set_of(1), function()
+      return model:eval()(ty.ones(2)), model[1].p, model[1]:recording_count()
+    end)
+    local y, p, count = data.Loader(set, { workers = 1 }):iter()()
+    assert.same({ { { 1, 1 } }, 1, 1 }, { y:totable(), p:item(), count:item() })
+  end)
+
   it("takes the user's collation", function()
     local function collate(samples)
       return table.concat(samples, "+"), #samples

@@ -174,13 +174,25 @@ function collate.pad_sequence(...)
   return ty.stack(padded, args.batch_first and 1 or 2), ty.tensor(lengths, { dtype = "int64" })
 end
 
+local function padding_for(values, field)
+  if type(values) ~= "table" then
+    return values
+  end
+  local name = field:match('%["([^"]*)"%]$')
+  local value = name and values[name] or values[tonumber(field:match("^sample%[(%d+)%]")) or 1]
+  if not value and #values == 0 then
+    check.fail("data.pad_collate: padding_value has no value for %s", field)
+  end
+  return value
+end
+
 local read_values = check.signature("data.pad_collate", "* padding_value?", { padding_value = 0 })
 
 ---Makes a `collate` function that pads every tensor with rows to the longest in its batch, batch first. The
 ---lengths of the sample's first sequence, by place and then by name, follow the batch as one more result.
 ---
 ---    for tokens, labels, lengths in data.Loader(set, { collate = data.pad_collate() }):iter() do end
----@param options? { padding_value?: number|number[] } One value, or one for each result of `get`.
+---@param options? { padding_value?: number|table<integer|string, number> } One value, or one for each result of `get` or named field.
 ---@return fun(samples: any[]): ...
 function collate.pad_collate(options)
   if type(options) == "table" and not rawequal(options[1], nil) then
@@ -194,9 +206,7 @@ function collate.pad_collate(options)
         if items[1]:dim() == 0 then
           return stack(items, field)
         end
-        local value = type(values) ~= "table" and values
-          or values[tonumber(field:match("^sample%[(%d+)%]")) or 1]
-        local padded, lengths = collate.pad_sequence(items, true, value)
+        local padded, lengths = collate.pad_sequence(items, true, padding_for(values, field))
         first_lengths = first_lengths or lengths
         return padded
       end),

@@ -23,7 +23,8 @@ function lines.piece(source, at)
   local text = source:string(at, source:has(at + length - 1, "\r\n") and length + 1 or length)
   if text:find("\0", 1, true) then
     source:fail(
-      "neither a record file nor UTF-8 text: it has zero bytes; other text needs the option `encoding`"
+      "neither a record file nor UTF-8 text: it has zero bytes; "
+        .. "unpack a compressed file, and give other text the option `encoding`"
     )
   end
   return text

@@ -87,6 +87,9 @@ end
 local function compile(fn, ...)
   check.callable("ty.compile: fn", fn)
   check.no_more("ty.compile", ...)
+  if getmetatable(fn) == CompiledModule then -- another wrapper would hide the module from its owner
+    return fn
+  end
   local tree = package.loaded["tycho.nn.tree"]
   local class = tree and tree.is_module(fn) and CompiledModule or Compiled
   return setmetatable({ _compiled = fn, _recordings = Cache.new() }, class)

@@ -313,6 +313,7 @@ devices.each("gradients through a compiled function", function(device)
   it("stand for their modules in a model that holds them", function()
     local model = nn.Sequential(ty.compile(nn.Linear(1, 1, false)), nn.Dropout(1), nn.Linear(1, 1, false))
     model[2], model.shortcut = ty.compile(model[2]), ty.compile(model[3])
+    model[1], model.whole = ty.compile(model[1]), ty.compile(model)
     local function weights(first, last)
       return { ["0.weight"] = ty.tensor({ { first } }), ["2.weight"] = ty.tensor({ { last } }) }
     end
@@ -324,6 +325,7 @@ devices.each("gradients through a compiled function", function(device)
       { -1, 1, 6, 3 },
       { model(x):item(), model.shortcut(x):item(), copy(x):item(), copy.shortcut(x):item() }
     )
+    assert.same({ -1, 6 }, { model.whole(x):item(), copy.whole(x):item() })
     assert.equal(model[2], model[2]:train())
     assert.same({ 0, -1 }, { model(x):item(), model[1]:parameters()[1]:item() })
   end)

@@ -182,15 +182,16 @@ local function copy_of(value, copies)
   elseif not is_copied(value) then
     return value
   end
-  local copy = {}
+  -- It is a module from the start, since a member may be its compiled form.
+  local copy = setmetatable({}, debug.getmetatable(value))
   copies[value] = copy
+  tree.fields[copy] = copy_of(tree.fields[value], copies)
   for key, item in next, value do
     local is_member = check.is_tensor(key) or tree.is_module(key)
-    copy[is_member and copy_of(key, copies) or key] = copy_of(item, copies)
+    rawset(copy, is_member and copy_of(key, copies) or key, copy_of(item, copies))
   end
-  tree.fields[copy] = copy_of(tree.fields[value], copies)
   tree.roles[copy] = copy_of(tree.roles[value], copies)
-  return setmetatable(copy, debug.getmetatable(value))
+  return copy
 end
 
 ---@generic T: tycho.nn.Module

@@ -12,7 +12,7 @@ typedef struct {
     ty_node *node;
     ty_tensor **grad; /* counted; one for each output */
     int waiting;      /* edges that have not delivered yet */
-    int openings;     /* calls of ty_open_total for its gradient, here and before that was passed on */
+    int parts;        /* added to its gradient or taken out, here and before that was passed on */
     int last_target;  /* among the request's inputs, counted from 1; 0 for none */
     bool wanted;      /* leads to a gradient that the caller asked for */
     ty_edge base;     /* of a view whose gradient nobody sees: where parts of that may go straight away */
@@ -163,8 +163,8 @@ static void deliver(pass *p, ty_edge edge, ty_tensor *grad, const char *source)
     to->waiting--;
     if (!grad || ty_failure())
         return;
-    if (p->running && grad == p->running->grad[0] && p->running->openings > to->openings)
-        to->openings = p->running->openings;
+    if (p->running && grad == p->running->grad[0] && p->running->parts > to->parts)
+        to->parts = p->running->parts;
     ty_tensor **place = &to->grad[edge.output];
     grad = conform(grad, &edge.node->output[edge.output], source);
     replace(place, *place ? add(*place, grad, NULL) : grad);
@@ -251,18 +251,28 @@ static bool has_levels_of(const ty_tensor *total, const ty_tensor *grad)
     return true;
 }
 
-/* Only many parts are worth setting up a total for. In a recording a few are best left as they are, since the
- * compiler fuses them with their sum. */
+/* In a recording this many parts are best left as whole gradients, since the compiler fuses them. */
+enum { FUSED_PARTS = 16 };
+
+bool ty_works_on_part(int input)
+{
+    const pass *p = innermost;
+    visit *next = find(p, p->running->node->input[input].node);
+    if (next)
+        next->parts = TY_MAX(next->parts, p->running->parts + 1);
+    return !ty_this_thread()->recorder || p->running->parts >= FUSED_PARTS;
+}
+
+/* Only many parts are worth setting up a total for. */
 ty_tensor *ty_open_total(int input)
 {
-    enum { FUSED_PARTS = 16 };
     const pass *p = innermost;
     const ty_node *node = p->running->node;
     if (!sees_as_recorded(node, input))
         return NULL;
     bool is_recorded = ty_this_thread()->recorder;
     ty_edge edge = node->input[input], base = base_of(p, edge);
-    bool is_one_of_many = ++find(p, base.node)->openings > (is_recorded ? FUSED_PARTS : 1);
+    bool is_one_of_many = ++find(p, base.node)->parts > (is_recorded ? FUSED_PARTS : 1);
     bool is_scattered = node->saved_count > 0; /* by an index */
     if (is_recorded && !is_one_of_many && (is_scattered || p->request->create_graph))
         return NULL;

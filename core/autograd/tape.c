@@ -125,8 +125,8 @@ void ty_connect_output(ty_node *node, int index, ty_tensor *y)
     ty_slot *slot = &node->output[index];
     slot->view = y->view;
     slot->view.storage = NULL;
+    slot->since = slot->device ? ty_last_sequence() : 0; /* it may pass from a proxy to its argument */
     slot->device = y->device;
-    slot->since = node->type ? 0 : ty_last_sequence();
     if (ty_is_sample(y))
         slot->levels = y->storage->batch->levels;
     if (ty_is_inexact(y->dtype))

@@ -158,6 +158,9 @@ bool ty_is_private(const ty_tensor *grad);
 /* For a `backward` whose gradient for this input is mostly zeros: the input's gradient so far, to add to in
  * place of setting d[input]; or NULL. It may be a view of the gradient of the input's base. */
 ty_tensor *ty_open_total(int input);
+/* For one that takes or clears a part of its gradient, and passes the rest on to this input: whether to work
+ * on the part alone, and not on a copy of the whole. */
+bool ty_works_on_part(int input);
 
 ty_status ty_run_backward(const ty_backward_request *request);
 

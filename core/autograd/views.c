@@ -64,15 +64,14 @@ static ty_tensor *part_of(const ty_tensor *x, const region *where)
     return ty_from_view(&view);
 }
 
-/* The compiler has its own ways to spare the work on the rest of the whole. */
-static ty_tensor *eager_part_of(const ty_tensor *x, const region *where)
+static ty_tensor *proper_part_of(const ty_tensor *x, const region *where)
 {
-    return ty_this_thread()->recorder || ty_same_view(&where->whole, &where->part) ? NULL : part_of(x, where);
+    return ty_same_view(&where->whole, &where->part) ? NULL : part_of(x, where);
 }
 
-static ty_tensor *take(ty_tensor *x, const region *where)
+static ty_tensor *take(ty_tensor *x, const region *where, bool part_alone)
 {
-    ty_tensor *part = eager_part_of(x, where);
+    ty_tensor *part = part_alone ? proper_part_of(x, where) : NULL;
     if (!part)
         return map_region(x, where, TAKE);
     part = ty_copy(part, part->device, part->dtype, part->stride);
@@ -82,9 +81,9 @@ static ty_tensor *take(ty_tensor *x, const region *where)
 }
 
 /* In place where nothing else sees the gradient, so that many small writes cost only their own size. */
-static ty_tensor *clear(ty_tensor *grad, const region *where, bool is_private)
+static ty_tensor *clear(ty_tensor *grad, const region *where, bool in_place)
 {
-    ty_tensor *part = is_private ? eager_part_of(grad, where) : NULL;
+    ty_tensor *part = in_place ? proper_part_of(grad, where) : NULL;
     if (!part)
         return map_region(grad, where, CLEAR);
     ty_fill(part, ty_integer_value(0));
@@ -100,7 +99,7 @@ static void addition_backward(ty_node *node, ty_tensor *const *grad, const bool 
     d[0] = grad[0];
     if (!ty_has_strides(&d[0]->view, where->whole.stride)) /* once, for all the parts that follow */
         d[0] = ty_copy(d[0], d[0]->device, d[0]->dtype, where->whole.stride);
-    d[1] = needs[1] ? take(d[0], where) : NULL;
+    d[1] = needs[1] ? take(d[0], where, ty_works_on_part(0)) : NULL;
 }
 
 /* Adds a gradient to a part of what ty_open_total gave, which costs only the part's size. */
@@ -136,8 +135,8 @@ static void region_backward(ty_node *node, ty_tensor *const *grad, const bool *n
     (void)needs;
     const region_payload *p = node->payload;
     d[0] = p->map == TAKE    ? place(grad[0], &p->where)
-           : p->map == PLACE ? take(grad[0], &p->where)
-                             : clear(grad[0], &p->where, ty_is_private(grad[0]));
+           : p->map == PLACE ? take(grad[0], &p->where, !ty_this_thread()->recorder)
+                             : clear(grad[0], &p->where, ty_works_on_part(0) && ty_is_private(grad[0]));
 }
 
 static ty_node *record_region(ty_tensor *x, ty_tensor *y, const region *where, region_map map)
@@ -242,11 +241,12 @@ static void write_backward(ty_node *node, ty_tensor *const *grad, const bool *ne
 {
     const region *where = node->payload;
     bool covers_all = ty_same_view(&where->whole, &where->part);
+    bool part_alone = !covers_all && ty_works_on_part(1);
     bool is_private = ty_is_private(grad[0]); /* until `take` has made a view of it */
     if (needs[0])
-        d[0] = covers_all ? grad[0] : take(grad[0], where);
+        d[0] = covers_all ? grad[0] : take(grad[0], where, part_alone);
     if (needs[1])
-        d[1] = covers_all ? ty_zeros_like(grad[0]) : clear(grad[0], where, is_private);
+        d[1] = covers_all ? ty_zeros_like(grad[0]) : clear(grad[0], where, part_alone && is_private);
 }
 
 void ty_record_write(ty_tensor *to, ty_tensor *from)

@@ -421,6 +421,21 @@ devices.each("the tape", function(device)
         local x = ty.rand({ 4, 20 }, { dtype = "float64", device = device }):t():requires_grad_()
         expect.close(ty.grad(loss(x), { x })[1], ty.grad(ty.compile(loss)(x), { x })[1])
       end)
+
+      it("has such a cost in a compiled function too, " .. name, function()
+        local function bytes_moved(count)
+          local step = ty.compile(function(x)
+            loss(x):backward()
+          end)
+          step(ty.rand({ count, 4 }, { device = device }):requires_grad_())
+          local bytes, units = 0, { bytes = 1, KiB = 2 ^ 10, MiB = 2 ^ 20 }
+          for amount, unit in step:explain():gmatch("moves ([%d.]+) (%a+)") do
+            bytes = bytes + amount * units[unit]
+          end
+          return bytes
+        end
+        assert.is_true(bytes_moved(240) < 5 * bytes_moved(60))
+      end)
     end
 
     it("shows a view in between all of its gradient", function()

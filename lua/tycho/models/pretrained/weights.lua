@@ -269,7 +269,7 @@ function weights.load(model, files, target, new_head)
     check.fail("%s does not fit %s: %s", files.path, misfit, faults)
   end
   for _, layer in ipairs(start(model, list, target)) do
-    layer._is_new = true -- so that a LoRA adapter's file holds it
+    rawset(layer, "_is_new", true) -- so that a LoRA adapter's file holds it
   end
   for _, weight in ipairs(list) do
     if weight.copies or weight.parts then

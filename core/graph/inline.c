@@ -2,6 +2,7 @@
 #include "graph/passes.h"
 
 #define MOST_READERS 4
+#define FREE_ON_CPU 32 /* positions at which costly work takes no longer than starting a loop */
 
 /* Scattered loads are too slow to make several times over. */
 static bool transposes(const ty_task *task)
@@ -28,7 +29,8 @@ static bool compute_instead(const ty_buffer *buffer, ty_loop *reader, int positi
             return true;
         if (!ty_merge_loops(&merger, &merged))
             return false;
-        if (!ty_is_cheap(task) && ty_loop_positions(&merged.task) > TY_SMALL_LOOP)
+        int64_t free_positions = ty_is_cpu(task->device) ? FREE_ON_CPU : TY_SMALL_LOOP;
+        if (!ty_is_cheap(task) && ty_loop_positions(&merged.task) > free_positions)
             return false;
         if (transposes(task) && ty_loop_positions(&merged.task) > ty_loop_positions(task))
             return false;

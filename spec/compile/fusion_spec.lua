@@ -98,3 +98,19 @@ devices.each("ty.compile", function(device)
     assert.truthy(ty.profile(step, x):table({ by = "kernel" }):find("cumsum"))
   end)
 end)
+
+describe("a compiled recurrence on the CPU", function()
+  it("does not run from its start again at each step of the backward pass", function()
+    local step = ty.compile(function(x)
+      local rows = ty.zeros(100, 512)
+      for i = 1, 100 do
+        x = x:tanh()
+        rows[i] = x
+      end
+      rows:square():sum():backward()
+    end)
+    step(ty.randn(512):requires_grad_())
+    local _, repeating = step:explain():gsub("tanh %+[^\n]*tanh_grad", "")
+    assert.is_true(repeating <= 60) -- one tanh is cheap, so about every second step may take it again
+  end)
+end)

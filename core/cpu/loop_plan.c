@@ -460,7 +460,8 @@ static void avoid_copies(const planner *p, int first, int end)
 /* With room for a last strip, and for what `spread` writes beyond it. */
 static size_t bytes_of(const ty_tile_plan *plan, const ty_tile_step *step, size_t size)
 {
-    size_t count = step->shape & TY_COLUMNS ? TY_TILE << plan->key.scale : step->shape ? TY_TILE : 0;
+    bool is_large = step->shape == plan->key.shape || (step->shape == TY_COLUMNS && plan->key.is_wide);
+    size_t count = !step->shape ? 0 : is_large ? TY_TILE << plan->key.scale : TY_TILE;
     return count * size + TY_MAX(TY_STRIP * size, 64);
 }
 
@@ -489,13 +490,14 @@ static ty_status assign_homes(ty_tile_plan *plan, int count)
     for (int s = 0; s < count; s++) {
         ty_tile_step *step = &plan->steps[s];
         size_t size = ty_dtype_size(step->type), bytes = bytes_of(plan, step, size);
-        if (step->kind == TY_STEP_STORE || step->kind == TY_STEP_PUT || step->is_inner)
+        if (step->kind == TY_STEP_STORE || step->kind == TY_STEP_PUT || step->is_inner ||
+            (step->kind == TY_STEP_WIDEN && step->has_gaps))
             continue;
         if (step->kind == TY_STEP_REDUCE)
             step->totals = reserve(plan, bytes_of(plan, step, sizeof(double)));
         if (!is_temporary(step)) {
             step->home = reserve(plan, bytes);
-            plan->tile_bytes += step->kind == TY_STEP_WIDEN && !step->has_gaps ? (int)size : 0;
+            plan->tile_bytes += step->kind == TY_STEP_WIDEN ? (int)size : 0;
             continue;
         }
         /* Arithmetic may overwrite an operand that it is the last to read. */

@@ -35,7 +35,7 @@ typedef struct {
     uint8_t lanes; /* a narrow dtype in which to try integer arithmetic, or none */
     uint8_t scale; /* a tile has up to TY_TILE << scale positions */
     uint8_t rows;  /* a ty_row_kind */
-    uint8_t unused;
+    bool is_wide;  /* a tile has more than TY_TILE columns */
 } ty_plan_key;
 
 #define TY_NOTE 8

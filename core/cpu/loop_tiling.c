@@ -170,6 +170,7 @@ void ty_describe_tiling(const ty_tiling *tiling, const ty_program *program, ty_p
         (ty_plan_key){.program = program, .shape = tiling->tile_rows > 1 ? TY_ROWS | TY_COLUMNS : TY_COLUMNS};
     describe_dtypes(tiling, key);
     key->rows = (uint8_t)row_kind_of(tiling);
+    key->is_wide = tiling->tile_columns > TY_TILE;
     for (int d = 0; d < tiling->rank; d++) {
         key->axes |= (uint8_t)ty_axis_of(tiling, d);
         if (ty_is_reduced(tiling, d)) {

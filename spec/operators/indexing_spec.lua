@@ -119,11 +119,11 @@ devices.each("indexing", function(device)
     expect.close(before, x, 0)
   end)
 
-  it("keeps a transposed tensor's order in memory when it copies slices", function()
+  it("copies slices of a transposed tensor into one that can be viewed flat", function()
     local x = counting(3, 4):t()
     expect.close({ { 4, 8, 12 }, { 1, 5, 9 } }, x[at(4, 1)])
     for _, y in ipairs({ x[at(4, 1)], x:index_select(2, at(3, 1)), x:flip(1) }) do
-      assert.is_true(y:t():is_contiguous())
+      expect.close(y:reshape(-1), y:view(-1), 0)
     end
   end)
 

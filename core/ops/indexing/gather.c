@@ -37,15 +37,6 @@ static int64_t stride_along(const ty_tensor *x, int dim)
     return x->rank ? x->stride[dim] : 0;
 }
 
-/* Ordered in memory as a dense index is, or else as x is, so that slices are copied whole. */
-static ty_tensor *empty_gathered(const ty_tensor *x, const ty_tensor *index)
-{
-    const ty_view *model = ty_is_dense(&index->view) ? &index->view : &x->view;
-    bool is_permuted = !ty_is_contiguous(model) && ty_is_dense(model);
-    return ty_empty_ordered(x->device, x->dtype, index->size, index->rank,
-                            is_permuted ? model->stride : NULL);
-}
-
 static ty_tensor *gather(const ty_value *arg)
 {
     static ty_formula formula = {.name = "gather",
@@ -59,7 +50,7 @@ static ty_tensor *gather(const ty_value *arg)
     return ty_evaluate(&formula,
                        &(ty_evaluation){TY_INPUTS(frame_of(x, dim, index), index, ty_size(x, dim),
                                                   stride_along(x, dim), ty_origin()),
-                                        .dtype = x->dtype, .into = {empty_gathered(x, index)}},
+                                        .dtype = x->dtype, .into = {ty_empty_as(x, ty_shape_of(index))}},
                        NULL);
 }
 

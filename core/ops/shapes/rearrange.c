@@ -31,7 +31,7 @@ static ty_tensor *flip(const ty_value *arg)
                                  .inputs = "corner #forward #last",
                                  .outputs = "y",
                                  .body = "y = at(corner, last - forward)"};
-    ty_tensor *x = arg[0].tensor, *result = ty_empty_like(x, x->dtype);
+    ty_tensor *x = arg[0].tensor, *result = ty_empty_as(x, ty_shape_of(x));
     ty_dims dims = 0;
     int64_t size[TY_MAX_RANK], last = 0;
     for (int d = 0; d < x->rank; d++)

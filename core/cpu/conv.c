@@ -118,10 +118,10 @@ static bool is_pointwise(const ty_convolution *conv)
 static bool suits_matmul(const ty_convolution *conv)
 {
     /* A matmul's threads share out its result, of which a small weight's gradient has too little. */
-    int64_t written = conv->kernel == TY_KERNEL_CONV ? conv->y.channels : conv->x.channels;
+    bool is_thin = conv->kernel == TY_KERNEL_CONV ? conv->y.channels == 1 : conv->x.channels <= 4;
     return is_pointwise(conv) &&
            (ty_weight_count(conv) >= LARGE_WEIGHT / 4 ||
-            (conv->kernel != TY_KERNEL_CONV_WEIGHT_GRAD && (written == 1 || ty_is_half(conv->dtype))));
+            (conv->kernel != TY_KERNEL_CONV_WEIGHT_GRAD && (is_thin || ty_is_half(conv->dtype))));
 }
 
 bool ty_cpu_supports_conv(const ty_task *task)

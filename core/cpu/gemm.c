@@ -5,6 +5,8 @@
 #include "cpu/parallel.h"
 #include "cpu/simd/gemm.h"
 
+#include <string.h>
+
 bool ty_gemm_is_own(ty_dtype dtype)
 {
     return dtype == TY_FLOAT32 && ty_cpu_isa() != TY_ISA_BASELINE;
@@ -53,8 +55,11 @@ static ty_gemm part_of(const ty_gemm *whole, int64_t row, int64_t m, int64_t col
 static void multiply_with_blas(ty_gemm p)
 {
     bool adding = p.beta != 0;
+    bool copies = p.bias && !adding && !p.was_column;
     int64_t step = !p.was_column;
-    for (int64_t i = 0; (p.bias || (adding && p.addend != p.c)) && i < p.m; i++)
+    for (int64_t i = 0; copies && i < p.m; i++)
+        memcpy(ty_element_after(p.c, i * p.c_stride, p.dtype), p.bias, (size_t)p.n * ty_dtype_size(p.dtype));
+    for (int64_t i = 0; !copies && (p.bias || (adding && p.addend != p.c)) && i < p.m; i++)
         for (int64_t j = 0, at = i * p.c_stride; j < p.n; j++, at++) {
             if (p.dtype == TY_FLOAT32)
                 ((float *)p.c)[at] = (adding ? (float)p.beta * ((const float *)p.addend)[at] : 0) +

@@ -87,7 +87,8 @@ ty_status ty_half_gemm_run(const ty_gemm *matmul, ty_dtype c_dtype, ty_execution
     bool repays_packing = p.m > (p.n <= 32 ? 1 : w.column_stride ? 31 : TY_MOST_DOT_ROWS);
     if (p.dtype != TY_BFLOAT16 || !ty_narrow_gemm_takes(p.dtype) || !repays_packing)
         return multiply_as_floats(p, c_dtype, execution);
-    if (p.m > p.n && c_dtype == TY_BFLOAT16) { /* the smaller factor is the one to pack */
+    /* This way a and the result need no transposing, and b does. */
+    if (p.m > TY_MIN(p.n, TY_MAX(p.k, 16)) && c_dtype == TY_BFLOAT16) {
         narrow = (ty_narrow_gemm){p.n, p.m, p.k, w, a, narrow.out};
         narrow.out.is_transposed = true;
     }

@@ -505,10 +505,12 @@ void TY_SIMD(ty_multiply_floats)(const ty_gemm *p, ty_gemm_progress *progress)
         return;
     }
     /* Packing does not pay if b is read only once or twice, or fits the first-level cache as it is. */
-    bool small = p->k <= MOST_DEPTH && p->k * p->b.row_stride <= 6144;
+    enum { NEAR_FLOATS = 6144 };
+    bool small = p->k <= MOST_DEPTH && p->k * p->b.row_stride <= NEAR_FLOATS;
     bool in_place = !p->packed_b && !ty_is_half(p->half_b) && p->b.column_stride == 1 &&
                     (small || p->m <= 2L * TY_BLOCK_ROWS);
-    if (!in_place && p->a.column_stride == 1 && !p->packed_b && p->m <= SHORT_ROWS && p->n > NARROW_COLUMNS) {
+    if (!in_place && p->a.column_stride == 1 && !p->packed_b && p->m <= SHORT_ROWS && p->n > NARROW_COLUMNS &&
+        p->k >= 16) {
         multiply_short((ty_gemm[]){*p});
         return;
     }
@@ -516,7 +518,10 @@ void TY_SIMD(ty_multiply_floats)(const ty_gemm *p, ty_gemm_progress *progress)
     int64_t room = ty_cpu_has_small_cache() ? SLAB_FLOATS / 2 : SLAB_FLOATS;
     /* A deeper slab is narrower: c is visited less often, and a is read or packed more often. */
     bool deep = p->n <= room / MOST_DEPTH || (p->a.column_stride == 1 && room / MOST_DEPTH >= 256);
-    int64_t depth = even_part(p->k, in_place && !small ? 16 : deep ? MOST_DEPTH : MOST_DEPTH / 2, 8);
+    int64_t most = deep ? MOST_DEPTH : MOST_DEPTH / 2;
+    if (in_place && !small)
+        most = TY_MIN(most, TY_MAX(16, NEAR_FLOATS / p->b.row_stride / 8 * 8));
+    int64_t depth = even_part(p->k, most, 8);
     int64_t widest = in_place ? 4096 : room / TY_MAX(depth, 64) / TY_BLOCK_COLUMNS * TY_BLOCK_COLUMNS;
     ty_slab_order order = {depth, even_part(p->n, widest, TY_BLOCK_COLUMNS), .in_place = in_place};
     TY_SIMD(ty_multiply_slabs)(*p, order, progress);

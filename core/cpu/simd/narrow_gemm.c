@@ -584,20 +584,26 @@ void TY_SIMD(ty_multiply_narrow)(const ty_narrow_gemm *p, ty_narrow_piece piece)
     for (int64_t at = 0; at < p->k; at += DEPTH) {
         int depth = (int)TY_MIN(DEPTH, p->k - at);
         bool is_last = at + depth == p->k;
-        if (p->w.column_stride)
+        bool is_short = p->w.dtype == TY_BFLOAT16 && p->k <= 64; /* a strip would not repay its calls */
+        if (p->w.column_stride) {
             unpack_transposed(p, piece, at, depth, w);
+        } else if (is_short) {
+            copy_rows(p, piece.column, piece.columns, at, depth, w);
+            prefetch_rows(p, piece.column + piece.columns, piece.columns, 0);
+        }
+        bool by_strips = !p->w.column_stride && !is_short;
         for (int64_t first = 0; first < piece.rows; first += PANEL_ROWS) {
             ty_narrow_piece part = {piece.row + first, TY_MIN(PANEL_ROWS, piece.rows - first), piece.column,
                                     piece.columns};
             const line *a = panel_at(p, part.row / PANEL_ROWS, at);
             line *sums = all_sums + (p->k > DEPTH ? first / PANEL_ROWS * width : 0);
             for (int64_t j = 0; j < piece.columns; j += strip) {
-                if (first == 0 && !p->w.column_stride && p->w.dtype == TY_BFLOAT16)
+                if (first == 0 && by_strips && p->w.dtype == TY_BFLOAT16)
                     copy_rows(p, piece.column + j, strip, at, depth, w + j);
-                else if (first == 0 && !p->w.column_stride)
+                else if (first == 0 && by_strips)
                     unpack_strip(p, piece.column + j, at, depth, w + j);
                 /* After the last depth, the next piece is likely to follow. */
-                if (first + PANEL_ROWS >= piece.rows)
+                if (by_strips && first + PANEL_ROWS >= piece.rows)
                     prefetch_rows(p, piece.column + j + (is_last ? piece.columns : 0), strip,
                                   is_last ? 0 : at + DEPTH);
                 for (int64_t i = 0; is_last && p->out.is_transposed && i < strip; i++)

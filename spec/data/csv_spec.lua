@@ -291,5 +291,17 @@ describe("CSV", function()
         data.CsvDataset(path)
       end, path, '"kind" holds text')
     end)
+
+    it("leaves out the row numbers of pandas and R, unless they are asked for", function()
+      for _, content in ipairs({ ",a,y\n0,5,1\n1,6,2\n", '"","a","y"\n"1",5,1\n"2",6,2\n' }) do
+        shell.write(path, content)
+        assert.same({ 6 }, data.CsvDataset(path, { label = "y" }):get(2):totable())
+        assert.same({ "column1", "a" }, data.CsvDataset(path, { features = { "column1", "a" } }).features)
+      end
+      shell.write(path, "column1,a\n0,5\n1,6\n")
+      assert.same({ 1, 6 }, data.CsvDataset(path):get(2):totable())
+      shell.write(path, "0,5\n1,6\n")
+      assert.same({ 1, 6 }, data.CsvDataset(path, { header = false }):get(2):totable())
+    end)
   end)
 end)

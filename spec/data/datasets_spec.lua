@@ -31,6 +31,16 @@ describe("data sets", function()
     assert.same({ 1, 3, 5, 8, 9 }, samples(data.concat(odd, odd:subset({}), numbers(8, 9))))
   end)
 
+  it("are not joined if they give one class two labels", function()
+    local all, some, others = numbers(1, 3), numbers(1, 2), numbers(1, 2)
+    all.classes, some.classes, others.classes =
+      { "ant", "bee", "cat" }, { "ant", "cat" }, { "crane", "crane" }
+    expect.error(function()
+      data.concat(all, some:subset({ 2 }))
+    end, '"cat" has the label 2 in set 2 but 3')
+    assert.same({ 5, 7 }, { #data.concat(all, some:map(ty.neg)), #data.concat(all, others, others) })
+  end)
+
   it("are split into parts that share no sample", function()
     local a, b = numbers(1, 11):split({ 0.7, 0.3 }, { seed = 1 })
     assert.same({ 8, 3 }, { a:size(), b:size() })

@@ -81,12 +81,31 @@ end
 
 local Joined = class(Dataset)
 
+---Sets that number their classes by themselves, such as two folders of which one lacks a class, may disagree.
+local function check_labels(sets)
+  local label_of = {}
+  for i, set in ipairs(sets) do
+    while getmetatable(set) == Subset do
+      set = set.base
+    end
+    for label, name in ipairs(type(set.classes) == "table" and set.classes or {}) do
+      label_of[name] = label_of[name] or label
+      if set.classes[label_of[name]] ~= name then
+        local text = "data.concat: the class %s has the label %d in set %d but %d before it; "
+          .. "give the sets the same classes, or relabel one with :map"
+        check.fail(text, check.describe(name), label, i, label_of[name])
+      end
+    end
+  end
+end
+
 function Joined:init(sets)
   check.list("data.concat: the sets", sets)
   self.sets, self.ends = {}, { [0] = 0 }
   for i, set in ipairs(sets) do
     self.sets[i], self.ends[i] = set, self.ends[i - 1] + Dataset.measure("data.concat", set)
   end
+  check_labels(sets)
 end
 
 function Joined:size()

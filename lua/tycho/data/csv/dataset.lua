@@ -2,7 +2,7 @@ local TensorDataset = require("tycho.data.tensor_dataset")
 local categories = require("tycho.data.categories")
 local check = require("tycho.check")
 local class = require("tycho.support.class")
-local read_csv = require("tycho.data.csv.read")
+local csv = require("tycho.data.csv.read")
 local ty = require("tycho")
 
 ---The rows of a CSV file. A sample is a float32 vector of features and, if one is named, a `label` (a class,
@@ -10,7 +10,7 @@ local ty = require("tycho")
 ---
 ---    local set = data.CsvDataset("iris.csv", { label = "species" })
 ---@class tycho.data.CsvDataset: tycho.data.TensorDataset
----@field features string[] Default: every other column.
+---@field features string[] Default: every other column, except a first one without a name.
 ---@field classes? (string|number)[] Default: the label column's values, sorted.
 ---@overload fun(path: string, options?: table): tycho.data.CsvDataset
 local CsvDataset = class(TensorDataset)
@@ -64,13 +64,13 @@ function CsvDataset:init(path, ...)
     options.columns = { unpack(features) }
     options.columns[#features + 1] = answer
   end
-  local columns, names = read_csv(path, options)
+  local columns, names, index = csv.read_with_index(path, options)
   if answer and not columns[answer] then
     check.fail("%s: it has no column %s", path, check.describe(answer))
   end
   self.features = {}
   for _, name in ipairs(names) do
-    self.features[#self.features + 1] = name ~= answer and name or nil
+    self.features[#self.features + 1] = name ~= answer and (features or name ~= index) and name or nil
   end
   local tensors = { numbers(path, columns, self.features), target and numbers(path, columns, { target }) }
   if label then

@@ -79,12 +79,13 @@ local function name_columns(options, layout, found)
     local name = (options.names or header)[place] or ""
     name = options.names and name or name:match("^%s*(.*%S)") or ""
     if name ~= "" or next(kinds) or (not layout.header and place < layout.width) then
+      local is_index = name == "" and place == 1 and (header[2] or ""):find("%S") ~= nil and not options.names
       name = name == "" and "column" .. place or name
       if by_name[name] then
         local text = "%s: line %d, column %d: %s is also the name of column %d; pass the option `names`"
         check.fail(text, options.path, header.line or 1, place, check.describe(name), by_name[name].column)
       end
-      by_name[name] = { name = name, column = place, kinds = kinds }
+      by_name[name] = { name = name, column = place, kinds = kinds, is_index = is_index }
       list[#list + 1] = by_name[name]
     end
   end
@@ -204,7 +205,7 @@ local function read(reader, options)
   end
   reader:seek(layout.first_line, layout.delimiter, layout.quote)
   reader:fill(layout, options.missing, options.numbers_may_be_missing, rows, chosen)
-  return columns, names
+  return columns, names, chosen[1] and chosen[1].is_index and names[1]
 end
 
 local other_formats = {
@@ -222,6 +223,27 @@ local function refuse_other_formats(path)
   return format and source:fail("not a CSV file: it is %s", format)
 end
 
+local csv = {}
+
+---`read_csv`, which also finds the column of row labels that pandas and R write first, with no name above it.
+---@param path string
+---@param ... tycho.data.CsvOptions
+---@return table<string, any> columns
+---@return string[] names
+---@return string|false index
+---@nodoc
+function csv.read_with_index(path, ...)
+  local settings = read_options(path, ...)
+  refuse_other_formats(path)
+  local reader = native.open_csv(path, settings.encoding)
+  local ok, columns, names, index = pcall(read, reader, settings)
+  reader:close()
+  if not ok then
+    error(columns, 0)
+  end
+  return columns, names, index
+end
+
 ---Reads a table of text. Returns its columns by name, numbers as float64 tensors and text as lists, and the list
 ---of names. The delimiter and decimal mark are found from the content.
 ---
@@ -231,16 +253,9 @@ end
 ---@param ... nil
 ---@return table<string, any> columns
 ---@return string[] names
-local function read_csv(path, options, ...)
-  local settings = read_options(path, options, ...)
-  refuse_other_formats(path)
-  local reader = native.open_csv(path, settings.encoding)
-  local ok, columns, names = pcall(read, reader, settings)
-  reader:close()
-  if not ok then
-    error(columns, 0)
-  end
+function csv.read_csv(path, options, ...)
+  local columns, names = csv.read_with_index(path, options, ...)
   return columns, names
 end
 
-return read_csv
+return csv

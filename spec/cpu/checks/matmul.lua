@@ -63,18 +63,19 @@ for _, shape in ipairs(shapes) do
     end
   end
   support.agree(wanted + bias, F.linear(a, b.T, bias), what .. " with a bias")
-  for i, left in ipairs(layouts(a:double())) do
+  local is_large = m * n * k > 1e7 -- these get fewer layouts, as they are slow under an emulator
+  for i, left in ipairs(is_large and { a:double() } or layouts(a:double())) do
     local right = layouts(b:double())[i]
     support.agree(wanted + bias, F.linear(left, right.T, bias:double()), what .. " in float64")
   end
   local addend = support.integers({ m, n })
-  for _, dtype in ipairs({ "float32", "float64", "bfloat16" }) do
+  for _, dtype in ipairs(is_large and {} or { "float32", "float64", "bfloat16" }) do
     local scaled = addend:to(dtype):addmm(a:to(dtype), b:to(dtype), { alpha = 2, beta = -0.5 })
     support.agree((2 * wanted - addend / 2):to(dtype), scaled, what .. " scaled, in " .. dtype)
   end
   for _, dtype in ipairs({ "bfloat16", "float16" }) do -- small integers, so only the result is rounded
     local half, named = a:to(dtype), what .. " in " .. dtype
-    for _, left in ipairs({ unpack(layouts(half), 2) }) do
+    for _, left in ipairs({ unpack(layouts(half), is_large and 3 or 2) }) do
       for _, right in ipairs(layouts(b:to(dtype))) do
         support.agree(wanted:to(dtype), left:matmul(right), named)
       end

@@ -176,6 +176,41 @@ TY_INLINE void multiply_by_rows(const ty_gemm *p, ty_dtype dtype)
     end_part(p, 0, 1, 0, p->n);
 }
 
+/* ---- Many rows by a tiny b, for which starting a block would take longer than its products ---- */
+
+enum { TINY_DEPTH = 4, TINY_COLUMNS = TY_BLOCK_COLUMNS < 16 ? TY_BLOCK_COLUMNS : 16 };
+
+/* Rows of c are adjacent, so a whole vector may run on into those that are still to be written. */
+TY_INLINE void transform_rows(const ty_gemm *p, const float *b, int depth)
+{
+    const ty_matrix a = p->a;
+    ty_floats alpha = ty_splat((float)p->alpha), bias[TINY_COLUMNS / TY_LANES] = {{0}};
+    int64_t n = p->n, left = p->m * n;
+    for (int64_t j = 0; p->bias && j < n; j += TY_LANES)
+        bias[j / TY_LANES] = ty_load_up_to((const float *)p->bias + j, n - j);
+    const float *row = a.data;
+    for (float *c = p->c; left > 0; left -= n, c += n, row += a.row_stride)
+        TY_EACH (v, TINY_COLUMNS / TY_LANES) {
+            if (v && v * TY_LANES >= n)
+                break;
+            ty_floats sum = {0};
+            TY_EACH (k, depth)
+                sum = ty_fma(ty_splat(row[k * a.column_stride]),
+                             ty_load(b + k * TY_BLOCK_COLUMNS + v * TY_LANES), sum);
+            ty_store_up_to(c + v * TY_LANES, ty_fma(alpha, sum, bias[v]), left - v * TY_LANES);
+        }
+}
+
+static void multiply_by_tiny(const ty_gemm *p)
+{
+    _Alignas(64) float b[TINY_DEPTH * TY_BLOCK_COLUMNS];
+    TY_SIMD(ty_pack_panels)(b, 0, &p->b, p->k, p->n);
+    TY_EACH (k, TINY_DEPTH)
+        if (p->k == k + 1)
+            transform_rows(p, b, (int)k + 1);
+    end_part(p, 0, p->m, 0, p->n);
+}
+
 /* ---- The general case ---- */
 
 /* Rows of a transposed a that are a large power of two apart evict each other before a band is done. So the
@@ -502,6 +537,11 @@ void TY_SIMD(ty_multiply_floats)(const ty_gemm *p, ty_gemm_progress *progress)
     if (is_plain && p->b.row_stride == 1 &&
         (p->m == 1 || (p->m <= MOST_DOT_ROWS && p->k >= TY_LANES * p->m))) {
         WITH_B_DTYPE(p, multiply_by_dots, p);
+        return;
+    }
+    if (p->k > 0 && p->k <= TINY_DEPTH && p->n <= TINY_COLUMNS && p->c_stride == p->n && p->beta == 0 &&
+        !p->a_sums && !ty_is_half(p->half_b)) {
+        multiply_by_tiny(p);
         return;
     }
     /* Packing does not pay if b is read only once or twice, or fits the first-level cache as it is. */

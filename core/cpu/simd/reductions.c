@@ -19,31 +19,27 @@
             TY_INDEPENDENT for (int j = 0; j < columns; j++) total[j] = combine(total[j], (Total)row[j]); \
     }
 
-/* Rows are folded in independent parts, to hide the latency of `combine`: many, and then few. */
-enum { MANY = 32, FEW = 8 };
-#define FOLD_BLOCKS(Total, width, combine) \
-    for (; at + (width) <= columns; at += (width)) \
-    TY_INDEPENDENT for (int j = 0; j < (width); j++) part[j] = combine(part[j], (Total)row[at + j])
-#define HALVE(from, to, combine) \
-    TY_UNROLL for (int half = (from) / 2; half >= (to); half /= 2) \
-        TY_INDEPENDENT for (int j = 0; j < half; j++) part[j] = combine(part[j], part[j + half])
-#define REDUCERS(name, T, Total, identity, combine) \
+/* Rows are folded in LANES independent parts, to hide the latency of `combine`. */
+#define LANES 32
+#define REDUCERS(name, T, Total, combine) \
     static void name##_each_row(void *totals, const void *x, int64_t stride, int rows, int columns) \
     { \
         for (int i = 0; i < rows; i++) { \
             const T *row = (const T *)x + i * stride; \
-            Total run = ((Total *)totals)[i], part[MANY]; \
-            int at = 0; \
-            if (columns >= 2 * FEW) { \
-                TY_INDEPENDENT for (int j = 0; j < MANY; j++) part[j] = identity; \
-                FOLD_BLOCKS(Total, MANY, combine); \
-                HALVE(MANY, FEW, combine); \
-                FOLD_BLOCKS(Total, FEW, combine); \
-                HALVE(FEW, 1, combine); \
-                run = combine(run, part[0]); \
+            Total run = ((Total *)totals)[i], lanes[LANES]; \
+            int done = columns / LANES * LANES; \
+            if (done) { \
+                TY_INDEPENDENT for (int j = 0; j < LANES; j++) lanes[j] = row[j]; \
+                for (int at = LANES; at < done; at += LANES) \
+                    TY_INDEPENDENT for (int j = 0; j < LANES; j++) lanes[j] = \
+                        combine(lanes[j], (Total)row[at + j]); \
+                TY_UNROLL for (int half = LANES / 2; half > 0; half /= 2) \
+                    TY_INDEPENDENT for (int j = 0; j < half; j++) lanes[j] = \
+                        combine(lanes[j], lanes[j + half]); \
+                run = combine(run, lanes[0]); \
             } \
-            for (; at < columns; at++) \
-                run = combine(run, (Total)row[at]); \
+            for (int j = done; j < columns; j++) \
+                run = combine(run, (Total)row[j]); \
             ((Total *)totals)[i] = run; \
         } \
     } \
@@ -74,18 +70,18 @@ enum { MANY = 32, FEW = 8 };
 #define LARGER(a, b) (((isnan(b) != 0) | ((b) >= (a))) ? (b) : (a))
 #define SMALLER(a, b) (((isnan(b) != 0) | ((b) <= (a))) ? (b) : (a))
 
-REDUCERS(sum_f32, float, double, 0, SUM)
-REDUCERS(product_f32, float, double, 1, PRODUCT)
-REDUCERS(max_f32, float, float, -INFINITY, LARGER)
-REDUCERS(min_f32, float, float, INFINITY, SMALLER)
-REDUCERS(sum_f64, double, double, 0, SUM)
-REDUCERS(product_f64, double, double, 1, PRODUCT)
-REDUCERS(max_f64, double, double, -INFINITY, LARGER)
-REDUCERS(min_f64, double, double, INFINITY, SMALLER)
+REDUCERS(sum_f32, float, double, SUM)
+REDUCERS(product_f32, float, double, PRODUCT)
+REDUCERS(max_f32, float, float, LARGER)
+REDUCERS(min_f32, float, float, SMALLER)
+REDUCERS(sum_f64, double, double, SUM)
+REDUCERS(product_f64, double, double, PRODUCT)
+REDUCERS(max_f64, double, double, LARGER)
+REDUCERS(min_f64, double, double, SMALLER)
 INTEGER_REDUCERS(sum_i64, uint64_t, uint64_t, uint64_t, 0, SUM)
-REDUCERS(product_i64, uint64_t, uint64_t, 1, PRODUCT)
-REDUCERS(max_i64, int64_t, int64_t, INT64_MIN, TY_MAX)
-REDUCERS(min_i64, int64_t, int64_t, INT64_MAX, TY_MIN)
+REDUCERS(product_i64, uint64_t, uint64_t, PRODUCT)
+REDUCERS(max_i64, int64_t, int64_t, TY_MAX)
+REDUCERS(min_i64, int64_t, int64_t, TY_MIN)
 // NOLINTBEGIN(bugprone-signed-char-misuse)
 NARROW_REDUCERS(u8, uint8_t, int32_t)
 NARROW_REDUCERS(i8, int8_t, int32_t)
@@ -227,17 +223,79 @@ static void min_floats_each_row(void *totals, const void *x, int64_t stride, int
     extreme_floats_each_row(totals, x, stride, rows, columns, false);
 }
 
+/* ---- Rows of float64 ---- */
+
+typedef double doubles __attribute__((vector_size(TY_VECTOR_BYTES), aligned(8), may_alias));
+typedef int64_t longs __attribute__((vector_size(TY_VECTOR_BYTES)));
+enum { DOUBLES = TY_VECTOR_BYTES / sizeof(double) };
+
+TY_INLINE doubles combined(doubles a, doubles b, int opcode)
+{
+    if (opcode == TY_REDUCE_SUM)
+        return a + b;
+#ifdef TY_INTRINSIC
+    longs best = (longs)(opcode == TY_REDUCE_MAX ? TY_INTRINSIC(max_pd)(b, a) : TY_INTRINSIC(min_pd)(b, a));
+#else
+    longs takes_b = opcode == TY_REDUCE_MAX ? b > a : b < a,
+          best = ((longs)b & takes_b) | ((longs)a & ~takes_b);
+#endif
+    return (doubles)(best | (b != b)); // NOLINT(misc-redundant-expression): all ones are a NaN
+}
+
+/* For rows of at least a vector. The last may overlap the one before, which a sum leaves out. */
+TY_INLINE void fold_doubles(double *totals, const double *x, int64_t stride, int rows, int columns,
+                            int opcode)
+{
+    longs lane;
+    for (int k = 0; k < DOUBLES; k++)
+        lane[k] = k;
+    longs counts = opcode == TY_REDUCE_SUM ? lane >= DOUBLES - columns % DOUBLES : lane >= 0;
+    for (int i = 0; i < rows; i++, x += stride) {
+        doubles even = *(const doubles *)x,
+                odd = (doubles)((longs) * (const doubles *)(x + columns - DOUBLES) & counts);
+        int j = DOUBLES;
+        for (; j + 2 * DOUBLES <= columns; j += 2 * DOUBLES) {
+            even = combined(even, *(const doubles *)(x + j), opcode);
+            odd = combined(odd, *(const doubles *)(x + j + DOUBLES), opcode);
+        }
+        if (j + DOUBLES <= columns)
+            even = combined(even, *(const doubles *)(x + j), opcode);
+        even = combined(even, odd, opcode);
+        TY_UNROLL for (int half = DOUBLES / 2; half > 0; half /= 2)
+        {
+            doubles other;
+            TY_UNROLL for (int k = 0; k < DOUBLES; k++) other[k] = even[k ^ half];
+            even = combined(even, other, opcode);
+        }
+        double total = combined((doubles){totals[i]}, even, opcode)[0];
+        totals[i] = isnan(total) ? NAN : total;
+    }
+}
+
+#define DOUBLE_ROWS(name, opcode) \
+    static void name##_doubles_each_row(void *totals, const void *x, int64_t stride, int rows, int columns) \
+    { \
+        if (columns < DOUBLES) \
+            name##_f64_each_row(totals, x, stride, rows, columns); \
+        else \
+            fold_doubles(totals, x, stride, rows, columns, opcode); \
+    }
+DOUBLE_ROWS(sum, TY_REDUCE_SUM)
+DOUBLE_ROWS(max, TY_REDUCE_MAX)
+DOUBLE_ROWS(min, TY_REDUCE_MIN)
+
 void TY_SIMD(ty_install_reductions)(ty_tile_kernels *table)
 {
     // clang-format off
-#define FOR_ALL(name, way) \
-    {name##_floats_##way, name##_f64_##way, name##_i64_##way, name##_u8_##way, name##_i8_##way, name##_i16_##way, \
+#define FOR_ALL(name, wide, way) \
+    {name##_floats_##way, name##_##wide##_##way, name##_i64_##way, name##_u8_##way, name##_i8_##way, name##_i16_##way, \
      name##_i32_##way}
-#define TABLE(way) \
-    {FOR_ALL(sum, way), {product_f32_##way, product_f64_##way, product_i64_##way}, FOR_ALL(max, way), FOR_ALL(min, way)}
+#define TABLE(wide, way) \
+    {FOR_ALL(sum, wide, way), {product_f32_##way, product_f64_##way, product_i64_##way}, FOR_ALL(max, wide, way), \
+     FOR_ALL(min, wide, way)}
     // clang-format on
-    static ty_reducer *const each_row[4][TY_TYPE_SLOTS] = TABLE(each_row);
-    static ty_reducer *const each_column[4][TY_TYPE_SLOTS] = TABLE(each_column);
+    static ty_reducer *const each_row[4][TY_TYPE_SLOTS] = TABLE(doubles, each_row);
+    static ty_reducer *const each_column[4][TY_TYPE_SLOTS] = TABLE(f64, each_column);
     table->dot_each_row = dot_each_row;
     memcpy(table->reduce_each_row, each_row, sizeof each_row);
     memcpy(table->reduce_each_column, each_column, sizeof each_column);

@@ -92,3 +92,14 @@ for _, dtype in ipairs({ "float32", "float64", "bfloat16" }) do
     end
   end
 end
+
+-- A NaN decides its row's extremes, wherever it stands.
+for _, dtype in ipairs({ "float32", "float64" }) do
+  for _, length in ipairs({ 8, 21, 43 }) do
+    local x = ty.randn(length + 1, length):to(dtype)
+    x:diagonal():fill_(0 / 0)
+    for _, extremes in ipairs({ x:amax(2), x:amin(2) }) do
+      assert(extremes:isnan():equal(ty.range(0, length):lt(length)), "extremes of " .. dtype)
+    end
+  end
+end

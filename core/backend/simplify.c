@@ -11,19 +11,6 @@ static bool is_reduced(const ty_task *task, int d)
     return task->as.loop.reduced >> d & 1;
 }
 
-/* The same as compare_dims, by the targets of puts: their contiguous dimension belongs inside one that only
- * offsets move along. */
-static int order_of_puts(const ty_task *task, int a, int b)
-{
-    int votes = 0;
-    for (int j = 0; j < task->output_count && !task->as.loop.reduced; j++) {
-        const int64_t *stride = task->operand[task->input_count + j].stride;
-        if (task->as.loop.program->indirect_outputs >> j & 1)
-            votes += (stride[b] == 1 && !stride[a]) - (stride[a] == 1 && !stride[b]);
-    }
-    return votes;
-}
-
 /* Positive if dimension a lies outside b in memory, negative if inside, 0 if no operand tells. The operands
  * vote; a tie goes to the first output, since scattered writes cost more than scattered reads. */
 static int compare_dims(const ty_task *task, int a, int b)
@@ -37,7 +24,7 @@ static int compare_dims(const ty_task *task, int a, int b)
         votes +=
             weight * ((operand->stride[a] > operand->stride[b]) - (operand->stride[a] < operand->stride[b]));
     }
-    return votes ? votes : order_of_puts(task, a, b);
+    return votes;
 }
 
 static void order_dims(const ty_task *task, int *dim, int count)

@@ -81,33 +81,32 @@ void ty_place_link(ty_tile_cursor *cursor, const ty_tile_step *step, ty_strips *
 }
 
 /* Copies a region's elements as they are, moved by `offsets` if given. A position is its own element. */
-static void collect(char *to, const ty_operand *input, const region *part, const ty_offsets *offsets)
+static void collect(const ty_grid *to, const ty_operand *input, const region *part, const ty_offsets *offsets)
 {
-    size_t size = input->kind == TY_POSITION ? sizeof(int64_t) : ty_dtype_size(input->dtype);
     if (input->kind == TY_MEMORY) {
+        size_t size = ty_dtype_size(input->dtype);
         ty_grid from = {address_of(input, part->first), part->row_stride, part->column_stride};
         if (offsets)
-            ty_tile.pick(&(ty_grid){to, part->columns, 1}, &from, offsets, part->rows, part->columns, size);
+            ty_tile.pick(to, &from, offsets, part->rows, part->columns, size);
         else if (part->rows * part->columns == 1)
-            copy_element(to, from.data, size);
+            copy_element(to->data, from.data, size);
         else
-            ty_tile.move(&(ty_grid){to, part->columns, 1}, &from, part->rows, part->columns, size);
+            ty_tile.move(to, &from, part->rows, part->columns, size);
         return;
     }
+    int64_t *row = (int64_t *)to->data;
     if (part->columns == 1 && !offsets) {
-        ty_tile.count_from((int64_t *)to, part->first, part->row_stride, part->rows);
+        ty_tile.count_from(row, part->first, part->row_stride, part->rows);
         return;
     }
-    for (int i = 0; i < part->rows; i++, to += (size_t)part->columns * size) {
-        ty_tile.count_from((int64_t *)to, part->first + i * part->row_stride, part->column_stride,
-                           part->columns);
+    for (int i = 0; i < part->rows; i++, row += to->row_stride) {
+        ty_tile.count_from(row, part->first + i * part->row_stride, part->column_stride, part->columns);
         for (int j = 0; offsets && j < part->columns; j++)
-            ((int64_t *)to)[j] += ty_integer_at(&offsets->grid, i, j);
+            row[j] += ty_integer_at(&offsets->grid, i, j) + (offsets->starts ? offsets->starts[i] : 0);
     }
 }
 
-static ty_strips read_region(ty_tile_cursor *cursor, const ty_tile_step *step, const region *part,
-                             const ty_offsets *offsets)
+static ty_strips read_region(ty_tile_cursor *cursor, const ty_tile_step *step, const region *part)
 {
     const ty_operand *input = &cursor->tiling->inputs[step->instruction->index];
     char *result = input->kind == TY_NUMBER ? cursor->workspace + step->home : ty_result_place(cursor, step);
@@ -115,7 +114,7 @@ static ty_strips read_region(ty_tile_cursor *cursor, const ty_tile_step *step, c
         ty_tile.load[input->dtype][ty_type_slot(step->type)](result, &input->integer, 1);
         ty_tile.spread(result, result, 1, (int)ty_count_in(cursor, step->shape), ty_dtype_size(step->type));
     } else {
-        collect(result, input, part, offsets);
+        collect(&(ty_grid){result, part->columns, 1}, input, part, NULL);
     }
     return ty_padded(cursor, step, result);
 }
@@ -143,7 +142,7 @@ void ty_load_tile(ty_tile_cursor *cursor, const ty_tile_step *step, ty_strips *v
              (step->has_gaps ? part.column_stride == 1 : is_readable_in_place(input, &part, step)))
         *value = rows_in_place(input, &part);
     else
-        *value = read_region(cursor, step, &part, NULL);
+        *value = read_region(cursor, step, &part);
 }
 
 static ty_offsets offsets_of(const ty_tile_cursor *cursor, const ty_tile_step *step, int offsets,
@@ -158,14 +157,21 @@ void ty_gather_tile(ty_tile_cursor *cursor, const ty_tile_step *step, ty_strips 
     const ty_operand *input = &cursor->tiling->inputs[step->instruction->index];
     region part = region_of(cursor, input, step->shape);
     ty_offsets offsets = offsets_of(cursor, step, step->a, &part);
-    if (!step->has_gaps || input->kind != TY_MEMORY) {
-        *value = read_region(cursor, step, &part, &offsets);
+    if (input->kind == TY_NUMBER) {
+        *value = read_region(cursor, step, &part);
         return;
     }
     ty_place_link(cursor, step, value);
     ty_grid to = ty_value_grid(cursor, (int)(step - cursor->plan->steps));
-    ty_tile.pick(&to, &(ty_grid){address_of(input, part.first), part.row_stride, part.column_stride},
-                 &offsets, part.rows, part.columns, ty_dtype_size(input->dtype));
+    to.column_stride = 1;
+    const int64_t *starts = cursor->values[step->b].data;
+    if (step->b != step->a && cursor->plan->steps[step->b].shape)
+        offsets.starts = starts;
+    else if (step->b != step->a)
+        part.first += *starts;
+    collect(&to, input, &part, &offsets);
+    if (!step->has_gaps)
+        *value = ty_padded(cursor, step, (char *)value->data);
 }
 
 void ty_store_tile(const ty_tile_cursor *cursor, const ty_tile_step *step)

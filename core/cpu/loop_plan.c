@@ -13,7 +13,7 @@
 /* What is known of one instruction. */
 typedef struct {
     uint8_t varies;
-    bool needed, absorbed; /* in this pass; a product that its one user computes */
+    bool needed, absorbed; /* in this pass; a product or sum that its one user computes */
     int uses;
     int step, widened;
 } fact;
@@ -71,6 +71,15 @@ static bool sums_products_along_rows(const planner *p, const ty_instruction *in)
            shape_of(p, product->a) == p->key->shape && shape_of(p, product->b) == p->key->shape;
 }
 
+/* Whether a gather's offset adds one of each column to one of each row. It is then never made whole. */
+static bool gathers_by_rows(const planner *p, const ty_instruction *in)
+{
+    if (in->opcode != TY_LOAD_AT || p->code[in->a].opcode != TY_ADD || p->facts[in->a].uses != 1)
+        return false;
+    int of_row = p->facts[p->code[in->a].a].varies, of_column = p->facts[p->code[in->a].b].varies;
+    return of_column == TY_COLUMNS && of_row && !(of_row & TY_COLUMNS);
+}
+
 static void study(planner *p)
 {
     for (int i = 0; i < p->count; i++) {
@@ -83,7 +92,7 @@ static void study(planner *p)
     }
     for (int i = 0; i < p->count; i++) {
         const ty_instruction *in = &p->code[i];
-        if (sums_products_along_rows(p, in))
+        if (sums_products_along_rows(p, in) || gathers_by_rows(p, in))
             p->facts[in->a].absorbed = true;
         if ((in->opcode != TY_ADD && in->opcode != TY_SUB) || !ty_is_float(in->type))
             continue;
@@ -248,8 +257,14 @@ static void translate(planner *p, int i)
         describe_conversion(p, &step);
     if (ty_is_place(in))
         step.kind = TY_STEP_PLACE;
+    int offsets = step.kind == TY_STEP_PUT ? in->b : in->a;
+    if (step.kind == TY_STEP_LOAD_AT && p->facts[offsets].absorbed) {
+        step.b = step_of(p, p->code[offsets].a);
+        offsets = p->code[offsets].b;
+        step.a = step_of(p, offsets);
+    }
     if (step.kind == TY_STEP_LOAD_AT || step.kind == TY_STEP_PUT)
-        step.c = runs_in(p, step.kind == TY_STEP_PUT ? in->b : in->a);
+        step.c = runs_in(p, offsets);
     step.multiplies = step.kind == TY_STEP_REDUCE && p->facts[in->a].absorbed;
     if (step.multiplies)
         step.a = step_of(p, p->code[in->a].a), step.b = step_of(p, p->code[in->a].b);

@@ -57,8 +57,8 @@ typedef enum {
     TY_STEP_ARITHMETIC,
     TY_STEP_CONSTANT,
     TY_STEP_LOAD,
-    TY_STEP_LOAD_AT,
-    TY_STEP_WIDEN, /* a row or a column, repeated to fill the tile */
+    TY_STEP_LOAD_AT, /* at the offsets `a`, and those of each row `b` if that is another step */
+    TY_STEP_WIDEN,   /* a row or a column, repeated to fill the tile */
     TY_STEP_CONVERT,
     TY_STEP_NARROW,
     TY_STEP_CHECK,

@@ -60,6 +60,7 @@ typedef struct {
 typedef struct {
     ty_grid grid;                  /* of int64 */
     const ty_run_of_columns *runs; /* in each row; NULL if none are known */
+    const int64_t *starts;         /* a gather's further offset for each row, if all share `grid`; or NULL */
 } ty_offsets;
 
 /* `out` may be an operand. */

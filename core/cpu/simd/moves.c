@@ -18,7 +18,12 @@
 /* `piece` is a constant, no more than `bytes`. The last piece may overlap the one before. */
 TY_INLINE void copy_in_pieces(char *to, const char *from, size_t bytes, size_t piece)
 {
-    for (size_t i = 0; i + piece < bytes; i += piece) {
+    size_t i = 0;
+    if (piece == TY_VECTOR_BYTES && bytes > 2 * piece) { /* stores that cross cache lines are slow */
+        memcpy(to, from, piece);
+        i = piece - (uintptr_t)to % piece;
+    }
+    for (; i + piece < bytes; i += piece) {
         memcpy(to + i, from + i, piece);
         __asm__ volatile(""); /* or the compiler turns the loop back into a call */
     }
@@ -346,6 +351,26 @@ TY_INLINE void pick_columns(ty_grid to, ty_grid from, const int64_t *offset, int
     }
 }
 
+/* Each run goes down all the rows at once. The other columns then find their rows in the cache. */
+TY_INLINE void pick_from_starts(ty_grid to, ty_grid from, ty_offsets offsets, int rows, int columns,
+                                int64_t size)
+{
+    const int64_t *offset = (const int64_t *)offsets.grid.data;
+    const ty_run_of_columns none = {columns, columns}, *runs = offsets.runs ? offsets.runs : &none;
+    for (const ty_run_of_columns *run = runs; run->start < columns; run++)
+        copy_rows(part_from(to, 0, run->start, size),
+                  (ty_grid){from.data + offset[run->start] * size, from.row_stride}, offsets.starts, rows,
+                  run->end - run->start, size);
+    for (int j = 0; j < columns; j = runs++->end)
+        for (; j < runs->start; j++) {
+            char *target = to.data + j * size;
+            const char *source = from.data + (j * from.column_stride + offset[j]) * size;
+            _Pragma("GCC unroll 4") for (int64_t i = 0; i < rows; i++)
+                memcpy(target + i * to.row_stride * size,
+                       source + (i * from.row_stride + offsets.starts[i]) * size, (size_t)size);
+        }
+}
+
 TY_INLINE void pick_sized(ty_grid to, ty_grid from, ty_offsets offsets, int rows, int columns, int64_t size)
 {
     const int64_t *offset = (const int64_t *)offsets.grid.data;
@@ -382,6 +407,10 @@ static void pick(const ty_grid *to, const ty_grid *from, const ty_offsets *offse
                  size_t size)
 {
     ty_grid target = {to->data, to->row_stride, 1}, source = *from;
+    if (offsets->starts) {
+        WITH_CONSTANT_SIZE(pick_from_starts, target, source, *offsets, rows, columns);
+        return;
+    }
     if (offsets->grid.row_stride || offsets->grid.column_stride) {
         WITH_CONSTANT_SIZE(pick_sized, target, source, *offsets, rows, columns);
         return;

@@ -45,11 +45,11 @@ static ty_tensor *inside(ty_tensor *x, ty_value amounts, int sign)
     return x;
 }
 
-static ty_shape padded_shape(const ty_tensor *x, ty_value amounts)
+static ty_shape padded_shape(const ty_tensor *x, ty_value amounts, int sign)
 {
     ty_shape shape = ty_shape_of(x);
     for (int d = 0; d < x->rank; d++)
-        shape.size[d] += margins_of(x, amounts, d).before + margins_of(x, amounts, d).after;
+        shape.size[d] += sign * (margins_of(x, amounts, d).before + margins_of(x, amounts, d).after);
     return shape;
 }
 
@@ -58,7 +58,7 @@ static ty_tensor *constant_pad(const ty_value *arg)
     ty_tensor *x = arg[0].tensor;
     if (check_amounts(x, arg[1]) || ty_check_number_fits(arg[2], x->dtype))
         return ty_placeholder();
-    ty_tensor *result = ty_assign(ty_empty_as(x, padded_shape(x, arg[1])), arg[2]);
+    ty_tensor *result = ty_assign(ty_empty_as(x, padded_shape(x, arg[1], 1)), arg[2]);
     ty_assign(inside(result, arg[1], 1), TY_VALUE(inside(x, arg[1], -1)));
     return result;
 }
@@ -77,60 +77,54 @@ static void constant_pad_backward(const ty_backward *b)
 
 /* ---- Margins that repeat the inside ---- */
 
-#define MARGINS(source, write) \
+#define MOST_DIMS 3 /* that one formula widens */
+
+/* `source` gives the place that position i repeats, in a dimension whose last is `last`. */
+#define ALONG(n, source) "i = i" #n "; last = last" #n "; offset" #n " = (" source ") * stride" #n ";"
+#define PAD(source, write) \
     { \
-        "pad", "x #k #before #size #stride", "y", \
-            "i = k - before + where(k < before, 0, size); last = size - 1; outer = (before + i) * stride;" \
-            "inner = (before + " source ") * stride;" write \
+        "pad", "x #i0 #last0 #stride0 #i1 #last1 #stride1 #i2 #last2 #stride2", "y", \
+            ALONG(0, source) ALONG(1, source) ALONG(2, source) "offset = offset2 + offset1 + offset0;" write \
     }
 #define BOTH_WAYS(source) \
     { \
-        MARGINS(source, "put(y, outer, at(x, inner))"), MARGINS(source, "put_add(y, inner, at(x, outer))") \
+        PAD(source, "y = at(x, offset)"), PAD(source, "put_add(y, offset, x)") \
     }
 
-/* Fills x's margins along `dim` from what lies between or, for a gradient, adds them to that. */
-static void visit_margins(ty_view x, int dim, margins m, int mode, bool transposed)
+/* The arguments are x, amounts for at most MOST_DIMS dimensions, the mode, and whether to give the gradient
+ * instead. */
+static ty_tensor *widen(const ty_value *arg)
 {
     static ty_formula formulas[][2] = {[REFLECT] = BOTH_WAYS("last - abs(last - abs(i))"),
                                        [REPLICATE] = BOTH_WAYS("clamp(i, 0, last)"),
-                                       [CIRCULAR] = BOTH_WAYS("remainder(i, size)")};
-    int64_t count = m.before + m.after, size = x.size[dim] - count;
-    if (count == 0)
-        return;
-    x.size[dim] = 1;
-    ty_tensor *first = ty_from_view(&x);
-    ty_evaluation evaluation = {
-        TY_INPUTS(first, ty_positions_along(0, count, dim, x.rank), m.before, size, x.stride[dim]), x.dtype,
-        .into = {first}};
-    ty_evaluate(&formulas[mode][transposed], &evaluation, NULL);
-}
-
-/* The arguments are x, amounts that are not negative, the mode, and whether to give the gradient instead.
- * Each dimension's margins take in those of the later ones. */
-static ty_tensor *widen(const ty_value *arg)
-{
+                                       [CIRCULAR] = BOTH_WAYS("remainder(i, last + 1)")};
     ty_tensor *x = arg[0].tensor;
-    int count = arg[1].count / 2, mode = (int)arg[2].integer;
     bool transposed = arg[3].integer;
-    ty_tensor *whole = transposed ? ty_copy(x, x->device, ty_math_dtype(x->dtype), x->stride)
-                                  : ty_empty_as(x, padded_shape(x, arg[1]));
-    if (ty_failure())
-        return whole;
-    ty_view part[TY_MAX_RANK + 1]; /* with the margins of that many last dimensions */
-    part[count] = whole->view;
-    for (int i = count - 1, d = x->rank - count; i >= 0; i--, d++) {
+    ty_shape shape = padded_shape(x, arg[1], transposed ? -1 : 1);
+    ty_dtype dtype = transposed ? ty_math_dtype(x->dtype) : x->dtype;
+    ty_tensor *y = ty_empty_ordered(x->device, dtype, shape.size, shape.rank,
+                                    ty_prefers_channels_last(x) ? x->stride : NULL);
+    ty_tensor *narrow = transposed ? ty_assign(y, ty_integer_value(0)) : x, *wide = transposed ? x : y;
+    if (ty_failure() || ty_numel(wide) == 0)
+        return ty_cast(y, x->dtype);
+    ty_value inputs[1 + 3 * MOST_DIMS], *next = inputs + 1;
+    ty_dims widened = 0;
+    for (int d = x->rank - 1; d >= 0; d--) {
         margins m = margins_of(x, arg[1], d);
-        part[i] = part[i + 1];
-        part[i].offset += ty_numel(whole) ? m.before * whole->stride[d] : 0;
-        part[i].size[d] -= m.before + m.after;
+        if (!m.before && !m.after)
+            continue;
+        widened |= 1U << d;
+        *next++ = TY_VALUE(ty_positions_along(-m.before, wide->size[d], d, x->rank));
+        *next++ = ty_integer_value(narrow->size[d] - 1);
+        *next++ = ty_integer_value(narrow->stride[d]);
     }
-    if (!transposed)
-        ty_copy_elements(ty_from_view(part), x);
-    for (int step = 0; step < count && ty_numel(whole) > 0; step++) {
-        int i = transposed ? count - 1 - step : step, d = x->rank - 1 - i;
-        visit_margins(part[i + 1], d, margins_of(x, arg[1], d), mode, transposed);
-    }
-    return transposed ? ty_cast(ty_from_view(part), x->dtype) : whole;
+    while (next < inputs + TY_COUNT(inputs))
+        *next++ = ty_integer_value(0);
+    ty_tensor *corner = ty_first_along(narrow, widened);
+    inputs[0] = TY_VALUE(transposed ? x : corner);
+    ty_evaluate(&formulas[arg[2].integer][transposed],
+                &(ty_evaluation){inputs, TY_COUNT(inputs), dtype, .into = {transposed ? corner : y}}, NULL);
+    return ty_cast(y, x->dtype);
 }
 
 static void widen_backward(const ty_backward *b);
@@ -175,13 +169,14 @@ static ty_tensor *pad(const ty_value *arg)
         x = inside(x, arg[1], -1);
     if (ty_failure() || check_gains(x, arg[1], mode))
         return ty_placeholder();
-    int64_t gains[2 * TY_MAX_RANK];
-    for (int i = 0; i < arg[1].count; i++)
-        gains[i] = TY_MAX(arg[1].integers[i], 0);
-    ty_tensor *y =
-        ty_result(TY_PRIVATE_OP(widening, x, ty_integers_value(gains, arg[1].count), mode, (bool)false), 0);
-    ty_tensor *kept = mode == CIRCULAR || ty_failure() ? y : inside(y, arg[1], -1);
-    return kept == y ? y : TY_OP("clone", kept);
+    for (int first = 0; first < arg[1].count; first += 2 * MOST_DIMS) {
+        int64_t amounts[2 * TY_MAX_RANK] = {0};
+        for (int i = first; i < TY_MIN(first + 2 * MOST_DIMS, arg[1].count); i++)
+            amounts[i] = mode == CIRCULAR ? TY_MAX(arg[1].integers[i], 0) : arg[1].integers[i];
+        x = ty_result(TY_PRIVATE_OP(widening, x, ty_integers_value(amounts, arg[1].count), mode, (bool)false),
+                      0);
+    }
+    return x;
 }
 
 const ty_operator ty_padding_operators[] = {

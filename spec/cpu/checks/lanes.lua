@@ -177,6 +177,9 @@ for _, dtype in ipairs({ "uint8", "bfloat16", "float32", "int64" }) do
     check("a join", ty.cat({ matrix, matrix }, 2), function(i, j) return x[i * columns + j % columns] end)
     check("repeats", matrix:repeat_interleave(3, 2), function(i, j) return x[i * columns + math.floor(j / 3)] end)
     check("padding", F.pad(matrix, { 2, 1 }, "circular"), function(i, j) return x[i * columns + (j - 2) % columns] end)
+    check("padding all round", F.pad(matrix, { 1, 2, 1, 1 }, "circular"), function(i, j)
+      return x[(i - 1) % rows * columns + (j - 1) % columns]
+    end)
     -- stylua: ignore end
     check("maxima", matrix:amax(2, { keepdim = true }), function(i)
       local best = 0

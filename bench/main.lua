@@ -174,6 +174,7 @@ end
 local function take_turns()
   while #waiting > 0 do
     local turn = table.remove(waiting, 1)
+    os.execute("sleep 0.25") -- PyTorch's idle threads spin for 0.2 s, and would take cores from the next turn
     waiting[#waiting + 1] = turn() and turn or nil
   end
 end

@@ -163,7 +163,6 @@ void ty_gather_tile(ty_tile_cursor *cursor, const ty_tile_step *step, ty_strips 
     }
     ty_place_link(cursor, step, value);
     ty_grid to = ty_value_grid(cursor, (int)(step - cursor->plan->steps));
-    to.column_stride = 1;
     const int64_t *starts = cursor->values[step->b].data;
     if (step->b != step->a && cursor->plan->steps[step->b].shape)
         offsets.starts = starts;

@@ -160,7 +160,7 @@ static ty_row_kind row_kind_of(const ty_tiling *tiling)
         return TY_SHORT_ROWS;
     if ((tiling->tile_columns | length) % TY_STRIP == 0)
         return TY_WHOLE_ROWS;
-    int64_t in_last_tile = length > tiling->tile_columns ? (length - 1) % tiling->tile_columns + 1 : length;
+    int64_t in_last_tile = (length - 1) % tiling->tile_columns + 1;
     return tiling->tile_columns >= LONG_ROW && in_last_tile >= TY_STRIP ? TY_RAGGED_ROWS : TY_SHORT_ROWS;
 }
 

@@ -18,8 +18,6 @@ typedef struct {
     bool is_double;
 } job;
 
-typedef double doubles __attribute__((vector_size(TY_VECTOR_BYTES)));
-
 /* `vectors` and `is_double` are constants. The last vector has `lanes` in use. */
 TY_INLINE void blend_band(const job *work, const float *x, float *y, int64_t width, int64_t entry,
                           int vectors, int64_t lanes, bool is_double)
@@ -33,7 +31,7 @@ TY_INLINE void blend_band(const job *work, const float *x, float *y, int64_t wid
         const float *row = x + work->source[entry] * width;
         TY_EACH (v, vectors) {
             ty_floats term = ty_load_up_to(row + v * TY_LANES, lanes);
-            sum[v] = is_double ? (ty_floats)(wide_weight[entry] * (doubles)term + (doubles)sum[v])
+            sum[v] = is_double ? (ty_floats)(wide_weight[entry] * (ty_doubles)term + (ty_doubles)sum[v])
                                : ty_fma(ty_splat(weight[entry]), term, sum[v]);
         }
     }

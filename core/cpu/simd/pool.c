@@ -58,24 +58,22 @@ TY_INLINE int64_t first_offset(const ty_pooling *p, const span *s, int64_t i, in
     return (row * size[2] + s[2].start + s[2].first * dilation[2]) * p->large.channels;
 }
 
-typedef double doubles __attribute__((vector_size(TY_VECTOR_BYTES)));
-
 /* In these, `wide` is a constant that says whether each pair of lanes holds a double. Both then hold its
  * choice. */
 TY_INLINE ty_floats sum_of(ty_floats a, ty_floats b, bool wide)
 {
-    return wide ? (ty_floats)((doubles)a + (doubles)b) : a + b;
+    return wide ? (ty_floats)((ty_doubles)a + (ty_doubles)b) : a + b;
 }
 
 TY_INLINE ty_floats quotient_of(ty_floats a, double divisor, bool wide)
 {
-    return wide ? (ty_floats)((doubles)a / divisor) : a / (float)divisor;
+    return wide ? (ty_floats)((ty_doubles)a / divisor) : a / (float)divisor;
 }
 
 // NOLINTBEGIN(misc-redundant-expression): NaN
 TY_INLINE ty_ints beats(ty_floats x, ty_floats best, bool wide)
 {
-    return wide ? (ty_ints)(((doubles)x > (doubles)best) | ((doubles)x != (doubles)x))
+    return wide ? (ty_ints)(((ty_doubles)x > (ty_doubles)best) | ((ty_doubles)x != (ty_doubles)x))
                 : (x > best) | (x != x);
 }
 // NOLINTEND(misc-redundant-expression)
@@ -86,7 +84,7 @@ TY_INLINE void pool_vectors(const ty_pooling *p, mode how, bool wide, const span
 {
     bool forward = how == MAXIMUM || how == AVERAGE;
     double divisor = how == AVERAGE || how == AVERAGE_GRAD ? divisor_of(p, s) : 1;
-    ty_floats least = wide ? (ty_floats)(-(double)INFINITY - (doubles){0}) : ty_splat(-INFINITY),
+    ty_floats least = wide ? (ty_floats)(-(double)INFINITY - (ty_doubles){0}) : ty_splat(-INFINITY),
               y[BAND / TY_LANES];
     ty_ints choice[BAND / TY_LANES];
     TY_EACH (v, vectors) {

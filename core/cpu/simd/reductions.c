@@ -225,11 +225,10 @@ static void min_floats_each_row(void *totals, const void *x, int64_t stride, int
 
 /* ---- Rows of float64 ---- */
 
-typedef double doubles __attribute__((vector_size(TY_VECTOR_BYTES), aligned(8), may_alias));
 typedef int64_t longs __attribute__((vector_size(TY_VECTOR_BYTES)));
 enum { DOUBLES = TY_VECTOR_BYTES / sizeof(double) };
 
-TY_INLINE doubles combined(doubles a, doubles b, int opcode)
+TY_INLINE ty_doubles combined(ty_doubles a, ty_doubles b, int opcode)
 {
     if (opcode == TY_REDUCE_SUM)
         return a + b;
@@ -239,7 +238,7 @@ TY_INLINE doubles combined(doubles a, doubles b, int opcode)
     longs takes_b = opcode == TY_REDUCE_MAX ? b > a : b < a,
           best = ((longs)b & takes_b) | ((longs)a & ~takes_b);
 #endif
-    return (doubles)(best | (b != b)); // NOLINT(misc-redundant-expression): all ones are a NaN
+    return (ty_doubles)(best | (b != b)); // NOLINT(misc-redundant-expression): all ones are a NaN
 }
 
 /* For rows of at least a vector. The last may overlap the one before, which a sum leaves out. */
@@ -251,23 +250,23 @@ TY_INLINE void fold_doubles(double *totals, const double *x, int64_t stride, int
         lane[k] = k;
     longs counts = opcode == TY_REDUCE_SUM ? lane >= DOUBLES - columns % DOUBLES : lane >= 0;
     for (int i = 0; i < rows; i++, x += stride) {
-        doubles even = *(const doubles *)x,
-                odd = (doubles)((longs) * (const doubles *)(x + columns - DOUBLES) & counts);
+        ty_doubles even = *(const ty_doubles *)x,
+                   odd = (ty_doubles)((longs) * (const ty_doubles *)(x + columns - DOUBLES) & counts);
         int j = DOUBLES;
         for (; j + 2 * DOUBLES <= columns; j += 2 * DOUBLES) {
-            even = combined(even, *(const doubles *)(x + j), opcode);
-            odd = combined(odd, *(const doubles *)(x + j + DOUBLES), opcode);
+            even = combined(even, *(const ty_doubles *)(x + j), opcode);
+            odd = combined(odd, *(const ty_doubles *)(x + j + DOUBLES), opcode);
         }
         if (j + DOUBLES <= columns)
-            even = combined(even, *(const doubles *)(x + j), opcode);
+            even = combined(even, *(const ty_doubles *)(x + j), opcode);
         even = combined(even, odd, opcode);
         TY_UNROLL for (int half = DOUBLES / 2; half > 0; half /= 2)
         {
-            doubles other;
+            ty_doubles other;
             TY_UNROLL for (int k = 0; k < DOUBLES; k++) other[k] = even[k ^ half];
             even = combined(even, other, opcode);
         }
-        double total = combined((doubles){totals[i]}, even, opcode)[0];
+        double total = combined((ty_doubles){totals[i]}, even, opcode)[0];
         totals[i] = isnan(total) ? NAN : total;
     }
 }

@@ -49,6 +49,7 @@
 #define TY_INDEPENDENT _Pragma("omp simd") /* before a loop whose turns may run at once */
 
 typedef float ty_floats __attribute__((vector_size(TY_VECTOR_BYTES)));
+typedef double ty_doubles __attribute__((vector_size(TY_VECTOR_BYTES), aligned(8), may_alias));
 typedef int32_t ty_ints __attribute__((vector_size(TY_VECTOR_BYTES)));
 typedef uint32_t ty_words __attribute__((vector_size(TY_VECTOR_BYTES)));
 
